@@ -1,0 +1,1 @@
+"""Hand a task to coding agents and get back a checked merge."""

@@ -1,0 +1,1 @@
+"""One module per agent: how to call it, and how to read it."""

@@ -1,0 +1,79 @@
+"""The seam between cyberine and an agent."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Protocol
+
+from cyberined.model.engine import Failure, FailureKind, Usage
+
+OnLine = Callable[[str], None]
+
+
+class EngineError(Exception):
+    """The engine did not do its job. Raised from an `OnLine`, it also stops the program."""
+
+    def __init__(self, kind: FailureKind, detail: str, resets_at: datetime | None = None) -> None:
+        super().__init__(detail)
+        self.failure = Failure(kind=kind, detail=detail, resets_at=resets_at)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    prompt: str
+    prompt_file: Path
+    read_only: bool = False
+    schema: Mapping[str, Any] | None = None
+    """The JSON Schema of the answer. The prompt states it too, and the caller validates."""
+
+
+class Bench(Protocol):
+    """What an engine works with. The caller keeps the job's deadline, by cancelling."""
+
+    @property
+    def worktree(self) -> Path: ...
+
+    @property
+    def scratch(self) -> Path:
+        """A private folder outside the worktree. Files that the prompt refers to lie here."""
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        """What every program gets: no model key is in it unless `pass_env` names it."""
+
+    @property
+    def keys(self) -> Mapping[str, str]:
+        """The model keys that are set. An engine hands on only those that it needs."""
+
+    async def execute(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        stdin: str = "",
+        on_stdout: OnLine | None = None,
+        on_stderr: OnLine | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Run a program in the worktree, with `env` added, and return its exit code.
+
+        Its output is logged, and given to the callbacks line by line, without the line feed.
+        Raises `TimeoutError` past `timeout`, and `EngineError` if there is no such program.
+        """
+
+    def log(self, line: str) -> None: ...
+
+    def doing(self, activity: str) -> None:
+        """Tell whoever watches what the agent is at, such as `edit src/app.py`."""
+
+    def spent(self, total: Usage) -> None:
+        """Report the job's whole usage so far, so that it is known even if the job is stopped."""
+
+
+class Engine(Protocol):
+    async def probe(self, bench: Bench) -> None:
+        """Raise `EngineError` unless installed and logged in. Calls no model."""
+
+    async def work(self, assignment: Assignment, bench: Bench) -> str:
+        """Do the job and return the agent's answer, or raise `EngineError`."""

@@ -1,0 +1,31 @@
+"""The failures that cyberine expects. Any other exception is a bug, and keeps its traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class CyberineError(Exception):
+    """A fact, and what to do about it."""
+
+    exit_code = 1
+
+    def __init__(self, fact: str, *, hint: str) -> None:
+        super().__init__(fact)
+        self.hint = hint
+
+    def in_full(self) -> str:
+        return f"{str(self).rstrip('.')}. {self.hint}"
+
+
+class UsageError(CyberineError):
+    """A wrong call, a bad setting or a malformed request."""
+
+    exit_code = 2
+
+
+def suggest(word: str, known: Iterable[str], *, kind: str) -> str:
+    """Make the hint for a misspelt name: the nearest known one, then all of them."""
+    by_lower = {name.lower(): name for name in known}
+    nearest = get_close_matches(word.lower(), by_lower, n=1)
+    guess = f"Did you mean '{by_lower[nearest[0]]}'? " if nearest else ""
+    return f"{guess}Valid {kind}: {', '.join(by_lower.values())}."

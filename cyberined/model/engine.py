@@ -1,0 +1,58 @@
+"""The words in which cyberine and an engine talk: who, in which role, at what cost, and why not."""
+
+from datetime import datetime
+from typing import Literal, NamedTuple, Self
+
+from cyberined.model.base import Value
+
+Role = Literal["implement", "plan", "judge", "synthesize", "fix", "mediate", "review"]
+READ_ONLY_ROLES: frozenset[Role] = frozenset({"plan", "judge", "review"})
+
+MAX_ANSWER_BYTES = 4 * 2**20
+
+FailureKind = Literal[
+    "login",  # not logged in, or the key was refused
+    "credit",  # the account has no money left
+    "limit",  # a usage limit or a rate limit: waiting helps
+    "missing",  # the program is not installed
+    "timeout",
+    "interrupted",  # the run was cancelled, or its driver died
+    "setup",  # the job got no worktree, or `setup` failed there; no agent started
+    "other",
+]
+
+
+class EngineSpec(NamedTuple):
+    """`NAME` or `NAME:MODEL`. A model's name keeps its case, spaces and further colons."""
+
+    name: str
+    model: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        name, _, model = text.partition(":")
+        return cls(name.strip().lower(), model.strip() or None)
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.model}" if self.model else self.name
+
+
+class Failure(Value):
+    kind: FailureKind
+    detail: str
+    resets_at: datetime | None = None
+
+
+class Usage(Value):
+    """What a job used. `None` is unknown, which is not the same as zero."""
+
+    input_tokens: int | None = None  # cached ones included
+    output_tokens: int | None = None  # reasoning included
+    cost_usd: float | None = None
+
+    def __add__(self, other: "Usage") -> "Usage":
+        """Add up what is known; a figure stays unknown only if neither side has it."""
+        totals = self.model_dump(exclude_none=True)
+        for name, figure in other.model_dump(exclude_none=True).items():
+            totals[name] = totals.get(name, 0) + figure
+        return Usage(**totals)

@@ -1,0 +1,168 @@
+"""What a person can set. `Settings` shape a run and are stored with it; `Trust` is not."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from cyberined.model.base import Value
+from cyberined.model.engine import EngineSpec
+from cyberined.model.globs import Glob
+
+MIN_SWARM_WORKERS = 4
+_UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1}
+
+
+def _word(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _comma_separated(value: object) -> object:
+    if isinstance(value, str):
+        return [name for name in value.split(",") if name.strip()]
+    return value
+
+
+def _engine(text: str) -> str:
+    spec = EngineSpec.parse(text)
+    if not spec.name:
+        raise ValueError("an engine is NAME or NAME:MODEL")
+    return str(spec)
+
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = value.replace(" ", "").lower()
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    part = r"(\d+(?:\.\d+)?)(h|m|s)(?:ours?|in(?:ute)?s?|ec(?:ond)?s?)?"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise ValueError("expected a duration such as 90s, 20m or 1h30m")
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(part, text))
+
+
+def _lanes(value: object) -> object:
+    text = str(value).strip().lower()
+    if text != "auto" and not (text.isdecimal() and int(text) > 0):
+        raise ValueError("expected 'auto' or a number from 1 up")
+    return text if text == "auto" else int(text)
+
+
+def _shell_line(text: str | None) -> str | None:
+    # A blank command would exit 0, and so pass anything.
+    return (text or "").replace("\r\n", "\n").strip() or None
+
+
+def _argv(value: object) -> object:
+    return ["sh", "-c", value] if isinstance(value, str) and value.strip() else value
+
+
+def _branch(name: str) -> str:
+    return name.strip().removeprefix("refs/heads/")
+
+
+Mode = Annotated[Literal["compete", "swarm", "fusion"], BeforeValidator(_word)]
+LandPolicy = Annotated[Literal["verified", "always", "never"], BeforeValidator(_word)]
+GroupBy = Annotated[Literal["auto", "files", "deps", "both"], BeforeValidator(_word)]
+EngineName = Annotated[str, AfterValidator(_engine)]
+Fleet = Annotated[tuple[EngineName, ...], BeforeValidator(_comma_separated)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+ShellLine = Annotated[str | None, AfterValidator(_shell_line)]
+TableName = Annotated[str, BeforeValidator(_word)]
+
+
+class SwarmSettings(Value):
+    fleet: Fleet = ()
+    max_chunks: Annotated[int, Field(ge=2, le=16)] | None = None
+    merge_retries: Annotated[int, Field(ge=0)] = 1
+    group_by: GroupBy = "auto"
+    lanes: Annotated[int | Literal["auto"], BeforeValidator(_lanes)] = "auto"
+    max_lane_size: Annotated[int, Field(ge=1)] | None = None
+    review: bool = True
+    escalate: bool = True
+
+
+class Roles(Value):
+    plan: EngineName | None = None
+    judge: EngineName | None = None
+    synthesize: EngineName | None = None
+    fix: EngineName | None = None
+    mediate: EngineName | None = None
+    review: EngineName | None = None
+
+
+class Limits(Value):
+    agents: Annotated[int, Field(ge=1)] = 8
+    timeout: Seconds = 20 * 60
+    judge_timeout: Seconds = 15 * 60
+    check_timeout: Seconds = 20 * 60
+    budget_usd: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+
+
+class CommandEngineSettings(Value):
+    command: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_argv)]
+    settles_on: Annotated[Literal["exit", "commit"], BeforeValidator(_word)] = "exit"
+
+
+class Settings(Value):
+    mode: Mode = "compete"
+    fleet: Fleet = ()
+    check: ShellLine = None
+    setup: ShellLine = None
+    land: LandPolicy = "verified"
+    target: Annotated[str, AfterValidator(_branch)] | None = None
+    guard: tuple[Glob, ...] | None = None
+    swarm: SwarmSettings = SwarmSettings()
+    roles: Roles = Roles()
+    limits: Limits = Limits()
+    engines: dict[TableName, CommandEngineSettings] = Field(default_factory=dict)
+
+    @property
+    def swarm_fleet(self) -> tuple[str, ...]:
+        return self.swarm.fleet or self.fleet
+
+    @property
+    def swarm_workers(self) -> int:
+        return len(self.swarm.fleet) or max(MIN_SWARM_WORKERS, len(self.fleet))
+
+    @property
+    def max_chunks(self) -> int:
+        return self.swarm.max_chunks or min(8, max(2, self.swarm_workers))
+
+    @property
+    def lane_cap(self) -> int:
+        return self.swarm_workers if self.swarm.lanes == "auto" else self.swarm.lanes
+
+
+class Provider(Value):
+    """An OpenAI-compatible endpoint. For a built-in one, what is left out keeps its default."""
+
+    base_url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    api_key_env: str | None = None
+    model: str | None = None
+
+
+class Trust(Value):
+    """Where keys go and what is trusted: read from the user's file only, and never stored."""
+
+    pass_env: tuple[str, ...] = ()
+    providers: dict[TableName, Provider] = Field(default_factory=dict)
+
+
+class UserFile(Settings, Trust):
+    """All that the user's own file may hold."""
+
+
+Layer = dict[str, Any]
+"""Settings from one source, nested as in the file, with only the keys that the source sets."""
+
+
+def stack(*layers: Layer) -> Layer:
+    """Lay each layer over those before it, table by table."""
+    stacked: Layer = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both_tables = isinstance(value, dict) and isinstance(stacked.get(key), dict)
+            stacked[key] = stack(stacked[key], value) if both_tables else value
+    return stacked

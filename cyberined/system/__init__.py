@@ -1,0 +1,1 @@
+"""What cyberine asks of the operating system: processes, locks, logs and folders."""

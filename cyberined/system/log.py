@@ -1,0 +1,77 @@
+"""A log that streams to disk, stays within a cap, and holds no secret."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+HEAD_BYTES = 8 * 2**20
+TAIL_BYTES = 2**20
+_LONGEST_PIECE = 16 * 2**20
+_SHORTEST_SECRET = 8  # a placeholder such as "x" would blot out ordinary text
+
+
+class WholeLines:
+    """Regroups a stream so that no piece ends in the middle of a line of any sane length."""
+
+    def __init__(self, deliver: Callable[[bytes], None]) -> None:
+        self._deliver = deliver
+        self._pending = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        lines, newline, rest = data.rpartition(b"\n")
+        self._pending += lines + newline
+        if newline or len(self._pending) > _LONGEST_PIECE:
+            self.flush()
+        self._pending += rest
+
+    def flush(self) -> None:
+        piece, self._pending = bytes(self._pending), bytearray()
+        if piece:
+            self._deliver(piece)
+
+
+class Log:
+    """Past the cap, the head stays on disk and the tail joins it when the log is closed."""
+
+    def __init__(self, path: Path, secrets: Iterable[str] = ()) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("ab", buffering=0)
+        self._secrets = [secret.encode() for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        self._size = 0
+        self._tail = bytearray()
+
+    def redact(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(secret, b"[redacted]")
+        return data
+
+    def write(self, data: bytes) -> None:
+        data = self.redact(data)
+        self._file.write(data[: max(0, HEAD_BYTES - self._size)])
+        self._size += len(data)
+        self._tail += data
+        del self._tail[:-TAIL_BYTES]
+
+    def say(self, line: str) -> None:
+        self.write(f"{line}\n".encode(errors="replace"))
+
+    def tail(self, size: int) -> str:
+        text = self._tail[-size:].decode(errors="replace")
+        return text if self._size <= size else f"[earlier output left out]\n{text}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        with self._file:
+            unwritten = self._size - HEAD_BYTES
+            if unwritten > TAIL_BYTES:
+                self._file.write(f"\n[{unwritten - TAIL_BYTES} bytes left out]\n".encode())
+            if unwritten > 0:
+                self._file.write(self._tail[-unwritten:])

@@ -1,0 +1,187 @@
+"""The one place that starts processes."""
+
+import asyncio
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from cyberined.system import guard
+
+Sink = Callable[[bytes], None]
+
+_MARKER = "CYBERINE_PROCESS_TREE"
+_DRAIN_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    cwd: Path
+    env: Mapping[str, str]
+    stdin: bytes = b""
+    keep_open: Sequence[int] = ()
+    """Descriptors, such as locks, that stay held for as long as the process lives."""
+
+    @property
+    def full_env(self) -> dict[str, str]:
+        # Some programs, opencode among them, trust $PWD over the real directory.
+        return {**self.env, "PWD": str(self.cwd)}
+
+
+@dataclass(frozen=True)
+class Finished:
+    code: int
+    stdout: bytes
+    stderr: bytes
+
+
+def own_module(name: str) -> list[str]:
+    """The command line for a module of cyberine, which no file in the directory can shadow."""
+    return [sys.executable, "-P", "-m", name]
+
+
+async def capture(command: Command, *, timeout: float) -> Finished:
+    """Run a well-behaved program, such as git, and keep all that it prints."""
+    stdout, stderr = bytearray(), bytearray()
+    code = await _run(command, stdout.extend, stderr.extend, timeout)
+    return Finished(code, bytes(stdout), bytes(stderr))
+
+
+async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeout: float) -> int:
+    """Run anyone's program under a guard, and return once it and all it started have ended.
+
+    A deadline (`TimeoutError`), a cancellation and an exception from a sink each stop it first.
+    """
+    psutil_spec = find_spec("psutil")
+    assert psutil_spec
+    assert psutil_spec.origin
+    site_packages = str(Path(psutil_spec.origin).parents[1])
+    lifeline, held_end = os.pipe()
+    marker = secrets.token_hex(8)
+    guarded = replace(
+        command,
+        argv=[sys.executable, "-IS", guard.__file__, site_packages, str(lifeline), *command.argv],
+        env={**command.env, _MARKER: marker},
+        keep_open=[lifeline, *command.keep_open],
+    )
+    try:
+        code = await _run(guarded, on_stdout, on_stderr, timeout)
+    finally:
+        os.close(lifeline)
+        os.close(held_end)
+    # The guard was itself killed, or this system does not let it adopt orphans.
+    if code < 0 or sys.platform != "linux":
+        await asyncio.to_thread(_kill_marked, marker)
+    return code
+
+
+def detach(command: Command, output: Path) -> "subprocess.Popen[bytes]":
+    """Start a process that is meant to outlive this one."""
+    with output.open("ab") as sink:
+        return subprocess.Popen(
+            command.argv,
+            cwd=command.cwd,
+            env=command.full_env,
+            stdin=subprocess.DEVNULL,
+            stdout=sink,
+            stderr=sink,
+            pass_fds=command.keep_open,
+            start_new_session=True,
+        )
+
+
+@asynccontextmanager
+async def converse(command: Command) -> AsyncIterator[asyncio.subprocess.Process]:
+    """Talk to a program that ends when its input does."""
+    process = await asyncio.create_subprocess_exec(
+        *command.argv,
+        cwd=command.cwd,
+        env=command.full_env,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    try:
+        yield process
+    finally:
+        assert process.stdin
+        process.stdin.close()
+        await process.wait()
+
+
+class _Child(asyncio.SubprocessProtocol):
+    """Tells a process's exit apart from the end of its pipes, which a stray child may hold open."""
+
+    def __init__(self, on_stdout: Sink, on_stderr: Sink) -> None:
+        self.sinks = {1: on_stdout, 2: on_stderr}
+        self.exited, self.drained, self.over = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.objection: Exception | None = None
+
+    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        assert isinstance(data, bytes)
+        if self.objection is None:
+            try:
+                self.sinks[fd](data)
+            except Exception as error:  # the event loop would only log it; `_run` raises it
+                self.objection = error
+                self.over.set()
+
+    def process_exited(self) -> None:
+        self.exited.set()
+        self.over.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.drained.set()
+
+
+async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: float) -> int:
+    transport, child = await asyncio.get_running_loop().subprocess_exec(
+        lambda: _Child(on_stdout, on_stderr),
+        *command.argv,
+        cwd=command.cwd,
+        env=command.full_env,
+        pass_fds=command.keep_open,
+        start_new_session=True,  # Ctrl-C is for cyberine, which then stops its children in order
+    )
+    try:
+        stdin = transport.get_pipe_transport(0)
+        assert isinstance(stdin, asyncio.WriteTransport)
+        stdin.write(command.stdin)
+        stdin.close()
+        async with asyncio.timeout(timeout):
+            await child.over.wait()
+    finally:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if not child.exited.is_set():
+                with suppress(ProcessLookupError):
+                    os.killpg(transport.get_pid(), number)
+                await _wait(child.exited, 2 * guard.GRACE_SECONDS)
+        await _wait(child.drained, _DRAIN_SECONDS)
+        transport.close()
+    if child.objection:
+        raise child.objection
+    code = transport.get_returncode()
+    assert code is not None
+    return code
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+def _kill_marked(marker: str) -> None:
+    import psutil
+
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(_MARKER) == marker:
+                process.kill()

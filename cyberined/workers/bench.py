@@ -1,0 +1,84 @@
+"""The bench of an engine that works on this machine."""
+
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cyberined.engines.base import EngineError, OnLine
+from cyberined.model.engine import Usage
+from cyberined.system.log import Log, WholeLines
+from cyberined.system.process import Command, supervise
+from cyberined.text import one_line
+
+
+@dataclass
+class LocalBench:
+    worktree: Path
+    scratch: Path
+    env: Mapping[str, str]
+    keys: Mapping[str, str]
+    output: Log
+    timeout: float
+    """The longest that any one program may take."""
+    locks: Sequence[int] = ()
+    """Held until the last process is gone, even if the driver dies first."""
+    on_change: Callable[["LocalBench"], None] | None = None
+    activity: str = ""
+    usage: Usage = field(default_factory=Usage)
+
+    async def execute(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        stdin: str = "",
+        on_stdout: OnLine | None = None,
+        on_stderr: OnLine | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        full_env = {**self.env, **(env or {})}
+        self._require(argv[0], full_env.get("PATH", os.defpath))
+        command = Command(argv, self.worktree, full_env, stdin.encode(errors="replace"), self.locks)
+        stdout, stderr = self._stream(on_stdout), self._stream(on_stderr)
+        try:
+            return await supervise(
+                command, stdout.feed, stderr.feed, timeout=timeout or self.timeout
+            )
+        finally:
+            stdout.flush()
+            stderr.flush()
+
+    def log(self, line: str) -> None:
+        self.output.say(line)
+
+    def doing(self, activity: str) -> None:
+        self.activity = one_line(self.redact(activity))
+        self._changed()
+
+    def spent(self, total: Usage) -> None:
+        self.usage = total
+        self._changed()
+
+    def redact(self, text: str) -> str:
+        return self.output.redact(text.encode(errors="replace")).decode()
+
+    def _changed(self) -> None:
+        if self.on_change:
+            self.on_change(self)
+
+    def _require(self, program: str, path: str) -> None:
+        if "/" in program and not shutil.which(self.worktree / program):
+            raise EngineError("missing", f"{program} is not an executable file")
+        if "/" not in program and not shutil.which(program, path=path):
+            raise EngineError("missing", f"{program} is not installed: it is not on PATH ({path})")
+
+    def _stream(self, on_line: OnLine | None) -> WholeLines:
+        def deliver(piece: bytes) -> None:
+            self.output.write(piece)
+            if on_line:
+                for line in piece.decode(errors="replace").removesuffix("\n").split("\n"):
+                    on_line(line)
+
+        return WholeLines(deliver)
