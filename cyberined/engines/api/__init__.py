@@ -1,0 +1,1 @@
+"""The `api:` engine: cyberine's own agent, over any OpenAI-compatible endpoint."""

@@ -1,0 +1,172 @@
+import asyncio
+import socket
+from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
+
+import pytest
+
+from cyberined.engines.base import EngineError
+from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
+from tests.api.job import KEY, SCHEMA, Job
+from tests.api.server import HANGS_UP, STALLS, ChatServer, Reply, call, calls, refuses, says
+
+FINAL = {
+    "bad key": (refuses(401, "bad key"), "login", "HTTP 401: bad key"),
+    "no credit": (refuses(402), "credit", "HTTP 402"),
+    "no quota": (Reply({"error": {"code": "insufficient_quota"}}, 429), "credit", "HTTP 429"),
+    "no credit in a 200": (Reply({"error": {"code": 402, "message": "poor"}}), "credit", "poor"),
+    "bad request": (Reply({"error": "no such model"}, 400), "other", "400: no such model"),
+    "odd error": (Reply({"error": {"why": "banned"}}, 403), "other", '"why": "banned"'),
+    "too long a prompt": (refuses(400, "over the context length"), "other", "context length"),
+    "cut off": (says('{"win', finish="length"), "other", "length limit"),
+    "filtered": (says(None, finish="content_filter"), "other", "content_filter"),
+    "huge": (says("x" * MAX_ANSWER_BYTES), "other", "more than 4 MiB"),
+}
+PASSING = {
+    "rate limit": (refuses(429), "limit", "HTTP 429"),
+    "odd Retry-After": (refuses(429, retry_after="soon"), "limit", "HTTP 429"),
+    "credit in flight": (refuses(402, retry_after="0"), "credit", "HTTP 402"),
+    "gateway page": (Reply(b"<h1>down</h1>", 503), "other", "HTTP 503: <h1>down</h1>"),
+    "hang-up": (HANGS_UP, "other", "could not be reached"),
+    "error in a 200": (Reply({"error": {"message": "host down"}}), "other", "host down"),
+    "error in a choice": (Reply({"choices": [{"error": {"code": 429}}]}), "limit", "429"),
+    "only keep-alives": (Reply(b"\n\n\n"), "other", "an empty body"),
+    "no choices": (Reply({"choices": []}), "other", "empty answer"),
+    "empty content": (says(" \n"), "other", "empty answer"),
+    "broken off": (says("{", finish="insufficient_system_resource"), "other", "broke off"),
+}
+
+
+@pytest.mark.parametrize(("reply", "kind", "words"), FINAL.values(), ids=FINAL)
+def test_a_final_refusal_is_not_retried(job: Job, reply: Reply, kind: str, words: str) -> None:
+    job.server.otherwise = reply
+
+    failure = job.failure()
+
+    assert (failure.kind, len(job.server.requests)) == (kind, 1)
+    assert words in failure.detail
+
+
+@pytest.mark.parametrize(("reply", "kind", "words"), PASSING.values(), ids=PASSING)
+def test_a_passing_fault_is_retried_twice(job: Job, reply: Reply, kind: str, words: str) -> None:
+    job.server.otherwise = reply
+
+    failure = job.failure()
+
+    assert (failure.kind, failure.resets_at, len(job.server.requests)) == (kind, None, 3)
+    assert words in failure.detail
+
+
+def test_a_short_retry_after_is_sat_out(job: Job) -> None:
+    job.server.script(refuses(429, retry_after="0.1"), says("Done."))
+
+    assert job.work() == "Done."
+    assert "asking again in 0.1s" in job.log
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_a_long_retry_after_says_when_the_limit_resets(job: Job, as_date: bool) -> None:
+    hour = timedelta(hours=1)
+    earliest = datetime.now(UTC).replace(microsecond=0) + hour
+    header = format_datetime(earliest, usegmt=True) if as_date else "3600"
+    job.server.script(refuses(429, retry_after=header))
+
+    failure = job.failure()
+
+    assert (failure.kind, len(job.server.requests)) == ("limit", 1)
+    assert failure.resets_at
+    assert earliest <= failure.resets_at <= datetime.now(UTC) + hour
+
+
+def test_a_job_under_way_sits_out_a_longer_outage(job: Job) -> None:
+    job.server.script(calls(call("read", path="app.py")), *[refuses(503)] * 4, says("Done."))
+    assert job.work() == "Done."
+
+
+def test_a_refused_connection_names_the_server_but_no_password(job: Job) -> None:
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        job.aim(base_url=f"http://me:hunter2@{address}")
+        job.bound(first_pauses=())
+        assert job.failure().detail.startswith(f"local could not be reached at {address}: ")
+
+
+def test_blank_lines_before_the_answer_are_skipped(job: Job) -> None:
+    job.server.script(Reply(b"\n\r\n\n" + says("Done.").content))
+    assert job.work() == "Done."
+
+
+@pytest.mark.parametrize(
+    ("schema", "bound"), [(SCHEMA, "schema_call_seconds"), (None, "turn_seconds")]
+)
+def test_blank_lines_do_not_put_off_the_deadline(job: Job, schema: object, bound: str) -> None:
+    job.assign(schema=schema)
+    job.bound(**{bound: 0.2})
+    job.server.script(STALLS)
+
+    assert job.failure().kind == "timeout"
+
+
+def test_a_redirect_is_not_followed(job: Job) -> None:
+    with ChatServer(says("Done.")) as elsewhere:
+        job.server.script(Reply(status=307, headers={"Location": elsewhere.url}))
+        assert "HTTP 307" in job.failure().detail
+    assert elsewhere.requests == []
+
+
+def test_a_key_that_the_server_quotes_is_in_no_message(job: Job) -> None:
+    job.server.script(refuses(500, f"lost {KEY}"), refuses(401, f"{KEY} is wrong"))
+
+    assert job.failure().detail == "local answered HTTP 401: [redacted] is wrong"
+    assert "lost [redacted]" in job.log
+
+
+@pytest.mark.parametrize("keys", [{}, {"LOCAL_KEY": f"{KEY}\nmore"}, {"LOCAL_KEY": f"{KEY}…"}])
+def test_a_missing_or_mangled_key_fails_before_any_request(job: Job, keys: dict[str, str]) -> None:
+    job.bench.keys = keys
+
+    with pytest.raises(EngineError, match="LOCAL_KEY") as probed:
+        asyncio.run(job.engine.probe(job.bench))
+
+    assert job.failure() == probed.value.failure
+    assert probed.value.failure.kind == "login"
+    assert KEY not in probed.value.failure.detail
+    assert job.server.requests == []
+
+
+def test_a_server_that_needs_no_key_is_sent_none(job: Job) -> None:
+    job.aim(key_variable=None)
+    job.server.script(says("Done."))
+
+    asyncio.run(job.engine.probe(job.bench))
+    job.work()
+
+    [request] = job.server.requests
+    assert "authorization" not in request.headers
+
+
+def test_an_unusable_proxy_is_a_failure(job: Job, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("ALL_PROXY", job.server.url.replace("http", "gopher"))
+    assert "proxy" in job.failure().detail
+
+
+def test_the_bill_adds_up_every_reply_even_a_useless_one(job: Job) -> None:
+    usage = {"prompt_tokens": 100, "completion_tokens": 10, "cost": 0.25}
+    job.server.script(
+        calls(call("read", path="app.py"), usage=usage),
+        says("", usage=usage),
+        says("Do", finish="length", usage=usage),
+    )
+
+    job.failure()
+
+    assert job.bench.usage == Usage(input_tokens=300, output_tokens=30, cost_usd=0.75)
+
+
+@pytest.mark.parametrize("cost", [{}, {"cost": {"total": 1}}, {"cost": -1}])
+def test_a_cost_that_is_not_given_stays_unknown(job: Job, cost: dict[str, object]) -> None:
+    job.server.script(says("Done.", usage={"prompt_tokens": 7, **cost}))
+
+    assert job.work() == "Done."
+    assert job.bench.usage == Usage(input_tokens=7)
