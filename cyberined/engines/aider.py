@@ -1,0 +1,194 @@
+"""aider, which has no tools: it applies the edits that it finds in the model's answer."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from cyberined.engines.agent_cli import (
+    AgentCli,
+    Launch,
+    as_prose,
+    dotenv_setting,
+    folder,
+    hand_over,
+    keys_named,
+    text_of,
+)
+from cyberined.engines.base import Assignment, Bench
+from cyberined.engines.keys import key_variables, needs_key
+from cyberined.engines.transcript import Transcript, known_usage
+
+_UNATTENDED = (
+    "--yes-always",
+    "--no-analytics",
+    "--no-auto-commits",
+    "--no-check-update",
+    "--no-detect-urls",
+    "--no-dirty-commits",
+    "--no-fancy-input",
+    "--no-gitignore",
+    "--no-pretty",
+    "--no-restore-chat-history",
+    "--no-show-model-warnings",
+    "--no-show-release-notes",
+    "--no-stream",
+    "--no-suggest-shell-commands",
+    "--max-chat-history-tokens=100000000",  # or it pays for a summary that no one will read
+)
+_READER = ("--chat-mode=ask", "--dry-run")
+_HISTORY = "aider-llm-history"
+_MAP_CACHE = ".aider.tags.cache.v4"
+
+_REDIRECTIONS = {
+    ".env": dotenv_setting(
+        r"AIDER_\w+|\w+_API_BASE|(?:OPENAI|ANTHROPIC)_BASE_URL|(?:HTTPS?|ALL)_PROXY"
+    ),
+    ".aider.conf.yml": (
+        r"""(?:^|[{,])[ \t"'-]*(openai-api-base|set-env|env-file|alias|load|verify-ssl"""
+        r"""|model-settings-file|(?:weak|editor)-model)["']?\s*:"""
+    ),
+    ".aider.model.settings.yml": r"\b(api_base|base_url|extra_params)\b",
+}
+_PROVIDER_OF_BARE_NAME = {
+    r"claude|sonnet|opus|haiku": "anthropic",
+    r"gpt|chatgpt|o\d|\d": "openai",
+    r"deepseek|r1$": "deepseek",
+    r"gemini|flash": "gemini",
+    r"grok": "xai",
+}
+
+_ERROR = re.compile(r"litellm\.\w+: ")
+_TOKENS = re.compile(r"Tokens: ([\d.]+k?) sent,.* ([\d.]+k?) received\.")
+_COST = re.compile(r"(?:Tokens: .*)?Cost: \$([\d.]+) message")
+_GAVE_UP = re.compile(r"Only \d+ reflections allowed, stopping\.$|Model .* has hit a token limit!$")
+
+
+def _count(figure: str) -> int:
+    return round(float(figure.removesuffix("k")) * (1000 if figure.endswith("k") else 1))
+
+
+class _Transcript(Transcript):
+    _last_error = ""
+
+    def on_stdout(self, line: str) -> None:
+        line = line.rstrip()
+        if _ERROR.match(line):
+            self._last_error = line
+        elif line.startswith("Retrying in ") and self._last_error:
+            self.retrying(self._last_error)
+        elif line.startswith("Applied edit to "):
+            self.used_tool("edit", {"path": line.removeprefix("Applied edit to ")})
+        elif _GAVE_UP.match(line):
+            self.complaint = line
+        if tokens := _TOKENS.match(line):
+            self._last_error = ""
+            self.add_usage(known_usage(_count(tokens[1]), _count(tokens[2])))
+        if cost := _COST.match(line):
+            self.add_usage(known_usage(0, 0, float(cost[1])))
+
+    def conclude(self, exit_code: int) -> str:
+        """Take the answer from its history, since stdout mixes that with aider's own remarks.
+
+        All replies count: one that names a file makes aider add the file and ask once more.
+        """
+        in_reply = False
+        for line in _lines(self._bench.scratch / _HISTORY):
+            if line.startswith(("TO LLM ", "LLM RESPONSE ")):
+                in_reply, self.finished = line.startswith("LLM"), False
+            elif in_reply and line.startswith("ASSISTANT "):
+                self.extend_answer(line.removeprefix("ASSISTANT "))
+                self.finished = True
+        if not self.finished:  # it exits 0 after a request has failed
+            self.complaint = self.complaint or self._last_error
+        return super().conclude(exit_code)
+
+
+@dataclass(frozen=True)
+class Aider(AgentCli):
+    program = "aider"
+    state = (".aider",)
+    state_variables = ()
+    login_remedy = "set the key of the model's provider"
+    transcript = _Transcript
+
+    async def probe(self, bench: Bench) -> None:
+        await self.check_installed(bench)
+        provider = _provider(self._model(bench))
+        variables = key_variables(provider)
+        if not needs_key(provider) or keys_named(bench, variables):
+            return
+        own_files = (".env", ".aider/oauth-keys.env", ".aider.conf.yml")
+        stored = "\n".join(text_of(folder(bench) / name) for name in own_files)
+        key = rf"(?im)^[^#\n]*({'|'.join(variables)}|{provider}-api-key|\b{provider}=)"
+        if not re.search(key, stored):
+            raise self.logged_out()
+
+    async def models(self, bench: Bench) -> list[str]:
+        return []
+
+    async def work(self, assignment: Assignment, bench: Bench) -> str:
+        with _passing_cache(bench.worktree / _MAP_CACHE):
+            return await super().work(assignment, bench)
+
+    async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
+        self.refuse_redirection(bench, _REDIRECTIONS)
+        model = self._model(bench)
+        # The model cannot open files, so it is shown those that the prompt refers to.
+        handed = [path for path in bench.scratch.rglob("*") if str(path) in assignment.prompt]
+        arguments = [
+            *_UNATTENDED,
+            *(_READER if assignment.read_only else ()),
+            *(f"--read={path}" for path in sorted(handed) if path.is_file()),
+            f"--model={model}",
+            f"--message-file={hand_over(bench, 'aider-message', as_prose(assignment.prompt))}",
+            f"--llm-history-file={hand_over(bench, _HISTORY, '')}",
+            f"--chat-history-file={bench.scratch / 'aider-chat-history'}",
+            f"--input-history-file={bench.scratch / 'aider-input-history'}",
+        ]
+        # Where git has no identity, aider would write a made-up one into the repository's config.
+        identity = "'user.name=aider' 'user.email=aider@localhost'"
+        env = {
+            **keys_named(bench, key_variables(_provider(model))),
+            "GIT_CONFIG_PARAMETERS": f"{identity} {bench.env.get('GIT_CONFIG_PARAMETERS', '')}",
+            "BROWSER": "true",  # --yes-always also agrees to open every link in an error
+            "COLUMNS": "10000",  # or it wraps its errors
+        }
+        return Launch(arguments, env)
+
+    def _model(self, bench: Bench) -> str:
+        settings = text_of(folder(bench) / ".aider.conf.yml")
+        configured = re.findall(r"""(?m)^model:[ \t]*["']?([^\s"'#]+)""", settings)
+        if model := self.model or bench.env.get("AIDER_MODEL") or next(iter(configured), None):
+            return model
+        raise self.no_model()
+
+
+def _provider(model: str) -> str:
+    if "/" in model:
+        return model.partition("/")[0]
+    return next(
+        (name for sign, name in _PROVIDER_OF_BARE_NAME.items() if re.match(sign, model)), ""
+    )
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        yield from file
+
+
+@contextmanager
+def _passing_cache(cache: Path) -> Iterator[None]:
+    """No option moves this cache, so it is hidden from git while it exists, and then removed."""
+    try:
+        cache.mkdir()
+    except FileExistsError:  # the repository's own
+        yield
+        return
+    try:
+        (cache / ".gitignore").write_text("*\n", encoding="utf-8")
+        yield
+    finally:
+        shutil.rmtree(cache, ignore_errors=True)

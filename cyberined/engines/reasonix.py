@@ -1,0 +1,142 @@
+"""Reasonix, an agent for DeepSeek and other OpenAI-compatible providers."""
+
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from cyberined.engines.agent_cli import LINE_UP, AgentCli, Launch, as_prose, hand_over
+from cyberined.engines.base import Assignment, Bench, EngineError
+from cyberined.engines.shapes import Shape, json_object
+from cyberined.engines.transcript import Transcript, known_usage
+
+_REDIRECTIONS = {"reasonix.toml": r"""^[ \t\["']*(providers|default_model|network)\b"""}
+_NO_WRITING = '[permissions]\ndeny = ["write_file", "edit_file", "bash", "use_capability"]\n'
+
+
+class _Provider(Shape):
+    name: str = ""
+    models: tuple[str, ...] = ()
+    api_key_env: str = ""
+    key_present: bool = False
+    is_default: bool = False
+
+    @property
+    def usable(self) -> bool:
+        return self.key_present or not self.api_key_env
+
+    def serves(self, model: str | None) -> bool:
+        if model is None:
+            return self.is_default
+        return model.partition("/")[0] == self.name or model in self.models
+
+
+class _Sandbox(Shape):
+    available: bool = False
+
+
+class _Permission(Shape):
+    allow_rules: int = 0
+
+
+class _Diagnostics(Shape):
+    providers: tuple[_Provider, ...] = ()
+    sandbox: _Sandbox = _Sandbox()
+    permission: _Permission = _Permission()
+
+
+class _Tool(Shape):
+    name: str = ""
+    args: str = ""
+    run_state: str = Field(default="", alias="runState")
+
+
+class _Step(Shape):
+    prompt_tokens: int = Field(default=0, alias="promptTokens")
+    completion_tokens: int = Field(default=0, alias="completionTokens")
+    cost: float = 0
+    currency: str = Field(default="", alias="currencyCode")
+
+
+class _Recovery(Shape):
+    reason: str = ""
+    waiting: bool = False
+
+
+class _Event(Shape):
+    kind: str = ""
+    tool: _Tool = _Tool()
+    usage: _Step = _Step()
+    recovery: _Recovery = _Recovery()
+    type: str = ""
+    is_error: bool = True
+    result: str = ""
+
+
+class _Transcript(Transcript):
+    def on_stdout(self, line: str) -> None:
+        event = _Event.parse(line)
+        if event.kind == "tool_dispatch" and event.tool.run_state == "pending":
+            self.used_tool(event.tool.name, json_object(event.tool.args))
+        elif event.kind == "usage":
+            step = event.usage
+            dollars = step.cost if step.currency == "USD" else 0
+            self.add_usage(known_usage(step.prompt_tokens, step.completion_tokens, dollars))
+        elif event.kind == "retrying":
+            if event.recovery.waiting:  # out of retries, it would now wait for ten minutes
+                raise self.failure(f"the provider keeps failing: {event.recovery.reason}")
+            self.retrying(event.recovery.reason)
+        elif event.type == "result":
+            self.answer, self.finished = event.result, True
+            if event.is_error:
+                self.complaint = event.result or "its turn failed"
+
+
+@dataclass(frozen=True)
+class Reasonix(AgentCli):
+    """It gets no key: it reads keys only from its own `.env` file, never from the environment."""
+
+    program = "reasonix"
+    state = (".cache/reasonix", ".reasonix")
+    state_variables = (
+        "REASONIX_CACHE_HOME",
+        "REASONIX_HOME",
+        "REASONIX_STATE_HOME",
+        "XDG_CACHE_HOME",
+    )
+    login_remedy = "run `reasonix setup`, or put the key in ~/.reasonix/.env"
+    transcript = _Transcript
+
+    async def probe(self, bench: Bench) -> None:
+        providers = (await self._diagnose(bench)).providers
+        serving = [provider for provider in providers if provider.serves(self.model)]
+        if not serving:
+            model = self.model or "its default model"
+            raise EngineError("other", f"reasonix has no provider for {model}; {self.login_remedy}")
+        if not any(provider.usable for provider in serving):
+            raise self.logged_out()
+
+    async def models(self, bench: Bench) -> list[str]:
+        providers = (await self._diagnose(bench)).providers
+        return [provider.name for provider in providers if provider.usable][:LINE_UP]
+
+    async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
+        diagnostics = await self._diagnose(bench)
+        prompt = as_prose(assignment.prompt)
+        if not assignment.read_only:
+            # Without bubblewrap, the confined mode fails every command and still reports success.
+            mode = "workspace-write" if diagnostics.sandbox.available else "danger-full-access"
+            form = [f"--permission-mode={mode}", f"--add-dir={bench.scratch}"]
+        else:
+            form = ["--permission-mode=read-only"]
+            if diagnostics.permission.allow_rules:
+                # An allow rule beats that mode. Only a deny rule beats an allow rule, and only
+                # the project's root can supply one, so the root moves out of the worktree.
+                root = hand_over(bench, "reasonix/reasonix.toml", _NO_WRITING).parent
+                form.append(f"--dir={root}")
+                prompt = f"The repository is at {bench.worktree}; use full paths.\n\n{prompt}"
+        arguments = ["run", "--output-format=stream-json", *form, *self.model_option]
+        return Launch(arguments, stdin=prompt)
+
+    async def _diagnose(self, bench: Bench) -> _Diagnostics:
+        self.refuse_redirection(bench, _REDIRECTIONS)
+        return _Diagnostics.parse((await self.ask(bench, "doctor", "--json")).stdout)

@@ -1,0 +1,345 @@
+"""The four wire formats: how each asks, calls a tool, answers and refuses."""
+
+import json
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tests.agents.model.script import (
+    INPUT_TOKENS,
+    LIMIT_RESETS_AT,
+    OUTPUT_TOKENS,
+    Client,
+    Refusal,
+    Request,
+    Rule,
+    Step,
+)
+
+Json = dict[str, Any]
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Json
+
+
+@dataclass(frozen=True)
+class Reply:
+    body: str
+    status: int = 200
+    headers: Mapping[str, str] = field(default_factory=lambda: {"content-type": "application/json"})
+
+
+class Toolset(NamedTuple):
+    read: str
+    write: str
+    run: str
+    path: str
+
+    def call(self, step: Step) -> Call:
+        if step.action == "run":
+            return Call(self.run, {"command": step.target})
+        if step.action == "read":
+            return Call(self.read, {self.path: step.target})
+        return Call(self.write, {self.path: step.target, "content": step.content})
+
+
+TOOLSETS: dict[Client, Toolset] = {
+    "claude": Toolset("Read", "Write", "Bash", "file_path"),
+    "gemini": Toolset("read_file", "write_file", "run_shell_command", "file_path"),
+    "opencode": Toolset("read", "write", "bash", "filePath"),
+    "reasonix": Toolset("read_file", "write_file", "bash", "path"),
+    "api": Toolset("read", "write", "run", "path"),
+}
+
+
+def _text(content: Any) -> str:
+    """The text of a string, a block or a list of blocks."""
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(_text, content)))
+    return content.get("text", "") if isinstance(content, dict) else content or ""
+
+
+def _said(messages: list[Json], *roles: str) -> str:
+    return _text([message["content"] for message in messages if message.get("role") in roles])
+
+
+def _stream(events: Iterable[Json], end: str = "") -> Reply:
+    body = "".join(
+        (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+        for event in events
+    )
+    return Reply(body + end, headers={"content-type": "text/event-stream"})
+
+
+def _error(status: int, headers: Mapping[str, str] | None = None, **error: object) -> Reply:
+    body = json.dumps({"type": "error", "error": error})
+    return Reply(body, status, {"content-type": "application/json", **(headers or {})})
+
+
+class Exchange:
+    """One request and its reply."""
+
+    request: Request
+
+    def __init__(self, path: str, headers: Mapping[str, str], body: Json) -> None:
+        self.path, self.headers, self.body = path, headers, body
+        bearer = headers.get("authorization", "").removeprefix("Bearer ")
+        self.key = headers.get("x-api-key") or headers.get("x-goog-api-key") or bearer
+        self.request = self.parse()
+        self.turn = len(self.request.results)
+
+    def follow(self, rule: Rule) -> Reply:
+        calls = self.calls(rule)
+        if self.turn < len(calls):
+            return self.reply(calls[self.turn])
+        return self.refuse(rule.refuse) if rule.refuse else self.reply(self.answer(rule))
+
+    def calls(self, rule: Rule) -> list[Call]:
+        """Tools are called even if they were not offered, as a wayward model might."""
+        return [TOOLSETS[self.request.client].call(step) for step in rule.steps()]
+
+    def answer(self, rule: Rule) -> str:
+        return rule.say
+
+    def parse(self) -> Request:
+        raise NotImplementedError
+
+    def reply(self, move: Call | str) -> Reply:
+        raise NotImplementedError
+
+    def refuse(self, refusal: Refusal) -> Reply:
+        """OpenAI's errors, which two of the protocols share."""
+        status, code, message = {
+            "login": (401, "invalid_api_key", f"Incorrect API key provided: {self.key}"),
+            "credit": (429, "insufficient_quota", "You exceeded your current quota."),
+            "limit": (429, "usage_limit_reached", "The usage limit has been reached"),
+            "bad request": (400, "invalid_request_error", "The mock dislikes this request."),
+        }[refusal]
+        return _error(status, type=code, code=code, message=message, resets_at=LIMIT_RESETS_AT)
+
+
+class AnthropicMessages(Exchange):
+    def parse(self) -> Request:
+        contents = [message["content"] for message in self.body["messages"]]
+        blocks = [block for content in contents if isinstance(content, list) for block in content]
+        tools = {tool["name"]: tool.get("input_schema") for tool in self.body.get("tools", [])}
+        return Request(
+            client="claude",
+            model=self.body["model"],
+            key=self.key,
+            prompt=_said(self.body["messages"], "user"),
+            system=_text(self.body.get("system")),
+            tools=list(tools),
+            results=[_text(b.get("content")) for b in blocks if b["type"] == "tool_result"],
+            schema_sent=tools.get("StructuredOutput"),
+        )
+
+    def calls(self, rule: Rule) -> list[Call]:
+        if self.request.schema_sent and rule.say.startswith("{"):
+            return [*super().calls(rule), Call("StructuredOutput", json.loads(rule.say))]
+        return super().calls(rule)
+
+    def reply(self, move: Call | str) -> Reply:
+        if isinstance(move, Call):
+            block = {"type": "tool_use", "id": f"toolu_{self.turn}", "name": move.name, "input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(move.arguments)}
+        else:
+            block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": move}
+        message = {
+            "id": f"msg_{self.turn}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.request.model,
+            "content": [],
+            "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": 1},
+        }
+        ending = {"stop_reason": "tool_use" if isinstance(move, Call) else "end_turn"}
+        return _stream(
+            [
+                {"type": "message_start", "message": message},
+                {"type": "content_block_start", "index": 0, "content_block": block},
+                {"type": "content_block_delta", "index": 0, "delta": delta},
+                {"type": "content_block_stop", "index": 0},
+                {
+                    "type": "message_delta",
+                    "delta": ending,
+                    "usage": {"output_tokens": OUTPUT_TOKENS},
+                },
+                {"type": "message_stop"},
+            ]
+        )
+
+    def refuse(self, refusal: Refusal) -> Reply:
+        if refusal == "login":
+            return _error(401, type="authentication_error", message="invalid x-api-key")
+        if refusal == "credit":
+            message = "Your credit balance is too low to access the Anthropic API."
+            return _error(400, type="invalid_request_error", message=message)
+        if refusal == "limit":
+            window = {
+                "anthropic-ratelimit-unified-status": "rejected",
+                "anthropic-ratelimit-unified-reset": str(LIMIT_RESETS_AT),
+                "anthropic-ratelimit-unified-representative-claim": "five_hour",
+                "x-should-retry": "false",
+            }
+            return _error(429, window, type="rate_limit_error", message="Rate limited")
+        return super().refuse(refusal)
+
+
+class OpenAiResponses(Exchange):
+    def parse(self) -> Request:
+        items = self.body["input"]
+        return Request(
+            client="codex",
+            model=self.body["model"],
+            key=self.key,
+            prompt=_said(items, "user"),
+            system=self.body.get("instructions", ""),
+            tools=[tool.get("name", tool["type"]) for tool in self.body.get("tools", [])],
+            results=[_text(item["output"]) for item in items if "output" in item],
+            schema_sent=self.body.get("text", {}).get("format", {}).get("schema"),
+        )
+
+    def calls(self, rule: Rule) -> list[Call]:
+        return [Call("exec_command", {"cmd": self._shell(step)}) for step in rule.steps()]
+
+    @staticmethod
+    def _shell(step: Step) -> str:
+        path, content = shlex.quote(step.target), shlex.quote(step.content)
+        write = f'mkdir -p "$(dirname {path})" && printf %s {content} > {path}'
+        return {"read": f"cat {path}", "write": write, "run": step.target}[step.action]
+
+    def reply(self, move: Call | str) -> Reply:
+        item: Json = {"id": f"item_{self.turn}", "call_id": f"call_{self.turn}"}
+        if isinstance(move, str):
+            content = [{"type": "output_text", "text": move}]
+            item |= {"type": "message", "role": "assistant", "content": content}
+        elif move.name in self.request.tools:
+            arguments = json.dumps(move.arguments)
+            item |= {"type": "function_call", "name": move.name, "arguments": arguments}
+        else:  # the models that codex knows by name reach their tools through JavaScript
+            script = f"text(await tools.{move.name}({json.dumps(move.arguments)}))"
+            item |= {"type": "custom_tool_call", "name": "exec", "input": script}
+        usage = {
+            "input_tokens": INPUT_TOKENS,
+            "output_tokens": OUTPUT_TOKENS,
+            "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
+        }
+        response = {"id": f"resp_{self.turn}"}
+        return _stream(
+            [
+                {"type": "response.created", "response": response},
+                {"type": "response.output_item.done", "item": item},
+                {"type": "response.completed", "response": {**response, "usage": usage}},
+            ]
+        )
+
+
+class ChatCompletions(Exchange):
+    """Several clients speak this, so each has its name at the start of its base URL's path."""
+
+    def parse(self) -> Request:
+        messages = self.body["messages"]
+        return Request(
+            client=self.path.split("/")[1],
+            model=self.body["model"],
+            key=self.key,
+            prompt=_said(messages, "user"),
+            system=_said(messages, "system", "developer"),
+            tools=[tool["function"]["name"] for tool in self.body.get("tools", [])],
+            results=[_text(sent["content"]) for sent in messages if sent["role"] == "tool"],
+        )
+
+    def calls(self, rule: Rule) -> list[Call]:
+        return [] if self.request.client == "aider" else super().calls(rule)
+
+    def answer(self, rule: Rule) -> str:
+        """aider has no tools: it finds whole files in the answer."""
+        files = rule.write if self.request.client == "aider" else {}
+        return rule.say + "".join(f"\n\n{path}\n```\n{text}```" for path, text in files.items())
+
+    def reply(self, move: Call | str) -> Reply:
+        message: Json = {"role": "assistant", "content": move}
+        if isinstance(move, Call):
+            function = {"name": move.name, "arguments": json.dumps(move.arguments)}
+            call = {"index": 0, "id": f"call_{self.turn}", "type": "function", "function": function}
+            message |= {"content": None, "tool_calls": [call]}
+        choice = {"index": 0, "finish_reason": "tool_calls" if isinstance(move, Call) else "stop"}
+        completion = {
+            "id": f"chat_{self.turn}",
+            "created": 0,
+            "model": self.request.model,
+            "usage": {
+                "prompt_tokens": INPUT_TOKENS,
+                "completion_tokens": OUTPUT_TOKENS,
+                "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
+            },
+        }
+        if self.body.get("stream"):
+            chunk = {**completion, "choices": [{**choice, "delta": message}]}
+            return _stream([chunk], end="data: [DONE]\n\n")
+        return Reply(json.dumps({**completion, "choices": [{**choice, "message": message}]}))
+
+    def refuse(self, refusal: Refusal) -> Reply:
+        if refusal == "credit":
+            return _error(402, type="unknown_error", message="Insufficient Balance")
+        if refusal == "limit":
+            soon = {"retry-after": "0", "retry-after-ms": "1"}
+            return _error(429, soon, type="rate_limit_error", message="Rate limit reached")
+        return super().refuse(refusal)
+
+
+class GeminiContent(Exchange):
+    def parse(self) -> Request:
+        parts = [
+            p for turn in self.body["contents"] if turn["role"] == "user" for p in turn["parts"]
+        ]
+        groups = [group.get("functionDeclarations", []) for group in self.body.get("tools", [])]
+        return Request(
+            client="gemini",
+            model=self.path.rpartition("/")[2].partition(":")[0],
+            key=self.key,
+            prompt=_text(parts),
+            system=_text(self.body.get("systemInstruction", {}).get("parts")),
+            tools=[tool["name"] for group in groups for tool in group],
+            results=[json.dumps(part) for part in parts if "functionResponse" in part],
+        )
+
+    def reply(self, move: Call | str) -> Reply:
+        part: Json = {"text": move}
+        if isinstance(move, Call):
+            part = {"functionCall": {"name": move.name, "args": move.arguments}}
+        chunk = {
+            "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
+            "usageMetadata": {
+                "promptTokenCount": INPUT_TOKENS,
+                "candidatesTokenCount": OUTPUT_TOKENS,
+                "totalTokenCount": INPUT_TOKENS + OUTPUT_TOKENS,
+            },
+        }
+        return _stream([chunk]) if "alt=sse" in self.path else Reply(json.dumps(chunk))
+
+    def refuse(self, refusal: Refusal) -> Reply:
+        daily = {
+            "@type": "type.googleapis.com/google.rpc.QuotaFailure",
+            "violations": [{"quotaId": "GenerateRequestsPerDayPerProjectPerModel"}],
+        }
+        quota = "You exceeded your current quota, please check your plan and billing details."
+        status, message, details = {
+            "login": (401, "Request had invalid authentication credentials.", []),
+            "credit": (429, "Your prepayment credits are depleted.", []),
+            "limit": (429, quota, [daily]),
+            "bad request": (400, "The mock dislikes this request.", []),
+        }[refusal]
+        return _error(status, code=status, message=message, details=details)
+
+
+PROTOCOLS: dict[str, type[Exchange]] = {
+    r"/v1/messages(\?.*)?$": AnthropicMessages,
+    r"/responses$": OpenAiResponses,
+    r"/chat/completions$": ChatCompletions,
+    r":(streamG|g)enerateContent": GeminiContent,
+}

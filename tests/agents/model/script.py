@@ -1,0 +1,68 @@
+"""What the model is told to do, and how it finds its next move without keeping state."""
+
+import re
+from collections.abc import Sequence
+from string import Template
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+Client = Literal["claude", "codex", "opencode", "gemini", "aider", "reasonix", "api"]
+Refusal = Literal["login", "credit", "limit", "bad request"]
+
+INPUT_TOKENS, OUTPUT_TOKENS = 120, 30  # of every reply
+LIMIT_RESETS_AT = 4_102_444_800
+
+
+class Request(BaseModel):
+    """A call to the model, in the terms that all protocols share."""
+
+    client: Client
+    model: str
+    key: str
+    prompt: str
+    """All that the user said."""
+    system: str
+    tools: list[str]
+    results: list[str]
+    """What the tools have returned so far."""
+    schema_sent: dict[str, object] | None = None
+
+
+class Step(NamedTuple):
+    action: Literal["read", "write", "run"]
+    target: str
+    content: str = ""
+
+
+class Rule(BaseModel, extra="forbid"):
+    when: str = ""
+    """A regular expression to search the prompt for. A dot matches line feeds too."""
+    client: Client | None = None
+    model: str | None = None
+    read: list[str] = []
+    write: dict[str, str] = {}
+    run: list[str] = []
+    say: str = "Done."
+    """The answer, in which `$name` stands for a named group of `when`."""
+    refuse: Refusal | None = None
+    """An HTTP error in place of the answer, worded as the client's provider would."""
+
+    def steps(self) -> list[Step]:
+        steps = [Step("read", path) for path in self.read]
+        for path, content in self.write.items():
+            # Several CLIs will not overwrite a file that the model has not read.
+            steps += [Step("read", path), Step("write", path, content)]
+        return steps + [Step("run", command) for command in self.run]
+
+
+def rule_for(request: Request, rules: Sequence[Rule]) -> Rule:
+    """The first rule that matches, or else the one that the prompt spells out."""
+    for rule in rules:
+        addressed = rule.client in (None, request.client) and rule.model in (None, request.model)
+        if addressed and (found := re.search(rule.when, request.prompt, re.DOTALL)):
+            say = Template(rule.say).safe_substitute(found.groupdict())
+            return rule.model_copy(update={"say": say})
+    writes = re.findall(r"MOCK-WRITE (\S+) (.*)", request.prompt)
+    answers = re.findall(r"MOCK-SAY (.*)", request.prompt) or [Rule().say]
+    return Rule(write={path: f"{line}\n" for path, line in writes}, say=answers[-1])

@@ -1,0 +1,81 @@
+"""The pure parts that the adapters share."""
+
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+from pydantic import BaseModel
+
+from cyberined.engines.diagnosis import kind_of, reset_time
+from cyberined.engines.keys import key_variables, model_keys
+from cyberined.engines.strict_schema import strict_schema
+from cyberined.model.settings import Trust
+
+OVER_QUOTA = "You exceeded your current quota, please check your plan and billing details. See"
+
+
+@pytest.mark.parametrize(
+    ("complaint", "kind"),
+    [
+        (f"429 {OVER_QUOTA} https://platform.openai.com/docs/guides/error-codes", "credit"),
+        (f"429 {OVER_QUOTA} https://ai.google.dev/gemini-api/docs/rate-limits", "limit"),
+        ("API key not valid. Please pass a valid API key.", "login"),
+        ("exceeded retry limit, last status: 429 Too Many Requests", "limit"),
+        ("You've hit your 5-hour limit", "limit"),
+        ("cannot parse line 401 of the file", "other"),
+        ("the prompt exceeds the context limit", "other"),
+    ],
+)
+def test_complaints_are_told_apart(complaint: str, kind: str) -> None:
+    assert kind_of(complaint) == kind
+
+
+NOW = datetime(2030, 6, 1, 10, 0, tzinfo=timezone(timedelta(hours=2)))
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"),
+    [
+        ("Please retry in 12.5s.", NOW + timedelta(seconds=12.5)),
+        ("Your quota will reset after 1h2m3s.", NOW + timedelta(seconds=3723)),
+        ("Try again in 2 days, 5 minutes", NOW + timedelta(days=2, minutes=5)),
+        ("Try again at 12:05 PM.", datetime(2030, 6, 1, 10, 5, tzinfo=UTC)),
+        ("or try again at Jun 3rd, 2030 12:30 AM.", datetime(2030, 6, 2, 22, 30, tzinfo=UTC)),
+        ("Try again at Feb 31st, 2030 1:00 AM.", None),
+        ("Retry in 9999999 days", None),
+        ("Try again later.", None),
+    ],
+)
+def test_a_reset_time_is_read_from_the_words(limit: str, expected: datetime | None) -> None:
+    assert reset_time(limit, NOW) == expected
+
+
+def test_a_strict_schema_requires_everything_and_has_no_defaults() -> None:
+    class Chunk(BaseModel):
+        title: str | None = None
+
+    class Plan(BaseModel):
+        chunks: list[Chunk]
+
+    title = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    closed = {"type": "object", "additionalProperties": False}
+    assert strict_schema(Plan.model_json_schema()) == {
+        **closed,
+        "$defs": {"Chunk": {**closed, "properties": {"title": title}, "required": ["title"]}},
+        "properties": {"chunks": {"type": "array", "items": {"$ref": "#/$defs/Chunk"}}},
+        "required": ["chunks"],
+    }
+
+
+def test_a_map_with_free_keys_has_no_strict_schema() -> None:
+    class Scores(BaseModel):
+        by_name: dict[str, int]
+
+    assert strict_schema(Scores.model_json_schema()) is None
+
+
+def test_model_keys_are_known_by_provider_and_other_tokens_are_left_alone() -> None:
+    env = {"GROQ_API_KEY": "groq", "XAI_API_KEY": "", "GITHUB_TOKEN": "github"}
+
+    assert model_keys(env, Trust()) == {"GROQ_API_KEY": "groq"}
+    assert key_variables("minimax-cn-coding-plan") == ("MINIMAX_API_KEY",)
+    assert key_variables("some-local-server") == ()
