@@ -32,7 +32,8 @@ KEYS = {
 REASONIX_KEY = "dummy-reasonix-key"
 
 _IS_ROOT = os.geteuid() == 0
-_UNSHARE = ["unshare", "--net", *([] if _IS_ROOT else ["--map-root-user"])]
+# A user keeps their own id, by which some CLIs name their lock folders in /tmp.
+_UNSHARE = ["unshare", "--net", *([] if _IS_ROOT else ["--map-current-user", "--keep-caps"])]
 _ENTER = ["--net", *([] if _IS_ROOT else ["--user", "--preserve-credentials"])]
 
 
@@ -63,6 +64,7 @@ class Lab:
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
             "GOOGLE_GEMINI_BASE_URL": self.url,
             "GEMINI_MODEL": "gemini-2.5-pro",
+            "GEMINI_CLI_NO_RELAUNCH": "true",  # saves a second on each start
             "OPENCODE_CONFIG_CONTENT": json.dumps({"provider": {"deepseek": deepseek}}),
             "OPENCODE_DISABLE_MODELS_FETCH": "1",
             "OPENAI_API_BASE": f"{self.url}/aider/v1",

@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,18 @@ def test_a_cli_that_waits_in_vain_is_stopped(
     stand_in(desk, program, *lines, to=stream, then=HANG)
 
     assert failure_of(desk.work, ENGINES[program](MODEL)).kind == kind
+
+
+def test_opencode_passes_on_when_a_limit_resets(desk: Desk) -> None:
+    data = {"message": "Slow down", "statusCode": 429, "responseHeaders": {"retry-after": "3600"}}
+    ending = {"type": "error", "error": {"name": "APIError", "data": data}}
+    stand_in(desk, "opencode", ending, then="exit 1")
+    start = datetime.now(UTC)
+
+    failure = failure_of(desk.work, Opencode(MODEL))
+
+    assert failure.kind == "limit"
+    assert start <= failure.resets_at - timedelta(hours=1) <= datetime.now(UTC)
 
 
 def test_a_burst_an_outage_and_an_expired_token_are_sat_out(desk: Desk) -> None:
