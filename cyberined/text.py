@@ -1,22 +1,29 @@
 """Making other people's text fit a terminal, a line or a name."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
 
-_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-# Controls but tab and newline, the marks that reorder text, and bytes that were not UTF-8.
-_HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+# Controls but tabs and line ends, the marks that reorder text, and bytes that were not UTF-8.
+_HARMFUL = re.compile(
+    "\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 def harmless(text: str) -> str:
-    """Drop colour codes, and spell out whatever else could steer a terminal."""
-    plain = _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n")
-    return _HARMFUL.sub(lambda found: ascii(found[0])[1:-1], plain)
+    """Spell out whatever could steer a terminal."""
+    return _HARMFUL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def plain(output: str) -> str:
+    """A program's output, without its colours."""
+    return harmless(_COLOUR.sub("", output).replace("\r\n", "\n"))
 
 
 def one_line(text: str, width: int = 200) -> str:
-    line = " ".join(harmless(text).split())
+    line = " ".join(plain(text[: 50 * width]).split())
     return line if len(line) <= width else f"{line[: width - 1]}…"
 
 
@@ -45,3 +52,8 @@ def duration(seconds: float) -> str:
     if not minutes:
         return f"{round(seconds, 1):g}s"
     return f"{minutes}m{rest:02}s" if rest else f"{minutes}m"
+
+
+def storable(name: str) -> str:
+    """JSON cannot hold the name of a file or ref that is not UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")

@@ -1,7 +1,15 @@
 """What all stored values share."""
 
+from datetime import UTC, datetime
+
 from pydantic import BaseModel, ConfigDict
+
+FORMAT = 1
 
 
 class Value(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)

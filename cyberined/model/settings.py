@@ -97,7 +97,6 @@ class Limits(Value):
     timeout: Seconds = 20 * 60
     judge_timeout: Seconds = 15 * 60
     check_timeout: Seconds = 20 * 60
-    budget_usd: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
 
 class CommandEngineSettings(Value):
@@ -111,6 +110,7 @@ class Settings(Value):
     check: ShellLine = None
     setup: ShellLine = None
     land: LandPolicy = "verified"
+    manual: bool = False
     target: Annotated[str, AfterValidator(_branch)] | None = None
     guard: tuple[Glob, ...] | None = None
     swarm: SwarmSettings = SwarmSettings()

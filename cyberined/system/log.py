@@ -5,6 +5,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from cyberined.text import plain
+
 HEAD_BYTES = 8 * 2**20
 TAIL_BYTES = 2**20
 _LONGEST_PIECE = 16 * 2**20
@@ -38,7 +40,7 @@ class Log:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("ab", buffering=0)
         self._secrets = [secret.encode() for secret in secrets if len(secret) >= _SHORTEST_SECRET]
-        self._size = 0
+        self.size = 0
         self._tail = bytearray()
 
     def redact(self, data: bytes) -> bytes:
@@ -48,17 +50,19 @@ class Log:
 
     def write(self, data: bytes) -> None:
         data = self.redact(data)
-        self._file.write(data[: max(0, HEAD_BYTES - self._size)])
-        self._size += len(data)
+        self._file.write(data[: max(0, HEAD_BYTES - self.size)])
+        self.size += len(data)
         self._tail += data
         del self._tail[:-TAIL_BYTES]
 
     def say(self, line: str) -> None:
         self.write(f"{line}\n".encode(errors="replace"))
 
-    def tail(self, size: int) -> str:
-        text = self._tail[-size:].decode(errors="replace")
-        return text if self._size <= size else f"[earlier output left out]\n{text}"
+    def tail(self, most: int, *, since: int) -> str:
+        """The end of what was written after the log had the size `since`."""
+        written = self.size - since
+        text = plain(self._tail[len(self._tail) - min(most, written) :].decode(errors="replace"))
+        return text if written <= most else f"[earlier output left out]\n{text}"
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +74,7 @@ class Log:
         trace: TracebackType | None,
     ) -> None:
         with self._file:
-            unwritten = self._size - HEAD_BYTES
+            unwritten = self.size - HEAD_BYTES
             if unwritten > TAIL_BYTES:
                 self._file.write(f"\n[{unwritten - TAIL_BYTES} bytes left out]\n".encode())
             if unwritten > 0:

@@ -12,6 +12,8 @@ from cyberined.system.log import Log, WholeLines
 from cyberined.system.process import Command, supervise
 from cyberined.text import one_line
 
+_OUTPUT_KEPT_BYTES = 16 * 1024
+
 
 @dataclass
 class LocalBench:
@@ -28,6 +30,9 @@ class LocalBench:
     activity: str = ""
     usage: Usage = field(default_factory=Usage)
 
+    def __post_init__(self) -> None:
+        self._first_byte = self.output.size
+
     async def execute(
         self,
         argv: Sequence[str],
@@ -41,7 +46,9 @@ class LocalBench:
         full_env = {**self.env, **(env or {})}
         self._require(argv[0], full_env.get("PATH", os.defpath))
         command = Command(argv, self.worktree, full_env, stdin.encode(errors="replace"), self.locks)
-        stdout, stderr = self._stream(on_stdout), self._stream(on_stderr)
+        # Where no engine reads the output, its last line is the best news there is.
+        unread = not (on_stdout or on_stderr)
+        stdout, stderr = self._stream(on_stdout, echo=unread), self._stream(on_stderr, echo=unread)
         try:
             return await supervise(
                 command, stdout.feed, stderr.feed, timeout=timeout or self.timeout
@@ -49,6 +56,9 @@ class LocalBench:
         finally:
             stdout.flush()
             stderr.flush()
+
+    def last_output(self) -> str:
+        return self.output.tail(_OUTPUT_KEPT_BYTES, since=self._first_byte)
 
     def log(self, line: str) -> None:
         self.output.say(line)
@@ -74,11 +84,13 @@ class LocalBench:
         if "/" not in program and not shutil.which(program, path=path):
             raise EngineError("missing", f"{program} is not installed: it is not on PATH ({path})")
 
-    def _stream(self, on_line: OnLine | None) -> WholeLines:
+    def _stream(self, on_line: OnLine | None, *, echo: bool) -> WholeLines:
         def deliver(piece: bytes) -> None:
             self.output.write(piece)
             if on_line:
                 for line in piece.decode(errors="replace").removesuffix("\n").split("\n"):
                     on_line(line)
+            elif echo and (last := piece.rstrip().rpartition(b"\n")[2]):
+                self.doing(last[:400].decode(errors="replace"))
 
         return WholeLines(deliver)

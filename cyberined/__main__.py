@@ -1,0 +1,3 @@
+from cyberined.cli.main import main
+
+main()

@@ -1,0 +1,60 @@
+"""Commands on the candidates of a contest."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cyberined.cli.output import say, say_json
+from cyberined.cli.wiring import AsJson, Id, Name, journal_of
+
+
+async def pick(
+    run: Id,
+    name: Name,
+    force: Annotated[bool, Option("--force", help="Even if it fails the check.")] = False,
+    as_json: AsJson = False,
+) -> int:
+    """Choose a candidate yourself, and go on to the landing."""
+    from cyberined.cli.foreground import attend
+    from cyberined.operations import manual
+
+    journal = await journal_of(run)
+    return await attend(journal, manual.pick(journal, name, force=force), as_json=as_json)
+
+
+async def judge(run: Id, as_json: AsJson = False) -> int:
+    """Have the judge choose, and go on to the landing."""
+    from cyberined.cli.foreground import attend
+    from cyberined.operations.manual import ask_for
+
+    journal = await journal_of(run)
+    return await attend(journal, ask_for(journal, "judge"), as_json=as_json)
+
+
+async def synthesize(run: Id, as_json: AsJson = False) -> int:
+    """Have the candidates blended, and go on to the landing."""
+    from cyberined.cli.foreground import attend
+    from cyberined.operations.manual import ask_for
+
+    journal = await journal_of(run)
+    return await attend(journal, ask_for(journal, "synthesize"), as_json=as_json)
+
+
+async def tell(
+    run: Id,
+    name: Name,
+    text: Annotated[str, Argument(metavar="TEXT", help="The instruction.")],
+    as_json: AsJson = False,
+) -> int:
+    """Give one competitor of a --manual run a further instruction."""
+    from cyberined.cli.views.progress import progress
+    from cyberined.operations import manual
+
+    journal = await journal_of(run)
+    async with progress(journal):
+        candidate = await manual.tell(journal, name, text)
+    if as_json:
+        say_json(candidate.model_dump(mode="json"))
+    else:
+        say(f"{candidate.name}: {candidate.standing}. See `cyberine diff {journal.run.id}`.")
+    return 1 if candidate.unfinished else 0

@@ -1,0 +1,77 @@
+"""Commands on a run as a whole."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from cyberined.cli.output import say, say_json
+from cyberined.cli.wiring import AsJson, Id, journal_of, repository
+
+
+async def wait(run: Id, as_json: AsJson = False) -> int:
+    """Follow a run until it rests, and exit as `run` would."""
+    from cyberined.cli.foreground import report_outcome
+    from cyberined.cli.views.progress import progress
+    from cyberined.daemon.waiting import find_claimed, until_at_rest
+
+    journal = await find_claimed(await repository(), run)
+    async with progress(journal):
+        await until_at_rest(journal)
+    return await report_outcome(journal, as_json=as_json)
+
+
+async def land(
+    run: Id,
+    force: Annotated[bool, Option("--force", help="Skip the check; the verdict says so.")] = False,
+    as_json: AsJson = False,
+) -> int:
+    """Merge a result with its target, check the merge, and land it."""
+    from cyberined.cli.foreground import attend
+    from cyberined.operations import control
+
+    journal = await journal_of(run)
+    return await attend(journal, control.land(journal, force=force), as_json=as_json)
+
+
+async def apply(run: Id, as_json: AsJson = False) -> None:
+    """Put a result into your working tree, uncommitted."""
+    from cyberined.git.command import Git
+    from cyberined.operations import apply
+    from cyberined.text import count, some_of
+
+    journal = await journal_of(run)
+    paths = await apply.apply(journal, Git(Path.cwd()))
+    if as_json:
+        say_json({"id": journal.run.id, "applied": paths})
+    else:
+        applied = f"applied {count(len(paths), 'file')}, uncommitted: {some_of(paths)}"
+        say(applied if paths else "nothing to apply: HEAD holds all of the result")
+
+
+async def cancel(run: Id, as_json: AsJson = False) -> None:
+    """Stop a run and its agents. All work so far is kept."""
+    from cyberined.cli.foreground import report_outcome
+    from cyberined.operations import control
+    from cyberined.operations.claims import find_or_claim
+
+    journal = await find_or_claim(await repository(), run)
+    await control.cancel(journal)
+    await report_outcome(journal, as_json=as_json)
+
+
+async def resume(
+    run: Id,
+    check: Annotated[str | None, Option(metavar="CMD", help="Go on with this check.")] = None,
+    as_json: AsJson = False,
+) -> int:
+    """Go on with an interrupted run, or try a failed step again."""
+    from cyberined.cli.foreground import attend
+    from cyberined.model.options import CHECK, from_variables
+    from cyberined.operations import control
+    from cyberined.operations.claims import find_or_claim
+
+    journal = await find_or_claim(await repository(), run)
+    check = from_variables(os.environ).get(CHECK) if check is None else check
+    return await attend(journal, control.resume(journal, check), as_json=as_json)

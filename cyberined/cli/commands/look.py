@@ -1,0 +1,75 @@
+"""Commands that only report."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cyberined.cli.output import say, say_json
+from cyberined.cli.wiring import AsJson, OptionalId, journal_of, repository
+
+_RECENT_RUNS = 20
+
+
+async def status(
+    everything: Annotated[
+        bool, Option("--all", help=f"Not only the latest {_RECENT_RUNS}.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the runs."""
+    from cyberined.cli.views.report import listing
+
+    rows = await listing(await repository(), None if everything or as_json else _RECENT_RUNS)
+    if as_json:
+        say_json(rows)
+    else:
+        from cyberined.cli.views.status import print_status
+
+        print_status(rows)
+
+
+async def show(run: OptionalId = None, as_json: AsJson = False) -> None:
+    """Show one run: its plan or candidates, its verdict, and what to do next."""
+    from cyberined.cli.views.report import full_report, waiting_report
+    from cyberined.operations.lookup import NotClaimedError
+
+    try:
+        journal = await journal_of(run)
+    except NotClaimedError as waiting:
+        say_json(waiting_report(waiting)) if as_json else say(waiting.in_full())
+        return
+    if as_json:
+        say_json(await full_report(journal))
+    else:
+        from cyberined.cli.views.details import print_details
+
+        await print_details(journal)
+
+
+async def logs(
+    run: OptionalId = None,
+    follow: Annotated[bool, Option("-f", "--follow", help="Go on until the run rests.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print what a run's agents and checks printed."""
+    from cyberined.cli.views.logs import print_logs
+
+    await print_logs(await journal_of(run), follow=follow, as_json=as_json)
+
+
+async def diff(
+    run: OptionalId = None,
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="A candidate or a chunk.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's result, one candidate or chunk, or all candidates as a table."""
+    from cyberined.cli.views.diff import print_diff
+
+    await print_diff(await journal_of(run), name, as_json=as_json)
+
+
+async def agents(as_json: AsJson = False) -> None:
+    """List the runs in progress, and the agents at work in each."""
+    from cyberined.cli.views.agents import print_agents
+
+    await print_agents(await repository(), as_json=as_json)

@@ -1,0 +1,48 @@
+"""`cyberined`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cyberined.cli.wiring import command
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+@command
+async def cyberined(
+    repositories: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[REPO]...", help="Default: all that `cyberine init` registered."),
+    ] = None,
+    until_idle: Annotated[
+        bool, typer.Option("--until-idle", help="Exit once there is nothing left to do.")
+    ] = False,
+) -> None:
+    """Run the requests that are pushed to refs/cyberine/requests/*. Stays in the foreground."""
+    from cyberined.daemon.service import run_daemon
+
+    handler = logging.StreamHandler()
+    # The journal stamps each line itself.
+    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
+    handler.setFormatter(logging.Formatter(f"{stamp}%(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.getLogger("cyberined").addHandler(handler)
+    logging.getLogger("cyberined").setLevel(logging.INFO)
+    await run_daemon([path.resolve() for path in repositories or []], until_idle=until_idle)
+
+
+def main() -> None:
+    app()
+
+
+if __name__ == "__main__":
+    main()

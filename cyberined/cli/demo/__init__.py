@@ -1,0 +1,1 @@
+"""A tour of real runs on a sample repository."""

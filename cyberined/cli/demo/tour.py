@@ -1,0 +1,100 @@
+"""The demo: requests are pushed with plain git, and a real daemon does the rest."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import tomlkit
+
+from cyberined.cli.demo.stand_in import sample, write_files
+from cyberined.cli.foreground import report_outcome
+from cyberined.cli.output import say
+from cyberined.cli.views.progress import progress
+from cyberined.config.files import read_user_settings
+from cyberined.daemon.presence import ensure_daemon
+from cyberined.daemon.waiting import find_claimed, until_at_rest
+from cyberined.git.command import Git
+from cyberined.git.repository import Repository
+from cyberined.git.store import OWN_EMAIL, OWN_NAME
+from cyberined.model import options
+from cyberined.model.names import REQUESTS, SETTINGS_FILE, VERDICT_NOTES
+from cyberined.model.settings import Settings
+from cyberined.operations.lineup import with_lineup
+from cyberined.system.folders import remove_tree, state_home
+from cyberined.system.locks import holding
+from cyberined.system.process import own_module
+
+_STAND_INS = ("hasty", "steady", "careful")
+
+
+async def tour(mode: str | None, fleet: str | None) -> int:
+    scenes = sample()["scenes"]
+    modes = [options.MODE.layer(mode, "--mode")["mode"].strip().lower()] if mode else list(scenes)
+    if fleet:
+        modes = modes[:1]  # real agents cost money
+        user = read_user_settings()
+        asked = {**user.layer, **options.FLEET.layer(fleet, "--fleet"), "mode": modes[0]}
+        await with_lineup(Settings.model_validate(asked), user.trust)
+        say(f"The agents are real: {fleet}.")
+    else:
+        say("The agents here are scripted stand-ins: no model is called, and nothing is paid.")
+        say("The daemon, the worktrees, the check and the landing are real.")
+    folder = state_home() / "demo" / "textkit"
+    async with holding(folder.with_name("lock"), 1, what="the demo"):
+        repo = await _sample_repository(folder, fleet)
+        say(f"The sample repository is {folder}")
+        codes = [await _scene(repo, name, scenes[name]["task"]) for name in modes]
+    await _show(repo.git, "log", "--graph", "--oneline", "--no-notes", "main")
+    return max(codes)
+
+
+async def _sample_repository(folder: Path, fleet: str | None) -> Repository:
+    if folder.exists():
+        remove_tree(folder)
+    settings: dict[str, object] = {"check": f"{shlex.quote(sys.executable)} -m unittest -q"}
+    if fleet:
+        settings |= {"fleet": fleet, "swarm": {"fleet": fleet}}
+    else:
+        # The user's own settings and variables could name a paid engine for some role.
+        os.environ["XDG_CONFIG_HOME"] = str(folder.with_name("config"))
+        stand_in = own_module("cyberined.cli.demo.stand_in")
+        settings |= {
+            "fleet": _STAND_INS,
+            "roles": {"plan": _STAND_INS[0]},
+            "engines": {name: {"command": [*stand_in, name]} for name in _STAND_INS},
+        }
+    write_files(folder, sample()["files"] | {SETTINGS_FILE: tomlkit.dumps(settings)})
+    git = Git(folder)
+    await git.run("init", "--quiet", "--initial-branch=main")
+    own = {
+        "user.name": OWN_NAME,
+        "user.email": OWN_EMAIL,
+        "commit.gpgsign": "false",
+        "core.hooksPath": os.devnull,
+    }
+    for key, value in own.items():
+        await git.run("config", key, value)
+    await git.run("add", "--all")
+    await git.run("commit", "--quiet", "--message=Start textkit")
+    return await Repository.discover(folder)
+
+
+async def _scene(repo: Repository, mode: str, task: str) -> int:
+    say(f"\n== {mode}: {task}\n")
+    message = ("-m", task, "-m", f"{options.MODE.trailer}: {mode}")
+    request = await repo.git.text("commit-tree", "-p", "HEAD", *message, "HEAD^{tree}")
+    await _show(repo.git, "push", "--quiet", ".", f"{request[:12]}:{REQUESTS}{mode}")
+    await ensure_daemon(repo)
+    journal = await find_claimed(repo, mode)
+    async with progress(journal, from_the_start=True):
+        await until_at_rest(journal)
+    code = await report_outcome(journal, as_json=False)
+    await _show(repo.git, "notes", f"--ref={VERDICT_NOTES}", "show", request[:12])
+    return code
+
+
+async def _show(git: Git, *args: str) -> None:
+    say(f"\n$ git {shlex.join(args)}")
+    if printed := await git.text(*args):
+        say(printed)

@@ -1,0 +1,93 @@
+"""What the receive hooks do: refuse what would fail anyway, and tell the pusher what comes next.
+
+python -m cyberined.cli.hook pre-receive|post-receive < UPDATES
+"""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from cyberined.cli.output import complain, tell
+from cyberined.errors import CyberineError, UsageError
+from cyberined.git.repository import Repository
+from cyberined.git.store_cli import CliStore
+from cyberined.model.ids import Oid
+from cyberined.model.names import CLAIMS, REQUESTS, RESULTS, RUNS
+from cyberined.operations.requests import leave_push_options, read_request
+
+_WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, "refs/notes/cyberine/")
+_QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
+_WAIT = "wait"
+
+
+class Update(NamedTuple):
+    old: Oid
+    new: Oid
+    ref: str
+
+    @property
+    def is_request(self) -> bool:
+        return self.ref.startswith(REQUESTS) and bool(self.new.strip("0"))
+
+
+async def _before(repo: Repository, updates: list[Update], options: list[str]) -> None:
+    for update in updates:
+        if update.ref.startswith(_WRITTEN_BY_CYBERINE):
+            raise UsageError(
+                f"{update.ref} is written by cyberine alone",
+                hint=f"Push a task to {REQUESTS}NAME, and leave this ref out.",
+            )
+    # Until the push is accepted, its objects lie in a folder that only these variables name.
+    arriving = CliStore(
+        repo.git.with_env(**{k: v for k, v in os.environ.items() if k in _QUARANTINE})
+    )
+    for update in (update for update in updates if update.is_request):
+        await read_request(arriving, update.new, options)
+        leave_push_options(repo, update.ref, update.new, options)
+
+
+async def _after(repo: Repository, updates: list[Update], *, waits: bool) -> None:
+    from cyberined.daemon.presence import is_served
+    from cyberined.operations.lookup import run_for
+
+    requests = [update for update in updates if update.is_request]
+    run_ids = [(await run_for(repo, update.ref, update.new)).id for update in requests]
+    for run_id in run_ids:
+        tell(f"cyberine: queued as {run_id}; follow it with `cyberine wait {run_id}`")
+    if run_ids and not is_served(repo):
+        tell("cyberine: no daemon is serving this repository; it runs once `cyberined` is started")
+    elif waits:
+        from cyberined.cli.foreground import report_outcome
+        from cyberined.cli.views.progress import progress
+        from cyberined.daemon.waiting import find_claimed, until_at_rest
+
+        for run_id in run_ids:
+            journal = await find_claimed(repo, run_id)
+            async with progress(journal, from_the_start=True):
+                await until_at_rest(journal)
+            await report_outcome(journal, as_json=False)
+
+
+async def _main(hook: str) -> int:
+    lines = os.fsdecode(sys.stdin.buffer.read()).split("\n")
+    updates = [
+        Update(Oid(old), Oid(new), ref)
+        for old, new, ref in (line.split(" ") for line in lines if line)
+    ]
+    count = int(os.environ.get("GIT_PUSH_OPTION_COUNT", "0"))
+    options = [os.environ[f"GIT_PUSH_OPTION_{number}"] for number in range(count)]
+    try:
+        repo = await Repository.discover(Path.cwd())
+        if hook == "pre-receive":
+            await _before(repo, updates, [option for option in options if option != _WAIT])
+        else:
+            await _after(repo, updates, waits=_WAIT in options)
+    except CyberineError as error:
+        return complain(error)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(_main(sys.argv[1])))

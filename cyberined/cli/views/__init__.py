@@ -1,0 +1,1 @@
+"""How runs look: as JSON, as tables, and while they are under way."""

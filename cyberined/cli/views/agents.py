@@ -1,0 +1,42 @@
+"""Who is at work."""
+
+from cyberined.cli.output import say, say_json
+from cyberined.cli.views import style
+from cyberined.cli.views.live import run_view
+from cyberined.cli.views.report import Report, brief_report
+from cyberined.git.repository import Repository
+from cyberined.model.run import Run
+from cyberined.operations.lookup import list_runs
+from cyberined.runs.journal import Journal
+from cyberined.workers.pool import Lease, Pool, Slot
+
+
+async def print_agents(repo: Repository, *, as_json: bool) -> None:
+    at_work = list(Pool(repo).at_work())
+    busy = {lease.ticket.run for _, lease in at_work}
+    runs = [r for r in await list_runs(repo) if isinstance(r, Run) and (r.active or r.id in busy)]
+    if as_json:
+        listed = [
+            brief_report(repo, run)
+            | {"agents": [_agent(*one) for one in at_work if one[1].ticket.run == run.id]}
+            for run in runs
+        ]
+        return say_json({"runs": listed})
+    screen = style.console()
+    for run in runs:
+        if journal := await Journal.open(repo, run.id):
+            style.print_trimmed(screen, await run_view(journal))
+    if not runs:
+        say("No run is in progress.")
+    return None
+
+
+def _agent(slot: Slot, lease: Lease) -> Report:
+    about = lease.job.model_dump(
+        mode="json", include={"name", "role", "engine", "chunk", "started", "usage"}
+    )
+    return about | {
+        "lane": lease.lane,
+        "activity": lease.activity,
+        "worktree": str(slot.worktree.path),
+    }

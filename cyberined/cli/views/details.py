@@ -1,0 +1,149 @@
+"""One run in full."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+from rich.tree import Tree
+
+from cyberined.cli.views import style
+from cyberined.cli.views.candidates import candidates_table
+from cyberined.cli.views.words import money, next_command, spending
+from cyberined.daemon.presence import is_served
+from cyberined.model.names import RESULTS
+from cyberined.model.outcomes import Check, ChunkResult, Job, Planned
+from cyberined.model.run import Run
+from cyberined.runs.journal import Event, Journal
+from cyberined.runs.wheel import is_driven
+from cyberined.text import duration, harmless, last_lines, some_of
+from cyberined.workers.kept import kept_worktrees
+
+_MOST_ROWS = 40
+_Section = tuple[str, RenderableType]
+
+
+async def print_details(journal: Journal) -> None:
+    repo, run, screen = journal.repo, journal.run, style.console()
+    sections: list[_Section] = []
+    if planned := await journal.outcomes(Planned):
+        sections.append(("Plan", plan_graph(planned[-1], await journal.outcomes(ChunkResult))))
+    if run.candidates:
+        sections.append(("Candidates", candidates_table(run)))
+    if kept := kept_worktrees(repo, run.id):
+        sections.append(
+            ("Worktrees: your edits there count", _pairs({n: str(p) for n, p in kept.items()}))
+        )
+    sections += _opinions(run, await journal.outcomes(Check))
+    if jobs := await journal.outcomes(Job):
+        sections.append(("Jobs", _jobs(jobs)))
+    if refs := await repo.refs(f"{RESULTS}{run.id}/"):
+        sections.append(("Kept work", _lines(_ends(list(refs)))))
+    sections.append(("Timeline", _timeline(await journal.events())))
+
+    screen.print(Text.assemble((run.id, "bold"), " ", style.state(run.state)))
+    style.print_trimmed(screen, Padding.indent(_facts(run), 2))
+    for heading, body in sections:
+        screen.print(Text(f"\n{heading}", "bold"))
+        style.print_trimmed(screen, Padding.indent(body, 2))
+    driven = is_driven(repo, run.id) or is_served(repo)
+    screen.print(Text.assemble(("\nNext: ", "bold"), harmless(next_command(run, driven=driven))))
+
+
+def plan_graph(planned: Planned, results: Sequence[ChunkResult] = ()) -> Tree:
+    chunks = {chunk.id: chunk for chunk in planned.plan.chunks}
+    ended = {result.id: result for result in results}
+    label = f"from {planned.planner}" if planned.planner != "given" else "as given"
+    tree = Tree(harmless(label if planned.planner else f"none came back: {planned.fallback}"))
+    for number, lane in enumerate(planned.lanes, 1):
+        branch = tree.add(f"lane {number}")
+        for chunk in map(chunks.__getitem__, lane):
+            line = Text.assemble((chunk.id, "bold"), f"  {chunk.title}")
+            if chunk.depends_on:
+                line.append(f"  ← {some_of(chunk.depends_on)}", "dim")
+            if result := ended.get(chunk.id):
+                line.append("  ").append(style.state(result.status))
+                line.append(f" ({result.engine})" if result.engine else "", "dim")
+                line.append(f": {harmless(result.detail)}" if result.detail else "")
+            else:
+                line.append(harmless(f"  [{some_of(chunk.owns_files, 3)}]"), "dim")
+            branch.add(line)
+    return tree
+
+
+def _facts(run: Run) -> Table:
+    settings = run.brief.settings if run.brief else None
+    escalated = run.contest and run.contest.escalated_because
+    return _pairs(
+        {
+            "task": run.title,
+            "mode": f"{run.mode}, escalated from swarm: {escalated}" if escalated else run.mode,
+            "target": run.brief.target if run.brief else None,
+            "check": (settings.check or "none") if settings else None,
+            "winner": run.winner and f"{run.winner}: {run.explanation}",
+            "merge": run.merge,
+            "cost": spending(run),
+            "doubts": "\n".join(doubt.detail for doubt in run.doubts),
+            "reason": run.reason,
+        }
+    )
+
+
+def _opinions(run: Run, checks: Sequence[Check]) -> Iterator[_Section]:
+    if analysis := run.analysis:
+        letters = ", ".join(f"{letter} is {name}" for letter, name in analysis.letters.items())
+        topics = analysis.model_dump(exclude={"engine", "letters"})
+        texts = {topic.replace("_", " "): text for topic, text in topics.items()}
+        yield harmless(f"Judge: {analysis.engine} ({letters})"), _pairs(texts)
+    if review := run.review:
+        yield (
+            harmless(f"Review by {review.engine}: {review.verdict}"),
+            _lines([review.text.strip()]),
+        )
+    if checks and not checks[-1].ok and run.state != "completed":
+        yield harmless(checks[-1].summary()), _lines([last_lines(checks[-1].output, 20)])
+
+
+def _jobs(jobs: Sequence[Job]) -> Table:
+    table = style.table("JOB", "ENGINE", "TIME", "TOKENS", "COST", "END", elastic="END")
+    for job in jobs[-_MOST_ROWS:]:
+        counts = (job.usage.input_tokens, job.usage.output_tokens)
+        table.add_row(
+            style.clipped(job.name),
+            style.clipped(job.engine),
+            duration(job.seconds),
+            "unknown" if counts == (None, None) else f"{sum(filter(None, counts)):,}",
+            money(job.usage.cost_usd),
+            Text(harmless(job.failure.detail), "red") if job.failure else style.state("done"),
+        )
+    if len(jobs) > _MOST_ROWS:
+        table.caption, table.caption_justify = f"the last {_MOST_ROWS}; --json has all", "left"
+    return table
+
+
+def _timeline(events: Sequence[Event]) -> Text:
+    lines = [f"{datetime.fromtimestamp(event.time):%H:%M:%S}  {event.text}" for event in events]
+    return style.clipped("\n".join(_ends(lines)))
+
+
+def _ends(lines: list[str]) -> list[str]:
+    half = _MOST_ROWS // 2
+    if len(lines) <= _MOST_ROWS:
+        return lines
+    return [*lines[:half], f"… {len(lines) - _MOST_ROWS} more …", *lines[-half:]]
+
+
+def _lines(lines: Sequence[str]) -> Text:
+    return Text(harmless("\n".join(lines)), overflow="fold")
+
+
+def _pairs(pairs: Mapping[str, str | None]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, text in pairs.items():
+        if text:
+            table.add_row(harmless(name), _lines([text]))
+    return table

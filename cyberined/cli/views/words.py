@@ -1,0 +1,55 @@
+"""Small figures and phrases that the views share."""
+
+import shlex
+from datetime import UTC, datetime
+
+from cyberined.model.run import Run
+from cyberined.text import count
+
+
+def money(cost_usd: float | None) -> str:
+    if cost_usd is None:
+        return "unknown"
+    return f"${cost_usd:.2f}" if cost_usd >= 0.1 or cost_usd == 0 else f"${cost_usd:.2g}"
+
+
+def spending(run: Run) -> str:
+    words = money(run.cost_usd)
+    if run.cost_usd is not None and run.unpriced_jobs:
+        words += f", and {count(run.unpriced_jobs, 'job')} of unknown cost"
+    if run.input_tokens is not None or run.output_tokens is not None:
+        words += f" ({tokens(run.input_tokens, run.output_tokens)})"
+    return words
+
+
+def tokens(sent: int | None, received: int | None) -> str:
+    figures = ("?" if number is None else f"{number:,}" for number in (sent, received))
+    return "tokens: {} in, {} out".format(*figures)
+
+
+def age(moment: datetime) -> str:
+    seconds = max(0, (datetime.now(UTC) - moment).total_seconds())
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def outcome(run: Run) -> str:
+    winner = f" ({run.winner} won)" if run.winner else ""
+    return f"{run.id} {run.state}{winner}" + (f": {run.reason}" if run.reason else "")
+
+
+def next_command(run: Run, *, driven: bool) -> str:
+    if run.active:
+        return f"cyberine {'wait' if driven else 'resume'} {run.id}"
+    if run.state == "awaiting-decision":
+        best = next((one.name for one in run.candidates if one.eligible), "NAME")
+        return shlex.join(["cyberine", "pick", run.id, best])
+    if run.state == "completed":
+        return (
+            f"git show --first-parent {run.landed[:12]}"
+            if run.landed
+            else f"cyberine logs {run.id}"
+        )
+    return f"cyberine {'land' if run.state == 'ready' else 'resume'} {run.id}"

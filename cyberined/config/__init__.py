@@ -1,0 +1,1 @@
+"""Finding settings: in files, and in what a project looks like."""

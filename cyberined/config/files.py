@@ -1,0 +1,77 @@
+"""Reading the files that people write: the two settings files, and plans."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from cyberined.errors import UsageError
+from cyberined.git.changes import read_file
+from cyberined.git.repository import Repository
+from cyberined.model.documents import decode, parse_toml, place_of, validate
+from cyberined.model.names import SETTINGS_FILE
+from cyberined.model.plan import MAX_PLAN_BYTES, Plan, parse_plan
+from cyberined.model.settings import Layer, Settings, Trust, UserFile
+from cyberined.system.folders import config_home
+
+_LARGEST_FILE = 2**20
+
+
+@dataclass(frozen=True)
+class UserSettings:
+    layer: Layer
+    trust: Trust
+
+
+def user_file() -> Path:
+    return config_home() / SETTINGS_FILE
+
+
+def read_user_settings() -> UserSettings:
+    source = str(user_file())
+    text = decode(_read(user_file()), source)
+    settings = validate(UserFile, parse_toml(text, source), source, toml=text)
+    given = settings.model_dump(exclude_unset=True)
+    trust = {key: given.pop(key) for key in Trust.model_fields if key in given}
+    return UserSettings(given, Trust.model_validate(trust))
+
+
+async def read_repository_settings(repo: Repository, target: str | None) -> Layer:
+    """From the main checkout, or from the target's tip: never from a request or a candidate."""
+    if repo.checkout:
+        source, data = str(repo.checkout / SETTINGS_FILE), _read(repo.checkout / SETTINGS_FILE)
+    else:
+        tip = await repo.branch_tip(target) if target else None
+        source = f"{target}:{SETTINGS_FILE}"
+        data = (await read_file(repo.git, tip, SETTINGS_FILE) if tip else None) or b""
+    text = decode(data, source)
+    table = parse_toml(text, source)
+    for key in table.keys() & Trust.model_fields.keys():
+        raise UsageError(
+            f"{place_of([key], source, text)}: '{key}' cannot be set by a repository, "
+            "as it decides what is trusted",
+            hint=f"Move it to {user_file()}.",
+        )
+    return validate(Settings, table, source, toml=text).model_dump(exclude_unset=True)
+
+
+def read_plan(path: Path) -> Plan:
+    return parse_plan(decode(read_bounded(path, MAX_PLAN_BYTES, "a plan"), str(path)), str(path))
+
+
+def _read(path: Path) -> bytes:
+    if not path.exists():
+        return b""
+    return read_bounded(path, _LARGEST_FILE, "a settings file")
+
+
+def read_bounded(path: Path, limit: int, what: str) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}", hint="Check the path.") from None
+    if len(data) > limit:
+        raise UsageError(
+            f"{path} is over the limit of {limit // 2**20} MiB for {what}",
+            hint="Commit the bulk as a file of its own, and refer to that.",
+        )
+    return data

@@ -1,0 +1,1 @@
+"""The daemon: it watches repositories, claims requests and drives runs."""

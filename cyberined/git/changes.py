@@ -1,0 +1,96 @@
+"""What differs between two trees, and trees made of part of that."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cyberined.git.command import Git, nul_terminated
+from cyberined.model.ids import Oid
+
+ABSENT = "000000"
+GITLINK = "160000"
+
+
+class Change(NamedTuple):
+    path: str
+    old_mode: str
+    new_mode: str
+    old: Oid
+    new: Oid
+
+    @property
+    def added(self) -> bool:
+        return self.old_mode == ABSENT
+
+    @property
+    def deleted(self) -> bool:
+        return self.new_mode == ABSENT
+
+    def undone(self) -> "Change":
+        return Change(self.path, self.new_mode, self.old_mode, self.new, self.old)
+
+
+class Size(NamedTuple):
+    files: int
+    added: int
+    removed: int
+
+    @classmethod
+    def of_numstat(cls, listing: str) -> "Size":
+        counts = re.findall(r"^(\d*)-?\t(\d*)-?\t", listing, re.MULTILINE)  # "-" for a binary file
+        added, removed = (sum(int(pair[side] or 0) for pair in counts) for side in (0, 1))
+        return cls(len(counts), added, removed)
+
+
+async def changes(git: Git, old: Oid, new: Oid, globs: Sequence[str] = ("**",)) -> list[Change]:
+    if not globs:
+        return []
+    pathspecs = (f":(top,glob){glob}" for glob in globs)
+    options = ("-r", "-z", "--no-renames", "--ignore-submodules=none")
+    fields = await git.fields("diff-tree", *options, old, new, "--", *pathspecs)
+    found = []
+    for about, path in zip(fields[::2], fields[1::2], strict=True):
+        old_mode, new_mode, old_oid, new_oid, _ = about.lstrip(":").split()
+        found.append(Change(path, old_mode, new_mode, Oid(old_oid), Oid(new_oid)))
+    return found
+
+
+async def with_changes(git: Git, base: Oid, wanted: Iterable[Change]) -> Oid:
+    """The tree of `base`, with the new side of each change."""
+    entries = (f"{change.new_mode} {change.new}\t{change.path}" for change in wanted)
+    with tempfile.TemporaryDirectory(prefix="cyberine-") as folder:
+        scratch = git.with_env(GIT_INDEX_FILE=str(Path(folder, "index")))
+        scratch = scratch.with_config("core.splitIndex=false", "core.sparseCheckout=false")
+        await scratch.run("read-tree", base)
+        await scratch.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
+        return Oid(await scratch.text("write-tree"))
+
+
+async def patch(git: Git, old: Oid, new: Oid, *options: str) -> bytes:
+    return (await git.run("diff-tree", "-r", "-p", "-M", *options, old, new)).stdout
+
+
+async def size(git: Git, old: Oid, new: Oid) -> Size:
+    return Size.of_numstat(await git.text("diff-tree", "-r", "-M", "--numstat", old, new))
+
+
+async def read_file(git: Git, commit: Oid, path: str) -> bytes | None:
+    reply = await git.run("cat-file", "--batch", "-z", stdin=nul_terminated([f"{commit}:{path}"]))
+    about, _, content = reply.stdout.partition(b"\n")
+    return content[:-1] if about.split()[1:2] == [b"blob"] else None
+
+
+async def list_files(git: Git, commit: Oid) -> list[str]:
+    return await git.fields("ls-tree", "-r", "-z", "--full-tree", "--name-only", commit)
+
+
+async def store_blob(git: Git, data: bytes) -> Oid:
+    return Oid(await git.text("hash-object", "-w", "--stdin", stdin=data))
+
+
+async def diff_text(git: Git, old: Oid, new: Oid) -> str:
+    """For a reader rather than for `git apply`."""
+    readable = git.with_config("core.quotePath=false")
+    return (await patch(readable, old, new)).decode(errors="replace")

@@ -1,0 +1,73 @@
+"""Making commits of the user's content, merging them, and asking how they are related."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cyberined.git.command import ANY_EXIT, Git, GitError
+from cyberined.git.store_cli import OWN_IDENTITY
+from cyberined.model.ids import Oid
+
+
+class MergedTree(NamedTuple):
+    tree: Oid
+    stages: list[str]
+    """The index entries of the conflicts, as `update-index --index-info` takes them."""
+
+    @property
+    def conflicts(self) -> list[str]:
+        return list(dict.fromkeys(stage.partition("\t")[2] for stage in self.stages))
+
+
+async def commit_tree(
+    git: Git, tree: Oid, parents: Sequence[Oid], message: str, *, sign: bool = False
+) -> Oid:
+    """Commit in the user's name, or in cyberine's where git knows no user."""
+    links = (word for parent in parents for word in ("-p", parent))
+    args = ("commit-tree", "-S" if sign else "--no-gpg-sign", *links, tree)
+    git = git.with_config("i18n.commitEncoding=UTF-8")
+    try:
+        return Oid(await git.text(*args, stdin=os.fsencode(message)))
+    except GitError:
+        if (await git.run("var", "GIT_AUTHOR_IDENT", ok=ANY_EXIT)).code == 0:
+            raise
+    return Oid(await git.with_env(**OWN_IDENTITY).text(*args, stdin=os.fsencode(message)))
+
+
+async def tree_of(git: Git, commit: Oid) -> Oid:
+    return Oid(await git.text("rev-parse", "--verify", f"{commit}^{{tree}}"))
+
+
+async def is_ancestor(git: Git, ancestor: Oid, of: Oid) -> bool:
+    return ancestor == of or await git.agrees("merge-base", "--is-ancestor", ancestor, of)
+
+
+async def merge_base(git: Git, one: Oid, other: Oid) -> Oid | None:
+    return Oid(await git.text("merge-base", one, other, ok=(0, 1))) or None
+
+
+async def independent(git: Git, commits: Sequence[Oid]) -> list[Oid]:
+    """Those that none of the others contains, in the order given."""
+    distinct = list(dict.fromkeys(commits))
+    if len(distinct) == 1:
+        return distinct
+    tips = set((await git.text("merge-base", "--independent", *distinct)).split())
+    return [commit for commit in distinct if commit in tips]
+
+
+async def merge_trees(git: Git, ours: Oid, theirs: Oid) -> MergedTree:
+    """Merge in memory. Unlike libgit2, git runs merge drivers and sees renamed folders."""
+    args = ("merge-tree", "--write-tree", "-z", "--no-messages", ours, theirs)
+    finished = await git.run(*args, ok=(0, 1))
+    tree, *stages = os.fsdecode(finished.stdout).split("\0")
+    stages = [stage for stage in stages if stage]
+    if not tree:  # exit 1 also stands for a bad revision
+        raise GitError("merge-tree", finished.stderr.decode(errors="replace"))
+    if finished.code and not stages:  # such as a folder that was split by renames
+        stages = [f"0 {tree} 0\t."]
+    return MergedTree(Oid(tree), stages)
+
+
+async def graft(git: Git, commit: Oid, onto: Oid) -> Oid:
+    """`commit`'s tree as a child of `onto`: a way to name the merge base, which git 2.39 lacks."""
+    return await commit_tree(git, await tree_of(git, commit), [onto], "Stand-in for a merge\n")

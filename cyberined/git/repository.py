@@ -1,0 +1,141 @@
+"""A repository: where its parts lie, and its refs."""
+
+import hashlib
+import os
+import secrets
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from cyberined.errors import UsageError
+from cyberined.git.command import Git, GitError
+from cyberined.git.store import Store
+from cyberined.model.ids import Oid
+from cyberined.model.names import BRANCHES, escaped
+from cyberined.system.folders import state_home
+from cyberined.system.locks import Lock, holding
+from cyberined.text import one_line, slug
+
+
+class Checkout(NamedTuple):
+    path: Path
+    branch: str | None
+
+
+@dataclass(frozen=True)
+class Repository:
+    git_dir: Path
+    """The one that all worktrees share."""
+    checkout: Path | None
+    """The main checkout; None if the repository is bare."""
+
+    @classmethod
+    async def discover(cls, folder: Path) -> "Repository":
+        questions = ("--git-common-dir", "--git-dir", "--is-inside-work-tree", "--show-cdup")
+        try:
+            answers = await Git(folder).text("rev-parse", "--path-format=absolute", *questions)
+        except GitError as error:
+            raise UsageError(
+                f"no git repository at {folder}: {one_line(error.said)}",
+                hint="Go to a repository, or make one with `git init`.",
+            ) from None
+        common, own, inside, up = [*answers.split("\n"), ""][:4]
+        git_dir = Path(common).resolve()
+        if inside == "true" and common == own:
+            return cls(git_dir, (folder / up).resolve())
+        git = Git(git_dir, {"GIT_DIR": str(git_dir)})
+        if await git.setting("core.bare", "bool") == "true":
+            return cls(git_dir, None)
+        return cls(git_dir, (git_dir / (await git.setting("core.worktree") or "..")).resolve())
+
+    @property
+    def root(self) -> Path:
+        return self.checkout or self.git_dir
+
+    @cached_property
+    def git(self) -> Git:
+        # With safe.bareRepository set, git finds a bare repository only if told where it is.
+        return Git(self.root, {} if self.checkout else {"GIT_DIR": str(self.git_dir)})
+
+    @property
+    def users_git(self) -> Git:
+        return replace(self.git, hooks=True)
+
+    @cached_property
+    def store(self) -> Store:
+        from cyberined.git.store_cli import CliStore
+        from cyberined.git.store_pygit2 import Pygit2Store
+
+        return Pygit2Store.open(self.git_dir) or CliStore(self.git)
+
+    @cached_property
+    def name(self) -> str:
+        return slug(self.root.name.removesuffix(".git")) or "repository"
+
+    @cached_property
+    def state_dir(self) -> Path:
+        """Logs and worktrees. All of it can be deleted without losing a result."""
+        digest = hashlib.sha256(os.fsencode(self.git_dir)).hexdigest()[:10]
+        return state_home() / f"{self.name}-{digest}"
+
+    @cached_property
+    def identity(self) -> str:
+        """Tells this repository from its clones, which can fetch its runs but never this file."""
+        path = self.git_dir / "cyberine-identity"
+        if not path.exists():
+            draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+            draft.write_text(secrets.token_hex(8))
+            with suppress(FileExistsError):
+                path.hardlink_to(draft)  # whole or absent, and the first writer wins
+            draft.unlink()
+        return path.read_text().strip()
+
+    def lock_path(self, kind: str, name: str = "all") -> Path:
+        # Inside the repository, as two users or two XDG_STATE_HOMEs must exclude each other too.
+        return self.git_dir / "cyberine" / "locks" / kind / escaped(name)
+
+    def worktree_list_lock(self) -> AbstractAsyncContextManager[Lock]:
+        """Git fails if it reads the list of worktrees while another git changes it."""
+        return holding(self.lock_path("worktrees"), 300, what="the list of worktrees")
+
+    async def refs(self, *patterns: str) -> dict[str, Oid]:
+        # Not through the store: while git packs refs, libgit2 leaves some out of a listing.
+        listing = await self.git.text(
+            "for-each-ref", "--format=%(objectname) %(refname)", *patterns
+        )
+        pairs = (line.split(" ", 1) for line in listing.split("\n") if line)
+        return {name: Oid(oid) for oid, name in pairs}
+
+    async def delete_refs(self, refs: dict[str, Oid]) -> None:
+        """Delete them all if none has moved. Only git does this safely."""
+        if refs:
+            orders = "".join(f"delete {ref} {oid}\n" for ref, oid in refs.items())
+            patient = self.git.with_config("core.packedRefsTimeout=15000")
+            patient = patient.with_config("core.filesRefLockTimeout=15000")
+            await patient.run("update-ref", "--stdin", stdin=os.fsencode(orders))
+
+    async def branch_tip(self, branch: str) -> Oid | None:
+        return await self.store.resolve(BRANCHES + branch)
+
+    async def hooks_folder(self) -> Path:
+        return self.root / await self.users_git.text("rev-parse", "--git-path", "hooks")
+
+    async def checkouts(self) -> list[Checkout]:
+        """Every worktree that is there on disk, the user's and cyberine's."""
+        async with self.worktree_list_lock():
+            listing = await self.git.text("worktree", "list", "--porcelain", "-z")
+        found = []
+        for number, block in enumerate(listing.removesuffix("\0\0").split("\0\0")):
+            facts = dict(line.partition(" ")[::2] for line in block.split("\0"))
+            # Git names a submodule's main worktree by its git folder.
+            path = self.checkout if number == 0 else Path(facts["worktree"])
+            if path and (path / ".git").exists():
+                found.append(Checkout(path, facts.get("branch", "").removeprefix(BRANCHES) or None))
+        return found
+
+
+async def current_branch(git: Git) -> str | None:
+    ref = await git.text("symbolic-ref", "--quiet", "HEAD", ok=(0, 1))
+    return ref.removeprefix(BRANCHES) or None

@@ -1,0 +1,145 @@
+"""Reading an agent's work out of its worktree.
+
+The files are what counts, whether the agent committed them, staged them or did neither. Its own
+commits are not taken over, so neither is a secret that one of them held for a moment.
+"""
+
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from cyberined.git.changes import GITLINK, Size, changes, with_changes
+from cyberined.git.command import Git, GitError, nul_terminated
+from cyberined.git.history import commit_tree, is_ancestor, merge_base, merge_trees
+from cyberined.git.worktree import Worktree
+from cyberined.model.base import Value
+from cyberined.model.ids import Oid
+from cyberined.text import storable
+
+
+class Provided(Value):
+    """What `setup` and `.worktreeinclude` put into a worktree. It is never part of a result."""
+
+    paths: tuple[str, ...] = ()
+    """Untracked files, and ignored folders as a whole."""
+    tree: Oid | None = None
+    """The tracked files as `setup` left them."""
+
+
+class Snapshot(NamedTuple):
+    tree: Oid
+    everything: Oid
+    """`tree` and the files of the repositories in `left_out`, which cannot be part of a result."""
+    left_out: list[str]
+
+
+async def note_provided(worktree: Worktree) -> Provided:
+    with _own_index(worktree) as git:
+        others = ("ls-files", "-z", "--others", "--exclude-standard")
+        paths = await git.fields(*others)
+        ignored = await git.fields(*others, "--ignored", "--directory")
+        # A folder is also listed when it merely holds nothing but ignored files.
+        really = await git.fields(
+            "check-ignore", "-z", "--stdin", stdin=nul_terminated(ignored), ok=(0, 1)
+        )
+        await git.run("add", "--update")
+        tree = Oid(await git.text("write-tree"))
+    return Provided(paths=tuple(storable(path) for path in paths + really), tree=tree)
+
+
+async def snapshot(worktree: Worktree, start: Oid, provided: Provided) -> Snapshot:
+    from_setup = set(provided.paths)
+    with _own_index(worktree) as git:
+        await git.run("add", "--update")
+        others = await git.fields("ls-files", "-z", "--others", "--exclude-standard")
+        new = [path for path in others if not _lies_in(storable(path), from_setup)]
+        nested = [path.rstrip("/") for path in new if path.endswith("/")]
+        tree = await _add(git, [path for path in new if not path.endswith("/")])
+        nested += await _edited_submodules(git, start, tree)
+        everything = await _add(git, await _files_in(worktree, nested)) if nested else tree
+    if nested or provided.tree:
+        by_setup = set(await changes(git := worktree.repo.git, start, provided.tree or start))
+        made = await changes(git, start, tree)
+        wanted = [one for one in made if one.new_mode != GITLINK and one not in by_setup]
+        tree = tree if wanted == made else await with_changes(git, start, wanted)
+    return Snapshot(tree, everything if nested else tree, nested)
+
+
+async def without_rewind(git: Git, start: Oid, head: Oid | None, tree: Oid) -> Oid | None:
+    """An agent that went back in history did not mean to revert what came after.
+
+    Gives `start` plus the agent's own changes, or None if the two conflict. `reset --soft` leaves
+    the files alone and needs no mending, but comes out the same.
+    """
+    if head is None or await is_ancestor(git, start, head):
+        return tree
+    fork = await merge_base(git, start, head)
+    if fork is None:
+        return tree
+    own_work = await commit_tree(git, tree, [fork], "Stand-in for a merge\n")
+    merged = await merge_trees(git, start, own_work)
+    return None if merged.conflicts else merged.tree
+
+
+async def size_so_far(worktree: Worktree, provided: Provided) -> Size | None:
+    """For an onlooker: it stores nothing, and gives up if the worktree changes hands meanwhile."""
+    from_setup = set(provided.paths)
+    with suppress(GitError, OSError), _own_index(worktree) as git:
+        others = await git.fields("ls-files", "-z", "--others", "--exclude-standard")
+        new = [path for path in others if path[-1] != "/" and not _lies_in(path, from_setup)]
+        if new:
+            adding = ("add", "--intent-to-add", "--pathspec-from-file=-", "--pathspec-file-nul")
+            await git.with_env(GIT_LITERAL_PATHSPECS="1").run(*adding, stdin=nul_terminated(new))
+        return Size.of_numstat(await git.text("diff-files", "--numstat"))
+    return None
+
+
+@contextmanager
+def _own_index(worktree: Worktree) -> Iterator[Git]:
+    """Git for the worktree's files that relies on nothing which the agent could have changed."""
+    index = worktree.pristine_index.with_name(f"index-{secrets.token_hex(4)}")
+    shutil.copy2(worktree.pristine_index, index)
+    try:
+        yield worktree.git.with_config("core.safecrlf=false").with_env(
+            GIT_DIR=str(worktree.repo.git_dir),
+            GIT_WORK_TREE=str(worktree.path),
+            GIT_INDEX_FILE=str(index),
+        )
+    finally:
+        index.unlink(missing_ok=True)
+
+
+async def _add(git: Git, paths: list[str]) -> Oid:
+    if paths:
+        options = ("--add", "--remove", "--replace", "-z", "--stdin")
+        await git.run("update-index", *options, stdin=nul_terminated(paths))
+    return Oid(await git.text("write-tree"))
+
+
+async def _edited_submodules(git: Git, start: Oid, tree: Oid) -> list[str]:
+    moved = [one.path for one in await changes(git, start, tree) if one.new_mode == GITLINK]
+    if not (git.cwd / ".gitmodules").exists():
+        return moved
+    dirty = await git.fields("diff-files", "-z", "--name-only", "--ignore-submodules=none")
+    edited = list(dict.fromkeys(moved + dirty))
+    if edited:
+        await git.run(
+            "update-index", "--force-remove", "-z", "--stdin", stdin=nul_terminated(edited)
+        )
+    return edited
+
+
+async def _files_in(worktree: Worktree, repositories: list[str]) -> list[str]:
+    found = []
+    for folder in repositories:
+        inner = Git(worktree.path / folder)
+        listed = await inner.fields("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        found += [f"{folder}/{path}" for path in listed if not Path(inner.cwd, path).is_dir()]
+    return found
+
+
+def _lies_in(path: str, listed: set[str]) -> bool:
+    return path in listed or any(f"{folder}/" in listed for folder in PurePosixPath(path).parents)

@@ -1,0 +1,89 @@
+"""The store through the git CLI, for repositories that only git itself can read."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from cyberined.git.command import Git, GitError, nul_terminated
+from cyberined.git.store import (
+    OWN_EMAIL,
+    OWN_NAME,
+    TREE_MODE,
+    Commit,
+    Entry,
+    NoSuchObjectError,
+    RefBusyError,
+)
+from cyberined.model.ids import Oid
+
+OWN_IDENTITY = {
+    "GIT_AUTHOR_NAME": OWN_NAME,
+    "GIT_AUTHOR_EMAIL": OWN_EMAIL,
+    "GIT_COMMITTER_NAME": OWN_NAME,
+    "GIT_COMMITTER_EMAIL": OWN_EMAIL,
+}
+
+
+class CliStore:
+    def __init__(self, git: Git) -> None:
+        self._git = self._usual = git.with_env(**OWN_IDENTITY)
+
+    async def resolve(self, ref: str) -> Oid | None:
+        found = await self._git.text("rev-parse", "--verify", "--quiet", ref, ok=(0, 1))
+        return Oid(found) if found else None
+
+    async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
+        try:
+            await self._git.run("update-ref", ref, new, old or "")
+        except GitError as error:
+            if await self.resolve(ref) != old:
+                return False
+            raise RefBusyError(error.said) from None
+        return True
+
+    async def read_commit(self, oid: Oid) -> Commit:
+        head, _, message = (await self._read(oid, "commit")).partition(b"\n\n")
+        lines = [line.split(" ") for line in head.decode(errors="replace").split("\n")]
+        parents = tuple(Oid(words[1]) for words in lines if words[0] == "parent")
+        time = next(int(words[-2]) for words in lines if words[0] == "committer")
+        return Commit(Oid(lines[0][1]), parents, message.decode(errors="replace"), time)
+
+    async def read_tree(self, oid: Oid) -> dict[str, Entry]:
+        entries = {}
+        for line in await self._git.fields("ls-tree", "-z", "--full-tree", oid):
+            about, _, name = line.partition("\t")
+            mode, _, inner = about.split()
+            entries[name] = Entry(int(mode, 8), Oid(inner))
+        return entries
+
+    async def read_blob(self, oid: Oid) -> bytes:
+        return await self._read(oid, "blob")
+
+    async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
+        links = (word for parent in parents for word in ("-p", parent))
+        return Oid(await self._git.text("commit-tree", *links, tree, stdin=os.fsencode(message)))
+
+    async def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
+        lines = (
+            f"{mode:o} {'tree' if mode == TREE_MODE else 'blob'} {oid}\t{name}"
+            for name, (mode, oid) in entries.items()
+        )
+        return Oid(await self._git.text("mktree", "-z", stdin=nul_terminated(lines)))
+
+    async def write_blob(self, data: bytes) -> Oid:
+        return Oid(await self._git.text("hash-object", "-w", "--stdin", stdin=data))
+
+    @contextmanager
+    def durably(self) -> Iterator[None]:
+        self._git = self._usual.with_config("core.fsync=committed,reference")
+        try:
+            yield
+        finally:
+            self._git = self._usual
+
+    async def _read(self, oid: Oid, kind: str) -> bytes:
+        reply = await self._git.run("cat-file", "--batch", stdin=f"{oid}\n".encode())
+        about, _, content = reply.stdout.partition(b"\n")
+        if about.split()[1:2] != [kind.encode()]:
+            raise NoSuchObjectError(oid)
+        return content[:-1]

@@ -1,0 +1,106 @@
+"""The store in this process: several times faster than starting git.
+
+There is no deleting here. To delete a packed ref, libgit2 rewrites `packed-refs` from a copy that
+it read before locking, and so can destroy the user's branches.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import pygit2
+from pygit2.enums import FileMode, RepositoryOpenFlag
+
+from cyberined.git.store import (
+    OWN_EMAIL,
+    OWN_NAME,
+    Commit,
+    Entry,
+    NoSuchObjectError,
+    RefBusyError,
+)
+from cyberined.model.ids import Oid
+
+T = TypeVar("T", pygit2.Commit, pygit2.Tree, pygit2.Blob)
+
+
+class Pygit2Store:
+    def __init__(self, git_dir: Path) -> None:
+        self._repo = pygit2.Repository(str(git_dir), RepositoryOpenFlag.NO_SEARCH)
+
+    @classmethod
+    def open(cls, git_dir: Path) -> "Pygit2Store | None":
+        """None for a repository that libgit2 cannot read, such as a reftable or SHA-256 one."""
+        try:
+            return cls(git_dir)
+        except pygit2.GitError:
+            return None
+
+    async def resolve(self, ref: str) -> Oid | None:
+        # While git packs a ref, one look can miss both its loose and its packed form.
+        return self._look_up(ref) or self._look_up(ref)
+
+    async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
+        try:
+            with self._repo.transaction() as transaction:
+                transaction.lock_ref(ref)
+                if self._look_up(ref) != old:
+                    return False
+                transaction.set_target(ref, new, message=OWN_NAME)
+        except (pygit2.GitError, OSError) as error:
+            raise RefBusyError(str(error)) from None
+        return True
+
+    async def read_commit(self, oid: Oid) -> Commit:
+        commit = self._get(oid, pygit2.Commit)
+        parents = tuple(Oid(str(parent)) for parent in commit.parent_ids)
+        message = commit.raw_message.decode(errors="replace")
+        return Commit(Oid(str(commit.tree_id)), parents, message, commit.commit_time)
+
+    async def read_tree(self, oid: Oid) -> dict[str, Entry]:
+        tree = self._get(oid, pygit2.Tree)
+        return {str(item.name): Entry(item.filemode, Oid(str(item.id))) for item in tree}
+
+    async def read_blob(self, oid: Oid) -> bytes:
+        return self._get(oid, pygit2.Blob).data
+
+    async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
+        who = _signature()
+        return Oid(str(self._repo.create_commit(None, who, who, message, tree, list(parents))))
+
+    async def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
+        builder = self._repo.TreeBuilder()
+        for name, entry in entries.items():
+            builder.insert(name, entry.oid, FileMode(entry.mode))
+        return Oid(str(builder.write()))
+
+    async def write_blob(self, data: bytes) -> Oid:
+        return Oid(str(self._repo.create_blob(data)))
+
+    @contextmanager
+    def durably(self) -> Iterator[None]:
+        pygit2.settings.enable_fsync_gitdir(True)
+        try:
+            yield
+        finally:
+            pygit2.settings.enable_fsync_gitdir(False)
+
+    def _look_up(self, ref: str) -> Oid | None:
+        try:
+            return Oid(str(self._repo.lookup_reference(ref).resolve().target))
+        except (KeyError, ValueError, pygit2.GitError):
+            return None
+
+    def _get(self, oid: Oid, kind: type[T]) -> T:
+        try:
+            found = self._repo.get(oid)
+        except pygit2.GitError:
+            found = None
+        if not isinstance(found, kind):
+            raise NoSuchObjectError(oid)
+        return found
+
+
+def _signature() -> pygit2.Signature:
+    return pygit2.Signature(OWN_NAME, OWN_EMAIL)

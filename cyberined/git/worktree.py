@@ -1,0 +1,120 @@
+"""One of cyberine's linked worktrees, made to hold exactly one commit and nothing else."""
+
+import asyncio
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated
+from cyberined.git.history import merge_trees
+from cyberined.git.repository import Repository
+from cyberined.git.submodules import check_out_submodules
+from cyberined.model.ids import Oid
+from cyberined.system.folders import remove_tree
+
+# Each of these, inherited from the user's checkout, would hide files or edits from cyberine.
+_PLAIN_INDEX = (
+    "core.sparseCheckout=false",
+    "index.sparse=false",
+    "core.splitIndex=false",
+    "core.untrackedCache=false",
+    "core.ignoreStat=false",
+    "submodule.recurse=false",
+)
+# Anything else in a worktree's git folder, such as a rebase or a lock, would reach the next job.
+_HARMLESS_STATE = frozenset(
+    {"HEAD", "commondir", "gitdir", "index", "logs", "refs", "reftable", "config.worktree"}
+    | {"ORIG_HEAD", "FETCH_HEAD", "AUTO_MERGE", "COMMIT_EDITMSG"}
+)
+
+
+@dataclass(frozen=True)
+class Worktree:
+    repo: Repository
+    path: Path
+
+    @property
+    def git(self) -> Git:
+        # The ceiling keeps git out of any repository further up, should `.git` have gone.
+        return Git(self.path, {"GIT_CEILING_DIRECTORIES": str(self.path.parent)}, _PLAIN_INDEX)
+
+    @property
+    def pristine_index(self) -> Path:
+        """The index as it was checked out. What an agent does to the real one does not count."""
+        return self.path.with_name("pristine-index")
+
+    @property
+    def git_dir(self) -> Path | None:
+        """The worktree's own git folder, if the two still point at each other."""
+        try:
+            link = (self.path / ".git").read_bytes().removeprefix(b"gitdir: ").rstrip(b"\n")
+            folder = (self.path / os.fsdecode(link)).resolve()
+            back = os.fsdecode((folder / "gitdir").read_bytes().rstrip(b"\n"))
+        except (OSError, ValueError):
+            return None
+        ours = folder.parent == self.repo.git_dir / "worktrees"
+        return folder if ours and (folder / back).resolve() == self.path / ".git" else None
+
+    async def reset(self, commit: Oid) -> None:
+        if not await self._reuse(commit):
+            await self.remove()
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            adding = self.repo.git.with_config(*_PLAIN_INDEX)
+            async with self.repo.worktree_list_lock():
+                options = ("--force", "--detach", "--no-checkout")
+                await adding.run("worktree", "add", *options, str(self.path), commit)
+            await self.git.run("checkout", "--quiet", "--force", "--detach", commit)
+        if (self.path / ".gitmodules").exists():
+            await check_out_submodules(self.git, self.repo.git_dir)
+        self._remember_index()
+
+    async def present_conflict(self, ours: Oid, theirs: Oid, with_markers: Oid) -> None:
+        """Turn a checkout of `ours` into what `git merge` would have left, conflicts and all."""
+        await self.git.run("read-tree", "--reset", "-u", with_markers)
+        git_dir = self._remember_index()
+        merged = await merge_trees(self.repo.git, ours, theirs)
+        removals = (f"0 {ours}\t{path}" for path in merged.conflicts)
+        entries = nul_terminated([*removals, *merged.stages])
+        await self.git.run("update-index", "-z", "--index-info", stdin=entries)
+        (git_dir / "MERGE_HEAD").write_text(f"{theirs}\n")
+
+    async def head(self) -> Oid | None:
+        found = await self.git.text("rev-parse", "--verify", "--quiet", "HEAD", ok=ANY_EXIT)
+        return Oid(found) if found and self.git_dir else None
+
+    async def detach(self, commit: Oid) -> None:
+        """Let go of any branch that an agent switched to, so that the user can have it."""
+        if self.git_dir:
+            await self.git.run("update-ref", "--no-deref", "HEAD", commit, ok=ANY_EXIT)
+
+    async def remove(self) -> None:
+        self.pristine_index.unlink(missing_ok=True)
+        if self.path.exists():
+            await asyncio.to_thread(remove_tree, self.path)
+            async with self.repo.worktree_list_lock():
+                # By name: `worktree prune` would also forget one that the user has merely moved.
+                forget = ("worktree", "remove", "--force", "--force", str(self.path))
+                await self.repo.git.run(*forget, ok=ANY_EXIT)
+
+    async def _reuse(self, commit: Oid) -> bool:
+        git_dir = self.git_dir
+        if not (git_dir and self.pristine_index.exists()):
+            return False
+        if not {entry.name for entry in git_dir.iterdir()} <= _HARMLESS_STATE:
+            return False
+        # With its time kept, so that git can still tell which entries it must not trust.
+        shutil.copy2(self.pristine_index, git_dir / "index")
+        try:
+            await self.git.run("checkout", "--quiet", "--force", "--detach", commit)
+            await self.git.run("clean", "-ffdxq")
+        except GitError:
+            return False
+        return True
+
+    def _remember_index(self) -> Path:
+        git_dir = self.git_dir
+        if git_dir is None:
+            raise GitError("worktree", f"{self.path} is no longer a worktree")
+        shutil.copy2(git_dir / "index", self.pristine_index)
+        return git_dir

@@ -1,0 +1,1 @@
+"""Bringing a result onto its target."""

@@ -1,0 +1,147 @@
+"""A landing: merge onto the target's tip, check that very commit, then move the target to it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cyberined.git.checkout import BusyError, MovedError
+from cyberined.git.history import commit_tree, graft, is_ancestor, merge_trees, tree_of
+from cyberined.judging.examination import examine
+from cyberined.landing.mediation import ConflictError, merge_mediated
+from cyberined.landing.merge_commit import HeldError, landed_as, merge_commit
+from cyberined.landing.mover import move_target
+from cyberined.landing.policy import waiting, withheld
+from cyberined.landing.queue import Queue
+from cyberined.landing.stack import Layer, passing_part, stack_on
+from cyberined.model.decision import Ending
+from cyberined.model.ids import Oid
+from cyberined.model.run import Run
+from cyberined.runs.steps import Steps
+from cyberined.system.locks import Lock
+from cyberined.text import last_lines, one_line
+
+_MOST_ROUNDS = 10  # each is lost to someone who moved the target during the check
+
+
+async def deliver(steps: Steps, result: Oid) -> Ending:
+    """Land the result if it is to land, and say how the run ends."""
+    run, brief = steps.run, steps.brief
+    if await tree_of(steps.git, result) == await tree_of(steps.git, brief.base):
+        return Ending("completed", "no changes: the agents changed nothing", merge="no-changes")
+    if ending := withheld(run, brief):
+        return ending
+    queue = Queue(steps.repo, brief.target)
+    try:
+        async with queue.at_the_head(run.id) as turn:
+            return await _land(steps, result, queue, turn)
+    except ConflictError as error:
+        return replace(waiting(run, f"held: {error}", held=True), merge="conflict")
+    except BusyError as error:
+        why = f"held: {error}. Once that is out of the way, run `cyberine land {run.id}`."
+        return Ending("ready", why, held=True, waits_for_checkout=True)
+    except HeldError as error:
+        return waiting(run, f"held: {error}", held=True)
+
+
+async def finished_landing(steps: Steps) -> Ending | None:
+    """For a run that is cut short: how it ends if a landing that was under way has gone through."""
+    if (await steps.journal.refresh()).landing is None:
+        return None
+    async with Queue(steps.repo, steps.brief.target).at_the_head():
+        return await _if_landed(steps)
+
+
+async def _land(steps: Steps, result: Oid, queue: Queue, turn: Lock) -> Ending:
+    target = steps.brief.target
+    for _ in range(_MOST_ROUNDS):
+        if ending := await _if_landed(steps):
+            return ending
+        tip = await steps.repo.branch_tip(target)
+        if tip is None:
+            raise HeldError(f"the branch {target} no longer exists")
+        own = await _own_merge(steps, tip, result)
+        if own is None:
+            reason = f"no changes: {target} already holds all of the result"
+            return Ending("completed", reason, merge="no-changes")
+        stack: Sequence[Layer] = await stack_on(
+            steps, own, tip, await queue.others_waiting(steps.run.id)
+        )
+        if not steps.run.forced and not (stack := await passing_part(steps, stack)):
+            raise await _check_failed(steps, own)
+        try:
+            await _announce(steps, stack)
+            await move_target(
+                steps.repo, target, tip, stack[-1].commit, f"cyberine: land {steps.run.id}", turn
+            )
+        except MovedError:
+            continue
+        return _landed(steps, own)
+    raise BusyError(f"{target} moved each of the {_MOST_ROUNDS} times that the merge was checked")
+
+
+async def _own_merge(steps: Steps, tip: Oid, result: Oid) -> Oid | None:
+    """None if the target has nothing to gain."""
+    git, brief = steps.git, steps.brief
+    replays = not await is_ancestor(git, brief.base, tip)
+    if replays and not steps.run.land_requested:
+        raise HeldError(f"the commit that the run began from is no longer part of {brief.target}")
+    # On the base, so that only the run's own changes are merged and no dropped commit comes back.
+    ours = await graft(git, tip, brief.base) if replays else tip
+    merged = await merge_trees(git, ours, result)
+    tree = await _mediated(steps, ours, result) if merged.conflicts else merged.tree
+    if tree == await tree_of(git, tip):
+        return None
+    if replays:
+        result = await commit_tree(git, tree, [tip], f"{steps.run.title}\n")
+    return await merge_commit(steps, steps.run, tree, tip, result)
+
+
+async def _mediated(steps: Steps, tip: Oid, result: Oid) -> Oid:
+    target = steps.brief.target
+    resolved = await merge_mediated(
+        steps,
+        "landing",
+        [tip, result],
+        ours=f"the branch {target}, which has moved on",
+        theirs="the finished result",
+        message=f"Merge the result into {target}\n",
+    )
+    if not (steps.run.forced or steps.run.land_requested):
+        # The conflict may have been in a test, and the mediator may have gutted it.
+        examination = await examine(steps, "mediated", resolved, start=tip)
+        if examination.doubts:
+            raise HeldError(f"after mediation {examination.doubts[0].detail}")
+    return await tree_of(steps.git, resolved)
+
+
+async def _announce(steps: Steps, stack: Sequence[Layer]) -> None:
+    """Record each merge in its run. A cancellation either comes before this, or too late."""
+    for journal, commit in stack:
+
+        def intend(run: Run, commit: Oid = commit) -> Run:
+            if run.cancel_requested:
+                raise MovedError  # so the stack is built again, without this run
+            return run.with_(landing=commit)
+
+        with steps.repo.store.durably():
+            await journal.update(f"landing on {steps.brief.target} as {commit[:12]}", intend)
+
+
+async def _check_failed(steps: Steps, commit: Oid) -> HeldError:
+    check = await steps.check("check-landing", commit)
+    assert check
+    said = one_line(last_lines(check.output, 3))
+    return HeldError(f"merged with {steps.brief.target} as it is now, {check.phrase()}: {said}")
+
+
+async def _if_landed(steps: Steps) -> Ending | None:
+    commit = await landed_as(steps.repo, await steps.journal.refresh(), steps.brief.target)
+    return _landed(steps, commit) if commit else None
+
+
+def _landed(steps: Steps, commit: Oid) -> Ending:
+    if steps.run.forced:
+        basis = "forced by a person, so the check was skipped"
+    else:
+        basis = "the check passed" if steps.settings.check else "no check is set"
+    reason = f"landed on {steps.brief.target} as {commit[:12]}: {basis}"
+    return Ending("completed", reason, merge="merged", landed=commit)

@@ -1,0 +1,58 @@
+"""Landings that wait together are stacked, one merge each, and only the top is checked."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from cyberined.git.history import is_ancestor, merge_trees, tree_of
+from cyberined.landing.merge_commit import HeldError, landed_as, merge_commit
+from cyberined.model.ids import Oid
+from cyberined.model.run import Run
+from cyberined.runs.journal import Journal
+from cyberined.runs.steps import Steps
+
+
+class Layer(NamedTuple):
+    journal: Journal
+    commit: Oid
+
+
+async def stack_on(steps: Steps, own: Oid, tip: Oid, waiting: Sequence[Journal]) -> list[Layer]:
+    """The leader's merge, then those of the waiting runs that need nothing but a clean merge."""
+    git, stack = steps.git, [Layer(steps.journal, own)]
+    if steps.run.forced or steps.run.lands_alone:
+        return stack
+    for journal in waiting:
+        run, top = journal.run, stack[-1].commit
+        if not (run.brief and run.result and _goes_with(run, steps)):
+            continue
+        if await landed_as(steps.repo, run, run.brief.target):
+            continue
+        if not await is_ancestor(git, run.brief.base, tip):
+            continue
+        merged = await merge_trees(git, top, run.result)
+        if not merged.conflicts and merged.tree != await tree_of(git, top):
+            with suppress(HeldError):  # it will hear why in its own turn
+                commit = await merge_commit(steps, run, merged.tree, top, run.result)
+                stack.append(Layer(journal, commit))
+    return stack
+
+
+async def passing_part(steps: Steps, stack: Sequence[Layer]) -> Sequence[Layer]:
+    """The layers below the one that breaks the check. Their top has passed."""
+    passing, failing = 0, len(stack) + 1
+    height = len(stack)
+    while failing - passing > 1:
+        check = await steps.check("check-landing", stack[height - 1].commit)
+        passing, failing = (height, failing) if not check or check.ok else (passing, height)
+        height = (passing + failing) // 2
+    if 0 < passing < len(stack):
+        await stack[passing].journal.set("it breaks a stack of landings", lands_alone=True)
+    return stack[:passing]
+
+
+def _goes_with(run: Run, leader: Steps) -> bool:
+    assert run.brief
+    theirs, ours = run.brief.settings, leader.settings
+    same_check = (theirs.check, theirs.setup) == (ours.check, ours.setup)
+    return same_check and not (run.forced or run.lands_alone or run.cancel_requested)

@@ -1,0 +1,64 @@
+"""The names of runs, refs and lanes."""
+
+import re
+from urllib.parse import quote
+
+from cyberined.errors import UsageError
+from cyberined.model.ids import RunId
+from cyberined.text import slug
+
+REQUESTS = "refs/cyberine/requests/"
+CLAIMS = "refs/cyberine/claims/"
+RUNS = "refs/cyberine/runs/"
+RESULTS = "refs/cyberine/results/"
+BRANCHES = "refs/heads/"
+LANES = "refs/heads/swarm-lane/"
+PLAN_NOTES = "refs/notes/cyberine/plans"
+VERDICT_NOTES = "refs/notes/cyberine/verdicts"
+
+SETTINGS_FILE = "cyberine.toml"
+FINAL = "final"
+
+_LONGEST_ID = 80
+_LONGEST_COMPONENT = 120  # with an id before it, still a file name
+_ID = re.compile(r"[A-Za-z0-9_]+(?:[.-][A-Za-z0-9_]+)*")
+
+
+def is_run_id(text: str) -> bool:
+    return bool(_ID.fullmatch(text)) and not text.endswith(".lock")
+
+
+def chosen_run_id(text: str) -> RunId:
+    if not is_run_id(text) or len(text) > _LONGEST_ID:
+        raise UsageError(
+            f"{text!r} cannot be a run's id",
+            hint=f"Use up to {_LONGEST_ID} letters, digits and '_', joined by single '-' or '.'.",
+        )
+    return RunId(text)
+
+
+def run_id_for(request_ref: str, number: int = 1) -> RunId:
+    """The id of the `number`th run that a request ref asks for, however the ref is named."""
+    name = request_ref.removeprefix(REQUESTS)
+    if not is_run_id(name) or len(name) > _LONGEST_ID:
+        name = slug(name, _LONGEST_ID) or "request"
+    return RunId(numbered(name, number))
+
+
+def numbered(name: str, number: int) -> str:
+    return name if number == 1 else f"{name}-{number}"
+
+
+def escaped(name: str) -> str:
+    """Any text as one component of a ref's name, or of a path."""
+    percent_encoded = quote(name, safe="").replace(".", "%2E").replace("~", "%7E")
+    return percent_encoded[:_LONGEST_COMPONENT]
+
+
+def lane_name(run: RunId, lane: str) -> str:
+    # No id holds "--", so no run's lanes can be taken for those of another.
+    return f"{run}--{escaped(lane)}"
+
+
+def result_ref(run: RunId, name: str) -> str:
+    return f"{RESULTS}{run}/{name}"

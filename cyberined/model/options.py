@@ -1,0 +1,85 @@
+"""The settings that a trailer or a variable can set. Flags travel as trailers."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from cyberined.errors import UsageError
+from cyberined.model.documents import explain
+from cyberined.model.settings import Layer, Settings, stack
+from cyberined.text import one_line
+
+TASK_VARIABLE = "CYBERINE_TASK"
+_YES_NO = {"true": "always", "yes": "always", "false": "never", "no": "never"}
+
+
+class Option(NamedTuple):
+    trailer: str
+    setting: str
+    variable: str | None = None
+
+    def layer(self, text: str, source: str) -> Layer:
+        value = _YES_NO.get(text.strip().lower(), text) if self is LAND else text
+        table, _, key = self.setting.rpartition(".")
+        layer: Layer = {table: {key: value}} if table else {key: value}
+        try:
+            Settings.model_validate(layer)
+        except ValidationError as error:
+            raise UsageError(
+                f"{source} is {one_line(text, 60)!r}: {explain(error.errors()[0]['msg'])}",
+                hint="Correct it and try again.",
+            ) from None
+        # A fleet that is named for this very run holds in every mode.
+        return stack(layer, {"swarm": {"fleet": []}}) if self is FLEET else layer
+
+
+MODE = Option("Cyberine-Mode", "mode", "CYBERINE_MODE")
+TARGET = Option("Cyberine-Target", "target")
+FLEET = Option("Cyberine-Fleet", "fleet")
+CHECK = Option("Cyberine-Check", "check", "CYBERINE_VERIFY_CMD")
+LAND = Option("Cyberine-Land", "land")
+TIMEOUT = Option("Cyberine-Timeout", "limits.timeout")
+MANUAL = Option("Cyberine-Manual", "manual")
+
+OPTIONS = (
+    MODE,
+    TARGET,
+    Option("Cyberine-Build-Fleet", "fleet", "CYBERINE_BUILD_FLEET"),
+    FLEET,
+    CHECK,
+    LAND,
+    TIMEOUT,
+    MANUAL,
+    Option("Cyberine-Swarm-Fleet", "swarm.fleet", "CYBERINE_SWARM_FLEET"),
+    Option("Cyberine-Max-Chunks", "swarm.max_chunks", "CYBERINE_SWARM_MAX_CHUNKS"),
+    Option("Cyberine-Merge-Retries", "swarm.merge_retries", "CYBERINE_SWARM_MERGE_RETRIES"),
+    Option("Cyberine-Group-By", "swarm.group_by", "CYBERINE_SWARM_GROUP_BY"),
+    Option("Cyberine-Lanes", "swarm.lanes", "CYBERINE_SWARM_LANES"),
+    Option("Cyberine-Max-Lane-Size", "swarm.max_lane_size", "CYBERINE_SWARM_MAX_LANE_SIZE"),
+)
+VARIABLES = frozenset({TASK_VARIABLE, *(option.variable for option in OPTIONS if option.variable)})
+
+
+def from_variables(env: Mapping[str, str]) -> dict[Option, str]:
+    """The options that `env` sets, each validated. A blank variable counts as unset."""
+    found = {}
+    for option in OPTIONS:
+        if option.variable and env.get(option.variable, "").strip():
+            option.layer(env[option.variable], option.variable)
+            found[option] = env[option.variable]
+    return found
+
+
+def layers(options: Mapping[Option, str]) -> Iterable[Layer]:
+    return (
+        option.layer(options[option], option.trailer) for option in OPTIONS if option in options
+    )
+
+
+def from_flags(flags: Mapping[Option, tuple[str, str | None]]) -> dict[Option, str]:
+    """Of each option's flag and its value, those that were given, each validated."""
+    given = {option: value for option, (_, value) in flags.items() if value is not None}
+    for option, value in given.items():
+        option.layer(value, flags[option][0])
+    return given

@@ -1,0 +1,59 @@
+"""What a worker is asked to do. An order is plain data, so it says nothing of where it runs."""
+
+from typing import Any
+
+from pydantic import Field
+
+from cyberined.model.base import Value
+from cyberined.model.engine import READ_ONLY_ROLES, Role
+from cyberined.model.ids import Oid, RunId
+from cyberined.model.settings import CommandEngineSettings
+
+
+class Prompt(Value):
+    text: str
+    attachments: dict[str, str] = Field(default_factory=dict)
+    """What is too large for the text, by file name."""
+    answer_schema: dict[str, Any] | None = None
+
+
+class Ticket(Value):
+    """Under which key, in which run, a job's outcome is to be recorded."""
+
+    run: RunId
+    key: str
+    attempt: int
+
+
+class JobOrder(Value):
+    ticket: Ticket
+    name: str
+    role: Role
+    engine: str
+    command: CommandEngineSettings | None
+    """The engine's definition, unless it is built in."""
+    start: Oid
+    prompt: Prompt
+    message: str
+    """For the commit that holds the agent's edits."""
+    setup: str | None
+    timeout: float
+    setup_timeout: float
+    lane: str | None = None
+    chunk: str | None = None
+    files: tuple[str, ...] = ()
+    keep_worktree: bool = False
+
+    @property
+    def read_only(self) -> bool:
+        return self.role in READ_ONLY_ROLES
+
+
+class CheckOrder(Value):
+    run: RunId
+    name: str
+    commit: Oid
+    tree: Oid
+    command: str
+    setup: str | None
+    timeout: float

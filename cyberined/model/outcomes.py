@@ -1,0 +1,151 @@
+"""What the steps of a run come to. Each is recorded once, and given back when the run resumes."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from cyberined.model.base import Value
+from cyberined.model.engine import Failure, Role, Usage
+from cyberined.model.ids import Oid
+from cyberined.model.plan import Plan
+from cyberined.text import duration, one_line
+
+CheckStatus = Literal["passed", "failed", "timeout", "not-found", "setup-failed"]
+
+
+class Job(Value):
+    kind: Literal["job"] = "job"
+    name: str
+    role: Role
+    engine: str
+    chunk: str | None = None
+    start: Oid
+    started: datetime
+    seconds: float = 0
+    commit: Oid | None = None
+    """The agent's edits, as one commit on `start`. None if it made none."""
+    ref: str | None = None
+    left_out: tuple[str, ...] = ()
+    """Nested repositories: kept under `ref`, but not in `commit`."""
+    answer: str = ""
+    failure: Failure | None = None
+    usage: Usage = Usage()
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None
+
+    @property
+    def started_an_agent(self) -> bool:
+        return not (self.failure and self.failure.kind in ("setup", "missing"))
+
+    @property
+    def tip(self) -> Oid:
+        return self.commit or self.start
+
+    def summary(self) -> str:
+        if self.failure:
+            return f"{self.name}: {self.engine} did not finish: {one_line(self.failure.detail)}"
+        return f"{self.name}: {self.engine} finished in {duration(self.seconds)}"
+
+
+class Check(Value):
+    kind: Literal["check"] = "check"
+    name: str
+    commit: Oid
+    tree: Oid
+    command: str
+    status: CheckStatus
+    exit_code: int | None = None
+    output: str = ""
+    """The end of it."""
+    seconds: float = 0
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "passed"
+
+    def phrase(self) -> str:
+        return {
+            "passed": "the check passed",
+            "failed": f"the check failed (exit {self.exit_code})",
+            "timeout": "the check ran into its time limit",
+            "not-found": f"the check's command was not found (exit {self.exit_code})",
+            "setup-failed": "setup failed, so the check did not run",
+        }[self.status]
+
+    def summary(self) -> str:
+        return f"{self.name}: {self.phrase()}"
+
+
+class Merge(Value):
+    kind: Literal["merge"] = "merge"
+    name: str
+    commit: Oid
+    """With conflicts, it has two parents and holds git's markers."""
+    conflicts: tuple[str, ...] = ()
+    remaining: tuple[Oid, ...] = ()
+    """What was still to be merged when the conflict arose."""
+
+    @property
+    def ok(self) -> bool:
+        return True  # a conflict is as good an answer as any: the same commits would give it again
+
+    def summary(self) -> str:
+        return f"{self.name}: {'conflict' if self.conflicts else 'merged'}"
+
+
+class Planned(Value):
+    kind: Literal["plan"] = "plan"
+    plan: Plan
+    lanes: tuple[tuple[str, ...], ...]
+    planner: str | None
+    """The engine that made the plan, or "given"; None if there was no valid plan."""
+    fallback: str | None = None
+    """Why the planners that were asked before gave none."""
+
+    @property
+    def ok(self) -> bool:
+        return True
+
+    def summary(self) -> str:
+        if self.planner is None:
+            return f"plan: none came back, so one worker does the whole task: {self.fallback}"
+        return f"plan ({self.planner}): chunks {len(self.plan.chunks)}, lanes {len(self.lanes)}"
+
+
+class ChunkResult(Value):
+    kind: Literal["chunk"] = "chunk"
+    id: str
+    lane: str
+    status: Literal["done", "empty", "failed", "skipped"]
+    engine: str | None = None
+    commit: Oid | None = None
+    left_out: tuple[str, ...] = ()
+    left_out_ref: str | None = None
+    detail: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("done", "empty")
+
+    def summary(self) -> str:
+        return f"chunk {self.id}: {self.status}" + (f": {self.detail}" if self.detail else "")
+
+
+Outcome = Job | Check | Merge | Planned | ChunkResult
+
+
+class Record(Value):
+    key: str
+    """Names the step and all that its outcome depends on."""
+    attempt: int
+    outcome: Annotated[Outcome, Field(discriminator="kind")]
+
+    def stands(self, attempt: int) -> bool:
+        """A success stands for good, and a failure until a person asks to try again."""
+        outcome = self.outcome
+        if isinstance(outcome, Job) and outcome.failure and outcome.failure.kind == "interrupted":
+            return False
+        return outcome.ok or self.attempt == attempt

@@ -1,0 +1,104 @@
+"""A request as the message of a commit: the task, then a paragraph of trailers."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from cyberined.errors import UsageError, suggest
+from cyberined.model.options import OPTIONS, Option
+from cyberined.model.plan import MAX_PLAN_BYTES, Plan, parse_plan
+from cyberined.text import one_line
+
+MAX_TASK_BYTES = 2**20
+MAX_MESSAGE_BYTES = MAX_TASK_BYTES + 2 * MAX_PLAN_BYTES
+
+_ID = "Cyberine-Id"
+_PLAN = "Cyberine-Plan"
+_KNOWN = {name.lower(): name for name in (*(o.trailer for o in OPTIONS), _PLAN, _ID)}
+_TRAILER = re.compile(
+    r"^[ \t]*(cyberine-[\w-]*)[ \t]*:(.*(?:\n[ \t]+(?!cyberine-)\S.*)*)\n?", re.I | re.M
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    task: str
+    options: Mapping[Option, str] = field(default_factory=dict)
+    plan: Plan | None = None
+
+    def __post_init__(self) -> None:
+        if not self.task.strip():
+            raise UsageError("the task is empty", hint="Say what the agents should do.")
+        if len(self.task.encode(errors="replace")) > MAX_TASK_BYTES:
+            raise task_too_long()
+        if re.search("[\0\ud800-\udfff]", self.task):
+            raise UsageError("the task is not UTF-8 text", hint="Save or type it as UTF-8.")
+
+    @property
+    def title(self) -> str:
+        return title_of(self.task)
+
+    def message(self, run_id: str) -> str:
+        # The id makes two requests with the same words two commits, each with its own notes.
+        trailers = {_ID: run_id} | {option.trailer: text for option, text in self.options.items()}
+        if self.plan:
+            trailers[_PLAN] = self.plan.model_dump_json(exclude_defaults=True)
+        lines = (f"{name}: {_folded(text)}\n" for name, text in trailers.items())
+        return f"{self.task.strip(chr(10)).rstrip()}\n\n{''.join(lines)}"
+
+
+def parse_request(message: str, push_options: Sequence[str] = ()) -> Request:
+    """A push option is `NAME=VALUE`, for the trailer `Cyberine-NAME`, and outranks it."""
+    text = message.removeprefix("\ufeff").replace("\r\n", "\n").rstrip()
+    breaks = [found.end() for found in re.finditer(r"\n[ \t]*\n", text)]
+    # As in git, the subject is never a trailer.
+    body, last = (text[: breaks[-1]], text[breaks[-1] :]) if breaks else (text, "")
+    given: dict[str, str] = {}
+    for name, value in (*_TRAILER.findall(last), *map(_as_trailer, push_options)):
+        if name.lower() not in _KNOWN:
+            hint = suggest(name, _KNOWN.values(), kind="trailers")
+            raise UsageError(f"unknown trailer '{one_line(name, 60)}'", hint=hint)
+        given[_KNOWN[name.lower()]] = _unfolded(value)
+    options = {option: given[option.trailer] for option in OPTIONS if option.trailer in given}
+    for option, value in options.items():
+        option.layer(value, option.trailer)
+    plan = parse_plan(given[_PLAN], _PLAN) if _PLAN in given else None
+    return Request((body + _TRAILER.sub("", last)).strip("\n").rstrip(), options, plan)
+
+
+def title_of(task: str) -> str:
+    return one_line(task.strip().partition("\n")[0].lstrip("# "), 72)
+
+
+def not_a_request(fault: str) -> UsageError:
+    return UsageError(
+        f"the request {fault}",
+        hint="Make one with: git commit-tree -p HEAD -m 'The task' 'HEAD^{tree}'",
+    )
+
+
+def task_too_long() -> UsageError:
+    return UsageError(
+        "the task is over the limit of 1 MiB",
+        hint="Commit the bulk as a file, and have the task refer to it.",
+    )
+
+
+def _as_trailer(push_option: str) -> tuple[str, str]:
+    name, *value = re.split("[=:]", push_option, maxsplit=1)
+    return f"Cyberine-{name.strip().lower().removeprefix('cyberine-')}", "".join(value or "true")
+
+
+def _folded(value: str) -> str:
+    return json.dumps(value.strip()) if "\n" in value.strip() else value.strip()
+
+
+def _unfolded(value: str) -> str:
+    """A value of several lines travels as a JSON string. Quotes around one line are the shell's."""
+    line = re.sub(r"\n[ \t]+", " ", value).strip()
+    with suppress(ValueError):
+        if line.startswith('"') and "\n" in (decoded := json.loads(line)):
+            return str(decoded)
+    return line

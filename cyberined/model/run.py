@@ -1,0 +1,139 @@
+"""A run: what `run.json` holds."""
+
+import json
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import ValidationError
+
+from cyberined.errors import CyberineError
+from cyberined.model.base import FORMAT, Value
+from cyberined.model.contest import Candidate, Contest
+from cyberined.model.decision import Analysis, Decider, Doubt, MergeState, Review
+from cyberined.model.engine import Usage
+from cyberined.model.ids import Oid, RunId
+from cyberined.model.settings import Mode, Settings
+
+State = Literal[
+    "queued",
+    "planning",
+    "running",
+    "judging",
+    "completed",
+    "ready",
+    "awaiting-decision",
+    "failed",
+    "cancelled",
+]
+ACTIVE: frozenset[State] = frozenset({"queued", "planning", "running", "judging"})
+
+
+class Brief(Value):
+    """What a valid request came to when it was claimed."""
+
+    base: Oid
+    start: Oid
+    """Where agents begin: the request itself if it changes files, else its base."""
+    target: str
+    settings: Settings
+    check_is_default: bool = False
+    configured_check: str | None = None
+    """What the settings files said, to tell later whether a person has mended them."""
+
+
+class Run(Value):
+    format: int = FORMAT
+    id: RunId
+    title: str
+    mode: Mode | None = None
+    state: State = "queued"
+    reason: str | None = None
+    merge: MergeState | None = None
+    winner: str | None = None
+    result: Oid | None = None
+    landed: Oid | None = None
+    cost_usd: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    unpriced_jobs: int = 0
+    """Jobs whose cost is unknown, and so is missing from `cost_usd`."""
+    created: datetime
+    updated: datetime
+
+    request: Oid
+    request_ref: str
+    home: str
+    """The repository that claimed the run. No other drives it."""
+    brief: Brief | None = None
+    """None if the request was refused."""
+
+    attempt: int = 1
+    """Goes up when a person asks to try again, which makes failed steps run afresh."""
+    steps: int = 0
+    cancel_requested: bool = False
+    work: Oid | None = None
+    """The furthest that the work came, whether or not it became the result."""
+    contest: Contest | None = None
+    candidates: tuple[Candidate, ...] = ()
+    asked: tuple[Literal["judge", "synthesize"], ...] = ()
+    """The decisions that a person has asked for, the latest last."""
+    decided_by: Decider | None = None
+    explanation: str | None = None
+    """How the result came to be chosen."""
+    analysis: Analysis | None = None
+    review: Review | None = None
+    doubts: tuple[Doubt, ...] = ()
+    held: bool = False
+    """A landing was due, and did not happen."""
+    waits_for_checkout: bool = False
+    """Only the state of a checkout held it, so the daemon tries again."""
+    lands_alone: bool = False
+    """It broke a stack of landings, and joins no other."""
+    land_requested: bool = False
+    forced: bool = False
+    landing: Oid | None = None
+    """The merge commit, recorded before the target moves so that none is ever made twice."""
+
+    @property
+    def active(self) -> bool:
+        return self.state in ACTIVE
+
+    @property
+    def exit_code(self) -> int:
+        if self.state in ("failed", "cancelled"):
+            return 1
+        return 3 if self.state == "awaiting-decision" or self.held else 0
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            input_tokens=self.input_tokens, output_tokens=self.output_tokens, cost_usd=self.cost_usd
+        )
+
+    def with_(self, **changes: Any) -> Self:
+        return self.model_validate({**dict(self), **changes})
+
+
+class UnreadableRunError(CyberineError):
+    pass
+
+
+def parse_run(run_id: str, data: bytes) -> Run:
+    try:
+        document = json.loads(data)
+        if isinstance(version := document["format"], int) and version > FORMAT:
+            raise UnreadableRunError(
+                f"run {run_id} is in format {version}, and this cyberine reads format {FORMAT}",
+                hint="Upgrade cyberine.",
+            )
+        return Run.model_validate(document)
+    except (ValidationError, ValueError, LookupError, TypeError):
+        raise damaged(run_id) from None
+
+
+def damaged(run_id: str) -> UnreadableRunError:
+    return UnreadableRunError(
+        f"the record of run {run_id} is damaged",
+        hint=f"Find its last good event with `git log refs/cyberine/runs/{run_id}`, "
+        "and point the ref there with `git update-ref`.",
+    )

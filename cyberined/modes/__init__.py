@@ -1,0 +1,1 @@
+"""Swarm, compete and fusion: each one function that reads top to bottom."""

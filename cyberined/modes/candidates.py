@@ -1,0 +1,122 @@
+"""What compete and fusion share: the attempts, the gate, and what to say when nothing passes it."""
+
+from collections.abc import Sequence
+
+from cyberined.git.changes import size
+from cyberined.judging.examination import examine
+from cyberined.model.contest import SYNTHESIS, Candidate, Contest
+from cyberined.model.decision import Choice, Decider, Doubt, Ending
+from cyberined.model.outcomes import Check, Job
+from cyberined.model.run import Run
+from cyberined.modes.unchanged import nothing_changed
+from cyberined.prompts import render
+from cyberined.runs.steps import Steps
+from cyberined.runs.surroundings import how_the_start_fares, require_runnable_check
+from cyberined.system.tasks import all_of
+from cyberined.text import one_line
+
+
+async def attempt(steps: Steps, contest: Contest) -> list[Candidate]:
+    """Every competitor's work, each checked as soon as it settles. In fleet order."""
+    await steps.journal.set("running", state="running", contest=contest)
+    prompt = render(
+        "attempt",
+        task=steps.request.task,
+        check=steps.settings.check,
+        lessons=contest.lessons,
+        instruction=None,
+    )
+    amended = {candidate.name: candidate for candidate in steps.run.candidates if candidate.amended}
+
+    async def race(name: str, engine: str) -> Candidate:
+        if name in amended:
+            return await enter(steps, contest, amended[name])
+        await steps.move_lane(name, contest.start)
+        manual = steps.settings.manual
+        job = await steps.job(
+            name, "implement", engine, contest.start, prompt, lane=name, keep_worktree=manual
+        )
+        return await enter(steps, contest, candidate_from(name, job))
+
+    return await all_of(race(name, engine) for name, engine in contest.competitors().items())
+
+
+def candidate_from(name: str, job: Job) -> Candidate:
+    left_out = (Doubt.of_left_out("this candidate", job.left_out, None),) if job.left_out else ()
+    return Candidate(
+        name=name,
+        engine=job.engine,
+        commit=job.commit,
+        ref=job.ref,
+        degraded=bool(job.failure and job.failure.kind == "setup"),
+        unfinished=one_line(job.failure.detail, 400) if job.failure else None,
+        doubts=left_out,
+        seconds=round(job.seconds, 1),
+        cost_usd=job.usage.cost_usd,
+    )
+
+
+async def enter(steps: Steps, contest: Contest, candidate: Candidate) -> Candidate:
+    """Put a candidate through the gate, and into the run's table."""
+    found: dict[str, object] = {"check": None, "files": 0, "added": 0, "removed": 0}
+    if candidate.commit:
+        await steps.move_lane(candidate.name, candidate.commit)
+        examination = await examine(steps, candidate.name, candidate.commit)
+        left_out = (doubt for doubt in candidate.doubts if doubt.kind == "left-out")
+        found = {
+            "check": examination.check and examination.check.status,
+            "doubts": (*left_out, *examination.doubts),
+            **(await size(steps.git, contest.start, candidate.commit))._asdict(),
+        }
+    entered = candidate.model_copy(update=found)
+
+    def listed(run: Run) -> Run:
+        table = {one.name: one for one in (*run.candidates, entered)}
+        names = (*contest.competitors(), SYNTHESIS)
+        return run.with_(candidates=[table[name] for name in names if name in table])
+
+    await steps.journal.update(f"candidate {entered.name}: {entered.standing}", listed)
+    return entered
+
+
+def choose(contest: Contest, winner: Candidate, by: Decider, explanation: str) -> Choice:
+    assert winner.commit
+    doubts = (*contest.doubts, *winner.all_doubts())
+    return Choice(winner.commit, by, explanation, winner=winner.name, doubts=doubts)
+
+
+def left_to_a_person(run: Run, why: str) -> Ending:
+    return Ending(
+        "awaiting-decision",
+        f"{why}. Compare with `cyberine diff {run.id}`, then run `cyberine pick {run.id} NAME`, "
+        "`judge` or `synthesize`.",
+    )
+
+
+async def require_a_fair_gate(steps: Steps, candidates: Sequence[Candidate]) -> list[Check]:
+    """The failed checks. Raises if they failed for a cause that lies with no candidate."""
+    checks = [await steps.check(f"check-{c.name}", c.commit) for c in candidates if c.commit]
+    failures = [check for check in checks if check and not check.ok]
+    if failures and len(failures) == len(checks):
+        await require_runnable_check(steps, failures[0])
+    return failures
+
+
+async def nothing_eligible(
+    steps: Steps, contest: Contest, candidates: Sequence[Candidate]
+) -> Choice | Ending:
+    run = steps.run
+    fates = "; ".join(
+        f"{one.name}: {one.standing}" + (f" ({one.unfinished})" if one.unfinished else "")
+        for one in candidates
+    )
+    if run.asked:
+        return left_to_a_person(run, f"no candidate is eligible ({fates})")
+    untouched = not any(one.commit or one.unfinished or one.doubts for one in candidates)
+    if untouched and not contest.escalated_because:
+        return await nothing_changed(steps)
+    start = await how_the_start_fares(steps, await require_a_fair_gate(steps, candidates))
+    why = "no candidate changed anything" if untouched else f"no candidate is eligible ({fates})"
+    if contest.escalated_because:
+        why = f"{contest.escalated_because}; after escalation to compete, {why}"
+    return Ending("failed", f"{why}.{start} All work is kept: see `cyberine show {run.id}`.")

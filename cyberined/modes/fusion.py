@@ -1,0 +1,55 @@
+"""Fusion: attempt, check, then one version from the best of each, which faces the same check."""
+
+from collections.abc import Sequence
+
+from cyberined.judging.judge import entries_for, what_is_judged
+from cyberined.model.contest import SYNTHESIS, Candidate, Contest
+from cyberined.model.decision import Choice, Ending
+from cyberined.modes.candidates import (
+    attempt,
+    candidate_from,
+    choose,
+    enter,
+    left_to_a_person,
+    nothing_eligible,
+    require_a_fair_gate,
+)
+from cyberined.prompts import render
+from cyberined.runs.roles import engine_in
+from cyberined.runs.steps import Steps
+
+
+async def fusion(steps: Steps, contest: Contest) -> Choice | Ending:
+    candidates = await attempt(steps, contest)
+    if steps.settings.manual:
+        return left_to_a_person(steps.run, "all competitors have settled")
+    return await synthesize(steps, contest, candidates)
+
+
+async def synthesize(
+    steps: Steps, contest: Contest, candidates: Sequence[Candidate]
+) -> Choice | Ending:
+    await steps.enter("judging")
+    candidates = [candidate for candidate in candidates if candidate.name != SYNTHESIS]
+    sources = [candidate for candidate in candidates if candidate.commit]
+    if not sources:
+        return await nothing_eligible(steps, contest, candidates)
+    await require_a_fair_gate(steps, sources)
+
+    entries = await entries_for(steps, contest, sources)
+    prompt = render(
+        "synthesize", task=steps.request.task, check=steps.settings.check, entries=entries
+    )
+    engine = await engine_in("synthesize", steps, {source.engine for source in sources})
+    given = what_is_judged(steps, sources)
+    job = await steps.job(SYNTHESIS, "synthesize", engine, contest.start, prompt, given=given)
+    synthesis = await enter(steps, contest, candidate_from(SYNTHESIS, job))
+
+    if synthesis.eligible and job.ok:
+        return choose(contest, synthesis, "synthesizer", f"it draws on {len(sources)} candidates")
+    if synthesis.eligible:
+        explanation = "the synthesizer did not finish, so the watchdog took what it had written"
+        return choose(contest, synthesis, "watchdog", explanation)
+    if any(candidate.eligible for candidate in candidates):
+        return left_to_a_person(steps.run, f"the synthesis is of no use ({synthesis.standing})")
+    return await nothing_eligible(steps, contest, [*candidates, synthesis])

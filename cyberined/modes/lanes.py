@@ -1,0 +1,153 @@
+"""A swarm's work: every chunk, in its lane, as the schedule lets it start."""
+
+import asyncio
+from collections.abc import Sequence
+
+from cyberined.git.changes import changes, with_changes
+from cyberined.git.history import commit_tree
+from cyberined.landing.mediation import ConflictError, merge_mediated
+from cyberined.model.ids import Oid
+from cyberined.model.names import lane_name
+from cyberined.model.outcomes import ChunkResult, Job, Planned
+from cyberined.model.plan import Chunk
+from cyberined.planning.lanes import order
+from cyberined.planning.schedule import Schedule
+from cyberined.prompts import render
+from cyberined.runs.steps import Steps
+from cyberined.runs.surroundings import require_setup
+from cyberined.system.tasks import task_group
+from cyberined.text import harmless, one_line, some_of
+
+
+class LaneWork:
+    def __init__(self, steps: Steps, planned: Planned) -> None:
+        self._steps, self._plan = steps, planned.plan
+        self._chunks = {chunk.id: chunk for chunk in planned.plan.chunks}
+        ordering = order(planned.plan)
+        self._schedule = Schedule(ordering, planned.lanes, steps.settings.lane_cap)
+        self._turn = {chunk: turn for turn, chunk in enumerate(ordering.chunks)}
+        self._place = {
+            chunk: (str(number), f"{position}/{len(lane)}")
+            for number, lane in enumerate(planned.lanes, 1)
+            for position, chunk in enumerate(lane, 1)
+        }
+        self._results: dict[str, ChunkResult] = {}
+        self._tips: dict[str, list[Oid]] = {}
+        """What the chunks that follow each one start from."""
+
+    async def carry_out(self) -> list[ChunkResult]:
+        """The results, in the plan's order."""
+        ended: asyncio.Queue[str] = asyncio.Queue()
+
+        async def work(chunk: Chunk) -> None:
+            await self._settle(chunk)
+            ended.put_nowait(chunk.id)
+
+        async with task_group() as tasks:
+            while not self._schedule.done:
+                for chunk in self._schedule.start():
+                    tasks.create_task(work(self._chunks[chunk]))
+                self._schedule.finish(await ended.get())
+        return [self._results[chunk] for chunk in self._chunks]
+
+    async def _settle(self, chunk: Chunk) -> None:
+        before = self._schedule.follows[chunk.id]
+        upstream = list(dict.fromkeys(tip for other in before for tip in self._tips[other]))
+        result = await self._steps.once(
+            ("chunk", chunk.id), ChunkResult, lambda: self._attempt(chunk, upstream)
+        )
+        self._results[chunk.id] = result
+        self._tips[chunk.id] = [result.commit] if result.commit else upstream
+
+    async def _attempt(self, chunk: Chunk, upstream: Sequence[Oid]) -> ChunkResult:
+        steps, (lane, position) = self._steps, self._place[chunk.id]
+        result = ChunkResult(id=chunk.id, lane=lane_name(steps.run.id, lane), status="failed")
+        if lacking := [one for one in self._schedule.needs[chunk.id] if not self._results[one].ok]:
+            detail = f"it comes after {some_of(lacking)}, which did not finish"
+            return result.model_copy(update={"status": "skipped", "detail": detail})
+        try:
+            start = await merge_mediated(
+                steps,
+                f"before-{chunk.id}",
+                upstream or [steps.brief.start],
+                ours="the work of some chunks",
+                theirs="the work of another chunk",
+                message=f"Merge what chunk {chunk.id} builds on\n",
+            )
+        except ConflictError as error:
+            return result.model_copy(update={"detail": f"what it builds on has {error}"})
+        await steps.move_lane(lane, start)
+        message = f"swarm-lane({result.lane}): chunk {chunk.id} [{chunk.heading}] ({position})\n"
+        setbacks: list[str] = []
+        failures = 0
+        for name, engine in zip(
+            (f"chunk-{chunk.id}", f"retry-{chunk.id}"), self._engines(chunk), strict=True
+        ):
+            job = await self._work(chunk, name, engine, start, message, setbacks)
+            require_setup(steps, job)
+            commit, left_out = await self._own_part(chunk, job, message)
+            result = result.model_copy(update={"engine": engine})
+            if commit or left_out:
+                kept = {"left_out": left_out, "left_out_ref": job.ref if left_out else None}
+                result = result.model_copy(update=kept)
+            if commit:
+                await steps.move_lane(lane, commit)
+                return result.model_copy(update={"status": "done", "commit": commit})
+            failures += not job.ok
+            setbacks.append(f"{engine}: {_setback(job, left_out)}")
+        status = "failed" if failures else "empty"
+        return result.model_copy(update={"status": status, "detail": "; ".join(setbacks)})
+
+    def _engines(self, chunk: Chunk) -> tuple[str, str]:
+        """Round-robin, and for the second try the next engine that is another one."""
+        fleet = self._steps.settings.swarm_fleet
+        turn = self._turn[chunk.id] % len(fleet)
+        others = [engine for engine in (*fleet[turn:], *fleet[:turn]) if engine != fleet[turn]]
+        return fleet[turn], next(iter(others), fleet[turn])
+
+    async def _work(
+        self, chunk: Chunk, name: str, engine: str, start: Oid, message: str, setbacks: list[str]
+    ) -> Job:
+        steps = self._steps
+        prompt = render(
+            "chunk",
+            task=steps.request.task,
+            check=steps.settings.check,
+            contract=self._plan.shared_contract,
+            chunk=chunk,
+            alone=len(self._chunks) == 1,
+            upstream=[one for one in self._schedule.follows[chunk.id] if self._results[one].commit],
+            earlier="\n".join(setbacks),
+        )
+        lane = self._place[chunk.id][0]
+        return await steps.job(
+            name, "implement", engine, start, prompt, message=message, lane=lane, chunk=chunk
+        )
+
+    async def _own_part(
+        self, chunk: Chunk, job: Job, message: str
+    ) -> tuple[Oid | None, tuple[str, ...]]:
+        """A finished job's edits to its own files as a commit, and the paths of the rest."""
+        git = self._steps.git
+        if not job.ok or job.commit is None:
+            return None, job.left_out if job.ok else ()
+        owned = await changes(git, job.start, job.commit, chunk.owns_files)
+        strays = set(await changes(git, job.start, job.commit)) - set(owned)
+        left_out = (*sorted(harmless(change.path) for change in strays), *job.left_out)
+        if not (owned and strays):
+            return job.commit if owned else None, left_out
+        commit = await commit_tree(
+            git, await with_changes(git, job.start, owned), [job.start], message
+        )
+        await self._steps.keep(f"{job.name}-owned", commit)
+        return commit, left_out
+
+
+def _setback(job: Job, left_out: Sequence[str]) -> str:
+    if job.failure:
+        return one_line(job.failure.detail, 400)
+    return (
+        f"it changed only files of others ({some_of(left_out)})"
+        if left_out
+        else "it changed nothing"
+    )

@@ -1,0 +1,1 @@
+"""What can be done with a run, for the CLI and the daemon alike."""

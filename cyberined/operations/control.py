@@ -1,0 +1,145 @@
+"""What a person can ask of a run that exists: cancel it, try again, land it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from cyberined.config.files import read_user_settings
+from cyberined.errors import CyberineError, UsageError
+from cyberined.model.options import CHECK
+from cyberined.model.run import Brief, Run
+from cyberined.model.settings import Settings
+from cyberined.operations.admission import admit, configured
+from cyberined.operations.driver import drive
+from cyberined.operations.requests import read_request
+from cyberined.runs.journal import Journal
+from cyberined.runs.wheel import wheel
+
+_DRIVER_STOPS_SECONDS = 120
+
+
+def require_ours(journal: Journal) -> None:
+    if journal.run.home != journal.repo.identity:
+        raise UsageError(
+            f"run {journal.run.id} belongs to another repository, and is only here to be read",
+            hint="Run the command there.",
+        )
+
+
+@asynccontextmanager
+async def in_charge(journal: Journal, seconds: float = 5) -> AsyncIterator[Run]:
+    """Take the wheel of a run that nobody is driving."""
+    require_ours(journal)
+    run_id = journal.run.id
+    async with wheel(journal.repo, run_id, seconds) as taken:
+        if not taken:
+            raise CyberineError(
+                f"run {run_id} is in progress", hint=f"Follow it with `cyberine wait {run_id}`."
+            )
+        yield await journal.refresh()
+
+
+async def request_cancellation(journal: Journal) -> None:
+    def cancelling(run: Run) -> Run:
+        if run.state in ("completed", "failed"):
+            raise UsageError(
+                f"run {run.id} has already ended as {run.state}", hint="Nothing to do."
+            )
+        if run.state == "cancelled":
+            return run
+        return run.with_(cancel_requested=True, state=run.state if run.active else "judging")
+
+    await journal.update("cancellation requested", cancelling)
+
+
+async def cancel(journal: Journal) -> Run:
+    """Returns once the agents are gone and their work is kept."""
+    require_ours(journal)
+    await request_cancellation(journal)
+    async with in_charge(journal, _DRIVER_STOPS_SECONDS):
+        return await drive(journal)
+
+
+async def resume(journal: Journal, check: str | None = None) -> Run:
+    """Go on with an interrupted run; or try again what failed, was cancelled or was held."""
+    require_ours(journal)
+    while True:
+        async with wheel(journal.repo, journal.run.id) as taken:
+            run = await journal.refresh()
+            if taken:
+                if run.state in ("failed", "cancelled") or run.held:
+                    await try_again(journal, "resumed", check)
+                return await drive(journal)
+        if not run.active:
+            continue
+        # Someone else is driving it, and this takes over only if they die.
+        await asyncio.sleep(0.2)
+        if not (await journal.refresh()).active:
+            return journal.run
+
+
+async def land(journal: Journal, *, force: bool = False) -> Run:
+    async with in_charge(journal, _DRIVER_STOPS_SECONDS if journal.run.result else 5) as run:
+        if run.state != "completed":
+            require_result(run)
+            event = "a person asks to land" + (", skipping the check" if force else "")
+            await try_again(journal, event, land_requested=True, forced=force or run.forced)
+        return await drive(journal)
+
+
+def require_result(run: Run) -> None:
+    if run.result is None:
+        next_step = "pick" if run.candidates and not run.active else "show"
+        raise UsageError(
+            f"run {run.id} has no result: it is {run.state}",
+            hint=f"See `cyberine {next_step} {run.id}`.",
+        )
+
+
+async def try_again(journal: Journal, event: str, check: str | None = None, **also: Any) -> None:
+    run = journal.run
+    brief = await _read_afresh(journal, check)
+    await journal.set(
+        event,
+        **going_on(run),
+        brief=brief,
+        mode=run.mode if run.result or run.asked else brief.settings.mode,
+        attempt=run.attempt + 1,
+        **also,
+    )
+
+
+def going_on(run: Run) -> dict[str, Any]:
+    state = "judging" if run.result else "queued"
+    return {
+        "state": state,
+        "reason": None,
+        "merge": None,
+        "held": False,
+        "waits_for_checkout": False,
+    }
+
+
+async def _read_afresh(journal: Journal, check: str | None) -> Brief:
+    """A mended `check` or `setup` must not cost the agents' work. The rest stays as it was."""
+    repo, run = journal.repo, journal.run
+    if run.brief is None:
+        return await admit(
+            repo, run.request, *await read_request(repo.store, run.request), variables={}
+        )
+    brief = run.brief
+    files, _ = await configured(repo, read_user_settings(), brief.target)
+    if check is None and files.get("check") != brief.configured_check:
+        check = files.get("check") or ""
+    fresh = {"check": Settings(**CHECK.layer(check, "--check")).check} if check is not None else {}
+    is_default = brief.check_is_default and not fresh
+    if "setup" in files or not is_default:
+        fresh["setup"] = files.get("setup")
+    return brief.model_copy(
+        update={
+            "settings": brief.settings.model_copy(update=fresh),
+            "check_is_default": is_default,
+            "configured_check": files.get("check"),
+        }
+    )

@@ -1,0 +1,106 @@
+"""Driving a run from wherever it stands to where it rests."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from cyberined.config.files import read_user_settings
+from cyberined.errors import CyberineError
+from cyberined.git.store import set_ref
+from cyberined.landing.land import deliver, finished_landing
+from cyberined.model.decision import Choice, Ending
+from cyberined.model.names import CLAIMS, FINAL, result_ref
+from cyberined.model.run import Run
+from cyberined.modes.dispatch import decide
+from cyberined.operations.conclusion import OvertakenError, conclude
+from cyberined.operations.requests import read_request
+from cyberined.runs.journal import Journal
+from cyberined.runs.steps import Steps
+from cyberined.system.tasks import first_of
+
+_log = logging.getLogger(__name__)
+
+
+class AlreadyDecidedError(CyberineError):
+    def __init__(self, run: Run) -> None:
+        super().__init__(
+            f"run {run.id} is already decided" + (f", for {run.winner}" if run.winner else ""),
+            hint=f"See `cyberine show {run.id}`.",
+        )
+
+
+async def steps_of(journal: Journal) -> Steps:
+    _, request = await read_request(journal.repo.store, journal.run.request)
+    return Steps(journal, request, read_user_settings().trust)
+
+
+async def drive(journal: Journal) -> Run:
+    """The caller holds the wheel. If this is cancelled, the run stays as it is, to be resumed."""
+    run = await journal.refresh()
+    await set_ref(journal.repo.store, CLAIMS + run.id, run.request)
+    while journal.run.active:
+        ending = await _ending(journal) if run.brief else Ending("failed", str(run.reason))
+        with suppress(OvertakenError):
+            await conclude(journal, ending)
+    return journal.run
+
+
+async def settle(journal: Journal, choice: Choice) -> None:
+    """The one compare-and-swap that gives a run its result, whoever has chosen."""
+
+    def decided(run: Run) -> Run:
+        if run.result:
+            raise AlreadyDecidedError(run)
+        return run.with_(**vars(choice), state="judging", reason=None, work=choice.result)
+
+    chosen = f"{choice.winner} wins" if choice.winner else "the result is chosen"
+    await journal.update(f"{chosen}: {choice.explanation}", decided)
+
+
+async def _ending(journal: Journal) -> Ending:
+    run_id, steps = journal.run.id, None
+    try:
+        steps = await steps_of(journal)
+        if journal.run.cancel_requested:
+            ending = await _cancellation(journal)
+        else:
+            ending = await first_of(_carry_out(steps), _cancellation(journal))
+    except CyberineError as error:
+        ending = Ending("failed", error.in_full())
+    except OSError as error:
+        ending = Ending("failed", f"{error}. Mend that, then run `cyberine resume {run_id}`.")
+    except Exception as error:
+        _log.exception("run %s met a bug in cyberine", run_id)
+        ending = Ending("failed", f"a bug in cyberine: {error!r}. `cyberine resume` tries again.")
+    finally:
+        if steps:  # on a cancellation too: what the agents had written so far goes into git
+            await asyncio.shield(steps.here.recover(run_id, steps.record_job))
+    if steps and ending.state != "completed":
+        return await finished_landing(steps) or ending
+    return ending
+
+
+async def _carry_out(steps: Steps) -> Ending:
+    journal = steps.journal
+    await steps.here.recover(steps.run.id, steps.record_job)
+    if steps.run.result is None:
+        outcome = await first_of(decide(steps), _a_person_decides(journal))
+        if isinstance(outcome, Ending):
+            return outcome
+        if outcome:
+            with suppress(AlreadyDecidedError):
+                await settle(journal, outcome)
+    result = steps.run.result
+    assert result
+    await set_ref(steps.repo.store, result_ref(steps.run.id, FINAL), result)
+    return await deliver(steps, result)
+
+
+async def _a_person_decides(journal: Journal) -> Choice | Ending | None:
+    await journal.until(lambda run: run.result)
+    return None
+
+
+async def _cancellation(journal: Journal) -> Ending:
+    run = await journal.until(lambda run: run.cancel_requested)
+    return Ending("cancelled", f"cancelled. The work is kept; `cyberine resume {run.id}` goes on.")

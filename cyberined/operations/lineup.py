@@ -1,0 +1,72 @@
+"""The engines of a run: those that were named, checked before any starts, or else those at hand."""
+
+import os
+import shutil
+
+from cyberined.engines.agent_cli import AgentCli
+from cyberined.engines.api.providers import endpoint_for
+from cyberined.engines.catalog import CLIS, engine_for, require_known
+from cyberined.errors import UsageError
+from cyberined.model.engine import EngineSpec
+from cyberined.model.settings import Settings, Trust
+from cyberined.workers.environment import keys_here
+from cyberined.workers.probing import models_of, probe_installed
+
+FUSION_SIZES = range(2, 5)
+_AUTOMATIC_FUSION_SIZE = 3
+
+
+async def with_lineup(settings: Settings, trust: Trust) -> Settings:
+    fleet = settings.swarm_fleet if settings.mode == "swarm" else settings.fleet
+    if not fleet:
+        fleet = await _at_hand(settings, trust)
+        settings = settings.model_copy(update={"fleet": fleet})
+    if settings.mode == "fusion" and len(fleet) not in FUSION_SIZES:
+        raise UsageError(
+            f"fusion takes 2 to 4 competitors, and the fleet has {len(fleet)}",
+            hint="Name them with --fleet A,B. An engine may be given twice.",
+        )
+    roles = [name for name in settings.roles.model_dump().values() if name]
+    named = [*settings.fleet, *settings.swarm.fleet, *roles]
+    for name in named:
+        require_known(name, settings.engines)
+    for name in fleet:
+        _require_installed(name, settings, trust)
+    for name in roles:
+        engine_for(name, settings.engines.get(EngineSpec.parse(name).name), trust)
+    # The run's record can be fetched, so it holds none of the user's other commands.
+    used = {EngineSpec.parse(name).name for name in named}
+    engines = {name: command for name, command in settings.engines.items() if name in used}
+    return settings.model_copy(update={"engines": engines})
+
+
+def _require_installed(name: str, settings: Settings, trust: Trust) -> None:
+    engine = engine_for(name, settings.engines.get(EngineSpec.parse(name).name), trust)
+    if isinstance(engine, AgentCli) and not shutil.which(engine.program):
+        raise UsageError(
+            f"{engine.program} is not installed: it is not on PATH ({os.environ.get('PATH')})",
+            hint="Install it, or name another engine with --fleet.",
+        )
+
+
+async def _at_hand(settings: Settings, trust: Trust) -> tuple[str, ...]:
+    probed = await probe_installed(trust)
+    ready = [name for name, failure in probed.items() if failure is None]
+    if not ready:
+        found = "".join(f"; {failure.detail}" for failure in probed.values() if failure)
+        has_key = endpoint_for("deepseek", trust).key_variable in keys_here(trust)
+        raise UsageError(
+            f"no fleet is set, and no agent is installed and logged in{found}",
+            hint=f"Install one of {', '.join(CLIS)} and log in, or name engines with --fleet"
+            + (
+                " (api:deepseek would use your key)."
+                if has_key
+                else ". `cyberine demo` needs none."
+            ),
+        )
+    if settings.mode != "fusion":
+        return tuple(ready)
+    if len(ready) > 1:
+        return tuple(ready[:_AUTOMATIC_FUSION_SIZE])
+    models = [f"{ready[0]}:{model}" for model in await models_of(ready[0], trust)]
+    return tuple(models if len(models) > 1 else ready * _AUTOMATIC_FUSION_SIZE)

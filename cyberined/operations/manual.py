@@ -1,0 +1,155 @@
+"""A person's part in a contest: further instructions, edits, and the decision."""
+
+import asyncio
+from dataclasses import replace
+from typing import Literal
+
+from cyberined.errors import CyberineError, UsageError, suggest
+from cyberined.model.contest import SYNTHESIS, Candidate, Contest
+from cyberined.model.engine import EngineSpec
+from cyberined.model.outcomes import Job
+from cyberined.model.request import Request
+from cyberined.model.run import Run
+from cyberined.modes.candidates import candidate_from, choose, enter
+from cyberined.operations.conclusion import write_verdict
+from cyberined.operations.control import going_on, in_charge, require_ours
+from cyberined.operations.driver import AlreadyDecidedError, drive, settle, steps_of
+from cyberined.prompts import render
+from cyberined.runs.journal import Journal
+from cyberined.runs.steps import Steps
+from cyberined.runs.wheel import wheel
+from cyberined.workers.kept import mark_read, read_kept
+
+_TURN_SECONDS = 120
+
+
+async def pick(journal: Journal, name: str, *, force: bool = False) -> Run:
+    """It may overtake a judge that is still at work."""
+    require_ours(journal)
+    while True:
+        async with wheel(journal.repo, journal.run.id) as taken:
+            run = await journal.refresh()
+            contest = _open_contest(run)
+            if taken:
+                await take_in_edits(await steps_of(journal))
+            if taken or run.state == "judging":
+                await _settle_on(journal, contest, name, force=force)
+                if taken:
+                    return await drive(journal)
+                break
+        await asyncio.sleep(0.1)
+    async with in_charge(journal, float("inf")):  # the driver lands it, unless it has just left
+        return await drive(journal)
+
+
+async def ask_for(journal: Journal, decider: Literal["judge", "synthesize"]) -> Run:
+    _open_contest(journal.run)
+    async with in_charge(journal, _TURN_SECONDS) as run:
+        _open_contest(run)
+        await take_in_edits(await steps_of(journal))
+        fields = going_on(run) | {"state": "judging", "asked": (*run.asked, decider)}
+        await journal.set(f"a person asks to {decider}", **fields)
+        return await drive(journal)
+
+
+async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
+    """Have one competitor's engine go on from its work so far."""
+    Request(instruction)  # held to the limits of a task
+    async with in_charge(journal) as run:
+        contest, steps = _open_contest(run), await steps_of(journal)
+        if run.state != "awaiting-decision":
+            raise UsageError(f"run {run.id} is {run.state}", hint="`tell` is for a --manual run.")
+        await steps.here.recover(run.id, steps.record_job)
+        await take_in_edits(steps)
+        before = candidate_named(journal.run, name)
+        await read_kept(journal.repo, run.id, give_back=True, lane=before.name)
+        prompt = render(
+            "attempt",
+            task=steps.request.task,
+            check=steps.settings.check,
+            lessons=contest.lessons,
+            instruction=instruction,
+        )
+        job = await steps.job(
+            before.name,
+            "implement",
+            before.engine,
+            before.commit or contest.start,
+            prompt,
+            given=[run.steps],
+            lane=before.name,
+            keep_worktree=True,
+        )
+        after = candidate_from(before.name, job)
+        costs = (before.cost_usd, after.cost_usd)
+        totals = {
+            "seconds": round(before.seconds + after.seconds, 1),
+            "cost_usd": None if None in costs else sum(filter(None, costs)),
+            "degraded": after.degraded and before.degraded,
+        }
+        candidate = await _amend(steps, contest, after.model_copy(update=totals), job, before.ref)
+        await write_verdict(journal, journal.run)
+        return candidate
+
+
+async def refresh_candidates(journal: Journal) -> None:
+    """For showing them: unless someone is at work on the run, it takes a person's edits in."""
+    if journal.run.state == "awaiting-decision" and journal.run.home == journal.repo.identity:
+        async with wheel(journal.repo, journal.run.id, 0) as taken:
+            if taken and (await journal.refresh()).state == "awaiting-decision":
+                await take_in_edits(await steps_of(journal))
+
+
+async def take_in_edits(steps: Steps) -> None:
+    """What a person has changed in a kept worktree becomes part of that candidate."""
+    run = steps.run
+    edited = await read_kept(steps.repo, run.id)
+    for candidate in run.candidates:
+        if run.contest and (job := edited.get(candidate.name)):
+            await _amend(steps, run.contest, candidate, job, candidate.ref)
+    await mark_read(steps.repo, run.id, edited)
+
+
+def candidate_named(run: Run, name: str) -> Candidate:
+    by_name = {candidate.name.lower(): candidate for candidate in run.candidates}
+    if found := by_name.get(str(EngineSpec.parse(name)).lower()):
+        return found
+    names = [candidate.name for candidate in run.candidates]
+    hint = suggest(name, names, kind="candidates") if names else f"See `cyberine show {run.id}`."
+    raise UsageError(f"run {run.id} has no candidate '{name}'", hint=hint)
+
+
+async def _amend(
+    steps: Steps, contest: Contest, candidate: Candidate, job: Job, earlier_ref: str | None
+) -> Candidate:
+    commit = None if job.tip == contest.start else job.tip
+    update = {"commit": commit, "ref": job.ref or earlier_ref, "amended": True}
+    return await enter(steps, contest, candidate.model_copy(update=update))
+
+
+async def _settle_on(journal: Journal, contest: Contest, name: str, *, force: bool) -> None:
+    run, candidate = journal.run, candidate_named(journal.run, name)
+    if candidate.commit is None:
+        raise CyberineError(f"{candidate.name} changed nothing", hint="Pick another.")
+    if not (candidate.eligible or force):
+        raise CyberineError(
+            f"{candidate.name} does not pass the check ({candidate.check})",
+            hint=f"See `cyberine logs {run.id}`. Pick another, or insist with --force.",
+        )
+    forced = not candidate.eligible
+    explanation = "a person picked it" + (", although it fails the check" if forced else "")
+    await settle(journal, replace(choose(contest, candidate, "person", explanation), forced=forced))
+
+
+def _open_contest(run: Run) -> Contest:
+    if run.result:
+        raise AlreadyDecidedError(run)
+    entered = [one for one in run.candidates if one.name != SYNTHESIS]
+    if run.contest and run.state != "running" and len(entered) == len(run.contest.fleet):
+        return run.contest
+    if run.active:
+        raise CyberineError(
+            f"the competitors of run {run.id} have not all settled",
+            hint=f"Wait for them with `cyberine wait {run.id}`.",
+        )
+    raise UsageError(f"run {run.id} has no candidates", hint=f"See `cyberine show {run.id}`.")

@@ -1,0 +1,76 @@
+"""Making a request as `run` does: the very commit that a person could have pushed."""
+
+import secrets
+from dataclasses import dataclass, replace
+
+from cyberined.config.files import read_user_settings
+from cyberined.errors import UsageError
+from cyberined.git.command import Git
+from cyberined.git.history import commit_tree, tree_of
+from cyberined.git.repository import Repository, current_branch
+from cyberined.git.store import create_ref
+from cyberined.model.ids import RunId
+from cyberined.model.names import BRANCHES, REQUESTS, RUNS, chosen_run_id
+from cyberined.model.options import TARGET
+from cyberined.model.request import Request
+from cyberined.model.run import Run
+from cyberined.operations.admission import (
+    admit,
+    configured,
+    new_run,
+    open_run,
+    require_target,
+)
+from cyberined.operations.requests import read_request
+from cyberined.runs.journal import Journal
+from cyberined.text import slug
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A request that has been found valid. No ref has been written yet."""
+
+    repo: Repository
+    run: Run
+
+    async def submit(self) -> Journal:
+        # The run comes first, so that no daemon takes the request for one that is unclaimed.
+        journal = await open_run(self.repo, self.run)
+        if journal is None:
+            raise _taken(self.run.id)
+        await create_ref(self.repo.store, self.run.request_ref, self.run.request)
+        return journal
+
+
+async def draft(repo: Repository, here: Git, request: Request, name: str | None) -> Draft:
+    """`here` is the worktree that the person is in, whose branch is the target by default."""
+    run_id = chosen_run_id(name) if name is not None else fresh_id(request)
+    if await repo.refs(RUNS + run_id, REQUESTS + run_id):
+        raise _taken(run_id)
+    target = request.options.get(TARGET, "").strip().removeprefix(BRANCHES)
+    target = target or await current_branch(here) or ""
+    if not target:
+        target = (await configured(repo, read_user_settings(), None))[0].get("target", "")
+    target = await require_target(repo, target)
+    base = await repo.branch_tip(target)
+    assert base
+    message = replace(request, options={**request.options, TARGET: target}).message(run_id)
+    oid = await commit_tree(repo.git, await tree_of(repo.git, base), [base], message)
+    brief = await admit(repo, oid, *await read_request(repo.store, oid), variables={})
+    return Draft(repo, new_run(repo, run_id, REQUESTS + run_id, oid, request.title, brief))
+
+
+def fresh_id(request: Request) -> RunId:
+    return RunId(f"{slug(request.title, 24) or 'task'}-{secrets.token_hex(2)}")
+
+
+async def has_uncommitted_changes(here: Git) -> bool:
+    listing = ("status", "--porcelain", "-z", "--untracked-files=normal")
+    # The settings file is read from the checkout, so it counts whether committed or not.
+    return any(entry[3:] != "cyberine.toml" for entry in await here.fields(*listing, ok=(0, 128)))
+
+
+def _taken(run_id: RunId) -> UsageError:
+    return UsageError(
+        f"the id {run_id} is taken", hint=f"Choose another, or see `cyberine show {run_id}`."
+    )

@@ -1,0 +1,1 @@
+"""From a task to chunks, lanes and an order of work."""

@@ -1,0 +1,59 @@
+"""The texts that agents get. Each lies in a file beside this one."""
+
+import re
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from cyberined.model.orders import Prompt
+from cyberined.text import harmless
+
+_INLINE_BYTES = 120_000  # over all the diffs of one prompt: about 30,000 tokens
+
+
+def render(name: str, schema: dict[str, Any] | None = None, **values: object) -> Prompt:
+    attachments: dict[str, str] = {}
+    room = _INLINE_BYTES
+
+    def diff(text: str, file_name: str) -> str:
+        nonlocal room
+        if len(text) > room:
+            attachments[file_name] = text
+            return (
+                f"The diff is too large to show here. Read all of it in the attached {file_name}."
+            )
+        room -= len(text)
+        return fenced(text, "diff")
+
+    text = _templates().get_template(f"{name}.md").render(diff=diff, schema=schema, **values)
+    return Prompt(text=text, attachments=attachments, answer_schema=schema)
+
+
+def fenced(text: str, language: str = "") -> str:
+    """A block that nothing inside can close, and in which only a line feed starts a line."""
+    body = _single_breaks(text).rstrip("\n")
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
+    return f"{fence}{language}\n{body}\n{fence}"
+
+
+def quoted(text: str) -> str:
+    """Output with a mark before each line, so that none can pose as a heading or a verdict."""
+    return "\n".join(f"| {line}" for line in _single_breaks(text).rstrip().split("\n"))
+
+
+def _single_breaks(text: str) -> str:
+    return harmless(text).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("cyberined", "prompts"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters.update(fenced=fenced, quoted=quoted)
+    return templates

@@ -1,0 +1,170 @@
+"""The three steps that every mode is built from: job, check and merge.
+
+Each is recorded in the run's ref when it ends, and is answered from there if it is asked for
+again. So resuming a run is calling its mode once more.
+"""
+
+import asyncio
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from cyberined.git.history import commit_tree, independent, merge_trees, tree_of
+from cyberined.git.store import set_ref
+from cyberined.model.engine import READ_ONLY_ROLES, EngineSpec, Role
+from cyberined.model.ids import Oid
+from cyberined.model.names import LANES, lane_name
+from cyberined.model.orders import CheckOrder, JobOrder, Prompt, Ticket
+from cyberined.model.outcomes import Check, Job, Merge, Outcome, Record
+from cyberined.model.plan import Chunk
+from cyberined.model.request import Request
+from cyberined.model.run import Brief, Run, State
+from cyberined.model.settings import Settings, Trust
+from cyberined.runs.journal import Journal
+from cyberined.text import harmless
+from cyberined.workers.base import Worker
+from cyberined.workers.collection import pin
+from cyberined.workers.local import LocalWorker
+
+T = TypeVar("T", bound=Outcome)
+
+
+class Steps:
+    def __init__(self, journal: Journal, request: Request, trust: Trust) -> None:
+        self.journal, self.request, self.trust = journal, request, trust
+        self.repo, self.git = journal.repo, journal.repo.git
+        self.here = LocalWorker(self.repo, trust, self.settings.limits.agents)
+        self.worker: Worker = self.here
+        self._latest: dict[str, Record] = {}
+        self._indexed = 0
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    @property
+    def run(self) -> Run:
+        return self.journal.run
+
+    @property
+    def brief(self) -> Brief:
+        assert self.run.brief, "a refused request has no steps"
+        return self.run.brief
+
+    @property
+    def settings(self) -> Settings:
+        return self.brief.settings
+
+    async def job(
+        self,
+        name: str,
+        role: Role,
+        engine: str,
+        start: Oid,
+        prompt: Prompt,
+        *,
+        given: Sequence[object] = (),
+        message: str | None = None,
+        lane: str | None = None,
+        chunk: Chunk | None = None,
+        keep_worktree: bool = False,
+    ) -> Job:
+        """Have an agent work. `given` is whatever, beside `start`, makes this job a new one."""
+        key = _key("job", name, engine, start, *given)
+        if recorded := await self._recall(key, Job):
+            return recorded
+        limits = self.settings.limits
+        judges = role in READ_ONLY_ROLES or role == "synthesize"
+        order = JobOrder(
+            ticket=Ticket(run=self.run.id, key=key, attempt=self.run.attempt),
+            name=name,
+            role=role,
+            engine=engine,
+            command=self.settings.engines.get(EngineSpec.parse(engine).name),
+            start=start,
+            prompt=prompt,
+            message=message or f"{self.request.title}\n\nMade by {engine}, as {name}.\n",
+            setup=self.settings.setup,
+            timeout=limits.judge_timeout if judges else limits.timeout,
+            setup_timeout=limits.check_timeout,
+            lane=lane,
+            chunk=chunk.id if chunk else None,
+            files=chunk.owns_files if chunk else (),
+            keep_worktree=keep_worktree,
+        )
+        await self.journal.note(f"{name}: {engine} starts")
+        return await self.worker.run_job(order, self.record_job)
+
+    async def check(self, name: str, commit: Oid, *, again: object = None) -> Check | None:
+        """None if the run has no check. A tree is checked once, and once more per `again`."""
+        if self.settings.check is None:
+            return None
+        order = CheckOrder(
+            run=self.run.id,
+            name=name,
+            commit=commit,
+            tree=await tree_of(self.git, commit),
+            command=self.settings.check,
+            setup=self.settings.setup,
+            timeout=self.settings.limits.check_timeout,
+        )
+        inputs = ("check", order.tree, order.command, order.setup, again)
+        return await self.once(inputs, Check, lambda: self.worker.run_check(order))
+
+    async def merge(self, name: str, commits: Sequence[Oid], message: str) -> Merge:
+        """One commit that holds them all, or the first conflict."""
+        tips = await independent(self.git, commits)
+        if len(tips) == 1:
+            return Merge(name=name, commit=tips[0])
+        return await self.once(("merge", *tips), Merge, lambda: self._merge(name, tips, message))
+
+    async def once(
+        self, inputs: Sequence[object], kind: type[T], produce: Callable[[], Awaitable[T]]
+    ) -> T:
+        key = _key(*inputs)
+        async with self._turns[key]:
+            if recorded := await self._recall(key, kind):
+                return recorded
+            outcome = await produce()
+            await self.journal.record(Record(key=key, attempt=self.run.attempt, outcome=outcome))
+            return outcome
+
+    async def enter(self, state: State) -> None:
+        await self.journal.set(state, state=state)
+
+    async def record_job(self, ticket: Ticket, job: Job) -> None:
+        known = await self._recall(ticket.key, Job)
+        # A driver can die between recording a job and letting go of its worktree.
+        if not (known and known.started == job.started):
+            await self.journal.record(Record(key=ticket.key, attempt=ticket.attempt, outcome=job))
+
+    async def keep(self, name: str, commit: Oid) -> str:
+        return await pin(self.repo, self.run.id, name, commit)
+
+    async def move_lane(self, lane: str, commit: Oid) -> None:
+        await set_ref(self.repo.store, LANES + lane_name(self.run.id, lane), commit)
+
+    async def _recall(self, key: str, kind: type[T]) -> T | None:
+        records = await self.journal.records()
+        self._latest |= {record.key: record for record in records[self._indexed :]}
+        self._indexed = len(records)
+        record = self._latest.get(key)
+        if record and record.stands(self.run.attempt) and isinstance(record.outcome, kind):
+            return record.outcome
+        return None
+
+    async def _merge(self, name: str, tips: list[Oid], message: str) -> Merge:
+        whole, merged = tips[0], 1
+        conflicts: list[str] = []
+        while merged < len(tips) and not conflicts:
+            result = await merge_trees(self.git, whole, tips[merged])
+            conflicts = [harmless(path) for path in result.conflicts]
+            merged += 1
+            done = merged == len(tips) and not conflicts
+            parents = tips if done else [whole, tips[merged - 1]]
+            whole = await commit_tree(self.git, result.tree, parents, message)
+        await self.keep(name, whole)
+        return Merge(name=name, commit=whole, conflicts=(*conflicts,), remaining=(*tips[merged:],))
+
+
+def _key(*inputs: object) -> str:
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]

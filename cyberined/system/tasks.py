@@ -1,0 +1,36 @@
+"""Running coroutines side by side, so that none is left behind and errors stay plain."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """As `asyncio.TaskGroup`, but it raises the first failure itself rather than a group."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            yield tasks
+    except ExceptionGroup as group:
+        raise group.exceptions[0]  # noqa: B904 - its own cause is the one to keep
+
+
+async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    async with task_group() as tasks:
+        running = [tasks.create_task(coroutine) for coroutine in coroutines]
+    return [task.result() for task in running]
+
+
+async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
+    """The outcome of the first to end, once the others have been stopped and have cleaned up."""
+    running = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+    return next(task for task in running if task in done).result()

@@ -1,0 +1,61 @@
+"""Turning what an agent left in its worktree into commits under `results/`."""
+
+import itertools
+
+from cyberined.git.history import commit_tree, tree_of
+from cyberined.git.repository import Repository
+from cyberined.git.snapshot import snapshot, without_rewind
+from cyberined.git.store import create_ref
+from cyberined.model.engine import READ_ONLY_ROLES, Failure
+from cyberined.model.ids import Oid, RunId
+from cyberined.model.names import FINAL, escaped, result_ref
+from cyberined.model.outcomes import Job
+from cyberined.text import harmless
+from cyberined.workers.pool import Lease, Slot
+
+_REWOUND = Failure(
+    kind="other", detail="it went back in history, and its work conflicts with what came after"
+)
+
+
+async def collect(slot: Slot, lease: Lease) -> Job:
+    """The same for a job that has just ended and for one whose driver died."""
+    job, worktree, git = lease.job, slot.worktree, slot.repo.git
+    if job.role in READ_ONLY_ROLES:
+        return job
+    if not (worktree.path.is_dir() and worktree.pristine_index.exists()):
+        gone = Failure(kind="other", detail="its worktree was deleted")
+        return job.model_copy(update={"failure": job.failure or gone})
+    taken = await snapshot(worktree, job.start, lease.provided)
+    # A mediator's HEAD is one side of the merge, not the commit that it starts from.
+    head = None if job.role == "mediate" else await worktree.head()
+    tree = await without_rewind(git, job.start, head, taken.tree)
+    commit = None
+    if tree and tree != await tree_of(git, job.start):
+        commit = await _commit_once(slot.repo, tree, lease)
+    kept = commit
+    if tree is None or taken.left_out:
+        message = f"What {job.name} left that cannot be part of a result\n"
+        kept = await commit_tree(git, taken.everything, [commit or job.start], message)
+    update = {
+        "commit": commit,
+        "ref": kept and await pin(slot.repo, lease.ticket.run, job.name, kept),
+        "left_out": tuple(harmless(f"{path}/") for path in taken.left_out),
+        "failure": job.failure or (None if tree else _REWOUND),
+    }
+    return job.model_copy(update=update)
+
+
+async def _commit_once(repo: Repository, tree: Oid, lease: Lease) -> Oid:
+    if lease.kept_at and await tree_of(repo.git, lease.kept_at) == tree:
+        return lease.kept_at
+    return await commit_tree(repo.git, tree, [lease.job.start], lease.message)
+
+
+async def pin(repo: Repository, run: RunId, name: str, commit: Oid) -> str:
+    """Keep a commit under `results/`, beside any that has the name already."""
+    for number in itertools.count(2 if name == FINAL else 1):
+        ref = result_ref(run, escaped(name) + (f".{number}" if number > 1 else ""))
+        if await create_ref(repo.store, ref, commit):
+            break
+    return ref

@@ -1,0 +1,37 @@
+"""Worktrees that are kept for a person to look at and edit."""
+
+from pathlib import Path
+
+from cyberined.git.repository import Repository
+from cyberined.model.ids import RunId
+from cyberined.model.outcomes import Job
+from cyberined.workers.collection import collect
+from cyberined.workers.pool import Pool
+
+
+def kept_worktrees(repo: Repository, run: RunId) -> dict[str, Path]:
+    leases = Pool(repo).leases(run)
+    return {
+        lease.lane: slot.worktree.path for slot, lease in leases if lease.kept_at and lease.lane
+    }
+
+
+async def read_kept(
+    repo: Repository, run: RunId, *, give_back: bool = False, lane: str | None = None
+) -> dict[str, Job]:
+    """By lane, the work in each worktree that has changed since it was last read into git."""
+    edited = {}
+    async for slot, lease in Pool(repo).reclaim(run):
+        if lease.kept_at and lease.lane and lane in (None, lease.lane):
+            job = await collect(slot, lease) if slot.worktree.path.is_dir() else None
+            if job and job.tip != lease.kept_at:
+                edited[lease.lane] = job
+            if give_back:
+                await slot.give_back(lease)
+    return edited
+
+
+async def mark_read(repo: Repository, run: RunId, edited: dict[str, Job]) -> None:
+    async for slot, lease in Pool(repo).reclaim(run):
+        if lease.kept_at and lease.lane in edited:
+            slot.write_lease(lease.model_copy(update={"kept_at": edited[lease.lane].tip}))

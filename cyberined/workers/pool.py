@@ -1,0 +1,121 @@
+"""The worktrees of one repository. They are reused, as a reset is far quicker than a checkout.
+
+A slot is in use while its lock is held. A slot with a lease but no holder has an agent's edits in
+it that are not yet in git: only the run that owns the lease may clear it.
+"""
+
+import itertools
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from cyberined.git.repository import Repository
+from cyberined.git.snapshot import Provided
+from cyberined.git.worktree import Worktree
+from cyberined.model.base import Value
+from cyberined.model.ids import Oid, RunId
+from cyberined.model.orders import Ticket
+from cyberined.model.outcomes import Job
+from cyberined.system.folders import write_atomically
+from cyberined.system.locks import Lock, holding, is_held, try_lock
+
+_DYING_AGENT_SECONDS = 60
+
+
+class Lease(Value):
+    ticket: Ticket
+    job: Job
+    """The job as it would be recorded if it ended now, less its edits."""
+    lane: str | None
+    message: str
+    provided: Provided
+    activity: str = ""
+    kept_at: Oid | None = None
+    """Set once the job is recorded and its worktree is a person's: the commit that it holds."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    repo: Repository
+    folder: Path
+
+    @property
+    def worktree(self) -> Worktree:
+        # Some tools take the project's name from its folder.
+        return Worktree(self.repo, self.folder / "tree" / self.repo.name)
+
+    @property
+    def scratch(self) -> Path:
+        return self.folder / "scratch"
+
+    @property
+    def lock_path(self) -> Path:
+        return self.folder / "lock"
+
+    @property
+    def in_use(self) -> bool:
+        return is_held(self.lock_path)
+
+    def read_lease(self) -> Lease | None:
+        with suppress(FileNotFoundError, ValidationError):
+            return Lease.model_validate_json((self.folder / "lease.json").read_bytes())
+        return None
+
+    def write_lease(self, lease: Lease) -> None:
+        write_atomically(self.folder / "lease.json", lease.model_dump_json())
+
+    async def give_back(self, lease: Lease) -> None:
+        (self.folder / "lease.json").unlink(missing_ok=True)
+        await self.worktree.detach(lease.job.start)
+
+
+class Pool:
+    def __init__(self, repo: Repository) -> None:
+        self._repo = repo
+        self.folder = repo.state_dir / "worktrees"
+        self._last_of_lane: dict[str, Slot] = {}
+
+    def slots(self) -> list[Slot]:
+        numbers = sorted(int(path.name) for path in self.folder.glob("[0-9]*"))
+        return [self._slot(number) for number in numbers]
+
+    def leases(self, run: RunId | None = None) -> Iterator[tuple[Slot, Lease]]:
+        for slot in self.slots():
+            if (lease := slot.read_lease()) and run in (None, lease.ticket.run):
+                yield slot, lease
+
+    def at_work(self, run: RunId | None = None) -> Iterator[tuple[Slot, Lease]]:
+        return (
+            (slot, lease) for slot, lease in self.leases(run) if not lease.kept_at and slot.in_use
+        )
+
+    @asynccontextmanager
+    async def borrow(
+        self, *, size: int, lane: str | None = None
+    ) -> AsyncIterator[tuple[Slot, Lock]]:
+        """A free slot: the one that this lane had before, if it can be had."""
+        own = [self._last_of_lane[lane]] if lane in self._last_of_lane else []
+        for slot in itertools.chain(own, map(self._slot, itertools.count(1))):
+            if lock := try_lock(slot.lock_path):
+                with lock:
+                    if slot.read_lease():
+                        continue
+                    if lane:
+                        self._last_of_lane[lane] = slot
+                    yield slot, lock
+                    if int(slot.folder.name) > size and not slot.read_lease():
+                        await slot.worktree.remove()
+                return
+
+    async def reclaim(self, run: RunId) -> AsyncIterator[tuple[Slot, Lease]]:
+        """Each slot that the run has a lease on, locked, once its processes are gone."""
+        for slot, _ in list(self.leases(run)):
+            async with holding(slot.lock_path, _DYING_AGENT_SECONDS, what=str(slot.folder)):
+                if (lease := slot.read_lease()) and lease.ticket.run == run:
+                    yield slot, lease
+
+    def _slot(self, number: int) -> Slot:
+        return Slot(self._repo, self.folder / str(number))
