@@ -30,10 +30,13 @@ for operation in (
     contest.tell,
     control.land,
     control.apply,
+    control.undo,
     control.cancel,
     control.resume,
     setup.init,
+    setup.doctor,
     setup.demo,
+    setup.gc,
 ):
     app.command()(command(operation))
 

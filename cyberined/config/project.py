@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cyberined.git.changes import list_files, read_file
 from cyberined.git.command import Git
 from cyberined.model.ids import Oid
+from cyberined.model.settings import Settings
 
 
 class Recipe(NamedTuple):
@@ -38,11 +39,17 @@ _PYTHON_MANIFESTS = ("pyproject.toml", "setup.cfg", "setup.py", "tox.ini", "requ
 _PYTHON_TEST = re.compile(r"(.*/)?(test_[^/]*|[^/]*_test)\.py")
 
 
-async def default_recipe(git: Git, commit: Oid) -> Recipe:
+async def with_default_check(git: Git, commit: Oid, settings: Settings) -> Settings:
     """What a run uses when nobody has set a check."""
-    if "typecheck" not in _scripts(await read_file(git, commit, "package.json")):
-        return Recipe()
-    return Recipe("npm run typecheck", _node_install(set(await list_files(git, commit))))
+    given = settings.model_fields_set
+    if "check" in given or "typecheck" not in _scripts(
+        await read_file(git, commit, "package.json")
+    ):
+        return settings
+    setup = (
+        settings.setup if "setup" in given else _node_install(set(await list_files(git, commit)))
+    )
+    return settings.model_copy(update={"check": "npm run typecheck", "setup": setup})
 
 
 async def suggested_recipe(git: Git, commit: Oid) -> Recipe:

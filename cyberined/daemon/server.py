@@ -10,7 +10,7 @@ from functools import partial
 from cyberined.daemon.presence import announce
 from cyberined.daemon.watch import watch_refs
 from cyberined.errors import CyberineError
-from cyberined.git.checkout import looks_clear
+from cyberined.git.obstacles import looks_clear
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import REQUESTS, RUNS

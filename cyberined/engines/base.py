@@ -46,6 +46,10 @@ class Bench(Protocol):
     def keys(self) -> Mapping[str, str]:
         """The model keys that are set. An engine hands on only those that it needs."""
 
+    @property
+    def sandboxed(self) -> bool:
+        """Whether every program runs in cyberine's own sandbox."""
+
     async def execute(
         self,
         argv: Sequence[str],
@@ -61,6 +65,9 @@ class Bench(Protocol):
         Its output is logged, and given to the callbacks line by line, without the line feed.
         Raises `TimeoutError` past `timeout`, and `EngineError` if there is no such program.
         """
+
+    def last_output(self) -> str:
+        """The end of what the job's programs have printed."""
 
     def log(self, line: str) -> None: ...
 

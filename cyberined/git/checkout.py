@@ -4,85 +4,133 @@
 settings such as `merge.autoStash` that rearrange the user's uncommitted work.
 """
 
+import json
 import os
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import NamedTuple
 
-from cyberined.git.changes import changes
-from cyberined.git.command import ANY_EXIT, Git, GitError
+from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError
+from cyberined.git.history import is_ancestor
+from cyberined.git.interrupted import bring_files_to
+from cyberined.git.obstacles import (
+    BusyError,
+    checkouts_of,
+    refuse_detached_operations,
+    refuse_obstacles_in,
+)
 from cyberined.git.repository import Repository, current_branch
+from cyberined.git.stale_locks import remove_abandoned
 from cyberined.model.ids import Oid
-from cyberined.model.names import BRANCHES
+from cyberined.model.names import BRANCHES, escaped
+from cyberined.system.folders import write_atomically
+from cyberined.system.locks import holding
 from cyberined.system.process import converse
-from cyberined.text import one_line, some_of
+from cyberined.text import one_line
 
 _FOREVER = 365 * 24 * 3600  # a checkout that is cut short leaves files half written
-_OPERATIONS = {
-    "rebase-merge": "a rebase",
-    "rebase-apply": "a rebase or `git am`",
-    "BISECT_START": "a bisection",
-    "MERGE_HEAD": "a merge",
-    "CHERRY_PICK_HEAD": "a cherry-pick",
-    "REVERT_HEAD": "a revert",
-}
-# While these are under way HEAD is detached, and aborting them would put the branch back.
-_BRANCH_RECORDS = {
-    "rebase-merge/head-name": "a rebase",
-    "rebase-merge/update-refs": "a rebase",
-    "rebase-apply/head-name": "a rebase",
-    "BISECT_START": "a bisection",
-}
-
-
-class BusyError(Exception):
-    """The branch cannot be moved just now. Nothing has been changed."""
 
 
 class MovedError(Exception):
     """The branch is no longer where it was expected. Nothing has been changed."""
 
 
+class _Move(NamedTuple):
+    """On disk while a move is under way, so that one which is cut short can be finished."""
+
+    old: Oid
+    new: Oid
+    reason: str
+    began: float
+    checkout: str | None
+    writes_files: bool = False
+
+
 async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason: str) -> None:
-    paths = await _checkouts_of(repo, branch)
+    """If this raises `KilledError` or is itself killed, `finish_cut_short` must follow."""
+    paths = await checkouts_of(repo, branch)
     if len(paths) > 1:
         raise BusyError(f"{branch} is checked out in more than one worktree")
-    # From the worktree that has the branch, the transaction locks its HEAD too.
-    git = replace(Git(paths[0]) if paths else repo.git, timeout=_FOREVER)
+    move = _Move(old, new, reason, time.time(), str(paths[0]) if paths else None)
+    async with _mover(repo, branch, move) as git:
+        _remember(repo, branch, move)
+        try:
+            async with _locked(git, branch, move):
+                refuse_detached_operations(repo, branch)
+                if await checkouts_of(repo, branch) != paths:
+                    raise MovedError
+                if paths:
+                    await git.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+                    await refuse_obstacles_in(git, old, new)
+                    await git.run("read-tree", "--dry-run", "-m", "-u", old, new)
+                    _remember(repo, branch, move := move._replace(writes_files=True))
+                    await git.run("read-tree", "-m", "-u", old, new)
+        except (BusyError, MovedError, GitError) as error:
+            # With the index locked by someone else, git has not begun. Else it may be half done.
+            began = move.writes_files and "index.lock': File exists" not in str(error)
+            if isinstance(error, KilledError) or (began and isinstance(error, GitError)):
+                raise KilledError("read-tree", str(error)) from None
+            _record(repo, branch).unlink()
+            if not isinstance(error, GitError):
+                raise
+            moved = await repo.branch_tip(branch) != old
+            raise (MovedError() if moved else BusyError(one_line(error.said, 400))) from None
+        _record(repo, branch).unlink()
+
+
+async def finish_cut_short(repo: Repository, branch: str) -> None:
+    """Complete a move that had begun to change files, and forget one that had not."""
+    if not _record(repo, branch).exists():
+        return
+    move = _Move(*json.loads(_record(repo, branch).read_bytes()))
+    if move.checkout and not Path(move.checkout, ".git").exists():
+        move = move._replace(checkout=None, writes_files=False)
     try:
-        async with _locked(replace(git, hooks=True), BRANCHES + branch, old, new, reason):
-            _refuse_detached_operations(repo, branch)
-            if await _checkouts_of(repo, branch) != paths:
-                raise MovedError
-            if paths:
-                await _update_files(git, branch, old, new)
+        async with _mover(repo, branch, move) as git:
+            git_dir = Path(await git.text("rev-parse", "--absolute-git-dir"))
+            locks = [git_dir / "HEAD.lock", git_dir / "index.lock"]
+            locks += [
+                repo.git_dir / f"{BRANCHES}{branch}.lock",
+                repo.git_dir / "reftable/tables.list.lock",
+            ]
+            await remove_abandoned(locks, move.began, [git.cwd])
+            head = Oid(await git.text("rev-parse", "HEAD")) if move.writes_files else move.new
+            if head == move.old and await current_branch(git) == branch:
+                async with _locked(git, branch, move):
+                    await bring_files_to(git, move.new, move.old, move.new)
+            elif not await is_ancestor(git, move.new, head):  # the user has gone on without it
+                await bring_files_to(git, head, move.old, move.new)
     except GitError as error:
-        if await repo.branch_tip(branch) != old:
-            raise MovedError from None
-        raise BusyError(one_line(error.said, 400)) from None
-
-
-async def looks_clear(repo: Repository, branch: str, old: Oid, new: Oid) -> bool:
-    """Whether a move that brings these changes is worth a try. It locks and writes nothing."""
-    try:
-        _refuse_detached_operations(repo, branch)
-        for path in await _checkouts_of(repo, branch):
-            await _refuse_obstacles_in(Git(path), old, new)
-    except BusyError:
-        return False
-    return True
-
-
-async def _checkouts_of(repo: Repository, branch: str) -> list[Path]:
-    return [checkout.path for checkout in await repo.checkouts() if checkout.branch == branch]
+        raise BusyError(f"a landing was cut short: {one_line(error.said, 400)}") from None
+    _record(repo, branch).unlink()
 
 
 @asynccontextmanager
-async def _locked(git: Git, ref: str, old: Oid, new: Oid, reason: str) -> AsyncIterator[None]:
-    """Hold the ref at `old`, and move it if the body succeeds. Closing git's input aborts."""
-    git = git.with_config("core.filesRefLockTimeout=2000")
-    async with converse(git.command("update-ref", "-m", reason, "--stdin")) as process:
+async def _mover(repo: Repository, branch: str, move: _Move) -> AsyncIterator[Git]:
+    """Git in the worktree that has the branch: from there, a transaction locks HEAD too."""
+    async with holding(repo.lock_path("moving", branch), 3600, what=branch) as lock:
+        git = Git(Path(move.checkout)) if move.checkout else repo.git
+        yield replace(
+            git.with_config("submodule.recurse=false"), timeout=_FOREVER, locks=(lock.fd,)
+        )
+
+
+def _record(repo: Repository, branch: str) -> Path:
+    return repo.git_dir / "cyberine" / "moving" / escaped(branch)
+
+
+def _remember(repo: Repository, branch: str, move: _Move) -> None:
+    write_atomically(_record(repo, branch), json.dumps(move))
+
+
+@asynccontextmanager
+async def _locked(git: Git, branch: str, move: _Move) -> AsyncIterator[None]:
+    """Hold the branch where it is, and move it if the body succeeds. Closing git's input aborts."""
+    git = replace(git.with_config("core.filesRefLockTimeout=2000"), hooks=True)
+    async with converse(git.command("update-ref", "-m", move.reason, "--stdin")) as process:
 
         async def tell(orders: str, expect: bytes) -> None:
             assert process.stdin
@@ -91,55 +139,12 @@ async def _locked(git: Git, ref: str, old: Oid, new: Oid, reason: str) -> AsyncI
             said = b""
             while (line := await process.stdout.readline()) != expect:
                 if not line:
-                    raise GitError("update-ref", said.decode(errors="replace"))
+                    kind = KilledError if await process.wait() < 0 else GitError
+                    raise kind("update-ref", said.decode(errors="replace"))
                 said += line.removeprefix(b"start: ok\n")
 
-        await tell(f"start\nupdate {ref} {new} {old}\nprepare\n", b"prepare: ok\n")
+        await tell(
+            f"start\nupdate {BRANCHES}{branch} {move.new} {move.old}\nprepare\n", b"prepare: ok\n"
+        )
         yield
         await tell("commit\n", b"commit: ok\n")
-
-
-def _refuse_detached_operations(repo: Repository, branch: str) -> None:
-    for git_dir in (repo.git_dir, *repo.git_dir.glob("worktrees/*")):
-        for name, operation in _BRANCH_RECORDS.items():
-            record = git_dir / name
-            named = os.fsdecode(record.read_bytes()).split() if record.exists() else []
-            if branch in named or BRANCHES + branch in named:
-                raise BusyError(f"{operation} of {branch} is in progress")
-
-
-async def _update_files(git: Git, branch: str, old: Oid, new: Oid) -> None:
-    if await current_branch(git) != branch:
-        raise MovedError
-    await git.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
-    await _refuse_obstacles_in(git, old, new)
-    await git.with_config("submodule.recurse=false").run("read-tree", "-m", "-u", old, new)
-
-
-async def _refuse_obstacles_in(git: Git, old: Oid, new: Oid) -> None:
-    git_dir = Path(await git.text("rev-parse", "--absolute-git-dir"))
-    for name, operation in _OPERATIONS.items():
-        if (git_dir / name).exists():
-            raise BusyError(f"{operation} is in progress in {git.cwd}")
-    coming = await changes(git, old, new)
-    if in_the_way := await _untracked_at(git, [change.path for change in coming if change.added]):
-        raise BusyError(f"untracked or ignored files are in the way: {some_of(in_the_way)}")
-    status = await git.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=no")
-    edited = {entry[3:] for entry in status}
-    if overlap := [change.path for change in coming if change.path in edited]:
-        raise BusyError(f"uncommitted changes are in the way: {some_of(overlap)}")
-
-
-async def _untracked_at(git: Git, added: list[str]) -> list[str]:
-    """`read-tree` would overwrite an ignored file without a word."""
-    suspects = {path for path in added if os.path.lexists(git.cwd / path)}
-    for folder in {parent for path in added for parent in PurePosixPath(path).parents}:
-        place = git.cwd / folder
-        if place.is_symlink() or (place.exists() and not place.is_dir()):
-            suspects.add(str(folder))
-    if not suspects:
-        return []
-    # With core.ignoreCase, the file in the way may be spelt in another case.
-    magic = "literal,icase" if await git.setting("core.ignoreCase", "bool") == "true" else "literal"
-    pathspecs = (f":({magic}){path}" for path in sorted(suspects))
-    return await git.fields("ls-files", "-z", "--others", "--", *pathspecs)

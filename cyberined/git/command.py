@@ -13,7 +13,7 @@ from cyberined.text import duration, one_line
 
 _TIMEOUT_SECONDS = 20 * 60  # a checkout may have to download LFS files or a partial clone's blobs
 _NO_HOUSEKEEPING = ("gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
-ANY_EXIT = range(-255, 256)
+ANY_EXIT = range(256)
 
 
 class GitError(CyberineError):
@@ -24,6 +24,10 @@ class GitError(CyberineError):
         self.said = said
 
 
+class KilledError(GitError):
+    """Git was cut short, and may have left its locks and its work half done."""
+
+
 @dataclass(frozen=True)
 class Git:
     cwd: Path
@@ -32,6 +36,8 @@ class Git:
     hooks: bool = False
     """The user's hooks are for what lands, not for cyberine's own bookkeeping."""
     timeout: float = _TIMEOUT_SECONDS
+    locks: tuple[int, ...] = ()
+    """Held for as long as git runs, even if it outlives its caller."""
 
     def with_env(self, **variables: str) -> Self:
         return replace(self, env={**self.env, **variables})
@@ -45,7 +51,7 @@ class Git:
             config += (f"core.hooksPath={os.devnull}",)
         options = (word for setting in config for word in ("-c", setting))
         env = {**inherited(), "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", **self.env}
-        return Command(["git", *options, *args], self.cwd, env, stdin)
+        return Command(["git", *options, *args], self.cwd, env, stdin, self.locks)
 
     async def run(self, *args: str, stdin: bytes = b"", ok: Container[int] = (0,)) -> Finished:
         try:
@@ -54,6 +60,8 @@ class Git:
             raise GitError(args[0], f"no answer within {duration(self.timeout)}") from None
         except OSError as error:
             raise GitError(args[0], str(error)) from None
+        if finished.code < 0:
+            raise KilledError(args[0], f"it was killed by signal {-finished.code}")
         if finished.code not in ok:
             said = (finished.stderr or finished.stdout).decode(errors="replace").strip()
             raise GitError(args[0], said or f"exit {finished.code}")

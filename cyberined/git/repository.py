@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import time
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.errors import UsageError
-from cyberined.git.command import Git, GitError
+from cyberined.git.command import Git, GitError, KilledError
+from cyberined.git.stale_locks import remove_abandoned
 from cyberined.git.store import Store
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES, escaped
@@ -114,7 +116,19 @@ class Repository:
             orders = "".join(f"delete {ref} {oid}\n" for ref, oid in refs.items())
             patient = self.git.with_config("core.packedRefsTimeout=15000")
             patient = patient.with_config("core.filesRefLockTimeout=15000")
-            await patient.run("update-ref", "--stdin", stdin=os.fsencode(orders))
+            began = time.time()
+            try:
+                await patient.run("update-ref", "--stdin", stdin=os.fsencode(orders))
+            except KilledError:
+                names = ("packed-refs.lock", "packed-refs.new", *(f"{ref}.lock" for ref in refs))
+                await remove_abandoned((self.git_dir / name for name in names), began, [self.root])
+                raise
+
+    async def delete_unused_branches(self, refs: dict[str, Oid]) -> None:
+        """For tidying up, which is no cause to fail: what they hold is kept elsewhere."""
+        with suppress(GitError):
+            in_use = {f"{BRANCHES}{checkout.branch}" for checkout in await self.checkouts()}
+            await self.delete_refs({ref: oid for ref, oid in refs.items() if ref not in in_use})
 
     async def branch_tip(self, branch: str) -> Oid | None:
         return await self.store.resolve(BRANCHES + branch)

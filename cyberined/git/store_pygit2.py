@@ -12,6 +12,7 @@ from typing import TypeVar
 import pygit2
 from pygit2.enums import FileMode, RepositoryOpenFlag
 
+from cyberined.git.stale_locks import writing_ref
 from cyberined.git.store import (
     OWN_EMAIL,
     OWN_NAME,
@@ -27,6 +28,7 @@ T = TypeVar("T", pygit2.Commit, pygit2.Tree, pygit2.Blob)
 
 class Pygit2Store:
     def __init__(self, git_dir: Path) -> None:
+        self._git_dir = git_dir
         self._repo = pygit2.Repository(str(git_dir), RepositoryOpenFlag.NO_SEARCH)
 
     @classmethod
@@ -43,7 +45,7 @@ class Pygit2Store:
 
     async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
         try:
-            with self._repo.transaction() as transaction:
+            with writing_ref(self._git_dir, ref), self._repo.transaction() as transaction:
                 transaction.lock_ref(ref)
                 if self._look_up(ref) != old:
                     return False

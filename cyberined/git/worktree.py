@@ -3,7 +3,7 @@
 import asyncio
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated
@@ -33,11 +33,14 @@ _HARMLESS_STATE = frozenset(
 class Worktree:
     repo: Repository
     path: Path
+    locks: tuple[int, ...] = ()
+    """Held by each git that works here, so that none is still at it when the next job comes."""
 
     @property
     def git(self) -> Git:
         # The ceiling keeps git out of any repository further up, should `.git` have gone.
-        return Git(self.path, {"GIT_CEILING_DIRECTORIES": str(self.path.parent)}, _PLAIN_INDEX)
+        ceiling = {"GIT_CEILING_DIRECTORIES": str(self.path.parent)}
+        return Git(self.path, ceiling, _PLAIN_INDEX, locks=self.locks)
 
     @property
     def pristine_index(self) -> Path:
@@ -58,13 +61,7 @@ class Worktree:
 
     async def reset(self, commit: Oid) -> None:
         if not await self._reuse(commit):
-            await self.remove()
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            adding = self.repo.git.with_config(*_PLAIN_INDEX)
-            async with self.repo.worktree_list_lock():
-                options = ("--force", "--detach", "--no-checkout")
-                await adding.run("worktree", "add", *options, str(self.path), commit)
-            await self.git.run("checkout", "--quiet", "--force", "--detach", commit)
+            await self._create(commit)
         if (self.path / ".gitmodules").exists():
             await check_out_submodules(self.git, self.repo.git_dir)
         self._remember_index()
@@ -97,14 +94,24 @@ class Worktree:
                 forget = ("worktree", "remove", "--force", "--force", str(self.path))
                 await self.repo.git.run(*forget, ok=ANY_EXIT)
 
+    async def _create(self, commit: Oid) -> None:
+        await self.remove()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        async with self.repo.worktree_list_lock() as lock:
+            adding = replace(self.repo.git.with_config(*_PLAIN_INDEX), locks=(lock.fd,))
+            options = ("--force", "--force", "--detach", "--no-checkout")
+            await adding.run("worktree", "add", *options, str(self.path), commit)
+        await self.git.run("checkout", "--quiet", "--force", "--detach", commit)
+
     async def _reuse(self, commit: Oid) -> bool:
         git_dir = self.git_dir
         if not (git_dir and self.pristine_index.exists()):
             return False
         if not {entry.name for entry in git_dir.iterdir()} <= _HARMLESS_STATE:
             return False
-        # With its time kept, so that git can still tell which entries it must not trust.
-        shutil.copy2(self.pristine_index, git_dir / "index")
+        # Moved, so that a reset which is cut short leaves none. Its time is kept, by which git
+        # tells the entries that it must not trust.
+        shutil.move(self.pristine_index, git_dir / "index")
         try:
             await self.git.run("checkout", "--quiet", "--force", "--detach", commit)
             await self.git.run("clean", "-ffdxq")

@@ -12,7 +12,7 @@ from cyberined.model.decision import Analysis
 from cyberined.model.outcomes import Check
 from cyberined.model.plan import strict_object
 from cyberined.prompts import render
-from cyberined.runs.roles import engine_in
+from cyberined.runs.roles import engines_for
 from cyberined.runs.steps import Steps
 from cyberined.text import harmless, one_line
 
@@ -55,9 +55,9 @@ async def ask_judge(
     texts = {topic: {"type": "string"} for topic in _TOPICS}
     schema = strict_object(**texts, winner={"type": "string", "enum": list(entries)})
     prompt = render("judge", schema, task=steps.request.task, entries=entries)
-    engine = await engine_in("judge", steps, {candidate.engine for candidate in eligible})
+    engines = await engines_for("judge", steps, {candidate.engine for candidate in eligible})
     given = what_is_judged(steps, eligible)
-    job = await steps.job("judge", "judge", engine, contest.start, prompt, given=given)
+    job = await steps.job("judge", "judge", engines, contest.start, prompt, given=given)
     if job.failure:
         raise UnusableJudgementError(f"the judge did not finish ({one_line(job.failure.detail)})")
     answer = json_object_with("winner", job.answer)
@@ -68,7 +68,7 @@ async def ask_judge(
         named = one_line(repr(answer["winner"]), 40)
         raise UnusableJudgementError(f"the judge named {named}, which is no eligible candidate")
     analysis = Analysis(
-        engine=engine,
+        engine=job.engine,
         letters={letter: entry.candidate.name for letter, entry in entries.items()},
         **{topic: _as_text(answer.get(topic) or "") for topic in _TOPICS},
     )

@@ -8,7 +8,7 @@ from cyberined.model.answers import verdict_in
 from cyberined.model.decision import Choice, Doubt, Review
 from cyberined.model.plan import Chunk, Plan
 from cyberined.prompts import render
-from cyberined.runs.roles import engine_in
+from cyberined.runs.roles import engines_for
 from cyberined.runs.steps import Steps
 from cyberined.text import one_line
 
@@ -38,11 +38,11 @@ async def reviewed(
         left_out=left_out,
         unfinished=unfinished,
     )
-    engine = await engine_in("review", steps, authors)
-    job = await steps.job("review", "review", engine, choice.result, prompt)
+    engines = await engines_for("review", steps, authors)
+    job = await steps.job("review", "review", engines, choice.result, prompt)
     verdict = verdict_in(job.answer)
     text = job.failure.detail if job.failure else job.answer[-_KEPT_CHARACTERS:]
-    choice = replace(choice, review=Review(engine=engine, verdict=verdict or "risk", text=text))
+    choice = replace(choice, review=Review(engine=job.engine, verdict=verdict or "risk", text=text))
     if verdict == "approve":
         return choice
     if job.failure:

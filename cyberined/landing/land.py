@@ -1,16 +1,18 @@
 """A landing: merge onto the target's tip, check that very commit, then move the target to it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from cyberined.git.checkout import BusyError, MovedError
+from cyberined.git.checkout import MovedError
 from cyberined.git.history import commit_tree, graft, is_ancestor, merge_trees, tree_of
+from cyberined.git.obstacles import BusyError
 from cyberined.judging.examination import examine
 from cyberined.landing.mediation import ConflictError, merge_mediated
 from cyberined.landing.merge_commit import HeldError, landed_as, merge_commit
 from cyberined.landing.mover import move_target
 from cyberined.landing.policy import waiting, withheld
-from cyberined.landing.queue import Queue
+from cyberined.landing.queue import MOST_ROUNDS, Queue
 from cyberined.landing.stack import Layer, passing_part, stack_on
 from cyberined.model.decision import Ending
 from cyberined.model.ids import Oid
@@ -18,8 +20,6 @@ from cyberined.model.run import Run
 from cyberined.runs.steps import Steps
 from cyberined.system.locks import Lock
 from cyberined.text import last_lines, one_line
-
-_MOST_ROUNDS = 10  # each is lost to someone who moved the target during the check
 
 
 async def deliver(steps: Steps, result: Oid) -> Ending:
@@ -46,13 +46,15 @@ async def finished_landing(steps: Steps) -> Ending | None:
     """For a run that is cut short: how it ends if a landing that was under way has gone through."""
     if (await steps.journal.refresh()).landing is None:
         return None
-    async with Queue(steps.repo, steps.brief.target).at_the_head():
-        return await _if_landed(steps)
+    with suppress(BusyError):
+        async with Queue(steps.repo, steps.brief.target).at_the_head():
+            pass
+    return await _if_landed(steps)
 
 
 async def _land(steps: Steps, result: Oid, queue: Queue, turn: Lock) -> Ending:
     target = steps.brief.target
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(MOST_ROUNDS):
         if ending := await _if_landed(steps):
             return ending
         tip = await steps.repo.branch_tip(target)
@@ -75,7 +77,7 @@ async def _land(steps: Steps, result: Oid, queue: Queue, turn: Lock) -> Ending:
         except MovedError:
             continue
         return _landed(steps, own)
-    raise BusyError(f"{target} moved each of the {_MOST_ROUNDS} times that the merge was checked")
+    raise BusyError(f"{target} moved each of the {MOST_ROUNDS} times that the merge was checked")
 
 
 async def _own_merge(steps: Steps, tip: Oid, result: Oid) -> Oid | None:

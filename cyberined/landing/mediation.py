@@ -9,7 +9,7 @@ from cyberined.git.history import commit_tree, tree_of
 from cyberined.model.ids import Oid
 from cyberined.model.outcomes import Job, Merge
 from cyberined.prompts import render
-from cyberined.runs.roles import engine_in
+from cyberined.runs.roles import engines_for
 from cyberined.runs.steps import Steps
 from cyberined.text import harmless, one_line, some_of
 
@@ -55,10 +55,10 @@ async def _mediate(steps: Steps, merge: Merge, ours: str, theirs: str, message: 
         for job in await steps.journal.outcomes(Job)
         if job.role == "implement" and job.commit
     }
-    engine = await engine_in("mediate", steps, authors)
+    engines = await engines_for("mediate", steps, authors)
     # What it made may be refused below, so it gets a new turn each time a person asks again.
     job = await steps.job(
-        "mediate", "mediate", engine, merge.commit, prompt, given=[steps.run.attempt]
+        "mediate", "mediate", engines, merge.commit, prompt, given=[steps.run.attempt]
     )
     if fault := await _fault(steps, merge, sides, job):
         raise ConflictError(f"a conflict in {some_of(merge.conflicts)}; the mediator {fault}")

@@ -44,8 +44,10 @@ async def users_commit(steps: Steps, tree: Oid, parents: list[Oid], message: str
 
 async def landed_as(repo: Repository, run: Run, target: str) -> Oid | None:
     """The run's merge commit, if it is on the target already."""
-    if run.landing is None:
-        return None
-    # One that never landed may since have been pruned, which git answers with 128.
-    asked = ("merge-base", "--is-ancestor", run.landing, BRANCHES + target)
-    return None if (await repo.git.run(*asked, ok=(0, 1, 128))).code else run.landing
+    return run.landing if run.landing and await is_on(repo, run.landing, target) else None
+
+
+async def is_on(repo: Repository, commit: Oid, branch: str) -> bool:
+    # A commit that never landed may since have been pruned, which git answers with 128.
+    asked = ("merge-base", "--is-ancestor", commit, BRANCHES + branch)
+    return (await repo.git.run(*asked, ok=(0, 1, 128))).code == 0

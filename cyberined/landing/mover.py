@@ -8,15 +8,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cyberined.git.checkout import BusyError, MovedError, move_branch
+from cyberined.git.checkout import MovedError, finish_cut_short, move_branch
+from cyberined.git.obstacles import BusyError
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid
 from cyberined.system.environment import inherited
 from cyberined.system.locks import Lock
 from cyberined.system.process import Command, detach, own_module
-from cyberined.text import last_lines
 
-_MOVED = 3
+_MOVED, _BUSY = 3, 4
 
 
 async def move_target(
@@ -28,21 +28,22 @@ async def move_target(
     with tempfile.NamedTemporaryFile(prefix="cyberine-") as said:
         mover = detach(Command(argv, repo.root, inherited(), keep_open=[queue.fd]), Path(said.name))
         code = await asyncio.to_thread(mover.wait)
-        if code == _MOVED:
-            raise MovedError
-        if code:
-            why = last_lines(said.read().decode(errors="replace"), 1)
-            raise BusyError(why or "the landing was interrupted")
+        if code == _BUSY:
+            raise BusyError(said.read().decode(errors="replace").strip())
+    if code:
+        await finish_cut_short(repo, branch)
+        raise MovedError  # so the caller looks where the target stands now
 
 
-def _main(git_dir: str, checkout: str, branch: str, old: str, new: str, reason: str) -> int | str:
+def _main(git_dir: str, checkout: str, branch: str, old: str, new: str, reason: str) -> int:
     repo = Repository(Path(git_dir), Path(checkout) if checkout else None)
     try:
         asyncio.run(move_branch(repo, branch, Oid(old), Oid(new), reason))
     except MovedError:
         return _MOVED
     except BusyError as error:
-        return str(error)
+        print(error, file=sys.stderr)
+        return _BUSY
     return 0
 
 

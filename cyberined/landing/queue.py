@@ -1,9 +1,11 @@
 """The queue of a target. It is made of locks alone, so a driver that dies just leaves it."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
+from cyberined.git.checkout import finish_cut_short
 from cyberined.git.repository import Repository
 from cyberined.model.ids import RunId
 from cyberined.model.names import escaped
@@ -11,6 +13,8 @@ from cyberined.model.run import UnreadableRunError
 from cyberined.runs.journal import Journal
 from cyberined.system.locks import Lock, holding, is_held
 
+MOST_ROUNDS = 10
+"""How often a turn starts over because someone moved the target during the check."""
 _LONGEST_WAIT_SECONDS = 6 * 3600
 
 
@@ -21,20 +25,16 @@ class Queue:
     @asynccontextmanager
     async def at_the_head(self, run: RunId | None = None) -> AsyncIterator[Lock]:
         """Wait for the turn. A run that gives its id may meanwhile be landed by another."""
-        what = f"the landing queue of {self._target}"
-        head = holding(
-            self._repo.lock_path("landing", self._target), _LONGEST_WAIT_SECONDS, what=what
-        )
-        if run is None:
-            async with head as lock:
-                yield lock
-            return
-        async with holding(self._waiting_room / run, _LONGEST_WAIT_SECONDS, what=what):
-            try:
-                async with head as lock:
-                    yield lock
-            finally:
-                (self._waiting_room / run).unlink(missing_ok=True)
+        wait = partial(holding, seconds=_LONGEST_WAIT_SECONDS, what=f"the queue of {self._target}")
+        async with AsyncExitStack() as stack:
+            if run:
+                await stack.enter_async_context(wait(self._waiting_room / run))
+                stack.callback((self._waiting_room / run).unlink, missing_ok=True)
+            turn = await stack.enter_async_context(
+                wait(self._repo.lock_path("landing", self._target))
+            )
+            await finish_cut_short(self._repo, self._target)
+            yield turn
 
     async def others_waiting(self, run: RunId) -> list[Journal]:
         """Oldest first."""

@@ -20,6 +20,8 @@ FailureKind = Literal[
     "setup",  # the job got no worktree, or `setup` failed there; no agent started
     "other",
 ]
+UNAVAILABLE: frozenset[FailureKind] = frozenset({"login", "credit", "limit"})
+"""The failures that say nothing about the job, so that another engine may just carry on."""
 
 
 class EngineSpec(NamedTuple):

@@ -4,9 +4,10 @@ from typing import Any
 
 from pydantic import Field
 
-from cyberined.model.base import Value
-from cyberined.model.engine import READ_ONLY_ROLES, Role
+from cyberined.model.base import Value, now
+from cyberined.model.engine import READ_ONLY_ROLES, Failure, Role
 from cyberined.model.ids import Oid, RunId
+from cyberined.model.outcomes import Job
 from cyberined.model.settings import CommandEngineSettings
 
 
@@ -15,6 +16,9 @@ class Prompt(Value):
     attachments: dict[str, str] = Field(default_factory=dict)
     """What is too large for the text, by file name."""
     answer_schema: dict[str, Any] | None = None
+
+    def followed_by(self, more: "Prompt") -> "Prompt":
+        return self.model_copy(update={"text": self.text + more.text})
 
 
 class Ticket(Value):
@@ -33,6 +37,8 @@ class JobOrder(Value):
     command: CommandEngineSettings | None
     """The engine's definition, unless it is built in."""
     start: Oid
+    partial: Oid | None = None
+    """Unfinished work on top of `start`, to go on from."""
     prompt: Prompt
     message: str
     """For the commit that holds the agent's edits."""
@@ -47,6 +53,24 @@ class JobOrder(Value):
     @property
     def read_only(self) -> bool:
         return self.role in READ_ONLY_ROLES
+
+    def variables(self) -> dict[str, str]:
+        about_chunk = {"CYBERINE_CHUNK": self.chunk or "", "CYBERINE_FILES": "\n".join(self.files)}
+        return {"CYBERINE_ROLE": self.role, **(about_chunk if self.chunk else {})}
+
+    def job(self, *, failure: Failure, called: bool = True) -> Job:
+        """The job as it stands before its agent has done anything."""
+        return Job(
+            name=self.name,
+            role=self.role,
+            engine=self.engine,
+            chunk=self.chunk,
+            start=self.start,
+            started=now(),
+            commit=self.partial,
+            failure=failure,
+            called=called,
+        )
 
 
 class CheckOrder(Value):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from cyberined.model.base import Value
-from cyberined.model.engine import Failure, Role, Usage
+from cyberined.model.engine import UNAVAILABLE, Failure, Role, Usage
 from cyberined.model.ids import Oid
 from cyberined.model.plan import Plan
 from cyberined.text import duration, one_line
@@ -28,6 +28,8 @@ class Job(Value):
     ref: str | None = None
     left_out: tuple[str, ...] = ()
     """Nested repositories: kept under `ref`, but not in `commit`."""
+    called: bool = True
+    """False if no agent started, so that nothing was spent."""
     answer: str = ""
     failure: Failure | None = None
     usage: Usage = Usage()
@@ -37,17 +39,15 @@ class Job(Value):
         return self.failure is None
 
     @property
-    def started_an_agent(self) -> bool:
-        return not (self.failure and self.failure.kind in ("setup", "missing"))
-
-    @property
     def tip(self) -> Oid:
         return self.commit or self.start
 
     def summary(self) -> str:
+        who = self.name if self.name == self.engine else f"{self.name}: {self.engine}"
         if self.failure:
-            return f"{self.name}: {self.engine} did not finish: {one_line(self.failure.detail)}"
-        return f"{self.name}: {self.engine} finished in {duration(self.seconds)}"
+            fate = "did not finish" if self.called else "was not started"
+            return f"{who} {fate}: {one_line(self.failure.detail)}"
+        return f"{who} finished in {duration(self.seconds)}"
 
 
 class Check(Value):
@@ -146,6 +146,9 @@ class Record(Value):
     def stands(self, attempt: int) -> bool:
         """A success stands for good, and a failure until a person asks to try again."""
         outcome = self.outcome
-        if isinstance(outcome, Job) and outcome.failure and outcome.failure.kind == "interrupted":
-            return False
+        if isinstance(outcome, Job) and outcome.failure:
+            if outcome.failure.kind == "interrupted":
+                return False
+            if outcome.failure.kind in UNAVAILABLE and outcome.called and outcome.commit:
+                return True  # the next shift builds on it
         return outcome.ok or self.attempt == attempt

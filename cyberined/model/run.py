@@ -93,6 +93,10 @@ class Run(Value):
     forced: bool = False
     landing: Oid | None = None
     """The merge commit, recorded before the target moves so that none is ever made twice."""
+    reverting: Oid | None = None
+    """The same for `undo`."""
+    undone: Oid | None = None
+    notices: tuple[str, ...] = ()
 
     @property
     def active(self) -> bool:

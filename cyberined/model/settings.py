@@ -10,7 +10,7 @@ from cyberined.model.engine import EngineSpec
 from cyberined.model.globs import Glob
 
 MIN_SWARM_WORKERS = 4
-_UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1}
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def _word(value: object) -> object:
@@ -30,13 +30,13 @@ def _engine(text: str) -> str:
     return str(spec)
 
 
-def _seconds(value: object) -> object:
+def seconds_in(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = value.replace(" ", "").lower()
     if re.fullmatch(r"\d+(\.\d+)?", text):
         return float(text)
-    part = r"(\d+(?:\.\d+)?)(h|m|s)(?:ours?|in(?:ute)?s?|ec(?:ond)?s?)?"
+    part = r"(\d+(?:\.\d+)?)(d|h|m|s)(?:ays?|ours?|in(?:ute)?s?|ec(?:ond)?s?)?"
     if not re.fullmatch(f"(?:{part})+", text):
         raise ValueError("expected a duration such as 90s, 20m or 1h30m")
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(part, text))
@@ -67,7 +67,7 @@ LandPolicy = Annotated[Literal["verified", "always", "never"], BeforeValidator(_
 GroupBy = Annotated[Literal["auto", "files", "deps", "both"], BeforeValidator(_word)]
 EngineName = Annotated[str, AfterValidator(_engine)]
 Fleet = Annotated[tuple[EngineName, ...], BeforeValidator(_comma_separated)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(seconds_in)]
 ShellLine = Annotated[str | None, AfterValidator(_shell_line)]
 TableName = Annotated[str, BeforeValidator(_word)]
 
@@ -97,6 +97,7 @@ class Limits(Value):
     timeout: Seconds = 20 * 60
     judge_timeout: Seconds = 15 * 60
     check_timeout: Seconds = 20 * 60
+    reset_timeout: Seconds = 6 * 3600
 
 
 class CommandEngineSettings(Value):
@@ -146,6 +147,8 @@ class Provider(Value):
 class Trust(Value):
     """Where keys go and what is trusted: read from the user's file only, and never stored."""
 
+    sandbox: Annotated[Literal["auto", "required", "off"], BeforeValidator(_word)] = "auto"
+    writable: tuple[str, ...] = ()
     pass_env: tuple[str, ...] = ()
     providers: dict[TableName, Provider] = Field(default_factory=dict)
 

@@ -28,17 +28,30 @@ async def attempt(steps: Steps, contest: Contest) -> list[Candidate]:
     )
     amended = {candidate.name: candidate for candidate in steps.run.candidates if candidate.amended}
 
-    async def race(name: str, engine: str) -> Candidate:
+    limits, competitors = steps.settings.limits, contest.competitors()
+
+    async def race(name: str, patience: float) -> Candidate:
         if name in amended:
             return await enter(steps, contest, amended[name])
         await steps.move_lane(name, contest.start)
-        manual = steps.settings.manual
         job = await steps.job(
-            name, "implement", engine, contest.start, prompt, lane=name, keep_worktree=manual
+            name,
+            "implement",
+            [competitors[name]],
+            contest.start,
+            prompt,
+            lane=name,
+            keep_worktree=steps.settings.manual,
+            patience=patience,
         )
         return await enter(steps, contest, candidate_from(name, job))
 
-    return await all_of(race(name, engine) for name, engine in contest.competitors().items())
+    # A usage limit that lasts for hours is only waited for if no rival has come through.
+    for patience in (min(limits.timeout, limits.reset_timeout), limits.reset_timeout):
+        candidates = await all_of(race(name, patience) for name in competitors)
+        if any(not candidate.unfinished for candidate in candidates):
+            break
+    return candidates
 
 
 def candidate_from(name: str, job: Job) -> Candidate:

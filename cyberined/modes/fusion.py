@@ -15,7 +15,7 @@ from cyberined.modes.candidates import (
     require_a_fair_gate,
 )
 from cyberined.prompts import render
-from cyberined.runs.roles import engine_in
+from cyberined.runs.roles import engines_for
 from cyberined.runs.steps import Steps
 
 
@@ -40,9 +40,9 @@ async def synthesize(
     prompt = render(
         "synthesize", task=steps.request.task, check=steps.settings.check, entries=entries
     )
-    engine = await engine_in("synthesize", steps, {source.engine for source in sources})
+    engines = await engines_for("synthesize", steps, {source.engine for source in sources})
     given = what_is_judged(steps, sources)
-    job = await steps.job(SYNTHESIS, "synthesize", engine, contest.start, prompt, given=given)
+    job = await steps.job(SYNTHESIS, "synthesize", engines, contest.start, prompt, given=given)
     synthesis = await enter(steps, contest, candidate_from(SYNTHESIS, job))
 
     if synthesis.eligible and job.ok:

@@ -80,13 +80,13 @@ class LaneWork:
         message = f"swarm-lane({result.lane}): chunk {chunk.id} [{chunk.heading}] ({position})\n"
         setbacks: list[str] = []
         failures = 0
-        for name, engine in zip(
-            (f"chunk-{chunk.id}", f"retry-{chunk.id}"), self._engines(chunk), strict=True
-        ):
-            job = await self._work(chunk, name, engine, start, message, setbacks)
+        engines = self._engines(chunk)
+        for name in (f"chunk-{chunk.id}", f"retry-{chunk.id}"):
+            job = await self._work(chunk, name, engines, start, message, setbacks)
+            engines = sorted(engines, key=job.engine.__eq__)  # the second try is the next engine's
             require_setup(steps, job)
             commit, left_out = await self._own_part(chunk, job, message)
-            result = result.model_copy(update={"engine": engine})
+            result = result.model_copy(update={"engine": job.engine})
             if commit or left_out:
                 kept = {"left_out": left_out, "left_out_ref": job.ref if left_out else None}
                 result = result.model_copy(update=kept)
@@ -94,19 +94,24 @@ class LaneWork:
                 await steps.move_lane(lane, commit)
                 return result.model_copy(update={"status": "done", "commit": commit})
             failures += not job.ok
-            setbacks.append(f"{engine}: {_setback(job, left_out)}")
+            setbacks.append(f"{job.engine}: {_setback(job, left_out)}")
         status = "failed" if failures else "empty"
         return result.model_copy(update={"status": status, "detail": "; ".join(setbacks)})
 
-    def _engines(self, chunk: Chunk) -> tuple[str, str]:
-        """Round-robin, and for the second try the next engine that is another one."""
+    def _engines(self, chunk: Chunk) -> list[str]:
+        """The fleet, from the engine whose turn it is."""
         fleet = self._steps.settings.swarm_fleet
         turn = self._turn[chunk.id] % len(fleet)
-        others = [engine for engine in (*fleet[turn:], *fleet[:turn]) if engine != fleet[turn]]
-        return fleet[turn], next(iter(others), fleet[turn])
+        return list(dict.fromkeys((*fleet[turn:], *fleet[:turn])))
 
     async def _work(
-        self, chunk: Chunk, name: str, engine: str, start: Oid, message: str, setbacks: list[str]
+        self,
+        chunk: Chunk,
+        name: str,
+        engines: list[str],
+        start: Oid,
+        message: str,
+        setbacks: list[str],
     ) -> Job:
         steps = self._steps
         prompt = render(
@@ -121,7 +126,7 @@ class LaneWork:
         )
         lane = self._place[chunk.id][0]
         return await steps.job(
-            name, "implement", engine, start, prompt, message=message, lane=lane, chunk=chunk
+            name, "implement", engines, start, prompt, message=message, lane=lane, chunk=chunk
         )
 
     async def _own_part(

@@ -16,7 +16,7 @@ from cyberined.modes.lanes import LaneWork
 from cyberined.modes.unchanged import nothing_changed
 from cyberined.planning.planner import make_plan
 from cyberined.prompts import render
-from cyberined.runs.roles import engine_in
+from cyberined.runs.roles import engines_for
 from cyberined.runs.steps import Steps
 from cyberined.runs.surroundings import require_runnable_check
 from cyberined.text import count, some_of
@@ -90,10 +90,10 @@ async def _check_and_fix(
             tried=[fix.answer[-1500:] for fix in fixes if fix.ok and fix.commit],
             left_out=left_out,
         )
-        engine = await engine_in("fix", steps, authors)
+        engines = await engines_for("fix", steps, authors)
         message = f"Make the merged lanes of {steps.run.id} pass the check\n"
         fixes.append(
-            await steps.job(f"fix-{number}", "fix", engine, commit, prompt, message=message)
+            await steps.job(f"fix-{number}", "fix", engines, commit, prompt, message=message)
         )
         if fixes[-1].ok and fixes[-1].commit:  # half a fix is kept, but not built on
             commit = fixes[-1].commit

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from cyberined.config.files import UserSettings, read_repository_settings, read_user_settings
-from cyberined.config.project import default_recipe
+from cyberined.config.project import with_default_check
 from cyberined.errors import UsageError
 from cyberined.git.history import tree_of
 from cyberined.git.repository import Repository, current_branch
@@ -18,6 +18,7 @@ from cyberined.model.run import Brief, Run
 from cyberined.model.settings import Layer, Settings, stack
 from cyberined.operations.lineup import with_lineup
 from cyberined.runs.journal import Journal
+from cyberined.workers.sandbox import sandbox_for
 
 
 async def configured(
@@ -51,17 +52,16 @@ async def admit(
         raise UsageError("manual is for compete and fusion, not for a swarm", hint="Drop one.")
     target = await require_target(repo, target)
 
+    await sandbox_for(user.trust)
+
     base = commit.parents[0]
-    default = None if "check" in layer else await default_recipe(repo.git, base)
-    if default and default.check:
-        setup = settings.setup if "setup" in layer else default.setup
-        settings = settings.model_copy(update={"check": default.check, "setup": setup})
+    settings = await with_default_check(repo.git, base, settings)
     return Brief(
         base=base,
         start=base if commit.tree == await tree_of(repo.git, base) else oid,
         target=target,
         settings=await with_lineup(settings, user.trust),
-        check_is_default=bool(default and default.check),
+        check_is_default="check" not in layer and settings.check is not None,
         configured_check=files.get("check"),
     )
 

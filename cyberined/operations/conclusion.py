@@ -30,7 +30,7 @@ async def conclude(journal: Journal, ending: Ending) -> None:
         )
 
     if ending.state != "awaiting-decision":
-        await read_kept(journal.repo, journal.run.id, give_back=True)
+        await read_kept(journal.repo, journal.run.id, release=True)
         await _remove_lanes(journal)
     await write_verdict(journal, at_rest(journal.run))
     await journal.update(f"{ending.state}: {ending.reason}", at_rest)
@@ -64,5 +64,4 @@ async def _remove_lanes(journal: Journal) -> None:
     for ref, commit in lanes.items():
         if commit not in kept:  # a person has committed to it
             await pin(repo, run.id, f"lane-{ref.removeprefix(prefix)}", commit)
-    in_use = {f"refs/heads/{checkout.branch}" for checkout in await repo.checkouts()}
-    await repo.delete_refs({ref: commit for ref, commit in lanes.items() if ref not in in_use})
+    await repo.delete_unused_branches(lanes)

@@ -7,14 +7,17 @@ from typing import Any
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
+from cyberined.landing.undo import revert
 from cyberined.model.options import CHECK
 from cyberined.model.run import Brief, Run
 from cyberined.model.settings import Settings
 from cyberined.operations.admission import admit, configured
-from cyberined.operations.driver import drive
+from cyberined.operations.conclusion import write_verdict
+from cyberined.operations.driver import drive, steps_of
 from cyberined.operations.requests import read_request
 from cyberined.runs.journal import Journal
 from cyberined.runs.wheel import wheel
+from cyberined.workers.health import unpause
 
 _DRIVER_STOPS_SECONDS = 120
 
@@ -69,6 +72,7 @@ async def resume(journal: Journal, check: str | None = None) -> Run:
             run = await journal.refresh()
             if taken:
                 if run.state in ("failed", "cancelled") or run.held:
+                    unpause(limits_too=False)  # the person may just have logged in again
                     await try_again(journal, "resumed", check)
                 return await drive(journal)
         if not run.active:
@@ -86,6 +90,21 @@ async def land(journal: Journal, *, force: bool = False) -> Run:
             event = "a person asks to land" + (", skipping the check" if force else "")
             await try_again(journal, event, land_requested=True, forced=force or run.forced)
         return await drive(journal)
+
+
+async def undo(journal: Journal, *, force: bool = False) -> Run:
+    async with in_charge(journal) as run:
+        if run.landed is None:
+            raise UsageError(f"run {run.id} has not landed", hint="There is nothing to undo.")
+        if run.undone:
+            raise UsageError(
+                f"run {run.id} is undone already", hint=f"See `git show {run.undone}`."
+            )
+        commit = await revert(await steps_of(journal), run.landed, force=force)
+        reason = f"landed as {run.landed[:12]}, then undone by {commit[:12]}"
+        reason += ", with the check skipped" if force else ""
+        await write_verdict(journal, journal.run.with_(undone=commit, reason=reason))
+        return await journal.set(f"undone by {commit[:12]}", undone=commit, reason=reason)
 
 
 def require_result(run: Run) -> None:

@@ -14,9 +14,11 @@ from cyberined.model.run import Run
 from cyberined.modes.dispatch import decide
 from cyberined.operations.conclusion import OvertakenError, conclude
 from cyberined.operations.requests import read_request
+from cyberined.runs.bystander import look_at_checkout, notice_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
 from cyberined.system.tasks import first_of
+from cyberined.workers.sandbox import sandbox_for
 
 _log = logging.getLogger(__name__)
 
@@ -84,7 +86,7 @@ async def _carry_out(steps: Steps) -> Ending:
     journal = steps.journal
     await steps.here.recover(steps.run.id, steps.record_job)
     if steps.run.result is None:
-        outcome = await first_of(decide(steps), _a_person_decides(journal))
+        outcome = await first_of(_decide_watchfully(steps), _a_person_decides(journal))
         if isinstance(outcome, Ending):
             return outcome
         if outcome:
@@ -94,6 +96,16 @@ async def _carry_out(steps: Steps) -> Ending:
     assert result
     await set_ref(steps.repo.store, result_ref(steps.run.id, FINAL), result)
     return await deliver(steps, result)
+
+
+async def _decide_watchfully(steps: Steps) -> Choice | Ending:
+    if await sandbox_for(steps.trust):
+        return await decide(steps)
+    before = await look_at_checkout(steps.repo)
+    outcome = await decide(steps)
+    if notice := notice_of(before, await look_at_checkout(steps.repo)):
+        await steps.journal.set(notice, notices=(*steps.run.notices, notice))
+    return outcome
 
 
 async def _a_person_decides(journal: Journal) -> Choice | Ending | None:

@@ -80,7 +80,10 @@ async def run_for(repo: Repository, ref: str, oid: Oid) -> Assigned:
             if await repo.store.resolve(CLAIMS + run_id) in (oid, None):
                 return Assigned(run_id, claimed=True)
             continue
-        if journal is None or (journal.run.request_ref, journal.run.request) == (
+        if journal is None and (claim := await repo.store.resolve(CLAIMS + run_id)):
+            if claim == oid:  # `gc` has dropped its run
+                return Assigned(run_id, claimed=True)
+        elif journal is None or (journal.run.request_ref, journal.run.request) == (
             storable(ref),
             oid,
         ):

@@ -62,7 +62,7 @@ async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
         await steps.here.recover(run.id, steps.record_job)
         await take_in_edits(steps)
         before = candidate_named(journal.run, name)
-        await read_kept(journal.repo, run.id, give_back=True, lane=before.name)
+        await read_kept(journal.repo, run.id, release=True, lane=before.name)
         prompt = render(
             "attempt",
             task=steps.request.task,
@@ -73,7 +73,7 @@ async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
         job = await steps.job(
             before.name,
             "implement",
-            before.engine,
+            [before.engine],
             before.commit or contest.start,
             prompt,
             given=[run.steps],

@@ -10,7 +10,7 @@ from cyberined.git.history import commit_tree, tree_of
 from cyberined.git.repository import Repository, current_branch
 from cyberined.git.store import create_ref
 from cyberined.model.ids import RunId
-from cyberined.model.names import BRANCHES, REQUESTS, RUNS, chosen_run_id
+from cyberined.model.names import BRANCHES, CLAIMS, REQUESTS, RUNS, chosen_run_id
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
 from cyberined.model.run import Run
@@ -45,7 +45,7 @@ class Draft:
 async def draft(repo: Repository, here: Git, request: Request, name: str | None) -> Draft:
     """`here` is the worktree that the person is in, whose branch is the target by default."""
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
-    if await repo.refs(RUNS + run_id, REQUESTS + run_id):
+    if await repo.refs(RUNS + run_id, REQUESTS + run_id, CLAIMS + run_id):
         raise _taken(run_id)
     target = request.options.get(TARGET, "").strip().removeprefix(BRANCHES)
     target = target or await current_branch(here) or ""

@@ -71,7 +71,7 @@ async def _ask(steps: Steps, planner: str) -> Plan:
     fault = ""
     for name in ("plan", "plan-again"):
         prompt = render("plan", plan_schema(limit), fault=fault, **values)
-        job = await steps.job(name, "plan", planner, start, prompt)
+        job = await steps.job(name, "plan", [planner], start, prompt, given=[planner], patience=1)
         require_setup(steps, job)
         try:
             return _plan_in(job, limit)

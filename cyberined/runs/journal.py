@@ -98,7 +98,7 @@ class Journal:
 
         def counted(run: Run) -> Run:
             run = run.with_(steps=run.steps + 1)
-            if not isinstance(outcome, Job) or not outcome.started_an_agent:
+            if not isinstance(outcome, Job) or not outcome.called:
                 return run
             unpriced = run.unpriced_jobs + (outcome.usage.cost_usd is None)
             return run.with_(unpriced_jobs=unpriced, **dict(run.usage + outcome.usage))

@@ -7,14 +7,13 @@ from cyberined.model.outcomes import Job
 from cyberined.runs.steps import Steps
 
 
-async def engine_in(role: Role, steps: Steps, authors: Collection[str] = ()) -> str:
-    """A fleet engine that has not let this run down, and did not write the work if one did not."""
+async def engines_for(role: Role, steps: Steps, authors: Collection[str] = ()) -> list[str]:
+    """The fleet, best first: one that has not let this run down, and did not write the work."""
     settings = steps.settings
     if chosen := getattr(settings.roles, role):
-        return str(chosen)
+        return [chosen]
     attempts = [job for job in await steps.journal.outcomes(Job) if job.role == "implement"]
-    # Only the attempts count: they are over by now, so a resumed run comes to the same choice.
     broken = {job.engine for job in attempts} - {job.engine for job in attempts if job.ok}
     own = settings.swarm_fleet if steps.run.mode == "swarm" else settings.fleet
-    fleet = (*own, *settings.fleet, *settings.swarm.fleet)
-    return min(fleet, key=lambda engine: (engine in broken, engine in authors))
+    fleet = dict.fromkeys((*own, *settings.fleet, *settings.swarm.fleet))
+    return sorted(fleet, key=lambda engine: (engine in broken, engine in authors))

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from cyberined.git.history import commit_tree, independent, merge_trees, tree_of
 from cyberined.git.store import set_ref
+from cyberined.model.base import now
 from cyberined.model.engine import READ_ONLY_ROLES, EngineSpec, Role
 from cyberined.model.ids import Oid
 from cyberined.model.names import LANES, lane_name
@@ -22,7 +23,9 @@ from cyberined.model.plan import Chunk
 from cyberined.model.request import Request
 from cyberined.model.run import Brief, Run, State
 from cyberined.model.settings import Settings, Trust
+from cyberined.prompts import render
 from cyberined.runs.journal import Journal
+from cyberined.runs.shifts import Shift, next_shift
 from cyberined.text import harmless
 from cyberined.workers.base import Worker
 from cyberined.workers.collection import pin
@@ -58,7 +61,7 @@ class Steps:
         self,
         name: str,
         role: Role,
-        engine: str,
+        engines: Sequence[str],
         start: Oid,
         prompt: Prompt,
         *,
@@ -67,32 +70,39 @@ class Steps:
         lane: str | None = None,
         chunk: Chunk | None = None,
         keep_worktree: bool = False,
+        patience: float | None = None,
     ) -> Job:
-        """Have an agent work. `given` is whatever, beside `start`, makes this job a new one."""
-        key = _key("job", name, engine, start, *given)
-        if recorded := await self._recall(key, Job):
-            return recorded
+        """Have the first engine work, and the others take over if it is unavailable.
+
+        `given` is whatever, beside `start`, makes this job a new one. `patience` is how long it may
+        wait for a usage limit to end.
+        """
         limits = self.settings.limits
         judges = role in READ_ONLY_ROLES or role == "synthesize"
-        order = JobOrder(
-            ticket=Ticket(run=self.run.id, key=key, attempt=self.run.attempt),
-            name=name,
-            role=role,
-            engine=engine,
-            command=self.settings.engines.get(EngineSpec.parse(engine).name),
-            start=start,
-            prompt=prompt,
-            message=message or f"{self.request.title}\n\nMade by {engine}, as {name}.\n",
-            setup=self.settings.setup,
-            timeout=limits.judge_timeout if judges else limits.timeout,
-            setup_timeout=limits.check_timeout,
-            lane=lane,
-            chunk=chunk.id if chunk else None,
-            files=chunk.owns_files if chunk else (),
-            keep_worktree=keep_worktree,
-        )
-        await self.journal.note(f"{name}: {engine} starts")
-        return await self.worker.run_job(order, self.record_job)
+        shifts: list[Job] = []
+        while shift := next_shift(engines, shifts, patience or limits.reset_timeout):
+            partial = shifts[-1].commit if shifts and role != "mediate" else None
+            key = _key("job", name, start, len(shifts), *given)
+            order = JobOrder(
+                ticket=Ticket(run=self.run.id, key=key, attempt=self.run.attempt),
+                name=name,
+                role=role,
+                engine=shift.engine,
+                command=self.settings.engines.get(EngineSpec.parse(shift.engine).name),
+                start=start,
+                partial=partial,
+                prompt=prompt.followed_by(render("takeover")) if partial else prompt,
+                message=message or f"{self.request.title}\n\nMade by {shift.engine}.\n",
+                setup=self.settings.setup,
+                timeout=limits.judge_timeout if judges else limits.timeout,
+                setup_timeout=limits.check_timeout,
+                lane=lane,
+                chunk=chunk.id if chunk else None,
+                files=chunk.owns_files if chunk else (),
+                keep_worktree=keep_worktree,
+            )
+            shifts.append(await self._recall(key, Job) or await self._work(order, shift))
+        return shifts[-1]
 
     async def check(self, name: str, commit: Oid, *, again: object = None) -> Check | None:
         """None if the run has no check. A tree is checked once, and once more per `again`."""
@@ -151,6 +161,15 @@ class Steps:
         if record and record.stands(self.run.attempt) and isinstance(record.outcome, kind):
             return record.outcome
         return None
+
+    async def _work(self, order: JobOrder, shift: Shift) -> Job:
+        who = order.name if order.name == order.engine else f"{order.name}: {order.engine}"
+        if shift.not_before:
+            until = f"{shift.not_before.astimezone():%H:%M:%S}"
+            await self.journal.note(f"{who} waits for its usage limit to end at {until}")
+            await asyncio.sleep((shift.not_before - now()).total_seconds())
+        await self.journal.note(f"{who} starts")
+        return await self.worker.run_job(order, self.record_job)
 
     async def _merge(self, name: str, tips: list[Oid], message: str) -> Merge:
         whole, merged = tips[0], 1

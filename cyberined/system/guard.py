@@ -44,10 +44,14 @@ def _signal_descendants(number: signal.Signals) -> None:
 
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            process.send_signal(number)
+            # The sandbox would take all that is in it along, before any of that could tidy up.
+            if number == signal.SIGKILL or process.name() != "bwrap":
+                process.send_signal(number)
 
 
 def _sweep(exits: dict[int, int], grace: float) -> None:
+    if _reap(exits):
+        time.sleep(0.005)  # a sandbox's last process is about to go by itself
     if not _reap(exits):
         return
     _signal_descendants(signal.SIGTERM)

@@ -107,6 +107,7 @@ async def converse(command: Command) -> AsyncIterator[asyncio.subprocess.Process
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
+        pass_fds=command.keep_open,
     )
     try:
         yield process

@@ -1,7 +1,7 @@
 """Running coroutines side by side, so that none is left behind and errors stay plain."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -34,3 +34,26 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
     return next(task for task in running if task in done).result()
+
+
+class Throttle:
+    """Gives a function that calls `action` a moment later, once however often it is called."""
+
+    def __init__(self, action: Callable[[], object], seconds: float) -> None:
+        self._action, self._seconds = action, seconds
+        self._pending: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> Callable[[], None]:
+        return self._request
+
+    def __exit__(self, *_: object) -> None:
+        if self._pending:
+            self._pending.cancel()
+
+    def _request(self) -> None:
+        if self._pending is None:
+            self._pending = asyncio.get_running_loop().call_later(self._seconds, self._fire)
+
+    def _fire(self) -> None:
+        self._pending = None
+        self._action()

@@ -26,7 +26,9 @@ class LocalBench:
     """The longest that any one program may take."""
     locks: Sequence[int] = ()
     """Held until the last process is gone, even if the driver dies first."""
-    on_change: Callable[["LocalBench"], None] | None = None
+    sandbox: Sequence[str] = ()
+    """What goes before each command to put it in the sandbox."""
+    on_change: Callable[[], None] | None = None
     activity: str = ""
     usage: Usage = field(default_factory=Usage)
 
@@ -45,7 +47,13 @@ class LocalBench:
     ) -> int:
         full_env = {**self.env, **(env or {})}
         self._require(argv[0], full_env.get("PATH", os.defpath))
-        command = Command(argv, self.worktree, full_env, stdin.encode(errors="replace"), self.locks)
+        command = Command(
+            [*self.sandbox, *argv],
+            self.worktree,
+            full_env,
+            stdin.encode(errors="replace"),
+            self.locks,
+        )
         # Where no engine reads the output, its last line is the best news there is.
         unread = not (on_stdout or on_stderr)
         stdout, stderr = self._stream(on_stdout, echo=unread), self._stream(on_stderr, echo=unread)
@@ -56,6 +64,10 @@ class LocalBench:
         finally:
             stdout.flush()
             stderr.flush()
+
+    @property
+    def sandboxed(self) -> bool:
+        return bool(self.sandbox)
 
     def last_output(self) -> str:
         return self.output.tail(_OUTPUT_KEPT_BYTES, since=self._first_byte)
@@ -76,7 +88,7 @@ class LocalBench:
 
     def _changed(self) -> None:
         if self.on_change:
-            self.on_change(self)
+            self.on_change()
 
     def _require(self, program: str, path: str) -> None:
         if "/" in program and not shutil.which(self.worktree / program):

@@ -11,6 +11,7 @@ from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import FINAL, escaped, result_ref
 from cyberined.model.outcomes import Job
 from cyberined.text import harmless
+from cyberined.workers.fence import made_refs
 from cyberined.workers.pool import Lease, Slot
 
 _REWOUND = Failure(
@@ -26,10 +27,10 @@ async def collect(slot: Slot, lease: Lease) -> Job:
     if not (worktree.path.is_dir() and worktree.pristine_index.exists()):
         gone = Failure(kind="other", detail="its worktree was deleted")
         return job.model_copy(update={"failure": job.failure or gone})
-    taken = await snapshot(worktree, job.start, lease.provided)
+    taken = await snapshot(worktree, lease.checked_out, lease.provided)
     # A mediator's HEAD is one side of the merge, not the commit that it starts from.
     head = None if job.role == "mediate" else await worktree.head()
-    tree = await without_rewind(git, job.start, head, taken.tree)
+    tree = await without_rewind(git, lease.checked_out, head, taken.tree)
     commit = None
     if tree and tree != await tree_of(git, job.start):
         commit = await _commit_once(slot.repo, tree, lease)
@@ -44,6 +45,18 @@ async def collect(slot: Slot, lease: Lease) -> Job:
         "failure": job.failure or (None if tree else _REWOUND),
     }
     return job.model_copy(update=update)
+
+
+async def give_back(slot: Slot, lease: Lease) -> None:
+    """Free the slot, and move the branches that the agent made to `results/`."""
+    repo = slot.repo
+    await slot.worktree.detach(lease.job.start)
+    if names := made_refs(slot.scratch):
+        made = {ref: commit for ref, commit in (await repo.refs(*names)).items() if ref in names}
+        for ref, commit in made.items():
+            await pin(repo, lease.ticket.run, f"{lease.job.name}-{ref.rpartition('/')[2]}", commit)
+        await repo.delete_unused_branches(made)
+    slot.clear_lease()
 
 
 async def _commit_once(repo: Repository, tree: Oid, lease: Lease) -> Oid:

@@ -7,11 +7,9 @@ from typing import Self
 
 from cyberined.git.history import commit_tree
 from cyberined.git.repository import Repository
-from cyberined.git.worktree import Worktree
 from cyberined.model.ids import Oid
 from cyberined.text import duration, last_lines
-from cyberined.workers.bench import LocalBench
-from cyberined.workers.preparation import SetupError, prepare
+from cyberined.workers.station import SetupError, Station
 
 # `pre-commit` too, although git skips it for a merge: no agent's commit has faced it.
 _HOOKS = ("pre-commit", "pre-merge-commit", "prepare-commit-msg", "commit-msg")
@@ -33,17 +31,12 @@ class CommitHooks:
         return cls(folder, tuple(name for name in _HOOKS if os.access(folder / name, os.X_OK)))
 
     async def run(
-        self,
-        worktree: Worktree,
-        bench: LocalBench,
-        setup: str | None,
-        parent: Oid,
-        tree: Oid,
-        message: str,
+        self, at: Station, setup: str | None, parent: Oid, tree: Oid, message: str
     ) -> tuple[Oid, str]:
+        worktree, bench = at.slot.worktree, at.bare_bench
         staged = await commit_tree(worktree.repo.git, tree, [parent], message)
         try:
-            await prepare(worktree, staged, setup, bench, bench.timeout)
+            await at.prepare(staged, setup, bench.timeout)
         except SetupError as error:
             raise HookError(f"the commit hooks could not run: {error}") from None
         await worktree.detach(parent)  # which leaves the whole change staged

@@ -5,7 +5,7 @@ from pathlib import Path
 from cyberined.git.repository import Repository
 from cyberined.model.ids import RunId
 from cyberined.model.outcomes import Job
-from cyberined.workers.collection import collect
+from cyberined.workers.collection import collect, give_back
 from cyberined.workers.pool import Pool
 
 
@@ -17,7 +17,7 @@ def kept_worktrees(repo: Repository, run: RunId) -> dict[str, Path]:
 
 
 async def read_kept(
-    repo: Repository, run: RunId, *, give_back: bool = False, lane: str | None = None
+    repo: Repository, run: RunId, *, release: bool = False, lane: str | None = None
 ) -> dict[str, Job]:
     """By lane, the work in each worktree that has changed since it was last read into git."""
     edited = {}
@@ -26,8 +26,8 @@ async def read_kept(
             job = await collect(slot, lease) if slot.worktree.path.is_dir() else None
             if job and job.tip != lease.kept_at:
                 edited[lease.lane] = job
-            if give_back:
-                await slot.give_back(lease)
+            if release:
+                await give_back(slot, lease)
     return edited
 
 

@@ -7,7 +7,7 @@ it that are not yet in git: only the run that owns the lease may clear it.
 import itertools
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -19,8 +19,8 @@ from cyberined.model.base import Value
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.orders import Ticket
 from cyberined.model.outcomes import Job
-from cyberined.system.folders import write_atomically
-from cyberined.system.locks import Lock, holding, is_held, try_lock
+from cyberined.system.folders import remove_tree, write_atomically
+from cyberined.system.locks import holding, is_held, try_lock
 
 _DYING_AGENT_SECONDS = 60
 
@@ -29,6 +29,7 @@ class Lease(Value):
     ticket: Ticket
     job: Job
     """The job as it would be recorded if it ended now, less its edits."""
+    checked_out: Oid
     lane: str | None
     message: str
     provided: Provided
@@ -41,11 +42,12 @@ class Lease(Value):
 class Slot:
     repo: Repository
     folder: Path
+    locks: tuple[int, ...] = ()
 
     @property
     def worktree(self) -> Worktree:
         # Some tools take the project's name from its folder.
-        return Worktree(self.repo, self.folder / "tree" / self.repo.name)
+        return Worktree(self.repo, self.folder / "tree" / self.repo.name, self.locks)
 
     @property
     def scratch(self) -> Path:
@@ -67,9 +69,15 @@ class Slot:
     def write_lease(self, lease: Lease) -> None:
         write_atomically(self.folder / "lease.json", lease.model_dump_json())
 
-    async def give_back(self, lease: Lease) -> None:
+    def clear_lease(self) -> None:
         (self.folder / "lease.json").unlink(missing_ok=True)
-        await self.worktree.detach(lease.job.start)
+
+    async def empty(self) -> None:
+        """The lock file stays, as someone may be about to lock it."""
+        self.clear_lease()
+        await self.worktree.remove()
+        if self.scratch.exists():
+            remove_tree(self.scratch)
 
 
 class Pool:
@@ -93,9 +101,7 @@ class Pool:
         )
 
     @asynccontextmanager
-    async def borrow(
-        self, *, size: int, lane: str | None = None
-    ) -> AsyncIterator[tuple[Slot, Lock]]:
+    async def borrow(self, *, size: int, lane: str | None = None) -> AsyncIterator[Slot]:
         """A free slot: the one that this lane had before, if it can be had."""
         own = [self._last_of_lane[lane]] if lane in self._last_of_lane else []
         for slot in itertools.chain(own, map(self._slot, itertools.count(1))):
@@ -105,9 +111,9 @@ class Pool:
                         continue
                     if lane:
                         self._last_of_lane[lane] = slot
-                    yield slot, lock
+                    yield replace(slot, locks=(lock.fd,))
                     if int(slot.folder.name) > size and not slot.read_lease():
-                        await slot.worktree.remove()
+                        await slot.empty()
                 return
 
     async def reclaim(self, run: RunId) -> AsyncIterator[tuple[Slot, Lease]]:

@@ -50,6 +50,22 @@ async def apply(run: Id, as_json: AsJson = False) -> None:
         say(applied if paths else "nothing to apply: HEAD holds all of the result")
 
 
+async def undo(
+    run: Id,
+    force: Annotated[bool, Option("--force", help="Skip the check.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Revert a landing with a new commit."""
+    from cyberined.cli.foreground import report_outcome
+    from cyberined.cli.views.progress import progress
+    from cyberined.operations import control
+
+    journal = await journal_of(run)
+    async with progress(journal):
+        await control.undo(journal, force=force)
+    await report_outcome(journal, as_json=as_json)
+
+
 async def cancel(run: Id, as_json: AsJson = False) -> None:
     """Stop a run and its agents. All work so far is kept."""
     from cyberined.cli.foreground import report_outcome

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from cyberined.cli.output import say, say_json
 from cyberined.cli.wiring import AsJson, OptionalId, journal_of, repository
+from cyberined.errors import UsageError
 
 _RECENT_RUNS = 20
 
@@ -68,8 +69,16 @@ async def diff(
     await print_diff(await journal_of(run), name, as_json=as_json)
 
 
-async def agents(as_json: AsJson = False) -> None:
-    """List the runs in progress, and the agents at work in each."""
+async def agents(
+    unpause: Annotated[
+        str | None, Option(metavar="ENGINE", help="Call a paused engine again from now on.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the runs in progress, the agents at work in each, and any paused engine."""
     from cyberined.cli.views.agents import print_agents
+    from cyberined.workers import health
 
+    if unpause and not health.unpause(unpause):
+        raise UsageError(f"{unpause} is not paused", hint="See `cyberine agents`.")
     await print_agents(await repository(), as_json=as_json)

@@ -1,11 +1,12 @@
-"""Commands for getting started."""
+"""Commands for getting started, and for keeping house."""
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from cyberined.cli.output import say
-from cyberined.cli.wiring import repository
+from cyberined.cli.output import say, say_json
+from cyberined.cli.wiring import AsJson, repository
+from cyberined.errors import UsageError
 
 
 async def init() -> None:
@@ -14,6 +15,57 @@ async def init() -> None:
 
     async for line in initialise(await repository()):
         say(line)
+
+
+async def doctor(
+    quick: Annotated[bool, Option("--quick", help="Do not run the check.")] = False,
+    as_json: AsJson = False,
+) -> int:
+    """Test all that a run needs, and say how to mend what is amiss."""
+    from cyberined.cli.doctor import examine_everything
+
+    findings = []
+    async for finding in examine_everything(run_check=not quick):
+        findings.append(finding)
+        if not as_json:
+            say(finding.in_words())
+    if as_json:
+        say_json([finding._asdict() for finding in findings])
+    return int(any(finding.status == "problem" for finding in findings))
+
+
+async def gc(
+    runs: Annotated[
+        list[str] | None, Argument(metavar="[ID]...", help="Drop these runs, landed or not.")
+    ] = None,
+    older_than: Annotated[str, Option(metavar="14d", help="What counts as old.")] = "14d",
+    unlanded: Annotated[
+        bool, Option("--unlanded", help="Also drop old work that never landed.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would go.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Free idle worktrees, old logs and old landed runs. Notes stay."""
+    from datetime import timedelta
+
+    from cyberined.model.settings import seconds_in
+    from cyberined.operations.collect_garbage import collect_garbage
+
+    try:
+        age = timedelta(seconds=float(str(seconds_in(older_than))))
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"--older-than is {older_than!r}", hint="Give it as in 14d or 12h."
+        ) from None
+    going = collect_garbage(
+        await repository(), runs or [], older_than=age, unlanded=unlanded, dry_run=dry_run
+    )
+    gone = [{"kind": kind, "name": name} async for kind, name in going]
+    if as_json:
+        say_json(gone)
+    else:
+        verb = "would remove" if dry_run else "removed"
+        say("\n".join(f"{verb} {one['kind']} {one['name']}" for one in gone) or "nothing to remove")
 
 
 async def demo(

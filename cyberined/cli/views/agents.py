@@ -8,6 +8,7 @@ from cyberined.git.repository import Repository
 from cyberined.model.run import Run
 from cyberined.operations.lookup import list_runs
 from cyberined.runs.journal import Journal
+from cyberined.workers.health import Health, paused_engines
 from cyberined.workers.pool import Lease, Pool, Slot
 
 
@@ -21,14 +22,27 @@ async def print_agents(repo: Repository, *, as_json: bool) -> None:
             | {"agents": [_agent(*one) for one in at_work if one[1].ticket.run == run.id]}
             for run in runs
         ]
-        return say_json({"runs": listed})
+        return say_json({"runs": listed, "paused": [_paused(one) for one in paused_engines()]})
     screen = style.console()
     for run in runs:
         if journal := await Journal.open(repo, run.id):
             style.print_trimmed(screen, await run_view(journal))
     if not runs:
         say("No run is in progress.")
+    for health in paused_engines():
+        say(health.in_words())
     return None
+
+
+def _paused(health: Health) -> Report:
+    assert health.pause
+    about = health.pause.model_dump(mode="json")
+    return {
+        "engine": health.engine,
+        "kind": about["kind"],
+        "reason": about["detail"],
+        "until": about["resets_at"],
+    }
 
 
 def _agent(slot: Slot, lease: Lease) -> Report:

@@ -86,6 +86,7 @@ def _facts(run: Run) -> Table:
             "merge": run.merge,
             "cost": spending(run),
             "doubts": "\n".join(doubt.detail for doubt in run.doubts),
+            "notices": "\n".join(run.notices),
             "reason": run.reason,
         }
     )

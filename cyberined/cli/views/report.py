@@ -13,10 +13,10 @@ from cyberined.runs.wheel import is_driven
 Report = dict[str, Any]
 
 _ALWAYS = ("mode", "reason", "merge", "winner", "result", "landed", "cost_usd", "title", "created")
-_IN_BRIEF = {"format", "id", "state", *_ALWAYS, "updated", "held", "forced", "request"}
+_IN_BRIEF = {"format", "id", "state", *_ALWAYS, "updated", "held", "forced", "undone", "request"}
 _IN_FULL = {
     *("input_tokens", "output_tokens", "unpriced_jobs", "decided_by", "explanation"),
-    *("doubts", "review", "analysis", "candidates"),
+    *("doubts", "notices", "review", "analysis", "candidates"),
 }
 
 

@@ -1,0 +1,40 @@
+"""Any command as an engine: the prompt on stdin, the answer on stdout, exit 0 for success."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from cyberined.engines.base import Assignment, Bench, EngineError
+from cyberined.engines.diagnosis import kind_of, reset_time
+from cyberined.model.engine import MAX_ANSWER_BYTES
+from cyberined.text import last_lines
+
+
+@dataclass(frozen=True)
+class CommandEngine:
+    argv: tuple[str, ...]
+    model: str | None = None
+
+    async def probe(self, bench: Bench) -> None:
+        """A command has no login, and may lie in a tree that is yet to be checked out."""
+
+    async def work(self, assignment: Assignment, bench: Bench) -> str:
+        answer = bytearray()
+
+        def keep(line: str) -> None:
+            answer.extend(f"{line}\n".encode())
+            if len(answer) > MAX_ANSWER_BYTES + 1:
+                raise EngineError("other", "its answer is over the limit of 4 MiB")
+
+        code = await bench.execute(
+            self.argv,
+            env={"CYBERINE_MODEL": self.model} if self.model else None,
+            stdin=assignment.prompt,
+            # Where the edits are the answer, it may print as much as it likes.
+            on_stdout=keep if assignment.read_only else None,
+        )
+        if code:
+            said = last_lines(bench.last_output(), 2)
+            kind = kind_of(said)
+            resets_at = reset_time(said, datetime.now().astimezone()) if kind == "limit" else None
+            raise EngineError(kind, f"exit {code}: {said}" if said else f"exit {code}", resets_at)
+        return answer.decode().removesuffix("\n") if assignment.read_only else bench.last_output()

@@ -1,0 +1,84 @@
+"""What can stand in the way of moving a branch that the user is working on."""
+
+import os
+from pathlib import Path, PurePosixPath
+
+from cyberined.git.changes import changes
+from cyberined.git.command import Git
+from cyberined.git.repository import Repository
+from cyberined.model.ids import Oid
+from cyberined.model.names import BRANCHES
+from cyberined.text import some_of
+
+_OPERATIONS = {
+    "rebase-merge": "a rebase",
+    "rebase-apply": "a rebase or `git am`",
+    "BISECT_START": "a bisection",
+    "MERGE_HEAD": "a merge",
+    "CHERRY_PICK_HEAD": "a cherry-pick",
+    "REVERT_HEAD": "a revert",
+}
+# While these are under way HEAD is detached, and aborting them would put the branch back.
+_BRANCH_RECORDS = {
+    "rebase-merge/head-name": "a rebase",
+    "rebase-merge/update-refs": "a rebase",
+    "rebase-apply/head-name": "a rebase",
+    "BISECT_START": "a bisection",
+}
+
+
+class BusyError(Exception):
+    """The branch cannot be moved just now. Nothing has been changed."""
+
+
+async def looks_clear(repo: Repository, branch: str, old: Oid, new: Oid) -> bool:
+    """Whether a move that brings these changes is worth a try. It locks and writes nothing."""
+    try:
+        refuse_detached_operations(repo, branch)
+        for path in await checkouts_of(repo, branch):
+            await refuse_obstacles_in(Git(path), old, new)
+    except BusyError:
+        return False
+    return True
+
+
+async def checkouts_of(repo: Repository, branch: str) -> list[Path]:
+    return [checkout.path for checkout in await repo.checkouts() if checkout.branch == branch]
+
+
+def refuse_detached_operations(repo: Repository, branch: str) -> None:
+    for git_dir in (repo.git_dir, *repo.git_dir.glob("worktrees/*")):
+        for name, operation in _BRANCH_RECORDS.items():
+            record = git_dir / name
+            named = os.fsdecode(record.read_bytes()).split() if record.exists() else []
+            if branch in named or BRANCHES + branch in named:
+                raise BusyError(f"{operation} of {branch} is in progress")
+
+
+async def refuse_obstacles_in(git: Git, old: Oid, new: Oid) -> None:
+    git_dir = Path(await git.text("rev-parse", "--absolute-git-dir"))
+    for name, operation in _OPERATIONS.items():
+        if (git_dir / name).exists():
+            raise BusyError(f"{operation} is in progress in {git.cwd}")
+    coming = await changes(git, old, new)
+    if in_the_way := await _untracked_at(git, [change.path for change in coming if change.added]):
+        raise BusyError(f"untracked or ignored files are in the way: {some_of(in_the_way)}")
+    status = await git.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=no")
+    edited = {entry[3:] for entry in status}
+    if overlap := [change.path for change in coming if change.path in edited]:
+        raise BusyError(f"uncommitted changes are in the way: {some_of(overlap)}")
+
+
+async def _untracked_at(git: Git, added: list[str]) -> list[str]:
+    """`read-tree` would overwrite an ignored file without a word."""
+    suspects = {path for path in added if os.path.lexists(git.cwd / path)}
+    for folder in {parent for path in added for parent in PurePosixPath(path).parents}:
+        place = git.cwd / folder
+        if place.is_symlink() or (place.exists() and not place.is_dir()):
+            suspects.add(str(folder))
+    if not suspects:
+        return []
+    # With core.ignoreCase, the file in the way may be spelt in another case.
+    magic = "literal,icase" if await git.setting("core.ignoreCase", "bool") == "true" else "literal"
+    pathspecs = (f":({magic}){path}" for path in sorted(suspects))
+    return await git.fields("ls-files", "-z", "--others", "--", *pathspecs)

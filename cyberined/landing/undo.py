@@ -1,0 +1,56 @@
+"""Taking a landing back with a new commit, which faces the check as any other would."""
+
+from cyberined.errors import CyberineError
+from cyberined.git.checkout import MovedError
+from cyberined.git.history import graft, merge_trees, tree_of
+from cyberined.git.obstacles import BusyError
+from cyberined.landing.merge_commit import HeldError, is_on, users_commit
+from cyberined.landing.mover import move_target
+from cyberined.landing.queue import MOST_ROUNDS, Queue
+from cyberined.model.ids import Oid
+from cyberined.runs.steps import Steps
+from cyberined.text import last_lines, one_line, some_of
+
+
+async def revert(steps: Steps, landed: Oid, *, force: bool) -> Oid:
+    repo, run_id, target = steps.repo, steps.run.id, steps.brief.target
+    try:
+        async with Queue(repo, target).at_the_head() as turn:
+            for _ in range(MOST_ROUNDS):
+                if (earlier := steps.run.reverting) and await is_on(repo, earlier, target):
+                    return earlier
+                tip = await repo.branch_tip(target)
+                if tip is None or not await is_on(repo, landed, target):
+                    raise HeldError(f"its merge is no longer part of {target}")
+                commit = await _checked_revert(steps, landed, tip, force=force)
+                with repo.store.durably():
+                    await steps.journal.set(f"reverting as {commit[:12]}", reverting=commit)
+                try:
+                    await move_target(repo, target, tip, commit, f"cyberine: undo {run_id}", turn)
+                except MovedError:
+                    continue
+                return commit
+            raise BusyError(f"{target} keeps moving")
+    except (HeldError, BusyError) as error:
+        raise CyberineError(
+            f"run {run_id} was not undone: {error}",
+            hint=f"Mend that and try again, or use `git revert -m 1 {landed[:12]}`.",
+        ) from None
+
+
+async def _checked_revert(steps: Steps, landed: Oid, tip: Oid, *, force: bool) -> Oid:
+    git, run = steps.git, steps.run
+    before = (await steps.repo.store.read_commit(landed)).parents[0]
+    merged = await merge_trees(git, tip, await graft(git, before, landed))
+    if merged.conflicts:
+        raise HeldError(f"later commits have changed {some_of(merged.conflicts)}")
+    if merged.tree == await tree_of(git, tip):
+        raise HeldError("its changes are gone already")
+    message = f"Revert {run.id}: {run.title}\n\nThis reverts commit {landed}.\n\n"
+    message += f"Cyberine-Undo: {run.id}\n"
+    commit = await users_commit(steps, merged.tree, [tip], message)
+    check = None if force else await steps.check("check-undo", commit, again=run.steps)
+    if check and not check.ok:
+        said = one_line(last_lines(check.output, 3))
+        raise HeldError(f"without it {check.phrase()} (`undo --force` skips the check): {said}")
+    return commit

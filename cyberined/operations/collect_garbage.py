@@ -1,0 +1,87 @@
+"""Freeing what is no longer needed. Notes always stay, and so does work that has not landed."""
+
+from collections.abc import AsyncIterator, Sequence
+from datetime import timedelta
+
+from cyberined.errors import CyberineError
+from cyberined.git.repository import Repository
+from cyberined.git.store import set_ref
+from cyberined.landing.merge_commit import is_on
+from cyberined.model.base import now
+from cyberined.model.ids import RunId
+from cyberined.model.names import CLAIMS, LANES, RESULTS, RUNS, is_run_id, lane_name
+from cyberined.model.run import Run
+from cyberined.operations.lookup import find_run, list_runs
+from cyberined.runs.wheel import wheel
+from cyberined.system.folders import remove_tree
+from cyberined.system.locks import try_lock
+from cyberined.workers.logs import log_folder
+from cyberined.workers.pool import Pool
+
+
+async def collect_garbage(
+    repo: Repository,
+    names: Sequence[str],
+    *,
+    older_than: timedelta,
+    unlanded: bool,
+    dry_run: bool,
+) -> AsyncIterator[tuple[str, str]]:
+    """Yields the kind and the name of each thing that goes, or with `dry_run` would go."""
+    runs = {run.id: run for run in await list_runs(repo)}
+    # An exact id needs no reading, so a damaged run can be named too.
+    named = {name if name in runs else (await find_run(repo, name)).run.id for name in names}
+    for run_id, run in runs.items():
+        is_old = isinstance(run, Run) and not run.active and now() - run.updated >= older_than
+        if isinstance(run, Run) and run.active and run_id in named:
+            raise CyberineError(f"run {run_id} is {run.state}", hint="Cancel it first.")
+        if run_id in named or (
+            not names
+            and is_old
+            and isinstance(run, Run)
+            and (unlanded or await _is_spent(repo, run))
+        ):
+            if dry_run or await _drop(repo, RunId(run_id), run if isinstance(run, Run) else None):
+                yield "run", run_id
+        elif is_old and not names and log_folder(repo, RunId(run_id)).exists():
+            if not dry_run:
+                remove_tree(log_folder(repo, RunId(run_id)))
+            yield "logs", run_id
+    for slot in [] if names else Pool(repo).slots():
+        if lock := try_lock(slot.lock_path):
+            with lock:
+                if slot.worktree.path.exists() and not slot.read_lease():
+                    if not dry_run:
+                        await slot.empty()
+                    yield "worktree", str(slot.worktree.path)
+
+
+async def _is_spent(repo: Repository, run: Run) -> bool:
+    """Whether all that is worth keeping of the run is on its target."""
+    if run.state != "completed" or run.undone or any(d.kind == "left-out" for d in run.doubts):
+        return False
+    if run.landed and run.brief:
+        return await is_on(repo, run.landed, run.brief.target)
+    return set((await repo.refs(f"{RESULTS}{run.id}/")).values()) <= {run.result}
+
+
+async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:
+    """The claim stays: it keeps the notes' commit alive, and the request from running again."""
+    async with wheel(repo, run_id) as taken:
+        if not taken:
+            return False
+        refs = await repo.refs(
+            RUNS + run_id, f"{RESULTS}{run_id}/", f"{LANES}{lane_name(run_id, '')}*"
+        )
+        if run:
+            if (await find_run(repo, run_id)).run != run:
+                return False  # a person has just taken it up again
+            await set_ref(repo.store, CLAIMS + run_id, run.request)
+            if await repo.store.resolve(run.request_ref) == run.request:
+                refs[run.request_ref] = run.request
+        async for slot, _ in Pool(repo).reclaim(run_id):
+            await slot.empty()
+        await repo.delete_refs(refs)
+        if is_run_id(run_id) and log_folder(repo, run_id).exists():
+            remove_tree(log_folder(repo, run_id))
+    return True
