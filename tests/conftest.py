@@ -1,0 +1,59 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from cyberined.engines.catalog import CLIS
+from tests.project import Project, tool
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "aider: drives the real aider; runs only with `-m aider`")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if "aider" not in config.getoption("markexpr"):
+        unasked = [item for item in items if item.get_closest_marker("aider")]
+        config.hook.pytest_deselected(items=unasked)
+        items[:] = [item for item in items if item not in unasked]
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("CYBERINE_TESTS_MUST_NOT_SKIP") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session")
+def programs(tmp_path_factory):
+    """A folder for PATH with this machine's programs, but none of its agents."""
+    folder = tmp_path_factory.mktemp("bin")
+    found = {}
+    for place in ("/bin", "/usr/bin", *reversed(os.environ["PATH"].split(os.pathsep))):
+        if place in ("/bin", "/usr/bin") or (Path(place) / "git").exists():
+            found |= {path.name: path for path in Path(place).glob("*")}
+    found |= {name: path for name in ("bwrap", "git-lfs") if (path := tool(name))}
+    for name, path in found.items():
+        if name not in CLIS:
+            (folder / name).symlink_to(path)
+    return f"{Path(sys.executable).parent}{os.pathsep}{folder}"
+
+
+@pytest.fixture
+def blank(tmp_path, programs):
+    """A sealed home, with no repository yet."""
+    project = Project(tmp_path, programs)
+    yield project
+    project.end_processes()
+
+
+@pytest.fixture
+def project(blank):
+    blank.git("init", "--quiet", "--initial-branch=main")
+    blank.commit({"README.md": "hello\n", ".gitignore": "*.ignored\n.env\n__pycache__/\n"})
+    return blank

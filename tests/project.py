@@ -1,0 +1,240 @@
+"""A user's repository in a home of its own, with shell scripts for agents."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import tomlkit
+
+ROOT = Path(__file__).parents[1]
+APPROVE = "echo VERDICT: approve"
+_PATIENCE_SECONDS = 120
+
+
+def tool(name):
+    """A program that .ci/run installs, or else the machine's."""
+    return shutil.which(name, path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
+
+
+def need(name):
+    return tool(name) or pytest.skip(f"{name} is not installed")
+
+
+def eventually(condition, what="the condition"):
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"{what} never held"
+        time.sleep(0.05)
+    return found
+
+
+def chunk(name, *owns, after=()):
+    owned = list(owns or [f"{name}.txt"])
+    return {"id": name, "title": f"Do {name}", "prompt": f"Write {name}.", "ownsFiles": owned, "dependsOn": list(after)}
+
+
+def picks(word):
+    """A judge that picks the candidate whose diff has the word."""
+    letter = f"$(awk '/^## Candidate /{{c=$3}} /^[+].*{word}/{{print c; exit}}' \"$CYBERINE_PROMPT_FILE\")"
+    topics = '"consensus": "alike", "disagreement": "little", "unique": "one", "blind_spots": "none"'
+    return f"""printf 'I think so:\\n```json\\n{{"winner": "%s", {topics}}}\\n```\\n' "{letter}" """
+
+
+class Project:
+    def __init__(self, root, programs):
+        self.root, self.home = root, root / "home"
+        self.path = root / "my repo"
+        self.desk = root / "desk"
+        """Where agents may leave word, even from the sandbox. They know it as $DESK."""
+        for folder in (self.home, self.path, self.desk):
+            folder.mkdir()
+        (self.home / ".gitconfig").write_text("[user]\nname = Tester\nemail = tester@example.com\n")
+        self.env = {
+            "HOME": str(self.home),
+            "PATH": programs,
+            "LANG": "C.UTF-8",
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "DESK": str(self.desk),
+        }
+        self.user = {"writable": [str(self.desk)], "engines": {}}
+        self.configure_user()
+
+    # Setting the scene
+
+    def configure_user(self, **settings):
+        self.user |= settings
+        path = self.home / ".config/cyberine/cyberine.toml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(tomlkit.dumps(self.user))
+
+    def configure(self, **settings):
+        self.commit({"cyberine.toml": tomlkit.dumps(settings)})
+
+    def engine(self, name, implement="true", *, settles_on="exit", **roles):
+        """Define an engine by what it does in each role. `await FILE` waits for a file on the desk."""
+        roles = {"implement": implement, "review": APPROVE, **roles}
+        script = self.root / f"{name}.sh"
+        script.write_text(
+            f'call="{name} $CYBERINE_ROLE${{CYBERINE_CHUNK:+ $CYBERINE_CHUNK}}"\n'
+            'cat >"$DESK/prompt $call"; echo "$call" >>"$DESK/calls"\n'
+            'await() { until [ -e "$DESK/$1" ]; do sleep 0.05; done; }\n'
+            'case "$CYBERINE_ROLE" in\n'
+            + "".join(f"{role})\n{body}\n;;\n" for role, body in roles.items())
+            + "*) exit 1 ;;\nesac\n"
+        )
+        self.user["engines"][name] = {"command": ["sh", str(script)], "settles_on": settles_on}
+        self.configure_user()
+
+    def plan(self, *chunks, contract=""):
+        path = self.root / "plan.json"
+        path.write_text(json.dumps({"sharedContract": contract, "chunks": chunks}))
+        return f"--plan={path}"
+
+    def write(self, files, where=None):
+        for name, content in files.items():
+            path = (where or self.path) / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+            if content[:2] == "#!":
+                path.chmod(0o755)
+
+    def commit(self, files, message="A change of the user's"):
+        self.write(files)
+        self.git("add", "--", *files)
+        self.git("commit", "--quiet", "--allow-empty", "--no-verify", "-m", message, "--", *files)
+        return self.git("rev-parse", "HEAD")
+
+    def signal(self, name):
+        (self.desk / name).touch()
+
+    # Acting
+
+    def execute(self, *argv, cwd=None, env=None, stdin=""):
+        return subprocess.run(
+            argv,
+            cwd=cwd or self.path,
+            env=self.env | (env or {}),
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=200,
+        )
+
+    def git(self, *args, **how):
+        done = self.execute("git", *args, **how)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.removesuffix("\n")
+
+    def cli(self, *args, code=0, **how):
+        done = self.execute("cyberine", *args, **how)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert code is None or done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def json(self, *args, **how):
+        return json.loads(self.cli(*args, "--json", **how).stdout)
+
+    def run(self, *flags, task="Do the task", id="r", **how):
+        return self.json("run", task, f"--id={id}", *flags, **how)
+
+    def spawn(self, *argv, cwd=None):
+        output = self.root / f"output-{len(list(self.root.glob('output-*')))}"
+        with output.open("wb") as sink:
+            process = subprocess.Popen(
+                argv, cwd=cwd or self.path, env=self.env, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink
+            )
+        process.output = output
+        return process
+
+    def start(self, *flags, id="r"):
+        return self.spawn("cyberine", "run", "Do the task", f"--id={id}", *flags)
+
+    def daemon(self, *repositories):
+        daemon = self.spawn("cyberined", *(repositories or [self.path]))
+        eventually(lambda: "serving" in daemon.output.read_text(), "the daemon's start")
+        return daemon
+
+    def request(self, message, **how):
+        return self.git("commit-tree", "-p", "HEAD", "HEAD^{tree}", stdin=message, **how)
+
+    def push(self, name, message="Do the task", to=".", **how):
+        commit = self.request(message, **how)
+        self.git("push", "--quiet", "--force", to, f"{commit}:refs/cyberine/requests/{name}", **how)
+        return commit
+
+    # Looking
+
+    def calls(self, containing=""):
+        path = self.desk / "calls"
+        return [call for call in (path.read_text().splitlines() if path.exists() else []) if containing in call]
+
+    def prompt(self, call):
+        return (self.desk / f"prompt {call}").read_text()
+
+    def await_file(self, name):
+        eventually((self.desk / name).exists, name)
+
+    def read(self, path, revision="main"):
+        done = self.execute("git", "show", f"{revision}:{path}")
+        return done.stdout if done.returncode == 0 else None
+
+    def tip(self, revision="main"):
+        return self.git("rev-parse", revision)
+
+    def refs(self, prefix):
+        return self.git("for-each-ref", "--format=%(refname)", prefix).split()
+
+    def kept(self, path, run="r"):
+        """Every version of the file under the run's results."""
+        versions = (self.read(path, ref) for ref in self.refs(f"refs/cyberine/results/{run}/"))
+        return {version for version in versions if version is not None}
+
+    def landings(self, revision="main"):
+        trailers = "--format=%(trailers:key=Cyberine-Run,valueonly)"
+        return self.git("log", "--reverse", trailers, revision).split()
+
+    def state(self, run="r"):
+        text = self.read("run.json", f"refs/cyberine/runs/{run}")
+        return json.loads(text) if text else {"state": None}
+
+    def rested(self, run="r"):
+        active = (None, "queued", "planning", "running", "judging")
+        eventually(lambda: self.state(run)["state"] not in active, f"the end of {run}")
+        return self.state(run)
+
+    def note(self, kind, commit):
+        return tomllib.loads(self.git("notes", f"--ref=cyberine/{kind}", "show", commit))
+
+    def verdict(self, run="r"):
+        return self.note("verdicts", f"refs/cyberine/claims/{run}")
+
+    def processes(self, word=""):
+        """The living processes that descend from this test, known by their environment."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                ours = process.environ().get("DESK") == str(self.desk)
+                if ours and word in shlex.join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def end_processes(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
+
+    def needs_sandbox(self):
+        if sys.platform != "linux" or self.execute(need("bwrap"), "--ro-bind", "/", "/", "--unshare-pid", "true").returncode:
+            pytest.skip("bubblewrap does not work here")
+        self.configure_user(sandbox="required")

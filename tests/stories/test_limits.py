@@ -1,0 +1,90 @@
+import pytest
+
+from tests.project import chunk
+
+HITS_A_LIMIT = "echo half > x.txt; echo 'Usage limit reached. Try again in {}.' >&2; exit 1"
+
+
+def test_at_a_usage_limit_the_next_engine_takes_over_and_no_attempt_is_used_up(project):
+    project.engine("a", HITS_A_LIMIT.format("5h"))
+    project.engine("b", "mkdir $DESK/once && exit 1; echo whole >> x.txt")
+    project.engine("c", "echo rest >> x.txt")
+
+    project.run("--fleet=a,c", "--check=true", project.plan(chunk("x")))
+    assert project.read("x.txt") == "half\nrest\n"
+    assert "Work in progress" in project.prompt("c implement x")
+
+    project.run("--fleet=a,b", "--check=true", project.plan(chunk("x")), id="later")
+    assert project.calls("a ") == ["a implement x"]
+    assert "a is paused until" in project.cli("agents").stdout
+
+
+def test_with_no_other_engine_the_job_waits_for_the_reset(project):
+    project.engine("a", f"if mkdir $DESK/once; then {HITS_A_LIMIT.format('2s')}; fi; echo rest >> x.txt")
+
+    done = project.cli("run", "x", "--fleet=a", "--check=true")
+
+    assert "waits for its usage limit" in done.stderr
+    assert project.read("x.txt") == "half\nrest\n"
+
+
+def test_a_contest_does_not_wait_hours_for_one_competitor(project):
+    project.engine("a", HITS_A_LIMIT.format("5h"))
+    project.engine("b", "echo whole > x.txt")
+
+    assert project.run("--fleet=a,b", "--check=grep whole x.txt")["winner"] == "b"
+
+
+@pytest.mark.parametrize("complaint", ["Not logged in", "Your credit balance is too low"])
+def test_an_engine_that_keeps_failing_is_paused_after_a_few_calls(project, complaint):
+    project.engine("a", f"echo '{complaint}'; exit 1")
+    project.configure(fleet=["a"])
+    names = [f"r{number}" for number in range(10)]
+    project.git("push", "-q", ".", *(f"{project.request(name)}:refs/cyberine/requests/{name}" for name in names))
+
+    project.daemon()
+
+    assert all(complaint in project.rested(name)["reason"] for name in names)
+    assert len(project.calls()) == 3
+    assert complaint in project.json("agents")["paused"][0]["reason"]
+    assert complaint in project.cli("doctor", code=1).stdout
+    assert "paused" not in project.cli("agents", "--unpause=a").stdout
+
+
+def test_the_limit_on_agents_holds_over_all_runs(project):
+    project.configure_user(limits={"agents": 2})
+    count = "mkdir $DESK/at-$CYBERINE_PORT; ls -d $DESK/at-* | wc -l >> $DESK/counts; sleep 0.5; rmdir $DESK/at-$CYBERINE_PORT"
+    project.engine("a", count)
+
+    drivers = [project.start("--fleet=a,a,a", id=name) for name in ("one", "two")]
+
+    assert [driver.wait() for driver in drivers] == [0, 0]
+    assert max(map(int, (project.desk / "counts").read_text().split())) == 2
+
+
+def test_an_agent_that_is_not_on_the_path_is_named_with_the_path(project):
+    said = project.cli("run", "x", "--fleet=codex", code=2).stderr
+
+    assert "codex is not installed" in said
+    assert project.env["PATH"] in said
+
+
+def test_past_a_stated_limit_the_refusal_needs_little_memory(project):
+    project.engine("a")
+    capped = ("sh", "-c", 'ulimit -d 400000; exec cyberine "$@"', "sh", "run", "--fleet=a")
+    plan = project.plan(*(chunk(f"c{number}") for number in range(1001)))
+
+    for arguments, limit in [(("-F", "/dev/zero"), "1 MiB"), (("x", "--plan=/dev/zero"), "8 MiB"), (("x", plan), "1,000")]:
+        done = project.execute(*capped, *arguments)
+        assert (done.returncode, limit in done.stderr) == (2, True), done.stderr
+
+
+def test_a_task_at_the_limit_reaches_the_agent_and_a_pushed_one_past_it_fails(project):
+    project.engine("a")
+    task = "Title\n" + "x" * (2**20 - 9) + "end"
+
+    project.cli("run", "-F", "-", "--fleet=a", stdin=task)
+    project.push("big", task * 30)
+
+    assert task in project.prompt("a implement")
+    assert "1 MiB" in project.json("resume", "big", code=1)["reason"]

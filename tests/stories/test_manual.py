@@ -1,0 +1,90 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.project import eventually, picks
+
+CHECK = "--check=grep -q good out.txt"
+
+
+@pytest.fixture
+def settled(project):
+    roles = {"judge": picks("second"), "synthesize": "echo good blend > out.txt"}
+    project.engine("a", "echo good first > out.txt", **roles)
+    project.engine("b", 'if grep -q "mend it" "$CYBERINE_PROMPT_FILE"; then echo good second >> out.txt; else echo bad > out.txt; fi', **roles)
+    assert project.run("--manual", "--fleet=a,b", CHECK, code=3)["state"] == "awaiting-decision"
+    return project
+
+
+def test_diff_shows_a_table_or_one_candidate(settled):
+    table = [line.split()[:5] for line in settled.cli("diff", "r").stdout.splitlines()]
+
+    assert table[1:] == [["a", "passed", "1", "+1", "-0"], ["b", "failed", "1", "+1", "-0"]]
+    assert "+bad" in settled.cli("diff", "r", "B").stdout
+    assert "Valid candidates: a, b" in settled.cli("diff", "r", "c", code=2).stderr
+
+
+def test_tell_goes_on_from_the_work_so_far_and_the_judge_sees_the_outcome(settled):
+    settled.cli("tell", "r", "b", "Please mend it")
+
+    assert settled.json("judge", "r")["winner"] == "b"
+    assert settled.read("out.txt") == "bad\ngood second\n"
+
+
+def test_a_persons_edits_in_a_kept_worktree_count(settled):
+    worktree = Path(re.search(r"^  b +(/.*)$", settled.cli("show", "r").stdout, re.MULTILINE)[1])
+    (worktree / "out.txt").write_text("good by hand\n")
+
+    settled.cli("pick", "r", "b")
+
+    assert settled.read("out.txt") == "good by hand\n"
+    assert settled.refs("refs/heads") == ["refs/heads/main"]
+
+
+def test_a_failing_candidate_needs_force_and_the_verdict_says_so(settled):
+    assert "--force" in settled.cli("pick", "r", "b", code=1).stderr
+    assert settled.landings() == []
+
+    settled.cli("pick", "r", "b", "--force")
+
+    assert (settled.read("out.txt"), settled.verdict()["forced"]) == ("bad\n", True)
+    assert "already decided" in settled.cli("pick", "r", "a", code=1).stderr
+
+
+def test_synthesize_blends_and_lands(settled):
+    assert settled.json("synthesize", "r")["winner"] == "synthesis"
+    assert settled.read("out.txt") == "good blend\n"
+
+
+def test_cancelling_keeps_what_a_person_edited(settled):
+    worktree = Path(re.search(r"^  a +(/.*)$", settled.cli("show", "r").stdout, re.MULTILINE)[1])
+    (worktree / "idea.txt").write_text("mine\n")
+
+    assert settled.json("cancel", "r")["state"] == "cancelled"
+    assert settled.kept("idea.txt") == {"mine\n"}
+
+
+def test_judge_watchdog_and_two_picks_race_to_exactly_one_merge(project):
+    # Each round releases the judge a little later, and in every other round it fails.
+    judge = f'touch $DESK/judging-$CYBERINE_RUN; await go-$CYBERINE_RUN; sleep $(cat $DESK/delay); [ -e $DESK/fail-$CYBERINE_RUN ] && exit 1; {picks("a")}'
+    for name in "abc":
+        project.engine(name, f'echo "good {name}" > "$CYBERINE_RUN.txt"', judge=judge)
+    rounds = [f"r{number}" for number in range(10)]
+    for number, run_id in enumerate(rounds):
+        (project.desk / "delay").write_text(str(number * 0.15))
+        if number % 2:
+            project.signal(f"fail-{run_id}")
+        driver = project.start("--fleet=a,b,c", "--check=true", id=run_id)
+        project.await_file(f"judging-{run_id}")
+
+        pickers = {name: project.spawn("cyberine", "pick", run_id, name) for name in "bc"}
+        project.signal(f"go-{run_id}")
+
+        accepted = [name for name, picker in pickers.items() if picker.wait() == 0]
+        assert driver.wait() == 0
+        run = project.state(run_id)
+        assert accepted == ([run["winner"]] if run["decided_by"] == "person" else [])
+        assert project.read(f"{run_id}.txt") == f"good {run['winner']}\n"
+    assert project.landings() == rounds
+    eventually(lambda: not project.processes())

@@ -1,0 +1,90 @@
+"""Whole runs with the real agent CLIs, against a scripted model on loopback."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+
+from tests.agents.lab import open_lab
+from tests.agents.model.script import Rule
+from tests.project import chunk
+
+APPROVES = Rule(when="You are the last to look", say="VERDICT: approve")
+
+
+@contextmanager
+def lab_for(project, *clis):
+    with open_lab(project.home, *clis) as lab:
+        project.env |= lab.env | {"PATH": f"{lab.bin}:{project.env['PATH']}"}
+        yield lab
+
+
+def run_in(lab, project, *flags):
+    done = project.execute(*lab.prefix, "cyberine", "run", "Write the files", "--json", *flags)
+    assert done.returncode == 0, done.stderr + project.cli("logs", code=None).stdout[-6000:]
+    return json.loads(done.stdout)
+
+
+def swarm_of(project, clis):
+    plan = json.dumps({"sharedContract": "", "chunks": [chunk(name) for name in clis]})
+    with lab_for(project, *clis) as lab:
+        lab.script(
+            Rule(when="You are planning", say=plan),
+            APPROVES,
+            *(Rule(client=name, write={f"{name}.txt": f"by {name}\n"}, say="Done.") for name in clis),
+        )
+        project.configure(roles={"plan": clis[0]}, check=" && ".join(f"test -e {name}.txt" for name in clis))
+        run = run_in(lab, project, "--mode=swarm", f"--fleet={','.join(clis)}")
+    assert (run["mode"], run["merge"], run["plan"]["planner"]) == ("swarm", "merged", clis[0])
+    assert project.git("diff", "--name-only", "main^1", "main").split() == sorted(f"{name}.txt" for name in clis)
+    assert {one["id"]: one["engine"] for one in run["chunks"]} == {name: name for name in clis}
+    assert all(job["usage"]["input_tokens"] for job in run["jobs"])
+
+
+@pytest.mark.parametrize("sandbox", ["required", "off"])
+def test_five_clis_swarm_to_a_landed_merge(project, sandbox):
+    project.needs_sandbox()
+    project.configure_user(sandbox=sandbox)
+    swarm_of(project, ["claude", "codex", "opencode", "gemini", "reasonix"])
+
+
+@pytest.mark.aider
+def test_aider_swarms_to_a_landed_merge(project):
+    swarm_of(project, ["aider"])
+
+
+def test_autopilot_finds_three_clis_and_lands_their_fusion(project):
+    with lab_for(project, "claude", "codex", "opencode") as lab:
+        lab.script(
+            Rule(when="## Candidate C", write={"out.txt": "blend\n"}, say="Done."),
+            *(Rule(client=name, run=[f"echo {name} > out.txt"], say="Done.") for name in ("claude", "codex", "opencode")),
+        )
+        run = run_in(lab, project, "--autopilot", "--check=test -s out.txt")
+        synthesis = lab.requests()[-1].prompt
+
+    assert [one["name"] for one in run["candidates"]] == ["claude", "codex", "opencode", "synthesis"]
+    assert all(f"+{name}" in synthesis for name in ("claude", "codex", "opencode"))
+    assert (run["winner"], project.read("out.txt")) == ("synthesis", "blend\n")
+
+
+def test_autopilot_with_one_cli_takes_three_of_its_models(project):
+    with lab_for(project, "claude") as lab:
+        lab.script(Rule(write={"out.txt": "x\n"}, say="Done."))
+        run = run_in(lab, project, "--autopilot")
+
+    assert [one["name"] for one in run["candidates"]][:3] == ["claude:opus", "claude:sonnet", "claude:haiku"]
+    assert run["cost_usd"] > 0
+
+
+def test_codex_judges_read_only_inside_the_sandbox(project):
+    project.needs_sandbox()
+    for name in "ab":
+        project.engine(name, f"echo by-{name} > out.txt")
+    project.configure(roles={"judge": "codex"})
+    verdict = '{"winner": "$w", "consensus": "", "disagreement": "", "unique": "", "blind_spots": ""}'
+    with lab_for(project, "codex") as lab:
+        lab.script(Rule(when=r"## Candidate (?P<w>\w)[^#]*by-b", read=["README.md"], say=verdict))
+        run = run_in(lab, project, "--fleet=a,b", "--check=true")
+        assert "hello" in str(lab.requests()[-1].results)
+
+    assert (run["winner"], run["decided_by"]) == ("b", "judge")
