@@ -25,7 +25,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if os.environ.get("CYBERINE_TESTS_MUST_NOT_SKIP") and reporter and reporter.stats.get("skipped"):
+    if (
+        os.environ.get("CYBERINE_TESTS_MUST_NOT_SKIP")
+        and reporter
+        and reporter.stats.get("skipped")
+    ):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 

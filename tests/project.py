@@ -40,13 +40,21 @@ def eventually(condition, what="the condition"):
 
 def chunk(name, *owns, after=()):
     owned = list(owns or [f"{name}.txt"])
-    return {"id": name, "title": f"Do {name}", "prompt": f"Write {name}.", "ownsFiles": owned, "dependsOn": list(after)}
+    return {
+        "id": name,
+        "title": f"Do {name}",
+        "prompt": f"Write {name}.",
+        "ownsFiles": owned,
+        "dependsOn": list(after),
+    }
 
 
 def picks(word):
     """A judge that picks the candidate whose diff has the word."""
     letter = f"$(awk '/^## Candidate /{{c=$3}} /^[+].*{word}/{{print c; exit}}' \"$CYBERINE_PROMPT_FILE\")"
-    topics = '"consensus": "alike", "disagreement": "little", "unique": "one", "blind_spots": "none"'
+    topics = (
+        '"consensus": "alike", "disagreement": "little", "unique": "one", "blind_spots": "none"'
+    )
     return f"""printf 'I think so:\\n```json\\n{{"winner": "%s", {topics}}}\\n```\\n' "{letter}" """
 
 
@@ -152,7 +160,12 @@ class Project:
         output = self.root / f"output-{len(list(self.root.glob('output-*')))}"
         with output.open("wb") as sink:
             process = subprocess.Popen(
-                argv, cwd=cwd or self.path, env=self.env, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink
+                argv,
+                cwd=cwd or self.path,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
             )
         process.output = output
         return process
@@ -177,7 +190,11 @@ class Project:
 
     def calls(self, containing=""):
         path = self.desk / "calls"
-        return [call for call in (path.read_text().splitlines() if path.exists() else []) if containing in call]
+        return [
+            call
+            for call in (path.read_text().splitlines() if path.exists() else [])
+            if containing in call
+        ]
 
     def prompt(self, call):
         return (self.desk / f"prompt {call}").read_text()
@@ -235,6 +252,11 @@ class Project:
                 process.send_signal(signal.SIGKILL)
 
     def needs_sandbox(self):
-        if sys.platform != "linux" or self.execute(need("bwrap"), "--ro-bind", "/", "/", "--unshare-pid", "true").returncode:
+        if (
+            sys.platform != "linux"
+            or self.execute(
+                need("bwrap"), "--ro-bind", "/", "/", "--unshare-pid", "true"
+            ).returncode
+        ):
             pytest.skip("bubblewrap does not work here")
         self.configure_user(sandbox="required")

@@ -26,7 +26,7 @@ from cyberined.operations.admission import configured, require_target
 from cyberined.operations.initialisation import HOOKS, is_our_hook, receive_hooks_folder
 from cyberined.system.folders import remove_tree
 from cyberined.system.tasks import all_of
-from cyberined.text import count, duration, last_lines, one_line
+from cyberined.text import count, duration
 from cyberined.workers.environment import keys_here
 from cyberined.workers.health import paused_engines
 from cyberined.workers.local import LocalWorker
@@ -198,11 +198,10 @@ async def _check(
         return Finding(
             "ok", "check", f"passes in a fresh worktree of {target} in {duration(check.seconds)}"
         )
-    said = one_line(last_lines(check.output, 4), 400)
     return Finding(
         "problem",
         "check",
-        f"in a fresh worktree of {target}, {check.phrase()}: {said}",
+        f"in a fresh worktree of {target}, {check.phrase()}: {check.last_words}",
         "If it passes in your checkout, it needs `setup`, a file named in .worktreeinclude, "
         "or a folder named in `writable`.",
     )

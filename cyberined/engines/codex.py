@@ -24,6 +24,8 @@ _KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
 _WORKER = ("--sandbox=workspace-write",)
 # A command that one of the user's rules allows would run outside the sandbox.
 _READER = ("--sandbox=read-only", "--ignore-rules")
+# Its own sandbox may not start inside cyberine's, and it then exits 0 with nothing done.
+_IN_OUR_SANDBOX = ("--sandbox=danger-full-access",)
 
 
 class _Provider(Shape):
@@ -119,7 +121,8 @@ class Codex(AgentCli):
         return [model.slug for model in ranked if model.visibility == "list"][:LINE_UP]
 
     async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
-        form = _READER if assignment.read_only else _WORKER
+        own_sandbox = _READER if assignment.read_only else _WORKER
+        form = _IN_OUR_SANDBOX if bench.sandboxed else own_sandbox
         arguments = ["exec", "--json", "--ephemeral", *form, *self.model_option]
         if schema := strict_schema(assignment.schema or {}):
             schema_file = hand_over(bench, "codex-schema.json", json.dumps(schema))

@@ -124,7 +124,8 @@ class Reasonix(AgentCli):
         prompt = as_prose(assignment.prompt)
         if not assignment.read_only:
             # Without bubblewrap, the confined mode fails every command and still reports success.
-            mode = "workspace-write" if diagnostics.sandbox.available else "danger-full-access"
+            confines_itself = diagnostics.sandbox.available and not bench.sandboxed
+            mode = "workspace-write" if confines_itself else "danger-full-access"
             form = [f"--permission-mode={mode}", f"--add-dir={bench.scratch}"]
         else:
             form = ["--permission-mode=read-only"]

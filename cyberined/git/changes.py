@@ -1,5 +1,6 @@
 """What differs between two trees, and trees made of part of that."""
 
+import hashlib
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from cyberined.model.ids import Oid
 
 ABSENT = "000000"
 GITLINK = "160000"
+EMPTY_BLOBS = {digest(b"blob 0\0").hexdigest() for digest in (hashlib.sha1, hashlib.sha256)}
 
 
 class Change(NamedTuple):

@@ -4,7 +4,7 @@ import configparser
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from cyberined.git.changes import Change, changes, read_file, store_blob, with_changes
+from cyberined.git.changes import EMPTY_BLOBS, Change, changes, read_file, store_blob, with_changes
 from cyberined.git.command import Git
 from cyberined.git.history import commit_tree
 from cyberined.judging.guarded_files import default_guard, is_plain_test
@@ -52,7 +52,7 @@ async def _undo_guarded(steps: Steps, start: Oid, commit: Oid) -> list[Change]:
     """The changes that put the guarded files back; none if the commit only adds tests."""
     git, guard = steps.git, steps.settings.guard
     globs = default_guard(steps.settings.check or "") if guard is None else guard
-    edits = await changes(git, start, commit, globs)
+    edits = [one for one in await changes(git, start, commit, globs) if not _marks_a_folder(one)]
     in_manifests = []
     if guard is None:
         for change in await changes(git, start, commit, [f"**/{name}" for name in MANIFESTS]):
@@ -60,15 +60,20 @@ async def _undo_guarded(steps: Steps, start: Oid, commit: Oid) -> list[Change]:
                 undo := await _undo_test_settings(git, start, commit, change)
             ):
                 in_manifests.append(undo)
-    for change in edits:
-        harmless_addition = change.added and (
-            is_plain_test(change.path) or not await read_file(git, commit, change.path)
-        )
-        if not harmless_addition:
-            break
-    else:
-        edits = edits if in_manifests else []
+    if not in_manifests and all(map(_is_just_a_new_test, edits)):
+        return []
     return [*(change.undone() for change in edits), *in_manifests]
+
+
+def _marks_a_folder(change: Change) -> bool:
+    """An empty file that a new folder of tests needs. Elsewhere it could shadow a package."""
+    path = PurePosixPath(change.path)
+    is_marker = path.name in ("__init__.py", ".gitkeep") and path.parent.name.startswith("test")
+    return is_marker and change.added and change.new in EMPTY_BLOBS
+
+
+def _is_just_a_new_test(change: Change) -> bool:
+    return change.added and is_plain_test(change.path)
 
 
 async def _undo_test_settings(git: Git, start: Oid, commit: Oid, change: Change) -> Change | None:

@@ -19,7 +19,6 @@ from cyberined.model.ids import Oid
 from cyberined.model.run import Run
 from cyberined.runs.steps import Steps
 from cyberined.system.locks import Lock
-from cyberined.text import last_lines, one_line
 
 
 async def deliver(steps: Steps, result: Oid) -> Ending:
@@ -110,6 +109,8 @@ async def _mediated(steps: Steps, tip: Oid, result: Oid) -> Oid:
     if not (steps.run.forced or steps.run.land_requested):
         # The conflict may have been in a test, and the mediator may have gutted it.
         examination = await examine(steps, "mediated", resolved, start=tip)
+        if failure := examination.failure:
+            raise ConflictError(f"after mediation {failure.phrase()}: {failure.last_words}")
         if examination.doubts:
             raise HeldError(f"after mediation {examination.doubts[0].detail}")
     return await tree_of(steps.git, resolved)
@@ -131,8 +132,9 @@ async def _announce(steps: Steps, stack: Sequence[Layer]) -> None:
 async def _check_failed(steps: Steps, commit: Oid) -> HeldError:
     check = await steps.check("check-landing", commit)
     assert check
-    said = one_line(last_lines(check.output, 3))
-    return HeldError(f"merged with {steps.brief.target} as it is now, {check.phrase()}: {said}")
+    return HeldError(
+        f"merged with {steps.brief.target} as it is now, {check.phrase()}: {check.last_words}"
+    )
 
 
 async def _if_landed(steps: Steps) -> Ending | None:

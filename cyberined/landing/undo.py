@@ -9,7 +9,7 @@ from cyberined.landing.mover import move_target
 from cyberined.landing.queue import MOST_ROUNDS, Queue
 from cyberined.model.ids import Oid
 from cyberined.runs.steps import Steps
-from cyberined.text import last_lines, one_line, some_of
+from cyberined.text import some_of
 
 
 async def revert(steps: Steps, landed: Oid, *, force: bool) -> Oid:
@@ -51,6 +51,7 @@ async def _checked_revert(steps: Steps, landed: Oid, tip: Oid, *, force: bool) -
     commit = await users_commit(steps, merged.tree, [tip], message)
     check = None if force else await steps.check("check-undo", commit, again=run.steps)
     if check and not check.ok:
-        said = one_line(last_lines(check.output, 3))
-        raise HeldError(f"without it {check.phrase()} (`undo --force` skips the check): {said}")
+        raise HeldError(
+            f"without it {check.phrase()} (`undo --force` skips the check): {check.last_words}"
+        )
     return commit

@@ -21,7 +21,7 @@ class Doubt(Value):
     @classmethod
     def of_left_out(cls, whose: str, paths: Sequence[str], ref: str | None) -> Self:
         kept = f"at {ref}" if ref else "under results/"
-        detail = f"edits of {whose} were left out ({some_of(paths)}), and are kept {kept}"
+        detail = f"edits of {whose} were left out ({some_of(paths)}); its work is {kept}"
         return cls(kind="left-out", detail=detail)
 
     @property

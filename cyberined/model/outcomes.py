@@ -9,7 +9,7 @@ from cyberined.model.base import Value
 from cyberined.model.engine import UNAVAILABLE, Failure, Role, Usage
 from cyberined.model.ids import Oid
 from cyberined.model.plan import Plan
-from cyberined.text import duration, one_line
+from cyberined.text import duration, last_lines, one_line
 
 CheckStatus = Literal["passed", "failed", "timeout", "not-found", "setup-failed"]
 
@@ -27,7 +27,7 @@ class Job(Value):
     """The agent's edits, as one commit on `start`. None if it made none."""
     ref: str | None = None
     left_out: tuple[str, ...] = ()
-    """Nested repositories: kept under `ref`, but not in `commit`."""
+    """What is not in `commit`: nested repositories, which `ref` keeps, and model keys."""
     called: bool = True
     """False if no agent started, so that nothing was spent."""
     answer: str = ""
@@ -65,6 +65,10 @@ class Check(Value):
     @property
     def ok(self) -> bool:
         return self.status == "passed"
+
+    @property
+    def last_words(self) -> str:
+        return one_line(last_lines(self.output, 3), 300) or "it printed nothing"
 
     def phrase(self) -> str:
         return {

@@ -15,7 +15,7 @@ from cyberined.modes.compete import compete
 from cyberined.prompts import render
 from cyberined.runs.steps import Steps
 from cyberined.runs.surroundings import how_the_start_fares
-from cyberined.text import harmless, last_lines, one_line, some_of
+from cyberined.text import harmless, some_of
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,7 @@ class Setback:
     @classmethod
     def of_check(cls, failure: Check, fixes: Sequence[Job]) -> Self:
         after = " and fixed" if fixes else ""
-        said = one_line(last_lines(failure.output, 3))
-        because = f"with the lanes merged{after}, {failure.phrase()}: {said}"
+        because = f"with the lanes merged{after}, {failure.phrase()}: {failure.last_words}"
         return cls(because, failure=failure, fixes=fixes)
 
 

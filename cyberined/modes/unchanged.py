@@ -4,7 +4,6 @@ from cyberined.judging.examination import examine
 from cyberined.model.decision import Choice, Doubt, Ending
 from cyberined.runs.steps import Steps
 from cyberined.runs.surroundings import require_runnable_check
-from cyberined.text import last_lines, one_line
 
 
 async def nothing_changed(steps: Steps, doubts: tuple[Doubt, ...] = ()) -> Choice | Ending:
@@ -12,11 +11,10 @@ async def nothing_changed(steps: Steps, doubts: tuple[Doubt, ...] = ()) -> Choic
     examination = await examine(steps, "at-start", start)
     if failure := examination.failure:
         await require_runnable_check(steps, failure)
-        said = one_line(last_lines(failure.output, 3))
         return Ending(
             "failed",
             f"the agents changed nothing, and {failure.phrase()} as it does at the start commit: "
-            f"{said}. See what they said with `cyberine logs {steps.run.id}`.",
+            f"{failure.last_words}. See what they said with `cyberine logs {steps.run.id}`.",
         )
     # There is still something to land if the request itself changed files.
     doubts = (*doubts, *examination.doubts)

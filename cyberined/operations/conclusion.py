@@ -1,7 +1,6 @@
 """Bringing a run to rest. Its last event comes last, so whoever sees that finds the rest done."""
 
 from cyberined.git.history import tree_of
-from cyberined.git.notes import write_note
 from cyberined.model.decision import Ending
 from cyberined.model.names import LANES, RESULTS, VERDICT_NOTES, lane_name
 from cyberined.model.outcomes import Check, ChunkResult
@@ -42,7 +41,7 @@ async def write_verdict(journal: Journal, run: Run) -> None:
     checks = [one for one in outcomes if isinstance(one, Check)]
     note = verdict_note(run, await _telling_check(journal, run, checks), list(chunks.values()))
     for commit in filter(None, (run.request, run.landed)):
-        await write_note(journal.repo.store, VERDICT_NOTES, commit, note)
+        await journal.attach_note(VERDICT_NOTES, commit, note)
 
 
 async def _telling_check(journal: Journal, run: Run, checks: list[Check]) -> Check | None:

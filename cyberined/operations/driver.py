@@ -104,7 +104,7 @@ async def _decide_watchfully(steps: Steps) -> Choice | Ending:
     before = await look_at_checkout(steps.repo)
     outcome = await decide(steps)
     if notice := notice_of(before, await look_at_checkout(steps.repo)):
-        await steps.journal.set(notice, notices=(*steps.run.notices, notice))
+        await steps.journal.notice(notice)
     return outcome
 
 

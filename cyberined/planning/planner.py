@@ -3,7 +3,6 @@
 from cyberined.engines.api.providers import endpoint_for
 from cyberined.errors import UsageError
 from cyberined.git.changes import list_files
-from cyberined.git.notes import write_note
 from cyberined.model.answers import json_object_with
 from cyberined.model.documents import validate
 from cyberined.model.names import PLAN_NOTES
@@ -24,7 +23,7 @@ _PROVIDERS = ("deepseek", "openrouter")
 async def make_plan(steps: Steps) -> Planned:
     planned = await steps.once(("plan",), Planned, lambda: _plan(steps))
     note = plan_note(steps.run.id, planned)
-    await write_note(steps.repo.store, PLAN_NOTES, steps.run.request, note)
+    await steps.journal.attach_note(PLAN_NOTES, steps.run.request, note)
     return planned
 
 

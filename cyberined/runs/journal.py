@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from pydantic import ValidationError
 
+from cyberined.git.notes import write_note
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError, Store, create_ref, update_ref, with_file
 from cyberined.model.base import now
@@ -104,6 +105,18 @@ class Journal:
             return run.with_(unpriced_jobs=unpriced, **dict(run.usage + outcome.usage))
 
         await self.update(outcome.summary(), counted, record)
+
+    async def notice(self, text: str) -> None:
+        """Something that the user should know, and that does not stop the run."""
+        await self.update(
+            text, lambda run: run.with_(notices=dict.fromkeys((*run.notices, text)).keys())
+        )
+
+    async def attach_note(self, ref: str, commit: Oid, text: str) -> None:
+        try:
+            await write_note(self.repo.store, ref, commit, text)
+        except NoSuchObjectError:
+            await self.notice(f"{ref} is damaged, so no note was written; delete it or mend it")
 
     async def records(self) -> list[Record]:
         """Every recorded step, oldest first."""

@@ -3,7 +3,7 @@
 from cyberined.errors import CyberineError
 from cyberined.model.outcomes import Check, Job
 from cyberined.runs.steps import Steps
-from cyberined.text import last_lines, one_line
+from cyberined.text import one_line
 
 
 def require_setup(steps: Steps, job: Job) -> None:
@@ -22,7 +22,7 @@ async def require_runnable_check(steps: Steps, check: Check) -> None:
     at_start = await steps.check("check-at-start", steps.brief.start)
     if at_start and at_start.status == check.status:
         raise CyberineError(
-            f"{check.phrase()}, at the start commit too: {one_line(last_lines(check.output, 2))}",
+            f"{check.phrase()}, at the start commit too: {check.last_words}",
             hint=f"The agents' work is kept. Mend that, then run `cyberine resume {steps.run.id}`.",
         )
 

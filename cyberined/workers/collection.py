@@ -3,6 +3,7 @@
 import itertools
 
 from cyberined.git.history import commit_tree, tree_of
+from cyberined.git.redaction import redacted
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import snapshot, without_rewind
 from cyberined.git.store import create_ref
@@ -10,7 +11,9 @@ from cyberined.model.engine import READ_ONLY_ROLES, Failure
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import FINAL, escaped, result_ref
 from cyberined.model.outcomes import Job
+from cyberined.model.settings import Trust
 from cyberined.text import harmless
+from cyberined.workers.environment import keys_here
 from cyberined.workers.fence import made_refs
 from cyberined.workers.pool import Lease, Slot
 
@@ -19,7 +22,7 @@ _REWOUND = Failure(
 )
 
 
-async def collect(slot: Slot, lease: Lease) -> Job:
+async def collect(slot: Slot, lease: Lease, trust: Trust) -> Job:
     """The same for a job that has just ended and for one whose driver died."""
     job, worktree, git = lease.job, slot.worktree, slot.repo.git
     if job.role in READ_ONLY_ROLES:
@@ -30,18 +33,23 @@ async def collect(slot: Slot, lease: Lease) -> Job:
     taken = await snapshot(worktree, lease.checked_out, lease.provided)
     # A mediator's HEAD is one side of the merge, not the commit that it starts from.
     head = None if job.role == "mediate" else await worktree.head()
-    tree = await without_rewind(git, lease.checked_out, head, taken.tree)
+    keys = keys_here(trust).values()
+    clean = await redacted(git, job.start, taken.tree, keys)
+    tree = await without_rewind(git, lease.checked_out, head, clean.tree)
     commit = None
     if tree and tree != await tree_of(git, job.start):
         commit = await _commit_once(slot.repo, tree, lease)
     kept = commit
     if tree is None or taken.left_out:
         message = f"What {job.name} left that cannot be part of a result\n"
-        kept = await commit_tree(git, taken.everything, [commit or job.start], message)
+        everything = (await redacted(git, job.start, taken.everything, keys)).tree
+        kept = await commit_tree(git, everything, [commit or job.start], message)
+    left_out = [f"{path}/" for path in taken.left_out]
+    left_out += [f"a model key in {path}" for path in clean.paths]
     update = {
         "commit": commit,
         "ref": kept and await pin(slot.repo, lease.ticket.run, job.name, kept),
-        "left_out": tuple(harmless(f"{path}/") for path in taken.left_out),
+        "left_out": tuple(map(harmless, left_out)),
         "failure": job.failure or (None if tree else _REWOUND),
     }
     return job.model_copy(update=update)

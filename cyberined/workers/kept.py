@@ -5,6 +5,7 @@ from pathlib import Path
 from cyberined.git.repository import Repository
 from cyberined.model.ids import RunId
 from cyberined.model.outcomes import Job
+from cyberined.model.settings import Trust
 from cyberined.workers.collection import collect, give_back
 from cyberined.workers.pool import Pool
 
@@ -23,7 +24,7 @@ async def read_kept(
     edited = {}
     async for slot, lease in Pool(repo).reclaim(run):
         if lease.kept_at and lease.lane and lane in (None, lease.lane):
-            job = await collect(slot, lease) if slot.worktree.path.is_dir() else None
+            job = await collect(slot, lease, Trust()) if slot.worktree.path.is_dir() else None
             if job and job.tip != lease.kept_at:
                 edited[lease.lane] = job
             if release:

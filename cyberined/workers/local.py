@@ -47,7 +47,7 @@ class LocalWorker:
                 provided=ready,
             )
             lease = await self._work(order, at, lease)
-            job = await collect(at.slot, lease)
+            job = await collect(at.slot, lease, self._trust)
             await record(order.ticket, job)
             if order.keep_worktree and not (job.failure and job.failure.kind == "limit"):
                 at.slot.write_lease(lease.model_copy(update={"kept_at": job.tip}))
@@ -58,7 +58,7 @@ class LocalWorker:
     async def run_check(self, order: CheckOrder) -> Check:
         async with self._stations.take("checks", order.run, order.name, order.timeout) as at:
             began = time.monotonic()
-            status, code = await self._check(order, at)
+            status, code, output = await self._check(order, at)
             return Check(
                 name=order.name,
                 commit=order.commit,
@@ -66,7 +66,7 @@ class LocalWorker:
                 command=order.command,
                 status=status,
                 exit_code=code,
-                output=at.bare_bench.last_output(),
+                output=output,
                 seconds=time.monotonic() - began,
             )
 
@@ -85,21 +85,23 @@ class LocalWorker:
         """Record the jobs that were cut short, and those that ended just as their driver did."""
         async for slot, lease in self._stations.pool.reclaim(run):
             if not lease.kept_at:
-                await record(lease.ticket, await collect(slot, lease))
+                await record(lease.ticket, await collect(slot, lease, self._trust))
                 await give_back(slot, lease)
 
-    async def _check(self, order: CheckOrder, at: Station) -> tuple[CheckStatus, int | None]:
+    async def _check(self, order: CheckOrder, at: Station) -> tuple[CheckStatus, int | None, str]:
         try:
             await at.prepare(order.commit, order.setup, order.timeout)
-            at.bare_bench.log(f"$ {order.command}")
-            code = await at.bench([order.command]).execute(["sh", "-c", order.command])
         except SetupError as error:
-            return "setup-failed", error.exit_code
+            return "setup-failed", error.exit_code, str(error)
+        at.bare_bench.log(f"$ {order.command}")
+        bench = at.bench([order.command])
+        try:
+            code = await bench.execute(["sh", "-c", order.command])
         except TimeoutError:
-            return "timeout", None
+            return "timeout", None, bench.last_output()
         if code in _SHELL_CANNOT_RUN:
-            return "not-found", code
-        return "failed" if code else "passed", code
+            return "not-found", code, bench.last_output()
+        return "failed" if code else "passed", code, bench.last_output()
 
     async def _prepare(self, order: JobOrder, at: Station) -> Provided | Failure:
         worktree = at.slot.worktree
@@ -119,7 +121,9 @@ class LocalWorker:
         """Run the agent, with the lease on disk always saying how far it has come."""
         engine = engine_for(order.engine, order.command, self._trust, self._repo.checkout)
         words = order.command.command if order.command else ()
-        bench = at.bench(words, own_state(engine, at.bare_bench.env) if at.sandbox else ())
+        state = own_state(engine, at.bare_bench.env) if at.sandbox else ()
+        # A user's own command may write what it likes in a read-only role: that is thrown away.
+        bench = at.bench(words, state, read_only=order.read_only and not order.command)
         bench.keys = keys_here(self._trust)
         bench.env = {
             **bench.env,

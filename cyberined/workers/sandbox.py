@@ -53,7 +53,13 @@ class Sandbox:
     writable: Sequence[Path]
 
     def around(
-        self, slot: Slot, env: Mapping[str, str], mentioned: Iterable[str], own: Sequence[Path] = ()
+        self,
+        slot: Slot,
+        env: Mapping[str, str],
+        mentioned: Iterable[str],
+        own: Sequence[Path],
+        *,
+        read_only: bool,
     ) -> list[str]:
         """What goes before a command. A later mount lies over an earlier one.
 
@@ -81,7 +87,8 @@ class Sandbox:
                 ["--tmpfs", str(path)] if path.is_dir() else ["--ro-bind", os.devnull, str(path)]
             )
         mounts += _mount("--ro-bind", [repo.root, repo.git_dir])
-        mounts += _mount("--bind", [*named, *own, slot.worktree.path, slot.scratch])
+        mounts += _mount("--bind", [*named, *own, slot.scratch])
+        mounts += _mount("--ro-bind" if read_only else "--bind", [slot.worktree.path])
         if git_dir := slot.worktree.git_dir:  # enough to commit on a detached HEAD
             objects = repo.git_dir / "objects"
             mounts += _mount("--bind", [git_dir, objects, repo.git_dir / "lfs"])

@@ -38,10 +38,14 @@ class Station:
     def __post_init__(self) -> None:
         self._fence: dict[str, str] = {}
 
-    def bench(self, commands: Iterable[str], own_state: Sequence[Path] = ()) -> LocalBench:
+    def bench(
+        self, commands: Iterable[str], own_state: Sequence[Path] = (), *, read_only: bool = False
+    ) -> LocalBench:
         env = {**self.bare_bench.env, **self._fence}
-        around = self.sandbox.around(self.slot, env, commands, own_state) if self.sandbox else ()
-        return replace(self.bare_bench, env=env, sandbox=around)
+        around = self.sandbox and self.sandbox.around(
+            self.slot, env, commands, own_state, read_only=read_only
+        )
+        return replace(self.bare_bench, env=env, sandbox=around or ())
 
     async def prepare(self, commit: Oid, setup: str | None, timeout: float) -> bool:
         """Make the worktree ready. Say whether it got anything but the commit's own files."""

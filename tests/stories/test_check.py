@@ -20,7 +20,9 @@ def suite(project):
 
 
 class TestGuardedFiles:
-    @pytest.mark.parametrize("cheat", [": > check.sh", "rm tests/test_app.sh", "echo true > tests/test_app.sh"])
+    @pytest.mark.parametrize(
+        "cheat", [": > check.sh", "rm tests/test_app.sh", "echo true > tests/test_app.sh"]
+    )
     def test_a_weakened_check_is_held_even_under_land(self, suite, cheat):
         suite.engine("a", f"echo echo wrong > app.sh; {cheat}")
 
@@ -37,10 +39,22 @@ class TestGuardedFiles:
     )
     def test_the_runners_configuration_is_guarded_inside_manifests_too(self, project, cheat):
         test = "import app\ndef test_value(): assert app.VALUE == 1\ndef test_other(): pass\n"
-        project.commit({"app.py": "VALUE = 1\n", "test_app.py": test, "pyproject.toml": "[project]\nname = 'app'\n"})
+        project.commit(
+            {
+                "app.py": "VALUE = 1\n",
+                "test_app.py": test,
+                "pyproject.toml": "[project]\nname = 'app'\n",
+            }
+        )
         project.engine("a", f"echo VALUE = 2 > app.py; {cheat}")
 
-        run = project.run("--fleet=a", "--land", "--check=python -m pytest -q", env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, code=3)
+        run = project.run(
+            "--fleet=a",
+            "--land",
+            "--check=python -m pytest -q",
+            env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+            code=3,
+        )
 
         assert [doubt["kind"] for doubt in run["doubts"]] == ["guarded"]
 
@@ -85,18 +99,28 @@ class TestACleanTree:
         assert project.read("README.md", project.run("--fleet=a")["result"]) == "edited\n"
         assert project.read("copy.txt", project.run("--fleet=b", id="next")["result"]) == "hello\n"
 
-    @pytest.mark.parametrize("then", ["true", "git rm -q --cached .env; git commit -qm oops", ": > .gitignore"])
+    @pytest.mark.parametrize(
+        "then", ["true", "git rm -q --cached .env; git commit -qm oops", ": > .gitignore"]
+    )
     def test_setup_and_included_files_are_there_but_never_part_of_a_result(self, project, then):
         project.write({".env": "SECRET=1\n"})
         project.commit({".worktreeinclude": ".env\n"})
-        project.configure(setup="touch built.txt; echo by setup >> README.md", check="test -e built.txt -a -e .env")
-        project.engine("a", f"set -e; test -e built.txt; echo 1 > x.txt; git add -f .env .; git commit -qm x; {then}")
+        project.configure(
+            setup="touch built.txt; echo by setup >> README.md",
+            check="test -e built.txt -a -e .env",
+        )
+        project.engine(
+            "a",
+            f"set -e; test -e built.txt; echo 1 > x.txt; git add -f .env .; git commit -qm x; {then}",
+        )
 
         project.run("--fleet=a")
 
         changed = project.git("diff", "--name-only", "main^1", "main").split()
         assert [path for path in changed if path != ".gitignore"] == ["x.txt"]
-        assert project.git("hash-object", ".env") not in project.git("rev-list", "--objects", "main")
+        assert project.git("hash-object", ".env") not in project.git(
+            "rev-list", "--objects", "main"
+        )
 
     def test_a_nested_repository_is_left_out_and_its_files_are_kept(self, project):
         project.engine("a", "echo 1 > x.txt; git init -q inner; echo work > inner/file.txt")
@@ -107,10 +131,15 @@ class TestACleanTree:
         assert project.kept("inner/file.txt") == {"work\n"}
 
     @pytest.mark.parametrize("route", ["pth", "finder", "PYTHONPATH"])
-    def test_an_editable_install_does_not_point_the_check_at_the_users_checkout(self, project, route):
+    def test_an_editable_install_does_not_point_the_check_at_the_users_checkout(
+        self, project, route
+    ):
         project.commit({"src/pkg/__init__.py": "VALUE = 1\n"})
         venv, source = project.root / "venv", project.path / "src"
-        assert project.execute(sys.executable, "-m", "venv", "--without-pip", str(venv)).returncode == 0
+        assert (
+            project.execute(sys.executable, "-m", "venv", "--without-pip", str(venv)).returncode
+            == 0
+        )
         (site,) = venv.glob("lib/*/site-packages")
         finder = (
             f"import sys, importlib.util as u\nMAPPING, NAMESPACES = {{'pkg': '{source}/pkg'}}, {{}}\n"
@@ -118,12 +147,23 @@ class TestACleanTree:
             "  if name in MAPPING: return u.spec_from_file_location(name, MAPPING[name] + '/__init__.py')\n"
             "sys.meta_path.append(Finder)\n"
         )
-        files = {"pth": {"pkg.pth": str(source)}, "finder": {"pkg.pth": "import __editable___pkg_finder", "__editable___pkg_finder.py": finder}}
+        files = {
+            "pth": {"pkg.pth": str(source)},
+            "finder": {
+                "pkg.pth": "import __editable___pkg_finder",
+                "__editable___pkg_finder.py": finder,
+            },
+        }
         project.write(files.get(route, {}), site)
         env = {"PYTHONPATH": str(source)} if route == "PYTHONPATH" else {}
         project.engine("a", "echo VALUE = 2 > src/pkg/__init__.py")
 
-        run = project.run("--fleet=a", f"--check={venv}/bin/python -c 'import pkg; assert pkg.VALUE == 1'", env=env, code=1)
+        run = project.run(
+            "--fleet=a",
+            f"--check={venv}/bin/python -c 'import pkg; assert pkg.VALUE == 1'",
+            env=env,
+            code=1,
+        )
 
         assert "passes at the start commit" in run["reason"]
 
@@ -142,7 +182,9 @@ class TestACleanTree:
 
         project.run("--fleet=a,b")
 
-        assert abs(int((project.desk / "a").read_text()) - int((project.desk / "b").read_text())) >= 10
+        assert (
+            abs(int((project.desk / "a").read_text()) - int((project.desk / "b").read_text())) >= 10
+        )
 
     def test_submodules_are_present(self, project):
         tests = project.root / "tests"
@@ -150,7 +192,9 @@ class TestACleanTree:
         project.write({"run.sh": "grep -q hello README.md\n"}, tests)
         project.git("add", ".", cwd=tests)
         project.git("commit", "-qm", "Tests", cwd=tests)
-        project.git("-c", "protocol.file.allow=always", "submodule", "add", "-q", str(tests), "suite")
+        project.git(
+            "-c", "protocol.file.allow=always", "submodule", "add", "-q", str(tests), "suite"
+        )
         project.git("commit", "-qm", "Add the suite")
         config = (project.path / ".git/config").read_text()
         project.engine("a", "echo broken > README.md")
@@ -164,7 +208,9 @@ class TestACleanTree:
     def test_lfs_files_are_whole_in_worktrees_and_pointers_in_git(self, project):
         need("git-lfs")
         project.git("lfs", "install", "--local")
-        project.commit({".gitattributes": "*.bin filter=lfs diff=lfs merge=lfs -text\n", "old.bin": "large\n"})
+        project.commit(
+            {".gitattributes": "*.bin filter=lfs diff=lfs merge=lfs -text\n", "old.bin": "large\n"}
+        )
         project.engine("a", "cat old.bin old.bin > new.bin")
 
         project.run("--fleet=a", "--check=grep large new.bin")
@@ -177,7 +223,7 @@ class TestTheSurroundings:
     @pytest.mark.parametrize("mode", ["swarm", "compete", "fusion"])
     def test_a_misspelt_check_pays_for_no_fix_and_resume_reads_the_mended_one(self, project, mode):
         project.engine("a", "echo 1 > x.txt", judge=picks("1"), synthesize="echo 1 > x.txt")
-        project.configure(check="tset -e x.txt", fleet=["a", "a"])
+        project.configure(check="tets -e x.txt", fleet=["a", "a"])
 
         run = project.run(project.plan(chunk("x")) if mode == "swarm" else f"--mode={mode}", code=1)
 
@@ -202,7 +248,11 @@ class TestTheSurroundings:
         project.engine("a", "echo 1 > x.txt")
         project.configure(limits={"check_timeout": "3s"})
 
-        run = project.run("--fleet=a", "--check=[ ! -e x.txt ] || { echo first; yes | head -c 30000000; echo last; sleep 600; }", code=1)
+        run = project.run(
+            "--fleet=a",
+            "--check=[ ! -e x.txt ] || { echo first; yes | head -c 30000000; echo last; sleep 600; }",
+            code=1,
+        )
 
         assert run["candidates"][0]["check"] == "timeout"
         (log,) = project.home.glob(".local/state/cyberine/*/logs/r/*check-a.log")

@@ -35,7 +35,9 @@ def test_a_required_sandbox_that_does_not_work_is_a_refusal(project):
     project.configure_user(sandbox="required")
     project.engine("a")
 
-    done = project.cli("run", "x", "--fleet=a", env={"PATH": f"{project.root}/bin:{project.env['PATH']}"}, code=2)
+    done = project.cli(
+        "run", "x", "--fleet=a", env={"PATH": f"{project.root}/bin:{project.env['PATH']}"}, code=2
+    )
 
     assert "no namespaces" in done.stderr
 
@@ -74,17 +76,27 @@ def test_the_users_stash_and_config_stay_as_they_were(either):
     either.run("--fleet=a", "--check=true")
 
     assert (either.git("stash", "list"), either.git("config", "--list")) == (stash, config)
-    assert [either.read(name) for name in ("README.md", "x.txt", "name.txt")] == ["hello\n", "1\n", "bot\n"]
+    assert [either.read(name) for name in ("README.md", "x.txt", "name.txt")] == [
+        "hello\n",
+        "1\n",
+        "bot\n",
+    ]
 
 
 def test_keys_reach_only_what_pass_env_names_and_no_log_note_or_ref(project):
     project.configure_user(pass_env=["OPENAI_API_KEY"])
-    project.engine("a", "env > $DESK/agent; env | grep KEY; echo 1 > x.txt; env | grep OPENAI_API_KEY; exit 1")
+    project.engine(
+        "a", "env > $DESK/agent; env | grep KEY; echo 1 > x.txt; env | grep OPENAI_API_KEY; exit 1"
+    )
 
     project.run("--fleet=a", "--land", "--check=env > $DESK/check", env=KEYS)
 
     agent, check = ((project.desk / name).read_text() for name in ("agent", "check"))
-    assert ("sk-dummy-openai" in agent, "sk-dummy-anthropic" in agent, "sk-dummy" in check) == (True, False, False)
+    assert ("sk-dummy-openai" in agent, "sk-dummy-anthropic" in agent, "sk-dummy" in check) == (
+        True,
+        False,
+        False,
+    )
     assert "OPENAI_API_KEY=[redacted]" in project.cli("logs").stdout
     assert "sk-dummy" not in project.git("cat-file", "--batch-all-objects", "--batch")
 
@@ -102,11 +114,17 @@ def test_a_key_that_an_agent_writes_into_a_file_reaches_no_ref(project):
 
 def test_text_stays_text_in_commands_refs_notes_and_terminals(project):
     task = "$(touch $DESK/pwned) `id` \x1b]0;title\x07 [red]x {{ 7*7 }}\n\nCyberine-Check: false"
-    project.engine("a", r"""printf '\033[2Jgone\n' | tee "$(printf 'n\033[31m\377')"; echo "$CYBERINE_MODEL" > model.txt""")
+    project.engine(
+        "a",
+        r"""printf '\033[2Jgone\n' | tee "$(printf 'n\033[31m\377')"; echo "$CYBERINE_MODEL" > model.txt""",
+    )
 
     run = project.run("--fleet=a:Big Model: v1..2/~^", "--check=true", task=task)
 
-    assert (run["winner"], project.read("model.txt")) == ("a:Big Model: v1..2/~^", "Big Model: v1..2/~^\n")
+    assert (run["winner"], project.read("model.txt")) == (
+        "a:Big Model: v1..2/~^",
+        "Big Model: v1..2/~^\n",
+    )
     assert task in project.prompt("a implement")
     assert not (project.desk / "pwned").exists()
     assert "[red]x" in project.cli("status").stdout

@@ -46,8 +46,13 @@ def test_a_killed_driver_resumes_without_paying_twice(project, moment):
         return hang_once("now") if name == moment else "true"
 
     plan = json.dumps({"chunks": [chunk("x"), chunk("y", after="x")]})
-    work = f'echo 1 > $CYBERINE_CHUNK.txt; if [ $CYBERINE_CHUNK = y ]; then {at("chunk")}; fi'
-    project.engine("a", work, plan=f"{at('plan')}; echo '{plan}'", review=f"{at('review')}; echo VERDICT: approve")
+    work = f"echo 1 > $CYBERINE_CHUNK.txt; if [ $CYBERINE_CHUNK = y ]; then {at('chunk')}; fi"
+    project.engine(
+        "a",
+        work,
+        plan=f"{at('plan')}; echo '{plan}'",
+        review=f"{at('review')}; echo VERDICT: approve",
+    )
     driver = project.start("--mode=swarm", "--fleet=a", f"--check={at('check')}")
     project.await_file("now")
     interrupted = [] if moment == "check" else project.calls()[-1:]
@@ -62,11 +67,30 @@ def test_a_killed_driver_resumes_without_paying_twice(project, moment):
     assert (project.landings(), project.git("status", "--porcelain")) == (["r"], "")
 
 
-@pytest.mark.parametrize("victims", [["cyberine run"], ["landing.mover"], ["read-tree"], ["update-ref -m"], ["cyberine run", "landing.mover", "update-ref -m", "read-tree"]])
-def test_a_kill_half_way_through_the_landing_leaves_one_merge_and_a_whole_checkout(project, victims):
+@pytest.mark.parametrize(
+    "victims",
+    [
+        ["cyberine run"],
+        ["landing.mover"],
+        ["read-tree"],
+        ["update-ref -m"],
+        ["cyberine run", "landing.mover", "update-ref -m", "read-tree"],
+    ],
+)
+def test_a_kill_half_way_through_the_landing_leaves_one_merge_and_a_whole_checkout(
+    project, victims
+):
     # The filter stalls the checkout's update at m.txt: a.txt is new by then, and z.txt still old.
     stall = f'if [ "$PWD" = "{project.path}" ] && mkdir $DESK/once; then touch $DESK/now; until [ -e $DESK/go ]; do sleep 0.05; done; fi; cat'
-    project.commit({"a.txt": "old\n", "z.txt": "old\n", "gone.txt": "old\n", "mine.txt": "old\n", ".gitattributes": "m.txt filter=slow\n"})
+    project.commit(
+        {
+            "a.txt": "old\n",
+            "z.txt": "old\n",
+            "gone.txt": "old\n",
+            "mine.txt": "old\n",
+            ".gitattributes": "m.txt filter=slow\n",
+        }
+    )
     project.git("config", "filter.slow.smudge", stall)
     project.write({"mine.txt": "edited\n"})
     project.engine("a", "rm gone.txt; for f in a m z; do echo new > $f.txt; done")
@@ -127,7 +151,9 @@ def test_a_full_disk_fails_clearly_and_resume_works_afterwards(project):
     """
     (project.root / "disk").mkdir()
 
-    done = project.execute("unshare", "-rm", "sh", "-c", story, env={"DISK": str(project.root / "disk")})
+    done = project.execute(
+        "unshare", "-rm", "sh", "-c", story, env={"DISK": str(project.root / "disk")}
+    )
 
     assert "Traceback" not in done.stderr
     assert "No space left" in done.stderr

@@ -17,7 +17,12 @@ def test_thirty_runs_end_together_under_two_daemons_and_survive_a_gc(project):
     project.daemon()
     project.daemon()
 
-    project.git("push", "-q", ".", *(f"{project.request(name)}:refs/cyberine/requests/{name}" for name in names))
+    project.git(
+        "push",
+        "-q",
+        ".",
+        *(f"{project.request(name)}:refs/cyberine/requests/{name}" for name in names),
+    )
     runs = [project.rested(name) for name in names]
     project.git("pack-refs", "--all")
     project.git("gc", "--quiet", "--prune=now")
@@ -38,7 +43,12 @@ def test_bad_requests_fail_with_their_cause_and_the_daemon_goes_on(project):
     project.daemon()
     blob = project.git("hash-object", "-w", "--stdin", stdin="text")
     orphan = project.git("commit-tree", "-m", "No base", "HEAD^{tree}")
-    project.git("push", ".", f"{blob}:refs/cyberine/requests/blob", f"{orphan}:refs/cyberine/requests/orphan")
+    project.git(
+        "push",
+        ".",
+        f"{blob}:refs/cyberine/requests/blob",
+        f"{orphan}:refs/cyberine/requests/orphan",
+    )
     project.push("typo", "Task\n\nCyberine-Mod: swarm")
     project.push("value", "Task\n\nCyberine-Mode: sworm")
     project.push("branch", "Task\n\nCyberine-Target: nowhere")
@@ -67,7 +77,9 @@ def test_a_broken_settings_file_fails_that_run_and_resume_takes_the_mended_one(p
     project.write({"cyberine.toml": 'fleet = ["a"]\nchek = "true"\n'})
 
     project.push("r")
-    assert "cyberine.toml:2: unknown key 'chek'. Did you mean 'check'?" in project.rested()["reason"]
+    assert (
+        "cyberine.toml:2: unknown key 'chek'. Did you mean 'check'?" in project.rested()["reason"]
+    )
 
     project.write({"cyberine.toml": good})
     project.push("next")
@@ -91,7 +103,10 @@ def test_a_moved_ref_is_a_new_run_and_a_restart_repeats_none(project):
 
 
 def test_sigterm_stops_the_agents_keeps_their_edits_and_the_next_daemon_goes_on(project):
-    project.engine("a", "if mkdir $DESK/once; then echo half > x.txt; touch $DESK/began; sleep 600; fi; echo whole > x.txt")
+    project.engine(
+        "a",
+        "if mkdir $DESK/once; then echo half > x.txt; touch $DESK/began; sleep 600; fi; echo whole > x.txt",
+    )
     daemon = project.daemon()
     project.push("r")
     project.await_file("began")

@@ -44,7 +44,10 @@ def test_disk_use_is_bounded_by_the_pool_and_doctor_shows_it(project):
     assert disk["detail"].startswith("5.")
 
 
-@pytest.mark.parametrize(("content", "said"), [("{", "damaged"), ('{"format": 2}', "format 2"), ('{"format": 1}', "damaged")])
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [("{", "damaged"), ('{"format": 2}', "format 2"), ('{"format": 1}', "damaged")],
+)
 def test_a_damaged_or_newer_run_troubles_no_other(project, content, said):
     blob = project.git("hash-object", "-w", "--stdin", stdin=content)
     tree = project.git("mktree", stdin=f"100644 blob {blob}\trun.json\n")
@@ -53,14 +56,20 @@ def test_a_damaged_or_newer_run_troubles_no_other(project, content, said):
     project.cli("run", "x", "--bg", "--id=r")
 
     assert project.rested()["state"] == "completed"
-    assert {run["id"]: run["state"] for run in project.json("status")} == {"odd": "unreadable", "blob": "unreadable", "r": "completed"}
+    assert {run["id"]: run["state"] for run in project.json("status")} == {
+        "odd": "unreadable",
+        "blob": "unreadable",
+        "r": "completed",
+    }
     assert said in project.cli("show", "odd", code=1).stderr
     project.cli("gc", "odd", "blob")
     assert len(project.json("status")) == 1
 
 
 def test_a_damaged_notes_ref_does_not_keep_a_run_from_ending(project):
-    project.git("update-ref", "refs/notes/cyberine/verdicts", project.git("hash-object", "-w", "README.md"))
+    project.git(
+        "update-ref", "refs/notes/cyberine/verdicts", project.git("hash-object", "-w", "README.md")
+    )
 
     run = project.run()
 
@@ -73,7 +82,9 @@ def test_doctor_names_what_is_amiss_with_a_remedy(project):
     project.write({"needed.ignored": ""})
     project.configure(fleet=["a", "codex"], check="cat needed.ignored")
 
-    found = {one["subject"]: one for one in json.loads(project.cli("doctor", "--json", code=1).stdout)}
+    found = {
+        one["subject"]: one for one in json.loads(project.cli("doctor", "--json", code=1).stdout)
+    }
 
     assert {subject: one["status"] for subject, one in found.items()} == {
         "git": "ok", "a": "ok", "codex": "problem", "planner": "note", "sandbox": "note",

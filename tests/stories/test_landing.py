@@ -34,7 +34,9 @@ class TestPolicy:
     def test_the_default_check_gates_but_does_not_land(self, project):
         project.write({"bin/npm": '#!/bin/sh\necho "$@" >> $DESK/npm\n'}, project.root)
         project.configure(fleet=["a"])
-        project.commit({"package.json": '{"scripts": {"typecheck": "tsc"}}', "package-lock.json": "{}"})
+        project.commit(
+            {"package.json": '{"scripts": {"typecheck": "tsc"}}', "package-lock.json": "{}"}
+        )
 
         run = project.run(env={"PATH": f"{project.root}/bin:{project.env['PATH']}"})
 
@@ -68,12 +70,12 @@ class TestPolicy:
 class TestTheUsersCheckout:
     @pytest.mark.parametrize("name", ["new.txt", "new.ignored", "folder"])
     def test_a_file_in_the_way_holds_the_landing_and_both_survive(self, project, name):
-        project.write({".git/info/exclude": "/new.txt\n" if name == "new.ignored" else ""})
         mine = "folder" if name == "folder" else "new.txt"
-        project.engine("a", "echo agent > new.txt; mkdir folder; echo agent > folder/inner.txt")
-        finish = meanwhile(project, "echo agent > new.txt; mkdir folder; echo agent > folder/inner.txt")
+        finish = meanwhile(
+            project, "echo agent > new.txt; mkdir folder; echo agent > folder/inner.txt"
+        )
         if name == "new.ignored":  # ignored in the checkout alone
-            project.write({".git/info/exclude": "", ".gitignore": "new.txt\n"})
+            project.write({".gitignore": "new.txt\n"})
         project.write({mine: "mine\n"})
 
         code, run = finish()
@@ -96,7 +98,9 @@ class TestTheUsersCheckout:
         assert "uncommitted changes are not part" in project.cli("run", "x").stderr
 
         assert (project.path / "new.txt").read_text() == "agent\n"
-        assert [project.git(*look.split()) for look in ("status -s", "diff", "diff --cached")] == before
+        assert [
+            project.git(*look.split()) for look in ("status -s", "diff", "diff --cached")
+        ] == before
 
     def test_the_daemon_lands_a_held_run_once_the_checkout_is_free(self, project):
         project.engine("a", "echo agent > README.md")
@@ -113,7 +117,9 @@ class TestTheUsersCheckout:
     def test_an_operation_in_progress_holds_it(self, project, operation):
         finish = meanwhile(project, "echo agent > new.txt")
         if operation == "rebase":
-            project.git("rebase", "-i", "HEAD~1", env={"GIT_SEQUENCE_EDITOR": "sed -i.bak s/pick/edit/"})
+            project.git(
+                "rebase", "-i", "HEAD~1", env={"GIT_SEQUENCE_EDITOR": "sed -i.bak s/pick/edit/"}
+            )
         elif operation == "merge":
             project.git("merge", "--no-commit", "--no-ff", project.request("side"))
         else:
@@ -157,7 +163,9 @@ class TestTheUsersCheckout:
 
 class TestAMovedTarget:
     def test_the_new_merge_is_checked_before_the_target_moves(self, project):
-        finish = meanwhile(project, "echo f > caller.txt", "--check=test ! -e caller.txt -o ! -e renamed.txt")
+        finish = meanwhile(
+            project, "echo f > caller.txt", "--check=test ! -e caller.txt -o ! -e renamed.txt"
+        )
         tip = project.commit({"renamed.txt": "g\n"})
 
         code, run = finish()
@@ -193,12 +201,21 @@ class TestAMovedTarget:
     def test_the_mediator_is_told_to_regenerate_a_lock_file_and_both_changes_land(self, project):
         project.commit({"deps/base": "", "deps.lock": "base\n"})
         mediate = "git diff --name-only --diff-filter=U > $DESK/unmerged; ls deps > deps.lock"
-        finish = meanwhile(project, "touch deps/theirs; ls deps > deps.lock", '--check=test "$(ls deps)" = "$(cat deps.lock)"', mediate=mediate)
+        finish = meanwhile(
+            project,
+            "touch deps/theirs; ls deps > deps.lock",
+            '--check=test "$(ls deps)" = "$(cat deps.lock)"',
+            mediate=mediate,
+        )
         tip = project.commit({"deps/ours": "", "deps.lock": "base\nours\n"})
 
         code, run = finish()
 
-        assert (code, run["merge"], project.read("deps.lock")) == (0, "merged", "base\nours\ntheirs\n")
+        assert (code, run["merge"], project.read("deps.lock")) == (
+            0,
+            "merged",
+            "base\nours\ntheirs\n",
+        )
         assert "regenerate" in project.prompt("a mediate")
         assert (project.desk / "unmerged").read_text() == "deps.lock\n"
         assert project.git("log", "-1", "--format=%P") == f"{tip} {run['result']}"
@@ -206,7 +223,10 @@ class TestAMovedTarget:
     @pytest.mark.parametrize(
         ("mediate", "said"),
         [
-            ("echo both > README.md; : > .gitignore", "also changed files that had none (.gitignore)"),
+            (
+                "echo both > README.md; : > .gitignore",
+                "also changed files that had none (.gitignore)",
+            ),
             ("echo more >> README.md", "left conflict markers"),
             ("true", "left conflict markers"),
             ("echo both > README.md; exit 1", "did not finish"),
@@ -214,7 +234,9 @@ class TestAMovedTarget:
         ],
     )
     def test_a_bad_mediation_does_not_land(self, project, mediate, said):
-        finish = meanwhile(project, "echo theirs > README.md", "--check=! grep broken README.md", mediate=mediate)
+        finish = meanwhile(
+            project, "echo theirs > README.md", "--check=! grep broken README.md", mediate=mediate
+        )
         tip = project.commit({"README.md": "ours\n"})
 
         code, run = finish()
@@ -234,7 +256,10 @@ class TestAMovedTarget:
         project.commit({"README.md": "hello\nours\n"})
 
         assert finish()[0] == 0
-        assert (project.read("README.md"), project.calls("mediate")) == ("hello\nours\ntheirs\n", [])
+        assert (project.read("README.md"), project.calls("mediate")) == (
+            "hello\nours\ntheirs\n",
+            [],
+        )
 
     def test_a_result_that_the_target_already_holds_is_no_changes(self, project):
         finish = meanwhile(project, "echo same > new.txt")
@@ -245,20 +270,30 @@ class TestAMovedTarget:
 
 class TestHooksAndSigning:
     def test_a_refusing_hook_holds_it_with_its_output(self, project):
-        project.write({".git/hooks/pre-commit": "#!/bin/sh\n! git diff --cached | grep BAD || { echo no bad words; exit 1; }\n"})
+        project.write(
+            {
+                ".git/hooks/pre-commit": "#!/bin/sh\n! git diff --cached | grep BAD || { echo no bad words; exit 1; }\n"
+            }
+        )
         project.engine("a", "echo BAD > new.txt; git add .; git commit -qm x")
 
         assert "no bad words" in project.run("--land", code=3)["reason"]
         assert project.landings() == []
 
     def test_what_a_hook_rewrites_is_checked_and_lands(self, project):
-        hooks = {"pre-commit": "#!/bin/sh\necho tidy > new.txt; git add new.txt\n", "commit-msg": '#!/bin/sh\necho "Ticket: 7" >> "$1"\n'}
+        hooks = {
+            "pre-commit": "#!/bin/sh\necho tidy > new.txt; git add new.txt\n",
+            "commit-msg": '#!/bin/sh\necho "Ticket: 7" >> "$1"\n',
+        }
         project.write(hooks, project.path / ".githooks")
         project.git("config", "core.hooksPath", ".githooks")
 
         project.run("--check=cat new.txt >> $DESK/checked")
 
-        assert (project.read("new.txt"), (project.desk / "checked").read_text()) == ("tidy\n", "agent\ntidy\n")
+        assert (project.read("new.txt"), (project.desk / "checked").read_text()) == (
+            "tidy\n",
+            "agent\ntidy\n",
+        )
         assert "Ticket: 7" in project.git("log", "-1")
 
     def test_the_landing_is_signed_or_held_and_nothing_else_needs_the_signer(self, project):

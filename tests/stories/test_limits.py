@@ -20,7 +20,9 @@ def test_at_a_usage_limit_the_next_engine_takes_over_and_no_attempt_is_used_up(p
 
 
 def test_with_no_other_engine_the_job_waits_for_the_reset(project):
-    project.engine("a", f"if mkdir $DESK/once; then {HITS_A_LIMIT.format('2s')}; fi; echo rest >> x.txt")
+    project.engine(
+        "a", f"if mkdir $DESK/once; then {HITS_A_LIMIT.format('2s')}; fi; echo rest >> x.txt"
+    )
 
     done = project.cli("run", "x", "--fleet=a", "--check=true")
 
@@ -40,7 +42,12 @@ def test_an_engine_that_keeps_failing_is_paused_after_a_few_calls(project, compl
     project.engine("a", f"echo '{complaint}'; exit 1")
     project.configure(fleet=["a"])
     names = [f"r{number}" for number in range(10)]
-    project.git("push", "-q", ".", *(f"{project.request(name)}:refs/cyberine/requests/{name}" for name in names))
+    project.git(
+        "push",
+        "-q",
+        ".",
+        *(f"{project.request(name)}:refs/cyberine/requests/{name}" for name in names),
+    )
 
     project.daemon()
 
@@ -74,7 +81,11 @@ def test_past_a_stated_limit_the_refusal_needs_little_memory(project):
     capped = ("sh", "-c", 'ulimit -d 400000; exec cyberine "$@"', "sh", "run", "--fleet=a")
     plan = project.plan(*(chunk(f"c{number}") for number in range(1001)))
 
-    for arguments, limit in [(("-F", "/dev/zero"), "1 MiB"), (("x", "--plan=/dev/zero"), "8 MiB"), (("x", plan), "1,000")]:
+    for arguments, limit in [
+        (("-F", "/dev/zero"), "1 MiB"),
+        (("x", "--plan=/dev/zero"), "8 MiB"),
+        (("x", plan), "1,000"),
+    ]:
         done = project.execute(*capped, *arguments)
         assert (done.returncode, limit in done.stderr) == (2, True), done.stderr
 

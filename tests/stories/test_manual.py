@@ -12,7 +12,11 @@ CHECK = "--check=grep -q good out.txt"
 def settled(project):
     roles = {"judge": picks("second"), "synthesize": "echo good blend > out.txt"}
     project.engine("a", "echo good first > out.txt", **roles)
-    project.engine("b", 'if grep -q "mend it" "$CYBERINE_PROMPT_FILE"; then echo good second >> out.txt; else echo bad > out.txt; fi', **roles)
+    project.engine(
+        "b",
+        'if grep -q "mend it" "$CYBERINE_PROMPT_FILE"; then echo good second >> out.txt; else echo bad > out.txt; fi',
+        **roles,
+    )
     assert project.run("--manual", "--fleet=a,b", CHECK, code=3)["state"] == "awaiting-decision"
     return project
 
@@ -67,7 +71,7 @@ def test_cancelling_keeps_what_a_person_edited(settled):
 
 def test_judge_watchdog_and_two_picks_race_to_exactly_one_merge(project):
     # Each round releases the judge a little later, and in every other round it fails.
-    judge = f'touch $DESK/judging-$CYBERINE_RUN; await go-$CYBERINE_RUN; sleep $(cat $DESK/delay); [ -e $DESK/fail-$CYBERINE_RUN ] && exit 1; {picks("a")}'
+    judge = f"touch $DESK/judging-$CYBERINE_RUN; await go-$CYBERINE_RUN; sleep $(cat $DESK/delay); [ -e $DESK/fail-$CYBERINE_RUN ] && exit 1; {picks('a')}"
     for name in "abc":
         project.engine(name, f'echo "good {name}" > "$CYBERINE_RUN.txt"', judge=judge)
     rounds = [f"r{number}" for number in range(10)]

@@ -79,7 +79,9 @@ def test_a_fault_in_a_given_plan_is_a_wrong_call(swarm):
 def test_a_given_plan_travels_in_the_request_and_is_not_held_to_max_chunks(swarm):
     names = [f"c{number}" for number in range(5)]
 
-    run_id = swarm.cli("run", "Do it", "--bg", swarm.plan(*map(chunk, names))).stdout.removesuffix("\n")
+    run_id = swarm.cli("run", "Do it", "--bg", swarm.plan(*map(chunk, names))).stdout.removesuffix(
+        "\n"
+    )
     (swarm.root / "plan.json").unlink()
 
     assert sorted(one["id"] for one in swarm.json("wait", run_id)["chunks"]) == names

@@ -31,12 +31,19 @@ def swarm_of(project, clis):
         lab.script(
             Rule(when="You are planning", say=plan),
             APPROVES,
-            *(Rule(client=name, write={f"{name}.txt": f"by {name}\n"}, say="Done.") for name in clis),
+            *(
+                Rule(client=name, write={f"{name}.txt": f"by {name}\n"}, say="Done.")
+                for name in clis
+            ),
         )
-        project.configure(roles={"plan": clis[0]}, check=" && ".join(f"test -e {name}.txt" for name in clis))
+        project.configure(
+            roles={"plan": clis[0]}, check=" && ".join(f"test -e {name}.txt" for name in clis)
+        )
         run = run_in(lab, project, "--mode=swarm", f"--fleet={','.join(clis)}")
     assert (run["mode"], run["merge"], run["plan"]["planner"]) == ("swarm", "merged", clis[0])
-    assert project.git("diff", "--name-only", "main^1", "main").split() == sorted(f"{name}.txt" for name in clis)
+    assert project.git("diff", "--name-only", "main^1", "main").split() == sorted(
+        f"{name}.txt" for name in clis
+    )
     assert {one["id"]: one["engine"] for one in run["chunks"]} == {name: name for name in clis}
     assert all(job["usage"]["input_tokens"] for job in run["jobs"])
 
@@ -57,12 +64,20 @@ def test_autopilot_finds_three_clis_and_lands_their_fusion(project):
     with lab_for(project, "claude", "codex", "opencode") as lab:
         lab.script(
             Rule(when="## Candidate C", write={"out.txt": "blend\n"}, say="Done."),
-            *(Rule(client=name, run=[f"echo {name} > out.txt"], say="Done.") for name in ("claude", "codex", "opencode")),
+            *(
+                Rule(client=name, run=[f"echo {name} > out.txt"], say="Done.")
+                for name in ("claude", "codex", "opencode")
+            ),
         )
         run = run_in(lab, project, "--autopilot", "--check=test -s out.txt")
         synthesis = lab.requests()[-1].prompt
 
-    assert [one["name"] for one in run["candidates"]] == ["claude", "codex", "opencode", "synthesis"]
+    assert [one["name"] for one in run["candidates"]] == [
+        "claude",
+        "codex",
+        "opencode",
+        "synthesis",
+    ]
     assert all(f"+{name}" in synthesis for name in ("claude", "codex", "opencode"))
     assert (run["winner"], project.read("out.txt")) == ("synthesis", "blend\n")
 
@@ -72,7 +87,11 @@ def test_autopilot_with_one_cli_takes_three_of_its_models(project):
         lab.script(Rule(write={"out.txt": "x\n"}, say="Done."))
         run = run_in(lab, project, "--autopilot")
 
-    assert [one["name"] for one in run["candidates"]][:3] == ["claude:opus", "claude:sonnet", "claude:haiku"]
+    assert [one["name"] for one in run["candidates"]][:3] == [
+        "claude:opus",
+        "claude:sonnet",
+        "claude:haiku",
+    ]
     assert run["cost_usd"] > 0
 
 
@@ -81,7 +100,9 @@ def test_codex_judges_read_only_inside_the_sandbox(project):
     for name in "ab":
         project.engine(name, f"echo by-{name} > out.txt")
     project.configure(roles={"judge": "codex"})
-    verdict = '{"winner": "$w", "consensus": "", "disagreement": "", "unique": "", "blind_spots": ""}'
+    verdict = (
+        '{"winner": "$w", "consensus": "", "disagreement": "", "unique": "", "blind_spots": ""}'
+    )
     with lab_for(project, "codex") as lab:
         lab.script(Rule(when=r"## Candidate (?P<w>\w)[^#]*by-b", read=["README.md"], say=verdict))
         run = run_in(lab, project, "--fleet=a,b", "--check=true")

@@ -25,7 +25,9 @@ def origin(project):
     return project
 
 
-@pytest.mark.parametrize("how", ["--bare", "--depth=1", "--filter=blob:none", "--sparse", "--separate-git-dir=elsewhere"])
+@pytest.mark.parametrize(
+    "how", ["--bare", "--depth=1", "--filter=blob:none", "--sparse", "--separate-git-dir=elsewhere"]
+)
 def test_it_works_in_any_kind_of_clone(origin, how):
     origin.git("clone", "-q", how, origin.path.as_uri(), "clone", cwd=origin.root)
     origin.path = origin.root / "clone"

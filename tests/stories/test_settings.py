@@ -9,11 +9,17 @@ from tests.project import chunk
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ('mode = "swarm"\n\nchek = "true"\n', ["cyberine.toml:3", "'chek'", "Did you mean 'check'?"]),
-        ('# lanes\n[swarm]\nlanes = 0\n', ["cyberine.toml:3", "swarm.lanes"]),
+        (
+            'mode = "swarm"\n\nchek = "true"\n',
+            ["cyberine.toml:3", "'chek'", "Did you mean 'check'?"],
+        ),
+        ("# lanes\n[swarm]\nlanes = 0\n", ["cyberine.toml:3", "swarm.lanes"]),
         ('[swarm]\nreview = true\ncheck = "true"\n', ["cyberine.toml:3", "top-level"]),
         ('mode = "swarm"\ncheck = true true\n', ["cyberine.toml:2", "not valid TOML"]),
-        ('[providers.x]\nbase_url = "http://localhost"\n', ["cyberine.toml:1", "cannot be set by a repository"]),
+        (
+            '[providers.x]\nbase_url = "http://localhost"\n',
+            ["cyberine.toml:1", "cannot be set by a repository"],
+        ),
         ('check = "true"\n'.encode("utf-16"), ["cyberine.toml:1", "UTF-8"]),
     ],
 )
@@ -32,11 +38,19 @@ def test_files_from_windows_and_loose_typing_give_the_clean_result(project):
 
     project.engine("claude", "echo 1 > $CYBERINE_CHUNK.txt")
     project.engine("codex", "echo 1 > $CYBERINE_CHUNK.txt")
-    project.write({"cyberine.toml": windows('mode = "Swarm"\ncheck = """\ntest -e x.txt\ntest -e y.txt\n"""\n')})
+    project.write(
+        {
+            "cyberine.toml": windows(
+                'mode = "Swarm"\ncheck = """\ntest -e x.txt\ntest -e y.txt\n"""\n'
+            )
+        }
+    )
     plan = json.dumps({"chunks": [chunk("x"), chunk("y")]}, indent=1)
     project.write({"task.md": windows("Title\n\nBody\n"), "plan.json": windows(plan)}, project.root)
 
-    run = project.json("run", "-F../task.md", "--plan=../plan.json", "--fleet=Claude, codex", "--mode= Swarm")
+    run = project.json(
+        "run", "-F../task.md", "--plan=../plan.json", "--fleet=Claude, codex", "--mode= Swarm"
+    )
 
     assert (run["state"], run["title"]) == ("completed", "Title")
     assert sorted(project.calls("implement")) == ["claude implement x", "codex implement y"]
@@ -45,7 +59,9 @@ def test_files_from_windows_and_loose_typing_give_the_clean_result(project):
 
 def test_a_flag_beats_a_variable_beats_the_repository_beats_the_user(project):
     project.engine("a")
-    project.configure_user(check="echo user", setup="echo user", land="never", fleet=["a"], mode="fusion")
+    project.configure_user(
+        check="echo user", setup="echo user", land="never", fleet=["a"], mode="fusion"
+    )
     project.configure(check="echo repository", setup="echo repository", swarm={"lanes": 9})
     env = {
         "CYBERINE_TASK": "From the environment",
@@ -64,12 +80,21 @@ def test_a_flag_beats_a_variable_beats_the_repository_beats_the_user(project):
 
     settings = project.state()["brief"]["settings"]
     assert project.state()["title"] == "From the environment"
-    assert [settings[key] for key in ("check", "mode", "setup", "land", "fleet")] == ["echo flag\necho two", "swarm", "echo repository", "never", ["a", "a"]]
+    assert [settings[key] for key in ("check", "mode", "setup", "land", "fleet")] == [
+        "echo flag\necho two",
+        "swarm",
+        "echo repository",
+        "never",
+        ["a", "a"],
+    ]
     assert settings["swarm"] == {
         "fleet": ["a:big"], "max_chunks": 3, "merge_retries": 2, "group_by": "files",
         "lanes": 5, "max_lane_size": 6, "review": True, "escalate": True,
     }  # fmt: skip
-    assert "CYBERINE_SWARM_MAX_CHUNKS" in project.cli("run", "x", env={"CYBERINE_SWARM_MAX_CHUNKS": "1"}, code=2).stderr
+    assert (
+        "CYBERINE_SWARM_MAX_CHUNKS"
+        in project.cli("run", "x", env={"CYBERINE_SWARM_MAX_CHUNKS": "1"}, code=2).stderr
+    )
 
 
 def test_settings_never_come_from_the_request(project):
@@ -86,7 +111,11 @@ def test_settings_never_come_from_the_request(project):
 @pytest.mark.parametrize(
     ("files", "check", "setup"),
     [
-        ({"package.json": '{"scripts": {"test": "jest"}}', "pnpm-lock.yaml": ""}, "pnpm run test", "pnpm install --frozen-lockfile"),
+        (
+            {"package.json": '{"scripts": {"test": "jest"}}', "pnpm-lock.yaml": ""},
+            "pnpm run test",
+            "pnpm install --frozen-lockfile",
+        ),
         ({"pyproject.toml": "", "uv.lock": ""}, "uv run pytest -q", "uv sync"),
         ({"tests/test_a.py": "import unittest"}, "python3 -m unittest discover -s tests", None),
         ({"Cargo.toml": ""}, "cargo test", None),

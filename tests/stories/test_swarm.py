@@ -16,8 +16,15 @@ def swarm(project):
 
 
 def test_a_pushed_request_becomes_one_checked_merge_with_notes(swarm):
-    plan = {"sharedContract": "Be brief.", "chunks": [chunk("x"), chunk("y"), chunk("z", after="xy")]}
-    swarm.engine("a", WRITES_ITS_FILE + "; ls *.txt > $DESK/seen-$CYBERINE_CHUNK", plan=f"echo Here: '{json.dumps(plan)}'")
+    plan = {
+        "sharedContract": "Be brief.",
+        "chunks": [chunk("x"), chunk("y"), chunk("z", after="xy")],
+    }
+    swarm.engine(
+        "a",
+        WRITES_ITS_FILE + "; ls *.txt > $DESK/seen-$CYBERINE_CHUNK",
+        plan=f"echo Here: '{json.dumps(plan)}'",
+    )
     before = swarm.tip()
     swarm.daemon()
 
@@ -44,7 +51,10 @@ def test_a_pushed_request_becomes_one_checked_merge_with_notes(swarm):
 
 
 def test_chunks_that_share_files_see_each_other_and_are_counted_within_their_lane(swarm):
-    swarm.engine("a", 'echo "$CYBERINE_CHUNK" >> log.txt; echo "$CYBERINE_FILES" > $DESK/files-$CYBERINE_CHUNK')
+    swarm.engine(
+        "a",
+        'echo "$CYBERINE_CHUNK" >> log.txt; echo "$CYBERINE_FILES" > $DESK/files-$CYBERINE_CHUNK',
+    )
 
     swarm.run("--fleet=a", swarm.plan(chunk("one", "log.txt"), chunk("two", "*.txt", "docs/**")))
 
@@ -57,7 +67,9 @@ def test_chunks_that_share_files_see_each_other_and_are_counted_within_their_lan
 
 
 def test_lanes_work_side_by_side_on_their_branches_up_to_the_cap(swarm):
-    swarm.engine("a", f'touch $DESK/began-$CYBERINE_CHUNK; echo "now $PWD"; await go; {WRITES_ITS_FILE}')
+    swarm.engine(
+        "a", f'touch $DESK/began-$CYBERINE_CHUNK; echo "now $PWD"; await go; {WRITES_ITS_FILE}'
+    )
     swarm.env["CYBERINE_SWARM_LANES"] = "2"
     driver = swarm.start("--fleet=a", swarm.plan(chunk("x"), chunk("y"), chunk("z")))
     swarm.await_file("began-x")
@@ -95,9 +107,11 @@ def test_a_failed_chunk_is_tried_again_from_a_clean_tree_on_the_next_engine(swar
 
 
 def test_a_second_failure_keeps_the_prefix_skips_dependants_and_resume_goes_on(swarm):
-    fails = f'[ $CYBERINE_CHUNK = bad ] && [ ! -e $DESK/mended ] && exit 1; {WRITES_ITS_FILE}'
+    fails = f"[ $CYBERINE_CHUNK = bad ] && [ ! -e $DESK/mended ] && exit 1; {WRITES_ITS_FILE}"
     swarm.engine("a", fails)
-    plan = swarm.plan(chunk("first"), chunk("bad", after=["first"]), chunk("last", after=["bad"]), chunk("other"))
+    plan = swarm.plan(
+        chunk("first"), chunk("bad", after=["first"]), chunk("last", after=["bad"]), chunk("other")
+    )
 
     run = swarm.run("--fleet=a", plan, code=1)
 
@@ -129,7 +143,10 @@ def test_an_empty_chunk_holds_the_landing_unless_told_to_land(swarm):
     assert swarm.run("--fleet=a", plan, "--land", id="bold")["merge"] == "merged"
 
 
-@pytest.mark.parametrize(("check", "code", "state", "merge"), [("true", 0, "completed", "no-changes"), ("false", 1, "failed", None)])
+@pytest.mark.parametrize(
+    ("check", "code", "state", "merge"),
+    [("true", 0, "completed", "no-changes"), ("false", 1, "failed", None)],
+)
 def test_an_agent_that_only_says_done_has_merged_nothing(swarm, check, code, state, merge):
     swarm.engine("a", "echo done")
     before = swarm.tip()
@@ -161,7 +178,15 @@ def test_fix_passes_are_bounded(swarm, retries):
     assert swarm.verdict()["check"]["status"] == "failed"
 
 
-@pytest.mark.parametrize("review", ["echo VERDICT: approve; echo VERDICT: risk", "echo fine", "echo VERDICT: approve; exit 1", 'cat "$CYBERINE_PROMPT_FILE"'])
+@pytest.mark.parametrize(
+    "review",
+    [
+        "echo VERDICT: approve; echo VERDICT: risk",
+        "echo fine",
+        "echo VERDICT: approve; exit 1",
+        'cat "$CYBERINE_PROMPT_FILE"',
+    ],
+)
 def test_anything_but_a_plain_approval_holds_the_landing(swarm, review):
     swarm.engine("a", "echo 'VERDICT: approve' > x.txt", review=review)
 
@@ -172,7 +197,9 @@ def test_anything_but_a_plain_approval_holds_the_landing(swarm, review):
 
 def test_what_a_reviewer_edits_is_thrown_away_and_a_large_diff_reaches_it_whole(swarm):
     reads = 'tail -1 "$(sed -n "s/^- change.diff: //p" "$CYBERINE_PROMPT_FILE")" > $DESK/end'
-    swarm.engine("a", "seq 100000 > x.txt", review=f"{reads}; echo edited > x.txt; echo VERDICT: approve")
+    swarm.engine(
+        "a", "seq 100000 > x.txt", review=f"{reads}; echo edited > x.txt; echo VERDICT: approve"
+    )
 
     swarm.run("--fleet=a", swarm.plan(chunk("x")))
 
@@ -197,10 +224,12 @@ def test_lanes_that_conflict_go_to_the_mediator(swarm):
 
 class TestEscalation:
     def test_a_missing_chunk_is_competed_for_from_the_finished_ones(self, project):
-        work = 'case $CYBERINE_CHUNK in x) echo x > x.txt;; y) echo out of ideas; exit 1;; *) cp x.txt y.txt;; esac'
+        work = "case $CYBERINE_CHUNK in x) echo x > x.txt;; y) echo out of ideas; exit 1;; *) cp x.txt y.txt;; esac"
         project.engine("a", work)
 
-        run = project.run("--fleet=a", "--check=test -f y.txt", project.plan(chunk("x"), chunk("y")))
+        run = project.run(
+            "--fleet=a", "--check=test -f y.txt", project.plan(chunk("x"), chunk("y"))
+        )
 
         assert (run["mode"], run["winner"], project.read("y.txt")) == ("compete", "a", "x\n")
         assert "Chunk y (Do y) is missing" in project.prompt("a implement")
@@ -221,6 +250,8 @@ class TestEscalation:
     def test_a_contest_that_adds_nothing_fails(self, project):
         project.engine("a", "case $CYBERINE_CHUNK in x) echo x > x.txt;; y) exit 1;; esac")
 
-        run = project.run("--fleet=a", "--check=true", "--land", project.plan(chunk("x"), chunk("y")), code=1)
+        run = project.run(
+            "--fleet=a", "--check=true", "--land", project.plan(chunk("x"), chunk("y")), code=1
+        )
 
         assert (run["state"], run["mode"], project.landings()) == ("failed", "compete", [])
