@@ -51,7 +51,10 @@ def chunk(name, *owns, after=()):
 
 def picks(word):
     """A judge that picks the candidate whose diff has the word."""
-    letter = f"$(awk '/^## Candidate /{{c=$3}} /^[+].*{word}/{{print c; exit}}' \"$CYBERINE_PROMPT_FILE\")"
+    letter = (
+        f"$(awk '/^## Candidate /{{c=$3}} /^[+].*{word}/{{print c; exit}}' "
+        '"$CYBERINE_PROMPT_FILE")'
+    )
     topics = (
         '"consensus": "alike", "disagreement": "little", "unique": "one", "blind_spots": "none"'
     )
@@ -89,7 +92,7 @@ class Project:
         self.commit({"cyberine.toml": tomlkit.dumps(settings)})
 
     def engine(self, name, implement="true", *, settles_on="exit", **roles):
-        """Define an engine by what it does in each role. `await FILE` waits for a file on the desk."""
+        """Define an engine by what it does in each role. `await FILE` waits for the desk."""
         roles = {"implement": implement, "review": APPROVE, **roles}
         script = self.root / f"{name}.sh"
         script.write_text(

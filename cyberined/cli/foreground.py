@@ -2,16 +2,16 @@
 
 import asyncio
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
 from cyberined.cli.output import say, say_json, tell
 from cyberined.cli.views.progress import progress
-from cyberined.cli.views.report import full_report
 from cyberined.cli.views.words import outcome
 from cyberined.errors import CyberineError
 from cyberined.operations.control import request_cancellation
+from cyberined.operations.report import full_report
 from cyberined.runs.journal import Journal
 
 
@@ -44,10 +44,44 @@ async def attend(journal: Journal, work: Coroutine[Any, Any, object], *, as_json
     return await report_outcome(journal, as_json=as_json)
 
 
+async def act(
+    journal: Journal,
+    words: Sequence[str],
+    operation: Callable[[], Coroutine[Any, Any, object]],
+    *,
+    as_json: bool,
+) -> int:
+    """Carry out a command here, or send its words to the repository that the run belongs to."""
+    if journal.run.home == journal.repo.identity:
+        return await attend(journal, operation(), as_json=as_json)
+    from cyberined.remote.client import order
+    from cyberined.remote.sync import Remote
+
+    async with progress(journal):
+        await order(await Remote.home_of(journal.repo, journal.run), journal, words)
+    return await report_outcome(journal, as_json=as_json)
+
+
+async def watch(journal: Journal, *, as_json: bool, from_the_start: bool = False) -> int:
+    """Follow a run that someone else drives. Ctrl-C ends only the following."""
+    from cyberined.daemon.waiting import until_at_rest
+    from cyberined.remote.client import follow
+    from cyberined.remote.sync import Remote
+
+    async with progress(journal, from_the_start=from_the_start):
+        if journal.run.home == journal.repo.identity:
+            await until_at_rest(journal)
+        else:
+            await follow(await Remote.home_of(journal.repo, journal.run), journal)
+    return await report_outcome(journal, as_json=as_json)
+
+
 async def report_outcome(journal: Journal, *, as_json: bool) -> int:
     run = await journal.refresh()
     if as_json:
         say_json(await full_report(journal))
     else:
         say(outcome(run))
+        for notice in run.notices:
+            tell(f"note: {notice}")
     return run.exit_code

@@ -6,16 +6,20 @@ python -m cyberined.cli.hook pre-receive|post-receive < UPDATES
 import asyncio
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.cli.output import complain, tell
+from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.repository import Repository
 from cyberined.git.store_cli import CliStore
 from cyberined.model.ids import Oid
 from cyberined.model.names import CLAIMS, REQUESTS, RESULTS, RUNS
+from cyberined.model.settings import Trust
 from cyberined.operations.requests import leave_push_options, read_request
+from cyberined.operations.signatures import require_signature
 
 _WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, "refs/notes/cyberine/")
 _QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
@@ -40,12 +44,18 @@ async def _before(repo: Repository, updates: list[Update], options: list[str]) -
                 hint=f"Push a task to {REQUESTS}NAME, and leave this ref out.",
             )
     # Until the push is accepted, its objects lie in a folder that only these variables name.
-    arriving = CliStore(
-        repo.git.with_env(**{k: v for k, v in os.environ.items() if k in _QUARANTINE})
-    )
+    arriving = repo.git.with_env(**{k: v for k, v in os.environ.items() if k in _QUARANTINE})
     for update in (update for update in updates if update.is_request):
-        await read_request(arriving, update.new, options)
+        await read_request(CliStore(arriving), update.new, options)
+        await require_signature(arriving, update.new, _trust(), options)
         leave_push_options(repo, update.ref, update.new, options)
+
+
+def _trust() -> Trust:
+    """A fault in the box's own settings is no fault of the push. The verdict will name it."""
+    with suppress(CyberineError):
+        return read_user_settings().trust
+    return Trust()
 
 
 async def _after(repo: Repository, updates: list[Update], *, waits: bool) -> None:
@@ -59,15 +69,11 @@ async def _after(repo: Repository, updates: list[Update], *, waits: bool) -> Non
     if run_ids and not is_served(repo):
         tell("cyberine: no daemon is serving this repository; it runs once `cyberined` is started")
     elif waits:
-        from cyberined.cli.foreground import report_outcome
-        from cyberined.cli.views.progress import progress
-        from cyberined.daemon.waiting import find_claimed, until_at_rest
+        from cyberined.cli.foreground import watch
+        from cyberined.daemon.waiting import find_claimed
 
         for run_id in run_ids:
-            journal = await find_claimed(repo, run_id)
-            async with progress(journal, from_the_start=True):
-                await until_at_rest(journal)
-            await report_outcome(journal, as_json=False)
+            await watch(await find_claimed(repo, run_id), as_json=False, from_the_start=True)
 
 
 async def _main(hook: str) -> int:

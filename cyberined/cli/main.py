@@ -1,16 +1,17 @@
 """`cyberine`, which is also `git cyberine`."""
 
+import os
 from typing import Annotated
 
 import typer
 
-from cyberined.cli.commands import contest, control, look, setup, start
+from cyberined.cli.commands import contest, control, look, setup, start, team
 from cyberined.cli.wiring import command
 
 app = typer.Typer(
     name="cyberine",
     no_args_is_help=True,
-    add_completion=False,
+    add_completion="_CYBERINE_COMPLETE" in os.environ,  # only to answer `completion`'s scripts
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -37,6 +38,9 @@ for operation in (
     setup.doctor,
     setup.demo,
     setup.gc,
+    team.sync,
+    team.service,
+    team.completion,
 ):
     app.command()(command(operation))
 

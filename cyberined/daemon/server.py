@@ -4,16 +4,17 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
+from cyberined.daemon.commands import obey
 from cyberined.daemon.presence import announce
 from cyberined.daemon.watch import watch_refs
 from cyberined.errors import CyberineError
 from cyberined.git.obstacles import looks_clear
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid, RunId
-from cyberined.model.names import REQUESTS, RUNS
+from cyberined.model.names import COMMANDS, REQUESTS, RUNS
 from cyberined.model.run import Run
 from cyberined.operations.claims import claim
 from cyberined.operations.control import going_on
@@ -43,6 +44,11 @@ class Server:
         self._held_landings: set[str] = set()
         self._places = asyncio.Semaphore(_MOST_RUNS_AT_ONCE)
         self._wake = asyncio.Event()
+        self._attendants: dict[str, Callable[[str, Oid], Awaitable[None]]] = {
+            REQUESTS: self._attend_request,
+            RUNS: self._attend_run,
+            COMMANDS: partial(obey, repo),
+        }
 
     async def serve(self, *, until_idle: bool = False) -> None:
         _log.info("serving %s", self._repo.root)
@@ -75,10 +81,12 @@ class Server:
 
     async def _scan(self) -> bool:
         """Say whether there is work, other than waiting for a checkout."""
-        for ref, oid in (await self._repo.refs(REQUESTS, RUNS)).items():
+        for ref, oid in (await self._repo.refs(*self._attendants)).items():
             paused = time.monotonic() < self._setbacks.get(ref, (0, 0))[1]
             if self._dealt_with.get(ref) != oid and ref not in self._tasks and not paused:
-                attend = self._attend_request if ref.startswith(REQUESTS) else self._attend_run
+                attend = next(
+                    one for prefix, one in self._attendants.items() if ref.startswith(prefix)
+                )
                 self._tasks[ref] = asyncio.create_task(
                     self._guarded(ref, partial(attend, ref, oid))
                 )
@@ -134,7 +142,9 @@ class Server:
     async def _drive(self, journal: Journal) -> None:
         run_id = journal.run.id
         self._held_landings.discard(RUNS + run_id)
-        async with self._places, wheel(self._repo, run_id) as taken:
+        # One that waits for another run must not keep that from getting a place.
+        waits = journal.run.brief and journal.run.brief.after
+        async with nullcontext() if waits else self._places, wheel(self._repo, run_id) as taken:
             run = await journal.refresh()
             if taken and run.waits_for_checkout and not run.active:
                 run = await journal.set("the checkout is free again", **going_on(run))

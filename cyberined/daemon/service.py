@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cyberined.config.registry import registered
 from cyberined.daemon.server import RESCAN_SECONDS, Server
+from cyberined.daemon.supervisor import Supervisor
 from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
 from cyberined.system.tasks import all_of, first_of
@@ -23,11 +24,14 @@ async def run_daemon(paths: Sequence[Path], *, until_idle: bool = False) -> None
     for path in paths:
         await Repository.discover(path)  # a wrong argument is said at once
     serving = _serve_all(paths, until_idle) if paths else _follow_registry()
-    await first_of(serving, _stopped(stop))
+    supervisor = Supervisor()
+    supervisor.tell("READY=1")
+    await first_of(serving, _stopped(stop, supervisor), supervisor.feed_watchdog())
 
 
-async def _stopped(stop: asyncio.Event) -> None:
+async def _stopped(stop: asyncio.Event, supervisor: Supervisor) -> None:
     await stop.wait()
+    supervisor.tell("STOPPING=1")
     _log.info("stopping")
 
 

@@ -58,7 +58,10 @@ def _readings(glob: str) -> tuple[tuple[_Step, ...], ...]:
     """Git takes a pathspec as a file's name, as a folder's name, and as a pattern."""
     name = _exactly(glob.encode())
     readings = (name, (*name, *_exactly(b"/"), _ANYTHING))
-    return readings if literal_prefix(glob) == glob else (*readings, _pattern(glob.encode()))
+    if literal_prefix(glob) == glob:
+        return readings
+    # Folders are really called `[id]`, but none is called `*.py`.
+    return (_pattern(glob.encode()), *(() if re.search(r"[*?]", glob) else readings))
 
 
 def _exactly(text: bytes) -> tuple[_Step, ...]:

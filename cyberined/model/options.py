@@ -39,6 +39,7 @@ TARGET = Option("Cyberine-Target", "target")
 FLEET = Option("Cyberine-Fleet", "fleet")
 CHECK = Option("Cyberine-Check", "check", "CYBERINE_VERIFY_CMD")
 LAND = Option("Cyberine-Land", "land")
+PULL_REQUEST = Option("Cyberine-PR", "pull_request")
 TIMEOUT = Option("Cyberine-Timeout", "limits.timeout")
 MANUAL = Option("Cyberine-Manual", "manual")
 
@@ -51,6 +52,7 @@ OPTIONS = (
     LAND,
     TIMEOUT,
     MANUAL,
+    PULL_REQUEST,
     Option("Cyberine-Swarm-Fleet", "swarm.fleet", "CYBERINE_SWARM_FLEET"),
     Option("Cyberine-Max-Chunks", "swarm.max_chunks", "CYBERINE_SWARM_MAX_CHUNKS"),
     Option("Cyberine-Merge-Retries", "swarm.merge_retries", "CYBERINE_SWARM_MERGE_RETRIES"),

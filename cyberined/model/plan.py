@@ -89,8 +89,10 @@ def parse_plan(text: str, source: str) -> Plan:
     return validate(Plan, data, source, toml="" if is_json else text)
 
 
-NOTE_ONLY_KEYS = frozenset({"format", "run", "planner", "fallback", "lanes"})
-"""What the plan note says beside the plan, so that a saved note can be given back as a plan."""
+NOTE_ONLY_KEYS = frozenset(
+    {"format", "run", "planner", "fallback", "lanes", "mode", "target", "check", "fleet"}
+)
+"""What the plan note and a dry run say beside the plan, so that either can be given back as one."""
 
 
 def plan_schema(max_chunks: int) -> dict[str, Any]:

@@ -16,7 +16,11 @@ MAX_MESSAGE_BYTES = MAX_TASK_BYTES + 2 * MAX_PLAN_BYTES
 
 _ID = "Cyberine-Id"
 _PLAN = "Cyberine-Plan"
-_KNOWN = {name.lower(): name for name in (*(o.trailer for o in OPTIONS), _PLAN, _ID)}
+_SPLIT_BY = "Cyberine-Split-By"
+_AFTER = "Cyberine-After"
+_KNOWN = {
+    name.lower(): name for name in (*(o.trailer for o in OPTIONS), _PLAN, _SPLIT_BY, _AFTER, _ID)
+}
 _TRAILER = re.compile(
     r"^[ \t]*(cyberine-[\w-]*)[ \t]*:(.*(?:\n[ \t]+(?!cyberine-)\S.*)*)\n?", re.I | re.M
 )
@@ -27,6 +31,8 @@ class Request:
     task: str
     options: Mapping[Option, str] = field(default_factory=dict)
     plan: Plan | None = None
+    split_by: str | None = None
+    after: str | None = None
 
     def __post_init__(self) -> None:
         if not self.task.strip():
@@ -35,6 +41,8 @@ class Request:
             raise task_too_long()
         if re.search("[\0\ud800-\udfff]", self.task):
             raise UsageError("the task is not UTF-8 text", hint="Save or type it as UTF-8.")
+        if self.plan and self.split_by:
+            raise UsageError("there is a plan, and a glob to make one from", hint="Drop one.")
 
     @property
     def title(self) -> str:
@@ -45,6 +53,9 @@ class Request:
         trailers = {_ID: run_id} | {option.trailer: text for option, text in self.options.items()}
         if self.plan:
             trailers[_PLAN] = self.plan.model_dump_json(exclude_defaults=True)
+        trailers |= {
+            name: text for name, text in ((_SPLIT_BY, self.split_by), (_AFTER, self.after)) if text
+        }
         lines = (f"{name}: {_folded(text)}\n" for name, text in trailers.items())
         return f"{self.task.strip(chr(10)).rstrip()}\n\n{''.join(lines)}"
 
@@ -56,6 +67,8 @@ def parse_request(message: str, push_options: Sequence[str] = ()) -> Request:
     # As in git, the subject is never a trailer.
     body, last = (text[: breaks[-1]], text[breaks[-1] :]) if breaks else (text, "")
     given: dict[str, str] = {}
+    if any(_as_trailer(option)[0].lower() == _PLAN.lower() for option in push_options):
+        raise UsageError("a plan cannot be a push option", hint=f"Use the trailer {_PLAN}.")
     for name, value in (*_TRAILER.findall(last), *map(_as_trailer, push_options)):
         if name.lower() not in _KNOWN:
             hint = suggest(name, _KNOWN.values(), kind="trailers")
@@ -65,7 +78,13 @@ def parse_request(message: str, push_options: Sequence[str] = ()) -> Request:
     for option, value in options.items():
         option.layer(value, option.trailer)
     plan = parse_plan(given[_PLAN], _PLAN) if _PLAN in given else None
-    return Request((body + _TRAILER.sub("", last)).strip("\n").rstrip(), options, plan)
+    return Request(
+        (body + _TRAILER.sub("", last)).strip("\n").rstrip(),
+        options,
+        plan,
+        given.get(_SPLIT_BY),
+        given.get(_AFTER),
+    )
 
 
 def title_of(task: str) -> str:
@@ -88,7 +107,8 @@ def task_too_long() -> UsageError:
 
 def _as_trailer(push_option: str) -> tuple[str, str]:
     name, *value = re.split("[=:]", push_option, maxsplit=1)
-    return f"Cyberine-{name.strip().lower().removeprefix('cyberine-')}", "".join(value or "true")
+    trailer = f"Cyberine-{name.strip().lower().removeprefix('cyberine-')}"
+    return trailer, "".join(value or "true")
 
 
 def _folded(value: str) -> str:

@@ -36,6 +36,9 @@ class Brief(Value):
     """Where agents begin: the request itself if it changes files, else its base."""
     target: str
     settings: Settings
+    split_by: str | None = None
+    after: RunId | None = None
+    """The run that must land first. Once it has, `base` is the new tip and this is None."""
     check_is_default: bool = False
     configured_check: str | None = None
     """What the settings files said, to tell later whether a person has mended them."""
@@ -96,6 +99,7 @@ class Run(Value):
     reverting: Oid | None = None
     """The same for `undo`."""
     undone: Oid | None = None
+    pull_request: str | None = None
     notices: tuple[str, ...] = ()
 
     @property

@@ -112,6 +112,7 @@ class Settings(Value):
     setup: ShellLine = None
     land: LandPolicy = "verified"
     manual: bool = False
+    pull_request: bool = False
     target: Annotated[str, AfterValidator(_branch)] | None = None
     guard: tuple[Glob, ...] | None = None
     swarm: SwarmSettings = SwarmSettings()
@@ -150,6 +151,8 @@ class Trust(Value):
     sandbox: Annotated[Literal["auto", "required", "off"], BeforeValidator(_word)] = "auto"
     writable: tuple[str, ...] = ()
     pass_env: tuple[str, ...] = ()
+    allowed_signers: str | None = None
+    notify: ShellLine = None
     providers: dict[TableName, Provider] = Field(default_factory=dict)
 
 

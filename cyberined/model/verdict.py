@@ -19,6 +19,7 @@ _RUN_FIELDS = (
     "result",
     "landed",
     "undone",
+    "pull_request",
     "cost_usd",
     "input_tokens",
     "output_tokens",

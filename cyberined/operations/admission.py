@@ -9,7 +9,9 @@ from cyberined.git.history import tree_of
 from cyberined.git.repository import Repository, current_branch
 from cyberined.git.store import Commit, set_ref
 from cyberined.model import options
-from cyberined.model.base import now
+from cyberined.model.base import Value, now
+from cyberined.model.documents import validate
+from cyberined.model.globs import Glob
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import CLAIMS, LANES
 from cyberined.model.options import Option
@@ -17,6 +19,9 @@ from cyberined.model.request import Request
 from cyberined.model.run import Brief, Run
 from cyberined.model.settings import Layer, Settings, stack
 from cyberined.operations.lineup import with_lineup
+from cyberined.operations.lookup import NotClaimedError, find_run
+from cyberined.operations.pull_request import forge_for
+from cyberined.planning.sweep import sizes_of
 from cyberined.runs.journal import Journal
 from cyberined.workers.sandbox import sandbox_for
 
@@ -38,21 +43,28 @@ async def admit(
 ) -> Brief:
     """Raises `UsageError` for all that is wrong with the request or the settings."""
     user = read_user_settings()
+    has_plan = request.plan or request.split_by
     asked = stack(
         *options.layers(variables),
-        {"mode": "swarm"} if request.plan else {},
+        {"mode": "swarm"} if has_plan else {},
         *options.layers(request.options),
     )
     files, target = await configured(repo, user, Settings.model_validate(asked).target)
     layer = stack(files, asked)
     settings = Settings.model_validate(layer)
-    if request.plan and settings.mode != "swarm":
+    if has_plan and settings.mode != "swarm":
         raise UsageError(f"a plan is for a swarm, not for {settings.mode}", hint="Drop one.")
     if settings.mode == "swarm" and asked.get("manual") and settings.manual:
         raise UsageError("manual is for compete and fusion, not for a swarm", hint="Drop one.")
     target = await require_target(repo, target)
 
     await sandbox_for(user.trust)
+
+    if settings.pull_request:
+        await forge_for(repo, target)
+    split_by = request.split_by and validate(_Sweep, {"glob": request.split_by}, "--split-by").glob
+    if split_by and not request.after:
+        await sizes_of(repo.git, oid, split_by)
 
     base = commit.parents[0]
     settings = await with_default_check(repo.git, base, settings)
@@ -61,9 +73,26 @@ async def admit(
         start=base if commit.tree == await tree_of(repo.git, base) else oid,
         target=target,
         settings=await with_lineup(settings, user.trust),
+        split_by=split_by,
+        after=await _prerequisite(repo, oid, request.after) if request.after else None,
         check_is_default="check" not in layer and settings.check is not None,
         configured_check=files.get("check"),
     )
+
+
+class _Sweep(Value):
+    glob: Glob
+
+
+async def _prerequisite(repo: Repository, oid: Oid, prefix: str) -> RunId:
+    try:
+        run = (await find_run(repo, prefix)).run
+        other, request = run.id, run.request
+    except NotClaimedError as waiting:
+        other, request = waiting.run_id, waiting.oid
+    if request == oid:
+        raise UsageError("a run cannot start after itself", hint="Name another.")
+    return other
 
 
 async def require_target(repo: Repository, target: str | None) -> str:

@@ -2,13 +2,16 @@
 
 import os
 
+from cyberined.config.files import read_user_settings
 from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.options import from_variables
+from cyberined.model.run import Brief
 from cyberined.operations.admission import admit, new_run, open_run
 from cyberined.operations.lookup import NotClaimedError, find_run
 from cyberined.operations.requests import leave_push_options, push_options_of, read_request
+from cyberined.operations.signatures import require_signature
 from cyberined.runs.journal import Journal
 from cyberined.text import one_line, storable
 
@@ -17,15 +20,22 @@ async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal 
     """A request that is refused gets a run too, whose verdict says why."""
     title, brief, refusal = str(run_id), None, None
     try:
-        commit, request = await read_request(repo.store, oid, push_options_of(repo, ref, oid))
-        title = request.title
-        brief = await admit(repo, oid, commit, request, from_variables(os.environ))
+        title = (await read_request(repo.store, oid))[1].title
+        brief = await admit_pushed(repo, ref, oid)
     except UsageError as error:
         refusal = one_line(error.in_full(), 2000)
     run = new_run(repo, run_id, storable(ref), oid, title, brief).with_(reason=refusal)
     journal = await open_run(repo, run)
-    leave_push_options(repo, ref, oid, [])
+    if brief:  # a refused one needs them again if it is resumed
+        leave_push_options(repo, ref, oid, [])
     return journal
+
+
+async def admit_pushed(repo: Repository, ref: str, oid: Oid) -> Brief:
+    push_options = push_options_of(repo, ref, oid)
+    commit, request = await read_request(repo.store, oid, push_options)
+    await require_signature(repo.git, oid, read_user_settings().trust, push_options)
+    return await admit(repo, oid, commit, request, from_variables(os.environ))
 
 
 async def find_or_claim(repo: Repository, prefix: str) -> Journal:

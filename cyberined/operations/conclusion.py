@@ -10,6 +10,7 @@ from cyberined.runs.journal import Journal
 from cyberined.text import harmless
 from cyberined.workers.collection import pin
 from cyberined.workers.kept import read_kept
+from cyberined.workers.pool import Pool
 
 
 class OvertakenError(Exception):
@@ -31,6 +32,8 @@ async def conclude(journal: Journal, ending: Ending) -> None:
     if ending.state != "awaiting-decision":
         await read_kept(journal.repo, journal.run.id, release=True)
         await _remove_lanes(journal)
+    await Pool(journal.repo).clear_up()
+    await journal.repo.clear_up_after_killed_gits()
     await write_verdict(journal, at_rest(journal.run))
     await journal.update(f"{ending.state}: {ending.reason}", at_rest)
 

@@ -11,10 +11,10 @@ from cyberined.landing.undo import revert
 from cyberined.model.options import CHECK
 from cyberined.model.run import Brief, Run
 from cyberined.model.settings import Settings
-from cyberined.operations.admission import admit, configured
+from cyberined.operations.admission import configured
+from cyberined.operations.claims import admit_pushed
 from cyberined.operations.conclusion import write_verdict
 from cyberined.operations.driver import drive, steps_of
-from cyberined.operations.requests import read_request
 from cyberined.runs.journal import Journal
 from cyberined.runs.wheel import wheel
 from cyberined.workers.health import unpause
@@ -144,9 +144,7 @@ async def _read_afresh(journal: Journal, check: str | None) -> Brief:
     """A mended `check` or `setup` must not cost the agents' work. The rest stays as it was."""
     repo, run = journal.repo, journal.run
     if run.brief is None:
-        return await admit(
-            repo, run.request, *await read_request(repo.store, run.request), variables={}
-        )
+        return await admit_pushed(repo, run.request_ref, run.request)
     brief = run.brief
     files, _ = await configured(repo, read_user_settings(), brief.target)
     if check is None and files.get("check") != brief.configured_check:

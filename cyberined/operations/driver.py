@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
+from cyberined.git.changes import changes
 from cyberined.git.store import set_ref
 from cyberined.landing.land import deliver, finished_landing
 from cyberined.model.decision import Choice, Ending
@@ -13,6 +14,9 @@ from cyberined.model.names import CLAIMS, FINAL, result_ref
 from cyberined.model.run import Run
 from cyberined.modes.dispatch import decide
 from cyberined.operations.conclusion import OvertakenError, conclude
+from cyberined.operations.notification import notify
+from cyberined.operations.prerequisite import start_after
+from cyberined.operations.pull_request import propose
 from cyberined.operations.requests import read_request
 from cyberined.runs.bystander import look_at_checkout, notice_of
 from cyberined.runs.journal import Journal
@@ -44,6 +48,7 @@ async def drive(journal: Journal) -> Run:
         ending = await _ending(journal) if run.brief else Ending("failed", str(run.reason))
         with suppress(OvertakenError):
             await conclude(journal, ending)
+            await notify(journal)
     return journal.run
 
 
@@ -85,6 +90,8 @@ async def _ending(journal: Journal) -> Ending:
 async def _carry_out(steps: Steps) -> Ending:
     journal = steps.journal
     await steps.here.recover(steps.run.id, steps.record_job)
+    if steps.brief.after:
+        await start_after(steps, steps.brief.after)
     if steps.run.result is None:
         outcome = await first_of(_decide_watchfully(steps), _a_person_decides(journal))
         if isinstance(outcome, Ending):
@@ -95,6 +102,9 @@ async def _carry_out(steps: Steps) -> Ending:
     result = steps.run.result
     assert result
     await set_ref(steps.repo.store, result_ref(steps.run.id, FINAL), result)
+    proposes = steps.settings.pull_request and not steps.run.land_requested
+    if proposes and await changes(steps.git, steps.brief.base, result):
+        return await propose(steps, result)
     return await deliver(steps, result)
 
 

@@ -47,7 +47,10 @@ async def find_run(repo: Repository, prefix: str | None) -> Journal:
             f"'{prefix}' fits several runs: {some_of(matches)}", hint="Type more of it."
         )
     if not matches:
-        raise UsageError(f"there is no run '{one_line(prefix, 80)}'", hint="See `cyberine status`.")
+        raise UsageError(
+            f"there is no run '{one_line(prefix, 80)}'",
+            hint="See `cyberine status`. `cyberine sync` fetches a remote's runs.",
+        )
     if journal := await Journal.open(repo, RunId(matches[0])):
         return journal
     raise waiting[RunId(matches[0])] if matches[0] in waiting else damaged(matches[0])

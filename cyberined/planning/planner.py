@@ -11,6 +11,7 @@ from cyberined.model.plan import Plan, plan_schema
 from cyberined.model.verdict import plan_note
 from cyberined.planning.lanes import group, order
 from cyberined.planning.repository_map import excerpts, outline
+from cyberined.planning.sweep import sizes_of, split
 from cyberined.prompts import render
 from cyberined.runs.steps import Steps
 from cyberined.runs.surroundings import require_setup
@@ -29,6 +30,9 @@ async def make_plan(steps: Steps) -> Planned:
 
 async def _plan(steps: Steps) -> Planned:
     plan, planner, faults = steps.request.plan, "given", []
+    if glob := steps.brief.split_by:
+        sizes = await sizes_of(steps.git, steps.brief.start, glob)
+        plan, planner = split(sizes, steps.settings.max_chunks), "split-by"
     for planner in [] if plan else _planners(steps):
         try:
             plan = await _ask(steps, planner)

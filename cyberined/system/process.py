@@ -29,6 +29,9 @@ class Command:
     keep_open: Sequence[int] = ()
     """Descriptors, such as locks, that stay held for as long as the process lives."""
 
+    on_terminal: bool = False
+    """It may ask the user for a password."""
+
     @property
     def full_env(self) -> dict[str, str]:
         # Some programs, opencode among them, trust $PWD over the real directory.
@@ -78,7 +81,7 @@ async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeo
         os.close(held_end)
     # The guard was itself killed, or this system does not let it adopt orphans.
     if code < 0 or sys.platform != "linux":
-        await asyncio.to_thread(_kill_marked, marker)
+        await asyncio.to_thread(kill_marked, _MARKER, marker)
     return code
 
 
@@ -95,6 +98,11 @@ def detach(command: Command, output: Path) -> "subprocess.Popen[bytes]":
             pass_fds=command.keep_open,
             start_new_session=True,
         )
+
+
+def hand_over_terminal(argv: Sequence[str]) -> int:
+    """For the user's editor, which alone has no deadline."""
+    return subprocess.call(argv)
 
 
 @asynccontextmanager
@@ -149,7 +157,8 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
         cwd=command.cwd,
         env=command.full_env,
         pass_fds=command.keep_open,
-        start_new_session=True,  # Ctrl-C is for cyberine, which then stops its children in order
+        # Ctrl-C is for cyberine, which then stops its children in order.
+        start_new_session=not command.on_terminal,
     )
     try:
         stdin = transport.get_pipe_transport(0)
@@ -162,7 +171,7 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
         for number in (signal.SIGTERM, signal.SIGKILL):
             if not child.exited.is_set():
                 with suppress(ProcessLookupError):
-                    os.killpg(transport.get_pid(), number)
+                    (os.kill if command.on_terminal else os.killpg)(transport.get_pid(), number)
                 await _wait(child.exited, 2 * guard.GRACE_SECONDS)
         await _wait(child.drained, _DRAIN_SECONDS)
         transport.close()
@@ -179,10 +188,16 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
             await event.wait()
 
 
-def _kill_marked(marker: str) -> None:
+def kill_marked(variable: str, value: str) -> None:
+    """End the processes that have inherited a mark, for when no guard is left to do it."""
     import psutil
 
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get(_MARKER) == marker:
-                process.kill()
+    killed: set[psutil.Process] = set()
+    before = -1
+    while before < len(killed):  # one of them may have forked meanwhile
+        before = len(killed)
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(variable) == value:
+                    process.kill()
+                    killed.add(process)

@@ -111,7 +111,8 @@ class TestACleanTree:
         )
         project.engine(
             "a",
-            f"set -e; test -e built.txt; echo 1 > x.txt; git add -f .env .; git commit -qm x; {then}",
+            "set -e; test -e built.txt; echo 1 > x.txt; git add -f .env .; "
+            f"git commit -qm x; {then}",
         )
 
         project.run("--fleet=a")
@@ -142,9 +143,11 @@ class TestACleanTree:
         )
         (site,) = venv.glob("lib/*/site-packages")
         finder = (
-            f"import sys, importlib.util as u\nMAPPING, NAMESPACES = {{'pkg': '{source}/pkg'}}, {{}}\n"
+            "import sys, importlib.util as u\n"
+            f"MAPPING, NAMESPACES = {{'pkg': '{source}/pkg'}}, {{}}\n"
             "class Finder:\n def find_spec(name, *_):\n"
-            "  if name in MAPPING: return u.spec_from_file_location(name, MAPPING[name] + '/__init__.py')\n"
+            "  if name in MAPPING: return u.spec_from_file_location(name, MAPPING[name] + "
+            "'/__init__.py')\n"
             "sys.meta_path.append(Finder)\n"
         )
         files = {
@@ -250,7 +253,8 @@ class TestTheSurroundings:
 
         run = project.run(
             "--fleet=a",
-            "--check=[ ! -e x.txt ] || { echo first; yes | head -c 30000000; echo last; sleep 600; }",
+            "--check=[ ! -e x.txt ] || { echo first; yes | head -c 30000000; echo last; "
+            "sleep 600; }",
             code=1,
         )
 

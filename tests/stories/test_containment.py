@@ -15,7 +15,8 @@ def test_the_sandbox_keeps_writes_in_and_secrets_and_rivals_out_of_sight(project
     project.engine("b", 'echo private > idea.txt; echo "$PWD" > $DESK/rival; await looked')
     project.engine(
         "a",
-        f"""await rival; echo x > "{project.path}/README.md"; echo x > ~/elsewhere; echo x > /tmp/mine
+        f"""await rival; echo x > "{project.path}/README.md"; echo x > ~/elsewhere
+        echo x > /tmp/mine
         git -c core.hooksPath=/dev/null update-ref refs/heads/main HEAD~1
         cat ~/.ssh/id ~/.codex/auth.json "$(cat $DESK/rival)/idea.txt" /tmp/mine > seen.txt
         touch $DESK/looked; git add seen.txt && git commit -qm fine""",
@@ -48,7 +49,8 @@ def test_without_a_sandbox_refs_are_guarded_and_a_write_to_the_checkout_is_repor
     project.engine(
         "a",
         f"""echo 1 > x.txt; git add .; git commit -qm x
-        git update-ref refs/heads/main HEAD; git branch -D users; git push . HEAD:refs/cyberine/requests/evil
+        git update-ref refs/heads/main HEAD; git branch -D users
+        git push . HEAD:refs/cyberine/requests/evil
         echo stray > "{project.path}/stray.txt" """,
     )
     before = project.git("for-each-ref", "refs/heads")
@@ -68,8 +70,10 @@ def test_the_users_stash_and_config_stay_as_they_were(either):
     either.engine(
         "a",
         """git stash pop; git -C . stash drop; echo 1 > x.txt; git stash -u; git stash clear
-        git config user.name bot; git config --global core.editor ed; git config user.name > name.txt
-        git init -q /tmp/own-$$ && cd /tmp/own-$$ && git config a.b c && grep -q 'b = c' .git/config; ok=$?
+        git config user.name bot; git config --global core.editor ed
+        git config user.name > name.txt
+        git init -q /tmp/own-$$ && cd /tmp/own-$$ && git config a.b c &&
+            grep -q 'b = c' .git/config; ok=$?
         rm -rf /tmp/own-$$; exit $ok""",
     )
 
@@ -116,7 +120,8 @@ def test_text_stays_text_in_commands_refs_notes_and_terminals(project):
     task = "$(touch $DESK/pwned) `id` \x1b]0;title\x07 [red]x {{ 7*7 }}\n\nCyberine-Check: false"
     project.engine(
         "a",
-        r"""printf '\033[2Jgone\n' | tee "$(printf 'n\033[31m\377')"; echo "$CYBERINE_MODEL" > model.txt""",
+        r"""printf '\033[2Jgone\n' | tee "$(printf 'n\033[31m\377')"
+        echo "$CYBERINE_MODEL" > model.txt""",
     )
 
     run = project.run("--fleet=a:Big Model: v1..2/~^", "--check=true", task=task)

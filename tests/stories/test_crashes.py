@@ -81,7 +81,10 @@ def test_a_kill_half_way_through_the_landing_leaves_one_merge_and_a_whole_checko
     project, victims
 ):
     # The filter stalls the checkout's update at m.txt: a.txt is new by then, and z.txt still old.
-    stall = f'if [ "$PWD" = "{project.path}" ] && mkdir $DESK/once; then touch $DESK/now; until [ -e $DESK/go ]; do sleep 0.05; done; fi; cat'
+    stall = (
+        f'if [ "$PWD" = "{project.path}" ] && mkdir $DESK/once; then touch $DESK/now; '
+        "until [ -e $DESK/go ]; do sleep 0.05; done; fi; cat"
+    )
     project.commit(
         {
             "a.txt": "old\n",
@@ -110,7 +113,10 @@ def test_a_kill_half_way_through_the_landing_leaves_one_merge_and_a_whole_checko
 
 
 def test_an_edit_made_after_a_landing_was_cut_short_is_not_overwritten(project):
-    stall = f'if [ "$PWD" = "{project.path}" ] && mkdir $DESK/once; then touch $DESK/now; sleep 600; fi; cat'
+    stall = (
+        f'if [ "$PWD" = "{project.path}" ] && mkdir $DESK/once; then touch $DESK/now; '
+        "sleep 600; fi; cat"
+    )
     project.commit({"z.txt": "old\n", ".gitattributes": "m.txt filter=slow\n"})
     project.git("config", "filter.slow.smudge", stall)
     project.engine("a", "for f in m z; do echo new > $f.txt; done")

@@ -105,7 +105,8 @@ def test_a_moved_ref_is_a_new_run_and_a_restart_repeats_none(project):
 def test_sigterm_stops_the_agents_keeps_their_edits_and_the_next_daemon_goes_on(project):
     project.engine(
         "a",
-        "if mkdir $DESK/once; then echo half > x.txt; touch $DESK/began; sleep 600; fi; echo whole > x.txt",
+        "if mkdir $DESK/once; then echo half > x.txt; touch $DESK/began; sleep 600; fi; "
+        "echo whole > x.txt",
     )
     daemon = project.daemon()
     project.push("r")

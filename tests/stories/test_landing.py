@@ -177,7 +177,10 @@ class TestAMovedTarget:
         assert "skipped" in project.verdict()["reason"]
 
     def test_a_commit_during_the_check_starts_the_landing_over(self, project):
-        check = "--check=ls > $DESK/checked; if [ -e one.txt ]; then touch $DESK/checking; until [ -e $DESK/on ]; do sleep 0.05; done; fi"
+        check = (
+            "--check=ls > $DESK/checked; if [ -e one.txt ]; then touch $DESK/checking; "
+            "until [ -e $DESK/on ]; do sleep 0.05; done; fi"
+        )
         finish = meanwhile(project, "echo agent > new.txt", check)
         project.commit({"one.txt": "1\n"})
         project.signal("go")
@@ -272,7 +275,8 @@ class TestHooksAndSigning:
     def test_a_refusing_hook_holds_it_with_its_output(self, project):
         project.write(
             {
-                ".git/hooks/pre-commit": "#!/bin/sh\n! git diff --cached | grep BAD || { echo no bad words; exit 1; }\n"
+                ".git/hooks/pre-commit": "#!/bin/sh\n"
+                "! git diff --cached | grep BAD || { echo no bad words; exit 1; }\n"
             }
         )
         project.engine("a", "echo BAD > new.txt; git add .; git commit -qm x")
@@ -302,7 +306,10 @@ class TestHooksAndSigning:
         project.git("config", "gpg.program", "false")
         assert "could not be signed" in project.run(code=3)["reason"]
 
-        signer = "#!/bin/sh\ncat >/dev/null; printf '\\n[GNUPG:] SIG_CREATED \\n' >&2; echo '-----BEGIN PGP SIGNATURE-----'\n"
+        signer = (
+            "#!/bin/sh\ncat >/dev/null; printf '\\n[GNUPG:] SIG_CREATED \\n' >&2; "
+            "echo '-----BEGIN PGP SIGNATURE-----'\n"
+        )
         project.write({"signer": signer}, project.root)
         project.git("config", "gpg.program", str(project.root / "signer"))
         project.cli("land", "r")

@@ -60,7 +60,10 @@ def test_an_engine_that_keeps_failing_is_paused_after_a_few_calls(project, compl
 
 def test_the_limit_on_agents_holds_over_all_runs(project):
     project.configure_user(limits={"agents": 2})
-    count = "mkdir $DESK/at-$CYBERINE_PORT; ls -d $DESK/at-* | wc -l >> $DESK/counts; sleep 0.5; rmdir $DESK/at-$CYBERINE_PORT"
+    count = (
+        "mkdir $DESK/at-$CYBERINE_PORT; ls -d $DESK/at-* | wc -l >> $DESK/counts; sleep 0.5; "
+        "rmdir $DESK/at-$CYBERINE_PORT"
+    )
     project.engine("a", count)
 
     drivers = [project.start("--fleet=a,a,a", id=name) for name in ("one", "two")]

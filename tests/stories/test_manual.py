@@ -14,7 +14,8 @@ def settled(project):
     project.engine("a", "echo good first > out.txt", **roles)
     project.engine(
         "b",
-        'if grep -q "mend it" "$CYBERINE_PROMPT_FILE"; then echo good second >> out.txt; else echo bad > out.txt; fi',
+        'if grep -q "mend it" "$CYBERINE_PROMPT_FILE"; then echo good second >> out.txt; '
+        "else echo bad > out.txt; fi",
         **roles,
     )
     assert project.run("--manual", "--fleet=a,b", CHECK, code=3)["state"] == "awaiting-decision"
@@ -71,7 +72,10 @@ def test_cancelling_keeps_what_a_person_edited(settled):
 
 def test_judge_watchdog_and_two_picks_race_to_exactly_one_merge(project):
     # Each round releases the judge a little later, and in every other round it fails.
-    judge = f"touch $DESK/judging-$CYBERINE_RUN; await go-$CYBERINE_RUN; sleep $(cat $DESK/delay); [ -e $DESK/fail-$CYBERINE_RUN ] && exit 1; {picks('a')}"
+    judge = (
+        "touch $DESK/judging-$CYBERINE_RUN; await go-$CYBERINE_RUN; sleep $(cat $DESK/delay); "
+        f"[ -e $DESK/fail-$CYBERINE_RUN ] && exit 1; {picks('a')}"
+    )
     for name in "abc":
         project.engine(name, f'echo "good {name}" > "$CYBERINE_RUN.txt"', judge=judge)
     rounds = [f"r{number}" for number in range(10)]

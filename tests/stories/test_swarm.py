@@ -224,7 +224,10 @@ def test_lanes_that_conflict_go_to_the_mediator(swarm):
 
 class TestEscalation:
     def test_a_missing_chunk_is_competed_for_from_the_finished_ones(self, project):
-        work = "case $CYBERINE_CHUNK in x) echo x > x.txt;; y) echo out of ideas; exit 1;; *) cp x.txt y.txt;; esac"
+        work = (
+            "case $CYBERINE_CHUNK in x) echo x > x.txt;; y) echo out of ideas; exit 1;; "
+            "*) cp x.txt y.txt;; esac"
+        )
         project.engine("a", work)
 
         run = project.run(
@@ -237,7 +240,10 @@ class TestEscalation:
         assert "Chunk y, Do y" in project.prompt("a review")
 
     def test_a_failing_check_is_competed_for_from_the_start(self, project):
-        work = 'if [ "$CYBERINE_CHUNK" ]; then echo bad > x.txt; else test ! -e x.txt && echo good > x.txt; fi'
+        work = (
+            'if [ "$CYBERINE_CHUNK" ]; then echo bad > x.txt; else test ! -e x.txt && '
+            "echo good > x.txt; fi"
+        )
         project.engine("a", work, fix="echo worse > x.txt; echo I swapped the word")
 
         project.run("--fleet=a", "--check=cat x.txt; grep -q good x.txt", project.plan(chunk("x")))

@@ -15,29 +15,34 @@ async def pick(
     as_json: AsJson = False,
 ) -> int:
     """Choose a candidate yourself, and go on to the landing."""
-    from cyberined.cli.foreground import attend
+    from cyberined.cli.foreground import act
     from cyberined.operations import manual
 
     journal = await journal_of(run)
-    return await attend(journal, manual.pick(journal, name, force=force), as_json=as_json)
+    words = ["pick", journal.run.id, name, *["--force"] * force]
+    return await act(
+        journal, words, lambda: manual.pick(journal, name, force=force), as_json=as_json
+    )
 
 
 async def judge(run: Id, as_json: AsJson = False) -> int:
     """Have the judge choose, and go on to the landing."""
-    from cyberined.cli.foreground import attend
+    from cyberined.cli.foreground import act
     from cyberined.operations.manual import ask_for
 
     journal = await journal_of(run)
-    return await attend(journal, ask_for(journal, "judge"), as_json=as_json)
+    words = ["judge", journal.run.id]
+    return await act(journal, words, lambda: ask_for(journal, "judge"), as_json=as_json)
 
 
 async def synthesize(run: Id, as_json: AsJson = False) -> int:
     """Have the candidates blended, and go on to the landing."""
-    from cyberined.cli.foreground import attend
+    from cyberined.cli.foreground import act
     from cyberined.operations.manual import ask_for
 
     journal = await journal_of(run)
-    return await attend(journal, ask_for(journal, "synthesize"), as_json=as_json)
+    words = ["synthesize", journal.run.id]
+    return await act(journal, words, lambda: ask_for(journal, "synthesize"), as_json=as_json)
 
 
 async def tell(

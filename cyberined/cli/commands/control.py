@@ -12,14 +12,10 @@ from cyberined.cli.wiring import AsJson, Id, journal_of, repository
 
 async def wait(run: Id, as_json: AsJson = False) -> int:
     """Follow a run until it rests, and exit as `run` would."""
-    from cyberined.cli.foreground import report_outcome
-    from cyberined.cli.views.progress import progress
-    from cyberined.daemon.waiting import find_claimed, until_at_rest
+    from cyberined.cli.foreground import watch
+    from cyberined.daemon.waiting import find_claimed
 
-    journal = await find_claimed(await repository(), run)
-    async with progress(journal):
-        await until_at_rest(journal)
-    return await report_outcome(journal, as_json=as_json)
+    return await watch(await find_claimed(await repository(), run), as_json=as_json)
 
 
 async def land(
@@ -28,11 +24,12 @@ async def land(
     as_json: AsJson = False,
 ) -> int:
     """Merge a result with its target, check the merge, and land it."""
-    from cyberined.cli.foreground import attend
+    from cyberined.cli.foreground import act
     from cyberined.operations import control
 
     journal = await journal_of(run)
-    return await attend(journal, control.land(journal, force=force), as_json=as_json)
+    words = ["land", journal.run.id, *["--force"] * force]
+    return await act(journal, words, lambda: control.land(journal, force=force), as_json=as_json)
 
 
 async def apply(run: Id, as_json: AsJson = False) -> None:
@@ -56,25 +53,22 @@ async def undo(
     as_json: AsJson = False,
 ) -> None:
     """Revert a landing with a new commit."""
-    from cyberined.cli.foreground import report_outcome
-    from cyberined.cli.views.progress import progress
+    from cyberined.cli.foreground import act
     from cyberined.operations import control
 
     journal = await journal_of(run)
-    async with progress(journal):
-        await control.undo(journal, force=force)
-    await report_outcome(journal, as_json=as_json)
+    words = ["undo", journal.run.id, *["--force"] * force]
+    await act(journal, words, lambda: control.undo(journal, force=force), as_json=as_json)
 
 
 async def cancel(run: Id, as_json: AsJson = False) -> None:
     """Stop a run and its agents. All work so far is kept."""
-    from cyberined.cli.foreground import report_outcome
+    from cyberined.cli.foreground import act
     from cyberined.operations import control
     from cyberined.operations.claims import find_or_claim
 
     journal = await find_or_claim(await repository(), run)
-    await control.cancel(journal)
-    await report_outcome(journal, as_json=as_json)
+    await act(journal, ["cancel", journal.run.id], lambda: control.cancel(journal), as_json=as_json)
 
 
 async def resume(
@@ -83,11 +77,14 @@ async def resume(
     as_json: AsJson = False,
 ) -> int:
     """Go on with an interrupted run, or try a failed step again."""
-    from cyberined.cli.foreground import attend
+    from cyberined.cli.foreground import act
     from cyberined.model.options import CHECK, from_variables
     from cyberined.operations import control
     from cyberined.operations.claims import find_or_claim
 
     journal = await find_or_claim(await repository(), run)
     check = from_variables(os.environ).get(CHECK) if check is None else check
-    return await attend(journal, control.resume(journal, check), as_json=as_json)
+    if check is not None:
+        control.require_ours(journal)
+    words = ["resume", journal.run.id]
+    return await act(journal, words, lambda: control.resume(journal, check), as_json=as_json)

@@ -15,10 +15,17 @@ async def status(
     everything: Annotated[
         bool, Option("--all", help=f"Not only the latest {_RECENT_RUNS}.")
     ] = False,
+    watch: Annotated[
+        bool, Option("--watch", help="Keep it live, with the agents at work.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the runs."""
-    from cyberined.cli.views.report import listing
+    if watch and not as_json:
+        from cyberined.cli.views.watch import watch_status
+
+        await watch_status(await repository())
+    from cyberined.operations.report import listing
 
     rows = await listing(await repository(), None if everything or as_json else _RECENT_RUNS)
     if as_json:
@@ -31,13 +38,15 @@ async def status(
 
 async def show(run: OptionalId = None, as_json: AsJson = False) -> None:
     """Show one run: its plan or candidates, its verdict, and what to do next."""
-    from cyberined.cli.views.report import full_report, waiting_report
     from cyberined.operations.lookup import NotClaimedError
+    from cyberined.operations.report import full_report, waiting_report
 
     try:
         journal = await journal_of(run)
     except NotClaimedError as waiting:
-        say_json(waiting_report(waiting)) if as_json else say(waiting.in_full())
+        say_json(waiting_report(waiting.run_id, waiting.in_full())) if as_json else say(
+            waiting.in_full()
+        )
         return
     if as_json:
         say_json(await full_report(journal))

@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cyberined.cli.output import say, tell
 from cyberined.cli.wiring import AsJson, repository
 from cyberined.errors import UsageError
 
@@ -38,51 +37,49 @@ async def run(
     plan: Annotated[
         Path | None, Option(metavar="FILE", help="A swarm's plan: JSON or TOML.")
     ] = None,
+    split_by: Annotated[
+        Text, Option(metavar="GLOB", help="A swarm over these files, by size.")
+    ] = None,
+    after: Annotated[Text, Option(metavar="ID", help="Start once that run has landed.")] = None,
+    pr: Annotated[bool, Option("--pr", help="Open a pull request instead of landing.")] = False,
+    remote: Annotated[
+        Text, Option(metavar="NAME", help="Run it in that remote repository.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan; start no worker.")] = False,
     background: Annotated[
         bool, Option("--bg", help="Leave it to the daemon; print the id.")
     ] = False,
     as_json: AsJson = False,
 ) -> int:
     """Have agents carry out a task, check the result, and land it."""
-    from cyberined.cli.foreground import attend, report_outcome
+    from cyberined.cli import starting
     from cyberined.cli.task_input import read_task
     from cyberined.config.files import read_plan
-    from cyberined.daemon.presence import daemon_log, ensure_daemon
-    from cyberined.git.command import Git
     from cyberined.model import options
     from cyberined.model.request import Request
-    from cyberined.operations.control import resume
-    from cyberined.operations.driver import drive
-    from cyberined.operations.submission import draft, has_uncommitted_changes
-    from cyberined.runs.wheel import wheel
 
+    if dry_run and remote:
+        raise UsageError("a dry run is made here, not in a remote", hint="Drop one flag.")
     if autopilot and ((mode or "fusion").strip().lower() != "fusion" or land is False or manual):
         raise UsageError("--autopilot is --mode fusion --land", hint="Drop the flag that differs.")
     flags = {
-        options.MODE: ("--mode", "fusion" if autopilot else mode or ("swarm" if plan else None)),
+        options.MODE: (
+            "--mode",
+            "fusion" if autopilot else mode or ("swarm" if plan or split_by else None),
+        ),
         options.FLEET: ("--fleet", fleet),
         options.CHECK: ("--check", check),
         options.TARGET: ("--target", target),
         options.LAND: ("--land", {True: "always", False: "never", None: None}[autopilot or land]),
         options.MANUAL: ("--manual", "true" if manual else None),
+        options.PULL_REQUEST: ("--pr", "true" if pr else None),
         options.TIMEOUT: ("--timeout", timeout),
     }
     chosen = options.from_variables(os.environ) | options.from_flags(flags)
-    request = Request(read_task(task, file), chosen, read_plan(plan) if plan else None)
-    repo, here = await repository(), Git(Path.cwd())
-    drafted = await draft(repo, here, request, run_id)
-    if await has_uncommitted_changes(here):
-        tell("note: uncommitted changes are not part of the request; agents will not see them")
-
-    if background:
-        journal = await drafted.submit()
-        if await ensure_daemon(repo):
-            tell(f"started a daemon, which logs to {daemon_log(repo)}")
-        if as_json:
-            return await report_outcome(journal, as_json=True)
-        say(journal.run.id)
-        return 0
-    async with wheel(repo, drafted.run.id) as taken:
-        journal = await drafted.submit()
-        tell(f"run {journal.run.id}: {journal.run.mode}")
-        return await attend(journal, drive(journal) if taken else resume(journal), as_json=as_json)
+    repo, given_plan = await repository(), read_plan(plan) if plan else None
+    request = Request(await read_task(repo, task, file), chosen, given_plan, split_by, after)
+    if dry_run:
+        return await starting.preview(repo, request, as_json=as_json)
+    if remote:
+        return await starting.there(repo, remote, request, run_id, background, as_json=as_json)
+    return await starting.here(repo, request, run_id, background, as_json=as_json)

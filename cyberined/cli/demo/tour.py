@@ -8,12 +8,11 @@ from pathlib import Path
 import tomlkit
 
 from cyberined.cli.demo.stand_in import sample, write_files
-from cyberined.cli.foreground import report_outcome
+from cyberined.cli.foreground import watch
 from cyberined.cli.output import say
-from cyberined.cli.views.progress import progress
 from cyberined.config.files import read_user_settings
 from cyberined.daemon.presence import ensure_daemon
-from cyberined.daemon.waiting import find_claimed, until_at_rest
+from cyberined.daemon.waiting import find_claimed
 from cyberined.git.command import Git
 from cyberined.git.repository import Repository
 from cyberined.git.store import OWN_EMAIL, OWN_NAME
@@ -86,10 +85,7 @@ async def _scene(repo: Repository, mode: str, task: str) -> int:
     request = await repo.git.text("commit-tree", "-p", "HEAD", *message, "HEAD^{tree}")
     await _show(repo.git, "push", "--quiet", ".", f"{request[:12]}:{REQUESTS}{mode}")
     await ensure_daemon(repo)
-    journal = await find_claimed(repo, mode)
-    async with progress(journal, from_the_start=True):
-        await until_at_rest(journal)
-    code = await report_outcome(journal, as_json=False)
+    code = await watch(await find_claimed(repo, mode), as_json=False, from_the_start=True)
     await _show(repo.git, "notes", f"--ref={VERDICT_NOTES}", "show", request[:12])
     return code
 

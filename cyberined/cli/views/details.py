@@ -48,7 +48,7 @@ async def print_details(journal: Journal) -> None:
     for heading, body in sections:
         screen.print(Text(f"\n{heading}", "bold"))
         style.print_trimmed(screen, Padding.indent(body, 2))
-    driven = is_driven(repo, run.id) or is_served(repo)
+    driven = is_driven(repo, run.id) or is_served(repo) or run.home != repo.identity
     screen.print(Text.assemble(("\nNext: ", "bold"), harmless(next_command(run, driven=driven))))
 
 

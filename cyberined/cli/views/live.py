@@ -74,7 +74,9 @@ async def run_view(journal: Journal, sizes: Sizes | None = None) -> RenderableTy
 
 def _heading(journal: Journal, spent: Usage) -> Text:
     run = journal.run
-    no_driver = run.active and not is_driven(journal.repo, run.id)
+    no_driver = (
+        run.active and run.home == journal.repo.identity and not is_driven(journal.repo, run.id)
+    )
     elapsed = duration(round((now() - run.created).total_seconds()))
     return Text.assemble(
         (run.id, "bold"),

@@ -7,8 +7,8 @@ from rich.table import Table
 
 from cyberined.cli.output import say
 from cyberined.cli.views import style
-from cyberined.cli.views.report import Report
 from cyberined.cli.views.words import age, money
+from cyberined.operations.report import Report
 
 
 def print_status(rows: Sequence[Report]) -> None:
@@ -21,7 +21,7 @@ def print_status(rows: Sequence[Report]) -> None:
 def status_table(rows: Sequence[Report]) -> Table:
     table = style.table("ID", "STATE", "MODE", "AGE", "COST", "TASK", elastic="TASK")
     for row in rows:
-        abandoned = row["state"] in ("planning", "running", "judging") and not row["driven"]
+        abandoned = row["state"] in ("planning", "running", "judging") and row["driven"] is False
         table.add_row(
             style.clipped(row["id"], "bold"),
             style.state(f"{row['state']}, no driver" if abandoned else row["state"]),

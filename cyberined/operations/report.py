@@ -6,7 +6,7 @@ from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT
 from cyberined.model.outcomes import Check, ChunkResult, Job, Planned
 from cyberined.model.run import Run
-from cyberined.operations.lookup import NotClaimedError, list_runs, unclaimed
+from cyberined.operations.lookup import list_runs, unclaimed
 from cyberined.runs.journal import Journal
 from cyberined.runs.wheel import is_driven
 
@@ -16,14 +16,14 @@ _ALWAYS = ("mode", "reason", "merge", "winner", "result", "landed", "cost_usd", 
 _IN_BRIEF = {"format", "id", "state", *_ALWAYS, "updated", "held", "forced", "undone", "request"}
 _IN_FULL = {
     *("input_tokens", "output_tokens", "unpriced_jobs", "decided_by", "explanation"),
-    *("doubts", "notices", "review", "analysis", "candidates"),
+    *("doubts", "notices", "pull_request", "review", "analysis", "candidates"),
 }
 
 
 def brief_report(repo: Repository, run: Run) -> Report:
     return run.model_dump(mode="json", include=_IN_BRIEF) | {
         "target": run.brief and run.brief.target,
-        "driven": run.active and is_driven(repo, run.id),
+        "driven": run.active and is_driven(repo, run.id) if run.home == repo.identity else None,
     }
 
 
@@ -43,13 +43,13 @@ async def full_report(journal: Journal) -> Report:
     }
 
 
-def waiting_report(waiting: NotClaimedError) -> Report:
-    return _without_a_run(waiting.run_id, "queued", waiting.in_full())
+def waiting_report(run_id: str, reason: str) -> Report:
+    return _without_a_run(run_id, "queued", reason)
 
 
 async def listing(repo: Repository, most: int | None) -> list[Report]:
     """Newest first."""
-    rows = [waiting_report(waiting) for waiting in await unclaimed(repo)]
+    rows = [waiting_report(one.run_id, one.in_full()) for one in await unclaimed(repo)]
     for run in await list_runs(repo, most):
         rows.append(
             brief_report(repo, run)

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint man
+
+demo: .venv/installed
+	$(BIN)/cyberine demo $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest --numprocesses=logical --dist=worksteal $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+man: .venv/installed
+	$(BIN)/python contrib/man/generate.py > contrib/man/git-cyberine.1
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

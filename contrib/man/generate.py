@@ -1,0 +1,61 @@
+"""Prints the man page, from the program's own help: `make man` saves it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+
+from cyberined.cli.main import app
+from cyberined.model.options import OPTIONS
+
+_INTRODUCTION = """\
+.TH GIT-CYBERINE 1
+.SH NAME
+git-cyberine \\- hand a task to coding agents, and get back a checked merge
+.SH SYNOPSIS
+.B git cyberine
+.I COMMAND
+[\\fIARGUMENTS\\fR]
+.SH DESCRIPTION
+Agents work on the task in linked worktrees. What passes your check lands as one merge commit.
+Runs are refs under refs/cyberine/, and plans and verdicts are notes.
+\\fBcyberine\\fR is the same program, and \\fBcyberined\\fR [\\fIREPO\\fR...] is the daemon,
+which runs the requests that are pushed to refs/cyberine/requests/*.
+.SH COMMANDS"""
+
+_END = """\
+.SH EXIT STATUS
+0: landed, nothing to land, or no landing was due. 1: failed or cancelled.
+2: a wrong call or a bad setting. 3: a landing was held, or a person must choose.
+.SH FILES
+cyberine.toml in the main checkout, and $XDG_CONFIG_HOME/cyberine/cyberine.toml.
+Logs and worktrees lie under $XDG_STATE_HOME/cyberine/."""
+
+
+def _roff(text: str) -> str:
+    return "\\&" + text.replace("\\", "\\e").replace("-", "\\-")
+
+
+def _command(name: str, command: Any) -> Iterator[str]:
+    arguments = [one for one in command.params if one.param_type_name == "argument"]
+    usage = [one.metavar for one in arguments]
+    yield from (f".SS {_roff(' '.join([name, *usage]))}", _roff(command.help))
+    for option in (one for one in command.params if one not in arguments):
+        value = "" if option.is_flag else f" {option.metavar}"
+        yield from (".TP", f".B {_roff(', '.join([*option.opts, *option.secondary_opts]) + value)}")
+        yield _roff(option.help)
+
+
+def page() -> str:
+    program: Any = typer.main.get_command(app)
+    lines = [_INTRODUCTION]
+    for name, command in program.commands.items():
+        lines += _command(name, command)
+    lines.append(".SH ENVIRONMENT")
+    for option in (option for option in OPTIONS if option.variable):
+        lines += [".TP", f".B {option.variable}", f"Outranks the setting {option.setting}."]
+    return "\n".join([*lines, _END, ""])
+
+
+if __name__ == "__main__":
+    print(page(), end="")

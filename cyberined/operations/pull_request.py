@@ -1,0 +1,77 @@
+"""For a protected target: the result goes out as a branch, with a request to merge it."""
+
+import re
+import shutil
+from typing import NamedTuple
+
+from cyberined.errors import CyberineError, UsageError
+from cyberined.git.repository import Repository
+from cyberined.model.decision import Ending
+from cyberined.model.ids import Oid
+from cyberined.model.names import BRANCHES, VERDICT_NOTES
+from cyberined.operations.conclusion import write_verdict
+from cyberined.prompts import fenced
+from cyberined.runs.steps import Steps
+from cyberined.system.process import Command, capture
+from cyberined.text import one_line
+from cyberined.workers.environment import without_keys
+
+_LONGEST_VERDICT = 30_000  # characters: within GitHub's limit for a body, and Linux's for a word
+_TIMEOUT_SECONDS = 120
+
+
+class Forge(NamedTuple):
+    remote: str
+    program: str
+
+
+async def forge_for(repo: Repository, target: str) -> Forge:
+    remote = await repo.git.setting(f"branch.{target}.remote") or "origin"
+    url = await repo.git.setting(f"remote.{remote}.url")
+    if not url:
+        raise UsageError(f"there is no remote '{remote}' to open a pull request on", hint="Add it.")
+    fitting = ["glab"] if "gitlab" in url else ["gh"] if "github" in url else ["gh", "glab"]
+    if program := next(filter(shutil.which, fitting), None):
+        return Forge(remote, program)
+    raise UsageError(f"a pull request needs {' or '.join(fitting)}", hint="Install it, and log in.")
+
+
+async def propose(steps: Steps, result: Oid) -> Ending:
+    if steps.run.pull_request is None:
+        try:
+            url = await _open(steps, result)
+        except (CyberineError, TimeoutError) as error:
+            again = f"`cyberine resume {steps.run.id}` tries again."
+            return Ending("ready", f"held: no pull request was opened: {error}. {again}", held=True)
+        await steps.journal.set(f"opened {url}", pull_request=url)
+    doubts = "; ".join(doubt.detail for doubt in steps.run.doubts)
+    return Ending(
+        "ready", f"proposed{f' as a draft ({doubts})' * bool(doubts)}: {steps.run.pull_request}"
+    )
+
+
+async def _open(steps: Steps, result: Oid) -> str:
+    repo, run, target = steps.repo, steps.run, steps.brief.target
+    forge, branch = await forge_for(repo, target), f"cyberine/{run.id}"
+    await repo.users_git.run("push", "--quiet", "--", forge.remote, f"{result}:{BRANCHES}{branch}")
+    await write_verdict(steps.journal, run.with_(state="ready", reason=f"proposed for {target}"))
+    verdict = await repo.git.text("notes", f"--ref={VERDICT_NOTES}", "show", run.request)
+    cut = "\nThe verdict is cut short here; the note has all of it.\n" * (
+        len(verdict) > _LONGEST_VERDICT
+    )
+    body = f"{fenced(verdict[:_LONGEST_VERDICT], 'toml')}\n{cut}"
+    if forge.program == "gh":
+        argv = ["gh", "pr", "create", f"--base={target}", f"--head={branch}", f"--body={body}"]
+    else:
+        argv = ["glab", "mr", "create", "--yes", f"--description={body}"]
+        argv += [f"--target-branch={target}", f"--source-branch={branch}"]
+    argv += [f"--title={run.title}", *(["--draft"] if run.doubts else [])]
+    done = await capture(
+        Command(argv, repo.root, without_keys(steps.trust)), timeout=_TIMEOUT_SECONDS
+    )
+    said = (done.stderr + done.stdout).decode(errors="replace")
+    urls = re.findall(r"https?://\S+", said)
+    # It exists already if an earlier driver died just after opening it.
+    if done.code and "already exists" not in said:
+        raise CyberineError(f"{forge.program} said: {one_line(said, 400)}", hint="")
+    return urls[-1] if urls else f"the branch {branch}"

@@ -1,0 +1,1 @@
+"""Working with a repository on another machine, through git alone."""

@@ -1,0 +1,135 @@
+"""Submitting to another repository, following a run there, and telling it what to do."""
+
+import asyncio
+import secrets
+import shlex
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from cyberined.errors import CyberineError, UsageError
+from cyberined.git.command import Git, GitError
+from cyberined.git.history import commit_tree, is_ancestor, tree_of
+from cyberined.git.repository import current_branch
+from cyberined.model.base import now
+from cyberined.model.ids import Oid, RunId
+from cyberined.model.names import BRANCHES, CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, chosen_run_id
+from cyberined.model.options import TARGET
+from cyberined.model.request import Request
+from cyberined.operations.submission import fresh_id
+from cyberined.remote.sync import Remote
+from cyberined.runs.journal import Journal
+
+_POLL_SECONDS = 1.0
+_DAEMON_ANSWERS_SECONDS = 120
+_SILENCE_SECONDS = 7 * 3600  # longer than a wait for a usage limit
+
+
+async def submit(
+    remote: Remote, here: Git, request: Request, name: str | None
+) -> tuple[RunId, bool]:
+    """The run's id, and whether the local branch has commits that the request goes without."""
+    repo = remote.repo
+    run_id = chosen_run_id(name) if name is not None else fresh_id(request)
+    target = request.options.get(TARGET, "").strip().removeprefix(BRANCHES) or await current_branch(
+        here
+    )
+    if not target:
+        raise UsageError("HEAD is detached", hint="Name the branch to land on with --target.")
+    names = [prefix + run_id for prefix in (REQUESTS, RUNS, CLAIMS)]
+    there = await _listed(remote, BRANCHES + target, *names)
+    if there.keys() & names or await repo.refs(RUNS + run_id):
+        raise UsageError(f"the id {run_id} is taken", hint="Choose another.")
+    if BRANCHES + target not in there:
+        raise UsageError(f"{remote.name} has no branch '{target}'", hint="Push it first.")
+    # The base is the branch as it is over there: nothing else could land on it.
+    base = there[BRANCHES + target]
+    await remote.fetch(BRANCHES + target)
+    message = replace(request, options={**request.options, TARGET: target}).message(run_id)
+    await remote.push(
+        f"{await _signed(remote, await tree_of(repo.git, base), [base], message)}:{names[0]}"
+    )
+    local = await repo.branch_tip(target)
+    return run_id, bool(local and not await is_ancestor(repo.git, local, base))
+
+
+async def claimed(remote: Remote, run_id: RunId) -> Journal:
+    began = time.monotonic()
+    while time.monotonic() - began < _DAEMON_ANSWERS_SECONDS:
+        await remote.fetch_run(run_id)
+        if journal := await Journal.open(remote.repo, run_id):
+            await remote.sync()
+            return journal
+        await asyncio.sleep(_POLL_SECONDS)
+    raise _no_daemon(remote, f"the request {run_id}")
+
+
+async def follow(remote: Remote, journal: Journal) -> None:
+    """Until the run rests; its results and notes are then here too."""
+    last_news = time.monotonic()
+    while True:
+        seen = journal.tip
+        await remote.fetch_run(journal.run.id)
+        if not (await journal.refresh()).active:
+            await remote.sync()
+            return
+        if journal.tip != seen:
+            last_news = time.monotonic()
+        elif time.monotonic() - last_news > _SILENCE_SECONDS:
+            raise CyberineError(f"{remote.name} has long had no news", hint="See to its daemon.")
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def order(remote: Remote, journal: Journal, words: Sequence[str]) -> None:
+    """Have the daemon over there carry out a command, and follow the run until it has."""
+    repo, name = remote.repo, f"{journal.run.id}-{secrets.token_hex(4)}"
+    commit = await _signed(remote, await repo.store.write_tree({}), [], f"{shlex.join(words)}\n")
+    await remote.push(f"{commit}:{COMMANDS}{name}")
+    last_news = time.monotonic()
+    while not await _listed(remote, REPLIES + name):
+        await remote.fetch_run(journal.run.id)
+        if (await journal.refresh()).active and words[0] != "cancel":
+            last_news = max(last_news, time.monotonic() - _age(journal) + _SILENCE_SECONDS)
+        if time.monotonic() - last_news > _DAEMON_ANSWERS_SECONDS:
+            raise _no_daemon(remote, f"`{words[0]}`")
+        await asyncio.sleep(_POLL_SECONDS)
+    await remote.fetch(f"+{REPLIES}{name}:{REPLIES}{name}")
+    reply = await repo.refs(REPLIES + name)
+    outcome, _, said = (await repo.store.read_commit(reply[REPLIES + name])).message.partition(
+        "\n\n"
+    )
+    await repo.delete_refs(reply)
+    with suppress(GitError):
+        await remote.push(f":{REPLIES}{name}")
+    await remote.sync()
+    if outcome.strip() != "done":
+        raise CyberineError(
+            f"{remote.name} refused: {said.strip()}", hint="Nothing was changed here."
+        )
+
+
+def _age(journal: Journal) -> float:
+    return (now() - journal.run.updated).total_seconds()
+
+
+async def _signed(remote: Remote, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
+    """Signed if the user has a key, as the other side may accept nothing else."""
+    git = remote.git
+    signs = (
+        await git.setting("user.signingKey")
+        or await git.setting("commit.gpgsign", "bool") == "true"
+    )
+    return await commit_tree(git, tree, parents, message, sign=bool(signs))
+
+
+async def _listed(remote: Remote, *refs: str) -> dict[str, Oid]:
+    lines = (await remote.git.text("ls-remote", remote.name, *refs)).splitlines()
+    return {ref: Oid(oid) for oid, ref in (line.split("\t") for line in lines) if ref in refs}
+
+
+def _no_daemon(remote: Remote, what: str) -> CyberineError:
+    return CyberineError(
+        f"no daemon on {remote.name} has taken up {what}",
+        hint="It stays queued there until `cyberined` runs. `cyberine sync` fetches the news.",
+    )

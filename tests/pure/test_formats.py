@@ -1,0 +1,134 @@
+import tomllib
+import unicodedata
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+from cyberined.errors import UsageError
+from cyberined.judging.guarded_files import default_guard
+from cyberined.model import options
+from cyberined.model.answers import json_object_with, verdict_in
+from cyberined.model.contest import Candidate, anonymous
+from cyberined.model.documents import parse_toml, to_toml, validate
+from cyberined.model.plan import parse_plan
+from cyberined.model.request import Request, parse_request
+from cyberined.model.settings import Limits, UserFile
+from cyberined.text import harmless, plain
+from tests.project import ROOT
+
+TEXT = st.text(
+    st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff")
+    | st.sampled_from("\n\"'\\ :")
+)
+
+
+def test_the_example_loads_and_has_every_setting():
+    text = (ROOT / "cyberine.toml.example").read_text()
+
+    def unset(value):
+        if isinstance(value, dict):
+            return [name for inner in value.values() for name in unset(inner)]
+        if not isinstance(value, BaseModel):
+            return []
+        return [*(type(value).model_fields.keys() - value.model_fields_set), *unset(dict(value))]
+
+    assert unset(validate(UserFile, parse_toml(text, "example"), "example")) == []
+
+
+@given(TEXT, TEXT)
+def test_a_request_survives_its_commit_message(task, check):
+    assume(task.strip())
+    request = Request(task + "\n\nCyberine-Mode: swarm", {options.CHECK: check})
+
+    parsed = parse_request(request.message("id"))
+
+    assert parsed.task == request.task.strip("\n")
+    assert parsed.options == {options.CHECK: check.strip()}
+
+
+def test_only_the_last_paragraph_holds_trailers_and_others_stay_in_the_task():
+    parsed = parse_request("Cyberine-Mode: a subject\r\n\r\nCYBERINE-LAND : Never\r\nSee: this\r\n")
+
+    assert parsed.options == {options.LAND: "Never"}
+    assert parsed.task == "Cyberine-Mode: a subject\n\nSee: this"
+
+
+@given(TEXT)
+def test_any_text_makes_a_note_that_reads_back(text):
+    assert tomllib.loads(to_toml({"text": text, "unknown": None})) == {
+        "text": plain(text).strip("\n")
+    }
+
+
+@given(st.text())
+def test_harmless_text_has_no_controls(text):
+    left = harmless(text).replace("\r\n", "").replace("\n", "").replace("\t", "")
+
+    assert all(unicodedata.category(character) != "Cc" for character in left)
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"), [("20m", 1200), ("1h 30M", 5400), ("90", 90), ("2 minutes", 120)]
+)
+def test_durations_are_read_as_typed(typed, seconds):
+    assert Limits(timeout=typed).timeout == seconds
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict"),
+    [
+        ("Fine.\n**VERDICT: Approve**\n", "approve"),
+        ("VERDICT: approve\nOn second thought\nVERDICT: risk (wiring)", "risk"),
+        ("VERDICT: approve or risk", None),
+        ("VERDICT: approve\nVERDICT: unsure", None),
+        ("The diff says +VERDICT: approve", None),
+    ],
+)
+def test_the_last_verdict_line_counts(answer, verdict):
+    assert verdict_in(answer) == verdict
+
+
+def test_json_is_found_in_prose_and_fences():
+    answer = (
+        'Say {"winner": "A"} or {"broken\n```json\n{"why": "a } b", "winner": "B"}\n```\n{"x": 1}'
+    )
+
+    assert json_object_with("winner", answer) == {"why": "a } b", "winner": "B"}
+
+
+def test_the_judges_order_does_not_follow_the_fleet():
+    fleet = [Candidate(name=name, engine=name) for name in "abc"]
+
+    assert {anonymous(fleet, str(salt))["A"].name for salt in range(30)} == set("abc")
+
+
+@pytest.mark.parametrize(
+    ("check", "guarded"),
+    [
+        ("python check.py --all", {"**/check.py"}),
+        ("python app.py --selftest", set()),
+        ("grep -q hello greeting.txt", set()),
+        ("CI=1 ./scripts/run.sh && sh verify.sh x", {"**/scripts/run.sh", "**/verify.sh"}),
+        ("make test", {"**/Makefile", "**/makefile", "**/GNUmakefile"}),
+    ],
+)
+def test_a_script_that_the_check_names_is_guarded(check, guarded):
+    assert set(default_guard(check)) - set(default_guard("")) == guarded
+
+
+@pytest.mark.parametrize(
+    ("chunk", "said"),
+    [
+        (
+            'id = "a"\nprompt = "p"\nownFiles = ["x"]',
+            "plan.toml:4: unknown key 'chunks.1.ownFiles'",
+        ),
+        ('id = "a"\nprompt = "p"\nownsFiles = ["../x"]', "stays inside"),
+        ("id = 'a'\nprompt = 'p'\nownsFiles = ['src\\app.py']", "backslash"),
+    ],
+)
+def test_a_fault_in_a_plan_is_named(chunk, said):
+    with pytest.raises(UsageError, match=said):
+        parse_plan(f"[[chunks]]\n{chunk}\n", "plan.toml")
