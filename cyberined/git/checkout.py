@@ -13,8 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError
+from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, again_if_killed
 from cyberined.git.history import is_ancestor
+from cyberined.git.index_lock import IndexLock
 from cyberined.git.interrupted import bring_files_to
 from cyberined.git.obstacles import (
     BusyError,
@@ -56,29 +57,30 @@ async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason:
         raise BusyError(f"{branch} is checked out in more than one worktree")
     move = _Move(old, new, reason, time.time(), str(paths[0]) if paths else None)
     async with _mover(repo, branch, move) as git:
+        index = await IndexLock.of(git)
         _remember(repo, branch, move)
         try:
+            on_copy = await index.take(git) if paths else git
             async with _locked(git, branch, move):
                 refuse_detached_operations(repo, branch)
                 if await checkouts_of(repo, branch) != paths:
                     raise MovedError
                 if paths:
-                    await git.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
-                    await refuse_obstacles_in(git, old, new)
-                    await git.run("read-tree", "--dry-run", "-m", "-u", old, new)
+                    await on_copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+                    await refuse_obstacles_in(on_copy, old, new)
+                    await on_copy.run("read-tree", "--dry-run", "-m", "-u", old, new)
                     _remember(repo, branch, move := move._replace(writes_files=True))
-                    await git.run("read-tree", "-m", "-u", old, new)
+                    await on_copy.run("read-tree", "-m", "-u", old, new)
+                    index.publish()
         except (BusyError, MovedError, GitError) as error:
-            # With the index locked by someone else, git has not begun. Else it may be half done.
-            began = move.writes_files and "index.lock': File exists" not in str(error)
-            if isinstance(error, KilledError) or (began and isinstance(error, GitError)):
+            if isinstance(error, KilledError) or move.writes_files:
                 raise KilledError("read-tree", str(error)) from None
-            _record(repo, branch).unlink()
+            _close(repo, branch, move, index)
             if not isinstance(error, GitError):
                 raise
             moved = await repo.branch_tip(branch) != old
             raise (MovedError() if moved else BusyError(one_line(error.said, 400))) from None
-        _record(repo, branch).unlink()
+        _close(repo, branch, move, index)
 
 
 async def finish_cut_short(repo: Repository, branch: str) -> None:
@@ -89,22 +91,48 @@ async def finish_cut_short(repo: Repository, branch: str) -> None:
     if move.checkout and not Path(move.checkout, ".git").exists():
         move = move._replace(checkout=None, writes_files=False)
     try:
-        async with _mover(repo, branch, move) as git:
-            git_dir = Path(await git.text("rev-parse", "--absolute-git-dir"))
-            locks = [git_dir / "HEAD.lock", git_dir / "index.lock"]
-            locks += [
-                repo.git_dir / f"{BRANCHES}{branch}.lock",
-                repo.git_dir / "reftable/tables.list.lock",
-            ]
-            await remove_abandoned(locks, move.began, [git.cwd])
-            head = Oid(await git.text("rev-parse", "HEAD")) if move.writes_files else move.new
-            if head == move.old and await current_branch(git) == branch:
-                async with _locked(git, branch, move):
-                    await bring_files_to(git, move.new, move.old, move.new)
-            elif not await is_ancestor(git, move.new, head):  # the user has gone on without it
-                await bring_files_to(git, head, move.old, move.new)
+        await again_if_killed(lambda: _finish(repo, branch, move))
     except GitError as error:
         raise BusyError(f"a landing was cut short: {one_line(error.said, 400)}") from None
+
+
+async def _finish(repo: Repository, branch: str, move: _Move) -> None:
+    async with _mover(repo, branch, move) as git:
+        index = await IndexLock.of(git)
+        locks = [
+            index.git_dir / "HEAD.lock",
+            repo.git_dir / f"{BRANCHES}{branch}.lock",
+            repo.git_dir / "reftable/tables.list.lock",
+        ]
+        if not await remove_abandoned(git, repo.git_dir, locks, move.began):
+            raise BusyError(
+                f"a landing was cut short, and its locks stay while another git runs in {git.cwd}"
+            )
+        try:
+            if move.writes_files:
+                await _finish_files(git, branch, move, index)
+        except GitError as error:
+            if not isinstance(error, KilledError):
+                index.release()  # the user may need git to mend the cause
+            raise
+        _close(repo, branch, move, index)
+
+
+async def _finish_files(git: Git, branch: str, move: _Move, index: IndexLock) -> None:
+    on_copy = await index.take(git)
+    head = Oid(await git.text("rev-parse", "HEAD"))
+    if head == move.old and await current_branch(git) == branch:
+        async with _locked(git, branch, move):
+            await bring_files_to(on_copy, move.new, move.old, move.new)
+            index.publish()
+    elif not await is_ancestor(git, move.new, head):  # the user has gone on without it
+        await bring_files_to(on_copy, head, move.old, move.new)
+        index.publish()
+
+
+def _close(repo: Repository, branch: str, move: _Move, index: IndexLock) -> None:
+    if move.checkout:
+        index.release()
     _record(repo, branch).unlink()
 
 

@@ -1,19 +1,30 @@
 """Running the git CLI, which alone honours all of the user's configuration."""
 
 import os
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from cyberined.errors import CyberineError
 from cyberined.system.environment import inherited
 from cyberined.system.process import Command, Finished, capture
 from cyberined.text import duration, one_line
 
+T = TypeVar("T")
+
 _TIMEOUT_SECONDS = 20 * 60  # a checkout may have to download LFS files or a partial clone's blobs
 _NO_HOUSEKEEPING = ("gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
 ANY_EXIT = range(256)
+_MOST_TRIES = 8
+# These only read, or add objects, so one that is killed leaves nothing in the way of the next.
+_LOCK_FREE = frozenset(
+    {"cat-file", "check-attr", "check-ignore", "check-ref-format", "diff-files", "diff-tree"}
+    | {"for-each-ref", "grep", "log", "ls-files", "ls-tree", "merge-base", "rev-list", "rev-parse"}
+    | {"status", "var", "commit-tree", "hash-object", "merge-tree", "mktree"}
+)
+_LOCK_THE_INDEX = frozenset({"add", "read-tree", "update-index", "write-tree"})
 
 
 class GitError(CyberineError):
@@ -28,6 +39,14 @@ class KilledError(GitError):
     """Git was cut short, and may have left its locks and its work half done."""
 
 
+async def again_if_killed(attempt: Callable[[], Awaitable[T]]) -> T:
+    """For work that can start over. One git lost, say for lack of memory, need not fail a run."""
+    for _ in range(_MOST_TRIES - 1):
+        with suppress(KilledError):
+            return await attempt()
+    return await attempt()
+
+
 @dataclass(frozen=True)
 class Git:
     cwd: Path
@@ -38,6 +57,8 @@ class Git:
     timeout: float = _TIMEOUT_SECONDS
     locks: tuple[int, ...] = ()
     """Held for as long as git runs, even if it outlives its caller."""
+
+    on_terminal: bool = False
 
     def with_env(self, **variables: str) -> Self:
         return replace(self, env={**self.env, **variables})
@@ -50,10 +71,26 @@ class Git:
         if not self.hooks:
             config += (f"core.hooksPath={os.devnull}",)
         options = (word for setting in config for word in ("-c", setting))
-        env = {**inherited(), "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", **self.env}
-        return Command(["git", *options, *args], self.cwd, env, stdin, self.locks)
+        env = {**inherited(), "GIT_OPTIONAL_LOCKS": "0", **self.env}
+        return Command(["git", *options, *args], self.cwd, env, stdin, self.locks, self.on_terminal)
 
     async def run(self, *args: str, stdin: bytes = b"", ok: Container[int] = (0,)) -> Finished:
+        """A killed command is run again if that is safe. Else `KilledError` is the caller's."""
+        own_index = self.env.get("GIT_INDEX_FILE")
+        keeps_to_own_index = own_index and args[0] in _LOCK_THE_INDEX and "-u" not in args
+
+        async def attempt() -> Finished:
+            try:
+                return await self._run_once(args, stdin, ok)
+            except KilledError:
+                if keeps_to_own_index:
+                    Path(f"{own_index}.lock").unlink(missing_ok=True)
+                raise
+
+        repeatable = keeps_to_own_index or args[0] in _LOCK_FREE
+        return await (again_if_killed(attempt) if repeatable else attempt())
+
+    async def _run_once(self, args: Sequence[str], stdin: bytes, ok: Container[int]) -> Finished:
         try:
             finished = await capture(self.command(*args, stdin=stdin), timeout=self.timeout)
         except TimeoutError:
@@ -81,7 +118,11 @@ class Git:
         return (await self.run(*args, ok=(0, 1))).code == 0
 
     async def setting(self, key: str, kind: str | None = None) -> str:
-        return await self.text("config", *([f"--type={kind}"] if kind else []), key, ok=(0, 1))
+        return await self.look_up("config", *([f"--type={kind}"] if kind else []), key, ok=(0, 1))
+
+    async def look_up(self, *args: str, ok: Container[int] = (0,)) -> str:
+        """As `text`, for the reading form of a command that has writing forms too."""
+        return await again_if_killed(lambda: self.text(*args, ok=ok))
 
 
 def nul_terminated(items: Iterable[str]) -> bytes:

@@ -3,17 +3,18 @@
 import hashlib
 import os
 import secrets
-import time
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.errors import UsageError
-from cyberined.git.command import Git, GitError, KilledError
-from cyberined.git.stale_locks import remove_abandoned
+from cyberined.git.command import Git, GitError, KilledError, again_if_killed
+from cyberined.git.stale_locks import change_refs
 from cyberined.git.store import Store
+from cyberined.git.worktree_list import WorktreeList
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES, escaped
 from cyberined.system.folders import state_home
@@ -70,7 +71,7 @@ class Repository:
         from cyberined.git.store_cli import CliStore
         from cyberined.git.store_pygit2 import Pygit2Store
 
-        return Pygit2Store.open(self.git_dir) or CliStore(self.git)
+        return Pygit2Store.open(self.git_dir) or CliStore(self.git, self.git_dir)
 
     @cached_property
     def name(self) -> str:
@@ -98,9 +99,12 @@ class Repository:
         # Inside the repository, as two users or two XDG_STATE_HOMEs must exclude each other too.
         return self.git_dir / "cyberine" / "locks" / kind / escaped(name)
 
-    def worktree_list_lock(self) -> AbstractAsyncContextManager[Lock]:
+    @asynccontextmanager
+    async def worktree_list_lock(self) -> AsyncIterator[Lock]:
         """Git fails if it reads the list of worktrees while another git changes it."""
-        return holding(self.lock_path("worktrees"), 300, what="the list of worktrees")
+        async with holding(self.lock_path("worktrees"), 300, what="the list of worktrees") as lock:
+            WorktreeList(self.git_dir).mend()
+            yield lock
 
     async def refs(self, *patterns: str) -> dict[str, Oid]:
         # Not through the store: while git packs refs, libgit2 leaves some out of a listing.
@@ -112,17 +116,25 @@ class Repository:
 
     async def delete_refs(self, refs: dict[str, Oid]) -> None:
         """Delete them all if none has moved. Only git does this safely."""
-        if refs:
+        patient = self.git.with_config("core.packedRefsTimeout=15000")
+        patient = patient.with_config("core.filesRefLockTimeout=15000")
+
+        async def delete() -> None:
+            nonlocal refs
             orders = "".join(f"delete {ref} {oid}\n" for ref, oid in refs.items())
-            patient = self.git.with_config("core.packedRefsTimeout=15000")
-            patient = patient.with_config("core.filesRefLockTimeout=15000")
-            began = time.time()
             try:
-                await patient.run("update-ref", "--stdin", stdin=os.fsencode(orders))
+                await change_refs(patient, self.git_dir, orders, refs)
             except KilledError:
-                names = ("packed-refs.lock", "packed-refs.new", *(f"{ref}.lock" for ref in refs))
-                await remove_abandoned((self.git_dir / name for name in names), began, [self.root])
+                refs = {ref: oid for ref, oid in refs.items() if await self.store.resolve(ref)}
                 raise
+
+        await again_if_killed(delete)
+
+    async def clear_up_after_killed_gits(self) -> None:
+        """What they left would block the user, and cyberine may not come this way again soon."""
+        await self.delete_refs({})
+        async with self.worktree_list_lock():
+            pass
 
     async def delete_unused_branches(self, refs: dict[str, Oid]) -> None:
         """For tidying up, which is no cause to fail: what they hold is kept elsewhere."""
@@ -139,7 +151,7 @@ class Repository:
     async def checkouts(self) -> list[Checkout]:
         """Every worktree that is there on disk, the user's and cyberine's."""
         async with self.worktree_list_lock():
-            listing = await self.git.text("worktree", "list", "--porcelain", "-z")
+            listing = await self.git.look_up("worktree", "list", "--porcelain", "-z")
         found = []
         for number, block in enumerate(listing.removesuffix("\0\0").split("\0\0")):
             facts = dict(line.partition(" ")[::2] for line in block.split("\0"))
@@ -151,5 +163,5 @@ class Repository:
 
 
 async def current_branch(git: Git) -> str | None:
-    ref = await git.text("symbolic-ref", "--quiet", "HEAD", ok=(0, 1))
+    ref = await git.look_up("symbolic-ref", "--quiet", "HEAD", ok=(0, 1))
     return ref.removeprefix(BRANCHES) or None

@@ -1,14 +1,19 @@
 """Git's lock files, where one of cyberine's own processes died holding them. No others."""
 
 import asyncio
+import json
 import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
+from cyberined.git.command import Git, GitError, KilledError
 from cyberined.git.store import RefBusyError
-from cyberined.system.locks import try_lock
+from cyberined.git.worktree_list import WorktreeList
+from cyberined.system.folders import write_atomically
+from cyberined.system.locks import holding, try_lock
 
 _OTHER_GITS_SECONDS = 10
 _LONGEST_HONEST_HOLD_SECONDS = 1.0
@@ -38,31 +43,74 @@ def writing_ref(git_dir: Path, ref: str) -> Iterator[None]:
             note.truncate(0)
 
 
-async def remove_abandoned(locks: Iterable[Path], since: float, places: Iterable[Path]) -> None:
+async def change_refs(git: Git, git_dir: Path, orders: str, refs: Iterable[str]) -> None:
+    """Run `update-ref --stdin`, and clear up after one that was killed, with its caller or not."""
+    note = git_dir / "cyberine" / "changing-refs"
+    names = [f"{name}.lock" for name in (*refs, "packed-refs", "reftable/tables.list")]
+
+    async def clear_up() -> None:
+        if note.exists():
+            began, left = json.loads(note.read_bytes())
+            if await remove_abandoned(git, git_dir, [git_dir / name for name in left], began):
+                note.unlink()
+
+    async with holding(note.parent / "locks" / note.name, 300, what="the refs") as lock:
+        await clear_up()
+        if not orders:
+            return
+        began, earlier = json.loads(note.read_bytes()) if note.exists() else (time.time(), [])
+        write_atomically(note, json.dumps([began, list({*earlier, *names, "packed-refs.new"})]))
+        try:
+            # Without `commit`, git drops orders that were cut off by the death of their writer.
+            transaction = os.fsencode(f"start\n{orders}commit\n")
+            await replace(git, locks=(lock.fd,)).run("update-ref", "--stdin", stdin=transaction)
+        except KilledError:
+            await clear_up()
+            raise
+        except GitError:
+            if not earlier:
+                note.unlink()
+            raise
+        if not earlier:
+            note.unlink()
+
+
+async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since: float) -> bool:
     """After one of our gits was killed: remove the locks made since it began that no git has.
 
     Git does not write its process id into a lock. But a lock that outlives every git that was at
-    work in `places` when it was seen can be none of theirs.
+    work in the repository when it was seen can be none of theirs. False if some git stays too long.
     """
-    import psutil
-
     suspects = {path: seen for path in locks if (seen := _identity(path))}
     suspects = {
         path: seen for path, seen in suspects.items() if seen[1] >= since - _CLOCK_SLACK_SECONDS
     }
-    if not suspects:
-        return
-    folders, at_work = list(places), []
+    folders = [git.cwd, git_dir, *WorktreeList(git_dir).paths()]
+    deadline = time.monotonic() + _OTHER_GITS_SECONDS
+    at_work = _gits_in(folders) if suspects else set()
+    # Not `psutil.wait_procs`: it would reap our own gits, whose exit codes asyncio needs.
+    while at_work and any(_identity(path) == seen for path, seen in suspects.items()):
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(0.02)
+        at_work &= _gits_in(folders)
+    for path, seen in suspects.items():
+        if _identity(path) == seen:
+            path.unlink(missing_ok=True)
+    return True
+
+
+def _gits_in(folders: list[Path]) -> set[int]:
+    import psutil
+
+    found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.name().startswith("git") and any(
                 map(Path(process.cwd()).is_relative_to, folders)
             ):
-                at_work.append(process)
-    _, alive = await asyncio.to_thread(psutil.wait_procs, at_work, _OTHER_GITS_SECONDS)
-    for path, seen in suspects.items():
-        if not alive and _identity(path) == seen:
-            path.unlink(missing_ok=True)
+                found.add(process.pid)
+    return found
 
 
 def _identity(path: Path) -> tuple[int, float] | None:

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
-from cyberined.git.command import Git, GitError, nul_terminated
+from cyberined.git.command import Git, GitError, KilledError, nul_terminated
+from cyberined.git.stale_locks import change_refs
 from cyberined.git.store import (
     OWN_EMAIL,
     OWN_NAME,
@@ -25,7 +27,9 @@ OWN_IDENTITY = {
 
 
 class CliStore:
-    def __init__(self, git: Git) -> None:
+    def __init__(self, git: Git, git_dir: Path | None = None) -> None:
+        """Without `git_dir`, it cannot move refs."""
+        self._git_dir = git_dir
         self._git = self._usual = git.with_env(**OWN_IDENTITY)
 
     async def resolve(self, ref: str) -> Oid | None:
@@ -33,11 +37,13 @@ class CliStore:
         return Oid(found) if found else None
 
     async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
+        assert self._git_dir
+        order = f"update {ref} {new} {old}\n" if old else f"create {ref} {new}\n"
         try:
-            await self._git.run("update-ref", ref, new, old or "")
+            await change_refs(self._git, self._git_dir, order, [ref])
         except GitError as error:
-            if await self.resolve(ref) != old:
-                return False
+            if (found := await self.resolve(ref)) != old:
+                return isinstance(error, KilledError) and await self._got_through(new, found)
             raise RefBusyError(error.said) from None
         return True
 
@@ -49,6 +55,7 @@ class CliStore:
         return Commit(Oid(lines[0][1]), parents, message.decode(errors="replace"), time)
 
     async def read_tree(self, oid: Oid) -> dict[str, Entry]:
+        await self._read(oid, "tree")  # `ls-tree` does not tell a wrong type from other failures
         entries = {}
         for line in await self._git.fields("ls-tree", "-z", "--full-tree", oid):
             about, _, name = line.partition("\t")
@@ -80,6 +87,10 @@ class CliStore:
             yield
         finally:
             self._git = self._usual
+
+    async def _got_through(self, new: Oid, found: Oid | None) -> bool:
+        """A killed git may have moved the ref first, and another writer may have built on that."""
+        return bool(found and await self._git.agrees("merge-base", "--is-ancestor", new, found))
 
     async def _read(self, oid: Oid, kind: str) -> bytes:
         reply = await self._git.run("cat-file", "--batch", stdin=f"{oid}\n".encode())

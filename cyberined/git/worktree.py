@@ -6,10 +6,11 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated
+from cyberined.git.command import ANY_EXIT, Git, GitError, again_if_killed, nul_terminated
 from cyberined.git.history import merge_trees
 from cyberined.git.repository import Repository
 from cyberined.git.submodules import check_out_submodules
+from cyberined.git.worktree_list import WorktreeList
 from cyberined.model.ids import Oid
 from cyberined.system.folders import remove_tree
 
@@ -60,14 +61,14 @@ class Worktree:
         return folder if ours and (folder / back).resolve() == self.path / ".git" else None
 
     async def reset(self, commit: Oid) -> None:
-        if not await self._reuse(commit):
-            await self._create(commit)
-        if (self.path / ".gitmodules").exists():
-            await check_out_submodules(self.git, self.repo.git_dir)
-        self._remember_index()
+        await again_if_killed(lambda: self._reset(commit))
 
     async def present_conflict(self, ours: Oid, theirs: Oid, with_markers: Oid) -> None:
         """Turn a checkout of `ours` into what `git merge` would have left, conflicts and all."""
+        await again_if_killed(lambda: self._present_conflict(ours, theirs, with_markers))
+
+    async def _present_conflict(self, ours: Oid, theirs: Oid, with_markers: Oid) -> None:
+        self.remove_locks()
         await self.git.run("read-tree", "--reset", "-u", with_markers)
         git_dir = self._remember_index()
         merged = await merge_trees(self.repo.git, ours, theirs)
@@ -82,25 +83,41 @@ class Worktree:
 
     async def detach(self, commit: Oid) -> None:
         """Let go of any branch that an agent switched to, so that the user can have it."""
-        if self.git_dir:
+
+        async def attempt() -> None:
+            self.remove_locks()
             await self.git.run("update-ref", "--no-deref", "HEAD", commit, ok=ANY_EXIT)
+
+        if self.git_dir:
+            await again_if_killed(attempt)
+
+    def remove_locks(self) -> None:
+        """Those of killed gits: nothing else may be at work here. One on HEAD fails `git gc`."""
+        if git_dir := self.git_dir:
+            for lock in [*git_dir.glob("*.lock"), *git_dir.glob("reftable/*.lock")]:
+                lock.unlink(missing_ok=True)
 
     async def remove(self) -> None:
         self.pristine_index.unlink(missing_ok=True)
-        if self.path.exists():
-            await asyncio.to_thread(remove_tree, self.path)
-            async with self.repo.worktree_list_lock():
-                # By name: `worktree prune` would also forget one that the user has merely moved.
-                forget = ("worktree", "remove", "--force", "--force", str(self.path))
-                await self.repo.git.run(*forget, ok=ANY_EXIT)
+        async with self.repo.worktree_list_lock():
+            WorktreeList(self.repo.git_dir).forget(self.path)
+        await asyncio.to_thread(remove_tree, self.path)
+
+    async def _reset(self, commit: Oid) -> None:
+        if not await self._reuse(commit):
+            await self._create(commit)
+        if (self.path / ".gitmodules").exists():
+            await check_out_submodules(self.git, self.repo.git_dir)
+        self._remember_index()
 
     async def _create(self, commit: Oid) -> None:
         await self.remove()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         async with self.repo.worktree_list_lock() as lock:
-            adding = replace(self.repo.git.with_config(*_PLAIN_INDEX), locks=(lock.fd,))
+            git = replace(self.repo.git.with_config(*_PLAIN_INDEX), locks=(lock.fd, *self.locks))
             options = ("--force", "--force", "--detach", "--no-checkout")
-            await adding.run("worktree", "add", *options, str(self.path), commit)
+            with WorktreeList(self.repo.git_dir).adding(self.path):
+                await git.run("worktree", "add", *options, str(self.path), commit)
         await self.git.run("checkout", "--quiet", "--force", "--detach", commit)
 
     async def _reuse(self, commit: Oid) -> bool:

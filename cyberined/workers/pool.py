@@ -4,6 +4,7 @@ A slot is in use while its lock is held. A slot with a lease but no holder has a
 it that are not yet in git: only the run that owns the lease may clear it.
 """
 
+import asyncio
 import itertools
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
@@ -21,7 +22,10 @@ from cyberined.model.orders import Ticket
 from cyberined.model.outcomes import Job
 from cyberined.system.folders import remove_tree, write_atomically
 from cyberined.system.locks import holding, is_held, try_lock
+from cyberined.system.process import kill_marked
 
+SLOT_MARK = "CYBERINE_SLOT"
+"""The variable by which a slot's processes are found if their guard and driver both die."""
 _DYING_AGENT_SECONDS = 60
 
 
@@ -72,8 +76,21 @@ class Slot:
     def clear_lease(self) -> None:
         (self.folder / "lease.json").unlink(missing_ok=True)
 
+    @property
+    def untidy_flag(self) -> Path:
+        """There from when the slot is borrowed until it is handed back in good order."""
+        return self.folder / "untidy"
+
+    async def clear_up(self) -> None:
+        """After a borrower that died. The caller holds the slot."""
+        if self.untidy_flag.exists():
+            await asyncio.to_thread(kill_marked, SLOT_MARK, str(self.folder))
+            self.worktree.remove_locks()
+            self.untidy_flag.unlink()
+
     async def empty(self) -> None:
         """The lock file stays, as someone may be about to lock it."""
+        await self.clear_up()
         self.clear_lease()
         await self.worktree.remove()
         if self.scratch.exists():
@@ -111,7 +128,10 @@ class Pool:
                         continue
                     if lane:
                         self._last_of_lane[lane] = slot
+                    await slot.clear_up()
+                    slot.untidy_flag.touch()
                     yield replace(slot, locks=(lock.fd,))
+                    slot.untidy_flag.unlink(missing_ok=True)
                     if int(slot.folder.name) > size and not slot.read_lease():
                         await slot.empty()
                 return
@@ -119,9 +139,17 @@ class Pool:
     async def reclaim(self, run: RunId) -> AsyncIterator[tuple[Slot, Lease]]:
         """Each slot that the run has a lease on, locked, once its processes are gone."""
         for slot, _ in list(self.leases(run)):
-            async with holding(slot.lock_path, _DYING_AGENT_SECONDS, what=str(slot.folder)):
+            async with holding(slot.lock_path, _DYING_AGENT_SECONDS, what=str(slot.folder)) as lock:
                 if (lease := slot.read_lease()) and lease.ticket.run == run:
-                    yield slot, lease
+                    await slot.clear_up()
+                    yield replace(slot, locks=(lock.fd,)), lease
+
+    async def clear_up(self) -> None:
+        """A check has no lease, so nobody reclaims the slot of one whose driver died."""
+        for slot in self.slots():
+            if slot.untidy_flag.exists() and (lock := try_lock(slot.lock_path)):
+                with lock:
+                    await slot.clear_up()
 
     def _slot(self, number: int) -> Slot:
         return Slot(self._repo, self.folder / str(number))

@@ -17,7 +17,7 @@ from cyberined.workers.fence import fence
 from cyberined.workers.included import copy_included
 from cyberined.workers.isolation import isolated
 from cyberined.workers.logs import new_log_path
-from cyberined.workers.pool import Pool, Slot
+from cyberined.workers.pool import SLOT_MARK, Pool, Slot
 from cyberined.workers.ports import reserve_ports
 from cyberined.workers.sandbox import Sandbox, sandbox_for
 
@@ -89,6 +89,7 @@ class Stations:
             secrets = keys_here(self.trust).values()
             with reserve_ports() as port, Log(new_log_path(slot.repo, run, step), secrets) as log:
                 env = without_keys(self.trust) | {"CYBERINE_RUN": run, "CYBERINE_PORT": str(port)}
+                env[SLOT_MARK] = str(slot.folder)
                 locks = [turn.fd, *slot.locks]
                 bench = LocalBench(slot.worktree.path, slot.scratch, env, {}, log, timeout, locks)
                 yield Station(slot, bench, sandbox)
