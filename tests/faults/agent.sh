@@ -1,0 +1,49 @@
+# An agent in every role. Each call signs its edits and its answer with a token, and tells the
+# ledger what it has done only after doing it.
+set -e
+engine=$1 number=${CYBERINE_RUN#r}
+cat >/dev/null
+token=$(mktemp -u call-XXXXXXXXXX)
+start=$(git rev-parse HEAD)
+
+tell() {
+    echo "$1 $token $CYBERINE_RUN $CYBERINE_ROLE $engine:$CYBERINE_CHUNK:$start" >>"$DESK/ledger"
+}
+
+edit() {
+    folder=work/$CYBERINE_RUN/${CYBERINE_CHUNK:-whole}
+    mkdir -p "$folder"
+    if [ "${CYBERINE_CHUNK:-x}" = x ]; then
+        # Runs 3 and 4 of every five want the same port, so each passes the check only alone.
+        echo $((number % 5 == 4 ? number - 1 : number)) >"$folder/port"
+    fi
+    if [ "$engine" = careless ]; then echo BROKEN >"$folder/flaw"; fi
+    if [ -z "$CYBERINE_CHUNK" ]; then echo "$CYBERINE_RUN" >>"common/$((number % 2)).txt"; fi
+    echo "$token began" >"$folder/first"
+    tell began
+    sleep 600 >/dev/null 2>&1 &
+    sleep 0.2
+    for part in 1 2 3 4 5 6 7 8; do echo "$engine $part" >"$folder/$part"; done
+    echo "$token finished" >"$folder/last"
+    tell finished
+}
+
+chunk() {
+    printf '{"id": "%s", "title": "t", "prompt": "p", "ownsFiles": ["work/%s/%s/**"], "dependsOn": [%s]}' \
+        "$1" "$CYBERINE_RUN" "$1" "$2"
+}
+
+tell called
+echo "$token"
+case $CYBERINE_ROLE in
+implement | synthesize) edit ;;
+plan) echo "{\"chunks\": [$(chunk x), $(chunk y), $(chunk z '"x"')]}" ;;
+judge) echo '{"winner": "A", "consensus": "c", "disagreement": "d", "unique": "u", "blind_spots": "b"}' ;;
+review) echo "VERDICT: approve" ;;
+mediate)
+    for file in common/*.txt; do
+        lines=$(grep -v '^[<=>|]' "$file")
+        echo "$lines" >"$file"
+    done
+    ;;
+esac

@@ -1,0 +1,136 @@
+"""What must hold once the killing is over. Each function yields the violations of one promise."""
+
+import json
+import re
+from collections import Counter
+
+from tests.faults.scene import rival_of
+
+
+def audit(scene, user, runs):
+    found = {
+        "lost result": _lost_results(scene, runs),
+        "lost edits": _lost_edits(scene, runs),
+        "job run again": _repeated_jobs(scene, runs),
+        "double landing": _double_landings(scene),
+        "unchecked tree": _unchecked_trees(scene, user),
+        "user's work changed": _changes_to_the_users_work(scene, user),
+        "checkout astray": _strays_in_the_checkout(scene, user),
+        "process left": (" ".join(process.cmdline()) for process in scene.processes()),
+        "debris": _debris(scene),
+        "crash": _crashes(scene),
+    }
+    return [f"{promise}: {detail}" for promise, details in found.items() for detail in details]
+
+
+def moves(scene, user):
+    """Each value that the target took, with the reflog's reason."""
+    entries = scene.git("reflog", "show", "--format=%H %gs", "main").splitlines()
+    pairs = [entry.split(" ", 1) for entry in reversed(entries)]
+    return pairs[[commit for commit, _ in pairs].index(user.first_commit) + 1 :]
+
+
+def jobs_of(scene, run):
+    """The records of the run's jobs, oldest first."""
+    ref = f"refs/cyberine/runs/{run}"
+    text = scene.execute("git", "grep", "-h", "", ref, "--", "steps").stdout
+    records = map(json.loads, re.findall(r"^\{$.*?^\}$", text, re.MULTILINE | re.DOTALL))
+    return [record for record in records if record["outcome"]["kind"] == "job"]
+
+
+def _lost_results(scene, runs):
+    landings, history = scene.landings(), set(scene.git("rev-list", "main").split())
+    for run in runs:
+        record = scene.state(run)
+        if record["state"] != "completed":
+            if run in landings or rival_of(run) not in landings:
+                yield f"{run} is {record['state']}: {record.get('reason')}"
+        elif run not in landings or not {record["landed"], record["result"]} <= history:
+            yield f"{run} is completed, but not on the target: {record['reason']}"
+        elif scene.verdict(run)["state"] != "completed":
+            yield f"{run} has landed, but its verdict does not say so"
+        if record.get("result") and not scene.refs(f"refs/cyberine/results/{run}/final"):
+            yield f"{run} has a result, but no ref keeps it"
+
+
+def _lost_edits(scene, runs):
+    ledger = scene.ledger()
+    for run in runs:
+        kept = scene.git("log", "-p", f"--glob=refs/cyberine/results/{run}/*", "--", f"work/{run}")
+        for entry in ledger:
+            edited = entry.run == run and entry.deed != "called"
+            if edited and f"+{entry.token} {entry.deed}" not in kept:
+                yield f"no result of {run} has what {entry.token} ({entry.job}) had {entry.deed}"
+
+
+def _repeated_jobs(scene, runs):
+    calls = [entry for entry in scene.ledger() if entry.deed == "called"]
+    finished_calls = set()
+    for run in runs:
+        finished_keys = set()
+        for record in jobs_of(scene, run):
+            job = record["outcome"]
+            if record["key"] in finished_keys:
+                yield f"{run} has another record of {job['name']} after it had finished"
+            if job["failure"] is None:
+                finished_keys.add(record["key"])
+                finished_calls.add(job["answer"].split()[0])
+    finished_jobs = set()
+    for call in calls:
+        if (call.run, call.job) in finished_jobs and call.role == "implement":
+            yield f"{call.run} called {call.job} after it had finished"
+        if call.token in finished_calls and call.role == "implement":
+            finished_jobs.add((call.run, call.job))
+
+
+def _double_landings(scene):
+    for run, times in Counter(scene.landings()).items():
+        if times > 1:
+            yield f"{run} landed {times} times"
+
+
+def _unchecked_trees(scene, user):
+    passed = set(scene.lines("passed"))
+    for commit, reason in moves(scene, user):
+        if reason.removeprefix("commit: ") in user.commits:
+            paths = scene.git("diff-tree", "-r", "--name-only", f"{commit}^", commit).split()
+            if foreign := [path for path in paths if path not in user.committed]:
+                yield f"{reason} took along {foreign[0]} and {len(foreign) - 1} more"
+        elif scene.tip(f"{commit}^{{tree}}") not in passed:
+            yield f"the check never passed on {commit[:12]} ({reason})"
+    verdict = scene.execute("sh", scene.desk / "check.sh", env={"DESK": str(scene.root)})
+    if verdict.returncode:
+        yield f"the check fails on the target: {verdict.stdout.strip()}"
+
+
+def _changes_to_the_users_work(scene, user):
+    user.look()
+    yield from user.complaints
+    for place, revision, files in (("index", "", user.staged), ("target", "main", user.committed)):
+        for name, content in files.items():
+            if (found := scene.read(name, revision)) != content:
+                yield f"{name} in the {place} holds {found!r}, not {content!r}"
+    subjects = scene.git("log", "--first-parent", "--format=%s", "main").splitlines()
+    yield from (f"{subject} is gone" for subject in user.commits if subject not in subjects)
+
+
+def _strays_in_the_checkout(scene, user):
+    status = scene.git("status", "--porcelain", "--untracked-files=all", "--ignored")
+    yield from (line for line in status.splitlines() if line[3:] not in user.files)
+
+
+def _debris(scene):
+    git_dir = scene.path / ".git"
+    for pattern in ("**/*.lock", "packed-refs.new", "worktrees/*/locked", "cyberine/moving/[!.]*"):
+        yield from (str(path.relative_to(scene.path)) for path in git_dir.glob(pattern))
+    yield from scene.refs("refs/heads/swarm-lane")
+    for command in (("fsck", "--no-dangling"), ("log", "--all", "-1"), ("worktree", "list")):
+        done = scene.execute("git", *command)
+        if done.returncode or done.stderr:
+            yield f"git {command[0]} says: {done.stderr.strip()}"
+
+
+def _crashes(scene):
+    for output in scene.root.glob("output-*"):
+        if "Traceback" in output.read_text():
+            yield f"{output.name} has a traceback"

@@ -1,0 +1,76 @@
+"""Keeping two daemons and a few runs going, with the commands that a person would use."""
+
+from collections import Counter
+
+from cyberined.model.run import ACTIVE
+from tests.faults.scene import rival_of
+
+_MODES = ("compete", "swarm", "fusion")
+_RUNS_AT_ONCE = 3
+
+
+class Dispatcher:
+    def __init__(self, scene, user, random):
+        self._scene, self._user, self._random = scene, user, random
+        self._daemons = [None, None]
+        self._commands = {}
+        """By run: the latest foreground command."""
+        self.modes = {}
+        self.open = []
+        self.interventions = Counter()
+
+    def tend(self, *, submitting):
+        for number, daemon in enumerate(self._daemons):
+            if daemon is None or daemon.poll() is not None:
+                self._daemons[number] = self._scene.spawn("cyberined", self._scene.path)
+        for run in list(self.open):
+            if run not in self._commands or self._commands[run].poll() is not None:
+                self._attend(run)
+        while submitting and len(self.open) < _RUNS_AT_ONCE:
+            self._submit()
+
+    def stop_daemons(self):
+        for daemon in self._daemons:
+            daemon.terminate()
+        for daemon in self._daemons:
+            daemon.wait(60)
+
+    def _submit(self):
+        run = f"r{len(self.modes)}"
+        self.modes[run] = mode = _MODES[len(self.modes) % len(_MODES)]
+        self.open.append(run)
+        if mode != "swarm" and self._random.random() < 0.2:
+            self._user.obstruct(run)
+        if self._random.random() < 0.5:
+            self._start(run)
+        else:
+            request = self._scene.request(f"Do {run}\n\nCyberine-Mode: {mode}\n")
+            self._scene.git("update-ref", f"refs/cyberine/requests/{run}", request)
+
+    def _start(self, run):
+        self._commands[run] = self._scene.start(f"--mode={self.modes[run]}", id=run)
+
+    def _attend(self, run):
+        record = self._scene.state(run)
+        state = record["state"]
+        if state is None:
+            if run in self._commands:  # it was killed before it had made its request
+                self._start(run)
+        elif state in ("completed", "cancelled") or (state == "failed" and self._has_lost(run)):
+            self._user.make_way(run)
+            self.open.remove(run)
+        elif state not in ACTIVE and self._has_lost(run):
+            self._ask("cancel", run)
+        elif record["waits_for_checkout"]:
+            self._user.make_way(run)  # the daemons do the rest
+        elif state == "awaiting-decision":
+            self._ask("synthesize" if record["mode"] == "fusion" else "judge", run)
+        elif state not in ACTIVE:
+            self._ask("land" if state == "ready" else "resume", run)
+
+    def _has_lost(self, run):
+        return (rival := rival_of(run)) and self._scene.state(rival)["state"] == "completed"
+
+    def _ask(self, command, run):
+        self.interventions[command] += 1
+        self._commands[run] = self._scene.spawn("cyberine", command, run)

@@ -1,0 +1,83 @@
+"""Sending SIGKILL to the processes of one scene, and to no others."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# By kind of victim: how often it is hunted. The landing's processes are rare and live for
+# milliseconds, so they are looked out for during every hunt.
+_WEIGHTS = {"git": 66, "agent": 12, "check": 8, "guard": 8, "daemon": 3, "driver": 3}
+_HUNT_SECONDS = 0.1
+_PAUSE_SECONDS = 0.15
+_AMBUSHES_A_LOOK = 0.1
+_SHARE_WITH_ANCESTORS = {"mover": 0.4, "landing git": 0.4, "guard": 0.15, "git": 0.03}
+
+
+class Killer:
+    def __init__(self, scene, random):
+        self._desk, self._random = str(scene.desk), random
+        self._strangers = set(psutil.pids())
+        self.kills = Counter()
+
+    def hunt(self):
+        """Wait a moment, then kill one process of a random kind if one shows itself."""
+        [wanted] = self._random.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
+        begins = time.monotonic() + self._random.uniform(0, _PAUSE_SECONDS)
+        while time.monotonic() < begins + _HUNT_SECONDS:
+            living = self._living()
+            self._ambush_landing(living)
+            if time.monotonic() > begins and self._strike(wanted, living):
+                return
+            time.sleep(0.004)
+
+    def _ambush_landing(self, living):
+        """A mover spends most of its life importing, so it is left alone until it runs git."""
+        if "landing git" in living.values() and self._random.random() < _AMBUSHES_A_LOOK:
+            self._strike(self._random.choice(["mover", "landing git"]), living)
+
+    def _strike(self, wanted, living):
+        candidates = [process for process, kind in living.items() if kind == wanted]
+        if not candidates:
+            return False
+        victims = [self._random.choice(candidates)]
+        if self._random.random() < _SHARE_WITH_ANCESTORS.get(wanted, 0):
+            # Nobody is left to tidy up, as after an out-of-memory kill.
+            with suppress(psutil.Error):
+                victims += [parent for parent in victims[0].parents() if parent in living]
+        before = self.kills.total()
+        for victim in reversed(victims):
+            with suppress(psutil.Error):
+                if victim.status() != psutil.STATUS_ZOMBIE:
+                    victim.kill()
+                    self.kills[living[victim]] += 1
+        return self.kills.total() > before
+
+    def _living(self):
+        living, pids = {}, set(psutil.pids())
+        self._strangers &= pids
+        for pid in sorted(pids - self._strangers):
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.environ().get("DESK") == self._desk and (kind := _kind(process)):
+                    living[process] = kind
+        return living
+
+
+def _kind(process):
+    names = [Path(word).name for word in process.cmdline()]
+    if names[:1] == ["git"] and "gc.auto=0" in names:
+        # A landing leaves submodules alone. So do the worktrees, which have more such settings.
+        lands = "submodule.recurse=false" in names and "core.splitIndex=false" not in names
+        return "landing git" if lands else "git"
+    signs = {
+        "guard.py": "guard",
+        "agent.sh": "agent",
+        "check.sh": "check",
+        "cyberined.landing.mover": "mover",
+        "cyberined": "daemon",
+        "cyberine": "driver",
+    }
+    return next((signs[name] for name in names[:4] if name in signs), None)

@@ -1,0 +1,77 @@
+"""The repository, the agents and the check of a fault test."""
+
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from cyberined.engines.catalog import CLIS
+from tests.project import ROOT, Project, tool
+
+HERE = Path(__file__).parent
+ENGINES = ("first", "second", "careless")
+
+
+class Entry(NamedTuple):
+    """A line of the ledger that the agents keep."""
+
+    deed: str
+    token: str
+    run: str
+    role: str
+    job: str
+
+
+def rival_of(run):
+    """The run that wants the same port, so that only one of the two can land."""
+    number = int(run.removeprefix("r"))
+    return {3: f"r{number + 1}", 4: f"r{number - 1}"}.get(number % 5)
+
+
+class Scene(Project):
+    def __init__(self, root, *, sandbox, ref_format):
+        super().__init__(root, _programs(root / "bin"))
+        (root / "tmp").mkdir()
+        self.env |= {"PYTHONPATH": str(ROOT), "TMPDIR": str(root / "tmp")}
+        for script in ("agent.sh", "check.sh"):
+            shutil.copy(HERE / script, self.desk)
+        engines = {name: {"command": ["sh", f"{self.desk}/agent.sh", name]} for name in ENGINES}
+        self.configure_user(sandbox=sandbox, engines=engines)
+        init = ("init", "--quiet", "--initial-branch=main")
+        self.git(*init, env={"GIT_DEFAULT_REF_FORMAT": ref_format})
+        # A gc in the background would hold locks that the audit takes for cyberine's.
+        self.git("config", "gc.auto", "0")
+        self.git("config", "maintenance.auto", "false")
+        # As LFS would, this keeps the checkout's update half done for long enough to be hit.
+        self.git("config", "includeIf.onbranch:main.path", "slow")
+        self.write({".git/slow": '[filter "slow"]\nsmudge = "sleep 0.04; cat"\n'})
+        self.commit({".gitattributes": "4 filter=slow\n"})
+        self.commit({".gitignore": "*.ignored\n", "common/0.txt": "0\n", "common/1.txt": "1\n"})
+        self.configure(
+            check='sh "$DESK/check.sh"',
+            fleet=list(ENGINES),
+            swarm={"fleet": list(ENGINES[:2])},
+            roles={"synthesize": "first", "plan": "second"},
+        )
+
+    def execute(self, *argv, env=None, **how):
+        """The user's own commands go without the variable by which victims are known."""
+        return super().execute(*argv, env={"DESK": "", **(env or {})}, **how)
+
+    def lines(self, name):
+        path = self.desk / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def ledger(self):
+        return [Entry(*line.split()) for line in self.lines("ledger")]
+
+
+def _programs(folder):
+    """A PATH with this machine's programs, but none of its agents."""
+    folder.mkdir()
+    found = {path.name: path for place in ("/bin", "/usr/bin") for path in Path(place).iterdir()}
+    found |= {"git": shutil.which("git"), "bwrap": tool("bwrap")}
+    for name, path in found.items():
+        if path and name not in CLIS:
+            (folder / name).symlink_to(path)
+    return f"{Path(sys.executable).parent}:{folder}"

@@ -1,0 +1,103 @@
+"""The faults that random kills have found, each brought about on purpose."""
+
+import shutil
+
+import pytest
+
+from tests.project import eventually
+
+AWAIT_GO = "until [ -e $DESK/go ]; do sleep 0.05; done"
+
+
+def sabotage(project, words, deed):
+    """The first git whose arguments hold the words does the deed, and dies of SIGKILL."""
+    git = shutil.which("git", path=project.env["PATH"])
+    script = f"""#!/bin/sh
+        case "$*" in *"{words}"*) if mkdir "$DESK/sabotaged" 2>/dev/null; then
+            {deed}
+            kill -KILL $$
+        fi ;; esac
+        exec {git} "$@"
+    """
+    project.write({"git": script}, project.root / "saboteur")
+    project.env["PATH"] = f"{project.root / 'saboteur'}:{project.env['PATH']}"
+
+
+def assert_landed_and_tidy(project):
+    assert (project.desk / "sabotaged").exists()
+    assert (project.landings(), len(project.calls())) == (["r"], 1)
+    assert list((project.path / ".git").glob("**/*.lock")) == []
+    assert project.refs("refs/heads/") == ["refs/heads/main"]
+    project.git("worktree", "list")
+
+
+HALF_MADE_WORKTREE = "mkdir -p .git/worktrees/my-repo; : >.git/worktrees/my-repo/locked"
+DEBRIS = {
+    "merge-tree": "true",
+    "add --update": ': >"$GIT_INDEX_FILE.lock"',
+    "checkout --quiet": ': >"$(git rev-parse --git-dir)/index.lock"',
+    "update-ref --no-deref": ': >"$(git rev-parse --git-dir)/HEAD.lock"',
+    "worktree add": HALF_MADE_WORKTREE,
+    "update-ref --stdin": ": >.git/packed-refs.lock",
+}
+
+
+@pytest.mark.parametrize("words", DEBRIS)
+def test_a_killed_git_does_not_fail_the_run(project, words):
+    project.engine("a", "echo 1 > x.txt")
+    sabotage(project, words, DEBRIS[words])
+
+    project.run("--fleet=a", "--check=true")
+
+    assert_landed_and_tidy(project)
+    assert list((project.path / ".git").glob("worktrees/*/locked")) == []
+
+
+@pytest.mark.parametrize("words", ["worktree add", "update-ref --stdin"])
+def test_what_a_git_leaves_when_it_dies_with_its_driver_is_cleared_up(project, words):
+    project.engine("a", "echo 1 > x.txt")
+    sabotage(project, words, f"{DEBRIS[words]}; kill -KILL $PPID")
+
+    project.cli("run", "task", "--id=r", "--fleet=a", "--check=true", code=-9)
+    project.cli("resume", "r")
+
+    assert_landed_and_tidy(project)
+    assert list((project.path / ".git").glob("worktrees/*/locked")) == []
+
+
+@pytest.mark.parametrize("step", ["agent", "check"])
+def test_what_outlives_both_its_guard_and_its_driver_is_ended_on_resuming(project, step):
+    hang = "if mkdir $DESK/once; then touch $DESK/now; sleep 600; fi"
+    project.configure_user(sandbox="off")
+    project.engine("a", f"echo 1 > x.txt; {hang if step == 'agent' else ''}")
+    driver = project.start("--fleet=a", f"--check={hang if step == 'check' else 'true'}")
+    project.await_file("now")
+    [guard] = project.processes("guard.py")
+    guard.suspend()
+    driver.kill()
+    guard.kill()
+    eventually(lambda: project.processes("sleep 600"))
+
+    project.cli("resume", "r")
+
+    assert project.processes() == []
+
+
+def test_the_user_cannot_commit_the_files_of_a_landing_that_was_cut_short(project):
+    stall = f'[ "$PWD" != "{project.path}" ] || {{ touch $DESK/now; {AWAIT_GO}; }}; cat'
+    project.commit({".gitattributes": "x.txt filter=slow\n"})
+    project.git("config", "filter.slow.smudge", stall)
+    project.engine("a", "echo 1 > x.txt")
+    driver = project.start("--fleet=a", "--check=true")
+    project.await_file("now")
+    driver.kill()
+    driver.wait()
+    for mover in project.processes("landing.mover"):
+        mover.kill()
+    project.signal("go")
+    eventually(lambda: not project.processes())
+
+    assert "index.lock" in project.execute("git", "commit", "--all", "-m", "Mine").stderr
+
+    project.cli("resume", "r")
+    assert (project.landings(), project.git("status", "--porcelain")) == (["r"], "")
