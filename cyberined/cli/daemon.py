@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cyberined.cli.wiring import command
+from cyberined.cli.wiring import command, launch
 
 app = typer.Typer(
     add_completion=False,
@@ -41,7 +41,7 @@ async def cyberined(
 
 
 def main() -> None:
-    app()
+    launch(app, "cyberined.cli.daemon", "cyberined")
 
 
 if __name__ == "__main__":

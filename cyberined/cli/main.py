@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cyberined.cli.commands import contest, control, look, setup, start, team
-from cyberined.cli.wiring import command
+from cyberined.cli.wiring import command, launch
 
 app = typer.Typer(
     name="cyberine",
@@ -63,4 +63,4 @@ def _cyberine(
 
 
 def main() -> None:
-    app()
+    launch(app, "cyberined", "cyberine")

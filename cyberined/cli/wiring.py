@@ -1,6 +1,7 @@
 """What all commands share: their common parameters, and the one place where errors are handled."""
 
 import functools
+import sys
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -59,6 +60,14 @@ def command(operation: Callable[..., Coroutine[Any, Any, int | None]]) -> Callab
         raise typer.Exit(code or 0)
 
     return run
+
+
+def launch(app: typer.Typer, module: str, name: str) -> None:
+    if sys.getfilesystemencoding() != "utf-8":
+        from cyberined.system.process import restart_in_utf8
+
+        restart_in_utf8(module)
+    app(prog_name=name)
 
 
 async def repository() -> "Repository":

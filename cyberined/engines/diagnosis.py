@@ -30,6 +30,11 @@ _LASTING = re.compile(r"usage[ _]limit|daily|per day|weekly|monthly", re.IGNOREC
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d{1,7}(?:\.\d+)?) ?(ms|[smhd])[a-z]*[ ,]*"
 _WAIT = re.compile(rf"(?:try again|retry|resets?) (?:in|after) ((?:{_SPAN}){{1,4}})", re.IGNORECASE)
+_STAMP = re.compile(
+    r"(?:\||(?:resets?|again|until)\W*(?:at\W*)?)"
+    r"(?:(?P<epoch>\d{10})\b|(?P<iso>\d{4}-\d\d-\d\d[T ][\d:]{5,8}(?:Z|[+-]\d\d:?\d\d)?))",
+    re.IGNORECASE,
+)
 _CLOCK = re.compile(r"[Tt]ry again at (?:(\w{3} \d+)\w\w, (\d{4}) )?(\d+):(\d\d) ([AP])M")
 
 
@@ -44,12 +49,17 @@ def is_lasting(limit: str) -> bool:
 
 
 def reset_time(limit: str, now: datetime) -> datetime | None:
-    """Read `retry in 1h5m` or `Try again at 3:05 PM`. The latter is in the time zone of `now`."""
+    """Read `retry in 1h5m`, a time stamp, or `Try again at 3:05 PM` in the time zone of `now`."""
     if wait := _WAIT.search(limit):
         spans = re.findall(_SPAN, wait[1].lower())
         with suppress(OverflowError):
             seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in spans)
             return (now + timedelta(seconds=seconds)).astimezone(UTC)
+    if stamp := _STAMP.search(limit):
+        with suppress(ValueError):
+            if stamp["epoch"]:
+                return datetime.fromtimestamp(int(stamp["epoch"]), UTC)
+            return datetime.fromisoformat(stamp["iso"]).astimezone(UTC)
     if clock := _CLOCK.search(limit):
         date, year, hour, minute, half = clock.groups()
         with suppress(ValueError):

@@ -1,5 +1,6 @@
 """Reading what people write into models, with errors that say where, and writing TOML for them."""
 
+import io
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,7 @@ Location = Sequence[str | int]
 
 def decode(data: bytes, source: str) -> str:
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
+        return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{source}:{line}: not UTF-8 text", hint="Save it as UTF-8.") from None
@@ -37,7 +38,7 @@ def parse_toml(text: str, source: str) -> dict[str, Any]:
         cause = re.sub(r" at line \d+ col \d+$", "", str(error))
         raise UsageError(
             f"{source}:{line}: not valid TOML: {cause}",
-            hint='Mend that line. Text goes in straight quotes, as in key = "text".',
+            hint=_mend(text, line, 'Text goes in straight quotes, as in key = "text".'),
         ) from None
 
 
@@ -46,10 +47,17 @@ def parse_json(text: str, source: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise UsageError(
-            f"{source}:{error.lineno}: not valid JSON: {error.msg}", hint="Mend that line."
+            f"{source}:{error.lineno}: not valid JSON: {error.msg}",
+            hint=_mend(text, error.lineno, "JSON has no comments, and no comma after a last item."),
         ) from None
     except RecursionError:
         raise UsageError(f"{source}: nested too deeply", hint="Check the file.") from None
+
+
+def _mend(text: str, line: int, rule: str) -> str:
+    """In ASCII, which shows up a no-break space or a curly quote."""
+    spelt_out = ascii("".join(text.split("\n")[line - 1 : line]).strip(" \t")[:80])
+    return f"Mend the line {spelt_out}. {rule}" if text.strip() else "The file is empty."
 
 
 def validate(model: type[M], data: object, source: str, *, toml: str = "") -> M:

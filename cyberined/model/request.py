@@ -39,7 +39,9 @@ class Request:
             raise UsageError("the task is empty", hint="Say what the agents should do.")
         if len(self.task.encode(errors="replace")) > MAX_TASK_BYTES:
             raise task_too_long()
-        if re.search("[\0\ud800-\udfff]", self.task):
+        if "\0" in self.task:
+            raise UsageError("the task holds a NUL byte", hint="Remove it, or save it as UTF-8.")
+        if re.search("[\ud800-\udfff]", self.task):
             raise UsageError("the task is not UTF-8 text", hint="Save or type it as UTF-8.")
         if self.plan and self.split_by:
             raise UsageError("there is a plan, and a glob to make one from", hint="Drop one.")

@@ -47,7 +47,7 @@ class Finished:
 
 def own_module(name: str) -> list[str]:
     """The command line for a module of cyberine, which no file in the directory can shadow."""
-    return [sys.executable, "-P", "-m", name]
+    return [sys.executable, "-X", "utf8", "-P", "-m", name]
 
 
 async def capture(command: Command, *, timeout: float) -> Finished:
@@ -98,6 +98,11 @@ def detach(command: Command, output: Path) -> "subprocess.Popen[bytes]":
             pass_fds=command.keep_open,
             start_new_session=True,
         )
+
+
+def restart_in_utf8(module: str) -> None:
+    """Git's messages, notes and prompts are UTF-8, whatever the locale takes text to be."""
+    os.execv(sys.executable, [*own_module(module), *sys.argv[1:]])
 
 
 def hand_over_terminal(argv: Sequence[str]) -> int:

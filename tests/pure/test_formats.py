@@ -6,10 +6,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
+from cyberined.engines.diagnosis import reset_time
 from cyberined.errors import UsageError
 from cyberined.judging.guarded_files import default_guard
 from cyberined.model import options
 from cyberined.model.answers import json_object_with, verdict_in
+from cyberined.model.base import now
 from cyberined.model.contest import Candidate, anonymous
 from cyberined.model.documents import parse_toml, to_toml, validate
 from cyberined.model.plan import parse_plan
@@ -88,6 +90,11 @@ def test_durations_are_read_as_typed(typed, seconds):
 )
 def test_the_last_verdict_line_counts(answer, verdict):
     assert verdict_in(answer) == verdict
+
+
+@pytest.mark.parametrize("said", ["limit reached|1800000000", "resets at 2027-01-15T08:00:00Z"])
+def test_a_reset_time_may_be_a_time_stamp(said):
+    assert reset_time(said, now()).timestamp() == 1_800_000_000
 
 
 def test_json_is_found_in_prose_and_fences():

@@ -144,3 +144,13 @@ def test_init_is_safe_to_repeat_and_makes_git_log_show_verdicts(project):
     assert (project.home / ".config/cyberine/repositories").read_text() == f"{project.path}\n"
     assert project.execute("git", "cyberine", "run", "x", "--fleet=a").returncode == 0
     assert 'state = "completed"' in project.git("log", "-1")
+
+
+def test_text_stays_whole_under_an_ascii_locale(project):
+    project.engine("a", "echo 1 > é.txt")
+    project.write({"cyberine.toml": 'check = "test -e é.txt"\n', "task.md": "Café\rau lait\r"})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    run = project.json("run", "-Ftask.md", "--fleet=a", env=ascii_only)
+
+    assert (run["title"], run["merge"]) == ("Café", "merged")
