@@ -102,7 +102,7 @@ async def _finish(repo: Repository, branch: str, move: _Move) -> None:
         locks = [
             index.git_dir / "HEAD.lock",
             repo.git_dir / f"{BRANCHES}{branch}.lock",
-            repo.git_dir / "reftable/tables.list.lock",
+            *index.git_dir.glob("reftable/*.lock"),
         ]
         if not await remove_abandoned(git, repo.git_dir, locks, move.began):
             raise BusyError(

@@ -46,7 +46,7 @@ def writing_ref(git_dir: Path, ref: str) -> Iterator[None]:
 async def change_refs(git: Git, git_dir: Path, orders: str, refs: Iterable[str]) -> None:
     """Run `update-ref --stdin`, and clear up after one that was killed, with its caller or not."""
     note = git_dir / "cyberine" / "changing-refs"
-    names = [f"{name}.lock" for name in (*refs, "packed-refs", "reftable/tables.list")]
+    names = [f"{name}.lock" for name in (*refs, "packed-refs")]
 
     async def clear_up() -> None:
         if note.exists():
@@ -81,6 +81,7 @@ async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since
     Git does not write its process id into a lock. But a lock that outlives every git that was at
     work in the repository when it was seen can be none of theirs. False if some git stays too long.
     """
+    locks = [*locks, *git_dir.glob("reftable/*.lock")]  # any write may lock any table
     suspects = {path: seen for path in locks if (seen := _identity(path))}
     suspects = {
         path: seen for path, seen in suspects.items() if seen[1] >= since - _CLOCK_SLACK_SECONDS
@@ -114,7 +115,7 @@ def _gits_in(folders: list[Path]) -> set[int]:
 
 
 def _identity(path: Path) -> tuple[int, float] | None:
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):  # with reftable, refs/heads is a file
         status = path.stat()
         return status.st_ino, status.st_mtime
     return None

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from cyberined.model.names import REQUESTS
 from cyberined.model.run import ACTIVE
 from tests.faults.scene import rival_of
 
@@ -44,8 +45,11 @@ class Dispatcher:
         if self._random.random() < 0.5:
             self._start(run)
         else:
-            request = self._scene.request(f"Do {run}\n\nCyberine-Mode: {mode}\n")
-            self._scene.git("update-ref", f"refs/cyberine/requests/{run}", request)
+            self._push(run)
+
+    def _push(self, run):
+        request = self._scene.request(f"Do {run}\n\nCyberine-Mode: {self.modes[run]}\n")
+        self._scene.execute("git", "push", ".", f"{request}:{REQUESTS}{run}")
 
     def _start(self, run):
         self._commands[run] = self._scene.start(f"--mode={self.modes[run]}", id=run)
@@ -56,6 +60,8 @@ class Dispatcher:
         if state is None:
             if run in self._commands:  # it was killed before it had made its request
                 self._start(run)
+            elif not self._scene.refs(REQUESTS + run):  # the push met a lock
+                self._push(run)
         elif state in ("completed", "cancelled") or (state == "failed" and self._has_lost(run)):
             self._user.make_way(run)
             self.open.remove(run)
