@@ -171,8 +171,14 @@ async def _locked(git: Git, branch: str, move: _Move) -> AsyncIterator[None]:
                     raise kind("update-ref", said.decode(errors="replace"))
                 said += line.removeprefix(b"start: ok\n")
 
-        await tell(
-            f"start\nupdate {BRANCHES}{branch} {move.new} {move.old}\nprepare\n", b"prepare: ok\n"
-        )
-        yield
-        await tell("commit\n", b"commit: ok\n")
+        update = f"update {BRANCHES}{branch} {move.new} {move.old}"
+        try:
+            await tell(f"start\n{update}\nprepare\n", b"prepare: ok\n")
+            yield
+            await tell("commit\n", b"commit: ok\n")
+        except (BusyError, MovedError, GitError):
+            assert process.stdin
+            process.stdin.close()
+            if await process.wait() < 0:  # whatever else went wrong, its locks are still there
+                raise KilledError("update-ref", "it was killed") from None
+            raise

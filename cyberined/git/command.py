@@ -101,7 +101,9 @@ class Git:
             raise KilledError(args[0], f"it was killed by signal {-finished.code}")
         if finished.code not in ok:
             said = (finished.stderr or finished.stdout).decode(errors="replace").strip()
-            raise GitError(args[0], said or f"exit {finished.code}")
+            # Some commands, `worktree add` among them, leave part of their work to another git.
+            kind = KilledError if "died of signal 9" in said else GitError
+            raise kind(args[0], said or f"exit {finished.code}")
         return finished
 
     async def text(self, *args: str, stdin: bytes = b"", ok: Container[int] = (0,)) -> str:

@@ -9,18 +9,21 @@ from tests.project import eventually
 AWAIT_GO = "until [ -e $DESK/go ]; do sleep 0.05; done"
 
 
-def sabotage(project, words, deed):
-    """The first git whose arguments hold the words does the deed, and dies of SIGKILL."""
+def intercept(project, words, deed):
+    """The first git whose arguments hold the words does the deed before anything else."""
     git = shutil.which("git", path=project.env["PATH"])
     script = f"""#!/bin/sh
         case "$*" in *"{words}"*) if mkdir "$DESK/sabotaged" 2>/dev/null; then
             {deed}
-            kill -KILL $$
         fi ;; esac
         exec {git} "$@"
     """
     project.write({"git": script}, project.root / "saboteur")
     project.env["PATH"] = f"{project.root / 'saboteur'}:{project.env['PATH']}"
+
+
+def sabotage(project, words, deed):
+    intercept(project, words, f"{deed}; kill -KILL $$")
 
 
 def assert_landed_and_tidy(project):
@@ -51,6 +54,15 @@ def test_a_killed_git_does_not_fail_the_run(project, words):
 
     assert_landed_and_tidy(project)
     assert list((project.path / ".git").glob("worktrees/*/locked")) == []
+
+
+def test_nor_does_a_git_that_reports_the_death_of_its_child(project):
+    project.engine("a", "echo 1 > x.txt")
+    sabotage(project, "worktree add", "echo 'error: update-ref died of signal 9' >&2; exit 255")
+
+    project.run("--fleet=a", "--check=true")
+
+    assert_landed_and_tidy(project)
 
 
 @pytest.mark.parametrize("words", ["worktree add", "update-ref --stdin"])
@@ -101,3 +113,17 @@ def test_the_user_cannot_commit_the_files_of_a_landing_that_was_cut_short(projec
 
     project.cli("resume", "r")
     assert (project.landings(), project.git("status", "--porcelain")) == (["r"], "")
+
+
+def test_a_git_killed_while_a_landing_is_being_refused_leaves_no_lock(project):
+    project.engine("a", "echo 1 > x.txt")
+    project.write({"x.txt": "mine\n"})
+    intercept(project, "ls-files -z --others -- ", f"touch $DESK/now; {AWAIT_GO}")
+    driver = project.start("--fleet=a", "--check=true")
+    project.await_file("now")
+    [holder] = project.processes("update-ref -m")
+    holder.kill()
+    project.signal("go")
+
+    assert driver.wait() == 3
+    assert list((project.path / ".git").glob("**/*.lock")) == []
