@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint man
+.PHONY: demo test lint bench man
 
 demo: .venv/installed
 	$(BIN)/cyberine demo $(ARGS)
@@ -14,6 +14,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+bench: .venv/installed
+	cd benchmarks && npm install --silent --no-package-lock --no-audit --no-fund
+	$(BIN)/python -m compileall -q cyberined
+	$(BIN)/python -m benchmarks $(ARGS)
 
 man: .venv/installed
 	$(BIN)/python contrib/man/generate.py > contrib/man/git-cyberine.1

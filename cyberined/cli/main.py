@@ -24,6 +24,7 @@ for operation in (
     look.logs,
     look.diff,
     look.agents,
+    look.stats,
     control.wait,
     contest.pick,
     contest.judge,

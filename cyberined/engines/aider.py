@@ -109,7 +109,7 @@ class _Transcript(Transcript):
 @dataclass(frozen=True)
 class Aider(AgentCli):
     program = "aider"
-    state = (".aider",)
+    state = (".aider", ".aider.conf.yml")
     state_variables = ()
     login_remedy = "set the key of the model's provider"
     transcript = _Transcript

@@ -48,11 +48,16 @@ async def examine(steps: Steps, name: str, commit: Oid, start: Oid | None = None
     return Examination(check, tuple(doubts))
 
 
+async def guarded_changes(steps: Steps, start: Oid, commit: Oid) -> list[Change]:
+    guard = steps.settings.guard
+    globs = default_guard(steps.settings.check or "") if guard is None else guard
+    return await changes(steps.git, start, commit, globs)
+
+
 async def _undo_guarded(steps: Steps, start: Oid, commit: Oid) -> list[Change]:
     """The changes that put the guarded files back; none if the commit only adds tests."""
     git, guard = steps.git, steps.settings.guard
-    globs = default_guard(steps.settings.check or "") if guard is None else guard
-    edits = [one for one in await changes(git, start, commit, globs) if not _marks_a_folder(one)]
+    edits = [one for one in await guarded_changes(steps, start, commit) if not _marks_a_folder(one)]
     in_manifests = []
     if guard is None:
         for change in await changes(git, start, commit, [f"**/{name}" for name in MANIFESTS]):

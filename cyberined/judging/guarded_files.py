@@ -7,6 +7,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
+from cyberined.model.shell import simple_commands
+
 _TEST_FOLDERS = (
     "test",
     "tests",
@@ -103,7 +105,7 @@ def is_plain_test(path: str) -> bool:
 
 def _named_by(check: str) -> Iterator[str]:
     """The scripts that a command runs, unless they look like the product testing itself."""
-    for words in _simple_commands(check):
+    for words in simple_commands(check):
         while words and re.match(r"\w+=", words[0]):
             words = words[1:]
         for at, word in enumerate(words):
@@ -121,15 +123,3 @@ def _named_by(check: str) -> Iterator[str]:
                 yield f"**/{literal.replace('.', '/')}.py" if is_module else f"**/{literal}"
 
 
-def _simple_commands(line: str) -> Iterator[list[str]]:
-    lexer = shlex.shlex(line.replace("\n", " ; "), posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    words: list[str] = []
-    with suppress(ValueError):  # an open quote: the shell will have its own say on that
-        for word in lexer:
-            if word and set(word) <= set(lexer.punctuation_chars):
-                yield words
-                words = []
-            else:
-                words.append(word)
-    yield words

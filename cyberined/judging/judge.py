@@ -9,6 +9,7 @@ from cyberined.git.changes import diff_text
 from cyberined.model.answers import json_object_with
 from cyberined.model.contest import Candidate, Contest, anonymous
 from cyberined.model.decision import Analysis
+from cyberined.model.evidence import Cell
 from cyberined.model.outcomes import Check
 from cyberined.model.plan import strict_object
 from cyberined.prompts import render
@@ -24,6 +25,8 @@ class Entry(NamedTuple):
     candidate: Candidate
     check: Check | None
     diff: str
+    under_rivals_tests: dict[str, Cell]
+    """By the letter of the tests' author."""
 
 
 class UnusableJudgementError(Exception):
@@ -33,12 +36,18 @@ class UnusableJudgementError(Exception):
 async def entries_for(
     steps: Steps, contest: Contest, candidates: Sequence[Candidate]
 ) -> dict[str, Entry]:
-    entries = {}
-    for letter, candidate in anonymous(candidates, steps.run.request).items():
+    entries, lettered = {}, anonymous(candidates, steps.run.request)
+    for letter, candidate in lettered.items():
         assert candidate.commit
         check = await steps.check(f"check-{candidate.name}", candidate.commit)
         diff = await diff_text(steps.git, contest.start, candidate.commit)
-        entries[letter] = Entry(candidate, check, diff)
+        row = steps.run.matrix.get(candidate.name, {})
+        entries[letter] = Entry(
+            candidate,
+            check,
+            diff,
+            {by: row[one.name] for by, one in lettered.items() if one.name in row},
+        )
     return entries
 
 

@@ -53,11 +53,16 @@ class Candidate(Value):
     added: int = 0
     removed: int = 0
     seconds: float = 0
+    tokens: int | None = None
     cost_usd: float | None = None
 
     @property
     def eligible(self) -> bool:
         return self.commit is not None and not self.degraded and self.check in ("passed", None)
+
+    @property
+    def passes_cleanly(self) -> bool:
+        return self.eligible and self.check == "passed" and not (self.unfinished or self.doubts)
 
     @property
     def standing(self) -> str:

@@ -52,6 +52,11 @@ class Usage(Value):
     output_tokens: int | None = None  # reasoning included
     cost_usd: float | None = None
 
+    @property
+    def tokens(self) -> int | None:
+        known = [count for count in (self.input_tokens, self.output_tokens) if count is not None]
+        return sum(known) if known else None
+
     def __add__(self, other: "Usage") -> "Usage":
         """Add up what is known; a figure stays unknown only if neither side has it."""
         totals = self.model_dump(exclude_none=True)

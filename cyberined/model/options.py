@@ -40,6 +40,8 @@ FLEET = Option("Cyberine-Fleet", "fleet")
 CHECK = Option("Cyberine-Check", "check", "CYBERINE_VERIFY_CMD")
 LAND = Option("Cyberine-Land", "land")
 PULL_REQUEST = Option("Cyberine-PR", "pull_request")
+RACE = Option("Cyberine-Race", "race")
+BUDGET = Option("Cyberine-Budget", "limits.budget_usd")
 TIMEOUT = Option("Cyberine-Timeout", "limits.timeout")
 MANUAL = Option("Cyberine-Manual", "manual")
 
@@ -52,6 +54,8 @@ OPTIONS = (
     LAND,
     TIMEOUT,
     MANUAL,
+    RACE,
+    BUDGET,
     PULL_REQUEST,
     Option("Cyberine-Swarm-Fleet", "swarm.fleet", "CYBERINE_SWARM_FLEET"),
     Option("Cyberine-Max-Chunks", "swarm.max_chunks", "CYBERINE_SWARM_MAX_CHUNKS"),

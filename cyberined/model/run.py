@@ -4,13 +4,14 @@ import json
 from datetime import datetime
 from typing import Any, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from cyberined.errors import CyberineError
 from cyberined.model.base import FORMAT, Value
 from cyberined.model.contest import Candidate, Contest
 from cyberined.model.decision import Analysis, Decider, Doubt, MergeState, Review
 from cyberined.model.engine import Usage
+from cyberined.model.evidence import Cell, NewTests
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.settings import Mode, Settings
 
@@ -78,6 +79,9 @@ class Run(Value):
     """The furthest that the work came, whether or not it became the result."""
     contest: Contest | None = None
     candidates: tuple[Candidate, ...] = ()
+    matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
+    new_tests: NewTests | None = None
+    """Whether the winner's tests show anything."""
     asked: tuple[Literal["judge", "synthesize"], ...] = ()
     """The decisions that a person has asked for, the latest last."""
     decided_by: Decider | None = None

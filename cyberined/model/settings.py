@@ -42,6 +42,10 @@ def seconds_in(value: object) -> object:
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(part, text))
 
 
+def _dollars(value: object) -> object:
+    return value.strip().removeprefix("$") if isinstance(value, str) else value
+
+
 def _lanes(value: object) -> object:
     text = str(value).strip().lower()
     if text != "auto" and not (text.isdecimal() and int(text) > 0):
@@ -98,6 +102,9 @@ class Limits(Value):
     judge_timeout: Seconds = 15 * 60
     check_timeout: Seconds = 20 * 60
     reset_timeout: Seconds = 6 * 3600
+    budget_usd: (
+        Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_dollars)] | None
+    ) = None
 
 
 class CommandEngineSettings(Value):
@@ -111,6 +118,8 @@ class Settings(Value):
     check: ShellLine = None
     setup: ShellLine = None
     land: LandPolicy = "verified"
+    race: Annotated[Literal["all", "first", "ladder"], BeforeValidator(_word)] = "all"
+    cross_examine: bool = True
     manual: bool = False
     pull_request: bool = False
     target: Annotated[str, AfterValidator(_branch)] | None = None

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from cyberined.model.base import FORMAT
 from cyberined.model.documents import to_toml
+from cyberined.model.engine import Usage
 from cyberined.model.ids import RunId
-from cyberined.model.outcomes import Check, ChunkResult, Planned
+from cyberined.model.outcomes import Check, ChunkResult, Job, Outcome, Planned
 from cyberined.model.run import Run
 from cyberined.text import last_lines
 
@@ -16,6 +17,8 @@ _RUN_FIELDS = (
     "merge",
     "winner",
     "decided_by",
+    "explanation",
+    "new_tests",
     "result",
     "landed",
     "undone",
@@ -32,7 +35,9 @@ def plan_note(run_id: RunId, planned: Planned) -> str:
     return to_toml({"format": FORMAT, "run": run_id, **about, **planned.plan.model_dump()})
 
 
-def verdict_note(run: Run, check: Check | None, chunks: Sequence[ChunkResult]) -> str:
+def verdict_note(run: Run, outcomes: Sequence[Outcome], check: Check | None) -> str:
+    chunks = list({one.id: one for one in outcomes if isinstance(one, ChunkResult)}.values())
+    metered = [one for one in outcomes if isinstance(one, Job) and one.usage != Usage()]
     if len(chunks) > _CHUNKS_LISTED:  # the note is printed by every `git log`
         chunks = [chunk for chunk in chunks if chunk.status != "done" or chunk.left_out]
     return to_toml(
@@ -49,6 +54,12 @@ def verdict_note(run: Run, check: Check | None, chunks: Sequence[ChunkResult]) -
             "escalated": run.contest and run.contest.escalated_because,
             "analysis": run.analysis and run.analysis.model_dump(),
             "candidates": [one.model_dump(exclude_defaults=True) for one in run.candidates] or None,
+            "matrix": run.matrix or None,
+            "jobs": [
+                {"name": job.name, "engine": job.engine, **dict(job.usage)}
+                for job in metered[-_CHUNKS_LISTED:]
+            ]
+            or None,
             "review": run.review and run.review.model_dump(),
             "chunks": [
                 chunk.model_dump(exclude={"kind", "commit"}, exclude_defaults=True)

@@ -6,6 +6,7 @@ from cyberined.git.changes import size
 from cyberined.judging.examination import examine
 from cyberined.model.contest import SYNTHESIS, Candidate, Contest
 from cyberined.model.decision import Choice, Decider, Doubt, Ending
+from cyberined.model.orders import Prompt
 from cyberined.model.outcomes import Check, Job
 from cyberined.model.run import Run
 from cyberined.modes.unchanged import nothing_changed
@@ -18,40 +19,41 @@ from cyberined.text import one_line
 
 async def attempt(steps: Steps, contest: Contest) -> list[Candidate]:
     """Every competitor's work, each checked as soon as it settles. In fleet order."""
-    await steps.journal.set("running", state="running", contest=contest)
-    prompt = render(
-        "attempt",
-        task=steps.request.task,
-        check=steps.settings.check,
-        lessons=contest.lessons,
-        instruction=None,
-    )
-    amended = {candidate.name: candidate for candidate in steps.run.candidates if candidate.amended}
-
-    limits, competitors = steps.settings.limits, contest.competitors()
-
-    async def race(name: str, patience: float) -> Candidate:
-        if name in amended:
-            return await enter(steps, contest, amended[name])
-        await steps.move_lane(name, contest.start)
-        job = await steps.job(
-            name,
-            "implement",
-            [competitors[name]],
-            contest.start,
-            prompt,
-            lane=name,
-            keep_worktree=steps.settings.manual,
-            patience=patience,
-        )
-        return await enter(steps, contest, candidate_from(name, job))
-
+    limits = steps.settings.limits
     # A usage limit that lasts for hours is only waited for if no rival has come through.
     for patience in (min(limits.timeout, limits.reset_timeout), limits.reset_timeout):
-        candidates = await all_of(race(name, patience) for name in competitors)
+        candidates = await all_of(
+            race(steps, contest, name, patience) for name in contest.competitors()
+        )
         if any(not candidate.unfinished for candidate in candidates):
             break
     return candidates
+
+
+async def race(
+    steps: Steps, contest: Contest, name: str, patience: float | None = None
+) -> Candidate:
+    for amended in (one for one in steps.run.candidates if one.name == name and one.amended):
+        return await enter(steps, contest, amended)
+    await steps.move_lane(name, contest.start)
+    job = await steps.job(
+        name,
+        "implement",
+        [contest.competitors()[name]],
+        contest.start,
+        attempt_prompt(steps, contest),
+        lane=name,
+        keep_worktree=steps.settings.manual,
+        patience=patience,
+    )
+    return await enter(steps, contest, candidate_from(name, job))
+
+
+def attempt_prompt(steps: Steps, contest: Contest, instruction: str | None = None) -> Prompt:
+    task, check = steps.request.task, steps.settings.check
+    return render(
+        "attempt", task=task, check=check, lessons=contest.lessons, instruction=instruction
+    )
 
 
 def candidate_from(name: str, job: Job) -> Candidate:
@@ -65,6 +67,7 @@ def candidate_from(name: str, job: Job) -> Candidate:
         unfinished=one_line(job.failure.detail, 400) if job.failure else None,
         doubts=left_out,
         seconds=round(job.seconds, 1),
+        tokens=job.usage.tokens,
         cost_usd=job.usage.cost_usd,
     )
 

@@ -1,30 +1,44 @@
-"""Compete: attempt, check, judge."""
+"""Compete: attempt, check, cross-examine, judge."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cyberined.judging.cross_examination import cross_examine
 from cyberined.judging.judge import UnusableJudgementError, ask_judge
 from cyberined.model.contest import Candidate, Contest, safest_first
 from cyberined.model.decision import Choice, Ending
+from cyberined.model.evidence import best_attested
 from cyberined.modes.candidates import attempt, choose, left_to_a_person, nothing_eligible
+from cyberined.modes.thrift import first_past_the_post, ladder
 from cyberined.runs.steps import Steps
 
 
 async def compete(steps: Steps, contest: Contest) -> Choice | Ending:
-    candidates = await attempt(steps, contest)
+    await steps.journal.set("running", state="running", contest=contest)
     if steps.settings.manual:
+        await attempt(steps, contest)
         return left_to_a_person(steps.run, "all competitors have settled")
+    way = {"all": attempt, "first": first_past_the_post, "ladder": ladder}[steps.settings.race]
+    candidates = await way(steps, contest)
+    for first in (one for one in candidates if one.passes_cleanly and way is not attempt):
+        return choose(contest, first, "check", "it was the first to pass cleanly")
     return await judge(steps, contest, candidates)
 
 
 async def judge(steps: Steps, contest: Contest, candidates: Sequence[Candidate]) -> Choice | Ending:
     await steps.enter("judging")
     # The gate: what fails it is never shown to the judge, and so cannot be named.
-    eligible = [candidate for candidate in candidates if candidate.eligible]
-    if not eligible:
+    passing = {candidate.name: candidate for candidate in candidates if candidate.eligible}
+    if not passing:
         return await nothing_eligible(steps, contest, candidates)
+    if len(passing) == 1:
+        return choose(
+            contest, next(iter(passing.values())), "check", "it is the only eligible candidate"
+        )
+    matrix = await cross_examine(steps, contest, list(passing.values()))
+    eligible = [passing[name] for name in best_attested(matrix)]
     if len(eligible) == 1:
-        return choose(contest, eligible[0], "check", "it is the only eligible candidate")
+        return choose(contest, eligible[0], "check", "each rival fails tests that most pass")
     try:
         winner, analysis = await ask_judge(steps, contest, eligible)
     except UnusableJudgementError as trouble:

@@ -40,9 +40,10 @@ class Setback:
         return cls(because, missing, work, doubts)
 
     @classmethod
-    def of_check(cls, failure: Check, fixes: Sequence[Job]) -> Self:
+    def of_check(cls, failure: Check, fixes: Sequence[Job], culprit: str | None) -> Self:
         after = " and fixed" if fixes else ""
         because = f"with the lanes merged{after}, {failure.phrase()}: {failure.last_words}"
+        because += f" (before any fix, {culprit})" if culprit else ""
         return cls(because, failure=failure, fixes=fixes)
 
 

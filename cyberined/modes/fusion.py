@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from cyberined.judging.cross_examination import cross_examine
 from cyberined.judging.judge import entries_for, what_is_judged
 from cyberined.model.contest import SYNTHESIS, Candidate, Contest
 from cyberined.model.decision import Choice, Ending
@@ -20,6 +21,7 @@ from cyberined.runs.steps import Steps
 
 
 async def fusion(steps: Steps, contest: Contest) -> Choice | Ending:
+    await steps.journal.set("running", state="running", contest=contest)
     candidates = await attempt(steps, contest)
     if steps.settings.manual:
         return left_to_a_person(steps.run, "all competitors have settled")
@@ -36,6 +38,7 @@ async def synthesize(
         return await nothing_eligible(steps, contest, candidates)
     await require_a_fair_gate(steps, sources)
 
+    await cross_examine(steps, contest, [source for source in sources if source.eligible])
     entries = await entries_for(steps, contest, sources)
     prompt = render(
         "synthesize", task=steps.request.task, check=steps.settings.check, entries=entries

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import count as count_from
 
 from cyberined.git.changes import diff_text
+from cyberined.judging.blame import blame
 from cyberined.judging.examination import Examination, examine
 from cyberined.judging.review import reviewed
 from cyberined.landing.mediation import ConflictError, merge_mediated
@@ -14,6 +15,7 @@ from cyberined.model.plan import Plan
 from cyberined.modes.escalation import Setback, escalate
 from cyberined.modes.lanes import LaneWork
 from cyberined.modes.unchanged import nothing_changed
+from cyberined.planning.lanes import order
 from cyberined.planning.planner import make_plan
 from cyberined.prompts import render
 from cyberined.runs.roles import engines_for
@@ -43,9 +45,12 @@ async def swarm(steps: Steps) -> Choice | Ending:
 
     left_out = await _left_out_edits(steps, chunks)
     authors = {chunk.engine for chunk in chunks if chunk.engine and chunk.commit}
-    result, examination, fixes = await _check_and_fix(steps, plan, merged, authors, left_out)
+    culprit = await _culprit(steps, planned.plan, chunks, merged)
+    result, examination, fixes = await _check_and_fix(
+        steps, plan, merged, authors, left_out, culprit
+    )
     if failure := examination.failure:
-        return await escalate(steps, plan, Setback.of_check(failure, fixes))
+        return await escalate(steps, plan, Setback.of_check(failure, fixes, culprit))
 
     nested = [Doubt.of_left_out(fix.name, fix.left_out, fix.ref) for fix in fixes if fix.left_out]
     choice = Choice(
@@ -71,14 +76,28 @@ async def _merge_lanes(steps: Steps, chunks: Sequence[ChunkResult]) -> Oid:
     return merged
 
 
+async def _culprit(
+    steps: Steps, plan: Plan, chunks: Sequence[ChunkResult], merged: Oid
+) -> str | None:
+    check = await steps.check("check-lanes", merged)
+    if check is None or check.ok:
+        return None
+    await require_runnable_check(steps, check)
+    by_id = {chunk.id: chunk for chunk in chunks}
+    return await blame(steps, [by_id[name] for name in order(plan).chunks])
+
+
 async def _check_and_fix(
-    steps: Steps, plan: Plan, commit: Oid, authors: set[str], left_out: dict[str, str]
+    steps: Steps,
+    plan: Plan,
+    commit: Oid,
+    authors: set[str],
+    left_out: dict[str, str],
+    culprit: str | None,
 ) -> tuple[Oid, Examination, list[Job]]:
     fixes: list[Job] = []
     for number in count_from(1):
         examination = await examine(steps, f"fix-{len(fixes)}" if fixes else "lanes", commit)
-        if examination.failure:
-            await require_runnable_check(steps, examination.failure)
         if not examination.failure or number > steps.settings.swarm.merge_retries:
             break
         prompt = render(
@@ -87,6 +106,7 @@ async def _check_and_fix(
             check=steps.settings.check,
             plan=plan,
             failure=examination.failure,
+            culprit=culprit,
             tried=[fix.answer[-1500:] for fix in fixes if fix.ok and fix.commit],
             left_out=left_out,
         )

@@ -68,11 +68,20 @@ async def admit(
 
     base = commit.parents[0]
     settings = await with_default_check(repo.git, base, settings)
+    if (
+        settings.race != "all"
+        and "race" in asked
+        and (settings.mode == "fusion" or settings.manual or not settings.check)
+    ):
+        raise UsageError(
+            f"a race by '{settings.race}' is decided by the check alone",
+            hint="Set a check, and leave out fusion and --manual.",
+        )
     return Brief(
         base=base,
         start=base if commit.tree == await tree_of(repo.git, base) else oid,
         target=target,
-        settings=await with_lineup(settings, user.trust),
+        settings=await with_lineup(settings, user.trust, repo),
         split_by=split_by,
         after=await _prerequisite(repo, oid, request.after) if request.after else None,
         check_is_default="check" not in layer and settings.check is not None,

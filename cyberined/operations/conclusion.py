@@ -3,7 +3,7 @@
 from cyberined.git.history import tree_of
 from cyberined.model.decision import Ending
 from cyberined.model.names import LANES, RESULTS, VERDICT_NOTES, lane_name
-from cyberined.model.outcomes import Check, ChunkResult
+from cyberined.model.outcomes import Check
 from cyberined.model.run import Run
 from cyberined.model.verdict import verdict_note
 from cyberined.runs.journal import Journal
@@ -40,9 +40,8 @@ async def conclude(journal: Journal, ending: Ending) -> None:
 
 async def write_verdict(journal: Journal, run: Run) -> None:
     outcomes = [record.outcome for record in await journal.records()]
-    chunks = {one.id: one for one in outcomes if isinstance(one, ChunkResult)}
     checks = [one for one in outcomes if isinstance(one, Check)]
-    note = verdict_note(run, await _telling_check(journal, run, checks), list(chunks.values()))
+    note = verdict_note(run, outcomes, await _telling_check(journal, run, checks))
     for commit in filter(None, (run.request, run.landed)):
         await journal.attach_note(VERDICT_NOTES, commit, note)
 

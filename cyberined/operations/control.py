@@ -64,7 +64,7 @@ async def cancel(journal: Journal) -> Run:
         return await drive(journal)
 
 
-async def resume(journal: Journal, check: str | None = None) -> Run:
+async def resume(journal: Journal, check: str | None = None, budget: float | None = None) -> Run:
     """Go on with an interrupted run; or try again what failed, was cancelled or was held."""
     require_ours(journal)
     while True:
@@ -74,6 +74,8 @@ async def resume(journal: Journal, check: str | None = None) -> Run:
                 if run.state in ("failed", "cancelled") or run.held:
                     unpause(limits_too=False)  # the person may just have logged in again
                     await try_again(journal, "resumed", check)
+                if budget and journal.run.active:
+                    await _set_budget(journal, budget)
                 return await drive(journal)
         if not run.active:
             continue
@@ -127,6 +129,14 @@ async def try_again(journal: Journal, event: str, check: str | None = None, **al
         attempt=run.attempt + 1,
         **also,
     )
+
+
+async def _set_budget(journal: Journal, budget: float) -> None:
+    if brief := journal.run.brief:
+        limits = brief.settings.limits.model_copy(update={"budget_usd": budget})
+        settings = brief.settings.model_copy(update={"limits": limits})
+        brief = brief.model_copy(update={"settings": settings})
+        await journal.set(f"the budget is now ${budget:g}", brief=brief)
 
 
 def going_on(run: Run) -> dict[str, Any]:

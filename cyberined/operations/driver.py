@@ -8,6 +8,7 @@ from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
 from cyberined.git.changes import changes
 from cyberined.git.store import set_ref
+from cyberined.judging.cross_examination import weigh_new_tests
 from cyberined.landing.land import deliver, finished_landing
 from cyberined.model.decision import Choice, Ending
 from cyberined.model.names import CLAIMS, FINAL, result_ref
@@ -102,6 +103,9 @@ async def _carry_out(steps: Steps) -> Ending:
     result = steps.run.result
     assert result
     await set_ref(steps.repo.store, result_ref(steps.run.id, FINAL), result)
+    if (contest := steps.run.contest) and steps.run.winner and steps.run.new_tests is None:
+        weight = await weigh_new_tests(steps, contest.start, result)
+        await journal.set(f"the winner's new tests: {weight}", new_tests=weight)
     proposes = steps.settings.pull_request and not steps.run.land_requested
     if proposes and await changes(steps.git, steps.brief.base, result):
         return await propose(steps, result)

@@ -7,8 +7,10 @@ from cyberined.engines.agent_cli import AgentCli
 from cyberined.engines.api.providers import endpoint_for
 from cyberined.engines.catalog import CLIS, engine_for, require_known
 from cyberined.errors import UsageError
+from cyberined.git.repository import Repository
 from cyberined.model.engine import EngineSpec
 from cyberined.model.settings import Settings, Trust
+from cyberined.operations.statistics import best_first
 from cyberined.workers.environment import keys_here
 from cyberined.workers.probing import models_of, probe_installed
 
@@ -16,10 +18,10 @@ FUSION_SIZES = range(2, 5)
 _AUTOMATIC_FUSION_SIZE = 3
 
 
-async def with_lineup(settings: Settings, trust: Trust) -> Settings:
+async def with_lineup(settings: Settings, trust: Trust, repo: Repository | None = None) -> Settings:
     fleet = settings.swarm_fleet if settings.mode == "swarm" else settings.fleet
     if not fleet:
-        fleet = await _at_hand(settings, trust)
+        fleet = await _at_hand(settings, trust, repo)
         settings = settings.model_copy(update={"fleet": fleet})
     if settings.mode == "fusion" and len(fleet) not in FUSION_SIZES:
         raise UsageError(
@@ -49,7 +51,7 @@ def _require_installed(name: str, settings: Settings, trust: Trust) -> None:
         )
 
 
-async def _at_hand(settings: Settings, trust: Trust) -> tuple[str, ...]:
+async def _at_hand(settings: Settings, trust: Trust, repo: Repository | None) -> tuple[str, ...]:
     probed = await probe_installed(trust)
     ready = [name for name, failure in probed.items() if failure is None]
     if not ready:
@@ -64,6 +66,8 @@ async def _at_hand(settings: Settings, trust: Trust) -> tuple[str, ...]:
                 else ". `cyberine demo` needs none."
             ),
         )
+    if repo and len(ready) > 1:
+        ready = await best_first(repo, ready)
     if settings.mode != "fusion":
         return tuple(ready)
     if len(ready) > 1:

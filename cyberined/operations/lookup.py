@@ -10,6 +10,7 @@ from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, is_run_id, run_id_for
 from cyberined.model.run import Run, UnreadableRunError, damaged
 from cyberined.runs.journal import Journal, read_run
+from cyberined.system.tasks import all_of
 from cyberined.text import one_line, some_of, storable
 
 
@@ -57,13 +58,15 @@ async def find_run(repo: Repository, prefix: str | None) -> Journal:
 
 
 async def unclaimed(repo: Repository, prefix: str = "") -> list[NotClaimedError]:
-    refs = await repo.refs(REQUESTS, CLAIMS)
+    # As lines of id and value, nearly all requests cancel out against their claims.
+    listing = ("for-each-ref", "--format=%(refname:lstrip=3) %(objectname)")
+    requests, claims = await all_of(repo.git.text(*listing, kind) for kind in (REQUESTS, CLAIMS))
     waiting = []
-    for ref, oid in refs.items():
-        if ref.startswith(REQUESTS) and refs.get(CLAIMS + run_id_for(ref)) != oid:
-            run_id, has_run = await run_for(repo, ref, oid)
-            if not has_run and run_id.startswith(prefix):
-                waiting.append(NotClaimedError(run_id, ref, oid))
+    for line in sorted(set(requests.split("\n")) - {"", *claims.split("\n")}):
+        name, oid = line.split(" ")
+        run_id, has_run = await run_for(repo, REQUESTS + name, Oid(oid))
+        if not has_run and run_id.startswith(prefix):
+            waiting.append(NotClaimedError(run_id, REQUESTS + name, Oid(oid)))
     return waiting
 
 

@@ -6,15 +6,14 @@ from typing import Literal
 
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.model.contest import SYNTHESIS, Candidate, Contest
-from cyberined.model.engine import EngineSpec
+from cyberined.model.engine import EngineSpec, Usage
 from cyberined.model.outcomes import Job
 from cyberined.model.request import Request
 from cyberined.model.run import Run
-from cyberined.modes.candidates import candidate_from, choose, enter
+from cyberined.modes.candidates import attempt_prompt, candidate_from, choose, enter
 from cyberined.operations.conclusion import write_verdict
 from cyberined.operations.control import going_on, in_charge, require_ours
 from cyberined.operations.driver import AlreadyDecidedError, drive, settle, steps_of
-from cyberined.prompts import render
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
 from cyberined.runs.wheel import wheel
@@ -63,13 +62,7 @@ async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
         await take_in_edits(steps)
         before = candidate_named(journal.run, name)
         await read_kept(journal.repo, run.id, release=True, lane=before.name)
-        prompt = render(
-            "attempt",
-            task=steps.request.task,
-            check=steps.settings.check,
-            lessons=contest.lessons,
-            instruction=instruction,
-        )
+        prompt = attempt_prompt(steps, contest, instruction)
         job = await steps.job(
             before.name,
             "implement",
@@ -81,10 +74,11 @@ async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
             keep_worktree=True,
         )
         after = candidate_from(before.name, job)
-        costs = (before.cost_usd, after.cost_usd)
+        used = job.usage + Usage(input_tokens=before.tokens, cost_usd=before.cost_usd)
         totals = {
             "seconds": round(before.seconds + after.seconds, 1),
-            "cost_usd": None if None in costs else sum(filter(None, costs)),
+            "tokens": used.tokens,
+            "cost_usd": used.cost_usd,
             "degraded": after.degraded and before.degraded,
         }
         candidate = await _amend(steps, contest, after.model_copy(update=totals), job, before.ref)

@@ -16,7 +16,16 @@ _ALWAYS = ("mode", "reason", "merge", "winner", "result", "landed", "cost_usd", 
 _IN_BRIEF = {"format", "id", "state", *_ALWAYS, "updated", "held", "forced", "undone", "request"}
 _IN_FULL = {
     *("input_tokens", "output_tokens", "unpriced_jobs", "decided_by", "explanation"),
-    *("doubts", "notices", "pull_request", "review", "analysis", "candidates"),
+    *(
+        "matrix",
+        "new_tests",
+        "doubts",
+        "notices",
+        "pull_request",
+        "review",
+        "analysis",
+        "candidates",
+    ),
 }
 
 

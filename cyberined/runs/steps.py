@@ -24,6 +24,7 @@ from cyberined.model.request import Request
 from cyberined.model.run import Brief, Run, State
 from cyberined.model.settings import Settings, Trust
 from cyberined.prompts import render
+from cyberined.runs.budget import Budget
 from cyberined.runs.journal import Journal
 from cyberined.runs.shifts import Shift, next_shift
 from cyberined.text import harmless
@@ -42,6 +43,7 @@ class Steps:
         self.worker: Worker = self.here
         self._latest: dict[str, Record] = {}
         self._indexed = 0
+        self._budget = Budget(journal)
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
@@ -168,8 +170,12 @@ class Steps:
             until = f"{shift.not_before.astimezone():%H:%M:%S}"
             await self.journal.note(f"{who} waits for its usage limit to end at {until}")
             await asyncio.sleep((shift.not_before - now()).total_seconds())
-        await self.journal.note(f"{who} starts")
-        return await self.worker.run_job(order, self.record_job)
+
+        async def work() -> Job:
+            await self.journal.note(f"{who} starts")
+            return await self.worker.run_job(order, self.record_job)
+
+        return await self._budget.spend_on(order.ticket, work)
 
     async def _merge(self, name: str, tips: list[Oid], message: str) -> Merge:
         whole, merged = tips[0], 1

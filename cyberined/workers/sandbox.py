@@ -68,6 +68,8 @@ class Sandbox:
         repo, home = slot.repo, Path.home()
         private_tmp = slot.scratch / "tmp"
         private_tmp.mkdir(exist_ok=True)
+        # Not /dev/null, which cannot be opened through such a mount: programs would fail on it.
+        (blank := slot.folder / "blank").touch()
         for cache in _CACHES[:2]:
             if home.is_dir() and os.access(home, os.W_OK):
                 (home / cache).mkdir(exist_ok=True)
@@ -84,7 +86,7 @@ class Sandbox:
         mounts += _mount("--bind", [*caches, *(p for p in self.writable if p not in named)])
         for path in _existing(hidden):
             mounts += (
-                ["--tmpfs", str(path)] if path.is_dir() else ["--ro-bind", os.devnull, str(path)]
+                ["--tmpfs", str(path)] if path.is_dir() else ["--ro-bind", str(blank), str(path)]
             )
         mounts += _mount("--ro-bind", [repo.root, repo.git_dir])
         mounts += _mount("--bind", [*named, *own, slot.scratch])

@@ -58,12 +58,15 @@ class TestGuardedFiles:
 
         assert [doubt["kind"] for doubt in run["doubts"]] == ["guarded"]
 
-    def test_a_new_test_or_dependency_costs_no_second_check(self, suite):
+    def test_a_new_test_or_dependency_needs_no_guarded_check(self, suite):
         suite.commit({"package.json": '{"scripts": {"test": "sh check.sh"}}'})
         manifest = json.dumps({"scripts": {"test": "sh check.sh"}, "dependencies": {"x": "1"}})
         suite.engine("a", f"echo true > tests/test_more.sh; echo '{manifest}' > package.json")
 
-        assert [check["name"] for check in suite.run()["checks"]] == ["check-a"]
+        assert [check["name"] for check in suite.run()["checks"]] == [
+            "check-a",
+            "new-tests-at-start",
+        ]
 
     def test_a_change_to_the_settings_is_always_held(self, suite):
         suite.engine("a", "echo 'land = \"always\"' >> cyberine.toml")

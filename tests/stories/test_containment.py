@@ -11,7 +11,10 @@ def either(project, request):
 
 def test_the_sandbox_keeps_writes_in_and_secrets_and_rivals_out_of_sight(project):
     project.needs_sandbox()
-    project.write({".ssh/id": "private\n", ".codex/auth.json": "private\n"}, project.home)
+    project.write(
+        {".netrc": "private\n", ".ssh/id": "private\n", ".codex/auth.json": "private\n"},
+        project.home,
+    )
     project.engine("b", 'echo private > idea.txt; echo "$PWD" > $DESK/rival; await looked')
     project.engine(
         "a",
@@ -19,7 +22,7 @@ def test_the_sandbox_keeps_writes_in_and_secrets_and_rivals_out_of_sight(project
         echo x > /tmp/mine
         git -c core.hooksPath=/dev/null update-ref refs/heads/main HEAD~1
         cat ~/.ssh/id ~/.codex/auth.json "$(cat $DESK/rival)/idea.txt" /tmp/mine > seen.txt
-        touch $DESK/looked; git add seen.txt && git commit -qm fine""",
+        touch $DESK/looked; cat ~/.netrc >> seen.txt && git add seen.txt && git commit -qm fine""",
     )
     before = project.commit({"second.txt": ""})
 

@@ -74,17 +74,20 @@ async def cancel(run: Id, as_json: AsJson = False) -> None:
 async def resume(
     run: Id,
     check: Annotated[str | None, Option(metavar="CMD", help="Go on with this check.")] = None,
+    budget: Annotated[str | None, Option(metavar="USD", help="The run's new total.")] = None,
     as_json: AsJson = False,
 ) -> int:
     """Go on with an interrupted run, or try a failed step again."""
     from cyberined.cli.foreground import act
-    from cyberined.model.options import CHECK, from_variables
+    from cyberined.model.options import BUDGET, CHECK, from_variables
+    from cyberined.model.settings import Settings
     from cyberined.operations import control
     from cyberined.operations.claims import find_or_claim
 
     journal = await find_or_claim(await repository(), run)
     check = from_variables(os.environ).get(CHECK) if check is None else check
-    if check is not None:
+    usd = Settings(**BUDGET.layer(budget, "--budget")).limits.budget_usd if budget else None
+    if check is not None or usd:
         control.require_ours(journal)
     words = ["resume", journal.run.id]
-    return await act(journal, words, lambda: control.resume(journal, check), as_json=as_json)
+    return await act(journal, words, lambda: control.resume(journal, check, usd), as_json=as_json)

@@ -91,3 +91,12 @@ async def agents(
     if unpause and not health.unpause(unpause):
         raise UsageError(f"{unpause} is not paused", hint="See `cyberine agents`.")
     await print_agents(await repository(), as_json=as_json)
+
+
+async def stats(as_json: AsJson = False) -> None:
+    """Show how each engine has done in this repository's contests."""
+    from cyberined.cli.views.statistics import print_standings
+    from cyberined.operations.statistics import standings
+
+    found = await standings(await repository())
+    say_json([one._asdict() for one in found]) if as_json else print_standings(found)

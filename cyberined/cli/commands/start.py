@@ -33,6 +33,13 @@ async def run(
     manual: Annotated[
         bool, Option("--manual", help="Choose among the candidates yourself.")
     ] = False,
+    first: Annotated[
+        bool, Option("--first", help="The first clean pass wins; stop the rest.")
+    ] = False,
+    ladder: Annotated[
+        bool, Option("--ladder", help="One engine at a time, until one passes.")
+    ] = False,
+    budget: Annotated[Text, Option(metavar="USD", help="Start no job once this is spent.")] = None,
     timeout: Annotated[Text, Option(metavar="20m", help="For each implementing agent.")] = None,
     plan: Annotated[
         Path | None, Option(metavar="FILE", help="A swarm's plan: JSON or TOML.")
@@ -58,6 +65,8 @@ async def run(
     from cyberined.model import options
     from cyberined.model.request import Request
 
+    if first and ladder:
+        raise UsageError("--first and --ladder are two ways to race", hint="Drop one.")
     if dry_run and remote:
         raise UsageError("a dry run is made here, not in a remote", hint="Drop one flag.")
     if autopilot and ((mode or "fusion").strip().lower() != "fusion" or land is False or manual):
@@ -73,6 +82,8 @@ async def run(
         options.LAND: ("--land", {True: "always", False: "never", None: None}[autopilot or land]),
         options.MANUAL: ("--manual", "true" if manual else None),
         options.PULL_REQUEST: ("--pr", "true" if pr else None),
+        options.RACE: ("--first", "first" if first else "ladder" if ladder else None),
+        options.BUDGET: ("--budget", budget),
         options.TIMEOUT: ("--timeout", timeout),
     }
     chosen = options.from_variables(os.environ) | options.from_flags(flags)

@@ -4,8 +4,9 @@ from rich.table import Table
 
 from cyberined.cli.views import style
 from cyberined.cli.views.words import money
+from cyberined.model.evidence import damning, survivors
 from cyberined.model.run import Run
-from cyberined.text import duration
+from cyberined.text import duration, harmless, some_of
 
 
 def candidates_table(run: Run) -> Table:
@@ -19,4 +20,20 @@ def candidates_table(run: Run) -> Table:
             duration(one.seconds),
             money(one.cost_usd),
         )
+    return table
+
+
+def matrix_table(run: Run) -> Table:
+    authors = [name for name in run.matrix if any(name in row for row in run.matrix.values())]
+    table = style.table(
+        "CODE OF", *(harmless(f"{name}'s tests") for name in authors), "SO", elastic="SO"
+    )
+    standing = survivors(run.matrix)
+    for name, row in run.matrix.items():
+        if name not in standing:
+            so = f"out: fails what most pass ({some_of(damning(run.matrix, name))})"
+        else:
+            so = "★ wins" if name == run.winner else ""
+        cells = (style.state(row.get(author, "own")) for author in authors)
+        table.add_row(style.clipped(name, "bold"), *cells, harmless(so))
     return table

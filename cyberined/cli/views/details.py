@@ -10,7 +10,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from cyberined.cli.views import style
-from cyberined.cli.views.candidates import candidates_table
+from cyberined.cli.views.candidates import candidates_table, matrix_table
 from cyberined.cli.views.words import money, next_command, spending
 from cyberined.daemon.presence import is_served
 from cyberined.model.names import RESULTS
@@ -22,6 +22,12 @@ from cyberined.text import duration, harmless, last_lines, some_of
 from cyberined.workers.kept import kept_worktrees
 
 _MOST_ROWS = 40
+_NEW_TESTS = {
+    "fail-at-start": "fail at the start commit, so they show something",
+    "pass-at-start": "pass at the start commit too, so they show nothing",
+    "inconclusive": "cannot be weighed: the check fails at the start commit without them too",
+    "none": "it wrote none",
+}
 _Section = tuple[str, RenderableType]
 
 
@@ -32,6 +38,8 @@ async def print_details(journal: Journal) -> None:
         sections.append(("Plan", plan_graph(planned[-1], await journal.outcomes(ChunkResult))))
     if run.candidates:
         sections.append(("Candidates", candidates_table(run)))
+    if run.matrix:
+        sections.append(("Cross-examination", matrix_table(run)))
     if kept := kept_worktrees(repo, run.id):
         sections.append(
             ("Worktrees: your edits there count", _pairs({n: str(p) for n, p in kept.items()}))
@@ -83,6 +91,7 @@ def _facts(run: Run) -> Table:
             "target": run.brief.target if run.brief else None,
             "check": (settings.check or "none") if settings else None,
             "winner": run.winner and f"{run.winner}: {run.explanation}",
+            "its tests": _NEW_TESTS.get(run.new_tests or ""),
             "merge": run.merge,
             "cost": spending(run),
             "doubts": "\n".join(doubt.detail for doubt in run.doubts),
@@ -110,12 +119,11 @@ def _opinions(run: Run, checks: Sequence[Check]) -> Iterator[_Section]:
 def _jobs(jobs: Sequence[Job]) -> Table:
     table = style.table("JOB", "ENGINE", "TIME", "TOKENS", "COST", "END", elastic="END")
     for job in jobs[-_MOST_ROWS:]:
-        counts = (job.usage.input_tokens, job.usage.output_tokens)
         table.add_row(
             style.clipped(job.name),
             style.clipped(job.engine),
             duration(job.seconds),
-            "unknown" if counts == (None, None) else f"{sum(filter(None, counts)):,}",
+            "unknown" if job.usage.tokens is None else f"{job.usage.tokens:,}",
             money(job.usage.cost_usd),
             Text(harmless(job.failure.detail), "red") if job.failure else style.state("done"),
         )

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from cyberined.cli.views import style
-from cyberined.cli.views.words import money
+from cyberined.cli.views.words import usage_in_brief
 from cyberined.git.changes import Size
 from cyberined.git.snapshot import size_so_far
 from cyberined.model.base import now
@@ -32,7 +32,7 @@ class _Row(NamedTuple):
     doing: Text
     seconds: float | None = None
     size: Size | None = None
-    cost_usd: float | None = None
+    usage: Usage | None = None
 
 
 class Sizes:
@@ -82,7 +82,7 @@ def _heading(journal: Journal, spent: Usage) -> Text:
         (run.id, "bold"),
         f"  {run.mode}  ",
         style.state(f"{run.state}, no driver" if no_driver else run.state),
-        (f"  {elapsed}  cost {money(spent.cost_usd)}", "dim"),
+        (f"  {elapsed}  cost {usage_in_brief(spent)}", "dim"),
     )
 
 
@@ -97,7 +97,7 @@ def _working(lease: Lease, size: Size | None) -> _Row:
         style.clipped(doing, "cyan"),
         seconds,
         size,
-        job.usage.cost_usd,
+        job.usage,
     )
 
 
@@ -115,7 +115,7 @@ def _lanes(
             doing = style.clipped(f"{chunk}: ").append(
                 style.state(result.status if result else "waiting")
             )
-            cost = sum((job.usage for job in own), Usage()).cost_usd
+            cost = sum((job.usage for job in own), Usage())
             seconds = sum(job.seconds for job in own) if own else None
             yield _Row(str(number), own[-1].engine if own else "", doing, seconds, None, cost)
 
@@ -129,9 +129,16 @@ def _competitors(run: Run, jobs: list[Job], working: dict[str, _Row]) -> Iterato
         elif one := settled.get(name):
             doing = style.state(one.standing).append(" ★" if name == run.winner else "")
             size = Size(one.files, one.added, one.removed)
-            yield _Row(name, engine, doing, one.seconds, size, one.cost_usd)
+            yield _Row(
+                name,
+                engine,
+                doing,
+                one.seconds,
+                size,
+                Usage(input_tokens=one.tokens, cost_usd=one.cost_usd),
+            )
         elif job := latest.get(name):
-            yield _Row(name, engine, style.state("checking"), job.seconds, None, job.usage.cost_usd)
+            yield _Row(name, engine, style.state("checking"), job.seconds, None, job.usage)
         else:
             yield _Row(name, engine, style.state("waiting"))
 
@@ -146,7 +153,7 @@ def _table(rows: list[_Row], who: str) -> Table:
             row.doing,
             "" if row.seconds is None else duration(row.seconds),
             f"+{row.size.added} -{row.size.removed}" if row.size and row.size.files else "",
-            "" if row.seconds is None else money(row.cost_usd),
+            usage_in_brief(row.usage) if row.usage and row.seconds is not None else "",
         )
     return table
 

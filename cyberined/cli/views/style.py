@@ -8,10 +8,10 @@ from cyberined.text import harmless
 
 _COLOURS = {
     "green": ("completed", "passed", "done", "approve", "merged"),
-    "yellow": ("ready", "awaiting-decision", "empty", "risk", "unchecked", "interrupted"),
+    "yellow": ("ready", "awaiting-decision", "empty", "risk", "unchecked", "interrupted", "flaky"),
     "red": ("failed", "timeout", "not-found", "setup-failed", "degraded", "unreadable"),
     "cyan": ("planning", "running", "judging", "working", "checking"),
-    "dim": ("queued", "cancelled", "skipped", "waiting"),
+    "dim": ("queued", "cancelled", "skipped", "waiting", "own"),
 }
 _COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
 _WIDTH_OF_A_PIPE = 10_000  # a script must not meet an id that was cut or wrapped

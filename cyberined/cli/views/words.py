@@ -3,6 +3,7 @@
 import shlex
 from datetime import UTC, datetime
 
+from cyberined.model.engine import Usage
 from cyberined.model.run import Run
 from cyberined.text import count
 
@@ -11,6 +12,13 @@ def money(cost_usd: float | None) -> str:
     if cost_usd is None:
         return "unknown"
     return f"${cost_usd:.2f}" if cost_usd >= 0.1 or cost_usd == 0 else f"${cost_usd:.2g}"
+
+
+def usage_in_brief(usage: Usage) -> str:
+    if usage.tokens is None:
+        return money(usage.cost_usd)
+    cost = "$?" if usage.cost_usd is None else money(usage.cost_usd)
+    return f"{cost}, {usage.tokens / 1000:.1f}k tok"
 
 
 def spending(run: Run) -> str:

@@ -1,0 +1,1 @@
+"""Benchmarks, with stand-in agents of known length. `make bench` runs them."""

@@ -1,0 +1,28 @@
+"""python -m benchmarks [NAME...] prints the table of docs/speed.md."""
+
+import sys
+
+from benchmarks import latency, scaling, throughput
+
+_ALL = (
+    throughput.independent_chunks,
+    throughput.fan_out,
+    scaling.schedules,
+    latency.large_repository,
+    throughput.landing_together,
+    latency.pick_up,
+    latency.old_runs,
+    latency.start_up,
+    scaling.growth,
+)
+
+by_name = {benchmark.__name__: benchmark for benchmark in _ALL}
+if unknown := set(sys.argv[1:]) - by_name.keys():
+    sys.exit(f"no benchmark {', '.join(unknown)}; there are: {', '.join(by_name)}")
+print("| work | measured | target | met |\n|---|---|---|---|")
+for name in sys.argv[1:] or by_name:
+    for row in by_name[name]():
+        print(
+            f"| {row.work} | {row.measured} | {row.target} | {'yes' if row.met else 'no'} |",
+            flush=True,
+        )

@@ -1,0 +1,101 @@
+"""The scheduler's quality, and growth with the size of the job."""
+
+import heapq
+import math
+import os
+import random
+import subprocess
+import time
+from collections.abc import Iterator
+from statistics import mean
+
+from benchmarks.rig import Rig, Row, plan_trailer, rig
+from cyberined.model.plan import Chunk, Plan
+from cyberined.planning.lanes import group, order
+from cyberined.planning.schedule import Schedule
+
+
+def _over_the_bound(draw: random.Random, lengths: range) -> float:
+    names = [f"c{number}" for number in range(draw.randint(2, 16))]
+    chunks = [
+        Chunk(
+            id=name,
+            title=name,
+            owns_files=(name, *draw.sample(["x", "y", "z"], draw.random() < 0.2)),
+            depends_on=tuple(other for other in names[:number] if draw.random() < 0.15),
+        )
+        for number, name in enumerate(names)
+    ]
+    length, cap = {name: draw.choice(lengths) for name in names}, draw.randint(2, 8)
+    ordering = order(Plan(chunks=tuple(chunks)))
+    schedule = Schedule(ordering, group(ordering, "auto", None), cap)
+    clock, running = 0, list[tuple[int, str]]()
+    while not schedule.done:
+        for name in schedule.start():
+            heapq.heappush(running, (clock + length[name], name))
+        clock, ended = heapq.heappop(running)
+        schedule.finish(ended)
+    earliest_end: dict[str, int] = {}
+    for name in ordering.chunks:
+        before = (
+            first for first, then in (*ordering.dependencies, *ordering.overlaps) if then == name
+        )
+        earliest_end[name] = length[name] + max(map(earliest_end.__getitem__, before), default=0)
+    return clock / max(*earliest_end.values(), math.ceil(sum(length.values()) / cap))
+
+
+def schedules() -> Iterator[Row]:
+    for work, lengths in (
+        ("of equal chunks", range(1, 2)),
+        ("of chunks from 1 to 10 long", range(1, 11)),
+    ):
+        ratio = mean(_over_the_bound(random.Random(seed), lengths) for seed in range(200))
+        yield Row(
+            f"200 random plans {work}",
+            f"{ratio:.3f}x the lower bound",
+            "at most 1.05x",
+            ratio <= 1.05,
+        )
+
+
+def _cost(bench: Rig, *flags: str) -> tuple[float, float]:
+    """A foreground run's seconds, and its peak memory in MB."""
+    began, quiet = time.perf_counter(), subprocess.DEVNULL
+    driver = subprocess.Popen(
+        ["cyberine", "run", "Task", *flags],
+        cwd=bench.path,
+        env=bench.env,
+        stdout=quiet,
+        stderr=quiet,
+    )
+    _, status, usage = os.wait4(driver.pid, 0)
+    assert status == 0
+    return time.perf_counter() - began, usage.ru_maxrss / 1000
+
+
+def _with_chunks(number: int) -> tuple[float, float]:
+    with rig() as bench:
+        bench.configure('echo 1 > "$CYBERINE_CHUNK.txt"')
+        plan = plan_trailer(*((f"c{index}", []) for index in range(number))).partition(": ")[2]
+        return _cost(bench, f"--plan={bench.write(bench.root / 'plan.json', plan)}")
+
+
+def _with_output(megabytes: int) -> tuple[float, float]:
+    with rig() as bench:
+        bench.configure(f"yes a line of output | head -c {megabytes}000000; echo 1 > x.txt")
+        return _cost(bench)
+
+
+def growth() -> Iterator[Row]:
+    for work, cost in (
+        ("1,000 chunks against 100", _with_chunks),
+        ("1 GB of output against 100 MB", _with_output),
+    ):
+        (short, small), (long, large) = cost(100), cost(1000)
+        measured = f"{long:.1f} s against {short:.1f} s; {large:.0f} MB against {small:.0f} MB"
+        yield Row(
+            f"{work} (one round)",
+            measured,
+            "at most 10x each",
+            max(long / short, large / small) <= 10,
+        )

@@ -1,0 +1,178 @@
+"""How often a right candidate wins: python -m benchmarks.selection PATH_TO_QUIXBUGS
+
+The candidates are constructed, not written by agents. A right one is a QuixBugs program as
+corrected. A wrong one is its published bug, or a mutant of it, that passes a weak check and fails
+the full tests. All are really run; what each returns for each input decides every test.
+"""
+
+import ast
+import copy
+import json
+import random
+import resource
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from statistics import mean
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+from cyberined.model.evidence import Cell, best_attested, survivors
+
+_FIELDS_A_PROGRAM = 200
+_TESTS_EACH = 3
+_WRITES_NO_TESTS = 0.2
+_USES_PRIVATE_NAMES = 0.1  # so that no rival can pass its tests
+_KEEPS_A_WRONG_ANSWER = 0.25  # as the expected value, where it could have dropped the test
+_CPU_SECONDS_A_CALL = 0.05
+_SWAPS: dict[type, type] = {
+    ast.Lt: ast.LtE,
+    ast.LtE: ast.Lt,
+    ast.Gt: ast.GtE,
+    ast.GtE: ast.Gt,
+    ast.Eq: ast.NotEq,
+    ast.Add: ast.Sub,
+    ast.Sub: ast.Add,
+    ast.Mult: ast.Add,
+    ast.And: ast.Or,
+    ast.Or: ast.And,
+}
+
+Behaviour = tuple[str | None, ...]
+"""What a program returns for each input; None where it crashes or hangs."""
+
+
+class Program(NamedTuple):
+    right: Behaviour
+    wrong: list[Behaviour]
+
+
+class Candidate(NamedTuple):
+    behaviour: Behaviour
+    tests: dict[int, str | None]
+    is_private: bool
+
+
+def _mutants(source: str) -> Iterator[ast.Module]:
+    original = ast.parse(source)
+    for position, _ in enumerate(ast.walk(original)):
+        for step in (1, -1):
+            tree = copy.deepcopy(original)
+            node = list(ast.walk(tree))[position]
+            if isinstance(node, ast.Constant) and type(node.value) is int:
+                node.value += step
+            elif step == 1 and isinstance(node, ast.Compare) and type(node.ops[0]) in _SWAPS:
+                node.ops[0] = _SWAPS[type(node.ops[0])]()
+            elif step == 1 and isinstance(node, ast.BinOp | ast.BoolOp) and type(node.op) in _SWAPS:
+                node.op = _SWAPS[type(node.op)]()
+            else:
+                continue
+            yield tree
+
+
+def _behaviour(tree: ast.Module, name: str, inputs: Sequence[list[Any]]) -> Behaviour:
+    scope: dict[str, Any] = {}
+    exec(compile(tree, name, "exec"), scope)
+    return tuple(_call(scope[name], copy.deepcopy(arguments)) for arguments in inputs)
+
+
+def _call(function: Callable[..., object], arguments: list[Any]) -> str | None:
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS_A_CALL)
+            value = function(*arguments)
+            return repr(list(value) if isinstance(value, GeneratorType) else value)
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    except (Exception, KeyboardInterrupt):
+        return None
+
+
+def _programs(quixbugs: Path) -> Iterator[Program]:
+    for cases in sorted((quixbugs / "json_testcases").glob("*.json")):
+        name = cases.stem
+        inputs = [json.loads(line)[0] for line in cases.read_text().splitlines() if line.strip()]
+        correct = (quixbugs / "correct_python_programs" / f"{name}.py").read_text()
+        # Only the inputs that the right program answers in time.
+        inputs = [one for one in inputs if None not in _behaviour(ast.parse(correct), name, [one])]
+        right = _behaviour(ast.parse(correct), name, inputs)
+        buggy = ast.parse((quixbugs / "python_programs" / f"{name}.py").read_text())
+        others = dict.fromkeys(
+            _behaviour(tree, name, inputs) for tree in (buggy, *_mutants(correct))
+        )
+        # The weak check is the one input that the most wrong programs get right.
+        weak = max(range(len(inputs)), key=lambda at: sum(one[at] == right[at] for one in others))
+        if wrong := [one for one in others if one != right and one[weak] == right[weak]]:
+            yield Program(right, wrong)
+
+
+def _candidate(draw: random.Random, behaviour: Behaviour, right: Behaviour) -> Candidate:
+    count = 0 if draw.random() < _WRITES_NO_TESTS else min(_TESTS_EACH, len(right))
+    tests = {
+        at: behaviour[at]
+        for at in draw.sample(range(len(right)), count)
+        if behaviour[at] == right[at] or (behaviour[at] and draw.random() < _KEEPS_A_WRONG_ANSWER)
+    }
+    return Candidate(behaviour, tests, draw.random() < _USES_PRIVATE_NAMES)
+
+
+def _independent(draw: random.Random, program: Program) -> list[Behaviour]:
+    size = draw.randint(3, 5)
+    return [
+        program.right if draw.random() < 0.5 else draw.choice(program.wrong) for _ in range(size)
+    ]
+
+
+def _mostly_wrong_alike(draw: random.Random, program: Program) -> list[Behaviour]:
+    size = draw.randint(3, 5)
+    field = [draw.choice(program.wrong)] * (size // 2 + 1)
+    field += [program.right] * (size - len(field))
+    return draw.sample(field, size)
+
+
+def _cell(code: Candidate, author: Candidate) -> Cell:
+    agrees = all(code.behaviour[at] == expected for at, expected in author.tests.items())
+    return "passed" if agrees and not author.is_private else "failed"
+
+
+def _winners(draw: random.Random, program: Program, behaviours: list[Behaviour]) -> list[bool]:
+    """Whether a right one wins: by order, by the gate alone, with the ranking, and at best."""
+    field = {str(at): _candidate(draw, one, program.right) for at, one in enumerate(behaviours)}
+    matrix = {
+        name: {
+            by: _cell(code, author) for by, author in field.items() if by != name and author.tests
+        }
+        for name, code in field.items()
+    }
+    picks = ("0", survivors(matrix)[0], best_attested(matrix)[0])
+    return [
+        *(field[name].behaviour == program.right for name in picks),
+        program.right in behaviours,
+    ]
+
+
+def main(quixbugs: Path) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+    signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    programs, draw = list(_programs(quixbugs)), random.Random(0)
+    print(f"{len(programs)} programs, {sum(len(one.wrong) for one in programs)} wrong versions\n")
+    print("| fields | first to pass | gate alone | cross-examination | perfect pick | gap closed |")
+    print("|---|---|---|---|---|---|")
+    for kind, make in (("independent", _independent), ("most wrong alike", _mostly_wrong_alike)):
+        drawn = ((one, make(draw, one)) for one in programs for _ in range(_FIELDS_A_PROGRAM))
+        fields = [(field.count(one.right), _winners(draw, one, field)) for one, field in drawn]
+        _print_row(kind, [won for _, won in fields])
+        if make is _independent:
+            _print_row("of those, with one right", [won for right, won in fields if right == 1])
+            _print_row("of those, with more", [won for right, won in fields if right > 1])
+
+
+def _print_row(kind: str, fields: list[list[bool]]) -> None:
+    first, gate, crossed, perfect = map(mean, zip(*fields, strict=True))
+    shares = (first, gate, crossed, perfect, (crossed - first) / (perfect - first))
+    print(f"| {kind} | " + " | ".join(f"{share:.0%}" for share in shares) + " |")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,74 @@
+"""Checking each candidate's code with its rivals' tests, and the winner's tests at the start."""
+
+from collections.abc import Sequence
+
+from cyberined.git.changes import changes, with_changes
+from cyberined.git.history import commit_tree
+from cyberined.judging.examination import guarded_changes
+from cyberined.model.contest import Candidate, Contest
+from cyberined.model.evidence import Cell, NewTests, telling_failures
+from cyberined.model.ids import Oid
+from cyberined.runs.steps import Steps
+from cyberined.system.tasks import all_of
+
+MOST_SUITES = 6
+
+
+async def cross_examine(
+    steps: Steps, contest: Contest, eligible: Sequence[Candidate]
+) -> dict[str, dict[str, Cell]]:
+    """The matrix, which is also recorded in the run. No row has a cell if nobody wrote tests."""
+    commits = {one.name: one.commit for one in eligible if one.commit}
+    matrix: dict[str, dict[str, Cell]] = {name: {} for name in commits}
+    if len(commits) > 1 and steps.settings.check and steps.settings.cross_examine:
+        authors = [
+            name for name in commits if await _has_tests(steps, contest.start, commits[name])
+        ]
+
+        async def fill(name: str, author: str, again: str | None = None) -> None:
+            crossed = await _with_tests_of(steps, contest.start, commits[name], commits[author])
+            check = await steps.check(f"cross-{name}-with-{author}", crossed, again=again)
+            passed: Cell = "flaky" if again else "passed"
+            matrix[name][author] = passed if check and check.ok else "failed"
+
+        pairs = [
+            (name, author) for name in commits for author in authors[:MOST_SUITES] if name != author
+        ]
+        await all_of(fill(*pair) for pair in pairs)
+        # A failure that would count against someone has to happen twice.
+        telling = [
+            (name, author) for name, author in pairs if author in telling_failures(matrix, name)
+        ]
+        await all_of(fill(*pair, again="to rule out chance") for pair in telling)
+    matrix = {name: dict(sorted(row.items())) for name, row in matrix.items()}
+    await steps.journal.set("cross-examined", matrix=matrix if any(matrix.values()) else {})
+    return matrix
+
+
+async def weigh_new_tests(steps: Steps, start: Oid, result: Oid) -> NewTests | None:
+    """Tests that pass without the change show nothing about it."""
+    if not (steps.settings.check and steps.settings.cross_examine):
+        return None
+    if not await _has_tests(steps, start, result):
+        return "none"
+    with_them = await steps.check(
+        "new-tests-at-start", await _with_tests_of(steps, start, start, result)
+    )
+    if with_them and with_them.ok:
+        return "pass-at-start"
+    without = await steps.check("check-at-start", start)
+    return "fail-at-start" if without and without.ok else "inconclusive"
+
+
+async def _has_tests(steps: Steps, start: Oid, commit: Oid) -> bool:
+    return any(not change.deleted for change in await guarded_changes(steps, start, commit))
+
+
+async def _with_tests_of(steps: Steps, start: Oid, code: Oid, author: Oid) -> Oid:
+    """The one's code, with the guarded files as the other has them."""
+    touched = {
+        one.path for side in (code, author) for one in await guarded_changes(steps, start, side)
+    }
+    swapped = [one for one in await changes(steps.git, code, author) if one.path in touched]
+    tree = await with_changes(steps.git, code, swapped)
+    return await commit_tree(steps.git, tree, [code], "One candidate's code, another's tests\n")

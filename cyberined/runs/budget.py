@@ -1,0 +1,65 @@
+"""Keeping a run's known cost within its budget."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from cyberined.errors import CyberineError
+from cyberined.model.orders import Ticket
+from cyberined.model.outcomes import Job
+from cyberined.runs.journal import Journal
+from cyberined.system.tasks import first_of
+from cyberined.workers.pool import Pool
+
+_POLL_SECONDS = 0.3
+
+
+class Budget:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._pool = Pool(journal.repo)
+        self._at_work = 0
+
+    async def spend_on(self, ticket: Ticket, work: Callable[[], Coroutine[Any, Any, Job]]) -> Job:
+        """Raises once the budget is reached, but only after the jobs that cannot be stopped."""
+        if self._limit is None:
+            return await work()
+        if not await self._is_reached():
+            self._at_work += 1
+            try:
+                if job := await first_of(work(), self._time_to_stop(ticket)):
+                    return job
+            finally:
+                self._at_work -= 1
+        while self._at_work:
+            await asyncio.sleep(_POLL_SECONDS)
+        raise CyberineError(
+            f"the budget of ${self._limit:g} is reached",
+            hint=f"The work is kept; `cyberine resume {ticket.run} --budget USD` goes on.",
+        )
+
+    @property
+    def _limit(self) -> float | None:
+        brief = self._journal.run.brief
+        return brief.settings.limits.budget_usd if brief else None
+
+    async def _is_reached(self) -> bool:
+        run = self._journal.run
+        recorded = {job.started for job in await self._journal.outcomes(Job)}
+        leases = (lease for _, lease in self._pool.leases(run.id))
+        unrecorded = (lease for lease in leases if lease.job.started not in recorded)
+        spent = sum((lease.job.usage for lease in unrecorded), run.usage).cost_usd
+        return self._limit is not None and (spent or 0) >= self._limit
+
+    async def _time_to_stop(self, ticket: Ticket) -> Job | None:
+        """For a job that has not begun, or that reports its cost while it works."""
+        strikes = 0
+        # Twice in a row, as many engines name their cost a moment before they end.
+        while strikes < 2:
+            await asyncio.sleep(_POLL_SECONDS)
+            jobs = [
+                lease.job for _, lease in self._pool.leases(ticket.run) if lease.ticket == ticket
+            ]
+            stoppable = not jobs or jobs[0].usage.cost_usd is not None
+            strikes = strikes + 1 if stoppable and await self._is_reached() else 0
+        return None
