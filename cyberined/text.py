@@ -57,3 +57,8 @@ def duration(seconds: float) -> str:
 def storable(name: str) -> str:
     """JSON cannot hold the name of a file or ref that is not UTF-8."""
     return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def literal(path: str) -> str:
+    """As a glob of git's that matches only this."""
+    return re.sub(r"([*?\[\\])", r"\\\1", path)

@@ -20,7 +20,7 @@ from cyberined.git.history import tree_of
 from cyberined.git.repository import Repository
 from cyberined.model.engine import EngineSpec
 from cyberined.model.ids import RunId
-from cyberined.model.orders import CheckOrder
+from cyberined.model.orders import CheckOrder, Setup
 from cyberined.model.settings import Settings, Trust
 from cyberined.operations.admission import configured, require_target
 from cyberined.operations.initialisation import HOOKS, is_our_hook, receive_hooks_folder
@@ -189,7 +189,7 @@ async def _check(
         commit=tip,
         tree=await tree_of(repo.git, tip),
         command=settings.check,
-        setup=settings.setup,
+        setup=Setup.of(settings),
         timeout=settings.limits.check_timeout,
     )
     check = await LocalWorker(repo, trust, settings.limits.agents).run_check(order)

@@ -1,7 +1,10 @@
 """Driving or watching a run from a terminal."""
 
 import asyncio
+import shutil
 import signal
+import sys
+import textwrap
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
@@ -81,7 +84,12 @@ async def report_outcome(journal: Journal, *, as_json: bool) -> int:
     if as_json:
         say_json(await full_report(journal))
     else:
-        say(outcome(run))
+        width = shutil.get_terminal_size().columns
+        say(
+            textwrap.fill(outcome(run), width, break_on_hyphens=False)
+            if sys.stdout.isatty()
+            else outcome(run)
+        )
         for notice in run.notices:
             tell(f"note: {notice}")
     return run.exit_code

@@ -16,9 +16,10 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.git.repository import Repository
 from cyberined.git.store_cli import CliStore
 from cyberined.model.ids import Oid
-from cyberined.model.names import CLAIMS, REQUESTS, RESULTS, RUNS
+from cyberined.model.names import CLAIMS, COMMANDS, REQUESTS, RESULTS, RUNS
+from cyberined.model.request import stray_trailers
 from cyberined.model.settings import Trust
-from cyberined.operations.requests import leave_push_options, read_request
+from cyberined.operations.requests import NO_DAEMON, leave_push_options, read_request
 from cyberined.operations.signatures import require_signature
 
 _WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, "refs/notes/cyberine/")
@@ -66,8 +67,13 @@ async def _after(repo: Repository, updates: list[Update], *, waits: bool) -> Non
     run_ids = [(await run_for(repo, update.ref, update.new)).id for update in requests]
     for run_id in run_ids:
         tell(f"cyberine: queued as {run_id}; follow it with `cyberine wait {run_id}`")
-    if run_ids and not is_served(repo):
-        tell("cyberine: no daemon is serving this repository; it runs once `cyberined` is started")
+        tell("cyberine: (in a clone, after `cyberine sync REMOTE`; or push with `-o wait`)")
+    for update in requests:
+        for warning in stray_trailers((await repo.store.read_commit(update.new)).message):
+            tell(f"cyberine: warning: {warning}")
+    orders = [one for one in updates if one.ref.startswith(COMMANDS) and one.new.strip("0")]
+    if (run_ids or orders) and not is_served(repo):
+        tell(f"cyberine: {NO_DAEMON}; this waits until `cyberined` is started")
     elif waits:
         from cyberined.cli.foreground import watch
         from cyberined.daemon.waiting import find_claimed

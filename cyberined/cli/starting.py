@@ -1,5 +1,6 @@
 """The three things that `run` can do with a request."""
 
+import textwrap
 from pathlib import Path
 
 from cyberined.cli.foreground import attend, report_outcome, watch
@@ -48,12 +49,16 @@ async def there(
     as_json: bool,
 ) -> int:
     remote = await Remote.named(repo, where)
-    run_id, is_ahead = await client.submit(remote, await _worktree(), request, name)
+    run_id, is_ahead, is_served = await client.submit(remote, await _worktree(), request, name)
     if is_ahead:
         tell(f"note: commits that you have not pushed to {where} are not part of the request")
     if background:
+        if not is_served:
+            tell(f"note: {client.no_daemon(remote, run_id).in_full()}")
         say_json(waiting_report(run_id, f"pushed to {where}")) if as_json else say(run_id)
         return 0
+    if not is_served:
+        raise client.no_daemon(remote, f"the request {run_id}")
     tell(f"run {run_id} on {where}: it goes on there if you stop watching")
     return await watch(await client.claimed(remote, run_id), as_json=as_json, from_the_start=True)
 
@@ -66,7 +71,15 @@ async def preview(repo: Repository, request: Request, *, as_json: bool) -> int:
         from cyberined.cli.views.details import plan_graph
 
         style.print_trimmed(style.console(stderr=True), plan_graph(planned))
-    say_json(about) if as_json else say(to_toml(about), end="")
+    if as_json:
+        say_json(about)
+    elif planned:
+        plan = planned.plan.model_dump()
+        rest = to_toml({key: value for key, value in about.items() if key not in plan})
+        say("# For your information: --plan reads none of this. Flags and settings decide it.")
+        say(textwrap.indent(rest, "# ") + f"\n{to_toml(plan)}", end="")
+    else:
+        say(to_toml(about), end="")
     return 0
 
 

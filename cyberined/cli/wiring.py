@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -76,7 +76,19 @@ async def repository() -> "Repository":
     return await Repository.discover(Path.cwd())
 
 
-async def journal_of(prefix: str | None) -> "Journal":
-    from cyberined.operations.lookup import find_run
+async def journal_of(
+    prefix: str | None, find: "Callable[[Repository, str], Awaitable[Journal]] | None" = None
+) -> "Journal":
+    """The run here, or else in the remote that was last used."""
+    from cyberined.operations.lookup import NoSuchRunError, find_run
 
-    return await find_run(await repository(), prefix)
+    repo = await repository()
+    try:
+        return await (find(repo, prefix) if find and prefix else find_run(repo, prefix))
+    except NoSuchRunError:
+        from cyberined.remote.client import find_there
+        from cyberined.remote.sync import Remote
+
+        if prefix and (remote := Remote.latest(repo)):
+            return await find_there(remote, prefix)
+        raise

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from cyberined.git.submodules import check_out_submodules
 from cyberined.git.worktree_list import WorktreeList
 from cyberined.model.ids import Oid
 from cyberined.system.folders import remove_tree
+from cyberined.text import literal
 
 # Each of these, inherited from the user's checkout, would hide files or edits from cyberine.
 _PLAIN_INDEX = (
@@ -60,8 +62,9 @@ class Worktree:
         ours = folder.parent == self.repo.git_dir / "worktrees"
         return folder if ours and (folder / back).resolve() == self.path / ".git" else None
 
-    async def reset(self, commit: Oid) -> None:
-        await again_if_killed(lambda: self._reset(commit))
+    async def reset(self, commit: Oid, spare: Sequence[str] = ()) -> None:
+        """The untracked paths in `spare` may survive."""
+        await again_if_killed(lambda: self._reset(commit, spare))
 
     async def present_conflict(self, ours: Oid, theirs: Oid, with_markers: Oid) -> None:
         """Turn a checkout of `ours` into what `git merge` would have left, conflicts and all."""
@@ -103,8 +106,8 @@ class Worktree:
             WorktreeList(self.repo.git_dir).forget(self.path)
         await asyncio.to_thread(remove_tree, self.path)
 
-    async def _reset(self, commit: Oid) -> None:
-        if not await self._reuse(commit):
+    async def _reset(self, commit: Oid, spare: Sequence[str]) -> None:
+        if not await self._reuse(commit, spare):
             await self._create(commit)
         if (self.path / ".gitmodules").exists():
             await check_out_submodules(self.git, self.repo.git_dir)
@@ -120,7 +123,7 @@ class Worktree:
                 await git.run("worktree", "add", *options, str(self.path), commit)
         await self.git.run("checkout", "--quiet", "--force", "--detach", commit)
 
-    async def _reuse(self, commit: Oid) -> bool:
+    async def _reuse(self, commit: Oid, spare: Sequence[str]) -> bool:
         git_dir = self.git_dir
         if not (git_dir and self.pristine_index.exists()):
             return False
@@ -131,7 +134,9 @@ class Worktree:
         shutil.move(self.pristine_index, git_dir / "index")
         try:
             await self.git.run("checkout", "--quiet", "--force", "--detach", commit)
-            await self.git.run("clean", "-ffdxq")
+            await self.git.run(
+                "clean", "-ffdxq", *(f"--exclude=/{literal(path)}" for path in spare)
+            )
         except GitError:
             return False
         return True

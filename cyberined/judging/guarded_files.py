@@ -1,13 +1,12 @@
 """Which files decide what the check checks. An agent could pass the check by editing them."""
 
 import re
-import shlex
 from collections.abc import Iterator
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from cyberined.model.shell import simple_commands
+from cyberined.text import literal
 
 _TEST_FOLDERS = (
     "test",
@@ -118,8 +117,6 @@ def _named_by(check: str) -> Iterator[str]:
             stands_alone = at == len(words) - 1 and script.stem not in _PRODUCT_NAMES
             is_module = words[at - 1 : at] == ["-m"]
             if _CHECKING_NAME.search(word.lower()) or (stands_alone and not is_module):
-                literal = re.sub(r"([*?\[\\])", r"\\\1", str(script))
+                name = literal(str(script))
                 # At any depth, as the command may change folder first.
-                yield f"**/{literal.replace('.', '/')}.py" if is_module else f"**/{literal}"
-
-
+                yield f"**/{name.replace('.', '/')}.py" if is_module else f"**/{name}"

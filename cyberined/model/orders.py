@@ -1,6 +1,6 @@
 """What a worker is asked to do. An order is plain data, so it says nothing of where it runs."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -8,7 +8,7 @@ from cyberined.model.base import Value, now
 from cyberined.model.engine import READ_ONLY_ROLES, Failure, Role
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.outcomes import Job
-from cyberined.model.settings import CommandEngineSettings
+from cyberined.model.settings import CommandEngineSettings, Settings
 
 
 class Prompt(Value):
@@ -19,6 +19,22 @@ class Prompt(Value):
 
     def followed_by(self, more: "Prompt") -> "Prompt":
         return self.model_copy(update={"text": self.text + more.text})
+
+
+class Setup(Value):
+    command: str
+    inputs: tuple[str, ...] | None
+    timeout: float
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self | None:
+        if settings.setup is None:
+            return None
+        return cls(
+            command=settings.setup,
+            inputs=settings.setup_inputs,
+            timeout=settings.limits.check_timeout,
+        )
 
 
 class Ticket(Value):
@@ -42,9 +58,8 @@ class JobOrder(Value):
     prompt: Prompt
     message: str
     """For the commit that holds the agent's edits."""
-    setup: str | None
+    setup: Setup | None
     timeout: float
-    setup_timeout: float
     lane: str | None = None
     chunk: str | None = None
     files: tuple[str, ...] = ()
@@ -79,5 +94,5 @@ class CheckOrder(Value):
     commit: Oid
     tree: Oid
     command: str
-    setup: str | None
+    setup: Setup | None
     timeout: float

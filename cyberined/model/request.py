@@ -74,6 +74,7 @@ def parse_request(message: str, push_options: Sequence[str] = ()) -> Request:
     for name, value in (*_TRAILER.findall(last), *map(_as_trailer, push_options)):
         if name.lower() not in _KNOWN:
             hint = suggest(name, _KNOWN.values(), kind="trailers")
+            hint += " Beside these, a push option may be `wait`." if push_options else ""
             raise UsageError(f"unknown trailer '{one_line(name, 60)}'", hint=hint)
         given[_KNOWN[name.lower()]] = _unfolded(value)
     options = {option: given[option.trailer] for option in OPTIONS if option.trailer in given}
@@ -87,6 +88,18 @@ def parse_request(message: str, push_options: Sequence[str] = ()) -> Request:
         given.get(_SPLIT_BY),
         given.get(_AFTER),
     )
+
+
+def stray_trailers(message: str) -> list[str]:
+    """Warnings on lines that were surely meant as trailers, and are only part of the task."""
+    if re.search(rf"(?im)^{_ID}:", message):
+        return []  # `run` wrote the trailers, and all else is the user's text
+    lines = re.findall(r"(?im)^[ \t]*cyb\w{3,6}-[\w-]+[: ].*", parse_request(message).task)
+    return [
+        f"'{one_line(line, 60)}' sets nothing: a trailer is `Cyberine-Name: value`, "
+        "in the last paragraph"
+        for line in lines[:5]
+    ]
 
 
 def title_of(task: str) -> str:

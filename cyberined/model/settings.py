@@ -117,6 +117,7 @@ class Settings(Value):
     fleet: Fleet = ()
     check: ShellLine = None
     setup: ShellLine = None
+    setup_inputs: tuple[Glob, ...] | None = None
     land: LandPolicy = "verified"
     race: Annotated[Literal["all", "first", "ladder"], BeforeValidator(_word)] = "all"
     cross_examine: bool = True

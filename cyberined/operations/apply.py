@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.changes import changes, patch
-from cyberined.git.command import Git, GitError
+from cyberined.git.command import ANY_EXIT, Git, GitError
 from cyberined.git.history import graft, merge_trees
 from cyberined.model.ids import Oid
 from cyberined.operations.control import require_result
@@ -34,6 +34,10 @@ async def apply(journal: Journal, here: Git) -> list[str]:
             exact = git.with_config("apply.ignoreWhitespace=no")
             await exact.run("apply", "--whitespace=nowarn", stdin=difference)
         except GitError as error:
+            if not (
+                await exact.run("apply", "--reverse", "--check", stdin=difference, ok=ANY_EXIT)
+            ).code:
+                return []
             raise CyberineError(
                 f"nothing was applied, as your own changes are in the way: {one_line(error.said)}",
                 hint="Commit or move them, then try again.",

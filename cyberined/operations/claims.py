@@ -7,6 +7,7 @@ from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.options import from_variables
+from cyberined.model.request import stray_trailers
 from cyberined.model.run import Brief
 from cyberined.operations.admission import admit, new_run, open_run
 from cyberined.operations.lookup import NotClaimedError, find_run
@@ -18,13 +19,16 @@ from cyberined.text import one_line, storable
 
 async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal | None:
     """A request that is refused gets a run too, whose verdict says why."""
-    title, brief, refusal = str(run_id), None, None
+    title, brief, refusal, notices = str(run_id), None, None, list[str]()
     try:
-        title = (await read_request(repo.store, oid))[1].title
+        commit, request = await read_request(repo.store, oid)
+        title, notices = request.title, stray_trailers(commit.message)
         brief = await admit_pushed(repo, ref, oid)
     except UsageError as error:
         refusal = one_line(error.in_full(), 2000)
-    run = new_run(repo, run_id, storable(ref), oid, title, brief).with_(reason=refusal)
+    run = new_run(repo, run_id, storable(ref), oid, title, brief).with_(
+        reason=refusal, notices=notices
+    )
     journal = await open_run(repo, run)
     if brief:  # a refused one needs them again if it is resumed
         leave_push_options(repo, ref, oid, [])

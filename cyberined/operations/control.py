@@ -25,8 +25,8 @@ _DRIVER_STOPS_SECONDS = 120
 def require_ours(journal: Journal) -> None:
     if journal.run.home != journal.repo.identity:
         raise UsageError(
-            f"run {journal.run.id} belongs to another repository, and is only here to be read",
-            hint="Run the command there.",
+            f"run {journal.run.id} belongs to another repository",
+            hint="This cannot be sent through git, so run the command there.",
         )
 
 
@@ -87,6 +87,11 @@ async def resume(journal: Journal, check: str | None = None, budget: float | Non
 
 async def land(journal: Journal, *, force: bool = False) -> Run:
     async with in_charge(journal, _DRIVER_STOPS_SECONDS if journal.run.result else 5) as run:
+        if run.undone:
+            raise UsageError(
+                f"run {run.id} was undone",
+                hint=f"`git revert {run.undone[:12]}` or `cyberine apply {run.id}` brings it back.",
+            )
         if run.state != "completed":
             require_result(run)
             event = "a person asks to land" + (", skipping the check" if force else "")
@@ -111,10 +116,9 @@ async def undo(journal: Journal, *, force: bool = False) -> Run:
 
 def require_result(run: Run) -> None:
     if run.result is None:
-        next_step = "pick" if run.candidates and not run.active else "show"
         raise UsageError(
             f"run {run.id} has no result: it is {run.state}",
-            hint=f"See `cyberine {next_step} {run.id}`.",
+            hint=f"`cyberine show {run.id}` names the next step.",
         )
 
 

@@ -129,4 +129,6 @@ async def _a_person_decides(journal: Journal) -> Choice | Ending | None:
 
 async def _cancellation(journal: Journal) -> Ending:
     run = await journal.until(lambda run: run.cancel_requested)
-    return Ending("cancelled", f"cancelled. The work is kept; `cyberine resume {run.id}` goes on.")
+    return Ending(
+        "cancelled", f"a person stopped it. The work is kept; `cyberine resume {run.id}` goes on."
+    )

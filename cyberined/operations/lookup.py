@@ -14,6 +14,10 @@ from cyberined.system.tasks import all_of
 from cyberined.text import one_line, some_of, storable
 
 
+class NoSuchRunError(UsageError):
+    pass
+
+
 class NotClaimedError(CyberineError):
     def __init__(self, run_id: RunId, ref: str, oid: Oid) -> None:
         super().__init__(
@@ -48,9 +52,9 @@ async def find_run(repo: Repository, prefix: str | None) -> Journal:
             f"'{prefix}' fits several runs: {some_of(matches)}", hint="Type more of it."
         )
     if not matches:
-        raise UsageError(
+        raise NoSuchRunError(
             f"there is no run '{one_line(prefix, 80)}'",
-            hint="See `cyberine status`. `cyberine sync` fetches a remote's runs.",
+            hint="See `cyberine status`. `cyberine sync REMOTE` fetches a remote's runs.",
         )
     if journal := await Journal.open(repo, RunId(matches[0])):
         return journal

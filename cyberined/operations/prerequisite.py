@@ -44,7 +44,10 @@ async def _landing_of(steps: Steps, other: RunId) -> None:
             run = journal.run
             if run.state in ("failed", "cancelled") or run.undone:
                 fate = "was undone" if run.undone else f"ended as {run.state}"
-                raise CyberineError(f"it was to start after {other}, which {fate}", hint=hint)
+                raise CyberineError(
+                    f"it was to start after {other}, which {fate}",
+                    hint="Make the request again without --after." if run.undone else hint,
+                )
             if run.state == "completed":
                 return
         await asyncio.sleep(_POLL_SECONDS)

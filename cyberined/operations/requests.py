@@ -13,6 +13,9 @@ from cyberined.model.ids import Oid
 from cyberined.model.request import Request, not_a_request, parse_request
 from cyberined.system.folders import write_atomically
 
+NO_DAEMON = "no daemon is serving the repository"
+"""What the hook tells a pusher, and a client looks for."""
+
 
 async def read_request(
     store: Store, oid: Oid, push_options: Sequence[str] = ()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import Git, GitError
@@ -14,9 +15,20 @@ from cyberined.git.history import commit_tree, is_ancestor, tree_of
 from cyberined.git.repository import current_branch
 from cyberined.model.base import now
 from cyberined.model.ids import Oid, RunId
-from cyberined.model.names import BRANCHES, CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, chosen_run_id
+from cyberined.model.names import (
+    BRANCHES,
+    CLAIMS,
+    COMMANDS,
+    REPLIES,
+    REQUESTS,
+    RUNS,
+    chosen_run_id,
+    is_run_id,
+)
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
+from cyberined.operations.lookup import find_run
+from cyberined.operations.requests import NO_DAEMON
 from cyberined.operations.submission import fresh_id
 from cyberined.remote.sync import Remote
 from cyberined.runs.journal import Journal
@@ -26,10 +38,23 @@ _DAEMON_ANSWERS_SECONDS = 120
 _SILENCE_SECONDS = 7 * 3600  # longer than a wait for a usage limit
 
 
-async def submit(
-    remote: Remote, here: Git, request: Request, name: str | None
-) -> tuple[RunId, bool]:
-    """The run's id, and whether the local branch has commits that the request goes without."""
+class Submitted(NamedTuple):
+    id: RunId
+    is_ahead: bool
+    """The local branch has commits that the request goes without."""
+    is_served: bool
+    """False if the remote's hook has said that no daemon is there."""
+
+
+async def find_there(remote: Remote, prefix: str) -> Journal:
+    """For a run that was submitted from here, and has not been fetched yet."""
+    if is_run_id(prefix) and await _listed(remote, REQUESTS + prefix):
+        return await claimed(remote, RunId(prefix))
+    await remote.sync()
+    return await find_run(remote.repo, prefix)
+
+
+async def submit(remote: Remote, here: Git, request: Request, name: str | None) -> Submitted:
     repo = remote.repo
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
     target = request.options.get(TARGET, "").strip().removeprefix(BRANCHES) or await current_branch(
@@ -47,11 +72,12 @@ async def submit(
     base = there[BRANCHES + target]
     await remote.fetch(BRANCHES + target)
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
-    await remote.push(
-        f"{await _signed(remote, await tree_of(repo.git, base), [base], message)}:{names[0]}"
-    )
+    commit = await _signed(remote, await tree_of(repo.git, base), [base], message)
+    said = await remote.push(f"{commit}:{REQUESTS}{run_id}")
+    remote.remember()
     local = await repo.branch_tip(target)
-    return run_id, bool(local and not await is_ancestor(repo.git, local, base))
+    is_ahead = bool(local and not await is_ancestor(repo.git, local, base))
+    return Submitted(run_id, is_ahead, is_served=NO_DAEMON not in said)
 
 
 async def claimed(remote: Remote, run_id: RunId) -> Journal:
@@ -59,14 +85,20 @@ async def claimed(remote: Remote, run_id: RunId) -> Journal:
     while time.monotonic() - began < _DAEMON_ANSWERS_SECONDS:
         await remote.fetch_run(run_id)
         if journal := await Journal.open(remote.repo, run_id):
+            remote.remember(journal.run.home)
             await remote.sync()
             return journal
         await asyncio.sleep(_POLL_SECONDS)
-    raise _no_daemon(remote, f"the request {run_id}")
+    raise no_daemon(remote, f"the request {run_id}")
 
 
 async def follow(remote: Remote, journal: Journal) -> None:
     """Until the run rests; its results and notes are then here too."""
+    if not await _listed(remote, RUNS + journal.run.id):
+        raise CyberineError(
+            f"{remote.name} has no run {journal.run.id}",
+            hint="Name the remote that it runs in: `cyberine sync REMOTE`.",
+        )
     last_news = time.monotonic()
     while True:
         seen = journal.tip
@@ -85,14 +117,16 @@ async def order(remote: Remote, journal: Journal, words: Sequence[str]) -> None:
     """Have the daemon over there carry out a command, and follow the run until it has."""
     repo, name = remote.repo, f"{journal.run.id}-{secrets.token_hex(4)}"
     commit = await _signed(remote, await repo.store.write_tree({}), [], f"{shlex.join(words)}\n")
-    await remote.push(f"{commit}:{COMMANDS}{name}")
+    if NO_DAEMON in await remote.push(f"{commit}:{COMMANDS}{name}"):
+        await remote.push(f":{COMMANDS}{name}")  # or it would be obeyed at some unexpected hour
+        raise CyberineError(f"{NO_DAEMON} on {remote.name}", hint="Start `cyberined` there.")
     last_news = time.monotonic()
     while not await _listed(remote, REPLIES + name):
         await remote.fetch_run(journal.run.id)
         if (await journal.refresh()).active and words[0] != "cancel":
             last_news = max(last_news, time.monotonic() - _age(journal) + _SILENCE_SECONDS)
         if time.monotonic() - last_news > _DAEMON_ANSWERS_SECONDS:
-            raise _no_daemon(remote, f"`{words[0]}`")
+            raise no_daemon(remote, f"`{words[0]}`")
         await asyncio.sleep(_POLL_SECONDS)
     await remote.fetch(f"+{REPLIES}{name}:{REPLIES}{name}")
     reply = await repo.refs(REPLIES + name)
@@ -128,7 +162,7 @@ async def _listed(remote: Remote, *refs: str) -> dict[str, Oid]:
     return {ref: Oid(oid) for oid, ref in (line.split("\t") for line in lines) if ref in refs}
 
 
-def _no_daemon(remote: Remote, what: str) -> CyberineError:
+def no_daemon(remote: Remote, what: str) -> CyberineError:
     return CyberineError(
         f"no daemon on {remote.name} has taken up {what}",
         hint="It stays queued there until `cyberined` runs. `cyberine sync` fetches the news.",

@@ -5,6 +5,7 @@ Requests are never fetched, and a run is driven only in its home, so nothing run
 
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from cyberined.errors import UsageError, suggest
 from cyberined.git.command import Git
@@ -12,12 +13,13 @@ from cyberined.git.history import is_ancestor
 from cyberined.git.notes import write_note
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid, RunId
-from cyberined.model.names import CLAIMS, PLAN_NOTES, RESULTS, RUNS, VERDICT_NOTES, escaped
+from cyberined.model.names import CLAIMS, LANES, PLAN_NOTES, RESULTS, RUNS, VERDICT_NOTES, escaped
 from cyberined.model.run import Run
 from cyberined.operations.lookup import list_runs
 from cyberined.system.folders import write_atomically
 
 _NOTES = "refs/notes/cyberine/"
+_LATEST = "latest"
 _NETWORK_SECONDS = 300
 
 
@@ -29,7 +31,7 @@ class Remote:
     @classmethod
     async def named(cls, repo: Repository, name: str | None) -> "Remote":
         known = (await repo.git.text("remote")).split()
-        name = name or (known[0] if len(known) == 1 else "origin")
+        name = name or _recalled(repo, _LATEST) or (known[0] if len(known) == 1 else "origin")
         if name not in known:
             hint = (
                 suggest(name, known, kind="remotes") if known else "Add it with `git remote add`."
@@ -39,8 +41,17 @@ class Remote:
 
     @classmethod
     async def home_of(cls, repo: Repository, run: Run) -> "Remote":
-        record = repo.git_dir / "cyberine" / "homes" / escaped(run.home)
-        return await cls.named(repo, record.read_text() if record.exists() else None)
+        return await cls.named(repo, _recalled(repo, run.home))
+
+    @classmethod
+    def latest(cls, repo: Repository) -> "Remote | None":
+        """The one that was last submitted to, or that last had runs."""
+        name = _recalled(repo, _LATEST)
+        return cls(repo, name) if name else None
+
+    def remember(self, *homes: str) -> None:
+        for home in (_LATEST, *homes):
+            write_atomically(_record(self.repo, home), self.name)
 
     @property
     def git(self) -> Git:
@@ -72,6 +83,7 @@ class Remote:
         await self.fetch(
             *(refspec for refspec in branches.split() if ":refs/remotes/" in refspec),
             *(f"+{prefix}*:{prefix}*" for prefix in (RUNS, RESULTS, CLAIMS)),
+            f"^{LANES}*",
             f"+{_NOTES}*:{staging}*",
             *await self._own_runs(),
         )
@@ -80,9 +92,9 @@ class Remote:
         changed = {
             ref.removeprefix(RUNS) for ref, _ in (await repo.refs(RUNS)).items() - before.items()
         }
-        for run in await list_runs(repo):
-            if isinstance(run, Run) and run.id in changed:
-                write_atomically(repo.git_dir / "cyberine" / "homes" / escaped(run.home), self.name)
+        runs = await list_runs(repo) if changed else []
+        if homes := {run.home for run in runs if isinstance(run, Run) and run.id in changed}:
+            self.remember(*homes)
         return sorted(map(RunId, changed))
 
     async def _own_runs(self) -> list[str]:
@@ -90,6 +102,14 @@ class Remote:
         runs = await list_runs(self.repo)
         own = [run.id for run in runs if not isinstance(run, Run) or run.home == self.repo.identity]
         return [f"^{ref}" for one in own for ref in (RUNS + one, CLAIMS + one, f"{RESULTS}{one}/*")]
+
+
+def _record(repo: Repository, home: str) -> Path:
+    return repo.git_dir / "cyberine" / "homes" / escaped(home)
+
+
+def _recalled(repo: Repository, home: str) -> str | None:
+    return _record(repo, home).read_text("utf-8") if _record(repo, home).exists() else None
 
 
 async def _take_notes(repo: Repository, ref: str, fetched: str) -> None:

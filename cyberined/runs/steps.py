@@ -17,7 +17,7 @@ from cyberined.model.base import now
 from cyberined.model.engine import READ_ONLY_ROLES, EngineSpec, Role
 from cyberined.model.ids import Oid
 from cyberined.model.names import LANES, lane_name
-from cyberined.model.orders import CheckOrder, JobOrder, Prompt, Ticket
+from cyberined.model.orders import CheckOrder, JobOrder, Prompt, Setup, Ticket
 from cyberined.model.outcomes import Check, Job, Merge, Outcome, Record
 from cyberined.model.plan import Chunk
 from cyberined.model.request import Request
@@ -95,9 +95,8 @@ class Steps:
                 partial=partial,
                 prompt=prompt.followed_by(render("takeover")) if partial else prompt,
                 message=message or f"{self.request.title}\n\nMade by {shift.engine}.\n",
-                setup=self.settings.setup,
+                setup=Setup.of(self.settings),
                 timeout=limits.judge_timeout if judges else limits.timeout,
-                setup_timeout=limits.check_timeout,
                 lane=lane,
                 chunk=chunk.id if chunk else None,
                 files=chunk.owns_files if chunk else (),
@@ -116,10 +115,10 @@ class Steps:
             commit=commit,
             tree=await tree_of(self.git, commit),
             command=self.settings.check,
-            setup=self.settings.setup,
+            setup=Setup.of(self.settings),
             timeout=self.settings.limits.check_timeout,
         )
-        inputs = ("check", order.tree, order.command, order.setup, again)
+        inputs = ("check", order.tree, order.command, self.settings.setup, again)
         return await self.once(inputs, Check, lambda: self.worker.run_check(order))
 
     async def merge(self, name: str, commits: Sequence[Oid], message: str) -> Merge:

@@ -8,6 +8,7 @@ from typing import Self
 from cyberined.git.history import commit_tree
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid
+from cyberined.model.orders import Setup
 from cyberined.text import duration, last_lines
 from cyberined.workers.station import SetupError, Station
 
@@ -31,12 +32,12 @@ class CommitHooks:
         return cls(folder, tuple(name for name in _HOOKS if os.access(folder / name, os.X_OK)))
 
     async def run(
-        self, at: Station, setup: str | None, parent: Oid, tree: Oid, message: str
+        self, at: Station, setup: Setup | None, parent: Oid, tree: Oid, message: str
     ) -> tuple[Oid, str]:
         worktree, bench = at.slot.worktree, at.bare_bench
         staged = await commit_tree(worktree.repo.git, tree, [parent], message)
         try:
-            await at.prepare(staged, setup, bench.timeout)
+            await at.prepare(staged, setup)
         except SetupError as error:
             raise HookError(f"the commit hooks could not run: {error}") from None
         await worktree.detach(parent)  # which leaves the whole change staged

@@ -3,25 +3,27 @@
 import shutil
 
 from cyberined.git.command import nul_terminated
+from cyberined.git.repository import Repository
 from cyberined.git.worktree import Worktree
 
 _INCLUDE_FILE = ".worktreeinclude"
 
 
-async def copy_included(worktree: Worktree) -> list[str]:
-    repo = worktree.repo
+async def included_files(repo: Repository) -> list[str]:
     if repo.checkout is None or not (repo.checkout / _INCLUDE_FILE).is_file():
         return []
     named = await repo.git.fields(
         "ls-files", "-z", "--others", "--ignored", f"--exclude-from={_INCLUDE_FILE}"
     )
-    ignored = await repo.git.fields(
+    return await repo.git.fields(
         "check-ignore", "-z", "--stdin", stdin=nul_terminated(named), ok=(0, 1)
     )
-    for path in ignored:
-        source, copy = repo.checkout / path, worktree.path / path
+
+
+def copy_included(worktree: Worktree, paths: list[str]) -> None:
+    for path in paths:
+        source, copy = worktree.repo.root / path, worktree.path / path
         # A candidate may have committed a file of that name, or a link that leads elsewhere.
         if source.is_file() and not copy.exists() and copy.resolve() == copy:
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(source, copy)
-    return ignored

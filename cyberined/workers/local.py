@@ -8,7 +8,7 @@ from cyberined.git.repository import Repository
 from cyberined.git.snapshot import Provided, note_provided
 from cyberined.model.engine import Failure
 from cyberined.model.ids import Oid, RunId
-from cyberined.model.orders import CheckOrder, JobOrder
+from cyberined.model.orders import CheckOrder, JobOrder, Setup
 from cyberined.model.outcomes import Check, CheckStatus, Job
 from cyberined.model.settings import Settings, Trust
 from cyberined.system.tasks import Throttle
@@ -79,7 +79,7 @@ class LocalWorker:
             return tree, message
         limit = settings.limits.check_timeout
         async with self._stations.take("checks", run, "commit-hooks", limit) as at:
-            return await hooks.run(at, settings.setup, parent, tree, message)
+            return await hooks.run(at, Setup.of(settings), parent, tree, message)
 
     async def recover(self, run: RunId, record: Recorder) -> None:
         """Record the jobs that were cut short, and those that ended just as their driver did."""
@@ -90,7 +90,7 @@ class LocalWorker:
 
     async def _check(self, order: CheckOrder, at: Station) -> tuple[CheckStatus, int | None, str]:
         try:
-            await at.prepare(order.commit, order.setup, order.timeout)
+            await at.prepare(order.commit, order.setup)
         except SetupError as error:
             return "setup-failed", error.exit_code, str(error)
         at.bare_bench.log(f"$ {order.command}")
@@ -110,7 +110,7 @@ class LocalWorker:
         sides = (await self._repo.store.read_commit(order.start)).parents if mediates else ()
         try:
             first = sides[0] if sides else order.partial or order.start
-            has_extras = await at.prepare(first, order.setup, order.setup_timeout)
+            has_extras = await at.prepare(first, order.setup)
             if sides:
                 await worktree.present_conflict(sides[0], sides[1], order.start)
             return await note_provided(worktree) if has_extras else Provided()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cyberined.model.ids import Oid, RunId
+from cyberined.model.orders import Setup
 from cyberined.model.settings import Trust
 from cyberined.system.folders import remove_tree, state_home
 from cyberined.system.locks import one_of
@@ -14,12 +15,13 @@ from cyberined.text import duration, last_lines
 from cyberined.workers.bench import LocalBench
 from cyberined.workers.environment import keys_here, without_keys
 from cyberined.workers.fence import fence
-from cyberined.workers.included import copy_included
+from cyberined.workers.included import copy_included, included_files
 from cyberined.workers.isolation import isolated
 from cyberined.workers.logs import new_log_path
 from cyberined.workers.pool import SLOT_MARK, Pool, Slot
 from cyberined.workers.ports import reserve_ports
 from cyberined.workers.sandbox import Sandbox, sandbox_for
+from cyberined.workers.warmth import Warmth
 
 
 class SetupError(Exception):
@@ -47,24 +49,32 @@ class Station:
         )
         return replace(self.bare_bench, env=env, sandbox=around or ())
 
-    async def prepare(self, commit: Oid, setup: str | None, timeout: float) -> bool:
+    async def prepare(self, commit: Oid, setup: Setup | None) -> bool:
         """Make the worktree ready. Say whether it got anything but the commit's own files."""
         slot, bare = self.slot, self.bare_bench
-        await slot.worktree.reset(commit)
-        copied = await copy_included(slot.worktree)
+        included = await included_files(slot.repo)
+        warmth = await Warmth.of(slot, commit, setup, included)
+        is_warm = await warmth.reset_worktree()
+        copy_included(slot.worktree, included)
         bare.env = {**bare.env, **isolated(slot, bare.env)}
         self._fence = fence(slot.repo, slot.scratch, bare.env)
-        if setup:
-            bare.log(f"$ {setup}")
-            bench = self.bench([setup])
-            try:
-                code = await bench.execute(["sh", "-c", setup], timeout=timeout)
-            except TimeoutError:
-                raise SetupError(f"setup did not end within {duration(timeout)}") from None
-            if code:
-                said = last_lines(bench.last_output(), 15)
-                raise SetupError(f"setup failed (exit {code}):\n{said}", code)
-        return bool(copied or setup)
+        if setup and is_warm:
+            bare.log("setup is not run again, as its inputs are the same")
+        elif setup:
+            await self._set_up(setup)
+            await warmth.note_what_setup_made()
+        return bool(included or setup)
+
+    async def _set_up(self, setup: Setup) -> None:
+        self.bare_bench.log(f"$ {setup.command}")
+        bench = self.bench([setup.command])
+        try:
+            code = await bench.execute(["sh", "-c", setup.command], timeout=setup.timeout)
+        except TimeoutError:
+            raise SetupError(f"setup did not end within {duration(setup.timeout)}") from None
+        if code:
+            said = last_lines(bench.last_output(), 15)
+            raise SetupError(f"setup failed (exit {code}):\n{said}", code)
 
 
 @dataclass(frozen=True)

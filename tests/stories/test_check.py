@@ -225,6 +225,49 @@ class TestACleanTree:
         assert (project.path / "new.bin").read_text() == "large\nlarge\n"
 
 
+class TestWarmWorktrees:
+    SETUP = "echo >> $DESK/setups; mkdir deps.ignored; cp deps.txt deps.ignored/lib"
+
+    def setups_after(self, project, work):
+        project.engine(
+            "a", f"ls deps.ignored > $DESK/seen; cat deps.ignored/lib >> $DESK/seen; {work}"
+        )
+        project.cli("run", "x", "--fleet=a", "--check=cmp deps.txt deps.ignored/lib")
+        return len((project.desk / "setups").read_text()), (
+            project.desk / "seen"
+        ).read_text().split()
+
+    def test_setup_runs_again_only_for_new_inputs_and_no_job_reaches_the_next(self, project):
+        project.commit({"deps.txt": "v1\n"})
+        project.configure(setup=self.SETUP, setup_inputs=["deps.txt"])
+
+        assert self.setups_after(project, "touch a deps.ignored/cache") == (1, ["lib", "v1"])
+        assert self.setups_after(project, "touch b; echo v9 > deps.ignored/lib") == (
+            2,
+            ["lib", "v1"],
+        )
+        assert self.setups_after(project, "echo v2 > deps.txt") == (3, ["lib", "v1"])
+        assert self.setups_after(project, "touch c") == (3, ["lib", "v2"])
+
+    def test_a_setup_whose_inputs_are_unknown_runs_for_every_job(self, project):
+        project.commit({"deps.txt": "v1\n"})
+        project.configure(setup=self.SETUP)
+
+        assert self.setups_after(project, "touch a")[0] == 2
+
+    @pytest.mark.parametrize(("scripts", "installs"), [({}, 1), ({"prepare": "tsc"}, 2)])
+    def test_an_install_is_kept_unless_it_builds_the_project(self, project, scripts, installs):
+        npm = "#!/bin/sh\necho >> $DESK/setups; touch modules.ignored\n"
+        project.write({"bin/npm": npm}, project.root)
+        project.commit({"package.json": json.dumps({"scripts": scripts})})
+        project.configure(setup="npm ci", check="test -e modules.ignored")
+        project.engine("a", "touch index.js")
+
+        project.run("--fleet=a", env={"PATH": f"{project.root}/bin:{project.env['PATH']}"})
+
+        assert len((project.desk / "setups").read_text()) == installs
+
+
 class TestTheSurroundings:
     @pytest.mark.parametrize("mode", ["swarm", "compete", "fusion"])
     def test_a_misspelt_check_pays_for_no_fix_and_resume_reads_the_mended_one(self, project, mode):

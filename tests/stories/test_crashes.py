@@ -37,6 +37,7 @@ def test_no_child_outlives_its_job_and_its_edits_are_kept(either, ending):
     assert driver.wait() == {"exit": 0, "timeout": 0, "kill": -9}.get(ending, 1)
     assert either.processes() == []
     assert either.kept("x.txt") == {"half\n"}
+    assert "+half" in either.cli("diff", "r", "a").stdout
     assert either.state()["state"] == ("ready" if ending in ("exit", "timeout") else "cancelled")
 
 

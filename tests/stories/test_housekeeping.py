@@ -17,6 +17,7 @@ def test_gc_drops_landed_runs_keeps_notes_and_never_drops_unlanded_work(project)
     refs = project.refs("refs")
 
     assert "would remove run landed" in project.cli("gc", "--older-than=0", "--dry-run").stdout
+    assert "unit" in project.cli("gc", "--older-than=1", code=2).stderr
     assert project.refs("refs") == refs
     assert "run" not in {one["kind"] for one in project.json("gc")}
     project.cli("gc", "--older-than=0")

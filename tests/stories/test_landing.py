@@ -327,6 +327,7 @@ class TestUndo:
         assert (project.read("new.txt"), project.read("later.txt")) == (None, "later\n")
         assert not (project.path / "new.txt").exists()
         assert (project.tip("main~2"), project.verdict()["undone"]) == (landed, project.tip())
+        assert "git revert" in project.cli("land", "r", code=2).stderr
         assert "undone already" in project.cli("undo", "r", code=2).stderr
 
     def test_it_refuses_to_overwrite_or_to_break_the_check(self, project):

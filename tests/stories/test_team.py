@@ -115,6 +115,27 @@ def test_a_run_is_submitted_followed_and_decided_from_a_clone(box, laptop):
     assert box.refs("refs/cyberine/commands") + box.refs("refs/cyberine/replies") == []
 
 
+def test_a_background_run_is_found_in_the_remote_that_it_went_to(box, laptop):
+    laptop.git("remote", "rename", "origin", "box")
+    laptop.git("remote", "add", "origin", ".")
+
+    assert laptop.cli("run", "x", "--remote=box", "--bg", "--id=r", "--no-land").stdout == "r\n"
+    assert laptop.json("wait", "r")["state"] == "ready"
+
+    for daemon in box.processes("cyberined"):
+        daemon.kill()
+    eventually(lambda: not box.processes("cyberined"))
+    assert "no daemon is serving" in laptop.cli("land", "r", code=1).stderr
+    assert box.refs("refs/cyberine/commands") == []
+
+
+def test_a_trailer_that_is_not_in_the_last_paragraph_gets_a_warning(box, laptop):
+    said = push(laptop, "Task\n\nCyberine-Land: never\n\nSee-Also: this").stderr
+
+    assert "'Cyberine-Land: never' sets nothing" in said
+    assert "sets nothing" in box.rested()["notices"][0]
+
+
 def test_sync_is_for_reading_spares_local_runs_and_lets_a_clone_cancel(box, laptop):
     box.engine("slow", "touch $DESK/began; sleep 600")
     laptop.engine("a", "echo local > local.txt")

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from cyberined.cli.output import say, say_json
-from cyberined.cli.wiring import AsJson, Id, journal_of, repository
+from cyberined.cli.wiring import AsJson, Id, journal_of
 
 
 async def wait(run: Id, as_json: AsJson = False) -> int:
@@ -15,7 +15,7 @@ async def wait(run: Id, as_json: AsJson = False) -> int:
     from cyberined.cli.foreground import watch
     from cyberined.daemon.waiting import find_claimed
 
-    return await watch(await find_claimed(await repository(), run), as_json=as_json)
+    return await watch(await journal_of(run, find_claimed), as_json=as_json)
 
 
 async def land(
@@ -44,7 +44,7 @@ async def apply(run: Id, as_json: AsJson = False) -> None:
         say_json({"id": journal.run.id, "applied": paths})
     else:
         applied = f"applied {count(len(paths), 'file')}, uncommitted: {some_of(paths)}"
-        say(applied if paths else "nothing to apply: HEAD holds all of the result")
+        say(applied if paths else "nothing to apply: your files hold all of the result")
 
 
 async def undo(
@@ -67,7 +67,7 @@ async def cancel(run: Id, as_json: AsJson = False) -> None:
     from cyberined.operations import control
     from cyberined.operations.claims import find_or_claim
 
-    journal = await find_or_claim(await repository(), run)
+    journal = await journal_of(run, find_or_claim)
     await act(journal, ["cancel", journal.run.id], lambda: control.cancel(journal), as_json=as_json)
 
 
@@ -84,7 +84,7 @@ async def resume(
     from cyberined.operations import control
     from cyberined.operations.claims import find_or_claim
 
-    journal = await find_or_claim(await repository(), run)
+    journal = await journal_of(run, find_or_claim)
     check = from_variables(os.environ).get(CHECK) if check is None else check
     usd = Settings(**BUDGET.layer(budget, "--budget")).limits.budget_usd if budget else None
     if check is not None or usd:

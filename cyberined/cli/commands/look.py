@@ -69,7 +69,9 @@ async def logs(
 
 async def diff(
     run: OptionalId = None,
-    name: Annotated[str | None, Argument(metavar="[NAME]", help="A candidate or a chunk.")] = None,
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="A candidate, a chunk or a job.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a run's result, one candidate or chunk, or all candidates as a table."""

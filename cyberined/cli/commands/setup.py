@@ -52,10 +52,12 @@ async def gc(
     from cyberined.operations.collect_garbage import collect_garbage
 
     try:
+        if older_than.strip().replace(".", "").isdigit() and float(older_than):
+            raise ValueError  # days would be meant, and seconds would drop far too much
         age = timedelta(seconds=float(str(seconds_in(older_than))))
     except (ValueError, OverflowError):
         raise UsageError(
-            f"--older-than is {older_than!r}", hint="Give it as in 14d or 12h."
+            f"--older-than is {older_than!r}", hint="Give it with a unit, as in 14d or 12h."
         ) from None
     going = collect_garbage(
         await repository(), runs or [], older_than=age, unlanded=unlanded, dry_run=dry_run

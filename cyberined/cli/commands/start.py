@@ -13,7 +13,7 @@ Text = str | None
 
 
 async def run(
-    task: Annotated[Text, Argument(metavar="[TASK]", help="What to do, in your words.")] = None,
+    words: Annotated[list[str] | None, Argument(metavar="[TASK]", help="What to do.")] = None,
     file: Annotated[
         Path | None,
         Option("-F", "--file", metavar="FILE", help="Read the task from a file; - is stdin."),
@@ -65,6 +65,9 @@ async def run(
     from cyberined.model import options
     from cyberined.model.request import Request
 
+    task = words[0] if words else None
+    if words and len(words) > 1:
+        raise UsageError("the task is more than one argument", hint="Put it in quotes.")
     if first and ladder:
         raise UsageError("--first and --ladder are two ways to race", hint="Drop one.")
     if dry_run and remote:

@@ -21,7 +21,9 @@ class Shell(StrEnum):
 
 
 async def sync(
-    remote: Annotated[str | None, Argument(metavar="[REMOTE]", help="Default: origin.")] = None,
+    remote: Annotated[
+        str | None, Argument(metavar="[REMOTE]", help="Default: the last used, or origin.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Fetch a remote's runs, results and notes, to read them here."""

@@ -92,7 +92,7 @@ def _facts(run: Run) -> Table:
             "check": (settings.check or "none") if settings else None,
             "winner": run.winner and f"{run.winner}: {run.explanation}",
             "its tests": _NEW_TESTS.get(run.new_tests or ""),
-            "merge": run.merge,
+            "merge": "merged, then undone" if run.undone else run.merge,
             "cost": spending(run),
             "doubts": "\n".join(doubt.detail for doubt in run.doubts),
             "notices": "\n".join(run.notices),

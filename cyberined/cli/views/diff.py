@@ -9,7 +9,7 @@ from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.changes import diff_text
 from cyberined.model.ids import Oid
 from cyberined.model.names import FINAL
-from cyberined.model.outcomes import ChunkResult
+from cyberined.model.outcomes import ChunkResult, Job
 from cyberined.operations.manual import candidate_named, refresh_candidates
 from cyberined.runs.journal import Journal
 from cyberined.text import harmless
@@ -43,6 +43,9 @@ async def _sides(journal: Journal, name: str | None) -> tuple[Oid, Oid]:
     chunks = {chunk.id: chunk for chunk in await journal.outcomes(ChunkResult)}
     if name in chunks and (commit := chunks[name].commit):
         return (await journal.repo.store.read_commit(commit)).parents[0], commit
+    jobs = {job.name: job for job in await journal.outcomes(Job) if job.commit}
+    if name in jobs and name not in (one.name for one in run.candidates):
+        return jobs[name].start, jobs[name].tip
     if name is not None and name != FINAL:
         if not run.contest:
             done = [chunk.id for chunk in chunks.values() if chunk.commit]

@@ -138,7 +138,18 @@ def _competitors(run: Run, jobs: list[Job], working: dict[str, _Row]) -> Iterato
                 Usage(input_tokens=one.tokens, cost_usd=one.cost_usd),
             )
         elif job := latest.get(name):
-            yield _Row(name, engine, style.state("checking"), job.seconds, None, job.usage)
+            yield _Row(
+                name,
+                engine,
+                style.state(
+                    "interrupted"
+                    if job.failure and job.failure.kind == "interrupted"
+                    else "checking"
+                ),
+                job.seconds,
+                None,
+                job.usage,
+            )
         else:
             yield _Row(name, engine, style.state("waiting"))
 

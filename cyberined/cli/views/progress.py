@@ -58,7 +58,8 @@ def _live(journal: Journal) -> Iterator[Screen]:
     ) as live:
 
         async def show(events: list[Event]) -> None:
-            for event in events:
+            # The last event of all is printed in full as the command's result.
+            for event in events if journal.run.active else events[:-1]:
                 live.console.print(
                     style.clipped(event.text, "dim"), no_wrap=True, overflow="ellipsis"
                 )

@@ -24,7 +24,9 @@ def status_table(rows: Sequence[Report]) -> Table:
         abandoned = row["state"] in ("planning", "running", "judging") and row["driven"] is False
         table.add_row(
             style.clipped(row["id"], "bold"),
-            style.state(f"{row['state']}, no driver" if abandoned else row["state"]),
+            style.state(
+                row["state"] + ", no driver" * abandoned + ", undone" * bool(row.get("undone"))
+            ),
             row["mode"],
             row["created"] and age(datetime.fromisoformat(row["created"])),
             money(row["cost_usd"]),

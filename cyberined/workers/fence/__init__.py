@@ -11,6 +11,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from cyberined.git.repository import Repository
+from cyberined.text import literal
 
 
 def fence(repo: Repository, scratch: Path, env: Mapping[str, str]) -> dict[str, str]:
@@ -37,7 +38,7 @@ def fence(repo: Repository, scratch: Path, env: Mapping[str, str]) -> dict[str, 
     )
     variables = {"PATH": f"{folder / 'bin'}{os.pathsep}{path}"}
     # Only in this repository: a test suite may make repositories of its own.
-    pattern = "".join(f"\\{char}" if char in "*?[\\" else char for char in str(repo.git_dir))
+    pattern = literal(str(repo.git_dir))
     first = int(env.get("GIT_CONFIG_COUNT") or 0)
     for number, place in enumerate((pattern, f"{pattern}/"), first):
         variables[f"GIT_CONFIG_KEY_{number}"] = f"includeIf.gitdir:{place}.path"
