@@ -11,11 +11,11 @@ from benchmarks.rig import Rig, Row, medians, rig, timed
 _MARKS_ITS_START = 'date +%s.%N >> "$HOME/marks/$CYBERINE_RUN"'
 
 
-def _to_agent_start(bench: Rig, *trailers: str) -> float:
+def _to_agent_start(bench: Rig, *trailers: str, pushed: bool = True) -> float:
     """Until the last of the run's agents has started."""
     name, refspec = bench.request(*trailers)
     began = time.time()
-    bench.run("git", "push", "-q", ".", refspec)
+    bench.run("git", *(("push", "-q", ".", refspec) if pushed else ("update-ref", *refspec.split(":")[::-1])))
     time.sleep(0.3)  # polling would take a core from what is being timed
     bench.rested(name)
     return max(map(float, (bench.root / "marks" / name).read_text().split())) - began
@@ -96,7 +96,8 @@ def old_runs() -> Iterator[Row]:
             9, *(partial(timed, partial(one.run, "cyberine", "status")) for one in (few, many))
         )
         with few.daemon(), many.daemon() as daemon:
-            pick_up = medians(9, *(partial(_to_agent_start, one) for one in (few, many)))
+            # Not by a push, which git itself makes slower with each ref that it must advertise.
+            pick_up = medians(9, *(partial(_to_agent_start, one, pushed=False) for one in (few, many)))
             time.sleep(5)
             before = sum(daemon.cpu_times()[:4])
             time.sleep(20)

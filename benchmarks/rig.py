@@ -87,7 +87,7 @@ class Rig:
         return dict(json.loads(blob.read_raw()))
 
     def rested(self, name: str) -> dict[str, Any]:
-        until(lambda: self.state(name).get("state") in RESTING, pause=0.02)
+        until(lambda: self.state(name).get("state") in RESTING, pause=0.01)
         return self.state(name)
 
     @contextmanager

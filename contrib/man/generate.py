@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from cyberined.cli.main import app
+from cyberined.cli.main import build
 from cyberined.model.options import OPTIONS
 
 _INTRODUCTION = """\
@@ -47,7 +47,7 @@ def _command(name: str, command: Any) -> Iterator[str]:
 
 
 def page() -> str:
-    program: Any = typer.main.get_command(app)
+    program: Any = typer.main.get_command(build())
     lines = [_INTRODUCTION]
     for name, command in program.commands.items():
         lines += _command(name, command)

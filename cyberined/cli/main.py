@@ -1,6 +1,7 @@
 """`cyberine`, which is also `git cyberine`."""
 
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -8,16 +9,7 @@ import typer
 from cyberined.cli.commands import contest, control, look, setup, start, team
 from cyberined.cli.wiring import command, launch
 
-app = typer.Typer(
-    name="cyberine",
-    no_args_is_help=True,
-    add_completion="_CYBERINE_COMPLETE" in os.environ,  # only to answer `completion`'s scripts
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-
-for operation in (
+_COMMANDS = (
     start.run,
     look.status,
     look.show,
@@ -42,8 +34,7 @@ for operation in (
     team.sync,
     team.service,
     team.completion,
-):
-    app.command()(command(operation))
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -54,7 +45,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _cyberine(
     _version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -63,5 +53,21 @@ def _cyberine(
     """Hand a task to coding agents, and get back a checked merge."""
 
 
+def build(only: str | None = None) -> typer.Typer:
+    """Typer takes a while over each command, so it is given just the one that is called for."""
+    app = typer.Typer(
+        name="cyberine",
+        no_args_is_help=True,
+        add_completion="_CYBERINE_COMPLETE" in os.environ,  # only to answer `completion`'s scripts
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_cyberine)
+    for operation in [one for one in _COMMANDS if one.__name__ == only] or _COMMANDS:
+        app.command()(command(operation))
+    return app
+
+
 def main() -> None:
-    launch(app, "cyberined", "cyberine")
+    launch(build(*sys.argv[1:2]), "cyberined", "cyberine")

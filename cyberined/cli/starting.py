@@ -13,7 +13,7 @@ from cyberined.model.request import Request
 from cyberined.operations.control import resume
 from cyberined.operations.driver import drive
 from cyberined.operations.dry_run import dry_run
-from cyberined.operations.report import waiting_report
+from cyberined.operations.listing import waiting_report
 from cyberined.operations.submission import draft, has_uncommitted_changes
 from cyberined.remote import client
 from cyberined.remote.sync import Remote

@@ -1,6 +1,7 @@
 """What all commands share: their common parameters, and the one place where errors are handled."""
 
 import functools
+import gc
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
@@ -67,7 +68,10 @@ def launch(app: typer.Typer, module: str, name: str) -> None:
         from cyberined.system.process import restart_in_utf8
 
         restart_in_utf8(module)
-    app(prog_name=name)
+    try:
+        app(prog_name=name)
+    finally:
+        gc.freeze()  # a last collection on the way out would only cost time
 
 
 async def repository() -> "Repository":

@@ -11,10 +11,12 @@ from cyberined.git.obstacles import looks_clear
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import CLAIMS, COMMANDS, REQUESTS, RUNS, run_id_for
+from cyberined.model.run import Run
 from cyberined.operations.claims import claim
 from cyberined.operations.control import going_on
 from cyberined.operations.driver import drive
 from cyberined.operations.lookup import run_for
+from cyberined.runs.index import read_runs
 from cyberined.runs.journal import Journal
 from cyberined.runs.wheel import is_driven, wheel
 from cyberined.text import one_line
@@ -41,6 +43,14 @@ class Attendant:
             return await self._request(ref, oid)
         return await self._run(RunId(ref.removeprefix(RUNS)), oid)
 
+    async def old_runs_among(self, refs: dict[str, Oid]) -> set[str]:
+        """Through git, as reading thousands through libgit2 fills caches that never shrink."""
+        runs = await read_runs(self._repo, {ref: refs[ref] for ref in refs if ref.startswith(RUNS)})
+        return {RUNS + run.id for run in runs if isinstance(run, Run) and self._needs_nothing(run)}
+
+    def _needs_nothing(self, run: Run) -> bool:
+        return run.home != self._repo.identity or not (run.active or run.waits_for_checkout)
+
     async def _request(self, ref: str, oid: Oid) -> Outcome:
         if await self._repo.store.resolve(CLAIMS + run_id_for(ref)) == oid:
             return "settled"
@@ -55,7 +65,7 @@ class Attendant:
         if journal is None or journal.tip != oid:
             return "open"
         run = journal.run
-        if run.home != self._repo.identity or not (run.active or run.waits_for_checkout):
+        if self._needs_nothing(run):
             return "settled"
         if is_driven(self._repo, run_id):
             return "open"

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from itertools import islice
 
 from cyberined.daemon.attendant import Attendant
 from cyberined.daemon.presence import announce
@@ -18,7 +19,7 @@ RESCAN_SECONDS = 2.0
 _WATCHED = (REQUESTS, RUNS, COMMANDS)
 _IDLE_SECONDS = 3.0
 _LONGEST_PAUSE_SECONDS = 300.0
-_MOST_LOOKS_AT_ONCE = 64
+_REFS_A_BATCH = 200
 
 _log = logging.getLogger(__name__)
 
@@ -70,14 +71,17 @@ class Server:
 
     async def _scan(self) -> bool:
         """Say whether there is work, other than waiting for a checkout."""
-        wanted = list(self._open)
         if self._stillness.is_broken():
-            refs = (await self._repo.refs(*_WATCHED)).items()
-            wanted += [ref for ref, oid in refs if hash((ref, oid)) not in self._settled]
-        for number, ref in enumerate(wanted, 1):
+            refs = await self._repo.refs(*_WATCHED)
+            new = (pair for pair in refs.items() if hash(pair) not in self._settled)
+            while batch := dict(islice(new, _REFS_A_BATCH)):
+                old = await self._attendant.old_runs_among(batch)
+                self._settled.update(hash((ref, batch[ref])) for ref in old)
+                for ref in batch.keys() - old:
+                    self._look_at(ref)
+                await asyncio.sleep(0)  # most looks end at once, and new requests get their turn
+        for ref in self._open - self._tasks.keys():
             self._look_at(ref)
-            if number % _MOST_LOOKS_AT_ONCE == 0:
-                await asyncio.sleep(0.001)  # most end at once, and new requests get their turn
         return bool(self._tasks.keys() - self._attendant.held_landings)
 
     def _look_at(self, ref: str) -> None:

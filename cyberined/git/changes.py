@@ -1,6 +1,7 @@
 """What differs between two trees, and trees made of part of that."""
 
 import hashlib
+import io
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -79,9 +80,24 @@ async def size(git: Git, old: Oid, new: Oid) -> Size:
 
 
 async def read_file(git: Git, commit: Oid, path: str) -> bytes | None:
-    reply = await git.run("cat-file", "--batch", "-z", stdin=nul_terminated([f"{commit}:{path}"]))
-    about, _, content = reply.stdout.partition(b"\n")
-    return content[:-1] if about.split()[1:2] == [b"blob"] else None
+    return (await read_files(git, [(commit, path)]))[0]
+
+
+async def read_files(git: Git, wanted: Sequence[tuple[Oid, str]]) -> list[bytes | None]:
+    names = [f"{commit}:{path}" for commit, path in wanted]
+    reply = io.BytesIO(
+        (await git.run("cat-file", "--batch", "-z", stdin=nul_terminated(names))).stdout
+    )
+    found: list[bytes | None] = []
+    for name in names:
+        if header := re.fullmatch(rb"\w+ (\w+) (\d+)\n", reply.readline()):
+            content = reply.read(int(header[2]) + 1)[:-1]
+            found.append(content if header[1] == b"blob" else None)
+        else:  # the name again and "missing", over as many lines as the name has
+            found.append(None)
+            for _ in range(name.count("\n")):
+                reply.readline()
+    return found
 
 
 async def list_files(git: Git, commit: Oid) -> list[str]:

@@ -8,6 +8,10 @@ from cyberined.git.command import ANY_EXIT, Git, GitError
 from cyberined.git.store_cli import OWN_IDENTITY
 from cyberined.model.ids import Oid
 
+_MOST_TREES_KNOWN = 4096
+_trees: dict[Oid, Oid] = {}
+"""By commit. It is the same in any repository and for ever, and is asked for at every step."""
+
 
 class MergedTree(NamedTuple):
     tree: Oid
@@ -27,7 +31,7 @@ async def commit_tree(
     args = ("commit-tree", "-S" if sign else "--no-gpg-sign", *links, tree)
     git = git.with_config("i18n.commitEncoding=UTF-8")
     try:
-        return Oid(await git.text(*args, stdin=os.fsencode(message)))
+        return _know(Oid(await git.text(*args, stdin=os.fsencode(message))), tree)
     except GitError:
         if (await git.run("var", "GIT_AUTHOR_IDENT", ok=ANY_EXIT)).code == 0:
             raise
@@ -35,7 +39,16 @@ async def commit_tree(
 
 
 async def tree_of(git: Git, commit: Oid) -> Oid:
-    return Oid(await git.text("rev-parse", "--verify", f"{commit}^{{tree}}"))
+    if commit not in _trees:
+        _know(commit, Oid(await git.text("rev-parse", "--verify", f"{commit}^{{tree}}")))
+    return _trees[commit]
+
+
+def _know(commit: Oid, tree: Oid) -> Oid:
+    if len(_trees) >= _MOST_TREES_KNOWN:
+        del _trees[next(iter(_trees))]
+    _trees[commit] = tree
+    return commit
 
 
 async def is_ancestor(git: Git, ancestor: Oid, of: Oid) -> bool:

@@ -4,6 +4,7 @@ python -m cyberined.landing.mover GIT_DIR CHECKOUT BRANCH OLD NEW REASON
 """
 
 import asyncio
+import gc
 import sys
 import tempfile
 from pathlib import Path
@@ -48,4 +49,6 @@ def _main(git_dir: str, checkout: str, branch: str, old: str, new: str, reason: 
 
 
 if __name__ == "__main__":
-    sys.exit(_main(*sys.argv[1:]))
+    exit_code = _main(*sys.argv[1:])
+    gc.freeze()  # the driver is waiting, and a last collection would only cost time
+    sys.exit(exit_code)

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 
 from cyberined.model.base import Value
-from cyberined.model.decision import Doubt
+from cyberined.model.decision import CheckStatus, Doubt
 from cyberined.model.ids import Oid
 from cyberined.model.names import numbered
-from cyberined.model.outcomes import CheckStatus
 from cyberined.text import one_line
 
 SYNTHESIS = "synthesis"

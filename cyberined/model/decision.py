@@ -8,6 +8,7 @@ from cyberined.model.base import Value
 from cyberined.model.ids import Oid
 from cyberined.text import some_of
 
+CheckStatus = Literal["passed", "failed", "timeout", "not-found", "setup-failed"]
 MergeState = Literal["merged", "conflict", "no-changes"]
 Decider = Literal["check", "judge", "synthesizer", "watchdog", "person"]
 

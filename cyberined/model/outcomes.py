@@ -6,12 +6,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from cyberined.model.base import Value
+from cyberined.model.decision import CheckStatus
 from cyberined.model.engine import UNAVAILABLE, Failure, Role, Usage
 from cyberined.model.ids import Oid
 from cyberined.model.plan import Plan
 from cyberined.text import duration, last_lines, one_line
-
-CheckStatus = Literal["passed", "failed", "timeout", "not-found", "setup-failed"]
 
 
 class Job(Value):

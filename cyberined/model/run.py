@@ -138,6 +138,8 @@ def parse_run(run_id: str, data: bytes) -> Run:
                 f"run {run_id} is in format {version}, and this cyberine reads format {FORMAT}",
                 hint="Upgrade cyberine.",
             )
+        if document["id"] != run_id:
+            raise damaged(run_id)
         return Run.model_validate(document)
     except (ValidationError, ValueError, LookupError, TypeError):
         raise damaged(run_id) from None

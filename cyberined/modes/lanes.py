@@ -15,7 +15,7 @@ from cyberined.planning.schedule import Schedule
 from cyberined.prompts import render
 from cyberined.runs.steps import Steps
 from cyberined.runs.surroundings import require_setup
-from cyberined.system.tasks import task_group
+from cyberined.system.tasks import all_of, task_group
 from cyberined.text import harmless, one_line, some_of
 
 
@@ -136,8 +136,10 @@ class LaneWork:
         git = self._steps.git
         if not job.ok or job.commit is None:
             return None, job.left_out if job.ok else ()
-        owned = await changes(git, job.start, job.commit, chunk.owns_files)
-        strays = set(await changes(git, job.start, job.commit)) - set(owned)
+        owned, made = await all_of(
+            changes(git, job.start, job.commit, globs) for globs in (chunk.owns_files, ["**"])
+        )
+        strays = set(made) - set(owned)
         left_out = (*sorted(harmless(change.path) for change in strays), *job.left_out)
         if not (owned and strays):
             return job.commit if owned else None, left_out

@@ -11,7 +11,8 @@ from cyberined.model.base import now
 from cyberined.model.ids import RunId
 from cyberined.model.names import CLAIMS, LANES, RESULTS, RUNS, is_run_id, lane_name
 from cyberined.model.run import Run
-from cyberined.operations.lookup import find_run, list_runs
+from cyberined.operations.lookup import find_run
+from cyberined.runs.index import list_runs
 from cyberined.runs.wheel import wheel
 from cyberined.system.folders import remove_tree
 from cyberined.system.locks import try_lock

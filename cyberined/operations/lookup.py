@@ -1,16 +1,15 @@
 """Finding runs, by any unique prefix of their id."""
 
 import itertools
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid, RunId
-from cyberined.model.names import CLAIMS, REQUESTS, RUNS, is_run_id, run_id_for
+from cyberined.model.names import CLAIMS, RUNS, is_run_id, run_id_for
 from cyberined.model.run import Run, UnreadableRunError, damaged
-from cyberined.runs.journal import Journal, read_run
-from cyberined.system.tasks import all_of
+from cyberined.runs.index import list_runs, requests_without_a_claim
+from cyberined.runs.journal import Journal
 from cyberined.text import one_line, some_of, storable
 
 
@@ -25,12 +24,6 @@ class NotClaimedError(CyberineError):
             hint=f"Start `cyberined`, or drive it yourself with `cyberine resume {run_id}`.",
         )
         self.run_id, self.ref, self.oid = run_id, ref, oid
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    id: str
-    reason: str
 
 
 async def find_run(repo: Repository, prefix: str | None) -> Journal:
@@ -62,15 +55,11 @@ async def find_run(repo: Repository, prefix: str | None) -> Journal:
 
 
 async def unclaimed(repo: Repository, prefix: str = "") -> list[NotClaimedError]:
-    # As lines of id and value, nearly all requests cancel out against their claims.
-    listing = ("for-each-ref", "--format=%(refname:lstrip=3) %(objectname)")
-    requests, claims = await all_of(repo.git.text(*listing, kind) for kind in (REQUESTS, CLAIMS))
     waiting = []
-    for line in sorted(set(requests.split("\n")) - {"", *claims.split("\n")}):
-        name, oid = line.split(" ")
-        run_id, has_run = await run_for(repo, REQUESTS + name, Oid(oid))
+    for ref, oid in await requests_without_a_claim(repo):
+        run_id, has_run = await run_for(repo, ref, oid)
         if not has_run and run_id.startswith(prefix):
-            waiting.append(NotClaimedError(run_id, REQUESTS + name, Oid(oid)))
+            waiting.append(NotClaimedError(run_id, ref, oid))
     return waiting
 
 
@@ -99,15 +88,3 @@ async def run_for(repo: Repository, ref: str, oid: Oid) -> Assigned:
         ):
             break
     return Assigned(run_id, claimed=journal is not None)
-
-
-async def list_runs(repo: Repository, most: int | None = None) -> list[Run | Unreadable]:
-    """Newest first; `most` counts from the last active. One that cannot be read hides no other."""
-    latest = ("--sort=-committerdate", f"--count={most}") if most else ()
-    runs, unreadable = [], []
-    for ref, tip in (await repo.refs(*latest, RUNS)).items():
-        try:
-            runs.append(await read_run(repo.store, ref.removeprefix(RUNS), tip))
-        except UnreadableRunError as error:
-            unreadable.append(Unreadable(ref.removeprefix(RUNS), error.in_full()))
-    return [*unreadable, *sorted(runs, key=lambda run: run.created, reverse=True)]

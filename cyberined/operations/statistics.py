@@ -9,7 +9,7 @@ from cyberined.git.repository import Repository
 from cyberined.model.contest import SYNTHESIS, Candidate
 from cyberined.model.engine import EngineSpec
 from cyberined.model.run import Run
-from cyberined.operations.lookup import list_runs
+from cyberined.runs.index import list_runs
 
 _NEW_FOR_ATTEMPTS = 3
 _RUNS_FOR_A_LINEUP = 200

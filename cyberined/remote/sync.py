@@ -15,7 +15,7 @@ from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import CLAIMS, LANES, PLAN_NOTES, RESULTS, RUNS, VERDICT_NOTES, escaped
 from cyberined.model.run import Run
-from cyberined.operations.lookup import list_runs
+from cyberined.runs.index import list_runs
 from cyberined.system.folders import write_atomically
 
 _NOTES = "refs/notes/cyberine/"

@@ -161,12 +161,9 @@ class Journal:
 async def read_run(store: Store, run_id: str, tip: Oid) -> Run:
     try:
         files = await store.read_tree((await store.read_commit(tip)).tree)
-        run = parse_run(run_id, await store.read_blob(files["run.json"].oid))
+        return parse_run(run_id, await store.read_blob(files["run.json"].oid))
     except (NoSuchObjectError, KeyError):
         raise damaged(run_id) from None
-    if run.id != run_id:
-        raise damaged(run_id)
-    return run
 
 
 async def _with_run(store: Store, tree: Oid | None, run: Run) -> Oid:

@@ -185,7 +185,10 @@ class Steps:
             merged += 1
             done = merged == len(tips) and not conflicts
             parents = tips if done else [whole, tips[merged - 1]]
-            whole = await commit_tree(self.git, result.tree, parents, message)
+            if done or conflicts:
+                whole = await commit_tree(self.git, result.tree, parents, message)
+            else:  # only a stepping stone, for which git need not be started
+                whole = await self.repo.store.write_commit(result.tree, parents, message)
         await self.keep(name, whole)
         return Merge(name=name, commit=whole, conflicts=(*conflicts,), remaining=(*tips[merged:],))
 

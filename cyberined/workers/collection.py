@@ -1,5 +1,6 @@
 """Turning what an agent left in its worktree into commits under `results/`."""
 
+import asyncio
 import itertools
 
 from cyberined.git.history import commit_tree, tree_of
@@ -30,9 +31,11 @@ async def collect(slot: Slot, lease: Lease, trust: Trust) -> Job:
     if not (worktree.path.is_dir() and worktree.pristine_index.exists()):
         gone = Failure(kind="other", detail="its worktree was deleted")
         return job.model_copy(update={"failure": job.failure or gone})
-    taken = await snapshot(worktree, lease.checked_out, lease.provided)
+    taken, head = await asyncio.gather(
+        snapshot(worktree, lease.checked_out, lease.provided), worktree.head()
+    )
     # A mediator's HEAD is one side of the merge, not the commit that it starts from.
-    head = None if job.role == "mediate" else await worktree.head()
+    head = None if job.role == "mediate" else head
     keys = keys_here(trust).values()
     clean = await redacted(git, job.start, taken.tree, keys)
     tree = await without_rewind(git, lease.checked_out, head, clean.tree)

@@ -6,10 +6,11 @@ from cyberined.engines.catalog import engine_for, own_state
 from cyberined.git.command import GitError
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import Provided, note_provided
+from cyberined.model.decision import CheckStatus
 from cyberined.model.engine import Failure
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.orders import CheckOrder, JobOrder, Setup
-from cyberined.model.outcomes import Check, CheckStatus, Job
+from cyberined.model.outcomes import Check, Job
 from cyberined.model.settings import Settings, Trust
 from cyberined.system.tasks import Throttle
 from cyberined.workers import health

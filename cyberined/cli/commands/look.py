@@ -25,21 +25,22 @@ async def status(
         from cyberined.cli.views.watch import watch_status
 
         await watch_status(await repository())
-    from cyberined.operations.report import listing
+    from cyberined.operations.listing import listing
 
     rows = await listing(await repository(), None if everything or as_json else _RECENT_RUNS)
     if as_json:
         say_json(rows)
     else:
-        from cyberined.cli.views.status import print_status
+        from cyberined.cli.views.status import status_text
 
-        print_status(rows)
+        print(status_text(rows))
 
 
 async def show(run: OptionalId = None, as_json: AsJson = False) -> None:
     """Show one run: its plan or candidates, its verdict, and what to do next."""
+    from cyberined.operations.listing import waiting_report
     from cyberined.operations.lookup import NotClaimedError
-    from cyberined.operations.report import full_report, waiting_report
+    from cyberined.operations.report import full_report
 
     try:
         journal = await journal_of(run)

@@ -5,8 +5,8 @@ from cyberined.cli.views import style
 from cyberined.cli.views.live import run_view
 from cyberined.git.repository import Repository
 from cyberined.model.run import Run
-from cyberined.operations.lookup import list_runs
-from cyberined.operations.report import Report, brief_report
+from cyberined.operations.listing import Report, brief_report
+from cyberined.runs.index import list_runs
 from cyberined.runs.journal import Journal
 from cyberined.workers.health import Health, paused_engines
 from cyberined.workers.pool import Lease, Pool, Slot

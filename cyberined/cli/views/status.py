@@ -1,35 +1,47 @@
-"""The list of runs."""
+"""The list of runs. It is asked for often, so it does without rich, which is slow to load."""
 
+import os
+import shutil
+import sys
 from collections.abc import Sequence
 from datetime import datetime
 
-from rich.table import Table
+from cyberined.cli.views.words import age, colour_of, money
+from cyberined.operations.listing import Report
+from cyberined.text import one_line
 
-from cyberined.cli.output import say
-from cyberined.cli.views import style
-from cyberined.cli.views.words import age, money
-from cyberined.operations.report import Report
-
-
-def print_status(rows: Sequence[Report]) -> None:
-    if rows:
-        style.print_trimmed(style.console(), status_table(rows))
-    else:
-        say('No runs yet. Start one with `cyberine run "TASK"`.')
+_HEADINGS = ("ID", "STATE", "MODE", "AGE", "COST", "TASK")
+_SGR = {"red": 31, "green": 32, "yellow": 33, "cyan": 36, "dim": 2, "bold": 1}
 
 
-def status_table(rows: Sequence[Report]) -> Table:
-    table = style.table("ID", "STATE", "MODE", "AGE", "COST", "TASK", elastic="TASK")
-    for row in rows:
-        abandoned = row["state"] in ("planning", "running", "judging") and row["driven"] is False
-        table.add_row(
-            style.clipped(row["id"], "bold"),
-            style.state(
-                row["state"] + ", no driver" * abandoned + ", undone" * bool(row.get("undone"))
-            ),
-            row["mode"],
-            row["created"] and age(datetime.fromisoformat(row["created"])),
-            money(row["cost_usd"]),
-            style.clipped(row["title"] or row["reason"]),
-        )
-    return table
+def status_text(rows: Sequence[Report]) -> str:
+    if not rows:
+        return 'No runs yet. Start one with `cyberine run "TASK"`.'
+    table = [_HEADINGS, *map(_cells, rows)]
+    widths = [max(len(line[column]) for line in table) + 2 for column in range(len(_HEADINGS) - 1)]
+    on_terminal = sys.stdout.isatty()
+    room = max(12, shutil.get_terminal_size().columns - sum(widths)) if on_terminal else 600
+    lines: list[str] = []
+    for *cells, task in table:
+        padded = [*map(str.ljust, cells, widths), one_line(task, room)]
+        if on_terminal and not os.environ.get("NO_COLOR"):
+            styles = ["bold", colour_of(cells[1])] if lines else ["dim"] * len(padded)
+            padded[: len(styles)] = map(_styled, padded, styles)
+        lines.append("".join(padded))
+    return "\n".join(lines)
+
+
+def _cells(row: Report) -> tuple[str, ...]:
+    abandoned = row["state"] in ("planning", "running", "judging") and row["driven"] is False
+    return (
+        one_line(row["id"]),
+        row["state"] + ", no driver" * abandoned + ", undone" * bool(row.get("undone")),
+        row["mode"] or "",
+        age(datetime.fromisoformat(row["created"])) if row["created"] else "",
+        money(row["cost_usd"]),
+        row["title"] or row["reason"] or "",
+    )
+
+
+def _styled(text: str, style: str) -> str:
+    return f"\x1b[{_SGR[style]}m{text}\x1b[0m" if style else text

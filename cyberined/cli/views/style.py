@@ -4,16 +4,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from cyberined.cli.views.words import colour_of
 from cyberined.text import harmless
 
-_COLOURS = {
-    "green": ("completed", "passed", "done", "approve", "merged"),
-    "yellow": ("ready", "awaiting-decision", "empty", "risk", "unchecked", "interrupted", "flaky"),
-    "red": ("failed", "timeout", "not-found", "setup-failed", "degraded", "unreadable"),
-    "cyan": ("planning", "running", "judging", "working", "checking"),
-    "dim": ("queued", "cancelled", "skipped", "waiting", "own"),
-}
-_COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
 _WIDTH_OF_A_PIPE = 10_000  # a script must not meet an id that was cut or wrapped
 
 
@@ -26,8 +19,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def state(words: str) -> Text:
-    colour = _COLOUR_OF.get(words) or ("yellow" if words.startswith("passed") else "")
-    return Text(harmless(words), style=colour or _COLOUR_OF.get(words.split(",")[0], ""))
+    return Text(harmless(words), style=colour_of(words))
 
 
 def table(*headings: str, elastic: str = "") -> Table:

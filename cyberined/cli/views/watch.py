@@ -4,14 +4,15 @@ import asyncio
 
 from rich.console import Group, RenderableType
 from rich.live import Live
+from rich.text import Text
 
 from cyberined.cli.output import say
 from cyberined.cli.views import style
 from cyberined.cli.views.live import Sizes, run_view
-from cyberined.cli.views.status import status_table
+from cyberined.cli.views.status import status_text
 from cyberined.git.repository import Repository
 from cyberined.model.run import ACTIVE
-from cyberined.operations.report import listing
+from cyberined.operations.listing import listing
 from cyberined.runs.journal import Journal
 
 _FRAME_SECONDS = 0.5
@@ -36,7 +37,7 @@ async def _live(repo: Repository) -> None:
             for journal in filter(None, journals.values()):
                 await journal.refresh()
                 parts += [await run_view(journal, sizes), ""]
-            live.update(Group(*parts, status_table(rows)), refresh=True)
+            live.update(Group(*parts, Text.from_ansi(status_text(rows))), refresh=True)
             await asyncio.sleep(_FRAME_SECONDS)
 
 

@@ -7,6 +7,22 @@ from cyberined.model.engine import Usage
 from cyberined.model.run import Run
 from cyberined.text import count
 
+_COLOURS = {
+    "green": ("completed", "passed", "done", "approve", "merged"),
+    "yellow": ("ready", "awaiting-decision", "empty", "risk", "unchecked", "interrupted", "flaky"),
+    "red": ("failed", "timeout", "not-found", "setup-failed", "degraded", "unreadable"),
+    "cyan": ("planning", "running", "judging", "working", "checking"),
+    "dim": ("queued", "cancelled", "skipped", "waiting", "own"),
+}
+_COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
+
+
+def colour_of(state: str) -> str:
+    """A success with a remark after it is less than green."""
+    first, *remarks = state.split(",")
+    colour = _COLOUR_OF.get(first, "")
+    return "yellow" if remarks and colour == "green" else colour
+
 
 def money(cost_usd: float | None) -> str:
     if cost_usd is None:
