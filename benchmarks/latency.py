@@ -15,7 +15,10 @@ def _to_agent_start(bench: Rig, *trailers: str, pushed: bool = True) -> float:
     """Until the last of the run's agents has started."""
     name, refspec = bench.request(*trailers)
     began = time.time()
-    bench.run("git", *(("push", "-q", ".", refspec) if pushed else ("update-ref", *refspec.split(":")[::-1])))
+    bench.run(
+        "git",
+        *(("push", "-q", ".", refspec) if pushed else ("update-ref", *refspec.split(":")[::-1])),
+    )
     time.sleep(0.3)  # polling would take a core from what is being timed
     bench.rested(name)
     return max(map(float, (bench.root / "marks" / name).read_text().split())) - began
@@ -97,7 +100,9 @@ def old_runs() -> Iterator[Row]:
         )
         with few.daemon(), many.daemon() as daemon:
             # Not by a push, which git itself makes slower with each ref that it must advertise.
-            pick_up = medians(9, *(partial(_to_agent_start, one, pushed=False) for one in (few, many)))
+            pick_up = medians(
+                9, *(partial(_to_agent_start, one, pushed=False) for one in (few, many))
+            )
             time.sleep(5)
             before = sum(daemon.cpu_times()[:4])
             time.sleep(20)

@@ -114,7 +114,8 @@ def _named_by(check: str) -> Iterator[str]:
             script = PurePosixPath(word)
             if not is_run or word[:1] in "-/" or ".." in script.parts or not script.name:
                 continue
-            stands_alone = at == len(words) - 1 and script.stem not in _PRODUCT_NAMES
+            is_glue = script.suffix in ("", ".sh") and script.stem not in _PRODUCT_NAMES
+            stands_alone = is_glue and at == len(words) - 1
             is_module = words[at - 1 : at] == ["-m"]
             if _CHECKING_NAME.search(word.lower()) or (stands_alone and not is_module):
                 name = literal(str(script))

@@ -38,6 +38,10 @@ class Job(Value):
         return self.failure is None
 
     @property
+    def was_unavailable(self) -> bool:
+        return self.failure is not None and self.failure.kind in UNAVAILABLE
+
+    @property
     def tip(self) -> Oid:
         return self.commit or self.start
 
@@ -149,9 +153,8 @@ class Record(Value):
     def stands(self, attempt: int) -> bool:
         """A success stands for good, and a failure until a person asks to try again."""
         outcome = self.outcome
-        if isinstance(outcome, Job) and outcome.failure:
-            if outcome.failure.kind == "interrupted":
-                return False
-            if outcome.failure.kind in UNAVAILABLE and outcome.called and outcome.commit:
-                return True  # the next shift builds on it
+        if isinstance(outcome, Job) and outcome.failure and outcome.failure.kind == "interrupted":
+            return False
+        if isinstance(outcome, Job) and outcome.was_unavailable:
+            return True  # the next shift follows on from it
         return outcome.ok or self.attempt == attempt

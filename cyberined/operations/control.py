@@ -125,13 +125,14 @@ def require_result(run: Run) -> None:
 async def try_again(journal: Journal, event: str, check: str | None = None, **also: Any) -> None:
     run = journal.run
     brief = await _read_afresh(journal, check)
+    if not (run.result or run.asked) and brief.settings.mode == "swarm":
+        also |= {"mode": "swarm", "contest": None, "candidates": (), "matrix": {}}
     await journal.set(
         event,
         **going_on(run),
         brief=brief,
-        mode=run.mode if run.result or run.asked else brief.settings.mode,
         attempt=run.attempt + 1,
-        **also,
+        **{"mode": run.mode or brief.settings.mode} | also,
     )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from cyberined.model.engine import UNAVAILABLE
 from cyberined.model.outcomes import Job
 
 _MOST_TURNS_EACH = 4
@@ -16,9 +15,7 @@ class Shift(NamedTuple):
 
 
 def next_shift(engines: Sequence[str], so_far: Sequence[Job], patience: float) -> Shift | None:
-    """An engine that has not had a turn; else the first to come back; None if the job is over."""
-    if so_far and not (so_far[-1].failure and so_far[-1].failure.kind in UNAVAILABLE):
-        return None
+    """An engine that has not had a turn; else the first to come back; None if none will in time."""
     latest = {job.engine: job for job in so_far}
     if fresh := [engine for engine in engines if engine not in latest]:
         return Shift(fresh[0])

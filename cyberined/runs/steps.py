@@ -81,11 +81,9 @@ class Steps:
         """
         limits = self.settings.limits
         judges = role in READ_ONLY_ROLES or role == "synthesize"
-        shifts: list[Job] = []
-        while shift := next_shift(engines, shifts, patience or limits.reset_timeout):
-            partial = shifts[-1].commit if shifts and role != "mediate" else None
-            key = _key("job", name, start, len(shifts), *given)
-            order = JobOrder(
+
+        def order_for(shift: Shift, key: str, partial: Oid | None) -> JobOrder:
+            return JobOrder(
                 ticket=Ticket(run=self.run.id, key=key, attempt=self.run.attempt),
                 name=name,
                 role=role,
@@ -102,7 +100,23 @@ class Steps:
                 files=chunk.owns_files if chunk else (),
                 keep_worktree=keep_worktree,
             )
-            shifts.append(await self._recall(key, Job) or await self._work(order, shift))
+
+        shifts: list[Job] = []
+        # Each time that a person asks to try again, every engine gets a new turn.
+        turns: list[Job] = []
+        while not shifts or shifts[-1].was_unavailable:
+            key = _key("job", name, start, len(shifts), *given)
+            job = await self._recall(key, Job)
+            is_of_this_attempt = job is None or self._latest[key].attempt == self.run.attempt
+            if job is None:
+                shift = next_shift(engines, turns, patience or limits.reset_timeout)
+                if shift is None:
+                    break
+                partial = shifts[-1].commit if shifts and role != "mediate" else None
+                job = await self._work(order_for(shift, key, partial), shift)
+            shifts.append(job)
+            if is_of_this_attempt:
+                turns.append(job)
         return shifts[-1]
 
     async def check(self, name: str, commit: Oid, *, again: object = None) -> Check | None:

@@ -8,7 +8,10 @@ from pathlib import Path
 
 
 def state_home() -> Path:
-    return _xdg("XDG_STATE_HOME", ".local/state") / "cyberine"
+    """Private, as worktrees and logs hold whatever the repository does."""
+    folder = _xdg("XDG_STATE_HOME", ".local/state") / "cyberine"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
 
 
 def config_home() -> Path:

@@ -32,6 +32,7 @@ def test_the_sandbox_keeps_writes_in_and_secrets_and_rivals_out_of_sight(project
     assert project.kept("seen.txt") == {"x\n"}
     assert (project.tip(), project.git("status", "--porcelain")) == (before, "")
     assert not (project.home / "elsewhere").exists()
+    assert (project.home / ".local/state/cyberine").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_required_sandbox_that_does_not_work_is_a_refusal(project):

@@ -102,3 +102,14 @@ def test_a_task_at_the_limit_reaches_the_agent_and_a_pushed_one_past_it_fails(pr
 
     assert task in project.prompt("a implement")
     assert "1 MiB" in project.json("resume", "big", code=1)["reason"]
+
+
+def test_after_a_dead_login_resume_goes_on_from_the_work_so_far(project):
+    dies = "echo half > x.txt; echo Not logged in; exit 1"
+    project.engine("a", f"if [ ! -e $DESK/logged-in ]; then {dies}; fi; echo rest >> x.txt")
+    project.run("--fleet=a", "--check=grep rest x.txt", code=1)
+
+    project.signal("logged-in")
+    project.cli("resume", "r")
+
+    assert project.read("x.txt") == "half\nrest\n"
