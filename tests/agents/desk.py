@@ -94,8 +94,8 @@ class Desk:
                 keys=self.keys,
                 output=log,
                 timeout=120,
-                on_change=self._watch,
             )
+            bench.on_change = lambda: self._watch(bench)
             return asyncio.run(on(bench))
 
     def _watch(self, bench: LocalBench) -> None:

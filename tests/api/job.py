@@ -37,7 +37,7 @@ class Job:
 
     @property
     def log(self) -> str:
-        return self.bench.output.tail(2**20)
+        return self.bench.output.tail(2**20, since=0)
 
     def aim(self, **fields: str | None) -> None:
         self.engine = replace(self.engine, endpoint=replace(self.engine.endpoint, **fields))

@@ -19,9 +19,9 @@ def test_the_sandbox_keeps_writes_in_and_secrets_and_rivals_out_of_sight(project
     project.engine(
         "a",
         f"""await rival; echo x > "{project.path}/README.md"; echo x > ~/elsewhere
-        echo x > /tmp/mine
+        echo x > /tmp/own-$$
         git -c core.hooksPath=/dev/null update-ref refs/heads/main HEAD~1
-        cat ~/.ssh/id ~/.codex/auth.json "$(cat $DESK/rival)/idea.txt" /tmp/mine > seen.txt
+        cat ~/.ssh/id ~/.codex/auth.json "$(cat $DESK/rival)/idea.txt" /tmp/own-$$ > seen.txt
         touch $DESK/looked; cat ~/.netrc >> seen.txt && git add seen.txt && git commit -qm fine""",
     )
     before = project.commit({"second.txt": ""})
