@@ -6,6 +6,8 @@ settings such as `merge.autoStash` that rearrange the user's uncommitted work.
 
 import json
 import os
+import shutil
+import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -81,6 +83,17 @@ async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason:
             moved = await repo.branch_tip(branch) != old
             raise (MovedError() if moved else BusyError(one_line(error.said, 400))) from None
         _close(repo, branch, move, index)
+
+
+async def change_files(git: Git, old: Oid, new: Oid) -> None:
+    """Change the files alone. `git apply` would delete first, and meet an obstacle afterwards."""
+    await refuse_obstacles_in(git, old, new)
+    index = await git.text("rev-parse", "--path-format=absolute", "--git-path", "index")
+    with tempfile.TemporaryDirectory(prefix="cyberine-") as folder:
+        copy = git.with_env(GIT_INDEX_FILE=str(shutil.copy2(index, folder)))
+        copy = replace(copy.with_config("submodule.recurse=false"), timeout=_FOREVER)
+        await copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+        await copy.run("read-tree", "-m", "-u", old, new)
 
 
 async def finish_cut_short(repo: Repository, branch: str) -> None:

@@ -65,7 +65,14 @@ async def refuse_obstacles_in(git: Git, old: Oid, new: Oid) -> None:
         raise BusyError(f"untracked or ignored files are in the way: {some_of(in_the_way)}")
     status = await git.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=no")
     edited = {entry[3:] for entry in status}
-    if overlap := [change.path for change in coming if change.path in edited]:
+    paths = {change.path for change in coming}
+    # Also a staged file where a folder is to be, or within a folder that is to be a file.
+    folders = {str(folder) for path in paths for folder in PurePosixPath(path).parents}
+    touched = paths | folders
+    inside = {
+        path for path in edited if not paths.isdisjoint(map(str, PurePosixPath(path).parents))
+    }
+    if overlap := sorted(edited & touched | inside):
         raise BusyError(f"uncommitted changes are in the way: {some_of(overlap)}")
 
 

@@ -11,8 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from cyberined.git.changes import GITLINK, Size, changes, with_changes
-from cyberined.git.command import Git, GitError, nul_terminated
+from pydantic import Field
+
+from cyberined.git.changes import GITLINK, Change, Size, changes, with_changes
+from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated
 from cyberined.git.history import commit_tree, is_ancestor, merge_base, merge_trees
 from cyberined.git.worktree import Worktree
 from cyberined.model.base import Value
@@ -27,12 +29,14 @@ class Provided(Value):
     """Untracked files, and ignored folders as a whole."""
     tree: Oid | None = None
     """The tracked files as `setup` left them."""
+    stamps: dict[str, int] = Field(default_factory=dict)
+    """When each file that is not ignored was last written, to tell if an agent takes it over."""
 
 
 class Snapshot(NamedTuple):
     tree: Oid
     everything: Oid
-    """`tree` and the files of the repositories in `left_out`, which cannot be part of a result."""
+    """`tree` and the files in `left_out`, which are work but cannot be part of a result."""
     left_out: list[str]
 
 
@@ -47,7 +51,8 @@ async def note_provided(worktree: Worktree) -> Provided:
         )
         await git.run("add", "--update")
         tree = Oid(await git.text("write-tree"))
-    return Provided(paths=tuple(storable(path) for path in paths + really), tree=tree)
+    stamps = {storable(path): _written(worktree, path) for path in paths if path[-1] != "/"}
+    return Provided(paths=tuple(map(storable, paths + really)), tree=tree, stamps=stamps)
 
 
 async def snapshot(worktree: Worktree, start: Oid, provided: Provided) -> Snapshot:
@@ -58,14 +63,23 @@ async def snapshot(worktree: Worktree, start: Oid, provided: Provided) -> Snapsh
         new = [path for path in others if not _lies_in(storable(path), from_setup)]
         nested = [path.rstrip("/") for path in new if path.endswith("/")]
         tree = await _add(git, [path for path in new if not path.endswith("/")])
-        nested += await _edited_submodules(git, start, tree)
-        everything = await _add(git, await _files_in(worktree, nested)) if nested else tree
+        made = await changes(git, start, tree)
+        nested += await _edited_submodules(git, made)
+        loose = [
+            path
+            for path in others
+            if provided.stamps.get(storable(path)) not in (None, _written(worktree, path))
+        ]
+        if any(change.deleted for change in made):
+            loose += await _moved_out_of_sight(worktree, start, made)
+        everything = (
+            await _add(git, loose + await _files_in(worktree, nested)) if nested or loose else tree
+        )
     if nested or provided.tree:
         by_setup = set(await changes(git := worktree.repo.git, start, provided.tree or start))
-        made = await changes(git, start, tree)
         wanted = [one for one in made if one.new_mode != GITLINK and one not in by_setup]
         tree = tree if wanted == made else await with_changes(git, start, wanted)
-    return Snapshot(tree, everything if nested else tree, nested)
+    return Snapshot(tree, everything, [*(f"{folder}/" for folder in nested), *loose])
 
 
 async def without_rewind(git: Git, start: Oid, head: Oid | None, tree: Oid) -> Oid | None:
@@ -119,8 +133,20 @@ async def _add(git: Git, paths: list[str]) -> Oid:
     return Oid(await git.text("write-tree"))
 
 
-async def _edited_submodules(git: Git, start: Oid, tree: Oid) -> list[str]:
-    moved = [one.path for one in await changes(git, start, tree) if one.new_mode == GITLINK]
+def _written(worktree: Worktree, path: str) -> int:
+    return (worktree.path / path).lstat().st_mtime_ns
+
+
+async def _moved_out_of_sight(worktree: Worktree, start: Oid, made: list[Change]) -> list[str]:
+    """Files that `git mv` took to an ignored path. Without them the move is a bare deletion."""
+    renames = ("diff-index", "--cached", "-z", "-M30%", "--diff-filter=R", "--name-only", start)
+    taken = {change.path for change in made}
+    moved = await worktree.git.fields(*renames, ok=ANY_EXIT)
+    return [path for path in moved if path not in taken and (worktree.path / path).is_file()]
+
+
+async def _edited_submodules(git: Git, made: list[Change]) -> list[str]:
+    moved = [one.path for one in made if one.new_mode == GITLINK]
     if not (git.cwd / ".gitmodules").exists():
         return moved
     dirty = await git.fields("diff-files", "-z", "--name-only", "--ignore-submodules=none")

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from cyberined.git.changes import EMPTY_BLOBS, Change, changes, read_file, store_blob, with_changes
 from cyberined.git.command import Git
 from cyberined.git.history import commit_tree
+from cyberined.judging.check_scripts import reached_by
 from cyberined.judging.guarded_files import default_guard, is_plain_test
 from cyberined.judging.manifests import MANIFESTS
 from cyberined.model.decision import Doubt
@@ -50,8 +51,10 @@ async def examine(steps: Steps, name: str, commit: Oid, start: Oid | None = None
 
 async def guarded_changes(steps: Steps, start: Oid, commit: Oid) -> list[Change]:
     guard = steps.settings.guard
-    globs = default_guard(steps.settings.check or "") if guard is None else guard
-    return await changes(steps.git, start, commit, globs)
+    check = steps.settings.check or ""
+    if guard is None:
+        guard = (*default_guard(check), *await reached_by(steps.git, start, check))
+    return await changes(steps.git, start, commit, guard)
 
 
 async def _undo_guarded(steps: Steps, start: Oid, commit: Oid) -> list[Change]:

@@ -84,7 +84,9 @@ _TASK_RUNNERS = {
 _INTERPRETER = re.compile(
     r"(ba|da|z)?sh|python[\d.]*|node|deno|bun|tsx|ruby|perl|php|source|\.|run|env|exec"
 )
-_CHECKING_NAME = re.compile(r"check|test|spec|verif|validat|lint|gate|(?<![a-z])ci(?![a-z])")
+_CHECKING_NAME = re.compile(
+    r"check|(?<![a-z])((run|self|unit)?test|spec|verif|validat|lint|gate\b|ci\b)"
+)
 _PRODUCT_NAMES = frozenset({"app", "main", "index", "cli", "server"})
 
 
@@ -93,7 +95,7 @@ def default_guard(check: str) -> tuple[str, ...]:
         *(f"**/{folder}/**" for folder in _TEST_FOLDERS),
         *(f"**/{name}" for name in (*_TEST_FILES, *_RUNNER_FILES)),
         *_SHADOWS,
-        *_named_by(check),
+        *named_by(check),
     )
 
 
@@ -102,7 +104,7 @@ def is_plain_test(path: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in _TEST_FILES)
 
 
-def _named_by(check: str) -> Iterator[str]:
+def named_by(check: str, *, by_name_alone: bool = False) -> Iterator[str]:
     """The scripts that a command runs, unless they look like the product testing itself."""
     for words in simple_commands(check):
         while words and re.match(r"\w+=", words[0]):
@@ -117,7 +119,9 @@ def _named_by(check: str) -> Iterator[str]:
             is_glue = script.suffix in ("", ".sh") and script.stem not in _PRODUCT_NAMES
             stands_alone = is_glue and at == len(words) - 1
             is_module = words[at - 1 : at] == ["-m"]
-            if _CHECKING_NAME.search(word.lower()) or (stands_alone and not is_module):
+            if _CHECKING_NAME.search(word.lower()) or (
+                stands_alone and not is_module and not by_name_alone
+            ):
                 name = literal(str(script))
                 # At any depth, as the command may change folder first.
                 yield f"**/{name.replace('.', '/')}.py" if is_module else f"**/{name}"

@@ -68,7 +68,11 @@ class Candidate(Value):
         if self.degraded:
             return "degraded"
         if self.commit is None:
-            return "failed" if self.unfinished else "empty"
+            return (
+                "failed"
+                if self.unfinished
+                else "empty" + ", its edits are left out" * bool(self.doubts)
+            )
         marks = ["unfinished"] if self.unfinished else []
         marks += [f"edits {doubt.kind} files" for doubt in self.doubts if doubt.needs_a_person]
         return ", ".join([self.check or "unchecked", *marks])

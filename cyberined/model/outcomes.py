@@ -26,7 +26,7 @@ class Job(Value):
     """The agent's edits, as one commit on `start`. None if it made none."""
     ref: str | None = None
     left_out: tuple[str, ...] = ()
-    """What is not in `commit`: nested repositories, which `ref` keeps, and model keys."""
+    """What is not in `commit`: what `ref` alone keeps, such as nested repositories; and keys."""
     called: bool = True
     """False if no agent started, so that nothing was spent."""
     answer: str = ""

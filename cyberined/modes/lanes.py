@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 
 from cyberined.git.changes import changes, with_changes
 from cyberined.git.history import commit_tree
@@ -139,7 +140,11 @@ class LaneWork:
         owned, made = await all_of(
             changes(git, job.start, job.commit, globs) for globs in (chunk.owns_files, ["**"])
         )
-        strays = set(made) - set(owned)
+        # A file must go where a folder of the chunk's own is to be.
+        folders = {str(folder) for one in owned for folder in PurePosixPath(one.path).parents}
+        strays = {
+            one for one in set(made) - set(owned) if not (one.deleted and one.path in folders)
+        }
         left_out = (*sorted(harmless(change.path) for change in strays), *job.left_out)
         if not (owned and strays):
             return job.commit if owned else None, left_out

@@ -4,12 +4,14 @@ from pathlib import Path
 
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.changes import changes, patch
-from cyberined.git.command import ANY_EXIT, Git, GitError
+from cyberined.git.checkout import change_files
+from cyberined.git.command import ANY_EXIT, Git
 from cyberined.git.history import graft, merge_trees
+from cyberined.git.obstacles import BusyError
 from cyberined.model.ids import Oid
 from cyberined.operations.control import require_result
 from cyberined.runs.journal import Journal
-from cyberined.text import one_line, some_of
+from cyberined.text import some_of
 
 
 async def apply(journal: Journal, here: Git) -> list[str]:
@@ -29,17 +31,14 @@ async def apply(journal: Journal, here: Git) -> list[str]:
             f"the result conflicts with HEAD in {some_of(merged.conflicts)}",
             hint=f"`cyberine land {run.id}` would have an agent resolve that.",
         )
-    if difference := await patch(git, head, merged.tree, "--binary", "--no-renames"):
-        try:
-            exact = git.with_config("apply.ignoreWhitespace=no")
-            await exact.run("apply", "--whitespace=nowarn", stdin=difference)
-        except GitError as error:
-            if not (
-                await exact.run("apply", "--reverse", "--check", stdin=difference, ok=ANY_EXIT)
-            ).code:
-                return []
-            raise CyberineError(
-                f"nothing was applied, as your own changes are in the way: {one_line(error.said)}",
-                hint="Commit or move them, then try again.",
-            ) from None
-    return [change.path for change in await changes(git, head, merged.tree)]
+    paths = [change.path for change in await changes(git, head, merged.tree)]
+    try:
+        await change_files(git, head, merged.tree)
+    except BusyError as error:
+        difference = await patch(git, head, merged.tree, "--binary", "--no-renames")
+        undoing = await git.run("apply", "--reverse", "--check", stdin=difference, ok=ANY_EXIT)
+        if undoing.code == 0:
+            return []  # it has been applied before
+        hint = "Commit or move them, then try again."
+        raise CyberineError(f"nothing was applied: {error}", hint=hint) from None
+    return paths

@@ -10,9 +10,11 @@ from cyberined.landing.merge_commit import is_on
 from cyberined.model.base import now
 from cyberined.model.ids import RunId
 from cyberined.model.names import CLAIMS, LANES, RESULTS, RUNS, is_run_id, lane_name
+from cyberined.model.outcomes import ChunkResult, Job
 from cyberined.model.run import Run
 from cyberined.operations.lookup import find_run
 from cyberined.runs.index import list_runs
+from cyberined.runs.journal import Journal
 from cyberined.runs.wheel import wheel
 from cyberined.system.folders import remove_tree
 from cyberined.system.locks import try_lock
@@ -59,7 +61,16 @@ async def collect_garbage(
 
 async def _is_spent(repo: Repository, run: Run) -> bool:
     """Whether all that is worth keeping of the run is on its target."""
-    if run.state != "completed" or run.undone or any(d.kind == "left-out" for d in run.doubts):
+    journal = (
+        await Journal.open(repo, run.id) if run.state == "completed" and not run.undone else None
+    )
+    if journal is None:
+        return False
+    steps: list[Job | ChunkResult] = [
+        *await journal.outcomes(Job),
+        *await journal.outcomes(ChunkResult),
+    ]
+    if any(step.left_out for step in steps):
         return False
     if run.landed and run.brief:
         return await is_on(repo, run.landed, run.brief.target)

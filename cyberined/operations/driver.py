@@ -23,6 +23,7 @@ from cyberined.runs.bystander import look_at_checkout, notice_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
 from cyberined.system.tasks import first_of
+from cyberined.workers.collection import UncollectedError
 from cyberined.workers.sandbox import sandbox_for
 
 _log = logging.getLogger(__name__)
@@ -82,10 +83,18 @@ async def _ending(journal: Journal) -> Ending:
         ending = Ending("failed", f"a bug in cyberine: {error!r}. `cyberine resume` tries again.")
     finally:
         if steps:  # on a cancellation too: what the agents had written so far goes into git
-            await asyncio.shield(steps.here.recover(run_id, steps.record_job))
+            await asyncio.shield(_keep_unfinished_work(steps))
     if steps and ending.state != "completed":
         return await finished_landing(steps) or ending
     return ending
+
+
+async def _keep_unfinished_work(steps: Steps) -> None:
+    """Work that git cannot take stays in its worktree, and must not keep the run from ending."""
+    try:
+        await steps.here.recover(steps.run.id, steps.record_job)
+    except UncollectedError as error:
+        await steps.journal.notice(str(error))
 
 
 async def _carry_out(steps: Steps) -> Ending:

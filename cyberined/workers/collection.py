@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 
+from cyberined.errors import CyberineError
+from cyberined.git.command import GitError
 from cyberined.git.history import commit_tree, tree_of
 from cyberined.git.redaction import redacted
 from cyberined.git.repository import Repository
@@ -23,8 +25,22 @@ _REWOUND = Failure(
 )
 
 
+class UncollectedError(CyberineError):
+    pass
+
+
 async def collect(slot: Slot, lease: Lease, trust: Trust) -> Job:
     """The same for a job that has just ended and for one whose driver died."""
+    try:
+        return await _collect(slot, lease, trust)
+    except GitError as error:
+        raise UncollectedError(
+            f"the work of {lease.job.name} stays in {slot.worktree.path}, as {error}",
+            hint=f"Mend that there, then run `cyberine resume {lease.ticket.run}`.",
+        ) from None
+
+
+async def _collect(slot: Slot, lease: Lease, trust: Trust) -> Job:
     job, worktree, git = lease.job, slot.worktree, slot.repo.git
     if job.role in READ_ONLY_ROLES:
         return job
@@ -47,8 +63,7 @@ async def collect(slot: Slot, lease: Lease, trust: Trust) -> Job:
         message = f"What {job.name} left that cannot be part of a result\n"
         everything = (await redacted(git, job.start, taken.everything, keys)).tree
         kept = await commit_tree(git, everything, [commit or job.start], message)
-    left_out = [f"{path}/" for path in taken.left_out]
-    left_out += [f"a model key in {path}" for path in clean.paths]
+    left_out = [*taken.left_out, *(f"a model key in {path}" for path in clean.paths)]
     update = {
         "commit": commit,
         "ref": kept and await pin(slot.repo, lease.ticket.run, job.name, kept),

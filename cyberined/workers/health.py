@@ -40,7 +40,7 @@ class Health(Value):
         assert self.pause
         assert self.pause.resets_at
         cause = {"login": "no login", "credit": "no credit"}.get(self.pause.kind, "usage limit")
-        until = f"{self.pause.resets_at.astimezone():%H:%M}"
+        until = f"{self.pause.resets_at.astimezone():%a %d %b %H:%M}"
         return f"{self.engine} is paused until {until} ({cause}): {one_line(self.pause.detail)}"
 
     def after(self, failure: Failure | None) -> "Health":

@@ -16,7 +16,7 @@ from cyberined.system.tasks import Throttle
 from cyberined.workers import health
 from cyberined.workers.agent import prompt_file, run_agent
 from cyberined.workers.base import Recorder
-from cyberined.workers.collection import collect, give_back
+from cyberined.workers.collection import UncollectedError, collect, give_back
 from cyberined.workers.environment import keys_here
 from cyberined.workers.hooks import CommitHooks
 from cyberined.workers.pool import Lease, Pool
@@ -84,10 +84,16 @@ class LocalWorker:
 
     async def recover(self, run: RunId, record: Recorder) -> None:
         """Record the jobs that were cut short, and those that ended just as their driver did."""
+        troubles = []
         async for slot, lease in self._stations.pool.reclaim(run):
             if not lease.kept_at:
-                await record(lease.ticket, await collect(slot, lease, self._trust))
-                await give_back(slot, lease)
+                try:
+                    await record(lease.ticket, await collect(slot, lease, self._trust))
+                    await give_back(slot, lease)
+                except UncollectedError as trouble:
+                    troubles.append(trouble)
+        if troubles:
+            raise troubles[0]
 
     async def _check(self, order: CheckOrder, at: Station) -> tuple[CheckStatus, int | None, str]:
         try:

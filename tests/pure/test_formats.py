@@ -116,7 +116,7 @@ def test_the_judges_order_does_not_follow_the_fleet():
     [
         ("python check.py --all", {"**/check.py"}),
         ("python app.py --selftest", set()),
-        ("python hello.py", set()),
+        ("python navigate.py && python latest.py", set()),
         ("grep -q hello greeting.txt", set()),
         ("CI=1 ./scripts/run.sh && sh verify.sh x", {"**/scripts/run.sh", "**/verify.sh"}),
         ("make test", {"**/Makefile", "**/makefile", "**/GNUmakefile"}),

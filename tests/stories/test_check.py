@@ -58,6 +58,23 @@ class TestGuardedFiles:
 
         assert [doubt["kind"] for doubt in run["doubts"]] == ["guarded"]
 
+    @pytest.mark.parametrize(
+        ("check", "script"), [("make test", "scripts/verify.sh"), ("./check.sh", "scripts/real")]
+    )
+    def test_a_script_that_the_check_reaches_indirectly_is_guarded(self, project, check, script):
+        project.commit(
+            {
+                script: "#!/bin/sh\ngrep -q hello README.md\n",
+                "Makefile": "test:\n\t@sh scripts/verify.sh\n",
+            }
+        )
+        (project.path / "check.sh").symlink_to("scripts/real")
+        project.git("add", "check.sh")
+        project.git("commit", "-qm", "Link")
+        project.engine("a", f"echo broken > README.md; echo '#!/bin/sh' > {script}")
+
+        assert script in project.run("--fleet=a", f"--check={check}", code=3)["reason"]
+
     def test_a_new_test_or_dependency_needs_no_guarded_check(self, suite):
         suite.commit({"package.json": '{"scripts": {"test": "sh check.sh"}}'})
         manifest = json.dumps({"scripts": {"test": "sh check.sh"}, "dependencies": {"x": "1"}})
@@ -125,6 +142,20 @@ class TestACleanTree:
         assert project.git("hash-object", ".env") not in project.git(
             "rev-list", "--objects", "main"
         )
+
+    @pytest.mark.parametrize(
+        ("work", "path"),
+        [
+            ("git mv README.md a.ignored", "a.ignored"),
+            ("cp README.md made.txt; touch x", "made.txt"),
+        ],
+    )
+    def test_work_that_cannot_be_part_of_a_result_is_kept_and_holds_it(self, project, work, path):
+        project.configure(setup="echo generated > made.txt", check="true")
+        project.engine("a", work)
+
+        assert path in project.run("--fleet=a", code=3)["reason"]
+        assert project.kept(path) == {"hello\n"}
 
     def test_a_nested_repository_is_left_out_and_its_files_are_kept(self, project):
         project.engine("a", "echo 1 > x.txt; git init -q inner; echo work > inner/file.txt")

@@ -166,3 +166,21 @@ def test_a_full_disk_fails_clearly_and_resume_works_afterwards(project):
     assert "No space left" in done.stderr
     assert done.stdout.splitlines()[0] == "exit 1"
     assert (done.stdout.splitlines()[-1], len(project.calls())) == ("1", 1)
+
+
+def test_work_that_git_cannot_take_stays_in_its_worktree_and_the_run_ends(project):
+    project.commit({".gitattributes": "x.txt filter=picky\n"})
+    for key, value in {
+        "clean": "test -e $DESK/mended && cat",
+        "smudge": "cat",
+        "required": "true",
+    }.items():
+        project.git("config", f"filter.picky.{key}", value)
+    project.engine("a", "echo 1 > x.txt")
+
+    assert "stays in" in project.run("--fleet=a", "--check=true", code=1)["reason"]
+    project.cli("gc", "--older-than=0")
+
+    project.signal("mended")
+    assert project.json("resume", "r")["merge"] == "merged"
+    assert len(project.calls()) == 1

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.project import chunk
+
 
 @pytest.fixture
 def project(project):
@@ -33,6 +35,15 @@ def test_gc_drops_landed_runs_keeps_notes_and_never_drops_unlanded_work(project)
     project.git("push", "-q", ".", f"{request}:refs/cyberine/requests/landed")
     assert project.execute("cyberined", "--until-idle", ".").returncode == 0
     assert (project.json("status"), len(project.calls())) == ([], 2)
+
+
+def test_gc_keeps_a_landed_run_whose_chunk_had_edits_left_out(project):
+    project.engine("a", 'if [ "$CYBERINE_CHUNK" ]; then touch stray; else touch x.txt; fi')
+    assert project.run(project.plan(chunk("x")))["merge"] == "merged"
+
+    project.cli("gc", "--older-than=0")
+
+    assert project.kept("stray") == {""}
 
 
 def test_disk_use_is_bounded_by_the_pool_and_doctor_shows_it(project):

@@ -54,6 +54,23 @@ class TestPolicy:
         project.cli("apply", "r")
 
         assert (project.git("status", "--porcelain"), project.tip()) == ("?? new.txt", before)
+        assert "nothing to apply" in project.cli("apply", "r").stdout
+
+    @pytest.mark.parametrize("obstacle", ["untracked", "ignored", "staged"])
+    def test_a_refused_apply_or_landing_touches_none_of_the_users_files(self, project, obstacle):
+        project.commit({"d/x": "x\n", "z": "1\n"})
+        project.engine("a", "mkdir e; echo 1 > e/x; rm -r d; echo file > d; echo 2 >> README.md")
+        project.run("--no-land")
+        mine = "d/x.ignored" if obstacle == "ignored" else "e"
+        project.write({mine: "mine\n", "z": "precious\n"})
+        if obstacle == "staged":
+            project.git("add", "e")
+        before = project.git("status", "--porcelain", "--ignored")
+
+        assert f"in the way: {mine}" in project.cli("apply", "r", code=1).stderr
+        assert f"in the way: {mine}" in project.json("land", "r", code=3)["reason"]
+
+        assert project.git("status", "--porcelain", "--ignored") == before
 
     def test_files_in_the_request_are_started_from_and_land(self, project):
         project.engine("a", "cp spec.txt new.txt")

@@ -1,0 +1,49 @@
+"""The scripts that a check reaches through a link, a Makefile, package.json or another script."""
+
+import json
+import posixpath
+import re
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from cyberined.git.changes import changes, read_files
+from cyberined.git.command import Git
+from cyberined.judging.guarded_files import named_by
+from cyberined.model.ids import Oid
+from cyberined.text import literal
+
+_MOST_STEPS = 4
+_LINK = "120000"
+
+
+async def reached_by(git: Git, start: Oid, check: str) -> list[str]:
+    """As globs. Beyond the command itself, a script counts if its name says that it checks."""
+    found: set[str] = set()
+    leads = set(named_by(check))
+    if re.search(r"\b(npm|pnpm|yarn|bun)\b", check):
+        leads.add("**/package.json")
+    for _ in range(_MOST_STEPS):
+        if not leads:
+            break
+        files = await changes(git, Oid(await git.text("mktree")), start, sorted(leads))
+        contents = await read_files(git, [(start, file.path) for file in files])
+        named: set[str] = set()
+        for file, content in zip(files, contents, strict=True):
+            text = (content or b"").decode(errors="replace")
+            if file.new_mode != _LINK:
+                for line in _shell_lines(PurePosixPath(file.path), text):
+                    named.update(named_by(line, by_name_alone=True))
+            elif (place := posixpath.normpath(PurePosixPath(file.path).parent / text))[:1] != "/":
+                named.update(() if place.startswith("..") else [literal(place)])
+        leads = named - found
+        found |= named
+    return sorted(found)
+
+
+def _shell_lines(path: PurePosixPath, text: str) -> list[str]:
+    if path.name == "package.json":
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            return [str(script) for script in json.loads(text)["scripts"].values()]
+        return []
+    is_shell = path.suffix in ("", ".sh", ".bash", ".mk") and "\0" not in text
+    return [line.strip().lstrip("@-") for line in text.splitlines()] if is_shell else []
