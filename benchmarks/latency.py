@@ -64,7 +64,7 @@ def large_repository() -> Iterator[Row]:
         with bench.daemon():
             four()
             ours, fresh = medians(3, four, partial(_fresh_worktrees, bench, 4))
-    measured = f"{ours:.2f} s; fresh worktrees {fresh:.2f} s: {fresh / ours:.1f}x sooner"
+    measured = f"{ours:.2f} s; fresh worktrees {fresh:.2f} s: {fresh / ours:.1f}x as long"
     yield Row("4 competitors start in 50,000 files", measured, "at least 5x", fresh / ours >= 5)
 
 

@@ -2,7 +2,8 @@
 
 import heapq
 import math
-import os
+import re
+from pathlib import Path
 import random
 import subprocess
 import time
@@ -68,9 +69,14 @@ def _cost(bench: Rig, *flags: str) -> tuple[float, float]:
         stdout=quiet,
         stderr=quiet,
     )
-    _, status, usage = os.wait4(driver.pid, 0)
-    assert status == 0
-    return time.perf_counter() - began, usage.ru_maxrss / 1000
+    peak = 0
+    # Not from `wait4`, whose figure starts at the size of the process that forked.
+    while driver.poll() is None:
+        found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{driver.pid}/status").read_text())
+        peak = int(found[1]) if found else peak
+        time.sleep(0.02)
+    assert driver.returncode == 0
+    return time.perf_counter() - began, peak / 1000
 
 
 def _with_chunks(number: int) -> tuple[float, float]:
@@ -92,7 +98,8 @@ def growth() -> Iterator[Row]:
         ("1 GB of output against 100 MB", _with_output),
     ):
         (short, small), (long, large) = cost(100), cost(1000)
-        measured = f"{long:.1f} s against {short:.1f} s; {large:.0f} MB against {small:.0f} MB"
+        measured = f"{long:.1f} s against {short:.1f} s: {long / short:.1f}x; "
+        measured += f"{large:.0f} MB against {small:.0f} MB"
         yield Row(
             f"{work} (one round)",
             measured,

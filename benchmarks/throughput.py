@@ -83,7 +83,7 @@ def independent_chunks() -> Iterator[Row]:
         yield Row(work, f"{versus}: {ours / plain:.2f}x", "at most 1.10x", ours / plain <= 1.10)
         yield Row(
             "the same",
-            f"ralphy {ralphy:.2f} s: {ralphy / ours:.2f}x faster",
+            f"ralphy takes {ralphy:.2f} s: {ralphy / ours:.2f}x as long",
             f"over {lead}x",
             ralphy / ours > lead,
         )
@@ -97,7 +97,7 @@ def fan_out() -> Iterator[Row]:
             auto, both = (
                 _pushed(bench, plan, f"Cyberine-Group-By: {how}") for how in ("auto", "both")
             )
-    measured = f"{auto:.2f} s; `both` {both:.2f} s: {both / auto:.2f}x faster"
+    measured = f"{auto:.2f} s; in one lane {both:.2f} s: {both / auto:.2f}x as long"
     yield Row(
         "a root and 7 dependants, 3 s each (one round)",
         measured,
@@ -132,4 +132,4 @@ def landing_together() -> Iterator[Row]:
             assert landed == set(names) - {bad}
             checks = len((bench.root / "marks/checks").read_text())
         work = "20 runs land together" + (", one of them bad" if bad else "")
-        yield Row(work, f"{checks} checks; {len(landed)} landed", "at most 8 checks", checks <= 8)
+        yield Row(work, f"checks: {checks}; landed: {len(landed)}", "at most 8 checks", checks <= 8)

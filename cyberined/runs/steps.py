@@ -7,7 +7,7 @@ again. So resuming a run is calling its mode once more.
 import asyncio
 import hashlib
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -191,20 +191,17 @@ class Steps:
         return await self._budget.spend_on(order.ticket, work)
 
     async def _merge(self, name: str, tips: list[Oid], message: str) -> Merge:
-        whole, merged = tips[0], 1
-        conflicts: list[str] = []
-        while merged < len(tips) and not conflicts:
-            result = await merge_trees(self.git, whole, tips[merged])
+        """In pairs, round by round: adding one at a time would go over the whole tree for each."""
+        pending, conflicts = deque(tips), list[str]()
+        while len(pending) > 1 and not conflicts:
+            pair = [pending.popleft(), pending.popleft()]
+            result = await merge_trees(self.git, *pair)
             conflicts = [harmless(path) for path in result.conflicts]
-            merged += 1
-            done = merged == len(tips) and not conflicts
-            parents = tips if done else [whole, tips[merged - 1]]
-            if done or conflicts:
-                whole = await commit_tree(self.git, result.tree, parents, message)
-            else:  # only a stepping stone, for which git need not be started
-                whole = await self.repo.store.write_commit(result.tree, parents, message)
+            if pending and not conflicts:  # only a stepping stone, so git need not be started
+                pending.append(await self.repo.store.write_commit(result.tree, pair, message))
+        whole = await commit_tree(self.git, result.tree, pair if conflicts else tips, message)
         await self.keep(name, whole)
-        return Merge(name=name, commit=whole, conflicts=(*conflicts,), remaining=(*tips[merged:],))
+        return Merge(name=name, commit=whole, conflicts=(*conflicts,), remaining=(*pending,))
 
 
 def _key(*inputs: object) -> str:
