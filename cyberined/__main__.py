@@ -1,3 +1,3 @@
-from cyberined.cli.main import main
+from cyberined.cli.entry import main
 
 main()

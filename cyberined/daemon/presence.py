@@ -36,5 +36,6 @@ async def ensure_daemon(repo: Repository) -> bool:
     env = {name: value for name, value in inherited().items() if name not in VARIABLES}
     argv = [*own_module("cyberined.cli.daemon"), "--until-idle", str(repo.root)]
     repo.state_dir.mkdir(parents=True, exist_ok=True)
-    detach(Command(argv, repo.root, env), daemon_log(repo))
+    with daemon_log(repo).open("ab") as log:
+        detach(Command(argv, repo.root, env), log)
     return True

@@ -10,6 +10,7 @@ from cyberined.git.changes import changes
 from cyberined.git.store import set_ref
 from cyberined.judging.cross_examination import weigh_new_tests
 from cyberined.landing.land import deliver, finished_landing
+from cyberined.landing.mover import mover_at_the_ready
 from cyberined.model.decision import Choice, Ending
 from cyberined.model.names import CLAIMS, FINAL, result_ref
 from cyberined.model.run import Run
@@ -73,7 +74,8 @@ async def _ending(journal: Journal) -> Ending:
         if journal.run.cancel_requested:
             ending = await _cancellation(journal)
         else:
-            ending = await first_of(_carry_out(steps), _cancellation(journal))
+            with mover_at_the_ready():
+                ending = await first_of(_carry_out(steps), _cancellation(journal))
     except CyberineError as error:
         ending = Ending("failed", error.in_full())
     except OSError as error:

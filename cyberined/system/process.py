@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import IO
 
 from cyberined.system import guard
 
@@ -85,19 +86,18 @@ async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeo
     return code
 
 
-def detach(command: Command, output: Path) -> "subprocess.Popen[bytes]":
+def detach(command: Command, output: IO[bytes]) -> "subprocess.Popen[bytes]":
     """Start a process that is meant to outlive this one."""
-    with output.open("ab") as sink:
-        return subprocess.Popen(
-            command.argv,
-            cwd=command.cwd,
-            env=command.full_env,
-            stdin=subprocess.DEVNULL,
-            stdout=sink,
-            stderr=sink,
-            pass_fds=command.keep_open,
-            start_new_session=True,
-        )
+    return subprocess.Popen(
+        command.argv,
+        cwd=command.cwd,
+        env=command.full_env,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        pass_fds=command.keep_open,
+        start_new_session=True,
+    )
 
 
 def restart_in_utf8(module: str) -> None:

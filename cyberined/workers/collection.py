@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from contextlib import suppress
 
 from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
@@ -9,7 +10,7 @@ from cyberined.git.history import commit_tree, tree_of
 from cyberined.git.redaction import redacted
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import snapshot, without_rewind
-from cyberined.git.store import create_ref
+from cyberined.git.store import NoSuchObjectError, create_ref
 from cyberined.model.engine import READ_ONLY_ROLES, Failure
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import FINAL, escaped, result_ref
@@ -51,7 +52,8 @@ async def _collect(slot: Slot, lease: Lease, trust: Trust) -> Job:
         snapshot(worktree, lease.checked_out, lease.provided), worktree.head()
     )
     # A mediator's HEAD is one side of the merge, not the commit that it starts from.
-    head = None if job.role == "mediate" else head
+    if job.role == "mediate" or await _is_just_ahead(slot.repo, head, lease.checked_out):
+        head = None
     keys = keys_here(trust).values()
     clean = await redacted(git, job.start, taken.tree, keys)
     tree = await without_rewind(git, lease.checked_out, head, clean.tree)
@@ -71,6 +73,13 @@ async def _collect(slot: Slot, lease: Lease, trust: Trust) -> Job:
         "failure": job.failure or (None if tree else _REWOUND),
     }
     return job.model_copy(update=update)
+
+
+async def _is_just_ahead(repo: Repository, head: Oid | None, start: Oid) -> bool:
+    """The usual case, in which git need not be asked whether the agent went back in history."""
+    with suppress(NoSuchObjectError):
+        return head is not None and start in (await repo.store.read_commit(head)).parents
+    return False
 
 
 async def give_back(slot: Slot, lease: Lease) -> None:

@@ -8,13 +8,9 @@ from cyberined.cli.output import say, say_json
 from cyberined.cli.wiring import AsJson, OptionalId, journal_of, repository
 from cyberined.errors import UsageError
 
-_RECENT_RUNS = 20
-
 
 async def status(
-    everything: Annotated[
-        bool, Option("--all", help=f"Not only the latest {_RECENT_RUNS}.")
-    ] = False,
+    everything: Annotated[bool, Option("--all", help="Not only the latest.")] = False,
     watch: Annotated[
         bool, Option("--watch", help="Keep it live, with the agents at work.")
     ] = False,
@@ -25,14 +21,13 @@ async def status(
         from cyberined.cli.views.watch import watch_status
 
         await watch_status(await repository())
+    from cyberined.cli.views.status import RECENT_RUNS, status_text
     from cyberined.operations.listing import listing
 
-    rows = await listing(await repository(), None if everything or as_json else _RECENT_RUNS)
+    rows = await listing(await repository(), None if everything or as_json else RECENT_RUNS)
     if as_json:
         say_json(rows)
     else:
-        from cyberined.cli.views.status import status_text
-
         print(status_text(rows))
 
 

@@ -10,6 +10,7 @@ from cyberined.cli.views.words import age, colour_of, money
 from cyberined.operations.listing import Report
 from cyberined.text import one_line
 
+RECENT_RUNS = 20
 _HEADINGS = ("ID", "STATE", "MODE", "AGE", "COST", "TASK")
 _SGR = {"red": 31, "green": 32, "yellow": 33, "cyan": 36, "dim": 2, "bold": 1}
 
