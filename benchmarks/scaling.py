@@ -2,12 +2,12 @@
 
 import heapq
 import math
-import re
-from pathlib import Path
 import random
+import re
 import subprocess
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import mean
 
 from benchmarks.rig import Rig, Row, plan_trailer, rig
