@@ -60,6 +60,11 @@ async def changes(git: Git, old: Oid, new: Oid, globs: Sequence[str] = ("**",)) 
     return found
 
 
+async def files_matching(git: Git, commit: Oid, globs: Sequence[str]) -> list[Change]:
+    """As additions to the empty tree, because `ls-tree` takes no globs."""
+    return await changes(git, Oid(await git.text("mktree")), commit, globs)
+
+
 async def with_changes(git: Git, base: Oid, wanted: Iterable[Change]) -> Oid:
     """The tree of `base`, with the new side of each change."""
     entries = (f"{change.new_mode} {change.new}\t{change.path}" for change in wanted)

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from cyberined.git.changes import changes, read_files
+from cyberined.git.changes import files_matching, read_files
 from cyberined.git.command import Git
 from cyberined.judging.guarded_files import named_by
 from cyberined.model.ids import Oid
@@ -25,7 +25,7 @@ async def reached_by(git: Git, start: Oid, check: str) -> list[str]:
     for _ in range(_MOST_STEPS):
         if not leads:
             break
-        files = await changes(git, Oid(await git.text("mktree")), start, sorted(leads))
+        files = await files_matching(git, start, sorted(leads))
         contents = await read_files(git, [(start, file.path) for file in files])
         named: set[str] = set()
         for file, content in zip(files, contents, strict=True):

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 
 from cyberined.errors import UsageError, suggest
 from cyberined.model.options import OPTIONS, Option
-from cyberined.model.plan import MAX_PLAN_BYTES, Plan, parse_plan
+from cyberined.model.plan import Plan, parse_plan
 from cyberined.text import one_line
 
 MAX_TASK_BYTES = 2**20
-MAX_MESSAGE_BYTES = MAX_TASK_BYTES + 2 * MAX_PLAN_BYTES
 
 _ID = "Cyberine-Id"
 _PLAN = "Cyberine-Plan"

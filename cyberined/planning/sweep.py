@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from cyberined.errors import UsageError
-from cyberined.git.changes import GITLINK, changes
+from cyberined.git.changes import GITLINK, files_matching
 from cyberined.git.command import Git
 from cyberined.model.ids import Oid
 from cyberined.model.plan import MAX_CHUNKS, Chunk, Plan
@@ -17,8 +17,7 @@ _WEIGHT_OF_ANY_FILE = 200  # so that empty files are spread too
 
 
 async def sizes_of(git: Git, commit: Oid, glob: str) -> dict[str, int]:
-    empty = Oid(await git.text("mktree"))
-    files = [one for one in await changes(git, empty, commit, [glob]) if one.new_mode != GITLINK]
+    files = [one for one in await files_matching(git, commit, [glob]) if one.new_mode != GITLINK]
     if not files:
         raise UsageError(
             f"no committed file matches '{glob}'",

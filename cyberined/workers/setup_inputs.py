@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import PurePosixPath
 
-from cyberined.git.changes import changes, read_file
+from cyberined.git.changes import files_matching, read_file
 from cyberined.git.command import Git
 from cyberined.model.ids import Oid
 from cyberined.model.shell import simple_commands
@@ -49,7 +49,7 @@ async def inputs_of(git: Git, commit: Oid, setup: str) -> list[str] | None:
 
 
 async def _install_builds(git: Git, commit: Oid) -> bool:
-    for manifest in await changes(git, Oid(await git.text("mktree")), commit, ["**/package.json"]):
+    for manifest in await files_matching(git, commit, ["**/package.json"]):
         try:
             scripts = json.loads(await read_file(git, commit, manifest.path) or b"{}")["scripts"]
             if any("husky" not in scripts[name] for name in _RUN_BY_AN_INSTALL & scripts.keys()):
