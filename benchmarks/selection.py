@@ -12,15 +12,16 @@ import random
 import resource
 import signal
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import mean
 from types import GeneratorType
 from typing import Any, NamedTuple
 
-from cyberined.model.evidence import Cell, best_attested, survivors
+from cyberined.model.evidence import Cell, Matrix, best_attested, survivors
 
-_FIELDS_A_PROGRAM = 200
+_FIELDS_A_PROGRAM = 3000
 _TESTS_EACH = 3
 _WRITES_NO_TESTS = 0.2
 _USES_PRIVATE_NAMES = 0.1  # so that no rival can pass its tests
@@ -52,6 +53,11 @@ class Candidate(NamedTuple):
     behaviour: Behaviour
     tests: dict[int, str | None]
     is_private: bool
+
+
+class Field(NamedTuple):
+    is_right: dict[str, bool]
+    matrix: Matrix
 
 
 def _mutants(source: str) -> Iterator[ast.Module]:
@@ -136,8 +142,7 @@ def _cell(code: Candidate, author: Candidate) -> Cell:
     return "passed" if agrees and not author.is_private else "failed"
 
 
-def _winners(draw: random.Random, program: Program, behaviours: list[Behaviour]) -> list[bool]:
-    """Whether a right one wins: by order, by the gate alone, with the ranking, and at best."""
+def _examined(draw: random.Random, program: Program, behaviours: list[Behaviour]) -> Field:
     field = {str(at): _candidate(draw, one, program.right) for at, one in enumerate(behaviours)}
     matrix = {
         name: {
@@ -145,33 +150,58 @@ def _winners(draw: random.Random, program: Program, behaviours: list[Behaviour])
         }
         for name, code in field.items()
     }
-    picks = ("0", survivors(matrix)[0], best_attested(matrix)[0])
-    return [
-        *(field[name].behaviour == program.right for name in picks),
-        program.right in behaviours,
-    ]
+    return Field({name: one.behaviour == program.right for name, one in field.items()}, matrix)
+
+
+def _in_hindsight(fields: list[Field]) -> float:
+    """What no rule can beat on these fields, if it is blind to tests that only their author passes.
+
+    Such a rule makes one pick for all fields that look alike to it. This makes the best one.
+    """
+    alike = defaultdict(list)
+    for is_right, matrix in fields:
+        passes = {(name, by) for name, row in matrix.items() for by in row if row[by] == "passed"}
+        alike[len(matrix), frozenset(passes)].append(is_right.values())
+    best = (max(map(sum, zip(*group, strict=True))) for group in alike.values())
+    return sum(best) / len(fields)
+
+
+def _first(fields: list[Field]) -> float:
+    return mean(one.is_right["0"] for one in fields)
+
+
+def _perfect(fields: list[Field]) -> float:
+    return mean(any(one.is_right.values()) for one in fields)
+
+
+def _gap_closed(fields: list[Field], share: float) -> float:
+    return (share - _first(fields)) / (_perfect(fields) - _first(fields))
+
+
+def _print_row(kind: str, fields: list[Field]) -> None:
+    gate = mean(one.is_right[survivors(one.matrix)[0]] for one in fields)
+    crossed = mean(one.is_right[best_attested(one.matrix)[0]] for one in fields)
+    shares = (_first(fields), gate, crossed, _perfect(fields), _gap_closed(fields, crossed))
+    print(f"| {kind} | " + " | ".join(f"{share:.0%}" for share in shares) + " |")
 
 
 def main(quixbugs: Path) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
     signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     programs, draw = list(_programs(quixbugs)), random.Random(0)
+    mixed, misled = (
+        [_examined(draw, one, make(draw, one)) for one in programs * _FIELDS_A_PROGRAM]
+        for make in (_independent, _mostly_wrong_alike)
+    )
     print(f"{len(programs)} programs, {sum(len(one.wrong) for one in programs)} wrong versions\n")
     print("| fields | first to pass | gate alone | cross-examination | perfect pick | gap closed |")
     print("|---|---|---|---|---|---|")
-    for kind, make in (("independent", _independent), ("most wrong alike", _mostly_wrong_alike)):
-        drawn = ((one, make(draw, one)) for one in programs for _ in range(_FIELDS_A_PROGRAM))
-        fields = [(field.count(one.right), _winners(draw, one, field)) for one, field in drawn]
-        _print_row(kind, [won for _, won in fields])
-        if make is _independent:
-            _print_row("of those, with one right", [won for right, won in fields if right == 1])
-            _print_row("of those, with more", [won for right, won in fields if right > 1])
-
-
-def _print_row(kind: str, fields: list[list[bool]]) -> None:
-    first, gate, crossed, perfect = map(mean, zip(*fields, strict=True))
-    shares = (first, gate, crossed, perfect, (crossed - first) / (perfect - first))
-    print(f"| {kind} | " + " | ".join(f"{share:.0%}" for share in shares) + " |")
+    _print_row("independent", mixed)
+    _print_row("of those, one right", [one for one in mixed if sum(one.is_right.values()) == 1])
+    _print_row("of those, more", [one for one in mixed if sum(one.is_right.values()) > 1])
+    _print_row("most wrong alike", misled)
+    most = _gap_closed(mixed, _in_hindsight(mixed))
+    print(f"\nOn the independent fields, no rule closes more than {most:.0%} of the gap.")
 
 
 if __name__ == "__main__":
