@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import latency, scaling, throughput
+from benchmarks import latency, scaling, throughput, workers
 
 _ALL = (
     throughput.independent_chunks,
@@ -14,6 +14,7 @@ _ALL = (
     latency.old_runs,
     latency.start_up,
     scaling.growth,
+    workers.more_workers,
 )
 
 by_name = {benchmark.__name__: benchmark for benchmark in _ALL}

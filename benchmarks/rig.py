@@ -90,22 +90,31 @@ class Rig:
         until(lambda: self.state(name).get("state") in RESTING, pause=0.01)
         return self.state(name)
 
+    def landing_time(self, *trailers: str) -> float:
+        name, refspec = self.request(*trailers)
+        seconds = timed(lambda: (self.run("git", "push", "-q", ".", refspec), self.rested(name)))
+        assert self.state(name)["merge"] == "merged", self.state(name)["reason"]
+        return seconds
+
     @contextmanager
-    def daemon(self) -> Iterator[psutil.Process]:
-        log = self.root / "daemon.log"
+    def service(self, *argv: str, ready: str, **env: str) -> Iterator[psutil.Process]:
         with (
-            log.open("w") as sink,
+            tempfile.NamedTemporaryFile(dir=self.root) as log,
             subprocess.Popen(
-                ["cyberined", "."], cwd=self.path, env=self.env, stderr=sink
-            ) as daemon,
+                argv, cwd=self.path, env=self.env | env, stdout=log, stderr=log
+            ) as service,
         ):
             try:
-                until(lambda: "serving" in log.read_text())
-                process = psutil.Process(daemon.pid)
-                until(lambda: process.cpu_percent(0.5) < 5)
-                yield process
+                until(lambda: ready in Path(log.name).read_text())
+                yield psutil.Process(service.pid)
             finally:
-                daemon.terminate()
+                service.terminate()
+
+    @contextmanager
+    def daemon(self) -> Iterator[psutil.Process]:
+        with self.service("cyberined", ".", ready="serving") as process:
+            until(lambda: process.cpu_percent(0.5) < 5)
+            yield process
 
 
 @contextmanager

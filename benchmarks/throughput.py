@@ -27,13 +27,6 @@ def _prepare(bench: Rig, swarm: str = "") -> None:
     bench.configure('exec "$HOME/work" "$CYBERINE_CHUNK"', swarm=swarm)
 
 
-def _pushed(bench: Rig, *trailers: str) -> float:
-    name, refspec = bench.request(*trailers)
-    seconds = timed(lambda: (bench.run("git", "push", "-q", ".", refspec), bench.rested(name)))
-    assert bench.state(name)["merge"] == "merged", bench.state(name)["reason"]
-    return seconds
-
-
 def _plain(tasks: list[str]) -> float:
     with rig() as bench:
         _prepare(bench)
@@ -75,7 +68,7 @@ def independent_chunks() -> Iterator[Row]:
             with bench.daemon():
                 ours, plain, ralphy = medians(
                     _ROUNDS,
-                    partial(_pushed, bench, plan),
+                    partial(bench.landing_time, plan),
                     partial(_plain, tasks),
                     partial(_ralphy, tasks),
                 )
@@ -95,7 +88,7 @@ def fan_out() -> Iterator[Row]:
         _prepare(bench, "lanes = 8")
         with bench.daemon():
             auto, both = (
-                _pushed(bench, plan, f"Cyberine-Group-By: {how}") for how in ("auto", "both")
+                bench.landing_time(plan, f"Cyberine-Group-By: {how}") for how in ("auto", "both")
             )
     measured = f"{auto:.2f} s; in one lane {both:.2f} s: {both / auto:.2f}x as long"
     yield Row(

@@ -1,12 +1,11 @@
 """`cyberined`."""
 
-import logging
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from cyberined.cli.output import log_to_stderr
 from cyberined.cli.wiring import command, launch
 
 app = typer.Typer(
@@ -31,12 +30,7 @@ async def cyberined(
     """Run the requests that are pushed to refs/cyberine/requests/*. Stays in the foreground."""
     from cyberined.daemon.service import run_daemon
 
-    handler = logging.StreamHandler()
-    # The journal stamps each line itself.
-    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
-    handler.setFormatter(logging.Formatter(f"{stamp}%(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.getLogger("cyberined").addHandler(handler)
-    logging.getLogger("cyberined").setLevel(logging.INFO)
+    log_to_stderr()
     await run_daemon([path.resolve() for path in repositories or []], until_idle=until_idle)
 
 

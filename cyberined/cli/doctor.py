@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shutil
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from cyberined.config.files import read_user_settings
 from cyberined.config.project import with_default_check
 from cyberined.daemon.presence import is_served
 from cyberined.engines.api.providers import BUILT_IN, endpoint_for
-from cyberined.engines.catalog import CLIS, engine_for, require_known
+from cyberined.engines.catalog import CLIS, engine_for, login_for, require_known
 from cyberined.engines.command import CommandEngine
 from cyberined.errors import CyberineError
 from cyberined.git.command import Git
@@ -20,8 +21,8 @@ from cyberined.git.history import tree_of
 from cyberined.git.repository import Repository
 from cyberined.model.engine import EngineSpec
 from cyberined.model.ids import RunId
-from cyberined.model.orders import CheckOrder, Setup
-from cyberined.model.settings import Settings, Trust
+from cyberined.model.orders import CheckOrder, Setup, Ticket
+from cyberined.model.settings import Settings, Temporal, Trust
 from cyberined.operations.admission import configured, require_target
 from cyberined.operations.initialisation import HOOKS, is_our_hook, receive_hooks_folder
 from cyberined.system.folders import remove_tree
@@ -34,9 +35,12 @@ from cyberined.workers.logs import log_folder
 from cyberined.workers.pool import Pool
 from cyberined.workers.probing import probe, probe_installed
 from cyberined.workers.sandbox import sandbox_trouble
+from cyberined.workers.temporal import dispatcher, on_offer, workers_for
+from cyberined.workers.temporal.messages import CHECKS, COMMANDS
 
 _OLDEST_GIT = (2, 39)
 _LOW_DISK_BYTES = 2**30
+_NO_RUN = RunId("--doctor")  # no run can have this id
 
 
 class Finding(NamedTuple):
@@ -57,15 +61,23 @@ async def examine_everything(*, run_check: bool) -> AsyncIterator[Finding]:
         repo = await Repository.discover(Path.cwd())
         layer, target = await configured(repo, user, None)
         settings = Settings.model_validate(layer)
-        for finding in await _engines(repo, settings, user.trust):
-            yield finding
-        yield _planner(settings, user.trust)
-        yield await _sandbox(user.trust)
+        tip = await repo.branch_tip(target) if target else None
+        workers = await workers_for(repo, tip, user.trust) if tip else None
+        if workers:
+            for finding in await _workers(settings, workers):
+                yield finding
+        else:
+            if user.trust.temporal:
+                yield Finding("note", "workers", "not used: `temporal.remote` is another project's")
+            for finding in await _engines(repo, settings, user.trust):
+                yield finding
+            yield _planner(settings, user.trust)
+            yield await _sandbox(user.trust)
         yield _daemon(repo)
         yield await _hooks(repo)
         yield _disk(repo)
         target = await require_target(repo, target)
-        yield await _check(repo, settings, user.trust, target, for_real=run_check)
+        yield await _check(repo, settings, user.trust, workers, target, for_real=run_check)
     except CyberineError as error:
         yield Finding("problem", "cannot go on", str(error), error.hint)
 
@@ -77,9 +89,31 @@ async def _git() -> Finding:
     return Finding("ok", "git", version)
 
 
+async def _workers(settings: Settings, workers: Temporal) -> list[Finding]:
+    named = [
+        name
+        for name in settings.named_engines
+        if EngineSpec.parse(name).name not in settings.engines
+    ]
+    offered = await on_offer(
+        workers, dict.fromkeys([*CLIS, *map(login_for, named), COMMANDS, CHECKS])
+    )
+    if not offered:
+        return [Finding("problem", "workers", "none is running", "Start `cyberine worker`.")]
+    remedy = "Log in to it on a worker and restart that, or take it out of the fleet."
+    missing = (name for name in named if login_for(name) not in offered)
+    return [
+        Finding("ok", "workers", f"they offer {', '.join(offered)}"),
+        *(Finding("problem", name, "no worker offers it", remedy) for name in missing),
+    ]
+
+
+async def _unheard(event: str) -> None:
+    """A check outside any run has no timeline."""
+
+
 async def _engines(repo: Repository, settings: Settings, trust: Trust) -> list[Finding]:
-    roles = filter(None, settings.roles.model_dump().values())
-    named = dict.fromkeys([*settings.fleet, *settings.swarm.fleet, *roles])
+    named = settings.named_engines
     findings = await all_of(_engine(name, repo, settings, trust) for name in named)
     others = {
         name: failure
@@ -173,7 +207,13 @@ def _sizes(folder: Path) -> Iterator[int]:
 
 
 async def _check(
-    repo: Repository, settings: Settings, trust: Trust, target: str, *, for_real: bool
+    repo: Repository,
+    settings: Settings,
+    trust: Trust,
+    workers: Temporal | None,
+    target: str,
+    *,
+    for_real: bool,
 ) -> Finding:
     tip = await repo.branch_tip(target)
     assert tip
@@ -184,7 +224,7 @@ async def _check(
     if not for_real:
         return Finding("note", "check", f"`{settings.check}` was not run")
     order = CheckOrder(
-        run=RunId("--doctor"),  # no run can have this id
+        ticket=Ticket(run=_NO_RUN, key=secrets.token_hex(12)),
         name="check",
         commit=tip,
         tree=await tree_of(repo.git, tip),
@@ -192,8 +232,10 @@ async def _check(
         setup=Setup.of(settings),
         timeout=settings.limits.check_timeout,
     )
-    check = await LocalWorker(repo, trust, settings.limits.agents).run_check(order)
-    remove_tree(log_folder(repo, order.run))
+    here = LocalWorker(repo, trust, settings.limits.agents, _NO_RUN)
+    worker = dispatcher(here, workers, tip, tip, _unheard) if workers else here
+    check = await worker.run_check(order)
+    remove_tree(log_folder(repo, _NO_RUN))
     if check.ok:
         return Finding(
             "ok", "check", f"passes in a fresh worktree of {target} in {duration(check.seconds)}"

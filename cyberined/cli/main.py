@@ -33,6 +33,7 @@ _COMMANDS = (
     setup.gc,
     team.sync,
     team.service,
+    team.worker,
     team.completion,
 )
 

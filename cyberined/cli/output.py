@@ -1,6 +1,7 @@
 """Results go to stdout, all else to stderr, and nothing that is printed can steer a terminal."""
 
 import json
+import os
 import sys
 
 from cyberined.errors import CyberineError
@@ -17,6 +18,17 @@ def tell(text: str) -> None:
 
 def say_json(value: object) -> None:
     print(json.dumps(value, indent=2), flush=True)
+
+
+def log_to_stderr() -> None:
+    import logging
+
+    handler = logging.StreamHandler()
+    # The journal stamps each line itself.
+    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
+    handler.setFormatter(logging.Formatter(f"{stamp}%(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.getLogger("cyberined").addHandler(handler)
+    logging.getLogger("cyberined").setLevel(logging.INFO)
 
 
 def complain(error: CyberineError) -> int:

@@ -1,8 +1,9 @@
-"""The daemon as a systemd user service."""
+"""The daemon, or a worker, as a systemd user service."""
 
 import os
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,61 +11,69 @@ from cyberined.system.folders import config_home, write_atomically
 from cyberined.system.process import Command, capture, own_module
 from cyberined.text import one_line
 
-_UNIT = "cyberined.service"
 _KEYS_FILE = """\
-# Variables for the daemon and its agents, one NAME=value a line. Restart it after a change:
-#   systemctl --user restart cyberined
+# Variables for cyberine's services and their agents, one NAME=value a line. After a change:
+#   systemctl --user try-restart cyberined cyberine-worker
 # DEEPSEEK_API_KEY=
 # OPENROUTER_API_KEY=
 """
 
 
-async def install() -> AsyncIterator[str]:
-    keys = config_home() / "environment"
-    if not keys.exists():
-        keys.parent.mkdir(parents=True, exist_ok=True)
-        keys.touch(mode=0o600)
-        keys.write_text(_KEYS_FILE, encoding="utf-8")
-    write_atomically(_unit_file(), _unit(keys))
-    yield f"wrote {_unit_file()}, with your present PATH"
-    yield f"keys go into {keys}"
-    steps = (("daemon-reload",), ("enable", _UNIT), ("restart", _UNIT))
-    if trouble := await _systemctl(*steps):
-        yield f"not started ({trouble}); run `systemctl --user enable --now cyberined` once you can"
-    else:
-        yield "started; `loginctl enable-linger` keeps it running after you log out"
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    program: Sequence[str]
+
+    async def install(self) -> AsyncIterator[str]:
+        keys = config_home() / "environment"
+        if not keys.exists():
+            keys.parent.mkdir(parents=True, exist_ok=True)
+            keys.touch(mode=0o600)
+            keys.write_text(_KEYS_FILE, encoding="utf-8")
+        write_atomically(self._file, self._text(keys))
+        yield f"wrote {self._file}, with your present PATH"
+        yield f"keys go into {keys}"
+        steps = (("daemon-reload",), ("enable", self._file.name), ("restart", self._file.name))
+        if trouble := await _systemctl(*steps):
+            later = f"systemctl --user enable --now {self.name}"
+            yield f"not started ({trouble}); run `{later}` once you can"
+        else:
+            yield "started; `loginctl enable-linger` keeps it running after you log out"
+
+    async def uninstall(self) -> AsyncIterator[str]:
+        if not self._file.exists():
+            yield "the service is not installed"
+            return
+        if trouble := await _systemctl(("disable", "--now", self._file.name)):
+            yield f"not stopped ({trouble})"
+        self._file.unlink()
+        await _systemctl(("daemon-reload",))
+        yield f"removed {self._file}; your keys and runs stay"
+
+    @property
+    def _file(self) -> Path:
+        return config_home().parent / "systemd" / "user" / f"{self.name}.service"
+
+    def _text(self, keys: Path) -> str:
+        # A service starts with a bare PATH, and agents often lie in a version manager's folder.
+        carried = ("PATH", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
+        values = {
+            "ExecStart": " ".join(_quoted(word.replace("$", "$$")) for word in self.program),
+            "Environment": " ".join(
+                _quoted(f"{n}={os.environ[n]}") for n in carried if n in os.environ
+            ),
+            "EnvironmentFile": f"-{keys}".replace("%", "%%"),
+        }
+        template = files("cyberined.daemon").joinpath("systemd", self._file.name)
+        return re.sub(
+            rf"(?m)^({'|'.join(values)})=.*",
+            lambda key: f"{key[1]}={values[key[1]]}",
+            template.read_text(encoding="utf-8"),
+        )
 
 
-async def uninstall() -> AsyncIterator[str]:
-    if not _unit_file().exists():
-        yield "the service is not installed"
-        return
-    if trouble := await _systemctl(("disable", "--now", _UNIT)):
-        yield f"not stopped ({trouble})"
-    _unit_file().unlink()
-    await _systemctl(("daemon-reload",))
-    yield f"removed {_unit_file()}; your keys and runs stay"
-
-
-def _unit_file() -> Path:
-    return config_home().parent / "systemd" / "user" / _UNIT
-
-
-def _unit(keys: Path) -> str:
-    # A service starts with a bare PATH, and agents often lie in a version manager's folder.
-    carried = ("PATH", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
-    program = (_quoted(word.replace("$", "$$")) for word in own_module("cyberined.cli.daemon"))
-    values = {
-        "ExecStart": " ".join(program),
-        "Environment": " ".join(
-            _quoted(f"{n}={os.environ[n]}") for n in carried if n in os.environ
-        ),
-        "EnvironmentFile": f"-{keys}".replace("%", "%%"),
-    }
-    template = files("cyberined.daemon").joinpath("systemd", _UNIT).read_text(encoding="utf-8")
-    return re.sub(
-        rf"(?m)^({'|'.join(values)})=.*", lambda key: f"{key[1]}={values[key[1]]}", template
-    )
+DAEMON = Unit("cyberined", own_module("cyberined.cli.daemon"))
+WORKER = Unit("cyberine-worker", [*own_module("cyberined"), "worker"])
 
 
 def _quoted(word: str) -> str:

@@ -2,37 +2,24 @@
 
 import asyncio
 import logging
-import signal
 from collections.abc import Sequence
 from pathlib import Path
 
 from cyberined.config.registry import registered
 from cyberined.daemon.server import RESCAN_SECONDS, Server
-from cyberined.daemon.supervisor import Supervisor
+from cyberined.daemon.supervisor import supervised
 from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
-from cyberined.system.tasks import all_of, first_of
+from cyberined.system.tasks import all_of
 
 _log = logging.getLogger(__name__)
 
 
 async def run_daemon(paths: Sequence[Path], *, until_idle: bool = False) -> None:
     """On SIGTERM the agents are stopped and their edits kept; the runs go on at the next start."""
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
     for path in paths:
         await Repository.discover(path)  # a wrong argument is said at once
-    serving = _serve_all(paths, until_idle) if paths else _follow_registry()
-    supervisor = Supervisor()
-    supervisor.tell("READY=1")
-    await first_of(serving, _stopped(stop, supervisor), supervisor.feed_watchdog())
-
-
-async def _stopped(stop: asyncio.Event, supervisor: Supervisor) -> None:
-    await stop.wait()
-    supervisor.tell("STOPPING=1")
-    _log.info("stopping")
+    await supervised(_serve_all(paths, until_idle) if paths else _follow_registry())
 
 
 async def _serve_all(paths: Sequence[Path], until_idle: bool) -> None:

@@ -1,12 +1,34 @@
-"""Telling systemd that the daemon is ready, alive or stopping. Without systemd it does nothing."""
+"""Serving until a signal says to stop, and keeping systemd informed if it is there."""
 
 import asyncio
+import logging
 import os
+import signal
 import socket
+from collections.abc import Coroutine
 from contextlib import suppress
+from typing import Any
+
+from cyberined.system.tasks import first_of
+
+_log = logging.getLogger(__name__)
 
 
-class Supervisor:
+async def supervised(service: Coroutine[Any, Any, None]) -> None:
+    stop, supervisor = asyncio.Event(), _Supervisor()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    async def stopped() -> None:
+        await stop.wait()
+        supervisor.tell("STOPPING=1")
+        _log.info("stopping")
+
+    supervisor.tell("READY=1")
+    await first_of(service, stopped(), supervisor.feed_watchdog())
+
+
+class _Supervisor:
     def __init__(self) -> None:
         # Taken out of the environment, so that no agent or check speaks for the daemon.
         self._address = os.environ.pop("NOTIFY_SOCKET", "")

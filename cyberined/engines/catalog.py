@@ -34,6 +34,15 @@ def engine_for(
     return cli(spec.name, spec.model)
 
 
+def login_for(name: str) -> str:
+    """What a machine must be logged in to for a built-in engine: a CLI, or `api:PROVIDER`."""
+    spec = EngineSpec.parse(name)
+    if spec.name in _SHORT_NAMES:
+        spec = EngineSpec(_SHORT_NAMES[spec.name], "deepseek")
+    provider = (spec.model or "").partition("/")[0].strip().lower()
+    return f"api:{provider}" if spec.name == "api" else spec.name
+
+
 def cli(name: str, model: str | None = None) -> AgentCli:
     kind: type[AgentCli] = getattr(import_module(f"cyberined.engines.{name}"), name.capitalize())
     return kind(model)

@@ -48,6 +48,8 @@ _KEY_VARIABLES = frozenset(
 
 def model_keys(env: Mapping[str, str], trust: Trust) -> dict[str, str]:
     configured = {provider.api_key_env for provider in trust.providers.values()}
+    if trust.temporal:  # whose key would let an agent give orders to any worker
+        configured.add(trust.temporal.api_key_env)
     return {name: key for name, key in env.items() if key and name in _KEY_VARIABLES | configured}
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -11,20 +12,37 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.errors import UsageError
-from cyberined.git.command import Git, GitError, KilledError, again_if_killed
+from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, again_if_killed
 from cyberined.git.stale_locks import change_refs
-from cyberined.git.store import Store
+from cyberined.git.store import OWN_EMAIL, OWN_NAME, Store
 from cyberined.git.worktree_list import WorktreeList
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES, escaped
 from cyberined.system.folders import state_home
 from cyberined.system.locks import Lock, holding
-from cyberined.text import one_line, slug
+from cyberined.text import one_line, slug, storable
 
 
 class Checkout(NamedTuple):
     path: Path
     branch: str | None
+
+
+class Author(NamedTuple):
+    name: str
+    email: str
+
+    @classmethod
+    async def known_to(cls, git: Git) -> "Author":
+        found = re.match(r"(.*) <(.*)> ", await git.text("var", "GIT_AUTHOR_IDENT", ok=ANY_EXIT))
+        return cls(*map(storable, found.groups())) if found else cls(OWN_NAME, OWN_EMAIL)
+
+    def variables(self) -> dict[str, str]:
+        return {
+            f"GIT_{part}_{field.upper()}": value
+            for part in ("AUTHOR", "COMMITTER")
+            for field, value in self._asdict().items()
+        }
 
 
 @dataclass(frozen=True)
@@ -33,6 +51,8 @@ class Repository:
     """The one that all worktrees share."""
     checkout: Path | None
     """The main checkout; None if the repository is bare."""
+    author: Author | None = None
+    """In whose name commits are made, if not in that of this machine's user."""
 
     @classmethod
     async def discover(cls, folder: Path) -> "Repository":
@@ -60,7 +80,8 @@ class Repository:
     @cached_property
     def git(self) -> Git:
         # With safe.bareRepository set, git finds a bare repository only if told where it is.
-        return Git(self.root, {} if self.checkout else {"GIT_DIR": str(self.git_dir)})
+        git = Git(self.root, {} if self.checkout else {"GIT_DIR": str(self.git_dir)})
+        return git.with_env(**self.author.variables()) if self.author else git
 
     @property
     def users_git(self) -> Git:

@@ -28,9 +28,7 @@ async def merge_commit(steps: Steps, run: Run, tree: Oid, tip: Oid, result: Oid)
 async def users_commit(steps: Steps, tree: Oid, parents: list[Oid], message: str) -> Oid:
     """A hook may change the tree, so it is this commit that must be checked."""
     try:
-        tree, message = await steps.here.run_commit_hooks(
-            steps.run.id, steps.settings, parents[0], tree, message
-        )
+        tree, message = await steps.here.run_commit_hooks(steps.settings, parents[0], tree, message)
     except HookError as error:
         raise HeldError(str(error)) from None
     if await steps.git.setting("commit.gpgsign", "bool") != "true":

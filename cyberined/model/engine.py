@@ -14,9 +14,9 @@ FailureKind = Literal[
     "login",  # not logged in, or the key was refused
     "credit",  # the account has no money left
     "limit",  # a usage limit or a rate limit: waiting helps
-    "missing",  # the program is not installed
+    "missing",  # the program is not installed, or no worker offers it
     "timeout",
-    "interrupted",  # the run was cancelled, or its driver died
+    "interrupted",  # the run was cancelled, or its driver or worker died
     "setup",  # the job got no worktree, or `setup` failed there; no agent started
     "other",
 ]
@@ -43,6 +43,9 @@ class Failure(Value):
     kind: FailureKind
     detail: str
     resets_at: datetime | None = None
+
+
+INTERRUPTED = Failure(kind="interrupted", detail="it was interrupted")
 
 
 class Usage(Value):

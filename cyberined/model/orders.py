@@ -1,11 +1,11 @@
 """What a worker is asked to do. An order is plain data, so it says nothing of where it runs."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from cyberined.model.base import Value, now
-from cyberined.model.engine import READ_ONLY_ROLES, Failure, Role
+from cyberined.model.engine import INTERRUPTED, READ_ONLY_ROLES, Failure, Role
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.outcomes import Job
 from cyberined.model.settings import CommandEngineSettings, Settings
@@ -38,14 +38,17 @@ class Setup(Value):
 
 
 class Ticket(Value):
-    """Under which key, in which run, a job's outcome is to be recorded."""
+    """Under which key, in which run, an outcome is to be recorded."""
 
     run: RunId
     key: str
-    attempt: int
+    attempt: int = 1
+    repeat: int = 0
+    """How many outcomes the key has had, so that none of those is taken for this one."""
 
 
 class JobOrder(Value):
+    kind: Literal["job"] = "job"
     ticket: Ticket
     name: str
     role: Role
@@ -73,7 +76,7 @@ class JobOrder(Value):
         about_chunk = {"CYBERINE_CHUNK": self.chunk or "", "CYBERINE_FILES": "\n".join(self.files)}
         return {"CYBERINE_ROLE": self.role, **(about_chunk if self.chunk else {})}
 
-    def job(self, *, failure: Failure, called: bool = True) -> Job:
+    def job(self, *, failure: Failure = INTERRUPTED, called: bool = True) -> Job:
         """The job as it stands before its agent has done anything."""
         return Job(
             name=self.name,
@@ -89,10 +92,14 @@ class JobOrder(Value):
 
 
 class CheckOrder(Value):
-    run: RunId
+    kind: Literal["check"] = "check"
+    ticket: Ticket
     name: str
     commit: Oid
     tree: Oid
     command: str
     setup: Setup | None
     timeout: float
+
+
+Order = JobOrder | CheckOrder

@@ -13,6 +13,10 @@ from cyberined.model.plan import Plan
 from cyberined.text import duration, last_lines, one_line
 
 
+def _on(worker: str | None) -> str:
+    return f" on {worker}" if worker else ""
+
+
 class Job(Value):
     kind: Literal["job"] = "job"
     name: str
@@ -32,6 +36,8 @@ class Job(Value):
     answer: str = ""
     failure: Failure | None = None
     usage: Usage = Usage()
+    worker: str | None = None
+    """Where it ran, if not on the driver's machine."""
 
     @property
     def ok(self) -> bool:
@@ -42,11 +48,16 @@ class Job(Value):
         return self.failure is not None and self.failure.kind in UNAVAILABLE
 
     @property
+    def was_interrupted(self) -> bool:
+        return self.failure is not None and self.failure.kind == "interrupted"
+
+    @property
     def tip(self) -> Oid:
         return self.commit or self.start
 
     def summary(self) -> str:
         who = self.name if self.name == self.engine else f"{self.name}: {self.engine}"
+        who += _on(self.worker)
         if self.failure:
             fate = "did not finish" if self.called else "was not started"
             return f"{who} {fate}: {one_line(self.failure.detail)}"
@@ -64,6 +75,7 @@ class Check(Value):
     output: str = ""
     """The end of it."""
     seconds: float = 0
+    worker: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -83,7 +95,7 @@ class Check(Value):
         }[self.status]
 
     def summary(self) -> str:
-        return f"{self.name}: {self.phrase()}"
+        return f"{self.name}{_on(self.worker)}: {self.phrase()}"
 
 
 class Merge(Value):
@@ -153,7 +165,7 @@ class Record(Value):
     def stands(self, attempt: int) -> bool:
         """A success stands for good, and a failure until a person asks to try again."""
         outcome = self.outcome
-        if isinstance(outcome, Job) and outcome.failure and outcome.failure.kind == "interrupted":
+        if isinstance(outcome, Job) and outcome.was_interrupted:
             return False
         if isinstance(outcome, Job) and outcome.was_unavailable:
             return True  # the next shift follows on from it

@@ -40,6 +40,8 @@ class Brief(Value):
     split_by: str | None = None
     after: RunId | None = None
     """The run that must land first. Once it has, `base` is the new tip and this is None."""
+    on_workers: bool = False
+    """Whether its jobs and checks go to `worker` processes."""
     check_is_default: bool = False
     configured_check: str | None = None
     """What the settings files said, to tell later whether a person has mended them."""

@@ -1,9 +1,10 @@
 """What a person can set. `Settings` shape a run and are stored with it; `Trust` is not."""
 
 import re
-from typing import Annotated, Any, Literal
+from ipaddress import ip_address
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cyberined.model.base import Value
 from cyberined.model.engine import EngineSpec
@@ -66,6 +67,28 @@ def _branch(name: str) -> str:
     return name.strip().removeprefix("refs/heads/")
 
 
+def _host_and_port(text: str) -> str:
+    found = re.fullmatch(r"(?:[a-z0-9._-]+|\[[0-9a-f:]+\]):(\d{1,5})", text.strip().lower())
+    if not (found and 0 < int(found[1]) < 2**16):
+        raise ValueError("expected HOST:PORT, such as 127.0.0.1:7233")
+    return found[0]
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _repository(text: str) -> str:
+    # A remote's name or a relative path would mean something else in each folder.
+    if not re.match(r"/|~/|\w[^/]*:.", text.strip()):
+        raise ValueError("expected a git URL or an absolute path")
+    return text.strip()
+
+
 Mode = Annotated[Literal["compete", "swarm", "fusion"], BeforeValidator(_word)]
 LandPolicy = Annotated[Literal["verified", "always", "never"], BeforeValidator(_word)]
 GroupBy = Annotated[Literal["auto", "files", "deps", "both"], BeforeValidator(_word)]
@@ -94,6 +117,10 @@ class Roles(Value):
     fix: EngineName | None = None
     mediate: EngineName | None = None
     review: EngineName | None = None
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        return tuple(self.model_dump(exclude_none=True).values())
 
 
 class Limits(Value):
@@ -131,6 +158,10 @@ class Settings(Value):
     engines: dict[TableName, CommandEngineSettings] = Field(default_factory=dict)
 
     @property
+    def named_engines(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.fleet, *self.swarm.fleet, *self.roles.engines)))
+
+    @property
     def swarm_fleet(self) -> tuple[str, ...]:
         return self.swarm.fleet or self.fleet
 
@@ -155,6 +186,36 @@ class Provider(Value):
     model: str | None = None
 
 
+class Temporal(Value):
+    """How drivers and workers reach each other."""
+
+    address: Annotated[str, AfterValidator(_host_and_port)] = "127.0.0.1:7233"
+    remote: Annotated[str, AfterValidator(_repository)]
+    namespace: str = "default"
+    client_cert: str | None = None
+    client_key: str | None = None
+    api_key_env: str | None = None
+    server_ca: str | None = None
+    server_name: str | None = None
+    heartbeat_timeout: Annotated[Seconds, Field(ge=3)] = 50
+    worker_timeout: Seconds = 60
+
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.client_cert or self.api_key_env or self.server_ca)
+
+    @model_validator(mode="after")
+    def _is_safe(self) -> Self:
+        if bool(self.client_cert) != bool(self.client_key):
+            raise ValueError("client_cert and client_key go together")
+        if not (self.client_cert or self.api_key_env or _is_loopback(self.address)):
+            raise ValueError(
+                f"{self.address} is not on loopback, so it takes TLS: "
+                "set client_cert and client_key, or api_key_env"
+            )
+        return self
+
+
 class Trust(Value):
     """Where keys go and what is trusted: read from the user's file only, and never stored."""
 
@@ -164,6 +225,7 @@ class Trust(Value):
     allowed_signers: str | None = None
     notify: ShellLine = None
     providers: dict[TableName, Provider] = Field(default_factory=dict)
+    temporal: Temporal | None = None
 
 
 class UserFile(Settings, Trust):

@@ -21,7 +21,7 @@ async def first_past_the_post(steps: Steps, contest: Contest) -> list[Candidate]
                     break
             for task in racing:
                 task.cancel()
-        await steps.here.recover(steps.run.id, steps.record_job)
+        await steps.recover()
     return list(steps.run.candidates)
 
 

@@ -24,6 +24,7 @@ from cyberined.operations.pull_request import forge_for
 from cyberined.planning.sweep import sizes_of
 from cyberined.runs.journal import Journal
 from cyberined.workers.sandbox import sandbox_for
+from cyberined.workers.temporal import workers_for
 
 
 async def configured(
@@ -58,15 +59,16 @@ async def admit(
         raise UsageError("manual is for compete and fusion, not for a swarm", hint="Drop one.")
     target = await require_target(repo, target)
 
-    await sandbox_for(user.trust)
-
+    base = commit.parents[0]
+    temporal = await workers_for(repo, base, user.trust)
+    if not temporal:
+        await sandbox_for(user.trust)
     if settings.pull_request:
         await forge_for(repo, target)
     split_by = request.split_by and validate(_Sweep, {"glob": request.split_by}, "--split-by").glob
     if split_by and not request.after:
         await sizes_of(repo.git, oid, split_by)
 
-    base = commit.parents[0]
     settings = await with_default_check(repo.git, base, settings)
     if (
         settings.race != "all"
@@ -81,7 +83,8 @@ async def admit(
         base=base,
         start=base if commit.tree == await tree_of(repo.git, base) else oid,
         target=target,
-        settings=await with_lineup(settings, user.trust, repo),
+        settings=await with_lineup(settings, user.trust, repo, temporal),
+        on_workers=temporal is not None,
         split_by=split_by,
         after=await _prerequisite(repo, oid, request.after) if request.after else None,
         check_is_default="check" not in layer and settings.check is not None,

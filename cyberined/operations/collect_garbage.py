@@ -20,6 +20,7 @@ from cyberined.system.folders import remove_tree
 from cyberined.system.locks import try_lock
 from cyberined.workers.logs import log_folder
 from cyberined.workers.pool import Pool
+from cyberined.workers.progress import Board
 
 
 async def collect_garbage(
@@ -93,6 +94,8 @@ async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:
                 refs[run.request_ref] = run.request
         async for slot, _ in Pool(repo).reclaim(run_id):
             await slot.empty()
+        for log_name, _ in Board(repo).posts(run_id):
+            Board(repo).remove(log_name)
         await repo.delete_refs(refs)
         if is_run_id(run_id) and log_folder(repo, run_id).exists():
             remove_tree(log_folder(repo, run_id))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
 from cyberined.git.changes import changes
+from cyberined.git.command import GitError
 from cyberined.git.store import set_ref
 from cyberined.judging.cross_examination import weigh_new_tests
 from cyberined.landing.land import deliver, finished_landing
@@ -68,7 +69,7 @@ async def settle(journal: Journal, choice: Choice) -> None:
 
 
 async def _ending(journal: Journal) -> Ending:
-    run_id, steps = journal.run.id, None
+    run_id, steps, ending = journal.run.id, None, None
     try:
         steps = await steps_of(journal)
         if journal.run.cancel_requested:
@@ -84,24 +85,30 @@ async def _ending(journal: Journal) -> Ending:
         _log.exception("run %s met a bug in cyberine", run_id)
         ending = Ending("failed", f"a bug in cyberine: {error!r}. `cyberine resume` tries again.")
     finally:
-        if steps:  # on a cancellation too: what the agents had written so far goes into git
-            await asyncio.shield(_keep_unfinished_work(steps))
+        # With no ending the driver is leaving, and jobs on workers go on for the next one.
+        if steps:
+            await asyncio.shield(_keep_unfinished_work(steps, workers_too=ending is not None))
     if steps and ending.state != "completed":
         return await finished_landing(steps) or ending
     return ending
 
 
-async def _keep_unfinished_work(steps: Steps) -> None:
-    """Work that git cannot take stays in its worktree, and must not keep the run from ending."""
+async def _keep_unfinished_work(steps: Steps, *, workers_too: bool = True) -> None:
+    """Work that git cannot take stays where it is, and must not keep the run from ending."""
     try:
-        await steps.here.recover(steps.run.id, steps.record_job)
-    except UncollectedError as error:
+        await steps.recover(workers_too=workers_too)
+    except (UncollectedError, GitError) as error:
         await steps.journal.notice(str(error))
 
 
 async def _carry_out(steps: Steps) -> Ending:
     journal = steps.journal
-    await steps.here.recover(steps.run.id, steps.record_job)
+    await steps.recover(workers_too=False)
+    if steps.trust.temporal and not steps.brief.on_workers:
+        await journal.notice(
+            "jobs and checks stay on this machine: workers serve only a repository "
+            "that shares history with `temporal.remote`"
+        )
     if steps.brief.after:
         await start_after(steps, steps.brief.after)
     if steps.run.result is None:
@@ -111,6 +118,8 @@ async def _carry_out(steps: Steps) -> Ending:
         if outcome:
             with suppress(AlreadyDecidedError):
                 await settle(journal, outcome)
+        else:
+            await _keep_unfinished_work(steps)
     result = steps.run.result
     assert result
     await set_ref(steps.repo.store, result_ref(steps.run.id, FINAL), result)
@@ -124,7 +133,7 @@ async def _carry_out(steps: Steps) -> Ending:
 
 
 async def _decide_watchfully(steps: Steps) -> Choice | Ending:
-    if await sandbox_for(steps.trust):
+    if steps.brief.on_workers or await sandbox_for(steps.trust):
         return await decide(steps)
     before = await look_at_checkout(steps.repo)
     outcome = await decide(steps)

@@ -43,7 +43,7 @@ async def dry_run(drafted: Draft) -> tuple[dict[str, Any], Planned | None]:
         try:
             planned = await make_plan(steps)
         finally:
-            await steps.here.recover(steps.run.id, steps.record_job)
+            await steps.recover()
             remove_tree(log_folder(steps.repo, steps.run.id))
         about |= planned.model_dump(include={"planner", "fallback", "lanes"})
         about |= planned.plan.model_dump()

@@ -9,35 +9,38 @@ from cyberined.engines.catalog import CLIS, engine_for, require_known
 from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
 from cyberined.model.engine import EngineSpec
-from cyberined.model.settings import Settings, Trust
+from cyberined.model.settings import Settings, Temporal, Trust
 from cyberined.operations.statistics import best_first
 from cyberined.workers.environment import keys_here
 from cyberined.workers.probing import models_of, probe_installed
+from cyberined.workers.temporal import on_offer
 
 FUSION_SIZES = range(2, 5)
 _AUTOMATIC_FUSION_SIZE = 3
 
 
-async def with_lineup(settings: Settings, trust: Trust, repo: Repository | None = None) -> Settings:
+async def with_lineup(
+    settings: Settings, trust: Trust, repo: Repository, workers: Temporal | None
+) -> Settings:
     fleet = settings.swarm_fleet if settings.mode == "swarm" else settings.fleet
     if not fleet:
-        fleet = await _at_hand(settings, trust, repo)
+        ready = await (_on_workers(workers) if workers else _on_this_machine(trust))
+        fleet = await _fleet_of(ready, settings, trust, repo)
         settings = settings.model_copy(update={"fleet": fleet})
     if settings.mode == "fusion" and len(fleet) not in FUSION_SIZES:
         raise UsageError(
             f"fusion takes 2 to 4 competitors, and the fleet has {len(fleet)}",
             hint="Name them with --fleet A,B. An engine may be given twice.",
         )
-    roles = [name for name in settings.roles.model_dump().values() if name]
-    named = [*settings.fleet, *settings.swarm.fleet, *roles]
-    for name in named:
+    for name in settings.named_engines:
         require_known(name, settings.engines)
-    for name in fleet:
-        _require_installed(name, settings, trust)
-    for name in roles:
-        engine_for(name, settings.engines.get(EngineSpec.parse(name).name), trust)
+    if not workers:  # which may come and go, so each job looks for its own
+        for name in fleet:
+            _require_installed(name, settings, trust)
+        for name in settings.roles.engines:
+            engine_for(name, settings.engines.get(EngineSpec.parse(name).name), trust)
     # The run's record can be fetched, so it holds none of the user's other commands.
-    used = {EngineSpec.parse(name).name for name in named}
+    used = {EngineSpec.parse(name).name for name in settings.named_engines}
     engines = {name: command for name, command in settings.engines.items() if name in used}
     return settings.model_copy(update={"engines": engines})
 
@@ -51,7 +54,16 @@ def _require_installed(name: str, settings: Settings, trust: Trust) -> None:
         )
 
 
-async def _at_hand(settings: Settings, trust: Trust, repo: Repository | None) -> tuple[str, ...]:
+async def _on_workers(workers: Temporal) -> list[str]:
+    if ready := await on_offer(workers, CLIS):
+        return ready
+    raise UsageError(
+        "no fleet is set, and no worker offers an agent",
+        hint="Start `cyberine worker` where one is logged in, or name engines with --fleet.",
+    )
+
+
+async def _on_this_machine(trust: Trust) -> list[str]:
     probed = await probe_installed(trust)
     ready = [name for name, failure in probed.items() if failure is None]
     if not ready:
@@ -66,7 +78,13 @@ async def _at_hand(settings: Settings, trust: Trust, repo: Repository | None) ->
                 else ". `cyberine demo` needs none."
             ),
         )
-    if repo and len(ready) > 1:
+    return ready
+
+
+async def _fleet_of(
+    ready: list[str], settings: Settings, trust: Trust, repo: Repository
+) -> tuple[str, ...]:
+    if len(ready) > 1:
         ready = await best_first(repo, ready)
     if settings.mode != "fusion":
         return tuple(ready)

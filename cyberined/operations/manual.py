@@ -58,7 +58,7 @@ async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
         contest, steps = _open_contest(run), await steps_of(journal)
         if run.state != "awaiting-decision":
             raise UsageError(f"run {run.id} is {run.state}", hint="`tell` is for a --manual run.")
-        await steps.here.recover(run.id, steps.record_job)
+        await steps.recover()
         await take_in_edits(steps)
         before = candidate_named(journal.run, name)
         await read_kept(journal.repo, run.id, release=True, lane=before.name)

@@ -1,6 +1,6 @@
 """Getting a plan: from the request, from a model, or failing both, the plan that splits nothing."""
 
-from cyberined.engines.api.providers import endpoint_for
+from cyberined.engines.api.providers import BUILT_IN
 from cyberined.errors import UsageError
 from cyberined.git.changes import list_files
 from cyberined.model.answers import json_object_with
@@ -16,9 +16,6 @@ from cyberined.prompts import render
 from cyberined.runs.steps import Steps
 from cyberined.runs.surroundings import require_setup
 from cyberined.text import one_line
-from cyberined.workers.environment import keys_here
-
-_PROVIDERS = ("deepseek", "openrouter")
 
 
 async def make_plan(steps: Steps) -> Planned:
@@ -33,7 +30,7 @@ async def _plan(steps: Steps) -> Planned:
     if glob := steps.brief.split_by:
         sizes = await sizes_of(steps.git, steps.brief.start, glob)
         plan, planner = split(sizes, steps.settings.max_chunks), "split-by"
-    for planner in [] if plan else _planners(steps):
+    for planner in [] if plan else await _planners(steps):
         try:
             plan = await _ask(steps, planner)
             break
@@ -48,11 +45,10 @@ async def _plan(steps: Steps) -> Planned:
     )
 
 
-def _planners(steps: Steps) -> list[str]:
+async def _planners(steps: Steps) -> list[str]:
     if steps.settings.roles.plan:
         return [steps.settings.roles.plan]
-    keys = keys_here(steps.trust)
-    with_key = [name for name in _PROVIDERS if endpoint_for(name, steps.trust).key_variable in keys]
+    with_key = [name for name in BUILT_IN if await steps.worker.can_call(name)]
     return [*(f"api:{name}" for name in with_key), steps.settings.swarm_fleet[0]]
 
 

@@ -9,15 +9,15 @@ from cyberined.model.orders import Ticket
 from cyberined.model.outcomes import Job
 from cyberined.runs.journal import Journal
 from cyberined.system.tasks import first_of
-from cyberined.workers.pool import Pool
+from cyberined.workers.base import Worker
+from cyberined.workers.progress import unsettled
 
 _POLL_SECONDS = 0.3
 
 
 class Budget:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._pool = Pool(journal.repo)
+    def __init__(self, journal: Journal, worker: Worker) -> None:
+        self._journal, self._worker = journal, worker
         self._at_work = 0
 
     async def spend_on(self, ticket: Ticket, work: Callable[[], Coroutine[Any, Any, Job]]) -> Job:
@@ -29,6 +29,7 @@ class Budget:
             try:
                 if job := await first_of(work(), self._time_to_stop(ticket)):
                     return job
+                await self._worker.stop(ticket)
             finally:
                 self._at_work -= 1
         while self._at_work:
@@ -46,9 +47,9 @@ class Budget:
     async def _is_reached(self) -> bool:
         run = self._journal.run
         recorded = {job.started for job in await self._journal.outcomes(Job)}
-        leases = (lease for _, lease in self._pool.leases(run.id))
-        unrecorded = (lease for lease in leases if lease.job.started not in recorded)
-        spent = sum((lease.job.usage for lease in unrecorded), run.usage).cost_usd
+        jobs = (one.job for one in unsettled(self._journal.repo, run.id))
+        unrecorded = (job for job in jobs if job and job.started not in recorded)
+        spent = sum((job.usage for job in unrecorded), run.usage).cost_usd
         return self._limit is not None and (spent or 0) >= self._limit
 
     async def _time_to_stop(self, ticket: Ticket) -> Job | None:
@@ -57,9 +58,9 @@ class Budget:
         # Twice in a row, as many engines name their cost a moment before they end.
         while strikes < 2:
             await asyncio.sleep(_POLL_SECONDS)
-            jobs = [
-                lease.job for _, lease in self._pool.leases(ticket.run) if lease.ticket == ticket
-            ]
+            steps = unsettled(self._journal.repo, ticket.run)
+            own = (one.job for one in steps if one.ticket.key == ticket.key and one.at_work)
+            jobs = [job for job in own if job and job.called]
             stoppable = not jobs or jobs[0].usage.cost_usd is not None
             strikes = strikes + 1 if stoppable and await self._is_reached() else 0
         return None

@@ -7,8 +7,9 @@ again. So resuming a run is calling its mode once more.
 import asyncio
 import hashlib
 import json
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
 from typing import TypeVar
 
 from cyberined.git.history import commit_tree, independent, merge_trees, tree_of
@@ -31,6 +32,7 @@ from cyberined.text import harmless
 from cyberined.workers.base import Worker
 from cyberined.workers.collection import pin
 from cyberined.workers.local import LocalWorker
+from cyberined.workers.temporal import dispatcher
 
 T = TypeVar("T", bound=Outcome)
 
@@ -39,11 +41,17 @@ class Steps:
     def __init__(self, journal: Journal, request: Request, trust: Trust) -> None:
         self.journal, self.request, self.trust = journal, request, trust
         self.repo, self.git = journal.repo, journal.repo.git
-        self.here = LocalWorker(self.repo, trust, self.settings.limits.agents)
+        self.here = LocalWorker(self.repo, trust, self.settings.limits.agents, self.run.id)
         self.worker: Worker = self.here
+        if self.brief.on_workers and trust.temporal:
+            self.worker = dispatcher(
+                self.here, trust.temporal, self.run.request, self.brief.base, journal.note
+            )
         self._latest: dict[str, Record] = {}
+        self._repeats = Counter[str]()
+        self._jobs: set[tuple[str, datetime]] = set()
         self._indexed = 0
-        self._budget = Budget(journal)
+        self._budget = Budget(journal, self.worker)
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
@@ -84,7 +92,7 @@ class Steps:
 
         def order_for(shift: Shift, key: str, partial: Oid | None) -> JobOrder:
             return JobOrder(
-                ticket=Ticket(run=self.run.id, key=key, attempt=self.run.attempt),
+                ticket=self._ticket(key),
                 name=name,
                 role=role,
                 engine=shift.engine,
@@ -121,19 +129,25 @@ class Steps:
 
     async def check(self, name: str, commit: Oid, *, again: object = None) -> Check | None:
         """None if the run has no check. A tree is checked once, and once more per `again`."""
-        if self.settings.check is None:
+        command = self.settings.check
+        if command is None:
             return None
-        order = CheckOrder(
-            run=self.run.id,
-            name=name,
-            commit=commit,
-            tree=await tree_of(self.git, commit),
-            command=self.settings.check,
-            setup=Setup.of(self.settings),
-            timeout=self.settings.limits.check_timeout,
-        )
-        inputs = ("check", order.tree, order.command, self.settings.setup, again)
-        return await self.once(inputs, Check, lambda: self.worker.run_check(order))
+        tree = await tree_of(self.git, commit)
+        inputs = ("check", tree, command, self.settings.setup, again)
+
+        async def run() -> Check:
+            order = CheckOrder(
+                ticket=self._ticket(_key(*inputs)),
+                name=name,
+                commit=commit,
+                tree=tree,
+                command=command,
+                setup=Setup.of(self.settings),
+                timeout=self.settings.limits.check_timeout,
+            )
+            return await self.worker.run_check(order)
+
+        return await self.once(inputs, Check, run)
 
     async def merge(self, name: str, commits: Sequence[Oid], message: str) -> Merge:
         """One commit that holds them all, or the first conflict."""
@@ -156,11 +170,9 @@ class Steps:
     async def enter(self, state: State) -> None:
         await self.journal.set(state, state=state)
 
-    async def record_job(self, ticket: Ticket, job: Job) -> None:
-        known = await self._recall(ticket.key, Job)
-        # A driver can die between recording a job and letting go of its worktree.
-        if not (known and known.started == job.started):
-            await self.journal.record(Record(key=ticket.key, attempt=ticket.attempt, outcome=job))
+    async def recover(self, *, workers_too: bool = True) -> None:
+        """Record the jobs whose calls were cut short. Those on workers are stopped for that."""
+        await (self.worker if workers_too else self.here).recover(self._record_job)
 
     async def keep(self, name: str, commit: Oid) -> str:
         return await pin(self.repo, self.run.id, name, commit)
@@ -168,10 +180,26 @@ class Steps:
     async def move_lane(self, lane: str, commit: Oid) -> None:
         await set_ref(self.repo.store, LANES + lane_name(self.run.id, lane), commit)
 
-    async def _recall(self, key: str, kind: type[T]) -> T | None:
+    def _ticket(self, key: str) -> Ticket:
+        return Ticket(run=self.run.id, key=key, attempt=self.run.attempt, repeat=self._repeats[key])
+
+    async def _record_job(self, ticket: Ticket, job: Job) -> None:
+        await self._catch_up()
+        # A driver can die between recording a job and letting go of it.
+        if (job.name, job.started) not in self._jobs:
+            await self.journal.record(Record(key=ticket.key, attempt=ticket.attempt, outcome=job))
+
+    async def _catch_up(self) -> None:
         records = await self.journal.records()
-        self._latest |= {record.key: record for record in records[self._indexed :]}
+        for record in records[self._indexed :]:
+            self._latest[record.key] = record
+            self._repeats[record.key] += 1
+            if isinstance(record.outcome, Job):
+                self._jobs.add((record.outcome.name, record.outcome.started))
         self._indexed = len(records)
+
+    async def _recall(self, key: str, kind: type[T]) -> T | None:
+        await self._catch_up()
         record = self._latest.get(key)
         if record and record.stands(self.run.attempt) and isinstance(record.outcome, kind):
             return record.outcome
@@ -186,7 +214,7 @@ class Steps:
 
         async def work() -> Job:
             await self.journal.note(f"{who} starts")
-            return await self.worker.run_job(order, self.record_job)
+            return await self.worker.run_job(order, self._record_job)
 
         return await self._budget.spend_on(order.ticket, work)
 

@@ -18,6 +18,11 @@ def config_home() -> Path:
     return _xdg("XDG_CONFIG_HOME", ".config") / "cyberine"
 
 
+def user_path(setting: str) -> Path:
+    """A file that the user's settings name. A relative one lies beside them."""
+    return config_home() / Path(setting).expanduser()
+
+
 def _xdg(variable: str, default: str) -> Path:
     folder = Path(os.environ.get(variable, ""))
     return (folder if folder.is_absolute() else Path.home() / default).resolve()

@@ -11,6 +11,17 @@ Recorder = Callable[[Ticket, Job], Awaitable[None]]
 
 
 class Worker(Protocol):
+    """Serves one run. A step on another machine outlives its call, for a later driver to attach."""
+
     async def run_job(self, order: JobOrder, record: Recorder) -> Job: ...
 
     async def run_check(self, order: CheckOrder) -> Check: ...
+
+    async def can_call(self, provider: str) -> bool:
+        """Whether `api:PROVIDER` would have its key."""
+
+    async def stop(self, ticket: Ticket) -> None:
+        """End a step whose call was cancelled."""
+
+    async def recover(self, record: Recorder) -> None:
+        """End all such steps, and record the jobs that were cut short or that ended unheard."""

@@ -68,7 +68,7 @@ async def _collect(slot: Slot, lease: Lease, trust: Trust) -> Job:
     left_out = [*taken.left_out, *(f"a model key in {path}" for path in clean.paths)]
     update = {
         "commit": commit,
-        "ref": kept and await pin(slot.repo, lease.ticket.run, job.name, kept),
+        "ref": kept and await pin(slot.repo, lease.owner, job.name, kept),
         "left_out": tuple(map(harmless, left_out)),
         "failure": job.failure or (None if tree else _REWOUND),
     }
@@ -89,7 +89,7 @@ async def give_back(slot: Slot, lease: Lease) -> None:
     if names := made_refs(slot.scratch):
         made = {ref: commit for ref, commit in (await repo.refs(*names)).items() if ref in names}
         for ref, commit in made.items():
-            await pin(repo, lease.ticket.run, f"{lease.job.name}-{ref.rpartition('/')[2]}", commit)
+            await pin(repo, lease.owner, f"{lease.job.name}-{ref.rpartition('/')[2]}", commit)
         await repo.delete_unused_branches(made)
     slot.clear_lease()
 

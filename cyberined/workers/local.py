@@ -2,6 +2,7 @@
 
 import time
 
+from cyberined.engines.api.providers import providers_at_hand
 from cyberined.engines.catalog import engine_for, own_state
 from cyberined.git.command import GitError
 from cyberined.git.repository import Repository
@@ -9,7 +10,7 @@ from cyberined.git.snapshot import Provided, note_provided
 from cyberined.model.decision import CheckStatus
 from cyberined.model.engine import Failure
 from cyberined.model.ids import Oid, RunId
-from cyberined.model.orders import CheckOrder, JobOrder, Setup
+from cyberined.model.orders import CheckOrder, JobOrder, Setup, Ticket
 from cyberined.model.outcomes import Check, Job
 from cyberined.model.settings import Settings, Trust
 from cyberined.system.tasks import Throttle
@@ -22,15 +23,19 @@ from cyberined.workers.hooks import CommitHooks
 from cyberined.workers.pool import Lease, Pool
 from cyberined.workers.station import SetupError, Station, Stations
 
-_INTERRUPTED = Failure(kind="interrupted", detail="it was interrupted")
 _NEWS_SECONDS = 0.2
 _SHELL_CANNOT_RUN = (126, 127)
 
 
 class LocalWorker:
-    def __init__(self, repo: Repository, trust: Trust, agents: int) -> None:
-        self._repo, self._trust = repo, trust
-        self._stations = Stations(Pool(repo), trust, agents)
+    """Its leases, logs and results are filed under `owner`: a run, or one step of a distant run."""
+
+    def __init__(self, repo: Repository, trust: Trust, agents: int, owner: RunId) -> None:
+        self.repo, self.owner, self._trust = repo, owner, trust
+        self._stations = Stations(Pool(repo), trust, agents, owner)
+
+    async def can_call(self, provider: str) -> bool:
+        return provider in providers_at_hand(self._trust, keys_here(self._trust))
 
     async def run_job(self, order: JobOrder, record: Recorder) -> Job:
         run = order.ticket.run
@@ -39,15 +44,7 @@ class LocalWorker:
             if isinstance(ready, Failure):
                 await record(order.ticket, job := order.job(failure=ready, called=False))
                 return job
-            lease = Lease(
-                ticket=order.ticket,
-                job=order.job(failure=_INTERRUPTED),
-                checked_out=order.partial or order.start,
-                lane=order.lane,
-                message=order.message,
-                provided=ready,
-            )
-            lease = await self._work(order, at, lease)
+            lease = await self._work(order, at, self._lease(order, ready))
             job = await collect(at.slot, lease, self._trust)
             await record(order.ticket, job)
             if order.keep_worktree and not (job.failure and job.failure.kind == "limit"):
@@ -57,7 +54,8 @@ class LocalWorker:
             return job
 
     async def run_check(self, order: CheckOrder) -> Check:
-        async with self._stations.take("checks", order.run, order.name, order.timeout) as at:
+        run = order.ticket.run
+        async with self._stations.take("checks", run, order.name, order.timeout) as at:
             began = time.monotonic()
             status, code, output = await self._check(order, at)
             return Check(
@@ -72,20 +70,29 @@ class LocalWorker:
             )
 
     async def run_commit_hooks(
-        self, run: RunId, settings: Settings, parent: Oid, tree: Oid, message: str
+        self, settings: Settings, parent: Oid, tree: Oid, message: str
     ) -> tuple[Oid, str]:
         """The tree and the message as the user's commit hooks leave them."""
-        hooks = await CommitHooks.of(self._repo)
+        hooks = await CommitHooks.of(self.repo)
         if not hooks.names:
             return tree, message
         limit = settings.limits.check_timeout
-        async with self._stations.take("checks", run, "commit-hooks", limit) as at:
+        async with self._stations.take("checks", self.owner, "commit-hooks", limit) as at:
             return await hooks.run(at, Setup.of(settings), parent, tree, message)
 
-    async def recover(self, run: RunId, record: Recorder) -> None:
-        """Record the jobs that were cut short, and those that ended just as their driver did."""
+    async def keep_worktree(self, order: JobOrder, job: Job) -> None:
+        """Give a person a worktree with what a job made elsewhere."""
+        async with self._stations.pool.borrow(size=self._stations.at_once) as slot:
+            await slot.worktree.reset(job.tip)
+            kept = {"job": job, "checked_out": job.tip, "kept_at": job.tip}
+            slot.write_lease(self._lease(order, Provided()).model_copy(update=kept))
+
+    async def stop(self, ticket: Ticket) -> None:
+        """Here a job ends with the call that runs it."""
+
+    async def recover(self, record: Recorder) -> None:
         troubles = []
-        async for slot, lease in self._stations.pool.reclaim(run):
+        async for slot, lease in self._stations.pool.reclaim(self.owner):
             if not lease.kept_at:
                 try:
                     await record(lease.ticket, await collect(slot, lease, self._trust))
@@ -94,6 +101,17 @@ class LocalWorker:
                     troubles.append(trouble)
         if troubles:
             raise troubles[0]
+
+    def _lease(self, order: JobOrder, provided: Provided) -> Lease:
+        return Lease(
+            owner=self.owner,
+            ticket=order.ticket,
+            job=order.job(),
+            checked_out=order.partial or order.start,
+            lane=order.lane,
+            message=order.message,
+            provided=provided,
+        )
 
     async def _check(self, order: CheckOrder, at: Station) -> tuple[CheckStatus, int | None, str]:
         try:
@@ -114,7 +132,7 @@ class LocalWorker:
         worktree = at.slot.worktree
         # Setup would trip over conflict markers, so a mediator's runs on one side of the merge.
         mediates = order.role == "mediate"
-        sides = (await self._repo.store.read_commit(order.start)).parents if mediates else ()
+        sides = (await self.repo.store.read_commit(order.start)).parents if mediates else ()
         try:
             first = sides[0] if sides else order.partial or order.start
             has_extras = await at.prepare(first, order.setup)
@@ -126,7 +144,7 @@ class LocalWorker:
 
     async def _work(self, order: JobOrder, at: Station, lease: Lease) -> Lease:
         """Run the agent, with the lease on disk always saying how far it has come."""
-        engine = engine_for(order.engine, order.command, self._trust, self._repo.checkout)
+        engine = engine_for(order.engine, order.command, self._trust, self.repo.checkout)
         words = order.command.command if order.command else ()
         state = own_state(engine, at.bare_bench.env) if at.sandbox else ()
         # A user's own command may write what it likes in a read-only role: that is thrown away.

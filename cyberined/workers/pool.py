@@ -30,6 +30,7 @@ _DYING_AGENT_SECONDS = 60
 
 
 class Lease(Value):
+    owner: RunId
     ticket: Ticket
     job: Job
     """The job as it would be recorded if it ended now, less its edits."""
@@ -109,13 +110,8 @@ class Pool:
 
     def leases(self, run: RunId | None = None) -> Iterator[tuple[Slot, Lease]]:
         for slot in self.slots():
-            if (lease := slot.read_lease()) and run in (None, lease.ticket.run):
+            if (lease := slot.read_lease()) and run in (None, lease.owner):
                 yield slot, lease
-
-    def at_work(self, run: RunId | None = None) -> Iterator[tuple[Slot, Lease]]:
-        return (
-            (slot, lease) for slot, lease in self.leases(run) if not lease.kept_at and slot.in_use
-        )
 
     @asynccontextmanager
     async def borrow(self, *, size: int, lane: str | None = None) -> AsyncIterator[Slot]:
@@ -140,7 +136,7 @@ class Pool:
         """Each slot that the run has a lease on, locked, once its processes are gone."""
         for slot, _ in list(self.leases(run)):
             async with holding(slot.lock_path, _DYING_AGENT_SECONDS, what=str(slot.folder)) as lock:
-                if (lease := slot.read_lease()) and lease.ticket.run == run:
+                if (lease := slot.read_lease()) and lease.owner == run:
                     await slot.clear_up()
                     yield replace(slot, locks=(lock.fd,)), lease
 

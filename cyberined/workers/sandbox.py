@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cyberined.errors import UsageError
 from cyberined.model.settings import Trust
-from cyberined.system.folders import config_home, state_home
+from cyberined.system.folders import config_home, state_home, user_path
 from cyberined.system.process import Command, capture
 from cyberined.text import one_line
 from cyberined.workers.pool import Slot
@@ -51,6 +51,7 @@ _troubles: dict[str, str | None] = {}
 class Sandbox:
     program: str
     writable: Sequence[Path]
+    secrets: Sequence[Path]
 
     def around(
         self,
@@ -75,7 +76,7 @@ class Sandbox:
                 (home / cache).mkdir(exist_ok=True)
         caches = [home / name for name in _CACHES] + _paths_in(env, _CACHE_VARIABLES)
         hidden = [*(home / name for name in _CREDENTIALS), *map(Path, _ESCAPES)]
-        hidden += [*_paths_in(env, _ESCAPE_VARIABLES), config_home(), state_home()]
+        hidden += [*_paths_in(env, _ESCAPE_VARIABLES), config_home(), state_home(), *self.secrets]
         protected = [*hidden, repo.root, repo.git_dir]
         # A folder that merely contains the repository or a secret does not open those up.
         named = [path for path in self.writable if any(map(path.is_relative_to, protected))]
@@ -105,7 +106,8 @@ async def sandbox_for(trust: Trust) -> Sandbox | None:
         return None
     if (trouble := await sandbox_trouble()) is None:
         writable = [Path(folder).expanduser().resolve() for folder in trust.writable]
-        return Sandbox(str(shutil.which("bwrap")), writable)
+        key = trust.temporal and trust.temporal.client_key
+        return Sandbox(str(shutil.which("bwrap")), writable, [user_path(key)] if key else [])
     if trust.sandbox == "required":
         raise UsageError(
             f"the sandbox is required, but {trouble}",

@@ -82,6 +82,7 @@ class Stations:
     pool: Pool
     trust: Trust
     at_once: int
+    owner: RunId
 
     @asynccontextmanager
     async def take(
@@ -97,7 +98,10 @@ class Stations:
                 remove_tree(slot.scratch)
             slot.scratch.mkdir(mode=0o700)
             secrets = keys_here(self.trust).values()
-            with reserve_ports() as port, Log(new_log_path(slot.repo, run, step), secrets) as log:
+            with (
+                reserve_ports() as port,
+                Log(new_log_path(slot.repo, self.owner, step), secrets) as log,
+            ):
                 env = without_keys(self.trust) | {"CYBERINE_RUN": run, "CYBERINE_PORT": str(port)}
                 env[SLOT_MARK] = str(slot.folder)
                 locks = [turn.fd, *slot.locks]

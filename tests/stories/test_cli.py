@@ -228,24 +228,29 @@ class TestService:
         done = project.execute(need("systemd-analyze"), "verify", "--man=no", str(unit), env=env)
         assert (done.returncode, done.stderr) == (0, "")
 
-    @pytest.mark.parametrize("unit", ["cyberined.service", "cyberined@.service"])
+    @pytest.mark.parametrize(
+        "unit", ["cyberined.service", "cyberined@.service", "cyberine-worker.service"]
+    )
     def test_the_units_pass_verification(self, project, unit):
         self.verify(project, ROOT / "contrib/systemd" / unit)
 
-    def test_install_writes_a_unit_for_this_program_and_path(self, project):
+    @pytest.mark.parametrize(
+        ("flags", "name"), [((), "cyberined.service"), (("--worker",), "cyberine-worker.service")]
+    )
+    def test_install_writes_a_unit_for_this_program_and_path(self, project, flags, name):
         project.write(
             {"systemctl": '#!/bin/sh\necho "$@" >> $DESK/systemctl\n'}, project.root / "100% bin"
         )
         project.env["PATH"] = f"{project.root}/100% bin:{project.env['PATH']}"
-        unit = project.home / ".config/systemd/user/cyberined.service"
+        unit = project.home / ".config/systemd/user" / name
 
-        project.cli("service", "install")
+        project.cli("service", "install", *flags)
 
         self.verify(project, unit)
         assert f'Environment="PATH={project.root}/100%% bin:' in unit.read_text()
         assert stat.S_IMODE((project.home / ".config/cyberine/environment").stat().st_mode) == 0o600
-        assert "--user restart cyberined.service" in (project.desk / "systemctl").read_text()
-        project.cli("service", "uninstall")
+        assert f"--user restart {name}" in (project.desk / "systemctl").read_text()
+        project.cli("service", "uninstall", *flags)
         assert not unit.exists()
 
     def test_the_daemon_signals_readiness_feeds_the_watchdog_and_says_when_it_stops(self, project):

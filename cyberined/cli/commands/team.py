@@ -1,11 +1,11 @@
-"""Commands for a shared box and for the shell."""
+"""Commands for other machines and for the shell."""
 
 from enum import StrEnum
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-from cyberined.cli.output import say, say_json
+from cyberined.cli.output import log_to_stderr, say, say_json
 from cyberined.cli.wiring import AsJson, repository
 
 
@@ -39,12 +39,27 @@ async def sync(
 
 async def service(
     action: Annotated[ServiceAction, Argument(metavar="install|uninstall", case_sensitive=False)],
+    worker: Annotated[bool, Option("--worker", help="A worker, in place of the daemon.")] = False,
 ) -> None:
     """Install or uninstall the daemon as a systemd user service."""
-    from cyberined.daemon import installation
+    from cyberined.daemon.installation import DAEMON, WORKER
 
-    async for line in installation.install() if action == "install" else installation.uninstall():
+    unit = WORKER if worker else DAEMON
+    async for line in unit.install() if action == "install" else unit.uninstall():
         say(line)
+
+
+async def worker(
+    name: Annotated[
+        str | None,
+        Option("--name", metavar="NAME", help="As `agents` shows it. Default: HOST:PID."),
+    ] = None,
+) -> None:
+    """Run the jobs and checks that drivers send through Temporal. Stays in the foreground."""
+    from cyberined.daemon.worker import run_worker
+
+    log_to_stderr()
+    await run_worker(name)
 
 
 async def completion(

@@ -10,7 +10,6 @@ import tomlkit
 from cyberined.cli.demo.stand_in import sample, write_files
 from cyberined.cli.foreground import watch
 from cyberined.cli.output import say
-from cyberined.config.files import read_user_settings
 from cyberined.daemon.presence import ensure_daemon
 from cyberined.daemon.waiting import find_claimed
 from cyberined.git.command import Git
@@ -18,8 +17,8 @@ from cyberined.git.repository import Repository
 from cyberined.git.store import OWN_EMAIL, OWN_NAME
 from cyberined.model import options
 from cyberined.model.names import REQUESTS, SETTINGS_FILE, VERDICT_NOTES
-from cyberined.model.settings import Settings
-from cyberined.operations.lineup import with_lineup
+from cyberined.model.request import Request
+from cyberined.operations.submission import draft
 from cyberined.system.folders import remove_tree, state_home
 from cyberined.system.locks import holding
 from cyberined.system.process import own_module
@@ -30,18 +29,17 @@ _STAND_INS = ("hasty", "steady", "careful")
 async def tour(mode: str | None, fleet: str | None) -> int:
     scenes = sample()["scenes"]
     modes = [options.MODE.layer(mode, "--mode")["mode"].strip().lower()] if mode else list(scenes)
-    if fleet:
-        modes = modes[:1]  # real agents cost money
-        user = read_user_settings()
-        asked = {**user.layer, **options.FLEET.layer(fleet, "--fleet"), "mode": modes[0]}
-        await with_lineup(Settings.model_validate(asked), user.trust)
-        say(f"The agents are real: {fleet}.")
-    else:
-        say("The agents here are scripted stand-ins: no model is called, and nothing is paid.")
-        say("The daemon, the worktrees, the check and the landing are real.")
+    modes = modes[:1] if fleet else modes  # real agents cost money
     folder = state_home() / "demo" / "textkit"
     async with holding(folder.with_name("lock"), 1, what="the demo"):
         repo = await _sample_repository(folder, fleet)
+        if fleet:
+            # Not to run it: a fleet that is not at hand is a wrong call, and is refused as one.
+            await draft(repo, repo.git, Request("Demo", {options.MODE: modes[0]}), None)
+            say(f"The agents are real: {fleet}.")
+        else:
+            say("The agents here are scripted stand-ins: no model is called, and nothing is paid.")
+            say("The daemon, the worktrees, the check and the landing are real.")
         say(f"The sample repository is {folder}")
         codes = [await _scene(repo, name, scenes[name]["task"]) for name in modes]
     await _show(repo.git, "log", "--graph", "--oneline", "--no-notes", "main")

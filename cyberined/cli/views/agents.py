@@ -9,17 +9,17 @@ from cyberined.operations.listing import Report, brief_report
 from cyberined.runs.index import list_runs
 from cyberined.runs.journal import Journal
 from cyberined.workers.health import Health, paused_engines
-from cyberined.workers.pool import Lease, Pool, Slot
+from cyberined.workers.progress import Progress, unsettled
 
 
 async def print_agents(repo: Repository, *, as_json: bool) -> None:
-    at_work = list(Pool(repo).at_work())
-    busy = {lease.ticket.run for _, lease in at_work}
+    at_work = [step for step in unsettled(repo) if step.at_work]
+    busy = {step.ticket.run for step in at_work}
     runs = [r for r in await list_runs(repo) if isinstance(r, Run) and (r.active or r.id in busy)]
     if as_json:
         listed = [
             brief_report(repo, run)
-            | {"agents": [_agent(*one) for one in at_work if one[1].ticket.run == run.id]}
+            | {"agents": [_agent(step) for step in at_work if step.ticket.run == run.id]}
             for run in runs
         ]
         return say_json({"runs": listed, "paused": [_paused(one) for one in paused_engines()]})
@@ -45,12 +45,10 @@ def _paused(health: Health) -> Report:
     }
 
 
-def _agent(slot: Slot, lease: Lease) -> Report:
-    about = lease.job.model_dump(
-        mode="json", include={"name", "role", "engine", "chunk", "started", "usage"}
+def _agent(step: Progress) -> Report:
+    about = step.model_dump(
+        mode="json", include={"name", "started", "lane", "activity", "worker", "worktree"}
     )
-    return about | {
-        "lane": lease.lane,
-        "activity": lease.activity,
-        "worktree": str(slot.worktree.path),
-    }
+    if step.job is None:
+        return about | {"role": "check", "engine": None, "chunk": None, "usage": None}
+    return about | step.job.model_dump(mode="json", include={"role", "engine", "chunk", "usage"})

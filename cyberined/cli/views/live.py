@@ -1,8 +1,6 @@
 """A run as it stands this moment: a row for each lane or competitor."""
 
-import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Group, RenderableType
@@ -13,7 +11,6 @@ from rich.text import Text
 from cyberined.cli.views import style
 from cyberined.cli.views.words import usage_in_brief
 from cyberined.git.changes import Size
-from cyberined.git.snapshot import size_so_far
 from cyberined.model.base import now
 from cyberined.model.engine import Usage
 from cyberined.model.outcomes import ChunkResult, Job, Planned
@@ -21,7 +18,7 @@ from cyberined.model.run import Run
 from cyberined.runs.journal import Journal
 from cyberined.runs.wheel import is_driven
 from cyberined.text import duration, one_line
-from cyberined.workers.pool import Lease, Pool, Slot
+from cyberined.workers.progress import Progress, Sizes, at_work
 
 _MOST_IDLE_LANES = 8
 
@@ -33,29 +30,13 @@ class _Row(NamedTuple):
     seconds: float | None = None
     size: Size | None = None
     usage: Usage | None = None
-
-
-class Sizes:
-    """The size of each working agent's diff. Measuring takes at most a twentieth of the time."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[Path, str], tuple[float, Size | None]] = {}
-
-    async def of(self, slot: Slot, lease: Lease) -> Size | None:
-        key, began = (slot.folder, lease.ticket.key), time.monotonic()
-        if began >= self._known.get(key, (0, None))[0]:
-            size = await size_so_far(slot.worktree, lease.provided)
-            self._known[key] = (began + max(2, 20 * (time.monotonic() - began)), size)
-        return self._known[key][1]
+    worker: str | None = None
 
 
 async def run_view(journal: Journal, sizes: Sizes | None = None) -> RenderableType:
     run, sizes = journal.run, sizes or Sizes()
-    leases = list(Pool(journal.repo).at_work(run.id))
-    working = {
-        lease.lane or lease.job.name: _working(lease, await sizes.of(slot, lease))
-        for slot, lease in leases
-    }
+    steps = await at_work(journal.repo, run.id, sizes)
+    working = {step.lane or step.name: _working(step) for step in steps}
     planned = await journal.outcomes(Planned) if run.mode == "swarm" else []
     chunks = {chunk.id: chunk for chunk in await journal.outcomes(ChunkResult)}
     jobs = await journal.outcomes(Job)
@@ -63,7 +44,7 @@ async def run_view(journal: Journal, sizes: Sizes | None = None) -> RenderableTy
         _lanes(planned[-1], chunks, jobs, working) if planned else _competitors(run, jobs, working)
     )
 
-    spent = sum((lease.job.usage for _, lease in leases), run.usage)
+    spent = sum((step.job.usage for step in steps if step.job), run.usage)
     parts: list[RenderableType] = [_heading(journal, spent)]
     if rows := rows + list(working.values()):
         parts.append(_table(rows, "LANE" if planned else "WHO"))
@@ -86,18 +67,18 @@ def _heading(journal: Journal, spent: Usage) -> Text:
     )
 
 
-def _working(lease: Lease, size: Size | None) -> _Row:
-    job = lease.job
-    what = job.chunk or ("" if job.role == "implement" else job.role)
-    doing = ": ".join(filter(None, (what, lease.activity))) or "working"
-    seconds = round((now() - job.started).total_seconds())
+def _working(step: Progress) -> _Row:
+    job = step.job
+    what = (job.chunk or ("" if job.role == "implement" else job.role)) if job else "check"
+    doing = ": ".join(filter(None, (what, step.activity))) or "working"
     return _Row(
-        lease.lane or job.name,
-        job.engine,
+        step.lane or step.name,
+        job.engine if job else "",
         style.clipped(doing, "cyan"),
-        seconds,
-        size,
-        job.usage,
+        round((now() - step.started).total_seconds()),
+        step.size,
+        job.usage if job else None,
+        step.worker,
     )
 
 
@@ -141,11 +122,7 @@ def _competitors(run: Run, jobs: list[Job], working: dict[str, _Row]) -> Iterato
             yield _Row(
                 name,
                 engine,
-                style.state(
-                    "interrupted"
-                    if job.failure and job.failure.kind == "interrupted"
-                    else "checking"
-                ),
+                style.state("interrupted" if job.was_interrupted else "checking"),
                 job.seconds,
                 None,
                 job.usage,
@@ -155,12 +132,14 @@ def _competitors(run: Run, jobs: list[Job], working: dict[str, _Row]) -> Iterato
 
 
 def _table(rows: list[_Row], who: str) -> Table:
-    table = style.table(who, "ENGINE", "NOW", "TIME", "DIFF", "COST", elastic="NOW")
+    where = ["WORKER"] if any(row.worker for row in rows) else []
+    table = style.table(who, "ENGINE", *where, "NOW", "TIME", "DIFF", "COST", elastic="NOW")
     for row in rows:
         row.doing.no_wrap, row.doing.overflow = True, "ellipsis"
         table.add_row(
             style.clipped(one_line(row.who, 18), "bold"),
             style.clipped(one_line(row.engine, 18)),
+            *(style.clipped(one_line(row.worker or "", 24)) for _ in where),
             row.doing,
             "" if row.seconds is None else duration(row.seconds),
             f"+{row.size.added} -{row.size.removed}" if row.size and row.size.files else "",

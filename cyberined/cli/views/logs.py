@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -13,6 +14,7 @@ from cyberined.text import plain
 from cyberined.workers.logs import log_folder
 
 _POLL_SECONDS = 0.2
+_GAP = re.compile(b"\0{16,}")  # what a worker wrote while no driver was listening
 
 
 async def print_logs(journal: Journal, *, follow: bool, as_json: bool) -> None:
@@ -28,6 +30,7 @@ async def print_logs(journal: Journal, *, follow: bool, as_json: bool) -> None:
             read_up_to[path] = read_up_to.get(path, 0) + len(data)
             if data:
                 step = unquote(path.stem.partition("-")[2])
+                data = _GAP.sub(b"[left out here; the worker sends it when the step ends]\n", data)
                 lines = plain(data.decode(errors="replace")).removesuffix("\n").split("\n")
                 say("\n".join(_line(step, line, as_json) for line in lines))
 

@@ -50,7 +50,8 @@ def _live(journal: Journal) -> Iterator[Screen]:
     from rich.live import Live
 
     from cyberined.cli.views import style
-    from cyberined.cli.views.live import Sizes, run_view
+    from cyberined.cli.views.live import run_view
+    from cyberined.workers.progress import Sizes
 
     sizes = Sizes()
     with Live(

@@ -8,12 +8,13 @@ from rich.text import Text
 
 from cyberined.cli.output import say
 from cyberined.cli.views import style
-from cyberined.cli.views.live import Sizes, run_view
+from cyberined.cli.views.live import run_view
 from cyberined.cli.views.status import status_text
 from cyberined.git.repository import Repository
 from cyberined.model.run import ACTIVE
 from cyberined.operations.listing import listing
 from cyberined.runs.journal import Journal
+from cyberined.workers.progress import Sizes
 
 _FRAME_SECONDS = 0.5
 _RUNS_SHOWN = 10

@@ -1,5 +1,6 @@
 """Which server and which model the text after `api:` names."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -56,6 +57,15 @@ def endpoint_for(spec: str, trust: Trust) -> Endpoint:
             hint=f"Write api:{name}/MODEL, or set model under {table}.",
         )
     return Endpoint(name, provider.base_url.rstrip("/"), chosen, provider.api_key_env or None)
+
+
+def providers_at_hand(trust: Trust, keys: Container[str]) -> list[str]:
+    """Those whose key is set, or that ask for none."""
+    return [
+        name
+        for name, provider in _providers(trust).items()
+        if provider.base_url and (not provider.api_key_env or provider.api_key_env in keys)
+    ]
 
 
 def _providers(trust: Trust) -> dict[str, Provider]:

@@ -1,0 +1,116 @@
+"""Carrying commits to and from a repository that other machines use at the same time."""
+
+import asyncio
+import logging
+import os
+import random
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self, TypeVar
+
+from cyberined.git.command import ANY_EXIT, Git, GitError
+from cyberined.git.repository import Repository
+from cyberined.model.ids import Oid
+from cyberined.model.names import BRANCHES
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 5
+_OUTAGE_SECONDS = 600
+_FETCH = ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
+_PUSH = ("push", "--quiet", "--no-follow-tags", "--no-signed", "--recurse-submodules=no")
+# Git LFS takes a bare path for the name of a remote.
+_ALIAS = "cyberine-ferry"
+
+
+class Move(NamedTuple):
+    old: Oid | None
+    new: Oid | None
+
+
+@dataclass(frozen=True)
+class Ferry:
+    repo: Repository
+    remote: str
+    patience: float = 2
+    """For how many seconds a failed transfer is tried again. Another push may hold a lock."""
+
+    @property
+    def patient(self) -> Self:
+        """For when giving up would cost an agent's work."""
+        return replace(self, patience=_OUTAGE_SECONDS)
+
+    @property
+    def url(self) -> str:
+        return str(Path(self.remote).expanduser()) if self.remote[0] == "~" else self.remote
+
+    async def refs(self, *patterns: str) -> dict[str, Oid]:
+        listing = await self._again(
+            lambda: self._git.text("ls-remote", "--refs", _ALIAS, *patterns)
+        )
+        return {ref: Oid(oid) for oid, ref in map(str.split, listing.splitlines())}
+
+    async def fetch(self, ref: str) -> None:
+        """The objects alone. The caller knows the commit from `refs`, and pins what it keeps."""
+        await self._again(lambda: self._git.run(*_FETCH, _ALIAS, ref))
+
+    async def put(self, ref: str, commit: Oid) -> None:
+        await self._again(lambda: self._git.run(*_PUSH, _ALIAS, f"+{commit}:{ref}"))
+
+    async def swap(self, moves: Mapping[str, Move]) -> bool:
+        """Move all the refs, or none if one is not where it is expected. None stands for no ref."""
+        leases = [f"--force-with-lease={ref}:{move.old or ''}" for ref, move in moves.items()]
+        refspecs = [f"{move.new or ''}:{ref}" for ref, move in moves.items()]
+
+        async def attempt() -> bool:
+            try:
+                await self._git.run(*_PUSH, "--atomic", *leases, _ALIAS, *refspecs)
+            except GitError:
+                # A lost race, a held lock and a lost answer to a push that went through look alike.
+                found = await replace(self, patience=0).refs(*moves)
+                if all(found.get(ref) == move.old for ref, move in moves.items()):
+                    raise
+                return all(found.get(ref) == move.new for ref, move in moves.items())
+            return True
+
+        return await self._again(attempt)
+
+    async def carry_large_files(self, direction: str, commit: Oid) -> None:
+        """`push` or `fetch` what the commit keeps in Git LFS, of which git knows only pointers."""
+        attributes = ":(top,glob)**/.gitattributes"
+        if await self._git.agrees("grep", "-qF", "filter=lfs", commit, "--", attributes):
+            await self._again(lambda: self._git.run("lfs", direction, _ALIAS, commit))
+
+    async def may_hold(self, commit: Oid) -> bool:
+        """Whether it is a repository of the commit's project, or else has no branch of its own."""
+        refs = await self.refs()
+        if not any(ref.startswith(BRANCHES) for ref in refs):
+            return True
+        tips = os.fsencode("\n".join(refs.values()) + "\n")
+        if "commit" in await self._git.text("cat-file", "--batch-check=%(objecttype)", stdin=tips):
+            return True
+        # All its refs may have moved on since the last fetch. Not every server answers this.
+        common = ("fetch", "--negotiate-only", f"--negotiation-tip={commit}", _ALIAS)
+        return bool(await self._git.text(*common, ok=ANY_EXIT))
+
+    @property
+    def _git(self) -> Git:
+        git = self.repo.git.with_env(GIT_TERMINAL_PROMPT="0")
+        return git.with_config(f"remote.{_ALIAS}.url={self.url}")
+
+    async def _again(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        deadline, pause = time.monotonic() + self.patience, 0.1
+        while True:
+            try:
+                return await attempt()
+            except GitError as error:
+                if time.monotonic() > deadline:
+                    raise
+                if pause < _LONGEST_PAUSE <= 2 * pause:
+                    _log.warning("waiting for `temporal.remote`, as %s", error)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            await asyncio.sleep(random.uniform(0.5, 1) * pause)

@@ -1,0 +1,65 @@
+"""Jobs and checks on other machines.
+
+Orders and outcomes travel as commits through a git remote, whose refs alone say what is wanted and
+what is done. Temporal finds a live worker for each, and carries its news and its cancellation.
+
+This module does without Temporal's SDK, which is loaded only when the settings call for it.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable
+from importlib.util import find_spec
+
+from cyberined.errors import UsageError
+from cyberined.git.command import GitError
+from cyberined.git.repository import Repository
+from cyberined.model.ids import Oid
+from cyberined.model.settings import Temporal, Trust
+from cyberined.text import one_line
+from cyberined.workers.base import Worker
+from cyberined.workers.local import LocalWorker
+
+Note = Callable[[str], Awaitable[None]]
+
+
+def require_sdk() -> None:
+    if find_spec("temporalio") is None:
+        raise UsageError(
+            "your settings have [temporal], and cyberine was installed without that extra",
+            hint="Install it again as `cyberine[temporal]`, or take [temporal] out.",
+        )
+
+
+async def workers_for(repo: Repository, base: Oid, trust: Trust) -> Temporal | None:
+    """One setting covers all of a user's repositories, and none may be pushed into another."""
+    if trust.temporal is None:
+        return None
+    from cyberined.git.ferry import Ferry
+
+    require_sdk()
+    try:
+        return trust.temporal if await Ferry(repo, trust.temporal.remote).may_hold(base) else None
+    except GitError as error:
+        raise unreadable_remote(error) from None
+
+
+def unreadable_remote(error: GitError) -> UsageError:
+    return UsageError(
+        f"git cannot read `temporal.remote`: {one_line(error.said, 400)}",
+        hint="Correct it in your own cyberine.toml. Git must reach it without asking for anything.",
+    )
+
+
+async def on_offer(settings: Temporal, offers: Iterable[str]) -> list[str]:
+    from cyberined.workers.temporal.server import Server
+
+    server = Server(settings)
+    return [offer for offer in offers if await server.is_offered(offer, patience=0)]
+
+
+def dispatcher(
+    here: LocalWorker, settings: Temporal, request: Oid, base: Oid, note: Note
+) -> Worker:
+    require_sdk()
+    from cyberined.workers.temporal.dispatch import Dispatcher
+
+    return Dispatcher(here, settings, request, base, note)

@@ -1,0 +1,154 @@
+"""The driver's side: sending a run's steps to workers, and taking in what they made."""
+
+import asyncio
+
+from cyberined.errors import CyberineError
+from cyberined.git.ferry import Ferry
+from cyberined.git.repository import Author
+from cyberined.model.engine import Failure
+from cyberined.model.ids import Oid
+from cyberined.model.orders import CheckOrder, JobOrder, Order, Ticket
+from cyberined.model.outcomes import Check, Job
+from cyberined.model.settings import Temporal
+from cyberined.system.tasks import all_of
+from cyberined.workers.base import Recorder
+from cyberined.workers.local import LocalWorker
+from cyberined.workers.progress import Board
+from cyberined.workers.temporal import Note
+from cyberined.workers.temporal.flight import Flight
+from cyberined.workers.temporal.messages import CHECKS, COMMANDS, Call, offer_for
+from cyberined.workers.temporal.postbox import Postbox
+from cyberined.workers.temporal.relay import Relay, write_log
+from cyberined.workers.temporal.server import Server
+
+_UNUSED = Failure(kind="interrupted", detail="its result came too late to be used")
+
+
+class Dispatcher:
+    def __init__(
+        self, here: LocalWorker, settings: Temporal, request: Oid, base: Oid, note: Note
+    ) -> None:
+        self._here, self._repo, self._run = here, here.repo, here.owner
+        self._base, self._note = base, note
+        self._server, self._board = Server(settings), Board(here.repo)
+        self._postbox = Postbox(Ferry(here.repo, settings.remote), here.owner, request)
+        self._in_flight: set[str] = set()
+        self._author: Author | None = None
+        self._first_contact = asyncio.Lock()
+
+    async def run_job(self, order: JobOrder, record: Recorder) -> Job:
+        job = await self._outcome(order.model_copy(update={"keep_worktree": False}), record)
+        if isinstance(job, Failure):
+            await record(order.ticket, job := order.job(failure=job, called=False))
+        assert isinstance(job, Job)
+        if order.keep_worktree and job.called and not job.was_unavailable:
+            await self._here.keep_worktree(order, job)
+        return job
+
+    async def run_check(self, order: CheckOrder) -> Check:
+        check = await self._outcome(order, None)
+        if isinstance(check, Failure):
+            raise self._cannot_go_on(order, check)
+        assert isinstance(check, Check)
+        return check
+
+    async def can_call(self, provider: str) -> bool:
+        patience = self._server.settings.worker_timeout
+        return await self._server.is_offered(f"api:{provider}", patience=patience)
+
+    async def stop(self, ticket: Ticket) -> None:
+        await self._stop(self._postbox.step(ticket))
+        self._board.mark_idle(ticket)
+
+    async def recover(self, record: Recorder) -> None:
+        # First those that are known here, which must stop even if the remote is away.
+        await all_of(map(self._stop, list(self._in_flight)))
+        await self._here.recover(record)
+        found = await self._postbox.look()
+        if found.orders:
+            await all_of(map(self._stop, found.orders))
+            await all_of(self._postbox.withdraw(*order) for order in found.orders.items())
+            found = await self._postbox.look()
+        for name, commit in sorted(found.deliveries.items()):
+            await self._take(self._postbox, name, commit, record)
+        for log_name, progress in self._board.posts(self._run):
+            if progress.job and progress.job.called:  # its worker died, and this is all there is
+                await _record_aside(record, progress.ticket, progress.job)
+            self._board.remove(log_name)
+
+    async def _outcome(self, order: Order, record: Recorder | None) -> Job | Check | Failure:
+        """The remote has the last word: a worker may deliver although Temporal has given it up."""
+        postbox, step, failure = self._postbox.patient, self._postbox.step(order.ticket), None
+        found = await postbox.look(step)
+        if not found.deliveries:
+            call = self._call(order, found.orders.get(step) or await self._send(order))
+            self._in_flight.add(step)
+            relay = Relay(self._repo, order, self._note)
+            failure = await Flight(self._server, step).see_through(call, relay)
+            self._in_flight.discard(step)
+            if not (found := await postbox.look(step)).deliveries:
+                await postbox.withdraw(step, call.parcel)
+                found = await postbox.look(step)
+        self._board.mark_idle(order.ticket)
+        if found.deliveries:
+            return await self._take(postbox, step, found.deliveries[step], record)
+        if failure and failure.kind == "missing" and await self._is_deserted(order):
+            raise self._cannot_go_on(order, failure)
+        return failure or Failure(kind="other", detail="its worker delivered nothing")
+
+    def _call(self, order: Order, parcel: Oid) -> Call:
+        return Call(
+            step=self._postbox.step(order.ticket),
+            parcel=parcel,
+            project=self._repo.name,
+            offer=offer_for(order),
+            seconds=order.timeout + (order.setup.timeout if order.setup else 0),
+            heartbeat_timeout=self._server.settings.heartbeat_timeout,
+        )
+
+    async def _send(self, order: Order) -> Oid:
+        async with self._first_contact:
+            if self._author is None:
+                await self._postbox.lodge_history(self._base)  # no waiting: it may be forbidden
+                self._author = await Author.known_to(self._repo.git)
+        return await self._postbox.patient.send(order, self._author)
+
+    async def _stop(self, step: str) -> None:
+        await Flight(self._server, step).stop()
+        self._in_flight.discard(step)
+
+    async def _take(
+        self, postbox: Postbox, name: str, commit: Oid, record: Recorder | None
+    ) -> Job | Check:
+        """Each part can be done twice, and the ref goes last."""
+        delivery = await postbox.receive(name, commit)
+        ticket, outcome = delivery.ticket, delivery.outcome
+        if delivery.log:
+            write_log(self._repo, self._run, delivery.log)
+        if isinstance(outcome, Job) and record:
+            is_the_answer = name == postbox.step(ticket)
+            await (
+                record(ticket, outcome) if is_the_answer else _record_aside(record, ticket, outcome)
+            )
+        if delivery.log:
+            self._board.remove(delivery.log.name)
+        await self._postbox.clear(name, commit)
+        return outcome
+
+    async def _is_deserted(self, order: Order) -> bool:
+        """With no worker at all, each further step would only wait as long again."""
+        return offer_for(order) in (CHECKS, COMMANDS) or not await self._server.is_offered(
+            CHECKS, patience=0
+        )
+
+    def _cannot_go_on(self, order: Order, failure: Failure) -> CyberineError:
+        return CyberineError(
+            f"{order.name} could not be run: {failure.detail}",
+            hint=f"See that `cyberine worker` is running, then run `cyberine resume {self._run}`.",
+        )
+
+
+async def _record_aside(record: Recorder, ticket: Ticket, job: Job) -> None:
+    """For work that is kept and whose cost counts, but that answers no step."""
+    unused = job if job.was_interrupted else job.model_copy(update={"failure": _UNUSED})
+    await record(ticket.model_copy(update={"key": f"{ticket.key}-unused"}), unused)

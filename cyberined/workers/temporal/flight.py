@@ -1,0 +1,149 @@
+"""One step as Temporal has it, seen from the driver."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
+
+from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.client import (
+    Client,
+    WorkflowExecutionStatus,
+    WorkflowFailureError,
+    WorkflowHandle,
+    WorkflowQueryFailedError,
+)
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.exceptions import ApplicationError, TimeoutType
+from temporalio.exceptions import TimeoutError as TemporalTimeoutError
+from temporalio.service import RPCError, RPCStatusCode
+
+from cyberined.model.engine import Failure
+from cyberined.text import duration
+from cyberined.workers.temporal.messages import Call, News, queue_for
+from cyberined.workers.temporal.server import Server, ServerError
+from cyberined.workers.temporal.workflow import StepWorkflow
+
+T = TypeVar("T")
+Handle = WorkflowHandle[StepWorkflow, None]
+
+_BEAT_SECONDS = 1
+_ANSWER_SECONDS = 4
+_BEATS_BETWEEN_QUESTIONS = 5
+
+
+class Listener(Protocol):
+    async def heard(self, news: News) -> None: ...
+
+    async def queued(self, *, is_served: bool) -> None:
+        """No worker has the step. `is_served` says whether one that could take it is alive."""
+
+
+class _State(NamedTuple):
+    is_open: bool
+    is_taken: bool
+    news: News | None
+
+
+@dataclass(frozen=True)
+class Flight:
+    server: Server
+    step: str
+
+    async def see_through(self, call: Call, listener: Listener) -> Failure | None:
+        """Start the step, or attach to it. The failure is Temporal's; the outcome is in git."""
+        limit = self.server.settings.worker_timeout
+        await self._start(call, limit)
+        # From here on a worker may be at it, which needs no server to finish.
+        patience, unserved, idle_beats = max(limit, call.seconds), 0.0, 0
+        while (state := await self._on(_state, patience)) is None or state.is_open:
+            began = time.monotonic()
+            if state is None:  # a server that keeps nothing on disk has been restarted
+                await self._start(call, patience)
+            elif state.is_taken:
+                unserved, idle_beats = 0, 0
+                if state.news:
+                    await listener.heard(state.news)
+            elif unserved or (idle_beats := idle_beats + 1) % _BEATS_BETWEEN_QUESTIONS == 2:
+                is_served = bool(await self._on(_is_served, patience))
+                await listener.queued(is_served=is_served)
+                unserved = 0 if is_served else unserved + time.monotonic() - began + _BEAT_SECONDS
+                if unserved > limit:
+                    await self.stop()
+                    detail = f"no worker has offered {call.offer} for {duration(limit)}"
+                    return Failure(kind="missing", detail=detail)
+            await self._on(_pause_unless_ended, patience)
+        return await self._on(_failure, patience)
+
+    async def stop(self) -> None:
+        """Returns once the worker has handed in what there is, or is taken for dead."""
+        deadline = time.monotonic() + 2 * self.server.settings.heartbeat_timeout
+        # Without the server, a worker still stops when it sees that the order's ref has gone.
+        with suppress(ServerError):
+            await self._on(lambda handle: handle.cancel())
+            while (state := await self._on(_state)) and state.is_open:
+                if not state.is_taken or time.monotonic() > deadline:
+                    await self._on(lambda handle: handle.terminate())
+                await self._on(_pause_unless_ended)
+
+    async def _start(self, call: Call, patience: float) -> None:
+        await self.server.ask(
+            lambda client: client.start_workflow(
+                StepWorkflow.run,
+                call,
+                id=self.step,
+                task_queue=queue_for(call.offer),
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            ),
+            patience=patience,
+        )
+
+    async def _on(self, act: Callable[[Handle], Awaitable[T]], patience: float = 0) -> T | None:
+        """None if the server knows no such workflow, or none that is open for a change."""
+
+        async def call(client: Client) -> T | None:
+            try:
+                return await act(client.get_workflow_handle_for(StepWorkflow.run, self.step))
+            except RPCError as error:
+                if error.status == RPCStatusCode.NOT_FOUND:
+                    return None
+                raise
+
+        return await self.server.ask(call, patience=patience)
+
+
+async def _state(handle: Handle) -> _State:
+    description = await handle.describe()
+    is_open = description.status == WorkflowExecutionStatus.RUNNING
+    for activity in description.raw_description.pending_activities:
+        is_taken = activity.state != PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+        beats = (News.model_validate_json(one.data) for one in activity.heartbeat_details.payloads)
+        # Until it has news of its own, a second attempt shows that of the first.
+        news = next((one for one in beats if one.worker == activity.last_worker_identity), None)
+        return _State(is_open, is_taken, news)
+    return _State(is_open, is_taken=False, news=None)
+
+
+async def _is_served(handle: Handle) -> bool:
+    with suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
+        return await asyncio.wait_for(handle.query(StepWorkflow.is_served), _ANSWER_SECONDS)
+    return False
+
+
+async def _pause_unless_ended(handle: Handle) -> None:
+    with suppress(TimeoutError, WorkflowFailureError):
+        await asyncio.wait_for(handle.result(), _BEAT_SECONDS)
+
+
+async def _failure(handle: Handle) -> Failure | None:
+    try:
+        await handle.result()
+    except WorkflowFailureError as error:
+        cause = error.cause.__cause__ or error.cause
+        if isinstance(cause, TemporalTimeoutError) and cause.type == TimeoutType.HEARTBEAT:
+            return Failure(kind="other", detail="its worker fell silent, on the second try too")
+        detail = cause.message if isinstance(cause, ApplicationError) else f"Temporal: {cause}"
+        return Failure(kind="other", detail=detail)
+    return None

@@ -1,0 +1,61 @@
+"""What goes through Temporal: names, ids and news. No prompt, no file and no key."""
+
+from datetime import datetime
+from typing import Annotated
+
+from pydantic import ConfigDict, Field
+
+from cyberined.engines.catalog import login_for
+from cyberined.git.changes import Size
+from cyberined.model.base import Value
+from cyberined.model.ids import Oid, RunId
+from cyberined.model.orders import CheckOrder, Order
+from cyberined.model.outcomes import Job
+
+PROTOCOL = 1
+"""Part of each queue's name, so that a driver and a worker that differ in it never meet."""
+
+CHECKS, COMMANDS = "checks", "commands"
+"""What every worker offers."""
+
+# These become names of files on the other machine.
+StepId = Annotated[RunId, Field(pattern=r"^[\w.-]+--[0-9a-f]{8}-[0-9a-f]{24}-\d+$")]
+LogName = Annotated[str, Field(pattern=r"^\d{8}T\d{12}-[\w%-]+\.log$")]
+
+
+class Call(Value):
+    step: StepId
+    parcel: Annotated[Oid, Field(pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
+    project: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]
+    offer: str
+    seconds: float
+    """The longest that the setup and the work may take."""
+    heartbeat_timeout: float
+
+
+class LogPiece(Value):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    name: LogName
+    offset: Annotated[int, Field(ge=0)] = 0
+    data: bytes
+
+
+class News(Value):
+    worker: str
+    started: datetime
+    log: LogPiece | None
+    """None until the step has a worktree."""
+    job: Job | None = None
+    activity: str = ""
+    size: Size | None = None
+
+
+def offer_for(order: Order) -> str:
+    if isinstance(order, CheckOrder):
+        return CHECKS
+    return COMMANDS if order.command else login_for(order.engine)
+
+
+def queue_for(offer: str) -> str:
+    return f"cyberine-{PROTOCOL}-{offer}"

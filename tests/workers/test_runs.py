@@ -1,0 +1,163 @@
+"""Runs whose jobs and checks happen on workers."""
+
+import json
+from pathlib import Path
+
+from tests.api.server import ChatServer, call, calls, says
+from tests.project import chunk, eventually, need, picks
+
+ON_A_WORKER = 'test -n "$WORKER"'
+
+
+def test_all_three_modes_land_what_two_workers_made_and_checked(project, cluster):
+    cluster.two_workers(agents=1)
+    plan = json.dumps({"chunks": [chunk("x"), chunk("y"), chunk("z", after=["x", "y"])]})
+    meet = 'touch "$DESK/$CYBERINE_RUN $WORKER"; await "$CYBERINE_RUN w1"; await "$CYBERINE_RUN w2"'
+    for name in ("a", "b"):
+        project.engine(
+            name,
+            f"{meet}; echo {name}-made $(ls) > ${{CYBERINE_CHUNK:-$CYBERINE_RUN}}.txt",
+            plan=f"echo '{plan}'",
+            judge=picks("b-made"),
+            synthesize="echo both > fusion.txt",
+        )
+    project.configure(fleet=["a", "b"], check=ON_A_WORKER)
+
+    runs = [project.run(f"--mode={mode}", id=mode) for mode in ("compete", "fusion", "swarm")]
+
+    assert [(run["merge"], run["winner"]) for run in runs] == [
+        ("merged", "b"),
+        ("merged", "synthesis"),
+        ("merged", None),
+    ]
+    assert project.read("compete.txt").startswith("b-made")
+    assert project.read("fusion.txt") == "both\n"
+    assert "x.txt y.txt" in project.read("z.txt")
+    assert len(project.kept("compete.txt", "compete")) == 2
+    assert set(project.git("log", "--format=%an %cn", "main").split()) == {"Tester"}
+    assert "finished" in project.git("log", "--grep= on w2 ", "refs/cyberine/runs/swarm")
+    assert cluster.refs() == []
+    assert not list(cluster.machines.glob("w*/.local/state/cyberine/*/logs/*/*"))
+
+
+def test_a_running_job_can_be_watched_and_cancelled_and_its_work_is_kept(project, cluster):
+    cluster.two_workers()
+    project.engine("a", "echo half > a.txt; seq 20000; echo still at it; await go")
+    driver = project.start("--fleet=a")
+    worker = cluster.busy_with("a")
+    follower = project.spawn("cyberine", "logs", "r", "-f")
+
+    eventually(lambda: "a | still at it" in follower.output.read_text())
+    view = project.cli("agents").stdout
+    assert all(word in view for word in (worker.name, "still at it", "+1 -0")), view
+    project.cli("cancel", "r", code=None)
+
+    assert (driver.wait(), project.state()["state"]) == (1, "cancelled")
+    assert (project.processes("a.sh"), project.kept("a.txt")) == ([], {"half\n"})
+    assert (cluster.refs(), cluster.at_work()) == ([], {})
+    follower.wait()
+    printed = [line.removeprefix("a | ") for line in follower.output.read_text().splitlines()]
+    assert printed[:20001] == [*map(str, range(1, 20001)), "still at it"]
+
+    project.signal("go")
+    assert project.json("resume", "r")["state"] == "ready"
+
+
+def test_time_limits_and_a_first_pass_stop_jobs_on_workers(project, cluster):
+    cluster.two_workers()
+    project.engine("slow", "echo half > slow.txt; touch $DESK/$CYBERINE_RUN; sleep 600")
+    project.engine("quick", "await first; echo done > quick.txt")
+
+    late = project.run("--fleet=slow", "--timeout=2s", id="late")
+    first = project.run("--fleet=slow,quick", "--first", "--check=true", id="first")
+
+    assert late["candidates"][0]["unfinished"] == "stopped after 2s"
+    assert (first["winner"], project.processes("slow.sh")) == ("quick", [])
+    assert project.kept("slow.txt", "late") == project.kept("slow.txt", "first") == {"half\n"}
+
+
+def test_an_engine_goes_to_the_worker_with_its_key_which_stays_there(project, cluster):
+    secret = "sk-only-on-w2-0123456789"
+    spends = call("write", path="x.txt", content="half"), call("run", command="sleep 600")
+    writes = call("write", path="x.txt", content="whole")
+    with ChatServer(calls(*spends, usage={"cost": 2.0}), calls(writes), says("done")) as server:
+        provider = {"local": {"base_url": server.url, "api_key_env": "LOCAL_KEY"}}
+        without = cluster.worker("w1", providers=provider)
+        cluster.worker("w2", providers=provider, env={"LOCAL_KEY": secret}).ready()
+        assert "api:local" not in without.ready().output
+        project.configure(fleet=["api:local/model"], check="env; grep whole x.txt")
+
+        stopped = project.run("--budget=1", code=1)
+        assert (stopped["cost_usd"], project.kept("x.txt")) == (2.0, {"half"})
+        assert project.processes("sleep 600") == []
+        run = project.json("resume", "r", "--budget=5")
+
+    assert (run["merge"], project.read("x.txt")) == ("merged", "whole")
+    travelled = project.git("cat-file", "--batch-all-objects", "--batch", cwd=cluster.remote)
+    assert "x.txt" in travelled
+    assert secret not in travelled + project.cli("logs", "r").stdout
+
+
+def test_with_no_fleet_set_it_is_what_the_workers_are_logged_in_to(project, cluster):
+    done = '{"type":"result","subtype":"success","is_error":false,"result":"ok"}'
+    claude = f"""#!/bin/sh
+case "$*" in
+*auth*) echo '{{"loggedIn": true}}' ;;
+*) echo $WORKER > made.txt; echo '{done}' ;;
+esac
+"""
+    project.write({"claude": claude}, project.root / "agents")
+    cluster.worker("w1").ready()
+    assert "no worker offers an agent" in project.cli("run", "x", code=2).stderr
+    cluster.worker("w2", env={"PATH": f"{project.root}/agents:{project.env['PATH']}"}).ready()
+    project.configure(check=ON_A_WORKER)
+
+    run = project.run()
+
+    assert (run["winner"], project.read("made.txt")) == ("claude", "w2\n")
+    report = project.cli("doctor").stdout
+    assert "they offer claude, commands, checks" in report
+    assert "check: passes" in report
+
+
+def test_a_manual_run_keeps_worktrees_where_the_person_is(project, cluster):
+    cluster.worker("w1", sandbox="off").ready()  # in which no branch could be made
+    project.engine(
+        "a", "echo $WORKER >> a.txt; git switch -qc idea; git commit -qm x --allow-empty"
+    )
+    project.run("--fleet=a", "--manual", f"--check={ON_A_WORKER}", code=3)
+    project.cli("tell", "r", "a", "Once more")
+    [kept] = Path(project.home).glob(".local/state/cyberine/*/worktrees/*/tree/*/a.txt")
+    kept.write_text(kept.read_text() + "by hand\n")
+
+    project.cli("pick", "r", "a")
+
+    assert project.read("a.txt") == "w1\nw1\nby hand\n"
+    assert "refs/cyberine/results/r/a-idea" in project.refs("refs/cyberine/results/")
+
+
+def test_a_prompt_larger_than_temporal_takes_reaches_the_worker(project, cluster):
+    cluster.worker("w1").ready()
+    measure = 'cat "$(dirname "$CYBERINE_PROMPT_FILE")"/attachments/* | wc -c > size.txt'
+    project.engine("a", "seq 400000 > big.txt", synthesize=measure)
+
+    project.run("--fleet=a,a", "--mode=fusion", "--land")
+
+    assert int(project.read("size.txt")) > 4 * 2**20
+
+
+def test_large_files_travel_both_ways(project, cluster):
+    need("git-lfs")
+    project.git("lfs", "install", "--local")
+    project.commit({".gitattributes": "*.bin filter=lfs -text\n", "old.bin": "large\n"})
+    project.engine("a", "cat old.bin old.bin > new.bin")
+    # `git daemon` does not serve LFS, so this remote is a folder that both can see.
+    project.git("init", "--quiet", "--bare", str(project.root / "lfs.git"))
+    cluster.configure(remote=str(project.root / "lfs.git"))
+    worker = cluster.worker("w1").ready()
+    project.git("lfs", "install", "--skip-repo", env={"HOME": str(worker.home)}, cwd=worker.home)
+
+    project.run("--fleet=a", "--check=grep large new.bin")
+
+    assert project.read("new.bin").startswith("version https://git-lfs")
+    assert (project.path / "new.bin").read_text() == "large\nlarge\n"
