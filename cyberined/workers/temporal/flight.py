@@ -21,6 +21,7 @@ from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 from temporalio.service import RPCError, RPCStatusCode
 
 from cyberined.model.engine import Failure
+from cyberined.system.tasks import first_of
 from cyberined.text import duration
 from cyberined.workers.temporal.messages import Call, News, queue_for
 from cyberined.workers.temporal.server import Server, ServerError
@@ -31,7 +32,7 @@ Handle = WorkflowHandle[StepWorkflow, None]
 
 _BEAT_SECONDS = 1
 _ANSWER_SECONDS = 4
-_BEATS_BETWEEN_QUESTIONS = 5
+_BEATS_BETWEEN_QUESTIONS = 10
 
 
 class Listener(Protocol):
@@ -57,36 +58,57 @@ class Flight:
         limit = self.server.settings.worker_timeout
         await self._start(call, limit)
         # From here on a worker may be at it, which needs no server to finish.
-        patience, unserved, idle_beats = max(limit, call.seconds), 0.0, 0
-        while (state := await self._on(_state, patience)) is None or state.is_open:
-            began = time.monotonic()
-            if state is None:  # a server that keeps nothing on disk has been restarted
-                await self._start(call, patience)
-            elif state.is_taken:
-                unserved, idle_beats = 0, 0
-                if state.news:
-                    await listener.heard(state.news)
-            elif unserved or (idle_beats := idle_beats + 1) % _BEATS_BETWEEN_QUESTIONS == 2:
-                is_served = bool(await self._on(_is_served, patience))
-                await listener.queued(is_served=is_served)
-                unserved = 0 if is_served else unserved + time.monotonic() - began + _BEAT_SECONDS
-                if unserved > limit:
-                    await self.stop()
-                    detail = f"no worker has offered {call.offer} for {duration(limit)}"
-                    return Failure(kind="missing", detail=detail)
-            await self._on(_pause_unless_ended, patience)
+        patience = max(limit, call.seconds)
+        if unserved := await first_of(self._end(), self._watch(call, listener, patience)):
+            await self.stop()
+            return unserved
         return await self._on(_failure, patience)
 
     async def stop(self) -> None:
         """Returns once the worker has handed in what there is, or is taken for dead."""
         deadline = time.monotonic() + 2 * self.server.settings.heartbeat_timeout
-        # Without the server, a worker still stops when it sees that the order's ref has gone.
-        with suppress(ServerError):
-            await self._on(lambda handle: handle.cancel())
+
+        async def insist() -> None:
             while (state := await self._on(_state)) and state.is_open:
                 if not state.is_taken or time.monotonic() > deadline:
                     await self._on(lambda handle: handle.terminate())
-                await self._on(_pause_unless_ended)
+                await asyncio.sleep(_BEAT_SECONDS)
+
+        # Without the server, a worker still stops when it sees that the order's ref has gone.
+        with suppress(ServerError):
+            await self._on(lambda handle: handle.cancel())
+            await first_of(self._end(), insist())
+
+    async def _watch(self, call: Call, listener: Listener, patience: float) -> Failure | None:
+        """Until the end, or until no worker has been there for too long."""
+        limit, unserved, idle_beats = self.server.settings.worker_timeout, 0.0, 0
+        while unserved <= limit:
+            await asyncio.sleep(_BEAT_SECONDS)
+            state = await self._on(_state, patience)
+            if state is None:  # a server that keeps nothing on disk has been restarted
+                await self._start(call, patience)
+            elif not state.is_open:
+                return None
+            elif state.is_taken:
+                unserved, idle_beats = 0, 0
+                if state.news:
+                    await listener.heard(state.news)
+            elif unserved or (idle_beats := idle_beats + 1) % _BEATS_BETWEEN_QUESTIONS == 1:
+                asked = time.monotonic()
+                is_served = bool(await self._on(_is_served, patience))
+                await listener.queued(is_served=is_served)
+                # Time in which the server was away is not held against the workers.
+                unserved = 0 if is_served else unserved + _BEAT_SECONDS + time.monotonic() - asked
+        detail = f"no worker has offered {call.offer} for {duration(limit)}"
+        return Failure(kind="missing", detail=detail)
+
+    async def _end(self) -> None:
+        """Hears of the end at once, where polling would take up to a beat."""
+        while True:
+            with suppress(ServerError):
+                if await self._on(_has_ended):
+                    return
+            await asyncio.sleep(_BEAT_SECONDS)
 
     async def _start(self, call: Call, patience: float) -> None:
         await self.server.ask(
@@ -132,9 +154,10 @@ async def _is_served(handle: Handle) -> bool:
     return False
 
 
-async def _pause_unless_ended(handle: Handle) -> None:
-    with suppress(TimeoutError, WorkflowFailureError):
-        await asyncio.wait_for(handle.result(), _BEAT_SECONDS)
+async def _has_ended(handle: Handle) -> bool:
+    with suppress(WorkflowFailureError):
+        await handle.result()
+    return True
 
 
 async def _failure(handle: Handle) -> Failure | None:
