@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One more than the cores, as many tests mostly wait.
+JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
 .PHONY: demo test lint bench man
 
@@ -7,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/cyberine demo $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses=logical --dist=worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

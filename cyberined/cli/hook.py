@@ -16,9 +16,9 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.git.repository import Repository
 from cyberined.git.store_cli import CliStore
 from cyberined.model.ids import Oid
-from cyberined.model.names import CLAIMS, COMMANDS, REQUESTS, RESULTS, RUNS
-from cyberined.model.request import stray_trailers
-from cyberined.model.settings import Trust
+from cyberined.model.names import BRANCHES, CLAIMS, COMMANDS, REQUESTS, RESULTS, RUNS
+from cyberined.model.request import Request, stray_trailers
+from cyberined.model.trust import Trust
 from cyberined.operations.requests import NO_DAEMON, leave_push_options, read_request
 from cyberined.operations.signatures import require_signature
 
@@ -47,9 +47,24 @@ async def _before(repo: Repository, updates: list[Update], options: list[str]) -
     # Until the push is accepted, its objects lie in a folder that only these variables name.
     arriving = repo.git.with_env(**{k: v for k, v in os.environ.items() if k in _QUARANTINE})
     for update in (update for update in updates if update.is_request):
-        await read_request(CliStore(arriving), update.new, options)
+        _, request = await read_request(CliStore(arriving), update.new, options)
         await require_signature(arriving, update.new, _trust(), options)
+        # A branch in the same push may bring the settings that define the engine.
+        if request.engines and not any(one.ref.startswith(BRANCHES) for one in updates):
+            await _require_engines(repo, request)
         leave_push_options(repo, update.ref, update.new, options)
+
+
+async def _require_engines(repo: Repository, request: Request) -> None:
+    from cyberined.engines.catalog import require_known
+    from cyberined.operations.admission import configured
+
+    try:
+        layer, _ = await configured(repo, read_user_settings(), request.target or None)
+    except CyberineError:
+        return  # no fault of the push either
+    for engine in request.engines:
+        require_known(engine, layer.get("engines", ()))
 
 
 def _trust() -> Trust:

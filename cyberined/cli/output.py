@@ -20,6 +20,13 @@ def say_json(value: object) -> None:
     print(json.dumps(value, indent=2), flush=True)
 
 
+def answer(as_json: bool, value: object, words: str) -> None:
+    if as_json:
+        say_json(value)
+    else:
+        say(words)
+
+
 def log_to_stderr() -> None:
     import logging
 

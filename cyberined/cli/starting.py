@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 
 from cyberined.cli.foreground import attend, report_outcome, watch
-from cyberined.cli.output import say, say_json, tell
+from cyberined.cli.output import answer, say, say_json, tell
 from cyberined.daemon.presence import daemon_log, ensure_daemon
 from cyberined.git.command import Git
 from cyberined.git.repository import Repository
@@ -55,7 +55,7 @@ async def there(
     if background:
         if not is_served:
             tell(f"note: {client.no_daemon(remote, run_id).in_full()}")
-        say_json(waiting_report(run_id, f"pushed to {where}")) if as_json else say(run_id)
+        answer(as_json, waiting_report(run_id, f"pushed to {where}"), run_id)
         return 0
     if not is_served:
         raise client.no_daemon(remote, f"the request {run_id}")

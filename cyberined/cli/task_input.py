@@ -7,6 +7,7 @@ from pathlib import Path
 from cyberined.config.files import read_bounded
 from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
+from cyberined.git.workplace import editor_of
 from cyberined.model.documents import decode
 from cyberined.model.options import TASK_VARIABLE
 from cyberined.model.request import MAX_TASK_BYTES, task_too_long
@@ -39,7 +40,7 @@ async def _from_editor(repo: Repository) -> str:
         + (f"# Your last task was:\n{earlier}" if earlier.strip() else ""),
         encoding="utf-8",
     )
-    editor = await repo.git.text("var", "GIT_EDITOR")
+    editor = await editor_of(repo.git)
     if hand_over_terminal(["sh", "-c", f'{editor} "$@"', editor, str(path)]):
         raise UsageError(f"the editor ({editor}) failed", hint="Give the task with -F FILE.")
     return _typed(path)
@@ -47,9 +48,8 @@ async def _from_editor(repo: Repository) -> str:
 
 def _typed(path: Path) -> str:
     # Only what is below the line goes: a line that starts with # may be a Markdown heading.
-    return decode(read_bounded(path, 2 * MAX_TASK_BYTES, "a task"), str(path)).partition(_SCISSORS)[
-        0
-    ]
+    text = decode(read_bounded(path, 2 * MAX_TASK_BYTES, "a task"), str(path))
+    return text.partition(_SCISSORS)[0]
 
 
 def _from_stdin() -> bytes:

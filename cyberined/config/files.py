@@ -9,7 +9,8 @@ from cyberined.git.repository import Repository
 from cyberined.model.documents import decode, parse_toml, place_of, validate
 from cyberined.model.names import SETTINGS_FILE
 from cyberined.model.plan import MAX_PLAN_BYTES, Plan, parse_plan
-from cyberined.model.settings import Layer, Settings, Trust, UserFile
+from cyberined.model.settings import Layer, Settings
+from cyberined.model.trust import Trust, UserFile
 from cyberined.system.folders import config_home
 
 _LARGEST_FILE = 2**20
@@ -44,7 +45,7 @@ async def read_repository_settings(repo: Repository, target: str | None) -> Laye
         data = (await read_file(repo.git, tip, SETTINGS_FILE) if tip else None) or b""
     text = decode(data, source)
     table = parse_toml(text, source)
-    for key in table.keys() & Trust.model_fields.keys():
+    if key := next((key for key in table if key in Trust.model_fields), None):
         raise UsageError(
             f"{place_of([key], source, text)}: '{key}' cannot be set by a repository, "
             "as it decides what is trusted",

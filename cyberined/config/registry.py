@@ -17,13 +17,12 @@ def registered() -> list[Path]:
     return [Path(line) for line in dict.fromkeys(lines) if line.strip() and line[0] != "#"]
 
 
-def register(root: Path) -> bool:
-    """Say whether it is new."""
+def register(root: Path) -> None:
     if root in registered():
-        return False
+        return
     config_home().mkdir(parents=True, exist_ok=True)
     with registry_file().open("a+b") as file:
         file.seek(0)
-        unended = file.read()[-1:] not in (b"", b"\n")
-        file.write(b"\n" * unended + os.fsencode(root) + b"\n")
-    return True
+        if file.read()[-1:] not in (b"", b"\n"):
+            file.write(b"\n")
+        file.write(os.fsencode(root) + b"\n")

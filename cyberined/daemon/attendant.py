@@ -13,9 +13,9 @@ from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import CLAIMS, COMMANDS, REQUESTS, RUNS, run_id_for
 from cyberined.model.run import Run
 from cyberined.operations.claims import claim
-from cyberined.operations.control import going_on
 from cyberined.operations.driver import drive
 from cyberined.operations.lookup import run_for
+from cyberined.operations.retry import going_on
 from cyberined.runs.index import read_runs
 from cyberined.runs.journal import Journal
 from cyberined.runs.wheel import is_driven, wheel

@@ -58,7 +58,10 @@ class Server:
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     def _changed(self, ref: str | None) -> None:
-        self._look_at(ref) if ref else self._rescan.set()
+        if ref:
+            self._look_at(ref)
+        else:
+            self._rescan.set()
 
     async def _scan_until(self, idle: bool) -> None:
         last_busy = time.monotonic()
@@ -96,7 +99,10 @@ class Server:
             oid = await self._repo.store.resolve(ref)
             if oid and hash((ref, oid)) not in self._settled:
                 outcome = await self._attendant.attend(ref, oid)
-                self._settled.add(hash((ref, oid))) if outcome == "settled" else self._open.add(ref)
+                if outcome == "settled":
+                    self._settled.add(hash((ref, oid)))
+                else:
+                    self._open.add(ref)
                 if outcome == "setback":
                     self._pause(ref)
         except Exception as error:

@@ -12,7 +12,8 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import GitError
 from cyberined.git.ferry import Ferry
 from cyberined.git.repository import Repository
-from cyberined.model.settings import Settings, Trust
+from cyberined.model.settings import Settings
+from cyberined.model.trust import Trust
 from cyberined.system.locks import wait_for_lock
 from cyberined.text import count, one_line
 from cyberined.workers.environment import keys_here

@@ -25,7 +25,7 @@ class Assignment:
     prompt_file: Path
     read_only: bool = False
     schema: Mapping[str, Any] | None = None
-    """The JSON Schema of the answer. The prompt states it too, and the caller validates."""
+    """Of the answer, in the strict dialect. The prompt states it too, and the caller validates."""
 
 
 class Bench(Protocol):

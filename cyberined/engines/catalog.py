@@ -10,7 +10,8 @@ from cyberined.engines.base import Engine
 from cyberined.engines.command import CommandEngine
 from cyberined.errors import UsageError, suggest
 from cyberined.model.engine import EngineSpec
-from cyberined.model.settings import CommandEngineSettings, Trust
+from cyberined.model.settings import CommandEngineSettings
+from cyberined.model.trust import Trust
 
 CLIS = ("claude", "codex", "opencode", "gemini", "aider", "reasonix", "zulu")
 """In the order in which they join a fleet that nobody named."""

@@ -17,7 +17,6 @@ from cyberined.engines.agent_cli import (
 )
 from cyberined.engines.base import Assignment, Bench, EngineError
 from cyberined.engines.shapes import Shape
-from cyberined.engines.strict_schema import strict_schema
 from cyberined.engines.transcript import Transcript, known_usage
 
 _KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
@@ -124,8 +123,8 @@ class Codex(AgentCli):
         own_sandbox = _READER if assignment.read_only else _WORKER
         form = _IN_OUR_SANDBOX if bench.sandboxed else own_sandbox
         arguments = ["exec", "--json", "--ephemeral", *form, *self.model_option]
-        if schema := strict_schema(assignment.schema or {}):
-            schema_file = hand_over(bench, "codex-schema.json", json.dumps(schema))
+        if assignment.schema:
+            schema_file = hand_over(bench, "codex-schema.json", json.dumps(dict(assignment.schema)))
             arguments.append(f"--output-schema={schema_file}")
         return Launch([*arguments, "-"], await self._credentials(bench), assignment.prompt)
 

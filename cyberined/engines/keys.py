@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from cyberined.model.settings import Trust
+from cyberined.model.trust import Trust
 
 # By provider, as opencode and aider name them. Tokens that also serve other ends, such as
 # GITHUB_TOKEN, HF_TOKEN and AWS_SECRET_ACCESS_KEY, are left out: a build may need them.

@@ -105,6 +105,12 @@ async def read_files(git: Git, wanted: Sequence[tuple[Oid, str]]) -> list[bytes 
     return found
 
 
+async def blob_sizes(git: Git, blobs: Iterable[Oid]) -> list[int]:
+    wanted = "".join(f"{blob}\n" for blob in blobs).encode()
+    sizes = await git.text("cat-file", "--batch-check=%(objectsize)", stdin=wanted)
+    return [int(size) for size in sizes.split()]
+
+
 async def list_files(git: Git, commit: Oid) -> list[str]:
     return await git.fields("ls-tree", "-r", "-z", "--full-tree", "--name-only", commit)
 

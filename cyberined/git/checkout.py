@@ -25,8 +25,9 @@ from cyberined.git.obstacles import (
     refuse_detached_operations,
     refuse_obstacles_in,
 )
-from cyberined.git.repository import Repository, current_branch
+from cyberined.git.repository import Repository
 from cyberined.git.stale_locks import remove_abandoned
+from cyberined.git.workplace import current_branch
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES, escaped
 from cyberined.system.folders import write_atomically

@@ -119,8 +119,19 @@ class Git:
         """The answer of a command that says yes with 0 and no with 1."""
         return (await self.run(*args, ok=(0, 1))).code == 0
 
+    async def version(self) -> str:
+        return await self.look_up("version")
+
     async def setting(self, key: str, kind: str | None = None) -> str:
         return await self.look_up("config", *([f"--type={kind}"] if kind else []), key, ok=(0, 1))
+
+    async def configure(self, key: str, value: str | None) -> None:
+        """In the repository's own file. None takes the key out."""
+        await self.run("config", *(["--unset", key] if value is None else [key, value]))
+
+    async def add_setting(self, key: str, value: str) -> None:
+        """For a key that has many values. It is added once, however often this is called."""
+        await self.run("config", "--replace-all", "--fixed-value", key, value, value)
 
     async def look_up(self, *args: str, ok: Container[int] = (0,)) -> str:
         """As `text`, for the reading form of a command that has writing forms too."""

@@ -8,10 +8,11 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from cyberined.git.command import ANY_EXIT, Git, GitError
 from cyberined.git.repository import Repository
+from cyberined.git.transport import Transport
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES
 
@@ -21,8 +22,6 @@ _log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 5
 _OUTAGE_SECONDS = 600
-_FETCH = ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
-_PUSH = ("push", "--quiet", "--no-follow-tags", "--no-signed", "--recurse-submodules=no")
 # Git LFS takes a bare path for the name of a remote.
 _ALIAS = "cyberine-ferry"
 
@@ -49,17 +48,14 @@ class Ferry:
         return str(Path(self.remote).expanduser()) if self.remote[0] == "~" else self.remote
 
     async def refs(self, *patterns: str) -> dict[str, Oid]:
-        listing = await self._again(
-            lambda: self._git.text("ls-remote", "--refs", _ALIAS, *patterns)
-        )
-        return {ref: Oid(oid) for oid, ref in map(str.split, listing.splitlines())}
+        return await self._again(lambda: self._transport.refs(*patterns))
 
     async def fetch(self, ref: str) -> None:
         """The objects alone. The caller knows the commit from `refs`, and pins what it keeps."""
-        await self._again(lambda: self._git.run(*_FETCH, _ALIAS, ref))
+        await self._again(lambda: self._transport.fetch(ref))
 
     async def put(self, ref: str, commit: Oid) -> None:
-        await self._again(lambda: self._git.run(*_PUSH, _ALIAS, f"+{commit}:{ref}"))
+        await self._again(lambda: self._transport.push(f"+{commit}:{ref}"))
 
     async def swap(self, moves: Mapping[str, Move]) -> bool:
         """Move all the refs, or none if one is not where it is expected. None stands for no ref."""
@@ -68,7 +64,7 @@ class Ferry:
 
         async def attempt() -> bool:
             try:
-                await self._git.run(*_PUSH, "--atomic", *leases, _ALIAS, *refspecs)
+                await self._transport.push(*refspecs, options=["--atomic", *leases])
             except GitError:
                 # A lost race, a held lock and a lost answer to a push that went through look alike.
                 found = await replace(self, patience=0).refs(*moves)
@@ -79,7 +75,7 @@ class Ferry:
 
         return await self._again(attempt)
 
-    async def carry_large_files(self, direction: str, commit: Oid) -> None:
+    async def carry_large_files(self, direction: Literal["push", "fetch"], commit: Oid) -> None:
         """`push` or `fetch` what the commit keeps in Git LFS, of which git knows only pointers."""
         attributes = ":(top,glob)**/.gitattributes"
         if await self._git.agrees("grep", "-qF", "filter=lfs", commit, "--", attributes):
@@ -100,7 +96,11 @@ class Ferry:
     @property
     def _git(self) -> Git:
         git = self.repo.git.with_env(GIT_TERMINAL_PROMPT="0")
-        return git.with_config(f"remote.{_ALIAS}.url={self.url}")
+        return git.with_config(f"remote.{_ALIAS}.url={self.url}", "push.gpgSign=false")
+
+    @property
+    def _transport(self) -> Transport:
+        return Transport(self._git, _ALIAS)
 
     async def _again(self, attempt: Callable[[], Awaitable[T]]) -> T:
         deadline, pause = time.monotonic() + self.patience, 0.1

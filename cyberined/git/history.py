@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cyberined.git.command import ANY_EXIT, Git, GitError
-from cyberined.git.store_cli import OWN_IDENTITY
+from cyberined.git.command import Git, GitError
+from cyberined.git.identity import CYBERINE, user_of
 from cyberined.model.ids import Oid
 
 _MOST_TREES_KNOWN = 4096
@@ -33,9 +33,9 @@ async def commit_tree(
     try:
         return _know(Oid(await git.text(*args, stdin=os.fsencode(message))), tree)
     except GitError:
-        if (await git.run("var", "GIT_AUTHOR_IDENT", ok=ANY_EXIT)).code == 0:
+        if await user_of(git):
             raise
-    return Oid(await git.with_env(**OWN_IDENTITY).text(*args, stdin=os.fsencode(message)))
+    return Oid(await git.with_env(**CYBERINE.variables()).text(*args, stdin=os.fsencode(message)))
 
 
 async def tree_of(git: Git, commit: Oid) -> Oid:
@@ -66,6 +66,10 @@ async def independent(git: Git, commits: Sequence[Oid]) -> list[Oid]:
         return distinct
     tips = set((await git.text("merge-base", "--independent", *distinct)).split())
     return [commit for commit in distinct if commit in tips]
+
+
+async def latest_subjects(git: Git, commit: Oid, *, not_in: Oid) -> str:
+    return await git.text("log", "-20", "--no-notes", "--format=%s", f"{not_in}..{commit}")
 
 
 async def merge_trees(git: Git, ours: Oid, theirs: Oid) -> MergedTree:

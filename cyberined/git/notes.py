@@ -1,5 +1,8 @@
 """Notes, written by compare-and-swap: parallel `git notes add` calls lose each other's work."""
 
+from cyberined.git.command import Git
+from cyberined.git.history import is_ancestor
+from cyberined.git.repository import Repository
 from cyberined.git.store import Store, update_ref, with_file
 from cyberined.model.ids import Oid
 
@@ -19,6 +22,10 @@ async def write_note(store: Store, ref: str, about: Oid, text: str) -> None:
     await update_ref(store, ref, advance)
 
 
+async def read_note(git: Git, ref: str, about: Oid) -> str:
+    return await git.look_up("notes", f"--ref={ref}", "show", about)
+
+
 async def _place(store: Store, tree: Oid | None, name: str) -> list[str]:
     """Git fans notes out into two-digit folders as it likes, and joins two notes on one object."""
     entries = await store.read_tree(tree) if tree else {}
@@ -28,3 +35,26 @@ async def _place(store: Store, tree: Oid | None, name: str) -> list[str]:
     if folder in entries:
         return [folder, *await _place(store, entries[folder].oid, rest)]
     return [name] if len(entries) < _MOST_NOTES_IN_A_FOLDER else [folder, rest]
+
+
+async def take_notes(repo: Repository, ref: str, fetched: str) -> None:
+    """Add the notes of `fetched` to `ref`. Where both have one, the fetched one wins."""
+    ours, theirs = await repo.store.resolve(ref), await repo.store.resolve(fetched)
+    if theirs is None or ours == theirs:
+        return
+    is_behind = ours is None or await is_ancestor(repo.git, ours, theirs)
+    if is_behind and await repo.store.swap(ref, ours, theirs):
+        return
+    have, want = await _notes_in(repo, ref), await _notes_in(repo, fetched)
+    for commit, blob in want.items() - have.items():
+        await write_note(
+            repo.store, ref, commit, (await repo.store.read_blob(blob)).decode(errors="replace")
+        )
+
+
+async def _notes_in(repo: Repository, ref: str) -> dict[Oid, Oid]:
+    listing = await repo.git.text(
+        "ls-tree", "-r", "--full-tree", "--format=%(path) %(objectname)", ref
+    )
+    pairs = (line.replace("/", "").split() for line in listing.splitlines())
+    return {Oid(commit): Oid(blob) for commit, blob in pairs}

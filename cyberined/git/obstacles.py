@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from cyberined.git.changes import changes
 from cyberined.git.command import Git
 from cyberined.git.repository import Repository
+from cyberined.git.workplace import uncommitted
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES
 from cyberined.text import some_of
@@ -63,8 +64,7 @@ async def refuse_obstacles_in(git: Git, old: Oid, new: Oid) -> None:
     coming = await changes(git, old, new)
     if in_the_way := await _untracked_at(git, [change.path for change in coming if change.added]):
         raise BusyError(f"untracked or ignored files are in the way: {some_of(in_the_way)}")
-    status = await git.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=no")
-    edited = {entry[3:] for entry in status}
+    edited = set(await uncommitted(git, untracked=False))
     paths = {change.path for change in coming}
     # Also a staged file where a folder is to be, or within a folder that is to be a file.
     folders = {str(folder) for path in paths for folder in PurePosixPath(path).parents}

@@ -2,9 +2,8 @@
 
 import hashlib
 import os
-import re
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,36 +12,21 @@ from typing import NamedTuple
 
 from cyberined.errors import UsageError
 from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, again_if_killed
+from cyberined.git.identity import Author
 from cyberined.git.stale_locks import change_refs
-from cyberined.git.store import OWN_EMAIL, OWN_NAME, Store
+from cyberined.git.store import Store
 from cyberined.git.worktree_list import WorktreeList
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES, escaped
 from cyberined.system.folders import state_home
 from cyberined.system.locks import Lock, holding
-from cyberined.text import one_line, slug, storable
+from cyberined.system.tasks import all_of
+from cyberined.text import one_line, slug
 
 
 class Checkout(NamedTuple):
     path: Path
     branch: str | None
-
-
-class Author(NamedTuple):
-    name: str
-    email: str
-
-    @classmethod
-    async def known_to(cls, git: Git) -> "Author":
-        found = re.match(r"(.*) <(.*)> ", await git.text("var", "GIT_AUTHOR_IDENT", ok=ANY_EXIT))
-        return cls(*map(storable, found.groups())) if found else cls(OWN_NAME, OWN_EMAIL)
-
-    def variables(self) -> dict[str, str]:
-        return {
-            f"GIT_{part}_{field.upper()}": value
-            for part in ("AUTHOR", "COMMITTER")
-            for field, value in self._asdict().items()
-        }
 
 
 @dataclass(frozen=True)
@@ -72,6 +56,13 @@ class Repository:
         if await git.setting("core.bare", "bool") == "true":
             return cls(git_dir, None)
         return cls(git_dir, (git_dir / (await git.setting("core.worktree") or "..")).resolve())
+
+    async def create(self, settings: Mapping[str, str], *options: str) -> None:
+        """In a folder that exists. It can be done twice."""
+        form = ["--initial-branch=main"] if self.checkout else ["--bare"]
+        await Git(self.root).run("init", "--quiet", "--template=", *form, *options)
+        for key, value in settings.items():
+            await self.git.configure(key, value)
 
     @property
     def root(self) -> Path:
@@ -135,6 +126,14 @@ class Repository:
         pairs = (line.split(" ", 1) for line in listing.split("\n") if line)
         return {name: Oid(oid) for oid, name in pairs}
 
+    async def unmatched_refs(self, prefix: str, twin_prefix: str) -> list[tuple[str, Oid]]:
+        """The refs below `prefix` that have no twin of the same name and value below the other."""
+        # As whole lines, since there may be tens of thousands and only a few are wanted.
+        listing = ("for-each-ref", f"--format=%(refname:lstrip={prefix.count('/')}) %(objectname)")
+        refs, twins = await all_of(self.git.text(*listing, one) for one in (prefix, twin_prefix))
+        lines = sorted(set(refs.split("\n")) - {"", *twins.split("\n")})
+        return [(prefix + name, Oid(oid)) for name, oid in (line.split(" ") for line in lines)]
+
     async def delete_refs(self, refs: dict[str, Oid]) -> None:
         """Delete them all if none has moved. Only git does this safely."""
         patient = self.git.with_config("core.packedRefsTimeout=15000")
@@ -166,6 +165,16 @@ class Repository:
     async def branch_tip(self, branch: str) -> Oid | None:
         return await self.store.resolve(BRANCHES + branch)
 
+    async def is_on(self, commit: Oid, branch: str) -> bool:
+        # A commit that never landed may since have been pruned, which git answers with 128.
+        asked = ("merge-base", "--is-ancestor", commit, BRANCHES + branch)
+        return (await self.git.run(*asked, ok=(0, 1, 128))).code == 0
+
+    async def repack_if_due(self) -> None:
+        """For a repository in which only cyberine works, as its gits never do this in passing."""
+        git = self.git.with_config("gc.auto=6700", "gc.autoDetach=false")
+        await git.run("gc", "--auto", "--quiet", ok=ANY_EXIT)
+
     async def hooks_folder(self) -> Path:
         return self.root / await self.users_git.text("rev-parse", "--git-path", "hooks")
 
@@ -181,8 +190,3 @@ class Repository:
             if path and (path / ".git").exists():
                 found.append(Checkout(path, facts.get("branch", "").removeprefix(BRANCHES) or None))
         return found
-
-
-async def current_branch(git: Git) -> str | None:
-    ref = await git.look_up("symbolic-ref", "--quiet", "HEAD", ok=(0, 1))
-    return ref.removeprefix(BRANCHES) or None

@@ -15,7 +15,8 @@ from pydantic import Field
 
 from cyberined.git.changes import GITLINK, Change, Size, changes, with_changes
 from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated
-from cyberined.git.history import commit_tree, is_ancestor, merge_base, merge_trees
+from cyberined.git.history import commit_tree, graft, is_ancestor, merge_base, merge_trees
+from cyberined.git.workplace import ignored_among
 from cyberined.git.worktree import Worktree
 from cyberined.model.base import Value
 from cyberined.model.ids import Oid
@@ -46,9 +47,7 @@ async def note_provided(worktree: Worktree) -> Provided:
         paths = await git.fields(*others)
         ignored = await git.fields(*others, "--ignored", "--directory")
         # A folder is also listed when it merely holds nothing but ignored files.
-        really = await git.fields(
-            "check-ignore", "-z", "--stdin", stdin=nul_terminated(ignored), ok=(0, 1)
-        )
+        really = await ignored_among(git, ignored)
         await git.run("add", "--update")
         tree = Oid(await git.text("write-tree"))
     stamps = {storable(path): _written(worktree, path) for path in paths if path[-1] != "/"}
@@ -78,8 +77,22 @@ async def snapshot(worktree: Worktree, start: Oid, provided: Provided) -> Snapsh
     if nested or provided.tree:
         by_setup = set(await changes(git := worktree.repo.git, start, provided.tree or start))
         wanted = [one for one in made if one.new_mode != GITLINK and one not in by_setup]
+        if provided.tree and {one.path for one in wanted} & {one.path for one in by_setup}:
+            wanted = await _less_setups_part(git, start, provided.tree, tree, wanted)
         tree = tree if wanted == made else await with_changes(git, start, wanted)
     return Snapshot(tree, everything, [*(f"{folder}/" for folder in nested), *loose])
+
+
+async def _less_setups_part(
+    git: Git, start: Oid, set_up: Oid, tree: Oid, made: list[Change]
+) -> list[Change]:
+    """Where setup and the agent changed the same lines, the file stays as the agent left it."""
+    base = await commit_tree(git, set_up, [start], "Stand-in for a merge\n")
+    work = await commit_tree(git, tree, [base], "Stand-in for a merge\n")
+    merged = await merge_trees(git, await graft(git, start, base), work)
+    own = {change.path: change for change in await changes(git, start, merged.tree)}
+    own |= {change.path: change for change in made if change.path in merged.conflicts}
+    return [own[change.path] for change in made if change.path in own]
 
 
 async def without_rewind(git: Git, start: Oid, head: Oid | None, tree: Oid) -> Oid | None:

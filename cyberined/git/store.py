@@ -57,9 +57,6 @@ class Store(Protocol):
         """Within this, writes reach the disk before they return."""
 
 
-OWN_NAME, OWN_EMAIL = "cyberine", "cyberine@localhost"
-
-
 async def update_ref(
     store: Store, ref: str, advance: Callable[[Oid | None], Awaitable[Oid]]
 ) -> Oid:

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cyberined.git.command import Git, GitError, KilledError, nul_terminated
+from cyberined.git.identity import CYBERINE
 from cyberined.git.stale_locks import change_refs
 from cyberined.git.store import (
-    OWN_EMAIL,
-    OWN_NAME,
     TREE_MODE,
     Commit,
     Entry,
@@ -18,19 +17,12 @@ from cyberined.git.store import (
 )
 from cyberined.model.ids import Oid
 
-OWN_IDENTITY = {
-    "GIT_AUTHOR_NAME": OWN_NAME,
-    "GIT_AUTHOR_EMAIL": OWN_EMAIL,
-    "GIT_COMMITTER_NAME": OWN_NAME,
-    "GIT_COMMITTER_EMAIL": OWN_EMAIL,
-}
-
 
 class CliStore:
     def __init__(self, git: Git, git_dir: Path | None = None) -> None:
         """Without `git_dir`, it cannot move refs."""
         self._git_dir = git_dir
-        self._git = self._usual = git.with_env(**OWN_IDENTITY)
+        self._git = self._usual = git.with_env(**CYBERINE.variables())
 
     async def resolve(self, ref: str) -> Oid | None:
         found = await self._git.text("rev-parse", "--verify", "--quiet", ref, ok=(0, 1))

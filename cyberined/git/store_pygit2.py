@@ -12,10 +12,9 @@ from typing import TypeVar
 import pygit2
 from pygit2.enums import FileMode, RepositoryOpenFlag
 
+from cyberined.git.identity import CYBERINE
 from cyberined.git.stale_locks import writing_ref
 from cyberined.git.store import (
-    OWN_EMAIL,
-    OWN_NAME,
     Commit,
     Entry,
     NoSuchObjectError,
@@ -49,7 +48,7 @@ class Pygit2Store:
                 transaction.lock_ref(ref)
                 if self._look_up(ref) != old:
                     return False
-                transaction.set_target(ref, new, message=OWN_NAME)
+                transaction.set_target(ref, new, message=CYBERINE.name)
         except (pygit2.GitError, OSError) as error:
             raise RefBusyError(str(error)) from None
         return True
@@ -105,4 +104,4 @@ class Pygit2Store:
 
 
 def _signature() -> pygit2.Signature:
-    return pygit2.Signature(OWN_NAME, OWN_EMAIL)
+    return pygit2.Signature(*CYBERINE)

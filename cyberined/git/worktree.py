@@ -84,6 +84,9 @@ class Worktree:
         found = await self.git.text("rev-parse", "--verify", "--quiet", "HEAD", ok=ANY_EXIT)
         return Oid(found) if found and self.git_dir else None
 
+    async def staged_tree(self) -> Oid:
+        return Oid(await self.git.text("write-tree"))
+
     async def detach(self, commit: Oid) -> None:
         """Let go of any branch that an agent switched to, so that the user can have it."""
 

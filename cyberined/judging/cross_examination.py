@@ -1,8 +1,9 @@
 """Checking each candidate's code with its rivals' tests, and the winner's tests at the start."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from cyberined.git.changes import changes, with_changes
+from cyberined.git.changes import Change, changes, with_changes
 from cyberined.git.history import commit_tree
 from cyberined.judging.examination import guarded_changes
 from cyberined.model.contest import Candidate, Contest
@@ -14,6 +15,19 @@ from cyberined.system.tasks import all_of
 MOST_SUITES = 6
 
 
+class _Side(NamedTuple):
+    commit: Oid
+    guarded: list[Change]
+
+    @classmethod
+    async def of(cls, steps: Steps, start: Oid, commit: Oid) -> "_Side":
+        return cls(commit, await guarded_changes(steps, start, commit))
+
+    @property
+    def has_tests(self) -> bool:
+        return any(not change.deleted for change in self.guarded)
+
+
 async def cross_examine(
     steps: Steps, contest: Contest, eligible: Sequence[Candidate]
 ) -> dict[str, dict[str, Cell]]:
@@ -21,12 +35,11 @@ async def cross_examine(
     commits = {one.name: one.commit for one in eligible if one.commit}
     matrix: dict[str, dict[str, Cell]] = {name: {} for name in commits}
     if len(commits) > 1 and steps.settings.check and steps.settings.cross_examine:
-        authors = [
-            name for name in commits if await _has_tests(steps, contest.start, commits[name])
-        ]
+        sides = {name: await _Side.of(steps, contest.start, commits[name]) for name in commits}
+        authors = [name for name, side in sides.items() if side.has_tests]
 
         async def fill(name: str, author: str, again: str | None = None) -> None:
-            crossed = await _with_tests_of(steps, contest.start, commits[name], commits[author])
+            crossed = await _with_tests_of(steps, sides[name], sides[author])
             check = await steps.check(f"cross-{name}-with-{author}", crossed, again=again)
             passed: Cell = "flaky" if again else "passed"
             matrix[name][author] = passed if check and check.ok else "failed"
@@ -49,26 +62,22 @@ async def weigh_new_tests(steps: Steps, start: Oid, result: Oid) -> NewTests | N
     """Tests that pass without the change show nothing about it."""
     if not (steps.settings.check and steps.settings.cross_examine):
         return None
-    if not await _has_tests(steps, start, result):
+    winner = await _Side.of(steps, start, result)
+    if not winner.has_tests:
         return "none"
-    with_them = await steps.check(
-        "new-tests-at-start", await _with_tests_of(steps, start, start, result)
-    )
+    crossed = await _with_tests_of(steps, _Side(start, []), winner)
+    with_them = await steps.check("new-tests-at-start", crossed)
     if with_them and with_them.ok:
         return "pass-at-start"
     without = await steps.check("check-at-start", start)
     return "fail-at-start" if without and without.ok else "inconclusive"
 
 
-async def _has_tests(steps: Steps, start: Oid, commit: Oid) -> bool:
-    return any(not change.deleted for change in await guarded_changes(steps, start, commit))
-
-
-async def _with_tests_of(steps: Steps, start: Oid, code: Oid, author: Oid) -> Oid:
+async def _with_tests_of(steps: Steps, code: _Side, author: _Side) -> Oid:
     """The one's code, with the guarded files as the other has them."""
-    touched = {
-        one.path for side in (code, author) for one in await guarded_changes(steps, start, side)
-    }
-    swapped = [one for one in await changes(steps.git, code, author) if one.path in touched]
-    tree = await with_changes(steps.git, code, swapped)
-    return await commit_tree(steps.git, tree, [code], "One candidate's code, another's tests\n")
+    touched = {change.path for change in (*code.guarded, *author.guarded)}
+    differing = await changes(steps.git, code.commit, author.commit)
+    swapped = [change for change in differing if change.path in touched]
+    tree = await with_changes(steps.git, code.commit, swapped)
+    message = "One candidate's code, another's tests\n"
+    return await commit_tree(steps.git, tree, [code.commit], message)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from cyberined.git.changes import changes, read_file
-from cyberined.git.history import commit_tree, tree_of
+from cyberined.git.history import commit_tree, latest_subjects, tree_of
 from cyberined.model.ids import Oid
 from cyberined.model.outcomes import Job, Merge
 from cyberined.prompts import render
@@ -46,9 +46,7 @@ async def _mediate(steps: Steps, merge: Merge, ours: str, theirs: str, message: 
         lock_files=[name for name in names if _LOCK_FILE.fullmatch(name)],
         ours=ours,
         theirs=theirs,
-        our_log=await git.text(
-            "log", "-20", "--no-notes", "--format=%s", f"{sides[1]}..{sides[0]}"
-        ),
+        our_log=await latest_subjects(git, sides[0], not_in=sides[1]),
     )
     authors = {
         job.engine

@@ -6,7 +6,6 @@ from cyberined.git.command import GitError
 from cyberined.git.history import commit_tree
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid
-from cyberined.model.names import BRANCHES
 from cyberined.model.run import Run
 from cyberined.runs.steps import Steps
 from cyberined.text import one_line
@@ -42,10 +41,4 @@ async def users_commit(steps: Steps, tree: Oid, parents: list[Oid], message: str
 
 async def landed_as(repo: Repository, run: Run, target: str) -> Oid | None:
     """The run's merge commit, if it is on the target already."""
-    return run.landing if run.landing and await is_on(repo, run.landing, target) else None
-
-
-async def is_on(repo: Repository, commit: Oid, branch: str) -> bool:
-    # A commit that never landed may since have been pruned, which git answers with 128.
-    asked = ("merge-base", "--is-ancestor", commit, BRANCHES + branch)
-    return (await repo.git.run(*asked, ok=(0, 1, 128))).code == 0
+    return run.landing if run.landing and await repo.is_on(run.landing, target) else None

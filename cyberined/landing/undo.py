@@ -4,7 +4,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.checkout import MovedError
 from cyberined.git.history import graft, merge_trees, tree_of
 from cyberined.git.obstacles import BusyError
-from cyberined.landing.merge_commit import HeldError, is_on, users_commit
+from cyberined.landing.merge_commit import HeldError, users_commit
 from cyberined.landing.mover import move_target
 from cyberined.landing.queue import MOST_ROUNDS, Queue
 from cyberined.model.ids import Oid
@@ -17,10 +17,10 @@ async def revert(steps: Steps, landed: Oid, *, force: bool) -> Oid:
     try:
         async with Queue(repo, target).at_the_head() as turn:
             for _ in range(MOST_ROUNDS):
-                if (earlier := steps.run.reverting) and await is_on(repo, earlier, target):
+                if (earlier := steps.run.reverting) and await repo.is_on(earlier, target):
                     return earlier
                 tip = await repo.branch_tip(target)
-                if tip is None or not await is_on(repo, landed, target):
+                if tip is None or not await repo.is_on(landed, target):
                     raise HeldError(f"its merge is no longer part of {target}")
                 commit = await _checked_revert(steps, landed, tip, force=force)
                 with repo.store.durably():

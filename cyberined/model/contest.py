@@ -67,12 +67,10 @@ class Candidate(Value):
     def standing(self) -> str:
         if self.degraded:
             return "degraded"
+        if self.commit is None and self.unfinished:
+            return "failed"
         if self.commit is None:
-            return (
-                "failed"
-                if self.unfinished
-                else "empty" + ", its edits are left out" * bool(self.doubts)
-            )
+            return "empty, its edits are left out" if self.doubts else "empty"
         marks = ["unfinished"] if self.unfinished else []
         marks += [f"edits {doubt.kind} files" for doubt in self.doubts if doubt.needs_a_person]
         return ", ".join([self.check or "unchecked", *marks])

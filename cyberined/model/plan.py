@@ -67,7 +67,7 @@ class Plan(_CamelCase):
         for chunk in self.chunks:
             if ids[chunk.id] > 1:
                 raise ValueError(f"two chunks have the id '{chunk.id}'")
-            for unknown in (other for other in chunk.depends_on if other not in ids):
+            if unknown := next((other for other in chunk.depends_on if other not in ids), None):
                 raise ValueError(f"chunk '{chunk.id}' depends on '{unknown}', which is no chunk")
         try:
             TopologicalSorter({chunk.id: chunk.depends_on for chunk in self.chunks}).prepare()

@@ -7,8 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cyberined.errors import UsageError, suggest
-from cyberined.model.options import OPTIONS, Option
+from cyberined.model.names import BRANCHES
+from cyberined.model.options import OPTIONS, TARGET, Option, layers
 from cyberined.model.plan import Plan, parse_plan
+from cyberined.model.settings import Settings, stack
 from cyberined.text import one_line
 
 MAX_TASK_BYTES = 2**20
@@ -47,7 +49,16 @@ class Request:
 
     @property
     def title(self) -> str:
-        return title_of(self.task)
+        return one_line(self.task.strip().partition("\n")[0].lstrip("# "), 72)
+
+    @property
+    def target(self) -> str:
+        """Empty if it names none."""
+        return self.options.get(TARGET, "").strip().removeprefix(BRANCHES)
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        return Settings.model_validate(stack(*layers(self.options))).named_engines
 
     def message(self, run_id: str) -> str:
         # The id makes two requests with the same words two commits, each with its own notes.
@@ -99,10 +110,6 @@ def stray_trailers(message: str) -> list[str]:
         "in the last paragraph"
         for line in lines[:5]
     ]
-
-
-def title_of(task: str) -> str:
-    return one_line(task.strip().partition("\n")[0].lstrip("# "), 72)
 
 
 def not_a_request(fault: str) -> UsageError:

@@ -1,10 +1,9 @@
-"""What a person can set. `Settings` shape a run and are stored with it; `Trust` is not."""
+"""The settings that shape a run, and are stored with it."""
 
 import re
-from ipaddress import ip_address
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from cyberined.model.base import Value
 from cyberined.model.engine import EngineSpec
@@ -14,7 +13,7 @@ MIN_SWARM_WORKERS = 4
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
-def _word(value: object) -> object:
+def lower_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
@@ -67,36 +66,14 @@ def _branch(name: str) -> str:
     return name.strip().removeprefix("refs/heads/")
 
 
-def _host_and_port(text: str) -> str:
-    found = re.fullmatch(r"(?:[a-z0-9._-]+|\[[0-9a-f:]+\]):(\d{1,5})", text.strip().lower())
-    if not (found and 0 < int(found[1]) < 2**16):
-        raise ValueError("expected HOST:PORT, such as 127.0.0.1:7233")
-    return found[0]
-
-
-def _is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _repository(text: str) -> str:
-    # A remote's name or a relative path would mean something else in each folder.
-    if not re.match(r"/|~/|\w[^/]*:.", text.strip()):
-        raise ValueError("expected a git URL or an absolute path")
-    return text.strip()
-
-
-Mode = Annotated[Literal["compete", "swarm", "fusion"], BeforeValidator(_word)]
-LandPolicy = Annotated[Literal["verified", "always", "never"], BeforeValidator(_word)]
-GroupBy = Annotated[Literal["auto", "files", "deps", "both"], BeforeValidator(_word)]
+Mode = Annotated[Literal["compete", "swarm", "fusion"], BeforeValidator(lower_case)]
+LandPolicy = Annotated[Literal["verified", "always", "never"], BeforeValidator(lower_case)]
+GroupBy = Annotated[Literal["auto", "files", "deps", "both"], BeforeValidator(lower_case)]
 EngineName = Annotated[str, AfterValidator(_engine)]
 Fleet = Annotated[tuple[EngineName, ...], BeforeValidator(_comma_separated)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(seconds_in)]
 ShellLine = Annotated[str | None, AfterValidator(_shell_line)]
-TableName = Annotated[str, BeforeValidator(_word)]
+TableName = Annotated[str, BeforeValidator(lower_case)]
 
 
 class SwarmSettings(Value):
@@ -136,7 +113,7 @@ class Limits(Value):
 
 class CommandEngineSettings(Value):
     command: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_argv)]
-    settles_on: Annotated[Literal["exit", "commit"], BeforeValidator(_word)] = "exit"
+    settles_on: Annotated[Literal["exit", "commit"], BeforeValidator(lower_case)] = "exit"
 
 
 class Settings(Value):
@@ -146,7 +123,7 @@ class Settings(Value):
     setup: ShellLine = None
     setup_inputs: tuple[Glob, ...] | None = None
     land: LandPolicy = "verified"
-    race: Annotated[Literal["all", "first", "ladder"], BeforeValidator(_word)] = "all"
+    race: Annotated[Literal["all", "first", "ladder"], BeforeValidator(lower_case)] = "all"
     cross_examine: bool = True
     manual: bool = False
     pull_request: bool = False
@@ -176,60 +153,6 @@ class Settings(Value):
     @property
     def lane_cap(self) -> int:
         return self.swarm_workers if self.swarm.lanes == "auto" else self.swarm.lanes
-
-
-class Provider(Value):
-    """An OpenAI-compatible endpoint. For a built-in one, what is left out keeps its default."""
-
-    base_url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
-    api_key_env: str | None = None
-    model: str | None = None
-
-
-class Temporal(Value):
-    """How drivers and workers reach each other."""
-
-    address: Annotated[str, AfterValidator(_host_and_port)] = "127.0.0.1:7233"
-    remote: Annotated[str, AfterValidator(_repository)]
-    namespace: str = "default"
-    client_cert: str | None = None
-    client_key: str | None = None
-    api_key_env: str | None = None
-    server_ca: str | None = None
-    server_name: str | None = None
-    heartbeat_timeout: Annotated[Seconds, Field(ge=3)] = 50
-    worker_timeout: Seconds = 60
-
-    @property
-    def uses_tls(self) -> bool:
-        return bool(self.client_cert or self.api_key_env or self.server_ca)
-
-    @model_validator(mode="after")
-    def _is_safe(self) -> Self:
-        if bool(self.client_cert) != bool(self.client_key):
-            raise ValueError("client_cert and client_key go together")
-        if not (self.client_cert or self.api_key_env or _is_loopback(self.address)):
-            raise ValueError(
-                f"{self.address} is not on loopback, so it takes TLS: "
-                "set client_cert and client_key, or api_key_env"
-            )
-        return self
-
-
-class Trust(Value):
-    """Where keys go and what is trusted: read from the user's file only, and never stored."""
-
-    sandbox: Annotated[Literal["auto", "required", "off"], BeforeValidator(_word)] = "auto"
-    writable: tuple[str, ...] = ()
-    pass_env: tuple[str, ...] = ()
-    allowed_signers: str | None = None
-    notify: ShellLine = None
-    providers: dict[TableName, Provider] = Field(default_factory=dict)
-    temporal: Temporal | None = None
-
-
-class UserFile(Settings, Trust):
-    """All that the user's own file may hold."""
 
 
 Layer = dict[str, Any]

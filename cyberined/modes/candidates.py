@@ -33,8 +33,8 @@ async def attempt(steps: Steps, contest: Contest) -> list[Candidate]:
 async def race(
     steps: Steps, contest: Contest, name: str, patience: float | None = None
 ) -> Candidate:
-    for amended in (one for one in steps.run.candidates if one.name == name and one.amended):
-        return await enter(steps, contest, amended)
+    if amended := [one for one in steps.run.candidates if one.name == name and one.amended]:
+        return await enter(steps, contest, amended[0])
     await steps.move_lane(name, contest.start)
     job = await steps.job(
         name,

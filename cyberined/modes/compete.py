@@ -20,8 +20,9 @@ async def compete(steps: Steps, contest: Contest) -> Choice | Ending:
         return left_to_a_person(steps.run, "all competitors have settled")
     way = {"all": attempt, "first": first_past_the_post, "ladder": ladder}[steps.settings.race]
     candidates = await way(steps, contest)
-    for first in (one for one in candidates if one.passes_cleanly and way is not attempt):
-        return choose(contest, first, "check", "it was the first to pass cleanly")
+    clean = [one for one in candidates if one.passes_cleanly]
+    if clean and way is not attempt:
+        return choose(contest, clean[0], "check", "it was the first to pass cleanly")
     return await judge(steps, contest, candidates)
 
 

@@ -6,8 +6,9 @@ from cyberined.config.files import UserSettings, read_repository_settings, read_
 from cyberined.config.project import with_default_check
 from cyberined.errors import UsageError
 from cyberined.git.history import tree_of
-from cyberined.git.repository import Repository, current_branch
+from cyberined.git.repository import Repository
 from cyberined.git.store import Commit, set_ref
+from cyberined.git.workplace import current_branch
 from cyberined.model import options
 from cyberined.model.base import Value, now
 from cyberined.model.documents import validate

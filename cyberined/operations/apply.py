@@ -1,14 +1,12 @@
 """Putting a result into a working tree, uncommitted."""
 
-from pathlib import Path
-
 from cyberined.errors import CyberineError, UsageError
-from cyberined.git.changes import changes, patch
+from cyberined.git.changes import changes
 from cyberined.git.checkout import change_files
-from cyberined.git.command import ANY_EXIT, Git
+from cyberined.git.command import Git
 from cyberined.git.history import graft, merge_trees
 from cyberined.git.obstacles import BusyError
-from cyberined.model.ids import Oid
+from cyberined.git.workplace import has_applied, head_of, top_of
 from cyberined.operations.control import require_result
 from cyberined.runs.journal import Journal
 from cyberined.text import some_of
@@ -20,11 +18,10 @@ async def apply(journal: Journal, here: Git) -> list[str]:
     require_result(run)
     assert run.brief
     assert run.result
-    top = await here.text("rev-parse", "--show-toplevel", ok=(0, 128))
-    if not top:
-        raise UsageError("there is no working tree here", hint="Use `cyberine land`.")
-    git = Git(Path(top))
-    head = Oid(await git.text("rev-parse", "--verify", "HEAD"))
+    top, head = await top_of(here), await head_of(here)
+    if not (top and head):
+        raise UsageError("no commit is checked out here", hint="Use `cyberine land`.")
+    git = Git(top)
     merged = await merge_trees(git, await graft(git, head, run.brief.base), run.result)
     if merged.conflicts:
         raise CyberineError(
@@ -35,10 +32,8 @@ async def apply(journal: Journal, here: Git) -> list[str]:
     try:
         await change_files(git, head, merged.tree)
     except BusyError as error:
-        difference = await patch(git, head, merged.tree, "--binary", "--no-renames")
-        undoing = await git.run("apply", "--reverse", "--check", stdin=difference, ok=ANY_EXIT)
-        if undoing.code == 0:
-            return []  # it has been applied before
+        if await has_applied(git, head, merged.tree):
+            return []
         hint = "Commit or move them, then try again."
         raise CyberineError(f"nothing was applied: {error}", hint=hint) from None
     return paths

@@ -6,7 +6,6 @@ from datetime import timedelta
 from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
-from cyberined.landing.merge_commit import is_on
 from cyberined.model.base import now
 from cyberined.model.ids import RunId
 from cyberined.model.names import CLAIMS, LANES, RESULTS, RUNS, is_run_id, lane_name
@@ -74,7 +73,7 @@ async def _is_spent(repo: Repository, run: Run) -> bool:
     if any(step.left_out for step in steps):
         return False
     if run.landed and run.brief:
-        return await is_on(repo, run.landed, run.brief.target)
+        return await repo.is_on(run.landed, run.brief.target)
     return set((await repo.refs(f"{RESULTS}{run.id}/")).values()) <= {run.result}
 
 

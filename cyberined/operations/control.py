@@ -3,18 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
-from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.landing.undo import revert
-from cyberined.model.options import CHECK
-from cyberined.model.run import Brief, Run
-from cyberined.model.settings import Settings
-from cyberined.operations.admission import configured
-from cyberined.operations.claims import admit_pushed
+from cyberined.model.run import Run
 from cyberined.operations.conclusion import write_verdict
 from cyberined.operations.driver import drive, steps_of
+from cyberined.operations.retry import set_budget, try_again
 from cyberined.runs.journal import Journal
 from cyberined.runs.wheel import wheel
 from cyberined.workers.health import unpause
@@ -75,7 +70,7 @@ async def resume(journal: Journal, check: str | None = None, budget: float | Non
                     unpause(limits_too=False)  # the person may just have logged in again
                     await try_again(journal, "resumed", check)
                 if budget and journal.run.active:
-                    await _set_budget(journal, budget)
+                    await set_budget(journal, budget)
                 return await drive(journal)
         if not run.active:
             continue
@@ -120,58 +115,3 @@ def require_result(run: Run) -> None:
             f"run {run.id} has no result: it is {run.state}",
             hint=f"`cyberine show {run.id}` names the next step.",
         )
-
-
-async def try_again(journal: Journal, event: str, check: str | None = None, **also: Any) -> None:
-    run = journal.run
-    brief = await _read_afresh(journal, check)
-    if not (run.result or run.asked) and brief.settings.mode == "swarm":
-        also |= {"mode": "swarm", "contest": None, "candidates": (), "matrix": {}}
-    await journal.set(
-        event,
-        **going_on(run),
-        brief=brief,
-        attempt=run.attempt + 1,
-        **{"mode": run.mode or brief.settings.mode} | also,
-    )
-
-
-async def _set_budget(journal: Journal, budget: float) -> None:
-    if brief := journal.run.brief:
-        limits = brief.settings.limits.model_copy(update={"budget_usd": budget})
-        settings = brief.settings.model_copy(update={"limits": limits})
-        brief = brief.model_copy(update={"settings": settings})
-        await journal.set(f"the budget is now ${budget:g}", brief=brief)
-
-
-def going_on(run: Run) -> dict[str, Any]:
-    state = "judging" if run.result else "queued"
-    return {
-        "state": state,
-        "reason": None,
-        "merge": None,
-        "held": False,
-        "waits_for_checkout": False,
-    }
-
-
-async def _read_afresh(journal: Journal, check: str | None) -> Brief:
-    """A mended `check` or `setup` must not cost the agents' work. The rest stays as it was."""
-    repo, run = journal.repo, journal.run
-    if run.brief is None:
-        return await admit_pushed(repo, run.request_ref, run.request)
-    brief = run.brief
-    files, _ = await configured(repo, read_user_settings(), brief.target)
-    if check is None and files.get("check") != brief.configured_check:
-        check = files.get("check") or ""
-    fresh = {"check": Settings(**CHECK.layer(check, "--check")).check} if check is not None else {}
-    is_default = brief.check_is_default and not fresh
-    if "setup" in files or not is_default:
-        fresh["setup"] = files.get("setup")
-    return brief.model_copy(
-        update={
-            "settings": brief.settings.model_copy(update=fresh),
-            "check_is_default": is_default,
-            "configured_check": files.get("check"),
-        }
-    )

@@ -12,7 +12,7 @@ from cyberined.config.project import Recipe, suggested_recipe
 from cyberined.config.registry import register
 from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
-from cyberined.model.ids import Oid
+from cyberined.git.workplace import head_of
 from cyberined.model.names import SETTINGS_FILE, VERDICT_NOTES
 from cyberined.system.folders import write_atomically
 
@@ -26,17 +26,16 @@ async def initialise(repo: Repository) -> AsyncIterator[str]:
     register(repo.root)
     yield "registered: `cyberined` with no arguments serves this repository"
     # A glob, because git warns about a plain name until the first verdict is written.
-    shown = f"{VERDICT_NOTES}*"
-    await repo.git.run("config", "--replace-all", "--fixed-value", "notes.displayRef", shown, shown)
+    await repo.git.add_setting("notes.displayRef", f"{VERDICT_NOTES}*")
     yield "`git log` shows verdicts"
-    await repo.git.run("config", "receive.advertisePushOptions", "true")
+    await repo.git.configure("receive.advertisePushOptions", "true")
     folder = await receive_hooks_folder(repo)
     try:
         for name in HOOKS:
             _install_hook(folder / name)
         yield f"hooks in {folder} answer a pushed request at once"
     except OSError as error:
-        await repo.git.run("config", "--unset", "receive.advertisePushOptions")
+        await repo.git.configure("receive.advertisePushOptions", None)
         yield f"no hooks were installed in {folder} ({error.strerror}); pushed requests still run"
 
 
@@ -55,8 +54,8 @@ async def _write_settings(repo: Repository) -> str:
     path = repo.checkout / SETTINGS_FILE
     if path.exists():
         return f"{SETTINGS_FILE} is there already, and stays as it is"
-    head = await repo.git.text("rev-parse", "--verify", "--quiet", "HEAD", ok=(0, 1))
-    recipe = await suggested_recipe(repo.git, Oid(head)) if head else Recipe()
+    head = await head_of(repo.git)
+    recipe = await suggested_recipe(repo.git, head) if head else Recipe()
     text = files("cyberined.config").joinpath("starter.toml").read_text(encoding="utf-8")
     for key, value, example in (
         ("check", recipe.check, "make test"),

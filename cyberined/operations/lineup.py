@@ -9,7 +9,8 @@ from cyberined.engines.catalog import CLIS, engine_for, require_known
 from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
 from cyberined.model.engine import EngineSpec
-from cyberined.model.settings import Settings, Temporal, Trust
+from cyberined.model.settings import Settings
+from cyberined.model.trust import Temporal, Trust
 from cyberined.operations.statistics import best_first
 from cyberined.workers.environment import keys_here
 from cyberined.workers.probing import models_of, probe_installed

@@ -70,8 +70,9 @@ class Assigned(NamedTuple):
 
 async def run_for(repo: Repository, ref: str, oid: Oid) -> Assigned:
     """The run that this request has, or would get. A ref that has moved asks for a new one."""
-    for number in itertools.count(1):
-        run_id = run_id_for(ref, number)
+    numbers = itertools.count(1)
+    while True:
+        run_id = run_id_for(ref, next(numbers))
         try:
             journal = await Journal.open(repo, run_id)
         except UnreadableRunError:
@@ -79,12 +80,8 @@ async def run_for(repo: Repository, ref: str, oid: Oid) -> Assigned:
             if await repo.store.resolve(CLAIMS + run_id) in (oid, None):
                 return Assigned(run_id, claimed=True)
             continue
-        if journal is None and (claim := await repo.store.resolve(CLAIMS + run_id)):
-            if claim == oid:  # `gc` has dropped its run
+        if journal:
+            if journal.run.request == oid and journal.run.request_ref == storable(ref):
                 return Assigned(run_id, claimed=True)
-        elif journal is None or (journal.run.request_ref, journal.run.request) == (
-            storable(ref),
-            oid,
-        ):
-            break
-    return Assigned(run_id, claimed=journal is not None)
+        elif (claim := await repo.store.resolve(CLAIMS + run_id)) in (oid, None):
+            return Assigned(run_id, claimed=claim is not None)  # a claim outlasts `gc`

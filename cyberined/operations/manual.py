@@ -12,8 +12,9 @@ from cyberined.model.request import Request
 from cyberined.model.run import Run
 from cyberined.modes.candidates import attempt_prompt, candidate_from, choose, enter
 from cyberined.operations.conclusion import write_verdict
-from cyberined.operations.control import going_on, in_charge, require_ours
+from cyberined.operations.control import in_charge, require_ours
 from cyberined.operations.driver import AlreadyDecidedError, drive, settle, steps_of
+from cyberined.operations.retry import going_on
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
 from cyberined.runs.wheel import wheel

@@ -5,7 +5,9 @@ import shutil
 from typing import NamedTuple
 
 from cyberined.errors import CyberineError, UsageError
+from cyberined.git.notes import read_note
 from cyberined.git.repository import Repository
+from cyberined.git.transport import Transport
 from cyberined.model.decision import Ending
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES, VERDICT_NOTES
@@ -45,21 +47,19 @@ async def propose(steps: Steps, result: Oid) -> Ending:
             return Ending("ready", f"held: no pull request was opened: {error}. {again}", held=True)
         await steps.journal.set(f"opened {url}", pull_request=url)
     doubts = "; ".join(doubt.detail for doubt in steps.run.doubts)
-    return Ending(
-        "ready", f"proposed{f' as a draft ({doubts})' * bool(doubts)}: {steps.run.pull_request}"
-    )
+    how = f"proposed as a draft ({doubts})" if doubts else "proposed"
+    return Ending("ready", f"{how}: {steps.run.pull_request}")
 
 
 async def _open(steps: Steps, result: Oid) -> str:
     repo, run, target = steps.repo, steps.run, steps.brief.target
     forge, branch = await forge_for(repo, target), f"cyberine/{run.id}"
-    await repo.users_git.run("push", "--quiet", "--", forge.remote, f"{result}:{BRANCHES}{branch}")
+    await Transport(repo.users_git, forge.remote).push(f"{result}:{BRANCHES}{branch}")
     await write_verdict(steps.journal, run.with_(state="ready", reason=f"proposed for {target}"))
-    verdict = await repo.git.text("notes", f"--ref={VERDICT_NOTES}", "show", run.request)
-    cut = "\nThe verdict is cut short here; the note has all of it.\n" * (
-        len(verdict) > _LONGEST_VERDICT
-    )
-    body = f"{fenced(verdict[:_LONGEST_VERDICT], 'toml')}\n{cut}"
+    verdict = await read_note(repo.git, VERDICT_NOTES, run.request)
+    body = f"{fenced(verdict[:_LONGEST_VERDICT], 'toml')}\n"
+    if len(verdict) > _LONGEST_VERDICT:
+        body += "\nThe verdict is cut short here; the note has all of it.\n"
     if forge.program == "gh":
         argv = ["gh", "pr", "create", f"--base={target}", f"--head={branch}", f"--body={body}"]
     else:

@@ -5,17 +5,8 @@ from cyberined.operations.listing import Report, brief_report
 from cyberined.runs.journal import Journal
 
 _IN_FULL = {
-    *("input_tokens", "output_tokens", "unpriced_jobs", "decided_by", "explanation"),
-    *(
-        "matrix",
-        "new_tests",
-        "doubts",
-        "notices",
-        "pull_request",
-        "review",
-        "analysis",
-        "candidates",
-    ),
+    *("input_tokens", "output_tokens", "unpriced_jobs", "decided_by", "explanation", "matrix"),
+    *("new_tests", "doubts", "notices", "pull_request", "review", "analysis", "candidates"),
 }
 
 

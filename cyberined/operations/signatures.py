@@ -1,12 +1,13 @@
 """With `allowed_signers`, what is pushed counts only if one of them has signed it."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from cyberined.errors import UsageError
-from cyberined.git.command import ANY_EXIT, Git
+from cyberined.git.command import Git
+from cyberined.git.signatures import is_signed_by
 from cyberined.model.ids import Oid
-from cyberined.model.settings import Trust
+from cyberined.model.trust import Trust
+from cyberined.system.folders import user_path
 
 
 async def require_signature(
@@ -14,15 +15,7 @@ async def require_signature(
 ) -> None:
     if trust.allowed_signers is None:
         return
-    strict = git.with_config(
-        f"gpg.ssh.allowedSignersFile={Path(trust.allowed_signers).expanduser()}",
-        # Else any key in the user's GnuPG keyring would do as well.
-        "gpg.program=false",
-        "gpg.openpgp.program=false",
-        "gpg.x509.program=false",
-        "gpg.minTrustLevel=fully",
-    )
-    if (await strict.run("verify-commit", oid, ok=ANY_EXIT)).code:
+    if not await is_signed_by(git, oid, user_path(trust.allowed_signers)):
         raise UsageError(
             "it is not signed by one of the allowed signers",
             hint="Set gpg.format to ssh and user.signingKey, and use `git commit-tree -S`.",

@@ -7,10 +7,11 @@ from cyberined.config.files import read_user_settings
 from cyberined.errors import UsageError
 from cyberined.git.command import Git
 from cyberined.git.history import commit_tree, tree_of
-from cyberined.git.repository import Repository, current_branch
+from cyberined.git.repository import Repository
 from cyberined.git.store import create_ref
+from cyberined.git.workplace import current_branch, top_of, uncommitted
 from cyberined.model.ids import RunId
-from cyberined.model.names import BRANCHES, CLAIMS, REQUESTS, RUNS, chosen_run_id
+from cyberined.model.names import CLAIMS, REQUESTS, RUNS, SETTINGS_FILE, chosen_run_id
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
 from cyberined.model.run import Run
@@ -47,8 +48,7 @@ async def draft(repo: Repository, here: Git, request: Request, name: str | None)
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
     if await repo.refs(RUNS + run_id, REQUESTS + run_id, CLAIMS + run_id):
         raise _taken(run_id)
-    target = request.options.get(TARGET, "").strip().removeprefix(BRANCHES)
-    target = target or await current_branch(here) or ""
+    target = request.target or await current_branch(here) or ""
     if not target:
         target = (await configured(repo, read_user_settings(), None))[0].get("target", "")
     target = await require_target(repo, target)
@@ -65,9 +65,8 @@ def fresh_id(request: Request) -> RunId:
 
 
 async def has_uncommitted_changes(here: Git) -> bool:
-    listing = ("status", "--porcelain", "-z", "--untracked-files=normal")
     # The settings file is read from the checkout, so it counts whether committed or not.
-    return any(entry[3:] != "cyberine.toml" for entry in await here.fields(*listing, ok=(0, 128)))
+    return bool(await top_of(here) and set(await uncommitted(here)) - {SETTINGS_FILE})
 
 
 def _taken(run_id: RunId) -> UsageError:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from cyberined.errors import UsageError
-from cyberined.git.changes import GITLINK, files_matching
+from cyberined.git.changes import GITLINK, blob_sizes, files_matching
 from cyberined.git.command import Git
 from cyberined.model.ids import Oid
 from cyberined.model.plan import MAX_CHUNKS, Chunk, Plan
@@ -23,9 +23,8 @@ async def sizes_of(git: Git, commit: Oid, glob: str) -> dict[str, int]:
             f"no committed file matches '{glob}'",
             hint="`*` stays within one folder: for all folders, write as in '**/*.py'.",
         )
-    wanted = "".join(f"{file.new}\n" for file in files).encode()
-    sizes = await git.text("cat-file", "--batch-check=%(objectsize)", stdin=wanted)
-    return {file.path: int(size) for file, size in zip(files, sizes.split(), strict=True)}
+    sizes = await blob_sizes(git, [file.new for file in files])
+    return {file.path: size for file, size in zip(files, sizes, strict=True)}
 
 
 def split(sizes: Mapping[str, int], chunks: int) -> Plan:

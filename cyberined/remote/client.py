@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import Git, GitError
 from cyberined.git.history import commit_tree, is_ancestor, tree_of
-from cyberined.git.repository import current_branch
+from cyberined.git.workplace import current_branch
 from cyberined.model.base import now
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import (
@@ -48,7 +48,7 @@ class Submitted(NamedTuple):
 
 async def find_there(remote: Remote, prefix: str) -> Journal:
     """For a run that was submitted from here, and has not been fetched yet."""
-    if is_run_id(prefix) and await _listed(remote, REQUESTS + prefix):
+    if is_run_id(prefix) and await remote.transport.refs(REQUESTS + prefix):
         return await claimed(remote, RunId(prefix))
     await remote.sync()
     return await find_run(remote.repo, prefix)
@@ -57,23 +57,21 @@ async def find_there(remote: Remote, prefix: str) -> Journal:
 async def submit(remote: Remote, here: Git, request: Request, name: str | None) -> Submitted:
     repo = remote.repo
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
-    target = request.options.get(TARGET, "").strip().removeprefix(BRANCHES) or await current_branch(
-        here
-    )
+    target = request.target or await current_branch(here)
     if not target:
         raise UsageError("HEAD is detached", hint="Name the branch to land on with --target.")
     names = [prefix + run_id for prefix in (REQUESTS, RUNS, CLAIMS)]
-    there = await _listed(remote, BRANCHES + target, *names)
+    there = await remote.transport.refs(BRANCHES + target, *names)
     if there.keys() & names or await repo.refs(RUNS + run_id):
         raise UsageError(f"the id {run_id} is taken", hint="Choose another.")
     if BRANCHES + target not in there:
         raise UsageError(f"{remote.name} has no branch '{target}'", hint="Push it first.")
     # The base is the branch as it is over there: nothing else could land on it.
     base = there[BRANCHES + target]
-    await remote.fetch(BRANCHES + target)
+    await remote.transport.fetch(BRANCHES + target)
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
     commit = await _signed(remote, await tree_of(repo.git, base), [base], message)
-    said = await remote.push(f"{commit}:{REQUESTS}{run_id}")
+    said = await remote.transport.push(f"{commit}:{REQUESTS}{run_id}")
     remote.remember()
     local = await repo.branch_tip(target)
     is_ahead = bool(local and not await is_ancestor(repo.git, local, base))
@@ -94,7 +92,7 @@ async def claimed(remote: Remote, run_id: RunId) -> Journal:
 
 async def follow(remote: Remote, journal: Journal) -> None:
     """Until the run rests; its results and notes are then here too."""
-    if not await _listed(remote, RUNS + journal.run.id):
+    if not await remote.transport.refs(RUNS + journal.run.id):
         raise CyberineError(
             f"{remote.name} has no run {journal.run.id}",
             hint="Name the remote that it runs in: `cyberine sync REMOTE`.",
@@ -117,25 +115,26 @@ async def order(remote: Remote, journal: Journal, words: Sequence[str]) -> None:
     """Have the daemon over there carry out a command, and follow the run until it has."""
     repo, name = remote.repo, f"{journal.run.id}-{secrets.token_hex(4)}"
     commit = await _signed(remote, await repo.store.write_tree({}), [], f"{shlex.join(words)}\n")
-    if NO_DAEMON in await remote.push(f"{commit}:{COMMANDS}{name}"):
-        await remote.push(f":{COMMANDS}{name}")  # or it would be obeyed at some unexpected hour
+    if NO_DAEMON in await remote.transport.push(f"{commit}:{COMMANDS}{name}"):
+        await remote.transport.push(
+            f":{COMMANDS}{name}"
+        )  # or it would be obeyed at some unexpected hour
         raise CyberineError(f"{NO_DAEMON} on {remote.name}", hint="Start `cyberined` there.")
     last_news = time.monotonic()
-    while not await _listed(remote, REPLIES + name):
+    while not await remote.transport.refs(REPLIES + name):
         await remote.fetch_run(journal.run.id)
         if (await journal.refresh()).active and words[0] != "cancel":
             last_news = max(last_news, time.monotonic() - _age(journal) + _SILENCE_SECONDS)
         if time.monotonic() - last_news > _DAEMON_ANSWERS_SECONDS:
             raise no_daemon(remote, f"`{words[0]}`")
         await asyncio.sleep(_POLL_SECONDS)
-    await remote.fetch(f"+{REPLIES}{name}:{REPLIES}{name}")
+    await remote.transport.fetch(f"+{REPLIES}{name}:{REPLIES}{name}")
     reply = await repo.refs(REPLIES + name)
-    outcome, _, said = (await repo.store.read_commit(reply[REPLIES + name])).message.partition(
-        "\n\n"
-    )
+    answer = await repo.store.read_commit(reply[REPLIES + name])
+    outcome, _, said = answer.message.partition("\n\n")
     await repo.delete_refs(reply)
     with suppress(GitError):
-        await remote.push(f":{REPLIES}{name}")
+        await remote.transport.push(f":{REPLIES}{name}")
     await remote.sync()
     if outcome.strip() != "done":
         raise CyberineError(
@@ -149,17 +148,12 @@ def _age(journal: Journal) -> float:
 
 async def _signed(remote: Remote, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
     """Signed if the user has a key, as the other side may accept nothing else."""
-    git = remote.git
+    git = remote.transport.git
     signs = (
         await git.setting("user.signingKey")
         or await git.setting("commit.gpgsign", "bool") == "true"
     )
     return await commit_tree(git, tree, parents, message, sign=bool(signs))
-
-
-async def _listed(remote: Remote, *refs: str) -> dict[str, Oid]:
-    lines = (await remote.git.text("ls-remote", remote.name, *refs)).splitlines()
-    return {ref: Oid(oid) for oid, ref in (line.split("\t") for line in lines) if ref in refs}
 
 
 def no_daemon(remote: Remote, what: str) -> CyberineError:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from cyberined.git.repository import Repository
+from cyberined.git.workplace import uncommitted
 from cyberined.text import harmless, some_of
 
 Sighting = dict[str, tuple[int, int] | None]
@@ -12,11 +13,11 @@ async def look_at_checkout(repo: Repository) -> Sighting:
     if repo.checkout is None:
         return {}
     seen: Sighting = {}
-    for entry in await repo.git.fields("status", "--porcelain", "-z", "--no-renames", "-unormal"):
-        seen[entry[3:]] = None
+    for path in await uncommitted(repo.git):
+        seen[path] = None
         with suppress(OSError):
-            status = (repo.checkout / entry[3:]).lstat()
-            seen[entry[3:]] = (status.st_mtime_ns, status.st_size)
+            status = (repo.checkout / path).lstat()
+            seen[path] = (status.st_mtime_ns, status.st_size)
     return seen
 
 

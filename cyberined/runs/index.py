@@ -7,7 +7,6 @@ from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS
 from cyberined.model.run import Run, UnreadableRunError, parse_run
-from cyberined.system.tasks import all_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,4 @@ async def read_runs(repo: Repository, tips: dict[str, Oid]) -> list[Run | Unread
 
 async def requests_without_a_claim(repo: Repository) -> list[tuple[str, Oid]]:
     """Those with no claim of the same name. One may still have a run, under another id."""
-    listing = ("for-each-ref", "--format=%(refname:lstrip=3) %(objectname)")
-    requests, claims = await all_of(repo.git.text(*listing, kind) for kind in (REQUESTS, CLAIMS))
-    lines = sorted(set(requests.split("\n")) - {"", *claims.split("\n")})
-    return [(REQUESTS + name, Oid(oid)) for name, oid in (line.split(" ") for line in lines)]
+    return await repo.unmatched_refs(REQUESTS, CLAIMS)

@@ -5,11 +5,8 @@ again. So resuming a run is calling its mode once more.
 """
 
 import asyncio
-import hashlib
-import json
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from datetime import datetime
 from typing import TypeVar
 
 from cyberined.git.history import commit_tree, independent, merge_trees, tree_of
@@ -18,15 +15,17 @@ from cyberined.model.base import now
 from cyberined.model.engine import READ_ONLY_ROLES, EngineSpec, Role
 from cyberined.model.ids import Oid
 from cyberined.model.names import LANES, lane_name
-from cyberined.model.orders import CheckOrder, JobOrder, Prompt, Setup, Ticket
-from cyberined.model.outcomes import Check, Job, Merge, Outcome, Record
+from cyberined.model.orders import CheckOrder, JobOrder, Prompt, Setup
+from cyberined.model.outcomes import Check, Job, Merge, Outcome
 from cyberined.model.plan import Chunk
 from cyberined.model.request import Request
 from cyberined.model.run import Brief, Run, State
-from cyberined.model.settings import Settings, Trust
+from cyberined.model.settings import Settings
+from cyberined.model.trust import Trust
 from cyberined.prompts import render
 from cyberined.runs.budget import Budget
 from cyberined.runs.journal import Journal
+from cyberined.runs.ledger import Ledger, key_of
 from cyberined.runs.shifts import Shift, next_shift
 from cyberined.text import harmless
 from cyberined.workers.base import Worker
@@ -47,12 +46,7 @@ class Steps:
             self.worker = dispatcher(
                 self.here, trust.temporal, self.run.request, self.brief.base, journal.note
             )
-        self._latest: dict[str, Record] = {}
-        self._repeats = Counter[str]()
-        self._jobs: set[tuple[str, datetime]] = set()
-        self._indexed = 0
-        self._budget = Budget(journal, self.worker)
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._ledger, self._budget = Ledger(journal), Budget(journal, self.worker)
 
     @property
     def run(self) -> Run:
@@ -92,7 +86,7 @@ class Steps:
 
         def order_for(shift: Shift, key: str, partial: Oid | None) -> JobOrder:
             return JobOrder(
-                ticket=self._ticket(key),
+                ticket=self._ledger.ticket(key),
                 name=name,
                 role=role,
                 engine=shift.engine,
@@ -113,9 +107,9 @@ class Steps:
         # Each time that a person asks to try again, every engine gets a new turn.
         turns: list[Job] = []
         while not shifts or shifts[-1].was_unavailable:
-            key = _key("job", name, start, len(shifts), *given)
-            job = await self._recall(key, Job)
-            is_of_this_attempt = job is None or self._latest[key].attempt == self.run.attempt
+            key = key_of("job", name, start, len(shifts), *given)
+            job = await self._ledger.recall(key, Job)
+            is_of_this_attempt = job is None or self._ledger.is_of_this_attempt(key)
             if job is None:
                 shift = next_shift(engines, turns, patience or limits.reset_timeout)
                 if shift is None:
@@ -137,7 +131,7 @@ class Steps:
 
         async def run() -> Check:
             order = CheckOrder(
-                ticket=self._ticket(_key(*inputs)),
+                ticket=self._ledger.ticket(key_of(*inputs)),
                 name=name,
                 commit=commit,
                 tree=tree,
@@ -159,51 +153,20 @@ class Steps:
     async def once(
         self, inputs: Sequence[object], kind: type[T], produce: Callable[[], Awaitable[T]]
     ) -> T:
-        key = _key(*inputs)
-        async with self._turns[key]:
-            if recorded := await self._recall(key, kind):
-                return recorded
-            outcome = await produce()
-            await self.journal.record(Record(key=key, attempt=self.run.attempt, outcome=outcome))
-            return outcome
+        return await self._ledger.once(key_of(*inputs), kind, produce)
 
     async def enter(self, state: State) -> None:
         await self.journal.set(state, state=state)
 
     async def recover(self, *, workers_too: bool = True) -> None:
         """Record the jobs whose calls were cut short. Those on workers are stopped for that."""
-        await (self.worker if workers_too else self.here).recover(self._record_job)
+        await (self.worker if workers_too else self.here).recover(self._ledger.record_job)
 
     async def keep(self, name: str, commit: Oid) -> str:
         return await pin(self.repo, self.run.id, name, commit)
 
     async def move_lane(self, lane: str, commit: Oid) -> None:
         await set_ref(self.repo.store, LANES + lane_name(self.run.id, lane), commit)
-
-    def _ticket(self, key: str) -> Ticket:
-        return Ticket(run=self.run.id, key=key, attempt=self.run.attempt, repeat=self._repeats[key])
-
-    async def _record_job(self, ticket: Ticket, job: Job) -> None:
-        await self._catch_up()
-        # A driver can die between recording a job and letting go of it.
-        if (job.name, job.started) not in self._jobs:
-            await self.journal.record(Record(key=ticket.key, attempt=ticket.attempt, outcome=job))
-
-    async def _catch_up(self) -> None:
-        records = await self.journal.records()
-        for record in records[self._indexed :]:
-            self._latest[record.key] = record
-            self._repeats[record.key] += 1
-            if isinstance(record.outcome, Job):
-                self._jobs.add((record.outcome.name, record.outcome.started))
-        self._indexed = len(records)
-
-    async def _recall(self, key: str, kind: type[T]) -> T | None:
-        await self._catch_up()
-        record = self._latest.get(key)
-        if record and record.stands(self.run.attempt) and isinstance(record.outcome, kind):
-            return record.outcome
-        return None
 
     async def _work(self, order: JobOrder, shift: Shift) -> Job:
         who = order.name if order.name == order.engine else f"{order.name}: {order.engine}"
@@ -214,7 +177,7 @@ class Steps:
 
         async def work() -> Job:
             await self.journal.note(f"{who} starts")
-            return await self.worker.run_job(order, self._record_job)
+            return await self.worker.run_job(order, self._ledger.record_job)
 
         return await self._budget.spend_on(order.ticket, work)
 
@@ -230,7 +193,3 @@ class Steps:
         whole = await commit_tree(self.git, result.tree, pair if conflicts else tips, message)
         await self.keep(name, whole)
         return Merge(name=name, commit=whole, conflicts=(*conflicts,), remaining=(*pending,))
-
-
-def _key(*inputs: object) -> str:
-    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]

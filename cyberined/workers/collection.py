@@ -15,7 +15,7 @@ from cyberined.model.engine import READ_ONLY_ROLES, Failure
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import FINAL, escaped, result_ref
 from cyberined.model.outcomes import Job
-from cyberined.model.settings import Trust
+from cyberined.model.trust import Trust
 from cyberined.text import harmless
 from cyberined.workers.environment import keys_here
 from cyberined.workers.fence import made_refs

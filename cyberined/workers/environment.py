@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from cyberined.engines.keys import model_keys
 from cyberined.model.options import VARIABLES
-from cyberined.model.settings import Trust
+from cyberined.model.trust import Trust
 from cyberined.system.environment import inherited
 
 _OF_AN_OUTER_JOB = frozenset(

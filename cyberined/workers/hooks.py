@@ -56,4 +56,4 @@ class CommitHooks:
                 raise HookError(f"the {name} hook ran for over {duration(bench.timeout)}") from None
             if code:
                 raise HookError(f"the {name} hook refused: {last_lines(heard.last_output(), 15)}")
-        return Oid(await worktree.git.text("write-tree")), os.fsdecode(message_file.read_bytes())
+        return await worktree.staged_tree(), os.fsdecode(message_file.read_bytes())

@@ -2,8 +2,8 @@
 
 import shutil
 
-from cyberined.git.command import nul_terminated
 from cyberined.git.repository import Repository
+from cyberined.git.workplace import ignored_among, untracked_named_in
 from cyberined.git.worktree import Worktree
 
 _INCLUDE_FILE = ".worktreeinclude"
@@ -12,12 +12,7 @@ _INCLUDE_FILE = ".worktreeinclude"
 async def included_files(repo: Repository) -> list[str]:
     if repo.checkout is None or not (repo.checkout / _INCLUDE_FILE).is_file():
         return []
-    named = await repo.git.fields(
-        "ls-files", "-z", "--others", "--ignored", f"--exclude-from={_INCLUDE_FILE}"
-    )
-    return await repo.git.fields(
-        "check-ignore", "-z", "--stdin", stdin=nul_terminated(named), ok=(0, 1)
-    )
+    return await ignored_among(repo.git, await untracked_named_in(repo.git, _INCLUDE_FILE))
 
 
 def copy_included(worktree: Worktree, paths: list[str]) -> None:

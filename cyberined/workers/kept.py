@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from cyberined.git.repository import Repository
+from cyberined.git.snapshot import Provided
 from cyberined.model.ids import RunId
+from cyberined.model.orders import JobOrder
 from cyberined.model.outcomes import Job
-from cyberined.model.settings import Trust
+from cyberined.model.trust import Trust
 from cyberined.workers.collection import collect, give_back
-from cyberined.workers.pool import Pool
+from cyberined.workers.pool import Lease, Pool
 
 
 def kept_worktrees(repo: Repository, run: RunId) -> dict[str, Path]:
@@ -15,6 +17,14 @@ def kept_worktrees(repo: Repository, run: RunId) -> dict[str, Path]:
     return {
         lease.lane: slot.worktree.path for slot, lease in leases if lease.kept_at and lease.lane
     }
+
+
+async def keep_here(repo: Repository, order: JobOrder, job: Job) -> None:
+    """For a job that ran on another machine."""
+    async with Pool(repo).borrow() as slot:
+        await slot.worktree.reset(job.tip)
+        kept = {"job": job, "checked_out": job.tip, "kept_at": job.tip}
+        slot.write_lease(Lease.of(order, order.ticket.run, Provided()).model_copy(update=kept))
 
 
 async def read_kept(

@@ -12,7 +12,8 @@ from cyberined.model.engine import Failure
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.orders import CheckOrder, JobOrder, Setup, Ticket
 from cyberined.model.outcomes import Check, Job
-from cyberined.model.settings import Settings, Trust
+from cyberined.model.settings import Settings
+from cyberined.model.trust import Trust
 from cyberined.system.tasks import Throttle
 from cyberined.workers import health
 from cyberined.workers.agent import prompt_file, run_agent
@@ -44,7 +45,7 @@ class LocalWorker:
             if isinstance(ready, Failure):
                 await record(order.ticket, job := order.job(failure=ready, called=False))
                 return job
-            lease = await self._work(order, at, self._lease(order, ready))
+            lease = await self._work(order, at, Lease.of(order, self.owner, ready))
             job = await collect(at.slot, lease, self._trust)
             await record(order.ticket, job)
             if order.keep_worktree and not (job.failure and job.failure.kind == "limit"):
@@ -80,13 +81,6 @@ class LocalWorker:
         async with self._stations.take("checks", self.owner, "commit-hooks", limit) as at:
             return await hooks.run(at, Setup.of(settings), parent, tree, message)
 
-    async def keep_worktree(self, order: JobOrder, job: Job) -> None:
-        """Give a person a worktree with what a job made elsewhere."""
-        async with self._stations.pool.borrow(size=self._stations.at_once) as slot:
-            await slot.worktree.reset(job.tip)
-            kept = {"job": job, "checked_out": job.tip, "kept_at": job.tip}
-            slot.write_lease(self._lease(order, Provided()).model_copy(update=kept))
-
     async def stop(self, ticket: Ticket) -> None:
         """Here a job ends with the call that runs it."""
 
@@ -101,17 +95,6 @@ class LocalWorker:
                     troubles.append(trouble)
         if troubles:
             raise troubles[0]
-
-    def _lease(self, order: JobOrder, provided: Provided) -> Lease:
-        return Lease(
-            owner=self.owner,
-            ticket=order.ticket,
-            job=order.job(),
-            checked_out=order.partial or order.start,
-            lane=order.lane,
-            message=order.message,
-            provided=provided,
-        )
 
     async def _check(self, order: CheckOrder, at: Station) -> tuple[CheckStatus, int | None, str]:
         try:

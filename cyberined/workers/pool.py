@@ -6,10 +6,12 @@ it that are not yet in git: only the run that owns the lease may clear it.
 
 import asyncio
 import itertools
+import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from pydantic import ValidationError
 
@@ -18,7 +20,7 @@ from cyberined.git.snapshot import Provided
 from cyberined.git.worktree import Worktree
 from cyberined.model.base import Value
 from cyberined.model.ids import Oid, RunId
-from cyberined.model.orders import Ticket
+from cyberined.model.orders import JobOrder, Ticket
 from cyberined.model.outcomes import Job
 from cyberined.system.folders import remove_tree, write_atomically
 from cyberined.system.locks import holding, is_held, try_lock
@@ -41,6 +43,18 @@ class Lease(Value):
     activity: str = ""
     kept_at: Oid | None = None
     """Set once the job is recorded and its worktree is a person's: the commit that it holds."""
+
+    @classmethod
+    def of(cls, order: JobOrder, owner: RunId, provided: Provided) -> Self:
+        return cls(
+            owner=owner,
+            ticket=order.ticket,
+            job=order.job(),
+            checked_out=order.partial or order.start,
+            lane=order.lane,
+            message=order.message,
+            provided=provided,
+        )
 
 
 @dataclass(frozen=True)
@@ -114,8 +128,10 @@ class Pool:
                 yield slot, lease
 
     @asynccontextmanager
-    async def borrow(self, *, size: int, lane: str | None = None) -> AsyncIterator[Slot]:
-        """A free slot: the one that this lane had before, if it can be had."""
+    async def borrow(
+        self, *, size: float = math.inf, lane: str | None = None
+    ) -> AsyncIterator[Slot]:
+        """A free slot, this lane's last if it can be had. One beyond `size` is emptied after."""
         own = [self._last_of_lane[lane]] if lane in self._last_of_lane else []
         for slot in itertools.chain(own, map(self._slot, itertools.count(1))):
             if lock := try_lock(slot.lock_path):

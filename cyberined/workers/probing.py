@@ -10,7 +10,7 @@ from pathlib import Path
 from cyberined.engines.base import Engine, EngineError
 from cyberined.engines.catalog import CLIS, cli
 from cyberined.model.engine import Failure
-from cyberined.model.settings import Trust
+from cyberined.model.trust import Trust
 from cyberined.system.log import Log
 from cyberined.system.tasks import all_of
 from cyberined.workers.bench import LocalBench

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cyberined.errors import UsageError
-from cyberined.model.settings import Trust
+from cyberined.model.trust import Trust
 from cyberined.system.folders import config_home, state_home, user_path
 from cyberined.system.process import Command, capture
 from cyberined.text import one_line
@@ -105,7 +105,7 @@ async def sandbox_for(trust: Trust) -> Sandbox | None:
     if trust.sandbox == "off":
         return None
     if (trouble := await sandbox_trouble()) is None:
-        writable = [Path(folder).expanduser().resolve() for folder in trust.writable]
+        writable = [user_path(folder).resolve() for folder in trust.writable]
         key = trust.temporal and trust.temporal.client_key
         return Sandbox(str(shutil.which("bwrap")), writable, [user_path(key)] if key else [])
     if trust.sandbox == "required":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.orders import Setup
-from cyberined.model.settings import Trust
+from cyberined.model.trust import Trust
 from cyberined.system.folders import remove_tree, state_home
 from cyberined.system.locks import one_of
 from cyberined.system.log import Log

@@ -113,7 +113,10 @@ def _restore(worktree: Path, made: _Made) -> bool:
     for name in found.keys() - made.stamps.keys():
         with suppress(FileNotFoundError):
             place = worktree / name
-            remove_tree(place) if stat.S_ISDIR(place.lstat().st_mode) else place.unlink()
+            if stat.S_ISDIR(place.lstat().st_mode):
+                remove_tree(place)
+            else:
+                place.unlink()
     return True
 
 

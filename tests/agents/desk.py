@@ -19,7 +19,7 @@ from cyberined.engines.opencode import Opencode
 from cyberined.engines.reasonix import Reasonix
 from cyberined.engines.zulu import Zulu
 from cyberined.model.engine import Failure, Usage
-from cyberined.model.settings import Trust
+from cyberined.model.trust import Trust
 from cyberined.system.log import Log
 from cyberined.workers.bench import LocalBench
 

@@ -7,6 +7,7 @@ from cyberined.engines.claude import Claude
 from cyberined.engines.codex import Codex
 from cyberined.engines.opencode import Opencode
 from cyberined.engines.reasonix import Reasonix
+from cyberined.model.plan import strict_object
 from tests.agents.desk import ENGINES, Desk, each, failure_of
 from tests.agents.lab import KEYS, Lab
 from tests.agents.model.script import LIMIT_RESETS_AT, Rule
@@ -65,7 +66,7 @@ def test_a_usage_limit_keeps_the_work_and_tells_when_it_resets(
 
 @each("claude", "codex")
 def test_the_schema_is_sent_and_the_answer_is_json(program: str, lab: Lab, desk: Desk) -> None:
-    schema = {"type": "object", "properties": {"winner": {"type": "string"}}}
+    schema = strict_object(winner={"type": "string"})
     lab.script(Rule(when=r"Candidate (?P<letter>\w): good", say='{"winner": "$letter"}'))
     prompt = "Candidate A: bad\nCandidate B: good"
 

@@ -3,12 +3,10 @@
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
-from pydantic import BaseModel
 
 from cyberined.engines.diagnosis import kind_of, reset_time
 from cyberined.engines.keys import key_variables, model_keys
-from cyberined.engines.strict_schema import strict_schema
-from cyberined.model.settings import Trust
+from cyberined.model.trust import Trust
 
 OVER_QUOTA = "You exceeded your current quota, please check your plan and billing details. See"
 
@@ -47,30 +45,6 @@ NOW = datetime(2030, 6, 1, 10, 0, tzinfo=timezone(timedelta(hours=2)))
 )
 def test_a_reset_time_is_read_from_the_words(limit: str, expected: datetime | None) -> None:
     assert reset_time(limit, NOW) == expected
-
-
-def test_a_strict_schema_requires_everything_and_has_no_defaults() -> None:
-    class Chunk(BaseModel):
-        title: str | None = None
-
-    class Plan(BaseModel):
-        chunks: list[Chunk]
-
-    title = {"anyOf": [{"type": "string"}, {"type": "null"}]}
-    closed = {"type": "object", "additionalProperties": False}
-    assert strict_schema(Plan.model_json_schema()) == {
-        **closed,
-        "$defs": {"Chunk": {**closed, "properties": {"title": title}, "required": ["title"]}},
-        "properties": {"chunks": {"type": "array", "items": {"$ref": "#/$defs/Chunk"}}},
-        "required": ["chunks"],
-    }
-
-
-def test_a_map_with_free_keys_has_no_strict_schema() -> None:
-    class Scores(BaseModel):
-        by_name: dict[str, int]
-
-    assert strict_schema(Scores.model_json_schema()) is None
 
 
 def test_model_keys_are_known_by_provider_and_other_tokens_are_left_alone() -> None:

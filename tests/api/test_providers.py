@@ -2,7 +2,7 @@ import pytest
 
 from cyberined.engines.api.providers import Endpoint, endpoint_for
 from cyberined.errors import UsageError
-from cyberined.model.settings import Provider, Trust
+from cyberined.model.trust import Provider, Trust
 
 URL = "http://127.0.0.1:8080/v1"
 

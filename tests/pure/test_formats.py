@@ -16,7 +16,8 @@ from cyberined.model.contest import Candidate, anonymous
 from cyberined.model.documents import parse_toml, to_toml, validate
 from cyberined.model.plan import parse_plan
 from cyberined.model.request import Request, parse_request
-from cyberined.model.settings import Limits, UserFile
+from cyberined.model.settings import Limits
+from cyberined.model.trust import UserFile
 from cyberined.text import harmless, plain
 from tests.project import ROOT
 

@@ -157,6 +157,19 @@ class TestACleanTree:
         assert path in project.run("--fleet=a", code=3)["reason"]
         assert project.kept(path) == {"hello\n"}
 
+    @pytest.mark.parametrize(
+        ("edit", "landed"),
+        [("s/9/nine/", "1 2 3 4 5 6 7 8 nine"), ("s/2/two/", "set two 3 4 5 6 7 8 9")],
+    )
+    def test_setups_lines_stay_out_of_a_file_that_the_agent_edits_too(self, project, edit, landed):
+        project.commit({"lines.txt": "1\n2\n3\n4\n5\n6\n7\n8\n9\n"})
+        project.configure(setup="sed -i s/1/set/ lines.txt", check="true")
+        project.engine("a", f"sed -i {edit} lines.txt")
+
+        project.run("--fleet=a")
+
+        assert project.read("lines.txt").split() == landed.split()
+
     def test_a_nested_repository_is_left_out_and_its_files_are_kept(self, project):
         project.engine("a", "echo 1 > x.txt; git init -q inner; echo work > inner/file.txt")
 

@@ -55,8 +55,8 @@ class TestCrossExamination:
 
         run = contest(
             project,
-            picks("unlucky"),
-            a=writes("unlucky"),
+            picks("chosen"),
+            a=writes("unlucky chosen"),
             b=f"{writes('b')}; {flaky}",
             c=writes("c"),
         )

@@ -92,6 +92,7 @@ def test_the_hook_refuses_at_once_what_would_fail_and_what_is_cyberines(box, lap
     refusals = {
         "Did you mean 'Cyberine-Mode'?": push(laptop, "Task\n\nCyberine-Mood: swarm"),
         "'verified', 'always' or 'never'": push(laptop, "Task", "-o", "land=maybe"),
+        "Did you mean 'codex'?": push(laptop, "Task\n\nCyberine-Fleet: a, codx"),
         "runs/r is written by cyberine alone": push(laptop, "x", ref="refs/cyberine/runs/r"),
         "results/r/final is written": push(laptop, "x", ref="refs/cyberine/results/r/final"),
         "verdicts is written": push(laptop, "x", ref="refs/notes/cyberine/verdicts"),

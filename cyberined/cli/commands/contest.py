@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cyberined.cli.output import say, say_json
+from cyberined.cli.output import answer
 from cyberined.cli.wiring import AsJson, Id, Name, journal_of
 
 
@@ -19,7 +19,7 @@ async def pick(
     from cyberined.operations import manual
 
     journal = await journal_of(run)
-    words = ["pick", journal.run.id, name, *["--force"] * force]
+    words = ["pick", journal.run.id, name, *(["--force"] if force else [])]
     return await act(
         journal, words, lambda: manual.pick(journal, name, force=force), as_json=as_json
     )
@@ -58,8 +58,6 @@ async def tell(
     journal = await journal_of(run)
     async with progress(journal):
         candidate = await manual.tell(journal, name, text)
-    if as_json:
-        say_json(candidate.model_dump(mode="json"))
-    else:
-        say(f"{candidate.name}: {candidate.standing}. See `cyberine diff {journal.run.id}`.")
+    words = f"{candidate.name}: {candidate.standing}. See `cyberine diff {journal.run.id}`."
+    answer(as_json, candidate.model_dump(mode="json"), words)
     return 1 if candidate.unfinished else 0

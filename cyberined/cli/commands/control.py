@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from cyberined.cli.output import say, say_json
+from cyberined.cli.output import answer
 from cyberined.cli.wiring import AsJson, Id, journal_of
 
 
@@ -28,7 +28,7 @@ async def land(
     from cyberined.operations import control
 
     journal = await journal_of(run)
-    words = ["land", journal.run.id, *["--force"] * force]
+    words = ["land", journal.run.id, *(["--force"] if force else [])]
     return await act(journal, words, lambda: control.land(journal, force=force), as_json=as_json)
 
 
@@ -40,11 +40,9 @@ async def apply(run: Id, as_json: AsJson = False) -> None:
 
     journal = await journal_of(run)
     paths = await apply.apply(journal, Git(Path.cwd()))
-    if as_json:
-        say_json({"id": journal.run.id, "applied": paths})
-    else:
-        applied = f"applied {count(len(paths), 'file')}, uncommitted: {some_of(paths)}"
-        say(applied if paths else "nothing to apply: your files hold all of the result")
+    applied = f"applied {count(len(paths), 'file')}, uncommitted: {some_of(paths)}"
+    words = applied if paths else "nothing to apply: your files hold all of the result"
+    answer(as_json, {"id": journal.run.id, "applied": paths}, words)
 
 
 async def undo(
@@ -57,7 +55,7 @@ async def undo(
     from cyberined.operations import control
 
     journal = await journal_of(run)
-    words = ["undo", journal.run.id, *["--force"] * force]
+    words = ["undo", journal.run.id, *(["--force"] if force else [])]
     await act(journal, words, lambda: control.undo(journal, force=force), as_json=as_json)
 
 

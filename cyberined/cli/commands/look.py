@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cyberined.cli.output import say, say_json
+from cyberined.cli.output import answer, say_json
 from cyberined.cli.wiring import AsJson, OptionalId, journal_of, repository
 from cyberined.errors import UsageError
 
@@ -40,9 +40,8 @@ async def show(run: OptionalId = None, as_json: AsJson = False) -> None:
     try:
         journal = await journal_of(run)
     except NotClaimedError as waiting:
-        say_json(waiting_report(waiting.run_id, waiting.in_full())) if as_json else say(
-            waiting.in_full()
-        )
+        why = waiting.in_full()
+        answer(as_json, waiting_report(waiting.run_id, why), why)
         return
     if as_json:
         say_json(await full_report(journal))
@@ -97,4 +96,7 @@ async def stats(as_json: AsJson = False) -> None:
     from cyberined.operations.statistics import standings
 
     found = await standings(await repository())
-    say_json([one._asdict() for one in found]) if as_json else print_standings(found)
+    if as_json:
+        say_json([one._asdict() for one in found])
+    else:
+        print_standings(found)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cyberined.cli.output import say, say_json
+from cyberined.cli.output import answer, say, say_json
 from cyberined.cli.wiring import AsJson, repository
 from cyberined.errors import UsageError
 
@@ -22,7 +22,7 @@ async def doctor(
     as_json: AsJson = False,
 ) -> int:
     """Test all that a run needs, and say how to mend what is amiss."""
-    from cyberined.cli.doctor import examine_everything
+    from cyberined.cli.doctor.examination import examine_everything
 
     findings = []
     async for finding in examine_everything(run_check=not quick):
@@ -63,11 +63,9 @@ async def gc(
         await repository(), runs or [], older_than=age, unlanded=unlanded, dry_run=dry_run
     )
     gone = [{"kind": kind, "name": name} async for kind, name in going]
-    if as_json:
-        say_json(gone)
-    else:
-        verb = "would remove" if dry_run else "removed"
-        say("\n".join(f"{verb} {one['kind']} {one['name']}" for one in gone) or "nothing to remove")
+    verb = "would remove" if dry_run else "removed"
+    words = "\n".join(f"{verb} {one['kind']} {one['name']}" for one in gone)
+    answer(as_json, gone, words or "nothing to remove")
 
 
 async def demo(

@@ -52,7 +52,9 @@ async def run(
     remote: Annotated[
         Text, Option(metavar="NAME", help="Run it in that remote repository.")
     ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan; start no worker.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the plan; let no agent edit.")
+    ] = False,
     background: Annotated[
         bool, Option("--bg", help="Leave it to the daemon; print the id.")
     ] = False,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cyberined.cli.output import log_to_stderr, say, say_json
+from cyberined.cli.output import answer, log_to_stderr, say
 from cyberined.cli.wiring import AsJson, repository
 
 
@@ -31,10 +31,8 @@ async def sync(
     from cyberined.text import count, some_of
 
     changed = await (await Remote.named(await repository(), remote)).sync()
-    if as_json:
-        say_json({"fetched": changed})
-    else:
-        say(f"fetched {count(len(changed), 'run')}: {some_of(changed)}" if changed else "no news")
+    words = f"fetched {count(len(changed), 'run')}: {some_of(changed)}" if changed else "no news"
+    answer(as_json, {"fetched": changed}, words)
 
 
 async def service(

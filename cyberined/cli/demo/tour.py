@@ -13,8 +13,8 @@ from cyberined.cli.output import say
 from cyberined.daemon.presence import ensure_daemon
 from cyberined.daemon.waiting import find_claimed
 from cyberined.git.command import Git
+from cyberined.git.identity import CYBERINE
 from cyberined.git.repository import Repository
-from cyberined.git.store import OWN_EMAIL, OWN_NAME
 from cyberined.model import options
 from cyberined.model.names import REQUESTS, SETTINGS_FILE, VERDICT_NOTES
 from cyberined.model.request import Request
@@ -62,19 +62,13 @@ async def _sample_repository(folder: Path, fleet: str | None) -> Repository:
             "engines": {name: {"command": [*stand_in, name]} for name in _STAND_INS},
         }
     write_files(folder, sample()["files"] | {SETTINGS_FILE: tomlkit.dumps(settings)})
-    git = Git(folder)
-    await git.run("init", "--quiet", "--initial-branch=main")
-    own = {
-        "user.name": OWN_NAME,
-        "user.email": OWN_EMAIL,
-        "commit.gpgsign": "false",
-        "core.hooksPath": os.devnull,
-    }
-    for key, value in own.items():
-        await git.run("config", key, value)
-    await git.run("add", "--all")
-    await git.run("commit", "--quiet", "--message=Start textkit")
-    return await Repository.discover(folder)
+    repo = Repository(folder / ".git", folder)
+    await repo.create(
+        CYBERINE.settings() | {"commit.gpgsign": "false", "core.hooksPath": os.devnull}
+    )
+    await repo.git.run("add", "--all")
+    await repo.git.run("commit", "--quiet", "--message=Start textkit")
+    return repo
 
 
 async def _scene(repo: Repository, mode: str, task: str) -> int:

@@ -33,10 +33,14 @@ def status_text(rows: Sequence[Report]) -> str:
 
 
 def _cells(row: Report) -> tuple[str, ...]:
-    abandoned = row["state"] in ("planning", "running", "judging") and row["driven"] is False
+    state = row["state"]
+    if state in ("planning", "running", "judging") and row["driven"] is False:
+        state += ", no driver"
+    if row.get("undone"):
+        state += ", undone"
     return (
         one_line(row["id"]),
-        row["state"] + ", no driver" * abandoned + ", undone" * bool(row.get("undone")),
+        state,
         row["mode"] or "",
         age(datetime.fromisoformat(row["created"])) if row["created"] else "",
         money(row["cost_usd"]),

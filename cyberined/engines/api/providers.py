@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from cyberined.errors import UsageError, suggest
-from cyberined.model.settings import Provider, Trust
+from cyberined.model.trust import Provider, Trust
 
 BUILT_IN = {
     "deepseek": Provider(

@@ -13,7 +13,7 @@ from cyberined.errors import UsageError
 from cyberined.git.command import GitError
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid
-from cyberined.model.settings import Temporal, Trust
+from cyberined.model.trust import Temporal, Trust
 from cyberined.text import one_line
 from cyberined.workers.base import Worker
 from cyberined.workers.local import LocalWorker

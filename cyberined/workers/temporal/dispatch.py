@@ -4,14 +4,15 @@ import asyncio
 
 from cyberined.errors import CyberineError
 from cyberined.git.ferry import Ferry
-from cyberined.git.repository import Author
+from cyberined.git.identity import CYBERINE, Author, user_of
 from cyberined.model.engine import Failure
 from cyberined.model.ids import Oid
 from cyberined.model.orders import CheckOrder, JobOrder, Order, Ticket
 from cyberined.model.outcomes import Check, Job
-from cyberined.model.settings import Temporal
+from cyberined.model.trust import Temporal
 from cyberined.system.tasks import all_of
 from cyberined.workers.base import Recorder
+from cyberined.workers.kept import keep_here
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.progress import Board
 from cyberined.workers.temporal import Note
@@ -42,7 +43,7 @@ class Dispatcher:
             await record(order.ticket, job := order.job(failure=job, called=False))
         assert isinstance(job, Job)
         if order.keep_worktree and job.called and not job.was_unavailable:
-            await self._here.keep_worktree(order, job)
+            await keep_here(self._repo, order, job)
         return job
 
     async def run_check(self, order: CheckOrder) -> Check:
@@ -110,7 +111,7 @@ class Dispatcher:
         async with self._first_contact:
             if self._author is None:
                 await self._postbox.lodge_history(self._base)  # no waiting: it may be forbidden
-                self._author = await Author.known_to(self._repo.git)
+                self._author = await user_of(self._repo.git) or CYBERINE
         return await self._postbox.patient.send(order, self._author)
 
     async def _stop(self, step: str) -> None:

@@ -16,7 +16,7 @@ from cyberined.model.base import Value
 from cyberined.model.names import DELIVERIES, ORDERS, RESULTS
 from cyberined.model.orders import JobOrder, Ticket
 from cyberined.model.outcomes import Check, Job
-from cyberined.model.settings import Temporal, Trust
+from cyberined.model.trust import Temporal, Trust
 from cyberined.system.folders import remove_tree, write_atomically
 from cyberined.system.tasks import first_of
 from cyberined.workers.local import LocalWorker

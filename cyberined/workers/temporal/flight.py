@@ -139,13 +139,14 @@ class Flight:
 async def _state(handle: Handle) -> _State:
     description = await handle.describe()
     is_open = description.status == WorkflowExecutionStatus.RUNNING
-    for activity in description.raw_description.pending_activities:
-        is_taken = activity.state != PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
-        beats = (News.model_validate_json(one.data) for one in activity.heartbeat_details.payloads)
-        # Until it has news of its own, a second attempt shows that of the first.
-        news = next((one for one in beats if one.worker == activity.last_worker_identity), None)
-        return _State(is_open, is_taken, news)
-    return _State(is_open, is_taken=False, news=None)
+    if not description.raw_description.pending_activities:
+        return _State(is_open, is_taken=False, news=None)
+    [activity] = description.raw_description.pending_activities
+    is_taken = activity.state != PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+    beats = (News.model_validate_json(one.data) for one in activity.heartbeat_details.payloads)
+    # Until it has news of its own, a second attempt shows that of the first.
+    news = next((one for one in beats if one.worker == activity.last_worker_identity), None)
+    return _State(is_open, is_taken, news)
 
 
 async def _is_served(handle: Handle) -> bool:

@@ -1,14 +1,14 @@
 """A worker's own copy of a project: a bare repository that fills as orders arrive."""
 
 import hashlib
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from cyberined.git.command import Git, GitError
 from cyberined.git.ferry import Ferry
+from cyberined.git.identity import CYBERINE
 from cyberined.git.repository import Repository
-from cyberined.git.store import OWN_EMAIL, OWN_NAME, set_ref
+from cyberined.git.store import set_ref
 from cyberined.model.names import ORDERS
 from cyberined.system.folders import state_home
 from cyberined.system.locks import Lock, holding
@@ -23,11 +23,8 @@ def worker_folder() -> Path:
 
 
 async def repack_mirrors() -> None:
-    """Cyberine's gits never do it in passing."""
     for path in worker_folder().glob("repositories/*/*.git"):
-        git = Repository(path, None).git.with_config("gc.auto=6700", "gc.autoDetach=false")
-        with suppress(GitError):
-            await git.run("gc", "--auto", "--quiet")
+        await Repository(path, None).repack_if_due()
 
 
 @dataclass(frozen=True)
@@ -49,12 +46,9 @@ class Mirror:
         ready = self.repo.git_dir / "cyberine" / "ready"
         async with self._turn():
             if not ready.exists():
-                init = ("init", "--quiet", "--bare", "--template=", f"--object-format={self._hash}")
-                await Git(self.repo.git_dir).run(*init)
                 # Agents need a name to commit; submodules and LFS look for `origin`.
-                settings = {"user.name": OWN_NAME, "user.email": OWN_EMAIL}
-                for key, value in (settings | {"remote.origin.url": self.ferry.url}).items():
-                    await self.repo.git.run("config", key, value)
+                settings = CYBERINE.settings() | {"remote.origin.url": self.ferry.url}
+                await self.repo.create(settings, f"--object-format={self._hash}")
                 ready.touch()
 
     async def fetch_order(self) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field
 
-from cyberined.git.repository import Author
+from cyberined.git.identity import Author
 from cyberined.git.store import FILE_MODE, Entry, Store
 from cyberined.model.base import Value
 from cyberined.model.ids import Oid

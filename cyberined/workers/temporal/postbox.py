@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from cyberined.git.command import GitError
 from cyberined.git.ferry import Ferry, Move
-from cyberined.git.repository import Author
+from cyberined.git.identity import Author
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import DELIVERIES, ORDERS
 from cyberined.model.orders import Order, Ticket

@@ -18,7 +18,7 @@ from temporalio.service import RetryConfig, RPCError, RPCStatusCode, TLSConfig
 
 from cyberined.errors import UsageError
 from cyberined.model.base import now
-from cyberined.model.settings import Temporal
+from cyberined.model.trust import Temporal
 from cyberined.system.folders import user_path
 from cyberined.text import one_line
 from cyberined.workers.temporal.messages import CHECKS, queue_for

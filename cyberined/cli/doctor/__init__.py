@@ -1,0 +1,1 @@
+"""Looking over all that a run needs."""
