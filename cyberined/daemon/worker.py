@@ -33,7 +33,7 @@ async def run_worker(name: str | None) -> None:
             hint=f"Add it to {user_file()}, with the same `address` and `remote` as the driver's.",
         )
     require_sdk()
-    from cyberined.workers.temporal.errand import Site
+    from cyberined.workers.temporal.docket import Site
     from cyberined.workers.temporal.mirror import worker_folder
     from cyberined.workers.temporal.outpost import Outpost
     from cyberined.workers.temporal.server import Server
@@ -50,7 +50,8 @@ async def run_worker(name: str | None) -> None:
         client = await Server(temporal).client()
         offers = await _offers(user.trust)
         name = one_line(name or "", 60) or f"{socket.gethostname()}:{os.getpid()}"
-        site = Site(name, temporal, user.trust, Settings.model_validate(user.layer).limits.agents)
+        agents = Settings.model_validate(user.layer).limits.agents
+        site = Site(name=name, temporal=temporal, trust=user.trust, agents=agents)
         _log.info(
             "%s is serving %s: %s at once, %s",
             name,

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ class Ferry:
     remote: str
     patience: float = 2
     """For how many seconds a failed transfer is tried again. Another push may hold a lock."""
+    on_wait: Callable[[str], None] = _log.warning
 
     @property
     def patient(self) -> Self:
@@ -46,6 +48,10 @@ class Ferry:
     @property
     def url(self) -> str:
         return str(Path(self.remote).expanduser()) if self.remote[0] == "~" else self.remote
+
+    @property
+    def url_without_password(self) -> str:
+        return re.sub(r"^(https?://)[^/]*@", r"\1", self.url)
 
     async def refs(self, *patterns: str) -> dict[str, Oid]:
         return await self._again(lambda: self._transport.refs(*patterns))
@@ -111,6 +117,6 @@ class Ferry:
                 if time.monotonic() > deadline:
                     raise
                 if pause < _LONGEST_PAUSE <= 2 * pause:
-                    _log.warning("waiting for `temporal.remote`, as %s", error)
+                    self.on_wait(f"waiting for `temporal.remote`, as {error}")
             pause = min(2 * pause, _LONGEST_PAUSE)
             await asyncio.sleep(random.uniform(0.5, 1) * pause)

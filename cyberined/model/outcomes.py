@@ -32,7 +32,7 @@ class Job(Value):
     left_out: tuple[str, ...] = ()
     """What is not in `commit`: what `ref` alone keeps, such as nested repositories; and keys."""
     called: bool = True
-    """False if no agent started, so that nothing was spent."""
+    """False if no agent is known to have started, so that it adds nothing to the cost."""
     answer: str = ""
     failure: Failure | None = None
     usage: Usage = Usage()
@@ -59,7 +59,8 @@ class Job(Value):
         who = self.name if self.name == self.engine else f"{self.name}: {self.engine}"
         who += _on(self.worker)
         if self.failure:
-            fate = "did not finish" if self.called else "was not started"
+            may_have_run = self.called or self.failure.kind == "other"
+            fate = "did not finish" if may_have_run else "was not started"
             return f"{who} {fate}: {one_line(self.failure.detail)}"
         return f"{who} finished in {duration(self.seconds)}"
 
@@ -80,6 +81,10 @@ class Check(Value):
     @property
     def ok(self) -> bool:
         return self.status == "passed"
+
+    @property
+    def could_not_run(self) -> bool:
+        return self.status in ("not-found", "setup-failed")
 
     @property
     def last_words(self) -> str:

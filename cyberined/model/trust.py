@@ -51,7 +51,8 @@ class Temporal(Value):
     api_key_env: str | None = None
     server_ca: str | None = None
     server_name: str | None = None
-    heartbeat_timeout: Annotated[Seconds, Field(ge=3)] = 50
+    heartbeat_timeout: Annotated[Seconds, Field(ge=3)] = 60
+    """By then the server has dropped the polls of a machine that died, which last a minute."""
     worker_timeout: Seconds = 60
 
     @property

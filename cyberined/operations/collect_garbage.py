@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
 
+from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
@@ -20,6 +21,7 @@ from cyberined.system.locks import try_lock
 from cyberined.workers.logs import log_folder
 from cyberined.workers.pool import Pool
 from cyberined.workers.progress import Board
+from cyberined.workers.temporal import empty_postbox
 
 
 async def collect_garbage(
@@ -91,6 +93,8 @@ async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:
             await set_ref(repo.store, CLAIMS + run_id, run.request)
             if await repo.store.resolve(run.request_ref) == run.request:
                 refs[run.request_ref] = run.request
+            if run.brief and run.brief.on_workers:
+                await empty_postbox(repo, run, read_user_settings().trust)
         async for slot, _ in Pool(repo).reclaim(run_id):
             await slot.empty()
         for log_name, _ in Board(repo).posts(run_id):

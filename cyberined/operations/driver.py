@@ -7,7 +7,6 @@ from contextlib import suppress
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
 from cyberined.git.changes import changes
-from cyberined.git.command import GitError
 from cyberined.git.store import set_ref
 from cyberined.judging.cross_examination import weigh_new_tests
 from cyberined.landing.land import deliver, finished_landing
@@ -25,7 +24,6 @@ from cyberined.runs.bystander import look_at_checkout, notice_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
 from cyberined.system.tasks import first_of
-from cyberined.workers.collection import UncollectedError
 from cyberined.workers.sandbox import sandbox_for
 
 _log = logging.getLogger(__name__)
@@ -97,7 +95,7 @@ async def _keep_unfinished_work(steps: Steps, *, workers_too: bool = True) -> No
     """Work that git cannot take stays where it is, and must not keep the run from ending."""
     try:
         await steps.recover(workers_too=workers_too)
-    except (UncollectedError, GitError) as error:
+    except CyberineError as error:
         await steps.journal.notice(str(error))
 
 

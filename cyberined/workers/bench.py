@@ -92,7 +92,7 @@ class LocalBench:
 
     def _require(self, program: str, path: str) -> None:
         if "/" in program and not shutil.which(self.worktree / program):
-            raise EngineError("missing", f"{program} is not an executable file")
+            raise EngineError("missing", f"{program} is not an executable file where the job runs")
         if "/" not in program and not shutil.which(program, path=path):
             raise EngineError("missing", f"{program} is not installed: it is not on PATH ({path})")
 

@@ -30,6 +30,8 @@ class Progress(Value):
     activity: str = ""
     size: Size | None = None
     worker: str | None = None
+    heard: datetime | None = None
+    """When the driver last had news from that worker."""
     worktree: Path | None = None
 
 

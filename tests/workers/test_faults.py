@@ -34,12 +34,13 @@ def test_a_killed_workers_job_goes_to_another_and_its_edits_are_delivered_later(
     assert {process.environ()["WORKER"] for process in project.processes("a.sh")} == {second.name}
     first.start().ready()
     eventually(lambda: "is kept as" in first.output)
+    eventually(lambda: cluster.busy_with("a") is second)
     project.signal(f"go {second.name}")
 
     assert driver.wait() == 0
     assert project.read("a.txt") == f"{second.name}\n"
     assert project.kept("a.txt") == {"w1\n", "w2\n"}
-    assert f"a has lost {first.name}" in driver.output.read_text()
+    assert f"a moves from {first.name} to {second.name}" in driver.output.read_text()
     assert cluster.refs() == []
 
 
@@ -59,11 +60,13 @@ def test_a_worker_that_is_stopped_hands_its_job_on_as_often_as_it_takes(project,
 def test_a_worker_that_comes_back_late_cannot_have_its_result_taken_too(project, cluster):
     cluster.configure(heartbeat_timeout="5s")
     project.configure(fleet=["a"], check="until [ -e $DESK/checked ]; do sleep 0.1; done")
-    cluster.two_workers()
+    cluster.worker("w1").ready()
     driver = project.start()
-    first, second = at_it(project, cluster)
+    [first] = at_it(project, cluster)
 
+    # Its polls stay open, and are older than any of the newcomer's.
     first.process.send_signal(SIGSTOP)
+    second = cluster.worker("w2").ready()
     project.signal(f"go {first.name}")
     project.signal(f"go {second.name}")
     eventually(lambda: jobs_taken(project))
@@ -83,7 +86,7 @@ def test_a_job_that_kills_two_workers_is_not_given_to_a_third(project, cluster):
     for worker in [cluster.worker(name) for name in ("w1", "w2", "w3")]:
         worker.ready()
     driver = project.start()
-    first = cluster.busy_with("a")
+    first, *_ = at_it(project, cluster)
     first.end(SIGKILL)
     eventually(lambda: cluster.busy_with("a") is not first)
     cluster.busy_with("a").end(SIGKILL)
@@ -91,6 +94,13 @@ def test_a_job_that_kills_two_workers_is_not_given_to_a_third(project, cluster):
     assert driver.wait() == 1
     assert "its worker fell silent" in project.state()["reason"]
     assert len(project.calls()) <= 2
+    assert "its edits stay on the worker" in driver.output.read_text()
+
+    first.start().ready()
+    eventually(lambda: "is kept as" in first.output)
+    assert len(cluster.refs()) == 1
+    project.cli("gc", "r")
+    assert cluster.refs() == []
 
 
 @pytest.mark.parametrize("number", [SIGKILL, SIGTERM])
@@ -128,6 +138,7 @@ def test_a_restarted_server_costs_no_job(project, serverless, on_disk):
     project.await_file("b")
 
     cluster.kill_server()
+    eventually(lambda: "waiting for Temporal" in driver.output.read_text())
     project.signal("outage")
     eventually(lambda: "b on w1 finished" in worker.output)
     cluster.start_server(on_disk=on_disk)
@@ -159,13 +170,13 @@ def test_a_job_that_no_worker_can_take_fails_and_one_that_must_queue_waits(proje
 
 
 def test_a_finished_job_waits_on_its_worker_while_the_remote_is_away(project, cluster):
-    worker = cluster.worker("w1").ready()
+    cluster.worker("w1").ready()
     driver = project.start()
     at_it(project, cluster)
 
     away = cluster.remote.rename(cluster.remote.with_name("away"))
     project.signal("go w1")
-    eventually(lambda: "waiting for `temporal.remote`" in worker.output)
+    eventually(lambda: "a on w1 is waiting for `temporal.remote`" in driver.output.read_text())
     away.rename(cluster.remote)
 
     assert (driver.wait(), project.calls()) == (0, ["a implement"])
@@ -179,3 +190,26 @@ def test_a_worker_with_another_remote_is_named_as_the_cause(project, cluster):
     reason = project.run(code=1)["reason"]
 
     assert "on w1, the order is not in this worker's `temporal.remote`" in reason
+
+
+def test_a_worker_that_may_not_push_finds_out_before_an_agent_is_paid(project, cluster):
+    refusal = "#!/bin/sh\nif grep -q cyberine/out; then echo read only; exit 1; fi\n"
+    project.write({"hooks/pre-receive": refusal}, cluster.remote)
+    cluster.worker("w1").ready()
+
+    reason = project.run(code=1)["reason"]
+
+    assert ("read only" in reason, project.calls()) == (True, [])
+
+
+def test_a_step_that_cannot_start_on_one_worker_goes_to_another(project, cluster):
+    project.write({"tool": "#!/bin/sh\necho $WORKER >> made.txt\n"}, project.root / "tools")
+    cluster.worker("w1").ready()
+    cluster.worker("w2", env={"PATH": f"{project.root}/tools:{project.env['PATH']}"}).ready()
+    project.configure(fleet=["t"], check="tool", engines={"t": {"command": ["tool"]}})
+
+    assert (project.run()["merge"], project.read("made.txt")) == ("merged", "w2\n")
+    assert "declined" in cluster.workers["w1"].output
+
+    nowhere = project.run("--check=no-such-tool", id="nowhere", code=1)
+    assert "command was not found" in nowhere["reason"]

@@ -118,6 +118,8 @@ esac
     report = project.cli("doctor").stdout
     assert "they offer claude, commands, checks" in report
     assert "check: passes" in report
+    project.configure(engines={"mine": {"command": ["./agent.sh"]}})
+    assert "./agent.sh is not committed" in project.cli("doctor", "--quick", code=1).stdout
 
 
 def test_a_manual_run_keeps_worktrees_where_the_person_is(project, cluster):
@@ -154,8 +156,7 @@ def test_large_files_travel_both_ways(project, cluster):
     # `git daemon` does not serve LFS, so this remote is a folder that both can see.
     project.git("init", "--quiet", "--bare", str(project.root / "lfs.git"))
     cluster.configure(remote=str(project.root / "lfs.git"))
-    worker = cluster.worker("w1").ready()
-    project.git("lfs", "install", "--skip-repo", env={"HOME": str(worker.home)}, cwd=worker.home)
+    cluster.worker("w1").ready()
 
     project.run("--fleet=a", "--check=grep large new.bin")
 

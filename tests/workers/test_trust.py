@@ -87,14 +87,16 @@ def test_over_tls_a_run_lands_and_no_agent_gets_the_credentials(project, cluster
         ({"api_key_env": "UNSET"}, "UNSET is not set"),
         ({"remote": "origin"}, "expected a git URL or an absolute path"),
         ({"remote": "/no/such.git"}, "git cannot read `temporal.remote`"),
-        ({}, "cannot be reached"),
+        ({}, "cannot be reached: Connection refused"),
     ],
 )
 def test_a_bad_setting_is_refused_by_worker_and_driver(project, serverless, settings, said):
     serverless.configure(**settings)
 
     assert said in project.cli("worker", code=2).stderr
-    assert said in project.cli("run", "x", code=2).stderr
+    fleet = ["--fleet=claude"] if settings else []  # with a fleet, a run waits for the server
+    assert said in project.cli("run", "x", *fleet, code=2).stderr
+    assert project.refs("refs/cyberine") == []
 
 
 def test_a_repository_cannot_choose_the_workers(project):

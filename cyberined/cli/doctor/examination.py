@@ -22,8 +22,8 @@ async def examine_everything(*, run_check: bool) -> AsyncIterator[Finding]:
         settings = Settings.model_validate(layer)
         tip = await repo.branch_tip(target) if target else None
         workers = await workers_for(repo, tip, trust) if tip else None
-        if workers:
-            found = await fleet.on_workers(settings, workers)
+        if tip and workers:
+            found = await fleet.on_workers(repo, tip, settings, workers)
             run_check = run_check and found[0].status == "ok"
         else:
             found = await fleet.engines(repo, settings, trust)

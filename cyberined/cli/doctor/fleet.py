@@ -1,15 +1,19 @@
 """Whether there are agents to work, here or on workers."""
 
 import os
+import posixpath
 import shutil
+from collections.abc import AsyncIterator
 
 from cyberined.cli.doctor.finding import Finding
 from cyberined.engines.api.providers import BUILT_IN, endpoint_for
 from cyberined.engines.catalog import CLIS, engine_for, login_for, require_known
 from cyberined.engines.command import CommandEngine
 from cyberined.errors import CyberineError
+from cyberined.git.changes import read_file
 from cyberined.git.repository import Repository
 from cyberined.model.engine import EngineSpec
+from cyberined.model.ids import Oid
 from cyberined.model.settings import Settings
 from cyberined.model.trust import Temporal, Trust
 from cyberined.system.tasks import all_of
@@ -20,7 +24,9 @@ from cyberined.workers.temporal import on_offer
 from cyberined.workers.temporal.messages import CHECKS, COMMANDS
 
 
-async def on_workers(settings: Settings, workers: Temporal) -> list[Finding]:
+async def on_workers(
+    repo: Repository, tip: Oid, settings: Settings, workers: Temporal
+) -> list[Finding]:
     named = [
         name
         for name in settings.named_engines
@@ -36,7 +42,19 @@ async def on_workers(settings: Settings, workers: Temporal) -> list[Finding]:
     return [
         Finding("ok", "workers", f"they offer {', '.join(offered)}"),
         *(Finding("problem", name, "no worker offers it", remedy) for name in missing),
+        *[finding async for finding in _uncommitted_programs(repo, tip, settings)],
     ]
+
+
+async def _uncommitted_programs(
+    repo: Repository, tip: Oid, settings: Settings
+) -> AsyncIterator[Finding]:
+    for name, engine in settings.engines.items():
+        program = engine.command[0]
+        is_relative = "/" in program and not program.startswith(("/", "~"))
+        if is_relative and await read_file(repo.git, tip, posixpath.normpath(program)) is None:
+            detail = f"{program} is not committed, so no worker has it"
+            yield Finding("problem", name, detail, "Commit it, or install it on the workers.")
 
 
 async def engines(repo: Repository, settings: Settings, trust: Trust) -> list[Finding]:

@@ -47,7 +47,7 @@ def _paused(health: Health) -> Report:
 
 def _agent(step: Progress) -> Report:
     about = step.model_dump(
-        mode="json", include={"name", "started", "lane", "activity", "worker", "worktree"}
+        mode="json", include={"name", "started", "lane", "activity", "worker", "heard", "worktree"}
     )
     if step.job is None:
         return about | {"role": "check", "engine": None, "chunk": None, "usage": None}

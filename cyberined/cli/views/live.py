@@ -21,6 +21,7 @@ from cyberined.text import duration, one_line
 from cyberined.workers.progress import Progress, Sizes, at_work
 
 _MOST_IDLE_LANES = 8
+_NEWS_IS_DUE_SECONDS = 10
 
 
 class _Row(NamedTuple):
@@ -71,6 +72,8 @@ def _working(step: Progress) -> _Row:
     job = step.job
     what = (job.chunk or ("" if job.role == "implement" else job.role)) if job else "check"
     doing = ": ".join(filter(None, (what, step.activity))) or "working"
+    if step.heard and (silence := (now() - step.heard).total_seconds()) > _NEWS_IS_DUE_SECONDS:
+        doing = f"no news for {duration(round(silence))}"
     return _Row(
         step.lane or step.name,
         job.engine if job else "",

@@ -7,12 +7,15 @@ This module does without Temporal's SDK, which is loaded only when the settings 
 """
 
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from importlib.util import find_spec
 
 from cyberined.errors import UsageError
 from cyberined.git.command import GitError
+from cyberined.git.ferry import Ferry
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid
+from cyberined.model.run import Run
 from cyberined.model.trust import Temporal, Trust
 from cyberined.text import one_line
 from cyberined.workers.base import Worker
@@ -33,13 +36,17 @@ async def workers_for(repo: Repository, base: Oid, trust: Trust) -> Temporal | N
     """One setting covers all of a user's repositories, and none may be pushed into another."""
     if trust.temporal is None:
         return None
-    from cyberined.git.ferry import Ferry
-
     require_sdk()
     try:
-        return trust.temporal if await Ferry(repo, trust.temporal.remote).may_hold(base) else None
+        if not await Ferry(repo, trust.temporal.remote).may_hold(base):
+            return None
     except GitError as error:
         raise unreadable_remote(error) from None
+    from cyberined.workers.temporal.server import Server, UnreachableError
+
+    with suppress(UnreachableError):  # each step waits for it, whereas a bad setting is final
+        await Server(trust.temporal).client()
+    return trust.temporal
 
 
 def unreadable_remote(error: GitError) -> UsageError:
@@ -54,6 +61,15 @@ async def on_offer(settings: Temporal, offers: Iterable[str]) -> list[str]:
 
     server = Server(settings)
     return [offer for offer in offers if await server.is_offered(offer, patience=0)]
+
+
+async def empty_postbox(repo: Repository, run: Run, trust: Trust) -> None:
+    """Remove from the remote what workers delivered after the run had ended."""
+    if trust.temporal:
+        from cyberined.workers.temporal.postbox import Postbox
+
+        with suppress(GitError):
+            await Postbox(Ferry(repo, trust.temporal.remote), run.id, run.request).empty()
 
 
 def dispatcher(

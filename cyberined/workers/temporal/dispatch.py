@@ -22,7 +22,9 @@ from cyberined.workers.temporal.postbox import Postbox
 from cyberined.workers.temporal.relay import Relay, write_log
 from cyberined.workers.temporal.server import Server
 
-_UNUSED = Failure(kind="interrupted", detail="its result came too late to be used")
+_TOO_LATE = "this try ended too late to be used; its edits are kept"
+_STOPPED = "this try was stopped; its edits are kept"
+_NOT_DELIVERED = "this try was lost; its edits stay on the worker until that can deliver them"
 
 
 class Dispatcher:
@@ -73,8 +75,8 @@ class Dispatcher:
         for name, commit in sorted(found.deliveries.items()):
             await self._take(self._postbox, name, commit, record)
         for log_name, progress in self._board.posts(self._run):
-            if progress.job and progress.job.called:  # its worker died, and this is all there is
-                await _record_aside(record, progress.ticket, progress.job)
+            if progress.job and progress.job.called:
+                await _record_aside(record, progress.ticket, progress.job, _NOT_DELIVERED)
             self._board.remove(log_name)
 
     async def _outcome(self, order: Order, record: Recorder | None) -> Job | Check | Failure:
@@ -126,11 +128,11 @@ class Dispatcher:
         ticket, outcome = delivery.ticket, delivery.outcome
         if delivery.log:
             write_log(self._repo, self._run, delivery.log)
-        if isinstance(outcome, Job) and record:
-            is_the_answer = name == postbox.step(ticket)
-            await (
-                record(ticket, outcome) if is_the_answer else _record_aside(record, ticket, outcome)
-            )
+        if isinstance(outcome, Job) and record and name == postbox.step(ticket):
+            await record(ticket, outcome)
+        elif isinstance(outcome, Job) and record:
+            why = _STOPPED if outcome.was_interrupted else _TOO_LATE
+            await _record_aside(record, ticket, outcome, why)
         if delivery.log:
             self._board.remove(delivery.log.name)
         await self._postbox.clear(name, commit)
@@ -143,13 +145,14 @@ class Dispatcher:
         )
 
     def _cannot_go_on(self, order: Order, failure: Failure) -> CyberineError:
+        remedy = "Start `cyberine worker`" if failure.kind == "missing" else "Mend that"
         return CyberineError(
             f"{order.name} could not be run: {failure.detail}",
-            hint=f"See that `cyberine worker` is running, then run `cyberine resume {self._run}`.",
+            hint=f"{remedy}, then run `cyberine resume {self._run}`.",
         )
 
 
-async def _record_aside(record: Recorder, ticket: Ticket, job: Job) -> None:
+async def _record_aside(record: Recorder, ticket: Ticket, job: Job, why: str) -> None:
     """For work that is kept and whose cost counts, but that answers no step."""
-    unused = job if job.was_interrupted else job.model_copy(update={"failure": _UNUSED})
+    unused = job.model_copy(update={"failure": Failure(kind="interrupted", detail=why)})
     await record(ticket.model_copy(update={"key": f"{ticket.key}-unused"}), unused)

@@ -20,11 +20,12 @@ from temporalio.exceptions import ApplicationError, TimeoutType
 from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 from temporalio.service import RPCError, RPCStatusCode
 
+from cyberined.errors import UsageError
 from cyberined.model.engine import Failure
 from cyberined.system.tasks import first_of
 from cyberined.text import duration
 from cyberined.workers.temporal.messages import Call, News, queue_for
-from cyberined.workers.temporal.server import Server, ServerError
+from cyberined.workers.temporal.server import Server
 from cyberined.workers.temporal.workflow import StepWorkflow
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ class Flight:
                 await asyncio.sleep(_BEAT_SECONDS)
 
         # Without the server, a worker still stops when it sees that the order's ref has gone.
-        with suppress(ServerError):
+        with suppress(UsageError):
             await self._on(lambda handle: handle.cancel())
             await first_of(self._end(), insist())
 
@@ -96,7 +97,8 @@ class Flight:
             elif unserved or (idle_beats := idle_beats + 1) % _BEATS_BETWEEN_QUESTIONS == 1:
                 asked = time.monotonic()
                 is_served = bool(await self._on(_is_served, patience))
-                await listener.queued(is_served=is_served)
+                # One question may have gone to the open poll of a worker that has died.
+                await listener.queued(is_served=is_served or not unserved)
                 # Time in which the server was away is not held against the workers.
                 unserved = 0 if is_served else unserved + _BEAT_SECONDS + time.monotonic() - asked
         detail = f"no worker has offered {call.offer} for {duration(limit)}"
@@ -105,7 +107,7 @@ class Flight:
     async def _end(self) -> None:
         """Hears of the end at once, where polling would take up to a beat."""
         while True:
-            with suppress(ServerError):
+            with suppress(UsageError):
                 if await self._on(_has_ended):
                     return
             await asyncio.sleep(_BEAT_SECONDS)
@@ -144,9 +146,7 @@ async def _state(handle: Handle) -> _State:
     [activity] = description.raw_description.pending_activities
     is_taken = activity.state != PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
     beats = (News.model_validate_json(one.data) for one in activity.heartbeat_details.payloads)
-    # Until it has news of its own, a second attempt shows that of the first.
-    news = next((one for one in beats if one.worker == activity.last_worker_identity), None)
-    return _State(is_open, is_taken, news)
+    return _State(is_open, is_taken, next(beats, None))
 
 
 async def _is_served(handle: Handle) -> bool:
@@ -167,7 +167,7 @@ async def _failure(handle: Handle) -> Failure | None:
     except WorkflowFailureError as error:
         cause = error.cause.__cause__ or error.cause
         if isinstance(cause, TemporalTimeoutError) and cause.type == TimeoutType.HEARTBEAT:
-            return Failure(kind="other", detail="its worker fell silent, on the second try too")
+            return Failure(kind="other", detail="its worker fell silent, and so did the next")
         detail = cause.message if isinstance(cause, ApplicationError) else f"Temporal: {cause}"
         return Failure(kind="other", detail=detail)
     return None

@@ -31,6 +31,8 @@ class Call(Value):
     seconds: float
     """The longest that the setup and the work may take."""
     heartbeat_timeout: float
+    may_decline: bool = False
+    """Whether a worker on which the step cannot start may leave it to another."""
 
 
 class LogPiece(Value):
@@ -44,11 +46,13 @@ class LogPiece(Value):
 class News(Value):
     worker: str
     started: datetime
+    beat: int = 0
     log: LogPiece | None
     """None until the step has a worktree."""
     job: Job | None = None
     activity: str = ""
     size: Size | None = None
+    delay: str = ""
 
 
 def offer_for(order: Order) -> str:

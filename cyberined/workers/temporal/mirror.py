@@ -1,19 +1,22 @@
 """A worker's own copy of a project: a bare repository that fills as orders arrive."""
 
 import hashlib
+import secrets
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from cyberined.git.ferry import Ferry
+from cyberined.git.ferry import Ferry, Move
 from cyberined.git.identity import CYBERINE
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
-from cyberined.model.names import ORDERS
+from cyberined.model.names import DELIVERIES, ORDERS
 from cyberined.system.folders import state_home
 from cyberined.system.locks import Lock, holding
 from cyberined.workers.temporal.messages import Call
 
+# As `git lfs install` sets them. Without them, agents and checks would see pointers.
+_LARGE_FILES = {"filter.lfs.process": "git-lfs filter-process", "filter.lfs.required": "true"}
 _SHA1_DIGITS = 40
 _LONGEST_FETCH_SECONDS = 3600
 
@@ -43,19 +46,30 @@ class Mirror:
         return Ferry(self.repo, self.remote)
 
     async def create(self) -> None:
-        ready = self.repo.git_dir / "cyberine" / "ready"
         async with self._turn():
-            if not ready.exists():
-                # Agents need a name to commit; submodules and LFS look for `origin`.
-                settings = CYBERINE.settings() | {"remote.origin.url": self.ferry.url}
+            if not self._mark("created").exists():
+                # Agents need a name to commit, and submodules look for `origin`.
+                origin = {"remote.origin.url": self.ferry.url_without_password}
+                settings = CYBERINE.settings() | origin | _LARGE_FILES
                 await self.repo.create(settings, f"--object-format={self._hash}")
-                ready.touch()
+                self._mark("created").touch()
 
-    async def fetch_order(self) -> None:
+    async def fetch_order(self, ferry: Ferry) -> None:
         """One at a time, so that the history comes once. The ref tells the remote what is here."""
+        parcel = self.call.parcel
         async with self._turn():
-            await self.ferry.patient.fetch(ORDERS + self.call.step)
-            await set_ref(self.repo.store, f"{ORDERS}latest", self.call.parcel)
+            await ferry.fetch(ORDERS + self.call.step)
+            await set_ref(self.repo.store, f"{ORDERS}latest", parcel)
+            if not self._mark("may-push").exists():  # better found out before an agent is paid
+                trial = f"{DELIVERIES}trial-{secrets.token_hex(8)}"
+                await self.ferry.put(trial, parcel)
+                await self.ferry.swap({trial: Move(parcel, None)})
+                self._mark("may-push").touch()
+        for commit in (await self.repo.store.read_commit(parcel)).parents:
+            await self.ferry.carry_large_files("fetch", commit)
+
+    def _mark(self, name: str) -> Path:
+        return self.repo.git_dir / "cyberine" / name
 
     @property
     def _hash(self) -> str:

@@ -18,15 +18,16 @@ from temporalio.worker import (
 )
 
 from cyberined.system.tasks import all_of, first_of
-from cyberined.workers.temporal.errand import Errand, Site, dockets
+from cyberined.workers.temporal.docket import Docket, Site
+from cyberined.workers.temporal.errand import Errand
 from cyberined.workers.temporal.messages import Call, queue_for
-from cyberined.workers.temporal.mirror import Mirror, repack_mirrors
+from cyberined.workers.temporal.mirror import repack_mirrors
 from cyberined.workers.temporal.reporter import Reporter
 from cyberined.workers.temporal.roster import Roster, Work
-from cyberined.workers.temporal.workflow import ACTIVITY, HANDED_BACK, StepWorkflow
+from cyberined.workers.temporal.workflow import ACTIVITY, DECLINED, HANDED_BACK, StepWorkflow
 
 _BEAT = timedelta(seconds=1)
-_TIDYING_SECONDS = 600
+_TIDYING_SECONDS = 60
 
 
 class Outpost:
@@ -55,6 +56,7 @@ class Outpost:
                 local_activity_supplier=few,
                 nexus_supplier=few,
             ),
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             # A cached workflow would wait for this worker after it has died.
             max_cached_workflows=0,
@@ -65,8 +67,8 @@ class Outpost:
     @activity.defn(name=ACTIVITY)
     async def _carry_out(self, call: Call) -> None:
         if not self._roster.has_room_for(call.offer, call.step):
-            raise _failure("it is full", hands_back=True)
-        errand = Errand(self._site, Mirror(self._site.temporal.remote, call))
+            raise _failure("it is full", HANDED_BACK)
+        errand = Errand(self._site, call)
         work, reporter = self._roster.begin(call, errand.carry_out), Reporter(errand)
         try:
             trouble = await first_of(_shielded(work), _beat(reporter))
@@ -77,17 +79,19 @@ class Outpost:
                 raise _failure(f"{self._site.name} lost touch with Temporal") from None
             await first_of(self._roster.stop(call.step), _beat(reporter))
             if why.worker_shutdown:
-                raise _failure("it is stopping", hands_back=True) from None
+                raise _failure("it is stopping", HANDED_BACK) from None
             raise
         if trouble:
             raise _failure(f"on {self._site.name}, {trouble}")
+        if errand.is_declined:
+            raise _failure("it cannot start there", DECLINED)
 
     async def _tidy(self) -> None:
         """Deliver what an earlier life of this worker, or a remote that was away, has left."""
         while True:
-            for errand in [Errand.left_in(docket, self._site) for docket in dockets()]:
-                if not self._roster.has(errand.call.step):
-                    self._roster.begin(errand.call, errand.settle)
+            for docket in Docket.left(self._site):
+                if not self._roster.has(docket.call.step):
+                    self._roster.begin(docket.call, docket.settle)
             await repack_mirrors()
             await asyncio.sleep(_TIDYING_SECONDS)
 
@@ -126,10 +130,6 @@ async def _beat(reporter: Reporter) -> None:
         await asyncio.sleep(_BEAT.total_seconds())
 
 
-def _failure(why: str, *, hands_back: bool = False) -> ApplicationError:
-    return ApplicationError(
-        why,
-        type=HANDED_BACK if hands_back else None,
-        non_retryable=hands_back,
-        category=ApplicationErrorCategory.BENIGN,  # or the SDK logs a traceback
-    )
+def _failure(why: str, kind: str | None = None) -> ApplicationError:
+    # For any other category the SDK logs a traceback.
+    return ApplicationError(why, type=kind, category=ApplicationErrorCategory.BENIGN)

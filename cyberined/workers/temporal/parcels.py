@@ -3,11 +3,11 @@
 The commit's tree holds the document, and its parents are the commits that the document names.
 """
 
-from collections.abc import Iterable
 from typing import Annotated, TypeVar
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from cyberined.errors import CyberineError
 from cyberined.git.identity import Author
 from cyberined.git.store import FILE_MODE, Entry, Store
 from cyberined.model.base import Value
@@ -48,10 +48,16 @@ D = TypeVar("D", Parcel, Delivery)
 async def pack(store: Store, document: Parcel | Delivery, title: str) -> Oid:
     blob = await store.write_blob(document.model_dump_json().encode())
     tree = await store.write_tree({_DOCUMENT: Entry(FILE_MODE, blob)})
-    parents: Iterable[Oid] = dict.fromkeys(document.commits())
+    parents = dict.fromkeys(document.commits())
     return await store.write_commit(tree, list(parents), f"{title}\n")
 
 
 async def unpack(store: Store, kind: type[D], commit: Oid) -> D:
-    files = await store.read_tree((await store.read_commit(commit)).tree)
-    return kind.model_validate_json(await store.read_blob(files[_DOCUMENT].oid))
+    try:
+        files = await store.read_tree((await store.read_commit(commit)).tree)
+        return kind.model_validate_json(await store.read_blob(files[_DOCUMENT].oid))
+    except (LookupError, ValidationError):
+        raise CyberineError(
+            f"the commit {commit[:12]} from `temporal.remote` cannot be read",
+            hint="Drivers and workers need the same version of cyberine.",
+        ) from None

@@ -50,7 +50,12 @@ class Postbox:
 
     async def lodge_history(self, base: Oid) -> None:
         """It stays there, so that no order has to bring it again."""
-        await self.ferry.put(ORDERS + self.ferry.repo.identity, base)
+        try:
+            await self.ferry.put(ORDERS + self.ferry.repo.identity, base)
+        except GitError as error:
+            if "shallow update not allowed" in error.said:
+                error.hint = "This clone is shallow: run `git fetch --unshallow`, then try again."
+            raise
 
     async def send(self, order: Order, author: Author) -> Oid:
         parcel = Parcel(order=order, author=author)
@@ -79,6 +84,10 @@ class Postbox:
     async def clear(self, name: str, commit: Oid) -> None:
         with suppress(GitError):  # the end of the run comes by again
             await self.ferry.swap({DELIVERIES + name: Move(commit, None)})
+
+    async def empty(self) -> None:
+        for name, commit in (await self.look()).deliveries.items():
+            await self.clear(name, commit)
 
     @property
     def _prefix(self) -> str:

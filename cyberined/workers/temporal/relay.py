@@ -3,6 +3,7 @@
 import os
 
 from cyberined.git.repository import Repository
+from cyberined.model.base import now
 from cyberined.model.ids import RunId
 from cyberined.model.orders import JobOrder, Order
 from cyberined.workers.logs import log_folder
@@ -16,44 +17,51 @@ class Relay:
         self._repo, self._order, self._note = repo, order, note
         self._board = Board(repo)
         self._latest: News | None = None
-        self._said_that_it_waits = False
+        self._said: set[str] = set()
 
     async def heard(self, news: News) -> None:
-        if news.log is None:
-            return
         order, before = self._order, self._latest
-        if not (before and before.log and before.log.name == news.log.name):
-            await self._lose_track()
+        if news == before:  # the server repeats the last heartbeat of a worker that is silent
+            return
         self._latest = news
-        write_log(self._repo, order.ticket.run, news.log)
+        if not before or before.started != news.started:
+            self._board.mark_idle(order.ticket)
+        if before and before.worker != news.worker:
+            await self._note(f"{order.name} moves from {before.worker} to {news.worker}")
+        if news.delay:
+            await self._say_once(f"{order.name} on {news.worker} is {news.delay}")
+        if news.log:
+            write_log(self._repo, order.ticket.run, news.log)
+            self._board.post(news.log.name, self._progress(news))
+
+    async def queued(self, *, is_served: bool) -> None:
+        self._board.mark_idle(self._order.ticket)
+        if not is_served:
+            offer = offer_for(self._order)
+            await self._say_once(f"{self._order.name} waits for a worker that offers {offer}")
+
+    async def _say_once(self, event: str) -> None:
+        if event not in self._said:
+            self._said.add(event)
+            await self._note(event)
+
+    def _progress(self, news: News) -> Progress:
+        order = self._order
         job, lane = None, None
         if isinstance(order, JobOrder):
             job = (news.job or order.job(called=False)).model_copy(update={"worker": news.worker})
             lane = order.lane
-        progress = Progress(
+        return Progress(
             ticket=order.ticket,
             name=order.name,
             lane=lane,
             started=news.started,
             job=job,
-            activity=news.activity,
+            activity=news.delay or news.activity,
             size=news.size,
             worker=news.worker,
+            heard=now(),
         )
-        self._board.post(news.log.name, progress)
-
-    async def queued(self, *, is_served: bool) -> None:
-        await self._lose_track()
-        if not (is_served or self._said_that_it_waits):
-            self._said_that_it_waits = True
-            offer = offer_for(self._order)
-            await self._note(f"{self._order.name} waits for a worker that offers {offer}")
-
-    async def _lose_track(self) -> None:
-        self._board.mark_idle(self._order.ticket)
-        if lost := self._latest:
-            self._latest = None
-            await self._note(f"{self._order.name} has lost {lost.worker}, and is queued again")
 
 
 def write_log(repo: Repository, run: RunId, piece: LogPiece) -> None:

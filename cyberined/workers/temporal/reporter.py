@@ -16,6 +16,7 @@ _BEATS_REPEATED = 5
 
 class Reporter:
     def __init__(self, errand: Errand) -> None:
+        self._errand = errand
         self._repo, self._step = errand.mirror.repo, errand.call.step
         self._sizes = Sizes()
         self._offsets = deque([0], maxlen=_BEATS_REPEATED)
@@ -23,7 +24,11 @@ class Reporter:
 
     async def news(self) -> News:
         """What was last known stays, as the lease and the log go before the step ends."""
-        fresh: dict[str, object] = {"log": self._next_piece() or self._news.log}
+        fresh: dict[str, object] = {
+            "beat": self._news.beat + 1,
+            "log": self._next_piece() or self._news.log,
+            "delay": self._errand.delay,
+        }
         for progress in await at_work(self._repo, self._step, self._sizes):
             job = progress.job and progress.job.model_copy(update={"answer": ""})
             fresh |= {"job": job, "activity": progress.activity, "size": progress.size}

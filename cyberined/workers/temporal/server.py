@@ -1,7 +1,9 @@
 """The connection to Temporal."""
 
 import asyncio
+import logging
 import os
+import re
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, timedelta
@@ -25,6 +27,8 @@ from cyberined.workers.temporal.messages import CHECKS, queue_for
 
 T = TypeVar("T")
 
+_log = logging.getLogger(__name__)
+
 _CALL_SECONDS = 10
 _POLLS_RECUR_WITHIN = timedelta(seconds=90)  # a poll is held open for a minute
 _REFUSALS = frozenset(
@@ -38,12 +42,8 @@ _REFUSALS = frozenset(
 )
 
 
-class ServerError(UsageError):
-    def __init__(self, settings: Temporal, fate: str, said: str) -> None:
-        super().__init__(
-            f"Temporal at {settings.address} {fate}: {one_line(said, 400) or 'no answer'}",
-            hint="Start it, or mend [temporal] in your own cyberine.toml, and try again.",
-        )
+class UnreachableError(UsageError):
+    pass
 
 
 class Server:
@@ -51,20 +51,33 @@ class Server:
         self.settings = settings
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
+        self._is_away = False
 
     async def ask(self, call: Callable[[Client], Awaitable[T]], *, patience: float) -> T:
         """Make the call, again and again for `patience` seconds while the server is away."""
-        deadline = time.monotonic() + patience
+        deadline, name = time.monotonic() + patience, f"Temporal at {self.settings.address}"
         while True:
             try:
                 async with asyncio.timeout(_CALL_SECONDS):
-                    return await call(await self._connected())
+                    answer = await call(await self._connected())
             except (RPCError, ConnectionError, TimeoutError) as error:
                 if isinstance(error, RPCError) and error.status in _REFUSALS:
-                    raise ServerError(self.settings, "refused", error.message) from None
+                    raise UsageError(
+                        f"{name} refused: {one_line(error.message)}",
+                        hint="Mend [temporal] in your own cyberine.toml, and try again.",
+                    ) from None
                 if time.monotonic() >= deadline:
-                    raise ServerError(self.settings, "cannot be reached", str(error)) from None
-            await asyncio.sleep(1)
+                    raise UnreachableError(
+                        f"{name} cannot be reached: {_cause(error)}",
+                        hint="Start it, or mend [temporal] in your own cyberine.toml.",
+                    ) from None
+                if not self._is_away:
+                    _log.warning("waiting for %s: %s", name, _cause(error))
+                self._is_away = True
+                await asyncio.sleep(1)
+            else:
+                self._is_away = False
+                return answer
 
     async def client(self) -> Client:
         """One that the server has been seen to accept, namespace and all."""
@@ -110,6 +123,12 @@ async def _connect(settings: Temporal) -> Client:
         )
     except RuntimeError as error:  # the SDK has no type of its own for this
         raise ConnectionError(str(error)) from None
+
+
+def _cause(error: Exception) -> str:
+    """The SDK passes on a dump of nested Rust errors, of which the innermost tells."""
+    inner = re.findall(r'(?:message|error): "?([^"{}]+?)"? }', str(error))
+    return one_line(inner[-1] if inner else str(error)) or "no answer"
 
 
 @cache
