@@ -17,7 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-bench: .venv/installed
+bench: .venv/installed-dev
 	cd benchmarks && npm install --silent --no-package-lock --no-audit --no-fund
 	$(BIN)/python -m compileall -q cyberined
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -14,11 +14,13 @@ import signal
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from types import GeneratorType
 from typing import Any, NamedTuple
 
+from cyberined.judging.cross_examination import MOST_SUITES
 from cyberined.model.evidence import Cell, Matrix, best_attested, survivors
 
 _FIELDS_A_PROGRAM = 3000
@@ -123,8 +125,8 @@ def _candidate(draw: random.Random, behaviour: Behaviour, right: Behaviour) -> C
     return Candidate(behaviour, tests, draw.random() < _USES_PRIVATE_NAMES)
 
 
-def _independent(draw: random.Random, program: Program) -> list[Behaviour]:
-    size = draw.randint(3, 5)
+def _independent(draw: random.Random, program: Program, least: int = 3) -> list[Behaviour]:
+    size = draw.randint(least, least + 2)
     return [
         program.right if draw.random() < 0.5 else draw.choice(program.wrong) for _ in range(size)
     ]
@@ -144,10 +146,9 @@ def _cell(code: Candidate, author: Candidate) -> Cell:
 
 def _examined(draw: random.Random, program: Program, behaviours: list[Behaviour]) -> Field:
     field = {str(at): _candidate(draw, one, program.right) for at, one in enumerate(behaviours)}
+    authors = [name for name, one in field.items() if one.tests][:MOST_SUITES]
     matrix = {
-        name: {
-            by: _cell(code, author) for by, author in field.items() if by != name and author.tests
-        }
+        name: {by: _cell(code, field[by]) for by in authors if by != name}
         for name, code in field.items()
     }
     return Field({name: one.behaviour == program.right for name, one in field.items()}, matrix)
@@ -189,9 +190,9 @@ def main(quixbugs: Path) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
     signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     programs, draw = list(_programs(quixbugs)), random.Random(0)
-    mixed, misled = (
+    mixed, misled, large = (
         [_examined(draw, one, make(draw, one)) for one in programs * _FIELDS_A_PROGRAM]
-        for make in (_independent, _mostly_wrong_alike)
+        for make in (_independent, _mostly_wrong_alike, partial(_independent, least=6))
     )
     print(f"{len(programs)} programs, {sum(len(one.wrong) for one in programs)} wrong versions\n")
     print("| fields | first to pass | gate alone | cross-examination | perfect pick | gap closed |")
@@ -200,6 +201,7 @@ def main(quixbugs: Path) -> None:
     _print_row("of those, one right", [one for one in mixed if sum(one.is_right.values()) == 1])
     _print_row("of those, more", [one for one in mixed if sum(one.is_right.values()) > 1])
     _print_row("most wrong alike", misled)
+    _print_row("independent, 6 to 8", large)
     most = _gap_closed(mixed, _in_hindsight(mixed))
     print(f"\nOn the independent fields, no rule closes more than {most:.0%} of the gap.")
 
