@@ -82,7 +82,8 @@ async def _after(repo: Repository, updates: list[Update], *, waits: bool) -> Non
     run_ids = [(await run_for(repo, update.ref, update.new)).id for update in requests]
     for run_id in run_ids:
         tell(f"cyberine: queued as {run_id}; follow it with `cyberine wait {run_id}`")
-        tell("cyberine: (in a clone, after `cyberine sync REMOTE`; or push with `-o wait`)")
+        if not waits:
+            tell("cyberine: (in a clone, after `cyberine sync REMOTE`; or push with `-o wait`)")
     for update in requests:
         for warning in stray_trailers((await repo.store.read_commit(update.new)).message):
             tell(f"cyberine: warning: {warning}")

@@ -83,10 +83,6 @@ class Check(Value):
         return self.status == "passed"
 
     @property
-    def could_not_run(self) -> bool:
-        return self.status in ("not-found", "setup-failed")
-
-    @property
     def last_words(self) -> str:
         return one_line(last_lines(self.output, 3), 300) or "it printed nothing"
 

@@ -31,7 +31,7 @@ async def with_lineup(
     if settings.mode == "fusion" and len(fleet) not in FUSION_SIZES:
         raise UsageError(
             f"fusion takes 2 to 4 competitors, and the fleet has {len(fleet)}",
-            hint="Name them with --fleet A,B. An engine may be given twice.",
+            hint="Name them with --fleet A,B, or in `fleet`. An engine may be given twice.",
         )
     for name in settings.named_engines:
         require_known(name, settings.engines)

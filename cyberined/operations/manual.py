@@ -140,8 +140,11 @@ def _open_contest(run: Run) -> Contest:
     if run.result:
         raise AlreadyDecidedError(run)
     entered = [one for one in run.candidates if one.name != SYNTHESIS]
-    if run.contest and run.state != "running" and len(entered) == len(run.contest.fleet):
-        return run.contest
+    if run.contest and run.state != "running":
+        # One that was stopped, say by its budget, is decided among those that came through.
+        is_complete = len(entered) == len(run.contest.fleet)
+        if is_complete or (entered and not run.active):
+            return run.contest
     if run.active:
         raise CyberineError(
             f"the competitors of run {run.id} have not all settled",

@@ -44,7 +44,7 @@ class Steps:
         self.worker: Worker = self.here
         if self.brief.on_workers and trust.temporal:
             self.worker = dispatcher(
-                self.here, trust.temporal, self.run.request, self.brief.base, journal.note
+                self.here, trust.temporal, self.run.request, self.brief.base, journal
             )
         self._ledger, self._budget = Ledger(journal), Budget(journal, self.worker)
 

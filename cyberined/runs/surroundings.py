@@ -17,7 +17,7 @@ def require_setup(steps: Steps, job: Job) -> None:
 
 async def require_runnable_check(steps: Steps, check: Check) -> None:
     """Raise if the check could not run, and it was not an agent's change that broke it."""
-    if not check.could_not_run:
+    if check.status not in ("not-found", "setup-failed"):
         return
     at_start = await steps.check("check-at-start", steps.brief.start)
     if at_start and at_start.status == check.status:

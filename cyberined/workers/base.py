@@ -10,6 +10,16 @@ Recorder = Callable[[Ticket, Job], Awaitable[None]]
 """A worker holds on to a job's worktree until this has returned, so no crash falls in between."""
 
 
+Note = Callable[[str], Awaitable[None]]
+
+
+class Timeline(Protocol):
+    async def note(self, event: str) -> None: ...
+
+    async def notice(self, text: str) -> None:
+        """As `note`, and the verdict says it too."""
+
+
 class Worker(Protocol):
     """Serves one run. A step on another machine outlives its call, for a later driver to attach."""
 

@@ -173,3 +173,17 @@ class TestBudget:
             run = project.run("--budget=1", code=1)
 
         assert (run["cost_usd"], project.kept("x.txt"), project.processes()) == (2.0, {"half"}, [])
+
+    def test_a_candidate_that_passed_before_the_money_ran_out_can_be_picked(self, project):
+        project.engine("a", "echo cheap > x.txt")
+        passed = "until git log refs/cyberine/runs/r | grep -q 'candidate a'; do sleep 0.1; done"
+        first = calls(call("run", command=passed))
+        dear = calls(call("run", command="sleep 600"), usage={"cost": 2.0})
+        with ChatServer(first, dear) as server:
+            self.serving(project, server)
+            flags = ("--fleet=a,api:local/m", "--check=true")
+            project.run("--budget=1", *flags, code=1)
+
+        assert "Next: cyberine resume r --budget USD" in project.cli("show").stdout
+        assert project.json("pick", "r", "a")["merge"] == "merged"
+        assert project.read("x.txt") == "cheap\n"

@@ -202,14 +202,22 @@ def test_a_worker_that_may_not_push_finds_out_before_an_agent_is_paid(project, c
     assert ("read only" in reason, project.calls()) == (True, [])
 
 
-def test_a_step_that_cannot_start_on_one_worker_goes_to_another(project, cluster):
+def test_a_worker_that_lacks_a_tool_decides_nothing(project, cluster):
     project.write({"tool": "#!/bin/sh\necho $WORKER >> made.txt\n"}, project.root / "tools")
     cluster.worker("w1").ready()
     cluster.worker("w2", env={"PATH": f"{project.root}/tools:{project.env['PATH']}"}).ready()
-    project.configure(fleet=["t"], check="tool", engines={"t": {"command": ["tool"]}})
+    for name in "abc":
+        project.engine(name, f"echo {name} > {name}.txt")
+    check = "tool && test ! -e c.txt || exit 1"
+    project.configure(check=check, engines={"t": {"command": ["tool"]}})
 
-    assert (project.run()["merge"], project.read("made.txt")) == ("merged", "w2\n")
-    assert "declined" in cluster.workers["w1"].output
+    run = project.run("--fleet=t,t,a,b,c", "--manual", code=3)
 
-    nowhere = project.run("--check=no-such-tool", id="nowhere", code=1)
-    assert "command was not found" in nowhere["reason"]
+    assert [one["check"] for one in run["candidates"]] == [*["passed"] * 4, "failed"]
+    assert project.kept("made.txt") == {"w2\n"}
+    assert run["notices"] == [
+        "the check failed on w1, and passed on w2 with the same tree: "
+        "it is flaky, or w1 lacks something that it needs"
+    ]
+    report = project.cli("doctor", code=1).stdout
+    assert ("problem check on w1" in report, "ok      check on w2" in report) == (True, True)

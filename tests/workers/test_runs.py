@@ -117,7 +117,8 @@ esac
     assert (run["winner"], project.read("made.txt")) == ("claude", "w2\n")
     report = project.cli("doctor").stdout
     assert "they offer claude, commands, checks" in report
-    assert "check: passes" in report
+    assert "check on w1: passes" in report
+    assert "check on w2: passes" in report
     project.configure(engines={"mine": {"command": ["./agent.sh"]}})
     assert "./agent.sh is not committed" in project.cli("doctor", "--quick", code=1).stdout
 

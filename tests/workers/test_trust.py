@@ -141,4 +141,4 @@ def test_without_the_extra_nothing_needs_it_until_the_settings_ask(project):
 
     project.configure_user(temporal={"remote": "/elsewhere.git"})
     refused = project.execute(*run)
-    assert (refused.returncode, "cyberine[temporal]" in refused.stderr) == (2, True)
+    assert (refused.returncode, "without that extra" in refused.stderr) == (2, True)

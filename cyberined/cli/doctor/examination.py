@@ -38,6 +38,9 @@ async def examine_everything(*, run_check: bool) -> AsyncIterator[Finding]:
         ):
             yield finding
         target = await require_target(repo, target)
-        yield await check.trial(repo, settings, trust, workers, target, for_real=run_check)
+        for finding in await check.trial(
+            repo, settings, trust, workers, target, for_real=run_check
+        ):
+            yield finding
     except CyberineError as error:
         yield Finding("problem", "cannot go on", str(error), error.hint)

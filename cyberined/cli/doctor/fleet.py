@@ -33,7 +33,10 @@ async def on_workers(
         if EngineSpec.parse(name).name not in settings.engines
     ]
     offered = await on_offer(
-        workers, dict.fromkeys([*CLIS, *map(login_for, named), COMMANDS, CHECKS])
+        workers,
+        dict.fromkeys(
+            [*CLIS, *(f"api:{name}" for name in BUILT_IN), *map(login_for, named), COMMANDS, CHECKS]
+        ),
     )
     if not offered:
         return [Finding("problem", "workers", "none is running", "Start `cyberine worker`.")]
@@ -73,7 +76,10 @@ async def engines(repo: Repository, settings: Settings, trust: Trust) -> list[Fi
         findings.append(Finding("problem", "fleet", "no agent is ready", remedy))
     for health in paused_engines():
         remedy = f"Once that is mended, run `cyberine agents --unpause {health.engine}`."
-        findings.append(Finding("problem", "paused", health.in_words(), remedy))
+        is_needed = not named or health.engine in named
+        findings.append(
+            Finding("problem" if is_needed else "note", "paused", health.in_words(), remedy)
+        )
     return findings
 
 

@@ -11,10 +11,11 @@ from cyberined.text import duration, harmless, some_of
 
 def candidates_table(run: Run) -> Table:
     table = style.table("CANDIDATE", "CHECK", "FILES", "LINES", "TIME", "COST", elastic="CHECK")
+    out = run.matrix.keys() - survivors(run.matrix) if run.matrix else set()
     for one in run.candidates:
         table.add_row(
             style.clipped(f"{one.name} ★" if one.name == run.winner else one.name, "bold"),
-            style.state(one.standing),
+            style.state(f"{one.standing}, out" if one.name in out else one.standing),
             str(one.files),
             f"+{one.added} -{one.removed}",
             duration(one.seconds),
@@ -32,8 +33,10 @@ def matrix_table(run: Run) -> Table:
     for name, row in run.matrix.items():
         if name not in standing:
             so = f"out: fails what most pass ({some_of(damning(run.matrix, name))})"
+        elif name == run.winner:
+            so = f"★ wins: {run.explanation}"
         else:
-            so = "★ wins" if name == run.winner else ""
+            so = "stays in"
         cells = (style.state(row.get(author, "own")) for author in authors)
         table.add_row(style.clipped(name, "bold"), *cells, harmless(so))
     return table

@@ -76,4 +76,8 @@ def next_command(run: Run, *, driven: bool) -> str:
             if run.landed
             else f"cyberine logs {run.id}"
         )
-    return f"cyberine {'land' if run.state == 'ready' else 'resume'} {run.id}"
+    if run.state == "ready":
+        return f"cyberine land {run.id}"
+    budget = run.brief.settings.limits.budget_usd if run.brief else None
+    is_spent = budget is not None and (run.cost_usd or 0) >= budget
+    return f"cyberine resume {run.id}" + (" --budget USD" if is_spent else "")

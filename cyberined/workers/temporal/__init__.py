@@ -6,9 +6,10 @@ what is done. Temporal finds a live worker for each, and carries its news and it
 This module does without Temporal's SDK, which is loaded only when the settings call for it.
 """
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from cyberined.errors import UsageError
 from cyberined.git.command import GitError
@@ -18,17 +19,18 @@ from cyberined.model.ids import Oid
 from cyberined.model.run import Run
 from cyberined.model.trust import Temporal, Trust
 from cyberined.text import one_line
-from cyberined.workers.base import Worker
+from cyberined.workers.base import Timeline
 from cyberined.workers.local import LocalWorker
 
-Note = Callable[[str], Awaitable[None]]
+if TYPE_CHECKING:
+    from cyberined.workers.temporal.dispatch import Dispatcher
 
 
 def require_sdk() -> None:
     if find_spec("temporalio") is None:
         raise UsageError(
             "your settings have [temporal], and cyberine was installed without that extra",
-            hint="Install it again as `cyberine[temporal]`, or take [temporal] out.",
+            hint="Run `pipx install --force '.[temporal]'` in its clone, or take [temporal] out.",
         )
 
 
@@ -60,7 +62,7 @@ async def on_offer(settings: Temporal, offers: Iterable[str]) -> list[str]:
     from cyberined.workers.temporal.server import Server
 
     server = Server(settings)
-    return [offer for offer in offers if await server.is_offered(offer, patience=0)]
+    return [offer for offer in offers if await server.offering(offer, patience=0)]
 
 
 async def empty_postbox(repo: Repository, run: Run, trust: Trust) -> None:
@@ -73,9 +75,9 @@ async def empty_postbox(repo: Repository, run: Run, trust: Trust) -> None:
 
 
 def dispatcher(
-    here: LocalWorker, settings: Temporal, request: Oid, base: Oid, note: Note
-) -> Worker:
+    here: LocalWorker, settings: Temporal, request: Oid, base: Oid, timeline: Timeline
+) -> "Dispatcher":
     require_sdk()
     from cyberined.workers.temporal.dispatch import Dispatcher
 
-    return Dispatcher(here, settings, request, base, note)
+    return Dispatcher(here, settings, request, base, timeline)

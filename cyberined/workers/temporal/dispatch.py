@@ -1,6 +1,7 @@
 """The driver's side: sending a run's steps to workers, and taking in what they made."""
 
 import asyncio
+import hashlib
 
 from cyberined.errors import CyberineError
 from cyberined.git.ferry import Ferry
@@ -11,13 +12,13 @@ from cyberined.model.orders import CheckOrder, JobOrder, Order, Ticket
 from cyberined.model.outcomes import Check, Job
 from cyberined.model.trust import Temporal
 from cyberined.system.tasks import all_of
-from cyberined.workers.base import Recorder
+from cyberined.workers.base import Recorder, Timeline
 from cyberined.workers.kept import keep_here
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.progress import Board
-from cyberined.workers.temporal import Note
 from cyberined.workers.temporal.flight import Flight
-from cyberined.workers.temporal.messages import CHECKS, COMMANDS, Call, offer_for
+from cyberined.workers.temporal.messages import CHECKS, COMMANDS, Call, checks_on, offer_for
+from cyberined.workers.temporal.opinions import Opinions
 from cyberined.workers.temporal.postbox import Postbox
 from cyberined.workers.temporal.relay import Relay, write_log
 from cyberined.workers.temporal.server import Server
@@ -29,18 +30,22 @@ _NOT_DELIVERED = "this try was lost; its edits stay on the worker until that can
 
 class Dispatcher:
     def __init__(
-        self, here: LocalWorker, settings: Temporal, request: Oid, base: Oid, note: Note
+        self, here: LocalWorker, settings: Temporal, request: Oid, base: Oid, timeline: Timeline
     ) -> None:
         self._here, self._repo, self._run = here, here.repo, here.owner
-        self._base, self._note = base, note
+        self._base, self._timeline = base, timeline
         self._server, self._board = Server(settings), Board(here.repo)
         self._postbox = Postbox(Ferry(here.repo, settings.remote), here.owner, request)
         self._in_flight: set[str] = set()
         self._author: Author | None = None
         self._first_contact = asyncio.Lock()
+        self._opinions = Opinions(self.workers, self.check_on, timeline.notice)
 
     async def run_job(self, order: JobOrder, record: Recorder) -> Job:
-        job = await self._outcome(order.model_copy(update={"keep_worktree": False}), record)
+        sent = order.model_copy(update={"keep_worktree": False})
+        job = await self._outcome(sent, offer_for(order), record)
+        if isinstance(job, Failure) and job.kind == "missing" and await self._is_deserted(order):
+            raise self._cannot_go_on(order, job)
         if isinstance(job, Failure):
             await record(order.ticket, job := order.job(failure=job, called=False))
         assert isinstance(job, Job)
@@ -49,15 +54,24 @@ class Dispatcher:
         return job
 
     async def run_check(self, order: CheckOrder) -> Check:
-        check = await self._outcome(order, None)
+        check = await self._outcome(order, CHECKS, None)
         if isinstance(check, Failure):
             raise self._cannot_go_on(order, check)
         assert isinstance(check, Check)
+        return await self._opinions.confirmed(order, check)
+
+    async def check_on(self, worker: str, order: CheckOrder) -> Check | Failure:
+        key = hashlib.sha256(f"{order.ticket.key} {worker}".encode()).hexdigest()[:24]
+        own = order.model_copy(update={"ticket": order.ticket.model_copy(update={"key": key})})
+        check = await self._outcome(own, checks_on(worker), None)
+        assert not isinstance(check, Job)
         return check
 
+    async def workers(self, offer: str = CHECKS) -> list[str]:
+        return await self._server.offering(offer, patience=self._server.settings.worker_timeout)
+
     async def can_call(self, provider: str) -> bool:
-        patience = self._server.settings.worker_timeout
-        return await self._server.is_offered(f"api:{provider}", patience=patience)
+        return bool(await self.workers(f"api:{provider}"))
 
     async def stop(self, ticket: Ticket) -> None:
         await self._stop(self._postbox.step(ticket))
@@ -79,14 +93,16 @@ class Dispatcher:
                 await _record_aside(record, progress.ticket, progress.job, _NOT_DELIVERED)
             self._board.remove(log_name)
 
-    async def _outcome(self, order: Order, record: Recorder | None) -> Job | Check | Failure:
+    async def _outcome(
+        self, order: Order, offer: str, record: Recorder | None
+    ) -> Job | Check | Failure:
         """The remote has the last word: a worker may deliver although Temporal has given it up."""
         postbox, step, failure = self._postbox.patient, self._postbox.step(order.ticket), None
         found = await postbox.look(step)
         if not found.deliveries:
-            call = self._call(order, found.orders.get(step) or await self._send(order))
+            call = self._call(order, offer, found.orders.get(step) or await self._send(order))
             self._in_flight.add(step)
-            relay = Relay(self._repo, order, self._note)
+            relay = Relay(self._repo, order, offer, self._timeline.note)
             failure = await Flight(self._server, step).see_through(call, relay)
             self._in_flight.discard(step)
             if not (found := await postbox.look(step)).deliveries:
@@ -95,16 +111,14 @@ class Dispatcher:
         self._board.mark_idle(order.ticket)
         if found.deliveries:
             return await self._take(postbox, step, found.deliveries[step], record)
-        if failure and failure.kind == "missing" and await self._is_deserted(order):
-            raise self._cannot_go_on(order, failure)
         return failure or Failure(kind="other", detail="its worker delivered nothing")
 
-    def _call(self, order: Order, parcel: Oid) -> Call:
+    def _call(self, order: Order, offer: str, parcel: Oid) -> Call:
         return Call(
             step=self._postbox.step(order.ticket),
             parcel=parcel,
             project=self._repo.name,
-            offer=offer_for(order),
+            offer=offer,
             seconds=order.timeout + (order.setup.timeout if order.setup else 0),
             heartbeat_timeout=self._server.settings.heartbeat_timeout,
         )
@@ -138,11 +152,9 @@ class Dispatcher:
         await self._postbox.clear(name, commit)
         return outcome
 
-    async def _is_deserted(self, order: Order) -> bool:
+    async def _is_deserted(self, order: JobOrder) -> bool:
         """With no worker at all, each further step would only wait as long again."""
-        return offer_for(order) in (CHECKS, COMMANDS) or not await self._server.is_offered(
-            CHECKS, patience=0
-        )
+        return offer_for(order) == COMMANDS or not await self.workers()
 
     def _cannot_go_on(self, order: Order, failure: Failure) -> CyberineError:
         remedy = "Start `cyberine worker`" if failure.kind == "missing" else "Mend that"

@@ -9,7 +9,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
 from cyberined.model.names import DELIVERIES, ORDERS
 from cyberined.model.orders import JobOrder
-from cyberined.model.outcomes import Check, Job
+from cyberined.model.outcomes import Job
 from cyberined.system.tasks import first_of
 from cyberined.workers.temporal.docket import Docket, Site
 from cyberined.workers.temporal.messages import Call
@@ -39,8 +39,10 @@ class Errand:
         self._docket.write(None)
         try:
             await first_of(self._work(), self._until_unwanted())
-            if self.call.may_decline and _could_not_run(outcome := self._docket.outcome):
-                _log.warning("declined: %s", outcome and outcome.summary())
+            # Nothing was spent, and the cause may be this machine's own, such as a dead login.
+            outcome = self._docket.outcome
+            if self.call.may_decline and isinstance(outcome, Job) and not outcome.called:
+                _log.warning("declined: %s", outcome.summary())
                 self.is_declined = True
                 self._docket.write(None)
             await self._docket.settle(self._ferry)
@@ -79,10 +81,3 @@ class Errand:
     def _waits(self, why: str) -> None:
         _log.warning("%s", why)
         self.delay = why
-
-
-def _could_not_run(outcome: Job | Check | None) -> bool:
-    """The cause may be this machine's own, such as a missing tool, and nothing was spent."""
-    if isinstance(outcome, Check):
-        return outcome.could_not_run
-    return outcome is not None and not outcome.called

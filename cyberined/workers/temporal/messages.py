@@ -9,7 +9,7 @@ from cyberined.engines.catalog import login_for
 from cyberined.git.changes import Size
 from cyberined.model.base import Value
 from cyberined.model.ids import Oid, RunId
-from cyberined.model.orders import CheckOrder, Order
+from cyberined.model.orders import JobOrder
 from cyberined.model.outcomes import Job
 
 PROTOCOL = 1
@@ -32,7 +32,7 @@ class Call(Value):
     """The longest that the setup and the work may take."""
     heartbeat_timeout: float
     may_decline: bool = False
-    """Whether a worker on which the step cannot start may leave it to another."""
+    """Whether a worker on which a job cannot start may leave it to another."""
 
 
 class LogPiece(Value):
@@ -55,10 +55,13 @@ class News(Value):
     delay: str = ""
 
 
-def offer_for(order: Order) -> str:
-    if isinstance(order, CheckOrder):
-        return CHECKS
+def offer_for(order: JobOrder) -> str:
     return COMMANDS if order.command else login_for(order.engine)
+
+
+def checks_on(worker: str) -> str:
+    """What that worker alone offers."""
+    return f"{CHECKS} on {worker}"
 
 
 def queue_for(offer: str) -> str:

@@ -20,7 +20,7 @@ from temporalio.worker import (
 from cyberined.system.tasks import all_of, first_of
 from cyberined.workers.temporal.docket import Docket, Site
 from cyberined.workers.temporal.errand import Errand
-from cyberined.workers.temporal.messages import Call, queue_for
+from cyberined.workers.temporal.messages import Call, checks_on, queue_for
 from cyberined.workers.temporal.mirror import repack_mirrors
 from cyberined.workers.temporal.reporter import Reporter
 from cyberined.workers.temporal.roster import Roster, Work
@@ -38,7 +38,8 @@ class Outpost:
     async def serve(self, client: Client, offers: Sequence[str]) -> None:
         """Until cancelled. The steps in hand are then stopped, and left to other workers."""
         try:
-            await all_of([self._tidy(), *(self._poller(client, offer).run() for offer in offers)])
+            pollers = (self._poller(client, one) for one in (*offers, checks_on(self._site.name)))
+            await all_of([self._tidy(), *(poller.run() for poller in pollers)])
         finally:
             await self._roster.stop()
 

@@ -6,15 +6,15 @@ from cyberined.git.repository import Repository
 from cyberined.model.base import now
 from cyberined.model.ids import RunId
 from cyberined.model.orders import JobOrder, Order
+from cyberined.workers.base import Note
 from cyberined.workers.logs import log_folder
 from cyberined.workers.progress import Board, Progress
-from cyberined.workers.temporal import Note
-from cyberined.workers.temporal.messages import LogPiece, News, offer_for
+from cyberined.workers.temporal.messages import LogPiece, News
 
 
 class Relay:
-    def __init__(self, repo: Repository, order: Order, note: Note) -> None:
-        self._repo, self._order, self._note = repo, order, note
+    def __init__(self, repo: Repository, order: Order, offer: str, note: Note) -> None:
+        self._repo, self._order, self._offer, self._note = repo, order, offer, note
         self._board = Board(repo)
         self._latest: News | None = None
         self._said: set[str] = set()
@@ -37,8 +37,7 @@ class Relay:
     async def queued(self, *, is_served: bool) -> None:
         self._board.mark_idle(self._order.ticket)
         if not is_served:
-            offer = offer_for(self._order)
-            await self._say_once(f"{self._order.name} waits for a worker that offers {offer}")
+            await self._say_once(f"{self._order.name} waits for a worker that offers {self._offer}")
 
     async def _say_once(self, event: str) -> None:
         if event not in self._said:

@@ -25,7 +25,7 @@ class Roster:
     def has_room_for(self, offer: str, step: str | None = None) -> bool:
         """Agents and checks have `places` each, as on one machine."""
         calls = self._calls.values()
-        others = {one.step for one in calls if (one.offer == CHECKS) == (offer == CHECKS)} - {step}
+        others = {one.step for one in calls if _is_check(one.offer) == _is_check(offer)} - {step}
         return len(others) < self._places
 
     async def until_room_for(self, offer: str) -> None:
@@ -54,6 +54,10 @@ class Roster:
     def _end(self, work: Work) -> None:
         del self._calls[work]
         self._freed.set()
+
+
+def _is_check(offer: str) -> bool:
+    return offer.startswith(CHECKS)
 
 
 async def _after(earlier: list[Work], act: Callable[[], Awaitable[None]], call: Call) -> str | None:

@@ -81,11 +81,11 @@ class Server:
 
     async def client(self) -> Client:
         """One that the server has been seen to accept, namespace and all."""
-        await self.is_offered(CHECKS, patience=0)
+        await self.offering(CHECKS, patience=0)
         return await self._connected()
 
-    async def is_offered(self, offer: str, *, patience: float) -> bool:
-        """By a worker that was alive a minute or so ago. Busy ones poll for workflows too."""
+    async def offering(self, offer: str, *, patience: float) -> list[str]:
+        """The workers that were alive a minute or so ago. Busy ones poll for workflows too."""
         request = DescribeTaskQueueRequest(
             namespace=self.settings.namespace,
             task_queue=TaskQueue(name=queue_for(offer)),
@@ -94,8 +94,9 @@ class Server:
         queue = await self.ask(
             lambda client: client.workflow_service.describe_task_queue(request), patience=patience
         )
-        polls = (poller.last_access_time.ToDatetime(UTC) for poller in queue.pollers)
-        return any(now() - poll < _POLLS_RECUR_WITHIN for poll in polls)
+        since = now() - _POLLS_RECUR_WITHIN
+        alive = (one for one in queue.pollers if one.last_access_time.ToDatetime(UTC) > since)
+        return sorted({poller.identity for poller in alive})
 
     async def _connected(self) -> Client:
         async with self._connecting:
