@@ -25,7 +25,7 @@ def test_no_child_outlives_its_job_and_its_edits_are_kept(either, ending):
     driver = either.start("--fleet=a", f"--timeout={'3s' if ending == 'timeout' else '5m'}")
     if ending in ("cancel", "ctrl-c", "kill"):
         either.await_file("began")
-        assert len(either.processes("sleep 60")) == 3
+        eventually(lambda: len(either.processes("sleep 60")) == 3, "the strays' start")
     if ending == "kill":
         driver.kill()
         eventually(lambda: not either.processes(), "the agents' end")
