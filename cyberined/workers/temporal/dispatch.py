@@ -108,10 +108,12 @@ class Dispatcher:
             if not (found := await postbox.look(step)).deliveries:
                 await postbox.withdraw(step, call.parcel)
                 found = await postbox.look(step)
-        self._board.mark_idle(order.ticket)
-        if found.deliveries:
-            return await self._take(postbox, step, found.deliveries[step], record)
-        return failure or Failure(kind="other", detail="its worker delivered nothing")
+        try:
+            if found.deliveries:
+                return await self._take(postbox, step, found.deliveries[step], record)
+            return failure or Failure(kind="other", detail="its worker delivered nothing")
+        finally:
+            self._board.mark_idle(order.ticket)
 
     def _call(self, order: Order, offer: str, parcel: Oid) -> Call:
         return Call(
