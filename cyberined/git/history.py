@@ -87,4 +87,9 @@ async def merge_trees(git: Git, ours: Oid, theirs: Oid) -> MergedTree:
 
 async def graft(git: Git, commit: Oid, onto: Oid) -> Oid:
     """`commit`'s tree as a child of `onto`: a way to name the merge base, which git 2.39 lacks."""
-    return await commit_tree(git, await tree_of(git, commit), [onto], "Stand-in for a merge\n")
+    return await stand_in(git, await tree_of(git, commit), onto)
+
+
+async def stand_in(git: Git, tree: Oid, parent: Oid) -> Oid:
+    """A commit that is made only so that its tree can be merged."""
+    return await commit_tree(git, tree, [parent], "Stand-in for a merge\n")

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from cyberined.git.changes import GITLINK, Change, Size, changes, with_changes
 from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated
-from cyberined.git.history import commit_tree, graft, is_ancestor, merge_base, merge_trees
+from cyberined.git.history import graft, is_ancestor, merge_base, merge_trees, stand_in
 from cyberined.git.workplace import ignored_among
 from cyberined.git.worktree import Worktree
 from cyberined.model.base import Value
@@ -87,8 +87,8 @@ async def _less_setups_part(
     git: Git, start: Oid, set_up: Oid, tree: Oid, made: list[Change]
 ) -> list[Change]:
     """Where setup and the agent changed the same lines, the file stays as the agent left it."""
-    base = await commit_tree(git, set_up, [start], "Stand-in for a merge\n")
-    work = await commit_tree(git, tree, [base], "Stand-in for a merge\n")
+    base = await stand_in(git, set_up, start)
+    work = await stand_in(git, tree, base)
     merged = await merge_trees(git, await graft(git, start, base), work)
     own = {change.path: change for change in await changes(git, start, merged.tree)}
     own |= {change.path: change for change in made if change.path in merged.conflicts}
@@ -106,7 +106,7 @@ async def without_rewind(git: Git, start: Oid, head: Oid | None, tree: Oid) -> O
     fork = await merge_base(git, start, head)
     if fork is None:
         return tree
-    own_work = await commit_tree(git, tree, [fork], "Stand-in for a merge\n")
+    own_work = await stand_in(git, tree, fork)
     merged = await merge_trees(git, start, own_work)
     return None if merged.conflicts else merged.tree
 

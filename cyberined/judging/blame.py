@@ -1,7 +1,8 @@
 """Finding the chunk, or the two chunks, that make a swarm's merged work fail its check."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
+from cyberined.judging.bisection import first_failing
 from cyberined.model.outcomes import ChunkResult
 from cyberined.runs.steps import Steps
 
@@ -25,11 +26,11 @@ async def blame(steps: Steps, chunks: Sequence[ChunkResult]) -> str | None:
     try:
         if len(done) < 2 or await fails([]):
             return None  # a check that fails without any of them cannot be run on a part
-        last = await _first_failing(len(done), lambda count: fails(done[:count]))
+        last = await first_failing(len(done), lambda count: fails(done[:count]))
         breaker = done[last - 1]
         if await fails([breaker]):
             return f"chunk {breaker.id} fails the check by itself, with only what it builds on"
-        first = await _first_failing(last - 1, lambda count: fails([*done[:count], breaker]))
+        first = await first_failing(last - 1, lambda count: fails([*done[:count], breaker]))
         if not await fails([done[first - 1], breaker]):
             return f"the check passes until chunk {breaker.id} joins the chunks before it"
     except _CannotTellError:
@@ -37,11 +38,3 @@ async def blame(steps: Steps, chunks: Sequence[ChunkResult]) -> str | None:
     return (
         f"chunks {done[first - 1].id} and {breaker.id} pass the check apart, and fail it together"
     )
-
-
-async def _first_failing(failing: int, fails: Callable[[int], Awaitable[bool]]) -> int:
-    passing = 0
-    while failing - passing > 1:
-        middle = (passing + failing) // 2
-        passing, failing = (passing, middle) if await fails(middle) else (middle, failing)
-    return failing

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cyberined.git.history import is_ancestor, merge_trees, tree_of
+from cyberined.judging.bisection import first_failing
 from cyberined.landing.merge_commit import HeldError, landed_as, merge_commit
 from cyberined.model.ids import Oid
 from cyberined.model.run import Run
@@ -40,13 +41,15 @@ async def stack_on(steps: Steps, own: Oid, tip: Oid, waiting: Sequence[Journal])
 
 async def passing_part(steps: Steps, stack: Sequence[Layer]) -> Sequence[Layer]:
     """The layers below the one that breaks the check. Their top has passed."""
-    passing, failing = 0, len(stack) + 1
-    height = len(stack)
-    while failing - passing > 1:
+
+    async def fails(height: int) -> bool:
         check = await steps.check("check-landing", stack[height - 1].commit)
-        passing, failing = (height, failing) if not check or check.ok else (passing, height)
-        height = (passing + failing) // 2
-    if 0 < passing < len(stack):
+        return check is not None and not check.ok
+
+    if not await fails(len(stack)):
+        return stack
+    passing = await first_failing(len(stack), fails) - 1
+    if passing:
         await stack[passing].journal.set("it breaks a stack of landings", lands_alone=True)
     return stack[:passing]
 

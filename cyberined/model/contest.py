@@ -7,6 +7,7 @@ from string import ascii_uppercase
 
 from cyberined.model.base import Value
 from cyberined.model.decision import CheckStatus, Doubt
+from cyberined.model.engine import Usage
 from cyberined.model.ids import Oid
 from cyberined.model.names import numbered
 from cyberined.text import one_line
@@ -54,6 +55,11 @@ class Candidate(Value):
     seconds: float = 0
     tokens: int | None = None
     cost_usd: float | None = None
+
+    @property
+    def usage(self) -> Usage:
+        """Only the sum of its tokens is kept, which stands as the input here."""
+        return Usage(input_tokens=self.tokens, cost_usd=self.cost_usd)
 
     @property
     def eligible(self) -> bool:

@@ -1,5 +1,7 @@
 """What a worker is asked to do. An order is plain data, so it says nothing of where it runs."""
 
+import hashlib
+import json
 from typing import Any, Literal, Self
 
 from pydantic import Field
@@ -35,6 +37,10 @@ class Setup(Value):
             inputs=settings.setup_inputs,
             timeout=settings.limits.check_timeout,
         )
+
+
+def key_of(*inputs: object) -> str:
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]
 
 
 class Ticket(Value):

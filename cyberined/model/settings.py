@@ -134,6 +134,10 @@ class Settings(Value):
     limits: Limits = Limits()
     engines: dict[TableName, CommandEngineSettings] = Field(default_factory=dict)
 
+    def command_of(self, engine: str) -> CommandEngineSettings | None:
+        """None for a built-in one."""
+        return self.engines.get(EngineSpec.parse(engine).name)
+
     @property
     def named_engines(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*self.fleet, *self.swarm.fleet, *self.roles.engines)))

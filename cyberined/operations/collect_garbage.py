@@ -63,9 +63,9 @@ async def collect_garbage(
 
 async def _is_spent(repo: Repository, run: Run) -> bool:
     """Whether all that is worth keeping of the run is on its target."""
-    journal = (
-        await Journal.open(repo, run.id) if run.state == "completed" and not run.undone else None
-    )
+    if run.state != "completed" or run.undone:
+        return False
+    journal = await Journal.open(repo, run.id)
     if journal is None:
         return False
     steps: list[Job | ChunkResult] = [

@@ -39,7 +39,7 @@ async def with_lineup(
         for name in fleet:
             _require_installed(name, settings, trust)
         for name in settings.roles.engines:
-            engine_for(name, settings.engines.get(EngineSpec.parse(name).name), trust)
+            engine_for(name, settings.command_of(name), trust)
     # The run's record can be fetched, so it holds none of the user's other commands.
     used = {EngineSpec.parse(name).name for name in settings.named_engines}
     engines = {name: command for name, command in settings.engines.items() if name in used}
@@ -47,7 +47,7 @@ async def with_lineup(
 
 
 def _require_installed(name: str, settings: Settings, trust: Trust) -> None:
-    engine = engine_for(name, settings.engines.get(EngineSpec.parse(name).name), trust)
+    engine = engine_for(name, settings.command_of(name), trust)
     if isinstance(engine, AgentCli) and not shutil.which(engine.program):
         raise UsageError(
             f"{engine.program} is not installed: it is not on PATH ({os.environ.get('PATH')})",

@@ -6,7 +6,7 @@ from typing import Literal
 
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.model.contest import SYNTHESIS, Candidate, Contest
-from cyberined.model.engine import EngineSpec, Usage
+from cyberined.model.engine import EngineSpec
 from cyberined.model.outcomes import Job
 from cyberined.model.request import Request
 from cyberined.model.run import Run
@@ -75,7 +75,7 @@ async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
             keep_worktree=True,
         )
         after = candidate_from(before.name, job)
-        used = job.usage + Usage(input_tokens=before.tokens, cost_usd=before.cost_usd)
+        used = job.usage + before.usage
         totals = {
             "seconds": round(before.seconds + after.seconds, 1),
             "tokens": used.tokens,

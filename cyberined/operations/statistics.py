@@ -30,8 +30,10 @@ class Standing(NamedTuple):
 async def standings(repo: Repository, most: int | None = None) -> list[Standing]:
     attempts: defaultdict[str, list[tuple[Run, Candidate]]] = defaultdict(list)
     for run in await list_runs(repo, most):
-        for candidate in run.candidates if isinstance(run, Run) and not run.active else ():
-            if candidate.name != SYNTHESIS and not candidate.degraded and isinstance(run, Run):
+        if not isinstance(run, Run) or run.active:
+            continue
+        for candidate in run.candidates:
+            if candidate.name != SYNTHESIS and not candidate.degraded:
                 attempts[candidate.engine].append((run, candidate))
     return [_standing(engine, attempts[engine]) for engine in sorted(attempts)]
 

@@ -116,9 +116,8 @@ async def order(remote: Remote, journal: Journal, words: Sequence[str]) -> None:
     repo, name = remote.repo, f"{journal.run.id}-{secrets.token_hex(4)}"
     commit = await _signed(remote, await repo.store.write_tree({}), [], f"{shlex.join(words)}\n")
     if NO_DAEMON in await remote.transport.push(f"{commit}:{COMMANDS}{name}"):
-        await remote.transport.push(
-            f":{COMMANDS}{name}"
-        )  # or it would be obeyed at some unexpected hour
+        # Taken back, or it would be obeyed at some unexpected hour.
+        await remote.transport.push(f":{COMMANDS}{name}")
         raise CyberineError(f"{NO_DAEMON} on {remote.name}", hint="Start `cyberined` there.")
     last_news = time.monotonic()
     while not await remote.transport.refs(REPLIES + name):

@@ -13,7 +13,7 @@ from cyberined.git.transport import Transport, remotes_of
 from cyberined.model.ids import RunId
 from cyberined.model.names import CLAIMS, LANES, PLAN_NOTES, RESULTS, RUNS, VERDICT_NOTES, escaped
 from cyberined.model.run import Run
-from cyberined.runs.index import list_runs, read_runs
+from cyberined.runs.index import read_runs
 from cyberined.system.folders import write_atomically
 
 _NOTES = "refs/notes/cyberine/"
@@ -74,13 +74,10 @@ class Remote:
         )
         for ref in (PLAN_NOTES, VERDICT_NOTES):
             await take_notes(repo, ref, staging + ref.removeprefix(_NOTES))
-        changed = {
-            ref.removeprefix(RUNS) for ref, _ in (await repo.refs(RUNS)).items() - before.items()
-        }
-        runs = await list_runs(repo) if changed else []
-        if homes := {run.home for run in runs if isinstance(run, Run) and run.id in changed}:
+        changed = dict((await repo.refs(RUNS)).items() - before.items())
+        if homes := {run.home for run in await read_runs(repo, changed) if isinstance(run, Run)}:
             self.remember(*homes)
-        return sorted(map(RunId, changed))
+        return sorted(RunId(ref.removeprefix(RUNS)) for ref in changed)
 
     async def _own_runs(self, pattern: str) -> list[str]:
         """Refspecs that keep a run of the same name from replacing one that was made here."""

@@ -1,8 +1,6 @@
 """A run's recorded outcomes, by the key of the step that each one answers."""
 
 import asyncio
-import hashlib
-import json
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from datetime import datetime
@@ -13,10 +11,6 @@ from cyberined.model.outcomes import Job, Outcome, Record
 from cyberined.runs.journal import Journal
 
 T = TypeVar("T", bound=Outcome)
-
-
-def key_of(*inputs: object) -> str:
-    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]
 
 
 class Ledger:

@@ -12,10 +12,10 @@ from typing import TypeVar
 from cyberined.git.history import commit_tree, independent, merge_trees, tree_of
 from cyberined.git.store import set_ref
 from cyberined.model.base import now
-from cyberined.model.engine import READ_ONLY_ROLES, EngineSpec, Role
+from cyberined.model.engine import READ_ONLY_ROLES, Role
 from cyberined.model.ids import Oid
 from cyberined.model.names import LANES, lane_name
-from cyberined.model.orders import CheckOrder, JobOrder, Prompt, Setup
+from cyberined.model.orders import CheckOrder, JobOrder, Prompt, Setup, key_of
 from cyberined.model.outcomes import Check, Job, Merge, Outcome
 from cyberined.model.plan import Chunk
 from cyberined.model.request import Request
@@ -25,7 +25,7 @@ from cyberined.model.trust import Trust
 from cyberined.prompts import render
 from cyberined.runs.budget import Budget
 from cyberined.runs.journal import Journal
-from cyberined.runs.ledger import Ledger, key_of
+from cyberined.runs.ledger import Ledger
 from cyberined.runs.shifts import Shift, next_shift
 from cyberined.text import harmless
 from cyberined.workers.base import Worker
@@ -90,7 +90,7 @@ class Steps:
                 name=name,
                 role=role,
                 engine=shift.engine,
-                command=self.settings.engines.get(EngineSpec.parse(shift.engine).name),
+                command=self.settings.command_of(shift.engine),
                 start=start,
                 partial=partial,
                 prompt=prompt.followed_by(render("takeover")) if partial else prompt,

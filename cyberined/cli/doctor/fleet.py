@@ -12,7 +12,6 @@ from cyberined.engines.command import CommandEngine
 from cyberined.errors import CyberineError
 from cyberined.git.changes import read_file
 from cyberined.git.repository import Repository
-from cyberined.model.engine import EngineSpec
 from cyberined.model.ids import Oid
 from cyberined.model.settings import Settings
 from cyberined.model.trust import Temporal, Trust
@@ -27,11 +26,7 @@ from cyberined.workers.temporal.messages import CHECKS, COMMANDS
 async def on_workers(
     repo: Repository, tip: Oid, settings: Settings, workers: Temporal
 ) -> list[Finding]:
-    named = [
-        name
-        for name in settings.named_engines
-        if EngineSpec.parse(name).name not in settings.engines
-    ]
+    named = [name for name in settings.named_engines if not settings.command_of(name)]
     offered = await on_offer(
         workers,
         dict.fromkeys(
@@ -86,7 +81,7 @@ async def engines(repo: Repository, settings: Settings, trust: Trust) -> list[Fi
 async def _engine(name: str, repo: Repository, settings: Settings, trust: Trust) -> Finding:
     try:
         require_known(name, settings.engines)
-        command = settings.engines.get(EngineSpec.parse(name).name)
+        command = settings.command_of(name)
         engine = engine_for(name, command, trust, repo.checkout)
     except CyberineError as error:
         return Finding("problem", name, str(error), error.hint)

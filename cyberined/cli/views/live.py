@@ -113,14 +113,7 @@ def _competitors(run: Run, jobs: list[Job], working: dict[str, _Row]) -> Iterato
         elif one := settled.get(name):
             doing = style.state(one.standing).append(" ★" if name == run.winner else "")
             size = Size(one.files, one.added, one.removed)
-            yield _Row(
-                name,
-                engine,
-                doing,
-                one.seconds,
-                size,
-                Usage(input_tokens=one.tokens, cost_usd=one.cost_usd),
-            )
+            yield _Row(name, engine, doing, one.seconds, size, one.usage)
         elif job := latest.get(name):
             yield _Row(
                 name,

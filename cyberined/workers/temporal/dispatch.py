@@ -1,14 +1,13 @@
 """The driver's side: sending a run's steps to workers, and taking in what they made."""
 
 import asyncio
-import hashlib
 
 from cyberined.errors import CyberineError
 from cyberined.git.ferry import Ferry
 from cyberined.git.identity import CYBERINE, Author, user_of
 from cyberined.model.engine import Failure
 from cyberined.model.ids import Oid
-from cyberined.model.orders import CheckOrder, JobOrder, Order, Ticket
+from cyberined.model.orders import CheckOrder, JobOrder, Order, Ticket, key_of
 from cyberined.model.outcomes import Check, Job
 from cyberined.model.trust import Temporal
 from cyberined.system.tasks import all_of
@@ -44,9 +43,9 @@ class Dispatcher:
     async def run_job(self, order: JobOrder, record: Recorder) -> Job:
         sent = order.model_copy(update={"keep_worktree": False})
         job = await self._outcome(sent, offer_for(order), record)
-        if isinstance(job, Failure) and job.kind == "missing" and await self._is_deserted(order):
-            raise self._cannot_go_on(order, job)
         if isinstance(job, Failure):
+            if job.kind == "missing" and await self._is_deserted(order):
+                raise self._cannot_go_on(order, job)
             await record(order.ticket, job := order.job(failure=job, called=False))
         assert isinstance(job, Job)
         if order.keep_worktree and job.called and not job.was_unavailable:
@@ -61,7 +60,7 @@ class Dispatcher:
         return await self._opinions.confirmed(order, check)
 
     async def check_on(self, worker: str, order: CheckOrder) -> Check | Failure:
-        key = hashlib.sha256(f"{order.ticket.key} {worker}".encode()).hexdigest()[:24]
+        key = key_of(order.ticket.key, worker)
         own = order.model_copy(update={"ticket": order.ticket.model_copy(update={"key": key})})
         check = await self._outcome(own, checks_on(worker), None)
         assert not isinstance(check, Job)

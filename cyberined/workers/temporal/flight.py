@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import (
@@ -25,6 +25,7 @@ from cyberined.model.engine import Failure
 from cyberined.system.tasks import first_of
 from cyberined.text import duration
 from cyberined.workers.temporal.messages import Call, News, queue_for
+from cyberined.workers.temporal.relay import Relay
 from cyberined.workers.temporal.server import Server
 from cyberined.workers.temporal.workflow import StepWorkflow
 
@@ -34,13 +35,6 @@ Handle = WorkflowHandle[StepWorkflow, None]
 _BEAT_SECONDS = 1
 _ANSWER_SECONDS = 4
 _BEATS_BETWEEN_QUESTIONS = 10
-
-
-class Listener(Protocol):
-    async def heard(self, news: News) -> None: ...
-
-    async def queued(self, *, is_served: bool) -> None:
-        """No worker has the step. `is_served` says whether one that could take it is alive."""
 
 
 class _State(NamedTuple):
@@ -54,13 +48,13 @@ class Flight:
     server: Server
     step: str
 
-    async def see_through(self, call: Call, listener: Listener) -> Failure | None:
+    async def see_through(self, call: Call, relay: Relay) -> Failure | None:
         """Start the step, or attach to it. The failure is Temporal's; the outcome is in git."""
         limit = self.server.settings.worker_timeout
         await self._start(call, limit)
         # From here on a worker may be at it, which needs no server to finish.
         patience = max(limit, call.seconds)
-        if unserved := await first_of(self._end(), self._watch(call, listener, patience)):
+        if unserved := await first_of(self._end(), self._watch(call, relay, patience)):
             await self.stop()
             return unserved
         return await self._on(_failure, patience)
@@ -80,7 +74,7 @@ class Flight:
             await self._on(lambda handle: handle.cancel())
             await first_of(self._end(), insist())
 
-    async def _watch(self, call: Call, listener: Listener, patience: float) -> Failure | None:
+    async def _watch(self, call: Call, relay: Relay, patience: float) -> Failure | None:
         """Until the end, or until no worker has been there for too long."""
         limit, unserved, idle_beats = self.server.settings.worker_timeout, 0.0, 0
         while unserved <= limit:
@@ -93,12 +87,12 @@ class Flight:
             elif state.is_taken:
                 unserved, idle_beats = 0, 0
                 if state.news:
-                    await listener.heard(state.news)
+                    await relay.heard(state.news)
             elif unserved or (idle_beats := idle_beats + 1) % _BEATS_BETWEEN_QUESTIONS == 1:
                 asked = time.monotonic()
                 is_served = bool(await self._on(_is_served, patience))
                 # One question may have gone to the open poll of a worker that has died.
-                await listener.queued(is_served=is_served or not unserved)
+                await relay.queued(is_served=is_served or not unserved)
                 # Time in which the server was away is not held against the workers.
                 unserved = 0 if is_served else unserved + _BEAT_SECONDS + time.monotonic() - asked
         detail = f"no worker has offered {call.offer} for {duration(limit)}"

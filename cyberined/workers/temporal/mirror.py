@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from cyberined.git.ferry import Ferry, Move
@@ -35,7 +36,7 @@ class Mirror:
     remote: str
     call: Call
 
-    @property
+    @cached_property
     def repo(self) -> Repository:
         digest = hashlib.sha256(f"{self.remote} {self._hash}".encode()).hexdigest()[:10]
         folder = worker_folder() / "repositories" / digest

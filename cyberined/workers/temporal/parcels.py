@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError
 
 from cyberined.errors import CyberineError
 from cyberined.git.identity import Author
-from cyberined.git.store import FILE_MODE, Entry, Store
+from cyberined.git.store import Store, with_file
 from cyberined.model.base import Value
 from cyberined.model.ids import Oid
 from cyberined.model.orders import CheckOrder, Order, Ticket
@@ -47,7 +47,7 @@ D = TypeVar("D", Parcel, Delivery)
 
 async def pack(store: Store, document: Parcel | Delivery, title: str) -> Oid:
     blob = await store.write_blob(document.model_dump_json().encode())
-    tree = await store.write_tree({_DOCUMENT: Entry(FILE_MODE, blob)})
+    tree = await with_file(store, None, [_DOCUMENT], blob)
     parents = dict.fromkeys(document.commits())
     return await store.write_commit(tree, list(parents), f"{title}\n")
 

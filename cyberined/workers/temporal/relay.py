@@ -35,6 +35,7 @@ class Relay:
             self._board.post(news.log.name, self._progress(news))
 
     async def queued(self, *, is_served: bool) -> None:
+        """No worker has the step. `is_served` says whether one that could take it is alive."""
         self._board.mark_idle(self._order.ticket)
         if not is_served:
             await self._say_once(f"{self._order.name} waits for a worker that offers {self._offer}")
