@@ -1,13 +1,13 @@
 """The check and the setup that a project's files call for."""
 
-import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
 from cyberined.git.changes import list_files, read_file
 from cyberined.git.command import Git
 from cyberined.model.ids import Oid
+from cyberined.model.package_json import scripts_in
 from cyberined.model.settings import Settings
 
 
@@ -42,7 +42,7 @@ _PYTHON_TEST = re.compile(r"(.*/)?(test_[^/]*|[^/]*_test)\.py")
 async def with_default_check(git: Git, commit: Oid, settings: Settings) -> Settings:
     """What a run uses when nobody has set a check."""
     given = settings.model_fields_set
-    if "check" in given or "typecheck" not in _scripts(
+    if "check" in given or "typecheck" not in scripts_in(
         await read_file(git, commit, "package.json")
     ):
         return settings
@@ -55,11 +55,11 @@ async def with_default_check(git: Git, commit: Oid, settings: Settings) -> Setti
 async def suggested_recipe(git: Git, commit: Oid) -> Recipe:
     """What `init` writes for the user to look over."""
     files = set(await list_files(git, commit))
-    scripts = _scripts(await read_file(git, commit, "package.json"))
+    scripts = scripts_in(await read_file(git, commit, "package.json"))
     useful = [
         name
         for name in ("typecheck", "test")
-        if "no test specified" not in str(scripts.get(name, "no test specified"))
+        if "no test specified" not in scripts.get(name, "no test specified")
     ]
     if useful:
         install = _node_install(files)
@@ -79,13 +79,6 @@ async def suggested_recipe(git: Git, commit: Oid) -> Recipe:
             return Recipe("python3 -m unittest" + ("" if in_package else f" discover -s {folder}"))
         return Recipe("python3 -m pytest -q")
     return Recipe()
-
-
-def _scripts(package_json: bytes | None) -> Mapping[str, object]:
-    try:
-        return dict(json.loads(package_json or b"{}")["scripts"])
-    except (ValueError, LookupError, TypeError):
-        return {}
 
 
 def _node_install(files: Collection[str]) -> str:

@@ -1,15 +1,14 @@
 """The scripts that a check reaches through a link, a Makefile, package.json or another script."""
 
-import json
 import posixpath
 import re
-from contextlib import suppress
 from pathlib import PurePosixPath
 
 from cyberined.git.changes import files_matching, read_files
 from cyberined.git.command import Git
 from cyberined.judging.guarded_files import named_by
 from cyberined.model.ids import Oid
+from cyberined.model.package_json import scripts_in
 from cyberined.text import literal
 
 _MOST_STEPS = 4
@@ -29,11 +28,13 @@ async def reached_by(git: Git, start: Oid, check: str) -> list[str]:
         contents = await read_files(git, [(start, file.path) for file in files])
         named: set[str] = set()
         for file, content in zip(files, contents, strict=True):
-            text = (content or b"").decode(errors="replace")
+            path, text = PurePosixPath(file.path), (content or b"").decode(errors="replace")
             if file.new_mode != _LINK:
-                for line in _shell_lines(PurePosixPath(file.path), text):
+                is_manifest = path.name == "package.json"
+                lines = scripts_in(content).values() if is_manifest else _shell_lines(path, text)
+                for line in lines:
                     named.update(named_by(line, by_name_alone=True))
-            elif (place := posixpath.normpath(PurePosixPath(file.path).parent / text))[:1] != "/":
+            elif (place := posixpath.normpath(path.parent / text))[:1] != "/":
                 named.update(() if place.startswith("..") else [literal(place)])
         leads = named - found
         found |= named
@@ -41,9 +42,5 @@ async def reached_by(git: Git, start: Oid, check: str) -> list[str]:
 
 
 def _shell_lines(path: PurePosixPath, text: str) -> list[str]:
-    if path.name == "package.json":
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            return [str(script) for script in json.loads(text)["scripts"].values()]
-        return []
     is_shell = path.suffix in ("", ".sh", ".bash", ".mk") and "\0" not in text
     return [line.strip().lstrip("@-") for line in text.splitlines()] if is_shell else []

@@ -3,13 +3,13 @@
 Keeping a stale build would make the check test the wrong code, so in doubt there is no answer.
 """
 
-import json
 import re
 from pathlib import PurePosixPath
 
 from cyberined.git.changes import files_matching, read_file
 from cyberined.git.command import Git
 from cyberined.model.ids import Oid
+from cyberined.model.package_json import scripts_in
 from cyberined.model.shell import simple_commands
 
 _INSTALLER = re.compile(
@@ -50,10 +50,7 @@ async def inputs_of(git: Git, commit: Oid, setup: str) -> list[str] | None:
 
 async def _install_builds(git: Git, commit: Oid) -> bool:
     for manifest in await files_matching(git, commit, ["**/package.json"]):
-        try:
-            scripts = json.loads(await read_file(git, commit, manifest.path) or b"{}")["scripts"]
-            if any("husky" not in scripts[name] for name in _RUN_BY_AN_INSTALL & scripts.keys()):
-                return True
-        except (ValueError, LookupError, TypeError, AttributeError):
-            continue
+        scripts = scripts_in(await read_file(git, commit, manifest.path))
+        if any("husky" not in scripts[name] for name in _RUN_BY_AN_INSTALL & scripts.keys()):
+            return True
     return False

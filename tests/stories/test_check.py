@@ -75,6 +75,18 @@ class TestGuardedFiles:
 
         assert script in project.run("--fleet=a", f"--check={check}", code=3)["reason"]
 
+    @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
+    def test_so_is_one_that_package_json_names_however_that_is_saved(self, project, encoding):
+        manifest = '{"description": "Café", "scripts": {"test": "sh verify.sh"}}'
+        project.commit(
+            {"package.json": manifest.encode(encoding), "verify.sh": "grep -q hello README.md\n"}
+        )
+        project.write({"bin/npm": "#!/bin/sh\nsh verify.sh\n"}, project.root)
+        project.env["PATH"] = f"{project.root}/bin:{project.env['PATH']}"
+        project.engine("a", "echo broken > README.md; : > verify.sh")
+
+        assert "verify.sh" in project.run("--fleet=a", "--check=npm test", code=3)["reason"]
+
     def test_a_new_test_or_dependency_needs_no_guarded_check(self, suite):
         suite.commit({"package.json": '{"scripts": {"test": "sh check.sh"}}'})
         manifest = json.dumps({"scripts": {"test": "sh check.sh"}, "dependencies": {"x": "1"}})
