@@ -38,6 +38,10 @@ class AgentCli(ABC):
     """The files and folders below HOME that hold its login and state, and that it writes to."""
     state_variables: ClassVar[tuple[str, ...]]
     """The variables that move those."""
+    logins: ClassVar[tuple[str, ...]] = ()
+    """The files in those directories that it rewrites when it refreshes its login."""
+    history: ClassVar[tuple[str, ...]] = ()
+    """Globs of what it keeps there that a job has no use for: sessions, logs, temporary files."""
     login_remedy: ClassVar[str]
     transcript: ClassVar[type[Transcript]]
 

@@ -28,11 +28,31 @@ class Assignment:
     """Of the answer, in the strict dialect. The prompt states it too, and the caller validates."""
 
 
+@dataclass(frozen=True)
+class EngineState:
+    """Where a CLI keeps its settings and its login. A sandboxed job gets a throwaway copy."""
+
+    paths: Sequence[Path] = ()
+    logins: Sequence[Path] = ()
+    """The files whose refresh must reach the user's own copy."""
+    history: Sequence[Path] = ()
+    """Sessions, logs and temporary files, which start empty."""
+
+
 class Bench(Protocol):
     """What an engine works with. The caller keeps the job's deadline, by cancelling."""
 
     @property
-    def worktree(self) -> Path: ...
+    def worktree(self) -> Path:
+        """Where cyberine's own process finds the job's files."""
+
+    @property
+    def cwd(self) -> Path:
+        """Where the job's programs find them: in the sandbox, at the path of the checkout."""
+
+    @property
+    def checkout(self) -> Path | None:
+        """The user's own checkout, for cyberine's process to read their settings from."""
 
     @property
     def scratch(self) -> Path:
@@ -40,15 +60,18 @@ class Bench(Protocol):
 
     @property
     def env(self) -> Mapping[str, str]:
-        """What every program gets: no model key is in it unless `pass_env` names it."""
+        """What every program gets: no credential is in it unless `pass_env` names it."""
 
     @property
     def keys(self) -> Mapping[str, str]:
-        """The model keys that are set. An engine hands on only those that it needs."""
+        """The variables that hold credentials. An engine hands on only those that it needs."""
 
     @property
     def sandboxed(self) -> bool:
         """Whether every program runs in cyberine's own sandbox."""
+
+    def expose(self, *credentials: Path) -> None:
+        """Give later programs a throwaway copy of files that the sandbox hides, such as ~/.aws."""
 
     async def execute(
         self,

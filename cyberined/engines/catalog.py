@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cyberined.engines.agent_cli import AgentCli
 from cyberined.engines.api.providers import endpoint_for
-from cyberined.engines.base import Engine
+from cyberined.engines.base import Engine, EngineState
 from cyberined.engines.command import CommandEngine
 from cyberined.errors import UsageError, suggest
 from cyberined.model.engine import EngineSpec
@@ -49,18 +49,20 @@ def cli(name: str, model: str | None = None) -> AgentCli:
     return kind(model)
 
 
-def own_state(engine: Engine, env: Mapping[str, str]) -> list[Path]:
-    """Where the engine keeps its login, which it must be able to write to in the sandbox."""
+def own_state(engine: Engine, env: Mapping[str, str]) -> EngineState:
+    """Find where the engine keeps its settings and its login."""
     if isinstance(engine, CommandEngine) and Path(engine.argv[0]).name in CLIS:
         engine = cli(Path(engine.argv[0]).name)
     if not isinstance(engine, AgentCli):
-        return []
+        return EngineState()
     paths = [Path.home() / name for name in engine.state]
     for variable in (name for name in engine.state_variables if env.get(name)):
         paths.append(Path(env[variable], engine.program if variable.startswith("XDG_") else ""))
-    for path in (path for path in paths if not path.suffix):
-        path.mkdir(parents=True, exist_ok=True)  # from inside, it could not make them
-    return paths
+    return EngineState(
+        paths,
+        logins=[path / name for path in paths for name in engine.logins if (path / name).is_file()],
+        history=[found for path in paths for glob in engine.history for found in path.glob(glob)],
+    )
 
 
 def require_known(name: str, own: Collection[str]) -> None:

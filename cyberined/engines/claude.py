@@ -113,6 +113,8 @@ class Claude(AgentCli):
     program = "claude"
     state = (".claude", ".claude.json")
     state_variables = ("CLAUDE_CONFIG_DIR",)
+    logins = (".credentials.json",)
+    history = ("projects", "history.jsonl", "file-history", "shell-snapshots", "session-env")
     login_remedy = "run `claude auth login`, or set ANTHROPIC_API_KEY"
     transcript = _Transcript
 

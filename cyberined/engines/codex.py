@@ -105,6 +105,8 @@ class Codex(AgentCli):
     program = "codex"
     state = (".codex",)
     state_variables = ("CODEX_HOME",)
+    logins = ("auth.json",)
+    history = ("sessions", "history.jsonl", "log", "tmp", "*.sqlite*")
     login_remedy = "run `codex login`, or set OPENAI_API_KEY"
     transcript = _Transcript
 

@@ -125,6 +125,8 @@ class Gemini(AgentCli):
     program = "gemini"
     state = (".gemini",)
     state_variables = ("GEMINI_CLI_HOME",)
+    logins = ("oauth_creds.json",)
+    history = ("tmp", "history")
     login_remedy = "run `gemini` and sign in, or set GEMINI_API_KEY"
     transcript = _Transcript
 

@@ -109,6 +109,8 @@ class Opencode(AgentCli):
         ".local/state/opencode",
     )
     state_variables = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME")
+    logins = ("auth.json",)
+    history = ("log", "storage", "snapshot", "*.db*")
     login_remedy = "run `opencode auth login`, or set the provider's key"
     transcript = _Transcript
 

@@ -28,6 +28,8 @@ class LocalBench:
     """Held until the last process is gone, even if the driver dies first."""
     sandbox: Sequence[str] = ()
     """What goes before each command to put it in the sandbox."""
+    checkout: Path | None = None
+    exposed: list[Path] = field(default_factory=list)
     on_change: Callable[[], None] | None = None
     activity: str = ""
     usage: Usage = field(default_factory=Usage)
@@ -64,6 +66,13 @@ class LocalBench:
         finally:
             stdout.flush()
             stderr.flush()
+
+    @property
+    def cwd(self) -> Path:
+        return self.worktree
+
+    def expose(self, *credentials: Path) -> None:
+        self.exposed += credentials
 
     @property
     def sandboxed(self) -> bool:

@@ -129,7 +129,7 @@ class LocalWorker:
         """Run the agent, with the lease on disk always saying how far it has come."""
         engine = engine_for(order.engine, order.command, self._trust, self.repo.checkout)
         words = order.command.command if order.command else ()
-        state = own_state(engine, at.bare_bench.env) if at.sandbox else ()
+        state = own_state(engine, at.bare_bench.env).paths
         # A user's own command may write what it likes in a read-only role: that is thrown away.
         bench = at.bench(words, state, read_only=order.read_only and not order.command)
         bench.keys = keys_here(self._trust)

@@ -71,6 +71,8 @@ class Sandbox:
         private_tmp.mkdir(exist_ok=True)
         # Not /dev/null, which cannot be opened through such a mount: programs would fail on it.
         (blank := slot.folder / "blank").touch()
+        for path in (path for path in own if not path.suffix):
+            path.mkdir(parents=True, exist_ok=True)
         for cache in _CACHES[:2]:
             if home.is_dir() and os.access(home, os.W_OK):
                 (home / cache).mkdir(exist_ok=True)
