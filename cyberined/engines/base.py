@@ -10,6 +10,13 @@ from cyberined.model.engine import Failure, FailureKind, Usage
 
 OnLine = Callable[[str], None]
 
+NAMESPACE_REMEDY = (
+    "Allow bubblewrap to create user namespaces. On Ubuntu 24.04, install apparmor-profiles, copy "
+    "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict to /etc/apparmor.d/, and run "
+    "`sudo apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict`."
+)
+"""What to do where bubblewrap is installed but cannot start a sandbox."""
+
 
 class EngineError(Exception):
     """The engine did not do its job. Raised from an `OnLine`, it also stops the program."""

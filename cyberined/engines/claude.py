@@ -136,8 +136,8 @@ class Claude(AgentCli):
             *self.model_option,
         ]
         # Without the repository's settings, it does not load the repository's instructions either.
-        if (instructions := bench.worktree / "CLAUDE.md").is_file():
-            arguments.append(f"--append-system-prompt-file={instructions}")
+        if (bench.worktree / "CLAUDE.md").is_file():
+            arguments.append(f"--append-system-prompt-file={bench.cwd / 'CLAUDE.md'}")
         if assignment.schema:
             arguments.append(f"--json-schema={json.dumps(dict(assignment.schema))}")
         return Launch(arguments, await self._credentials(bench), as_prose(assignment.prompt))

@@ -134,7 +134,7 @@ class Opencode(AgentCli):
             "--print-logs",
             "--log-level=ERROR",
             "--title=cyberine",  # or it spends a model call on one
-            f"--dir={bench.worktree}",
+            f"--dir={bench.cwd}",
             f"--model={self._model(bench)}",
             # A question about permission, which no one is there to answer, would end the run.
             f"--agent={_READER}" if assignment.read_only else "--auto",
@@ -199,8 +199,8 @@ def _keys(bench: Bench, provider: str) -> dict[str, str]:
 def _job_settings(bench: Bench) -> dict[str, Any]:
     inline = json_object(plain_json(bench.env.get(_INLINE_SETTINGS, "")))
     # Without the repository's settings, it does not load the repository's instructions either.
-    guides = [bench.worktree / name for name in ("AGENTS.md", "CLAUDE.md")]
-    guide = [str(path) for path in guides if path.is_file()][:1]
+    guides = ("AGENTS.md", "CLAUDE.md")
+    guide = [str(bench.cwd / name) for name in guides if (bench.worktree / name).is_file()][:1]
     # An agent's own permissions outrank the general ones. The built-in `plan` may run commands.
     reading = {
         "*": "deny",

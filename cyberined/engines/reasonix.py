@@ -134,7 +134,7 @@ class Reasonix(AgentCli):
                 # the project's root can supply one, so the root moves out of the worktree.
                 root = hand_over(bench, "reasonix/reasonix.toml", _NO_WRITING).parent
                 form.append(f"--dir={root}")
-                prompt = f"The repository is at {bench.worktree}; use full paths.\n\n{prompt}"
+                prompt = f"The repository is at {bench.cwd}; use full paths.\n\n{prompt}"
         arguments = ["run", "--output-format=stream-json", *form, *self.model_option]
         return Launch(arguments, stdin=prompt)
 

@@ -62,7 +62,7 @@ class Transcript(ABC):
 
     def used_tool(self, name: str, arguments: Mapping[str, object]) -> None:
         subject = next((str(arguments[key]) for key in _SUBJECTS if arguments.get(key)), "")
-        self._bench.doing(f"{name.lower()} {subject.removeprefix(f'{self._bench.worktree}/')}")
+        self._bench.doing(f"{name.lower()} {subject.removeprefix(f'{self._bench.cwd}/')}")
         self._refused_logins = 0
 
     def add_usage(self, step: Usage) -> None:

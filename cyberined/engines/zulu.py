@@ -63,7 +63,7 @@ class Zulu(AgentCli):
                 "run",
                 "--display=record-stream",
                 "--on-requires-action=fail",
-                f"--cwd={bench.worktree}",
+                f"--cwd={bench.cwd}",
                 f"--attach-file={prompt_file}",
                 f"--query=Read all of the attached file, {prompt_file}, and do what it says.",
                 *(["--mode=Ask", "--disable-hooks"] if assignment.read_only else ["--mode=Agent"]),

@@ -26,8 +26,18 @@ def readable(bench: Bench, name: str) -> Path:
     return _confined(bench, name, [bench.worktree.resolve(), attachments(bench)])
 
 
+def _outside_sandbox(bench: Bench, name: str) -> Path:
+    """Translate a path as the model's commands see it to the one that cyberine's process sees."""
+    path = bench.cwd / name
+    # These two may themselves lie below the checkout, whose path `cwd` is in the sandbox.
+    is_real = any(map(path.is_relative_to, (bench.worktree, bench.scratch)))
+    if is_real or not path.is_relative_to(bench.cwd):
+        return path
+    return bench.worktree / path.relative_to(bench.cwd)
+
+
 def _confined(bench: Bench, name: str, roots: list[Path]) -> Path:
-    path = Path(os.path.realpath(bench.worktree / name))
+    path = Path(os.path.realpath(_outside_sandbox(bench, name)))
     # At a loop of links, realpath gives up and leaves the later links of the path unresolved.
     if os.path.realpath(path) != str(path):
         raise ToolError(f"{name} leads through a loop of symbolic links")

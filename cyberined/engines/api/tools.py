@@ -180,10 +180,11 @@ ALL_TOOLS: tuple[type[Tool], ...] = (*READING_TOOLS, Edit, Write, Run)
 
 async def _ask_git(bench: Bench, command: Sequence[str], root: Path, scope: Path) -> str:
     pathspec = f"./{scope.relative_to(root)}"  # a leading colon would be pathspec magic
+    directory = bench.cwd if root == bench.worktree.resolve() else root
     output, errors = Excerpt(), Excerpt()
     try:
         code = await bench.execute(
-            ["git", "-C", str(root), "-c", "core.quotePath=false", *command, "--", pathspec],
+            ["git", "-C", str(directory), "-c", "core.quotePath=false", *command, "--", pathspec],
             on_stdout=output.add,
             on_stderr=errors.add,
             timeout=_GIT_SECONDS,
