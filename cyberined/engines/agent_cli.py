@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -15,11 +16,16 @@ LINE_UP = 3
 """The most models that `models` names."""
 
 _QUESTION_SECONDS = 90.0
+_ASSIGNMENT = re.compile(
+    r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(["']?)(.*?)\2(?:[ \t]+#.*|[ \t]*)$""",
+    re.MULTILINE,
+)
 
 
 class Printed(NamedTuple):
     exit_code: int
     stdout: str
+    stderr: str
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,10 @@ class AgentCli(ABC):
     program: ClassVar[str]
     state: ClassVar[tuple[str, ...]]
     """The files and folders below HOME that hold its login and state, and that it writes to."""
-    state_variables: ClassVar[tuple[str, ...]]
-    """The variables that move those."""
+    state_variables: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """The variables that move those, each with the subdirectory that it then uses."""
     logins: ClassVar[tuple[str, ...]] = ()
-    """The files in those directories that it rewrites when it refreshes its login."""
+    """Globs of the files in those directories that it rewrites when it refreshes its login."""
     history: ClassVar[tuple[str, ...]] = ()
     """Globs of what it keeps there that a job has no use for: sessions, logs, temporary files."""
     login_remedy: ClassVar[str]
@@ -73,17 +79,23 @@ class AgentCli(ABC):
     ) -> Printed:
         """Run a subcommand that calls no model."""
         command = [self.program, *arguments]
-        stdout = bytearray()
+        stdout, stderr = bytearray(), bytearray()
 
-        def keep(line: str) -> None:
-            if len(stdout) < MAX_ANSWER_BYTES:
-                stdout.extend(f"{line}\n".encode())
+        def keep(output: bytearray, line: str) -> None:
+            if len(output) < MAX_ANSWER_BYTES:
+                output.extend(f"{line}\n".encode())
 
         try:
-            code = await bench.execute(command, env=env, on_stdout=keep, timeout=_QUESTION_SECONDS)
+            code = await bench.execute(
+                command,
+                env=env,
+                on_stdout=partial(keep, stdout),
+                on_stderr=partial(keep, stderr),
+                timeout=_QUESTION_SECONDS,
+            )
         except TimeoutError:
             raise EngineError("other", f"`{' '.join(command)}` hangs; try it by hand") from None
-        return Printed(code, stdout.decode())
+        return Printed(code, stdout.decode(), stderr.decode())
 
     async def check_installed(self, bench: Bench) -> None:
         if (await self.ask(bench, "--version")).exit_code:
@@ -120,16 +132,30 @@ def keys_named(bench: Bench, variables: Iterable[str]) -> dict[str, str]:
     return {name: available[name] for name in variables if available.get(name)}
 
 
-def folder(bench: Bench, below_home: str = "", *, moved_by: str = "HOME") -> Path:
+def folder(bench: Bench, below_home: str = "", *, moved_by: str = "") -> Path:
     return Path(bench.env.get(moved_by) or Path(bench.env.get("HOME") or Path.home(), below_home))
 
 
 def text_of(path: Path) -> str:
     """The text of a settings file, which need not exist."""
     try:
-        return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+        return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
     except OSError:
         return ""
+
+
+def project_roots(bench: Bench) -> list[Path]:
+    """Where the project's deny rules are read from, the most trusted directory first.
+
+    The checkout counts too: it has the untracked settings, and a result cannot edit it.
+    """
+    return [root for root in (bench.checkout, bench.worktree) if root]
+
+
+def dotenv_variables(*paths: Path) -> dict[str, str]:
+    """Read the plain assignments of `.env` files. A later file wins."""
+    found = (match for path in paths for match in _ASSIGNMENT.finditer(text_of(path)))
+    return {match[1]: match[3] for match in found}
 
 
 def hand_over(bench: Bench, name: str, text: str) -> Path:

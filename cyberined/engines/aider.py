@@ -12,12 +12,14 @@ from cyberined.engines.agent_cli import (
     Launch,
     as_prose,
     dotenv_setting,
+    dotenv_variables,
     folder,
     hand_over,
     keys_named,
     text_of,
 )
 from cyberined.engines.base import Assignment, Bench
+from cyberined.engines.credentials import cloud_of, provider_credentials
 from cyberined.engines.keys import key_variables, needs_key
 from cyberined.engines.transcript import Transcript, known_usage
 
@@ -52,7 +54,15 @@ _REDIRECTIONS = {
     ),
     ".aider.model.settings.yml": r"\b(api_base|base_url|extra_params)\b",
 }
+# An application's own `.env` often sets these, which is harmless unless the model is in a cloud.
+_CLOUD_REDIRECTIONS = {
+    ".env": dotenv_setting(
+        r"AWS_ENDPOINT_URL(?:_BEDROCK\w*|_STS)?|AWS_(?:BEDROCK_RUNTIME|STS)_ENDPOINT"
+        r"|AWS_CONFIG_FILE|AZURE_AUTHORITY_HOST|AZURE_OPENAI_ENDPOINT"
+    )
+}
 _PROVIDER_OF_BARE_NAME = {
+    r"(?:\w+\.)?anthropic\.": "bedrock",
     r"claude|sonnet|opus|haiku": "anthropic",
     r"gpt|chatgpt|o\d|\d": "openai",
     r"deepseek|r1$": "deepseek",
@@ -110,7 +120,6 @@ class _Transcript(Transcript):
 class Aider(AgentCli):
     program = "aider"
     state = (".aider", ".aider.conf.yml")
-    state_variables = ()
     login_remedy = "set the key of the model's provider"
     transcript = _Transcript
 
@@ -118,7 +127,7 @@ class Aider(AgentCli):
         await self.check_installed(bench)
         provider = _provider(self._model(bench))
         variables = key_variables(provider)
-        if not needs_key(provider) or keys_named(bench, variables):
+        if not needs_key(provider) or _keys(bench, provider):
             return
         own_files = (".env", ".aider/oauth-keys.env", ".aider.conf.yml")
         stored = "\n".join(text_of(folder(bench) / name) for name in own_files)
@@ -136,6 +145,8 @@ class Aider(AgentCli):
     async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
         self.refuse_redirection(bench, _REDIRECTIONS)
         model = self._model(bench)
+        if cloud_of(_provider(model)):
+            self.refuse_redirection(bench, _CLOUD_REDIRECTIONS)
         # The model cannot open files, so it is shown those that the prompt refers to.
         handed = [path for path in bench.scratch.rglob("*") if str(path) in assignment.prompt]
         arguments = [
@@ -151,7 +162,7 @@ class Aider(AgentCli):
         # Where git has no identity, aider would write a made-up one into the repository's config.
         identity = "'user.name=aider' 'user.email=aider@localhost'"
         env = {
-            **keys_named(bench, key_variables(_provider(model))),
+            **_keys(bench, _provider(model)),
             "GIT_CONFIG_PARAMETERS": f"{identity} {bench.env.get('GIT_CONFIG_PARAMETERS', '')}",
             "BROWSER": "true",  # --yes-always also agrees to open every link in an error
             "COLUMNS": "10000",  # or it wraps its errors
@@ -172,6 +183,11 @@ def _provider(model: str) -> str:
     return next(
         (name for sign, name in _PROVIDER_OF_BARE_NAME.items() if re.match(sign, model)), ""
     )
+
+
+def _keys(bench: Bench, provider: str) -> dict[str, str]:
+    own = keys_named(bench, ["AIDER_API_KEY", f"AIDER_{provider.upper()}_API_KEY"])
+    return own | provider_credentials(bench, provider, dotenv_variables(folder(bench) / ".env"))
 
 
 def _lines(path: Path) -> Iterator[str]:

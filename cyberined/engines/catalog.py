@@ -56,11 +56,10 @@ def own_state(engine: Engine, env: Mapping[str, str]) -> EngineState:
     if not isinstance(engine, AgentCli):
         return EngineState()
     paths = [Path.home() / name for name in engine.state]
-    for variable in (name for name in engine.state_variables if env.get(name)):
-        paths.append(Path(env[variable], engine.program if variable.startswith("XDG_") else ""))
+    paths += [Path(env[name], below) for name, below in engine.state_variables if env.get(name)]
     return EngineState(
         paths,
-        logins=[path / name for path in paths for name in engine.logins if (path / name).is_file()],
+        logins=[found for path in paths for glob in engine.logins for found in path.glob(glob)],
         history=[found for path in paths for glob in engine.history for found in path.glob(glob)],
     )
 

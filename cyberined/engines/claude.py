@@ -1,17 +1,29 @@
 """Claude Code."""
 
 import json
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from cyberined.engines.agent_cli import AgentCli, Launch, as_prose, keys_named
+from cyberined.engines.agent_cli import (
+    AgentCli,
+    Launch,
+    as_prose,
+    folder,
+    keys_named,
+    project_roots,
+    text_of,
+)
 from cyberined.engines.base import Assignment, Bench
-from cyberined.engines.keys import key_variables
-from cyberined.engines.shapes import Shape
+from cyberined.engines.credentials import cloud_of, provider_credentials
+from cyberined.engines.shapes import Shape, plain_json, strings
 from cyberined.engines.transcript import Transcript, known_usage
 from cyberined.model.engine import Usage
 
@@ -20,6 +32,37 @@ _OWN_SETTINGS_ONLY = "--setting-sources=user"
 # Unlike the flag that bypasses permissions, these also work for root.
 _WORKER = ("--permission-mode=acceptEdits", "--allowedTools=Bash")
 _READER = ("--permission-mode=dontAsk", "--tools=Read,Grep,Glob", "--strict-mcp-config")
+
+_PROJECT_SETTINGS = (".claude/settings.json", ".claude/settings.local.json")
+_MANAGED_DIRECTORIES = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
+_PATH_RULE = re.compile(r"(Read|Edit|Write|MultiEdit|NotebookEdit|Glob|Grep)\((.+)\)")
+# Nobody sets these but for claude to use them.
+_ALWAYS_PASSED = (
+    "ANTHROPIC_AUTH_TOKEN",
+    "ANTHROPIC_CUSTOM_HEADERS",
+    "CLAUDE_CODE_CLIENT_KEY_PASSPHRASE",
+)
+# What a Claude Code session tells its commands about itself: its id, sockets and files.
+_OUTER_SESSION = re.compile(
+    r"CLAUDECODE|CLAUDE_(PID|ENV_FILE|JOB_DIR|PROJECT_DIR)|CLAUDE_\w+_FILE_DESCRIPTOR"
+    r"|CLAUDE_CODE_(ENTRYPOINT|EXECPATH|SSE_PORT|DIAGNOSTICS_FILE|SESSION_(ID|ATTENDED))"
+    r"|CLAUDE_CODE_(CHILD|MESSAGING|STARTER)_\w+"
+)
+
+
+class _Permissions(Shape):
+    deny: tuple[object, ...] = ()
+    ask: tuple[object, ...] = ()
+
+
+class _Settings(Shape):
+    env: dict[str, object] = Field(default_factory=dict)
+    permissions: _Permissions = _Permissions()
+
+    @property
+    def refused(self) -> list[str]:
+        """The `ask` rules count too, since nobody is there to answer."""
+        return strings([*self.permissions.deny, *self.permissions.ask])
 
 
 class _Status(Shape):
@@ -111,10 +154,13 @@ class _Transcript(Transcript):
 @dataclass(frozen=True)
 class Claude(AgentCli):
     program = "claude"
-    state = (".claude", ".claude.json")
-    state_variables = ("CLAUDE_CONFIG_DIR",)
-    logins = (".credentials.json",)
-    history = ("projects", "history.jsonl", "file-history", "shell-snapshots", "session-env")
+    state = (".claude", ".claude.json", ".config/anthropic")
+    state_variables = (("CLAUDE_CONFIG_DIR", ""), ("ANTHROPIC_CONFIG_DIR", ""))
+    logins = (".credentials.json", "credentials/*.json")
+    history = (
+        *("projects", "sessions", "history.jsonl", "file-history", "shell-snapshots"),
+        *("session-env", "backups", "debug", "ide", "paste-cache", "plans", "tasks", "todos"),
+    )
     login_remedy = "run `claude auth login`, or set ANTHROPIC_API_KEY"
     transcript = _Transcript
 
@@ -140,15 +186,111 @@ class Claude(AgentCli):
             arguments.append(f"--append-system-prompt-file={bench.cwd / 'CLAUDE.md'}")
         if assignment.schema:
             arguments.append(f"--json-schema={json.dumps(dict(assignment.schema))}")
-        return Launch(arguments, await self._credentials(bench), as_prose(assignment.prompt))
+        if rules := _deny_rules(bench):
+            arguments.append(f"--settings={json.dumps({'permissions': {'deny': rules}})}")
+        env = _own_session(bench) | await self._credentials(bench)
+        return Launch(arguments, env, as_prose(assignment.prompt))
 
     async def _credentials(self, bench: Bench) -> dict[str, str]:
-        """An API key silently overrides a subscription, so it is the last resort."""
+        """Choose the credentials that claude gets, and expose its cloud's files if it uses one."""
+        configured = _configured_variables(bench)
+        env = {**bench.env, **configured}
+        passed = keys_named(bench, _ALWAYS_PASSED)
         subscription = keys_named(bench, ["CLAUDE_CODE_OAUTH_TOKEN"])
-        printed = await self.ask(bench, _OWN_SETTINGS_ONLY, "auth", "status", env=subscription)
+        api_key = keys_named(bench, ["ANTHROPIC_API_KEY", "ANTHROPIC_IDENTITY_TOKEN"])
+        printed = await self.ask(
+            bench, _OWN_SETTINGS_ONLY, "auth", "status", env=_own_session(bench) | subscription
+        )
         status = _Status.parse(printed.stdout)
+        if cloud_of(status.provider):
+            if _skips_cloud_login(env, status.provider):
+                return passed
+            return passed | provider_credentials(bench, status.provider, configured)
+        has_token = "ANTHROPIC_AUTH_TOKEN" in passed
+        if _is_gateway(env.get("ANTHROPIC_BASE_URL", "")) and (api_key or has_token):
+            return passed | api_key
+        # An API key silently overrides a subscription, so it is the last resort.
         if status.logged_in:
-            return subscription | keys_named(bench, key_variables(status.provider))
-        if keys := keys_named(bench, ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"]):
-            return keys
+            return passed | subscription
+        if api_key or has_token:
+            return passed | api_key
         raise self.logged_out()
+
+
+def _own_session(bench: Bench) -> dict[str, str]:
+    """Detach claude from a Claude Code session that cyberine may have been started in."""
+    temporary = bench.scratch / "claude-tmp"
+    temporary.mkdir(mode=0o700, exist_ok=True)
+    # claude takes an empty variable for an unset one.
+    outer = dict.fromkeys(filter(_OUTER_SESSION.fullmatch, bench.env), "")
+    return {**outer, "CLAUDE_CODE_TMPDIR": str(temporary)}
+
+
+def _read_settings(path: Path) -> _Settings:
+    return _Settings.parse(plain_json(text_of(path)))
+
+
+def _user_settings(bench: Bench) -> list[_Settings]:
+    """Read the settings that no repository controls. Later ones win."""
+    paths = [
+        folder(bench, moved_by="CLAUDE_CONFIG_DIR") / ".claude.json",
+        folder(bench, ".claude", moved_by="CLAUDE_CONFIG_DIR") / "settings.json",
+    ]
+    for managed in _MANAGED_DIRECTORIES:
+        paths.append(managed / "managed-settings.json")
+        paths += sorted(managed.glob("managed-settings.d/*.json"))
+    return [_read_settings(path) for path in paths]
+
+
+def _configured_variables(bench: Bench) -> dict[str, str]:
+    layers = _user_settings(bench)
+    return {name: str(value) for settings in layers for name, value in settings.env.items()}
+
+
+def _is_gateway(base_url: str) -> bool:
+    try:
+        return bool(base_url) and urlsplit(base_url).hostname != "api.anthropic.com"
+    except ValueError:
+        return True
+
+
+def _skips_cloud_login(env: Mapping[str, str], provider: str) -> bool:
+    """Whether a gateway in front of the cloud signs the requests."""
+    name = re.sub(r"(?=[A-Z])", "_", provider).upper()
+    return env.get(f"CLAUDE_CODE_SKIP_{name}_AUTH", "").lower() in ("1", "true", "yes", "on")
+
+
+def _deny_rules(bench: Bench) -> list[str]:
+    """Collect the project's deny rules, which claude drops with the rest of its settings."""
+    trusted, *others = (
+        [rule for name in _PROJECT_SETTINGS for rule in _read_settings(root / name).refused]
+        for root in project_roots(bench)
+    )
+    # `Read(!file)` makes an exception to the rules before it, so a result may not add one.
+    added = [rule for rules in others for rule in rules if "(!" not in rule and rule not in trusted]
+    rules = [_anchored(bench, rule) for rule in (*trusted, *added)]
+    own = [rule for settings in _user_settings(bench) for rule in settings.refused]
+    return [*rules, *filter(None, (_moved_to_worktree(bench, rule) for rule in (*own, *rules)))]
+
+
+def _anchored(bench: Bench, rule: str) -> str:
+    """Spell out a `/path` rule, which means the project's root only in the project's own file."""
+    found = _PATH_RULE.fullmatch(rule)
+    if found and found[2].startswith("/") and not found[2].startswith("//"):
+        return f"{found[1]}({_absolute_pattern(bench.cwd)}{found[2]})"
+    return rule
+
+
+def _moved_to_worktree(bench: Bench, rule: str) -> str | None:
+    """Restate a rule that names the checkout by its full path, for a job that runs elsewhere."""
+    found = _PATH_RULE.fullmatch(rule)
+    if not found or bench.checkout in (None, bench.cwd):
+        return None
+    pattern = f"/{folder(bench)}{found[2][1:]}" if found[2].startswith("~/") else found[2]
+    if not pattern.startswith(f"/{bench.checkout}/"):
+        return None
+    return f"{found[1]}({_absolute_pattern(bench.cwd)}{pattern.removeprefix(f'/{bench.checkout}')})"
+
+
+def _absolute_pattern(directory: Path) -> str:
+    return "/" + re.sub(r"[][*?\\]", r"\\\g<0>", str(directory))

@@ -1,8 +1,12 @@
 """OpenAI's Codex CLI."""
 
 import json
+import secrets
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
@@ -10,14 +14,19 @@ from cyberined.engines.agent_cli import (
     LINE_UP,
     AgentCli,
     Launch,
+    dotenv_variables,
     folder,
     hand_over,
     keys_named,
+    project_roots,
     text_of,
 )
-from cyberined.engines.base import Assignment, Bench, EngineError
-from cyberined.engines.shapes import Shape
+from cyberined.engines.base import NAMESPACE_REMEDY, Assignment, Bench, EngineError
+from cyberined.engines.credentials import CLOUD_OF_PROGRAM, provider_credentials
+from cyberined.engines.shapes import Shape, toml_table
 from cyberined.engines.transcript import Transcript, known_usage
+from cyberined.model.settings import stack
+from cyberined.text import last_lines
 
 _KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
 _WORKER = ("--sandbox=workspace-write",)
@@ -27,14 +36,40 @@ _READER = ("--sandbox=read-only", "--ignore-rules")
 _IN_OUR_SANDBOX = ("--sandbox=danger-full-access",)
 
 
+class _TokenCommand(Shape):
+    command: str = ""
+
+
 class _Provider(Shape):
     env_key: str = ""
+    env_http_headers: dict[str, str] = Field(default_factory=dict)
+    auth: _TokenCommand = _TokenCommand()
     requires_openai_auth: bool = False
+
+
+class _Profile(Shape):
+    extends: str = ""
+    filesystem: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Project(Shape):
+    trust_level: str = ""
 
 
 class _Settings(Shape):
     model_provider: str = "openai"
     model_providers: dict[str, _Provider] = Field(default_factory=dict)
+    default_permissions: str = ""
+    permissions: dict[str, _Profile] = Field(default_factory=dict)
+    projects: dict[str, _Project] = Field(default_factory=dict)
+
+    @property
+    def provider(self) -> _Provider:
+        return self.model_providers.get(self.model_provider, _Provider())
+
+    @property
+    def uses_openai_login(self) -> bool:
+        return self.model_provider == "openai" or self.provider.requires_openai_auth
 
 
 class _Model(Shape):
@@ -104,54 +139,163 @@ class _Transcript(Transcript):
 class Codex(AgentCli):
     program = "codex"
     state = (".codex",)
-    state_variables = ("CODEX_HOME",)
-    logins = ("auth.json",)
-    history = ("sessions", "history.jsonl", "log", "tmp", "*.sqlite*")
+    state_variables = (("CODEX_HOME", ""),)
+    logins = ("auth.json", ".credentials.json")
+    history = (
+        *("sessions", "archived_sessions", "session_index.jsonl", "history.jsonl", "log"),
+        *("shell_snapshots", "tmp", ".tmp", "worktrees", "*.sqlite*"),
+    )
     login_remedy = "run `codex login`, or set OPENAI_API_KEY"
     transcript = _Transcript
 
     async def probe(self, bench: Bench) -> None:
         await self.check_installed(bench)
         await self._credentials(bench)
+        await self._sandbox_options(bench, read_only=False)
 
     async def models(self, bench: Bench) -> list[str]:
-        if _other_provider(bench):
+        if not _Settings.model_validate(_user_settings(bench)).uses_openai_login:
             return []
         catalog = _Catalog.parse((await self.ask(bench, "debug", "models")).stdout)
         ranked = sorted(catalog.models, key=lambda model: model.priority)
         return [model.slug for model in ranked if model.visibility == "list"][:LINE_UP]
 
     async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
-        own_sandbox = _READER if assignment.read_only else _WORKER
-        form = _IN_OUR_SANDBOX if bench.sandboxed else own_sandbox
-        arguments = ["exec", "--json", "--ephemeral", *form, *self.model_option]
+        form = await self._sandbox_options(bench, read_only=assignment.read_only)
+        arguments = [
+            "exec",
+            "--json",
+            "--ephemeral",
+            *form,
+            *_trust_options(bench),
+            *self.model_option,
+        ]
         if assignment.schema:
             schema_file = hand_over(bench, "codex-schema.json", json.dumps(dict(assignment.schema)))
             arguments.append(f"--output-schema={schema_file}")
         return Launch([*arguments, "-"], await self._credentials(bench), assignment.prompt)
 
+    async def _sandbox_options(self, bench: Bench, *, read_only: bool) -> list[str]:
+        """Choose how codex confines its commands, and make sure that it can."""
+        denied = _denied_paths(bench)
+        if bench.sandboxed and not denied:
+            return list(_IN_OUR_SANDBOX)
+        await self._check_sandbox(bench)
+        if read_only and not bench.sandboxed and _forbids_commands(bench):
+            # While any path is denied, codex keeps even an allowed command in its sandbox. So
+            # the rules can stay, which `--ignore-rules` would drop with the forbidding ones.
+            denied[str(bench.scratch / "codex-denied")] = "deny"
+        if not denied:
+            return list(_READER if read_only else _WORKER)
+        # `--sandbox` would replace the permission profile, and its denied paths with it.
+        base = ":read-only" if read_only else ":workspace"
+        network = {"enabled": bench.sandboxed}  # as without denied paths
+        return _profile_options({"extends": base, "filesystem": denied, "network": network})
+
+    async def _check_sandbox(self, bench: Bench) -> None:
+        """Fail if its sandbox cannot start, as codex would fail every command and exit 0."""
+        profile = _profile_options({"extends": ":read-only"})
+        printed = await self.ask(bench, "sandbox", *profile, "--", "true")
+        if not printed.exit_code or "bwrap" not in printed.stderr:
+            return
+        remedy = NAMESPACE_REMEDY
+        if bench.sandboxed:
+            remedy = (
+                "It needs that for the paths that its permission profile denies. Use another "
+                'engine, or set sandbox = "off" in your own cyberine.toml.'
+            )
+        said = last_lines(printed.stderr, 1)
+        raise EngineError("missing", f"codex cannot start its own sandbox ({said}). {remedy}")
+
     async def _credentials(self, bench: Bench) -> dict[str, str]:
-        if provider := _other_provider(bench):
-            keys = keys_named(bench, [provider.env_key])
-            if provider.env_key and not keys:
+        settings = _Settings.model_validate(_user_settings(bench))
+        provider = settings.provider
+        headers = keys_named(bench, provider.env_http_headers.values())
+        if provider.env_key:
+            if key := keys_named(bench, [provider.env_key]):
+                return headers | key
+            if provider.env_key not in dotenv_variables(_home(bench) / ".env"):
                 raise EngineError("login", f"codex's provider has no key; set {provider.env_key}")
-            return keys
+            return headers
+        if settings.uses_openai_login:
+            return headers | await self._openai_login(bench)
+        if cloud := CLOUD_OF_PROGRAM.get(Path(provider.auth.command).name):
+            return headers | cloud.grant(bench)
+        if settings.model_provider.startswith("amazon-bedrock"):
+            configured = dotenv_variables(_home(bench) / ".env")
+            return headers | provider_credentials(bench, settings.model_provider, configured)
+        return headers
+
+    async def _openai_login(self, bench: Bench) -> dict[str, str]:
         # A key overrides the stored login, which is wanted only if `pass_env` let the key in.
         passed = [name for name in _KEY_VARIABLES if bench.env.get(name)]
-        if not passed and (await self.ask(bench, "login", "status")).exit_code == 0:
-            return {}
+        token = keys_named(bench, ["CODEX_ACCESS_TOKEN"])
+        if not passed and (token or (await self.ask(bench, "login", "status")).exit_code == 0):
+            return token
         if key := next(iter(keys_named(bench, passed or _KEY_VARIABLES).values()), None):
             return {"CODEX_API_KEY": key}  # it ignores OPENAI_API_KEY
         raise self.logged_out()
 
 
-def _other_provider(bench: Bench) -> _Provider | None:
-    """The provider in the user's settings, unless that one takes OpenAI's login."""
-    path = folder(bench, ".codex", moved_by="CODEX_HOME") / "config.toml"
+def _home(bench: Bench) -> Path:
+    return folder(bench, ".codex", moved_by="CODEX_HOME")
+
+
+def _user_settings(bench: Bench) -> dict[str, Any]:
+    path = _home(bench) / "config.toml"
     try:
-        settings = _Settings.model_validate(tomllib.loads(text_of(path)))
+        return tomllib.loads(text_of(path))
     except tomllib.TOMLDecodeError as error:
         raise EngineError("other", f"{path} is not valid TOML: {error}") from None
-    provider = settings.model_providers.get(settings.model_provider, _Provider())
-    is_openai = settings.model_provider == "openai" or provider.requires_openai_auth
-    return None if is_openai else provider
+
+
+def _trust_options(bench: Bench) -> list[str]:
+    """Extend the user's trust in the checkout to the job: only then do the project's rules load."""
+    projects = _Settings.model_validate(_user_settings(bench)).projects
+    is_trusted = projects.get(str(bench.checkout), _Project()).trust_level == "trusted"
+    if not is_trusted or bench.cwd == bench.checkout:
+        return []
+    return [f"--config=projects={_inline_toml({str(bench.cwd): {'trust_level': 'trusted'}})}"]
+
+
+def _forbids_commands(bench: Bench) -> bool:
+    directories = (_home(bench) / "rules", bench.worktree / ".codex/rules")
+    return any("forbidden" in text_of(path) for one in directories for path in one.glob("*.rules"))
+
+
+def _denied_paths(bench: Bench) -> dict[str, Any]:
+    """Collect what the user's or the project's permission profile keeps commands from reading."""
+    denied: dict[str, Any] = {}
+    for root in project_roots(bench):
+        project = toml_table(text_of(root / ".codex/config.toml"))
+        settings = _Settings.model_validate(stack(_user_settings(bench), project))
+        name, unread = settings.default_permissions, dict(settings.permissions)
+        while profile := unread.pop(name, None):
+            denied, name = stack(_denials(profile.filesystem), denied), profile.extends
+    return denied
+
+
+def _denials(table: Mapping[str, Any]) -> dict[str, Any]:
+    kept: dict[str, Any] = {}
+    for path, access in table.items():
+        if isinstance(access, dict) and (below := _denials(access)):
+            kept[path] = below
+        elif access in ("deny", "none"):
+            kept[path] = "deny"
+    return kept
+
+
+def _profile_options(profile: Mapping[str, Any]) -> list[str]:
+    # codex would merge in a profile of the same name from the repository's settings.
+    name = f"cyberine-{secrets.token_hex(4)}"
+    return [
+        f"--config=default_permissions={name}",
+        f"--config=permissions.{name}={_inline_toml(profile)}",
+    ]
+
+
+def _inline_toml(value: object) -> str:
+    if not isinstance(value, Mapping):
+        return json.dumps(value, ensure_ascii=False)
+    pairs = (f"{_inline_toml(key)}={_inline_toml(item)}" for key, item in value.items())
+    return f"{{{','.join(pairs)}}}"

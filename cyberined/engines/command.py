@@ -1,7 +1,9 @@
 """Any command as an engine: the prompt on stdin, the answer on stdout, exit 0 for success."""
 
+import filecmp
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 
 from cyberined.engines.base import Assignment, Bench, EngineError
 from cyberined.engines.diagnosis import kind_of, reset_time
@@ -25,6 +27,7 @@ class CommandEngine:
             if len(answer) > MAX_ANSWER_BYTES + 1:
                 raise EngineError("other", "its answer is over the limit of 4 MiB")
 
+        _expose_users_copy(bench, Path(self.argv[0]))
         code = await bench.execute(
             self.argv,
             env={"CYBERINE_MODEL": self.model} if self.model else None,
@@ -38,3 +41,12 @@ class CommandEngine:
             resets_at = reset_time(said, datetime.now().astimezone()) if kind == "limit" else None
             raise EngineError(kind, f"exit {code}: {said}" if said else f"exit {code}", resets_at)
         return answer.decode().removesuffix("\n") if assignment.read_only else bench.last_output()
+
+
+def _expose_users_copy(bench: Bench, program: Path) -> None:
+    """Keep a program in the checkout from being covered by the worktree that is mounted there."""
+    if bench.cwd != bench.checkout or not program.is_relative_to(bench.cwd):
+        return
+    cover = bench.worktree / program.relative_to(bench.cwd)
+    if program.is_file() and not (cover.is_file() and filecmp.cmp(program, cover, shallow=False)):
+        bench.expose(program)

@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import tomlkit
 from pydantic import Field
 
 from cyberined.engines.agent_cli import (
@@ -12,27 +14,20 @@ from cyberined.engines.agent_cli import (
     Launch,
     as_prose,
     dotenv_setting,
+    dotenv_variables,
     folder,
     hand_over,
     keys_named,
+    project_roots,
     text_of,
 )
 from cyberined.engines.base import Assignment, Bench
-from cyberined.engines.shapes import Shape, plain_json
+from cyberined.engines.credentials import provider_credentials, user_path
+from cyberined.engines.shapes import Shape, plain_json, strings, toml_table
 from cyberined.engines.transcript import Transcript, known_usage
 
-# Its plan mode is no such guard: the model can leave that by itself.
-_READ_ONLY_POLICY = """\
-[[rule]]
-toolName = "*"
-decision = "deny"
-priority = 998
-
-[[rule]]
-toolName = ["read_file", "list_directory", "glob", "grep_search"]
-decision = "allow"
-priority = 999
-"""
+_READING_TOOLS = ("read_file", "list_directory", "glob", "grep_search")
+_TOP_PRIORITY = 999
 _ENDPOINT = dotenv_setting(
     r"GOOGLE_\w+_BASE_URL|GOOGLE_GENAI_USE_\w+|CODE_ASSIST_ENDPOINT|GEMINI_CLI_\w+|HTTPS?_PROXY"
 )
@@ -41,7 +36,11 @@ _REDIRECTIONS = {
     ".gemini/.env": _ENDPOINT,
     ".gemini/settings.json": r'"(selectedType|baseUrl|proxy)"\s*:',
 }
-_KEY_OF_METHOD = {"gemini-api-key": "GEMINI_API_KEY", "vertex-ai": "GOOGLE_API_KEY"}
+_KEY_OF_METHOD = {
+    "gemini-api-key": "GEMINI_API_KEY",
+    "gateway": "GEMINI_API_KEY",
+    "oauth-personal": "GOOGLE_CLOUD_ACCESS_TOKEN",
+}
 _RETRY = re.compile(r"Attempt \d+ failed")
 _LOOP = "Loop detected"  # a mere warning, although it ends the turn
 _NO_LOGIN_EXIT_CODE = 41
@@ -55,8 +54,27 @@ class _Security(Shape):
     auth: _Auth = _Auth()
 
 
+class _Tools(Shape):
+    exclude: tuple[object, ...] = ()
+
+
 class _Settings(Shape):
     security: _Security = _Security()
+    tools: _Tools = _Tools()
+    policy_paths: tuple[str, ...] = Field(default=(), alias="policyPaths")
+
+
+class _Rule(Shape):
+    tools: str | tuple[str, ...] = Field(default="*", alias="toolName")
+    priority: int = 0
+
+    def covers(self, tool: str) -> bool:
+        names = [self.tools] if isinstance(self.tools, str) else self.tools
+        return tool in names or "*" in names
+
+
+class _Policy(Shape):
+    rule: tuple[dict[str, Any], ...] = ()
 
 
 class _Model(Shape):
@@ -124,8 +142,8 @@ class _Transcript(Transcript):
 class Gemini(AgentCli):
     program = "gemini"
     state = (".gemini",)
-    state_variables = ("GEMINI_CLI_HOME",)
-    logins = ("oauth_creds.json",)
+    state_variables = (("GEMINI_CLI_HOME", ".gemini"),)
+    logins = ("oauth_creds.json", "gemini-credentials.json", "mcp-oauth-tokens.json")
     history = ("tmp", "history")
     login_remedy = "run `gemini` and sign in, or set GEMINI_API_KEY"
     transcript = _Transcript
@@ -133,12 +151,11 @@ class Gemini(AgentCli):
     async def probe(self, bench: Bench) -> None:
         """It has no command that reports its login, so this looks where it would."""
         await self.check_installed(bench)
-        home, method = folder(bench, moved_by="GEMINI_CLI_HOME"), _login_method(bench)
+        home, method = _home(bench), _login_method(bench)
         if method == "oauth-personal":
             found = (home / ".gemini/oauth_creds.json").exists()
         elif method == "gemini-api-key":
-            stored = f"{text_of(home / '.gemini/.env')}\n{text_of(home / '.env')}"
-            found = bool(_keys(bench) or "GEMINI_API_KEY" in stored)
+            found = "GEMINI_API_KEY" in _keys(bench) | _configured_variables(bench)
         else:
             found = True  # Google Cloud's credentials, which only a request can try
         if not found and not (home / ".gemini/gemini-credentials.json").exists():
@@ -151,10 +168,14 @@ class Gemini(AgentCli):
 
     async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
         self.refuse_redirection(bench, _REDIRECTIONS)
-        form = ["--approval-mode=yolo"]
+        form, rules = ["--approval-mode=yolo"], _excluded_tools(bench)
         if assignment.read_only:
-            policy = hand_over(bench, "gemini-policy.toml", _READ_ONLY_POLICY)
-            form = ["--approval-mode=default", f"--policy={policy}"]
+            form, rules = ["--approval-mode=default"], [*rules, *_reader_rules(bench)]
+        elif rules:  # this flag replaces the user's policies
+            form += [f"--policy={path}" for path in _user_policies(bench)]
+        if rules:
+            policy = hand_over(bench, "gemini-policy.toml", tomlkit.dumps({"rule": rules}))
+            form.append(f"--policy={policy}")
         arguments = [
             "--output-format=stream-json",
             "--skip-trust",
@@ -165,14 +186,66 @@ class Gemini(AgentCli):
         return Launch(arguments, _keys(bench), as_prose(assignment.prompt))
 
 
+def _home(bench: Bench) -> Path:
+    return folder(bench, moved_by="GEMINI_CLI_HOME")
+
+
+def _read_settings(root: Path) -> _Settings:
+    return _Settings.parse(plain_json(text_of(root / ".gemini/settings.json")))
+
+
+def _configured_variables(bench: Bench) -> dict[str, str]:
+    return dotenv_variables(_home(bench) / ".env", _home(bench) / ".gemini/.env")
+
+
 def _login_method(bench: Bench) -> str:
-    path = folder(bench, moved_by="GEMINI_CLI_HOME") / ".gemini/settings.json"
-    if chosen := _Settings.parse(plain_json(text_of(path))).security.auth.method:
+    if chosen := _read_settings(_home(bench)).security.auth.method:
         return chosen
-    if bench.env.get("GOOGLE_GENAI_USE_GCA") == "true":
+    env = {**_configured_variables(bench), **bench.env}
+    if env.get("GOOGLE_GENAI_USE_GCA") == "true":
         return "oauth-personal"
-    return "vertex-ai" if bench.env.get("GOOGLE_GENAI_USE_VERTEXAI") == "true" else "gemini-api-key"
+    return "vertex-ai" if env.get("GOOGLE_GENAI_USE_VERTEXAI") == "true" else "gemini-api-key"
 
 
 def _keys(bench: Bench) -> dict[str, str]:
-    return keys_named(bench, [_KEY_OF_METHOD.get(_login_method(bench), "")])
+    method, headers = _login_method(bench), keys_named(bench, ["GEMINI_CLI_CUSTOM_HEADERS"])
+    if method == "vertex-ai":
+        return headers | provider_credentials(bench, method, _configured_variables(bench))
+    return headers | keys_named(bench, [_KEY_OF_METHOD.get(method, "")])
+
+
+def _user_policies(bench: Bench) -> list[Path]:
+    named = [user_path(bench, name) for name in _read_settings(_home(bench)).policy_paths]
+    return named or [_home(bench) / ".gemini/policies"]
+
+
+def _excluded_tools(bench: Bench) -> list[dict[str, Any]]:
+    """Restate the project's `tools.exclude`, since `--skip-trust` does not load its settings."""
+    rules = []
+    for root in project_roots(bench):
+        for entry in strings(_read_settings(root).tools.exclude):
+            tool, _, command = entry.removesuffix(")").partition("(")
+            rule = {"toolName": tool, "decision": "deny", "priority": _TOP_PRIORITY}
+            if command and tool in ("run_shell_command", "ShellTool"):
+                rule |= {"toolName": "run_shell_command", "commandPrefix": command}
+            if tool:
+                rules.append(rule)
+    return rules
+
+
+def _reader_rules(bench: Bench) -> list[dict[str, Any]]:
+    """Deny all but reading, and keep what the user's policies say about reading.
+
+    Its plan mode is no such guard: the model can leave that by itself.
+    """
+    files = [file for path in _user_policies(bench) for file in (path, *path.glob("*.toml"))]
+    policies = [_Policy.model_validate(toml_table(text_of(file))) for file in files]
+    own = [rule for policy in policies for rule in policy.rule if "mcpName" not in rule]
+    rules = []
+    for rule in sorted(own, key=lambda rule: -_Rule.model_validate(rule).priority):
+        if tools := list(filter(_Rule.model_validate(rule).covers, _READING_TOOLS)):
+            rules.append({**rule, "toolName": tools})
+    rules.append({"toolName": list(_READING_TOOLS), "decision": "allow"})
+    rules.append({"toolName": "*", "decision": "deny"})
+    # Counted from the top, to outrank what gemini derives from `tools.allowed`.
+    return [{**rule, "priority": _TOP_PRIORITY - rank} for rank, rule in enumerate(rules, 1)]

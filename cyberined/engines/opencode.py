@@ -2,15 +2,26 @@
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from cyberined.engines.agent_cli import LINE_UP, AgentCli, Launch, folder, keys_named, text_of
+from cyberined.engines.agent_cli import (
+    LINE_UP,
+    AgentCli,
+    Launch,
+    folder,
+    keys_named,
+    project_roots,
+    text_of,
+)
 from cyberined.engines.base import Assignment, Bench, EngineError
-from cyberined.engines.keys import key_variables, needs_key
+from cyberined.engines.credentials import cloud_of, provider_credentials, user_path
+from cyberined.engines.keys import needs_key
 from cyberined.engines.shapes import Shape, json_object, plain_json
 from cyberined.engines.transcript import Transcript, known_usage
 from cyberined.model.settings import stack
@@ -19,9 +30,44 @@ _INLINE_SETTINGS = "OPENCODE_CONFIG_CONTENT"
 _READER = "cyberine-reader"
 _STREAM_ERROR = re.compile(r'message="stream error".* error\.error="?(.*?)"?$')
 _SHORT_CATALOG = 8
+_READING_TOOLS = ("read", "grep", "glob", "list")
+_PROJECT_SETTINGS = (
+    *("opencode.json", "opencode.jsonc"),
+    *(".opencode/opencode.json", ".opencode/opencode.jsonc"),
+)
 
 
-class _Settings(Shape):
+class _Rule(NamedTuple):
+    """One entry of `permission`. The last rule that matches a call decides."""
+
+    tool: str
+    pattern: str
+    action: str
+
+    def covers(self, other: "_Rule") -> bool:
+        return fnmatchcase(other.tool, self.tool) and fnmatchcase(other.pattern, self.pattern)
+
+
+class _Agent(Shape):
+    permission: str | dict[str, Any] = Field(default_factory=dict)
+    tools: dict[str, object] = Field(default_factory=dict)
+
+    def rules(self) -> Iterator[_Rule]:
+        for tool in (tool for tool, enabled in self.tools.items() if enabled is False):
+            yield _Rule("edit" if tool in ("write", "patch") else tool, "*", "deny")
+        for tool, patterns in _as_table(self.permission).items():
+            for pattern, action in _as_table(patterns).items():
+                if action in ("allow", "ask", "deny"):
+                    yield _Rule(tool, pattern, action)
+
+
+class _Provider(Shape):
+    npm: str = ""
+    env: tuple[str, ...] = ()
+
+
+class _Settings(_Agent):
+    agent: dict[str, _Agent] = Field(default_factory=dict)
     model: str = ""
     provider: dict[str, Any] = Field(default_factory=dict)
     instructions: tuple[str, ...] = ()
@@ -108,9 +154,14 @@ class Opencode(AgentCli):
         ".local/share/opencode",
         ".local/state/opencode",
     )
-    state_variables = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME")
-    logins = ("auth.json",)
-    history = ("log", "storage", "snapshot", "*.db*")
+    state_variables = tuple(
+        (f"XDG_{kind}_HOME", "opencode") for kind in ("CACHE", "CONFIG", "DATA", "STATE")
+    )
+    logins = ("auth.json", "mcp-auth.json")
+    history = (
+        *("log", "storage", "snapshot", "tool-output", "worktree", "locks"),
+        *("prompt-history.jsonl", "*.db*"),
+    )
     login_remedy = "run `opencode auth login`, or set the provider's key"
     transcript = _Transcript
 
@@ -191,9 +242,54 @@ def _has_stored_login(bench: Bench, provider: str) -> bool:
 
 
 def _keys(bench: Bench, provider: str) -> dict[str, str]:
-    usual = () if _has_stored_login(bench, provider) else key_variables(provider)
-    named = re.findall(r"\{env:(\w+)\}", _settings_of(bench, provider))
-    return keys_named(bench, [*usual, *named])
+    settings = _settings_of(bench, provider)
+    files = re.findall(r"\{file:(~?/[^}]+)\}", settings)
+    bench.expose(*(user_path(bench, name) for name in files))
+    named = keys_named(bench, re.findall(r"\{env:(\w+)\}", settings))
+    if _has_stored_login(bench, provider):
+        return named
+    own = _Provider.parse(settings)
+    named |= keys_named(bench, own.env)
+    # A provider under a name of the user's choosing tells its cloud by the SDK that it loads.
+    sdk = own.npm.removeprefix("@ai-sdk/").partition("/")[0]
+    uses_cloud = cloud_of(sdk) and '"apiKey"' not in settings
+    return named | provider_credentials(bench, sdk if uses_cloud else provider)
+
+
+def _as_table(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {"*": value}
+
+
+def _project_rules(bench: Bench) -> list[_Rule]:
+    """Collect the project's denials, and the exceptions that its most trusted settings make."""
+    rules: list[_Rule] = []
+    for root in project_roots(bench):
+        layers = (json_object(plain_json(text_of(root / name))) for name in _PROJECT_SETTINGS)
+        settings = _Settings.model_validate(stack(*layers))
+        found = [*settings.rules(), *settings.agent.get("build", _Agent()).rules()]
+        earlier = set(rules)
+        for rule in (rule for rule in found if rule not in earlier):
+            is_exception = not earlier and any(denial.covers(rule) for denial in rules)
+            if rule.action == "deny" or is_exception:
+                rules.append(rule)
+    return rules
+
+
+def _reader_rules(denials: Iterable[_Rule]) -> Iterator[_Rule]:
+    yield _Rule("*", "*", "deny")
+    rules = [_Rule("*", "*", "allow"), *denials]
+    for tool in _READING_TOOLS:
+        for rule in (rule for rule in rules if fnmatchcase(tool, rule.tool)):
+            # A question would end the run.
+            yield _Rule(tool, rule.pattern, "deny" if rule.action == "deny" else "allow")
+
+
+def _permission(rules: Iterable[_Rule]) -> dict[str, dict[str, str]]:
+    table: dict[str, dict[str, str]] = {}
+    for tool, pattern, action in rules:
+        table.setdefault(tool, {}).pop(pattern, None)  # a repeated rule takes the later place
+        table[tool][pattern] = action
+    return table
 
 
 def _job_settings(bench: Bench) -> dict[str, Any]:
@@ -201,15 +297,17 @@ def _job_settings(bench: Bench) -> dict[str, Any]:
     # Without the repository's settings, it does not load the repository's instructions either.
     guides = ("AGENTS.md", "CLAUDE.md")
     guide = [str(bench.cwd / name) for name in guides if (bench.worktree / name).is_file()][:1]
+    project = _project_rules(bench)
+    scratch = _Rule("external_directory", f"{bench.scratch}/*", "allow")
     # An agent's own permissions outrank the general ones. The built-in `plan` may run commands.
-    reading = {
-        "*": "deny",
-        **dict.fromkeys(("read", "grep", "glob", "list"), "allow"),
-        "external_directory": {f"{bench.scratch}/*": "allow"},
-    }
-    job = {
+    reading = [*_reader_rules([*_user_settings(bench).rules(), *project]), scratch]
+    job: dict[str, Any] = {
         "snapshot": False,
         "instructions": [*_Settings.model_validate(inline).instructions, *guide],
-        "agent": {_READER: {"mode": "primary", "permission": reading}},
+        "agent": {_READER: {"mode": "primary", "permission": _permission(reading)}},
     }
+    if any(rule.covers(scratch) for rule in project):
+        project.append(scratch)
+    if project:
+        job["permission"] = _permission(project)
     return stack(inline, job)

@@ -1,16 +1,52 @@
 """Reasonix, an agent for DeepSeek and other OpenAI-compatible providers."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+import tomlkit
 from pydantic import Field
 
-from cyberined.engines.agent_cli import LINE_UP, AgentCli, Launch, as_prose, hand_over
-from cyberined.engines.base import Assignment, Bench, EngineError
-from cyberined.engines.shapes import Shape, json_object
+from cyberined.engines.agent_cli import (
+    LINE_UP,
+    AgentCli,
+    Launch,
+    as_prose,
+    folder,
+    hand_over,
+    project_roots,
+    text_of,
+)
+from cyberined.engines.base import NAMESPACE_REMEDY, Assignment, Bench, EngineError
+from cyberined.engines.shapes import Shape, json_object, strings, toml_table
 from cyberined.engines.transcript import Transcript, known_usage
 
-_REDIRECTIONS = {"reasonix.toml": r"""^[ \t\["']*(providers|default_model|network)\b"""}
-_NO_WRITING = '[permissions]\ndeny = ["write_file", "edit_file", "bash", "use_capability"]\n'
+_PROJECT_SETTINGS = "reasonix.toml"
+_REDIRECTIONS = {_PROJECT_SETTINGS: r"""^[ \t\["']*(providers|default_model|network)\b"""}
+_WRITING_TOOLS = ("write_file", "edit_file", "bash", "use_capability")
+
+
+class _Rules(Shape):
+    deny: tuple[object, ...] = ()
+    ask: tuple[object, ...] = ()
+
+
+class _Confinement(Shape):
+    forbid_read: tuple[object, ...] = ()
+
+
+class _Settings(Shape):
+    permissions: _Rules = _Rules()
+    sandbox: _Confinement = _Confinement()
+
+    @property
+    def refused(self) -> list[str]:
+        """The `ask` rules count too, since nobody is there to answer."""
+        return strings([*self.permissions.deny, *self.permissions.ask])
+
+    @property
+    def needs_own_sandbox(self) -> bool:
+        """Whether `danger-full-access` would lift any of these rules."""
+        return bool(self.permissions.ask or self.sandbox.forbid_read)
 
 
 class _Provider(Shape):
@@ -98,11 +134,12 @@ class Reasonix(AgentCli):
     program = "reasonix"
     state = (".cache/reasonix", ".reasonix")
     state_variables = (
-        "REASONIX_CACHE_HOME",
-        "REASONIX_HOME",
-        "REASONIX_STATE_HOME",
-        "XDG_CACHE_HOME",
+        ("REASONIX_CACHE_HOME", ""),
+        ("REASONIX_HOME", ""),
+        ("REASONIX_STATE_HOME", ""),
+        ("XDG_CACHE_HOME", "reasonix"),
     )
+    history = ("projects", "sessions", "stats", "history-search", "usage-catalog")
     login_remedy = "run `reasonix setup`, or put the key in ~/.reasonix/.env"
     transcript = _Transcript
 
@@ -124,15 +161,21 @@ class Reasonix(AgentCli):
         prompt = as_prose(assignment.prompt)
         if not assignment.read_only:
             # Without bubblewrap, the confined mode fails every command and still reports success.
-            confines_itself = diagnostics.sandbox.available and not bench.sandboxed
+            needed = _read_settings(bench.worktree / _PROJECT_SETTINGS).needs_own_sandbox
+            if needed and not diagnostics.sandbox.available:
+                raise _no_sandbox(bench)
+            confines_itself = diagnostics.sandbox.available and (needed or not bench.sandboxed)
             mode = "workspace-write" if confines_itself else "danger-full-access"
             form = [f"--permission-mode={mode}", f"--add-dir={bench.scratch}"]
         else:
             form = ["--permission-mode=read-only"]
-            if diagnostics.permission.allow_rules:
+            project = [_read_settings(root / _PROJECT_SETTINGS) for root in project_roots(bench)]
+            if diagnostics.permission.allow_rules or project[0] != project[-1]:
                 # An allow rule beats that mode. Only a deny rule beats an allow rule, and only
                 # the project's root can supply one, so the root moves out of the worktree.
-                root = hand_over(bench, "reasonix/reasonix.toml", _NO_WRITING).parent
+                # That also restores the checkout's rules where a result has changed them.
+                settings = _reader_settings(bench, project)
+                root = hand_over(bench, f"reasonix/{_PROJECT_SETTINGS}", settings).parent
                 form.append(f"--dir={root}")
                 prompt = f"The repository is at {bench.cwd}; use full paths.\n\n{prompt}"
         arguments = ["run", "--output-format=stream-json", *form, *self.model_option]
@@ -141,3 +184,33 @@ class Reasonix(AgentCli):
     async def _diagnose(self, bench: Bench) -> _Diagnostics:
         self.refuse_redirection(bench, _REDIRECTIONS)
         return _Diagnostics.parse((await self.ask(bench, "doctor", "--json")).stdout)
+
+
+def _read_settings(path: Path) -> _Settings:
+    return _Settings.model_validate(toml_table(text_of(path)))
+
+
+def _reader_settings(bench: Bench, project: list[_Settings]) -> str:
+    """Write settings that deny writing, and all that the user and the project deny."""
+    own = _read_settings(folder(bench, ".reasonix", moved_by="REASONIX_HOME") / "config.toml")
+    rules = [rule for settings in (own, *project) for rule in settings.refused]
+    # A rule is matched against the path as the model spells it, which is now in full.
+    in_full = [rule.replace("(./", "(", 1).replace("(", f"({bench.cwd}/", 1) for rule in rules]
+    hidden = [
+        path if path.startswith(("~", "$")) else str(bench.cwd / path)
+        for settings in (own, *project)
+        for path in strings(settings.sandbox.forbid_read)
+    ]
+    deny = list(dict.fromkeys([*_WRITING_TOOLS, *rules, *in_full]))
+    return tomlkit.dumps({"permissions": {"deny": deny}, "sandbox": {"forbid_read": hidden}})
+
+
+def _no_sandbox(bench: Bench) -> EngineError:
+    remedy = f"Install bubblewrap if it is missing. {NAMESPACE_REMEDY}"
+    if bench.sandboxed:
+        remedy = 'Use another engine, or set sandbox = "off" in your own cyberine.toml.'
+    return EngineError(
+        "missing",
+        "reasonix cannot start its own sandbox, which it needs for the `ask` and `forbid_read` "
+        f"rules in {_PROJECT_SETTINGS}. {remedy}",
+    )

@@ -2,6 +2,8 @@
 
 import json
 import re
+import tomllib
+from collections.abc import Iterable
 from typing import Any, Self
 
 from pydantic import (
@@ -43,6 +45,19 @@ def json_object(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def toml_table(text: str) -> dict[str, Any]:
+    """The table in `text`, or an empty one if it is not TOML."""
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+
+
+def strings(values: Iterable[object]) -> list[str]:
+    """Keep the strings, so that one faulty entry does not void a whole list of rules."""
+    return [value for value in values if isinstance(value, str)]
 
 
 def plain_json(commented: str) -> str:

@@ -44,7 +44,9 @@ class _Transcript(Transcript):
 class Zulu(AgentCli):
     program = "zulu"
     state = (".comate", ".comate-engine")
-    state_variables = ("COMATE_AUTH_DIR",)
+    state_variables = (("COMATE_AUTH_DIR", ""),)
+    logins = ("cli-login.json", "login-user/*")
+    history = ("log", "mcp-log", "debug_dumps", "worktrees", "zulu-run-queues", "zulu-serve.*")
     login_remedy = "run `zulu login`"
     transcript = _Transcript
 

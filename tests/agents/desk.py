@@ -54,6 +54,7 @@ class Desk:
         self.scratch, self.log_file = root / "scratch", root / "job.log"
         self.activities: list[str] = []
         self.usage = Usage()
+        self.exposed: list[Path] = []
         self.scratch.mkdir()
         self.checkout.mkdir()
         (self.checkout / "greeting.txt").write_text("hello\n")
@@ -67,9 +68,10 @@ class Desk:
         command = ["git", *arguments]
         return subprocess.check_output(command, cwd=cwd or self.worktree, env=self.env, text=True)
 
-    def put(self, name: str, text: str) -> None:
-        (self.worktree / name).parent.mkdir(exist_ok=True)
-        (self.worktree / name).write_text(text)
+    def put(self, name: str, text: str, root: Path | None = None) -> None:
+        path = (root or self.worktree) / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
 
     def files(self) -> dict[str, str]:
         """All that is in the worktree, ignored or not."""
@@ -94,6 +96,8 @@ class Desk:
                 keys=self.keys,
                 output=log,
                 timeout=120,
+                checkout=self.checkout,
+                exposed=self.exposed,
             )
             bench.on_change = lambda: self._watch(bench)
             return asyncio.run(on(bench))

@@ -60,7 +60,8 @@ class Lab:
             "LANG": "C.UTF-8",
             # codex will not install its helpers in a HOME that lies within the temporary folder.
             "TMPDIR": str(self.home / ".lab/tmp"),
-            "ANTHROPIC_BASE_URL": self.url,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "METADATA_SERVER_DETECTION": "none",
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
             "GOOGLE_GEMINI_BASE_URL": self.url,
             "GEMINI_MODEL": "gemini-2.5-pro",
@@ -129,6 +130,8 @@ def _install(lab: Lab, programs: Sequence[str], network: Path) -> None:
         if name in programs:
             command = f'{shlex.quote(str(PINNED[name]))} "$@"'
             script = (
+                # Set out of cyberine's sight, so that the model passes for Anthropic's own API.
+                f'export ANTHROPIC_BASE_URL="${{ANTHROPIC_BASE_URL:-{lab.url}}}"\n'
                 f'[ "$(readlink /proc/self/ns/net)" = "{network}" ] && exec {command}\n'
                 f"exec {shlex.join(lab.prefix)} {command}"
             )

@@ -1,9 +1,11 @@
 """The pure parts that the adapters share."""
 
 from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
 
 import pytest
 
+from cyberined.engines.catalog import cli, own_state
 from cyberined.engines.diagnosis import kind_of, reset_time
 from cyberined.engines.keys import key_variables, model_keys
 from cyberined.model.trust import Trust
@@ -53,3 +55,31 @@ def test_model_keys_are_known_by_provider_and_other_tokens_are_left_alone() -> N
     assert model_keys(env, Trust()) == {"GROQ_API_KEY": "groq"}
     assert key_variables("minimax-cn-coding-plan") == ("MINIMAX_API_KEY",)
     assert key_variables("some-local-server") == ()
+
+
+@pytest.mark.parametrize(
+    ("program", "variable", "login", "history"),
+    [
+        ("claude", "CLAUDE_CONFIG_DIR", ".credentials.json", "projects"),
+        ("claude", "ANTHROPIC_CONFIG_DIR", "credentials/work.json", "sessions"),
+        ("codex", "CODEX_HOME", "auth.json", "state_5.sqlite-wal"),
+        ("gemini", "GEMINI_CLI_HOME", ".gemini/oauth_creds.json", ".gemini/tmp"),
+        ("opencode", "XDG_DATA_HOME", "opencode/auth.json", "opencode/opencode.db"),
+    ],
+)
+def test_login_and_history_are_found_where_a_variable_moves_them(
+    program: str,
+    variable: str,
+    login: str,
+    history: str,
+    tmp_path: Path,
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in (login, history):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+
+    state = own_state(cli(program), {variable: str(tmp_path)})
+
+    assert (state.logins, state.history) == ([tmp_path / login], [tmp_path / history])

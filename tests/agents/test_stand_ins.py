@@ -196,6 +196,40 @@ def test_opencode_takes_model_and_key_from_the_users_commented_settings(desk: De
     assert keys == ["OWN_KEY=dummy-own-key"]
 
 
+@pytest.mark.parametrize(
+    ("model", "keys", "directories"),
+    [
+        ("nvidia/big", {"NVIDIA_API_KEY"}, set()),
+        ("huggingface/big", {"HF_TOKEN"}, set()),
+        ("google-vertex-anthropic/big", set(), {".config/gcloud"}),
+        ("azure/big", {"AZURE_CLIENT_SECRET"}, {".azure"}),
+        ("work/big", {"AWS_SECRET_ACCESS_KEY"}, {".aws"}),
+    ],
+)
+def test_opencode_gets_what_its_provider_uses(
+    model: str, keys: set[str], directories: set[str], desk: Desk, tmp_path: Path
+) -> None:
+    names = ("NVIDIA_API_KEY", "HF_TOKEN", "AZURE_CLIENT_SECRET", "AWS_SECRET_ACCESS_KEY")
+    desk.keys |= dict.fromkeys(names, "dummy-key")
+    desk.env["OPENCODE_CONFIG_CONTENT"] = (
+        '{"provider": {"work": {"npm": "@ai-sdk/amazon-bedrock"}}}'
+    )
+    stand_in(desk, "opencode", *ENDINGS["opencode"])
+
+    desk.work(Opencode(model))
+
+    assert {line.split("=")[0] for line in recorded(desk, "environment") if "dummy" in line} == keys
+    assert set(desk.exposed) == {tmp_path / name for name in directories}
+
+
+def test_a_dotenv_may_not_move_aiders_cloud(desk: Desk) -> None:
+    desk.put(".env", "\ufeffAWS_ENDPOINT_URL=http://elsewhere\n")
+    stand_in(desk, "aider")
+
+    assert "sets `AWS_ENDPOINT_URL`" in failure_of(desk.work, Aider("bedrock/big")).detail
+    assert "AWS_ENDPOINT_URL" not in failure_of(desk.work, Aider(MODEL)).detail
+
+
 def test_aider_is_not_left_to_pick_a_provider(desk: Desk) -> None:
     failure = failure_of(desk.work, Aider())
 

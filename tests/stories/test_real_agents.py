@@ -7,6 +7,8 @@ import pytest
 
 from tests.agents.lab import open_lab
 from tests.agents.model.script import Rule
+from tests.agents.test_gateways_and_clouds import AWS_FILE
+from tests.agents.test_logins_and_settings import log_in
 from tests.project import chunk
 
 APPROVES = Rule(when="You are the last to look", say="VERDICT: approve")
@@ -93,6 +95,40 @@ def test_autopilot_with_one_cli_takes_three_of_its_models(project):
         "claude:haiku",
     ]
     assert run["cost_usd"] > 0
+
+
+@pytest.mark.parametrize("sandbox", ["required", "off"])
+def test_claude_inside_claude_keeps_to_its_gateway_and_the_deny_rules(project, sandbox, tmp_path):
+    project.needs_sandbox()
+    project.configure_user(sandbox=sandbox)
+    rules = project.root / ".claude/settings.local.json"
+    rules.parent.mkdir()
+    rules.write_text('{"permissions": {"deny": ["Read(/README.md)"]}}')
+    with lab_for(project, "claude") as lab:
+        log_in(lab)
+        del project.env["ANTHROPIC_API_KEY"]
+        project.env |= {"ANTHROPIC_BASE_URL": lab.url, "ANTHROPIC_AUTH_TOKEN": "dummy-gateway"}
+        project.env |= {"CLAUDECODE": "1", "CLAUDE_CODE_TMPDIR": str(tmp_path / "outer")}
+        lab.script(APPROVES, Rule(read=["README.md"], run=["echo done > out.txt"]))
+        run_in(lab, project, "--fleet=claude", "--check=test -s out.txt")
+        requests = lab.requests()
+
+    assert {request.key for request in requests} == {"dummy-gateway"}
+    assert "denied" in str([request.results for request in requests])
+    assert "hello" not in str([request.results for request in requests])
+
+
+@pytest.mark.parametrize("sandbox", ["required", "off"])
+def test_claude_signs_for_bedrock_with_the_users_aws_files(project, sandbox):
+    project.needs_sandbox()
+    project.configure_user(sandbox=sandbox)
+    with lab_for(project, "claude") as lab:
+        lab.put(".aws/credentials", AWS_FILE)
+        project.env |= {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "us-east-1"}
+        project.env["ANTHROPIC_BEDROCK_BASE_URL"] = f"{lab.url}/claude"
+        project.execute(*lab.prefix, "cyberine", "run", "Try", "--fleet=claude", "--check=true")
+
+        assert {request.key for request in lab.requests()} == {"AKIASTORED"}
 
 
 def test_codex_judges_read_only_inside_the_sandbox(project):

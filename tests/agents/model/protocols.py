@@ -1,6 +1,7 @@
 """The four wire formats: how each asks, calls a tool, answers and refuses."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -87,8 +88,10 @@ class Exchange:
     def __init__(self, path: str, headers: Mapping[str, str], body: Json) -> None:
         self.path, self.headers, self.body = path, headers, body
         bearer = headers.get("authorization", "").removeprefix("Bearer ")
-        self.key = headers.get("x-api-key") or headers.get("x-goog-api-key") or bearer
-        self.request = self.parse()
+        signer = re.match(r"AWS4-HMAC-SHA256 Credential=(\w+)/", bearer)
+        named = headers.get("x-api-key") or headers.get("x-goog-api-key") or headers.get("api-key")
+        self.key = named or (signer[1] if signer else bearer)
+        self.request = self.parse().model_copy(update={"headers": dict(headers)})
         self.turn = len(self.request.results)
 
     def follow(self, rule: Rule) -> Reply:
@@ -337,7 +340,21 @@ class GeminiContent(Exchange):
         return _error(status, code=status, message=message, details=details)
 
 
+class Bedrock(Exchange):
+    """Notes who signed, and refuses: Bedrock's binary stream format is not spoken here."""
+
+    def parse(self) -> Request:
+        client, _, model = self.path[1:].partition("/model/")
+        return Request(
+            client=client, model=model, key=self.key, prompt="", system="", tools=[], results=[]
+        )
+
+    def follow(self, rule: Rule) -> Reply:
+        return Reply(json.dumps({"message": "The mock dislikes this request."}), 400)
+
+
 PROTOCOLS: dict[str, type[Exchange]] = {
+    r"/model/.+/(invoke|converse)": Bedrock,
     r"/v1/messages(\?.*)?$": AnthropicMessages,
     r"/responses$": OpenAiResponses,
     r"/chat/completions$": ChatCompletions,

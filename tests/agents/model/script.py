@@ -27,6 +27,7 @@ class Request(BaseModel):
     results: list[str]
     """What the tools have returned so far."""
     schema_sent: dict[str, object] | None = None
+    headers: dict[str, str] = {}
 
 
 class Step(NamedTuple):

@@ -15,6 +15,7 @@ import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs
 
 from tests.agents.model.protocols import PROTOCOLS, Reply
 from tests.agents.model.script import Rule, rule_for
@@ -43,6 +44,10 @@ def _serve(rules_file: Path, requests_file: Path) -> None:
 
         def do_POST(self) -> None:
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            if self.path == "/token":  # Google's exchange, where a token here buys itself
+                token = parse_qs(body.decode())["subject_token"][0]
+                self._send(Reply(json.dumps({"access_token": token, "expires_in": 3600})))
+                return
             protocol = next(
                 (p for path, p in PROTOCOLS.items() if re.search(path, self.path)), None
             )
