@@ -101,7 +101,7 @@ def test_autopilot_with_one_cli_takes_three_of_its_models(project):
 def test_claude_inside_claude_keeps_to_its_gateway_and_the_deny_rules(project, sandbox, tmp_path):
     project.needs_sandbox()
     project.configure_user(sandbox=sandbox)
-    rules = project.root / ".claude/settings.local.json"
+    rules = project.path / ".claude/settings.local.json"
     rules.parent.mkdir()
     rules.write_text('{"permissions": {"deny": ["Read(/README.md)"]}}')
     with lab_for(project, "claude") as lab:
