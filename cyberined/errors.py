@@ -23,6 +23,11 @@ class UsageError(CyberineError):
     exit_code = 2
 
 
+def conflicting_values(name: str, first: str, second: str) -> UsageError:
+    fact = f"{name} is given twice, as {first[:60]!r} and as {second[:60]!r}"
+    return UsageError(fact, hint="It takes one value, so give it once.")
+
+
 def suggest(word: str, known: Iterable[str], *, kind: str) -> str:
     """Make the hint for a misspelt name: the nearest known one, then all of them."""
     by_lower = {name.lower(): name for name in known}

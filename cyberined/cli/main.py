@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from cyberined.cli.commands import contest, control, look, setup, start, team
+from cyberined.cli.parsing import StrictCommand
 from cyberined.cli.wiring import command, launch
 
 _COMMANDS = (
@@ -66,7 +67,7 @@ def build(only: str | None = None) -> typer.Typer:
     )
     app.callback()(_cyberine)
     for operation in [one for one in _COMMANDS if one.__name__ == only] or _COMMANDS:
-        app.command()(command(operation))
+        app.command(cls=StrictCommand)(command(operation))
     return app
 
 

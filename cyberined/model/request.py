@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from cyberined.errors import UsageError, suggest
+from cyberined.errors import UsageError, conflicting_values, suggest
 from cyberined.model.names import BRANCHES
 from cyberined.model.options import OPTIONS, TARGET, Option, layers
 from cyberined.model.plan import Plan, parse_plan
@@ -33,7 +33,8 @@ class Request:
     options: Mapping[Option, str] = field(default_factory=dict)
     plan: Plan | None = None
     split_by: str | None = None
-    after: str | None = None
+    after: tuple[str, ...] = ()
+    """The runs that must land first, each by any unique start of its id."""
 
     def __post_init__(self) -> None:
         if not self.task.strip():
@@ -65,28 +66,33 @@ class Request:
         trailers = {_ID: run_id} | {option.trailer: text for option, text in self.options.items()}
         if self.plan:
             trailers[_PLAN] = self.plan.model_dump_json(exclude_defaults=True)
-        trailers |= {
-            name: text for name, text in ((_SPLIT_BY, self.split_by), (_AFTER, self.after)) if text
-        }
-        lines = (f"{name}: {_folded(text)}\n" for name, text in trailers.items())
+        if self.split_by:
+            trailers[_SPLIT_BY] = self.split_by
+        pairs = (*trailers.items(), *((_AFTER, other) for other in self.after))
+        lines = (f"{name}: {_folded(text)}\n" for name, text in pairs)
         return f"{self.task.strip(chr(10)).rstrip()}\n\n{''.join(lines)}"
 
 
-def parse_request(message: str, push_options: Sequence[str] = ()) -> Request:
-    """A push option is `NAME=VALUE`, for the trailer `Cyberine-NAME`, and outranks it."""
+def parse_request(
+    message: str, push_options: Sequence[str] = (), *, admitted: bool = False
+) -> Request:
+    """A push option is `NAME=VALUE`, for the trailer `Cyberine-NAME`, and outranks it.
+
+    Every `Cyberine-After` counts. Two values for any other name are an error, unless the request
+    is `admitted`: earlier versions accepted them, and their runs must still resume.
+    """
     text = message.removeprefix("\ufeff").replace("\r\n", "\n").rstrip()
     breaks = [found.end() for found in re.finditer(r"\n[ \t]*\n", text)]
     # As in git, the subject is never a trailer.
     body, last = (text[: breaks[-1]], text[breaks[-1] :]) if breaks else (text, "")
-    given: dict[str, str] = {}
     if any(_as_trailer(option)[0].lower() == _PLAN.lower() for option in push_options):
         raise UsageError("a plan cannot be a push option", hint=f"Use the trailer {_PLAN}.")
-    for name, value in (*_TRAILER.findall(last), *map(_as_trailer, push_options)):
-        if name.lower() not in _KNOWN:
-            hint = suggest(name, _KNOWN.values(), kind="trailers")
-            hint += " Beside these, a push option may be `wait`." if push_options else ""
-            raise UsageError(f"unknown trailer '{one_line(name, 60)}'", hint=hint)
-        given[_KNOWN[name.lower()]] = _unfolded(value)
+    trailers = _known(_TRAILER.findall(last), pushed=False)
+    pushed = _known(map(_as_trailer, push_options), pushed=True)
+    if not admitted:
+        _refuse_conflicts(trailers)
+        _refuse_conflicts(pushed)
+    given = dict(trailers + pushed)
     options = {option: given[option.trailer] for option in OPTIONS if option.trailer in given}
     for option, value in options.items():
         option.layer(value, option.trailer)
@@ -96,7 +102,7 @@ def parse_request(message: str, push_options: Sequence[str] = ()) -> Request:
         options,
         plan,
         given.get(_SPLIT_BY),
-        given.get(_AFTER),
+        tuple(dict.fromkeys(value for name, value in (*trailers, *pushed) if name == _AFTER)),
     )
 
 
@@ -124,6 +130,25 @@ def task_too_long() -> UsageError:
         "the task is over the limit of 1 MiB",
         hint="Commit the bulk as a file, and have the task refer to it.",
     )
+
+
+def _known(pairs: Iterable[tuple[str, str]], *, pushed: bool) -> list[tuple[str, str]]:
+    """Each trailer's name in its usual spelling, with its value."""
+    found = []
+    for name, value in pairs:
+        if name.lower() not in _KNOWN:
+            hint = suggest(name, _KNOWN.values(), kind="trailers")
+            hint += " Beside these, a push option may be `wait`." if pushed else ""
+            raise UsageError(f"unknown trailer '{one_line(name, 60)}'", hint=hint)
+        found.append((_KNOWN[name.lower()], _unfolded(value)))
+    return found
+
+
+def _refuse_conflicts(pairs: Iterable[tuple[str, str]]) -> None:
+    first: dict[str, str] = {}
+    for name, value in pairs:
+        if first.setdefault(name, value) != value and name not in (_AFTER, _ID):
+            raise conflicting_values(name, first[name], value)
 
 
 def _as_trailer(push_option: str) -> tuple[str, str]:

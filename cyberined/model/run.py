@@ -39,12 +39,18 @@ class Brief(Value):
     settings: Settings
     split_by: str | None = None
     after: RunId | None = None
-    """The run that must land first. Once it has, `base` is the new tip and this is None."""
+    """A run that must land first. Once all have, `base` is the new tip and this is None."""
+    also_after: tuple[RunId, ...] = ()
+    """The other runs that must land first."""
     on_workers: bool = False
     """Whether its jobs and checks go to `worker` processes."""
     check_is_default: bool = False
     configured_check: str | None = None
     """What the settings files said, to tell later whether a person has mended them."""
+
+    @property
+    def prerequisites(self) -> tuple[RunId, ...]:
+        return (self.after, *self.also_after) if self.after else ()
 
 
 class Run(Value):

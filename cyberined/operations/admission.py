@@ -80,6 +80,7 @@ async def admit(
             f"a race by '{settings.race}' is decided by the check alone",
             hint="Set a check, and leave out fusion and --manual.",
         )
+    after = list(dict.fromkeys([await _prerequisite(repo, oid, one) for one in request.after]))
     return Brief(
         base=base,
         start=base if commit.tree == await tree_of(repo.git, base) else oid,
@@ -87,7 +88,8 @@ async def admit(
         settings=await with_lineup(settings, user.trust, repo, temporal),
         on_workers=temporal is not None,
         split_by=split_by,
-        after=await _prerequisite(repo, oid, request.after) if request.after else None,
+        after=after[0] if after else None,
+        also_after=tuple(after[1:]),
         check_is_default="check" not in layer and settings.check is not None,
         configured_check=files.get("check"),
     )

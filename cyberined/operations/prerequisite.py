@@ -1,4 +1,4 @@
-"""A run that starts once another has landed."""
+"""A run that starts once others have landed."""
 
 import asyncio
 
@@ -14,11 +14,13 @@ _LONGEST_WAIT_HOURS = 72
 _POLL_SECONDS = 0.5
 
 
-async def start_after(steps: Steps, other: RunId) -> None:
-    """Wait for it, then make the target's new tip this run's base."""
-    await steps.journal.note(f"waiting for {other} to land")
-    await _landing_of(steps, other)
+async def start_after(steps: Steps) -> None:
+    """Wait for the run's prerequisites, then make the target's new tip its base."""
     git, brief = steps.git, steps.brief
+    for other in brief.prerequisites:
+        await steps.journal.note(f"waiting for {other} to land")
+        await _landing_of(steps, other)
+    others = some_of(brief.prerequisites)
     tip = await steps.repo.branch_tip(brief.target)
     if tip is None:
         raise CyberineError(f"the branch {brief.target} is gone", hint="Restore it, then resume.")
@@ -27,13 +29,13 @@ async def start_after(steps: Steps, other: RunId) -> None:
         merged = await merge_trees(git, await graft(git, tip, brief.base), brief.start)
         if merged.conflicts:
             raise CyberineError(
-                f"the request's own changes conflict with {other} in {some_of(merged.conflicts)}",
+                f"the request's own changes conflict with {others} in {some_of(merged.conflicts)}",
                 hint="Make the request again, from the new tip.",
             )
         start = await commit_tree(git, merged.tree, [tip], f"{steps.request.title}\n")
         await steps.keep("request", start)
-    moved = brief.model_copy(update={"base": tip, "start": start, "after": None})
-    await steps.journal.set(f"{other} has landed, so the base is {tip[:12]}", brief=moved)
+    moved = brief.model_copy(update={"base": tip, "start": start, "after": None, "also_after": ()})
+    await steps.journal.set(f"{others} landed, so the base is {tip[:12]}", brief=moved)
 
 
 async def _landing_of(steps: Steps, other: RunId) -> None:

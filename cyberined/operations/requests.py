@@ -18,7 +18,7 @@ NO_DAEMON = "no daemon is serving the repository"
 
 
 async def read_request(
-    store: Store, oid: Oid, push_options: Sequence[str] = ()
+    store: Store, oid: Oid, push_options: Sequence[str] = (), *, admitted: bool = False
 ) -> tuple[Commit, Request]:
     try:
         commit = await store.read_commit(oid)
@@ -26,7 +26,7 @@ async def read_request(
         raise not_a_request("is not a commit") from None
     if not commit.parents:
         raise not_a_request("has no parent to be its base")
-    return commit, parse_request(commit.message, push_options)
+    return commit, parse_request(commit.message, push_options, admitted=admitted)
 
 
 def leave_push_options(repo: Repository, ref: str, oid: Oid, push_options: list[str]) -> None:

@@ -47,7 +47,10 @@ async def run(
     split_by: Annotated[
         Text, Option(metavar="GLOB", help="A swarm over these files, by size.")
     ] = None,
-    after: Annotated[Text, Option(metavar="ID", help="Start once that run has landed.")] = None,
+    after: Annotated[
+        list[str] | None,
+        Option(metavar="ID", help="Start once that run has landed. May be repeated."),
+    ] = None,
     pr: Annotated[bool, Option("--pr", help="Open a pull request instead of landing.")] = False,
     remote: Annotated[
         Text, Option(metavar="NAME", help="Run it in that remote repository.")
@@ -93,7 +96,8 @@ async def run(
     }
     chosen = options.from_variables(os.environ) | options.from_flags(flags)
     repo, given_plan = await repository(), read_plan(plan) if plan else None
-    request = Request(await read_task(repo, task, file), chosen, given_plan, split_by, after)
+    task = await read_task(repo, task, file)
+    request = Request(task, chosen, given_plan, split_by, tuple(after or ()))
     if dry_run:
         return await starting.preview(repo, request, as_json=as_json)
     if remote:
