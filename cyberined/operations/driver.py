@@ -38,7 +38,7 @@ class AlreadyDecidedError(CyberineError):
 
 
 async def steps_of(journal: Journal) -> Steps:
-    _, request = await read_request(journal.repo.store, journal.run.request)
+    _, request = await read_request(journal.repo.store, journal.run.request, admitted=True)
     return Steps(journal, request, read_user_settings().trust)
 
 
@@ -108,7 +108,7 @@ async def _carry_out(steps: Steps) -> Ending:
             "that shares history with `temporal.remote`"
         )
     if steps.brief.after:
-        await start_after(steps, steps.brief.after)
+        await start_after(steps)
     if steps.run.result is None:
         outcome = await first_of(_decide_watchfully(steps), _a_person_decides(journal))
         if isinstance(outcome, Ending):
