@@ -1,12 +1,14 @@
 """The scheduler's quality, and growth with the size of the job."""
 
 import heapq
+import json
 import math
 import random
 import re
 import subprocess
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
@@ -92,10 +94,25 @@ def _with_output(megabytes: int) -> tuple[float, float]:
         return _cost(bench)
 
 
+def _planning(glob: str, number: int) -> tuple[float, float]:
+    chunks = [
+        {"id": f"c{c}", "title": "Task", "ownsFiles": [glob.format(f"{c}_{g}") for g in range(10)]}
+        for c in range(number)
+    ]
+    with rig() as bench:
+        bench.configure("true")
+        plan = bench.write(bench.root / "plan.json", json.dumps({"chunks": chunks}))
+        return _cost(bench, "--dry-run", f"--plan={plan}")
+
+
 def growth() -> Iterator[Row]:
     for work, cost in (
         ("1,000 chunks against 100", _with_chunks),
         ("1 GB of output against 100 MB", _with_output),
+        *(
+            (f"a dry run of 1,000 chunks against 100, 10 `{glob}` each", partial(_planning, glob))
+            for glob in ("src/app/m{}.py", "src/**/m{}_*.py", "**/m{}/*.py", "**/m{}/**")
+        ),
     ):
         (short, small), (long, large) = cost(100), cost(1000)
         measured = f"{long:.1f} s against {short:.1f} s: {long / short:.1f}x; "

@@ -6,10 +6,13 @@ that does not exist yet, so each glob is turned into a small automaton and the t
 
 import posixpath
 import re
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
+
+from cyberined.text import literal
 
 
 def _tidy(text: str) -> str:
@@ -29,6 +32,8 @@ def _tidy(text: str) -> str:
 
 Glob = Annotated[str, AfterValidator(_tidy)]
 
+ONE_BYTE, ANY_NAME, ANY_PATH = "\0", "\1", "\2"  # no glob holds a control character
+
 _ANY = frozenset(range(256))
 _IN_NAME = _ANY - frozenset(b"/")
 _PIECE = re.compile(rb"\*\*+/?|\[[!^]?+\]?+[^\]\[\\]*\]|\\.|.", re.DOTALL)
@@ -41,6 +46,7 @@ class _Step(NamedTuple):
 
 
 _ANYTHING = _Step(_ANY, repeats=True, may_skip=1)
+_BYTES = [_Step(frozenset({byte})) for byte in range(256)]
 
 
 def literal_prefix(glob: str) -> str:
@@ -50,22 +56,52 @@ def literal_prefix(glob: str) -> str:
 
 def can_overlap(one: str, other: str) -> bool:
     """Whether some path matches both. In doubt the answer is yes, which only costs time."""
-    return any(_meet(left, right) for left in _readings(one) for right in _readings(other))
+    return any(left.meets(right) for left in readings_of(one) for right in readings_of(other))
 
 
-@lru_cache(maxsize=4096)
-def _readings(glob: str) -> tuple[tuple[_Step, ...], ...]:
+@dataclass(frozen=True)
+class Reading:
+    """One of the ways in which git understands a glob."""
+
+    pattern: bytes
+
+    def meets(self, other: "Reading") -> bool:
+        return _meet(self._steps, other._steps)
+
+    @cached_property
+    def outline(self) -> str:
+        """The pattern, with `ONE_BYTE`, `ANY_NAME` or `ANY_PATH` for each wildcard."""
+        outline = ""
+        for piece in _PIECE.findall(self.pattern):
+            if piece.startswith(b"**"):
+                # A whole `**/` may match nothing, but what follows it still starts a segment.
+                is_whole = piece.endswith(b"/") and outline[-1:] in ("", "/")
+                outline += f"{ANY_PATH}/" if is_whole else ANY_PATH
+            elif piece == b"[":
+                return outline + ANY_PATH
+            elif piece == b"*":
+                outline += ANY_NAME
+            else:
+                outline += ONE_BYTE if piece[0] in b"?[" else chr(piece[-1])
+        return outline
+
+    @cached_property
+    def _steps(self) -> tuple[_Step, ...]:
+        return _pattern(self.pattern)
+
+
+def readings_of(glob: str) -> tuple[Reading, ...]:
     """Git takes a pathspec as a file's name, as a folder's name, and as a pattern."""
-    name = _exactly(glob.encode())
-    readings = (name, (*name, *_exactly(b"/"), _ANYTHING))
+    name = literal(glob).encode()
+    readings = (Reading(name), Reading(name + b"/**"))
     if literal_prefix(glob) == glob:
         return readings
     # Folders are really called `[id]`, but none is called `*.py`.
-    return (_pattern(glob.encode()), *(() if re.search(r"[*?]", glob) else readings))
+    return (Reading(glob.encode()), *(() if re.search(r"[*?]", glob) else readings))
 
 
 def _exactly(text: bytes) -> tuple[_Step, ...]:
-    return tuple(_Step(frozenset({byte})) for byte in text)
+    return tuple(_BYTES[byte] for byte in text)
 
 
 def _pattern(glob: bytes) -> tuple[_Step, ...]:

@@ -1,14 +1,14 @@
 """Which chunk waits for which, and which share a lane. One plan always gives one answer."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
 import networkx as nx
 
-from cyberined.model.globs import can_overlap, literal_prefix
 from cyberined.model.plan import Plan
 from cyberined.model.settings import GroupBy
+from cyberined.planning.overlaps import overlaps
 
 Edge = tuple[str, str]
 Lanes = tuple[tuple[str, ...], ...]
@@ -34,7 +34,7 @@ def order(plan: Plan) -> Ordering:
     graph = Ordering(tuple(position), (), ()).graph(*dependencies)
     chunks = tuple(nx.lexicographical_topological_sort(graph, key=position.__getitem__))
     owned = [(name, plan.chunks[position[name]].owns_files) for name in chunks]
-    return Ordering(chunks, dependencies, tuple(dict.fromkeys(_overlaps(owned))))
+    return Ordering(chunks, dependencies, tuple(overlaps(owned)))
 
 
 def group(ordering: Ordering, group_by: GroupBy, max_lane_size: int | None) -> Lanes:
@@ -58,31 +58,15 @@ def lane_edges(lanes: Lanes) -> tuple[Edge, ...]:
 
 def _chain_links(graph: "nx.DiGraph[str]") -> tuple[Edge, ...]:
     """The edges where the work neither fans out nor joins: a shared lane costs no time there."""
-    direct = nx.transitive_reduction(graph)
-    return tuple(
-        (a, b) for a, b in direct.edges if direct.out_degree(a) == direct.in_degree(b) == 1
-    )
-
-
-def _overlaps(owned: Sequence[tuple[str, Sequence[str]]]) -> Iterator[Edge]:
-    rivals = _rival_globs({glob for _, globs in owned for glob in globs})
-    # The owners of one glob form a chain, so waiting for its latest is waiting for them all.
-    latest_owner: dict[str, str] = {}
-    for chunk, globs in owned:
-        for glob in globs:
-            yield from ((latest_owner[g], chunk) for g in rivals[glob] if g in latest_owner)
-        latest_owner |= dict.fromkeys(globs, chunk)
-
-
-def _rival_globs(globs: set[str]) -> dict[str, list[str]]:
-    """Two globs can only meet if the fixed start of one begins the other's, and those sort near."""
-    by_prefix = sorted((literal_prefix(glob), glob) for glob in globs)
-    rivals = {glob: [glob] for glob in globs}
-    for at, (prefix, glob) in enumerate(by_prefix):
-        for other_prefix, other in map(by_prefix.__getitem__, range(at + 1, len(by_prefix))):
-            if not other_prefix.startswith(prefix):
-                break
-            if can_overlap(glob, other):
-                rivals[glob].append(other)
-                rivals[other].append(glob)
-    return rivals
+    # `nx.transitive_reduction` searches the graph anew from each node, which takes cubic time.
+    rank = {chunk: number for number, chunk in enumerate(graph)}
+    ancestors: dict[str, int] = {}
+    direct: list[Edge] = []
+    for chunk in graph:
+        ancestors[chunk] = 0
+        for first in sorted(graph.predecessors(chunk), key=rank.__getitem__, reverse=True):
+            if not ancestors[chunk] >> rank[first] & 1:
+                direct.append((first, chunk))
+                ancestors[chunk] |= ancestors[first] | 1 << rank[first]
+    fan_out, fan_in = Counter(a for a, _ in direct), Counter(b for _, b in direct)
+    return tuple((a, b) for a, b in direct if fan_out[a] == fan_in[b] == 1)
