@@ -1,5 +1,6 @@
 """Reading what people write into models, with errors that say where, and writing TOML for them."""
 
+import codecs
 import io
 import json
 import re
@@ -18,6 +19,8 @@ Location = Sequence[str | int]
 
 
 def decode(data: bytes, source: str) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(f"{source}:1: not UTF-8 text, but UTF-16", hint="Save it as UTF-8.")
     try:
         return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except UnicodeDecodeError as error:

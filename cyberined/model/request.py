@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from cyberined.errors import UsageError, conflicting_values, suggest
 from cyberined.model.names import BRANCHES
 from cyberined.model.options import OPTIONS, TARGET, Option, layers
 from cyberined.model.plan import Plan, parse_plan
 from cyberined.model.settings import Settings, stack
+from cyberined.model.title import title_of
 from cyberined.text import one_line
 
 MAX_TASK_BYTES = 2**20
@@ -48,9 +50,9 @@ class Request:
         if self.plan and self.split_by:
             raise UsageError("there is a plan, and a glob to make one from", hint="Drop one.")
 
-    @property
+    @cached_property
     def title(self) -> str:
-        return one_line(self.task.strip().partition("\n")[0].lstrip("# "), 72)
+        return title_of(self.task)
 
     @property
     def target(self) -> str:
