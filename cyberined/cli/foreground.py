@@ -15,6 +15,7 @@ from cyberined.cli.views.words import outcome
 from cyberined.errors import CyberineError
 from cyberined.operations.control import request_cancellation
 from cyberined.operations.report import full_report
+from cyberined.runs.dropped import current
 from cyberined.runs.journal import Journal
 
 
@@ -80,7 +81,7 @@ async def watch(journal: Journal, *, as_json: bool, from_the_start: bool = False
 
 
 async def report_outcome(journal: Journal, *, as_json: bool) -> int:
-    run = await journal.refresh()
+    run = await current(journal.repo, await journal.refresh())
     if as_json:
         say_json(await full_report(journal))
     else:

@@ -5,7 +5,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from cyberined.git.command import Git, GitError, KilledError
 from cyberined.git.store import RefBusyError
 from cyberined.git.worktree_list import WorktreeList
 from cyberined.system.folders import write_atomically
-from cyberined.system.locks import holding, try_lock
+from cyberined.system.locks import holding, on_behalf_of, try_lock
 
 _OTHER_GITS_SECONDS = 10
 _LONGEST_HONEST_HOLD_SECONDS = 1.0
@@ -54,7 +54,10 @@ async def change_refs(git: Git, git_dir: Path, orders: str, refs: Iterable[str])
             if await remove_abandoned(git, git_dir, [git_dir / name for name in left], began):
                 note.unlink()
 
-    async with holding(note.parent / "locks" / note.name, 300, what="the refs") as lock:
+    async with AsyncExitStack() as stack:
+        with on_behalf_of(None):  # recording a wait for this lock could need this very lock
+            path = note.parent / "locks" / note.name
+            lock = await stack.enter_async_context(holding(path, 300, what="the refs"))
         await clear_up()
         if not orders:
             return

@@ -25,7 +25,9 @@ class Queue:
     @asynccontextmanager
     async def at_the_head(self, run: RunId | None = None) -> AsyncIterator[Lock]:
         """Wait for the turn. A run that gives its id may meanwhile be landed by another."""
-        wait = partial(holding, seconds=_LONGEST_WAIT_SECONDS, what=f"the queue of {self._target}")
+        wait = partial(
+            holding, seconds=_LONGEST_WAIT_SECONDS, what=f"the landing queue of {self._target}"
+        )
         async with AsyncExitStack() as stack:
             if run:
                 await stack.enter_async_context(wait(self._waiting_room / run))

@@ -111,6 +111,10 @@ class Run(Value):
     reverting: Oid | None = None
     """The same for `undo`."""
     undone: Oid | None = None
+    dropped: Oid | None = Field(default=None, exclude=True)
+    """A landing that is no longer on the target. It is found anew by each reader, never stored."""
+    waiting_for: str | None = None
+    """What its driver is waiting for, such as a lock and who holds it."""
     pull_request: str | None = None
     notices: tuple[str, ...] = ()
 

@@ -1,6 +1,7 @@
 """What a person can ask of a run that exists: cancel it, try again, land it."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -10,11 +11,13 @@ from cyberined.model.run import Run
 from cyberined.operations.conclusion import write_verdict
 from cyberined.operations.driver import drive, steps_of
 from cyberined.operations.retry import set_budget, try_again
+from cyberined.runs.dropped import current, target_has_changes
 from cyberined.runs.journal import Journal
-from cyberined.runs.wheel import wheel
+from cyberined.runs.wheel import driver_of, wheel
 from cyberined.workers.health import unpause
 
 _DRIVER_STOPS_SECONDS = 120
+_LOOK_SECONDS = 0.5
 
 
 def require_ours(journal: Journal) -> None:
@@ -30,12 +33,21 @@ async def in_charge(journal: Journal, seconds: float = 5) -> AsyncIterator[Run]:
     """Take the wheel of a run that nobody is driving."""
     require_ours(journal)
     run_id = journal.run.id
-    async with wheel(journal.repo, run_id, seconds) as taken:
-        if not taken:
+    for _ in range(math.ceil(seconds / _LOOK_SECONDS)):
+        async with wheel(journal.repo, run_id, _LOOK_SECONDS) as taken:
+            if taken:
+                yield await journal.refresh()
+                return
+        if (driver := driver_of(journal.repo, run_id)) and driver.is_suspended():
+            cancelling = (await journal.refresh()).cancel_requested
             raise CyberineError(
-                f"run {run_id} is in progress", hint=f"Follow it with `cyberine wait {run_id}`."
+                f"the driver of run {run_id} is suspended (process {driver.pid})",
+                hint=f"Continue it with `fg` in its terminal, or with `{driver.continue_command}`. "
+                + ("It then cancels the run." if cancelling else "Then try again."),
             )
-        yield await journal.refresh()
+    raise CyberineError(
+        f"run {run_id} is in progress", hint=f"Follow it with `cyberine wait {run_id}`."
+    )
 
 
 async def request_cancellation(journal: Journal) -> None:
@@ -81,7 +93,11 @@ async def resume(journal: Journal, check: str | None = None, budget: float | Non
 
 
 async def land(journal: Journal, *, force: bool = False) -> Run:
-    async with in_charge(journal, _DRIVER_STOPS_SECONDS if journal.run.result else 5) as run:
+    async with in_charge(journal, _DRIVER_STOPS_SECONDS if journal.run.result else 5):
+        run = await current(journal.repo, journal.run)
+        if run.dropped:
+            event = f"its landing {run.dropped[:12]} was dropped from the target"
+            await journal.update(event, lambda _: run.with_(dropped=None))
         if run.undone:
             raise UsageError(
                 f"run {run.id} was undone",
@@ -95,7 +111,10 @@ async def land(journal: Journal, *, force: bool = False) -> Run:
 
 
 async def undo(journal: Journal, *, force: bool = False) -> Run:
-    async with in_charge(journal) as run:
+    async with in_charge(journal):
+        run = await current(journal.repo, journal.run)
+        if run.dropped:
+            raise await _nothing_to_revert(journal, run)
         if run.landed is None:
             raise UsageError(f"run {run.id} has not landed", hint="There is nothing to undo.")
         if run.undone:
@@ -107,6 +126,18 @@ async def undo(journal: Journal, *, force: bool = False) -> Run:
         reason += ", with the check skipped" if force else ""
         await write_verdict(journal, journal.run.with_(undone=commit, reason=reason))
         return await journal.set(f"undone by {commit[:12]}", undone=commit, reason=reason)
+
+
+async def _nothing_to_revert(journal: Journal, run: Run) -> CyberineError:
+    assert run.brief
+    assert run.dropped
+    target = run.brief.target
+    hint = f"There is nothing to undo. `cyberine land {run.id}` lands it again."
+    if await target_has_changes(journal.repo, run):
+        hint = f"Its changes are on {target} in other commits. Revert those with `git revert`."
+    return CyberineError(
+        f"run {run.id} landed as {run.dropped[:12]}, which is no longer part of {target}", hint=hint
+    )
 
 
 def require_result(run: Run) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT
 from cyberined.model.run import Run
+from cyberined.runs.dropped import all_current
 from cyberined.runs.index import list_runs, requests_without_a_claim
-from cyberined.runs.wheel import is_driven
+from cyberined.runs.wheel import driver_of
 
 Report = dict[str, Any]
 
@@ -16,9 +17,14 @@ _IN_BRIEF = {"format", "id", "state", *_ALWAYS, "updated", "held", "forced", "un
 
 
 def brief_report(repo: Repository, run: Run) -> Report:
+    is_ours = run.home == repo.identity
+    driver = driver_of(repo, run.id) if is_ours and (run.active or run.waiting_for) else None
     return run.model_dump(mode="json", include=_IN_BRIEF) | {
         "target": run.brief and run.brief.target,
-        "driven": run.active and is_driven(repo, run.id) if run.home == repo.identity else None,
+        "dropped": run.dropped,
+        "driven": run.active and driver is not None if is_ours else None,
+        "suspended": driver is not None and driver.is_suspended() if is_ours else None,
+        "waiting_for": run.waiting_for if driver or not is_ours else None,
     }
 
 
@@ -34,13 +40,11 @@ async def listing(repo: Repository, most: int | None) -> list[Report]:
         from cyberined.operations.lookup import unclaimed  # seldom needed, and slow to import
 
         rows += [waiting_report(one.run_id, one.in_full()) for one in await unclaimed(repo)]
-    for run in runs:
-        rows.append(
-            brief_report(repo, run)
-            if isinstance(run, Run)
-            else _without_a_run(run.id, "unreadable", run.reason)
-        )
-    return rows
+    rows += [
+        _without_a_run(run.id, "unreadable", run.reason) for run in runs if not isinstance(run, Run)
+    ]
+    readable = await all_current(repo, [run for run in runs if isinstance(run, Run)])
+    return rows + [brief_report(repo, run) for run in readable]
 
 
 def _without_a_run(run_id: str, state: str, reason: str) -> Report:

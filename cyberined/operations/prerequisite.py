@@ -1,13 +1,19 @@
 """A run that starts once others have landed."""
 
 import asyncio
+from collections.abc import Sequence
 
 from cyberined.errors import CyberineError
 from cyberined.git.history import commit_tree, graft, merge_trees
+from cyberined.git.repository import Repository
 from cyberined.model.base import now
 from cyberined.model.ids import RunId
+from cyberined.model.run import Run
+from cyberined.runs.dropped import all_current, target_has_changes
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
+from cyberined.runs.wheel import driver_of
+from cyberined.system.locks import waiting
 from cyberined.text import some_of
 
 _LONGEST_WAIT_HOURS = 72
@@ -17,9 +23,8 @@ _POLL_SECONDS = 0.5
 async def start_after(steps: Steps) -> None:
     """Wait for the run's prerequisites, then make the target's new tip its base."""
     git, brief = steps.git, steps.brief
-    for other in brief.prerequisites:
-        await steps.journal.note(f"waiting for {other} to land")
-        await _landing_of(steps, other)
+    hint = f"Once it has landed, run `cyberine resume {steps.run.id}`."
+    await _all_landed(steps.repo, brief.prerequisites, hint)
     others = some_of(brief.prerequisites)
     tip = await steps.repo.branch_tip(brief.target)
     if tip is None:
@@ -38,19 +43,50 @@ async def start_after(steps: Steps) -> None:
     await steps.journal.set(f"{others} landed, so the base is {tip[:12]}", brief=moved)
 
 
-async def _landing_of(steps: Steps, other: RunId) -> None:
-    """A result that waits for a person may still land, so that is waited for too."""
-    began, hint = now(), f"Once it has landed, run `cyberine resume {steps.run.id}`."
-    while (now() - began).total_seconds() < _LONGEST_WAIT_HOURS * 3600:
-        if journal := await Journal.open(steps.repo, other):
-            run = journal.run
-            if run.state in ("failed", "cancelled") or run.undone:
-                fate = "was undone" if run.undone else f"ended as {run.state}"
-                raise CyberineError(
-                    f"it was to start after {other}, which {fate}",
-                    hint="Make the request again without --after." if run.undone else hint,
-                )
-            if run.state == "completed":
+async def _all_landed(repo: Repository, others: Sequence[RunId], hint: str) -> None:
+    """A result that waits for the user may still land, so that is waited for too."""
+    began = now()
+    known: dict[RunId, Run] = {}  # it stays known if `gc` removes a run that has landed
+    judged: object = None
+    pending: dict[RunId, str] = {}
+    async with waiting() as report:
+        while (now() - began).total_seconds() < _LONGEST_WAIT_HOURS * 3600:
+            for other in others:
+                if journal := await Journal.open(repo, other):
+                    known[other] = journal.run
+            runs = list(known.values())
+            tips = [await repo.branch_tip(run.brief.target) for run in runs if run.brief]
+            if (runs, tips) != judged:  # judging starts git, which is too much for every poll
+                judged = (runs, tips)
+                pending = {other: f"{other} to land" for other in others if other not in known}
+                pending |= await _pending(repo, runs, hint)
+            if not pending:
                 return
-        await asyncio.sleep(_POLL_SECONDS)
-    raise CyberineError(f"{other} did not land within {_LONGEST_WAIT_HOURS} hours", hint=hint)
+            await report("; ".join(text + _suspension(repo, one) for one, text in pending.items()))
+            await asyncio.sleep(_POLL_SECONDS)
+    late = some_of(list(pending))
+    raise CyberineError(f"{late} did not land within {_LONGEST_WAIT_HOURS} hours", hint=hint)
+
+
+async def _pending(repo: Repository, runs: Sequence[Run], hint: str) -> dict[RunId, str]:
+    """The runs that are yet to land, each with the words for that. Raises if one never will."""
+    pending = {}
+    for run in await all_current(repo, runs):
+        if run.state in ("failed", "cancelled") or run.undone:
+            fate = "was undone" if run.undone else f"ended as {run.state}"
+            raise CyberineError(
+                f"it was to start after {run.id}, which {fate}",
+                hint="Make the request again without --after." if run.undone else hint,
+            )
+        if run.dropped:
+            if not await target_has_changes(repo, run):
+                remedy = f"its landing was dropped; run `cyberine land {run.id}`"
+                pending[run.id] = f"{run.id} to land again ({remedy})"
+        elif run.state != "completed":
+            pending[run.id] = f"{run.id} to land"
+    return pending
+
+
+def _suspension(repo: Repository, other: RunId) -> str:
+    driver = driver_of(repo, other)
+    return f" ({driver.suspension})" if driver and driver.is_suspended() else ""

@@ -2,6 +2,7 @@
 
 from cyberined.model.outcomes import Check, ChunkResult, Job, Planned
 from cyberined.operations.listing import Report, brief_report
+from cyberined.runs.dropped import current
 from cyberined.runs.journal import Journal
 
 _IN_FULL = {
@@ -11,7 +12,7 @@ _IN_FULL = {
 
 
 async def full_report(journal: Journal) -> Report:
-    run = journal.run
+    run = await current(journal.repo, journal.run)
     planned = (await journal.outcomes(Planned))[-1:]
     chunks = {chunk.id: chunk for chunk in await journal.outcomes(ChunkResult)}
     jobs, checks = await journal.outcomes(Job), await journal.outcomes(Check)

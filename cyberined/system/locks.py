@@ -1,15 +1,67 @@
-"""Locks that the kernel frees when their holder dies, so that no process id is ever stored."""
+"""Locks that the kernel frees when their holder dies.
+
+A lock's file names its last taker, for messages alone: nothing is freed or ended by that name.
+"""
 
 import asyncio
 import fcntl
+import itertools
+import math
 import os
 import random
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from cyberined.errors import CyberineError
+from cyberined.text import some_of
+
+_SIGNATURE_BYTES = 128  # of fixed length, as truncating a file costs a flush on ext4
+_REPORT_SECONDS = 1.0
+_ATTEMPTS_PER_REPORT = 20
+
+
+class Waiter(Protocol):
+    """The run on whose behalf locks are taken."""
+
+    @property
+    def name(self) -> str: ...
+
+    async def report(self, wait: object, cause: str | None) -> None:
+        """`wait` tells apart waits that go on at once. A cause of None ends it."""
+
+
+_waiter: ContextVar[Waiter | None] = ContextVar("waiter", default=None)
+
+
+@dataclass(frozen=True)
+class Holder:
+    pid: int | None
+    run: str | None
+
+    def is_suspended(self) -> bool:
+        if self.pid in (None, os.getpid()):
+            return False
+        import psutil
+
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    @property
+    def continue_command(self) -> str:
+        return f"kill -CONT {self.pid}"
+
+    @property
+    def suspension(self) -> str:
+        return f"suspended; `fg` in its terminal or `{self.continue_command}` continues it"
+
+    def __str__(self) -> str:
+        name = f"run {self.run}" if self.run else f"process {self.pid or 'unknown'}"
+        return f"{name} ({self.suspension})" if self.is_suspended() else name
 
 
 @dataclass(frozen=True)
@@ -49,34 +101,111 @@ def is_held(path: Path) -> bool:
     return lock is None
 
 
+def holder_of(path: Path) -> Holder | None:
+    """None if the lock is free."""
+    if not is_held(path):
+        return None
+    with suppress(OSError, ValueError):
+        pid, *run = path.read_text().split()
+        return Holder(int(pid), run[0] if run else None)
+    return Holder(None, None)
+
+
+def _sign(path: Path) -> None:
+    """Say who has taken the lock. This is only for messages, so a full disk is no error."""
+    waiter = _waiter.get()
+    line = f"{os.getpid()} {waiter.name if waiter else ''}".ljust(_SIGNATURE_BYTES)
+    with suppress(OSError), path.open("r+b", buffering=0) as file:
+        file.write(line.encode(errors="replace"))
+
+
+@contextmanager
+def on_behalf_of(waiter: Waiter | None) -> Iterator[None]:
+    """Within this, locks are taken in the waiter's name, and it hears of every long wait."""
+    token = _waiter.set(waiter)
+    try:
+        yield
+    finally:
+        _waiter.reset(token)
+
+
+@asynccontextmanager
+async def waiting() -> AsyncIterator[Callable[[str | None], Awaitable[None]]]:
+    """Gives a function that reports what is being waited for, until the context ends."""
+    waiter, reported = _waiter.get(), None
+
+    async def report(cause: str | None) -> None:
+        nonlocal reported
+        if waiter and cause != reported:
+            reported = cause
+            with on_behalf_of(None):  # the report takes locks too
+                await waiter.report(report, cause)
+
+    try:
+        yield report
+    finally:
+        await report(None)
+
+
 async def wait_for_lock(path: Path, seconds: float, *, shared: bool = False) -> Lock | None:
     loop = asyncio.get_running_loop()
     deadline, pause = loop.time() + seconds, 0.002
     while not (lock := try_lock(path, shared=shared)) and loop.time() < deadline:
         await asyncio.sleep(random.uniform(0.5, 1) * pause)
         pause = min(2 * pause, 0.05)
+    if lock and not shared:
+        _sign(path)
     return lock
 
 
 @asynccontextmanager
 async def holding(path: Path, seconds: float, *, what: str) -> AsyncIterator[Lock]:
-    lock = await wait_for_lock(path, seconds)
-    if lock is None:
-        raise CyberineError(
-            f"another cyberine process has kept {what} busy for {seconds:.0f} s",
-            hint="See what is going on with `cyberine agents`, then try again.",
-        )
-    with lock:
+    with ExitStack() as held:
+        async with waiting() as report:
+            # Counted in rounds, so that time for which this process is suspended does not count.
+            for _ in range(math.ceil(seconds / _REPORT_SECONDS)):
+                if lock := await wait_for_lock(path, _REPORT_SECONDS):
+                    held.enter_context(lock)
+                    break
+                await report(_held_by_others(what, [path]))
+            else:
+                raise CyberineError(
+                    f"{holder_of(path) or 'another process'} has kept {what} busy "
+                    f"for {seconds:.0f} s",
+                    hint="See what is going on with `cyberine agents`, then try again.",
+                )
         yield lock
 
 
 @asynccontextmanager
 async def one_of(folder: Path, size: int) -> AsyncIterator[Lock]:
     """Take one of `size` places. Each holder has a deadline, so the wait needs none of its own."""
-    while True:
-        for number in range(size):
-            if lock := try_lock(folder / str(number)):
-                with lock:
-                    yield lock
-                return
-        await asyncio.sleep(random.uniform(0.02, 0.1))
+    paths = [folder / str(number) for number in range(size)]
+    with ExitStack() as held:
+        async with waiting() as report:
+            for attempt in itertools.count(1):
+                if lock := _first_free(paths):
+                    held.enter_context(lock)
+                    break
+                await asyncio.sleep(random.uniform(0.02, 0.1))
+                if attempt % _ATTEMPTS_PER_REPORT == 0:
+                    await report(_held_by_others(f"a slot for {folder.name}", paths))
+        assert lock
+        yield lock
+
+
+def _first_free(paths: Sequence[Path]) -> Lock | None:
+    for path in paths:
+        if lock := try_lock(path):
+            _sign(path)
+            return lock
+    return None
+
+
+def _held_by_others(what: str, paths: Sequence[Path]) -> str | None:
+    """None if the waiter only waits for itself, which is no news."""
+    waiter = _waiter.get()
+    holders = {holder for path in paths if waiter and (holder := holder_of(path))}
+    holders.discard(Holder(os.getpid(), waiter.name if waiter else None))
+    names = sorted(map(str, holders), key=lambda name: ("suspended" not in name, name))
+    return f"{what}, held by {some_of(names)}" if names else None

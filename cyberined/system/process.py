@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from cyberined.system import guard
+from cyberined.system.clock import awake_timeout
 
 Sink = Callable[[bytes], None]
 
@@ -62,27 +64,31 @@ async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeo
     """Run anyone's program under a guard, and return once it and all it started have ended.
 
     A deadline (`TimeoutError`), a cancellation and an exception from a sink each stop it first.
+    The guard keeps the deadline, so it holds even while this process is suspended.
     """
     psutil_spec = find_spec("psutil")
     assert psutil_spec
     assert psutil_spec.origin
     site_packages = str(Path(psutil_spec.origin).parents[1])
-    lifeline, held_end = os.pipe()
+    lifeline, held_end = socket.socketpair()
     marker = secrets.token_hex(8)
+    arguments = [site_packages, str(lifeline.fileno()), str(timeout)]
     guarded = replace(
         command,
-        argv=[sys.executable, "-IS", guard.__file__, site_packages, str(lifeline), *command.argv],
+        argv=[sys.executable, "-IS", guard.__file__, *arguments, *command.argv],
         env={**command.env, _MARKER: marker},
-        keep_open=[lifeline, *command.keep_open],
+        keep_open=[lifeline.fileno(), *command.keep_open],
     )
-    try:
-        code = await _run(guarded, on_stdout, on_stderr, timeout)
-    finally:
-        os.close(lifeline)
-        os.close(held_end)
+    timed_out = False
+    with lifeline, held_end:
+        code = await _run(guarded, on_stdout, on_stderr, timeout + 4 * guard.GRACE_SECONDS)
+        with suppress(BlockingIOError):
+            timed_out = held_end.recv(1, socket.MSG_DONTWAIT) == guard.TIMED_OUT
     # The guard was itself killed, or this system does not let it adopt orphans.
     if code < 0 or sys.platform != "linux":
         await asyncio.to_thread(kill_marked, _MARKER, marker)
+    if timed_out:
+        raise TimeoutError
     return code
 
 
@@ -170,7 +176,7 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
         assert isinstance(stdin, asyncio.WriteTransport)
         stdin.write(command.stdin)
         stdin.close()
-        async with asyncio.timeout(timeout):
+        async with awake_timeout(timeout):
             await child.over.wait()
     finally:
         for number in (signal.SIGTERM, signal.SIGKILL):
@@ -189,7 +195,7 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with awake_timeout(seconds):
             await event.wait()
 
 

@@ -16,8 +16,10 @@ from cyberined.daemon.presence import is_served
 from cyberined.model.names import RESULTS
 from cyberined.model.outcomes import Check, ChunkResult, Job, Planned
 from cyberined.model.run import Run
+from cyberined.runs.dropped import current
 from cyberined.runs.journal import Event, Journal
-from cyberined.runs.wheel import is_driven
+from cyberined.runs.wheel import driver_of
+from cyberined.system.locks import Holder
 from cyberined.text import duration, harmless, last_lines, some_of
 from cyberined.workers.kept import kept_worktrees
 
@@ -32,7 +34,7 @@ _Section = tuple[str, RenderableType]
 
 
 async def print_details(journal: Journal) -> None:
-    repo, run, screen = journal.repo, journal.run, style.console()
+    repo, run, screen = journal.repo, await current(journal.repo, journal.run), style.console()
     sections: list[_Section] = []
     if planned := await journal.outcomes(Planned):
         sections.append(("Plan", plan_graph(planned[-1], await journal.outcomes(ChunkResult))))
@@ -51,13 +53,18 @@ async def print_details(journal: Journal) -> None:
         sections.append(("Kept work", _lines(_ends(list(refs)))))
     sections.append(("Timeline", _timeline(await journal.events())))
 
+    driver, is_ours = driver_of(repo, run.id), run.home == repo.identity
+    if is_ours and not driver:
+        run = run.with_(waiting_for=None)
+    suspended = driver if driver and driver.is_suspended() else None
     screen.print(Text.assemble((run.id, "bold"), " ", style.state(run.state)))
-    style.print_trimmed(screen, Padding.indent(_facts(run), 2))
+    style.print_trimmed(screen, Padding.indent(_facts(run, suspended), 2))
     for heading, body in sections:
         screen.print(Text(f"\n{heading}", "bold"))
         style.print_trimmed(screen, Padding.indent(body, 2))
-    driven = is_driven(repo, run.id) or is_served(repo) or run.home != repo.identity
-    screen.print(Text.assemble(("\nNext: ", "bold"), harmless(next_command(run, driven=driven))))
+    driven = driver is not None or is_served(repo) or not is_ours
+    command = suspended.continue_command if suspended else next_command(run, driven=driven)
+    screen.print(Text.assemble(("\nNext: ", "bold"), harmless(command)))
 
 
 def plan_graph(planned: Planned, results: Sequence[ChunkResult] = ()) -> Tree:
@@ -81,7 +88,7 @@ def plan_graph(planned: Planned, results: Sequence[ChunkResult] = ()) -> Tree:
     return tree
 
 
-def _facts(run: Run) -> Table:
+def _facts(run: Run, suspended: Holder | None) -> Table:
     settings = run.brief.settings if run.brief else None
     escalated = run.contest and run.contest.escalated_because
     return _pairs(
@@ -96,6 +103,8 @@ def _facts(run: Run) -> Table:
             "cost": spending(run),
             "doubts": "\n".join(doubt.detail for doubt in run.doubts),
             "notices": "\n".join(run.notices),
+            "waiting for": run.waiting_for,
+            "driver": suspended.suspension if suspended else None,
             "reason": run.reason,
         }
     )

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, nullcontext, suppres
 from cyberined.cli.output import tell
 from cyberined.errors import CyberineError
 from cyberined.runs.journal import Event, Journal
+from cyberined.runs.wheel import driver_of
 
 _FRAME_SECONDS = 0.2
 Screen = Callable[[list[Event]], Awaitable[None]]
@@ -21,6 +22,7 @@ async def progress(journal: Journal, *, from_the_start: bool = False) -> AsyncIt
 
     async def follow(show: Screen) -> None:
         last_frame, seen = False, None if from_the_start else onlooker.tip
+        was_suspended = False
         while not last_frame:
             with suppress(TimeoutError):
                 await asyncio.wait_for(over.wait(), _FRAME_SECONDS)
@@ -30,6 +32,11 @@ async def progress(journal: Journal, *, from_the_start: bool = False) -> AsyncIt
                 await onlooker.refresh()
                 events, seen = await onlooker.events(after=seen), onlooker.tip
                 await show(events)
+                driver = driver_of(journal.repo, journal.run.id)
+                is_suspended = driver is not None and driver.is_suspended()
+                if driver and is_suspended and not was_suspended:
+                    tell(f"its driver is {driver.suspension}")
+                was_suspended = is_suspended
 
     with _live(onlooker) if sys.stderr.isatty() else nullcontext(_plain) as show:
         following = asyncio.create_task(follow(show))

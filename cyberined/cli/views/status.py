@@ -23,12 +23,15 @@ def status_text(rows: Sequence[Report]) -> str:
     on_terminal = sys.stdout.isatty()
     room = max(12, shutil.get_terminal_size().columns - sum(widths)) if on_terminal else 600
     lines: list[str] = []
-    for *cells, task in table:
+    waits = [None, *(row.get("waiting_for") for row in rows)]
+    for (*cells, task), wait in zip(table, waits, strict=True):
         padded = [*map(str.ljust, cells, widths), one_line(task, room)]
         if on_terminal and not os.environ.get("NO_COLOR"):
             styles = ["bold", colour_of(cells[1])] if lines else ["dim"] * len(padded)
             padded[: len(styles)] = map(_styled, padded, styles)
         lines.append("".join(padded))
+        if wait:
+            lines.append(f"  waiting for {one_line(wait, 600)}")
     return "\n".join(lines)
 
 
@@ -36,8 +39,7 @@ def _cells(row: Report) -> tuple[str, ...]:
     state = row["state"]
     if state in ("planning", "running", "judging") and row["driven"] is False:
         state += ", no driver"
-    if row.get("undone"):
-        state += ", undone"
+    state += "".join(f", {word}" for word in ("suspended", "undone", "dropped") if row.get(word))
     return (
         one_line(row["id"]),
         state,
