@@ -8,6 +8,7 @@ from cyberined.git.worktree import Worktree
 from cyberined.model.engine import MAX_ANSWER_BYTES, Failure
 from cyberined.model.ids import Oid
 from cyberined.model.orders import JobOrder
+from cyberined.system.clock import awake_timeout
 from cyberined.system.tasks import first_of
 from cyberined.text import duration
 from cyberined.workers.bench import LocalBench
@@ -25,12 +26,15 @@ async def run_agent(
     """The answer, or why there is none. Nothing of the agent is running afterwards."""
     assignment = _hand_over(order, bench.scratch)
     endings = [engine.work(assignment, bench)]
-    if order.command and order.command.settles_on == "commit" and not order.read_only:
-        endings.append(_first_commit(worktree, await worktree.head()))
+    on_commit = order.command and order.command.settles_on == "commit" and not order.read_only
+    if on_commit:
+        endings.append(_first_commit(worktree, start := await worktree.head()))
     try:
-        async with asyncio.timeout(order.timeout):
+        async with awake_timeout(order.timeout):
             answer = await first_of(*endings)
     except TimeoutError:
+        if on_commit and await worktree.head() not in (start, None):
+            return "", None  # it committed in time, while the driver was suspended
         return "", Failure(kind="timeout", detail=f"stopped after {duration(order.timeout)}")
     except EngineError as error:
         return "", error.failure.model_copy(update={"detail": bench.redact(error.failure.detail)})
