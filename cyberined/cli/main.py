@@ -28,6 +28,7 @@ _COMMANDS = (
     control.undo,
     control.cancel,
     control.resume,
+    control.repair,
     setup.init,
     setup.doctor,
     setup.demo,

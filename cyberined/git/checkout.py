@@ -9,16 +9,18 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
+from cyberined.git.changes import changes
 from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, again_if_killed
 from cyberined.git.history import is_ancestor
 from cyberined.git.index_lock import IndexLock
-from cyberined.git.interrupted import bring_files_to
+from cyberined.git.interrupted import bring_files_to, discard_written, restore_files
 from cyberined.git.obstacles import (
     BusyError,
     checkouts_of,
@@ -27,13 +29,15 @@ from cyberined.git.obstacles import (
 )
 from cyberined.git.repository import Repository
 from cyberined.git.stale_locks import remove_abandoned
+from cyberined.git.state_files import damaged_states, read_state
 from cyberined.git.workplace import current_branch
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES, escaped
+from cyberined.system.disk import full_disk
 from cyberined.system.folders import write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.process import converse
-from cyberined.text import one_line
+from cyberined.text import one_line, some_of
 
 _FOREVER = 365 * 24 * 3600  # a checkout that is cut short leaves files half written
 
@@ -81,9 +85,16 @@ async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason:
             _close(repo, branch, move, index)
             if not isinstance(error, GitError):
                 raise
-            moved = await repo.branch_tip(branch) != old
-            raise (MovedError() if moved else BusyError(one_line(error.said, 400))) from None
+            if await repo.branch_tip(branch) != old:
+                raise MovedError from None
+            raise BusyError(unmoved(repo, branch, cause_of(error, repo, *paths))) from None
         _close(repo, branch, move, index)
+
+
+def unmoved(repo: Repository, branch: str, cause: str) -> str:
+    """The reason for a move that failed before it changed anything."""
+    checkout = ". Your checkout is unchanged" if repo.checkout else ""
+    return f"{branch} could not be moved: {cause.rstrip('.')}{checkout}"
 
 
 async def change_files(git: Git, old: Oid, new: Oid) -> None:
@@ -97,39 +108,113 @@ async def change_files(git: Git, old: Oid, new: Oid) -> None:
         await copy.run("read-tree", "-m", "-u", old, new)
 
 
-async def finish_cut_short(repo: Repository, branch: str) -> None:
-    """Complete a move that had begun to change files, and forget one that had not."""
+async def finish_cut_short(
+    repo: Repository, branch: str, announced: Callable[[], Awaitable[Sequence[Oid]]]
+) -> str | None:
+    """Complete a move that had begun to change files, and forget one that had not.
+
+    One that cannot be completed is taken back, and the cause is returned. `announced` gives the
+    commits that the move may have been to, for when its record is damaged.
+    """
     if not _record(repo, branch).exists():
-        return
-    move = _Move(*json.loads(_record(repo, branch).read_bytes()))
-    if move.checkout and not Path(move.checkout, ".git").exists():
+        return None
+    move = read_state(_record(repo, branch), _Move)
+    if move and move.checkout and not Path(move.checkout, ".git").exists():
         move = move._replace(checkout=None, writes_files=False)
     try:
-        await again_if_killed(lambda: _finish(repo, branch, move))
-    except GitError as error:
-        raise BusyError(f"a landing was cut short: {one_line(error.said, 400)}") from None
+        if move:
+            return await again_if_killed(lambda: _finish(repo, branch, move))
+        await _take_back_unknown(repo, branch, await announced())
+    except (GitError, OSError) as error:
+        raise BusyError(f"a landing was cut short: {cause_of(error, repo)}") from None
+    return None
 
 
-async def _finish(repo: Repository, branch: str, move: _Move) -> None:
+def interrupted_moves(repo: Repository) -> list[str]:
+    """The branches whose move is under way, or was cut short."""
+    return [unquote(path.name) for path in _records(repo)]
+
+
+def damaged_moves(repo: Repository) -> list[Path]:
+    return damaged_states(_records(repo), _Move)
+
+
+def cause_of(error: Exception, repo: Repository, *checkouts: Path) -> str:
+    said = error.said if isinstance(error, GitError) else str(error)
+    return full_disk(*checkouts, repo.root, repo.git_dir) or one_line(said, 400)
+
+
+async def _finish(repo: Repository, branch: str, move: _Move) -> str | None:
     async with _mover(repo, branch, move) as git:
-        index = await IndexLock.of(git)
-        locks = [
-            index.git_dir / "HEAD.lock",
-            repo.git_dir / f"{BRANCHES}{branch}.lock",
-            *index.git_dir.glob("reftable/*.lock"),
-        ]
-        if not await remove_abandoned(git, repo.git_dir, locks, move.began):
-            raise BusyError(
-                f"a landing was cut short, and its locks stay while another git runs in {git.cwd}"
-            )
+        index, outcome = await IndexLock.of(git), None
+        await _remove_locks(repo, branch, git, move.began)
         try:
             if move.writes_files:
                 await _finish_files(git, branch, move, index)
-        except GitError as error:
-            if not isinstance(error, KilledError):
-                index.release()  # the user may need git to mend the cause
+        except KilledError:
             raise
+        except (GitError, OSError) as error:
+            cause = f"{branch} could not be moved: {cause_of(error, repo, git.cwd)}"
+            if await git.text("rev-parse", "HEAD") != move.old or not await _take_back(
+                git, index, move, [move.new]
+            ):
+                index.release()  # the user may need git to fix the cause
+                paths = [change.path for change in await changes(git, move.old, move.new)]
+                raise BusyError(
+                    f"{cause}. The checkout at {git.cwd} is partly updated, so do not commit "
+                    f"these files, which may be old, new, incomplete or missing: {some_of(paths)}"
+                ) from None
+            outcome = f"{cause}. The checkout at {git.cwd} is as it was before the landing"
         _close(repo, branch, move, index)
+        return outcome
+
+
+async def _take_back(git: Git, index: IndexLock, move: _Move, commits: Sequence[Oid]) -> bool:
+    """Undo a partial update to one of the commits, and say whether that worked."""
+    try:
+        for new in commits:
+            await discard_written(git, move.old, new, move.began)
+        on_copy = await index.take(git)
+        for new in commits:
+            await restore_files(on_copy, move.old, new)
+        index.publish()
+    except KilledError:
+        raise
+    except (GitError, OSError):
+        return False
+    return True
+
+
+async def _take_back_unknown(repo: Repository, branch: str, commits: Sequence[Oid]) -> None:
+    """For a damaged record. The index's lock tells whether files were being changed, and when."""
+    tip, paths = await repo.branch_tip(branch), await checkouts_of(repo, branch)
+    move = _Move(tip or Oid(""), Oid(""), "", 0.0, str(paths[0]) if paths and tip else None)
+    async with _mover(repo, branch, move) as git:
+        index = await IndexLock.of(git)
+        began = index.taken_at() if move.checkout else None
+        # The lock's signature may be lost as well.
+        unsigned = [index.path] if began and not index.path.stat().st_size else []
+        await _remove_locks(repo, branch, git, 0.0, *unsigned)
+        if (
+            began
+            and commits
+            and not await _take_back(git, index, move._replace(began=began), commits)
+        ):
+            cause = full_disk(git.cwd) or "git could not write its files"
+            raise BusyError(f"a landing was cut short, and left {git.cwd} partly updated: {cause}")
+        _close(repo, branch, move, index)
+
+
+async def _remove_locks(
+    repo: Repository, branch: str, git: Git, since: float, *others: Path
+) -> None:
+    own = (await IndexLock.of(git)).git_dir
+    locks = [own / "HEAD.lock", repo.git_dir / f"{BRANCHES}{branch}.lock", *others]
+    locks += own.glob("reftable/*.lock")
+    if not await remove_abandoned(git, repo.git_dir, locks, since):
+        raise BusyError(
+            f"a landing was cut short, and its locks stay while another git runs in {git.cwd}"
+        )
 
 
 async def _finish_files(git: Git, branch: str, move: _Move, index: IndexLock) -> None:
@@ -162,6 +247,10 @@ async def _mover(repo: Repository, branch: str, move: _Move) -> AsyncIterator[Gi
 
 def _record(repo: Repository, branch: str) -> Path:
     return repo.git_dir / "cyberine" / "moving" / escaped(branch)
+
+
+def _records(repo: Repository) -> list[Path]:
+    return sorted((repo.git_dir / "cyberine" / "moving").glob("[!.]*"))
 
 
 def _remember(repo: Repository, branch: str, move: _Move) -> None:

@@ -36,10 +36,10 @@ class IndexLock:
             self._discard_copy()
             self._copy.write_bytes(_SIGNATURE)
             try:
-                self._lock.hardlink_to(self._copy)  # so that it is never there unsigned
+                self.path.hardlink_to(self._copy)  # so that it is never there unsigned
             except FileExistsError:
                 if loop.time() > deadline:
-                    raise BusyError(f"another git holds {self._lock}") from None
+                    raise BusyError(f"another git holds {self.path}") from None
                 await asyncio.sleep(0.02)
         self._discard_copy()
         with suppress(FileNotFoundError):
@@ -47,16 +47,22 @@ class IndexLock:
             shutil.copy2(self.git_dir / "index", self._copy)
         return git.with_env(GIT_INDEX_FILE=str(self._copy))
 
+    def taken_at(self) -> float | None:
+        """When the lock was taken, by whomever. None if it is free."""
+        with suppress(FileNotFoundError):
+            return self.path.stat().st_mtime
+        return None
+
     def publish(self) -> None:
         self._copy.replace(self.git_dir / "index")
 
     def release(self) -> None:
         self._discard_copy()
         if self._is_ours():
-            self._lock.unlink()
+            self.path.unlink()
 
     @property
-    def _lock(self) -> Path:
+    def path(self) -> Path:
         return self.git_dir / "index.lock"
 
     @property
@@ -64,7 +70,7 @@ class IndexLock:
         return self.git_dir / "cyberine-index"
 
     def _is_ours(self) -> bool:
-        with suppress(FileNotFoundError), self._lock.open("rb") as lock:
+        with suppress(FileNotFoundError), self.path.open("rb") as lock:
             return lock.read(len(_SIGNATURE)) == _SIGNATURE
         return False
 

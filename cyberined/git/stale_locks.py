@@ -8,16 +8,24 @@ from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from cyberined.git.command import Git, GitError, KilledError
+from cyberined.git.state_files import damaged_states, read_state
 from cyberined.git.store import RefBusyError
 from cyberined.git.worktree_list import WorktreeList
+from cyberined.model.names import OWN_REFS
 from cyberined.system.folders import write_atomically
 from cyberined.system.locks import holding, on_behalf_of, try_lock
 
 _OTHER_GITS_SECONDS = 10
 _LONGEST_HONEST_HOLD_SECONDS = 1.0
 _CLOCK_SLACK_SECONDS = 0.05  # a file's time comes from a coarser clock
+
+
+class _RefChanges(NamedTuple):
+    began: float
+    locks: list[str]
 
 
 @contextmanager
@@ -28,7 +36,7 @@ def writing_ref(git_dir: Path, ref: str) -> Iterator[None]:
     if lock is None:
         raise RefBusyError("another cyberine process is stuck while writing a ref")
     with lock, (folder / "refs").open("r+b", buffering=0) as note:
-        if unfinished := os.fsdecode(note.read()):
+        if unfinished := os.fsdecode(note.read().strip(b"\0")):
             left = git_dir / f"{unfinished}.lock"
             with suppress(FileNotFoundError):
                 if time.time() - left.stat().st_mtime < _LONGEST_HONEST_HOLD_SECONDS:
@@ -45,12 +53,12 @@ def writing_ref(git_dir: Path, ref: str) -> Iterator[None]:
 
 async def change_refs(git: Git, git_dir: Path, orders: str, refs: Iterable[str]) -> None:
     """Run `update-ref --stdin`, and clear up after one that was killed, with its caller or not."""
-    note = git_dir / "cyberine" / "changing-refs"
+    note = _ref_changes(git_dir)
     names = [f"{name}.lock" for name in (*refs, "packed-refs")]
 
     async def clear_up() -> None:
         if note.exists():
-            began, left = json.loads(note.read_bytes())
+            began, left = await _unfinished_changes(git_dir)
             if await remove_abandoned(git, git_dir, [git_dir / name for name in left], began):
                 note.unlink()
 
@@ -61,7 +69,7 @@ async def change_refs(git: Git, git_dir: Path, orders: str, refs: Iterable[str])
         await clear_up()
         if not orders:
             return
-        began, earlier = json.loads(note.read_bytes()) if note.exists() else (time.time(), [])
+        began, earlier = await _unfinished_changes(git_dir) if note.exists() else (time.time(), [])
         write_atomically(note, json.dumps([began, list({*earlier, *names, "packed-refs.new"})]))
         try:
             # Without `commit`, git drops orders that were cut off by the death of their writer.
@@ -76,6 +84,25 @@ async def change_refs(git: Git, git_dir: Path, orders: str, refs: Iterable[str])
             raise
         if not earlier:
             note.unlink()
+
+
+def damaged_ref_changes(git_dir: Path) -> list[Path]:
+    return damaged_states([_ref_changes(git_dir)], _RefChanges)
+
+
+def _ref_changes(git_dir: Path) -> Path:
+    return git_dir / "cyberine" / "changing-refs"
+
+
+async def _unfinished_changes(git_dir: Path) -> _RefChanges:
+    """If the record is damaged, any lock that cyberine could have left counts, unless it moves."""
+    if recorded := read_state(_ref_changes(git_dir), _RefChanges):
+        return recorded
+    patterns = ("packed-refs.lock", "packed-refs.new", *(f"{one}**/*.lock" for one in OWN_REFS))
+    seen = {path: _identity(path) for pattern in patterns for path in git_dir.glob(pattern)}
+    await asyncio.sleep(_LONGEST_HONEST_HOLD_SECONDS if seen else 0)
+    stale = (path for path in seen if _identity(path) == seen[path])
+    return _RefChanges(0.0, [str(path.relative_to(git_dir)) for path in stale])
 
 
 async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since: float) -> bool:

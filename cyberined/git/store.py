@@ -34,6 +34,10 @@ class RefBusyError(Exception):
     """The ref could not be written just now, most often because someone holds its lock."""
 
 
+def broken_ref(ref: str) -> CyberineError:
+    return CyberineError(f"{ref} is damaged", hint="`cyberine doctor` says how to repair it.")
+
+
 class Store(Protocol):
     async def resolve(self, ref: str) -> Oid | None: ...
 

@@ -85,8 +85,8 @@ class CliStore:
         return bool(found and await self._git.agrees("merge-base", "--is-ancestor", new, found))
 
     async def _read(self, oid: Oid, kind: str) -> bytes:
-        reply = await self._git.run("cat-file", "--batch", stdin=f"{oid}\n".encode())
+        reply = await self._git.run("cat-file", "--batch", stdin=f"{oid}\n".encode(), ok=(0, 128))
         about, _, content = reply.stdout.partition(b"\n")
-        if about.split()[1:2] != [kind.encode()]:
+        if reply.code or about.split()[1:2] != [kind.encode()]:  # git dies on a damaged object
             raise NoSuchObjectError(oid)
         return content[:-1]

@@ -19,6 +19,7 @@ from cyberined.git.store import (
     Entry,
     NoSuchObjectError,
     RefBusyError,
+    broken_ref,
 )
 from cyberined.model.ids import Oid
 
@@ -50,6 +51,8 @@ class Pygit2Store:
                     return False
                 transaction.set_target(ref, new, message=CYBERINE.name)
         except (pygit2.GitError, OSError) as error:
+            if old is None and (self._git_dir / ref).is_file() and not await self.resolve(ref):
+                raise broken_ref(ref) from None
             raise RefBusyError(str(error)) from None
         return True
 
@@ -68,16 +71,19 @@ class Pygit2Store:
 
     async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
         who = _signature()
-        return Oid(str(self._repo.create_commit(None, who, who, message, tree, list(parents))))
+        with _as_os_error():
+            return Oid(str(self._repo.create_commit(None, who, who, message, tree, list(parents))))
 
     async def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
         builder = self._repo.TreeBuilder()
         for name, entry in entries.items():
             builder.insert(name, entry.oid, FileMode(entry.mode))
-        return Oid(str(builder.write()))
+        with _as_os_error():
+            return Oid(str(builder.write()))
 
     async def write_blob(self, data: bytes) -> Oid:
-        return Oid(str(self._repo.create_blob(data)))
+        with _as_os_error():
+            return Oid(str(self._repo.create_blob(data)))
 
     @contextmanager
     def durably(self) -> Iterator[None]:
@@ -101,6 +107,15 @@ class Pygit2Store:
         if not isinstance(found, kind):
             raise NoSuchObjectError(oid)
         return found
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """libgit2 reports a full disk as either kind of error, by where the write fails."""
+    try:
+        yield
+    except pygit2.GitError as error:
+        raise OSError(str(error)) from None
 
 
 def _signature() -> pygit2.Signature:

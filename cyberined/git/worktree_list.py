@@ -10,8 +10,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from cyberined.system.folders import remove_tree, write_atomically
+from cyberined.git.state_files import damaged_states, read_state
+from cyberined.system.folders import remove_tree, state_home, write_atomically
+
+
+class _Addition(NamedTuple):
+    path: str
+    earlier: list[str]
+    """The entries that were there before it."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +42,20 @@ class WorktreeList:
         """Take back an addition that did not finish."""
         if not self._note.exists():
             return
-        name, earlier = json.loads(self._note.read_bytes())
-        path = Path(name)
-        for entry in self._entries():
-            is_new = entry.name not in earlier and entry.name.startswith(path.name)
-            if is_new and _worktree_of(entry) is None:
+        if addition := read_state(self._note, _Addition):
+            path, earlier = Path(addition.path), addition.earlier
+            for entry in self._entries():
+                is_new = entry.name not in earlier and entry.name.startswith(path.name)
+                if is_new and _worktree_of(entry) is None:
+                    self._drop(entry)
+            self.forget(path)
+        else:
+            for entry in filter(_is_half_made_by_us, self._entries()):
                 self._drop(entry)
-        self.forget(path)
         self._note.unlink()
+
+    def damaged(self) -> list[Path]:
+        return damaged_states([self._note], _Addition)
 
     def forget(self, path: Path) -> None:
         """By name: `worktree prune` would also forget one that the user has merely moved."""
@@ -65,6 +79,17 @@ class WorktreeList:
         dropped = self.git_dir / "cyberine" / "dropped-worktree"
         remove_tree(dropped)
         remove_tree(entry.rename(dropped))
+
+
+def _is_half_made_by_us(entry: Path) -> bool:
+    """For when the record is damaged. An entry with an index may hold the user's staged work."""
+    path = _worktree_of(entry)
+    if (entry / "index").exists() or (path and not path.is_relative_to(state_home())):
+        return False
+    with suppress(OSError):
+        parts = ((entry / name).read_bytes() for name in ("gitdir", "commondir", "HEAD"))
+        return not all(part.strip(b"0\0\n") for part in parts)
+    return True
 
 
 def _worktree_of(entry: Path) -> Path | None:

@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from cyberined.git.checkout import finish_cut_short
 from cyberined.git.repository import Repository
+from cyberined.landing.mover import finish_move
 from cyberined.model.ids import RunId
 from cyberined.model.names import escaped
 from cyberined.model.run import UnreadableRunError
@@ -35,7 +35,7 @@ class Queue:
             turn = await stack.enter_async_context(
                 wait(self._repo.lock_path("landing", self._target))
             )
-            await finish_cut_short(self._repo, self._target)
+            await finish_move(self._repo, self._target)
             yield turn
 
     async def others_waiting(self, run: RunId) -> list[Journal]:

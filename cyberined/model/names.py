@@ -19,6 +19,7 @@ BRANCHES = "refs/heads/"
 LANES = "refs/heads/swarm-lane/"
 PLAN_NOTES = "refs/notes/cyberine/plans"
 VERDICT_NOTES = "refs/notes/cyberine/verdicts"
+OWN_REFS = ("refs/cyberine/", "refs/notes/cyberine/", LANES)
 
 SETTINGS_FILE = "cyberine.toml"
 FINAL = "final"

@@ -160,6 +160,5 @@ def parse_run(run_id: str, data: bytes) -> Run:
 def damaged(run_id: str) -> UnreadableRunError:
     return UnreadableRunError(
         f"the record of run {run_id} is damaged",
-        hint=f"Find its last good event with `git log refs/cyberine/runs/{run_id}`, "
-        "and point the ref there with `git update-ref`.",
+        hint="`cyberine doctor` says how to repair it.",
     )

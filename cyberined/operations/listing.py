@@ -7,7 +7,7 @@ from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT
 from cyberined.model.run import Run
 from cyberined.runs.dropped import all_current
-from cyberined.runs.index import list_runs, requests_without_a_claim
+from cyberined.runs.index import list_runs, of_broken_ref, requests_without_a_claim
 from cyberined.runs.wheel import driver_of
 
 Report = dict[str, Any]
@@ -35,15 +35,21 @@ def waiting_report(run_id: str, reason: str) -> Report:
 async def listing(repo: Repository, most: int | None) -> list[Report]:
     """Newest first."""
     runs, doubtful = await asyncio.gather(list_runs(repo, most), requests_without_a_claim(repo))
+    unreadable = {
+        run.id: run.reason
+        for run in (*map(of_broken_ref, doubtful.broken), *runs)
+        if not isinstance(run, Run)
+    }
     rows = []
-    if doubtful:
+    if doubtful.tips:
         from cyberined.operations.lookup import unclaimed  # seldom needed, and slow to import
 
-        rows += [waiting_report(one.run_id, one.in_full()) for one in await unclaimed(repo)]
-    rows += [
-        _without_a_run(run.id, "unreadable", run.reason) for run in runs if not isinstance(run, Run)
-    ]
-    readable = await all_current(repo, [run for run in runs if isinstance(run, Run)])
+        waiting = [one for one in await unclaimed(repo) if one.run_id not in unreadable]
+        rows += [waiting_report(one.run_id, one.in_full()) for one in waiting]
+    rows += [_without_a_run(name, "unreadable", reason) for name, reason in unreadable.items()]
+    readable = await all_current(
+        repo, [run for run in runs if isinstance(run, Run) and run.id not in unreadable]
+    )
     return rows + [brief_report(repo, run) for run in readable]
 
 

@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from cyberined.errors import CyberineError, UsageError
+from cyberined.git.ref_listing import list_refs
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import CLAIMS, RUNS, is_run_id, run_id_for
@@ -36,7 +37,9 @@ async def find_run(repo: Repository, prefix: str | None) -> Journal:
     if is_run_id(prefix) and (journal := await Journal.open(repo, RunId(prefix))):
         return journal
     waiting = {request.run_id: request for request in await unclaimed(repo, prefix)}
-    ids = sorted({*waiting, *(ref.removeprefix(RUNS) for ref in await repo.refs(RUNS))})
+    tips, broken = await list_refs(repo.git, RUNS)
+    waiting = {name: one for name, one in waiting.items() if RUNS + name not in broken}
+    ids = sorted({*waiting, *(ref.removeprefix(RUNS) for ref in (*tips, *broken))})
     matches = (
         [prefix] if prefix in ids else [one for one in ids if prefix and one.startswith(prefix)]
     )
@@ -56,7 +59,7 @@ async def find_run(repo: Repository, prefix: str | None) -> Journal:
 
 async def unclaimed(repo: Repository, prefix: str = "") -> list[NotClaimedError]:
     waiting = []
-    for ref, oid in await requests_without_a_claim(repo):
+    for ref, oid in (await requests_without_a_claim(repo)).tips.items():
         run_id, has_run = await run_for(repo, ref, oid)
         if not has_run and run_id.startswith(prefix):
             waiting.append(NotClaimedError(run_id, ref, oid))

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 
 from cyberined.errors import CyberineError
 from cyberined.git.history import commit_tree, graft, merge_trees
 from cyberined.git.repository import Repository
 from cyberined.model.base import now
 from cyberined.model.ids import RunId
-from cyberined.model.run import Run
+from cyberined.model.run import Run, UnreadableRunError
 from cyberined.runs.dropped import all_current, target_has_changes
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
@@ -52,8 +53,9 @@ async def _all_landed(repo: Repository, others: Sequence[RunId], hint: str) -> N
     async with waiting() as report:
         while (now() - began).total_seconds() < _LONGEST_WAIT_HOURS * 3600:
             for other in others:
-                if journal := await Journal.open(repo, other):
-                    known[other] = journal.run
+                with suppress(UnreadableRunError):  # it may yet be repaired
+                    if journal := await Journal.open(repo, other):
+                        known[other] = journal.run
             runs = list(known.values())
             tips = [await repo.branch_tip(run.brief.target) for run in runs if run.brief]
             if (runs, tips) != judged:  # judging starts git, which is too much for every poll

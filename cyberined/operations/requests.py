@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
+from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
+from cyberined.git.state_files import damaged_states, read_state
 from cyberined.git.store import Commit, NoSuchObjectError, Store
 from cyberined.model.ids import Oid
 from cyberined.model.request import Request, not_a_request, parse_request
@@ -39,11 +41,27 @@ def leave_push_options(repo: Repository, ref: str, oid: Oid, push_options: list[
 
 
 def push_options_of(repo: Repository, ref: str, oid: Oid) -> list[str]:
-    with suppress(FileNotFoundError):
-        return list(json.loads(_push_options_file(repo, ref, oid).read_bytes()))
-    return []
+    path = _push_options_file(repo, ref, oid)
+    try:
+        push_options = read_state(path, list[str])
+    except FileNotFoundError:
+        return []
+    if push_options is None:  # one of them may have been `land=never`
+        raise UsageError(
+            "the options that the request was pushed with are damaged",
+            hint="Push it again under a new name. "
+            f"Or, to go without them, run `rm {shlex.quote(str(path))}` and resume it.",
+        )
+    return push_options
+
+
+def damaged_push_options(repo: Repository) -> list[Path]:
+    return damaged_states(_push_options_directory(repo).glob("[!.]*"), list[str])
 
 
 def _push_options_file(repo: Repository, ref: str, oid: Oid) -> Path:
-    name = hashlib.sha256(os.fsencode(f"{ref} {oid}")).hexdigest()
-    return repo.git_dir / "cyberine" / "push-options" / name
+    return _push_options_directory(repo) / hashlib.sha256(os.fsencode(f"{ref} {oid}")).hexdigest()
+
+
+def _push_options_directory(repo: Repository) -> Path:
+    return repo.git_dir / "cyberine" / "push-options"

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from cyberined.cli.output import answer
-from cyberined.cli.wiring import AsJson, Id, journal_of
+from cyberined.cli.wiring import AsJson, Id, journal_of, repository
 
 
 async def wait(run: Id, as_json: AsJson = False) -> int:
@@ -67,6 +67,13 @@ async def cancel(run: Id, as_json: AsJson = False) -> None:
 
     journal = await journal_of(run, find_or_claim)
     await act(journal, ["cancel", journal.run.id], lambda: control.cancel(journal), as_json=as_json)
+
+
+async def repair() -> None:
+    """Finish or take back a landing that a crash interrupted, and remove its locks."""
+    from cyberined.operations.damage import repair_interrupted
+
+    await repair_interrupted(await repository())
 
 
 async def resume(
