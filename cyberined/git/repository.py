@@ -20,7 +20,6 @@ from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES, escaped
 from cyberined.system.folders import state_home
 from cyberined.system.locks import Lock, holding
-from cyberined.system.tasks import all_of
 from cyberined.text import one_line, slug
 
 
@@ -125,14 +124,6 @@ class Repository:
         )
         pairs = (line.split(" ", 1) for line in listing.split("\n") if line)
         return {name: Oid(oid) for oid, name in pairs}
-
-    async def unmatched_refs(self, prefix: str, twin_prefix: str) -> list[tuple[str, Oid]]:
-        """The refs below `prefix` that have no twin of the same name and value below the other."""
-        # As whole lines, since there may be tens of thousands and only a few are wanted.
-        listing = ("for-each-ref", f"--format=%(refname:lstrip={prefix.count('/')}) %(objectname)")
-        refs, twins = await all_of(self.git.text(*listing, one) for one in (prefix, twin_prefix))
-        lines = sorted(set(refs.split("\n")) - {"", *twins.split("\n")})
-        return [(prefix + name, Oid(oid)) for name, oid in (line.split(" ") for line in lines)]
 
     async def delete_refs(self, refs: dict[str, Oid]) -> None:
         """Delete them all if none has moved. Only git does this safely."""

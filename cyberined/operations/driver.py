@@ -20,6 +20,7 @@ from cyberined.operations.notification import notify
 from cyberined.operations.prerequisite import start_after
 from cyberined.operations.pull_request import propose
 from cyberined.operations.requests import read_request
+from cyberined.operations.unrecorded import reporting_if_unrecorded
 from cyberined.runs.bystander import look_at_checkout, notice_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
@@ -48,7 +49,7 @@ async def drive(journal: Journal) -> Run:
     await set_ref(journal.repo.store, CLAIMS + run.id, run.request)
     while journal.run.active:
         ending = await _ending(journal) if run.brief else Ending("failed", str(run.reason))
-        with suppress(OvertakenError):
+        with suppress(OvertakenError), reporting_if_unrecorded(journal, ending):
             await conclude(journal, ending)
             await notify(journal)
     return journal.run

@@ -145,7 +145,10 @@ class Journal:
         found: list[Event] = []
         at: Oid | None = self.tip
         while at and at != after:
-            commit = await self.repo.store.read_commit(at)
+            try:
+                commit = await self.repo.store.read_commit(at)
+            except NoSuchObjectError:
+                raise damaged(self.run.id) from None
             found.append(Event(at, commit.time, commit.message.strip()))
             at = commit.parents[0] if commit.parents else None
         return found[::-1]
