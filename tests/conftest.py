@@ -61,3 +61,9 @@ def project(blank):
     blank.git("init", "--quiet", "--initial-branch=main")
     blank.commit({"README.md": "hello\n", ".gitignore": "*.ignored\n.env\n__pycache__/\n"})
     return blank
+
+
+@pytest.fixture(params=["sandbox", "no sandbox"])
+def either(project, request):
+    project.needs_sandbox() if request.param == "sandbox" else project.configure_user(sandbox="off")
+    return project

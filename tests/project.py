@@ -17,7 +17,10 @@ import pytest
 import tomlkit
 
 ROOT = Path(__file__).parents[1]
+NODE_TOOLS = ROOT / "tests/tools/node_modules"
 APPROVE = "echo VERDICT: approve"
+IN_A_LANDING = '[ "${GIT_INDEX_FILE##*/}" = cyberine-index ]'
+"""A shell test, for a filter that is to stall only while the user's checkout is updated."""
 _PATIENCE_SECONDS = 120
 
 
@@ -253,6 +256,16 @@ class Project:
         for process in self.processes():
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGKILL)
+
+    def needs_node_tools(self):
+        """Put node, npm and the programs of tests/tools on PATH."""
+        if not NODE_TOOLS.is_dir():
+            pytest.skip("run `npm install` in tests/tools")
+        (folder := self.root / "node").mkdir()
+        for name in ("node", "npm", "npx"):
+            (folder / name).symlink_to(Path(need(name)).resolve())
+        self.env["PATH"] = f"{NODE_TOOLS / '.bin'}:{folder}:{self.env['PATH']}"
+        self.env |= {"npm_config_offline": "true", "npm_config_update_notifier": "false"}
 
     def needs_sandbox(self):
         if (

@@ -48,8 +48,9 @@ async def _carry_out(repo: Repository, oid: Oid) -> None:
             await control.cancel(await find_or_claim(repo, run))
         case ["resume", run]:
             await control.resume(await find_or_claim(repo, run))
-        case ["land", run]:
-            await control.land(await find_or_claim(repo, run), force=force)
+        case ["land", run, *flags]:
+            options = control.LandOptions.from_words([*flags, *(["--force"] if force else [])])
+            await control.land(await find_or_claim(repo, run), options)
         case ["undo", run]:
             await control.undo(await find_or_claim(repo, run), force=force)
         case ["pick", run, name]:

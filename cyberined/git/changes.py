@@ -8,11 +8,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cyberined.git.command import Git, nul_terminated
+from cyberined.git.command import ANY_EXIT, Git, nul_terminated
 from cyberined.model.ids import Oid
 
 ABSENT = "000000"
 GITLINK = "160000"
+REGULAR = "100644"
+EXECUTABLE = "100755"
+SYMLINK = "120000"
 EMPTY_BLOBS = {digest(b"blob 0\0").hexdigest() for digest in (hashlib.sha1, hashlib.sha256)}
 
 
@@ -52,7 +55,16 @@ async def changes(git: Git, old: Oid, new: Oid, globs: Sequence[str] = ("**",)) 
         return []
     pathspecs = (f":(top,glob){glob}" for glob in globs)
     options = ("-r", "-z", "--no-renames", "--ignore-submodules=none")
-    fields = await git.fields("diff-tree", *options, old, new, "--", *pathspecs)
+    return _parsed(await git.fields("diff-tree", *options, old, new, "--", *pathspecs))
+
+
+async def staged_changes(git: Git, commit: Oid) -> list[Change]:
+    """Return how the index differs from a commit. One that cannot be read does not differ."""
+    options = ("--cached", "-z", "--no-renames", "--diff-filter=u", "--ignore-submodules=all")
+    return _parsed(await git.fields("diff-index", *options, commit, ok=ANY_EXIT))
+
+
+def _parsed(fields: list[str]) -> list[Change]:
     found = []
     for about, path in zip(fields[::2], fields[1::2], strict=True):
         old_mode, new_mode, old_oid, new_oid, _ = about.lstrip(":").split()
@@ -74,6 +86,12 @@ async def with_changes(git: Git, base: Oid, wanted: Iterable[Change]) -> Oid:
         await scratch.run("read-tree", base)
         await scratch.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
         return Oid(await scratch.text("write-tree"))
+
+
+async def with_changes_of(git: Git, base: Oid, commits: Iterable[Oid]) -> Oid:
+    """Return the tree of `base`, with the files that each commit changed against its parent."""
+    wanted = [one for commit in commits for one in await changes(git, Oid(f"{commit}^"), commit)]
+    return await with_changes(git, base, wanted)
 
 
 async def patch(git: Git, old: Oid, new: Oid, *options: str) -> bytes:

@@ -16,14 +16,22 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from cyberined.git.changes import changes
-from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, again_if_killed
+from cyberined.git.changes import changes, with_changes
+from cyberined.git.command import (
+    ANY_EXIT,
+    Git,
+    GitError,
+    KilledError,
+    again_if_killed,
+    nul_terminated,
+)
 from cyberined.git.history import is_ancestor
 from cyberined.git.index_lock import IndexLock
 from cyberined.git.interrupted import bring_files_to, discard_written, restore_files
 from cyberined.git.obstacles import (
     BusyError,
     checkouts_of,
+    merely_untracked,
     refuse_detached_operations,
     refuse_obstacles_in,
 )
@@ -75,9 +83,10 @@ async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason:
                 if paths:
                     await on_copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
                     await refuse_obstacles_in(on_copy, old, new)
-                    await on_copy.run("read-tree", "--dry-run", "-m", "-u", old, new)
+                    before = await _stop_tracking(on_copy, old, new)
+                    await on_copy.run("read-tree", "--dry-run", "-m", "-u", before, new)
                     _remember(repo, branch, move := move._replace(writes_files=True))
-                    await on_copy.run("read-tree", "-m", "-u", old, new)
+                    await on_copy.run("read-tree", "-m", "-u", before, new)
                     index.publish()
         except (BusyError, MovedError, GitError) as error:
             if isinstance(error, KilledError) or move.writes_files:
@@ -105,7 +114,17 @@ async def change_files(git: Git, old: Oid, new: Oid) -> None:
         copy = git.with_env(GIT_INDEX_FILE=str(shutil.copy2(index, folder)))
         copy = replace(copy.with_config("submodule.recurse=false"), timeout=_FOREVER)
         await copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
-        await copy.run("read-tree", "-m", "-u", old, new)
+        await copy.run("read-tree", "-m", "-u", await _stop_tracking(copy, old, new), new)
+
+
+async def _stop_tracking(git: Git, old: Oid, new: Oid) -> Oid:
+    """Take out of the index what `new` merely untracks, and return `old` without it."""
+    staying = await merely_untracked(git, new, await changes(git, old, new))
+    if not staying:
+        return old
+    paths = nul_terminated(change.path for change in staying)
+    await git.run("update-index", "--force-remove", "-z", "--stdin", stdin=paths)
+    return await with_changes(git, old, staying)
 
 
 async def finish_cut_short(

@@ -16,13 +16,14 @@ T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 20 * 60  # a checkout may have to download LFS files or a partial clone's blobs
 _NO_HOUSEKEEPING = ("gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
+_DURABLE = "core.fsync=committed,reference"  # by default, git flushes no loose object or ref
 ANY_EXIT = range(256)
 _MOST_TRIES = 8
 # These only read, or add objects, so one that is killed leaves nothing in the way of the next.
 _LOCK_FREE = frozenset(
     {"cat-file", "check-attr", "check-ignore", "check-ref-format", "diff-files", "diff-tree"}
     | {"for-each-ref", "grep", "log", "ls-files", "ls-tree", "merge-base", "rev-list", "rev-parse"}
-    | {"status", "var", "commit-tree", "hash-object", "merge-tree", "mktree"}
+    | {"diff-index", "status", "var", "commit-tree", "hash-object", "merge-tree", "mktree"}
 )
 _LOCK_THE_INDEX = frozenset({"add", "read-tree", "update-index", "write-tree"})
 
@@ -67,7 +68,7 @@ class Git:
         return replace(self, config=(*self.config, *settings))
 
     def command(self, *args: str, stdin: bytes = b"") -> Command:
-        config = (*_NO_HOUSEKEEPING, *self.config)
+        config = (*_NO_HOUSEKEEPING, _DURABLE, *self.config)
         if not self.hooks:
             config += (f"core.hooksPath={os.devnull}",)
         options = (word for setting in config for word in ("-c", setting))

@@ -1,6 +1,7 @@
 """Making commits of the user's content, merging them, and asking how they are related."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from cyberined.git.command import Git, GitError
 from cyberined.git.identity import CYBERINE, user_of
 from cyberined.model.ids import Oid
 
+_MIN_LINEAR_COMMITS = 5
 _MOST_TREES_KNOWN = 4096
 _trees: dict[Oid, Oid] = {}
 """By commit. It is the same in any repository and for ever, and is asked for at every step."""
@@ -68,19 +70,34 @@ async def independent(git: Git, commits: Sequence[Oid]) -> list[Oid]:
     return [commit for commit in distinct if commit in tips]
 
 
-async def latest_subjects(git: Git, commit: Oid, *, not_in: Oid) -> str:
-    return await git.text("log", "-20", "--no-notes", "--format=%s", f"{not_in}..{commit}")
+async def latest_subjects(git: Git, commit: Oid, *, not_in: Oid | None = None) -> str:
+    """Return the subjects of the latest commits that are not merges, one a line."""
+    options = ("-15", "--no-merges", "--no-notes", "--no-show-signature", "--format=%s")
+    return await git.text("log", *options, commit, *([f"^{not_in}"] if not_in else []), "--")
+
+
+async def is_linear(git: Git, commit: Oid) -> bool:
+    """Say whether the recent history has no merge, and is long enough for that to be a choice."""
+    lines = (await git.text("rev-list", "-100", "--parents", commit, "--")).split("\n")
+    return len(lines) >= _MIN_LINEAR_COMMITS and all(line.count(" ") <= 1 for line in lines)
 
 
 async def merge_trees(git: Git, ours: Oid, theirs: Oid) -> MergedTree:
-    """Merge in memory. Unlike libgit2, git runs merge drivers and sees renamed folders."""
+    """Merge in memory. Unlike libgit2, git sees renamed folders."""
     args = ("merge-tree", "--write-tree", "-z", "--no-messages", ours, theirs)
     finished = await git.run(*args, ok=(0, 1))
-    tree, *stages = os.fsdecode(finished.stdout).split("\0")
+    if merged := parse_merge(finished.stdout, finished.code):
+        return merged
+    raise GitError("merge-tree", finished.stderr.decode(errors="replace"))
+
+
+def parse_merge(output: bytes, exit_code: int) -> MergedTree | None:
+    """Read what `merge-tree -z` printed. None if it failed: exit 1 also means a bad revision."""
+    tree, *stages = os.fsdecode(output).split("\0")
     stages = [stage for stage in stages if stage]
-    if not tree:  # exit 1 also stands for a bad revision
-        raise GitError("merge-tree", finished.stderr.decode(errors="replace"))
-    if finished.code and not stages:  # such as a folder that was split by renames
+    if not re.fullmatch(r"[0-9a-f]+", tree):
+        return None
+    if exit_code and not stages:  # such as a folder that was split by renames
         stages = [f"0 {tree} 0\t."]
     return MergedTree(Oid(tree), stages)
 

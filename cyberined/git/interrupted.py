@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cyberined.git.changes import ABSENT, GITLINK, Change, changes
 from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated
+from cyberined.git.obstacles import merely_untracked
 from cyberined.model.ids import Oid
 
 _CLOCK_SLACK_SECONDS = 2.0  # some file systems keep times no finer
@@ -25,9 +26,11 @@ async def bring_files_to(git: Git, wanted: Oid, old: Oid, new: Oid) -> None:
     ]
     entries = (f"{goal.new_mode} {goal.new}\t{goal.path}" for goal in _deletions_first(goals))
     await git.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
+    staying = await merely_untracked(git, new, in_flight)
     for goal in untouched:
         if (
             goal.deleted
+            and goal not in staying
             and not (git.cwd / goal.path).is_dir()
             and os.path.lexists(git.cwd / goal.path)
         ):

@@ -1,12 +1,14 @@
 """What can stand in the way of moving a branch that the user is working on."""
 
 import os
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from cyberined.git.changes import changes
+from cyberined.git.changes import Change, changes, read_files
 from cyberined.git.command import Git
 from cyberined.git.repository import Repository
-from cyberined.git.workplace import uncommitted
+from cyberined.git.workplace import ignored_among, uncommitted
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES
 from cyberined.text import some_of
@@ -62,6 +64,8 @@ async def refuse_obstacles_in(git: Git, old: Oid, new: Oid) -> None:
         if (git_dir / name).exists():
             raise BusyError(f"{operation} is in progress in {git.cwd}")
     coming = await changes(git, old, new)
+    staying = await merely_untracked(git, new, coming)
+    coming = [change for change in coming if change not in staying]
     if in_the_way := await _untracked_at(git, [change.path for change in coming if change.added]):
         raise BusyError(f"untracked or ignored files are in the way: {some_of(in_the_way)}")
     edited = set(await uncommitted(git, untracked=False))
@@ -74,6 +78,33 @@ async def refuse_obstacles_in(git: Git, old: Oid, new: Oid) -> None:
     }
     if overlap := sorted(edited & touched | inside):
         raise BusyError(f"uncommitted changes are in the way: {some_of(overlap)}")
+
+
+async def merely_untracked(git: Git, new: Oid, coming: Sequence[Change]) -> set[Change]:
+    """Pick the deletions of files that `new` ignores. The user's copies of those stay on disk."""
+    deleted = {change.path: change for change in coming if change.deleted}
+    added = {change.path for change in coming if change.added}
+    if not deleted:
+        return set()
+    directories = {up for path in deleted for up in PurePosixPath(path).parents}
+    rules = [str(directory / ".gitignore") for directory in directories]
+    with tempfile.TemporaryDirectory(prefix="cyberine-") as top:
+        for path, text in zip(
+            rules, await read_files(git, [(new, one) for one in rules]), strict=True
+        ):
+            if text:
+                Path(top, path).parent.mkdir(parents=True, exist_ok=True)
+                Path(top, path).write_bytes(text)
+        git_dir = await git.text("rev-parse", "--absolute-git-dir")
+        on_rules = Git(Path(top), {"GIT_DIR": git_dir, "GIT_WORK_TREE": top})
+        ignored = await ignored_among(on_rules, list(deleted), "--no-index")
+    # Unless it is in the way of a new file or directory.
+    taken = added | {str(up) for path in added for up in PurePosixPath(path).parents}
+    return {
+        deleted[path]
+        for path in ignored
+        if path not in taken and added.isdisjoint(map(str, PurePosixPath(path).parents))
+    }
 
 
 async def _untracked_at(git: Git, added: list[str]) -> list[str]:

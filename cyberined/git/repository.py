@@ -1,8 +1,11 @@
 """A repository: where its parts lie, and its refs."""
 
 import hashlib
+import itertools
 import os
+import re
 import secrets
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,15 +15,20 @@ from typing import NamedTuple
 
 from cyberined.errors import UsageError
 from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, again_if_killed
+from cyberined.git.config import Config
 from cyberined.git.identity import Author
 from cyberined.git.stale_locks import change_refs
 from cyberined.git.store import Store
 from cyberined.git.worktree_list import WorktreeList
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES, escaped
-from cyberined.system.folders import state_home
+from cyberined.system.folders import read_untrusted, state_home, write_atomically
 from cyberined.system.locks import Lock, holding
 from cyberined.text import one_line, slug
+
+_CONFIG_MAX_AGE_SECONDS = 1
+_STATE_RECORD = "cyberine/state-directory"
+_MAX_PATH_BYTES = 4096
 
 
 class Checkout(NamedTuple):
@@ -77,6 +85,21 @@ class Repository:
     def users_git(self) -> Git:
         return replace(self.git, hooks=True)
 
+    async def config(self) -> Config:
+        """Read all of the git configuration. Jobs that start together share one reading."""
+        if not self._config or time.monotonic() - self._config[0][0] > _CONFIG_MAX_AGE_SECONDS:
+            self._config[:] = [(time.monotonic(), await Config.read(self.users_git))]
+        return self._config[0][1]
+
+    async def merging_git(self) -> Git:
+        """Return git that reports a conflict wherever it would have run a merge driver."""
+        drivers = (await self.config()).by_name("merge", "driver")
+        return self.git.with_config(*(f"merge.{name}.driver=false" for name in drivers))
+
+    @cached_property
+    def _config(self) -> list[tuple[float, Config]]:
+        return []
+
     @cached_property
     def store(self) -> Store:
         from cyberined.git.store_cli import CliStore
@@ -90,9 +113,29 @@ class Repository:
 
     @cached_property
     def state_dir(self) -> Path:
-        """Logs and worktrees. All of it can be deleted without losing a result."""
-        digest = hashlib.sha256(os.fsencode(self.git_dir)).hexdigest()[:10]
-        return state_home() / f"{self.name}-{digest}"
+        """Logs and worktrees. It stays the same when the repository is moved, but not copied."""
+        recorded = _text_of(self.git_dir / _STATE_RECORD)
+        if re.fullmatch(r"[a-z0-9-]+", recorded):
+            owner = _text_of(state_home() / recorded / "repository")
+            if owner == str(self.git_dir) or (owner and not _uses(owner, recorded)):
+                return state_home() / recorded
+        for number in itertools.count():
+            digest = hashlib.sha256(os.fsencode(self.git_dir) + b"+" * number).hexdigest()[:10]
+            directory = state_home() / f"{self.name}-{digest}"
+            owner = _text_of(directory / "repository")
+            if owner == str(self.git_dir) or not _uses(owner, directory.name):
+                break
+        return directory
+
+    def claim_state_dir(self) -> None:
+        """Record whose it is, so that it is found again after the repository has moved."""
+        records = {
+            self.state_dir / "repository": str(self.git_dir),
+            self.git_dir / _STATE_RECORD: self.state_dir.name,
+        }
+        for path, text in records.items():
+            if _text_of(path) != text:
+                write_atomically(path, text, durably=True)
 
     @cached_property
     def identity(self) -> str:
@@ -167,7 +210,8 @@ class Repository:
         await git.run("gc", "--auto", "--quiet", ok=ANY_EXIT)
 
     async def hooks_folder(self) -> Path:
-        return self.root / await self.users_git.text("rev-parse", "--git-path", "hooks")
+        configured = (await self.config()).get("core.hookspath")
+        return self.root / Path(configured).expanduser() if configured else self.git_dir / "hooks"
 
     async def checkouts(self) -> list[Checkout]:
         """Every worktree that is there on disk, the user's and cyberine's."""
@@ -181,3 +225,11 @@ class Repository:
             if path and (path / ".git").exists():
                 found.append(Checkout(path, facts.get("branch", "").removeprefix(BRANCHES) or None))
         return found
+
+
+def _uses(git_dir: str, state_name: str) -> bool:
+    return bool(git_dir) and _text_of(Path(git_dir, _STATE_RECORD)) == state_name
+
+
+def _text_of(path: Path) -> str:
+    return os.fsdecode(read_untrusted(path, _MAX_PATH_BYTES)).strip("\0")

@@ -1,26 +1,54 @@
-"""Reading an agent's work out of its worktree.
+"""Reading a job's work out of its worktree, without letting a secret into git.
 
 The files are what counts, whether the agent committed them, staged them or did neither. Its own
 commits are not taken over, so neither is a secret that one of them held for a moment.
 """
 
-import secrets
+import asyncio
+import hashlib
+import mmap
+import os
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import stat
+import tempfile
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from pydantic import Field
 
-from cyberined.git.changes import GITLINK, Change, Size, changes, with_changes
-from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated
-from cyberined.git.history import graft, is_ancestor, merge_base, merge_trees, stand_in
+from cyberined.git.build_output import is_cache, written_files
+from cyberined.git.changes import (
+    ABSENT,
+    EXECUTABLE,
+    GITLINK,
+    REGULAR,
+    SYMLINK,
+    Change,
+    Size,
+    blob_sizes,
+    changes,
+    with_changes,
+)
+from cyberined.git.command import Git, GitError, nul_terminated
+from cyberined.git.history import graft, merge_trees, stand_in, tree_of
+from cyberined.git.private import PrivateRepository
+from cyberined.git.submodules import submodules_of
 from cyberined.git.workplace import ignored_among
 from cyberined.git.worktree import Worktree
 from cyberined.model.base import Value
 from cyberined.model.ids import Oid
+from cyberined.redaction import Secrets
+from cyberined.system.folders import is_real_directory, replace_file
 from cyberined.text import storable
+
+MAX_NEW_FILE_BYTES = 25 * 2**20
+MAX_FILES_IN_A_NEW_DIRECTORY = 2000
+_KEY_FILE = re.compile(r"\.env(\.(?!example|sample|template|dist)\w+)*|.*\.(pem|key|p12|pfx)")
 
 
 class Provided(Value):
@@ -33,60 +61,340 @@ class Provided(Value):
     stamps: dict[str, int] = Field(default_factory=dict)
     """When each file that is not ignored was last written, to tell if an agent takes it over."""
 
+    def includes(self, paths: Iterable[str]) -> set[str]:
+        listed = set(self.paths)
+        return {path for path in paths if lies_in(storable(path), listed)}
 
-class Snapshot(NamedTuple):
+
+@dataclass(frozen=True)
+class Snapshot:
     tree: Oid
     everything: Oid
-    """`tree` and the files in `left_out`, which are work but cannot be part of a result."""
-    left_out: list[str]
+    """`tree` and all the files that the three lists name."""
+    left_out: Sequence[str] = ()
+    """Work that cannot be part of a result, such as a nested repository."""
+    ignored: Sequence[str] = ()
+    """Files that an ignore rule hides, and that are not plainly build output."""
+    bulky: Sequence[str] = ()
+    """Very large new files and directories."""
+    redacted: dict[str, bytes] = field(default_factory=dict)
+    """The content as it was stored, of each file that held a secret."""
 
 
-async def note_provided(worktree: Worktree) -> Provided:
-    with _own_index(worktree) as git:
-        others = ("ls-files", "-z", "--others", "--exclude-standard")
-        paths = await git.fields(*others)
-        ignored = await git.fields(*others, "--ignored", "--directory")
-        # A folder is also listed when it merely holds nothing but ignored files.
-        really = await ignored_among(git, ignored)
-        await git.run("add", "--update")
-        tree = Oid(await git.text("write-tree"))
-    stamps = {storable(path): _written(worktree, path) for path in paths if path[-1] != "/"}
-    return Provided(paths=tuple(map(storable, paths + really)), tree=tree, stamps=stamps)
+class _Entry(NamedTuple):
+    mode: str
+    blob: Oid
 
 
-async def snapshot(worktree: Worktree, start: Oid, provided: Provided) -> Snapshot:
-    from_setup = set(provided.paths)
-    with _own_index(worktree) as git:
-        await git.run("add", "--update")
-        others = await git.fields("ls-files", "-z", "--others", "--exclude-standard")
-        new = [path for path in others if not _lies_in(storable(path), from_setup)]
+class _Status(NamedTuple):
+    modified: dict[str, _Entry]
+    """With the entries that they were checked out from."""
+    untracked: list[str]
+    """A nested repository ends in a slash."""
+    ignored: list[str]
+
+
+class _Index:
+    """A temporary index of the worktree, which relies on nothing that a job could change."""
+
+    def __init__(self, git: Git, start: Oid, secrets: Secrets) -> None:
+        self.git, self._start, self._secrets = git, start, secrets
+        self.redacted: dict[str, bytes] = {}
+
+    async def add(
+        self,
+        paths: Collection[str],
+        known: dict[str, _Entry] | None = None,
+        *,
+        or_redacted: bool = True,
+    ) -> None:
+        """Add, update or remove files as `git add` would, but store no secret."""
+        plain, with_secrets = await asyncio.to_thread(self._sort, paths, known or {})
+        public = {one for one in set().union(*with_secrets.values()) if await self._is_public(one)}
+        entries = []
+        for path, found in with_secrets.items():
+            if found <= public:
+                plain.append(path)
+            elif or_redacted:
+                entries.append(await self._store_redacted(path, found - public))
+        if plain:
+            options = ("--add", "--remove", "--replace", "-z", "--stdin")
+            await self.git.run("update-index", *options, stdin=nul_terminated(plain))
+        await self.set(entries)
+
+    async def set(self, entries: Sequence[str]) -> None:
+        if entries:
+            await self.git.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
+
+    async def tree(self) -> Oid:
+        return Oid(await self.git.text("write-tree"))
+
+    def _sort(
+        self, paths: Collection[str], known: dict[str, _Entry]
+    ) -> tuple[list[str], dict[str, frozenset[bytes]]]:
+        plain, with_secrets = [], {}
+        for path in paths:
+            place = self.git.cwd / path
+            if path in known and _is_as_committed(place, known[path]):
+                continue
+            if found := self._secrets_in(path):
+                with_secrets[path] = frozenset(found)
+            else:
+                plain.append(path)
+        return plain, with_secrets
+
+    def _secrets_in(self, path: str) -> list[bytes]:
+        place = self.git.cwd / path
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if not self._secrets:
+                return []
+            status, in_name = place.lstat(), self._secrets.found_in(os.fsencode(path))
+            if stat.S_ISLNK(status.st_mode):
+                return in_name + self._secrets.found_in(os.fsencode(place.readlink()))
+            if not (stat.S_ISREG(status.st_mode) and status.st_size):
+                return in_name if stat.S_ISREG(status.st_mode) else []
+            with place.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                return in_name + self._secrets.found_in(data)
+        return []
+
+    async def _is_public(self, secret: bytes) -> bool:
+        """Say whether the project's own files hold the value, as they may a test password."""
+        search = ("grep", "-qF", "-f", "-", self._start)
+        return (
+            b"\n" not in secret and not (await self.git.run(*search, stdin=secret, ok=(0, 1))).code
+        )
+
+    async def _store_redacted(self, path: str, found: Collection[bytes]) -> str:
+        place = self.git.cwd / path
+        raw = os.fsencode(place.readlink()) if place.is_symlink() else place.read_bytes()
+        self.redacted[path] = content = self._secrets.remove(found, raw)
+        name = os.fsdecode(self._secrets.remove(found, os.fsencode(path)))
+        how = "--no-filters" if place.is_symlink() else f"--path={name}"
+        blob = await self.git.text("hash-object", "-w", "--stdin", how, stdin=content)
+        return f"{_mode_of(place)} {blob}\t{name}"
+
+
+async def note_provided(worktree: Worktree, start: Oid, secrets: Secrets) -> Provided:
+    """Record what is in a worktree beside the files of its commit."""
+    async with _own_index(worktree, start, secrets) as index:
+        status = await _status(index.git)
+        await index.add(status.modified, status.modified)
+        tree = await index.tree() if status.modified else None
+    files = (path for path in status.untracked if path[-1] != "/")
+    return Provided(
+        paths=tuple(map(storable, status.untracked + status.ignored)),
+        tree=tree,
+        stamps={storable(path): _written(worktree, path) for path in files},
+    )
+
+
+async def snapshot(
+    worktree: Worktree,
+    private: PrivateRepository,
+    start: Oid,
+    provided: Provided,
+    secrets: Secrets,
+    staged: Sequence[Change],
+) -> Snapshot:
+    """Store the worktree's files. `staged` is how the job's own index differs from `start`."""
+    async with _own_index(worktree, start, secrets) as index:
+        status = await _status(index.git)
+        forced = [one.path for one in staged if one.added and _is_file(worktree.path, one.path)]
+        forced = sorted(set(forced) - set(status.untracked))
+        from_setup = provided.includes([*status.untracked, *status.ignored, *forced])
+        new = [one for one in status.untracked if one not in from_setup and not is_cache(one)]
         nested = [path.rstrip("/") for path in new if path.endswith("/")]
-        tree = await _add(git, [path for path in new if not path.endswith("/")])
-        made = await changes(git, start, tree)
-        nested += await _edited_submodules(git, made)
-        loose = [
+        hidden = await asyncio.to_thread(_ignored_work, worktree, status, from_setup)
+        left_out = [path for path in hidden if _KEY_FILE.fullmatch(PurePosixPath(path).name)]
+        forced = [path for path in forced if path not in from_setup and path not in left_out]
+        # Output that the agent staged along with all else, by `git add -f .`, may be meant or not.
+        ignored = sorted((set(hidden) ^ set(forced)) - set(left_out))
+        ignored = [path for path in ignored if not is_cache(path)]
+        taken = [path for path in new if not path.endswith("/")]
+        taken += sorted(set(forced) & set(hidden))
+
+        await index.add([*status.modified, *taken], status.modified)
+        edited, entries = await _submodule_changes(worktree, private)
+        await index.set(entries := entries + await _staged_only(index.git, staged, status))
+        is_changed = status.modified or taken or entries
+        tree = await index.tree() if is_changed else await tree_of(index.git, start)
+        redacted = dict(index.redacted)
+
+        left_out += [
             path
-            for path in others
+            for path in status.untracked
             if provided.stamps.get(storable(path)) not in (None, _written(worktree, path))
         ]
-        if any(change.deleted for change in made):
-            loose += await _moved_out_of_sight(worktree, start, made)
-        everything = (
-            await _add(git, loose + await _files_in(worktree, nested)) if nested or loose else tree
-        )
-    if nested or provided.tree:
-        by_setup = set(await changes(git := worktree.repo.git, start, provided.tree or start))
-        wanted = [one for one in made if one.new_mode != GITLINK and one not in by_setup]
-        if provided.tree and {one.path for one in wanted} & {one.path for one in by_setup}:
-            wanted = await _less_setups_part(git, start, provided.tree, tree, wanted)
+        inner = await _inner_files(worktree, nested, edited)
+        aside = [*left_out, *ignored, *(path for paths in inner.values() for path in paths)]
+        await index.set([f"0 {start}\t{directory}" for directory in inner])
+        await index.add(aside)
+        everything = await index.tree() if aside or inner else tree
+    git = await worktree.repo.merging_git()
+    bulky = []
+    if provided.tree or _may_be_bulky(worktree.path, taken):
+        made = wanted = await changes(git, start, tree)
+        if provided.tree:
+            wanted = await _without_setup(git, start, provided.tree, tree, made)
+        bulky = await _bulky(git, start, wanted)
+        wanted = [one for one in wanted if not lies_in(one.path, bulky)]
         tree = tree if wanted == made else await with_changes(git, start, wanted)
-    return Snapshot(tree, everything, [*(f"{folder}/" for folder in nested), *loose])
+        kept = {one.path for one in wanted}
+        redacted = {path: content for path, content in redacted.items() if path in kept}
+    left_out += [f"{directory}/" for directory in inner]
+    redacted |= {path: index.redacted[path] for path in aside if path in index.redacted}
+    return Snapshot(tree, everything, left_out, ignored, bulky, redacted)
 
 
-async def _less_setups_part(
+async def tracked_files(
+    worktree: Worktree, start: Oid, secrets: Secrets, also: Collection[str] = ()
+) -> tuple[Oid, list[str]]:
+    """Return the tracked files' tree as they now are, and the ignored files that look written."""
+    async with _own_index(worktree, start, secrets) as index:
+        status = await _status(index.git)
+        added = [path for path in also if _is_file(worktree.path, path)]
+        # A file that `setup` fills with a token stays as it was committed.
+        await index.add([*status.modified, *added], status.modified, or_redacted=False)
+        tree = await index.tree() if status.modified or added else await tree_of(index.git, start)
+    return tree, await asyncio.to_thread(_ignored_work, worktree, status, set())
+
+
+def write_redacted(worktree: Worktree, redacted: dict[str, bytes]) -> None:
+    """Take the secrets out of the files too, for a worktree that will be read again."""
+    for path, content in redacted.items():
+        place = worktree.path / path
+        if place.is_symlink():
+            place.unlink()
+            place.symlink_to(os.fsdecode(content))
+        else:
+            replace_file(place, content, stat.S_IMODE(place.stat().st_mode))
+
+
+async def size_so_far(worktree: Worktree, provided: Provided) -> Size | None:
+    """For an onlooker: it stores nothing, and gives up if the worktree changes hands meanwhile."""
+    with suppress(GitError, OSError):
+        async with _own_index(worktree, Oid("HEAD"), Secrets()) as index:
+            git = index.git.with_env(GIT_LITERAL_PATHSPECS="1")
+            others = await git.fields("ls-files", "-z", "--others", "--exclude-standard")
+            if new := {path for path in others if path[-1] != "/"} - provided.includes(others):
+                adding = ("add", "--intent-to-add", "--pathspec-from-file=-", "--pathspec-file-nul")
+                await git.run(*adding, stdin=nul_terminated(new))
+            numstat = await git.text("diff-files", "--numstat", "--ignore-submodules=all")
+            return Size.of_numstat(numstat)
+    return None
+
+
+@asynccontextmanager
+async def _own_index(worktree: Worktree, start: Oid, secrets: Secrets) -> AsyncIterator[_Index]:
+    with tempfile.TemporaryDirectory(prefix=".index-", dir=worktree.path.parent) as directory:
+        copy = shutil.copy2(worktree.pristine_index, directory)
+        yield _Index((await worktree.git()).with_env(GIT_INDEX_FILE=str(copy)), start, secrets)
+
+
+async def _status(git: Git) -> _Status:
+    # Git would look into a submodule by running there, with config that the job can write.
+    options = ("--porcelain=v2", "-z", "--no-renames", "--ignore-submodules=all")
+    status = _Status({}, [], [])
+    for line in await git.fields("status", *options, "--untracked-files=all", "--ignored=matching"):
+        if line[0] in "?!":
+            (status.untracked if line[0] == "?" else status.ignored).append(line[2:])
+        elif line[0] == "1" and line[3] != ".":
+            *_, mode, _, _, blob, path = line.split(" ", 8)
+            status.modified[path] = _Entry(mode, Oid(blob))
+    return status
+
+
+def _is_as_committed(place: Path, entry: _Entry) -> bool:
+    """Git calls a file modified if attributes that came later would store it differently."""
+    with suppress(OSError):
+        if entry.mode != SYMLINK and _mode_of(place) == entry.mode and place.is_file():
+            header = f"blob {place.stat().st_size}\0".encode()
+            name = "sha1" if len(entry.blob) == 2 * hashlib.sha1().digest_size else "sha256"
+            with place.open("rb") as file:
+                digest = hashlib.file_digest(file, lambda: hashlib.new(name, header))
+            return digest.hexdigest() == entry.blob
+    return False
+
+
+def _mode_of(place: Path) -> str:
+    mode = place.lstat().st_mode
+    return SYMLINK if stat.S_ISLNK(mode) else EXECUTABLE if mode & stat.S_IXUSR else REGULAR
+
+
+def _is_file(top: Path, path: str) -> bool:
+    """Say whether a path from a job's index names a file or a link that lies in the worktree."""
+    place = top / path
+    is_inside = place.parent.resolve() == top / PurePosixPath(path).parent
+    return is_inside and ".git" not in path.split("/") and (place.is_symlink() or place.is_file())
+
+
+def _ignored_work(worktree: Worktree, status: _Status, from_setup: set[str]) -> list[str]:
+    own = (path for path in status.ignored if path not in from_setup)
+    return [file for path in own for file in written_files(worktree.path, path)]
+
+
+async def _staged_only(git: Git, staged: Sequence[Change], status: _Status) -> list[str]:
+    """Return index entries for what only the job's index shows: `rm --cached`, `--chmod`."""
+    removed = {one.path: one for one in staged if one.deleted and _is_file(git.cwd, one.path)}
+    untracked = await ignored_among(git, list(removed), "--no-index") if removed else []
+    return [f"0 {removed[path].old}\t{path}" for path in untracked] + [
+        f"{one.new_mode} {one.old}\t{one.path}"
+        for one in staged
+        if {one.old_mode, one.new_mode} == {REGULAR, EXECUTABLE}
+        and one.old == one.new
+        and one.path not in status.modified
+    ]
+
+
+async def _submodule_changes(
+    worktree: Worktree, private: PrivateRepository
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Return the edited files of each submodule, and index entries for those moved or removed."""
+    edited, entries = {}, []
+    submodules = submodules_of(private)
+    for submodule in submodules:
+        path, place = submodule.path, worktree.path / submodule.path
+        is_outermost = not any(path.startswith(f"{other.path}/") for other in submodules)
+        if not is_real_directory(place) or place.resolve() != place:
+            entries += [f"0 {submodule.commit}\t{path}"] if is_outermost else []
+            continue
+        git, head = await submodule.git(worktree.path), await submodule.private.head()
+        status = await _status(git)
+        files = [*status.modified, *(one for one in status.untracked if not is_cache(one))]
+        if is_outermost and head and head != submodule.commit and await submodule.holds(head, git):
+            entries.append(f"{GITLINK} {head}\t{path}")
+        elif files:
+            edited[path] = files
+    return edited, entries
+
+
+async def _inner_files(
+    worktree: Worktree, nested: list[str], in_submodules: dict[str, list[str]]
+) -> dict[str, list[str]]:
+    """List the files of each nested repository, and the edited files of each submodule."""
+    found = dict(in_submodules)
+    listing = ("ls-files", "-z", "--others", "--exclude-standard")
+    pending = list(nested)
+    for directory in pending:
+        place = worktree.path / directory
+        unindexed = {"GIT_WORK_TREE": str(place), "GIT_INDEX_FILE": str(worktree.path.parent / "-")}
+        git = Git(place, {"GIT_DIR": str(worktree.repo.git_dir), **unindexed})
+        found[directory] = await git.fields(*listing)
+        pending += [f"{directory}/{one[:-1]}" for one in found[directory] if one.endswith("/")]
+    return {
+        directory: [path for one in paths if _is_file(worktree.path, path := f"{directory}/{one}")]
+        for directory, paths in found.items()
+    }
+
+
+async def _without_setup(
     git: Git, start: Oid, set_up: Oid, tree: Oid, made: list[Change]
 ) -> list[Change]:
     """Where setup and the agent changed the same lines, the file stays as the agent left it."""
+    by_setup = set(await changes(git, start, set_up))
+    made = [one for one in made if one not in by_setup]
+    if {one.path for one in made}.isdisjoint(one.path for one in by_setup):
+        return made
     base = await stand_in(git, set_up, start)
     work = await stand_in(git, tree, base)
     merged = await merge_trees(git, await graft(git, start, base), work)
@@ -95,90 +403,39 @@ async def _less_setups_part(
     return [own[change.path] for change in made if change.path in own]
 
 
-async def without_rewind(git: Git, start: Oid, head: Oid | None, tree: Oid) -> Oid | None:
-    """An agent that went back in history did not mean to revert what came after.
-
-    Gives `start` plus the agent's own changes, or None if the two conflict. `reset --soft` leaves
-    the files alone and needs no mending, but comes out the same.
-    """
-    if head is None or await is_ancestor(git, start, head):
-        return tree
-    fork = await merge_base(git, start, head)
-    if fork is None:
-        return tree
-    own_work = await stand_in(git, tree, fork)
-    merged = await merge_trees(git, start, own_work)
-    return None if merged.conflicts else merged.tree
+def _may_be_bulky(top: Path, new: Sequence[str]) -> bool:
+    return len(new) > MAX_FILES_IN_A_NEW_DIRECTORY or any(
+        "node_modules" in path.split("/") or (top / path).lstat().st_size > MAX_NEW_FILE_BYTES
+        for path in new
+    )
 
 
-async def size_so_far(worktree: Worktree, provided: Provided) -> Size | None:
-    """For an onlooker: it stores nothing, and gives up if the worktree changes hands meanwhile."""
-    from_setup = set(provided.paths)
-    with suppress(GitError, OSError), _own_index(worktree) as git:
-        others = await git.fields("ls-files", "-z", "--others", "--exclude-standard")
-        new = [path for path in others if path[-1] != "/" and not _lies_in(path, from_setup)]
-        if new:
-            adding = ("add", "--intent-to-add", "--pathspec-from-file=-", "--pathspec-file-nul")
-            await git.with_env(GIT_LITERAL_PATHSPECS="1").run(*adding, stdin=nul_terminated(new))
-        return Size.of_numstat(await git.text("diff-files", "--numstat"))
-    return None
-
-
-@contextmanager
-def _own_index(worktree: Worktree) -> Iterator[Git]:
-    """Git for the worktree's files that relies on nothing which the agent could have changed."""
-    index = worktree.pristine_index.with_name(f"index-{secrets.token_hex(4)}")
-    shutil.copy2(worktree.pristine_index, index)
-    try:
-        yield worktree.git.with_config("core.safecrlf=false").with_env(
-            GIT_DIR=str(worktree.repo.git_dir),
-            GIT_WORK_TREE=str(worktree.path),
-            GIT_INDEX_FILE=str(index),
-        )
-    finally:
-        index.unlink(missing_ok=True)
-
-
-async def _add(git: Git, paths: list[str]) -> Oid:
-    if paths:
-        options = ("--add", "--remove", "--replace", "-z", "--stdin")
-        await git.run("update-index", *options, stdin=nul_terminated(paths))
-    return Oid(await git.text("write-tree"))
+async def _bulky(git: Git, start: Oid, made: list[Change]) -> list[str]:
+    """List new files that are very large, and new directories of very many. Moves do not count."""
+    moved = {one.old for one in made if one.deleted}
+    added = [one for one in made if one.old_mode == ABSENT and one.new not in moved]
+    added = [one for one in added if one.new_mode != GITLINK]
+    if not added:
+        return []
+    sizes = await blob_sizes(git, (one.new for one in added))
+    large = [one.path for one, size in zip(added, sizes, strict=True) if size > MAX_NEW_FILE_BYTES]
+    existing = set(
+        await git.fields("ls-tree", "-r", "-d", "-z", "--full-tree", "--name-only", start)
+    )
+    counts = Counter(str(up) for one in added for up in PurePosixPath(one.path).parents[:-1])
+    full = {
+        f"{directory}/"
+        for directory, count in counts.items()
+        if directory not in existing
+        and (count > MAX_FILES_IN_A_NEW_DIRECTORY or directory.endswith("node_modules"))
+    }
+    return sorted(one for one in (*large, *full) if not lies_in(one.rstrip("/"), full))
 
 
 def _written(worktree: Worktree, path: str) -> int:
     return (worktree.path / path).lstat().st_mtime_ns
 
 
-async def _moved_out_of_sight(worktree: Worktree, start: Oid, made: list[Change]) -> list[str]:
-    """Files that `git mv` took to an ignored path. Without them the move is a bare deletion."""
-    renames = ("diff-index", "--cached", "-z", "-M30%", "--diff-filter=R", "--name-only", start)
-    taken = {change.path for change in made}
-    moved = await worktree.git.fields(*renames, ok=ANY_EXIT)
-    return [path for path in moved if path not in taken and (worktree.path / path).is_file()]
-
-
-async def _edited_submodules(git: Git, made: list[Change]) -> list[str]:
-    moved = [one.path for one in made if one.new_mode == GITLINK]
-    if not (git.cwd / ".gitmodules").exists():
-        return moved
-    dirty = await git.fields("diff-files", "-z", "--name-only", "--ignore-submodules=none")
-    edited = list(dict.fromkeys(moved + dirty))
-    if edited:
-        await git.run(
-            "update-index", "--force-remove", "-z", "--stdin", stdin=nul_terminated(edited)
-        )
-    return edited
-
-
-async def _files_in(worktree: Worktree, repositories: list[str]) -> list[str]:
-    found = []
-    for folder in repositories:
-        inner = Git(worktree.path / folder)
-        listed = await inner.fields("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        found += [f"{folder}/{path}" for path in listed if not Path(inner.cwd, path).is_dir()]
-    return found
-
-
-def _lies_in(path: str, listed: set[str]) -> bool:
+def lies_in(path: str, listed: Collection[str]) -> bool:
+    """Say whether the path is listed, or lies in a directory that is listed with a slash."""
     return path in listed or any(f"{folder}/" in listed for folder in PurePosixPath(path).parents)

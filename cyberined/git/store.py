@@ -3,7 +3,6 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from cyberined.errors import CyberineError
@@ -39,6 +38,8 @@ def broken_ref(ref: str) -> CyberineError:
 
 
 class Store(Protocol):
+    """Each write reaches the disk before it returns, so no ref outlasts what it points to."""
+
     async def resolve(self, ref: str) -> Oid | None: ...
 
     async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
@@ -56,9 +57,6 @@ class Store(Protocol):
     async def write_tree(self, entries: Mapping[str, Entry]) -> Oid: ...
 
     async def write_blob(self, data: bytes) -> Oid: ...
-
-    def durably(self) -> AbstractContextManager[None]:
-        """Within this, writes reach the disk before they return."""
 
 
 async def update_ref(

@@ -1,8 +1,7 @@
 """The store through the git CLI, for repositories that only git itself can read."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cyberined.git.command import Git, GitError, KilledError, nul_terminated
@@ -22,7 +21,7 @@ class CliStore:
     def __init__(self, git: Git, git_dir: Path | None = None) -> None:
         """Without `git_dir`, it cannot move refs."""
         self._git_dir = git_dir
-        self._git = self._usual = git.with_env(**CYBERINE.variables())
+        self._git = git.with_env(**CYBERINE.variables())
 
     async def resolve(self, ref: str) -> Oid | None:
         found = await self._git.text("rev-parse", "--verify", "--quiet", ref, ok=(0, 1))
@@ -71,14 +70,6 @@ class CliStore:
 
     async def write_blob(self, data: bytes) -> Oid:
         return Oid(await self._git.text("hash-object", "-w", "--stdin", stdin=data))
-
-    @contextmanager
-    def durably(self) -> Iterator[None]:
-        self._git = self._usual.with_config("core.fsync=committed,reference")
-        try:
-            yield
-        finally:
-            self._git = self._usual
 
     async def _got_through(self, new: Oid, found: Oid | None) -> bool:
         """A killed git may have moved the ref first, and another writer may have built on that."""

@@ -28,6 +28,7 @@ T = TypeVar("T", pygit2.Commit, pygit2.Tree, pygit2.Blob)
 
 class Pygit2Store:
     def __init__(self, git_dir: Path) -> None:
+        pygit2.settings.enable_fsync_gitdir(True)
         self._git_dir = git_dir
         self._repo = pygit2.Repository(str(git_dir), RepositoryOpenFlag.NO_SEARCH)
 
@@ -84,14 +85,6 @@ class Pygit2Store:
     async def write_blob(self, data: bytes) -> Oid:
         with _as_os_error():
             return Oid(str(self._repo.create_blob(data)))
-
-    @contextmanager
-    def durably(self) -> Iterator[None]:
-        pygit2.settings.enable_fsync_gitdir(True)
-        try:
-            yield
-        finally:
-            pygit2.settings.enable_fsync_gitdir(False)
 
     def _look_up(self, ref: str) -> Oid | None:
         try:

@@ -37,13 +37,16 @@ async def has_applied(git: Git, old: Oid, new: Oid) -> bool:
     return undoing.code == 0
 
 
-async def ignored_among(git: Git, paths: list[str]) -> list[str]:
-    return await git.fields("check-ignore", "-z", "--stdin", stdin=nul_terminated(paths), ok=(0, 1))
+async def ignored_among(git: Git, paths: list[str], *options: str) -> list[str]:
+    asking = ("check-ignore", "-z", "--stdin", *options)
+    return await git.fields(*asking, stdin=nul_terminated(paths), ok=(0, 1))
 
 
-async def untracked_named_in(git: Git, patterns_file: str) -> list[str]:
+async def untracked_named_in(git: Git, patterns_file: str, *below: str) -> list[str]:
+    """List files and whole directories (with a slash); or else each file below the given ones."""
     listing = ("ls-files", "-z", "--others", "--ignored", f"--exclude-from={patterns_file}")
-    return await git.fields(*listing)
+    scope = ("--", *(f":(literal){path}" for path in below)) if below else ("--directory",)
+    return await git.fields(*listing, *scope)
 
 
 async def editor_of(git: Git) -> str:

@@ -4,6 +4,7 @@ A half-made entry fails every `git worktree` and `git log --all`, the user's too
 command that removes one.
 """
 
+import glob
 import json
 import os
 from collections.abc import Iterator
@@ -62,6 +63,11 @@ class WorktreeList:
         for entry in self._entries():
             if _worktree_of(entry) == path.resolve():
                 self._drop(entry)
+
+    def entry_of(self, path: Path) -> Path | None:
+        """Find a worktree's entry without its `.git` file, which a job can change."""
+        entries = self.git_dir.glob(f"worktrees/{glob.escape(path.name)}*")
+        return next((entry for entry in entries if _worktree_of(entry) == path), None)
 
     def paths(self) -> list[Path]:
         """Unlike the rest, this needs no lock."""

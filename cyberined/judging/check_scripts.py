@@ -4,7 +4,7 @@ import posixpath
 import re
 from pathlib import PurePosixPath
 
-from cyberined.git.changes import files_matching, read_files
+from cyberined.git.changes import SYMLINK, files_matching, read_files
 from cyberined.git.command import Git
 from cyberined.judging.guarded_files import named_by
 from cyberined.model.ids import Oid
@@ -12,7 +12,6 @@ from cyberined.model.package_json import scripts_in
 from cyberined.text import literal
 
 _MOST_STEPS = 4
-_LINK = "120000"
 
 
 async def reached_by(git: Git, start: Oid, check: str) -> list[str]:
@@ -29,7 +28,7 @@ async def reached_by(git: Git, start: Oid, check: str) -> list[str]:
         named: set[str] = set()
         for file, content in zip(files, contents, strict=True):
             path, text = PurePosixPath(file.path), (content or b"").decode(errors="replace")
-            if file.new_mode != _LINK:
+            if file.new_mode != SYMLINK:
                 is_manifest = path.name == "package.json"
                 lines = scripts_in(content).values() if is_manifest else _shell_lines(path, text)
                 for line in lines:

@@ -55,15 +55,24 @@ def is_plain_test(path: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in _TEST_FILES)
 
 
+def named_task_files(program: str) -> list[str]:
+    """Return globs of the files that a task runner such as `make` reads."""
+    return [f"**/{name}" for name in _TASK_RUNNERS.get(program, ())]
+
+
+def runs_its_argument(program: str) -> bool:
+    return bool(_INTERPRETER.fullmatch(program))
+
+
 def named_by(check: str, *, by_name_alone: bool = False) -> Iterator[str]:
     """The scripts that a command runs, unless they look like the product testing itself."""
     for words in simple_commands(check):
         while words and re.match(r"\w+=", words[0]):
             words = words[1:]
         for at, word in enumerate(words):
-            yield from (f"**/{name}" for name in _TASK_RUNNERS.get(word, ()))
+            yield from named_task_files(word)
             before = [PurePosixPath(other).name for other in words[:at] if other[:1] != "-"]
-            is_run = "/" in word if not before else _INTERPRETER.fullmatch(before[-1])
+            is_run = "/" in word if not before else runs_its_argument(before[-1])
             script = PurePosixPath(word)
             if not is_run or word[:1] in "-/" or ".." in script.parts or not script.name:
                 continue

@@ -8,6 +8,11 @@ from typing import Any
 
 import tomlkit
 
+_PACKAGE_JSON_TOOLS = (
+    *("jest", "mocha", "ava", "vitest", "nyc", "c8", "tap"),
+    *("lint-staged", "commitlint", "husky", "simple-git-hooks"),
+)
+
 
 def _carry_over(old: Any, new: Any, keys: tuple[str, ...]) -> bool:
     """Make `new` agree with `old` on the keys, and say whether it did not before."""
@@ -26,7 +31,7 @@ def _package_json(old_text: str, new_text: str) -> str | None:
     # A new script is harmless, unless npm runs it by itself around another.
     hooks = [name for name in scripts if name.startswith(("pre", "post"))]
     changed = _carry_over(known, scripts, (*dict.fromkeys([*known, *hooks]),))
-    changed |= _carry_over(old, new, ("jest", "mocha", "ava", "vitest", "nyc", "c8", "tap"))
+    changed |= _carry_over(old, new, _PACKAGE_JSON_TOOLS)
     return json.dumps(new, indent=2) + "\n" if changed else None
 
 

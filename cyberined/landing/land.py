@@ -3,13 +3,24 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from cyberined.git.checkout import MovedError
-from cyberined.git.history import commit_tree, graft, is_ancestor, merge_trees, tree_of
+from cyberined.git.history import graft, is_ancestor, tree_of
 from cyberined.git.obstacles import BusyError
-from cyberined.judging.examination import examine
+from cyberined.judging.examination import checked_until_unchanged, examine
 from cyberined.landing.mediation import ConflictError, merge_mediated
-from cyberined.landing.merge_commit import HeldError, landed_as, merge_commit
+from cyberined.landing.merge_commit import (
+    HeldError,
+    commit_the_work,
+    landed_as,
+    landing_commit,
+    merged_history,
+    squashes,
+    take_left_out_files,
+    users_commit,
+    work_branch,
+)
 from cyberined.landing.mover import move_target
 from cyberined.landing.policy import waiting, withheld
 from cyberined.landing.queue import MOST_ROUNDS, Queue
@@ -19,26 +30,40 @@ from cyberined.model.ids import Oid
 from cyberined.model.run import Run
 from cyberined.runs.steps import Steps
 from cyberined.system.locks import Lock
+from cyberined.workers.git_jobs import NewCommit
 
 
-async def deliver(steps: Steps, result: Oid) -> Ending:
+async def deliver(steps: Steps) -> Ending:
     """Land the result if it is to land, and say how the run ends."""
+    await take_left_out_files(steps)
     run, brief = steps.run, steps.brief
-    if await tree_of(steps.git, result) == await tree_of(steps.git, brief.base):
+    assert run.result
+    if not await has_anything_to_land(steps):
         return Ending("completed", "no changes: the agents changed nothing", merge="no-changes")
     if ending := withheld(run, brief):
         return ending
     queue = Queue(steps.repo, brief.target)
     try:
+        if ending := await _if_landed(steps):
+            return ending
+        if not await squashes(steps.journal, brief.base):
+            await commit_the_work(steps)
         async with queue.at_the_head(run.id) as turn:
-            return await _land(steps, result, queue, turn)
+            return await _land(steps, queue, turn)
     except ConflictError as error:
         return replace(waiting(run, f"held: {error}", held=True), merge="conflict")
     except BusyError as error:
         why = f"held: {error}. Once that is out of the way, run `cyberine land {run.id}`."
         return Ending("ready", why, held=True, waits_for_checkout=True)
     except HeldError as error:
-        return waiting(run, f"held: {error}", held=True)
+        return waiting(run, f"held: {error}", held=True, can_be_forced=error.can_be_forced)
+
+
+async def has_anything_to_land(steps: Steps) -> bool:
+    result, base = steps.run.result, steps.brief.base
+    assert result
+    is_same = await tree_of(steps.git, result) == await tree_of(steps.git, base)
+    return not is_same or bool(await merged_history(steps.journal, base))
 
 
 async def finished_landing(steps: Steps) -> Ending | None:
@@ -51,7 +76,7 @@ async def finished_landing(steps: Steps) -> Ending | None:
     return await _if_landed(steps)
 
 
-async def _land(steps: Steps, result: Oid, queue: Queue, turn: Lock) -> Ending:
+async def _land(steps: Steps, queue: Queue, turn: Lock) -> Ending:
     target = steps.brief.target
     for _ in range(MOST_ROUNDS):
         if ending := await _if_landed(steps):
@@ -59,7 +84,7 @@ async def _land(steps: Steps, result: Oid, queue: Queue, turn: Lock) -> Ending:
         tip = await steps.repo.branch_tip(target)
         if tip is None:
             raise HeldError(f"the branch {target} no longer exists")
-        own = await _own_merge(steps, tip, result)
+        own = await _own_commit(steps, tip)
         if own is None:
             reason = f"no changes: {target} already holds all of the result"
             return Ending("completed", reason, merge="no-changes")
@@ -67,7 +92,8 @@ async def _land(steps: Steps, result: Oid, queue: Queue, turn: Lock) -> Ending:
             steps, own, tip, await queue.others_waiting(steps.run.id)
         )
         if not steps.run.forced and not (stack := await passing_part(steps, stack)):
-            raise await _check_failed(steps, own)
+            own = await _checked_alone(steps, own, tip)
+            stack = [Layer(steps.journal, own)]
         try:
             await _announce(steps, stack)
             await move_target(
@@ -79,21 +105,38 @@ async def _land(steps: Steps, result: Oid, queue: Queue, turn: Lock) -> Ending:
     raise BusyError(f"{target} moved each of the {MOST_ROUNDS} times that the merge was checked")
 
 
-async def _own_merge(steps: Steps, tip: Oid, result: Oid) -> Oid | None:
-    """None if the target has nothing to gain."""
-    git, brief = steps.git, steps.brief
+async def _own_commit(steps: Steps, tip: Oid) -> Oid | None:
+    """Make the run's merge or squash commit. None if the target has nothing to gain."""
+    git, brief, result = steps.git, steps.brief, steps.run.result
+    assert result
     replays = not await is_ancestor(git, brief.base, tip)
     if replays and not steps.run.land_requested:
         raise HeldError(f"the commit that the run began from is no longer part of {brief.target}")
     # On the base, so that only the run's own changes are merged and no dropped commit comes back.
     ours = await graft(git, tip, brief.base) if replays else tip
-    merged = await merge_trees(git, ours, result)
+    merged = await steps.merge_trees(ours, result)
     tree = await _mediated(steps, ours, result) if merged.conflicts else merged.tree
-    if tree == await tree_of(git, tip):
+    history = await merged_history(steps.journal, tip)
+    if tree == await tree_of(git, tip) and not history:
         return None
     if replays:
-        result = await commit_tree(git, tree, [tip], f"{steps.run.title}\n")
-    return await merge_commit(steps, steps.run, tree, tip, result)
+        message = (await steps.repo.store.read_commit(result)).message
+        replayed = NewCommit(tree, [tip, *history], [message], work_branch(steps.run))
+        result = await users_commit(steps, replayed, skip_hooks=True)
+    return await landing_commit(steps, steps.journal, tree, tip, result)
+
+
+async def _checked_alone(steps: Steps, own: Oid, tip: Oid) -> Oid:
+    """Return the run's commit with what the check rewrites in it. Raises if the check fails."""
+    work = (await steps.repo.store.read_commit(own)).parents[-1]
+    remake = partial(landing_commit, steps, steps.journal, tip=tip, work=work)
+    found = await checked_until_unchanged(steps, "check-landing", own, remake)
+    if check := found.failure:
+        why = f"merged with {steps.brief.target} as it is now, {check.phrase()}: {check.last_words}"
+        raise HeldError(why, can_be_forced=True)
+    if found.unsettled:
+        raise HeldError(found.unsettled.detail, can_be_forced=True)
+    return found.commit
 
 
 async def _mediated(steps: Steps, tip: Oid, result: Oid) -> Oid:
@@ -125,16 +168,7 @@ async def _announce(steps: Steps, stack: Sequence[Layer]) -> None:
                 raise MovedError  # so the stack is built again, without this run
             return run.with_(landing=commit)
 
-        with steps.repo.store.durably():
-            await journal.update(f"landing on {steps.brief.target} as {commit[:12]}", intend)
-
-
-async def _check_failed(steps: Steps, commit: Oid) -> HeldError:
-    check = await steps.check("check-landing", commit)
-    assert check
-    return HeldError(
-        f"merged with {steps.brief.target} as it is now, {check.phrase()}: {check.last_words}"
-    )
+        await journal.update(f"landing on {steps.brief.target} as {commit[:12]}", intend)
 
 
 async def _if_landed(steps: Steps) -> Ending | None:
@@ -144,7 +178,7 @@ async def _if_landed(steps: Steps) -> Ending | None:
 
 def _landed(steps: Steps, commit: Oid) -> Ending:
     if steps.run.forced:
-        basis = "forced by a person, so the check was skipped"
+        basis = "forced by a person, so the check and the hooks were skipped"
     else:
         basis = "the check passed" if steps.settings.check else "no check is set"
     reason = f"landed on {steps.brief.target} as {commit[:12]}: {basis}"

@@ -23,6 +23,11 @@ def withheld(run: Run, brief: Brief) -> Ending | None:
     return None
 
 
-def waiting(run: Run, why: str, *, held: bool = False) -> Ending:
+def waiting(run: Run, why: str, *, held: bool = False, can_be_forced: bool = False) -> Ending:
     next_step = f"See `cyberine diff {run.id}`, then `cyberine land {run.id}`."
+    if can_be_forced or any(doubt.kind == "unsettled" for doubt in run.doubts):
+        next_step = (
+            f"Fix that and run `cyberine land {run.id}`, "
+            f"or skip the check and the hooks with `cyberine land {run.id} --force`."
+        )
     return Ending("ready", f"{why}. {next_step}", held=held)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from cyberined.git.history import is_ancestor, merge_trees, tree_of
+from cyberined.git.history import is_ancestor, tree_of
 from cyberined.judging.bisection import first_failing
-from cyberined.landing.merge_commit import HeldError, landed_as, merge_commit
+from cyberined.landing.merge_commit import HeldError, landed_as, landing_commit
 from cyberined.model.ids import Oid
 from cyberined.model.run import Run
 from cyberined.runs.journal import Journal
@@ -31,20 +31,20 @@ async def stack_on(steps: Steps, own: Oid, tip: Oid, waiting: Sequence[Journal])
             continue
         if not await is_ancestor(git, run.brief.base, tip):
             continue
-        merged = await merge_trees(git, top, run.result)
+        merged = await steps.merge_trees(top, run.result)
         if not merged.conflicts and merged.tree != await tree_of(git, top):
             with suppress(HeldError):  # it will hear why in its own turn
-                commit = await merge_commit(steps, run, merged.tree, top, run.result)
+                commit = await landing_commit(steps, journal, merged.tree, top, run.result)
                 stack.append(Layer(journal, commit))
     return stack
 
 
 async def passing_part(steps: Steps, stack: Sequence[Layer]) -> Sequence[Layer]:
-    """The layers below the one that breaks the check. Their top has passed."""
+    """The layers below the one that breaks the check, or that it rewrites. Their top passed."""
 
     async def fails(height: int) -> bool:
         check = await steps.check("check-landing", stack[height - 1].commit)
-        return check is not None and not check.ok
+        return check is not None and (not check.ok or check.rewritten is not None)
 
     if not await fails(len(stack)):
         return stack

@@ -2,14 +2,17 @@
 
 from cyberined.errors import CyberineError
 from cyberined.git.checkout import MovedError
-from cyberined.git.history import graft, merge_trees, tree_of
+from cyberined.git.history import graft, tree_of
 from cyberined.git.obstacles import BusyError
+from cyberined.judging.examination import checked_until_unchanged
 from cyberined.landing.merge_commit import HeldError, users_commit
 from cyberined.landing.mover import move_target
 from cyberined.landing.queue import MOST_ROUNDS, Queue
+from cyberined.model.commit_message import UNDO_TRAILER, fallbacks, with_trailer
 from cyberined.model.ids import Oid
 from cyberined.runs.steps import Steps
 from cyberined.text import some_of
+from cyberined.workers.git_jobs import NewCommit
 
 
 async def revert(steps: Steps, landed: Oid, *, force: bool) -> Oid:
@@ -23,8 +26,7 @@ async def revert(steps: Steps, landed: Oid, *, force: bool) -> Oid:
                 if tip is None or not await repo.is_on(landed, target):
                     raise HeldError(f"its merge is no longer part of {target}")
                 commit = await _checked_revert(steps, landed, tip, force=force)
-                with repo.store.durably():
-                    await steps.journal.set(f"reverting as {commit[:12]}", reverting=commit)
+                await steps.journal.set(f"reverting as {commit[:12]}", reverting=commit)
                 try:
                     await move_target(repo, target, tip, commit, f"cyberine: undo {run_id}", turn)
                 except MovedError:
@@ -41,17 +43,26 @@ async def revert(steps: Steps, landed: Oid, *, force: bool) -> Oid:
 async def _checked_revert(steps: Steps, landed: Oid, tip: Oid, *, force: bool) -> Oid:
     git, run = steps.git, steps.run
     before = (await steps.repo.store.read_commit(landed)).parents[0]
-    merged = await merge_trees(git, tip, await graft(git, before, landed))
+    merged = await steps.merge_trees(tip, await graft(git, before, landed))
     if merged.conflicts:
         raise HeldError(f"later commits have changed {some_of(merged.conflicts)}")
     if merged.tree == await tree_of(git, tip):
         raise HeldError("its changes are gone already")
-    message = f"Revert {run.id}: {run.title}\n\nThis reverts commit {landed}.\n\n"
-    message += f"Cyberine-Undo: {run.id}\n"
-    commit = await users_commit(steps, merged.tree, [tip], message)
-    check = None if force else await steps.check("check-undo", commit, again=run.steps)
-    if check and not check.ok:
+    message = f'Revert "{run.title}"\n\nThis reverts commit {landed}.\n'
+    messages = [with_trailer(one, UNDO_TRAILER, run.id) for one in fallbacks(message)]
+
+    async def make(tree: Oid) -> Oid:
+        commit = NewCommit(tree, [tip], messages, steps.brief.target)
+        return await users_commit(steps, commit, skip_hooks=force)
+
+    if force:
+        return await make(merged.tree)
+    first = await make(merged.tree)
+    found = await checked_until_unchanged(steps, "check-undo", first, make, again=run.steps)
+    if check := found.failure:
         raise HeldError(
             f"without it {check.phrase()} (`undo --force` skips the check): {check.last_words}"
         )
-    return commit
+    if found.unsettled:
+        raise HeldError(f"{found.unsettled.detail}; `undo --force` skips the check")
+    return found.commit

@@ -14,6 +14,14 @@ from cyberined.text import one_line
 
 SYNTHESIS = "synthesis"
 
+_MARKS = {
+    "guarded": "edits guarded files",
+    "settings": "edits settings files",
+    "ignored": "has ignored files",
+    "secret": "held a secret",
+    "unsettled": "changes with each check",
+}
+
 
 class Contest(Value):
     start: Oid
@@ -78,7 +86,7 @@ class Candidate(Value):
         if self.commit is None:
             return "empty, its edits are left out" if self.doubts else "empty"
         marks = ["unfinished"] if self.unfinished else []
-        marks += [f"edits {doubt.kind} files" for doubt in self.doubts if doubt.needs_a_person]
+        marks += [_MARKS[doubt.kind] for doubt in self.doubts if doubt.needs_a_person]
         return ", ".join([self.check or "unchecked", *marks])
 
     def all_doubts(self) -> tuple[Doubt, ...]:

@@ -16,8 +16,22 @@ Decider = Literal["check", "judge", "synthesizer", "watchdog", "person"]
 class Doubt(Value):
     """A cause for a person to look before a result lands."""
 
-    kind: Literal["risk", "unfinished", "empty-chunk", "left-out", "guarded", "settings"]
+    kind: Literal[
+        "risk",
+        "unfinished",
+        "empty-chunk",
+        "left-out",
+        "ignored",
+        "large",
+        "secret",
+        "unsettled",
+        "guarded",
+        "settings",
+    ]
     detail: str
+    files: Oid | None = None
+    """A commit that adds the ignored or large files, which `land` can take."""
+    paths: tuple[str, ...] = ()
 
     @classmethod
     def of_left_out(cls, whose: str, paths: Sequence[str], ref: str | None) -> Self:
@@ -25,10 +39,22 @@ class Doubt(Value):
         detail = f"edits of {whose} were left out ({some_of(paths)}); its work is {kept}"
         return cls(kind="left-out", detail=detail)
 
+    def as_taken(self) -> Self:
+        """Return the doubt as it reads once its files are part of the result."""
+        if self.files is None:
+            return self
+        detail = f"{self.detail.rpartition(' (')[0]}; the result needs them, and so has them"
+        return self.model_copy(update={"kind": "ignored", "detail": detail, "files": None})
+
     @property
     def needs_a_person(self) -> bool:
         """Whether it holds a landing back even under `--land`."""
-        return self.kind in ("guarded", "settings")
+        return self.kind in ("guarded", "settings", "secret", "ignored", "unsettled")
+
+    @property
+    def is_about_the_job(self) -> bool:
+        """Whether it arose when the work was collected, and so outlasts another check."""
+        return self.kind in ("left-out", "ignored", "large", "secret")
 
 
 class Review(Value):

@@ -43,6 +43,8 @@ class Failure(Value):
     kind: FailureKind
     detail: str
     resets_at: datetime | None = None
+    hint: str | None = None
+    """What the job may have lacked, and the setting that would give it that."""
 
 
 INTERRUPTED = Failure(kind="interrupted", detail="it was interrupted")

@@ -39,6 +39,7 @@ TARGET = Option("Cyberine-Target", "target")
 FLEET = Option("Cyberine-Fleet", "fleet")
 CHECK = Option("Cyberine-Check", "check", "CYBERINE_VERIFY_CMD")
 LAND = Option("Cyberine-Land", "land")
+LANDING = Option("Cyberine-Landing", "landing")
 PULL_REQUEST = Option("Cyberine-PR", "pull_request")
 RACE = Option("Cyberine-Race", "race")
 BUDGET = Option("Cyberine-Budget", "limits.budget_usd")
@@ -52,6 +53,7 @@ OPTIONS = (
     FLEET,
     CHECK,
     LAND,
+    LANDING,
     TIMEOUT,
     MANUAL,
     RACE,

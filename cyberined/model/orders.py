@@ -27,15 +27,18 @@ class Setup(Value):
     command: str
     inputs: tuple[str, ...] | None
     timeout: float
+    start: Oid | None = None
+    """The run's start commit. Only what setup downloads for that is shared with other jobs."""
 
     @classmethod
-    def of(cls, settings: Settings) -> Self | None:
+    def of(cls, settings: Settings, start: Oid) -> Self | None:
         if settings.setup is None:
             return None
         return cls(
             command=settings.setup,
             inputs=settings.setup_inputs,
             timeout=settings.limits.check_timeout,
+            start=start,
         )
 
 
@@ -73,6 +76,10 @@ class JobOrder(Value):
     chunk: str | None = None
     files: tuple[str, ...] = ()
     keep_worktree: bool = False
+    commands: tuple[str, ...] = ()
+    """What the agent is asked to run, such as the check."""
+    has_rivals: bool = False
+    """Whether other agents attempt the same task, whose work it must not see."""
 
     @property
     def read_only(self) -> bool:

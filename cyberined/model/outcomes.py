@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from cyberined.model.base import Value
-from cyberined.model.decision import CheckStatus
+from cyberined.model.decision import CheckStatus, Doubt
 from cyberined.model.engine import UNAVAILABLE, Failure, Role, Usage
 from cyberined.model.ids import Oid
 from cyberined.model.plan import Plan
@@ -30,7 +30,11 @@ class Job(Value):
     """The agent's edits, as one commit on `start`. None if it made none."""
     ref: str | None = None
     left_out: tuple[str, ...] = ()
-    """What is not in `commit`: what `ref` alone keeps, such as nested repositories; and keys."""
+    """What is not in `commit`: what `ref` alone keeps, such as nested repositories."""
+    merged: tuple[Oid, ...] = ()
+    """The history that the agent merged, which `commit` has as further parents."""
+    doubts: tuple[Doubt, ...] = ()
+    """About secrets in its work, and about ignored or very large files."""
     called: bool = True
     """False if no agent is known to have started, so that it adds nothing to the cost."""
     answer: str = ""
@@ -75,6 +79,12 @@ class Check(Value):
     exit_code: int | None = None
     output: str = ""
     """The end of it."""
+    hint: str | None = None
+    """What a failed check may have lacked, and the setting that would give it that."""
+    rewritten: Oid | None = None
+    """A commit of the tree as `setup` and the check left it, if they changed tracked files."""
+    generated: tuple[str, ...] = ()
+    """The ignored files that they made, and that do not look like build output."""
     seconds: float = 0
     worker: str | None = None
 
@@ -144,6 +154,7 @@ class ChunkResult(Value):
     commit: Oid | None = None
     left_out: tuple[str, ...] = ()
     left_out_ref: str | None = None
+    doubts: tuple[Doubt, ...] = ()
     detail: str | None = None
 
     @property

@@ -106,6 +106,12 @@ class Run(Value):
     """It broke a stack of landings, and joins no other."""
     land_requested: bool = False
     forced: bool = False
+    take: Literal["none", "ignored", "all"] = "none"
+    """Which of the files that were left out the user has asked to land too."""
+    message: str | None = None
+    """The user's own message for the work's commit."""
+    committed: Oid | None = None
+    """The result, once it has passed the commit hooks and is signed where the user signs."""
     landing: Oid | None = None
     """The merge commit, recorded before the target moves so that none is ever made twice."""
     reverting: Oid | None = None

@@ -123,6 +123,7 @@ class Settings(Value):
     setup: ShellLine = None
     setup_inputs: tuple[Glob, ...] | None = None
     land: LandPolicy = "verified"
+    landing: Annotated[Literal["merge", "squash"], BeforeValidator(lower_case)] = "merge"
     race: Annotated[Literal["all", "first", "ladder"], BeforeValidator(lower_case)] = "all"
     cross_examine: bool = True
     manual: bool = False

@@ -1,8 +1,28 @@
-"""Looking into a shell line, without running it."""
+"""Shell commands: looking into one, and making the command line that runs one."""
 
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
+
+# `sh -e` alone goes on after a failure within `a && b`, so each command is evaluated by itself.
+# Lines make a whole command once they parse, unless a here-document would swallow one more.
+_LINE_BY_LINE = r"""
+_rest=$1 _command= _end='
+'
+shift
+set -e
+while [ -n "$_rest" ]; do
+    _command=$_command${_rest%%"$_end"*}$_end _rest=${_rest#*"$_end"}
+    if [ -n "$_rest" ]; then
+        case $_command in *\\"$_end") continue ;; esac
+        { sh -nc "$_command" && ! sh -nc "$_command)"; } 2>/dev/null || continue
+    fi
+    (exit "${_status:-0}") && :
+    eval "$_command"
+    _status=$? _command=
+done
+exit "${_status:-0}"
+"""
 
 
 def simple_commands(line: str) -> Iterator[list[str]]:
@@ -21,3 +41,10 @@ def simple_commands(line: str) -> Iterator[list[str]]:
             else:
                 words.append(word)
     yield words
+
+
+def shell_command(script: str) -> list[str]:
+    """Return the command line for a check or a setup. One of several lines stops at a failure."""
+    if "\n" not in script:
+        return ["sh", "-c", script]
+    return ["sh", "-c", _LINE_BY_LINE, "sh", f"{script}\n"]

@@ -21,6 +21,8 @@ _SECTION_NAME = re.compile(
 
 def title_of(task: str) -> str:
     text = task.removeprefix("\ufeff").replace("\r\n", "\n")
+    if (first := text.strip().partition("\n")[0].strip()).isalpha():
+        return one_line(first, _WIDTH)  # with no markup and no colon, it is not a section's name
     usable = (line for line in _candidates(text, _DEEPEST_NESTING) if re.search(r"[^\W_]", line))
     found = next((line for line in usable if not _SECTION_NAME.fullmatch(line.strip())), None)
     return one_line(found or text.strip().partition("\n")[0].lstrip("# ") or text, _WIDTH)

@@ -44,6 +44,7 @@ async def race(
         attempt_prompt(steps, contest),
         lane=name,
         keep_worktree=steps.settings.manual,
+        has_rivals=len(contest.fleet) > 1,
         patience=patience,
     )
     return await enter(steps, contest, candidate_from(name, job))
@@ -65,7 +66,7 @@ def candidate_from(name: str, job: Job) -> Candidate:
         ref=job.ref,
         degraded=bool(job.failure and job.failure.kind == "setup"),
         unfinished=one_line(job.failure.detail, 400) if job.failure else None,
-        doubts=left_out,
+        doubts=(*left_out, *job.doubts),
         seconds=round(job.seconds, 1),
         tokens=job.usage.tokens,
         cost_usd=job.usage.cost_usd,
@@ -75,15 +76,18 @@ def candidate_from(name: str, job: Job) -> Candidate:
 async def enter(steps: Steps, contest: Contest, candidate: Candidate) -> Candidate:
     """Put a candidate through the gate, and into the run's table."""
     found: dict[str, object] = {"check": None, "files": 0, "added": 0, "removed": 0}
-    if candidate.commit:
-        await steps.move_lane(candidate.name, candidate.commit)
-        examination = await examine(steps, candidate.name, candidate.commit)
-        left_out = (doubt for doubt in candidate.doubts if doubt.kind == "left-out")
-        found = {
-            "check": examination.check and examination.check.status,
-            "doubts": (*left_out, *examination.doubts),
-            **(await size(steps.git, contest.start, candidate.commit))._asdict(),
-        }
+    doubts = [doubt for doubt in candidate.doubts if doubt.is_about_the_job]
+    if candidate.commit or any(doubt.files for doubt in doubts):
+        work = candidate.commit or contest.start
+        await steps.move_lane(candidate.name, work)
+        examination = await examine(steps, candidate.name, work, doubts=doubts)
+        found["doubts"] = examination.doubts
+        if examination.commit != contest.start:
+            found |= {
+                "commit": examination.commit,
+                "check": examination.check and examination.check.status,
+                **(await size(steps.git, contest.start, examination.commit))._asdict(),
+            }
     entered = candidate.model_copy(update=found)
 
     def listed(run: Run) -> Run:

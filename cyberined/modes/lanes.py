@@ -87,7 +87,7 @@ class LaneWork:
             engines = sorted(engines, key=job.engine.__eq__)  # the second try is the next engine's
             require_setup(steps, job)
             commit, left_out = await self._own_part(chunk, job, message)
-            result = result.model_copy(update={"engine": job.engine})
+            result = result.model_copy(update={"engine": job.engine, "doubts": job.doubts})
             if commit or left_out:
                 kept = {"left_out": left_out, "left_out_ref": job.ref if left_out else None}
                 result = result.model_copy(update=kept)
@@ -148,9 +148,8 @@ class LaneWork:
         left_out = (*sorted(harmless(change.path) for change in strays), *job.left_out)
         if not (owned and strays):
             return job.commit if owned else None, left_out
-        commit = await commit_tree(
-            git, await with_changes(git, job.start, owned), [job.start], message
-        )
+        tree = await with_changes(git, job.start, owned)
+        commit = await commit_tree(git, tree, [job.start], message)
         await self._steps.keep(f"{job.name}-owned", commit)
         return commit, left_out
 

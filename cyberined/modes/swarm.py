@@ -31,7 +31,7 @@ async def swarm(steps: Steps) -> Choice | Ending:
 
     await steps.enter("running")
     chunks = await LaneWork(steps, planned).carry_out()
-    if all(chunk.status == "empty" and not chunk.left_out for chunk in chunks):
+    if all(chunk.status == "empty" and not (chunk.left_out or chunk.doubts) for chunk in chunks):
         return await nothing_changed(steps, _doubts(chunks))
 
     try:
@@ -40,14 +40,16 @@ async def swarm(steps: Steps) -> Choice | Ending:
         return await escalate(steps, plan, Setback(f"the lanes have {error}", merge="conflict"))
     nothing_usable = merged == steps.brief.start
     if missing := [chunk for chunk in chunks if not chunk.ok or nothing_usable]:
-        kept = _doubts([chunk for chunk in chunks if chunk not in missing])
+        done = [chunk for chunk in chunks if chunk not in missing]
+        kept = (*_doubts(done), *(doubt for chunk in done for doubt in chunk.doubts))
         return await escalate(steps, plan, Setback.of_chunks(missing, merged, kept))
 
     left_out = await _left_out_edits(steps, chunks)
     authors = {chunk.engine for chunk in chunks if chunk.engine and chunk.commit}
+    collected = [doubt for chunk in chunks for doubt in chunk.doubts]
     culprit = await _culprit(steps, planned.plan, chunks, merged)
     result, examination, fixes = await _check_and_fix(
-        steps, plan, merged, authors, left_out, culprit
+        steps, plan, merged, authors, left_out, culprit, collected
     )
     if failure := examination.failure:
         return await escalate(steps, plan, Setback.of_check(failure, fixes, culprit))
@@ -94,10 +96,12 @@ async def _check_and_fix(
     authors: set[str],
     left_out: dict[str, str],
     culprit: str | None,
+    collected: list[Doubt],
 ) -> tuple[Oid, Examination, list[Job]]:
     fixes: list[Job] = []
     for number in count_from(1):
-        examination = await examine(steps, f"fix-{len(fixes)}" if fixes else "lanes", commit)
+        name = f"fix-{len(fixes)}" if fixes else "lanes"
+        examination = await examine(steps, name, commit, doubts=collected)
         if not examination.failure or number > steps.settings.swarm.merge_retries:
             break
         prompt = render(
@@ -116,9 +120,9 @@ async def _check_and_fix(
             await steps.job(f"fix-{number}", "fix", engines, commit, prompt, message=message)
         )
         if fixes[-1].ok and fixes[-1].commit:  # half a fix is kept, but not built on
-            commit = fixes[-1].commit
+            commit, collected = fixes[-1].commit, [*collected, *fixes[-1].doubts]
             await steps.journal.set("the fix is taken", work=commit)
-    return commit, examination, fixes
+    return examination.commit, examination, fixes
 
 
 async def _left_out_edits(steps: Steps, chunks: Sequence[ChunkResult]) -> dict[str, str]:

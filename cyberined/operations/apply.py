@@ -1,15 +1,18 @@
 """Putting a result into a working tree, uncommitted."""
 
+from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.changes import changes
 from cyberined.git.checkout import change_files
 from cyberined.git.command import Git
-from cyberined.git.history import graft, merge_trees
+from cyberined.git.history import graft
 from cyberined.git.obstacles import BusyError
 from cyberined.git.workplace import has_applied, head_of, top_of
+from cyberined.model.orders import Setup
 from cyberined.operations.control import require_result
 from cyberined.runs.journal import Journal
 from cyberined.text import some_of
+from cyberined.workers.local import LocalWorker
 
 
 async def apply(journal: Journal, here: Git) -> list[str]:
@@ -22,7 +25,10 @@ async def apply(journal: Journal, here: Git) -> list[str]:
     if not (top and head):
         raise UsageError("no commit is checked out here", hint="Use `cyberine land`.")
     git = Git(top)
-    merged = await merge_trees(git, await graft(git, head, run.brief.base), run.result)
+    settings = run.brief.settings
+    worker = LocalWorker(journal.repo, read_user_settings().trust, settings.limits.agents, run.id)
+    ours, setup = await graft(git, head, run.brief.base), Setup.of(settings, run.brief.start)
+    merged = await worker.merge_trees(ours, run.result, setup, settings.limits.check_timeout)
     if merged.conflicts:
         raise CyberineError(
             f"the result conflicts with HEAD in {some_of(merged.conflicts)}",

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
+from cyberined.git.private import snapshots_dir
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.model.base import now
@@ -55,10 +56,15 @@ async def collect_garbage(
     for slot in [] if names else Pool(repo).slots():
         if lock := try_lock(slot.lock_path):
             with lock:
-                if slot.worktree.path.exists() and not slot.read_lease():
+                if (path := slot.worktree.path).exists() and not slot.has_lease:
                     if not dry_run:
                         await slot.empty()
-                    yield "worktree", str(slot.worktree.path)
+                    yield "worktree", str(path)
+    downloads = repo.state_dir / "downloads"
+    if not names and downloads.exists() and not any(slot.in_use for slot in Pool(repo).slots()):
+        if not dry_run:
+            remove_tree(downloads)
+        yield "downloads", str(downloads)
 
 
 async def _is_spent(repo: Repository, run: Run) -> bool:
@@ -72,7 +78,7 @@ async def _is_spent(repo: Repository, run: Run) -> bool:
         *await journal.outcomes(Job),
         *await journal.outcomes(ChunkResult),
     ]
-    if any(step.left_out for step in steps):
+    if any(step.left_out or step.doubts for step in steps):
         return False
     if run.landed and run.brief:
         return await repo.is_on(run.landed, run.brief.target)
@@ -100,6 +106,8 @@ async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:
         for log_name, _ in Board(repo).posts(run_id):
             Board(repo).remove(log_name)
         await repo.delete_refs(refs)
+        if is_run_id(run_id):
+            remove_tree(snapshots_dir(repo) / run_id)
         if is_run_id(run_id) and log_folder(repo, run_id).exists():
             remove_tree(log_folder(repo, run_id))
     return True

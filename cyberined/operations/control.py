@@ -1,13 +1,20 @@
 """What a person can ask of a run that exists: cancel it, try again, land it."""
 
 import asyncio
-import math
-from collections.abc import AsyncIterator
+import itertools
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import Annotated, Literal, Self
+from urllib.parse import quote, unquote
+
+from pydantic import BeforeValidator, StringConstraints
 
 from cyberined.errors import CyberineError, UsageError
 from cyberined.landing.undo import revert
+from cyberined.model.base import Value
+from cyberined.model.documents import validate
 from cyberined.model.run import Run
+from cyberined.model.settings import lower_case
 from cyberined.operations.conclusion import write_verdict
 from cyberined.operations.driver import drive, steps_of
 from cyberined.operations.retry import set_budget, try_again
@@ -18,6 +25,33 @@ from cyberined.workers.health import unpause
 
 _DRIVER_STOPS_SECONDS = 120
 _LOOK_SECONDS = 0.5
+
+
+class LandOptions(Value):
+    force: bool = False
+    take: Annotated[Literal["none", "ignored", "all"], BeforeValidator(lower_case)] = "ignored"
+    message: (
+        Annotated[
+            str, StringConstraints(strip_whitespace=True, min_length=1, pattern="^[^\\x00]*$")
+        ]
+        | None
+    ) = None
+
+    @classmethod
+    def of(cls, **given: object) -> Self:
+        return validate(cls, given, "land")
+
+    @classmethod
+    def from_words(cls, words: Sequence[str]) -> Self:
+        """Read the options of a pushed command."""
+        pairs = (word.removeprefix("--").partition("=") for word in words)
+        return cls.of(**{name: unquote(value) if has else True for name, has, value in pairs})
+
+    def words(self) -> list[str]:
+        given = self.model_dump(exclude_defaults=True).items()
+        return [
+            f"--{name}" + ("" if value is True else f"={quote(value)}") for name, value in given
+        ]
 
 
 def require_ours(journal: Journal) -> None:
@@ -33,7 +67,9 @@ async def in_charge(journal: Journal, seconds: float = 5) -> AsyncIterator[Run]:
     """Take the wheel of a run that nobody is driving."""
     require_ours(journal)
     run_id = journal.run.id
-    for _ in range(math.ceil(seconds / _LOOK_SECONDS)):
+    for _ in itertools.takewhile(
+        lambda waited: waited < seconds, itertools.count(0, _LOOK_SECONDS)
+    ):
         async with wheel(journal.repo, run_id, _LOOK_SECONDS) as taken:
             if taken:
                 yield await journal.refresh()
@@ -92,7 +128,7 @@ async def resume(journal: Journal, check: str | None = None, budget: float | Non
             return journal.run
 
 
-async def land(journal: Journal, *, force: bool = False) -> Run:
+async def land(journal: Journal, options: LandOptions) -> Run:
     async with in_charge(journal, _DRIVER_STOPS_SECONDS if journal.run.result else 5):
         run = await current(journal.repo, journal.run)
         if run.dropped:
@@ -105,8 +141,18 @@ async def land(journal: Journal, *, force: bool = False) -> Run:
             )
         if run.state != "completed":
             require_result(run)
-            event = "a person asks to land" + (", skipping the check" if force else "")
-            await try_again(journal, event, land_requested=True, forced=force or run.forced)
+            event = "a person asks to land" + (", skipping the check" if options.force else "")
+            await try_again(
+                journal,
+                event,
+                land_requested=True,
+                forced=options.force or run.forced,
+                take=options.take,
+                message=options.message or run.message,
+                committed=None if options.message else run.committed,
+            )
+        elif options.message:
+            raise UsageError(f"run {run.id} has landed already", hint="Its message stays as it is.")
         return await drive(journal)
 
 
@@ -123,7 +169,7 @@ async def undo(journal: Journal, *, force: bool = False) -> Run:
             )
         commit = await revert(await steps_of(journal), run.landed, force=force)
         reason = f"landed as {run.landed[:12]}, then undone by {commit[:12]}"
-        reason += ", with the check skipped" if force else ""
+        reason += ", with the check and the hooks skipped" if force else ""
         await write_verdict(journal, journal.run.with_(undone=commit, reason=reason))
         return await journal.set(f"undone by {commit[:12]}", undone=commit, reason=reason)
 

@@ -23,6 +23,7 @@ from cyberined.model.run import Run, UnreadableRunError, damaged
 from cyberined.operations.requests import damaged_push_options
 from cyberined.runs.index import Unreadable, read_runs
 from cyberined.runs.journal import Journal, read_run
+from cyberined.workers.pool import Pool
 
 _LARGEST_EVENT_BYTES = 4096
 _LARGEST_VERIFIED_BYTES = 2**20
@@ -48,6 +49,7 @@ async def damage(repo: Repository) -> list[Damage]:
         *await _Refs(repo, set(corrupt), events).damage(),
         *await _identity(repo),
         *_files(repo),
+        *_leases(repo),
     ]
 
 
@@ -60,6 +62,19 @@ async def repair_interrupted(repo: Repository) -> None:
                 pass
         except BusyError as error:
             raise CyberineError(str(error), hint="Fix that, then try again.") from None
+
+
+def _leases(repo: Repository) -> Iterator[Damage]:
+    for slot in Pool(repo).slots():
+        if slot.has_lease and slot.read_lease() is None and not slot.in_use:
+            problem = (
+                f"the record of the job in {slot.worktree.path} is damaged; "
+                "its files are untouched, and the repair moves them aside"
+            )
+            kept = Path.home() / f"cyberine-work-{slot.repo.name}-{slot.folder.name}"
+            move = shlex.join(["mv", str(slot.worktree.path), str(kept)])
+            remove = shlex.join(["rm", "-f", *map(str, slot.lease_paths)])
+            yield Damage(problem, f"{move} && {remove}" if slot.worktree.path.exists() else remove)
 
 
 def _files(repo: Repository) -> Iterator[Damage]:

@@ -6,10 +6,9 @@ from contextlib import suppress
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
-from cyberined.git.changes import changes
 from cyberined.git.store import set_ref
 from cyberined.judging.cross_examination import weigh_new_tests
-from cyberined.landing.land import deliver, finished_landing
+from cyberined.landing.land import deliver, finished_landing, has_anything_to_land
 from cyberined.landing.mover import mover_at_the_ready
 from cyberined.model.decision import Choice, Ending
 from cyberined.model.names import CLAIMS, FINAL, result_ref
@@ -25,6 +24,7 @@ from cyberined.runs.bystander import look_at_checkout, notice_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
 from cyberined.system.tasks import first_of
+from cyberined.workers.checkout_files import secrets_of
 from cyberined.workers.sandbox import sandbox_for
 
 _log = logging.getLogger(__name__)
@@ -40,7 +40,9 @@ class AlreadyDecidedError(CyberineError):
 
 async def steps_of(journal: Journal) -> Steps:
     _, request = await read_request(journal.repo.store, journal.run.request, admitted=True)
-    return Steps(journal, request, read_user_settings().trust)
+    trust = read_user_settings().trust
+    journal.secrets = await secrets_of(journal.repo, trust)
+    return Steps(journal, request, trust)
 
 
 async def drive(journal: Journal) -> Run:
@@ -126,9 +128,9 @@ async def _carry_out(steps: Steps) -> Ending:
         weight = await weigh_new_tests(steps, contest.start, result)
         await journal.set(f"the winner's new tests: {weight}", new_tests=weight)
     proposes = steps.settings.pull_request and not steps.run.land_requested
-    if proposes and await changes(steps.git, steps.brief.base, result):
-        return await propose(steps, result)
-    return await deliver(steps, result)
+    if proposes and await has_anything_to_land(steps):
+        return await propose(steps)
+    return await deliver(steps)
 
 
 async def _decide_watchfully(steps: Steps) -> Choice | Ending:

@@ -11,6 +11,7 @@ import tomlkit
 from cyberined.config.project import Recipe, suggested_recipe
 from cyberined.config.registry import register
 from cyberined.errors import CyberineError
+from cyberined.git.history import is_linear
 from cyberined.git.repository import Repository
 from cyberined.git.workplace import head_of
 from cyberined.model.names import SETTINGS_FILE, VERDICT_NOTES
@@ -56,17 +57,21 @@ async def _write_settings(repo: Repository) -> str:
         return f"{SETTINGS_FILE} is there already, and stays as it is"
     head = await head_of(repo.git)
     recipe = await suggested_recipe(repo.git, head) if head else Recipe()
+    only_forwards = (await repo.config()).get("merge.ff").lower() == "only"
+    squashes = only_forwards or (head is not None and await is_linear(repo.git, head))
     text = files("cyberined.config").joinpath("starter.toml").read_text(encoding="utf-8")
     for key, value, example in (
         ("check", recipe.check, "make test"),
         ("setup", recipe.setup, "npm ci"),
+        ("landing", "squash" if squashes else None, "merge"),
     ):
         line = tomlkit.dumps({key: value or example}).strip()
         text = text.replace(f"@{key.upper()}@", line if value else f"# {line}")
     path.write_text(text, encoding="utf-8")
+    linear = "; runs land as squashes, as the history is linear" if squashes else ""
     if recipe.check:
-        return f"wrote {SETTINGS_FILE}, with the check `{recipe.check}`"
-    return f"wrote {SETTINGS_FILE}; set `check` there, or nothing lands by itself"
+        return f"wrote {SETTINGS_FILE}, with the check `{recipe.check}`{linear}"
+    return f"wrote {SETTINGS_FILE}; set `check` there, or nothing lands by itself{linear}"
 
 
 def _install_hook(path: Path) -> None:

@@ -62,7 +62,7 @@ async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
         await steps.recover()
         await take_in_edits(steps)
         before = candidate_named(journal.run, name)
-        await read_kept(journal.repo, run.id, release=True, lane=before.name)
+        await read_kept(journal.repo, run.id, journal.secrets, release=True, lane=before.name)
         prompt = attempt_prompt(steps, contest, instruction)
         job = await steps.job(
             before.name,
@@ -73,15 +73,17 @@ async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
             given=[run.steps],
             lane=before.name,
             keep_worktree=True,
+            has_rivals=len(contest.fleet) > 1,
         )
         after = candidate_from(before.name, job)
         used = job.usage + before.usage
-        totals = {
+        totals: dict[str, object] = {
             "seconds": round(before.seconds + after.seconds, 1),
             "tokens": used.tokens,
             "cost_usd": used.cost_usd,
             "degraded": after.degraded and before.degraded,
         }
+        totals["doubts"] = tuple(dict.fromkeys((*before.doubts, *after.doubts)))
         candidate = await _amend(steps, contest, after.model_copy(update=totals), job, before.ref)
         await write_verdict(journal, journal.run)
         return candidate
@@ -98,7 +100,7 @@ async def refresh_candidates(journal: Journal) -> None:
 async def take_in_edits(steps: Steps) -> None:
     """What a person has changed in a kept worktree becomes part of that candidate."""
     run = steps.run
-    edited = await read_kept(steps.repo, run.id)
+    edited = await read_kept(steps.repo, run.id, steps.journal.secrets)
     for candidate in run.candidates:
         if run.contest and (job := edited.get(candidate.name)):
             await _amend(steps, run.contest, candidate, job, candidate.ref)
@@ -118,7 +120,12 @@ async def _amend(
     steps: Steps, contest: Contest, candidate: Candidate, job: Job, earlier_ref: str | None
 ) -> Candidate:
     commit = None if job.tip == contest.start else job.tip
-    update = {"commit": commit, "ref": job.ref or earlier_ref, "amended": True}
+    update: dict[str, object] = {"commit": commit, "ref": job.ref or earlier_ref, "amended": True}
+    # What was left out earlier is not in a later job's worktree, and a redacted file still is.
+    earlier = (
+        doubt for doubt in candidate.doubts if doubt.kind not in {one.kind for one in job.doubts}
+    )
+    update["doubts"] = (*earlier, *job.doubts)
     return await enter(steps, contest, candidate.model_copy(update=update))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cyberined.errors import CyberineError
-from cyberined.git.history import commit_tree, graft, merge_trees
+from cyberined.git.history import commit_tree, graft
 from cyberined.git.repository import Repository
 from cyberined.model.base import now
 from cyberined.model.ids import RunId
@@ -32,7 +32,7 @@ async def start_after(steps: Steps) -> None:
         raise CyberineError(f"the branch {brief.target} is gone", hint="Restore it, then resume.")
     start = tip
     if brief.start != brief.base:  # the request's own changes come along
-        merged = await merge_trees(git, await graft(git, tip, brief.base), brief.start)
+        merged = await steps.merge_trees(await graft(git, tip, brief.base), brief.start)
         if merged.conflicts:
             raise CyberineError(
                 f"the request's own changes conflict with {others} in {some_of(merged.conflicts)}",

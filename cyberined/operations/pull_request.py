@@ -8,6 +8,8 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.git.notes import read_note
 from cyberined.git.repository import Repository
 from cyberined.git.transport import Transport
+from cyberined.landing.merge_commit import HeldError, commit_the_work, work_branch
+from cyberined.landing.policy import waiting
 from cyberined.model.decision import Ending
 from cyberined.model.ids import Oid
 from cyberined.model.names import BRANCHES, VERDICT_NOTES
@@ -38,11 +40,13 @@ async def forge_for(repo: Repository, target: str) -> Forge:
     raise UsageError(f"a pull request needs {' or '.join(fitting)}", hint="Install it, and log in.")
 
 
-async def propose(steps: Steps, result: Oid) -> Ending:
+async def propose(steps: Steps) -> Ending:
+    if secret := next((doubt for doubt in steps.run.doubts if doubt.kind == "secret"), None):
+        return waiting(steps.run, f"held: {secret.detail}", held=True)
     if steps.run.pull_request is None:
         try:
-            url = await _open(steps, result)
-        except (CyberineError, TimeoutError) as error:
+            url = await _open(steps, await commit_the_work(steps))
+        except (CyberineError, HeldError, TimeoutError) as error:
             again = f"`cyberine resume {steps.run.id}` tries again."
             return Ending("ready", f"held: no pull request was opened: {error}. {again}", held=True)
         await steps.journal.set(f"opened {url}", pull_request=url)
@@ -53,7 +57,7 @@ async def propose(steps: Steps, result: Oid) -> Ending:
 
 async def _open(steps: Steps, result: Oid) -> str:
     repo, run, target = steps.repo, steps.run, steps.brief.target
-    forge, branch = await forge_for(repo, target), f"cyberine/{run.id}"
+    forge, branch = await forge_for(repo, target), work_branch(run)
     await Transport(repo.users_git, forge.remote).push(f"{result}:{BRANCHES}{branch}")
     await write_verdict(steps.journal, run.with_(state="ready", reason=f"proposed for {target}"))
     verdict = await read_note(repo.git, VERDICT_NOTES, run.request)

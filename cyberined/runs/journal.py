@@ -4,10 +4,12 @@ Steps lie beside `run.json`, not in it, so that an event costs the same however 
 """
 
 import asyncio
+import os
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from cyberined.git.notes import write_note
 from cyberined.git.repository import Repository
@@ -16,10 +18,12 @@ from cyberined.model.base import now
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import RUNS
 from cyberined.model.outcomes import Job, Outcome, Record
-from cyberined.model.run import Run, damaged, parse_run
+from cyberined.model.run import Brief, Run, damaged, parse_run
+from cyberined.redaction import Secrets
 from cyberined.text import one_line
 
 T = TypeVar("T", bound=Outcome)
+V = TypeVar("V")
 
 _POLL_SECONDS = 0.1
 _STEPS_A_FOLDER = 100
@@ -38,6 +42,11 @@ class Journal:
         self._records: list[Record] = []
         self._turn = asyncio.Lock()
 
+    @cached_property
+    def secrets(self) -> Secrets:
+        """What is redacted in every event, record and note. A driver adds those of its jobs."""
+        return Secrets().add_variables(os.environ)
+
     @classmethod
     async def open(cls, repo: Repository, run_id: RunId) -> Self | None:
         tip = await repo.store.resolve(RUNS + run_id)
@@ -46,6 +55,7 @@ class Journal:
     @classmethod
     async def create(cls, repo: Repository, run: Run) -> Self | None:
         """None if the id is taken. This is the claim: it succeeds for one caller only."""
+        run = _redacted(run, Secrets().add_variables(os.environ))
         tree = await _with_run(repo.store, None, run)
         first = await repo.store.write_commit(tree, [], f"queued: {run.title}\n")
         return cls(repo, first, run) if await create_ref(repo.store, RUNS + run.id, first) else None
@@ -73,11 +83,12 @@ class Journal:
     ) -> Run:
         """Add an event, unless it changes nothing. `change` sees the latest state, or raises."""
         store, written = self.repo.store, self.run
+        event, record = self.secrets.redact_text(event), record and _redacted(record, self.secrets)
 
         async def advance(seen: Oid | None) -> Oid:
             nonlocal written
             await self._catch_up(seen)
-            written = change(self.run)
+            written = _redacted(change(self.run), self.secrets)
             if written == self.run:
                 return self.tip
             written = written.with_(updated=now())
@@ -114,7 +125,7 @@ class Journal:
 
     async def attach_note(self, ref: str, commit: Oid, text: str) -> None:
         try:
-            await write_note(self.repo.store, ref, commit, text)
+            await write_note(self.repo.store, ref, commit, self.secrets.redact_text(text))
         except NoSuchObjectError:
             await self.notice(f"{ref} is damaged, so no note was written; delete it or mend it")
 
@@ -167,6 +178,19 @@ async def read_run(store: Store, run_id: str, tip: Oid) -> Run:
         return parse_run(run_id, await store.read_blob(files["run.json"].oid))
     except (NoSuchObjectError, KeyError):
         raise damaged(run_id) from None
+
+
+def _redacted(value: V, secrets: Secrets) -> V:
+    """Redact every text within a stored value. The settings stay whole, as a resume runs them."""
+    if isinstance(value, str):
+        return cast(V, secrets.redact_text(value))
+    if isinstance(value, tuple):
+        return cast(V, tuple(_redacted(item, secrets) for item in value))
+    if isinstance(value, BaseModel) and not isinstance(value, Brief):
+        fields = ((name, old, _redacted(old, secrets)) for name, old in value)
+        changed = {name: new for name, old, new in fields if new is not old and new != old}
+        return value.model_copy(update=changed) if changed else value
+    return value
 
 
 async def _with_run(store: Store, tree: Oid | None, run: Run) -> Oid:

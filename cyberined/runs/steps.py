@@ -9,9 +9,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from cyberined.git.history import commit_tree, independent, merge_trees, tree_of
+from cyberined.git.history import MergedTree, commit_tree, independent, latest_subjects, tree_of
 from cyberined.git.store import set_ref
 from cyberined.model.base import now
+from cyberined.model.commit_message import from_task
 from cyberined.model.engine import READ_ONLY_ROLES, Role
 from cyberined.model.ids import Oid
 from cyberined.model.names import LANES, lane_name
@@ -30,6 +31,7 @@ from cyberined.runs.shifts import Shift, next_shift
 from cyberined.text import harmless
 from cyberined.workers.base import Worker
 from cyberined.workers.collection import pin
+from cyberined.workers.git_jobs import NewCommit
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.temporal import dispatcher
 
@@ -61,6 +63,10 @@ class Steps:
     def settings(self) -> Settings:
         return self.brief.settings
 
+    @property
+    def _setup(self) -> Setup | None:
+        return Setup.of(self.settings, self.brief.start)
+
     async def job(
         self,
         name: str,
@@ -74,6 +80,7 @@ class Steps:
         lane: str | None = None,
         chunk: Chunk | None = None,
         keep_worktree: bool = False,
+        has_rivals: bool = False,
         patience: float | None = None,
     ) -> Job:
         """Have the first engine work, and the others take over if it is unavailable.
@@ -83,6 +90,10 @@ class Steps:
         """
         limits = self.settings.limits
         judges = role in READ_ONLY_ROLES or role == "synthesize"
+
+        if role in ("implement", "synthesize") and chunk is None:
+            subjects = await latest_subjects(self.git, self.brief.base)
+            prompt = prompt.followed_by(render("commit_style", subjects=subjects))
 
         def order_for(shift: Shift, key: str, partial: Oid | None) -> JobOrder:
             return JobOrder(
@@ -94,13 +105,15 @@ class Steps:
                 start=start,
                 partial=partial,
                 prompt=prompt.followed_by(render("takeover")) if partial else prompt,
-                message=message or f"{self.request.title}\n\nMade by {shift.engine}.\n",
-                setup=Setup.of(self.settings),
+                message=message or from_task(self.request.title, self.request.task),
+                setup=self._setup,
                 timeout=limits.judge_timeout if judges else limits.timeout,
                 lane=lane,
                 chunk=chunk.id if chunk else None,
                 files=chunk.owns_files if chunk else (),
                 keep_worktree=keep_worktree,
+                has_rivals=has_rivals,
+                commands=tuple(filter(None, [self.settings.check])),
             )
 
         shifts: list[Job] = []
@@ -136,7 +149,7 @@ class Steps:
                 commit=commit,
                 tree=tree,
                 command=command,
-                setup=Setup.of(self.settings),
+                setup=self._setup,
                 timeout=self.settings.limits.check_timeout,
             )
             return await self.worker.run_check(order)
@@ -149,6 +162,30 @@ class Steps:
         if len(tips) == 1:
             return Merge(name=name, commit=tips[0])
         return await self.once(("merge", *tips), Merge, lambda: self._merge(name, tips, message))
+
+    async def merge_trees(self, ours: Oid, theirs: Oid) -> MergedTree:
+        limit = self.settings.limits.check_timeout
+        return await self.here.merge_trees(ours, theirs, self._setup, limit)
+
+    async def run_commit_hooks(self, commit: NewCommit) -> tuple[Oid, str]:
+        limit = self.settings.limits.check_timeout
+        return await self.here.run_commit_hooks(commit, self._setup, limit)
+
+    async def amend(self, name: str, commit: Oid, tree: Oid) -> Oid:
+        """Return a commit of the tree that takes another's place. A resume gets the same one."""
+
+        async def make() -> Merge:
+            old = await self.repo.store.read_commit(commit)
+            parents, message = old.parents, old.message
+            if commit in (self.brief.start, self.run.contest and self.run.contest.start):
+                parents, message = (commit,), from_task(self.run.title, self.request.task)
+            new = await commit_tree(
+                self.git, tree, parents, self.journal.secrets.redact_text(message)
+            )
+            await self.keep(f"{name}-amended", new)
+            return Merge(name=f"{name}-amended", commit=new)
+
+        return (await self.once(("amend", commit, tree), Merge, make)).commit
 
     async def once(
         self, inputs: Sequence[object], kind: type[T], produce: Callable[[], Awaitable[T]]
@@ -186,7 +223,7 @@ class Steps:
         pending, conflicts = deque(tips), list[str]()
         while len(pending) > 1 and not conflicts:
             pair = [pending.popleft(), pending.popleft()]
-            result = await merge_trees(self.git, *pair)
+            result = await self.merge_trees(*pair)
             conflicts = [harmless(path) for path in result.conflicts]
             if pending and not conflicts:  # only a stepping stone, so git need not be started
                 pending.append(await self.repo.store.write_commit(result.tree, pair, message))

@@ -14,6 +14,15 @@ def state_home() -> Path:
     return folder
 
 
+def visible_worktrees_home() -> Path:
+    """Return the place for worktrees whose path must have no dot-directory in it."""
+    return Path.home().resolve() / "cyberine-worktrees"
+
+
+def has_dot_directory(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
+
+
 def config_home() -> Path:
     return _xdg("XDG_CONFIG_HOME", ".config") / "cyberine"
 
@@ -28,14 +37,45 @@ def _xdg(variable: str, default: str) -> Path:
     return (folder if folder.is_absolute() else Path.home() / default).resolve()
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(
+    path: Path, content: str | bytes, *, mode: int = 0o666, durably: bool = False
+) -> None:
+    """Replace a file in one step. If `durably`, the new content survives a loss of power."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+    data = content if isinstance(content, bytes) else content.encode(errors="surrogateescape")
+    replace_file(draft, data, mode)
+    if durably:
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
     draft.replace(path)
 
 
+def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
+    """Put a new file at a path where a job may have left anything, such as a link."""
+    remove_tree(path)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(content)
+
+
+def read_untrusted(path: Path, limit: int) -> bytes:
+    """Read the start of a regular file. A link, a pipe or a missing file reads as empty."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with suppress(OSError), os.fdopen(os.open(path, flags), "rb") as file:
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            return file.read(limit)
+    return b""
+
+
+def is_real_directory(path: Path) -> bool:
+    return not path.is_symlink() and path.is_dir()
+
+
 def remove_tree(folder: Path) -> None:
+    """Remove whatever is at the path, without following links."""
+    if not is_real_directory(folder):
+        folder.unlink(missing_ok=True)
+        return
     shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():  # tools such as Go leave folders that even their owner cannot empty
         folder.chmod(stat.S_IRWXU)

@@ -1,16 +1,16 @@
 """A log that streams to disk, stays within a cap, and holds no secret."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from cyberined.redaction import Secrets
 from cyberined.text import plain
 
 HEAD_BYTES = 8 * 2**20
 TAIL_BYTES = 2**20
 _LONGEST_PIECE = 16 * 2**20
-_SHORTEST_SECRET = 8  # a placeholder such as "x" would blot out ordinary text
 
 
 class WholeLines:
@@ -36,20 +36,15 @@ class WholeLines:
 class Log:
     """Past the cap, the head stays on disk and the tail joins it when the log is closed."""
 
-    def __init__(self, path: Path, secrets: Iterable[str] = ()) -> None:
+    def __init__(self, path: Path, secrets: Secrets | None = None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("ab", buffering=0)
-        self._secrets = [secret.encode() for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        self.secrets = Secrets() if secrets is None else secrets
         self.size = 0
         self._tail = bytearray()
 
-    def redact(self, data: bytes) -> bytes:
-        for secret in self._secrets:
-            data = data.replace(secret, b"[redacted]")
-        return data
-
     def write(self, data: bytes) -> None:
-        data = self.redact(data)
+        data = self.secrets.redact(data)
         self._file.write(data[: max(0, HEAD_BYTES - self.size)])
         self.size += len(data)
         self._tail += data

@@ -4,7 +4,7 @@ import asyncio
 from pathlib import Path
 
 from cyberined.engines.base import Assignment, Engine, EngineError
-from cyberined.git.worktree import Worktree
+from cyberined.git.private import PrivateRepository
 from cyberined.model.engine import MAX_ANSWER_BYTES, Failure
 from cyberined.model.ids import Oid
 from cyberined.model.orders import JobOrder
@@ -21,19 +21,19 @@ def prompt_file(scratch: Path) -> Path:
 
 
 async def run_agent(
-    engine: Engine, order: JobOrder, bench: LocalBench, worktree: Worktree
+    engine: Engine, order: JobOrder, bench: LocalBench, private: PrivateRepository
 ) -> tuple[str, Failure | None]:
     """The answer, or why there is none. Nothing of the agent is running afterwards."""
     assignment = _hand_over(order, bench.scratch)
     endings = [engine.work(assignment, bench)]
     on_commit = order.command and order.command.settles_on == "commit" and not order.read_only
     if on_commit:
-        endings.append(_first_commit(worktree, start := await worktree.head()))
+        endings.append(_first_commit(private, start := await private.head()))
     try:
         async with awake_timeout(order.timeout):
             answer = await first_of(*endings)
     except TimeoutError:
-        if on_commit and await worktree.head() not in (start, None):
+        if on_commit and await private.head() not in (start, None):
             return "", None  # it committed in time, while the driver was suspended
         return "", Failure(kind="timeout", detail=f"stopped after {duration(order.timeout)}")
     except EngineError as error:
@@ -56,7 +56,7 @@ def _hand_over(order: JobOrder, scratch: Path) -> Assignment:
     return Assignment(text, prompt_file(scratch), order.read_only, order.prompt.answer_schema)
 
 
-async def _first_commit(worktree: Worktree, start: Oid | None) -> str:
-    while await worktree.head() in (start, None):
+async def _first_commit(private: PrivateRepository, start: Oid | None) -> str:
+    while await private.head() in (start, None):
         await asyncio.sleep(_COMMIT_POLL_SECONDS)
     return ""

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,8 +12,11 @@ from cyberined.model.engine import Usage
 from cyberined.system.log import Log, WholeLines
 from cyberined.system.process import Command, supervise
 from cyberined.text import one_line
+from cyberined.workers.checkout_files import add_secrets_in
+from cyberined.workers.sandbox import Confinement
 
 _OUTPUT_KEPT_BYTES = 16 * 1024
+_ACTIVITY_BYTES = 8 * 1024  # far more than is shown, so that no secret is cut in two
 
 
 @dataclass
@@ -26,8 +30,7 @@ class LocalBench:
     """The longest that any one program may take."""
     locks: Sequence[int] = ()
     """Held until the last process is gone, even if the driver dies first."""
-    sandbox: Sequence[str] = ()
-    """What goes before each command to put it in the sandbox."""
+    sandbox: Confinement | None = None
     checkout: Path | None = None
     exposed: list[Path] = field(default_factory=list)
     on_change: Callable[[], None] | None = None
@@ -49,30 +52,33 @@ class LocalBench:
     ) -> int:
         full_env = {**self.env, **(env or {})}
         self._require(argv[0], full_env.get("PATH", os.defpath))
-        command = Command(
-            [*self.sandbox, *argv],
-            self.worktree,
-            full_env,
-            stdin.encode(errors="replace"),
-            self.locks,
+        confined: AbstractAsyncContextManager[list[str]] = (
+            self.sandbox.around(full_env, self.exposed) if self.sandbox else nullcontext([])
         )
         # Where no engine reads the output, its last line is the best news there is.
         unread = not (on_stdout or on_stderr)
         stdout, stderr = self._stream(on_stdout, echo=unread), self._stream(on_stderr, echo=unread)
         try:
-            return await supervise(
-                command, stdout.feed, stderr.feed, timeout=timeout or self.timeout
-            )
+            async with confined as prefix:
+                data = stdin.encode(errors="replace")
+                command = Command([*prefix, *argv], self.worktree, full_env, data, self.locks)
+                return await supervise(
+                    command, stdout.feed, stderr.feed, timeout=timeout or self.timeout
+                )
         finally:
             stdout.flush()
             stderr.flush()
 
     @property
     def cwd(self) -> Path:
-        return self.worktree
+        return self.sandbox.cwd if self.sandbox else self.worktree
 
     def expose(self, *credentials: Path) -> None:
         self.exposed += credentials
+        add_secrets_in(
+            self.output.secrets,
+            (one for one in credentials if one.is_dir() or not os.access(one, os.X_OK)),
+        )
 
     @property
     def sandboxed(self) -> bool:
@@ -93,7 +99,7 @@ class LocalBench:
         self._changed()
 
     def redact(self, text: str) -> str:
-        return self.output.redact(text.encode(errors="replace")).decode()
+        return self.output.secrets.redact(text.encode(errors="replace")).decode()
 
     def _changed(self) -> None:
         if self.on_change:
@@ -112,6 +118,6 @@ class LocalBench:
                 for line in piece.decode(errors="replace").removesuffix("\n").split("\n"):
                     on_line(line)
             elif echo and (last := piece.rstrip().rpartition(b"\n")[2]):
-                self.doing(last[:400].decode(errors="replace"))
+                self.doing(last[:_ACTIVITY_BYTES].decode(errors="replace"))
 
         return WholeLines(deliver)

@@ -1,25 +1,39 @@
-"""Turning what an agent left in its worktree into commits under `results/`."""
+"""Turning what an agent left in its worktree and its repository into commits under `results/`."""
 
-import asyncio
 import itertools
-from contextlib import suppress
+import os
+from collections.abc import Sequence
 
 from cyberined.errors import CyberineError
+from cyberined.git.agent_history import AgentHistory, set_aside, without_rewind
+from cyberined.git.changes import (
+    ABSENT,
+    GITLINK,
+    Change,
+    changes,
+    read_files,
+    staged_changes,
+    store_blob,
+    with_changes,
+)
 from cyberined.git.command import GitError
-from cyberined.git.history import commit_tree, tree_of
-from cyberined.git.redaction import redacted
+from cyberined.git.history import commit_tree, merge_base, merge_trees, tree_of
+from cyberined.git.private import PrivateRepository
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import snapshot, without_rewind
-from cyberined.git.store import NoSuchObjectError, create_ref
+from cyberined.git.snapshot import Snapshot, lies_in, snapshot, write_redacted
+from cyberined.git.store import create_ref
+from cyberined.model.commit_message import work_message
+from cyberined.model.decision import Doubt
 from cyberined.model.engine import READ_ONLY_ROLES, Failure
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import FINAL, escaped, result_ref
 from cyberined.model.outcomes import Job
-from cyberined.model.trust import Trust
-from cyberined.text import harmless
-from cyberined.workers.environment import keys_here
-from cyberined.workers.fence import made_refs
+from cyberined.redaction import Secrets
+from cyberined.text import harmless, some_of, storable
 from cyberined.workers.pool import Lease, Slot
+
+MAX_IGNORED_PATHS = 200
+"""How many a job or a check records, to be compared."""
 
 _REWOUND = Failure(
     kind="other", detail="it went back in history, and its work conflicts with what came after"
@@ -30,74 +44,154 @@ class UncollectedError(CyberineError):
     pass
 
 
-async def collect(slot: Slot, lease: Lease, trust: Trust) -> Job:
-    """The same for a job that has just ended and for one whose driver died."""
+async def collect(slot: Slot, lease: Lease, secrets: Secrets) -> Job:
+    """Store a job's work, whether the job has just ended or its driver died."""
+    secrets.add_fingerprints(lease.secrets)
     try:
-        return await _collect(slot, lease, trust)
+        return await _collect(slot, lease, secrets)
     except GitError as error:
         raise UncollectedError(
             f"the work of {lease.job.name} stays in {slot.worktree.path}, as {error}",
-            hint=f"Mend that there, then run `cyberine resume {lease.ticket.run}`.",
+            hint=f"Fix that there, then run `cyberine resume {lease.ticket.run}`.",
         ) from None
 
 
-async def _collect(slot: Slot, lease: Lease, trust: Trust) -> Job:
+async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> Job:
     job, worktree, git = lease.job, slot.worktree, slot.repo.git
     if job.role in READ_ONLY_ROLES:
         return job
     if not (worktree.path.is_dir() and worktree.pristine_index.exists()):
         gone = Failure(kind="other", detail="its worktree was deleted")
         return job.model_copy(update={"failure": job.failure or gone})
-    taken, head = await asyncio.gather(
-        snapshot(worktree, lease.checked_out, lease.provided), worktree.head()
+    # A mediator's HEAD is one side of the merge, and a kept worktree has the user's own.
+    has_history = slot.private.exists and not lease.kept_at and job.role != "mediate"
+    history, staged = AgentHistory(), list[Change]()
+    if has_history:
+        history = await AgentHistory.read(slot.private, lease.checked_out, secrets)
+        if slot.private.has_other_index_than(worktree.pristine_index):
+            staged = await staged_changes(slot.private.reader, lease.checked_out)
+    elif lease.kept_at and (head := await worktree.head()):
+        fork = await merge_base(git, lease.checked_out, head)
+        history = AgentHistory(head, fork=None if fork == lease.checked_out else fork)
+        staged = await staged_changes(await worktree.git(), lease.checked_out)
+    taken = await snapshot(
+        worktree, slot.private, lease.checked_out, lease.provided, secrets, staged
     )
-    # A mediator's HEAD is one side of the merge, not the commit that it starts from.
-    if job.role == "mediate" or await _is_just_ahead(slot.repo, head, lease.checked_out):
-        head = None
-    keys = keys_here(trust).values()
-    clean = await redacted(git, job.start, taken.tree, keys)
-    tree = await without_rewind(git, lease.checked_out, head, clean.tree)
+    tree = await without_rewind(slot.repo, lease.checked_out, history, taken.tree)
     commit = None
-    if tree and tree != await tree_of(git, job.start):
-        commit = await _commit_once(slot.repo, tree, lease)
+    if tree and (history.merged or tree != await tree_of(git, job.start)):
+        commit = await _commit_once(slot.repo, tree, lease, history, secrets)
     kept = commit
-    if tree is None or taken.left_out:
-        message = f"What {job.name} left that cannot be part of a result\n"
-        everything = (await redacted(git, job.start, taken.everything, keys)).tree
-        kept = await commit_tree(git, everything, [commit or job.start], message)
-    left_out = [*taken.left_out, *(f"a model key in {path}" for path in clean.paths)]
+    if tree is None or taken.everything != taken.tree:
+        message = f"What {job.name} left that is not part of its result\n"
+        kept = await commit_tree(git, taken.everything, [commit or job.start], message)
+    left_out = list(taken.left_out)
+    if has_history:
+        left_out += await _keep_side_work(slot, lease, history, commit or job.start, secrets)
+    doubts = await _doubts(slot.repo, lease, taken, commit or job.start, secrets)
+    if tree and (lease.keeps_worktree or lease.kept_at):
+        # The lease first: once the files are clean, only it knows that they held a secret.
+        slot.write_lease(lease.with_doubts(doubts))
+        write_redacted(worktree, taken.redacted)
+        if not lease.kept_at:
+            await worktree.stage(tree, in_place_of=taken.tree)
     update = {
         "commit": commit,
         "ref": kept and await pin(slot.repo, lease.owner, job.name, kept),
-        "left_out": tuple(map(harmless, left_out)),
+        "merged": (await slot.repo.store.read_commit(commit)).parents[1:] if commit else (),
+        "left_out": tuple(harmless(secrets.redact_text(path)) for path in left_out),
+        "doubts": doubts,
         "failure": job.failure or (None if tree else _REWOUND),
     }
     return job.model_copy(update=update)
 
 
-async def _is_just_ahead(repo: Repository, head: Oid | None, start: Oid) -> bool:
-    """The usual case, in which git need not be asked whether the agent went back in history."""
-    with suppress(NoSuchObjectError):
-        return head is not None and start in (await repo.store.read_commit(head)).parents
-    return False
+async def _doubts(
+    repo: Repository, lease: Lease, taken: Snapshot, result: Oid, secrets: Secrets
+) -> tuple[Doubt, ...]:
+    def named(paths: Sequence[str]) -> str:
+        return some_of([harmless(secrets.redact_text(path)) for path in paths])
+
+    async def with_files(name: str, paths: Sequence[str]) -> tuple[Oid, str]:
+        aside, wanted = await changes(repo.git, taken.tree, taken.everything), set(paths)
+        added = [one for one in aside if lies_in(one.path, wanted)]
+        tree = await with_changes(repo.git, result, added)
+        commit = await commit_tree(repo.git, tree, [result], f"Add the {name} files\n")
+        return commit, await pin(repo, lease.owner, f"{lease.job.name}-{name}", commit)
+
+    doubts = [doubt for doubt in lease.job.doubts if doubt.kind == "secret"]
+    if taken.redacted:
+        detail = f"a secret was written to {named(list(taken.redacted))}, and is redacted there"
+        doubts = [Doubt(kind="secret", detail=detail)]
+    if taken.ignored:
+        commit, ref = await with_files("ignored", taken.ignored)
+        detail = f"ignored files were written ({named(taken.ignored)}), and are kept at {ref}"
+        detail += " (`land` takes them, unless given --take=none)"
+        paths = tuple(map(storable, taken.ignored[: MAX_IGNORED_PATHS + 1]))
+        doubts.append(Doubt(kind="ignored", detail=detail, files=commit, paths=paths))
+    if taken.bulky:
+        commit, ref = await with_files("large", taken.bulky)
+        detail = f"very large additions were left out ({named(taken.bulky)}), and are kept at {ref}"
+        detail += " (`land --take=all` takes them)"
+        doubts.append(Doubt(kind="large", detail=detail, files=commit))
+    return tuple(doubts)
+
+
+async def _keep_side_work(
+    slot: Slot, lease: Lease, history: AgentHistory, result: Oid, secrets: Secrets
+) -> list[str]:
+    """Keep what is on the agent's other branches and in its stash. Name what the result lacks."""
+    lacking, git = [], await slot.repo.merging_git()
+    async for name, base, tree in set_aside(slot.private, lease.checked_out, history):
+        name = secrets.redact_text(name)
+        commit = await export_redacted(slot.private, base, tree, f"What is in {name}\n", secrets)
+        await pin(slot.repo, lease.owner, f"{lease.job.name}-{name.rpartition('/')[2]}", commit)
+        merged = await merge_trees(git, result, commit)
+        lacked = merged.conflicts or [one.path for one in await changes(git, result, merged.tree)]
+        lacking += [f"{path} in {name}" for path in lacked]
+    return lacking
+
+
+async def export_redacted(
+    private: PrivateRepository, base: Oid, tree: Oid, message: str, secrets: Secrets
+) -> Oid:
+    """Copy a tree from a job's repository to the user's, as one commit on `base`."""
+    git = private.reader
+    made = [one for one in await changes(git, base, tree) if one.new_mode not in (ABSENT, GITLINK)]
+    versions = [await read_files(git, [(side, one.path) for one in made]) for side in (base, tree)]
+    redacted = []
+    for change, old, new in zip(made, *versions, strict=True):
+        found = set(secrets.found_in(new or b"")) - set(secrets.found_in(old or b""))
+        if secrets.found_in(os.fsencode(change.path)) and change.added:
+            redacted.append(change.undone())
+        elif found:
+            blob = await store_blob(git, secrets.remove(found, new or b""))
+            redacted.append(change._replace(new=blob))
+    clean = await with_changes(git, tree, redacted) if redacted else tree
+    await private.export(commit := await commit_tree(git, clean, [base], message))
+    return commit
 
 
 async def give_back(slot: Slot, lease: Lease) -> None:
-    """Free the slot, and move the branches that the agent made to `results/`."""
-    repo = slot.repo
-    await slot.worktree.detach(lease.job.start)
-    if names := made_refs(slot.scratch):
-        made = {ref: commit for ref, commit in (await repo.refs(*names)).items() if ref in names}
-        for ref, commit in made.items():
-            await pin(repo, lease.owner, f"{lease.job.name}-{ref.rpartition('/')[2]}", commit)
-        await repo.delete_unused_branches(made)
+    """Free the slot, whose work is in git."""
+    if lease.kept_at:
+        await slot.worktree.detach(lease.job.start)
     slot.clear_lease()
 
 
-async def _commit_once(repo: Repository, tree: Oid, lease: Lease) -> Oid:
+async def _commit_once(
+    repo: Repository, tree: Oid, lease: Lease, history: AgentHistory, secrets: Secrets
+) -> Oid:
+    start, merged = lease.job.start, history.merged
+    message = lease.message if lease.job.chunk else work_message(history.messages, lease.message)
     if lease.kept_at and await tree_of(repo.git, lease.kept_at) == tree:
         return lease.kept_at
-    return await commit_tree(repo.git, tree, [lease.job.start], lease.message)
+    if (earlier := lease.kept_at or lease.checked_out) != start:
+        commit = await repo.store.read_commit(earlier)
+        merged = (*commit.parents[1:], *merged)
+        message = message if history.messages else commit.message
+    parents = list(dict.fromkeys([start, *merged]))
+    return await commit_tree(repo.git, tree, parents, secrets.redact_text(message))
 
 
 async def pin(repo: Repository, run: RunId, name: str, commit: Oid) -> str:

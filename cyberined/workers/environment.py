@@ -1,21 +1,129 @@
-"""The environment of a job or a check."""
+"""The variables of a job or a check, and the secrets that are kept from it."""
 
-from collections.abc import Collection
+import os
+import re
+from collections.abc import Collection, Mapping
+from importlib.resources import files
+from pathlib import Path
 
 from cyberined.engines.keys import model_keys
 from cyberined.model.options import VARIABLES
 from cyberined.model.trust import Trust
+from cyberined.redaction import Secrets, is_credential
 from cyberined.system.environment import inherited
+from cyberined.text import some_of
+from cyberined.workers.pool import Slot
 
 _OF_AN_OUTER_JOB = frozenset(
     f"CYBERINE_{name}" for name in ("CHUNK", "FILES", "MODEL", "PROMPT_FILE", "ROLE", "RUN")
 )
+_SEARCH_PATHS = (
+    *("PATH", "PYTHONPATH", "NODE_PATH", "PERL5LIB", "RUBYLIB", "CLASSPATH", "GOWORK"),
+    *("BUNDLE_GEMFILE", "CPATH", "MYPYPATH", "LD_LIBRARY_PATH"),
+)
+_BUILD_DIRECTORY = re.compile(
+    r"(\w+_)?(TARGET_DIR|BUILD_?(DIR|PATH|ROOT))|UV_PROJECT_ENVIRONMENT|TOX_WORK_DIR|GOBIN"
+)
+_REFUSED_WRITE = re.compile(r".*(Read-only file system|\bEROFS\b).*")
 
 
 def keys_here(trust: Trust) -> dict[str, str]:
+    """Return the model keys that are set."""
     return model_keys(inherited(), trust)
 
 
-def without_keys(trust: Trust, but: Collection[str] = ()) -> dict[str, str]:
-    withheld = (keys_here(trust).keys() - set(but)) | VARIABLES | _OF_AN_OUTER_JOB
+def credentials_here(trust: Trust) -> dict[str, str]:
+    """Return the model keys, and every other variable that looks like a credential."""
+    others = {name: value for name, value in inherited().items() if is_credential(name, value)}
+    return others | keys_here(trust)
+
+
+def secrets_here(trust: Trust) -> Secrets:
+    secrets = Secrets().add_variables(inherited())
+    for name, key in keys_here(trust).items():
+        secrets.add(name, key)
+    return secrets
+
+
+def without_keys(trust: Trust) -> dict[str, str]:
+    """Return the environment for the user's own tools, such as `gh` and `notify`."""
+    withheld = keys_here(trust).keys() | VARIABLES | _OF_AN_OUTER_JOB
     return {name: value for name, value in inherited().items() if name not in withheld}
+
+
+def job_environment(trust: Trust, *, is_agent: bool = False) -> dict[str, str]:
+    """Return the environment less its credentials. `pass_env` gives model keys to agents only."""
+    withheld = _withheld(trust)
+    env = {name: value for name, value in without_keys(trust).items() if name not in withheld}
+    passed = {name: key for name, key in keys_here(trust).items() if name in trust.pass_env}
+    return env | passed if is_agent else env
+
+
+def explain_failure(trust: Trust, output: str, *, sandboxed: bool) -> str | None:
+    """Say what a failed job may have lacked, and which setting would give it that."""
+    notes = []
+    if sandboxed and (refused := _REFUSED_WRITE.search(output)):
+        where = re.search(
+            r"(?<![\w.])/[^\s'\"`:\u2019]+", refused[0].partition(": ")[2] or refused[0]
+        )
+        notes.append(
+            f"The sandbox refused a write{f' to {where[0]}' if where else ''}; "
+            "`writable` in your own cyberine.toml allows one."
+        )
+    if withheld := sorted(_withheld(trust), key=lambda name: (name not in output, name)):
+        notes.append(
+            f"Jobs do not get {some_of(withheld)}; "
+            "`pass_env` in your own cyberine.toml hands a variable over."
+        )
+    return "\n".join(notes) or None
+
+
+def own_build_directories(env: Mapping[str, str], scratch: Path, cwd: Path) -> dict[str, str]:
+    """Return the variables that keep a job from building where another job or the user does."""
+    changed = {
+        name: str(scratch / name)
+        for name, value in env.items()
+        if _BUILD_DIRECTORY.fullmatch(name) and value.startswith(("/", "~", ".."))
+    }
+    for directory in changed.values():
+        Path(directory).mkdir(parents=True, exist_ok=True)
+    if "CARGO_TARGET_DIR" not in env and _cargo_shares_a_target(env):
+        changed["CARGO_TARGET_DIR"] = str(cwd / "target")
+    # Poetry keeps an environment per path, where it would outlive the job.
+    return changed | {"POETRY_VIRTUALENVS_IN_PROJECT": "true"}
+
+
+def redirected_to_worktree(slot: Slot, env: Mapping[str, str]) -> dict[str, str]:
+    """Without a sandbox: return the variables that lead imports away from the user's checkout."""
+    checkout, worktree = slot.repo.checkout, slot.worktree.path
+
+    def moved(entry: str) -> str:
+        path = Path(entry).resolve()
+        if checkout and entry.startswith("/") and path.is_relative_to(checkout):
+            # What the worktree lacks, such as a virtualenv, is still best found in the checkout.
+            twin = worktree / path.relative_to(checkout)
+            return str(twin) if twin.exists() else entry
+        return entry
+
+    changed = {
+        name: os.pathsep.join(map(moved, env[name].split(os.pathsep)))
+        for name in _SEARCH_PATHS
+        if env.get(name)
+    }
+    places = (str(slot.repo.root), str(slot.folder.parent), str(worktree))
+    template = files(__package__).joinpath("sitecustomize.py.in").read_text(encoding="utf-8")
+    (directory := slot.scratch / "python").mkdir(exist_ok=True)
+    (directory / "sitecustomize.py").write_text(template.replace("@PLACES@", ascii(places)))
+    first = [str(directory), *filter(None, [changed.get("PYTHONPATH")])]
+    return changed | {"PYTHONPATH": os.pathsep.join(first)}
+
+
+def _withheld(trust: Trust) -> Collection[str]:
+    return credentials_here(trust).keys() - keys_here(trust).keys() - set(trust.pass_env)
+
+
+def _cargo_shares_a_target(env: Mapping[str, str]) -> bool:
+    home = Path(env.get("CARGO_HOME") or Path.home() / ".cargo")
+    return any(
+        b"target-dir" in path.read_bytes() for path in home.glob("config*") if path.is_file()
+    )

@@ -1,59 +1,103 @@
-"""Running the user's commit hooks on a tree that is about to land, away from their checkout."""
+"""The user's git hooks, put where a job can run them."""
 
 import os
-from dataclasses import dataclass, replace
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from cyberined.git.history import commit_tree
 from cyberined.git.repository import Repository
-from cyberined.model.ids import Oid
-from cyberined.model.orders import Setup
-from cyberined.text import duration, last_lines
-from cyberined.workers.station import SetupError, Station
+from cyberined.system.folders import remove_tree
+from cyberined.workers.pool import Slot
 
-# `pre-commit` too, although git skips it for a merge: no agent's commit has faced it.
-_HOOKS = ("pre-commit", "pre-merge-commit", "prepare-commit-msg", "commit-msg")
-
-
-class HookError(Exception):
-    pass
+COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg")
+MERGE_HOOKS = ("pre-merge-commit", *COMMIT_HOOKS[1:])
+_MAX_SCRIPT_BYTES = 2**16
 
 
 @dataclass(frozen=True)
-class CommitHooks:
-    folder: Path
+class UserHooks:
+    repo: Repository
+    directory: Path
     names: tuple[str, ...]
 
     @classmethod
-    async def of(cls, repo: Repository) -> Self:
-        """Those of the main checkout, so that a result cannot bring its own."""
-        folder = await repo.hooks_folder()
-        return cls(folder, tuple(name for name in _HOOKS if os.access(folder / name, os.X_OK)))
+    async def of(
+        cls, repo: Repository, wanted: Iterable[str] = (*COMMIT_HOOKS, MERGE_HOOKS[0])
+    ) -> Self:
+        """Find those that the main checkout has, so that a result cannot bring its own."""
+        directory = Path(os.path.normpath(await repo.hooks_folder()))
+        names = (name for name in wanted if os.access(directory / name, os.X_OK))
+        return cls(repo, directory, tuple(names))
 
-    async def run(
-        self, at: Station, setup: Setup | None, parent: Oid, tree: Oid, message: str
-    ) -> tuple[Oid, str]:
-        worktree, bench = at.slot.worktree, at.bare_bench
-        staged = await commit_tree(worktree.repo.git, tree, [parent], message)
-        try:
-            await at.prepare(staged, setup)
-        except SetupError as error:
-            raise HookError(f"the commit hooks could not run: {error}") from None
-        await worktree.detach(parent)  # which leaves the whole change staged
-        message_file = bench.scratch / "COMMIT_EDITMSG"
-        message_file.write_text(message, encoding="utf-8")
-        arguments = {
-            "prepare-commit-msg": [str(message_file), "merge"],
-            "commit-msg": [str(message_file)],
-        }
+    def texts(self) -> list[str]:
+        """Return the start of each hook's script, in which to look for the paths that it needs."""
+        texts = [str(self.directory)] if self.names and self.in_tree is None else []
         for name in self.names:
-            hook = ["git", "-c", f"core.hooksPath={self.folder}", "hook", "run", name]
-            heard = replace(bench)
-            try:
-                code = await heard.execute([*hook, "--", *arguments.get(name, [])])
-            except TimeoutError:
-                raise HookError(f"the {name} hook ran for over {duration(bench.timeout)}") from None
-            if code:
-                raise HookError(f"the {name} hook refused: {last_lines(heard.last_output(), 15)}")
-        return await worktree.staged_tree(), os.fsdecode(message_file.read_bytes())
+            with suppress(OSError), (self.directory / name).open("rb") as script:
+                texts.append(os.fsdecode(script.read(_MAX_SCRIPT_BYTES)).replace("\0", " "))
+        return texts
+
+    @property
+    def in_tree(self) -> Path | None:
+        """The directory's path within the checkout, as with husky's `.husky/_`."""
+        return self._within_checkout(self.directory)
+
+    def linked_files(self) -> list[Path]:
+        """List the files of the checkout that the hooks are symbolic links to."""
+        targets = (self._within_checkout((self.directory / one).resolve()) for one in self.names)
+        return [target for target in targets if target]
+
+    @asynccontextmanager
+    async def installed(self, slot: Slot, cwd: Path) -> AsyncIterator[Callable[..., list[str]]]:
+        """Give a function that makes the command line for one hook, with its arguments."""
+        directory, own = self.directory, slot.private.git_dir / "hooks"
+        if self.in_tree is not None:
+            directory = cwd / self.in_tree
+            await self._add_untracked(slot.worktree.path)
+        elif self.directory.is_relative_to(self.repo.git_dir):
+            self._copy(directory := own, slot.worktree.path, cwd)
+
+        def command(name: str, *arguments: str) -> list[str]:
+            run = ("hook", "run", "--ignore-missing", name)
+            return ["git", "-c", f"core.hooksPath={directory}", *run, "--", *arguments]
+
+        try:
+            yield command
+        finally:
+            if directory == own:  # an agent's own commits do not face them
+                remove_tree(own)
+                own.mkdir()
+
+    def _copy(self, copy: Path, worktree: Path, cwd: Path) -> None:
+        remove_tree(copy)
+        copy.mkdir()
+        for entry in (entry for entry in self.directory.iterdir() if entry.suffix != ".sample"):
+            target = self._within_checkout(entry.resolve())
+            if target and os.path.lexists(worktree / target):
+                (copy / entry.name).symlink_to(cwd / target)
+            elif entry.is_dir():
+                shutil.copytree(entry, copy / entry.name, ignore_dangling_symlinks=True)
+            elif entry.is_file():
+                shutil.copy2(entry, copy)
+
+    async def _add_untracked(self, worktree: Path) -> None:
+        listing = ("ls-files", "-z", "--others", "--", f":(literal){self.in_tree}")
+        for path in await self.repo.git.fields(*listing):
+            source, copy = self.repo.root / path, worktree / path
+            if source.is_file() and copy.parent.resolve() == copy.parent:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                remove_tree(copy)
+                shutil.copy2(source, copy)
+
+    def _within_checkout(self, path: Path) -> Path | None:
+        checkout = self.repo.checkout
+        if (
+            checkout
+            and path.is_relative_to(checkout)
+            and not path.is_relative_to(self.repo.git_dir)
+        ):
+            return path.relative_to(checkout)
+        return None

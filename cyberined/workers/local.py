@@ -1,31 +1,47 @@
 """Jobs and checks on this machine."""
 
 import time
+from typing import Any
 
+from cyberined.engines.agent_cli import AgentCli
 from cyberined.engines.api.providers import providers_at_hand
+from cyberined.engines.base import Engine
 from cyberined.engines.catalog import engine_for, own_state
+from cyberined.engines.command import CommandEngine
 from cyberined.git.command import GitError
+from cyberined.git.history import MergedTree, commit_tree, merge_trees
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import Provided, note_provided
+from cyberined.git.snapshot import Provided, note_provided, tracked_files
 from cyberined.model.decision import CheckStatus
 from cyberined.model.engine import Failure
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.orders import CheckOrder, JobOrder, Setup, Ticket
 from cyberined.model.outcomes import Check, Job
-from cyberined.model.settings import Settings
+from cyberined.model.shell import shell_command
 from cyberined.model.trust import Trust
-from cyberined.system.tasks import Throttle
+from cyberined.system.tasks import Throttle, first_of
+from cyberined.text import storable
 from cyberined.workers import health
 from cyberined.workers.agent import prompt_file, run_agent
 from cyberined.workers.base import Recorder
-from cyberined.workers.collection import UncollectedError, collect, give_back
-from cyberined.workers.environment import keys_here
-from cyberined.workers.hooks import CommitHooks
+from cyberined.workers.checkout_files import secrets_of
+from cyberined.workers.collection import (
+    MAX_IGNORED_PATHS,
+    UncollectedError,
+    collect,
+    give_back,
+    pin,
+)
+from cyberined.workers.environment import job_environment, keys_here
+from cyberined.workers.git_jobs import NewCommit, merge_with_drivers, run_commit_hooks
+from cyberined.workers.hooks import UserHooks
 from cyberined.workers.pool import Lease, Pool
-from cyberined.workers.station import SetupError, Station, Stations
+from cyberined.workers.ports import PortWatch, check_turn, mentions_a_taken_port
+from cyberined.workers.workspace import SetupError, Workspace, Workspaces
 
 _NEWS_SECONDS = 0.2
 _SHELL_CANNOT_RUN = (126, 127)
+_MAX_CHECK_ATTEMPTS = 4
 
 
 class LocalWorker:
@@ -33,32 +49,90 @@ class LocalWorker:
 
     def __init__(self, repo: Repository, trust: Trust, agents: int, owner: RunId) -> None:
         self.repo, self.owner, self._trust = repo, owner, trust
-        self._stations = Stations(Pool(repo), trust, agents, owner)
+        self._workspaces = Workspaces(Pool(repo), trust, agents, owner)
 
     async def can_call(self, provider: str) -> bool:
         return provider in providers_at_hand(self._trust, keys_here(self._trust))
 
     async def run_job(self, order: JobOrder, record: Recorder) -> Job:
-        run = order.ticket.run
-        async with self._stations.take("agents", run, order.name, order.timeout, order.lane) as at:
-            ready = await health.pause_for(order) or await self._prepare(order, at)
+        engine = engine_for(order.engine, order.command, self._trust, self.repo.checkout)
+        take = self._workspaces.take(
+            "agents", order.ticket.run, order.name, order.timeout, order.lane
+        )
+        async with take as workspace:
+            slot, secrets = workspace.slot, workspace.log.secrets
+            ready = await health.pause_for(order) or await self._prepare(order, engine, workspace)
             if isinstance(ready, Failure):
                 await record(order.ticket, job := order.job(failure=ready, called=False))
                 return job
-            lease = await self._work(order, at, Lease.of(order, self.owner, ready))
-            job = await collect(at.slot, lease, self._trust)
+            lease = await self._work(order, engine, workspace, Lease.of(order, self.owner, ready))
+            job = await collect(slot, lease, secrets)
             await record(order.ticket, job)
             if order.keep_worktree and not (job.failure and job.failure.kind == "limit"):
-                at.slot.write_lease(lease.model_copy(update={"kept_at": job.tip}))
+                slot.write_lease(
+                    lease.with_doubts(job.doubts).model_copy(update={"kept_at": job.tip})
+                )
             else:
-                await give_back(at.slot, lease)
+                await give_back(slot, lease)
             return job
 
     async def run_check(self, order: CheckOrder) -> Check:
-        run = order.ticket.run
-        async with self._stations.take("checks", run, order.name, order.timeout) as at:
-            began = time.monotonic()
-            status, code, output = await self._check(order, at)
+        """Run the check. If another job's server may have been in its way, run it again alone."""
+        for attempt in range(_MAX_CHECK_ATTEMPTS):
+            take = self._workspaces.take("checks", order.ticket.run, order.name, order.timeout)
+            async with take as workspace:
+                ports = PortWatch(workspace.slot.folder)
+                check = await self._check(order, workspace, ports, alone=attempt > 0)
+                is_first_clash = (
+                    attempt == 0 and not check.ok and mentions_a_taken_port(check.output)
+                )
+                if not (is_first_clash or ports.may_have_met_another_job(passed=check.ok)):
+                    break
+                workspace.log.say("another job may have used the same port, so this does not count")
+        return check
+
+    async def run_commit_hooks(
+        self, commit: NewCommit, setup: Setup | None, timeout: float
+    ) -> tuple[Oid, str]:
+        """Return the tree and the message as the user's commit hooks leave them."""
+        hooks = await UserHooks.of(self.repo, commit.hooks)
+        if not hooks.names:
+            return commit.tree, commit.messages[0]
+        async with self._workspaces.take("checks", self.owner, "hooks", timeout) as workspace:
+            return await run_commit_hooks(workspace, hooks, commit, setup)
+
+    async def merge_trees(
+        self, ours: Oid, theirs: Oid, setup: Setup | None, timeout: float
+    ) -> MergedTree:
+        """Merge in memory, and again as a job if the user's merge drivers may resolve more."""
+        merged = await merge_trees(await self.repo.merging_git(), ours, theirs)
+        if merged.conflicts and (await self.repo.config()).by_name("merge", "driver"):
+            async with self._workspaces.take("checks", self.owner, "merge", timeout) as workspace:
+                return await merge_with_drivers(workspace, ours, theirs, setup) or merged
+        return merged
+
+    async def stop(self, ticket: Ticket) -> None:
+        """Here a job ends with the call that runs it."""
+
+    async def recover(self, record: Recorder) -> None:
+        troubles = []
+        async for slot, lease in self._workspaces.pool.reclaim(self.owner):
+            if not lease.kept_at:
+                try:
+                    secrets = await secrets_of(self.repo, self._trust)
+                    await record(lease.ticket, await collect(slot, lease, secrets))
+                    await give_back(slot, lease)
+                except UncollectedError as trouble:
+                    troubles.append(trouble)
+        if troubles:
+            raise troubles[0]
+
+    async def _check(
+        self, order: CheckOrder, workspace: Workspace, ports: PortWatch, *, alone: bool
+    ) -> Check:
+        began = time.monotonic()
+
+        def result(status: CheckStatus, code: int | None, output: str) -> Check:
             return Check(
                 name=order.name,
                 commit=order.commit,
@@ -67,94 +141,95 @@ class LocalWorker:
                 status=status,
                 exit_code=code,
                 output=output,
+                hint=None if status == "passed" else workspace.explain_failure(output),
                 seconds=time.monotonic() - began,
             )
 
-    async def run_commit_hooks(
-        self, settings: Settings, parent: Oid, tree: Oid, message: str
-    ) -> tuple[Oid, str]:
-        """The tree and the message as the user's commit hooks leave them."""
-        hooks = await CommitHooks.of(self.repo)
-        if not hooks.names:
-            return tree, message
-        limit = settings.limits.check_timeout
-        async with self._stations.take("checks", self.owner, "commit-hooks", limit) as at:
-            return await hooks.run(at, Setup.of(settings), parent, tree, message)
-
-    async def stop(self, ticket: Ticket) -> None:
-        """Here a job ends with the call that runs it."""
-
-    async def recover(self, record: Recorder) -> None:
-        troubles = []
-        async for slot, lease in self._stations.pool.reclaim(self.owner):
-            if not lease.kept_at:
-                try:
-                    await record(lease.ticket, await collect(slot, lease, self._trust))
-                    await give_back(slot, lease)
-                except UncollectedError as trouble:
-                    troubles.append(trouble)
-        if troubles:
-            raise troubles[0]
-
-    async def _check(self, order: CheckOrder, at: Station) -> tuple[CheckStatus, int | None, str]:
         try:
-            await at.prepare(order.commit, order.setup)
+            await workspace.prepare(order.commit, order.setup, [order.command])
         except SetupError as error:
-            return "setup-failed", error.exit_code, str(error)
-        at.bare_bench.log(f"$ {order.command}")
-        bench = at.bench([order.command])
+            return result("setup-failed", error.exit_code, str(error))
+        workspace.log.say(f"$ {order.command}")
+        bench = workspace.bench()
+        if alone:
+            await ports.until_free(order.timeout)
         try:
-            code = await bench.execute(["sh", "-c", order.command])
+            async with check_turn(alone=alone):
+                code = await first_of(bench.execute(shell_command(order.command)), ports.watch())
         except TimeoutError:
-            return "timeout", None, bench.last_output()
-        if code in _SHELL_CANNOT_RUN:
-            return "not-found", code, bench.last_output()
-        return "failed" if code else "passed", code, bench.last_output()
+            return result("timeout", None, bench.last_output())
+        status: CheckStatus = (
+            "not-found" if code in _SHELL_CANNOT_RUN else "failed" if code else "passed"
+        )
+        check = result(status, code, bench.last_output())
+        tree, ignored = await tracked_files(
+            workspace.slot.worktree, order.commit, workspace.log.secrets
+        )
+        update: dict[str, object] = {"generated": tuple(map(storable, ignored[:MAX_IGNORED_PATHS]))}
+        if tree != order.tree:
+            message = "What setup and the check rewrote\n"
+            update["rewritten"] = commit = await commit_tree(
+                self.repo.git, tree, [order.commit], message
+            )
+            await pin(self.repo, self.owner, f"{order.name}-rewritten", commit)
+        return check.model_copy(update=update)
 
-    async def _prepare(self, order: JobOrder, at: Station) -> Provided | Failure:
-        worktree = at.slot.worktree
+    async def _prepare(
+        self, order: JobOrder, engine: Engine, workspace: Workspace
+    ) -> Provided | Failure:
+        slot = workspace.slot
         # Setup would trip over conflict markers, so a mediator's runs on one side of the merge.
         mediates = order.role == "mediate"
         sides = (await self.repo.store.read_commit(order.start)).parents if mediates else ()
+        commands = [*(engine.argv if isinstance(engine, CommandEngine) else ()), *order.commands]
+        contest = order.ticket.run if order.has_rivals else None
         try:
             first = sides[0] if sides else order.partial or order.start
-            has_extras = await at.prepare(first, order.setup)
+            provided = await workspace.prepare(first, order.setup, commands, contest)
             if sides:
-                await worktree.present_conflict(sides[0], sides[1], order.start)
-            return await note_provided(worktree) if has_extras else Provided()
+                await slot.worktree.present_conflict(slot.private, sides[0], sides[1], order.start)
+                provided = await note_provided(slot.worktree, order.start, workspace.log.secrets)
         except (SetupError, GitError, OSError) as error:
-            return Failure(kind="setup", detail=at.bare_bench.redact(str(error)))
+            detail = workspace.log.secrets.redact_text(str(error))
+            return Failure(kind="setup", detail=detail, hint=workspace.explain_failure(detail))
+        return provided
 
-    async def _work(self, order: JobOrder, at: Station, lease: Lease) -> Lease:
+    async def _work(
+        self, order: JobOrder, engine: Engine, workspace: Workspace, lease: Lease
+    ) -> Lease:
         """Run the agent, with the lease on disk always saying how far it has come."""
-        engine = engine_for(order.engine, order.command, self._trust, self.repo.checkout)
-        words = order.command.command if order.command else ()
-        state = own_state(engine, at.bare_bench.env).paths
-        # A user's own command may write what it likes in a read-only role: that is thrown away.
-        bench = at.bench(words, state, read_only=order.read_only and not order.command)
-        bench.keys = keys_here(self._trust)
+        is_command = isinstance(engine, CommandEngine)
+        bench = await workspace.agent_bench(
+            own_state(engine, job_environment(self._trust)),
+            # A user's own command may write what it likes in a read-only role: that is thrown away.
+            read_only=order.read_only and not is_command,
+            many_programs=not (is_command or isinstance(engine, AgentCli)),
+        )
         bench.env = {
             **bench.env,
-            **{name: key for name, key in bench.keys.items() if name in self._trust.pass_env},
             **order.variables(),
             "CYBERINE_PROMPT_FILE": str(prompt_file(bench.scratch)),
         }
+        lease = lease.model_copy(update={"secrets": tuple(workspace.log.secrets.fingerprints())})
         began = time.monotonic()
 
-        def save(**outcome: object) -> Lease:
+        def save(*, durably: bool = True, **outcome: Any) -> Lease:
             so_far = {"usage": bench.usage, "seconds": time.monotonic() - began, **outcome}
             job = lease.job.model_copy(update=so_far)
             current = lease.model_copy(update={"job": job, "activity": bench.activity})
-            at.slot.write_lease(current)
+            workspace.slot.write_lease(current, durably=durably)
             return current
 
         save()
         try:
-            with Throttle(save, _NEWS_SECONDS) as bench.on_change:
-                answer, failure = await run_agent(engine, order, bench, at.slot.worktree)
+            with Throttle(lambda: save(durably=False), _NEWS_SECONDS) as bench.on_change:
+                answer, failure = await run_agent(engine, order, bench, workspace.slot.private)
         except BaseException:
             save()
             raise
-        save(answer=answer, failure=failure)
+        if failure and failure.kind in ("other", "timeout"):
+            hint = workspace.explain_failure(bench.last_output())
+            failure = failure.model_copy(update={"hint": hint})
+        save(durably=False, answer=answer, failure=failure)
         called = not (failure and failure.kind == "missing")
         return save(answer=answer, failure=await health.report(order, failure), called=called)

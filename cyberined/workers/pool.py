@@ -7,6 +7,7 @@ it that are not yet in git: only the run that owns the lease may clear it.
 import asyncio
 import itertools
 import math
+import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -15,14 +16,25 @@ from typing import Self
 
 from pydantic import ValidationError
 
+from cyberined.git.private import PrivateRepository, gitfile_for
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import Provided
+from cyberined.git.submodules import submodules_of
 from cyberined.git.worktree import Worktree
 from cyberined.model.base import Value
+from cyberined.model.decision import Doubt
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.orders import JobOrder, Ticket
 from cyberined.model.outcomes import Job
-from cyberined.system.folders import remove_tree, write_atomically
+from cyberined.redaction import Fingerprint
+from cyberined.system.folders import (
+    has_dot_directory,
+    is_real_directory,
+    remove_tree,
+    replace_file,
+    visible_worktrees_home,
+    write_atomically,
+)
 from cyberined.system.locks import holding, is_held, try_lock
 from cyberined.system.process import kill_marked
 
@@ -40,6 +52,9 @@ class Lease(Value):
     lane: str | None
     message: str
     provided: Provided
+    secrets: tuple[Fingerprint, ...] = ()
+    """For a driver that collects the work without the first one's environment."""
+    keeps_worktree: bool = False
     activity: str = ""
     kept_at: Oid | None = None
     """Set once the job is recorded and its worktree is a person's: the commit that it holds."""
@@ -54,7 +69,11 @@ class Lease(Value):
             lane=order.lane,
             message=order.message,
             provided=provided,
+            keeps_worktree=order.keep_worktree,
         )
+
+    def with_doubts(self, doubts: tuple[Doubt, ...]) -> Self:
+        return self.model_copy(update={"job": self.job.model_copy(update={"doubts": doubts})})
 
 
 @dataclass(frozen=True)
@@ -66,7 +85,12 @@ class Slot:
     @property
     def worktree(self) -> Worktree:
         # Some tools take the project's name from its folder.
-        return Worktree(self.repo, self.folder / "tree" / self.repo.name, self.locks)
+        name = self.repo.state_dir.name.rpartition("-")[0]
+        return Worktree(self.repo, (self.folder / "tree").resolve() / name, self.locks)
+
+    @property
+    def private(self) -> PrivateRepository:
+        return PrivateRepository(self.repo, self.folder / "git")
 
     @property
     def scratch(self) -> Path:
@@ -80,16 +104,31 @@ class Slot:
     def in_use(self) -> bool:
         return is_held(self.lock_path)
 
+    @property
+    def lease_paths(self) -> tuple[Path, Path]:
+        """The latest lease, and the last one that was flushed to the disk."""
+        return self.folder / "lease.json", self.folder / "lease-flushed.json"
+
+    @property
+    def has_lease(self) -> bool:
+        """Also one that cannot be read, whose worktree may hold an agent's work all the same."""
+        return any(path.exists() for path in self.lease_paths)
+
     def read_lease(self) -> Lease | None:
-        with suppress(FileNotFoundError, ValidationError):
-            return Lease.model_validate_json((self.folder / "lease.json").read_bytes())
+        for path in self.lease_paths:
+            with suppress(FileNotFoundError, ValidationError):
+                return Lease.model_validate_json(path.read_bytes())
         return None
 
-    def write_lease(self, lease: Lease) -> None:
-        write_atomically(self.folder / "lease.json", lease.model_dump_json())
+    def write_lease(self, lease: Lease, *, durably: bool = True) -> None:
+        (latest, flushed), text = self.lease_paths, lease.model_dump_json()
+        write_atomically(latest, text)
+        if durably:
+            write_atomically(flushed, text, durably=True)
 
     def clear_lease(self) -> None:
-        (self.folder / "lease.json").unlink(missing_ok=True)
+        for path in reversed(self.lease_paths):
+            path.unlink(missing_ok=True)
 
     @property
     def untidy_flag(self) -> Path:
@@ -101,15 +140,46 @@ class Slot:
         if self.untidy_flag.exists():
             await asyncio.to_thread(kill_marked, SLOT_MARK, str(self.folder))
             self.worktree.remove_locks()
+            self.disown_private_repository()
             self.untidy_flag.unlink()
+
+    async def move_into_view(self) -> None:
+        """Keep the worktree where its path has no dot-directory, if such a place can be had."""
+        place = visible_worktrees_home() / self.repo.state_dir.name / self.folder.name
+        if not has_dot_directory(place) and os.access(Path.home(), os.W_OK):
+            await self._remove_worktree()
+            visible_worktrees_home().mkdir(mode=0o700, exist_ok=True)
+            place.mkdir(parents=True, exist_ok=True)
+            (self.folder / "tree").symlink_to(place)
+
+    def disown_private_repository(self) -> None:
+        """Leave no `.git` by which the user's git would run with config that the job wrote."""
+        worktree = self.worktree
+        worktree.link()
+        for submodule in submodules_of(self.private):
+            if (
+                is_real_directory(place := worktree.path / submodule.path)
+                and place.resolve() == place
+            ):
+                replace_file(place / ".git", gitfile_for(submodule.private.reader_dir))
 
     async def empty(self) -> None:
         """The lock file stays, as someone may be about to lock it."""
         await self.clear_up()
         self.clear_lease()
+        await self._remove_worktree()
+        for directory in (self.scratch, self.private.directory, self.folder / "home"):
+            await asyncio.to_thread(remove_tree, directory)
+
+    async def _remove_worktree(self) -> None:
+        place = self.worktree.path.parent
         await self.worktree.remove()
-        if self.scratch.exists():
-            remove_tree(self.scratch)
+        for directory in (place, self.folder / "tree"):
+            remove_tree(directory)
+        if place.is_relative_to(visible_worktrees_home()):
+            with suppress(OSError):
+                place.parent.rmdir()
+                place.parent.parent.rmdir()
 
 
 class Pool:
@@ -132,11 +202,12 @@ class Pool:
         self, *, size: float = math.inf, lane: str | None = None
     ) -> AsyncIterator[Slot]:
         """A free slot, this lane's last if it can be had. One beyond `size` is emptied after."""
+        self._repo.claim_state_dir()
         own = [self._last_of_lane[lane]] if lane in self._last_of_lane else []
         for slot in itertools.chain(own, map(self._slot, itertools.count(1))):
             if lock := try_lock(slot.lock_path):
                 with lock:
-                    if slot.read_lease():
+                    if slot.has_lease:
                         continue
                     if lane:
                         self._last_of_lane[lane] = slot
@@ -144,7 +215,7 @@ class Pool:
                     slot.untidy_flag.touch()
                     yield replace(slot, locks=(lock.fd,))
                     slot.untidy_flag.unlink(missing_ok=True)
-                    if int(slot.folder.name) > size and not slot.read_lease():
+                    if int(slot.folder.name) > size and not slot.has_lease:
                         await slot.empty()
                 return
 
@@ -154,6 +225,7 @@ class Pool:
             async with holding(slot.lock_path, _DYING_AGENT_SECONDS, what=str(slot.folder)) as lock:
                 if (lease := slot.read_lease()) and lease.owner == run:
                     await slot.clear_up()
+                    slot.worktree.link()  # the repository may have moved
                     yield replace(slot, locks=(lock.fd,)), lease
 
     async def clear_up(self) -> None:

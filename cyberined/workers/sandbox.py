@@ -1,150 +1,328 @@
-"""The bubblewrap sandbox. It limits writing and hides credentials; the network stays open."""
+"""The bubblewrap sandbox: the worktree at the checkout's path, a throwaway home, and nothing else
+to write to. The network stays open.
+"""
 
+import asyncio
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from cyberined.engines.base import NAMESPACE_REMEDY, EngineState
 from cyberined.errors import UsageError
 from cyberined.model.trust import Trust
-from cyberined.system.folders import config_home, state_home, user_path
+from cyberined.system.folders import (
+    config_home,
+    is_real_directory,
+    remove_tree,
+    state_home,
+    user_path,
+    visible_worktrees_home,
+)
+from cyberined.system.locks import holding
 from cyberined.system.process import Command, capture
 from cyberined.text import one_line
-from cyberined.workers.pool import Slot
+from cyberined.workers.checkout_files import special_files
+from cyberined.workers.home import Home
+from cyberined.workers.logins import LoginCopy, kept_in_step
 
 _BASE = (
     *("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"),
-    *("--unshare-pid", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
+    *("--unshare-pid", "--unshare-ipc", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
 )
-_TMP = Path("/tmp")
-_CACHES = (
-    *(".cache", ".npm", ".cargo/registry", ".cargo/git", "go/pkg", ".gradle/caches"),
-    *(".gradle/wrapper", ".m2/repository", ".nuget/packages", ".bun/install/cache", ".yarn/berry"),
-    *(".local/share/pnpm/store", ".local/share/uv/python", ".hex/packages", ".bundle/cache"),
-)
-_CACHE_VARIABLES = (
-    "XDG_CACHE_HOME",
-    "UV_CACHE_DIR",
-    "PIP_CACHE_DIR",
-    "GOCACHE",
-    "GOMODCACHE",
-    "npm_config_cache",
-)
+_TEMPORARY = (Path("/tmp"), Path("/var/tmp"))
 _CREDENTIALS = (
     *(".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".netrc", ".git-credentials"),
     *(".pypirc", ".password-store", ".cargo/credentials.toml", ".cache/huggingface/token"),
-    *(".config/gh", ".config/glab-cli", ".config/gcloud", ".config/git/credentials"),
+    *(
+        ".config/anthropic",
+        ".config/gh",
+        ".config/glab-cli",
+        ".config/gcloud",
+        ".config/git/credentials",
+    ),
     *(".local/share/keyrings", ".claude", ".claude.json", ".codex", ".gemini", ".reasonix"),
     *(".local/share/opencode", ".aider", ".aider.conf.yml", ".comate"),
 )
 # Through these sockets, a job could have a program started outside the sandbox.
-_ESCAPES = ("/run/docker.sock", "/run/podman")
+_ESCAPES = (
+    "/run/docker.sock",
+    "/run/podman",
+    "/run/containerd",
+    "/run/dbus",
+    "/run/systemd/private",
+)
 _ESCAPE_VARIABLES = ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")
-
-_troubles: dict[str, str | None] = {}
+_NAMES_A_TOOLS_DIRECTORY = re.compile(r"CACHE|(HOME|DIR|PATH|ROOT|STORE|PREFIX|_ENV)$", re.I)
+_PROBE_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Sandbox:
     program: str
-    writable: Sequence[Path]
-    secrets: Sequence[Path]
+    overlays: bool
+    """Whether it can make directories copy-on-write."""
+    writable: Sequence[Path] = ()
+    secrets: Sequence[Path] = ()
 
-    def around(
-        self,
-        slot: Slot,
-        env: Mapping[str, str],
-        mentioned: Iterable[str],
-        own: Sequence[Path],
-        *,
-        read_only: bool,
-    ) -> list[str]:
-        """What goes before a command. A later mount lies over an earlier one.
 
-        `mentioned` is the text of the commands, and `own` the engine's own state.
-        """
-        repo, home = slot.repo, Path.home()
-        private_tmp = slot.scratch / "tmp"
-        private_tmp.mkdir(exist_ok=True)
+@dataclass(frozen=True)
+class NoSandbox:
+    cause: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: Path
+    destination: Path
+    writable: bool = False
+
+    def arguments(self) -> list[str]:
+        how = "--bind-try" if self.writable else "--ro-bind-try"
+        return [how, str(self.source), str(self.destination)]
+
+
+@dataclass
+class Confinement:
+    """What the programs of one job see."""
+
+    sandbox: Sandbox
+    directory: Path
+    """For its own files, such as the private /tmp."""
+    home: Home
+    cwd: Path
+    mounts: list[Mount]
+    """The worktree and the job's repository. They lie over all else."""
+    borrowed: Sequence[Path] = ()
+    """Ignored directories of the checkout, which lie over the worktree."""
+    hidden: Sequence[Path] = ()
+    mentioned: Sequence[str] = ()
+    """The text of the commands."""
+    engine: EngineState = field(default_factory=EngineState)
+    keep_writes_in: Path | None = None
+    _copies: dict[Path, list[str]] = field(default_factory=dict)
+    _logins: list[LoginCopy] = field(default_factory=list)
+
+    @asynccontextmanager
+    async def around(
+        self, env: Mapping[str, str], exposed: Iterable[Path]
+    ) -> AsyncIterator[list[str]]:
+        """Give what goes before a command, for as long as that runs."""
+        arguments = await asyncio.to_thread(self._arguments, env, [*self.engine.paths, *exposed])
+        try:
+            async with kept_in_step(self._logins):
+                yield arguments
+        finally:
+            if self.keep_writes_in:
+                await asyncio.to_thread(self.home.save_writes)
+
+    def _arguments(self, env: Mapping[str, str], credentials: Sequence[Path]) -> list[str]:
+        """A later mount lies over an earlier one."""
+        hidden = self._hidden(env)
+        covered = [mount.destination for mount in self.mounts]
+        # A directory that merely contains the repository or a secret does not open those up.
+        inner = [
+            path
+            for path in self.sandbox.writable
+            if any(map(path.is_relative_to, (*hidden, *covered))) and path not in covered
+        ]
+        outer = [path for path in self.sandbox.writable if path not in inner]
+        borrowed = [path for path in self.borrowed if path not in inner]
+        roots = _roots(env, [*hidden, *covered, *outer], overlays=self.sandbox.overlays)
+        copied = borrowed if self.sandbox.overlays else []
+        # Planned together, as they share the layers, but mounted before and after the worktree.
+        layered = self.home.mounts([*roots, *copied], hidden, self.keep_writes_in)
+
+        arguments = [self.sandbox.program, *_BASE, *self._temporary_directories(env)]
+        arguments += [word for root in roots for word in layered[root]]
+        arguments += _same_place(outer, writable=True)
+        arguments += [word for path in hidden for word in self._hide(path)]
+        arguments += _search_path_within(hidden, env)
+        arguments += [word for mount in self.mounts for word in mount.arguments()]
+        for path in borrowed:
+            arguments += layered[path] if copied else _same_place([path])
+        for path in _existing(credentials):
+            arguments += self._copy_of(path)
+        arguments += _same_place(inner, writable=True)
+        return [*arguments, "--chdir", str(self.cwd), "--setenv", "TMPDIR", "/tmp", "--"]
+
+    def _hidden(self, env: Mapping[str, str]) -> list[Path]:
+        paths = [*(Path.home() / name for name in _CREDENTIALS), *map(Path, _ESCAPES)]
+        paths += [Path(env[name]) for name in _ESCAPE_VARIABLES if env.get(name, "")[:1] == "/"]
+        paths += [Path(f"/run/user/{os.getuid()}"), config_home(), state_home()]
+        paths += [visible_worktrees_home(), *self.sandbox.secrets, *self.hidden]
+        return sorted(set(_existing(paths)) - set(_TEMPORARY))
+
+    def _hide(self, path: Path) -> list[str]:
+        if path.is_dir():
+            return ["--tmpfs", str(path)]
         # Not /dev/null, which cannot be opened through such a mount: programs would fail on it.
-        (blank := slot.folder / "blank").touch()
-        for path in (path for path in own if not path.suffix):
-            path.mkdir(parents=True, exist_ok=True)
-        for cache in _CACHES[:2]:
-            if home.is_dir() and os.access(home, os.W_OK):
-                (home / cache).mkdir(exist_ok=True)
-        caches = [home / name for name in _CACHES] + _paths_in(env, _CACHE_VARIABLES)
-        hidden = [*(home / name for name in _CREDENTIALS), *map(Path, _ESCAPES)]
-        hidden += [*_paths_in(env, _ESCAPE_VARIABLES), config_home(), state_home(), *self.secrets]
-        protected = [*hidden, repo.root, repo.git_dir]
-        # A folder that merely contains the repository or a secret does not open those up.
-        named = [path for path in self.writable if any(map(path.is_relative_to, protected))]
-        needed = [*mentioned, *env.values(), str(repo.root), str(slot.folder), sys.prefix, __file__]
+        (blank := self.directory / "blank").touch()
+        return Mount(blank, path).arguments()
 
-        mounts = ["--bind", str(private_tmp), str(_TMP)]
-        mounts += _mount("--ro-bind", _tops_in_tmp(needed))
-        mounts += _mount("--bind", [*caches, *(p for p in self.writable if p not in named)])
-        for path in _existing(hidden):
-            mounts += (
-                ["--tmpfs", str(path)] if path.is_dir() else ["--ro-bind", str(blank), str(path)]
-            )
-        mounts += _mount("--ro-bind", [repo.root, repo.git_dir])
-        mounts += _mount("--bind", [*named, *own, slot.scratch])
-        mounts += _mount("--ro-bind" if read_only else "--bind", [slot.worktree.path])
-        if git_dir := slot.worktree.git_dir:  # enough to commit on a detached HEAD
-            objects = repo.git_dir / "objects"
-            mounts += _mount("--bind", [git_dir, objects, repo.git_dir / "lfs"])
-            links = [git_dir / name for name in ("commondir", "gitdir", "config.worktree")]
-            packed = [objects / "pack", objects / "info"]
-            mounts += _mount("--ro-bind", [slot.worktree.path / ".git", *links, *packed])
-        return [self.program, *_BASE, *mounts, "--setenv", "TMPDIR", str(_TMP), "--"]
+    def _temporary_directories(self, env: Mapping[str, str]) -> Iterator[str]:
+        """Give the job its own, in which what it was pointed at in the real ones stays readable."""
+        places = [str(Path.home()), str(self.cwd), sys.prefix, __file__]
+        texts = [*self.mentioned, *places, env.get("PATH", "")]
+        values = [value for name, value in env.items() if not re.search("TMP|TEMP|PWD", name)]
+        for number, directory in enumerate(_existing(_TEMPORARY)):
+            (private := self.directory / f"tmp-{number}").mkdir(parents=True, exist_ok=True)
+            yield from Mount(private, directory, writable=True).arguments()
+            tops = _paths_below(directory, r"[^/\s'\":;]+", texts)
+            tops |= {Path(*Path(one).parts[: len(directory.parts) + 1]) for one in places}
+            # Not all that lies beside these, as a program in the job may want to write there.
+            named = _paths_below(directory, r"[^:;'\"]+", values)
+            named |= _paths_below(directory, r"[^\s:;'\"]+", values)
+            wanted = {path for path in tops | named if directory in path.parents}
+            yield from _same_place(sorted(one for one in wanted if wanted.isdisjoint(one.parents)))
+
+    def _copy_of(self, path: Path) -> list[str]:
+        """Mount a throwaway copy of an engine's state, or of a cloud's credentials."""
+        if path not in self._copies:
+            copy = self.directory / "credentials" / str(len(self._copies))
+            remove_tree(copy)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            self._copies[path] = Mount(copy, path, writable=True).arguments()
+            if path.is_dir():
+                copy.mkdir()
+                self._copies[path] += self._fill(copy, path)
+            else:
+                shutil.copy2(path, copy)
+        return self._copies[path]
+
+    def _fill(self, copy: Path, directory: Path) -> Iterator[str]:
+        logins, history = (
+            {path.parent.resolve() / path.name for path in paths}
+            for paths in (self.engine.logins, self.engine.history)
+        )
+        for entry in (entry for entry in directory.iterdir() if entry not in history):
+            if entry in logins:
+                self._logins.append(LoginCopy(entry, copy / entry.name))
+            elif is_real_directory(entry) and self.sandbox.overlays:
+                if not entry.name.endswith(".lock"):
+                    yield from ("--overlay-src", str(entry), "--tmp-overlay", str(entry))
+            elif is_real_directory(entry):
+                shutil.copytree(entry, copy / entry.name, symlinks=True, ignore=special_files)
+            elif entry.is_symlink() or entry.is_file():
+                shutil.copy2(entry, copy, follow_symlinks=False)
+
+
+async def share_downloads(home: Home) -> None:
+    async with holding(home.downloads.with_suffix(".lock"), 600, what="the downloads"):
+        await asyncio.to_thread(home.share_downloads)
+        if not home.overlays:  # the job's copy of the layers is made afresh
+            await asyncio.to_thread(home.clear, setup_too=False)
 
 
 async def sandbox_for(trust: Trust) -> Sandbox | None:
-    if trust.sandbox == "off":
-        return None
-    if (trouble := await sandbox_trouble()) is None:
-        writable = [user_path(folder).resolve() for folder in trust.writable]
-        key = trust.temporal and trust.temporal.client_key
-        return Sandbox(str(shutil.which("bwrap")), writable, [user_path(key)] if key else [])
+    """Return the sandbox that jobs get here. Raises if one is required and there is none."""
+    found = await find_sandbox(trust)
+    if isinstance(found, Sandbox):
+        return found
     if trust.sandbox == "required":
         raise UsageError(
-            f"the sandbox is required, but {trouble}",
-            hint='Install bubblewrap, or set sandbox = "auto" in your own cyberine.toml.',
+            f"the sandbox is required, but {found.cause}",
+            hint=f'{found.remedy} Or set sandbox = "auto" in your own cyberine.toml.',
         )
     return None
 
 
-async def sandbox_trouble() -> str | None:
-    """Why there can be no sandbox here. Some systems forbid the namespaces that it needs."""
+_probed: dict[str, Sandbox | NoSandbox] = {}
+
+
+async def find_sandbox(trust: Trust) -> Sandbox | NoSandbox:
+    if trust.sandbox == "off":
+        return NoSandbox('it is set to "off"', 'Set sandbox = "auto" in your own cyberine.toml.')
     program = shutil.which("bwrap")
     if program is None:
-        return "bubblewrap (bwrap) is not installed"
-    if program not in _troubles:
-        tried = await capture(Command([program, *_BASE, "true"], Path("/"), os.environ), timeout=60)
-        said = one_line(tried.stderr.decode(errors="replace"))
-        _troubles[program] = f"bubblewrap does not work here: {said}" if tried.code else None
-    return _troubles[program]
+        return NoSandbox("bubblewrap (bwrap) is not installed", "Install bubblewrap.")
+    if program not in _probed:
+        _probed[program] = await _probe(program)
+    if isinstance(found := _probed[program], NoSandbox):
+        return found
+    key = trust.temporal and trust.temporal.client_key
+    writable = [user_path(folder).resolve() for folder in trust.writable]
+    return Sandbox(program, found.overlays, writable, [user_path(key)] if key else [])
 
 
-def _paths_in(env: Mapping[str, str], variables: Iterable[str]) -> list[Path]:
-    return [Path(env[name]) for name in variables if env.get(name, "").startswith("/")]
+async def _probe(program: str) -> Sandbox | NoSandbox:
+    """Try it out: overlays need bubblewrap 0.11, and a file system that can hold their layers."""
+    for overlays in (True, False):
+        directory = Path(tempfile.mkdtemp(prefix="probe-", dir=state_home()))
+        home = Home(directory, directory / "downloads", overlays)
+        try:
+            mounts = (
+                home.mounts(_roots({}, [], overlays=True), [], home.job_layer) if overlays else {}
+            )
+            argv = [program, *_BASE, *(word for words in mounts.values() for word in words), "true"]
+            tried = await capture(Command(argv, Path("/"), os.environ), timeout=_PROBE_SECONDS)
+        finally:
+            remove_tree(directory)
+        if tried.code == 0:
+            return Sandbox(program, overlays)
+    said = one_line(tried.stderr.decode(errors="replace"))
+    return NoSandbox(f"bubblewrap is installed, but does not work here: {said}", NAMESPACE_REMEDY)
 
 
-def _tops_in_tmp(texts: Iterable[str]) -> list[Path]:
-    """The job's /tmp is its own, but what it was pointed at in the real one stays readable."""
-    patterns = (r"(?<![\w/])/tmp/[^/\s'\":;]+", r"^/tmp/[^/]+")
-    return sorted(
-        {Path(top) for text in texts for one in patterns for top in re.findall(one, text)}
-    )
+def _roots(env: Mapping[str, str], taken: Collection[Path], *, overlays: bool) -> list[Path]:
+    """List the home directory, and those that links in it or variables make a part of it."""
+    home = Path.home().resolve()
+    if not (home.is_dir() and home.name):
+        return []
+    named = {name: value for name, value in env.items() if _NAMES_A_TOOLS_DIRECTORY.search(name)}
+    others = [Path(value) for name, value in named.items() if overlays or "CACHE" in name.upper()]
+    if overlays and taken:
+        others += [entry for entry in home.glob(".*") if entry.is_symlink()]
+    roots = [home]
+    for path in sorted(_existing(path for path in others if path.is_absolute())):
+        is_apart = not any(
+            path.is_relative_to(other) or other.is_relative_to(path) for other in (*roots, *taken)
+        )
+        if is_apart and path not in _TEMPORARY and _can_overlay(path):
+            roots.append(path)
+    return roots
+
+
+def _can_overlay(path: Path) -> bool:
+    """A socket cannot be reached through an overlay, and a system's directory needs none."""
+    if not (path.is_dir() and os.access(path, os.R_OK | os.W_OK)) or len(path.parts) < 3:
+        return False
+    is_virtual = path.parts[1] in ("proc", "sys", "dev", "run")
+    return not is_virtual and not any(entry.is_socket() for entry in path.iterdir())
+
+
+def _search_path_within(hidden: Collection[Path], env: Mapping[str, str]) -> Iterator[str]:
+    """Bring back the parts of PATH that lie in hidden directories, as fnm's do."""
+    restored = set[Path]()
+    for entry in map(Path, env.get("PATH", "").split(os.pathsep)):
+        top = next((path for path in hidden if path in entry.parents), None)
+        if top is None or not entry.is_dir() or top == state_home():
+            continue
+        below = [path for path in (*reversed(entry.parents), entry) if top in path.parents]
+        link = next((path for path in below if path.is_symlink()), None)
+        # The programs in a `bin` are often links into the `lib` beside it.
+        place = link or (entry.parent if entry.name == "bin" and entry.parent != top else entry)
+        if restored.isdisjoint((place, *place.parents)):
+            restored.add(place)
+            yield from (
+                ("--symlink", str(link.resolve()), str(link)) if link else _same_place([place])
+            )
+
+
+def _paths_below(directory: Path, rest: str, texts: Iterable[str]) -> set[Path]:
+    pattern = rf"(?<![\w/]){re.escape(str(directory))}/{rest}"
+    return {Path(found) for text in texts for found in re.findall(pattern, text)}
 
 
 def _existing(paths: Iterable[Path]) -> Iterator[Path]:
     return (path.resolve() for path in dict.fromkeys(paths) if os.path.exists(path))  # noqa: PTH110
 
 
-def _mount(how: str, paths: Iterable[Path]) -> list[str]:
-    return [word for path in _existing(paths) for word in (f"{how}-try", str(path), str(path))]
+def _same_place(paths: Iterable[Path], *, writable: bool = False) -> list[str]:
+    return [word for path in _existing(paths) for word in Mount(path, path, writable).arguments()]

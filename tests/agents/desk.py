@@ -20,6 +20,7 @@ from cyberined.engines.reasonix import Reasonix
 from cyberined.engines.zulu import Zulu
 from cyberined.model.engine import Failure, Usage
 from cyberined.model.trust import Trust
+from cyberined.redaction import Secrets
 from cyberined.system.log import Log
 from cyberined.workers.bench import LocalBench
 
@@ -88,7 +89,7 @@ class Desk:
         async def on(bench: LocalBench) -> T:
             return await method(bench)
 
-        with Log(self.log_file, self.keys.values()) as log:
+        with Log(self.log_file, Secrets(self.keys.values())) as log:
             bench = LocalBench(
                 worktree=self.worktree,
                 scratch=self.scratch,

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.project import eventually
+from tests.project import IN_A_LANDING, eventually
 
 AWAIT_GO = "until [ -e $DESK/go ]; do sleep 0.05; done"
 
@@ -37,9 +37,9 @@ def assert_landed_and_tidy(project):
 HALF_MADE_WORKTREE = "mkdir -p .git/worktrees/my-repo; : >.git/worktrees/my-repo/locked"
 DEBRIS = {
     "merge-tree": "true",
-    "add --update": ': >"$GIT_INDEX_FILE.lock"',
-    "checkout --quiet": ': >"$(git rev-parse --git-dir)/index.lock"',
-    "update-ref --no-deref": ': >"$(git rev-parse --git-dir)/HEAD.lock"',
+    "update-index --add": ': >"$GIT_INDEX_FILE.lock"',
+    "checkout --quiet": ': >"$GIT_DIR/index.lock"; : >"$GIT_DIR/HEAD.lock"',
+    "clean -ffdxq": "true",
     "worktree add": HALF_MADE_WORKTREE,
     "update-ref --stdin": ": >.git/packed-refs.lock",
 }
@@ -96,7 +96,7 @@ def test_what_outlives_both_its_guard_and_its_driver_is_ended_on_resuming(projec
 
 
 def test_the_user_cannot_commit_the_files_of_a_landing_that_was_cut_short(project):
-    stall = f'[ "$PWD" != "{project.path}" ] || {{ touch $DESK/now; {AWAIT_GO}; }}; cat'
+    stall = f"if {IN_A_LANDING}; then touch $DESK/now; {AWAIT_GO}; fi; cat"
     project.commit({".gitattributes": "x.txt filter=slow\n"})
     project.git("config", "filter.slow.smudge", stall)
     project.engine("a", "echo 1 > x.txt")

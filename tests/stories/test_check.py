@@ -119,10 +119,11 @@ class TestGuardedFiles:
 
 
 class TestACleanTree:
-    def test_an_ignored_file_that_the_agent_left_does_not_count(self, project):
-        project.engine("a", "echo 1 > x.txt; echo 1 > needed.ignored; git add -f needed.ignored")
+    def test_build_output_that_the_agent_left_does_not_count(self, project):
+        project.commit({".gitignore": "build/\n"})
+        project.engine("a", "echo 1 > x.txt; mkdir build; echo 1 > build/needed")
 
-        project.run("--fleet=a", "--check=test -e needed.ignored", code=1)
+        project.run("--fleet=a", "--check=test -e build/needed", code=1)
 
     def test_a_hidden_edit_is_part_of_the_result_and_reaches_no_other_job(self, project):
         project.engine("a", "git update-index --skip-worktree README.md; echo edited > README.md")
@@ -138,7 +139,7 @@ class TestACleanTree:
         project.write({".env": "SECRET=1\n"})
         project.commit({".worktreeinclude": ".env\n"})
         project.configure(
-            setup="touch built.txt; echo by setup >> README.md",
+            setup="touch built.txt",
             check="test -e built.txt -a -e .env",
         )
         project.engine(
@@ -155,32 +156,28 @@ class TestACleanTree:
             "rev-list", "--objects", "main"
         )
 
-    @pytest.mark.parametrize(
-        ("work", "path"),
-        [
-            ("git mv README.md a.ignored", "a.ignored"),
-            ("cp README.md made.txt; touch x", "made.txt"),
-        ],
-    )
-    def test_work_that_cannot_be_part_of_a_result_is_kept_and_holds_it(self, project, work, path):
+    def test_a_file_of_setups_that_the_agent_rewrote_is_kept_and_holds_it(self, project):
         project.configure(setup="echo generated > made.txt", check="true")
-        project.engine("a", work)
+        project.engine("a", "cp README.md made.txt; touch x")
 
-        assert path in project.run("--fleet=a", code=3)["reason"]
-        assert project.kept(path) == {"hello\n"}
+        assert "made.txt" in project.run("--fleet=a", code=3)["reason"]
+        assert project.kept("made.txt") == {"hello\n"}
 
     @pytest.mark.parametrize(
-        ("edit", "landed"),
+        ("edit", "own"),
         [("s/9/nine/", "1 2 3 4 5 6 7 8 nine"), ("s/2/two/", "set two 3 4 5 6 7 8 9")],
     )
-    def test_setups_lines_stay_out_of_a_file_that_the_agent_edits_too(self, project, edit, landed):
+    def test_setups_lines_are_not_the_agents_and_join_the_result_with_the_check(
+        self, project, edit, own
+    ):
         project.commit({"lines.txt": "1\n2\n3\n4\n5\n6\n7\n8\n9\n"})
         project.configure(setup="sed -i s/1/set/ lines.txt", check="true")
         project.engine("a", f"sed -i {edit} lines.txt")
 
-        project.run("--fleet=a")
+        run = project.run("--fleet=a")
 
-        assert project.read("lines.txt").split() == landed.split()
+        assert project.read("lines.txt", run["jobs"][0]["commit"]).split() == own.split()
+        assert project.read("lines.txt").split() == ["set", *own.split()[1:]]
 
     def test_a_nested_repository_is_left_out_and_its_files_are_kept(self, project):
         project.engine("a", "echo 1 > x.txt; git init -q inner; echo work > inner/file.txt")

@@ -1,12 +1,4 @@
-import pytest
-
 KEYS = {"ANTHROPIC_API_KEY": "sk-dummy-anthropic", "OPENAI_API_KEY": "sk-dummy-openai"}
-
-
-@pytest.fixture(params=["sandbox", "no sandbox"])
-def either(project, request):
-    project.needs_sandbox() if request.param == "sandbox" else project.configure_user(sandbox="off")
-    return project
 
 
 def test_the_sandbox_keeps_writes_in_and_secrets_and_rivals_out_of_sight(project):
@@ -73,7 +65,8 @@ def test_the_users_stash_and_config_stay_as_they_were(either):
     stash, config = either.git("stash", "list"), either.git("config", "--list")
     either.engine(
         "a",
-        """git stash pop; git -C . stash drop; echo 1 > x.txt; git stash -u; git stash clear
+        """git stash pop; git -C . stash drop; git stash clear; echo 1 > x.txt
+        git stash -u && git stash pop
         git config user.name bot; git config --global core.editor ed
         git config user.name > name.txt
         git init -q /tmp/own-$$ && cd /tmp/own-$$ && git config a.b c &&

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.project import chunk, eventually
+from tests.project import IN_A_LANDING, chunk, eventually
 
 STRAY = "setsid sleep 600 & (setsid env -i DESK=$DESK sleep 601 &)"
 
@@ -83,7 +83,7 @@ def test_a_kill_half_way_through_the_landing_leaves_one_merge_and_a_whole_checko
 ):
     # The filter stalls the checkout's update at m.txt: a.txt is new by then, and z.txt still old.
     stall = (
-        f'if [ "$PWD" = "{project.path}" ] && mkdir $DESK/once; then touch $DESK/now; '
+        f"if {IN_A_LANDING} && mkdir $DESK/once; then touch $DESK/now; "
         "until [ -e $DESK/go ]; do sleep 0.05; done; fi; cat"
     )
     project.commit(
@@ -114,10 +114,7 @@ def test_a_kill_half_way_through_the_landing_leaves_one_merge_and_a_whole_checko
 
 
 def test_an_edit_made_after_a_landing_was_cut_short_is_not_overwritten(project):
-    stall = (
-        f'if [ "$PWD" = "{project.path}" ] && mkdir $DESK/once; then touch $DESK/now; '
-        "sleep 600; fi; cat"
-    )
+    stall = f"if {IN_A_LANDING} && mkdir $DESK/once; then touch $DESK/now; sleep 600; fi; cat"
     project.commit({"z.txt": "old\n", ".gitattributes": "m.txt filter=slow\n"})
     project.git("config", "filter.slow.smudge", stall)
     project.engine("a", "for f in m z; do echo new > $f.txt; done")

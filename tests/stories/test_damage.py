@@ -7,7 +7,7 @@ import pytest
 
 from cyberined.git.repository import Repository
 from cyberined.operations.damage import damage
-from tests.project import eventually
+from tests.project import IN_A_LANDING, eventually
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_damaged_records_of_interrupted_work_stop_no_landing(project, content):
 
 @pytest.mark.parametrize("repaired", [False, True])
 def test_a_half_updated_checkout_is_restored_though_the_record_is_empty(project, repaired):
-    stall = f'if [ "$PWD" = "{project.path}" ] && mkdir $DESK/now; then sleep 600; fi; cat'
+    stall = f"if {IN_A_LANDING} && mkdir $DESK/now; then sleep 600; fi; cat"
     old = dict.fromkeys(["a.txt", "gone.txt", "mine.txt", "z.txt"], "old\n")
     project.commit(old | {".gitattributes": "m.txt filter=slow\n"})
     project.git("config", "filter.slow.smudge", stall)

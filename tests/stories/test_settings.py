@@ -118,7 +118,7 @@ def test_settings_never_come_from_the_request(project):
         ),
         ({"pyproject.toml": "", "uv.lock": ""}, "uv run pytest -q", "uv sync"),
         ({"tests/test_a.py": "import unittest"}, "python3 -m unittest discover -s tests", None),
-        ({"Cargo.toml": ""}, "cargo test", None),
+        ({"Cargo.toml": ""}, "cargo test", "cargo fetch"),
         ({"notes.txt": ""}, None, None),
     ],
 )

@@ -20,7 +20,16 @@ async def wait(run: Id, as_json: AsJson = False) -> int:
 
 async def land(
     run: Id,
-    force: Annotated[bool, Option("--force", help="Skip the check; the verdict says so.")] = False,
+    message: Annotated[
+        list[str] | None,
+        Option("-m", "--message", metavar="TEXT", help="The commit's message; each a paragraph."),
+    ] = None,
+    take: Annotated[
+        str, Option(metavar="WHICH", help="Of the files left out: ignored, all or none.")
+    ] = "ignored",
+    force: Annotated[
+        bool, Option("--force", help="Skip the check and the hooks; the verdict says so.")
+    ] = False,
     as_json: AsJson = False,
 ) -> int:
     """Merge a result with its target, check the merge, and land it."""
@@ -28,8 +37,11 @@ async def land(
     from cyberined.operations import control
 
     journal = await journal_of(run)
-    words = ["land", journal.run.id, *(["--force"] if force else [])]
-    return await act(journal, words, lambda: control.land(journal, force=force), as_json=as_json)
+    options = control.LandOptions.of(
+        force=force, take=take, message=message and "\n\n".join(message)
+    )
+    words = ["land", journal.run.id, *options.words()]
+    return await act(journal, words, lambda: control.land(journal, options), as_json=as_json)
 
 
 async def apply(run: Id, as_json: AsJson = False) -> None:
@@ -47,7 +59,7 @@ async def apply(run: Id, as_json: AsJson = False) -> None:
 
 async def undo(
     run: Id,
-    force: Annotated[bool, Option("--force", help="Skip the check.")] = False,
+    force: Annotated[bool, Option("--force", help="Skip the check and the hooks.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Revert a landing with a new commit."""

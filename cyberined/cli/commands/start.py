@@ -29,6 +29,10 @@ async def run(
         bool | None,
         Option("--land/--no-land", help="Land despite doubts, or never.", show_default=False),
     ] = None,
+    squash: Annotated[
+        bool | None,
+        Option("--squash/--no-squash", help="Land as one commit, or a merge.", show_default=False),
+    ] = None,
     autopilot: Annotated[bool, Option("--autopilot", help="--mode fusion --land")] = False,
     manual: Annotated[
         bool, Option("--manual", help="Choose among the candidates yourself.")
@@ -88,6 +92,7 @@ async def run(
         options.CHECK: ("--check", check),
         options.TARGET: ("--target", target),
         options.LAND: ("--land", {True: "always", False: "never", None: None}[autopilot or land]),
+        options.LANDING: ("--squash", {True: "squash", False: "merge", None: None}[squash]),
         options.MANUAL: ("--manual", "true" if manual else None),
         options.PULL_REQUEST: ("--pr", "true" if pr else None),
         options.RACE: ("--first", "first" if first else "ladder" if ladder else None),

@@ -26,7 +26,9 @@ def write_files(folder: Path, contents: dict[str, str]) -> None:
 
 
 def _play(name: str, role: str, prompt: str) -> str:
-    scene = next(one for one in sample()["scenes"].values() if one["task"] in prompt)
+    # Earlier tasks are in the prompt too, further down, as the subjects of commits.
+    scenes = [one for one in sample()["scenes"].values() if one["task"] in prompt]
+    scene = min(scenes, key=lambda one: prompt.index(one["task"]))
     if role == "plan":
         return json.dumps(scene["plan"])
     if role == "review":

@@ -8,13 +8,14 @@ from cyberined.git.history import tree_of
 from cyberined.git.repository import Repository
 from cyberined.model.engine import Failure
 from cyberined.model.ids import RunId
+from cyberined.model.names import RESULTS
 from cyberined.model.orders import CheckOrder, Setup, Ticket
 from cyberined.model.outcomes import Check
 from cyberined.model.settings import Settings
 from cyberined.model.trust import Temporal, Trust
 from cyberined.system.folders import remove_tree
 from cyberined.system.tasks import all_of
-from cyberined.text import duration
+from cyberined.text import duration, one_line
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.logs import log_folder
 from cyberined.workers.temporal import dispatcher
@@ -46,7 +47,7 @@ async def trial(
         commit=tip,
         tree=await tree_of(repo.git, tip),
         command=settings.check,
-        setup=Setup.of(settings),
+        setup=Setup.of(settings, tip),
         timeout=settings.limits.check_timeout,
     )
     here = LocalWorker(repo, trust, settings.limits.agents, _NO_RUN)
@@ -63,11 +64,15 @@ async def trial(
         ]
     finally:
         remove_tree(log_folder(repo, _NO_RUN))
+        await repo.delete_refs(await repo.refs(f"{RESULTS}{_NO_RUN}/"))
 
 
 def _finding(subject: str, check: Check | Failure, target: str) -> Finding:
     if isinstance(check, Failure):
         return Finding("problem", subject, check.detail, "Start that worker, or look at its log.")
+    if check.ok and check.rewritten:
+        detail = f"passes on {target}, but `setup` or the check changes tracked files"
+        return Finding("note", subject, detail, "Commit those changes, or the first result will.")
     if check.ok:
         took = duration(check.seconds)
         return Finding("ok", subject, f"passes in a fresh worktree of {target} in {took}")
@@ -75,7 +80,8 @@ def _finding(subject: str, check: Check | Failure, target: str) -> Finding:
         "problem",
         subject,
         f"in a fresh worktree of {target}, {check.phrase()}: {check.last_words}",
-        "If it passes in your checkout, it needs `setup`, a file named in .worktreeinclude, "
+        (f"{one_line(check.hint, 1000)} " if check.hint else "")
+        + "If it passes in your checkout, it needs `setup`, a file named in .worktreeinclude, "
         "a folder named in `writable`, or on a worker a tool.",
     )
 

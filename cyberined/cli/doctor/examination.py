@@ -10,6 +10,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
 from cyberined.model.settings import Settings
 from cyberined.operations.admission import configured, require_target
+from cyberined.operations.damage import damage
 from cyberined.workers.temporal import workers_for
 
 
@@ -18,6 +19,8 @@ async def examine_everything(*, run_check: bool) -> AsyncIterator[Finding]:
         yield await machine.git()
         user = read_user_settings()
         trust, repo = user.trust, await Repository.discover(Path.cwd())
+        for found_damage in await damage(repo):
+            yield Finding("problem", "damage", found_damage.problem, f"Run: {found_damage.repair}")
         layer, target = await configured(repo, user, None)
         settings = Settings.model_validate(layer)
         tip = await repo.branch_tip(target) if target else None

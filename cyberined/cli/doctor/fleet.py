@@ -18,7 +18,7 @@ from cyberined.model.trust import Temporal, Trust
 from cyberined.system.tasks import all_of
 from cyberined.workers.environment import keys_here
 from cyberined.workers.health import paused_engines
-from cyberined.workers.probing import probe, probe_installed
+from cyberined.workers.probing import can_start, probe, probe_installed
 from cyberined.workers.temporal import on_offer
 from cyberined.workers.temporal.messages import CHECKS, COMMANDS
 
@@ -86,8 +86,12 @@ async def _engine(name: str, repo: Repository, settings: Settings, trust: Trust)
     except CyberineError as error:
         return Finding("problem", name, str(error), error.hint)
     if isinstance(engine, CommandEngine):
-        if shutil.which(engine.argv[0]) or (repo.checkout is None and "/" in engine.argv[0]):
-            return Finding("ok", name, f"the command {engine.argv[0]}")
+        program = engine.argv[0]
+        if (repo.checkout is None and "/" in program) or await can_start(engine, program, trust):
+            return Finding("ok", name, f"the command {program}")
+        if found := shutil.which(program):
+            remedy = "Move it, or name its directory in `writable`."
+            return Finding("problem", name, f"the sandbox hides {found}", remedy)
         missing = f"{engine.argv[0]} is not an executable on PATH ({os.environ.get('PATH')})"
         return Finding("problem", name, missing, "Install it, or mend its `command`.")
     if failure := await probe(engine, trust):

@@ -13,9 +13,10 @@ from cyberined.git.command import Git
 from cyberined.git.repository import Repository
 from cyberined.model.trust import Trust
 from cyberined.operations.initialisation import HOOKS, is_our_hook, receive_hooks_folder
+from cyberined.system.folders import state_home
 from cyberined.text import count
 from cyberined.workers.pool import Pool
-from cyberined.workers.sandbox import sandbox_trouble
+from cyberined.workers.sandbox import NoSandbox, find_sandbox
 
 _OLDEST_GIT = (2, 39)
 _LOW_DISK_BYTES = 2**30
@@ -29,16 +30,24 @@ async def git() -> Finding:
 
 
 async def sandbox(trust: Trust) -> Finding:
-    trouble = 'it is set to "off"' if trust.sandbox == "off" else await sandbox_trouble()
-    if trouble is None:
-        return Finding("ok", "sandbox", "on; reading most files and the network stay open")
+    found = await find_sandbox(trust)
+    if isinstance(found, NoSandbox):
+        return Finding(
+            "problem" if trust.sandbox == "required" else "note",
+            "sandbox",
+            f"none, as {found.cause}. Each job has its own git repository, but can read and write "
+            "whatever you can, your checkout and credentials included",
+            found.remedy,
+        )
+    if found.overlays:
+        return Finding("ok", "sandbox", "on, with a copy-on-write home; the network stays open")
     return Finding(
-        "problem" if trust.sandbox == "required" else "note",
+        "note",
         "sandbox",
-        f"none, as {trouble}. Agents and checks can read and write whatever you can, your checkout "
-        "and credentials included. Your branches, stash and git config are guarded against "
-        "accidents only",
-        'Install bubblewrap, and leave sandbox = "auto".',
+        "on, but it cannot make your home copy-on-write. Your files are safe. Jobs start with "
+        "empty package caches, and a tool that writes to another directory of yours fails",
+        f"Install bubblewrap 0.11 or later, and keep {state_home()} on a local file system. "
+        "Or name such directories in `writable`.",
     )
 
 

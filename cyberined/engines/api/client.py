@@ -21,6 +21,7 @@ from cyberined.engines.api.setbacks import (
 )
 from cyberined.engines.base import Bench, EngineError
 from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
+from cyberined.system.clock import awake_timeout
 from cyberined.text import duration, one_line
 
 _CONNECT_SECONDS = 5
@@ -58,7 +59,7 @@ class Chat:
         body = json.dumps({"model": self.endpoint.model, **request}, ensure_ascii=False)
         try:
             # A queued request is kept alive with blank lines, so no read timeout would fire.
-            async with asyncio.timeout(seconds):
+            async with awake_timeout(seconds):
                 message = await self._ask_with_retries(body.encode(errors="replace"))
         except TimeoutError:
             detail = f"{self.endpoint.provider} gave no answer within {duration(seconds)}"

@@ -12,7 +12,7 @@ from cyberined.model.ids import Oid, RunId
 from cyberined.model.orders import JobOrder
 from cyberined.model.outcomes import Job
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Part of each queue's name, so that a driver and a worker that differ in it never meet."""
 
 CHECKS, COMMANDS = "checks", "commands"

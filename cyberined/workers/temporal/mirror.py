@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import time
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,16 +10,19 @@ from pathlib import Path
 
 from cyberined.git.ferry import Ferry, Move
 from cyberined.git.identity import CYBERINE
+from cyberined.git.private import snapshots_dir
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.model.names import DELIVERIES, ORDERS
-from cyberined.system.folders import state_home
+from cyberined.system.folders import remove_tree, state_home
 from cyberined.system.locks import Lock, holding
+from cyberined.workers.pool import Pool
 from cyberined.workers.temporal.messages import Call
 
 # As `git lfs install` sets them. Without them, agents and checks would see pointers.
 _LARGE_FILES = {"filter.lfs.process": "git-lfs filter-process", "filter.lfs.required": "true"}
 _SHA1_DIGITS = 40
+_SNAPSHOT_SECONDS = 24 * 3600
 _LONGEST_FETCH_SECONDS = 3600
 
 
@@ -28,7 +32,13 @@ def worker_folder() -> Path:
 
 async def repack_mirrors() -> None:
     for path in worker_folder().glob("repositories/*/*.git"):
-        await Repository(path, None).repack_if_due()
+        await (repo := Repository(path, None)).repack_if_due()
+        # A worker does not hear of a contest's end.
+        for snapshot in snapshots_dir(repo).glob("*"):
+            if time.time() - snapshot.stat().st_mtime > _SNAPSHOT_SECONDS and not any(
+                slot.in_use for slot in Pool(repo).slots()
+            ):
+                remove_tree(snapshot)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,169 @@
+"""Recognising secrets, and removing them from whatever is stored or sent."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from mmap import mmap
+from typing import NamedTuple, Self
+from urllib.parse import quote, unquote
+
+REDACTED = b"[redacted]"
+
+_CREDENTIAL_NAME = re.compile(
+    r"(TOKEN|SECRETS?|PASS(WOR)?D|PASSPHRASE|CREDENTIALS?|(API|ACCESS|PRIVATE|SECRET)KEY)(_|$)"
+    r"|(^|_)(KEYS?|PASS|PW|PAT|AUTH|AUTHORIZATION|COOKIE|WEBHOOK|JWT|BEARER)(_|$)"
+    r"|._PWD$|^(BW|OP)_SESSION|SSHPASS"
+)
+# These say something about a credential, and are not one.
+_DESCRIPTIVE_NAME = re.compile(
+    r"^GIT_CONFIG_KEY_|(^|_)(PUBLIC|PUBLISHABLE)_|(?<!WEBHOOK)_UR[LI]$"
+    r"|_(FILE|PATH|DIR|SOCK|NAME|TYPE|METHOD|MODE|HELPER|HOST|DOMAIN|ENDPOINT|USER(NAME)?)$"
+    r"|_(PREFIX|PROVIDER|BACKEND|ALGORITHM|ISSUER|AUDIENCE|TTL|TIMEOUT|LENGTH|ENV|REGION)$"
+)
+_SWITCH = re.compile(r"(?i)true|false|yes|no|on|off|none|null|\d{0,5}")
+_PATH = re.compile(r"(~|\.{1,2})?/[\w .@~/-]*")
+_ISSUED_TOKEN = re.compile(
+    r"(gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|[sr]k_live_|npm_|pypi-|hf_|AIza)[\w-]{20,}"
+    r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,}|-----BEGIN [A-Z ]*PRIVATE KEY"
+)
+_PLACEHOLDER = re.compile(
+    r"(?i)password|postgres|root|admin|guest|secret|test(ing)?|example|dummy|changeme|x+|\*+"
+    r"|\$\{?\w+\}?|<.*>|\[redacted\]"
+)
+_URL_PASSWORD = re.compile(rb"(://[^\s/:@'\"]{0,256}:)([^\s/@'\"]{1,1024})(?=@)")
+_URL_TOKEN = re.compile(r"https?://([^\s/:@]{20,1024})(?::[^\s/@]*)?@")
+_URL_PARAMETER = re.compile(r"[?&;]([\w-]{1,64})=([^\s&;]+)")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])([\w.-]{1,128})["']?[ \t]*[=:][ \t]*(?:"([^"]*)"|'([^']*)'|([^\s"'{\[]\S*))"""
+)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----([\s\w+/=:,\\]*)")
+_MIN_LENGTH = 8
+_MIN_WORD_LENGTH = 16
+_PREFIX_BYTES = 3
+
+
+def is_credential(name: str, value: str) -> bool:
+    """Say whether a variable or a setting looks as if it holds a credential."""
+    if _ISSUED_TOKEN.match(value):
+        return True
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).upper()
+    if not _CREDENTIAL_NAME.search(words) or _DESCRIPTIVE_NAME.search(words):
+        return False
+    # A key in base64 may start with a slash too.
+    is_path = _PATH.fullmatch(value) and (re.search(r"[. ]|^/[a-z]+/", value) or value[0] != "/")
+    return not (is_path or _SWITCH.fullmatch(value))
+
+
+class Fingerprint(NamedTuple):
+    """Enough to recognise a secret in a file, and too little to use it."""
+
+    prefix: str
+    length: int
+    sha256: str
+
+
+class Secrets:
+    """The secret values that one process or job knows of."""
+
+    def __init__(self, values: Iterable[str] = ()) -> None:
+        self._replacements: dict[bytes, bytes] = {}
+        self._fingerprints: set[Fingerprint] = set()
+        for value in values:
+            self.add("", value)
+
+    def add(self, name: str, value: str) -> None:
+        """Add one credential, as it stands and in the encodings in which programs print it."""
+        if _PLACEHOLDER.fullmatch(value):
+            return
+        if not _is_distinctive(value):
+            # Replacing a short value or a plain word everywhere would damage ordinary text.
+            for form in ("{}={}", '{}="{}"', "{}='{}'", "{}: {}") if name else ():
+                self._replace(form.format(name, value), form.format(name, REDACTED.decode()))
+            return
+        lines = [line.strip() for line in re.split(r"\n|\\n", value)]
+        long_lines = (line for line in lines if len(line) >= _MIN_WORD_LENGTH and line[0] != "-")
+        raw = os.fsencode(value)
+        encoded = (json.dumps(value)[1:-1], quote(raw, safe=""), base64.b64encode(raw).decode())
+        for form in (value, *encoded, *long_lines):
+            self._replace(form, REDACTED.decode())
+
+    def add_variables(self, variables: Mapping[str, str]) -> Self:
+        """Add the values that look like credentials, and the passwords in URLs."""
+        for name, value in variables.items():
+            if is_credential(name, value):
+                self.add(name, value)
+            self._add_urls(value)
+        return self
+
+    def add_file(self, name: str, text: str) -> None:
+        """Add the secrets of a settings file (dotenv, JSON, YAML, TOML or INI) or a key file."""
+        for key, *values in _ASSIGNMENT.findall(text):
+            self.add_variables({key: "".join(values)})
+        for body in _PRIVATE_KEY.findall(text):
+            self.add("", body.strip())
+        self._add_urls(text)
+        if len(words := text.split()) == 1 and "=" not in words[0].rstrip("="):
+            self.add_variables({name: words[0]})
+
+    def add_fingerprints(self, fingerprints: Iterable[Fingerprint]) -> None:
+        """Add secrets that only an earlier process had in its environment."""
+        self._fingerprints.update(fingerprints)
+
+    def fingerprints(self) -> list[Fingerprint]:
+        return [
+            Fingerprint(value[:_PREFIX_BYTES].hex(), len(value), hashlib.sha256(value).hexdigest())
+            for value, replacement in self._replacements.items()
+            if replacement == REDACTED and len(value) >= _MIN_WORD_LENGTH
+        ]
+
+    def found_in(self, content: bytes | mmap) -> list[bytes]:
+        found = [value for value in self._replacements if content.find(value) >= 0]
+        for prefix, length, digest in self._fingerprints:
+            at = -1
+            while (at := content.find(bytes.fromhex(prefix), at + 1)) >= 0:
+                if hashlib.sha256(value := content[at : at + length]).hexdigest() == digest:
+                    found.append(value)
+                    break
+        return found
+
+    def remove(self, values: Iterable[bytes], content: bytes) -> bytes:
+        """Replace just these values. A file may hold other URLs with passwords, as test data."""
+        for value in sorted(values, key=len, reverse=True):  # one may contain another
+            content = content.replace(value, self._replacements.get(value, REDACTED))
+        return content
+
+    def redact(self, output: bytes) -> bytes:
+        """Replace every known secret, and the password of any URL."""
+        output = self.remove(self.found_in(output), output)
+        return _URL_PASSWORD.sub(rb"\1" + REDACTED, output) if b"@" in output else output
+
+    def redact_text(self, text: str) -> str:
+        return self.redact(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+
+    def __bool__(self) -> bool:
+        return bool(self._replacements or self._fingerprints)
+
+    def _add_urls(self, text: str) -> None:
+        for start, found in _URL_PASSWORD.findall(os.fsencode(text)):
+            user, password = os.fsdecode(start[3:-1]), os.fsdecode(found)
+            if password == user or _PLACEHOLDER.fullmatch(password):
+                continue
+            self._replace(f":{password}@", f":{REDACTED.decode()}@")
+            self.add("", password)
+            self.add("", unquote(password))
+        for token in _URL_TOKEN.findall(text):
+            self.add("", token)
+        for name, value in _URL_PARAMETER.findall(text):
+            if is_credential(name, value):
+                self.add(name, value)
+
+    def _replace(self, value: str, replacement: str) -> None:
+        self._replacements[os.fsencode(value)] = os.fsencode(replacement)
+
+
+def _is_distinctive(value: str) -> bool:
+    is_word = value.isalpha() and value.islower()
+    return len(value) >= (_MIN_WORD_LENGTH if is_word else _MIN_LENGTH)
