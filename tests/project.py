@@ -128,6 +128,11 @@ class Project:
         self.git("commit", "--quiet", "--allow-empty", "--no-verify", "-m", message, "--", *files)
         return self.git("rev-parse", "HEAD")
 
+    def add_program(self, name, script):
+        """Put a script first on PATH."""
+        self.write({name: script}, self.root / "programs")
+        self.env["PATH"] = f"{self.root / 'programs'}:{self.env['PATH']}"
+
     def signal(self, name):
         (self.desk / name).touch()
 

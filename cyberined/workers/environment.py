@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Collection, Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -11,6 +12,7 @@ from cyberined.model.options import VARIABLES
 from cyberined.model.trust import Trust
 from cyberined.redaction import Secrets, is_credential
 from cyberined.system.environment import inherited
+from cyberined.system.folders import read_untrusted, replace_file
 from cyberined.text import some_of
 from cyberined.workers.pool import Slot
 
@@ -24,6 +26,7 @@ _SEARCH_PATHS = (
 _BUILD_DIRECTORY = re.compile(
     r"(\w+_)?(TARGET_DIR|BUILD_?(DIR|PATH|ROOT))|UV_PROJECT_ENVIRONMENT|TOX_WORK_DIR|GOBIN"
 )
+_SHEBANG_BYTES = 512
 _REFUSED_WRITE = re.compile(r".*(Read-only file system|\bEROFS\b).*")
 
 
@@ -93,6 +96,17 @@ def own_build_directories(env: Mapping[str, str], scratch: Path, cwd: Path) -> d
     return changed | {"POETRY_VIRTUALENVS_IN_PROJECT": "true"}
 
 
+def shared_package_store(env: Mapping[str, str], worktree: Path) -> dict[str, str]:
+    """In the sandbox: keep pnpm's store in the home, although it cannot link from there."""
+    names = ("npm_config_store_dir", "pnpm_config_store_dir")
+    settings = (Path.home() / ".npmrc", Path.home() / ".config/pnpm/rc", worktree / ".npmrc")
+    is_set = any(b"store-dir" in read_untrusted(path, 2**16) for path in settings)
+    if is_set or not (worktree / "pnpm-lock.yaml").exists() or any(map(env.get, names)):
+        return {}
+    data = Path(env.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+    return dict.fromkeys(names, str(Path(env.get("PNPM_HOME") or data / "pnpm", "store")))
+
+
 def redirected_to_worktree(slot: Slot, env: Mapping[str, str]) -> dict[str, str]:
     """Without a sandbox: return the variables that lead imports away from the user's checkout."""
     checkout, worktree = slot.repo.checkout, slot.worktree.path
@@ -115,7 +129,43 @@ def redirected_to_worktree(slot: Slot, env: Mapping[str, str]) -> dict[str, str]
     (directory := slot.scratch / "python").mkdir(exist_ok=True)
     (directory / "sitecustomize.py").write_text(template.replace("@PLACES@", ascii(places)))
     first = [str(directory), *filter(None, [changed.get("PYTHONPATH")])]
-    return changed | {"PYTHONPATH": os.pathsep.join(first)}
+    search_path = changed.get("PATH", os.defpath).split(os.pathsep)
+    search_path = [
+        str(_virtualenv_twin(Path(entry).parent, directory / str(number), slot.repo.root) or entry)
+        for number, entry in enumerate(search_path)
+    ]
+    return changed | {"PYTHONPATH": os.pathsep.join(first), "PATH": os.pathsep.join(search_path)}
+
+
+def _virtualenv_twin(venv: Path, twin: Path, checkout: Path) -> Path | None:
+    """Mirror a virtualenv that names the checkout, and return the mirror's `bin`.
+
+    The mirror has the redirection among its packages, so it holds without PYTHONPATH too.
+    """
+    sites = list(venv.glob("lib/python*/site-packages")) if (venv / "pyvenv.cfg").is_file() else []
+    hints = (
+        file for site in sites for glob in ("*.pth", "_*editable*.py") for file in site.glob(glob)
+    )
+    if not any(os.fsencode(checkout) in file.read_bytes() for file in hints):
+        return None
+    for site in sites:
+        (own := twin / site.relative_to(venv)).mkdir(parents=True)
+        (own / "packages.pth").write_text(f"import site; site.addsitedir({str(site)!a})\n")
+        # Under another name, as the interpreter's own sitecustomize would come first.
+        shutil.copy(twin.parent / "sitecustomize.py", own / "_cyberine_redirect.py")
+        (own / "redirect.pth").write_text("import _cyberine_redirect\n")
+    shutil.copy(venv / "pyvenv.cfg", twin)
+    (twin / "bin").mkdir()
+    for program in (venv / "bin").iterdir():
+        head = read_untrusted(program, _SHEBANG_BYTES)
+        if head.startswith(b"#!") and os.fsencode(venv / "bin") in head:
+            script = program.read_bytes().replace(
+                os.fsencode(venv / "bin"), os.fsencode(twin / "bin"), 1
+            )
+            replace_file(twin / "bin" / program.name, script, 0o755)
+        else:
+            (twin / "bin" / program.name).symlink_to(program.resolve())
+    return twin / "bin"
 
 
 def _withheld(trust: Trust) -> Collection[str]:

@@ -44,6 +44,7 @@ from cyberined.workers.environment import (
     job_environment,
     own_build_directories,
     redirected_to_worktree,
+    shared_package_store,
 )
 from cyberined.workers.home import Home
 from cyberined.workers.hooks import UserHooks
@@ -178,7 +179,9 @@ class Workspace:
         for name in ("build", "files"):
             (slot.scratch / name).mkdir(exist_ok=True)
         self.variables |= own_build_directories(env, slot.scratch / "build", self.cwd)
-        if not self.sandbox:
+        if self.sandbox:
+            self.variables |= shared_package_store(env, slot.worktree.path)
+        else:
             self.variables |= redirected_to_worktree(slot, env)
             slot.worktree.link(slot.private.git_dir)
             link_siblings(slot.worktree)

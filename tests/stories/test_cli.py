@@ -186,7 +186,7 @@ def test_the_demo_lands_a_run_in_each_mode(blank):
     shown = blank.cli("demo").stdout
 
     assert "scripted stand-ins" in shown
-    assert re.findall(r"Merge (\w+):", shown) == ["fusion", "compete", "swarm"]
+    assert re.findall(r"Merge branch 'cyberine/(\w+)'", shown) == ["fusion", "compete", "swarm"]
     assert shown.count('state = "completed"') == 3
 
 

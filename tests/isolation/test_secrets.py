@@ -1,0 +1,158 @@
+"""Credentials are withheld from jobs, and no secret is stored or sent."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.project import eventually
+
+ENV = {
+    "GITHUB_TOKEN": "token-from-the-shell-1",
+    "DATABASE_URL": "postgres://app:db-password-2@localhost/app",
+}
+DOTENV = '\ufeffDEBUG=true\r\nexport STRIPE_KEY="key-from-dotenv-3"\r\nDB_PASS=pw4 # short\r\n'
+SECRETS = ("token-from-the-shell-1", "db-password-2", "key-from-dotenv-3", "DB_PASS=pw4")
+
+
+@pytest.fixture
+def project(project):
+    project.env |= ENV
+    project.write({".env": DOTENV})
+    project.commit({".worktreeinclude": ".env\n"})
+    project.configure_user(notify="cat > $DESK/notification")
+    return project
+
+
+def leaks(project, secrets=SECRETS):
+    """The secrets in any git object, reachable or not, any log or the notification."""
+    texts = [project.git("cat-file", "--batch-all-objects", "--batch")]
+    files = [*project.home.glob(".local/state/cyberine/*/logs/*/*"), project.desk / "notification"]
+    texts += [path.read_text(errors="replace") for path in files]
+    return [secret for secret in secrets if any(secret in text for text in texts)]
+
+
+def test_a_failing_check_that_prints_them_leaks_none(either):
+    either.configure_user(pass_env=["GITHUB_TOKEN"])
+    either.engine("a", "env; cat .env; touch x.txt")
+
+    run = either.run(
+        "--fleet=a", "--check=echo $DATABASE_URL $GITHUB_TOKEN; cat .env; false", code=1
+    )
+
+    assert "postgres://app:[redacted]@localhost/app [redacted]" in run["checks"][0]["output"]
+    assert "DEBUG=true" in run["checks"][0]["output"]
+    assert leaks(either) == []
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "cp .env .env.example",
+        "cp .env copy.ignored; git add -f copy.ignored",
+        "echo $DATABASE_URL >> README.md",
+        "ln -s $DATABASE_URL link",
+        "touch x.txt db-password-2.txt",
+    ],
+)
+def test_a_result_that_holds_one_is_redacted_and_does_not_land(project, work):
+    project.engine("a", work)
+
+    run = project.run("--fleet=a", "--check=true", "--land", code=3)
+
+    assert ("secret" in [doubt["kind"] for doubt in run["doubts"]], project.landings()) == (
+        True,
+        [],
+    )
+    assert leaks(project) == []
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        'touch x.txt; git add .; git commit -qm "Use $DATABASE_URL"',
+        "cp .env c; git add c; git commit -qm x; git rm -q c; touch x.txt",
+        "git switch -c s; cp .env c; git add c; git commit -m x; git switch -d -; touch x.txt",
+        "cp .env c; git stash -qu; touch x.txt",
+    ],
+)
+def test_nor_does_one_leak_through_the_agents_own_commits(project, work):
+    project.engine("a", work)
+
+    project.run("--fleet=a", "--check=true", "--land")
+
+    assert project.read("x.txt") == ""
+    assert leaks(project) == []
+
+
+def test_what_setup_fills_with_a_token_lands_as_it_was(project):
+    project.configure_user(pass_env=["GITHUB_TOKEN"])
+    project.commit({".npmrc": "token=TOKEN\n"})
+    project.configure(setup="sed -i s/TOKEN/$GITHUB_TOKEN/ .npmrc", check="grep shell .npmrc")
+    project.engine("a", "touch x.txt")
+
+    project.run("--fleet=a")
+
+    assert (project.read(".npmrc"), leaks(project)) == ("token=TOKEN\n", [])
+
+
+def test_a_value_that_the_project_has_already_is_no_secret(project):
+    project.commit({"compose.yml": "password: db-password-2\n"})
+    project.engine("a", "cp compose.yml compose.test.yml; echo postgres://u:example@h > urls.txt")
+
+    project.run("--fleet=a", "--check=true")
+
+    assert project.read("compose.test.yml") == "password: db-password-2\n"
+    assert project.read("urls.txt") == "postgres://u:example@h\n"
+
+
+def test_a_withheld_variable_is_named_with_the_setting_that_hands_it_over(project):
+    project.engine("a", "env > $DESK/agent; touch x.txt")
+    project.configure(setup="env > $DESK/setup", check='test -n "$GITHUB_TOKEN"')
+
+    reason = project.run("--fleet=a", code=1)["reason"]
+
+    assert "Jobs do not get GITHUB_TOKEN; `pass_env`" in reason
+    assert "GITHUB_TOKEN" not in (project.desk / "agent").read_text()
+    assert ENV["DATABASE_URL"] in (project.desk / "agent").read_text()
+    project.configure_user(pass_env=["GITHUB_TOKEN"])
+    assert project.json("resume", "r")["merge"] == "merged"
+    assert "GITHUB_TOKEN" in (project.desk / "setup").read_text()
+
+
+@pytest.fixture
+def provider(project):
+    """A provider's key under a name that does not give it away, which an agent writes to a file."""
+    providers = {"own": {"base_url": "http://127.0.0.1:1/v1", "api_key_env": "OWN_MODEL"}}
+    project.configure_user(providers=providers, pass_env=["OWN_MODEL"])
+    project.env["OWN_MODEL"] = "own-provider-key-5"
+    project.engine("a", "echo $OWN_MODEL > key.txt; touch $DESK/written; await go")
+    return project
+
+
+def test_a_key_stays_redacted_in_a_kept_worktree(provider):
+    provider.signal("go")
+    provider.run("--fleet=a", "--manual", "--check=true", code=3)
+    del provider.env["OWN_MODEL"]
+    kept = Path(re.search(r"^  a +(/.*)$", provider.cli("show", "r").stdout, re.MULTILINE)[1])
+    (kept / "mine.txt").write_text("mine\n")
+
+    provider.cli("diff", "r")
+    assert "secret" in provider.json("pick", "r", "a", code=3)["reason"]
+    provider.cli("land", "r")
+
+    assert (provider.read("key.txt"), provider.read("mine.txt")) == ("[redacted]\n", "mine\n")
+    assert leaks(provider, ["own-provider-key-5"]) == []
+
+
+def test_and_when_another_shell_collects_the_work_of_a_driver_that_died(provider):
+    driver = provider.start("--fleet=a", "--check=true")
+    provider.await_file("written")
+    driver.kill()
+    eventually(lambda: not provider.processes())
+    del provider.env["OWN_MODEL"]
+
+    provider.cli("cancel", "r")
+
+    assert provider.kept("key.txt") == {"[redacted]\n"}
+    assert leaks(provider, ["own-provider-key-5"]) == []
