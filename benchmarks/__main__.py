@@ -2,13 +2,14 @@
 
 import sys
 
-from benchmarks import latency, scaling, throughput, workers
+from benchmarks import isolation, latency, scaling, throughput, workers
 
 _ALL = (
     throughput.independent_chunks,
     throughput.fan_out,
     scaling.schedules,
     latency.large_repository,
+    isolation.isolation,
     throughput.landing_together,
     latency.pick_up,
     latency.old_runs,

@@ -24,6 +24,7 @@ _LOCK_FREE = frozenset(
     {"cat-file", "check-attr", "check-ignore", "check-ref-format", "diff-files", "diff-tree"}
     | {"for-each-ref", "grep", "log", "ls-files", "ls-tree", "merge-base", "rev-list", "rev-parse"}
     | {"diff-index", "status", "var", "commit-tree", "hash-object", "merge-tree", "mktree"}
+    | {"pack-objects", "unpack-objects"}
 )
 _LOCK_THE_INDEX = frozenset({"add", "read-tree", "update-index", "write-tree"})
 

@@ -6,6 +6,7 @@ reach.
 """
 
 import asyncio
+import hashlib
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from cyberined.git.identity import CYBERINE
 from cyberined.git.repository import Repository
 from cyberined.model.ids import Oid, RunId
 from cyberined.model.names import BRANCHES, LANES
-from cyberined.system.folders import read_untrusted, remove_tree, replace_file
+from cyberined.system.folders import read_untrusted, remove_tree, replace_file, write_atomically
 from cyberined.system.locks import holding
 
 # These describe the user's own git directory and checkout, or let git log in somewhere.
@@ -41,11 +42,13 @@ _JOB_SETTINGS = (
     Setting("maintenance.auto", "false"),
     Setting("core.fsmonitor", "false"),
     Setting("core.splitindex", "false"),
+    Setting("index.skiphash", "false"),
     Setting("core.sparsecheckout", "false"),
     Setting(f"url.{_NOWHERE}.pushinsteadof", ""),
 )
 _SHA1_DIGITS = 40
 _MAX_REF_BYTES = 4096
+_MAX_INDEX_BYTES = 2**30
 _SNAPSHOT_TIMEOUT = 600
 
 
@@ -82,10 +85,10 @@ class PrivateRepository:
         await asyncio.to_thread(remove_tree, self.directory)
         config = await self.source.config()
         if contest:
-            store = await _snapshot(self.source, contest, head)
+            store, first = await _snapshot(self.source, contest, head)
             refs = (store / "refs").read_bytes()
         else:
-            store, refs = self.source.git_dir, await _users_refs(self.source)
+            store, first, refs = self.source.git_dir, head, await _users_refs(self.source)
         self.directory.mkdir(parents=True)
         self.borrowed.symlink_to(store)
         (self.directory / "refs-at-start").write_bytes(refs)
@@ -99,7 +102,7 @@ class PrivateRepository:
         self._initialise(self.reader_dir, head, form, [self.git_dir / "objects", *alternates])
         for name in ("refs", "packed-refs"):
             (self.reader_dir / name).symlink_to(self.git_dir / name)
-        if contest and (first := (store / "start").read_text()) != head:
+        if first != head:
             pack = ("pack-objects", "--quiet", "--revs", "--stdout")
             missing = await self.source.git.run(*pack, stdin=f"{head}\n^{first}\n".encode())
             untouched = Git(self.git_dir, {"GIT_DIR": str(self.git_dir)})
@@ -108,6 +111,7 @@ class PrivateRepository:
 
     def put(self, name: str, content: bytes) -> None:
         """Write one file of the job's git directory, whatever the job has left at that name."""
+        self.git_dir.chmod(0o700)
         replace_file(self.git_dir / name, content)
 
     def put_index(self, index: Path) -> None:
@@ -116,8 +120,8 @@ class PrivateRepository:
         shutil.copystat(index, self.git_dir / "index")
 
     def has_other_index_than(self, index: Path) -> bool:
-        original = index.read_bytes()
-        return read_untrusted(self.git_dir / "index", len(original) + 1) not in (original, b"")
+        own = read_untrusted(self.git_dir / "index", _MAX_INDEX_BYTES)
+        return own != index.read_bytes() and is_whole_index(own)
 
     def switch_to(self, branch: str, commit: Oid) -> None:
         """Put HEAD on a branch, before any program has run here."""
@@ -217,6 +221,14 @@ class PrivateRepository:
                 shutil.copytree(entry, self.git_dir / entry.name)
 
 
+def is_whole_index(content: bytes) -> bool:
+    """Verify its checksum. Git does not, and reads a half-written index as one of other files."""
+    return any(
+        digest(content[: -digest().digest_size]).digest() == content[-digest().digest_size :]
+        for digest in (hashlib.sha1, hashlib.sha256)
+    )
+
+
 def gitfile_for(git_dir: Path) -> bytes:
     return os.fsencode(f"gitdir: {git_dir}\n")
 
@@ -237,17 +249,21 @@ def snapshots_dir(repo: Repository) -> Path:
     return repo.git_dir / "cyberine" / "snapshots"
 
 
-async def _snapshot(repo: Repository, contest: RunId, start: Oid) -> Path:
-    """Link the objects as they are before a contest, so that none of its results is among them."""
+async def _snapshot(repo: Repository, contest: RunId, start: Oid) -> tuple[Path, Oid]:
+    """Link the objects as they are before a contest, so that none of its results is among them.
+
+    Returns where they are, and the commit that the contest began from.
+    """
     store = snapshots_dir(repo) / contest
     async with holding(repo.lock_path("snapshots"), _SNAPSHOT_TIMEOUT, what="the objects"):
-        if not read_untrusted(store / "start", _MAX_REF_BYTES):
+        if len(first := os.fsdecode(read_untrusted(store / "start", _MAX_REF_BYTES))) != len(start):
+            first = start
             await asyncio.to_thread(remove_tree, store)
             refs = await _users_refs(repo)
             await asyncio.to_thread(_link_objects, repo.git_dir, store)
-            (store / "refs").write_bytes(refs)
-            (store / "start").write_text(start)
-    return store
+            write_atomically(store / "refs", refs, durably=True)
+            write_atomically(store / "start", start, durably=True)
+    return store, Oid(first)
 
 
 def _link_objects(git_dir: Path, store: Path) -> None:

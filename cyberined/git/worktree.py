@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shutil
+import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from cyberined.git.changes import changes
 from cyberined.git.command import ANY_EXIT, Git, GitError, again_if_killed, nul_terminated
 from cyberined.git.history import merge_trees
-from cyberined.git.private import PrivateRepository, gitfile_for
+from cyberined.git.private import PrivateRepository, gitfile_for, is_whole_index
 from cyberined.git.repository import Repository
 from cyberined.git.worktree_list import WorktreeList
 from cyberined.model.ids import Oid
@@ -21,6 +22,7 @@ from cyberined.text import literal
 _PLAIN_INDEX = (
     "core.sparseCheckout=false",
     "index.sparse=false",
+    "index.skipHash=false",
     "core.splitIndex=false",
     "core.untrackedCache=false",
     "core.ignoreStat=false",
@@ -98,6 +100,7 @@ class Worktree:
     def link(self, git_dir: Path | None = None) -> None:
         """Point `.git` at a job's repository, or back at the user's."""
         if (git_dir := git_dir or self.git_dir) and self.path.is_dir():
+            self.path.chmod(self.path.stat().st_mode | stat.S_IRWXU)  # a job may have taken that
             replace_file(self.path / ".git", gitfile_for(git_dir))
 
     async def present_conflict(
@@ -134,6 +137,15 @@ class Worktree:
 
         if self.git_dir:
             await again_if_killed(attempt)
+
+    async def repair_index(self, commit: Oid) -> None:
+        """Make the pristine index afresh if a loss of power has damaged it."""
+        if self.path.is_dir() and self.pristine_index.exists() and not self._has_whole_index():
+            draft = self.pristine_index.with_name(".index")
+            for leftover in (draft, draft.with_name(".index.lock")):
+                leftover.unlink(missing_ok=True)
+            await (await self.git()).with_env(GIT_INDEX_FILE=str(draft)).run("read-tree", commit)
+            draft.replace(self.pristine_index)
 
     async def head(self) -> Oid | None:
         """Return the HEAD that the user sees in a kept worktree."""
@@ -176,7 +188,7 @@ class Worktree:
 
     async def _reuse(self, commit: Oid, spare: Sequence[str]) -> bool:
         git_dir = self.git_dir
-        if not (git_dir and self.path.is_dir() and self.pristine_index.exists()):
+        if not (git_dir and self.path.is_dir() and self._has_whole_index()):
             return False
         if not {entry.name for entry in git_dir.iterdir()} <= _HARMLESS_STATE:
             return False
@@ -190,6 +202,9 @@ class Worktree:
         except GitError:
             return False
         return True
+
+    def _has_whole_index(self) -> bool:
+        return self.pristine_index.exists() and is_whole_index(self.pristine_index.read_bytes())
 
     def _remember_index(self) -> Path:
         git_dir = self.git_dir

@@ -161,6 +161,7 @@ class Slot:
                 is_real_directory(place := worktree.path / submodule.path)
                 and place.resolve() == place
             ):
+                place.chmod(0o755)
                 replace_file(place / ".git", gitfile_for(submodule.private.reader_dir))
 
     async def empty(self) -> None:
@@ -214,6 +215,7 @@ class Pool:
                     await slot.clear_up()
                     slot.untidy_flag.touch()
                     yield replace(slot, locks=(lock.fd,))
+                    slot.worktree.remove_locks()
                     slot.untidy_flag.unlink(missing_ok=True)
                     if int(slot.folder.name) > size and not slot.has_lease:
                         await slot.empty()
@@ -226,6 +228,7 @@ class Pool:
                 if (lease := slot.read_lease()) and lease.owner == run:
                     await slot.clear_up()
                     slot.worktree.link()  # the repository may have moved
+                    await slot.worktree.repair_index(lease.checked_out)
                     yield replace(slot, locks=(lock.fd,)), lease
 
     async def clear_up(self) -> None:

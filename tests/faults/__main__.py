@@ -13,7 +13,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--kills", type=int, default=1000)
-    parser.add_argument("--sandbox", choices=["off", "required"], default="off")
+    parser.add_argument("--sandbox", choices=["off", "required"], default="required")
     parser.add_argument("--ref-format", choices=["files", "reftable"], default="files")
     root = Path(tempfile.mkdtemp(prefix="cyberine-faults-")).resolve()
     figures, violations = run_trial(root, **vars(parser.parse_args()))

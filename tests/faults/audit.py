@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 
-from tests.faults.scene import rival_of
+from tests.faults.scene import rival_of, squashes
 
 
 def audit(scene, user, runs):
@@ -45,8 +45,12 @@ def _lost_results(scene, runs):
         if record["state"] != "completed":
             if run in landings or rival_of(run) not in landings:
                 yield f"{run} is {record['state']}: {record.get('reason')}"
-        elif run not in landings or not {record["landed"], record["result"]} <= history:
+        elif run not in landings or record["landed"] not in history:
             yield f"{run} is completed, but not on the target: {record['reason']}"
+        elif (record["result"] in history) == squashes(run):
+            yield f"{run} did not land as the {'squash' if squashes(run) else 'merge'} asked for"
+        elif scene.git("diff", record["result"], record["landed"], "--", f"work/{run}"):
+            yield f"{run} landed without its result"
         elif scene.verdict(run)["state"] != "completed":
             yield f"{run} has landed, but its verdict does not say so"
         if record.get("result") and not scene.refs(f"refs/cyberine/results/{run}/final"):

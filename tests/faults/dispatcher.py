@@ -4,7 +4,7 @@ from collections import Counter
 
 from cyberined.model.names import REQUESTS
 from cyberined.model.run import ACTIVE
-from tests.faults.scene import rival_of
+from tests.faults.scene import rival_of, squashes
 
 _MODES = ("compete", "swarm", "fusion")
 _RUNS_AT_ONCE = 3
@@ -48,11 +48,15 @@ class Dispatcher:
             self._push(run)
 
     def _push(self, run):
-        request = self._scene.request(f"Do {run}\n\nCyberine-Mode: {self.modes[run]}\n")
+        landing = "squash" if squashes(run) else "merge"
+        trailers = f"Cyberine-Mode: {self.modes[run]}\nCyberine-Landing: {landing}\n"
+        request = self._scene.request(f"Do {run}\n\n{trailers}")
         self._scene.execute("git", "push", ".", f"{request}:{REQUESTS}{run}")
 
     def _start(self, run):
-        self._commands[run] = self._scene.start(f"--mode={self.modes[run]}", id=run)
+        self._commands[run] = self._scene.start(
+            f"--mode={self.modes[run]}", "--squash" if squashes(run) else "--no-squash", id=run
+        )
 
     def _attend(self, run):
         record = self._scene.state(run)

@@ -1,5 +1,7 @@
 """Sending SIGKILL to the processes of one scene, and to no others."""
 
+import os
+import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -7,20 +9,36 @@ from pathlib import Path
 
 import psutil
 
+from cyberined.system.locks import is_held
+
 # By kind of victim: how often it is hunted. The landing's processes are rare and live for
 # milliseconds, so they are looked out for during every hunt.
-_WEIGHTS = {"git": 66, "agent": 12, "check": 8, "guard": 8, "daemon": 3, "driver": 3}
+_WEIGHTS = {"git": 66, "agent": 12, "check": 8, "guard": 6, "sandbox": 2, "daemon": 3, "driver": 3}
 _HUNT_SECONDS = 0.1
 _PAUSE_SECONDS = 0.15
+_IN_GIT_DIR = tuple(
+    f"cyberine/{name}"
+    for name in ("moving/[!.]*", "changing-refs", "adding-worktree", "snapshots/*/start")
+)
+_IN_STATE_DIR = tuple(
+    f".local/state/cyberine/{name}"
+    for name in (
+        "engines/*.json",
+        *("*/worktrees/*/lease.json", "*/worktrees/*/tree/pristine-index"),
+        *("*/worktrees/*/git/job/HEAD", "*/worktrees/*/git/job/index"),
+    )
+)
+_SHARE_TRUNCATED = 0.3
 _AMBUSHES_A_LOOK = 0.1
 _SHARE_WITH_ANCESTORS = {"mover": 0.4, "landing git": 0.4, "guard": 0.15, "git": 0.03}
 
 
 class Killer:
     def __init__(self, scene, random):
-        self._desk, self._random = str(scene.desk), random
+        self._scene, self._desk, self._random = scene, str(scene.desk), random
         self._strangers = set(psutil.pids())
         self.kills = Counter()
+        self.truncations = Counter()
 
     def hunt(self):
         """Wait a moment, then kill one process of a random kind if one shows itself."""
@@ -53,7 +71,21 @@ class Killer:
                 if victim.status() != psutil.STATUS_ZOMBIE:
                     victim.kill()
                     self.kills[living[victim]] += 1
+        if any(living[victim] in ("daemon", "driver", "mover") for victim in victims):
+            self._truncate_files()
         return self.kills.total() > before
+
+    def _truncate_files(self):
+        """Leave some of cyberine's files empty or half written, as a loss of power would."""
+        time.sleep(0.02)  # for the victims' locks to be freed
+        tops = {_IN_GIT_DIR: self._scene.path / ".git", _IN_STATE_DIR: self._scene.home}
+        for globs, top in tops.items():
+            for glob in globs:
+                with suppress(OSError):
+                    for path in top.glob(glob):
+                        if not _is_in_use(path) and self._random.random() < _SHARE_TRUNCATED:
+                            os.truncate(path, self._random.choice([0, path.stat().st_size // 2]))
+                            self.truncations[re.findall(r"/(\w[\w.-]*)", glob)[-1]] += 1
 
     def _living(self):
         living, pids = {}, set(psutil.pids())
@@ -66,6 +98,12 @@ class Killer:
         return living
 
 
+def _is_in_use(path):
+    """A file of a worktree that a living process holds is not one that was left behind."""
+    slot = next((up for up in path.parents if up.parent.name == "worktrees"), None)
+    return slot is not None and is_held(slot / "lock")
+
+
 def _kind(process):
     names = [Path(word).name for word in process.cmdline()]
     if names[:1] == ["git"] and "gc.auto=0" in names:
@@ -74,6 +112,7 @@ def _kind(process):
         return "landing git" if lands else "git"
     signs = {
         "guard.py": "guard",
+        "bwrap": "sandbox",
         "agent.sh": "agent",
         "check.sh": "check",
         "cyberined.landing.mover": "mover",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.engines.catalog import CLIS
-from tests.project import ROOT, Project, tool
+from tests.project import IN_A_LANDING, ROOT, Project, tool
 
 HERE = Path(__file__).parent
 ENGINES = ("first", "second", "careless")
@@ -28,6 +28,10 @@ def rival_of(run):
     return {3: f"r{number + 1}", 4: f"r{number - 1}"}.get(number % 5)
 
 
+def squashes(run):
+    return int(run.removeprefix("r")) % 2 == 1
+
+
 class Scene(Project):
     def __init__(self, root, *, sandbox, ref_format):
         super().__init__(root, _programs(root / "bin"))
@@ -43,8 +47,7 @@ class Scene(Project):
         self.git("config", "gc.auto", "0")
         self.git("config", "maintenance.auto", "false")
         # As LFS would, this keeps the checkout's update half done for long enough to be hit.
-        self.git("config", "includeIf.onbranch:main.path", "slow")
-        self.write({".git/slow": '[filter "slow"]\nsmudge = "sleep 0.04; cat"\n'})
+        self.git("config", "filter.slow.smudge", f"if {IN_A_LANDING}; then sleep 0.04; fi; cat")
         self.commit({".gitattributes": "4 filter=slow\n"})
         self.commit({".gitignore": "*.ignored\n", "common/0.txt": "0\n", "common/1.txt": "1\n"})
         self.configure(

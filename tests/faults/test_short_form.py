@@ -1,8 +1,11 @@
 from tests.faults.trial import run_trial
 
 
-def test_no_promise_breaks_while_processes_are_killed_at_random(tmp_path):
-    figures, violations = run_trial(tmp_path, seed=1, kills=50)
+def test_no_promise_breaks_while_processes_are_killed_at_random(project, tmp_path_factory):
+    project.needs_sandbox()
+    root = tmp_path_factory.mktemp("faults")
+
+    figures, violations = run_trial(root, seed=1, kills=50, sandbox="required")
 
     assert violations == []
     assert figures["landings"] >= 3

@@ -8,7 +8,7 @@ from random import Random
 from tests.faults.audit import audit, jobs_of, moves
 from tests.faults.dispatcher import Dispatcher
 from tests.faults.killer import Killer
-from tests.faults.scene import Scene
+from tests.faults.scene import Scene, squashes
 from tests.faults.user import User
 
 _STEP_SECONDS = 0.25
@@ -34,10 +34,12 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files"):
         "seconds": round(time.monotonic() - began),
         "kills": killer.kills.total(),
         "victims": dict(killer.kills.most_common()),
+        "files truncated": dict(killer.truncations.most_common()),
         "runs": dict(Counter(runs.values())),
         "endings": dict(Counter(scene.state(run)["state"] for run in runs)),
         "jobs recorded": sum(len(jobs_of(scene, run)) for run in runs),
         "landings": len(scene.landings()),
+        "squashes": sum(map(squashes, scene.landings())),
         "moves of the target": len(moves(scene, user)),
         "commands needed": dict(dispatcher.interventions),
         "user": {"edits": user.edits, "commits": len(user.commits), "pack-refs": user.packs},

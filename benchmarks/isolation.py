@@ -1,0 +1,79 @@
+"""What isolation adds to one job: its private repository, the sandbox and the throwaway home."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator
+from functools import partial
+from statistics import median
+from unittest.mock import patch
+
+from benchmarks.rig import Rig, Row, rig
+from cyberined.git.agent_history import AgentHistory, set_aside
+from cyberined.git.repository import Repository
+from cyberined.model.ids import RunId
+from cyberined.model.trust import Trust
+from cyberined.system.process import Command, supervise
+from cyberined.workers.pool import Pool
+from cyberined.workers.workspace import Workspaces
+
+_ROUNDS = 9
+_AGENT = ["sh", "-c", "echo 1 > new.txt"]
+
+
+async def _isolated(repo: Repository, number: int) -> float:
+    """A competitor that is the first of its contest, and so also makes the objects' snapshot."""
+    commit, run = await repo.branch_tip("main"), RunId(f"r{number}")
+    assert commit
+    began = time.perf_counter()
+    workspaces = Workspaces(Pool(repo), Trust(sandbox="required"), 1, run)
+    async with workspaces.take("agents", run, "job", 60) as workspace:
+        await workspace.prepare(commit, None, _AGENT, contest=run)
+        assert await workspace.bench().execute(_AGENT) == 0
+        private = workspace.slot.private
+        history = await AgentHistory.read(private, commit, workspace.log.secrets)
+        assert not [one async for one in set_aside(private, commit, history)]
+    return time.perf_counter() - began
+
+
+async def _bare(repo: Repository, _: int) -> float:
+    """The same worktree's reset and the same command, with nothing between it and the user's."""
+    commit = await repo.branch_tip("main")
+    assert commit
+    began = time.perf_counter()
+    async with Pool(repo).borrow() as slot:
+        await slot.worktree.reset(commit)
+        command = Command(_AGENT, slot.worktree.path, os.environ)
+        assert await supervise(command, print, print, timeout=60) == 0
+    return time.perf_counter() - began
+
+
+def _row(bench: Rig, work: str, limit: float) -> Row:
+    async def measure() -> list[float]:
+        repo = await Repository.discover(bench.path)
+        ways = (partial(_isolated, repo), partial(_bare, repo))
+        rounds = [[await way(number) for way in ways] for number in range(_ROUNDS + 1)]
+        return [median(column) for column in zip(*rounds[1:], strict=True)]
+
+    with patch.dict(os.environ, bench.env, clear=True):
+        isolated, bare = asyncio.run(measure())
+    added = isolated - bare
+    measured = f"{added:.3f} s: {isolated:.3f} s against {bare:.3f} s"
+    return Row(
+        f"what isolation adds to a job, {work}", measured, f"at most {limit} s", added <= limit
+    )
+
+
+def isolation() -> Iterator[Row]:
+    with rig() as bench:
+        yield _row(bench, "in a small repository", 0.1)
+    with rig() as bench:
+        for number in range(50_000):
+            bench.write(bench.path / f"d{number // 250}/f{number}.txt", f"line {number}\n" * 300)
+        bench.sh("git add . && git commit -qm Files")
+        who, tip = "committer c <c@example.com> 1700000000 +0000", bench.sh("git rev-parse HEAD")
+        refs = (f"refs/{'tags' if number % 2 else 'heads'}/ref{number}" for number in range(10_000))
+        commits = (f"commit {ref}\n{who}\ndata {len(ref)}\n{ref}\nfrom {tip}\n" for ref in refs)
+        bench.run("git", "fast-import", "--quiet", stdin="\n".join(commits))
+        bench.sh("git gc -q")
+        yield _row(bench, "with 50,000 files and 10,000 branches and tags", 0.5)
