@@ -208,7 +208,7 @@ def test_a_worker_that_lacks_a_tool_decides_nothing(project, cluster):
     cluster.worker("w2", env={"PATH": f"{project.root}/tools:{project.env['PATH']}"}).ready()
     for name in "abc":
         project.engine(name, f"echo {name} > {name}.txt")
-    check = "tool && test ! -e c.txt || exit 1"
+    check = "(cd /tmp && tool) && test ! -e c.txt || exit 1"
     project.configure(check=check, engines={"t": {"command": ["tool"]}})
 
     run = project.run("--fleet=t,t,a,b,c", "--manual", code=3)

@@ -124,9 +124,10 @@ esac
 
 
 def test_a_manual_run_keeps_worktrees_where_the_person_is(project, cluster):
-    cluster.worker("w1", sandbox="off").ready()  # in which no branch could be made
+    cluster.worker("w1").ready()
     project.engine(
-        "a", "echo $WORKER >> a.txt; git switch -qc idea; git commit -qm x --allow-empty"
+        "a",
+        "git switch -c idea; git commit -m x --allow-empty; git switch -d -; echo $WORKER >> a.txt",
     )
     project.run("--fleet=a", "--manual", f"--check={ON_A_WORKER}", code=3)
     project.cli("tell", "r", "a", "Once more")
