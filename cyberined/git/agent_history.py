@@ -68,6 +68,10 @@ class AgentHistory:
         # An amended commit leaves the files as they are.
         if head and not descends and re.search(r"\t(reset|checkout|rebase)", _log(private, "HEAD")):
             fork = await merge_base(git, start, head)
+            # If it amended the commit that it went back to, it has the files of that one.
+            amended = _before_amending(private, next((c for c in commits if c not in theirs), head))
+            if amended not in commits and await is_ancestor(git, amended, start):
+                fork = None if amended == start else amended
         return cls(head, own, merged, fork)
 
 
@@ -138,6 +142,15 @@ async def _export_fetched(
             shown = await private.reader.run("log", "-p", "-m", "--text", commit, f"^{start}")
             if not secrets.found_in(shown.stdout):
                 await private.export(commit)
+
+
+def _before_amending(private: PrivateRepository, commit: Oid) -> Oid:
+    amendments = re.findall(
+        rf"^({_OID}) ({_OID}) .*\tcommit \(amend\)", _log(private, "HEAD"), re.M
+    )
+    for old, new in reversed(amendments):
+        commit = Oid(old) if new == commit else commit
+    return commit
 
 
 def _log(private: PrivateRepository, ref: str) -> str:

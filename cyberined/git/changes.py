@@ -88,12 +88,6 @@ async def with_changes(git: Git, base: Oid, wanted: Iterable[Change]) -> Oid:
         return Oid(await scratch.text("write-tree"))
 
 
-async def with_changes_of(git: Git, base: Oid, commits: Iterable[Oid]) -> Oid:
-    """Return the tree of `base`, with the files that each commit changed against its parent."""
-    wanted = [one for commit in commits for one in await changes(git, Oid(f"{commit}^"), commit)]
-    return await with_changes(git, base, wanted)
-
-
 async def patch(git: Git, old: Oid, new: Oid, *options: str) -> bytes:
     return (await git.run("diff-tree", "-r", "-p", "-M", *options, old, new)).stdout
 

@@ -109,6 +109,10 @@ class _Index:
         or_redacted: bool = True,
     ) -> None:
         """Add, update or remove files as `git add` would, but store no secret."""
+        # Git refuses a path whose directory has become a symbolic link.
+        gone = await asyncio.to_thread(_beyond_links, self.git.cwd, paths)
+        await self.set([f"0 {self._start}\t{path}" for path in gone])
+        paths = [path for path in paths if path not in gone]
         plain, with_secrets = await asyncio.to_thread(self._sort, paths, known or {})
         public = {one for one in set().union(*with_secrets.values()) if await self._is_public(one)}
         entries = []
@@ -215,11 +219,20 @@ async def snapshot(
 
         await index.add([*status.modified, *taken], status.modified)
         edited, entries = await _submodule_changes(worktree, private)
-        await index.set(entries := entries + await _staged_only(index.git, staged, status))
+        untracked = await _untracked_by_the_job(index.git, staged)
+        entries += [f"0 {start}\t{path}" for path in untracked]
+        await index.set(entries := entries + await _staged_modes(index.git, staged))
         is_changed = status.modified or taken or entries
         tree = await index.tree() if is_changed else await tree_of(index.git, start)
         redacted = dict(index.redacted)
 
+        left_out += [
+            file
+            for path in sorted(untracked)
+            if path in status.modified
+            and not _is_as_committed(worktree.path / path, status.modified[path])
+            for file in written_files(worktree.path, path)
+        ]
         left_out += [
             path
             for path in status.untracked
@@ -301,6 +314,10 @@ async def _status(git: Git) -> _Status:
         elif line[0] == "1" and line[3] != ".":
             *_, mode, _, _, blob, path = line.split(" ", 8)
             status.modified[path] = _Entry(mode, Oid(blob))
+    # Git does not list an ignored directory that has taken the place of a tracked file.
+    places = {f"{path}/": git.cwd / path for path in status.modified}
+    if replaced := [one for one, at in places.items() if at.is_dir() and at.resolve() == at]:
+        status.ignored.extend(await ignored_among(git, replaced, "--no-index"))
     return status
 
 
@@ -321,6 +338,12 @@ def _mode_of(place: Path) -> str:
     return SYMLINK if stat.S_ISLNK(mode) else EXECUTABLE if mode & stat.S_IXUSR else REGULAR
 
 
+def _beyond_links(top: Path, paths: Collection[str]) -> set[str]:
+    directories = {up for path in paths for up in PurePosixPath(path).parents[:-1]}
+    links = {f"{directory}/" for directory in directories if (top / directory).is_symlink()}
+    return {path for path in paths if lies_in(path, links)} if links else set()
+
+
 def _is_file(top: Path, path: str) -> bool:
     """Say whether a path from a job's index names a file or a link that lies in the worktree."""
     place = top / path
@@ -333,17 +356,22 @@ def _ignored_work(worktree: Worktree, status: _Status, from_setup: set[str]) -> 
     return [file for path in own for file in written_files(worktree.path, path)]
 
 
-async def _staged_only(git: Git, staged: Sequence[Change], status: _Status) -> list[str]:
-    """Return index entries for what only the job's index shows: `rm --cached`, `--chmod`."""
-    removed = {one.path: one for one in staged if one.deleted and _is_file(git.cwd, one.path)}
-    untracked = await ignored_among(git, list(removed), "--no-index") if removed else []
-    return [f"0 {removed[path].old}\t{path}" for path in untracked] + [
-        f"{one.new_mode} {one.old}\t{one.path}"
+async def _untracked_by_the_job(git: Git, staged: Sequence[Change]) -> set[str]:
+    """Return the files that are still there, but were taken out of the index and are ignored."""
+    removed = [one.path for one in staged if one.deleted and _is_file(git.cwd, one.path)]
+    return set(await ignored_among(git, removed, "--no-index")) if removed else set()
+
+
+async def _staged_modes(git: Git, staged: Sequence[Change]) -> list[str]:
+    """Return index entries for files whose mode was set in the index alone, with `--chmod`."""
+    wanted = {
+        f"{REGULAR if one.new_mode == EXECUTABLE else EXECUTABLE} {one.new} 0\t{one.path}": one
         for one in staged
-        if {one.old_mode, one.new_mode} == {REGULAR, EXECUTABLE}
-        and one.old == one.new
-        and one.path not in status.modified
-    ]
+        if (one.new_mode == EXECUTABLE) != (one.old_mode == EXECUTABLE)
+        and one.new_mode in (REGULAR, EXECUTABLE)
+    }
+    present = await git.fields("ls-files", "--stage", "-z") if wanted else []
+    return [f"{one.new_mode} {one.new}\t{one.path}" for one in map(wanted.get, present) if one]
 
 
 async def _submodule_changes(

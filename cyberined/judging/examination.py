@@ -13,16 +13,16 @@ from cyberined.git.changes import (
     read_file,
     store_blob,
     with_changes,
-    with_changes_of,
 )
 from cyberined.git.command import Git
 from cyberined.git.history import commit_tree, tree_of
+from cyberined.git.left_out import missing_files
 from cyberined.judging.check_scripts import reached_by
 from cyberined.judging.guarded_files import default_guard, is_plain_test
 from cyberined.judging.hook_files import run_by_hooks
 from cyberined.judging.manifests import MANIFESTS
 from cyberined.model.commit_message import fallbacks
-from cyberined.model.decision import Doubt
+from cyberined.model.decision import TAKES, Doubt
 from cyberined.model.ids import Oid
 from cyberined.model.names import SETTINGS_FILE
 from cyberined.model.outcomes import Check
@@ -103,14 +103,17 @@ async def _checked(steps: Steps, name: str, commit: Oid, doubts: Sequence[Doubt]
 
     git, found = steps.git, await check(commit)
     doubts = [doubt for doubt in doubts if not _is_made_by(found.check, doubt)]
-    sources = [doubt.files for doubt in doubts if doubt.files]
     is_empty = await tree_of(git, commit) == await tree_of(git, steps.brief.start)
-    if sources and (found.failure or is_empty):
-        tree = await with_changes_of(git, commit, sources)
-        whole = await check(await steps.amend(name, commit, tree))
-        if not whole.failure:
-            found, doubts = whole, [doubt.as_taken() for doubt in doubts]
-    elif is_empty and not found.failure:
+    # The ignored files alone come first, so that a core dump is not taken along with them.
+    for kinds in (TAKES["ignored"], TAKES["all"]) if found.failure or is_empty else ():
+        wanted = [doubt for doubt in doubts if doubt.kind in kinds]
+        if missing := await missing_files(git, commit, wanted):
+            tree = await with_changes(git, commit, missing)
+            whole = await check(await steps.amend(name, commit, tree))
+            if not whole.failure:
+                doubts = [doubt.as_taken() if doubt in wanted else doubt for doubt in doubts]
+                return Examination(whole.commit, whole.check, (*doubts, *whole.doubts))
+    if is_empty and not found.failure:
         found = Examination(commit, found.check)  # what the check alone changes is no result
     return Examination(found.commit, found.check, (*doubts, *found.doubts))
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from cyberined.git.checkout import MovedError
 from cyberined.git.history import graft, is_ancestor, tree_of
+from cyberined.git.left_out import missing_files
 from cyberined.git.obstacles import BusyError
 from cyberined.judging.examination import checked_until_unchanged, examine
 from cyberined.landing.mediation import ConflictError, merge_mediated
@@ -27,9 +28,11 @@ from cyberined.landing.queue import MOST_ROUNDS, Queue
 from cyberined.landing.stack import Layer, passing_part, stack_on
 from cyberined.model.decision import Ending
 from cyberined.model.ids import Oid
+from cyberined.model.names import RESULTS
 from cyberined.model.run import Run
 from cyberined.runs.steps import Steps
 from cyberined.system.locks import Lock
+from cyberined.text import harmless, some_of
 from cyberined.workers.git_jobs import NewCommit
 
 
@@ -56,7 +59,7 @@ async def deliver(steps: Steps) -> Ending:
         why = f"held: {error}. Once that is out of the way, run `cyberine land {run.id}`."
         return Ending("ready", why, held=True, waits_for_checkout=True)
     except HeldError as error:
-        return waiting(run, f"held: {error}", held=True, can_be_forced=error.can_be_forced)
+        return waiting(run, f"held: {error}", held=True, remedy=error.remedy)
 
 
 async def has_anything_to_land(steps: Steps) -> bool:
@@ -83,7 +86,7 @@ async def _land(steps: Steps, queue: Queue, turn: Lock) -> Ending:
             return ending
         tip = await steps.repo.branch_tip(target)
         if tip is None:
-            raise HeldError(f"the branch {target} no longer exists")
+            raise HeldError(f"the branch {target} no longer exists", remedy="fix")
         own = await _own_commit(steps, tip)
         if own is None:
             reason = f"no changes: {target} already holds all of the result"
@@ -101,7 +104,7 @@ async def _land(steps: Steps, queue: Queue, turn: Lock) -> Ending:
             )
         except MovedError:
             continue
-        return _landed(steps, own)
+        return await _landed(steps, own)
     raise BusyError(f"{target} moved each of the {MOST_ROUNDS} times that the merge was checked")
 
 
@@ -133,9 +136,9 @@ async def _checked_alone(steps: Steps, own: Oid, tip: Oid) -> Oid:
     found = await checked_until_unchanged(steps, "check-landing", own, remake)
     if check := found.failure:
         why = f"merged with {steps.brief.target} as it is now, {check.phrase()}: {check.last_words}"
-        raise HeldError(why, can_be_forced=True)
+        raise HeldError(why, remedy="fix or force")
     if found.unsettled:
-        raise HeldError(found.unsettled.detail, can_be_forced=True)
+        raise HeldError(found.unsettled.detail, remedy="fix or force")
     return found.commit
 
 
@@ -173,13 +176,16 @@ async def _announce(steps: Steps, stack: Sequence[Layer]) -> None:
 
 async def _if_landed(steps: Steps) -> Ending | None:
     commit = await landed_as(steps.repo, await steps.journal.refresh(), steps.brief.target)
-    return _landed(steps, commit) if commit else None
+    return await _landed(steps, commit) if commit else None
 
 
-def _landed(steps: Steps, commit: Oid) -> Ending:
+async def _landed(steps: Steps, commit: Oid) -> Ending:
     if steps.run.forced:
         basis = "forced by a person, so the check and the hooks were skipped"
     else:
         basis = "the check passed" if steps.settings.check else "no check is set"
     reason = f"landed on {steps.brief.target} as {commit[:12]}: {basis}"
+    if missing := await missing_files(steps.git, commit, steps.run.doubts):
+        paths = some_of([harmless(one.path) for one in missing])
+        reason += f". Left out, and kept under {RESULTS}{steps.run.id}/: {paths}"
     return Ending("completed", reason, merge="merged", landed=commit)

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cyberined.git.changes import with_changes_of
+from cyberined.git.changes import with_changes
 from cyberined.git.command import GitError
 from cyberined.git.history import commit_tree, is_ancestor, tree_of
+from cyberined.git.left_out import missing_files
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
+from cyberined.landing.policy import Remedy
 from cyberined.model.commit_message import (
     RUN_TRAILER,
     fallbacks,
@@ -16,6 +18,7 @@ from cyberined.model.commit_message import (
     with_text,
     with_trailer,
 )
+from cyberined.model.decision import TAKES
 from cyberined.model.ids import Oid
 from cyberined.model.names import FINAL, result_ref
 from cyberined.model.outcomes import Job
@@ -33,20 +36,18 @@ _SIGNER_SECONDS = 30
 class HeldError(Exception):
     """The result cannot land as things stand."""
 
-    def __init__(self, why: str, *, can_be_forced: bool = False) -> None:
+    def __init__(self, why: str, *, remedy: Remedy = "look") -> None:
         super().__init__(why)
-        self.can_be_forced = can_be_forced
+        self.remedy = remedy
 
 
 async def take_left_out_files(steps: Steps) -> None:
     """Add to the result the ignored or large files that the user has asked `land` to take."""
     run, git = steps.run, steps.git
-    kinds = {"none": (), "ignored": ("ignored",), "all": ("ignored", "large")}[run.take]
-    sources = [doubt.files for doubt in run.doubts if doubt.kind in kinds and doubt.files]
-    if run.result and sources:
-        tree = await with_changes_of(git, run.result, sources)
-        if tree != await tree_of(git, run.result):
-            await _replace_result(steps, await steps.amend("with-files", run.result, tree))
+    wanted = [doubt for doubt in run.doubts if doubt.kind in TAKES[run.take]]
+    if run.result and (missing := await missing_files(git, run.result, wanted)):
+        tree = await with_changes(git, run.result, missing)
+        await _replace_result(steps, await steps.amend("with-files", run.result, tree))
 
 
 async def commit_the_work(steps: Steps) -> Oid:
@@ -87,7 +88,8 @@ async def landing_commit(steps: Steps, journal: Journal, tree: Oid, tip: Oid, wo
     else:
         into = "" if target in ("main", "master") else f" into {target}"
         subject = f"Merge branch '{work_branch(run)}'{into}"
-        messages = [with_text(f"{subject}: {run.title}", body), with_text(subject, run.title)]
+        plainer = fallbacks(with_text(subject, run.title))
+        messages = [with_text(f"{subject}: {run.title}", body), *plainer]
         commit = NewCommit(tree, [tip, work], messages, target, is_merge=True)
     with_id = [with_trailer(message, RUN_TRAILER, run.id) for message in commit.messages]
     commit = replace(commit, messages=list(dict.fromkeys(with_id)))
@@ -103,14 +105,15 @@ async def users_commit(steps: Steps, commit: NewCommit, *, skip_hooks: bool) -> 
         try:
             tree, message = await steps.run_commit_hooks(commit)
         except HookError as error:
-            raise HeldError(str(error), can_be_forced=True) from None
+            raise HeldError(str(error), remedy="fix or force") from None
     if not (await steps.repo.config()).is_on("commit.gpgsign"):
         return await commit_tree(steps.git, tree, commit.parents, message)
     try:
         impatient = replace(steps.git, timeout=_SIGNER_SECONDS)
         return await commit_tree(impatient, tree, commit.parents, message, sign=True)
     except GitError as error:
-        raise HeldError(f"the commit could not be signed: {one_line(error.said)}") from None
+        why = f"the commit could not be signed: {one_line(error.said)}"
+        raise HeldError(why, remedy="fix") from None
 
 
 async def landed_as(repo: Repository, run: Run, target: str) -> Oid | None:

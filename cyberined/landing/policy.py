@@ -1,7 +1,12 @@
 """Whether a result lands by itself."""
 
+from typing import Literal
+
 from cyberined.model.decision import Ending
 from cyberined.model.run import Brief, Run
+
+Remedy = Literal["look", "fix", "fix or force"]
+"""What the user can do about a result that waits."""
 
 
 def withheld(run: Run, brief: Brief) -> Ending | None:
@@ -23,11 +28,14 @@ def withheld(run: Run, brief: Brief) -> Ending | None:
     return None
 
 
-def waiting(run: Run, why: str, *, held: bool = False, can_be_forced: bool = False) -> Ending:
-    next_step = f"See `cyberine diff {run.id}`, then `cyberine land {run.id}`."
-    if can_be_forced or any(doubt.kind == "unsettled" for doubt in run.doubts):
-        next_step = (
-            f"Fix that and run `cyberine land {run.id}`, "
-            f"or skip the check and the hooks with `cyberine land {run.id} --force`."
-        )
+def waiting(run: Run, why: str, *, held: bool = False, remedy: Remedy = "look") -> Ending:
+    if remedy == "look" and any(doubt.kind == "unsettled" for doubt in run.doubts):
+        remedy = "fix or force"
+    land = f"cyberine land {run.id}"
+    next_step = {
+        "look": f"See `cyberine diff {run.id}`, then `{land}`.",
+        "fix": f"Fix that and run `{land}`.",
+        "fix or force": f"Fix that and run `{land}`, "
+        f"or skip the check and the hooks with `{land} --force`.",
+    }[remedy]
     return Ending("ready", f"{why}. {next_step}", held=held)

@@ -24,7 +24,7 @@ async def revert(steps: Steps, landed: Oid, *, force: bool) -> Oid:
                     return earlier
                 tip = await repo.branch_tip(target)
                 if tip is None or not await repo.is_on(landed, target):
-                    raise HeldError(f"its merge is no longer part of {target}")
+                    raise HeldError(f"its landing is no longer part of {target}")
                 commit = await _checked_revert(steps, landed, tip, force=force)
                 await steps.journal.set(f"reverting as {commit[:12]}", reverting=commit)
                 try:
@@ -36,7 +36,7 @@ async def revert(steps: Steps, landed: Oid, *, force: bool) -> Oid:
     except (HeldError, BusyError) as error:
         raise CyberineError(
             f"run {run_id} was not undone: {error}",
-            hint=f"Mend that and try again, or use `git revert -m 1 {landed[:12]}`.",
+            hint=f"Fix that and try again, or use `git revert -m 1 {landed[:12]}`.",
         ) from None
 
 

@@ -42,10 +42,9 @@ def task_body(title: str, task: str) -> str:
         text = _joined(text[:_MAX_BODY_CHARACTERS] + "…", _references(text))
     lines = []
     for line in text.strip("\n").rstrip().split("\n"):
-        # Git's tools would take these for a comment, the end of the message or cyberine's own.
-        safe = f" {line}" if re.match(r"#|---|diff --git|Cyberine-", line, re.IGNORECASE) else line
-        lines += textwrap.wrap(safe, _WIDTH, break_long_words=False, break_on_hyphens=False) or [""]
-    return "\n".join(lines)
+        lines += textwrap.wrap(line, _WIDTH, break_long_words=False, break_on_hyphens=False) or [""]
+    # Git's tools would take these for a comment, the end of the message or cyberine's own.
+    return re.sub(r"(?im)^(?=#|---|diff --git|Cyberine-)", " ", "\n".join(lines))
 
 
 def work_message(own: Sequence[str], from_the_task: str) -> str:
@@ -63,10 +62,11 @@ def with_text(message: str, *paragraphs: str) -> str:
     parts = message.strip().split("\n\n")
     has_trailers = len(parts) > 1 and all(map(_TRAILER.fullmatch, parts[-1].split("\n")))
     trailers = [parts.pop()] if has_trailers else []
-    said = " ".join(message.split())
-    return _joined(
-        *parts, *(one for one in paragraphs if " ".join(one.split()) not in said), *trailers
-    )
+    added = [one for one in paragraphs if not _says(message, one)]
+    # References that were copied from the task need not stand beside the task's text.
+    repeated = set(_REFERENCE.findall("\n".join(added)))
+    parts[1:] = [part for part in parts[1:] if not set(part.split("\n")) <= repeated]
+    return _joined(*parts, *added, *trailers)
 
 
 def with_trailer(message: str, name: str, value: str) -> str:
@@ -85,6 +85,11 @@ def fallbacks(message: str) -> list[str]:
         subjects.append(f"{next(kinds, 'chore')}: {words}"[:_WIDTH].rstrip(". …"))
     bodies = (body.strip("\n"), _references(body))
     return list(dict.fromkeys(_joined(one, text) for text in bodies for one in subjects))
+
+
+def _says(message: str, text: str) -> bool:
+    words = re.escape(" ".join(text.split()))
+    return bool(re.search(rf"{words}(?!\w)", " ".join(message.split())))
 
 
 def _references(text: str) -> str:

@@ -12,6 +12,9 @@ CheckStatus = Literal["passed", "failed", "timeout", "not-found", "setup-failed"
 MergeState = Literal["merged", "conflict", "no-changes"]
 Decider = Literal["check", "judge", "synthesizer", "watchdog", "person"]
 
+TAKES = {"none": (), "ignored": ("ignored",), "all": ("ignored", "large")}
+"""For each value of `land --take`, the kinds of doubt whose files it adds to the result."""
+
 
 class Doubt(Value):
     """A cause for a person to look before a result lands."""
@@ -45,6 +48,12 @@ class Doubt(Value):
             return self
         detail = f"{self.detail.rpartition(' (')[0]}; the result needs them, and so has them"
         return self.model_copy(update={"kind": "ignored", "detail": detail, "files": None})
+
+    def replaces(self, earlier: Self) -> bool:
+        """Say whether it covers all that a doubt about the same candidate's earlier work did."""
+        if self.kind == "left-out":
+            return self == earlier
+        return self.kind == earlier.kind and set(earlier.paths) <= set(self.paths)
 
     @property
     def needs_a_person(self) -> bool:

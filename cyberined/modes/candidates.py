@@ -122,14 +122,17 @@ async def require_a_fair_gate(steps: Steps, candidates: Sequence[Candidate]) -> 
     return failures
 
 
+def _fate(candidate: Candidate) -> str:
+    left_out = (doubt.detail for doubt in candidate.doubts if doubt.kind == "left-out")
+    why = "; ".join(filter(None, (candidate.unfinished, *left_out)))
+    return f"{candidate.name}: {candidate.standing}" + (f" ({why})" if why else "")
+
+
 async def nothing_eligible(
     steps: Steps, contest: Contest, candidates: Sequence[Candidate]
 ) -> Choice | Ending:
     run = steps.run
-    fates = "; ".join(
-        f"{one.name}: {one.standing}" + (f" ({one.unfinished})" if one.unfinished else "")
-        for one in candidates
-    )
+    fates = "; ".join(map(_fate, candidates))
     if run.asked:
         return left_to_a_person(run, f"no candidate is eligible ({fates})")
     untouched = not any(one.commit or one.unfinished or one.doubts for one in candidates)
@@ -139,4 +142,9 @@ async def nothing_eligible(
     why = "no candidate changed anything" if untouched else f"no candidate is eligible ({fates})"
     if contest.escalated_because:
         why = f"{contest.escalated_because}; after escalation to compete, {why}"
-    return Ending("failed", f"{why}.{start} All work is kept: see `cyberine show {run.id}`.")
+    advice = f"All work is kept: see `cyberine show {run.id}`."
+    if any(one.unfinished or one.commit for one in candidates):
+        advice += f" `cyberine resume {run.id}` runs the failed agents and checks again."
+    if any(one.commit for one in candidates):
+        advice += f" `cyberine pick {run.id} NAME --force` takes a candidate as it is."
+    return Ending("failed", f"{why}.{start} {advice}")

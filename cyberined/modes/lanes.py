@@ -91,8 +91,9 @@ class LaneWork:
             if commit or left_out:
                 kept = {"left_out": left_out, "left_out_ref": job.ref if left_out else None}
                 result = result.model_copy(update=kept)
-            if commit:
-                await steps.move_lane(lane, commit)
+            # Work that is all in ignored files is taken once the lanes are merged.
+            if commit or (job.ok and any(doubt.kind == "ignored" for doubt in job.doubts)):
+                await steps.move_lane(lane, commit or start)
                 return result.model_copy(update={"status": "done", "commit": commit})
             failures += not job.ok
             setbacks.append(f"{job.engine}: {_setback(job, left_out)}")
@@ -146,8 +147,10 @@ class LaneWork:
             one for one in set(made) - set(owned) if not (one.deleted and one.path in folders)
         }
         left_out = (*sorted(harmless(change.path) for change in strays), *job.left_out)
-        if not (owned and strays):
-            return job.commit if owned else None, left_out
+        if not strays:
+            return job.commit if owned or job.merged else None, left_out
+        if not owned:
+            return None, left_out
         tree = await with_changes(git, job.start, owned)
         commit = await commit_tree(git, tree, [job.start], message)
         await self._steps.keep(f"{job.name}-owned", commit)

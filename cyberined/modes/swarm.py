@@ -38,7 +38,7 @@ async def swarm(steps: Steps) -> Choice | Ending:
         merged = await _merge_lanes(steps, chunks)
     except ConflictError as error:
         return await escalate(steps, plan, Setback(f"the lanes have {error}", merge="conflict"))
-    nothing_usable = merged == steps.brief.start
+    nothing_usable = all(chunk.status != "done" for chunk in chunks)
     if missing := [chunk for chunk in chunks if not chunk.ok or nothing_usable]:
         done = [chunk for chunk in chunks if chunk not in missing]
         kept = (*_doubts(done), *(doubt for chunk in done for doubt in chunk.doubts))

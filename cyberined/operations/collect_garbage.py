@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
+from cyberined.git.left_out import missing_files
 from cyberined.git.private import snapshots_dir
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
@@ -78,7 +79,9 @@ async def _is_spent(repo: Repository, run: Run) -> bool:
         *await journal.outcomes(Job),
         *await journal.outcomes(ChunkResult),
     ]
-    if any(step.left_out or step.doubts for step in steps):
+    if any(step.left_out for step in steps):
+        return False
+    if run.result and await missing_files(repo.git, run.result, run.doubts):
         return False
     if run.landed and run.brief:
         return await repo.is_on(run.landed, run.brief.target)

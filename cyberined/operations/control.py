@@ -10,9 +10,11 @@ from urllib.parse import quote, unquote
 from pydantic import BeforeValidator, StringConstraints
 
 from cyberined.errors import CyberineError, UsageError
+from cyberined.git.left_out import missing_files
 from cyberined.landing.undo import revert
 from cyberined.model.base import Value
 from cyberined.model.documents import validate
+from cyberined.model.ids import Oid
 from cyberined.model.run import Run
 from cyberined.model.settings import lower_case
 from cyberined.operations.conclusion import write_verdict
@@ -151,9 +153,19 @@ async def land(journal: Journal, options: LandOptions) -> Run:
                 message=options.message or run.message,
                 committed=None if options.message else run.committed,
             )
-        elif options.message:
-            raise UsageError(f"run {run.id} has landed already", hint="Its message stays as it is.")
+        elif run.landed:
+            await _refuse_late_options(journal, run.landed, options)
         return await drive(journal)
+
+
+async def _refuse_late_options(journal: Journal, landed: Oid, options: LandOptions) -> None:
+    fact = f"run {journal.run.id} has landed already"
+    if options.message:
+        raise UsageError(fact, hint="Its message stays as it is.")
+    for doubt in journal.run.doubts if options.take == "all" else ():
+        if doubt.files and await missing_files(journal.repo.git, landed, [doubt]):
+            command = f"git cherry-pick --no-commit {doubt.files[:12]}"
+            raise UsageError(fact, hint=f"`{command}` stages the files that were left out.")
 
 
 async def undo(journal: Journal, *, force: bool = False) -> Run:

@@ -83,7 +83,7 @@ async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
             "cost_usd": used.cost_usd,
             "degraded": after.degraded and before.degraded,
         }
-        totals["doubts"] = tuple(dict.fromkeys((*before.doubts, *after.doubts)))
+        totals["doubts"] = before.doubts
         candidate = await _amend(steps, contest, after.model_copy(update=totals), job, before.ref)
         await write_verdict(journal, journal.run)
         return candidate
@@ -122,10 +122,9 @@ async def _amend(
     commit = None if job.tip == contest.start else job.tip
     update: dict[str, object] = {"commit": commit, "ref": job.ref or earlier_ref, "amended": True}
     # What was left out earlier is not in a later job's worktree, and a redacted file still is.
-    earlier = (
-        doubt for doubt in candidate.doubts if doubt.kind not in {one.kind for one in job.doubts}
-    )
-    update["doubts"] = (*earlier, *job.doubts)
+    new = candidate_from(candidate.name, job).doubts
+    earlier = (old for old in candidate.doubts if not any(one.replaces(old) for one in new))
+    update["doubts"] = (*earlier, *new)
     return await enter(steps, contest, candidate.model_copy(update=update))
 
 

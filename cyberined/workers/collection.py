@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Sequence
+from typing import Literal
 
 from cyberined.errors import CyberineError
 from cyberined.git.agent_history import AgentHistory, set_aside, without_rewind
@@ -112,28 +113,35 @@ async def _doubts(
     def named(paths: Sequence[str]) -> str:
         return some_of([harmless(secrets.redact_text(path)) for path in paths])
 
-    async def with_files(name: str, paths: Sequence[str]) -> tuple[Oid, str]:
+    async def about(
+        kind: Literal["ignored", "large"], paths: Sequence[str], what: str, how: str
+    ) -> Doubt:
         aside, wanted = await changes(repo.git, taken.tree, taken.everything), set(paths)
         added = [one for one in aside if lies_in(one.path, wanted)]
         tree = await with_changes(repo.git, result, added)
-        commit = await commit_tree(repo.git, tree, [result], f"Add the {name} files\n")
-        return commit, await pin(repo, lease.owner, f"{lease.job.name}-{name}", commit)
+        # A kept worktree is read again and again, and only a new doubt marks it as edited.
+        for earlier in lease.job.doubts:
+            if earlier.files and await tree_of(repo.git, earlier.files) == tree:
+                return earlier
+        commit = await commit_tree(repo.git, tree, [result], f"Add the {kind} files\n")
+        ref = await pin(repo, lease.owner, f"{lease.job.name}-{kind}", commit)
+        return Doubt(
+            kind=kind,
+            detail=f"{what} ({named(paths)}), and are kept at {ref} ({how})",
+            files=commit,
+            paths=tuple(map(storable, paths[: MAX_IGNORED_PATHS + 1])),
+        )
 
     doubts = [doubt for doubt in lease.job.doubts if doubt.kind == "secret"]
     if taken.redacted:
         detail = f"a secret was written to {named(list(taken.redacted))}, and is redacted there"
         doubts = [Doubt(kind="secret", detail=detail)]
     if taken.ignored:
-        commit, ref = await with_files("ignored", taken.ignored)
-        detail = f"ignored files were written ({named(taken.ignored)}), and are kept at {ref}"
-        detail += " (`land` takes them, unless given --take=none)"
-        paths = tuple(map(storable, taken.ignored[: MAX_IGNORED_PATHS + 1]))
-        doubts.append(Doubt(kind="ignored", detail=detail, files=commit, paths=paths))
+        how = "`land` takes them, unless given --take=none"
+        doubts.append(await about("ignored", taken.ignored, "ignored files were written", how))
     if taken.bulky:
-        commit, ref = await with_files("large", taken.bulky)
-        detail = f"very large additions were left out ({named(taken.bulky)}), and are kept at {ref}"
-        detail += " (`land --take=all` takes them)"
-        doubts.append(Doubt(kind="large", detail=detail, files=commit))
+        how = "`land --take=all` takes them"
+        doubts.append(await about("large", taken.bulky, "very large additions were left out", how))
     return tuple(doubts)
 
 

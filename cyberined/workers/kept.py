@@ -44,7 +44,7 @@ async def read_kept(
     async for slot, lease in Pool(repo).reclaim(run):
         if lease.kept_at and lease.lane and lane in (None, lease.lane):
             job = await collect(slot, lease, secrets) if slot.worktree.path.is_dir() else None
-            if job and job.tip != lease.kept_at:
+            if job and (job.tip, job.doubts) != (lease.kept_at, lease.job.doubts):
                 edited[lease.lane] = job
             if release:
                 await give_back(slot, lease)

@@ -68,8 +68,10 @@ def next_command(run: Run, *, driven: bool) -> str:
     if run.active:
         return f"cyberine {'wait' if driven else 'resume'} {run.id}"
     if run.state == "awaiting-decision":
-        best = next((one.name for one in run.candidates if one.eligible), "NAME")
-        return shlex.join(["cyberine", "pick", run.id, best])
+        if eligible := [one.name for one in run.candidates if one.eligible]:
+            return shlex.join(["cyberine", "pick", run.id, eligible[0]])
+        name = run.candidates[0].name if run.candidates else "NAME"
+        return shlex.join(["cyberine", "tell", run.id, name, "INSTRUCTION"])
     if run.state == "completed":
         return (
             f"git show --first-parent {run.landed[:12]}"
@@ -80,4 +82,8 @@ def next_command(run: Run, *, driven: bool) -> str:
         return f"cyberine land {run.id}"
     budget = run.brief.settings.limits.budget_usd if run.brief else None
     is_spent = budget is not None and (run.cost_usd or 0) >= budget
+    # An agent that has finished does not run again, even if it left nothing.
+    left_nothing = run.candidates and not any(c.commit or c.unfinished for c in run.candidates)
+    if run.state == "failed" and left_nothing and not is_spent:
+        return f"cyberine logs {run.id}"
     return f"cyberine resume {run.id}" + (" --budget USD" if is_spent else "")

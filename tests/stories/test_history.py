@@ -1,0 +1,288 @@
+"""What lands is history that the project's hooks and its maintainers accept."""
+
+import tomllib
+
+import pytest
+
+from tests.project import NODE_TOOLS, chunk, eventually, need
+
+FORMS = pytest.mark.parametrize("form", ["merge", "squash"])
+TASK = "Add a greeting\n\nIt should be friendly.\n\nCloses #12"
+FIXER = """
+repos:
+  - repo: local
+    hooks:
+      - {id: eof, name: eof, entry: end-of-file-fixer, language: system, types: [text]}
+"""
+
+
+@pytest.fixture
+def project(project):
+    project.engine("a", "echo hello > $CYBERINE_RUN.txt")
+    project.configure(fleet=["a"], check="true")
+    return project
+
+
+def lands_as(project, form, **settings):
+    project.configure(**{"fleet": ["a"], "check": "true", "landing": form} | settings)
+    return project.tip()
+
+
+def message(project, commit="main"):
+    return project.git("log", "-1", "--no-notes", "--format=%B", commit).strip()
+
+
+def added_since(project, before):
+    return project.git("rev-list", f"{before}..main").split()
+
+
+def hook(project, name, script):
+    project.write({f".git/hooks/{name}": f"#!/bin/sh\n{script}\n"})
+
+
+class TestMessages:
+    @FORMS
+    def test_the_agents_message_and_the_tasks_text_are_kept(self, project, form):
+        project.commit({"old.txt": ""}, "greeter: lay the ground")
+        before = lands_as(project, form)
+        project.engine("a", "echo hi > hi.txt; git add .; git commit -qm 'greeter: say hi'")
+
+        project.run(task=TASK)
+
+        assert "greeter: lay the ground" in project.prompt("a implement")
+        commits = added_since(project, before)
+        assert len(commits) == {"merge": 2, "squash": 1}[form]
+        assert message(project, commits[-1]).startswith("greeter: say hi\n")
+        assert "It should be friendly." in message(project)
+        assert [message(project, one).count("Closes #12") for one in commits] == [1] * len(commits)
+        assert project.landings() == ["r"]
+        assert project.note("verdicts", "main")["state"] == "completed"
+
+    def test_a_swarm_is_squashed_into_one_commit_of_the_task(self, project):
+        before = project.tip()
+        project.engine("a", "echo 1 > $CYBERINE_CHUNK.txt")
+
+        project.run(
+            project.plan(chunk("x"), chunk("y")), "--squash", task=f"---\nid: 3\n---\n{TASK}"
+        )
+
+        assert added_since(project, before) == [project.tip()]
+        assert message(project).startswith("Add a greeting\n\n")
+        assert "Closes #12" in message(project)
+
+    @FORMS
+    def test_land_takes_the_users_message(self, project, form):
+        before = lands_as(project, form)
+        project.run("--no-land")
+
+        project.cli("land", "r", "-m", "My subject", "-m", "My reason")
+
+        assert message(project, added_since(project, before)[-1]).startswith(
+            "My subject\n\nMy reason"
+        )
+
+    def test_a_clone_asks_for_a_squash_and_gives_the_message(self, project):
+        before = project.tip()
+        project.cli("init")
+        project.daemon()
+        project.git("clone", "-q", ".", str(clone := project.root / "clone"))
+        request = "Do it\n\nCyberine-Landing: squash\nCyberine-Land: never"
+        project.push("r", request, "origin", cwd=clone)
+        project.rested()
+        project.cli("sync", cwd=clone)
+
+        project.cli("land", "r", "-m", 'It\'s 100% "done" = über', "-m", "--force", cwd=clone)
+
+        assert added_since(project, before) == [project.tip()]
+        assert message(project) == 'It\'s 100% "done" = über\n\n--force\n\nCyberine-Run: r'
+        assert not project.state()["forced"]
+
+
+class TestHooks:
+    @FORMS
+    def test_commitlint_under_husky_accepts_every_commit(self, project, form):
+        project.needs_node_tools()
+        (project.path / "node_modules").symlink_to(NODE_TOOLS)
+        project.commit(
+            {
+                ".gitignore": "node_modules\n",
+                ".commitlintrc.json": '{"extends": ["@commitlint/config-conventional"]}',
+                ".husky/commit-msg": 'commitlint --edit "$1"\n',
+            }
+        )
+        assert project.execute("husky").returncode == 0
+        assert project.execute("git", "commit", "--allow-empty", "-m", "Plain").returncode == 1
+        setup = f"ln -sfn '{NODE_TOOLS}' node_modules"
+        before = lands_as(project, form, setup=setup)
+
+        project.run(task=f"{TASK}\n\nSee https://example.com/{'long' * 30}")
+        project.cli("undo", "r")
+
+        linted = project.execute("commitlint", "--from", before)
+        assert linted.returncode == 0, linted.stdout
+        first = message(project, added_since(project, before)[-1])
+        assert first.startswith("feat: add a greeting\n")
+        assert "Closes #12" in first
+
+    @pytest.mark.parametrize(
+        ("form", "is_swarm"), [("merge", False), ("squash", False), ("merge", True)]
+    )
+    def test_what_pre_commit_fixes_is_checked_and_lands(self, project, form, is_swarm):
+        project.commit({".pre-commit-config.yaml": FIXER})
+        assert project.execute("pre-commit", "install").returncode == 0
+        lands_as(project, form)
+        project.engine("a", "printf unfinished > x.txt")
+
+        run = project.run(*[project.plan(chunk("x"))] * is_swarm)
+
+        assert project.read("x.txt") == "unfinished\n"
+        assert run["checks"][-1]["tree"] == project.tip("main^{tree}")
+        assert project.git("status", "--porcelain") == ""
+
+    @FORMS
+    def test_a_hooks_fix_that_breaks_the_check_does_not_land(self, project, form):
+        lands_as(project, form, check="grep -q hello r.txt")
+        hook(project, "pre-commit", "echo broken > r.txt")
+
+        assert "check failed" in project.run(code=3)["reason"]
+        assert project.landings() == []
+
+    @FORMS
+    def test_hooks_see_what_they_would_in_git(self, project, form):
+        lands_as(project, form)
+        seen = (
+            'echo "${0##*/} $2|$(git branch --show-current)|$(git diff --cached --name-only)|'
+            '$(git rev-parse -q --verify MERGE_HEAD >/dev/null && echo merging)" >> "$DESK/seen"'
+        )
+        for name in ("pre-commit", "pre-merge-commit", "prepare-commit-msg", "commit-msg"):
+            hook(project, name, seen)
+
+        project.run()
+
+        branch = "cyberine/r" if form == "merge" else "main"
+        commit = ["pre-commit ", "prepare-commit-msg message", "commit-msg "]
+        merge = ["pre-merge-commit ", "prepare-commit-msg merge", "commit-msg "]
+        assert (project.desk / "seen").read_text().splitlines() == [
+            *(f"{call}|{branch}|r.txt|" for call in commit),
+            *(f"{call}|main|r.txt|merging" for call in merge if form == "merge"),
+        ]
+
+    @FORMS
+    def test_a_trailer_that_a_hook_adds_is_kept(self, project, form):
+        before = lands_as(project, form)
+        hook(
+            project,
+            "commit-msg",
+            'git interpret-trailers --in-place --trailer "Change-Id: I1" "$1"',
+        )
+
+        project.run()
+
+        assert all("Change-Id: I1" in message(project, one) for one in added_since(project, before))
+        assert project.landings() == ["r"]
+
+    @FORMS
+    def test_force_skips_a_hook_that_refuses(self, project, form):
+        lands_as(project, form)
+        hook(project, "commit-msg", "echo no ticket >&2; exit 1")
+        assert "the commit-msg hook refused: no ticket" in project.run(code=3)["reason"]
+
+        project.cli("land", "r", "--force")
+
+        assert "the hooks were skipped" in project.note("verdicts", "main")["reason"]
+
+
+@pytest.mark.parametrize("case", ["compete", "swarm", "squash", "merged", "request"])
+def test_every_commit_that_reaches_the_target_is_signed(project, case):
+    key, signers = project.home / "key", project.home / "signers"
+    project.execute(need("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", key)
+    signers.write_text(f"tester@example.com {key.with_suffix('.pub').read_text()}")
+    settings = {"gpg.format": "ssh", "user.signingKey": key, "gpg.ssh.allowedSignersFile": signers}
+    for name, value in (settings | {"commit.gpgsign": "true"}).items():
+        project.git("config", name, str(value))
+    project.git("switch", "-qc", "side")
+    project.commit({"side.txt": "side\n"})
+    project.git("switch", "-q", "main")
+    before = project.commit({"main.txt": "main\n"})
+    merge = "git merge -q --no-edit side; " * (case == "merged")
+    project.engine("a", f"{merge}echo 1 > ${{CYBERINE_CHUNK:-new}}.txt")
+    flags = {"swarm": [project.plan(chunk("x"), chunk("y"))], "squash": ["--squash"]}
+
+    if case == "request":
+        project.git("push", "-q", ".", "side:refs/cyberine/requests/r")
+        project.git("reset", "-q", "--hard", before := project.tip("main^"))
+        project.cli("resume", "r")
+    else:
+        project.run(*flags.get(case, []))
+    project.cli("undo", "r")
+
+    assert set(project.git("log", "--no-notes", "--format=%G?", f"{before}..main").split()) == {"G"}
+
+
+class TestSquashes:
+    @pytest.fixture(autouse=True)
+    def _squashing(self, project):
+        lands_as(project, "squash")
+
+    def test_undo_reverts_one_and_land_brings_back_a_dropped_one(self, project):
+        before = project.tip()
+        project.run()
+        project.git("reset", "-q", "--hard", before)
+        assert project.json("show", "r")["state"] == "ready"
+
+        project.cli("land", "r")
+        project.cli("undo", "r")
+
+        assert (len(added_since(project, before)), project.landings()) == (2, ["r"])
+        assert project.tip("main^{tree}") == project.tip(f"{before}^{{tree}}")
+
+    def test_those_that_wait_together_are_stacked(self, project):
+        check = 'if [ -e later.txt ]; then touch "$DESK/checking"; '
+        check += 'until [ -e "$DESK/go" ]; do sleep 0.05; done; fi'
+        for name in "xyz":
+            project.run("--no-land", f"--check={check}", id=name)
+        before = project.commit({"later.txt": ""})
+        drivers = [project.spawn("cyberine", "land", "x")]
+        project.await_file("checking")
+        drivers += [project.spawn("cyberine", "land", name) for name in "yz"]
+        eventually(lambda: all(project.state(name)["waiting_for"] for name in "yz"))
+
+        project.signal("go")
+
+        assert [driver.wait() for driver in drivers] == [0, 0, 0]
+        assert {project.state(name)["landed"] for name in "xyz"} == set(
+            added_since(project, before)
+        )
+        assert project.git("reflog", "main").count("cyberine: land") == 2
+
+    def test_a_driver_that_dies_after_the_move_lands_nothing_twice(self, project):
+        before = project.tip()
+        stall = 'if [ "$1" = committed ] && grep -q refs/heads/main; then touch "$DESK/moved"; '
+        stall += 'until [ -e "$DESK/go" ]; do sleep 0.05; done; fi'
+        hook(project, "reference-transaction", stall)
+        driver = project.start()
+        project.await_file("moved")
+        driver.kill()
+        driver.wait()
+        project.signal("go")
+
+        run = project.json("resume", "r")
+
+        assert added_since(project, before) == [run["landed"]]
+        assert project.git("status", "--porcelain") == ""
+
+
+@pytest.mark.parametrize("history", ["short", "linear", "merged", "ff-only"])
+def test_init_picks_squash_for_a_linear_project(project, history):
+    project.git("rm", "-q", "cyberine.toml")
+    for _ in range(1 if history in ("short", "ff-only") else 25):
+        project.git("commit", "-q", "--allow-empty", "-m", "More")
+    if history == "merged":
+        project.git("merge", "-q", "--no-ff", "--no-edit", project.request("Aside"))
+    if history == "ff-only":
+        project.git("config", "merge.ff", "only")
+
+    project.cli("init")
+
+    landing = tomllib.loads((project.path / "cyberine.toml").read_text()).get("landing")
+    assert landing == ("squash" if history in ("linear", "ff-only") else None)
