@@ -79,7 +79,7 @@ async def _is_spent(repo: Repository, run: Run) -> bool:
         *await journal.outcomes(Job),
         *await journal.outcomes(ChunkResult),
     ]
-    if any(step.left_out for step in steps):
+    if any(step.left_out for step in steps) or any(one.kind == "left-out" for one in run.doubts):
         return False
     if run.result and await missing_files(repo.git, run.result, run.doubts):
         return False

@@ -31,7 +31,8 @@ _LOOK_SECONDS = 0.5
 
 class LandOptions(Value):
     force: bool = False
-    take: Annotated[Literal["none", "ignored", "all"], BeforeValidator(lower_case)] = "ignored"
+    take: Annotated[Literal["none", "ignored", "all"], BeforeValidator(lower_case)] | None = None
+    """If it is not given: as the last `land` had it, or else the ignored files."""
     message: (
         Annotated[
             str, StringConstraints(strip_whitespace=True, min_length=1, pattern="^[^\\x00]*$")
@@ -149,9 +150,8 @@ async def land(journal: Journal, options: LandOptions) -> Run:
                 event,
                 land_requested=True,
                 forced=options.force or run.forced,
-                take=options.take,
+                take=options.take or (run.take if run.land_requested else "ignored"),
                 message=options.message or run.message,
-                committed=None if options.message else run.committed,
             )
         elif run.landed:
             await _refuse_late_options(journal, run.landed, options)

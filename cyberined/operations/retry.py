@@ -16,6 +16,9 @@ async def try_again(journal: Journal, event: str, check: str | None = None, **al
     brief = await _read_afresh(journal, check)
     if not (run.result or run.asked) and brief.settings.mode == "swarm":
         also |= {"mode": "swarm", "contest": None, "candidates": (), "matrix": {}}
+    if run.result and run.work:
+        # The hooks, the signing key or the files to take may be what the user has changed.
+        also |= {"result": run.work, "committed": None}
     await journal.set(
         event,
         **going_on(run),

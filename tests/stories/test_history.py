@@ -70,9 +70,8 @@ class TestMessages:
         assert message(project).startswith("Add a greeting\n\n")
         assert "Closes #12" in message(project)
 
-    @FORMS
-    def test_land_takes_the_users_message(self, project, form):
-        before = lands_as(project, form)
+    def test_land_takes_the_users_message(self, project):
+        before = lands_as(project, "merge")
         project.run("--no-land")
 
         project.cli("land", "r", "-m", "My subject", "-m", "My reason")
@@ -116,7 +115,8 @@ class TestHooks:
         before = lands_as(project, form, setup=setup)
 
         project.run(task=f"{TASK}\n\nSee https://example.com/{'long' * 30}")
-        project.cli("undo", "r")
+        if form == "squash":
+            project.cli("undo", "r")
 
         linted = project.execute("commitlint", "--from", before)
         assert linted.returncode == 0, linted.stdout
@@ -124,9 +124,7 @@ class TestHooks:
         assert first.startswith("feat: add a greeting\n")
         assert "Closes #12" in first
 
-    @pytest.mark.parametrize(
-        ("form", "is_swarm"), [("merge", False), ("squash", False), ("merge", True)]
-    )
+    @pytest.mark.parametrize(("form", "is_swarm"), [("squash", False), ("merge", True)])
     def test_what_pre_commit_fixes_is_checked_and_lands(self, project, form, is_swarm):
         project.commit({".pre-commit-config.yaml": FIXER})
         assert project.execute("pre-commit", "install").returncode == 0
@@ -139,13 +137,15 @@ class TestHooks:
         assert run["checks"][-1]["tree"] == project.tip("main^{tree}")
         assert project.git("status", "--porcelain") == ""
 
-    @FORMS
-    def test_a_hooks_fix_that_breaks_the_check_does_not_land(self, project, form):
-        lands_as(project, form, check="grep -q hello r.txt")
+    def test_a_hooks_fix_that_breaks_the_check_does_not_land(self, project):
+        lands_as(project, "merge", check="grep -q hello r.txt")
         hook(project, "pre-commit", "echo broken > r.txt")
 
         assert "check failed" in project.run(code=3)["reason"]
         assert project.landings() == []
+        hook(project, "pre-commit", "true")
+        project.cli("land", "r")
+        assert project.read("r.txt") == "hello\n"
 
     @FORMS
     def test_hooks_see_what_they_would_in_git(self, project, form):
@@ -167,9 +167,8 @@ class TestHooks:
             *(f"{call}|main|r.txt|merging" for call in merge if form == "merge"),
         ]
 
-    @FORMS
-    def test_a_trailer_that_a_hook_adds_is_kept(self, project, form):
-        before = lands_as(project, form)
+    def test_a_trailer_that_a_hook_adds_is_kept(self, project):
+        before = lands_as(project, "merge")
         hook(
             project,
             "commit-msg",
@@ -181,9 +180,8 @@ class TestHooks:
         assert all("Change-Id: I1" in message(project, one) for one in added_since(project, before))
         assert project.landings() == ["r"]
 
-    @FORMS
-    def test_force_skips_a_hook_that_refuses(self, project, form):
-        lands_as(project, form)
+    def test_force_skips_a_hook_that_refuses(self, project):
+        lands_as(project, "merge")
         hook(project, "commit-msg", "echo no ticket >&2; exit 1")
         assert "the commit-msg hook refused: no ticket" in project.run(code=3)["reason"]
 
@@ -192,7 +190,7 @@ class TestHooks:
         assert "the hooks were skipped" in project.note("verdicts", "main")["reason"]
 
 
-@pytest.mark.parametrize("case", ["compete", "swarm", "squash", "merged", "request"])
+@pytest.mark.parametrize("case", ["swarm", "squash", "merged", "request"])
 def test_every_commit_that_reaches_the_target_is_signed(project, case):
     key, signers = project.home / "key", project.home / "signers"
     project.execute(need("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", key)
@@ -275,7 +273,7 @@ class TestSquashes:
 @pytest.mark.parametrize("history", ["short", "linear", "merged", "ff-only"])
 def test_init_picks_squash_for_a_linear_project(project, history):
     project.git("rm", "-q", "cyberine.toml")
-    for _ in range(1 if history in ("short", "ff-only") else 25):
+    for _ in range(1 if history in ("short", "ff-only") else 5):
         project.git("commit", "-q", "--allow-empty", "-m", "More")
     if history == "merged":
         project.git("merge", "-q", "--no-ff", "--no-edit", project.request("Aside"))

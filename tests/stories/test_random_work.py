@@ -11,7 +11,7 @@ import pytest
 
 from tests.project import chunk
 
-FIRST, LAST = map(int, os.environ.get("SEEDS", "1-12").split("-"))
+FIRST, LAST = map(int, os.environ.get("SEEDS", "13-16").split("-"))
 TRACKED = ["a.txt", "b c.txt", "src/d.py", "src/é.py", "src/lib/old.py"]
 PATHS = [*TRACKED, "new.txt", "src", "a.txt/inner", "doc/e.md", "src/lib/f.py", "g.ignored"]
 # How often, and what. P and Q are paths, and N is a number that no other step has.

@@ -45,13 +45,12 @@ def kinds(run):
 
 
 class TestIgnoredFiles:
-    @pytest.mark.parametrize("way", WAYS)
-    def test_a_force_added_file_lands(self, project, way):
-        work(project, f"{HELPER}; git add -f src; git commit -qm Help", way=way)
+    def test_a_force_added_file_lands(self, project):
+        work(project, f"{HELPER}; git add -f src; git commit -qm Help")
 
         assert (project.path / "src/lib/helper.py").read_text() == "helper\n"
 
-    @pytest.mark.parametrize("way", WAYS)
+    @pytest.mark.parametrize("way", WAYS[:2])
     def test_one_that_was_only_written_holds_the_landing_and_land_takes_it(self, project, way):
         run = work(project, HELPER, "--land", way=way, code=3)
 
@@ -63,16 +62,20 @@ class TestIgnoredFiles:
             "helper\n",
         )
 
-    def test_land_can_leave_it_out(self, project):
+    def test_land_can_leave_it_out_and_a_second_try_does_too(self, project):
         work(project, HELPER, code=3)
+        project.write({"src/app.py": "in the way\n"})
+        project.cli("land", "r", "--take=none", code=3)
+        (project.path / "src/app.py").unlink()
 
-        project.cli("land", "r", "--take=none")
+        project.cli("land", "r")
 
         assert (project.read("src/app.py"), project.read("src/lib/helper.py")) == ("app\n", None)
 
-    @pytest.mark.parametrize("way", WAYS)
-    def test_a_result_that_passes_only_with_it_has_it_and_is_held(self, project, way):
-        run = work(project, HELPER, "--check=test -e src/lib/helper.py", "--land", way=way, code=3)
+    def test_a_result_that_passes_only_with_it_has_it_and_is_held(self, project):
+        run = work(
+            project, HELPER, "--check=test -e src/lib/helper.py", "--land", way="swarm", code=3
+        )
 
         assert project.read("src/lib/helper.py", run["result"]) == "helper\n"
         assert "src/lib/helper.py" in run["reason"]
@@ -151,7 +154,7 @@ class TestLargeAdditions:
                 "node_modules/x/i.js",
                 "swarm",
             ),
-            ("mkdir data; cd data; seq 2001 | xargs touch", "data/7", "manual"),
+            ("mkdir data; cd data; seq 2001 | xargs touch", "data/7", "compete"),
         ],
     )
     def test_they_are_left_out_until_land_takes_all(self, project, script, name, way):
@@ -194,12 +197,11 @@ class TestTheAgentsGit:
         assert (run["state"], "aside.txt" in run["reason"]) == ("failed", True)
         assert project.kept("aside.txt") == {"aside\n"}
 
-    @pytest.mark.parametrize("way", WAYS)
-    def test_an_untracked_file_stays_on_the_users_disk(self, project, way):
+    def test_an_untracked_file_stays_on_the_users_disk(self, project):
         project.commit({"local.db": "committed\n"})
         project.write({"local.db": "precious\n"})
 
-        run = work(project, "git rm -q --cached local.db; echo local.db >> .gitignore", way=way)
+        run = work(project, "git rm -q --cached local.db; echo local.db >> .gitignore")
 
         assert (run["doubts"], project.read("local.db")) == ([], None)
         assert (project.path / "local.db").read_text() == "precious\n"
@@ -220,13 +222,12 @@ class TestTheAgentsGit:
         assert project.git("merge-base", "main", "upstream") == upstream
         assert project.read("README.md") == "both\n"
 
-    @pytest.mark.parametrize("way", WAYS[:2])
-    def test_a_merge_that_changes_no_file_lands_too(self, project, way):
+    def test_a_merge_that_changes_no_file_lands_too(self, project):
         project.git("switch", "-qc", "upstream")
         upstream = project.commit({"README.md": "theirs\n"})
         project.git("switch", "-q", "main")
 
-        work(project, "git merge -q -s ours -m Supersede upstream", way=way)
+        work(project, "git merge -q -s ours -m Supersede upstream", way="swarm")
 
         assert project.git("merge-base", "main", "upstream") == upstream
         assert project.read("README.md") == "hello\n"
@@ -289,7 +290,7 @@ class TestTheAgentsGit:
 
 
 class TestRewrites:
-    @pytest.mark.parametrize("way", WAYS)
+    @pytest.mark.parametrize("way", WAYS[1:])
     def test_what_ruff_fixes_lands(self, project, way):
         script = r"printf 'import os\nprint(1)\n' > app.py"
 

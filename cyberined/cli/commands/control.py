@@ -25,8 +25,9 @@ async def land(
         Option("-m", "--message", metavar="TEXT", help="The commit's message; each a paragraph."),
     ] = None,
     take: Annotated[
-        str, Option(metavar="WHICH", help="Of the files left out: ignored, all or none.")
-    ] = "ignored",
+        str | None,
+        Option(metavar="WHICH", help="Of the files left out: ignored (the default), all or none."),
+    ] = None,
     force: Annotated[
         bool, Option("--force", help="Skip the check and the hooks; the verdict says so.")
     ] = False,
