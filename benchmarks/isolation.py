@@ -11,11 +11,11 @@ from unittest.mock import patch
 from benchmarks.rig import Rig, Row, rig
 from cyberined.git.agent_history import AgentHistory, set_aside
 from cyberined.git.repository import Repository
-from cyberined.model.ids import RunId
-from cyberined.model.trust import Trust
+from cyberined.model.names import RunId
+from cyberined.model.settings import UserOnlySettings
 from cyberined.system.process import Command, supervise
-from cyberined.workers.pool import Pool
-from cyberined.workers.workspace import Workspaces
+from cyberined.workspace.pool import Pool
+from cyberined.workspace.workspace import Workspaces
 
 _ROUNDS = 9
 _AGENT = ["sh", "-c", "echo 1 > new.txt"]
@@ -26,7 +26,7 @@ async def _isolated(repo: Repository, number: int) -> float:
     commit, run = await repo.branch_tip("main"), RunId(f"r{number}")
     assert commit
     began = time.perf_counter()
-    workspaces = Workspaces(Pool(repo), Trust(sandbox="required"), 1, run)
+    workspaces = Workspaces(Pool(repo), UserOnlySettings(sandbox="required"), 1, run)
     async with workspaces.take("agents", run, "job", 60) as workspace:
         await workspace.prepare(commit, None, _AGENT, contest=run)
         assert await workspace.bench().execute(_AGENT) == 0

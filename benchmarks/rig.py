@@ -119,8 +119,8 @@ class Rig:
 
 @contextmanager
 def rig() -> Iterator[Rig]:
-    with tempfile.TemporaryDirectory(prefix="cyberine-bench-") as folder:
-        yield Rig(Path(folder).resolve())
+    with tempfile.TemporaryDirectory(prefix="cyberine-bench-") as directory:
+        yield Rig(Path(directory).resolve())
 
 
 def until(condition: Callable[[], object], pause: float = 0.005) -> None:

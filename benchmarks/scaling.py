@@ -14,8 +14,7 @@ from statistics import mean
 
 from benchmarks.rig import Rig, Row, plan_trailer, rig
 from cyberined.model.plan import Chunk, Plan
-from cyberined.planning.lanes import group, order
-from cyberined.planning.schedule import Schedule
+from cyberined.planning.schedule import Schedule, group, order
 
 
 def _over_the_bound(draw: random.Random, lengths: range) -> float:

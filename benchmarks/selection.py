@@ -20,8 +20,8 @@ from statistics import mean
 from types import GeneratorType
 from typing import Any, NamedTuple
 
-from cyberined.judging.cross_examination import MOST_SUITES
-from cyberined.model.evidence import Cell, Matrix, best_attested, survivors
+from cyberined.judging.cross_test import MAX_SUITES
+from cyberined.model.candidates import Cell, Matrix, rank_by_failures, survivors
 
 _FIELDS_A_PROGRAM = 3000
 _TESTS_EACH = 3
@@ -140,13 +140,13 @@ def _mostly_wrong_alike(draw: random.Random, program: Program) -> list[Behaviour
 
 
 def _cell(code: Candidate, author: Candidate) -> Cell:
-    agrees = all(code.behaviour[at] == expected for at, expected in author.tests.items())
-    return "passed" if agrees and not author.is_private else "failed"
+    succeeds = all(code.behaviour[at] == expected for at, expected in author.tests.items())
+    return "passed" if succeeds and not author.is_private else "failed"
 
 
 def _examined(draw: random.Random, program: Program, behaviours: list[Behaviour]) -> Field:
     field = {str(at): _candidate(draw, one, program.right) for at, one in enumerate(behaviours)}
-    authors = [name for name, one in field.items() if one.tests][:MOST_SUITES]
+    authors = [name for name, one in field.items() if one.tests][:MAX_SUITES]
     matrix = {
         name: {by: _cell(code, field[by]) for by in authors if by != name}
         for name, code in field.items()
@@ -181,7 +181,7 @@ def _gap_closed(fields: list[Field], share: float) -> float:
 
 def _print_row(kind: str, fields: list[Field]) -> None:
     gate = mean(one.is_right[survivors(one.matrix)[0]] for one in fields)
-    crossed = mean(one.is_right[best_attested(one.matrix)[0]] for one in fields)
+    crossed = mean(one.is_right[rank_by_failures(one.matrix)[0]] for one in fields)
     shares = (_first(fields), gate, crossed, _perfect(fields), _gap_closed(fields, crossed))
     print(f"| {kind} | " + " | ".join(f"{share:.0%}" for share in shares) + " |")
 

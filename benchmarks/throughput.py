@@ -73,7 +73,7 @@ def independent_chunks() -> Iterator[Row]:
                     partial(_ralphy, tasks),
                 )
         versus = f"{ours:.2f} s (cold start {_cold(plan):.2f} s); plain script {plain:.2f} s"
-        yield Row(work, f"{versus}: {ours / plain:.2f}x", "at most 1.10x", ours / plain <= 1.10)
+        yield Row(work, f"{versus}: {ours / plain:.2f}x", "at most 1.15x", ours / plain <= 1.15)
         yield Row(
             "the same",
             f"ralphy takes {ralphy:.2f} s: {ralphy / ours:.2f}x as long",

@@ -1,3 +1,3 @@
-from cyberined.cli.entry import main
+from cyberined.cli.main import main
 
 main()

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from mmap import mmap
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
@@ -43,6 +43,8 @@ _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----([\s\w+/=:,
 _MIN_LENGTH = 8
 _MIN_WORD_LENGTH = 16
 _PREFIX_BYTES = 3
+_ELLIPSIS = b"..."
+_MIN_FRAGMENT, _MAX_FRAGMENT = 6, 256
 
 
 def is_credential(name: str, value: str) -> bool:
@@ -138,6 +140,8 @@ class Secrets:
     def redact(self, output: bytes) -> bytes:
         """Replace every known secret, and the password of any URL."""
         output = self.remove(self.found_in(output), output)
+        if _ELLIPSIS in output:
+            output = self.remove(self._shortened_in(output), output)
         return _URL_PASSWORD.sub(rb"\1" + REDACTED, output) if b"@" in output else output
 
     def redact_text(self, text: str) -> str:
@@ -145,6 +149,16 @@ class Secrets:
 
     def __bool__(self) -> bool:
         return bool(self._replacements or self._fingerprints)
+
+    def _shortened_in(self, output: bytes) -> Iterator[bytes]:
+        """Yield the ends of secrets that a test runner has shortened, as in `abc...xyz`."""
+        for value in (value for value, new in self._replacements.items() if new == REDACTED):
+            if value[:_MIN_FRAGMENT] in output or value[-_MIN_FRAGMENT:] in output:
+                for size in range(_MIN_FRAGMENT, min(len(value), _MAX_FRAGMENT)):
+                    if value[:size] + _ELLIPSIS in output:
+                        yield value[:size]
+                    if _ELLIPSIS + value[-size:] in output:
+                        yield value[-size:]
 
     def _add_urls(self, text: str) -> None:
         for start, found in _URL_PASSWORD.findall(os.fsencode(text)):

@@ -12,14 +12,14 @@ _HARMFUL = re.compile(
 )
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spell out whatever could steer a terminal."""
     return _HARMFUL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def plain(output: str) -> str:
     """A program's output, without its colours."""
-    return harmless(_COLOUR.sub("", output).replace("\r\n", "\n"))
+    return escape_controls(_COLOUR.sub("", output).replace("\r\n", "\n"))
 
 
 def one_line(text: str, width: int = 200) -> str:
@@ -42,7 +42,7 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def some_of(names: Sequence[str], most: int = 5) -> str:
+def abbreviate_list(names: Sequence[str], most: int = 5) -> str:
     listed = ", ".join(names[:most])
     return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
 
@@ -54,11 +54,11 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if rest else f"{minutes}m"
 
 
-def storable(name: str) -> str:
+def utf8_safe(name: str) -> str:
     """JSON cannot hold the name of a file or ref that is not UTF-8."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def literal(path: str) -> str:
+def escape_glob(path: str) -> str:
     """As a glob of git's that matches only this."""
     return re.sub(r"([*?\[\\])", r"\\\1", path)

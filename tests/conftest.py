@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from cyberined.engines.catalog import CLIS
+from cyberined.engines.registry import CLIS
 from tests.project import Project, tool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -36,7 +36,7 @@ def pytest_sessionfinish(session):
 @pytest.fixture(scope="session")
 def programs(tmp_path_factory):
     """A folder for PATH with this machine's programs, but none of its agents."""
-    folder = tmp_path_factory.mktemp("bin")
+    directory = tmp_path_factory.mktemp("bin")
     found = {}
     for place in ("/bin", "/usr/bin", *reversed(os.environ["PATH"].split(os.pathsep))):
         if place in ("/bin", "/usr/bin") or (Path(place) / "git").exists():
@@ -44,8 +44,8 @@ def programs(tmp_path_factory):
     found |= {name: path for name in ("bwrap", "git-lfs") if (path := tool(name))}
     for name, path in found.items():
         if name not in CLIS:
-            (folder / name).symlink_to(path)
-    return f"{Path(sys.executable).parent}{os.pathsep}{folder}"
+            (directory / name).symlink_to(path)
+    return f"{Path(sys.executable).parent}{os.pathsep}{directory}"
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ NODE_TOOLS = ROOT / "tests/tools/node_modules"
 APPROVE = "echo VERDICT: approve"
 IN_A_LANDING = '[ "${GIT_INDEX_FILE##*/}" = cyberine-index ]'
 """A shell test, for a filter that is to stall only while the user's checkout is updated."""
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 def tool(name):
@@ -34,7 +34,7 @@ def need(name):
 
 
 def eventually(condition, what="the condition"):
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not (found := condition()):
         assert time.monotonic() < deadline, f"{what} never held"
         time.sleep(0.05)
@@ -70,8 +70,8 @@ class Project:
         self.path = root / "my repo"
         self.desk = root / "desk"
         """Where agents may leave word, even from the sandbox. They know it as $DESK."""
-        for folder in (self.home, self.path, self.desk):
-            folder.mkdir()
+        for directory in (self.home, self.path, self.desk):
+            directory.mkdir()
         (self.home / ".gitconfig").write_text("[user]\nname = Tester\nemail = tester@example.com\n")
         self.env = {
             "HOME": str(self.home),
@@ -266,10 +266,10 @@ class Project:
         """Put node, npm and the programs of tests/tools on PATH."""
         if not NODE_TOOLS.is_dir():
             pytest.skip("run `npm install` in tests/tools")
-        (folder := self.root / "node").mkdir()
+        (directory := self.root / "node").mkdir()
         for name in ("node", "npm", "npx"):
-            (folder / name).symlink_to(Path(need(name)).resolve())
-        self.env["PATH"] = f"{NODE_TOOLS / '.bin'}:{folder}:{self.env['PATH']}"
+            (directory / name).symlink_to(Path(need(name)).resolve())
+        self.env["PATH"] = f"{NODE_TOOLS / '.bin'}:{directory}:{self.env['PATH']}"
         self.env |= {"npm_config_offline": "true", "npm_config_update_notifier": "false"}
 
     def needs_sandbox(self):

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from cyberined.cli.common import command, launch
 from cyberined.cli.output import log_to_stderr
-from cyberined.cli.wiring import command, launch
 
 app = typer.Typer(
     add_completion=False,
@@ -28,7 +28,7 @@ async def cyberined(
     ] = False,
 ) -> None:
     """Run the requests that are pushed to refs/cyberine/requests/*. Stays in the foreground."""
-    from cyberined.daemon.service import run_daemon
+    from cyberined.daemon.main import run_daemon
 
     log_to_stderr()
     await run_daemon([path.resolve() for path in repositories or []], until_idle=until_idle)

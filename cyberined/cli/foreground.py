@@ -9,24 +9,25 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
-from cyberined.cli.output import say, say_json, tell
-from cyberined.cli.views.progress import progress
-from cyberined.cli.views.words import outcome
+from cyberined.api.control import request_cancellation
+from cyberined.cli.output import print_err, print_json, print_out
+from cyberined.cli.views.formatting import outcome
+from cyberined.cli.views.live import progress
 from cyberined.errors import CyberineError
-from cyberined.operations.control import request_cancellation
-from cyberined.operations.report import full_report
-from cyberined.runs.dropped import current
 from cyberined.runs.journal import Journal
+from cyberined.runs.reports import current, full_report
 
 
-async def attend(journal: Journal, work: Coroutine[Any, Any, object], *, as_json: bool) -> int:
+async def drive_and_show(
+    journal: Journal, work: Coroutine[Any, Any, object], *, as_json: bool
+) -> int:
     """Show progress while `work` drives the run. Ctrl-C cancels the run; SIGTERM only leaves it."""
     loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
     left_on: list[int] = []
     cancellations: list[asyncio.Task[None]] = []
 
     async def cancel() -> None:
-        tell("cancelling: stopping the agents and keeping their work")
+        print_err("cancelling: stopping the agents and keeping their work")
         with suppress(CyberineError):  # it has just ended by itself
             await request_cancellation(journal)
 
@@ -42,7 +43,7 @@ async def attend(journal: Journal, work: Coroutine[Any, Any, object], *, as_json
     async with progress(journal):
         await asyncio.wait([task])
     if task.cancelled():
-        tell(f"stopped; `cyberine resume {journal.run.id}` or a daemon goes on from here")
+        print_err(f"stopped; `cyberine resume {journal.run.id}` or a daemon goes on from here")
         return 128 + left_on[0]
     task.result()
     return await report_outcome(journal, as_json=as_json)
@@ -57,9 +58,8 @@ async def act(
 ) -> int:
     """Carry out a command here, or send its words to the repository that the run belongs to."""
     if journal.run.home == journal.repo.identity:
-        return await attend(journal, operation(), as_json=as_json)
-    from cyberined.remote.client import order
-    from cyberined.remote.sync import Remote
+        return await drive_and_show(journal, operation(), as_json=as_json)
+    from cyberined.api.remote import Remote, order
 
     async with progress(journal):
         await order(await Remote.home_of(journal.repo, journal.run), journal, words)
@@ -68,9 +68,8 @@ async def act(
 
 async def watch(journal: Journal, *, as_json: bool, from_the_start: bool = False) -> int:
     """Follow a run that someone else drives. Ctrl-C ends only the following."""
-    from cyberined.daemon.waiting import until_at_rest
-    from cyberined.remote.client import follow
-    from cyberined.remote.sync import Remote
+    from cyberined.api.remote import Remote, follow
+    from cyberined.daemon.liveness import until_at_rest
 
     async with progress(journal, from_the_start=from_the_start):
         if journal.run.home == journal.repo.identity:
@@ -83,14 +82,14 @@ async def watch(journal: Journal, *, as_json: bool, from_the_start: bool = False
 async def report_outcome(journal: Journal, *, as_json: bool) -> int:
     run = await current(journal.repo, await journal.refresh())
     if as_json:
-        say_json(await full_report(journal))
+        print_json(await full_report(journal))
     else:
         width = shutil.get_terminal_size().columns
-        say(
+        print_out(
             textwrap.fill(outcome(run), width, break_on_hyphens=False)
             if sys.stdout.isatty()
             else outcome(run)
         )
         for notice in run.notices:
-            tell(f"note: {notice}")
+            print_err(f"note: {notice}")
     return run.exit_code

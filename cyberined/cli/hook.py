@@ -10,17 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from cyberined.cli.output import complain, tell
+from cyberined.cli.output import print_err, print_error
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.repository import Repository
 from cyberined.git.store_cli import CliStore
-from cyberined.model.ids import Oid
-from cyberined.model.names import BRANCHES, CLAIMS, COMMANDS, REQUESTS, RESULTS, RUNS
+from cyberined.lifecycle.admit import NO_DAEMON, leave_push_options, read_request, require_signature
+from cyberined.model.names import BRANCHES, CLAIMS, COMMANDS, REQUESTS, RESULTS, RUNS, Oid
 from cyberined.model.request import Request, stray_trailers
-from cyberined.model.trust import Trust
-from cyberined.operations.requests import NO_DAEMON, leave_push_options, read_request
-from cyberined.operations.signatures import require_signature
+from cyberined.model.settings import UserOnlySettings
 
 _WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, "refs/notes/cyberine/")
 _QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
@@ -44,7 +42,7 @@ async def _before(repo: Repository, updates: list[Update], options: list[str]) -
                 f"{update.ref} is written by cyberine alone",
                 hint=f"Push a task to {REQUESTS}NAME, and leave this ref out.",
             )
-    # Until the push is accepted, its objects lie in a folder that only these variables name.
+    # Until the push is accepted, its objects lie in a directory that only these variables name.
     arriving = repo.git.with_env(**{k: v for k, v in os.environ.items() if k in _QUARANTINE})
     for update in (update for update in updates if update.is_request):
         _, request = await read_request(CliStore(arriving), update.new, options)
@@ -56,8 +54,8 @@ async def _before(repo: Repository, updates: list[Update], options: list[str]) -
 
 
 async def _require_engines(repo: Repository, request: Request) -> None:
-    from cyberined.engines.catalog import require_known
-    from cyberined.operations.admission import configured
+    from cyberined.engines.registry import require_known
+    from cyberined.lifecycle.admit import configured
 
     try:
         layer, _ = await configured(repo, read_user_settings(), request.target or None)
@@ -67,32 +65,34 @@ async def _require_engines(repo: Repository, request: Request) -> None:
         require_known(engine, layer.get("engines", ()))
 
 
-def _trust() -> Trust:
+def _trust() -> UserOnlySettings:
     """A fault in the box's own settings is no fault of the push. The verdict will name it."""
     with suppress(CyberineError):
         return read_user_settings().trust
-    return Trust()
+    return UserOnlySettings()
 
 
 async def _after(repo: Repository, updates: list[Update], *, waits: bool) -> None:
-    from cyberined.daemon.presence import is_served
-    from cyberined.operations.lookup import run_for
+    from cyberined.daemon.liveness import is_served
+    from cyberined.runs.lookup import run_for
 
     requests = [update for update in updates if update.is_request]
     run_ids = [(await run_for(repo, update.ref, update.new)).id for update in requests]
     for run_id in run_ids:
-        tell(f"cyberine: queued as {run_id}; follow it with `cyberine wait {run_id}`")
+        print_err(f"cyberine: queued as {run_id}; follow it with `cyberine wait {run_id}`")
         if not waits:
-            tell("cyberine: (in a clone, after `cyberine sync REMOTE`; or push with `-o wait`)")
+            print_err(
+                "cyberine: (in a clone, after `cyberine sync REMOTE`; or push with `-o wait`)"
+            )
     for update in requests:
         for warning in stray_trailers((await repo.store.read_commit(update.new)).message):
-            tell(f"cyberine: warning: {warning}")
+            print_err(f"cyberine: warning: {warning}")
     orders = [one for one in updates if one.ref.startswith(COMMANDS) and one.new.strip("0")]
     if (run_ids or orders) and not is_served(repo):
-        tell(f"cyberine: {NO_DAEMON}; this waits until `cyberined` is started")
+        print_err(f"cyberine: {NO_DAEMON}; this waits until `cyberined` is started")
     elif waits:
         from cyberined.cli.foreground import watch
-        from cyberined.daemon.waiting import find_claimed
+        from cyberined.daemon.liveness import find_claimed
 
         for run_id in run_ids:
             await watch(await find_claimed(repo, run_id), as_json=False, from_the_start=True)
@@ -113,7 +113,7 @@ async def _main(hook: str) -> int:
         else:
             await _after(repo, updates, waits=_WAIT in options)
     except CyberineError as error:
-        return complain(error)
+        return print_error(error)
     return 0
 
 

@@ -1,42 +1,40 @@
 """`cyberine`, which is also `git cyberine`."""
 
 import os
-import sys
 from typing import Annotated
 
 import typer
 
-from cyberined.cli.commands import contest, control, look, setup, start, team
-from cyberined.cli.parsing import StrictCommand
-from cyberined.cli.wiring import command, launch
+from cyberined.cli.commands import admin, control, inspect, run
+from cyberined.cli.common import StrictCommand, command, launch
 
 _COMMANDS = (
-    start.run,
-    look.status,
-    look.show,
-    look.logs,
-    look.diff,
-    look.agents,
-    look.stats,
+    run.run,
+    inspect.status,
+    inspect.show,
+    inspect.logs,
+    inspect.diff,
+    inspect.agents,
+    inspect.stats,
     control.wait,
-    contest.pick,
-    contest.judge,
-    contest.synthesize,
-    contest.tell,
+    control.pick,
+    control.judge,
+    control.synthesize,
+    control.tell,
     control.land,
     control.apply,
     control.undo,
     control.cancel,
     control.resume,
     control.repair,
-    setup.init,
-    setup.doctor,
-    setup.demo,
-    setup.gc,
-    team.sync,
-    team.service,
-    team.worker,
-    team.completion,
+    admin.init,
+    admin.doctor,
+    admin.demo,
+    admin.gc,
+    admin.sync,
+    admin.service,
+    admin.worker,
+    admin.completion,
 )
 
 
@@ -56,8 +54,7 @@ def _cyberine(
     """Hand a task to coding agents, and get back a checked merge."""
 
 
-def build(only: str | None = None) -> typer.Typer:
-    """Typer takes a while over each command, so it is given just the one that is called for."""
+def build() -> typer.Typer:
     app = typer.Typer(
         name="cyberine",
         no_args_is_help=True,
@@ -67,10 +64,10 @@ def build(only: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_cyberine)
-    for operation in [one for one in _COMMANDS if one.__name__ == only] or _COMMANDS:
+    for operation in _COMMANDS:
         app.command(cls=StrictCommand)(command(operation))
     return app
 
 
 def main() -> None:
-    launch(build(*sys.argv[1:2]), "cyberined", "cyberine")
+    launch(build(), "cyberined", "cyberine")

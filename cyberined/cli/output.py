@@ -5,26 +5,26 @@ import os
 import sys
 
 from cyberined.errors import CyberineError
-from cyberined.text import harmless
+from cyberined.text import escape_controls
 
 
-def say(text: str, end: str = "\n") -> None:
-    print(harmless(text), end=end, flush=True)
+def print_out(text: str, end: str = "\n") -> None:
+    print(escape_controls(text), end=end, flush=True)
 
 
-def tell(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+def print_err(text: str) -> None:
+    print(escape_controls(text), file=sys.stderr, flush=True)
 
 
-def say_json(value: object) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(value, indent=2), flush=True)
 
 
-def answer(as_json: bool, value: object, words: str) -> None:
+def print_result(as_json: bool, value: object, words: str) -> None:
     if as_json:
-        say_json(value)
+        print_json(value)
     else:
-        say(words)
+        print_out(words)
 
 
 def log_to_stderr() -> None:
@@ -38,6 +38,6 @@ def log_to_stderr() -> None:
     logging.getLogger("cyberined").setLevel(logging.INFO)
 
 
-def complain(error: CyberineError) -> int:
-    tell(f"error: {error}\nhint: {error.hint}")
+def print_error(error: CyberineError) -> int:
+    print_err(f"error: {error}\nhint: {error.hint}")
     return error.exit_code

@@ -1,25 +1,25 @@
-"""Reading the files that people write: the two settings files, and plans."""
+"""Reading the files that users write: settings, plans, and the list of served repositories."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from cyberined.errors import UsageError
-from cyberined.git.changes import read_file
+from cyberined.git.diff import read_file
 from cyberined.git.repository import Repository
-from cyberined.model.documents import decode, parse_toml, place_of, validate
 from cyberined.model.names import SETTINGS_FILE
+from cyberined.model.parsing import decode, parse_toml, place_of, validate
 from cyberined.model.plan import MAX_PLAN_BYTES, Plan, parse_plan
-from cyberined.model.settings import Layer, Settings
-from cyberined.model.trust import Trust, UserFile
-from cyberined.system.folders import config_home
+from cyberined.model.settings import Layer, Settings, UserFile, UserOnlySettings
+from cyberined.system.files import config_home
 
-_LARGEST_FILE = 2**20
+_MAX_FILE = 2**20
 
 
 @dataclass(frozen=True)
 class UserSettings:
     layer: Layer
-    trust: Trust
+    trust: UserOnlySettings
 
 
 def user_file() -> Path:
@@ -31,8 +31,8 @@ def read_user_settings() -> UserSettings:
     text = decode(_read(user_file()), source)
     settings = validate(UserFile, parse_toml(text, source), source, toml=text)
     given = settings.model_dump(exclude_unset=True)
-    trust = {key: given.pop(key) for key in Trust.model_fields if key in given}
-    return UserSettings(given, Trust.model_validate(trust))
+    trust = {key: given.pop(key) for key in UserOnlySettings.model_fields if key in given}
+    return UserSettings(given, UserOnlySettings.model_validate(trust))
 
 
 async def read_repository_settings(repo: Repository, target: str | None) -> Layer:
@@ -45,7 +45,7 @@ async def read_repository_settings(repo: Repository, target: str | None) -> Laye
         data = (await read_file(repo.git, tip, SETTINGS_FILE) if tip else None) or b""
     text = decode(data, source)
     table = parse_toml(text, source)
-    if key := next((key for key in table if key in Trust.model_fields), None):
+    if key := next((key for key in table if key in UserOnlySettings.model_fields), None):
         raise UsageError(
             f"{place_of([key], source, text)}: '{key}' cannot be set by a repository, "
             "as it decides what is trusted",
@@ -61,7 +61,7 @@ def read_plan(path: Path) -> Plan:
 def _read(path: Path) -> bytes:
     if not path.exists():
         return b""
-    return read_bounded(path, _LARGEST_FILE, "a settings file")
+    return read_bounded(path, _MAX_FILE, "a settings file")
 
 
 def read_bounded(path: Path, limit: int, what: str) -> bytes:
@@ -76,3 +76,25 @@ def read_bounded(path: Path, limit: int, what: str) -> bytes:
             hint="Commit the bulk as a file of its own, and refer to that.",
         )
     return data
+
+
+def registry_file() -> Path:
+    return config_home() / "repositories"
+
+
+def registered() -> list[Path]:
+    if not registry_file().exists():
+        return []
+    lines = os.fsdecode(registry_file().read_bytes()).splitlines()
+    return [Path(line) for line in dict.fromkeys(lines) if line.strip() and line[0] != "#"]
+
+
+def register(root: Path) -> None:
+    if root in registered():
+        return
+    config_home().mkdir(parents=True, exist_ok=True)
+    with registry_file().open("a+b") as file:
+        file.seek(0)
+        if file.read()[-1:] not in (b"", b"\n"):
+            file.write(b"\n")
+        file.write(os.fsencode(root) + b"\n")

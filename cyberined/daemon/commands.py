@@ -2,22 +2,20 @@
 
 import shlex
 
+from cyberined.api import contest, control
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError, set_ref
-from cyberined.model.ids import Oid
-from cyberined.model.names import COMMANDS, REPLIES
-from cyberined.operations import control, manual
-from cyberined.operations.claims import find_or_claim
-from cyberined.operations.signatures import require_signature
+from cyberined.lifecycle.admit import find_or_claim, require_signature
+from cyberined.model.names import COMMANDS, REPLIES, Oid
 from cyberined.system.locks import try_lock
 
 _FORMS = "cancel ID, resume ID, judge ID, synthesize ID, and with or without --force: "
 _FORMS += "land ID, undo ID, pick ID NAME"
 
 
-async def obey(repo: Repository, ref: str, oid: Oid) -> None:
+async def execute_command(repo: Repository, ref: str, oid: Oid) -> None:
     """Reply under `replies/`, with `done` or `refused` as the subject, and remove the command."""
     name = ref.removeprefix(COMMANDS)
     lock = try_lock(repo.lock_path("commands", name))
@@ -54,10 +52,10 @@ async def _carry_out(repo: Repository, oid: Oid) -> None:
         case ["undo", run]:
             await control.undo(await find_or_claim(repo, run), force=force)
         case ["pick", run, name]:
-            await manual.pick(await find_or_claim(repo, run), name, force=force)
+            await contest.pick(await find_or_claim(repo, run), name, force=force)
         case ["judge", run]:
-            await manual.ask_for(await find_or_claim(repo, run), "judge")
+            await contest.ask_for(await find_or_claim(repo, run), "judge")
         case ["synthesize", run]:
-            await manual.ask_for(await find_or_claim(repo, run), "synthesize")
+            await contest.ask_for(await find_or_claim(repo, run), "synthesize")
         case _:
             raise UsageError("that is no command", hint=f"Valid commands: {_FORMS}.")

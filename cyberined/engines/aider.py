@@ -7,21 +7,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from cyberined.engines.agent_cli import (
+from cyberined.engines.base import EngineRequest, Environment
+from cyberined.engines.cli_engine import (
     AgentCli,
     Launch,
+    Transcript,
     as_prose,
+    directory,
     dotenv_setting,
     dotenv_variables,
-    folder,
     hand_over,
     keys_named,
+    known_usage,
     text_of,
 )
-from cyberined.engines.base import Assignment, Bench
 from cyberined.engines.credentials import cloud_of, provider_credentials
 from cyberined.engines.keys import key_variables, needs_key
-from cyberined.engines.transcript import Transcript, known_usage
 
 _UNATTENDED = (
     "--yes-always",
@@ -99,13 +100,13 @@ class _Transcript(Transcript):
         if cost := _COST.match(line):
             self.add_usage(known_usage(0, 0, float(cost[1])))
 
-    def conclude(self, exit_code: int) -> str:
+    def finish(self, exit_code: int) -> str:
         """Take the answer from its history, since stdout mixes that with aider's own remarks.
 
         All replies count: one that names a file makes aider add the file and ask once more.
         """
         in_reply = False
-        for line in _lines(self._bench.scratch / _HISTORY):
+        for line in _lines(self._environment.scratch / _HISTORY):
             if line.startswith(("TO LLM ", "LLM RESPONSE ")):
                 in_reply, self.finished = line.startswith("LLM"), False
             elif in_reply and line.startswith("ASSISTANT "):
@@ -113,7 +114,7 @@ class _Transcript(Transcript):
                 self.finished = True
         if not self.finished:  # it exits 0 after a request has failed
             self.complaint = self.complaint or self._last_error
-        return super().conclude(exit_code)
+        return super().finish(exit_code)
 
 
 @dataclass(frozen=True)
@@ -123,56 +124,64 @@ class Aider(AgentCli):
     login_remedy = "set the key of the model's provider"
     transcript = _Transcript
 
-    async def probe(self, bench: Bench) -> None:
-        await self.check_installed(bench)
-        provider = _provider(self._model(bench))
+    async def probe(self, environment: Environment) -> None:
+        await self.check_installed(environment)
+        provider = _provider(self._model(environment))
         variables = key_variables(provider)
-        if not needs_key(provider) or _keys(bench, provider):
+        if not needs_key(provider) or _keys(environment, provider):
             return
         own_files = (".env", ".aider/oauth-keys.env", ".aider.conf.yml")
-        stored = "\n".join(text_of(folder(bench) / name) for name in own_files)
+        stored = "\n".join(text_of(directory(environment) / name) for name in own_files)
         key = rf"(?im)^[^#\n]*({'|'.join(variables)}|{provider}-api-key|\b{provider}=)"
         if not re.search(key, stored):
             raise self.logged_out()
 
-    async def models(self, bench: Bench) -> list[str]:
+    async def models(self, environment: Environment) -> list[str]:
         return []
 
-    async def work(self, assignment: Assignment, bench: Bench) -> str:
-        with _passing_cache(bench.worktree / _MAP_CACHE):
-            return await super().work(assignment, bench)
+    async def work(self, job_request: EngineRequest, environment: Environment) -> str:
+        with _passing_cache(environment.worktree / _MAP_CACHE):
+            return await super().work(job_request, environment)
 
-    async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
-        self.refuse_redirection(bench, _REDIRECTIONS)
-        model = self._model(bench)
+    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
+        self.refuse_redirection(environment, _REDIRECTIONS)
+        model = self._model(environment)
         if cloud_of(_provider(model)):
-            self.refuse_redirection(bench, _CLOUD_REDIRECTIONS)
+            self.refuse_redirection(environment, _CLOUD_REDIRECTIONS)
         # The model cannot open files, so it is shown those that the prompt refers to.
-        handed = [path for path in bench.scratch.rglob("*") if str(path) in assignment.prompt]
+        handed = [
+            path for path in environment.scratch.rglob("*") if str(path) in job_request.prompt
+        ]
+        message = hand_over(environment, "aider-message", as_prose(job_request.prompt))
         arguments = [
             *_UNATTENDED,
-            *(_READER if assignment.read_only else ()),
+            *(_READER if job_request.read_only else ()),
             *(f"--read={path}" for path in sorted(handed) if path.is_file()),
             f"--model={model}",
-            f"--message-file={hand_over(bench, 'aider-message', as_prose(assignment.prompt))}",
-            f"--llm-history-file={hand_over(bench, _HISTORY, '')}",
-            f"--chat-history-file={bench.scratch / 'aider-chat-history'}",
-            f"--input-history-file={bench.scratch / 'aider-input-history'}",
+            f"--message-file={message}",
+            f"--llm-history-file={hand_over(environment, _HISTORY, '')}",
+            f"--chat-history-file={environment.scratch / 'aider-chat-history'}",
+            f"--input-history-file={environment.scratch / 'aider-input-history'}",
         ]
         # Where git has no identity, aider would write a made-up one into the repository's config.
         identity = "'user.name=aider' 'user.email=aider@localhost'"
+        inherited = environment.env.get("GIT_CONFIG_PARAMETERS", "")
         env = {
-            **_keys(bench, _provider(model)),
-            "GIT_CONFIG_PARAMETERS": f"{identity} {bench.env.get('GIT_CONFIG_PARAMETERS', '')}",
+            **_keys(environment, _provider(model)),
+            "GIT_CONFIG_PARAMETERS": f"{identity} {inherited}",
             "BROWSER": "true",  # --yes-always also agrees to open every link in an error
             "COLUMNS": "10000",  # or it wraps its errors
         }
         return Launch(arguments, env)
 
-    def _model(self, bench: Bench) -> str:
-        settings = text_of(folder(bench) / ".aider.conf.yml")
+    def _model(self, environment: Environment) -> str:
+        settings = text_of(directory(environment) / ".aider.conf.yml")
         configured = re.findall(r"""(?m)^model:[ \t]*["']?([^\s"'#]+)""", settings)
-        if model := self.model or bench.env.get("AIDER_MODEL") or next(iter(configured), None):
+        if (
+            model := self.model
+            or environment.env.get("AIDER_MODEL")
+            or next(iter(configured), None)
+        ):
             return model
         raise self.no_model()
 
@@ -185,9 +194,11 @@ def _provider(model: str) -> str:
     )
 
 
-def _keys(bench: Bench, provider: str) -> dict[str, str]:
-    own = keys_named(bench, ["AIDER_API_KEY", f"AIDER_{provider.upper()}_API_KEY"])
-    return own | provider_credentials(bench, provider, dotenv_variables(folder(bench) / ".env"))
+def _keys(environment: Environment, provider: str) -> dict[str, str]:
+    own = keys_named(environment, ["AIDER_API_KEY", f"AIDER_{provider.upper()}_API_KEY"])
+    return own | provider_credentials(
+        environment, provider, dotenv_variables(directory(environment) / ".env")
+    )
 
 
 def _lines(path: Path) -> Iterator[str]:

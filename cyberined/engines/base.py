@@ -27,7 +27,7 @@ class EngineError(Exception):
 
 
 @dataclass(frozen=True)
-class Assignment:
+class EngineRequest:
     prompt: str
     prompt_file: Path
     read_only: bool = False
@@ -46,7 +46,7 @@ class EngineState:
     """Sessions, logs and temporary files, which start empty."""
 
 
-class Bench(Protocol):
+class Environment(Protocol):
     """What an engine works with. The caller keeps the job's deadline, by cancelling."""
 
     @property
@@ -63,7 +63,7 @@ class Bench(Protocol):
 
     @property
     def scratch(self) -> Path:
-        """A private folder outside the worktree. Files that the prompt refers to lie here."""
+        """A private directory outside the worktree. Files that the prompt refers to lie here."""
 
     @property
     def env(self) -> Mapping[str, str]:
@@ -101,16 +101,16 @@ class Bench(Protocol):
 
     def log(self, line: str) -> None: ...
 
-    def doing(self, activity: str) -> None:
+    def report_activity(self, activity: str) -> None:
         """Tell whoever watches what the agent is at, such as `edit src/app.py`."""
 
-    def spent(self, total: Usage) -> None:
+    def report_usage(self, total: Usage) -> None:
         """Report the job's whole usage so far, so that it is known even if the job is stopped."""
 
 
 class Engine(Protocol):
-    async def probe(self, bench: Bench) -> None:
+    async def probe(self, environment: Environment) -> None:
         """Raise `EngineError` unless installed and logged in. Calls no model."""
 
-    async def work(self, assignment: Assignment, bench: Bench) -> str:
+    async def work(self, job_request: EngineRequest, environment: Environment) -> str:
         """Do the job and return the agent's answer, or raise `EngineError`."""

@@ -12,19 +12,22 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from cyberined.engines.agent_cli import (
+from cyberined.engines.base import EngineRequest, Environment
+from cyberined.engines.cli_engine import (
     AgentCli,
     Launch,
+    LenientModel,
+    Transcript,
     as_prose,
-    folder,
+    directory,
     keys_named,
+    known_usage,
+    plain_json,
     project_roots,
+    strings,
     text_of,
 )
-from cyberined.engines.base import Assignment, Bench
 from cyberined.engines.credentials import cloud_of, provider_credentials
-from cyberined.engines.shapes import Shape, plain_json, strings
-from cyberined.engines.transcript import Transcript, known_usage
 from cyberined.model.engine import Usage
 
 # A repository's settings can name another endpoint, add hooks and start MCP servers.
@@ -50,12 +53,12 @@ _OUTER_SESSION = re.compile(
 )
 
 
-class _Permissions(Shape):
+class _Permissions(LenientModel):
     deny: tuple[object, ...] = ()
     ask: tuple[object, ...] = ()
 
 
-class _Settings(Shape):
+class _Settings(LenientModel):
     env: dict[str, object] = Field(default_factory=dict)
     permissions: _Permissions = _Permissions()
 
@@ -65,12 +68,12 @@ class _Settings(Shape):
         return strings([*self.permissions.deny, *self.permissions.ask])
 
 
-class _Status(Shape):
+class _Status(LenientModel):
     logged_in: bool = Field(default=False, alias="loggedIn")
     provider: str = Field(default="", alias="apiProvider")
 
 
-class _Tokens(Shape):
+class _Tokens(LenientModel):
     input_tokens: int = 0
     cache_creation_input_tokens: int = 0
     cache_read_input_tokens: int = 0
@@ -81,24 +84,24 @@ class _Tokens(Shape):
         return known_usage(self.input_tokens + cached, self.output_tokens, cost_usd)
 
 
-class _Block(Shape):
+class _Block(LenientModel):
     type: str = ""
     name: str = ""
     input: dict[str, Any] = Field(default_factory=dict)
 
 
-class _Message(Shape):
+class _Message(LenientModel):
     id: str = ""
     content: tuple[_Block, ...] = ()
     usage: _Tokens = _Tokens()
 
 
-class _Window(Shape):
+class _Window(LenientModel):
     status: str = ""
     resets_at: int = Field(default=0, alias="resetsAt")
 
 
-class _Event(Shape):
+class _Event(LenientModel):
     type: str = ""
     subtype: str = ""
     message: _Message = _Message()
@@ -164,48 +167,52 @@ class Claude(AgentCli):
     login_remedy = "run `claude auth login`, or set ANTHROPIC_API_KEY"
     transcript = _Transcript
 
-    async def probe(self, bench: Bench) -> None:
-        await self._credentials(bench)
+    async def probe(self, environment: Environment) -> None:
+        await self._credentials(environment)
 
-    async def models(self, bench: Bench) -> list[str]:
+    async def models(self, environment: Environment) -> list[str]:
         return ["opus", "sonnet", "haiku"]
 
-    async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
+    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
         arguments = [
             "--print",
             "--output-format=stream-json",
             "--verbose",
             "--no-session-persistence",
             _OWN_SETTINGS_ONLY,
-            f"--add-dir={bench.scratch}",
-            *(_READER if assignment.read_only else _WORKER),
+            f"--add-dir={environment.scratch}",
+            *(_READER if job_request.read_only else _WORKER),
             *self.model_option,
         ]
         # Without the repository's settings, it does not load the repository's instructions either.
-        if (bench.worktree / "CLAUDE.md").is_file():
-            arguments.append(f"--append-system-prompt-file={bench.cwd / 'CLAUDE.md'}")
-        if assignment.schema:
-            arguments.append(f"--json-schema={json.dumps(dict(assignment.schema))}")
-        if rules := _deny_rules(bench):
+        if (environment.worktree / "CLAUDE.md").is_file():
+            arguments.append(f"--append-system-prompt-file={environment.cwd / 'CLAUDE.md'}")
+        if job_request.schema:
+            arguments.append(f"--json-schema={json.dumps(dict(job_request.schema))}")
+        if rules := _deny_rules(environment):
             arguments.append(f"--settings={json.dumps({'permissions': {'deny': rules}})}")
-        env = _own_session(bench) | await self._credentials(bench)
-        return Launch(arguments, env, as_prose(assignment.prompt))
+        env = _own_session(environment) | await self._credentials(environment)
+        return Launch(arguments, env, as_prose(job_request.prompt))
 
-    async def _credentials(self, bench: Bench) -> dict[str, str]:
+    async def _credentials(self, environment: Environment) -> dict[str, str]:
         """Choose the credentials that claude gets, and expose its cloud's files if it uses one."""
-        configured = _configured_variables(bench)
-        env = {**bench.env, **configured}
-        passed = keys_named(bench, _ALWAYS_PASSED)
-        subscription = keys_named(bench, ["CLAUDE_CODE_OAUTH_TOKEN"])
-        api_key = keys_named(bench, ["ANTHROPIC_API_KEY", "ANTHROPIC_IDENTITY_TOKEN"])
+        configured = _configured_variables(environment)
+        env = {**environment.env, **configured}
+        passed = keys_named(environment, _ALWAYS_PASSED)
+        subscription = keys_named(environment, ["CLAUDE_CODE_OAUTH_TOKEN"])
+        api_key = keys_named(environment, ["ANTHROPIC_API_KEY", "ANTHROPIC_IDENTITY_TOKEN"])
         printed = await self.ask(
-            bench, _OWN_SETTINGS_ONLY, "auth", "status", env=_own_session(bench) | subscription
+            environment,
+            _OWN_SETTINGS_ONLY,
+            "auth",
+            "status",
+            env=_own_session(environment) | subscription,
         )
         status = _Status.parse(printed.stdout)
         if cloud_of(status.provider):
             if _skips_cloud_login(env, status.provider):
                 return passed
-            return passed | provider_credentials(bench, status.provider, configured)
+            return passed | provider_credentials(environment, status.provider, configured)
         has_token = "ANTHROPIC_AUTH_TOKEN" in passed
         if _is_gateway(env.get("ANTHROPIC_BASE_URL", "")) and (api_key or has_token):
             return passed | api_key
@@ -217,12 +224,12 @@ class Claude(AgentCli):
         raise self.logged_out()
 
 
-def _own_session(bench: Bench) -> dict[str, str]:
+def _own_session(environment: Environment) -> dict[str, str]:
     """Detach claude from a Claude Code session that cyberine may have been started in."""
-    temporary = bench.scratch / "claude-tmp"
+    temporary = environment.scratch / "claude-tmp"
     temporary.mkdir(mode=0o700, exist_ok=True)
     # claude takes an empty variable for an unset one.
-    outer = dict.fromkeys(filter(_OUTER_SESSION.fullmatch, bench.env), "")
+    outer = dict.fromkeys(filter(_OUTER_SESSION.fullmatch, environment.env), "")
     return {**outer, "CLAUDE_CODE_TMPDIR": str(temporary)}
 
 
@@ -230,11 +237,11 @@ def _read_settings(path: Path) -> _Settings:
     return _Settings.parse(plain_json(text_of(path)))
 
 
-def _user_settings(bench: Bench) -> list[_Settings]:
+def _user_settings(environment: Environment) -> list[_Settings]:
     """Read the settings that no repository controls. Later ones win."""
     paths = [
-        folder(bench, moved_by="CLAUDE_CONFIG_DIR") / ".claude.json",
-        folder(bench, ".claude", moved_by="CLAUDE_CONFIG_DIR") / "settings.json",
+        directory(environment, moved_by="CLAUDE_CONFIG_DIR") / ".claude.json",
+        directory(environment, ".claude", moved_by="CLAUDE_CONFIG_DIR") / "settings.json",
     ]
     for managed in _MANAGED_DIRECTORIES:
         paths.append(managed / "managed-settings.json")
@@ -242,8 +249,8 @@ def _user_settings(bench: Bench) -> list[_Settings]:
     return [_read_settings(path) for path in paths]
 
 
-def _configured_variables(bench: Bench) -> dict[str, str]:
-    layers = _user_settings(bench)
+def _configured_variables(environment: Environment) -> dict[str, str]:
+    layers = _user_settings(environment)
     return {name: str(value) for settings in layers for name, value in settings.env.items()}
 
 
@@ -260,36 +267,40 @@ def _skips_cloud_login(env: Mapping[str, str], provider: str) -> bool:
     return env.get(f"CLAUDE_CODE_SKIP_{name}_AUTH", "").lower() in ("1", "true", "yes", "on")
 
 
-def _deny_rules(bench: Bench) -> list[str]:
+def _deny_rules(environment: Environment) -> list[str]:
     """Collect the project's deny rules, which claude drops with the rest of its settings."""
     trusted, *others = (
         [rule for name in _PROJECT_SETTINGS for rule in _read_settings(root / name).refused]
-        for root in project_roots(bench)
+        for root in project_roots(environment)
     )
     # `Read(!file)` makes an exception to the rules before it, so a result may not add one.
     added = [rule for rules in others for rule in rules if "(!" not in rule and rule not in trusted]
-    rules = [_anchored(bench, rule) for rule in (*trusted, *added)]
-    own = [rule for settings in _user_settings(bench) for rule in settings.refused]
-    return [*rules, *filter(None, (_moved_to_worktree(bench, rule) for rule in (*own, *rules)))]
+    rules = [_anchored(environment, rule) for rule in (*trusted, *added)]
+    own = [rule for settings in _user_settings(environment) for rule in settings.refused]
+    return [
+        *rules,
+        *filter(None, (_moved_to_worktree(environment, rule) for rule in (*own, *rules))),
+    ]
 
 
-def _anchored(bench: Bench, rule: str) -> str:
+def _anchored(environment: Environment, rule: str) -> str:
     """Spell out a `/path` rule, which means the project's root only in the project's own file."""
     found = _PATH_RULE.fullmatch(rule)
     if found and found[2].startswith("/") and not found[2].startswith("//"):
-        return f"{found[1]}({_absolute_pattern(bench.cwd)}{found[2]})"
+        return f"{found[1]}({_absolute_pattern(environment.cwd)}{found[2]})"
     return rule
 
 
-def _moved_to_worktree(bench: Bench, rule: str) -> str | None:
+def _moved_to_worktree(environment: Environment, rule: str) -> str | None:
     """Restate a rule that names the checkout by its full path, for a job that runs elsewhere."""
     found = _PATH_RULE.fullmatch(rule)
-    if not found or bench.checkout in (None, bench.cwd):
+    if not found or environment.checkout in (None, environment.cwd):
         return None
-    pattern = f"/{folder(bench)}{found[2][1:]}" if found[2].startswith("~/") else found[2]
-    if not pattern.startswith(f"/{bench.checkout}/"):
+    pattern = f"/{directory(environment)}{found[2][1:]}" if found[2].startswith("~/") else found[2]
+    if not pattern.startswith(f"/{environment.checkout}/"):
         return None
-    return f"{found[1]}({_absolute_pattern(bench.cwd)}{pattern.removeprefix(f'/{bench.checkout}')})"
+    within = pattern.removeprefix(f"/{environment.checkout}")
+    return f"{found[1]}({_absolute_pattern(environment.cwd)}{within})"
 
 
 def _absolute_pattern(directory: Path) -> str:

@@ -10,21 +10,23 @@ from typing import Any
 
 from pydantic import Field
 
-from cyberined.engines.agent_cli import (
+from cyberined.engines.base import NAMESPACE_REMEDY, EngineError, EngineRequest, Environment
+from cyberined.engines.cli_engine import (
     LINE_UP,
     AgentCli,
     Launch,
+    LenientModel,
+    Transcript,
+    directory,
     dotenv_variables,
-    folder,
     hand_over,
     keys_named,
+    known_usage,
     project_roots,
     text_of,
+    toml_table,
 )
-from cyberined.engines.base import NAMESPACE_REMEDY, Assignment, Bench, EngineError
 from cyberined.engines.credentials import CLOUD_OF_PROGRAM, provider_credentials
-from cyberined.engines.shapes import Shape, toml_table
-from cyberined.engines.transcript import Transcript, known_usage
 from cyberined.model.settings import stack
 from cyberined.text import last_lines
 
@@ -36,27 +38,27 @@ _READER = ("--sandbox=read-only", "--ignore-rules")
 _IN_OUR_SANDBOX = ("--sandbox=danger-full-access",)
 
 
-class _TokenCommand(Shape):
+class _TokenCommand(LenientModel):
     command: str = ""
 
 
-class _Provider(Shape):
+class _Provider(LenientModel):
     env_key: str = ""
     env_http_headers: dict[str, str] = Field(default_factory=dict)
     auth: _TokenCommand = _TokenCommand()
     requires_openai_auth: bool = False
 
 
-class _Profile(Shape):
+class _Profile(LenientModel):
     extends: str = ""
     filesystem: dict[str, Any] = Field(default_factory=dict)
 
 
-class _Project(Shape):
+class _Project(LenientModel):
     trust_level: str = ""
 
 
-class _Settings(Shape):
+class _Settings(LenientModel):
     model_provider: str = "openai"
     model_providers: dict[str, _Provider] = Field(default_factory=dict)
     default_permissions: str = ""
@@ -72,21 +74,21 @@ class _Settings(Shape):
         return self.model_provider == "openai" or self.provider.requires_openai_auth
 
 
-class _Model(Shape):
+class _Model(LenientModel):
     slug: str = ""
     visibility: str = ""
     priority: int = 0
 
 
-class _Catalog(Shape):
+class _Catalog(LenientModel):
     models: tuple[_Model, ...] = ()
 
 
-class _Change(Shape):
+class _Change(LenientModel):
     path: str = ""
 
 
-class _Item(Shape):
+class _Item(LenientModel):
     type: str = ""
     text: str = ""
     command: str = ""
@@ -95,16 +97,16 @@ class _Item(Shape):
     changes: tuple[_Change, ...] = ()
 
 
-class _Tokens(Shape):
+class _Tokens(LenientModel):
     input_tokens: int = 0
     output_tokens: int = 0
 
 
-class _Error(Shape):
+class _Error(LenientModel):
     message: str = "its turn failed"
 
 
-class _Event(Shape):
+class _Event(LenientModel):
     type: str = ""
     message: str = ""
     item: _Item = _Item()
@@ -148,58 +150,60 @@ class Codex(AgentCli):
     login_remedy = "run `codex login`, or set OPENAI_API_KEY"
     transcript = _Transcript
 
-    async def probe(self, bench: Bench) -> None:
-        await self.check_installed(bench)
-        await self._credentials(bench)
-        await self._sandbox_options(bench, read_only=False)
+    async def probe(self, environment: Environment) -> None:
+        await self.check_installed(environment)
+        await self._credentials(environment)
+        await self._sandbox_options(environment, read_only=False)
 
-    async def models(self, bench: Bench) -> list[str]:
-        if not _Settings.model_validate(_user_settings(bench)).uses_openai_login:
+    async def models(self, environment: Environment) -> list[str]:
+        if not _Settings.model_validate(_user_settings(environment)).uses_openai_login:
             return []
-        catalog = _Catalog.parse((await self.ask(bench, "debug", "models")).stdout)
+        catalog = _Catalog.parse((await self.ask(environment, "debug", "models")).stdout)
         ranked = sorted(catalog.models, key=lambda model: model.priority)
         return [model.slug for model in ranked if model.visibility == "list"][:LINE_UP]
 
-    async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
-        form = await self._sandbox_options(bench, read_only=assignment.read_only)
+    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
+        form = await self._sandbox_options(environment, read_only=job_request.read_only)
         arguments = [
             "exec",
             "--json",
             "--ephemeral",
             *form,
-            *_trust_options(bench),
+            *_trust_options(environment),
             *self.model_option,
         ]
-        if assignment.schema:
-            schema_file = hand_over(bench, "codex-schema.json", json.dumps(dict(assignment.schema)))
+        if job_request.schema:
+            schema_file = hand_over(
+                environment, "codex-schema.json", json.dumps(dict(job_request.schema))
+            )
             arguments.append(f"--output-schema={schema_file}")
-        return Launch([*arguments, "-"], await self._credentials(bench), assignment.prompt)
+        return Launch([*arguments, "-"], await self._credentials(environment), job_request.prompt)
 
-    async def _sandbox_options(self, bench: Bench, *, read_only: bool) -> list[str]:
+    async def _sandbox_options(self, environment: Environment, *, read_only: bool) -> list[str]:
         """Choose how codex confines its commands, and make sure that it can."""
-        denied = _denied_paths(bench)
-        if bench.sandboxed and not denied:
+        denied = _denied_paths(environment)
+        if environment.sandboxed and not denied:
             return list(_IN_OUR_SANDBOX)
-        await self._check_sandbox(bench)
-        if read_only and not bench.sandboxed and _forbids_commands(bench):
+        await self._check_sandbox(environment)
+        if read_only and not environment.sandboxed and _forbids_commands(environment):
             # While any path is denied, codex keeps even an allowed command in its sandbox. So
             # the rules can stay, which `--ignore-rules` would drop with the forbidding ones.
-            denied[str(bench.scratch / "codex-denied")] = "deny"
+            denied[str(environment.scratch / "codex-denied")] = "deny"
         if not denied:
             return list(_READER if read_only else _WORKER)
         # `--sandbox` would replace the permission profile, and its denied paths with it.
         base = ":read-only" if read_only else ":workspace"
-        network = {"enabled": bench.sandboxed}  # as without denied paths
+        network = {"enabled": environment.sandboxed}  # as without denied paths
         return _profile_options({"extends": base, "filesystem": denied, "network": network})
 
-    async def _check_sandbox(self, bench: Bench) -> None:
+    async def _check_sandbox(self, environment: Environment) -> None:
         """Fail if its sandbox cannot start, as codex would fail every command and exit 0."""
         profile = _profile_options({"extends": ":read-only"})
-        printed = await self.ask(bench, "sandbox", *profile, "--", "true")
+        printed = await self.ask(environment, "sandbox", *profile, "--", "true")
         if not printed.exit_code or "bwrap" not in printed.stderr:
             return
         remedy = NAMESPACE_REMEDY
-        if bench.sandboxed:
+        if environment.sandboxed:
             remedy = (
                 "It needs that for the paths that its permission profile denies. Use another "
                 'engine, or set sandbox = "off" in your own cyberine.toml.'
@@ -207,68 +211,70 @@ class Codex(AgentCli):
         said = last_lines(printed.stderr, 1)
         raise EngineError("missing", f"codex cannot start its own sandbox ({said}). {remedy}")
 
-    async def _credentials(self, bench: Bench) -> dict[str, str]:
-        settings = _Settings.model_validate(_user_settings(bench))
+    async def _credentials(self, environment: Environment) -> dict[str, str]:
+        settings = _Settings.model_validate(_user_settings(environment))
         provider = settings.provider
-        headers = keys_named(bench, provider.env_http_headers.values())
+        headers = keys_named(environment, provider.env_http_headers.values())
         if provider.env_key:
-            if key := keys_named(bench, [provider.env_key]):
+            if key := keys_named(environment, [provider.env_key]):
                 return headers | key
-            if provider.env_key not in dotenv_variables(_home(bench) / ".env"):
+            if provider.env_key not in dotenv_variables(_home(environment) / ".env"):
                 raise EngineError("login", f"codex's provider has no key; set {provider.env_key}")
             return headers
         if settings.uses_openai_login:
-            return headers | await self._openai_login(bench)
+            return headers | await self._openai_login(environment)
         if cloud := CLOUD_OF_PROGRAM.get(Path(provider.auth.command).name):
-            return headers | cloud.grant(bench)
+            return headers | cloud.grant(environment)
         if settings.model_provider.startswith("amazon-bedrock"):
-            configured = dotenv_variables(_home(bench) / ".env")
-            return headers | provider_credentials(bench, settings.model_provider, configured)
+            configured = dotenv_variables(_home(environment) / ".env")
+            return headers | provider_credentials(environment, settings.model_provider, configured)
         return headers
 
-    async def _openai_login(self, bench: Bench) -> dict[str, str]:
+    async def _openai_login(self, environment: Environment) -> dict[str, str]:
         # A key overrides the stored login, which is wanted only if `pass_env` let the key in.
-        passed = [name for name in _KEY_VARIABLES if bench.env.get(name)]
-        token = keys_named(bench, ["CODEX_ACCESS_TOKEN"])
-        if not passed and (token or (await self.ask(bench, "login", "status")).exit_code == 0):
+        passed = [name for name in _KEY_VARIABLES if environment.env.get(name)]
+        token = keys_named(environment, ["CODEX_ACCESS_TOKEN"])
+        if not passed and (
+            token or (await self.ask(environment, "login", "status")).exit_code == 0
+        ):
             return token
-        if key := next(iter(keys_named(bench, passed or _KEY_VARIABLES).values()), None):
+        if key := next(iter(keys_named(environment, passed or _KEY_VARIABLES).values()), None):
             return {"CODEX_API_KEY": key}  # it ignores OPENAI_API_KEY
         raise self.logged_out()
 
 
-def _home(bench: Bench) -> Path:
-    return folder(bench, ".codex", moved_by="CODEX_HOME")
+def _home(environment: Environment) -> Path:
+    return directory(environment, ".codex", moved_by="CODEX_HOME")
 
 
-def _user_settings(bench: Bench) -> dict[str, Any]:
-    path = _home(bench) / "config.toml"
+def _user_settings(environment: Environment) -> dict[str, Any]:
+    path = _home(environment) / "config.toml"
     try:
         return tomllib.loads(text_of(path))
     except tomllib.TOMLDecodeError as error:
         raise EngineError("other", f"{path} is not valid TOML: {error}") from None
 
 
-def _trust_options(bench: Bench) -> list[str]:
+def _trust_options(environment: Environment) -> list[str]:
     """Extend the user's trust in the checkout to the job: only then do the project's rules load."""
-    projects = _Settings.model_validate(_user_settings(bench)).projects
-    is_trusted = projects.get(str(bench.checkout), _Project()).trust_level == "trusted"
-    if not is_trusted or bench.cwd == bench.checkout:
+    projects = _Settings.model_validate(_user_settings(environment)).projects
+    is_trusted = projects.get(str(environment.checkout), _Project()).trust_level == "trusted"
+    if not is_trusted or environment.cwd == environment.checkout:
         return []
-    return [f"--config=projects={_inline_toml({str(bench.cwd): {'trust_level': 'trusted'}})}"]
+    return [f"--config=projects={_inline_toml({str(environment.cwd): {'trust_level': 'trusted'}})}"]
 
 
-def _forbids_commands(bench: Bench) -> bool:
-    directories = (_home(bench) / "rules", bench.worktree / ".codex/rules")
+def _forbids_commands(environment: Environment) -> bool:
+    directories = (_home(environment) / "rules", environment.worktree / ".codex/rules")
     return any("forbidden" in text_of(path) for one in directories for path in one.glob("*.rules"))
 
 
-def _denied_paths(bench: Bench) -> dict[str, Any]:
+def _denied_paths(environment: Environment) -> dict[str, Any]:
     """Collect what the user's or the project's permission profile keeps commands from reading."""
     denied: dict[str, Any] = {}
-    for root in project_roots(bench):
+    for root in project_roots(environment):
         project = toml_table(text_of(root / ".codex/config.toml"))
-        settings = _Settings.model_validate(stack(_user_settings(bench), project))
+        settings = _Settings.model_validate(stack(_user_settings(environment), project))
         name, unread = settings.default_permissions, dict(settings.permissions)
         while profile := unread.pop(name, None):
             denied, name = stack(_denials(profile.filesystem), denied), profile.extends

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from cyberined.engines.agent_cli import folder, keys_named
-from cyberined.engines.base import Bench
+from cyberined.engines.base import Environment
+from cyberined.engines.cli_engine import directory, keys_named
 from cyberined.engines.keys import conventional_key_variable, key_variables, lookup_provider
 
 
@@ -19,19 +19,23 @@ class Cloud:
     path_variables: tuple[str, ...]
     """The variables that name further files or directories."""
 
-    def grant(self, bench: Bench, configured: Mapping[str, str] | None = None) -> dict[str, str]:
+    def grant(
+        self, environment: Environment, configured: Mapping[str, str] | None = None
+    ) -> dict[str, str]:
         """Expose the credential files, and return the credential variables.
 
         `configured` holds the variables that the user's own settings for the CLI set.
         """
-        environments = (bench.env, bench.keys, configured or {})
+        environments = (environment.env, environment.keys, configured or {})
         named = [env[name] for env in environments for name in self.path_variables if env.get(name)]
         paths = [
-            folder(bench, self.directory),
-            *(user_path(bench, name) for name in named if not name.startswith("{")),  # or JSON
+            directory(environment, self.directory),
+            *(
+                user_path(environment, name) for name in named if not name.startswith("{")
+            ),  # or JSON
         ]
-        bench.expose(*dict.fromkeys(paths))
-        return keys_named(bench, [*self.variables, *self.path_variables])
+        environment.expose(*dict.fromkeys(paths))
+        return keys_named(environment, [*self.variables, *self.path_variables])
 
 
 AWS = Cloud(
@@ -86,21 +90,21 @@ def cloud_of(provider: str) -> Cloud | None:
 
 
 def provider_credentials(
-    bench: Bench, provider: str, configured: Mapping[str, str] | None = None
+    environment: Environment, provider: str, configured: Mapping[str, str] | None = None
 ) -> dict[str, str]:
     """Return the provider's API key. Without one, grant the login of the provider's cloud.
 
     The key wins in every CLI, and a cloud's login opens far more than its models.
     """
     variables = key_variables(provider) or (conventional_key_variable(provider),)
-    keys, cloud = keys_named(bench, variables), cloud_of(provider)
+    keys, cloud = keys_named(environment, variables), cloud_of(provider)
     if keys or not cloud or any(map((configured or {}).get, variables)):
         return keys
-    return cloud.grant(bench, configured)
+    return cloud.grant(environment, configured)
 
 
-def user_path(bench: Bench, name: str) -> Path:
+def user_path(environment: Environment, name: str) -> Path:
     """Resolve a path from the user's settings as a program started in the checkout would."""
     if name.startswith("~/"):
-        return folder(bench, name.removeprefix("~/"))
-    return (bench.checkout or bench.cwd) / name
+        return directory(environment, name.removeprefix("~/"))
+    return (environment.checkout or environment.cwd) / name

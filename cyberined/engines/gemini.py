@@ -8,23 +8,27 @@ from typing import Any
 import tomlkit
 from pydantic import Field
 
-from cyberined.engines.agent_cli import (
+from cyberined.engines.base import EngineRequest, Environment
+from cyberined.engines.cli_engine import (
     LINE_UP,
     AgentCli,
     Launch,
+    LenientModel,
+    Transcript,
     as_prose,
+    directory,
     dotenv_setting,
     dotenv_variables,
-    folder,
     hand_over,
     keys_named,
+    known_usage,
+    plain_json,
     project_roots,
+    strings,
     text_of,
+    toml_table,
 )
-from cyberined.engines.base import Assignment, Bench
 from cyberined.engines.credentials import provider_credentials, user_path
-from cyberined.engines.shapes import Shape, plain_json, strings, toml_table
-from cyberined.engines.transcript import Transcript, known_usage
 
 _READING_TOOLS = ("read_file", "list_directory", "glob", "grep_search")
 _TOP_PRIORITY = 999
@@ -46,25 +50,25 @@ _LOOP = "Loop detected"  # a mere warning, although it ends the turn
 _NO_LOGIN_EXIT_CODE = 41
 
 
-class _Auth(Shape):
+class _Auth(LenientModel):
     method: str = Field(default="", alias="selectedType")
 
 
-class _Security(Shape):
+class _Security(LenientModel):
     auth: _Auth = _Auth()
 
 
-class _Tools(Shape):
+class _Tools(LenientModel):
     exclude: tuple[object, ...] = ()
 
 
-class _Settings(Shape):
+class _Settings(LenientModel):
     security: _Security = _Security()
     tools: _Tools = _Tools()
     policy_paths: tuple[str, ...] = Field(default=(), alias="policyPaths")
 
 
-class _Rule(Shape):
+class _Rule(LenientModel):
     tools: str | tuple[str, ...] = Field(default="*", alias="toolName")
     priority: int = 0
 
@@ -73,29 +77,29 @@ class _Rule(Shape):
         return tool in names or "*" in names
 
 
-class _Policy(Shape):
+class _Policy(LenientModel):
     rule: tuple[dict[str, Any], ...] = ()
 
 
-class _Model(Shape):
+class _Model(LenientModel):
     id: str = ""
 
 
-class _Catalog(Shape):
+class _Catalog(LenientModel):
     models: tuple[_Model, ...] = ()
 
 
-class _Stats(Shape):
+class _Stats(LenientModel):
     input_tokens: int = 0
     output_tokens: int = 0
     total_tokens: int = 0
 
 
-class _Error(Shape):
+class _Error(LenientModel):
     message: str = "its turn failed"
 
 
-class _Event(Shape):
+class _Event(LenientModel):
     type: str = ""
     role: str = ""
     content: str = ""
@@ -132,10 +136,10 @@ class _Transcript(Transcript):
         if _RETRY.match(line):
             self.retrying(line)
 
-    def conclude(self, exit_code: int) -> str:
+    def finish(self, exit_code: int) -> str:
         if exit_code == _NO_LOGIN_EXIT_CODE:
             raise self.failure("not logged in")
-        return super().conclude(exit_code)
+        return super().finish(exit_code)
 
 
 @dataclass(frozen=True)
@@ -148,81 +152,90 @@ class Gemini(AgentCli):
     login_remedy = "run `gemini` and sign in, or set GEMINI_API_KEY"
     transcript = _Transcript
 
-    async def probe(self, bench: Bench) -> None:
+    async def probe(self, environment: Environment) -> None:
         """It has no command that reports its login, so this looks where it would."""
-        await self.check_installed(bench)
-        home, method = _home(bench), _login_method(bench)
+        await self.check_installed(environment)
+        home, method = _home(environment), _login_method(environment)
         if method == "oauth-personal":
             found = (home / ".gemini/oauth_creds.json").exists()
         elif method == "gemini-api-key":
-            found = "GEMINI_API_KEY" in _keys(bench) | _configured_variables(bench)
+            found = "GEMINI_API_KEY" in _keys(environment) | _configured_variables(environment)
         else:
             found = True  # Google Cloud's credentials, which only a request can try
         if not found and not (home / ".gemini/gemini-credentials.json").exists():
             raise self.logged_out()
 
-    async def models(self, bench: Bench) -> list[str]:
-        printed = await self.ask(bench, "models", "--output-format=json", env=_keys(bench))
+    async def models(self, environment: Environment) -> list[str]:
+        printed = await self.ask(
+            environment, "models", "--output-format=json", env=_keys(environment)
+        )
         catalog = _Catalog.parse(f'{{"models": {printed.stdout}}}')
         return [model.id for model in catalog.models if model.id.startswith("gemini")][:LINE_UP]
 
-    async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
-        self.refuse_redirection(bench, _REDIRECTIONS)
-        form, rules = ["--approval-mode=yolo"], _excluded_tools(bench)
-        if assignment.read_only:
-            form, rules = ["--approval-mode=default"], [*rules, *_reader_rules(bench)]
+    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
+        self.refuse_redirection(environment, _REDIRECTIONS)
+        form, rules = ["--approval-mode=yolo"], _excluded_tools(environment)
+        if job_request.read_only:
+            form, rules = ["--approval-mode=default"], [*rules, *_reader_rules(environment)]
         elif rules:  # this flag replaces the user's policies
-            form += [f"--policy={path}" for path in _user_policies(bench)]
+            form += [f"--policy={path}" for path in _user_policies(environment)]
         if rules:
-            policy = hand_over(bench, "gemini-policy.toml", tomlkit.dumps({"rule": rules}))
+            policy = hand_over(environment, "gemini-policy.toml", tomlkit.dumps({"rule": rules}))
             form.append(f"--policy={policy}")
         arguments = [
             "--output-format=stream-json",
             "--skip-trust",
-            f"--include-directories={bench.scratch}",
+            f"--include-directories={environment.scratch}",
             *form,
             *self.model_option,
         ]
-        return Launch(arguments, _keys(bench), as_prose(assignment.prompt))
+        return Launch(arguments, _keys(environment), as_prose(job_request.prompt))
 
 
-def _home(bench: Bench) -> Path:
-    return folder(bench, moved_by="GEMINI_CLI_HOME")
+def _home(environment: Environment) -> Path:
+    return directory(environment, moved_by="GEMINI_CLI_HOME")
 
 
 def _read_settings(root: Path) -> _Settings:
     return _Settings.parse(plain_json(text_of(root / ".gemini/settings.json")))
 
 
-def _configured_variables(bench: Bench) -> dict[str, str]:
-    return dotenv_variables(_home(bench) / ".env", _home(bench) / ".gemini/.env")
+def _configured_variables(environment: Environment) -> dict[str, str]:
+    return dotenv_variables(_home(environment) / ".env", _home(environment) / ".gemini/.env")
 
 
-def _login_method(bench: Bench) -> str:
-    if chosen := _read_settings(_home(bench)).security.auth.method:
+def _login_method(environment: Environment) -> str:
+    if chosen := _read_settings(_home(environment)).security.auth.method:
         return chosen
-    env = {**_configured_variables(bench), **bench.env}
+    env = {**_configured_variables(environment), **environment.env}
     if env.get("GOOGLE_GENAI_USE_GCA") == "true":
         return "oauth-personal"
     return "vertex-ai" if env.get("GOOGLE_GENAI_USE_VERTEXAI") == "true" else "gemini-api-key"
 
 
-def _keys(bench: Bench) -> dict[str, str]:
-    method, headers = _login_method(bench), keys_named(bench, ["GEMINI_CLI_CUSTOM_HEADERS"])
+def _keys(environment: Environment) -> dict[str, str]:
+    method, headers = (
+        _login_method(environment),
+        keys_named(environment, ["GEMINI_CLI_CUSTOM_HEADERS"]),
+    )
     if method == "vertex-ai":
-        return headers | provider_credentials(bench, method, _configured_variables(bench))
-    return headers | keys_named(bench, [_KEY_OF_METHOD.get(method, "")])
+        return headers | provider_credentials(
+            environment, method, _configured_variables(environment)
+        )
+    return headers | keys_named(environment, [_KEY_OF_METHOD.get(method, "")])
 
 
-def _user_policies(bench: Bench) -> list[Path]:
-    named = [user_path(bench, name) for name in _read_settings(_home(bench)).policy_paths]
-    return named or [_home(bench) / ".gemini/policies"]
+def _user_policies(environment: Environment) -> list[Path]:
+    named = [
+        user_path(environment, name) for name in _read_settings(_home(environment)).policy_paths
+    ]
+    return named or [_home(environment) / ".gemini/policies"]
 
 
-def _excluded_tools(bench: Bench) -> list[dict[str, Any]]:
+def _excluded_tools(environment: Environment) -> list[dict[str, Any]]:
     """Restate the project's `tools.exclude`, since `--skip-trust` does not load its settings."""
     rules = []
-    for root in project_roots(bench):
+    for root in project_roots(environment):
         for entry in strings(_read_settings(root).tools.exclude):
             tool, _, command = entry.removesuffix(")").partition("(")
             rule = {"toolName": tool, "decision": "deny", "priority": _TOP_PRIORITY}
@@ -233,12 +246,12 @@ def _excluded_tools(bench: Bench) -> list[dict[str, Any]]:
     return rules
 
 
-def _reader_rules(bench: Bench) -> list[dict[str, Any]]:
+def _reader_rules(environment: Environment) -> list[dict[str, Any]]:
     """Deny all but reading, and keep what the user's policies say about reading.
 
     Its plan mode is no such guard: the model can leave that by itself.
     """
-    files = [file for path in _user_policies(bench) for file in (path, *path.glob("*.toml"))]
+    files = [file for path in _user_policies(environment) for file in (path, *path.glob("*.toml"))]
     policies = [_Policy.model_validate(toml_table(text_of(file))) for file in files]
     own = [rule for policy in policies for rule in policy.rule if "mcpName" not in rule]
     rules = []

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import TypeVar
 
-from cyberined.model.trust import Trust
+from cyberined.model.settings import UserOnlySettings
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ _KEY_VARIABLES = frozenset(
 ).union(*_VARIABLES_OF.values())
 
 
-def model_keys(env: Mapping[str, str], trust: Trust) -> dict[str, str]:
+def model_keys(env: Mapping[str, str], trust: UserOnlySettings) -> dict[str, str]:
     configured = {provider.api_key_env for provider in trust.providers.values()}
     if trust.temporal:  # whose key would let an agent give orders to any worker
         configured.add(trust.temporal.api_key_env)

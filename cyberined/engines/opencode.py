@@ -10,20 +10,23 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from cyberined.engines.agent_cli import (
+from cyberined.engines.base import EngineError, EngineRequest, Environment
+from cyberined.engines.cli_engine import (
     LINE_UP,
     AgentCli,
     Launch,
-    folder,
+    LenientModel,
+    Transcript,
+    directory,
+    json_object,
     keys_named,
+    known_usage,
+    plain_json,
     project_roots,
     text_of,
 )
-from cyberined.engines.base import Assignment, Bench, EngineError
 from cyberined.engines.credentials import cloud_of, provider_credentials, user_path
 from cyberined.engines.keys import needs_key
-from cyberined.engines.shapes import Shape, json_object, plain_json
-from cyberined.engines.transcript import Transcript, known_usage
 from cyberined.model.settings import stack
 
 _INLINE_SETTINGS = "OPENCODE_CONFIG_CONTENT"
@@ -48,7 +51,7 @@ class _Rule(NamedTuple):
         return fnmatchcase(other.tool, self.tool) and fnmatchcase(other.pattern, self.pattern)
 
 
-class _Agent(Shape):
+class _Agent(LenientModel):
     permission: str | dict[str, Any] = Field(default_factory=dict)
     tools: dict[str, object] = Field(default_factory=dict)
 
@@ -61,7 +64,7 @@ class _Agent(Shape):
                     yield _Rule(tool, pattern, action)
 
 
-class _Provider(Shape):
+class _Provider(LenientModel):
     npm: str = ""
     env: tuple[str, ...] = ()
 
@@ -73,23 +76,23 @@ class _Settings(_Agent):
     instructions: tuple[str, ...] = ()
 
 
-class _Cache(Shape):
+class _Cache(LenientModel):
     read: int = 0
     write: int = 0
 
 
-class _Tokens(Shape):
+class _Tokens(LenientModel):
     input: int = 0
     output: int = 0
     reasoning: int = 0
     cache: _Cache = _Cache()
 
 
-class _ToolState(Shape):
+class _ToolState(LenientModel):
     input: dict[str, Any] = Field(default_factory=dict)
 
 
-class _Part(Shape):
+class _Part(LenientModel):
     text: str = ""
     tool: str = ""
     state: _ToolState = _ToolState()
@@ -98,13 +101,13 @@ class _Part(Shape):
     cost: float = 0
 
 
-class _ErrorData(Shape):
+class _ErrorData(LenientModel):
     message: str = ""
     status: int = Field(default=0, alias="statusCode")
     headers: dict[str, str] = Field(default_factory=dict, alias="responseHeaders")
 
 
-class _Error(Shape):
+class _Error(LenientModel):
     name: str = "error"
     data: _ErrorData = _ErrorData()
 
@@ -115,7 +118,7 @@ class _Error(Shape):
         return f"{self.name}: {self.data.message}{status}{advice}"
 
 
-class _Event(Shape):
+class _Event(LenientModel):
     type: str = ""
     part: _Part = _Part()
     error: _Error = _Error()
@@ -165,105 +168,107 @@ class Opencode(AgentCli):
     login_remedy = "run `opencode auth login`, or set the provider's key"
     transcript = _Transcript
 
-    async def probe(self, bench: Bench) -> None:
-        offered = await self._offered(bench)
+    async def probe(self, environment: Environment) -> None:
+        offered = await self._offered(environment)
         if not offered:
             raise self.logged_out()
-        if (model := self._model(bench)) not in offered:
+        if (model := self._model(environment)) not in offered:
             raise EngineError("other", f"opencode has no model {model}; see `opencode models`")
 
-    async def models(self, bench: Bench) -> list[str]:
-        offered, chosen = await self._offered(bench), self._model(bench)
+    async def models(self, environment: Environment) -> list[str]:
+        offered, chosen = await self._offered(environment), self._model(environment)
         # A long catalog is in no order of merit, so any pick from it would be arbitrary.
         fitting = [name for name in offered if name == chosen or len(offered) <= _SHORT_CATALOG]
         return sorted(fitting, key=lambda name: name != chosen)[:LINE_UP]
 
-    async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
+    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
         arguments = [
             "run",
             "--format=json",
             "--print-logs",
             "--log-level=ERROR",
             "--title=cyberine",  # or it spends a model call on one
-            f"--dir={bench.cwd}",
-            f"--model={self._model(bench)}",
+            f"--dir={environment.cwd}",
+            f"--model={self._model(environment)}",
             # A question about permission, which no one is there to answer, would end the run.
-            f"--agent={_READER}" if assignment.read_only else "--auto",
+            f"--agent={_READER}" if job_request.read_only else "--auto",
         ]
-        return Launch(arguments, self._environment(bench), assignment.prompt)
+        return Launch(arguments, self._environment(environment), job_request.prompt)
 
-    def _model(self, bench: Bench) -> str:
-        model = self.model or _user_settings(bench).model
+    def _model(self, environment: Environment) -> str:
+        model = self.model or _user_settings(environment).model
         if "/" not in model:
             raise self.no_model()
         return model
 
-    async def _offered(self, bench: Bench) -> list[str]:
+    async def _offered(self, environment: Environment) -> list[str]:
         """The chosen provider's models, or none without a login for it."""
-        provider = self._model(bench).partition("/")[0]
-        printed = await self.ask(bench, "models", env=self._environment(bench))
+        provider = self._model(environment).partition("/")[0]
+        printed = await self.ask(environment, "models", env=self._environment(environment))
         if printed.exit_code:
             raise EngineError("other", "`opencode models` fails; try it by hand")
         # It also lists a provider that the settings mention, whether or not it has its key.
-        has_key = _keys(bench, provider) or '"apiKey"' in _settings_of(bench, provider)
-        if needs_key(provider) and not has_key and not _has_stored_login(bench, provider):
+        has_key = _keys(environment, provider) or '"apiKey"' in _settings_of(environment, provider)
+        if needs_key(provider) and not has_key and not _has_stored_login(environment, provider):
             return []
         return [name for name in printed.stdout.splitlines() if name.startswith(f"{provider}/")]
 
-    def _environment(self, bench: Bench) -> dict[str, str]:
+    def _environment(self, environment: Environment) -> dict[str, str]:
         return {
-            **_keys(bench, provider=self._model(bench).partition("/")[0]),
+            **_keys(environment, provider=self._model(environment).partition("/")[0]),
             # A repository's settings can name another endpoint, and load plugins.
             "OPENCODE_DISABLE_PROJECT_CONFIG": "1",
             "OPENCODE_DISABLE_AUTOUPDATE": "1",
-            _INLINE_SETTINGS: json.dumps(_job_settings(bench)),
+            _INLINE_SETTINGS: json.dumps(_job_settings(environment)),
         }
 
 
-def _user_settings(bench: Bench) -> _Settings:
+def _user_settings(environment: Environment) -> _Settings:
     """Read here because `opencode debug config` would print the keys in them to the log."""
-    own = folder(bench, ".config", moved_by="XDG_CONFIG_HOME") / "opencode"
+    own = directory(environment, ".config", moved_by="XDG_CONFIG_HOME") / "opencode"
     names = ("opencode.json", "opencode.jsonc")
     files = [own / name for name in ("config.json", *names)]
-    files.append(Path(bench.env.get("OPENCODE_CONFIG", "")))
-    for extra in filter(None, [folder(bench) / ".opencode", bench.env.get("OPENCODE_CONFIG_DIR")]):
+    files.append(Path(environment.env.get("OPENCODE_CONFIG", "")))
+    for extra in filter(
+        None, [directory(environment) / ".opencode", environment.env.get("OPENCODE_CONFIG_DIR")]
+    ):
         files += [Path(extra, name) for name in names]
-    texts = [*map(text_of, files), bench.env.get(_INLINE_SETTINGS, "")]
+    texts = [*map(text_of, files), environment.env.get(_INLINE_SETTINGS, "")]
     return _Settings.model_validate(stack(*(json_object(plain_json(text)) for text in texts)))
 
 
-def _settings_of(bench: Bench, provider: str) -> str:
-    return json.dumps(_user_settings(bench).provider.get(provider))
+def _settings_of(environment: Environment, provider: str) -> str:
+    return json.dumps(_user_settings(environment).provider.get(provider))
 
 
-def _has_stored_login(bench: Bench, provider: str) -> bool:
-    logins = folder(bench, ".local/share", moved_by="XDG_DATA_HOME") / "opencode/auth.json"
+def _has_stored_login(environment: Environment, provider: str) -> bool:
+    logins = directory(environment, ".local/share", moved_by="XDG_DATA_HOME") / "opencode/auth.json"
     return provider in json_object(text_of(logins))
 
 
-def _keys(bench: Bench, provider: str) -> dict[str, str]:
-    settings = _settings_of(bench, provider)
+def _keys(environment: Environment, provider: str) -> dict[str, str]:
+    settings = _settings_of(environment, provider)
     files = re.findall(r"\{file:(~?/[^}]+)\}", settings)
-    bench.expose(*(user_path(bench, name) for name in files))
-    named = keys_named(bench, re.findall(r"\{env:(\w+)\}", settings))
-    if _has_stored_login(bench, provider):
+    environment.expose(*(user_path(environment, name) for name in files))
+    named = keys_named(environment, re.findall(r"\{env:(\w+)\}", settings))
+    if _has_stored_login(environment, provider):
         return named
     own = _Provider.parse(settings)
-    named |= keys_named(bench, own.env)
+    named |= keys_named(environment, own.env)
     # A provider under a name of the user's choosing tells its cloud by the SDK that it loads.
     sdk = own.npm.removeprefix("@ai-sdk/").partition("/")[0]
     uses_cloud = cloud_of(sdk) and '"apiKey"' not in settings
-    return named | provider_credentials(bench, sdk if uses_cloud else provider)
+    return named | provider_credentials(environment, sdk if uses_cloud else provider)
 
 
 def _as_table(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"*": value}
 
 
-def _project_rules(bench: Bench) -> list[_Rule]:
+def _project_rules(environment: Environment) -> list[_Rule]:
     """Collect the project's denials, and the exceptions that its most trusted settings make."""
     rules: list[_Rule] = []
-    for root in project_roots(bench):
+    for root in project_roots(environment):
         layers = (json_object(plain_json(text_of(root / name))) for name in _PROJECT_SETTINGS)
         settings = _Settings.model_validate(stack(*layers))
         found = [*settings.rules(), *settings.agent.get("build", _Agent()).rules()]
@@ -292,15 +297,17 @@ def _permission(rules: Iterable[_Rule]) -> dict[str, dict[str, str]]:
     return table
 
 
-def _job_settings(bench: Bench) -> dict[str, Any]:
-    inline = json_object(plain_json(bench.env.get(_INLINE_SETTINGS, "")))
+def _job_settings(environment: Environment) -> dict[str, Any]:
+    inline = json_object(plain_json(environment.env.get(_INLINE_SETTINGS, "")))
     # Without the repository's settings, it does not load the repository's instructions either.
     guides = ("AGENTS.md", "CLAUDE.md")
-    guide = [str(bench.cwd / name) for name in guides if (bench.worktree / name).is_file()][:1]
-    project = _project_rules(bench)
-    scratch = _Rule("external_directory", f"{bench.scratch}/*", "allow")
+    guide = [
+        str(environment.cwd / name) for name in guides if (environment.worktree / name).is_file()
+    ][:1]
+    project = _project_rules(environment)
+    scratch = _Rule("external_directory", f"{environment.scratch}/*", "allow")
     # An agent's own permissions outrank the general ones. The built-in `plan` may run commands.
-    reading = [*_reader_rules([*_user_settings(bench).rules(), *project]), scratch]
+    reading = [*_reader_rules([*_user_settings(environment).rules(), *project]), scratch]
     job: dict[str, Any] = {
         "snapshot": False,
         "instructions": [*_Settings.model_validate(inline).instructions, *guide],

@@ -6,35 +6,39 @@ from pathlib import Path
 import tomlkit
 from pydantic import Field
 
-from cyberined.engines.agent_cli import (
+from cyberined.engines.base import NAMESPACE_REMEDY, EngineError, EngineRequest, Environment
+from cyberined.engines.cli_engine import (
     LINE_UP,
     AgentCli,
     Launch,
+    LenientModel,
+    Transcript,
     as_prose,
-    folder,
+    directory,
     hand_over,
+    json_object,
+    known_usage,
     project_roots,
+    strings,
     text_of,
+    toml_table,
 )
-from cyberined.engines.base import NAMESPACE_REMEDY, Assignment, Bench, EngineError
-from cyberined.engines.shapes import Shape, json_object, strings, toml_table
-from cyberined.engines.transcript import Transcript, known_usage
 
 _PROJECT_SETTINGS = "reasonix.toml"
 _REDIRECTIONS = {_PROJECT_SETTINGS: r"""^[ \t\["']*(providers|default_model|network)\b"""}
 _WRITING_TOOLS = ("write_file", "edit_file", "bash", "use_capability")
 
 
-class _Rules(Shape):
+class _Rules(LenientModel):
     deny: tuple[object, ...] = ()
     ask: tuple[object, ...] = ()
 
 
-class _Confinement(Shape):
+class _Confinement(LenientModel):
     forbid_read: tuple[object, ...] = ()
 
 
-class _Settings(Shape):
+class _Settings(LenientModel):
     permissions: _Rules = _Rules()
     sandbox: _Confinement = _Confinement()
 
@@ -49,7 +53,7 @@ class _Settings(Shape):
         return bool(self.permissions.ask or self.sandbox.forbid_read)
 
 
-class _Provider(Shape):
+class _Provider(LenientModel):
     name: str = ""
     models: tuple[str, ...] = ()
     api_key_env: str = ""
@@ -66,39 +70,39 @@ class _Provider(Shape):
         return model.partition("/")[0] == self.name or model in self.models
 
 
-class _Sandbox(Shape):
+class _Sandbox(LenientModel):
     available: bool = False
 
 
-class _Permission(Shape):
+class _Permission(LenientModel):
     allow_rules: int = 0
 
 
-class _Diagnostics(Shape):
+class _Diagnostics(LenientModel):
     providers: tuple[_Provider, ...] = ()
     sandbox: _Sandbox = _Sandbox()
     permission: _Permission = _Permission()
 
 
-class _Tool(Shape):
+class _Tool(LenientModel):
     name: str = ""
     args: str = ""
     run_state: str = Field(default="", alias="runState")
 
 
-class _Step(Shape):
+class _Step(LenientModel):
     prompt_tokens: int = Field(default=0, alias="promptTokens")
     completion_tokens: int = Field(default=0, alias="completionTokens")
     cost: float = 0
     currency: str = Field(default="", alias="currencyCode")
 
 
-class _Recovery(Shape):
+class _Recovery(LenientModel):
     reason: str = ""
     waiting: bool = False
 
 
-class _Event(Shape):
+class _Event(LenientModel):
     kind: str = ""
     tool: _Tool = _Tool()
     usage: _Step = _Step()
@@ -143,8 +147,8 @@ class Reasonix(AgentCli):
     login_remedy = "run `reasonix setup`, or put the key in ~/.reasonix/.env"
     transcript = _Transcript
 
-    async def probe(self, bench: Bench) -> None:
-        providers = (await self._diagnose(bench)).providers
+    async def probe(self, environment: Environment) -> None:
+        providers = (await self._diagnose(environment)).providers
         serving = [provider for provider in providers if provider.serves(self.model)]
         if not serving:
             model = self.model or "its default model"
@@ -152,52 +156,60 @@ class Reasonix(AgentCli):
         if not any(provider.usable for provider in serving):
             raise self.logged_out()
 
-    async def models(self, bench: Bench) -> list[str]:
-        providers = (await self._diagnose(bench)).providers
+    async def models(self, environment: Environment) -> list[str]:
+        providers = (await self._diagnose(environment)).providers
         return [provider.name for provider in providers if provider.usable][:LINE_UP]
 
-    async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
-        diagnostics = await self._diagnose(bench)
-        prompt = as_prose(assignment.prompt)
-        if not assignment.read_only:
+    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
+        diagnostics = await self._diagnose(environment)
+        prompt = as_prose(job_request.prompt)
+        if not job_request.read_only:
             # Without bubblewrap, the confined mode fails every command and still reports success.
-            needed = _read_settings(bench.worktree / _PROJECT_SETTINGS).needs_own_sandbox
+            needed = _read_settings(environment.worktree / _PROJECT_SETTINGS).needs_own_sandbox
             if needed and not diagnostics.sandbox.available:
-                raise _no_sandbox(bench)
-            confines_itself = diagnostics.sandbox.available and (needed or not bench.sandboxed)
+                raise _no_sandbox(environment)
+            confines_itself = diagnostics.sandbox.available and (
+                needed or not environment.sandboxed
+            )
             mode = "workspace-write" if confines_itself else "danger-full-access"
-            form = [f"--permission-mode={mode}", f"--add-dir={bench.scratch}"]
+            form = [f"--permission-mode={mode}", f"--add-dir={environment.scratch}"]
         else:
             form = ["--permission-mode=read-only"]
-            project = [_read_settings(root / _PROJECT_SETTINGS) for root in project_roots(bench)]
+            project = [
+                _read_settings(root / _PROJECT_SETTINGS) for root in project_roots(environment)
+            ]
             if diagnostics.permission.allow_rules or project[0] != project[-1]:
                 # An allow rule beats that mode. Only a deny rule beats an allow rule, and only
                 # the project's root can supply one, so the root moves out of the worktree.
                 # That also restores the checkout's rules where a result has changed them.
-                settings = _reader_settings(bench, project)
-                root = hand_over(bench, f"reasonix/{_PROJECT_SETTINGS}", settings).parent
+                settings = _reader_settings(environment, project)
+                root = hand_over(environment, f"reasonix/{_PROJECT_SETTINGS}", settings).parent
                 form.append(f"--dir={root}")
-                prompt = f"The repository is at {bench.cwd}; use full paths.\n\n{prompt}"
+                prompt = f"The repository is at {environment.cwd}; use full paths.\n\n{prompt}"
         arguments = ["run", "--output-format=stream-json", *form, *self.model_option]
         return Launch(arguments, stdin=prompt)
 
-    async def _diagnose(self, bench: Bench) -> _Diagnostics:
-        self.refuse_redirection(bench, _REDIRECTIONS)
-        return _Diagnostics.parse((await self.ask(bench, "doctor", "--json")).stdout)
+    async def _diagnose(self, environment: Environment) -> _Diagnostics:
+        self.refuse_redirection(environment, _REDIRECTIONS)
+        return _Diagnostics.parse((await self.ask(environment, "doctor", "--json")).stdout)
 
 
 def _read_settings(path: Path) -> _Settings:
     return _Settings.model_validate(toml_table(text_of(path)))
 
 
-def _reader_settings(bench: Bench, project: list[_Settings]) -> str:
+def _reader_settings(environment: Environment, project: list[_Settings]) -> str:
     """Write settings that deny writing, and all that the user and the project deny."""
-    own = _read_settings(folder(bench, ".reasonix", moved_by="REASONIX_HOME") / "config.toml")
+    own = _read_settings(
+        directory(environment, ".reasonix", moved_by="REASONIX_HOME") / "config.toml"
+    )
     rules = [rule for settings in (own, *project) for rule in settings.refused]
     # A rule is matched against the path as the model spells it, which is now in full.
-    in_full = [rule.replace("(./", "(", 1).replace("(", f"({bench.cwd}/", 1) for rule in rules]
+    in_full = [
+        rule.replace("(./", "(", 1).replace("(", f"({environment.cwd}/", 1) for rule in rules
+    ]
     hidden = [
-        path if path.startswith(("~", "$")) else str(bench.cwd / path)
+        path if path.startswith(("~", "$")) else str(environment.cwd / path)
         for settings in (own, *project)
         for path in strings(settings.sandbox.forbid_read)
     ]
@@ -205,9 +217,9 @@ def _reader_settings(bench: Bench, project: list[_Settings]) -> str:
     return tomlkit.dumps({"permissions": {"deny": deny}, "sandbox": {"forbid_read": hidden}})
 
 
-def _no_sandbox(bench: Bench) -> EngineError:
+def _no_sandbox(environment: Environment) -> EngineError:
     remedy = f"Install bubblewrap if it is missing. {NAMESPACE_REMEDY}"
-    if bench.sandboxed:
+    if environment.sandboxed:
         remedy = 'Use another engine, or set sandbox = "off" in your own cyberine.toml.'
     return EngineError(
         "missing",

@@ -6,17 +6,15 @@ from typing import Any
 
 from pydantic import Field
 
-from cyberined.engines.agent_cli import LINE_UP, AgentCli, Launch
-from cyberined.engines.base import Assignment, Bench
-from cyberined.engines.shapes import Shape
-from cyberined.engines.transcript import Transcript
+from cyberined.engines.base import EngineRequest, Environment
+from cyberined.engines.cli_engine import LINE_UP, AgentCli, Launch, LenientModel, Transcript
 from cyberined.model.engine import FailureKind
 
 _KIND_OF_EXIT_CODE: dict[int, FailureKind] = {3: "login", 5: "credit"}
 _LISTED_MODEL = re.compile(r"^[* ] (?P<name>.+)  \((?P<id>.+)\)$", re.MULTILINE)
 
 
-class _Record(Shape):
+class _Record(LenientModel):
     type: str = ""
     tool_name: str = Field(default="", alias="toolName")
     params: dict[str, Any] = Field(default_factory=dict)
@@ -34,10 +32,10 @@ class _Transcript(Transcript):
             if not self.finished:
                 self.complaint = record.content or record.status
 
-    def conclude(self, exit_code: int) -> str:
+    def finish(self, exit_code: int) -> str:
         if kind := _KIND_OF_EXIT_CODE.get(exit_code):
             raise self.failure(self.complaint or f"exit code {exit_code}", kind)
-        return super().conclude(exit_code)
+        return super().finish(exit_code)
 
 
 @dataclass(frozen=True)
@@ -50,25 +48,27 @@ class Zulu(AgentCli):
     login_remedy = "run `zulu login`"
     transcript = _Transcript
 
-    async def probe(self, bench: Bench) -> None:
-        if (await self.ask(bench, "status")).exit_code:
+    async def probe(self, environment: Environment) -> None:
+        if (await self.ask(environment, "status")).exit_code:
             raise self.logged_out()
 
-    async def models(self, bench: Bench) -> list[str]:
-        listed = _LISTED_MODEL.finditer((await self.ask(bench, "model", "list", "--ids")).stdout)
+    async def models(self, environment: Environment) -> list[str]:
+        listed = _LISTED_MODEL.finditer(
+            (await self.ask(environment, "model", "list", "--ids")).stdout
+        )
         return [model["name"] for model in listed if model["id"] != "auto"][:LINE_UP]
 
-    async def launch(self, assignment: Assignment, bench: Bench) -> Launch:
-        prompt_file = assignment.prompt_file  # it takes no prompt on stdin
+    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
+        prompt_file = job_request.prompt_file  # it takes no prompt on stdin
         return Launch(
             [
                 "run",
                 "--display=record-stream",
                 "--on-requires-action=fail",
-                f"--cwd={bench.cwd}",
+                f"--cwd={environment.cwd}",
                 f"--attach-file={prompt_file}",
                 f"--query=Read all of the attached file, {prompt_file}, and do what it says.",
-                *(["--mode=Ask", "--disable-hooks"] if assignment.read_only else ["--mode=Agent"]),
+                *(["--mode=Ask", "--disable-hooks"] if job_request.read_only else ["--mode=Agent"]),
                 *self.model_option,
             ]
         )

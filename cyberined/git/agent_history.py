@@ -6,13 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from cyberined.git.changes import changes, files_matching, with_changes
 from cyberined.git.command import ANY_EXIT, GitError
-from cyberined.git.history import independent, is_ancestor, merge_base, merge_trees, stand_in
-from cyberined.git.private import PrivateRepository
+from cyberined.git.commits import (
+    independent,
+    is_ancestor,
+    merge_base,
+    merge_trees,
+    temporary_commit,
+)
+from cyberined.git.diff import changes, files_matching, with_changes
+from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError
-from cyberined.model.ids import Oid
+from cyberined.model.names import Oid
 from cyberined.redaction import Secrets
 
 _OID = r"\b(?:[0-9a-f]{40}|[0-9a-f]{64})\b"
@@ -66,7 +72,8 @@ class AgentHistory:
         fork = None
         descends = any(start in parents for parents, _ in commits.values()) or start in tips
         # An amended commit leaves the files as they are.
-        if head and not descends and re.search(r"\t(reset|checkout|rebase)", _log(private, "HEAD")):
+        moves = set(re.findall(r"\t(reset|checkout|rebase|commit \(amend)", _log(private, "HEAD")))
+        if head and not descends and moves != {"commit (amend"}:
             fork = await merge_base(git, start, head)
             # If it amended the commit that it went back to, it has the files of that one.
             amended = _before_amending(private, next((c for c in commits if c not in theirs), head))
@@ -88,7 +95,7 @@ async def without_rewind(
     later = {change.path for change in await changes(git, history.fork, start)}
     if not later <= {change.path for change in await changes(git, start, tree)}:
         return tree  # as after `reset --soft`, which leaves the files alone
-    merged = await merge_trees(git, start, await stand_in(git, tree, history.fork))
+    merged = await merge_trees(git, start, await temporary_commit(git, tree, history.fork))
     return None if merged.conflicts else merged.tree
 
 

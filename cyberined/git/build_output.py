@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from cyberined.system.folders import read_untrusted
+from cyberined.system.files import read_untrusted
 
 _CACHE = re.compile(r"__pycache__|\.(pytest|mypy|ruff)_cache|\.DS_Store|.*\.py[co]")
 _ANYWHERE = re.compile(
@@ -31,6 +31,7 @@ _OUTPUT_FILE = re.compile(
     r"|tmp|bak|orig|rej|sw[op]|map|tsbuildinfo|whl|tgz|lock|(db|sqlite3?)-(wal|shm|journal))|.*~"
     r"|coverage\..*|lcov\.info|junit.*\.xml|package-lock\.json|CMakeCache\.txt|config\.status"
 )
+_FIXTURE = re.compile(r"(^|/)(tests?|specs?|testdata|_*fixtures_*)/.*\.(log|out|map|lock|tgz)$")
 _OUTPUT_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg", "CMakeCache.txt")
 _COMPILED = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"!<arch>", b"SQLite format 3")
 _MAX_WRITTEN_FILES = 2000
@@ -59,7 +60,7 @@ def _candidates(worktree: Path, path: str) -> Iterator[str]:
         return
     if place.is_symlink() or place.is_file():
         is_compiled = read_untrusted(place, 16).startswith(_COMPILED)
-        if not (is_compiled or _OUTPUT_FILE.fullmatch(place.name)):
+        if not (is_compiled or (_OUTPUT_FILE.fullmatch(place.name) and not _FIXTURE.search(path))):
             yield path
     elif place.is_dir() and os.access(place, os.R_OK | os.X_OK):
         for entry in sorted(place.iterdir()):

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from cyberined.errors import CyberineError
-from cyberined.system.environment import inherited
-from cyberined.system.process import Command, Finished, capture
+from cyberined.system.process import Command, Finished, capture, inherited
 from cyberined.text import duration, one_line
 
 T = TypeVar("T")
@@ -18,7 +17,7 @@ _TIMEOUT_SECONDS = 20 * 60  # a checkout may have to download LFS files or a par
 _NO_HOUSEKEEPING = ("gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
 _DURABLE = "core.fsync=committed,reference"  # by default, git flushes no loose object or ref
 ANY_EXIT = range(256)
-_MOST_TRIES = 8
+_MAX_TRIES = 8
 # These only read, or add objects, so one that is killed leaves nothing in the way of the next.
 _LOCK_FREE = frozenset(
     {"cat-file", "check-attr", "check-ignore", "check-ref-format", "diff-files", "diff-tree"}
@@ -32,18 +31,18 @@ _LOCK_THE_INDEX = frozenset({"add", "read-tree", "update-index", "write-tree"})
 class GitError(CyberineError):
     def __init__(self, command: str, said: str) -> None:
         super().__init__(
-            f"git {command} failed: {one_line(said, 600)}", hint="Mend that, then try again."
+            f"git {command} failed: {one_line(said, 600)}", hint="Fix that, then try again."
         )
         self.said = said
 
 
 class KilledError(GitError):
-    """Git was cut short, and may have left its locks and its work half done."""
+    """Git was interrupted, and may have left its locks and its work half done."""
 
 
 async def again_if_killed(attempt: Callable[[], Awaitable[T]]) -> T:
     """For work that can start over. One git lost, say for lack of memory, need not fail a run."""
-    for _ in range(_MOST_TRIES - 1):
+    for _ in range(_MAX_TRIES - 1):
         with suppress(KilledError):
             return await attempt()
     return await attempt()
@@ -117,7 +116,7 @@ class Git:
         finished = await self.run(*args, stdin=stdin, ok=ok)
         return os.fsdecode(finished.stdout).split("\0")[:-1]
 
-    async def agrees(self, *args: str) -> bool:
+    async def succeeds(self, *args: str) -> bool:
         """The answer of a command that says yes with 0 and no with 1."""
         return (await self.run(*args, ok=(0, 1))).code == 0
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from cyberined.git.changes import Change, changes
 from cyberined.git.command import Git
-from cyberined.model.decision import Doubt
-from cyberined.model.ids import Oid
+from cyberined.git.diff import Change, changes
+from cyberined.model.decision import HoldReason
+from cyberined.model.names import Oid
 
 
-async def missing_files(git: Git, result: Oid, doubts: Iterable[Doubt]) -> list[Change]:
+async def missing_files(git: Git, result: Oid, doubts: Iterable[HoldReason]) -> list[Change]:
     """List the doubts' files that the result lacks, each in its latest version.
 
     One that the result has was added by a later job, so the result's version is the newer.

@@ -1,12 +1,12 @@
 """Notes, written by compare-and-swap: parallel `git notes add` calls lose each other's work."""
 
 from cyberined.git.command import Git
-from cyberined.git.history import is_ancestor
+from cyberined.git.commits import is_ancestor
 from cyberined.git.repository import Repository
 from cyberined.git.store import Store, update_ref, with_file
-from cyberined.model.ids import Oid
+from cyberined.model.names import Oid
 
-_MOST_NOTES_IN_A_FOLDER = 64
+_MAX_NOTES_IN_A_DIRECTORY = 64
 
 
 async def write_note(store: Store, ref: str, about: Oid, text: str) -> None:
@@ -27,14 +27,14 @@ async def read_note(git: Git, ref: str, about: Oid) -> str:
 
 
 async def _place(store: Store, tree: Oid | None, name: str) -> list[str]:
-    """Git fans notes out into two-digit folders as it likes, and joins two notes on one object."""
+    """Return a note's path. Git fans notes out as it likes, and joins two on one object."""
     entries = await store.read_tree(tree) if tree else {}
-    folder, rest = name[:2], name[2:]
+    directory, rest = name[:2], name[2:]
     if name in entries:
         return [name]
-    if folder in entries:
-        return [folder, *await _place(store, entries[folder].oid, rest)]
-    return [name] if len(entries) < _MOST_NOTES_IN_A_FOLDER else [folder, rest]
+    if directory in entries:
+        return [directory, *await _place(store, entries[directory].oid, rest)]
+    return [name] if len(entries) < _MAX_NOTES_IN_A_DIRECTORY else [directory, rest]
 
 
 async def take_notes(repo: Repository, ref: str, fetched: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.git.command import Git
-from cyberined.model.ids import Oid
+from cyberined.model.names import Oid
 from cyberined.system.tasks import all_of
 
 

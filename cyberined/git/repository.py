@@ -15,14 +15,12 @@ from typing import NamedTuple
 
 from cyberined.errors import UsageError
 from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, again_if_killed
+from cyberined.git.commits import Author
 from cyberined.git.config import Config
-from cyberined.git.identity import Author
-from cyberined.git.stale_locks import change_refs
+from cyberined.git.crash_recovery import WorktreeList, change_refs
 from cyberined.git.store import Store
-from cyberined.git.worktree_list import WorktreeList
-from cyberined.model.ids import Oid
-from cyberined.model.names import BRANCHES, escaped
-from cyberined.system.folders import read_untrusted, state_home, write_atomically
+from cyberined.model.names import BRANCHES, Oid, escaped
+from cyberined.system.files import read_untrusted, state_home, write_atomically
 from cyberined.system.locks import Lock, holding
 from cyberined.text import one_line, slug
 
@@ -46,26 +44,26 @@ class Repository:
     """In whose name commits are made, if not in that of this machine's user."""
 
     @classmethod
-    async def discover(cls, folder: Path) -> "Repository":
+    async def discover(cls, directory: Path) -> "Repository":
         questions = ("--git-common-dir", "--git-dir", "--is-inside-work-tree", "--show-cdup")
         try:
-            answers = await Git(folder).text("rev-parse", "--path-format=absolute", *questions)
+            answers = await Git(directory).text("rev-parse", "--path-format=absolute", *questions)
         except GitError as error:
             raise UsageError(
-                f"no git repository at {folder}: {one_line(error.said)}",
+                f"no git repository at {directory}: {one_line(error.said)}",
                 hint="Go to a repository, or make one with `git init`.",
             ) from None
         common, own, inside, up = [*answers.split("\n"), ""][:4]
         git_dir = Path(common).resolve()
         if inside == "true" and common == own:
-            return cls(git_dir, (folder / up).resolve())
+            return cls(git_dir, (directory / up).resolve())
         git = Git(git_dir, {"GIT_DIR": str(git_dir)})
         if await git.setting("core.bare", "bool") == "true":
             return cls(git_dir, None)
         return cls(git_dir, (git_dir / (await git.setting("core.worktree") or "..")).resolve())
 
     async def create(self, settings: Mapping[str, str], *options: str) -> None:
-        """In a folder that exists. It can be done twice."""
+        """In a directory that exists. It can be done twice."""
         form = ["--initial-branch=main"] if self.checkout else ["--bare"]
         await Git(self.root).run("init", "--quiet", "--template=", *form, *options)
         for key, value in settings.items():
@@ -157,7 +155,7 @@ class Repository:
     async def worktree_list_lock(self) -> AsyncIterator[Lock]:
         """Git fails if it reads the list of worktrees while another git changes it."""
         async with holding(self.lock_path("worktrees"), 300, what="the list of worktrees") as lock:
-            WorktreeList(self.git_dir).mend()
+            WorktreeList(self.git_dir).fix()
             yield lock
 
     async def refs(self, *patterns: str) -> dict[str, Oid]:
@@ -170,21 +168,21 @@ class Repository:
 
     async def delete_refs(self, refs: dict[str, Oid]) -> None:
         """Delete them all if none has moved. Only git does this safely."""
-        patient = self.git.with_config("core.packedRefsTimeout=15000")
-        patient = patient.with_config("core.filesRefLockTimeout=15000")
+        with_long_retry = self.git.with_config("core.packedRefsTimeout=15000")
+        with_long_retry = with_long_retry.with_config("core.filesRefLockTimeout=15000")
 
         async def delete() -> None:
             nonlocal refs
             orders = "".join(f"delete {ref} {oid}\n" for ref, oid in refs.items())
             try:
-                await change_refs(patient, self.git_dir, orders, refs)
+                await change_refs(with_long_retry, self.git_dir, orders, refs)
             except KilledError:
                 refs = {ref: oid for ref, oid in refs.items() if await self.store.resolve(ref)}
                 raise
 
         await again_if_killed(delete)
 
-    async def clear_up_after_killed_gits(self) -> None:
+    async def clean_up_after_killed_gits(self) -> None:
         """What they left would block the user, and cyberine may not come this way again soon."""
         await self.delete_refs({})
         async with self.worktree_list_lock():
@@ -209,7 +207,7 @@ class Repository:
         git = self.git.with_config("gc.auto=6700", "gc.autoDetach=false")
         await git.run("gc", "--auto", "--quiet", ok=ANY_EXIT)
 
-    async def hooks_folder(self) -> Path:
+    async def hooks_directory(self) -> Path:
         configured = (await self.config()).get("core.hookspath")
         return self.root / Path(configured).expanduser() if configured else self.git_dir / "hooks"
 
@@ -220,7 +218,7 @@ class Repository:
         found = []
         for number, block in enumerate(listing.removesuffix("\0\0").split("\0\0")):
             facts = dict(line.partition(" ")[::2] for line in block.split("\0"))
-            # Git names a submodule's main worktree by its git folder.
+            # Git names a submodule's main worktree by its git directory.
             path = self.checkout if number == 0 else Path(facts["worktree"])
             if path and (path / ".git").exists():
                 found.append(Checkout(path, facts.get("branch", "").removeprefix(BRANCHES) or None))

@@ -22,7 +22,10 @@ from typing import NamedTuple
 from pydantic import Field
 
 from cyberined.git.build_output import is_cache, written_files
-from cyberined.git.changes import (
+from cyberined.git.checkout import ignored_among
+from cyberined.git.command import Git, GitError, nul_terminated
+from cyberined.git.commits import graft, merge_trees, temporary_commit, tree_of
+from cyberined.git.diff import (
     ABSENT,
     EXECUTABLE,
     GITLINK,
@@ -34,28 +37,25 @@ from cyberined.git.changes import (
     changes,
     with_changes,
 )
-from cyberined.git.command import Git, GitError, nul_terminated
-from cyberined.git.history import graft, merge_trees, stand_in, tree_of
-from cyberined.git.private import PrivateRepository
+from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.submodules import submodules_of
-from cyberined.git.workplace import ignored_among
 from cyberined.git.worktree import Worktree
-from cyberined.model.base import Value
-from cyberined.model.ids import Oid
+from cyberined.model.base import FrozenModel
+from cyberined.model.names import Oid
 from cyberined.redaction import Secrets
-from cyberined.system.folders import is_real_directory, replace_file
-from cyberined.text import storable
+from cyberined.system.files import is_real_directory, replace_file
+from cyberined.text import utf8_safe
 
 MAX_NEW_FILE_BYTES = 25 * 2**20
 MAX_FILES_IN_A_NEW_DIRECTORY = 2000
 _KEY_FILE = re.compile(r"\.env(\.(?!example|sample|template|dist)\w+)*|.*\.(pem|key|p12|pfx)")
 
 
-class Provided(Value):
+class SetupOutputs(FrozenModel):
     """What `setup` and `.worktreeinclude` put into a worktree. It is never part of a result."""
 
     paths: tuple[str, ...] = ()
-    """Untracked files, and ignored folders as a whole."""
+    """Untracked files, and ignored directories as a whole."""
     tree: Oid | None = None
     """The tracked files as `setup` left them."""
     stamps: dict[str, int] = Field(default_factory=dict)
@@ -63,7 +63,7 @@ class Provided(Value):
 
     def includes(self, paths: Iterable[str]) -> set[str]:
         listed = set(self.paths)
-        return {path for path in paths if lies_in(storable(path), listed)}
+        return {path for path in paths if lies_in(utf8_safe(path), listed)}
 
 
 @dataclass(frozen=True)
@@ -178,17 +178,17 @@ class _Index:
         return f"{_mode_of(place)} {blob}\t{name}"
 
 
-async def note_provided(worktree: Worktree, start: Oid, secrets: Secrets) -> Provided:
+async def note_provided(worktree: Worktree, start: Oid, secrets: Secrets) -> SetupOutputs:
     """Record what is in a worktree beside the files of its commit."""
     async with _own_index(worktree, start, secrets) as index:
         status = await _status(index.git)
         await index.add(status.modified, status.modified)
         tree = await index.tree() if status.modified else None
     files = (path for path in status.untracked if path[-1] != "/")
-    return Provided(
-        paths=tuple(map(storable, status.untracked + status.ignored)),
+    return SetupOutputs(
+        paths=tuple(map(utf8_safe, status.untracked + status.ignored)),
         tree=tree,
-        stamps={storable(path): _written(worktree, path) for path in files},
+        stamps={utf8_safe(path): _written(worktree, path) for path in files},
     )
 
 
@@ -196,7 +196,7 @@ async def snapshot(
     worktree: Worktree,
     private: PrivateRepository,
     start: Oid,
-    provided: Provided,
+    provided: SetupOutputs,
     secrets: Secrets,
     staged: Sequence[Change],
 ) -> Snapshot:
@@ -236,7 +236,7 @@ async def snapshot(
         left_out += [
             path
             for path in status.untracked
-            if provided.stamps.get(storable(path)) not in (None, _written(worktree, path))
+            if provided.stamps.get(utf8_safe(path)) not in (None, _written(worktree, path))
         ]
         inner = await _inner_files(worktree, nested, edited)
         aside = [*left_out, *ignored, *(path for paths in inner.values() for path in paths)]
@@ -283,7 +283,7 @@ def write_redacted(worktree: Worktree, redacted: dict[str, bytes]) -> None:
             replace_file(place, content, stat.S_IMODE(place.stat().st_mode))
 
 
-async def size_so_far(worktree: Worktree, provided: Provided) -> Size | None:
+async def size_so_far(worktree: Worktree, provided: SetupOutputs) -> Size | None:
     """For an onlooker: it stores nothing, and gives up if the worktree changes hands meanwhile."""
     with suppress(GitError, OSError):
         async with _own_index(worktree, Oid("HEAD"), Secrets()) as index:
@@ -423,8 +423,8 @@ async def _without_setup(
     made = [one for one in made if one not in by_setup]
     if {one.path for one in made}.isdisjoint(one.path for one in by_setup):
         return made
-    base = await stand_in(git, set_up, start)
-    work = await stand_in(git, tree, base)
+    base = await temporary_commit(git, set_up, start)
+    work = await temporary_commit(git, tree, base)
     merged = await merge_trees(git, await graft(git, start, base), work)
     own = {change.path: change for change in await changes(git, start, merged.tree)}
     own |= {change.path: change for change in made if change.path in merged.conflicts}
@@ -466,4 +466,6 @@ def _written(worktree: Worktree, path: str) -> int:
 
 def lies_in(path: str, listed: Collection[str]) -> bool:
     """Say whether the path is listed, or lies in a directory that is listed with a slash."""
-    return path in listed or any(f"{folder}/" in listed for folder in PurePosixPath(path).parents)
+    return path in listed or any(
+        f"{directory}/" in listed for directory in PurePosixPath(path).parents
+    )

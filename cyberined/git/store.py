@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from cyberined.errors import CyberineError
-from cyberined.model.ids import Oid
+from cyberined.model.names import Oid
 
 FILE_MODE = 0o100644
 TREE_MODE = 0o040000
-_PATIENCE_SECONDS = 15
+_TIMEOUT_SECONDS = 15
 
 
 class Entry(NamedTuple):
@@ -64,14 +64,14 @@ async def update_ref(
 ) -> Oid:
     """Compare-and-swap. `advance` decides afresh on each pass, as another writer may have won."""
     loop = asyncio.get_running_loop()
-    deadline, pause = loop.time() + _PATIENCE_SECONDS, 0.002
+    deadline, pause = loop.time() + _TIMEOUT_SECONDS, 0.002
     while True:
         old = await store.resolve(ref)
         new = await advance(old)
         try:
             if new == old or await store.swap(ref, old, new):
                 return new
-            deadline = loop.time() + _PATIENCE_SECONDS  # someone got through, so nothing is stuck
+            deadline = loop.time() + _TIMEOUT_SECONDS  # someone got through, so nothing is stuck
         except RefBusyError as busy:
             if loop.time() > deadline:
                 raise CyberineError(

@@ -5,16 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cyberined.git.command import Git, GitError, KilledError, nul_terminated
-from cyberined.git.identity import CYBERINE
-from cyberined.git.stale_locks import change_refs
-from cyberined.git.store import (
-    TREE_MODE,
-    Commit,
-    Entry,
-    NoSuchObjectError,
-    RefBusyError,
-)
-from cyberined.model.ids import Oid
+from cyberined.git.commits import CYBERINE
+from cyberined.git.crash_recovery import change_refs
+from cyberined.git.store import TREE_MODE, Commit, Entry, NoSuchObjectError, RefBusyError
+from cyberined.model.names import Oid
 
 
 class CliStore:
@@ -73,7 +67,7 @@ class CliStore:
 
     async def _got_through(self, new: Oid, found: Oid | None) -> bool:
         """A killed git may have moved the ref first, and another writer may have built on that."""
-        return bool(found and await self._git.agrees("merge-base", "--is-ancestor", new, found))
+        return bool(found and await self._git.succeeds("merge-base", "--is-ancestor", new, found))
 
     async def _read(self, oid: Oid, kind: str) -> bytes:
         reply = await self._git.run("cat-file", "--batch", stdin=f"{oid}\n".encode(), ok=(0, 128))

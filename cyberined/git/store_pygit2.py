@@ -12,16 +12,10 @@ from typing import TypeVar
 import pygit2
 from pygit2.enums import FileMode, RepositoryOpenFlag
 
-from cyberined.git.identity import CYBERINE
-from cyberined.git.stale_locks import writing_ref
-from cyberined.git.store import (
-    Commit,
-    Entry,
-    NoSuchObjectError,
-    RefBusyError,
-    broken_ref,
-)
-from cyberined.model.ids import Oid
+from cyberined.git.commits import CYBERINE
+from cyberined.git.crash_recovery import writing_ref
+from cyberined.git.store import Commit, Entry, NoSuchObjectError, RefBusyError, broken_ref
+from cyberined.model.names import Oid
 
 T = TypeVar("T", pygit2.Commit, pygit2.Tree, pygit2.Blob)
 

@@ -10,16 +10,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from cyberined.git.changes import GITLINK, files_matching
 from cyberined.git.command import ANY_EXIT, Git
-from cyberined.git.private import PrivateRepository, gitfile_for
+from cyberined.git.diff import GITLINK, files_matching
+from cyberined.git.private_repository import PrivateRepository, gitfile_for
 from cyberined.git.repository import Repository
 from cyberined.git.worktree import git_on_files
-from cyberined.model.ids import Oid
-from cyberined.model.orders import key_of
-from cyberined.system.folders import remove_tree
+from cyberined.model.names import Oid
+from cyberined.model.steps import key_of
+from cyberined.system.files import remove_tree
 from cyberined.system.locks import holding
-from cyberined.text import literal
+from cyberined.text import escape_glob
 
 _FETCH_TIMEOUT = 3600
 _SHA1_DIGITS = 40
@@ -100,7 +100,9 @@ async def _listed(repo: Repository, commit: Oid) -> AsyncIterator[tuple[str, str
     listing = ("config", "-z", f"--blob={commit}:.gitmodules", "--get-regexp", r"^submodule\.")
     entries = dict(one.partition("\n")[::2] for one in await repo.git.fields(*listing, ok=ANY_EXIT))
     sections = {path: key[:-5] for key, path in entries.items() if key.endswith(".path")}
-    inside = [literal(path) for path in sections if path[:1] != "/" and ".." not in path.split("/")]
+    inside = [
+        escape_glob(path) for path in sections if path[:1] != "/" and ".." not in path.split("/")
+    ]
     for entry in await files_matching(repo.git, commit, inside):
         if entry.new_mode == GITLINK and (section := sections.get(entry.path)):
             name = section.removeprefix("submodule.")

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cyberined.git.changes import changes
 from cyberined.git.command import ANY_EXIT, Git, GitError, again_if_killed, nul_terminated
-from cyberined.git.history import merge_trees
-from cyberined.git.private import PrivateRepository, gitfile_for, is_whole_index
+from cyberined.git.commits import merge_trees
+from cyberined.git.crash_recovery import WorktreeList
+from cyberined.git.diff import changes
+from cyberined.git.private_repository import PrivateRepository, gitfile_for, is_whole_index
 from cyberined.git.repository import Repository
-from cyberined.git.worktree_list import WorktreeList
-from cyberined.model.ids import Oid
-from cyberined.system.folders import remove_tree, replace_file
-from cyberined.text import literal
+from cyberined.model.names import Oid
+from cyberined.system.files import remove_tree, replace_file
+from cyberined.text import escape_glob
 
 # Each of these, inherited from the user's checkout, would hide files or edits from cyberine.
 _PLAIN_INDEX = (
@@ -192,13 +192,13 @@ class Worktree:
             return False
         if not {entry.name for entry in git_dir.iterdir()} <= _HARMLESS_STATE:
             return False
-        # Moved, so that a reset which is cut short leaves none. Its time is kept, by which git
+        # Moved, so that a reset which is interrupted leaves none. Its time is kept, by which git
         # tells the entries that it must not trust.
         shutil.move(self.pristine_index, git_dir / "index")
         git = await self.git()
         try:
             await git.run("checkout", "--quiet", "--force", "--detach", commit)
-            await git.run("clean", "-ffdxq", *(f"--exclude=/{literal(path)}" for path in spare))
+            await git.run("clean", "-ffdxq", *(f"--exclude=/{escape_glob(path)}" for path in spare))
         except GitError:
             return False
         return True

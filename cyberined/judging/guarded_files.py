@@ -1,14 +1,26 @@
-"""Which files decide what the check checks. An agent could pass the check by editing them."""
+"""Finding the files that define the check and the hooks. A result could pass by editing them."""
 
+import configparser
+import io
+import json
+import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
+from typing import Any
 
-from cyberined.model.shell import simple_commands
-from cyberined.text import literal
+import tomlkit
 
-_TEST_FOLDERS = (
+from cyberined.git.command import Git
+from cyberined.git.diff import EXECUTABLE, SYMLINK, files_matching, read_files
+from cyberined.git.repository import Repository
+from cyberined.model.names import Oid
+from cyberined.model.scripts import scripts_in, simple_commands
+from cyberined.text import escape_glob
+from cyberined.workspace.hooks import UserHooks
+
+_TEST_DIRECTORIES = (
     *("test", "tests", "testing", "spec", "specs", "testdata", "e2e"),
     *("__tests__", "__snapshots__", "__mocks__"),
 )
@@ -39,11 +51,27 @@ _CHECKING_NAME = re.compile(
     r"check|(?<![a-z])((run|self|unit)?test|spec|verif|validat|lint|gate\b|ci\b)"
 )
 _PRODUCT_NAMES = frozenset({"app", "main", "index", "cli", "server"})
+_MAX_STEPS = 4
+_MAX_DEPTH = 5
+_WORD = re.compile(r"[\w./@+-]+")
+_MANAGERS = {
+    "pre-commit": (".pre-commit-config.y*ml",),
+    "lefthook": ("*lefthook*", ".config/lefthook*", ".lefthook/**"),
+    "husky": (".huskyrc*", "husky.config.*"),
+    "lint-staged": (".lintstagedrc*", "lint-staged.config.*"),
+    "commitlint": (".commitlintrc*", "commitlint.config.*"),
+    "overcommit": (".overcommit.yml", ".git-hooks/**"),
+}
+_READS_PACKAGE_JSON = re.compile(r"\b(npm|npx|pnpm|yarn|bun|lint-staged|commitlint)\b")
+_PACKAGE_JSON_TOOLS = (
+    *("jest", "mocha", "ava", "vitest", "nyc", "c8", "tap"),
+    *("lint-staged", "commitlint", "husky", "simple-git-hooks"),
+)
 
 
 def default_guard(check: str) -> tuple[str, ...]:
     return (
-        *(f"**/{folder}/**" for folder in _TEST_FOLDERS),
+        *(f"**/{directory}/**" for directory in _TEST_DIRECTORIES),
         *(f"**/{name}" for name in (*_TEST_FILES, *_RUNNER_FILES)),
         *_SHADOWS,
         *named_by(check),
@@ -82,6 +110,154 @@ def named_by(check: str, *, by_name_alone: bool = False) -> Iterator[str]:
             if _CHECKING_NAME.search(word.lower()) or (
                 stands_alone and not is_module and not by_name_alone
             ):
-                name = literal(str(script))
-                # At any depth, as the command may change folder first.
+                name = escape_glob(str(script))
+                # At any depth, as the command may change directory first.
                 yield f"**/{name.replace('.', '/')}.py" if is_module else f"**/{name}"
+
+
+async def reached_by(git: Git, start: Oid, check: str) -> list[str]:
+    """As globs. Beyond the command itself, a script counts if its name says that it checks."""
+    found: set[str] = set()
+    leads = set(named_by(check))
+    if re.search(r"\b(npm|pnpm|yarn|bun)\b", check):
+        leads.add("**/package.json")
+    for _ in range(_MAX_STEPS):
+        if not leads:
+            break
+        files = await files_matching(git, start, sorted(leads))
+        contents = await read_files(git, [(start, file.path) for file in files])
+        named: set[str] = set()
+        for file, content in zip(files, contents, strict=True):
+            path, text = PurePosixPath(file.path), (content or b"").decode(errors="replace")
+            if file.new_mode != SYMLINK:
+                is_manifest = path.name == "package.json"
+                lines = scripts_in(content).values() if is_manifest else _shell_lines(path, text)
+                for line in lines:
+                    named.update(named_by(line, by_name_alone=True))
+            elif (place := posixpath.normpath(path.parent / text))[:1] != "/":
+                named.update(() if place.startswith("..") else [escape_glob(place)])
+        leads = named - found
+        found |= named
+    return sorted(found)
+
+
+def _shell_lines(path: PurePosixPath, text: str) -> list[str]:
+    is_shell = path.suffix in ("", ".sh", ".bash", ".mk") and "\0" not in text
+    return [line.strip().lstrip("@-") for line in text.splitlines()] if is_shell else []
+
+
+async def run_by_hooks(repo: Repository, start: Oid) -> list[str]:
+    """Return globs of the hooks' scripts and settings, and of the scripts that those run."""
+    hooks = await UserHooks.of(repo)
+    if not hooks.names:
+        return []
+    leads = {escape_glob(str(path)) for path in hooks.linked_files()}
+    if directory := hooks.in_tree:
+        # husky's hooks lie in `.husky/_`, and run the files beside that.
+        leads.add(
+            escape_glob(str(directory.parent if directory.name == "_" else directory)) + "/**"
+        )
+    found: set[str] = set()
+    texts = [("", text.replace(f"{repo.root}/", "./")) for text in hooks.texts()]
+    for _ in range(_MAX_DEPTH):
+        mentioned: set[str] = set()
+        for place, text in texts:
+            for glob, is_run in _named_in(place, text):
+                (leads if is_run else mentioned).add(glob)
+        scripts = await files_matching(repo.git, start, sorted(mentioned))
+        leads |= {
+            escape_glob(one.path)
+            for one in scripts
+            if escape_glob(one.path) in mentioned
+            and (one.new_mode == EXECUTABLE or one.path.endswith(".sh"))
+        }
+        if not (leads := leads - found):
+            break
+        found |= leads
+        files = await files_matching(repo.git, start, sorted(leads))
+        contents = await read_files(repo.git, [(start, file.path) for file in files])
+        texts = [
+            (posixpath.dirname(file.path), _text(file.path, file.new_mode, content or b""))
+            for file, content in zip(files, contents, strict=True)
+        ]
+    return sorted(found)
+
+
+def _text(path: str, mode: str, content: bytes) -> str:
+    if PurePosixPath(path).name == "package.json":
+        return "\n".join(scripts_in(content).values())
+    text = content.decode(errors="replace")
+    return f"sh {text}" if mode == SYMLINK else "" if "\0" in text else text
+
+
+def _named_in(directory: str, text: str) -> Iterator[tuple[str, bool]]:
+    """Yield a glob for each path that the text names, and whether it is plainly run or obeyed."""
+    for name, globs in _MANAGERS.items():
+        yield from ((glob, True) for glob in globs if name in text)
+    if _READS_PACKAGE_JSON.search(text):
+        yield "package.json", True
+    for line in text.splitlines():
+        words = [word for word in _WORD.findall(line) if word[0] != "-"]
+        for before, word in zip(["", *words], words, strict=False):
+            yield from ((glob, True) for glob in named_task_files(word))
+            # After `$(dirname "$0")` or `$ROOT`, what remains starts with a slash.
+            tail = re.sub(r"^\w*/", "", word) if f"${word}" in line else word.lstrip("/")
+            is_run = runs_its_argument(PurePosixPath(before).name) or before == "entry"
+            for base in {"", directory}:
+                path = posixpath.normpath(posixpath.join(base, tail))
+                if ("." in path or "/" in path) and path.split("/")[0] not in ("", ".", ".."):
+                    yield escape_glob(path), is_run and "." in PurePosixPath(path).name
+
+
+def _carry_over(old: Any, new: Any, keys: tuple[str, ...]) -> bool:
+    """Make `new` agree with `old` on the keys, and say whether it did not before."""
+    differing = [key for key in keys if old.get(key) != new.get(key)]
+    for key in differing:
+        if key in old:
+            new[key] = old[key]
+        else:
+            del new[key]
+    return bool(differing)
+
+
+def _package_json(old_text: str, new_text: str) -> str | None:
+    old, new = json.loads(old_text or "{}"), json.loads(new_text)
+    scripts, known = new.setdefault("scripts", {}), old.get("scripts", {})
+    # A new script is harmless, unless npm runs it by itself around another.
+    hooks = [name for name in scripts if name.startswith(("pre", "post"))]
+    changed = _carry_over(known, scripts, (*dict.fromkeys([*known, *hooks]),))
+    changed |= _carry_over(old, new, _PACKAGE_JSON_TOOLS)
+    return json.dumps(new, indent=2) + "\n" if changed else None
+
+
+def _toml_tables(table: str | None, *keys: str) -> Callable[[str, str], str | None]:
+    def restore(old_text: str, new_text: str) -> str | None:
+        old, new = tomlkit.parse(old_text).unwrap(), tomlkit.parse(new_text).unwrap()
+        was, now = (old.get(table, {}), new.setdefault(table, {})) if table else (old, new)
+        return tomlkit.dumps(new) if _carry_over(was, now, keys) else None
+
+    return restore
+
+
+def _setup_cfg(old_text: str, new_text: str) -> str | None:
+    def sections(text: str) -> dict[str, dict[str, str]]:
+        parser = configparser.RawConfigParser()
+        parser.read_string(text)
+        return {name: dict(parser[name]) for name in parser.sections()}
+
+    new = sections(new_text)
+    if not _carry_over(sections(old_text), new, ("tool:pytest", "tox:tox", "mypy", "flake8")):
+        return None
+    parser, text = configparser.RawConfigParser(), io.StringIO()
+    parser.read_dict(new)
+    parser.write(text)
+    return text.getvalue()
+
+
+MANIFESTS: dict[str, Callable[[str, str], str | None]] = {
+    "package.json": _package_json,
+    "pyproject.toml": _toml_tables("tool", "pytest", "tox", "coverage", "mypy", "pyright", "ruff"),
+    "Cargo.toml": _toml_tables(None, "test", "lib", "lints"),
+    "setup.cfg": _setup_cfg,
+}
+"""Each gives the new manifest with the old one's test settings, or None if those are the same."""

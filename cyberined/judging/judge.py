@@ -1,29 +1,29 @@
-"""Showing candidates, without their names, to a judge or a synthesizer."""
+"""Asking agents for an opinion: the judge on anonymous candidates, the reviewer on a result."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from cyberined.git.changes import diff_text
-from cyberined.model.answers import json_object_with
-from cyberined.model.contest import Candidate, Contest, anonymous
-from cyberined.model.decision import Analysis
-from cyberined.model.evidence import Cell
-from cyberined.model.outcomes import Check
-from cyberined.model.plan import strict_object
+from cyberined.git.diff import diff_text
+from cyberined.model.candidates import Candidate, Cell, Contest, anonymous
+from cyberined.model.decision import Analysis, HoldReason, Review, Selection
+from cyberined.model.parsing import json_object_with, verdict_in
+from cyberined.model.plan import Chunk, Plan, strict_object
+from cyberined.model.steps import CheckResult
 from cyberined.prompts import render
-from cyberined.runs.roles import engines_for
-from cyberined.runs.steps import Steps
-from cyberined.text import harmless, one_line
+from cyberined.runs.steps import Steps, engines_for
+from cyberined.text import escape_controls, one_line
 
 _TOPICS = ("consensus", "disagreement", "unique", "blind_spots")
 _TOPIC_CHARACTERS = 4000
+_KEPT_CHARACTERS = 8000  # the whole answer stays in the run's record
 
 
 class Entry(NamedTuple):
     candidate: Candidate
-    check: Check | None
+    check: CheckResult | None
     diff: str
     under_rivals_tests: dict[str, Cell]
     """By the letter of the tests' author."""
@@ -52,7 +52,7 @@ async def entries_for(
 
 
 def what_is_judged(steps: Steps, candidates: Sequence[Candidate]) -> list[object]:
-    """A judgement is a new one if the candidates have changed, or a person asks again."""
+    """A judgement is a new one if the candidates have changed, or the user asks again."""
     return [len(steps.run.asked), *(candidate.commit for candidate in candidates)]
 
 
@@ -85,4 +85,45 @@ async def ask_judge(
 
 
 def _as_text(value: object) -> str:
-    return harmless(value if isinstance(value, str) else json.dumps(value))[:_TOPIC_CHARACTERS]
+    return escape_controls(value if isinstance(value, str) else json.dumps(value))[
+        :_TOPIC_CHARACTERS
+    ]
+
+
+async def reviewed(
+    steps: Steps,
+    choice: Selection,
+    plan: Plan,
+    authors: Collection[str],
+    *,
+    left_out: Mapping[str, str] | None = None,
+    unfinished: Sequence[Chunk] = (),
+) -> Selection:
+    """The choice with its review, and with a doubt unless the reviewer plainly approves."""
+    if not steps.settings.swarm.review:
+        return choice
+    await steps.enter("judging")
+    prompt = render(
+        "review",
+        task=steps.request.task,
+        plan=plan,
+        change=await diff_text(steps.git, steps.brief.start, choice.result),
+        checked=steps.settings.check is not None,
+        doubts=choice.doubts,
+        left_out=left_out,
+        unfinished=unfinished,
+    )
+    engines = await engines_for("review", steps, authors)
+    job = await steps.job("review", "review", engines, choice.result, prompt)
+    verdict = verdict_in(job.answer)
+    text = job.failure.detail if job.failure else job.answer[-_KEPT_CHARACTERS:]
+    choice = replace(choice, review=Review(engine=job.engine, verdict=verdict or "risk", text=text))
+    if verdict == "approve":
+        return choice
+    if job.failure:
+        detail = f"the review failed, which counts as risk: {one_line(job.failure.detail)}"
+    elif verdict is None:
+        detail = "the reviewer gave no readable verdict, which counts as risk"
+    else:
+        detail = "the reviewer's verdict is risk"
+    return replace(choice, doubts=(*choice.doubts, HoldReason(kind="risk", detail=detail)))

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 FORMAT = 1
 
 
-class Value(BaseModel):
+class FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 

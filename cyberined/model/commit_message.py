@@ -4,7 +4,8 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from cyberined.text import harmless, plain
+from cyberined.model.title import without_metadata
+from cyberined.text import escape_controls, plain
 
 RUN_TRAILER = "Cyberine-Run"
 UNDO_TRAILER = "Cyberine-Undo"
@@ -35,11 +36,15 @@ def from_task(title: str, task: str) -> str:
 
 def task_body(title: str, task: str) -> str:
     """Return the task's text without its title, in lines that commit linters accept."""
-    task = harmless(task.replace("\r\n", "\n"))
+    task = escape_controls(task.replace("\r\n", "\n"))
+    references, task = _references(task), without_metadata(task)
     first, _, rest = task.strip().partition("\n")
     text = rest if " ".join(first.lstrip("# ").split()) == title else task
     if len(text) > _MAX_BODY_CHARACTERS:
-        text = _joined(text[:_MAX_BODY_CHARACTERS] + "…", _references(text))
+        text = text[:_MAX_BODY_CHARACTERS] + "…"
+    text = _joined(
+        text, *(one for one in references.split("\n") if not _says(f"{title} {text}", one))
+    )
     lines = []
     for line in text.strip("\n").rstrip().split("\n"):
         lines += textwrap.wrap(line, _WIDTH, break_long_words=False, break_on_hyphens=False) or [""]
@@ -54,7 +59,9 @@ def work_message(own: Sequence[str], from_the_task: str) -> str:
     ]
     if not messages:
         return from_the_task
-    return with_text(_joined(*dict.fromkeys(messages)), _references(from_the_task))
+    # As a list, or git would take a last subject such as "docs: ..." for a trailer.
+    first, *later = dict.fromkeys(messages)
+    return with_text(first, *(f"* {message}" for message in later), _references(from_the_task))
 
 
 def with_text(message: str, *paragraphs: str) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from cyberined.model.base import Value
-from cyberined.model.ids import Oid
-from cyberined.text import some_of
+from cyberined.model.base import FrozenModel
+from cyberined.model.names import Oid
+from cyberined.text import abbreviate_list
 
 CheckStatus = Literal["passed", "failed", "timeout", "not-found", "setup-failed"]
 MergeState = Literal["merged", "conflict", "no-changes"]
@@ -16,8 +16,8 @@ TAKES = {"none": (), "ignored": ("ignored",), "all": ("ignored", "large")}
 """For each value of `land --take`, the kinds of doubt whose files it adds to the result."""
 
 
-class Doubt(Value):
-    """A cause for a person to look before a result lands."""
+class HoldReason(FrozenModel):
+    """A cause for the user to look before a result lands."""
 
     kind: Literal[
         "risk",
@@ -39,7 +39,7 @@ class Doubt(Value):
     @classmethod
     def of_left_out(cls, whose: str, paths: Sequence[str], ref: str | None) -> Self:
         kept = f"at {ref}" if ref else "under results/"
-        detail = f"edits of {whose} were left out ({some_of(paths)}); its work is {kept}"
+        detail = f"edits of {whose} were left out ({abbreviate_list(paths)}); its work is {kept}"
         return cls(kind="left-out", detail=detail)
 
     def as_taken(self) -> Self:
@@ -56,7 +56,7 @@ class Doubt(Value):
         return self.kind == earlier.kind and set(earlier.paths) <= set(self.paths)
 
     @property
-    def needs_a_person(self) -> bool:
+    def needs_the_user(self) -> bool:
         """Whether it holds a landing back even under `--land`."""
         return self.kind in ("guarded", "settings", "secret", "ignored", "unsettled")
 
@@ -66,13 +66,13 @@ class Doubt(Value):
         return self.kind in ("left-out", "ignored", "large", "secret")
 
 
-class Review(Value):
+class Review(FrozenModel):
     engine: str
     verdict: Literal["approve", "risk"]
     text: str
 
 
-class Analysis(Value):
+class Analysis(FrozenModel):
     """The judge's, which speaks of candidates by letter."""
 
     engine: str
@@ -84,19 +84,19 @@ class Analysis(Value):
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     result: Oid
     decided_by: Decider
     explanation: str
     winner: str | None = None
-    doubts: tuple[Doubt, ...] = ()
+    doubts: tuple[HoldReason, ...] = ()
     analysis: Analysis | None = None
     review: Review | None = None
     forced: bool = False
 
 
 @dataclass(frozen=True)
-class Ending:
+class RunOutcome:
     state: Literal["completed", "ready", "awaiting-decision", "failed", "cancelled"]
     reason: str
     merge: MergeState | None = None

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal, NamedTuple, Self
 
-from cyberined.model.base import Value
+from cyberined.model.base import FrozenModel
 
 Role = Literal["implement", "plan", "judge", "synthesize", "fix", "mediate", "review"]
 READ_ONLY_ROLES: frozenset[Role] = frozenset({"plan", "judge", "review"})
@@ -39,7 +39,7 @@ class EngineSpec(NamedTuple):
         return f"{self.name}:{self.model}" if self.model else self.name
 
 
-class Failure(Value):
+class Failure(FrozenModel):
     kind: FailureKind
     detail: str
     resets_at: datetime | None = None
@@ -50,7 +50,7 @@ class Failure(Value):
 INTERRUPTED = Failure(kind="interrupted", detail="it was interrupted")
 
 
-class Usage(Value):
+class Usage(FrozenModel):
     """What a job used. `None` is unknown, which is not the same as zero."""
 
     input_tokens: int | None = None  # cached ones included

@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
-from cyberined.text import literal
+from cyberined.text import escape_glob
 
 
 def _tidy(text: str) -> str:
@@ -22,12 +22,12 @@ def _tidy(text: str) -> str:
     if glob.startswith(("/", "../")) or glob == "..":
         raise ValueError("a glob is relative to the top of the repository, and stays inside it")
     if re.search(r"\\\w", glob):
-        raise ValueError("folders are separated by '/', not by a backslash")
+        raise ValueError("directories are separated by '/', not by a backslash")
     if glob == ".":
         return "**"
-    # With a wildcard in it, git would match nothing below a folder that is named by its slash.
-    names_folder = text.strip().endswith("/") and not glob.endswith("**")
-    return f"{glob}/**" if names_folder and literal_prefix(glob) != glob else glob
+    # With a wildcard in it, git would match nothing below a directory that is named by its slash.
+    names_directory = text.strip().endswith("/") and not glob.endswith("**")
+    return f"{glob}/**" if names_directory and literal_prefix(glob) != glob else glob
 
 
 Glob = Annotated[str, AfterValidator(_tidy)]
@@ -91,12 +91,12 @@ class Reading:
 
 
 def readings_of(glob: str) -> tuple[Reading, ...]:
-    """Git takes a pathspec as a file's name, as a folder's name, and as a pattern."""
-    name = literal(glob).encode()
+    """Git takes a pathspec as a file's name, as a directory's name, and as a pattern."""
+    name = escape_glob(glob).encode()
     readings = (Reading(name), Reading(name + b"/**"))
     if literal_prefix(glob) == glob:
         return readings
-    # Folders are really called `[id]`, but none is called `*.py`.
+    # Directories are really called `[id]`, but none is called `*.py`.
     return (Reading(glob.encode()), *(() if re.search(r"[*?]", glob) else readings))
 
 

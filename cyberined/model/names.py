@@ -1,12 +1,14 @@
-"""The names of runs, refs and lanes."""
+"""The types of ids, and the names of runs, refs and lanes."""
 
 import re
+from typing import NewType
 from urllib.parse import quote
 
 from cyberined.errors import UsageError
-from cyberined.model.ids import RunId
 from cyberined.text import slug
 
+Oid = NewType("Oid", str)
+RunId = NewType("RunId", str)
 REQUESTS = "refs/cyberine/requests/"
 CLAIMS = "refs/cyberine/claims/"
 RUNS = "refs/cyberine/runs/"
@@ -24,8 +26,8 @@ OWN_REFS = ("refs/cyberine/", "refs/notes/cyberine/", LANES)
 SETTINGS_FILE = "cyberine.toml"
 FINAL = "final"
 
-_LONGEST_ID = 80
-_LONGEST_COMPONENT = 120  # with an id before it, still a file name
+_MAX_ID = 80
+_MAX_COMPONENT = 120  # with an id before it, still a file name
 _ID = re.compile(r"[A-Za-z0-9_]+(?:[.-][A-Za-z0-9_]+)*")
 
 
@@ -34,10 +36,10 @@ def is_run_id(text: str) -> bool:
 
 
 def chosen_run_id(text: str) -> RunId:
-    if not is_run_id(text) or len(text) > _LONGEST_ID:
+    if not is_run_id(text) or len(text) > _MAX_ID:
         raise UsageError(
             f"{text!r} cannot be a run's id",
-            hint=f"Use up to {_LONGEST_ID} letters, digits and '_', joined by single '-' or '.'.",
+            hint=f"Use up to {_MAX_ID} letters, digits and '_', joined by single '-' or '.'.",
         )
     return RunId(text)
 
@@ -45,8 +47,8 @@ def chosen_run_id(text: str) -> RunId:
 def run_id_for(request_ref: str, number: int = 1) -> RunId:
     """The id of the `number`th run that a request ref asks for, however the ref is named."""
     name = request_ref.removeprefix(REQUESTS)
-    if not is_run_id(name) or len(name) > _LONGEST_ID:
-        name = slug(name, _LONGEST_ID) or "request"
+    if not is_run_id(name) or len(name) > _MAX_ID:
+        name = slug(name, _MAX_ID) or "request"
     return RunId(numbered(name, number))
 
 
@@ -57,7 +59,7 @@ def numbered(name: str, number: int) -> str:
 def escaped(name: str) -> str:
     """Any text as one component of a ref's name, or of a path."""
     percent_encoded = quote(name, safe="").replace(".", "%2E").replace("~", "%7E")
-    return percent_encoded[:_LONGEST_COMPONENT]
+    return percent_encoded[:_MAX_COMPONENT]
 
 
 def lane_name(run: RunId, lane: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from cyberined.errors import UsageError
-from cyberined.model.documents import explain
+from cyberined.model.parsing import explain
 from cyberined.model.settings import Layer, Settings, stack
 from cyberined.text import one_line
 

@@ -8,9 +8,9 @@ from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model
 from pydantic.alias_generators import to_camel
 
 from cyberined.errors import UsageError
-from cyberined.model.base import Value
-from cyberined.model.documents import parse_json, parse_toml, validate
+from cyberined.model.base import FrozenModel
 from cyberined.model.globs import Glob
+from cyberined.model.parsing import parse_json, parse_toml, validate
 from cyberined.text import one_line
 
 MAX_CHUNKS = 1000
@@ -23,7 +23,7 @@ ChunkId = Annotated[
 ]
 
 
-class _CamelCase(Value):
+class _CamelCase(FrozenModel):
     model_config = ConfigDict(
         alias_generator=to_camel,
         validate_by_name=True,

@@ -7,12 +7,11 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError
 
 from cyberined.errors import CyberineError
-from cyberined.model.base import FORMAT, Value
-from cyberined.model.contest import Candidate, Contest
-from cyberined.model.decision import Analysis, Decider, Doubt, MergeState, Review
+from cyberined.model.base import FORMAT, FrozenModel
+from cyberined.model.candidates import Candidate, Cell, Contest, NewTests
+from cyberined.model.decision import Analysis, Decider, HoldReason, MergeState, Review
 from cyberined.model.engine import Usage
-from cyberined.model.evidence import Cell, NewTests
-from cyberined.model.ids import Oid, RunId
+from cyberined.model.names import Oid, RunId
 from cyberined.model.settings import Mode, Settings
 
 State = Literal[
@@ -29,7 +28,7 @@ State = Literal[
 ACTIVE: frozenset[State] = frozenset({"queued", "planning", "running", "judging"})
 
 
-class Brief(Value):
+class RunConfig(FrozenModel):
     """What a valid request came to when it was claimed."""
 
     base: Oid
@@ -46,14 +45,14 @@ class Brief(Value):
     """Whether its jobs and checks go to `worker` processes."""
     check_is_default: bool = False
     configured_check: str | None = None
-    """What the settings files said, to tell later whether a person has mended them."""
+    """What the settings files said, to tell later whether the user has fixed them."""
 
     @property
     def prerequisites(self) -> tuple[RunId, ...]:
         return (self.after, *self.also_after) if self.after else ()
 
 
-class Run(Value):
+class Run(FrozenModel):
     format: int = FORMAT
     id: RunId
     title: str
@@ -76,11 +75,11 @@ class Run(Value):
     request_ref: str
     home: str
     """The repository that claimed the run. No other drives it."""
-    brief: Brief | None = None
+    brief: RunConfig | None = None
     """None if the request was refused."""
 
     attempt: int = 1
-    """Goes up when a person asks to try again, which makes failed steps run afresh."""
+    """Goes up when the user asks to try again, which makes failed steps run afresh."""
     steps: int = 0
     cancel_requested: bool = False
     work: Oid | None = None
@@ -91,13 +90,13 @@ class Run(Value):
     new_tests: NewTests | None = None
     """Whether the winner's tests show anything."""
     asked: tuple[Literal["judge", "synthesize"], ...] = ()
-    """The decisions that a person has asked for, the latest last."""
+    """The decisions that the user has asked for, the latest last."""
     decided_by: Decider | None = None
     explanation: str | None = None
     """How the result came to be chosen."""
     analysis: Analysis | None = None
     review: Review | None = None
-    doubts: tuple[Doubt, ...] = ()
+    doubts: tuple[HoldReason, ...] = ()
     held: bool = False
     """A landing was due, and did not happen."""
     waits_for_checkout: bool = False

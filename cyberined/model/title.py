@@ -10,7 +10,7 @@ from cyberined.text import one_line
 
 _WIDTH = 72
 _CHARACTERS_PARSED = 2**15
-_DEEPEST_NESTING = 4
+_MAX_NESTING = 4
 _TITLE_KEYS = ("title", "subject", "summary", "task", "prompt", "description", "body", "name")
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(.*?)^(?:\1|\.\.\.)[ \t]*$", re.S | re.M)
 _LEADING_COMMENTS = re.compile(r"(?:\s*(?:<!--.*?-->|/\*.*?\*/|(?://|#!)[^\n]*))+", re.S)
@@ -23,9 +23,17 @@ def title_of(task: str) -> str:
     text = task.removeprefix("\ufeff").replace("\r\n", "\n")
     if (first := text.strip().partition("\n")[0].strip()).isalpha():
         return one_line(first, _WIDTH)  # with no markup and no colon, it is not a section's name
-    usable = (line for line in _candidates(text, _DEEPEST_NESTING) if re.search(r"[^\W_]", line))
+    usable = (line for line in _candidates(text, _MAX_NESTING) if re.search(r"[^\W_]", line))
     found = next((line for line in usable if not _SECTION_NAME.fullmatch(line.strip())), None)
     return one_line(found or text.strip().partition("\n")[0].lstrip("# ") or text, _WIDTH)
+
+
+def without_metadata(task: str) -> str:
+    """Remove the front matter, and the comments that an issue template leaves."""
+    text = task.removeprefix("\ufeff").strip()
+    if (front := _FRONT_MATTER.match(text)) and text[front.end() :].strip():
+        text = text[front.end() :]
+    return re.sub(r"(?ms)^<!--(?:(?!-->|<!--).)*-->[ \t]*$\n*", "", text)
 
 
 def _candidates(text: str, depth: int) -> Iterator[str]:

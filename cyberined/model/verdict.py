@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from cyberined.model.base import FORMAT
-from cyberined.model.documents import to_toml
 from cyberined.model.engine import Usage
-from cyberined.model.ids import RunId
-from cyberined.model.outcomes import Check, ChunkResult, Job, Outcome, Planned
+from cyberined.model.names import RunId
+from cyberined.model.parsing import to_toml
 from cyberined.model.run import Run
+from cyberined.model.steps import CheckResult, ChunkResult, JobResult, PlanResult, StepResult
 from cyberined.text import last_lines
 
 _RUN_FIELDS = (
@@ -30,14 +30,14 @@ _RUN_FIELDS = (
 _CHUNKS_LISTED = 50
 
 
-def plan_note(run_id: RunId, planned: Planned) -> str:
+def plan_note(run_id: RunId, planned: PlanResult) -> str:
     about = planned.model_dump(include={"planner", "fallback", "lanes"})
     return to_toml({"format": FORMAT, "run": run_id, **about, **planned.plan.model_dump()})
 
 
-def verdict_note(run: Run, outcomes: Sequence[Outcome], check: Check | None) -> str:
+def verdict_note(run: Run, outcomes: Sequence[StepResult], check: CheckResult | None) -> str:
     chunks = list({one.id: one for one in outcomes if isinstance(one, ChunkResult)}.values())
-    metered = [one for one in outcomes if isinstance(one, Job) and one.usage != Usage()]
+    metered = [one for one in outcomes if isinstance(one, JobResult) and one.usage != Usage()]
     if len(chunks) > _CHUNKS_LISTED:  # the note is printed by every `git log`
         chunks = [chunk for chunk in chunks if chunk.status != "done" or chunk.left_out]
     return to_toml(
@@ -70,6 +70,6 @@ def verdict_note(run: Run, outcomes: Sequence[Outcome], check: Check | None) -> 
     )
 
 
-def _check_table(check: Check) -> dict[str, object]:
+def _check_table(check: CheckResult) -> dict[str, object]:
     output = None if check.ok else last_lines(check.output, 30)
     return {"command": check.command, "status": check.status, "output": output}

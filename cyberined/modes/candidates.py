@@ -1,20 +1,34 @@
-"""What compete and fusion share: the attempts, the gate, and what to say when nothing passes it."""
+"""What the modes share: running and checking candidates, and the ending when none passes."""
 
 from collections.abc import Sequence
 
-from cyberined.git.changes import size
-from cyberined.judging.examination import examine
-from cyberined.model.contest import SYNTHESIS, Candidate, Contest
-from cyberined.model.decision import Choice, Decider, Doubt, Ending
-from cyberined.model.orders import Prompt
-from cyberined.model.outcomes import Check, Job
+from cyberined.git.diff import size
+from cyberined.judging.check import examine, how_the_start_fares, require_runnable_check
+from cyberined.model.candidates import SYNTHESIS, Candidate, Contest
+from cyberined.model.decision import Decider, HoldReason, RunOutcome, Selection
 from cyberined.model.run import Run
-from cyberined.modes.unchanged import nothing_changed
+from cyberined.model.steps import CheckResult, JobResult, Prompt
 from cyberined.prompts import render
 from cyberined.runs.steps import Steps
-from cyberined.runs.surroundings import how_the_start_fares, require_runnable_check
 from cyberined.system.tasks import all_of
-from cyberined.text import one_line
+from cyberined.text import last_lines, one_line
+
+
+async def nothing_changed(
+    steps: Steps, doubts: tuple[HoldReason, ...] = ()
+) -> Selection | RunOutcome:
+    start = steps.brief.start
+    examination = await examine(steps, "at-start", start)
+    if failure := examination.failure:
+        await require_runnable_check(steps, failure)
+        return RunOutcome(
+            "failed",
+            f"the agents changed nothing, and {failure.phrase()} as it does at the start commit: "
+            f"{failure.output_tail}. See what they said with `cyberine logs {steps.run.id}`.",
+        )
+    # There is still something to land if the request itself changed files.
+    doubts = (*doubts, *examination.doubts)
+    return Selection(start, "check", "the agents changed nothing", doubts=doubts)
 
 
 async def attempt(steps: Steps, contest: Contest) -> list[Candidate]:
@@ -57,8 +71,10 @@ def attempt_prompt(steps: Steps, contest: Contest, instruction: str | None = Non
     )
 
 
-def candidate_from(name: str, job: Job) -> Candidate:
-    left_out = (Doubt.of_left_out("this candidate", job.left_out, None),) if job.left_out else ()
+def candidate_from(name: str, job: JobResult) -> Candidate:
+    left_out = (
+        (HoldReason.of_left_out("this candidate", job.left_out, None),) if job.left_out else ()
+    )
     return Candidate(
         name=name,
         engine=job.engine,
@@ -99,21 +115,21 @@ async def enter(steps: Steps, contest: Contest, candidate: Candidate) -> Candida
     return entered
 
 
-def choose(contest: Contest, winner: Candidate, by: Decider, explanation: str) -> Choice:
+def choose(contest: Contest, winner: Candidate, by: Decider, explanation: str) -> Selection:
     assert winner.commit
     doubts = (*contest.doubts, *winner.all_doubts())
-    return Choice(winner.commit, by, explanation, winner=winner.name, doubts=doubts)
+    return Selection(winner.commit, by, explanation, winner=winner.name, doubts=doubts)
 
 
-def left_to_a_person(run: Run, why: str) -> Ending:
-    return Ending(
+def left_to_the_user(run: Run, why: str) -> RunOutcome:
+    return RunOutcome(
         "awaiting-decision",
         f"{why}. Compare with `cyberine diff {run.id}`, then run `cyberine pick {run.id} NAME`, "
         "`judge` or `synthesize`.",
     )
 
 
-async def require_a_fair_gate(steps: Steps, candidates: Sequence[Candidate]) -> list[Check]:
+async def require_a_fair_gate(steps: Steps, candidates: Sequence[Candidate]) -> list[CheckResult]:
     """The failed checks. Raises if they failed for a cause that lies with no candidate."""
     checks = [await steps.check(f"check-{c.name}", c.commit) for c in candidates if c.commit]
     failures = [check for check in checks if check and not check.ok]
@@ -130,15 +146,21 @@ def _fate(candidate: Candidate) -> str:
 
 async def nothing_eligible(
     steps: Steps, contest: Contest, candidates: Sequence[Candidate]
-) -> Choice | Ending:
+) -> Selection | RunOutcome:
     run = steps.run
     fates = "; ".join(map(_fate, candidates))
     if run.asked:
-        return left_to_a_person(run, f"no candidate is eligible ({fates})")
+        return left_to_the_user(run, f"no candidate is eligible ({fates})")
     untouched = not any(one.commit or one.unfinished or one.doubts for one in candidates)
     if untouched and not contest.escalated_because:
         return await nothing_changed(steps)
-    start = await how_the_start_fares(steps, await require_a_fair_gate(steps, candidates))
+    failures = await require_a_fair_gate(steps, candidates)
+    start = (
+        f" The output of {failures[0].name} ends: {one_line(last_lines(failures[0].output, 1))}."
+        if failures and failures[0].output.strip()
+        else ""
+    )
+    start += await how_the_start_fares(steps, failures)
     why = "no candidate changed anything" if untouched else f"no candidate is eligible ({fates})"
     if contest.escalated_because:
         why = f"{contest.escalated_because}; after escalation to compete, {why}"
@@ -147,4 +169,4 @@ async def nothing_eligible(
         advice += f" `cyberine resume {run.id}` runs the failed agents and checks again."
     if any(one.commit for one in candidates):
         advice += f" `cyberine pick {run.id} NAME --force` takes a candidate as it is."
-    return Ending("failed", f"{why}.{start} {advice}")
+    return RunOutcome("failed", f"{why}.{start} {advice}")

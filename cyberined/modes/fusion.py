@@ -2,35 +2,34 @@
 
 from collections.abc import Sequence
 
-from cyberined.judging.cross_examination import cross_examine
+from cyberined.judging.cross_test import cross_examine
 from cyberined.judging.judge import entries_for, what_is_judged
-from cyberined.model.contest import SYNTHESIS, Candidate, Contest
-from cyberined.model.decision import Choice, Ending
+from cyberined.model.candidates import SYNTHESIS, Candidate, Contest
+from cyberined.model.decision import RunOutcome, Selection
 from cyberined.modes.candidates import (
     attempt,
     candidate_from,
     choose,
     enter,
-    left_to_a_person,
+    left_to_the_user,
     nothing_eligible,
     require_a_fair_gate,
 )
 from cyberined.prompts import render
-from cyberined.runs.roles import engines_for
-from cyberined.runs.steps import Steps
+from cyberined.runs.steps import Steps, engines_for
 
 
-async def fusion(steps: Steps, contest: Contest) -> Choice | Ending:
+async def fusion(steps: Steps, contest: Contest) -> Selection | RunOutcome:
     await steps.journal.set("running", state="running", contest=contest)
     candidates = await attempt(steps, contest)
     if steps.settings.manual:
-        return left_to_a_person(steps.run, "all competitors have settled")
+        return left_to_the_user(steps.run, "all competitors have settled")
     return await synthesize(steps, contest, candidates)
 
 
 async def synthesize(
     steps: Steps, contest: Contest, candidates: Sequence[Candidate]
-) -> Choice | Ending:
+) -> Selection | RunOutcome:
     await steps.enter("judging")
     candidates = [candidate for candidate in candidates if candidate.name != SYNTHESIS]
     sources = [candidate for candidate in candidates if candidate.commit]
@@ -54,5 +53,5 @@ async def synthesize(
         explanation = "the synthesizer did not finish, so the watchdog took what it had written"
         return choose(contest, synthesis, "watchdog", explanation)
     if any(candidate.eligible for candidate in candidates):
-        return left_to_a_person(steps.run, f"the synthesis is of no use ({synthesis.standing})")
+        return left_to_the_user(steps.run, f"the synthesis is of no use ({synthesis.standing})")
     return await nothing_eligible(steps, contest, [*candidates, synthesis])

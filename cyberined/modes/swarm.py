@@ -1,30 +1,114 @@
-"""Swarm: plan, lanes, work, merge, review."""
+"""Swarm: plan, work in lanes, merge and review. One that fails goes on as a contest, once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count as count_from
+from typing import Self
 
-from cyberined.git.changes import diff_text
-from cyberined.judging.blame import blame
-from cyberined.judging.examination import Examination, examine
-from cyberined.judging.review import reviewed
-from cyberined.landing.mediation import ConflictError, merge_mediated
-from cyberined.model.decision import Choice, Doubt, Ending
-from cyberined.model.ids import Oid
-from cyberined.model.outcomes import ChunkResult, Job
+from cyberined.git.diff import changes, diff_text
+from cyberined.judging.bisect import find_breaking_chunks
+from cyberined.judging.check import (
+    CheckVerdict,
+    examine,
+    how_the_start_fares,
+    require_runnable_check,
+)
+from cyberined.judging.judge import reviewed
+from cyberined.landing.conflicts import ConflictError, merge_mediated
+from cyberined.model.candidates import Contest
+from cyberined.model.decision import HoldReason, MergeState, RunOutcome, Selection
+from cyberined.model.names import Oid
 from cyberined.model.plan import Plan
-from cyberined.modes.escalation import Setback, escalate
-from cyberined.modes.lanes import LaneWork
-from cyberined.modes.unchanged import nothing_changed
-from cyberined.planning.lanes import order
+from cyberined.model.steps import CheckResult, ChunkResult, JobResult, PlanResult
+from cyberined.modes.candidates import nothing_changed
+from cyberined.modes.chunks import LaneWork
+from cyberined.modes.compete import compete
 from cyberined.planning.planner import make_plan
+from cyberined.planning.schedule import order
 from cyberined.prompts import render
-from cyberined.runs.roles import engines_for
-from cyberined.runs.steps import Steps
-from cyberined.runs.surroundings import require_runnable_check
-from cyberined.text import count, some_of
+from cyberined.runs.steps import Steps, engines_for
+from cyberined.text import abbreviate_list, count, escape_controls
 
 
-async def swarm(steps: Steps) -> Choice | Ending:
+@dataclass(frozen=True)
+class SwarmFailure:
+    because: str
+    missing: Sequence[ChunkResult] = ()
+    finished_work: Oid | None = None
+    doubts: tuple[HoldReason, ...] = ()
+    failure: CheckResult | None = None
+    fixes: Sequence[JobResult] = ()
+    merge: MergeState | None = None
+
+    @classmethod
+    def of_chunks(
+        cls, missing: Sequence[ChunkResult], work: Oid, doubts: tuple[HoldReason, ...]
+    ) -> Self:
+        # A skipped chunk is only the consequence of a failed one.
+        first = min(missing, key=lambda chunk: chunk.status == "skipped")
+        because = f"chunk {first.id} {'is empty' if first.ok else 'failed'} ({first.detail})"
+        if others := [chunk.id for chunk in missing if chunk is not first]:
+            because += f"; also missing: {abbreviate_list(others)}"
+        return cls(because, missing, work, doubts)
+
+    @classmethod
+    def of_check(
+        cls, failure: CheckResult, fixes: Sequence[JobResult], culprit: str | None
+    ) -> Self:
+        after = " and fixed" if fixes else ""
+        because = f"with the lanes merged{after}, {failure.phrase()}: {failure.output_tail}"
+        because += f" (before any fix, {culprit})" if culprit else ""
+        return cls(because, failure=failure, fixes=fixes)
+
+
+async def escalate(steps: Steps, plan: Plan, setback: SwarmFailure) -> Selection | RunOutcome:
+    settings = steps.settings
+    if not settings.swarm.escalate:
+        start = await how_the_start_fares(steps, [setback.failure]) if setback.failure else ""
+        next_step = f"The work is kept; `cyberine resume {steps.run.id}` tries again."
+        return RunOutcome("failed", f"{setback.because}.{start} {next_step}", merge=setback.merge)
+    contest = Contest(
+        start=setback.finished_work or steps.brief.start,
+        fleet=settings.fleet or settings.swarm.fleet,
+        escalated_because=setback.because,
+        lessons=await _lessons(steps, plan, setback),
+        unfinished_chunks=tuple(chunk.id for chunk in setback.missing),
+        doubts=setback.doubts,
+    )
+    await steps.journal.set(f"escalating to compete: {setback.because}", mode="compete", merge=None)
+    return await review_escalated(steps, await compete(steps, contest))
+
+
+async def review_escalated(steps: Steps, outcome: Selection | RunOutcome) -> Selection | RunOutcome:
+    """A contest that stands in for a swarm owes the swarm's review."""
+    contest = steps.run.contest
+    if isinstance(outcome, RunOutcome) or not (contest and contest.escalated_because):
+        return outcome
+    plan = (await steps.journal.outcomes(PlanResult))[-1].plan
+    unfinished = [chunk for chunk in plan.chunks if chunk.id in contest.unfinished_chunks]
+    authors = {one.engine for one in steps.run.candidates if one.name == outcome.winner}
+    return await reviewed(steps, outcome, plan, authors, unfinished=unfinished)
+
+
+async def _lessons(steps: Steps, plan: Plan, setback: SwarmFailure) -> str:
+    chunks = {chunk.id: chunk for chunk in plan.chunks}
+    fixes = []
+    for fix in setback.fixes:
+        changed = await changes(steps.git, fix.start, fix.tip)
+        fixes.append(
+            (fix, abbreviate_list([escape_controls(change.path) for change in changed], 20))
+        )
+    return render(
+        "lessons",
+        because=setback.because,
+        plan=plan,
+        unfinished=[(chunks[result.id], result) for result in setback.missing],
+        failure=setback.failure,
+        fixes=fixes,
+    ).text
+
+
+async def swarm(steps: Steps) -> Selection | RunOutcome:
     await steps.enter("planning")
     planned = await make_plan(steps)
     plan = planned.plan
@@ -37,12 +121,14 @@ async def swarm(steps: Steps) -> Choice | Ending:
     try:
         merged = await _merge_lanes(steps, chunks)
     except ConflictError as error:
-        return await escalate(steps, plan, Setback(f"the lanes have {error}", merge="conflict"))
+        return await escalate(
+            steps, plan, SwarmFailure(f"the lanes have {error}", merge="conflict")
+        )
     nothing_usable = all(chunk.status != "done" for chunk in chunks)
     if missing := [chunk for chunk in chunks if not chunk.ok or nothing_usable]:
         done = [chunk for chunk in chunks if chunk not in missing]
         kept = (*_doubts(done), *(doubt for chunk in done for doubt in chunk.doubts))
-        return await escalate(steps, plan, Setback.of_chunks(missing, merged, kept))
+        return await escalate(steps, plan, SwarmFailure.of_chunks(missing, merged, kept))
 
     left_out = await _left_out_edits(steps, chunks)
     authors = {chunk.engine for chunk in chunks if chunk.engine and chunk.commit}
@@ -52,10 +138,12 @@ async def swarm(steps: Steps) -> Choice | Ending:
         steps, plan, merged, authors, left_out, culprit, collected
     )
     if failure := examination.failure:
-        return await escalate(steps, plan, Setback.of_check(failure, fixes, culprit))
+        return await escalate(steps, plan, SwarmFailure.of_check(failure, fixes, culprit))
 
-    nested = [Doubt.of_left_out(fix.name, fix.left_out, fix.ref) for fix in fixes if fix.left_out]
-    choice = Choice(
+    nested = [
+        HoldReason.of_left_out(fix.name, fix.left_out, fix.ref) for fix in fixes if fix.left_out
+    ]
+    choice = Selection(
         result,
         decided_by="check",
         explanation=f"{count(len(chunks), 'chunk')} in {count(len(planned.lanes), 'lane')}",
@@ -86,7 +174,7 @@ async def _culprit(
         return None
     await require_runnable_check(steps, check)
     by_id = {chunk.id: chunk for chunk in chunks}
-    return await blame(steps, [by_id[name] for name in order(plan).chunks])
+    return await find_breaking_chunks(steps, [by_id[name] for name in order(plan).chunks])
 
 
 async def _check_and_fix(
@@ -96,9 +184,9 @@ async def _check_and_fix(
     authors: set[str],
     left_out: dict[str, str],
     culprit: str | None,
-    collected: list[Doubt],
-) -> tuple[Oid, Examination, list[Job]]:
-    fixes: list[Job] = []
+    collected: list[HoldReason],
+) -> tuple[Oid, CheckVerdict, list[JobResult]]:
+    fixes: list[JobResult] = []
     for number in count_from(1):
         name = f"fix-{len(fixes)}" if fixes else "lanes"
         examination = await examine(steps, name, commit, doubts=collected)
@@ -128,21 +216,21 @@ async def _check_and_fix(
 async def _left_out_edits(steps: Steps, chunks: Sequence[ChunkResult]) -> dict[str, str]:
     """By chunk, a diff of what it changed in files that were not its own."""
     diffs = {}
-    jobs = {job.ref: job for job in await steps.journal.outcomes(Job)}
+    jobs = {job.ref: job for job in await steps.journal.outcomes(JobResult)}
     for chunk in (chunk for chunk in chunks if chunk.left_out_ref):
         job = jobs[chunk.left_out_ref]
         diffs[chunk.id] = await diff_text(steps.git, chunk.commit or job.start, job.tip)
     return {chunk: diff for chunk, diff in diffs.items() if diff}
 
 
-def _doubts(chunks: Sequence[ChunkResult]) -> tuple[Doubt, ...]:
+def _doubts(chunks: Sequence[ChunkResult]) -> tuple[HoldReason, ...]:
     empty = [chunk.id for chunk in chunks if chunk.status == "empty"]
     doubts = [
-        Doubt.of_left_out(f"chunk {chunk.id}", chunk.left_out, chunk.left_out_ref)
+        HoldReason.of_left_out(f"chunk {chunk.id}", chunk.left_out, chunk.left_out_ref)
         for chunk in chunks
         if chunk.left_out
     ]
     if empty:
-        detail = f"{count(len(empty), 'empty chunk')}: {some_of(empty)}"
-        doubts.insert(0, Doubt(kind="empty-chunk", detail=detail))
+        detail = f"{count(len(empty), 'empty chunk')}: {abbreviate_list(empty)}"
+        doubts.insert(0, HoldReason(kind="empty-chunk", detail=detail))
     return tuple(doubts)

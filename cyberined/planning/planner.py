@@ -1,31 +1,132 @@
-"""Getting a plan: from the request, from a model, or failing both, the plan that splits nothing."""
+"""Getting a swarm's plan: from the request, from a glob, or from a planning agent."""
+
+import heapq
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 
 from cyberined.engines.api.providers import BUILT_IN
 from cyberined.errors import UsageError
-from cyberined.git.changes import list_files
-from cyberined.model.answers import json_object_with
-from cyberined.model.documents import validate
-from cyberined.model.names import PLAN_NOTES
-from cyberined.model.outcomes import Job, Planned
-from cyberined.model.plan import Plan, plan_schema
+from cyberined.git.command import Git
+from cyberined.git.diff import GITLINK, blob_sizes, files_matching, list_files, read_file
+from cyberined.judging.check import require_setup
+from cyberined.model.names import PLAN_NOTES, Oid
+from cyberined.model.parsing import json_object_with, validate
+from cyberined.model.plan import MAX_CHUNKS, Chunk, Plan, plan_schema
+from cyberined.model.steps import JobResult, PlanResult
 from cyberined.model.verdict import plan_note
-from cyberined.planning.lanes import group, order
-from cyberined.planning.repository_map import excerpts, outline
-from cyberined.planning.sweep import sizes_of, split
+from cyberined.planning.schedule import group, order
 from cyberined.prompts import render
 from cyberined.runs.steps import Steps
-from cyberined.runs.surroundings import require_setup
-from cyberined.text import one_line
+from cyberined.text import count, escape_controls, one_line
+
+_MAP_CHARACTERS = 24_000
+_EXCERPT_CHARACTERS = 3_000
+_MAX_EXCERPTS = 8
+_TELLING_FILES = (
+    "AGENTS.md",
+    "CLAUDE.md",
+    "README.md",
+    "README.rst",
+    "pyproject.toml",
+    "package.json",
+    "Cargo.toml",
+    "go.mod",
+)
+_NAME_BYTES_A_CHUNK = 50_000  # CYBERINE_FILES must fit into one variable, of at most 128 KiB
+_WEIGHT_OF_ANY_FILE = 200  # so that empty files are spread too
 
 
-async def make_plan(steps: Steps) -> Planned:
-    planned = await steps.once(("plan",), Planned, lambda: _plan(steps))
+def outline(files: Sequence[str], task: str) -> str:
+    """Every file if there is room; else directories with counts, and the files that matter most."""
+    if sum(len(path) + 1 for path in files) <= _MAP_CHARACTERS:
+        return "\n".join(files)
+    words = {word.lower() for word in re.findall(r"[^\W_]{4,}", task)}
+    directories = Counter(
+        f"{directory}/" for path in files for directory in PurePosixPath(path).parents[:-1]
+    )
+    by_depth = sorted(
+        directories, key=lambda directory: (directory.count("/"), -directories[directory])
+    )
+    relevance = {path: len(words & set(re.findall(r"[^\W_]+", path.lower()))) for path in files}
+    by_relevance = sorted(files, key=lambda path: (-relevance[path], path.count("/")))
+    lines = _fitting([f"{directory} ({directories[directory]} files)" for directory in by_depth], 3)
+    listed = _fitting(by_relevance, 2)
+    return "\n".join([*sorted(lines + listed), f"[{len(files) - len(listed)} files not listed]"])
+
+
+async def excerpts(git: Git, commit: Oid, files: Sequence[str], task: str) -> dict[str, str]:
+    """The start of the files that the task names, and of those that describe the project."""
+    tracked = set(files)
+    named = (word.strip(".") for word in re.findall(r"[\w./-]+", task))
+    wanted = [path for path in dict.fromkeys([*named, *_TELLING_FILES]) if path in tracked]
+    found = {path: await read_file(git, commit, path) for path in wanted[:_MAX_EXCERPTS]}
+    return {
+        path: content[:_EXCERPT_CHARACTERS].decode(errors="replace")
+        for path, content in found.items()
+        if content and b"\0" not in content
+    }
+
+
+def _fitting(lines: Sequence[str], share: int) -> list[str]:
+    room, taken = _MAP_CHARACTERS // share, []
+    for line in lines:
+        if (room := room - len(line) - 1) < 0:
+            break
+        taken.append(line)
+    return taken
+
+
+async def sizes_of(git: Git, commit: Oid, glob: str) -> dict[str, int]:
+    files = [one for one in await files_matching(git, commit, [glob]) if one.new_mode != GITLINK]
+    if not files:
+        raise UsageError(
+            f"no committed file matches '{glob}'",
+            hint="`*` stays within one directory: for all directories, write as in '**/*.py'.",
+        )
+    sizes = await blob_sizes(git, [file.new for file in files])
+    return {file.path: size for file, size in zip(files, sizes, strict=True)}
+
+
+def split(sizes: Mapping[str, int], chunks: int) -> Plan:
+    """Largest file first, each to the chunk that has the least so far."""
+    needed = math.ceil(sum(len(path) + 1 for path in sizes) / _NAME_BYTES_A_CHUNK)
+    number = min(max(chunks, needed), len(sizes), MAX_CHUNKS)
+    parts: list[tuple[int, int, list[str]]] = [(0, index, []) for index in range(number)]
+    for path in sorted(sizes, key=lambda path: (-sizes[path], path)):
+        load, index, paths = parts[0]
+        paths.append(path)
+        heapq.heapreplace(parts, (load + sizes[path] + _WEIGHT_OF_ANY_FILE, index, paths))
+    return Plan(
+        chunks=tuple(
+            Chunk(
+                id=f"part-{index + 1}",
+                title=count(len(paths), "file"),
+                prompt="Carry out the task in each of the files that you own.",
+                owns_files=tuple(map(_naming, sorted(paths))),
+            )
+            for _, index, paths in sorted(parts, key=lambda part: part[1])
+        )
+    )
+
+
+def _naming(path: str) -> str:
+    """Git tries a pathspec as a plain name first, so most names can stand as they are."""
+    if escape_controls(path) == path == path.strip() and not re.search(r"[\\\n\t]", path):
+        return path
+    return re.sub(r"[^\w./-]+", "*", path, flags=re.ASCII)
+
+
+async def make_plan(steps: Steps) -> PlanResult:
+    planned = await steps.once(("plan",), PlanResult, lambda: _plan(steps))
     note = plan_note(steps.run.id, planned)
     await steps.journal.attach_note(PLAN_NOTES, steps.run.request, note)
     return planned
 
 
-async def _plan(steps: Steps) -> Planned:
+async def _plan(steps: Steps) -> PlanResult:
     plan, planner, faults = steps.request.plan, "given", []
     if glob := steps.brief.split_by:
         sizes = await sizes_of(steps.git, steps.brief.start, glob)
@@ -37,7 +138,7 @@ async def _plan(steps: Steps) -> Planned:
         except _NoPlanError as fault:
             faults.append(f"{planner}: {one_line(str(fault))}")
     swarm, whole = steps.settings.swarm, Plan.whole(steps.request.title)
-    return Planned(
+    return PlanResult(
         plan=plan or whole,
         lanes=group(order(plan or whole), swarm.group_by, swarm.max_lane_size),
         planner=planner if plan else None,
@@ -79,7 +180,7 @@ async def _ask(steps: Steps, planner: str) -> Plan:
     raise _NoPlanError(fault)
 
 
-def _plan_in(job: Job, max_chunks: int) -> Plan:
+def _plan_in(job: JobResult, max_chunks: int) -> Plan:
     if job.failure:
         raise _NoPlanError(job.failure.detail)
     data = json_object_with("chunks", job.answer)

@@ -1,29 +1,108 @@
-"""Which chunks to start now.
-
-The cap counts chunks at work, not lanes begun. A lane that waits for another so holds no slot, and
-no plan can deadlock.
-"""
+"""Ordering a plan's chunks, grouping them into lanes, and deciding which starts next."""
 
 import heapq
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from graphlib import TopologicalSorter
+from itertools import pairwise
 
-from cyberined.planning.lanes import Lanes, Ordering, lane_edges
+from cyberined.model.plan import Chunk, Plan
+from cyberined.model.settings import GroupBy
+from cyberined.planning.overlaps import overlaps
+
+Edge = tuple[str, str]
+Lanes = tuple[tuple[str, ...], ...]
+Graph = dict[str, list[str]]
+"""For each chunk, the chunks that come directly before it."""
+
+
+@dataclass(frozen=True)
+class Ordering:
+    chunks: tuple[str, ...]
+    """Prerequisites first, and otherwise as in the plan. Every edge points forward in this."""
+    dependencies: tuple[Edge, ...]
+    overlaps: tuple[Edge, ...]
+
+
+def _graph(chunks: Iterable[str], *edges: Edge) -> Graph:
+    graph: Graph = {chunk: [] for chunk in chunks}
+    for first, then in dict.fromkeys(edges):
+        graph[then].append(first)
+    return graph
+
+
+def order(plan: Plan) -> Ordering:
+    position = {chunk.id: number for number, chunk in enumerate(plan.chunks)}
+    dependencies = tuple((first, chunk.id) for chunk in plan.chunks for first in chunk.depends_on)
+    sorter = TopologicalSorter(_graph(position, *dependencies))
+    sorter.prepare()
+    ready, chunks = list[int](), list[Chunk]()
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heapq.heappush(ready, position[name])
+        chunks.append(plan.chunks[heapq.heappop(ready)])
+        sorter.done(chunks[-1].id)
+    shared = overlaps([(chunk.id, chunk.owns_files) for chunk in chunks])
+    return Ordering(tuple(chunk.id for chunk in chunks), dependencies, tuple(shared))
+
+
+def group(ordering: Ordering, group_by: GroupBy, max_lane_size: int | None) -> Lanes:
+    both = (*ordering.dependencies, *ordering.overlaps)
+    if group_by == "auto":
+        links = _chain_links(_graph(ordering.chunks, *both))
+    else:
+        links = {"files": ordering.overlaps, "deps": ordering.dependencies, "both": both}[group_by]
+    linked = {chunk: [chunk] for chunk in ordering.chunks}
+    for edge in links:
+        smaller, larger = sorted((linked[chunk] for chunk in edge), key=len)
+        if smaller is not larger:
+            larger += smaller
+            linked |= dict.fromkeys(smaller, larger)
+    rank = {chunk: number for number, chunk in enumerate(ordering.chunks)}
+    lanes = []
+    for component in {members[0]: members for members in linked.values()}.values():
+        lane = sorted(component, key=rank.__getitem__)
+        size = max_lane_size or len(lane)
+        lanes += [tuple(lane[first : first + size]) for first in range(0, len(lane), size)]
+    return tuple(sorted(lanes, key=lambda lane: rank[lane[0]]))
+
+
+def lane_edges(lanes: Lanes) -> tuple[Edge, ...]:
+    return tuple(edge for lane in lanes for edge in pairwise(lane))
+
+
+def _chain_links(graph: Graph) -> tuple[Edge, ...]:
+    """The edges where the work neither fans out nor joins: a shared lane costs no time there."""
+    # A transitive reduction, with bit sets: a search from each node would take cubic time.
+    rank = {chunk: number for number, chunk in enumerate(graph)}
+    ancestors: dict[str, int] = {}
+    direct: list[Edge] = []
+    for chunk in graph:
+        ancestors[chunk] = 0
+        for first in sorted(graph[chunk], key=rank.__getitem__, reverse=True):
+            if not ancestors[chunk] >> rank[first] & 1:
+                direct.append((first, chunk))
+                ancestors[chunk] |= ancestors[first] | 1 << rank[first]
+    fan_out, fan_in = Counter(a for a, _ in direct), Counter(b for _, b in direct)
+    return tuple((a, b) for a, b in direct if fan_out[a] == fan_in[b] == 1)
 
 
 class Schedule:
     def __init__(self, ordering: Ordering, lanes: Lanes, cap: int) -> None:
-        needed = ordering.graph(*ordering.dependencies, *lane_edges(lanes))
-        graph = ordering.graph(*needed.edges, *ordering.overlaps)
-        self.needs = {chunk: list(needed.predecessors(chunk)) for chunk in ordering.chunks}
+        needed = (*ordering.dependencies, *lane_edges(lanes))
+        self.needs = _graph(ordering.chunks, *needed)
         """The chunks without whose success this one is skipped."""
-        self.follows = {chunk: list(graph.predecessors(chunk)) for chunk in ordering.chunks}
+        self.follows = _graph(ordering.chunks, *needed, *ordering.overlaps)
         """The chunks that must have ended first: those above, and those that share its files."""
-        path_length: dict[str, int] = {}
+        path_length, successors = dict.fromkeys(ordering.chunks, 1), Counter[str]()
         for chunk in reversed(ordering.chunks):
-            path_length[chunk] = 1 + max(map(path_length.__getitem__, graph[chunk]), default=0)
+            for first in self.follows[chunk]:
+                path_length[first] = max(path_length[first], path_length[chunk] + 1)
+                successors[first] += 1
         # The longest remaining path goes first, as it decides when the whole is done.
         self._priority = {
-            chunk: (-path_length[chunk], -graph.out_degree(chunk), rank)
+            chunk: (-path_length[chunk], -successors[chunk], rank)
             for rank, chunk in enumerate(ordering.chunks)
         }
         self._sorter = TopologicalSorter(self.follows)

@@ -6,8 +6,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from cyberined.model.orders import Prompt
-from cyberined.text import harmless
+from cyberined.model.steps import Prompt
+from cyberined.text import escape_controls
 
 _INLINE_BYTES = 120_000  # over all the diffs of one prompt: about 30,000 tokens
 
@@ -43,7 +43,7 @@ def quoted(text: str) -> str:
 
 
 def _single_breaks(text: str) -> str:
-    return harmless(text).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+    return escape_controls(text).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
 
 
 @cache

@@ -5,8 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from cyberined.errors import CyberineError
-from cyberined.model.orders import Ticket
-from cyberined.model.outcomes import Job
+from cyberined.model.steps import JobResult, StepId
 from cyberined.runs.journal import Journal
 from cyberined.system.tasks import first_of
 from cyberined.workers.base import Worker
@@ -20,7 +19,9 @@ class Budget:
         self._journal, self._worker = journal, worker
         self._at_work = 0
 
-    async def spend_on(self, ticket: Ticket, work: Callable[[], Coroutine[Any, Any, Job]]) -> Job:
+    async def spend_on(
+        self, ticket: StepId, work: Callable[[], Coroutine[Any, Any, JobResult]]
+    ) -> JobResult:
         """Raises once the budget is reached, but only after the jobs that cannot be stopped."""
         if self._limit is None:
             return await work()
@@ -46,13 +47,13 @@ class Budget:
 
     async def _is_reached(self) -> bool:
         run = self._journal.run
-        recorded = {job.started for job in await self._journal.outcomes(Job)}
+        recorded = {job.started for job in await self._journal.outcomes(JobResult)}
         jobs = (one.job for one in unsettled(self._journal.repo, run.id))
         unrecorded = (job for job in jobs if job and job.started not in recorded)
         spent = sum((job.usage for job in unrecorded), run.usage).cost_usd
         return self._limit is not None and (spent or 0) >= self._limit
 
-    async def _time_to_stop(self, ticket: Ticket) -> Job | None:
+    async def _time_to_stop(self, ticket: StepId) -> JobResult | None:
         """For a job that has not begun, or that reports its cost while it works."""
         strikes = 0
         # Twice in a row, as many engines name their cost a moment before they end.

@@ -1,32 +1,36 @@
-"""A run's ref: one commit per event, with the state in `run.json` and each step under `steps/`.
+"""A run's ref, with one commit for each event, and the cache of step results that it holds.
 
-Steps lie beside `run.json`, not in it, so that an event costs the same however many came before.
+The state is in `run.json`. Steps lie beside it under `steps/`, so that an event costs the same
+however many came before.
 """
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
+from cyberined.errors import CyberineError
 from cyberined.git.notes import write_note
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError, Store, create_ref, update_ref, with_file
 from cyberined.model.base import now
-from cyberined.model.ids import Oid, RunId
-from cyberined.model.names import RUNS
-from cyberined.model.outcomes import Job, Outcome, Record
-from cyberined.model.run import Brief, Run, damaged, parse_run
+from cyberined.model.names import RUNS, Oid, RunId
+from cyberined.model.run import Run, RunConfig, damaged, parse_run
+from cyberined.model.steps import JobResult, Record, StepId, StepResult
 from cyberined.redaction import Secrets
 from cyberined.text import one_line
 
-T = TypeVar("T", bound=Outcome)
+T = TypeVar("T", bound=StepResult)
 V = TypeVar("V")
 
 _POLL_SECONDS = 0.1
-_STEPS_A_FOLDER = 100
+_STEPS_A_DIRECTORY = 100
 
 
 class Event(NamedTuple):
@@ -110,7 +114,7 @@ class Journal:
 
         def counted(run: Run) -> Run:
             run = run.with_(steps=run.steps + 1)
-            if not isinstance(outcome, Job) or not outcome.called:
+            if not isinstance(outcome, JobResult) or not outcome.called:
                 return run
             unpriced = run.unpriced_jobs + (outcome.usage.cost_usd is None)
             return run.with_(unpriced_jobs=unpriced, **dict(run.usage + outcome.usage))
@@ -127,21 +131,21 @@ class Journal:
         try:
             await write_note(self.repo.store, ref, commit, self.secrets.redact_text(text))
         except NoSuchObjectError:
-            await self.notice(f"{ref} is damaged, so no note was written; delete it or mend it")
+            await self.notice(f"{ref} is damaged, so no note was written; delete it or fix it")
 
     async def records(self) -> list[Record]:
         """Every recorded step, oldest first."""
         store = self.repo.store
         async with self._turn:
-            folders: dict[str, Any] = {}
+            directories: dict[str, Any] = {}
             try:
                 for number in range(len(self._records), self.run.steps):
-                    top, folder, name = _step_path(number)
-                    if folder not in folders:
+                    top, directory, name = _step_path(number)
+                    if directory not in directories:
                         root = await store.read_tree((await store.read_commit(self.tip)).tree)
                         steps = await store.read_tree(root[top].oid)
-                        folders[folder] = await store.read_tree(steps[folder].oid)
-                    data = await store.read_blob(folders[folder][name].oid)
+                        directories[directory] = await store.read_tree(steps[directory].oid)
+                    data = await store.read_blob(directories[directory][name].oid)
                     self._records.append(Record.model_validate_json(data))
             except (LookupError, ValidationError):
                 raise damaged(self.run.id) from None
@@ -186,7 +190,7 @@ def _redacted(value: V, secrets: Secrets) -> V:
         return cast(V, secrets.redact_text(value))
     if isinstance(value, tuple):
         return cast(V, tuple(_redacted(item, secrets) for item in value))
-    if isinstance(value, BaseModel) and not isinstance(value, Brief):
+    if isinstance(value, BaseModel) and not isinstance(value, RunConfig):
         fields = ((name, old, _redacted(old, secrets)) for name, old in value)
         changed = {name: new for name, old, new in fields if new is not old and new != old}
         return value.model_copy(update=changed) if changed else value
@@ -199,4 +203,76 @@ async def _with_run(store: Store, tree: Oid | None, run: Run) -> Oid:
 
 
 def _step_path(number: int) -> list[str]:
-    return ["steps", f"{number // _STEPS_A_FOLDER:03}", f"{number:05}.json"]
+    return ["steps", f"{number // _STEPS_A_DIRECTORY:03}", f"{number:05}.json"]
+
+
+class StepCache:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._read = 0
+        self._latest: dict[str, Record] = {}
+        self._repeats = Counter[str]()
+        self._jobs: set[tuple[str, datetime]] = set()
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def recall(self, key: str, kind: type[T]) -> T | None:
+        """The outcome, if there is one that still stands."""
+        await self._catch_up()
+        record = self._latest.get(key)
+        if record and record.stands(self._journal.run.attempt) and isinstance(record.outcome, kind):
+            return record.outcome
+        return None
+
+    def is_of_this_attempt(self, key: str) -> bool:
+        return self._latest[key].attempt == self._journal.run.attempt
+
+    def ticket(self, key: str) -> StepId:
+        """For a step that `recall` has just had no answer to."""
+        run = self._journal.run
+        return StepId(run=run.id, key=key, attempt=run.attempt, repeat=self._repeats[key])
+
+    async def once(self, key: str, kind: type[T], produce: Callable[[], Awaitable[T]]) -> T:
+        async with self._turns[key]:
+            if recorded := await self.recall(key, kind):
+                return recorded
+            outcome = await produce()
+            await self._record(self.ticket(key), outcome)
+            return outcome
+
+    async def record_job(self, ticket: StepId, job: JobResult) -> None:
+        await self._catch_up()
+        # A driver can die between recording a job and letting go of it.
+        if (job.name, job.started) not in self._jobs:
+            await self._record(ticket, job)
+
+    async def _record(self, ticket: StepId, outcome: StepResult) -> None:
+        await self._journal.record(Record(key=ticket.key, attempt=ticket.attempt, outcome=outcome))
+
+    async def _catch_up(self) -> None:
+        records = await self._journal.records()
+        for record in records[self._read :]:
+            self._latest[record.key] = record
+            self._repeats[record.key] += 1
+            if isinstance(record.outcome, JobResult):
+                self._jobs.add((record.outcome.name, record.outcome.started))
+        self._read = len(records)
+
+
+class RunWaiter:
+    """Several of a run's steps may wait at once. The one that began first is shown."""
+
+    def __init__(self, repo: Repository, name: RunId) -> None:
+        self._repo, self.name = repo, name
+        self._waits: dict[object, str] = {}
+
+    async def report(self, wait: object, cause: str | None) -> None:
+
+        if cause:
+            self._waits[wait] = cause
+        else:
+            self._waits.pop(wait, None)
+        with suppress(CyberineError, OSError):  # the work itself will meet the error, and name it
+            if journal := await Journal.open(self._repo, RunId(self.name)):
+                shown = next(iter(self._waits.values()), None)
+                event = f"waiting for {shown}" if shown else "no longer waiting"
+                await journal.set(event, waiting_for=shown)

@@ -1,1 +1,1 @@
-"""What cyberine asks of the operating system: processes, locks, logs and folders."""
+"""What cyberine asks of the operating system: processes, locks, logs and directories."""

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Protocol
 
 from cyberined.errors import CyberineError
-from cyberined.text import some_of
+from cyberined.text import abbreviate_list
 
 _SIGNATURE_BYTES = 128  # of fixed length, as truncating a file costs a flush on ext4
 _REPORT_SECONDS = 1.0
@@ -178,9 +178,9 @@ async def holding(path: Path, seconds: float, *, what: str) -> AsyncIterator[Loc
 
 
 @asynccontextmanager
-async def one_of(folder: Path, size: int) -> AsyncIterator[Lock]:
+async def file_semaphore(directory: Path, size: int) -> AsyncIterator[Lock]:
     """Take one of `size` places. Each holder has a deadline, so the wait needs none of its own."""
-    paths = [folder / str(number) for number in range(size)]
+    paths = [directory / str(number) for number in range(size)]
     with ExitStack() as held:
         async with waiting() as report:
             for attempt in itertools.count(1):
@@ -189,7 +189,7 @@ async def one_of(folder: Path, size: int) -> AsyncIterator[Lock]:
                     break
                 await asyncio.sleep(random.uniform(0.02, 0.1))
                 if attempt % _ATTEMPTS_PER_REPORT == 0:
-                    await report(_held_by_others(f"a slot for {folder.name}", paths))
+                    await report(_held_by_others(f"a slot for {directory.name}", paths))
         assert lock
         yield lock
 
@@ -208,4 +208,4 @@ def _held_by_others(what: str, paths: Sequence[Path]) -> str | None:
     holders = {holder for path in paths if waiter and (holder := holder_of(path))}
     holders.discard(Holder(os.getpid(), waiter.name if waiter else None))
     names = sorted(map(str, holders), key=lambda name: ("suspended" not in name, name))
-    return f"{what}, held by {some_of(names)}" if names else None
+    return f"{what}, held by {abbreviate_list(names)}" if names else None

@@ -10,7 +10,7 @@ from cyberined.text import plain
 
 HEAD_BYTES = 8 * 2**20
 TAIL_BYTES = 2**20
-_LONGEST_PIECE = 16 * 2**20
+_MAX_PIECE = 16 * 2**20
 
 
 class WholeLines:
@@ -23,7 +23,7 @@ class WholeLines:
     def feed(self, data: bytes) -> None:
         lines, newline, rest = data.rpartition(b"\n")
         self._pending += lines + newline
-        if newline or len(self._pending) > _LONGEST_PIECE:
+        if newline or len(self._pending) > _MAX_PIECE:
             self.flush()
         self._pending += rest
 

@@ -1,4 +1,4 @@
-"""The one place that starts processes."""
+"""Starting processes, and the environment that they inherit. No other module starts one."""
 
 import asyncio
 import os
@@ -14,13 +14,41 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
-from cyberined.system import guard
-from cyberined.system.clock import awake_timeout
+from cyberined.system import reaper
+from cyberined.system.tasks import awake_timeout
 
+# A hook sets these, and they beat the working directory: a child would act on the wrong
+# repository or index. It is `git rev-parse --local-env-vars`, less the ways to pass config.
+_REPOSITORY_LOCATORS = frozenset(
+    {
+        "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+        "GIT_COMMON_DIR",
+        "GIT_CONFIG",
+        "GIT_DIR",
+        "GIT_GRAFT_FILE",
+        "GIT_IMPLICIT_WORK_TREE",
+        "GIT_INDEX_FILE",
+        "GIT_INTERNAL_SUPER_PREFIX",
+        "GIT_NAMESPACE",
+        "GIT_OBJECT_DIRECTORY",
+        "GIT_PREFIX",
+        "GIT_QUARANTINE_PATH",
+        "GIT_SHALLOW_FILE",
+        "GIT_WORK_TREE",
+    }
+)
+_PATHSPEC_DIALECTS = frozenset(
+    f"GIT_{dialect}_PATHSPECS" for dialect in ("GLOB", "ICASE", "LITERAL", "NOGLOB")
+)
 Sink = Callable[[bytes], None]
 
 _MARKER = "CYBERINE_PROCESS_TREE"
 _DRAIN_SECONDS = 2.0
+
+
+def inherited() -> dict[str, str]:
+    dropped = _REPOSITORY_LOCATORS | _PATHSPEC_DIALECTS
+    return {name: value for name, value in os.environ.items() if name not in dropped}
 
 
 @dataclass(frozen=True)
@@ -61,10 +89,10 @@ async def capture(command: Command, *, timeout: float) -> Finished:
 
 
 async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeout: float) -> int:
-    """Run anyone's program under a guard, and return once it and all it started have ended.
+    """Run anyone's program under a reaper, and return once it and all it started have ended.
 
     A deadline (`TimeoutError`), a cancellation and an exception from a sink each stop it first.
-    The guard keeps the deadline, so it holds even while this process is suspended.
+    The reaper keeps the deadline, so it holds even while this process is suspended.
     """
     psutil_spec = find_spec("psutil")
     assert psutil_spec
@@ -73,18 +101,18 @@ async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeo
     lifeline, held_end = socket.socketpair()
     marker = secrets.token_hex(8)
     arguments = [site_packages, str(lifeline.fileno()), str(timeout)]
-    guarded = replace(
+    wrapped = replace(
         command,
-        argv=[sys.executable, "-IS", guard.__file__, *arguments, *command.argv],
+        argv=[sys.executable, "-IS", reaper.__file__, *arguments, *command.argv],
         env={**command.env, _MARKER: marker},
         keep_open=[lifeline.fileno(), *command.keep_open],
     )
     timed_out = False
     with lifeline, held_end:
-        code = await _run(guarded, on_stdout, on_stderr, timeout + 4 * guard.GRACE_SECONDS)
+        code = await _run(wrapped, on_stdout, on_stderr, timeout + 4 * reaper.GRACE_SECONDS)
         with suppress(BlockingIOError):
-            timed_out = held_end.recv(1, socket.MSG_DONTWAIT) == guard.TIMED_OUT
-    # The guard was itself killed, or this system does not let it adopt orphans.
+            timed_out = held_end.recv(1, socket.MSG_DONTWAIT) == reaper.TIMED_OUT
+    # The reaper was itself killed, or this system does not let it adopt orphans.
     if code < 0 or sys.platform != "linux":
         await asyncio.to_thread(kill_marked, _MARKER, marker)
     if timed_out:
@@ -117,7 +145,7 @@ def hand_over_terminal(argv: Sequence[str]) -> int:
 
 
 @asynccontextmanager
-async def converse(command: Command) -> AsyncIterator[asyncio.subprocess.Process]:
+async def open_process(command: Command) -> AsyncIterator[asyncio.subprocess.Process]:
     """Talk to a program that ends when its input does."""
     process = await asyncio.create_subprocess_exec(
         *command.argv,
@@ -183,7 +211,7 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
             if not child.exited.is_set():
                 with suppress(ProcessLookupError):
                     (os.kill if command.on_terminal else os.killpg)(transport.get_pid(), number)
-                await _wait(child.exited, 2 * guard.GRACE_SECONDS)
+                await _wait(child.exited, 2 * reaper.GRACE_SECONDS)
         await _wait(child.drained, _DRAIN_SECONDS)
         transport.close()
     if child.objection:
@@ -200,7 +228,7 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 
 
 def kill_marked(variable: str, value: str) -> None:
-    """End the processes that have inherited a mark, for when no guard is left to do it."""
+    """End the processes that have inherited a mark, for when no reaper is left to do it."""
     import psutil
 
     killed: set[psutil.Process] = set()

@@ -3,10 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from cyberined.model.orders import CheckOrder, JobOrder, Ticket
-from cyberined.model.outcomes import Check, Job
+from cyberined.model.steps import CheckResult, CheckSpec, JobResult, JobSpec, StepId
 
-Recorder = Callable[[Ticket, Job], Awaitable[None]]
+Recorder = Callable[[StepId, JobResult], Awaitable[None]]
 """A worker holds on to a job's worktree until this has returned, so no crash falls in between."""
 
 
@@ -23,15 +22,15 @@ class Timeline(Protocol):
 class Worker(Protocol):
     """Serves one run. A step on another machine outlives its call, for a later driver to attach."""
 
-    async def run_job(self, order: JobOrder, record: Recorder) -> Job: ...
+    async def run_job(self, order: JobSpec, record: Recorder) -> JobResult: ...
 
-    async def run_check(self, order: CheckOrder) -> Check: ...
+    async def run_check(self, order: CheckSpec) -> CheckResult: ...
 
     async def can_call(self, provider: str) -> bool:
         """Whether `api:PROVIDER` would have its key."""
 
-    async def stop(self, ticket: Ticket) -> None:
+    async def stop(self, ticket: StepId) -> None:
         """End a step whose call was cancelled."""
 
     async def recover(self, record: Recorder) -> None:
-        """End all such steps, and record the jobs that were cut short or that ended unheard."""
+        """End all such steps, and record the jobs that were interrupted or that ended unheard."""

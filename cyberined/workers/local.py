@@ -1,67 +1,122 @@
-"""Jobs and checks on this machine."""
+"""Running jobs and checks on this machine."""
 
+import asyncio
 import time
+from pathlib import Path
 from typing import Any
 
-from cyberined.engines.agent_cli import AgentCli
 from cyberined.engines.api.providers import providers_at_hand
-from cyberined.engines.base import Engine
-from cyberined.engines.catalog import engine_for, own_state
+from cyberined.engines.base import Engine, EngineError, EngineRequest
+from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.command import CommandEngine
+from cyberined.engines.registry import engine_for, own_state
 from cyberined.git.command import GitError
-from cyberined.git.history import MergedTree, commit_tree, merge_trees
+from cyberined.git.commits import MergedTree, commit_tree, merge_trees
+from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import Provided, note_provided, tracked_files
+from cyberined.git.snapshot import SetupOutputs, note_provided, tracked_files
 from cyberined.model.decision import CheckStatus
-from cyberined.model.engine import Failure
-from cyberined.model.ids import Oid, RunId
-from cyberined.model.orders import CheckOrder, JobOrder, Setup, Ticket
-from cyberined.model.outcomes import Check, Job
-from cyberined.model.shell import shell_command
-from cyberined.model.trust import Trust
-from cyberined.system.tasks import Throttle, first_of
-from cyberined.text import storable
-from cyberined.workers import health
-from cyberined.workers.agent import prompt_file, run_agent
+from cyberined.model.engine import MAX_ANSWER_BYTES, Failure
+from cyberined.model.names import Oid, RunId
+from cyberined.model.scripts import shell_command
+from cyberined.model.settings import UserOnlySettings
+from cyberined.model.steps import CheckResult, CheckSpec, JobResult, JobSpec, Setup, StepId
+from cyberined.system.tasks import Throttle, awake_timeout, first_of
+from cyberined.text import duration, utf8_safe
+from cyberined.workers import engine_health
 from cyberined.workers.base import Recorder
-from cyberined.workers.checkout_files import secrets_of
-from cyberined.workers.collection import (
+from cyberined.workspace.checkout_files import secrets_of
+from cyberined.workspace.collect import (
     MAX_IGNORED_PATHS,
     UncollectedError,
     collect,
-    give_back,
     pin,
+    release_slot,
 )
-from cyberined.workers.environment import job_environment, keys_here
-from cyberined.workers.git_jobs import NewCommit, merge_with_drivers, run_commit_hooks
-from cyberined.workers.hooks import UserHooks
-from cyberined.workers.pool import Lease, Pool
-from cyberined.workers.ports import PortWatch, check_turn, mentions_a_taken_port
-from cyberined.workers.workspace import SetupError, Workspace, Workspaces
+from cyberined.workspace.git_jobs import NewCommit, merge_with_drivers, run_commit_hooks
+from cyberined.workspace.hooks import UserHooks
+from cyberined.workspace.pool import Lease, Pool
+from cyberined.workspace.ports import PortWatch, check_turn, mentions_a_taken_port
+from cyberined.workspace.programs import LocalEnvironment
+from cyberined.workspace.variables import job_environment, keys_here
+from cyberined.workspace.workspace import SetupError, Workspace, Workspaces
 
-_NEWS_SECONDS = 0.2
+_COMMIT_POLL_SECONDS = 0.2
+_PROGRESS_SECONDS = 0.2
 _SHELL_CANNOT_RUN = (126, 127)
 _MAX_CHECK_ATTEMPTS = 4
+
+
+def prompt_file(scratch: Path) -> Path:
+    return scratch / "prompt.md"
+
+
+async def run_agent(
+    engine: Engine, order: JobSpec, environment: LocalEnvironment, private: PrivateRepository
+) -> tuple[str, Failure | None]:
+    """The answer, or why there is none. Nothing of the agent is running afterwards."""
+    job_request = _hand_over(order, environment.scratch)
+    endings = [engine.work(job_request, environment)]
+    on_commit = order.command and order.command.settles_on == "commit" and not order.read_only
+    if on_commit:
+        endings.append(_first_commit(private, start := await private.head()))
+    try:
+        async with awake_timeout(order.timeout):
+            answer = await first_of(*endings)
+    except TimeoutError:
+        if on_commit and await private.head() not in (start, None):
+            return "", None  # it committed in time, while the driver was suspended
+        return "", Failure(kind="timeout", detail=f"stopped after {duration(order.timeout)}")
+    except EngineError as error:
+        return "", error.failure.model_copy(
+            update={"detail": environment.redact(error.failure.detail)}
+        )
+    if len(answer.encode(errors="replace")) > MAX_ANSWER_BYTES:
+        return "", Failure(kind="other", detail="its answer is over the limit of 4 MiB")
+    return environment.redact(answer), None
+
+
+def _hand_over(order: JobSpec, scratch: Path) -> EngineRequest:
+    text = order.prompt.text
+    if order.prompt.attachments:
+        directory = scratch / "attachments"
+        directory.mkdir()
+        text += "\n# Attached files\n\n"
+        for name, content in order.prompt.attachments.items():
+            (directory / name).write_text(content, encoding="utf-8")
+            text += f"- {name}: {directory / name}\n"
+    prompt_file(scratch).write_text(text, encoding="utf-8")
+    return EngineRequest(text, prompt_file(scratch), order.read_only, order.prompt.answer_schema)
+
+
+async def _first_commit(private: PrivateRepository, start: Oid | None) -> str:
+    while await private.head() in (start, None):
+        await asyncio.sleep(_COMMIT_POLL_SECONDS)
+    return ""
 
 
 class LocalWorker:
     """Its leases, logs and results are filed under `owner`: a run, or one step of a distant run."""
 
-    def __init__(self, repo: Repository, trust: Trust, agents: int, owner: RunId) -> None:
+    def __init__(
+        self, repo: Repository, trust: UserOnlySettings, agents: int, owner: RunId
+    ) -> None:
         self.repo, self.owner, self._trust = repo, owner, trust
         self._workspaces = Workspaces(Pool(repo), trust, agents, owner)
 
     async def can_call(self, provider: str) -> bool:
         return provider in providers_at_hand(self._trust, keys_here(self._trust))
 
-    async def run_job(self, order: JobOrder, record: Recorder) -> Job:
+    async def run_job(self, order: JobSpec, record: Recorder) -> JobResult:
         engine = engine_for(order.engine, order.command, self._trust, self.repo.checkout)
         take = self._workspaces.take(
             "agents", order.ticket.run, order.name, order.timeout, order.lane
         )
         async with take as workspace:
             slot, secrets = workspace.slot, workspace.log.secrets
-            ready = await health.pause_for(order) or await self._prepare(order, engine, workspace)
+            ready = await engine_health.pause_for(order) or await self._prepare(
+                order, engine, workspace
+            )
             if isinstance(ready, Failure):
                 await record(order.ticket, job := order.job(failure=ready, called=False))
                 return job
@@ -73,15 +128,15 @@ class LocalWorker:
                     lease.with_doubts(job.doubts).model_copy(update={"kept_at": job.tip})
                 )
             else:
-                await give_back(slot, lease)
+                await release_slot(slot, lease)
             return job
 
-    async def run_check(self, order: CheckOrder) -> Check:
+    async def run_check(self, order: CheckSpec) -> CheckResult:
         """Run the check. If another job's server may have been in its way, run it again alone."""
         for attempt in range(_MAX_CHECK_ATTEMPTS):
             take = self._workspaces.take("checks", order.ticket.run, order.name, order.timeout)
             async with take as workspace:
-                ports = PortWatch(workspace.slot.folder)
+                ports = PortWatch(workspace.slot.directory)
                 check = await self._check(order, workspace, ports, alone=attempt > 0)
                 is_first_clash = (
                     attempt == 0 and not check.ok and mentions_a_taken_port(check.output)
@@ -111,29 +166,29 @@ class LocalWorker:
                 return await merge_with_drivers(workspace, ours, theirs, setup) or merged
         return merged
 
-    async def stop(self, ticket: Ticket) -> None:
+    async def stop(self, ticket: StepId) -> None:
         """Here a job ends with the call that runs it."""
 
     async def recover(self, record: Recorder) -> None:
-        troubles = []
+        errors = []
         async for slot, lease in self._workspaces.pool.reclaim(self.owner):
             if not lease.kept_at:
                 try:
                     secrets = await secrets_of(self.repo, self._trust)
                     await record(lease.ticket, await collect(slot, lease, secrets))
-                    await give_back(slot, lease)
+                    await release_slot(slot, lease)
                 except UncollectedError as trouble:
-                    troubles.append(trouble)
-        if troubles:
-            raise troubles[0]
+                    errors.append(trouble)
+        if errors:
+            raise errors[0]
 
     async def _check(
-        self, order: CheckOrder, workspace: Workspace, ports: PortWatch, *, alone: bool
-    ) -> Check:
+        self, order: CheckSpec, workspace: Workspace, ports: PortWatch, *, alone: bool
+    ) -> CheckResult:
         began = time.monotonic()
 
-        def result(status: CheckStatus, code: int | None, output: str) -> Check:
-            return Check(
+        def result(status: CheckStatus, code: int | None, output: str) -> CheckResult:
+            return CheckResult(
                 name=order.name,
                 commit=order.commit,
                 tree=order.tree,
@@ -150,22 +205,26 @@ class LocalWorker:
         except SetupError as error:
             return result("setup-failed", error.exit_code, str(error))
         workspace.log.say(f"$ {order.command}")
-        bench = workspace.bench()
+        environment = workspace.environment()
         if alone:
             await ports.until_free(order.timeout)
         try:
             async with check_turn(alone=alone):
-                code = await first_of(bench.execute(shell_command(order.command)), ports.watch())
+                code = await first_of(
+                    environment.execute(shell_command(order.command)), ports.watch()
+                )
         except TimeoutError:
-            return result("timeout", None, bench.last_output())
+            return result("timeout", None, environment.last_output())
         status: CheckStatus = (
             "not-found" if code in _SHELL_CANNOT_RUN else "failed" if code else "passed"
         )
-        check = result(status, code, bench.last_output())
+        check = result(status, code, environment.last_output())
         tree, ignored = await tracked_files(
             workspace.slot.worktree, order.commit, workspace.log.secrets
         )
-        update: dict[str, object] = {"generated": tuple(map(storable, ignored[:MAX_IGNORED_PATHS]))}
+        update: dict[str, object] = {
+            "generated": tuple(map(utf8_safe, ignored[:MAX_IGNORED_PATHS]))
+        }
         if tree != order.tree:
             message = "What setup and the check rewrote\n"
             update["rewritten"] = commit = await commit_tree(
@@ -175,8 +234,8 @@ class LocalWorker:
         return check.model_copy(update=update)
 
     async def _prepare(
-        self, order: JobOrder, engine: Engine, workspace: Workspace
-    ) -> Provided | Failure:
+        self, order: JobSpec, engine: Engine, workspace: Workspace
+    ) -> SetupOutputs | Failure:
         slot = workspace.slot
         # Setup would trip over conflict markers, so a mediator's runs on one side of the merge.
         mediates = order.role == "mediate"
@@ -195,41 +254,45 @@ class LocalWorker:
         return provided
 
     async def _work(
-        self, order: JobOrder, engine: Engine, workspace: Workspace, lease: Lease
+        self, order: JobSpec, engine: Engine, workspace: Workspace, lease: Lease
     ) -> Lease:
         """Run the agent, with the lease on disk always saying how far it has come."""
         is_command = isinstance(engine, CommandEngine)
-        bench = await workspace.agent_bench(
+        environment = await workspace.agent_environment(
             own_state(engine, job_environment(self._trust)),
             # A user's own command may write what it likes in a read-only role: that is thrown away.
             read_only=order.read_only and not is_command,
             many_programs=not (is_command or isinstance(engine, AgentCli)),
         )
-        bench.env = {
-            **bench.env,
+        environment.env = {
+            **environment.env,
             **order.variables(),
-            "CYBERINE_PROMPT_FILE": str(prompt_file(bench.scratch)),
+            "CYBERINE_PROMPT_FILE": str(prompt_file(environment.scratch)),
         }
         lease = lease.model_copy(update={"secrets": tuple(workspace.log.secrets.fingerprints())})
         began = time.monotonic()
 
         def save(*, durably: bool = True, **outcome: Any) -> Lease:
-            so_far = {"usage": bench.usage, "seconds": time.monotonic() - began, **outcome}
+            so_far = {"usage": environment.usage, "seconds": time.monotonic() - began, **outcome}
             job = lease.job.model_copy(update=so_far)
-            current = lease.model_copy(update={"job": job, "activity": bench.activity})
+            current = lease.model_copy(update={"job": job, "activity": environment.activity})
             workspace.slot.write_lease(current, durably=durably)
             return current
 
         save()
         try:
-            with Throttle(lambda: save(durably=False), _NEWS_SECONDS) as bench.on_change:
-                answer, failure = await run_agent(engine, order, bench, workspace.slot.private)
+            with Throttle(lambda: save(durably=False), _PROGRESS_SECONDS) as environment.on_change:
+                answer, failure = await run_agent(
+                    engine, order, environment, workspace.slot.private
+                )
         except BaseException:
             save()
             raise
         if failure and failure.kind in ("other", "timeout"):
-            hint = workspace.explain_failure(bench.last_output())
+            hint = workspace.explain_failure(environment.last_output())
             failure = failure.model_copy(update={"hint": hint})
         save(durably=False, answer=answer, failure=failure)
         called = not (failure and failure.kind == "missing")
-        return save(answer=answer, failure=await health.report(order, failure), called=called)
+        return save(
+            answer=answer, failure=await engine_health.report(order, failure), called=called
+        )

@@ -8,23 +8,22 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from cyberined.git.changes import Size
+from cyberined.git.diff import Size
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import size_so_far
-from cyberined.model.base import Value
-from cyberined.model.ids import RunId
-from cyberined.model.orders import Ticket
-from cyberined.model.outcomes import Job
-from cyberined.system.folders import write_atomically
-from cyberined.workers.pool import Lease, Pool, Slot
+from cyberined.model.base import FrozenModel
+from cyberined.model.names import RunId
+from cyberined.model.steps import JobResult, StepId
+from cyberined.system.files import write_atomically
+from cyberined.workspace.pool import Lease, Pool, Slot
 
 
-class Progress(Value):
-    ticket: Ticket
+class Progress(FrozenModel):
+    ticket: StepId
     name: str
     lane: str | None
     started: datetime
-    job: Job | None
+    job: JobResult | None
     """The job as it would be recorded if it ended now, less its edits. None for a check."""
     at_work: bool = True
     activity: str = ""
@@ -35,14 +34,14 @@ class Progress(Value):
     worktree: Path | None = None
 
 
-class Board:
+class RemoteProgressStore:
     """Where a driver posts what it hears from workers, for other processes to read."""
 
     def __init__(self, repo: Repository) -> None:
-        self._folder = repo.state_dir / "elsewhere"
+        self._directory = repo.state_dir / "elsewhere"
 
-    def posts(self, run: RunId | None) -> Iterator[tuple[str, Progress]]:
-        for path in sorted(self._folder.glob("[0-9]*")):
+    def entries(self, run: RunId | None) -> Iterator[tuple[str, Progress]]:
+        for path in sorted(self._directory.glob("[0-9]*")):
             with suppress(FileNotFoundError, ValidationError):
                 progress = Progress.model_validate_json(path.read_bytes())
                 if run in (None, progress.ticket.run):
@@ -50,16 +49,16 @@ class Board:
 
     def post(self, log_name: str, progress: Progress) -> None:
         """Under the name of the log, as each try at a step has its own."""
-        write_atomically(self._folder / log_name, progress.model_dump_json())
+        write_atomically(self._directory / log_name, progress.model_dump_json())
 
-    def mark_idle(self, ticket: Ticket) -> None:
+    def mark_idle(self, ticket: StepId) -> None:
         """What was spent on it still counts."""
-        for log_name, progress in self.posts(ticket.run):
+        for log_name, progress in self.entries(ticket.run):
             if progress.ticket.key == ticket.key and progress.at_work:
                 self.post(log_name, progress.model_copy(update={"at_work": False}))
 
     def remove(self, log_name: str) -> None:
-        (self._folder / log_name).unlink(missing_ok=True)
+        (self._directory / log_name).unlink(missing_ok=True)
 
 
 class Sizes:
@@ -69,7 +68,7 @@ class Sizes:
         self._known: dict[tuple[Path, str], tuple[float, Size | None]] = {}
 
     async def of(self, slot: Slot, lease: Lease) -> Size | None:
-        key, began = (slot.folder, lease.ticket.key), time.monotonic()
+        key, began = (slot.directory, lease.ticket.key), time.monotonic()
         if began >= self._known.get(key, (0, None))[0]:
             size = await size_so_far(slot.worktree, lease.provided)
             self._known[key] = (began + max(2, 20 * (time.monotonic() - began)), size)
@@ -78,7 +77,7 @@ class Sizes:
 
 def unsettled(repo: Repository, run: RunId | None = None) -> list[Progress]:
     here = (_of_lease(slot, lease) for slot, lease in Pool(repo).leases(run))
-    return [*here, *(progress for _, progress in Board(repo).posts(run))]
+    return [*here, *(progress for _, progress in RemoteProgressStore(repo).entries(run))]
 
 
 async def at_work(repo: Repository, run: RunId, sizes: Sizes) -> list[Progress]:
@@ -87,7 +86,10 @@ async def at_work(repo: Repository, run: RunId, sizes: Sizes) -> list[Progress]:
         for slot, lease in Pool(repo).leases(run)
         if (progress := _of_lease(slot, lease)).at_work
     ]
-    return [*here, *(progress for _, progress in Board(repo).posts(run) if progress.at_work)]
+    return [
+        *here,
+        *(progress for _, progress in RemoteProgressStore(repo).entries(run) if progress.at_work),
+    ]
 
 
 def _of_lease(slot: Slot, lease: Lease) -> Progress:

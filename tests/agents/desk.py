@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import pytest
 
-from cyberined.engines.agent_cli import AgentCli
 from cyberined.engines.aider import Aider
-from cyberined.engines.base import Assignment, EngineError
+from cyberined.engines.base import EngineError, EngineRequest
 from cyberined.engines.claude import Claude
+from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.codex import Codex
 from cyberined.engines.gemini import Gemini
 from cyberined.engines.keys import model_keys
@@ -19,10 +19,10 @@ from cyberined.engines.opencode import Opencode
 from cyberined.engines.reasonix import Reasonix
 from cyberined.engines.zulu import Zulu
 from cyberined.model.engine import Failure, Usage
-from cyberined.model.trust import Trust
+from cyberined.model.settings import UserOnlySettings
 from cyberined.redaction import Secrets
 from cyberined.system.log import Log
-from cyberined.workers.bench import LocalBench
+from cyberined.workspace.programs import LocalEnvironment
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def failure_of(action: Callable[..., object], *arguments: object, **options: obj
 
 class Desk:
     def __init__(self, root: Path, env: Mapping[str, str]) -> None:
-        self.keys = model_keys(env, Trust())
+        self.keys = model_keys(env, UserOnlySettings())
         self.env = {name: value for name, value in env.items() if name not in self.keys}
         self.checkout, self.worktree = root / "checkout", root / "work tree"
         self.scratch, self.log_file = root / "scratch", root / "job.log"
@@ -82,15 +82,15 @@ class Desk:
     def work(self, engine: AgentCli, prompt: str = "Do the task.", **options: Any) -> str:
         prompt_file = self.scratch / "prompt.md"
         prompt_file.write_text(prompt)
-        assignment = Assignment(prompt, prompt_file, **options)
-        return self.call(lambda bench: engine.work(assignment, bench))
+        job_request = EngineRequest(prompt, prompt_file, **options)
+        return self.call(lambda environment: engine.work(job_request, environment))
 
-    def call(self, method: Callable[[LocalBench], Awaitable[T]]) -> T:
-        async def on(bench: LocalBench) -> T:
-            return await method(bench)
+    def call(self, method: Callable[[LocalEnvironment], Awaitable[T]]) -> T:
+        async def on(environment: LocalEnvironment) -> T:
+            return await method(environment)
 
         with Log(self.log_file, Secrets(self.keys.values())) as log:
-            bench = LocalBench(
+            environment = LocalEnvironment(
                 worktree=self.worktree,
                 scratch=self.scratch,
                 env=self.env,
@@ -100,10 +100,10 @@ class Desk:
                 checkout=self.checkout,
                 exposed=self.exposed,
             )
-            bench.on_change = lambda: self._watch(bench)
-            return asyncio.run(on(bench))
+            environment.on_change = lambda: self._watch(environment)
+            return asyncio.run(on(environment))
 
-    def _watch(self, bench: LocalBench) -> None:
-        self.usage = bench.usage
-        if bench.activity and [bench.activity] != self.activities[-1:]:
-            self.activities.append(bench.activity)
+    def _watch(self, environment: LocalEnvironment) -> None:
+        self.usage = environment.usage
+        if environment.activity and [environment.activity] != self.activities[-1:]:
+            self.activities.append(environment.activity)

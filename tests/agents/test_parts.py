@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.engines.catalog import cli, own_state
-from cyberined.engines.diagnosis import kind_of, reset_time
+from cyberined.engines.failures import kind_of, reset_time
 from cyberined.engines.keys import key_variables, model_keys
-from cyberined.model.trust import Trust
+from cyberined.engines.registry import cli, own_state
+from cyberined.model.settings import UserOnlySettings
 
 OVER_QUOTA = "You exceeded your current quota, please check your plan and billing details. See"
 
@@ -52,7 +52,7 @@ def test_a_reset_time_is_read_from_the_words(limit: str, expected: datetime | No
 def test_model_keys_are_known_by_provider_and_other_tokens_are_left_alone() -> None:
     env = {"GROQ_API_KEY": "groq", "XAI_API_KEY": "", "GITHUB_TOKEN": "github"}
 
-    assert model_keys(env, Trust()) == {"GROQ_API_KEY": "groq"}
+    assert model_keys(env, UserOnlySettings()) == {"GROQ_API_KEY": "groq"}
     assert key_variables("minimax-cn-coding-plan") == ("MINIMAX_API_KEY",)
     assert key_variables("some-local-server") == ()
 

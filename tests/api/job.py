@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.engines.api.bounds import Bounds
-from cyberined.engines.api.engine import ApiEngine
+from cyberined.engines.api.agent import ApiEngine
+from cyberined.engines.api.client import Bounds
 from cyberined.engines.api.providers import Endpoint
-from cyberined.engines.base import Assignment, EngineError
+from cyberined.engines.base import EngineError, EngineRequest
 from cyberined.model.engine import Failure
-from cyberined.workers.bench import LocalBench
+from cyberined.workspace.programs import LocalEnvironment
 from tests.api.server import ChatServer, Json, calls, says
 
 KEY = "sk-test-0123456789"
@@ -27,17 +27,17 @@ SCHEMA = {
 @dataclass
 class Job:
     server: ChatServer
-    bench: LocalBench
+    environment: LocalEnvironment
     engine: ApiEngine
-    assignment: Assignment
+    job_request: EngineRequest
 
     @property
     def worktree(self) -> Path:
-        return self.bench.worktree
+        return self.environment.worktree
 
     @property
     def log(self) -> str:
-        return self.bench.output.tail(2**20, since=0)
+        return self.environment.output.tail(2**20, since=0)
 
     def aim(self, **fields: str | None) -> None:
         self.engine = replace(self.engine, endpoint=replace(self.engine.endpoint, **fields))
@@ -46,16 +46,16 @@ class Job:
         self.engine = replace(self.engine, bounds=replace(self.engine.bounds, **fields))
 
     def assign(self, **fields: object) -> None:
-        self.assignment = replace(self.assignment, **fields)
+        self.job_request = replace(self.job_request, **fields)
 
     def attach(self, name: str, text: str) -> Path:
-        path = self.bench.scratch / "attachments" / name
+        path = self.environment.scratch / "attachments" / name
         path.parent.mkdir(exist_ok=True)
         path.write_text(text)
         return path
 
     def work(self) -> str:
-        return asyncio.run(self.engine.work(self.assignment, self.bench))
+        return asyncio.run(self.engine.work(self.job_request, self.environment))
 
     def failure(self) -> Failure:
         with pytest.raises(EngineError) as raised:
@@ -69,9 +69,11 @@ class Job:
         return self.server.requests[-1].results
 
 
-def job_on(bench: LocalBench, server: ChatServer) -> Job:
+def job_on(environment: LocalEnvironment, server: ChatServer) -> Job:
     endpoint = Endpoint("local", server.url, "small", "LOCAL_KEY")
     impatient = Bounds(first_pauses=(0, 0), later_pauses=(0, 0, 0, 0))
-    prompt_file = bench.scratch / "prompt.md"
+    prompt_file = environment.scratch / "prompt.md"
     prompt_file.write_text(PROMPT)
-    return Job(server, bench, ApiEngine(endpoint, impatient), Assignment(PROMPT, prompt_file))
+    return Job(
+        server, environment, ApiEngine(endpoint, impatient), EngineRequest(PROMPT, prompt_file)
+    )

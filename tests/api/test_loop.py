@@ -8,7 +8,7 @@ def reads_app(_: Request) -> Reply:
 
 def test_a_model_reads_edits_tests_and_answers(job: Job) -> None:
     activities: list[str] = []
-    job.bench.on_change = lambda: activities.append(job.bench.activity)
+    job.environment.on_change = lambda: activities.append(job.environment.activity)
     job.server.script(
         reads_app,
         calls(call("edit", path="app.py", old="'hello'", new="'hi'")),

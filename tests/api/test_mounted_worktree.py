@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.workers.bench import LocalBench
+from cyberined.workspace.programs import LocalEnvironment
 from tests.api.job import Job
 from tests.api.server import call
 
@@ -23,14 +23,14 @@ def test_paths_that_commands_print_lead_to_the_worktree(job: Job, tmp_path: Path
     if not shutil.which("bwrap") or subprocess.run([*mounts, "true"], check=False).returncode:
         pytest.skip("bubblewrap does not work here")
 
-    class MountedBench(LocalBench):
+    class MountedBench(LocalEnvironment):
         cwd = checkout
 
         async def execute(self, argv, **options):
             return await super().execute([*mounts, *argv], **options)
 
-    given = (field.name for field in fields(job.bench) if field.init)
-    job.bench = MountedBench(**{name: getattr(job.bench, name) for name in given})
+    given = (field.name for field in fields(job.environment) if field.init)
+    job.environment = MountedBench(**{name: getattr(job.environment, name) for name in given})
 
     printed, read, _, listed, found, escaped = job.results_of(
         call("run", command="pwd"),

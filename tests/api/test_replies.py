@@ -124,10 +124,10 @@ def test_a_key_that_the_server_quotes_is_in_no_message(job: Job) -> None:
 
 @pytest.mark.parametrize("keys", [{}, {"LOCAL_KEY": f"{KEY}\nmore"}, {"LOCAL_KEY": f"{KEY}…"}])
 def test_a_missing_or_mangled_key_fails_before_any_request(job: Job, keys: dict[str, str]) -> None:
-    job.bench.keys = keys
+    job.environment.keys = keys
 
     with pytest.raises(EngineError, match="LOCAL_KEY") as probed:
-        asyncio.run(job.engine.probe(job.bench))
+        asyncio.run(job.engine.probe(job.environment))
 
     assert job.failure() == probed.value.failure
     assert probed.value.failure.kind == "login"
@@ -139,7 +139,7 @@ def test_a_server_that_needs_no_key_is_sent_none(job: Job) -> None:
     job.aim(key_variable=None)
     job.server.script(says("Done."))
 
-    asyncio.run(job.engine.probe(job.bench))
+    asyncio.run(job.engine.probe(job.environment))
     job.work()
 
     [request] = job.server.requests
@@ -161,7 +161,7 @@ def test_the_bill_adds_up_every_reply_even_a_useless_one(job: Job) -> None:
 
     job.failure()
 
-    assert job.bench.usage == Usage(input_tokens=300, output_tokens=30, cost_usd=0.75)
+    assert job.environment.usage == Usage(input_tokens=300, output_tokens=30, cost_usd=0.75)
 
 
 @pytest.mark.parametrize("cost", [{}, {"cost": {"total": 1}}, {"cost": -1}])
@@ -169,4 +169,4 @@ def test_a_cost_that_is_not_given_stays_unknown(job: Job, cost: dict[str, object
     job.server.script(says("Done.", usage={"prompt_tokens": 7, **cost}))
 
     assert job.work() == "Done."
-    assert job.bench.usage == Usage(input_tokens=7)
+    assert job.environment.usage == Usage(input_tokens=7)

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cyberined.system.folders import remove_tree
+from cyberined.system.files import remove_tree
 from tests.faults.trial import run_trial
 
 

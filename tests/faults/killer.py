@@ -111,11 +111,11 @@ def _kind(process):
         lands = "submodule.recurse=false" in names and "core.splitIndex=false" not in names
         return "landing git" if lands else "git"
     signs = {
-        "guard.py": "guard",
+        "reaper.py": "guard",
         "bwrap": "sandbox",
         "agent.sh": "agent",
         "check.sh": "check",
-        "cyberined.landing.mover": "mover",
+        "cyberined.landing.target": "mover",
         "cyberined": "daemon",
         "cyberine": "driver",
     }

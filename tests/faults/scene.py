@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from cyberined.engines.catalog import CLIS
+from cyberined.engines.registry import CLIS
 from tests.project import IN_A_LANDING, ROOT, Project, tool
 
 HERE = Path(__file__).parent
@@ -69,12 +69,12 @@ class Scene(Project):
         return [Entry(*line.split()) for line in self.lines("ledger")]
 
 
-def _programs(folder):
+def _programs(directory):
     """A PATH with this machine's programs, but none of its agents."""
-    folder.mkdir()
+    directory.mkdir()
     found = {path.name: path for place in ("/bin", "/usr/bin") for path in Path(place).iterdir()}
     found |= {"git": shutil.which("git"), "bwrap": tool("bwrap")}
     for name, path in found.items():
         if path and name not in CLIS:
-            (folder / name).symlink_to(path)
-    return f"{Path(sys.executable).parent}:{folder}"
+            (directory / name).symlink_to(path)
+    return f"{Path(sys.executable).parent}:{directory}"

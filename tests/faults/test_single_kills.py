@@ -84,7 +84,7 @@ def test_what_outlives_both_its_guard_and_its_driver_is_ended_on_resuming(projec
     project.engine("a", f"echo 1 > x.txt; {hang if step == 'agent' else ''}")
     driver = project.start("--fleet=a", f"--check={hang if step == 'check' else 'true'}")
     project.await_file("now")
-    [guard] = project.processes("guard.py")
+    [guard] = project.processes("reaper.py")
     guard.suspend()
     driver.kill()
     guard.kill()
@@ -104,7 +104,7 @@ def test_the_user_cannot_commit_the_files_of_a_landing_that_was_cut_short(projec
     project.await_file("now")
     driver.kill()
     driver.wait()
-    for mover in project.processes("landing.mover"):
+    for mover in project.processes("landing.target"):
         mover.kill()
     project.signal("go")
     eventually(lambda: not project.processes())

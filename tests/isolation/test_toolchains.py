@@ -1,7 +1,9 @@
 """What works in the user's checkout works in a job, on the job's own files."""
 
+import importlib.util
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +43,25 @@ def test_so_it_does_without_a_sandbox(editable, python):
     run = editable.run("--fleet=a,b", f"--check={python} -c 'import pkg'")
 
     assert [one["check"] for one in run["candidates"]] == ["failed", "passed"]
+
+
+def test_without_a_sandbox_pip_still_keeps_the_users_packages_out_of_a_build(editable):
+    editable.configure_user(sandbox="off")
+    (site,) = editable.path.glob(".venv/lib/*/site-packages")
+    (site / "users_package.py").touch()
+    backend = (
+        "import importlib.util, os\n"
+        "with open(os.environ['DESK'] + '/s', 'w') as file:\n"
+        "    print(importlib.util.find_spec('users_package'), file=file)"
+    )
+    system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    editable.commit({"backend.py": backend, "pyproject.toml": system})
+    pip = Path(importlib.util.find_spec("pip").origin).with_name("__pip-runner__.py")
+    editable.engine("c", f"python {pip} wheel --no-index . || true")
+
+    editable.run("--fleet=c")
+
+    assert (editable.desk / "s").read_text() == "None\n"
 
 
 @pytest.mark.parametrize("place", ["../linked", ".worktrees/linked"])

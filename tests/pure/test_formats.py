@@ -6,19 +6,17 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from cyberined.engines.diagnosis import reset_time
+from cyberined.engines.failures import reset_time
 from cyberined.errors import UsageError
 from cyberined.judging.guarded_files import default_guard
 from cyberined.model import options
-from cyberined.model.answers import json_object_with, verdict_in
 from cyberined.model.base import now
-from cyberined.model.contest import Candidate, anonymous
-from cyberined.model.documents import parse_toml, to_toml, validate
+from cyberined.model.candidates import Candidate, anonymous
+from cyberined.model.parsing import json_object_with, parse_toml, to_toml, validate, verdict_in
 from cyberined.model.plan import parse_plan
 from cyberined.model.request import Request, parse_request
-from cyberined.model.settings import Limits
-from cyberined.model.trust import UserFile
-from cyberined.text import harmless, plain
+from cyberined.model.settings import Limits, UserFile
+from cyberined.text import escape_controls, plain
 from tests.project import ROOT
 
 TEXT = st.text(
@@ -67,7 +65,7 @@ def test_any_text_makes_a_note_that_reads_back(text):
 
 @given(st.text())
 def test_harmless_text_has_no_controls(text):
-    left = harmless(text).replace("\r\n", "").replace("\n", "").replace("\t", "")
+    left = escape_controls(text).replace("\r\n", "").replace("\n", "").replace("\t", "")
 
     assert all(unicodedata.category(character) != "Cc" for character in left)
 

@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cyberined.model.plan import Plan
-from cyberined.planning.lanes import group, order
-from cyberined.planning.schedule import Schedule
-from cyberined.planning.sweep import split
+from cyberined.planning.planner import split
+from cyberined.planning.schedule import Schedule, group, order
 from tests.project import chunk
 
 # Each glob with files that it matches, so that overlap is known without the code under test.

@@ -85,3 +85,11 @@ def test_each_line_of_a_private_key_is_redacted_by_itself():
     secrets.add_file("id", "\n".join(["-----BEGIN PRIVATE KEY-----", *lines, "-----END"]))
 
     assert [secrets.redact_text(line) for line in lines] == ["[redacted]"] * 2
+
+
+def test_so_are_the_ends_of_one_that_a_test_runner_has_shortened():
+    secrets = Secrets(["first-half-0123456789-second-half"])
+
+    redacted = secrets.redact_text("assert 'first-half-01...89-second-half' == 'first...'")
+
+    assert redacted == "assert '[redacted]...[redacted]' == 'first...'"

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from cyberined.engines.catalog import login_for
-from cyberined.model.trust import Temporal
+from cyberined.engines.registry import login_for
+from cyberined.model.settings import Temporal
 
 
 @given(st.ip_addresses() | st.ip_addresses(network="127.0.0.0/8") | st.ip_addresses(network="::1"))

@@ -72,10 +72,10 @@ def test_a_killed_driver_resumes_without_paying_twice(project, moment):
     "victims",
     [
         ["cyberine run"],
-        ["landing.mover"],
+        ["landing.target"],
         ["read-tree"],
         ["update-ref -m"],
-        ["cyberine run", "landing.mover", "update-ref -m", "read-tree"],
+        ["cyberine run", "landing.target", "update-ref -m", "read-tree"],
     ],
 )
 def test_a_kill_half_way_through_the_landing_leaves_one_merge_and_a_whole_checkout(

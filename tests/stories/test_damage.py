@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from cyberined.api.damage import damage
 from cyberined.git.repository import Repository
-from cyberined.operations.damage import damage
 from tests.project import IN_A_LANDING, eventually
 
 
@@ -154,8 +154,11 @@ def test_a_request_is_not_run_without_its_damaged_push_options(project):
     ("deed", "said"),
     [("raise MemoryError('none left')", "MemoryError: none left"), ("os.abort()", "signal 6")],
 )
-def test_a_crash_of_the_mover_is_named(project, deed, said):
-    crash = f"import os, sys, socket\ndef crash(*_): {deed}\nsocket.recv_fds = crash\n"
+def test_a_crash_of_the_process_that_moves_the_target_is_named(project, deed, said):
+    crash = (
+        f"import asyncio, os, sys\ndef crash(work): work.close(); {deed}\n"
+        "if 'cyberined.landing.target' in sys.orig_argv: asyncio.run = crash\n"
+    )
     project.write({"sitecustomize.py": crash}, project.root / "site")
 
     reason = project.run(code=3, env={"PYTHONPATH": str(project.root / "site")})["reason"]
@@ -173,7 +176,7 @@ def test_a_disk_that_fills_during_a_landing_is_named_with_the_checkouts_state(pr
     project.configure_user(sandbox="off")
     project.commit({"a.txt": "old\n", "gone.txt": "old\n", ".gitattributes": "*.txt filter=fill\n"})
     if stays_full:  # another program takes whatever is freed
-        fill = '[ "$PWD" != "$DISK/repo" ] || cat /dev/zero >> "$DISK/filler" 2>/dev/null; cat'
+        fill = f'{IN_A_LANDING} && cat /dev/zero >> "$DISK/filler" 2>/dev/null; cat'
         project.git("config", "filter.fill.smudge", f'[ -e "$DESK/freed" ] && exec cat; {fill}')
     project.engine("a", "rm gone.txt; echo new > a.txt; yes | head -c 6000000 > big.bin")
     story = """

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.api.server import ChatServer, call, calls, says
-from tests.project import chunk, picks
+from tests.project import chunk, eventually, picks
 
 CHECK = 'for test in tests/*.sh; do [ ! -e "$test" ] || sh "$test" || exit 1; done'
 
@@ -176,13 +176,15 @@ class TestBudget:
 
     def test_a_candidate_that_passed_before_the_money_ran_out_can_be_picked(self, project):
         project.engine("a", "echo cheap > x.txt")
-        passed = "until git log refs/cyberine/runs/r | grep -q 'candidate a'; do sleep 0.1; done"
-        first = calls(call("run", command=passed))
+        first = calls(call("run", command='until [ -e "$DESK/passed" ]; do sleep 0.1; done'))
         dear = calls(call("run", command="sleep 600"), usage={"cost": 2.0})
         with ChatServer(first, dear) as server:
             self.serving(project, server)
             flags = ("--fleet=a,api:local/m", "--check=true")
-            project.run("--budget=1", *flags, code=1)
+            driver = project.start("--budget=1", *flags)
+            eventually(lambda: project.state().get("candidates"))
+            project.signal("passed")
+            assert driver.wait() == 1
 
         assert "Next: cyberine resume r --budget USD" in project.cli("show").stdout
         assert project.json("pick", "r", "a")["merge"] == "merged"

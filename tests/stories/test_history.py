@@ -284,3 +284,30 @@ def test_init_picks_squash_for_a_linear_project(project, history):
 
     landing = tomllib.loads((project.path / "cyberine.toml").read_text()).get("landing")
     assert landing == ("squash" if history in ("linear", "ff-only") else None)
+
+
+def test_a_squash_has_the_tasks_prose_and_undo_quotes_its_subject(project):
+    commits = ("feat: add x", "docs: mention x")
+    project.engine(
+        "a", "".join(f"echo >> x; git add x; git commit -m '{one}'; " for one in commits)
+    )
+    task = "---\ntitle: Add x\nlabels: [bug]\n---\n<!-- A template. -->\n\nWe need x.\n"
+    project.write({"task.md": task}, project.root)
+
+    project.cli("run", "-F../task.md", "--id=r", "--fleet=a", "--check=true", "--squash")
+    project.cli("undo", "r")
+
+    assert project.git("log", "-1", "--format=%B", "main^") == (
+        "feat: add x\n\n* docs: mention x\n\nWe need x.\n\nCyberine-Run: r\n"
+    )
+    assert project.git("log", "-1", "--format=%s") == 'Revert "feat: add x"'
+
+
+def test_a_message_that_a_hook_refused_is_not_tried_again(project):
+    project.write({".git/hooks/commit-msg": '#!/bin/sh\n! grep Bad "$1"\n'})
+    project.engine("a", "touch x.txt")
+    project.run("--fleet=a", "--check=true", "--no-land")
+
+    project.cli("land", "r", "-m", "Bad message", code=3)
+
+    assert project.json("land", "r")["merge"] == "merged"

@@ -158,7 +158,7 @@ def without_its_check(project):
     project.configure(fleet=["a"], check="true")
 
 
-@scene("a person stopped it")
+@scene("the user stopped it")
 def cancelled(project):
     project.engine("a", f"touch $DESK/began; await fixed; {WORK}")
     driver = project.start()

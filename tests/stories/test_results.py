@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.model.shell import shell_command
+from cyberined.model.scripts import shell_command
 from tests.project import chunk
 
 WAYS = ["compete", "swarm", "manual"]
@@ -364,3 +364,24 @@ class TestACheckOfSeveralLines:
         done = subprocess.run([shell, *arguments], capture_output=True, text=True)
 
         assert (done.returncode, done.stdout) == (code, output)
+
+
+def test_diff_shows_the_ignored_files_that_land_would_take(project):
+    project.commit({".gitignore": "*.log\n"})
+    project.engine("a", "touch x.txt; mkdir tests; echo a fixture > tests/slow.log; touch run.log")
+
+    project.run("--fleet=a", "--check=true", code=3)
+
+    shown = project.cli("diff", "r").stdout
+    assert ("+a fixture" in shown, "run.log" in shown) == (True, False)
+
+
+def test_a_rewind_reverts_nothing_although_the_reflog_is_gone(project):
+    project.commit({"latest.txt": "1\n"})
+    project.engine(
+        "a", "git reset --hard HEAD~1; git reflog expire --expire=now --all; touch x.txt"
+    )
+
+    project.run("--fleet=a", "--check=true")
+
+    assert project.git("diff", "--name-status", "main^1", "main") == "A\tx.txt"

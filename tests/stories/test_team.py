@@ -181,13 +181,15 @@ def test_with_allowed_signers_only_their_requests_and_commands_run(box, laptop):
 
 @pytest.mark.parametrize("hooks_path", [None, "relative", "absolute"])
 def test_the_users_own_hooks_go_on_working_beside_ours(project, hooks_path):
-    folder = {None: project.path / ".git/hooks", "relative": project.path / ".git/own"}.get(
+    directory = {None: project.path / ".git/hooks", "relative": project.path / ".git/own"}.get(
         hooks_path, project.root / "own"
     )
     theirs = "#!/bin/sh\ncat >> $DESK/heard; ! grep -q forbidden $DESK/heard\n"
-    project.write({"pre-receive": theirs}, folder)
+    project.write({"pre-receive": theirs}, directory)
     if hooks_path:
-        project.git("config", "core.hooksPath", "own" if hooks_path == "relative" else str(folder))
+        project.git(
+            "config", "core.hooksPath", "own" if hooks_path == "relative" else str(directory)
+        )
     project.cli("init")
     project.cli("init")
 
@@ -198,7 +200,7 @@ def test_the_users_own_hooks_go_on_working_beside_ours(project, hooks_path):
 
     assert "no daemon is serving" in pushed("fine").stderr
     assert pushed("forbidden").returncode == 1
-    assert (folder / "pre-receive.local").read_text() == theirs
+    assert (directory / "pre-receive.local").read_text() == theirs
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ class Worker:
         )
         hidden = (project.path, project.home, self.cluster.machines)
         apart = [need("bwrap"), "--dev-bind", "/", "/"]
-        apart += [word for folder in hidden for word in ("--tmpfs", folder)]
+        apart += [word for directory in hidden for word in ("--tmpfs", directory)]
         apart += ["--bind", self.home, self.home]
         env = {"HOME": self.home, "WORKER": self.name} | self.env
         self.shell = project.spawn(

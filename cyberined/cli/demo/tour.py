@@ -7,19 +7,18 @@ from pathlib import Path
 
 import tomlkit
 
-from cyberined.cli.demo.stand_in import sample, write_files
+from cyberined.api.submit import draft
+from cyberined.cli.demo.scripted_agent import sample, write_files
 from cyberined.cli.foreground import watch
-from cyberined.cli.output import say
-from cyberined.daemon.presence import ensure_daemon
-from cyberined.daemon.waiting import find_claimed
+from cyberined.cli.output import print_out
+from cyberined.daemon.liveness import ensure_daemon, find_claimed
 from cyberined.git.command import Git
-from cyberined.git.identity import CYBERINE
+from cyberined.git.commits import CYBERINE
 from cyberined.git.repository import Repository
 from cyberined.model import options
 from cyberined.model.names import REQUESTS, SETTINGS_FILE, VERDICT_NOTES
 from cyberined.model.request import Request
-from cyberined.operations.submission import draft
-from cyberined.system.folders import remove_tree, state_home
+from cyberined.system.files import remove_tree, state_home
 from cyberined.system.locks import holding
 from cyberined.system.process import own_module
 
@@ -30,39 +29,41 @@ async def tour(mode: str | None, fleet: str | None) -> int:
     scenes = sample()["scenes"]
     modes = [options.MODE.layer(mode, "--mode")["mode"].strip().lower()] if mode else list(scenes)
     modes = modes[:1] if fleet else modes  # real agents cost money
-    folder = state_home() / "demo" / "textkit"
-    async with holding(folder.with_name("lock"), 1, what="the demo"):
-        repo = await _sample_repository(folder, fleet)
+    directory = state_home() / "demo" / "textkit"
+    async with holding(directory.with_name("lock"), 1, what="the demo"):
+        repo = await _sample_repository(directory, fleet)
         if fleet:
             # Not to run it: a fleet that is not at hand is a wrong call, and is refused as one.
             await draft(repo, repo.git, Request("Demo", {options.MODE: modes[0]}), None)
-            say(f"The agents are real: {fleet}.")
+            print_out(f"The agents are real: {fleet}.")
         else:
-            say("The agents here are scripted stand-ins: no model is called, and nothing is paid.")
-            say("The daemon, the worktrees, the check and the landing are real.")
-        say(f"The sample repository is {folder}")
+            print_out(
+                "The agents here are scripted stand-ins: no model is called, and nothing is paid."
+            )
+            print_out("The daemon, the worktrees, the check and the landing are real.")
+        print_out(f"The sample repository is {directory}")
         codes = [await _scene(repo, name, scenes[name]["task"]) for name in modes]
     await _show(repo.git, "log", "--graph", "--oneline", "--no-notes", "main")
     return max(codes)
 
 
-async def _sample_repository(folder: Path, fleet: str | None) -> Repository:
-    if folder.exists():
-        remove_tree(folder)
+async def _sample_repository(directory: Path, fleet: str | None) -> Repository:
+    if directory.exists():
+        remove_tree(directory)
     settings: dict[str, object] = {"check": f"{shlex.quote(sys.executable)} -m unittest -q"}
     if fleet:
         settings |= {"fleet": fleet, "swarm": {"fleet": fleet}}
     else:
         # The user's own settings and variables could name a paid engine for some role.
-        os.environ["XDG_CONFIG_HOME"] = str(folder.with_name("config"))
-        stand_in = own_module("cyberined.cli.demo.stand_in")
+        os.environ["XDG_CONFIG_HOME"] = str(directory.with_name("config"))
+        stand_in = own_module("cyberined.cli.demo.scripted_agent")
         settings |= {
             "fleet": _STAND_INS,
             "roles": {"plan": _STAND_INS[0]},
             "engines": {name: {"command": [*stand_in, name]} for name in _STAND_INS},
         }
-    write_files(folder, sample()["files"] | {SETTINGS_FILE: tomlkit.dumps(settings)})
-    repo = Repository(folder / ".git", folder)
+    write_files(directory, sample()["files"] | {SETTINGS_FILE: tomlkit.dumps(settings)})
+    repo = Repository(directory / ".git", directory)
     await repo.create(
         CYBERINE.settings() | {"commit.gpgsign": "false", "core.hooksPath": os.devnull}
     )
@@ -72,7 +73,7 @@ async def _sample_repository(folder: Path, fleet: str | None) -> Repository:
 
 
 async def _scene(repo: Repository, mode: str, task: str) -> int:
-    say(f"\n== {mode}: {task}\n")
+    print_out(f"\n== {mode}: {task}\n")
     message = ("-m", task, "-m", f"{options.MODE.trailer}: {mode}")
     request = await repo.git.text("commit-tree", "-p", "HEAD", *message, "HEAD^{tree}")
     await _show(repo.git, "push", "--quiet", ".", f"{request[:12]}:{REQUESTS}{mode}")
@@ -83,6 +84,6 @@ async def _scene(repo: Repository, mode: str, task: str) -> int:
 
 
 async def _show(git: Git, *args: str) -> None:
-    say(f"\n$ git {shlex.join(args)}")
+    print_out(f"\n$ git {shlex.join(args)}")
     if printed := await git.text(*args):
-        say(printed)
+        print_out(printed)

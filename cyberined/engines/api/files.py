@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from cyberined.engines.base import Bench
+from cyberined.engines.base import Environment
 
 MAX_FILE_BYTES = 32 * 2**20
 _LINE_END = re.compile(rb"\r?\n")
@@ -14,37 +14,37 @@ class ToolError(Exception):
     """Told to the model, which can then do something else."""
 
 
-def attachments(bench: Bench) -> Path:
-    return (bench.scratch / "attachments").resolve()
+def attachments(environment: Environment) -> Path:
+    return (environment.scratch / "attachments").resolve()
 
 
-def in_worktree(bench: Bench, name: str) -> Path:
-    return _confined(bench, name, [bench.worktree.resolve()])
+def in_worktree(environment: Environment, name: str) -> Path:
+    return _confined(environment, name, [environment.worktree.resolve()])
 
 
-def readable(bench: Bench, name: str) -> Path:
-    return _confined(bench, name, [bench.worktree.resolve(), attachments(bench)])
+def readable(environment: Environment, name: str) -> Path:
+    return _confined(environment, name, [environment.worktree.resolve(), attachments(environment)])
 
 
-def _outside_sandbox(bench: Bench, name: str) -> Path:
+def _outside_sandbox(environment: Environment, name: str) -> Path:
     """Translate a path as the model's commands see it to the one that cyberine's process sees."""
-    path = bench.cwd / name
+    path = environment.cwd / name
     # These two may themselves lie below the checkout, whose path `cwd` is in the sandbox.
-    is_real = any(map(path.is_relative_to, (bench.worktree, bench.scratch)))
-    if is_real or not path.is_relative_to(bench.cwd):
+    is_real = any(map(path.is_relative_to, (environment.worktree, environment.scratch)))
+    if is_real or not path.is_relative_to(environment.cwd):
         return path
-    return bench.worktree / path.relative_to(bench.cwd)
+    return environment.worktree / path.relative_to(environment.cwd)
 
 
-def _confined(bench: Bench, name: str, roots: list[Path]) -> Path:
-    path = Path(os.path.realpath(_outside_sandbox(bench, name)))
+def _confined(environment: Environment, name: str, roots: list[Path]) -> Path:
+    path = Path(os.path.realpath(_outside_sandbox(environment, name)))
     # At a loop of links, realpath gives up and leaves the later links of the path unresolved.
     if os.path.realpath(path) != str(path):
         raise ToolError(f"{name} leads through a loop of symbolic links")
     root = next((root for root in roots if path.is_relative_to(root)), None)
     if root is None:
         raise ToolError(f"{name} is outside the worktree")
-    # On a file system that ignores case, .GIT is the same folder.
+    # On a file system that ignores case, .GIT is the same directory.
     if any(part.lower() == ".git" for part in path.relative_to(root).parts):
         raise ToolError(f"{name} is git's own data, which is off limits")
     return path

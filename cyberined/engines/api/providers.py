@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from cyberined.errors import UsageError, suggest
-from cyberined.model.trust import Provider, Trust
+from cyberined.model.settings import Provider, UserOnlySettings
 
 BUILT_IN = {
     "deepseek": Provider(
@@ -30,7 +30,7 @@ class Endpoint:
     """`None` for a server that asks for no key."""
 
 
-def endpoint_for(spec: str, trust: Trust) -> Endpoint:
+def endpoint_for(spec: str, trust: UserOnlySettings) -> Endpoint:
     """Read `PROVIDER/MODEL`, where the model may hold slashes, or `PROVIDER` alone."""
     name, _, model = (part.strip() for part in spec.partition("/"))
     name = name.lower()
@@ -59,7 +59,7 @@ def endpoint_for(spec: str, trust: Trust) -> Endpoint:
     return Endpoint(name, provider.base_url.rstrip("/"), chosen, provider.api_key_env or None)
 
 
-def providers_at_hand(trust: Trust, keys: Container[str]) -> list[str]:
+def providers_at_hand(trust: UserOnlySettings, keys: Container[str]) -> list[str]:
     """Those whose key is set, or that ask for none."""
     return [
         name
@@ -68,7 +68,7 @@ def providers_at_hand(trust: Trust, keys: Container[str]) -> list[str]:
     ]
 
 
-def _providers(trust: Trust) -> dict[str, Provider]:
+def _providers(trust: UserOnlySettings) -> dict[str, Provider]:
     return BUILT_IN | {
         name: BUILT_IN.get(name, Provider()).model_copy(update=own.model_dump(exclude_none=True))
         for name, own in trust.providers.items()

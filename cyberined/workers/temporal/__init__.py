@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING
 
 from cyberined.errors import UsageError
 from cyberined.git.command import GitError
-from cyberined.git.ferry import Ferry
+from cyberined.git.remote import RetryingRemote
 from cyberined.git.repository import Repository
-from cyberined.model.ids import Oid
+from cyberined.model.names import Oid
 from cyberined.model.run import Run
-from cyberined.model.trust import Temporal, Trust
+from cyberined.model.settings import Temporal, UserOnlySettings
 from cyberined.text import one_line
 from cyberined.workers.base import Timeline
 from cyberined.workers.local import LocalWorker
 
 if TYPE_CHECKING:
-    from cyberined.workers.temporal.dispatch import Dispatcher
+    from cyberined.workers.temporal.client import Dispatcher
 
 
 def require_sdk() -> None:
@@ -34,20 +34,20 @@ def require_sdk() -> None:
         )
 
 
-async def workers_for(repo: Repository, base: Oid, trust: Trust) -> Temporal | None:
+async def workers_for(repo: Repository, base: Oid, trust: UserOnlySettings) -> Temporal | None:
     """One setting covers all of a user's repositories, and none may be pushed into another."""
     if trust.temporal is None:
         return None
     require_sdk()
     try:
-        if not await Ferry(repo, trust.temporal.remote).may_hold(base):
+        if not await RetryingRemote(repo, trust.temporal.remote).may_hold(base):
             return None
     except GitError as error:
         raise unreadable_remote(error) from None
-    from cyberined.workers.temporal.server import Server, UnreachableError
+    from cyberined.workers.temporal.connection import Connection, UnreachableError
 
     with suppress(UnreachableError):  # each step waits for it, whereas a bad setting is final
-        await Server(trust.temporal).client()
+        await Connection(trust.temporal).client()
     return trust.temporal
 
 
@@ -59,25 +59,25 @@ def unreadable_remote(error: GitError) -> UsageError:
 
 
 async def on_offer(settings: Temporal, offers: Iterable[str]) -> list[str]:
-    from cyberined.workers.temporal.server import Server
+    from cyberined.workers.temporal.connection import Connection
 
-    server = Server(settings)
+    server = Connection(settings)
     return [offer for offer in offers if await server.offering(offer, patience=0)]
 
 
-async def empty_postbox(repo: Repository, run: Run, trust: Trust) -> None:
+async def remove_step_refs(repo: Repository, run: Run, trust: UserOnlySettings) -> None:
     """Remove from the remote what workers delivered after the run had ended."""
     if trust.temporal:
-        from cyberined.workers.temporal.postbox import Postbox
+        from cyberined.workers.temporal.step_refs import StepRefs
 
         with suppress(GitError):
-            await Postbox(Ferry(repo, trust.temporal.remote), run.id, run.request).empty()
+            await StepRefs(RetryingRemote(repo, trust.temporal.remote), run.id, run.request).empty()
 
 
 def dispatcher(
     here: LocalWorker, settings: Temporal, request: Oid, base: Oid, timeline: Timeline
 ) -> "Dispatcher":
     require_sdk()
-    from cyberined.workers.temporal.dispatch import Dispatcher
+    from cyberined.workers.temporal.client import Dispatcher
 
     return Dispatcher(here, settings, request, base, timeline)

@@ -5,12 +5,11 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
-from cyberined.engines.catalog import login_for
-from cyberined.git.changes import Size
-from cyberined.model.base import Value
-from cyberined.model.ids import Oid, RunId
-from cyberined.model.orders import JobOrder
-from cyberined.model.outcomes import Job
+from cyberined.engines.registry import login_for
+from cyberined.git.diff import Size
+from cyberined.model.base import FrozenModel
+from cyberined.model.names import Oid, RunId
+from cyberined.model.steps import JobResult, JobSpec
 
 PROTOCOL = 2
 """Part of each queue's name, so that a driver and a worker that differ in it never meet."""
@@ -19,12 +18,12 @@ CHECKS, COMMANDS = "checks", "commands"
 """What every worker offers."""
 
 # These become names of files on the other machine.
-StepId = Annotated[RunId, Field(pattern=r"^[\w.-]+--[0-9a-f]{8}-[0-9a-f]{24}-\d+$")]
+WorkflowId = Annotated[RunId, Field(pattern=r"^[\w.-]+--[0-9a-f]{8}-[0-9a-f]{24}-\d+$")]
 LogName = Annotated[str, Field(pattern=r"^\d{8}T\d{12}-[\w%-]+\.log$")]
 
 
-class Call(Value):
-    step: StepId
+class WorkflowInput(FrozenModel):
+    step: WorkflowId
     parcel: Annotated[Oid, Field(pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
     project: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]
     offer: str
@@ -35,7 +34,7 @@ class Call(Value):
     """Whether a worker on which a job cannot start may leave it to another."""
 
 
-class LogPiece(Value):
+class LogPiece(FrozenModel):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     name: LogName
@@ -43,19 +42,19 @@ class LogPiece(Value):
     data: bytes
 
 
-class News(Value):
+class Heartbeat(FrozenModel):
     worker: str
     started: datetime
     beat: int = 0
     log: LogPiece | None
     """None until the step has a worktree."""
-    job: Job | None = None
+    job: JobResult | None = None
     activity: str = ""
     size: Size | None = None
     delay: str = ""
 
 
-def offer_for(order: JobOrder) -> str:
+def offer_for(order: JobSpec) -> str:
     return COMMANDS if order.command else login_for(order.engine)
 
 

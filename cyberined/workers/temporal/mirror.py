@@ -8,30 +8,30 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from cyberined.git.ferry import Ferry, Move
-from cyberined.git.identity import CYBERINE
-from cyberined.git.private import snapshots_dir
+from cyberined.git.commits import CYBERINE
+from cyberined.git.private_repository import snapshots_dir
+from cyberined.git.remote import Move, RetryingRemote
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.model.names import DELIVERIES, ORDERS
-from cyberined.system.folders import remove_tree, state_home
+from cyberined.system.files import remove_tree, state_home
 from cyberined.system.locks import Lock, holding
-from cyberined.workers.pool import Pool
-from cyberined.workers.temporal.messages import Call
+from cyberined.workers.temporal.messages import WorkflowInput
+from cyberined.workspace.pool import Pool
 
 # As `git lfs install` sets them. Without them, agents and checks would see pointers.
 _LARGE_FILES = {"filter.lfs.process": "git-lfs filter-process", "filter.lfs.required": "true"}
 _SHA1_DIGITS = 40
 _SNAPSHOT_SECONDS = 24 * 3600
-_LONGEST_FETCH_SECONDS = 3600
+_MAX_FETCH_SECONDS = 3600
 
 
-def worker_folder() -> Path:
+def worker_directory() -> Path:
     return state_home() / "worker"
 
 
 async def repack_mirrors() -> None:
-    for path in worker_folder().glob("repositories/*/*.git"):
+    for path in worker_directory().glob("repositories/*/*.git"):
         await (repo := Repository(path, None)).repack_if_due()
         # A worker does not hear of a contest's end.
         for snapshot in snapshots_dir(repo).glob("*"):
@@ -44,40 +44,40 @@ async def repack_mirrors() -> None:
 @dataclass(frozen=True)
 class Mirror:
     remote: str
-    call: Call
+    call: WorkflowInput
 
     @cached_property
     def repo(self) -> Repository:
         digest = hashlib.sha256(f"{self.remote} {self._hash}".encode()).hexdigest()[:10]
-        folder = worker_folder() / "repositories" / digest
-        return Repository(folder / f"{self.call.project}.git", None)
+        directory = worker_directory() / "repositories" / digest
+        return Repository(directory / f"{self.call.project}.git", None)
 
     @property
-    def ferry(self) -> Ferry:
-        return Ferry(self.repo, self.remote)
+    def git_remote(self) -> RetryingRemote:
+        return RetryingRemote(self.repo, self.remote)
 
     async def create(self) -> None:
         async with self._turn():
             if not self._mark("created").exists():
                 # Agents need a name to commit, and submodules look for `origin`.
-                origin = {"remote.origin.url": self.ferry.url_without_password}
+                origin = {"remote.origin.url": self.git_remote.url_without_password}
                 settings = CYBERINE.settings() | origin | _LARGE_FILES
                 await self.repo.create(settings, f"--object-format={self._hash}")
                 self._mark("created").touch()
 
-    async def fetch_order(self, ferry: Ferry) -> None:
+    async def fetch_order(self, git_remote: RetryingRemote) -> None:
         """One at a time, so that the history comes once. The ref tells the remote what is here."""
         parcel = self.call.parcel
         async with self._turn():
-            await ferry.fetch(ORDERS + self.call.step)
+            await git_remote.fetch(ORDERS + self.call.step)
             await set_ref(self.repo.store, f"{ORDERS}latest", parcel)
             if not self._mark("may-push").exists():  # better found out before an agent is paid
                 trial = f"{DELIVERIES}trial-{secrets.token_hex(8)}"
-                await self.ferry.put(trial, parcel)
-                await self.ferry.swap({trial: Move(parcel, None)})
+                await self.git_remote.put(trial, parcel)
+                await self.git_remote.swap({trial: Move(parcel, None)})
                 self._mark("may-push").touch()
         for commit in (await self.repo.store.read_commit(parcel)).parents:
-            await self.ferry.carry_large_files("fetch", commit)
+            await self.git_remote.carry_large_files("fetch", commit)
 
     def _mark(self, name: str) -> Path:
         return self.repo.git_dir / "cyberine" / name
@@ -87,4 +87,4 @@ class Mirror:
         return "sha1" if len(self.call.parcel) == _SHA1_DIGITS else "sha256"
 
     def _turn(self) -> AbstractAsyncContextManager[Lock]:
-        return holding(self.repo.lock_path("fetch"), _LONGEST_FETCH_SECONDS, what="the mirror")
+        return holding(self.repo.lock_path("fetch"), _MAX_FETCH_SECONDS, what="the mirror")

@@ -8,7 +8,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutType
 from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 
-from cyberined.workers.temporal.messages import Call
+from cyberined.workers.temporal.messages import WorkflowInput
 
 ACTIVITY = "carry-out"
 
@@ -23,18 +23,18 @@ _LOST = "Lost"
 """An agent may have been paid for it."""
 
 _MOST = {_LOST: 2, _UNHEARD: 10}
-_MOST_DECLINED = 3
+_MAX_DECLINED = 3
 _FOR_TRANSFERS = timedelta(hours=2)
-_LONGEST_QUEUING = timedelta(hours=12)  # for each of the two tries
+_MAX_QUEUING = timedelta(hours=12)  # for each of the two tries
 
 
 @workflow.defn(name="cyberine-step", sandboxed=False)
 class StepWorkflow:
     @workflow.run
-    async def run(self, call: Call) -> None:
+    async def run(self, call: WorkflowInput) -> None:
         failures = Counter[str]()
         while True:
-            may_decline = failures[DECLINED] < _MOST_DECLINED
+            may_decline = failures[DECLINED] < _MAX_DECLINED
             try:
                 return await _try(call.model_copy(update={"may_decline": may_decline}))
             except ActivityError as error:
@@ -48,11 +48,11 @@ class StepWorkflow:
         return True
 
 
-async def _try(call: Call) -> None:
+async def _try(call: WorkflowInput) -> None:
     await workflow.execute_activity(
         ACTIVITY,
         call,
-        schedule_to_start_timeout=_LONGEST_QUEUING,
+        schedule_to_start_timeout=_MAX_QUEUING,
         start_to_close_timeout=timedelta(seconds=call.seconds) + _FOR_TRANSFERS,
         heartbeat_timeout=timedelta(seconds=call.heartbeat_timeout),
         retry_policy=RetryPolicy(maximum_attempts=1),

@@ -21,7 +21,7 @@ from tests.agents.model.script import (
 Json = dict[str, Any]
 
 
-class Call(NamedTuple):
+class WorkflowInput(NamedTuple):
     name: str
     arguments: Json
 
@@ -39,12 +39,12 @@ class Toolset(NamedTuple):
     run: str
     path: str
 
-    def call(self, step: Step) -> Call:
+    def call(self, step: Step) -> WorkflowInput:
         if step.action == "run":
-            return Call(self.run, {"command": step.target})
+            return WorkflowInput(self.run, {"command": step.target})
         if step.action == "read":
-            return Call(self.read, {self.path: step.target})
-        return Call(self.write, {self.path: step.target, "content": step.content})
+            return WorkflowInput(self.read, {self.path: step.target})
+        return WorkflowInput(self.write, {self.path: step.target, "content": step.content})
 
 
 TOOLSETS: dict[Client, Toolset] = {
@@ -100,7 +100,7 @@ class Exchange:
             return self.reply(calls[self.turn])
         return self.refuse(rule.refuse) if rule.refuse else self.reply(self.answer(rule))
 
-    def calls(self, rule: Rule) -> list[Call]:
+    def calls(self, rule: Rule) -> list[WorkflowInput]:
         """Tools are called even if they were not offered, as a wayward model might."""
         return [TOOLSETS[self.request.client].call(step) for step in rule.steps()]
 
@@ -110,7 +110,7 @@ class Exchange:
     def parse(self) -> Request:
         raise NotImplementedError
 
-    def reply(self, move: Call | str) -> Reply:
+    def reply(self, move: WorkflowInput | str) -> Reply:
         raise NotImplementedError
 
     def refuse(self, refusal: Refusal) -> Reply:
@@ -140,13 +140,13 @@ class AnthropicMessages(Exchange):
             schema_sent=tools.get("StructuredOutput"),
         )
 
-    def calls(self, rule: Rule) -> list[Call]:
+    def calls(self, rule: Rule) -> list[WorkflowInput]:
         if self.request.schema_sent and rule.say.startswith("{"):
-            return [*super().calls(rule), Call("StructuredOutput", json.loads(rule.say))]
+            return [*super().calls(rule), WorkflowInput("StructuredOutput", json.loads(rule.say))]
         return super().calls(rule)
 
-    def reply(self, move: Call | str) -> Reply:
-        if isinstance(move, Call):
+    def reply(self, move: WorkflowInput | str) -> Reply:
+        if isinstance(move, WorkflowInput):
             block = {"type": "tool_use", "id": f"toolu_{self.turn}", "name": move.name, "input": {}}
             delta = {"type": "input_json_delta", "partial_json": json.dumps(move.arguments)}
         else:
@@ -159,7 +159,7 @@ class AnthropicMessages(Exchange):
             "content": [],
             "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": 1},
         }
-        ending = {"stop_reason": "tool_use" if isinstance(move, Call) else "end_turn"}
+        ending = {"stop_reason": "tool_use" if isinstance(move, WorkflowInput) else "end_turn"}
         return _stream(
             [
                 {"type": "message_start", "message": message},
@@ -206,8 +206,8 @@ class OpenAiResponses(Exchange):
             schema_sent=self.body.get("text", {}).get("format", {}).get("schema"),
         )
 
-    def calls(self, rule: Rule) -> list[Call]:
-        return [Call("exec_command", {"cmd": self._shell(step)}) for step in rule.steps()]
+    def calls(self, rule: Rule) -> list[WorkflowInput]:
+        return [WorkflowInput("exec_command", {"cmd": self._shell(step)}) for step in rule.steps()]
 
     @staticmethod
     def _shell(step: Step) -> str:
@@ -215,7 +215,7 @@ class OpenAiResponses(Exchange):
         write = f'mkdir -p "$(dirname {path})" && printf %s {content} > {path}'
         return {"read": f"cat {path}", "write": write, "run": step.target}[step.action]
 
-    def reply(self, move: Call | str) -> Reply:
+    def reply(self, move: WorkflowInput | str) -> Reply:
         item: Json = {"id": f"item_{self.turn}", "call_id": f"call_{self.turn}"}
         if isinstance(move, str):
             content = [{"type": "output_text", "text": move}]
@@ -256,7 +256,7 @@ class ChatCompletions(Exchange):
             results=[_text(sent["content"]) for sent in messages if sent["role"] == "tool"],
         )
 
-    def calls(self, rule: Rule) -> list[Call]:
+    def calls(self, rule: Rule) -> list[WorkflowInput]:
         return [] if self.request.client == "aider" else super().calls(rule)
 
     def answer(self, rule: Rule) -> str:
@@ -264,13 +264,16 @@ class ChatCompletions(Exchange):
         files = rule.write if self.request.client == "aider" else {}
         return rule.say + "".join(f"\n\n{path}\n```\n{text}```" for path, text in files.items())
 
-    def reply(self, move: Call | str) -> Reply:
+    def reply(self, move: WorkflowInput | str) -> Reply:
         message: Json = {"role": "assistant", "content": move}
-        if isinstance(move, Call):
+        if isinstance(move, WorkflowInput):
             function = {"name": move.name, "arguments": json.dumps(move.arguments)}
             call = {"index": 0, "id": f"call_{self.turn}", "type": "function", "function": function}
             message |= {"content": None, "tool_calls": [call]}
-        choice = {"index": 0, "finish_reason": "tool_calls" if isinstance(move, Call) else "stop"}
+        choice = {
+            "index": 0,
+            "finish_reason": "tool_calls" if isinstance(move, WorkflowInput) else "stop",
+        }
         completion = {
             "id": f"chat_{self.turn}",
             "created": 0,
@@ -311,9 +314,9 @@ class GeminiContent(Exchange):
             results=[json.dumps(part) for part in parts if "functionResponse" in part],
         )
 
-    def reply(self, move: Call | str) -> Reply:
+    def reply(self, move: WorkflowInput | str) -> Reply:
         part: Json = {"text": move}
-        if isinstance(move, Call):
+        if isinstance(move, WorkflowInput):
             part = {"functionCall": {"name": move.name, "args": move.arguments}}
         chunk = {
             "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],

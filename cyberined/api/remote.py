@@ -1,0 +1,249 @@
+"""Runs in another repository: submitting, following and controlling them through its refs."""
+
+import asyncio
+import secrets
+import shlex
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from cyberined.api.submit import fresh_id
+from cyberined.errors import CyberineError, UsageError, suggest
+from cyberined.git.checkout import current_branch
+from cyberined.git.command import Git, GitError
+from cyberined.git.commits import commit_tree, is_ancestor, tree_of
+from cyberined.git.notes import take_notes
+from cyberined.git.remote import Transport, remotes_of
+from cyberined.git.repository import Repository
+from cyberined.lifecycle.admit import NO_DAEMON
+from cyberined.model.base import now
+from cyberined.model.names import (
+    BRANCHES,
+    CLAIMS,
+    COMMANDS,
+    LANES,
+    PLAN_NOTES,
+    REPLIES,
+    REQUESTS,
+    RESULTS,
+    RUNS,
+    VERDICT_NOTES,
+    Oid,
+    RunId,
+    chosen_run_id,
+    escaped,
+    is_run_id,
+)
+from cyberined.model.options import TARGET
+from cyberined.model.request import Request
+from cyberined.model.run import Run
+from cyberined.runs.journal import Journal
+from cyberined.runs.lookup import find_run, read_runs
+from cyberined.system.files import write_atomically
+
+_NOTES = "refs/notes/cyberine/"
+_LATEST = "latest"
+_NETWORK_SECONDS = 300
+_POLL_SECONDS = 1.0
+_DAEMON_ANSWERS_SECONDS = 120
+_SILENCE_SECONDS = 7 * 3600  # longer than a wait for a usage limit
+
+
+@dataclass(frozen=True)
+class Remote:
+    repo: Repository
+    name: str
+
+    @classmethod
+    async def named(cls, repo: Repository, name: str | None) -> "Remote":
+        known = await remotes_of(repo.git)
+        name = name or _recalled(repo, _LATEST) or (known[0] if len(known) == 1 else "origin")
+        if name not in known:
+            hint = (
+                suggest(name, known, kind="remotes") if known else "Add it with `git remote add`."
+            )
+            raise UsageError(f"there is no remote '{name}'", hint=hint)
+        return cls(repo, name)
+
+    @classmethod
+    async def home_of(cls, repo: Repository, run: Run) -> "Remote":
+        return await cls.named(repo, _recalled(repo, run.home))
+
+    @classmethod
+    def latest(cls, repo: Repository) -> "Remote | None":
+        """The one that was last submitted to, or that last had runs."""
+        name = _recalled(repo, _LATEST)
+        return cls(repo, name) if name else None
+
+    def remember(self, *homes: str) -> None:
+        for home in (_LATEST, *homes):
+            write_atomically(_record(self.repo, home), self.name)
+
+    @property
+    def transport(self) -> Transport:
+        git = replace(self.repo.git, timeout=_NETWORK_SECONDS, on_terminal=True)
+        return Transport(git, self.name)
+
+    async def fetch_run(self, run_id: RunId) -> None:
+        # As a pattern, since a ref that is named outright must exist.
+        runs = f"{RUNS}{run_id}*"
+        await self.transport.fetch(f"+{runs}:{runs}", *await self._own_runs(runs))
+
+    async def sync(self) -> list[RunId]:
+        """The runs that are new or have changed."""
+        repo, staging = self.repo, f"refs/cyberine/remotes/{escaped(self.name)}/notes/"
+        before = await repo.refs(RUNS)
+        await self.transport.fetch(
+            *await self.transport.tracking_refspecs(),
+            *(f"+{prefix}*:{prefix}*" for prefix in (RUNS, RESULTS, CLAIMS)),
+            f"^{LANES}*",
+            f"+{_NOTES}*:{staging}*",
+            *await self._own_runs(RUNS),
+        )
+        for ref in (PLAN_NOTES, VERDICT_NOTES):
+            await take_notes(repo, ref, staging + ref.removeprefix(_NOTES))
+        changed = dict((await repo.refs(RUNS)).items() - before.items())
+        if homes := {run.home for run in await read_runs(repo, changed) if isinstance(run, Run)}:
+            self.remember(*homes)
+        return sorted(RunId(ref.removeprefix(RUNS)) for ref in changed)
+
+    async def _own_runs(self, pattern: str) -> list[str]:
+        """Refspecs that keep a run of the same name from replacing one that was made here."""
+        runs = await read_runs(self.repo, await self.repo.refs(pattern))
+        own = [run.id for run in runs if not isinstance(run, Run) or run.home == self.repo.identity]
+        return [f"^{ref}" for one in own for ref in (RUNS + one, CLAIMS + one, f"{RESULTS}{one}/*")]
+
+
+def _record(repo: Repository, home: str) -> Path:
+    return repo.git_dir / "cyberine" / "homes" / escaped(home)
+
+
+def _recalled(repo: Repository, home: str) -> str | None:
+    return _record(repo, home).read_text("utf-8") if _record(repo, home).exists() else None
+
+
+class Submitted(NamedTuple):
+    id: RunId
+    is_ahead: bool
+    """The local branch has commits that the request goes without."""
+    is_served: bool
+    """False if the remote's hook has said that no daemon is there."""
+
+
+async def find_there(remote: Remote, prefix: str) -> Journal:
+    """For a run that was submitted from here, and has not been fetched yet."""
+    if is_run_id(prefix) and await remote.transport.refs(REQUESTS + prefix):
+        return await claimed(remote, RunId(prefix))
+    await remote.sync()
+    return await find_run(remote.repo, prefix)
+
+
+async def submit(remote: Remote, here: Git, request: Request, name: str | None) -> Submitted:
+    repo = remote.repo
+    run_id = chosen_run_id(name) if name is not None else fresh_id(request)
+    target = request.target or await current_branch(here)
+    if not target:
+        raise UsageError("HEAD is detached", hint="Name the branch to land on with --target.")
+    names = [prefix + run_id for prefix in (REQUESTS, RUNS, CLAIMS)]
+    there = await remote.transport.refs(BRANCHES + target, *names)
+    if there.keys() & names or await repo.refs(RUNS + run_id):
+        raise UsageError(f"the id {run_id} is taken", hint="Choose another.")
+    if BRANCHES + target not in there:
+        raise UsageError(f"{remote.name} has no branch '{target}'", hint="Push it first.")
+    # The base is the branch as it is over there: nothing else could land on it.
+    base = there[BRANCHES + target]
+    await remote.transport.fetch(BRANCHES + target)
+    message = replace(request, options={**request.options, TARGET: target}).message(run_id)
+    commit = await _signed(remote, await tree_of(repo.git, base), [base], message)
+    said = await remote.transport.push(f"{commit}:{REQUESTS}{run_id}")
+    remote.remember()
+    local = await repo.branch_tip(target)
+    is_ahead = bool(local and not await is_ancestor(repo.git, local, base))
+    return Submitted(run_id, is_ahead, is_served=NO_DAEMON not in said)
+
+
+async def claimed(remote: Remote, run_id: RunId) -> Journal:
+    began = time.monotonic()
+    while time.monotonic() - began < _DAEMON_ANSWERS_SECONDS:
+        await remote.fetch_run(run_id)
+        if journal := await Journal.open(remote.repo, run_id):
+            remote.remember(journal.run.home)
+            await remote.sync()
+            return journal
+        await asyncio.sleep(_POLL_SECONDS)
+    raise no_daemon(remote, f"the request {run_id}")
+
+
+async def follow(remote: Remote, journal: Journal) -> None:
+    """Until the run rests; its results and notes are then here too."""
+    if not await remote.transport.refs(RUNS + journal.run.id):
+        raise CyberineError(
+            f"{remote.name} has no run {journal.run.id}",
+            hint="Name the remote that it runs in: `cyberine sync REMOTE`.",
+        )
+    last_news = time.monotonic()
+    while True:
+        seen = journal.tip
+        await remote.fetch_run(journal.run.id)
+        if not (await journal.refresh()).active:
+            await remote.sync()
+            return
+        if journal.tip != seen:
+            last_news = time.monotonic()
+        elif time.monotonic() - last_news > _SILENCE_SECONDS:
+            raise CyberineError(f"{remote.name} has long had no news", hint="See to its daemon.")
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def order(remote: Remote, journal: Journal, words: Sequence[str]) -> None:
+    """Have the daemon over there carry out a command, and follow the run until it has."""
+    repo, name = remote.repo, f"{journal.run.id}-{secrets.token_hex(4)}"
+    commit = await _signed(remote, await repo.store.write_tree({}), [], f"{shlex.join(words)}\n")
+    if NO_DAEMON in await remote.transport.push(f"{commit}:{COMMANDS}{name}"):
+        # Taken back, or it would be obeyed at some unexpected hour.
+        await remote.transport.push(f":{COMMANDS}{name}")
+        raise CyberineError(f"{NO_DAEMON} on {remote.name}", hint="Start `cyberined` there.")
+    last_news = time.monotonic()
+    while not await remote.transport.refs(REPLIES + name):
+        await remote.fetch_run(journal.run.id)
+        if (await journal.refresh()).active and words[0] != "cancel":
+            last_news = max(last_news, time.monotonic() - _age(journal) + _SILENCE_SECONDS)
+        if time.monotonic() - last_news > _DAEMON_ANSWERS_SECONDS:
+            raise no_daemon(remote, f"`{words[0]}`")
+        await asyncio.sleep(_POLL_SECONDS)
+    await remote.transport.fetch(f"+{REPLIES}{name}:{REPLIES}{name}")
+    reply = await repo.refs(REPLIES + name)
+    answer = await repo.store.read_commit(reply[REPLIES + name])
+    outcome, _, said = answer.message.partition("\n\n")
+    await repo.delete_refs(reply)
+    with suppress(GitError):
+        await remote.transport.push(f":{REPLIES}{name}")
+    await remote.sync()
+    if outcome.strip() != "done":
+        raise CyberineError(
+            f"{remote.name} refused: {said.strip()}", hint="Nothing was changed here."
+        )
+
+
+def _age(journal: Journal) -> float:
+    return (now() - journal.run.updated).total_seconds()
+
+
+async def _signed(remote: Remote, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
+    """Signed if the user has a key, as the other side may accept nothing else."""
+    git = remote.transport.git
+    signs = (
+        await git.setting("user.signingKey")
+        or await git.setting("commit.gpgsign", "bool") == "true"
+    )
+    return await commit_tree(git, tree, parents, message, sign=bool(signs))
+
+
+def no_daemon(remote: Remote, what: str) -> CyberineError:
+    return CyberineError(
+        f"no daemon on {remote.name} has taken up {what}",
+        hint="It stays queued there until `cyberined` runs. `cyberine sync` fetches the news.",
+    )

@@ -1,0 +1,117 @@
+"""Making a request as `run` does, and showing what it would do without recording it."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cyberined.config.files import read_user_settings
+from cyberined.errors import UsageError
+from cyberined.git.checkout import current_branch, top_of, uncommitted
+from cyberined.git.command import Git
+from cyberined.git.commits import commit_tree, tree_of
+from cyberined.git.repository import Repository
+from cyberined.git.store import create_ref
+from cyberined.lifecycle.admit import (
+    admit,
+    configured,
+    new_run,
+    open_run,
+    read_request,
+    require_target,
+)
+from cyberined.lifecycle.runner import steps_of
+from cyberined.model.base import FORMAT
+from cyberined.model.names import CLAIMS, REQUESTS, RUNS, SETTINGS_FILE, Oid, RunId, chosen_run_id
+from cyberined.model.options import TARGET
+from cyberined.model.request import Request
+from cyberined.model.run import Run
+from cyberined.model.steps import PlanResult, Record
+from cyberined.runs.journal import Journal
+from cyberined.system.files import remove_tree
+from cyberined.text import slug
+from cyberined.workspace.pool import log_directory
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A request that has been found valid. No ref has been written yet."""
+
+    repo: Repository
+    run: Run
+
+    async def submit(self) -> Journal:
+        # The run comes first, so that no daemon takes the request for one that is unclaimed.
+        journal = await open_run(self.repo, self.run)
+        if journal is None:
+            raise _taken(self.run.id)
+        await create_ref(self.repo.store, self.run.request_ref, self.run.request)
+        return journal
+
+
+async def draft(repo: Repository, here: Git, request: Request, name: str | None) -> Draft:
+    """`here` is the worktree that the user is in, whose branch is the target by default."""
+    run_id = chosen_run_id(name) if name is not None else fresh_id(request)
+    if await repo.refs(RUNS + run_id, REQUESTS + run_id, CLAIMS + run_id):
+        raise _taken(run_id)
+    target = request.target or await current_branch(here) or ""
+    if not target:
+        target = (await configured(repo, read_user_settings(), None))[0].get("target", "")
+    target = await require_target(repo, target)
+    base = await repo.branch_tip(target)
+    assert base
+    message = replace(request, options={**request.options, TARGET: target}).message(run_id)
+    oid = await commit_tree(repo.git, await tree_of(repo.git, base), [base], message)
+    brief = await admit(repo, oid, *await read_request(repo.store, oid), variables={})
+    return Draft(repo, new_run(repo, run_id, REQUESTS + run_id, oid, request.title, brief))
+
+
+def fresh_id(request: Request) -> RunId:
+    return RunId(f"{slug(request.title, 24) or 'task'}-{secrets.token_hex(2)}")
+
+
+async def has_uncommitted_changes(here: Git) -> bool:
+    # The settings file is read from the checkout, so it counts whether committed or not.
+    return bool(await top_of(here) and set(await uncommitted(here)) - {SETTINGS_FILE})
+
+
+def _taken(run_id: RunId) -> UsageError:
+    return UsageError(
+        f"the id {run_id} is taken", hint=f"Choose another, or see `cyberine show {run_id}`."
+    )
+
+
+class _Unrecorded(Journal):
+    async def update(
+        self, event: str, change: Callable[[Run], Run], record: Record | None = None
+    ) -> Run:
+        self.run = change(self.run)
+        self._records += [record] if record else []
+        return self.run
+
+    async def attach_note(self, ref: str, commit: Oid, text: str) -> None:
+        pass
+
+
+async def dry_run(drafted: Draft) -> tuple[dict[str, Any], PlanResult | None]:
+    """A description that `--plan` takes back, and the plan in it."""
+    steps = await steps_of(_Unrecorded(drafted.repo, drafted.run.request, drafted.run))
+    settings, planned = steps.settings, None
+    about: dict[str, Any] = {
+        "format": FORMAT,
+        "mode": settings.mode,
+        "target": steps.brief.target,
+        "check": settings.check,
+        "fleet": settings.swarm_fleet if settings.mode == "swarm" else settings.fleet,
+    }
+    if settings.mode == "swarm":
+        from cyberined.planning.planner import make_plan
+
+        try:
+            planned = await make_plan(steps)
+        finally:
+            await steps.recover()
+            remove_tree(log_directory(steps.repo, steps.run.id))
+        about |= planned.model_dump(include={"planner", "fallback", "lanes"})
+        about |= planned.plan.model_dump()
+    return about, planned

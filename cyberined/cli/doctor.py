@@ -1,0 +1,311 @@
+"""`cyberine doctor`: checking the machine, the engines and the check, in the order of a run."""
+
+import os
+import posixpath
+import re
+import secrets
+import shutil
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from pathlib import Path
+from textwrap import indent
+from typing import Literal, NamedTuple
+
+from cyberined.api.damage import damage
+from cyberined.api.init import HOOKS, is_our_hook, receive_hooks_directory
+from cyberined.config.detect import with_default_check
+from cyberined.config.files import read_user_settings
+from cyberined.daemon.liveness import is_served
+from cyberined.engines.api.providers import BUILT_IN, endpoint_for
+from cyberined.engines.command import CommandEngine
+from cyberined.engines.registry import CLIS, engine_for, login_for, require_known
+from cyberined.errors import CyberineError
+from cyberined.git.command import Git
+from cyberined.git.commits import tree_of
+from cyberined.git.diff import read_file
+from cyberined.git.repository import Repository
+from cyberined.lifecycle.admit import configured, require_target
+from cyberined.model.engine import Failure
+from cyberined.model.names import RESULTS, Oid, RunId
+from cyberined.model.settings import Settings, Temporal, UserOnlySettings
+from cyberined.model.steps import CheckResult, CheckSpec, Setup, StepId
+from cyberined.system.files import remove_tree, state_home
+from cyberined.system.tasks import all_of
+from cyberined.text import count, duration, last_lines, one_line
+from cyberined.workers.engine_health import can_start, paused_engines, probe, probe_installed
+from cyberined.workers.local import LocalWorker
+from cyberined.workers.temporal import dispatcher, on_offer, workers_for
+from cyberined.workers.temporal.messages import CHECKS, COMMANDS
+from cyberined.workspace.pool import Pool, log_directory
+from cyberined.workspace.sandbox import NoSandbox, find_sandbox
+from cyberined.workspace.variables import keys_here
+
+_OLDEST_GIT = (2, 39)
+_LOW_DISK_BYTES = 2**30
+_NO_RUN = RunId("--doctor")  # no run can have this id
+_WORKER_ANSWERS_SECONDS = 8
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "note", "problem"]
+    subject: str
+    detail: str
+    remedy: str | None = None
+
+    def in_words(self) -> str:
+        line = f"{self.status:<8}{self.subject}: {self.detail}"
+        return f"{line}\n{'':<8}→ {self.remedy}" if self.remedy else line
+
+
+async def git() -> Finding:
+    version = await Git(Path.cwd()).version()
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_GIT:
+        return Finding("problem", "git", version, "Install git 2.39 or later.")
+    return Finding("ok", "git", version)
+
+
+async def sandbox(trust: UserOnlySettings) -> Finding:
+    found = await find_sandbox(trust)
+    if isinstance(found, NoSandbox):
+        return Finding(
+            "problem" if trust.sandbox == "required" else "note",
+            "sandbox",
+            f"none, as {found.cause}. Each job has its own git repository, but can read and write "
+            "whatever you can, your checkout and credentials included",
+            found.remedy,
+        )
+    if found.overlays:
+        return Finding("ok", "sandbox", "on, with a copy-on-write home; the network stays open")
+    return Finding(
+        "note",
+        "sandbox",
+        "on, but it cannot make your home copy-on-write. Your files are safe. Jobs start with "
+        "empty package caches, and a tool that writes to another directory of yours fails",
+        f"Install bubblewrap 0.11 or later, and keep {state_home()} on a local file system. "
+        "Or name such directories in `writable`.",
+    )
+
+
+def daemon(repo: Repository) -> Finding:
+    if is_served(repo):
+        return Finding("ok", "daemon", "serving this repository")
+    remedy = "Run `cyberined`, or `cyberine service install`."
+    return Finding("note", "daemon", "none, so pushed requests wait; `run` needs none", remedy)
+
+
+async def hooks(repo: Repository) -> Finding:
+    directory = await receive_hooks_directory(repo)
+    if all(is_our_hook(directory / name) for name in HOOKS):
+        return Finding("ok", "hooks", f"installed in {directory}")
+    return Finding("note", "hooks", "a push gets no answer at once", "Run `cyberine init`.")
+
+
+def disk(repo: Repository) -> Finding:
+    used = sum(_sizes(repo.state_dir))
+    free = shutil.disk_usage(repo.state_dir if repo.state_dir.exists() else repo.root).free
+    worktrees = count(sum(slot.worktree.path.exists() for slot in Pool(repo).slots()), "worktree")
+    detail = (
+        f"{used / 1e6:.1f} MB in {worktrees} and logs at {repo.state_dir}; {free / 1e9:.1f} GB free"
+    )
+    if free < _LOW_DISK_BYTES:
+        return Finding("problem", "disk", detail, "Free some: `cyberine gc` is a start.")
+    return Finding("ok", "disk", detail)
+
+
+def _sizes(directory: Path) -> Iterator[int]:
+    for parent, _, names in os.walk(directory):
+        for name in names:
+            with suppress(OSError):
+                yield Path(parent, name).lstat().st_size
+
+
+async def on_workers(
+    repo: Repository, tip: Oid, settings: Settings, workers: Temporal
+) -> list[Finding]:
+    named = [name for name in settings.named_engines if not settings.command_of(name)]
+    offered = await on_offer(
+        workers,
+        dict.fromkeys(
+            [*CLIS, *(f"api:{name}" for name in BUILT_IN), *map(login_for, named), COMMANDS, CHECKS]
+        ),
+    )
+    if not offered:
+        return [Finding("problem", "workers", "none is running", "Start `cyberine worker`.")]
+    remedy = "Log in to it on a worker and restart that, or take it out of the fleet."
+    missing = (name for name in named if login_for(name) not in offered)
+    return [
+        Finding("ok", "workers", f"they offer {', '.join(offered)}"),
+        *(Finding("problem", name, "no worker offers it", remedy) for name in missing),
+        *[finding async for finding in _uncommitted_programs(repo, tip, settings)],
+    ]
+
+
+async def _uncommitted_programs(
+    repo: Repository, tip: Oid, settings: Settings
+) -> AsyncIterator[Finding]:
+    for name, engine in settings.engines.items():
+        program = engine.command[0]
+        is_relative = "/" in program and not program.startswith(("/", "~"))
+        if is_relative and await read_file(repo.git, tip, posixpath.normpath(program)) is None:
+            detail = f"{program} is not committed, so no worker has it"
+            yield Finding("problem", name, detail, "Commit it, or install it on the workers.")
+
+
+async def engines(repo: Repository, settings: Settings, trust: UserOnlySettings) -> list[Finding]:
+    named = settings.named_engines
+    findings = await all_of(_engine(name, repo, settings, trust) for name in named)
+    others = {
+        name: failure
+        for name, failure in (await probe_installed(trust)).items()
+        if name not in named
+    }
+    for name, failure in others.items():
+        said = failure.detail if failure else "installed and logged in"
+        findings.append(Finding("note" if failure else "ok", name, said))
+    if not (settings.fleet or settings.swarm.fleet or None in others.values()):
+        remedy = f"Install one of {', '.join(CLIS)} and log in, or set `fleet`."
+        findings.append(Finding("problem", "fleet", "no agent is ready", remedy))
+    for health in paused_engines():
+        remedy = f"Once that is fixed, run `cyberine agents --unpause {health.engine}`."
+        is_needed = not named or health.engine in named
+        findings.append(
+            Finding("problem" if is_needed else "note", "paused", health.in_words(), remedy)
+        )
+    return findings
+
+
+async def _engine(
+    name: str, repo: Repository, settings: Settings, trust: UserOnlySettings
+) -> Finding:
+    try:
+        require_known(name, settings.engines)
+        command = settings.command_of(name)
+        engine = engine_for(name, command, trust, repo.checkout)
+    except CyberineError as error:
+        return Finding("problem", name, str(error), error.hint)
+    if isinstance(engine, CommandEngine):
+        program = engine.argv[0]
+        if (repo.checkout is None and "/" in program) or await can_start(engine, program, trust):
+            return Finding("ok", name, f"the command {program}")
+        if found := shutil.which(program):
+            remedy = "Move it, or name its directory in `writable`."
+            return Finding("problem", name, f"the sandbox hides {found}", remedy)
+        missing = f"{engine.argv[0]} is not an executable on PATH ({os.environ.get('PATH')})"
+        return Finding("problem", name, missing, "Install it, or fix its `command`.")
+    if failure := await probe(engine, trust):
+        return Finding("problem", name, failure.detail, "Fix that, or take it out of the fleet.")
+    return Finding("ok", name, "installed and logged in")
+
+
+def planner(settings: Settings, trust: UserOnlySettings) -> Finding:
+    variables = [endpoint_for(name, trust).key_variable for name in BUILT_IN]
+    if settings.roles.plan:
+        return Finding("ok", "planner", settings.roles.plan)
+    if present := [name for name in variables if name in keys_here(trust)]:
+        return Finding("ok", "planner", f"{present[0]} is set (the key was not tried)")
+    remedy = f"For quicker and cheaper plans, set {' or '.join(map(str, variables))}."
+    return Finding("note", "planner", "no key, so a fleet engine plans swarms", remedy)
+
+
+async def trial(
+    repo: Repository,
+    settings: Settings,
+    trust: UserOnlySettings,
+    workers: Temporal | None,
+    target: str,
+    *,
+    for_real: bool,
+) -> list[Finding]:
+    tip = await repo.branch_tip(target)
+    assert tip
+    settings = await with_default_check(repo.git, tip, settings)
+    if settings.check is None:
+        remedy = "Set `check` in cyberine.toml; `cyberine init` suggests one."
+        return [Finding("note", "check", "none is set, so nothing lands by itself", remedy)]
+    if not for_real:
+        return [Finding("note", "check", f"`{settings.check}` was not run")]
+    order = CheckSpec(
+        ticket=StepId(run=_NO_RUN, key=secrets.token_hex(12)),
+        name="check",
+        commit=tip,
+        tree=await tree_of(repo.git, tip),
+        command=settings.check,
+        setup=Setup.of(settings, tip),
+        timeout=settings.limits.check_timeout,
+    )
+    here = LocalWorker(repo, trust, settings.limits.agents, _NO_RUN)
+    try:
+        if workers is None:
+            return [_finding("check", await here.run_check(order), target)]
+        impatient = workers.model_copy(update={"worker_timeout": _WORKER_ANSWERS_SECONDS})
+        distant = dispatcher(here, impatient, tip, tip, _NoTimeline())
+        names = await distant.workers()
+        checks = await all_of(distant.check_on(name, order) for name in names)
+        return [
+            _finding(f"check on {name}", check, target)
+            for name, check in zip(names, checks, strict=True)
+        ]
+    finally:
+        remove_tree(log_directory(repo, _NO_RUN))
+        await repo.delete_refs(await repo.refs(f"{RESULTS}{_NO_RUN}/"))
+
+
+def _finding(subject: str, check: CheckResult | Failure, target: str) -> Finding:
+    if isinstance(check, Failure):
+        return Finding("problem", subject, check.detail, "Start that worker, or look at its log.")
+    if check.ok and check.rewritten:
+        detail = f"passes on {target}, but `setup` or the check changes tracked files"
+        return Finding("note", subject, detail, "Commit those changes, or the first result will.")
+    if check.ok:
+        took = duration(check.seconds)
+        return Finding("ok", subject, f"passes in a fresh worktree of {target} in {took}")
+    return Finding(
+        "problem",
+        subject,
+        f"in a fresh worktree of {target}, {check.phrase()}:\n"
+        + indent(last_lines(check.output, 20), " " * 10),
+        (f"{one_line(check.hint, 1000)} " if check.hint else "")
+        + "If it passes in your checkout, it needs `setup`, a file named in .worktreeinclude, "
+        "a directory named in `writable`, or on a worker a tool.",
+    )
+
+
+class _NoTimeline:
+    async def note(self, event: str) -> None:
+        pass
+
+    async def notice(self, text: str) -> None:
+        pass
+
+
+async def examine_everything(*, run_check: bool) -> AsyncIterator[Finding]:
+    try:
+        yield await git()
+        user = read_user_settings()
+        trust, repo = user.trust, await Repository.discover(Path.cwd())
+        for found_damage in await damage(repo):
+            yield Finding("problem", "damage", found_damage.problem, f"Run: {found_damage.repair}")
+        layer, target = await configured(repo, user, None)
+        settings = Settings.model_validate(layer)
+        tip = await repo.branch_tip(target) if target else None
+        workers = await workers_for(repo, tip, trust) if tip else None
+        if tip and workers:
+            found = await on_workers(repo, tip, settings, workers)
+            run_check = run_check and found[0].status == "ok"
+        else:
+            found = await engines(repo, settings, trust)
+            found += [planner(settings, trust), await sandbox(trust)]
+        if trust.temporal and not workers:
+            yield Finding("note", "workers", "not used: `temporal.remote` is another project's")
+        for finding in (
+            *found,
+            daemon(repo),
+            await hooks(repo),
+            disk(repo),
+        ):
+            yield finding
+        target = await require_target(repo, target)
+        for finding in await trial(repo, settings, trust, workers, target, for_real=run_check):
+            yield finding
+    except CyberineError as error:
+        yield Finding("problem", "cannot go on", str(error), error.hint)

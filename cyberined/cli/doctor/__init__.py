@@ -1,1 +1,0 @@
-"""Looking over all that a run needs."""

@@ -1,0 +1,123 @@
+"""The colours, tables and phrases that all views share."""
+
+import shlex
+from datetime import UTC, datetime
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from cyberined.model.engine import Usage
+from cyberined.model.run import Run
+from cyberined.text import count, escape_controls
+
+_COLOURS = {
+    "green": ("completed", "passed", "done", "approve", "merged"),
+    "yellow": ("ready", "awaiting-decision", "empty", "risk", "unchecked", "interrupted", "flaky"),
+    "red": ("failed", "timeout", "not-found", "setup-failed", "degraded", "unreadable"),
+    "cyan": ("planning", "running", "judging", "working", "checking"),
+    "dim": ("queued", "cancelled", "skipped", "waiting", "own"),
+}
+_COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
+_WIDTH_OF_A_PIPE = 10_000  # a script must not meet an id that was cut or wrapped
+
+
+def colour_of(state: str) -> str:
+    """A success with a remark after it is less than green."""
+    first, *remarks = state.split(",")
+    colour = _COLOUR_OF.get(first, "")
+    return "yellow" if remarks and colour == "green" else colour
+
+
+def money(cost_usd: float | None) -> str:
+    if cost_usd is None:
+        return "unknown"
+    return f"${cost_usd:.2f}" if cost_usd >= 0.1 or cost_usd == 0 else f"${cost_usd:.2g}"
+
+
+def usage_in_brief(usage: Usage) -> str:
+    if usage.tokens is None:
+        return money(usage.cost_usd)
+    cost = "$?" if usage.cost_usd is None else money(usage.cost_usd)
+    return f"{cost}, {usage.tokens / 1000:.1f}k tok"
+
+
+def spending(run: Run) -> str:
+    words = money(run.cost_usd)
+    if run.cost_usd is not None and run.unpriced_jobs:
+        words += f", and {count(run.unpriced_jobs, 'job')} of unknown cost"
+    if run.input_tokens is not None or run.output_tokens is not None:
+        words += f" ({tokens(run.input_tokens, run.output_tokens)})"
+    return words
+
+
+def tokens(sent: int | None, received: int | None) -> str:
+    figures = ("?" if number is None else f"{number:,}" for number in (sent, received))
+    return "tokens: {} in, {} out".format(*figures)
+
+
+def age(moment: datetime) -> str:
+    seconds = max(0, (datetime.now(UTC) - moment).total_seconds())
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def outcome(run: Run) -> str:
+    winner = f" ({run.winner} won)" if run.winner else ""
+    return f"{run.id} {run.state}{winner}" + (f": {run.reason}" if run.reason else "")
+
+
+def next_command(run: Run, *, driven: bool) -> str:
+    if run.active:
+        return f"cyberine {'wait' if driven else 'resume'} {run.id}"
+    if run.state == "awaiting-decision":
+        if eligible := [one.name for one in run.candidates if one.eligible]:
+            return shlex.join(["cyberine", "pick", run.id, eligible[0]])
+        name = run.candidates[0].name if run.candidates else "NAME"
+        return shlex.join(["cyberine", "tell", run.id, name, "INSTRUCTION"])
+    if run.state == "completed":
+        return (
+            f"git show --first-parent {run.landed[:12]}"
+            if run.landed
+            else f"cyberine logs {run.id}"
+        )
+    if run.state == "ready":
+        return f"cyberine land {run.id}"
+    budget = run.brief.settings.limits.budget_usd if run.brief else None
+    is_spent = budget is not None and (run.cost_usd or 0) >= budget
+    # An agent that has finished does not run again, even if it left nothing.
+    left_nothing = run.candidates and not any(c.commit or c.unfinished for c in run.candidates)
+    if run.state == "failed" and left_nothing and not is_spent:
+        return f"cyberine logs {run.id}"
+    return f"cyberine resume {run.id}" + (" --budget USD" if is_spent else "")
+
+
+def console(*, stderr: bool = False) -> Console:
+    """With markup off, so that brackets and colons in people's text stay as they are."""
+    screen = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not screen.is_terminal:
+        screen.width = _WIDTH_OF_A_PIPE
+    return screen
+
+
+def state(words: str) -> Text:
+    return Text(escape_controls(words), style=colour_of(words))
+
+
+def table(*headings: str, elastic: str = "") -> Table:
+    """On a narrow terminal only the `elastic` column gives way."""
+    columns = (Column(heading, no_wrap=heading != elastic) for heading in headings)
+    return Table(*columns, box=None, pad_edge=False, header_style="dim")
+
+
+def clipped(text: str, style: str = "") -> Text:
+    return Text(escape_controls(text), style=style, no_wrap=True, overflow="ellipsis")
+
+
+def print_trimmed(screen: Console, renderable: object) -> None:
+    """Rich pads a table's last column with spaces."""
+    with screen.capture() as captured:
+        screen.print(renderable)
+    screen.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))

@@ -1,0 +1,123 @@
+"""The two long-running processes: the daemon, and a worker for other machines' jobs."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from cyberined.config.files import read_user_settings, registered, user_file
+from cyberined.daemon.reconciler import RESCAN_SECONDS, Server
+from cyberined.daemon.systemd_unit import supervised
+from cyberined.engines.api.providers import providers_at_hand
+from cyberined.errors import CyberineError, UsageError
+from cyberined.git.command import GitError
+from cyberined.git.remote import RetryingRemote
+from cyberined.git.repository import Repository
+from cyberined.model.settings import Settings, UserOnlySettings
+from cyberined.system.locks import wait_for_lock
+from cyberined.system.tasks import all_of
+from cyberined.text import count, one_line
+from cyberined.workers.engine_health import probe_installed
+from cyberined.workers.temporal import require_sdk, unreadable_remote
+from cyberined.workspace.sandbox import sandbox_for
+from cyberined.workspace.variables import keys_here
+
+_log = logging.getLogger(__name__)
+
+
+async def run_daemon(paths: Sequence[Path], *, until_idle: bool = False) -> None:
+    """On SIGTERM the agents are stopped and their edits kept; the runs go on at the next start."""
+    for path in paths:
+        await Repository.discover(path)  # a wrong argument is said at once
+    await supervised(_serve_all(paths, until_idle) if paths else _follow_registry())
+
+
+async def _serve_all(paths: Sequence[Path], until_idle: bool) -> None:
+    await all_of(_serve(path, until_idle) for path in paths)
+
+
+async def _follow_registry() -> None:
+    if not registered():
+        _log.warning("no repository is registered yet: run `cyberine init` in one")
+    serving: dict[Path, asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            wanted = set(registered())
+            for path in wanted - serving.keys():
+                serving[path] = tasks.create_task(_serve(path, until_idle=False))
+            for path in serving.keys() - wanted:
+                serving.pop(path).cancel()
+            await asyncio.sleep(RESCAN_SECONDS)
+
+
+async def _serve(path: Path, until_idle: bool) -> None:
+    """A repository may be on a disk that comes and goes."""
+    complaint = None
+    while True:
+        try:
+            return await Server(await Repository.discover(path)).serve(until_idle=until_idle)
+        except (CyberineError, OSError) as error:
+            if str(error) != complaint:
+                _log.error("cannot serve %s: %s", path, complaint := str(error))
+            if until_idle:
+                return None
+        await asyncio.sleep(RESCAN_SECONDS)
+
+
+async def run_worker(name: str | None) -> None:
+    user = read_user_settings()
+    temporal = user.trust.temporal
+    if temporal is None:
+        raise UsageError(
+            "a worker needs [temporal] in your own settings",
+            hint=f"Add it to {user_file()}, with the same `address` and `remote` as the driver's.",
+        )
+    require_sdk()
+    from cyberined.workers.temporal.activity import WorkerConfig
+    from cyberined.workers.temporal.connection import Connection
+    from cyberined.workers.temporal.mirror import worker_directory
+    from cyberined.workers.temporal.worker import WorkerService
+
+    lock = await wait_for_lock(worker_directory() / "lock", 2)
+    if lock is None:
+        raise CyberineError(
+            f"a worker is already running with {worker_directory()}",
+            hint="One is enough: `limits.agents` sets how much it takes on.",
+        )
+    with lock:
+        sandbox = await sandbox_for(user.trust)
+        await _require_remote(temporal.remote, worker_directory())
+        client = await Connection(temporal).client()
+        offers = await _offers(user.trust)
+        name = one_line(name or "", 60) or f"{socket.gethostname()}:{os.getpid()}"
+        agents = Settings.model_validate(user.layer).limits.agents
+        site = WorkerConfig(name=name, temporal=temporal, trust=user.trust, agents=agents)
+        _log.info(
+            "%s is serving %s: %s at once, %s",
+            name,
+            ", ".join(offers),
+            count(site.agents, "agent"),
+            "in the sandbox" if sandbox else "with no sandbox",
+        )
+        await supervised(WorkerService(site).serve(client, offers))
+
+
+async def _require_remote(remote: str, directory: Path) -> None:
+    try:
+        await RetryingRemote(Repository(directory, None), remote).refs("HEAD")
+    except GitError as error:
+        raise unreadable_remote(error) from None
+
+
+async def _offers(trust: UserOnlySettings) -> list[str]:
+    from cyberined.workers.temporal.messages import CHECKS, COMMANDS
+
+    probed = await probe_installed(trust)
+    for engine, failure in probed.items():
+        if failure:
+            _log.warning("%s is not offered: %s", engine, one_line(failure.detail))
+    logged_in = [engine for engine, failure in probed.items() if failure is None]
+    providers = [f"api:{name}" for name in providers_at_hand(trust, keys_here(trust))]
+    return [*logged_in, *providers, COMMANDS, CHECKS]

@@ -1,0 +1,369 @@
+"""Moving one of the user's branches, with the files of its checkout following.
+
+`merge --ff-only` will not do: it is no compare-and-swap, it overwrites ignored files, and it obeys
+settings such as `merge.autoStash` that rearrange the user's uncommitted work.
+"""
+
+import asyncio
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
+from urllib.parse import unquote
+
+from cyberined.git.branch_preconditions import (
+    BusyError,
+    checkouts_of,
+    merely_untracked,
+    refuse_detached_operations,
+    refuse_obstacles_in,
+)
+from cyberined.git.checkout import current_branch
+from cyberined.git.checkout_repair import bring_files_to, discard_written, restore_files
+from cyberined.git.command import (
+    ANY_EXIT,
+    Git,
+    GitError,
+    KilledError,
+    again_if_killed,
+    nul_terminated,
+)
+from cyberined.git.commits import is_ancestor
+from cyberined.git.crash_recovery import damaged_states, read_state, remove_abandoned
+from cyberined.git.diff import changes, with_changes
+from cyberined.git.repository import Repository
+from cyberined.model.names import BRANCHES, Oid, escaped
+from cyberined.system.files import full_disk, write_atomically
+from cyberined.system.locks import holding
+from cyberined.system.process import open_process
+from cyberined.text import abbreviate_list, one_line
+
+_SIGNATURE = b"A landing is updating this checkout. If it was interrupted, run `cyberine resume`.\n"
+_TIMEOUT_SECONDS = 1.0
+_FOREVER = 365 * 24 * 3600  # a checkout that is interrupted leaves files half written
+
+
+@dataclass(frozen=True)
+class IndexLock:
+    """The caller is the only one who moves the checkout's branch."""
+
+    git_dir: Path
+
+    @classmethod
+    async def of(cls, git: Git) -> Self:
+        return cls(Path(await git.text("rev-parse", "--absolute-git-dir")))
+
+    async def take(self, git: Git) -> Git:
+        """Take it, or take it over from a landing that died. Gives git on a copy of the index."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + _TIMEOUT_SECONDS
+        while not self._is_ours():
+            self._discard_copy()
+            self._copy.write_bytes(_SIGNATURE)
+            try:
+                self.path.hardlink_to(self._copy)  # so that it is never there unsigned
+            except FileExistsError:
+                if loop.time() > deadline:
+                    raise BusyError(f"another git holds {self.path}") from None
+                await asyncio.sleep(0.02)
+        self._discard_copy()
+        with suppress(FileNotFoundError):
+            # With its time, by which git tells the entries that it must not trust.
+            shutil.copy2(self.git_dir / "index", self._copy)
+        return git.with_env(GIT_INDEX_FILE=str(self._copy))
+
+    def taken_at(self) -> float | None:
+        """When the lock was taken, by whomever. None if it is free."""
+        with suppress(FileNotFoundError):
+            return self.path.stat().st_mtime
+        return None
+
+    def publish(self) -> None:
+        self._copy.replace(self.git_dir / "index")
+
+    def release(self) -> None:
+        self._discard_copy()
+        if self._is_ours():
+            self.path.unlink()
+
+    @property
+    def path(self) -> Path:
+        return self.git_dir / "index.lock"
+
+    @property
+    def _copy(self) -> Path:
+        return self.git_dir / "cyberine-index"
+
+    def _is_ours(self) -> bool:
+        with suppress(FileNotFoundError), self.path.open("rb") as lock:
+            return lock.read(len(_SIGNATURE)) == _SIGNATURE
+        return False
+
+    def _discard_copy(self) -> None:
+        self._copy.unlink(missing_ok=True)
+        self._copy.with_suffix(".lock").unlink(missing_ok=True)
+
+
+class MovedError(Exception):
+    """The branch is no longer where it was expected. Nothing has been changed."""
+
+
+class _Move(NamedTuple):
+    """On disk while a move is under way, so that one which is interrupted can be finished."""
+
+    old: Oid
+    new: Oid
+    reason: str
+    began: float
+    checkout: str | None
+    writes_files: bool = False
+
+
+async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason: str) -> None:
+    """If this raises `KilledError` or is itself killed, `recover_branch_update` must follow."""
+    paths = await checkouts_of(repo, branch)
+    if len(paths) > 1:
+        raise BusyError(f"{branch} is checked out in more than one worktree")
+    move = _Move(old, new, reason, time.time(), str(paths[0]) if paths else None)
+    async with _mover(repo, branch, move) as git:
+        index = await IndexLock.of(git)
+        _remember(repo, branch, move)
+        try:
+            on_copy = await index.take(git) if paths else git
+            async with _locked(git, branch, move):
+                refuse_detached_operations(repo, branch)
+                if await checkouts_of(repo, branch) != paths:
+                    raise MovedError
+                if paths:
+                    await on_copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+                    await refuse_obstacles_in(on_copy, old, new)
+                    before = await _stop_tracking(on_copy, old, new)
+                    await on_copy.run("read-tree", "--dry-run", "-m", "-u", before, new)
+                    _remember(repo, branch, move := move._replace(writes_files=True))
+                    await on_copy.run("read-tree", "-m", "-u", before, new)
+                    index.publish()
+        except (BusyError, MovedError, GitError) as error:
+            if isinstance(error, KilledError) or move.writes_files:
+                raise KilledError("read-tree", str(error)) from None
+            _close(repo, branch, move, index)
+            if not isinstance(error, GitError):
+                raise
+            if await repo.branch_tip(branch) != old:
+                raise MovedError from None
+            raise BusyError(unmoved(repo, branch, cause_of(error, repo, *paths))) from None
+        _close(repo, branch, move, index)
+
+
+def unmoved(repo: Repository, branch: str, cause: str) -> str:
+    """The reason for a move that failed before it changed anything."""
+    checkout = ". Your checkout is unchanged" if repo.checkout else ""
+    return f"{branch} could not be moved: {cause.rstrip('.')}{checkout}"
+
+
+async def change_files(git: Git, old: Oid, new: Oid) -> None:
+    """Change the files alone. `git apply` would delete first, and meet an obstacle afterwards."""
+    await refuse_obstacles_in(git, old, new)
+    index = await git.text("rev-parse", "--path-format=absolute", "--git-path", "index")
+    with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
+        copy = git.with_env(GIT_INDEX_FILE=str(shutil.copy2(index, directory)))
+        copy = replace(copy.with_config("submodule.recurse=false"), timeout=_FOREVER)
+        await copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+        await copy.run("read-tree", "-m", "-u", await _stop_tracking(copy, old, new), new)
+
+
+async def _stop_tracking(git: Git, old: Oid, new: Oid) -> Oid:
+    """Take out of the index what `new` merely untracks, and return `old` without it."""
+    staying = await merely_untracked(git, new, await changes(git, old, new))
+    if not staying:
+        return old
+    paths = nul_terminated(change.path for change in staying)
+    await git.run("update-index", "--force-remove", "-z", "--stdin", stdin=paths)
+    return await with_changes(git, old, staying)
+
+
+async def recover_branch_update(
+    repo: Repository, branch: str, announced: Callable[[], Awaitable[Sequence[Oid]]]
+) -> str | None:
+    """Complete a move that had begun to change files, and forget one that had not.
+
+    One that cannot be completed is taken back, and the cause is returned. `announced` gives the
+    commits that the move may have been to, for when its record is damaged.
+    """
+    if not _record(repo, branch).exists():
+        return None
+    move = read_state(_record(repo, branch), _Move)
+    if move and move.checkout and not Path(move.checkout, ".git").exists():
+        move = move._replace(checkout=None, writes_files=False)
+    try:
+        if move:
+            return await again_if_killed(lambda: _finish(repo, branch, move))
+        await _take_back_unknown(repo, branch, await announced())
+    except (GitError, OSError) as error:
+        raise BusyError(f"a landing was interrupted: {cause_of(error, repo)}") from None
+    return None
+
+
+def interrupted_moves(repo: Repository) -> list[str]:
+    """The branches whose move is under way, or was interrupted."""
+    return [unquote(path.name) for path in _records(repo)]
+
+
+def damaged_moves(repo: Repository) -> list[Path]:
+    return damaged_states(_records(repo), _Move)
+
+
+def cause_of(error: Exception, repo: Repository, *checkouts: Path) -> str:
+    said = error.said if isinstance(error, GitError) else str(error)
+    return full_disk(*checkouts, repo.root, repo.git_dir) or one_line(said, 400)
+
+
+async def _finish(repo: Repository, branch: str, move: _Move) -> str | None:
+    async with _mover(repo, branch, move) as git:
+        index, outcome = await IndexLock.of(git), None
+        await _remove_locks(repo, branch, git, move.began)
+        try:
+            if move.writes_files:
+                await _finish_files(git, branch, move, index)
+        except KilledError:
+            raise
+        except (GitError, OSError) as error:
+            cause = f"{branch} could not be moved: {cause_of(error, repo, git.cwd)}"
+            if await git.text("rev-parse", "HEAD") != move.old or not await _take_back(
+                git, index, move, [move.new]
+            ):
+                index.release()  # the user may need git to fix the cause
+                paths = [change.path for change in await changes(git, move.old, move.new)]
+                raise BusyError(
+                    f"{cause}. The checkout at {git.cwd} is partly updated, so do not commit "
+                    "these files, which may be old, new, incomplete or missing: "
+                    f"{abbreviate_list(paths)}"
+                ) from None
+            outcome = f"{cause}. The checkout at {git.cwd} is as it was before the landing"
+        _close(repo, branch, move, index)
+        return outcome
+
+
+async def _take_back(git: Git, index: IndexLock, move: _Move, commits: Sequence[Oid]) -> bool:
+    """Undo a partial update to one of the commits, and say whether that worked."""
+    try:
+        for new in commits:
+            await discard_written(git, move.old, new, move.began)
+        on_copy = await index.take(git)
+        for new in commits:
+            await restore_files(on_copy, move.old, new)
+        index.publish()
+    except KilledError:
+        raise
+    except (GitError, OSError):
+        return False
+    return True
+
+
+async def _take_back_unknown(repo: Repository, branch: str, commits: Sequence[Oid]) -> None:
+    """For a damaged record. The index's lock tells whether files were being changed, and when."""
+    tip, paths = await repo.branch_tip(branch), await checkouts_of(repo, branch)
+    move = _Move(tip or Oid(""), Oid(""), "", 0.0, str(paths[0]) if paths and tip else None)
+    async with _mover(repo, branch, move) as git:
+        index = await IndexLock.of(git)
+        began = index.taken_at() if move.checkout else None
+        # The lock's signature may be lost as well.
+        unsigned = [index.path] if began and not index.path.stat().st_size else []
+        await _remove_locks(repo, branch, git, 0.0, *unsigned)
+        if (
+            began
+            and commits
+            and not await _take_back(git, index, move._replace(began=began), commits)
+        ):
+            cause = full_disk(git.cwd) or "git could not write its files"
+            raise BusyError(
+                f"a landing was interrupted, and left {git.cwd} partly updated: {cause}"
+            )
+        _close(repo, branch, move, index)
+
+
+async def _remove_locks(
+    repo: Repository, branch: str, git: Git, since: float, *others: Path
+) -> None:
+    own = (await IndexLock.of(git)).git_dir
+    locks = [own / "HEAD.lock", repo.git_dir / f"{BRANCHES}{branch}.lock", *others]
+    locks += own.glob("reftable/*.lock")
+    if not await remove_abandoned(git, repo.git_dir, locks, since):
+        raise BusyError(
+            f"a landing was interrupted, and its locks stay while another git runs in {git.cwd}"
+        )
+
+
+async def _finish_files(git: Git, branch: str, move: _Move, index: IndexLock) -> None:
+    on_copy = await index.take(git)
+    head = Oid(await git.text("rev-parse", "HEAD"))
+    if head == move.old and await current_branch(git) == branch:
+        async with _locked(git, branch, move):
+            await bring_files_to(on_copy, move.new, move.old, move.new)
+            index.publish()
+    elif not await is_ancestor(git, move.new, head):  # the user has gone on without it
+        await bring_files_to(on_copy, head, move.old, move.new)
+        index.publish()
+
+
+def _close(repo: Repository, branch: str, move: _Move, index: IndexLock) -> None:
+    if move.checkout:
+        index.release()
+    _record(repo, branch).unlink()
+
+
+@asynccontextmanager
+async def _mover(repo: Repository, branch: str, move: _Move) -> AsyncIterator[Git]:
+    """Git in the worktree that has the branch: from there, a transaction locks HEAD too."""
+    async with holding(repo.lock_path("moving", branch), 3600, what=branch) as lock:
+        git = Git(Path(move.checkout)) if move.checkout else repo.git
+        yield replace(
+            git.with_config("submodule.recurse=false"), timeout=_FOREVER, locks=(lock.fd,)
+        )
+
+
+def _record(repo: Repository, branch: str) -> Path:
+    return repo.git_dir / "cyberine" / "moving" / escaped(branch)
+
+
+def _records(repo: Repository) -> list[Path]:
+    return sorted((repo.git_dir / "cyberine" / "moving").glob("[!.]*"))
+
+
+def _remember(repo: Repository, branch: str, move: _Move) -> None:
+    write_atomically(_record(repo, branch), json.dumps(move))
+
+
+@asynccontextmanager
+async def _locked(git: Git, branch: str, move: _Move) -> AsyncIterator[None]:
+    """Hold the branch where it is, and move it if the body succeeds. Closing git's input aborts."""
+    git = replace(git.with_config("core.filesRefLockTimeout=2000"), hooks=True)
+    async with open_process(git.command("update-ref", "-m", move.reason, "--stdin")) as process:
+
+        async def tell(orders: str, expect: bytes) -> None:
+            assert process.stdin
+            assert process.stdout
+            process.stdin.write(os.fsencode(orders))
+            said = b""
+            while (line := await process.stdout.readline()) != expect:
+                if not line:
+                    kind = KilledError if await process.wait() < 0 else GitError
+                    raise kind("update-ref", said.decode(errors="replace"))
+                said += line.removeprefix(b"start: ok\n")
+
+        update = f"update {BRANCHES}{branch} {move.new} {move.old}"
+        try:
+            await tell(f"start\n{update}\nprepare\n", b"prepare: ok\n")
+            yield
+            await tell("commit\n", b"commit: ok\n")
+        except (BusyError, MovedError, GitError):
+            assert process.stdin
+            process.stdin.close()
+            if await process.wait() < 0:  # whatever else went wrong, its locks are still there
+                raise KilledError("update-ref", "it was killed") from None
+            raise

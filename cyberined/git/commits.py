@@ -1,0 +1,189 @@
+"""Commits: making and merging them, their authors and signatures, and how they are related."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence, Set
+from pathlib import Path
+from typing import NamedTuple
+
+from cyberined.git.command import ANY_EXIT, Git, GitError
+from cyberined.model.names import BRANCHES, Oid
+from cyberined.text import utf8_safe
+
+_MIN_LINEAR_COMMITS = 5
+_MAX_TREES_KNOWN = 4096
+_trees: dict[Oid, Oid] = {}
+"""By commit. It is the same in any repository and for ever, and is asked for at every step."""
+
+
+class Author(NamedTuple):
+    name: str
+    email: str
+
+    def variables(self) -> dict[str, str]:
+        return {
+            "GIT_AUTHOR_NAME": self.name,
+            "GIT_AUTHOR_EMAIL": self.email,
+            "GIT_COMMITTER_NAME": self.name,
+            "GIT_COMMITTER_EMAIL": self.email,
+        }
+
+    def settings(self) -> dict[str, str]:
+        return {"user.name": self.name, "user.email": self.email}
+
+
+CYBERINE = Author("cyberine", "cyberine@localhost")
+
+
+async def user_of(git: Git) -> Author | None:
+    found = re.match(r"(.*) <(.*)> ", await git.text("var", "GIT_AUTHOR_IDENT", ok=ANY_EXIT))
+    return Author(*map(utf8_safe, found.groups())) if found else None
+
+
+class MergedTree(NamedTuple):
+    tree: Oid
+    stages: list[str]
+    """The index entries of the conflicts, as `update-index --index-info` takes them."""
+
+    @property
+    def conflicts(self) -> list[str]:
+        return list(dict.fromkeys(stage.partition("\t")[2] for stage in self.stages))
+
+
+async def commit_tree(
+    git: Git, tree: Oid, parents: Sequence[Oid], message: str, *, sign: bool = False
+) -> Oid:
+    """Commit in the user's name, or in cyberine's where git knows no user."""
+    links = (word for parent in parents for word in ("-p", parent))
+    args = ("commit-tree", "-S" if sign else "--no-gpg-sign", *links, tree)
+    git = git.with_config("i18n.commitEncoding=UTF-8")
+    try:
+        return _know(Oid(await git.text(*args, stdin=os.fsencode(message))), tree)
+    except GitError:
+        if await user_of(git):
+            raise
+    return Oid(await git.with_env(**CYBERINE.variables()).text(*args, stdin=os.fsencode(message)))
+
+
+async def tree_of(git: Git, commit: Oid) -> Oid:
+    if commit not in _trees:
+        _know(commit, Oid(await git.text("rev-parse", "--verify", f"{commit}^{{tree}}")))
+    return _trees[commit]
+
+
+def _know(commit: Oid, tree: Oid) -> Oid:
+    if len(_trees) >= _MAX_TREES_KNOWN:
+        del _trees[next(iter(_trees))]
+    _trees[commit] = tree
+    return commit
+
+
+async def is_ancestor(git: Git, ancestor: Oid, of: Oid) -> bool:
+    return ancestor == of or await git.succeeds("merge-base", "--is-ancestor", ancestor, of)
+
+
+async def merge_base(git: Git, one: Oid, other: Oid) -> Oid | None:
+    return Oid(await git.text("merge-base", one, other, ok=(0, 1))) or None
+
+
+async def independent(git: Git, commits: Sequence[Oid]) -> list[Oid]:
+    """Those that none of the others contains, in the order given."""
+    distinct = list(dict.fromkeys(commits))
+    if len(distinct) == 1:
+        return distinct
+    tips = set((await git.text("merge-base", "--independent", *distinct)).split())
+    return [commit for commit in distinct if commit in tips]
+
+
+async def latest_subjects(git: Git, commit: Oid, *, not_in: Oid | None = None) -> str:
+    """Return the subjects of the latest commits that are not merges, one a line."""
+    options = ("-15", "--no-merges", "--no-notes", "--no-show-signature", "--format=%s")
+    return await git.text("log", *options, commit, *([f"^{not_in}"] if not_in else []), "--")
+
+
+async def is_linear(git: Git, commit: Oid) -> bool:
+    """Say whether the recent history has no merge, and is long enough for that to be a choice."""
+    lines = (await git.text("rev-list", "-100", "--parents", commit, "--")).split("\n")
+    return len(lines) >= _MIN_LINEAR_COMMITS and all(line.count(" ") <= 1 for line in lines)
+
+
+async def merge_trees(git: Git, ours: Oid, theirs: Oid) -> MergedTree:
+    """Merge in memory. Unlike libgit2, git sees renamed directories."""
+    args = ("merge-tree", "--write-tree", "-z", "--no-messages", ours, theirs)
+    finished = await git.run(*args, ok=(0, 1))
+    if merged := parse_merge(finished.stdout, finished.code):
+        return merged
+    raise GitError("merge-tree", finished.stderr.decode(errors="replace"))
+
+
+def parse_merge(output: bytes, exit_code: int) -> MergedTree | None:
+    """Read what `merge-tree -z` printed. None if it failed: exit 1 also means a bad revision."""
+    tree, *stages = os.fsdecode(output).split("\0")
+    stages = [stage for stage in stages if stage]
+    if not re.fullmatch(r"[0-9a-f]+", tree):
+        return None
+    if exit_code and not stages:  # such as a directory that was split by renames
+        stages = [f"0 {tree} 0\t."]
+    return MergedTree(Oid(tree), stages)
+
+
+async def graft(git: Git, commit: Oid, onto: Oid) -> Oid:
+    """`commit`'s tree as a child of `onto`: a way to name the merge base, which git 2.39 lacks."""
+    return await temporary_commit(git, await tree_of(git, commit), onto)
+
+
+async def temporary_commit(git: Git, tree: Oid, parent: Oid) -> Oid:
+    """A commit that is made only so that its tree can be merged."""
+    return await commit_tree(git, tree, [parent], "Stand-in for a merge\n")
+
+
+async def is_signed_by(git: Git, commit: Oid, allowed_signers: Path) -> bool:
+    """With an SSH key that the file lists."""
+    strict = git.with_config(
+        f"gpg.ssh.allowedSignersFile={allowed_signers}",
+        # Else any key in the user's GnuPG keyring would do as well.
+        "gpg.program=false",
+        "gpg.openpgp.program=false",
+        "gpg.x509.program=false",
+        "gpg.minTrustLevel=fully",
+    )
+    return (await strict.run("verify-commit", commit, ok=ANY_EXIT)).code == 0
+
+
+async def missing_from(git: Git, commits: Mapping[str, Set[Oid]]) -> dict[str, set[Oid]]:
+    """By branch. A branch that has been deleted is left out: it may well have been merged."""
+    if not commits:
+        return {}
+    if len(commits) == 1:
+        [(branch, wanted)] = commits.items()
+        try:
+            return {branch: await _unreachable(git, wanted, branch)}
+        except GitError:
+            pass  # the branch is deleted, or a commit is pruned
+    names = [*(BRANCHES + branch for branch in commits), *set().union(*commits.values())]
+    answers = await git.text("cat-file", "--batch-check=%(objectname)", stdin=_lines(names))
+    absent = {line.split(" ")[0] for line in answers.split("\n") if line.endswith(" missing")}
+    return {
+        branch: {*(wanted & absent), *await _unreachable(git, wanted - absent, branch)}
+        for branch, wanted in commits.items()
+        if BRANCHES + branch not in absent
+    }
+
+
+async def _unreachable(git: Git, commits: Set[Oid], branch: str) -> set[Oid]:
+    suspects = await _not_below(git, commits, [BRANCHES + branch])
+    if not suspects:
+        return suspects
+    # Unlike `merge-base`, `rev-list` gives up early on commits that are older than their parents.
+    shared = await git.text("merge-base", "--all", BRANCHES + branch, *suspects, ok=(0, 1))
+    return await _not_below(git, suspects, shared.split())
+
+
+async def _not_below(git: Git, commits: Set[Oid], tips: list[str]) -> set[Oid]:
+    revisions = _lines([*commits, *(f"^{tip}" for tip in tips)])
+    listed = set((await git.text("rev-list", "--stdin", stdin=revisions)).split())
+    return {commit for commit in commits if commit in listed}
+
+
+def _lines(names: list[str]) -> bytes:
+    return "".join(f"{name}\n" for name in names).encode(errors="surrogateescape")

@@ -1,0 +1,137 @@
+"""What differs between two trees, and trees made of part of that."""
+
+import hashlib
+import io
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cyberined.git.command import ANY_EXIT, Git, nul_terminated
+from cyberined.model.names import Oid
+
+ABSENT = "000000"
+GITLINK = "160000"
+REGULAR = "100644"
+EXECUTABLE = "100755"
+SYMLINK = "120000"
+EMPTY_BLOBS = {digest(b"blob 0\0").hexdigest() for digest in (hashlib.sha1, hashlib.sha256)}
+
+
+class Change(NamedTuple):
+    path: str
+    old_mode: str
+    new_mode: str
+    old: Oid
+    new: Oid
+
+    @property
+    def added(self) -> bool:
+        return self.old_mode == ABSENT
+
+    @property
+    def deleted(self) -> bool:
+        return self.new_mode == ABSENT
+
+    def undone(self) -> "Change":
+        return Change(self.path, self.new_mode, self.old_mode, self.new, self.old)
+
+
+class Size(NamedTuple):
+    files: int
+    added: int
+    removed: int
+
+    @classmethod
+    def of_numstat(cls, listing: str) -> "Size":
+        counts = re.findall(r"^(\d*)-?\t(\d*)-?\t", listing, re.MULTILINE)  # "-" for a binary file
+        added, removed = (sum(int(pair[side] or 0) for pair in counts) for side in (0, 1))
+        return cls(len(counts), added, removed)
+
+
+async def changes(git: Git, old: Oid, new: Oid, globs: Sequence[str] = ("**",)) -> list[Change]:
+    if not globs:
+        return []
+    pathspecs = (f":(top,glob){glob}" for glob in globs)
+    options = ("-r", "-z", "--no-renames", "--ignore-submodules=none")
+    return _parsed(await git.fields("diff-tree", *options, old, new, "--", *pathspecs))
+
+
+async def staged_changes(git: Git, commit: Oid) -> list[Change]:
+    """Return how the index differs from a commit. One that cannot be read does not differ."""
+    options = ("--cached", "-z", "--no-renames", "--diff-filter=u", "--ignore-submodules=all")
+    return _parsed(await git.fields("diff-index", *options, commit, ok=ANY_EXIT))
+
+
+def _parsed(fields: list[str]) -> list[Change]:
+    found = []
+    for about, path in zip(fields[::2], fields[1::2], strict=True):
+        old_mode, new_mode, old_oid, new_oid, _ = about.lstrip(":").split()
+        found.append(Change(path, old_mode, new_mode, Oid(old_oid), Oid(new_oid)))
+    return found
+
+
+async def files_matching(git: Git, commit: Oid, globs: Sequence[str]) -> list[Change]:
+    """As additions to the empty tree, because `ls-tree` takes no globs."""
+    return await changes(git, Oid(await git.text("mktree")), commit, globs)
+
+
+async def with_changes(git: Git, base: Oid, wanted: Iterable[Change]) -> Oid:
+    """The tree of `base`, with the new side of each change."""
+    entries = (f"{change.new_mode} {change.new}\t{change.path}" for change in wanted)
+    with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
+        scratch = git.with_env(GIT_INDEX_FILE=str(Path(directory, "index")))
+        scratch = scratch.with_config("core.splitIndex=false", "core.sparseCheckout=false")
+        await scratch.run("read-tree", base)
+        await scratch.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
+        return Oid(await scratch.text("write-tree"))
+
+
+async def patch(git: Git, old: Oid, new: Oid, *options: str) -> bytes:
+    return (await git.run("diff-tree", "-r", "-p", "-M", *options, old, new)).stdout
+
+
+async def size(git: Git, old: Oid, new: Oid) -> Size:
+    return Size.of_numstat(await git.text("diff-tree", "-r", "-M", "--numstat", old, new))
+
+
+async def read_file(git: Git, commit: Oid, path: str) -> bytes | None:
+    return (await read_files(git, [(commit, path)]))[0]
+
+
+async def read_files(git: Git, wanted: Sequence[tuple[Oid, str]]) -> list[bytes | None]:
+    names = [f"{commit}:{path}" for commit, path in wanted]
+    reply = io.BytesIO(
+        (await git.run("cat-file", "--batch", "-z", stdin=nul_terminated(names))).stdout
+    )
+    found: list[bytes | None] = []
+    for name in names:
+        if header := re.fullmatch(rb"\w+ (\w+) (\d+)\n", reply.readline()):
+            content = reply.read(int(header[2]) + 1)[:-1]
+            found.append(content if header[1] == b"blob" else None)
+        else:  # the name again and "missing", over as many lines as the name has
+            found.append(None)
+            for _ in range(name.count("\n")):
+                reply.readline()
+    return found
+
+
+async def blob_sizes(git: Git, blobs: Iterable[Oid]) -> list[int]:
+    wanted = "".join(f"{blob}\n" for blob in blobs).encode()
+    sizes = await git.text("cat-file", "--batch-check=%(objectsize)", stdin=wanted)
+    return [int(size) for size in sizes.split()]
+
+
+async def list_files(git: Git, commit: Oid) -> list[str]:
+    return await git.fields("ls-tree", "-r", "-z", "--full-tree", "--name-only", commit)
+
+
+async def store_blob(git: Git, data: bytes) -> Oid:
+    return Oid(await git.text("hash-object", "-w", "--stdin", stdin=data))
+
+
+async def diff_text(git: Git, old: Oid, new: Oid) -> str:
+    """For a reader rather than for `git apply`."""
+    readable = git.with_config("core.quotePath=false")
+    return (await patch(readable, old, new)).decode(errors="replace")

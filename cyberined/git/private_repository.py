@@ -1,0 +1,309 @@
+"""The git repository of one job. It borrows the user's objects, and has its own refs and config.
+
+The job can write all of it, its config and hooks too, so cyberine never runs git there. It reads
+the job's refs, index and objects as plain data, through a second repository that the job cannot
+reach.
+"""
+
+import asyncio
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from cyberined.git.command import ANY_EXIT, Git
+from cyberined.git.commits import CYBERINE
+from cyberined.git.config import Config, Setting, config_file
+from cyberined.git.repository import Repository
+from cyberined.model.names import BRANCHES, LANES, Oid, RunId
+from cyberined.system.files import read_untrusted, remove_tree, replace_file, write_atomically
+from cyberined.system.locks import holding
+
+# These describe the user's own git directory and checkout, or let git log in somewhere.
+_NOT_COPIED = re.compile(
+    r"(include|includeif|extensions|gc|maintenance|feature|trace2)\..*|index\.sparse|lfs\.storage"
+    r"|core\.(repositoryformatversion|bare|worktree|hookspath|fsmonitor|sparsecheckout\w*"
+    r"|splitindex|untrackedcache|ignorestat)"
+    r"|remote\..*\.(pushurl|mirror)|url\..*\.pushinsteadof|http\.(.*\.)?extraheader"
+    r"|.*https?://[^/]*@.*|(sendemail\.(.*\.)?smtppass|.*token)"
+)
+_LOGIN_IN_URL = re.compile(r"(?<=^http://)[^/]*@|(?<=^https://)[^/]*@")
+_NOWHERE = "/dev/null/a-cyberine-job-cannot-push/"
+# An agent's commits need no signer, and must start nothing in the background.
+_JOB_SETTINGS = (
+    Setting("commit.gpgsign", "false"),
+    Setting("tag.gpgsign", "false"),
+    Setting("gc.auto", "0"),
+    Setting("maintenance.auto", "false"),
+    Setting("core.fsmonitor", "false"),
+    Setting("core.splitindex", "false"),
+    Setting("index.skiphash", "false"),
+    Setting("core.sparsecheckout", "false"),
+    Setting(f"url.{_NOWHERE}.pushinsteadof", ""),
+)
+_SHA1_DIGITS = 40
+_MAX_REF_BYTES = 4096
+_MAX_INDEX_BYTES = 2**30
+_SNAPSHOT_TIMEOUT = 600
+
+
+@dataclass(frozen=True)
+class PrivateRepository:
+    source: Repository
+    directory: Path
+    """Holds the job's git directory, and beside it what the job must not change."""
+
+    @property
+    def git_dir(self) -> Path:
+        return self.directory / "job"
+
+    @property
+    def borrowed(self) -> Path:
+        """A link to the directory that has `objects` and `lfs`. The sandbox mounts those here."""
+        return self.directory / "borrowed"
+
+    @property
+    def gitfile(self) -> Path:
+        """What the worktree's `.git` is to the job."""
+        return self.directory / "gitfile"
+
+    @property
+    def reader_dir(self) -> Path:
+        return self.directory / "reader"
+
+    @property
+    def exists(self) -> bool:
+        return self.gitfile.exists()
+
+    async def create(self, head: Oid, contest: RunId | None = None) -> None:
+        """Start afresh, with a detached HEAD. A contest's jobs all borrow from one snapshot."""
+        await asyncio.to_thread(remove_tree, self.directory)
+        config = await self.source.config()
+        if contest:
+            store, first = await _snapshot(self.source, contest, head)
+            refs = (store / "refs").read_bytes()
+        else:
+            store, first, refs = self.source.git_dir, head, await _users_refs(self.source)
+        self.directory.mkdir(parents=True)
+        self.borrowed.symlink_to(store)
+        (self.directory / "refs-at-start").write_bytes(refs)
+        form = _format_settings(head)
+        alternates = [self.borrowed / "objects", *alternates_of(self.source.git_dir / "objects")]
+        self._initialise(self.git_dir, head, [*form, *self._job_settings(config)], alternates)
+        for name in ("refs/heads", "refs/tags", "hooks", "info"):
+            (self.git_dir / name).mkdir(parents=True)
+        (self.git_dir / "packed-refs").write_bytes(refs)
+        self._copy_repository_files(config)
+        self._initialise(self.reader_dir, head, form, [self.git_dir / "objects", *alternates])
+        for name in ("refs", "packed-refs"):
+            (self.reader_dir / name).symlink_to(self.git_dir / name)
+        if first != head:
+            pack = ("pack-objects", "--quiet", "--revs", "--stdout")
+            missing = await self.source.git.run(*pack, stdin=f"{head}\n^{first}\n".encode())
+            untouched = Git(self.git_dir, {"GIT_DIR": str(self.git_dir)})
+            await untouched.run("unpack-objects", "-q", stdin=missing.stdout)
+        self.gitfile.write_bytes(gitfile_for(self.git_dir))
+
+    def put(self, name: str, content: bytes) -> None:
+        """Write one file of the job's git directory, whatever the job has left at that name."""
+        self.git_dir.chmod(0o700)
+        replace_file(self.git_dir / name, content)
+
+    def put_index(self, index: Path) -> None:
+        # With its time, by which git tells the entries that it must not trust.
+        self.put("index", index.read_bytes())
+        shutil.copystat(index, self.git_dir / "index")
+
+    def has_other_index_than(self, index: Path) -> bool:
+        own = read_untrusted(self.git_dir / "index", _MAX_INDEX_BYTES)
+        return own != index.read_bytes() and is_whole_index(own)
+
+    def switch_to(self, branch: str, commit: Oid) -> None:
+        """Put HEAD on a branch, before any program has run here."""
+        clashing = re.compile(rf"refs/heads/{re.escape(branch.partition('/')[0])}(/|$)")
+        refs = {ref: oid for ref, oid in self.refs_at_start().items() if not clashing.match(ref)}
+        lines = (f"{oid} {ref}\n" for ref, oid in {**refs, BRANCHES + branch: commit}.items())
+        self.put("packed-refs", os.fsencode("".join(lines)))
+        self.put("HEAD", os.fsencode(f"ref: {BRANCHES}{branch}\n"))
+
+    async def user_config_copy(self) -> dict[str, str]:
+        """Return the variables that send `git config --global` and `--system` to private copies."""
+        settings, variables = (await self.source.config()).settings, {}
+        for scope in ("system", "global"):
+            own = (one for one in settings if one.scope == scope and one.key[:7] != "include")
+            (path := self.directory / f"{scope}-config").write_bytes(config_file(own))
+            variables[f"GIT_CONFIG_{scope.upper()}"] = str(path)
+        return variables
+
+    @property
+    def reader(self) -> Git:
+        """Git on the job's refs, index and objects. What it writes stays out of both others."""
+        env = {
+            "GIT_DIR": str(self.reader_dir),
+            "GIT_INDEX_FILE": str(self.git_dir / "index"),
+            "GIT_NO_REPLACE_OBJECTS": "1",
+        }
+        return Git(self.reader_dir, env | CYBERINE.variables(), ("core.commitGraph=false",))
+
+    async def head(self) -> Oid | None:
+        content = self.read("HEAD").strip()
+        if branch := re.fullmatch(r"ref: (refs/\S+)", content):
+            resolve = ("rev-parse", "--verify", "--quiet", branch[1])
+            return Oid(await self.reader.text(*resolve, ok=ANY_EXIT)) or None
+        return Oid(content) if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", content) else None
+
+    def read(self, name: str, limit: int = _MAX_REF_BYTES) -> str:
+        return os.fsdecode(read_untrusted(self.git_dir / name, limit))
+
+    def refs_at_start(self) -> dict[str, Oid]:
+        return _parse_refs(os.fsdecode((self.directory / "refs-at-start").read_bytes()))
+
+    async def changed_refs(self) -> dict[str, Oid]:
+        """Return the refs that the job has made or moved."""
+        at_start = (self.directory / "refs-at-start").read_bytes()
+        has_loose = any(names for _, _, names in os.walk(self.git_dir / "refs"))
+        packed = read_untrusted(self.git_dir / "packed-refs", len(at_start) + 1)
+        if not has_loose and packed == at_start:
+            return {}
+        listing = ("for-each-ref", "--format=%(objectname) %(refname)")
+        found = _parse_refs(await self.reader.text(*listing, ok=ANY_EXIT))
+        return dict(sorted(found.items() - self.refs_at_start().items()))
+
+    async def export(self, commit: Oid) -> None:
+        """Copy a commit into the user's repository. Fetching verifies every object."""
+        git = self.source.git.with_config("protocol.file.allow=always", "protocol.version=2")
+        replace_file(self.reader_dir / "HEAD", f"{commit}\n".encode())
+        options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
+        await git.run("fetch", *options, "--no-prune", str(self.reader_dir), "HEAD")
+
+    def _initialise(
+        self, git_dir: Path, head: Oid, settings: list[Setting], alternates: list[Path]
+    ) -> None:
+        for name in ("info", "pack"):
+            (git_dir / "objects" / name).mkdir(parents=True)
+        lines = "".join(f"{path}\n" for path in alternates)
+        (git_dir / "objects/info/alternates").write_bytes(os.fsencode(lines))
+        (git_dir / "config").write_bytes(config_file(settings))
+        (git_dir / "HEAD").write_text(f"{head}\n")
+        with suppress(FileNotFoundError):
+            shutil.copyfile(self.source.git_dir / "shallow", git_dir / "shallow")
+
+    def _job_settings(self, config: Config) -> Iterator[Setting]:
+        yield from (Setting(*pair) for pair in CYBERINE.settings().items())
+        # The user's own file too, as its conditional includes do not match this git directory.
+        for key, value, scope in config.settings:
+            if scope != "command" and not _NOT_COPIED.fullmatch(key):
+                yield Setting(key, _LOGIN_IN_URL.sub("", value))
+        yield from _JOB_SETTINGS
+        for remote in config.by_name("remote", "url"):
+            yield Setting(f"remote.{remote}.pushurl", _NOWHERE)
+        if promisor := config.get("extensions.partialclone"):
+            yield Setting(f"remote.{promisor}.promisor", "true")
+        user_wide = (one.key for one in config.settings if one.scope in ("system", "global"))
+        if "core.hookspath" in user_wide:  # where a tool in the job would install its hooks
+            yield Setting("core.hookspath", str(self.git_dir / "hooks"))
+
+    def _copy_repository_files(self, config: Config) -> None:
+        source = self.source.git_dir
+        for name in ("info/exclude", "info/attributes"):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(source / name, self.git_dir / name)
+        # Filters such as git-crypt keep their keys in a directory named after them.
+        filters = tuple(config.by_name("filter", "clean").keys() - {"lfs"})
+        for entry in source.iterdir() if filters else ():
+            is_filters = any(f"{name}-".startswith(f"{entry.name}-") for name in filters)
+            if is_filters and entry.is_dir() and not (self.git_dir / entry.name).exists():
+                shutil.copytree(entry, self.git_dir / entry.name)
+
+
+def is_whole_index(content: bytes) -> bool:
+    """Verify its checksum. Git does not, and reads a half-written index as one of other files."""
+    return any(
+        digest(content[: -digest().digest_size]).digest() == content[-digest().digest_size :]
+        for digest in (hashlib.sha1, hashlib.sha256)
+    )
+
+
+def gitfile_for(git_dir: Path) -> bytes:
+    return os.fsencode(f"gitdir: {git_dir}\n")
+
+
+def alternates_of(objects: Path) -> list[Path]:
+    """List the object directories that one borrows from in turn, at any depth."""
+    found = [objects]
+    for directory in found:
+        with suppress(FileNotFoundError):
+            lines = os.fsdecode((directory / "info/alternates").read_bytes()).splitlines()
+            named = ((directory / line).resolve() for line in lines if line and line[0] != "#")
+            found += [path for path in named if path not in found]
+    return found[1:]
+
+
+def snapshots_dir(repo: Repository) -> Path:
+    # Hard links need the file system of the objects.
+    return repo.git_dir / "cyberine" / "snapshots"
+
+
+async def _snapshot(repo: Repository, contest: RunId, start: Oid) -> tuple[Path, Oid]:
+    """Link the objects as they are before a contest, so that none of its results is among them.
+
+    Returns where they are, and the commit that the contest began from.
+    """
+    store = snapshots_dir(repo) / contest
+    async with holding(repo.lock_path("snapshots"), _SNAPSHOT_TIMEOUT, what="the objects"):
+        if len(first := os.fsdecode(read_untrusted(store / "start", _MAX_REF_BYTES))) != len(start):
+            first = start
+            await asyncio.to_thread(remove_tree, store)
+            refs = await _users_refs(repo)
+            await asyncio.to_thread(_link_objects, repo.git_dir, store)
+            write_atomically(store / "refs", refs, durably=True)
+            write_atomically(store / "start", start, durably=True)
+    return store, Oid(first)
+
+
+def _link_objects(git_dir: Path, store: Path) -> None:
+    # Packs last, and until they stay the same: `git gc` may be moving objects into them.
+    _link_tree(git_dir / "lfs/objects", store / "lfs/objects")
+    for directory in git_dir.glob("objects/[0-9a-f][0-9a-f]"):
+        _link_tree(directory, store / "objects" / directory.name)
+    packs, linked = git_dir / "objects/pack", None
+    while linked != (listed := set(packs.glob("*.idx"))):
+        _link_tree(packs, store / "objects/pack")
+        linked = listed
+
+
+def _link_tree(source: Path, copy: Path) -> None:
+    for parent, _, names in os.walk(source):
+        (target := copy / os.path.relpath(parent, source)).mkdir(parents=True, exist_ok=True)
+        for name in (name for name in names if not name.startswith(("tmp_", "multi-pack"))):
+            with suppress(FileNotFoundError, FileExistsError):
+                try:
+                    os.link(f"{parent}/{name}", f"{target}/{name}")
+                except PermissionError:  # another user's file, or a file system without links
+                    shutil.copyfile(f"{parent}/{name}", f"{target}/{name}")
+
+
+async def _users_refs(repo: Repository) -> bytes:
+    """List the branches and tags as `packed-refs` does, without the lanes of any run."""
+    listing = ("for-each-ref", "--format=%(objectname) %(refname)")
+    found = await repo.git.run(*listing, BRANCHES, "refs/tags/", "refs/remotes/")
+    lanes = LANES.removeprefix("refs/heads").encode()
+    return b"".join(line for line in found.stdout.splitlines(keepends=True) if lanes not in line)
+
+
+def _parse_refs(listing: str) -> dict[str, Oid]:
+    pairs = (line.partition(" ") for line in listing.split("\n") if line)
+    return {ref: Oid(oid) for oid, _, ref in pairs}
+
+
+def _format_settings(commit: Oid) -> list[Setting]:
+    is_sha1 = len(commit) == _SHA1_DIGITS
+    return [
+        Setting("core.repositoryformatversion", "0" if is_sha1 else "1"),
+        Setting("core.bare", "false"),
+        *([] if is_sha1 else [Setting("extensions.objectformat", "sha256")]),
+    ]

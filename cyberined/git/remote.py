@@ -1,0 +1,159 @@
+"""Fetching from and pushing to another repository, with retries where others use it too.
+
+Whatever the user's settings say, only what is named travels.
+"""
+
+import asyncio
+import logging
+import os
+import random
+import re
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, NamedTuple, Self, TypeVar
+
+from cyberined.git.command import ANY_EXIT, Git, GitError
+from cyberined.git.repository import Repository
+from cyberined.model.names import BRANCHES, Oid
+
+_FETCH = (
+    *("--quiet", "--no-tags", "--no-prune"),
+    *("--no-write-fetch-head", "--no-recurse-submodules", "--stdin"),
+)
+_PUSH = ("--quiet", "--no-follow-tags", "--recurse-submodules=no")
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+_MAX_PAUSE = 5
+_OUTAGE_SECONDS = 600
+# Git LFS takes a bare path for the name of a remote.
+_ALIAS = "cyberine-remote"
+
+
+@dataclass(frozen=True)
+class Transport:
+    git: Git
+    remote: str
+
+    async def refs(self, *patterns: str) -> dict[str, Oid]:
+        listing = await self.git.text("ls-remote", "--refs", "--", self.remote, *patterns)
+        return {
+            ref: Oid(oid) for oid, ref in (line.split("\t") for line in listing.split("\n") if line)
+        }
+
+    async def fetch(self, *refspecs: str) -> None:
+        lines = os.fsencode("".join(f"{refspec}\n" for refspec in refspecs))
+        await self.git.run("fetch", *_FETCH, "--", self.remote, stdin=lines)
+
+    async def push(self, *refspecs: str, options: Sequence[str] = ()) -> str:
+        """What the other side's hooks said."""
+        done = await self.git.run("push", *_PUSH, *options, "--", self.remote, *refspecs)
+        return done.stderr.decode(errors="replace").strip()
+
+    async def tracking_refspecs(self) -> list[str]:
+        """Those by which a plain `git fetch` updates the remote-tracking branches."""
+        key = f"remote.{self.remote}.fetch"
+        refspecs = await self.git.look_up("config", "--get-all", key, ok=(0, 1))
+        return [refspec for refspec in refspecs.split() if ":refs/remotes/" in refspec]
+
+
+async def remotes_of(git: Git) -> list[str]:
+    return (await git.look_up("remote")).split()
+
+
+class Move(NamedTuple):
+    old: Oid | None
+    new: Oid | None
+
+
+@dataclass(frozen=True)
+class RetryingRemote:
+    repo: Repository
+    remote: str
+    patience: float = 2
+    """For how many seconds a failed transfer is tried again. Another push may hold a lock."""
+    on_wait: Callable[[str], None] = _log.warning
+
+    @property
+    def with_long_retry(self) -> Self:
+        """For when giving up would cost an agent's work."""
+        return replace(self, patience=_OUTAGE_SECONDS)
+
+    @property
+    def url(self) -> str:
+        return str(Path(self.remote).expanduser()) if self.remote[0] == "~" else self.remote
+
+    @property
+    def url_without_password(self) -> str:
+        return re.sub(r"^(https?://)[^/]*@", r"\1", self.url)
+
+    async def refs(self, *patterns: str) -> dict[str, Oid]:
+        return await self._again(lambda: self._transport.refs(*patterns))
+
+    async def fetch(self, ref: str) -> None:
+        """The objects alone. The caller knows the commit from `refs`, and pins what it keeps."""
+        await self._again(lambda: self._transport.fetch(ref))
+
+    async def put(self, ref: str, commit: Oid) -> None:
+        await self._again(lambda: self._transport.push(f"+{commit}:{ref}"))
+
+    async def swap(self, moves: Mapping[str, Move]) -> bool:
+        """Move all the refs, or none if one is not where it is expected. None stands for no ref."""
+        leases = [f"--force-with-lease={ref}:{move.old or ''}" for ref, move in moves.items()]
+        refspecs = [f"{move.new or ''}:{ref}" for ref, move in moves.items()]
+
+        async def attempt() -> bool:
+            try:
+                await self._transport.push(*refspecs, options=["--atomic", *leases])
+            except GitError:
+                # A lost race, a held lock and a lost answer to a push that went through look alike.
+                found = await replace(self, patience=0).refs(*moves)
+                if all(found.get(ref) == move.old for ref, move in moves.items()):
+                    raise
+                return all(found.get(ref) == move.new for ref, move in moves.items())
+            return True
+
+        return await self._again(attempt)
+
+    async def carry_large_files(self, direction: Literal["push", "fetch"], commit: Oid) -> None:
+        """`push` or `fetch` what the commit keeps in Git LFS, of which git knows only pointers."""
+        attributes = ":(top,glob)**/.gitattributes"
+        if await self._git.succeeds("grep", "-qF", "filter=lfs", commit, "--", attributes):
+            await self._again(lambda: self._git.run("lfs", direction, _ALIAS, commit))
+
+    async def may_hold(self, commit: Oid) -> bool:
+        """Whether it is a repository of the commit's project, or else has no branch of its own."""
+        refs = await self.refs()
+        if not any(ref.startswith(BRANCHES) for ref in refs):
+            return True
+        tips = os.fsencode("\n".join(refs.values()) + "\n")
+        if "commit" in await self._git.text("cat-file", "--batch-check=%(objecttype)", stdin=tips):
+            return True
+        # All its refs may have moved on since the last fetch. Not every server answers this.
+        common = ("fetch", "--negotiate-only", f"--negotiation-tip={commit}", _ALIAS)
+        return bool(await self._git.text(*common, ok=ANY_EXIT))
+
+    @property
+    def _git(self) -> Git:
+        git = self.repo.git.with_env(GIT_TERMINAL_PROMPT="0")
+        return git.with_config(f"remote.{_ALIAS}.url={self.url}", "push.gpgSign=false")
+
+    @property
+    def _transport(self) -> Transport:
+        return Transport(self._git, _ALIAS)
+
+    async def _again(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        deadline, pause = time.monotonic() + self.patience, 0.1
+        while True:
+            try:
+                return await attempt()
+            except GitError as error:
+                if time.monotonic() > deadline:
+                    raise
+                if pause < _MAX_PAUSE <= 2 * pause:
+                    self.on_wait(f"waiting for `temporal.remote`, as {error}")
+            pause = min(2 * pause, _MAX_PAUSE)
+            await asyncio.sleep(random.uniform(0.5, 1) * pause)

@@ -1,0 +1,165 @@
+"""The commits that a landing adds. The user's hooks, identity and signing apply to each."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from cyberined.git.command import GitError
+from cyberined.git.commits import commit_tree, is_ancestor, tree_of
+from cyberined.git.diff import with_changes
+from cyberined.git.left_out import missing_files
+from cyberined.git.repository import Repository
+from cyberined.git.store import set_ref
+from cyberined.model.commit_message import (
+    RUN_TRAILER,
+    fallbacks,
+    from_task,
+    task_body,
+    with_text,
+    with_trailer,
+)
+from cyberined.model.decision import TAKES
+from cyberined.model.names import FINAL, Oid, result_ref
+from cyberined.model.request import parse_request
+from cyberined.model.run import Run
+from cyberined.model.steps import JobResult
+from cyberined.runs.journal import Journal
+from cyberined.runs.steps import Steps
+from cyberined.text import one_line
+from cyberined.workspace.git_jobs import HookError, MessageRefusedError, NewCommit
+from cyberined.workspace.hooks import COMMIT_HOOKS, UserHooks
+
+_SIGNER_SECONDS = 30
+
+Remedy = Literal["look", "fix", "fix or force", "merge"]
+"""What the user can do about a result that waits."""
+
+
+class HeldError(Exception):
+    """The result cannot land as things stand."""
+
+    def __init__(self, why: str, *, remedy: Remedy = "look") -> None:
+        super().__init__(why)
+        self.remedy = remedy
+
+
+async def take_left_out_files(steps: Steps) -> None:
+    """Add to the result the ignored or large files that the user has asked `land` to take."""
+    run, git = steps.run, steps.git
+    wanted = [doubt for doubt in run.doubts if doubt.kind in TAKES[run.take]]
+    if run.result and (missing := await missing_files(git, run.result, wanted)):
+        tree = await with_changes(git, run.result, missing)
+        await _replace_result(steps, await steps.amend("with-files", run.result, tree))
+
+
+async def commit_the_work(steps: Steps) -> Oid:
+    """Make the result a commit that the user could have made: past their hooks, and signed."""
+    run, repo, base = steps.run, steps.repo, steps.brief.base
+    assert run.result
+    hooks = () if run.forced else (await UserHooks.of(repo, COMMIT_HOOKS)).names
+    signs = (await repo.config()).is_on("commit.gpgsign")
+    if run.committed == run.result or not (hooks or signs or run.message):
+        return run.result
+    parents = [base, *await merged_history(steps.journal, base)]
+    before, tree = run.result, await tree_of(steps.git, run.result)
+    commit = NewCommit(tree, parents, await _work_messages(steps.journal), work_branch(run))
+    made = await users_commit(steps, commit, skip_hooks=run.forced)
+    new, old = [await repo.store.read_commit(one) for one in (made, before)]
+    is_same = (new.tree, new.parents, new.message) == (old.tree, old.parents, old.message)
+    await _replace_result(steps, before if is_same and not signs else made, is_committed=True)
+    assert steps.run.result
+    return steps.run.result
+
+
+async def squashes(journal: Journal, tip: Oid) -> bool:
+    """Say whether the run lands as one commit. History that an agent merged needs a merge."""
+    assert journal.run.brief
+    wanted = journal.run.brief.settings.landing == "squash"
+    return wanted and not await merged_history(journal, tip)
+
+
+async def landing_commit(steps: Steps, journal: Journal, tree: Oid, tip: Oid, work: Oid) -> Oid:
+    """Make the commit that goes onto the target. `journal` may be another run's than `steps`."""
+    run = journal.run
+    assert run.brief
+    target, body = run.brief.target, task_body(run.title, await _task(journal))
+    if await squashes(journal, tip):
+        own = await _work_messages(journal)
+        messages = own if run.message else [with_text(own[0], body), *own]
+        commit = NewCommit(tree, [tip], messages, target)
+    else:
+        into = "" if target in ("main", "master") else f" into {target}"
+        subject = f"Merge branch '{work_branch(run)}'{into}"
+        title = run.message.partition("\n")[0] if run.message else run.title
+        plainer = fallbacks(with_text(subject, title))
+        messages = [with_text(f"{subject}: {title}", body), *plainer]
+        commit = NewCommit(tree, [tip, work], messages, target, is_merge=True)
+    with_id = [with_trailer(message, RUN_TRAILER, run.id) for message in commit.messages]
+    commit = replace(commit, messages=list(dict.fromkeys(with_id)))
+    return await users_commit(steps, commit, skip_hooks=run.forced)
+
+
+async def users_commit(steps: Steps, commit: NewCommit, *, skip_hooks: bool) -> Oid:
+    """Make a commit as the user's git would. A hook may change the tree, so check what returns."""
+    redact = steps.journal.secrets.redact_text
+    commit = replace(commit, messages=[redact(message) for message in commit.messages])
+    tree, message = commit.tree, commit.messages[0]
+    if not skip_hooks:
+        try:
+            tree, message = await steps.run_commit_hooks(commit)
+        except HookError as error:
+            if isinstance(error, MessageRefusedError) and steps.run.message:
+                await steps.journal.set("a hook refused the user's message", message=None)
+            raise HeldError(str(error), remedy="fix or force") from None
+    if not (await steps.repo.config()).is_on("commit.gpgsign"):
+        return await commit_tree(steps.git, tree, commit.parents, message)
+    try:
+        impatient = replace(steps.git, timeout=_SIGNER_SECONDS)
+        return await commit_tree(impatient, tree, commit.parents, message, sign=True)
+    except GitError as error:
+        why = f"the commit could not be signed: {one_line(error.said)}"
+        raise HeldError(why, remedy="fix") from None
+
+
+async def landed_as(repo: Repository, run: Run, target: str) -> Oid | None:
+    """Return the run's merge or squash commit, if it is on the target already."""
+    return run.landing if run.landing and await repo.is_on(run.landing, target) else None
+
+
+def work_branch(run: Run) -> str:
+    return f"cyberine/{run.id}"
+
+
+async def _work_messages(journal: Journal) -> Sequence[str]:
+    run = journal.run
+    assert run.result
+    if run.message:
+        return [f"{run.message}\n"]
+    of_task = from_task(run.title, await _task(journal))
+    own = (await journal.repo.store.read_commit(run.result)).message
+    is_agents = run.winner is not None or run.committed == run.result
+    return list(dict.fromkeys([*(fallbacks(own) if is_agents else ()), *fallbacks(of_task)]))
+
+
+async def merged_history(journal: Journal, base: Oid) -> list[Oid]:
+    """List what the result's agents merged, such as an upstream branch, and `base` lacks."""
+    git, result = journal.repo.git, journal.run.result
+    assert result
+    merged = dict.fromkeys(one for job in await journal.outcomes(JobResult) for one in job.merged)
+    return [
+        commit
+        for commit in merged
+        if await is_ancestor(git, commit, result) and not await is_ancestor(git, commit, base)
+    ]
+
+
+async def _task(journal: Journal) -> str:
+    request = await journal.repo.store.read_commit(journal.run.request)
+    return parse_request(request.message, admitted=True).task
+
+
+async def _replace_result(steps: Steps, result: Oid, *, is_committed: bool = False) -> None:
+    await steps.keep("result", result)
+    committed = result if is_committed else None
+    await steps.journal.set(f"the result is now {result[:12]}", result=result, committed=committed)
+    await set_ref(steps.repo.store, result_ref(steps.run.id, FINAL), result)

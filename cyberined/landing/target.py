@@ -1,0 +1,112 @@
+"""Moving the target in a process of its own, which finishes even if its driver is killed.
+
+python -m cyberined.landing.target GIT_DIR CHECKOUT BRANCH OLD NEW REASON
+"""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+from cyberined.git.branch_preconditions import BusyError
+from cyberined.git.branch_update import (
+    MovedError,
+    cause_of,
+    move_branch,
+    recover_branch_update,
+    unmoved,
+)
+from cyberined.git.command import ANY_EXIT, GitError
+from cyberined.git.repository import Repository
+from cyberined.model.names import Oid
+from cyberined.system.locks import Lock
+from cyberined.system.process import Command, detach, inherited, own_module
+from cyberined.text import last_lines, one_line
+
+_MOVED, _BUSY, _FAILED = 3, 4, 5
+_MAX_TRIES = 5
+
+
+async def move_target(
+    repo: Repository, branch: str, old: Oid, new: Oid, reason: str, queue: Lock
+) -> None:
+    """Move the branch, or raise `MovedError` or `BusyError`.
+
+    The process inherits the queue's lock, so whoever takes that next finds the move over.
+    """
+    arguments = [str(repo.git_dir), str(repo.checkout or ""), branch, old, new, reason]
+    for _ in range(_MAX_TRIES):
+        code, said = await _run_detached(arguments, queue)
+        if code == 0:
+            return
+        if code == _BUSY:
+            raise BusyError(said)
+        taken_back = await finish_move(repo, branch)
+        if code == _MOVED or await repo.branch_tip(branch) != old:
+            raise MovedError  # so the caller looks where the target stands now
+        if taken_back:
+            raise BusyError(taken_back)
+    if code != _FAILED:
+        ending = f"was killed by signal {-code}" if code < 0 else f"crashed (exit {code})"
+        said = f"the process that moves it {ending}. {one_line(last_lines(said, 1))}".rstrip()
+    raise BusyError(unmoved(repo, branch, said))
+
+
+async def finish_move(repo: Repository, branch: str) -> str | None:
+    """Complete a move that was interrupted, or else take it back and say why."""
+
+    async def announced() -> list[Oid]:
+        from cyberined.model.run import Run  # the detached process starts faster without these
+        from cyberined.runs.lookup import list_runs
+
+        tip = await repo.branch_tip(branch)
+        runs = [run for run in await list_runs(repo) if isinstance(run, Run)]
+        pending = {
+            run.reverting if run.landed else run.landing
+            for run in runs
+            if run.brief and run.brief.target == branch and not run.undone
+        }
+        return [
+            commit
+            for commit in sorted(filter(None, pending - {tip}))
+            if await repo.git.text("merge-base", str(tip), commit, ok=ANY_EXIT) == tip
+        ]
+
+    return await recover_branch_update(repo, branch, announced)
+
+
+async def _run_detached(arguments: list[str], queue: Lock) -> tuple[int, str]:
+    """Return the process's exit code and output. A cancellation does not stop it."""
+    command = Command(
+        [*own_module(__name__), *arguments], Path("/"), inherited(), keep_open=[queue.fd]
+    )
+    # A pipe, as a file would be of no use on a full disk.
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "wb") as output:
+        process = detach(command, output)
+
+    def wait() -> tuple[int, str]:
+        with os.fdopen(reading, "rb") as said:
+            text = said.read().decode(errors="replace").strip()
+        return process.wait(), text
+
+    return await asyncio.to_thread(wait)
+
+
+def _main(git_dir: str, checkout: str, branch: str, old: str, new: str, reason: str) -> int:
+    repo = Repository(Path(git_dir), Path(checkout) if checkout else None)
+    try:
+        asyncio.run(move_branch(repo, branch, Oid(old), Oid(new), reason))
+    except MovedError:
+        return _MOVED
+    except BusyError as error:
+        print(error, file=sys.stderr)
+        return _BUSY
+    except (GitError, OSError) as error:
+        print(cause_of(error, repo), file=sys.stderr)
+        return _FAILED
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main(*sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""A run from its request to its verdict: admit, run, finish."""

@@ -1,0 +1,255 @@
+"""From a request commit to a run: reading, verifying, validating and claiming it."""
+
+import hashlib
+import json
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from cyberined.config.detect import with_default_check
+from cyberined.config.files import UserSettings, read_repository_settings, read_user_settings
+from cyberined.errors import UsageError
+from cyberined.git.checkout import current_branch
+from cyberined.git.command import Git
+from cyberined.git.commits import is_signed_by, tree_of
+from cyberined.git.crash_recovery import damaged_states, read_state
+from cyberined.git.repository import Repository
+from cyberined.git.store import Commit, NoSuchObjectError, Store, set_ref
+from cyberined.lifecycle.fleet import with_fleet
+from cyberined.lifecycle.pull_request import forge_for
+from cyberined.model import options
+from cyberined.model.base import FrozenModel, now
+from cyberined.model.globs import Glob
+from cyberined.model.names import CLAIMS, LANES, Oid, RunId
+from cyberined.model.options import Option, from_variables
+from cyberined.model.parsing import validate
+from cyberined.model.request import Request, not_a_request, parse_request, stray_trailers
+from cyberined.model.run import Run, RunConfig
+from cyberined.model.settings import Layer, Settings, UserOnlySettings, stack
+from cyberined.planning.planner import sizes_of
+from cyberined.runs.journal import Journal
+from cyberined.runs.lookup import NotClaimedError, find_run
+from cyberined.system.files import user_path, write_atomically
+from cyberined.text import one_line, utf8_safe
+from cyberined.workers.temporal import workers_for
+from cyberined.workspace.sandbox import sandbox_for
+
+NO_DAEMON = "no daemon is serving the repository"
+"""What the hook tells a pusher, and a client looks for."""
+
+
+async def read_request(
+    store: Store, oid: Oid, push_options: Sequence[str] = (), *, admitted: bool = False
+) -> tuple[Commit, Request]:
+    try:
+        commit = await store.read_commit(oid)
+    except NoSuchObjectError:
+        raise not_a_request("is not a commit") from None
+    if not commit.parents:
+        raise not_a_request("has no parent to be its base")
+    return commit, parse_request(commit.message, push_options, admitted=admitted)
+
+
+def leave_push_options(repo: Repository, ref: str, oid: Oid, push_options: list[str]) -> None:
+    """Git tells only the hook, which must leave them before the ref appears and is claimed."""
+    path = _push_options_file(repo, ref, oid)
+    if push_options:
+        write_atomically(path, json.dumps(push_options))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def push_options_of(repo: Repository, ref: str, oid: Oid) -> list[str]:
+    path = _push_options_file(repo, ref, oid)
+    try:
+        push_options = read_state(path, list[str])
+    except FileNotFoundError:
+        return []
+    if push_options is None:  # one of them may have been `land=never`
+        raise UsageError(
+            "the options that the request was pushed with are damaged",
+            hint="Push it again under a new name. "
+            f"Or, to go without them, run `rm {shlex.quote(str(path))}` and resume it.",
+        )
+    return push_options
+
+
+def damaged_push_options(repo: Repository) -> list[Path]:
+    return damaged_states(_push_options_directory(repo).glob("[!.]*"), list[str])
+
+
+def _push_options_file(repo: Repository, ref: str, oid: Oid) -> Path:
+    return _push_options_directory(repo) / hashlib.sha256(os.fsencode(f"{ref} {oid}")).hexdigest()
+
+
+def _push_options_directory(repo: Repository) -> Path:
+    return repo.git_dir / "cyberine" / "push-options"
+
+
+async def require_signature(
+    git: Git, oid: Oid, trust: UserOnlySettings, push_options: Sequence[str] = ()
+) -> None:
+    if trust.allowed_signers is None:
+        return
+    if not await is_signed_by(git, oid, user_path(trust.allowed_signers)):
+        raise UsageError(
+            "it is not signed by one of the allowed signers",
+            hint="Set gpg.format to ssh and user.signingKey, and use `git commit-tree -S`.",
+        )
+    if push_options:
+        raise UsageError("a signature does not cover push options", hint="Use trailers.")
+
+
+async def configured(
+    repo: Repository, user: UserSettings, target: str | None
+) -> tuple[Layer, str | None]:
+    """What the two files say, and the target: the one given, the files', or HEAD's branch."""
+    guess = target or user.layer.get("target") or await current_branch(repo.git)
+    layer = stack(user.layer, await read_repository_settings(repo, guess))
+    target = target or layer.get("target") or guess
+    if target != guess and repo.checkout is None:
+        layer = stack(user.layer, await read_repository_settings(repo, target))
+    return layer, target
+
+
+async def admit(
+    repo: Repository, oid: Oid, commit: Commit, request: Request, variables: Mapping[Option, str]
+) -> RunConfig:
+    """Raises `UsageError` for all that is wrong with the request or the settings."""
+    user = read_user_settings()
+    has_plan = request.plan or request.split_by
+    asked = stack(
+        *options.layers(variables),
+        {"mode": "swarm"} if has_plan else {},
+        *options.layers(request.options),
+    )
+    files, target = await configured(repo, user, Settings.model_validate(asked).target)
+    layer = stack(files, asked)
+    settings = Settings.model_validate(layer)
+    if has_plan and settings.mode != "swarm":
+        raise UsageError(f"a plan is for a swarm, not for {settings.mode}", hint="Drop one.")
+    if settings.mode == "swarm" and asked.get("manual") and settings.manual:
+        raise UsageError("manual is for compete and fusion, not for a swarm", hint="Drop one.")
+    target = await require_target(repo, target)
+
+    base = commit.parents[0]
+    temporal = await workers_for(repo, base, user.trust)
+    if not temporal:
+        await sandbox_for(user.trust)
+    if settings.pull_request:
+        await forge_for(repo, target)
+    split_by = request.split_by and validate(_Sweep, {"glob": request.split_by}, "--split-by").glob
+    if split_by and not request.after:
+        await sizes_of(repo.git, oid, split_by)
+
+    settings = await with_default_check(repo.git, base, settings)
+    if (
+        settings.race != "all"
+        and "race" in asked
+        and (settings.mode == "fusion" or settings.manual or not settings.check)
+    ):
+        raise UsageError(
+            f"a race by '{settings.race}' is decided by the check alone",
+            hint="Set a check, and leave out fusion and --manual.",
+        )
+    after = list(dict.fromkeys([await _prerequisite(repo, oid, one) for one in request.after]))
+    return RunConfig(
+        base=base,
+        start=base if commit.tree == await tree_of(repo.git, base) else oid,
+        target=target,
+        settings=await with_fleet(settings, user.trust, repo, temporal),
+        on_workers=temporal is not None,
+        split_by=split_by,
+        after=after[0] if after else None,
+        also_after=tuple(after[1:]),
+        check_is_default="check" not in layer and settings.check is not None,
+        configured_check=files.get("check"),
+    )
+
+
+class _Sweep(FrozenModel):
+    glob: Glob
+
+
+async def _prerequisite(repo: Repository, oid: Oid, prefix: str) -> RunId:
+    try:
+        run = (await find_run(repo, prefix)).run
+        other, request = run.id, run.request
+    except NotClaimedError as waiting:
+        other, request = waiting.run_id, waiting.oid
+    if request == oid:
+        raise UsageError("a run cannot start after itself", hint="Name another.")
+    return other
+
+
+async def require_target(repo: Repository, target: str | None) -> str:
+    hint = "Name a branch with --target, a Cyberine-Target trailer or the `target` setting."
+    if not target:
+        raise UsageError("there is no branch to land on, as HEAD is detached", hint=hint)
+    if f"refs/heads/{target}".startswith(LANES):
+        raise UsageError(f"{target} is a lane of cyberine's own", hint=hint)
+    if await repo.branch_tip(target):
+        return target
+    if target == await current_branch(repo.git):
+        raise UsageError(f"{target} has no commit yet", hint=f"Make a first commit. Or: {hint}")
+    raise UsageError(f"there is no branch '{target}' to land on", hint=hint)
+
+
+def new_run(
+    repo: Repository, run_id: RunId, ref: str, oid: Oid, title: str, brief: RunConfig | None
+) -> Run:
+    return Run(
+        id=run_id,
+        title=title,
+        mode=brief.settings.mode if brief else None,
+        created=now(),
+        updated=now(),
+        request=oid,
+        request_ref=ref,
+        home=repo.identity,
+        brief=brief,
+    )
+
+
+async def open_run(repo: Repository, run: Run) -> Journal | None:
+    """None if someone else has claimed the id."""
+    journal = await Journal.create(repo, run)
+    if journal:
+        # The request's own ref may move on, and a note does not keep its commit alive.
+        await set_ref(repo.store, CLAIMS + run.id, run.request)
+    return journal
+
+
+async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal | None:
+    """A request that is refused gets a run too, whose verdict says why."""
+    title, brief, refusal, notices = str(run_id), None, None, list[str]()
+    try:
+        commit, request = await read_request(repo.store, oid)
+        title, notices = request.title, stray_trailers(commit.message)
+        brief = await admit_pushed(repo, ref, oid)
+    except UsageError as error:
+        refusal = one_line(error.in_full(), 2000)
+    run = new_run(repo, run_id, utf8_safe(ref), oid, title, brief).with_(
+        reason=refusal, notices=notices
+    )
+    journal = await open_run(repo, run)
+    if brief:  # a refused one needs them again if it is resumed
+        leave_push_options(repo, ref, oid, [])
+    return journal
+
+
+async def admit_pushed(repo: Repository, ref: str, oid: Oid) -> RunConfig:
+    push_options = push_options_of(repo, ref, oid)
+    commit, request = await read_request(repo.store, oid, push_options)
+    await require_signature(repo.git, oid, read_user_settings().trust, push_options)
+    return await admit(repo, oid, commit, request, from_variables(os.environ))
+
+
+async def find_or_claim(repo: Repository, prefix: str) -> Journal:
+    """For the user who acts on a request that no daemon has come to."""
+    try:
+        return await find_run(repo, prefix)
+    except NotClaimedError as waiting:
+        journal = await claim(repo, waiting.run_id, waiting.ref, waiting.oid)
+        return journal or await find_run(repo, waiting.run_id)

@@ -1,0 +1,94 @@
+"""The engines of a run: those that were named, checked before any starts, or else those at hand."""
+
+import os
+import shutil
+
+from cyberined.engines.api.providers import endpoint_for
+from cyberined.engines.cli_engine import AgentCli
+from cyberined.engines.registry import CLIS, engine_for, require_known
+from cyberined.errors import UsageError
+from cyberined.git.repository import Repository
+from cyberined.model.engine import EngineSpec
+from cyberined.model.settings import Settings, Temporal, UserOnlySettings
+from cyberined.runs.reports import best_first
+from cyberined.workers.engine_health import models_of, probe_installed
+from cyberined.workers.temporal import on_offer
+from cyberined.workspace.variables import keys_here
+
+FUSION_SIZES = range(2, 5)
+_AUTOMATIC_FUSION_SIZE = 3
+
+
+async def with_fleet(
+    settings: Settings, trust: UserOnlySettings, repo: Repository, workers: Temporal | None
+) -> Settings:
+    fleet = settings.swarm_fleet if settings.mode == "swarm" else settings.fleet
+    if not fleet:
+        ready = await (_on_workers(workers) if workers else _on_this_machine(trust))
+        fleet = await _fleet_of(ready, settings, trust, repo)
+        settings = settings.model_copy(update={"fleet": fleet})
+    if settings.mode == "fusion" and len(fleet) not in FUSION_SIZES:
+        raise UsageError(
+            f"fusion takes 2 to 4 competitors, and the fleet has {len(fleet)}",
+            hint="Name them with --fleet A,B, or in `fleet`. An engine may be given twice.",
+        )
+    for name in settings.named_engines:
+        require_known(name, settings.engines)
+    if not workers:  # which may come and go, so each job looks for its own
+        for name in fleet:
+            _require_installed(name, settings, trust)
+        for name in settings.roles.engines:
+            engine_for(name, settings.command_of(name), trust)
+    # The run's record can be fetched, so it holds none of the user's other commands.
+    used = {EngineSpec.parse(name).name for name in settings.named_engines}
+    engines = {name: command for name, command in settings.engines.items() if name in used}
+    return settings.model_copy(update={"engines": engines})
+
+
+def _require_installed(name: str, settings: Settings, trust: UserOnlySettings) -> None:
+    engine = engine_for(name, settings.command_of(name), trust)
+    if isinstance(engine, AgentCli) and not shutil.which(engine.program):
+        raise UsageError(
+            f"{engine.program} is not installed: it is not on PATH ({os.environ.get('PATH')})",
+            hint="Install it, or name another engine with --fleet.",
+        )
+
+
+async def _on_workers(workers: Temporal) -> list[str]:
+    if ready := await on_offer(workers, CLIS):
+        return ready
+    raise UsageError(
+        "no fleet is set, and no worker offers an agent",
+        hint="Start `cyberine worker` where one is logged in, or name engines with --fleet.",
+    )
+
+
+async def _on_this_machine(trust: UserOnlySettings) -> list[str]:
+    probed = await probe_installed(trust)
+    ready = [name for name, failure in probed.items() if failure is None]
+    if not ready:
+        found = "".join(f"; {failure.detail}" for failure in probed.values() if failure)
+        has_key = endpoint_for("deepseek", trust).key_variable in keys_here(trust)
+        raise UsageError(
+            f"no fleet is set, and no agent is installed and logged in{found}",
+            hint=f"Install one of {', '.join(CLIS)} and log in, or name engines with --fleet"
+            + (
+                " (api:deepseek would use your key)."
+                if has_key
+                else ". `cyberine demo` needs none."
+            ),
+        )
+    return ready
+
+
+async def _fleet_of(
+    ready: list[str], settings: Settings, trust: UserOnlySettings, repo: Repository
+) -> tuple[str, ...]:
+    if len(ready) > 1:
+        ready = await best_first(repo, ready)
+    if settings.mode != "fusion":
+        return tuple(ready)
+    if len(ready) > 1:
+        return tuple(ready[:_AUTOMATIC_FUSION_SIZE])
+    models = [f"{ready[0]}:{model}" for model in await models_of(ready[0], trust)]
+    return tuple(models if len(models) > 1 else ready * _AUTOMATIC_FUSION_SIZE)

@@ -1,0 +1,179 @@
+"""Parsing users' files, with errors that say where, and agents' answers; and writing TOML."""
+
+import codecs
+import io
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import Any, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from cyberined.errors import UsageError, suggest
+from cyberined.text import one_line, plain
+
+M = TypeVar("M", bound=BaseModel)
+Location = Sequence[str | int]
+_VERDICT = re.compile(r"^[ \t*_#`]*VERDICT[*_` ]*:(.*)$", re.IGNORECASE | re.MULTILINE)
+_MAX_FALSE_STARTS = 200  # each one can cost a pass over the whole answer
+
+
+def decode(data: bytes, source: str) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(f"{source}:1: not UTF-8 text, but UTF-16", hint="Save it as UTF-8.")
+    try:
+        return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{source}:{line}: not UTF-8 text", hint="Save it as UTF-8.") from None
+
+
+def parse_toml(text: str, source: str) -> dict[str, Any]:
+    import tomlkit
+    from tomlkit.parser import Parser
+
+    parser = Parser(text)
+    try:
+        return parser.parse().unwrap()
+    except tomlkit.exceptions.TOMLKitError as error:
+        # An error such as a repeated key carries no line; the parser still stands at the spot.
+        line = getattr(error, "line", None) or parser.parse_error().line
+        cause = re.sub(r" at line \d+ col \d+$", "", str(error))
+        raise UsageError(
+            f"{source}:{line}: not valid TOML: {cause}",
+            hint=_fix(text, line, 'Text goes in straight quotes, as in key = "text".'),
+        ) from None
+
+
+def parse_json(text: str, source: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{source}:{error.lineno}: not valid JSON: {error.msg}",
+            hint=_fix(text, error.lineno, "JSON has no comments, and no comma after a last item."),
+        ) from None
+    except RecursionError:
+        raise UsageError(f"{source}: nested too deeply", hint="Check the file.") from None
+
+
+def _fix(text: str, line: int, rule: str) -> str:
+    """In ASCII, which shows up a no-break space or a curly quote."""
+    spelt_out = ascii("".join(text.split("\n")[line - 1 : line]).strip(" \t")[:80])
+    return f"Fix the line {spelt_out}. {rule}" if text.strip() else "The file is empty."
+
+
+def validate(model: type[M], data: object, source: str, *, toml: str = "") -> M:
+    """Build the model, or raise the first fault: with its line, if the TOML text is given."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the spelling is the better news.
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    location = fault["loc"]
+    key = ".".join(str(part + 1 if isinstance(part, int) else part) for part in location)
+    place = place_of(location, source, toml)
+    if fault["type"] == "extra_forbidden":
+        raise UsageError(f"{place}: unknown key '{key}'", hint=_key_hint(model, location))
+    cause = explain(fault["msg"])
+    if location and isinstance(fault["input"], str | int | float):
+        key += f" = {one_line(repr(fault['input']), 60)}"
+    raise UsageError(
+        f"{place}: {key}: {cause}" if key else f"{place}: {cause}",
+        hint="Correct it and try again.",
+    )
+
+
+def explain(pydantic_message: str) -> str:
+    message = pydantic_message.removeprefix("Value error, ").replace("Input should be", "expected")
+    message = re.sub(r"a valid dictionary.*", "a table", message.replace("valid tuple", "list"))
+    return message[:1].lower() + message[1:]
+
+
+def place_of(location: Location, source: str, toml: str) -> str:
+    """`source:line` of a key. No parser keeps lines, so look for the spelling that it rests on."""
+    keys = list(location)
+    while keys and not (toml and isinstance(keys[-1], str) and _holds(toml, keys)):
+        keys.pop()
+    if keys:
+        for found in re.finditer(rf"{re.escape(str(keys[-1]))}(?=[\"']?\s*[=.\]])", toml):
+            if not _holds(f"{toml[: found.end()]}_{toml[found.end() :]}", keys):
+                return f"{source}:{toml.count(chr(10), 0, found.start()) + 1}"
+        if header := re.search(rf"^\s*?\[+{re.escape(str(keys[-1]))}\b", toml, re.MULTILINE):
+            return f"{source}:{toml.count(chr(10), 0, header.end()) + 1}"
+    return source
+
+
+def _holds(toml: str, location: Location) -> bool:
+    import tomllib  # an order of magnitude faster than tomlkit, and this is called per guess
+
+    with suppress(LookupError, TypeError, tomllib.TOMLDecodeError):
+        reduce(lambda table, key: table[key], location, tomllib.loads(toml))  # type: ignore[index]
+        return True
+    return False
+
+
+def _key_hint(model: type[BaseModel], location: Location) -> str:
+    *path, unknown = location
+    tables = {name: _table(field.annotation) for name, field in model.model_fields.items()}
+    here = model
+    for part in path:
+        field = here.model_fields.get(str(part))
+        here = (field and _table(field.annotation)) or here
+    if here is not model and unknown in model.model_fields:
+        return f"'{unknown}' is a top-level key: move it above the first [table]."
+    for name, table in tables.items():
+        if table and table is not here and unknown in table.model_fields:
+            return f"'{unknown}' belongs under [{name}]."
+    known = (field.alias or name for name, field in here.model_fields.items())
+    return suggest(str(unknown), known, kind="keys")
+
+
+def _table(annotation: object) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_table, get_args(annotation))), None)
+
+
+def to_toml(data: Mapping[str, object]) -> str:
+    """TOML that `git log` can print: long texts keep their lines, and none steers a terminal."""
+    import tomlkit
+
+    def readable(value: object) -> object:
+        if isinstance(value, Mapping):
+            return {key: readable(item) for key, item in value.items() if item is not None}
+        if isinstance(value, list | tuple):
+            return [readable(item) for item in value]
+        if isinstance(value, str):
+            text = plain(value).strip("\n")
+            return tomlkit.string(text, multiline="\n" in text)
+        return value
+
+    return tomlkit.dumps({key: readable(item) for key, item in data.items() if item is not None})
+
+
+def json_object_with(key: str, answer: str) -> dict[str, Any] | None:
+    """The last JSON object that has the key, whatever prose or code fence is around it."""
+    decoder, found, resume_at, false_starts = json.JSONDecoder(strict=False), None, 0, 0
+    for opening in re.finditer(r'\{\s*"', answer):
+        if opening.start() < resume_at:
+            continue
+        try:
+            value, resume_at = decoder.raw_decode(answer, opening.start())
+        except (ValueError, RecursionError):
+            if (false_starts := false_starts + 1) > _MAX_FALSE_STARTS:
+                break
+        else:
+            found = value if key in value else found
+    return found
+
+
+def verdict_in(answer: str) -> Literal["approve", "risk"] | None:
+    """What the last `VERDICT:` line says. Only a plain approval is one."""
+    lines = _VERDICT.findall(answer)
+    word = lines[-1].strip(" \t\r*_`.!").lower() if lines else ""
+    if word in ("approve", "approved"):
+        return "approve"
+    return "risk" if word.startswith("risk") else None

@@ -1,0 +1,292 @@
+"""The inputs and the results of a run's steps. All are plain data, wherever the step runs."""
+
+import hashlib
+import json
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
+
+from cyberined.model.base import FrozenModel, now
+from cyberined.model.decision import CheckStatus, HoldReason
+from cyberined.model.engine import INTERRUPTED, READ_ONLY_ROLES, UNAVAILABLE, Failure, Role, Usage
+from cyberined.model.names import Oid, RunId
+from cyberined.model.plan import Plan
+from cyberined.model.settings import CommandEngineSettings, Settings
+from cyberined.text import duration, last_lines, one_line
+
+
+def _on(worker: str | None) -> str:
+    return f" on {worker}" if worker else ""
+
+
+class JobResult(FrozenModel):
+    kind: Literal["job"] = "job"
+    name: str
+    role: Role
+    engine: str
+    chunk: str | None = None
+    start: Oid
+    started: datetime
+    seconds: float = 0
+    commit: Oid | None = None
+    """The agent's edits, as one commit on `start`. None if it made none."""
+    ref: str | None = None
+    left_out: tuple[str, ...] = ()
+    """What is not in `commit`: what `ref` alone keeps, such as nested repositories."""
+    merged: tuple[Oid, ...] = ()
+    """The history that the agent merged, which `commit` has as further parents."""
+    doubts: tuple[HoldReason, ...] = ()
+    """About secrets in its work, and about ignored or very large files."""
+    called: bool = True
+    """False if no agent is known to have started, so that it adds nothing to the cost."""
+    answer: str = ""
+    failure: Failure | None = None
+    usage: Usage = Usage()
+    worker: str | None = None
+    """Where it ran, if not on the driver's machine."""
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None
+
+    @property
+    def was_unavailable(self) -> bool:
+        return self.failure is not None and self.failure.kind in UNAVAILABLE
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self.failure is not None and self.failure.kind == "interrupted"
+
+    @property
+    def tip(self) -> Oid:
+        return self.commit or self.start
+
+    def summary(self) -> str:
+        who = self.name if self.name == self.engine else f"{self.name}: {self.engine}"
+        who += _on(self.worker)
+        if self.failure:
+            may_have_run = self.called or self.failure.kind == "other"
+            fate = "did not finish" if may_have_run else "was not started"
+            return f"{who} {fate}: {one_line(self.failure.detail)}"
+        return f"{who} finished in {duration(self.seconds)}"
+
+
+class CheckResult(FrozenModel):
+    kind: Literal["check"] = "check"
+    name: str
+    commit: Oid
+    tree: Oid
+    command: str
+    status: CheckStatus
+    exit_code: int | None = None
+    output: str = ""
+    """The end of it."""
+    hint: str | None = None
+    """What a failed check may have lacked, and the setting that would give it that."""
+    rewritten: Oid | None = None
+    """A commit of the tree as `setup` and the check left it, if they changed tracked files."""
+    generated: tuple[str, ...] = ()
+    """The ignored files that they made, and that do not look like build output."""
+    seconds: float = 0
+    worker: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "passed"
+
+    @property
+    def output_tail(self) -> str:
+        return one_line(last_lines(self.output, 3), 300) or "it printed nothing"
+
+    def phrase(self) -> str:
+        return {
+            "passed": "the check passed",
+            "failed": f"the check failed (exit {self.exit_code})",
+            "timeout": "the check ran into its time limit",
+            "not-found": f"the check's command was not found (exit {self.exit_code})",
+            "setup-failed": "setup failed, so the check did not run",
+        }[self.status]
+
+    def summary(self) -> str:
+        return f"{self.name}{_on(self.worker)}: {self.phrase()}"
+
+
+class MergeResult(FrozenModel):
+    kind: Literal["merge"] = "merge"
+    name: str
+    commit: Oid
+    """With conflicts, it has two parents and holds git's markers."""
+    conflicts: tuple[str, ...] = ()
+    remaining: tuple[Oid, ...] = ()
+    """What was still to be merged when the conflict arose."""
+
+    @property
+    def ok(self) -> bool:
+        return True  # a conflict is as good an answer as any: the same commits would give it again
+
+    def summary(self) -> str:
+        return f"{self.name}: {'conflict' if self.conflicts else 'merged'}"
+
+
+class PlanResult(FrozenModel):
+    kind: Literal["plan"] = "plan"
+    plan: Plan
+    lanes: tuple[tuple[str, ...], ...]
+    planner: str | None
+    """The engine that made the plan, or "given"; None if there was no valid plan."""
+    fallback: str | None = None
+    """Why the planners that were asked before gave none."""
+
+    @property
+    def ok(self) -> bool:
+        return True
+
+    def summary(self) -> str:
+        if self.planner is None:
+            return f"plan: none came back, so one worker does the whole task: {self.fallback}"
+        return f"plan ({self.planner}): chunks {len(self.plan.chunks)}, lanes {len(self.lanes)}"
+
+
+class ChunkResult(FrozenModel):
+    kind: Literal["chunk"] = "chunk"
+    id: str
+    lane: str
+    status: Literal["done", "empty", "failed", "skipped"]
+    engine: str | None = None
+    commit: Oid | None = None
+    left_out: tuple[str, ...] = ()
+    left_out_ref: str | None = None
+    doubts: tuple[HoldReason, ...] = ()
+    detail: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("done", "empty")
+
+    def summary(self) -> str:
+        return f"chunk {self.id}: {self.status}" + (f": {self.detail}" if self.detail else "")
+
+
+StepResult = JobResult | CheckResult | MergeResult | PlanResult | ChunkResult
+
+
+class Record(FrozenModel):
+    key: str
+    """Names the step and all that its outcome depends on."""
+    attempt: int
+    outcome: Annotated[StepResult, Field(discriminator="kind")]
+
+    def stands(self, attempt: int) -> bool:
+        """A success stands for good, and a failure until the user asks to try again."""
+        outcome = self.outcome
+        if isinstance(outcome, JobResult) and outcome.was_interrupted:
+            return False
+        if isinstance(outcome, JobResult) and outcome.was_unavailable:
+            return True  # the next engine follows on from it
+        return outcome.ok or self.attempt == attempt
+
+
+class Prompt(FrozenModel):
+    text: str
+    attachments: dict[str, str] = Field(default_factory=dict)
+    """What is too large for the text, by file name."""
+    answer_schema: dict[str, Any] | None = None
+
+    def followed_by(self, more: "Prompt") -> "Prompt":
+        return self.model_copy(update={"text": self.text + more.text})
+
+
+class Setup(FrozenModel):
+    command: str
+    inputs: tuple[str, ...] | None
+    timeout: float
+    start: Oid | None = None
+    """The run's start commit. Only what setup downloads for that is shared with other jobs."""
+
+    @classmethod
+    def of(cls, settings: Settings, start: Oid) -> Self | None:
+        if settings.setup is None:
+            return None
+        return cls(
+            command=settings.setup,
+            inputs=settings.setup_inputs,
+            timeout=settings.limits.check_timeout,
+            start=start,
+        )
+
+
+def key_of(*inputs: object) -> str:
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]
+
+
+class StepId(FrozenModel):
+    """Under which key, in which run, an outcome is to be recorded."""
+
+    run: RunId
+    key: str
+    attempt: int = 1
+    repeat: int = 0
+    """How many outcomes the key has had, so that none of those is taken for this one."""
+
+
+class JobSpec(FrozenModel):
+    kind: Literal["job"] = "job"
+    ticket: StepId
+    name: str
+    role: Role
+    engine: str
+    command: CommandEngineSettings | None
+    """The engine's definition, unless it is built in."""
+    start: Oid
+    partial: Oid | None = None
+    """Unfinished work on top of `start`, to go on from."""
+    prompt: Prompt
+    message: str
+    """For the commit that holds the agent's edits."""
+    setup: Setup | None
+    timeout: float
+    lane: str | None = None
+    chunk: str | None = None
+    files: tuple[str, ...] = ()
+    keep_worktree: bool = False
+    commands: tuple[str, ...] = ()
+    """What the agent is asked to run, such as the check."""
+    has_rivals: bool = False
+    """Whether other agents attempt the same task, whose work it must not see."""
+
+    @property
+    def read_only(self) -> bool:
+        return self.role in READ_ONLY_ROLES
+
+    def variables(self) -> dict[str, str]:
+        about_chunk = {"CYBERINE_CHUNK": self.chunk or "", "CYBERINE_FILES": "\n".join(self.files)}
+        return {"CYBERINE_ROLE": self.role, **(about_chunk if self.chunk else {})}
+
+    def job(self, *, failure: Failure = INTERRUPTED, called: bool = True) -> JobResult:
+        """The job as it stands before its agent has done anything."""
+        return JobResult(
+            name=self.name,
+            role=self.role,
+            engine=self.engine,
+            chunk=self.chunk,
+            start=self.start,
+            started=now(),
+            commit=self.partial,
+            failure=failure,
+            called=called,
+        )
+
+
+class CheckSpec(FrozenModel):
+    kind: Literal["check"] = "check"
+    ticket: StepId
+    name: str
+    commit: Oid
+    tree: Oid
+    command: str
+    setup: Setup | None
+    timeout: float
+
+
+StepSpec = JobSpec | CheckSpec

@@ -1,0 +1,167 @@
+"""A swarm's work: every chunk, in its lane, as the schedule lets it start."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from cyberined.git.commits import commit_tree
+from cyberined.git.diff import changes, with_changes
+from cyberined.judging.check import require_setup
+from cyberined.landing.conflicts import ConflictError, merge_mediated
+from cyberined.model.names import Oid, lane_name
+from cyberined.model.plan import Chunk
+from cyberined.model.steps import ChunkResult, JobResult, PlanResult
+from cyberined.planning.schedule import Schedule, order
+from cyberined.prompts import render
+from cyberined.runs.steps import Steps
+from cyberined.system.tasks import all_of, task_group
+from cyberined.text import abbreviate_list, escape_controls, one_line
+
+
+class LaneWork:
+    def __init__(self, steps: Steps, planned: PlanResult) -> None:
+        self._steps, self._plan = steps, planned.plan
+        self._chunks = {chunk.id: chunk for chunk in planned.plan.chunks}
+        ordering = order(planned.plan)
+        self._schedule = Schedule(ordering, planned.lanes, steps.settings.lane_cap)
+        self._turn = {chunk: turn for turn, chunk in enumerate(ordering.chunks)}
+        self._place = {
+            chunk: (str(number), f"{position}/{len(lane)}")
+            for number, lane in enumerate(planned.lanes, 1)
+            for position, chunk in enumerate(lane, 1)
+        }
+        self._results: dict[str, ChunkResult] = {}
+        self._tips: dict[str, list[Oid]] = {}
+        """What the chunks that follow each one start from."""
+
+    async def carry_out(self) -> list[ChunkResult]:
+        """The results, in the plan's order."""
+        ended: asyncio.Queue[str] = asyncio.Queue()
+
+        async def work(chunk: Chunk) -> None:
+            await self._settle(chunk)
+            ended.put_nowait(chunk.id)
+
+        async with task_group() as tasks:
+            while not self._schedule.done:
+                for chunk in self._schedule.start():
+                    tasks.create_task(work(self._chunks[chunk]))
+                self._schedule.finish(await ended.get())
+        return [self._results[chunk] for chunk in self._chunks]
+
+    async def _settle(self, chunk: Chunk) -> None:
+        before = self._schedule.follows[chunk.id]
+        upstream = list(dict.fromkeys(tip for other in before for tip in self._tips[other]))
+        result = await self._steps.once(
+            ("chunk", chunk.id), ChunkResult, lambda: self._attempt(chunk, upstream)
+        )
+        self._results[chunk.id] = result
+        self._tips[chunk.id] = [result.commit] if result.commit else upstream
+
+    async def _attempt(self, chunk: Chunk, upstream: Sequence[Oid]) -> ChunkResult:
+        steps, (lane, position) = self._steps, self._place[chunk.id]
+        result = ChunkResult(id=chunk.id, lane=lane_name(steps.run.id, lane), status="failed")
+        if lacking := [one for one in self._schedule.needs[chunk.id] if not self._results[one].ok]:
+            detail = f"it comes after {abbreviate_list(lacking)}, which did not finish"
+            return result.model_copy(update={"status": "skipped", "detail": detail})
+        try:
+            start = await merge_mediated(
+                steps,
+                f"before-{chunk.id}",
+                upstream or [steps.brief.start],
+                ours="the work of some chunks",
+                theirs="the work of another chunk",
+                message=f"Merge what chunk {chunk.id} builds on\n",
+            )
+        except ConflictError as error:
+            return result.model_copy(update={"detail": f"what it builds on has {error}"})
+        await steps.move_lane(lane, start)
+        message = f"swarm-lane({result.lane}): chunk {chunk.id} [{chunk.heading}] ({position})\n"
+        setbacks: list[str] = []
+        failures = 0
+        engines = self._engines(chunk)
+        for name in (f"chunk-{chunk.id}", f"retry-{chunk.id}"):
+            job = await self._work(chunk, name, engines, start, message, setbacks)
+            engines = sorted(engines, key=job.engine.__eq__)  # the second try is the next engine's
+            require_setup(steps, job)
+            commit, left_out = await self._own_part(chunk, job, message)
+            result = result.model_copy(update={"engine": job.engine, "doubts": job.doubts})
+            if commit or left_out:
+                kept = {"left_out": left_out, "left_out_ref": job.ref if left_out else None}
+                result = result.model_copy(update=kept)
+            # Work that is all in ignored files is taken once the lanes are merged.
+            if commit or (job.ok and any(doubt.kind == "ignored" for doubt in job.doubts)):
+                await steps.move_lane(lane, commit or start)
+                return result.model_copy(update={"status": "done", "commit": commit})
+            failures += not job.ok
+            setbacks.append(f"{job.engine}: {_setback(job, left_out)}")
+        status = "failed" if failures else "empty"
+        return result.model_copy(update={"status": status, "detail": "; ".join(setbacks)})
+
+    def _engines(self, chunk: Chunk) -> list[str]:
+        """The fleet, from the engine whose turn it is."""
+        fleet = self._steps.settings.swarm_fleet
+        turn = self._turn[chunk.id] % len(fleet)
+        return list(dict.fromkeys((*fleet[turn:], *fleet[:turn])))
+
+    async def _work(
+        self,
+        chunk: Chunk,
+        name: str,
+        engines: list[str],
+        start: Oid,
+        message: str,
+        setbacks: list[str],
+    ) -> JobResult:
+        steps = self._steps
+        prompt = render(
+            "chunk",
+            task=steps.request.task,
+            check=steps.settings.check,
+            contract=self._plan.shared_contract,
+            chunk=chunk,
+            alone=len(self._chunks) == 1,
+            upstream=[one for one in self._schedule.follows[chunk.id] if self._results[one].commit],
+            earlier="\n".join(setbacks),
+        )
+        lane = self._place[chunk.id][0]
+        return await steps.job(
+            name, "implement", engines, start, prompt, message=message, lane=lane, chunk=chunk
+        )
+
+    async def _own_part(
+        self, chunk: Chunk, job: JobResult, message: str
+    ) -> tuple[Oid | None, tuple[str, ...]]:
+        """A finished job's edits to its own files as a commit, and the paths of the rest."""
+        git = self._steps.git
+        if not job.ok or job.commit is None:
+            return None, job.left_out if job.ok else ()
+        owned, made = await all_of(
+            changes(git, job.start, job.commit, globs) for globs in (chunk.owns_files, ["**"])
+        )
+        # A file must go where a directory of the chunk's own is to be.
+        directories = {
+            str(directory) for one in owned for directory in PurePosixPath(one.path).parents
+        }
+        strays = {
+            one for one in set(made) - set(owned) if not (one.deleted and one.path in directories)
+        }
+        left_out = (*sorted(escape_controls(change.path) for change in strays), *job.left_out)
+        if not strays:
+            return job.commit if owned or job.merged else None, left_out
+        if not owned:
+            return None, left_out
+        tree = await with_changes(git, job.start, owned)
+        commit = await commit_tree(git, tree, [job.start], message)
+        await self._steps.keep(f"{job.name}-owned", commit)
+        return commit, left_out
+
+
+def _setback(job: JobResult, left_out: Sequence[str]) -> str:
+    if job.failure:
+        return one_line(job.failure.detail, 400)
+    return (
+        f"it changed only files of others ({abbreviate_list(left_out)})"
+        if left_out
+        else "it changed nothing"
+    )

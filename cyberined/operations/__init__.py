@@ -1,1 +1,0 @@
-"""What can be done with a run, for the CLI and the daemon alike."""

@@ -1,1 +1,0 @@
-"""Working with a repository on another machine, through git alone."""

@@ -1,0 +1,99 @@
+"""This machine's own directories, writing to them safely, and noticing a full disk."""
+
+import os
+import shutil
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+_NEARLY_NOTHING_BYTES = 2**17
+
+
+def state_home() -> Path:
+    """Private, as worktrees and logs hold whatever the repository does."""
+    directory = _xdg("XDG_STATE_HOME", ".local/state") / "cyberine"
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return directory
+
+
+def visible_worktrees_home() -> Path:
+    """Return the place for worktrees whose path must have no dot-directory in it."""
+    return Path.home().resolve() / "cyberine-worktrees"
+
+
+def has_dot_directory(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
+
+
+def config_home() -> Path:
+    return _xdg("XDG_CONFIG_HOME", ".config") / "cyberine"
+
+
+def user_path(setting: str) -> Path:
+    """A file that the user's settings name. A relative one lies beside them."""
+    return config_home() / Path(setting).expanduser()
+
+
+def _xdg(variable: str, default: str) -> Path:
+    directory = Path(os.environ.get(variable, ""))
+    return (directory if directory.is_absolute() else Path.home() / default).resolve()
+
+
+def write_atomically(
+    path: Path, content: str | bytes, *, mode: int = 0o666, durably: bool = False
+) -> None:
+    """Replace a file in one step. If `durably`, the new content survives a loss of power."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    data = content if isinstance(content, bytes) else content.encode(errors="surrogateescape")
+    replace_file(draft, data, mode)
+    if durably:
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
+    """Put a new file at a path where a job may have left anything, such as a link."""
+    remove_tree(path)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(content)
+
+
+def read_untrusted(path: Path, limit: int) -> bytes:
+    """Read the start of a regular file. A link, a pipe or a missing file reads as empty."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with suppress(OSError), os.fdopen(os.open(path, flags), "rb") as file:
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            return file.read(limit)
+    return b""
+
+
+def is_real_directory(path: Path) -> bool:
+    return not path.is_symlink() and path.is_dir()
+
+
+def remove_tree(directory: Path) -> None:
+    """Remove whatever is at the path, without following links."""
+    if not is_real_directory(directory):
+        directory.unlink(missing_ok=True)
+        return
+    shutil.rmtree(directory, ignore_errors=True)
+    if directory.exists():  # tools such as Go leave directories that even their owner cannot empty
+        directory.chmod(stat.S_IRWXU)
+        for parent, names, _ in os.walk(directory):
+            for inner in (Path(parent, name) for name in names):
+                with suppress(OSError):
+                    if not inner.is_symlink():
+                        inner.chmod(stat.S_IRWXU)
+        shutil.rmtree(directory)
+
+
+def full_disk(*directories: Path) -> str | None:
+    """The cause in words, if one of the directories is on a full disk."""
+    for directory in directories:
+        with suppress(OSError):
+            usage = shutil.disk_usage(directory)
+            if usage.total and usage.free < _NEARLY_NOTHING_BYTES:
+                return f"the disk of {directory} is full (No space left on device)"
+    return None

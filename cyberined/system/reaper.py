@@ -1,0 +1,211 @@
+"""Runs one command, and sees to it that nothing the command started lives on.
+
+    python -I -S reaper.py SITE_PACKAGES LIFELINE_FD TIMEOUT PROGRAM [ARGUMENT...]
+
+Agents start servers and shells in process groups of their own, so killing a group is not enough.
+The reaper adopts every orphan below it, and ends them all when the command exits or the lifeline
+closes. The kernel closes that socket however cyberine dies, SIGKILL included.
+
+It also stands in for a driver that is suspended: it ends the command at its timeout, and it holds
+the command's input and output, so that the command never waits on a pipe to the driver.
+
+It runs once per job, so it imports next to nothing, and nothing of cyberine.
+"""
+
+import os
+import select
+import signal
+import sys
+import time
+
+GRACE_SECONDS = 4.0  # gemini takes 2.5 s to obey SIGTERM
+GRACE_FOR_STRAYS_SECONDS = 0.3
+TIMED_OUT = b"t"
+"""Written to the lifeline, as any exit code could also be the command's own."""
+_PR_SET_CHILD_SUBREAPER = 36
+_CHUNK_BYTES = 2**16
+_MAX_PIPE_BYTES = 2**20
+_MAX_BACKLOG_BYTES = 2**28
+_STALLED_SECONDS = 0.2
+_MAX_SELECT_SECONDS = 3600.0
+
+
+class _Relay:
+    """Copies a stream, and reads ahead only while its reader has stopped reading."""
+
+    def __init__(self, source: int, sink: int) -> None:
+        self.source, self.sink = source, sink
+        self.backlog = bytearray()
+        self.reading = self.writing = True
+        self._last_taken = 0.0
+        for fd in (source, sink):
+            os.set_blocking(fd, False)
+
+    @property
+    def has_room(self) -> bool:
+        # A reader that is only slow should slow the writer down, rather than fill the memory.
+        is_stalled = time.monotonic() - self._last_taken > _STALLED_SECONDS
+        most = _MAX_BACKLOG_BYTES if is_stalled else _CHUNK_BYTES
+        return self.reading and len(self.backlog) < most
+
+    def read(self, most: int = _CHUNK_BYTES) -> None:
+        try:
+            data = os.read(self.source, most)
+        except BlockingIOError:
+            return
+        self.backlog += data
+        if not data:
+            self.stop_reading()
+
+    def write(self) -> None:
+        try:
+            del self.backlog[: os.write(self.sink, self.backlog[:_CHUNK_BYTES])]
+            self._last_taken = time.monotonic()
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            self.backlog.clear()
+            self.stop_reading()
+        self._close_if_done()
+
+    def stop_reading(self) -> None:
+        if self.reading:
+            self.reading = False
+            os.close(self.source)
+        self._close_if_done()
+
+    def _close_if_done(self) -> None:
+        if self.writing and not (self.reading or self.backlog):
+            self.writing = False
+            os.close(self.sink)
+
+
+def _pump(relays: list[_Relay], seconds: float, *watched: int) -> list[int]:
+    """Wait for at most this long, copy what can be copied, and give the readable descriptors."""
+    sources = {relay.source: relay for relay in relays if relay.has_room}
+    sinks = {relay.sink: relay for relay in relays if relay.backlog}
+    seconds = min(seconds, _STALLED_SECONDS if sinks else _MAX_SELECT_SECONDS)
+    readable, writable, _ = select.select([*watched, *sources], list(sinks), [], seconds)
+    for fd in sources.keys() & readable:
+        sources[fd].read()
+    for fd in writable:
+        sinks[fd].write()
+    return readable
+
+
+def _adopt_orphans() -> None:
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _reap(exits: dict[int, int]) -> bool:
+    """Collect the children that have ended, and say whether any is left."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            exits.setdefault(ended[0], os.waitstatus_to_exitcode(ended[1]))
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _signal_descendants(number: signal.Signals) -> None:
+    from contextlib import suppress
+
+    import psutil
+
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            # The sandbox would take all that is in it along, before any of that could tidy up.
+            if number == signal.SIGKILL or process.name() != "bwrap":
+                process.send_signal(number)
+
+
+def _sweep(exits: dict[int, int], grace: float, relays: list[_Relay]) -> None:
+    if _reap(exits):
+        time.sleep(0.005)  # a sandbox's last process is about to go by itself
+    if not _reap(exits):
+        return
+    _signal_descendants(signal.SIGTERM)
+    patience_ends = time.monotonic() + grace
+    while _reap(exits):
+        if time.monotonic() > patience_ends:
+            _signal_descendants(signal.SIGKILL)
+        _pump(relays, 0.01)
+
+
+def _report_timeout(lifeline: int) -> None:
+    from contextlib import suppress
+
+    with suppress(ConnectionError):  # the driver has just died
+        os.write(lifeline, TIMED_OUT)
+
+
+def _flush(outputs: list[_Relay]) -> None:
+    """Not until the pipes end: a process out of the reaper's reach may hold one open."""
+    for relay in outputs:
+        if relay.reading:
+            relay.read(_MAX_PIPE_BYTES)
+        relay.stop_reading()
+    while any(relay.backlog for relay in outputs):
+        _pump(outputs, _STALLED_SECONDS)
+
+
+def _supervise(lifeline: int, timeout: float, argv: list[str]) -> int:
+    _adopt_orphans()
+    signals, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = (os.pipe() for _ in range(3))
+    streams = (stdin, stdout, stderr)
+    # Locks that were handed to the reaper must end with the reaper, not with some stray.
+    inherited = [int(fd) for fd in os.listdir("/dev/fd") if int(fd) > 2]  # noqa: PTH208
+    try:
+        child = os.posix_spawnp(
+            argv[0],
+            argv,
+            os.environ,
+            file_actions=[
+                *((os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)),
+                *((os.POSIX_SPAWN_CLOSE, fd) for fd in inherited),
+            ],
+            setpgroup=0,
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two
+        )
+    except OSError as error:
+        print(f"cannot run {argv[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+
+    for fd in streams:
+        os.close(fd)
+    # Standard error stays open for the reaper's own errors.
+    outputs = [_Relay(from_stdout, 1), _Relay(from_stderr, os.dup(2))]
+    relays = [_Relay(0, to_stdin), *outputs]
+
+    exits: dict[int, int] = {}
+    deadline = time.monotonic() + timeout
+    while child not in exits:
+        if (left := deadline - time.monotonic()) <= 0:
+            _report_timeout(lifeline)
+            break
+        readable = _pump(relays, left, lifeline, signals)
+        if lifeline in readable:
+            break
+        if signals in readable:
+            if set(os.read(signals, 4096)) != {signal.SIGCHLD}:
+                break
+            _reap(exits)
+    stopped = child not in exits
+    _sweep(exits, GRACE_SECONDS if stopped else GRACE_FOR_STRAYS_SECONDS, outputs)
+    _flush(outputs)
+    # A command that exits 0 on being stopped has not succeeded.
+    code = -signal.SIGTERM if stopped else exits[child]
+    return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    sys.path.append(sys.argv[1])
+    sys.exit(_supervise(int(sys.argv[2]), float(sys.argv[3]), sys.argv[4:]))

@@ -1,0 +1,1 @@
+"""Preparing and isolating the place where a job works, and collecting its work."""

@@ -1,0 +1,259 @@
+"""Turning what is in a job's worktree and repository into commits under `results/`.
+
+A worktree that is kept for the user to edit is read again later.
+"""
+
+import itertools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from cyberined.errors import CyberineError
+from cyberined.git.agent_history import AgentHistory, set_aside, without_rewind
+from cyberined.git.command import GitError
+from cyberined.git.commits import commit_tree, merge_base, merge_trees, tree_of
+from cyberined.git.diff import (
+    ABSENT,
+    GITLINK,
+    Change,
+    changes,
+    read_files,
+    staged_changes,
+    store_blob,
+    with_changes,
+)
+from cyberined.git.private_repository import PrivateRepository
+from cyberined.git.repository import Repository
+from cyberined.git.snapshot import SetupOutputs, Snapshot, lies_in, snapshot, write_redacted
+from cyberined.git.store import create_ref
+from cyberined.git.submodules import check_out_submodules
+from cyberined.model.commit_message import work_message
+from cyberined.model.decision import HoldReason
+from cyberined.model.engine import READ_ONLY_ROLES, Failure
+from cyberined.model.names import FINAL, Oid, RunId, escaped, result_ref
+from cyberined.model.steps import JobResult, JobSpec
+from cyberined.redaction import Secrets
+from cyberined.text import abbreviate_list, escape_controls, utf8_safe
+from cyberined.workspace.pool import Lease, Pool, Slot
+
+MAX_IGNORED_PATHS = 200
+"""How many a job or a check records, to be compared."""
+
+_REWOUND = Failure(
+    kind="other", detail="it went back in history, and its work conflicts with what came after"
+)
+
+
+class UncollectedError(CyberineError):
+    pass
+
+
+async def collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
+    """Store a job's work, whether the job has just ended or its driver died."""
+    secrets.add_fingerprints(lease.secrets)
+    try:
+        return await _collect(slot, lease, secrets)
+    except GitError as error:
+        raise UncollectedError(
+            f"the work of {lease.job.name} stays in {slot.worktree.path}, as {error}",
+            hint=f"Fix that there, then run `cyberine resume {lease.ticket.run}`.",
+        ) from None
+
+
+async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
+    job, worktree, git = lease.job, slot.worktree, slot.repo.git
+    if job.role in READ_ONLY_ROLES:
+        return job
+    if not (worktree.path.is_dir() and worktree.pristine_index.exists()):
+        gone = Failure(kind="other", detail="its worktree was deleted")
+        return job.model_copy(update={"failure": job.failure or gone})
+    # A mediator's HEAD is one side of the merge, and a kept worktree has the user's own.
+    has_history = slot.private.exists and not lease.kept_at and job.role != "mediate"
+    history, staged = AgentHistory(), list[Change]()
+    if has_history:
+        history = await AgentHistory.read(slot.private, lease.checked_out, secrets)
+        if slot.private.has_other_index_than(worktree.pristine_index):
+            staged = await staged_changes(slot.private.reader, lease.checked_out)
+    elif lease.kept_at and (head := await worktree.head()):
+        fork = await merge_base(git, lease.checked_out, head)
+        history = AgentHistory(head, fork=None if fork == lease.checked_out else fork)
+        staged = await staged_changes(await worktree.git(), lease.checked_out)
+    taken = await snapshot(
+        worktree, slot.private, lease.checked_out, lease.provided, secrets, staged
+    )
+    tree = await without_rewind(slot.repo, lease.checked_out, history, taken.tree)
+    commit = None
+    if tree and (history.merged or tree != await tree_of(git, job.start)):
+        commit = await _commit_once(slot.repo, tree, lease, history, secrets)
+    kept = commit
+    if tree is None or taken.everything != taken.tree:
+        message = f"What {job.name} left that is not part of its result\n"
+        kept = await commit_tree(git, taken.everything, [commit or job.start], message)
+    left_out = list(taken.left_out)
+    if has_history:
+        left_out += await _keep_side_work(slot, lease, history, commit or job.start, secrets)
+    doubts = await _doubts(slot.repo, lease, taken, commit or job.start, secrets)
+    if tree and (lease.keeps_worktree or lease.kept_at):
+        # The lease first: once the files are clean, only it knows that they held a secret.
+        slot.write_lease(lease.with_doubts(doubts))
+        write_redacted(worktree, taken.redacted)
+        if not lease.kept_at:
+            await worktree.stage(tree, in_place_of=taken.tree)
+    update = {
+        "commit": commit,
+        "ref": kept and await pin(slot.repo, lease.owner, job.name, kept),
+        "merged": (await slot.repo.store.read_commit(commit)).parents[1:] if commit else (),
+        "left_out": tuple(escape_controls(secrets.redact_text(path)) for path in left_out),
+        "doubts": doubts,
+        "failure": job.failure or (None if tree else _REWOUND),
+    }
+    return job.model_copy(update=update)
+
+
+async def _doubts(
+    repo: Repository, lease: Lease, taken: Snapshot, result: Oid, secrets: Secrets
+) -> tuple[HoldReason, ...]:
+    def named(paths: Sequence[str]) -> str:
+        return abbreviate_list([escape_controls(secrets.redact_text(path)) for path in paths])
+
+    async def about(
+        kind: Literal["ignored", "large"], paths: Sequence[str], what: str, how: str
+    ) -> HoldReason:
+        aside, wanted = await changes(repo.git, taken.tree, taken.everything), set(paths)
+        added = [one for one in aside if lies_in(one.path, wanted)]
+        tree = await with_changes(repo.git, result, added)
+        # A kept worktree is read again and again, and only a new doubt marks it as edited.
+        for earlier in lease.job.doubts:
+            if earlier.files and await tree_of(repo.git, earlier.files) == tree:
+                return earlier
+        commit = await commit_tree(repo.git, tree, [result], f"Add the {kind} files\n")
+        ref = await pin(repo, lease.owner, f"{lease.job.name}-{kind}", commit)
+        return HoldReason(
+            kind=kind,
+            detail=f"{what} ({named(paths)}), and are kept at {ref} ({how})",
+            files=commit,
+            paths=tuple(map(utf8_safe, paths[: MAX_IGNORED_PATHS + 1])),
+        )
+
+    doubts = [doubt for doubt in lease.job.doubts if doubt.kind == "secret"]
+    if taken.redacted:
+        detail = f"a secret was written to {named(list(taken.redacted))}, and is redacted there"
+        doubts = [HoldReason(kind="secret", detail=detail)]
+    if taken.ignored:
+        how = "`land` takes them, unless given --take=none"
+        doubts.append(await about("ignored", taken.ignored, "ignored files were written", how))
+    if taken.bulky:
+        how = "`land --take=all` takes them"
+        doubts.append(await about("large", taken.bulky, "very large additions were left out", how))
+    return tuple(doubts)
+
+
+async def _keep_side_work(
+    slot: Slot, lease: Lease, history: AgentHistory, result: Oid, secrets: Secrets
+) -> list[str]:
+    """Keep what is on the agent's other branches and in its stash. Name what the result lacks."""
+    lacking, git = [], await slot.repo.merging_git()
+    async for name, base, tree in set_aside(slot.private, lease.checked_out, history):
+        name = secrets.redact_text(name)
+        commit = await export_redacted(slot.private, base, tree, f"What is in {name}\n", secrets)
+        await pin(slot.repo, lease.owner, f"{lease.job.name}-{name.rpartition('/')[2]}", commit)
+        merged = await merge_trees(git, result, commit)
+        lacked = merged.conflicts or [one.path for one in await changes(git, result, merged.tree)]
+        lacking += [f"{path} in {name}" for path in lacked]
+    return lacking
+
+
+async def export_redacted(
+    private: PrivateRepository, base: Oid, tree: Oid, message: str, secrets: Secrets
+) -> Oid:
+    """Copy a tree from a job's repository to the user's, as one commit on `base`."""
+    git = private.reader
+    made = [one for one in await changes(git, base, tree) if one.new_mode not in (ABSENT, GITLINK)]
+    versions = [await read_files(git, [(side, one.path) for one in made]) for side in (base, tree)]
+    redacted = []
+    for change, old, new in zip(made, *versions, strict=True):
+        found = set(secrets.found_in(new or b"")) - set(secrets.found_in(old or b""))
+        if secrets.found_in(os.fsencode(change.path)) and change.added:
+            redacted.append(change.undone())
+        elif found:
+            blob = await store_blob(git, secrets.remove(found, new or b""))
+            redacted.append(change._replace(new=blob))
+    clean = await with_changes(git, tree, redacted) if redacted else tree
+    await private.export(commit := await commit_tree(git, clean, [base], message))
+    return commit
+
+
+async def release_slot(slot: Slot, lease: Lease) -> None:
+    """Free the slot, whose work is in git."""
+    if lease.kept_at:
+        await slot.worktree.detach(lease.job.start)
+    slot.clear_lease()
+
+
+async def _commit_once(
+    repo: Repository, tree: Oid, lease: Lease, history: AgentHistory, secrets: Secrets
+) -> Oid:
+    start, merged = lease.job.start, history.merged
+    message = lease.message if lease.job.chunk else work_message(history.messages, lease.message)
+    if lease.kept_at and await tree_of(repo.git, lease.kept_at) == tree:
+        return lease.kept_at
+    if (earlier := lease.kept_at or lease.checked_out) != start:
+        commit = await repo.store.read_commit(earlier)
+        merged = (*commit.parents[1:], *merged)
+        message = message if history.messages else commit.message
+    parents = list(dict.fromkeys([start, *merged]))
+    return await commit_tree(repo.git, tree, parents, secrets.redact_text(message))
+
+
+async def pin(repo: Repository, run: RunId, name: str, commit: Oid) -> str:
+    """Keep a commit under `results/`, beside any that has the name already."""
+    for number in itertools.count(2 if name == FINAL else 1):
+        ref = result_ref(run, escaped(name) + (f".{number}" if number > 1 else ""))
+        if await create_ref(repo.store, ref, commit):
+            break
+    return ref
+
+
+def kept_worktrees(repo: Repository, run: RunId) -> dict[str, Path]:
+    leases = Pool(repo).leases(run)
+    return {
+        lease.lane: slot.worktree.path for slot, lease in leases if lease.kept_at and lease.lane
+    }
+
+
+async def keep_here(repo: Repository, order: JobSpec, job: JobResult) -> None:
+    """For a job that ran on another machine."""
+    async with Pool(repo).borrow() as slot:
+        await slot.worktree.reset(job.tip)
+        await slot.private.create(job.tip)
+        await check_out_submodules(slot.private, slot.worktree.path, job.tip)
+        slot.disown_private_repository()
+        kept = {"job": job, "checked_out": job.tip, "kept_at": job.tip, "keeps_worktree": True}
+        slot.write_lease(Lease.of(order, order.ticket.run, SetupOutputs()).model_copy(update=kept))
+
+
+async def read_kept(
+    repo: Repository,
+    run: RunId,
+    secrets: Secrets,
+    *,
+    release: bool = False,
+    lane: str | None = None,
+) -> dict[str, JobResult]:
+    """By lane, the work in each worktree that has changed since it was last read into git."""
+    edited = {}
+    async for slot, lease in Pool(repo).reclaim(run):
+        if lease.kept_at and lease.lane and lane in (None, lease.lane):
+            job = await collect(slot, lease, secrets) if slot.worktree.path.is_dir() else None
+            if job and (job.tip, job.doubts) != (lease.kept_at, lease.job.doubts):
+                edited[lease.lane] = job
+            if release:
+                await release_slot(slot, lease)
+    return edited
+
+
+async def mark_read(repo: Repository, run: RunId, edited: dict[str, JobResult]) -> None:
+    async for slot, lease in Pool(repo).reclaim(run):
+        if lease.kept_at and lease.lane in edited:
+            slot.write_lease(lease.model_copy(update={"kept_at": edited[lease.lane].tip}))

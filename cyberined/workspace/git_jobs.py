@@ -1,0 +1,151 @@
+"""The parts of a merge or a commit that run the project's code: merge drivers and commit hooks."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cyberined.git.commits import MergedTree, commit_tree, parse_merge, tree_of
+from cyberined.git.diff import staged_changes
+from cyberined.git.snapshot import tracked_files
+from cyberined.model.names import Oid
+from cyberined.model.steps import Setup
+from cyberined.system.files import read_untrusted
+from cyberined.text import duration, last_lines
+from cyberined.workspace.collect import export_redacted
+from cyberined.workspace.hooks import COMMIT_HOOKS, MERGE_HOOKS, UserHooks
+from cyberined.workspace.workspace import SetupError, Workspace
+
+_MAX_ROUNDS = 3
+_MAX_OUTPUT_BYTES = 64 * 2**20
+_HOOK_TOOLS = ("node_modules", ".venv")
+
+
+class HookError(Exception):
+    pass
+
+
+class MessageRefusedError(HookError):
+    pass
+
+
+@dataclass(frozen=True)
+class NewCommit:
+    """A commit that is about to be made."""
+
+    tree: Oid
+    parents: Sequence[Oid]
+    messages: Sequence[str]
+    """In order of preference. The first that the hooks accept is used."""
+    branch: str
+    is_merge: bool = False
+    """Whether `git merge` would make it, and not `git commit`."""
+
+    @property
+    def hooks(self) -> tuple[str, ...]:
+        return MERGE_HOOKS if self.is_merge else COMMIT_HOOKS
+
+
+async def run_commit_hooks(
+    workspace: Workspace, hooks: UserHooks, commit: NewCommit, setup: Setup | None
+) -> tuple[Oid, str]:
+    """Return the tree and the message as the hooks leave them, or raise `HookError`."""
+    slot = workspace.slot
+    staged = await commit_tree(slot.repo.git, commit.tree, commit.parents, "Run the hooks\n")
+    tools = [str(slot.repo.root / name) for name in _HOOK_TOOLS]
+    try:
+        await workspace.prepare(staged, setup, [*hooks.texts(), *tools])
+    except SetupError as error:
+        raise HookError(f"the commit hooks could not run: {error}") from None
+    slot.private.switch_to(commit.branch, commit.parents[0])  # which leaves the change staged
+    if others := commit.parents[1:]:
+        slot.private.put("MERGE_HEAD", "".join(f"{parent}\n" for parent in others).encode())
+    async with hooks.installed(slot, workspace.cwd) as command:
+        running = _Hooks(workspace, hooks.names, command)
+        tree = await running.on_files(commit.hooks[0], staged)
+        refusals = []
+        for message in commit.messages:
+            try:
+                return tree, await running.on_message(message, is_merge=commit.is_merge)
+            except HookError as refusal:
+                refusals.append(refusal)
+    raise MessageRefusedError(str(refusals[0]))
+
+
+class _Hooks(NamedTuple):
+    workspace: Workspace
+    names: Sequence[str]
+    command: Callable[..., list[str]]
+
+    async def on_files(self, name: str, staged: Oid) -> Oid:
+        """Run the hook until it changes nothing. Many a hook fixes files and then exits 1."""
+        slot, secrets = self.workspace.slot, self.workspace.log.secrets
+        tree = await tree_of(slot.repo.git, staged)
+        if name not in self.names:
+            return tree
+        for _ in range(_MAX_ROUNDS):
+            refusal = await self._run(name)
+            added = [one.path for one in await staged_changes(slot.private.reader, staged)]
+            before, (tree, _) = tree, await tracked_files(slot.worktree, staged, secrets, added)
+            if tree == before:
+                if refusal:
+                    raise refusal
+                return tree
+            await self.workspace.environment().execute(["git", "add", "--update"])
+        raise HookError(
+            f"the {name} hook changed files each of the {_MAX_ROUNDS} times that it ran"
+        )
+
+    async def on_message(self, message: str, *, is_merge: bool) -> str:
+        private, name = self.workspace.slot.private, "MERGE_MSG" if is_merge else "COMMIT_EDITMSG"
+        private.put(name, os.fsencode(message))
+        path = str(private.git_dir / name)
+        source = "merge" if is_merge else "message"
+        for hook, *arguments in (("prepare-commit-msg", path, source), ("commit-msg", path)):
+            if hook in self.names and (refusal := await self._run(hook, *arguments)):
+                raise refusal
+        return self.workspace.log.secrets.redact_text(private.read(name, _MAX_OUTPUT_BYTES))
+
+    async def _run(self, name: str, *arguments: str) -> HookError | None:
+        environment = self.workspace.environment()
+        try:
+            code = await environment.execute(
+                self.command(name, *arguments), env={"GIT_EDITOR": ":"}
+            )
+        except TimeoutError:
+            raise HookError(
+                f"the {name} hook ran for over {duration(environment.timeout)}"
+            ) from None
+        if code == 0:
+            return None
+        hint = self.workspace.explain_failure(environment.last_output())
+        said = last_lines(environment.last_output(), 15) or f"exit {code}"
+        return HookError(f"the {name} hook refused: {said}" + (f"\n{hint[:-1]}" if hint else ""))
+
+
+async def merge_with_drivers(
+    workspace: Workspace, ours: Oid, theirs: Oid, setup: Setup | None
+) -> MergedTree | None:
+    """Merge in a worktree of `ours`, with the user's merge drivers. None if that cannot be run."""
+    slot = workspace.slot
+    drivers = (await slot.repo.config()).by_name("merge", "driver").values()
+    # A driver's script may be untracked, and named from the top of the checkout.
+    scripts = [
+        str(slot.repo.root / word) for line in drivers for word in line.split() if "/" in word
+    ]
+    merge = 'git merge-tree --write-tree -z --no-messages "$1" "$2" >"$3"'
+    try:
+        await workspace.prepare(ours, setup, [*drivers, *scripts])
+        environment = workspace.environment()
+        code = await environment.execute(
+            ["sh", "-c", merge, "sh", ours, theirs, str(environment.scratch / "merge")]
+        )
+    except (SetupError, TimeoutError) as error:
+        workspace.log.say(f"the merge drivers could not run: {error or 'timeout'}")
+        return None
+    merged = parse_merge(read_untrusted(environment.scratch / "merge", _MAX_OUTPUT_BYTES), code)
+    if merged is None:
+        return None
+    secrets = workspace.log.secrets
+    commit = await export_redacted(slot.private, ours, merged.tree, "Merge\n", secrets)
+    return merged._replace(tree=await tree_of(slot.repo.git, commit))

@@ -1,0 +1,257 @@
+"""A job's throwaway home directory, as arguments for bubblewrap.
+
+The job sees four layers, of which each lies over the one before:
+
+    downloads   new files that `setup` made for the run's own commit; shared by the repository
+    the real directory, which never changes
+    setup       the rest of what `setup` wrote; kept for as long as the worktree stays set up
+    job         what the job's earlier programs wrote
+
+Each layer but the real one is a directory that mirrors absolute paths. Without overlay mounts, the
+job gets a copy of the layers, and the user's own directories read-only.
+"""
+
+import os
+import shutil
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cyberined.system.files import is_real_directory, remove_tree
+
+# Without overlay mounts these start empty, as tools fail where they cannot write to them.
+_CACHES = (
+    *(".cache", ".npm", ".cargo/registry", ".cargo/git", "go/pkg", ".gradle", ".m2/repository"),
+    *(".nuget/packages", ".bun/install/cache", ".yarn/berry", ".local/share/pnpm/store"),
+    *(".hex/packages", ".bundle/cache", ".config/configstore", ".local/state/pnpm"),
+)
+_MAX_COPIED_BYTES = 2**20
+_OPAQUE = "user.overlay.opaque"
+
+
+@dataclass
+class Home:
+    directory: Path
+    """Holds the layers of one worktree."""
+    downloads: Path
+    overlays: bool
+    """Whether bubblewrap can make overlay mounts here."""
+    _uppers: list[tuple[Path, Path]] = field(default_factory=list)
+    _bound_files: list[Path] = field(default_factory=list)
+
+    @property
+    def setup_layer(self) -> Path:
+        return self.directory / "setup"
+
+    @property
+    def job_layer(self) -> Path:
+        return self.directory / "job"
+
+    def clear(self, *, setup_too: bool) -> None:
+        for name in ("job", "mounts", *(["setup"] if setup_too else [])):
+            remove_tree(self.directory / name)
+
+    def mounts(
+        self, roots: Sequence[Path], hidden: Collection[Path], keep: Path | None
+    ) -> dict[Path, list[str]]:
+        """Make the roots writable. Writes go to the layer `keep`, or else end with the program."""
+        top = keep or self.job_layer
+        if not (self.overlays or top.exists()):
+            for layer in (self.downloads, self.setup_layer):
+                if layer.exists() and layer != top:
+                    _copy_over(layer, top)
+        plan = _Plan(self, top, keep is not None, hidden, _mount_points())
+        arguments = {root: list(plan.cover(root, is_root=True)) for root in roots}
+        self._uppers, self._bound_files = plan.uppers, plan.bound_files
+        return arguments
+
+    def save_writes(self) -> None:
+        """Move what a program wrote into the layer that `mounts` was told to keep it in."""
+        for upper, destination in self._uppers:
+            for bound in self._bound_files:
+                if bound.is_relative_to(destination):  # bubblewrap made an empty file to mount on
+                    remove_tree(upper / bound.relative_to(destination))
+            _move_into(upper, destination)
+        remove_tree(self.directory / "mounts")
+
+    def share_downloads(self) -> None:
+        """Move the new files of the setup layer to where every later job finds them."""
+        if self.setup_layer.exists():
+            self._share(Path("/"))
+
+    def _share(self, path: Path) -> None:
+        source = _within(self.setup_layer, path)
+        entries = list(source.iterdir())
+        # Where setup removed something, as an upgrade does, its new files make no sense alone.
+        if any(stat.S_ISCHR(entry.lstat().st_mode) for entry in entries) and path != Path.home():
+            return
+        for entry in entries:
+            real = path / entry.name
+            if not os.path.lexists(real) or (not self.overlays and _is_cache(real)):
+                if not stat.S_ISCHR(entry.lstat().st_mode):
+                    _move_into(entry, _within(self.downloads, real))
+            elif is_real_directory(entry) and not _is_opaque(entry):
+                self._share(real)
+
+
+@dataclass
+class _Plan:
+    """The mounts for one program."""
+
+    home: Home
+    top: Path
+    keeps_writes: bool
+    hidden: Collection[Path]
+    mount_points: dict[Path, str]
+    uppers: list[tuple[Path, Path]] = field(default_factory=list)
+    bound_files: list[Path] = field(default_factory=list)
+
+    def cover(self, path: Path, *, is_root: bool = False) -> Iterator[str]:
+        if not self.home.overlays:
+            if _is_cache(path) or (is_root and path != Path.home().resolve()):
+                yield from self._private(path)
+            elif is_root or any(cache.is_relative_to(path) for cache in _caches()):
+                yield from self._entry_by_entry(path)
+            else:
+                yield from ("--ro-bind-try", str(path), str(path))
+        elif self.mount_points.get(path, "").startswith(("fuse", "autofs", "vfat", "exfat")):
+            yield from ("--ro-bind-try", str(path), str(path))
+        elif any(point != path and point.is_relative_to(path) for point in self.mount_points):
+            # The kernel makes no overlay of a directory with a mount below it.
+            yield from self._entry_by_entry(path)
+        elif self.home.downloads.is_relative_to(path):
+            # Nor one whose layers lie inside each other.
+            yield from self._overlay(path, [path])
+            yield from self._layers_below(path)
+        else:
+            yield from self._overlay(path, [one for one in self._layers(path) if one.is_dir()])
+
+    def _layers(self, path: Path) -> list[Path]:
+        home = self.home
+        own = (_within(layer, path) for layer in (home.setup_layer, home.job_layer))
+        below, *above = (
+            one if one.resolve() == one else Path(os.devnull)  # a job may have left a link there
+            for one in (_within(home.downloads, path), *own)
+        )
+        return [below, path, *above]
+
+    def _overlay(self, path: Path, layers: list[Path]) -> Iterator[str]:
+        for layer in layers:
+            yield from ("--overlay-src", str(layer))
+        if not self.keeps_writes:
+            yield from ("--tmp-overlay", str(path))
+            return
+        mount = self.home.directory / "mounts" / str(len(self.uppers))
+        for name in ("upper", "work"):
+            (mount / name).mkdir(parents=True)
+        self.uppers.append((mount / "upper", _within(self.top, path)))
+        yield from ("--overlay", str(mount / "upper"), str(mount / "work"), str(path))
+
+    def _entries(self, path: Path, *, real_too: bool) -> Iterator[tuple[Path, Path]]:
+        """Yield each name in the layers, with its topmost version."""
+        layers = [one for one in self._layers(path) if one.is_dir() and (real_too or one != path)]
+        for name in sorted({entry.name for layer in layers for entry in layer.iterdir()}):
+            versions = [one for one in self._layers(path / name) if os.path.lexists(one)]
+            versions = [one for one in versions if one != Path(os.devnull)]
+            if versions and path / name not in self.hidden:
+                yield path / name, versions[-1]
+
+    def _layers_below(self, path: Path) -> Iterator[str]:
+        for entry, source in self._entries(path, real_too=False):
+            if source == entry and not is_real_directory(entry):
+                continue
+            if self.home.downloads.is_relative_to(entry):
+                yield from self._layers_below(entry)
+            elif is_real_directory(source) and (entry.is_dir() or not os.path.lexists(entry)):
+                yield from () if entry.is_symlink() else self.cover(entry)
+            elif source.is_file() and not (entry.is_symlink() or entry.is_dir()):
+                self.bound_files.append(copy := self._copy_up(source, entry))
+                yield from ("--bind", str(copy), str(entry))
+
+    def _entry_by_entry(self, path: Path) -> Iterator[str]:
+        """Put a private directory at the path, and mount or copy each entry into that."""
+        yield from self._private(path)
+        for entry, source in list(self._entries(path, real_too=True)):
+            if is_real_directory(source):
+                if self.home.overlays or entry.is_dir():
+                    yield from self.cover(entry)
+            elif source.is_symlink() or (
+                source.is_file()
+                and (source != entry or entry.name.startswith("."))
+                and source.stat().st_size <= _MAX_COPIED_BYTES
+                and os.access(source, os.R_OK)
+            ):
+                self._copy_up(source, entry)
+            elif entry.is_file():
+                yield from ("--ro-bind-try", str(entry), str(entry))
+
+    def _private(self, path: Path) -> Iterator[str]:
+        if not is_real_directory(private := _within(self.top, path)):
+            remove_tree(private)
+            private.mkdir(parents=True)
+        yield from ("--bind", str(private), str(path))
+
+    def _copy_up(self, source: Path, entry: Path) -> Path:
+        if source != (copy := _within(self.top, entry)):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            remove_tree(copy)
+            shutil.copy2(source, copy, follow_symlinks=False)
+        return copy
+
+
+def _within(layer: Path, path: Path) -> Path:
+    return layer / path.relative_to("/")
+
+
+def _caches() -> list[Path]:
+    home = Path.home().resolve()
+    return [home / name for name in _CACHES]
+
+
+def _is_cache(path: Path) -> bool:
+    return path in _caches()
+
+
+def _is_opaque(directory: Path) -> bool:
+    """Say whether a program replaced the directory, which then hides the layers below it."""
+    with suppress(OSError):
+        return os.getxattr(directory, _OPAQUE) == b"y"
+    return False
+
+
+def _mount_points() -> dict[Path, str]:
+    """Return the type of the file system at each mount point."""
+    fields = (line.split() for line in Path("/proc/self/mounts").read_bytes().splitlines())
+    return {
+        Path(os.fsdecode(point.decode("unicode_escape").encode("latin-1"))): kind.decode()
+        for _, point, kind, *_ in fields
+    }
+
+
+def _move_into(source: Path, destination: Path) -> None:
+    if is_real_directory(source):
+        source.chmod(source.stat().st_mode | stat.S_IRWXU)  # Go makes its downloads read-only
+    if is_real_directory(source) and is_real_directory(destination):
+        destination.chmod(destination.stat().st_mode | stat.S_IRWXU)
+        for entry in list(source.iterdir()):
+            _move_into(entry, destination / entry.name)
+        source.rmdir()
+        return
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if is_real_directory(source) or is_real_directory(destination):
+        remove_tree(destination)
+    source.replace(destination)
+
+
+def _copy_over(source: Path, destination: Path) -> None:
+    if is_real_directory(source):
+        if not is_real_directory(destination):
+            remove_tree(destination)
+            destination.mkdir(parents=True)
+        for entry in source.iterdir():
+            _copy_over(entry, destination / entry.name)
+    elif source.is_symlink() or source.is_file():
+        remove_tree(destination)
+        shutil.copy2(source, destination, follow_symlinks=False)

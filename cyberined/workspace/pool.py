@@ -1,0 +1,252 @@
+"""The worktrees of one repository. They are reused, as a reset is far quicker than a checkout.
+
+A slot is in use while its lock is held. A slot with a lease but no holder has an agent's edits in
+it that are not yet in git: only the run that owns the lease may clear it.
+"""
+
+import asyncio
+import itertools
+import math
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from pydantic import ValidationError
+
+from cyberined.git.private_repository import PrivateRepository, gitfile_for
+from cyberined.git.repository import Repository
+from cyberined.git.snapshot import SetupOutputs
+from cyberined.git.submodules import submodules_of
+from cyberined.git.worktree import Worktree
+from cyberined.model.base import FrozenModel, now
+from cyberined.model.decision import HoldReason
+from cyberined.model.names import Oid, RunId, escaped
+from cyberined.model.steps import JobResult, JobSpec, StepId
+from cyberined.redaction import Fingerprint
+from cyberined.system.files import (
+    has_dot_directory,
+    is_real_directory,
+    remove_tree,
+    replace_file,
+    visible_worktrees_home,
+    write_atomically,
+)
+from cyberined.system.locks import holding, is_held, try_lock
+from cyberined.system.process import kill_marked
+
+SLOT_MARK = "CYBERINE_SLOT"
+"""The variable by which a slot's processes are found if their reaper and driver both die."""
+_DYING_AGENT_SECONDS = 60
+
+
+class Lease(FrozenModel):
+    owner: RunId
+    ticket: StepId
+    job: JobResult
+    """The job as it would be recorded if it ended now, less its edits."""
+    checked_out: Oid
+    lane: str | None
+    message: str
+    provided: SetupOutputs
+    secrets: tuple[Fingerprint, ...] = ()
+    """For a driver that collects the work without the first one's environment."""
+    keeps_worktree: bool = False
+    activity: str = ""
+    kept_at: Oid | None = None
+    """Set once the job is recorded and its worktree is the user's: the commit that it holds."""
+
+    @classmethod
+    def of(cls, order: JobSpec, owner: RunId, provided: SetupOutputs) -> Self:
+        return cls(
+            owner=owner,
+            ticket=order.ticket,
+            job=order.job(),
+            checked_out=order.partial or order.start,
+            lane=order.lane,
+            message=order.message,
+            provided=provided,
+            keeps_worktree=order.keep_worktree,
+        )
+
+    def with_doubts(self, doubts: tuple[HoldReason, ...]) -> Self:
+        return self.model_copy(update={"job": self.job.model_copy(update={"doubts": doubts})})
+
+
+@dataclass(frozen=True)
+class Slot:
+    repo: Repository
+    directory: Path
+    locks: tuple[int, ...] = ()
+
+    @property
+    def worktree(self) -> Worktree:
+        # Some tools take the project's name from its directory.
+        name = self.repo.state_dir.name.rpartition("-")[0]
+        return Worktree(self.repo, (self.directory / "tree").resolve() / name, self.locks)
+
+    @property
+    def private(self) -> PrivateRepository:
+        return PrivateRepository(self.repo, self.directory / "git")
+
+    @property
+    def scratch(self) -> Path:
+        return self.directory / "scratch"
+
+    @property
+    def lock_path(self) -> Path:
+        return self.directory / "lock"
+
+    @property
+    def in_use(self) -> bool:
+        return is_held(self.lock_path)
+
+    @property
+    def lease_paths(self) -> tuple[Path, Path]:
+        """The latest lease, and the last one that was flushed to the disk."""
+        return self.directory / "lease.json", self.directory / "lease-flushed.json"
+
+    @property
+    def has_lease(self) -> bool:
+        """Also one that cannot be read, whose worktree may hold an agent's work all the same."""
+        return any(path.exists() for path in self.lease_paths)
+
+    def read_lease(self) -> Lease | None:
+        for path in self.lease_paths:
+            with suppress(FileNotFoundError, ValidationError):
+                return Lease.model_validate_json(path.read_bytes())
+        return None
+
+    def write_lease(self, lease: Lease, *, durably: bool = True) -> None:
+        (latest, flushed), text = self.lease_paths, lease.model_dump_json()
+        write_atomically(latest, text)
+        if durably:
+            write_atomically(flushed, text, durably=True)
+
+    def clear_lease(self) -> None:
+        for path in reversed(self.lease_paths):
+            path.unlink(missing_ok=True)
+
+    @property
+    def dirty_marker(self) -> Path:
+        """There from when the slot is borrowed until it is handed back in good order."""
+        return self.directory / "untidy"
+
+    async def clean_up(self) -> None:
+        """After a borrower that died. The caller holds the slot."""
+        if self.dirty_marker.exists():
+            await asyncio.to_thread(kill_marked, SLOT_MARK, str(self.directory))
+            self.worktree.remove_locks()
+            self.disown_private_repository()
+            self.dirty_marker.unlink()
+
+    async def move_into_view(self) -> None:
+        """Keep the worktree where its path has no dot-directory, if such a place can be had."""
+        place = visible_worktrees_home() / self.repo.state_dir.name / self.directory.name
+        if not has_dot_directory(place) and os.access(Path.home(), os.W_OK):
+            await self._remove_worktree()
+            visible_worktrees_home().mkdir(mode=0o700, exist_ok=True)
+            place.mkdir(parents=True, exist_ok=True)
+            (self.directory / "tree").symlink_to(place)
+
+    def disown_private_repository(self) -> None:
+        """Leave no `.git` by which the user's git would run with config that the job wrote."""
+        worktree = self.worktree
+        worktree.link()
+        for submodule in submodules_of(self.private):
+            if (
+                is_real_directory(place := worktree.path / submodule.path)
+                and place.resolve() == place
+            ):
+                place.chmod(0o755)
+                replace_file(place / ".git", gitfile_for(submodule.private.reader_dir))
+
+    async def empty(self) -> None:
+        """The lock file stays, as someone may be about to lock it."""
+        await self.clean_up()
+        self.clear_lease()
+        await self._remove_worktree()
+        for directory in (self.scratch, self.private.directory, self.directory / "home"):
+            await asyncio.to_thread(remove_tree, directory)
+
+    async def _remove_worktree(self) -> None:
+        place = self.worktree.path.parent
+        await self.worktree.remove()
+        for directory in (place, self.directory / "tree"):
+            remove_tree(directory)
+        if place.is_relative_to(visible_worktrees_home()):
+            with suppress(OSError):
+                place.parent.rmdir()
+                place.parent.parent.rmdir()
+
+
+class Pool:
+    def __init__(self, repo: Repository) -> None:
+        self._repo = repo
+        self.directory = repo.state_dir / "worktrees"
+        self._last_of_lane: dict[str, Slot] = {}
+
+    def slots(self) -> list[Slot]:
+        numbers = sorted(int(path.name) for path in self.directory.glob("[0-9]*"))
+        return [self._slot(number) for number in numbers]
+
+    def leases(self, run: RunId | None = None) -> Iterator[tuple[Slot, Lease]]:
+        for slot in self.slots():
+            if (lease := slot.read_lease()) and run in (None, lease.owner):
+                yield slot, lease
+
+    @asynccontextmanager
+    async def borrow(
+        self, *, size: float = math.inf, lane: str | None = None
+    ) -> AsyncIterator[Slot]:
+        """A free slot, this lane's last if it can be had. One beyond `size` is emptied after."""
+        self._repo.claim_state_dir()
+        own = [self._last_of_lane[lane]] if lane in self._last_of_lane else []
+        for slot in itertools.chain(own, map(self._slot, itertools.count(1))):
+            if lock := try_lock(slot.lock_path):
+                with lock:
+                    if slot.has_lease:
+                        continue
+                    if lane:
+                        self._last_of_lane[lane] = slot
+                    await slot.clean_up()
+                    slot.dirty_marker.touch()
+                    yield replace(slot, locks=(lock.fd,))
+                    slot.worktree.remove_locks()
+                    slot.dirty_marker.unlink(missing_ok=True)
+                    if int(slot.directory.name) > size and not slot.has_lease:
+                        await slot.empty()
+                return
+
+    async def reclaim(self, run: RunId) -> AsyncIterator[tuple[Slot, Lease]]:
+        """Each slot that the run has a lease on, locked, once its processes are gone."""
+        for slot, _ in list(self.leases(run)):
+            async with holding(
+                slot.lock_path, _DYING_AGENT_SECONDS, what=str(slot.directory)
+            ) as lock:
+                if (lease := slot.read_lease()) and lease.owner == run:
+                    await slot.clean_up()
+                    slot.worktree.link()  # the repository may have moved
+                    await slot.worktree.repair_index(lease.checked_out)
+                    yield replace(slot, locks=(lock.fd,)), lease
+
+    async def clean_up(self) -> None:
+        """A check has no lease, so nobody reclaims the slot of one whose driver died."""
+        for slot in self.slots():
+            if slot.dirty_marker.exists() and (lock := try_lock(slot.lock_path)):
+                with lock:
+                    await slot.clean_up()
+
+    def _slot(self, number: int) -> Slot:
+        return Slot(self._repo, self.directory / str(number))
+
+
+def log_directory(repo: Repository, run: RunId) -> Path:
+    return repo.state_dir / "logs" / run
+
+
+def new_log_path(repo: Repository, run: RunId, step: str) -> Path:
+    """Named so that logs sort by their start, and a step that runs again keeps its earlier log."""
+    return log_directory(repo, run) / f"{now():%Y%m%dT%H%M%S%f}-{escaped(step)}.log"

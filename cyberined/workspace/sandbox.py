@@ -1,0 +1,328 @@
+"""The bubblewrap sandbox: the worktree at the checkout's path, a throwaway home, and nothing else
+to write to. The network stays open.
+"""
+
+import asyncio
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cyberined.engines.base import NAMESPACE_REMEDY, EngineState
+from cyberined.errors import UsageError
+from cyberined.model.settings import UserOnlySettings
+from cyberined.system.files import (
+    config_home,
+    is_real_directory,
+    remove_tree,
+    state_home,
+    user_path,
+    visible_worktrees_home,
+)
+from cyberined.system.locks import holding
+from cyberined.system.process import Command, capture
+from cyberined.text import one_line
+from cyberined.workspace.checkout_files import special_files
+from cyberined.workspace.home import Home
+from cyberined.workspace.logins import LoginCopy, kept_in_step
+
+_BASE = (
+    *("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"),
+    *("--unshare-pid", "--unshare-ipc", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
+)
+_TEMPORARY = (Path("/tmp"), Path("/var/tmp"))
+_CREDENTIALS = (
+    *(".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".netrc", ".git-credentials"),
+    *(".pypirc", ".password-store", ".cargo/credentials.toml", ".cache/huggingface/token"),
+    *(
+        ".config/anthropic",
+        ".config/gh",
+        ".config/glab-cli",
+        ".config/gcloud",
+        ".config/git/credentials",
+    ),
+    *(".local/share/keyrings", ".claude", ".claude.json", ".codex", ".gemini", ".reasonix"),
+    *(".local/share/opencode", ".aider", ".aider.conf.yml", ".comate"),
+)
+# Through these sockets, a job could have a program started outside the sandbox.
+_ESCAPES = (
+    "/run/docker.sock",
+    "/run/podman",
+    "/run/containerd",
+    "/run/dbus",
+    "/run/systemd/private",
+)
+_ESCAPE_VARIABLES = ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")
+_NAMES_A_TOOLS_DIRECTORY = re.compile(r"CACHE|(HOME|DIR|PATH|ROOT|STORE|PREFIX|_ENV)$", re.I)
+_PROBE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    program: str
+    overlays: bool
+    """Whether it can make directories copy-on-write."""
+    writable: Sequence[Path] = ()
+    secrets: Sequence[Path] = ()
+
+
+@dataclass(frozen=True)
+class NoSandbox:
+    cause: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: Path
+    destination: Path
+    writable: bool = False
+
+    def arguments(self) -> list[str]:
+        how = "--bind-try" if self.writable else "--ro-bind-try"
+        return [how, str(self.source), str(self.destination)]
+
+
+@dataclass
+class Confinement:
+    """What the programs of one job see."""
+
+    sandbox: Sandbox
+    directory: Path
+    """For its own files, such as the private /tmp."""
+    home: Home
+    cwd: Path
+    mounts: list[Mount]
+    """The worktree and the job's repository. They lie over all else."""
+    borrowed: Sequence[Path] = ()
+    """Ignored directories of the checkout, which lie over the worktree."""
+    hidden: Sequence[Path] = ()
+    mentioned: Sequence[str] = ()
+    """The text of the commands."""
+    engine: EngineState = field(default_factory=EngineState)
+    keep_writes_in: Path | None = None
+    _copies: dict[Path, list[str]] = field(default_factory=dict)
+    _logins: list[LoginCopy] = field(default_factory=list)
+
+    @asynccontextmanager
+    async def around(
+        self, env: Mapping[str, str], exposed: Iterable[Path]
+    ) -> AsyncIterator[list[str]]:
+        """Give what goes before a command, for as long as that runs."""
+        arguments = await asyncio.to_thread(self._arguments, env, [*self.engine.paths, *exposed])
+        try:
+            async with kept_in_step(self._logins):
+                yield arguments
+        finally:
+            if self.keep_writes_in:
+                await asyncio.to_thread(self.home.save_writes)
+
+    def _arguments(self, env: Mapping[str, str], credentials: Sequence[Path]) -> list[str]:
+        """A later mount lies over an earlier one."""
+        hidden = self._hidden(env)
+        covered = [mount.destination for mount in self.mounts]
+        # A directory that merely contains the repository or a secret does not open those up.
+        inner = [
+            path
+            for path in self.sandbox.writable
+            if any(map(path.is_relative_to, (*hidden, *covered))) and path not in covered
+        ]
+        outer = [path for path in self.sandbox.writable if path not in inner]
+        borrowed = [path for path in self.borrowed if path not in inner]
+        roots = _roots(env, [*hidden, *covered, *outer], overlays=self.sandbox.overlays)
+        copied = borrowed if self.sandbox.overlays else []
+        # Planned together, as they share the layers, but mounted before and after the worktree.
+        layered = self.home.mounts([*roots, *copied], hidden, self.keep_writes_in)
+
+        arguments = [self.sandbox.program, *_BASE, *self._temporary_directories(env)]
+        arguments += [word for root in roots for word in layered[root]]
+        arguments += _same_place(outer, writable=True)
+        arguments += [word for path in hidden for word in self._hide(path)]
+        arguments += _search_path_within(hidden, env)
+        arguments += [word for mount in self.mounts for word in mount.arguments()]
+        for path in borrowed:
+            arguments += layered[path] if copied else _same_place([path])
+        for path in _existing(credentials):
+            arguments += self._copy_of(path)
+        arguments += _same_place(inner, writable=True)
+        return [*arguments, "--chdir", str(self.cwd), "--setenv", "TMPDIR", "/tmp", "--"]
+
+    def _hidden(self, env: Mapping[str, str]) -> list[Path]:
+        paths = [*(Path.home() / name for name in _CREDENTIALS), *map(Path, _ESCAPES)]
+        paths += [Path(env[name]) for name in _ESCAPE_VARIABLES if env.get(name, "")[:1] == "/"]
+        paths += [Path(f"/run/user/{os.getuid()}"), config_home(), state_home()]
+        paths += [visible_worktrees_home(), *self.sandbox.secrets, *self.hidden]
+        return sorted(set(_existing(paths)) - set(_TEMPORARY))
+
+    def _hide(self, path: Path) -> list[str]:
+        if path.is_dir():
+            return ["--tmpfs", str(path)]
+        # Not /dev/null, which cannot be opened through such a mount: programs would fail on it.
+        (blank := self.directory / "blank").touch()
+        return Mount(blank, path).arguments()
+
+    def _temporary_directories(self, env: Mapping[str, str]) -> Iterator[str]:
+        """Give the job its own, in which what it was pointed at in the real ones stays readable."""
+        places = [str(Path.home()), str(self.cwd), sys.prefix, __file__]
+        texts = [*self.mentioned, *places, env.get("PATH", "")]
+        values = [value for name, value in env.items() if not re.search("TMP|TEMP|PWD", name)]
+        for number, directory in enumerate(_existing(_TEMPORARY)):
+            (private := self.directory / f"tmp-{number}").mkdir(parents=True, exist_ok=True)
+            yield from Mount(private, directory, writable=True).arguments()
+            tops = _paths_below(directory, r"[^/\s'\":;]+", texts)
+            tops |= {Path(*Path(one).parts[: len(directory.parts) + 1]) for one in places}
+            # Not all that lies beside these, as a program in the job may want to write there.
+            named = _paths_below(directory, r"[^:;'\"]+", values)
+            named |= _paths_below(directory, r"[^\s:;'\"]+", values)
+            wanted = {path for path in tops | named if directory in path.parents}
+            yield from _same_place(sorted(one for one in wanted if wanted.isdisjoint(one.parents)))
+
+    def _copy_of(self, path: Path) -> list[str]:
+        """Mount a throwaway copy of an engine's state, or of a cloud's credentials."""
+        if path not in self._copies:
+            copy = self.directory / "credentials" / str(len(self._copies))
+            remove_tree(copy)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            self._copies[path] = Mount(copy, path, writable=True).arguments()
+            if path.is_dir():
+                copy.mkdir()
+                self._copies[path] += self._fill(copy, path)
+            else:
+                shutil.copy2(path, copy)
+        return self._copies[path]
+
+    def _fill(self, copy: Path, directory: Path) -> Iterator[str]:
+        logins, history = (
+            {path.parent.resolve() / path.name for path in paths}
+            for paths in (self.engine.logins, self.engine.history)
+        )
+        for entry in (entry for entry in directory.iterdir() if entry not in history):
+            if entry in logins:
+                self._logins.append(LoginCopy(entry, copy / entry.name))
+            elif is_real_directory(entry) and self.sandbox.overlays:
+                if not entry.name.endswith(".lock"):
+                    yield from ("--overlay-src", str(entry), "--tmp-overlay", str(entry))
+            elif is_real_directory(entry):
+                shutil.copytree(entry, copy / entry.name, symlinks=True, ignore=special_files)
+            elif entry.is_symlink() or entry.is_file():
+                shutil.copy2(entry, copy, follow_symlinks=False)
+
+
+async def share_downloads(home: Home) -> None:
+    async with holding(home.downloads.with_suffix(".lock"), 600, what="the downloads"):
+        await asyncio.to_thread(home.share_downloads)
+        if not home.overlays:  # the job's copy of the layers is made afresh
+            await asyncio.to_thread(home.clear, setup_too=False)
+
+
+async def sandbox_for(trust: UserOnlySettings) -> Sandbox | None:
+    """Return the sandbox that jobs get here. Raises if one is required and there is none."""
+    found = await find_sandbox(trust)
+    if isinstance(found, Sandbox):
+        return found
+    if trust.sandbox == "required":
+        raise UsageError(
+            f"the sandbox is required, but {found.cause}",
+            hint=f'{found.remedy} Or set sandbox = "auto" in your own cyberine.toml.',
+        )
+    return None
+
+
+_probed: dict[str, Sandbox | NoSandbox] = {}
+
+
+async def find_sandbox(trust: UserOnlySettings) -> Sandbox | NoSandbox:
+    if trust.sandbox == "off":
+        return NoSandbox('it is set to "off"', 'Set sandbox = "auto" in your own cyberine.toml.')
+    program = shutil.which("bwrap")
+    if program is None:
+        return NoSandbox("bubblewrap (bwrap) is not installed", "Install bubblewrap.")
+    if program not in _probed:
+        _probed[program] = await _probe(program)
+    if isinstance(found := _probed[program], NoSandbox):
+        return found
+    key = trust.temporal and trust.temporal.client_key
+    writable = [user_path(directory).resolve() for directory in trust.writable]
+    return Sandbox(program, found.overlays, writable, [user_path(key)] if key else [])
+
+
+async def _probe(program: str) -> Sandbox | NoSandbox:
+    """Try it out: overlays need bubblewrap 0.11, and a file system that can hold their layers."""
+    for overlays in (True, False):
+        directory = Path(tempfile.mkdtemp(prefix="probe-", dir=state_home()))
+        home = Home(directory, directory / "downloads", overlays)
+        try:
+            mounts = (
+                home.mounts(_roots({}, [], overlays=True), [], home.job_layer) if overlays else {}
+            )
+            argv = [program, *_BASE, *(word for words in mounts.values() for word in words), "true"]
+            tried = await capture(Command(argv, Path("/"), os.environ), timeout=_PROBE_SECONDS)
+        finally:
+            remove_tree(directory)
+        if tried.code == 0:
+            return Sandbox(program, overlays)
+    said = one_line(tried.stderr.decode(errors="replace"))
+    return NoSandbox(f"bubblewrap is installed, but does not work here: {said}", NAMESPACE_REMEDY)
+
+
+def _roots(env: Mapping[str, str], taken: Collection[Path], *, overlays: bool) -> list[Path]:
+    """List the home directory, and those that links in it or variables make a part of it."""
+    home = Path.home().resolve()
+    if not (home.is_dir() and home.name):
+        return []
+    named = {name: value for name, value in env.items() if _NAMES_A_TOOLS_DIRECTORY.search(name)}
+    others = [Path(value) for name, value in named.items() if overlays or "CACHE" in name.upper()]
+    if overlays and taken:
+        others += [entry for entry in home.glob(".*") if entry.is_symlink()]
+    roots = [home]
+    for path in sorted(_existing(path for path in others if path.is_absolute())):
+        is_apart = not any(
+            path.is_relative_to(other) or other.is_relative_to(path) for other in (*roots, *taken)
+        )
+        if is_apart and path not in _TEMPORARY and _can_overlay(path):
+            roots.append(path)
+    return roots
+
+
+def _can_overlay(path: Path) -> bool:
+    """A socket cannot be reached through an overlay, and a system's directory needs none."""
+    if not (path.is_dir() and os.access(path, os.R_OK | os.W_OK)) or len(path.parts) < 3:
+        return False
+    is_virtual = path.parts[1] in ("proc", "sys", "dev", "run")
+    return not is_virtual and not any(entry.is_socket() for entry in path.iterdir())
+
+
+def _search_path_within(hidden: Collection[Path], env: Mapping[str, str]) -> Iterator[str]:
+    """Bring back the parts of PATH that lie in hidden directories, as fnm's do."""
+    restored = set[Path]()
+    for entry in map(Path, env.get("PATH", "").split(os.pathsep)):
+        top = next((path for path in hidden if path in entry.parents), None)
+        if top is None or not entry.is_dir() or top == state_home():
+            continue
+        below = [path for path in (*reversed(entry.parents), entry) if top in path.parents]
+        link = next((path for path in below if path.is_symlink()), None)
+        # The programs in a `bin` are often links into the `lib` beside it.
+        place = link or (entry.parent if entry.name == "bin" and entry.parent != top else entry)
+        if restored.isdisjoint((place, *place.parents)):
+            restored.add(place)
+            yield from (
+                ("--symlink", str(link.resolve()), str(link)) if link else _same_place([place])
+            )
+
+
+def _paths_below(directory: Path, rest: str, texts: Iterable[str]) -> set[Path]:
+    pattern = rf"(?<![\w/]){re.escape(str(directory))}/{rest}"
+    return {Path(found) for text in texts for found in re.findall(pattern, text)}
+
+
+def _existing(paths: Iterable[Path]) -> Iterator[Path]:
+    return (path.resolve() for path in dict.fromkeys(paths) if os.path.exists(path))  # noqa: PTH110
+
+
+def _same_place(paths: Iterable[Path], *, writable: bool = False) -> list[str]:
+    return [word for path in _existing(paths) for word in Mount(path, path, writable).arguments()]

@@ -1,0 +1,180 @@
+"""The variables of a job or a check, and the secrets that are kept from it."""
+
+import os
+import re
+import shutil
+from collections.abc import Collection, Mapping
+from importlib.resources import files
+from pathlib import Path
+
+from cyberined.engines.keys import model_keys
+from cyberined.model.options import VARIABLES
+from cyberined.model.settings import UserOnlySettings
+from cyberined.redaction import Secrets, is_credential
+from cyberined.system.files import read_untrusted, replace_file
+from cyberined.system.process import inherited
+from cyberined.text import abbreviate_list
+from cyberined.workspace.pool import Slot
+
+_OF_AN_OUTER_JOB = frozenset(
+    f"CYBERINE_{name}" for name in ("CHUNK", "FILES", "MODEL", "PROMPT_FILE", "ROLE", "RUN")
+)
+_SEARCH_PATHS = (
+    *("PATH", "PYTHONPATH", "NODE_PATH", "PERL5LIB", "RUBYLIB", "CLASSPATH", "GOWORK"),
+    *("BUNDLE_GEMFILE", "CPATH", "MYPYPATH", "LD_LIBRARY_PATH"),
+)
+_BUILD_DIRECTORY = re.compile(
+    r"(\w+_)?(TARGET_DIR|BUILD_?(DIR|PATH|ROOT))|UV_PROJECT_ENVIRONMENT|TOX_WORK_DIR|GOBIN"
+)
+_SHEBANG_BYTES = 512
+_REFUSED_WRITE = re.compile(r".*(Read-only file system|\bEROFS\b).*")
+
+
+def keys_here(trust: UserOnlySettings) -> dict[str, str]:
+    """Return the model keys that are set."""
+    return model_keys(inherited(), trust)
+
+
+def credentials_here(trust: UserOnlySettings) -> dict[str, str]:
+    """Return the model keys, and every other variable that looks like a credential."""
+    others = {name: value for name, value in inherited().items() if is_credential(name, value)}
+    return others | keys_here(trust)
+
+
+def secrets_here(trust: UserOnlySettings) -> Secrets:
+    secrets = Secrets().add_variables(inherited())
+    for name, key in keys_here(trust).items():
+        secrets.add(name, key)
+    return secrets
+
+
+def without_keys(trust: UserOnlySettings) -> dict[str, str]:
+    """Return the environment for the user's own tools, such as `gh` and `notify`."""
+    withheld = keys_here(trust).keys() | VARIABLES | _OF_AN_OUTER_JOB
+    return {name: value for name, value in inherited().items() if name not in withheld}
+
+
+def job_environment(trust: UserOnlySettings, *, is_agent: bool = False) -> dict[str, str]:
+    """Return the environment less its credentials. `pass_env` gives model keys to agents only."""
+    withheld = _withheld(trust)
+    env = {name: value for name, value in without_keys(trust).items() if name not in withheld}
+    passed = {name: key for name, key in keys_here(trust).items() if name in trust.pass_env}
+    return env | passed if is_agent else env
+
+
+def explain_failure(trust: UserOnlySettings, output: str, *, sandboxed: bool) -> str | None:
+    """Say what a failed job may have lacked, and which setting would give it that."""
+    notes = []
+    if sandboxed and (refused := _REFUSED_WRITE.search(output)):
+        where = re.search(
+            r"(?<![\w.])/[^\s'\"`:\u2019]+", refused[0].partition(": ")[2] or refused[0]
+        )
+        notes.append(
+            f"The sandbox refused a write{f' to {where[0]}' if where else ''}; "
+            "`writable` in your own cyberine.toml allows one."
+        )
+    if withheld := sorted(_withheld(trust), key=lambda name: (name not in output, name)):
+        notes.append(
+            f"Jobs do not get {abbreviate_list(withheld)}; "
+            "`pass_env` in your own cyberine.toml hands a variable over."
+        )
+    return "\n".join(notes) or None
+
+
+def own_build_directories(env: Mapping[str, str], scratch: Path, cwd: Path) -> dict[str, str]:
+    """Return the variables that keep a job from building where another job or the user does."""
+    changed = {
+        name: str(scratch / name)
+        for name, value in env.items()
+        if _BUILD_DIRECTORY.fullmatch(name) and value.startswith(("/", "~", ".."))
+    }
+    for directory in changed.values():
+        Path(directory).mkdir(parents=True, exist_ok=True)
+    if "CARGO_TARGET_DIR" not in env and _cargo_shares_a_target(env):
+        changed["CARGO_TARGET_DIR"] = str(cwd / "target")
+    # Poetry keeps an environment per path, where it would outlive the job.
+    return changed | {"POETRY_VIRTUALENVS_IN_PROJECT": "true"}
+
+
+def shared_package_store(env: Mapping[str, str], worktree: Path) -> dict[str, str]:
+    """In the sandbox: keep pnpm's store in the home, although it cannot link from there."""
+    names = ("npm_config_store_dir", "pnpm_config_store_dir")
+    settings = (Path.home() / ".npmrc", Path.home() / ".config/pnpm/rc", worktree / ".npmrc")
+    is_set = any(b"store-dir" in read_untrusted(path, 2**16) for path in settings)
+    if is_set or not (worktree / "pnpm-lock.yaml").exists() or any(map(env.get, names)):
+        return {}
+    data = Path(env.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+    return dict.fromkeys(names, str(Path(env.get("PNPM_HOME") or data / "pnpm", "store")))
+
+
+def redirected_to_worktree(slot: Slot, env: Mapping[str, str]) -> dict[str, str]:
+    """Without a sandbox: return the variables that lead imports away from the user's checkout."""
+    checkout, worktree = slot.repo.checkout, slot.worktree.path
+
+    def moved(entry: str) -> str:
+        path = Path(entry).resolve()
+        if checkout and entry.startswith("/") and path.is_relative_to(checkout):
+            # What the worktree lacks, such as a virtualenv, is still best found in the checkout.
+            twin = worktree / path.relative_to(checkout)
+            return str(twin) if twin.exists() else entry
+        return entry
+
+    changed = {
+        name: os.pathsep.join(map(moved, env[name].split(os.pathsep)))
+        for name in _SEARCH_PATHS
+        if env.get(name)
+    }
+    places = (str(slot.repo.root), str(slot.directory.parent), str(worktree))
+    template = files(__package__).joinpath("sitecustomize.py.in").read_text(encoding="utf-8")
+    (directory := slot.scratch / "python").mkdir(exist_ok=True)
+    (directory / "sitecustomize.py").write_text(template.replace("@PLACES@", ascii(places)))
+    first = [str(directory), *filter(None, [changed.get("PYTHONPATH")])]
+    search_path = changed.get("PATH", os.defpath).split(os.pathsep)
+    search_path = [
+        str(_virtualenv_twin(Path(entry).parent, directory / str(number), slot.repo.root) or entry)
+        for number, entry in enumerate(search_path)
+    ]
+    return changed | {"PYTHONPATH": os.pathsep.join(first), "PATH": os.pathsep.join(search_path)}
+
+
+def _virtualenv_twin(venv: Path, twin: Path, checkout: Path) -> Path | None:
+    """Mirror a virtualenv that names the checkout, and return the mirror's `bin`.
+
+    The mirror has the redirection among its packages, so it holds without PYTHONPATH too.
+    """
+    sites = list(venv.glob("lib/python*/site-packages")) if (venv / "pyvenv.cfg").is_file() else []
+    hints = (
+        file for site in sites for glob in ("*.pth", "_*editable*.py") for file in site.glob(glob)
+    )
+    if not any(os.fsencode(checkout) in file.read_bytes() for file in hints):
+        return None
+    for site in sites:
+        (own := twin / site.relative_to(venv)).mkdir(parents=True)
+        # As a plain path too, by which pip tells what to keep out of an isolated build.
+        (own / "packages.pth").write_text(f"{site}\nimport site; site.addsitedir({str(site)!a})\n")
+        # Under another name, as the interpreter's own sitecustomize would come first.
+        shutil.copy(twin.parent / "sitecustomize.py", own / "_cyberine_redirect.py")
+        (own / "redirect.pth").write_text("import _cyberine_redirect\n")
+    shutil.copy(venv / "pyvenv.cfg", twin)
+    (twin / "bin").mkdir()
+    for program in (venv / "bin").iterdir():
+        head = read_untrusted(program, _SHEBANG_BYTES)
+        if head.startswith(b"#!") and os.fsencode(venv / "bin") in head:
+            script = program.read_bytes().replace(
+                os.fsencode(venv / "bin"), os.fsencode(twin / "bin"), 1
+            )
+            replace_file(twin / "bin" / program.name, script, 0o755)
+        else:
+            (twin / "bin" / program.name).symlink_to(program.resolve())
+    return twin / "bin"
+
+
+def _withheld(trust: UserOnlySettings) -> Collection[str]:
+    return credentials_here(trust).keys() - keys_here(trust).keys() - set(trust.pass_env)
+
+
+def _cargo_shares_a_target(env: Mapping[str, str]) -> bool:
+    home = Path(env.get("CARGO_HOME") or Path.home() / ".cargo")
+    return any(
+        b"target-dir" in path.read_bytes() for path in home.glob("config*") if path.is_file()
+    )

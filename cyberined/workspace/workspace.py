@@ -1,0 +1,327 @@
+"""All that one job or check has to itself: a worktree, a repository, a home, ports and a log."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cyberined.engines.base import EngineState
+from cyberined.git.private_repository import PrivateRepository
+from cyberined.git.snapshot import SetupOutputs, note_provided
+from cyberined.git.submodules import check_out_submodules, submodules_of
+from cyberined.model.names import Oid, RunId
+from cyberined.model.scripts import shell_command, simple_commands
+from cyberined.model.settings import UserOnlySettings
+from cyberined.model.steps import Setup
+from cyberined.system.files import (
+    has_dot_directory,
+    remove_tree,
+    state_home,
+    visible_worktrees_home,
+)
+from cyberined.system.locks import file_semaphore
+from cyberined.system.log import Log
+from cyberined.system.tasks import all_of
+from cyberined.text import duration, last_lines
+from cyberined.workspace.checkout_files import (
+    Borrowed,
+    add_secrets_in,
+    borrowed_paths,
+    checkouts_named_in,
+    copy_included,
+    included_paths,
+    link_siblings,
+    make_mount_point,
+    secrets_of,
+)
+from cyberined.workspace.home import Home
+from cyberined.workspace.hooks import UserHooks
+from cyberined.workspace.pool import SLOT_MARK, Pool, Slot, new_log_path
+from cyberined.workspace.ports import reserve_ports
+from cyberined.workspace.programs import LocalEnvironment
+from cyberined.workspace.sandbox import Confinement, Mount, Sandbox, sandbox_for, share_downloads
+from cyberined.workspace.setup_cache import SetupCache
+from cyberined.workspace.variables import (
+    credentials_here,
+    explain_failure,
+    job_environment,
+    own_build_directories,
+    redirected_to_worktree,
+    shared_package_store,
+)
+
+
+class SetupError(Exception):
+    def __init__(self, problem: str, exit_code: int | None = None) -> None:
+        super().__init__(problem)
+        self.exit_code = exit_code
+
+
+@dataclass
+class Workspace:
+    slot: Slot
+    trust: UserOnlySettings
+    sandbox: Sandbox | None
+    log: Log
+    timeout: float
+    locks: Sequence[int]
+    variables: dict[str, str]
+    """What its programs get on top of the user's environment."""
+    included: list[str]
+    _commands: Sequence[str] = ()
+    _checkouts: Sequence[Path] = ()
+    _borrowed: Sequence[Borrowed] = ()
+    _notes: list[str] = field(default_factory=list)
+
+    @property
+    def cwd(self) -> Path:
+        """Where its programs see the worktree."""
+        repo, home = self.slot.repo, Path.home().resolve()
+        if self.sandbox and repo.checkout and not home.is_relative_to(repo.checkout):
+            return repo.checkout
+        if self.sandbox and home.name and home.is_dir():
+            return visible_worktrees_home() / repo.name
+        return self.slot.worktree.path
+
+    @property
+    def home(self) -> Home:
+        overlays = bool(self.sandbox and self.sandbox.overlays)
+        return Home(self.slot.directory / "home", self.slot.repo.state_dir / "downloads", overlays)
+
+    async def prepare(
+        self,
+        commit: Oid,
+        setup: Setup | None,
+        commands: Sequence[str],
+        contest: RunId | None = None,
+    ) -> SetupOutputs:
+        """Make all ready for the commands, and return what the worktree got beside the commit."""
+        slot, worktree, private = self.slot, self.slot.worktree, self.slot.private
+        cache = await SetupCache.of(slot, commit, setup, self.included, self.cwd)
+        is_warm, _ = await all_of([cache.reset_worktree(), private.create(commit, contest)])
+        private.put_index(worktree.pristine_index)
+        await check_out_submodules(private, worktree.path, commit)
+        await asyncio.to_thread(self.home.clear, setup_too=not is_warm)
+        await asyncio.to_thread(copy_included, worktree, self.included)
+        self._adapt_environment()
+        hooks = await UserHooks.of(slot.repo, ["post-checkout"])
+        self._commands = [*commands, *([setup.command] if setup else []), *hooks.texts()]
+        await self._find_borrowed()
+        if hooks.names:
+            await self._after_checkout(hooks, commit)
+        is_cold = bool(setup or self.included) and not is_warm
+        before = await self._provided(commit) if hooks.names and is_cold else SetupOutputs()
+        if setup and is_warm:
+            self.log.say("setup is not run again, as its inputs are the same")
+        elif setup:
+            await self._set_up(setup, cache)
+            await self._find_borrowed()  # less what setup has made for itself
+        for borrowed in self._borrowed:
+            make_mount_point(worktree.path, borrowed)
+        await asyncio.to_thread(remove_tree, self._scratch)
+        self._scratch.mkdir()
+        if not (setup or self.included or hooks.names or self._borrowed):
+            return SetupOutputs()
+        provided = await self._provided(commit)
+        if is_cold:
+            mount_points = (one.path + end for one in self._borrowed for end in ("", "/"))
+            await cache.save(provided, but=[*before.paths, *mount_points])
+        return provided
+
+    def environment(self, borrowed: Sequence[Borrowed] | None = None) -> LocalEnvironment:
+        """Return the means to run `setup`, a check or a hook."""
+        borrowed = self._borrowed if borrowed is None else borrowed
+        return LocalEnvironment(
+            self.slot.worktree.path,
+            self._scratch,
+            job_environment(self.trust) | self.variables,
+            {},
+            self.log,
+            self.timeout,
+            self.locks,
+            self._confinement(self.sandbox, borrowed) if self.sandbox else None,
+            self.slot.repo.checkout,
+        )
+
+    async def agent_environment(
+        self, state: EngineState, *, read_only: bool, many_programs: bool
+    ) -> LocalEnvironment:
+        """Return the means to run an agent."""
+        environment = self.environment()
+        environment.env = job_environment(self.trust, is_agent=True) | self.variables
+        environment.keys = credentials_here(self.trust)
+        add_secrets_in(self.log.secrets, state.logins)
+        if not (self.sandbox and self.sandbox.overlays):
+            environment.env |= await self.slot.private.user_config_copy()
+        if self.sandbox:
+            environment.sandbox = self._confinement(
+                self.sandbox, self._borrowed, read_only=read_only
+            )
+            environment.sandbox.engine = state
+            environment.sandbox.keep_writes_in = self.home.job_layer if many_programs else None
+        return environment
+
+    def explain_failure(self, output: str) -> str | None:
+        explained = explain_failure(self.trust, output, sandboxed=self.sandbox is not None)
+        return "\n".join(filter(None, [*self._notes, explained])) or None
+
+    @property
+    def _scratch(self) -> Path:
+        return self.slot.scratch / "files"
+
+    async def _provided(self, commit: Oid) -> SetupOutputs:
+        return await note_provided(self.slot.worktree, commit, self.log.secrets)
+
+    def _adapt_environment(self) -> None:
+        slot, env = self.slot, job_environment(self.trust)
+        for name in ("build", "files"):
+            (slot.scratch / name).mkdir(exist_ok=True)
+        self.variables |= own_build_directories(env, slot.scratch / "build", self.cwd)
+        if self.sandbox:
+            self.variables |= shared_package_store(env, slot.worktree.path)
+        else:
+            self.variables |= redirected_to_worktree(slot, env)
+            slot.worktree.link(slot.private.git_dir)
+            link_siblings(slot.worktree)
+
+    async def _find_borrowed(self) -> None:
+        repo = self.slot.repo
+        if self.sandbox:
+            env = job_environment(self.trust, is_agent=True) | self.variables
+            texts = [*self._commands, *(env[name] for name in env if not name.endswith("PWD"))]
+            others = checkouts_named_in(repo, [*texts, env.get("PWD", "")])
+            others = [path for path in others if not Path.home().resolve().is_relative_to(path)]
+            self._checkouts = [self.cwd, *(path for path in others if path != self.cwd)]
+            users = [path for path in self._checkouts if path == repo.checkout or path in others]
+            self._borrowed = await borrowed_paths(self.slot.worktree, users, texts)
+            for inner in (path for path in others if self.cwd in path.parents):
+                make_mount_point(
+                    self.slot.worktree.path, Borrowed(self.cwd, str(inner.relative_to(self.cwd)))
+                )
+
+    def _confinement(
+        self, sandbox: Sandbox, borrowed: Sequence[Borrowed], *, read_only: bool = False
+    ) -> Confinement:
+        slot, private = self.slot, self.slot.private
+        mounts = []
+        for checkout in sorted(self._checkouts):
+            mounts.append(Mount(slot.worktree.path, checkout, writable=not read_only))
+            mounts.append(Mount(private.gitfile, checkout / ".git"))
+        for repository in (private, *(one.private for one in submodules_of(private))):
+            mounts += _mounts_of(repository)
+        own = (slot.scratch / "build", self._scratch)
+        mounts += [Mount(path, path, writable=True) for path in own]
+        mounts += [Mount(one.place, one.place) for one in borrowed if one.place.is_file()]
+        return Confinement(
+            sandbox,
+            slot.scratch / "sandbox",
+            self.home,
+            self.cwd,
+            mounts,
+            borrowed=[one.place for one in borrowed if one.place.is_dir()],
+            hidden=[slot.repo.git_dir],
+            mentioned=[*self._commands, str(slot.repo.root)],
+        )
+
+    async def _after_checkout(self, hooks: UserHooks, commit: Oid) -> None:
+        """Run the user's post-checkout hook, as `git worktree add` would."""
+        environment = self.environment()
+        async with hooks.installed(self.slot, self.cwd) as run_hook:
+            try:
+                code = await environment.execute(
+                    run_hook("post-checkout", "0" * len(commit), commit, "1")
+                )
+            except TimeoutError:
+                raise SetupError(
+                    f"the post-checkout hook ran for over {duration(self.timeout)}"
+                ) from None
+        add_secrets_in(self.log.secrets, self.slot.worktree.path.glob(".env"))
+        if code:  # as in git, the checkout stands
+            said = last_lines(environment.last_output(), 1)
+            self._notes.append(
+                f"The post-checkout hook failed in the job ({said}); "
+                "name the files that it would copy in .worktreeinclude."
+            )
+        await asyncio.to_thread(self.home.clear, setup_too=False)
+
+    async def _set_up(self, setup: Setup, cache: SetupCache) -> None:
+        self.log.say(f"$ {setup.command}")
+        environment = self.environment(
+            [one for one in self._borrowed if self._setup_needs(one, setup, cache)]
+        )
+        if environment.sandbox:
+            environment.sandbox.keep_writes_in = self.home.setup_layer
+        try:
+            code = await environment.execute(shell_command(setup.command), timeout=setup.timeout)
+        except TimeoutError:
+            raise SetupError(f"setup did not end within {duration(setup.timeout)}") from None
+        if code:
+            said = last_lines(environment.last_output(), 15)
+            raise SetupError(f"setup failed (exit {code}):\n{said}", code)
+        if self.sandbox and await cache.is_unaffected_by_agents():
+            await share_downloads(self.home)
+
+    def _setup_needs(self, borrowed: Borrowed, setup: Setup, cache: SetupCache) -> bool:
+        """Say whether setup gets it. An installer such as `uv sync` makes its own `.venv`."""
+        programs = [words[0] for words in simple_commands(setup.command) if words]
+        found = (Path(shutil.which(name) or borrowed.checkout / name) for name in programs)
+        return (
+            (self.home.overlays and cache.inputs is None)
+            or str(borrowed.place) in setup.command
+            or any(path.is_relative_to(borrowed.place) for path in found)
+        )
+
+
+def _mounts_of(private: PrivateRepository) -> list[Mount]:
+    store = private.borrowed.resolve()
+    alternates = (private.reader_dir / "objects/info/alternates").read_bytes().splitlines()[2:]
+    configs = private.directory.glob("*-config")
+    return [
+        Mount(private.git_dir, private.git_dir, writable=True),
+        Mount(store / "objects", private.borrowed / "objects"),
+        Mount(store / "lfs/objects", private.borrowed / "lfs/objects"),
+        *(Mount(path, path) for path in (*map(Path, map(os.fsdecode, alternates)), *configs)),
+    ]
+
+
+@dataclass(frozen=True)
+class Workspaces:
+    pool: Pool
+    trust: UserOnlySettings
+    at_once: int
+    owner: RunId
+
+    @asynccontextmanager
+    async def take(
+        self, queue: str, run: RunId, step: str, timeout: float, lane: str | None = None
+    ) -> AsyncIterator[Workspace]:
+        """Wait for a free one. Agents and checks queue apart, so that neither starves the other."""
+        sandbox = await sandbox_for(self.trust)
+        async with (
+            file_semaphore(state_home() / queue, self.at_once) as turn,
+            self.pool.borrow(size=self.at_once, lane=lane) as slot,
+        ):
+            # Some programs treat a path with a dot-directory in it as hidden.
+            if not sandbox and has_dot_directory(slot.worktree.path):
+                await slot.move_into_view()
+            await asyncio.to_thread(remove_tree, slot.scratch)
+            slot.scratch.mkdir(mode=0o700)
+            included = await included_paths(slot.repo)
+            secrets = await secrets_of(slot.repo, self.trust, included)
+            with (
+                reserve_ports() as port,
+                Log(new_log_path(slot.repo, self.owner, step), secrets) as log,
+            ):
+                own = {
+                    "CYBERINE_RUN": run,
+                    "CYBERINE_PORT": str(port),
+                    SLOT_MARK: str(slot.directory),
+                }
+                locks = [turn.fd, *slot.locks]
+                try:
+                    yield Workspace(slot, self.trust, sandbox, log, timeout, locks, own, included)
+                finally:
+                    slot.disown_private_repository()
