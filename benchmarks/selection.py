@@ -21,7 +21,7 @@ from types import GeneratorType
 from typing import Any, NamedTuple
 
 from cyberined.judging.cross_test import MAX_SUITES
-from cyberined.model.candidates import Cell, Matrix, rank_by_failures, survivors
+from cyberined.model.selection import Cell, Matrix, rank_by_failures, survivors
 
 _FIELDS_A_PROGRAM = 3000
 _TESTS_EACH = 3

@@ -1,1 +1,1 @@
-"""What the front ends can ask for: submitting, controlling and cleaning up runs."""
+"""`Client`, which every front end calls, and the operations behind it."""

@@ -44,7 +44,7 @@ class Damage(NamedTuple):
 
 
 async def damage(repo: Repository) -> list[Damage]:
-    """In the order in which to repair them. This writes nothing."""
+    """List the damage, in the order in which to repair it. This writes nothing."""
     loose = {Oid(path.parent.name + path.name): path for path in _loose_objects(repo)}
     corrupt = {oid: path for oid, path in loose.items() if _is_corrupt(path)}
     events = [
@@ -64,7 +64,7 @@ async def repair_interrupted(repo: Repository) -> None:
     await repo.clean_up_after_killed_gits()
     for branch in interrupted_moves(repo):
         try:
-            async with MergeQueue(repo, branch).at_the_head():
+            async with MergeQueue(repo, branch).lock():
                 pass
         except BusyError as error:
             raise CyberineError(str(error), hint="Fix that, then try again.") from None
@@ -102,7 +102,7 @@ async def _identity(repo: Repository) -> list[Damage]:
     runs = await read_runs(repo, (await list_refs(repo.git, RUNS)).tips)
     # Only a run that was driven here has a lock file here.
     ours = (run for run in runs if isinstance(run, Run) and repo.lock_path("runs", run.id).exists())
-    home = next((run.home for run in ours if run.home.isalnum()), None)
+    home = next((run.owner for run in ours if run.owner.isalnum()), None)
     repair = f"echo {home} >" if home else "rm -f"
     problem = f"{path} is empty, so this repository does not know its own runs"
     return [Damage(problem, f"{repair} {shlex.quote(str(path))}")]
@@ -130,7 +130,7 @@ def _is_corrupt(path: Path) -> bool:
 
 
 def _set_aside(repo: Repository, oid: Oid, path: Path) -> Damage:
-    """While the file is there, git takes the object for stored and never writes it again."""
+    """Move a damaged object away, as git would otherwise never write it again."""
     directory = repo.git_dir / "cyberine" / "damaged-objects"
     commands = (["mkdir", "-p", str(directory)], ["mv", "-f", str(path), str(directory / oid)])
     return Damage(f"the object {oid} is damaged", " && ".join(map(shlex.join, commands)))
@@ -166,7 +166,7 @@ class _Refs:
         return found
 
     async def _incomplete(self, refs: list[tuple[str, Oid]]) -> list[str]:
-        """By halves, so that a healthy repository costs one call."""
+        """Find the refs with missing objects by bisection, so that none costs one call."""
         if not refs or await self._are_whole([tip for _, tip in refs]):
             return []
         if len(refs) == 1:
@@ -181,7 +181,7 @@ class _Refs:
         return listed.code == 0 and self._corrupt.isdisjoint(listed.stdout.decode().split())
 
     async def _good_value(self, ref: str, tips: dict[str, Oid]) -> str | None:
-        """As a word for the shell."""
+        """Find what a ref should hold, as a word for the shell."""
         if ref.startswith(RUNS):
             return await self._last_good_event(ref, tips.get(ref))
         candidates = [*await self._recorded(ref, tips), packed_value(self._repo.git_dir, ref)]
@@ -191,7 +191,7 @@ class _Refs:
         return None
 
     async def _recorded(self, ref: str, tips: dict[str, Oid]) -> list[Oid | None]:
-        """What the ref's run says that it held."""
+        """List what the ref held, according to its run."""
         kind = next((one for one in (CLAIMS, REQUESTS, RESULTS) if ref.startswith(one)), None)
         if kind is None:
             return []
@@ -201,12 +201,12 @@ class _Refs:
                 if kind != RESULTS:
                     return [journal.run.request]
                 if name == FINAL:
-                    return [journal.run.result]
-                return [job.commit for job in await journal.outcomes(JobResult) if job.ref == ref]
+                    return [journal.run.as_decided().result]
+                return [job.commit for job in await journal.results(JobResult) if job.ref == ref]
         return [] if kind == RESULTS else [tips.get(one + run_id) for one in (CLAIMS, REQUESTS)]
 
     async def _last_good_event(self, ref: str, tip: Oid | None) -> str | None:
-        """These refs have no reflog, but the latest events are still loose objects."""
+        """Find a run's latest whole event. It has no reflog, but its events are loose objects."""
         store, events = self._repo.store, []
         known = (tip, packed_value(self._repo.git_dir, ref), *self._possible_events)
         for commit in filter(None, known):

@@ -2,14 +2,13 @@
 
 import asyncio
 import secrets
-import shlex
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
+from cyberined.api.commands import Cancel, Command
 from cyberined.api.submit import fresh_id
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.checkout import current_branch
@@ -18,13 +17,13 @@ from cyberined.git.commits import commit_tree, is_ancestor, tree_of
 from cyberined.git.notes import take_notes
 from cyberined.git.remote import Transport, remotes_of
 from cyberined.git.repository import Repository
-from cyberined.lifecycle.admit import NO_DAEMON
 from cyberined.model.base import now
 from cyberined.model.names import (
     BRANCHES,
     CLAIMS,
     COMMANDS,
     LANES,
+    NO_DAEMON,
     PLAN_NOTES,
     REPLIES,
     REQUESTS,
@@ -42,6 +41,7 @@ from cyberined.model.request import Request
 from cyberined.model.run import Run
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import find_run, read_runs
+from cyberined.runs.reports import RunReport
 from cyberined.system.files import write_atomically
 
 _NOTES = "refs/notes/cyberine/"
@@ -69,18 +69,18 @@ class Remote:
         return cls(repo, name)
 
     @classmethod
-    async def home_of(cls, repo: Repository, run: Run) -> "Remote":
-        return await cls.named(repo, _recalled(repo, run.home))
+    async def owner_of(cls, repo: Repository, run: Run) -> "Remote":
+        return await cls.named(repo, _recalled(repo, run.owner))
 
     @classmethod
     def latest(cls, repo: Repository) -> "Remote | None":
-        """The one that was last submitted to, or that last had runs."""
+        """Return the remote that was last submitted to, or that last had runs."""
         name = _recalled(repo, _LATEST)
         return cls(repo, name) if name else None
 
-    def remember(self, *homes: str) -> None:
-        for home in (_LATEST, *homes):
-            write_atomically(_record(self.repo, home), self.name)
+    def remember(self, *owners: str) -> None:
+        for owner in (_LATEST, *owners):
+            write_atomically(_record(self.repo, owner), self.name)
 
     @property
     def transport(self) -> Transport:
@@ -93,7 +93,7 @@ class Remote:
         await self.transport.fetch(f"+{runs}:{runs}", *await self._own_runs(runs))
 
     async def sync(self) -> list[RunId]:
-        """The runs that are new or have changed."""
+        """Fetch the runs, results and notes. Return the runs that are new or have changed."""
         repo, staging = self.repo, f"refs/cyberine/remotes/{escaped(self.name)}/notes/"
         before = await repo.refs(RUNS)
         await self.transport.fetch(
@@ -106,71 +106,76 @@ class Remote:
         for ref in (PLAN_NOTES, VERDICT_NOTES):
             await take_notes(repo, ref, staging + ref.removeprefix(_NOTES))
         changed = dict((await repo.refs(RUNS)).items() - before.items())
-        if homes := {run.home for run in await read_runs(repo, changed) if isinstance(run, Run)}:
-            self.remember(*homes)
+        if owners := {run.owner for run in await read_runs(repo, changed) if isinstance(run, Run)}:
+            self.remember(*owners)
         return sorted(RunId(ref.removeprefix(RUNS)) for ref in changed)
 
     async def _own_runs(self, pattern: str) -> list[str]:
-        """Refspecs that keep a run of the same name from replacing one that was made here."""
+        """Make refspecs that keep a run of the same name from replacing one that was made here."""
         runs = await read_runs(self.repo, await self.repo.refs(pattern))
-        own = [run.id for run in runs if not isinstance(run, Run) or run.home == self.repo.identity]
+        own = [
+            run.id for run in runs if not isinstance(run, Run) or run.owner == self.repo.identity
+        ]
         return [f"^{ref}" for one in own for ref in (RUNS + one, CLAIMS + one, f"{RESULTS}{one}/*")]
 
 
-def _record(repo: Repository, home: str) -> Path:
-    return repo.git_dir / "cyberine" / "homes" / escaped(home)
+def _record(repo: Repository, owner: str) -> Path:
+    return repo.git_dir / "cyberine" / "homes" / escaped(owner)
 
 
-def _recalled(repo: Repository, home: str) -> str | None:
-    return _record(repo, home).read_text("utf-8") if _record(repo, home).exists() else None
+def _recalled(repo: Repository, owner: str) -> str | None:
+    return _record(repo, owner).read_text("utf-8") if _record(repo, owner).exists() else None
 
 
-class Submitted(NamedTuple):
-    id: RunId
-    is_ahead: bool
-    """The local branch has commits that the request goes without."""
-    is_served: bool
-    """False if the remote's hook has said that no daemon is there."""
-
-
-async def find_there(remote: Remote, prefix: str) -> Journal:
-    """For a run that was submitted from here, and has not been fetched yet."""
+async def fetch_by_prefix(remote: Remote, prefix: str) -> Journal:
+    """Fetch a run that is not known here yet."""
     if is_run_id(prefix) and await remote.transport.refs(REQUESTS + prefix):
-        return await claimed(remote, RunId(prefix))
+        return await fetch_once_claimed(remote, RunId(prefix))
     await remote.sync()
     return await find_run(remote.repo, prefix)
 
 
-async def submit(remote: Remote, here: Git, request: Request, name: str | None) -> Submitted:
+async def submit(
+    remote: Remote, here: Git, request: Request, name: str | None, *, needs_daemon: bool
+) -> RunReport:
     repo = remote.repo
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
     target = request.target or await current_branch(here)
     if not target:
         raise UsageError("HEAD is detached", hint="Name the branch to land on with --target.")
     names = [prefix + run_id for prefix in (REQUESTS, RUNS, CLAIMS)]
-    there = await remote.transport.refs(BRANCHES + target, *names)
-    if there.keys() & names or await repo.refs(RUNS + run_id):
+    on_remote = await remote.transport.refs(BRANCHES + target, *names)
+    if on_remote.keys() & names or await repo.refs(RUNS + run_id):
         raise UsageError(f"the id {run_id} is taken", hint="Choose another.")
-    if BRANCHES + target not in there:
+    if BRANCHES + target not in on_remote:
         raise UsageError(f"{remote.name} has no branch '{target}'", hint="Push it first.")
     # The base is the branch as it is over there: nothing else could land on it.
-    base = there[BRANCHES + target]
+    base = on_remote[BRANCHES + target]
     await remote.transport.fetch(BRANCHES + target)
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
     commit = await _signed(remote, await tree_of(repo.git, base), [base], message)
     said = await remote.transport.push(f"{commit}:{REQUESTS}{run_id}")
     remote.remember()
     local = await repo.branch_tip(target)
-    is_ahead = bool(local and not await is_ancestor(repo.git, local, base))
-    return Submitted(run_id, is_ahead, is_served=NO_DAEMON not in said)
+    notices = []
+    if local and not await is_ancestor(repo.git, local, base):
+        notices += [
+            f"commits that you have not pushed to {remote.name} are not part of the request"
+        ]
+    if NO_DAEMON in said:
+        if needs_daemon:
+            raise no_daemon(remote, f"the request {run_id}")
+        notices += [no_daemon(remote, run_id).in_full()]
+    reason = f"pushed to {remote.name}"
+    return RunReport(id=run_id, state="queued", reason=reason, notices=tuple(notices))
 
 
-async def claimed(remote: Remote, run_id: RunId) -> Journal:
+async def fetch_once_claimed(remote: Remote, run_id: RunId) -> Journal:
     began = time.monotonic()
     while time.monotonic() - began < _DAEMON_ANSWERS_SECONDS:
         await remote.fetch_run(run_id)
         if journal := await Journal.open(remote.repo, run_id):
-            remote.remember(journal.run.home)
+            remote.remember(journal.run.owner)
             await remote.sync()
             return journal
         await asyncio.sleep(_POLL_SECONDS)
@@ -178,13 +183,13 @@ async def claimed(remote: Remote, run_id: RunId) -> Journal:
 
 
 async def follow(remote: Remote, journal: Journal) -> None:
-    """Until the run rests; its results and notes are then here too."""
+    """Fetch the run until it is no longer active, and then its results and notes."""
     if not await remote.transport.refs(RUNS + journal.run.id):
         raise CyberineError(
             f"{remote.name} has no run {journal.run.id}",
             hint="Name the remote that it runs in: `cyberine sync REMOTE`.",
         )
-    last_news = time.monotonic()
+    last_progress = time.monotonic()
     while True:
         seen = journal.tip
         await remote.fetch_run(journal.run.id)
@@ -192,27 +197,29 @@ async def follow(remote: Remote, journal: Journal) -> None:
             await remote.sync()
             return
         if journal.tip != seen:
-            last_news = time.monotonic()
-        elif time.monotonic() - last_news > _SILENCE_SECONDS:
-            raise CyberineError(f"{remote.name} has long had no news", hint="See to its daemon.")
+            last_progress = time.monotonic()
+        elif time.monotonic() - last_progress > _SILENCE_SECONDS:
+            raise CyberineError(
+                f"{remote.name} has long shown no progress", hint="Check its daemon."
+            )
         await asyncio.sleep(_POLL_SECONDS)
 
 
-async def order(remote: Remote, journal: Journal, words: Sequence[str]) -> None:
-    """Have the daemon over there carry out a command, and follow the run until it has."""
+async def send(remote: Remote, journal: Journal, command: Command) -> None:
+    """Push a command for the remote's daemon, and follow the run until that has replied."""
     repo, name = remote.repo, f"{journal.run.id}-{secrets.token_hex(4)}"
-    commit = await _signed(remote, await repo.store.write_tree({}), [], f"{shlex.join(words)}\n")
+    commit = await _signed(remote, await repo.store.write_tree({}), [], command.to_text())
     if NO_DAEMON in await remote.transport.push(f"{commit}:{COMMANDS}{name}"):
-        # Taken back, or it would be obeyed at some unexpected hour.
+        # Taken back, or it would be executed at some unexpected hour.
         await remote.transport.push(f":{COMMANDS}{name}")
         raise CyberineError(f"{NO_DAEMON} on {remote.name}", hint="Start `cyberined` there.")
-    last_news = time.monotonic()
+    last_progress = time.monotonic()
     while not await remote.transport.refs(REPLIES + name):
         await remote.fetch_run(journal.run.id)
-        if (await journal.refresh()).active and words[0] != "cancel":
-            last_news = max(last_news, time.monotonic() - _age(journal) + _SILENCE_SECONDS)
-        if time.monotonic() - last_news > _DAEMON_ANSWERS_SECONDS:
-            raise no_daemon(remote, f"`{words[0]}`")
+        if (await journal.refresh()).active and not isinstance(command, Cancel):
+            last_progress = max(last_progress, time.monotonic() - _age(journal) + _SILENCE_SECONDS)
+        if time.monotonic() - last_progress > _DAEMON_ANSWERS_SECONDS:
+            raise no_daemon(remote, f"`{command.to_text().split()[0]}`")
         await asyncio.sleep(_POLL_SECONDS)
     await remote.transport.fetch(f"+{REPLIES}{name}:{REPLIES}{name}")
     reply = await repo.refs(REPLIES + name)
@@ -233,7 +240,7 @@ def _age(journal: Journal) -> float:
 
 
 async def _signed(remote: Remote, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
-    """Signed if the user has a key, as the other side may accept nothing else."""
+    """Make a commit, signed if the user has a key: the remote may accept nothing else."""
     git = remote.transport.git
     signs = (
         await git.setting("user.signingKey")
@@ -245,5 +252,5 @@ async def _signed(remote: Remote, tree: Oid, parents: Sequence[Oid], message: st
 def no_daemon(remote: Remote, what: str) -> CyberineError:
     return CyberineError(
         f"no daemon on {remote.name} has taken up {what}",
-        hint="It stays queued there until `cyberined` runs. `cyberine sync` fetches the news.",
+        hint="It stays queued there until `cyberined` runs. `cyberine sync` fetches its runs.",
     )

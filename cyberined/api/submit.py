@@ -1,13 +1,14 @@
-"""Making a request as `run` does, and showing what it would do without recording it."""
+"""Making a request as `run` does, and previewing what it would do."""
 
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from cyberined.api.commands import Resume
 from cyberined.config.files import read_user_settings
 from cyberined.errors import UsageError
-from cyberined.git.checkout import current_branch, top_of, uncommitted
+from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git
 from cyberined.git.commits import commit_tree, tree_of
 from cyberined.git.repository import Repository
@@ -20,14 +21,16 @@ from cyberined.lifecycle.admit import (
     read_request,
     require_target,
 )
-from cyberined.lifecycle.runner import steps_of
+from cyberined.lifecycle.runner import context_of, drive
 from cyberined.model.base import FORMAT
-from cyberined.model.names import CLAIMS, REQUESTS, RUNS, SETTINGS_FILE, Oid, RunId, chosen_run_id
+from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, chosen_run_id
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
-from cyberined.model.run import Run
+from cyberined.model.run import Run, RunConfig
 from cyberined.model.steps import PlanResult, Record
+from cyberined.planning.planner import make_plan
 from cyberined.runs.journal import Journal
+from cyberined.runs.liveness import run_lock
 from cyberined.system.files import remove_tree
 from cyberined.text import slug
 from cyberined.workspace.pool import log_directory
@@ -48,9 +51,17 @@ class Draft:
         await create_ref(self.repo.store, self.run.request_ref, self.run.request)
         return journal
 
+    async def submit_and_drive(self, on_start: Callable[[str], None]) -> Journal:
+        # The lock comes first, so that no daemon drives the run with its own environment.
+        async with run_lock(self.repo, self.run.id) as taken:
+            journal = await self.submit()
+            on_start(self.run.id)
+            await (drive(journal) if taken else Resume(run=self.run.id).execute(journal))
+        return journal
+
 
 async def draft(repo: Repository, here: Git, request: Request, name: str | None) -> Draft:
-    """`here` is the worktree that the user is in, whose branch is the target by default."""
+    """Make the request's commit, and admit it. The target is by default the branch of `here`."""
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
     if await repo.refs(RUNS + run_id, REQUESTS + run_id, CLAIMS + run_id):
         raise _taken(run_id)
@@ -62,17 +73,12 @@ async def draft(repo: Repository, here: Git, request: Request, name: str | None)
     assert base
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
     oid = await commit_tree(repo.git, await tree_of(repo.git, base), [base], message)
-    brief = await admit(repo, oid, *await read_request(repo.store, oid), variables={})
-    return Draft(repo, new_run(repo, run_id, REQUESTS + run_id, oid, request.title, brief))
+    config = await admit(repo, oid, *await read_request(repo.store, oid), variables={})
+    return Draft(repo, new_run(repo, run_id, REQUESTS + run_id, oid, request.title).admit(config))
 
 
 def fresh_id(request: Request) -> RunId:
     return RunId(f"{slug(request.title, 24) or 'task'}-{secrets.token_hex(2)}")
-
-
-async def has_uncommitted_changes(here: Git) -> bool:
-    # The settings file is read from the checkout, so it counts whether committed or not.
-    return bool(await top_of(here) and set(await uncommitted(here)) - {SETTINGS_FILE})
 
 
 def _taken(run_id: RunId) -> UsageError:
@@ -93,25 +99,30 @@ class _Unrecorded(Journal):
         pass
 
 
-async def dry_run(drafted: Draft) -> tuple[dict[str, Any], PlanResult | None]:
-    """A description that `--plan` takes back, and the plan in it."""
-    steps = await steps_of(_Unrecorded(drafted.repo, drafted.run.request, drafted.run))
-    settings, planned = steps.settings, None
-    about: dict[str, Any] = {
-        "format": FORMAT,
-        "mode": settings.mode,
-        "target": steps.brief.target,
-        "check": settings.check,
-        "fleet": settings.swarm_fleet if settings.mode == "swarm" else settings.fleet,
-    }
-    if settings.mode == "swarm":
-        from cyberined.planning.planner import make_plan
+class Preview(NamedTuple):
+    config: RunConfig
+    plan: PlanResult | None
 
-        try:
-            planned = await make_plan(steps)
-        finally:
-            await steps.recover()
-            remove_tree(log_directory(steps.repo, steps.run.id))
-        about |= planned.model_dump(include={"planner", "fallback", "lanes"})
-        about |= planned.plan.model_dump()
-    return about, planned
+    def to_json(self) -> dict[str, Any]:
+        """Return a description that `--plan` takes back."""
+        settings = self.config.settings
+        about = {
+            "format": FORMAT,
+            "mode": settings.mode,
+            "target": self.config.target,
+            "check": settings.check,
+            "fleet": settings.swarm_fleet if settings.mode == "swarm" else settings.fleet,
+        }
+        return about | (self.plan.to_document() if self.plan else {})
+
+
+async def preview(drafted: Draft) -> Preview:
+    """Find out what a request would do. Only a swarm's planner is called; nothing is recorded."""
+    ctx = await context_of(_Unrecorded(drafted.repo, drafted.run.request, drafted.run))
+    if ctx.settings.mode != "swarm":
+        return Preview(ctx.config, None)
+    try:
+        return Preview(ctx.config, await make_plan(ctx))
+    finally:
+        await ctx.steps.recover()
+        remove_tree(log_directory(ctx.repo, ctx.run.id))

@@ -1,1 +1,1 @@
-"""Thin commands, and the views. Each command imports what it needs, so that `--help` is quick."""
+"""The command line, the receive hooks and the demo."""

@@ -1,12 +1,13 @@
-"""`cyberined`."""
+"""The command line of `cyberined`, the daemon."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from cyberined.cli.common import command, launch
+from cyberined.cli.main import command, launch
 from cyberined.cli.output import log_to_stderr
+from cyberined.daemon.main import run_daemon
 
 app = typer.Typer(
     add_completion=False,
@@ -28,8 +29,6 @@ async def cyberined(
     ] = False,
 ) -> None:
     """Run the requests that are pushed to refs/cyberine/requests/*. Stays in the foreground."""
-    from cyberined.daemon.main import run_daemon
-
     log_to_stderr()
     await run_daemon([path.resolve() for path in repositories or []], until_idle=until_idle)
 

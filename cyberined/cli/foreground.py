@@ -1,95 +1,204 @@
-"""Driving or watching a run from a terminal."""
+"""Starting, steering and following a run from a terminal, and reading the task for it."""
 
 import asyncio
+import os
 import shutil
 import signal
 import sys
 import textwrap
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from cyberined.api.control import request_cancellation
-from cyberined.cli.output import print_err, print_json, print_out
+from cyberined.api.client import Client, OnStart
+from cyberined.cli.output import print_err, print_json, print_out, print_result
 from cyberined.cli.views.formatting import outcome
-from cyberined.cli.views.live import progress
-from cyberined.errors import CyberineError
-from cyberined.runs.journal import Journal
-from cyberined.runs.reports import current, full_report
+from cyberined.cli.views.live import ProgressView
+from cyberined.config.files import read_bounded, read_plan
+from cyberined.errors import CyberineError, UsageError
+from cyberined.git.checkout import editor_of
+from cyberined.git.repository import Repository
+from cyberined.model.options import TASK_VARIABLE, Option
+from cyberined.model.parsing import decode, validate
+from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
+from cyberined.api.client import Event
+from cyberined.api.client import RunReport
+from cyberined.system.process import hand_over_terminal
+
+if TYPE_CHECKING:
+    from cyberined.api.commands import Command, Tell
+
+_SCISSORS = "# ------------------------ >8 ------------------------"
+_GUIDANCE = "# Write the task above this line. Its first line is its title. An empty one aborts.\n"
 
 
-async def drive_and_show(
-    journal: Journal, work: Coroutine[Any, Any, object], *, as_json: bool
+async def run(
+    client: Client, request: Request, run_id: str | None, remote: str | None, *, as_json: bool
 ) -> int:
-    """Show progress while `work` drives the run. Ctrl-C cancels the run; SIGTERM only leaves it."""
-    loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
-    left_on: list[int] = []
-    cancellations: list[asyncio.Task[None]] = []
+    async def work(on_start: OnStart) -> RunReport:
+        def started(run: str) -> None:
+            print_err(
+                f"run {run} on {remote}: it goes on there if you stop watching"
+                if remote
+                else f"run {run}"
+            )
+            on_start(run)
 
-    async def cancel() -> None:
-        print_err("cancelling: stopping the agents and keeping their work")
-        with suppress(CyberineError):  # it has just ended by itself
-            await request_cancellation(journal)
+        return await client.run(request, run_id, remote_name=remote, on_start=started)
 
-    def leave(number: int) -> None:
-        if not left_on:
-            left_on.append(number)
-            task.cancel()
-
-    loop.add_signal_handler(signal.SIGINT, lambda: cancellations.append(loop.create_task(cancel())))
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            loop.add_signal_handler(number, leave, number)
-    async with progress(journal):
-        await asyncio.wait([task])
-    if task.cancelled():
-        print_err(f"stopped; `cyberine resume {journal.run.id}` or a daemon goes on from here")
-        return 128 + left_on[0]
-    task.result()
-    return await report_outcome(journal, as_json=as_json)
+    return await _follow(client, work, None, drives=not remote, as_json=as_json)
 
 
-async def act(
-    journal: Journal,
-    words: Sequence[str],
-    operation: Callable[[], Coroutine[Any, Any, object]],
+async def submit(
+    client: Client, request: Request, run_id: str | None, remote: str | None, *, as_json: bool
+) -> None:
+    report = await client.submit(request, run_id, remote_name=remote)
+    for notice in report.notices:
+        print_err(f"note: {notice}")
+    print_result(as_json, report.to_json(), report.id)
+
+
+async def execute(kind: "type[Command]", as_json: bool, **fields: object) -> int:
+    command = validate(kind, fields, kind.__name__.lower())
+    client = await Client.open()
+    await client.fetch_if_unknown(command.run)
+    before = await client.get(command.run)
+    is_local = before.driven is not None or before.created is None
+    since = await client.latest_event(before.id) if before.created else None
+    work = partial(client.execute, command)
+    return await _follow(client, work, since, drives=is_local, as_json=as_json)
+
+
+async def tell(client: Client, command: "Tell", *, as_json: bool) -> int:
+    async with ProgressView(client, await client.latest_event(command.run)) as view:
+        report = await client.execute(command, view.follow)
+    name = command.name.strip().lower()
+    candidate = next(one for one in report.candidates if one.name.lower() == name)
+    words = f"{candidate.name}: {candidate.status}. See `cyberine diff {report.id}`."
+    print_result(as_json, candidate.model_dump(mode="json"), words)
+    return 1 if candidate.unfinished else 0
+
+
+async def watch(client: Client, run: str, *, as_json: bool, from_the_start: bool = False) -> int:
+    """Follow a run that someone else drives."""
+    is_under_way = not from_the_start and (await client.get(run)).created
+    since = await client.latest_event(run) if is_under_way else None
+    return await _follow(client, partial(client.wait, run), since, drives=False, as_json=as_json)
+
+
+async def _follow(
+    client: Client,
+    work: Callable[[OnStart], Coroutine[Any, Any, RunReport]],
+    since: Event | None,
     *,
+    drives: bool,
     as_json: bool,
 ) -> int:
-    """Carry out a command here, or send its words to the repository that the run belongs to."""
-    if journal.run.home == journal.repo.identity:
-        return await drive_and_show(journal, operation(), as_json=as_json)
-    from cyberined.api.remote import Remote, order
+    """Show a run's progress and then its outcome, and return the exit code.
 
-    async with progress(journal):
-        await order(await Remote.home_of(journal.repo, journal.run), journal, words)
-    return await report_outcome(journal, as_json=as_json)
+    If this process drives the run, Ctrl-C cancels it, and SIGTERM leaves it to be resumed.
+    """
+    loop = asyncio.get_running_loop()
+    signals: list[int] = []
+    cancellations: list[asyncio.Task[None]] = []
+
+    async def cancel(run: str) -> None:
+        print_err("cancelling: stopping the agents and keeping their work")
+        with suppress(CyberineError):  # it has just ended by itself
+            await client.request_cancellation(run)
+
+    def leave(number: int) -> None:
+        if not signals:
+            signals.append(number)
+            task.cancel()
+
+    def started(run: str) -> None:
+        view.follow(run)
+        if drives:
+            loop.add_signal_handler(
+                signal.SIGINT, lambda: cancellations.append(loop.create_task(cancel(run)))
+            )
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                    loop.add_signal_handler(number, leave, number)
+
+    async with ProgressView(client, since) as view:
+        await asyncio.wait([task := asyncio.create_task(work(started))])
+    if task.cancelled():
+        print_err(f"stopped; `cyberine resume {view.run}` or a daemon goes on from here")
+        return 128 + signals[0]
+    _print_outcome(report := task.result(), as_json=as_json)
+    return report.exit_code
 
 
-async def watch(journal: Journal, *, as_json: bool, from_the_start: bool = False) -> int:
-    """Follow a run that someone else drives. Ctrl-C ends only the following."""
-    from cyberined.api.remote import Remote, follow
-    from cyberined.daemon.liveness import until_at_rest
-
-    async with progress(journal, from_the_start=from_the_start):
-        if journal.run.home == journal.repo.identity:
-            await until_at_rest(journal)
-        else:
-            await follow(await Remote.home_of(journal.repo, journal.run), journal)
-    return await report_outcome(journal, as_json=as_json)
-
-
-async def report_outcome(journal: Journal, *, as_json: bool) -> int:
-    run = await current(journal.repo, await journal.refresh())
+def _print_outcome(report: RunReport, *, as_json: bool) -> None:
     if as_json:
-        print_json(await full_report(journal))
-    else:
-        width = shutil.get_terminal_size().columns
-        print_out(
-            textwrap.fill(outcome(run), width, break_on_hyphens=False)
-            if sys.stdout.isatty()
-            else outcome(run)
-        )
-        for notice in run.notices:
-            print_err(f"note: {notice}")
-    return run.exit_code
+        print_json(report.to_json())
+        return
+    text = outcome(report)
+    if sys.stdout.isatty():
+        text = textwrap.fill(text, shutil.get_terminal_size().columns, break_on_hyphens=False)
+    print_out(text)
+    for notice in report.notices:
+        print_err(f"note: {notice}")
+
+
+async def read_request(
+    client: Client,
+    argument: str | None,
+    file: Path | None,
+    options: Mapping[Option, str],
+    plan_file: Path | None,
+    split_by: str | None,
+    after: Sequence[str],
+) -> Request:
+    plan = read_plan(plan_file) if plan_file else None
+    task = await _read_task(client.repo, argument, file)
+    request = Request(task, options, plan, split_by, tuple(after))
+    if await client.has_uncommitted_changes():
+        print_err("note: uncommitted changes are not part of the request; agents will not see them")
+    return request
+
+
+async def _read_task(repo: Repository, argument: str | None, file: Path | None) -> str:
+    if argument is not None and file is not None:
+        raise UsageError("the task is given twice", hint="Give it as an argument or with -F.")
+    if file is not None:
+        if str(file) == "-":
+            return decode(_from_stdin(), "standard input")
+        return decode(read_bounded(file, MAX_TASK_BYTES, "a task"), str(file))
+    if (task := os.environ.get(TASK_VARIABLE) if argument is None else argument) is not None:
+        return task
+    if sys.stdin.isatty() and sys.stderr.isatty():
+        return await _from_editor(repo)
+    raise UsageError("no task is given", hint='Run `cyberine run "TASK"`, or give it with -F FILE.')
+
+
+async def _from_editor(repo: Repository) -> str:
+    """Open the user's editor. The text is offered again next time, in case the run is refused."""
+    path = repo.git_dir / "CYBERINE_EDITMSG"
+    earlier = _typed(path) if path.exists() else ""
+    path.write_text(
+        f"\n{_SCISSORS}\n{_GUIDANCE}"
+        + (f"# Your last task was:\n{earlier}" if earlier.strip() else ""),
+        encoding="utf-8",
+    )
+    editor = await editor_of(repo.git)
+    if hand_over_terminal(["sh", "-c", f'{editor} "$@"', editor, str(path)]):
+        raise UsageError(f"the editor ({editor}) failed", hint="Give the task with -F FILE.")
+    return _typed(path)
+
+
+def _typed(path: Path) -> str:
+    # Only what is below the line goes: a line that starts with # may be a Markdown heading.
+    text = decode(read_bounded(path, 2 * MAX_TASK_BYTES, "a task"), str(path))
+    return text.partition(_SCISSORS)[0]
+
+
+def _from_stdin() -> bytes:
+    data = sys.stdin.buffer.read(MAX_TASK_BYTES + 1)
+    if len(data) > MAX_TASK_BYTES:
+        raise task_too_long()
+    return data

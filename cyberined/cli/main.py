@@ -1,46 +1,87 @@
-"""`cyberine`, which is also `git cyberine`."""
+"""`cyberine`, which is also `git cyberine`: strict option parsing, and the error handler."""
 
+import copy
+import functools
 import os
-from typing import Annotated
+import re
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
-from cyberined.cli.commands import admin, control, inspect, run
-from cyberined.cli.common import StrictCommand, command, launch
+from cyberined.cli.commands import COMMANDS
+from cyberined.cli.output import print_error
+from cyberined.errors import CyberineError, conflicting_values
 
-_COMMANDS = (
-    run.run,
-    inspect.status,
-    inspect.show,
-    inspect.logs,
-    inspect.diff,
-    inspect.agents,
-    inspect.stats,
-    control.wait,
-    control.pick,
-    control.judge,
-    control.synthesize,
-    control.tell,
-    control.land,
-    control.apply,
-    control.undo,
-    control.cancel,
-    control.resume,
-    control.repair,
-    admin.init,
-    admin.doctor,
-    admin.demo,
-    admin.gc,
-    admin.sync,
-    admin.service,
-    admin.worker,
-    admin.completion,
-)
+
+def command(operation: Callable[..., Coroutine[Any, Any, int | None]]) -> Callable[..., None]:
+    """Make a command of a coroutine that returns its exit code."""
+
+    @functools.wraps(operation)
+    def run(**arguments: object) -> None:
+        import asyncio  # `--help` does without
+
+        try:
+            code = asyncio.run(operation(**arguments))
+        except CyberineError as error:
+            code = print_error(error)
+        except BrokenPipeError:
+            raise  # typer ends quietly on it
+        except OSError as error:
+            code = print_error(CyberineError(str(error), hint="Fix that, then try again."))
+        raise typer.Exit(code or 0)
+
+    return run
+
+
+def launch(app: typer.Typer, module: str, name: str) -> None:
+    if sys.getfilesystemencoding() != "utf-8":
+        from cyberined.system.process import restart_in_utf8  # seldom needed
+
+        restart_in_utf8(module)
+    app(prog_name=name)
+
+
+class StrictCommand(TyperCommand):
+    """Refuses an option that is given two values, where typer would keep the last in silence."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        args = self._with_text_as_argument(args)
+        if not ctx.resilient_parsing:
+            self._refuse_conflicts(ctx, args)
+        return super().parse_args(ctx, args)
+
+    @property
+    def _options(self) -> list[TyperOption]:
+        return [param for param in self.params if isinstance(param, TyperOption)]
+
+    def _refuse_conflicts(self, ctx: Any, args: list[str]) -> None:
+        collecting = copy.copy(self)
+        collecting.params = [copy.copy(param) for param in self.params]
+        for option in collecting._options:
+            option.multiple = True
+        given, _, _ = collecting.make_parser(ctx).parse_args(list(args))
+        for option in self._options:
+            values = list(dict.fromkeys(given.get(option.name or "", ())))
+            if len(values) > 1 and not option.multiple:
+                if option.is_flag:
+                    values = [option.opts[0], option.secondary_opts[0]]
+                raise typer.Exit(print_error(conflicting_values(option.opts[-1], *values[:2])))
+
+    def _with_text_as_argument(self, args: list[str]) -> list[str]:
+        """Move a text that starts with front matter or a list's dash behind `--`."""
+        take_values = {name for one in self._options if not one.is_flag for name in one.opts}
+        for at, arg in enumerate([] if "--" in args else args):
+            if re.match(r"-+\s", arg) and not (at and args[at - 1] in take_values):
+                return [*args[:at], *args[at + 1 :], "--", arg]
+        return args
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from importlib.metadata import version  # slow to import
 
         print(f"cyberine {version('cyberine')}")
         raise typer.Exit
@@ -64,7 +105,7 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_cyberine)
-    for operation in _COMMANDS:
+    for operation in COMMANDS:
         app.command(cls=StrictCommand)(command(operation))
     return app
 

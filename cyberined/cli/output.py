@@ -1,6 +1,7 @@
 """Results go to stdout, all else to stderr, and nothing that is printed can steer a terminal."""
 
 import json
+import logging
 import os
 import sys
 
@@ -28,8 +29,6 @@ def print_result(as_json: bool, value: object, words: str) -> None:
 
 
 def log_to_stderr() -> None:
-    import logging
-
     handler = logging.StreamHandler()
     # The journal stamps each line itself.
     stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "

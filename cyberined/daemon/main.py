@@ -7,8 +7,9 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
+from cyberined.api.client import Client
 from cyberined.config.files import read_user_settings, registered, user_file
-from cyberined.daemon.reconciler import RESCAN_SECONDS, Server
+from cyberined.daemon.server import RESCAN_SECONDS, Server
 from cyberined.daemon.systemd_unit import supervised
 from cyberined.engines.api.providers import providers_at_hand
 from cyberined.errors import CyberineError, UsageError
@@ -28,9 +29,9 @@ _log = logging.getLogger(__name__)
 
 
 async def run_daemon(paths: Sequence[Path], *, until_idle: bool = False) -> None:
-    """On SIGTERM the agents are stopped and their edits kept; the runs go on at the next start."""
+    """Serve until SIGTERM. Agents are then stopped, and their runs go on at the next start."""
     for path in paths:
-        await Repository.discover(path)  # a wrong argument is said at once
+        await Client.open(path)  # a wrong argument is reported at once
     await supervised(_serve_all(paths, until_idle) if paths else _follow_registry())
 
 
@@ -53,14 +54,14 @@ async def _follow_registry() -> None:
 
 
 async def _serve(path: Path, until_idle: bool) -> None:
-    """A repository may be on a disk that comes and goes."""
-    complaint = None
+    """Serve one repository, and keep trying if its disk is gone for a while."""
+    last_error = None
     while True:
         try:
-            return await Server(await Repository.discover(path)).serve(until_idle=until_idle)
+            return await Server(await Client.open(path)).serve(until_idle=until_idle)
         except (CyberineError, OSError) as error:
-            if str(error) != complaint:
-                _log.error("cannot serve %s: %s", path, complaint := str(error))
+            if str(error) != last_error:
+                _log.error("cannot serve %s: %s", path, last_error := str(error))
             if until_idle:
                 return None
         await asyncio.sleep(RESCAN_SECONDS)

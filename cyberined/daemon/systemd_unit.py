@@ -28,27 +28,27 @@ _KEYS_FILE = """\
 
 
 async def supervised(service: Coroutine[Any, Any, None]) -> None:
-    stop, supervisor = asyncio.Event(), _Supervisor()
+    stop, notifier = asyncio.Event(), _Notifier()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     async def stopped() -> None:
         await stop.wait()
-        supervisor.tell("STOPPING=1")
+        notifier.send("STOPPING=1")
         _log.info("stopping")
 
-    supervisor.tell("READY=1")
-    await first_of(service, stopped(), supervisor.feed_watchdog())
+    notifier.send("READY=1")
+    await first_of(service, stopped(), notifier.ping_watchdog())
 
 
-class _Supervisor:
+class _Notifier:
     def __init__(self) -> None:
         # Taken out of the environment, so that no agent or check speaks for the daemon.
         self._address = os.environ.pop("NOTIFY_SOCKET", "")
         self._watchdog_seconds = int(os.environ.pop("WATCHDOG_USEC", "0")) / 1e6
         os.environ.pop("WATCHDOG_PID", None)
 
-    def tell(self, state: str) -> None:
+    def send(self, state: str) -> None:
         if self._address:
             abstract = self._address.startswith("@")
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
@@ -57,10 +57,10 @@ class _Supervisor:
                     state.encode(), f"\0{self._address[1:]}" if abstract else self._address
                 )
 
-    async def feed_watchdog(self) -> None:
-        """From the event loop, so that it goes hungry if that hangs."""
+    async def ping_watchdog(self) -> None:
+        """Ping from the event loop, so that systemd notices if that hangs."""
         while self._watchdog_seconds:
-            self.tell("WATCHDOG=1")
+            self.send("WATCHDOG=1")
             await asyncio.sleep(self._watchdog_seconds / 3)
         await asyncio.Event().wait()
 
@@ -80,9 +80,9 @@ class Unit:
         yield f"wrote {self._file}, with your present PATH"
         yield f"keys go into {keys}"
         steps = (("daemon-reload",), ("enable", self._file.name), ("restart", self._file.name))
-        if trouble := await _systemctl(*steps):
+        if error := await _systemctl(*steps):
             later = f"systemctl --user enable --now {self.name}"
-            yield f"not started ({trouble}); run `{later}` once you can"
+            yield f"not started ({error}); run `{later}` once you can"
         else:
             yield "started; `loginctl enable-linger` keeps it running after you log out"
 
@@ -90,8 +90,8 @@ class Unit:
         if not self._file.exists():
             yield "the service is not installed"
             return
-        if trouble := await _systemctl(("disable", "--now", self._file.name)):
-            yield f"not stopped ({trouble})"
+        if error := await _systemctl(("disable", "--now", self._file.name)):
+            yield f"not stopped ({error})"
         self._file.unlink()
         await _systemctl(("daemon-reload",))
         yield f"removed {self._file}; your keys and runs stay"
@@ -127,7 +127,7 @@ def _quoted(word: str) -> str:
 
 
 async def _systemctl(*steps: tuple[str, ...]) -> str | None:
-    """Why it did not work."""
+    """Run systemctl once for each step, and say why if one fails."""
     for step in steps:
         command = Command(["systemctl", "--user", *step], Path.home(), os.environ)
         try:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from cyberined.git.command import Git
 from cyberined.git.diff import Change, changes
-from cyberined.model.decision import HoldReason
 from cyberined.model.names import Oid
+from cyberined.model.selection import HoldReason
 
 
 async def missing_files(git: Git, result: Oid, doubts: Iterable[HoldReason]) -> list[Change]:

@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 from cyberined.model.steps import ChunkResult
-from cyberined.runs.steps import Steps
+from cyberined.runs.context import RunContext
 
 
 async def first_failing(failing: int, fails: Callable[[int], Awaitable[bool]]) -> int:
-    """The least count that fails. None at all is taken to pass, and `failing` to fail."""
+    """Find the least count that fails. None at all is taken to pass, and `failing` to fail."""
     passing = 0
     while failing - passing > 1:
         middle = (passing + failing) // 2
@@ -19,14 +19,14 @@ class _CannotTellError(Exception):
     pass
 
 
-async def find_breaking_chunks(steps: Steps, chunks: Sequence[ChunkResult]) -> str | None:
-    """`chunks` has prerequisites first. It takes about two checks for each doubling of them."""
+async def find_breaking_chunks(ctx: RunContext, chunks: Sequence[ChunkResult]) -> str | None:
+    """Say which chunks break the check. `chunks` must have prerequisites first."""
     done = [chunk for chunk in chunks if chunk.commit]
 
     async def fails(some: Sequence[ChunkResult]) -> bool:
-        commits = [steps.brief.start, *(chunk.commit for chunk in some if chunk.commit)]
-        merge = await steps.merge("part", commits, "Merge some of the chunks\n")
-        check = None if merge.conflicts else await steps.check("check-part", merge.commit)
+        commits = [ctx.config.start, *(chunk.commit for chunk in some if chunk.commit)]
+        merge = await ctx.steps.merge("part", commits, "Merge some of the chunks\n")
+        check = None if merge.conflicts else await ctx.steps.check("check-part", merge.commit)
         if check is None:
             raise _CannotTellError
         return not check.ok

@@ -22,40 +22,40 @@ from cyberined.judging.guarded_files import (
     run_by_hooks,
 )
 from cyberined.model.commit_message import fallbacks
-from cyberined.model.decision import TAKES, HoldReason
 from cyberined.model.names import SETTINGS_FILE, Oid
+from cyberined.model.selection import TAKES, HoldReason
 from cyberined.model.steps import CheckResult, JobResult
-from cyberined.runs.steps import Steps
+from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, escape_controls, one_line
 from cyberined.workspace.git_jobs import HookError, NewCommit
 
 _MAX_REWRITES = 3
 
 
-def require_setup(steps: Steps, job: JobResult) -> None:
+def require_setup(ctx: RunContext, job: JobResult) -> None:
     """Raise if a worktree cannot be made ready even before any agent has changed anything."""
-    if job.failure and job.failure.kind == "setup" and job.start == steps.brief.start:
+    if job.failure and job.failure.kind == "setup" and job.start == ctx.config.start:
         raise CyberineError(
             f"no agent started: {one_line(job.failure.detail, 600)}",
-            hint=f"Fix that, then run `cyberine resume {steps.run.id}`.",
+            hint=f"Fix that, then run `cyberine resume {ctx.run.id}`.",
         )
 
 
-async def require_runnable_check(steps: Steps, check: CheckResult) -> None:
+async def require_runnable_check(ctx: RunContext, check: CheckResult) -> None:
     """Raise if the check could not run, and it was not an agent's change that broke it."""
     if check.status not in ("not-found", "setup-failed"):
         return
-    at_start = await steps.check("check-at-start", steps.brief.start)
+    at_start = await ctx.steps.check("check-at-start", ctx.config.start)
     if at_start and at_start.status == check.status:
         raise CyberineError(
             f"{check.phrase()}, at the start commit too: {check.output_tail}",
-            hint=f"The agents' work is kept. Fix that, then run `cyberine resume {steps.run.id}`.",
+            hint=f"The agents' work is kept. Fix that, then run `cyberine resume {ctx.run.id}`.",
         )
 
 
-async def how_the_start_fares(steps: Steps, failures: list[CheckResult]) -> str:
-    """A sentence on whether the check was failing all along."""
-    at_start = await steps.check("check-at-start", steps.brief.start)
+async def describe_check_at_start(ctx: RunContext, failures: list[CheckResult]) -> str:
+    """Say in a sentence whether the check was failing all along."""
+    at_start = await ctx.steps.check("check-at-start", ctx.config.start)
     if at_start is None or not failures:
         return ""
     if at_start.ok:
@@ -82,8 +82,8 @@ class CheckVerdict:
         return next((doubt for doubt in self.doubts if doubt.kind == "unsettled"), None)
 
 
-async def examine(
-    steps: Steps,
+async def verify(
+    ctx: RunContext,
     name: str,
     commit: Oid,
     start: Oid | None = None,
@@ -93,21 +93,21 @@ async def examine(
 
     `doubts` are those from the collection of its work. They come back less those that are cleared.
     """
-    found = await _checked(steps, name, commit, doubts)
+    found = await _checked(ctx, name, commit, doubts)
     commit, check, all_doubts = found.commit, found.check, list(found.doubts)
-    if await changes(steps.git, start or steps.brief.base, commit, [SETTINGS_FILE]):
+    if await changes(ctx.git, start or ctx.config.base, commit, [SETTINGS_FILE]):
         all_doubts.append(HoldReason(kind="settings", detail=f"it changes {SETTINGS_FILE}"))
     if not found.failure:
-        start = start or steps.brief.start
-        if doubt := await _without_guarded_edits(steps, name, start, commit):
+        start = start or ctx.config.start
+        if doubt := await _without_guarded_edits(ctx, name, start, commit):
             all_doubts.append(doubt)
-        if doubt := await _without_edits_to_hooks(steps, name, start, commit):
+        if doubt := await _without_edits_to_hooks(ctx, name, start, commit):
             all_doubts.append(doubt)
     return CheckVerdict(commit, check, tuple(all_doubts))
 
 
 async def checked_until_unchanged(
-    steps: Steps,
+    ctx: RunContext,
     name: str,
     commit: Oid,
     remake: Callable[[Oid], Awaitable[Oid]],
@@ -115,15 +115,15 @@ async def checked_until_unchanged(
 ) -> CheckVerdict:
     """Check the commit, and while that rewrites files, the commit that `remake` makes of them."""
     first = commit
-    check = first_check = await steps.check(name, commit, again=again)
+    check = first_check = await ctx.steps.check(name, commit, again=again)
     for _ in range(_MAX_REWRITES):
         if not (check and check.rewritten):
             break
-        commit = await remake(await tree_of(steps.git, check.rewritten))
-        check = await steps.check(name, commit, again=again)
+        commit = await remake(await tree_of(ctx.git, check.rewritten))
+        check = await ctx.steps.check(name, commit, again=again)
     if not (check and check.rewritten):
         return CheckVerdict(commit, check)
-    paths = [escape_controls(one.path) for one in await changes(steps.git, commit, check.rewritten)]
+    paths = [escape_controls(one.path) for one in await changes(ctx.git, commit, check.rewritten)]
     detail = (
         f"`setup` or the check changes {abbreviate_list(paths)} every time that it runs, "
         "so no tree stays as it passed (untrack such files, or have the command restore them)"
@@ -132,23 +132,23 @@ async def checked_until_unchanged(
 
 
 async def _checked(
-    steps: Steps, name: str, commit: Oid, doubts: Sequence[HoldReason]
+    ctx: RunContext, name: str, commit: Oid, doubts: Sequence[HoldReason]
 ) -> CheckVerdict:
     """Check the work. Take the files that were left out, if it is nothing or fails without."""
 
     async def check(one: Oid) -> CheckVerdict:
-        remake = partial(steps.amend, name, one)
-        return await checked_until_unchanged(steps, f"check-{name}", one, remake)
+        remake = partial(ctx.steps.amend, name, one)
+        return await checked_until_unchanged(ctx, f"check-{name}", one, remake)
 
-    git, found = steps.git, await check(commit)
+    git, found = ctx.git, await check(commit)
     doubts = [doubt for doubt in doubts if not _is_made_by(found.check, doubt)]
-    is_empty = await tree_of(git, commit) == await tree_of(git, steps.brief.start)
+    is_empty = await tree_of(git, commit) == await tree_of(git, ctx.config.start)
     # The ignored files alone come first, so that a core dump is not taken along with them.
     for kinds in (TAKES["ignored"], TAKES["all"]) if found.failure or is_empty else ():
         wanted = [doubt for doubt in doubts if doubt.kind in kinds]
         if missing := await missing_files(git, commit, wanted):
             tree = await with_changes(git, commit, missing)
-            whole = await check(await steps.amend(name, commit, tree))
+            whole = await check(await ctx.steps.amend(name, commit, tree))
             if not whole.failure:
                 doubts = [doubt.as_taken() if doubt in wanted else doubt for doubt in doubts]
                 return CheckVerdict(whole.commit, whole.check, (*doubts, *whole.doubts))
@@ -158,42 +158,44 @@ async def _checked(
 
 
 def _is_made_by(check: CheckResult | None, doubt: HoldReason) -> bool:
-    """Ignored files that the check makes as well are build output."""
+    """Say whether the check makes the ignored files too, so that they are build output."""
     return bool(check and doubt.paths and set(doubt.paths) <= set(check.generated))
 
 
 async def _without_guarded_edits(
-    steps: Steps, name: str, start: Oid, commit: Oid
+    ctx: RunContext, name: str, start: Oid, commit: Oid
 ) -> HoldReason | None:
-    if steps.settings.check is None or not (undo := await _undo_guarded(steps, start, commit)):
+    if ctx.settings.check is None or not (undo := await _undo_guarded(ctx, start, commit)):
         return None
-    second = await steps.check(f"check-{name}-guarded", await _restored(steps, commit, undo))
+    second = await ctx.steps.check(f"check-{name}-guarded", await _restored(ctx, commit, undo))
     return _guarded_doubt("the check", undo) if second and not second.ok else None
 
 
 async def _without_edits_to_hooks(
-    steps: Steps, name: str, start: Oid, commit: Oid
+    ctx: RunContext, name: str, start: Oid, commit: Oid
 ) -> HoldReason | None:
     undo = []
-    for change in await changes(steps.git, start, commit, await run_by_hooks(steps.repo, start)):
+    for change in await changes(ctx.git, start, commit, await run_by_hooks(ctx.repo, start)):
         if PurePosixPath(change.path).name not in MANIFESTS:
             undo.append(change.undone())
-        elif restored := await _undo_test_settings(steps.git, start, commit, change):
+        elif restored := await _undo_test_settings(ctx.git, start, commit, change):
             undo.append(restored)
     if not undo:
         return None
-    restored_commit = await _restored(steps, commit, undo)
-    tree = await tree_of(steps.git, restored_commit)
+    restored_commit = await _restored(ctx, commit, undo)
+    tree = await tree_of(ctx.git, restored_commit)
 
     async def run_hooks() -> CheckResult:
-        own = (await steps.repo.store.read_commit(commit)).message
-        messages = [*fallbacks(own), *fallbacks(steps.request.title)]
+        own = (await ctx.repo.store.read_commit(commit)).message
+        messages = [*fallbacks(own), *fallbacks(ctx.request.title)]
         refusal = None
         try:
             for is_merge in (False, True):
                 parents = [start, restored_commit] if is_merge else [start]
-                branch = f"cyberine/{steps.run.id}"
-                await steps.run_commit_hooks(NewCommit(tree, parents, messages, branch, is_merge))
+                branch = f"cyberine/{ctx.run.id}"
+                await ctx.steps.run_commit_hooks(
+                    NewCommit(tree, parents, messages, branch, is_merge)
+                )
         except HookError as error:
             refusal = str(error)
         return CheckResult(
@@ -206,13 +208,13 @@ async def _without_edits_to_hooks(
             output=refusal or "",
         )
 
-    passed = (await steps.once(("hooks", tree), CheckResult, run_hooks)).ok
+    passed = (await ctx.steps.once(("hooks", tree), CheckResult, run_hooks)).ok
     return None if passed else _guarded_doubt("the commit hooks", undo)
 
 
-async def _restored(steps: Steps, commit: Oid, undo: Sequence[Change]) -> Oid:
-    tree = await with_changes(steps.git, commit, undo)
-    return await commit_tree(steps.git, tree, [commit], "Put the guarded files back\n")
+async def _restored(ctx: RunContext, commit: Oid, undo: Sequence[Change]) -> Oid:
+    tree = await with_changes(ctx.git, commit, undo)
+    return await commit_tree(ctx.git, tree, [commit], "Put the guarded files back\n")
 
 
 def _guarded_doubt(what: str, undo: Sequence[Change]) -> HoldReason:
@@ -221,19 +223,19 @@ def _guarded_doubt(what: str, undo: Sequence[Change]) -> HoldReason:
     return HoldReason(kind="guarded", detail=detail)
 
 
-async def guarded_changes(steps: Steps, start: Oid, commit: Oid) -> list[Change]:
-    guard = steps.settings.guard
-    check = steps.settings.check or ""
+async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:
+    guard = ctx.settings.guard
+    check = ctx.settings.check or ""
     if guard is None:
-        guard = (*default_guard(check), *await reached_by(steps.git, start, check))
-    return await changes(steps.git, start, commit, guard)
+        guard = (*default_guard(check), *await reached_by(ctx.git, start, check))
+    return await changes(ctx.git, start, commit, guard)
 
 
-async def _undo_guarded(steps: Steps, start: Oid, commit: Oid) -> list[Change]:
-    """The changes that put the guarded files back; none if the commit only adds tests."""
-    git, guard = steps.git, steps.settings.guard
+async def _undo_guarded(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:
+    """List the changes that put the guarded files back; none if the commit only adds tests."""
+    git, guard = ctx.git, ctx.settings.guard
     edits = [
-        one for one in await guarded_changes(steps, start, commit) if not _marks_a_directory(one)
+        one for one in await guarded_changes(ctx, start, commit) if not _marks_a_directory(one)
     ]
     in_manifests = []
     if guard is None:
@@ -248,7 +250,7 @@ async def _undo_guarded(steps: Steps, start: Oid, commit: Oid) -> list[Change]:
 
 
 def _marks_a_directory(change: Change) -> bool:
-    """An empty file that a new directory of tests needs. Elsewhere it could shadow a package."""
+    """Say whether it is an empty file that a new directory of tests needs."""
     path = PurePosixPath(change.path)
     is_marker = path.name in ("__init__.py", ".gitkeep") and path.parent.name.startswith("test")
     return is_marker and change.added and change.new in EMPTY_BLOBS

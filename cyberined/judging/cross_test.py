@@ -6,9 +6,9 @@ from typing import NamedTuple
 from cyberined.git.commits import commit_tree
 from cyberined.git.diff import Change, changes, with_changes
 from cyberined.judging.check import guarded_changes
-from cyberined.model.candidates import Candidate, Cell, Contest, NewTests, corroborated_failures
 from cyberined.model.names import Oid
-from cyberined.runs.steps import Steps
+from cyberined.model.selection import Candidate, Cell, Contest, NewTests, corroborated_failures
+from cyberined.runs.context import RunContext
 from cyberined.system.tasks import all_of
 
 MAX_SUITES = 6
@@ -19,8 +19,8 @@ class _Side(NamedTuple):
     guarded: list[Change]
 
     @classmethod
-    async def of(cls, steps: Steps, start: Oid, commit: Oid) -> "_Side":
-        return cls(commit, await guarded_changes(steps, start, commit))
+    async def of(cls, ctx: RunContext, start: Oid, commit: Oid) -> "_Side":
+        return cls(commit, await guarded_changes(ctx, start, commit))
 
     @property
     def has_tests(self) -> bool:
@@ -28,18 +28,18 @@ class _Side(NamedTuple):
 
 
 async def cross_examine(
-    steps: Steps, contest: Contest, eligible: Sequence[Candidate]
+    ctx: RunContext, contest: Contest, eligible: Sequence[Candidate]
 ) -> dict[str, dict[str, Cell]]:
-    """The matrix, which is also recorded in the run. No row has a cell if nobody wrote tests."""
+    """Fill in the matrix, and record it in the run. No row has a cell if nobody wrote tests."""
     commits = {one.name: one.commit for one in eligible if one.commit}
     matrix: dict[str, dict[str, Cell]] = {name: {} for name in commits}
-    if len(commits) > 1 and steps.settings.check and steps.settings.cross_examine:
-        sides = {name: await _Side.of(steps, contest.start, commits[name]) for name in commits}
+    if len(commits) > 1 and ctx.settings.check and ctx.settings.cross_examine:
+        sides = {name: await _Side.of(ctx, contest.start, commits[name]) for name in commits}
         authors = [name for name, side in sides.items() if side.has_tests]
 
         async def fill(name: str, author: str, again: str | None = None) -> None:
-            crossed = await _with_tests_of(steps, sides[name], sides[author])
-            check = await steps.check(f"cross-{name}-with-{author}", crossed, again=again)
+            crossed = await _with_tests_of(ctx, sides[name], sides[author])
+            check = await ctx.steps.check(f"cross-{name}-with-{author}", crossed, again=again)
             passed: Cell = "flaky" if again else "passed"
             matrix[name][author] = passed if check and check.ok else "failed"
 
@@ -48,37 +48,37 @@ async def cross_examine(
         ]
         await all_of(fill(*pair) for pair in pairs)
         # A failure that would count against someone has to happen twice.
-        telling = [
+        corroborated = [
             (name, author)
             for name, author in pairs
             if author in corroborated_failures(matrix, name)
         ]
-        await all_of(fill(*pair, again="to rule out chance") for pair in telling)
+        await all_of(fill(*pair, again="to rule out chance") for pair in corroborated)
     matrix = {name: dict(sorted(row.items())) for name, row in matrix.items()}
-    await steps.journal.set("cross-examined", matrix=matrix if any(matrix.values()) else {})
+    await ctx.update("cross-examined", lambda run: run.set_matrix(matrix))
     return matrix
 
 
-async def weigh_new_tests(steps: Steps, start: Oid, result: Oid) -> NewTests | None:
-    """Tests that pass without the change show nothing about it."""
-    if not (steps.settings.check and steps.settings.cross_examine):
+async def evaluate_new_tests(ctx: RunContext, start: Oid, result: Oid) -> NewTests | None:
+    """Run the result's tests at the start commit: if they pass there, they show nothing."""
+    if not (ctx.settings.check and ctx.settings.cross_examine):
         return None
-    winner = await _Side.of(steps, start, result)
+    winner = await _Side.of(ctx, start, result)
     if not winner.has_tests:
         return "none"
-    crossed = await _with_tests_of(steps, _Side(start, []), winner)
-    with_them = await steps.check("new-tests-at-start", crossed)
+    crossed = await _with_tests_of(ctx, _Side(start, []), winner)
+    with_them = await ctx.steps.check("new-tests-at-start", crossed)
     if with_them and with_them.ok:
         return "pass-at-start"
-    without = await steps.check("check-at-start", start)
+    without = await ctx.steps.check("check-at-start", start)
     return "fail-at-start" if without and without.ok else "inconclusive"
 
 
-async def _with_tests_of(steps: Steps, code: _Side, author: _Side) -> Oid:
-    """The one's code, with the guarded files as the other has them."""
+async def _with_tests_of(ctx: RunContext, code: _Side, author: _Side) -> Oid:
+    """Commit the one's code, with the guarded files as the other has them."""
     touched = {change.path for change in (*code.guarded, *author.guarded)}
-    differing = await changes(steps.git, code.commit, author.commit)
+    differing = await changes(ctx.git, code.commit, author.commit)
     swapped = [change for change in differing if change.path in touched]
-    tree = await with_changes(steps.git, code.commit, swapped)
+    tree = await with_changes(ctx.git, code.commit, swapped)
     message = "One candidate's code, another's tests\n"
-    return await commit_tree(steps.git, tree, [code.commit], message)
+    return await commit_tree(ctx.git, tree, [code.commit], message)

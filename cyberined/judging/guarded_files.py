@@ -93,7 +93,7 @@ def runs_its_argument(program: str) -> bool:
 
 
 def named_by(check: str, *, by_name_alone: bool = False) -> Iterator[str]:
-    """The scripts that a command runs, unless they look like the product testing itself."""
+    """Yield the scripts that a command runs, unless they look like the product testing itself."""
     for words in simple_commands(check):
         while words and re.match(r"\w+=", words[0]):
             words = words[1:]
@@ -116,7 +116,7 @@ def named_by(check: str, *, by_name_alone: bool = False) -> Iterator[str]:
 
 
 async def reached_by(git: Git, start: Oid, check: str) -> list[str]:
-    """As globs. Beyond the command itself, a script counts if its name says that it checks."""
+    """Return globs of the scripts that the check runs in turn, if their names say they check."""
     found: set[str] = set()
     leads = set(named_by(check))
     if re.search(r"\b(npm|pnpm|yarn|bun)\b", check):

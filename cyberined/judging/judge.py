@@ -7,13 +7,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cyberined.git.diff import diff_text
-from cyberined.model.candidates import Candidate, Cell, Contest, anonymous
-from cyberined.model.decision import Analysis, HoldReason, Review, Selection
 from cyberined.model.parsing import json_object_with, verdict_in
 from cyberined.model.plan import Chunk, Plan, strict_object
+from cyberined.model.selection import (
+    Analysis,
+    Candidate,
+    Cell,
+    Contest,
+    HoldReason,
+    Review,
+    Selection,
+    anonymous,
+)
 from cyberined.model.steps import CheckResult
-from cyberined.prompts import render
-from cyberined.runs.steps import Steps, engines_for
+from cyberined.runs.context import RunContext
 from cyberined.text import escape_controls, one_line
 
 _TOPICS = ("consensus", "disagreement", "unique", "blind_spots")
@@ -34,14 +41,14 @@ class UnusableJudgementError(Exception):
 
 
 async def entries_for(
-    steps: Steps, contest: Contest, candidates: Sequence[Candidate]
+    ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]
 ) -> dict[str, Entry]:
-    entries, lettered = {}, anonymous(candidates, steps.run.request)
+    entries, lettered = {}, anonymous(candidates, ctx.run.request)
     for letter, candidate in lettered.items():
         assert candidate.commit
-        check = await steps.check(f"check-{candidate.name}", candidate.commit)
-        diff = await diff_text(steps.git, contest.start, candidate.commit)
-        row = steps.run.matrix.get(candidate.name, {})
+        check = await ctx.steps.check(f"check-{candidate.name}", candidate.commit)
+        diff = await diff_text(ctx.git, contest.start, candidate.commit)
+        row = ctx.run.matrix.get(candidate.name, {})
         entries[letter] = Entry(
             candidate,
             check,
@@ -51,22 +58,22 @@ async def entries_for(
     return entries
 
 
-def what_is_judged(steps: Steps, candidates: Sequence[Candidate]) -> list[object]:
-    """A judgement is a new one if the candidates have changed, or the user asks again."""
-    return [len(steps.run.asked), *(candidate.commit for candidate in candidates)]
+def judgement_variant(ctx: RunContext, candidates: Sequence[Candidate]) -> list[object]:
+    """Identify a judgement, which is a new one if the candidates change or the user asks again."""
+    return [len(ctx.run.asked), *(candidate.commit for candidate in candidates)]
 
 
 async def ask_judge(
-    steps: Steps, contest: Contest, eligible: Sequence[Candidate]
+    ctx: RunContext, contest: Contest, eligible: Sequence[Candidate]
 ) -> tuple[Candidate, Analysis]:
-    entries = await entries_for(steps, contest, eligible)
+    entries = await entries_for(ctx, contest, eligible)
     # The winner comes last, so that a model reasons before it commits itself.
     texts = {topic: {"type": "string"} for topic in _TOPICS}
     schema = strict_object(**texts, winner={"type": "string", "enum": list(entries)})
-    prompt = render("judge", schema, task=steps.request.task, entries=entries)
-    engines = await engines_for("judge", steps, {candidate.engine for candidate in eligible})
-    given = what_is_judged(steps, eligible)
-    job = await steps.job("judge", "judge", engines, contest.start, prompt, given=given)
+    prompt = ctx.prompt("judge", schema, entries=entries)
+    engines = await ctx.engines_for("judge", {candidate.engine for candidate in eligible})
+    given = judgement_variant(ctx, eligible)
+    job = await ctx.steps.job("judge", "judge", engines, contest.start, prompt, variant=given)
     if job.failure:
         raise UnusableJudgementError(f"the judge did not finish ({one_line(job.failure.detail)})")
     answer = json_object_with("winner", job.answer)
@@ -91,7 +98,7 @@ def _as_text(value: object) -> str:
 
 
 async def reviewed(
-    steps: Steps,
+    ctx: RunContext,
     choice: Selection,
     plan: Plan,
     authors: Collection[str],
@@ -99,22 +106,21 @@ async def reviewed(
     left_out: Mapping[str, str] | None = None,
     unfinished: Sequence[Chunk] = (),
 ) -> Selection:
-    """The choice with its review, and with a doubt unless the reviewer plainly approves."""
-    if not steps.settings.swarm.review:
+    """Return the choice with its review, and with a doubt unless the reviewer plainly approves."""
+    if not ctx.settings.swarm.review:
         return choice
-    await steps.enter("judging")
-    prompt = render(
+    await ctx.enter("in review")
+    prompt = ctx.prompt(
         "review",
-        task=steps.request.task,
         plan=plan,
-        change=await diff_text(steps.git, steps.brief.start, choice.result),
-        checked=steps.settings.check is not None,
+        change=await diff_text(ctx.git, ctx.config.start, choice.result),
+        checked=ctx.settings.check is not None,
         doubts=choice.doubts,
         left_out=left_out,
         unfinished=unfinished,
     )
-    engines = await engines_for("review", steps, authors)
-    job = await steps.job("review", "review", engines, choice.result, prompt)
+    engines = await ctx.engines_for("review", authors)
+    job = await ctx.steps.job("review", "review", engines, choice.result, prompt)
     verdict = verdict_in(job.answer)
     text = job.failure.detail if job.failure else job.answer[-_KEPT_CHARACTERS:]
     choice = replace(choice, review=Review(engine=job.engine, verdict=verdict or "risk", text=text))

@@ -18,13 +18,13 @@ from cyberined.model.commit_message import (
     with_text,
     with_trailer,
 )
-from cyberined.model.decision import TAKES
 from cyberined.model.names import FINAL, Oid, result_ref
 from cyberined.model.request import parse_request
-from cyberined.model.run import Run
+from cyberined.model.run import DecidedRun, Run
+from cyberined.model.selection import TAKES
 from cyberined.model.steps import JobResult
+from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
-from cyberined.runs.steps import Steps
 from cyberined.text import one_line
 from cyberined.workspace.git_jobs import HookError, MessageRefusedError, NewCommit
 from cyberined.workspace.hooks import COMMIT_HOOKS, UserHooks
@@ -43,46 +43,42 @@ class HeldError(Exception):
         self.remedy = remedy
 
 
-async def take_left_out_files(steps: Steps) -> None:
+async def take_left_out_files(ctx: RunContext) -> None:
     """Add to the result the ignored or large files that the user has asked `land` to take."""
-    run, git = steps.run, steps.git
+    run, git = ctx.decided, ctx.git
     wanted = [doubt for doubt in run.doubts if doubt.kind in TAKES[run.take]]
-    if run.result and (missing := await missing_files(git, run.result, wanted)):
+    if missing := await missing_files(git, run.result, wanted):
         tree = await with_changes(git, run.result, missing)
-        await _replace_result(steps, await steps.amend("with-files", run.result, tree))
+        await _replace_result(ctx, await ctx.steps.amend("with-files", run.result, tree))
 
 
-async def commit_the_work(steps: Steps) -> Oid:
+async def commit_the_work(ctx: RunContext) -> Oid:
     """Make the result a commit that the user could have made: past their hooks, and signed."""
-    run, repo, base = steps.run, steps.repo, steps.brief.base
-    assert run.result
+    run, repo, base = ctx.decided, ctx.repo, ctx.config.base
     hooks = () if run.forced else (await UserHooks.of(repo, COMMIT_HOOKS)).names
     signs = (await repo.config()).is_on("commit.gpgsign")
     if run.committed == run.result or not (hooks or signs or run.message):
         return run.result
-    parents = [base, *await merged_history(steps.journal, base)]
-    before, tree = run.result, await tree_of(steps.git, run.result)
-    commit = NewCommit(tree, parents, await _work_messages(steps.journal), work_branch(run))
-    made = await users_commit(steps, commit, skip_hooks=run.forced)
+    parents = [base, *await merged_history(ctx.journal, base)]
+    before, tree = run.result, await tree_of(ctx.git, run.result)
+    commit = NewCommit(tree, parents, await _work_messages(ctx.journal), work_branch(run))
+    made = await users_commit(ctx, commit, skip_hooks=run.forced)
     new, old = [await repo.store.read_commit(one) for one in (made, before)]
     is_same = (new.tree, new.parents, new.message) == (old.tree, old.parents, old.message)
-    await _replace_result(steps, before if is_same and not signs else made, is_committed=True)
-    assert steps.run.result
-    return steps.run.result
+    await _replace_result(ctx, before if is_same and not signs else made, is_committed=True)
+    return ctx.decided.result
 
 
 async def squashes(journal: Journal, tip: Oid) -> bool:
     """Say whether the run lands as one commit. History that an agent merged needs a merge."""
-    assert journal.run.brief
-    wanted = journal.run.brief.settings.landing == "squash"
+    wanted = journal.run.as_admitted().config.settings.landing == "squash"
     return wanted and not await merged_history(journal, tip)
 
 
-async def landing_commit(steps: Steps, journal: Journal, tree: Oid, tip: Oid, work: Oid) -> Oid:
+async def landing_commit(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid, work: Oid) -> Oid:
     """Make the commit that goes onto the target. `journal` may be another run's than `steps`."""
-    run = journal.run
-    assert run.brief
-    target, body = run.brief.target, task_body(run.title, await _task(journal))
+    run = journal.run.as_decided()
+    target, body = run.config.target, task_body(run.title, await _task(journal))
     if await squashes(journal, tip):
         own = await _work_messages(journal)
         messages = own if run.message else [with_text(own[0], body), *own]
@@ -96,34 +92,37 @@ async def landing_commit(steps: Steps, journal: Journal, tree: Oid, tip: Oid, wo
         commit = NewCommit(tree, [tip, work], messages, target, is_merge=True)
     with_id = [with_trailer(message, RUN_TRAILER, run.id) for message in commit.messages]
     commit = replace(commit, messages=list(dict.fromkeys(with_id)))
-    return await users_commit(steps, commit, skip_hooks=run.forced)
+    return await users_commit(ctx, commit, skip_hooks=run.forced)
 
 
-async def users_commit(steps: Steps, commit: NewCommit, *, skip_hooks: bool) -> Oid:
+async def users_commit(ctx: RunContext, commit: NewCommit, *, skip_hooks: bool) -> Oid:
     """Make a commit as the user's git would. A hook may change the tree, so check what returns."""
-    redact = steps.journal.secrets.redact_text
+    redact = ctx.journal.secrets.redact_text
     commit = replace(commit, messages=[redact(message) for message in commit.messages])
     tree, message = commit.tree, commit.messages[0]
     if not skip_hooks:
         try:
-            tree, message = await steps.run_commit_hooks(commit)
+            tree, message = await ctx.steps.run_commit_hooks(commit)
         except HookError as error:
-            if isinstance(error, MessageRefusedError) and steps.run.message:
-                await steps.journal.set("a hook refused the user's message", message=None)
+            if isinstance(error, MessageRefusedError) and ctx.decided.message:
+                await ctx.update(
+                    "a hook refused the user's message",
+                    lambda run: run.as_decided().forget_message(),
+                )
             raise HeldError(str(error), remedy="fix or force") from None
-    if not (await steps.repo.config()).is_on("commit.gpgsign"):
-        return await commit_tree(steps.git, tree, commit.parents, message)
+    if not (await ctx.repo.config()).is_on("commit.gpgsign"):
+        return await commit_tree(ctx.git, tree, commit.parents, message)
     try:
-        impatient = replace(steps.git, timeout=_SIGNER_SECONDS)
-        return await commit_tree(impatient, tree, commit.parents, message, sign=True)
+        with_timeout = replace(ctx.git, timeout=_SIGNER_SECONDS)
+        return await commit_tree(with_timeout, tree, commit.parents, message, sign=True)
     except GitError as error:
         why = f"the commit could not be signed: {one_line(error.said)}"
         raise HeldError(why, remedy="fix") from None
 
 
-async def landed_as(repo: Repository, run: Run, target: str) -> Oid | None:
+async def landed_as(repo: Repository, run: DecidedRun) -> Oid | None:
     """Return the run's merge or squash commit, if it is on the target already."""
-    return run.landing if run.landing and await repo.is_on(run.landing, target) else None
+    return run.landing if run.landing and await repo.is_on(run.landing, run.config.target) else None
 
 
 def work_branch(run: Run) -> str:
@@ -131,8 +130,7 @@ def work_branch(run: Run) -> str:
 
 
 async def _work_messages(journal: Journal) -> Sequence[str]:
-    run = journal.run
-    assert run.result
+    run = journal.run.as_decided()
     if run.message:
         return [f"{run.message}\n"]
     of_task = from_task(run.title, await _task(journal))
@@ -143,9 +141,8 @@ async def _work_messages(journal: Journal) -> Sequence[str]:
 
 async def merged_history(journal: Journal, base: Oid) -> list[Oid]:
     """List what the result's agents merged, such as an upstream branch, and `base` lacks."""
-    git, result = journal.repo.git, journal.run.result
-    assert result
-    merged = dict.fromkeys(one for job in await journal.outcomes(JobResult) for one in job.merged)
+    git, result = journal.repo.git, journal.run.as_decided().result
+    merged = dict.fromkeys(one for job in await journal.results(JobResult) for one in job.merged)
     return [
         commit
         for commit in merged
@@ -158,8 +155,10 @@ async def _task(journal: Journal) -> str:
     return parse_request(request.message, admitted=True).task
 
 
-async def _replace_result(steps: Steps, result: Oid, *, is_committed: bool = False) -> None:
-    await steps.keep("result", result)
-    committed = result if is_committed else None
-    await steps.journal.set(f"the result is now {result[:12]}", result=result, committed=committed)
-    await set_ref(steps.repo.store, result_ref(steps.run.id, FINAL), result)
+async def _replace_result(ctx: RunContext, result: Oid, *, is_committed: bool = False) -> None:
+    await ctx.keep("result", result)
+    await ctx.update(
+        f"the result is now {result[:12]}",
+        lambda run: run.as_decided().replace_result(result, is_committed=is_committed),
+    )
+    await set_ref(ctx.repo.store, result_ref(ctx.run.id, FINAL), result)

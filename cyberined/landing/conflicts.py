@@ -8,8 +8,7 @@ from cyberined.git.commits import commit_tree, latest_subjects, tree_of
 from cyberined.git.diff import changes, read_file
 from cyberined.model.names import Oid
 from cyberined.model.steps import JobResult, MergeResult
-from cyberined.prompts import render
-from cyberined.runs.steps import Steps, engines_for
+from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, escape_controls, one_line
 
 _MARKER = re.compile(rb"^(?:<{7,} |>{7,} |\|{7,} |={7}\r?$)", re.MULTILINE)
@@ -21,26 +20,28 @@ class ConflictError(Exception):
 
 
 async def merge_mediated(
-    steps: Steps, name: str, commits: Sequence[Oid], *, ours: str, theirs: str, message: str
+    ctx: RunContext, name: str, commits: Sequence[Oid], *, ours: str, theirs: str, message: str
 ) -> Oid:
-    """One commit that holds them all. The caller checks it."""
-    merge = await steps.merge(name, commits, message)
+    """Make one commit that holds them all, for the caller to check."""
+    merge = await ctx.steps.merge(name, commits, message)
     while merge.conflicts:
-        await steps.journal.set(f"conflict in {abbreviate_list(merge.conflicts)}", merge="conflict")
-        resolved = await _mediate(steps, merge, ours, theirs, message)
-        await steps.journal.set("the mediator has resolved the conflict", merge=None)
-        merge = await steps.merge(name, [resolved, *merge.remaining], message)
+        event = f"conflict in {abbreviate_list(merge.conflicts)}"
+        await ctx.update(event, lambda run: run.set_conflict(has_one=True))
+        resolved = await _mediate(ctx, merge, ours, theirs, message)
+        event = "the mediator has resolved the conflict"
+        await ctx.update(event, lambda run: run.set_conflict(has_one=False))
+        merge = await ctx.steps.merge(name, [resolved, *merge.remaining], message)
     return merge.commit
 
 
-async def _mediate(steps: Steps, merge: MergeResult, ours: str, theirs: str, message: str) -> Oid:
-    git = steps.git
-    sides = (await steps.repo.store.read_commit(merge.commit)).parents
+async def _mediate(
+    ctx: RunContext, merge: MergeResult, ours: str, theirs: str, message: str
+) -> Oid:
+    git = ctx.git
+    sides = (await ctx.repo.store.read_commit(merge.commit)).parents
     names = (PurePosixPath(path).name for path in merge.conflicts)
-    prompt = render(
+    prompt = ctx.prompt(
         "mediate",
-        task=steps.request.task,
-        check=steps.settings.check,
         conflicts=merge.conflicts,
         lock_files=[name for name in names if _LOCK_FILE.fullmatch(name)],
         ours=ours,
@@ -49,41 +50,41 @@ async def _mediate(steps: Steps, merge: MergeResult, ours: str, theirs: str, mes
     )
     authors = {
         job.engine
-        for job in await steps.journal.outcomes(JobResult)
+        for job in await ctx.journal.results(JobResult)
         if job.role == "implement" and job.commit
     }
-    engines = await engines_for("mediate", steps, authors)
-    # What it made may be refused below, so it gets a new turn each time the user asks again.
-    job = await steps.job(
-        "mediate", "mediate", engines, merge.commit, prompt, given=[steps.run.attempt]
+    engines = await ctx.engines_for("mediate", authors)
+    # What it made may be refused below, so it runs anew each time the user asks again.
+    job = await ctx.steps.job(
+        "mediate", "mediate", engines, merge.commit, prompt, variant=[ctx.run.attempt]
     )
-    if fault := await _fault(steps, merge, sides, job):
+    if error := await _error_in(ctx, merge, sides, job):
         raise ConflictError(
-            f"a conflict in {abbreviate_list(merge.conflicts)}; the mediator {fault}"
+            f"a conflict in {abbreviate_list(merge.conflicts)}; the mediator {error}"
         )
 
     async def commit() -> MergeResult:
         resolved = await commit_tree(git, await tree_of(git, job.tip), sides, message)
-        await steps.keep(f"{merge.name}-resolved", resolved)
+        await ctx.keep(f"{merge.name}-resolved", resolved)
         return MergeResult(name=merge.name, commit=resolved)
 
-    return (await steps.once(("resolved", job.tip), MergeResult, commit)).commit
+    return (await ctx.steps.once(("resolved", job.tip), MergeResult, commit)).commit
 
 
-async def _fault(
-    steps: Steps, merge: MergeResult, sides: Sequence[Oid], job: JobResult
+async def _error_in(
+    ctx: RunContext, merge: MergeResult, sides: Sequence[Oid], job: JobResult
 ) -> str | None:
     if job.failure:
         return f"did not finish ({one_line(job.failure.detail)})"
     edited = {
-        escape_controls(one.path): one.path for one in await changes(steps.git, job.start, job.tip)
+        escape_controls(one.path): one.path for one in await changes(ctx.git, job.start, job.tip)
     }
     if strays := [path for path in edited if path not in merge.conflicts]:
         return f"also changed files that had none ({abbreviate_list(strays)})"
     kept = set(re.findall(r"^\W*KEEP: *`?(.+?)`? *$", job.answer, re.MULTILINE))
     for path in merge.conflicts:
         counts = [
-            len(_MARKER.findall(await read_file(steps.git, commit, edited.get(path, path)) or b""))
+            len(_MARKER.findall(await read_file(ctx.git, commit, edited.get(path, path)) or b""))
             for commit in (job.tip, *sides)
         ]
         if counts[0] > sum(counts[1:]):  # some files hold such lines by right

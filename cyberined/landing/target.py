@@ -43,12 +43,12 @@ async def move_target(
             raise BusyError(said)
         taken_back = await finish_move(repo, branch)
         if code == _MOVED or await repo.branch_tip(branch) != old:
-            raise MovedError  # so the caller looks where the target stands now
+            raise MovedError  # so the caller looks where the target is now
         if taken_back:
             raise BusyError(taken_back)
     if code != _FAILED:
-        ending = f"was killed by signal {-code}" if code < 0 else f"crashed (exit {code})"
-        said = f"the process that moves it {ending}. {one_line(last_lines(said, 1))}".rstrip()
+        outcome = f"was killed by signal {-code}" if code < 0 else f"crashed (exit {code})"
+        said = f"the process that moves it {outcome}. {one_line(last_lines(said, 1))}".rstrip()
     raise BusyError(unmoved(repo, branch, said))
 
 
@@ -56,15 +56,18 @@ async def finish_move(repo: Repository, branch: str) -> str | None:
     """Complete a move that was interrupted, or else take it back and say why."""
 
     async def announced() -> list[Oid]:
-        from cyberined.model.run import Run  # the detached process starts faster without these
+        from cyberined.model.run import (
+            DecidedRun,
+            LandedRun,
+        )  # the detached process starts faster without these
         from cyberined.runs.lookup import list_runs
 
         tip = await repo.branch_tip(branch)
-        runs = [run for run in await list_runs(repo) if isinstance(run, Run)]
         pending = {
-            run.reverting if run.landed else run.landing
-            for run in runs
-            if run.brief and run.brief.target == branch and not run.undone
+            run.reverting if isinstance(run, LandedRun) else run.landing
+            for run in await list_runs(repo)
+            if isinstance(run, DecidedRun) and run.config.target == branch
+            if not (isinstance(run, LandedRun) and run.undone)
         }
         return [
             commit

@@ -5,23 +5,27 @@ import json
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import UserSettings, read_repository_settings, read_user_settings
-from cyberined.errors import UsageError
+from cyberined.engines.registry import require_known
+from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git
 from cyberined.git.commits import is_signed_by, tree_of
 from cyberined.git.crash_recovery import damaged_states, read_state
 from cyberined.git.repository import Repository
 from cyberined.git.store import Commit, NoSuchObjectError, Store, set_ref
+from cyberined.git.store_cli import CliStore
 from cyberined.lifecycle.fleet import with_fleet
 from cyberined.lifecycle.pull_request import forge_for
 from cyberined.model import options
-from cyberined.model.base import FrozenModel, now
+from cyberined.model.base import FrozenModel
 from cyberined.model.globs import Glob
-from cyberined.model.names import CLAIMS, LANES, Oid, RunId
+from cyberined.model.names import BRANCHES, CLAIMS, LANES, REQUESTS, RESULTS, RUNS, Oid, RunId
 from cyberined.model.options import Option, from_variables
 from cyberined.model.parsing import validate
 from cyberined.model.request import Request, not_a_request, parse_request, stray_trailers
@@ -35,8 +39,8 @@ from cyberined.text import one_line, utf8_safe
 from cyberined.workers.temporal import workers_for
 from cyberined.workspace.sandbox import sandbox_for
 
-NO_DAEMON = "no daemon is serving the repository"
-"""What the hook tells a pusher, and a client looks for."""
+_WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, "refs/notes/cyberine/")
+_QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
 
 
 async def read_request(
@@ -51,8 +55,8 @@ async def read_request(
     return commit, parse_request(commit.message, push_options, admitted=admitted)
 
 
-def leave_push_options(repo: Repository, ref: str, oid: Oid, push_options: list[str]) -> None:
-    """Git tells only the hook, which must leave them before the ref appears and is claimed."""
+def save_push_options(repo: Repository, ref: str, oid: Oid, push_options: list[str]) -> None:
+    """Save the options, which git tells only the hook, before the ref appears and is claimed."""
     path = _push_options_file(repo, ref, oid)
     if push_options:
         write_atomically(path, json.dumps(push_options))
@@ -101,10 +105,42 @@ async def require_signature(
         raise UsageError("a signature does not cover push options", hint="Use trailers.")
 
 
+async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options: list[str]) -> None:
+    """Refuse a push whose request would fail anyway. A ref that is deleted has an id of zeros."""
+    if ref := next((ref for ref in refs if ref.startswith(_WRITTEN_BY_CYBERINE)), None):
+        raise UsageError(
+            f"{ref} is written by cyberine alone",
+            hint=f"Push a task to {REQUESTS}NAME, and leave this ref out.",
+        )
+    # Until the push is accepted, its objects lie in a directory that only these variables name.
+    arriving = repo.git.with_env(**{k: v for k, v in os.environ.items() if k in _QUARANTINE})
+    user = None
+    with suppress(CyberineError):  # bad settings here are not the pusher's; the verdict names them
+        user = read_user_settings()
+    for ref, oid in refs.items():
+        if ref.startswith(REQUESTS) and oid.strip("0"):
+            _, request = await read_request(CliStore(arriving), oid, push_options)
+            if user:
+                await require_signature(arriving, oid, user.trust, push_options)
+            # A branch in the same push may bring the settings that define the engine.
+            if user and request.engines and not any(one.startswith(BRANCHES) for one in refs):
+                await _require_engines(repo, user, request)
+            save_push_options(repo, ref, oid, push_options)
+
+
+async def _require_engines(repo: Repository, user: UserSettings, request: Request) -> None:
+    try:
+        layer, _ = await configured(repo, user, request.target or None)
+    except CyberineError:
+        return
+    for engine in request.engines:
+        require_known(engine, layer.get("engines", ()))
+
+
 async def configured(
     repo: Repository, user: UserSettings, target: str | None
 ) -> tuple[Layer, str | None]:
-    """What the two files say, and the target: the one given, the files', or HEAD's branch."""
+    """Read both settings files, and find the target: as given, as set, or HEAD's branch."""
     guess = target or user.layer.get("target") or await current_branch(repo.git)
     layer = stack(user.layer, await read_repository_settings(repo, guess))
     target = target or layer.get("target") or guess
@@ -116,7 +152,7 @@ async def configured(
 async def admit(
     repo: Repository, oid: Oid, commit: Commit, request: Request, variables: Mapping[Option, str]
 ) -> RunConfig:
-    """Raises `UsageError` for all that is wrong with the request or the settings."""
+    """Resolve a request's settings. Raise `UsageError` for anything wrong with either."""
     user = read_user_settings()
     has_plan = request.plan or request.split_by
     asked = stack(
@@ -139,7 +175,9 @@ async def admit(
         await sandbox_for(user.trust)
     if settings.pull_request:
         await forge_for(repo, target)
-    split_by = request.split_by and validate(_Sweep, {"glob": request.split_by}, "--split-by").glob
+    split_by = (
+        request.split_by and validate(_SplitBy, {"glob": request.split_by}, "--split-by").glob
+    )
     if split_by and not request.after:
         await sizes_of(repo.git, oid, split_by)
 
@@ -168,7 +206,7 @@ async def admit(
     )
 
 
-class _Sweep(FrozenModel):
+class _SplitBy(FrozenModel):
     glob: Glob
 
 
@@ -196,24 +234,12 @@ async def require_target(repo: Repository, target: str | None) -> str:
     raise UsageError(f"there is no branch '{target}' to land on", hint=hint)
 
 
-def new_run(
-    repo: Repository, run_id: RunId, ref: str, oid: Oid, title: str, brief: RunConfig | None
-) -> Run:
-    return Run(
-        id=run_id,
-        title=title,
-        mode=brief.settings.mode if brief else None,
-        created=now(),
-        updated=now(),
-        request=oid,
-        request_ref=ref,
-        home=repo.identity,
-        brief=brief,
-    )
+def new_run(repo: Repository, run_id: RunId, ref: str, oid: Oid, title: str) -> Run:
+    return Run(id=run_id, title=title, request=oid, request_ref=ref, owner=repo.identity)
 
 
 async def open_run(repo: Repository, run: Run) -> Journal | None:
-    """None if someone else has claimed the id."""
+    """Record a new run, or return None if someone else has claimed its id."""
     journal = await Journal.create(repo, run)
     if journal:
         # The request's own ref may move on, and a note does not keep its commit alive.
@@ -222,20 +248,19 @@ async def open_run(repo: Repository, run: Run) -> Journal | None:
 
 
 async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal | None:
-    """A request that is refused gets a run too, whose verdict says why."""
-    title, brief, refusal, notices = str(run_id), None, None, list[str]()
+    """Make a run of a pushed request. One that is refused gets a run too, which says why."""
+    title, config, refusal, notices = str(run_id), None, "", list[str]()
     try:
         commit, request = await read_request(repo.store, oid)
         title, notices = request.title, stray_trailers(commit.message)
-        brief = await admit_pushed(repo, ref, oid)
+        config = await admit_pushed(repo, ref, oid)
     except UsageError as error:
         refusal = one_line(error.in_full(), 2000)
-    run = new_run(repo, run_id, utf8_safe(ref), oid, title, brief).with_(
-        reason=refusal, notices=notices
-    )
+    run = new_run(repo, run_id, utf8_safe(ref), oid, title)
+    run = reduce(Run.add_notice, notices, run.admit(config) if config else run.refuse(refusal))
     journal = await open_run(repo, run)
-    if brief:  # a refused one needs them again if it is resumed
-        leave_push_options(repo, ref, oid, [])
+    if config:  # a refused one needs them again if it is resumed
+        save_push_options(repo, ref, oid, [])
     return journal
 
 
@@ -247,7 +272,7 @@ async def admit_pushed(repo: Repository, ref: str, oid: Oid) -> RunConfig:
 
 
 async def find_or_claim(repo: Repository, prefix: str) -> Journal:
-    """For the user who acts on a request that no daemon has come to."""
+    """Open a run, claiming its request first if no daemon has."""
     try:
         return await find_run(repo, prefix)
     except NotClaimedError as waiting:

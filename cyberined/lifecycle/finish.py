@@ -14,17 +14,19 @@ from cyberined.errors import CyberineError
 from cyberined.git.branch_update import interrupted_moves
 from cyberined.git.commits import tree_of
 from cyberined.git.private_repository import snapshots_dir
-from cyberined.model.decision import RunOutcome
-from cyberined.model.engine import Failure
-from cyberined.model.names import LANES, RESULTS, VERDICT_NOTES, lane_name
-from cyberined.model.run import Run
+from cyberined.git.repository import Repository
+from cyberined.model.base import FORMAT
+from cyberined.model.engine import Failure, Usage
+from cyberined.model.names import LANES, RESULTS, VERDICT_NOTES, Oid, lane_name
+from cyberined.model.parsing import to_toml
+from cyberined.model.run import DecidedRun, Run
+from cyberined.model.selection import RunOutcome
 from cyberined.model.steps import CheckResult, JobResult
-from cyberined.model.verdict import verdict_note
 from cyberined.runs.journal import Journal
-from cyberined.runs.reports import full_report
+from cyberined.runs.reports import RunReport, report
 from cyberined.system.files import full_disk, remove_tree
 from cyberined.system.process import Command, supervise
-from cyberined.text import escape_controls
+from cyberined.text import escape_controls, last_lines
 from cyberined.workspace.collect import pin, read_kept
 from cyberined.workspace.pool import Pool
 from cyberined.workspace.variables import without_keys
@@ -36,61 +38,61 @@ class ResultChangedError(Exception):
     """The user has picked a result in the meantime, so the run goes on."""
 
 
-async def finish(journal: Journal, ending: RunOutcome) -> None:
-    result = journal.run.result
-    if hint := await _hint(journal, ending):
-        ending = replace(ending, reason=f"{ending.reason} {hint}")
-    if ending.state == "awaiting-decision" and result:
+async def finish(journal: Journal, outcome: RunOutcome) -> None:
+    result = _result_of(journal.run)
+    reason = " ".join(filter(None, (outcome.reason, await _hint(journal, outcome))))
+    outcome = replace(outcome, reason=escape_controls(reason))
+    if outcome.state == "awaiting-decision" and result:
         raise ResultChangedError
 
-    def at_rest(run: Run) -> Run:
-        if run.result != result:
+    def finished(run: Run) -> Run:
+        if _result_of(run) != result:
             raise ResultChangedError
-        return run.with_(
-            **vars(ending) | {"reason": escape_controls(ending.reason)}, cancel_requested=False
-        )
+        return run.finish(outcome)
 
-    if ending.state != "awaiting-decision":
+    if outcome.state != "awaiting-decision":
         await read_kept(journal.repo, journal.run.id, journal.secrets, release=True)
         await _remove_lanes(journal)
     if result:
         await asyncio.to_thread(remove_tree, snapshots_dir(journal.repo) / journal.run.id)
     await Pool(journal.repo).clean_up()
     await journal.repo.clean_up_after_killed_gits()
-    await write_verdict(journal, at_rest(journal.run))
-    await journal.update(f"{ending.state}: {ending.reason}", at_rest)
+    await write_verdict(journal, finished(journal.run))
+    await journal.update(f"{outcome.state}: {outcome.reason}", finished)
+
+
+def _result_of(run: Run) -> Oid | None:
+    return run.result if isinstance(run, DecidedRun) else None
 
 
 async def write_verdict(journal: Journal, run: Run) -> None:
-    outcomes = [record.outcome for record in await journal.records()]
-    checks = [one for one in outcomes if isinstance(one, CheckResult)]
-    note = verdict_note(run, outcomes, await _telling_check(journal, run, checks))
-    for commit in filter(None, (run.request, run.landed)):
+    """Attach the verdict on `run`, which may be a state that is about to be recorded."""
+    full = await report(journal, run)
+    note = _verdict(full, await _latest_check(journal.repo, full))
+    for commit in filter(None, (full.request, full.landed)):
         await journal.attach_note(VERDICT_NOTES, commit, note)
 
 
-async def _hint(journal: Journal, ending: RunOutcome) -> str | None:
+async def _hint(journal: Journal, outcome: RunOutcome) -> str | None:
     """Say what the steps that failed may have lacked."""
-    if ending.state != "failed" and not ending.held:
+    if outcome.state != "failed" and not outcome.held:
         return None
     latest = {(type(one.outcome), one.key): one.outcome for one in await journal.records()}.values()
     failed: list[CheckResult | Failure] = [one for one in latest if isinstance(one, CheckResult)]
     failed += [one.failure for one in latest if isinstance(one, JobResult) and one.failure]
-    if ending.state != "failed":  # the work passed, so only what the reason speaks of counts
+    if outcome.state != "failed":  # the work passed, so only what the reason speaks of counts
         failed = [
-            one for one in failed if isinstance(one, CheckResult) and one.phrase() in ending.reason
+            one for one in failed if isinstance(one, CheckResult) and one.phrase() in outcome.reason
         ]
     hints = (sentence for one in failed for sentence in (one.hint or "").split("\n"))
     return " ".join(dict.fromkeys(filter(None, hints)))
 
 
-async def _telling_check(
-    journal: Journal, run: Run, checks: list[CheckResult]
-) -> CheckResult | None:
-    """The latest check of what landed, or else of the work as it stands."""
+async def _latest_check(repo: Repository, run: RunReport) -> CheckResult | None:
+    """Find the latest check of what landed, or else of the work so far."""
     for commit in filter(None, (run.landed, run.work)):
-        tree = await tree_of(journal.repo.git, commit)
-        if of_it := [check for check in checks if check.tree == tree]:
+        tree = await tree_of(repo.git, commit)
+        if of_it := [check for check in run.checks if check.tree == tree]:
             return of_it[-1]
     return None
 
@@ -101,7 +103,7 @@ async def _remove_lanes(journal: Journal) -> None:
     lanes = await repo.refs(f"{prefix}*")
     if not lanes:
         return
-    kept = {*(await repo.refs(f"{RESULTS}{run.id}/")).values(), run.brief and run.brief.start}
+    kept = {*(await repo.refs(f"{RESULTS}{run.id}/")).values(), run.as_admitted().config.start}
     for ref, commit in lanes.items():
         if commit not in kept:  # the user has committed to it
             await pin(repo, run.id, f"lane-{ref.removeprefix(prefix)}", commit)
@@ -109,32 +111,32 @@ async def _remove_lanes(journal: Journal) -> None:
 
 
 async def notify(journal: Journal) -> None:
-    """A failure becomes a notice on the run, and changes nothing else."""
+    """Send the run's report to the user's `notify`. A failure is only a notice on the run."""
     try:
         trust = read_user_settings().trust
     except CyberineError:
         return  # the run's own reason says what is wrong with the file
     if not trust.notify:
         return
-    body = json.dumps(await full_report(journal)).encode()
+    body = json.dumps((await report(journal)).to_json()).encode()
     try:
         if trust.notify.startswith(("http://", "https://")):
-            trouble = await _post(trust.notify, body)
+            failure = await _post(trust.notify, body)
         else:
             command = Command(
                 ["sh", "-c", trust.notify], journal.repo.root, without_keys(trust), body
             )
             code = await supervise(command, _discard, _discard, timeout=_TIMEOUT_SECONDS)
-            trouble = f"exit {code}" if code else None
+            failure = f"exit {code}" if code else None
     except TimeoutError:
-        trouble = f"no answer within {_TIMEOUT_SECONDS} s"
-    if trouble:
-        await journal.notice(f"notify failed: {trouble}")
+        failure = f"no answer within {_TIMEOUT_SECONDS} s"
+    if failure:
+        await journal.notice(f"notify failed: {failure}")
 
 
 async def _post(url: str, body: bytes) -> str | None:
-    """Why it failed, without the URL: that is often a secret, and the run's record is not."""
-    import httpx
+    """Post the body, and say why if that fails. The URL is left out, as it is often a secret."""
+    import httpx  # slow to import, and seldom needed
 
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS), httpx.AsyncClient(timeout=None) as client:
@@ -151,17 +153,76 @@ def _discard(_: bytes) -> None:
 
 
 @contextmanager
-def reporting_if_unrecorded(journal: Journal, ending: RunOutcome) -> Iterator[None]:
-    """An error in recording the ending must not hide the ending itself."""
+def reporting_if_unrecorded(journal: Journal, outcome: RunOutcome) -> Iterator[None]:
+    """Turn an error in recording the outcome into one that also tells the outcome."""
     try:
         yield
     except (CyberineError, OSError) as error:
         repo, run = journal.repo, journal.run
         cause = full_disk(repo.git_dir, repo.state_dir) or str(error)
-        said = ending.reason.rstrip(".")
-        if ending.state == "failed" and repo.checkout and not interrupted_moves(repo):
+        said = outcome.reason.rstrip(".")
+        if outcome.state == "failed" and repo.checkout and not interrupted_moves(repo):
             said += ". Your checkout is unchanged"
         raise CyberineError(
             f"run {run.id}: {said}. This could not be recorded: {cause}",
             hint=f"Fix that, then run `cyberine resume {run.id}`.",
         ) from None
+
+
+_RUN_FIELDS = (
+    "state",
+    "reason",
+    "mode",
+    "merge",
+    "winner",
+    "decided_by",
+    "explanation",
+    "new_tests",
+    "result",
+    "landed",
+    "undone",
+    "pull_request",
+    "cost_usd",
+    "input_tokens",
+    "output_tokens",
+)
+_CHUNKS_LISTED = 50
+
+
+def _verdict(run: RunReport, check: CheckResult | None) -> str:
+    chunks, metered = list(run.chunks), [job for job in run.jobs if job.usage != Usage()]
+    if len(chunks) > _CHUNKS_LISTED:  # the note is printed by every `git log`
+        chunks = [chunk for chunk in chunks if chunk.status != "done" or chunk.left_out]
+    return to_toml(
+        {
+            "format": FORMAT,
+            "run": run.id,
+            **{name: getattr(run, name) for name in _RUN_FIELDS},
+            "unpriced_jobs": run.unpriced_jobs or None,
+            "target": run.target,
+            "forced": run.forced or None,
+            "doubts": [doubt.detail for doubt in run.doubts] or None,
+            "notices": run.notices or None,
+            "check": check and _check_table(check),
+            "escalated": run.contest and run.contest.escalated_because,
+            "analysis": run.analysis and run.analysis.model_dump(),
+            "candidates": [one.model_dump(exclude_defaults=True) for one in run.candidates] or None,
+            "matrix": run.matrix or None,
+            "jobs": [
+                {"name": job.name, "engine": job.engine, **dict(job.usage)}
+                for job in metered[-_CHUNKS_LISTED:]
+            ]
+            or None,
+            "review": run.review and run.review.model_dump(),
+            "chunks": [
+                chunk.model_dump(exclude={"kind", "commit"}, exclude_defaults=True)
+                for chunk in chunks
+            ]
+            or None,
+        }
+    )
+
+
+def _check_table(check: CheckResult) -> dict[str, object]:
+    output = None if check.ok else last_lines(check.output, 30)
+    return {"command": check.command, "status": check.status, "output": output}

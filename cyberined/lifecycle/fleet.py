@@ -1,4 +1,4 @@
-"""The engines of a run: those that were named, checked before any starts, or else those at hand."""
+"""Choosing a run's engines: those that were named, or else those that are installed."""
 
 import os
 import shutil
@@ -10,13 +10,15 @@ from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
 from cyberined.model.engine import EngineSpec
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
-from cyberined.runs.reports import best_first
+from cyberined.runs.reports import EngineStats, engine_stats
 from cyberined.workers.engine_health import models_of, probe_installed
 from cyberined.workers.temporal import on_offer
 from cyberined.workspace.variables import keys_here
 
 FUSION_SIZES = range(2, 5)
 _AUTOMATIC_FUSION_SIZE = 3
+_NEW_FOR_ATTEMPTS = 3
+_RUNS_CONSIDERED = 200
 
 
 async def with_fleet(
@@ -85,10 +87,29 @@ async def _fleet_of(
     ready: list[str], settings: Settings, trust: UserOnlySettings, repo: Repository
 ) -> tuple[str, ...]:
     if len(ready) > 1:
-        ready = await best_first(repo, ready)
+        ready = await _best_first(repo, ready)
     if settings.mode != "fusion":
         return tuple(ready)
     if len(ready) > 1:
         return tuple(ready[:_AUTOMATIC_FUSION_SIZE])
     models = [f"{ready[0]}:{model}" for model in await models_of(ready[0], trust)]
     return tuple(models if len(models) > 1 else ready * _AUTOMATIC_FUSION_SIZE)
+
+
+async def _best_first(repo: Repository, engines: list[str]) -> list[str]:
+    """Sort by statistics, but with one engine that has hardly been tried in second place."""
+    known = await engine_stats(repo, _RUNS_CONSIDERED)
+    own = {
+        name: [one for one in known if EngineSpec.parse(one.engine).name == name]
+        for name in engines
+    }
+    tried = [
+        name for name in engines if sum(one.attempts for one in own[name]) >= _NEW_FOR_ATTEMPTS
+    ]
+    new = [name for name in engines if name not in tried]
+    tried.sort(key=lambda name: -max(map(_score, own[name])))
+    return [*tried[:1], *new[:1], *tried[1:], *new[1:]]
+
+
+def _score(stats: EngineStats) -> float:
+    return (stats.pass_rate or 0) + (stats.win_rate or 0) - 2 * stats.undone / stats.attempts

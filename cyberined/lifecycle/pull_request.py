@@ -9,12 +9,12 @@ from cyberined.git.notes import read_note
 from cyberined.git.remote import Transport
 from cyberined.git.repository import Repository
 from cyberined.landing.commits import HeldError, commit_the_work, work_branch
-from cyberined.landing.land import waiting
+from cyberined.landing.land import ready_outcome
 from cyberined.lifecycle.finish import write_verdict
-from cyberined.model.decision import RunOutcome
 from cyberined.model.names import BRANCHES, VERDICT_NOTES, Oid
+from cyberined.model.selection import RunOutcome
 from cyberined.prompts import fenced
-from cyberined.runs.steps import Steps
+from cyberined.runs.context import RunContext
 from cyberined.system.process import Command, capture
 from cyberined.text import one_line
 from cyberined.workspace.variables import without_keys
@@ -39,32 +39,32 @@ async def forge_for(repo: Repository, target: str) -> Forge:
     raise UsageError(f"a pull request needs {' or '.join(fitting)}", hint="Install it, and log in.")
 
 
-async def open_pull_request(steps: Steps) -> RunOutcome:
-    if secret := next((doubt for doubt in steps.run.doubts if doubt.kind == "secret"), None):
-        return waiting(steps.run, f"held: {secret.detail}", held=True)
-    if steps.run.pull_request is None:
+async def open_pull_request(ctx: RunContext) -> RunOutcome:
+    if secret := next((doubt for doubt in ctx.decided.doubts if doubt.kind == "secret"), None):
+        return ready_outcome(ctx.decided, f"held: {secret.detail}", held=True)
+    if ctx.decided.pull_request is None:
         try:
-            url = await _open(steps, await commit_the_work(steps))
+            url = await _open(ctx, await commit_the_work(ctx))
         except (CyberineError, HeldError, TimeoutError) as error:
-            again = f"`cyberine resume {steps.run.id}` tries again."
+            again = f"`cyberine resume {ctx.run.id}` tries again."
             return RunOutcome(
                 "ready", f"held: no pull request was opened: {error}. {again}", held=True
             )
-        await steps.journal.set(f"opened {url}", pull_request=url)
-    doubts = "; ".join(doubt.detail for doubt in steps.run.doubts)
+        await ctx.update(f"opened {url}", lambda run: run.as_decided().propose(url))
+    doubts = "; ".join(doubt.detail for doubt in ctx.decided.doubts)
     how = f"proposed as a draft ({doubts})" if doubts else "proposed"
-    return RunOutcome("ready", f"{how}: {steps.run.pull_request}")
+    return RunOutcome("ready", f"{how}: {ctx.decided.pull_request}")
 
 
-async def _open(steps: Steps, result: Oid) -> str:
-    repo, run, target = steps.repo, steps.run, steps.brief.target
+async def _open(ctx: RunContext, result: Oid) -> str:
+    repo, run, target = ctx.repo, ctx.decided, ctx.config.target
     forge, branch = await forge_for(repo, target), work_branch(run)
     await Transport(repo.users_git, forge.remote).push(f"{result}:{BRANCHES}{branch}")
-    await write_verdict(steps.journal, run.with_(state="ready", reason=f"proposed for {target}"))
+    await write_verdict(ctx.journal, run.finish(RunOutcome("ready", f"proposed for {target}")))
     verdict = await read_note(repo.git, VERDICT_NOTES, run.request)
     body = f"{fenced(verdict[:_MAX_VERDICT], 'toml')}\n"
     if len(verdict) > _MAX_VERDICT:
-        body += "\nThe verdict is interrupted here; the note has all of it.\n"
+        body += "\nThe verdict is cut off here; the note has all of it.\n"
     if forge.program == "gh":
         argv = ["gh", "pr", "create", f"--base={target}", f"--head={branch}", f"--body={body}"]
     else:
@@ -72,7 +72,7 @@ async def _open(steps: Steps, result: Oid) -> str:
         argv += [f"--target-branch={target}", f"--source-branch={branch}"]
     argv += [f"--title={run.title}", *(["--draft"] if run.doubts else [])]
     done = await capture(
-        Command(argv, repo.root, without_keys(steps.trust)), timeout=_TIMEOUT_SECONDS
+        Command(argv, repo.root, without_keys(ctx.user_settings)), timeout=_TIMEOUT_SECONDS
     )
     said = (done.stderr + done.stdout).decode(errors="replace")
     urls = re.findall(r"https?://\S+", said)

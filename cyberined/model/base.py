@@ -1,4 +1,4 @@
-"""What all stored values share."""
+"""The base class of stored values, and the version of the stored format."""
 
 from datetime import UTC, datetime
 
@@ -8,7 +8,12 @@ FORMAT = 1
 
 
 class FrozenModel(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    """Keeps the fields that it does not know, as a later release may have stored them.
+
+    Users' files are read with `parsing.validate`, which refuses such fields.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
 
 def now() -> datetime:

@@ -1,13 +1,14 @@
-"""The words in which cyberine and an engine talk: who, in which role, at what cost, and why not."""
+"""An engine's name, its roles, its usage and its failures."""
 
 from datetime import datetime
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from cyberined.model.base import FrozenModel
 
 Role = Literal["implement", "plan", "judge", "synthesize", "fix", "mediate", "review"]
 READ_ONLY_ROLES: frozenset[Role] = frozenset({"plan", "judge", "review"})
 
+N = TypeVar("N", int, float)
 MAX_ANSWER_BYTES = 4 * 2**20
 
 FailureKind = Literal[
@@ -59,12 +60,16 @@ class Usage(FrozenModel):
 
     @property
     def tokens(self) -> int | None:
-        known = [count for count in (self.input_tokens, self.output_tokens) if count is not None]
-        return sum(known) if known else None
+        return sum_known(self.input_tokens, self.output_tokens)
 
     def __add__(self, other: "Usage") -> "Usage":
-        """Add up what is known; a figure stays unknown only if neither side has it."""
-        totals = self.model_dump(exclude_none=True)
-        for name, figure in other.model_dump(exclude_none=True).items():
-            totals[name] = totals.get(name, 0) + figure
-        return Usage(**totals)
+        return Usage(
+            input_tokens=sum_known(self.input_tokens, other.input_tokens),
+            output_tokens=sum_known(self.output_tokens, other.output_tokens),
+            cost_usd=sum_known(self.cost_usd, other.cost_usd),
+        )
+
+
+def sum_known(one: N | None, other: N | None) -> N | None:
+    """Add two figures. The sum is unknown only if both are."""
+    return other if one is None else one if other is None else one + other

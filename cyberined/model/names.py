@@ -23,6 +23,8 @@ PLAN_NOTES = "refs/notes/cyberine/plans"
 VERDICT_NOTES = "refs/notes/cyberine/verdicts"
 OWN_REFS = ("refs/cyberine/", "refs/notes/cyberine/", LANES)
 
+NO_DAEMON = "no daemon is serving the repository"
+"""What the hook tells a pusher, and a client looks for."""
 SETTINGS_FILE = "cyberine.toml"
 FINAL = "final"
 

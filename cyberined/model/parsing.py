@@ -68,7 +68,7 @@ def _fix(text: str, line: int, rule: str) -> str:
 def validate(model: type[M], data: object, source: str, *, toml: str = "") -> M:
     """Build the model, or raise the first fault: with its line, if the TOML text is given."""
     try:
-        return model.model_validate(data)
+        return model.model_validate(data, extra="forbid")
     except ValidationError as error:
         # A misspelt key is also a missing one, and the spelling is the better news.
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
 from cyberined.errors import UsageError, conflicting_values, suggest
+from cyberined.model.commit_message import title_of
 from cyberined.model.names import BRANCHES
 from cyberined.model.options import OPTIONS, TARGET, Option, layers
 from cyberined.model.plan import Plan, parse_plan
 from cyberined.model.settings import Settings, stack
-from cyberined.model.title import title_of
 from cyberined.text import one_line
 
 MAX_TASK_BYTES = 2**20
@@ -50,13 +51,24 @@ class Request:
         if self.plan and self.split_by:
             raise UsageError("there is a plan, and a glob to make one from", hint="Drop one.")
 
+    @classmethod
+    def of(cls, task: str, **options: object) -> Self:
+        """Make a request as `git push -o NAME=VALUE` would: `Request.of("…", mode="swarm")`."""
+        given = [
+            f"{name.replace('_', '-')}={fold(str(item))}"
+            for name, value in options.items()
+            for item in (value if name == "after" and isinstance(value, list) else [value])
+        ]
+        parsed = parse_request("Task", given)
+        return cls(task, parsed.options, split_by=parsed.split_by, after=parsed.after)
+
     @cached_property
     def title(self) -> str:
         return title_of(self.task)
 
     @property
     def target(self) -> str:
-        """Empty if it names none."""
+        """The branch that it names, or the empty string."""
         return self.options.get(TARGET, "").strip().removeprefix(BRANCHES)
 
     @property
@@ -71,14 +83,14 @@ class Request:
         if self.split_by:
             trailers[_SPLIT_BY] = self.split_by
         pairs = (*trailers.items(), *((_AFTER, other) for other in self.after))
-        lines = (f"{name}: {_folded(text)}\n" for name, text in pairs)
+        lines = (f"{name}: {fold(text)}\n" for name, text in pairs)
         return f"{self.task.strip(chr(10)).rstrip()}\n\n{''.join(lines)}"
 
 
 def parse_request(
     message: str, push_options: Sequence[str] = (), *, admitted: bool = False
 ) -> Request:
-    """A push option is `NAME=VALUE`, for the trailer `Cyberine-NAME`, and outranks it.
+    """Read a commit's message. A push option `NAME=VALUE` outranks the trailer `Cyberine-NAME`.
 
     Every `Cyberine-After` counts. Two values for any other name are an error, unless the request
     is `admitted`: earlier versions accepted them, and their runs must still resume.
@@ -109,7 +121,7 @@ def parse_request(
 
 
 def stray_trailers(message: str) -> list[str]:
-    """Warnings on lines that were surely meant as trailers, and are only part of the task."""
+    """Make warnings on lines that were surely meant as trailers, and are only part of the task."""
     if re.search(rf"(?im)^{_ID}:", message):
         return []  # `run` wrote the trailers, and all else is the user's text
     lines = re.findall(r"(?im)^[ \t]*cyb\w{3,6}-[\w-]+[: ].*", parse_request(message).task)
@@ -120,9 +132,9 @@ def stray_trailers(message: str) -> list[str]:
     ]
 
 
-def not_a_request(fault: str) -> UsageError:
+def not_a_request(problem: str) -> UsageError:
     return UsageError(
-        f"the request {fault}",
+        f"the request {problem}",
         hint="Make one with: git commit-tree -p HEAD -m 'The task' 'HEAD^{tree}'",
     )
 
@@ -135,14 +147,14 @@ def task_too_long() -> UsageError:
 
 
 def _known(pairs: Iterable[tuple[str, str]], *, pushed: bool) -> list[tuple[str, str]]:
-    """Each trailer's name in its usual spelling, with its value."""
+    """Give each trailer's name its usual spelling, or raise if it is unknown."""
     found = []
     for name, value in pairs:
         if name.lower() not in _KNOWN:
             hint = suggest(name, _KNOWN.values(), kind="trailers")
             hint += " Beside these, a push option may be `wait`." if pushed else ""
             raise UsageError(f"unknown trailer '{one_line(name, 60)}'", hint=hint)
-        found.append((_KNOWN[name.lower()], _unfolded(value)))
+        found.append((_KNOWN[name.lower()], unfold(value)))
     return found
 
 
@@ -159,12 +171,13 @@ def _as_trailer(push_option: str) -> tuple[str, str]:
     return trailer, "".join(value or "true")
 
 
-def _folded(value: str) -> str:
+def fold(value: str) -> str:
+    """Fit a value into one line. One of several lines becomes a JSON string."""
     return json.dumps(value.strip()) if "\n" in value.strip() else value.strip()
 
 
-def _unfolded(value: str) -> str:
-    """A value of several lines travels as a JSON string. Quotes around one line are the shell's."""
+def unfold(value: str) -> str:
+    """Reverse `fold`. Quotes around a single line are part of the value."""
     line = re.sub(r"\n[ \t]+", " ", value).strip()
     with suppress(ValueError):
         if line.startswith('"') and "\n" in (decoded := json.loads(line)):

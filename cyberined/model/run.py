@@ -1,35 +1,54 @@
-"""A run: what `run.json` holds."""
+"""A run's state, which `run.json` holds. Its type says how far the run has come.
+
+    Run ── admit ──► AdmittedRun ── decide ──► DecidedRun ── finish ──► LandedRun
+                                                    ▲───────── drop ────────┘
+
+A request that was refused stays a plain `Run`. Every change of state is a method here.
+"""
 
 import json
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, ValidationError
+from pydantic import ConfigDict, Field
 
-from cyberined.errors import CyberineError
-from cyberined.model.base import FORMAT, FrozenModel
-from cyberined.model.candidates import Candidate, Cell, Contest, NewTests
-from cyberined.model.decision import Analysis, Decider, HoldReason, MergeState, Review
-from cyberined.model.engine import Usage
+from cyberined.errors import CyberineError, UsageError, suggest
+from cyberined.model.base import FORMAT, FrozenModel, now
+from cyberined.model.engine import EngineSpec, Usage
 from cyberined.model.names import Oid, RunId
+from cyberined.model.selection import (
+    SYNTHESIS,
+    Analysis,
+    Candidate,
+    Cell,
+    Contest,
+    Decider,
+    HoldReason,
+    MergeState,
+    NewTests,
+    Review,
+    RunOutcome,
+    Selection,
+    Take,
+)
 from cyberined.model.settings import Mode, Settings
+from cyberined.model.steps import JobResult, StepResult
 
-State = Literal[
-    "queued",
-    "planning",
-    "running",
-    "judging",
-    "completed",
-    "ready",
-    "awaiting-decision",
-    "failed",
-    "cancelled",
-]
+ActiveState = Literal["queued", "planning", "running", "judging"]
+State = Literal[ActiveState, "completed", "ready", "awaiting-decision", "failed", "cancelled"]
 ACTIVE: frozenset[State] = frozenset({"queued", "planning", "running", "judging"})
+
+Stage = Literal["planning", "working", "judging", "in review", "landing"]
+WaitPhase = Literal["waiting for a slot", "in setup", "waiting for another run"]
+Phase = Literal[Stage, WaitPhase, "waiting on a pull request"]
+"""What a run is doing, in more detail than its state."""
+
+_STATE_OF: dict[Stage, ActiveState] = {"planning": "planning", "working": "running"}
+R = TypeVar("R", bound="Run")
 
 
 class RunConfig(FrozenModel):
-    """What a valid request came to when it was claimed."""
+    """The settings and commits that a request resolved to when it was admitted."""
 
     base: Oid
     start: Oid
@@ -53,74 +72,37 @@ class RunConfig(FrozenModel):
 
 
 class Run(FrozenModel):
+    """A request that has been claimed."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     format: int = FORMAT
     id: RunId
     title: str
     mode: Mode | None = None
     state: State = "queued"
     reason: str | None = None
-    merge: MergeState | None = None
-    winner: str | None = None
-    result: Oid | None = None
-    landed: Oid | None = None
+    created: datetime = Field(default_factory=now)
+    updated: datetime = Field(default_factory=now)
+    request: Oid
+    request_ref: str
+    owner: Annotated[str, Field(alias="home")]
+    """The identity of the repository that claimed the run. No other drives it."""
+
     cost_usd: float | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     unpriced_jobs: int = 0
     """Jobs whose cost is unknown, and so is missing from `cost_usd`."""
-    created: datetime
-    updated: datetime
-
-    request: Oid
-    request_ref: str
-    home: str
-    """The repository that claimed the run. No other drives it."""
-    brief: RunConfig | None = None
-    """None if the request was refused."""
 
     attempt: int = 1
     """Goes up when the user asks to try again, which makes failed steps run afresh."""
     steps: int = 0
-    cancel_requested: bool = False
-    work: Oid | None = None
-    """The furthest that the work came, whether or not it became the result."""
-    contest: Contest | None = None
-    candidates: tuple[Candidate, ...] = ()
-    matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
-    new_tests: NewTests | None = None
-    """Whether the winner's tests show anything."""
-    asked: tuple[Literal["judge", "synthesize"], ...] = ()
-    """The decisions that the user has asked for, the latest last."""
-    decided_by: Decider | None = None
-    explanation: str | None = None
-    """How the result came to be chosen."""
-    analysis: Analysis | None = None
-    review: Review | None = None
-    doubts: tuple[HoldReason, ...] = ()
-    held: bool = False
-    """A landing was due, and did not happen."""
-    waits_for_checkout: bool = False
-    """Only the state of a checkout held it, so the daemon tries again."""
-    lands_alone: bool = False
-    """It broke a stack of landings, and joins no other."""
-    land_requested: bool = False
-    forced: bool = False
-    take: Literal["none", "ignored", "all"] = "none"
-    """Which of the files that were left out the user has asked to land too."""
-    message: str | None = None
-    """The user's own message for the work's commit."""
-    committed: Oid | None = None
-    """The result, once it has passed the commit hooks and is signed where the user signs."""
-    landing: Oid | None = None
-    """The merge commit, recorded before the target moves so that none is ever made twice."""
-    reverting: Oid | None = None
-    """The same for `undo`."""
-    undone: Oid | None = None
-    dropped: Oid | None = Field(default=None, exclude=True)
-    """A landing that is no longer on the target. It is found anew by each reader, never stored."""
+    stage: Stage | None = None
     waiting_for: str | None = None
     """What its driver is waiting for, such as a lock and who holds it."""
-    pull_request: str | None = None
+    wait_phase: WaitPhase | None = None
+    cancel_requested: bool = False
     notices: tuple[str, ...] = ()
 
     @property
@@ -128,10 +110,8 @@ class Run(FrozenModel):
         return self.state in ACTIVE
 
     @property
-    def exit_code(self) -> int:
-        if self.state in ("failed", "cancelled"):
-            return 1
-        return 3 if self.state == "awaiting-decision" or self.held else 0
+    def phase(self) -> Phase | None:
+        return (self.wait_phase or self.stage) if self.active else None
 
     @property
     def usage(self) -> Usage:
@@ -139,8 +119,291 @@ class Run(FrozenModel):
             input_tokens=self.input_tokens, output_tokens=self.output_tokens, cost_usd=self.cost_usd
         )
 
-    def with_(self, **changes: Any) -> Self:
-        return self.model_validate({**dict(self), **changes})
+    def as_admitted(self) -> "AdmittedRun":
+        if isinstance(self, AdmittedRun):
+            return self
+        raise UsageError(
+            f"the request {self.id} was refused", hint=f"`cyberine show {self.id}` says why."
+        )
+
+    def as_decided(self) -> "DecidedRun":
+        if isinstance(self, DecidedRun):
+            return self
+        raise UsageError(
+            f"run {self.id} has no result: it is {self.state}",
+            hint=f"`cyberine show {self.id}` names the next step.",
+        )
+
+    def as_landed(self) -> "LandedRun":
+        if isinstance(self, LandedRun):
+            return self
+        raise UsageError(f"run {self.id} has not landed", hint="There is nothing to undo.")
+
+    def admit(self, config: RunConfig) -> "AdmittedRun":
+        return self._become(AdmittedRun, config=config, mode=config.settings.mode)
+
+    def retry(self, config: RunConfig) -> "AdmittedRun":
+        """Start a new attempt, in which the steps that failed run again."""
+        return self.admit(config).reactivate()
+
+    def refuse(self, reason: str) -> Self:
+        return self._with(reason=reason)
+
+    def touch(self) -> Self:
+        return self._with(updated=now())
+
+    def add_notice(self, text: str) -> Self:
+        return self._with(notices=dict.fromkeys((*self.notices, text)).keys())
+
+    def add_step(self, step: StepResult) -> Self:
+        """Count a recorded step, and what it cost."""
+        run = self._with(steps=self.steps + 1)
+        if not (isinstance(step, JobResult) and step.called):
+            return run
+        unpriced = self.unpriced_jobs + (step.usage.cost_usd is None)
+        return run._with(unpriced_jobs=unpriced, **dict(self.usage + step.usage))
+
+    def wait_for(self, cause: str | None, phase: WaitPhase | None = None) -> Self:
+        return self._with(waiting_for=cause, wait_phase=phase)
+
+    def request_cancellation(self) -> Self:
+        if self.state in ("completed", "failed"):
+            fact = f"run {self.id} has already ended as {self.state}"
+            raise UsageError(fact, hint="Nothing to do.")
+        if self.state == "cancelled":
+            return self
+        return self._with(cancel_requested=True, state=self.state if self.active else "judging")
+
+    def finish(self, outcome: RunOutcome) -> "Run":
+        return self._with(
+            state=outcome.state, reason=outcome.reason, stage=None, cancel_requested=False
+        )
+
+    def to_document(self) -> dict[str, Any]:
+        """Return what `run.json` holds. It has the same keys however far the run has come."""
+        absent = {
+            field.alias or name: None
+            if field.is_required()
+            else field.get_default(call_default_factory=True)
+            for name, field in LandedRun.model_fields.items()
+            if name not in type(self).model_fields and not field.exclude
+        }
+        return self.model_dump(mode="json") | absent | {"phase": self.phase}
+
+    def _with(self, **changes: object) -> Self:
+        return self._become(type(self), **changes)
+
+    def _become(self, kind: type[R], **changes: object) -> R:
+        return kind.model_validate(_fields_for(kind, dict(self)) | changes)
+
+
+class AdmittedRun(Run):
+    """A valid request, with the work that has been done on it."""
+
+    config: Annotated[RunConfig, Field(alias="brief")]
+    work: Oid | None = None
+    """The furthest that the work came, whether or not it became the result."""
+    merge: MergeState | None = None
+    contest: Contest | None = None
+    candidates: tuple[Candidate, ...] = ()
+    matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
+    asked: tuple[Literal["judge", "synthesize"], ...] = ()
+    """The decisions that the user has asked for, the latest last."""
+
+    def candidate(self, name: str) -> Candidate:
+        """Find a candidate by its name as the user typed it."""
+        by_name = {candidate.name.lower(): candidate for candidate in self.candidates}
+        if found := by_name.get(str(EngineSpec.parse(name)).lower()):
+            return found
+        names = [candidate.name for candidate in self.candidates]
+        hint = (
+            suggest(name, names, kind="candidates") if names else f"See `cyberine show {self.id}`."
+        )
+        raise UsageError(f"run {self.id} has no candidate '{name}'", hint=hint)
+
+    def enter(self, stage: Stage) -> Self:
+        return self._with(state=_STATE_OF.get(stage, "judging"), stage=stage)
+
+    def reconfigure(self, config: RunConfig) -> Self:
+        return self._with(config=config)
+
+    def set_budget(self, usd: float) -> Self:
+        limits = self.config.settings.limits.model_copy(update={"budget_usd": usd})
+        settings = self.config.settings.model_copy(update={"limits": limits})
+        return self.reconfigure(self.config.model_copy(update={"settings": settings}))
+
+    def reactivate(self) -> Self:
+        return self._with(state="queued", reason=None, merge=None)
+
+    def retry(self, config: RunConfig) -> Self:
+        run = self.reactivate()._with(config=config, attempt=self.attempt + 1)
+        if config.settings.mode == "swarm" and not (self.asked or isinstance(self, DecidedRun)):
+            return run._with(mode="swarm", contest=None, candidates=(), matrix={})
+        return run
+
+    def start_contest(self, contest: Contest) -> Self:
+        return self.enter("working")._with(contest=contest)
+
+    def escalate(self) -> Self:
+        return self._with(mode="compete", merge=None)
+
+    def set_candidate(self, candidate: Candidate) -> Self:
+        """Add or replace a candidate. They are kept in fleet order."""
+        table = {one.name: one for one in (*self.candidates, candidate)}
+        names = (*(self.contest.competitors() if self.contest else ()), SYNTHESIS)
+        return self._with(candidates=[table[name] for name in names if name in table])
+
+    def set_matrix(self, matrix: dict[str, dict[str, Cell]]) -> Self:
+        return self._with(matrix=matrix if any(matrix.values()) else {})
+
+    def set_work(self, commit: Oid) -> Self:
+        return self._with(work=commit)
+
+    def set_conflict(self, *, has_one: bool) -> Self:
+        return self._with(merge="conflict" if has_one else None)
+
+    def ask(self, decider: Literal["judge", "synthesize"]) -> Self:
+        return self.reactivate().enter("judging")._with(asked=(*self.asked, decider))
+
+    def decide(self, selection: Selection) -> "DecidedRun":
+        chosen = self.enter("landing")
+        return chosen._become(DecidedRun, **vars(selection), reason=None, work=selection.result)
+
+    def finish(self, outcome: RunOutcome) -> Run:
+        return super().finish(outcome)._with(merge=outcome.merge)
+
+
+class DecidedRun(AdmittedRun):
+    """A run that has a result, which is yet to land."""
+
+    result: Oid
+    winner: str | None = None
+    decided_by: Decider
+    explanation: str
+    """How the result came to be chosen."""
+    analysis: Analysis | None = None
+    review: Review | None = None
+    doubts: tuple[HoldReason, ...] = ()
+    new_tests: NewTests | None = None
+    """Whether the winner's tests show anything."""
+
+    held: bool = False
+    """A landing was due, and did not happen."""
+    waits_for_checkout: bool = False
+    """Only the state of a checkout held it, so the daemon tries again."""
+    lands_alone: bool = False
+    """It broke a batch of landings, and joins no other."""
+    land_requested: bool = False
+    forced: bool = False
+    take: Take = "none"
+    """Which of the files that were left out the user has asked to land too."""
+    message: str | None = None
+    """The user's own message for the work's commit."""
+    committed: Oid | None = None
+    """The result, once it has passed the commit hooks and is signed where the user signs."""
+    landing: Oid | None = None
+    """The commit for the target, recorded before that moves so that none is ever made twice."""
+    dropped: Oid | None = Field(default=None, exclude=True)
+    """A landing that is no longer on the target. It is found anew by each reader, never stored."""
+    pull_request: str | None = None
+
+    @property
+    def phase(self) -> Phase | None:
+        is_proposed = self.pull_request and self.state == "ready" and not self.held
+        return "waiting on a pull request" if is_proposed else super().phase
+
+    def decide(self, selection: Selection) -> "DecidedRun":
+        raise AlreadyDecidedError(self)
+
+    def reactivate(self) -> Self:
+        run = super().reactivate().enter("landing")
+        return run._with(held=False, waits_for_checkout=False, dropped=None)
+
+    def retry(self, config: RunConfig) -> Self:
+        # The hooks, the signing key or the files to take may be what the user has changed.
+        return super().retry(config)._with(result=self.work or self.result, committed=None)
+
+    def request_landing(self, *, force: bool, take: Take | None, message: str | None) -> Self:
+        return self._with(
+            land_requested=True,
+            forced=force or self.forced,
+            take=take or (self.take if self.land_requested else "ignored"),
+            message=message or self.message,
+        )
+
+    def set_new_tests(self, new_tests: NewTests | None) -> Self:
+        return self._with(new_tests=new_tests)
+
+    def replace_result(self, result: Oid, *, is_committed: bool) -> Self:
+        return self._with(result=result, committed=result if is_committed else None)
+
+    def forget_message(self) -> Self:
+        return self._with(message=None)
+
+    def leave_batch(self) -> Self:
+        return self._with(lands_alone=True)
+
+    def begin_landing(self, commit: Oid) -> Self:
+        return self._with(landing=commit)
+
+    def propose(self, url: str) -> Self:
+        return self._with(pull_request=url)
+
+    def finish(self, outcome: RunOutcome) -> Run:
+        run = super().finish(outcome)
+        if outcome.landed:
+            return run._become(LandedRun, landed=outcome.landed)
+        return run._with(held=outcome.held, waits_for_checkout=outcome.waits_for_checkout)
+
+
+class LandedRun(DecidedRun):
+    """A run whose result is on its target."""
+
+    landed: Oid
+    reverting: Oid | None = None
+    """The commit of an `undo`, recorded before the target moves."""
+    undone: Oid | None = None
+
+    def begin_undo(self, commit: Oid) -> Self:
+        return self._with(reverting=commit)
+
+    def finish_undo(self, commit: Oid, *, forced: bool) -> Self:
+        reason = f"landed as {self.landed[:12]}, then undone by {commit[:12]}"
+        reason += ", with the check and the hooks skipped" if forced else ""
+        return self._with(undone=commit, reason=reason)
+
+    def drop(self, gone: set[Oid]) -> DecidedRun:
+        """Account for the commits that a reset or a rebase has taken off the target."""
+        if self.undone and self.undone not in gone:
+            return self
+        landed, target = f"landed as {self.landed[:12]}", self.config.target
+        if self.landed in gone:
+            return self._become(
+                DecidedRun,
+                state="ready",
+                reason=f"dropped: it {landed}, which is no longer part of {target}. "
+                f"`cyberine land {self.id}` lands it again.",
+                merge=None,
+                landing=None,
+                dropped=self.landed,
+                held=True,
+                forced=False,
+            )
+        if self.undone:
+            reason = f"{landed}; its revert {self.undone[:12]} is no longer part of {target}"
+            return self._with(undone=None, reverting=None, reason=reason)
+        return self
+
+
+_KIND_BY_KEY: dict[str, type[Run]] = {"landed": LandedRun, "result": DecidedRun, "brief": AdmittedRun}
+
+
+class AlreadyDecidedError(CyberineError):
+    def __init__(self, run: DecidedRun) -> None:
+        super().__init__(
+            f"run {run.id} is already decided" + (f", for {run.winner}" if run.winner else ""),
+            hint=f"See `cyberine show {run.id}`.",
+        )
 
 
 class UnreadableRunError(CyberineError):
@@ -157,8 +420,9 @@ def parse_run(run_id: str, data: bytes) -> Run:
             )
         if document["id"] != run_id:
             raise damaged(run_id)
-        return Run.model_validate(document)
-    except (ValidationError, ValueError, LookupError, TypeError):
+        kind = next((kind for key, kind in _KIND_BY_KEY.items() if document.get(key)), Run)
+        return kind.model_validate(_fields_for(kind, document))
+    except (ValueError, LookupError, TypeError):
         raise damaged(run_id) from None
 
 
@@ -167,3 +431,10 @@ def damaged(run_id: str) -> UnreadableRunError:
         f"the record of run {run_id} is damaged",
         hint="`cyberine doctor` says how to repair it.",
     )
+
+
+def _fields_for(kind: type[Run], fields: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the fields of a run that has come further. Those of a later release stay."""
+    later = LandedRun.model_fields.keys() - kind.model_fields.keys() | {"phase"}
+    later |= {"brief"} if kind is Run else set()
+    return {name: value for name, value in fields.items() if name not in later}

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from cyberined.model.base import FrozenModel, now
-from cyberined.model.decision import CheckStatus, HoldReason
 from cyberined.model.engine import INTERRUPTED, READ_ONLY_ROLES, UNAVAILABLE, Failure, Role, Usage
 from cyberined.model.names import Oid, RunId
 from cyberined.model.plan import Plan
+from cyberined.model.selection import CheckStatus, HoldReason
 from cyberined.model.settings import CommandEngineSettings, Settings
 from cyberined.text import duration, last_lines, one_line
 
@@ -62,13 +62,13 @@ class JobResult(FrozenModel):
     def tip(self) -> Oid:
         return self.commit or self.start
 
-    def summary(self) -> str:
+    def describe(self) -> str:
         who = self.name if self.name == self.engine else f"{self.name}: {self.engine}"
         who += _on(self.worker)
         if self.failure:
             may_have_run = self.called or self.failure.kind == "other"
-            fate = "did not finish" if may_have_run else "was not started"
-            return f"{who} {fate}: {one_line(self.failure.detail)}"
+            verb = "did not finish" if may_have_run else "was not started"
+            return f"{who} {verb}: {one_line(self.failure.detail)}"
         return f"{who} finished in {duration(self.seconds)}"
 
 
@@ -81,7 +81,7 @@ class CheckResult(FrozenModel):
     status: CheckStatus
     exit_code: int | None = None
     output: str = ""
-    """The end of it."""
+    """The end of the output."""
     hint: str | None = None
     """What a failed check may have lacked, and the setting that would give it that."""
     rewritten: Oid | None = None
@@ -108,7 +108,7 @@ class CheckResult(FrozenModel):
             "setup-failed": "setup failed, so the check did not run",
         }[self.status]
 
-    def summary(self) -> str:
+    def describe(self) -> str:
         return f"{self.name}{_on(self.worker)}: {self.phrase()}"
 
 
@@ -125,7 +125,7 @@ class MergeResult(FrozenModel):
     def ok(self) -> bool:
         return True  # a conflict is as good an answer as any: the same commits would give it again
 
-    def summary(self) -> str:
+    def describe(self) -> str:
         return f"{self.name}: {'conflict' if self.conflicts else 'merged'}"
 
 
@@ -142,7 +142,10 @@ class PlanResult(FrozenModel):
     def ok(self) -> bool:
         return True
 
-    def summary(self) -> str:
+    def to_document(self) -> dict[str, Any]:
+        return self.model_dump(include={"planner", "fallback", "lanes"}) | self.plan.model_dump()
+
+    def describe(self) -> str:
         if self.planner is None:
             return f"plan: none came back, so one worker does the whole task: {self.fallback}"
         return f"plan ({self.planner}): chunks {len(self.plan.chunks)}, lanes {len(self.lanes)}"
@@ -164,7 +167,7 @@ class ChunkResult(FrozenModel):
     def ok(self) -> bool:
         return self.status in ("done", "empty")
 
-    def summary(self) -> str:
+    def describe(self) -> str:
         return f"chunk {self.id}: {self.status}" + (f": {self.detail}" if self.detail else "")
 
 
@@ -177,8 +180,8 @@ class Record(FrozenModel):
     attempt: int
     outcome: Annotated[StepResult, Field(discriminator="kind")]
 
-    def stands(self, attempt: int) -> bool:
-        """A success stands for good, and a failure until the user asks to try again."""
+    def is_valid_in(self, attempt: int) -> bool:
+        """Say whether to replay it: a success always, a failure until the user tries again."""
         outcome = self.outcome
         if isinstance(outcome, JobResult) and outcome.was_interrupted:
             return False
@@ -192,6 +195,8 @@ class Prompt(FrozenModel):
     attachments: dict[str, str] = Field(default_factory=dict)
     """What is too large for the text, by file name."""
     answer_schema: dict[str, Any] | None = None
+    digest: str = ""
+    """Of the values that it was rendered from. It is part of its job's key."""
 
     def followed_by(self, more: "Prompt") -> "Prompt":
         return self.model_copy(update={"text": self.text + more.text})
@@ -264,7 +269,7 @@ class JobSpec(FrozenModel):
         return {"CYBERINE_ROLE": self.role, **(about_chunk if self.chunk else {})}
 
     def job(self, *, failure: Failure = INTERRUPTED, called: bool = True) -> JobResult:
-        """The job as it stands before its agent has done anything."""
+        """Return the job's result as it is before its agent has done anything."""
         return JobResult(
             name=self.name,
             role=self.role,

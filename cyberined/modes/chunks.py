@@ -12,19 +12,18 @@ from cyberined.model.names import Oid, lane_name
 from cyberined.model.plan import Chunk
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult
 from cyberined.planning.schedule import Schedule, order
-from cyberined.prompts import render
-from cyberined.runs.steps import Steps
+from cyberined.runs.context import RunContext
 from cyberined.system.tasks import all_of, task_group
 from cyberined.text import abbreviate_list, escape_controls, one_line
 
 
-class LaneWork:
-    def __init__(self, steps: Steps, planned: PlanResult) -> None:
-        self._steps, self._plan = steps, planned.plan
+class ChunkRunner:
+    def __init__(self, ctx: RunContext, planned: PlanResult) -> None:
+        self._ctx, self._plan = ctx, planned.plan
         self._chunks = {chunk.id: chunk for chunk in planned.plan.chunks}
         ordering = order(planned.plan)
-        self._schedule = Schedule(ordering, planned.lanes, steps.settings.lane_cap)
-        self._turn = {chunk: turn for turn, chunk in enumerate(ordering.chunks)}
+        self._schedule = Schedule(ordering, planned.lanes, ctx.settings.lane_cap)
+        self._rank = {chunk: rank for rank, chunk in enumerate(ordering.chunks)}
         self._place = {
             chunk: (str(number), f"{position}/{len(lane)}")
             for number, lane in enumerate(planned.lanes, 1)
@@ -34,12 +33,12 @@ class LaneWork:
         self._tips: dict[str, list[Oid]] = {}
         """What the chunks that follow each one start from."""
 
-    async def carry_out(self) -> list[ChunkResult]:
-        """The results, in the plan's order."""
+    async def run_all(self) -> list[ChunkResult]:
+        """Run every chunk, and return the results in the plan's order."""
         ended: asyncio.Queue[str] = asyncio.Queue()
 
         async def work(chunk: Chunk) -> None:
-            await self._settle(chunk)
+            await self._run(chunk)
             ended.put_nowait(chunk.id)
 
         async with task_group() as tasks:
@@ -49,41 +48,41 @@ class LaneWork:
                 self._schedule.finish(await ended.get())
         return [self._results[chunk] for chunk in self._chunks]
 
-    async def _settle(self, chunk: Chunk) -> None:
+    async def _run(self, chunk: Chunk) -> None:
         before = self._schedule.follows[chunk.id]
         upstream = list(dict.fromkeys(tip for other in before for tip in self._tips[other]))
-        result = await self._steps.once(
+        result = await self._ctx.steps.once(
             ("chunk", chunk.id), ChunkResult, lambda: self._attempt(chunk, upstream)
         )
         self._results[chunk.id] = result
         self._tips[chunk.id] = [result.commit] if result.commit else upstream
 
     async def _attempt(self, chunk: Chunk, upstream: Sequence[Oid]) -> ChunkResult:
-        steps, (lane, position) = self._steps, self._place[chunk.id]
-        result = ChunkResult(id=chunk.id, lane=lane_name(steps.run.id, lane), status="failed")
+        ctx, (lane, position) = self._ctx, self._place[chunk.id]
+        result = ChunkResult(id=chunk.id, lane=lane_name(ctx.run.id, lane), status="failed")
         if lacking := [one for one in self._schedule.needs[chunk.id] if not self._results[one].ok]:
             detail = f"it comes after {abbreviate_list(lacking)}, which did not finish"
             return result.model_copy(update={"status": "skipped", "detail": detail})
         try:
             start = await merge_mediated(
-                steps,
+                ctx,
                 f"before-{chunk.id}",
-                upstream or [steps.brief.start],
+                upstream or [ctx.config.start],
                 ours="the work of some chunks",
                 theirs="the work of another chunk",
                 message=f"Merge what chunk {chunk.id} builds on\n",
             )
         except ConflictError as error:
             return result.model_copy(update={"detail": f"what it builds on has {error}"})
-        await steps.move_lane(lane, start)
+        await ctx.move_lane(lane, start)
         message = f"swarm-lane({result.lane}): chunk {chunk.id} [{chunk.heading}] ({position})\n"
-        setbacks: list[str] = []
+        errors: list[str] = []
         failures = 0
         engines = self._engines(chunk)
         for name in (f"chunk-{chunk.id}", f"retry-{chunk.id}"):
-            job = await self._work(chunk, name, engines, start, message, setbacks)
+            job = await self._work(chunk, name, engines, start, message, errors)
             engines = sorted(engines, key=job.engine.__eq__)  # the second try is the next engine's
-            require_setup(steps, job)
+            require_setup(ctx, job)
             commit, left_out = await self._own_part(chunk, job, message)
             result = result.model_copy(update={"engine": job.engine, "doubts": job.doubts})
             if commit or left_out:
@@ -91,18 +90,18 @@ class LaneWork:
                 result = result.model_copy(update=kept)
             # Work that is all in ignored files is taken once the lanes are merged.
             if commit or (job.ok and any(doubt.kind == "ignored" for doubt in job.doubts)):
-                await steps.move_lane(lane, commit or start)
+                await ctx.move_lane(lane, commit or start)
                 return result.model_copy(update={"status": "done", "commit": commit})
             failures += not job.ok
-            setbacks.append(f"{job.engine}: {_setback(job, left_out)}")
+            errors.append(f"{job.engine}: {_describe_error(job, left_out)}")
         status = "failed" if failures else "empty"
-        return result.model_copy(update={"status": status, "detail": "; ".join(setbacks)})
+        return result.model_copy(update={"status": status, "detail": "; ".join(errors)})
 
     def _engines(self, chunk: Chunk) -> list[str]:
-        """The fleet, from the engine whose turn it is."""
-        fleet = self._steps.settings.swarm_fleet
-        turn = self._turn[chunk.id] % len(fleet)
-        return list(dict.fromkeys((*fleet[turn:], *fleet[:turn])))
+        """List the fleet, rotated so that chunks go round-robin."""
+        fleet = self._ctx.settings.swarm_fleet
+        first = self._rank[chunk.id] % len(fleet)
+        return list(dict.fromkeys((*fleet[first:], *fleet[:first])))
 
     async def _work(
         self,
@@ -111,29 +110,27 @@ class LaneWork:
         engines: list[str],
         start: Oid,
         message: str,
-        setbacks: list[str],
+        errors: list[str],
     ) -> JobResult:
-        steps = self._steps
-        prompt = render(
+        ctx = self._ctx
+        prompt = ctx.prompt(
             "chunk",
-            task=steps.request.task,
-            check=steps.settings.check,
             contract=self._plan.shared_contract,
             chunk=chunk,
             alone=len(self._chunks) == 1,
             upstream=[one for one in self._schedule.follows[chunk.id] if self._results[one].commit],
-            earlier="\n".join(setbacks),
+            earlier="\n".join(errors),
         )
         lane = self._place[chunk.id][0]
-        return await steps.job(
+        return await ctx.steps.job(
             name, "implement", engines, start, prompt, message=message, lane=lane, chunk=chunk
         )
 
     async def _own_part(
         self, chunk: Chunk, job: JobResult, message: str
     ) -> tuple[Oid | None, tuple[str, ...]]:
-        """A finished job's edits to its own files as a commit, and the paths of the rest."""
-        git = self._steps.git
+        """Return a commit of a finished job's edits to its own files, and the paths of the rest."""
+        git = self._ctx.git
         if not job.ok or job.commit is None:
             return None, job.left_out if job.ok else ()
         owned, made = await all_of(
@@ -153,11 +150,11 @@ class LaneWork:
             return None, left_out
         tree = await with_changes(git, job.start, owned)
         commit = await commit_tree(git, tree, [job.start], message)
-        await self._steps.keep(f"{job.name}-owned", commit)
+        await self._ctx.keep(f"{job.name}-owned", commit)
         return commit, left_out
 
 
-def _setback(job: JobResult, left_out: Sequence[str]) -> str:
+def _describe_error(job: JobResult, left_out: Sequence[str]) -> str:
     if job.failure:
         return one_line(job.failure.detail, 400)
     return (

@@ -3,49 +3,47 @@
 from collections.abc import Sequence
 
 from cyberined.judging.cross_test import cross_examine
-from cyberined.judging.judge import entries_for, what_is_judged
-from cyberined.model.candidates import SYNTHESIS, Candidate, Contest
-from cyberined.model.decision import RunOutcome, Selection
+from cyberined.judging.judge import entries_for, judgement_variant
+from cyberined.model.selection import SYNTHESIS, Candidate, Contest, RunOutcome, Selection
 from cyberined.modes.candidates import (
     attempt,
+    await_decision,
     candidate_from,
     choose,
     enter,
-    left_to_the_user,
-    nothing_eligible,
-    require_a_fair_gate,
+    fail_contest,
+    failed_checks,
 )
-from cyberined.prompts import render
-from cyberined.runs.steps import Steps, engines_for
+from cyberined.runs.context import RunContext
 
 
-async def fusion(steps: Steps, contest: Contest) -> Selection | RunOutcome:
-    await steps.journal.set("running", state="running", contest=contest)
-    candidates = await attempt(steps, contest)
-    if steps.settings.manual:
-        return left_to_the_user(steps.run, "all competitors have settled")
-    return await synthesize(steps, contest, candidates)
+async def fusion(ctx: RunContext, contest: Contest) -> Selection | RunOutcome:
+    await ctx.update("running", lambda run: run.start_contest(contest))
+    candidates = await attempt(ctx, contest)
+    if ctx.settings.manual:
+        return await_decision(ctx.run, "all competitors have finished")
+    return await synthesize(ctx, contest, candidates)
 
 
 async def synthesize(
-    steps: Steps, contest: Contest, candidates: Sequence[Candidate]
+    ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]
 ) -> Selection | RunOutcome:
-    await steps.enter("judging")
+    await ctx.enter("judging")
     candidates = [candidate for candidate in candidates if candidate.name != SYNTHESIS]
     sources = [candidate for candidate in candidates if candidate.commit]
     if not sources:
-        return await nothing_eligible(steps, contest, candidates)
-    await require_a_fair_gate(steps, sources)
+        return await fail_contest(ctx, contest, candidates)
+    await failed_checks(ctx, sources)
 
-    await cross_examine(steps, contest, [source for source in sources if source.eligible])
-    entries = await entries_for(steps, contest, sources)
-    prompt = render(
-        "synthesize", task=steps.request.task, check=steps.settings.check, entries=entries
+    await cross_examine(ctx, contest, [source for source in sources if source.eligible])
+    entries = await entries_for(ctx, contest, sources)
+    prompt = ctx.prompt("synthesize", entries=entries)
+    engines = await ctx.engines_for("synthesize", {source.engine for source in sources})
+    given = judgement_variant(ctx, sources)
+    job = await ctx.steps.job(
+        SYNTHESIS, "synthesize", engines, contest.start, prompt, variant=given
     )
-    engines = await engines_for("synthesize", steps, {source.engine for source in sources})
-    given = what_is_judged(steps, sources)
-    job = await steps.job(SYNTHESIS, "synthesize", engines, contest.start, prompt, given=given)
-    synthesis = await enter(steps, contest, candidate_from(SYNTHESIS, job))
+    synthesis = await enter(ctx, contest, candidate_from(SYNTHESIS, job))
 
     if synthesis.eligible and job.ok:
         return choose(contest, synthesis, "synthesizer", f"it draws on {len(sources)} candidates")
@@ -53,5 +51,5 @@ async def synthesize(
         explanation = "the synthesizer did not finish, so the watchdog took what it had written"
         return choose(contest, synthesis, "watchdog", explanation)
     if any(candidate.eligible for candidate in candidates):
-        return left_to_the_user(steps.run, f"the synthesis is of no use ({synthesis.standing})")
-    return await nothing_eligible(steps, contest, [*candidates, synthesis])
+        return await_decision(ctx.run, f"the synthesis is of no use ({synthesis.status})")
+    return await fail_contest(ctx, contest, [*candidates, synthesis])

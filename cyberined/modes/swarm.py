@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count as count_from
 from typing import Self
 
@@ -9,24 +10,24 @@ from cyberined.git.diff import changes, diff_text
 from cyberined.judging.bisect import find_breaking_chunks
 from cyberined.judging.check import (
     CheckVerdict,
-    examine,
-    how_the_start_fares,
+    describe_check_at_start,
     require_runnable_check,
+    verify,
 )
 from cyberined.judging.judge import reviewed
 from cyberined.landing.conflicts import ConflictError, merge_mediated
-from cyberined.model.candidates import Contest
-from cyberined.model.decision import HoldReason, MergeState, RunOutcome, Selection
 from cyberined.model.names import Oid
 from cyberined.model.plan import Plan
+from cyberined.model.run import AdmittedRun
+from cyberined.model.selection import Contest, HoldReason, MergeState, RunOutcome, Selection
 from cyberined.model.steps import CheckResult, ChunkResult, JobResult, PlanResult
 from cyberined.modes.candidates import nothing_changed
-from cyberined.modes.chunks import LaneWork
+from cyberined.modes.chunks import ChunkRunner
 from cyberined.modes.compete import compete
 from cyberined.planning.planner import make_plan
 from cyberined.planning.schedule import order
 from cyberined.prompts import render
-from cyberined.runs.steps import Steps, engines_for
+from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, count, escape_controls
 
 
@@ -61,84 +62,92 @@ class SwarmFailure:
         return cls(because, failure=failure, fixes=fixes)
 
 
-async def escalate(steps: Steps, plan: Plan, setback: SwarmFailure) -> Selection | RunOutcome:
-    settings = steps.settings
+async def escalate(
+    ctx: RunContext, plan: Plan, swarm_failure: SwarmFailure
+) -> Selection | RunOutcome:
+    settings = ctx.settings
     if not settings.swarm.escalate:
-        start = await how_the_start_fares(steps, [setback.failure]) if setback.failure else ""
-        next_step = f"The work is kept; `cyberine resume {steps.run.id}` tries again."
-        return RunOutcome("failed", f"{setback.because}.{start} {next_step}", merge=setback.merge)
+        start = (
+            await describe_check_at_start(ctx, [swarm_failure.failure])
+            if swarm_failure.failure
+            else ""
+        )
+        next_step = f"The work is kept; `cyberine resume {ctx.run.id}` tries again."
+        return RunOutcome(
+            "failed", f"{swarm_failure.because}.{start} {next_step}", merge=swarm_failure.merge
+        )
     contest = Contest(
-        start=setback.finished_work or steps.brief.start,
+        start=swarm_failure.finished_work or ctx.config.start,
         fleet=settings.fleet or settings.swarm.fleet,
-        escalated_because=setback.because,
-        lessons=await _lessons(steps, plan, setback),
-        unfinished_chunks=tuple(chunk.id for chunk in setback.missing),
-        doubts=setback.doubts,
+        escalated_because=swarm_failure.because,
+        lessons=await _lessons(ctx, plan, swarm_failure),
+        unfinished_chunks=tuple(chunk.id for chunk in swarm_failure.missing),
+        doubts=swarm_failure.doubts,
     )
-    await steps.journal.set(f"escalating to compete: {setback.because}", mode="compete", merge=None)
-    return await review_escalated(steps, await compete(steps, contest))
+    await ctx.update(f"escalating to compete: {swarm_failure.because}", AdmittedRun.escalate)
+    return await review_escalated(ctx, await compete(ctx, contest))
 
 
-async def review_escalated(steps: Steps, outcome: Selection | RunOutcome) -> Selection | RunOutcome:
-    """A contest that stands in for a swarm owes the swarm's review."""
-    contest = steps.run.contest
+async def review_escalated(
+    ctx: RunContext, outcome: Selection | RunOutcome
+) -> Selection | RunOutcome:
+    """Review the winner of a contest that replaces a swarm, as the swarm's result would be."""
+    contest = ctx.run.contest
     if isinstance(outcome, RunOutcome) or not (contest and contest.escalated_because):
         return outcome
-    plan = (await steps.journal.outcomes(PlanResult))[-1].plan
+    plan = (await ctx.journal.results(PlanResult))[-1].plan
     unfinished = [chunk for chunk in plan.chunks if chunk.id in contest.unfinished_chunks]
-    authors = {one.engine for one in steps.run.candidates if one.name == outcome.winner}
-    return await reviewed(steps, outcome, plan, authors, unfinished=unfinished)
+    authors = {one.engine for one in ctx.run.candidates if one.name == outcome.winner}
+    return await reviewed(ctx, outcome, plan, authors, unfinished=unfinished)
 
 
-async def _lessons(steps: Steps, plan: Plan, setback: SwarmFailure) -> str:
+async def _lessons(ctx: RunContext, plan: Plan, swarm_failure: SwarmFailure) -> str:
     chunks = {chunk.id: chunk for chunk in plan.chunks}
     fixes = []
-    for fix in setback.fixes:
-        changed = await changes(steps.git, fix.start, fix.tip)
+    for fix in swarm_failure.fixes:
+        changed = await changes(ctx.git, fix.start, fix.tip)
         fixes.append(
             (fix, abbreviate_list([escape_controls(change.path) for change in changed], 20))
         )
     return render(
         "lessons",
-        because=setback.because,
+        because=swarm_failure.because,
         plan=plan,
-        unfinished=[(chunks[result.id], result) for result in setback.missing],
-        failure=setback.failure,
+        unfinished=[(chunks[result.id], result) for result in swarm_failure.missing],
+        failure=swarm_failure.failure,
         fixes=fixes,
     ).text
 
 
-async def swarm(steps: Steps) -> Selection | RunOutcome:
-    await steps.enter("planning")
-    planned = await make_plan(steps)
+async def swarm(ctx: RunContext) -> Selection | RunOutcome:
+    await ctx.enter("planning")
+    planned = await make_plan(ctx)
     plan = planned.plan
 
-    await steps.enter("running")
-    chunks = await LaneWork(steps, planned).carry_out()
+    await ctx.enter("working")
+    chunks = await ChunkRunner(ctx, planned).run_all()
     if all(chunk.status == "empty" and not (chunk.left_out or chunk.doubts) for chunk in chunks):
-        return await nothing_changed(steps, _doubts(chunks))
+        return await nothing_changed(ctx, _doubts(chunks))
 
     try:
-        merged = await _merge_lanes(steps, chunks)
+        merged = await _merge_lanes(ctx, chunks)
     except ConflictError as error:
-        return await escalate(
-            steps, plan, SwarmFailure(f"the lanes have {error}", merge="conflict")
-        )
+        return await escalate(ctx, plan, SwarmFailure(f"the lanes have {error}", merge="conflict"))
     nothing_usable = all(chunk.status != "done" for chunk in chunks)
     if missing := [chunk for chunk in chunks if not chunk.ok or nothing_usable]:
         done = [chunk for chunk in chunks if chunk not in missing]
         kept = (*_doubts(done), *(doubt for chunk in done for doubt in chunk.doubts))
-        return await escalate(steps, plan, SwarmFailure.of_chunks(missing, merged, kept))
+        return await escalate(ctx, plan, SwarmFailure.of_chunks(missing, merged, kept))
 
-    left_out = await _left_out_edits(steps, chunks)
+    left_out = await _left_out_edits(ctx, chunks)
     authors = {chunk.engine for chunk in chunks if chunk.engine and chunk.commit}
     collected = [doubt for chunk in chunks for doubt in chunk.doubts]
-    culprit = await _culprit(steps, planned.plan, chunks, merged)
-    result, examination, fixes = await _check_and_fix(
-        steps, plan, merged, authors, left_out, culprit, collected
+    culprit = await _culprit(ctx, planned.plan, chunks, merged)
+    result, verdict, fixes = await _check_and_fix(
+        ctx, plan, merged, authors, left_out, culprit, collected
     )
-    if failure := examination.failure:
-        return await escalate(steps, plan, SwarmFailure.of_check(failure, fixes, culprit))
+    if failure := verdict.failure:
+        return await escalate(ctx, plan, SwarmFailure.of_check(failure, fixes, culprit))
 
     nested = [
         HoldReason.of_left_out(fix.name, fix.left_out, fix.ref) for fix in fixes if fix.left_out
@@ -147,38 +156,38 @@ async def swarm(steps: Steps) -> Selection | RunOutcome:
         result,
         decided_by="check",
         explanation=f"{count(len(chunks), 'chunk')} in {count(len(planned.lanes), 'lane')}",
-        doubts=(*_doubts(chunks), *nested, *examination.doubts),
+        doubts=(*_doubts(chunks), *nested, *verdict.doubts),
     )
     authors |= {fix.engine for fix in fixes}
-    return await reviewed(steps, choice, plan, authors, left_out=left_out)
+    return await reviewed(ctx, choice, plan, authors, left_out=left_out)
 
 
-async def _merge_lanes(steps: Steps, chunks: Sequence[ChunkResult]) -> Oid:
+async def _merge_lanes(ctx: RunContext, chunks: Sequence[ChunkResult]) -> Oid:
     merged = await merge_mediated(
-        steps,
+        ctx,
         "lanes",
-        [steps.brief.start, *(chunk.commit for chunk in chunks if chunk.commit)],
+        [ctx.config.start, *(chunk.commit for chunk in chunks if chunk.commit)],
         ours="the work of some lanes",
         theirs="the work of another lane",
-        message=f"Merge the lanes of {steps.run.id}\n",
+        message=f"Merge the lanes of {ctx.run.id}\n",
     )
-    await steps.journal.set("the lanes are merged", work=merged)
+    await ctx.update("the lanes are merged", lambda run: run.set_work(merged))
     return merged
 
 
 async def _culprit(
-    steps: Steps, plan: Plan, chunks: Sequence[ChunkResult], merged: Oid
+    ctx: RunContext, plan: Plan, chunks: Sequence[ChunkResult], merged: Oid
 ) -> str | None:
-    check = await steps.check("check-lanes", merged)
+    check = await ctx.steps.check("check-lanes", merged)
     if check is None or check.ok:
         return None
-    await require_runnable_check(steps, check)
+    await require_runnable_check(ctx, check)
     by_id = {chunk.id: chunk for chunk in chunks}
-    return await find_breaking_chunks(steps, [by_id[name] for name in order(plan).chunks])
+    return await find_breaking_chunks(ctx, [by_id[name] for name in order(plan).chunks])
 
 
 async def _check_and_fix(
-    steps: Steps,
+    ctx: RunContext,
     plan: Plan,
     commit: Oid,
     authors: set[str],
@@ -189,37 +198,35 @@ async def _check_and_fix(
     fixes: list[JobResult] = []
     for number in count_from(1):
         name = f"fix-{len(fixes)}" if fixes else "lanes"
-        examination = await examine(steps, name, commit, doubts=collected)
-        if not examination.failure or number > steps.settings.swarm.merge_retries:
+        verdict = await verify(ctx, name, commit, doubts=collected)
+        if not verdict.failure or number > ctx.settings.swarm.merge_retries:
             break
-        prompt = render(
+        prompt = ctx.prompt(
             "fix",
-            task=steps.request.task,
-            check=steps.settings.check,
             plan=plan,
-            failure=examination.failure,
+            failure=verdict.failure,
             culprit=culprit,
             tried=[fix.answer[-1500:] for fix in fixes if fix.ok and fix.commit],
             left_out=left_out,
         )
-        engines = await engines_for("fix", steps, authors)
-        message = f"Make the merged lanes of {steps.run.id} pass the check\n"
+        engines = await ctx.engines_for("fix", authors)
+        message = f"Make the merged lanes of {ctx.run.id} pass the check\n"
         fixes.append(
-            await steps.job(f"fix-{number}", "fix", engines, commit, prompt, message=message)
+            await ctx.steps.job(f"fix-{number}", "fix", engines, commit, prompt, message=message)
         )
         if fixes[-1].ok and fixes[-1].commit:  # half a fix is kept, but not built on
             commit, collected = fixes[-1].commit, [*collected, *fixes[-1].doubts]
-            await steps.journal.set("the fix is taken", work=commit)
-    return examination.commit, examination, fixes
+            await ctx.update("the fix is taken", partial(AdmittedRun.set_work, commit=commit))
+    return verdict.commit, verdict, fixes
 
 
-async def _left_out_edits(steps: Steps, chunks: Sequence[ChunkResult]) -> dict[str, str]:
-    """By chunk, a diff of what it changed in files that were not its own."""
+async def _left_out_edits(ctx: RunContext, chunks: Sequence[ChunkResult]) -> dict[str, str]:
+    """Make for each chunk a diff of what it changed in files that were not its own."""
     diffs = {}
-    jobs = {job.ref: job for job in await steps.journal.outcomes(JobResult)}
+    jobs = {job.ref: job for job in await ctx.journal.results(JobResult)}
     for chunk in (chunk for chunk in chunks if chunk.left_out_ref):
         job = jobs[chunk.left_out_ref]
-        diffs[chunk.id] = await diff_text(steps.git, chunk.commit or job.start, job.tip)
+        diffs[chunk.id] = await diff_text(ctx.git, chunk.commit or job.start, job.tip)
     return {chunk: diff for chunk, diff in diffs.items() if diff}
 
 

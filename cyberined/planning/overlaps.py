@@ -20,7 +20,7 @@ _UNINDEXED = re.compile(f"{ONE_BYTE}|{ANY_NAME}[^/]+{ANY_NAME}")
 
 
 def overlaps(owned: Sequence[tuple[str, Sequence[str]]]) -> Iterator[tuple[str, str]]:
-    """Pairs of an earlier and a later chunk, less those that follow from a chain of others."""
+    """Yield pairs of an earlier and a later chunk, less those that follow from other pairs."""
     readings: list[Reading] = []
     owners: list[int] = []
     starts = [0]
@@ -34,23 +34,23 @@ def overlaps(owned: Sequence[tuple[str, Sequence[str]]]) -> Iterator[tuple[str, 
         own = range(starts[number], starts[number + 1])
         earlier = (1 << own.start) - 1
         suspects = [(readings[at], mask) for at in own if (mask := index.compatible(at, earlier))]
-        unsettled, reached = 0, (1 << own.stop) - 1 - earlier
+        undecided, reached = 0, (1 << own.stop) - 1 - earlier
         for _, mask in suspects:
-            unsettled |= mask
-        while unsettled:
-            at = unsettled.bit_length() - 1  # the latest, which settles the most
+            undecided |= mask
+        while undecided:
+            at = undecided.bit_length() - 1  # the latest, which decides the most
             bit, other = 1 << at, readings[at]
             if any(mask & bit and _confirmed(one, other) for one, mask in suspects):
                 yield owned[owners[at]][0], name
                 reached |= behind[owners[at]]
-                unsettled &= ~reached
+                undecided &= ~reached
             else:
-                unsettled ^= bit
+                undecided ^= bit
         behind.append(reached)
 
 
 def _confirmed(one: Reading, other: Reading) -> bool:
-    """For a pair that the index has not ruled out."""
+    """Compare in full a pair that the index has not ruled out."""
     # A path can be long enough for all that two `**` ask for, so only their ends can differ.
     ours, theirs = _open_ends(one), _open_ends(other)
     if ours and theirs and all(map(_index_decides, ours, theirs)):
@@ -59,7 +59,7 @@ def _confirmed(one: Reading, other: Reading) -> bool:
 
 
 def _open_ends(reading: Reading) -> tuple[str, ...]:
-    """What precedes the first `**` and what follows the last. Nothing if there is none."""
+    """Return what precedes the first `**` and what follows the last, if there is one."""
     parts = reading.outline.split(ANY_PATH)
     # The outline of `a**/b` does not say what may come right before the `b`.
     is_exact = reading.pattern.count(b"**/") == reading.outline.count(f"{ANY_PATH}/")
@@ -92,12 +92,12 @@ class _Index:
                     self._masks[at].append(mask)
 
     def compatible(self, at: int, among: int) -> int:
-        """Those readings whose fixed texts do not contradict this one's."""
+        """Return the readings whose fixed texts do not contradict this one's."""
         return reduce(and_, self._masks[at], among)
 
 
 def _fixed_texts(outline: str) -> Iterator[tuple[_Place, str]]:
-    """What the segments of a matching path must start and end with. A whole one ends in `/`."""
+    """Yield what the segments of a matching path start and end with. A whole one ends in `/`."""
     is_open = ANY_PATH in outline
     if not is_open:
         yield _DEPTH, f"{outline.count('/')}/"
@@ -111,7 +111,7 @@ def _fixed_texts(outline: str) -> Iterator[tuple[_Place, str]]:
 
 
 def _compatible(holders: dict[str, list[int]], everything: int) -> dict[str, int]:
-    """By text: the readings whose text starts it or continues it, or that have none."""
+    """Map each text to the readings whose text starts it or continues it, or that have none."""
     exact = {text: sum(1 << at for at in found) for text, found in holders.items()}
     unconstrained = everything - sum(exact.values())
     masks: dict[str, int] = {}

@@ -12,20 +12,19 @@ from cyberined.errors import UsageError
 from cyberined.git.command import Git
 from cyberined.git.diff import GITLINK, blob_sizes, files_matching, list_files, read_file
 from cyberined.judging.check import require_setup
+from cyberined.model.base import FORMAT
 from cyberined.model.names import PLAN_NOTES, Oid
-from cyberined.model.parsing import json_object_with, validate
+from cyberined.model.parsing import json_object_with, to_toml, validate
 from cyberined.model.plan import MAX_CHUNKS, Chunk, Plan, plan_schema
 from cyberined.model.steps import JobResult, PlanResult
-from cyberined.model.verdict import plan_note
 from cyberined.planning.schedule import group, order
-from cyberined.prompts import render
-from cyberined.runs.steps import Steps
+from cyberined.runs.context import RunContext
 from cyberined.text import count, escape_controls, one_line
 
 _MAP_CHARACTERS = 24_000
 _EXCERPT_CHARACTERS = 3_000
 _MAX_EXCERPTS = 8
-_TELLING_FILES = (
+_PROJECT_FILES = (
     "AGENTS.md",
     "CLAUDE.md",
     "README.md",
@@ -35,12 +34,12 @@ _TELLING_FILES = (
     "Cargo.toml",
     "go.mod",
 )
-_NAME_BYTES_A_CHUNK = 50_000  # CYBERINE_FILES must fit into one variable, of at most 128 KiB
+_NAME_BYTES_PER_CHUNK = 50_000  # CYBERINE_FILES must fit into one variable, of at most 128 KiB
 _WEIGHT_OF_ANY_FILE = 200  # so that empty files are spread too
 
 
 def outline(files: Sequence[str], task: str) -> str:
-    """Every file if there is room; else directories with counts, and the files that matter most."""
+    """List every file if there is room, or else the directories and the most relevant files."""
     if sum(len(path) + 1 for path in files) <= _MAP_CHARACTERS:
         return "\n".join(files)
     words = {word.lower() for word in re.findall(r"[^\W_]{4,}", task)}
@@ -58,10 +57,10 @@ def outline(files: Sequence[str], task: str) -> str:
 
 
 async def excerpts(git: Git, commit: Oid, files: Sequence[str], task: str) -> dict[str, str]:
-    """The start of the files that the task names, and of those that describe the project."""
+    """Read the start of the files that the task names, and of those that describe the project."""
     tracked = set(files)
     named = (word.strip(".") for word in re.findall(r"[\w./-]+", task))
-    wanted = [path for path in dict.fromkeys([*named, *_TELLING_FILES]) if path in tracked]
+    wanted = [path for path in dict.fromkeys([*named, *_PROJECT_FILES]) if path in tracked]
     found = {path: await read_file(git, commit, path) for path in wanted[:_MAX_EXCERPTS]}
     return {
         path: content[:_EXCERPT_CHARACTERS].decode(errors="replace")
@@ -91,8 +90,8 @@ async def sizes_of(git: Git, commit: Oid, glob: str) -> dict[str, int]:
 
 
 def split(sizes: Mapping[str, int], chunks: int) -> Plan:
-    """Largest file first, each to the chunk that has the least so far."""
-    needed = math.ceil(sum(len(path) + 1 for path in sizes) / _NAME_BYTES_A_CHUNK)
+    """Split files into chunks: the largest first, each to the chunk that has the least so far."""
+    needed = math.ceil(sum(len(path) + 1 for path in sizes) / _NAME_BYTES_PER_CHUNK)
     number = min(max(chunks, needed), len(sizes), MAX_CHUNKS)
     parts: list[tuple[int, int, list[str]]] = [(0, index, []) for index in range(number)]
     for path in sorted(sizes, key=lambda path: (-sizes[path], path)):
@@ -113,71 +112,71 @@ def split(sizes: Mapping[str, int], chunks: int) -> Plan:
 
 
 def _naming(path: str) -> str:
-    """Git tries a pathspec as a plain name first, so most names can stand as they are."""
+    """Make a glob for one path. Git tries it as a plain name first, so most need no change."""
     if escape_controls(path) == path == path.strip() and not re.search(r"[\\\n\t]", path):
         return path
     return re.sub(r"[^\w./-]+", "*", path, flags=re.ASCII)
 
 
-async def make_plan(steps: Steps) -> PlanResult:
-    planned = await steps.once(("plan",), PlanResult, lambda: _plan(steps))
-    note = plan_note(steps.run.id, planned)
-    await steps.journal.attach_note(PLAN_NOTES, steps.run.request, note)
+async def make_plan(ctx: RunContext) -> PlanResult:
+    planned = await ctx.steps.once(("plan",), PlanResult, lambda: _plan(ctx))
+    note = to_toml({"format": FORMAT, "run": ctx.run.id, **planned.to_document()})
+    await ctx.journal.attach_note(PLAN_NOTES, ctx.run.request, note)
     return planned
 
 
-async def _plan(steps: Steps) -> PlanResult:
-    plan, planner, faults = steps.request.plan, "given", []
-    if glob := steps.brief.split_by:
-        sizes = await sizes_of(steps.git, steps.brief.start, glob)
-        plan, planner = split(sizes, steps.settings.max_chunks), "split-by"
-    for planner in [] if plan else await _planners(steps):
+async def _plan(ctx: RunContext) -> PlanResult:
+    plan, planner, errors = ctx.request.plan, "given", []
+    if glob := ctx.config.split_by:
+        sizes = await sizes_of(ctx.git, ctx.config.start, glob)
+        plan, planner = split(sizes, ctx.settings.max_chunks), "split-by"
+    for planner in [] if plan else await _planners(ctx):
         try:
-            plan = await _ask(steps, planner)
+            plan = await _ask(ctx, planner)
             break
-        except _NoPlanError as fault:
-            faults.append(f"{planner}: {one_line(str(fault))}")
-    swarm, whole = steps.settings.swarm, Plan.whole(steps.request.title)
+        except _NoPlanError as error:
+            errors.append(f"{planner}: {one_line(str(error))}")
+    swarm, whole = ctx.settings.swarm, Plan.whole(ctx.request.title)
     return PlanResult(
         plan=plan or whole,
         lanes=group(order(plan or whole), swarm.group_by, swarm.max_lane_size),
         planner=planner if plan else None,
-        fallback="; ".join(faults) or None,
+        fallback="; ".join(errors) or None,
     )
 
 
-async def _planners(steps: Steps) -> list[str]:
-    if steps.settings.roles.plan:
-        return [steps.settings.roles.plan]
-    with_key = [name for name in BUILT_IN if await steps.worker.can_call(name)]
-    return [*(f"api:{name}" for name in with_key), steps.settings.swarm_fleet[0]]
+async def _planners(ctx: RunContext) -> list[str]:
+    if ctx.settings.roles.plan:
+        return [ctx.settings.roles.plan]
+    with_key = [name for name in BUILT_IN if await ctx.steps.worker.can_call(name)]
+    return [*(f"api:{name}" for name in with_key), ctx.settings.swarm_fleet[0]]
 
 
 class _NoPlanError(Exception):
     pass
 
 
-async def _ask(steps: Steps, planner: str) -> Plan:
-    """A planner whose plan has a fault is told so once. One that gave none is not asked again."""
-    start, task, limit = steps.brief.start, steps.request.task, steps.settings.max_chunks
-    files = await list_files(steps.git, start)
+async def _ask(ctx: RunContext, planner: str) -> Plan:
+    """Ask a planner for a plan, and once more if that is invalid."""
+    start, task, limit = ctx.config.start, ctx.request.task, ctx.settings.max_chunks
+    files = await list_files(ctx.git, start)
     values = {
-        "task": task,
-        "check": steps.settings.check,
         "max_chunks": limit,
         "repository_map": outline(files, task),
-        "excerpts": await excerpts(steps.git, start, files, task),
+        "excerpts": await excerpts(ctx.git, start, files, task),
     }
-    fault = ""
+    mistake = ""
     for name in ("plan", "plan-again"):
-        prompt = render("plan", plan_schema(limit), fault=fault, **values)
-        job = await steps.job(name, "plan", [planner], start, prompt, given=[planner], patience=1)
-        require_setup(steps, job)
+        prompt = ctx.prompt("plan", plan_schema(limit), mistake=mistake, **values)
+        job = await ctx.steps.job(
+            name, "plan", [planner], start, prompt, variant=[planner], max_wait=1
+        )
+        require_setup(ctx, job)
         try:
             return _plan_in(job, limit)
         except UsageError as error:
-            fault = str(error)
-    raise _NoPlanError(fault)
+            mistake = str(error)
+    raise _NoPlanError(mistake)
 
 
 def _plan_in(job: JobResult, max_chunks: int) -> Plan:
@@ -188,6 +187,6 @@ def _plan_in(job: JobResult, max_chunks: int) -> Plan:
         raise _NoPlanError("its answer holds no plan as JSON")
     plan = validate(Plan, data, "the plan")
     if len(plan.chunks) > max_chunks:
-        fault = f"the plan has {len(plan.chunks)} chunks, and max_chunks is {max_chunks}"
+        mistake = f"the plan has {len(plan.chunks)} chunks, and max_chunks is {max_chunks}"
         raise UsageError(fault, hint="")
     return plan

@@ -73,7 +73,7 @@ def lane_edges(lanes: Lanes) -> tuple[Edge, ...]:
 
 
 def _chain_links(graph: Graph) -> tuple[Edge, ...]:
-    """The edges where the work neither fans out nor joins: a shared lane costs no time there."""
+    """Find the edges where work neither fans out nor joins, so a shared lane costs no time."""
     # A transitive reduction, with bit sets: a search from each node would take cubic time.
     rank = {chunk: number for number, chunk in enumerate(graph)}
     ancestors: dict[str, int] = {}

@@ -1,15 +1,21 @@
 """The texts that agents get. Each lies in a file beside this one."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from pydantic import BaseModel
 
-from cyberined.model.steps import Prompt
+from cyberined.model.steps import CheckResult, Prompt, key_of
 from cyberined.text import escape_controls
 
 _INLINE_BYTES = 120_000  # over all the diffs of one prompt: about 30,000 tokens
+
+
+_ADVISORY = ("check", "lessons")
+"""Values that only advise an agent. Its finished job is not run again when they change."""
 
 
 def render(name: str, schema: dict[str, Any] | None = None, **values: object) -> Prompt:
@@ -27,18 +33,35 @@ def render(name: str, schema: dict[str, Any] | None = None, **values: object) ->
         return fenced(text, "diff")
 
     text = _templates().get_template(f"{name}.md").render(diff=diff, schema=schema, **values)
-    return Prompt(text=text, attachments=attachments, answer_schema=schema)
+    # Of the values and not of the text, so that rewording a prompt invalidates no stored job.
+    inputs = {key: value for key, value in sorted(values.items()) if key not in _ADVISORY}
+    digest = key_of(name, _identifying(inputs))
+    return Prompt(text=text, attachments=attachments, answer_schema=schema, digest=digest)
+
+
+def _identifying(value: object) -> object:
+    """Reduce a value to plain data that is the same whenever its run is replayed."""
+    match value:
+        case CheckResult():  # a failed check runs again on resume, and prints other timings
+            return [value.tree, value.status]
+        case BaseModel():
+            return value.model_dump(mode="json", exclude_defaults=True)
+        case Mapping():
+            return {key: _identifying(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_identifying(item) for item in value]
+    return value
 
 
 def fenced(text: str, language: str = "") -> str:
-    """A block that nothing inside can close, and in which only a line feed starts a line."""
+    """Make a block that nothing inside can close, and in which only a line feed starts a line."""
     body = _single_breaks(text).rstrip("\n")
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
     return f"{fence}{language}\n{body}\n{fence}"
 
 
 def quoted(text: str) -> str:
-    """Output with a mark before each line, so that none can pose as a heading or a verdict."""
+    """Put a mark before each line, so that none can pose as a heading or a verdict."""
     return "\n".join(f"| {line}" for line in _single_breaks(text).rstrip().split("\n"))
 
 

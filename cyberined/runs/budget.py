@@ -22,7 +22,7 @@ class Budget:
     async def spend_on(
         self, ticket: StepId, work: Callable[[], Coroutine[Any, Any, JobResult]]
     ) -> JobResult:
-        """Raises once the budget is reached, but only after the jobs that cannot be stopped."""
+        """Run a job. Once the budget is reached, raise when the unstoppable jobs have ended."""
         if self._limit is None:
             return await work()
         if not await self._is_reached():
@@ -42,26 +42,25 @@ class Budget:
 
     @property
     def _limit(self) -> float | None:
-        brief = self._journal.run.brief
-        return brief.settings.limits.budget_usd if brief else None
+        return self._journal.run.as_admitted().config.settings.limits.budget_usd
 
     async def _is_reached(self) -> bool:
         run = self._journal.run
-        recorded = {job.started for job in await self._journal.outcomes(JobResult)}
+        recorded = {job.started for job in await self._journal.results(JobResult)}
         jobs = (one.job for one in unsettled(self._journal.repo, run.id))
         unrecorded = (job for job in jobs if job and job.started not in recorded)
         spent = sum((job.usage for job in unrecorded), run.usage).cost_usd
         return self._limit is not None and (spent or 0) >= self._limit
 
     async def _time_to_stop(self, ticket: StepId) -> JobResult | None:
-        """For a job that has not begun, or that reports its cost while it works."""
-        strikes = 0
+        """Return once the budget is reached, if the job has not begun or reports its cost."""
+        times_over = 0
         # Twice in a row, as many engines name their cost a moment before they end.
-        while strikes < 2:
+        while times_over < 2:
             await asyncio.sleep(_POLL_SECONDS)
             steps = unsettled(self._journal.repo, ticket.run)
             own = (one.job for one in steps if one.ticket.key == ticket.key and one.at_work)
             jobs = [job for job in own if job and job.called]
             stoppable = not jobs or jobs[0].usage.cost_usd is not None
-            strikes = strikes + 1 if stoppable and await self._is_reached() else 0
+            times_over = times_over + 1 if stoppable and await self._is_reached() else 0
         return None

@@ -5,21 +5,19 @@ however many came before.
 """
 
 import asyncio
+import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import NamedTuple, Self, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
-from cyberined.errors import CyberineError
 from cyberined.git.notes import write_note
 from cyberined.git.repository import Repository
-from cyberined.git.store import NoSuchObjectError, Store, create_ref, update_ref, with_file
-from cyberined.model.base import now
+from cyberined.git.store import Entry, NoSuchObjectError, Store, create_ref, update_ref, with_file
 from cyberined.model.names import RUNS, Oid, RunId
 from cyberined.model.run import Run, RunConfig, damaged, parse_run
 from cyberined.model.steps import JobResult, Record, StepId, StepResult
@@ -28,9 +26,8 @@ from cyberined.text import one_line
 
 T = TypeVar("T", bound=StepResult)
 V = TypeVar("V")
-
 _POLL_SECONDS = 0.1
-_STEPS_A_DIRECTORY = 100
+_STEPS_PER_DIRECTORY = 100
 
 
 class Event(NamedTuple):
@@ -40,16 +37,23 @@ class Event(NamedTuple):
 
 
 class Journal:
+    """Reads and appends to one run's ref. `run` is its state as last read or written."""
+
     def __init__(self, repo: Repository, tip: Oid, run: Run) -> None:
         self.repo, self.tip, self.run = repo, tip, run
         self._ref = RUNS + run.id
         self._records: list[Record] = []
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @cached_property
     def secrets(self) -> Secrets:
         """What is redacted in every event, record and note. A driver adds those of its jobs."""
         return Secrets().add_variables(os.environ)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this repository owns the run, rather than having fetched it."""
+        return self.run.owner == self.repo.identity
 
     @classmethod
     async def open(cls, repo: Repository, run_id: RunId) -> Self | None:
@@ -58,29 +62,22 @@ class Journal:
 
     @classmethod
     async def create(cls, repo: Repository, run: Run) -> Self | None:
-        """None if the id is taken. This is the claim: it succeeds for one caller only."""
+        """Claim the run's id, which succeeds for one caller only. The others get None."""
         run = _redacted(run, Secrets().add_variables(os.environ))
         tree = await _with_run(repo.store, None, run)
         first = await repo.store.write_commit(tree, [], f"queued: {run.title}\n")
         return cls(repo, first, run) if await create_ref(repo.store, RUNS + run.id, first) else None
 
     async def refresh(self) -> Run:
-        async with self._turn:
+        async with self._lock:
             await self._catch_up(await self.repo.store.resolve(self._ref))
         return self.run
 
     async def until(self, condition: Callable[[Run], object]) -> Run:
-        """Wait for another writer."""
+        """Wait until another writer has made the condition true."""
         while not condition(await self.refresh()):
             await asyncio.sleep(_POLL_SECONDS)
         return self.run
-
-    async def note(self, event: str) -> None:
-        """An event for the timeline alone."""
-        await self.set(event, updated=now())
-
-    async def set(self, event: str, **fields: Any) -> Run:
-        return await self.update(event, lambda run: run.with_(**fields))
 
     async def update(
         self, event: str, change: Callable[[Run], Run], record: Record | None = None
@@ -95,37 +92,31 @@ class Journal:
             written = _redacted(change(self.run), self.secrets)
             if written == self.run:
                 return self.tip
-            written = written.with_(updated=now())
+            written = written.touch()
             tree = await _with_run(store, (await store.read_commit(self.tip)).tree, written)
             if record:
                 blob = await store.write_blob(record.model_dump_json(indent=1).encode() + b"\n")
                 tree = await with_file(store, tree, _step_path(self.run.steps), blob)
             return await store.write_commit(tree, [self.tip], one_line(event, 600) + "\n")
 
-        async with self._turn:
+        async with self._lock:
             self.tip = await update_ref(store, self._ref, advance)
             self.run = written
             if record and len(self._records) == written.steps - 1:
                 self._records.append(record)
         return written
 
-    async def record(self, record: Record) -> None:
-        outcome = record.outcome
-
-        def counted(run: Run) -> Run:
-            run = run.with_(steps=run.steps + 1)
-            if not isinstance(outcome, JobResult) or not outcome.called:
-                return run
-            unpriced = run.unpriced_jobs + (outcome.usage.cost_usd is None)
-            return run.with_(unpriced_jobs=unpriced, **dict(run.usage + outcome.usage))
-
-        await self.update(outcome.summary(), counted, record)
+    async def note(self, event: str) -> None:
+        """Add an event that only the timeline shows."""
+        await self.update(event, Run.touch)
 
     async def notice(self, text: str) -> None:
-        """Something that the user should know, and that does not stop the run."""
-        await self.update(
-            text, lambda run: run.with_(notices=dict.fromkeys((*run.notices, text)).keys())
-        )
+        """Record something that the user should know, and that does not stop the run."""
+        await self.update(text, lambda run: run.add_notice(text))
+
+    async def record(self, record: Record) -> None:
+        result = record.outcome
+        await self.update(result.describe(), lambda run: run.add_step(result), record)
 
     async def attach_note(self, ref: str, commit: Oid, text: str) -> None:
         try:
@@ -134,10 +125,10 @@ class Journal:
             await self.notice(f"{ref} is damaged, so no note was written; delete it or fix it")
 
     async def records(self) -> list[Record]:
-        """Every recorded step, oldest first."""
+        """Return every recorded step, oldest first."""
         store = self.repo.store
-        async with self._turn:
-            directories: dict[str, Any] = {}
+        async with self._lock:
+            directories: dict[str, dict[str, Entry]] = {}
             try:
                 for number in range(len(self._records), self.run.steps):
                     top, directory, name = _step_path(number)
@@ -151,12 +142,13 @@ class Journal:
                 raise damaged(self.run.id) from None
         return self._records
 
-    async def outcomes(self, kind: type[T]) -> list[T]:
+    async def results(self, kind: type[T]) -> list[T]:
+        """Return the results of the recorded steps of one kind, oldest first."""
         records = await self.records()
         return [record.outcome for record in records if isinstance(record.outcome, kind)]
 
     async def events(self, after: Oid | None = None) -> list[Event]:
-        """Oldest first."""
+        """Return the timeline, oldest first."""
         found: list[Event] = []
         at: Oid | None = self.tip
         while at and at != after:
@@ -198,55 +190,52 @@ def _redacted(value: V, secrets: Secrets) -> V:
 
 
 async def _with_run(store: Store, tree: Oid | None, run: Run) -> Oid:
-    blob = await store.write_blob(run.model_dump_json(indent=1).encode() + b"\n")
-    return await with_file(store, tree, ["run.json"], blob)
+    text = json.dumps(run.to_document(), indent=1, ensure_ascii=False) + "\n"
+    return await with_file(store, tree, ["run.json"], await store.write_blob(text.encode()))
 
 
 def _step_path(number: int) -> list[str]:
-    return ["steps", f"{number // _STEPS_A_DIRECTORY:03}", f"{number:05}.json"]
+    return ["steps", f"{number // _STEPS_PER_DIRECTORY:03}", f"{number:05}.json"]
 
 
 class StepCache:
+    """Answers a step from the journal if it has been recorded, and records it otherwise."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._read = 0
         self._latest: dict[str, Record] = {}
         self._repeats = Counter[str]()
         self._jobs: set[tuple[str, datetime]] = set()
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def recall(self, key: str, kind: type[T]) -> T | None:
-        """The outcome, if there is one that still stands."""
+    async def get(self, key: str) -> Record | None:
+        """Return the key's latest record, if that is still valid."""
         await self._catch_up()
         record = self._latest.get(key)
-        if record and record.stands(self._journal.run.attempt) and isinstance(record.outcome, kind):
-            return record.outcome
-        return None
+        return record if record and record.is_valid_in(self._journal.run.attempt) else None
 
-    def is_of_this_attempt(self, key: str) -> bool:
-        return self._latest[key].attempt == self._journal.run.attempt
-
-    def ticket(self, key: str) -> StepId:
-        """For a step that `recall` has just had no answer to."""
+    def new_id(self, key: str) -> StepId:
+        """Identify a step for which `get` has just found no record."""
         run = self._journal.run
         return StepId(run=run.id, key=key, attempt=run.attempt, repeat=self._repeats[key])
 
-    async def once(self, key: str, kind: type[T], produce: Callable[[], Awaitable[T]]) -> T:
-        async with self._turns[key]:
-            if recorded := await self.recall(key, kind):
-                return recorded
-            outcome = await produce()
-            await self._record(self.ticket(key), outcome)
-            return outcome
+    async def get_or_run(self, key: str, kind: type[T], produce: Callable[[], Awaitable[T]]) -> T:
+        async with self._locks[key]:
+            if (record := await self.get(key)) and isinstance(record.outcome, kind):
+                return record.outcome
+            result = await produce()
+            await self._record(self.new_id(key), result)
+            return _redacted(result, self._journal.secrets)  # as a resumed run would get it
 
-    async def record_job(self, ticket: StepId, job: JobResult) -> None:
+    async def record_job(self, step: StepId, job: JobResult) -> None:
         await self._catch_up()
-        # A driver can die between recording a job and letting go of it.
+        # A driver can die between recording a job and releasing its worktree.
         if (job.name, job.started) not in self._jobs:
-            await self._record(ticket, job)
+            await self._record(step, job)
 
-    async def _record(self, ticket: StepId, outcome: StepResult) -> None:
-        await self._journal.record(Record(key=ticket.key, attempt=ticket.attempt, outcome=outcome))
+    async def _record(self, step: StepId, result: StepResult) -> None:
+        await self._journal.record(Record(key=step.key, attempt=step.attempt, outcome=result))
 
     async def _catch_up(self) -> None:
         records = await self._journal.records()
@@ -256,23 +245,3 @@ class StepCache:
             if isinstance(record.outcome, JobResult):
                 self._jobs.add((record.outcome.name, record.outcome.started))
         self._read = len(records)
-
-
-class RunWaiter:
-    """Several of a run's steps may wait at once. The one that began first is shown."""
-
-    def __init__(self, repo: Repository, name: RunId) -> None:
-        self._repo, self.name = repo, name
-        self._waits: dict[object, str] = {}
-
-    async def report(self, wait: object, cause: str | None) -> None:
-
-        if cause:
-            self._waits[wait] = cause
-        else:
-            self._waits.pop(wait, None)
-        with suppress(CyberineError, OSError):  # the work itself will meet the error, and name it
-            if journal := await Journal.open(self._repo, RunId(self.name)):
-                shown = next(iter(self._waits.values()), None)
-                event = f"waiting for {shown}" if shown else "no longer waiting"
-                await journal.set(event, waiting_for=shown)

@@ -1,18 +1,21 @@
-"""Listing runs and requests, and finding one by any unique prefix of its id."""
+"""Listing runs and requests, finding one by its id, and noticing a landing that was dropped."""
 
 import itertools
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import GitError
+from cyberined.git.commits import graft, merge_trees, missing_from, tree_of
 from cyberined.git.diff import read_files
 from cyberined.git.ref_listing import Listing, list_refs, unmatched_refs
 from cyberined.git.repository import Repository
 from cyberined.git.store import broken_ref
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, is_run_id, run_id_for
-from cyberined.model.run import Run, UnreadableRunError, damaged, parse_run
+from cyberined.model.run import DecidedRun, LandedRun, Run, UnreadableRunError, damaged, parse_run
 from cyberined.runs.journal import Journal
 from cyberined.text import abbreviate_list, one_line, utf8_safe
 
@@ -23,19 +26,19 @@ class Unreadable:
     reason: str
 
 
-async def list_runs(repo: Repository, most: int | None = None) -> list[Run | Unreadable]:
-    """Newest first; `most` counts from the last active. One that cannot be read hides no other."""
-    latest = ("--sort=-committerdate", f"--count={most}") if most else ()
+async def list_runs(repo: Repository, limit: int | None = None) -> list[Run | Unreadable]:
+    """List the runs, newest first. `limit` keeps those that were last active."""
+    latest = ("--sort=-committerdate", f"--count={limit}") if limit else ()
     try:
         tips, broken = await list_refs(repo.git, *latest, RUNS)
     except GitError:
-        if not most:
+        if not limit:
             raise
         # Git cannot sort by date if one of the commits is damaged.
         everything = await list_runs(repo)
         dates = sorted((run.updated for run in everything if isinstance(run, Run)), reverse=True)
         return [
-            run for run in everything if not isinstance(run, Run) or run.updated in dates[:most]
+            run for run in everything if not isinstance(run, Run) or run.updated in dates[:limit]
         ]
     return [*map(of_broken_ref, broken), *await read_runs(repo, tips)]
 
@@ -51,7 +54,7 @@ async def read_runs(repo: Repository, tips: dict[str, Oid]) -> list[Run | Unread
 
 
 async def _documents(repo: Repository, tips: list[Oid]) -> list[bytes | None]:
-    """Git gives up at a damaged object, so that one is then found by halves."""
+    """Read each `run.json`. Git gives up at a damaged object, which is then found by bisection."""
     try:
         return await read_files(repo.git, [(tip, "run.json") for tip in tips]) if tips else []
     except GitError as error:
@@ -64,12 +67,12 @@ async def _documents(repo: Repository, tips: list[Oid]) -> list[bytes | None]:
 
 
 def of_broken_ref(ref: str) -> Unreadable:
-    """For the ref of a run, a request or a claim."""
+    """Describe the damaged ref of a run, a request or a claim."""
     return Unreadable(ref.split("/", 3)[3], broken_ref(ref).in_full())
 
 
 async def requests_without_a_claim(repo: Repository) -> Listing:
-    """Those with no claim of the same name. One may still have a run, under another id."""
+    """List the requests with no claim of their name. One may still have a run, under another id."""
     return await unmatched_refs(repo.git, REQUESTS, CLAIMS)
 
 
@@ -87,7 +90,7 @@ class NotClaimedError(CyberineError):
 
 
 async def find_run(repo: Repository, prefix: str | None) -> Journal:
-    """With no prefix, the run that was last active."""
+    """Open a run by any unique prefix of its id, or else the run that was last active."""
     if prefix is None:
         runs = [run for run in await list_runs(repo, 8) if isinstance(run, Run)]
         if not runs:
@@ -131,7 +134,7 @@ class Assigned(NamedTuple):
 
 
 async def run_for(repo: Repository, ref: str, oid: Oid) -> Assigned:
-    """The run that this request has, or would get. A ref that has moved asks for a new one."""
+    """Find the id that a request has, or would get. A ref that has moved asks for a new run."""
     numbers = itertools.count(1)
     while True:
         run_id = run_id_for(ref, next(numbers))
@@ -147,3 +150,28 @@ async def run_for(repo: Repository, ref: str, oid: Oid) -> Assigned:
                 return Assigned(run_id, claimed=True)
         elif (claim := await repo.store.resolve(CLAIMS + run_id)) in (oid, None):
             return Assigned(run_id, claimed=claim is not None)  # a claim outlasts `gc`
+
+
+async def current(repo: Repository, run: Run) -> Run:
+    return (await all_current(repo, [run]))[0]
+
+
+async def all_current(repo: Repository, runs: Sequence[Run]) -> list[Run]:
+    """Compare the runs with their targets. One whose landing is gone is `ready` again."""
+    # In a clone, the branch may only be behind.
+    landed = [run for run in runs if isinstance(run, LandedRun) and run.owner == repo.identity]
+    commits: dict[str, set[Oid]] = defaultdict(set)
+    for run in landed:
+        commits[run.config.target].update(filter(None, (run.landed, run.undone)))
+    gone = await missing_from(repo.git, commits)
+    updated = {run.id: run.drop(gone.get(run.config.target, set())) for run in landed}
+    return [updated.get(run.id, run) for run in runs]
+
+
+async def target_has_changes(repo: Repository, run: DecidedRun) -> bool:
+    """Say whether the target has all of the result in some form, as it does after a rebase."""
+    tip = await repo.branch_tip(run.config.target)
+    if tip is None:
+        return False
+    merged = await merge_trees(repo.git, await graft(repo.git, tip, run.config.base), run.result)
+    return not merged.conflicts and merged.tree == await tree_of(repo.git, tip)

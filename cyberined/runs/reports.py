@@ -1,145 +1,189 @@
-"""What readers are told: runs in brief and in full, dropped landings, and each engine's record."""
+"""What readers are told: a run in summary and in full, and each engine's statistics."""
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from datetime import datetime
+from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from cyberined.git.commits import graft, merge_trees, missing_from, tree_of
+from pydantic import Field
+
 from cyberined.git.repository import Repository
-from cyberined.model.base import FORMAT
-from cyberined.model.candidates import SYNTHESIS, Candidate
-from cyberined.model.engine import EngineSpec
+from cyberined.model.base import FORMAT, FrozenModel
+from cyberined.model.engine import Usage
 from cyberined.model.names import Oid
-from cyberined.model.run import Run
+from cyberined.model.run import ACTIVE, AdmittedRun, DecidedRun, LandedRun, Phase, Run, State
+from cyberined.model.selection import (
+    SYNTHESIS,
+    Analysis,
+    Candidate,
+    Cell,
+    Contest,
+    Decider,
+    HoldReason,
+    MergeState,
+    NewTests,
+    Review,
+)
+from cyberined.model.settings import Mode
 from cyberined.model.steps import CheckResult, ChunkResult, JobResult, PlanResult
 from cyberined.runs.journal import Journal
-from cyberined.runs.lock import driver_of
-from cyberined.runs.lookup import list_runs, of_broken_ref, requests_without_a_claim
-
-Report = dict[str, Any]
-
-_ALWAYS = ("mode", "reason", "merge", "winner", "result", "landed", "cost_usd", "title", "created")
-_IN_BRIEF = {"format", "id", "state", *_ALWAYS, "updated", "held", "forced", "undone", "request"}
-_IN_FULL = {
-    *("input_tokens", "output_tokens", "unpriced_jobs", "decided_by", "explanation", "matrix"),
-    *("new_tests", "doubts", "notices", "pull_request", "review", "analysis", "candidates"),
-}
-_NEW_FOR_ATTEMPTS = 3
-_RUNS_FOR_A_LINEUP = 200
+from cyberined.runs.liveness import driver_of, is_served
+from cyberined.runs.lookup import (
+    all_current,
+    current,
+    list_runs,
+    of_broken_ref,
+    requests_without_a_claim,
+    unclaimed,
+)
+from cyberined.system.locks import Holder
+from cyberined.workspace.pool import Pool
 
 
-async def current(repo: Repository, run: Run) -> Run:
-    return (await all_current(repo, [run]))[0]
+class RunSummary(FrozenModel):
+    """A run as `status` lists it. An unclaimed request has only an id, a state and a reason."""
+
+    format: int = FORMAT
+    id: str
+    title: str | None = None
+    mode: Mode | None = None
+    state: Literal[State, "unreadable"]
+    phase: Phase | None = None
+    reason: str | None = None
+    merge: MergeState | None = None
+    winner: str | None = None
+    result: Oid | None = None
+    landed: Oid | None = None
+    undone: Oid | None = None
+    dropped: Oid | None = None
+    held: bool = False
+    forced: bool = False
+    cost_usd: float | None = None
+    created: datetime | None = None
+    updated: datetime | None = None
+    request: Oid | None = None
+    target: str | None = None
+    driven: bool | None = None
+    """Whether a process is driving it. None for a run that was fetched from a remote."""
+    suspended: bool | None = None
+    waiting_for: str | None = None
+    driver: Holder | None = Field(default=None, exclude=True)
+
+    @property
+    def active(self) -> bool:
+        return self.state in ACTIVE
+
+    @property
+    def exit_code(self) -> int:
+        if self.state in ("failed", "cancelled"):
+            return 1
+        return 3 if self.state == "awaiting-decision" or self.held else 0
+
+    def to_json(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        return self.model_dump(mode="json")
 
 
-async def all_current(repo: Repository, runs: Sequence[Run]) -> list[Run]:
-    """The runs as their targets show them now: one whose landing is gone is `ready` again."""
-    landings: dict[str, set[Oid]] = defaultdict(set)
-    for run in runs:
-        if target := _landed_on(repo, run):
-            landings[target].update(filter(None, (run.landed, run.undone)))
-    gone = await missing_from(repo.git, landings)
-    return [_without(run, gone.get(_landed_on(repo, run) or "", set())) for run in runs]
+class RunReport(RunSummary):
+    """A run as `show` prints it."""
 
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    unpriced_jobs: int = 0
+    base: Oid | None = None
+    work: Oid | None = None
+    """The furthest that the work came, whether or not it became the result."""
+    check: str | None = None
+    budget_usd: float | None = None
+    contest: Contest | None = Field(default=None, exclude=True)
+    candidates: tuple[Candidate, ...] = ()
+    matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
+    worktrees: dict[str, Path] = Field(default_factory=dict)
+    """By candidate, the worktrees that are kept for the user to edit."""
+    decided_by: Decider | None = None
+    explanation: str | None = None
+    new_tests: NewTests | None = None
+    analysis: Analysis | None = None
+    review: Review | None = None
+    doubts: tuple[HoldReason, ...] = ()
+    notices: tuple[str, ...] = ()
+    pull_request: str | None = None
+    plan: PlanResult | None = None
+    chunks: tuple[ChunkResult, ...] = ()
+    jobs: tuple[JobResult, ...] = ()
+    checks: tuple[CheckResult, ...] = ()
 
-async def target_has_changes(repo: Repository, run: Run) -> bool:
-    """Whether the target has all of the result in some form, as it does after a rebase."""
-    assert run.brief
-    assert run.result
-    tip = await repo.branch_tip(run.brief.target)
-    if tip is None:
-        return False
-    merged = await merge_trees(repo.git, await graft(repo.git, tip, run.brief.base), run.result)
-    return not merged.conflicts and merged.tree == await tree_of(repo.git, tip)
-
-
-def _landed_on(repo: Repository, run: Run) -> str | None:
-    # In a clone, the branch may only be behind.
-    return run.brief.target if run.landed and run.brief and run.home == repo.identity else None
-
-
-def _without(run: Run, gone: set[Oid]) -> Run:
-    if not (run.brief and run.landed) or (run.undone and run.undone not in gone):
-        return run
-    landed, target = f"landed as {run.landed[:12]}", run.brief.target
-    if run.landed in gone:
-        return run.with_(
-            **dict.fromkeys(("merge", "landed", "landing", "undone", "reverting")),
-            state="ready",
-            reason=f"dropped: it {landed}, which is no longer part of {target}. "
-            f"`cyberine land {run.id}` lands it again.",
-            dropped=run.landed,
-            held=True,
-            forced=False,
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            input_tokens=self.input_tokens, output_tokens=self.output_tokens, cost_usd=self.cost_usd
         )
-    if run.undone:
-        reason = f"{landed}; its revert {run.undone[:12]} is no longer part of {target}"
-        return run.with_(undone=None, reverting=None, reason=reason)
-    return run
+
+    def to_json(self) -> dict[str, Any]:
+        of_steps = {"__all__": {"kind", "answer"}}
+        left_out: Any = {"plan": {"kind"}, **dict.fromkeys(("chunks", "jobs", "checks"), of_steps)}
+        return self.model_dump(mode="json", exclude=left_out)
 
 
-def brief_report(repo: Repository, run: Run) -> Report:
-    is_ours = run.home == repo.identity
-    driver = driver_of(repo, run.id) if is_ours and (run.active or run.waiting_for) else None
-    return run.model_dump(mode="json", include=_IN_BRIEF) | {
-        "target": run.brief and run.brief.target,
-        "dropped": run.dropped,
-        "driven": run.active and driver is not None if is_ours else None,
-        "suspended": driver is not None and driver.is_suspended() if is_ours else None,
-        "waiting_for": run.waiting_for if driver or not is_ours else None,
-    }
+def summarise(repo: Repository, run: Run) -> RunSummary:
+    return RunSummary.model_validate(_fields_of(repo, run), extra="ignore")
 
 
-def waiting_report(run_id: str, reason: str) -> Report:
-    return _without_a_run(run_id, "queued", reason)
-
-
-async def listing(repo: Repository, most: int | None) -> list[Report]:
-    """Newest first."""
-    runs, doubtful = await asyncio.gather(list_runs(repo, most), requests_without_a_claim(repo))
+async def summaries(repo: Repository, limit: int | None) -> list[RunSummary]:
+    """List unclaimed requests, then runs that cannot be read, then the rest, newest first."""
+    runs, requests = await asyncio.gather(list_runs(repo, limit), requests_without_a_claim(repo))
     unreadable = {
-        run.id: run.reason
-        for run in (*map(of_broken_ref, doubtful.broken), *runs)
+        run.id: RunSummary(id=run.id, state="unreadable", reason=run.reason)
+        for run in (*map(of_broken_ref, requests.broken), *runs)
         if not isinstance(run, Run)
     }
-    rows = []
-    if doubtful.tips:
-        from cyberined.runs.lookup import unclaimed  # seldom needed, and slow to import
-
-        waiting = [one for one in await unclaimed(repo) if one.run_id not in unreadable]
-        rows += [waiting_report(one.run_id, one.in_full()) for one in waiting]
-    rows += [_without_a_run(name, "unreadable", reason) for name, reason in unreadable.items()]
-    readable = await all_current(
-        repo, [run for run in runs if isinstance(run, Run) and run.id not in unreadable]
-    )
-    return rows + [brief_report(repo, run) for run in readable]
+    queued = [
+        RunSummary(id=one.run_id, state="queued", reason=one.in_full())
+        for one in (await unclaimed(repo) if requests.tips else ())
+        if one.run_id not in unreadable
+    ]
+    readable = [run for run in runs if isinstance(run, Run) and run.id not in unreadable]
+    others = [summarise(repo, run) for run in await all_current(repo, readable)]
+    return [*queued, *unreadable.values(), *others]
 
 
-def _without_a_run(run_id: str, state: str, reason: str) -> Report:
-    return {
-        "format": FORMAT,
-        "id": run_id,
-        **dict.fromkeys(_ALWAYS),
-        "state": state,
-        "reason": reason,
+async def report(journal: Journal, run: Run | None = None) -> RunReport:
+    """Report on the run as its target shows it now, or else in the state that is given."""
+    repo, run = journal.repo, run or await current(journal.repo, journal.run)
+    fields = _fields_of(repo, run) | {
+        "plan": next(reversed(await journal.results(PlanResult)), None),
+        "chunks": {chunk.id: chunk for chunk in await journal.results(ChunkResult)}.values(),
+        "jobs": await journal.results(JobResult),
+        "checks": await journal.results(CheckResult),
+        "worktrees": {
+            lease.lane: slot.worktree.path
+            for slot, lease in Pool(repo).leases(run.id)
+            if lease.kept_at and lease.lane
+        },
     }
+    return RunReport.model_validate(fields, extra="ignore")
 
 
-async def full_report(journal: Journal) -> Report:
-    run = await current(journal.repo, journal.run)
-    planned = (await journal.outcomes(PlanResult))[-1:]
-    chunks = {chunk.id: chunk for chunk in await journal.outcomes(ChunkResult)}
-    jobs, checks = await journal.outcomes(JobResult), await journal.outcomes(CheckResult)
-    return {
-        **brief_report(journal.repo, run),
-        **run.model_dump(mode="json", include=_IN_FULL),
-        "base": run.brief and run.brief.base,
-        "plan": planned[0].model_dump(mode="json", exclude={"kind"}) if planned else None,
-        "chunks": [chunk.model_dump(mode="json", exclude={"kind"}) for chunk in chunks.values()],
-        "jobs": [job.model_dump(mode="json", exclude={"kind", "answer"}) for job in jobs],
-        "checks": [check.model_dump(mode="json", exclude={"kind"}) for check in checks],
+def _fields_of(repo: Repository, run: Run) -> dict[str, object]:
+    fields = dict(run) | {"phase": run.phase}
+    if isinstance(run, AdmittedRun):
+        settings = run.config.settings
+        fields |= {"target": run.config.target, "base": run.config.base, "check": settings.check}
+        fields["budget_usd"] = settings.limits.budget_usd
+    if run.owner != repo.identity:
+        return fields
+    driver = driver_of(repo, run.id) if run.active or run.waiting_for else None
+    if run.active and not driver:
+        is_next = run.state == "queued" and is_served(repo)
+        fields["phase"] = "waiting for a slot" if is_next else None
+    return fields | {
+        "driver": driver,
+        "driven": run.active and driver is not None,
+        "suspended": driver is not None and driver.is_suspended(),
+        "waiting_for": run.waiting_for if driver else None,
     }
 
 
@@ -155,51 +199,30 @@ class EngineStats(NamedTuple):
     median_cost_usd: float | None
 
 
-async def engine_stats(repo: Repository, most: int | None = None) -> list[EngineStats]:
-    attempts: defaultdict[str, list[tuple[Run, Candidate]]] = defaultdict(list)
-    for run in await list_runs(repo, most):
-        if not isinstance(run, Run) or run.active:
-            continue
-        for candidate in run.candidates:
-            if candidate.name != SYNTHESIS and not candidate.degraded:
-                attempts[candidate.engine].append((run, candidate))
+async def engine_stats(repo: Repository, limit: int | None = None) -> list[EngineStats]:
+    attempts: defaultdict[str, list[tuple[AdmittedRun, Candidate]]] = defaultdict(list)
+    for run in await list_runs(repo, limit):
+        if isinstance(run, AdmittedRun) and not run.active:
+            for candidate in run.candidates:
+                if candidate.name != SYNTHESIS and not candidate.degraded:
+                    attempts[candidate.engine].append((run, candidate))
     return [_stats_of(engine, attempts[engine]) for engine in sorted(attempts)]
 
 
-async def best_first(repo: Repository, engines: Sequence[str]) -> list[str]:
-    """By record, but with one engine that has hardly had a turn in second place."""
-    known = await engine_stats(repo, _RUNS_FOR_A_LINEUP)
-    own = {
-        name: [one for one in known if EngineSpec.parse(one.engine).name == name]
-        for name in engines
-    }
-    tried = [
-        name for name in engines if sum(one.attempts for one in own[name]) >= _NEW_FOR_ATTEMPTS
-    ]
-    new = [name for name in engines if name not in tried]
-    tried.sort(key=lambda name: -max(map(_merit, own[name])))
-    return [*tried[:1], *new[:1], *tried[1:], *new[1:]]
-
-
-def _merit(standing: EngineStats) -> float:
-    regretted = 2 * standing.undone / standing.attempts
-    return (standing.pass_rate or 0) + (standing.win_rate or 0) - regretted
-
-
-def _stats_of(engine: str, attempts: Sequence[tuple[Run, Candidate]]) -> EngineStats:
-    checked = [one for run, one in attempts if run.brief and run.brief.settings.check]
-    contested = [
-        (run, one)
-        for run, one in attempts
-        if run.winner not in (None, SYNTHESIS) and len(run.candidates) > 1
-    ]
+def _stats_of(engine: str, attempts: Sequence[tuple[AdmittedRun, Candidate]]) -> EngineStats:
+    decided = [(run, one) for run, one in attempts if isinstance(run, DecidedRun)]
+    won = [run for run, one in decided if run.winner == one.name]
     costs = [one.cost_usd for _, one in attempts if one.cost_usd is not None]
     return EngineStats(
         engine,
         len(attempts),
-        _share(one.check == "passed" for one in checked),
-        _share(run.winner == one.name for run, one in contested),
-        sum(bool(run.undone) and run.winner == one.name for run, one in attempts),
+        _share(one.check == "passed" for run, one in attempts if run.config.settings.check),
+        _share(
+            run.winner == one.name
+            for run, one in decided
+            if run.winner not in (None, SYNTHESIS) and len(run.candidates) > 1
+        ),
+        sum(isinstance(run, LandedRun) and bool(run.undone) for run in won),
         median(one.seconds for _, one in attempts),
         median(costs) if costs else None,
     )

@@ -15,10 +15,10 @@ from cyberined.git.commits import MergedTree, commit_tree, merge_trees
 from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs, note_provided, tracked_files
-from cyberined.model.decision import CheckStatus
 from cyberined.model.engine import MAX_ANSWER_BYTES, Failure
 from cyberined.model.names import Oid, RunId
 from cyberined.model.scripts import shell_command
+from cyberined.model.selection import CheckStatus
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.steps import CheckResult, CheckSpec, JobResult, JobSpec, Setup, StepId
 from cyberined.system.tasks import Throttle, awake_timeout, first_of

@@ -29,9 +29,9 @@ from cyberined.git.snapshot import SetupOutputs, Snapshot, lies_in, snapshot, wr
 from cyberined.git.store import create_ref
 from cyberined.git.submodules import check_out_submodules
 from cyberined.model.commit_message import work_message
-from cyberined.model.decision import HoldReason
 from cyberined.model.engine import READ_ONLY_ROLES, Failure
 from cyberined.model.names import FINAL, Oid, RunId, escaped, result_ref
+from cyberined.model.selection import HoldReason
 from cyberined.model.steps import JobResult, JobSpec
 from cyberined.redaction import Secrets
 from cyberined.text import abbreviate_list, escape_controls, utf8_safe

@@ -22,8 +22,8 @@ from cyberined.git.snapshot import SetupOutputs
 from cyberined.git.submodules import submodules_of
 from cyberined.git.worktree import Worktree
 from cyberined.model.base import FrozenModel, now
-from cyberined.model.decision import HoldReason
 from cyberined.model.names import Oid, RunId, escaped
+from cyberined.model.selection import HoldReason
 from cyberined.model.steps import JobResult, JobSpec, StepId
 from cyberined.redaction import Fingerprint
 from cyberined.system.files import (

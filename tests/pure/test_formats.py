@@ -11,10 +11,10 @@ from cyberined.errors import UsageError
 from cyberined.judging.guarded_files import default_guard
 from cyberined.model import options
 from cyberined.model.base import now
-from cyberined.model.candidates import Candidate, anonymous
 from cyberined.model.parsing import json_object_with, parse_toml, to_toml, validate, verdict_in
 from cyberined.model.plan import parse_plan
 from cyberined.model.request import Request, parse_request
+from cyberined.model.selection import Candidate, anonymous
 from cyberined.model.settings import Limits, UserFile
 from cyberined.text import escape_controls, plain
 from tests.project import ROOT

@@ -1,1 +1,1 @@
-"""A tour of real runs on a sample repository."""
+"""Real runs on a sample repository, with scripted agents."""

@@ -7,8 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from cyberined.model.engine import Usage
-from cyberined.model.run import Run
+from cyberined.api.client import RunReport, RunSummary
 from cyberined.text import count, escape_controls
 
 _COLOURS = {
@@ -23,7 +22,7 @@ _WIDTH_OF_A_PIPE = 10_000  # a script must not meet an id that was cut or wrappe
 
 
 def colour_of(state: str) -> str:
-    """A success with a remark after it is less than green."""
+    """Choose a state's colour. A success with a remark after it is yellow."""
     first, *remarks = state.split(",")
     colour = _COLOUR_OF.get(first, "")
     return "yellow" if remarks and colour == "green" else colour
@@ -35,14 +34,13 @@ def money(cost_usd: float | None) -> str:
     return f"${cost_usd:.2f}" if cost_usd >= 0.1 or cost_usd == 0 else f"${cost_usd:.2g}"
 
 
-def usage_in_brief(usage: Usage) -> str:
-    if usage.tokens is None:
-        return money(usage.cost_usd)
-    cost = "$?" if usage.cost_usd is None else money(usage.cost_usd)
-    return f"{cost}, {usage.tokens / 1000:.1f}k tok"
+def cost_and_tokens(cost_usd: float | None, tokens: int | None) -> str:
+    if tokens is None:
+        return money(cost_usd)
+    return f"{'$?' if cost_usd is None else money(cost_usd)}, {tokens / 1000:.1f}k tok"
 
 
-def spending(run: Run) -> str:
+def spending(run: RunReport) -> str:
     words = money(run.cost_usd)
     if run.cost_usd is not None and run.unpriced_jobs:
         words += f", and {count(run.unpriced_jobs, 'job')} of unknown cost"
@@ -64,12 +62,24 @@ def age(moment: datetime) -> str:
     return f"{seconds:.0f}s"
 
 
-def outcome(run: Run) -> str:
+def state_and_phase(run: RunSummary) -> str:
+    """Describe where a run is, as in "running, in setup" or "completed, undone"."""
+    marks = {
+        run.phase: run.phase not in (None, "working", run.state),
+        "no driver": run.active and run.state != "queued" and run.driven is False,
+        "suspended": run.suspended,
+        "undone": run.undone,
+        "dropped": run.dropped,
+    }
+    return ", ".join([run.state, *(mark for mark, applies in marks.items() if mark and applies)])
+
+
+def outcome(run: RunReport) -> str:
     winner = f" ({run.winner} won)" if run.winner else ""
     return f"{run.id} {run.state}{winner}" + (f": {run.reason}" if run.reason else "")
 
 
-def next_command(run: Run, *, driven: bool) -> str:
+def next_command(run: RunReport, *, driven: bool) -> str:
     if run.active:
         return f"cyberine {'wait' if driven else 'resume'} {run.id}"
     if run.state == "awaiting-decision":
@@ -85,8 +95,7 @@ def next_command(run: Run, *, driven: bool) -> str:
         )
     if run.state == "ready":
         return f"cyberine land {run.id}"
-    budget = run.brief.settings.limits.budget_usd if run.brief else None
-    is_spent = budget is not None and (run.cost_usd or 0) >= budget
+    is_spent = run.budget_usd is not None and (run.cost_usd or 0) >= run.budget_usd
     # An agent that has finished does not run again, even if it left nothing.
     left_nothing = run.candidates and not any(c.commit or c.unfinished for c in run.candidates)
     if run.state == "failed" and left_nothing and not is_spent:
@@ -95,7 +104,7 @@ def next_command(run: Run, *, driven: bool) -> str:
 
 
 def console(*, stderr: bool = False) -> Console:
-    """With markup off, so that brackets and colons in people's text stay as they are."""
+    """Make a console with markup off, so that brackets in users' text stay as they are."""
     screen = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not screen.is_terminal:
         screen.width = _WIDTH_OF_A_PIPE
@@ -107,7 +116,7 @@ def state(words: str) -> Text:
 
 
 def table(*headings: str, elastic: str = "") -> Table:
-    """On a narrow terminal only the `elastic` column gives way."""
+    """Make a table in which only the `elastic` column shrinks on a narrow terminal."""
     columns = (Column(heading, no_wrap=heading != elastic) for heading in headings)
     return Table(*columns, box=None, pad_edge=False, header_style="dim")
 
@@ -117,7 +126,7 @@ def clipped(text: str, style: str = "") -> Text:
 
 
 def print_trimmed(screen: Console, renderable: object) -> None:
-    """Rich pads a table's last column with spaces."""
+    """Print without the spaces that rich pads a table's last column with."""
     with screen.capture() as captured:
         screen.print(renderable)
     screen.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))

@@ -2,92 +2,87 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rich.console import Group, RenderableType
+from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from cyberined.api.client import Client
 from cyberined.cli.output import print_err
 from cyberined.cli.views import formatting
-from cyberined.cli.views.formatting import usage_in_brief
+from cyberined.cli.views.formatting import cost_and_tokens
 from cyberined.errors import CyberineError
 from cyberined.git.diff import Size
 from cyberined.model.base import now
 from cyberined.model.engine import Usage
-from cyberined.model.run import Run
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult
-from cyberined.runs.journal import Event, Journal
-from cyberined.runs.lock import driver_of, is_driven
+from cyberined.api.client import Event
+from cyberined.api.client import RunReport
 from cyberined.text import duration, one_line
-from cyberined.workers.progress import Progress, Sizes, at_work
+
+if TYPE_CHECKING:
+    from cyberined.workers.progress import Progress
 
 _MAX_IDLE_LANES = 8
-_PROGRESS_IS_DUE_SECONDS = 10
+_HEARTBEAT_LATE_SECONDS = 10
 _FRAME_SECONDS = 0.2
-Screen = Callable[[list[Event]], Awaitable[None]]
 
 
 class _Row(NamedTuple):
     who: str
     engine: str
-    report_activity: Text
+    activity: Text
     seconds: float | None = None
     size: Size | None = None
-    usage: Usage | None = None
+    cost: str = ""
     worker: str | None = None
 
 
-async def run_view(journal: Journal, sizes: Sizes | None = None) -> RenderableType:
-    run, sizes = journal.run, sizes or Sizes()
-    steps = await at_work(journal.repo, run.id, sizes)
+async def run_view(client: Client, run_id: str) -> RenderableType:
+    run, steps = await client.get(run_id), await client.progress_of(run_id)
     working = {step.lane or step.name: _working(step) for step in steps}
-    planned = await journal.outcomes(PlanResult) if run.mode == "swarm" else []
-    chunks = {chunk.id: chunk for chunk in await journal.outcomes(ChunkResult)}
-    jobs = await journal.outcomes(JobResult)
-    rows = list(
-        _lanes(planned[-1], chunks, jobs, working) if planned else _competitors(run, jobs, working)
-    )
-
-    report_usage = sum((step.job.usage for step in steps if step.job), run.usage)
-    parts: list[RenderableType] = [_heading(journal, report_usage)]
-    if rows := rows + list(working.values()):
-        parts.append(_table(rows, "LANE" if planned else "WHO"))
-    if planned:
-        parts.append(_bar(len(chunks), len(planned[-1].plan.chunks)))
+    plan = run.plan if run.mode == "swarm" else None
+    chunks = {chunk.id: chunk for chunk in run.chunks}
+    rows = _lanes(plan, chunks, run.jobs, working) if plan else _competitors(run, run.jobs, working)
+    elapsed = duration(round((now() - (run.created or now())).total_seconds()))
+    cost = _cost(sum((step.job.usage for step in steps if step.job), run.usage))
+    parts: list[RenderableType] = [
+        Text.assemble(
+            (run.id, "bold"),
+            f"  {run.mode}  ",
+            formatting.state(formatting.state_and_phase(run)),
+            (f"  {elapsed}  cost {cost}", "dim"),
+        )
+    ]
+    if listed := [*rows, *working.values()]:
+        parts.append(_table(listed, "LANE" if plan else "WHO"))
+    if plan:
+        parts.append(_bar(len(chunks), len(plan.plan.chunks)))
     return Group(*parts)
 
 
-def _heading(journal: Journal, report_usage: Usage) -> Text:
-    run = journal.run
-    no_driver = (
-        run.active and run.home == journal.repo.identity and not is_driven(journal.repo, run.id)
-    )
-    elapsed = duration(round((now() - run.created).total_seconds()))
-    return Text.assemble(
-        (run.id, "bold"),
-        f"  {run.mode}  ",
-        formatting.state(f"{run.state}, no driver" if no_driver else run.state),
-        (f"  {elapsed}  cost {usage_in_brief(report_usage)}", "dim"),
-    )
+def _cost(usage: Usage) -> str:
+    return cost_and_tokens(usage.cost_usd, usage.tokens)
 
 
-def _working(step: Progress) -> _Row:
+def _working(step: "Progress") -> _Row:
     job = step.job
     what = (job.chunk or ("" if job.role == "implement" else job.role)) if job else "check"
-    report_activity = ": ".join(filter(None, (what, step.activity))) or "working"
-    if step.heard and (silence := (now() - step.heard).total_seconds()) > _PROGRESS_IS_DUE_SECONDS:
-        report_activity = f"no news for {duration(round(silence))}"
+    activity = ": ".join(filter(None, (what, step.activity))) or "working"
+    if step.heard and (silence := (now() - step.heard).total_seconds()) > _HEARTBEAT_LATE_SECONDS:
+        activity = f"no heartbeat for {duration(round(silence))}"
     return _Row(
         step.lane or step.name,
         job.engine if job else "",
-        formatting.clipped(report_activity, "cyan"),
+        formatting.clipped(activity, "cyan"),
         round((now() - step.started).total_seconds()),
         step.size,
-        job.usage if job else None,
+        _cost(job.usage) if job else "",
         step.worker,
     )
 
@@ -95,10 +90,10 @@ def _working(step: Progress) -> _Row:
 def _lanes(
     planned: PlanResult,
     ended: dict[str, ChunkResult],
-    jobs: list[JobResult],
+    jobs: Sequence[JobResult],
     working: dict[str, _Row],
 ) -> Iterator[_Row]:
-    """Takes the rows that it uses out of `working`."""
+    """Yield a row for each, taking those that are at work out of `working`."""
     idle = 0
     for number, lane in enumerate(planned.lanes, 1):
         if row := working.pop(str(number), None):
@@ -106,28 +101,28 @@ def _lanes(
         elif (idle := idle + 1) <= _MAX_IDLE_LANES:
             chunk = next((one for one in lane if one not in ended or not ended[one].ok), lane[-1])
             result, own = ended.get(chunk), [job for job in jobs if job.chunk in lane]
-            report_activity = formatting.clipped(f"{chunk}: ").append(
+            activity = formatting.clipped(f"{chunk}: ").append(
                 formatting.state(result.status if result else "waiting")
             )
-            cost = sum((job.usage for job in own), Usage())
+            cost = _cost(sum((job.usage for job in own), Usage())) if own else ""
             seconds = sum(job.seconds for job in own) if own else None
-            yield _Row(
-                str(number), own[-1].engine if own else "", report_activity, seconds, None, cost
-            )
+            yield _Row(str(number), own[-1].engine if own else "", activity, seconds, None, cost)
 
 
-def _competitors(run: Run, jobs: list[JobResult], working: dict[str, _Row]) -> Iterator[_Row]:
-    """Takes the rows that it uses out of `working`."""
-    settled, latest = {one.name: one for one in run.candidates}, {job.name: job for job in jobs}
+def _competitors(
+    run: RunReport, jobs: Sequence[JobResult], working: dict[str, _Row]
+) -> Iterator[_Row]:
+    """Yield a row for each, taking those that are at work out of `working`."""
+    finished, latest = {one.name: one for one in run.candidates}, {job.name: job for job in jobs}
     for name, engine in (run.contest.competitors() if run.contest else {}).items():
         if row := working.pop(name, None):
             yield row
-        elif one := settled.get(name):
-            report_activity = formatting.state(one.standing).append(
-                " ★" if name == run.winner else ""
-            )
+        elif one := finished.get(name):
+            activity = formatting.state(one.status).append(" ★" if name == run.winner else "")
             size = Size(one.files, one.added, one.removed)
-            yield _Row(name, engine, report_activity, one.seconds, size, one.usage)
+            yield _Row(
+                name, engine, activity, one.seconds, size, cost_and_tokens(one.cost_usd, one.tokens)
+            )
         elif job := latest.get(name):
             yield _Row(
                 name,
@@ -135,7 +130,7 @@ def _competitors(run: Run, jobs: list[JobResult], working: dict[str, _Row]) -> I
                 formatting.state("interrupted" if job.was_interrupted else "checking"),
                 job.seconds,
                 None,
-                job.usage,
+                _cost(job.usage),
             )
         else:
             yield _Row(name, engine, formatting.state("waiting"))
@@ -145,15 +140,15 @@ def _table(rows: list[_Row], who: str) -> Table:
     where = ["WORKER"] if any(row.worker for row in rows) else []
     table = formatting.table(who, "ENGINE", *where, "NOW", "TIME", "DIFF", "COST", elastic="NOW")
     for row in rows:
-        row.report_activity.no_wrap, row.report_activity.overflow = True, "ellipsis"
+        row.activity.no_wrap, row.activity.overflow = True, "ellipsis"
         table.add_row(
             formatting.clipped(one_line(row.who, 18), "bold"),
             formatting.clipped(one_line(row.engine, 18)),
             *(formatting.clipped(one_line(row.worker or "", 24)) for _ in where),
-            row.report_activity,
+            row.activity,
             "" if row.seconds is None else duration(row.seconds),
             f"+{row.size.added} -{row.size.removed}" if row.size and row.size.files else "",
-            usage_in_brief(row.usage) if row.usage and row.seconds is not None else "",
+            row.cost,
         )
     return table
 
@@ -164,62 +159,60 @@ def _bar(ended: int, total: int) -> Table:
     return bar
 
 
-@asynccontextmanager
-async def progress(journal: Journal, *, from_the_start: bool = False) -> AsyncIterator[None]:
-    # A journal of its own, so that looking never gets in the way of the driver's writing.
-    onlooker = Journal(journal.repo, journal.tip, journal.run)
-    over = asyncio.Event()
+class ProgressView:
+    """Shows on stderr the events after `since` of the run that it is told to follow."""
 
-    async def follow(show: Screen) -> None:
-        last_frame, seen = False, None if from_the_start else onlooker.tip
-        was_suspended = False
-        while not last_frame:
+    def __init__(self, client: Client, since: Event | None) -> None:
+        self.run: str | None = None
+        self._client, self._seen = client, since
+        self._over = asyncio.Event()
+        self._was_suspended = False
+        self._live: Live | None = None
+
+    def follow(self, run: str) -> None:
+        self.run = run
+        if sys.stderr.isatty() and not self._live:
+            screen = formatting.console(stderr=True)
+            self._live = Live(console=screen, auto_refresh=False, redirect_stdout=False)
+            self._live.start()
+
+    async def __aenter__(self) -> Self:
+        self._task = asyncio.create_task(self._keep_drawing())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._over.set()
+        try:
+            await self._task
+        finally:
+            if self._live:
+                self._live.stop()
+
+    async def _keep_drawing(self) -> None:
+        is_last = False
+        while not is_last:
             with suppress(TimeoutError):
-                await asyncio.wait_for(over.wait(), _FRAME_SECONDS)
-            last_frame = over.is_set()
+                await asyncio.wait_for(self._over.wait(), _FRAME_SECONDS)
+            is_last = self._over.is_set()
             # A terminal that has gone, or a record that cannot be read, must not end the run.
             with suppress(OSError, CyberineError):
-                await onlooker.refresh()
-                events, seen = await onlooker.events(after=seen), onlooker.tip
-                await show(events)
-                driver = driver_of(journal.repo, journal.run.id)
-                is_suspended = driver is not None and driver.is_suspended()
-                if driver and is_suspended and not was_suspended:
-                    print_err(f"its driver is {driver.suspension}")
-                was_suspended = is_suspended
+                if self.run:
+                    await self._draw(self.run)
 
-    with _live(onlooker) if sys.stderr.isatty() else nullcontext(_plain) as show:
-        following = asyncio.create_task(follow(show))
-        try:
-            yield
-        finally:
-            over.set()
-            await following
-
-
-async def _plain(events: list[Event]) -> None:
-    for event in events:
-        print_err(event.text)
-
-
-@contextmanager
-def _live(journal: Journal) -> Iterator[Screen]:
-    from rich.live import Live
-
-    from cyberined.cli.views import formatting
-    from cyberined.workers.progress import Sizes
-
-    sizes = Sizes()
-    with Live(
-        console=formatting.console(stderr=True), auto_refresh=False, redirect_stdout=False
-    ) as live:
-
-        async def show(events: list[Event]) -> None:
+    async def _draw(self, run: str) -> None:
+        events = await self._client.events(run, self._seen)
+        self._seen = events[-1] if events else self._seen
+        if self._live:
             # The last event of all is printed in full as the command's result.
-            for event in events if journal.run.active else events[:-1]:
-                live.console.print(
-                    formatting.clipped(event.text, "dim"), no_wrap=True, overflow="ellipsis"
-                )
-            live.update(await run_view(journal, sizes), refresh=True)
-
-        yield show
+            for event in events if (await self._client.get(run)).active else events[:-1]:
+                line = formatting.clipped(event.text, "dim")
+                self._live.console.print(line, no_wrap=True, overflow="ellipsis")
+            self._live.update(await run_view(self._client, run), refresh=True)
+        else:
+            for event in events:
+                print_err(event.text)
+        driver = self._client.driver_of(run)
+        is_suspended = driver is not None and driver.is_suspended()
+        if driver and is_suspended and not self._was_suspended:
+            print_err(f"its driver is {driver.suspension}")
+        self._was_suspended = is_suspended

@@ -1,27 +1,31 @@
-"""One run in full."""
+"""The views of one run: `show`, `diff`, `logs` and a dry run."""
 
+import json
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 from rich.padding import Padding
+from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
+from cyberined.api.client import Client
+from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import formatting
-from cyberined.cli.views.diff import candidates_table, matrix_table
 from cyberined.cli.views.formatting import money, next_command, spending
-from cyberined.daemon.liveness import is_served
-from cyberined.model.names import RESULTS
-from cyberined.model.run import Run
-from cyberined.model.steps import CheckResult, ChunkResult, JobResult, PlanResult
-from cyberined.runs.journal import Event, Journal
-from cyberined.runs.lock import driver_of
-from cyberined.runs.reports import current
-from cyberined.system.locks import Holder
+from cyberined.model.parsing import to_toml
+from cyberined.model.selection import majority_failures, survivors
+from cyberined.model.steps import ChunkResult, JobResult, PlanResult
+from cyberined.api.client import Event
+from cyberined.api.client import RunReport
 from cyberined.text import abbreviate_list, duration, escape_controls, last_lines
-from cyberined.workspace.collect import kept_worktrees
+
+if TYPE_CHECKING:
+    from cyberined.api.submit import Preview
 
 _MAX_ROWS = 40
 _NEW_TESTS = {
@@ -33,41 +37,121 @@ _NEW_TESTS = {
 _Section = tuple[str, RenderableType]
 
 
-async def print_details(journal: Journal) -> None:
-    repo, run, screen = journal.repo, await current(journal.repo, journal.run), formatting.console()
+async def print_details(client: Client, run: RunReport) -> None:
+    if run.created is None:
+        print_out(str(run.reason))
+        return
     sections: list[_Section] = []
-    if planned := await journal.outcomes(PlanResult):
-        sections.append(("Plan", plan_graph(planned[-1], await journal.outcomes(ChunkResult))))
+    if run.plan:
+        sections.append(("Plan", _plan_graph(run.plan, run.chunks)))
     if run.candidates:
-        sections.append(("Candidates", candidates_table(run)))
+        sections.append(("Candidates", _candidates(run)))
     if run.matrix:
-        sections.append(("Cross-examination", matrix_table(run)))
-    if kept := kept_worktrees(repo, run.id):
-        sections.append(
-            ("Worktrees: your edits there count", _pairs({n: str(p) for n, p in kept.items()}))
-        )
-    sections += _opinions(run, await journal.outcomes(CheckResult))
-    if jobs := await journal.outcomes(JobResult):
-        sections.append(("Jobs", _jobs(jobs)))
-    if refs := await repo.refs(f"{RESULTS}{run.id}/"):
+        sections.append(("Cross-examination", _matrix(run)))
+    if kept := {name: str(path) for name, path in run.worktrees.items()}:
+        sections.append(("Worktrees: your edits there count", _pairs(kept)))
+    sections += _opinions(run)
+    if run.jobs:
+        sections.append(("Jobs", _jobs(run.jobs)))
+    if refs := await client.kept_refs(run.id):
         sections.append(("Kept work", _lines(_ends(list(refs)))))
-    sections.append(("Timeline", _timeline(await journal.events())))
-
-    driver, is_ours = driver_of(repo, run.id), run.home == repo.identity
-    if is_ours and not driver:
-        run = run.with_(waiting_for=None)
-    suspended = driver if driver and driver.is_suspended() else None
+    sections.append(("Timeline", _timeline(await client.events(run.id))))
+    screen = formatting.console()
     screen.print(Text.assemble((run.id, "bold"), " ", formatting.state(run.state)))
-    formatting.print_trimmed(screen, Padding.indent(_facts(run, suspended), 2))
+    formatting.print_trimmed(screen, Padding.indent(_facts(run), 2))
     for heading, body in sections:
         screen.print(Text(f"\n{heading}", "bold"))
         formatting.print_trimmed(screen, Padding.indent(body, 2))
-    driven = driver is not None or is_served(repo) or not is_ours
-    command = suspended.continue_command if suspended else next_command(run, driven=driven)
+    command = next_command(run, driven=run.driven is not False or client.is_served())
+    command = run.driver.continue_command if run.driver and run.suspended else command
     screen.print(Text.assemble(("\nNext: ", "bold"), escape_controls(command)))
 
 
-def plan_graph(planned: PlanResult, results: Sequence[ChunkResult] = ()) -> Tree:
+async def print_diff(client: Client, run: RunReport, name: str | None, *, as_json: bool) -> None:
+    screen = formatting.console()
+    about = {"id": run.id, "candidates": [one.model_dump(mode="json") for one in run.candidates]}
+    if name is None and run.candidates:
+        if as_json and not run.result:
+            return print_json(about | {"diff": None})
+        if not as_json:
+            formatting.print_trimmed(screen, _candidates(run))
+        if not run.result:
+            return print_err(f"`cyberine diff {run.id} NAME` shows one.")
+    old, new, text = await client.diff(run.id, name)
+    if as_json:
+        return print_json(about | {"from": old, "to": new, "diff": text})
+    if screen.is_terminal:
+        coloured = Syntax("", "diff", theme="ansi_dark").highlight(escape_controls(text))
+        return screen.print(coloured, soft_wrap=True, end="")
+    return print_out(text, end="")
+
+
+async def print_logs(client: Client, run_id: str, *, follow: bool, as_json: bool) -> None:
+    step = None
+    async for step, lines in client.logs(run_id, follow=follow):
+        if as_json:
+            print_out("\n".join(json.dumps({"step": step, "line": line}) for line in lines))
+        else:
+            print_out("\n".join(f"{step} | {line}" for line in lines))
+    if step is None:
+        print_err(f"This machine has no logs of {run_id}. See `cyberine show {run_id}`.")
+
+
+def print_preview(preview: "Preview", *, as_json: bool) -> None:
+    """Print a dry run. All that goes to stdout can be edited, and given back with `--plan`."""
+    about = preview.to_json()
+    if preview.plan:
+        formatting.print_trimmed(formatting.console(stderr=True), _plan_graph(preview.plan))
+    if as_json:
+        print_json(about)
+    elif preview.plan:
+        plan = preview.plan.plan.model_dump()
+        rest = to_toml({key: value for key, value in about.items() if key not in plan})
+        print_out(
+            "# For your information: --plan reads none of this. Flags and settings decide it."
+        )
+        print_out(textwrap.indent(rest, "# ") + f"\n{to_toml(plan)}", end="")
+    else:
+        print_out(to_toml(about), end="")
+
+
+def _candidates(run: RunReport) -> Table:
+    table = formatting.table(
+        "CANDIDATE", "CHECK", "FILES", "LINES", "TIME", "COST", elastic="CHECK"
+    )
+    out = run.matrix.keys() - survivors(run.matrix) if run.matrix else set()
+    for one in run.candidates:
+        table.add_row(
+            formatting.clipped(f"{one.name} ★" if one.name == run.winner else one.name, "bold"),
+            formatting.state(f"{one.status}, out" if one.name in out else one.status),
+            str(one.files),
+            f"+{one.added} -{one.removed}",
+            duration(one.seconds),
+            money(one.cost_usd),
+        )
+    return table
+
+
+def _matrix(run: RunReport) -> Table:
+    authors = [name for name in run.matrix if any(name in row for row in run.matrix.values())]
+    table = formatting.table(
+        "CODE OF", *(escape_controls(f"{name}'s tests") for name in authors), "SO", elastic="SO"
+    )
+    remaining = survivors(run.matrix)
+    for name, row in run.matrix.items():
+        if name not in remaining:
+            failed = abbreviate_list(majority_failures(run.matrix, name))
+            so = f"out: fails what most pass ({failed})"
+        elif name == run.winner:
+            so = f"★ wins: {run.explanation}"
+        else:
+            so = "stays in"
+        cells = (formatting.state(row.get(author, "own")) for author in authors)
+        table.add_row(formatting.clipped(name, "bold"), *cells, escape_controls(so))
+    return table
+
+
+def _plan_graph(planned: PlanResult, results: Sequence[ChunkResult] = ()) -> Tree:
     chunks = {chunk.id: chunk for chunk in planned.plan.chunks}
     ended = {result.id: result for result in results}
     label = f"from {planned.planner}" if planned.planner != "given" else "as given"
@@ -90,29 +174,30 @@ def plan_graph(planned: PlanResult, results: Sequence[ChunkResult] = ()) -> Tree
     return tree
 
 
-def _facts(run: Run, suspended: Holder | None) -> Table:
-    settings = run.brief.settings if run.brief else None
+def _facts(run: RunReport) -> Table:
     escalated = run.contest and run.contest.escalated_because
     return _pairs(
         {
             "task": run.title,
             "mode": f"{run.mode}, escalated from swarm: {escalated}" if escalated else run.mode,
-            "target": run.brief.target if run.brief else None,
-            "check": (settings.check or "none") if settings else None,
+            "target": run.target,
+            "check": run.target and (run.check or "none"),
             "winner": run.winner and f"{run.winner}: {run.explanation}",
             "its tests": _NEW_TESTS.get(run.new_tests or ""),
             "merge": "merged, then undone" if run.undone else run.merge,
             "cost": spending(run),
             "doubts": "\n".join(doubt.detail for doubt in run.doubts),
             "notices": "\n".join(run.notices),
+            "phase": run.phase,
             "waiting for": run.waiting_for,
-            "driver": suspended.suspension if suspended else None,
+            "driver": run.driver.suspension if run.driver and run.suspended else None,
             "reason": run.reason,
         }
     )
 
 
-def _opinions(run: Run, checks: Sequence[CheckResult]) -> Iterator[_Section]:
+def _opinions(run: RunReport) -> Iterator[_Section]:
+    checks = run.checks
     if analysis := run.analysis:
         letters = ", ".join(f"{letter} is {name}" for letter, name in analysis.letters.items())
         topics = analysis.model_dump(exclude={"engine", "letters"})
@@ -124,7 +209,7 @@ def _opinions(run: Run, checks: Sequence[CheckResult]) -> Iterator[_Section]:
             _lines([review.text.strip()]),
         )
     if checks and not checks[-1].ok and run.state != "completed":
-        yield escape_controls(checks[-1].summary()), _lines([last_lines(checks[-1].output, 20)])
+        yield escape_controls(checks[-1].describe()), _lines([last_lines(checks[-1].output, 20)])
 
 
 def _jobs(jobs: Sequence[JobResult]) -> Table:

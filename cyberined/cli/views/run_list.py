@@ -1,100 +1,131 @@
-"""The list of runs that `status` prints, once or continuously."""
+"""The tables over many runs: `status`, `agents` and `stats`."""
 
 import asyncio
-import os
-import shutil
-import sys
 from collections.abc import Sequence
-from datetime import datetime
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
 from rich.live import Live
-from rich.text import Text
 
-from cyberined.cli.output import print_out
+from cyberined.api.client import Client
+from cyberined.cli.output import print_json, print_out
 from cyberined.cli.views import formatting
-from cyberined.cli.views.formatting import age, colour_of, money
+from cyberined.cli.views.formatting import age, clipped, money
 from cyberined.cli.views.live import run_view
-from cyberined.git.repository import Repository
-from cyberined.model.run import ACTIVE
-from cyberined.runs.journal import Journal
-from cyberined.runs.reports import Report, listing
-from cyberined.text import one_line
-from cyberined.workers.progress import Sizes
+from cyberined.api.client import EngineStats, RunSummary
+from cyberined.text import duration, one_line
+
+if TYPE_CHECKING:
+    from cyberined.workers.engine_health import Health
+    from cyberined.workers.progress import Progress
 
 RECENT_RUNS = 20
-_HEADINGS = ("ID", "STATE", "MODE", "AGE", "COST", "TASK")
-_SGR = {"red": 31, "green": 32, "yellow": 33, "cyan": 36, "dim": 2, "bold": 1}
 _FRAME_SECONDS = 0.5
-_RUNS_SHOWN = 10
+_RUNS_WATCHED = 10
 
 
-def status_text(rows: Sequence[Report]) -> str:
-    if not rows:
+def print_status(runs: Sequence[RunSummary]) -> None:
+    formatting.print_trimmed(formatting.console(), _status(runs))
+
+
+def _status(runs: Sequence[RunSummary]) -> RenderableType:
+    """Lay the runs out as lines, as rich takes seconds for a table of thousands of rows."""
+    if not runs:
         return 'No runs yet. Start one with `cyberine run "TASK"`.'
-    table = [_HEADINGS, *map(_cells, rows)]
-    widths = [max(len(line[column]) for line in table) + 2 for column in range(len(_HEADINGS) - 1)]
-    on_terminal = sys.stdout.isatty()
-    room = max(12, shutil.get_terminal_size().columns - sum(widths)) if on_terminal else 600
-    lines: list[str] = []
-    waits = [None, *(row.get("waiting_for") for row in rows)]
-    for (*cells, task), wait in zip(table, waits, strict=True):
-        padded = [*map(str.ljust, cells, widths), one_line(task, room)]
-        if on_terminal and not os.environ.get("NO_COLOR"):
-            styles = ["bold", colour_of(cells[1])] if lines else ["dim"] * len(padded)
-            padded[: len(styles)] = map(_styled, padded, styles)
-        lines.append("".join(padded))
-        if wait:
-            lines.append(f"  waiting for {one_line(wait, 600)}")
-    return "\n".join(lines)
+    headings = ("ID", "STATE", "MODE", "AGE", "COST", "TASK")
+    rows = [
+        (
+            one_line(run.id),
+            formatting.state_and_phase(run),
+            run.mode or "",
+            age(run.created) if run.created else "",
+            money(run.cost_usd),
+            one_line(run.title or run.reason or "", 600),
+        )
+        for run in runs
+    ]
+    widths = [max(map(len, column)) + 2 for column in zip(headings, *rows, strict=True)]
+    widths[-1] = 0
+    text = clipped("").append("".join(map(str.ljust, headings, widths)), "dim")
+    for run, row in zip(runs, rows, strict=True):
+        name, state, *rest = map(str.ljust, row, widths)
+        text.append("\n").append(name, "bold").append(state, formatting.colour_of(row[1]))
+        text.append("".join(rest))
+        if run.waiting_for:
+            text.append(f"\n  waiting for {one_line(run.waiting_for, 600)}")
+    return Group(text)
 
 
-def _cells(row: Report) -> tuple[str, ...]:
-    state = row["state"]
-    if state in ("planning", "running", "judging") and row["driven"] is False:
-        state += ", no driver"
-    state += "".join(f", {word}" for word in ("suspended", "undone", "dropped") if row.get(word))
-    return (
-        one_line(row["id"]),
-        state,
-        row["mode"] or "",
-        age(datetime.fromisoformat(row["created"])) if row["created"] else "",
-        money(row["cost_usd"]),
-        row["title"] or row["reason"] or "",
-    )
-
-
-def _styled(text: str, style: str) -> str:
-    return f"\x1b[{_SGR[style]}m{text}\x1b[0m" if style else text
-
-
-async def watch_status(repo: Repository) -> None:
-    """Until Ctrl-C. In a pipe, a line for each change of state."""
+async def watch_status(client: Client) -> None:
+    """Keep the list live until Ctrl-C. In a pipe, print a line for each change of state."""
     screen = formatting.console()
-    await (_live(repo) if screen.is_terminal else _lines(repo))
-
-
-async def _live(repo: Repository) -> None:
-    sizes = Sizes()
-    journals: dict[str, Journal | None] = {}
-    with Live(console=formatting.console(), auto_refresh=False) as live:
-        while True:
-            rows = await listing(repo, _RUNS_SHOWN)
-            active = [row["id"] for row in rows if row["state"] in ACTIVE]
-            journals = {one: journals.get(one) or await Journal.open(repo, one) for one in active}
-            parts: list[RenderableType] = []
-            for journal in filter(None, journals.values()):
-                await journal.refresh()
-                parts += [await run_view(journal, sizes), ""]
-            live.update(Group(*parts, Text.from_ansi(status_text(rows))), refresh=True)
-            await asyncio.sleep(_FRAME_SECONDS)
-
-
-async def _lines(repo: Repository) -> None:
-    told: dict[str, str] = {}
+    if screen.is_terminal:
+        with Live(console=screen, auto_refresh=False) as live:
+            while True:
+                runs, parts = await client.list_runs(_RUNS_WATCHED), list[RenderableType]()
+                for run in (run for run in runs if run.active and run.created):
+                    parts += [await run_view(client, run.id), ""]
+                live.update(Group(*parts, _status(runs)), refresh=True)
+                await asyncio.sleep(_FRAME_SECONDS)
+    printed: dict[str, str] = {}
     while True:
-        for row in reversed(await listing(repo, _RUNS_SHOWN)):
-            if told.get(row["id"]) != row["state"]:
-                told[row["id"]] = row["state"]
-                print_out(f"{row['id']} {row['state']}")
+        for run in reversed(await client.list_runs(_RUNS_WATCHED)):
+            if printed.get(run.id) != run.state:
+                printed[run.id] = run.state
+                print_out(f"{run.id} {run.state}")
         await asyncio.sleep(_FRAME_SECONDS)
+
+
+async def print_agents(client: Client, *, as_json: bool) -> None:
+    steps, paused = client.agents(), client.paused_engines()
+    busy = {step.ticket.run for step in steps}
+    runs = [
+        one for one in await client.list_runs() if one.created and (one.active or one.id in busy)
+    ]
+    if as_json:
+        listed = [
+            run.to_json() | {"agents": [_agent(one) for one in steps if one.ticket.run == run.id]}
+            for run in runs
+        ]
+        print_json({"runs": listed, "paused": list(map(_paused, paused))})
+        return
+    for run in runs:
+        formatting.print_trimmed(formatting.console(), await run_view(client, run.id))
+    if not runs:
+        print_out("No run is in progress.")
+    for health in paused:
+        print_out(health.in_words())
+
+
+def _paused(health: "Health") -> dict[str, Any]:
+    assert health.pause
+    about = health.pause.model_dump(mode="json")
+    return {
+        "engine": health.engine,
+        "kind": about["kind"],
+        "reason": about["detail"],
+        "until": about["resets_at"],
+    }
+
+
+def _agent(step: "Progress") -> dict[str, Any]:
+    about = step.model_dump(
+        mode="json", include={"name", "started", "lane", "activity", "worker", "heard", "worktree"}
+    )
+    if step.job is None:
+        return about | {"role": "check", "engine": None, "chunk": None, "usage": None}
+    return about | step.job.model_dump(mode="json", include={"role", "engine", "chunk", "usage"})
+
+
+def print_stats(stats: Sequence[EngineStats]) -> None:
+    if not stats:
+        print_out("No contest has ended yet.")
+        return
+    table = formatting.table(
+        "ENGINE", "ATTEMPTS", "PASS", "WIN", "UNDONE", "MEDIAN TIME", "MEDIAN COST"
+    )
+    for one in stats:
+        rates = ("-" if rate is None else f"{rate:.0%}" for rate in (one.pass_rate, one.win_rate))
+        figures = (str(one.undone), duration(one.median_seconds), money(one.median_cost_usd))
+        table.add_row(formatting.clipped(one.engine, "bold"), str(one.attempts), *rates, *figures)
+    formatting.print_trimmed(formatting.console(), table)

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import tomlkit
 
-from cyberined.api.submit import draft
+from cyberined.api.client import Client
 from cyberined.cli.demo.scripted_agent import sample, write_files
 from cyberined.cli.foreground import watch
 from cyberined.cli.output import print_out
-from cyberined.daemon.liveness import ensure_daemon, find_claimed
 from cyberined.git.command import Git
 from cyberined.git.commits import CYBERINE
 from cyberined.git.repository import Repository
@@ -25,16 +24,16 @@ from cyberined.system.process import own_module
 _STAND_INS = ("hasty", "steady", "careful")
 
 
-async def tour(mode: str | None, fleet: str | None) -> int:
+async def run_demo(mode: str | None, fleet: str | None) -> int:
     scenes = sample()["scenes"]
     modes = [options.MODE.layer(mode, "--mode")["mode"].strip().lower()] if mode else list(scenes)
     modes = modes[:1] if fleet else modes  # real agents cost money
     directory = state_home() / "demo" / "textkit"
     async with holding(directory.with_name("lock"), 1, what="the demo"):
         repo = await _sample_repository(directory, fleet)
+        client = Client(repo, directory)
         if fleet:
-            # Not to run it: a fleet that is not at hand is a wrong call, and is refused as one.
-            await draft(repo, repo.git, Request("Demo", {options.MODE: modes[0]}), None)
+            await client.validate(Request("Demo", {options.MODE: modes[0]}))
             print_out(f"The agents are real: {fleet}.")
         else:
             print_out(
@@ -42,7 +41,7 @@ async def tour(mode: str | None, fleet: str | None) -> int:
             )
             print_out("The daemon, the worktrees, the check and the landing are real.")
         print_out(f"The sample repository is {directory}")
-        codes = [await _scene(repo, name, scenes[name]["task"]) for name in modes]
+        codes = [await _scene(client, name, scenes[name]["task"]) for name in modes]
     await _show(repo.git, "log", "--graph", "--oneline", "--no-notes", "main")
     return max(codes)
 
@@ -72,13 +71,14 @@ async def _sample_repository(directory: Path, fleet: str | None) -> Repository:
     return repo
 
 
-async def _scene(repo: Repository, mode: str, task: str) -> int:
+async def _scene(client: Client, mode: str, task: str) -> int:
+    repo = client.repo
     print_out(f"\n== {mode}: {task}\n")
     message = ("-m", task, "-m", f"{options.MODE.trailer}: {mode}")
     request = await repo.git.text("commit-tree", "-p", "HEAD", *message, "HEAD^{tree}")
     await _show(repo.git, "push", "--quiet", ".", f"{request[:12]}:{REQUESTS}{mode}")
-    await ensure_daemon(repo)
-    code = await watch(await find_claimed(repo, mode), as_json=False, from_the_start=True)
+    await client.ensure_daemon()
+    code = await watch(client, mode, as_json=False, from_the_start=True)
     await _show(repo.git, "notes", f"--ref={VERDICT_NOTES}", "show", request[:12])
     return code
 

@@ -1,16 +1,115 @@
-"""A contest between engines: its candidates, and what their tests say about each other."""
+"""Selecting a result: the candidates, the evidence on them, and how a run comes out."""
 
 import hashlib
+from dataclasses import dataclass
+from typing import Self
+from cyberined.text import abbreviate_list
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from string import ascii_uppercase
 from typing import Literal
 
 from cyberined.model.base import FrozenModel
-from cyberined.model.decision import CheckStatus, HoldReason
-from cyberined.model.engine import Usage
 from cyberined.model.names import Oid, numbered
 from cyberined.text import one_line
+
+CheckStatus = Literal["passed", "failed", "timeout", "not-found", "setup-failed"]
+MergeState = Literal["merged", "conflict", "no-changes"]
+Decider = Literal["check", "judge", "synthesizer", "watchdog", "person"]
+
+Take = Literal["none", "ignored", "all"]
+TAKES = {"none": (), "ignored": ("ignored",), "all": ("ignored", "large")}
+"""For each value of `land --take`, the kinds of doubt whose files it adds to the result."""
+
+
+class HoldReason(FrozenModel):
+    """A cause for the user to look before a result lands."""
+
+    kind: Literal[
+        "risk",
+        "unfinished",
+        "empty-chunk",
+        "left-out",
+        "ignored",
+        "large",
+        "secret",
+        "unsettled",
+        "guarded",
+        "settings",
+    ]
+    detail: str
+    files: Oid | None = None
+    """A commit that adds the ignored or large files, which `land` can take."""
+    paths: tuple[str, ...] = ()
+
+    @classmethod
+    def of_left_out(cls, whose: str, paths: Sequence[str], ref: str | None) -> Self:
+        kept = f"at {ref}" if ref else "under results/"
+        detail = f"edits of {whose} were left out ({abbreviate_list(paths)}); its work is {kept}"
+        return cls(kind="left-out", detail=detail)
+
+    def as_taken(self) -> Self:
+        """Return the doubt as it reads once its files are part of the result."""
+        if self.files is None:
+            return self
+        detail = f"{self.detail.rpartition(' (')[0]}; the result needs them, and so has them"
+        return self.model_copy(update={"kind": "ignored", "detail": detail, "files": None})
+
+    def replaces(self, earlier: Self) -> bool:
+        """Say whether it covers all that a doubt about the same candidate's earlier work did."""
+        if self.kind == "left-out":
+            return self == earlier
+        return self.kind == earlier.kind and set(earlier.paths) <= set(self.paths)
+
+    @property
+    def needs_the_user(self) -> bool:
+        """Whether it holds a landing back even under `--land`."""
+        return self.kind in ("guarded", "settings", "secret", "ignored", "unsettled")
+
+    @property
+    def is_about_the_job(self) -> bool:
+        """Whether it arose when the work was collected, and so outlasts another check."""
+        return self.kind in ("left-out", "ignored", "large", "secret")
+
+
+class Review(FrozenModel):
+    engine: str
+    verdict: Literal["approve", "risk"]
+    text: str
+
+
+class Analysis(FrozenModel):
+    """The judge's comparison of the candidates, which it knows by letter."""
+
+    engine: str
+    letters: dict[str, str]
+    consensus: str
+    disagreement: str
+    unique: str
+    blind_spots: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    result: Oid
+    decided_by: Decider
+    explanation: str
+    winner: str | None = None
+    doubts: tuple[HoldReason, ...] = ()
+    analysis: Analysis | None = None
+    review: Review | None = None
+    forced: bool = False
+
+
+@dataclass(frozen=True)
+class RunOutcome:
+    state: Literal["completed", "ready", "awaiting-decision", "failed", "cancelled"]
+    reason: str
+    merge: MergeState | None = None
+    landed: Oid | None = None
+    held: bool = False
+    waits_for_checkout: bool = False
+
 
 SYNTHESIS = "synthesis"
 
@@ -33,13 +132,13 @@ class Contest(FrozenModel):
     fleet: tuple[str, ...]
     escalated_because: str | None = None
     lessons: str = ""
-    """What the swarm that went before has taught."""
+    """What the competitors are told about the swarm that failed before."""
     unfinished_chunks: tuple[str, ...] = ()
     doubts: tuple[HoldReason, ...] = ()
     """About the work that `start` already holds."""
 
     def competitors(self) -> dict[str, str]:
-        """Each one's engine by its name: an engine that is given twice is `x` and `x-2`."""
+        """Map each competitor's name to its engine. One given twice is `x` and `x-2`."""
         named: dict[str, str] = {}
         for engine in self.fleet:
             reserved = {SYNTHESIS, *named, *(other for other in self.fleet if other != engine)}
@@ -70,11 +169,6 @@ class Candidate(FrozenModel):
     cost_usd: float | None = None
 
     @property
-    def usage(self) -> Usage:
-        """Only the sum of its tokens is kept, which stands as the input here."""
-        return Usage(input_tokens=self.tokens, cost_usd=self.cost_usd)
-
-    @property
     def eligible(self) -> bool:
         return self.commit is not None and not self.degraded and self.check in ("passed", None)
 
@@ -83,7 +177,7 @@ class Candidate(FrozenModel):
         return self.eligible and self.check == "passed" and not (self.unfinished or self.doubts)
 
     @property
-    def standing(self) -> str:
+    def status(self) -> str:
         if self.degraded:
             return "degraded"
         if self.commit is None and self.unfinished:
@@ -102,7 +196,7 @@ class Candidate(FrozenModel):
 
 
 def safest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """The eligible ones: finished, clean passes first, and else in the order given."""
+    """Sort the eligible candidates: finished, clean passes first, and else in the order given."""
     return sorted(
         (candidate for candidate in candidates if candidate.eligible),
         key=lambda one: (any(doubt.needs_the_user for doubt in one.doubts), bool(one.unfinished)),
@@ -110,7 +204,7 @@ def safest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def anonymous(candidates: Sequence[Candidate], salt: str) -> dict[str, Candidate]:
-    """By letter, in an order that says nothing of the fleet's, yet is the same after a resume."""
+    """Assign letters, in an order unrelated to the fleet's that is the same after a resume."""
     shuffled = sorted(
         candidates, key=lambda one: hashlib.sha256(f"{salt} {one.name}".encode()).digest()
     )
@@ -131,23 +225,23 @@ def _failed(matrix: Matrix, name: str) -> Iterable[str]:
 
 
 def majority_failures(matrix: Matrix, name: str) -> list[str]:
-    """The authors of the tests that it fails although most candidates pass them."""
+    """List the authors of the tests that it fails although most candidates pass them."""
     return [
         author for author in _failed(matrix, name) if 2 * _passers(matrix, author) > len(matrix)
     ]
 
 
 def corroborated_failures(matrix: Matrix, name: str) -> list[str]:
-    """Tests that only their author passes may be wrong or tied to its names, and do not count."""
+    """List the authors of the tests that it fails, and that someone beside the author passes."""
     return [author for author in _failed(matrix, name) if _passers(matrix, author) > 1]
 
 
 def survivors(matrix: Matrix) -> list[str]:
-    """Those that fail no tests which most pass; if all do, those that fail the fewest."""
+    """List the candidates that fail the fewest tests which most pass."""
     fewest = min(len(majority_failures(matrix, name)) for name in matrix)
     return [name for name in matrix if len(majority_failures(matrix, name)) == fewest]
 
 
 def rank_by_failures(matrix: Matrix) -> list[str]:
-    """The survivors in the order to take them with no judge: fewest failures, then as given."""
+    """Sort the survivors for a choice with no judge: fewest failures, then as given."""
     return sorted(survivors(matrix), key=lambda name: len(corroborated_failures(matrix, name)))

@@ -12,10 +12,9 @@ from textwrap import indent
 from typing import Literal, NamedTuple
 
 from cyberined.api.damage import damage
-from cyberined.api.init import HOOKS, is_our_hook, receive_hooks_directory
+from cyberined.api.maintenance import HOOKS, is_our_hook, receive_hooks_directory
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
-from cyberined.daemon.liveness import is_served
 from cyberined.engines.api.providers import BUILT_IN, endpoint_for
 from cyberined.engines.command import CommandEngine
 from cyberined.engines.registry import CLIS, engine_for, login_for, require_known
@@ -29,6 +28,7 @@ from cyberined.model.engine import Failure
 from cyberined.model.names import RESULTS, Oid, RunId
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.model.steps import CheckResult, CheckSpec, Setup, StepId
+from cyberined.runs.liveness import is_served
 from cyberined.system.files import remove_tree, state_home
 from cyberined.system.tasks import all_of
 from cyberined.text import count, duration, last_lines, one_line
@@ -123,18 +123,18 @@ async def on_workers(
     repo: Repository, tip: Oid, settings: Settings, workers: Temporal
 ) -> list[Finding]:
     named = [name for name in settings.named_engines if not settings.command_of(name)]
-    offered = await on_offer(
+    available = await on_offer(
         workers,
         dict.fromkeys(
             [*CLIS, *(f"api:{name}" for name in BUILT_IN), *map(login_for, named), COMMANDS, CHECKS]
         ),
     )
-    if not offered:
+    if not available:
         return [Finding("problem", "workers", "none is running", "Start `cyberine worker`.")]
     remedy = "Log in to it on a worker and restart that, or take it out of the fleet."
-    missing = (name for name in named if login_for(name) not in offered)
+    missing = (name for name in named if login_for(name) not in available)
     return [
-        Finding("ok", "workers", f"they offer {', '.join(offered)}"),
+        Finding("ok", "workers", f"they offer {', '.join(available)}"),
         *(Finding("problem", name, "no worker offers it", remedy) for name in missing),
         *[finding async for finding in _uncommitted_programs(repo, tip, settings)],
     ]
@@ -207,14 +207,14 @@ def planner(settings: Settings, trust: UserOnlySettings) -> Finding:
     return Finding("note", "planner", "no key, so a fleet engine plans swarms", remedy)
 
 
-async def trial(
+async def try_check(
     repo: Repository,
     settings: Settings,
     trust: UserOnlySettings,
     workers: Temporal | None,
     target: str,
     *,
-    for_real: bool,
+    run_check: bool,
 ) -> list[Finding]:
     tip = await repo.branch_tip(target)
     assert tip
@@ -222,9 +222,9 @@ async def trial(
     if settings.check is None:
         remedy = "Set `check` in cyberine.toml; `cyberine init` suggests one."
         return [Finding("note", "check", "none is set, so nothing lands by itself", remedy)]
-    if not for_real:
+    if not run_check:
         return [Finding("note", "check", f"`{settings.check}` was not run")]
-    order = CheckSpec(
+    spec = CheckSpec(
         ticket=StepId(run=_NO_RUN, key=secrets.token_hex(12)),
         name="check",
         commit=tip,
@@ -236,11 +236,11 @@ async def trial(
     here = LocalWorker(repo, trust, settings.limits.agents, _NO_RUN)
     try:
         if workers is None:
-            return [_finding("check", await here.run_check(order), target)]
-        impatient = workers.model_copy(update={"worker_timeout": _WORKER_ANSWERS_SECONDS})
-        distant = dispatcher(here, impatient, tip, tip, _NoTimeline())
-        names = await distant.workers()
-        checks = await all_of(distant.check_on(name, order) for name in names)
+            return [_finding("check", await here.run_check(spec), target)]
+        short_wait = workers.model_copy(update={"worker_timeout": _WORKER_ANSWERS_SECONDS})
+        remote = dispatcher(here, short_wait, tip, tip, _NoTimeline())
+        names = await remote.workers()
+        checks = await all_of(remote.check_on(name, spec) for name in names)
         return [
             _finding(f"check on {name}", check, target)
             for name, check in zip(names, checks, strict=True)
@@ -278,11 +278,11 @@ class _NoTimeline:
         pass
 
 
-async def examine_everything(*, run_check: bool) -> AsyncIterator[Finding]:
+async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding]:
     try:
         yield await git()
         user = read_user_settings()
-        trust, repo = user.trust, await Repository.discover(Path.cwd())
+        trust, repo = user.trust, await Repository.discover(directory)
         for found_damage in await damage(repo):
             yield Finding("problem", "damage", found_damage.problem, f"Run: {found_damage.repair}")
         layer, target = await configured(repo, user, None)
@@ -305,7 +305,7 @@ async def examine_everything(*, run_check: bool) -> AsyncIterator[Finding]:
         ):
             yield finding
         target = await require_target(repo, target)
-        for finding in await trial(repo, settings, trust, workers, target, for_real=run_check):
+        for finding in await try_check(repo, settings, trust, workers, target, run_check=run_check):
             yield finding
     except CyberineError as error:
         yield Finding("problem", "cannot go on", str(error), error.hint)

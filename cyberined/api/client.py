@@ -1,0 +1,282 @@
+"""The one way into cyberine: for the CLI, the daemon, the hooks and users' scripts."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from cyberined.errors import UsageError
+from cyberined.git.checkout import top_of, uncommitted
+from cyberined.git.command import Git
+from cyberined.git.repository import Repository
+from cyberined.lazy import lazy_import
+from cyberined.model.names import RESULTS, RUNS, SETTINGS_FILE, Oid, RunId
+from cyberined.model.request import Request
+from cyberined.model.run import Run
+from cyberined.runs import liveness, reports
+from cyberined.runs.journal import Event, Journal
+from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, find_run, run_for
+from cyberined.runs.reports import EngineStats, RunReport, RunSummary
+from cyberined.system.locks import Holder
+
+if TYPE_CHECKING:
+    from cyberined.api import commands, damage, doctor, maintenance, remote, results, submit
+    from cyberined.api import reconciler as reconciling
+    from cyberined.api.submit import Preview
+    from cyberined.lifecycle import admit
+    from cyberined.workers import engine_health, progress
+else:  # these load the engines and the modes, which would double the time of `status`
+    damage, doctor, maintenance, reconciling, remote, results, submit = (
+        lazy_import(f"cyberined.api.{name}")
+        for name in ("damage", "doctor", "maintenance", "reconciler", "remote", "results", "submit")
+    )
+    admit = lazy_import("cyberined.lifecycle.admit")
+    engine_health = lazy_import("cyberined.workers.engine_health")
+    progress = lazy_import("cyberined.workers.progress")
+
+__all__ = ["Client", "EngineStats", "Event", "OnStart", "Request", "RunReport", "RunSummary"]
+
+OnStart = Callable[[str], None]
+"""Is called with a run's id once the run exists, so that the caller can follow it."""
+
+_LOG_POLL_SECONDS = 0.2
+_MAX_OPEN_RUNS = 32
+
+
+def _ignore(_: str) -> None:
+    pass
+
+
+class Client:
+    """One repository's runs. Wherever a run is named, any unique start of its id will do."""
+
+    def __init__(self, repo: Repository, directory: Path) -> None:
+        self.repo, self._here = repo, Git(directory)
+        self._open_runs: dict[str, Journal] = {}
+        self._sizes: progress.Sizes | None = None
+
+    @classmethod
+    async def open(cls, directory: str | Path = ".") -> Self:
+        """Find the repository of a directory, whose branch is then the default target."""
+        path = Path(directory).absolute()
+        return cls(await Repository.discover(path), path)
+
+    # Reading. None of these changes the repository.
+
+    async def run_ids(self) -> list[str]:
+        return [ref.removeprefix(RUNS) for ref in await self.repo.refs(RUNS)]
+
+    async def list_runs(self, limit: int | None = None) -> list[RunSummary]:
+        """List the runs, newest first. `limit` keeps those that were last active."""
+        return await reports.summaries(self.repo, limit)
+
+    async def get(self, run: str | None = None) -> RunReport:
+        """Report on a run, by default the one that was last active."""
+        try:
+            return await reports.report(await self._read(run))
+        except NotClaimedError as request:
+            return RunReport(id=request.run_id, state="queued", reason=request.in_full())
+
+    async def events(self, run: str, after: Event | None = None) -> list[Event]:
+        """Return a run's timeline, oldest first."""
+        return await (await self._read(run)).events(after.commit if after else None)
+
+    async def latest_event(self, run: str) -> Event:
+        journal = await self._read(run)
+        commit = await self.repo.store.read_commit(journal.tip)
+        return Event(journal.tip, commit.time, commit.message.strip())
+
+    async def diff(self, run: str | None = None, name: str | None = None) -> "results.Diff":
+        """Return the diff of a run's result, or of a candidate, a chunk or a job."""
+        return await results.diff(await self._read(run), name)
+
+    async def logs(self, run: str, *, follow: bool = False) -> "AsyncIterator[results.LogLines]":
+        """Yield what a run's agents and checks printed; with `follow`, while it is active."""
+        reader = results.LogReader(journal := await find_run(self.repo, run))
+        if follow:
+            end = asyncio.create_task(liveness.wait_until_inactive(journal))
+            try:
+                while not (await asyncio.wait([end], timeout=_LOG_POLL_SECONDS))[0]:
+                    for lines in reader.read(whole_lines=True):
+                        yield lines
+                end.result()
+            finally:
+                end.cancel()
+        for lines in reader.read(whole_lines=False):
+            yield lines
+
+    async def kept_refs(self, run: str) -> dict[str, Oid]:
+        """Return the refs under which a run's work is kept."""
+        return await self.repo.refs(f"{RESULTS}{(await self._read(run)).run.id}/")
+
+    def agents(self) -> "list[progress.Progress]":
+        """List the agents and checks that are at work."""
+        return [step for step in progress.unsettled(self.repo) if step.at_work]
+
+    async def progress_of(self, run: str) -> "list[progress.Progress]":
+        """List those of one run, each with the size of its diff so far."""
+        self._sizes = self._sizes or progress.Sizes()
+        return await progress.at_work(self.repo, (await self._read(run)).run.id, self._sizes)
+
+    def paused_engines(self) -> "list[engine_health.Health]":
+        return engine_health.paused_engines()
+
+    async def stats(self) -> list[EngineStats]:
+        return await reports.engine_stats(self.repo)
+
+    def driver_of(self, run_id: str) -> Holder | None:
+        return liveness.driver_of(self.repo, RunId(run_id))
+
+    def is_served(self) -> bool:
+        """Say whether a daemon is serving the repository."""
+        return liveness.is_served(self.repo)
+
+    async def has_uncommitted_changes(self) -> bool:
+        """Say whether the checkout has changes, which no request would include."""
+        # The settings file is read from the checkout, so it counts whether committed or not.
+        changed = await uncommitted(self._here) if await top_of(self._here) else ()
+        return bool(set(changed) - {SETTINGS_FILE})
+
+    # Starting and steering runs
+
+    async def run(
+        self,
+        request: Request | str,
+        run_id: str | None = None,
+        *,
+        remote_name: str | None = None,
+        on_start: OnStart = _ignore,
+    ) -> RunReport:
+        """Drive a new run in this process, or follow it in a remote, until it is not active."""
+        request = Request(request) if isinstance(request, str) else request
+        if remote_name is None:
+            drafted = await submit.draft(self.repo, self._here, request, run_id)
+            return await reports.report(await drafted.submit_and_drive(on_start))
+        there = await remote.Remote.named(self.repo, remote_name)
+        queued = await remote.submit(there, self._here, request, run_id, needs_daemon=True)
+        await remote.fetch_once_claimed(there, RunId(queued.id))
+        on_start(queued.id)
+        report = await self.wait(queued.id)
+        return report.model_copy(update={"notices": (*queued.notices, *report.notices)})
+
+    async def submit(
+        self, request: Request | str, run_id: str | None = None, *, remote_name: str | None = None
+    ) -> RunReport:
+        """Queue a run for a daemon. Locally, one is started if none is serving."""
+        request = Request(request) if isinstance(request, str) else request
+        if remote_name is not None:
+            there = await remote.Remote.named(self.repo, remote_name)
+            return await remote.submit(there, self._here, request, run_id, needs_daemon=False)
+        journal = await (await submit.draft(self.repo, self._here, request, run_id)).submit()
+        log = await self.ensure_daemon()
+        notices = (f"started a daemon, which logs to {log}",) if log else ()
+        return (await reports.report(journal)).model_copy(update={"notices": notices})
+
+    async def validate(self, request: Request) -> None:
+        """Raise `UsageError` if the request would be refused."""
+        await submit.draft(self.repo, self._here, request, None)
+
+    async def preview(self, request: Request) -> "Preview":
+        """Resolve a request's settings and plan, without running it."""
+        return await submit.preview(await submit.draft(self.repo, self._here, request, None))
+
+    async def wait(self, run: str, on_start: OnStart = _ignore) -> RunReport:
+        """Wait until a run that someone else drives is no longer active."""
+        journal = await liveness.wait_until_claimed(self.repo, run)
+        on_start(journal.run.id)
+        if journal.is_local:
+            await liveness.wait_until_inactive(journal)
+        else:
+            await remote.follow(await remote.Remote.owner_of(self.repo, journal.run), journal)
+        return await reports.report(journal)
+
+    async def execute(self, command: "commands.Command", on_start: OnStart = _ignore) -> RunReport:
+        """Carry out a command here, or in the remote that owns the run, and wait for its end."""
+        find = admit.find_or_claim if command.claims else find_run
+        journal = await find(self.repo, command.run)
+        on_start(journal.run.id)
+        if journal.is_local:
+            await command.execute(journal)
+        else:
+            there = await remote.Remote.owner_of(self.repo, journal.run)
+            await remote.send(there, journal, command.model_copy(update={"run": journal.run.id}))
+        await journal.refresh()
+        return await reports.report(journal)
+
+    async def request_cancellation(self, run: str) -> None:
+        """Ask a local run's driver to cancel it, without waiting for that."""
+        journal = await find_run(self.repo, run)
+        await journal.update("cancellation requested", Run.request_cancellation)
+
+    async def apply(self, run: str) -> list[str]:
+        """Put a result into the working tree, uncommitted, and return the paths that changed."""
+        return await results.apply(await find_run(self.repo, run), self._here)
+
+    async def sync(self, remote_name: str | None = None) -> list[RunId]:
+        """Fetch a remote's runs, results and notes, and return the runs that have changed."""
+        return await (await remote.Remote.named(self.repo, remote_name)).sync()
+
+    async def fetch_if_unknown(self, run: str | None) -> None:
+        """Look for a run that is not known here in the remote that was last used."""
+        try:
+            await self._read(run)
+        except NotClaimedError:
+            pass
+        except NoSuchRunError:
+            if not (run and (there := remote.Remote.latest(self.repo))):
+                raise
+            await remote.fetch_by_prefix(there, run)
+
+    # Maintenance
+
+    def init(self) -> AsyncIterator[str]:
+        """Set the repository up, and yield a line on each part."""
+        return maintenance.initialise(self.repo)
+
+    def gc(
+        self, runs: Sequence[str], older_than: timedelta, *, unlanded: bool, dry_run: bool
+    ) -> AsyncIterator[tuple[str, str]]:
+        """Free space, and yield the kind and the name of each thing that is removed."""
+        return maintenance.collect_garbage(
+            self.repo, runs, older_than=older_than, unlanded=unlanded, dry_run=dry_run
+        )
+
+    @staticmethod
+    def doctor(directory: Path, *, run_check: bool = True) -> "AsyncIterator[doctor.Finding]":
+        """Test all that a run in the directory needs, a repository included."""
+        return doctor.diagnose(directory, run_check=run_check)
+
+    async def repair(self) -> None:
+        """Finish or take back a landing that a crash interrupted."""
+        await damage.repair_interrupted(self.repo)
+
+    def unpause(self, engine: str) -> None:
+        if not engine_health.unpause(engine):
+            raise UsageError(f"{engine} is not paused", hint="See `cyberine agents`.")
+
+    async def ensure_daemon(self) -> Path | None:
+        """Start a daemon that exits when idle, if none is serving, and return its log."""
+        return await liveness.ensure_daemon(self.repo)
+
+    # For the receive hooks and the daemon
+
+    async def validate_push(self, refs: Mapping[str, Oid], push_options: list[str]) -> None:
+        await admit.validate_push(self.repo, refs, push_options)
+
+    async def run_id_for(self, request_ref: str, oid: Oid) -> RunId:
+        return (await run_for(self.repo, request_ref, oid)).id
+
+    def reconciler(self, on_claim: Callable[[str], None]) -> "reconciling.Reconciler":
+        return reconciling.Reconciler(self.repo, on_claim)
+
+    async def _read(self, run: str | None) -> Journal:
+        """Open a run for reading. It stays open, so that following it reads each step once."""
+        if journal := self._open_runs.get(run or ""):
+            await journal.refresh()
+            return journal
+        if len(self._open_runs) >= _MAX_OPEN_RUNS:
+            self._open_runs.clear()
+        journal = await find_run(self.repo, run)
+        self._open_runs[journal.run.id] = journal
+        return journal

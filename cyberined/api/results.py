@@ -1,0 +1,115 @@
+"""Reading what a run produced: its diffs and its logs; and applying its result to a checkout."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from cyberined.config.files import read_user_settings
+from cyberined.errors import CyberineError, UsageError, suggest
+from cyberined.git.branch_preconditions import BusyError
+from cyberined.git.branch_update import change_files
+from cyberined.git.checkout import has_applied, head_of, top_of
+from cyberined.git.command import Git
+from cyberined.git.commits import graft
+from cyberined.git.diff import changes, diff_text
+from cyberined.git.left_out import missing_files
+from cyberined.model.names import FINAL, Oid
+from cyberined.model.run import AdmittedRun, DecidedRun, LandedRun
+from cyberined.model.selection import TAKES
+from cyberined.model.steps import ChunkResult, JobResult, Setup
+from cyberined.runs.journal import Journal
+from cyberined.text import abbreviate_list, plain
+from cyberined.workers.local import LocalWorker
+from cyberined.workspace.pool import log_directory
+
+_GAP = re.compile(b"\0{16,}")  # what a worker wrote while no driver was listening
+
+
+class Diff(NamedTuple):
+    old: Oid
+    new: Oid
+    text: str
+
+
+async def diff(journal: Journal, name: str | None) -> Diff:
+    """Compare the result, or a candidate, a chunk or a job, with what it started from."""
+    git, run = journal.repo.git, journal.run
+    if not (isinstance(run, AdmittedRun) and (run.work or name not in (None, FINAL))):
+        raise CyberineError(f"run {run.id} has no result", hint=f"See `cyberine show {run.id}`.")
+    old, new = await _sides(journal, run, name)
+    text = await diff_text(git, old, new)
+    doubts = run.doubts if isinstance(run, DecidedRun) and new == run.work else ()
+    doubts += tuple(doubt for one in run.candidates if one.commit == new for doubt in one.doubts)
+    ignored = {doubt.files: doubt for doubt in doubts if doubt.kind in TAKES["ignored"]}
+    for commit, doubt in {} if isinstance(run, LandedRun) else ignored.items():
+        if commit and await missing_files(git, new, [doubt]):  # `land` would take them
+            text += await diff_text(git, Oid(f"{commit}^"), commit)
+    return Diff(old, new, text)
+
+
+async def _sides(journal: Journal, run: AdmittedRun, name: str | None) -> tuple[Oid, Oid]:
+    chunks = {chunk.id: chunk.commit for chunk in await journal.results(ChunkResult)}
+    if name and (commit := chunks.get(name)):
+        return (await journal.repo.store.read_commit(commit)).parents[0], commit
+    jobs = {job.name: job for job in await journal.results(JobResult) if job.commit}
+    if name in jobs and name not in (one.name for one in run.candidates):
+        return jobs[name].start, jobs[name].tip
+    if name is None or name == FINAL:
+        return run.config.base, run.work or run.config.base
+    if not run.contest:
+        done = [chunk for chunk, commit in chunks.items() if commit]
+        hint = suggest(name, done, kind="chunks") if done else f"See `cyberine show {run.id}`."
+        raise UsageError(f"run {run.id} has no finished chunk '{name}'", hint=hint)
+    return run.contest.start, run.candidate(name).commit or run.contest.start
+
+
+class LogLines(NamedTuple):
+    step: str
+    lines: list[str]
+
+
+class LogReader:
+    """Reads a run's logs, going on each time from where it stopped."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._directory = log_directory(journal.repo, journal.run.id)
+        self._offsets: dict[Path, int] = {}
+
+    def read(self, *, whole_lines: bool) -> Iterator[LogLines]:
+        for path in sorted(self._directory.glob("*.log")):
+            with path.open("rb") as file:
+                file.seek(self._offsets.setdefault(path, 0))
+                data = file.read()
+            if data := data[: data.rfind(b"\n") + 1] if whole_lines else data:
+                self._offsets[path] += len(data)
+                data = _GAP.sub(b"[left out here; the worker sends it when the step ends]\n", data)
+                lines = plain(data.decode(errors="replace")).removesuffix("\n").split("\n")
+                yield LogLines(unquote(path.stem.partition("-")[2]), lines)
+
+
+async def apply(journal: Journal, here: Git) -> list[str]:
+    """Write all of the run's changes or none, never over the user's. Return the changed paths."""
+    run = journal.run.as_decided()
+    top, head = await top_of(here), await head_of(here)
+    if not (top and head):
+        raise UsageError("no commit is checked out here", hint="Use `cyberine land`.")
+    git, settings = Git(top), run.config.settings
+    worker = LocalWorker(journal.repo, read_user_settings().trust, settings.limits.agents, run.id)
+    ours, setup = await graft(git, head, run.config.base), Setup.of(settings, run.config.start)
+    merged = await worker.merge_trees(ours, run.result, setup, settings.limits.check_timeout)
+    if merged.conflicts:
+        raise CyberineError(
+            f"the result conflicts with HEAD in {abbreviate_list(merged.conflicts)}",
+            hint=f"`cyberine land {run.id}` would have an agent resolve that.",
+        )
+    paths = [change.path for change in await changes(git, head, merged.tree)]
+    try:
+        await change_files(git, head, merged.tree)
+    except BusyError as error:
+        if await has_applied(git, head, merged.tree):
+            return []
+        hint = "Commit or move them, then try again."
+        raise CyberineError(f"nothing was applied: {error}", hint=hint) from None
+    return paths

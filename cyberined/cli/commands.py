@@ -1,0 +1,440 @@
+"""The command line. Each command converts its arguments, calls `Client`, and prints the result."""
+
+import os
+from datetime import timedelta
+from enum import StrEnum
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import cyberined
+from cyberined.cli.output import log_to_stderr, print_json, print_out, print_result
+from cyberined.errors import CyberineError, UsageError
+from cyberined.lazy import lazy_import
+from cyberined.text import abbreviate_list, count
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from cyberined.cli import foreground
+    from cyberined.cli.demo import main as demo_main
+    from cyberined.cli.views import run_detail, run_list
+    from cyberined.daemon import main as daemon_main
+    from cyberined.daemon import systemd_unit
+    from cyberined.model import options, settings
+else:  # `--help` needs none of these
+    asyncio = lazy_import("asyncio")
+    foreground = lazy_import("cyberined.cli.foreground")
+    demo_main = lazy_import("cyberined.cli.demo.main")
+    run_detail = lazy_import("cyberined.cli.views.run_detail")
+    run_list = lazy_import("cyberined.cli.views.run_list")
+    daemon_main = lazy_import("cyberined.daemon.main")
+    systemd_unit = lazy_import("cyberined.daemon.systemd_unit")
+    options = lazy_import("cyberined.model.options")
+    settings = lazy_import("cyberined.model.settings")
+
+
+async def _open(run: str | None = None) -> "cyberined.Client":
+    client = await cyberined.Client.open()
+    if run is not None:
+        await client.fetch_if_unknown(run)
+    return client
+
+
+def _complete_id(start: str) -> list[str]:
+    async def run_ids() -> list[str]:
+        return await (await _open()).run_ids()
+
+    try:
+        return [run_id for run_id in asyncio.run(run_ids()) if run_id.startswith(start)]
+    except CyberineError:
+        return []
+
+
+_ID_HELP = "A run's id, or any unique start of it."
+Id = Annotated[str, Argument(metavar="ID", help=_ID_HELP, autocompletion=_complete_id)]
+OptionalId = Annotated[
+    str | None,
+    Argument(metavar="[ID]", help=f"{_ID_HELP} Default: the latest.", autocompletion=_complete_id),
+]
+Name = Annotated[str, Argument(metavar="NAME", help="A candidate, as `show` lists it.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Text = str | None
+
+
+async def run(
+    words: Annotated[list[str] | None, Argument(metavar="[TASK]", help="What to do.")] = None,
+    file: Annotated[
+        Path | None,
+        Option("-F", "--file", metavar="FILE", help="Read the task from a file; - is stdin."),
+    ] = None,
+    mode: Annotated[
+        Text, Option("--mode", metavar="MODE", help="compete, swarm or fusion.")
+    ] = None,
+    fleet: Annotated[Text, Option(metavar="A,B", help="The engines: NAME or NAME:MODEL.")] = None,
+    check: Annotated[Text, Option(metavar="CMD", help="Exit 0 lets a result land.")] = None,
+    target: Annotated[Text, Option(metavar="BRANCH", help="Default: the current one.")] = None,
+    run_id: Annotated[Text, Option("--id", metavar="ID", help="Name the run.")] = None,
+    land: Annotated[
+        bool | None,
+        Option("--land/--no-land", help="Land despite doubts, or never.", show_default=False),
+    ] = None,
+    squash: Annotated[
+        bool | None,
+        Option("--squash/--no-squash", help="Land as one commit, or a merge.", show_default=False),
+    ] = None,
+    autopilot: Annotated[bool, Option("--autopilot", help="--mode fusion --land")] = False,
+    manual: Annotated[
+        bool, Option("--manual", help="Choose among the candidates yourself.")
+    ] = False,
+    first: Annotated[
+        bool, Option("--first", help="The first clean pass wins; stop the rest.")
+    ] = False,
+    ladder: Annotated[
+        bool, Option("--ladder", help="One engine at a time, until one passes.")
+    ] = False,
+    budget: Annotated[Text, Option(metavar="USD", help="Start no job once this is spent.")] = None,
+    timeout: Annotated[Text, Option(metavar="20m", help="For each implementing agent.")] = None,
+    plan: Annotated[
+        Path | None, Option(metavar="FILE", help="A swarm's plan: JSON or TOML.")
+    ] = None,
+    split_by: Annotated[
+        Text, Option(metavar="GLOB", help="A swarm over these files, by size.")
+    ] = None,
+    after: Annotated[
+        list[str] | None,
+        Option(metavar="ID", help="Start once that run has landed. May be repeated."),
+    ] = None,
+    pr: Annotated[bool, Option("--pr", help="Open a pull request instead of landing.")] = False,
+    remote: Annotated[
+        Text, Option(metavar="NAME", help="Run it in that remote repository.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the plan; let no agent edit.")
+    ] = False,
+    background: Annotated[
+        bool, Option("--bg", help="Leave it to the daemon; print the id.")
+    ] = False,
+    as_json: AsJson = False,
+) -> int:
+    """Have agents carry out a task, check the result, and land it."""
+
+    task = words[0] if words else None
+    if words and len(words) > 1:
+        raise UsageError("the task is more than one argument", hint="Put it in quotes.")
+    if first and ladder:
+        raise UsageError("--first and --ladder are two ways to race", hint="Drop one.")
+    if dry_run and remote:
+        raise UsageError("a dry run is made here, not in a remote", hint="Drop one flag.")
+    if autopilot and ((mode or "fusion").strip().lower() != "fusion" or land is False or manual):
+        raise UsageError("--autopilot is --mode fusion --land", hint="Drop the flag that differs.")
+    flags = {
+        options.MODE: (
+            "--mode",
+            "fusion" if autopilot else mode or ("swarm" if plan or split_by else None),
+        ),
+        options.FLEET: ("--fleet", fleet),
+        options.CHECK: ("--check", check),
+        options.TARGET: ("--target", target),
+        options.LAND: ("--land", {True: "always", False: "never", None: None}[autopilot or land]),
+        options.LANDING: ("--squash", {True: "squash", False: "merge", None: None}[squash]),
+        options.MANUAL: ("--manual", "true" if manual else None),
+        options.PULL_REQUEST: ("--pr", "true" if pr else None),
+        options.RACE: ("--first", "first" if first else "ladder" if ladder else None),
+        options.BUDGET: ("--budget", budget),
+        options.TIMEOUT: ("--timeout", timeout),
+    }
+    chosen = options.from_variables(os.environ) | options.from_flags(flags)
+    client = await _open()
+    request = await foreground.read_request(client, task, file, chosen, plan, split_by, after or [])
+    if dry_run:
+        run_detail.print_preview(await client.preview(request), as_json=as_json)
+    elif background:
+        await foreground.submit(client, request, run_id, remote, as_json=as_json)
+    else:
+        return await foreground.run(client, request, run_id, remote, as_json=as_json)
+    return 0
+
+
+async def status(
+    everything: Annotated[bool, Option("--all", help="Not only the latest.")] = False,
+    watch: Annotated[
+        bool, Option("--watch", help="Keep it live, with the agents at work.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the runs."""
+    client = await _open()
+    if as_json:
+        print_json([summary.to_json() for summary in await client.list_runs()])
+    elif watch:
+        await run_list.watch_status(client)
+    else:
+        run_list.print_status(await client.list_runs(None if everything else run_list.RECENT_RUNS))
+
+
+async def show(run: OptionalId = None, as_json: AsJson = False) -> None:
+    """Show one run: its plan or candidates, its verdict, and what to do next."""
+    client = await _open(run)
+    report = await client.get(run)
+    if as_json:
+        print_json(report.to_json())
+    else:
+        await run_detail.print_details(client, report)
+
+
+async def logs(
+    run: OptionalId = None,
+    follow: Annotated[bool, Option("-f", "--follow", help="Go on until the run ends.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print what a run's agents and checks printed."""
+    client = await _open(run)
+    await run_detail.print_logs(client, (await client.get(run)).id, follow=follow, as_json=as_json)
+
+
+async def diff(
+    run: OptionalId = None,
+    name: Annotated[Text, Argument(metavar="[NAME]", help="A candidate, a chunk or a job.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's result, one candidate or chunk, or all candidates as a table."""
+    client = await _open(run)
+    await run_detail.print_diff(client, await client.get(run), name, as_json=as_json)
+
+
+async def agents(
+    unpause: Annotated[
+        Text, Option(metavar="ENGINE", help="Call a paused engine again from now on.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the runs in progress, the agents at work in each, and any paused engine."""
+    client = await _open()
+    if unpause:
+        client.unpause(unpause)
+    await run_list.print_agents(client, as_json=as_json)
+
+
+async def stats(as_json: AsJson = False) -> None:
+    """Show how each engine has done in this repository's contests."""
+    found = await (await _open()).stats()
+    if as_json:
+        print_json([one._asdict() for one in found])
+    else:
+        run_list.print_stats(found)
+
+
+async def wait(run: Id, as_json: AsJson = False) -> int:
+    """Follow a run until it ends or needs you, and exit as `run` would."""
+    return await foreground.watch(await _open(run), run, as_json=as_json)
+
+
+async def pick(
+    run: Id,
+    name: Name,
+    force: Annotated[bool, Option("--force", help="Even if it fails the check.")] = False,
+    as_json: AsJson = False,
+) -> int:
+    """Choose a candidate yourself, and go on to the landing."""
+    return await foreground.execute(cyberined.Pick, as_json, run=run, name=name, force=force)
+
+
+async def judge(run: Id, as_json: AsJson = False) -> int:
+    """Have the judge choose, and go on to the landing."""
+    return await foreground.execute(cyberined.Judge, as_json, run=run)
+
+
+async def synthesize(run: Id, as_json: AsJson = False) -> int:
+    """Have the candidates blended, and go on to the landing."""
+    return await foreground.execute(cyberined.Synthesize, as_json, run=run)
+
+
+async def tell(
+    run: Id,
+    name: Name,
+    text: Annotated[str, Argument(metavar="TEXT", help="The instruction.")],
+    as_json: AsJson = False,
+) -> int:
+    """Give one competitor of a --manual run a further instruction."""
+    return await foreground.tell(
+        await _open(run), cyberined.Tell(run=run, name=name, text=text), as_json=as_json
+    )
+
+
+async def land(
+    run: Id,
+    message: Annotated[
+        list[str] | None,
+        Option("-m", "--message", metavar="TEXT", help="The commit's message; each a paragraph."),
+    ] = None,
+    take: Annotated[
+        Text,
+        Option(metavar="WHICH", help="Of the files left out: ignored (the default), all or none."),
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Skip the check and the hooks; the verdict says so.")
+    ] = False,
+    as_json: AsJson = False,
+) -> int:
+    """Merge a result with its target, check the merge, and land it."""
+    text = "\n\n".join(message) if message else None
+    return await foreground.execute(
+        cyberined.Land, as_json, run=run, force=force, take=take, message=text
+    )
+
+
+async def apply(run: Id, as_json: AsJson = False) -> None:
+    """Put a result into your working tree, uncommitted."""
+    client = await _open(run)
+    paths = await client.apply(run)
+    applied = f"applied {count(len(paths), 'file')}, uncommitted: {abbreviate_list(paths)}"
+    words = applied if paths else "nothing to apply: your files hold all of the result"
+    print_result(as_json, {"id": (await client.get(run)).id, "applied": paths}, words)
+
+
+async def undo(
+    run: Id,
+    force: Annotated[bool, Option("--force", help="Skip the check and the hooks.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Revert a landing with a new commit."""
+    await foreground.execute(cyberined.Undo, as_json, run=run, force=force)
+
+
+async def cancel(run: Id, as_json: AsJson = False) -> None:
+    """Stop a run and its agents. All work so far is kept."""
+    await foreground.execute(cyberined.Cancel, as_json, run=run)
+
+
+async def resume(
+    run: Id,
+    check: Annotated[Text, Option(metavar="CMD", help="Go on with this check.")] = None,
+    budget: Annotated[Text, Option(metavar="USD", help="The run's new total.")] = None,
+    as_json: AsJson = False,
+) -> int:
+    """Go on with an interrupted run, or try a failed step again."""
+    check = options.from_variables(os.environ).get(options.CHECK) if check is None else check
+    return await foreground.execute(cyberined.Resume, as_json, run=run, check=check, budget=budget)
+
+
+async def repair() -> None:
+    """Finish or take back a landing that a crash interrupted, and remove its locks."""
+    await (await _open()).repair()
+
+
+async def init() -> None:
+    """Set this repository up. Safe to repeat."""
+    async for line in (await _open()).init():
+        print_out(line)
+
+
+async def doctor(
+    quick: Annotated[bool, Option("--quick", help="Do not run the check.")] = False,
+    as_json: AsJson = False,
+) -> int:
+    """Test all that a run needs, and say how to fix what is wrong."""
+    findings = []
+    async for finding in cyberined.Client.doctor(Path.cwd(), run_check=not quick):
+        findings.append(finding)
+        if not as_json:
+            print_out(finding.in_words())
+    if as_json:
+        print_json([finding._asdict() for finding in findings])
+    return int(any(finding.status == "problem" for finding in findings))
+
+
+async def demo(
+    mode: Annotated[Text, Option("--mode", metavar="MODE", help="Show only this mode.")] = None,
+    fleet: Annotated[
+        Text, Option(metavar="A,B", help="Use real agents, which costs money.")
+    ] = None,
+) -> int:
+    """Watch real runs on a small sample repository. Needs no agent and no key."""
+    return await demo_main.run_demo(mode, fleet)
+
+
+async def gc(
+    runs: Annotated[
+        list[str] | None, Argument(metavar="[ID]...", help="Drop these runs, landed or not.")
+    ] = None,
+    older_than: Annotated[str, Option(metavar="14d", help="What counts as old.")] = "14d",
+    unlanded: Annotated[
+        bool, Option("--unlanded", help="Also drop old work that never landed.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would go.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Free idle worktrees, old logs and old landed runs. Notes stay."""
+    try:
+        if older_than.strip().replace(".", "").isdigit() and float(older_than):
+            raise ValueError  # days would be meant, and seconds would drop far too much
+        age = timedelta(seconds=float(str(settings.seconds_in(older_than))))
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"--older-than is {older_than!r}", hint="Give it with a unit, as in 14d or 12h."
+        ) from None
+    going = (await _open()).gc(runs or [], age, unlanded=unlanded, dry_run=dry_run)
+    gone = [{"kind": kind, "name": name} async for kind, name in going]
+    verb = "would remove" if dry_run else "removed"
+    words = "\n".join(f"{verb} {one['kind']} {one['name']}" for one in gone)
+    print_result(as_json, gone, words or "nothing to remove")
+
+
+async def sync(
+    remote: Annotated[
+        Text, Argument(metavar="[REMOTE]", help="Default: the last used, or origin.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch a remote's runs, results and notes, to read them here."""
+    changed = await (await _open()).sync(remote)
+    words = f"fetched {count(len(changed), 'run')}: {abbreviate_list(changed)}"
+    print_result(as_json, {"fetched": changed}, words if changed else "nothing new")
+
+
+class ServiceAction(StrEnum):
+    INSTALL = "install"
+    UNINSTALL = "uninstall"
+
+
+async def service(
+    action: Annotated[ServiceAction, Argument(metavar="install|uninstall", case_sensitive=False)],
+    worker: Annotated[bool, Option("--worker", help="A worker, in place of the daemon.")] = False,
+) -> None:
+    """Install or uninstall the daemon as a systemd user service."""
+    unit = systemd_unit.WORKER if worker else systemd_unit.DAEMON
+    async for line in unit.install() if action == "install" else unit.uninstall():
+        print_out(line)
+
+
+async def worker(
+    name: Annotated[
+        Text, Option("--name", metavar="NAME", help="As `agents` shows it. Default: HOST:PID.")
+    ] = None,
+) -> None:
+    """Run the jobs and checks that drivers send through Temporal. Stays in the foreground."""
+    log_to_stderr()
+    await daemon_main.run_worker(name)
+
+
+class Shell(StrEnum):
+    BASH = "bash"
+    ZSH = "zsh"
+    FISH = "fish"
+
+
+async def completion(
+    shell: Annotated[Shell, Argument(metavar="bash|zsh|fish", case_sensitive=False)],
+) -> None:
+    """Print the script that completes `cyberine` and `git cyberine` in a shell."""
+    print_out(files("cyberined.cli").joinpath("completion", shell).read_text("utf-8"), end="")
+
+
+COMMANDS = (
+    *(run, status, show, logs, diff, agents, stats, wait),
+    *(pick, judge, synthesize, tell, land, apply, undo, cancel, resume, repair),
+    *(init, doctor, demo, gc, sync, service, worker, completion),
+)

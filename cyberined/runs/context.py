@@ -1,0 +1,80 @@
+"""What the modes, the judging and the landing are given: one run, and the means to work on it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from cyberined.git.command import Git
+from cyberined.git.repository import Repository
+from cyberined.git.store import set_ref
+from cyberined.model.engine import Role
+from cyberined.model.names import LANES, Oid, lane_name
+from cyberined.model.request import Request
+from cyberined.model.run import AdmittedRun, DecidedRun, Run, RunConfig, Stage
+from cyberined.model.settings import Settings, UserOnlySettings
+from cyberined.model.steps import JobResult, Prompt
+from cyberined.prompts import render
+from cyberined.runs.journal import Journal
+from cyberined.runs.steps import Steps
+from cyberined.workspace.collect import pin
+
+
+@dataclass(frozen=True)
+class RunContext:
+    journal: Journal
+    request: Request
+    user_settings: UserOnlySettings
+    steps: Steps
+
+    @property
+    def repo(self) -> Repository:
+        return self.journal.repo
+
+    @property
+    def git(self) -> Git:
+        return self.repo.git
+
+    @property
+    def run(self) -> AdmittedRun:
+        return self.journal.run.as_admitted()
+
+    @property
+    def decided(self) -> DecidedRun:
+        """The run, for code that runs only once it has a result."""
+        return self.journal.run.as_decided()
+
+    @property
+    def config(self) -> RunConfig:
+        return self.run.config
+
+    @property
+    def settings(self) -> Settings:
+        return self.config.settings
+
+    async def update(self, event: str, change: Callable[[AdmittedRun], Run]) -> None:
+        await self.journal.update(event, lambda run: change(run.as_admitted()))
+
+    async def enter(self, stage: Stage) -> None:
+        await self.update(stage, lambda run: run.enter(stage))
+
+    def prompt(self, name: str, schema: dict[str, Any] | None = None, **values: object) -> Prompt:
+        """Render a prompt about the run's task."""
+        return render(name, schema, task=self.request.task, check=self.settings.check, **values)
+
+    async def keep(self, name: str, commit: Oid) -> str:
+        """Keep a commit under the run's results, and return its ref."""
+        return await pin(self.repo, self.run.id, name, commit)
+
+    async def move_lane(self, lane: str, commit: Oid) -> None:
+        await set_ref(self.repo.store, LANES + lane_name(self.run.id, lane), commit)
+
+    async def engines_for(self, role: Role, authors: Collection[str] = ()) -> list[str]:
+        """List the engines for a role: first those that have not failed, and are not authors."""
+        settings = self.settings
+        if chosen := getattr(settings.roles, role):
+            return [chosen]
+        jobs = [job for job in await self.journal.results(JobResult) if job.role == "implement"]
+        broken = {job.engine for job in jobs} - {job.engine for job in jobs if job.ok}
+        own = settings.swarm_fleet if self.run.mode == "swarm" else settings.fleet
+        fleet = dict.fromkeys((*own, *settings.fleet, *settings.swarm.fleet))
+        return sorted(fleet, key=lambda engine: (engine in broken, engine in authors))

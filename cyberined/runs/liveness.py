@@ -1,0 +1,144 @@
+"""Who is at work: a run's driver holds the run's lock, and a daemon holds its repository's."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from cyberined.errors import CyberineError
+from cyberined.git.repository import Repository
+from cyberined.model.names import RunId
+from cyberined.model.options import VARIABLES
+from cyberined.model.run import Run, WaitPhase
+from cyberined.runs.journal import Journal
+from cyberined.runs.lookup import NotClaimedError, find_run
+from cyberined.system.locks import (
+    Holder,
+    Lock,
+    holder_of,
+    is_held,
+    on_behalf_of,
+    try_lock,
+    wait_for_lock,
+)
+from cyberined.system.process import Command, detach, inherited, own_module
+
+_LOCK_WAIT_SECONDS = 0.5
+_DAEMON_START_SECONDS = 10.0
+_POLL_SECONDS = 0.05
+
+
+def is_driven(repo: Repository, run_id: RunId) -> bool:
+    return is_held(repo.lock_path("runs", run_id))
+
+
+def driver_of(repo: Repository, run_id: RunId) -> Holder | None:
+    return holder_of(repo.lock_path("runs", run_id))
+
+
+@asynccontextmanager
+async def run_lock(repo: Repository, run_id: RunId) -> AsyncIterator[bool]:
+    """Try to become the run's driver, and say whether that worked."""
+    lock = await wait_for_lock(repo.lock_path("runs", run_id), _LOCK_WAIT_SECONDS)
+    if lock is None:
+        yield False
+        return
+    with lock:
+        waiter = _RunWaiter(repo, run_id)
+        await waiter.report(None, None)  # a driver that died may have been waiting
+        with on_behalf_of(waiter):
+            yield True
+
+
+@asynccontextmanager
+async def require_run_lock(journal: Journal, seconds: float = 5) -> AsyncIterator[Run]:
+    """Become the run's driver, and give its latest state. Raise if another stays its driver."""
+    run_id, tries = journal.run.id, itertools.count(0, _LOCK_WAIT_SECONDS)
+    while next(tries) < seconds:
+        async with run_lock(journal.repo, run_id) as taken:
+            if taken:
+                yield await journal.refresh()
+                return
+        if (driver := driver_of(journal.repo, run_id)) and driver.is_suspended():
+            cancelling = (await journal.refresh()).cancel_requested
+            raise CyberineError(
+                f"the driver of run {run_id} is suspended (process {driver.pid})",
+                hint=f"Continue it with `fg` in its terminal, or with `{driver.continue_command}`. "
+                + ("It then cancels the run." if cancelling else "Then try again."),
+            )
+    raise CyberineError(
+        f"run {run_id} is in progress", hint=f"Follow it with `cyberine wait {run_id}`."
+    )
+
+
+class _RunWaiter:
+    """Records what a run waits for. Of several waits at once, the first to begin is shown."""
+
+    def __init__(self, repo: Repository, name: RunId) -> None:
+        self._repo, self.name = repo, name
+        self._waits: dict[object, tuple[str, WaitPhase | None]] = {}
+
+    async def report(self, wait: object, cause: str | None, phase: WaitPhase | None = None) -> None:
+        if cause:
+            self._waits[wait] = cause, phase
+        else:
+            self._waits.pop(wait, None)
+        with suppress(CyberineError, OSError):  # the work itself will meet the error, and name it
+            if journal := await Journal.open(self._repo, RunId(self.name)):
+                shown, phase = next(iter(self._waits.values()), (None, None))
+                event = f"waiting for {shown}" if shown else "no longer waiting"
+                await journal.update(event, lambda run: run.wait_for(shown, phase))
+
+
+async def daemon_lock(repo: Repository) -> Lock | None:
+    """Mark the repository as served. The lock is shared, as several daemons may serve one."""
+    return await wait_for_lock(repo.lock_path("daemon"), 10, shared=True)
+
+
+def is_served(repo: Repository) -> bool:
+    lock = try_lock(repo.lock_path("daemon"))
+    if lock:
+        lock.release()
+    return lock is None
+
+
+async def ensure_daemon(repo: Repository) -> Path | None:
+    """If no daemon serves the repository, start one that exits when idle, and return its log."""
+    # With a wait, because another caller's look at the lock would pass for a daemon.
+    lock = await wait_for_lock(repo.lock_path("daemon"), 0.05)
+    if lock is None:
+        return None
+    lock.release()
+    # This caller's variables are in its request already, and must not shape other people's.
+    env = {name: value for name, value in inherited().items() if name not in VARIABLES}
+    argv = [*own_module("cyberined.cli.daemon"), "--until-idle", str(repo.root)]
+    repo.state_dir.mkdir(parents=True, exist_ok=True)
+    with (path := repo.state_dir / "daemon.log").open("ab") as log:
+        detach(Command(argv, repo.root, env), log)
+    return path
+
+
+async def wait_until_claimed(repo: Repository, prefix: str) -> Journal:
+    last_seen = time.monotonic()
+    while True:
+        try:
+            return await find_run(repo, prefix)
+        except NotClaimedError:
+            last_seen = time.monotonic() if is_served(repo) else last_seen
+            if time.monotonic() - last_seen > _DAEMON_START_SECONDS:
+                raise
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def wait_until_inactive(journal: Journal) -> None:
+    repo, last_seen = journal.repo, time.monotonic()
+    while (run := await journal.refresh()).active:
+        last_seen = time.monotonic() if is_driven(repo, run.id) or is_served(repo) else last_seen
+        if time.monotonic() - last_seen > _DAEMON_START_SECONDS:
+            raise CyberineError(
+                f"run {run.id} is {run.state}, but nothing is driving it",
+                hint=f"Run `cyberine resume {run.id}`, or start `cyberined`.",
+            )
+        await asyncio.sleep(_POLL_SECONDS)
