@@ -7,22 +7,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from cyberined.engines.base import EngineRequest, Environment
+from cyberined.engines.base import EngineRequest, Environment, directory
 from cyberined.engines.cli_engine import (
     AgentCli,
     Launch,
     Transcript,
     as_prose,
-    directory,
     dotenv_setting,
     dotenv_variables,
     hand_over,
-    keys_named,
     known_usage,
     text_of,
 )
-from cyberined.engines.credentials import cloud_of, provider_credentials
-from cyberined.engines.keys import key_variables, needs_key
+from cyberined.engines.providers import (
+    cloud_of,
+    key_variables,
+    keys_named,
+    needs_key,
+    provider_credentials,
+)
 
 _UNATTENDED = (
     "--yes-always",

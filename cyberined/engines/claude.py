@@ -12,22 +12,20 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from cyberined.engines.base import EngineRequest, Environment
+from cyberined.engines.base import EngineRequest, Environment, directory
 from cyberined.engines.cli_engine import (
     AgentCli,
     Launch,
     LenientModel,
     Transcript,
     as_prose,
-    directory,
-    keys_named,
     known_usage,
     plain_json,
     project_roots,
     strings,
     text_of,
 )
-from cyberined.engines.credentials import cloud_of, provider_credentials
+from cyberined.engines.providers import cloud_of, keys_named, provider_credentials
 from cyberined.model.engine import Usage
 
 # A repository's settings can name another endpoint, add hooks and start MCP servers.

@@ -1,5 +1,6 @@
 """What the engines that drive an agent's CLI share: starting it, and reading its output."""
 
+import filecmp
 import json
 import re
 import tomllib
@@ -21,10 +22,16 @@ from pydantic import (
 )
 from pydantic_core import PydanticUseDefault
 
-from cyberined.engines.base import EngineError, EngineRequest, Environment
-from cyberined.engines.failures import is_lasting, kind_of, reset_time
+from cyberined.engines.base import (
+    EngineError,
+    EngineRequest,
+    Environment,
+    is_lasting,
+    kind_of,
+    reset_time,
+)
 from cyberined.model.engine import MAX_ANSWER_BYTES, FailureKind, Usage
-from cyberined.text import one_line
+from cyberined.text import last_lines, one_line
 
 _STRING = r'("(?:[^"\\]|\\.)*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -280,18 +287,6 @@ class AgentCli(ABC):
                 )
 
 
-def keys_named(environment: Environment, variables: Iterable[str]) -> dict[str, str]:
-    available = {**environment.keys, **environment.env}
-    return {name: available[name] for name in variables if available.get(name)}
-
-
-def directory(environment: Environment, below_home: str = "", *, moved_by: str = "") -> Path:
-    return Path(
-        environment.env.get(moved_by)
-        or Path(environment.env.get("HOME") or Path.home(), below_home)
-    )
-
-
 def text_of(path: Path) -> str:
     """The text of a settings file, which need not exist."""
     try:
@@ -329,3 +324,48 @@ def as_prose(prompt: str) -> str:
 def dotenv_setting(names: str) -> str:
     """A pattern for a line of a `.env` file that sets one of `names`, itself a pattern."""
     return rf"""(?i)^[ \t]*(?:export[ \t]+)?['"]?({names})['"]?[ \t]*[=:]"""
+
+
+@dataclass(frozen=True)
+class CommandEngine:
+    argv: tuple[str, ...]
+    model: str | None = None
+
+    async def probe(self, environment: Environment) -> None:
+        """A command has no login, and may lie in a tree that is yet to be checked out."""
+
+    async def work(self, job_request: EngineRequest, environment: Environment) -> str:
+        answer = bytearray()
+
+        def keep(line: str) -> None:
+            answer.extend(f"{line}\n".encode())
+            if len(answer) > MAX_ANSWER_BYTES + 1:
+                raise EngineError("other", "its answer is over the limit of 4 MiB")
+
+        _expose_users_copy(environment, Path(self.argv[0]))
+        code = await environment.execute(
+            self.argv,
+            env={"CYBERINE_MODEL": self.model} if self.model else None,
+            stdin=job_request.prompt,
+            # Where the edits are the answer, it may print as much as it likes.
+            on_stdout=keep if job_request.read_only else None,
+        )
+        if code:
+            said = last_lines(environment.last_output(), 2)
+            kind = kind_of(said)
+            resets_at = reset_time(said, datetime.now().astimezone()) if kind == "limit" else None
+            raise EngineError(kind, f"exit {code}: {said}" if said else f"exit {code}", resets_at)
+        return (
+            answer.decode().removesuffix("\n")
+            if job_request.read_only
+            else environment.last_output()
+        )
+
+
+def _expose_users_copy(environment: Environment, program: Path) -> None:
+    """Keep a program in the checkout from being covered by the worktree that is mounted there."""
+    if environment.cwd != environment.checkout or not program.is_relative_to(environment.cwd):
+        return
+    cover = environment.worktree / program.relative_to(environment.cwd)
+    if program.is_file() and not (cover.is_file() and filecmp.cmp(program, cover, shallow=False)):
+        environment.expose(program)

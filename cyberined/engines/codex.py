@@ -10,23 +10,27 @@ from typing import Any
 
 from pydantic import Field
 
-from cyberined.engines.base import NAMESPACE_REMEDY, EngineError, EngineRequest, Environment
+from cyberined.engines.base import (
+    NAMESPACE_REMEDY,
+    EngineError,
+    EngineRequest,
+    Environment,
+    directory,
+)
 from cyberined.engines.cli_engine import (
     LINE_UP,
     AgentCli,
     Launch,
     LenientModel,
     Transcript,
-    directory,
     dotenv_variables,
     hand_over,
-    keys_named,
     known_usage,
     project_roots,
     text_of,
     toml_table,
 )
-from cyberined.engines.credentials import CLOUD_OF_PROGRAM, provider_credentials
+from cyberined.engines.providers import CLOUD_OF_PROGRAM, keys_named, provider_credentials
 from cyberined.model.settings import stack
 from cyberined.text import last_lines
 

@@ -8,7 +8,7 @@ from typing import Any
 import tomlkit
 from pydantic import Field
 
-from cyberined.engines.base import EngineRequest, Environment
+from cyberined.engines.base import EngineRequest, Environment, directory, user_path
 from cyberined.engines.cli_engine import (
     LINE_UP,
     AgentCli,
@@ -16,11 +16,9 @@ from cyberined.engines.cli_engine import (
     LenientModel,
     Transcript,
     as_prose,
-    directory,
     dotenv_setting,
     dotenv_variables,
     hand_over,
-    keys_named,
     known_usage,
     plain_json,
     project_roots,
@@ -28,7 +26,7 @@ from cyberined.engines.cli_engine import (
     text_of,
     toml_table,
 )
-from cyberined.engines.credentials import provider_credentials, user_path
+from cyberined.engines.providers import keys_named, provider_credentials
 
 _READING_TOOLS = ("read_file", "list_directory", "glob", "grep_search")
 _TOP_PRIORITY = 999

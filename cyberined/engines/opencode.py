@@ -10,23 +10,20 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from cyberined.engines.base import EngineError, EngineRequest, Environment
+from cyberined.engines.base import EngineError, EngineRequest, Environment, directory, user_path
 from cyberined.engines.cli_engine import (
     LINE_UP,
     AgentCli,
     Launch,
     LenientModel,
     Transcript,
-    directory,
     json_object,
-    keys_named,
     known_usage,
     plain_json,
     project_roots,
     text_of,
 )
-from cyberined.engines.credentials import cloud_of, provider_credentials, user_path
-from cyberined.engines.keys import needs_key
+from cyberined.engines.providers import cloud_of, keys_named, needs_key, provider_credentials
 from cyberined.model.settings import stack
 
 _INLINE_SETTINGS = "OPENCODE_CONFIG_CONTENT"

@@ -6,7 +6,13 @@ from pathlib import Path
 import tomlkit
 from pydantic import Field
 
-from cyberined.engines.base import NAMESPACE_REMEDY, EngineError, EngineRequest, Environment
+from cyberined.engines.base import (
+    NAMESPACE_REMEDY,
+    EngineError,
+    EngineRequest,
+    Environment,
+    directory,
+)
 from cyberined.engines.cli_engine import (
     LINE_UP,
     AgentCli,
@@ -14,7 +20,6 @@ from cyberined.engines.cli_engine import (
     LenientModel,
     Transcript,
     as_prose,
-    directory,
     hand_over,
     json_object,
     known_usage,

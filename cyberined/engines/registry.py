@@ -4,10 +4,9 @@ from collections.abc import Collection, Mapping
 from importlib import import_module
 from pathlib import Path
 
-from cyberined.engines.api.providers import endpoint_for
 from cyberined.engines.base import Engine, EngineState
-from cyberined.engines.cli_engine import AgentCli
-from cyberined.engines.command import CommandEngine
+from cyberined.engines.cli_engine import AgentCli, CommandEngine
+from cyberined.engines.providers import endpoint_for
 from cyberined.errors import UsageError, suggest
 from cyberined.model.engine import EngineSpec
 from cyberined.model.settings import CommandEngineSettings, UserOnlySettings

@@ -14,8 +14,8 @@ from cyberined.engines.claude import Claude
 from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.codex import Codex
 from cyberined.engines.gemini import Gemini
-from cyberined.engines.keys import model_keys
 from cyberined.engines.opencode import Opencode
+from cyberined.engines.providers import model_keys
 from cyberined.engines.reasonix import Reasonix
 from cyberined.engines.zulu import Zulu
 from cyberined.model.engine import Failure, Usage

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.engines.failures import kind_of, reset_time
-from cyberined.engines.keys import key_variables, model_keys
+from cyberined.engines.base import kind_of, reset_time
+from cyberined.engines.providers import key_variables, model_keys
 from cyberined.engines.registry import cli, own_state
 from cyberined.model.settings import UserOnlySettings
 

@@ -8,8 +8,8 @@ import pytest
 
 from cyberined.engines.api.agent import ApiEngine
 from cyberined.engines.api.client import Bounds
-from cyberined.engines.api.providers import Endpoint
 from cyberined.engines.base import EngineError, EngineRequest
+from cyberined.engines.providers import Endpoint
 from cyberined.model.engine import Failure
 from cyberined.workspace.programs import LocalEnvironment
 from tests.api.server import ChatServer, Json, calls, says

@@ -1,6 +1,6 @@
 import pytest
 
-from cyberined.engines.api.providers import Endpoint, endpoint_for
+from cyberined.engines.providers import Endpoint, endpoint_for
 from cyberined.errors import UsageError
 from cyberined.model.settings import Provider, UserOnlySettings
 

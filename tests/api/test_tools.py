@@ -4,8 +4,7 @@ import stat
 
 import pytest
 
-from cyberined.engines.api.files import MAX_FILE_BYTES
-from cyberined.engines.api.tools import RESULT_CHARACTERS
+from cyberined.engines.api.agent import MAX_FILE_BYTES, RESULT_CHARACTERS
 from tests.api.job import Job
 from tests.api.server import call
 

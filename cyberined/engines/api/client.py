@@ -23,8 +23,8 @@ from pydantic import (
     WrapValidator,
 )
 
-from cyberined.engines.api.providers import Endpoint
 from cyberined.engines.base import EngineError, Environment
+from cyberined.engines.providers import Endpoint
 from cyberined.model.engine import MAX_ANSWER_BYTES, FailureKind, Usage
 from cyberined.system.tasks import awake_timeout
 from cyberined.text import duration, one_line

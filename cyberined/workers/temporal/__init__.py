@@ -68,7 +68,7 @@ async def on_offer(settings: Temporal, offers: Iterable[str]) -> list[str]:
 async def remove_step_refs(repo: Repository, run: Run, trust: UserOnlySettings) -> None:
     """Remove from the remote what workers delivered after the run had ended."""
     if trust.temporal:
-        from cyberined.workers.temporal.step_refs import StepRefs
+        from cyberined.workers.temporal.protocol import StepRefs
 
         with suppress(GitError):
             await StepRefs(RetryingRemote(repo, trust.temporal.remote), run.id, run.request).empty()

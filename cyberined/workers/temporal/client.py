@@ -23,15 +23,15 @@ from cyberined.workers.base import Note, Recorder, Timeline
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.progress import RemoteProgressStore
 from cyberined.workers.temporal.connection import Connection
-from cyberined.workers.temporal.messages import (
+from cyberined.workers.temporal.monitor import HeartbeatReader, WorkflowMonitor, write_log
+from cyberined.workers.temporal.protocol import (
     CHECKS,
     COMMANDS,
+    StepRefs,
     WorkflowInput,
     checks_on,
     offer_for,
 )
-from cyberined.workers.temporal.monitor import HeartbeatReader, WorkflowMonitor, write_log
-from cyberined.workers.temporal.step_refs import StepRefs
 from cyberined.workspace.collect import keep_here
 
 _TOO_LATE = "this try ended too late to be used; its edits are kept"

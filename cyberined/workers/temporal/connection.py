@@ -23,7 +23,7 @@ from cyberined.model.base import now
 from cyberined.model.settings import Temporal
 from cyberined.system.files import user_path
 from cyberined.text import one_line
-from cyberined.workers.temporal.messages import CHECKS, queue_for
+from cyberined.workers.temporal.protocol import CHECKS, queue_for
 
 T = TypeVar("T")
 

@@ -32,7 +32,7 @@ from cyberined.text import duration
 from cyberined.workers.base import Note
 from cyberined.workers.progress import Progress, RemoteProgressStore
 from cyberined.workers.temporal.connection import Connection
-from cyberined.workers.temporal.messages import Heartbeat, LogPiece, WorkflowInput, queue_for
+from cyberined.workers.temporal.protocol import Heartbeat, LogPiece, WorkflowInput, queue_for
 from cyberined.workers.temporal.workflow import StepWorkflow
 from cyberined.workspace.pool import log_directory
 

@@ -20,9 +20,14 @@ from temporalio.worker import (
 
 from cyberined.errors import CyberineError
 from cyberined.system.tasks import all_of, first_of
-from cyberined.workers.temporal.activity import HeartbeatBuilder, Outbox, StepActivity, WorkerConfig
-from cyberined.workers.temporal.messages import CHECKS, WorkflowInput, checks_on, queue_for
-from cyberined.workers.temporal.mirror import repack_mirrors
+from cyberined.workers.temporal.activity import (
+    HeartbeatBuilder,
+    Outbox,
+    StepActivity,
+    WorkerConfig,
+    repack_mirrors,
+)
+from cyberined.workers.temporal.protocol import CHECKS, WorkflowInput, checks_on, queue_for
 from cyberined.workers.temporal.workflow import ACTIVITY, DECLINED, HANDED_BACK, StepWorkflow
 
 _log = logging.getLogger(__name__)

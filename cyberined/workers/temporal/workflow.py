@@ -8,7 +8,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutType
 from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 
-from cyberined.workers.temporal.messages import WorkflowInput
+from cyberined.workers.temporal.protocol import WorkflowInput
 
 ACTIVITY = "carry-out"
 
