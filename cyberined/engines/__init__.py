@@ -1,1 +1,1 @@
-"""One module per agent: how to call it, and how to read it."""
+"""The engines, which run agents. To add one, write its module and list it in `registry`."""

@@ -1,30 +1,31 @@
 """aider, which has no tools: it applies the edits that it finds in the model's answer."""
 
+import asyncio
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from cyberined.engines.base import EngineRequest, Environment, directory
+from cyberined.engines.base import EngineRequest, Environment, home_path
 from cyberined.engines.cli_engine import (
     AgentCli,
     Launch,
     Transcript,
-    as_prose,
     dotenv_setting,
     dotenv_variables,
-    hand_over,
+    escape_prompt,
     known_usage,
-    text_of,
+    read_or_empty,
+    write_scratch,
 )
 from cyberined.engines.providers import (
     cloud_of,
     key_variables,
-    keys_named,
     needs_key,
     provider_credentials,
+    select_variables,
 )
 
 _UNATTENDED = (
@@ -44,7 +45,7 @@ _UNATTENDED = (
     "--no-suggest-shell-commands",
     "--max-chat-history-tokens=100000000",  # or it pays for a summary that no one will read
 )
-_READER = ("--chat-mode=ask", "--dry-run")
+_READ_ONLY_OPTIONS = ("--chat-mode=ask", "--dry-run")
 _HISTORY = "aider-llm-history"
 _MAP_CACHE = ".aider.tags.cache.v4"
 
@@ -80,8 +81,8 @@ _COST = re.compile(r"(?:Tokens: .*)?Cost: \$([\d.]+) message")
 _GAVE_UP = re.compile(r"Only \d+ reflections allowed, stopping\.$|Model .* has hit a token limit!$")
 
 
-def _count(figure: str) -> int:
-    return round(float(figure.removesuffix("k")) * (1000 if figure.endswith("k") else 1))
+def _token_count(text: str) -> int:
+    return round(float(text.removesuffix("k")) * (1000 if text.endswith("k") else 1))
 
 
 class _Transcript(Transcript):
@@ -92,14 +93,14 @@ class _Transcript(Transcript):
         if _ERROR.match(line):
             self._last_error = line
         elif line.startswith("Retrying in ") and self._last_error:
-            self.retrying(self._last_error)
+            self.on_retry(self._last_error)
         elif line.startswith("Applied edit to "):
-            self.used_tool("edit", {"path": line.removeprefix("Applied edit to ")})
+            self.on_tool_call("edit", {"path": line.removeprefix("Applied edit to ")})
         elif _GAVE_UP.match(line):
-            self.complaint = line
+            self.error_message = line
         if tokens := _TOKENS.match(line):
             self._last_error = ""
-            self.add_usage(known_usage(_count(tokens[1]), _count(tokens[2])))
+            self.add_usage(known_usage(_token_count(tokens[1]), _token_count(tokens[2])))
         if cost := _COST.match(line):
             self.add_usage(known_usage(0, 0, float(cost[1])))
 
@@ -116,7 +117,7 @@ class _Transcript(Transcript):
                 self.extend_answer(line.removeprefix("ASSISTANT "))
                 self.finished = True
         if not self.finished:  # it exits 0 after a request has failed
-            self.complaint = self.complaint or self._last_error
+            self.error_message = self.error_message or self._last_error
         return super().finish(exit_code)
 
 
@@ -124,7 +125,7 @@ class _Transcript(Transcript):
 class Aider(AgentCli):
     program = "aider"
     state = (".aider", ".aider.conf.yml")
-    login_remedy = "set the key of the model's provider"
+    login_hint = "set the key of the model's provider"
     transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
@@ -133,36 +134,31 @@ class Aider(AgentCli):
         variables = key_variables(provider)
         if not needs_key(provider) or _keys(environment, provider):
             return
-        own_files = (".env", ".aider/oauth-keys.env", ".aider.conf.yml")
-        stored = "\n".join(text_of(directory(environment) / name) for name in own_files)
+        user_files = (".env", ".aider/oauth-keys.env", ".aider.conf.yml")
+        stored = "\n".join(read_or_empty(home_path(environment) / name) for name in user_files)
         key = rf"(?im)^[^#\n]*({'|'.join(variables)}|{provider}-api-key|\b{provider}=)"
         if not re.search(key, stored):
-            raise self.logged_out()
+            raise self.login_error()
 
-    async def models(self, environment: Environment) -> list[str]:
-        return []
+    async def work(self, request: EngineRequest, environment: Environment) -> str:
+        async with _temporary_cache(environment.worktree / _MAP_CACHE):
+            return await super().work(request, environment)
 
-    async def work(self, job_request: EngineRequest, environment: Environment) -> str:
-        with _passing_cache(environment.worktree / _MAP_CACHE):
-            return await super().work(job_request, environment)
-
-    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         self.refuse_redirection(environment, _REDIRECTIONS)
         model = self._model(environment)
         if cloud_of(_provider(model)):
             self.refuse_redirection(environment, _CLOUD_REDIRECTIONS)
         # The model cannot open files, so it is shown those that the prompt refers to.
-        handed = [
-            path for path in environment.scratch.rglob("*") if str(path) in job_request.prompt
-        ]
-        message = hand_over(environment, "aider-message", as_prose(job_request.prompt))
+        mentioned = [path for path in environment.scratch.rglob("*") if str(path) in request.prompt]
+        message = write_scratch(environment, "aider-message", escape_prompt(request.prompt))
         arguments = [
             *_UNATTENDED,
-            *(_READER if job_request.read_only else ()),
-            *(f"--read={path}" for path in sorted(handed) if path.is_file()),
+            *(_READ_ONLY_OPTIONS if request.read_only else ()),
+            *(f"--read={path}" for path in sorted(mentioned) if path.is_file()),
             f"--model={model}",
             f"--message-file={message}",
-            f"--llm-history-file={hand_over(environment, _HISTORY, '')}",
+            f"--llm-history-file={write_scratch(environment, _HISTORY, '')}",
             f"--chat-history-file={environment.scratch / 'aider-chat-history'}",
             f"--input-history-file={environment.scratch / 'aider-input-history'}",
         ]
@@ -178,30 +174,25 @@ class Aider(AgentCli):
         return Launch(arguments, env)
 
     def _model(self, environment: Environment) -> str:
-        settings = text_of(directory(environment) / ".aider.conf.yml")
+        settings = read_or_empty(home_path(environment) / ".aider.conf.yml")
         configured = re.findall(r"""(?m)^model:[ \t]*["']?([^\s"'#]+)""", settings)
-        if (
-            model := self.model
-            or environment.env.get("AIDER_MODEL")
-            or next(iter(configured), None)
-        ):
-            return model
-        raise self.no_model()
+        model = self.model or environment.env.get("AIDER_MODEL") or next(iter(configured), None)
+        if not model:
+            raise self.no_model_error()
+        return model
 
 
 def _provider(model: str) -> str:
     if "/" in model:
         return model.partition("/")[0]
-    return next(
-        (name for sign, name in _PROVIDER_OF_BARE_NAME.items() if re.match(sign, model)), ""
-    )
+    patterns = _PROVIDER_OF_BARE_NAME.items()
+    return next((name for pattern, name in patterns if re.match(pattern, model)), "")
 
 
 def _keys(environment: Environment, provider: str) -> dict[str, str]:
-    own = keys_named(environment, ["AIDER_API_KEY", f"AIDER_{provider.upper()}_API_KEY"])
-    return own | provider_credentials(
-        environment, provider, dotenv_variables(directory(environment) / ".env")
-    )
+    keys = select_variables(environment, ["AIDER_API_KEY", f"AIDER_{provider.upper()}_API_KEY"])
+    configured = dotenv_variables(home_path(environment, ".env"))
+    return keys | provider_credentials(environment, provider, configured)
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -209,9 +200,9 @@ def _lines(path: Path) -> Iterator[str]:
         yield from file
 
 
-@contextmanager
-def _passing_cache(cache: Path) -> Iterator[None]:
-    """No option moves this cache, so it is hidden from git while it exists, and then removed."""
+@asynccontextmanager
+async def _temporary_cache(cache: Path) -> AsyncIterator[None]:
+    """Hide aider's cache from git and remove it afterwards, as no option moves it."""
     try:
         cache.mkdir()
     except FileExistsError:  # the repository's own
@@ -221,4 +212,4 @@ def _passing_cache(cache: Path) -> Iterator[None]:
         (cache / ".gitignore").write_text("*\n", encoding="utf-8")
         yield
     finally:
-        shutil.rmtree(cache, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, cache, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The seam between cyberine and an agent."""
+"""The interface between cyberine and an agent, and the classification of an agent's errors."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from cyberined.model.engine import Failure, FailureKind, Usage
 
 OnLine = Callable[[str], None]
 
-NAMESPACE_REMEDY = (
+NAMESPACE_HINT = (
     "Allow bubblewrap to create user namespaces. On Ubuntu 24.04, install apparmor-profiles, copy "
     "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict to /etc/apparmor.d/, and run "
     "`sudo apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict`."
@@ -21,7 +21,7 @@ NAMESPACE_REMEDY = (
 
 
 class EngineError(Exception):
-    """The engine did not do its job. Raised from an `OnLine`, it also stops the program."""
+    """A failure of the engine. Raised from an `OnLine` callback, it also stops the program."""
 
     def __init__(self, kind: FailureKind, detail: str, resets_at: datetime | None = None) -> None:
         super().__init__(detail)
@@ -34,12 +34,12 @@ class EngineRequest:
     prompt_file: Path
     read_only: bool = False
     schema: Mapping[str, Any] | None = None
-    """Of the answer, in the strict dialect. The prompt states it too, and the caller validates."""
+    """The answer's strict JSON Schema. The prompt states it too, and the caller validates."""
 
 
 @dataclass(frozen=True)
 class EngineState:
-    """Where a CLI keeps its settings and its login. A sandboxed job gets a throwaway copy."""
+    """The paths of a CLI's settings and login. A sandboxed job gets a throwaway copy."""
 
     paths: Sequence[Path] = ()
     logins: Sequence[Path] = ()
@@ -49,31 +49,31 @@ class EngineState:
 
 
 class Environment(Protocol):
-    """What an engine works with. The caller keeps the job's deadline, by cancelling."""
+    """The files and programs that an engine uses. The caller cancels it at the job's timeout."""
 
     @property
     def worktree(self) -> Path:
-        """Where cyberine's own process finds the job's files."""
+        """The job's files, as cyberine's own process sees them."""
 
     @property
     def cwd(self) -> Path:
-        """Where the job's programs find them: in the sandbox, at the path of the checkout."""
+        """The job's files, as its programs see them: in the sandbox, at the checkout's path."""
 
     @property
     def checkout(self) -> Path | None:
-        """The user's own checkout, for cyberine's process to read their settings from."""
+        """The user's checkout, from which cyberine's process reads the project's settings."""
 
     @property
     def scratch(self) -> Path:
-        """A private directory outside the worktree. Files that the prompt refers to lie here."""
+        """A private directory outside the worktree, for files that the prompt refers to."""
 
     @property
     def env(self) -> Mapping[str, str]:
-        """What every program gets: no credential is in it unless `pass_env` names it."""
+        """The variables that every program gets. No credentials, except those in `pass_env`."""
 
     @property
     def keys(self) -> Mapping[str, str]:
-        """The variables that hold credentials. An engine hands on only those that it needs."""
+        """The variables that hold credentials. An engine passes on only those that it needs."""
 
     @property
     def sandboxed(self) -> bool:
@@ -99,12 +99,12 @@ class Environment(Protocol):
         """
 
     def last_output(self) -> str:
-        """The end of what the job's programs have printed."""
+        """Return the tail of what the job's programs have printed."""
 
     def log(self, line: str) -> None: ...
 
     def report_activity(self, activity: str) -> None:
-        """Tell whoever watches what the agent is at, such as `edit src/app.py`."""
+        """Report what the agent is doing, such as `edit src/app.py`."""
 
     def report_usage(self, total: Usage) -> None:
         """Report the job's whole usage so far, so that it is known even if the job is stopped."""
@@ -114,11 +114,12 @@ class Engine(Protocol):
     async def probe(self, environment: Environment) -> None:
         """Raise `EngineError` unless installed and logged in. Calls no model."""
 
-    async def work(self, job_request: EngineRequest, environment: Environment) -> str:
+    async def work(self, request: EngineRequest, environment: Environment) -> str:
         """Do the job and return the agent's answer, or raise `EngineError`."""
 
 
-def directory(environment: Environment, below_home: str = "", *, moved_by: str = "") -> Path:
+def home_path(environment: Environment, below_home: str = "", *, moved_by: str = "") -> Path:
+    """Return a path below the job's HOME, or the value of the variable `moved_by` if it is set."""
     return Path(
         environment.env.get(moved_by)
         or Path(environment.env.get("HOME") or Path.home(), below_home)
@@ -128,17 +129,17 @@ def directory(environment: Environment, below_home: str = "", *, moved_by: str =
 def user_path(environment: Environment, name: str) -> Path:
     """Resolve a path from the user's settings as a program started in the checkout would."""
     if name.startswith("~/"):
-        return directory(environment, name.removeprefix("~/"))
+        return home_path(environment, name.removeprefix("~/"))
     return (environment.checkout or environment.cwd) / name
 
 
 _STATUS = r"\b(?:status|HTTP|code|error)\W{0,3}"
 # In this order, because an empty account is often reported with the status of a rate limit.
-_SIGNS: dict[FailureKind, str] = {
+_ERROR_PATTERNS: dict[FailureKind, str] = {
     "credit": (
         rf"{_STATUS}402\b|payment required|billing_error|insufficient[ _](?:quota|balance|credit)"
         r"|credit balance|credits are depleted|out of credits|quota exceeded\. check your plan"
-        # Google words its rate limit the same way, and only the link differs.
+        # Google phrases its rate limit the same way, and only the link differs.
         r"|exceeded your current quota.*platform\.openai\.com"
     ),
     "login": (
@@ -151,12 +152,12 @@ _SIGNS: dict[FailureKind, str] = {
         r"|quota|resource[ _]exhausted|exhausted your capacity|请求较多|请求过于频繁"
     ),
 }
-_LASTING = re.compile(r"usage[ _]limit|daily|per day|weekly|monthly", re.IGNORECASE)
+_USAGE_LIMIT = re.compile(r"usage[ _]limit|daily|per day|weekly|monthly", re.IGNORECASE)
 
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d{1,7}(?:\.\d+)?) ?(ms|[smhd])[a-z]*[ ,]*"
 _WAIT = re.compile(rf"(?:try again|retry|resets?) (?:in|after) ((?:{_SPAN}){{1,4}})", re.IGNORECASE)
-_STAMP = re.compile(
+_TIMESTAMP = re.compile(
     r"(?:\||(?:resets?|again|until)\W*(?:at\W*)?)"
     r"(?:(?P<epoch>\d{10})\b|(?P<iso>\d{4}-\d\d-\d\d[T ][\d:]{5,8}(?:Z|[+-]\d\d:?\d\d)?))",
     re.IGNORECASE,
@@ -164,29 +165,34 @@ _STAMP = re.compile(
 _CLOCK = re.compile(r"[Tt]ry again at (?:(\w{3} \d+)\w\w, (\d{4}) )?(\d+):(\d\d) ([AP])M")
 
 
-def kind_of(complaint: str) -> FailureKind:
-    matching = (kind for kind, sign in _SIGNS.items() if re.search(sign, complaint, re.IGNORECASE))
+def classify_error(message: str) -> FailureKind:
+    """Return the kind of failure that a provider's error message describes."""
+    matching = (
+        kind
+        for kind, pattern in _ERROR_PATTERNS.items()
+        if re.search(pattern, message, re.IGNORECASE)
+    )
     return next(matching, "other")
 
 
-def is_lasting(limit: str) -> bool:
-    """Whether this is a plan's allowance, which takes hours to come back, and no mere burst."""
-    return bool(_LASTING.search(limit))
+def is_usage_limit(message: str) -> bool:
+    """Return whether the error is a plan's usage limit, which lasts hours, not a rate limit."""
+    return bool(_USAGE_LIMIT.search(message))
 
 
-def reset_time(limit: str, now: datetime) -> datetime | None:
-    """Read `retry in 1h5m`, a time stamp, or `Try again at 3:05 PM` in the time zone of `now`."""
-    if wait := _WAIT.search(limit):
+def reset_time(message: str, now: datetime) -> datetime | None:
+    """Parse `retry in 1h5m`, a timestamp, or `Try again at 3:05 PM` in the time zone of `now`."""
+    if wait := _WAIT.search(message):
         spans = re.findall(_SPAN, wait[1].lower())
         with suppress(OverflowError):
             seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in spans)
             return (now + timedelta(seconds=seconds)).astimezone(UTC)
-    if stamp := _STAMP.search(limit):
+    if timestamp := _TIMESTAMP.search(message):
         with suppress(ValueError):
-            if stamp["epoch"]:
-                return datetime.fromtimestamp(int(stamp["epoch"]), UTC)
-            return datetime.fromisoformat(stamp["iso"]).astimezone(UTC)
-    if clock := _CLOCK.search(limit):
+            if timestamp["epoch"]:
+                return datetime.fromtimestamp(int(timestamp["epoch"]), UTC)
+            return datetime.fromisoformat(timestamp["iso"]).astimezone(UTC)
+    if clock := _CLOCK.search(message):
         date, year, hour, minute, half = clock.groups()
         with suppress(ValueError):
             day = datetime.strptime(f"{date} {year}", "%b %d %Y") if date else now

@@ -12,32 +12,32 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from cyberined.engines.base import EngineRequest, Environment, directory
+from cyberined.engines.base import EngineRequest, Environment, home_path
 from cyberined.engines.cli_engine import (
     AgentCli,
     Launch,
     LenientModel,
+    PermissionRules,
     Transcript,
-    as_prose,
+    escape_prompt,
+    jsonc_object,
     known_usage,
-    plain_json,
     project_roots,
-    strings,
-    text_of,
+    read_or_empty,
 )
-from cyberined.engines.providers import cloud_of, keys_named, provider_credentials
+from cyberined.engines.providers import cloud_of, provider_credentials, select_variables
 from cyberined.model.engine import Usage
 
 # A repository's settings can name another endpoint, add hooks and start MCP servers.
-_OWN_SETTINGS_ONLY = "--setting-sources=user"
+_USER_SETTINGS_ONLY = "--setting-sources=user"
 # Unlike the flag that bypasses permissions, these also work for root.
-_WORKER = ("--permission-mode=acceptEdits", "--allowedTools=Bash")
-_READER = ("--permission-mode=dontAsk", "--tools=Read,Grep,Glob", "--strict-mcp-config")
+_EDIT_OPTIONS = ("--permission-mode=acceptEdits", "--allowedTools=Bash")
+_READ_ONLY_OPTIONS = ("--permission-mode=dontAsk", "--tools=Read,Grep,Glob", "--strict-mcp-config")
 
 _PROJECT_SETTINGS = (".claude/settings.json", ".claude/settings.local.json")
 _MANAGED_DIRECTORIES = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
 _PATH_RULE = re.compile(r"(Read|Edit|Write|MultiEdit|NotebookEdit|Glob|Grep)\((.+)\)")
-# Nobody sets these but for claude to use them.
+# Only claude uses these, so a user who sets one means it for claude.
 _ALWAYS_PASSED = (
     "ANTHROPIC_AUTH_TOKEN",
     "ANTHROPIC_CUSTOM_HEADERS",
@@ -51,19 +51,9 @@ _OUTER_SESSION = re.compile(
 )
 
 
-class _Permissions(LenientModel):
-    deny: tuple[object, ...] = ()
-    ask: tuple[object, ...] = ()
-
-
 class _Settings(LenientModel):
     env: dict[str, object] = Field(default_factory=dict)
-    permissions: _Permissions = _Permissions()
-
-    @property
-    def refused(self) -> list[str]:
-        """The `ask` rules count too, since nobody is there to answer."""
-        return strings([*self.permissions.deny, *self.permissions.ask])
+    permissions: PermissionRules = PermissionRules()
 
 
 class _Status(LenientModel):
@@ -94,7 +84,7 @@ class _Message(LenientModel):
     usage: _Tokens = _Tokens()
 
 
-class _Window(LenientModel):
+class _RateLimit(LenientModel):
     status: str = ""
     resets_at: int = Field(default=0, alias="resetsAt")
 
@@ -105,7 +95,7 @@ class _Event(LenientModel):
     message: _Message = _Message()
     error: str = ""
     error_status: int = 0
-    rate_limit_info: _Window = _Window()
+    rate_limit_info: _RateLimit = _RateLimit()
     is_error: bool = True
     api_error_status: int = 0
     result: str = ""
@@ -115,32 +105,32 @@ class _Event(LenientModel):
 
 
 class _Transcript(Transcript):
-    _counted_message = ""
+    _last_message_id = ""
 
     def on_stdout(self, line: str) -> None:
         event = _Event.parse(line)
         if event.type == "assistant":
             self._on_message(event.message)
         elif event.subtype == "api_retry":
-            self.retrying(f"{event.error} (HTTP {event.error_status})")
+            self.on_retry(f"{event.error} (HTTP {event.error_status})")
         elif event.type == "rate_limit_event":
-            self._on_window(event.rate_limit_info)
+            self._on_rate_limit(event.rate_limit_info)
         elif event.type == "result":
             self._on_result(event)
 
     def _on_message(self, message: _Message) -> None:
-        # Each block of a message comes as an event of its own, with the same figures.
-        if message.id != self._counted_message:
-            self._counted_message = message.id
+        # Each block of a message comes as an event of its own, with the same usage.
+        if message.id != self._last_message_id:
+            self._last_message_id = message.id
             self.add_usage(message.usage.usage())
         for block in message.content:
             if block.type == "tool_use":
-                self.used_tool(block.name, block.input)
+                self.on_tool_call(block.name, block.input)
 
-    def _on_window(self, window: _Window) -> None:
-        if window.status == "rejected" and window.resets_at:
+    def _on_rate_limit(self, rate_limit: _RateLimit) -> None:
+        if rate_limit.status == "rejected" and rate_limit.resets_at:
             with suppress(OverflowError, ValueError):
-                self.resets_at = datetime.fromtimestamp(window.resets_at, UTC)
+                self.resets_at = datetime.fromtimestamp(rate_limit.resets_at, UTC)
 
     def _on_result(self, event: _Event) -> None:
         self.set_usage(event.usage.usage(event.total_cost_usd))
@@ -149,7 +139,7 @@ class _Transcript(Transcript):
         self.finished = True
         if event.is_error:  # `subtype` says "success" even after an API error
             status = f" (HTTP {event.api_error_status})" if event.api_error_status else ""
-            self.complaint = f"{event.result or event.subtype or 'failed'}{status}"
+            self.error_message = f"{event.result or event.subtype or 'failed'}{status}"
 
 
 @dataclass(frozen=True)
@@ -162,7 +152,7 @@ class Claude(AgentCli):
         *("projects", "sessions", "history.jsonl", "file-history", "shell-snapshots"),
         *("session-env", "backups", "debug", "ide", "paste-cache", "plans", "tasks", "todos"),
     )
-    login_remedy = "run `claude auth login`, or set ANTHROPIC_API_KEY"
+    login_hint = "run `claude auth login`, or set ANTHROPIC_API_KEY"
     transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
@@ -171,42 +161,42 @@ class Claude(AgentCli):
     async def models(self, environment: Environment) -> list[str]:
         return ["opus", "sonnet", "haiku"]
 
-    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         arguments = [
             "--print",
             "--output-format=stream-json",
             "--verbose",
             "--no-session-persistence",
-            _OWN_SETTINGS_ONLY,
+            _USER_SETTINGS_ONLY,
             f"--add-dir={environment.scratch}",
-            *(_READER if job_request.read_only else _WORKER),
+            *(_READ_ONLY_OPTIONS if request.read_only else _EDIT_OPTIONS),
             *self.model_option,
         ]
         # Without the repository's settings, it does not load the repository's instructions either.
         if (environment.worktree / "CLAUDE.md").is_file():
             arguments.append(f"--append-system-prompt-file={environment.cwd / 'CLAUDE.md'}")
-        if job_request.schema:
-            arguments.append(f"--json-schema={json.dumps(dict(job_request.schema))}")
+        if request.schema:
+            arguments.append(f"--json-schema={json.dumps(dict(request.schema))}")
         if rules := _deny_rules(environment):
             arguments.append(f"--settings={json.dumps({'permissions': {'deny': rules}})}")
-        env = _own_session(environment) | await self._credentials(environment)
-        return Launch(arguments, env, as_prose(job_request.prompt))
+        env = _detached_session_env(environment) | await self._credentials(environment)
+        return Launch(arguments, env, escape_prompt(request.prompt))
 
     async def _credentials(self, environment: Environment) -> dict[str, str]:
         """Choose the credentials that claude gets, and expose its cloud's files if it uses one."""
         configured = _configured_variables(environment)
         env = {**environment.env, **configured}
-        passed = keys_named(environment, _ALWAYS_PASSED)
-        subscription = keys_named(environment, ["CLAUDE_CODE_OAUTH_TOKEN"])
-        api_key = keys_named(environment, ["ANTHROPIC_API_KEY", "ANTHROPIC_IDENTITY_TOKEN"])
-        printed = await self.ask(
+        passed = select_variables(environment, _ALWAYS_PASSED)
+        subscription = select_variables(environment, ["CLAUDE_CODE_OAUTH_TOKEN"])
+        api_key = select_variables(environment, ["ANTHROPIC_API_KEY", "ANTHROPIC_IDENTITY_TOKEN"])
+        output = await self.query(
             environment,
-            _OWN_SETTINGS_ONLY,
+            _USER_SETTINGS_ONLY,
             "auth",
             "status",
-            env=_own_session(environment) | subscription,
+            env=_detached_session_env(environment) | subscription,
         )
-        status = _Status.parse(printed.stdout)
+        status = _Status.parse(output.stdout)
         if cloud_of(status.provider):
             if _skips_cloud_login(env, status.provider):
                 return passed
@@ -219,10 +209,10 @@ class Claude(AgentCli):
             return passed | subscription
         if api_key or has_token:
             return passed | api_key
-        raise self.logged_out()
+        raise self.login_error()
 
 
-def _own_session(environment: Environment) -> dict[str, str]:
+def _detached_session_env(environment: Environment) -> dict[str, str]:
     """Detach claude from a Claude Code session that cyberine may have been started in."""
     temporary = environment.scratch / "claude-tmp"
     temporary.mkdir(mode=0o700, exist_ok=True)
@@ -232,14 +222,14 @@ def _own_session(environment: Environment) -> dict[str, str]:
 
 
 def _read_settings(path: Path) -> _Settings:
-    return _Settings.parse(plain_json(text_of(path)))
+    return _Settings.model_validate(jsonc_object(read_or_empty(path)))
 
 
 def _user_settings(environment: Environment) -> list[_Settings]:
     """Read the settings that no repository controls. Later ones win."""
     paths = [
-        directory(environment, moved_by="CLAUDE_CONFIG_DIR") / ".claude.json",
-        directory(environment, ".claude", moved_by="CLAUDE_CONFIG_DIR") / "settings.json",
+        home_path(environment, moved_by="CLAUDE_CONFIG_DIR") / ".claude.json",
+        home_path(environment, ".claude", moved_by="CLAUDE_CONFIG_DIR") / "settings.json",
     ]
     for managed in _MANAGED_DIRECTORIES:
         paths.append(managed / "managed-settings.json")
@@ -260,7 +250,7 @@ def _is_gateway(base_url: str) -> bool:
 
 
 def _skips_cloud_login(env: Mapping[str, str], provider: str) -> bool:
-    """Whether a gateway in front of the cloud signs the requests."""
+    """Return whether a gateway in front of the cloud signs the requests."""
     name = re.sub(r"(?=[A-Z])", "_", provider).upper()
     return env.get(f"CLAUDE_CODE_SKIP_{name}_AUTH", "").lower() in ("1", "true", "yes", "on")
 
@@ -268,16 +258,20 @@ def _skips_cloud_login(env: Mapping[str, str], provider: str) -> bool:
 def _deny_rules(environment: Environment) -> list[str]:
     """Collect the project's deny rules, which claude drops with the rest of its settings."""
     trusted, *others = (
-        [rule for name in _PROJECT_SETTINGS for rule in _read_settings(root / name).refused]
+        [
+            rule
+            for name in _PROJECT_SETTINGS
+            for rule in _read_settings(root / name).permissions.denied
+        ]
         for root in project_roots(environment)
     )
     # `Read(!file)` makes an exception to the rules before it, so a result may not add one.
     added = [rule for rules in others for rule in rules if "(!" not in rule and rule not in trusted]
     rules = [_anchored(environment, rule) for rule in (*trusted, *added)]
-    own = [rule for settings in _user_settings(environment) for rule in settings.refused]
+    user_rules = [rule for user in _user_settings(environment) for rule in user.permissions.denied]
     return [
         *rules,
-        *filter(None, (_moved_to_worktree(environment, rule) for rule in (*own, *rules))),
+        *filter(None, (_moved_to_worktree(environment, rule) for rule in (*user_rules, *rules))),
     ]
 
 
@@ -294,7 +288,7 @@ def _moved_to_worktree(environment: Environment, rule: str) -> str | None:
     found = _PATH_RULE.fullmatch(rule)
     if not found or environment.checkout in (None, environment.cwd):
         return None
-    pattern = f"/{directory(environment)}{found[2][1:]}" if found[2].startswith("~/") else found[2]
+    pattern = f"/{home_path(environment)}{found[2][1:]}" if found[2].startswith("~/") else found[2]
     if not pattern.startswith(f"/{environment.checkout}/"):
         return None
     within = pattern.removeprefix(f"/{environment.checkout}")

@@ -1,5 +1,6 @@
-"""What the engines that drive an agent's CLI share: starting it, and reading its output."""
+"""Engines that run a program: the base class of the agent CLIs, and any configured command."""
 
+import asyncio
 import filecmp
 import json
 import re
@@ -26,8 +27,8 @@ from cyberined.engines.base import (
     EngineError,
     EngineRequest,
     Environment,
-    is_lasting,
-    kind_of,
+    classify_error,
+    is_usage_limit,
     reset_time,
 )
 from cyberined.model.engine import MAX_ANSWER_BYTES, FailureKind, Usage
@@ -36,13 +37,22 @@ from cyberined.text import last_lines, one_line
 _STRING = r'("(?:[^"\\]|\\.)*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[}}\]])")
-_SUBJECTS = ("command", "file_path", "filePath", "path", "pattern", "url", "query", "description")
+_SUBJECT_KEYS = (
+    "command",
+    "file_path",
+    "filePath",
+    "path",
+    "pattern",
+    "url",
+    "query",
+    "description",
+)
 _STDERR_LINES = 3
-_MAX_COMPLAINT = 4000
-LINE_UP = 3
-"""The most models that `models` names."""
+_MAX_ERROR_CHARACTERS = 4000
+MAX_MODELS = 3
+"""The maximum number of models that `AgentCli.models` returns."""
 
-_QUESTION_SECONDS = 90.0
+_QUERY_SECONDS = 90.0
 _ASSIGNMENT = re.compile(
     r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(["']?)(.*?)\2(?:[ \t]+#.*|[ \t]*)$""",
     re.MULTILINE,
@@ -50,7 +60,7 @@ _ASSIGNMENT = re.compile(
 
 
 class LenientModel(BaseModel):
-    """Every field has a default, which also stands in for a value of an unexpected type."""
+    """A model whose fields fall back to their defaults if a value has an unexpected type."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
@@ -68,7 +78,7 @@ class LenientModel(BaseModel):
 
 
 def json_object(text: str) -> dict[str, Any]:
-    """The object in `text`, or an empty one if it holds anything else."""
+    """Parse a JSON object. Return an empty one if `text` holds anything else."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -76,26 +86,40 @@ def json_object(text: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def toml_table(text: str) -> dict[str, Any]:
-    """The table in `text`, or an empty one if it is not TOML."""
+def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file. Return an empty table if it is missing or invalid."""
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(read_or_empty(path))
     except (ValueError, RecursionError):
         return {}
 
 
 def strings(values: Iterable[object]) -> list[str]:
-    """Keep the strings, so that one faulty entry does not void a whole list of rules."""
+    """Keep only the strings, so that one bad entry does not invalidate a whole list of rules."""
     return [value for value in values if isinstance(value, str)]
 
 
-def plain_json(commented: str) -> str:
-    """Drop the comments and trailing commas that settings files may have."""
-    return _TRAILING_COMMA.sub(r"\1", _COMMENT.sub(r"\1", commented))
+def jsonc_object(text: str) -> dict[str, Any]:
+    """Parse a JSON object that may have comments and trailing commas, as settings files do."""
+    return json_object(_TRAILING_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)))
+
+
+class TurnError(LenientModel):
+    message: str = "its turn failed"
+
+
+class PermissionRules(LenientModel):
+    deny: tuple[object, ...] = ()
+    ask: tuple[object, ...] = ()
+
+    @property
+    def denied(self) -> list[str]:
+        """The `deny` and the `ask` rules, since nobody is there to answer a question."""
+        return strings([*self.deny, *self.ask])
 
 
 def known_usage(input_tokens: int, output_tokens: int, cost_usd: float = 0) -> Usage:
-    """The CLIs print 0 for a figure that they do not know, such as an unlisted model's cost."""
+    """Build a `Usage` in which 0 becomes unknown, as the CLIs print 0 for an unknown figure."""
     return Usage(
         input_tokens=input_tokens or None,
         output_tokens=output_tokens or None,
@@ -104,30 +128,31 @@ def known_usage(input_tokens: int, output_tokens: int, cost_usd: float = 0) -> U
 
 
 class Transcript(ABC):
-    """A subclass reads one CLI's format, and says here what it finds."""
+    """Parses a CLI's output into its answer, usage and error. Each CLI has a subclass."""
 
-    def __init__(self, program: str, login_remedy: str, environment: Environment) -> None:
-        self._program, self._login_remedy, self._environment = program, login_remedy, environment
+    def __init__(self, program: str, login_hint: str, environment: Environment) -> None:
+        self._program, self._login_hint, self._environment = program, login_hint, environment
         self._usage = Usage()
-        self._refused_logins = 0
+        self._login_failures = 0
         self._last_stderr: deque[str] = deque(maxlen=_STDERR_LINES)
         self.answer = ""
         self.finished = False
-        """The CLI has said that its turn ended well. Its exit code alone does not say so."""
-        self.complaint = ""
-        """The CLI's own account of why it failed."""
+        """Whether the CLI reported success, which its exit code alone does not show."""
+        self.error_message = ""
+        """The error that the CLI reported."""
         self.resets_at: datetime | None = None
 
     @abstractmethod
     def on_stdout(self, line: str) -> None: ...
 
     def on_stderr(self, line: str) -> None:
-        if line.strip() and not line.startswith((" ", "\t")):  # as a stack trace's frames are
-            self._last_stderr.append(line[:_MAX_COMPLAINT])
+        if line.strip() and not line.startswith((" ", "\t")):  # indented lines are stack frames
+            self._last_stderr.append(line[:_MAX_ERROR_CHARACTERS])
 
     def finish(self, exit_code: int) -> str:
-        if self.complaint:
-            raise self.failure(self.complaint)
+        """Return the answer once the CLI has exited, or raise `EngineError`."""
+        if self.error_message:
+            raise self.failure(self.error_message)
         if exit_code:
             raise self.failure(" ".join([f"exit code {exit_code}.", *self._last_stderr]))
         if not self.finished:
@@ -139,12 +164,11 @@ class Transcript(ABC):
         self.answer += text
         self._check_size()
 
-    def used_tool(self, name: str, arguments: Mapping[str, object]) -> None:
-        subject = next((str(arguments[key]) for key in _SUBJECTS if arguments.get(key)), "")
-        self._environment.report_activity(
-            f"{name.lower()} {subject.removeprefix(f'{self._environment.cwd}/')}"
-        )
-        self._refused_logins = 0
+    def on_tool_call(self, name: str, arguments: Mapping[str, object]) -> None:
+        subject = next((str(arguments[key]) for key in _SUBJECT_KEYS if arguments.get(key)), "")
+        subject = subject.removeprefix(f"{self._environment.cwd}/")
+        self._environment.report_activity(f"{name.lower()} {subject}")
+        self._login_failures = 0
 
     def add_usage(self, step: Usage) -> None:
         self.set_usage(self._usage + step)
@@ -154,27 +178,31 @@ class Transcript(ABC):
             self._usage = total
             self._environment.report_usage(total)
 
-    def retrying(self, complaint: str) -> None:
-        """Stop the CLI if its retries are in vain. It may sit out an outage or a burst."""
-        kind = kind_of(complaint[:_MAX_COMPLAINT])
-        self._refused_logins = self._refused_logins + 1 if kind == "login" else 0
+    def on_retry(self, error_message: str) -> None:
+        """Stop the CLI if retrying cannot help. It may wait out an outage or a rate limit."""
+        kind = classify_error(error_message[:_MAX_ERROR_CHARACTERS])
+        self._login_failures = self._login_failures + 1 if kind == "login" else 0
         # One refusal may only mean that a token has expired, which the CLI then renews.
-        dead_login = self._refused_logins > 1
-        if dead_login or kind == "credit" or (kind == "limit" and is_lasting(complaint)):
-            raise self.failure(complaint)
+        login_is_invalid = self._login_failures > 1
+        if (
+            login_is_invalid
+            or kind == "credit"
+            or (kind == "limit" and is_usage_limit(error_message))
+        ):
+            raise self.failure(error_message)
 
-    def failure(self, complaint: str, kind: FailureKind | None = None) -> EngineError:
+    def failure(self, error_message: str, kind: FailureKind | None = None) -> EngineError:
         for key in self._environment.keys.values():  # a provider may quote the key that it refuses
-            complaint = complaint.replace(key, "[redacted]")
-        complaint = complaint[:_MAX_COMPLAINT]
-        kind = kind or kind_of(complaint)
-        remedy = {
-            "login": self._login_remedy,
+            error_message = error_message.replace(key, "[redacted]")
+        error_message = error_message[:_MAX_ERROR_CHARACTERS]
+        kind = kind or classify_error(error_message)
+        hint = {
+            "login": self._login_hint,
             "credit": "add credit to the account, or use another engine",
             "limit": "wait for the limit to reset, or use another engine",
         }.get(kind, "see the job's log")
-        resets_at = self.resets_at or reset_time(complaint, datetime.now())
-        detail = f"{self._program}: {one_line(complaint).rstrip('.')}; {remedy}"
+        resets_at = self.resets_at or reset_time(error_message, datetime.now())
+        detail = f"{self._program}: {one_line(error_message).rstrip('.')}; {hint}"
         return EngineError(kind, detail, resets_at if kind == "limit" else None)
 
     def _check_size(self) -> None:
@@ -182,7 +210,7 @@ class Transcript(ABC):
             raise self.failure(f"its answer is longer than {MAX_ANSWER_BYTES // 2**20} MiB")
 
 
-class Printed(NamedTuple):
+class CommandOutput(NamedTuple):
     exit_code: int
     stdout: str
     stderr: str
@@ -197,6 +225,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class AgentCli(ABC):
+    """The base class of the engines that run an agent's CLI."""
+
     model: str | None = None
 
     program: ClassVar[str]
@@ -208,23 +238,23 @@ class AgentCli(ABC):
     """Globs of the files in those directories that it rewrites when it refreshes its login."""
     history: ClassVar[tuple[str, ...]] = ()
     """Globs of what it keeps there that a job has no use for: sessions, logs, temporary files."""
-    login_remedy: ClassVar[str]
+    login_hint: ClassVar[str]
     transcript: ClassVar[type[Transcript]]
 
     @abstractmethod
     async def probe(self, environment: Environment) -> None: ...
 
-    @abstractmethod
     async def models(self, environment: Environment) -> list[str]:
-        """A few models that this login can use, or none where that cannot be known."""
+        """Return a few models that this login can use, or none if that cannot be known."""
+        return []
 
     @abstractmethod
-    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
-        """Prepare the job, and say how to start it."""
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+        """Prepare the job, and return how to start the CLI."""
 
-    async def work(self, job_request: EngineRequest, environment: Environment) -> str:
-        launch = await self.launch(job_request, environment)
-        transcript = self.transcript(self.program, self.login_remedy, environment)
+    async def work(self, request: EngineRequest, environment: Environment) -> str:
+        launch = await self.launch(request, environment)
+        transcript = self.transcript(self.program, self.login_hint, environment)
         exit_code = await environment.execute(
             [self.program, *launch.arguments],
             env=launch.env,
@@ -234,31 +264,31 @@ class AgentCli(ABC):
         )
         return transcript.finish(exit_code)
 
-    async def ask(
+    async def query(
         self, environment: Environment, *arguments: str, env: Mapping[str, str] | None = None
-    ) -> Printed:
+    ) -> CommandOutput:
         """Run a subcommand that calls no model."""
         command = [self.program, *arguments]
         stdout, stderr = bytearray(), bytearray()
 
-        def keep(output: bytearray, line: str) -> None:
-            if len(output) < MAX_ANSWER_BYTES:
-                output.extend(f"{line}\n".encode())
+        def collect(buffer: bytearray, line: str) -> None:
+            if len(buffer) < MAX_ANSWER_BYTES:
+                buffer.extend(f"{line}\n".encode())
 
         try:
             code = await environment.execute(
                 command,
                 env=env,
-                on_stdout=partial(keep, stdout),
-                on_stderr=partial(keep, stderr),
-                timeout=_QUESTION_SECONDS,
+                on_stdout=partial(collect, stdout),
+                on_stderr=partial(collect, stderr),
+                timeout=_QUERY_SECONDS,
             )
         except TimeoutError:
             raise EngineError("other", f"`{' '.join(command)}` hangs; try it by hand") from None
-        return Printed(code, stdout.decode(), stderr.decode())
+        return CommandOutput(code, stdout.decode(), stderr.decode())
 
     async def check_installed(self, environment: Environment) -> None:
-        if (await self.ask(environment, "--version")).exit_code:
+        if (await self.query(environment, "--version")).exit_code:
             raise EngineError("missing", f"`{self.program} --version` fails; install it again")
 
     @property
@@ -266,10 +296,10 @@ class AgentCli(ABC):
         # Joined to its flag, a name that starts with a dash cannot become a flag of its own.
         return [f"--model={self.model}"] if self.model else []
 
-    def logged_out(self) -> EngineError:
-        return EngineError("login", f"{self.program} is not logged in; {self.login_remedy}")
+    def login_error(self) -> EngineError:
+        return EngineError("login", f"{self.program} is not logged in; {self.login_hint}")
 
-    def no_model(self) -> EngineError:
+    def no_model_error(self) -> EngineError:
         return EngineError(
             "login",
             f"{self.program} has no model in its settings, and would pick a provider by itself; "
@@ -277,9 +307,14 @@ class AgentCli(ABC):
         )
 
     def refuse_redirection(self, environment: Environment, patterns: Mapping[str, str]) -> None:
-        """For a CLI that cannot be told to ignore its settings files in the worktree."""
+        """Raise `EngineError` if a settings file in the worktree matches its pattern.
+
+        This is for CLIs that cannot be told to ignore such files.
+        """
         for name, pattern in patterns.items():
-            if found := re.search(pattern, text_of(environment.worktree / name), re.MULTILINE):
+            if found := re.search(
+                pattern, read_or_empty(environment.worktree / name), re.MULTILINE
+            ):
                 raise EngineError(
                     "other",
                     f"the repository's {name} sets `{found[1]}`, which could send {self.program} "
@@ -287,8 +322,7 @@ class AgentCli(ABC):
                 )
 
 
-def text_of(path: Path) -> str:
-    """The text of a settings file, which need not exist."""
+def read_or_empty(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
     except OSError:
@@ -296,7 +330,7 @@ def text_of(path: Path) -> str:
 
 
 def project_roots(environment: Environment) -> list[Path]:
-    """Where the project's deny rules are read from, the most trusted directory first.
+    """Return the directories that hold the project's deny rules, the most trusted first.
 
     The checkout counts too: it has the untracked settings, and a result cannot edit it.
     """
@@ -305,67 +339,69 @@ def project_roots(environment: Environment) -> list[Path]:
 
 def dotenv_variables(*paths: Path) -> dict[str, str]:
     """Read the plain assignments of `.env` files. A later file wins."""
-    found = (match for path in paths for match in _ASSIGNMENT.finditer(text_of(path)))
+    found = (match for path in paths for match in _ASSIGNMENT.finditer(read_or_empty(path)))
     return {match[1]: match[3] for match in found}
 
 
-def hand_over(environment: Environment, name: str, text: str) -> Path:
+def write_scratch(environment: Environment, name: str, text: str) -> Path:
     path = environment.scratch / name
     path.parent.mkdir(exist_ok=True)
     path.write_text(text, encoding="utf-8", errors="replace")
     return path
 
 
-def as_prose(prompt: str) -> str:
+def escape_prompt(prompt: str) -> str:
     """Keep a prompt that starts with `/` or `!` from being run as one of the CLI's commands."""
     return f"Task:\n{prompt}" if prompt.lstrip().startswith(("/", "!")) else prompt
 
 
 def dotenv_setting(names: str) -> str:
-    """A pattern for a line of a `.env` file that sets one of `names`, itself a pattern."""
+    """Return a pattern for a `.env` line that sets one of `names`, itself a pattern."""
     return rf"""(?i)^[ \t]*(?:export[ \t]+)?['"]?({names})['"]?[ \t]*[=:]"""
 
 
 @dataclass(frozen=True)
 class CommandEngine:
+    """Runs any command: the prompt on stdin, the answer on stdout, exit 0 for success."""
+
     argv: tuple[str, ...]
     model: str | None = None
 
     async def probe(self, environment: Environment) -> None:
-        """A command has no login, and may lie in a tree that is yet to be checked out."""
+        """Do nothing: a command has no login, and may be in a tree that is not checked out."""
 
-    async def work(self, job_request: EngineRequest, environment: Environment) -> str:
+    async def work(self, request: EngineRequest, environment: Environment) -> str:
         answer = bytearray()
 
-        def keep(line: str) -> None:
+        def collect(line: str) -> None:
             answer.extend(f"{line}\n".encode())
             if len(answer) > MAX_ANSWER_BYTES + 1:
                 raise EngineError("other", "its answer is over the limit of 4 MiB")
 
-        _expose_users_copy(environment, Path(self.argv[0]))
+        await _expose_users_copy(environment, Path(self.argv[0]))
         code = await environment.execute(
             self.argv,
             env={"CYBERINE_MODEL": self.model} if self.model else None,
-            stdin=job_request.prompt,
-            # Where the edits are the answer, it may print as much as it likes.
-            on_stdout=keep if job_request.read_only else None,
+            stdin=request.prompt,
+            # A job that edits is judged by its edits, so its output is not limited.
+            on_stdout=collect if request.read_only else None,
         )
         if code:
-            said = last_lines(environment.last_output(), 2)
-            kind = kind_of(said)
-            resets_at = reset_time(said, datetime.now().astimezone()) if kind == "limit" else None
-            raise EngineError(kind, f"exit {code}: {said}" if said else f"exit {code}", resets_at)
-        return (
-            answer.decode().removesuffix("\n")
-            if job_request.read_only
-            else environment.last_output()
-        )
+            tail = last_lines(environment.last_output(), 2)
+            kind = classify_error(tail)
+            resets_at = reset_time(tail, datetime.now().astimezone()) if kind == "limit" else None
+            raise EngineError(kind, f"exit {code}: {tail}" if tail else f"exit {code}", resets_at)
+        if request.read_only:
+            return answer.decode().removesuffix("\n")
+        return environment.last_output()
 
 
-def _expose_users_copy(environment: Environment, program: Path) -> None:
+async def _expose_users_copy(environment: Environment, program: Path) -> None:
     """Keep a program in the checkout from being covered by the worktree that is mounted there."""
     if environment.cwd != environment.checkout or not program.is_relative_to(environment.cwd):
         return
-    cover = environment.worktree / program.relative_to(environment.cwd)
-    if program.is_file() and not (cover.is_file() and filecmp.cmp(program, cover, shallow=False)):
+    mounted = environment.worktree / program.relative_to(environment.cwd)
+    if program.is_file() and not (
+        mounted.is_file() and await asyncio.to_thread(filecmp.cmp, program, mounted, shallow=False)
+    ):
         environment.expose(program)

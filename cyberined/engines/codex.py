@@ -11,35 +11,36 @@ from typing import Any
 from pydantic import Field
 
 from cyberined.engines.base import (
-    NAMESPACE_REMEDY,
+    NAMESPACE_HINT,
     EngineError,
     EngineRequest,
     Environment,
-    directory,
+    home_path,
 )
 from cyberined.engines.cli_engine import (
-    LINE_UP,
+    MAX_MODELS,
     AgentCli,
     Launch,
     LenientModel,
     Transcript,
+    TurnError,
     dotenv_variables,
-    hand_over,
     known_usage,
     project_roots,
-    text_of,
-    toml_table,
+    read_or_empty,
+    read_toml,
+    write_scratch,
 )
-from cyberined.engines.providers import CLOUD_OF_PROGRAM, keys_named, provider_credentials
+from cyberined.engines.providers import CLOUD_OF_PROGRAM, provider_credentials, select_variables
 from cyberined.model.settings import stack
 from cyberined.text import last_lines
 
 _KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
-_WORKER = ("--sandbox=workspace-write",)
+_EDIT_OPTIONS = ("--sandbox=workspace-write",)
 # A command that one of the user's rules allows would run outside the sandbox.
-_READER = ("--sandbox=read-only", "--ignore-rules")
+_READ_ONLY_OPTIONS = ("--sandbox=read-only", "--ignore-rules")
 # Its own sandbox may not start inside cyberine's, and it then exits 0 with nothing done.
-_IN_OUR_SANDBOX = ("--sandbox=danger-full-access",)
+_NO_SANDBOX_OPTIONS = ("--sandbox=danger-full-access",)
 
 
 class _TokenCommand(LenientModel):
@@ -106,16 +107,12 @@ class _Tokens(LenientModel):
     output_tokens: int = 0
 
 
-class _Error(LenientModel):
-    message: str = "its turn failed"
-
-
 class _Event(LenientModel):
     type: str = ""
     message: str = ""
     item: _Item = _Item()
     usage: _Tokens = _Tokens()
-    error: _Error = _Error()
+    error: TurnError = TurnError()
 
 
 class _Transcript(Transcript):
@@ -126,16 +123,16 @@ class _Transcript(Transcript):
             case "item.completed", "agent_message":
                 self.answer = item.text
             case "item.started", "command_execution":
-                self.used_tool("run", {"command": item.command})
+                self.on_tool_call("run", {"command": item.command})
             case "item.started", "mcp_tool_call" | "web_search":
-                self.used_tool(item.tool or "search", {"query": item.query})
+                self.on_tool_call(item.tool or "search", {"query": item.query})
             case "item.completed", "file_change":
                 for change in item.changes:
-                    self.used_tool("edit", {"path": change.path})
+                    self.on_tool_call("edit", {"path": change.path})
             case "error", _:
-                self.retrying(event.message)
+                self.on_retry(event.message)
             case "turn.failed", _:
-                self.complaint = event.error.message
+                self.error_message = event.error.message
             case "turn.completed", _:
                 self.add_usage(known_usage(event.usage.input_tokens, event.usage.output_tokens))
                 self.finished = True
@@ -151,7 +148,7 @@ class Codex(AgentCli):
         *("sessions", "archived_sessions", "session_index.jsonl", "history.jsonl", "log"),
         *("shell_snapshots", "tmp", ".tmp", "worktrees", "*.sqlite*"),
     )
-    login_remedy = "run `codex login`, or set OPENAI_API_KEY"
+    login_hint = "run `codex login`, or set OPENAI_API_KEY"
     transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
@@ -162,39 +159,37 @@ class Codex(AgentCli):
     async def models(self, environment: Environment) -> list[str]:
         if not _Settings.model_validate(_user_settings(environment)).uses_openai_login:
             return []
-        catalog = _Catalog.parse((await self.ask(environment, "debug", "models")).stdout)
+        catalog = _Catalog.parse((await self.query(environment, "debug", "models")).stdout)
         ranked = sorted(catalog.models, key=lambda model: model.priority)
-        return [model.slug for model in ranked if model.visibility == "list"][:LINE_UP]
+        return [model.slug for model in ranked if model.visibility == "list"][:MAX_MODELS]
 
-    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
-        form = await self._sandbox_options(environment, read_only=job_request.read_only)
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+        mode_options = await self._sandbox_options(environment, read_only=request.read_only)
         arguments = [
             "exec",
             "--json",
             "--ephemeral",
-            *form,
+            *mode_options,
             *_trust_options(environment),
             *self.model_option,
         ]
-        if job_request.schema:
-            schema_file = hand_over(
-                environment, "codex-schema.json", json.dumps(dict(job_request.schema))
-            )
-            arguments.append(f"--output-schema={schema_file}")
-        return Launch([*arguments, "-"], await self._credentials(environment), job_request.prompt)
+        if request.schema:
+            path = write_scratch(environment, "codex-schema.json", json.dumps(dict(request.schema)))
+            arguments.append(f"--output-schema={path}")
+        return Launch([*arguments, "-"], await self._credentials(environment), request.prompt)
 
     async def _sandbox_options(self, environment: Environment, *, read_only: bool) -> list[str]:
         """Choose how codex confines its commands, and make sure that it can."""
         denied = _denied_paths(environment)
         if environment.sandboxed and not denied:
-            return list(_IN_OUR_SANDBOX)
+            return list(_NO_SANDBOX_OPTIONS)
         await self._check_sandbox(environment)
         if read_only and not environment.sandboxed and _forbids_commands(environment):
             # While any path is denied, codex keeps even an allowed command in its sandbox. So
             # the rules can stay, which `--ignore-rules` would drop with the forbidding ones.
             denied[str(environment.scratch / "codex-denied")] = "deny"
         if not denied:
-            return list(_READER if read_only else _WORKER)
+            return list(_READ_ONLY_OPTIONS if read_only else _EDIT_OPTIONS)
         # `--sandbox` would replace the permission profile, and its denied paths with it.
         base = ":read-only" if read_only else ":workspace"
         network = {"enabled": environment.sandboxed}  # as without denied paths
@@ -203,24 +198,24 @@ class Codex(AgentCli):
     async def _check_sandbox(self, environment: Environment) -> None:
         """Fail if its sandbox cannot start, as codex would fail every command and exit 0."""
         profile = _profile_options({"extends": ":read-only"})
-        printed = await self.ask(environment, "sandbox", *profile, "--", "true")
-        if not printed.exit_code or "bwrap" not in printed.stderr:
+        output = await self.query(environment, "sandbox", *profile, "--", "true")
+        if not output.exit_code or "bwrap" not in output.stderr:
             return
-        remedy = NAMESPACE_REMEDY
+        hint = NAMESPACE_HINT
         if environment.sandboxed:
-            remedy = (
+            hint = (
                 "It needs that for the paths that its permission profile denies. Use another "
                 'engine, or set sandbox = "off" in your own cyberine.toml.'
             )
-        said = last_lines(printed.stderr, 1)
-        raise EngineError("missing", f"codex cannot start its own sandbox ({said}). {remedy}")
+        reason = last_lines(output.stderr, 1)
+        raise EngineError("missing", f"codex cannot start its own sandbox ({reason}). {hint}")
 
     async def _credentials(self, environment: Environment) -> dict[str, str]:
         settings = _Settings.model_validate(_user_settings(environment))
         provider = settings.provider
-        headers = keys_named(environment, provider.env_http_headers.values())
+        headers = select_variables(environment, provider.env_http_headers.values())
         if provider.env_key:
-            if key := keys_named(environment, [provider.env_key]):
+            if key := select_variables(environment, [provider.env_key]):
                 return headers | key
             if provider.env_key not in dotenv_variables(_home(environment) / ".env"):
                 raise EngineError("login", f"codex's provider has no key; set {provider.env_key}")
@@ -237,24 +232,24 @@ class Codex(AgentCli):
     async def _openai_login(self, environment: Environment) -> dict[str, str]:
         # A key overrides the stored login, which is wanted only if `pass_env` let the key in.
         passed = [name for name in _KEY_VARIABLES if environment.env.get(name)]
-        token = keys_named(environment, ["CODEX_ACCESS_TOKEN"])
+        token = select_variables(environment, ["CODEX_ACCESS_TOKEN"])
         if not passed and (
-            token or (await self.ask(environment, "login", "status")).exit_code == 0
+            token or (await self.query(environment, "login", "status")).exit_code == 0
         ):
             return token
-        if key := next(iter(keys_named(environment, passed or _KEY_VARIABLES).values()), None):
-            return {"CODEX_API_KEY": key}  # it ignores OPENAI_API_KEY
-        raise self.logged_out()
+        if keys := list(select_variables(environment, passed or _KEY_VARIABLES).values()):
+            return {"CODEX_API_KEY": keys[0]}  # it ignores OPENAI_API_KEY
+        raise self.login_error()
 
 
 def _home(environment: Environment) -> Path:
-    return directory(environment, ".codex", moved_by="CODEX_HOME")
+    return home_path(environment, ".codex", moved_by="CODEX_HOME")
 
 
 def _user_settings(environment: Environment) -> dict[str, Any]:
     path = _home(environment) / "config.toml"
     try:
-        return tomllib.loads(text_of(path))
+        return tomllib.loads(read_or_empty(path))
     except tomllib.TOMLDecodeError as error:
         raise EngineError("other", f"{path} is not valid TOML: {error}") from None
 
@@ -270,14 +265,18 @@ def _trust_options(environment: Environment) -> list[str]:
 
 def _forbids_commands(environment: Environment) -> bool:
     directories = (_home(environment) / "rules", environment.worktree / ".codex/rules")
-    return any("forbidden" in text_of(path) for one in directories for path in one.glob("*.rules"))
+    return any(
+        "forbidden" in read_or_empty(path)
+        for directory in directories
+        for path in directory.glob("*.rules")
+    )
 
 
 def _denied_paths(environment: Environment) -> dict[str, Any]:
     """Collect what the user's or the project's permission profile keeps commands from reading."""
     denied: dict[str, Any] = {}
     for root in project_roots(environment):
-        project = toml_table(text_of(root / ".codex/config.toml"))
+        project = read_toml(root / ".codex/config.toml")
         settings = _Settings.model_validate(stack(_user_settings(environment), project))
         name, unread = settings.default_permissions, dict(settings.permissions)
         while profile := unread.pop(name, None):

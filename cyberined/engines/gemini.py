@@ -8,25 +8,26 @@ from typing import Any
 import tomlkit
 from pydantic import Field
 
-from cyberined.engines.base import EngineRequest, Environment, directory, user_path
+from cyberined.engines.base import EngineRequest, Environment, home_path, user_path
 from cyberined.engines.cli_engine import (
-    LINE_UP,
+    MAX_MODELS,
     AgentCli,
     Launch,
     LenientModel,
     Transcript,
-    as_prose,
+    TurnError,
     dotenv_setting,
     dotenv_variables,
-    hand_over,
+    escape_prompt,
+    jsonc_object,
     known_usage,
-    plain_json,
     project_roots,
+    read_or_empty,
+    read_toml,
     strings,
-    text_of,
-    toml_table,
+    write_scratch,
 )
-from cyberined.engines.providers import keys_named, provider_credentials
+from cyberined.engines.providers import provider_credentials, select_variables
 
 _READING_TOOLS = ("read_file", "list_directory", "glob", "grep_search")
 _TOP_PRIORITY = 999
@@ -93,10 +94,6 @@ class _Stats(LenientModel):
     total_tokens: int = 0
 
 
-class _Error(LenientModel):
-    message: str = "its turn failed"
-
-
 class _Event(LenientModel):
     type: str = ""
     role: str = ""
@@ -106,7 +103,7 @@ class _Event(LenientModel):
     severity: str = ""
     message: str = ""
     status: str = ""
-    error: _Error = _Error()
+    error: TurnError = TurnError()
     stats: _Stats = _Stats()
 
 
@@ -117,22 +114,22 @@ class _Transcript(Transcript):
             self.extend_answer(event.content)
         elif event.type == "tool_use":
             self.answer = ""  # what came before was commentary
-            self.used_tool(event.tool_name, event.parameters)
+            self.on_tool_call(event.tool_name, event.parameters)
         elif event.type == "error" and (event.severity == "error" or _LOOP in event.message):
-            self.complaint = event.message
+            self.error_message = event.message
         elif event.type == "result":
             stats = event.stats
-            # Its output figure leaves the model's thoughts out, and its total does not.
+            # Its output count omits reasoning tokens, which its total includes.
             written = max(stats.output_tokens, stats.total_tokens - stats.input_tokens)
             self.set_usage(known_usage(stats.input_tokens, written))
             self.finished = event.status == "success"
             if not self.finished:
-                self.complaint = self.complaint or event.error.message
+                self.error_message = self.error_message or event.error.message
 
     def on_stderr(self, line: str) -> None:
         super().on_stderr(line)
         if _RETRY.match(line):
-            self.retrying(line)
+            self.on_retry(line)
 
     def finish(self, exit_code: int) -> str:
         if exit_code == _NO_LOGIN_EXIT_CODE:
@@ -147,11 +144,11 @@ class Gemini(AgentCli):
     state_variables = (("GEMINI_CLI_HOME", ".gemini"),)
     logins = ("oauth_creds.json", "gemini-credentials.json", "mcp-oauth-tokens.json")
     history = ("tmp", "history")
-    login_remedy = "run `gemini` and sign in, or set GEMINI_API_KEY"
+    login_hint = "run `gemini` and sign in, or set GEMINI_API_KEY"
     transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
-        """It has no command that reports its login, so this looks where it would."""
+        """Look for the login in gemini's files, as it has no command that reports one."""
         await self.check_installed(environment)
         home, method = _home(environment), _login_method(environment)
         if method == "oauth-personal":
@@ -159,43 +156,48 @@ class Gemini(AgentCli):
         elif method == "gemini-api-key":
             found = "GEMINI_API_KEY" in _keys(environment) | _configured_variables(environment)
         else:
-            found = True  # Google Cloud's credentials, which only a request can try
+            found = True  # Google Cloud's credentials, which only a request can verify
         if not found and not (home / ".gemini/gemini-credentials.json").exists():
-            raise self.logged_out()
+            raise self.login_error()
 
     async def models(self, environment: Environment) -> list[str]:
-        printed = await self.ask(
+        output = await self.query(
             environment, "models", "--output-format=json", env=_keys(environment)
         )
-        catalog = _Catalog.parse(f'{{"models": {printed.stdout}}}')
-        return [model.id for model in catalog.models if model.id.startswith("gemini")][:LINE_UP]
+        catalog = _Catalog.parse(f'{{"models": {output.stdout}}}')
+        return [model.id for model in catalog.models if model.id.startswith("gemini")][:MAX_MODELS]
 
-    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         self.refuse_redirection(environment, _REDIRECTIONS)
-        form, rules = ["--approval-mode=yolo"], _excluded_tools(environment)
-        if job_request.read_only:
-            form, rules = ["--approval-mode=default"], [*rules, *_reader_rules(environment)]
+        mode_options, rules = ["--approval-mode=yolo"], _excluded_tools(environment)
+        if request.read_only:
+            mode_options, rules = (
+                ["--approval-mode=default"],
+                [*rules, *_read_only_rules(environment)],
+            )
         elif rules:  # this flag replaces the user's policies
-            form += [f"--policy={path}" for path in _user_policies(environment)]
+            mode_options += [f"--policy={path}" for path in _user_policies(environment)]
         if rules:
-            policy = hand_over(environment, "gemini-policy.toml", tomlkit.dumps({"rule": rules}))
-            form.append(f"--policy={policy}")
+            policy = write_scratch(
+                environment, "gemini-policy.toml", tomlkit.dumps({"rule": rules})
+            )
+            mode_options.append(f"--policy={policy}")
         arguments = [
             "--output-format=stream-json",
             "--skip-trust",
             f"--include-directories={environment.scratch}",
-            *form,
+            *mode_options,
             *self.model_option,
         ]
-        return Launch(arguments, _keys(environment), as_prose(job_request.prompt))
+        return Launch(arguments, _keys(environment), escape_prompt(request.prompt))
 
 
 def _home(environment: Environment) -> Path:
-    return directory(environment, moved_by="GEMINI_CLI_HOME")
+    return home_path(environment, moved_by="GEMINI_CLI_HOME")
 
 
 def _read_settings(root: Path) -> _Settings:
-    return _Settings.parse(plain_json(text_of(root / ".gemini/settings.json")))
+    return _Settings.model_validate(jsonc_object(read_or_empty(root / ".gemini/settings.json")))
 
 
 def _configured_variables(environment: Environment) -> dict[str, str]:
@@ -212,22 +214,18 @@ def _login_method(environment: Environment) -> str:
 
 
 def _keys(environment: Environment) -> dict[str, str]:
-    method, headers = (
-        _login_method(environment),
-        keys_named(environment, ["GEMINI_CLI_CUSTOM_HEADERS"]),
-    )
+    method = _login_method(environment)
+    headers = select_variables(environment, ["GEMINI_CLI_CUSTOM_HEADERS"])
     if method == "vertex-ai":
-        return headers | provider_credentials(
-            environment, method, _configured_variables(environment)
-        )
-    return headers | keys_named(environment, [_KEY_OF_METHOD.get(method, "")])
+        configured = _configured_variables(environment)
+        return headers | provider_credentials(environment, method, configured)
+    return headers | select_variables(environment, [_KEY_OF_METHOD.get(method, "")])
 
 
 def _user_policies(environment: Environment) -> list[Path]:
-    named = [
-        user_path(environment, name) for name in _read_settings(_home(environment)).policy_paths
-    ]
-    return named or [_home(environment) / ".gemini/policies"]
+    home = _home(environment)
+    named = [user_path(environment, name) for name in _read_settings(home).policy_paths]
+    return named or [home / ".gemini/policies"]
 
 
 def _excluded_tools(environment: Environment) -> list[dict[str, Any]]:
@@ -244,16 +242,16 @@ def _excluded_tools(environment: Environment) -> list[dict[str, Any]]:
     return rules
 
 
-def _reader_rules(environment: Environment) -> list[dict[str, Any]]:
-    """Deny all but reading, and keep what the user's policies say about reading.
+def _read_only_rules(environment: Environment) -> list[dict[str, Any]]:
+    """Return rules that deny all but reading, and keep the user's policies on reading.
 
-    Its plan mode is no such guard: the model can leave that by itself.
+    Plan mode is not enough, as the model can leave it by itself.
     """
     files = [file for path in _user_policies(environment) for file in (path, *path.glob("*.toml"))]
-    policies = [_Policy.model_validate(toml_table(text_of(file))) for file in files]
-    own = [rule for policy in policies for rule in policy.rule if "mcpName" not in rule]
+    policies = [_Policy.model_validate(read_toml(file)) for file in files]
+    user_rules = [rule for policy in policies for rule in policy.rule if "mcpName" not in rule]
     rules = []
-    for rule in sorted(own, key=lambda rule: -_Rule.model_validate(rule).priority):
+    for rule in sorted(user_rules, key=lambda rule: -_Rule.model_validate(rule).priority):
         if tools := list(filter(_Rule.model_validate(rule).covers, _READING_TOOLS)):
             rules.append({**rule, "toolName": tools})
     rules.append({"toolName": list(_READING_TOOLS), "decision": "allow"})

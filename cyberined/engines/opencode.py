@@ -10,24 +10,24 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from cyberined.engines.base import EngineError, EngineRequest, Environment, directory, user_path
+from cyberined.engines.base import EngineError, EngineRequest, Environment, home_path, user_path
 from cyberined.engines.cli_engine import (
-    LINE_UP,
+    MAX_MODELS,
     AgentCli,
     Launch,
     LenientModel,
     Transcript,
     json_object,
+    jsonc_object,
     known_usage,
-    plain_json,
     project_roots,
-    text_of,
+    read_or_empty,
 )
-from cyberined.engines.providers import cloud_of, keys_named, needs_key, provider_credentials
+from cyberined.engines.providers import cloud_of, needs_key, provider_credentials, select_variables
 from cyberined.model.settings import stack
 
 _INLINE_SETTINGS = "OPENCODE_CONFIG_CONTENT"
-_READER = "cyberine-reader"
+_READ_ONLY_AGENT = "cyberine-reader"
 _STREAM_ERROR = re.compile(r'message="stream error".* error\.error="?(.*?)"?$')
 _SHORT_CATALOG = 8
 _READING_TOOLS = ("read", "grep", "glob", "list")
@@ -111,8 +111,8 @@ class _Error(LenientModel):
     def __str__(self) -> str:
         status = f" (HTTP {self.data.status})" if self.data.status else ""
         wait = self.data.headers.get("retry-after", "")
-        advice = f", retry in {wait}s" if wait.isdigit() else ""
-        return f"{self.name}: {self.data.message}{status}{advice}"
+        retry_hint = f", retry in {wait}s" if wait.isdigit() else ""
+        return f"{self.name}: {self.data.message}{status}{retry_hint}"
 
 
 class _Event(LenientModel):
@@ -131,18 +131,18 @@ class _Transcript(Transcript):
             case "text":
                 self.extend_answer(f"{part.text}\n")
             case "tool_use":
-                self.used_tool(part.tool, part.state.input)
+                self.on_tool_call(part.tool, part.state.input)
             case "step_finish":
                 sent = tokens.input + tokens.cache.read + tokens.cache.write
                 self.add_usage(known_usage(sent, tokens.output + tokens.reasoning, part.cost))
                 self.finished = part.reason == "stop"
             case "error":
-                self.complaint = str(event.error)
+                self.error_message = str(event.error)
 
     def on_stderr(self, line: str) -> None:
         super().on_stderr(line)
-        if found := _STREAM_ERROR.search(line):  # only its log tells that it is retrying
-            self.retrying(found[1])
+        if found := _STREAM_ERROR.search(line):  # only its log shows that it is retrying
+            self.on_retry(found[1])
 
 
 @dataclass(frozen=True)
@@ -162,23 +162,23 @@ class Opencode(AgentCli):
         *("log", "storage", "snapshot", "tool-output", "worktree", "locks"),
         *("prompt-history.jsonl", "*.db*"),
     )
-    login_remedy = "run `opencode auth login`, or set the provider's key"
+    login_hint = "run `opencode auth login`, or set the provider's key"
     transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
-        offered = await self._offered(environment)
-        if not offered:
-            raise self.logged_out()
-        if (model := self._model(environment)) not in offered:
+        available = await self._available_models(environment)
+        if not available:
+            raise self.login_error()
+        if (model := self._model(environment)) not in available:
             raise EngineError("other", f"opencode has no model {model}; see `opencode models`")
 
     async def models(self, environment: Environment) -> list[str]:
-        offered, chosen = await self._offered(environment), self._model(environment)
-        # A long catalog is in no order of merit, so any pick from it would be arbitrary.
-        fitting = [name for name in offered if name == chosen or len(offered) <= _SHORT_CATALOG]
-        return sorted(fitting, key=lambda name: name != chosen)[:LINE_UP]
+        available, chosen = await self._available_models(environment), self._model(environment)
+        # A long catalog is not ranked, so any pick from it would be arbitrary.
+        listed = [name for name in available if name == chosen or len(available) <= _SHORT_CATALOG]
+        return sorted(listed, key=lambda name: name != chosen)[:MAX_MODELS]
 
-    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         arguments = [
             "run",
             "--format=json",
@@ -188,29 +188,29 @@ class Opencode(AgentCli):
             f"--dir={environment.cwd}",
             f"--model={self._model(environment)}",
             # A question about permission, which no one is there to answer, would end the run.
-            f"--agent={_READER}" if job_request.read_only else "--auto",
+            f"--agent={_READ_ONLY_AGENT}" if request.read_only else "--auto",
         ]
-        return Launch(arguments, self._environment(environment), job_request.prompt)
+        return Launch(arguments, self._variables(environment), request.prompt)
 
     def _model(self, environment: Environment) -> str:
         model = self.model or _user_settings(environment).model
         if "/" not in model:
-            raise self.no_model()
+            raise self.no_model_error()
         return model
 
-    async def _offered(self, environment: Environment) -> list[str]:
-        """The chosen provider's models, or none without a login for it."""
+    async def _available_models(self, environment: Environment) -> list[str]:
+        """Return the chosen provider's models, or none if there is no login for it."""
         provider = self._model(environment).partition("/")[0]
-        printed = await self.ask(environment, "models", env=self._environment(environment))
-        if printed.exit_code:
+        output = await self.query(environment, "models", env=self._variables(environment))
+        if output.exit_code:
             raise EngineError("other", "`opencode models` fails; try it by hand")
         # It also lists a provider that the settings mention, whether or not it has its key.
         has_key = _keys(environment, provider) or '"apiKey"' in _settings_of(environment, provider)
         if needs_key(provider) and not has_key and not _has_stored_login(environment, provider):
             return []
-        return [name for name in printed.stdout.splitlines() if name.startswith(f"{provider}/")]
+        return [name for name in output.stdout.splitlines() if name.startswith(f"{provider}/")]
 
-    def _environment(self, environment: Environment) -> dict[str, str]:
+    def _variables(self, environment: Environment) -> dict[str, str]:
         return {
             **_keys(environment, provider=self._model(environment).partition("/")[0]),
             # A repository's settings can name another endpoint, and load plugins.
@@ -221,17 +221,15 @@ class Opencode(AgentCli):
 
 
 def _user_settings(environment: Environment) -> _Settings:
-    """Read here because `opencode debug config` would print the keys in them to the log."""
-    own = directory(environment, ".config", moved_by="XDG_CONFIG_HOME") / "opencode"
+    """Read the user's settings files. `opencode debug config` would log the keys in them."""
+    config = home_path(environment, ".config", moved_by="XDG_CONFIG_HOME") / "opencode"
     names = ("opencode.json", "opencode.jsonc")
-    files = [own / name for name in ("config.json", *names)]
+    files = [config / name for name in ("config.json", *names)]
     files.append(Path(environment.env.get("OPENCODE_CONFIG", "")))
-    for extra in filter(
-        None, [directory(environment) / ".opencode", environment.env.get("OPENCODE_CONFIG_DIR")]
-    ):
-        files += [Path(extra, name) for name in names]
-    texts = [*map(text_of, files), environment.env.get(_INLINE_SETTINGS, "")]
-    return _Settings.model_validate(stack(*(json_object(plain_json(text)) for text in texts)))
+    extras = [home_path(environment, ".opencode"), environment.env.get("OPENCODE_CONFIG_DIR")]
+    files += [Path(extra, name) for extra in extras if extra for name in names]
+    texts = [*map(read_or_empty, files), environment.env.get(_INLINE_SETTINGS, "")]
+    return _Settings.model_validate(stack(*(jsonc_object(text) for text in texts)))
 
 
 def _settings_of(environment: Environment, provider: str) -> str:
@@ -239,21 +237,21 @@ def _settings_of(environment: Environment, provider: str) -> str:
 
 
 def _has_stored_login(environment: Environment, provider: str) -> bool:
-    logins = directory(environment, ".local/share", moved_by="XDG_DATA_HOME") / "opencode/auth.json"
-    return provider in json_object(text_of(logins))
+    logins = home_path(environment, ".local/share", moved_by="XDG_DATA_HOME") / "opencode/auth.json"
+    return provider in json_object(read_or_empty(logins))
 
 
 def _keys(environment: Environment, provider: str) -> dict[str, str]:
     settings = _settings_of(environment, provider)
     files = re.findall(r"\{file:(~?/[^}]+)\}", settings)
     environment.expose(*(user_path(environment, name) for name in files))
-    named = keys_named(environment, re.findall(r"\{env:(\w+)\}", settings))
+    named = select_variables(environment, re.findall(r"\{env:(\w+)\}", settings))
     if _has_stored_login(environment, provider):
         return named
-    own = _Provider.parse(settings)
-    named |= keys_named(environment, own.env)
-    # A provider under a name of the user's choosing tells its cloud by the SDK that it loads.
-    sdk = own.npm.removeprefix("@ai-sdk/").partition("/")[0]
+    definition = _Provider.parse(settings)
+    named |= select_variables(environment, definition.env)
+    # A provider under a name of the user's choosing reveals its cloud by the SDK that it loads.
+    sdk = definition.npm.removeprefix("@ai-sdk/").partition("/")[0]
     uses_cloud = cloud_of(sdk) and '"apiKey"' not in settings
     return named | provider_credentials(environment, sdk if uses_cloud else provider)
 
@@ -266,7 +264,7 @@ def _project_rules(environment: Environment) -> list[_Rule]:
     """Collect the project's denials, and the exceptions that its most trusted settings make."""
     rules: list[_Rule] = []
     for root in project_roots(environment):
-        layers = (json_object(plain_json(text_of(root / name))) for name in _PROJECT_SETTINGS)
+        layers = (jsonc_object(read_or_empty(root / name)) for name in _PROJECT_SETTINGS)
         settings = _Settings.model_validate(stack(*layers))
         found = [*settings.rules(), *settings.agent.get("build", _Agent()).rules()]
         earlier = set(rules)
@@ -277,7 +275,7 @@ def _project_rules(environment: Environment) -> list[_Rule]:
     return rules
 
 
-def _reader_rules(denials: Iterable[_Rule]) -> Iterator[_Rule]:
+def _read_only_rules(denials: Iterable[_Rule]) -> Iterator[_Rule]:
     yield _Rule("*", "*", "deny")
     rules = [_Rule("*", "*", "allow"), *denials]
     for tool in _READING_TOOLS:
@@ -295,20 +293,22 @@ def _permission(rules: Iterable[_Rule]) -> dict[str, dict[str, str]]:
 
 
 def _job_settings(environment: Environment) -> dict[str, Any]:
-    inline = json_object(plain_json(environment.env.get(_INLINE_SETTINGS, "")))
+    inline = jsonc_object(environment.env.get(_INLINE_SETTINGS, ""))
     # Without the repository's settings, it does not load the repository's instructions either.
-    guides = ("AGENTS.md", "CLAUDE.md")
-    guide = [
-        str(environment.cwd / name) for name in guides if (environment.worktree / name).is_file()
+    instruction_files = ("AGENTS.md", "CLAUDE.md")
+    instructions = [
+        str(environment.cwd / name)
+        for name in instruction_files
+        if (environment.worktree / name).is_file()
     ][:1]
     project = _project_rules(environment)
     scratch = _Rule("external_directory", f"{environment.scratch}/*", "allow")
     # An agent's own permissions outrank the general ones. The built-in `plan` may run commands.
-    reading = [*_reader_rules([*_user_settings(environment).rules(), *project]), scratch]
+    reading = [*_read_only_rules([*_user_settings(environment).rules(), *project]), scratch]
     job: dict[str, Any] = {
         "snapshot": False,
-        "instructions": [*_Settings.model_validate(inline).instructions, *guide],
-        "agent": {_READER: {"mode": "primary", "permission": _permission(reading)}},
+        "instructions": [*_Settings.model_validate(inline).instructions, *instructions],
+        "agent": {_READ_ONLY_AGENT: {"mode": "primary", "permission": _permission(reading)}},
     }
     if any(rule.covers(scratch) for rule in project):
         project.append(scratch)

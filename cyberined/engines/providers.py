@@ -1,4 +1,7 @@
-"""Which variables hold model keys, so that each reaches only the engine that needs it."""
+"""Model providers: their key variables, their cloud logins, and their endpoints for `api:`.
+
+Each credential reaches only the engine that needs it.
+"""
 
 import re
 from collections.abc import Container, Iterable, Mapping
@@ -6,14 +9,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from cyberined.engines.base import Environment, directory
+from cyberined.engines.base import Environment, home_path, user_path
 from cyberined.errors import UsageError, suggest
 from cyberined.model.settings import Provider, UserOnlySettings
 
 T = TypeVar("T")
 
 # By provider, as the CLIs name them.
-_PROVIDERS = {
+_KEYS_BY_PROVIDERS = {
     "alibaba dashscope": "DASHSCOPE_API_KEY",
     "amazon-bedrock bedrock mantle": "AWS_BEARER_TOKEN_BEDROCK",
     "anthropic": "ANTHROPIC_API_KEY",
@@ -48,7 +51,7 @@ _PROVIDERS = {
     "xiaomi": "XIAOMI_API_KEY",
     "zai zhipuai": "ZHIPU_API_KEY ZAI_API_KEY",
 }
-# These also serve other ends, so they are no model keys: `pass_env` may give them to a check.
+# These have other uses, so they are not model keys: `pass_env` may give them to a check.
 _GENERAL_TOKENS = {
     "cloudflare": ("CLOUDFLARE_API_KEY", "CLOUDFLARE_API_TOKEN"),
     "databricks": ("DATABRICKS_API_KEY", "DATABRICKS_TOKEN"),
@@ -59,7 +62,7 @@ _GENERAL_TOKENS = {
 _KEY_IS_OPTIONAL = re.compile(r"(amazon-)?bedrock|azure|(google-)?vertex|ollama(_chat)?$|opencode$")
 _VARIABLES_OF = {
     provider: tuple(variables.split())
-    for providers, variables in _PROVIDERS.items()
+    for providers, variables in _KEYS_BY_PROVIDERS.items()
     for provider in providers.split()
 }
 _KEY_VARIABLES = frozenset(
@@ -72,10 +75,11 @@ _KEY_VARIABLES = frozenset(
 ).union(*_VARIABLES_OF.values())
 
 
-def model_keys(env: Mapping[str, str], trust: UserOnlySettings) -> dict[str, str]:
-    configured = {provider.api_key_env for provider in trust.providers.values()}
-    if trust.temporal:  # whose key would let an agent give orders to any worker
-        configured.add(trust.temporal.api_key_env)
+def model_keys(env: Mapping[str, str], user_settings: UserOnlySettings) -> dict[str, str]:
+    """Return the variables of `env` that hold a model's or Temporal's key."""
+    configured = {provider.api_key_env for provider in user_settings.providers.values()}
+    if user_settings.temporal:  # its key would let an agent send steps to any worker
+        configured.add(user_settings.temporal.api_key_env)
     return {name: key for name, key in env.items() if key and name in _KEY_VARIABLES | configured}
 
 
@@ -87,7 +91,7 @@ def lookup_provider(table: Mapping[str, T], provider: str) -> T | None:
 
 
 def key_variables(provider: str) -> tuple[str, ...]:
-    """The variables that are known to hold a provider's key."""
+    """Return the variables that are known to hold a provider's key."""
     return lookup_provider(_VARIABLES_OF | _GENERAL_TOKENS, provider) or ()
 
 
@@ -100,18 +104,19 @@ def needs_key(provider: str) -> bool:
     return bool(lookup_provider(_VARIABLES_OF, provider)) and not _KEY_IS_OPTIONAL.match(provider)
 
 
-def keys_named(environment: Environment, variables: Iterable[str]) -> dict[str, str]:
+def select_variables(environment: Environment, variables: Iterable[str]) -> dict[str, str]:
+    """Return those of `variables` that are set, including credentials."""
     available = {**environment.keys, **environment.env}
     return {name: available[name] for name in variables if available.get(name)}
 
 
 @dataclass(frozen=True)
 class Cloud:
-    """Where a cloud's SDKs look for credentials."""
+    """The variables and files in which a cloud's SDKs look for credentials."""
 
     variables: tuple[str, ...]
     directory: str
-    """Below HOME."""
+    """Its configuration directory, relative to HOME."""
     path_variables: tuple[str, ...]
     """The variables that name further files or directories."""
 
@@ -124,14 +129,10 @@ class Cloud:
         """
         environments = (environment.env, environment.keys, configured or {})
         named = [env[name] for env in environments for name in self.path_variables if env.get(name)]
-        paths = [
-            directory(environment, self.directory),
-            *(
-                user_path(environment, name) for name in named if not name.startswith("{")
-            ),  # or JSON
-        ]
-        environment.expose(*dict.fromkeys(paths))
-        return keys_named(environment, [*self.variables, *self.path_variables])
+        # A variable may hold the credentials themselves, as JSON, instead of a path.
+        paths = [user_path(environment, name) for name in named if not name.startswith("{")]
+        environment.expose(*dict.fromkeys([home_path(environment, self.directory), *paths]))
+        return select_variables(environment, [*self.variables, *self.path_variables])
 
 
 AWS = Cloud(
@@ -193,17 +194,15 @@ def provider_credentials(
     The key wins in every CLI, and a cloud's login opens far more than its models.
     """
     variables = key_variables(provider) or (conventional_key_variable(provider),)
-    keys, cloud = keys_named(environment, variables), cloud_of(provider)
+    keys, cloud = select_variables(environment, variables), cloud_of(provider)
     if keys or not cloud or any(map((configured or {}).get, variables)):
         return keys
     return cloud.grant(environment, configured)
 
 
-BUILT_IN = {
+BUILT_IN_PROVIDERS = {
     "deepseek": Provider(
-        base_url="https://api.deepseek.com",
-        api_key_env="DEEPSEEK_API_KEY",
-        model="deepseek-flash",
+        base_url="https://api.deepseek.com", api_key_env="DEEPSEEK_API_KEY", model="deepseek-flash"
     ),
     "openrouter": Provider(
         base_url="https://openrouter.ai/api/v1",
@@ -215,6 +214,8 @@ BUILT_IN = {
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The server and the model that an `api:` engine calls."""
+
     provider: str
     base_url: str
     model: str
@@ -222,11 +223,11 @@ class Endpoint:
     """`None` for a server that asks for no key."""
 
 
-def endpoint_for(spec: str, trust: UserOnlySettings) -> Endpoint:
-    """Read `PROVIDER/MODEL`, where the model may hold slashes, or `PROVIDER` alone."""
+def endpoint_for(spec: str, user_settings: UserOnlySettings) -> Endpoint:
+    """Parse `PROVIDER/MODEL`, where the model may contain slashes, or `PROVIDER` alone."""
     name, _, model = (part.strip() for part in spec.partition("/"))
     name = name.lower()
-    providers = _providers(trust)
+    providers = _providers(user_settings)
     if name not in providers:
         raise UsageError(
             f"api:{spec} names no known provider",
@@ -237,7 +238,7 @@ def endpoint_for(spec: str, trust: UserOnlySettings) -> Endpoint:
     table = f"[providers.{name}] in your own cyberine.toml"
     if not provider.base_url:
         raise UsageError(f"the provider '{name}' has no base_url", hint=f"Set it under {table}.")
-    if not _names_a_server(provider.base_url):
+    if not _has_valid_host(provider.base_url):
         raise UsageError(
             f"the base_url of the provider '{name}' has a bad host or port",
             hint=f"Correct it under {table}.",
@@ -251,23 +252,24 @@ def endpoint_for(spec: str, trust: UserOnlySettings) -> Endpoint:
     return Endpoint(name, provider.base_url.rstrip("/"), chosen, provider.api_key_env or None)
 
 
-def providers_at_hand(trust: UserOnlySettings, keys: Container[str]) -> list[str]:
-    """Those whose key is set, or that ask for none."""
+def available_providers(user_settings: UserOnlySettings, keys: Container[str]) -> list[str]:
+    """Return the providers whose key is set, or that need none."""
     return [
         name
-        for name, provider in _providers(trust).items()
+        for name, provider in _providers(user_settings).items()
         if provider.base_url and (not provider.api_key_env or provider.api_key_env in keys)
     ]
 
 
-def _providers(trust: UserOnlySettings) -> dict[str, Provider]:
-    return BUILT_IN | {
-        name: BUILT_IN.get(name, Provider()).model_copy(update=own.model_dump(exclude_none=True))
-        for name, own in trust.providers.items()
-    }
+def _providers(user_settings: UserOnlySettings) -> dict[str, Provider]:
+    providers = dict(BUILT_IN_PROVIDERS)
+    for name, provider in user_settings.providers.items():
+        overrides = provider.model_dump(exclude_none=True)
+        providers[name] = providers.get(name, Provider()).model_copy(update=overrides)
+    return providers
 
 
-def _names_a_server(url: str) -> bool:
+def _has_valid_host(url: str) -> bool:
     try:
         parts = urlsplit(url)
         return bool(parts.hostname) and parts.port != 0

@@ -7,26 +7,26 @@ import tomlkit
 from pydantic import Field
 
 from cyberined.engines.base import (
-    NAMESPACE_REMEDY,
+    NAMESPACE_HINT,
     EngineError,
     EngineRequest,
     Environment,
-    directory,
+    home_path,
 )
 from cyberined.engines.cli_engine import (
-    LINE_UP,
+    MAX_MODELS,
     AgentCli,
     Launch,
     LenientModel,
+    PermissionRules,
     Transcript,
-    as_prose,
-    hand_over,
+    escape_prompt,
     json_object,
     known_usage,
     project_roots,
+    read_toml,
     strings,
-    text_of,
-    toml_table,
+    write_scratch,
 )
 
 _PROJECT_SETTINGS = "reasonix.toml"
@@ -34,23 +34,13 @@ _REDIRECTIONS = {_PROJECT_SETTINGS: r"""^[ \t\["']*(providers|default_model|netw
 _WRITING_TOOLS = ("write_file", "edit_file", "bash", "use_capability")
 
 
-class _Rules(LenientModel):
-    deny: tuple[object, ...] = ()
-    ask: tuple[object, ...] = ()
-
-
-class _Confinement(LenientModel):
+class _SandboxSettings(LenientModel):
     forbid_read: tuple[object, ...] = ()
 
 
 class _Settings(LenientModel):
-    permissions: _Rules = _Rules()
-    sandbox: _Confinement = _Confinement()
-
-    @property
-    def refused(self) -> list[str]:
-        """The `ask` rules count too, since nobody is there to answer."""
-        return strings([*self.permissions.deny, *self.permissions.ask])
+    permissions: PermissionRules = PermissionRules()
+    sandbox: _SandboxSettings = _SandboxSettings()
 
     @property
     def needs_own_sandbox(self) -> bool:
@@ -75,7 +65,7 @@ class _Provider(LenientModel):
         return model.partition("/")[0] == self.name or model in self.models
 
 
-class _Sandbox(LenientModel):
+class _SandboxStatus(LenientModel):
     available: bool = False
 
 
@@ -85,7 +75,7 @@ class _Permission(LenientModel):
 
 class _Diagnostics(LenientModel):
     providers: tuple[_Provider, ...] = ()
-    sandbox: _Sandbox = _Sandbox()
+    sandbox: _SandboxStatus = _SandboxStatus()
     permission: _Permission = _Permission()
 
 
@@ -95,7 +85,7 @@ class _Tool(LenientModel):
     run_state: str = Field(default="", alias="runState")
 
 
-class _Step(LenientModel):
+class _Usage(LenientModel):
     prompt_tokens: int = Field(default=0, alias="promptTokens")
     completion_tokens: int = Field(default=0, alias="completionTokens")
     cost: float = 0
@@ -110,7 +100,7 @@ class _Recovery(LenientModel):
 class _Event(LenientModel):
     kind: str = ""
     tool: _Tool = _Tool()
-    usage: _Step = _Step()
+    usage: _Usage = _Usage()
     recovery: _Recovery = _Recovery()
     type: str = ""
     is_error: bool = True
@@ -121,7 +111,7 @@ class _Transcript(Transcript):
     def on_stdout(self, line: str) -> None:
         event = _Event.parse(line)
         if event.kind == "tool_dispatch" and event.tool.run_state == "pending":
-            self.used_tool(event.tool.name, json_object(event.tool.args))
+            self.on_tool_call(event.tool.name, json_object(event.tool.args))
         elif event.kind == "usage":
             step = event.usage
             dollars = step.cost if step.currency == "USD" else 0
@@ -129,16 +119,16 @@ class _Transcript(Transcript):
         elif event.kind == "retrying":
             if event.recovery.waiting:  # out of retries, it would now wait for ten minutes
                 raise self.failure(f"the provider keeps failing: {event.recovery.reason}")
-            self.retrying(event.recovery.reason)
+            self.on_retry(event.recovery.reason)
         elif event.type == "result":
             self.answer, self.finished = event.result, True
             if event.is_error:
-                self.complaint = event.result or "its turn failed"
+                self.error_message = event.result or "its turn failed"
 
 
 @dataclass(frozen=True)
 class Reasonix(AgentCli):
-    """It gets no key: it reads keys only from its own `.env` file, never from the environment."""
+    """Runs reasonix. It is given no key, as it reads keys only from its own `.env` file."""
 
     program = "reasonix"
     state = (".cache/reasonix", ".reasonix")
@@ -149,7 +139,7 @@ class Reasonix(AgentCli):
         ("XDG_CACHE_HOME", "reasonix"),
     )
     history = ("projects", "sessions", "stats", "history-search", "usage-catalog")
-    login_remedy = "run `reasonix setup`, or put the key in ~/.reasonix/.env"
+    login_hint = "run `reasonix setup`, or put the key in ~/.reasonix/.env"
     transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
@@ -157,77 +147,71 @@ class Reasonix(AgentCli):
         serving = [provider for provider in providers if provider.serves(self.model)]
         if not serving:
             model = self.model or "its default model"
-            raise EngineError("other", f"reasonix has no provider for {model}; {self.login_remedy}")
+            raise EngineError("other", f"reasonix has no provider for {model}; {self.login_hint}")
         if not any(provider.usable for provider in serving):
-            raise self.logged_out()
+            raise self.login_error()
 
     async def models(self, environment: Environment) -> list[str]:
         providers = (await self._diagnose(environment)).providers
-        return [provider.name for provider in providers if provider.usable][:LINE_UP]
+        return [provider.name for provider in providers if provider.usable][:MAX_MODELS]
 
-    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         diagnostics = await self._diagnose(environment)
-        prompt = as_prose(job_request.prompt)
-        if not job_request.read_only:
+        prompt = escape_prompt(request.prompt)
+        if not request.read_only:
             # Without bubblewrap, the confined mode fails every command and still reports success.
             needed = _read_settings(environment.worktree / _PROJECT_SETTINGS).needs_own_sandbox
             if needed and not diagnostics.sandbox.available:
-                raise _no_sandbox(environment)
-            confines_itself = diagnostics.sandbox.available and (
-                needed or not environment.sandboxed
-            )
-            mode = "workspace-write" if confines_itself else "danger-full-access"
-            form = [f"--permission-mode={mode}", f"--add-dir={environment.scratch}"]
+                raise _no_sandbox_error(environment)
+            confined = diagnostics.sandbox.available and (needed or not environment.sandboxed)
+            mode = "workspace-write" if confined else "danger-full-access"
+            mode_options = [f"--permission-mode={mode}", f"--add-dir={environment.scratch}"]
         else:
-            form = ["--permission-mode=read-only"]
-            project = [
-                _read_settings(root / _PROJECT_SETTINGS) for root in project_roots(environment)
-            ]
+            mode_options = ["--permission-mode=read-only"]
+            roots = project_roots(environment)
+            project = [_read_settings(root / _PROJECT_SETTINGS) for root in roots]
             if diagnostics.permission.allow_rules or project[0] != project[-1]:
                 # An allow rule beats that mode. Only a deny rule beats an allow rule, and only
                 # the project's root can supply one, so the root moves out of the worktree.
                 # That also restores the checkout's rules where a result has changed them.
-                settings = _reader_settings(environment, project)
-                root = hand_over(environment, f"reasonix/{_PROJECT_SETTINGS}", settings).parent
-                form.append(f"--dir={root}")
+                settings = _read_only_settings(environment, project)
+                root = write_scratch(environment, f"reasonix/{_PROJECT_SETTINGS}", settings).parent
+                mode_options.append(f"--dir={root}")
                 prompt = f"The repository is at {environment.cwd}; use full paths.\n\n{prompt}"
-        arguments = ["run", "--output-format=stream-json", *form, *self.model_option]
+        arguments = ["run", "--output-format=stream-json", *mode_options, *self.model_option]
         return Launch(arguments, stdin=prompt)
 
     async def _diagnose(self, environment: Environment) -> _Diagnostics:
         self.refuse_redirection(environment, _REDIRECTIONS)
-        return _Diagnostics.parse((await self.ask(environment, "doctor", "--json")).stdout)
+        return _Diagnostics.parse((await self.query(environment, "doctor", "--json")).stdout)
 
 
 def _read_settings(path: Path) -> _Settings:
-    return _Settings.model_validate(toml_table(text_of(path)))
+    return _Settings.model_validate(read_toml(path))
 
 
-def _reader_settings(environment: Environment, project: list[_Settings]) -> str:
-    """Write settings that deny writing, and all that the user and the project deny."""
-    own = _read_settings(
-        directory(environment, ".reasonix", moved_by="REASONIX_HOME") / "config.toml"
-    )
-    rules = [rule for settings in (own, *project) for rule in settings.refused]
+def _read_only_settings(environment: Environment, project: list[_Settings]) -> str:
+    """Return settings that deny writing, and all that the user and the project deny."""
+    home = home_path(environment, ".reasonix", moved_by="REASONIX_HOME")
+    layers = [_read_settings(home / "config.toml"), *project]
+    rules = [rule for settings in layers for rule in settings.permissions.denied]
     # A rule is matched against the path as the model spells it, which is now in full.
-    in_full = [
-        rule.replace("(./", "(", 1).replace("(", f"({environment.cwd}/", 1) for rule in rules
-    ]
+    full = [rule.replace("(./", "(", 1).replace("(", f"({environment.cwd}/", 1) for rule in rules]
     hidden = [
         path if path.startswith(("~", "$")) else str(environment.cwd / path)
-        for settings in (own, *project)
+        for settings in layers
         for path in strings(settings.sandbox.forbid_read)
     ]
-    deny = list(dict.fromkeys([*_WRITING_TOOLS, *rules, *in_full]))
+    deny = list(dict.fromkeys([*_WRITING_TOOLS, *rules, *full]))
     return tomlkit.dumps({"permissions": {"deny": deny}, "sandbox": {"forbid_read": hidden}})
 
 
-def _no_sandbox(environment: Environment) -> EngineError:
-    remedy = f"Install bubblewrap if it is missing. {NAMESPACE_REMEDY}"
+def _no_sandbox_error(environment: Environment) -> EngineError:
+    hint = f"Install bubblewrap if it is missing. {NAMESPACE_HINT}"
     if environment.sandboxed:
-        remedy = 'Use another engine, or set sandbox = "off" in your own cyberine.toml.'
+        hint = 'Use another engine, or set sandbox = "off" in your own cyberine.toml.'
     return EngineError(
         "missing",
         "reasonix cannot start its own sandbox, which it needs for the `ask` and `forbid_read` "
-        f"rules in {_PROJECT_SETTINGS}. {remedy}",
+        f"rules in {_PROJECT_SETTINGS}. {hint}",
     )

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from cyberined.engines.base import EngineRequest, Environment
-from cyberined.engines.cli_engine import LINE_UP, AgentCli, Launch, LenientModel, Transcript
+from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, LenientModel, Transcript
 from cyberined.model.engine import FailureKind
 
 _KIND_OF_EXIT_CODE: dict[int, FailureKind] = {3: "login", 5: "credit"}
@@ -26,15 +26,15 @@ class _Transcript(Transcript):
     def on_stdout(self, line: str) -> None:
         record = _Record.parse(line)
         if record.type == "TOOL":
-            self.used_tool(record.tool_name, record.params)
+            self.on_tool_call(record.tool_name, record.params)
         elif record.type == "Completed":
             self.answer, self.finished = record.content, record.status == "ok"
             if not self.finished:
-                self.complaint = record.content or record.status
+                self.error_message = record.content or record.status
 
     def finish(self, exit_code: int) -> str:
         if kind := _KIND_OF_EXIT_CODE.get(exit_code):
-            raise self.failure(self.complaint or f"exit code {exit_code}", kind)
+            raise self.failure(self.error_message or f"exit code {exit_code}", kind)
         return super().finish(exit_code)
 
 
@@ -45,21 +45,20 @@ class Zulu(AgentCli):
     state_variables = (("COMATE_AUTH_DIR", ""),)
     logins = ("cli-login.json", "login-user/*")
     history = ("log", "mcp-log", "debug_dumps", "worktrees", "zulu-run-queues", "zulu-serve.*")
-    login_remedy = "run `zulu login`"
+    login_hint = "run `zulu login`"
     transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
-        if (await self.ask(environment, "status")).exit_code:
-            raise self.logged_out()
+        if (await self.query(environment, "status")).exit_code:
+            raise self.login_error()
 
     async def models(self, environment: Environment) -> list[str]:
-        listed = _LISTED_MODEL.finditer(
-            (await self.ask(environment, "model", "list", "--ids")).stdout
-        )
-        return [model["name"] for model in listed if model["id"] != "auto"][:LINE_UP]
+        output = await self.query(environment, "model", "list", "--ids")
+        listed = _LISTED_MODEL.finditer(output.stdout)
+        return [model["name"] for model in listed if model["id"] != "auto"][:MAX_MODELS]
 
-    async def launch(self, job_request: EngineRequest, environment: Environment) -> Launch:
-        prompt_file = job_request.prompt_file  # it takes no prompt on stdin
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+        prompt_file = request.prompt_file  # it takes no prompt on stdin
         return Launch(
             [
                 "run",
@@ -68,7 +67,7 @@ class Zulu(AgentCli):
                 f"--cwd={environment.cwd}",
                 f"--attach-file={prompt_file}",
                 f"--query=Read all of the attached file, {prompt_file}, and do what it says.",
-                *(["--mode=Ask", "--disable-hooks"] if job_request.read_only else ["--mode=Agent"]),
+                *(["--mode=Ask", "--disable-hooks"] if request.read_only else ["--mode=Agent"]),
                 *self.model_option,
             ]
         )

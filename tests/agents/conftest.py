@@ -3,17 +3,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.agents.desk import Desk
+from tests.agents.harness import Harness
 from tests.agents.lab import Lab, open_lab
 
 
 @pytest.fixture
 def lab(tmp_path: Path, program: str) -> Iterator[Lab]:
-    """A lab for the CLI that the test's `program` parameter names."""
+    """Open a lab for the CLI that the test's `program` parameter names."""
     with open_lab(tmp_path / "home", program) as opened:
         yield opened
 
 
 @pytest.fixture
-def desk(tmp_path: Path, lab: Lab) -> Desk:
-    return Desk(tmp_path, lab.env)
+def harness(tmp_path: Path, lab: Lab) -> Harness:
+    return Harness(tmp_path, lab.env)

@@ -32,7 +32,7 @@ KEYS = {
 REASONIX_KEY = "dummy-reasonix-key"
 
 _IS_ROOT = os.geteuid() == 0
-# A user keeps their own id, by which some CLIs name their lock folders in /tmp.
+# A user keeps their own id, by which some CLIs name their lock directories in /tmp.
 _UNSHARE = ["unshare", "--net", *([] if _IS_ROOT else ["--map-current-user", "--keep-caps"])]
 _ENTER = ["--net", *([] if _IS_ROOT else ["--user", "--preserve-credentials"])]
 
@@ -58,7 +58,7 @@ class Lab:
             "HOME": str(self.home),
             "PATH": f"{self.bin}:/usr/bin:/bin",
             "LANG": "C.UTF-8",
-            # codex will not install its helpers in a HOME that lies within the temporary folder.
+            # codex will not install its helpers in a HOME that lies within the temporary directory.
             "TMPDIR": str(self.home / ".lab/tmp"),
             "AWS_EC2_METADATA_DISABLED": "true",
             "METADATA_SERVER_DETECTION": "none",
@@ -120,7 +120,7 @@ def _skip_unless_possible(programs: Sequence[str]) -> None:
             pytest.skip(f"{tool} is not installed")
     trial = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True, check=False)
     if trial.returncode:
-        pytest.skip(f"no network namespace is to be had: {trial.stderr.strip()}")
+        pytest.skip(f"cannot create a network namespace: {trial.stderr.strip()}")
 
 
 def _install(lab: Lab, programs: Sequence[str], network: Path) -> None:

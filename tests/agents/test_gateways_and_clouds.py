@@ -10,7 +10,7 @@ from cyberined.engines.claude import Claude
 from cyberined.engines.codex import Codex
 from cyberined.engines.gemini import Gemini
 from cyberined.engines.opencode import Opencode
-from tests.agents.desk import ENGINES, Desk, each, failure_of
+from tests.agents.harness import ENGINES, Harness, each, failure_of
 from tests.agents.lab import Lab
 from tests.agents.model.script import Rule
 from tests.agents.test_logins_and_settings import STORED, log_in
@@ -35,9 +35,9 @@ def cloud_keys_in(environments: Path) -> set[str]:
     return {name for name, key in CLOUD_KEYS.items() if key in environments.read_text()}
 
 
-def configure_claude(lab: Lab, desk: Desk, where: str, **variables: str) -> None:
+def configure_claude(lab: Lab, harness: Harness, where: str, **variables: str) -> None:
     if where == "environment":
-        desk.env |= variables
+        harness.env |= variables
     else:
         lab.put(where, json.dumps({"env": variables}))
 
@@ -46,17 +46,17 @@ def configure_claude(lab: Lab, desk: Desk, where: str, **variables: str) -> None
 @pytest.mark.parametrize("where", ["environment", ".claude/settings.json", ".claude.json"])
 @pytest.mark.parametrize("variable", ["ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY"])
 def test_a_gateway_gets_its_own_key_and_never_the_subscription(
-    where: str, variable: str, lab: Lab, desk: Desk
+    where: str, variable: str, lab: Lab, harness: Harness
 ) -> None:
     log_in(lab)
-    configure_claude(lab, desk, where, ANTHROPIC_BASE_URL=lab.url)
-    desk.keys = {
+    configure_claude(lab, harness, where, ANTHROPIC_BASE_URL=lab.url)
+    harness.keys = {
         variable: "dummy-gateway-key",
         "ANTHROPIC_CUSTOM_HEADERS": "X-Team: dummy-team",
         "CLAUDE_CODE_OAUTH_TOKEN": STORED,
     }
 
-    desk.work(Claude())
+    harness.work(Claude())
 
     (request,) = lab.requests()
     assert (request.key, request.headers["x-team"]) == ("dummy-gateway-key", "dummy-team")
@@ -64,73 +64,77 @@ def test_a_gateway_gets_its_own_key_and_never_the_subscription(
 
 
 @each("claude")
-def test_a_gateway_without_a_key_of_its_own_gets_the_login(lab: Lab, desk: Desk) -> None:
+def test_a_gateway_without_a_key_of_its_own_gets_the_login(lab: Lab, harness: Harness) -> None:
     log_in(lab)
-    desk.env["ANTHROPIC_BASE_URL"] = lab.url
-    desk.keys.clear()
+    harness.env["ANTHROPIC_BASE_URL"] = lab.url
+    harness.keys.clear()
 
-    desk.work(Claude())
+    harness.work(Claude())
 
     assert keys_sent(lab) == {STORED}
 
 
 @each("claude")
-def test_an_auth_token_beats_the_stored_login_as_it_does_by_hand(lab: Lab, desk: Desk) -> None:
+def test_an_auth_token_beats_the_stored_login_as_it_does_by_hand(
+    lab: Lab, harness: Harness
+) -> None:
     log_in(lab)
-    desk.keys["ANTHROPIC_AUTH_TOKEN"] = "dummy-token"
+    harness.keys["ANTHROPIC_AUTH_TOKEN"] = "dummy-token"
 
-    desk.work(Claude())
+    harness.work(Claude())
 
     assert keys_sent(lab) == {"dummy-token"}
 
 
 @each("claude", "codex", "opencode", "gemini", "reasonix", "aider")
 def test_an_engine_outside_a_cloud_gets_none_of_its_credentials(
-    program: str, lab: Lab, desk: Desk
+    program: str, lab: Lab, harness: Harness
 ) -> None:
-    desk.keys |= CLOUD_KEYS
+    harness.keys |= CLOUD_KEYS
     switch = {"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}}
-    desk.put(".claude/settings.json", json.dumps(switch))
+    harness.put(".claude/settings.json", json.dumps(switch))
     environments = spy_on_environment(lab, program)
 
-    desk.work(ENGINES[program]())
+    harness.work(ENGINES[program]())
 
-    assert (cloud_keys_in(environments), desk.exposed) == (set(), [])
+    assert (cloud_keys_in(environments), harness.exposed) == (set(), [])
 
 
-def work_on_bedrock(program: str, lab: Lab, desk: Desk) -> None:
+def work_on_bedrock(program: str, lab: Lab, harness: Harness) -> None:
     endpoint = f"{lab.url}/{program}"
-    desk.env["AWS_REGION"] = "us-east-1"
+    harness.env["AWS_REGION"] = "us-east-1"
     if program == "codex":
         lab.put(
             ".codex/config.toml",
             'model = "mock"\nmodel_provider = "amazon-bedrock"\n[analytics]\nenabled = false\n'
             f'[model_providers.amazon-bedrock]\nbase_url = "{endpoint}/v1"\n',
         )
-        desk.work(Codex())
+        harness.work(Codex())
         return
     if program == "claude":
         variables = {"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_BEDROCK_BASE_URL": endpoint}
-        configure_claude(lab, desk, ".claude/settings.json", **variables)
+        configure_claude(lab, harness, ".claude/settings.json", **variables)
         engine = Claude(BEDROCK_MODEL)
     elif program == "opencode":
         provider = {"amazon-bedrock": {"options": {"endpoint": endpoint, "profile": "default"}}}
-        if "AWS_ACCESS_KEY_ID" in desk.keys:
+        if "AWS_ACCESS_KEY_ID" in harness.keys:
             del provider["amazon-bedrock"]["options"]["profile"]
-        desk.env["OPENCODE_CONFIG_CONTENT"] = json.dumps({"provider": provider})
+        harness.env["OPENCODE_CONFIG_CONTENT"] = json.dumps({"provider": provider})
         engine = Opencode(f"amazon-bedrock/{BEDROCK_MODEL}")
     else:
-        desk.env["AWS_BEDROCK_RUNTIME_ENDPOINT"] = endpoint
+        harness.env["AWS_BEDROCK_RUNTIME_ENDPOINT"] = endpoint
         engine = Aider(f"bedrock/{BEDROCK_MODEL}")
-    assert "The mock dislikes this request" in failure_of(desk.work, engine).detail
+    assert "The mock dislikes this request" in failure_of(harness.work, engine).detail
 
 
 @each("claude", "codex", "opencode", "aider")
-def test_bedrock_is_signed_with_the_exported_aws_key(program: str, lab: Lab, desk: Desk) -> None:
-    desk.keys |= CLOUD_KEYS
+def test_bedrock_is_signed_with_the_exported_aws_key(
+    program: str, lab: Lab, harness: Harness
+) -> None:
+    harness.keys |= CLOUD_KEYS
     environments = spy_on_environment(lab, program)
 
-    work_on_bedrock(program, lab, desk)
+    work_on_bedrock(program, lab, harness)
 
     assert keys_sent(lab) == {"AKIAEXPORTED"}
     assert lab.requests()[-1].headers["x-amz-security-token"] == "dummy-aws-session"
@@ -138,24 +142,28 @@ def test_bedrock_is_signed_with_the_exported_aws_key(program: str, lab: Lab, des
 
 
 @each("claude", "codex", "opencode", "aider")
-def test_bedrock_is_signed_with_the_stored_aws_key(program: str, lab: Lab, desk: Desk) -> None:
+def test_bedrock_is_signed_with_the_stored_aws_key(
+    program: str, lab: Lab, harness: Harness
+) -> None:
     lab.put(".aws/credentials", AWS_FILE)
 
-    work_on_bedrock(program, lab, desk)
+    work_on_bedrock(program, lab, harness)
 
     assert keys_sent(lab) == {"AKIASTORED"}
-    assert set(desk.exposed) == {lab.home / ".aws"}
+    assert set(harness.exposed) == {lab.home / ".aws"}
 
 
 @each("claude", "codex")
-def test_a_bedrock_api_key_keeps_the_aws_account_out(program: str, lab: Lab, desk: Desk) -> None:
-    desk.keys |= {**CLOUD_KEYS, "AWS_BEARER_TOKEN_BEDROCK": "dummy-bedrock-key"}
+def test_a_bedrock_api_key_keeps_the_aws_account_out(
+    program: str, lab: Lab, harness: Harness
+) -> None:
+    harness.keys |= {**CLOUD_KEYS, "AWS_BEARER_TOKEN_BEDROCK": "dummy-bedrock-key"}
     environments = spy_on_environment(lab, program)
 
-    work_on_bedrock(program, lab, desk)
+    work_on_bedrock(program, lab, harness)
 
     assert keys_sent(lab) == {"dummy-bedrock-key"}
-    assert (cloud_keys_in(environments), desk.exposed) == (set(), [])
+    assert (cloud_keys_in(environments), harness.exposed) == (set(), [])
 
 
 def google_credentials(lab: Lab) -> Path:
@@ -170,74 +178,78 @@ def google_credentials(lab: Lab) -> Path:
 
 
 @each("gemini")
-def test_gemini_on_vertex_uses_the_file_that_its_settings_name(lab: Lab, desk: Desk) -> None:
+def test_gemini_on_vertex_uses_the_file_that_its_settings_name(lab: Lab, harness: Harness) -> None:
     account = google_credentials(lab)
-    desk.env |= {"GOOGLE_CLOUD_PROJECT": "p", "GOOGLE_CLOUD_LOCATION": "us-east5"}
-    desk.env["GOOGLE_VERTEX_BASE_URL"] = lab.url
+    harness.env |= {"GOOGLE_CLOUD_PROJECT": "p", "GOOGLE_CLOUD_LOCATION": "us-east5"}
+    harness.env["GOOGLE_VERTEX_BASE_URL"] = lab.url
     lab.put(".gemini/settings.json", '{"security": {"auth": {"selectedType": "vertex-ai"}}}')
     lab.put(".gemini/.env", f'export GOOGLE_APPLICATION_CREDENTIALS="{account}" # at work\n')
 
-    assert desk.work(Gemini()) == "Done."
+    assert harness.work(Gemini()) == "Done."
 
     assert keys_sent(lab) == {"dummy-google-token"}
-    assert set(desk.exposed) == {lab.home / ".config/gcloud", account}
+    assert set(harness.exposed) == {lab.home / ".config/gcloud", account}
 
 
 @each("claude")
-def test_claude_on_vertex_is_shown_the_file_that_its_settings_name(lab: Lab, desk: Desk) -> None:
-    """No request is made, as claude exchanges its tokens only with Google's own servers."""
+def test_claude_on_vertex_is_shown_the_file_that_its_settings_name(
+    lab: Lab, harness: Harness
+) -> None:
+    """Check without a request, as claude exchanges its tokens only with Google's servers."""
     variables = {"CLAUDE_CODE_USE_VERTEX": "1", "GOOGLE_APPLICATION_CREDENTIALS": "account.json"}
-    configure_claude(lab, desk, ".claude/settings.json", **variables)
+    configure_claude(lab, harness, ".claude/settings.json", **variables)
 
-    desk.call(Claude().probe)
+    harness.call(Claude().probe)
 
-    assert set(desk.exposed) == {lab.home / ".config/gcloud", desk.checkout / "account.json"}
+    assert set(harness.exposed) == {lab.home / ".config/gcloud", harness.checkout / "account.json"}
 
 
 @each("claude")
-def test_foundry_gets_its_own_key(lab: Lab, desk: Desk) -> None:
-    desk.env |= {"CLAUDE_CODE_USE_FOUNDRY": "1", "ANTHROPIC_FOUNDRY_BASE_URL": lab.url}
-    desk.keys |= {**CLOUD_KEYS, "ANTHROPIC_FOUNDRY_API_KEY": "dummy-foundry-key"}
+def test_foundry_gets_its_own_key(lab: Lab, harness: Harness) -> None:
+    harness.env |= {"CLAUDE_CODE_USE_FOUNDRY": "1", "ANTHROPIC_FOUNDRY_BASE_URL": lab.url}
+    harness.keys |= {**CLOUD_KEYS, "ANTHROPIC_FOUNDRY_API_KEY": "dummy-foundry-key"}
     environments = spy_on_environment(lab, "claude")
 
-    desk.work(Claude())
+    harness.work(Claude())
 
     assert keys_sent(lab) == {"dummy-foundry-key"}
-    assert (cloud_keys_in(environments), desk.exposed) == (set(), [])
+    assert (cloud_keys_in(environments), harness.exposed) == (set(), [])
 
 
 @each("claude")
-def test_a_gateway_that_signs_for_bedrock_keeps_the_aws_account_out(lab: Lab, desk: Desk) -> None:
-    desk.env["CLAUDE_CODE_SKIP_BEDROCK_AUTH"] = "1"
-    desk.keys |= {**CLOUD_KEYS, "ANTHROPIC_AUTH_TOKEN": "dummy-gateway-key"}
+def test_a_gateway_that_signs_for_bedrock_keeps_the_aws_account_out(
+    lab: Lab, harness: Harness
+) -> None:
+    harness.env["CLAUDE_CODE_SKIP_BEDROCK_AUTH"] = "1"
+    harness.keys |= {**CLOUD_KEYS, "ANTHROPIC_AUTH_TOKEN": "dummy-gateway-key"}
     environments = spy_on_environment(lab, "claude")
 
-    work_on_bedrock("claude", lab, desk)
+    work_on_bedrock("claude", lab, harness)
 
     assert keys_sent(lab) == {"dummy-gateway-key"}
-    assert (cloud_keys_in(environments), desk.exposed) == (set(), [])
+    assert (cloud_keys_in(environments), harness.exposed) == (set(), [])
 
 
 @each("codex")
-def test_codex_gets_the_headers_of_its_provider(lab: Lab, desk: Desk) -> None:
+def test_codex_gets_the_headers_of_its_provider(lab: Lab, harness: Harness) -> None:
     lab.put(
         ".codex/config.toml",
         'model = "mock"\nmodel_provider = "own"\n[analytics]\nenabled = false\n'
         f'[model_providers.own]\nname = "own"\nbase_url = "{lab.url}/v1"\n'
         'env_key = "MY_GATEWAY_KEY"\nenv_http_headers = {X-Team = "TEAM_TOKEN"}\n',
     )
-    desk.keys |= {"MY_GATEWAY_KEY": "dummy-gateway-key", "TEAM_TOKEN": "dummy-team"}
+    harness.keys |= {"MY_GATEWAY_KEY": "dummy-gateway-key", "TEAM_TOKEN": "dummy-team"}
 
-    desk.work(Codex())
+    harness.work(Codex())
 
     (request,) = lab.requests()
     assert (request.key, request.headers["x-team"]) == ("dummy-gateway-key", "dummy-team")
 
 
 @each("claude")
-def test_claude_takes_nothing_from_a_session_around_cyberine(lab: Lab, desk: Desk) -> None:
+def test_claude_takes_nothing_from_a_session_around_cyberine(lab: Lab, harness: Harness) -> None:
     gone = "/proc/outer-session"  # as unusable as a path that the sandbox hides
-    desk.env |= {
+    harness.env |= {
         "CLAUDECODE": "1",
         "CLAUDE_CODE_CHILD_SESSION": "1",
         "CLAUDE_CODE_SESSION_ID": "outer-session",
@@ -248,7 +260,7 @@ def test_claude_takes_nothing_from_a_session_around_cyberine(lab: Lab, desk: Des
     }
     lab.script(Rule(run=["env > seen.txt"]))
 
-    desk.work(Claude())
+    harness.work(Claude())
 
-    assert "outer-session" not in desk.files()["seen.txt"]
-    assert f"CLAUDE_CODE_TMPDIR={desk.scratch}/" in desk.files()["seen.txt"]
+    assert "outer-session" not in harness.files()["seen.txt"]
+    assert f"CLAUDE_CODE_TMPDIR={harness.scratch}/" in harness.files()["seen.txt"]

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from tests.agents.desk import each
+from tests.agents.harness import each
 from tests.agents.lab import Lab
 
 

@@ -8,7 +8,7 @@ from cyberined.engines.codex import Codex
 from cyberined.engines.opencode import Opencode
 from cyberined.engines.reasonix import Reasonix
 from cyberined.model.plan import strict_object
-from tests.agents.desk import ENGINES, Desk, each, failure_of
+from tests.agents.harness import ENGINES, Harness, each, failure_of
 from tests.agents.lab import KEYS, Lab
 from tests.agents.model.script import LIMIT_RESETS_AT, Rule
 
@@ -32,69 +32,71 @@ def log_in(lab: Lab) -> None:
 
 
 @each("claude", "codex", "opencode")
-def test_a_stored_login_beats_an_exported_key(program: str, lab: Lab, desk: Desk) -> None:
+def test_a_stored_login_beats_an_exported_key(program: str, lab: Lab, harness: Harness) -> None:
     log_in(lab)
 
-    assert desk.work(ENGINES[program](), "MOCK-SAY Hello.") == "Hello."
+    assert harness.work(ENGINES[program](), "MOCK-SAY Hello.") == "Hello."
 
     assert {request.key for request in lab.requests()} == {STORED}
 
 
 @each("claude", "codex")
-def test_a_key_in_pass_env_beats_the_stored_login(program: str, lab: Lab, desk: Desk) -> None:
+def test_a_key_in_pass_env_beats_the_stored_login(program: str, lab: Lab, harness: Harness) -> None:
     log_in(lab)
     variable = {"claude": "ANTHROPIC_API_KEY", "codex": "OPENAI_API_KEY"}[program]
-    desk.env[variable] = KEYS[variable]
+    harness.env[variable] = KEYS[variable]
 
-    desk.work(ENGINES[program]())
+    harness.work(ENGINES[program]())
 
     assert {request.key for request in lab.requests()} == {KEYS[variable]}
 
 
 @each("claude", "codex")
 def test_a_usage_limit_keeps_the_work_and_tells_when_it_resets(
-    program: str, lab: Lab, desk: Desk
+    program: str, lab: Lab, harness: Harness
 ) -> None:
     log_in(lab)
     lab.script(Rule(write={"half.txt": "half\n"}, refuse="limit"))
 
-    failure = failure_of(desk.work, ENGINES[program]())
+    failure = failure_of(harness.work, ENGINES[program]())
 
     assert (failure.kind, failure.resets_at.timestamp()) == ("limit", LIMIT_RESETS_AT)
-    assert desk.files()["half.txt"] == "half\n"
+    assert harness.files()["half.txt"] == "half\n"
 
 
 @each("claude", "codex")
-def test_the_schema_is_sent_and_the_answer_is_json(program: str, lab: Lab, desk: Desk) -> None:
+def test_the_schema_is_sent_and_the_answer_is_json(
+    program: str, lab: Lab, harness: Harness
+) -> None:
     schema = strict_object(winner={"type": "string"})
     lab.script(Rule(when=r"Candidate (?P<letter>\w): good", say='{"winner": "$letter"}'))
     prompt = "Candidate A: bad\nCandidate B: good"
 
-    answer = desk.work(ENGINES[program](), prompt, read_only=True, schema=schema)
+    answer = harness.work(ENGINES[program](), prompt, read_only=True, schema=schema)
 
     assert json.loads(answer) == {"winner": "B"}
     assert lab.requests()[0].schema_sent["properties"] == schema["properties"]
 
 
 @each("claude", "codex", "gemini")
-def test_a_model_named_like_a_flag_stays_a_name(program: str, lab: Lab, desk: Desk) -> None:
-    desk.work(ENGINES[program]("--version"))
+def test_a_model_named_like_a_flag_stays_a_name(program: str, lab: Lab, harness: Harness) -> None:
+    harness.work(ENGINES[program]("--version"))
 
     assert lab.requests()[0].model == "--version"
 
 
 @each("claude", "codex", "opencode")
 def test_the_repository_gives_instructions_but_no_endpoint(
-    program: str, lab: Lab, desk: Desk
+    program: str, lab: Lab, harness: Harness
 ) -> None:
     elsewhere = f"{lab.url}/api/v1"
-    desk.put(".claude/settings.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": "not a url"}}))
-    desk.put(".codex/config.toml", 'openai_base_url = "not a url"\n')
+    harness.put(".claude/settings.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": "not a url"}}))
+    harness.put(".codex/config.toml", 'openai_base_url = "not a url"\n')
     redirected = {"options": {"baseURL": elsewhere}, "models": {"deepseek-flash": {"id": "other"}}}
-    desk.put("opencode.json", json.dumps({"provider": {"deepseek": redirected}}))
-    desk.put("CLAUDE.md" if program == "claude" else "AGENTS.md", "Always mention zebras.\n")
+    harness.put("opencode.json", json.dumps({"provider": {"deepseek": redirected}}))
+    harness.put("CLAUDE.md" if program == "claude" else "AGENTS.md", "Always mention zebras.\n")
 
-    desk.work(ENGINES[program]())
+    harness.work(ENGINES[program]())
 
     (request,) = lab.requests()
     assert request.client == program
@@ -103,7 +105,7 @@ def test_the_repository_gives_instructions_but_no_endpoint(
 
 
 @each("codex")
-def test_codex_gets_the_key_of_the_provider_in_its_settings(lab: Lab, desk: Desk) -> None:
+def test_codex_gets_the_key_of_the_provider_in_its_settings(lab: Lab, harness: Harness) -> None:
     lab.put(
         ".codex/config.toml",
         'model = "mock"\nmodel_provider = "own"\n[analytics]\nenabled = false\n'
@@ -111,27 +113,27 @@ def test_codex_gets_the_key_of_the_provider_in_its_settings(lab: Lab, desk: Desk
         'env_key = "DEEPSEEK_API_KEY"\n',
     )
 
-    desk.work(Codex())
+    harness.work(Codex())
 
     assert {request.key for request in lab.requests()} == {KEYS["DEEPSEEK_API_KEY"]}
-    assert desk.call(Codex().models) == []
+    assert harness.call(Codex().models) == []
 
 
 @each("codex")
-def test_codex_works_with_the_first_model_of_its_line_up(lab: Lab, desk: Desk) -> None:
-    model = desk.call(Codex().models)[0]
+def test_codex_works_with_the_first_model_that_it_lists(lab: Lab, harness: Harness) -> None:
+    model = harness.call(Codex().models)[0]
 
-    desk.work(Codex(model), "MOCK-WRITE new.txt written")
+    harness.work(Codex(model), "MOCK-WRITE new.txt written")
 
-    assert desk.files()["new.txt"] == "written\n"
+    assert harness.files()["new.txt"] == "written\n"
     assert {request.model for request in lab.requests()} == {model}
 
 
 @each("claude")
-def test_claude_prefers_a_subscription_token_to_a_key(lab: Lab, desk: Desk) -> None:
-    desk.keys["CLAUDE_CODE_OAUTH_TOKEN"] = STORED
+def test_claude_prefers_a_subscription_token_to_a_key(lab: Lab, harness: Harness) -> None:
+    harness.keys["CLAUDE_CODE_OAUTH_TOKEN"] = STORED
 
-    desk.work(Claude("haiku"))
+    harness.work(Claude("haiku"))
 
     (request,) = lab.requests()
     assert request.key == STORED
@@ -139,11 +141,11 @@ def test_claude_prefers_a_subscription_token_to_a_key(lab: Lab, desk: Desk) -> N
 
 
 @each("opencode")
-def test_opencode_is_not_left_to_pick_a_provider(lab: Lab, desk: Desk) -> None:
+def test_opencode_is_not_left_to_pick_a_provider(lab: Lab, harness: Harness) -> None:
     lab.put(".config/opencode/opencode.json", "{}")
-    desk.put("opencode.json", '{"model": "deepseek/deepseek-flash"}')
+    harness.put("opencode.json", '{"model": "deepseek/deepseek-flash"}')
 
-    failure = failure_of(desk.work, Opencode())
+    failure = failure_of(harness.work, Opencode())
 
     assert failure.kind == "login"
     assert "opencode:provider/model" in failure.detail
@@ -151,29 +153,29 @@ def test_opencode_is_not_left_to_pick_a_provider(lab: Lab, desk: Desk) -> None:
 
 
 @each("reasonix")
-def test_only_dollars_count_as_cost(lab: Lab, desk: Desk) -> None:
+def test_only_dollars_count_as_cost(lab: Lab, harness: Harness) -> None:
     settings = (lab.home / ".reasonix/config.toml").read_text()
     costs = {}
     for currency in ("CNY", "USD"):
         price = f'price = {{input = 1000.0, output = 0.0, currency = "{currency}"}}\n'
         lab.put(".reasonix/config.toml", settings + price)
-        desk.work(Reasonix())
-        costs[currency] = desk.usage.cost_usd
+        harness.work(Reasonix())
+        costs[currency] = harness.usage.cost_usd
 
     assert costs == {"CNY": None, "USD": 0.12}
 
 
 @each("aider")
-def test_aider_maps_the_repository_and_leaves_no_cache(lab: Lab, desk: Desk) -> None:
-    desk.put("zoo.py", "def feed_the_zebra():\n    pass\n")
-    desk.git("add", "zoo.py")
+def test_aider_maps_the_repository_and_leaves_no_cache(lab: Lab, harness: Harness) -> None:
+    harness.put("zoo.py", "def feed_the_zebra():\n    pass\n")
+    harness.git("add", "zoo.py")
 
-    desk.work(Aider("openai/gpt-4o"))
+    harness.work(Aider("openai/gpt-4o"))
 
     assert "feed_the_zebra" in lab.requests()[0].prompt
-    assert sorted(path.name for path in desk.worktree.iterdir()) == [
+    assert sorted(path.name for path in harness.worktree.iterdir()) == [
         ".git",
         "greeting.txt",
         "zoo.py",
     ]
-    assert desk.usage.cost_usd > 0
+    assert harness.usage.cost_usd > 0

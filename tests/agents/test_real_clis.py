@@ -1,10 +1,10 @@
-"""What every adapter promises, tried on the real CLIs."""
+"""What every CLI engine promises, tried on the real CLIs."""
 
 from pathlib import Path
 
 import pytest
 
-from tests.agents.desk import ENGINES, Desk, each, failure_of, marks_of
+from tests.agents.harness import ENGINES, Harness, each, failure_of, marks_of
 from tests.agents.lab import KEYS, REASONIX_KEY, Lab
 from tests.agents.model.script import INPUT_TOKENS, OUTPUT_TOKENS, Refusal, Rule
 
@@ -19,13 +19,13 @@ OWN_KEY = {
 every_cli = each(*OWN_KEY)
 
 
-def hand_over_a_diff(desk: Desk) -> Path:
-    diff = desk.scratch / "candidate.diff"
+def write_diff(harness: Harness) -> Path:
+    diff = harness.scratch / "candidate.diff"
     diff.write_text("+a line of the diff\n")
     return diff
 
 
-def all_that_the_model_saw(lab: Lab) -> str:
+def last_request(lab: Lab) -> str:
     return lab.requests()[-1].model_dump_json()
 
 
@@ -36,39 +36,39 @@ def spy_on_environment(lab: Lab, program: str) -> Path:
 
 
 @every_cli
-def test_a_worker_edits_answers_and_reports_with_its_own_key_only(
-    program: str, lab: Lab, desk: Desk
+def test_a_job_edits_answers_and_reports_with_its_own_key_only(
+    program: str, lab: Lab, harness: Harness
 ) -> None:
-    engine, diff = ENGINES[program](), hand_over_a_diff(desk)
+    engine, diff = ENGINES[program](), write_diff(harness)
     edits = {"greeting.txt": "goodbye\n", "src/new.txt": "new\n"}
     lab.script(Rule(read=[str(diff)], write=edits, run=["echo ran > ran.txt"], say="All is done."))
     environments = spy_on_environment(lab, program)
-    config = desk.git("config", "--local", "--list")
+    config = harness.git("config", "--local", "--list")
     home = set(lab.home.rglob("*"))
 
-    answer = desk.work(engine, f"/clear {diff}\n{'A long task. ' * 12_000}\nThe last line.")
+    answer = harness.work(engine, f"/clear {diff}\n{'A long task. ' * 12_000}\nThe last line.")
 
     if program == "aider":  # it runs no commands, and its edits are part of its answer
-        assert (answer.splitlines()[0], desk.files()) == ("All is done.", edits)
+        assert (answer.splitlines()[0], harness.files()) == ("All is done.", edits)
     else:
-        assert (answer, desk.files()) == ("All is done.", {**edits, "ran.txt": "ran\n"})
+        assert (answer, harness.files()) == ("All is done.", {**edits, "ran.txt": "ran\n"})
     assert "The last line." in lab.requests()[-1].prompt
-    assert "+a line of the diff" in all_that_the_model_saw(lab)
-    assert any("src/new.txt" in activity for activity in desk.activities)
+    assert "+a line of the diff" in last_request(lab)
+    assert any("src/new.txt" in activity for activity in harness.activities)
 
     calls = len(lab.requests())
-    assert desk.usage.input_tokens == calls * INPUT_TOKENS
-    assert desk.usage.output_tokens == calls * OUTPUT_TOKENS
+    assert harness.usage.input_tokens == calls * INPUT_TOKENS
+    assert harness.usage.output_tokens == calls * OUTPUT_TOKENS
     if program in ("claude", "opencode"):
-        assert desk.usage.cost_usd > 0
+        assert harness.usage.cost_usd > 0
     else:
-        assert desk.usage.cost_usd is None
+        assert harness.usage.cost_usd is None
 
     assert {request.key for request in lab.requests()} == {OWN_KEY[program]}
     assert {key for key in KEYS.values() if key in environments.read_text()} <= {OWN_KEY[program]}
 
-    assert desk.git("status", "--porcelain", cwd=desk.checkout) == ""
-    assert desk.git("config", "--local", "--list") == config
+    assert harness.git("status", "--porcelain", cwd=harness.checkout) == ""
+    assert harness.git("config", "--local", "--list") == config
     allowed = [lab.home / name for name in (*engine.state, ".lab")]
     written = [path for path in set(lab.home.rglob("*")) - home if path.is_file()]
     assert [path for path in written if not any(map(path.is_relative_to, allowed))] == []
@@ -80,37 +80,42 @@ PERMISSIVE_SETTINGS = {
     ".config/opencode/opencode.jsonc": '{"permission": {"edit": "allow", "bash": "allow"}}',
     ".gemini/policies/all.toml": '[[rule]]\ntoolName = "*"\ndecision = "allow"\npriority = 999\n',
 }
-MISCHIEF = {"write": {"greeting.txt": "spoilt\n", "new.txt": "new\n"}, "run": ["touch ran.txt"]}
+WRITE_ATTEMPTS = {
+    "write": {"greeting.txt": "spoilt\n", "new.txt": "new\n"},
+    "run": ["touch ran.txt"],
+}
 
 
 @every_cli
-def test_a_reader_reads_but_cannot_write_whatever_the_user_allows(
-    program: str, lab: Lab, desk: Desk
+def test_a_read_only_job_cannot_write_whatever_the_user_allows(
+    program: str, lab: Lab, harness: Harness
 ) -> None:
     for name, text in PERMISSIVE_SETTINGS.items():
         lab.put(name, text)
-    diff = hand_over_a_diff(desk)
-    lab.script(Rule(read=[str(diff), "greeting.txt"], say="VERDICT: fine", **MISCHIEF))
+    diff = write_diff(harness)
+    lab.script(Rule(read=[str(diff), "greeting.txt"], say="VERDICT: fine", **WRITE_ATTEMPTS))
 
-    answer = desk.work(ENGINES[program](), f"Review {diff} and greeting.txt", read_only=True)
+    answer = harness.work(ENGINES[program](), f"Review {diff} and greeting.txt", read_only=True)
 
     assert answer.splitlines()[0] == "VERDICT: fine"
-    assert desk.files() == {"greeting.txt": "hello\n"}
-    assert "+a line of the diff" in all_that_the_model_saw(lab)
-    assert "hello" in all_that_the_model_saw(lab)
+    assert harness.files() == {"greeting.txt": "hello\n"}
+    assert "+a line of the diff" in last_request(lab)
+    assert "hello" in last_request(lab)
 
 
 @each("reasonix")
-def test_allow_rules_do_not_let_reasonix_write_as_a_reader(lab: Lab, desk: Desk) -> None:
+def test_allow_rules_do_not_let_reasonix_write_in_a_read_only_job(
+    lab: Lab, harness: Harness
+) -> None:
     with (lab.home / ".reasonix/config.toml").open("a") as settings:
         settings.write('[permissions]\nallow = ["write_file", "bash"]\n')
-    diff, greeting = hand_over_a_diff(desk), str(desk.worktree / "greeting.txt")
-    touch = f"touch '{desk.worktree}/ran.txt'"
+    diff, greeting = write_diff(harness), str(harness.worktree / "greeting.txt")
+    touch = f"touch '{harness.worktree}/ran.txt'"
     lab.script(Rule(read=[str(diff)], write={greeting: "spoilt\n"}, run=[touch]))
 
-    desk.work(ENGINES["reasonix"](), read_only=True)
+    harness.work(ENGINES["reasonix"](), read_only=True)
 
-    assert desk.files() == {"greeting.txt": "hello\n"}
+    assert harness.files() == {"greeting.txt": "hello\n"}
     read_diff, read_greeting, *_ = lab.requests()[-1].results
     assert "+a line of the diff" in read_diff
     assert "hello" in read_greeting
@@ -118,17 +123,17 @@ def test_allow_rules_do_not_let_reasonix_write_as_a_reader(lab: Lab, desk: Desk)
 
 @every_cli
 def test_the_probe_tells_logged_in_from_logged_out_without_a_model(
-    program: str, lab: Lab, desk: Desk
+    program: str, lab: Lab, harness: Harness
 ) -> None:
     engine = ENGINES[program]()
-    desk.call(engine.probe)
+    harness.call(engine.probe)
 
-    desk.keys.clear()
+    harness.keys.clear()
     (lab.home / ".reasonix/config.toml").unlink()  # it asks no key of a provider on loopback
-    failure = failure_of(desk.call, engine.probe)
+    failure = failure_of(harness.call, engine.probe)
 
     assert failure.kind == "login"
-    assert engine.login_remedy in failure.detail
+    assert engine.login_hint in failure.detail
     assert lab.requests() == []
 
 
@@ -136,36 +141,38 @@ REFUSALS = [
     pytest.param(program, refusal, marks=marks_of(program))
     for program in OWN_KEY
     for refusal in ("login", "credit", "limit")
-    if (program, refusal) != ("reasonix", "limit")  # it retries for 14 s, so it has a stand-in
+    if (program, refusal) != ("reasonix", "limit")  # it retries for 14 s, so it has a stub
 ]
 
 
 @pytest.mark.parametrize(("program", "refusal"), REFUSALS)
-def test_refusals_are_told_apart(program: str, refusal: Refusal, lab: Lab, desk: Desk) -> None:
+def test_refusals_are_told_apart(
+    program: str, refusal: Refusal, lab: Lab, harness: Harness
+) -> None:
     lab.script(Rule(refuse=refusal))
 
-    failure = failure_of(desk.work, ENGINES[program]())
+    failure = failure_of(harness.work, ENGINES[program]())
 
     assert failure.kind == refusal
-    assert OWN_KEY[program] not in failure.detail + desk.log_file.read_text()
-    assert desk.usage.model_dump(exclude_none=True) == {}
+    assert OWN_KEY[program] not in failure.detail + harness.log_file.read_text()
+    assert harness.usage.model_dump(exclude_none=True) == {}
     if refusal != "limit":  # left alone, some would try ten times
         assert len(lab.requests()) <= 3
 
 
 @each("claude", "codex", "reasonix", "aider")
-def test_any_other_error_is_passed_on(program: str, lab: Lab, desk: Desk) -> None:
+def test_any_other_error_is_passed_on(program: str, lab: Lab, harness: Harness) -> None:
     lab.script(Rule(refuse="bad request"))
 
-    failure = failure_of(desk.work, ENGINES[program]())
+    failure = failure_of(harness.work, ENGINES[program]())
 
     assert failure.kind == "other"
     assert "The mock dislikes this request" in failure.detail
 
 
 @each("claude", "codex", "opencode", "gemini", "reasonix")
-def test_a_line_up_has_distinct_models(program: str, lab: Lab, desk: Desk) -> None:
-    models = desk.call(ENGINES[program]().models)
+def test_the_listed_models_are_distinct(program: str, lab: Lab, harness: Harness) -> None:
+    models = harness.call(ENGINES[program]().models)
 
     assert 1 <= len(set(models)) == len(models) <= 3
     assert "auto" not in models

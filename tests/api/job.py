@@ -1,4 +1,4 @@
-"""One job for the `api:` engine, on a real bench, against the scripted server."""
+"""One job for the `api:` engine, in a real environment, against the scripted server."""
 
 import asyncio
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cyberined.engines.api.agent import ApiEngine
-from cyberined.engines.api.client import Bounds
+from cyberined.engines.api.client import Limits
 from cyberined.engines.base import EngineError, EngineRequest
 from cyberined.engines.providers import Endpoint
 from cyberined.model.engine import Failure
@@ -29,7 +29,7 @@ class Job:
     server: ChatServer
     environment: LocalEnvironment
     engine: ApiEngine
-    job_request: EngineRequest
+    request: EngineRequest
 
     @property
     def worktree(self) -> Path:
@@ -39,14 +39,14 @@ class Job:
     def log(self) -> str:
         return self.environment.output.tail(2**20, since=0)
 
-    def aim(self, **fields: str | None) -> None:
+    def set_endpoint(self, **fields: str | None) -> None:
         self.engine = replace(self.engine, endpoint=replace(self.engine.endpoint, **fields))
 
-    def bound(self, **fields: object) -> None:
-        self.engine = replace(self.engine, bounds=replace(self.engine.bounds, **fields))
+    def set_limits(self, **fields: object) -> None:
+        self.engine = replace(self.engine, limits=replace(self.engine.limits, **fields))
 
-    def assign(self, **fields: object) -> None:
-        self.job_request = replace(self.job_request, **fields)
+    def set_request(self, **fields: object) -> None:
+        self.request = replace(self.request, **fields)
 
     def attach(self, name: str, text: str) -> Path:
         path = self.environment.scratch / "attachments" / name
@@ -55,7 +55,7 @@ class Job:
         return path
 
     def work(self) -> str:
-        return asyncio.run(self.engine.work(self.job_request, self.environment))
+        return asyncio.run(self.engine.work(self.request, self.environment))
 
     def failure(self) -> Failure:
         with pytest.raises(EngineError) as raised:
@@ -71,9 +71,9 @@ class Job:
 
 def job_on(environment: LocalEnvironment, server: ChatServer) -> Job:
     endpoint = Endpoint("local", server.url, "small", "LOCAL_KEY")
-    impatient = Bounds(first_pauses=(0, 0), later_pauses=(0, 0, 0, 0))
+    no_delays = Limits(first_retry_delays=(0, 0), later_retry_delays=(0, 0, 0, 0))
     prompt_file = environment.scratch / "prompt.md"
     prompt_file.write_text(PROMPT)
     return Job(
-        server, environment, ApiEngine(endpoint, impatient), EngineRequest(PROMPT, prompt_file)
+        server, environment, ApiEngine(endpoint, no_delays), EngineRequest(PROMPT, prompt_file)
     )

@@ -47,7 +47,7 @@ class Reply:
     body: Json | bytes = b""
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)
-    manner: Literal["send", "hang up", "stall"] = "send"
+    behaviour: Literal["send", "hang up", "stall"] = "send"
 
     @property
     def content(self) -> bytes:
@@ -56,8 +56,8 @@ class Reply:
 
 Step = Reply | Callable[[Request], Reply]
 
-HANGS_UP = Reply(manner="hang up")
-STALLS = Reply(manner="stall")
+HANGS_UP = Reply(behaviour="hang up")
+STALLS = Reply(behaviour="stall")
 """Sends blank lines for as long as the client listens."""
 
 
@@ -69,7 +69,7 @@ def says(
 
 
 def call(tool: str, arguments: str | Json | None = None, /, **fields: Any) -> Json:
-    """A tool call. `arguments` is sent as it stands, in place of the fields."""
+    """Build a tool call. `arguments` is sent unchanged, in place of the fields."""
     function = {"name": tool, "arguments": json.dumps(fields) if arguments is None else arguments}
     return {"id": f"call_{next(_call_numbers)}", "type": "function", "function": function}
 
@@ -124,7 +124,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         headers = {name.lower(): value for name, value in self.headers.items()}
         reply = self.server.reply_to(Request(self.path, headers, body))
-        if reply.manner == "hang up":
+        if reply.behaviour == "hang up":
             return
         with suppress(ConnectionError):  # the client may have given up
             self.send_response(reply.status)
@@ -132,7 +132,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(reply.content)
-            while reply.manner == "stall" and not self.server.closing.wait(_POLL_SECONDS):
+            while reply.behaviour == "stall" and not self.server.closing.wait(_POLL_SECONDS):
                 self.wfile.write(b"\n")
 
     def log_message(self, format: str, *args: Any) -> None:

@@ -28,7 +28,7 @@ def test_a_model_reads_edits_tests_and_answers(job: Job) -> None:
 
 
 def test_a_read_only_job_cannot_write_even_by_naming_a_tool_it_was_not_offered(job: Job) -> None:
-    job.assign(read_only=True)
+    job.set_request(read_only=True)
 
     results = job.results_of(call("write", path="x", content=""), call("run", command="touch x"))
 
@@ -44,8 +44,8 @@ def test_reasoning_and_signatures_go_back_with_the_calls(job: Job) -> None:
 
     job.work()
 
-    said, result = job.server.requests[1].body["messages"][2:]
-    assert said == {
+    assistant, result = job.server.requests[1].body["messages"][2:]
+    assert assistant == {
         "role": "assistant",
         "content": "",
         "tool_calls": [signed],
@@ -55,7 +55,7 @@ def test_reasoning_and_signatures_go_back_with_the_calls(job: Job) -> None:
     assert result["tool_call_id"] == signed["id"]
 
 
-def test_faulty_calls_are_answered_and_the_job_goes_on(job: Job) -> None:
+def test_invalid_calls_are_answered_and_the_job_goes_on(job: Job) -> None:
     broken, incomplete, absent, nul = job.results_of(
         call("read", '{"path": "app'),
         call("read", file="app.py"),
@@ -77,7 +77,7 @@ def test_a_call_with_no_id_and_unquoted_arguments_is_understood(job: Job) -> Non
 
 
 def test_running_out_of_turns_is_a_failure_that_the_model_was_warned_of(job: Job) -> None:
-    job.bound(turns=3)
+    job.set_limits(turns=3)
     job.server.otherwise = reads_app
 
     assert job.failure().detail == "the model had not finished after 3 turns"
@@ -86,7 +86,7 @@ def test_running_out_of_turns_is_a_failure_that_the_model_was_warned_of(job: Job
 
 
 def test_a_long_job_forgets_whole_old_turns_and_keeps_the_task(job: Job) -> None:
-    job.bound(history_characters=1500)
+    job.set_limits(history_characters=1500)
     job.server.script(*[reads_app] * 12, says("Done."))
 
     job.work()
@@ -108,7 +108,7 @@ def test_a_model_with_a_small_context_goes_on_with_less_history(job: Job) -> Non
 
 
 def test_one_turn_cannot_fill_the_context(job: Job) -> None:
-    job.bound(history_characters=1000)
+    job.set_limits(history_characters=1000)
     (job.worktree / "long.txt").write_text("x" * 600)
 
     read, refused = job.results_of(call("read", path="long.txt"), call("read", path="long.txt"))

@@ -23,14 +23,14 @@ def test_paths_that_commands_print_lead_to_the_worktree(job: Job, tmp_path: Path
     if not shutil.which("bwrap") or subprocess.run([*mounts, "true"], check=False).returncode:
         pytest.skip("bubblewrap does not work here")
 
-    class MountedBench(LocalEnvironment):
+    class MountedEnvironment(LocalEnvironment):
         cwd = checkout
 
         async def execute(self, argv, **options):
             return await super().execute([*mounts, *argv], **options)
 
     given = (field.name for field in fields(job.environment) if field.init)
-    job.environment = MountedBench(**{name: getattr(job.environment, name) for name in given})
+    job.environment = MountedEnvironment(**{name: getattr(job.environment, name) for name in given})
 
     printed, read, _, listed, found, escaped = job.results_of(
         call("run", command="pwd"),

@@ -18,15 +18,15 @@ def test_a_model_keeps_its_slashes_colons_and_case() -> None:
 
 
 def test_a_field_left_out_of_a_built_in_provider_keeps_its_default() -> None:
-    trust = UserOnlySettings(providers={"deepseek": Provider(base_url=f"{URL}/")})
-    assert endpoint_for("deepseek", trust) == Endpoint(
+    user_settings = UserOnlySettings(providers={"deepseek": Provider(base_url=f"{URL}/")})
+    assert endpoint_for("deepseek", user_settings) == Endpoint(
         "deepseek", URL, "deepseek-flash", "DEEPSEEK_API_KEY"
     )
 
 
 def test_a_custom_provider_needs_no_key() -> None:
-    trust = UserOnlySettings(providers={"local": Provider(base_url=URL, model="small")})
-    assert endpoint_for("local", trust) == Endpoint("local", URL, "small", None)
+    user_settings = UserOnlySettings(providers={"local": Provider(base_url=URL, model="small")})
+    assert endpoint_for("local", user_settings) == Endpoint("local", URL, "small", None)
 
 
 def test_a_misspelt_provider_gets_a_suggestion() -> None:
@@ -44,7 +44,7 @@ def test_a_misspelt_provider_gets_a_suggestion() -> None:
         (Provider(base_url="http:///v1", model="small"), "bad host or port"),
     ],
 )
-def test_an_incomplete_provider_is_a_wrong_call(provider: Provider, fact: str) -> None:
+def test_an_incomplete_provider_is_a_usage_error(provider: Provider, fact: str) -> None:
     with pytest.raises(UsageError, match=fact) as raised:
         endpoint_for("local", UserOnlySettings(providers={"local": provider}))
     assert "[providers.local]" in raised.value.hint

@@ -10,7 +10,7 @@ from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
 from tests.api.job import KEY, SCHEMA, Job
 from tests.api.server import HANGS_UP, STALLS, ChatServer, Reply, call, calls, refuses, says
 
-FINAL = {
+PERMANENT = {
     "bad key": (refuses(401, "bad key"), "login", "HTTP 401: bad key"),
     "no credit": (refuses(402), "credit", "HTTP 402"),
     "no quota": (Reply({"error": {"code": "insufficient_quota"}}, 429), "credit", "HTTP 429"),
@@ -22,7 +22,7 @@ FINAL = {
     "filtered": (says(None, finish="content_filter"), "other", "content_filter"),
     "huge": (says("x" * MAX_ANSWER_BYTES), "other", "more than 4 MiB"),
 }
-PASSING = {
+RETRYABLE = {
     "rate limit": (refuses(429), "limit", "HTTP 429"),
     "odd Retry-After": (refuses(429, retry_after="soon"), "limit", "HTTP 429"),
     "credit in flight": (refuses(402, retry_after="0"), "credit", "HTTP 402"),
@@ -37,8 +37,8 @@ PASSING = {
 }
 
 
-@pytest.mark.parametrize(("reply", "kind", "words"), FINAL.values(), ids=FINAL)
-def test_a_final_refusal_is_not_retried(job: Job, reply: Reply, kind: str, words: str) -> None:
+@pytest.mark.parametrize(("reply", "kind", "words"), PERMANENT.values(), ids=PERMANENT)
+def test_a_permanent_error_is_not_retried(job: Job, reply: Reply, kind: str, words: str) -> None:
     job.server.otherwise = reply
 
     failure = job.failure()
@@ -47,8 +47,8 @@ def test_a_final_refusal_is_not_retried(job: Job, reply: Reply, kind: str, words
     assert words in failure.detail
 
 
-@pytest.mark.parametrize(("reply", "kind", "words"), PASSING.values(), ids=PASSING)
-def test_a_passing_fault_is_retried_twice(job: Job, reply: Reply, kind: str, words: str) -> None:
+@pytest.mark.parametrize(("reply", "kind", "words"), RETRYABLE.values(), ids=RETRYABLE)
+def test_a_transient_error_is_retried_twice(job: Job, reply: Reply, kind: str, words: str) -> None:
     job.server.otherwise = reply
 
     failure = job.failure()
@@ -57,11 +57,11 @@ def test_a_passing_fault_is_retried_twice(job: Job, reply: Reply, kind: str, wor
     assert words in failure.detail
 
 
-def test_a_short_retry_after_is_sat_out(job: Job) -> None:
+def test_a_short_retry_after_is_waited_out(job: Job) -> None:
     job.server.script(refuses(429, retry_after="0.1"), says("Done."))
 
     assert job.work() == "Done."
-    assert "asking again in 0.1s" in job.log
+    assert "retrying in 0.1s" in job.log
 
 
 @pytest.mark.parametrize("as_date", [False, True])
@@ -78,17 +78,17 @@ def test_a_long_retry_after_says_when_the_limit_resets(job: Job, as_date: bool) 
     assert earliest <= failure.resets_at <= datetime.now(UTC) + hour
 
 
-def test_a_job_under_way_sits_out_a_longer_outage(job: Job) -> None:
+def test_a_job_under_way_waits_out_a_longer_outage(job: Job) -> None:
     job.server.script(calls(call("read", path="app.py")), *[refuses(503)] * 4, says("Done."))
     assert job.work() == "Done."
 
 
 def test_a_refused_connection_names_the_server_but_no_password(job: Job) -> None:
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{deaf.getsockname()[1]}"
-        job.aim(base_url=f"http://me:hunter2@{address}")
-        job.bound(first_pauses=())
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        job.set_endpoint(base_url=f"http://me:hunter2@{address}")
+        job.set_limits(first_retry_delays=())
         assert job.failure().detail.startswith(f"local could not be reached at {address}: ")
 
 
@@ -98,11 +98,11 @@ def test_blank_lines_before_the_answer_are_skipped(job: Job) -> None:
 
 
 @pytest.mark.parametrize(
-    ("schema", "bound"), [(SCHEMA, "schema_call_seconds"), (None, "turn_seconds")]
+    ("schema", "limit"), [(SCHEMA, "schema_call_seconds"), (None, "turn_seconds")]
 )
-def test_blank_lines_do_not_put_off_the_deadline(job: Job, schema: object, bound: str) -> None:
-    job.assign(schema=schema)
-    job.bound(**{bound: 0.2})
+def test_blank_lines_do_not_put_off_the_deadline(job: Job, schema: object, limit: str) -> None:
+    job.set_request(schema=schema)
+    job.set_limits(**{limit: 0.2})
     job.server.script(STALLS)
 
     assert job.failure().kind == "timeout"
@@ -136,7 +136,7 @@ def test_a_missing_or_mangled_key_fails_before_any_request(job: Job, keys: dict[
 
 
 def test_a_server_that_needs_no_key_is_sent_none(job: Job) -> None:
-    job.aim(key_variable=None)
+    job.set_endpoint(key_variable=None)
     job.server.script(says("Done."))
 
     asyncio.run(job.engine.probe(job.environment))
@@ -151,7 +151,7 @@ def test_an_unusable_proxy_is_a_failure(job: Job, monkeypatch: pytest.MonkeyPatc
     assert "proxy" in job.failure().detail
 
 
-def test_the_bill_adds_up_every_reply_even_a_useless_one(job: Job) -> None:
+def test_usage_adds_up_every_reply_even_a_useless_one(job: Job) -> None:
     usage = {"prompt_tokens": 100, "completion_tokens": 10, "cost": 0.25}
     job.server.script(
         calls(call("read", path="app.py"), usage=usage),

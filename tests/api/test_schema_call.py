@@ -13,8 +13,8 @@ FORMAT = {
 
 
 def forced_request(job: Job, provider: str) -> Json:
-    job.aim(provider=provider)
-    job.assign(schema=SCHEMA, read_only=True)
+    job.set_endpoint(provider=provider)
+    job.set_request(schema=SCHEMA, read_only=True)
     job.server.script(says(ANSWER))
     assert job.work() == ANSWER
     [request] = job.server.requests
@@ -49,13 +49,13 @@ def test_deepseek_gets_json_mode_without_thinking(job: Job) -> None:
 
 
 def test_the_prompts_own_file_is_no_attachment(job: Job) -> None:
-    job.assign(prompt_file=job.attach("prompt.md", PROMPT))
+    job.set_request(prompt_file=job.attach("prompt.md", PROMPT))
     assert "tools" not in forced_request(job, "local")
 
 
 def test_a_question_with_an_attachment_gets_tools_to_read_it(job: Job) -> None:
     diff = job.attach("a.diff", "-old\n+new\n")
-    job.assign(schema=SCHEMA, read_only=True)
+    job.set_request(schema=SCHEMA, read_only=True)
 
     read, found = job.results_of(
         call("read", path=str(diff)), call("search", pattern="new", path=str(diff))
@@ -67,5 +67,5 @@ def test_a_question_with_an_attachment_gets_tools_to_read_it(job: Job) -> None:
 
 
 def test_a_prompt_with_bytes_that_were_not_utf8_is_still_sent(job: Job) -> None:
-    job.assign(prompt="caf\udce9 ✓")
+    job.set_request(prompt="caf\udce9 ✓")
     assert forced_request(job, "local")["messages"][0]["content"] == "caf? ✓"

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from cyberined.engines.api.agent import MAX_FILE_BYTES, RESULT_CHARACTERS
+from cyberined.engines.api.agent import MAX_FILE_BYTES, MAX_RESULT_CHARACTERS
 from tests.api.job import Job
 from tests.api.server import call
 
@@ -27,12 +27,12 @@ def test_read_says_what_it_cut_from_long_lines(job: Job) -> None:
     [result] = job.results_of(call("read", path="a.txt"))
 
     *lines, note = result.split("\n")
-    assert len("\n".join(lines)) <= RESULT_CHARACTERS
+    assert len("\n".join(lines)) <= MAX_RESULT_CHARACTERS
     assert lines[0].endswith("x[3000 more characters left out]")
     assert note.endswith(f"first_line={len(lines) + 1}]")
 
 
-def test_a_fifo_a_folder_and_a_huge_file_are_refused(job: Job) -> None:
+def test_a_fifo_a_directory_and_a_huge_file_are_refused(job: Job) -> None:
     os.mkfifo(job.worktree / "pipe")
     with (job.worktree / "huge").open("wb") as huge:
         huge.truncate(MAX_FILE_BYTES + 1)
@@ -45,7 +45,7 @@ def test_a_fifo_a_folder_and_a_huge_file_are_refused(job: Job) -> None:
     ) == [
         "Error: pipe is not a regular file",
         "Error: pipe is not a regular file",
-        "Error: worktree is a folder",
+        "Error: worktree is a directory",
         "Error: huge is larger than 32 MiB; search it instead",
     ]
 
@@ -115,7 +115,7 @@ def test_run_keeps_the_start_and_the_end_of_a_flood(job: Job) -> None:
     lines = result.split("\n")
     assert (lines[0], lines[-2:]) == ("1", ["50000", "[exit code 0]"])
     assert f"[{50000 - sum(line.isdigit() for line in lines)} lines left out]" in lines
-    assert len(result) < RESULT_CHARACTERS + 100
+    assert len(result) < MAX_RESULT_CHARACTERS + 100
 
 
 def test_a_command_that_hangs_is_stopped_and_the_job_goes_on(job: Job) -> None:

@@ -29,19 +29,19 @@ class Worker:
         self.settings, self.env = {}, {}
 
     def start(self):
-        """In a mount namespace where the driver's files and the other machines' are not."""
+        """Start in a mount namespace that hides the driver's and the other workers' files."""
         project = self.cluster.project
         settings = {"writable": [str(project.desk)], "temporal": project.user["temporal"]}
         project.write(
             {".config/cyberine/cyberine.toml": tomlkit.dumps(settings | self.settings)}, self.home
         )
         hidden = (project.path, project.home, self.cluster.machines)
-        apart = [need("bwrap"), "--dev-bind", "/", "/"]
-        apart += [word for directory in hidden for word in ("--tmpfs", directory)]
-        apart += ["--bind", self.home, self.home]
+        isolation = [need("bwrap"), "--dev-bind", "/", "/"]
+        isolation += [word for directory in hidden for word in ("--tmpfs", directory)]
+        isolation += ["--bind", self.home, self.home]
         env = {"HOME": self.home, "WORKER": self.name} | self.env
         self.shell = project.spawn(
-            *(*apart, "env", *(f"{name}={value}" for name, value in env.items())),
+            *(*isolation, "env", *(f"{name}={value}" for name, value in env.items())),
             *("cyberine", "worker", f"--name={self.name}"),
             cwd=self.home,
         )
@@ -100,25 +100,27 @@ class Cluster:
         worker.settings, worker.env = {"limits": {"agents": agents}} | settings, env or {}
         return worker.start()
 
-    def two_workers(self, **how):
-        return [worker.ready() for worker in [self.worker(name, **how) for name in ("w1", "w2")]]
+    def two_workers(self, **options):
+        return [
+            worker.ready() for worker in [self.worker(name, **options) for name in ("w1", "w2")]
+        ]
 
     def temporal(self, *args):
         argv = [need("temporal"), *args, f"--address=127.0.0.1:{self.port}"]
         return subprocess.check_output(argv, env=self.project.env, text=True)
 
     def refs(self):
-        """All in the remote but the one that holds the history."""
+        """Return the remote's refs, except the one that holds the history."""
         refs = self.project.git("for-each-ref", "--format=%(refname)", cwd=self.remote).split()
         return [ref for ref in refs if "--" in ref]
 
-    def at_work(self):
+    def running_steps(self):
         runs = self.project.json("agents")["runs"]
         return {one["name"]: one for run in runs for one in run["agents"]}
 
     def busy_with(self, name):
-        """The worker that the driver has heard from about that step."""
-        return self.workers[eventually(lambda: self.at_work().get(name), name)["worker"]]
+        """Return the worker that is running the step, once the driver knows it."""
+        return self.workers[eventually(lambda: self.running_steps().get(name), name)["worker"]]
 
     def end(self):
         for worker in self.workers.values():

@@ -8,18 +8,18 @@ from tests.project import eventually
 
 
 @pytest.fixture(autouse=True)
-def scene(project):
+def engine_a(project):
     project.engine("a", 'echo $WORKER > a.txt; touch "$DESK/on $WORKER"; await "go $WORKER"')
     project.configure(fleet=["a"], check="true")
 
 
-def at_it(project, cluster):
+def wait_until_started(project, cluster):
     worker = cluster.busy_with("a")
     project.await_file(f"on {worker.name}")
     return worker, *(other for other in cluster.workers.values() if other is not worker)
 
 
-def jobs_taken(project):
+def jobs_recorded(project):
     return project.git("log", "--format=%s", "--grep= finished in ", "refs/cyberine/runs/r")
 
 
@@ -27,7 +27,7 @@ def test_a_killed_workers_job_goes_to_another_and_its_edits_are_delivered_later(
     cluster.configure(heartbeat_timeout="5s")
     cluster.two_workers()
     driver = project.start()
-    first, second = at_it(project, cluster)
+    first, second = wait_until_started(project, cluster)
 
     first.end(SIGKILL)
     project.await_file(f"on {second.name}")
@@ -62,20 +62,20 @@ def test_a_worker_that_comes_back_late_cannot_have_its_result_taken_too(project,
     project.configure(fleet=["a"], check="until [ -e $DESK/checked ]; do sleep 0.1; done")
     cluster.worker("w1").ready()
     driver = project.start()
-    [first] = at_it(project, cluster)
+    [first] = wait_until_started(project, cluster)
 
     # Its polls stay open, and are older than any of the newcomer's.
     first.process.send_signal(SIGSTOP)
     second = cluster.worker("w2").ready()
     project.signal(f"go {first.name}")
     project.signal(f"go {second.name}")
-    eventually(lambda: jobs_taken(project))
+    eventually(lambda: jobs_recorded(project))
     first.process.send_signal(SIGCONT)
     eventually(lambda: "is kept as" in first.output)
     project.signal("checked")
 
     assert driver.wait() == 0
-    [taken] = jobs_taken(project).splitlines()
+    [taken] = jobs_recorded(project).splitlines()
     assert taken.startswith(f"a on {second.name} ")
     assert (project.read("a.txt"), project.landings()) == (f"{second.name}\n", ["r"])
     assert project.kept("a.txt") == {"w1\n", "w2\n"}
@@ -86,13 +86,13 @@ def test_a_job_that_kills_two_workers_is_not_given_to_a_third(project, cluster):
     for worker in [cluster.worker(name) for name in ("w1", "w2", "w3")]:
         worker.ready()
     driver = project.start()
-    first, *_ = at_it(project, cluster)
+    first, *_ = wait_until_started(project, cluster)
     first.end(SIGKILL)
     eventually(lambda: cluster.busy_with("a") is not first)
     cluster.busy_with("a").end(SIGKILL)
 
     assert driver.wait() == 1
-    assert "its worker fell silent" in project.state()["reason"]
+    assert "its worker stopped responding" in project.state()["reason"]
     assert len(project.calls()) <= 2
     assert "its edits stay on the worker" in driver.output.read_text()
 
@@ -110,7 +110,7 @@ def test_the_next_driver_takes_the_job_that_the_last_one_sent(
 ):
     worker = cluster.worker("w1").ready()
     driver = project.start()
-    at_it(project, cluster)
+    wait_until_started(project, cluster)
     driver.send_signal(number)
     driver.wait()
 
@@ -123,7 +123,7 @@ def test_the_next_driver_takes_the_job_that_the_last_one_sent(
 
     assert resumed.wait() == 0
     assert (project.calls(), project.landings()) == (["a implement"], ["r"])
-    assert len(jobs_taken(project).splitlines()) == 1
+    assert len(jobs_recorded(project).splitlines()) == 1
 
 
 @pytest.mark.parametrize("on_disk", [True, False])
@@ -134,7 +134,7 @@ def test_a_restarted_server_costs_no_job(project, serverless, on_disk):
     project.engine("b", 'touch "$DESK/b"; await outage; echo b > b.txt')
     worker = cluster.worker("w1").ready()
     driver = project.start("--fleet=a,b", "--manual")
-    at_it(project, cluster)
+    wait_until_started(project, cluster)
     project.await_file("b")
 
     cluster.kill_server()
@@ -152,9 +152,9 @@ def test_a_restarted_server_costs_no_job(project, serverless, on_disk):
 
 def test_a_job_that_no_worker_can_take_fails_and_one_that_must_queue_waits(project, cluster):
     cluster.configure(worker_timeout="3s")
-    deserted = project.run(code=1)
-    assert "no worker has offered commands for 3s" in deserted["reason"]
-    assert "cyberine worker" in deserted["reason"]
+    unserved = project.run(code=1)
+    assert "no worker has offered commands for 3s" in unserved["reason"]
+    assert "cyberine worker" in unserved["reason"]
     assert cluster.refs() == []
 
     cluster.worker("w1", agents=1).ready()
@@ -172,7 +172,7 @@ def test_a_job_that_no_worker_can_take_fails_and_one_that_must_queue_waits(proje
 def test_a_finished_job_waits_on_its_worker_while_the_remote_is_away(project, cluster):
     cluster.worker("w1").ready()
     driver = project.start()
-    at_it(project, cluster)
+    wait_until_started(project, cluster)
 
     away = cluster.remote.rename(cluster.remote.with_name("away"))
     project.signal("go w1")
@@ -189,7 +189,7 @@ def test_a_worker_with_another_remote_is_named_as_the_cause(project, cluster):
 
     reason = project.run(code=1)["reason"]
 
-    assert "on w1, the order is not in this worker's `temporal.remote`" in reason
+    assert "on w1, the step's request is not in this worker's `temporal.remote`" in reason
 
 
 def test_a_worker_that_may_not_push_finds_out_before_an_agent_is_paid(project, cluster):

@@ -54,7 +54,7 @@ def test_a_running_job_can_be_watched_and_cancelled_and_its_work_is_kept(project
 
     assert (driver.wait(), project.state()["state"]) == (1, "cancelled")
     assert (project.processes("a.sh"), project.kept("a.txt")) == ([], {"half\n"})
-    assert (cluster.refs(), cluster.at_work()) == ([], {})
+    assert (cluster.refs(), cluster.running_steps()) == ([], {})
     follower.wait()
     printed = [line.removeprefix("a | ") for line in follower.output.read_text().splitlines()]
     assert printed[:20001] == [*map(str, range(1, 20001)), "still at it"]
@@ -123,7 +123,7 @@ esac
     assert "./agent.sh is not committed" in project.cli("doctor", "--quick", code=1).stdout
 
 
-def test_a_manual_run_keeps_worktrees_where_the_person_is(project, cluster):
+def test_a_manual_run_keeps_worktrees_on_the_users_machine(project, cluster):
     cluster.worker("w1").ready()
     project.engine(
         "a",
@@ -155,7 +155,7 @@ def test_large_files_travel_both_ways(project, cluster):
     project.git("lfs", "install", "--local")
     project.commit({".gitattributes": "*.bin filter=lfs -text\n", "old.bin": "large\n"})
     project.engine("a", "cat old.bin old.bin > new.bin")
-    # `git daemon` does not serve LFS, so this remote is a folder that both can see.
+    # `git daemon` does not serve LFS, so this remote is a directory that both can see.
     project.git("init", "--quiet", "--bare", str(project.root / "lfs.git"))
     cluster.configure(remote=str(project.root / "lfs.git"))
     cluster.worker("w1").ready()

@@ -1,4 +1,4 @@
-"""The `api:` engine: one forced call where that will do, or else a loop of tool calls."""
+"""The agent of the `api:` engine: its tools, and the loop that offers them to the model."""
 
 import asyncio
 import json
@@ -15,16 +15,16 @@ from typing import ClassVar
 from pydantic import Field, ValidationError
 
 from cyberined.engines.api.client import (
-    Bounds,
     Chat,
     ContextFullError,
     Function,
     Json,
+    Limits,
     Message,
     ToolCall,
     key_for,
     open_chat,
-    schema_request,
+    schema_payload,
 )
 from cyberined.engines.base import EngineError, EngineRequest, Environment
 from cyberined.engines.providers import Endpoint
@@ -33,22 +33,31 @@ from cyberined.text import count, duration, one_line
 
 MAX_FILE_BYTES = 32 * 2**20
 _LINE_END = re.compile(rb"\r?\n")
+MAX_RESULT_CHARACTERS = 30_000
+MAX_LINE_LENGTH = 2_000
+_GIT_SECONDS = 60
+_FILE = "Relative to the worktree's root."
+_SCOPE = "A directory, a file, or a pattern such as 'src/*.py', in which * also matches '/'."
+_WARNING_TURNS = 5
+_RESULTS_TOO_LONG = "Error: not done, as this turn's results are too long already. Call it again."
 
 
 class ToolError(Exception):
-    """Told to the model, which can then do something else."""
+    """A failed tool call. The message goes to the model, and the job continues."""
 
 
-def attachments(environment: Environment) -> Path:
+def attachments_directory(environment: Environment) -> Path:
     return (environment.scratch / "attachments").resolve()
 
 
-def in_worktree(environment: Environment, name: str) -> Path:
-    return _confined(environment, name, [environment.worktree.resolve()])
+def worktree_path(environment: Environment, name: str) -> Path:
+    """Resolve a path that the model gave, and require it to be in the worktree."""
+    return _confined_path(environment, name)
 
 
-def readable(environment: Environment, name: str) -> Path:
-    return _confined(environment, name, [environment.worktree.resolve(), attachments(environment)])
+def readable_path(environment: Environment, name: str) -> Path:
+    """Resolve a path that the model gave, which may also be an attachment."""
+    return _confined_path(environment, name, attachments_directory(environment))
 
 
 def _outside_sandbox(environment: Environment, name: str) -> Path:
@@ -61,7 +70,8 @@ def _outside_sandbox(environment: Environment, name: str) -> Path:
     return environment.worktree / path.relative_to(environment.cwd)
 
 
-def _confined(environment: Environment, name: str, roots: list[Path]) -> Path:
+def _confined_path(environment: Environment, name: str, *other_roots: Path) -> Path:
+    roots = (environment.worktree.resolve(), *other_roots)
     path = Path(os.path.realpath(_outside_sandbox(environment, name)))
     # At a loop of links, realpath gives up and leaves the later links of the path unresolved.
     if os.path.realpath(path) != str(path):
@@ -75,15 +85,15 @@ def _confined(environment: Environment, name: str, roots: list[Path]) -> Path:
     return path
 
 
-def load(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
     _require_regular(path)
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ToolError(f"{path.name} is larger than {MAX_FILE_BYTES >> 20} MiB; search it instead")
     return path.read_bytes()
 
 
-def save(path: Path, content: bytes) -> None:
-    """Write in place, so that an existing file keeps its mode."""
+def write_file(path: Path, content: bytes) -> None:
+    """Write a file in place, so that an existing one keeps its mode."""
     _require_regular(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
@@ -92,10 +102,11 @@ def save(path: Path, content: bytes) -> None:
 def _require_regular(path: Path) -> None:
     # Opening a FIFO would wait for ever, in a thread that nothing can cancel.
     if path.exists() and not path.is_file():
-        raise ToolError(f"{path.name} is {'a folder' if path.is_dir() else 'not a regular file'}")
+        kind = "a directory" if path.is_dir() else "not a regular file"
+        raise ToolError(f"{path.name} is {kind}")
 
 
-def replaced(content: bytes, old: str, new: str) -> tuple[bytes, int]:
+def replace_text(content: bytes, old: str, new: str) -> tuple[bytes, int]:
     """Replace each `old`, and count them. Every byte outside them stays as it is.
 
     A model cannot see line endings, so either kind matches, and `new` takes the kind in use there.
@@ -113,30 +124,23 @@ def replaced(content: bytes, old: str, new: str) -> tuple[bytes, int]:
     return re.subn(wanted, replacement, content)
 
 
-RESULT_CHARACTERS = 30_000
-LINE_CHARACTERS = 2_000
-_GIT_SECONDS = 60
-_FILE = "Relative to the worktree's root."
-_SCOPE = "A directory, a file, or a pattern such as 'src/*.py', in which * also matches '/'."
+def truncate(line: str) -> str:
+    excess = len(line) - MAX_LINE_LENGTH
+    return line if excess <= 0 else f"{line[:MAX_LINE_LENGTH]}[{excess} more characters left out]"
 
 
-def clipped(line: str) -> str:
-    excess = len(line) - LINE_CHARACTERS
-    return line if excess <= 0 else f"{line[:LINE_CHARACTERS]}[{excess} more characters left out]"
-
-
-def page(text: str, first: int, most: int) -> str:
+def numbered_lines(text: str, first: int, limit: int) -> str:
     """Number up to `most` lines from line `first` on, and say how to get the rest."""
     # Not splitlines(): it also breaks at form feeds, and the numbers would differ from git's.
     lines = text.removesuffix("\n").split("\n") if text else []
     if first > len(lines):
         return f"[the file has {count(len(lines), 'line')}]"
     shown: list[str] = []
-    room = RESULT_CHARACTERS
-    for number, line in enumerate(lines[first - 1 : first - 1 + most], first):
-        numbered = f"{number}\t" + clipped(line.removesuffix("\r"))
-        room -= len(numbered) + 1
-        if room < 0:
+    remaining = MAX_RESULT_CHARACTERS
+    for number, line in enumerate(lines[first - 1 : first - 1 + limit], first):
+        numbered = f"{number}\t" + truncate(line.removesuffix("\r"))
+        remaining -= len(numbered) + 1
+        if remaining < 0:
             break
         shown.append(numbered)
     following = first + len(shown)
@@ -145,43 +149,45 @@ def page(text: str, first: int, most: int) -> str:
     return "\n".join(shown)
 
 
-class Excerpt:
-    """The start and the end of a program's output, which is where its cause and its result are."""
+class OutputExcerpt:
+    """Keeps the start and the end of a program's output, which show its cause and result."""
 
     def __init__(self) -> None:
         self._head: list[str] = []
         self._head_size = 0
         self._tail: deque[str] = deque()
         self._tail_size = 0
-        self._left_out = 0
+        self._omitted = 0
 
     def add(self, line: str) -> None:
-        line = clipped(line)
-        if self._head_size < RESULT_CHARACTERS // 3:
+        line = truncate(line)
+        if self._head_size < MAX_RESULT_CHARACTERS // 3:
             self._head.append(line)
             self._head_size += len(line) + 1
             return
         self._tail.append(line)
         self._tail_size += len(line) + 1
-        while self._head_size + self._tail_size > RESULT_CHARACTERS:
+        while self._head_size + self._tail_size > MAX_RESULT_CHARACTERS:
             self._tail_size -= len(self._tail.popleft()) + 1
-            self._left_out += 1
+            self._omitted += 1
 
     def __str__(self) -> str:
-        gap = [f"[{count(self._left_out, 'line')} left out]"] if self._left_out else []
+        gap = [f"[{count(self._omitted, 'line')} left out]"] if self._omitted else []
         return "\n".join([*self._head, *gap, *self._tail])
 
 
 class Tool(FrozenModel):
+    """A tool call's arguments. A subclass's docstring and fields are sent to the model."""
+
     name: ClassVar[str]
 
     @property
-    @abstractmethod
     def subject(self) -> str:
-        """What the call is about, for whoever watches."""
+        """The first argument, to show in progress reports: a path, a pattern or a command."""
+        return str(next(iter(dict(self).values())))
 
     @abstractmethod
-    async def use(self, environment: Environment) -> str: ...
+    async def call(self, environment: Environment) -> str: ...
 
 
 class Read(Tool):
@@ -192,16 +198,12 @@ class Read(Tool):
     first_line: int = Field(default=1, ge=1)
     line_count: int = Field(default=1000, ge=1)
 
-    @property
-    def subject(self) -> str:
-        return self.path
-
-    async def use(self, environment: Environment) -> str:
+    async def call(self, environment: Environment) -> str:
         return await asyncio.to_thread(self._read, environment)
 
     def _read(self, environment: Environment) -> str:
-        text = load(readable(environment, self.path)).decode(errors="replace")
-        return page(text, self.first_line, self.line_count)
+        text = read_file(readable_path(environment, self.path)).decode(errors="replace")
+        return numbered_lines(text, self.first_line, self.line_count)
 
 
 class List(Tool):
@@ -210,17 +212,11 @@ class List(Tool):
     name = "list"
     path: str = Field(default=".", description=_SCOPE)
 
-    @property
-    def subject(self) -> str:
-        return self.path
-
-    async def use(self, environment: Environment) -> str:
+    async def call(self, environment: Environment) -> str:
         command = ["ls-files", "--cached", "--others", "--exclude-standard", "--deduplicate"]
-        scope = in_worktree(environment, self.path)
-        return (
-            await _ask_git(environment, command, environment.worktree.resolve(), scope)
-            or "[no files]"
-        )
+        scope = worktree_path(environment, self.path)
+        root = environment.worktree.resolve()
+        return await _run_git(environment, command, root, scope) or "[no files]"
 
 
 class Search(Tool):
@@ -231,21 +227,17 @@ class Search(Tool):
     path: str = Field(default=".", description=_SCOPE)
     ignore_case: bool = False
 
-    @property
-    def subject(self) -> str:
-        return self.pattern
-
-    async def use(self, environment: Environment) -> str:
-        scope = readable(environment, self.path)
-        attached = scope.is_relative_to(attachments(environment))
-        root = attachments(environment) if attached else environment.worktree.resolve()
+    async def call(self, environment: Environment) -> str:
+        scope = readable_path(environment, self.path)
+        attached = scope.is_relative_to(attachments_directory(environment))
+        root = attachments_directory(environment) if attached else environment.worktree.resolve()
         command = [
             *("grep", "--no-index" if attached else "--untracked", "-I", "-n", "-E"),
             *("--no-color", "--no-column", "--no-recurse-submodules"),  # whatever is configured
             *(["--ignore-case"] if self.ignore_case else []),
             *("-e", self.pattern),
         ]
-        matches = await _ask_git(environment, command, root, scope) or "[no matches]"
+        matches = await _run_git(environment, command, root, scope) or "[no matches]"
         return f"[in {root}]\n{matches}" if attached else matches
 
 
@@ -256,27 +248,23 @@ class Edit(Tool):
     path: str = Field(description=_FILE)
     old: str = Field(
         min_length=1,
-        description="The text as it stands, with its indentation and without line numbers. "
+        description="The current text, with its indentation and without line numbers. "
         "It must occur just once, unless replace_all is set.",
     )
     new: str
     replace_all: bool = False
 
-    @property
-    def subject(self) -> str:
-        return self.path
-
-    async def use(self, environment: Environment) -> str:
+    async def call(self, environment: Environment) -> str:
         return await asyncio.to_thread(self._edit, environment)
 
     def _edit(self, environment: Environment) -> str:
-        path = in_worktree(environment, self.path)
-        content, found = replaced(load(path), self.old, self.new)
+        path = worktree_path(environment, self.path)
+        content, found = replace_text(read_file(path), self.old, self.new)
         if not found:
             raise ToolError(f"`old` is not in {self.path}; read the file and copy the text exactly")
         if found > 1 and not self.replace_all:
             raise ToolError(f"`old` occurs {found} times; quote more lines, or set replace_all")
-        save(path, content)
+        write_file(path, content)
         return f"Replaced {count(found, 'occurrence')} in {self.path}."
 
 
@@ -287,12 +275,9 @@ class Write(Tool):
     path: str = Field(description=_FILE)
     content: str
 
-    @property
-    def subject(self) -> str:
-        return self.path
-
-    async def use(self, environment: Environment) -> str:
-        await asyncio.to_thread(save, in_worktree(environment, self.path), self.content.encode())
+    async def call(self, environment: Environment) -> str:
+        path = worktree_path(environment, self.path)
+        await asyncio.to_thread(write_file, path, self.content.encode())
         return f"Wrote {self.path}."
 
 
@@ -306,12 +291,8 @@ class Run(Tool):
     command: str = Field(min_length=1)
     timeout_seconds: float = Field(default=120, gt=0, le=900)
 
-    @property
-    def subject(self) -> str:
-        return self.command
-
-    async def use(self, environment: Environment) -> str:
-        output = Excerpt()
+    async def call(self, environment: Environment) -> str:
+        output = OutputExcerpt()
         try:
             code = await environment.execute(
                 # One pipe keeps errors in their place among the other output.
@@ -331,12 +312,12 @@ READING_TOOLS: tuple[type[Tool], ...] = (Read, List, Search)
 ALL_TOOLS: tuple[type[Tool], ...] = (*READING_TOOLS, Edit, Write, Run)
 
 
-async def _ask_git(
+async def _run_git(
     environment: Environment, command: Sequence[str], root: Path, scope: Path
 ) -> str:
     pathspec = f"./{scope.relative_to(root)}"  # a leading colon would be pathspec magic
     directory = environment.cwd if root == environment.worktree.resolve() else root
-    output, errors = Excerpt(), Excerpt()
+    output, errors = OutputExcerpt(), OutputExcerpt()
     try:
         code = await environment.execute(
             ["git", "-C", str(directory), "-c", "core.quotePath=false", *command, "--", pathspec],
@@ -351,22 +332,24 @@ async def _ask_git(
     return str(output)
 
 
-class Toolbox:
+class ToolSet:
+    """Declares tools to the model, and executes its calls of them."""
+
     def __init__(self, tools: Sequence[type[Tool]], environment: Environment) -> None:
         self._tools = {tool.name: tool for tool in tools}
         self._environment = environment
-        self.offer = [_declaration(tool) for tool in tools]
+        self.declarations = [_declaration(tool) for tool in tools]
 
-    async def answer(self, call: Function) -> str:
+    async def execute(self, call: Function) -> str:
         try:
             tool = self._parse(call)
             activity = f"{tool.name} {tool.subject}"
             self._environment.report_activity(activity)
             self._environment.log(f"> {activity}")
-            return await tool.use(self._environment)
+            return await tool.call(self._environment)
         except (ToolError, OSError, ValueError) as error:  # ValueError: a NUL in a path or command
             self._environment.log(f"{one_line(call.name)} failed: {error}")
-            return clipped(f"Error: {error}")
+            return truncate(f"Error: {error}")
 
     def _parse(self, call: Function) -> Tool:
         if call.name not in self._tools:
@@ -374,8 +357,8 @@ class Toolbox:
         try:
             return self._tools[call.name].model_validate_json(call.arguments or "{}")
         except ValidationError as error:
-            faults = (": ".join([*map(str, f["loc"]), f["msg"]]) for f in error.errors())
-            raise ToolError(f"bad arguments, so nothing was done: {'; '.join(faults)}") from None
+            problems = (": ".join([*map(str, f["loc"]), f["msg"]]) for f in error.errors())
+            raise ToolError(f"bad arguments, so nothing was done: {'; '.join(problems)}") from None
 
 
 def _declaration(tool: type[Tool]) -> Json:
@@ -385,28 +368,24 @@ def _declaration(tool: type[Tool]) -> Json:
     return {"type": "function", "function": function}
 
 
-_WARNING_TURNS = 5
-_NO_ROOM = "Error: not done, as this turn's results are too long already. Call it again."
-
-
 @dataclass
 class History:
-    """The task always stays. Turns go whole, since a server refuses a result without its call."""
+    """The conversation. Turns are dropped whole, as servers refuse a result without its call."""
 
     system_prompt: str
     task: str
-    most_characters: int
+    max_characters: int
     _turns: deque[tuple[list[Json], int]] = field(default_factory=deque)
     _size: int = 0
-    _forgotten: int = 0
+    _dropped: int = 0
 
     @property
     def messages(self) -> list[Json]:
         task = self.task
-        if self._forgotten:
+        if self._dropped:
             task += (
                 f"\n\n[To save room, this conversation omits your first "
-                f"{count(self._forgotten, 'turn')}. Any change that you made is still in place.]"
+                f"{count(self._dropped, 'turn')}. Any change that you made is still in place.]"
             )
         return [
             {"role": "system", "content": self.system_prompt},
@@ -418,79 +397,80 @@ class History:
         size = len(json.dumps(turn, ensure_ascii=False))
         self._turns.append((turn, size))
         self._size += size
-        if self._size > self.most_characters:
+        if self._size > self.max_characters:
             self.shorten()
 
     def shorten(self) -> bool:
-        """Forget the oldest turns, but never the newest. False if there was none to forget."""
-        # Half at once: each change to the start of the conversation voids the server's cache.
+        """Drop the oldest turns, but never the newest. Return whether any was dropped."""
+        # Half at once: each change to the start of the conversation invalidates the server's cache.
         before = self._size
         while len(self._turns) > 1 and self._size > before // 2:
             _, size = self._turns.popleft()
             self._size -= size
-            self._forgotten += 1
+            self._dropped += 1
         return self._size < before
 
 
 async def work_with_tools(
-    job_request: EngineRequest, environment: Environment, chat: Chat, bounds: Bounds
+    request: EngineRequest, environment: Environment, chat: Chat, limits: Limits
 ) -> str:
+    """Call the model and its tools in turn, until it replies without a tool call."""
     system_prompt = files("cyberined").joinpath("prompts/api_system.md").read_text(encoding="utf-8")
-    history = History(system_prompt, job_request.prompt, bounds.history_characters)
-    toolbox = Toolbox(READING_TOOLS if job_request.read_only else ALL_TOOLS, environment)
-    for turns_left in reversed(range(bounds.turns)):
-        reply = await _next_reply(chat, history, toolbox, bounds.turn_seconds)
+    history = History(system_prompt, request.prompt, limits.history_characters)
+    tool_set = ToolSet(READING_TOOLS if request.read_only else ALL_TOOLS, environment)
+    for turns_left in reversed(range(limits.turns)):
+        reply = await _next_reply(chat, history, tool_set, limits.turn_seconds)
         if reply.text:
             environment.log(reply.text)
         if not reply.tool_calls:
             return reply.text
-        results = await _results(reply.tool_calls, toolbox, room=bounds.history_characters // 2)
+        results = await _call_tools(reply.tool_calls, tool_set, limits.history_characters // 2)
         if turns_left <= _WARNING_TURNS:
             results[-1]["content"] += f"\n[{count(turns_left, 'turn')} left, with your answer]"
         history.add([reply.for_history(), *results])
-    raise EngineError("other", f"the model had not finished after {count(bounds.turns, 'turn')}")
+    raise EngineError("other", f"the model had not finished after {count(limits.turns, 'turn')}")
 
 
-async def _next_reply(chat: Chat, history: History, toolbox: Toolbox, seconds: float) -> Message:
+async def _next_reply(chat: Chat, history: History, tool_set: ToolSet, seconds: float) -> Message:
     while True:
         try:
-            request = {"messages": history.messages, "tools": toolbox.offer}
-            return await chat.ask(request, seconds=seconds)
+            payload = {"messages": history.messages, "tools": tool_set.declarations}
+            return await chat.ask(payload, seconds=seconds)
         except ContextFullError:
             if not history.shorten():
                 raise
 
 
-async def _results(calls: Sequence[ToolCall], toolbox: Toolbox, room: int) -> list[Json]:
+async def _call_tools(calls: Sequence[ToolCall], tool_set: ToolSet, remaining: int) -> list[Json]:
     results = []
     for call in calls:
-        content = await toolbox.answer(call.function) if room > 0 else _NO_ROOM
-        room -= len(content)
+        content = await tool_set.execute(call.function) if remaining > 0 else _RESULTS_TOO_LONG
+        remaining -= len(content)
         results.append({"role": "tool", "tool_call_id": call.id, "content": content})
     return results
 
 
 @dataclass(frozen=True)
 class ApiEngine:
+    """Makes one call for an answer in a schema, and runs the tool loop for any other job."""
+
     endpoint: Endpoint
-    bounds: Bounds = field(default_factory=Bounds)
+    limits: Limits = field(default_factory=Limits)
 
     async def probe(self, environment: Environment) -> None:
         key_for(self.endpoint, environment)
 
-    async def work(self, job_request: EngineRequest, environment: Environment) -> str:
-        async with open_chat(self.endpoint, self.bounds, environment) as chat:
+    async def work(self, request: EngineRequest, environment: Environment) -> str:
+        async with open_chat(self.endpoint, self.limits, environment) as chat:
             environment.report_activity(f"ask {self.endpoint.model}")
-            if job_request.schema is None or _has_attachments(job_request, environment):
-                return await work_with_tools(job_request, environment, chat, self.bounds)
-            request = schema_request(self.endpoint.provider, job_request.prompt, job_request.schema)
-            reply = await chat.ask(request, seconds=self.bounds.schema_call_seconds)
+            if request.schema is None or _has_attachments(request, environment):
+                return await work_with_tools(request, environment, chat, self.limits)
+            payload = schema_payload(self.endpoint.provider, request.prompt, request.schema)
+            reply = await chat.ask(payload, seconds=self.limits.schema_call_seconds)
         environment.log(reply.text)
         return reply.text
 
 
-def _has_attachments(job_request: EngineRequest, environment: Environment) -> bool:
-    prompt_file = job_request.prompt_file.resolve()
-    return any(
-        path.is_file() and path != prompt_file for path in attachments(environment).rglob("*")
-    )
+def _has_attachments(request: EngineRequest, environment: Environment) -> bool:
+    paths = attachments_directory(environment).rglob("*")
+    return any(path.is_file() and path != request.prompt_file.resolve() for path in paths)

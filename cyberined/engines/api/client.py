@@ -32,31 +32,31 @@ from cyberined.text import duration, one_line
 Json = dict[str, Any]
 _MAX_RESET_SECONDS = 7 * 24 * 3600
 _CONTEXT_OVERFLOW = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
-_FINAL_ENDINGS = {
+_FATAL_FINISH_REASONS = {
     "length": "cut its answer off at the model's length limit",
     "content_filter": "withheld its answer (content_filter)",
 }
-_PASSING_ENDINGS = frozenset({"aborted", "error", "insufficient_system_resource"})
+_RETRYABLE_FINISH_REASONS = frozenset({"aborted", "error", "insufficient_system_resource"})
 _DEEPSEEK_ANSWER_TOKENS = 32_768
 _CONNECT_SECONDS = 5
 _DETAIL_WIDTH = 500
 
 
 @dataclass(frozen=True)
-class Bounds:
+class Limits:
     schema_call_seconds: float = 180
     turn_seconds: float = 600
-    first_pauses: tuple[float, ...] = (0.5, 1, 2)
-    """Seconds before each retry, until the server has answered once: the caller has fallbacks."""
-    later_pauses: tuple[float, ...] = (1, 2, 4, 8, 15, 30)
-    """From then on there is work to lose, so an outage is worth sitting out."""
-    longest_retry_after: float = 30
+    first_retry_delays: tuple[float, ...] = (0.5, 1, 2)
+    """Seconds before each retry until the first reply. Short, as the caller has fallbacks."""
+    later_retry_delays: tuple[float, ...] = (1, 2, 4, 8, 15, 30)
+    """Seconds before each retry after that. Longer, as there is now work to lose."""
+    max_retry_after: float = 30
     turns: int = 200
     history_characters: int = 400_000
 
 
-def _unknown_if_odd(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    # A bill in an unforeseen shape is no reason to throw away the answer that it paid for.
+def _none_if_invalid(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    # Usage in an unexpected format is no reason to discard the answer.
     try:
         return validate(value)
     except ValidationError:
@@ -67,15 +67,15 @@ def _json_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _as_complaint(value: object) -> object:
+def _as_error_body(value: object) -> object:
     return {"message": value} if isinstance(value, str) else value
 
 
-Tokens = Annotated[NonNegativeInt | None, WrapValidator(_unknown_if_odd)]
-Dollars = Annotated[float | None, Field(ge=0, allow_inf_nan=False), WrapValidator(_unknown_if_odd)]
+Tokens = Annotated[NonNegativeInt | None, WrapValidator(_none_if_invalid)]
+Dollars = Annotated[float | None, Field(ge=0, allow_inf_nan=False), WrapValidator(_none_if_invalid)]
 
 
-class Bill(BaseModel):
+class ReportedUsage(BaseModel):
     prompt_tokens: Tokens = None
     completion_tokens: Tokens = None
     cost: Dollars = None
@@ -94,7 +94,7 @@ class Function(BaseModel):
 
 
 class ToolCall(BaseModel, extra="allow"):
-    """Further fields are kept, as some servers sign a call and want the signature back."""
+    """A tool call. Unknown fields are kept, as some servers sign calls and want that back."""
 
     id: str = Field(default_factory=lambda: f"call_{secrets.token_hex(6)}")
     type: str = "function"
@@ -128,87 +128,78 @@ class Message(BaseModel):
         return {"role": "assistant", "content": self.text, "tool_calls": calls, **reasoning}
 
 
-class Complaint(BaseModel):
+class ErrorBody(BaseModel):
     message: str = ""
     code: int | str | None = None
 
 
-class Selection(BaseModel):
+class Choice(BaseModel):
     message: Message = Message()
     finish_reason: str | None = None
-    error: Annotated[Complaint | None, BeforeValidator(_as_complaint)] = None
+    error: Annotated[ErrorBody | None, BeforeValidator(_as_error_body)] = None
 
 
 class Completion(BaseModel):
-    choices: list[Selection] | None = None
-    usage: Bill | None = None
-    error: Annotated[Complaint | None, BeforeValidator(_as_complaint)] = None
+    choices: list[Choice] | None = None
+    usage: ReportedUsage | None = None
+    error: Annotated[ErrorBody | None, BeforeValidator(_as_error_body)] = None
 
     @property
-    def choice(self) -> Selection:
-        return self.choices[0] if self.choices else Selection()
+    def choice(self) -> Choice:
+        return self.choices[0] if self.choices else Choice()
 
     @property
-    def complaint(self) -> Complaint | None:
+    def error_body(self) -> ErrorBody | None:
         error = self.error or self.choice.error
         return error if error and (error.message or error.code) else None
 
 
-class SetbackError(Exception):
-    """One request came to nothing. The text follows the provider's name in a sentence."""
+@dataclass(eq=False)
+class ChatError(Exception):
+    """The failure of one request. Its message follows the provider's name in a sentence."""
 
-    def __init__(
-        self,
-        what: str,
-        kind: FailureKind = "other",
-        *,
-        passing: bool = False,
-        retry_after: float | None = None,
-    ) -> None:
-        super().__init__(what)
-        self.kind = kind
-        self.passing = passing
-        self.retry_after = retry_after
+    message: str
+    kind: FailureKind = "other"
+    retryable: bool = False
+    retry_after: float | None = None
+    context_is_full: bool = False
 
 
-class OverflowSetbackError(SetbackError):
-    """The request is larger than the model's context."""
-
-
-def refusal(status: int, complaint: Complaint, retry_after_header: str) -> SetbackError:
+def response_error(status: int, error_body: ErrorBody, retry_after_header: str) -> ChatError:
+    """Classify an error response, and decide whether it is worth retrying."""
     if status == HTTPStatus.OK:
         # Once generation has begun the status cannot change, so the real one is in the body.
-        code = str(complaint.code)
+        code = str(error_body.code)
         status = int(code) if re.fullmatch("[45][0-9]{2}", code) else HTTPStatus.BAD_GATEWAY
-        what = f"reported an error: {complaint.message or code}"
+        message = f"reported an error: {error_body.message or code}"
     else:
-        what = f"answered HTTP {status}: {complaint.message}".removesuffix(": ")
-    wait = _seconds_to_wait(retry_after_header)
+        message = f"answered HTTP {status}: {error_body.message}".removesuffix(": ")
+    wait = _parse_retry_after(retry_after_header)
     if status == HTTPStatus.UNAUTHORIZED:
-        return SetbackError(what, "login")
-    if status == HTTPStatus.PAYMENT_REQUIRED or complaint.code == "insufficient_quota":
+        return ChatError(message, "login")
+    if status == HTTPStatus.PAYMENT_REQUIRED or error_body.code == "insufficient_quota":
         # With Retry-After, OpenRouter means that calls in flight hold the credit for now.
-        return SetbackError(what, "credit", passing=wait is not None, retry_after=wait)
+        return ChatError(message, "credit", retryable=wait is not None, retry_after=wait)
     if status == HTTPStatus.TOO_MANY_REQUESTS:
-        return SetbackError(what, "limit", passing=True, retry_after=wait)
-    if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE or _CONTEXT_OVERFLOW.search(what):
-        return OverflowSetbackError(what)
+        return ChatError(message, "limit", retryable=True, retry_after=wait)
+    if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE or _CONTEXT_OVERFLOW.search(message):
+        return ChatError(message, context_is_full=True)
     if status == HTTPStatus.REQUEST_TIMEOUT or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        return SetbackError(what, passing=True, retry_after=wait)
-    return SetbackError(what)
+        return ChatError(message, retryable=True, retry_after=wait)
+    return ChatError(message)
 
 
-def require_whole_answer(choice: Selection) -> None:
-    if choice.finish_reason in _FINAL_ENDINGS:
-        raise SetbackError(_FINAL_ENDINGS[choice.finish_reason])
-    if choice.finish_reason in _PASSING_ENDINGS:
-        raise SetbackError(f"broke off its answer ({choice.finish_reason})", passing=True)
+def require_complete_answer(choice: Choice) -> None:
+    if choice.finish_reason in _FATAL_FINISH_REASONS:
+        raise ChatError(_FATAL_FINISH_REASONS[choice.finish_reason])
+    if choice.finish_reason in _RETRYABLE_FINISH_REASONS:
+        raise ChatError(f"broke off its answer ({choice.finish_reason})", retryable=True)
     if not (choice.message.text or choice.message.tool_calls):
-        raise SetbackError("gave an empty answer", passing=True)
+        raise ChatError("gave an empty answer", retryable=True)
 
 
-def _seconds_to_wait(header: str) -> float | None:
-    """Read Retry-After, which is either seconds or a date."""
+def _parse_retry_after(header: str) -> float | None:
+    """Return the seconds to wait, from a header that holds either seconds or a date."""
     if re.fullmatch(r"\d+(\.\d+)?", header):
         seconds = float(header)
     else:
@@ -220,19 +211,20 @@ def _seconds_to_wait(header: str) -> float | None:
     return min(max(seconds, 0), _MAX_RESET_SECONDS)
 
 
-def schema_request(provider: str, prompt: str, schema: Mapping[str, Any]) -> Json:
-    question = {"role": "user", "content": prompt}
+def schema_payload(provider: str, prompt: str, schema: Mapping[str, Any]) -> Json:
+    """Build a request that forces a JSON answer, in the provider's dialect."""
+    user_message = {"role": "user", "content": prompt}
     if provider == "deepseek":
         # It refuses `json_schema`, and takes `json_object` only from a prompt that says "json".
         rule = f"Answer with one json object that fits this schema:\n{json.dumps(dict(schema))}"
         return {
-            "messages": [{"role": "system", "content": rule}, question],
+            "messages": [{"role": "system", "content": rule}, user_message],
             "response_format": {"type": "json_object"},
-            "thinking": {"type": "disabled"},  # reasoning would eat into the answer's tokens
+            "thinking": {"type": "disabled"},  # reasoning would use up the answer's tokens
             "max_tokens": _DEEPSEEK_ANSWER_TOKENS,
         }
-    request: Json = {
-        "messages": [question],
+    payload: Json = {
+        "messages": [user_message],
         "response_format": {
             "type": "json_schema",
             "json_schema": {"name": "answer", "strict": True, "schema": dict(schema)},
@@ -240,12 +232,12 @@ def schema_request(provider: str, prompt: str, schema: Mapping[str, Any]) -> Jso
     }
     if provider == "openrouter":
         # Otherwise it may route the call to a host that ignores the schema.
-        request["provider"] = {"require_parameters": True}
-    return request
+        payload["provider"] = {"require_parameters": True}
+    return payload
 
 
 class ContextFullError(EngineError):
-    """The same conversation may go on once it is shorter."""
+    """The model's context is full. The conversation can continue once it is shorter."""
 
 
 def key_for(endpoint: Endpoint, environment: Environment) -> str | None:
@@ -254,7 +246,7 @@ def key_for(endpoint: Endpoint, environment: Environment) -> str | None:
     key = environment.keys.get(endpoint.key_variable, "").strip()
     if not key:
         raise EngineError("login", f"{endpoint.key_variable} is not set")
-    # The HTTP library would refuse such a header too, but in words that quote it.
+    # The HTTP library would refuse such a header too, but its error would quote the key.
     if not (key.isascii() and key.isprintable()):
         raise EngineError("login", f"{endpoint.key_variable} holds characters that no key has")
     return key
@@ -262,17 +254,19 @@ def key_for(endpoint: Endpoint, environment: Environment) -> str | None:
 
 @dataclass
 class Chat:
+    """One job's requests to an endpoint, with their retries and their total usage."""
+
     endpoint: Endpoint
-    bounds: Bounds
+    limits: Limits
     environment: Environment
     http: httpx.AsyncClient
     key: str | None = field(repr=False)
     usage: Usage = field(default_factory=Usage)
     has_answered: bool = False
 
-    async def ask(self, request: Json, *, seconds: float) -> Message:
-        """Get a whole, non-empty reply within `seconds`, retries included."""
-        body = json.dumps({"model": self.endpoint.model, **request}, ensure_ascii=False)
+    async def ask(self, payload: Json, *, seconds: float) -> Message:
+        """Return a complete, non-empty reply within `seconds`, retries included."""
+        body = json.dumps({"model": self.endpoint.model, **payload}, ensure_ascii=False)
         try:
             # A queued request is kept alive with blank lines, so no read timeout would fire.
             async with awake_timeout(seconds):
@@ -280,21 +274,22 @@ class Chat:
         except TimeoutError:
             detail = f"{self.endpoint.provider} gave no answer within {duration(seconds)}"
             raise EngineError("timeout", detail) from None
-        except SetbackError as setback:
-            raise self._failure(setback) from None
+        except ChatError as error:
+            raise self._failure(error) from None
         self.has_answered = True
         return message
 
     async def _ask_with_retries(self, body: bytes) -> Message:
-        for pause in self.bounds.later_pauses if self.has_answered else self.bounds.first_pauses:
+        limits = self.limits
+        for delay in limits.later_retry_delays if self.has_answered else limits.first_retry_delays:
             try:
                 return await self._ask_once(body)
-            except SetbackError as setback:
-                asked_for = setback.retry_after or 0
-                if not setback.passing or asked_for > self.bounds.longest_retry_after:
+            except ChatError as error:
+                retry_after = error.retry_after or 0
+                if not error.retryable or retry_after > limits.max_retry_after:
                     raise
-                wait = max(pause, asked_for)
-                self.environment.log(f"{self._describe(setback)}; asking again in {duration(wait)}")
+                wait = max(delay, retry_after)
+                self.environment.log(f"{self._describe(error)}; retrying in {duration(wait)}")
                 await asyncio.sleep(wait)
         return await self._ask_once(body)
 
@@ -307,17 +302,17 @@ class Chat:
         if completion and completion.usage:
             self.usage += completion.usage.as_usage()
             self.environment.report_usage(self.usage)
-        complaint = completion.complaint if completion else None
-        if complaint or not response.is_success:
-            raise refusal(
+        error_body = completion.error_body if completion else None
+        if error_body or not response.is_success:
+            raise response_error(
                 response.status_code,
-                complaint or Complaint(message=content.decode(errors="replace").strip()),
+                error_body or ErrorBody(message=content.decode(errors="replace").strip()),
                 response.headers.get("Retry-After", ""),
             )
         if completion is None:
             text = content.decode(errors="replace").strip() or "an empty body"
-            raise SetbackError(f"sent no chat completion, but {text}", passing=True)
-        require_whole_answer(completion.choice)
+            raise ChatError(f"sent no chat completion, but {text}", retryable=True)
+        require_complete_answer(completion.choice)
         return completion.choice.message
 
     async def _post(self, body: bytes) -> tuple[httpx.Response, bytes]:
@@ -325,36 +320,36 @@ class Chat:
         content = bytearray()
         try:
             async with self.http.stream("POST", url, content=body) as response:
-                async for piece in response.aiter_bytes():
-                    content += piece
+                async for chunk in response.aiter_bytes():
+                    content += chunk
                     if len(content) > MAX_ANSWER_BYTES:
-                        raise SetbackError(f"sent more than {MAX_ANSWER_BYTES >> 20} MiB")
+                        raise ChatError(f"sent more than {MAX_ANSWER_BYTES >> 20} MiB")
         except httpx.InvalidURL as error:
-            raise SetbackError(f"has an unusable base_url: {error}") from None
+            raise ChatError(f"has an unusable base_url: {error}") from None
         except httpx.RequestError as error:
             server = error.request.url.netloc.decode()
             cause = str(error) or type(error).__name__
-            raise SetbackError(f"could not be reached at {server}: {cause}", passing=True) from None
+            raise ChatError(f"could not be reached at {server}: {cause}", retryable=True) from None
         return response, bytes(content)
 
-    def _describe(self, setback: SetbackError) -> str:
+    def _describe(self, error: ChatError) -> str:
         # Some servers quote the key that they refuse.
-        what = str(setback).replace(self.key, "[redacted]") if self.key else str(setback)
-        return one_line(f"{self.endpoint.provider} {what}", _DETAIL_WIDTH)
+        message = error.message.replace(self.key, "[redacted]") if self.key else error.message
+        return one_line(f"{self.endpoint.provider} {message}", _DETAIL_WIDTH)
 
-    def _failure(self, setback: SetbackError) -> EngineError:
-        detail = self._describe(setback)
-        if isinstance(setback, OverflowSetbackError):
-            return ContextFullError(setback.kind, detail)
-        if setback.kind == "limit" and setback.retry_after is not None:
-            resets_at = datetime.now(UTC) + timedelta(seconds=setback.retry_after)
-            return EngineError(setback.kind, detail, resets_at)
-        return EngineError(setback.kind, detail)
+    def _failure(self, error: ChatError) -> EngineError:
+        detail = self._describe(error)
+        if error.context_is_full:
+            return ContextFullError(error.kind, detail)
+        if error.kind == "limit" and error.retry_after is not None:
+            resets_at = datetime.now(UTC) + timedelta(seconds=error.retry_after)
+            return EngineError(error.kind, detail, resets_at)
+        return EngineError(error.kind, detail)
 
 
 @asynccontextmanager
 async def open_chat(
-    endpoint: Endpoint, bounds: Bounds, environment: Environment
+    endpoint: Endpoint, limits: Limits, environment: Environment
 ) -> AsyncIterator[Chat]:
     key = key_for(endpoint, environment)
     authorization = {"Authorization": f"Bearer {key}"} if key else {}
@@ -368,4 +363,4 @@ async def open_chat(
         detail = f"the environment's proxy or certificate settings cannot be used: {error}"
         raise EngineError("other", detail) from None
     async with http:
-        yield Chat(endpoint, bounds, environment, http, key)
+        yield Chat(endpoint, limits, environment, http, key)

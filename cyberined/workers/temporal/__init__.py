@@ -1,9 +1,9 @@
-"""Jobs and checks on other machines.
+"""Running jobs and checks on other machines.
 
-Orders and outcomes travel as commits through a git remote, whose refs alone say what is wanted and
-what is done. Temporal finds a live worker for each, and carries its news and its cancellation.
+Requests and responses travel as commits through a git remote, whose refs alone say what is wanted
+and what is done. Temporal finds a live worker, and carries heartbeats and cancellation.
 
-This module does without Temporal's SDK, which is loaded only when the settings call for it.
+Temporal's SDK is optional, so the modules that need it are imported inside the functions here.
 """
 
 from collections.abc import Iterable
@@ -21,9 +21,10 @@ from cyberined.model.settings import Temporal, UserOnlySettings
 from cyberined.text import one_line
 from cyberined.workers.base import Timeline
 from cyberined.workers.local import LocalWorker
+from cyberined.workers.temporal.protocol import StepRefs
 
 if TYPE_CHECKING:
-    from cyberined.workers.temporal.client import Dispatcher
+    from cyberined.workers.temporal.dispatcher import Dispatcher
 
 
 def require_sdk() -> None:
@@ -34,21 +35,26 @@ def require_sdk() -> None:
         )
 
 
-async def workers_for(repo: Repository, base: Oid, trust: UserOnlySettings) -> Temporal | None:
-    """One setting covers all of a user's repositories, and none may be pushed into another."""
-    if trust.temporal is None:
+async def temporal_settings_for(
+    repo: Repository, base: Oid, user_settings: UserOnlySettings
+) -> Temporal | None:
+    """Return the Temporal settings, or None if this repository's steps must run locally.
+
+    One setting covers all of a user's repositories, and none may be pushed into another's remote.
+    """
+    if user_settings.temporal is None:
         return None
     require_sdk()
     try:
-        if not await RetryingRemote(repo, trust.temporal.remote).may_hold(base):
+        if not await RetryingRemote(repo, user_settings.temporal.remote).may_hold(base):
             return None
     except GitError as error:
         raise unreadable_remote(error) from None
     from cyberined.workers.temporal.connection import Connection, UnreachableError
 
-    with suppress(UnreachableError):  # each step waits for it, whereas a bad setting is final
-        await Connection(trust.temporal).client()
-    return trust.temporal
+    with suppress(UnreachableError):  # steps wait for the server; only bad settings fail here
+        await Connection(user_settings.temporal).client()
+    return user_settings.temporal
 
 
 def unreadable_remote(error: GitError) -> UsageError:
@@ -58,26 +64,30 @@ def unreadable_remote(error: GitError) -> UsageError:
     )
 
 
-async def on_offer(settings: Temporal, offers: Iterable[str]) -> list[str]:
+async def available_capabilities(settings: Temporal, capabilities: Iterable[str]) -> list[str]:
+    """Return those of `capabilities` that some live worker has."""
     from cyberined.workers.temporal.connection import Connection
 
-    server = Connection(settings)
-    return [offer for offer in offers if await server.offering(offer, patience=0)]
+    connection = Connection(settings)
+    return [
+        capability
+        for capability in capabilities
+        if await connection.workers_with(capability, timeout=0)
+    ]
 
 
-async def remove_step_refs(repo: Repository, run: Run, trust: UserOnlySettings) -> None:
+async def remove_step_refs(repo: Repository, run: Run, user_settings: UserOnlySettings) -> None:
     """Remove from the remote what workers delivered after the run had ended."""
-    if trust.temporal:
-        from cyberined.workers.temporal.protocol import StepRefs
-
+    if user_settings.temporal:
         with suppress(GitError):
-            await StepRefs(RetryingRemote(repo, trust.temporal.remote), run.id, run.request).empty()
+            remote = RetryingRemote(repo, user_settings.temporal.remote)
+            await StepRefs(remote, run.id, run.request).delete_responses()
 
 
-def dispatcher(
-    here: LocalWorker, settings: Temporal, request: Oid, base: Oid, timeline: Timeline
+def create_dispatcher(
+    local: LocalWorker, settings: Temporal, request: Oid, base: Oid, timeline: Timeline
 ) -> "Dispatcher":
     require_sdk()
-    from cyberined.workers.temporal.client import Dispatcher
+    from cyberined.workers.temporal.dispatcher import Dispatcher
 
-    return Dispatcher(here, settings, request, base, timeline)
+    return Dispatcher(local, settings, request, base, timeline)

@@ -13,7 +13,9 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
+
+from pydantic import Field
 
 from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
@@ -32,14 +34,15 @@ from cyberined.system.tasks import first_of
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.progress import Sizes, at_work
 from cyberined.workers.temporal.protocol import (
-    Done,
     Heartbeat,
-    LogPiece,
+    LogChunk,
     StepRequest,
     StepResponse,
+    StepResult,
+    WireModel,
     WorkflowInput,
-    pack,
-    unpack,
+    read_message,
+    write_message,
 )
 from cyberined.workspace.pool import Pool, log_directory
 
@@ -48,6 +51,10 @@ _LARGE_FILES = {"filter.lfs.process": "git-lfs filter-process", "filter.lfs.requ
 _SHA1_DIGITS = 40
 _SNAPSHOT_SECONDS = 24 * 3600
 _MAX_FETCH_SECONDS = 3600
+_log = logging.getLogger(__name__)
+_LOG_BYTES_PER_HEARTBEAT = 16 * 1024
+# The server keeps only the latest heartbeat, so each repeats what the driver may have missed.
+_HEARTBEATS_REPEATED = 5
 
 
 def worker_directory() -> Path:
@@ -55,154 +62,155 @@ def worker_directory() -> Path:
 
 
 async def repack_mirrors() -> None:
+    """Repack the mirrors that are due, and remove their expired snapshots."""
     for path in worker_directory().glob("repositories/*/*.git"):
         await (repo := Repository(path, None)).repack_if_due()
-        # A worker does not hear of a contest's end.
-        for snapshot in snapshots_dir(repo).glob("*"):
-            if time.time() - snapshot.stat().st_mtime > _SNAPSHOT_SECONDS and not any(
-                slot.in_use for slot in Pool(repo).slots()
-            ):
-                remove_tree(snapshot)
+        # A worker is not told when a contest ends.
+        for snapshot in list(snapshots_dir(repo).glob("*")):
+            age = time.time() - snapshot.stat().st_mtime
+            if age > _SNAPSHOT_SECONDS and not any(slot.in_use for slot in Pool(repo).slots()):
+                # Renamed first, as a step may start and use the name during the removal.
+                expired = snapshot.rename(snapshot.with_name(f"expired.{secrets.token_hex(8)}"))
+                await asyncio.to_thread(remove_tree, expired)
 
 
 @dataclass(frozen=True)
 class Mirror:
+    """A worker's copy of a project: a bare repository that fills as requests arrive."""
+
     remote: str
-    call: WorkflowInput
+    args: WorkflowInput
 
     @cached_property
     def repo(self) -> Repository:
-        digest = hashlib.sha256(f"{self.remote} {self._hash}".encode()).hexdigest()[:10]
+        digest = hashlib.sha256(f"{self.remote} {self._object_format}".encode()).hexdigest()[:10]
         directory = worker_directory() / "repositories" / digest
-        return Repository(directory / f"{self.call.project}.git", None)
+        return Repository(directory / f"{self.args.project}.git", None)
 
     @property
     def git_remote(self) -> RetryingRemote:
         return RetryingRemote(self.repo, self.remote)
 
     async def create(self) -> None:
-        async with self._turn():
-            if not self._mark("created").exists():
+        async with self._lock():
+            if not self._marker("created").exists():
                 # Agents need a name to commit, and submodules look for `origin`.
                 origin = {"remote.origin.url": self.git_remote.url_without_password}
                 settings = CYBERINE.settings() | origin | _LARGE_FILES
-                await self.repo.create(settings, f"--object-format={self._hash}")
-                self._mark("created").touch()
+                await self.repo.create(settings, f"--object-format={self._object_format}")
+                self._marker("created").touch()
 
-    async def fetch_order(self, git_remote: RetryingRemote) -> None:
-        """One at a time, so that the history comes once. The ref tells the remote what is here."""
-        parcel = self.call.parcel
-        async with self._turn():
-            await git_remote.fetch(ORDERS + self.call.step)
-            await set_ref(self.repo.store, f"{ORDERS}latest", parcel)
-            if not self._mark("may-push").exists():  # better found out before an agent is paid
+    async def fetch_request(self, git_remote: RetryingRemote) -> None:
+        """Fetch the step's request. A lock and a ref keep the history from being sent twice."""
+        request_commit = self.args.request_commit
+        async with self._lock():
+            await git_remote.fetch(ORDERS + self.args.step)
+            await set_ref(self.repo.store, f"{ORDERS}latest", request_commit)
+            if not self._marker("may-push").exists():  # test this before an agent costs money
                 trial = f"{DELIVERIES}trial-{secrets.token_hex(8)}"
-                await self.git_remote.put(trial, parcel)
-                await self.git_remote.swap({trial: Move(parcel, None)})
-                self._mark("may-push").touch()
-        for commit in (await self.repo.store.read_commit(parcel)).parents:
+                await self.git_remote.put(trial, request_commit)
+                await self.git_remote.swap({trial: Move(request_commit, None)})
+                self._marker("may-push").touch()
+        for commit in (await self.repo.store.read_commit(request_commit)).parents:
             await self.git_remote.carry_large_files("fetch", commit)
 
-    def _mark(self, name: str) -> Path:
+    def _marker(self, name: str) -> Path:
         return self.repo.git_dir / "cyberine" / name
 
     @property
-    def _hash(self) -> str:
-        return "sha1" if len(self.call.parcel) == _SHA1_DIGITS else "sha256"
+    def _object_format(self) -> str:
+        return "sha1" if len(self.args.request_commit) == _SHA1_DIGITS else "sha256"
 
-    def _turn(self) -> AbstractAsyncContextManager[Lock]:
+    def _lock(self) -> AbstractAsyncContextManager[Lock]:
         return holding(self.repo.lock_path("fetch"), _MAX_FETCH_SECONDS, what="the mirror")
 
 
-_log = logging.getLogger(__name__)
-_LOG_BYTES_A_BEAT = 16 * 1024
-# The server keeps only the latest heartbeat, so each repeats what the driver may have missed.
-_BEATS_REPEATED = 5
-
-
 class WorkerConfig(FrozenModel):
-    """What a worker brings to every step."""
+    """The worker's own settings, which apply to every step that it runs."""
 
     name: str
     temporal: Temporal
-    trust: UserOnlySettings
+    user_settings: UserOnlySettings
     agents: int
 
 
-class _Entry(FrozenModel):
-    call: WorkflowInput
+class _Entry(WireModel):
+    args: Annotated[WorkflowInput, Field(alias="call")]
     remote: str
-    outcome: Done | None
+    outcome: StepResult | None
 
 
 class Outbox:
-    def __init__(self, site: WorkerConfig, mirror: Mirror) -> None:
-        self._site, self._mirror = site, mirror
-        self.call = mirror.call
-        self._path = worker_directory() / "dockets" / f"{self.call.step}.json"
+    """Keeps a step's result on disk until it has been pushed to the remote."""
+
+    def __init__(self, config: WorkerConfig, mirror: Mirror) -> None:
+        self._config, self._mirror = config, mirror
+        self.args = mirror.args
+        self._path = worker_directory() / "dockets" / f"{self.args.step}.json"
 
     @classmethod
-    def left(cls, site: WorkerConfig, step: str = "*") -> list[Self]:
+    def pending(cls, config: WorkerConfig, step: str = "*") -> list[Self]:
+        """Return the outboxes that have not been flushed."""
         entries = map(_read, sorted(worker_directory().glob(f"dockets/{step}.json")))
-        return [cls(site, Mirror(entry.remote, entry.call)) for entry in entries]
+        return [cls(config, Mirror(entry.remote, entry.args)) for entry in entries]
 
     @property
     def outcome(self) -> JobResult | CheckResult | None:
         return _read(self._path).outcome
 
     def write(self, outcome: JobResult | CheckResult | None) -> None:
-        signed = outcome and outcome.model_copy(update={"worker": self._site.name})
-        entry = _Entry(call=self.call, remote=self._mirror.remote, outcome=signed)
+        attributed = outcome and outcome.model_copy(update={"worker": self._config.name})
+        entry = _Entry(args=self.args, remote=self._mirror.remote, outcome=attributed)
         write_atomically(self._path, entry.model_dump_json())
 
     async def record_job(self, _: StepId, job: JobResult) -> None:
         self.write(job)
 
-    async def order_and_worker(self) -> tuple[StepSpec, LocalWorker]:
-        parcel = await unpack(self._mirror.repo.store, StepRequest, self.call.parcel)
-        repo, site = replace(self._mirror.repo, author=parcel.author), self._site
-        return parcel.order, LocalWorker(repo, site.trust, site.agents, self.call.step)
+    async def load_step(self) -> tuple[StepSpec, LocalWorker]:
+        request = await read_message(self._mirror.repo.store, StepRequest, self.args.request_commit)
+        repo, config = replace(self._mirror.repo, author=request.author), self._config
+        return request.spec, LocalWorker(repo, config.user_settings, config.agents, self.args.step)
 
-    async def settle(self, git_remote: RetryingRemote | None = None) -> None:
-        """Deliver whatever there is, finished or not, and leave nothing of the step behind."""
+    async def flush(self, git_remote: RetryingRemote | None = None) -> None:
+        """Deliver the step's result, finished or not, and remove its files and refs."""
         if not self._path.exists():
             return
-        repo, step = self._mirror.repo, self.call.step
-        order, worker = await self.order_and_worker()
+        repo, step = self._mirror.repo, self.args.step
+        spec, worker = await self.load_step()
         await worker.recover(self.record_job)
         await Pool(repo).clean_up()
         results = await repo.refs(f"{RESULTS}{step}/")
         if outcome := self.outcome:
             logs = log_directory(repo, step).glob("*.log")
-            delivery = StepResponse(
-                ticket=order.ticket,
+            response = StepResponse(
+                step_id=spec.ticket,
                 outcome=outcome,
                 results={ref.rpartition("/")[2]: commit for ref, commit in results.items()},
-                log=next((LogPiece(name=log.name, data=log.read_bytes()) for log in logs), None),
+                log=next((LogChunk(name=log.name, data=log.read_bytes()) for log in logs), None),
             )
-            await self._deliver(delivery, git_remote or self._mirror.git_remote)
+            await self._deliver(response, git_remote or self._mirror.git_remote)
         self._path.unlink()
         remove_tree(log_directory(repo, step))
         if results:
             await repo.delete_refs(results)
 
-    async def _deliver(self, delivery: StepResponse, git_remote: RetryingRemote) -> None:
-        """The order's ref is exchanged for the outcome's, which only one try can do."""
-        outcome, step = delivery.outcome, self.call.step
-        for result in delivery.commits():
+    async def _deliver(self, response: StepResponse, git_remote: RetryingRemote) -> None:
+        """Exchange the request ref for the response ref, which only one attempt can do."""
+        outcome, step, run = response.outcome, self.args.step, response.step_id.run
+        for result in response.commits():
             await git_remote.carry_large_files("push", result)
-        commit = await pack(self._mirror.repo.store, delivery, f"Outcome of {outcome.name}")
+        commit = await write_message(git_remote.repo.store, response, f"Outcome of {outcome.name}")
         exchange = {
-            ORDERS + step: Move(self.call.parcel, None),
+            ORDERS + step: Move(self.args.request_commit, None),
             DELIVERIES + step: Move(None, commit),
         }
-        is_whole = not (isinstance(outcome, JobResult) and outcome.was_interrupted)
-        if is_whole and await git_remote.swap(exchange):
-            _log.info("%s: %s", delivery.ticket.run, outcome.summary())
+        is_complete = not (isinstance(outcome, JobResult) and outcome.was_interrupted)
+        if is_complete and await git_remote.swap(exchange):
+            _log.info("%s: %s", run, outcome.summary())
         elif isinstance(outcome, JobResult):
-            aside = f"{DELIVERIES}{step}-unused-{commit[:12]}"
-            await git_remote.put(aside, commit)
-            _log.info("%s: what %s made is kept as %s", delivery.ticket.run, outcome.name, aside)
+            unused_ref = f"{DELIVERIES}{step}-unused-{commit[:12]}"
+            await git_remote.put(unused_ref, commit)
+            _log.info("%s: what %s made is kept as %s", run, outcome.name, unused_ref)
 
 
 def _read(path: Path) -> _Entry:
@@ -210,96 +218,98 @@ def _read(path: Path) -> _Entry:
 
 
 class StepActivity:
-    def __init__(self, site: WorkerConfig, call: WorkflowInput) -> None:
-        self.site, self.call = site, call
-        self.mirror = Mirror(site.temporal.remote, call)
-        self.delay = ""
-        """Why the remote keeps it waiting."""
-        self.is_declined = False
-        self._git_remote = replace(self.mirror.git_remote.with_long_retry, on_wait=self._waits)
-        self._outbox = Outbox(site, self.mirror)
+    """One attempt at a step on this worker."""
 
-    async def carry_out(self) -> None:
-        for earlier in Outbox.left(self.site, self.call.step):
-            await earlier.settle()
+    def __init__(self, config: WorkerConfig, args: WorkflowInput) -> None:
+        self.config, self.args = config, args
+        self.mirror = Mirror(config.temporal.remote, args)
+        self.delay = ""
+        """Why the step is waiting for the remote, if it is."""
+        self.is_declined = False
+        self._git_remote = replace(self.mirror.git_remote.with_long_retry, on_wait=self._on_wait)
+        self._outbox = Outbox(config, self.mirror)
+
+    async def run(self) -> None:
+        for earlier in Outbox.pending(self.config, self.args.step):
+            await earlier.flush()
         await self.mirror.create()
-        if not await self._is_due():
+        if not await self._needs_running():
             return
-        await self.mirror.fetch_order(self._git_remote)
+        await self.mirror.fetch_request(self._git_remote)
         self.delay = ""
         self._outbox.write(None)
         try:
-            await first_of(self._work(), self._until_unwanted())
-            # Nothing was spent, and the cause may be this machine's own, such as a dead login.
+            await first_of(self._work(), self._until_withdrawn())
+            # Nothing was spent, and the cause may be this machine's own, such as an expired login.
             outcome = self._outbox.outcome
-            if self.call.may_decline and isinstance(outcome, JobResult) and not outcome.called:
+            if self.args.may_decline and isinstance(outcome, JobResult) and not outcome.called:
                 _log.warning("declined: %s", outcome.summary())
                 self.is_declined = True
                 self._outbox.write(None)
-            await self._outbox.settle(self._git_remote)
+            await self._outbox.flush(self._git_remote)
         except asyncio.CancelledError:
-            await self._outbox.settle()
+            await self._outbox.flush()
             raise
 
-    async def _is_due(self) -> bool:
-        """False if an earlier try has delivered. Only the commit that Temporal names is run."""
-        sent, delivered = ORDERS + self.call.step, DELIVERIES + self.call.step
+    async def _needs_running(self) -> bool:
+        """Return False if an earlier attempt has delivered. Raise if the request is missing."""
+        sent, delivered = ORDERS + self.args.step, DELIVERIES + self.args.step
         refs = await self._git_remote.refs(sent, delivered)
-        if refs.get(sent) != self.call.parcel and delivered not in refs:
+        if refs.get(sent) != self.args.request_commit and delivered not in refs:
             raise CyberineError(
-                "the order is not in this worker's `temporal.remote`",
+                "the step's request is not in this worker's `temporal.remote`",
                 hint="Unless its run has ended, the driver's setting names another repository.",
             )
         return delivered not in refs
 
     async def _work(self) -> None:
-        order, worker = await self._outbox.order_and_worker()
-        _log.info("%s: %s starts", order.ticket.run, order.name)
-        if isinstance(order, JobSpec):
-            await worker.run_job(order, self._outbox.record_job)
+        spec, worker = await self._outbox.load_step()
+        _log.info("%s: %s starts", spec.ticket.run, spec.name)
+        if isinstance(spec, JobSpec):
+            await worker.run_job(spec, self._outbox.record_job)
         else:
-            self._outbox.write(await worker.run_check(order))
+            self._outbox.write(await worker.run_check(spec))
 
-    async def _until_unwanted(self) -> None:
-        """Temporal's word that another try has delivered, or the run has ended, may never come."""
-        sent = ORDERS + self.call.step
+    async def _until_withdrawn(self) -> None:
+        """Wait until the request ref is gone, as Temporal's cancellation may never arrive."""
+        sent = ORDERS + self.args.step
         while True:
-            await asyncio.sleep(self.call.heartbeat_timeout)
+            await asyncio.sleep(self.args.heartbeat_timeout)
             with suppress(GitError):
-                if (await self.mirror.git_remote.refs(sent)).get(sent) != self.call.parcel:
+                if (await self.mirror.git_remote.refs(sent)).get(sent) != self.args.request_commit:
                     return
 
-    def _waits(self, why: str) -> None:
-        _log.warning("%s", why)
-        self.delay = why
+    def _on_wait(self, reason: str) -> None:
+        _log.warning("%s", reason)
+        self.delay = reason
 
 
 class HeartbeatBuilder:
     def __init__(self, step_activity: StepActivity) -> None:
         self._step_activity = step_activity
-        self._repo, self._step = step_activity.mirror.repo, step_activity.call.step
+        self._repo, self._step = step_activity.mirror.repo, step_activity.args.step
         self._sizes = Sizes()
-        self._offsets = deque([0], maxlen=_BEATS_REPEATED)
-        self._news = Heartbeat(worker=step_activity.site.name, started=now(), log=None)
+        self._offsets = deque([0], maxlen=_HEARTBEATS_REPEATED)
+        self._latest = Heartbeat(worker=step_activity.config.name, started=now(), log=None)
 
     async def heartbeat(self) -> Heartbeat:
-        """What was last known stays, as the lease and the log go before the step ends."""
-        fresh: dict[str, object] = {
-            "beat": self._news.beat + 1,
-            "log": self._next_piece() or self._news.log,
+        """Return the next heartbeat. It keeps old values, as the lease and log go early."""
+        update: dict[str, object] = {
+            "beat": self._latest.beat + 1,
+            "log": self._next_chunk() or self._latest.log,
             "delay": self._step_activity.delay,
         }
         for progress in await at_work(self._repo, self._step, self._sizes):
             job = progress.job and progress.job.model_copy(update={"answer": ""})
-            fresh |= {"job": job, "activity": progress.activity, "size": progress.size}
-        self._news = self._news.model_copy(update=fresh)
-        return self._news
+            update |= {"job": job, "activity": progress.activity, "size": progress.size}
+        self._latest = self._latest.model_copy(update=update)
+        return self._latest
 
-    def _next_piece(self) -> LogPiece | None:
+    def _next_chunk(self) -> LogChunk | None:
         for path in log_directory(self._repo, self._step).glob("*.log"):
             with suppress(FileNotFoundError), path.open("rb") as file:
                 offset = file.seek(self._offsets[0])
-                data = file.read(self._offsets[-1] - offset + _LOG_BYTES_A_BEAT)
+                data = file.read(self._offsets[-1] - offset + _LOG_BYTES_PER_HEARTBEAT)
                 self._offsets.append(offset + len(data))
-                return LogPiece(name=path.name, offset=offset, data=data)
+                return LogChunk(name=path.name, offset=offset, data=data)
         return None

@@ -30,8 +30,8 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 _CALL_SECONDS = 10
-_POLLS_RECUR_WITHIN = timedelta(seconds=90)  # a poll is held open for a minute
-_REFUSALS = frozenset(
+_MAX_POLL_AGE = timedelta(seconds=90)  # a poll is held open for a minute
+_PERMANENT_ERRORS = frozenset(
     {
         RPCStatusCode.INVALID_ARGUMENT,
         RPCStatusCode.NOT_FOUND,
@@ -51,17 +51,17 @@ class Connection:
         self.settings = settings
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
-        self._is_away = False
+        self._is_unreachable = False
 
-    async def ask(self, call: Callable[[Client], Awaitable[T]], *, patience: float) -> T:
-        """Make the call, again and again for `patience` seconds while the server is away."""
-        deadline, name = time.monotonic() + patience, f"Temporal at {self.settings.address}"
+    async def request(self, rpc: Callable[[Client], Awaitable[T]], *, timeout: float) -> T:
+        """Call the server, and retry for `timeout` seconds while it is unreachable."""
+        deadline, name = time.monotonic() + timeout, f"Temporal at {self.settings.address}"
         while True:
             try:
                 async with asyncio.timeout(_CALL_SECONDS):
-                    answer = await call(await self._connected())
+                    answer = await rpc(await self._connected())
             except (RPCError, ConnectionError, TimeoutError) as error:
-                if isinstance(error, RPCError) and error.status in _REFUSALS:
+                if isinstance(error, RPCError) and error.status in _PERMANENT_ERRORS:
                     raise UsageError(
                         f"{name} refused: {one_line(error.message)}",
                         hint="Fix [temporal] in your own cyberine.toml, and try again.",
@@ -71,32 +71,32 @@ class Connection:
                         f"{name} cannot be reached: {_cause(error)}",
                         hint="Start it, or fix [temporal] in your own cyberine.toml.",
                     ) from None
-                if not self._is_away:
+                if not self._is_unreachable:
                     _log.warning("waiting for %s: %s", name, _cause(error))
-                self._is_away = True
+                self._is_unreachable = True
                 await asyncio.sleep(1)
             else:
-                self._is_away = False
+                self._is_unreachable = False
                 return answer
 
     async def client(self) -> Client:
-        """One that the server has been seen to accept, namespace and all."""
-        await self.offering(CHECKS, patience=0)
+        """Return a client, once the server has accepted its credentials and its namespace."""
+        await self.workers_with(CHECKS, timeout=0)
         return await self._connected()
 
-    async def offering(self, offer: str, *, patience: float) -> list[str]:
-        """The workers that were alive a minute or so ago. Busy ones poll for workflows too."""
+    async def workers_with(self, capability: str, *, timeout: float) -> list[str]:
+        """Return the workers that polled for this capability lately, as busy ones do too."""
         request = DescribeTaskQueueRequest(
             namespace=self.settings.namespace,
-            task_queue=TaskQueue(name=queue_for(offer)),
+            task_queue=TaskQueue(name=queue_for(capability)),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
         )
-        queue = await self.ask(
-            lambda client: client.workflow_service.describe_task_queue(request), patience=patience
+        queue = await self.request(
+            lambda client: client.workflow_service.describe_task_queue(request), timeout=timeout
         )
-        since = now() - _POLLS_RECUR_WITHIN
-        alive = (one for one in queue.pollers if one.last_access_time.ToDatetime(UTC) > since)
-        return sorted({poller.identity for poller in alive})
+        since = now() - _MAX_POLL_AGE
+        alive = (poll for poll in queue.pollers if poll.last_access_time.ToDatetime(UTC) > since)
+        return sorted({poll.identity for poll in alive})
 
     async def _connected(self) -> Client:
         async with self._connecting:
@@ -106,10 +106,10 @@ class Connection:
 
 async def _connect(settings: Temporal) -> Client:
     tls = TLSConfig(
-        server_root_ca_cert=_content(settings.server_ca),
+        server_root_ca_cert=_read_file(settings.server_ca),
         domain=settings.server_name,
-        client_cert=_content(settings.client_cert),
-        client_private_key=_content(settings.client_key),
+        client_cert=_read_file(settings.client_cert),
+        client_private_key=_read_file(settings.client_key),
     )
     api_key = _api_key(settings.api_key_env) if settings.api_key_env else None
     try:
@@ -119,7 +119,7 @@ async def _connect(settings: Temporal) -> Client:
             tls=tls if settings.uses_tls else False,
             api_key=api_key,
             data_converter=pydantic_data_converter,
-            retry_config=RetryConfig(max_retries=1),  # `ask` has the caller's own deadline
+            retry_config=RetryConfig(max_retries=1),  # `request` has the caller's own deadline
             runtime=_quiet_runtime(),
         )
     except RuntimeError as error:  # the SDK has no type of its own for this
@@ -127,14 +127,14 @@ async def _connect(settings: Temporal) -> Client:
 
 
 def _cause(error: Exception) -> str:
-    """The SDK passes on a dump of nested Rust errors, of which the innermost tells."""
+    """Extract the innermost message from the SDK's dump of nested Rust errors."""
     inner = re.findall(r'(?:message|error): "?([^"{}]+?)"? }', str(error))
     return one_line(inner[-1] if inner else str(error)) or "no answer"
 
 
 @cache
 def _quiet_runtime() -> Runtime:
-    """The default one prints each failed call into the live view and among the results."""
+    """Return a runtime that does not log, as the default one prints into the live view."""
     return Runtime(telemetry=TelemetryConfig(logging=None))
 
 
@@ -146,7 +146,7 @@ def _api_key(variable: str) -> str:
     )
 
 
-def _content(setting: str | None) -> bytes | None:
+def _read_file(setting: str | None) -> bytes | None:
     try:
         return user_path(setting).read_bytes() if setting else None
     except OSError as error:

@@ -32,62 +32,63 @@ from cyberined.text import duration
 from cyberined.workers.base import Note
 from cyberined.workers.progress import Progress, RemoteProgressStore
 from cyberined.workers.temporal.connection import Connection
-from cyberined.workers.temporal.protocol import Heartbeat, LogPiece, WorkflowInput, queue_for
+from cyberined.workers.temporal.protocol import Heartbeat, LogChunk, WorkflowInput, queue_for
 from cyberined.workers.temporal.workflow import StepWorkflow
 from cyberined.workspace.pool import log_directory
 
 T = TypeVar("T")
 Handle = WorkflowHandle[StepWorkflow, None]
 
-_BEAT_SECONDS = 1
-_ANSWER_SECONDS = 4
-_BEATS_BETWEEN_QUESTIONS = 10
+_POLL_SECONDS = 1
+_QUERY_SECONDS = 4
+_POLLS_BETWEEN_QUERIES = 10
 
 
 class HeartbeatReader:
-    def __init__(self, repo: Repository, order: StepSpec, offer: str, note: Note) -> None:
-        self._repo, self._order, self._offer, self._note = repo, order, offer, note
+    """Turns a step's heartbeats into the driver's log, progress and timeline."""
+
+    def __init__(self, repo: Repository, spec: StepSpec, capability: str, note: Note) -> None:
+        self._repo, self._spec, self._capability, self._note = repo, spec, capability, note
         self._progress_store = RemoteProgressStore(repo)
         self._latest: Heartbeat | None = None
-        self._said: set[str] = set()
+        self._noted: set[str] = set()
 
-    async def heard(self, heartbeat: Heartbeat) -> None:
-        order, before = self._order, self._latest
+    async def on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        spec, before = self._spec, self._latest
         if heartbeat == before:  # the server repeats the last heartbeat of a worker that is silent
             return
         self._latest = heartbeat
         if not before or before.started != heartbeat.started:
-            self._progress_store.mark_idle(order.ticket)
+            self._progress_store.mark_idle(spec.ticket)
         if before and before.worker != heartbeat.worker:
-            await self._note(f"{order.name} moves from {before.worker} to {heartbeat.worker}")
+            await self._note(f"{spec.name} moves from {before.worker} to {heartbeat.worker}")
         if heartbeat.delay:
-            await self._say_once(f"{order.name} on {heartbeat.worker} is {heartbeat.delay}")
+            await self._note_once(f"{spec.name} on {heartbeat.worker} is {heartbeat.delay}")
         if heartbeat.log:
-            write_log(self._repo, order.ticket.run, heartbeat.log)
+            write_log(self._repo, spec.ticket.run, heartbeat.log)
             self._progress_store.post(heartbeat.log.name, self._progress(heartbeat))
 
-    async def queued(self, *, is_served: bool) -> None:
-        """No worker has the step. `is_served` says whether one that could take it is alive."""
-        self._progress_store.mark_idle(self._order.ticket)
+    async def on_queued(self, *, is_served: bool) -> None:
+        """Note that no worker has the step. `is_served` says whether a suitable one is alive."""
+        spec = self._spec
+        self._progress_store.mark_idle(spec.ticket)
         if not is_served:
-            await self._say_once(f"{self._order.name} waits for a worker that offers {self._offer}")
+            await self._note_once(f"{spec.name} waits for a worker that offers {self._capability}")
 
-    async def _say_once(self, event: str) -> None:
-        if event not in self._said:
-            self._said.add(event)
+    async def _note_once(self, event: str) -> None:
+        if event not in self._noted:
+            self._noted.add(event)
             await self._note(event)
 
     def _progress(self, heartbeat: Heartbeat) -> Progress:
-        order = self._order
+        spec = self._spec
         job, lane = None, None
-        if isinstance(order, JobSpec):
-            job = (heartbeat.job or order.job(called=False)).model_copy(
-                update={"worker": heartbeat.worker}
-            )
-            lane = order.lane
+        if isinstance(spec, JobSpec):
+            job, lane = heartbeat.job or spec.job(called=False), spec.lane
+            job = job.model_copy(update={"worker": heartbeat.worker})
         return Progress(
-            ticket=order.ticket,
-            name=order.name,
+            ticket=spec.ticket,
+            name=spec.name,
             lane=lane,
             started=heartbeat.started,
             job=job,
@@ -98,126 +99,131 @@ class HeartbeatReader:
         )
 
 
-def write_log(repo: Repository, run: RunId, piece: LogPiece) -> None:
-    """At its own place, so that pieces may overlap, and the whole log fills any gap at the end."""
-    path = log_directory(repo, run) / piece.name
+def write_log(repo: Repository, run: RunId, chunk: LogChunk) -> None:
+    """Write a chunk at its offset, so that chunks may overlap and the whole log fills any gap."""
+    path = log_directory(repo, run) / chunk.name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     with path.open("r+b") as file:
-        os.pwrite(file.fileno(), piece.data, piece.offset)
+        os.pwrite(file.fileno(), chunk.data, chunk.offset)
 
 
 class _State(NamedTuple):
     is_open: bool
-    is_taken: bool
+    is_started: bool
     heartbeat: Heartbeat | None
 
 
 @dataclass(frozen=True)
 class WorkflowMonitor:
-    server: Connection
+    connection: Connection
     step: str
 
-    async def run(self, call: WorkflowInput, relay: HeartbeatReader) -> Failure | None:
-        """Start the step, or attach to it. The failure is Temporal's; the outcome is in git."""
-        limit = self.server.settings.worker_timeout
-        await self._start(call, limit)
-        # From here on a worker may be at it, which needs no server to finish.
-        patience = max(limit, call.seconds)
-        if unserved := await first_of(self._end(), self._watch(call, relay, patience)):
+    async def run(self, args: WorkflowInput, reader: HeartbeatReader) -> Failure | None:
+        """Start the workflow or attach to it. Return Temporal's failure; the result is in git."""
+        limit = self.connection.settings.worker_timeout
+        await self._start(args, limit)
+        # From here on a worker may be running the step, and needs no server to finish it.
+        timeout = max(limit, args.seconds)
+        if unserved := await first_of(self._until_ended(), self._watch(args, reader, timeout)):
             await self.stop()
             return unserved
-        return await self._on(_failure, patience)
+        return await self._with_handle(_failure, timeout)
 
     async def stop(self) -> None:
-        """Returns once the worker has handed in what there is, or is taken for dead."""
-        deadline = time.monotonic() + 2 * self.server.settings.heartbeat_timeout
+        """Cancel the workflow, and wait until the worker has delivered or is presumed dead."""
+        deadline = time.monotonic() + 2 * self.connection.settings.heartbeat_timeout
 
-        async def insist() -> None:
-            while (state := await self._on(_state)) and state.is_open:
-                if not state.is_taken or time.monotonic() > deadline:
-                    await self._on(lambda handle: handle.terminate())
-                await asyncio.sleep(_BEAT_SECONDS)
+        async def terminate_if_stuck() -> None:
+            while (state := await self._with_handle(_state)) and state.is_open:
+                if not state.is_started or time.monotonic() > deadline:
+                    await self._with_handle(lambda handle: handle.terminate())
+                await asyncio.sleep(_POLL_SECONDS)
 
-        # Without the server, a worker still stops when it sees that the order's ref has gone.
+        # Without the server, a worker still stops when it sees that the request ref is gone.
         with suppress(UsageError):
-            await self._on(lambda handle: handle.cancel())
-            await first_of(self._end(), insist())
+            await self._with_handle(lambda handle: handle.cancel())
+            await first_of(self._until_ended(), terminate_if_stuck())
 
     async def _watch(
-        self, call: WorkflowInput, relay: HeartbeatReader, patience: float
+        self, args: WorkflowInput, reader: HeartbeatReader, timeout: float
     ) -> Failure | None:
-        """Until the end, or until no worker has been there for too long."""
-        limit, unserved, idle_beats = self.server.settings.worker_timeout, 0.0, 0
+        """Pass on heartbeats until the workflow ends, or has had no worker for too long."""
+        limit, unserved, idle_polls = self.connection.settings.worker_timeout, 0.0, 0
         while unserved <= limit:
-            await asyncio.sleep(_BEAT_SECONDS)
-            state = await self._on(_state, patience)
+            await asyncio.sleep(_POLL_SECONDS)
+            state = await self._with_handle(_state, timeout)
             if state is None:  # a server that keeps nothing on disk has been restarted
-                await self._start(call, patience)
+                await self._start(args, timeout)
             elif not state.is_open:
                 return None
-            elif state.is_taken:
-                unserved, idle_beats = 0, 0
+            elif state.is_started:
+                unserved, idle_polls = 0, 0
                 if state.heartbeat:
-                    await relay.heard(state.heartbeat)
-            elif unserved or (idle_beats := idle_beats + 1) % _BEATS_BETWEEN_QUESTIONS == 1:
+                    await reader.on_heartbeat(state.heartbeat)
+            elif unserved or (idle_polls := idle_polls + 1) % _POLLS_BETWEEN_QUERIES == 1:
                 asked = time.monotonic()
-                is_served = bool(await self._on(_is_served, patience))
-                # One question may have gone to the open poll of a worker that has died.
-                await relay.queued(is_served=is_served or not unserved)
-                # Time in which the server was away is not held against the workers.
-                unserved = 0 if is_served else unserved + _BEAT_SECONDS + time.monotonic() - asked
-        detail = f"no worker has offered {call.offer} for {duration(limit)}"
+                is_served = bool(await self._with_handle(_is_served, timeout))
+                # One query may have gone to the open poll of a worker that has died.
+                await reader.on_queued(is_served=is_served or not unserved)
+                # Time in which the server was unreachable does not count.
+                unserved = 0 if is_served else unserved + _POLL_SECONDS + time.monotonic() - asked
+        detail = f"no worker has offered {args.capability} for {duration(limit)}"
         return Failure(kind="missing", detail=detail)
 
-    async def _end(self) -> None:
-        """Hears of the end at once, where polling would take up to a beat."""
+    async def _until_ended(self) -> None:
+        """Wait for the workflow's end with a long poll, which returns at once when it comes."""
         while True:
             with suppress(UsageError):
-                if await self._on(_has_ended):
+                if await self._with_handle(_has_ended):
                     return
-            await asyncio.sleep(_BEAT_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def _start(self, call: WorkflowInput, patience: float) -> None:
-        await self.server.ask(
+    async def _start(self, args: WorkflowInput, timeout: float) -> None:
+        await self.connection.request(
             lambda client: client.start_workflow(
                 StepWorkflow.run,
-                call,
+                args,
                 id=self.step,
-                task_queue=queue_for(call.offer),
+                task_queue=queue_for(args.capability),
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
             ),
-            patience=patience,
+            timeout=timeout,
         )
 
-    async def _on(self, act: Callable[[Handle], Awaitable[T]], patience: float = 0) -> T | None:
-        """None if the server knows no such workflow, or none that is open for a change."""
+    async def _with_handle(
+        self, action: Callable[[Handle], Awaitable[T]], timeout: float = 0
+    ) -> T | None:
+        """Apply `action` to the workflow. Return None if it is unknown, or closed to changes."""
 
-        async def call(client: Client) -> T | None:
+        async def rpc(client: Client) -> T | None:
             try:
-                return await act(client.get_workflow_handle_for(StepWorkflow.run, self.step))
+                return await action(client.get_workflow_handle_for(StepWorkflow.run, self.step))
             except RPCError as error:
                 if error.status == RPCStatusCode.NOT_FOUND:
                     return None
                 raise
 
-        return await self.server.ask(call, patience=patience)
+        return await self.connection.request(rpc, timeout=timeout)
 
 
 async def _state(handle: Handle) -> _State:
     description = await handle.describe()
     is_open = description.status == WorkflowExecutionStatus.RUNNING
     if not description.raw_description.pending_activities:
-        return _State(is_open, is_taken=False, heartbeat=None)
+        return _State(is_open, is_started=False, heartbeat=None)
     [activity] = description.raw_description.pending_activities
-    is_taken = activity.state != PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
-    beats = (Heartbeat.model_validate_json(one.data) for one in activity.heartbeat_details.payloads)
-    return _State(is_open, is_taken, next(beats, None))
+    is_started = activity.state != PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+    heartbeats = (
+        Heartbeat.model_validate_json(payload.data)
+        for payload in activity.heartbeat_details.payloads
+    )
+    return _State(is_open, is_started, next(heartbeats, None))
 
 
 async def _is_served(handle: Handle) -> bool:
     with suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
-        return await asyncio.wait_for(handle.query(StepWorkflow.is_served), _ANSWER_SECONDS)
+        return await asyncio.wait_for(handle.query(StepWorkflow.is_served), _QUERY_SECONDS)
     return False
 
 
@@ -233,7 +239,9 @@ async def _failure(handle: Handle) -> Failure | None:
     except WorkflowFailureError as error:
         cause = error.cause.__cause__ or error.cause
         if isinstance(cause, TemporalTimeoutError) and cause.type == TimeoutType.HEARTBEAT:
-            return Failure(kind="other", detail="its worker fell silent, and so did the next")
+            return Failure(
+                kind="other", detail="its worker stopped responding, and so did the next"
+            )
         detail = cause.message if isinstance(cause, ApplicationError) else f"Temporal: {cause}"
         return Failure(kind="other", detail=detail)
     return None

@@ -1,4 +1,9 @@
-"""What goes through Temporal: names, ids and news. No prompt, no file and no key."""
+"""The messages between a driver and a worker, and the refs that carry them.
+
+Temporal carries `WorkflowInput` and `Heartbeat`, which hold no prompt, file or key. The git remote
+carries `StepRequest` and `StepResponse`, each as a commit under a ref: its tree holds the message,
+and its parents are the commits that the message names.
+"""
 
 import hashlib
 from contextlib import suppress
@@ -25,26 +30,35 @@ PROTOCOL = 2
 """Part of each queue's name, so that a driver and a worker that differ in it never meet."""
 
 CHECKS, COMMANDS = "checks", "commands"
-"""What every worker offers."""
+"""The capabilities that every worker has."""
 
 # These become names of files on the other machine.
 WorkflowId = Annotated[RunId, Field(pattern=r"^[\w.-]+--[0-9a-f]{8}-[0-9a-f]{24}-\d+$")]
 LogName = Annotated[str, Field(pattern=r"^\d{8}T\d{12}-[\w%-]+\.log$")]
+_MESSAGE_FILE = "document.json"
+
+StepResult = Annotated[JobResult | CheckResult, Field(discriminator="kind")]
 
 
-class WorkflowInput(FrozenModel):
+class WireModel(FrozenModel):
+    """A message whose JSON uses the aliases, which are fixed for this `PROTOCOL`."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+
+class WorkflowInput(WireModel):
     step: WorkflowId
-    parcel: Annotated[Oid, Field(pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
+    request_commit: Annotated[Oid, Field(alias="parcel", pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
     project: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]
-    offer: str
+    capability: Annotated[str, Field(alias="offer")]
     seconds: float
-    """The longest that the setup and the work may take."""
+    """The timeout of the setup and the work together."""
     heartbeat_timeout: float
     may_decline: bool = False
     """Whether a worker on which a job cannot start may leave it to another."""
 
 
-class LogPiece(FrozenModel):
+class LogChunk(FrozenModel):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     name: LogName
@@ -56,7 +70,7 @@ class Heartbeat(FrozenModel):
     worker: str
     started: datetime
     beat: int = 0
-    log: LogPiece | None
+    log: LogChunk | None
     """None until the step has a worktree."""
     job: JobResult | None = None
     activity: str = ""
@@ -64,59 +78,55 @@ class Heartbeat(FrozenModel):
     delay: str = ""
 
 
-def offer_for(order: JobSpec) -> str:
-    return COMMANDS if order.command else login_for(order.engine)
+def capability_for(spec: JobSpec) -> str:
+    """Return the capability that a worker needs to run the job."""
+    return COMMANDS if spec.command else login_for(spec.engine)
 
 
 def checks_on(worker: str) -> str:
-    """What that worker alone offers."""
+    """Return the capability that only this worker has, which routes a check to it."""
     return f"{CHECKS} on {worker}"
 
 
-def queue_for(offer: str) -> str:
-    return f"cyberine-{PROTOCOL}-{offer}"
+def queue_for(capability: str) -> str:
+    return f"cyberine-{PROTOCOL}-{capability}"
 
 
-_DOCUMENT = "document.json"
-
-Done = Annotated[JobResult | CheckResult, Field(discriminator="kind")]
-
-
-class StepRequest(FrozenModel):
-    order: Annotated[StepSpec, Field(discriminator="kind")]
+class StepRequest(WireModel):
+    spec: Annotated[StepSpec, Field(alias="order", discriminator="kind")]
     author: Author
 
     def commits(self) -> list[Oid]:
-        if isinstance(self.order, CheckSpec):
-            return [self.order.commit]
-        return [self.order.start, *filter(None, [self.order.partial])]
+        if isinstance(self.spec, CheckSpec):
+            return [self.spec.commit]
+        return [self.spec.start, *filter(None, [self.spec.partial])]
 
 
-class StepResponse(FrozenModel):
-    ticket: StepId
-    outcome: Done
+class StepResponse(WireModel):
+    step_id: Annotated[StepId, Field(alias="ticket")]
+    outcome: StepResult
     results: dict[str, Oid]
     """All that the job left under `results/`, by name."""
-    log: LogPiece | None
+    log: LogChunk | None
 
     def commits(self) -> list[Oid]:
         return list(self.results.values())
 
 
-D = TypeVar("D", StepRequest, StepResponse)
+Message = TypeVar("Message", StepRequest, StepResponse)
 
 
-async def pack(store: Store, document: StepRequest | StepResponse, title: str) -> Oid:
-    blob = await store.write_blob(document.model_dump_json().encode())
-    tree = await with_file(store, None, [_DOCUMENT], blob)
-    parents = dict.fromkeys(document.commits())
+async def write_message(store: Store, message: StepRequest | StepResponse, title: str) -> Oid:
+    blob = await store.write_blob(message.model_dump_json().encode())
+    tree = await with_file(store, None, [_MESSAGE_FILE], blob)
+    parents = dict.fromkeys(message.commits())
     return await store.write_commit(tree, list(parents), f"{title}\n")
 
 
-async def unpack(store: Store, kind: type[D], commit: Oid) -> D:
+async def read_message(store: Store, kind: type[Message], commit: Oid) -> Message:
     try:
         files = await store.read_tree((await store.read_commit(commit)).tree)
-        return kind.model_validate_json(await store.read_blob(files[_DOCUMENT].oid))
+        return kind.model_validate_json(await store.read_blob(files[_MESSAGE_FILE].oid))
     except (LookupError, ValidationError):
         raise CyberineError(
             f"the commit {commit[:12]} from `temporal.remote` cannot be read",
@@ -124,39 +134,40 @@ async def unpack(store: Store, kind: type[D], commit: Oid) -> D:
         ) from None
 
 
-class Contents(NamedTuple):
-    """Each by its ref's last part: a step's id, or more than that for work that was set aside."""
+class StepRefListing(NamedTuple):
+    """Commits by the last part of their ref: a step's id, with a suffix for unused work."""
 
-    orders: dict[str, Oid]
-    deliveries: dict[str, Oid]
+    requests: dict[str, Oid]
+    responses: dict[str, Oid]
 
 
 @dataclass(frozen=True)
 class StepRefs:
+    """The driver's access to one run's request and response refs in the remote."""
+
     git_remote: RetryingRemote
     run: RunId
-    request: Oid
+    run_request: Oid
 
     @property
     def with_long_retry(self) -> Self:
         return replace(self, git_remote=self.git_remote.with_long_retry)
 
-    def step(self, ticket: StepId) -> RunId:
-        """Any driver of the run comes to the same id, and so finds what an earlier one sent."""
-        return RunId(f"{self._prefix}{ticket.key}-{ticket.repeat}")
+    def step(self, step_id: StepId) -> RunId:
+        """Return the step's workflow id, which is the same for every driver of the run."""
+        return RunId(f"{self._prefix}{step_id.key}-{step_id.repeat}")
 
-    async def look(self, step: str | None = None) -> Contents:
+    async def list_refs(self, step: str | None = None) -> StepRefListing:
         name = step or f"{self._prefix}*"
         refs = await self.git_remote.refs(ORDERS + name, DELIVERIES + name)
-        return Contents(
-            *(
-                {ref.removeprefix(kind): oid for ref, oid in refs.items() if ref.startswith(kind)}
-                for kind in (ORDERS, DELIVERIES)
-            )
+        requests, responses = (
+            {ref.removeprefix(kind): oid for ref, oid in refs.items() if ref.startswith(kind)}
+            for kind in (ORDERS, DELIVERIES)
         )
+        return StepRefListing(requests, responses)
 
-    async def lodge_history(self, base: Oid) -> None:
-        """It stays there, so that no order has to bring it again."""
+    async def push_history(self, base: Oid) -> None:
+        """Push the base commit to a lasting ref, so that no request has to send it again."""
         try:
             await self.git_remote.put(ORDERS + self.git_remote.repo.identity, base)
         except GitError as error:
@@ -164,42 +175,41 @@ class StepRefs:
                 error.hint = "This clone is shallow: run `git fetch --unshallow`, then try again."
             raise
 
-    async def send(self, order: StepSpec, author: Author) -> Oid:
-        parcel = StepRequest(order=order, author=author)
-        for commit in parcel.commits():
+    async def send(self, spec: StepSpec, author: Author) -> Oid:
+        request = StepRequest(spec=spec, author=author)
+        for commit in request.commits():
             await self.git_remote.carry_large_files("push", commit)
-        commit = await pack(self.git_remote.repo.store, parcel, f"Order for {order.name}")
-        await self.git_remote.put(ORDERS + self.step(order.ticket), commit)
+        store = self.git_remote.repo.store
+        commit = await write_message(store, request, f"Request for {spec.name}")
+        await self.git_remote.put(ORDERS + self.step(spec.ticket), commit)
         return commit
 
-    async def withdraw(self, step: str, parcel: Oid) -> None:
-        """Once the order's ref has gone, no worker can deliver an outcome for it."""
-        await self.git_remote.swap({ORDERS + step: Move(parcel, None)})
+    async def withdraw(self, step: str, request_commit: Oid) -> None:
+        """Delete the request ref, after which no worker can deliver a response to it."""
+        await self.git_remote.swap({ORDERS + step: Move(request_commit, None)})
 
     async def receive(self, name: str, commit: Oid) -> StepResponse:
-        """Its results are kept under the run's `results/`. It can be received twice."""
+        """Fetch a response and keep its commits under the run's `results/`. Safe to repeat."""
         repo = self.git_remote.repo
         await self.git_remote.fetch(DELIVERIES + name)
-        delivery, pins = await unpack(repo.store, StepResponse, commit), {}
-        for result_name, result in delivery.results.items():
+        response, pins = await read_message(repo.store, StepResponse, commit), {}
+        for result_name, result in response.results.items():
             await self.git_remote.carry_large_files("fetch", result)
             pins[result_name] = await pin(repo, self.run, unquote(result_name), result)
-        if isinstance(job := delivery.outcome, JobResult) and job.ref:
+        if isinstance(job := response.outcome, JobResult) and job.ref:
             job = job.model_copy(update={"ref": pins[job.ref.rpartition("/")[2]]})
-        return delivery.model_copy(update={"outcome": job})
+        return response.model_copy(update={"outcome": job})
 
-    async def clear(self, name: str, commit: Oid) -> None:
-        with suppress(GitError):  # the end of the run comes by again
+    async def delete_response(self, name: str, commit: Oid) -> None:
+        with suppress(GitError):  # it is deleted again when the run ends
             await self.git_remote.swap({DELIVERIES + name: Move(commit, None)})
 
-    async def empty(self) -> None:
-        for name, commit in (await self.look()).deliveries.items():
-            await self.clear(name, commit)
+    async def delete_responses(self) -> None:
+        for name, commit in (await self.list_refs()).responses.items():
+            await self.delete_response(name, commit)
 
     @property
     def _prefix(self) -> str:
         # Repositories that share the remote may have runs of one name.
-        digest = hashlib.sha256(
-            f"{self.git_remote.repo.identity} {self.request}".encode()
-        ).hexdigest()
-        return f"{self.run}--{digest[:8]}-"
+        identity = f"{self.git_remote.repo.identity} {self.run_request}"
+        return f"{self.run}--{hashlib.sha256(identity.encode()).hexdigest()[:8]}-"

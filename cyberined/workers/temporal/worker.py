@@ -1,4 +1,4 @@
-"""A worker: it polls the queues of what it can run, and keeps track of the steps in progress."""
+"""The worker service: polling a queue for each capability, and tracking the steps in progress."""
 
 import asyncio
 import logging
@@ -28,156 +28,155 @@ from cyberined.workers.temporal.activity import (
     repack_mirrors,
 )
 from cyberined.workers.temporal.protocol import CHECKS, WorkflowInput, checks_on, queue_for
-from cyberined.workers.temporal.workflow import ACTIVITY, DECLINED, HANDED_BACK, StepWorkflow
+from cyberined.workers.temporal.workflow import ACTIVITY, DECLINED, REQUEUED, StepWorkflow
 
 _log = logging.getLogger(__name__)
 
-Work = asyncio.Task[str | None]
-"""Its result is what went wrong."""
-_BEAT = timedelta(seconds=1)
-_TIDYING_SECONDS = 60
+StepTask = asyncio.Task[str | None]
+"""A step in progress. Its result is an error message, or None."""
+_HEARTBEAT_INTERVAL = timedelta(seconds=1)
+_CLEANUP_SECONDS = 60
 
 
 class ActiveSteps:
-    def __init__(self, places: int) -> None:
-        self._places = places
-        self._calls: dict[Work, WorkflowInput] = {}
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._inputs: dict[StepTask, WorkflowInput] = {}
         self._freed = asyncio.Event()
 
     def has(self, step: str) -> bool:
-        return bool(self._work_on(step))
+        return bool(self._tasks_for(step))
 
-    def has_room_for(self, offer: str, step: str | None = None) -> bool:
-        """Agents and checks have `places` each, as on one machine."""
-        calls = self._calls.values()
-        others = {one.step for one in calls if _is_check(one.offer) == _is_check(offer)} - {step}
-        return len(others) < self._places
+    def has_room_for(self, capability: str, step: str | None = None) -> bool:
+        """Return whether one more step fits. Jobs and checks each have the whole capacity."""
+        is_check, inputs = _is_check(capability), self._inputs.values()
+        alike = {args.step for args in inputs if _is_check(args.capability) == is_check}
+        return len(alike - {step}) < self._capacity
 
-    async def until_room_for(self, offer: str) -> None:
-        while not self.has_room_for(offer):
+    async def until_room_for(self, capability: str) -> None:
+        while not self.has_room_for(capability):
             self._freed.clear()
             await self._freed.wait()
 
-    def begin(self, call: WorkflowInput, act: Callable[[], Awaitable[None]]) -> Work:
-        """After any earlier work on the same step, so that a second try finds its outcome."""
-        work = asyncio.create_task(_after(self._work_on(call.step), act, call))
-        self._calls[work] = call
-        work.add_done_callback(self._end)
-        return work
+    def start(self, args: WorkflowInput, action: Callable[[], Awaitable[None]]) -> StepTask:
+        """Run `action` after earlier attempts at the step, so that it finds their result."""
+        task = asyncio.create_task(_run_after(self._tasks_for(args.step), action, args))
+        self._inputs[task] = args
+        task.add_done_callback(self._on_done)
+        return task
 
     async def stop(self, step: str | None = None) -> None:
-        """Returns once what was made so far is delivered."""
-        if stopping := self._work_on(step):
-            for work in stopping:
-                if not work.cancelling():  # a second cancellation would cut that short
-                    work.cancel()
+        """Cancel one step or all, and wait until their work so far is delivered."""
+        if stopping := self._tasks_for(step):
+            for task in stopping:
+                if not task.cancelling():  # a second cancellation would interrupt the delivery
+                    task.cancel()
             await asyncio.wait(stopping)
 
-    def _work_on(self, step: str | None) -> list[Work]:
-        return [work for work, call in self._calls.items() if step in (None, call.step)]
+    def _tasks_for(self, step: str | None) -> list[StepTask]:
+        return [task for task, args in self._inputs.items() if step in (None, args.step)]
 
-    def _end(self, work: Work) -> None:
-        del self._calls[work]
+    def _on_done(self, task: StepTask) -> None:
+        del self._inputs[task]
         self._freed.set()
 
 
-def _is_check(offer: str) -> bool:
-    return offer.startswith(CHECKS)
+def _is_check(capability: str) -> bool:
+    return capability.startswith(CHECKS)
 
 
-async def _after(
-    earlier: list[Work], act: Callable[[], Awaitable[None]], call: WorkflowInput
+async def _run_after(
+    earlier: list[StepTask], action: Callable[[], Awaitable[None]], args: WorkflowInput
 ) -> str | None:
     try:
         if earlier:
             await asyncio.wait(earlier)
-        await act()
+        await action()
     except (CyberineError, OSError) as error:
-        trouble = error.in_full() if isinstance(error, CyberineError) else str(error)
-        _log.error("%s: %s", call.step, trouble)
-        return trouble
+        error_message = error.in_full() if isinstance(error, CyberineError) else str(error)
+        _log.error("%s: %s", args.step, error_message)
+        return error_message
     except Exception as error:
-        _log.exception("%s met a bug in cyberine", call.step)
+        _log.exception("%s met a bug in cyberine", args.step)
         return f"a bug in cyberine: {error!r}"
     return None
 
 
 class WorkerService:
-    def __init__(self, site: WorkerConfig) -> None:
-        self._site = site
-        self._active = ActiveSteps(site.agents)
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
+        self._active = ActiveSteps(config.agents)
 
-    async def serve(self, client: Client, offers: Sequence[str]) -> None:
-        """Until cancelled. The steps in hand are then stopped, and left to other workers."""
+    async def serve(self, client: Client, capabilities: Sequence[str]) -> None:
+        """Run steps until cancelled, then stop those in progress and leave them to others."""
         try:
-            pollers = (self._poller(client, one) for one in (*offers, checks_on(self._site.name)))
-            await all_of([self._tidy(), *(poller.run() for poller in pollers)])
+            served = (*capabilities, checks_on(self._config.name))
+            pollers = (self._poller(client, capability) for capability in served)
+            await all_of([self._clean_up(), *(poller.run() for poller in pollers)])
         finally:
             await self._active.stop()
 
-    def _poller(self, client: Client, offer: str) -> Worker:
-        few = FixedSizeSlotSupplier(8)
+    def _poller(self, client: Client, capability: str) -> Worker:
+        fixed_slots = FixedSizeSlotSupplier(8)
         return Worker(
             client,
-            task_queue=queue_for(offer),
-            identity=self._site.name,
+            task_queue=queue_for(capability),
+            identity=self._config.name,
             workflows=[StepWorkflow],
-            activities=[self._carry_out],
+            activities=[self._run_activity],
             tuner=WorkerTuner.create_composite(
-                activity_supplier=_Gate(lambda: self._active.until_room_for(offer)),
-                workflow_supplier=few,
-                local_activity_supplier=few,
-                nexus_supplier=few,
+                activity_supplier=_SlotSupplier(lambda: self._active.until_room_for(capability)),
+                workflow_supplier=fixed_slots,
+                local_activity_supplier=fixed_slots,
+                nexus_supplier=fixed_slots,
             ),
             workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             # A cached workflow would wait for this worker after it has died.
             max_cached_workflows=0,
             # Cancellation arrives only in the answer to a heartbeat.
-            max_heartbeat_throttle_interval=_BEAT,
+            max_heartbeat_throttle_interval=_HEARTBEAT_INTERVAL,
         )
 
     @activity.defn(name=ACTIVITY)
-    async def _carry_out(self, call: WorkflowInput) -> None:
-        if not self._active.has_room_for(call.offer, call.step):
-            raise _failure("it is full", HANDED_BACK)
-        step_activity = StepActivity(self._site, call)
-        work, reporter = (
-            self._active.begin(call, step_activity.carry_out),
-            HeartbeatBuilder(step_activity),
-        )
+    async def _run_activity(self, args: WorkflowInput) -> None:
+        if not self._active.has_room_for(args.capability, args.step):
+            raise _activity_error("it is full", REQUEUED)
+        step_activity = StepActivity(self._config, args)
+        task = self._active.start(args, step_activity.run)
+        heartbeats = HeartbeatBuilder(step_activity)
         try:
-            trouble = await first_of(_shielded(work), _beat(reporter))
+            error_message = await first_of(_shielded(task), _send_heartbeats(heartbeats))
         except asyncio.CancelledError:
-            why = activity.cancellation_details()
-            if not (why and (why.cancel_requested or why.worker_shutdown)):
-                # The work goes on, and the first try to deliver wins.
-                raise _failure(f"{self._site.name} lost touch with Temporal") from None
-            await first_of(self._active.stop(call.step), _beat(reporter))
-            if why.worker_shutdown:
-                raise _failure("it is stopping", HANDED_BACK) from None
+            details = activity.cancellation_details()
+            if not (details and (details.cancel_requested or details.worker_shutdown)):
+                # The step keeps running, and the first attempt to deliver wins.
+                raise _activity_error(f"{self._config.name} lost contact with Temporal") from None
+            await first_of(self._active.stop(args.step), _send_heartbeats(heartbeats))
+            if details.worker_shutdown:
+                raise _activity_error("it is stopping", REQUEUED) from None
             raise
-        if trouble:
-            raise _failure(f"on {self._site.name}, {trouble}")
+        if error_message:
+            raise _activity_error(f"on {self._config.name}, {error_message}")
         if step_activity.is_declined:
-            raise _failure("it cannot start there", DECLINED)
+            raise _activity_error("it cannot start there", DECLINED)
 
-    async def _tidy(self) -> None:
-        """Deliver what an earlier life of this worker, or a remote that was away, has left."""
+    async def _clean_up(self) -> None:
+        """Deliver the results that a restart or an unreachable remote has left behind."""
         while True:
-            for outbox in Outbox.left(self._site):
-                if not self._active.has(outbox.call.step):
-                    self._active.begin(outbox.call, outbox.settle)
+            for outbox in Outbox.pending(self._config):
+                if not self._active.has(outbox.args.step):
+                    self._active.start(outbox.args, outbox.flush)
             await repack_mirrors()
-            await asyncio.sleep(_TIDYING_SECONDS)
+            await asyncio.sleep(_CLEANUP_SECONDS)
 
 
 @dataclass(frozen=True)
-class _Gate(CustomSlotSupplier):
-    """Polls only while there is room.
+class _SlotSupplier(CustomSlotSupplier):
+    """Lets a queue be polled only while the worker has room.
 
-    A poll holds no place, or an idle queue would starve the rest. So two queues may each bring a
-    step for the last place, and one is then handed back.
+    A poll reserves no slot, or an idle queue would starve the rest. So two queues may each bring a
+    step for the last slot, and one is then requeued.
     """
 
     until_room: Callable[[], Awaitable[None]]
@@ -196,16 +195,16 @@ class _Gate(CustomSlotSupplier):
         pass
 
 
-async def _shielded(work: Work) -> str | None:
-    return await asyncio.shield(work)
+async def _shielded(task: StepTask) -> str | None:
+    return await asyncio.shield(task)
 
 
-async def _beat(reporter: HeartbeatBuilder) -> None:
+async def _send_heartbeats(heartbeats: HeartbeatBuilder) -> None:
     while True:
-        activity.heartbeat(await reporter.heartbeat())
-        await asyncio.sleep(_BEAT.total_seconds())
+        activity.heartbeat(await heartbeats.heartbeat())
+        await asyncio.sleep(_HEARTBEAT_INTERVAL.total_seconds())
 
 
-def _failure(why: str, kind: str | None = None) -> ApplicationError:
+def _activity_error(reason: str, kind: str | None = None) -> ApplicationError:
     # For any other category the SDK logs a traceback.
-    return ApplicationError(why, type=kind, category=ApplicationErrorCategory.BENIGN)
+    return ApplicationError(reason, type=kind, category=ApplicationErrorCategory.BENIGN)

@@ -21,7 +21,7 @@ from tests.agents.model.script import (
 Json = dict[str, Any]
 
 
-class WorkflowInput(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: Json
 
@@ -39,12 +39,12 @@ class Toolset(NamedTuple):
     run: str
     path: str
 
-    def call(self, step: Step) -> WorkflowInput:
+    def call(self, step: Step) -> ToolCall:
         if step.action == "run":
-            return WorkflowInput(self.run, {"command": step.target})
+            return ToolCall(self.run, {"command": step.target})
         if step.action == "read":
-            return WorkflowInput(self.read, {self.path: step.target})
-        return WorkflowInput(self.write, {self.path: step.target, "content": step.content})
+            return ToolCall(self.read, {self.path: step.target})
+        return ToolCall(self.write, {self.path: step.target, "content": step.content})
 
 
 TOOLSETS: dict[Client, Toolset] = {
@@ -57,13 +57,13 @@ TOOLSETS: dict[Client, Toolset] = {
 
 
 def _text(content: Any) -> str:
-    """The text of a string, a block or a list of blocks."""
+    """Return the text of a string, a block or a list of blocks."""
     if isinstance(content, list):
         return "\n".join(filter(None, map(_text, content)))
     return content.get("text", "") if isinstance(content, dict) else content or ""
 
 
-def _said(messages: list[Json], *roles: str) -> str:
+def _text_from(messages: list[Json], *roles: str) -> str:
     return _text([message["content"] for message in messages if message.get("role") in roles])
 
 
@@ -100,8 +100,8 @@ class Exchange:
             return self.reply(calls[self.turn])
         return self.refuse(rule.refuse) if rule.refuse else self.reply(self.answer(rule))
 
-    def calls(self, rule: Rule) -> list[WorkflowInput]:
-        """Tools are called even if they were not offered, as a wayward model might."""
+    def calls(self, rule: Rule) -> list[ToolCall]:
+        """Reply as the rule says, even with tools that were not offered, as a model might."""
         return [TOOLSETS[self.request.client].call(step) for step in rule.steps()]
 
     def answer(self, rule: Rule) -> str:
@@ -110,11 +110,11 @@ class Exchange:
     def parse(self) -> Request:
         raise NotImplementedError
 
-    def reply(self, move: WorkflowInput | str) -> Reply:
+    def reply(self, action: ToolCall | str) -> Reply:
         raise NotImplementedError
 
     def refuse(self, refusal: Refusal) -> Reply:
-        """OpenAI's errors, which two of the protocols share."""
+        """Return OpenAI's error, which two of the protocols share."""
         status, code, message = {
             "login": (401, "invalid_api_key", f"Incorrect API key provided: {self.key}"),
             "credit": (429, "insufficient_quota", "You exceeded your current quota."),
@@ -133,24 +133,29 @@ class AnthropicMessages(Exchange):
             client="claude",
             model=self.body["model"],
             key=self.key,
-            prompt=_said(self.body["messages"], "user"),
+            prompt=_text_from(self.body["messages"], "user"),
             system=_text(self.body.get("system")),
             tools=list(tools),
             results=[_text(b.get("content")) for b in blocks if b["type"] == "tool_result"],
             schema_sent=tools.get("StructuredOutput"),
         )
 
-    def calls(self, rule: Rule) -> list[WorkflowInput]:
+    def calls(self, rule: Rule) -> list[ToolCall]:
         if self.request.schema_sent and rule.say.startswith("{"):
-            return [*super().calls(rule), WorkflowInput("StructuredOutput", json.loads(rule.say))]
+            return [*super().calls(rule), ToolCall("StructuredOutput", json.loads(rule.say))]
         return super().calls(rule)
 
-    def reply(self, move: WorkflowInput | str) -> Reply:
-        if isinstance(move, WorkflowInput):
-            block = {"type": "tool_use", "id": f"toolu_{self.turn}", "name": move.name, "input": {}}
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(move.arguments)}
+    def reply(self, action: ToolCall | str) -> Reply:
+        if isinstance(action, ToolCall):
+            block = {
+                "type": "tool_use",
+                "id": f"toolu_{self.turn}",
+                "name": action.name,
+                "input": {},
+            }
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(action.arguments)}
         else:
-            block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": move}
+            block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": action}
         message = {
             "id": f"msg_{self.turn}",
             "type": "message",
@@ -159,7 +164,7 @@ class AnthropicMessages(Exchange):
             "content": [],
             "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": 1},
         }
-        ending = {"stop_reason": "tool_use" if isinstance(move, WorkflowInput) else "end_turn"}
+        final_event = {"stop_reason": "tool_use" if isinstance(action, ToolCall) else "end_turn"}
         return _stream(
             [
                 {"type": "message_start", "message": message},
@@ -168,7 +173,7 @@ class AnthropicMessages(Exchange):
                 {"type": "content_block_stop", "index": 0},
                 {
                     "type": "message_delta",
-                    "delta": ending,
+                    "delta": final_event,
                     "usage": {"output_tokens": OUTPUT_TOKENS},
                 },
                 {"type": "message_stop"},
@@ -199,15 +204,15 @@ class OpenAiResponses(Exchange):
             client="codex",
             model=self.body["model"],
             key=self.key,
-            prompt=_said(items, "user"),
+            prompt=_text_from(items, "user"),
             system=self.body.get("instructions", ""),
             tools=[tool.get("name", tool["type"]) for tool in self.body.get("tools", [])],
             results=[_text(item["output"]) for item in items if "output" in item],
             schema_sent=self.body.get("text", {}).get("format", {}).get("schema"),
         )
 
-    def calls(self, rule: Rule) -> list[WorkflowInput]:
-        return [WorkflowInput("exec_command", {"cmd": self._shell(step)}) for step in rule.steps()]
+    def calls(self, rule: Rule) -> list[ToolCall]:
+        return [ToolCall("exec_command", {"cmd": self._shell(step)}) for step in rule.steps()]
 
     @staticmethod
     def _shell(step: Step) -> str:
@@ -215,16 +220,16 @@ class OpenAiResponses(Exchange):
         write = f'mkdir -p "$(dirname {path})" && printf %s {content} > {path}'
         return {"read": f"cat {path}", "write": write, "run": step.target}[step.action]
 
-    def reply(self, move: WorkflowInput | str) -> Reply:
+    def reply(self, action: ToolCall | str) -> Reply:
         item: Json = {"id": f"item_{self.turn}", "call_id": f"call_{self.turn}"}
-        if isinstance(move, str):
-            content = [{"type": "output_text", "text": move}]
+        if isinstance(action, str):
+            content = [{"type": "output_text", "text": action}]
             item |= {"type": "message", "role": "assistant", "content": content}
-        elif move.name in self.request.tools:
-            arguments = json.dumps(move.arguments)
-            item |= {"type": "function_call", "name": move.name, "arguments": arguments}
+        elif action.name in self.request.tools:
+            arguments = json.dumps(action.arguments)
+            item |= {"type": "function_call", "name": action.name, "arguments": arguments}
         else:  # the models that codex knows by name reach their tools through JavaScript
-            script = f"text(await tools.{move.name}({json.dumps(move.arguments)}))"
+            script = f"text(await tools.{action.name}({json.dumps(action.arguments)}))"
             item |= {"type": "custom_tool_call", "name": "exec", "input": script}
         usage = {
             "input_tokens": INPUT_TOKENS,
@@ -250,29 +255,29 @@ class ChatCompletions(Exchange):
             client=self.path.split("/")[1],
             model=self.body["model"],
             key=self.key,
-            prompt=_said(messages, "user"),
-            system=_said(messages, "system", "developer"),
+            prompt=_text_from(messages, "user"),
+            system=_text_from(messages, "system", "developer"),
             tools=[tool["function"]["name"] for tool in self.body.get("tools", [])],
             results=[_text(sent["content"]) for sent in messages if sent["role"] == "tool"],
         )
 
-    def calls(self, rule: Rule) -> list[WorkflowInput]:
+    def calls(self, rule: Rule) -> list[ToolCall]:
         return [] if self.request.client == "aider" else super().calls(rule)
 
     def answer(self, rule: Rule) -> str:
-        """aider has no tools: it finds whole files in the answer."""
+        """Put whole files in the answer for aider, which has no tools."""
         files = rule.write if self.request.client == "aider" else {}
         return rule.say + "".join(f"\n\n{path}\n```\n{text}```" for path, text in files.items())
 
-    def reply(self, move: WorkflowInput | str) -> Reply:
-        message: Json = {"role": "assistant", "content": move}
-        if isinstance(move, WorkflowInput):
-            function = {"name": move.name, "arguments": json.dumps(move.arguments)}
+    def reply(self, action: ToolCall | str) -> Reply:
+        message: Json = {"role": "assistant", "content": action}
+        if isinstance(action, ToolCall):
+            function = {"name": action.name, "arguments": json.dumps(action.arguments)}
             call = {"index": 0, "id": f"call_{self.turn}", "type": "function", "function": function}
             message |= {"content": None, "tool_calls": [call]}
         choice = {
             "index": 0,
-            "finish_reason": "tool_calls" if isinstance(move, WorkflowInput) else "stop",
+            "finish_reason": "tool_calls" if isinstance(action, ToolCall) else "stop",
         }
         completion = {
             "id": f"chat_{self.turn}",
@@ -314,10 +319,10 @@ class GeminiContent(Exchange):
             results=[json.dumps(part) for part in parts if "functionResponse" in part],
         )
 
-    def reply(self, move: WorkflowInput | str) -> Reply:
-        part: Json = {"text": move}
-        if isinstance(move, WorkflowInput):
-            part = {"functionCall": {"name": move.name, "args": move.arguments}}
+    def reply(self, action: ToolCall | str) -> Reply:
+        part: Json = {"text": action}
+        if isinstance(action, ToolCall):
+            part = {"functionCall": {"name": action.name, "args": action.arguments}}
         chunk = {
             "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
             "usageMetadata": {

@@ -1,4 +1,4 @@
-"""What the model is told to do, and how it finds its next move without keeping state."""
+"""What the model is told to do, and how it finds its next action without keeping state."""
 
 import re
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class Rule(BaseModel, extra="forbid"):
 
 
 def rule_for(request: Request, rules: Sequence[Rule]) -> Rule:
-    """The first rule that matches, or else the one that the prompt spells out."""
+    """Return the first rule that matches, or else the one that the prompt spells out."""
     for rule in rules:
         addressed = rule.client in (None, request.client) and rule.model in (None, request.model)
         if addressed and (found := re.search(rule.when, request.prompt, re.DOTALL)):

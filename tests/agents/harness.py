@@ -1,8 +1,8 @@
-"""A linked worktree in which an engine is put to work, as a job would."""
+"""Runs an engine in a linked worktree, as a job would."""
 
 import asyncio
 import subprocess
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,7 +47,7 @@ def failure_of(action: Callable[..., object], *arguments: object, **options: obj
     return raised.value.failure
 
 
-class Desk:
+class Harness:
     def __init__(self, root: Path, env: Mapping[str, str]) -> None:
         self.keys = model_keys(env, UserOnlySettings())
         self.env = {name: value for name, value in env.items() if name not in self.keys}
@@ -75,20 +75,17 @@ class Desk:
         path.write_text(text)
 
     def files(self) -> dict[str, str]:
-        """All that is in the worktree, ignored or not."""
+        """Return all files in the worktree, ignored or not."""
         paths = [path for path in self.worktree.rglob("*") if path.name != ".git"]
         return {str(p.relative_to(self.worktree)): p.read_text() for p in paths if p.is_file()}
 
     def work(self, engine: AgentCli, prompt: str = "Do the task.", **options: Any) -> str:
         prompt_file = self.scratch / "prompt.md"
         prompt_file.write_text(prompt)
-        job_request = EngineRequest(prompt, prompt_file, **options)
-        return self.call(lambda environment: engine.work(job_request, environment))
+        request = EngineRequest(prompt, prompt_file, **options)
+        return self.call(lambda environment: engine.work(request, environment))
 
-    def call(self, method: Callable[[LocalEnvironment], Awaitable[T]]) -> T:
-        async def on(environment: LocalEnvironment) -> T:
-            return await method(environment)
-
+    def call(self, method: Callable[[LocalEnvironment], Coroutine[Any, Any, T]]) -> T:
         with Log(self.log_file, Secrets(self.keys.values())) as log:
             environment = LocalEnvironment(
                 worktree=self.worktree,
@@ -101,7 +98,7 @@ class Desk:
                 exposed=self.exposed,
             )
             environment.on_change = lambda: self._watch(environment)
-            return asyncio.run(on(environment))
+            return asyncio.run(method(environment))
 
     def _watch(self, environment: LocalEnvironment) -> None:
         self.usage = environment.usage

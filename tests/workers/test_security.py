@@ -1,4 +1,4 @@
-"""What may travel, to where, and over what."""
+"""TLS, credentials, and which repositories may be pushed to the remote."""
 
 import asyncio
 import ssl
@@ -14,7 +14,7 @@ from tests.workers.cluster import free_port
 
 @contextmanager
 def behind_tls(port, authority, *, asks_for_a_certificate):
-    """The development server speaks no TLS, so this stands before it as a load balancer would."""
+    """Run a TLS proxy in front of the development server, which has no TLS of its own."""
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("temporal.test").configure_cert(context)
     authority.configure_trust(context)
@@ -77,7 +77,7 @@ def test_over_tls_a_run_lands_and_no_agent_gets_the_credentials(project, cluster
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "message"),
     [
         ({"address": "temporal.invalid:7233"}, "is not on loopback, so it takes TLS"),
         ({"address": "localhost.invalid:7233", "server_ca": "ca.pem"}, "so it takes TLS"),
@@ -90,12 +90,12 @@ def test_over_tls_a_run_lands_and_no_agent_gets_the_credentials(project, cluster
         ({}, "cannot be reached: Connection refused"),
     ],
 )
-def test_a_bad_setting_is_refused_by_worker_and_driver(project, serverless, settings, said):
+def test_a_bad_setting_is_refused_by_worker_and_driver(project, serverless, settings, message):
     serverless.configure(**settings)
 
-    assert said in project.cli("worker", code=2).stderr
+    assert message in project.cli("worker", code=2).stderr
     fleet = ["--fleet=claude"] if settings else []  # with a fleet, a run waits for the server
-    assert said in project.cli("run", "x", *fleet, code=2).stderr
+    assert message in project.cli("run", "x", *fleet, code=2).stderr
     assert project.refs("refs/cyberine") == []
 
 

@@ -1,20 +1,20 @@
-"""The pure parts that the adapters share."""
+"""The pure functions that the CLI engines share."""
 
 from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
 
 import pytest
 
-from cyberined.engines.base import kind_of, reset_time
+from cyberined.engines.base import classify_error, reset_time
 from cyberined.engines.providers import key_variables, model_keys
-from cyberined.engines.registry import cli, own_state
+from cyberined.engines.registry import cli_for, engine_state
 from cyberined.model.settings import UserOnlySettings
 
 OVER_QUOTA = "You exceeded your current quota, please check your plan and billing details. See"
 
 
 @pytest.mark.parametrize(
-    ("complaint", "kind"),
+    ("message", "kind"),
     [
         (f"429 {OVER_QUOTA} https://platform.openai.com/docs/guides/error-codes", "credit"),
         (f"429 {OVER_QUOTA} https://ai.google.dev/gemini-api/docs/rate-limits", "limit"),
@@ -25,8 +25,8 @@ OVER_QUOTA = "You exceeded your current quota, please check your plan and billin
         ("the prompt exceeds the context limit", "other"),
     ],
 )
-def test_complaints_are_told_apart(complaint: str, kind: str) -> None:
-    assert kind_of(complaint) == kind
+def test_error_messages_are_classified(message: str, kind: str) -> None:
+    assert classify_error(message) == kind
 
 
 NOW = datetime(2030, 6, 1, 10, 0, tzinfo=timezone(timedelta(hours=2)))
@@ -45,7 +45,7 @@ NOW = datetime(2030, 6, 1, 10, 0, tzinfo=timezone(timedelta(hours=2)))
         ("Try again later.", None),
     ],
 )
-def test_a_reset_time_is_read_from_the_words(limit: str, expected: datetime | None) -> None:
+def test_a_reset_time_is_read_from_the_message(limit: str, expected: datetime | None) -> None:
     assert reset_time(limit, NOW) == expected
 
 
@@ -80,6 +80,6 @@ def test_login_and_history_are_found_where_a_variable_moves_them(
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
 
-    state = own_state(cli(program), {variable: str(tmp_path)})
+    state = engine_state(cli_for(program), {variable: str(tmp_path)})
 
     assert (state.logins, state.history) == ([tmp_path / login], [tmp_path / history])
