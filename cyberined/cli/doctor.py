@@ -16,8 +16,8 @@ from cyberined.api.init import HOOKS, is_our_hook, receive_hooks_directory
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
 from cyberined.daemon.liveness import is_served
-from cyberined.engines.api.providers import BUILT_IN, endpoint_for
-from cyberined.engines.command import CommandEngine
+from cyberined.engines.cli_engine import CommandEngine
+from cyberined.engines.providers import BUILT_IN_PROVIDERS, endpoint_for
 from cyberined.engines.registry import CLIS, engine_for, login_for, require_known
 from cyberined.errors import CyberineError
 from cyberined.git.command import Git
@@ -34,8 +34,12 @@ from cyberined.system.tasks import all_of
 from cyberined.text import count, duration, last_lines, one_line
 from cyberined.workers.engine_health import can_start, paused_engines, probe, probe_installed
 from cyberined.workers.local import LocalWorker
-from cyberined.workers.temporal import dispatcher, on_offer, workers_for
-from cyberined.workers.temporal.messages import CHECKS, COMMANDS
+from cyberined.workers.temporal import (
+    available_capabilities,
+    create_dispatcher,
+    temporal_settings_for,
+)
+from cyberined.workers.temporal.protocol import CHECKS, COMMANDS
 from cyberined.workspace.pool import Pool, log_directory
 from cyberined.workspace.sandbox import NoSandbox, find_sandbox
 from cyberined.workspace.variables import keys_here
@@ -123,10 +127,16 @@ async def on_workers(
     repo: Repository, tip: Oid, settings: Settings, workers: Temporal
 ) -> list[Finding]:
     named = [name for name in settings.named_engines if not settings.command_of(name)]
-    offered = await on_offer(
+    offered = await available_capabilities(
         workers,
         dict.fromkeys(
-            [*CLIS, *(f"api:{name}" for name in BUILT_IN), *map(login_for, named), COMMANDS, CHECKS]
+            [
+                *CLIS,
+                *(f"api:{name}" for name in BUILT_IN_PROVIDERS),
+                *map(login_for, named),
+                COMMANDS,
+                CHECKS,
+            ]
         ),
     )
     if not offered:
@@ -169,7 +179,7 @@ async def engines(repo: Repository, settings: Settings, trust: UserOnlySettings)
         remedy = f"Once that is fixed, run `cyberine agents --unpause {health.engine}`."
         is_needed = not named or health.engine in named
         findings.append(
-            Finding("problem" if is_needed else "note", "paused", health.in_words(), remedy)
+            Finding("problem" if is_needed else "note", "paused", health.describe_pause(), remedy)
         )
     return findings
 
@@ -198,7 +208,7 @@ async def _engine(
 
 
 def planner(settings: Settings, trust: UserOnlySettings) -> Finding:
-    variables = [endpoint_for(name, trust).key_variable for name in BUILT_IN]
+    variables = [endpoint_for(name, trust).key_variable for name in BUILT_IN_PROVIDERS]
     if settings.roles.plan:
         return Finding("ok", "planner", settings.roles.plan)
     if present := [name for name in variables if name in keys_here(trust)]:
@@ -238,7 +248,7 @@ async def trial(
         if workers is None:
             return [_finding("check", await here.run_check(order), target)]
         impatient = workers.model_copy(update={"worker_timeout": _WORKER_ANSWERS_SECONDS})
-        distant = dispatcher(here, impatient, tip, tip, _NoTimeline())
+        distant = create_dispatcher(here, impatient, tip, tip, _NoTimeline())
         names = await distant.workers()
         checks = await all_of(distant.check_on(name, order) for name in names)
         return [
@@ -288,7 +298,7 @@ async def examine_everything(*, run_check: bool) -> AsyncIterator[Finding]:
         layer, target = await configured(repo, user, None)
         settings = Settings.model_validate(layer)
         tip = await repo.branch_tip(target) if target else None
-        workers = await workers_for(repo, tip, trust) if tip else None
+        workers = await temporal_settings_for(repo, tip, trust) if tip else None
         if tip and workers:
             found = await on_workers(repo, tip, settings, workers)
             run_check = run_check and found[0].status == "ok"

@@ -10,7 +10,7 @@ from pathlib import Path
 from cyberined.config.files import read_user_settings, registered, user_file
 from cyberined.daemon.reconciler import RESCAN_SECONDS, Server
 from cyberined.daemon.systemd_unit import supervised
-from cyberined.engines.api.providers import providers_at_hand
+from cyberined.engines.providers import available_providers
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import GitError
 from cyberined.git.remote import RetryingRemote
@@ -75,9 +75,8 @@ async def run_worker(name: str | None) -> None:
             hint=f"Add it to {user_file()}, with the same `address` and `remote` as the driver's.",
         )
     require_sdk()
-    from cyberined.workers.temporal.activity import WorkerConfig
+    from cyberined.workers.temporal.activity import WorkerConfig, worker_directory
     from cyberined.workers.temporal.connection import Connection
-    from cyberined.workers.temporal.mirror import worker_directory
     from cyberined.workers.temporal.worker import WorkerService
 
     lock = await wait_for_lock(worker_directory() / "lock", 2)
@@ -93,7 +92,7 @@ async def run_worker(name: str | None) -> None:
         offers = await _offers(user.trust)
         name = one_line(name or "", 60) or f"{socket.gethostname()}:{os.getpid()}"
         agents = Settings.model_validate(user.layer).limits.agents
-        site = WorkerConfig(name=name, temporal=temporal, trust=user.trust, agents=agents)
+        site = WorkerConfig(name=name, temporal=temporal, user_settings=user.trust, agents=agents)
         _log.info(
             "%s is serving %s: %s at once, %s",
             name,
@@ -112,12 +111,12 @@ async def _require_remote(remote: str, directory: Path) -> None:
 
 
 async def _offers(trust: UserOnlySettings) -> list[str]:
-    from cyberined.workers.temporal.messages import CHECKS, COMMANDS
+    from cyberined.workers.temporal.protocol import CHECKS, COMMANDS
 
     probed = await probe_installed(trust)
     for engine, failure in probed.items():
         if failure:
             _log.warning("%s is not offered: %s", engine, one_line(failure.detail))
     logged_in = [engine for engine, failure in probed.items() if failure is None]
-    providers = [f"api:{name}" for name in providers_at_hand(trust, keys_here(trust))]
+    providers = [f"api:{name}" for name in available_providers(trust, keys_here(trust))]
     return [*logged_in, *providers, COMMANDS, CHECKS]

@@ -32,7 +32,7 @@ from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import NotClaimedError, find_run
 from cyberined.system.files import user_path, write_atomically
 from cyberined.text import one_line, utf8_safe
-from cyberined.workers.temporal import workers_for
+from cyberined.workers.temporal import temporal_settings_for
 from cyberined.workspace.sandbox import sandbox_for
 
 NO_DAEMON = "no daemon is serving the repository"
@@ -134,7 +134,7 @@ async def admit(
     target = await require_target(repo, target)
 
     base = commit.parents[0]
-    temporal = await workers_for(repo, base, user.trust)
+    temporal = await temporal_settings_for(repo, base, user.trust)
     if not temporal:
         await sandbox_for(user.trust)
     if settings.pull_request:

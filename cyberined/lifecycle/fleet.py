@@ -3,8 +3,8 @@
 import os
 import shutil
 
-from cyberined.engines.api.providers import endpoint_for
 from cyberined.engines.cli_engine import AgentCli
+from cyberined.engines.providers import endpoint_for
 from cyberined.engines.registry import CLIS, engine_for, require_known
 from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
@@ -12,7 +12,7 @@ from cyberined.model.engine import EngineSpec
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.runs.reports import best_first
 from cyberined.workers.engine_health import models_of, probe_installed
-from cyberined.workers.temporal import on_offer
+from cyberined.workers.temporal import available_capabilities
 from cyberined.workspace.variables import keys_here
 
 FUSION_SIZES = range(2, 5)
@@ -55,7 +55,7 @@ def _require_installed(name: str, settings: Settings, trust: UserOnlySettings) -
 
 
 async def _on_workers(workers: Temporal) -> list[str]:
-    if ready := await on_offer(workers, CLIS):
+    if ready := await available_capabilities(workers, CLIS):
         return ready
     raise UsageError(
         "no fleet is set, and no worker offers an agent",

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
-from cyberined.engines.api.providers import BUILT_IN
+from cyberined.engines.providers import BUILT_IN_PROVIDERS
 from cyberined.errors import UsageError
 from cyberined.git.command import Git
 from cyberined.git.diff import GITLINK, blob_sizes, files_matching, list_files, read_file
@@ -149,7 +149,7 @@ async def _plan(steps: Steps) -> PlanResult:
 async def _planners(steps: Steps) -> list[str]:
     if steps.settings.roles.plan:
         return [steps.settings.roles.plan]
-    with_key = [name for name in BUILT_IN if await steps.worker.can_call(name)]
+    with_key = [name for name in BUILT_IN_PROVIDERS if await steps.worker.can_call(name)]
     return [*(f"api:{name}" for name in with_key), steps.settings.swarm_fleet[0]]
 
 

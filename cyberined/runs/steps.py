@@ -37,7 +37,7 @@ from cyberined.runs.journal import Journal, StepCache
 from cyberined.text import escape_controls
 from cyberined.workers.base import Worker
 from cyberined.workers.local import LocalWorker
-from cyberined.workers.temporal import dispatcher
+from cyberined.workers.temporal import create_dispatcher
 from cyberined.workspace.collect import pin
 from cyberined.workspace.git_jobs import NewCommit
 
@@ -80,7 +80,7 @@ class Steps:
         self.here = LocalWorker(self.repo, trust, self.settings.limits.agents, self.run.id)
         self.worker: Worker = self.here
         if self.brief.on_workers and trust.temporal:
-            self.worker = dispatcher(
+            self.worker = create_dispatcher(
                 self.here, trust.temporal, self.run.request, self.brief.base, journal
             )
         self._cache, self._budget = StepCache(journal), Budget(journal, self.worker)

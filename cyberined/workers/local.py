@@ -5,11 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from cyberined.engines.api.providers import providers_at_hand
 from cyberined.engines.base import Engine, EngineError, EngineRequest
-from cyberined.engines.cli_engine import AgentCli
-from cyberined.engines.command import CommandEngine
-from cyberined.engines.registry import engine_for, own_state
+from cyberined.engines.cli_engine import AgentCli, CommandEngine
+from cyberined.engines.providers import available_providers
+from cyberined.engines.registry import engine_for, engine_state
 from cyberined.git.command import GitError
 from cyberined.git.commits import MergedTree, commit_tree, merge_trees
 from cyberined.git.private_repository import PrivateRepository
@@ -105,7 +104,7 @@ class LocalWorker:
         self._workspaces = Workspaces(Pool(repo), trust, agents, owner)
 
     async def can_call(self, provider: str) -> bool:
-        return provider in providers_at_hand(self._trust, keys_here(self._trust))
+        return provider in available_providers(self._trust, keys_here(self._trust))
 
     async def run_job(self, order: JobSpec, record: Recorder) -> JobResult:
         engine = engine_for(order.engine, order.command, self._trust, self.repo.checkout)
@@ -114,7 +113,7 @@ class LocalWorker:
         )
         async with take as workspace:
             slot, secrets = workspace.slot, workspace.log.secrets
-            ready = await engine_health.pause_for(order) or await self._prepare(
+            ready = await engine_health.active_pause(order) or await self._prepare(
                 order, engine, workspace
             )
             if isinstance(ready, Failure):
@@ -259,7 +258,7 @@ class LocalWorker:
         """Run the agent, with the lease on disk always saying how far it has come."""
         is_command = isinstance(engine, CommandEngine)
         environment = await workspace.agent_environment(
-            own_state(engine, job_environment(self._trust)),
+            engine_state(engine, job_environment(self._trust)),
             # A user's own command may write what it likes in a read-only role: that is thrown away.
             read_only=order.read_only and not is_command,
             many_programs=not (is_command or isinstance(engine, AgentCli)),
@@ -294,5 +293,5 @@ class LocalWorker:
         save(durably=False, answer=answer, failure=failure)
         called = not (failure and failure.kind == "missing")
         return save(
-            answer=answer, failure=await engine_health.report(order, failure), called=called
+            answer=answer, failure=await engine_health.record_result(order, failure), called=called
         )

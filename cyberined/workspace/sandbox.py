@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cyberined.engines.base import NAMESPACE_REMEDY, EngineState
+from cyberined.engines.base import NAMESPACE_HINT, EngineState
 from cyberined.errors import UsageError
 from cyberined.model.settings import UserOnlySettings
 from cyberined.system.files import (
@@ -267,7 +267,7 @@ async def _probe(program: str) -> Sandbox | NoSandbox:
         if tried.code == 0:
             return Sandbox(program, overlays)
     said = one_line(tried.stderr.decode(errors="replace"))
-    return NoSandbox(f"bubblewrap is installed, but does not work here: {said}", NAMESPACE_REMEDY)
+    return NoSandbox(f"bubblewrap is installed, but does not work here: {said}", NAMESPACE_HINT)
 
 
 def _roots(env: Mapping[str, str], taken: Collection[Path], *, overlays: bool) -> list[Path]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from importlib.resources import files
 from pathlib import Path
 
-from cyberined.engines.keys import model_keys
+from cyberined.engines.providers import model_keys
 from cyberined.model.options import VARIABLES
 from cyberined.model.settings import UserOnlySettings
 from cyberined.redaction import Secrets, is_credential

@@ -12,7 +12,7 @@ from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import list_runs
 from cyberined.runs.reports import EngineStats, Report, brief_report
 from cyberined.text import duration
-from cyberined.workers.engine_health import Health, paused_engines
+from cyberined.workers.engine_health import EngineHealth, paused_engines
 from cyberined.workers.progress import Progress, unsettled
 
 
@@ -34,11 +34,11 @@ async def print_agents(repo: Repository, *, as_json: bool) -> None:
     if not runs:
         print_out("No run is in progress.")
     for health in paused_engines():
-        print_out(health.in_words())
+        print_out(health.describe_pause())
     return None
 
 
-def _paused(health: Health) -> Report:
+def _paused(health: EngineHealth) -> Report:
     assert health.pause
     about = health.pause.model_dump(mode="json")
     return {
