@@ -119,7 +119,7 @@ class Client:
         self._sizes = self._sizes or progress.Sizes()
         return await progress.at_work(self.repo, (await self._read(run)).run.id, self._sizes)
 
-    def paused_engines(self) -> "list[engine_health.Health]":
+    def paused_engines(self) -> "list[engine_health.EngineHealth]":
         return engine_health.paused_engines()
 
     async def stats(self) -> list[EngineStats]:

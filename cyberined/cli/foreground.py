@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cyberined.api.client import Client, OnStart
+from cyberined.api.client import Client, Event, OnStart, RunReport
 from cyberined.cli.output import print_err, print_json, print_out, print_result
 from cyberined.cli.views.formatting import outcome
 from cyberined.cli.views.live import ProgressView
@@ -23,8 +23,6 @@ from cyberined.git.repository import Repository
 from cyberined.model.options import TASK_VARIABLE, Option
 from cyberined.model.parsing import decode, validate
 from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
-from cyberined.api.client import Event
-from cyberined.api.client import RunReport
 from cyberined.system.process import hand_over_terminal
 
 if TYPE_CHECKING:

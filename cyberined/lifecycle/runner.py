@@ -28,7 +28,7 @@ from cyberined.system.tasks import first_of
 from cyberined.text import abbreviate_list, escape_controls
 from cyberined.workers.base import Worker
 from cyberined.workers.local import LocalWorker
-from cyberined.workers.temporal import dispatcher
+from cyberined.workers.temporal import create_dispatcher
 from cyberined.workspace.checkout_files import secrets_of
 from cyberined.workspace.sandbox import sandbox_for
 
@@ -60,7 +60,7 @@ async def context_of(journal: Journal) -> RunContext:
     local = LocalWorker(repo, user, run.config.settings.limits.agents, run.id)
     worker: Worker = local
     if run.config.on_workers and user.temporal:
-        worker = dispatcher(local, user.temporal, run.request, run.config.base, journal)
+        worker = create_dispatcher(local, user.temporal, run.request, run.config.base, journal)
     return RunContext(journal, request, user, Steps(journal, request, worker, local))
 
 

@@ -395,7 +395,11 @@ class LandedRun(DecidedRun):
         return self
 
 
-_KIND_BY_KEY: dict[str, type[Run]] = {"landed": LandedRun, "result": DecidedRun, "brief": AdmittedRun}
+_KIND_BY_KEY: dict[str, type[Run]] = {
+    "landed": LandedRun,
+    "result": DecidedRun,
+    "brief": AdmittedRun,
+}
 
 
 class AlreadyDecidedError(CyberineError):

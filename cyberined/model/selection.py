@@ -1,17 +1,15 @@
 """Selecting a result: the candidates, the evidence on them, and how a run comes out."""
 
 import hashlib
-from dataclasses import dataclass
-from typing import Self
-from cyberined.text import abbreviate_list
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from string import ascii_uppercase
-from typing import Literal
+from typing import Literal, Self
 
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import Oid, numbered
-from cyberined.text import one_line
+from cyberined.text import abbreviate_list, one_line
 
 CheckStatus = Literal["passed", "failed", "timeout", "not-found", "setup-failed"]
 MergeState = Literal["merged", "conflict", "no-changes"]

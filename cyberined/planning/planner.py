@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
-from cyberined.engines.api.providers import BUILT_IN
+from cyberined.engines.providers import BUILT_IN_PROVIDERS
 from cyberined.errors import UsageError
 from cyberined.git.command import Git
 from cyberined.git.diff import GITLINK, blob_sizes, files_matching, list_files, read_file
@@ -148,7 +148,7 @@ async def _plan(ctx: RunContext) -> PlanResult:
 async def _planners(ctx: RunContext) -> list[str]:
     if ctx.settings.roles.plan:
         return [ctx.settings.roles.plan]
-    with_key = [name for name in BUILT_IN if await ctx.steps.worker.can_call(name)]
+    with_key = [name for name in BUILT_IN_PROVIDERS if await ctx.steps.worker.can_call(name)]
     return [*(f"api:{name}" for name in with_key), ctx.settings.swarm_fleet[0]]
 
 
@@ -188,5 +188,5 @@ def _plan_in(job: JobResult, max_chunks: int) -> Plan:
     plan = validate(Plan, data, "the plan")
     if len(plan.chunks) > max_chunks:
         mistake = f"the plan has {len(plan.chunks)} chunks, and max_chunks is {max_chunks}"
-        raise UsageError(fault, hint="")
+        raise UsageError(mistake, hint="")
     return plan

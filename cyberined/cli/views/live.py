@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from cyberined.api.client import Client
+from cyberined.api.client import Client, Event, RunReport
 from cyberined.cli.output import print_err
 from cyberined.cli.views import formatting
 from cyberined.cli.views.formatting import cost_and_tokens
@@ -21,8 +21,6 @@ from cyberined.git.diff import Size
 from cyberined.model.base import now
 from cyberined.model.engine import Usage
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult
-from cyberined.api.client import Event
-from cyberined.api.client import RunReport
 from cyberined.text import duration, one_line
 
 if TYPE_CHECKING:

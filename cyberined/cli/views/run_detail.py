@@ -13,15 +13,13 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
-from cyberined.api.client import Client
+from cyberined.api.client import Client, Event, RunReport
 from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import formatting
 from cyberined.cli.views.formatting import money, next_command, spending
 from cyberined.model.parsing import to_toml
 from cyberined.model.selection import majority_failures, survivors
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult
-from cyberined.api.client import Event
-from cyberined.api.client import RunReport
 from cyberined.text import abbreviate_list, duration, escape_controls, last_lines
 
 if TYPE_CHECKING:

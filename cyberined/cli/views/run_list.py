@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Group, RenderableType
 from rich.live import Live
 
-from cyberined.api.client import Client
+from cyberined.api.client import Client, EngineStats, RunSummary
 from cyberined.cli.output import print_json, print_out
 from cyberined.cli.views import formatting
 from cyberined.cli.views.formatting import age, clipped, money
 from cyberined.cli.views.live import run_view
-from cyberined.api.client import EngineStats, RunSummary
 from cyberined.text import duration, one_line
 
 if TYPE_CHECKING:
-    from cyberined.workers.engine_health import Health
+    from cyberined.workers.engine_health import EngineHealth
     from cyberined.workers.progress import Progress
 
 RECENT_RUNS = 20
@@ -94,10 +93,10 @@ async def print_agents(client: Client, *, as_json: bool) -> None:
     if not runs:
         print_out("No run is in progress.")
     for health in paused:
-        print_out(health.in_words())
+        print_out(health.describe_pause())
 
 
-def _paused(health: "Health") -> dict[str, Any]:
+def _paused(health: "EngineHealth") -> dict[str, Any]:
     assert health.pause
     about = health.pause.model_dump(mode="json")
     return {
