@@ -9,7 +9,7 @@ from statistics import median
 from unittest.mock import patch
 
 from benchmarks.rig import Rig, Row, rig
-from cyberined.git.agent_history import AgentHistory, set_aside
+from cyberined.git.private_repository import AgentHistory, set_aside
 from cyberined.git.repository import Repository
 from cyberined.model.names import RunId
 from cyberined.model.settings import UserOnlySettings

@@ -11,13 +11,12 @@ from pydantic import BeforeValidator, StringConstraints
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
-from cyberined.git.branch_preconditions import BusyError
 from cyberined.git.branch_update import change_files
-from cyberined.git.checkout import has_applied, head_of, top_of
+from cyberined.git.checkout import BusyError, has_applied, head_of, top_of
 from cyberined.git.command import Git
 from cyberined.git.commits import graft
 from cyberined.git.diff import changes
-from cyberined.git.left_out import missing_files
+from cyberined.git.snapshot import missing_files
 from cyberined.landing.land import revert
 from cyberined.lifecycle.admit import admit_pushed, configured
 from cyberined.lifecycle.finish import write_verdict

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.errors import CyberineError
-from cyberined.git.branch_preconditions import BusyError
 from cyberined.git.branch_update import damaged_moves, interrupted_moves
+from cyberined.git.checkout import BusyError
 from cyberined.git.crash_recovery import WorktreeList, damaged_ref_changes
-from cyberined.git.ref_listing import list_refs, packed_value
+from cyberined.git.refs import list_refs, packed_value
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError
 from cyberined.landing.merge_queue import MergeQueue

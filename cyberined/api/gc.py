@@ -5,9 +5,9 @@ from datetime import timedelta
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
-from cyberined.git.left_out import missing_files
 from cyberined.git.private_repository import snapshots_dir
 from cyberined.git.repository import Repository
+from cyberined.git.snapshot import missing_files
 from cyberined.git.store import set_ref
 from cyberined.model.base import now
 from cyberined.model.names import CLAIMS, LANES, RESULTS, RUNS, RunId, is_run_id, lane_name

@@ -14,7 +14,7 @@ from cyberined.cli.output import print_err, print_error
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.repository import Repository
-from cyberined.git.store_cli import CliStore
+from cyberined.git.store import CliStore
 from cyberined.lifecycle.admit import NO_DAEMON, leave_push_options, read_request, require_signature
 from cyberined.model.names import BRANCHES, CLAIMS, COMMANDS, REQUESTS, RESULTS, RUNS, Oid
 from cyberined.model.request import Request, stray_trailers

@@ -14,7 +14,7 @@ from cyberined.api.control import going_on
 from cyberined.daemon.commands import execute_command
 from cyberined.daemon.liveness import announce
 from cyberined.errors import CyberineError
-from cyberined.git.branch_preconditions import can_update_branch
+from cyberined.git.checkout import can_update_branch
 from cyberined.git.repository import Repository
 from cyberined.lifecycle.admit import claim
 from cyberined.lifecycle.runner import drive

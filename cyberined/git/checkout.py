@@ -1,10 +1,15 @@
 """Questions about the working tree that the user is in. None of them changes it."""
 
-from pathlib import Path
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 
 from cyberined.git.command import ANY_EXIT, Git, nul_terminated
-from cyberined.git.diff import patch
+from cyberined.git.diff import Change, changes, patch, read_files
+from cyberined.git.repository import Repository
 from cyberined.model.names import BRANCHES, Oid
+from cyberined.text import abbreviate_list
 
 _NO_WORKING_TREE = 128
 
@@ -51,3 +56,112 @@ async def untracked_named_in(git: Git, patterns_file: str, *below: str) -> list[
 async def editor_of(git: Git) -> str:
     """As a shell line."""
     return await git.text("var", "GIT_EDITOR")
+
+
+_OPERATIONS = {
+    "rebase-merge": "a rebase",
+    "rebase-apply": "a rebase or `git am`",
+    "BISECT_START": "a bisection",
+    "MERGE_HEAD": "a merge",
+    "CHERRY_PICK_HEAD": "a cherry-pick",
+    "REVERT_HEAD": "a revert",
+}
+# While these are under way HEAD is detached, and aborting them would put the branch back.
+_BRANCH_RECORDS = {
+    "rebase-merge/head-name": "a rebase",
+    "rebase-merge/update-refs": "a rebase",
+    "rebase-apply/head-name": "a rebase",
+    "BISECT_START": "a bisection",
+}
+
+
+class BusyError(Exception):
+    """The branch cannot be moved just now. Nothing has been changed."""
+
+
+async def can_update_branch(repo: Repository, branch: str, old: Oid, new: Oid) -> bool:
+    """Whether a move that brings these changes is worth a try. It locks and writes nothing."""
+    try:
+        refuse_detached_operations(repo, branch)
+        for path in await checkouts_of(repo, branch):
+            await refuse_obstacles_in(Git(path), old, new)
+    except BusyError:
+        return False
+    return True
+
+
+async def checkouts_of(repo: Repository, branch: str) -> list[Path]:
+    return [checkout.path for checkout in await repo.checkouts() if checkout.branch == branch]
+
+
+def refuse_detached_operations(repo: Repository, branch: str) -> None:
+    for git_dir in (repo.git_dir, *repo.git_dir.glob("worktrees/*")):
+        for name, operation in _BRANCH_RECORDS.items():
+            record = git_dir / name
+            named = os.fsdecode(record.read_bytes()).split() if record.exists() else []
+            if branch in named or BRANCHES + branch in named:
+                raise BusyError(f"{operation} of {branch} is in progress")
+
+
+async def refuse_obstacles_in(git: Git, old: Oid, new: Oid) -> None:
+    git_dir = Path(await git.text("rev-parse", "--absolute-git-dir"))
+    for name, operation in _OPERATIONS.items():
+        if (git_dir / name).exists():
+            raise BusyError(f"{operation} is in progress in {git.cwd}")
+    coming = await changes(git, old, new)
+    staying = await merely_untracked(git, new, coming)
+    coming = [change for change in coming if change not in staying]
+    if in_the_way := await _untracked_at(git, [change.path for change in coming if change.added]):
+        raise BusyError(f"untracked or ignored files are in the way: {abbreviate_list(in_the_way)}")
+    edited = set(await uncommitted(git, untracked=False))
+    paths = {change.path for change in coming}
+    # Also a staged file where a directory is to be, or within a directory that is to be a file.
+    directories = {str(directory) for path in paths for directory in PurePosixPath(path).parents}
+    touched = paths | directories
+    inside = {
+        path for path in edited if not paths.isdisjoint(map(str, PurePosixPath(path).parents))
+    }
+    if overlap := sorted(edited & touched | inside):
+        raise BusyError(f"uncommitted changes are in the way: {abbreviate_list(overlap)}")
+
+
+async def merely_untracked(git: Git, new: Oid, coming: Sequence[Change]) -> set[Change]:
+    """Pick the deletions of files that `new` ignores. The user's copies of those stay on disk."""
+    deleted = {change.path: change for change in coming if change.deleted}
+    added = {change.path for change in coming if change.added}
+    if not deleted:
+        return set()
+    directories = {up for path in deleted for up in PurePosixPath(path).parents}
+    rules = [str(directory / ".gitignore") for directory in directories]
+    with tempfile.TemporaryDirectory(prefix="cyberine-") as top:
+        for path, text in zip(
+            rules, await read_files(git, [(new, one) for one in rules]), strict=True
+        ):
+            if text:
+                Path(top, path).parent.mkdir(parents=True, exist_ok=True)
+                Path(top, path).write_bytes(text)
+        git_dir = await git.text("rev-parse", "--absolute-git-dir")
+        on_rules = Git(Path(top), {"GIT_DIR": git_dir, "GIT_WORK_TREE": top})
+        ignored = await ignored_among(on_rules, list(deleted), "--no-index")
+    # Unless it is in the way of a new file or directory.
+    taken = added | {str(up) for path in added for up in PurePosixPath(path).parents}
+    return {
+        deleted[path]
+        for path in ignored
+        if path not in taken and added.isdisjoint(map(str, PurePosixPath(path).parents))
+    }
+
+
+async def _untracked_at(git: Git, added: list[str]) -> list[str]:
+    """`read-tree` would overwrite an ignored file without a word."""
+    suspects = {path for path in added if os.path.lexists(git.cwd / path)}
+    for directory in {parent for path in added for parent in PurePosixPath(path).parents}:
+        place = git.cwd / directory
+        if place.is_symlink() or (place.exists() and not place.is_dir()):
+            suspects.add(str(directory))
+    if not suspects:
+        return []
+    # With core.ignoreCase, the file in the way may be spelt in another case.
+    magic = "literal,icase" if await git.setting("core.ignoreCase", "bool") == "true" else "literal"
+    pathspecs = (f":({magic}){path}" for path in sorted(suspects))
+    return await git.fields("ls-files", "-z", "--others", "--", *pathspecs)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from cyberined.git.command import Git, GitError, KilledError
-from cyberined.git.store import RefBusyError
+from cyberined.git.refs import RefBusyError
 from cyberined.model.names import OWN_REFS
 from cyberined.system.files import remove_tree, state_home, write_atomically
 from cyberined.system.locks import holding, on_behalf_of, try_lock

@@ -13,7 +13,7 @@ import shutil
 import stat
 import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -21,7 +21,6 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from cyberined.git.build_output import is_cache, written_files
 from cyberined.git.checkout import ignored_among
 from cyberined.git.command import Git, GitError, nul_terminated
 from cyberined.git.commits import graft, merge_trees, temporary_commit, tree_of
@@ -38,12 +37,12 @@ from cyberined.git.diff import (
     with_changes,
 )
 from cyberined.git.private_repository import PrivateRepository
-from cyberined.git.submodules import submodules_of
-from cyberined.git.worktree import Worktree
+from cyberined.git.worktree import Worktree, submodules_of
 from cyberined.model.base import FrozenModel
+from cyberined.model.decision import HoldReason
 from cyberined.model.names import Oid
 from cyberined.redaction import Secrets
-from cyberined.system.files import is_real_directory, replace_file
+from cyberined.system.files import is_real_directory, read_untrusted, replace_file
 from cyberined.text import utf8_safe
 
 MAX_NEW_FILE_BYTES = 25 * 2**20
@@ -469,3 +468,85 @@ def lies_in(path: str, listed: Collection[str]) -> bool:
     return path in listed or any(
         f"{directory}/" in listed for directory in PurePosixPath(path).parents
     )
+
+
+_CACHE = re.compile(r"__pycache__|\.(pytest|mypy|ruff)_cache|\.DS_Store|.*\.py[co]")
+_ANYWHERE = re.compile(
+    r"node_modules|.*\.(egg-info|dist-info|dSYM|xcuserdata)|cmake-build-.*|CMakeFiles|bazel-.*"
+    r"|htmlcov|test-results|playwright-report|\.(?!github$|config$|env)[^/]*(cache|coverage).*"
+    r"|\.(tox|nox|venv|eggs|hypothesis|gradle|next|nuxt|turbo|svelte-kit|nyc_output|terraform|idea"
+    r"|vscode|claude|codex|gemini|opencode|reasonix|aider.*|husky|yarn|pnp\..*|pnpm-store|bundle"
+    r"|dart_tool|stack-work|build|vite|deps|libs|dirstamp|benchmarks|kotlin|swiftpm)"
+)
+_BESIDE_A_MANIFEST = re.compile(
+    r"_?build.*|dist|target|out|bin|obj|coverage|vendor|deps|tmp|temp|logs?|site|venv|reports?"
+    r"|Debug|Release|zig-out|dist-newstyle"
+)
+_MANIFEST = re.compile(
+    r"package\.json|pyproject\.toml|setup\.py|Cargo\.toml|go\.mod|pom\.xml|build\.gradle(\.kts)?"
+    r"|Makefile|CMakeLists\.txt|meson\.build|mix\.exs|Gemfile|composer\.json|conf\.py|.*\.\w+proj"
+)
+_OUTPUT_FILE = re.compile(
+    r".*\.(o|obj|a|so|dylib|dll|exe|d|lo|la|class|beam|elc|gc(da|no|ov)|prof|profraw|out|log|pid"
+    r"|tmp|bak|orig|rej|sw[op]|map|tsbuildinfo|whl|tgz|lock|(db|sqlite3?)-(wal|shm|journal))|.*~"
+    r"|coverage\..*|lcov\.info|junit.*\.xml|package-lock\.json|CMakeCache\.txt|config\.status"
+)
+_FIXTURE = re.compile(r"(^|/)(tests?|specs?|testdata|_*fixtures_*)/.*\.(log|out|map|lock|tgz)$")
+_OUTPUT_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg", "CMakeCache.txt")
+_COMPILED = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"!<arch>", b"SQLite format 3")
+_MAX_WRITTEN_FILES = 2000
+
+
+def is_cache(path: str) -> bool:
+    """Say whether a file is never work, even in a project that does not ignore it."""
+    return any(map(_CACHE.fullmatch, path.split("/")))
+
+
+def written_files(worktree: Path, ignored: str) -> list[str]:
+    """List the files at an ignored path that are not plainly build output."""
+    found = []
+    for path in _candidates(worktree, ignored.rstrip("/")):
+        found.append(path)
+        if len(found) > _MAX_WRITTEN_FILES:
+            return []
+    return found
+
+
+def _candidates(worktree: Path, path: str) -> Iterator[str]:
+    place = worktree / path
+    if is_cache(path) or any(map(_ANYWHERE.fullmatch, path.split("/"))) or place.name == ".git":
+        return
+    if any(_is_output_directory(worktree, one) for one in PurePosixPath(path, "x").parents):
+        return
+    if place.is_symlink() or place.is_file():
+        is_compiled = read_untrusted(place, 16).startswith(_COMPILED)
+        if not (is_compiled or (_OUTPUT_FILE.fullmatch(place.name) and not _FIXTURE.search(path))):
+            yield path
+    elif place.is_dir() and os.access(place, os.R_OK | os.X_OK):
+        for entry in sorted(place.iterdir()):
+            yield from _candidates(worktree, f"{path}/{entry.name}")
+
+
+def _is_output_directory(worktree: Path, path: PurePosixPath) -> bool:
+    place = worktree / path
+    if not (path.name and place.is_dir()):
+        return False
+    if any(os.path.lexists(place / marker) for marker in _OUTPUT_MARKERS):
+        return True
+    return bool(_BESIDE_A_MANIFEST.fullmatch(path.name)) and (
+        place.parent == worktree
+        or any(_MANIFEST.fullmatch(one.name) for one in place.parent.iterdir())
+    )
+
+
+async def missing_files(git: Git, result: Oid, doubts: Iterable[HoldReason]) -> list[Change]:
+    """List the doubts' files that the result lacks, each in its latest version.
+
+    One that the result has was added by a later job, so the result's version is the newer.
+    """
+    missing: dict[str, Change] = {}
+    for commit in (doubt.files for doubt in doubts if doubt.files):
+        own = {one.path for one in await changes(git, Oid(f"{commit}^"), commit)}
+        added = (one for one in await changes(git, result, commit) if one.added)
+        missing |= {one.path: one for one in added if one.path in own}
+    return list(missing.values())

@@ -14,7 +14,8 @@ from pygit2.enums import FileMode, RepositoryOpenFlag
 
 from cyberined.git.commits import CYBERINE
 from cyberined.git.crash_recovery import writing_ref
-from cyberined.git.store import Commit, Entry, NoSuchObjectError, RefBusyError, broken_ref
+from cyberined.git.refs import RefBusyError
+from cyberined.git.store import Commit, Entry, NoSuchObjectError, broken_ref
 from cyberined.model.names import Oid
 
 T = TypeVar("T", pygit2.Commit, pygit2.Tree, pygit2.Blob)

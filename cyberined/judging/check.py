@@ -13,7 +13,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.command import Git
 from cyberined.git.commits import commit_tree, tree_of
 from cyberined.git.diff import EMPTY_BLOBS, Change, changes, read_file, store_blob, with_changes
-from cyberined.git.left_out import missing_files
+from cyberined.git.snapshot import missing_files
 from cyberined.judging.guarded_files import (
     MANIFESTS,
     default_guard,
@@ -27,7 +27,7 @@ from cyberined.model.names import SETTINGS_FILE, Oid
 from cyberined.model.steps import CheckResult, JobResult
 from cyberined.runs.steps import Steps
 from cyberined.text import abbreviate_list, escape_controls, one_line
-from cyberined.workspace.git_jobs import HookError, NewCommit
+from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
 
 _MAX_REWRITES = 3
 

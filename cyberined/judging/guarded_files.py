@@ -18,7 +18,7 @@ from cyberined.git.repository import Repository
 from cyberined.model.names import Oid
 from cyberined.model.scripts import scripts_in, simple_commands
 from cyberined.text import escape_glob
-from cyberined.workspace.hooks import UserHooks
+from cyberined.workspace.checkout_files import UserHooks
 
 _TEST_DIRECTORIES = (
     *("test", "tests", "testing", "spec", "specs", "testdata", "e2e"),

@@ -7,8 +7,8 @@ from typing import Literal
 from cyberined.git.command import GitError
 from cyberined.git.commits import commit_tree, is_ancestor, tree_of
 from cyberined.git.diff import with_changes
-from cyberined.git.left_out import missing_files
 from cyberined.git.repository import Repository
+from cyberined.git.snapshot import missing_files
 from cyberined.git.store import set_ref
 from cyberined.model.commit_message import (
     RUN_TRAILER,
@@ -26,8 +26,8 @@ from cyberined.model.steps import JobResult
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
 from cyberined.text import one_line
-from cyberined.workspace.git_jobs import HookError, MessageRefusedError, NewCommit
-from cyberined.workspace.hooks import COMMIT_HOOKS, UserHooks
+from cyberined.workspace.checkout_files import COMMIT_HOOKS, UserHooks
+from cyberined.workspace.hooks_and_drivers import HookError, MessageRefusedError, NewCommit
 
 _SIGNER_SECONDS = 30
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 from cyberined.errors import CyberineError
-from cyberined.git.branch_preconditions import BusyError
 from cyberined.git.branch_update import MovedError
+from cyberined.git.checkout import BusyError
 from cyberined.git.commits import graft, is_ancestor, tree_of
-from cyberined.git.left_out import missing_files
+from cyberined.git.snapshot import missing_files
 from cyberined.judging.check import checked_until_unchanged, examine
 from cyberined.landing.commits import (
     HeldError,
@@ -33,7 +33,7 @@ from cyberined.model.run import Run, RunConfig
 from cyberined.runs.steps import Steps
 from cyberined.system.locks import Lock
 from cyberined.text import abbreviate_list, escape_controls
-from cyberined.workspace.git_jobs import NewCommit
+from cyberined.workspace.hooks_and_drivers import NewCommit
 
 
 def withheld(run: Run, brief: RunConfig) -> RunOutcome | None:

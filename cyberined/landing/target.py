@@ -8,7 +8,6 @@ import os
 import sys
 from pathlib import Path
 
-from cyberined.git.branch_preconditions import BusyError
 from cyberined.git.branch_update import (
     MovedError,
     cause_of,
@@ -16,6 +15,7 @@ from cyberined.git.branch_update import (
     recover_branch_update,
     unmoved,
 )
+from cyberined.git.checkout import BusyError
 from cyberined.git.command import ANY_EXIT, GitError
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import GitError
 from cyberined.git.diff import read_files
-from cyberined.git.ref_listing import Listing, list_refs, unmatched_refs
+from cyberined.git.refs import Listing, list_refs, unmatched_refs
 from cyberined.git.repository import Repository
 from cyberined.git.store import broken_ref
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, is_run_id, run_id_for

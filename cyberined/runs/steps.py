@@ -39,7 +39,7 @@ from cyberined.workers.base import Worker
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.temporal import dispatcher
 from cyberined.workspace.collect import pin
-from cyberined.workspace.git_jobs import NewCommit
+from cyberined.workspace.hooks_and_drivers import NewCommit
 
 _MAX_TURNS_EACH = 4
 T = TypeVar("T", bound=StepResult)

@@ -24,9 +24,9 @@ from cyberined.system.log import Log
 from cyberined.system.tasks import all_of
 from cyberined.text import one_line
 from cyberined.workspace.home import Home
-from cyberined.workspace.programs import LocalEnvironment
 from cyberined.workspace.sandbox import Confinement, Mount, Sandbox, find_sandbox
 from cyberined.workspace.variables import credentials_here, job_environment, secrets_here
+from cyberined.workspace.workspace import LocalEnvironment
 
 _STRIKES = 3
 _PAUSE = timedelta(minutes=30)

@@ -25,7 +25,7 @@ from cyberined.system.tasks import Throttle, awake_timeout, first_of
 from cyberined.text import duration, utf8_safe
 from cyberined.workers import engine_health
 from cyberined.workers.base import Recorder
-from cyberined.workspace.checkout_files import secrets_of
+from cyberined.workspace.checkout_files import UserHooks, secrets_of
 from cyberined.workspace.collect import (
     MAX_IGNORED_PATHS,
     UncollectedError,
@@ -33,13 +33,11 @@ from cyberined.workspace.collect import (
     pin,
     release_slot,
 )
-from cyberined.workspace.git_jobs import NewCommit, merge_with_drivers, run_commit_hooks
-from cyberined.workspace.hooks import UserHooks
+from cyberined.workspace.hooks_and_drivers import NewCommit, merge_with_drivers, run_commit_hooks
 from cyberined.workspace.pool import Lease, Pool
 from cyberined.workspace.ports import PortWatch, check_turn, mentions_a_taken_port
-from cyberined.workspace.programs import LocalEnvironment
 from cyberined.workspace.variables import job_environment, keys_here
-from cyberined.workspace.workspace import SetupError, Workspace, Workspaces
+from cyberined.workspace.workspace import LocalEnvironment, SetupError, Workspace, Workspaces
 
 _COMMIT_POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 0.2

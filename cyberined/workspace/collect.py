@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Literal
 
 from cyberined.errors import CyberineError
-from cyberined.git.agent_history import AgentHistory, set_aside, without_rewind
 from cyberined.git.command import GitError
 from cyberined.git.commits import commit_tree, merge_base, merge_trees, tree_of
 from cyberined.git.diff import (
@@ -23,11 +22,16 @@ from cyberined.git.diff import (
     store_blob,
     with_changes,
 )
-from cyberined.git.private_repository import PrivateRepository
+from cyberined.git.private_repository import (
+    AgentHistory,
+    PrivateRepository,
+    set_aside,
+    without_rewind,
+)
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs, Snapshot, lies_in, snapshot, write_redacted
 from cyberined.git.store import create_ref
-from cyberined.git.submodules import check_out_submodules
+from cyberined.git.worktree import check_out_submodules
 from cyberined.model.commit_message import work_message
 from cyberined.model.decision import HoldReason
 from cyberined.model.engine import READ_ONLY_ROLES, Failure

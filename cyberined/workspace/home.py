@@ -11,15 +11,27 @@ Each layer but the real one is a directory that mirrors absolute paths. Without 
 job gets a copy of the layers, and the user's own directories read-only.
 """
 
+import asyncio
+import json
 import os
+import re
 import shutil
 import stat
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cyberined.system.files import is_real_directory, remove_tree
+from cyberined.model.steps import key_of
+from cyberined.system.files import (
+    is_real_directory,
+    read_untrusted,
+    remove_tree,
+    state_home,
+    write_atomically,
+)
+from cyberined.system.locks import Lock, wait_for_lock
 
 # Without overlay mounts these start empty, as tools fail where they cannot write to them.
 _CACHES = (
@@ -255,3 +267,77 @@ def _copy_over(source: Path, destination: Path) -> None:
     elif source.is_symlink() or source.is_file():
         remove_tree(destination)
         shutil.copy2(source, destination, follow_symlinks=False)
+
+
+_POLL_SECONDS = 0.2
+_REFRESH_SECONDS = 15
+_EXPIRY_MARGIN_SECONDS = 300  # claude refreshes this long before the end
+_MAX_LOGIN_BYTES = 2**20
+_EXPIRY = re.compile(rb'"expires(?:At)?"\s*:\s*(\d{1,13})\b')
+
+
+class LoginCopy:
+    def __init__(self, real: Path, copy: Path) -> None:
+        self._real, self._copy = real.resolve(), copy
+        self._agreed = read_untrusted(self._real, _MAX_LOGIN_BYTES)
+        write_atomically(copy, self._agreed, mode=0o600)
+
+    @property
+    def is_expired(self) -> bool:
+        soon = 1000 * (time.time() + _EXPIRY_MARGIN_SECONDS)
+        return any(int(expiry) < soon for expiry in _EXPIRY.findall(self._agreed)[:1])
+
+    @property
+    def lock_path(self) -> Path:
+        return state_home() / "logins" / key_of(str(self._real))
+
+    def sync(self) -> None:
+        """Pass a change on in either direction. The user's own comes first."""
+        real, copy = (read_untrusted(path, _MAX_LOGIN_BYTES) for path in (self._real, self._copy))
+        if real != self._agreed:
+            write_atomically(self._copy, real, mode=0o600)
+            self._agreed = real
+        elif copy != real and _is_refresh(real, copy):
+            write_atomically(self._real, copy, mode=0o600)
+            self._agreed = copy
+
+
+@asynccontextmanager
+async def kept_in_step(logins: Sequence[LoginCopy]) -> AsyncIterator[None]:
+    """Sync the logins for as long as a program runs."""
+    tasks = []
+    try:
+        for login in logins:
+            turn = (
+                await wait_for_lock(login.lock_path, _REFRESH_SECONDS) if login.is_expired else None
+            )
+            login.sync()
+            tasks.append(asyncio.create_task(_follow(login, turn)))
+            await asyncio.sleep(0)  # so that the task owns the lock before it can be cancelled
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        for login in logins:
+            login.sync()
+
+
+async def _follow(login: LoginCopy, turn: Lock | None) -> None:
+    if turn:
+        with turn:
+            deadline = time.monotonic() + _REFRESH_SECONDS
+            while login.is_expired and time.monotonic() < deadline:
+                await asyncio.sleep(_POLL_SECONDS)
+                login.sync()
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        login.sync()
+
+
+def _is_refresh(old: bytes, new: bytes) -> bool:
+    """Tell a new login from a logout, a half-written file or a careless command's damage."""
+    with suppress(ValueError):
+        if isinstance(before := json.loads(old), dict):
+            with suppress(ValueError):
+                return isinstance(after := json.loads(new), dict) and after.keys() >= before.keys()
+    return False

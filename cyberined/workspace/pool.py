@@ -19,8 +19,7 @@ from pydantic import ValidationError
 from cyberined.git.private_repository import PrivateRepository, gitfile_for
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs
-from cyberined.git.submodules import submodules_of
-from cyberined.git.worktree import Worktree
+from cyberined.git.worktree import Worktree, submodules_of
 from cyberined.model.base import FrozenModel, now
 from cyberined.model.decision import HoldReason
 from cyberined.model.names import Oid, RunId, escaped

@@ -28,8 +28,7 @@ from cyberined.system.locks import holding
 from cyberined.system.process import Command, capture
 from cyberined.text import one_line
 from cyberined.workspace.checkout_files import special_files
-from cyberined.workspace.home import Home
-from cyberined.workspace.logins import LoginCopy, kept_in_step
+from cyberined.workspace.home import Home, LoginCopy, kept_in_step
 
 _BASE = (
     *("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"),

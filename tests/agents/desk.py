@@ -22,7 +22,7 @@ from cyberined.model.engine import Failure, Usage
 from cyberined.model.settings import UserOnlySettings
 from cyberined.redaction import Secrets
 from cyberined.system.log import Log
-from cyberined.workspace.programs import LocalEnvironment
+from cyberined.workspace.workspace import LocalEnvironment
 
 T = TypeVar("T")
 

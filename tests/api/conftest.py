@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from cyberined.system.log import Log
-from cyberined.workspace.programs import LocalEnvironment
+from cyberined.workspace.workspace import LocalEnvironment
 from tests.api.job import KEY, Job, job_on
 from tests.api.server import ChatServer
 

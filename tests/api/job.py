@@ -11,7 +11,7 @@ from cyberined.engines.api.client import Bounds
 from cyberined.engines.api.providers import Endpoint
 from cyberined.engines.base import EngineError, EngineRequest
 from cyberined.model.engine import Failure
-from cyberined.workspace.programs import LocalEnvironment
+from cyberined.workspace.workspace import LocalEnvironment
 from tests.api.server import ChatServer, Json, calls, says
 
 KEY = "sk-test-0123456789"

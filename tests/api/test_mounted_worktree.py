@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.workspace.programs import LocalEnvironment
+from cyberined.workspace.workspace import LocalEnvironment
 from tests.api.job import Job
 from tests.api.server import call
 

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from cyberined.git.notes import write_note
+from cyberined.git.refs import RefBusyError
 from cyberined.git.repository import Repository
-from cyberined.git.store import NoSuchObjectError, RefBusyError, with_file
-from cyberined.git.store_cli import CliStore
+from cyberined.git.store import CliStore, NoSuchObjectError, with_file
 from cyberined.git.store_pygit2 import Pygit2Store
 
 REF = "refs/cyberine/runs/x"
@@ -19,7 +19,7 @@ import asyncio, sys
 from pathlib import Path
 from cyberined.git.notes import write_note
 from cyberined.git.repository import Repository
-from cyberined.git.store_cli import CliStore
+from cyberined.git.store import CliStore
 async def main():
     repo = await Repository.discover(Path.cwd())
     store = CliStore(repo.git, repo.git_dir) if sys.argv[1] == "cli" else repo.store

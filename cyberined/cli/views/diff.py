@@ -9,7 +9,7 @@ from cyberined.cli.views import formatting
 from cyberined.cli.views.formatting import money
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.diff import diff_text, with_changes
-from cyberined.git.left_out import missing_files
+from cyberined.git.snapshot import missing_files
 from cyberined.model.candidates import majority_failures, survivors
 from cyberined.model.decision import TAKES
 from cyberined.model.names import FINAL, Oid

@@ -12,8 +12,8 @@ from cyberined.model.names import Oid
 from cyberined.model.steps import Setup
 from cyberined.system.files import read_untrusted
 from cyberined.text import duration, last_lines
+from cyberined.workspace.checkout_files import COMMIT_HOOKS, MERGE_HOOKS, UserHooks
 from cyberined.workspace.collect import export_redacted
-from cyberined.workspace.hooks import COMMIT_HOOKS, MERGE_HOOKS, UserHooks
 from cyberined.workspace.workspace import SetupError, Workspace
 
 _MAX_ROUNDS = 3

@@ -11,6 +11,10 @@ from cyberined.model.names import Oid
 from cyberined.system.tasks import all_of
 
 
+class RefBusyError(Exception):
+    """The ref could not be written just now, most often because someone holds its lock."""
+
+
 class Listing(NamedTuple):
     tips: dict[str, Oid]
     broken: list[str]
