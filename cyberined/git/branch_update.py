@@ -10,17 +10,18 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from cyberined.git.checkout import (
     BusyError,
     checkouts_of,
     current_branch,
+    git_dir_of,
     merely_untracked,
     refuse_detached_operations,
     refuse_obstacles_in,
@@ -53,10 +54,6 @@ class IndexLock:
     """The caller is the only one who moves the checkout's branch."""
 
     git_dir: Path
-
-    @classmethod
-    async def of(cls, git: Git) -> Self:
-        return cls(Path(await git.text("rev-parse", "--absolute-git-dir")))
 
     async def take(self, git: Git) -> Git:
         """Take it, or take it over from a landing that died. Gives git on a copy of the index."""
@@ -131,7 +128,7 @@ async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason:
         raise BusyError(f"{branch} is checked out in more than one worktree")
     move = _Move(old, new, reason, time.time(), str(paths[0]) if paths else None)
     async with _mover(repo, branch, move) as git:
-        index = await IndexLock.of(git)
+        index = IndexLock(await git_dir_of(git, repo))
         _remember(repo, branch, move)
         try:
             on_copy = await index.take(git) if paths else git
@@ -141,8 +138,8 @@ async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason:
                     raise MovedError
                 if paths:
                     await on_copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
-                    await refuse_obstacles_in(on_copy, old, new)
-                    before = await _stop_tracking(on_copy, old, new)
+                    staying = await refuse_obstacles_in(on_copy, index.git_dir, old, new)
+                    before = await _stop_tracking(on_copy, old, staying)
                     await on_copy.run("read-tree", "--dry-run", "-m", "-u", before, new)
                     _remember(repo, branch, move := move._replace(writes_files=True))
                     await on_copy.run("read-tree", "-m", "-u", before, new)
@@ -167,18 +164,17 @@ def unmoved(repo: Repository, branch: str, cause: str) -> str:
 
 async def change_files(git: Git, old: Oid, new: Oid) -> None:
     """Change the files alone. `git apply` would delete first, and meet an obstacle afterwards."""
-    await refuse_obstacles_in(git, old, new)
+    staying = await refuse_obstacles_in(git, await git_dir_of(git), old, new)
     index = await git.text("rev-parse", "--path-format=absolute", "--git-path", "index")
     with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
         copy = git.with_env(GIT_INDEX_FILE=str(shutil.copy2(index, directory)))
         copy = replace(copy.with_config("submodule.recurse=false"), timeout=_FOREVER)
         await copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
-        await copy.run("read-tree", "-m", "-u", await _stop_tracking(copy, old, new), new)
+        await copy.run("read-tree", "-m", "-u", await _stop_tracking(copy, old, staying), new)
 
 
-async def _stop_tracking(git: Git, old: Oid, new: Oid) -> Oid:
-    """Take out of the index what `new` merely untracks, and return `old` without it."""
-    staying = await merely_untracked(git, new, await changes(git, old, new))
+async def _stop_tracking(git: Git, old: Oid, staying: Collection[Change]) -> Oid:
+    """Take files that stay on disk out of the index, and return `old` without them."""
     if not staying:
         return old
     paths = nul_terminated(change.path for change in staying)
@@ -224,7 +220,7 @@ def cause_of(error: Exception, repo: Repository, *checkouts: Path) -> str:
 
 async def _finish(repo: Repository, branch: str, move: _Move) -> str | None:
     async with _mover(repo, branch, move) as git:
-        index, outcome = await IndexLock.of(git), None
+        index, outcome = IndexLock(await git_dir_of(git, repo)), None
         await _remove_locks(repo, branch, git, move.began)
         try:
             if move.writes_files:
@@ -269,7 +265,7 @@ async def _take_back_unknown(repo: Repository, branch: str, commits: Sequence[Oi
     tip, paths = await repo.branch_tip(branch), await checkouts_of(repo, branch)
     move = _Move(tip or Oid(""), Oid(""), "", 0.0, str(paths[0]) if paths and tip else None)
     async with _mover(repo, branch, move) as git:
-        index = await IndexLock.of(git)
+        index = IndexLock(await git_dir_of(git, repo))
         began = index.taken_at() if move.checkout else None
         # The lock's signature may be lost as well.
         unsigned = [index.path] if began and not index.path.stat().st_size else []
@@ -289,7 +285,7 @@ async def _take_back_unknown(repo: Repository, branch: str, commits: Sequence[Oi
 async def _remove_locks(
     repo: Repository, branch: str, git: Git, since: float, *others: Path
 ) -> None:
-    own = (await IndexLock.of(git)).git_dir
+    own = await git_dir_of(git, repo)
     locks = [own / "HEAD.lock", repo.git_dir / f"{BRANCHES}{branch}.lock", *others]
     locks += own.glob("reftable/*.lock")
     if not await remove_abandoned(git, repo.git_dir, locks, since):

@@ -84,7 +84,7 @@ async def can_update_branch(repo: Repository, branch: str, old: Oid, new: Oid) -
     try:
         refuse_detached_operations(repo, branch)
         for path in await checkouts_of(repo, branch):
-            await refuse_obstacles_in(Git(path), old, new)
+            await refuse_obstacles_in(Git(path), await git_dir_of(Git(path), repo), old, new)
     except BusyError:
         return False
     return True
@@ -103,8 +103,15 @@ def refuse_detached_operations(repo: Repository, branch: str) -> None:
                 raise BusyError(f"{operation} of {branch} is in progress")
 
 
-async def refuse_obstacles_in(git: Git, old: Oid, new: Oid) -> None:
-    git_dir = Path(await git.text("rev-parse", "--absolute-git-dir"))
+async def git_dir_of(git: Git, repo: Repository | None = None) -> Path:
+    """Return the git directory of the worktree in which `git` runs."""
+    if repo and git.cwd == repo.root:
+        return repo.git_dir
+    return Path(await git.text("rev-parse", "--absolute-git-dir"))
+
+
+async def refuse_obstacles_in(git: Git, git_dir: Path, old: Oid, new: Oid) -> set[Change]:
+    """Raise `BusyError` if the user's work is in the way. Return the `merely_untracked` files."""
     for name, operation in _OPERATIONS.items():
         if (git_dir / name).exists():
             raise BusyError(f"{operation} is in progress in {git.cwd}")
@@ -123,6 +130,7 @@ async def refuse_obstacles_in(git: Git, old: Oid, new: Oid) -> None:
     }
     if overlap := sorted(edited & touched | inside):
         raise BusyError(f"uncommitted changes are in the way: {abbreviate_list(overlap)}")
+    return staying
 
 
 async def merely_untracked(git: Git, new: Oid, coming: Sequence[Change]) -> set[Change]:
@@ -140,8 +148,7 @@ async def merely_untracked(git: Git, new: Oid, coming: Sequence[Change]) -> set[
             if text:
                 Path(top, path).parent.mkdir(parents=True, exist_ok=True)
                 Path(top, path).write_bytes(text)
-        git_dir = await git.text("rev-parse", "--absolute-git-dir")
-        on_rules = Git(Path(top), {"GIT_DIR": git_dir, "GIT_WORK_TREE": top})
+        on_rules = Git(Path(top), {"GIT_DIR": str(await git_dir_of(git)), "GIT_WORK_TREE": top})
         ignored = await ignored_among(on_rules, list(deleted), "--no-index")
     # Unless it is in the way of a new file or directory.
     taken = added | {str(up) for path in added for up in PurePosixPath(path).parents}

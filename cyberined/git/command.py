@@ -58,8 +58,9 @@ class Git:
     timeout: float = _TIMEOUT_SECONDS
     locks: tuple[int, ...] = ()
     """Held for as long as git runs, even if it outlives its caller."""
-
     on_terminal: bool = False
+    read_object: Callable[[str], tuple[str, bytes] | None] = field(default=lambda _: None)
+    """Returns an object's type and content without starting git, or None if git must be asked."""
 
     def with_env(self, **variables: str) -> Self:
         return replace(self, env={**self.env, **variables})

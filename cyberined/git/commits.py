@@ -11,9 +11,6 @@ from cyberined.model.names import BRANCHES, Oid
 from cyberined.text import utf8_safe
 
 _MIN_LINEAR_COMMITS = 5
-_MAX_TREES_KNOWN = 4096
-_trees: dict[Oid, Oid] = {}
-"""By commit. It is the same in any repository and for ever, and is asked for at every step."""
 
 
 class Author(NamedTuple):
@@ -58,7 +55,7 @@ async def commit_tree(
     args = ("commit-tree", "-S" if sign else "--no-gpg-sign", *links, tree)
     git = git.with_config("i18n.commitEncoding=UTF-8")
     try:
-        return _know(Oid(await git.text(*args, stdin=os.fsencode(message))), tree)
+        return Oid(await git.text(*args, stdin=os.fsencode(message)))
     except GitError:
         if await user_of(git):
             raise
@@ -66,16 +63,19 @@ async def commit_tree(
 
 
 async def tree_of(git: Git, commit: Oid) -> Oid:
-    if commit not in _trees:
-        _know(commit, Oid(await git.text("rev-parse", "--verify", f"{commit}^{{tree}}")))
-    return _trees[commit]
+    return known_tree_of(git, commit) or Oid(
+        await git.text("rev-parse", "--verify", f"{commit}^{{tree}}")
+    )
 
 
-def _know(commit: Oid, tree: Oid) -> Oid:
-    if len(_trees) >= _MAX_TREES_KNOWN:
-        del _trees[next(iter(_trees))]
-    _trees[commit] = tree
-    return commit
+def known_tree_of(git: Git, commit_or_tree: Oid) -> Oid | None:
+    """Return the tree if that needs no git process."""
+    match git.read_object(commit_or_tree):
+        case "commit", content:
+            return Oid(content.split(maxsplit=2)[1].decode())
+        case "tree", _:
+            return commit_or_tree
+    return None
 
 
 async def is_ancestor(git: Git, ancestor: Oid, of: Oid) -> bool:

@@ -28,7 +28,7 @@ from cyberined.git.commits import (
 from cyberined.git.diff import changes, files_matching, with_changes
 from cyberined.git.repository import Config, Repository, Setting, config_file
 from cyberined.git.store import NoSuchObjectError
-from cyberined.model.names import BRANCHES, LANES, Oid, RunId
+from cyberined.model.names import BRANCHES, Oid, RunId
 from cyberined.redaction import Secrets
 from cyberined.system.files import read_untrusted, remove_tree, replace_file, write_atomically
 from cyberined.system.locks import holding
@@ -97,7 +97,7 @@ class PrivateRepository:
             store, first = await _snapshot(self.source, contest, head)
             refs = (store / "refs").read_bytes()
         else:
-            store, first, refs = self.source.git_dir, head, await _users_refs(self.source)
+            store, first, refs = self.source.git_dir, head, await self.source.packed_user_refs()
         self.directory.mkdir(parents=True)
         self.borrowed.symlink_to(store)
         (self.directory / "refs-at-start").write_bytes(refs)
@@ -161,10 +161,14 @@ class PrivateRepository:
 
     async def head(self) -> Oid | None:
         content = self.read("HEAD").strip()
-        if branch := re.fullmatch(r"ref: (refs/\S+)", content):
-            resolve = ("rev-parse", "--verify", "--quiet", branch[1])
-            return Oid(await self.reader.text(*resolve, ok=ANY_EXIT)) or None
-        return Oid(content) if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", content) else None
+        if branch := re.fullmatch(r"ref: (refs/[^\s\0]+)", content):
+            # This is polled while an agent works, and a branch that it made is mostly a loose ref.
+            content = "" if ".." in branch[1] else self.read(branch[1]).strip()
+            if not re.fullmatch(_OID, content):
+                content = await self.reader.text(
+                    "rev-parse", "--verify", "--quiet", branch[1], ok=ANY_EXIT
+                )
+        return Oid(content) if re.fullmatch(_OID, content) else None
 
     def read(self, name: str, limit: int = _MAX_REF_BYTES) -> str:
         return os.fsdecode(read_untrusted(self.git_dir / name, limit))
@@ -268,7 +272,7 @@ async def _snapshot(repo: Repository, contest: RunId, start: Oid) -> tuple[Path,
         if len(first := os.fsdecode(read_untrusted(store / "start", _MAX_REF_BYTES))) != len(start):
             first = start
             await asyncio.to_thread(remove_tree, store)
-            refs = await _users_refs(repo)
+            refs = await repo.packed_user_refs()
             await asyncio.to_thread(_link_objects, repo.git_dir, store)
             write_atomically(store / "refs", refs, durably=True)
             write_atomically(store / "start", start, durably=True)
@@ -295,14 +299,6 @@ def _link_tree(source: Path, copy: Path) -> None:
                     os.link(f"{parent}/{name}", f"{target}/{name}")
                 except PermissionError:  # another user's file, or a file system without links
                     shutil.copyfile(f"{parent}/{name}", f"{target}/{name}")
-
-
-async def _users_refs(repo: Repository) -> bytes:
-    """List the branches and tags as `packed-refs` does, without the lanes of any run."""
-    listing = ("for-each-ref", "--format=%(objectname) %(refname)")
-    found = await repo.git.run(*listing, BRANCHES, "refs/tags/", "refs/remotes/")
-    lanes = LANES.removeprefix("refs/heads").encode()
-    return b"".join(line for line in found.stdout.splitlines(keepends=True) if lanes not in line)
 
 
 def _parse_refs(listing: str) -> dict[str, Oid]:

@@ -1,7 +1,9 @@
 """A repository: where its parts lie, and its refs."""
 
+import asyncio
 import hashlib
 import itertools
+import math
 import os
 import re
 import secrets
@@ -11,18 +13,25 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from cyberined.errors import UsageError
 from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, again_if_killed
 from cyberined.git.commits import Author
 from cyberined.git.crash_recovery import WorktreeList, change_refs
+from cyberined.git.refs import RefCache, list_refs
 from cyberined.git.store import CliStore, Store
-from cyberined.model.names import BRANCHES, Oid, escaped
+from cyberined.model.names import BRANCHES, LANES, Oid, escaped
 from cyberined.system.files import read_untrusted, state_home, write_atomically
 from cyberined.system.locks import Lock, holding
 from cyberined.text import one_line, slug
 
+if TYPE_CHECKING:
+    from cyberined.git.store_pygit2 import Pygit2Store
+
+_CONFIG_MAX_AGE_SECONDS = 1
+_STATE_RECORD = "cyberine/state-directory"
+_MAX_PATH_BYTES = 4096
 _HAS_MANY_VALUES = re.compile(
     r"\.(fetch|push|helper|(push)?insteadof|displayref|active|directory|extraheader|ignorerevsfile)$"
 )
@@ -82,9 +91,26 @@ def _escaped(text: str) -> str:
     return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
 
 
-_CONFIG_MAX_AGE_SECONDS = 1
-_STATE_RECORD = "cyberine/state-directory"
-_MAX_PATH_BYTES = 4096
+@dataclass
+class _ConfigCache:
+    """The latest reading of the configuration, which jobs that start together share."""
+
+    config: Config = Config(())
+    read_at: float = -math.inf
+    reading: asyncio.Event | None = None
+
+    async def get(self, git: Git) -> Config:
+        while self.reading:
+            await self.reading.wait()
+        if time.monotonic() - self.read_at > _CONFIG_MAX_AGE_SECONDS:
+            self.reading = done = asyncio.Event()
+            try:
+                self.config = await Config.read(git)
+                self.read_at = time.monotonic()
+            finally:
+                self.reading = None
+                done.set()
+        return self.config
 
 
 class Checkout(NamedTuple):
@@ -134,7 +160,8 @@ class Repository:
     @cached_property
     def git(self) -> Git:
         # With safe.bareRepository set, git finds a bare repository only if told where it is.
-        git = Git(self.root, {} if self.checkout else {"GIT_DIR": str(self.git_dir)})
+        env = {} if self.checkout else {"GIT_DIR": str(self.git_dir)}
+        git = Git(self.root, env, read_object=self._read_object)
         return git.with_env(**self.author.variables()) if self.author else git
 
     @property
@@ -143,9 +170,7 @@ class Repository:
 
     async def config(self) -> Config:
         """Read all of the git configuration. Jobs that start together share one reading."""
-        if not self._config or time.monotonic() - self._config[0][0] > _CONFIG_MAX_AGE_SECONDS:
-            self._config[:] = [(time.monotonic(), await Config.read(self.users_git))]
-        return self._config[0][1]
+        return await self._config.get(self.users_git)
 
     async def merging_git(self) -> Git:
         """Return git that reports a conflict wherever it would have run a merge driver."""
@@ -153,14 +178,22 @@ class Repository:
         return self.git.with_config(*(f"merge.{name}.driver=false" for name in drivers))
 
     @cached_property
-    def _config(self) -> list[tuple[float, Config]]:
-        return []
+    def _config(self) -> _ConfigCache:
+        return _ConfigCache()
 
     @cached_property
     def store(self) -> Store:
+        return self._pygit2_store or CliStore(self.git, self.git_dir)
+
+    @cached_property
+    def _pygit2_store(self) -> "Pygit2Store | None":
+        # Slow to import, and the process that moves a branch mostly reads no object.
         from cyberined.git.store_pygit2 import Pygit2Store
 
-        return Pygit2Store.open(self.git_dir) or CliStore(self.git, self.git_dir)
+        return Pygit2Store.open(self.git_dir)
+
+    def _read_object(self, oid: str) -> tuple[str, bytes] | None:
+        return self._pygit2_store.read_object(oid) if self._pygit2_store else None
 
     @cached_property
     def name(self) -> str:
@@ -217,11 +250,26 @@ class Repository:
 
     async def refs(self, *patterns: str) -> dict[str, Oid]:
         # Not through the store: while git packs refs, libgit2 leaves some out of a listing.
-        listing = await self.git.text(
-            "for-each-ref", "--format=%(objectname) %(refname)", *patterns
-        )
-        pairs = (line.split(" ", 1) for line in listing.split("\n") if line)
-        return {name: Oid(oid) for oid, name in pairs}
+        return (await list_refs(self.git, *patterns)).tips
+
+    async def packed_user_refs(self) -> bytes:
+        """List the branches and tags as `packed-refs` does, without the lanes of any run."""
+        prefixes = (BRANCHES, "refs/tags/", "refs/remotes/")
+
+        async def ask_git() -> bytes:
+            found = await self.git.run(
+                "for-each-ref", "--format=%(objectname) %(refname)", *prefixes
+            )
+            lanes = LANES.removeprefix("refs/heads").encode()
+            return b"".join(
+                line for line in found.stdout.splitlines(keepends=True) if lanes not in line
+            )
+
+        return await self._user_refs.get(prefixes, ask_git)
+
+    @cached_property
+    def _user_refs(self) -> RefCache[bytes]:
+        return RefCache(self.git_dir)
 
     async def delete_refs(self, refs: dict[str, Oid]) -> None:
         """Delete them all if none has moved. Only git does this safely."""

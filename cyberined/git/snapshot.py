@@ -222,7 +222,7 @@ async def snapshot(
         entries += [f"0 {start}\t{path}" for path in untracked]
         await index.set(entries := entries + await _staged_modes(index.git, staged))
         is_changed = status.modified or taken or entries
-        tree = await index.tree() if is_changed else await tree_of(index.git, start)
+        tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
         redacted = dict(index.redacted)
 
         left_out += [
@@ -242,9 +242,9 @@ async def snapshot(
         await index.set([f"0 {start}\t{directory}" for directory in inner])
         await index.add(aside)
         everything = await index.tree() if aside or inner else tree
-    git = await worktree.repo.merging_git()
     bulky = []
     if provided.tree or _may_be_bulky(worktree.path, taken):
+        git = await worktree.repo.merging_git()
         made = wanted = await changes(git, start, tree)
         if provided.tree:
             wanted = await _without_setup(git, start, provided.tree, tree, made)
@@ -267,7 +267,11 @@ async def tracked_files(
         added = [path for path in also if _is_file(worktree.path, path)]
         # A file that `setup` fills with a token stays as it was committed.
         await index.add([*status.modified, *added], status.modified, or_redacted=False)
-        tree = await index.tree() if status.modified or added else await tree_of(index.git, start)
+        tree = (
+            await index.tree()
+            if status.modified or added
+            else await tree_of(worktree.repo.git, start)
+        )
     return tree, await asyncio.to_thread(_ignored_work, worktree, status, set())
 
 

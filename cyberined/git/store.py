@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -11,7 +12,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.command import Git, GitError, KilledError, nul_terminated
 from cyberined.git.commits import CYBERINE
 from cyberined.git.crash_recovery import change_refs
-from cyberined.git.refs import RefBusyError
+from cyberined.git.refs import RefBusyError, RefCache
 from cyberined.model.names import Oid
 
 FILE_MODE = 0o100644
@@ -117,10 +118,13 @@ class CliStore:
     def __init__(self, git: Git, git_dir: Path | None = None) -> None:
         """Without `git_dir`, it cannot move refs."""
         self._git_dir = git_dir
+        self._resolved = RefCache[str](git_dir) if git_dir else None
         self._git = git.with_env(**CYBERINE.variables())
 
     async def resolve(self, ref: str) -> Oid | None:
-        found = await self._git.text("rev-parse", "--verify", "--quiet", ref, ok=(0, 1))
+        ask_git = partial(self._git.text, "rev-parse", "--verify", "--quiet", ref, ok=(0, 1))
+        # A waiting driver polls its run's ref, which must not start a git each time.
+        found = await (self._resolved.get((ref,), ask_git) if self._resolved else ask_git())
         return Oid(found) if found else None
 
     async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:

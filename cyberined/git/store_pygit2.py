@@ -5,12 +5,13 @@ it read before locking, and so can destroy the user's branches.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 import pygit2
-from pygit2.enums import FileMode, RepositoryOpenFlag
+from pygit2.enums import FileMode, ObjectType, RepositoryOpenFlag
 
 from cyberined.git.commits import CYBERINE
 from cyberined.git.crash_recovery import writing_ref
@@ -80,6 +81,24 @@ class Pygit2Store:
     async def write_blob(self, data: bytes) -> Oid:
         with _as_os_error():
             return Oid(str(self._repo.create_blob(data)))
+
+    def read_object(self, oid: str) -> tuple[str, bytes] | None:
+        """Return an object's type and content, or None where git might give another answer."""
+        if len(oid) == pygit2.GIT_OID_HEXSZ and not self._has_replacements():
+            with suppress(KeyError, ValueError, OSError, pygit2.GitError):
+                kind, content = self._repo.odb.read(oid)
+                return ObjectType(kind).name.lower(), content
+        return None
+
+    def _has_replacements(self) -> bool:
+        """Say whether `git replace` is in use, which libgit2 ignores."""
+        return (self._git_dir / "refs/replace").exists() or self._has_packed_replacements
+
+    @cached_property
+    def _has_packed_replacements(self) -> bool:
+        with suppress(FileNotFoundError):
+            return b" refs/replace/" in (self._git_dir / "packed-refs").read_bytes()
+        return False
 
     def _look_up(self, ref: str) -> Oid | None:
         try:

@@ -2,11 +2,17 @@
 
 import asyncio
 import os
+import random
+import shutil
 import subprocess
 import sys
+import time
+from dataclasses import replace
 
 import pytest
 
+from cyberined.git.commits import tree_of
+from cyberined.git.diff import changes
 from cyberined.git.notes import write_note
 from cyberined.git.refs import RefBusyError
 from cyberined.git.repository import Repository
@@ -37,13 +43,33 @@ def kind(request):
 
 @pytest.fixture
 def repo(project, monkeypatch):
-    monkeypatch.setattr(os, "environ", project.env)
+    for name in os.environ.keys() - project.env.keys() - {"PYTEST_CURRENT_TEST"}:
+        monkeypatch.delenv(name)
+    for name, value in project.env.items():
+        monkeypatch.setenv(name, value)
     return asyncio.run(Repository.discover(project.path))
 
 
 @pytest.fixture
 def store(repo, kind):
     return CliStore(repo.git, repo.git_dir) if kind == "cli" else Pygit2Store(repo.git_dir)
+
+
+@pytest.fixture
+def gits(project, repo, monkeypatch):
+    """Return a function that lists the gits that cyberine has started since its last call."""
+    real, log = shutil.which("git"), project.desk / "gits"
+    project.write(
+        {"git": f'#!/bin/sh\necho "$*" >>"{log}"\nexec "{real}" "$@"\n'}, project.root / "shim"
+    )
+    monkeypatch.setenv("PATH", f"{project.root / 'shim'}:{os.environ['PATH']}")
+
+    def started():
+        lines = log.read_text().splitlines() if log.exists() else []
+        log.unlink(missing_ok=True)
+        return lines
+
+    return started
 
 
 def test_what_is_written_is_read_back_by_the_store_and_by_git(project, store):
@@ -120,3 +146,107 @@ def test_deleting_refs_while_git_packs_them_loses_none_of_the_users(project, rep
     asyncio.run(churn())
 
     assert len(project.refs("refs/heads")) == 41
+
+
+@pytest.mark.parametrize("form", ["--object-format=sha256", "--ref-format=reftable"])
+def test_polling_an_unchanged_ref_starts_no_git_and_misses_no_change(project, gits, form):
+    shutil.rmtree(project.path / ".git")
+    if project.execute("git", "init", "--quiet", "--initial-branch=main", form).returncode:
+        pytest.skip(f"this git has no {form}")
+    one, two = project.commit({"a": "1"}), project.commit({"a": "2"})
+    store = CliStore((repo := Repository(project.path / ".git", project.path)).git, repo.git_dir)
+
+    async def poll(expected):
+        assert await store.resolve(REF) == expected
+        gits()
+        assert {await store.resolve(REF) for _ in range(20)} == {expected}
+        assert gits() == []
+
+    async def story():
+        await poll(None)
+        for commit in (one, two, one):
+            project.git("update-ref", REF, commit)
+            await poll(commit)
+        for commit in (two, one):
+            project.git("update-ref", REF, commit)
+            project.git("pack-refs", "--all")
+            await poll(commit)
+        project.git("symbolic-ref", "refs/heads/alias", REF)
+        assert await store.resolve("refs/heads/alias") == one
+        project.git("update-ref", REF, two)
+        assert await store.resolve("refs/heads/alias") == two
+        project.git("update-ref", "-d", REF)
+        await poll(None)
+
+    asyncio.run(story())
+
+
+def test_a_change_of_packed_refs_that_their_status_hides_is_seen(project, repo):
+    one, two = project.request("one"), project.request("two")
+    refs = [REF, *(f"refs/tags/{number}" for number in range(200))]
+    project.git("update-ref", "--stdin", stdin="".join(f"create {ref} {one}\n" for ref in refs))
+    project.git("pack-refs", "--all")
+    store, packed = CliStore(repo.git, repo.git_dir), repo.git_dir / "packed-refs"
+    recent = (time.time_ns() + 60 * 10**9,) * 2  # ahead, so that a slow machine does not age it
+    os.utime(packed, ns=recent)
+    assert asyncio.run(store.resolve(REF)) == one
+
+    packed.write_text(packed.read_text().replace(one, two))
+    os.utime(packed, ns=recent)
+
+    assert asyncio.run(store.resolve(REF)) == two
+
+
+def test_jobs_share_one_listing_of_the_users_refs_and_one_of_the_config(project, repo, gits):
+    async def story():
+        await asyncio.gather(*(repo.config() for _ in range(4)))
+        assert len(gits()) == 1
+        first = await repo.packed_user_refs()
+        gits()
+        project.git("branch", "swarm-lane/r--1")
+        assert (await repo.packed_user_refs(), gits()) == (first, [])
+        project.git("tag", "v1")
+        assert b"refs/tags/v1" in await repo.packed_user_refs()
+
+    asyncio.run(story())
+
+
+def test_small_differences_are_found_without_git_and_are_what_git_finds(project, repo, gits):
+    draw, names = random.Random(0), ["a", "a.b", "a-b", "ab", "b c", "\u00e9", ".d"]
+    blobs = [project.git("hash-object", "-w", "--stdin", stdin=text) for text in "12"]
+    kinds = [f"{mode} blob {blob}" for mode in ("100644", "100755", "120000") for blob in blobs]
+    kinds.append(f"160000 commit {project.tip()}")
+
+    def tree(depth):
+        def entry():
+            is_tree = depth and draw.random() < 0.4
+            return f"040000 tree {tree(depth - 1)}" if is_tree else draw.choice(kinds)
+
+        chosen = draw.sample(names, draw.randint(0, 5))
+        return project.git("mktree", stdin="".join(f"{entry()}\t{name}\n" for name in chosen))
+
+    async def story():
+        only_git = replace(repo.git, read_object=lambda _: None)
+        for _ in range(25):
+            old, new = tree(2), project.git("commit-tree", "-m", "New", tree(2))
+            for globs in (["**"], ["a"], ["a/a", ".d", "a.b/ab"]):
+                found = await changes(repo.git, old, new, globs), await tree_of(repo.git, new)
+                assert gits() == []
+                assert found == (
+                    await changes(only_git, old, new, globs),
+                    await tree_of(only_git, new),
+                )
+                gits()
+
+    asyncio.run(story())
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_replaced_commit_is_read_as_git_reads_it(project, repo, packed):
+    old, new = project.tip(), project.commit({"a": "1"})
+    project.git("replace", new, old)
+    if packed:
+        project.git("pack-refs", "--all")
+        shutil.rmtree(repo.git_dir / "refs/replace", ignore_errors=True)
+
+    assert asyncio.run(changes(repo.git, old, new)) == []
