@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 from cyberined.git.command import Git, GitError, KilledError
 from cyberined.git.refs import RefBusyError
 from cyberined.model.names import OWN_REFS
-from cyberined.system.files import remove_tree, state_home, write_atomically
+from cyberined.system.files import read_untrusted, remove_tree, state_home, write_atomically
 from cyberined.system.locks import holding, on_behalf_of, try_lock
 
 T = TypeVar("T")
@@ -95,8 +95,12 @@ class WorktreeList:
 
     def entry_of(self, path: Path) -> Path | None:
         """Find a worktree's entry without its `.git` file, which a job can change."""
-        entries = self.git_dir.glob(f"worktrees/{glob.escape(path.name)}*")
-        return next((entry for entry in entries if _worktree_of(entry) == path), None)
+        entries = list(self.git_dir.glob(f"worktrees/{glob.escape(path.name)}*"))
+        # Git mostly records the real path, and resolving each entry's is slow in a large pool.
+        link = os.fsencode(f"{path}/.git\n")
+        exact = (one for one in entries if read_untrusted(one / "gitdir", len(link)) == link)
+        resolved = (one for one in entries if _worktree_of(one) == path)
+        return next(exact, None) or next(resolved, None)
 
     def paths(self) -> list[Path]:
         """Unlike the rest, this needs no lock."""

@@ -14,9 +14,14 @@ It runs once per job, so it imports next to nothing, and nothing of cyberine.
 
 import os
 import select
-import signal
 import sys
 import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # `signal` only adds enums, which cost a quarter of the start-up
 
 GRACE_SECONDS = 4.0  # gemini takes 2.5 s to obey SIGTERM
 GRACE_FOR_STRAYS_SECONDS = 0.3
@@ -95,7 +100,7 @@ def _pump(relays: list[_Relay], seconds: float, *watched: int) -> list[int]:
 
 def _adopt_orphans() -> None:
     if sys.platform == "linux":
-        import ctypes
+        import ctypes  # the driver imports this module for its constants, and needs no ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -110,7 +115,8 @@ def _reap(exits: dict[int, int]) -> bool:
     return True
 
 
-def _signal_descendants(number: signal.Signals) -> None:
+def _signal_descendants(number: int) -> None:
+    # Slow to import, and most commands leave no process behind.
     from contextlib import suppress
 
     import psutil
@@ -136,7 +142,7 @@ def _sweep(exits: dict[int, int], grace: float, relays: list[_Relay]) -> None:
 
 
 def _report_timeout(lifeline: int) -> None:
-    from contextlib import suppress
+    from contextlib import suppress  # slow to import, and most commands end in time
 
     with suppress(ConnectionError):  # the driver has just died
         os.write(lifeline, TIMED_OUT)
@@ -208,4 +214,5 @@ def _supervise(lifeline: int, timeout: float, argv: list[str]) -> int:
 
 if __name__ == "__main__":
     sys.path.append(sys.argv[1])
-    sys.exit(_supervise(int(sys.argv[2]), float(sys.argv[3]), sys.argv[4:]))
+    # Nothing is buffered, and the job is not over until this process is.
+    os._exit(_supervise(int(sys.argv[2]), float(sys.argv[3]), sys.argv[4:]))

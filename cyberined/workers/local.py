@@ -36,7 +36,7 @@ from cyberined.workspace.collect import (
 from cyberined.workspace.hooks_and_drivers import NewCommit, merge_with_drivers, run_commit_hooks
 from cyberined.workspace.pool import Lease, Pool
 from cyberined.workspace.ports import PortWatch, check_turn, mentions_a_taken_port
-from cyberined.workspace.variables import job_environment, keys_here
+from cyberined.workspace.variables import keys_here
 from cyberined.workspace.workspace import LocalEnvironment, SetupError, Workspace, Workspaces
 
 _COMMIT_POLL_SECONDS = 0.2
@@ -257,7 +257,7 @@ class LocalWorker:
         """Run the agent, with the lease on disk always saying how far it has come."""
         is_command = isinstance(engine, CommandEngine)
         environment = await workspace.agent_environment(
-            own_state(engine, job_environment(self._trust)),
+            own_state(engine, workspace.user_env),
             # A user's own command may write what it likes in a read-only role: that is thrown away.
             read_only=order.read_only and not is_command,
             many_programs=not (is_command or isinstance(engine, AgentCli)),

@@ -56,10 +56,13 @@ def without_keys(trust: UserOnlySettings) -> dict[str, str]:
 
 def job_environment(trust: UserOnlySettings, *, is_agent: bool = False) -> dict[str, str]:
     """Return the environment less its credentials. `pass_env` gives model keys to agents only."""
-    withheld = _withheld(trust)
-    env = {name: value for name, value in without_keys(trust).items() if name not in withheld}
-    passed = {name: key for name, key in keys_here(trust).items() if name in trust.pass_env}
-    return env | passed if is_agent else env
+    env = {
+        name: value
+        for name, value in without_keys(trust).items()
+        if name in trust.pass_env or not is_credential(name, value)
+    }
+    keys = keys_here(trust) if is_agent and trust.pass_env else {}
+    return env | {name: key for name, key in keys.items() if name in trust.pass_env}
 
 
 def explain_failure(trust: UserOnlySettings, output: str, *, sandboxed: bool) -> str | None:

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from cyberined.engines.base import EngineError, EngineState, OnLine
@@ -194,6 +195,15 @@ class Workspace:
             return visible_worktrees_home() / repo.name
         return self.slot.worktree.path
 
+    @cached_property
+    def user_env(self) -> dict[str, str]:
+        """The user's environment, less what is withheld from jobs."""
+        return job_environment(self.trust)
+
+    @cached_property
+    def _agent_env(self) -> dict[str, str]:
+        return job_environment(self.trust, is_agent=True)
+
     @property
     def home(self) -> Home:
         overlays = bool(self.sandbox and self.sandbox.overlays)
@@ -245,7 +255,7 @@ class Workspace:
         return LocalEnvironment(
             self.slot.worktree.path,
             self._scratch,
-            job_environment(self.trust) | self.variables,
+            self.user_env | self.variables,
             {},
             self.log,
             self.timeout,
@@ -259,7 +269,7 @@ class Workspace:
     ) -> LocalEnvironment:
         """Return the means to run an agent."""
         environment = self.environment()
-        environment.env = job_environment(self.trust, is_agent=True) | self.variables
+        environment.env = self._agent_env | self.variables
         environment.keys = credentials_here(self.trust)
         add_secrets_in(self.log.secrets, state.logins)
         if not (self.sandbox and self.sandbox.overlays):
@@ -284,7 +294,7 @@ class Workspace:
         return await note_provided(self.slot.worktree, commit, self.log.secrets)
 
     def _adapt_environment(self) -> None:
-        slot, env = self.slot, job_environment(self.trust)
+        slot, env = self.slot, self.user_env
         for name in ("build", "files"):
             (slot.scratch / name).mkdir(exist_ok=True)
         self.variables |= own_build_directories(env, slot.scratch / "build", self.cwd)
@@ -298,7 +308,7 @@ class Workspace:
     async def _find_borrowed(self) -> None:
         repo = self.slot.repo
         if self.sandbox:
-            env = job_environment(self.trust, is_agent=True) | self.variables
+            env = self._agent_env | self.variables
             texts = [*self._commands, *(env[name] for name in env if not name.endswith("PWD"))]
             others = checkouts_named_in(repo, [*texts, env.get("PWD", "")])
             others = [path for path in others if not Path.home().resolve().is_relative_to(path)]
