@@ -4,7 +4,6 @@
 settings such as `merge.autoStash` that rearrange the user's uncommitted work.
 """
 
-import asyncio
 import json
 import os
 import shutil
@@ -42,6 +41,7 @@ from cyberined.model.names import BRANCHES, Oid, escaped
 from cyberined.system.files import full_disk, write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.process import open_process
+from cyberined.system.tasks import Backoff, in_thread
 from cyberined.text import abbreviate_list, one_line
 
 _SIGNATURE = b"A landing is updating this checkout. If it was interrupted, run `cyberine resume`.\n"
@@ -57,17 +57,15 @@ class IndexLock:
 
     async def take(self, git: Git) -> Git:
         """Take it, or take it over from a landing that died. Gives git on a copy of the index."""
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + _TIMEOUT_SECONDS
+        retry = Backoff(_TIMEOUT_SECONDS, 0.02)
         while not self._is_ours():
             self._discard_copy()
             self._copy.write_bytes(_SIGNATURE)
             try:
                 self.path.hardlink_to(self._copy)  # so that it is never there unsigned
             except FileExistsError:
-                if loop.time() > deadline:
+                if not await retry.wait():
                     raise BusyError(f"another git holds {self.path}") from None
-                await asyncio.sleep(0.02)
         self._discard_copy()
         with suppress(FileNotFoundError):
             # With its time, by which git tells the entries that it must not trust.
@@ -398,7 +396,7 @@ async def discard_written(git: Git, old: Oid, new: Oid, since: float) -> None:
     """Delete what an update has written since then. This needs no space, and frees some."""
     for change in await changes(git, old, new):
         place = git.cwd / change.path
-        content = _content(place)
+        content = await in_thread(_content, place)
         if content is None or place.lstat().st_mtime < since - _CLOCK_SLACK_SECONDS:
             continue
         if await _is_start_of_new(git, change, content) and not await _is_old(git, change, content):
@@ -433,8 +431,8 @@ def _deletions_first(goals: Sequence[Change]) -> list[Change]:
 async def _is_ours(git: Git, change: Change) -> bool:
     """Whether the file is gone, or is as it was, or is all or the start of what it was to be."""
     place = git.cwd / change.path
-    if (content := _content(place)) is None:
-        return not place.is_dir() or not any(inner.is_file() for inner in place.rglob("*"))
+    if (content := await in_thread(_content, place)) is None:
+        return not (place.is_dir() and await in_thread(any, map(Path.is_file, place.rglob("*"))))
     return await _is_start_of_new(git, change, content) or await _is_old(git, change, content)
 
 

@@ -19,6 +19,7 @@ from cyberined.git.refs import RefBusyError
 from cyberined.model.names import OWN_REFS
 from cyberined.system.files import read_untrusted, remove_tree, state_home, write_atomically
 from cyberined.system.locks import holding, on_behalf_of, try_lock
+from cyberined.system.tasks import Backoff, in_thread
 
 T = TypeVar("T")
 _OTHER_GITS_SECONDS = 10
@@ -232,14 +233,13 @@ async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since
         path: seen for path, seen in suspects.items() if seen[1] >= since - _CLOCK_SLACK_SECONDS
     }
     directories = [git.cwd, git_dir, *WorktreeList(git_dir).paths()]
-    deadline = time.monotonic() + _OTHER_GITS_SECONDS
-    at_work = _gits_in(directories) if suspects else set()
+    retry = Backoff(_OTHER_GITS_SECONDS, 0.02, 0.1)
+    at_work = await in_thread(_gits_in, directories) if suspects else set()
     # Not `psutil.wait_procs`: it would reap our own gits, whose exit codes asyncio needs.
     while at_work and any(_identity(path) == seen for path, seen in suspects.items()):
-        if time.monotonic() > deadline:
+        if not await retry.wait():
             return False
-        await asyncio.sleep(0.02)
-        at_work &= _gits_in(directories)
+        at_work &= await in_thread(_gits_in, directories)
     for path, seen in suspects.items():
         if _identity(path) == seen:
             path.unlink(missing_ok=True)
@@ -247,7 +247,7 @@ async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since
 
 
 def _gits_in(directories: list[Path]) -> set[int]:
-    import psutil
+    import psutil  # slow to import, and a git is seldom killed
 
     found = set()
     for process in psutil.process_iter():

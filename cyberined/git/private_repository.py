@@ -5,7 +5,6 @@ the job's refs, index and objects as plain data, through a second repository tha
 reach.
 """
 
-import asyncio
 import hashlib
 import os
 import re
@@ -32,6 +31,7 @@ from cyberined.model.names import BRANCHES, Oid, RunId
 from cyberined.redaction import Secrets
 from cyberined.system.files import read_untrusted, remove_tree, replace_file, write_atomically
 from cyberined.system.locks import holding
+from cyberined.system.tasks import in_thread
 
 # These describe the user's own git directory and checkout, or let git log in somewhere.
 _NOT_COPIED = re.compile(
@@ -91,7 +91,7 @@ class PrivateRepository:
 
     async def create(self, head: Oid, contest: RunId | None = None) -> None:
         """Start afresh, with a detached HEAD. A contest's jobs all borrow from one snapshot."""
-        await asyncio.to_thread(remove_tree, self.directory)
+        await in_thread(remove_tree, self.directory)
         config = await self.source.config()
         if contest:
             store, first = await _snapshot(self.source, contest, head)
@@ -107,7 +107,7 @@ class PrivateRepository:
         for name in ("refs/heads", "refs/tags", "hooks", "info"):
             (self.git_dir / name).mkdir(parents=True)
         (self.git_dir / "packed-refs").write_bytes(refs)
-        self._copy_repository_files(config)
+        await in_thread(self._copy_repository_files, config)
         self._initialise(self.reader_dir, head, form, [self.git_dir / "objects", *alternates])
         for name in ("refs", "packed-refs"):
             (self.reader_dir / name).symlink_to(self.git_dir / name)
@@ -271,9 +271,9 @@ async def _snapshot(repo: Repository, contest: RunId, start: Oid) -> tuple[Path,
     async with holding(repo.lock_path("snapshots"), _SNAPSHOT_TIMEOUT, what="the objects"):
         if len(first := os.fsdecode(read_untrusted(store / "start", _MAX_REF_BYTES))) != len(start):
             first = start
-            await asyncio.to_thread(remove_tree, store)
+            await in_thread(remove_tree, store)
             refs = await repo.packed_user_refs()
-            await asyncio.to_thread(_link_objects, repo.git_dir, store)
+            await in_thread(_link_objects, repo.git_dir, store)
             write_atomically(store / "refs", refs, durably=True)
             write_atomically(store / "start", start, durably=True)
     return store, Oid(first)

@@ -3,12 +3,9 @@
 Whatever the user's settings say, only what is named travels.
 """
 
-import asyncio
 import logging
 import os
-import random
 import re
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +14,7 @@ from typing import Literal, NamedTuple, Self, TypeVar
 from cyberined.git.command import ANY_EXIT, Git, GitError
 from cyberined.git.repository import Repository
 from cyberined.model.names import BRANCHES, Oid
+from cyberined.system.tasks import Backoff
 
 _FETCH = (
     *("--quiet", "--no-tags", "--no-prune"),
@@ -146,14 +144,13 @@ class RetryingRemote:
         return Transport(self._git, _ALIAS)
 
     async def _again(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        deadline, pause = time.monotonic() + self.patience, 0.1
+        retry = Backoff(self.patience, 0.2, _MAX_PAUSE)
         while True:
             try:
                 return await attempt()
             except GitError as error:
-                if time.monotonic() > deadline:
+                was_short = retry.pause < _MAX_PAUSE
+                if not await retry.wait():
                     raise
-                if pause < _MAX_PAUSE <= 2 * pause:
+                if was_short and retry.pause == _MAX_PAUSE:
                     self.on_wait(f"waiting for `temporal.remote`, as {error}")
-            pause = min(2 * pause, _MAX_PAUSE)
-            await asyncio.sleep(random.uniform(0.5, 1) * pause)

@@ -4,7 +4,6 @@ The files are what counts, whether the agent committed them, staged them or did 
 commits are not taken over, so neither is a secret that one of them held for a moment.
 """
 
-import asyncio
 import hashlib
 import mmap
 import os
@@ -43,6 +42,7 @@ from cyberined.model.decision import HoldReason
 from cyberined.model.names import Oid
 from cyberined.redaction import Secrets
 from cyberined.system.files import is_real_directory, read_untrusted, replace_file
+from cyberined.system.tasks import in_thread
 from cyberined.text import utf8_safe
 
 MAX_NEW_FILE_BYTES = 25 * 2**20
@@ -109,10 +109,10 @@ class _Index:
     ) -> None:
         """Add, update or remove files as `git add` would, but store no secret."""
         # Git refuses a path whose directory has become a symbolic link.
-        gone = await asyncio.to_thread(_beyond_links, self.git.cwd, paths)
+        gone = await in_thread(_beyond_links, self.git.cwd, paths)
         await self.set([f"0 {self._start}\t{path}" for path in gone])
         paths = [path for path in paths if path not in gone]
-        plain, with_secrets = await asyncio.to_thread(self._sort, paths, known or {})
+        plain, with_secrets = await in_thread(self._sort, paths, known or {})
         public = {one for one in set().union(*with_secrets.values()) if await self._is_public(one)}
         entries = []
         for path, found in with_secrets.items():
@@ -169,8 +169,12 @@ class _Index:
 
     async def _store_redacted(self, path: str, found: Collection[bytes]) -> str:
         place = self.git.cwd / path
-        raw = os.fsencode(place.readlink()) if place.is_symlink() else place.read_bytes()
-        self.redacted[path] = content = self._secrets.remove(found, raw)
+        raw = (
+            os.fsencode(place.readlink())
+            if place.is_symlink()
+            else await in_thread(place.read_bytes)
+        )
+        self.redacted[path] = content = await in_thread(self._secrets.remove, found, raw)
         name = os.fsdecode(self._secrets.remove(found, os.fsencode(path)))
         how = "--no-filters" if place.is_symlink() else f"--path={name}"
         blob = await self.git.text("hash-object", "-w", "--stdin", how, stdin=content)
@@ -207,7 +211,7 @@ async def snapshot(
         from_setup = provided.includes([*status.untracked, *status.ignored, *forced])
         new = [one for one in status.untracked if one not in from_setup and not is_cache(one)]
         nested = [path.rstrip("/") for path in new if path.endswith("/")]
-        hidden = await asyncio.to_thread(_ignored_work, worktree, status, from_setup)
+        hidden = await in_thread(_ignored_work, worktree, status, from_setup)
         left_out = [path for path in hidden if _KEY_FILE.fullmatch(PurePosixPath(path).name)]
         forced = [path for path in forced if path not in from_setup and path not in left_out]
         # Output that the agent staged along with all else, by `git add -f .`, may be meant or not.
@@ -225,13 +229,8 @@ async def snapshot(
         tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
         redacted = dict(index.redacted)
 
-        left_out += [
-            file
-            for path in sorted(untracked)
-            if path in status.modified
-            and not _is_as_committed(worktree.path / path, status.modified[path])
-            for file in written_files(worktree.path, path)
-        ]
+        if untracked:
+            left_out += await in_thread(_edited_among, worktree, status, untracked)
         left_out += [
             path
             for path in status.untracked
@@ -272,7 +271,7 @@ async def tracked_files(
             if status.modified or added
             else await tree_of(worktree.repo.git, start)
         )
-    return tree, await asyncio.to_thread(_ignored_work, worktree, status, set())
+    return tree, await in_thread(_ignored_work, worktree, status, set())
 
 
 def write_redacted(worktree: Worktree, redacted: dict[str, bytes]) -> None:
@@ -357,6 +356,16 @@ def _is_file(top: Path, path: str) -> bool:
 def _ignored_work(worktree: Worktree, status: _Status, from_setup: set[str]) -> list[str]:
     own = (path for path in status.ignored if path not in from_setup)
     return [file for path in own for file in written_files(worktree.path, path)]
+
+
+def _edited_among(worktree: Worktree, status: _Status, paths: Iterable[str]) -> list[str]:
+    return [
+        file
+        for path in sorted(paths)
+        if path in status.modified
+        and not _is_as_committed(worktree.path / path, status.modified[path])
+        for file in written_files(worktree.path, path)
+    ]
 
 
 async def _untracked_by_the_job(git: Git, staged: Sequence[Change]) -> set[str]:

@@ -1,8 +1,6 @@
 """The narrow way to cyberine's own objects and refs, and what is built on it alone."""
 
-import asyncio
 import os
-import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +12,7 @@ from cyberined.git.commits import CYBERINE
 from cyberined.git.crash_recovery import change_refs
 from cyberined.git.refs import RefBusyError, RefCache
 from cyberined.model.names import Oid
+from cyberined.system.tasks import Backoff
 
 FILE_MODE = 0o100644
 TREE_MODE = 0o040000
@@ -66,24 +65,22 @@ async def update_ref(
     store: Store, ref: str, advance: Callable[[Oid | None], Awaitable[Oid]]
 ) -> Oid:
     """Compare-and-swap. `advance` decides afresh on each pass, as another writer may have won."""
-    loop = asyncio.get_running_loop()
-    deadline, pause = loop.time() + _TIMEOUT_SECONDS, 0.002
+    retry = Backoff(_TIMEOUT_SECONDS, 0.001, 0.15)
     while True:
         old = await store.resolve(ref)
         new = await advance(old)
         try:
             if new == old or await store.swap(ref, old, new):
                 return new
-            deadline = loop.time() + _TIMEOUT_SECONDS  # someone got through, so nothing is stuck
+            retry.extend(_TIMEOUT_SECONDS)  # another writer succeeded, so nothing is stuck
+            await retry.wait()
         except RefBusyError as busy:
-            if loop.time() > deadline:
+            if not await retry.wait():
                 raise CyberineError(
                     f"cannot write {ref}: {busy}",
                     hint="Check the disk. If a lock file is in the way and no git is running, "
                     "remove it. Then try again.",
                 ) from None
-        await asyncio.sleep(random.uniform(0, pause))
-        pause = min(2 * pause, 0.2)
 
 
 async def set_ref(store: Store, ref: str, new: Oid) -> None:

@@ -1,6 +1,5 @@
 """One of cyberine's linked worktrees, made to hold exactly one commit and nothing else."""
 
-import asyncio
 import json
 import posixpath
 import re
@@ -21,6 +20,7 @@ from cyberined.model.names import Oid
 from cyberined.model.steps import key_of
 from cyberined.system.files import remove_tree, replace_file
 from cyberined.system.locks import holding
+from cyberined.system.tasks import in_thread
 from cyberined.text import escape_glob
 
 # Each of these, inherited from the user's checkout, would hide files or edits from cyberine.
@@ -98,7 +98,7 @@ class Worktree:
             if not await self._reuse(commit, spare):
                 await self._create(commit)
             self.link()
-            self._remember_index()
+            await in_thread(self._remember_index)
 
         await again_if_killed(attempt)
 
@@ -136,7 +136,7 @@ class Worktree:
             await git.run("read-tree", tree)
             if differing := await changes(git, in_place_of, tree):
                 for change in (change for change in differing if change.deleted):
-                    remove_tree(self.path / change.path)
+                    await in_thread(remove_tree, self.path / change.path)
                 paths = nul_terminated(one.path for one in differing if not one.deleted)
                 await git.run("checkout-index", "--force", "-z", "--stdin", stdin=paths)
 
@@ -145,7 +145,11 @@ class Worktree:
 
     async def repair_index(self, commit: Oid) -> None:
         """Make the pristine index afresh if a loss of power has damaged it."""
-        if self.path.is_dir() and self.pristine_index.exists() and not self._has_whole_index():
+        if (
+            self.path.is_dir()
+            and self.pristine_index.exists()
+            and not await self._has_whole_index()
+        ):
             draft = self.pristine_index.with_name(".index")
             for leftover in (draft, draft.with_name(".index.lock")):
                 leftover.unlink(missing_ok=True)
@@ -179,7 +183,7 @@ class Worktree:
         self.pristine_index.unlink(missing_ok=True)
         async with self.repo.worktree_list_lock():
             WorktreeList(self.repo.git_dir).forget(self.path)
-        await asyncio.to_thread(remove_tree, self.path)
+        await in_thread(remove_tree, self.path)
 
     async def _create(self, commit: Oid) -> None:
         await self.remove()
@@ -193,7 +197,7 @@ class Worktree:
 
     async def _reuse(self, commit: Oid, spare: Sequence[str]) -> bool:
         git_dir = self.git_dir
-        if not (git_dir and self.path.is_dir() and self._has_whole_index()):
+        if not (git_dir and self.path.is_dir() and await self._has_whole_index()):
             return False
         if not {entry.name for entry in git_dir.iterdir()} <= _HARMLESS_STATE:
             return False
@@ -208,8 +212,9 @@ class Worktree:
             return False
         return True
 
-    def _has_whole_index(self) -> bool:
-        return self.pristine_index.exists() and is_whole_index(self.pristine_index.read_bytes())
+    async def _has_whole_index(self) -> bool:
+        index = self.pristine_index
+        return index.exists() and await in_thread(lambda: is_whole_index(index.read_bytes()))
 
     def _remember_index(self) -> Path:
         git_dir = self.git_dir
@@ -270,7 +275,7 @@ async def check_out_submodules(outer: PrivateRepository, worktree: Path, commit:
             private = PrivateRepository(source, outer.directory / "modules" / str(len(done)))
             submodule = Submodule(prefix + path, pinned, private)
             await private.create(pinned)
-            await asyncio.to_thread(remove_tree, place := worktree / submodule.path)
+            await in_thread(remove_tree, place := worktree / submodule.path)
             place.mkdir(parents=True)
             await (await submodule.git(worktree)).run("read-tree", "--reset", "-u", pinned)
             private.put_index(submodule.index)

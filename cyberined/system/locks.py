@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Protocol
 
 from cyberined.errors import CyberineError
+from cyberined.system.tasks import Backoff
 from cyberined.text import abbreviate_list
 
 _SIGNATURE_BYTES = 128  # of fixed length, as truncating a file costs a flush on ext4
@@ -45,7 +46,7 @@ class Holder:
     def is_suspended(self) -> bool:
         if self.pid in (None, os.getpid()):
             return False
-        import psutil
+        import psutil  # slow to import, and most locks are free
 
         with suppress(psutil.Error):
             return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
@@ -148,11 +149,9 @@ async def waiting() -> AsyncIterator[Callable[[str | None], Awaitable[None]]]:
 
 
 async def wait_for_lock(path: Path, seconds: float, *, shared: bool = False) -> Lock | None:
-    loop = asyncio.get_running_loop()
-    deadline, pause = loop.time() + seconds, 0.002
-    while not (lock := try_lock(path, shared=shared)) and loop.time() < deadline:
-        await asyncio.sleep(random.uniform(0.5, 1) * pause)
-        pause = min(2 * pause, 0.05)
+    retry = Backoff(seconds, 0.002, 0.05)
+    while not (lock := try_lock(path, shared=shared)) and await retry.wait():
+        pass
     if lock and not shared:
         _sign(path)
     return lock

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from cyberined.system import reaper
-from cyberined.system.tasks import awake_timeout
+from cyberined.system.tasks import awake_timeout, in_thread
 
 # A hook sets these, and they beat the working directory: a child would act on the wrong
 # repository or index. It is `git rev-parse --local-env-vars`, less the ways to pass config.
@@ -114,7 +114,7 @@ async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeo
             timed_out = held_end.recv(1, socket.MSG_DONTWAIT) == reaper.TIMED_OUT
     # The reaper was itself killed, or this system does not let it adopt orphans.
     if code < 0 or sys.platform != "linux":
-        await asyncio.to_thread(kill_marked, _MARKER, marker)
+        await in_thread(kill_marked, _MARKER, marker)
     if timed_out:
         raise TimeoutError
     return code
@@ -229,7 +229,7 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 
 def kill_marked(variable: str, value: str) -> None:
     """End the processes that have inherited a mark, for when no reaper is left to do it."""
-    import psutil
+    import psutil  # slow to import, and a reaper is seldom killed
 
     killed: set[psutil.Process] = set()
     before = -1

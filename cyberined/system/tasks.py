@@ -1,13 +1,17 @@
-"""Running coroutines side by side, and timeouts that do not count a suspension."""
+"""Running coroutines side by side, threads, retries, and timeouts that ignore a suspension."""
 
 import asyncio
+import random
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
 
 _TICK_SECONDS = 0.5
 _CATCH_UP_SECONDS = 5.0
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
 @asynccontextmanager
@@ -62,6 +66,41 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
     return next(task for task in running if task in done).result()
+
+
+async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run blocking work off the event loop.
+
+    Unlike `asyncio.to_thread`, it waits for the work even if it is cancelled. Otherwise the caller
+    would release its locks while the thread still changes the files that they protect.
+    """
+    work = asyncio.get_running_loop().run_in_executor(None, partial(function, *args, **kwargs))
+    try:
+        await asyncio.wait([work])
+    except asyncio.CancelledError:
+        await asyncio.gather(work, return_exceptions=True)
+        raise
+    return work.result()
+
+
+class Backoff:
+    """The pauses between the attempts at something, which double until a timeout ends them."""
+
+    def __init__(self, timeout: float, first_pause: float, max_pause: float | None = None) -> None:
+        self._deadline = time.monotonic() + timeout
+        self.pause, self._max_pause = first_pause, max_pause or first_pause
+
+    async def wait(self) -> bool:
+        """Sleep until the next attempt is due. Return False at once if the time is up."""
+        if time.monotonic() >= self._deadline:
+            return False
+        await asyncio.sleep(random.uniform(0.5, 1) * self.pause)  # so that rivals drift apart
+        self.pause = min(2 * self.pause, self._max_pause)
+        return True
+
+    def extend(self, timeout: float) -> None:
+        """Move the deadline to this many seconds from now."""
+        self._deadline = time.monotonic() + timeout
 
 
 class Throttle:

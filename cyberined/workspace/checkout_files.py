@@ -24,6 +24,7 @@ from cyberined.system.files import (
     state_home,
     visible_worktrees_home,
 )
+from cyberined.system.tasks import in_thread
 from cyberined.workspace.pool import Slot
 from cyberined.workspace.variables import secrets_here
 
@@ -88,7 +89,8 @@ async def secrets_of(
         if key.endswith(".extraheader") and value.strip():
             secrets.add("", value.split()[-1])
     paths = await included_paths(repo) if included is None else included
-    add_secrets_in(secrets, (repo.root / path for path in paths))
+    if paths:
+        await in_thread(add_secrets_in, secrets, [repo.root / path for path in paths])
     return secrets
 
 
@@ -230,7 +232,7 @@ class UserHooks:
             directory = cwd / self.in_tree
             await self._add_untracked(slot.worktree.path)
         elif self.directory.is_relative_to(self.repo.git_dir):
-            self._copy(directory := own, slot.worktree.path, cwd)
+            await in_thread(self._copy, directory := own, slot.worktree.path, cwd)
 
         def command(name: str, *arguments: str) -> list[str]:
             run = ("hook", "run", "--ignore-missing", name)
@@ -240,7 +242,7 @@ class UserHooks:
             yield command
         finally:
             if directory == own:  # an agent's own commits do not face them
-                remove_tree(own)
+                await in_thread(remove_tree, own)
                 own.mkdir()
 
     def _copy(self, copy: Path, worktree: Path, cwd: Path) -> None:
@@ -261,8 +263,8 @@ class UserHooks:
             source, copy = self.repo.root / path, worktree / path
             if source.is_file() and copy.parent.resolve() == copy.parent:
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                remove_tree(copy)
-                shutil.copy2(source, copy)
+                await in_thread(remove_tree, copy)
+                await in_thread(shutil.copy2, source, copy)
 
     def _within_checkout(self, path: Path) -> Path | None:
         checkout = self.repo.checkout

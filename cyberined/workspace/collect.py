@@ -38,6 +38,7 @@ from cyberined.model.engine import READ_ONLY_ROLES, Failure
 from cyberined.model.names import FINAL, Oid, RunId, escaped, result_ref
 from cyberined.model.steps import JobResult, JobSpec
 from cyberined.redaction import Secrets
+from cyberined.system.tasks import in_thread
 from cyberined.text import abbreviate_list, escape_controls, utf8_safe
 from cyberined.workspace.pool import Lease, Pool, Slot
 
@@ -77,7 +78,7 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
     history, staged = AgentHistory(), list[Change]()
     if has_history:
         history = await AgentHistory.read(slot.private, lease.checked_out, secrets)
-        if slot.private.has_other_index_than(worktree.pristine_index):
+        if await in_thread(slot.private.has_other_index_than, worktree.pristine_index):
             staged = await staged_changes(slot.private.reader, lease.checked_out)
     elif lease.kept_at and (head := await worktree.head()):
         fork = await merge_base(git, lease.checked_out, head)
@@ -101,7 +102,7 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
     if tree and (lease.keeps_worktree or lease.kept_at):
         # The lease first: once the files are clean, only it knows that they held a secret.
         slot.write_lease(lease.with_doubts(doubts))
-        write_redacted(worktree, taken.redacted)
+        await in_thread(write_redacted, worktree, taken.redacted)
         if not lease.kept_at:
             await worktree.stage(tree, in_place_of=taken.tree)
     update = {

@@ -32,6 +32,7 @@ from cyberined.system.files import (
     write_atomically,
 )
 from cyberined.system.locks import Lock, wait_for_lock
+from cyberined.system.tasks import Backoff
 
 # Without overlay mounts these start empty, as tools fail where they cannot write to them.
 _CACHES = (
@@ -325,9 +326,8 @@ async def kept_in_step(logins: Sequence[LoginCopy]) -> AsyncIterator[None]:
 async def _follow(login: LoginCopy, turn: Lock | None) -> None:
     if turn:
         with turn:
-            deadline = time.monotonic() + _REFRESH_SECONDS
-            while login.is_expired and time.monotonic() < deadline:
-                await asyncio.sleep(_POLL_SECONDS)
+            retry = Backoff(_REFRESH_SECONDS, _POLL_SECONDS)
+            while login.is_expired and await retry.wait():
                 login.sync()
     while True:
         await asyncio.sleep(_POLL_SECONDS)

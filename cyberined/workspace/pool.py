@@ -4,7 +4,6 @@ A slot is in use while its lock is held. A slot with a lease but no holder has a
 it that are not yet in git: only the run that owns the lease may clear it.
 """
 
-import asyncio
 import itertools
 import math
 import os
@@ -35,6 +34,7 @@ from cyberined.system.files import (
 )
 from cyberined.system.locks import holding, is_held, try_lock
 from cyberined.system.process import kill_marked
+from cyberined.system.tasks import in_thread
 
 SLOT_MARK = "CYBERINE_SLOT"
 """The variable by which a slot's processes are found if their reaper and driver both die."""
@@ -136,7 +136,7 @@ class Slot:
     async def clean_up(self) -> None:
         """After a borrower that died. The caller holds the slot."""
         if self.dirty_marker.exists():
-            await asyncio.to_thread(kill_marked, SLOT_MARK, str(self.directory))
+            await in_thread(kill_marked, SLOT_MARK, str(self.directory))
             self.worktree.remove_locks()
             self.disown_private_repository()
             self.dirty_marker.unlink()
@@ -168,13 +168,13 @@ class Slot:
         self.clear_lease()
         await self._remove_worktree()
         for directory in (self.scratch, self.private.directory, self.directory / "home"):
-            await asyncio.to_thread(remove_tree, directory)
+            await in_thread(remove_tree, directory)
 
     async def _remove_worktree(self) -> None:
         place = self.worktree.path.parent
         await self.worktree.remove()
         for directory in (place, self.directory / "tree"):
-            remove_tree(directory)
+            await in_thread(remove_tree, directory)
         if place.is_relative_to(visible_worktrees_home()):
             with suppress(OSError):
                 place.parent.rmdir()

@@ -4,7 +4,6 @@ import asyncio
 import math
 import re
 import socket
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Never
 from cyberined.errors import CyberineError
 from cyberined.system.files import state_home
 from cyberined.system.locks import try_lock, wait_for_lock
+from cyberined.system.tasks import Backoff, in_thread
 from cyberined.workspace.pool import SLOT_MARK
 
 _PORTS_EACH = 10
@@ -56,9 +56,9 @@ class PortWatch:
             self._seen |= await _listening_slots()
 
     async def until_free(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while await _listening_slots() - {self._slot} and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_SECONDS)
+        retry = Backoff(seconds, _POLL_SECONDS)
+        while await _listening_slots() - {self._slot} and await retry.wait():
+            pass
 
     def may_have_met_another_job(self, *, passed: bool) -> bool:
         others = self._seen - {self._slot}
@@ -92,9 +92,9 @@ _owners: dict[str, Path | None] = {}
 
 
 async def _listening_slots() -> set[Path]:
-    sockets = await asyncio.to_thread(_fixed_listeners)
+    sockets = await in_thread(_fixed_listeners)
     if sockets.keys() - _owners.keys():
-        by_port = await asyncio.to_thread(_slots_by_port)
+        by_port = await in_thread(_slots_by_port)
         _owners.clear()
         _owners.update({inode: by_port.get(port) for inode, port in sockets.items()})
     return {slot for inode in sockets if (slot := _owners.get(inode))}
@@ -120,7 +120,7 @@ def _is_assigned(port: int) -> bool:
 
 
 def _slots_by_port() -> dict[int, Path]:
-    import psutil
+    import psutil  # slow to import, and needed only when a new server appears
 
     found: dict[int, Path] = {}
     for process in psutil.process_iter():

@@ -2,7 +2,6 @@
 to write to. The network stays open.
 """
 
-import asyncio
 import os
 import re
 import shutil
@@ -26,6 +25,7 @@ from cyberined.system.files import (
 )
 from cyberined.system.locks import holding
 from cyberined.system.process import Command, capture
+from cyberined.system.tasks import in_thread
 from cyberined.text import one_line
 from cyberined.workspace.checkout_files import special_files
 from cyberined.workspace.home import Home, LoginCopy, kept_in_step
@@ -113,13 +113,13 @@ class Confinement:
         self, env: Mapping[str, str], exposed: Iterable[Path]
     ) -> AsyncIterator[list[str]]:
         """Give what goes before a command, for as long as that runs."""
-        arguments = await asyncio.to_thread(self._arguments, env, [*self.engine.paths, *exposed])
+        arguments = await in_thread(self._arguments, env, [*self.engine.paths, *exposed])
         try:
             async with kept_in_step(self._logins):
                 yield arguments
         finally:
             if self.keep_writes_in:
-                await asyncio.to_thread(self.home.save_writes)
+                await in_thread(self.home.save_writes)
 
     def _arguments(self, env: Mapping[str, str], credentials: Sequence[Path]) -> list[str]:
         """A later mount lies over an earlier one."""
@@ -214,9 +214,9 @@ class Confinement:
 
 async def share_downloads(home: Home) -> None:
     async with holding(home.downloads.with_suffix(".lock"), 600, what="the downloads"):
-        await asyncio.to_thread(home.share_downloads)
+        await in_thread(home.share_downloads)
         if not home.overlays:  # the job's copy of the layers is made afresh
-            await asyncio.to_thread(home.clear, setup_too=False)
+            await in_thread(home.clear, setup_too=False)
 
 
 async def sandbox_for(trust: UserOnlySettings) -> Sandbox | None:
@@ -262,7 +262,7 @@ async def _probe(program: str) -> Sandbox | NoSandbox:
             argv = [program, *_BASE, *(word for words in mounts.values() for word in words), "true"]
             tried = await capture(Command(argv, Path("/"), os.environ), timeout=_PROBE_SECONDS)
         finally:
-            remove_tree(directory)
+            await in_thread(remove_tree, directory)
         if tried.code == 0:
             return Sandbox(program, overlays)
     said = one_line(tried.stderr.decode(errors="replace"))

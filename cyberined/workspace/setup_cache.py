@@ -3,7 +3,6 @@
 A stale build would make the check test the wrong code, so in doubt nothing is kept.
 """
 
-import asyncio
 import json
 import os
 import re
@@ -21,6 +20,7 @@ from cyberined.model.names import Oid
 from cyberined.model.scripts import scripts_in, simple_commands
 from cyberined.model.steps import Setup
 from cyberined.system.files import remove_tree, write_atomically
+from cyberined.system.tasks import in_thread
 from cyberined.text import escape_glob
 from cyberined.workspace.pool import Slot
 
@@ -98,7 +98,7 @@ class SetupCache:
         inputs: Sequence[str] | None = setup.inputs if setup else ()
         if setup and inputs is None:
             inputs = await inputs_of(slot.repo.git, commit, setup.command)
-        copies = await asyncio.to_thread(sorted, _stamps(slot.repo.root, included))
+        copies = await in_thread(sorted, _stamps(slot.repo.root, included))
         recipe = json.dumps([setup and setup.command, os.environ.get("PATH"), str(cwd), copies])
         return cls(slot, commit, setup, inputs, included, recipe)
 
@@ -107,7 +107,7 @@ class SetupCache:
         worktree, record = self.slot.worktree, self._take_record()
         if record and await self._still_fits(record):
             await worktree.reset(self.commit, spare=record.paths)
-            if await asyncio.to_thread(_restore, worktree.path, record):
+            if await in_thread(_restore, worktree.path, record):
                 write_atomically(self._record_path, json.dumps(record))
                 return True
         await worktree.reset(self.commit)
@@ -134,7 +134,7 @@ class SetupCache:
         # A setup that leaves nothing here is run for the sake of something else.
         if (made or not self.setup) and 0 < len(paths) <= _MAX_PATHS:
             top = self.slot.worktree.path
-            stamps = await asyncio.to_thread(dict[str, Stamp], _stamps(top, paths))
+            stamps = await in_thread(dict[str, Stamp], _stamps(top, paths))
             record = _Record(self.recipe, self.commit, paths, stamps)
             write_atomically(self._record_path, json.dumps(record))
 

@@ -1,6 +1,5 @@
 """All that one job or check has to itself: a worktree, a repository, a home, ports and a log."""
 
-import asyncio
 import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -27,7 +26,7 @@ from cyberined.system.files import (
 from cyberined.system.locks import file_semaphore
 from cyberined.system.log import Log, WholeLines
 from cyberined.system.process import Command, supervise
-from cyberined.system.tasks import all_of
+from cyberined.system.tasks import all_of, in_thread
 from cyberined.text import duration, last_lines, one_line
 from cyberined.workspace.checkout_files import (
     Borrowed,
@@ -220,11 +219,9 @@ class Workspace:
         slot, worktree, private = self.slot, self.slot.worktree, self.slot.private
         cache = await SetupCache.of(slot, commit, setup, self.included, self.cwd)
         is_warm, _ = await all_of([cache.reset_worktree(), private.create(commit, contest)])
-        private.put_index(worktree.pristine_index)
+        await in_thread(private.put_index, worktree.pristine_index)
         await check_out_submodules(private, worktree.path, commit)
-        await asyncio.to_thread(self.home.clear, setup_too=not is_warm)
-        await asyncio.to_thread(copy_included, worktree, self.included)
-        self._adapt_environment()
+        await in_thread(self._prepare_files, is_warm=bool(is_warm))
         hooks = await UserHooks.of(slot.repo, ["post-checkout"])
         self._commands = [*commands, *([setup.command] if setup else []), *hooks.texts()]
         await self._find_borrowed()
@@ -239,7 +236,7 @@ class Workspace:
             await self._find_borrowed()  # less what setup has made for itself
         for borrowed in self._borrowed:
             make_mount_point(worktree.path, borrowed)
-        await asyncio.to_thread(remove_tree, self._scratch)
+        await in_thread(remove_tree, self._scratch)
         self._scratch.mkdir()
         if not (setup or self.included or hooks.names or self._borrowed):
             return SetupOutputs()
@@ -293,8 +290,11 @@ class Workspace:
     async def _provided(self, commit: Oid) -> SetupOutputs:
         return await note_provided(self.slot.worktree, commit, self.log.secrets)
 
-    def _adapt_environment(self) -> None:
+    def _prepare_files(self, *, is_warm: bool) -> None:
+        """Clear the home, copy the included files, and point the environment at the worktree."""
         slot, env = self.slot, self.user_env
+        self.home.clear(setup_too=not is_warm)
+        copy_included(slot.worktree, self.included)
         for name in ("build", "files"):
             (slot.scratch / name).mkdir(exist_ok=True)
         self.variables |= own_build_directories(env, slot.scratch / "build", self.cwd)
@@ -363,7 +363,7 @@ class Workspace:
                 f"The post-checkout hook failed in the job ({said}); "
                 "name the files that it would copy in .worktreeinclude."
             )
-        await asyncio.to_thread(self.home.clear, setup_too=False)
+        await in_thread(self.home.clear, setup_too=False)
 
     async def _set_up(self, setup: Setup, cache: SetupCache) -> None:
         self.log.say(f"$ {setup.command}")
@@ -425,7 +425,7 @@ class Workspaces:
             # Some programs treat a path with a dot-directory in it as hidden.
             if not sandbox and has_dot_directory(slot.worktree.path):
                 await slot.move_into_view()
-            await asyncio.to_thread(remove_tree, slot.scratch)
+            await in_thread(remove_tree, slot.scratch)
             slot.scratch.mkdir(mode=0o700)
             included = await included_paths(slot.repo)
             secrets = await secrets_of(slot.repo, self.trust, included)
