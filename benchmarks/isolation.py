@@ -15,7 +15,7 @@ from cyberined.model.names import RunId
 from cyberined.model.settings import UserOnlySettings
 from cyberined.system.process import Command, supervise
 from cyberined.workspace.pool import Pool
-from cyberined.workspace.workspace import Workspaces
+from cyberined.workspace.workspace import WorkspaceManager
 
 _ROUNDS = 9
 _AGENT = ["sh", "-c", "echo 1 > new.txt"]
@@ -26,7 +26,7 @@ async def _isolated(repo: Repository, number: int) -> float:
     commit, run = await repo.branch_tip("main"), RunId(f"r{number}")
     assert commit
     began = time.perf_counter()
-    workspaces = Workspaces(Pool(repo), UserOnlySettings(sandbox="required"), 1, run)
+    workspaces = WorkspaceManager(Pool(repo), UserOnlySettings(sandbox="required"), 1, run)
     async with workspaces.take("agents", run, "job", 60) as workspace:
         await workspace.prepare(commit, None, _AGENT, contest=run)
         assert await workspace.bench().execute(_AGENT) == 0

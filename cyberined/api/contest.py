@@ -17,7 +17,7 @@ from cyberined.modes.candidates import attempt_prompt, candidate_from, choose, e
 from cyberined.runs.journal import Journal
 from cyberined.runs.lock import run_lock
 from cyberined.runs.steps import Steps
-from cyberined.workspace.collect import mark_read, read_kept
+from cyberined.workspace.collect import collect_kept_worktrees, mark_collected
 
 _TURN_SECONDS = 120
 
@@ -63,7 +63,9 @@ async def tell(journal: Journal, name: str, instruction: str) -> Candidate:
         await steps.recover()
         await take_in_edits(steps)
         before = candidate_named(journal.run, name)
-        await read_kept(journal.repo, run.id, journal.secrets, release=True, lane=before.name)
+        await collect_kept_worktrees(
+            journal.repo, run.id, journal.secrets, release=True, lane=before.name
+        )
         prompt = attempt_prompt(steps, contest, instruction)
         job = await steps.job(
             before.name,
@@ -101,11 +103,11 @@ async def refresh_candidates(journal: Journal) -> None:
 async def take_in_edits(steps: Steps) -> None:
     """What the user has changed in a kept worktree becomes part of that candidate."""
     run = steps.run
-    edited = await read_kept(steps.repo, run.id, steps.journal.secrets)
+    edited = await collect_kept_worktrees(steps.repo, run.id, steps.journal.secrets)
     for candidate in run.candidates:
         if run.contest and (job := edited.get(candidate.name)):
             await _amend(steps, run.contest, candidate, job, candidate.ref)
-    await mark_read(steps.repo, run.id, edited)
+    await mark_collected(steps.repo, run.id, edited)
 
 
 def candidate_named(run: Run, name: str) -> Candidate:

@@ -285,7 +285,9 @@ async def apply(journal: Journal, here: Git) -> list[str]:
         raise UsageError("no commit is checked out here", hint="Use `cyberine land`.")
     git = Git(top)
     settings = run.brief.settings
-    worker = LocalWorker(journal.repo, read_user_settings().trust, settings.limits.agents, run.id)
+    worker = LocalWorker(
+        journal.repo, read_user_settings().user_only, settings.limits.agents, run.id
+    )
     ours, setup = await graft(git, head, run.brief.base), Setup.of(settings, run.brief.start)
     merged = await worker.merge_trees(ours, run.result, setup, settings.limits.check_timeout)
     if merged.conflicts:

@@ -81,7 +81,7 @@ async def _is_spent(repo: Repository, run: Run) -> bool:
     if run.result and await missing_files(repo.git, run.result, run.doubts):
         return False
     if run.landed and run.brief:
-        return await repo.is_on(run.landed, run.brief.target)
+        return await repo.is_on_branch(run.landed, run.brief.target)
     return set((await repo.refs(f"{RESULTS}{run.id}/")).values()) <= {run.result}
 
 
@@ -100,7 +100,7 @@ async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:
             if await repo.store.resolve(run.request_ref) == run.request:
                 refs[run.request_ref] = run.request
             if run.brief and run.brief.on_workers:
-                await remove_step_refs(repo, run, read_user_settings().trust)
+                await remove_step_refs(repo, run, read_user_settings().user_only)
         async for slot, _ in Pool(repo).reclaim(run_id):
             await slot.empty()
         for log_name, _ in RemoteProgressStore(repo).entries(run_id):

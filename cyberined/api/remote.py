@@ -15,7 +15,7 @@ from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git, GitError
 from cyberined.git.commits import commit_tree, is_ancestor, tree_of
-from cyberined.git.notes import take_notes
+from cyberined.git.notes import merge_notes
 from cyberined.git.remote import Transport, remotes_of
 from cyberined.git.repository import Repository
 from cyberined.lifecycle.admit import NO_DAEMON
@@ -104,7 +104,7 @@ class Remote:
             *await self._own_runs(RUNS),
         )
         for ref in (PLAN_NOTES, VERDICT_NOTES):
-            await take_notes(repo, ref, staging + ref.removeprefix(_NOTES))
+            await merge_notes(repo, ref, staging + ref.removeprefix(_NOTES))
         changed = dict((await repo.refs(RUNS)).items() - before.items())
         if homes := {run.home for run in await read_runs(repo, changed) if isinstance(run, Run)}:
             self.remember(*homes)

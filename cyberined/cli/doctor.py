@@ -38,7 +38,7 @@ from cyberined.workers.temporal import dispatcher, on_offer, workers_for
 from cyberined.workers.temporal.messages import CHECKS, COMMANDS
 from cyberined.workspace.pool import Pool, log_directory
 from cyberined.workspace.sandbox import NoSandbox, find_sandbox
-from cyberined.workspace.variables import keys_here
+from cyberined.workspace.variables import local_model_keys
 
 _OLDEST_GIT = (2, 39)
 _LOW_DISK_BYTES = 2**30
@@ -201,7 +201,7 @@ def planner(settings: Settings, trust: UserOnlySettings) -> Finding:
     variables = [endpoint_for(name, trust).key_variable for name in BUILT_IN]
     if settings.roles.plan:
         return Finding("ok", "planner", settings.roles.plan)
-    if present := [name for name in variables if name in keys_here(trust)]:
+    if present := [name for name in variables if name in local_model_keys(trust)]:
         return Finding("ok", "planner", f"{present[0]} is set (the key was not tried)")
     remedy = f"For quicker and cheaper plans, set {' or '.join(map(str, variables))}."
     return Finding("note", "planner", "no key, so a fleet engine plans swarms", remedy)
@@ -282,7 +282,7 @@ async def examine_everything(*, run_check: bool) -> AsyncIterator[Finding]:
     try:
         yield await git()
         user = read_user_settings()
-        trust, repo = user.trust, await Repository.discover(Path.cwd())
+        trust, repo = user.user_only, await Repository.discover(Path.cwd())
         for found_damage in await damage(repo):
             yield Finding("problem", "damage", found_damage.problem, f"Run: {found_damage.repair}")
         layer, target = await configured(repo, user, None)

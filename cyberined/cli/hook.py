@@ -68,7 +68,7 @@ async def _require_engines(repo: Repository, request: Request) -> None:
 def _trust() -> UserOnlySettings:
     """A fault in the box's own settings is no fault of the push. The verdict will name it."""
     with suppress(CyberineError):
-        return read_user_settings().trust
+        return read_user_settings().user_only
     return UserOnlySettings()
 
 

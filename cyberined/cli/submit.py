@@ -22,7 +22,7 @@ from cyberined.model.parsing import decode, to_toml
 from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
 from cyberined.runs.lock import run_lock
 from cyberined.runs.reports import waiting_report
-from cyberined.system.process import hand_over_terminal
+from cyberined.system.process import run_interactively
 
 _SCISSORS = "# ------------------------ >8 ------------------------"
 _GUIDANCE = "# Write the task above this line. Its first line is its title. An empty one aborts.\n"
@@ -52,7 +52,7 @@ async def _from_editor(repo: Repository) -> str:
         encoding="utf-8",
     )
     editor = await editor_of(repo.git)
-    if hand_over_terminal(["sh", "-c", f'{editor} "$@"', editor, str(path)]):
+    if run_interactively(["sh", "-c", f'{editor} "$@"', editor, str(path)]):
         raise UsageError(f"the editor ({editor}) failed", hint="Give the task with -F FILE.")
     return _typed(path)
 

@@ -19,7 +19,7 @@ _MAX_FILE = 2**20
 @dataclass(frozen=True)
 class UserSettings:
     layer: Layer
-    trust: UserOnlySettings
+    user_only: UserOnlySettings
 
 
 def user_file() -> Path:

@@ -25,7 +25,7 @@ async def execute_command(repo: Repository, ref: str, oid: Oid) -> None:
         if await repo.store.resolve(ref) != oid:
             return  # another daemon has seen to it
         try:
-            await require_signature(repo.git, oid, read_user_settings().trust)
+            await require_signature(repo.git, oid, read_user_settings().user_only)
             await _carry_out(repo, oid)
             reply = "done\n"
         except CyberineError as error:

@@ -11,7 +11,7 @@ from cyberined.runs.journal import Journal
 from cyberined.runs.lock import is_driven
 from cyberined.runs.lookup import NotClaimedError, find_run
 from cyberined.system.locks import Lock, try_lock, wait_for_lock
-from cyberined.system.process import Command, detach, inherited, own_module
+from cyberined.system.process import Command, detach, inherited_env, module_command
 
 _DAEMON_STARTS_SECONDS = 10.0
 _POLL_SECONDS = 0.05
@@ -41,8 +41,8 @@ async def ensure_daemon(repo: Repository) -> bool:
         return False
     lock.release()
     # This caller's variables are in its request already, and must not shape other people's.
-    env = {name: value for name, value in inherited().items() if name not in VARIABLES}
-    argv = [*own_module("cyberined.cli.daemon"), "--until-idle", str(repo.root)]
+    env = {name: value for name, value in inherited_env().items() if name not in VARIABLES}
+    argv = [*module_command("cyberined.cli.daemon"), "--until-idle", str(repo.root)]
     repo.state_dir.mkdir(parents=True, exist_ok=True)
     with daemon_log(repo).open("ab") as log:
         detach(Command(argv, repo.root, env), log)

@@ -22,7 +22,7 @@ from cyberined.text import count, one_line
 from cyberined.workers.engine_health import probe_installed
 from cyberined.workers.temporal import require_sdk, unreadable_remote
 from cyberined.workspace.sandbox import sandbox_for
-from cyberined.workspace.variables import keys_here
+from cyberined.workspace.variables import local_model_keys
 
 _log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ async def _serve(path: Path, until_idle: bool) -> None:
 
 async def run_worker(name: str | None) -> None:
     user = read_user_settings()
-    temporal = user.trust.temporal
+    temporal = user.user_only.temporal
     if temporal is None:
         raise UsageError(
             "a worker needs [temporal] in your own settings",
@@ -87,13 +87,13 @@ async def run_worker(name: str | None) -> None:
             hint="One is enough: `limits.agents` sets how much it takes on.",
         )
     with lock:
-        sandbox = await sandbox_for(user.trust)
+        sandbox = await sandbox_for(user.user_only)
         await _require_remote(temporal.remote, worker_directory())
         client = await Connection(temporal).client()
-        offers = await _offers(user.trust)
+        offers = await _offers(user.user_only)
         name = one_line(name or "", 60) or f"{socket.gethostname()}:{os.getpid()}"
         agents = Settings.model_validate(user.layer).limits.agents
-        site = WorkerConfig(name=name, temporal=temporal, trust=user.trust, agents=agents)
+        site = WorkerConfig(name=name, temporal=temporal, trust=user.user_only, agents=agents)
         _log.info(
             "%s is serving %s: %s at once, %s",
             name,
@@ -119,5 +119,5 @@ async def _offers(trust: UserOnlySettings) -> list[str]:
         if failure:
             _log.warning("%s is not offered: %s", engine, one_line(failure.detail))
     logged_in = [engine for engine, failure in probed.items() if failure is None]
-    providers = [f"api:{name}" for name in providers_at_hand(trust, keys_here(trust))]
+    providers = [f"api:{name}" for name in providers_at_hand(trust, local_model_keys(trust))]
     return [*logged_in, *providers, COMMANDS, CHECKS]

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from cyberined.system.files import config_home, write_atomically
-from cyberined.system.process import Command, capture, own_module
+from cyberined.system.process import Command, capture, module_command
 from cyberined.system.tasks import first_of
 from cyberined.text import one_line
 
@@ -118,8 +118,8 @@ class Unit:
         )
 
 
-DAEMON = Unit("cyberined", own_module("cyberined.cli.daemon"))
-WORKER = Unit("cyberine-worker", [*own_module("cyberined"), "worker"])
+DAEMON = Unit("cyberined", module_command("cyberined.cli.daemon"))
+WORKER = Unit("cyberine-worker", [*module_command("cyberined"), "worker"])
 
 
 def _quoted(word: str) -> str:

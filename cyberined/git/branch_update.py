@@ -38,7 +38,7 @@ from cyberined.git.crash_recovery import damaged_states, read_state, remove_aban
 from cyberined.git.diff import ABSENT, GITLINK, Change, changes, with_changes
 from cyberined.git.repository import Repository
 from cyberined.model.names import BRANCHES, Oid, escaped
-from cyberined.system.files import full_disk, write_atomically
+from cyberined.system.files import describe_full_disk, write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.process import open_process
 from cyberined.system.tasks import Backoff, in_thread
@@ -150,11 +150,13 @@ async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason:
                 raise
             if await repo.branch_tip(branch) != old:
                 raise MovedError from None
-            raise BusyError(unmoved(repo, branch, cause_of(error, repo, *paths))) from None
+            raise BusyError(
+                describe_failed_move(repo, branch, describe_error(error, repo, *paths))
+            ) from None
         _close(repo, branch, move, index)
 
 
-def unmoved(repo: Repository, branch: str, cause: str) -> str:
+def describe_failed_move(repo: Repository, branch: str, cause: str) -> str:
     """The reason for a move that failed before it changed anything."""
     checkout = ". Your checkout is unchanged" if repo.checkout else ""
     return f"{branch} could not be moved: {cause.rstrip('.')}{checkout}"
@@ -198,7 +200,7 @@ async def recover_branch_update(
             return await again_if_killed(lambda: _finish(repo, branch, move))
         await _take_back_unknown(repo, branch, await announced())
     except (GitError, OSError) as error:
-        raise BusyError(f"a landing was interrupted: {cause_of(error, repo)}") from None
+        raise BusyError(f"a landing was interrupted: {describe_error(error, repo)}") from None
     return None
 
 
@@ -211,9 +213,9 @@ def damaged_moves(repo: Repository) -> list[Path]:
     return damaged_states(_records(repo), _Move)
 
 
-def cause_of(error: Exception, repo: Repository, *checkouts: Path) -> str:
-    said = error.said if isinstance(error, GitError) else str(error)
-    return full_disk(*checkouts, repo.root, repo.git_dir) or one_line(said, 400)
+def describe_error(error: Exception, repo: Repository, *checkouts: Path) -> str:
+    said = error.output if isinstance(error, GitError) else str(error)
+    return describe_full_disk(*checkouts, repo.root, repo.git_dir) or one_line(said, 400)
 
 
 async def _finish(repo: Repository, branch: str, move: _Move) -> str | None:
@@ -226,7 +228,7 @@ async def _finish(repo: Repository, branch: str, move: _Move) -> str | None:
         except KilledError:
             raise
         except (GitError, OSError) as error:
-            cause = f"{branch} could not be moved: {cause_of(error, repo, git.cwd)}"
+            cause = f"{branch} could not be moved: {describe_error(error, repo, git.cwd)}"
             if await git.text("rev-parse", "HEAD") != move.old or not await _take_back(
                 git, index, move, [move.new]
             ):
@@ -273,7 +275,7 @@ async def _take_back_unknown(repo: Repository, branch: str, commits: Sequence[Oi
             and commits
             and not await _take_back(git, index, move._replace(began=began), commits)
         ):
-            cause = full_disk(git.cwd) or "git could not write its files"
+            cause = describe_full_disk(git.cwd) or "git could not write its files"
             raise BusyError(
                 f"a landing was interrupted, and left {git.cwd} partly updated: {cause}"
             )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from cyberined.errors import CyberineError
-from cyberined.system.process import Command, Finished, capture, inherited
+from cyberined.system.process import Command, Finished, capture, inherited_env
 from cyberined.text import duration, one_line
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class GitError(CyberineError):
         super().__init__(
             f"git {command} failed: {one_line(said, 600)}", hint="Fix that, then try again."
         )
-        self.said = said
+        self.output = said
 
 
 class KilledError(GitError):
@@ -73,7 +73,7 @@ class Git:
         if not self.hooks:
             config += (f"core.hooksPath={os.devnull}",)
         options = (word for setting in config for word in ("-c", setting))
-        env = {**inherited(), "GIT_OPTIONAL_LOCKS": "0", **self.env}
+        env = {**inherited_env(), "GIT_OPTIONAL_LOCKS": "0", **self.env}
         return Command(["git", *options, *args], self.cwd, env, stdin, self.locks, self.on_terminal)
 
     async def run(self, *args: str, stdin: bytes = b"", ok: Container[int] = (0,)) -> Finished:

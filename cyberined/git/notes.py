@@ -37,7 +37,7 @@ async def _place(store: Store, tree: Oid | None, name: str) -> list[str]:
     return [name] if len(entries) < _MAX_NOTES_IN_A_DIRECTORY else [directory, rest]
 
 
-async def take_notes(repo: Repository, ref: str, fetched: str) -> None:
+async def merge_notes(repo: Repository, ref: str, fetched: str) -> None:
     """Add the notes of `fetched` to `ref`. Where both have one, the fetched one wins."""
     ours, theirs = await repo.store.resolve(ref), await repo.store.resolve(fetched)
     if theirs is None or ours == theirs:

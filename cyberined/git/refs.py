@@ -86,20 +86,20 @@ class RefBusyError(Exception):
     """The ref could not be written just now, most often because someone holds its lock."""
 
 
-class Listing(NamedTuple):
+class RefListing(NamedTuple):
     tips: dict[str, Oid]
     broken: list[str]
 
 
-async def list_refs(git: Git, *patterns: str) -> Listing:
+async def list_refs(git: Git, *patterns: str) -> RefListing:
     listed = await git.with_env(LC_ALL="C").run(
         "for-each-ref", "--format=%(objectname) %(refname)", *patterns
     )
     pairs = (line.split(" ", 1) for line in os.fsdecode(listed.stdout).split("\n") if line)
-    return Listing({name: Oid(oid) for oid, name in pairs}, _broken(listed.stderr))
+    return RefListing({name: Oid(oid) for oid, name in pairs}, _broken(listed.stderr))
 
 
-async def unmatched_refs(git: Git, prefix: str, twin_prefix: str) -> Listing:
+async def unmatched_refs(git: Git, prefix: str, twin_prefix: str) -> RefListing:
     """The refs below `prefix` that have no twin of the same name and value below the other."""
     # As whole lines, since there may be tens of thousands and only a few are wanted.
     listing = ("for-each-ref", f"--format=%(refname:lstrip={prefix.count('/')}) %(objectname)")
@@ -109,7 +109,7 @@ async def unmatched_refs(git: Git, prefix: str, twin_prefix: str) -> Listing:
     refs, twins = (set(os.fsdecode(one.stdout).split("\n")) for one in both)
     pairs = (line.split(" ") for line in sorted(refs - twins) if line)
     tips = {prefix + name: Oid(oid) for name, oid in pairs}
-    return Listing(tips, [ref for one in both for ref in _broken(one.stderr)])
+    return RefListing(tips, [ref for one in both for ref in _broken(one.stderr)])
 
 
 def packed_value(git_dir: Path, ref: str) -> Oid | None:

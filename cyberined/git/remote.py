@@ -62,7 +62,7 @@ async def remotes_of(git: Git) -> list[str]:
     return (await git.look_up("remote")).split()
 
 
-class Move(NamedTuple):
+class RefUpdate(NamedTuple):
     old: Oid | None
     new: Oid | None
 
@@ -98,7 +98,7 @@ class RetryingRemote:
     async def put(self, ref: str, commit: Oid) -> None:
         await self._again(lambda: self._transport.push(f"+{commit}:{ref}"))
 
-    async def swap(self, moves: Mapping[str, Move]) -> bool:
+    async def swap(self, moves: Mapping[str, RefUpdate]) -> bool:
         """Move all the refs, or none if one is not where it is expected. None stands for no ref."""
         leases = [f"--force-with-lease={ref}:{move.old or ''}" for ref, move in moves.items()]
         refspecs = [f"{move.new or ''}:{ref}" for ref, move in moves.items()]
@@ -116,13 +116,13 @@ class RetryingRemote:
 
         return await self._again(attempt)
 
-    async def carry_large_files(self, direction: Literal["push", "fetch"], commit: Oid) -> None:
+    async def transfer_lfs_files(self, direction: Literal["push", "fetch"], commit: Oid) -> None:
         """`push` or `fetch` what the commit keeps in Git LFS, of which git knows only pointers."""
         attributes = ":(top,glob)**/.gitattributes"
         if await self._git.succeeds("grep", "-qF", "filter=lfs", commit, "--", attributes):
             await self._again(lambda: self._git.run("lfs", direction, _ALIAS, commit))
 
-    async def may_hold(self, commit: Oid) -> bool:
+    async def shares_history_with(self, commit: Oid) -> bool:
         """Whether it is a repository of the commit's project, or else has no branch of its own."""
         refs = await self.refs()
         if not any(ref.startswith(BRANCHES) for ref in refs):

@@ -61,7 +61,7 @@ class Config:
         """Return the value, or "". Git lists section and variable names in lower case."""
         return next((one.value for one in reversed(self.settings) if one.key == key), "")
 
-    def is_on(self, key: str) -> bool:
+    def is_enabled(self, key: str) -> bool:
         return self.get(key).lower() not in ("", "false", "no", "off", "0")
 
     def by_name(self, section: str, variable: str) -> dict[str, str]:
@@ -134,7 +134,7 @@ class Repository:
             answers = await Git(directory).text("rev-parse", "--path-format=absolute", *questions)
         except GitError as error:
             raise UsageError(
-                f"no git repository at {directory}: {one_line(error.said)}",
+                f"no git repository at {directory}: {one_line(error.output)}",
                 hint="Go to a repository, or make one with `git init`.",
             ) from None
         common, own, inside, up = [*answers.split("\n"), ""][:4]
@@ -302,7 +302,7 @@ class Repository:
     async def branch_tip(self, branch: str) -> Oid | None:
         return await self.store.resolve(BRANCHES + branch)
 
-    async def is_on(self, commit: Oid, branch: str) -> bool:
+    async def is_on_branch(self, commit: Oid, branch: str) -> bool:
         # A commit that never landed may since have been pruned, which git answers with 128.
         asked = ("merge-base", "--is-ancestor", commit, BRANCHES + branch)
         return (await self.git.run(*asked, ok=(0, 1, 128))).code == 0

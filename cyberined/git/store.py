@@ -132,7 +132,7 @@ class CliStore:
         except GitError as error:
             if (found := await self.resolve(ref)) != old:
                 return isinstance(error, KilledError) and await self._got_through(new, found)
-            raise RefBusyError(error.said) from None
+            raise RefBusyError(error.output) from None
         return True
 
     async def read_commit(self, oid: Oid) -> Commit:

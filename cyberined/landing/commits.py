@@ -57,7 +57,7 @@ async def commit_the_work(steps: Steps) -> Oid:
     run, repo, base = steps.run, steps.repo, steps.brief.base
     assert run.result
     hooks = () if run.forced else (await UserHooks.of(repo, COMMIT_HOOKS)).names
-    signs = (await repo.config()).is_on("commit.gpgsign")
+    signs = (await repo.config()).is_enabled("commit.gpgsign")
     if run.committed == run.result or not (hooks or signs or run.message):
         return run.result
     parents = [base, *await merged_history(steps.journal, base)]
@@ -111,19 +111,19 @@ async def users_commit(steps: Steps, commit: NewCommit, *, skip_hooks: bool) -> 
             if isinstance(error, MessageRefusedError) and steps.run.message:
                 await steps.journal.set("a hook refused the user's message", message=None)
             raise HeldError(str(error), remedy="fix or force") from None
-    if not (await steps.repo.config()).is_on("commit.gpgsign"):
+    if not (await steps.repo.config()).is_enabled("commit.gpgsign"):
         return await commit_tree(steps.git, tree, commit.parents, message)
     try:
         impatient = replace(steps.git, timeout=_SIGNER_SECONDS)
         return await commit_tree(impatient, tree, commit.parents, message, sign=True)
     except GitError as error:
-        why = f"the commit could not be signed: {one_line(error.said)}"
+        why = f"the commit could not be signed: {one_line(error.output)}"
         raise HeldError(why, remedy="fix") from None
 
 
 async def landed_as(repo: Repository, run: Run, target: str) -> Oid | None:
     """Return the run's merge or squash commit, if it is on the target already."""
-    return run.landing if run.landing and await repo.is_on(run.landing, target) else None
+    return run.landing if run.landing and await repo.is_on_branch(run.landing, target) else None
 
 
 def work_branch(run: Run) -> str:

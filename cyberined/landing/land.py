@@ -233,10 +233,10 @@ async def revert(steps: Steps, landed: Oid, *, force: bool) -> Oid:
     try:
         async with MergeQueue(repo, target).at_the_head() as turn:
             for _ in range(MAX_ROUNDS):
-                if (earlier := steps.run.reverting) and await repo.is_on(earlier, target):
+                if (earlier := steps.run.reverting) and await repo.is_on_branch(earlier, target):
                     return earlier
                 tip = await repo.branch_tip(target)
-                if tip is None or not await repo.is_on(landed, target):
+                if tip is None or not await repo.is_on_branch(landed, target):
                     raise HeldError(f"its landing is no longer part of {target}")
                 commit = await _checked_revert(steps, landed, tip, force=force)
                 await steps.journal.set(f"reverting as {commit[:12]}", reverting=commit)

@@ -10,17 +10,17 @@ from pathlib import Path
 
 from cyberined.git.branch_update import (
     MovedError,
-    cause_of,
+    describe_error,
+    describe_failed_move,
     move_branch,
     recover_branch_update,
-    unmoved,
 )
 from cyberined.git.checkout import BusyError
 from cyberined.git.command import ANY_EXIT, GitError
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid
 from cyberined.system.locks import Lock
-from cyberined.system.process import Command, detach, inherited, own_module
+from cyberined.system.process import Command, detach, inherited_env, module_command
 from cyberined.text import last_lines, one_line
 
 _MOVED, _BUSY, _FAILED = 3, 4, 5
@@ -49,7 +49,7 @@ async def move_target(
     if code != _FAILED:
         ending = f"was killed by signal {-code}" if code < 0 else f"crashed (exit {code})"
         said = f"the process that moves it {ending}. {one_line(last_lines(said, 1))}".rstrip()
-    raise BusyError(unmoved(repo, branch, said))
+    raise BusyError(describe_failed_move(repo, branch, said))
 
 
 async def finish_move(repo: Repository, branch: str) -> str | None:
@@ -78,7 +78,7 @@ async def finish_move(repo: Repository, branch: str) -> str | None:
 async def _run_detached(arguments: list[str], queue: Lock) -> tuple[int, str]:
     """Return the process's exit code and output. A cancellation does not stop it."""
     command = Command(
-        [*own_module(__name__), *arguments], Path("/"), inherited(), keep_open=[queue.fd]
+        [*module_command(__name__), *arguments], Path("/"), inherited_env(), keep_open=[queue.fd]
     )
     # A pipe, as a file would be of no use on a full disk.
     reading, writing = os.pipe()
@@ -103,7 +103,7 @@ def _main(git_dir: str, checkout: str, branch: str, old: str, new: str, reason: 
         print(error, file=sys.stderr)
         return _BUSY
     except (GitError, OSError) as error:
-        print(cause_of(error, repo), file=sys.stderr)
+        print(describe_error(error, repo), file=sys.stderr)
         return _FAILED
     return 0
 

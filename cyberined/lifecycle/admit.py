@@ -134,9 +134,9 @@ async def admit(
     target = await require_target(repo, target)
 
     base = commit.parents[0]
-    temporal = await workers_for(repo, base, user.trust)
+    temporal = await workers_for(repo, base, user.user_only)
     if not temporal:
-        await sandbox_for(user.trust)
+        await sandbox_for(user.user_only)
     if settings.pull_request:
         await forge_for(repo, target)
     split_by = request.split_by and validate(_Sweep, {"glob": request.split_by}, "--split-by").glob
@@ -158,7 +158,7 @@ async def admit(
         base=base,
         start=base if commit.tree == await tree_of(repo.git, base) else oid,
         target=target,
-        settings=await with_fleet(settings, user.trust, repo, temporal),
+        settings=await with_fleet(settings, user.user_only, repo, temporal),
         on_workers=temporal is not None,
         split_by=split_by,
         after=after[0] if after else None,
@@ -242,7 +242,7 @@ async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal 
 async def admit_pushed(repo: Repository, ref: str, oid: Oid) -> RunConfig:
     push_options = push_options_of(repo, ref, oid)
     commit, request = await read_request(repo.store, oid, push_options)
-    await require_signature(repo.git, oid, read_user_settings().trust, push_options)
+    await require_signature(repo.git, oid, read_user_settings().user_only, push_options)
     return await admit(repo, oid, commit, request, from_variables(os.environ))
 
 

@@ -22,10 +22,10 @@ from cyberined.model.steps import CheckResult, JobResult
 from cyberined.model.verdict import verdict_note
 from cyberined.runs.journal import Journal
 from cyberined.runs.reports import full_report
-from cyberined.system.files import full_disk, remove_tree
+from cyberined.system.files import describe_full_disk, remove_tree
 from cyberined.system.process import Command, supervise
 from cyberined.text import escape_controls
-from cyberined.workspace.collect import pin, read_kept
+from cyberined.workspace.collect import collect_kept_worktrees, pin
 from cyberined.workspace.pool import Pool
 from cyberined.workspace.variables import without_keys
 
@@ -51,7 +51,7 @@ async def finish(journal: Journal, ending: RunOutcome) -> None:
         )
 
     if ending.state != "awaiting-decision":
-        await read_kept(journal.repo, journal.run.id, journal.secrets, release=True)
+        await collect_kept_worktrees(journal.repo, journal.run.id, journal.secrets, release=True)
         await _remove_lanes(journal)
     if result:
         await asyncio.to_thread(remove_tree, snapshots_dir(journal.repo) / journal.run.id)
@@ -111,7 +111,7 @@ async def _remove_lanes(journal: Journal) -> None:
 async def notify(journal: Journal) -> None:
     """A failure becomes a notice on the run, and changes nothing else."""
     try:
-        trust = read_user_settings().trust
+        trust = read_user_settings().user_only
     except CyberineError:
         return  # the run's own reason says what is wrong with the file
     if not trust.notify:
@@ -157,7 +157,7 @@ def reporting_if_unrecorded(journal: Journal, ending: RunOutcome) -> Iterator[No
         yield
     except (CyberineError, OSError) as error:
         repo, run = journal.repo, journal.run
-        cause = full_disk(repo.git_dir, repo.state_dir) or str(error)
+        cause = describe_full_disk(repo.git_dir, repo.state_dir) or str(error)
         said = ending.reason.rstrip(".")
         if ending.state == "failed" and repo.checkout and not interrupted_moves(repo):
             said += ". Your checkout is unchanged"

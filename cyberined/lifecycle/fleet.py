@@ -13,7 +13,7 @@ from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.runs.reports import best_first
 from cyberined.workers.engine_health import models_of, probe_installed
 from cyberined.workers.temporal import on_offer
-from cyberined.workspace.variables import keys_here
+from cyberined.workspace.variables import local_model_keys
 
 FUSION_SIZES = range(2, 5)
 _AUTOMATIC_FUSION_SIZE = 3
@@ -68,7 +68,7 @@ async def _on_this_machine(trust: UserOnlySettings) -> list[str]:
     ready = [name for name, failure in probed.items() if failure is None]
     if not ready:
         found = "".join(f"; {failure.detail}" for failure in probed.values() if failure)
-        has_key = endpoint_for("deepseek", trust).key_variable in keys_here(trust)
+        has_key = endpoint_for("deepseek", trust).key_variable in local_model_keys(trust)
         raise UsageError(
             f"no fleet is set, and no agent is installed and logged in{found}",
             hint=f"Install one of {', '.join(CLIS)} and log in, or name engines with --fleet"

@@ -77,7 +77,7 @@ class AlreadyDecidedError(CyberineError):
 
 async def steps_of(journal: Journal) -> Steps:
     _, request = await read_request(journal.repo.store, journal.run.request, admitted=True)
-    trust = read_user_settings().trust
+    trust = read_user_settings().user_only
     journal.secrets = await secrets_of(journal.repo, trust)
     return Steps(journal, request, trust)
 

@@ -9,7 +9,7 @@ from cyberined.model.steps import JobResult, StepId
 from cyberined.runs.journal import Journal
 from cyberined.system.tasks import first_of
 from cyberined.workers.base import Worker
-from cyberined.workers.progress import unsettled
+from cyberined.workers.progress import in_flight_steps
 
 _POLL_SECONDS = 0.3
 
@@ -48,7 +48,7 @@ class Budget:
     async def _is_reached(self) -> bool:
         run = self._journal.run
         recorded = {job.started for job in await self._journal.outcomes(JobResult)}
-        jobs = (one.job for one in unsettled(self._journal.repo, run.id))
+        jobs = (one.job for one in in_flight_steps(self._journal.repo, run.id))
         unrecorded = (job for job in jobs if job and job.started not in recorded)
         spent = sum((job.usage for job in unrecorded), run.usage).cost_usd
         return self._limit is not None and (spent or 0) >= self._limit
@@ -59,7 +59,7 @@ class Budget:
         # Twice in a row, as many engines name their cost a moment before they end.
         while strikes < 2:
             await asyncio.sleep(_POLL_SECONDS)
-            steps = unsettled(self._journal.repo, ticket.run)
+            steps = in_flight_steps(self._journal.repo, ticket.run)
             own = (one.job for one in steps if one.ticket.key == ticket.key and one.at_work)
             jobs = [job for job in own if job and job.called]
             stoppable = not jobs or jobs[0].usage.cost_usd is not None

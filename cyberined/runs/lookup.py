@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import GitError
 from cyberined.git.diff import read_files
-from cyberined.git.refs import Listing, list_refs, unmatched_refs
+from cyberined.git.refs import RefListing, list_refs, unmatched_refs
 from cyberined.git.repository import Repository
 from cyberined.git.store import broken_ref
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, is_run_id, run_id_for
@@ -55,7 +55,7 @@ async def _documents(repo: Repository, tips: list[Oid]) -> list[bytes | None]:
     try:
         return await read_files(repo.git, [(tip, "run.json") for tip in tips]) if tips else []
     except GitError as error:
-        if not re.search(r"\b[0-9a-f]{38}", error.said):  # it names no object
+        if not re.search(r"\b[0-9a-f]{38}", error.output):  # it names no object
             raise
     if len(tips) == 1:
         return [None]
@@ -68,7 +68,7 @@ def of_broken_ref(ref: str) -> Unreadable:
     return Unreadable(ref.split("/", 3)[3], broken_ref(ref).in_full())
 
 
-async def requests_without_a_claim(repo: Repository) -> Listing:
+async def requests_without_a_claim(repo: Repository) -> RefListing:
     """Those with no claim of the same name. One may still have a run, under another id."""
     return await unmatched_refs(repo.git, REQUESTS, CLAIMS)
 

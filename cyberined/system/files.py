@@ -89,7 +89,7 @@ def remove_tree(directory: Path) -> None:
         shutil.rmtree(directory)
 
 
-def full_disk(*directories: Path) -> str | None:
+def describe_full_disk(*directories: Path) -> str | None:
     """The cause in words, if one of the directories is on a full disk."""
     for directory in directories:
         with suppress(OSError):

@@ -46,7 +46,7 @@ _MARKER = "CYBERINE_PROCESS_TREE"
 _DRAIN_SECONDS = 2.0
 
 
-def inherited() -> dict[str, str]:
+def inherited_env() -> dict[str, str]:
     dropped = _REPOSITORY_LOCATORS | _PATHSPEC_DIALECTS
     return {name: value for name, value in os.environ.items() if name not in dropped}
 
@@ -76,7 +76,7 @@ class Finished:
     stderr: bytes
 
 
-def own_module(name: str) -> list[str]:
+def module_command(name: str) -> list[str]:
     """The command line for a module of cyberine, which no file in the directory can shadow."""
     return [sys.executable, "-X", "utf8", "-P", "-m", name]
 
@@ -136,10 +136,10 @@ def detach(command: Command, output: IO[bytes]) -> "subprocess.Popen[bytes]":
 
 def restart_in_utf8(module: str) -> None:
     """Git's messages, notes and prompts are UTF-8, whatever the locale takes text to be."""
-    os.execv(sys.executable, [*own_module(module), *sys.argv[1:]])
+    os.execv(sys.executable, [*module_command(module), *sys.argv[1:]])
 
 
-def hand_over_terminal(argv: Sequence[str]) -> int:
+def run_interactively(argv: Sequence[str]) -> int:
     """For the user's editor, which alone has no deadline."""
     return subprocess.call(argv)
 

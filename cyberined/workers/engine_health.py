@@ -24,8 +24,8 @@ from cyberined.system.log import Log
 from cyberined.system.tasks import all_of
 from cyberined.text import one_line
 from cyberined.workspace.home import Home
-from cyberined.workspace.sandbox import Confinement, Mount, Sandbox, find_sandbox
-from cyberined.workspace.variables import credentials_here, job_environment, secrets_here
+from cyberined.workspace.sandbox import JobSandbox, Mount, Sandbox, find_sandbox
+from cyberined.workspace.variables import job_environment, local_credentials, local_secrets
 from cyberined.workspace.workspace import LocalEnvironment
 
 _STRIKES = 3
@@ -179,12 +179,12 @@ async def _environment(
         home = Home(directory / "home", directory / "downloads", sandbox.overlays)
         mounts = [Mount(files, files, writable=True)]
         state = own_state(engine, env)
-        confinement = Confinement(
+        confinement = JobSandbox(
             sandbox, directory, home, files, mounts, mentioned=commands, engine=state
         )
     try:
-        with Log(Path(os.devnull), secrets_here(trust)) as log:
-            keys = credentials_here(trust)
+        with Log(Path(os.devnull), local_secrets(trust)) as log:
+            keys = local_credentials(trust)
             yield LocalEnvironment(
                 files, files, env, keys, log, _PROBE_SECONDS, sandbox=confinement
             )

@@ -36,8 +36,8 @@ from cyberined.workspace.collect import (
 from cyberined.workspace.hooks_and_drivers import NewCommit, merge_with_drivers, run_commit_hooks
 from cyberined.workspace.pool import Lease, Pool
 from cyberined.workspace.ports import PortWatch, check_turn, mentions_a_taken_port
-from cyberined.workspace.variables import keys_here
-from cyberined.workspace.workspace import LocalEnvironment, SetupError, Workspace, Workspaces
+from cyberined.workspace.variables import local_model_keys
+from cyberined.workspace.workspace import LocalEnvironment, SetupError, Workspace, WorkspaceManager
 
 _COMMIT_POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 0.2
@@ -100,10 +100,10 @@ class LocalWorker:
         self, repo: Repository, trust: UserOnlySettings, agents: int, owner: RunId
     ) -> None:
         self.repo, self.owner, self._trust = repo, owner, trust
-        self._workspaces = Workspaces(Pool(repo), trust, agents, owner)
+        self._workspaces = WorkspaceManager(Pool(repo), trust, agents, owner)
 
     async def can_call(self, provider: str) -> bool:
-        return provider in providers_at_hand(self._trust, keys_here(self._trust))
+        return provider in providers_at_hand(self._trust, local_model_keys(self._trust))
 
     async def run_job(self, order: JobSpec, record: Recorder) -> JobResult:
         engine = engine_for(order.engine, order.command, self._trust, self.repo.checkout)

@@ -47,7 +47,7 @@ class RemoteProgressStore:
                 if run in (None, progress.ticket.run):
                     yield path.name, progress
 
-    def post(self, log_name: str, progress: Progress) -> None:
+    def save(self, log_name: str, progress: Progress) -> None:
         """Under the name of the log, as each try at a step has its own."""
         write_atomically(self._directory / log_name, progress.model_dump_json())
 
@@ -55,13 +55,13 @@ class RemoteProgressStore:
         """What was spent on it still counts."""
         for log_name, progress in self.entries(ticket.run):
             if progress.ticket.key == ticket.key and progress.at_work:
-                self.post(log_name, progress.model_copy(update={"at_work": False}))
+                self.save(log_name, progress.model_copy(update={"at_work": False}))
 
     def remove(self, log_name: str) -> None:
         (self._directory / log_name).unlink(missing_ok=True)
 
 
-class Sizes:
+class DiffSizes:
     """The size of each working agent's diff. Measuring takes at most a twentieth of the time."""
 
     def __init__(self) -> None:
@@ -75,12 +75,12 @@ class Sizes:
         return self._known[key][1]
 
 
-def unsettled(repo: Repository, run: RunId | None = None) -> list[Progress]:
+def in_flight_steps(repo: Repository, run: RunId | None = None) -> list[Progress]:
     here = (_of_lease(slot, lease) for slot, lease in Pool(repo).leases(run))
     return [*here, *(progress for _, progress in RemoteProgressStore(repo).entries(run))]
 
 
-async def at_work(repo: Repository, run: RunId, sizes: Sizes) -> list[Progress]:
+async def running_steps(repo: Repository, run: RunId, sizes: DiffSizes) -> list[Progress]:
     here = [
         progress.model_copy(update={"size": await sizes.of(slot, lease)})
         for slot, lease in Pool(repo).leases(run)

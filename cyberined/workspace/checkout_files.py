@@ -26,7 +26,7 @@ from cyberined.system.files import (
 )
 from cyberined.system.tasks import in_thread
 from cyberined.workspace.pool import Slot
-from cyberined.workspace.variables import secrets_here
+from cyberined.workspace.variables import local_secrets
 
 _INCLUDE_FILE = ".worktreeinclude"
 _MAX_SETTINGS_BYTES = 2**20
@@ -83,7 +83,7 @@ async def secrets_of(
     repo: Repository, trust: UserOnlySettings, included: Sequence[str] | None = None
 ) -> Secrets:
     """Collect the secrets of the environment, of git's config and of the included files."""
-    secrets = secrets_here(trust)
+    secrets = local_secrets(trust)
     for key, value, _ in (await repo.config()).settings:
         secrets.add_variables({key: value, "url": key})
         if key.endswith(".extraheader") and value.strip():

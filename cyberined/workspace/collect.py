@@ -227,7 +227,7 @@ def kept_worktrees(repo: Repository, run: RunId) -> dict[str, Path]:
     }
 
 
-async def keep_here(repo: Repository, order: JobSpec, job: JobResult) -> None:
+async def create_kept_worktree(repo: Repository, order: JobSpec, job: JobResult) -> None:
     """For a job that ran on another machine."""
     async with Pool(repo).borrow() as slot:
         await slot.worktree.reset(job.tip)
@@ -238,7 +238,7 @@ async def keep_here(repo: Repository, order: JobSpec, job: JobResult) -> None:
         slot.write_lease(Lease.of(order, order.ticket.run, SetupOutputs()).model_copy(update=kept))
 
 
-async def read_kept(
+async def collect_kept_worktrees(
     repo: Repository,
     run: RunId,
     secrets: Secrets,
@@ -258,7 +258,7 @@ async def read_kept(
     return edited
 
 
-async def mark_read(repo: Repository, run: RunId, edited: dict[str, JobResult]) -> None:
+async def mark_collected(repo: Repository, run: RunId, edited: dict[str, JobResult]) -> None:
     async for slot, lease in Pool(repo).reclaim(run):
         if lease.kept_at and lease.lane in edited:
             slot.write_lease(lease.model_copy(update={"kept_at": edited[lease.lane].tip}))

@@ -88,7 +88,7 @@ class Mount:
 
 
 @dataclass
-class Confinement:
+class JobSandbox:
     """What the programs of one job see."""
 
     sandbox: Sandbox

@@ -12,7 +12,7 @@ from cyberined.model.options import VARIABLES
 from cyberined.model.settings import UserOnlySettings
 from cyberined.redaction import Secrets, is_credential
 from cyberined.system.files import read_untrusted, replace_file
-from cyberined.system.process import inherited
+from cyberined.system.process import inherited_env
 from cyberined.text import abbreviate_list
 from cyberined.workspace.pool import Slot
 
@@ -30,28 +30,28 @@ _SHEBANG_BYTES = 512
 _REFUSED_WRITE = re.compile(r".*(Read-only file system|\bEROFS\b).*")
 
 
-def keys_here(trust: UserOnlySettings) -> dict[str, str]:
+def local_model_keys(trust: UserOnlySettings) -> dict[str, str]:
     """Return the model keys that are set."""
-    return model_keys(inherited(), trust)
+    return model_keys(inherited_env(), trust)
 
 
-def credentials_here(trust: UserOnlySettings) -> dict[str, str]:
+def local_credentials(trust: UserOnlySettings) -> dict[str, str]:
     """Return the model keys, and every other variable that looks like a credential."""
-    others = {name: value for name, value in inherited().items() if is_credential(name, value)}
-    return others | keys_here(trust)
+    others = {name: value for name, value in inherited_env().items() if is_credential(name, value)}
+    return others | local_model_keys(trust)
 
 
-def secrets_here(trust: UserOnlySettings) -> Secrets:
-    secrets = Secrets().add_variables(inherited())
-    for name, key in keys_here(trust).items():
+def local_secrets(trust: UserOnlySettings) -> Secrets:
+    secrets = Secrets().add_variables(inherited_env())
+    for name, key in local_model_keys(trust).items():
         secrets.add(name, key)
     return secrets
 
 
 def without_keys(trust: UserOnlySettings) -> dict[str, str]:
     """Return the environment for the user's own tools, such as `gh` and `notify`."""
-    withheld = keys_here(trust).keys() | VARIABLES | _OF_AN_OUTER_JOB
-    return {name: value for name, value in inherited().items() if name not in withheld}
+    withheld = local_model_keys(trust).keys() | VARIABLES | _OF_AN_OUTER_JOB
+    return {name: value for name, value in inherited_env().items() if name not in withheld}
 
 
 def job_environment(trust: UserOnlySettings, *, is_agent: bool = False) -> dict[str, str]:
@@ -61,7 +61,7 @@ def job_environment(trust: UserOnlySettings, *, is_agent: bool = False) -> dict[
         for name, value in without_keys(trust).items()
         if name in trust.pass_env or not is_credential(name, value)
     }
-    keys = keys_here(trust) if is_agent and trust.pass_env else {}
+    keys = local_model_keys(trust) if is_agent and trust.pass_env else {}
     return env | {name: key for name, key in keys.items() if name in trust.pass_env}
 
 
@@ -173,7 +173,7 @@ def _virtualenv_twin(venv: Path, twin: Path, checkout: Path) -> Path | None:
 
 
 def _withheld(trust: UserOnlySettings) -> Collection[str]:
-    return credentials_here(trust).keys() - keys_here(trust).keys() - set(trust.pass_env)
+    return local_credentials(trust).keys() - local_model_keys(trust).keys() - set(trust.pass_env)
 
 
 def _cargo_shares_a_target(env: Mapping[str, str]) -> bool:

@@ -43,12 +43,12 @@ from cyberined.workspace.checkout_files import (
 from cyberined.workspace.home import Home
 from cyberined.workspace.pool import SLOT_MARK, Pool, Slot, new_log_path
 from cyberined.workspace.ports import reserve_ports
-from cyberined.workspace.sandbox import Confinement, Mount, Sandbox, sandbox_for, share_downloads
+from cyberined.workspace.sandbox import JobSandbox, Mount, Sandbox, sandbox_for, share_downloads
 from cyberined.workspace.setup_cache import SetupCache
 from cyberined.workspace.variables import (
-    credentials_here,
     explain_failure,
     job_environment,
+    local_credentials,
     own_build_directories,
     redirected_to_worktree,
     shared_package_store,
@@ -69,7 +69,7 @@ class LocalEnvironment:
     """The longest that any one program may take."""
     locks: Sequence[int] = ()
     """Held until the last process is gone, even if the driver dies first."""
-    sandbox: Confinement | None = None
+    sandbox: JobSandbox | None = None
     checkout: Path | None = None
     exposed: list[Path] = field(default_factory=list)
     on_change: Callable[[], None] | None = None
@@ -267,7 +267,7 @@ class Workspace:
         """Return the means to run an agent."""
         environment = self.environment()
         environment.env = self._agent_env | self.variables
-        environment.keys = credentials_here(self.trust)
+        environment.keys = local_credentials(self.trust)
         add_secrets_in(self.log.secrets, state.logins)
         if not (self.sandbox and self.sandbox.overlays):
             environment.env |= await self.slot.private.user_config_copy()
@@ -322,7 +322,7 @@ class Workspace:
 
     def _confinement(
         self, sandbox: Sandbox, borrowed: Sequence[Borrowed], *, read_only: bool = False
-    ) -> Confinement:
+    ) -> JobSandbox:
         slot, private = self.slot, self.slot.private
         mounts = []
         for checkout in sorted(self._checkouts):
@@ -333,7 +333,7 @@ class Workspace:
         own = (slot.scratch / "build", self._scratch)
         mounts += [Mount(path, path, writable=True) for path in own]
         mounts += [Mount(one.place, one.place) for one in borrowed if one.place.is_file()]
-        return Confinement(
+        return JobSandbox(
             sandbox,
             slot.scratch / "sandbox",
             self.home,
@@ -406,7 +406,7 @@ def _mounts_of(private: PrivateRepository) -> list[Mount]:
 
 
 @dataclass(frozen=True)
-class Workspaces:
+class WorkspaceManager:
     pool: Pool
     trust: UserOnlySettings
     at_once: int

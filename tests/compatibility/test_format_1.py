@@ -66,7 +66,7 @@ def test_settings_with_every_key_load(stored, monkeypatch):
     settings = read_user_settings()
 
     assert settings.layer["limits"]["budget_usd"] == 5
-    assert settings.trust.temporal.namespace == "default"
+    assert settings.user_only.temporal.namespace == "default"
 
 
 def stored_ids(project):

@@ -20,7 +20,7 @@ from cyberined.model.names import REQUESTS, SETTINGS_FILE, VERDICT_NOTES
 from cyberined.model.request import Request
 from cyberined.system.files import remove_tree, state_home
 from cyberined.system.locks import holding
-from cyberined.system.process import own_module
+from cyberined.system.process import module_command
 
 _STAND_INS = ("hasty", "steady", "careful")
 
@@ -56,7 +56,7 @@ async def _sample_repository(directory: Path, fleet: str | None) -> Repository:
     else:
         # The user's own settings and variables could name a paid engine for some role.
         os.environ["XDG_CONFIG_HOME"] = str(directory.with_name("config"))
-        stand_in = own_module("cyberined.cli.demo.scripted_agent")
+        stand_in = module_command("cyberined.cli.demo.scripted_agent")
         settings |= {
             "fleet": _STAND_INS,
             "roles": {"plan": _STAND_INS[0]},

@@ -13,11 +13,11 @@ from cyberined.runs.lookup import list_runs
 from cyberined.runs.reports import EngineStats, Report, brief_report
 from cyberined.text import duration
 from cyberined.workers.engine_health import Health, paused_engines
-from cyberined.workers.progress import Progress, unsettled
+from cyberined.workers.progress import Progress, in_flight_steps
 
 
 async def print_agents(repo: Repository, *, as_json: bool) -> None:
-    at_work = [step for step in unsettled(repo) if step.at_work]
+    at_work = [step for step in in_flight_steps(repo) if step.at_work]
     busy = {step.ticket.run for step in at_work}
     runs = [r for r in await list_runs(repo) if isinstance(r, Run) and (r.active or r.id in busy)]
     if as_json:

@@ -23,7 +23,7 @@ from cyberined.model.steps import ChunkResult, JobResult, PlanResult
 from cyberined.runs.journal import Event, Journal
 from cyberined.runs.lock import driver_of, is_driven
 from cyberined.text import duration, one_line
-from cyberined.workers.progress import Progress, Sizes, at_work
+from cyberined.workers.progress import DiffSizes, Progress, running_steps
 
 _MAX_IDLE_LANES = 8
 _PROGRESS_IS_DUE_SECONDS = 10
@@ -41,9 +41,9 @@ class _Row(NamedTuple):
     worker: str | None = None
 
 
-async def run_view(journal: Journal, sizes: Sizes | None = None) -> RenderableType:
-    run, sizes = journal.run, sizes or Sizes()
-    steps = await at_work(journal.repo, run.id, sizes)
+async def run_view(journal: Journal, sizes: DiffSizes | None = None) -> RenderableType:
+    run, sizes = journal.run, sizes or DiffSizes()
+    steps = await running_steps(journal.repo, run.id, sizes)
     working = {step.lane or step.name: _working(step) for step in steps}
     planned = await journal.outcomes(PlanResult) if run.mode == "swarm" else []
     chunks = {chunk.id: chunk for chunk in await journal.outcomes(ChunkResult)}
@@ -207,9 +207,9 @@ def _live(journal: Journal) -> Iterator[Screen]:
     from rich.live import Live
 
     from cyberined.cli.views import formatting
-    from cyberined.workers.progress import Sizes
+    from cyberined.workers.progress import DiffSizes
 
-    sizes = Sizes()
+    sizes = DiffSizes()
     with Live(
         console=formatting.console(stderr=True), auto_refresh=False, redirect_stdout=False
     ) as live:

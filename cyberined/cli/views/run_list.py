@@ -20,7 +20,7 @@ from cyberined.model.run import ACTIVE
 from cyberined.runs.journal import Journal
 from cyberined.runs.reports import Report, listing
 from cyberined.text import one_line
-from cyberined.workers.progress import Sizes
+from cyberined.workers.progress import DiffSizes
 
 RECENT_RUNS = 20
 _HEADINGS = ("ID", "STATE", "MODE", "AGE", "COST", "TASK")
@@ -75,7 +75,7 @@ async def watch_status(repo: Repository) -> None:
 
 
 async def _live(repo: Repository) -> None:
-    sizes = Sizes()
+    sizes = DiffSizes()
     journals: dict[str, Journal | None] = {}
     with Live(console=formatting.console(), auto_refresh=False) as live:
         while True:

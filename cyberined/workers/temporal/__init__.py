@@ -40,7 +40,7 @@ async def workers_for(repo: Repository, base: Oid, trust: UserOnlySettings) -> T
         return None
     require_sdk()
     try:
-        if not await RetryingRemote(repo, trust.temporal.remote).may_hold(base):
+        if not await RetryingRemote(repo, trust.temporal.remote).shares_history_with(base):
             return None
     except GitError as error:
         raise unreadable_remote(error) from None
@@ -53,7 +53,7 @@ async def workers_for(repo: Repository, base: Oid, trust: UserOnlySettings) -> T
 
 def unreadable_remote(error: GitError) -> UsageError:
     return UsageError(
-        f"git cannot read `temporal.remote`: {one_line(error.said, 400)}",
+        f"git cannot read `temporal.remote`: {one_line(error.output, 400)}",
         hint="Correct it in your own cyberine.toml. Git must reach it without asking for anything.",
     )
 

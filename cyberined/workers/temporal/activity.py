@@ -13,7 +13,7 @@ from typing import Self
 
 from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
-from cyberined.git.remote import Move, RetryingRemote
+from cyberined.git.remote import RefUpdate, RetryingRemote
 from cyberined.model.base import FrozenModel, now
 from cyberined.model.names import DELIVERIES, ORDERS, RESULTS
 from cyberined.model.settings import Temporal, UserOnlySettings
@@ -21,7 +21,7 @@ from cyberined.model.steps import CheckResult, JobResult, JobSpec, StepId, StepS
 from cyberined.system.files import remove_tree, write_atomically
 from cyberined.system.tasks import first_of
 from cyberined.workers.local import LocalWorker
-from cyberined.workers.progress import Sizes, at_work
+from cyberined.workers.progress import DiffSizes, running_steps
 from cyberined.workers.temporal.messages import Heartbeat, LogPiece, WorkflowInput
 from cyberined.workers.temporal.mirror import Mirror, worker_directory
 from cyberined.workers.temporal.step_refs import Done, StepRequest, StepResponse, pack, unpack
@@ -103,11 +103,11 @@ class Outbox:
         """The order's ref is exchanged for the outcome's, which only one try can do."""
         outcome, step = delivery.outcome, self.call.step
         for result in delivery.commits():
-            await git_remote.carry_large_files("push", result)
+            await git_remote.transfer_lfs_files("push", result)
         commit = await pack(self._mirror.repo.store, delivery, f"Outcome of {outcome.name}")
         exchange = {
-            ORDERS + step: Move(self.call.parcel, None),
-            DELIVERIES + step: Move(None, commit),
+            ORDERS + step: RefUpdate(self.call.parcel, None),
+            DELIVERIES + step: RefUpdate(None, commit),
         }
         is_whole = not (isinstance(outcome, JobResult) and outcome.was_interrupted)
         if is_whole and await git_remote.swap(exchange):
@@ -191,7 +191,7 @@ class HeartbeatBuilder:
     def __init__(self, step_activity: StepActivity) -> None:
         self._step_activity = step_activity
         self._repo, self._step = step_activity.mirror.repo, step_activity.call.step
-        self._sizes = Sizes()
+        self._sizes = DiffSizes()
         self._offsets = deque([0], maxlen=_BEATS_REPEATED)
         self._news = Heartbeat(worker=step_activity.site.name, started=now(), log=None)
 
@@ -202,7 +202,7 @@ class HeartbeatBuilder:
             "log": self._next_piece() or self._news.log,
             "delay": self._step_activity.delay,
         }
-        for progress in await at_work(self._repo, self._step, self._sizes):
+        for progress in await running_steps(self._repo, self._step, self._sizes):
             job = progress.job and progress.job.model_copy(update={"answer": ""})
             fresh |= {"job": job, "activity": progress.activity, "size": progress.size}
         self._news = self._news.model_copy(update=fresh)

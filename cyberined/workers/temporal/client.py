@@ -32,7 +32,7 @@ from cyberined.workers.temporal.messages import (
 )
 from cyberined.workers.temporal.monitor import HeartbeatReader, WorkflowMonitor, write_log
 from cyberined.workers.temporal.step_refs import StepRefs
-from cyberined.workspace.collect import keep_here
+from cyberined.workspace.collect import create_kept_worktree
 
 _TOO_LATE = "this try ended too late to be used; its edits are kept"
 _STOPPED = "this try was stopped; its edits are kept"
@@ -96,7 +96,7 @@ class Dispatcher:
             await record(order.ticket, job := order.job(failure=job, called=False))
         assert isinstance(job, JobResult)
         if order.keep_worktree and job.called and not job.was_unavailable:
-            await keep_here(self._repo, order, job)
+            await create_kept_worktree(self._repo, order, job)
         return job
 
     async def run_check(self, order: CheckSpec) -> CheckResult:

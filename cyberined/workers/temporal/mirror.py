@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cyberined.git.commits import CYBERINE
 from cyberined.git.private_repository import snapshots_dir
-from cyberined.git.remote import Move, RetryingRemote
+from cyberined.git.remote import RefUpdate, RetryingRemote
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.model.names import DELIVERIES, ORDERS
@@ -74,10 +74,10 @@ class Mirror:
             if not self._mark("may-push").exists():  # better found out before an agent is paid
                 trial = f"{DELIVERIES}trial-{secrets.token_hex(8)}"
                 await self.git_remote.put(trial, parcel)
-                await self.git_remote.swap({trial: Move(parcel, None)})
+                await self.git_remote.swap({trial: RefUpdate(parcel, None)})
                 self._mark("may-push").touch()
         for commit in (await self.repo.store.read_commit(parcel)).parents:
-            await self.git_remote.carry_large_files("fetch", commit)
+            await self.git_remote.transfer_lfs_files("fetch", commit)
 
     def _mark(self, name: str) -> Path:
         return self.repo.git_dir / "cyberine" / name

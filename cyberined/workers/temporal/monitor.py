@@ -64,7 +64,7 @@ class HeartbeatReader:
             await self._say_once(f"{order.name} on {heartbeat.worker} is {heartbeat.delay}")
         if heartbeat.log:
             write_log(self._repo, order.ticket.run, heartbeat.log)
-            self._progress_store.post(heartbeat.log.name, self._progress(heartbeat))
+            self._progress_store.save(heartbeat.log.name, self._progress(heartbeat))
 
     async def queued(self, *, is_served: bool) -> None:
         """No worker has the step. `is_served` says whether one that could take it is alive."""

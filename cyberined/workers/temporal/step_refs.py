@@ -14,7 +14,7 @@ from pydantic import Field, ValidationError
 from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
 from cyberined.git.commits import Author
-from cyberined.git.remote import Move, RetryingRemote
+from cyberined.git.remote import RefUpdate, RetryingRemote
 from cyberined.git.store import Store, with_file
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import DELIVERIES, ORDERS, Oid, RunId
@@ -105,21 +105,21 @@ class StepRefs:
         try:
             await self.git_remote.put(ORDERS + self.git_remote.repo.identity, base)
         except GitError as error:
-            if "shallow update not allowed" in error.said:
+            if "shallow update not allowed" in error.output:
                 error.hint = "This clone is shallow: run `git fetch --unshallow`, then try again."
             raise
 
     async def send(self, order: StepSpec, author: Author) -> Oid:
         parcel = StepRequest(order=order, author=author)
         for commit in parcel.commits():
-            await self.git_remote.carry_large_files("push", commit)
+            await self.git_remote.transfer_lfs_files("push", commit)
         commit = await pack(self.git_remote.repo.store, parcel, f"Order for {order.name}")
         await self.git_remote.put(ORDERS + self.step(order.ticket), commit)
         return commit
 
     async def withdraw(self, step: str, parcel: Oid) -> None:
         """Once the order's ref has gone, no worker can deliver an outcome for it."""
-        await self.git_remote.swap({ORDERS + step: Move(parcel, None)})
+        await self.git_remote.swap({ORDERS + step: RefUpdate(parcel, None)})
 
     async def receive(self, name: str, commit: Oid) -> StepResponse:
         """Its results are kept under the run's `results/`. It can be received twice."""
@@ -127,7 +127,7 @@ class StepRefs:
         await self.git_remote.fetch(DELIVERIES + name)
         delivery, pins = await unpack(repo.store, StepResponse, commit), {}
         for result_name, result in delivery.results.items():
-            await self.git_remote.carry_large_files("fetch", result)
+            await self.git_remote.transfer_lfs_files("fetch", result)
             pins[result_name] = await pin(repo, self.run, unquote(result_name), result)
         if isinstance(job := delivery.outcome, JobResult) and job.ref:
             job = job.model_copy(update={"ref": pins[job.ref.rpartition("/")[2]]})
@@ -135,7 +135,7 @@ class StepRefs:
 
     async def clear(self, name: str, commit: Oid) -> None:
         with suppress(GitError):  # the end of the run comes by again
-            await self.git_remote.swap({DELIVERIES + name: Move(commit, None)})
+            await self.git_remote.swap({DELIVERIES + name: RefUpdate(commit, None)})
 
     async def empty(self) -> None:
         for name, commit in (await self.look()).deliveries.items():
