@@ -9,7 +9,7 @@ from statistics import median
 from unittest.mock import patch
 
 from benchmarks.rig import Rig, Row, rig
-from cyberined.git.private_repository import AgentHistory, set_aside
+from cyberined.git.private_repository import AgentHistory, side_work
 from cyberined.git.repository import Repository
 from cyberined.model.names import RunId
 from cyberined.model.settings import UserOnlySettings
@@ -22,22 +22,22 @@ _AGENT = ["sh", "-c", "echo 1 > new.txt"]
 
 
 async def _isolated(repo: Repository, number: int) -> float:
-    """A competitor that is the first of its contest, and so also makes the objects' snapshot."""
+    """Time a contest's first competitor, which also makes the snapshot of the objects."""
     commit, run = await repo.branch_tip("main"), RunId(f"r{number}")
     assert commit
     began = time.perf_counter()
     workspaces = WorkspaceManager(Pool(repo), UserOnlySettings(sandbox="required"), 1, run)
     async with workspaces.take("agents", run, "job", 60) as workspace:
         await workspace.prepare(commit, None, _AGENT, contest=run)
-        assert await workspace.bench().execute(_AGENT) == 0
+        assert await workspace.environment().execute(_AGENT) == 0
         private = workspace.slot.private
         history = await AgentHistory.read(private, commit, workspace.log.secrets)
-        assert not [one async for one in set_aside(private, commit, history)]
+        assert not [one async for one in side_work(private, commit, history)]
     return time.perf_counter() - began
 
 
 async def _bare(repo: Repository, _: int) -> float:
-    """The same worktree's reset and the same command, with nothing between it and the user's."""
+    """Time the same reset and the same command, with no isolation."""
     commit = await repo.branch_tip("main")
     assert commit
     began = time.perf_counter()

@@ -12,7 +12,7 @@ _MARKS_ITS_START = 'date +%s.%N >> "$HOME/marks/$CYBERINE_RUN"'
 
 
 def _to_agent_start(bench: Rig, *trailers: str, pushed: bool = True) -> float:
-    """Until the last of the run's agents has started."""
+    """Time a request until the last of its agents has started."""
     name, refspec = bench.request(*trailers)
     began = time.time()
     bench.run(
@@ -20,7 +20,7 @@ def _to_agent_start(bench: Rig, *trailers: str, pushed: bool = True) -> float:
         *(("push", "-q", ".", refspec) if pushed else ("update-ref", *refspec.split(":")[::-1])),
     )
     time.sleep(0.3)  # polling would take a core from what is being timed
-    bench.rested(name)
+    bench.wait_for(name)
     return max(map(float, (bench.root / "marks" / name).read_text().split())) - began
 
 
@@ -69,7 +69,7 @@ def large_repository() -> Iterator[Row]:
 
 
 def _with_old_runs(bench: Rig, number: int) -> None:
-    """Copies of one real run under other ids, packed as `git gc` would have by then."""
+    """Add copies of one real run under other ids, packed as `git gc` would have by then."""
     bench.configure(_MARKS_ITS_START)
     bench.run("cyberine", "run", "Task", "--id=seed")
     run, lines = bench.state("seed"), []
@@ -122,8 +122,8 @@ def start_up() -> Iterator[Row]:
         _with_old_runs(bench, 10)
         commands = ((sys.executable, "-c", "pass"), ("cyberine", "--help"), ("cyberine", "status"))
         bare, *ours = medians(15, *(partial(timed, partial(bench.run, *argv)) for argv in commands))
-    for name, seconds, most in zip(("--help", "status"), ours, (10, 30), strict=True):
+    for name, seconds, limit in zip(("--help", "status"), ours, (10, 30), strict=True):
         measured = (
             f"{seconds * 1000:.0f} ms; `python -c pass` {bare * 1000:.0f} ms: {seconds / bare:.1f}x"
         )
-        yield Row(f"`{name}`", measured, f"at most {most}x", seconds / bare <= most)
+        yield Row(f"`{name}`", measured, f"at most {limit}x", seconds / bare <= limit)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import psutil
 import pygit2
 
-RESTING = ("completed", "ready", "failed", "cancelled", "awaiting-decision")
+_FINISHED_OR_WAITING = ("completed", "ready", "failed", "cancelled", "awaiting-decision")
 
 
 class Row(NamedTuple):
@@ -70,7 +70,7 @@ class Rig:
         self.sh("git add . && git commit -qm Settings --allow-empty")
 
     def request(self, *trailers: str) -> tuple[str, str]:
-        """A new run's id, and the refspec that asks for it."""
+        """Return a new run's id, and the refspec that requests it."""
         self._requests += 1
         name = f"r{self._requests}"
         message = "\n".join([f"Task {name}\n", *trailers])
@@ -86,13 +86,13 @@ class Rig:
             return {}
         return dict(json.loads(blob.read_raw()))
 
-    def rested(self, name: str) -> dict[str, Any]:
-        until(lambda: self.state(name).get("state") in RESTING, pause=0.01)
+    def wait_for(self, name: str) -> dict[str, Any]:
+        until(lambda: self.state(name).get("state") in _FINISHED_OR_WAITING, pause=0.01)
         return self.state(name)
 
     def landing_time(self, *trailers: str) -> float:
         name, refspec = self.request(*trailers)
-        seconds = timed(lambda: (self.run("git", "push", "-q", ".", refspec), self.rested(name)))
+        seconds = timed(lambda: (self.run("git", "push", "-q", ".", refspec), self.wait_for(name)))
         assert self.state(name)["merge"] == "merged", self.state(name)["reason"]
         return seconds
 
@@ -138,7 +138,7 @@ def timed(action: Callable[[], object]) -> float:
 
 
 def medians(rounds: int, *measures: Callable[[], float]) -> list[float]:
-    """Taken in turns, so that a slow spell of the machine hits all alike."""
+    """Return each measure's median. They alternate, so that a slow period affects all alike."""
     samples = [[measure() for measure in measures] for _ in range(rounds)]
     return [median(column) for column in zip(*samples, strict=True)]
 

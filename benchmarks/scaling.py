@@ -61,7 +61,7 @@ def schedules() -> Iterator[Row]:
 
 
 def _cost(bench: Rig, *flags: str) -> tuple[float, float]:
-    """A foreground run's seconds, and its peak memory in MB."""
+    """Return a foreground run's seconds, and its peak memory in MB."""
     began, quiet = time.perf_counter(), subprocess.DEVNULL
     driver = subprocess.Popen(
         ["cyberine", "run", "Task", *flags],

@@ -155,7 +155,7 @@ def _examined(draw: random.Random, program: Program, behaviours: list[Behaviour]
 
 
 def _in_hindsight(fields: list[Field]) -> float:
-    """What no rule can beat on these fields, if it is blind to tests that only their author passes.
+    """Return the best score of any rule that is blind to tests that only their author passes.
 
     Such a rule makes one pick for all fields that look alike to it. This makes the best one.
     """
@@ -202,8 +202,8 @@ def main(quixbugs: Path) -> None:
     _print_row("of those, more", [one for one in mixed if sum(one.is_right.values()) > 1])
     _print_row("most wrong alike", misled)
     _print_row("independent, 6 to 8", large)
-    most = _gap_closed(mixed, _in_hindsight(mixed))
-    print(f"\nOn the independent fields, no rule closes more than {most:.0%} of the gap.")
+    limit = _gap_closed(mixed, _in_hindsight(mixed))
+    print(f"\nOn the independent fields, no rule closes more than {limit:.0%} of the gap.")
 
 
 if __name__ == "__main__":

@@ -111,15 +111,15 @@ def landing_together() -> Iterator[Row]:
             with bench.daemon():
                 requests = [bench.request() for _ in range(20)]
                 bench.run("git", "push", "-q", ".", *(refspec for _, refspec in requests))
-                names = [bench.rested(name)["id"] for name, _ in requests]
+                names = [bench.wait_for(name)["id"] for name, _ in requests]
                 bench.sh("touch moved; git add moved; git commit -qm Move")
                 empty = bench.run("git", "mktree")
-                orders = [
+                commands = [
                     bench.run("git", "commit-tree", "-m", f"land {name}", empty)
                     + f":refs/cyberine/commands/{name}"
                     for name in names
                 ]
-                bench.run("git", "push", "-q", ".", *orders)
+                bench.run("git", "push", "-q", ".", *commands)
                 until(lambda: not bench.sh("git for-each-ref refs/cyberine/commands"), pause=0.5)
             landed = {name for name in names if bench.state(name)["landed"]}
             assert landed == set(names) - {bad}

@@ -1,4 +1,4 @@
-"""The check and the setup that a project's files call for."""
+"""Detecting the check and the setup from a project's files."""
 
 import re
 from collections.abc import Collection
@@ -40,7 +40,7 @@ _PYTHON_TEST = re.compile(r"(.*/)?(test_[^/]*|[^/]*_test)\.py")
 
 
 async def with_default_check(git: Git, commit: Oid, settings: Settings) -> Settings:
-    """What a run uses when nobody has set a check."""
+    """Return the settings with the default check added, if they set none."""
     given = settings.model_fields_set
     if "check" in given or "typecheck" not in scripts_in(
         await read_file(git, commit, "package.json")
@@ -53,7 +53,7 @@ async def with_default_check(git: Git, commit: Oid, settings: Settings) -> Setti
 
 
 async def suggested_recipe(git: Git, commit: Oid) -> Recipe:
-    """What `init` writes for the user to look over."""
+    """Guess the check and the setup, which `init` writes for the user to review."""
     files = set(await list_files(git, commit))
     scripts = scripts_in(await read_file(git, commit, "package.json"))
     useful = [
@@ -71,8 +71,8 @@ async def suggested_recipe(git: Git, commit: Oid) -> Recipe:
         return Recipe("make test")
     tests = sorted(filter(_PYTHON_TEST.fullmatch, files))
     if tests or files.intersection(_PYTHON_MANIFESTS):
-        telling = [*_PYTHON_MANIFESTS, *tests[:1]]
-        text = b"".join([await read_file(git, commit, path) or b"" for path in telling])
+        evidence = [*_PYTHON_MANIFESTS, *tests[:1]]
+        text = b"".join([await read_file(git, commit, path) or b"" for path in evidence])
         if tests and b"unittest" in text and b"pytest" not in text:
             directory = tests[0].split("/")[0] if "/" in tests[0] else "."
             in_package = directory == "." or f"{directory}/__init__.py" in files

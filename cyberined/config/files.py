@@ -13,7 +13,7 @@ from cyberined.model.plan import MAX_PLAN_BYTES, Plan, parse_plan
 from cyberined.model.settings import Layer, Settings, UserFile, UserOnlySettings
 from cyberined.system.files import config_home
 
-_MAX_FILE = 2**20
+_MAX_SETTINGS_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ def read_user_settings() -> UserSettings:
     text = decode(_read(user_file()), source)
     settings = validate(UserFile, parse_toml(text, source), source, toml=text)
     given = settings.model_dump(exclude_unset=True)
-    trust = {key: given.pop(key) for key in UserOnlySettings.model_fields if key in given}
-    return UserSettings(given, UserOnlySettings.model_validate(trust))
+    user_only = {key: given.pop(key) for key in UserOnlySettings.model_fields if key in given}
+    return UserSettings(given, UserOnlySettings.model_validate(user_only))
 
 
 async def read_repository_settings(repo: Repository, target: str | None) -> Layer:
-    """From the main checkout, or from the target's tip: never from a request or a candidate."""
+    """Read them from the main checkout or the target's tip, never from a request or a result."""
     if repo.checkout:
         source, data = str(repo.checkout / SETTINGS_FILE), _read(repo.checkout / SETTINGS_FILE)
     else:
@@ -61,7 +61,7 @@ def read_plan(path: Path) -> Plan:
 def _read(path: Path) -> bytes:
     if not path.exists():
         return b""
-    return read_bounded(path, _MAX_FILE, "a settings file")
+    return read_bounded(path, _MAX_SETTINGS_BYTES, "a settings file")
 
 
 def read_bounded(path: Path, limit: int, what: str) -> bytes:

@@ -21,17 +21,17 @@ from cyberined.git.checkout import (
     checkouts_of,
     current_branch,
     git_dir_of,
-    merely_untracked,
-    refuse_detached_operations,
-    refuse_obstacles_in,
+    newly_ignored,
+    require_no_detached_operation,
+    require_no_obstacles,
 )
 from cyberined.git.command import (
     ANY_EXIT,
     Git,
     GitError,
     KilledError,
-    again_if_killed,
     nul_terminated,
+    retry_if_killed,
 )
 from cyberined.git.commits import is_ancestor
 from cyberined.git.crash_recovery import damaged_states, read_state, remove_abandoned
@@ -51,29 +51,29 @@ _FOREVER = 365 * 24 * 3600  # a checkout that is interrupted leaves files half w
 
 @dataclass(frozen=True)
 class IndexLock:
-    """The caller is the only one who moves the checkout's branch."""
+    """A checkout's `index.lock`, for the one process that moves the checkout's branch."""
 
     git_dir: Path
 
     async def take(self, git: Git) -> Git:
-        """Take it, or take it over from a landing that died. Gives git on a copy of the index."""
+        """Take the lock, also from a landing that died. Return git on a copy of the index."""
         retry = Backoff(_TIMEOUT_SECONDS, 0.02)
         while not self._is_ours():
             self._discard_copy()
             self._copy.write_bytes(_SIGNATURE)
             try:
-                self.path.hardlink_to(self._copy)  # so that it is never there unsigned
+                self.path.hardlink_to(self._copy)  # so that it never exists without the signature
             except FileExistsError:
                 if not await retry.wait():
                     raise BusyError(f"another git holds {self.path}") from None
         self._discard_copy()
         with suppress(FileNotFoundError):
-            # With its time, by which git tells the entries that it must not trust.
+            # With its mtime, by which git detects racily clean entries.
             shutil.copy2(self.git_dir / "index", self._copy)
         return git.with_env(GIT_INDEX_FILE=str(self._copy))
 
     def taken_at(self) -> float | None:
-        """When the lock was taken, by whomever. None if it is free."""
+        """Return when anyone took the lock, or None if it is free."""
         with suppress(FileNotFoundError):
             return self.path.stat().st_mtime
         return None
@@ -108,44 +108,47 @@ class MovedError(Exception):
     """The branch is no longer where it was expected. Nothing has been changed."""
 
 
-class _Move(NamedTuple):
-    """On disk while a move is under way, so that one which is interrupted can be finished."""
+class _MoveRecord(NamedTuple):
+    """The record on disk of a move in progress, from which an interrupted one is finished."""
 
     old: Oid
     new: Oid
     reason: str
-    began: float
+    started_at: float
     checkout: str | None
     writes_files: bool = False
 
 
 async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason: str) -> None:
-    """If this raises `KilledError` or is itself killed, `recover_branch_update` must follow."""
+    """Move a branch by compare-and-swap, and update the files of its checkout.
+
+    If this raises `KilledError` or is itself killed, `recover_branch_update` must follow.
+    """
     paths = await checkouts_of(repo, branch)
     if len(paths) > 1:
         raise BusyError(f"{branch} is checked out in more than one worktree")
-    move = _Move(old, new, reason, time.time(), str(paths[0]) if paths else None)
-    async with _mover(repo, branch, move) as git:
+    move = _MoveRecord(old, new, reason, time.time(), str(paths[0]) if paths else None)
+    async with _locked_git(repo, branch, move) as git:
         index = IndexLock(await git_dir_of(git, repo))
-        _remember(repo, branch, move)
+        _write_record(repo, branch, move)
         try:
             on_copy = await index.take(git) if paths else git
-            async with _locked(git, branch, move):
-                refuse_detached_operations(repo, branch)
+            async with _ref_transaction(git, branch, move):
+                require_no_detached_operation(repo, branch)
                 if await checkouts_of(repo, branch) != paths:
                     raise MovedError
                 if paths:
                     await on_copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
-                    staying = await refuse_obstacles_in(on_copy, index.git_dir, old, new)
+                    staying = await require_no_obstacles(on_copy, index.git_dir, old, new)
                     before = await _stop_tracking(on_copy, old, staying)
                     await on_copy.run("read-tree", "--dry-run", "-m", "-u", before, new)
-                    _remember(repo, branch, move := move._replace(writes_files=True))
+                    _write_record(repo, branch, move := move._replace(writes_files=True))
                     await on_copy.run("read-tree", "-m", "-u", before, new)
                     index.publish()
         except (BusyError, MovedError, GitError) as error:
             if isinstance(error, KilledError) or move.writes_files:
                 raise KilledError("read-tree", str(error)) from None
-            _close(repo, branch, move, index)
+            _clean_up(repo, branch, move, index)
             if not isinstance(error, GitError):
                 raise
             if await repo.branch_tip(branch) != old:
@@ -153,18 +156,18 @@ async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason:
             raise BusyError(
                 describe_failed_move(repo, branch, describe_error(error, repo, *paths))
             ) from None
-        _close(repo, branch, move, index)
+        _clean_up(repo, branch, move, index)
 
 
 def describe_failed_move(repo: Repository, branch: str, cause: str) -> str:
-    """The reason for a move that failed before it changed anything."""
+    """Explain a move that failed before it changed anything."""
     checkout = ". Your checkout is unchanged" if repo.checkout else ""
     return f"{branch} could not be moved: {cause.rstrip('.')}{checkout}"
 
 
 async def change_files(git: Git, old: Oid, new: Oid) -> None:
     """Change the files alone. `git apply` would delete first, and meet an obstacle afterwards."""
-    staying = await refuse_obstacles_in(git, await git_dir_of(git), old, new)
+    staying = await require_no_obstacles(git, await git_dir_of(git), old, new)
     index = await git.text("rev-parse", "--path-format=absolute", "--git-path", "index")
     with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
         copy = git.with_env(GIT_INDEX_FILE=str(shutil.copy2(index, directory)))
@@ -183,45 +186,45 @@ async def _stop_tracking(git: Git, old: Oid, staying: Collection[Change]) -> Oid
 
 
 async def recover_branch_update(
-    repo: Repository, branch: str, announced: Callable[[], Awaitable[Sequence[Oid]]]
+    repo: Repository, branch: str, candidates: Callable[[], Awaitable[Sequence[Oid]]]
 ) -> str | None:
     """Complete a move that had begun to change files, and forget one that had not.
 
-    One that cannot be completed is taken back, and the cause is returned. `announced` gives the
+    One that cannot be completed is rolled back, and the cause is returned. `candidates` returns the
     commits that the move may have been to, for when its record is damaged.
     """
-    if not _record(repo, branch).exists():
+    if not _record_path(repo, branch).exists():
         return None
-    move = read_state(_record(repo, branch), _Move)
+    move = read_state(_record_path(repo, branch), _MoveRecord)
     if move and move.checkout and not Path(move.checkout, ".git").exists():
         move = move._replace(checkout=None, writes_files=False)
     try:
         if move:
-            return await again_if_killed(lambda: _finish(repo, branch, move))
-        await _take_back_unknown(repo, branch, await announced())
+            return await retry_if_killed(lambda: _finish(repo, branch, move))
+        await _roll_back_without_record(repo, branch, await candidates())
     except (GitError, OSError) as error:
         raise BusyError(f"a landing was interrupted: {describe_error(error, repo)}") from None
     return None
 
 
 def interrupted_moves(repo: Repository) -> list[str]:
-    """The branches whose move is under way, or was interrupted."""
-    return [unquote(path.name) for path in _records(repo)]
+    """List the branches whose move is in progress, or was interrupted."""
+    return [unquote(path.name) for path in _record_paths(repo)]
 
 
 def damaged_moves(repo: Repository) -> list[Path]:
-    return damaged_states(_records(repo), _Move)
+    return damaged_states(_record_paths(repo), _MoveRecord)
 
 
 def describe_error(error: Exception, repo: Repository, *checkouts: Path) -> str:
-    said = error.output if isinstance(error, GitError) else str(error)
-    return describe_full_disk(*checkouts, repo.root, repo.git_dir) or one_line(said, 400)
+    output = error.output if isinstance(error, GitError) else str(error)
+    return describe_full_disk(*checkouts, repo.root, repo.git_dir) or one_line(output, 400)
 
 
-async def _finish(repo: Repository, branch: str, move: _Move) -> str | None:
-    async with _mover(repo, branch, move) as git:
+async def _finish(repo: Repository, branch: str, move: _MoveRecord) -> str | None:
+    async with _locked_git(repo, branch, move) as git:
         index, outcome = IndexLock(await git_dir_of(git, repo)), None
-        await _remove_locks(repo, branch, git, move.began)
+        await _remove_locks(repo, branch, git, move.started_at)
         try:
             if move.writes_files:
                 await _finish_files(git, branch, move, index)
@@ -229,7 +232,7 @@ async def _finish(repo: Repository, branch: str, move: _Move) -> str | None:
             raise
         except (GitError, OSError) as error:
             cause = f"{branch} could not be moved: {describe_error(error, repo, git.cwd)}"
-            if await git.text("rev-parse", "HEAD") != move.old or not await _take_back(
+            if await git.text("rev-parse", "HEAD") != move.old or not await _roll_back(
                 git, index, move, [move.new]
             ):
                 index.release()  # the user may need git to fix the cause
@@ -240,15 +243,15 @@ async def _finish(repo: Repository, branch: str, move: _Move) -> str | None:
                     f"{abbreviate_list(paths)}"
                 ) from None
             outcome = f"{cause}. The checkout at {git.cwd} is as it was before the landing"
-        _close(repo, branch, move, index)
+        _clean_up(repo, branch, move, index)
         return outcome
 
 
-async def _take_back(git: Git, index: IndexLock, move: _Move, commits: Sequence[Oid]) -> bool:
+async def _roll_back(git: Git, index: IndexLock, move: _MoveRecord, commits: Sequence[Oid]) -> bool:
     """Undo a partial update to one of the commits, and say whether that worked."""
     try:
         for new in commits:
-            await discard_written(git, move.old, new, move.began)
+            await discard_written(git, move.old, new, move.started_at)
         on_copy = await index.take(git)
         for new in commits:
             await restore_files(on_copy, move.old, new)
@@ -260,26 +263,26 @@ async def _take_back(git: Git, index: IndexLock, move: _Move, commits: Sequence[
     return True
 
 
-async def _take_back_unknown(repo: Repository, branch: str, commits: Sequence[Oid]) -> None:
-    """For a damaged record. The index's lock tells whether files were being changed, and when."""
+async def _roll_back_without_record(repo: Repository, branch: str, commits: Sequence[Oid]) -> None:
+    """Roll back a move whose record is damaged. The index's lock shows when it changed files."""
     tip, paths = await repo.branch_tip(branch), await checkouts_of(repo, branch)
-    move = _Move(tip or Oid(""), Oid(""), "", 0.0, str(paths[0]) if paths and tip else None)
-    async with _mover(repo, branch, move) as git:
+    move = _MoveRecord(tip or Oid(""), Oid(""), "", 0.0, str(paths[0]) if paths and tip else None)
+    async with _locked_git(repo, branch, move) as git:
         index = IndexLock(await git_dir_of(git, repo))
-        began = index.taken_at() if move.checkout else None
+        started_at = index.taken_at() if move.checkout else None
         # The lock's signature may be lost as well.
-        unsigned = [index.path] if began and not index.path.stat().st_size else []
+        unsigned = [index.path] if started_at and not index.path.stat().st_size else []
         await _remove_locks(repo, branch, git, 0.0, *unsigned)
         if (
-            began
+            started_at
             and commits
-            and not await _take_back(git, index, move._replace(began=began), commits)
+            and not await _roll_back(git, index, move._replace(started_at=started_at), commits)
         ):
             cause = describe_full_disk(git.cwd) or "git could not write its files"
             raise BusyError(
                 f"a landing was interrupted, and left {git.cwd} partly updated: {cause}"
             )
-        _close(repo, branch, move, index)
+        _clean_up(repo, branch, move, index)
 
 
 async def _remove_locks(
@@ -294,27 +297,27 @@ async def _remove_locks(
         )
 
 
-async def _finish_files(git: Git, branch: str, move: _Move, index: IndexLock) -> None:
+async def _finish_files(git: Git, branch: str, move: _MoveRecord, index: IndexLock) -> None:
     on_copy = await index.take(git)
     head = Oid(await git.text("rev-parse", "HEAD"))
     if head == move.old and await current_branch(git) == branch:
-        async with _locked(git, branch, move):
-            await bring_files_to(on_copy, move.new, move.old, move.new)
+        async with _ref_transaction(git, branch, move):
+            await update_files_to(on_copy, move.new, move.old, move.new)
             index.publish()
     elif not await is_ancestor(git, move.new, head):  # the user has gone on without it
-        await bring_files_to(on_copy, head, move.old, move.new)
+        await update_files_to(on_copy, head, move.old, move.new)
         index.publish()
 
 
-def _close(repo: Repository, branch: str, move: _Move, index: IndexLock) -> None:
+def _clean_up(repo: Repository, branch: str, move: _MoveRecord, index: IndexLock) -> None:
     if move.checkout:
         index.release()
-    _record(repo, branch).unlink()
+    _record_path(repo, branch).unlink()
 
 
 @asynccontextmanager
-async def _mover(repo: Repository, branch: str, move: _Move) -> AsyncIterator[Git]:
-    """Git in the worktree that has the branch: from there, a transaction locks HEAD too."""
+async def _locked_git(repo: Repository, branch: str, move: _MoveRecord) -> AsyncIterator[Git]:
+    """Lock the move, and yield git in the branch's worktree: from there, HEAD is locked too."""
     async with holding(repo.lock_path("moving", branch), 3600, what=branch) as lock:
         git = Git(Path(move.checkout)) if move.checkout else repo.git
         yield replace(
@@ -322,44 +325,44 @@ async def _mover(repo: Repository, branch: str, move: _Move) -> AsyncIterator[Gi
         )
 
 
-def _record(repo: Repository, branch: str) -> Path:
+def _record_path(repo: Repository, branch: str) -> Path:
     return repo.git_dir / "cyberine" / "moving" / escaped(branch)
 
 
-def _records(repo: Repository) -> list[Path]:
+def _record_paths(repo: Repository) -> list[Path]:
     return sorted((repo.git_dir / "cyberine" / "moving").glob("[!.]*"))
 
 
-def _remember(repo: Repository, branch: str, move: _Move) -> None:
-    write_atomically(_record(repo, branch), json.dumps(move))
+def _write_record(repo: Repository, branch: str, move: _MoveRecord) -> None:
+    write_atomically(_record_path(repo, branch), json.dumps(move))
 
 
 @asynccontextmanager
-async def _locked(git: Git, branch: str, move: _Move) -> AsyncIterator[None]:
+async def _ref_transaction(git: Git, branch: str, move: _MoveRecord) -> AsyncIterator[None]:
     """Hold the branch where it is, and move it if the body succeeds. Closing git's input aborts."""
     git = replace(git.with_config("core.filesRefLockTimeout=2000"), hooks=True)
     async with open_process(git.command("update-ref", "-m", move.reason, "--stdin")) as process:
 
-        async def tell(orders: str, expect: bytes) -> None:
+        async def send(instructions: str, expect: bytes) -> None:
             assert process.stdin
             assert process.stdout
-            process.stdin.write(os.fsencode(orders))
-            said = b""
+            process.stdin.write(os.fsencode(instructions))
+            output = b""
             while (line := await process.stdout.readline()) != expect:
                 if not line:
                     kind = KilledError if await process.wait() < 0 else GitError
-                    raise kind("update-ref", said.decode(errors="replace"))
-                said += line.removeprefix(b"start: ok\n")
+                    raise kind("update-ref", output.decode(errors="replace"))
+                output += line.removeprefix(b"start: ok\n")
 
         update = f"update {BRANCHES}{branch} {move.new} {move.old}"
         try:
-            await tell(f"start\n{update}\nprepare\n", b"prepare: ok\n")
+            await send(f"start\n{update}\nprepare\n", b"prepare: ok\n")
             yield
-            await tell("commit\n", b"commit: ok\n")
+            await send("commit\n", b"commit: ok\n")
         except (BusyError, MovedError, GitError):
             assert process.stdin
             process.stdin.close()
-            if await process.wait() < 0:  # whatever else went wrong, its locks are still there
+            if await process.wait() < 0:  # its locks remain, whatever else went wrong
                 raise KilledError("update-ref", "it was killed") from None
             raise
 
@@ -367,20 +370,18 @@ async def _locked(git: Git, branch: str, move: _Move) -> AsyncIterator[None]:
 _CLOCK_SLACK_SECONDS = 2.0  # some file systems keep times no finer
 
 
-async def bring_files_to(git: Git, wanted: Oid, old: Oid, new: Oid) -> None:
+async def update_files_to(git: Git, wanted: Oid, old: Oid, new: Oid) -> None:
     """Give the paths that differ between `old` and `new` their state in `wanted`.
 
     A file that the user has edited since is left as it is, and shows as modified.
     """
-    in_flight = await changes(git, old, new)
+    changed = await changes(git, old, new)
     otherwise = {change.path: change for change in await changes(git, new, wanted)}
-    goals = [otherwise.get(change.path, change) for change in in_flight]
-    untouched = [
-        goal for goal, was in zip(goals, in_flight, strict=True) if await _is_ours(git, was)
-    ]
+    goals = [otherwise.get(change.path, change) for change in changed]
+    untouched = [goal for goal, was in zip(goals, changed, strict=True) if await _is_ours(git, was)]
     entries = (f"{goal.new_mode} {goal.new}\t{goal.path}" for goal in _deletions_first(goals))
     await git.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
-    staying = await merely_untracked(git, new, in_flight)
+    staying = await newly_ignored(git, new, changed)
     for goal in untouched:
         if (
             goal.deleted
@@ -397,25 +398,25 @@ async def bring_files_to(git: Git, wanted: Oid, old: Oid, new: Oid) -> None:
 async def discard_written(git: Git, old: Oid, new: Oid, since: float) -> None:
     """Delete what an update has written since then. This needs no space, and frees some."""
     for change in await changes(git, old, new):
-        place = git.cwd / change.path
-        content = await in_thread(_content, place)
-        if content is None or place.lstat().st_mtime < since - _CLOCK_SLACK_SECONDS:
+        file = git.cwd / change.path
+        content = await in_thread(_content, file)
+        if content is None or file.lstat().st_mtime < since - _CLOCK_SLACK_SECONDS:
             continue
         if await _is_start_of_new(git, change, content) and not await _is_old(git, change, content):
-            place.unlink()
+            file.unlink()
             with suppress(OSError):  # at the first directory that is not empty
-                os.removedirs(place.parent)
+                os.removedirs(file.parent)
 
 
 async def restore_files(git: Git, old: Oid, new: Oid) -> None:
-    """After `discard_written`: put back what is missing. The user's edits stay, staged or not."""
-    in_flight = await changes(git, old, new)
+    """Put back what is missing after `discard_written`. The user's edits stay, staged or not."""
+    changed = await changes(git, old, new)
     not_new = set(await git.fields("diff-index", "--cached", "--name-only", "-z", new))
-    undone = [change.undone() for change in in_flight if change.path not in not_new]
+    undone = [change.undone() for change in changed if change.path not in not_new]
     entries = (f"{one.new_mode} {one.new}\t{one.path}" for one in _deletions_first(undone))
     await git.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
     deleted = set(await git.fields("ls-files", "--deleted", "-z"))
-    missing = [change.path for change in in_flight if change.path in deleted]
+    missing = [change.path for change in changed if change.path in deleted]
     try:
         await git.run("checkout-index", "--index", "-z", "--stdin", stdin=nul_terminated(missing))
     except GitError:
@@ -431,22 +432,22 @@ def _deletions_first(goals: Sequence[Change]) -> list[Change]:
 
 
 async def _is_ours(git: Git, change: Change) -> bool:
-    """Whether the file is gone, or is as it was, or is all or the start of what it was to be."""
-    place = git.cwd / change.path
-    if (content := await in_thread(_content, place)) is None:
-        return not (place.is_dir() and await in_thread(any, map(Path.is_file, place.rglob("*"))))
+    """Say whether the file is missing, is the old version, or is all or part of the new one."""
+    file = git.cwd / change.path
+    if (content := await in_thread(_content, file)) is None:
+        return not (file.is_dir() and await in_thread(any, map(Path.is_file, file.rglob("*"))))
     return await _is_start_of_new(git, change, content) or await _is_old(git, change, content)
 
 
-def _content(place: Path) -> bytes | None:
-    if place.is_symlink():
-        return os.fsencode(place.readlink())
-    return place.read_bytes() if place.is_file() else None
+def _content(file: Path) -> bytes | None:
+    if file.is_symlink():
+        return os.fsencode(file.readlink())
+    return file.read_bytes() if file.is_file() else None
 
 
 async def _is_start_of_new(git: Git, change: Change, content: bytes) -> bool:
-    coming = await _checked_out(git, change.path, change.new_mode, change.new)
-    return coming is not None and coming.startswith(content)
+    new_content = await _checked_out(git, change.path, change.new_mode, change.new)
+    return new_content is not None and new_content.startswith(content)
 
 
 async def _is_old(git: Git, change: Change, content: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""Questions about the working tree that the user is in. None of them changes it."""
+"""A checkout of the user's: its state, and what in it would block an update of its branch."""
 
 import os
 import tempfile
@@ -29,21 +29,21 @@ async def current_branch(git: Git) -> str | None:
 
 
 async def uncommitted(git: Git, *, untracked: bool = True) -> list[str]:
-    """The paths that differ from HEAD, staged or not."""
+    """List the paths that differ from HEAD, staged or not."""
     listing = ("status", "--porcelain", "-z", "--no-renames", "-unormal" if untracked else "-uno")
     return [entry[3:] for entry in await git.fields(*listing)]
 
 
 async def has_applied(git: Git, old: Oid, new: Oid) -> bool:
-    """Whether the files hold all that differs between the two trees."""
+    """Say whether the files hold all that differs between the two trees."""
     difference = await patch(git, old, new, "--binary", "--no-renames")
-    undoing = await git.run("apply", "--reverse", "--check", stdin=difference, ok=ANY_EXIT)
-    return undoing.code == 0
+    reverse_check = await git.run("apply", "--reverse", "--check", stdin=difference, ok=ANY_EXIT)
+    return reverse_check.code == 0
 
 
 async def ignored_among(git: Git, paths: list[str], *options: str) -> list[str]:
-    asking = ("check-ignore", "-z", "--stdin", *options)
-    return await git.fields(*asking, stdin=nul_terminated(paths), ok=(0, 1))
+    command = ("check-ignore", "-z", "--stdin", *options)
+    return await git.fields(*command, stdin=nul_terminated(paths), ok=(0, 1))
 
 
 async def untracked_named_in(git: Git, patterns_file: str, *below: str) -> list[str]:
@@ -54,7 +54,7 @@ async def untracked_named_in(git: Git, patterns_file: str, *below: str) -> list[
 
 
 async def editor_of(git: Git) -> str:
-    """As a shell line."""
+    """Return the user's editor, as a shell command."""
     return await git.text("var", "GIT_EDITOR")
 
 
@@ -80,11 +80,11 @@ class BusyError(Exception):
 
 
 async def can_update_branch(repo: Repository, branch: str, old: Oid, new: Oid) -> bool:
-    """Whether a move that brings these changes is worth a try. It locks and writes nothing."""
+    """Say whether a move with these changes could succeed now. Lock and write nothing."""
     try:
-        refuse_detached_operations(repo, branch)
+        require_no_detached_operation(repo, branch)
         for path in await checkouts_of(repo, branch):
-            await refuse_obstacles_in(Git(path), await git_dir_of(Git(path), repo), old, new)
+            await require_no_obstacles(Git(path), await git_dir_of(Git(path), repo), old, new)
     except BusyError:
         return False
     return True
@@ -94,7 +94,7 @@ async def checkouts_of(repo: Repository, branch: str) -> list[Path]:
     return [checkout.path for checkout in await repo.checkouts() if checkout.branch == branch]
 
 
-def refuse_detached_operations(repo: Repository, branch: str) -> None:
+def require_no_detached_operation(repo: Repository, branch: str) -> None:
     for git_dir in (repo.git_dir, *repo.git_dir.glob("worktrees/*")):
         for name, operation in _BRANCH_RECORDS.items():
             record = git_dir / name
@@ -110,18 +110,18 @@ async def git_dir_of(git: Git, repo: Repository | None = None) -> Path:
     return Path(await git.text("rev-parse", "--absolute-git-dir"))
 
 
-async def refuse_obstacles_in(git: Git, git_dir: Path, old: Oid, new: Oid) -> set[Change]:
-    """Raise `BusyError` if the user's work is in the way. Return the `merely_untracked` files."""
+async def require_no_obstacles(git: Git, git_dir: Path, old: Oid, new: Oid) -> set[Change]:
+    """Raise `BusyError` if the user's work is in the way. Return the `newly_ignored` files."""
     for name, operation in _OPERATIONS.items():
         if (git_dir / name).exists():
             raise BusyError(f"{operation} is in progress in {git.cwd}")
-    coming = await changes(git, old, new)
-    staying = await merely_untracked(git, new, coming)
-    coming = [change for change in coming if change not in staying]
-    if in_the_way := await _untracked_at(git, [change.path for change in coming if change.added]):
+    incoming = await changes(git, old, new)
+    staying = await newly_ignored(git, new, incoming)
+    incoming = [change for change in incoming if change not in staying]
+    if in_the_way := await _untracked_at(git, [change.path for change in incoming if change.added]):
         raise BusyError(f"untracked or ignored files are in the way: {abbreviate_list(in_the_way)}")
     edited = set(await uncommitted(git, untracked=False))
-    paths = {change.path for change in coming}
+    paths = {change.path for change in incoming}
     # Also a staged file where a directory is to be, or within a directory that is to be a file.
     directories = {str(directory) for path in paths for directory in PurePosixPath(path).parents}
     touched = paths | directories
@@ -133,10 +133,10 @@ async def refuse_obstacles_in(git: Git, git_dir: Path, old: Oid, new: Oid) -> se
     return staying
 
 
-async def merely_untracked(git: Git, new: Oid, coming: Sequence[Change]) -> set[Change]:
+async def newly_ignored(git: Git, new: Oid, incoming: Sequence[Change]) -> set[Change]:
     """Pick the deletions of files that `new` ignores. The user's copies of those stay on disk."""
-    deleted = {change.path: change for change in coming if change.deleted}
-    added = {change.path for change in coming if change.added}
+    deleted = {change.path: change for change in incoming if change.deleted}
+    added = {change.path for change in incoming if change.added}
     if not deleted:
         return set()
     directories = {up for path in deleted for up in PurePosixPath(path).parents}
@@ -148,8 +148,10 @@ async def merely_untracked(git: Git, new: Oid, coming: Sequence[Change]) -> set[
             if text:
                 Path(top, path).parent.mkdir(parents=True, exist_ok=True)
                 Path(top, path).write_bytes(text)
-        on_rules = Git(Path(top), {"GIT_DIR": str(await git_dir_of(git)), "GIT_WORK_TREE": top})
-        ignored = await ignored_among(on_rules, list(deleted), "--no-index")
+        with_new_rules = Git(
+            Path(top), {"GIT_DIR": str(await git_dir_of(git)), "GIT_WORK_TREE": top}
+        )
+        ignored = await ignored_among(with_new_rules, list(deleted), "--no-index")
     # Unless it is in the way of a new file or directory.
     taken = added | {str(up) for path in added for up in PurePosixPath(path).parents}
     return {
@@ -160,11 +162,11 @@ async def merely_untracked(git: Git, new: Oid, coming: Sequence[Change]) -> set[
 
 
 async def _untracked_at(git: Git, added: list[str]) -> list[str]:
-    """`read-tree` would overwrite an ignored file without a word."""
+    """List the untracked files in the way, as `read-tree` silently overwrites ignored ones."""
     suspects = {path for path in added if os.path.lexists(git.cwd / path)}
     for directory in {parent for path in added for parent in PurePosixPath(path).parents}:
-        place = git.cwd / directory
-        if place.is_symlink() or (place.exists() and not place.is_dir()):
+        location = git.cwd / directory
+        if location.is_symlink() or (location.exists() and not location.is_dir()):
             suspects.add(str(directory))
     if not suspects:
         return []

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from cyberined.errors import CyberineError
-from cyberined.system.process import Command, Finished, capture, inherited_env
+from cyberined.system.process import Command, ProcessResult, capture, inherited_env
 from cyberined.text import duration, one_line
 
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 20 * 60  # a checkout may have to download LFS files or a partial clone's blobs
-_NO_HOUSEKEEPING = ("gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
+_NO_MAINTENANCE = ("gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
 _DURABLE = "core.fsync=committed,reference"  # by default, git flushes no loose object or ref
 ANY_EXIT = range(256)
 _MAX_TRIES = 8
@@ -29,19 +29,19 @@ _LOCK_THE_INDEX = frozenset({"add", "read-tree", "update-index", "write-tree"})
 
 
 class GitError(CyberineError):
-    def __init__(self, command: str, said: str) -> None:
+    def __init__(self, command: str, output: str) -> None:
         super().__init__(
-            f"git {command} failed: {one_line(said, 600)}", hint="Fix that, then try again."
+            f"git {command} failed: {one_line(output, 600)}", hint="Fix that, then try again."
         )
-        self.output = said
+        self.output = output
 
 
 class KilledError(GitError):
     """Git was interrupted, and may have left its locks and its work half done."""
 
 
-async def again_if_killed(attempt: Callable[[], Awaitable[T]]) -> T:
-    """For work that can start over. One git lost, say for lack of memory, need not fail a run."""
+async def retry_if_killed(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Retry work that can start over, so that one git killed for lack of memory fails no run."""
     for _ in range(_MAX_TRIES - 1):
         with suppress(KilledError):
             return await attempt()
@@ -54,10 +54,10 @@ class Git:
     env: Mapping[str, str] = field(default_factory=dict)
     config: tuple[str, ...] = ()
     hooks: bool = False
-    """The user's hooks are for what lands, not for cyberine's own bookkeeping."""
+    """Whether the user's hooks run. They are for what lands, not for cyberine's bookkeeping."""
     timeout: float = _TIMEOUT_SECONDS
     locks: tuple[int, ...] = ()
-    """Held for as long as git runs, even if it outlives its caller."""
+    """Locks that stay held for as long as git runs, even if it outlives its caller."""
     on_terminal: bool = False
     read_object: Callable[[str], tuple[str, bytes] | None] = field(default=lambda _: None)
     """Returns an object's type and content without starting git, or None if git must be asked."""
@@ -69,19 +69,19 @@ class Git:
         return replace(self, config=(*self.config, *settings))
 
     def command(self, *args: str, stdin: bytes = b"") -> Command:
-        config = (*_NO_HOUSEKEEPING, _DURABLE, *self.config)
+        config = (*_NO_MAINTENANCE, _DURABLE, *self.config)
         if not self.hooks:
             config += (f"core.hooksPath={os.devnull}",)
         options = (word for setting in config for word in ("-c", setting))
         env = {**inherited_env(), "GIT_OPTIONAL_LOCKS": "0", **self.env}
         return Command(["git", *options, *args], self.cwd, env, stdin, self.locks, self.on_terminal)
 
-    async def run(self, *args: str, stdin: bytes = b"", ok: Container[int] = (0,)) -> Finished:
-        """A killed command is run again if that is safe. Else `KilledError` is the caller's."""
+    async def run(self, *args: str, stdin: bytes = b"", ok: Container[int] = (0,)) -> ProcessResult:
+        """Run git. If it is killed, run it again where that is safe, or raise `KilledError`."""
         own_index = self.env.get("GIT_INDEX_FILE")
         keeps_to_own_index = own_index and args[0] in _LOCK_THE_INDEX and "-u" not in args
 
-        async def attempt() -> Finished:
+        async def attempt() -> ProcessResult:
             try:
                 return await self._run_once(args, stdin, ok)
             except KilledError:
@@ -90,22 +90,24 @@ class Git:
                 raise
 
         repeatable = keeps_to_own_index or args[0] in _LOCK_FREE
-        return await (again_if_killed(attempt) if repeatable else attempt())
+        return await (retry_if_killed(attempt) if repeatable else attempt())
 
-    async def _run_once(self, args: Sequence[str], stdin: bytes, ok: Container[int]) -> Finished:
+    async def _run_once(
+        self, args: Sequence[str], stdin: bytes, ok: Container[int]
+    ) -> ProcessResult:
         try:
             finished = await capture(self.command(*args, stdin=stdin), timeout=self.timeout)
         except TimeoutError:
-            raise GitError(args[0], f"no answer within {duration(self.timeout)}") from None
+            raise GitError(args[0], f"timed out after {duration(self.timeout)}") from None
         except OSError as error:
             raise GitError(args[0], str(error)) from None
         if finished.code < 0:
             raise KilledError(args[0], f"it was killed by signal {-finished.code}")
         if finished.code not in ok:
-            said = (finished.stderr or finished.stdout).decode(errors="replace").strip()
+            output = (finished.stderr or finished.stdout).decode(errors="replace").strip()
             # Some commands, `worktree add` among them, leave part of their work to another git.
-            kind = KilledError if "died of signal 9" in said else GitError
-            raise kind(args[0], said or f"exit {finished.code}")
+            kind = KilledError if "died of signal 9" in output else GitError
+            raise kind(args[0], output or f"exit {finished.code}")
         return finished
 
     async def text(self, *args: str, stdin: bytes = b"", ok: Container[int] = (0,)) -> str:
@@ -113,12 +115,12 @@ class Git:
         return os.fsdecode(finished.stdout).removesuffix("\n")
 
     async def fields(self, *args: str, stdin: bytes = b"", ok: Container[int] = (0,)) -> list[str]:
-        """The NUL-terminated output of a command that was given `-z`."""
+        """Return the NUL-terminated output of a command that was given `-z`."""
         finished = await self.run(*args, stdin=stdin, ok=ok)
         return os.fsdecode(finished.stdout).split("\0")[:-1]
 
     async def succeeds(self, *args: str) -> bool:
-        """The answer of a command that says yes with 0 and no with 1."""
+        """Run a command that answers yes with exit code 0 and no with 1."""
         return (await self.run(*args, ok=(0, 1))).code == 0
 
     async def version(self) -> str:
@@ -128,16 +130,16 @@ class Git:
         return await self.look_up("config", *([f"--type={kind}"] if kind else []), key, ok=(0, 1))
 
     async def configure(self, key: str, value: str | None) -> None:
-        """In the repository's own file. None takes the key out."""
+        """Set a key in the repository's own config file, or unset it if the value is None."""
         await self.run("config", *(["--unset", key] if value is None else [key, value]))
 
     async def add_setting(self, key: str, value: str) -> None:
-        """For a key that has many values. It is added once, however often this is called."""
+        """Add a value to a multi-valued key, unless it is there already."""
         await self.run("config", "--replace-all", "--fixed-value", key, value, value)
 
     async def look_up(self, *args: str, ok: Container[int] = (0,)) -> str:
-        """As `text`, for the reading form of a command that has writing forms too."""
-        return await again_if_killed(lambda: self.text(*args, ok=ok))
+        """Return the output of the reading form of a command that can also write."""
+        return await retry_if_killed(lambda: self.text(*args, ok=ok))
 
 
 def nul_terminated(items: Iterable[str]) -> bytes:

@@ -87,7 +87,7 @@ async def merge_base(git: Git, one: Oid, other: Oid) -> Oid | None:
 
 
 async def independent(git: Git, commits: Sequence[Oid]) -> list[Oid]:
-    """Those that none of the others contains, in the order given."""
+    """Return the commits that none of the others contains, in the order given."""
     distinct = list(dict.fromkeys(commits))
     if len(distinct) == 1:
         return distinct
@@ -117,7 +117,7 @@ async def merge_trees(git: Git, ours: Oid, theirs: Oid) -> MergedTree:
 
 
 def parse_merge(output: bytes, exit_code: int) -> MergedTree | None:
-    """Read what `merge-tree -z` printed. None if it failed: exit 1 also means a bad revision."""
+    """Read what `merge-tree -z` printed, or return None: exit 1 also means a bad revision."""
     tree, *stages = os.fsdecode(output).split("\0")
     stages = [stage for stage in stages if stage]
     if not re.fullmatch(r"[0-9a-f]+", tree):
@@ -128,17 +128,17 @@ def parse_merge(output: bytes, exit_code: int) -> MergedTree | None:
 
 
 async def graft(git: Git, commit: Oid, onto: Oid) -> Oid:
-    """`commit`'s tree as a child of `onto`: a way to name the merge base, which git 2.39 lacks."""
+    """Commit `commit`'s tree on `onto`, to set a merge's base: git 2.39 has no option for it."""
     return await temporary_commit(git, await tree_of(git, commit), onto)
 
 
 async def temporary_commit(git: Git, tree: Oid, parent: Oid) -> Oid:
-    """A commit that is made only so that its tree can be merged."""
-    return await commit_tree(git, tree, [parent], "Stand-in for a merge\n")
+    """Commit a tree only so that it can be merged."""
+    return await commit_tree(git, tree, [parent], "Temporary commit for a merge\n")
 
 
 async def is_signed_by(git: Git, commit: Oid, allowed_signers: Path) -> bool:
-    """With an SSH key that the file lists."""
+    """Say whether the commit is signed with an SSH key that the file lists."""
     strict = git.with_config(
         f"gpg.ssh.allowedSignersFile={allowed_signers}",
         # Else any key in the user's GnuPG keyring would do as well.
@@ -151,7 +151,7 @@ async def is_signed_by(git: Git, commit: Oid, allowed_signers: Path) -> bool:
 
 
 async def missing_from(git: Git, commits: Mapping[str, Set[Oid]]) -> dict[str, set[Oid]]:
-    """By branch. A branch that has been deleted is left out: it may well have been merged."""
+    """Return the commits that each branch lacks. Skip a deleted one: it may have been merged."""
     if not commits:
         return {}
     if len(commits) == 1:
@@ -161,8 +161,8 @@ async def missing_from(git: Git, commits: Mapping[str, Set[Oid]]) -> dict[str, s
         except GitError:
             pass  # the branch is deleted, or a commit is pruned
     names = [*(BRANCHES + branch for branch in commits), *set().union(*commits.values())]
-    answers = await git.text("cat-file", "--batch-check=%(objectname)", stdin=_lines(names))
-    absent = {line.split(" ")[0] for line in answers.split("\n") if line.endswith(" missing")}
+    output = await git.text("cat-file", "--batch-check=%(objectname)", stdin=_lines(names))
+    absent = {line.split(" ")[0] for line in output.split("\n") if line.endswith(" missing")}
     return {
         branch: {*(wanted & absent), *await _unreachable(git, wanted - absent, branch)}
         for branch, wanted in commits.items()
@@ -171,12 +171,12 @@ async def missing_from(git: Git, commits: Mapping[str, Set[Oid]]) -> dict[str, s
 
 
 async def _unreachable(git: Git, commits: Set[Oid], branch: str) -> set[Oid]:
-    suspects = await _not_below(git, commits, [BRANCHES + branch])
-    if not suspects:
-        return suspects
+    unconfirmed = await _not_below(git, commits, [BRANCHES + branch])
+    if not unconfirmed:
+        return unconfirmed
     # Unlike `merge-base`, `rev-list` gives up early on commits that are older than their parents.
-    shared = await git.text("merge-base", "--all", BRANCHES + branch, *suspects, ok=(0, 1))
-    return await _not_below(git, suspects, shared.split())
+    shared = await git.text("merge-base", "--all", BRANCHES + branch, *unconfirmed, ok=(0, 1))
+    return await _not_below(git, unconfirmed, shared.split())
 
 
 async def _not_below(git: Git, commits: Set[Oid], tips: list[str]) -> set[Oid]:

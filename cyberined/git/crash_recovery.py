@@ -1,6 +1,6 @@
 """Cleaning up after cyberine's own killed gits: their locks, and half-made worktree entries.
 
-Each change is noted in a file first, so that whoever comes next knows what was left behind.
+Each change is recorded in a file first, so that the next process knows what was left behind.
 """
 
 import asyncio
@@ -23,26 +23,26 @@ from cyberined.system.tasks import Backoff, in_thread
 
 T = TypeVar("T")
 _OTHER_GITS_SECONDS = 10
-_MAX_HONEST_HOLD_SECONDS = 1.0
+_MAX_NORMAL_HOLD_SECONDS = 1.0
 _CLOCK_SLACK_SECONDS = 0.05  # a file's time comes from a coarser clock
 
 
-def read_state(path: Path, shape: type[T]) -> T | None:
-    """None if the file is damaged."""
+def read_state(path: Path, record_type: type[T]) -> T | None:
+    """Read a JSON state file. Return None if it is damaged."""
     from pydantic import TypeAdapter  # seldom needed, and slow to import
 
     try:
         # Not `validate_json`, which refuses the escapes for a name that is not UTF-8.
-        return TypeAdapter(shape).validate_python(json.loads(path.read_bytes()))
+        return TypeAdapter(record_type).validate_python(json.loads(path.read_bytes()))
     except ValueError:
         return None
 
 
-def damaged_states(paths: Iterable[Path], shape: type[T]) -> list[Path]:
+def damaged_states(paths: Iterable[Path], record_type: type[T]) -> list[Path]:
     found = []
     for path in paths:
         with suppress(FileNotFoundError):
-            if read_state(path, shape) is None:
+            if read_state(path, record_type) is None:
                 found.append(path)
     return found
 
@@ -50,30 +50,32 @@ def damaged_states(paths: Iterable[Path], shape: type[T]) -> list[Path]:
 class _Addition(NamedTuple):
     path: str
     earlier: list[str]
-    """The entries that were there before it."""
+    """The entries that existed before the addition."""
 
 
 @dataclass(frozen=True)
 class WorktreeList:
-    """The caller holds the list's lock."""
+    """The entries under `.git/worktrees`. The caller holds the list's lock."""
 
     git_dir: Path
 
     @contextmanager
     def adding(self, path: Path) -> Iterator[None]:
-        write_atomically(self._note, json.dumps([str(path), [e.name for e in self._entries()]]))
+        write_atomically(
+            self._record_path, json.dumps([str(path), [e.name for e in self._entries()]])
+        )
         try:
             yield
         except BaseException:
-            self.fix()
+            self.recover()
             raise
-        self._note.unlink()
+        self._record_path.unlink()
 
-    def fix(self) -> None:
-        """Take back an addition that did not finish."""
-        if not self._note.exists():
+    def recover(self) -> None:
+        """Roll back an addition that did not finish."""
+        if not self._record_path.exists():
             return
-        if addition := read_state(self._note, _Addition):
+        if addition := read_state(self._record_path, _Addition):
             path, earlier = Path(addition.path), addition.earlier
             for entry in self._entries():
                 is_new = entry.name not in earlier and entry.name.startswith(path.name)
@@ -81,15 +83,15 @@ class WorktreeList:
                     self._drop(entry)
             self.forget(path)
         else:
-            for entry in filter(_is_half_made_by_us, self._entries()):
+            for entry in filter(_is_our_unfinished_entry, self._entries()):
                 self._drop(entry)
-        self._note.unlink()
+        self._record_path.unlink()
 
     def damaged(self) -> list[Path]:
-        return damaged_states([self._note], _Addition)
+        return damaged_states([self._record_path], _Addition)
 
     def forget(self, path: Path) -> None:
-        """By name: `worktree prune` would also forget one that the user has merely moved."""
+        """Drop one worktree's entry. `worktree prune` would also drop one that the user moved."""
         for entry in self._entries():
             if _worktree_of(entry) == path.resolve():
                 self._drop(entry)
@@ -104,25 +106,25 @@ class WorktreeList:
         return next(exact, None) or next(resolved, None)
 
     def paths(self) -> list[Path]:
-        """Unlike the rest, this needs no lock."""
+        """List the worktrees' paths. This alone needs no lock."""
         return [path for entry in self._entries() if (path := _worktree_of(entry))]
 
     @property
-    def _note(self) -> Path:
+    def _record_path(self) -> Path:
         return self.git_dir / "cyberine" / "adding-worktree"
 
     def _entries(self) -> list[Path]:
         return list(self.git_dir.glob("worktrees/*"))
 
     def _drop(self, entry: Path) -> None:
-        """Moved away first, so that git sees all of it or nothing."""
+        """Remove an entry. It is moved away first, so that git sees all of it or nothing."""
         dropped = self.git_dir / "cyberine" / "dropped-worktree"
         remove_tree(dropped)
         remove_tree(entry.rename(dropped))
 
 
-def _is_half_made_by_us(entry: Path) -> bool:
-    """For when the record is damaged. An entry with an index may hold the user's staged work."""
+def _is_our_unfinished_entry(entry: Path) -> bool:
+    """Recognise an unfinished entry without its record. One with an index may hold staged work."""
     path = _worktree_of(entry)
     if (entry / "index").exists() or (path and not path.is_relative_to(state_home())):
         return False
@@ -140,66 +142,72 @@ def _worktree_of(entry: Path) -> Path | None:
 
 
 class _RefChanges(NamedTuple):
-    began: float
+    started_at: float
     locks: list[str]
 
 
 @contextmanager
 def writing_ref(git_dir: Path, ref: str) -> Iterator[None]:
-    """One writer at a time, who leaves the ref's name behind if it dies on the way."""
+    """Serialise writes to refs, and record the ref, so that a dead writer's lock can be removed."""
     directory = git_dir / "cyberine" / "locks"
     lock = try_lock(directory / "refs")
     if lock is None:
         raise RefBusyError("another cyberine process is stuck while writing a ref")
-    with lock, (directory / "refs").open("r+b", buffering=0) as note:
-        if unfinished := os.fsdecode(note.read().strip(b"\0")):
-            left = git_dir / f"{unfinished}.lock"
+    with lock, (directory / "refs").open("r+b", buffering=0) as record:
+        if unfinished := os.fsdecode(record.read().strip(b"\0")):
+            leftover = git_dir / f"{unfinished}.lock"
             with suppress(FileNotFoundError):
-                if time.time() - left.stat().st_mtime < _MAX_HONEST_HOLD_SECONDS:
-                    raise RefBusyError(f"{left} exists")
-                left.unlink()
-            note.seek(0)
-            note.truncate()
-        note.write(os.fsencode(ref))
+                if time.time() - leftover.stat().st_mtime < _MAX_NORMAL_HOLD_SECONDS:
+                    raise RefBusyError(f"{leftover} exists")
+                leftover.unlink()
+            record.seek(0)
+            record.truncate()
+        record.write(os.fsencode(ref))
         try:
             yield
         finally:
-            note.truncate(0)
+            record.truncate(0)
 
 
-async def change_refs(git: Git, git_dir: Path, orders: str, refs: Iterable[str]) -> None:
+async def change_refs(git: Git, git_dir: Path, instructions: str, refs: Iterable[str]) -> None:
     """Run `update-ref --stdin`, and clean up after one that was killed, with its caller or not."""
-    note = _ref_changes(git_dir)
+    record = _ref_changes(git_dir)
     names = [f"{name}.lock" for name in (*refs, "packed-refs")]
 
     async def clean_up() -> None:
-        if note.exists():
-            began, left = await _unfinished_changes(git_dir)
-            if await remove_abandoned(git, git_dir, [git_dir / name for name in left], began):
-                note.unlink()
+        if record.exists():
+            started_at, leftover = await _unfinished_changes(git_dir)
+            if await remove_abandoned(
+                git, git_dir, [git_dir / name for name in leftover], started_at
+            ):
+                record.unlink()
 
     async with AsyncExitStack() as stack:
         with on_behalf_of(None):  # recording a wait for this lock could need this very lock
-            path = note.parent / "locks" / note.name
+            path = record.parent / "locks" / record.name
             lock = await stack.enter_async_context(holding(path, 300, what="the refs"))
         await clean_up()
-        if not orders:
+        if not instructions:
             return
-        began, earlier = await _unfinished_changes(git_dir) if note.exists() else (time.time(), [])
-        write_atomically(note, json.dumps([began, list({*earlier, *names, "packed-refs.new"})]))
+        started_at, earlier = (
+            await _unfinished_changes(git_dir) if record.exists() else (time.time(), [])
+        )
+        write_atomically(
+            record, json.dumps([started_at, list({*earlier, *names, "packed-refs.new"})])
+        )
         try:
-            # Without `commit`, git drops orders that were cut off by the death of their writer.
-            transaction = os.fsencode(f"start\n{orders}commit\n")
+            # Without `commit`, git drops instructions that were cut off when their writer died.
+            transaction = os.fsencode(f"start\n{instructions}commit\n")
             await replace(git, locks=(lock.fd,)).run("update-ref", "--stdin", stdin=transaction)
         except KilledError:
             await clean_up()
             raise
         except GitError:
             if not earlier:
-                note.unlink()
+                record.unlink()
             raise
         if not earlier:
-            note.unlink()
+            record.unlink()
 
 
 def damaged_ref_changes(git_dir: Path) -> list[Path]:
@@ -211,21 +219,21 @@ def _ref_changes(git_dir: Path) -> Path:
 
 
 async def _unfinished_changes(git_dir: Path) -> _RefChanges:
-    """If the record is damaged, any lock that cyberine could have left counts, unless it moves."""
+    """Read the record. If it is damaged, list the stale locks that cyberine could have left."""
     if recorded := read_state(_ref_changes(git_dir), _RefChanges):
         return recorded
     patterns = ("packed-refs.lock", "packed-refs.new", *(f"{one}**/*.lock" for one in OWN_REFS))
     seen = {path: _identity(path) for pattern in patterns for path in git_dir.glob(pattern)}
-    await asyncio.sleep(_MAX_HONEST_HOLD_SECONDS if seen else 0)
+    await asyncio.sleep(_MAX_NORMAL_HOLD_SECONDS if seen else 0)
     stale = (path for path in seen if _identity(path) == seen[path])
     return _RefChanges(0.0, [str(path.relative_to(git_dir)) for path in stale])
 
 
 async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since: float) -> bool:
-    """After one of our gits was killed: remove the locks made since it began that no git has.
+    """Remove the locks made since a killed git began, once no other git can be holding them.
 
-    Git does not write its process id into a lock. But a lock that outlives every git that was at
-    work in the repository when it was seen can be none of theirs. False if some git stays too long.
+    Git does not write its process id into a lock. But a lock that outlives every git that ran in
+    the repository when it was seen belongs to none of them. Return False if one runs too long.
     """
     locks = [*locks, *git_dir.glob("reftable/*.lock")]  # any write may lock any table
     suspects = {path: seen for path in locks if (seen := _identity(path))}
@@ -234,12 +242,12 @@ async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since
     }
     directories = [git.cwd, git_dir, *WorktreeList(git_dir).paths()]
     retry = Backoff(_OTHER_GITS_SECONDS, 0.02, 0.1)
-    at_work = await in_thread(_gits_in, directories) if suspects else set()
+    running = await in_thread(_gits_in, directories) if suspects else set()
     # Not `psutil.wait_procs`: it would reap our own gits, whose exit codes asyncio needs.
-    while at_work and any(_identity(path) == seen for path, seen in suspects.items()):
+    while running and any(_identity(path) == seen for path, seen in suspects.items()):
         if not await retry.wait():
             return False
-        at_work &= await in_thread(_gits_in, directories)
+        running &= await in_thread(_gits_in, directories)
     for path, seen in suspects.items():
         if _identity(path) == seen:
             path.unlink(missing_ok=True)

@@ -114,19 +114,19 @@ async def staged_changes(git: Git, commit: Oid) -> list[Change]:
 
 def _parsed(fields: list[str]) -> list[Change]:
     found = []
-    for about, path in zip(fields[::2], fields[1::2], strict=True):
-        old_mode, new_mode, old_oid, new_oid, _ = about.lstrip(":").split()
+    for header, path in zip(fields[::2], fields[1::2], strict=True):
+        old_mode, new_mode, old_oid, new_oid, _ = header.lstrip(":").split()
         found.append(Change(path, old_mode, new_mode, Oid(old_oid), Oid(new_oid)))
     return found
 
 
 async def files_matching(git: Git, commit: Oid, globs: Sequence[str]) -> list[Change]:
-    """As additions to the empty tree, because `ls-tree` takes no globs."""
+    """List the matching files as additions to the empty tree, because `ls-tree` takes no globs."""
     return await changes(git, Oid(await git.text("mktree")), commit, globs)
 
 
 async def with_changes(git: Git, base: Oid, wanted: Iterable[Change]) -> Oid:
-    """The tree of `base`, with the new side of each change."""
+    """Write the tree of `base` with the new side of each change."""
     entries = (f"{change.new_mode} {change.new}\t{change.path}" for change in wanted)
     with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
         scratch = git.with_env(GIT_INDEX_FILE=str(Path(directory, "index")))
@@ -180,6 +180,6 @@ async def store_blob(git: Git, data: bytes) -> Oid:
 
 
 async def diff_text(git: Git, old: Oid, new: Oid) -> str:
-    """For a reader rather than for `git apply`."""
+    """Return a diff for a reader rather than for `git apply`."""
     readable = git.with_config("core.quotePath=false")
     return (await patch(readable, old, new)).decode(errors="replace")

@@ -9,31 +9,31 @@ from cyberined.model.names import Oid
 _MAX_NOTES_IN_A_DIRECTORY = 64
 
 
-async def write_note(store: Store, ref: str, about: Oid, text: str) -> None:
+async def write_note(store: Store, ref: str, oid: Oid, text: str) -> None:
     blob = await store.write_blob(text.encode())
 
     async def advance(tip: Oid | None) -> Oid:
         before = (await store.read_commit(tip)).tree if tip else None
-        after = await with_file(store, before, await _place(store, before, about), blob)
+        after = await with_file(store, before, await _note_path(store, before, oid), blob)
         if tip and after == before:
             return tip
-        return await store.write_commit(after, [tip] if tip else [], f"Note on {about}\n")
+        return await store.write_commit(after, [tip] if tip else [], f"Note on {oid}\n")
 
     await update_ref(store, ref, advance)
 
 
-async def read_note(git: Git, ref: str, about: Oid) -> str:
-    return await git.look_up("notes", f"--ref={ref}", "show", about)
+async def read_note(git: Git, ref: str, oid: Oid) -> str:
+    return await git.look_up("notes", f"--ref={ref}", "show", oid)
 
 
-async def _place(store: Store, tree: Oid | None, name: str) -> list[str]:
+async def _note_path(store: Store, tree: Oid | None, name: str) -> list[str]:
     """Return a note's path. Git fans notes out as it likes, and joins two on one object."""
     entries = await store.read_tree(tree) if tree else {}
     directory, rest = name[:2], name[2:]
     if name in entries:
         return [name]
     if directory in entries:
-        return [directory, *await _place(store, entries[directory].oid, rest)]
+        return [directory, *await _note_path(store, entries[directory].oid, rest)]
     return [name] if len(entries) < _MAX_NOTES_IN_A_DIRECTORY else [directory, rest]
 
 

@@ -42,7 +42,7 @@ _NOT_COPIED = re.compile(
     r"|.*https?://[^/]*@.*|(sendemail\.(.*\.)?smtppass|.*token)"
 )
 _LOGIN_IN_URL = re.compile(r"(?<=^http://)[^/]*@|(?<=^https://)[^/]*@")
-_NOWHERE = "/dev/null/a-cyberine-job-cannot-push/"
+_UNREACHABLE_URL = "/dev/null/a-cyberine-job-cannot-push/"
 # An agent's commits need no signer, and must start nothing in the background.
 _JOB_SETTINGS = (
     Setting("commit.gpgsign", "false"),
@@ -53,7 +53,7 @@ _JOB_SETTINGS = (
     Setting("core.splitindex", "false"),
     Setting("index.skiphash", "false"),
     Setting("core.sparsecheckout", "false"),
-    Setting(f"url.{_NOWHERE}.pushinsteadof", ""),
+    Setting(f"url.{_UNREACHABLE_URL}.pushinsteadof", ""),
 )
 _SHA1_DIGITS = 40
 _MAX_REF_BYTES = 4096
@@ -90,25 +90,33 @@ class PrivateRepository:
         return self.gitfile.exists()
 
     async def create(self, head: Oid, contest: RunId | None = None) -> None:
-        """Start afresh, with a detached HEAD. A contest's jobs all borrow from one snapshot."""
+        """Create it anew, with a detached HEAD. A contest's jobs share one object snapshot."""
         await in_thread(remove_tree, self.directory)
         config = await self.source.config()
         if contest:
-            store, first = await _snapshot(self.source, contest, head)
-            refs = (store / "refs").read_bytes()
+            objects_root, first = await _snapshot_objects(self.source, contest, head)
+            refs = (objects_root / "refs").read_bytes()
         else:
-            store, first, refs = self.source.git_dir, head, await self.source.packed_user_refs()
+            objects_root, first, refs = (
+                self.source.git_dir,
+                head,
+                await self.source.packed_user_refs(),
+            )
         self.directory.mkdir(parents=True)
-        self.borrowed.symlink_to(store)
+        self.borrowed.symlink_to(objects_root)
         (self.directory / "refs-at-start").write_bytes(refs)
-        form = _format_settings(head)
+        format_settings = _format_settings(head)
         alternates = [self.borrowed / "objects", *alternates_of(self.source.git_dir / "objects")]
-        self._initialise(self.git_dir, head, [*form, *self._job_settings(config)], alternates)
+        self._initialise(
+            self.git_dir, head, [*format_settings, *self._job_settings(config)], alternates
+        )
         for name in ("refs/heads", "refs/tags", "hooks", "info"):
             (self.git_dir / name).mkdir(parents=True)
         (self.git_dir / "packed-refs").write_bytes(refs)
         await in_thread(self._copy_repository_files, config)
-        self._initialise(self.reader_dir, head, form, [self.git_dir / "objects", *alternates])
+        self._initialise(
+            self.reader_dir, head, format_settings, [self.git_dir / "objects", *alternates]
+        )
         for name in ("refs", "packed-refs"):
             (self.reader_dir / name).symlink_to(self.git_dir / name)
         if first != head:
@@ -124,13 +132,13 @@ class PrivateRepository:
         replace_file(self.git_dir / name, content)
 
     def put_index(self, index: Path) -> None:
-        # With its time, by which git tells the entries that it must not trust.
+        # With its mtime, by which git detects racily clean entries.
         self.put("index", index.read_bytes())
         shutil.copystat(index, self.git_dir / "index")
 
     def has_other_index_than(self, index: Path) -> bool:
         own = read_untrusted(self.git_dir / "index", _MAX_INDEX_BYTES)
-        return own != index.read_bytes() and is_whole_index(own)
+        return own != index.read_bytes() and is_intact_index(own)
 
     def switch_to(self, branch: str, commit: Oid) -> None:
         """Put HEAD on a branch, before any program has run here."""
@@ -214,7 +222,7 @@ class PrivateRepository:
                 yield Setting(key, _LOGIN_IN_URL.sub("", value))
         yield from _JOB_SETTINGS
         for remote in config.by_name("remote", "url"):
-            yield Setting(f"remote.{remote}.pushurl", _NOWHERE)
+            yield Setting(f"remote.{remote}.pushurl", _UNREACHABLE_URL)
         if promisor := config.get("extensions.partialclone"):
             yield Setting(f"remote.{promisor}.promisor", "true")
         user_wide = (one.key for one in config.settings if one.scope in ("system", "global"))
@@ -234,8 +242,8 @@ class PrivateRepository:
                 shutil.copytree(entry, self.git_dir / entry.name)
 
 
-def is_whole_index(content: bytes) -> bool:
-    """Verify its checksum. Git does not, and reads a half-written index as one of other files."""
+def is_intact_index(content: bytes) -> bool:
+    """Verify an index's checksum. Git does not, and misreads a half-written index."""
     return any(
         digest(content[: -digest().digest_size]).digest() == content[-digest().digest_size :]
         for digest in (hashlib.sha1, hashlib.sha256)
@@ -262,31 +270,33 @@ def snapshots_dir(repo: Repository) -> Path:
     return repo.git_dir / "cyberine" / "snapshots"
 
 
-async def _snapshot(repo: Repository, contest: RunId, start: Oid) -> tuple[Path, Oid]:
+async def _snapshot_objects(repo: Repository, contest: RunId, start: Oid) -> tuple[Path, Oid]:
     """Link the objects as they are before a contest, so that none of its results is among them.
 
-    Returns where they are, and the commit that the contest began from.
+    Return where they are, and the commit that the contest began from.
     """
-    store = snapshots_dir(repo) / contest
+    objects_root = snapshots_dir(repo) / contest
     async with holding(repo.lock_path("snapshots"), _SNAPSHOT_TIMEOUT, what="the objects"):
-        if len(first := os.fsdecode(read_untrusted(store / "start", _MAX_REF_BYTES))) != len(start):
+        if len(first := os.fsdecode(read_untrusted(objects_root / "start", _MAX_REF_BYTES))) != len(
+            start
+        ):
             first = start
-            await in_thread(remove_tree, store)
+            await in_thread(remove_tree, objects_root)
             refs = await repo.packed_user_refs()
-            await in_thread(_link_objects, repo.git_dir, store)
-            write_atomically(store / "refs", refs, durably=True)
-            write_atomically(store / "start", start, durably=True)
-    return store, Oid(first)
+            await in_thread(_link_objects, repo.git_dir, objects_root)
+            write_atomically(objects_root / "refs", refs, durably=True)
+            write_atomically(objects_root / "start", start, durably=True)
+    return objects_root, Oid(first)
 
 
-def _link_objects(git_dir: Path, store: Path) -> None:
+def _link_objects(git_dir: Path, objects_root: Path) -> None:
     # Packs last, and until they stay the same: `git gc` may be moving objects into them.
-    _link_tree(git_dir / "lfs/objects", store / "lfs/objects")
+    _link_tree(git_dir / "lfs/objects", objects_root / "lfs/objects")
     for directory in git_dir.glob("objects/[0-9a-f][0-9a-f]"):
-        _link_tree(directory, store / "objects" / directory.name)
+        _link_tree(directory, objects_root / "objects" / directory.name)
     packs, linked = git_dir / "objects/pack", None
     while linked != (listed := set(packs.glob("*.idx"))):
-        _link_tree(packs, store / "objects/pack")
+        _link_tree(packs, objects_root / "objects/pack")
         linked = listed
 
 
@@ -317,10 +327,10 @@ def _format_settings(commit: Oid) -> list[Setting]:
 
 _OID = r"\b(?:[0-9a-f]{40}|[0-9a-f]{64})\b"
 _MAX_LOG_BYTES = 2**20
-_MAX_SET_ASIDE = 50
+_MAX_SIDE_WORK = 50
 
 
-class SetAside(NamedTuple):
+class SideWork(NamedTuple):
     name: str
     base: Oid
     """A commit of the user's repository."""
@@ -329,9 +339,11 @@ class SetAside(NamedTuple):
 
 @dataclass(frozen=True)
 class AgentHistory:
+    """What an agent did with git in its private repository: commits, merges and resets."""
+
     head: Oid | None = None
     messages: Sequence[str] = ()
-    """Of its own commits, oldest first."""
+    """The messages of its own commits, oldest first."""
     merged: Sequence[Oid] = ()
     """The tips of others' history that it merged. They are in the user's repository."""
     fork: Oid | None = None
@@ -339,7 +351,7 @@ class AgentHistory:
 
     @classmethod
     async def read(cls, private: PrivateRepository, start: Oid, secrets: Secrets) -> Self:
-        """Read it. A repository that the agent has damaged has none, and the files count alone."""
+        """Read the history. If the agent damaged its repository, only the files count."""
         with suppress(GitError):
             return await cls._read(private, start, secrets)
         return cls()
@@ -357,7 +369,7 @@ class AgentHistory:
             commit, *parents = map(Oid, ids.split())
             commits[commit] = (parents, message)
         await _export_fetched(private, start, list(commits), secrets)
-        theirs = {commit for commit in commits if await _has(private.source, commit)}
+        theirs = {commit for commit in commits if await _has_commit(private.source, commit)}
         below = {parent for commit in theirs for parent in commits[commit][0]}
         merged = [commit for commit in commits if commit in theirs - below]
         if len(merged) > 1:
@@ -366,7 +378,9 @@ class AgentHistory:
         fork = None
         descends = any(start in parents for parents, _ in commits.values()) or start in tips
         # An amended commit leaves the files as they are.
-        moves = set(re.findall(r"\t(reset|checkout|rebase|commit \(amend)", _log(private, "HEAD")))
+        moves = set(
+            re.findall(r"\t(reset|checkout|rebase|commit \(amend)", _reflog(private, "HEAD"))
+        )
         if head and not descends and moves != {"commit (amend"}:
             fork = await merge_base(git, start, head)
             # If it amended the commit that it went back to, it has the files of that one.
@@ -393,9 +407,9 @@ async def without_rewind(
     return None if merged.conflicts else merged.tree
 
 
-async def set_aside(
+async def side_work(
     private: PrivateRepository, start: Oid, history: AgentHistory
-) -> AsyncIterator[SetAside]:
+) -> AsyncIterator[SideWork]:
     """Yield the agent's work that is not in its HEAD's history."""
     git = private.reader
     with suppress(GitError):
@@ -405,16 +419,18 @@ async def set_aside(
             for ref, commit in refs.items()
             if ref.startswith(("refs/heads/", "refs/tags/"))
         }
-        left = re.findall(rf"^({_OID}) .*\tcheckout: moving from \1 ", _log(private, "HEAD"), re.M)
+        left = re.findall(
+            rf"^({_OID}) .*\tcheckout: moving from \1 ", _reflog(private, "HEAD"), re.M
+        )
         tips |= {f"commit {commit[:12]}": Oid(commit) for commit in left}
-        stashes = re.findall(rf"^\w+ ({_OID})", _log(private, "refs/stash"), re.MULTILINE)
+        stashes = re.findall(rf"^\w+ ({_OID})", _reflog(private, "refs/stash"), re.MULTILINE)
         for number, stash in enumerate(reversed(stashes)):
             tips[f"stash-{number}"] = Oid(stash)
-        for name, tip in list(tips.items())[:_MAX_SET_ASIDE]:
+        for name, tip in list(tips.items())[:_MAX_SIDE_WORK]:
             commit = Oid(
                 await git.text("rev-parse", "-q", "--verify", f"{tip}^{{commit}}", ok=ANY_EXIT)
             )
-            if not commit or await _has(private.source, commit):
+            if not commit or await _has_commit(private.source, commit):
                 continue
             if history.head and await is_ancestor(git, commit, history.head):
                 continue
@@ -425,7 +441,7 @@ async def set_aside(
                 else []
             )
             base = await merge_base(git, start, commit) or start
-            yield SetAside(name, base, await with_changes(git, commit, files))
+            yield SideWork(name, base, await with_changes(git, commit, files))
 
 
 async def _export_fetched(
@@ -439,26 +455,26 @@ async def _export_fetched(
         *re.findall(rf"^{_OID}", private.read("FETCH_HEAD", _MAX_LOG_BYTES), re.M),
     }
     for commit in (commit for commit in commits if commit in fetched):
-        if not await _has(private.source, commit):
-            shown = await private.reader.run("log", "-p", "-m", "--text", commit, f"^{start}")
-            if not secrets.found_in(shown.stdout):
+        if not await _has_commit(private.source, commit):
+            patches = await private.reader.run("log", "-p", "-m", "--text", commit, f"^{start}")
+            if not secrets.found_in(patches.stdout):
                 await private.export(commit)
 
 
 def _before_amending(private: PrivateRepository, commit: Oid) -> Oid:
     amendments = re.findall(
-        rf"^({_OID}) ({_OID}) .*\tcommit \(amend\)", _log(private, "HEAD"), re.M
+        rf"^({_OID}) ({_OID}) .*\tcommit \(amend\)", _reflog(private, "HEAD"), re.M
     )
     for old, new in reversed(amendments):
         commit = Oid(old) if new == commit else commit
     return commit
 
 
-def _log(private: PrivateRepository, ref: str) -> str:
+def _reflog(private: PrivateRepository, ref: str) -> str:
     return private.read(f"logs/{ref}", _MAX_LOG_BYTES)
 
 
-async def _has(repo: Repository, commit: Oid) -> bool:
+async def _has_commit(repo: Repository, commit: Oid) -> bool:
     with suppress(NoSuchObjectError):
         return bool(await repo.store.read_commit(commit))
     return False

@@ -100,7 +100,7 @@ async def list_refs(git: Git, *patterns: str) -> RefListing:
 
 
 async def unmatched_refs(git: Git, prefix: str, twin_prefix: str) -> RefListing:
-    """The refs below `prefix` that have no twin of the same name and value below the other."""
+    """List the refs below `prefix` that have no twin of the same name and value below the other."""
     # As whole lines, since there may be tens of thousands and only a few are wanted.
     listing = ("for-each-ref", f"--format=%(refname:lstrip={prefix.count('/')}) %(objectname)")
     both = await all_of(
@@ -113,7 +113,7 @@ async def unmatched_refs(git: Git, prefix: str, twin_prefix: str) -> RefListing:
 
 
 def packed_value(git_dir: Path, ref: str) -> Oid | None:
-    """An earlier value, which git hides while the ref has a file of its own."""
+    """Return the ref's value in `packed-refs`, which git hides while there is a loose file."""
     with suppress(FileNotFoundError):
         packed = os.fsdecode((git_dir / "packed-refs").read_bytes())
         if found := re.search(rf"(?m)^(\w+) {re.escape(ref)}$", packed):

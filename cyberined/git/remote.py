@@ -1,6 +1,6 @@
 """Fetching from and pushing to another repository, with retries where others use it too.
 
-Whatever the user's settings say, only what is named travels.
+Whatever the user's settings say, only the named refs are transferred.
 """
 
 import logging
@@ -47,12 +47,12 @@ class Transport:
         await self.git.run("fetch", *_FETCH, "--", self.remote, stdin=lines)
 
     async def push(self, *refspecs: str, options: Sequence[str] = ()) -> str:
-        """What the other side's hooks said."""
+        """Push, and return what the other side's hooks printed."""
         done = await self.git.run("push", *_PUSH, *options, "--", self.remote, *refspecs)
         return done.stderr.decode(errors="replace").strip()
 
     async def tracking_refspecs(self) -> list[str]:
-        """Those by which a plain `git fetch` updates the remote-tracking branches."""
+        """List the refspecs by which a plain `git fetch` updates the remote-tracking branches."""
         key = f"remote.{self.remote}.fetch"
         refspecs = await self.git.look_up("config", "--get-all", key, ok=(0, 1))
         return [refspec for refspec in refspecs.split() if ":refs/remotes/" in refspec]
@@ -71,14 +71,14 @@ class RefUpdate(NamedTuple):
 class RetryingRemote:
     repo: Repository
     remote: str
-    patience: float = 2
+    retry_seconds: float = 2
     """For how many seconds a failed transfer is tried again. Another push may hold a lock."""
     on_wait: Callable[[str], None] = _log.warning
 
     @property
     def with_long_retry(self) -> Self:
-        """For when giving up would cost an agent's work."""
-        return replace(self, patience=_OUTAGE_SECONDS)
+        """This remote with retries that outlast an outage, for when an agent's work is at stake."""
+        return replace(self, retry_seconds=_OUTAGE_SECONDS)
 
     @property
     def url(self) -> str:
@@ -89,41 +89,41 @@ class RetryingRemote:
         return re.sub(r"^(https?://)[^/]*@", r"\1", self.url)
 
     async def refs(self, *patterns: str) -> dict[str, Oid]:
-        return await self._again(lambda: self._transport.refs(*patterns))
+        return await self._retry(lambda: self._transport.refs(*patterns))
 
     async def fetch(self, ref: str) -> None:
-        """The objects alone. The caller knows the commit from `refs`, and pins what it keeps."""
-        await self._again(lambda: self._transport.fetch(ref))
+        """Fetch a ref's objects only. The caller knows the commit, and pins what it keeps."""
+        await self._retry(lambda: self._transport.fetch(ref))
 
     async def put(self, ref: str, commit: Oid) -> None:
-        await self._again(lambda: self._transport.push(f"+{commit}:{ref}"))
+        await self._retry(lambda: self._transport.push(f"+{commit}:{ref}"))
 
-    async def swap(self, moves: Mapping[str, RefUpdate]) -> bool:
+    async def swap(self, updates: Mapping[str, RefUpdate]) -> bool:
         """Move all the refs, or none if one is not where it is expected. None stands for no ref."""
-        leases = [f"--force-with-lease={ref}:{move.old or ''}" for ref, move in moves.items()]
-        refspecs = [f"{move.new or ''}:{ref}" for ref, move in moves.items()]
+        leases = [f"--force-with-lease={ref}:{update.old or ''}" for ref, update in updates.items()]
+        refspecs = [f"{update.new or ''}:{ref}" for ref, update in updates.items()]
 
         async def attempt() -> bool:
             try:
                 await self._transport.push(*refspecs, options=["--atomic", *leases])
             except GitError:
                 # A lost race, a held lock and a lost answer to a push that went through look alike.
-                found = await replace(self, patience=0).refs(*moves)
-                if all(found.get(ref) == move.old for ref, move in moves.items()):
+                found = await replace(self, retry_seconds=0).refs(*updates)
+                if all(found.get(ref) == update.old for ref, update in updates.items()):
                     raise
-                return all(found.get(ref) == move.new for ref, move in moves.items())
+                return all(found.get(ref) == update.new for ref, update in updates.items())
             return True
 
-        return await self._again(attempt)
+        return await self._retry(attempt)
 
     async def transfer_lfs_files(self, direction: Literal["push", "fetch"], commit: Oid) -> None:
-        """`push` or `fetch` what the commit keeps in Git LFS, of which git knows only pointers."""
+        """Push or fetch what the commit keeps in Git LFS, of which git knows only pointers."""
         attributes = ":(top,glob)**/.gitattributes"
         if await self._git.succeeds("grep", "-qF", "filter=lfs", commit, "--", attributes):
-            await self._again(lambda: self._git.run("lfs", direction, _ALIAS, commit))
+            await self._retry(lambda: self._git.run("lfs", direction, _ALIAS, commit))
 
     async def shares_history_with(self, commit: Oid) -> bool:
-        """Whether it is a repository of the commit's project, or else has no branch of its own."""
+        """Say whether the remote holds the commit's project, or else has no branch at all."""
         refs = await self.refs()
         if not any(ref.startswith(BRANCHES) for ref in refs):
             return True
@@ -143,8 +143,8 @@ class RetryingRemote:
     def _transport(self) -> Transport:
         return Transport(self._git, _ALIAS)
 
-    async def _again(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        retry = Backoff(self.patience, 0.2, _MAX_PAUSE)
+    async def _retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        retry = Backoff(self.retry_seconds, 0.2, _MAX_PAUSE)
         while True:
             try:
                 return await attempt()

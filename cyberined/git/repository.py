@@ -1,4 +1,4 @@
-"""A repository: where its parts lie, and its refs."""
+"""A repository: its directories, its effective git configuration, and its refs."""
 
 import asyncio
 import hashlib
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from cyberined.errors import UsageError
-from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, again_if_killed
+from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, retry_if_killed
 from cyberined.git.commits import Author
 from cyberined.git.crash_recovery import WorktreeList, change_refs
 from cyberined.git.refs import RefCache, list_refs
@@ -46,11 +46,11 @@ class Setting(NamedTuple):
 @dataclass(frozen=True)
 class Config:
     settings: tuple[Setting, ...]
-    """Lowest precedence first, with includes resolved."""
+    """All settings, lowest precedence first, with includes resolved."""
 
     @classmethod
     async def read(cls, git: Git) -> Self:
-        fields = await again_if_killed(lambda: git.fields("config", "-z", "--list", "--show-scope"))
+        fields = await retry_if_killed(lambda: git.fields("config", "-z", "--list", "--show-scope"))
         settings = []
         for scope, entry in zip(fields[::2], fields[1::2], strict=True):
             key, has_value, value = entry.partition("\n")
@@ -121,23 +121,23 @@ class Checkout(NamedTuple):
 @dataclass(frozen=True)
 class Repository:
     git_dir: Path
-    """The one that all worktrees share."""
+    """The git directory that all worktrees share."""
     checkout: Path | None
     """The main checkout; None if the repository is bare."""
     author: Author | None = None
-    """In whose name commits are made, if not in that of this machine's user."""
+    """The author of new commits, if that is not this machine's user."""
 
     @classmethod
     async def discover(cls, directory: Path) -> "Repository":
-        questions = ("--git-common-dir", "--git-dir", "--is-inside-work-tree", "--show-cdup")
+        options = ("--git-common-dir", "--git-dir", "--is-inside-work-tree", "--show-cdup")
         try:
-            answers = await Git(directory).text("rev-parse", "--path-format=absolute", *questions)
+            output = await Git(directory).text("rev-parse", "--path-format=absolute", *options)
         except GitError as error:
             raise UsageError(
                 f"no git repository at {directory}: {one_line(error.output)}",
                 hint="Go to a repository, or make one with `git init`.",
             ) from None
-        common, own, inside, up = [*answers.split("\n"), ""][:4]
+        common, own, inside, up = [*output.split("\n"), ""][:4]
         git_dir = Path(common).resolve()
         if inside == "true" and common == own:
             return cls(git_dir, (directory / up).resolve())
@@ -147,9 +147,9 @@ class Repository:
         return cls(git_dir, (git_dir / (await git.setting("core.worktree") or "..")).resolve())
 
     async def create(self, settings: Mapping[str, str], *options: str) -> None:
-        """In a directory that exists. It can be done twice."""
-        form = ["--initial-branch=main"] if self.checkout else ["--bare"]
-        await Git(self.root).run("init", "--quiet", "--template=", *form, *options)
+        """Initialise the repository in a directory that exists. Doing so twice is harmless."""
+        layout = ["--initial-branch=main"] if self.checkout else ["--bare"]
+        await Git(self.root).run("init", "--quiet", "--template=", *layout, *options)
         for key, value in settings.items():
             await self.git.configure(key, value)
 
@@ -201,7 +201,7 @@ class Repository:
 
     @cached_property
     def state_dir(self) -> Path:
-        """Logs and worktrees. It stays the same when the repository is moved, but not copied."""
+        """The directory of logs and worktrees. It follows a moved repository, but not a copy."""
         recorded = _text_of(self.git_dir / _STATE_RECORD)
         if re.fullmatch(r"[a-z0-9-]+", recorded):
             owner = _text_of(state_home() / recorded / "repository")
@@ -216,7 +216,7 @@ class Repository:
         return directory
 
     def claim_state_dir(self) -> None:
-        """Record whose it is, so that it is found again after the repository has moved."""
+        """Record the state directory's owner, so that it is found if the repository moves."""
         records = {
             self.state_dir / "repository": str(self.git_dir),
             self.git_dir / _STATE_RECORD: self.state_dir.name,
@@ -227,7 +227,7 @@ class Repository:
 
     @cached_property
     def identity(self) -> str:
-        """Tells this repository from its clones, which can fetch its runs but never this file."""
+        """An id that tells this repository from its clones, which fetch its runs but not this."""
         path = self.git_dir / "cyberine-identity"
         if not path.exists():
             draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
@@ -243,9 +243,9 @@ class Repository:
 
     @asynccontextmanager
     async def worktree_list_lock(self) -> AsyncIterator[Lock]:
-        """Git fails if it reads the list of worktrees while another git changes it."""
+        """Lock the list of worktrees, as git fails if it reads one that is being changed."""
         async with holding(self.lock_path("worktrees"), 300, what="the list of worktrees") as lock:
-            WorktreeList(self.git_dir).fix()
+            WorktreeList(self.git_dir).recover()
             yield lock
 
     async def refs(self, *patterns: str) -> dict[str, Oid]:
@@ -273,28 +273,28 @@ class Repository:
 
     async def delete_refs(self, refs: dict[str, Oid]) -> None:
         """Delete them all if none has moved. Only git does this safely."""
-        with_long_retry = self.git.with_config("core.packedRefsTimeout=15000")
-        with_long_retry = with_long_retry.with_config("core.filesRefLockTimeout=15000")
+        git = self.git.with_config("core.packedRefsTimeout=15000")
+        git = git.with_config("core.filesRefLockTimeout=15000")
 
         async def delete() -> None:
             nonlocal refs
-            orders = "".join(f"delete {ref} {oid}\n" for ref, oid in refs.items())
+            instructions = "".join(f"delete {ref} {oid}\n" for ref, oid in refs.items())
             try:
-                await change_refs(with_long_retry, self.git_dir, orders, refs)
+                await change_refs(git, self.git_dir, instructions, refs)
             except KilledError:
                 refs = {ref: oid for ref, oid in refs.items() if await self.store.resolve(ref)}
                 raise
 
-        await again_if_killed(delete)
+        await retry_if_killed(delete)
 
     async def clean_up_after_killed_gits(self) -> None:
-        """What they left would block the user, and cyberine may not come this way again soon."""
+        """Remove the locks and worktree entries of killed gits, which would block the user."""
         await self.delete_refs({})
         async with self.worktree_list_lock():
             pass
 
     async def delete_unused_branches(self, refs: dict[str, Oid]) -> None:
-        """For tidying up, which is no cause to fail: what they hold is kept elsewhere."""
+        """Delete those not checked out. Ignore errors, as their work is kept elsewhere."""
         with suppress(GitError):
             in_use = {f"{BRANCHES}{checkout.branch}" for checkout in await self.checkouts()}
             await self.delete_refs({ref: oid for ref, oid in refs.items() if ref not in in_use})
@@ -304,11 +304,11 @@ class Repository:
 
     async def is_on_branch(self, commit: Oid, branch: str) -> bool:
         # A commit that never landed may since have been pruned, which git answers with 128.
-        asked = ("merge-base", "--is-ancestor", commit, BRANCHES + branch)
-        return (await self.git.run(*asked, ok=(0, 1, 128))).code == 0
+        command = ("merge-base", "--is-ancestor", commit, BRANCHES + branch)
+        return (await self.git.run(*command, ok=(0, 1, 128))).code == 0
 
     async def repack_if_due(self) -> None:
-        """For a repository in which only cyberine works, as its gits never do this in passing."""
+        """Run `gc --auto` in a repository of cyberine's own, as its other gits never do."""
         git = self.git.with_config("gc.auto=6700", "gc.autoDetach=false")
         await git.run("gc", "--auto", "--quiet", ok=ANY_EXIT)
 
@@ -317,16 +317,18 @@ class Repository:
         return self.root / Path(configured).expanduser() if configured else self.git_dir / "hooks"
 
     async def checkouts(self) -> list[Checkout]:
-        """Every worktree that is there on disk, the user's and cyberine's."""
+        """List every worktree that exists on disk, the user's and cyberine's."""
         async with self.worktree_list_lock():
             listing = await self.git.look_up("worktree", "list", "--porcelain", "-z")
         found = []
         for number, block in enumerate(listing.removesuffix("\0\0").split("\0\0")):
-            facts = dict(line.partition(" ")[::2] for line in block.split("\0"))
+            attributes = dict(line.partition(" ")[::2] for line in block.split("\0"))
             # Git names a submodule's main worktree by its git directory.
-            path = self.checkout if number == 0 else Path(facts["worktree"])
+            path = self.checkout if number == 0 else Path(attributes["worktree"])
             if path and (path / ".git").exists():
-                found.append(Checkout(path, facts.get("branch", "").removeprefix(BRANCHES) or None))
+                found.append(
+                    Checkout(path, attributes.get("branch", "").removeprefix(BRANCHES) or None)
+                )
         return found
 
 

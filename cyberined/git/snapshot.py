@@ -1,4 +1,4 @@
-"""Reading a job's work out of its worktree, without letting a secret into git.
+"""Reading a job's work out of its worktree, without secrets, build output or what `setup` made.
 
 The files are what counts, whether the agent committed them, staged them or did neither. Its own
 commits are not taken over, so neither is a secret that one of them held for a moment.
@@ -62,7 +62,7 @@ class SetupOutputs(FrozenModel):
 
     def includes(self, paths: Iterable[str]) -> set[str]:
         listed = set(self.paths)
-        return {path for path in paths if lies_in(utf8_safe(path), listed)}
+        return {path for path in paths if is_within(utf8_safe(path), listed)}
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class _Index:
         gone = await in_thread(_beyond_links, self.git.cwd, paths)
         await self.set([f"0 {self._start}\t{path}" for path in gone])
         paths = [path for path in paths if path not in gone]
-        plain, with_secrets = await in_thread(self._sort, paths, known or {})
+        plain, with_secrets = await in_thread(self._partition, paths, known or {})
         public = {one for one in set().union(*with_secrets.values()) if await self._is_public(one)}
         entries = []
         for path, found in with_secrets.items():
@@ -132,13 +132,13 @@ class _Index:
     async def tree(self) -> Oid:
         return Oid(await self.git.text("write-tree"))
 
-    def _sort(
+    def _partition(
         self, paths: Collection[str], known: dict[str, _Entry]
     ) -> tuple[list[str], dict[str, frozenset[bytes]]]:
         plain, with_secrets = [], {}
         for path in paths:
-            place = self.git.cwd / path
-            if path in known and _is_as_committed(place, known[path]):
+            location = self.git.cwd / path
+            if path in known and _is_as_committed(location, known[path]):
                 continue
             if found := self._secrets_in(path):
                 with_secrets[path] = frozenset(found)
@@ -147,16 +147,19 @@ class _Index:
         return plain, with_secrets
 
     def _secrets_in(self, path: str) -> list[bytes]:
-        place = self.git.cwd / path
+        location = self.git.cwd / path
         with suppress(FileNotFoundError, NotADirectoryError):
             if not self._secrets:
                 return []
-            status, in_name = place.lstat(), self._secrets.found_in(os.fsencode(path))
+            status, in_name = location.lstat(), self._secrets.found_in(os.fsencode(path))
             if stat.S_ISLNK(status.st_mode):
-                return in_name + self._secrets.found_in(os.fsencode(place.readlink()))
+                return in_name + self._secrets.found_in(os.fsencode(location.readlink()))
             if not (stat.S_ISREG(status.st_mode) and status.st_size):
                 return in_name if stat.S_ISREG(status.st_mode) else []
-            with place.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            with (
+                location.open("rb") as file,
+                mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+            ):
                 return in_name + self._secrets.found_in(data)
         return []
 
@@ -168,20 +171,20 @@ class _Index:
         )
 
     async def _store_redacted(self, path: str, found: Collection[bytes]) -> str:
-        place = self.git.cwd / path
+        location = self.git.cwd / path
         raw = (
-            os.fsencode(place.readlink())
-            if place.is_symlink()
-            else await in_thread(place.read_bytes)
+            os.fsencode(location.readlink())
+            if location.is_symlink()
+            else await in_thread(location.read_bytes)
         )
         self.redacted[path] = content = await in_thread(self._secrets.remove, found, raw)
         name = os.fsdecode(self._secrets.remove(found, os.fsencode(path)))
-        how = "--no-filters" if place.is_symlink() else f"--path={name}"
+        how = "--no-filters" if location.is_symlink() else f"--path={name}"
         blob = await self.git.text("hash-object", "-w", "--stdin", how, stdin=content)
-        return f"{_mode_of(place)} {blob}\t{name}"
+        return f"{_mode_of(location)} {blob}\t{name}"
 
 
-async def note_provided(worktree: Worktree, start: Oid, secrets: Secrets) -> SetupOutputs:
+async def record_setup_outputs(worktree: Worktree, start: Oid, secrets: Secrets) -> SetupOutputs:
     """Record what is in a worktree beside the files of its commit."""
     async with _own_index(worktree, start, secrets) as index:
         status = await _status(index.git)
@@ -191,7 +194,7 @@ async def note_provided(worktree: Worktree, start: Oid, secrets: Secrets) -> Set
     return SetupOutputs(
         paths=tuple(map(utf8_safe, status.untracked + status.ignored)),
         tree=tree,
-        stamps={utf8_safe(path): _written(worktree, path) for path in files},
+        stamps={utf8_safe(path): _mtime(worktree, path) for path in files},
     )
 
 
@@ -199,7 +202,7 @@ async def snapshot(
     worktree: Worktree,
     private: PrivateRepository,
     start: Oid,
-    provided: SetupOutputs,
+    setup_outputs: SetupOutputs,
     secrets: Secrets,
     staged: Sequence[Change],
 ) -> Snapshot:
@@ -208,7 +211,7 @@ async def snapshot(
         status = await _status(index.git)
         forced = [one.path for one in staged if one.added and _is_file(worktree.path, one.path)]
         forced = sorted(set(forced) - set(status.untracked))
-        from_setup = provided.includes([*status.untracked, *status.ignored, *forced])
+        from_setup = setup_outputs.includes([*status.untracked, *status.ignored, *forced])
         new = [one for one in status.untracked if one not in from_setup and not is_cache(one)]
         nested = [path.rstrip("/") for path in new if path.endswith("/")]
         hidden = await in_thread(_ignored_work, worktree, status, from_setup)
@@ -234,26 +237,26 @@ async def snapshot(
         left_out += [
             path
             for path in status.untracked
-            if provided.stamps.get(utf8_safe(path)) not in (None, _written(worktree, path))
+            if setup_outputs.stamps.get(utf8_safe(path)) not in (None, _mtime(worktree, path))
         ]
         inner = await _inner_files(worktree, nested, edited)
-        aside = [*left_out, *ignored, *(path for paths in inner.values() for path in paths)]
+        excluded = [*left_out, *ignored, *(path for paths in inner.values() for path in paths)]
         await index.set([f"0 {start}\t{directory}" for directory in inner])
-        await index.add(aside)
-        everything = await index.tree() if aside or inner else tree
+        await index.add(excluded)
+        everything = await index.tree() if excluded or inner else tree
     bulky = []
-    if provided.tree or _may_be_bulky(worktree.path, taken):
+    if setup_outputs.tree or _may_be_bulky(worktree.path, taken):
         git = await worktree.repo.merging_git()
         made = wanted = await changes(git, start, tree)
-        if provided.tree:
-            wanted = await _without_setup(git, start, provided.tree, tree, made)
+        if setup_outputs.tree:
+            wanted = await _without_setup(git, start, setup_outputs.tree, tree, made)
         bulky = await _bulky(git, start, wanted)
-        wanted = [one for one in wanted if not lies_in(one.path, bulky)]
+        wanted = [one for one in wanted if not is_within(one.path, bulky)]
         tree = tree if wanted == made else await with_changes(git, start, wanted)
         kept = {one.path for one in wanted}
         redacted = {path: content for path, content in redacted.items() if path in kept}
     left_out += [f"{directory}/" for directory in inner]
-    redacted |= {path: index.redacted[path] for path in aside if path in index.redacted}
+    redacted |= {path: index.redacted[path] for path in excluded if path in index.redacted}
     return Snapshot(tree, everything, left_out, ignored, bulky, redacted)
 
 
@@ -277,21 +280,21 @@ async def tracked_files(
 def write_redacted(worktree: Worktree, redacted: dict[str, bytes]) -> None:
     """Take the secrets out of the files too, for a worktree that will be read again."""
     for path, content in redacted.items():
-        place = worktree.path / path
-        if place.is_symlink():
-            place.unlink()
-            place.symlink_to(os.fsdecode(content))
+        location = worktree.path / path
+        if location.is_symlink():
+            location.unlink()
+            location.symlink_to(os.fsdecode(content))
         else:
-            replace_file(place, content, stat.S_IMODE(place.stat().st_mode))
+            replace_file(location, content, stat.S_IMODE(location.stat().st_mode))
 
 
-async def size_so_far(worktree: Worktree, provided: SetupOutputs) -> Size | None:
-    """For an onlooker: it stores nothing, and gives up if the worktree changes hands meanwhile."""
+async def size_so_far(worktree: Worktree, setup_outputs: SetupOutputs) -> Size | None:
+    """Measure an agent's diff so far, storing nothing. Return None if the worktree is reset."""
     with suppress(GitError, OSError):
         async with _own_index(worktree, Oid("HEAD"), Secrets()) as index:
             git = index.git.with_env(GIT_LITERAL_PATHSPECS="1")
             others = await git.fields("ls-files", "-z", "--others", "--exclude-standard")
-            if new := {path for path in others if path[-1] != "/"} - provided.includes(others):
+            if new := {path for path in others if path[-1] != "/"} - setup_outputs.includes(others):
                 adding = ("add", "--intent-to-add", "--pathspec-from-file=-", "--pathspec-file-nul")
                 await git.run(*adding, stdin=nul_terminated(new))
             numstat = await git.text("diff-files", "--numstat", "--ignore-submodules=all")
@@ -323,34 +326,38 @@ async def _status(git: Git) -> _Status:
     return status
 
 
-def _is_as_committed(place: Path, entry: _Entry) -> bool:
+def _is_as_committed(location: Path, entry: _Entry) -> bool:
     """Git calls a file modified if attributes that came later would store it differently."""
     with suppress(OSError):
-        if entry.mode != SYMLINK and _mode_of(place) == entry.mode and place.is_file():
-            header = f"blob {place.stat().st_size}\0".encode()
+        if entry.mode != SYMLINK and _mode_of(location) == entry.mode and location.is_file():
+            header = f"blob {location.stat().st_size}\0".encode()
             name = "sha1" if len(entry.blob) == 2 * hashlib.sha1().digest_size else "sha256"
-            with place.open("rb") as file:
+            with location.open("rb") as file:
                 digest = hashlib.file_digest(file, lambda: hashlib.new(name, header))
             return digest.hexdigest() == entry.blob
     return False
 
 
-def _mode_of(place: Path) -> str:
-    mode = place.lstat().st_mode
+def _mode_of(location: Path) -> str:
+    mode = location.lstat().st_mode
     return SYMLINK if stat.S_ISLNK(mode) else EXECUTABLE if mode & stat.S_IXUSR else REGULAR
 
 
 def _beyond_links(top: Path, paths: Collection[str]) -> set[str]:
     directories = {up for path in paths for up in PurePosixPath(path).parents[:-1]}
     links = {f"{directory}/" for directory in directories if (top / directory).is_symlink()}
-    return {path for path in paths if lies_in(path, links)} if links else set()
+    return {path for path in paths if is_within(path, links)} if links else set()
 
 
 def _is_file(top: Path, path: str) -> bool:
     """Say whether a path from a job's index names a file or a link that lies in the worktree."""
-    place = top / path
-    is_inside = place.parent.resolve() == top / PurePosixPath(path).parent
-    return is_inside and ".git" not in path.split("/") and (place.is_symlink() or place.is_file())
+    location = top / path
+    is_inside = location.parent.resolve() == top / PurePosixPath(path).parent
+    return (
+        is_inside
+        and ".git" not in path.split("/")
+        and (location.is_symlink() or location.is_file())
+    )
 
 
 def _ignored_work(worktree: Worktree, status: _Status, from_setup: set[str]) -> list[str]:
@@ -393,9 +400,9 @@ async def _submodule_changes(
     edited, entries = {}, []
     submodules = submodules_of(private)
     for submodule in submodules:
-        path, place = submodule.path, worktree.path / submodule.path
+        path, location = submodule.path, worktree.path / submodule.path
         is_outermost = not any(path.startswith(f"{other.path}/") for other in submodules)
-        if not is_real_directory(place) or place.resolve() != place:
+        if not is_real_directory(location) or location.resolve() != location:
             entries += [f"0 {submodule.commit}\t{path}"] if is_outermost else []
             continue
         git, head = await submodule.git(worktree.path), await submodule.private.head()
@@ -416,9 +423,12 @@ async def _inner_files(
     listing = ("ls-files", "-z", "--others", "--exclude-standard")
     pending = list(nested)
     for directory in pending:
-        place = worktree.path / directory
-        unindexed = {"GIT_WORK_TREE": str(place), "GIT_INDEX_FILE": str(worktree.path.parent / "-")}
-        git = Git(place, {"GIT_DIR": str(worktree.repo.git_dir), **unindexed})
+        location = worktree.path / directory
+        unindexed = {
+            "GIT_WORK_TREE": str(location),
+            "GIT_INDEX_FILE": str(worktree.path.parent / "-"),
+        }
+        git = Git(location, {"GIT_DIR": str(worktree.repo.git_dir), **unindexed})
         found[directory] = await git.fields(*listing)
         pending += [f"{directory}/{one[:-1]}" for one in found[directory] if one.endswith("/")]
     return {
@@ -469,14 +479,14 @@ async def _bulky(git: Git, start: Oid, made: list[Change]) -> list[str]:
         if directory not in existing
         and (count > MAX_FILES_IN_A_NEW_DIRECTORY or directory.endswith("node_modules"))
     }
-    return sorted(one for one in (*large, *full) if not lies_in(one.rstrip("/"), full))
+    return sorted(one for one in (*large, *full) if not is_within(one.rstrip("/"), full))
 
 
-def _written(worktree: Worktree, path: str) -> int:
+def _mtime(worktree: Worktree, path: str) -> int:
     return (worktree.path / path).lstat().st_mtime_ns
 
 
-def lies_in(path: str, listed: Collection[str]) -> bool:
+def is_within(path: str, listed: Collection[str]) -> bool:
     """Say whether the path is listed, or lies in a directory that is listed with a slash."""
     return path in listed or any(
         f"{directory}/" in listed for directory in PurePosixPath(path).parents
@@ -516,49 +526,54 @@ def is_cache(path: str) -> bool:
 
 
 def written_files(worktree: Path, ignored: str) -> list[str]:
-    """List the files at an ignored path that are not plainly build output."""
+    """List the files at an ignored path that are not plainly build output.
+
+    An ignore rule alone does not tell: `lib/` is meant for a build, but hides `src/lib/app.py`.
+    """
     found = []
-    for path in _candidates(worktree, ignored.rstrip("/")):
+    for path in _possible_work(worktree, ignored.rstrip("/")):
         found.append(path)
         if len(found) > _MAX_WRITTEN_FILES:
             return []
     return found
 
 
-def _candidates(worktree: Path, path: str) -> Iterator[str]:
-    place = worktree / path
-    if is_cache(path) or any(map(_ANYWHERE.fullmatch, path.split("/"))) or place.name == ".git":
+def _possible_work(worktree: Path, path: str) -> Iterator[str]:
+    location = worktree / path
+    if is_cache(path) or any(map(_ANYWHERE.fullmatch, path.split("/"))) or location.name == ".git":
         return
     if any(_is_output_directory(worktree, one) for one in PurePosixPath(path, "x").parents):
         return
-    if place.is_symlink() or place.is_file():
-        is_compiled = read_untrusted(place, 16).startswith(_COMPILED)
-        if not (is_compiled or (_OUTPUT_FILE.fullmatch(place.name) and not _FIXTURE.search(path))):
+    if location.is_symlink() or location.is_file():
+        is_compiled = read_untrusted(location, 16).startswith(_COMPILED)
+        if not (
+            is_compiled or (_OUTPUT_FILE.fullmatch(location.name) and not _FIXTURE.search(path))
+        ):
             yield path
-    elif place.is_dir() and os.access(place, os.R_OK | os.X_OK):
-        for entry in sorted(place.iterdir()):
-            yield from _candidates(worktree, f"{path}/{entry.name}")
+    elif location.is_dir() and os.access(location, os.R_OK | os.X_OK):
+        for entry in sorted(location.iterdir()):
+            yield from _possible_work(worktree, f"{path}/{entry.name}")
 
 
 def _is_output_directory(worktree: Path, path: PurePosixPath) -> bool:
-    place = worktree / path
-    if not (path.name and place.is_dir()):
+    location = worktree / path
+    if not (path.name and location.is_dir()):
         return False
-    if any(os.path.lexists(place / marker) for marker in _OUTPUT_MARKERS):
+    if any(os.path.lexists(location / marker) for marker in _OUTPUT_MARKERS):
         return True
     return bool(_BESIDE_A_MANIFEST.fullmatch(path.name)) and (
-        place.parent == worktree
-        or any(_MANIFEST.fullmatch(one.name) for one in place.parent.iterdir())
+        location.parent == worktree
+        or any(_MANIFEST.fullmatch(one.name) for one in location.parent.iterdir())
     )
 
 
-async def missing_files(git: Git, result: Oid, doubts: Iterable[HoldReason]) -> list[Change]:
-    """List the doubts' files that the result lacks, each in its latest version.
+async def missing_files(git: Git, result: Oid, hold_reasons: Iterable[HoldReason]) -> list[Change]:
+    """List the hold reasons' files that the result lacks, each in its latest version.
 
     One that the result has was added by a later job, so the result's version is the newer.
     """
     missing: dict[str, Change] = {}
-    for commit in (doubt.files for doubt in doubts if doubt.files):
+    for commit in (reason.files for reason in hold_reasons if reason.files):
         own = {one.path for one in await changes(git, Oid(f"{commit}^"), commit)}
         added = (one for one in await changes(git, result, commit) if one.added)
         missing |= {one.path: one for one in added if one.path in own}

@@ -1,4 +1,4 @@
-"""The narrow way to cyberine's own objects and refs, and what is built on it alone."""
+"""The store of cyberine's own objects and refs, and its implementation through the git CLI."""
 
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -40,7 +40,7 @@ def broken_ref(ref: str) -> CyberineError:
 
 
 class Store(Protocol):
-    """Each write reaches the disk before it returns, so no ref outlasts what it points to."""
+    """Reads and writes objects and refs. Each write is durable, so no ref outlasts its object."""
 
     async def resolve(self, ref: str) -> Oid | None: ...
 
@@ -54,7 +54,7 @@ class Store(Protocol):
     async def read_blob(self, oid: Oid) -> bytes: ...
 
     async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
-        """A commit in cyberine's own name, for its records."""
+        """Write a commit in cyberine's own name, for its records."""
 
     async def write_tree(self, entries: Mapping[str, Entry]) -> Oid: ...
 
@@ -64,7 +64,7 @@ class Store(Protocol):
 async def update_ref(
     store: Store, ref: str, advance: Callable[[Oid | None], Awaitable[Oid]]
 ) -> Oid:
-    """Compare-and-swap. `advance` decides afresh on each pass, as another writer may have won."""
+    """Update a ref by compare-and-swap. Each attempt calls `advance` with the current value."""
     retry = Backoff(_TIMEOUT_SECONDS, 0.001, 0.15)
     while True:
         old = await store.resolve(ref)
@@ -91,7 +91,7 @@ async def set_ref(store: Store, ref: str, new: Oid) -> None:
 
 
 async def create_ref(store: Store, ref: str, new: Oid) -> bool:
-    """Say whether the ref now holds `new`: it does not if it held something else before."""
+    """Create a ref unless it exists, and say whether it now holds `new`."""
 
     async def advance(old: Oid | None) -> Oid:
         return old or new
@@ -100,7 +100,7 @@ async def create_ref(store: Store, ref: str, new: Oid) -> bool:
 
 
 async def with_file(store: Store, tree: Oid | None, path: Sequence[str], blob: Oid) -> Oid:
-    """The tree with one file added or replaced."""
+    """Write the tree with one file added or replaced."""
     entries = await store.read_tree(tree) if tree else {}
     name, *below = path
     if below:
@@ -112,8 +112,10 @@ async def with_file(store: Store, tree: Oid | None, path: Sequence[str], blob: O
 
 
 class CliStore:
+    """The store for repositories that only git itself can read."""
+
     def __init__(self, git: Git, git_dir: Path | None = None) -> None:
-        """Without `git_dir`, it cannot move refs."""
+        """Make a store. Without `git_dir`, it cannot move refs."""
         self._git_dir = git_dir
         self._resolved = RefCache[str](git_dir) if git_dir else None
         self._git = git.with_env(**CYBERINE.variables())
@@ -126,12 +128,12 @@ class CliStore:
 
     async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
         assert self._git_dir
-        order = f"update {ref} {new} {old}\n" if old else f"create {ref} {new}\n"
+        instruction = f"update {ref} {new} {old}\n" if old else f"create {ref} {new}\n"
         try:
-            await change_refs(self._git, self._git_dir, order, [ref])
+            await change_refs(self._git, self._git_dir, instruction, [ref])
         except GitError as error:
             if (found := await self.resolve(ref)) != old:
-                return isinstance(error, KilledError) and await self._got_through(new, found)
+                return isinstance(error, KilledError) and await self._was_applied(new, found)
             raise RefBusyError(error.output) from None
         return True
 
@@ -146,8 +148,8 @@ class CliStore:
         await self._read(oid, "tree")  # `ls-tree` does not tell a wrong type from other failures
         entries = {}
         for line in await self._git.fields("ls-tree", "-z", "--full-tree", oid):
-            about, _, name = line.partition("\t")
-            mode, _, inner = about.split()
+            header, _, name = line.partition("\t")
+            mode, _, inner = header.split()
             entries[name] = Entry(int(mode, 8), Oid(inner))
         return entries
 
@@ -168,13 +170,13 @@ class CliStore:
     async def write_blob(self, data: bytes) -> Oid:
         return Oid(await self._git.text("hash-object", "-w", "--stdin", stdin=data))
 
-    async def _got_through(self, new: Oid, found: Oid | None) -> bool:
-        """A killed git may have moved the ref first, and another writer may have built on that."""
+    async def _was_applied(self, new: Oid, found: Oid | None) -> bool:
+        """Say whether a killed git moved the ref first. Another writer may have built on that."""
         return bool(found and await self._git.succeeds("merge-base", "--is-ancestor", new, found))
 
     async def _read(self, oid: Oid, kind: str) -> bytes:
         reply = await self._git.run("cat-file", "--batch", stdin=f"{oid}\n".encode(), ok=(0, 128))
-        about, _, content = reply.stdout.partition(b"\n")
-        if reply.code or about.split()[1:2] != [kind.encode()]:  # git dies on a damaged object
+        header, _, content = reply.stdout.partition(b"\n")
+        if reply.code or header.split()[1:2] != [kind.encode()]:  # git dies on a damaged object
             raise NoSuchObjectError(oid)
         return content[:-1]

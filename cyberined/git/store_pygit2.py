@@ -30,7 +30,7 @@ class Pygit2Store:
 
     @classmethod
     def open(cls, git_dir: Path) -> "Pygit2Store | None":
-        """None for a repository that libgit2 cannot read, such as a reftable or SHA-256 one."""
+        """Open the store. Return None if libgit2 cannot, as with reftable or SHA-256."""
         try:
             return cls(git_dir)
         except pygit2.GitError:
@@ -38,13 +38,13 @@ class Pygit2Store:
 
     async def resolve(self, ref: str) -> Oid | None:
         # While git packs a ref, one look can miss both its loose and its packed form.
-        return self._look_up(ref) or self._look_up(ref)
+        return self._read_ref(ref) or self._read_ref(ref)
 
     async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
         try:
             with writing_ref(self._git_dir, ref), self._repo.transaction() as transaction:
                 transaction.lock_ref(ref)
-                if self._look_up(ref) != old:
+                if self._read_ref(ref) != old:
                     return False
                 transaction.set_target(ref, new, message=CYBERINE.name)
         except (pygit2.GitError, OSError) as error:
@@ -67,9 +67,15 @@ class Pygit2Store:
         return self._get(oid, pygit2.Blob).data
 
     async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
-        who = _signature()
+        signature = _signature()
         with _as_os_error():
-            return Oid(str(self._repo.create_commit(None, who, who, message, tree, list(parents))))
+            return Oid(
+                str(
+                    self._repo.create_commit(
+                        None, signature, signature, message, tree, list(parents)
+                    )
+                )
+            )
 
     async def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
         builder = self._repo.TreeBuilder()
@@ -100,7 +106,7 @@ class Pygit2Store:
             return b" refs/replace/" in (self._git_dir / "packed-refs").read_bytes()
         return False
 
-    def _look_up(self, ref: str) -> Oid | None:
+    def _read_ref(self, ref: str) -> Oid | None:
         try:
             return Oid(str(self._repo.lookup_reference(ref).resolve().target))
         except (KeyError, ValueError, pygit2.GitError):
@@ -118,7 +124,7 @@ class Pygit2Store:
 
 @contextmanager
 def _as_os_error() -> Iterator[None]:
-    """libgit2 reports a full disk as either kind of error, by where the write fails."""
+    """Turn libgit2's errors into `OSError`: it reports a full disk as either kind."""
     try:
         yield
     except pygit2.GitError as error:

@@ -1,4 +1,4 @@
-"""One of cyberine's linked worktrees, made to hold exactly one commit and nothing else."""
+"""One of cyberine's linked worktrees, which holds exactly one commit, and its submodules."""
 
 import json
 import posixpath
@@ -10,11 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cyberined.git.command import ANY_EXIT, Git, GitError, again_if_killed, nul_terminated
+from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated, retry_if_killed
 from cyberined.git.commits import merge_trees
 from cyberined.git.crash_recovery import WorktreeList
 from cyberined.git.diff import GITLINK, changes, files_matching
-from cyberined.git.private_repository import PrivateRepository, gitfile_for, is_whole_index
+from cyberined.git.private_repository import PrivateRepository, gitfile_for, is_intact_index
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid
 from cyberined.model.steps import key_of
@@ -76,7 +76,7 @@ class Worktree:
     repo: Repository
     path: Path
     locks: tuple[int, ...] = ()
-    """Held by each git that works here, so that none is still at it when the next job comes."""
+    """Held by each git that works here, so that none still runs when the next job starts."""
 
     async def git(self) -> Git:
         return replace(await git_on_files(self.repo, self.path, self.git_dir), locks=self.locks)
@@ -98,9 +98,9 @@ class Worktree:
             if not await self._reuse(commit, spare):
                 await self._create(commit)
             self.link()
-            await in_thread(self._remember_index)
+            await in_thread(self._save_pristine_index)
 
-        await again_if_killed(attempt)
+        await retry_if_killed(attempt)
 
     def link(self, git_dir: Path | None = None) -> None:
         """Point `.git` at a job's repository, or back at the user's."""
@@ -117,7 +117,7 @@ class Worktree:
             self.remove_locks()
             git = await self.git()
             await git.run("read-tree", "--reset", "-u", with_markers)
-            index = self._remember_index()
+            index = self._save_pristine_index()
             merged = await merge_trees(await self.repo.merging_git(), ours, theirs)
             removals = (f"0 {ours}\t{path}" for path in merged.conflicts)
             entries = nul_terminated([*removals, *merged.stages])
@@ -125,7 +125,7 @@ class Worktree:
             private.put_index(index)
             private.put("MERGE_HEAD", f"{theirs}\n".encode())
 
-        await again_if_killed(attempt)
+        await retry_if_killed(attempt)
 
     async def stage(self, tree: Oid, in_place_of: Oid) -> None:
         """Stage a job's result for the user, and write the files in which it differs from them."""
@@ -141,14 +141,14 @@ class Worktree:
                 await git.run("checkout-index", "--force", "-z", "--stdin", stdin=paths)
 
         if self.git_dir:
-            await again_if_killed(attempt)
+            await retry_if_killed(attempt)
 
     async def repair_index(self, commit: Oid) -> None:
         """Make the pristine index afresh if a loss of power has damaged it."""
         if (
             self.path.is_dir()
             and self.pristine_index.exists()
-            and not await self._has_whole_index()
+            and not await self._has_intact_index()
         ):
             draft = self.pristine_index.with_name(".index")
             for leftover in (draft, draft.with_name(".index.lock")):
@@ -164,17 +164,17 @@ class Worktree:
         return Oid(await (await self.git()).text(*resolve, ok=ANY_EXIT)) or None
 
     async def detach(self, commit: Oid) -> None:
-        """Let go of any branch that the user switched to in a kept worktree."""
+        """Detach HEAD from any branch that the user switched to in a kept worktree."""
 
         async def attempt() -> None:
             self.remove_locks()
             await (await self.git()).run("update-ref", "--no-deref", "HEAD", commit, ok=ANY_EXIT)
 
         if self.git_dir and self.path.is_dir():
-            await again_if_killed(attempt)
+            await retry_if_killed(attempt)
 
     def remove_locks(self) -> None:
-        """Those of killed gits: nothing else may be at work here. One on HEAD fails `git gc`."""
+        """Remove killed gits' locks, as one on HEAD fails `git gc`. No git may be running here."""
         if git_dir := self.git_dir:
             for lock in [*git_dir.glob("*.lock"), *git_dir.glob("reftable/*.lock")]:
                 lock.unlink(missing_ok=True)
@@ -197,12 +197,12 @@ class Worktree:
 
     async def _reuse(self, commit: Oid, spare: Sequence[str]) -> bool:
         git_dir = self.git_dir
-        if not (git_dir and self.path.is_dir() and await self._has_whole_index()):
+        if not (git_dir and self.path.is_dir() and await self._has_intact_index()):
             return False
         if not {entry.name for entry in git_dir.iterdir()} <= _HARMLESS_STATE:
             return False
-        # Moved, so that a reset which is interrupted leaves none. Its time is kept, by which git
-        # tells the entries that it must not trust.
+        # Moved, so that a reset which is interrupted leaves none. It keeps its mtime, by which
+        # git detects racily clean entries.
         shutil.move(self.pristine_index, git_dir / "index")
         git = await self.git()
         try:
@@ -212,11 +212,11 @@ class Worktree:
             return False
         return True
 
-    async def _has_whole_index(self) -> bool:
+    async def _has_intact_index(self) -> bool:
         index = self.pristine_index
-        return index.exists() and await in_thread(lambda: is_whole_index(index.read_bytes()))
+        return index.exists() and await in_thread(lambda: is_intact_index(index.read_bytes()))
 
-    def _remember_index(self) -> Path:
+    def _save_pristine_index(self) -> Path:
         git_dir = self.git_dir
         if git_dir is None:
             raise GitError("worktree", f"{self.path} is no longer a worktree")
@@ -230,8 +230,10 @@ _SHA1_DIGITS = 40
 
 @dataclass(frozen=True)
 class Submodule:
+    """A submodule behind a private repository. It needs no network if the user has its commit."""
+
     path: str
-    """From the top of the outermost worktree."""
+    """The path from the top of the outermost worktree."""
     commit: Oid
     private: PrivateRepository
 
@@ -270,16 +272,16 @@ async def check_out_submodules(outer: PrivateRepository, worktree: Path, commit:
         parent, prefix, parent_commit, owner = pending.pop()
         if not (worktree / prefix / ".gitmodules").is_file():
             continue
-        async for name, path, url, pinned in _listed(parent, parent_commit):
+        async for name, path, url, pinned in _declared_submodules(parent, parent_commit):
             source = await _source(parent, owner, name, url, pinned)
             private = PrivateRepository(source, outer.directory / "modules" / str(len(done)))
             submodule = Submodule(prefix + path, pinned, private)
             await private.create(pinned)
-            await in_thread(remove_tree, place := worktree / submodule.path)
-            place.mkdir(parents=True)
+            await in_thread(remove_tree, location := worktree / submodule.path)
+            location.mkdir(parents=True)
             await (await submodule.git(worktree)).run("read-tree", "--reset", "-u", pinned)
             private.put_index(submodule.index)
-            (place / ".git").write_bytes(gitfile_for(private.git_dir))
+            (location / ".git").write_bytes(gitfile_for(private.git_dir))
             done.append((submodule.path, pinned, str(source.git_dir)))
             pending.append((source, f"{submodule.path}/", pinned, owner))
     if done:
@@ -299,7 +301,9 @@ def submodules_of(outer: PrivateRepository) -> list[Submodule]:
     return []
 
 
-async def _listed(repo: Repository, commit: Oid) -> AsyncIterator[tuple[str, str, str, Oid]]:
+async def _declared_submodules(
+    repo: Repository, commit: Oid
+) -> AsyncIterator[tuple[str, str, str, Oid]]:
     """Yield the name, path, URL and commit of each submodule that is in the tree."""
     listing = ("config", "-z", f"--blob={commit}:.gitmodules", "--get-regexp", r"^submodule\.")
     entries = dict(one.partition("\n")[::2] for one in await repo.git.fields(*listing, ok=ANY_EXIT))

@@ -6,11 +6,11 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-_NEARLY_NOTHING_BYTES = 2**17
+_MIN_FREE_BYTES = 2**17
 
 
 def state_home() -> Path:
-    """Private, as worktrees and logs hold whatever the repository does."""
+    """Return the state directory. It is private, as worktrees and logs hold the user's code."""
     directory = _xdg("XDG_STATE_HOME", ".local/state") / "cyberine"
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     return directory
@@ -30,7 +30,7 @@ def config_home() -> Path:
 
 
 def user_path(setting: str) -> Path:
-    """A file that the user's settings name. A relative one lies beside them."""
+    """Resolve a path from the user's settings. A relative one starts at their directory."""
     return config_home() / Path(setting).expanduser()
 
 
@@ -90,10 +90,10 @@ def remove_tree(directory: Path) -> None:
 
 
 def describe_full_disk(*directories: Path) -> str | None:
-    """The cause in words, if one of the directories is on a full disk."""
+    """Return an error message if one of the directories is on a full disk."""
     for directory in directories:
         with suppress(OSError):
             usage = shutil.disk_usage(directory)
-            if usage.total and usage.free < _NEARLY_NOTHING_BYTES:
+            if usage.total and usage.free < _MIN_FREE_BYTES:
                 return f"the disk of {directory} is full (No space left on device)"
     return None

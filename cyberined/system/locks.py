@@ -1,6 +1,6 @@
 """Locks that the kernel frees when their holder dies.
 
-A lock's file names its last taker, for messages alone: nothing is freed or ended by that name.
+A lock's file names its last holder, for messages only: nothing is freed or ended by that name.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from cyberined.errors import CyberineError
 from cyberined.system.tasks import Backoff
 from cyberined.text import abbreviate_list
 
-_SIGNATURE_BYTES = 128  # of fixed length, as truncating a file costs a flush on ext4
+_HOLDER_BYTES = 128  # of fixed length, as truncating a file costs a flush on ext4
 _REPORT_SECONDS = 1.0
 _ATTEMPTS_PER_REPORT = 20
 
@@ -32,7 +32,7 @@ class Waiter(Protocol):
     def name(self) -> str: ...
 
     async def report(self, wait: object, cause: str | None) -> None:
-        """`wait` tells apart waits that go on at once. A cause of None ends it."""
+        """Report the cause of a wait, or its end with None. `wait` tells concurrent waits apart."""
 
 
 _waiter: ContextVar[Waiter | None] = ContextVar("waiter", default=None)
@@ -93,7 +93,7 @@ def try_lock(path: Path, *, shared: bool = False) -> Lock | None:
 
 
 def is_held(path: Path) -> bool:
-    """Whether someone holds it exclusively. Asking keeps a taker out for an instant."""
+    """Say whether the lock is held exclusively. Asking blocks other takers for an instant."""
     if not path.exists():
         return False
     lock = try_lock(path, shared=True)
@@ -103,7 +103,7 @@ def is_held(path: Path) -> bool:
 
 
 def holder_of(path: Path) -> Holder | None:
-    """None if the lock is free."""
+    """Return the lock's holder, or None if it is free."""
     if not is_held(path):
         return None
     with suppress(OSError, ValueError):
@@ -112,17 +112,17 @@ def holder_of(path: Path) -> Holder | None:
     return Holder(None, None)
 
 
-def _sign(path: Path) -> None:
-    """Say who has taken the lock. This is only for messages, so a full disk is no error."""
+def _write_holder(path: Path) -> None:
+    """Write the holder into the lock's file. That is for messages, so a full disk is no error."""
     waiter = _waiter.get()
-    line = f"{os.getpid()} {waiter.name if waiter else ''}".ljust(_SIGNATURE_BYTES)
+    line = f"{os.getpid()} {waiter.name if waiter else ''}".ljust(_HOLDER_BYTES)
     with suppress(OSError), path.open("r+b", buffering=0) as file:
         file.write(line.encode(errors="replace"))
 
 
 @contextmanager
 def on_behalf_of(waiter: Waiter | None) -> Iterator[None]:
-    """Within this, locks are taken in the waiter's name, and it hears of every long wait."""
+    """Take locks in the waiter's name within this context, and report long waits to it."""
     token = _waiter.set(waiter)
     try:
         yield
@@ -132,7 +132,7 @@ def on_behalf_of(waiter: Waiter | None) -> Iterator[None]:
 
 @asynccontextmanager
 async def waiting() -> AsyncIterator[Callable[[str | None], Awaitable[None]]]:
-    """Gives a function that reports what is being waited for, until the context ends."""
+    """Yield a function that reports what is being waited for, until the context ends."""
     waiter, reported = _waiter.get(), None
 
     async def report(cause: str | None) -> None:
@@ -153,7 +153,7 @@ async def wait_for_lock(path: Path, seconds: float, *, shared: bool = False) -> 
     while not (lock := try_lock(path, shared=shared)) and await retry.wait():
         pass
     if lock and not shared:
-        _sign(path)
+        _write_holder(path)
     return lock
 
 
@@ -196,13 +196,13 @@ async def file_semaphore(directory: Path, size: int) -> AsyncIterator[Lock]:
 def _first_free(paths: Sequence[Path]) -> Lock | None:
     for path in paths:
         if lock := try_lock(path):
-            _sign(path)
+            _write_holder(path)
             return lock
     return None
 
 
 def _held_by_others(what: str, paths: Sequence[Path]) -> str | None:
-    """None if the waiter only waits for itself, which is no news."""
+    """Describe who holds the locks. Return None if the waiter is only waiting for itself."""
     waiter = _waiter.get()
     holders = {holder for path in paths if waiter and (holder := holder_of(path))}
     holders.discard(Holder(os.getpid(), waiter.name if waiter else None))

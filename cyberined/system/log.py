@@ -13,7 +13,7 @@ TAIL_BYTES = 2**20
 _MAX_PIECE = 16 * 2**20
 
 
-class WholeLines:
+class LineBuffer:
     """Regroups a stream so that no piece ends in the middle of a line of any sane length."""
 
     def __init__(self, deliver: Callable[[bytes], None]) -> None:
@@ -34,7 +34,7 @@ class WholeLines:
 
 
 class Log:
-    """Past the cap, the head stays on disk and the tail joins it when the log is closed."""
+    """A log file. Past the cap, the head stays on disk, and the tail is added when it is closed."""
 
     def __init__(self, path: Path, secrets: Secrets | None = None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,14 +50,14 @@ class Log:
         self._tail += data
         del self._tail[:-TAIL_BYTES]
 
-    def say(self, line: str) -> None:
+    def write_line(self, line: str) -> None:
         self.write(f"{line}\n".encode(errors="replace"))
 
-    def tail(self, most: int, *, since: int) -> str:
-        """The end of what was written after the log had the size `since`."""
+    def tail(self, limit: int, *, since: int) -> str:
+        """Return the end of what was written after the log had the size `since`."""
         written = self.size - since
-        text = plain(self._tail[len(self._tail) - min(most, written) :].decode(errors="replace"))
-        return text if written <= most else f"[earlier output left out]\n{text}"
+        text = plain(self._tail[len(self._tail) - min(limit, written) :].decode(errors="replace"))
+        return text if written <= limit else f"[earlier output left out]\n{text}"
 
     def __enter__(self) -> Self:
         return self

@@ -59,33 +59,32 @@ class Command:
     stdin: bytes = b""
     keep_open: Sequence[int] = ()
     """Descriptors, such as locks, that stay held for as long as the process lives."""
-
     on_terminal: bool = False
-    """It may ask the user for a password."""
+    """Whether it keeps the terminal, to ask the user for a password."""
 
     @property
     def full_env(self) -> dict[str, str]:
-        # Some programs, opencode among them, trust $PWD over the real directory.
+        # Some programs, opencode among them, prefer $PWD to the real directory.
         return {**self.env, "PWD": str(self.cwd)}
 
 
 @dataclass(frozen=True)
-class Finished:
+class ProcessResult:
     code: int
     stdout: bytes
     stderr: bytes
 
 
 def module_command(name: str) -> list[str]:
-    """The command line for a module of cyberine, which no file in the directory can shadow."""
+    """Return the command for a module of cyberine, which no file in the directory can shadow."""
     return [sys.executable, "-X", "utf8", "-P", "-m", name]
 
 
-async def capture(command: Command, *, timeout: float) -> Finished:
+async def capture(command: Command, *, timeout: float) -> ProcessResult:
     """Run a well-behaved program, such as git, and keep all that it prints."""
     stdout, stderr = bytearray(), bytearray()
     code = await _run(command, stdout.extend, stderr.extend, timeout)
-    return Finished(code, bytes(stdout), bytes(stderr))
+    return ProcessResult(code, bytes(stdout), bytes(stderr))
 
 
 async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeout: float) -> int:
@@ -135,18 +134,18 @@ def detach(command: Command, output: IO[bytes]) -> "subprocess.Popen[bytes]":
 
 
 def restart_in_utf8(module: str) -> None:
-    """Git's messages, notes and prompts are UTF-8, whatever the locale takes text to be."""
+    """Restart in UTF-8 mode, as git's messages, notes and prompts are UTF-8 in any locale."""
     os.execv(sys.executable, [*module_command(module), *sys.argv[1:]])
 
 
 def run_interactively(argv: Sequence[str]) -> int:
-    """For the user's editor, which alone has no deadline."""
+    """Run the user's editor on the terminal. It is the only program with no timeout."""
     return subprocess.call(argv)
 
 
 @asynccontextmanager
 async def open_process(command: Command) -> AsyncIterator[asyncio.subprocess.Process]:
-    """Talk to a program that ends when its input does."""
+    """Start a program with pipes to it. It must end when its input does."""
     process = await asyncio.create_subprocess_exec(
         *command.argv,
         cwd=command.cwd,
@@ -169,21 +168,21 @@ class _Child(asyncio.SubprocessProtocol):
 
     def __init__(self, on_stdout: Sink, on_stderr: Sink) -> None:
         self.sinks = {1: on_stdout, 2: on_stderr}
-        self.exited, self.drained, self.over = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self.objection: Exception | None = None
+        self.exited, self.drained, self.done = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.sink_error: Exception | None = None
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         assert isinstance(data, bytes)
-        if self.objection is None:
+        if self.sink_error is None:
             try:
                 self.sinks[fd](data)
             except Exception as error:  # the event loop would only log it; `_run` raises it
-                self.objection = error
-                self.over.set()
+                self.sink_error = error
+                self.done.set()
 
     def process_exited(self) -> None:
         self.exited.set()
-        self.over.set()
+        self.done.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.drained.set()
@@ -205,7 +204,7 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
         stdin.write(command.stdin)
         stdin.close()
         async with awake_timeout(timeout):
-            await child.over.wait()
+            await child.done.wait()
     finally:
         for number in (signal.SIGTERM, signal.SIGKILL):
             if not child.exited.is_set():
@@ -214,8 +213,8 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
                 await _wait(child.exited, 2 * reaper.GRACE_SECONDS)
         await _wait(child.drained, _DRAIN_SECONDS)
         transport.close()
-    if child.objection:
-        raise child.objection
+    if child.sink_error:
+        raise child.sink_error
     code = transport.get_returncode()
     assert code is not None
     return code

@@ -1,4 +1,4 @@
-"""Runs one command, and sees to it that nothing the command started lives on.
+"""Runs one command, and ends every process that the command started.
 
     python -I -S reaper.py SITE_PACKAGES LIFELINE_FD TIMEOUT PROGRAM [ARGUMENT...]
 
@@ -6,7 +6,7 @@ Agents start servers and shells in process groups of their own, so killing a gro
 The reaper adopts every orphan below it, and ends them all when the command exits or the lifeline
 closes. The kernel closes that socket however cyberine dies, SIGKILL included.
 
-It also stands in for a driver that is suspended: it ends the command at its timeout, and it holds
+It also acts for a driver that is suspended: it ends the command at its timeout, and it holds
 the command's input and output, so that the command never waits on a pipe to the driver.
 
 It runs once per job, so it imports next to nothing, and nothing of cyberine.
@@ -24,7 +24,7 @@ else:
     import _signal as signal  # `signal` only adds enums, which cost a quarter of the start-up
 
 GRACE_SECONDS = 4.0  # gemini takes 2.5 s to obey SIGTERM
-GRACE_FOR_STRAYS_SECONDS = 0.3
+_ORPHAN_GRACE_SECONDS = 0.3
 TIMED_OUT = b"t"
 """Written to the lifeline, as any exit code could also be the command's own."""
 _PR_SET_CHILD_SUBREAPER = 36
@@ -50,12 +50,12 @@ class _Relay:
     def has_room(self) -> bool:
         # A reader that is only slow should slow the writer down, rather than fill the memory.
         is_stalled = time.monotonic() - self._last_taken > _STALLED_SECONDS
-        most = _MAX_BACKLOG_BYTES if is_stalled else _CHUNK_BYTES
-        return self.reading and len(self.backlog) < most
+        limit = _MAX_BACKLOG_BYTES if is_stalled else _CHUNK_BYTES
+        return self.reading and len(self.backlog) < limit
 
-    def read(self, most: int = _CHUNK_BYTES) -> None:
+    def read(self, limit: int = _CHUNK_BYTES) -> None:
         try:
-            data = os.read(self.source, most)
+            data = os.read(self.source, limit)
         except BlockingIOError:
             return
         self.backlog += data
@@ -86,7 +86,7 @@ class _Relay:
 
 
 def _pump(relays: list[_Relay], seconds: float, *watched: int) -> list[int]:
-    """Wait for at most this long, copy what can be copied, and give the readable descriptors."""
+    """Wait for at most this long, copy what can be copied, and return the readable descriptors."""
     sources = {relay.source: relay for relay in relays if relay.has_room}
     sinks = {relay.sink: relay for relay in relays if relay.backlog}
     seconds = min(seconds, _STALLED_SECONDS if sinks else _MAX_SELECT_SECONDS)
@@ -123,20 +123,20 @@ def _signal_descendants(number: int) -> None:
 
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            # The sandbox would take all that is in it along, before any of that could tidy up.
+            # The sandbox would take all that is in it along, before any of that could clean up.
             if number == signal.SIGKILL or process.name() != "bwrap":
                 process.send_signal(number)
 
 
-def _sweep(exits: dict[int, int], grace: float, relays: list[_Relay]) -> None:
+def _kill_descendants(exits: dict[int, int], grace: float, relays: list[_Relay]) -> None:
     if _reap(exits):
         time.sleep(0.005)  # a sandbox's last process is about to go by itself
     if not _reap(exits):
         return
     _signal_descendants(signal.SIGTERM)
-    patience_ends = time.monotonic() + grace
+    kill_at = time.monotonic() + grace
     while _reap(exits):
-        if time.monotonic() > patience_ends:
+        if time.monotonic() > kill_at:
             _signal_descendants(signal.SIGKILL)
         _pump(relays, 0.01)
 
@@ -149,7 +149,7 @@ def _report_timeout(lifeline: int) -> None:
 
 
 def _flush(outputs: list[_Relay]) -> None:
-    """Not until the pipes end: a process out of the reaper's reach may hold one open."""
+    """Deliver the remaining output, without waiting for a process that may hold a pipe open."""
     for relay in outputs:
         if relay.reading:
             relay.read(_MAX_PIPE_BYTES)
@@ -167,7 +167,7 @@ def _supervise(lifeline: int, timeout: float, argv: list[str]) -> int:
         signal.signal(number, lambda *_: None)
     (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = (os.pipe() for _ in range(3))
     streams = (stdin, stdout, stderr)
-    # Locks that were handed to the reaper must end with the reaper, not with some stray.
+    # Locks that were handed to the reaper must end with the reaper, not with an orphan.
     inherited = [int(fd) for fd in os.listdir("/dev/fd") if int(fd) > 2]  # noqa: PTH208
     try:
         child = os.posix_spawnp(
@@ -205,7 +205,7 @@ def _supervise(lifeline: int, timeout: float, argv: list[str]) -> int:
                 break
             _reap(exits)
     stopped = child not in exits
-    _sweep(exits, GRACE_SECONDS if stopped else GRACE_FOR_STRAYS_SECONDS, outputs)
+    _kill_descendants(exits, GRACE_SECONDS if stopped else _ORPHAN_GRACE_SECONDS, outputs)
     _flush(outputs)
     # A command that exits 0 on being stopped has not succeeded.
     code = -signal.SIGTERM if stopped else exits[child]

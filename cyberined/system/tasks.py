@@ -16,7 +16,7 @@ P = ParamSpec("P")
 
 @asynccontextmanager
 async def awake_timeout(seconds: float) -> AsyncIterator[None]:
-    """As `asyncio.timeout`, which after Ctrl-Z would expire before a finished child is noticed."""
+    """Time out like `asyncio.timeout`, but after Ctrl-Z first let a finished child be noticed."""
     loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 
@@ -42,7 +42,7 @@ async def awake_timeout(seconds: float) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """As `asyncio.TaskGroup`, but it raises the first failure itself rather than a group."""
+    """Open an `asyncio.TaskGroup` that raises its first error itself rather than a group."""
     try:
         async with asyncio.TaskGroup() as tasks:
             yield tasks
@@ -57,7 +57,7 @@ async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
-    """The outcome of the first to end, once the others have been stopped and have cleaned up."""
+    """Return the result of the first to end, once the others are cancelled and have cleaned up."""
     running = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
@@ -104,7 +104,7 @@ class Backoff:
 
 
 class Throttle:
-    """Gives a function that calls `action` a moment later, once however often it is called."""
+    """A context whose function calls `action` a moment later, once however often it is called."""
 
     def __init__(self, action: Callable[[], object], seconds: float) -> None:
         self._action, self._seconds = action, seconds

@@ -1,4 +1,4 @@
-"""The seam between a run and wherever its jobs and checks happen."""
+"""The interface between a run and the machine that runs its jobs and checks."""
 
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 from cyberined.model.steps import CheckResult, CheckSpec, JobResult, JobSpec, StepId
 
 Recorder = Callable[[StepId, JobResult], Awaitable[None]]
-"""A worker holds on to a job's worktree until this has returned, so no crash falls in between."""
+"""Records a job. The worker keeps the worktree until this returns, so a crash loses nothing."""
 
 
 Note = Callable[[str], Awaitable[None]]
@@ -16,21 +16,21 @@ class Timeline(Protocol):
     async def note(self, event: str) -> None: ...
 
     async def notice(self, text: str) -> None:
-        """As `note`, and the verdict says it too."""
+        """Add an event to the timeline, and to the verdict too."""
 
 
 class Worker(Protocol):
-    """Serves one run. A step on another machine outlives its call, for a later driver to attach."""
+    """Runs one run's steps. A remote step outlives its call, so a later driver can attach to it."""
 
-    async def run_job(self, order: JobSpec, record: Recorder) -> JobResult: ...
+    async def run_job(self, spec: JobSpec, record: Recorder) -> JobResult: ...
 
-    async def run_check(self, order: CheckSpec) -> CheckResult: ...
+    async def run_check(self, spec: CheckSpec) -> CheckResult: ...
 
     async def can_call(self, provider: str) -> bool:
-        """Whether `api:PROVIDER` would have its key."""
+        """Say whether `api:PROVIDER` would have its key."""
 
-    async def stop(self, ticket: StepId) -> None:
-        """End a step whose call was cancelled."""
+    async def stop(self, step_id: StepId) -> None:
+        """Stop a step whose call was cancelled."""
 
     async def recover(self, record: Recorder) -> None:
-        """End all such steps, and record the jobs that were interrupted or that ended unheard."""
+        """Stop all steps that have no caller, and record the jobs that are not yet recorded."""

@@ -14,7 +14,7 @@ from cyberined.git.command import GitError
 from cyberined.git.commits import MergedTree, commit_tree, merge_trees
 from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import SetupOutputs, note_provided, tracked_files
+from cyberined.git.snapshot import SetupOutputs, record_setup_outputs, tracked_files
 from cyberined.model.decision import CheckStatus
 from cyberined.model.engine import MAX_ANSWER_BYTES, Failure
 from cyberined.model.names import Oid, RunId
@@ -28,14 +28,14 @@ from cyberined.workers.base import Recorder
 from cyberined.workspace.checkout_files import UserHooks, secrets_of
 from cyberined.workspace.collect import (
     MAX_IGNORED_PATHS,
-    UncollectedError,
+    CollectionError,
     collect,
     pin,
     release_slot,
 )
 from cyberined.workspace.hooks_and_drivers import NewCommit, merge_with_drivers, run_commit_hooks
 from cyberined.workspace.pool import Lease, Pool
-from cyberined.workspace.ports import PortWatch, check_turn, mentions_a_taken_port
+from cyberined.workspace.ports import PortMonitor, check_lock, mentions_a_taken_port
 from cyberined.workspace.variables import local_model_keys
 from cyberined.workspace.workspace import LocalEnvironment, SetupError, Workspace, WorkspaceManager
 
@@ -50,21 +50,21 @@ def prompt_file(scratch: Path) -> Path:
 
 
 async def run_agent(
-    engine: Engine, order: JobSpec, environment: LocalEnvironment, private: PrivateRepository
+    engine: Engine, spec: JobSpec, environment: LocalEnvironment, private: PrivateRepository
 ) -> tuple[str, Failure | None]:
-    """The answer, or why there is none. Nothing of the agent is running afterwards."""
-    job_request = _hand_over(order, environment.scratch)
-    endings = [engine.work(job_request, environment)]
-    on_commit = order.command and order.command.settles_on == "commit" and not order.read_only
+    """Run an agent, and return its answer or its failure. None of its processes outlives this."""
+    request = _engine_request(spec, environment.scratch)
+    waits = [engine.work(request, environment)]
+    on_commit = spec.command and spec.command.settles_on == "commit" and not spec.read_only
     if on_commit:
-        endings.append(_first_commit(private, start := await private.head()))
+        waits.append(_first_commit(private, start := await private.head()))
     try:
-        async with awake_timeout(order.timeout):
-            answer = await first_of(*endings)
+        async with awake_timeout(spec.timeout):
+            answer = await first_of(*waits)
     except TimeoutError:
         if on_commit and await private.head() not in (start, None):
             return "", None  # it committed in time, while the driver was suspended
-        return "", Failure(kind="timeout", detail=f"stopped after {duration(order.timeout)}")
+        return "", Failure(kind="timeout", detail=f"stopped after {duration(spec.timeout)}")
     except EngineError as error:
         return "", error.failure.model_copy(
             update={"detail": environment.redact(error.failure.detail)}
@@ -74,17 +74,17 @@ async def run_agent(
     return environment.redact(answer), None
 
 
-def _hand_over(order: JobSpec, scratch: Path) -> EngineRequest:
-    text = order.prompt.text
-    if order.prompt.attachments:
+def _engine_request(spec: JobSpec, scratch: Path) -> EngineRequest:
+    text = spec.prompt.text
+    if spec.prompt.attachments:
         directory = scratch / "attachments"
         directory.mkdir()
         text += "\n# Attached files\n\n"
-        for name, content in order.prompt.attachments.items():
+        for name, content in spec.prompt.attachments.items():
             (directory / name).write_text(content, encoding="utf-8")
             text += f"- {name}: {directory / name}\n"
     prompt_file(scratch).write_text(text, encoding="utf-8")
-    return EngineRequest(text, prompt_file(scratch), order.read_only, order.prompt.answer_schema)
+    return EngineRequest(text, prompt_file(scratch), spec.read_only, spec.prompt.answer_schema)
 
 
 async def _first_commit(private: PrivateRepository, start: Oid | None) -> str:
@@ -94,54 +94,56 @@ async def _first_commit(private: PrivateRepository, start: Oid | None) -> str:
 
 
 class LocalWorker:
-    """Its leases, logs and results are filed under `owner`: a run, or one step of a distant run."""
+    """Runs steps here. Leases, logs and results go under `owner`: a run, or a remote run's step."""
 
     def __init__(
-        self, repo: Repository, trust: UserOnlySettings, agents: int, owner: RunId
+        self, repo: Repository, user_only: UserOnlySettings, agents: int, owner: RunId
     ) -> None:
-        self.repo, self.owner, self._trust = repo, owner, trust
-        self._workspaces = WorkspaceManager(Pool(repo), trust, agents, owner)
+        self.repo, self.owner, self._user_only = repo, owner, user_only
+        self._workspaces = WorkspaceManager(Pool(repo), user_only, agents, owner)
 
     async def can_call(self, provider: str) -> bool:
-        return provider in providers_at_hand(self._trust, local_model_keys(self._trust))
+        return provider in providers_at_hand(self._user_only, local_model_keys(self._user_only))
 
-    async def run_job(self, order: JobSpec, record: Recorder) -> JobResult:
-        engine = engine_for(order.engine, order.command, self._trust, self.repo.checkout)
-        take = self._workspaces.take(
-            "agents", order.ticket.run, order.name, order.timeout, order.lane
+    async def run_job(self, spec: JobSpec, record: Recorder) -> JobResult:
+        engine = engine_for(spec.engine, spec.command, self._user_only, self.repo.checkout)
+        taking = self._workspaces.take(
+            "agents", spec.ticket.run, spec.name, spec.timeout, spec.lane
         )
-        async with take as workspace:
+        async with taking as workspace:
             slot, secrets = workspace.slot, workspace.log.secrets
-            ready = await engine_health.pause_for(order) or await self._prepare(
-                order, engine, workspace
+            ready = await engine_health.pause_for(spec) or await self._prepare(
+                spec, engine, workspace
             )
             if isinstance(ready, Failure):
-                await record(order.ticket, job := order.job(failure=ready, called=False))
+                await record(spec.ticket, job := spec.job(failure=ready, called=False))
                 return job
-            lease = await self._work(order, engine, workspace, Lease.of(order, self.owner, ready))
+            lease = await self._work(spec, engine, workspace, Lease.of(spec, self.owner, ready))
             job = await collect(slot, lease, secrets)
-            await record(order.ticket, job)
-            if order.keep_worktree and not (job.failure and job.failure.kind == "limit"):
+            await record(spec.ticket, job)
+            if spec.keep_worktree and not (job.failure and job.failure.kind == "limit"):
                 slot.write_lease(
-                    lease.with_doubts(job.doubts).model_copy(update={"kept_at": job.tip})
+                    lease.with_hold_reasons(job.doubts).model_copy(update={"kept_at": job.tip})
                 )
             else:
                 await release_slot(slot, lease)
             return job
 
-    async def run_check(self, order: CheckSpec) -> CheckResult:
+    async def run_check(self, spec: CheckSpec) -> CheckResult:
         """Run the check. If another job's server may have been in its way, run it again alone."""
         for attempt in range(_MAX_CHECK_ATTEMPTS):
-            take = self._workspaces.take("checks", order.ticket.run, order.name, order.timeout)
-            async with take as workspace:
-                ports = PortWatch(workspace.slot.directory)
-                check = await self._check(order, workspace, ports, alone=attempt > 0)
+            taking = self._workspaces.take("checks", spec.ticket.run, spec.name, spec.timeout)
+            async with taking as workspace:
+                ports = PortMonitor(workspace.slot.directory)
+                check = await self._check(spec, workspace, ports, alone=attempt > 0)
                 is_first_clash = (
                     attempt == 0 and not check.ok and mentions_a_taken_port(check.output)
                 )
-                if not (is_first_clash or ports.may_have_met_another_job(passed=check.ok)):
+                if not (is_first_clash or ports.may_have_clashed(passed=check.ok)):
                     break
-                workspace.log.say("another job may have used the same port, so this does not count")
+                workspace.log.write_line(
+                    "another job may have used the same port, so this does not count"
+                )
         return check
 
     async def run_commit_hooks(
@@ -164,52 +166,52 @@ class LocalWorker:
                 return await merge_with_drivers(workspace, ours, theirs, setup) or merged
         return merged
 
-    async def stop(self, ticket: StepId) -> None:
-        """Here a job ends with the call that runs it."""
+    async def stop(self, step_id: StepId) -> None:
+        """Do nothing, as a local job ends with the call that runs it."""
 
     async def recover(self, record: Recorder) -> None:
         errors = []
         async for slot, lease in self._workspaces.pool.reclaim(self.owner):
             if not lease.kept_at:
                 try:
-                    secrets = await secrets_of(self.repo, self._trust)
+                    secrets = await secrets_of(self.repo, self._user_only)
                     await record(lease.ticket, await collect(slot, lease, secrets))
                     await release_slot(slot, lease)
-                except UncollectedError as trouble:
-                    errors.append(trouble)
+                except CollectionError as error:
+                    errors.append(error)
         if errors:
             raise errors[0]
 
     async def _check(
-        self, order: CheckSpec, workspace: Workspace, ports: PortWatch, *, alone: bool
+        self, spec: CheckSpec, workspace: Workspace, ports: PortMonitor, *, alone: bool
     ) -> CheckResult:
-        began = time.monotonic()
+        started_at = time.monotonic()
 
         def result(status: CheckStatus, code: int | None, output: str) -> CheckResult:
             return CheckResult(
-                name=order.name,
-                commit=order.commit,
-                tree=order.tree,
-                command=order.command,
+                name=spec.name,
+                commit=spec.commit,
+                tree=spec.tree,
+                command=spec.command,
                 status=status,
                 exit_code=code,
                 output=output,
                 hint=None if status == "passed" else workspace.explain_failure(output),
-                seconds=time.monotonic() - began,
+                seconds=time.monotonic() - started_at,
             )
 
         try:
-            await workspace.prepare(order.commit, order.setup, [order.command])
+            await workspace.prepare(spec.commit, spec.setup, [spec.command])
         except SetupError as error:
             return result("setup-failed", error.exit_code, str(error))
-        workspace.log.say(f"$ {order.command}")
+        workspace.log.write_line(f"$ {spec.command}")
         environment = workspace.environment()
         if alone:
-            await ports.until_free(order.timeout)
+            await ports.until_free(spec.timeout)
         try:
-            async with check_turn(alone=alone):
+            async with check_lock(alone=alone):
                 code = await first_of(
-                    environment.execute(shell_command(order.command)), ports.watch()
+                    environment.execute(shell_command(spec.command)), ports.watch()
                 )
         except TimeoutError:
             return result("timeout", None, environment.last_output())
@@ -218,61 +220,67 @@ class LocalWorker:
         )
         check = result(status, code, environment.last_output())
         tree, ignored = await tracked_files(
-            workspace.slot.worktree, order.commit, workspace.log.secrets
+            workspace.slot.worktree, spec.commit, workspace.log.secrets
         )
         update: dict[str, object] = {
             "generated": tuple(map(utf8_safe, ignored[:MAX_IGNORED_PATHS]))
         }
-        if tree != order.tree:
+        if tree != spec.tree:
             message = "What setup and the check rewrote\n"
             update["rewritten"] = commit = await commit_tree(
-                self.repo.git, tree, [order.commit], message
+                self.repo.git, tree, [spec.commit], message
             )
-            await pin(self.repo, self.owner, f"{order.name}-rewritten", commit)
+            await pin(self.repo, self.owner, f"{spec.name}-rewritten", commit)
         return check.model_copy(update=update)
 
     async def _prepare(
-        self, order: JobSpec, engine: Engine, workspace: Workspace
+        self, spec: JobSpec, engine: Engine, workspace: Workspace
     ) -> SetupOutputs | Failure:
         slot = workspace.slot
-        # Setup would trip over conflict markers, so a mediator's runs on one side of the merge.
-        mediates = order.role == "mediate"
-        sides = (await self.repo.store.read_commit(order.start)).parents if mediates else ()
-        commands = [*(engine.argv if isinstance(engine, CommandEngine) else ()), *order.commands]
-        contest = order.ticket.run if order.has_rivals else None
+        # Setup would fail on conflict markers, so a mediator's runs on one side of the merge.
+        mediates = spec.role == "mediate"
+        sides = (await self.repo.store.read_commit(spec.start)).parents if mediates else ()
+        commands = [*(engine.argv if isinstance(engine, CommandEngine) else ()), *spec.commands]
+        contest = spec.ticket.run if spec.has_rivals else None
         try:
-            first = sides[0] if sides else order.partial or order.start
-            provided = await workspace.prepare(first, order.setup, commands, contest)
+            first = sides[0] if sides else spec.partial or spec.start
+            outputs = await workspace.prepare(first, spec.setup, commands, contest)
             if sides:
-                await slot.worktree.present_conflict(slot.private, sides[0], sides[1], order.start)
-                provided = await note_provided(slot.worktree, order.start, workspace.log.secrets)
+                await slot.worktree.present_conflict(slot.private, sides[0], sides[1], spec.start)
+                outputs = await record_setup_outputs(
+                    slot.worktree, spec.start, workspace.log.secrets
+                )
         except (SetupError, GitError, OSError) as error:
             detail = workspace.log.secrets.redact_text(str(error))
             return Failure(kind="setup", detail=detail, hint=workspace.explain_failure(detail))
-        return provided
+        return outputs
 
     async def _work(
-        self, order: JobSpec, engine: Engine, workspace: Workspace, lease: Lease
+        self, spec: JobSpec, engine: Engine, workspace: Workspace, lease: Lease
     ) -> Lease:
-        """Run the agent, with the lease on disk always saying how far it has come."""
+        """Run the agent, and keep its progress in the lease on disk."""
         is_command = isinstance(engine, CommandEngine)
         environment = await workspace.agent_environment(
             own_state(engine, workspace.user_env),
             # A user's own command may write what it likes in a read-only role: that is thrown away.
-            read_only=order.read_only and not is_command,
+            read_only=spec.read_only and not is_command,
             many_programs=not (is_command or isinstance(engine, AgentCli)),
         )
         environment.env = {
             **environment.env,
-            **order.variables(),
+            **spec.variables(),
             "CYBERINE_PROMPT_FILE": str(prompt_file(environment.scratch)),
         }
         lease = lease.model_copy(update={"secrets": tuple(workspace.log.secrets.fingerprints())})
-        began = time.monotonic()
+        started_at = time.monotonic()
 
         def save(*, durably: bool = True, **outcome: Any) -> Lease:
-            so_far = {"usage": environment.usage, "seconds": time.monotonic() - began, **outcome}
-            job = lease.job.model_copy(update=so_far)
+            progress = {
+                "usage": environment.usage,
+                "seconds": time.monotonic() - started_at,
+                **outcome,
+            }
+            job = lease.job.model_copy(update=progress)
             current = lease.model_copy(update={"job": job, "activity": environment.activity})
             workspace.slot.write_lease(current, durably=durably)
             return current
@@ -280,9 +288,7 @@ class LocalWorker:
         save()
         try:
             with Throttle(lambda: save(durably=False), _PROGRESS_SECONDS) as environment.on_change:
-                answer, failure = await run_agent(
-                    engine, order, environment, workspace.slot.private
-                )
+                answer, failure = await run_agent(engine, spec, environment, workspace.slot.private)
         except BaseException:
             save()
             raise
@@ -291,6 +297,4 @@ class LocalWorker:
             failure = failure.model_copy(update={"hint": hint})
         save(durably=False, answer=answer, failure=failure)
         called = not (failure and failure.kind == "missing")
-        return save(
-            answer=answer, failure=await engine_health.report(order, failure), called=called
-        )
+        return save(answer=answer, failure=await engine_health.report(spec, failure), called=called)

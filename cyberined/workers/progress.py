@@ -1,4 +1,4 @@
-"""How far the jobs have come that are not yet recorded, on this machine and on workers."""
+"""The progress of steps that are not yet recorded, on this machine and on workers."""
 
 import time
 from collections.abc import Iterator
@@ -30,12 +30,12 @@ class Progress(FrozenModel):
     size: Size | None = None
     worker: str | None = None
     heard: datetime | None = None
-    """When the driver last had news from that worker."""
+    """When the driver last had a heartbeat from that worker."""
     worktree: Path | None = None
 
 
 class RemoteProgressStore:
-    """Where a driver posts what it hears from workers, for other processes to read."""
+    """Files in which a driver saves the workers' progress, for other processes to read."""
 
     def __init__(self, repo: Repository) -> None:
         self._directory = repo.state_dir / "elsewhere"
@@ -48,13 +48,13 @@ class RemoteProgressStore:
                     yield path.name, progress
 
     def save(self, log_name: str, progress: Progress) -> None:
-        """Under the name of the log, as each try at a step has its own."""
+        """Save it under the name of the log, as each attempt at a step has its own."""
         write_atomically(self._directory / log_name, progress.model_dump_json())
 
-    def mark_idle(self, ticket: StepId) -> None:
-        """What was spent on it still counts."""
-        for log_name, progress in self.entries(ticket.run):
-            if progress.ticket.key == ticket.key and progress.at_work:
+    def mark_idle(self, step_id: StepId) -> None:
+        """Mark a step as no longer running. Its entries stay, as their cost still counts."""
+        for log_name, progress in self.entries(step_id.run):
+            if progress.ticket.key == step_id.key and progress.at_work:
                 self.save(log_name, progress.model_copy(update={"at_work": False}))
 
     def remove(self, log_name: str) -> None:
@@ -65,34 +65,36 @@ class DiffSizes:
     """The size of each working agent's diff. Measuring takes at most a twentieth of the time."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Path, str], tuple[float, Size | None]] = {}
+        self._measured: dict[tuple[Path, str], tuple[float, Size | None]] = {}
 
     async def of(self, slot: Slot, lease: Lease) -> Size | None:
-        key, began = (slot.directory, lease.ticket.key), time.monotonic()
-        if began >= self._known.get(key, (0, None))[0]:
+        key, started_at = (slot.directory, lease.ticket.key), time.monotonic()
+        if started_at >= self._measured.get(key, (0, None))[0]:
             size = await size_so_far(slot.worktree, lease.provided)
-            self._known[key] = (began + max(2, 20 * (time.monotonic() - began)), size)
-        return self._known[key][1]
+            self._measured[key] = (started_at + max(2, 20 * (time.monotonic() - started_at)), size)
+        return self._measured[key][1]
 
 
 def in_flight_steps(repo: Repository, run: RunId | None = None) -> list[Progress]:
-    here = (_of_lease(slot, lease) for slot, lease in Pool(repo).leases(run))
-    return [*here, *(progress for _, progress in RemoteProgressStore(repo).entries(run))]
+    """List the steps that have started and are not yet recorded, running or not."""
+    local = (_progress_of(slot, lease) for slot, lease in Pool(repo).leases(run))
+    return [*local, *(progress for _, progress in RemoteProgressStore(repo).entries(run))]
 
 
 async def running_steps(repo: Repository, run: RunId, sizes: DiffSizes) -> list[Progress]:
-    here = [
+    """List a run's steps that are running now, each with the size of its diff."""
+    local = [
         progress.model_copy(update={"size": await sizes.of(slot, lease)})
         for slot, lease in Pool(repo).leases(run)
-        if (progress := _of_lease(slot, lease)).at_work
+        if (progress := _progress_of(slot, lease)).at_work
     ]
     return [
-        *here,
+        *local,
         *(progress for _, progress in RemoteProgressStore(repo).entries(run) if progress.at_work),
     ]
 
 
-def _of_lease(slot: Slot, lease: Lease) -> Progress:
+def _progress_of(slot: Slot, lease: Lease) -> Progress:
     return Progress(
         ticket=lease.ticket,
         name=lease.job.name,

@@ -80,10 +80,10 @@ def special_files(directory: str, names: list[str]) -> list[str]:
 
 
 async def secrets_of(
-    repo: Repository, trust: UserOnlySettings, included: Sequence[str] | None = None
+    repo: Repository, user_only: UserOnlySettings, included: Sequence[str] | None = None
 ) -> Secrets:
     """Collect the secrets of the environment, of git's config and of the included files."""
-    secrets = local_secrets(trust)
+    secrets = local_secrets(user_only)
     for key, value, _ in (await repo.config()).settings:
         secrets.add_variables({key: value, "url": key})
         if key.endswith(".extraheader") and value.strip():
@@ -147,7 +147,7 @@ def make_mount_point(worktree: Path, borrowed: Borrowed) -> None:
 
 
 def link_siblings(worktree: Worktree) -> None:
-    """Without a sandbox: make `../shared` lead where it does from the checkout."""
+    """Make `../shared` lead where it does from the checkout, for a job without a sandbox."""
     if (checkout := worktree.repo.checkout) is None:
         return
     with suppress(OSError):
@@ -165,7 +165,7 @@ def _paths_in(directory: Path, texts: Iterable[str]) -> Iterator[Path]:
 
 
 def _virtualenvs_in(checkout: Path, texts: Iterable[str]) -> Iterator[Path]:
-    """Yield those that a command names by a relative path, as in `.venv/bin/pytest`."""
+    """Yield the virtualenvs that a command names by a relative path, as in `.venv/bin/pytest`."""
     pattern = r"(?<![\w/.-])([\w.][\w./-]*)/bin/"
     places = (checkout / name for text in texts for name in re.findall(pattern, text))
     return (place for place in places if (place / "pyvenv.cfg").is_file())
@@ -193,6 +193,8 @@ _MAX_SCRIPT_BYTES = 2**16
 
 @dataclass(frozen=True)
 class UserHooks:
+    """The user's git hooks, and the means to put them where a job can run them."""
+
     repo: Repository
     directory: Path
     names: tuple[str, ...]
@@ -201,7 +203,7 @@ class UserHooks:
     async def of(
         cls, repo: Repository, wanted: Iterable[str] = (*COMMIT_HOOKS, MERGE_HOOKS[0])
     ) -> Self:
-        """Find those that the main checkout has, so that a result cannot bring its own."""
+        """Find the hooks that the main checkout has, so that a result cannot bring its own."""
         directory = Path(os.path.normpath(await repo.hooks_directory()))
         names = (name for name in wanted if os.access(directory / name, os.X_OK))
         return cls(repo, directory, tuple(names))
@@ -226,7 +228,7 @@ class UserHooks:
 
     @asynccontextmanager
     async def installed(self, slot: Slot, cwd: Path) -> AsyncIterator[Callable[..., list[str]]]:
-        """Give a function that makes the command line for one hook, with its arguments."""
+        """Install the hooks, and yield a function that makes the command line for one of them."""
         directory, own = self.directory, slot.private.git_dir / "hooks"
         if self.in_tree is not None:
             directory = cwd / self.in_tree

@@ -25,11 +25,11 @@ from cyberined.git.diff import (
 from cyberined.git.private_repository import (
     AgentHistory,
     PrivateRepository,
-    set_aside,
+    side_work,
     without_rewind,
 )
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import SetupOutputs, Snapshot, lies_in, snapshot, write_redacted
+from cyberined.git.snapshot import SetupOutputs, Snapshot, is_within, snapshot, write_redacted
 from cyberined.git.store import create_ref
 from cyberined.git.worktree import check_out_submodules
 from cyberined.model.commit_message import work_message
@@ -43,14 +43,14 @@ from cyberined.text import abbreviate_list, escape_controls, utf8_safe
 from cyberined.workspace.pool import Lease, Pool, Slot
 
 MAX_IGNORED_PATHS = 200
-"""How many a job or a check records, to be compared."""
+"""How many ignored paths a job or a check records, to be compared."""
 
 _REWOUND = Failure(
     kind="other", detail="it went back in history, and its work conflicts with what came after"
 )
 
 
-class UncollectedError(CyberineError):
+class CollectionError(CyberineError):
     pass
 
 
@@ -60,7 +60,7 @@ async def collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
     try:
         return await _collect(slot, lease, secrets)
     except GitError as error:
-        raise UncollectedError(
+        raise CollectionError(
             f"the work of {lease.job.name} stays in {slot.worktree.path}, as {error}",
             hint=f"Fix that there, then run `cyberine resume {lease.ticket.run}`.",
         ) from None
@@ -84,51 +84,51 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         fork = await merge_base(git, lease.checked_out, head)
         history = AgentHistory(head, fork=None if fork == lease.checked_out else fork)
         staged = await staged_changes(await worktree.git(), lease.checked_out)
-    taken = await snapshot(
+    files = await snapshot(
         worktree, slot.private, lease.checked_out, lease.provided, secrets, staged
     )
-    tree = await without_rewind(slot.repo, lease.checked_out, history, taken.tree)
+    tree = await without_rewind(slot.repo, lease.checked_out, history, files.tree)
     commit = None
     if tree and (history.merged or tree != await tree_of(git, job.start)):
-        commit = await _commit_once(slot.repo, tree, lease, history, secrets)
+        commit = await _commit_work(slot.repo, tree, lease, history, secrets)
     kept = commit
-    if tree is None or taken.everything != taken.tree:
+    if tree is None or files.everything != files.tree:
         message = f"What {job.name} left that is not part of its result\n"
-        kept = await commit_tree(git, taken.everything, [commit or job.start], message)
-    left_out = list(taken.left_out)
+        kept = await commit_tree(git, files.everything, [commit or job.start], message)
+    left_out = list(files.left_out)
     if has_history:
-        left_out += await _keep_side_work(slot, lease, history, commit or job.start, secrets)
-    doubts = await _doubts(slot.repo, lease, taken, commit or job.start, secrets)
+        left_out += await _pin_side_work(slot, lease, history, commit or job.start, secrets)
+    reasons = await _hold_reasons(slot.repo, lease, files, commit or job.start, secrets)
     if tree and (lease.keeps_worktree or lease.kept_at):
         # The lease first: once the files are clean, only it knows that they held a secret.
-        slot.write_lease(lease.with_doubts(doubts))
-        await in_thread(write_redacted, worktree, taken.redacted)
+        slot.write_lease(lease.with_hold_reasons(reasons))
+        await in_thread(write_redacted, worktree, files.redacted)
         if not lease.kept_at:
-            await worktree.stage(tree, in_place_of=taken.tree)
+            await worktree.stage(tree, in_place_of=files.tree)
     update = {
         "commit": commit,
         "ref": kept and await pin(slot.repo, lease.owner, job.name, kept),
         "merged": (await slot.repo.store.read_commit(commit)).parents[1:] if commit else (),
         "left_out": tuple(escape_controls(secrets.redact_text(path)) for path in left_out),
-        "doubts": doubts,
+        "doubts": reasons,
         "failure": job.failure or (None if tree else _REWOUND),
     }
     return job.model_copy(update=update)
 
 
-async def _doubts(
-    repo: Repository, lease: Lease, taken: Snapshot, result: Oid, secrets: Secrets
+async def _hold_reasons(
+    repo: Repository, lease: Lease, files: Snapshot, result: Oid, secrets: Secrets
 ) -> tuple[HoldReason, ...]:
-    def named(paths: Sequence[str]) -> str:
+    def format_paths(paths: Sequence[str]) -> str:
         return abbreviate_list([escape_controls(secrets.redact_text(path)) for path in paths])
 
-    async def about(
+    async def keep_files(
         kind: Literal["ignored", "large"], paths: Sequence[str], what: str, how: str
     ) -> HoldReason:
-        aside, wanted = await changes(repo.git, taken.tree, taken.everything), set(paths)
-        added = [one for one in aside if lies_in(one.path, wanted)]
+        aside, wanted = await changes(repo.git, files.tree, files.everything), set(paths)
+        added = [one for one in aside if is_within(one.path, wanted)]
         tree = await with_changes(repo.git, result, added)
-        # A kept worktree is read again and again, and only a new doubt marks it as edited.
+        # A kept worktree is read again and again, and only a new reason marks it as edited.
         for earlier in lease.job.doubts:
             if earlier.files and await tree_of(repo.git, earlier.files) == tree:
                 return earlier
@@ -136,30 +136,36 @@ async def _doubts(
         ref = await pin(repo, lease.owner, f"{lease.job.name}-{kind}", commit)
         return HoldReason(
             kind=kind,
-            detail=f"{what} ({named(paths)}), and are kept at {ref} ({how})",
+            detail=f"{what} ({format_paths(paths)}), and are kept at {ref} ({how})",
             files=commit,
             paths=tuple(map(utf8_safe, paths[: MAX_IGNORED_PATHS + 1])),
         )
 
-    doubts = [doubt for doubt in lease.job.doubts if doubt.kind == "secret"]
-    if taken.redacted:
-        detail = f"a secret was written to {named(list(taken.redacted))}, and is redacted there"
-        doubts = [HoldReason(kind="secret", detail=detail)]
-    if taken.ignored:
+    reasons = [reason for reason in lease.job.doubts if reason.kind == "secret"]
+    if files.redacted:
+        detail = (
+            f"a secret was written to {format_paths(list(files.redacted))}, and is redacted there"
+        )
+        reasons = [HoldReason(kind="secret", detail=detail)]
+    if files.ignored:
         how = "`land` takes them, unless given --take=none"
-        doubts.append(await about("ignored", taken.ignored, "ignored files were written", how))
-    if taken.bulky:
+        reasons.append(
+            await keep_files("ignored", files.ignored, "ignored files were written", how)
+        )
+    if files.bulky:
         how = "`land --take=all` takes them"
-        doubts.append(await about("large", taken.bulky, "very large additions were left out", how))
-    return tuple(doubts)
+        reasons.append(
+            await keep_files("large", files.bulky, "very large additions were left out", how)
+        )
+    return tuple(reasons)
 
 
-async def _keep_side_work(
+async def _pin_side_work(
     slot: Slot, lease: Lease, history: AgentHistory, result: Oid, secrets: Secrets
 ) -> list[str]:
     """Keep what is on the agent's other branches and in its stash. Name what the result lacks."""
     lacking, git = [], await slot.repo.merging_git()
-    async for name, base, tree in set_aside(slot.private, lease.checked_out, history):
+    async for name, base, tree in side_work(slot.private, lease.checked_out, history):
         name = secrets.redact_text(name)
         commit = await export_redacted(slot.private, base, tree, f"What is in {name}\n", secrets)
         await pin(slot.repo, lease.owner, f"{lease.job.name}-{name.rpartition('/')[2]}", commit)
@@ -196,7 +202,7 @@ async def release_slot(slot: Slot, lease: Lease) -> None:
     slot.clear_lease()
 
 
-async def _commit_once(
+async def _commit_work(
     repo: Repository, tree: Oid, lease: Lease, history: AgentHistory, secrets: Secrets
 ) -> Oid:
     start, merged = lease.job.start, history.merged
@@ -227,15 +233,15 @@ def kept_worktrees(repo: Repository, run: RunId) -> dict[str, Path]:
     }
 
 
-async def create_kept_worktree(repo: Repository, order: JobSpec, job: JobResult) -> None:
-    """For a job that ran on another machine."""
+async def create_kept_worktree(repo: Repository, spec: JobSpec, job: JobResult) -> None:
+    """Check out a job that ran on another machine, for the user to edit here."""
     async with Pool(repo).borrow() as slot:
         await slot.worktree.reset(job.tip)
         await slot.private.create(job.tip)
         await check_out_submodules(slot.private, slot.worktree.path, job.tip)
-        slot.disown_private_repository()
+        slot.unlink_private_repository()
         kept = {"job": job, "checked_out": job.tip, "kept_at": job.tip, "keeps_worktree": True}
-        slot.write_lease(Lease.of(order, order.ticket.run, SetupOutputs()).model_copy(update=kept))
+        slot.write_lease(Lease.of(spec, spec.ticket.run, SetupOutputs()).model_copy(update=kept))
 
 
 async def collect_kept_worktrees(
@@ -246,7 +252,7 @@ async def collect_kept_worktrees(
     release: bool = False,
     lane: str | None = None,
 ) -> dict[str, JobResult]:
-    """By lane, the work in each worktree that has changed since it was last read into git."""
+    """Return, by lane, the work in each kept worktree that changed since it was last collected."""
     edited = {}
     async for slot, lease in Pool(repo).reclaim(run):
         if lease.kept_at and lease.lane and lane in (None, lease.lane):

@@ -1,4 +1,4 @@
-"""A job's throwaway home directory, as arguments for bubblewrap.
+"""A job's throwaway home directory, as arguments for bubblewrap, and its copies of logins.
 
 The job sees four layers, of which each lies over the one before:
 
@@ -75,7 +75,7 @@ class Home:
             for layer in (self.downloads, self.setup_layer):
                 if layer.exists() and layer != top:
                     _copy_over(layer, top)
-        plan = _Plan(self, top, keep is not None, hidden, _mount_points())
+        plan = _MountPlan(self, top, keep is not None, hidden, _mount_points())
         arguments = {root: list(plan.cover(root, is_root=True)) for root in roots}
         self._uppers, self._bound_files = plan.uppers, plan.bound_files
         return arguments
@@ -110,7 +110,7 @@ class Home:
 
 
 @dataclass
-class _Plan:
+class _MountPlan:
     """The mounts for one program."""
 
     home: Home
@@ -278,15 +278,21 @@ _EXPIRY = re.compile(rb'"expires(?:At)?"\s*:\s*(\d{1,13})\b')
 
 
 class LoginCopy:
+    """A job's copy of an engine's login, kept in sync with the user's own.
+
+    A refresh token can be used once. So a job's refresh must reach the user and every other job at
+    once, and of several jobs that start on an expired login, one goes first.
+    """
+
     def __init__(self, real: Path, copy: Path) -> None:
         self._real, self._copy = real.resolve(), copy
-        self._agreed = read_untrusted(self._real, _MAX_LOGIN_BYTES)
-        write_atomically(copy, self._agreed, mode=0o600)
+        self._synced_content = read_untrusted(self._real, _MAX_LOGIN_BYTES)
+        write_atomically(copy, self._synced_content, mode=0o600)
 
     @property
     def is_expired(self) -> bool:
         soon = 1000 * (time.time() + _EXPIRY_MARGIN_SECONDS)
-        return any(int(expiry) < soon for expiry in _EXPIRY.findall(self._agreed)[:1])
+        return any(int(expiry) < soon for expiry in _EXPIRY.findall(self._synced_content)[:1])
 
     @property
     def lock_path(self) -> Path:
@@ -295,25 +301,25 @@ class LoginCopy:
     def sync(self) -> None:
         """Pass a change on in either direction. The user's own comes first."""
         real, copy = (read_untrusted(path, _MAX_LOGIN_BYTES) for path in (self._real, self._copy))
-        if real != self._agreed:
+        if real != self._synced_content:
             write_atomically(self._copy, real, mode=0o600)
-            self._agreed = real
+            self._synced_content = real
         elif copy != real and _is_refresh(real, copy):
             write_atomically(self._real, copy, mode=0o600)
-            self._agreed = copy
+            self._synced_content = copy
 
 
 @asynccontextmanager
-async def kept_in_step(logins: Sequence[LoginCopy]) -> AsyncIterator[None]:
+async def synced(logins: Sequence[LoginCopy]) -> AsyncIterator[None]:
     """Sync the logins for as long as a program runs."""
     tasks = []
     try:
         for login in logins:
-            turn = (
+            lock = (
                 await wait_for_lock(login.lock_path, _REFRESH_SECONDS) if login.is_expired else None
             )
             login.sync()
-            tasks.append(asyncio.create_task(_follow(login, turn)))
+            tasks.append(asyncio.create_task(_keep_synced(login, lock)))
             await asyncio.sleep(0)  # so that the task owns the lock before it can be cancelled
         yield
     finally:
@@ -323,9 +329,9 @@ async def kept_in_step(logins: Sequence[LoginCopy]) -> AsyncIterator[None]:
             login.sync()
 
 
-async def _follow(login: LoginCopy, turn: Lock | None) -> None:
-    if turn:
-        with turn:
+async def _keep_synced(login: LoginCopy, lock: Lock | None) -> None:
+    if lock:
+        with lock:
             retry = Backoff(_REFRESH_SECONDS, _POLL_SECONDS)
             while login.is_expired and await retry.wait():
                 login.sync()

@@ -36,7 +36,7 @@ class NewCommit:
     tree: Oid
     parents: Sequence[Oid]
     messages: Sequence[str]
-    """In order of preference. The first that the hooks accept is used."""
+    """The messages in order of preference. The first that the hooks accept is used."""
     branch: str
     is_merge: bool = False
     """Whether `git merge` would make it, and not `git commit`."""
@@ -61,18 +61,18 @@ async def run_commit_hooks(
     if others := commit.parents[1:]:
         slot.private.put("MERGE_HEAD", "".join(f"{parent}\n" for parent in others).encode())
     async with hooks.installed(slot, workspace.cwd) as command:
-        running = _Hooks(workspace, hooks.names, command)
-        tree = await running.on_files(commit.hooks[0], staged)
-        refusals = []
+        runner = _HookRunner(workspace, hooks.names, command)
+        tree = await runner.on_files(commit.hooks[0], staged)
+        errors = []
         for message in commit.messages:
             try:
-                return tree, await running.on_message(message, is_merge=commit.is_merge)
-            except HookError as refusal:
-                refusals.append(refusal)
-    raise MessageRefusedError(str(refusals[0]))
+                return tree, await runner.on_message(message, is_merge=commit.is_merge)
+            except HookError as error:
+                errors.append(error)
+    raise MessageRefusedError(str(errors[0]))
 
 
-class _Hooks(NamedTuple):
+class _HookRunner(NamedTuple):
     workspace: Workspace
     names: Sequence[str]
     command: Callable[..., list[str]]
@@ -84,12 +84,12 @@ class _Hooks(NamedTuple):
         if name not in self.names:
             return tree
         for _ in range(_MAX_ROUNDS):
-            refusal = await self._run(name)
+            error = await self._run(name)
             added = [one.path for one in await staged_changes(slot.private.reader, staged)]
             before, (tree, _) = tree, await tracked_files(slot.worktree, staged, secrets, added)
             if tree == before:
-                if refusal:
-                    raise refusal
+                if error:
+                    raise error
                 return tree
             await self.workspace.environment().execute(["git", "add", "--update"])
         raise HookError(
@@ -102,8 +102,8 @@ class _Hooks(NamedTuple):
         path = str(private.git_dir / name)
         source = "merge" if is_merge else "message"
         for hook, *arguments in (("prepare-commit-msg", path, source), ("commit-msg", path)):
-            if hook in self.names and (refusal := await self._run(hook, *arguments)):
-                raise refusal
+            if hook in self.names and (error := await self._run(hook, *arguments)):
+                raise error
         return self.workspace.log.secrets.redact_text(private.read(name, _MAX_OUTPUT_BYTES))
 
     async def _run(self, name: str, *arguments: str) -> HookError | None:
@@ -119,8 +119,8 @@ class _Hooks(NamedTuple):
         if code == 0:
             return None
         hint = self.workspace.explain_failure(environment.last_output())
-        said = last_lines(environment.last_output(), 15) or f"exit {code}"
-        return HookError(f"the {name} hook refused: {said}" + (f"\n{hint[:-1]}" if hint else ""))
+        output = last_lines(environment.last_output(), 15) or f"exit {code}"
+        return HookError(f"the {name} hook refused: {output}" + (f"\n{hint[:-1]}" if hint else ""))
 
 
 async def merge_with_drivers(
@@ -141,7 +141,7 @@ async def merge_with_drivers(
             ["sh", "-c", merge, "sh", ours, theirs, str(environment.scratch / "merge")]
         )
     except (SetupError, TimeoutError) as error:
-        workspace.log.say(f"the merge drivers could not run: {error or 'timeout'}")
+        workspace.log.write_line(f"the merge drivers could not run: {error or 'timeout'}")
         return None
     merged = parse_merge(read_untrusted(environment.scratch / "merge", _MAX_OUTPUT_BYTES), code)
     if merged is None:

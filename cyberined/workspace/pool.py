@@ -36,12 +36,14 @@ from cyberined.system.locks import holding, is_held, try_lock
 from cyberined.system.process import kill_marked
 from cyberined.system.tasks import in_thread
 
-SLOT_MARK = "CYBERINE_SLOT"
+SLOT_VARIABLE = "CYBERINE_SLOT"
 """The variable by which a slot's processes are found if their reaper and driver both die."""
 _DYING_AGENT_SECONDS = 60
 
 
 class Lease(FrozenModel):
+    """The record beside a worktree of whose uncollected work it holds."""
+
     owner: RunId
     ticket: StepId
     job: JobResult
@@ -50,28 +52,29 @@ class Lease(FrozenModel):
     lane: str | None
     message: str
     provided: SetupOutputs
+    """What `setup` made. This and the other field names are part of the stored format."""
     secrets: tuple[Fingerprint, ...] = ()
-    """For a driver that collects the work without the first one's environment."""
+    """The job's secrets, for a driver that collects it without the first one's environment."""
     keeps_worktree: bool = False
     activity: str = ""
     kept_at: Oid | None = None
-    """Set once the job is recorded and its worktree is the user's: the commit that it holds."""
+    """The commit that the worktree holds, once the job is recorded and the user may edit it."""
 
     @classmethod
-    def of(cls, order: JobSpec, owner: RunId, provided: SetupOutputs) -> Self:
+    def of(cls, spec: JobSpec, owner: RunId, setup_outputs: SetupOutputs) -> Self:
         return cls(
             owner=owner,
-            ticket=order.ticket,
-            job=order.job(),
-            checked_out=order.partial or order.start,
-            lane=order.lane,
-            message=order.message,
-            provided=provided,
-            keeps_worktree=order.keep_worktree,
+            ticket=spec.ticket,
+            job=spec.job(),
+            checked_out=spec.partial or spec.start,
+            lane=spec.lane,
+            message=spec.message,
+            provided=setup_outputs,
+            keeps_worktree=spec.keep_worktree,
         )
 
-    def with_doubts(self, doubts: tuple[HoldReason, ...]) -> Self:
-        return self.model_copy(update={"job": self.job.model_copy(update={"doubts": doubts})})
+    def with_hold_reasons(self, reasons: tuple[HoldReason, ...]) -> Self:
+        return self.model_copy(update={"job": self.job.model_copy(update={"doubts": reasons})})
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ class Slot:
 
     @property
     def has_lease(self) -> bool:
-        """Also one that cannot be read, whose worktree may hold an agent's work all the same."""
+        """Whether it has a lease, even an unreadable one: the worktree may still hold work."""
         return any(path.exists() for path in self.lease_paths)
 
     def read_lease(self) -> Lease | None:
@@ -130,40 +133,40 @@ class Slot:
 
     @property
     def dirty_marker(self) -> Path:
-        """There from when the slot is borrowed until it is handed back in good order."""
+        """A file that exists from when the slot is borrowed until it is released cleanly."""
         return self.directory / "untidy"
 
     async def clean_up(self) -> None:
-        """After a borrower that died. The caller holds the slot."""
+        """End a dead borrower's processes, and remove its locks. The caller holds the slot."""
         if self.dirty_marker.exists():
-            await in_thread(kill_marked, SLOT_MARK, str(self.directory))
+            await in_thread(kill_marked, SLOT_VARIABLE, str(self.directory))
             self.worktree.remove_locks()
-            self.disown_private_repository()
+            self.unlink_private_repository()
             self.dirty_marker.unlink()
 
-    async def move_into_view(self) -> None:
+    async def move_to_visible_path(self) -> None:
         """Keep the worktree where its path has no dot-directory, if such a place can be had."""
-        place = visible_worktrees_home() / self.repo.state_dir.name / self.directory.name
-        if not has_dot_directory(place) and os.access(Path.home(), os.W_OK):
+        location = visible_worktrees_home() / self.repo.state_dir.name / self.directory.name
+        if not has_dot_directory(location) and os.access(Path.home(), os.W_OK):
             await self._remove_worktree()
             visible_worktrees_home().mkdir(mode=0o700, exist_ok=True)
-            place.mkdir(parents=True, exist_ok=True)
-            (self.directory / "tree").symlink_to(place)
+            location.mkdir(parents=True, exist_ok=True)
+            (self.directory / "tree").symlink_to(location)
 
-    def disown_private_repository(self) -> None:
+    def unlink_private_repository(self) -> None:
         """Leave no `.git` by which the user's git would run with config that the job wrote."""
         worktree = self.worktree
         worktree.link()
         for submodule in submodules_of(self.private):
             if (
-                is_real_directory(place := worktree.path / submodule.path)
-                and place.resolve() == place
+                is_real_directory(location := worktree.path / submodule.path)
+                and location.resolve() == location
             ):
-                place.chmod(0o755)
-                replace_file(place / ".git", gitfile_for(submodule.private.reader_dir))
+                location.chmod(0o755)
+                replace_file(location / ".git", gitfile_for(submodule.private.reader_dir))
 
     async def empty(self) -> None:
-        """The lock file stays, as someone may be about to lock it."""
+        """Delete the slot's contents, but for the lock file, which a process may have open."""
         await self.clean_up()
         self.clear_lease()
         await self._remove_worktree()
@@ -171,14 +174,14 @@ class Slot:
             await in_thread(remove_tree, directory)
 
     async def _remove_worktree(self) -> None:
-        place = self.worktree.path.parent
+        location = self.worktree.path.parent
         await self.worktree.remove()
-        for directory in (place, self.directory / "tree"):
+        for directory in (location, self.directory / "tree"):
             await in_thread(remove_tree, directory)
-        if place.is_relative_to(visible_worktrees_home()):
+        if location.is_relative_to(visible_worktrees_home()):
             with suppress(OSError):
-                place.parent.rmdir()
-                place.parent.parent.rmdir()
+                location.parent.rmdir()
+                location.parent.parent.rmdir()
 
 
 class Pool:
@@ -200,7 +203,7 @@ class Pool:
     async def borrow(
         self, *, size: float = math.inf, lane: str | None = None
     ) -> AsyncIterator[Slot]:
-        """A free slot, this lane's last if it can be had. One beyond `size` is emptied after."""
+        """Borrow a free slot, the lane's last if possible. One beyond `size` is emptied after."""
         self._repo.claim_state_dir()
         own = [self._last_of_lane[lane]] if lane in self._last_of_lane else []
         for slot in itertools.chain(own, map(self._slot, itertools.count(1))):
@@ -220,7 +223,7 @@ class Pool:
                 return
 
     async def reclaim(self, run: RunId) -> AsyncIterator[tuple[Slot, Lease]]:
-        """Each slot that the run has a lease on, locked, once its processes are gone."""
+        """Yield each slot that the run has a lease on, locked, once its processes are gone."""
         for slot, _ in list(self.leases(run)):
             async with holding(
                 slot.lock_path, _DYING_AGENT_SECONDS, what=str(slot.directory)
@@ -232,7 +235,7 @@ class Pool:
                     yield replace(slot, locks=(lock.fd,)), lease
 
     async def clean_up(self) -> None:
-        """A check has no lease, so nobody reclaims the slot of one whose driver died."""
+        """Clean up after dead borrowers. A check has no lease, so no run reclaims its slot."""
         for slot in self.slots():
             if slot.dirty_marker.exists() and (lock := try_lock(slot.lock_path)):
                 with lock:
@@ -247,5 +250,5 @@ def log_directory(repo: Repository, run: RunId) -> Path:
 
 
 def new_log_path(repo: Repository, run: RunId, step: str) -> Path:
-    """Named so that logs sort by their start, and a step that runs again keeps its earlier log."""
+    """Name a log, so that logs sort by their start and a repeated step keeps its earlier log."""
     return log_directory(repo, run) / f"{now():%Y%m%dT%H%M%S%f}-{escaped(step)}.log"

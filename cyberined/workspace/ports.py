@@ -1,4 +1,4 @@
-"""Keeping jobs from each other's servers: ten ports for each, and a watch on fixed ones."""
+"""Keeping jobs from each other's servers: ten ports for each, and a monitor of fixed ones."""
 
 import asyncio
 import math
@@ -13,14 +13,14 @@ from cyberined.errors import CyberineError
 from cyberined.system.files import state_home
 from cyberined.system.locks import try_lock, wait_for_lock
 from cyberined.system.tasks import Backoff, in_thread
-from cyberined.workspace.pool import SLOT_MARK
+from cyberined.workspace.pool import SLOT_VARIABLE
 
 _PORTS_EACH = 10
 _FIRST_PORTS = range(21000, 32000, _PORTS_EACH)  # below those that the kernel hands out itself
 _EPHEMERAL = range(32768, 61000)
 _LISTEN = "0A"
 _POLL_SECONDS = 0.1
-_TAKEN = re.compile(r"EADDRINUSE|AddrInUse|already in use|port .{0,20}(in use|taken)", re.I)
+_PORT_IN_USE = re.compile(r"EADDRINUSE|AddrInUse|already in use|port .{0,20}(in use|taken)", re.I)
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def _is_free(port: int) -> bool:
     return True
 
 
-class PortWatch:
+class PortMonitor:
     """Notices other jobs that listen on a fixed port, which a check may want for itself."""
 
     def __init__(self, slot: Path) -> None:
@@ -60,7 +60,7 @@ class PortWatch:
         while await _listening_slots() - {self._slot} and await retry.wait():
             pass
 
-    def may_have_met_another_job(self, *, passed: bool) -> bool:
+    def may_have_clashed(self, *, passed: bool) -> bool:
         others = self._seen - {self._slot}
         if not passed:
             return bool(others)
@@ -71,19 +71,19 @@ class PortWatch:
 
 
 def mentions_a_taken_port(output: str) -> bool:
-    return bool(_TAKEN.search(output))
+    return bool(_PORT_IN_USE.search(output))
 
 
 @asynccontextmanager
-async def check_turn(*, alone: bool) -> AsyncIterator[None]:
+async def check_lock(*, alone: bool) -> AsyncIterator[None]:
     """Run beside this machine's other checks, or wait until there are none."""
-    # One that waits to be alone holds the entrance, so that a stream of others cannot starve it.
-    entrance = await wait_for_lock(state_home() / "ports/entrance", math.inf, shared=not alone)
-    assert entrance
-    with entrance:
-        turn = await wait_for_lock(state_home() / "ports/checks", math.inf, shared=not alone)
-    assert turn
-    with turn:
+    # One that waits to be alone holds the gate, so that a stream of others cannot starve it.
+    gate = await wait_for_lock(state_home() / "ports/entrance", math.inf, shared=not alone)
+    assert gate
+    with gate:
+        lock = await wait_for_lock(state_home() / "ports/checks", math.inf, shared=not alone)
+    assert lock
+    with lock:
         yield
 
 
@@ -101,7 +101,7 @@ async def _listening_slots() -> set[Path]:
 
 
 def _fixed_listeners() -> dict[str, int]:
-    """Return their ports by inode. Asking psutil would look through every process each time."""
+    """Return the listening fixed ports by inode. Asking psutil would scan every process."""
     found = {}
     for table in ("tcp", "tcp6"):
         with suppress(OSError):
@@ -125,7 +125,7 @@ def _slots_by_port() -> dict[int, Path]:
     found: dict[int, Path] = {}
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if slot := process.environ().get(SLOT_MARK):
+            if slot := process.environ().get(SLOT_VARIABLE):
                 listening = (
                     one for one in process.net_connections("tcp") if one.status == "LISTEN"
                 )

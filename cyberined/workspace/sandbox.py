@@ -28,7 +28,7 @@ from cyberined.system.process import Command, capture
 from cyberined.system.tasks import in_thread
 from cyberined.text import one_line
 from cyberined.workspace.checkout_files import special_files
-from cyberined.workspace.home import Home, LoginCopy, kept_in_step
+from cyberined.workspace.home import Home, LoginCopy, synced
 
 _BASE = (
     *("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"),
@@ -57,7 +57,7 @@ _ESCAPES = (
     "/run/systemd/private",
 )
 _ESCAPE_VARIABLES = ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")
-_NAMES_A_TOOLS_DIRECTORY = re.compile(r"CACHE|(HOME|DIR|PATH|ROOT|STORE|PREFIX|_ENV)$", re.I)
+_TOOL_DIRECTORY_VARIABLE = re.compile(r"CACHE|(HOME|DIR|PATH|ROOT|STORE|PREFIX|_ENV)$", re.I)
 _PROBE_SECONDS = 60
 
 
@@ -93,7 +93,7 @@ class JobSandbox:
 
     sandbox: Sandbox
     directory: Path
-    """For its own files, such as the private /tmp."""
+    """The directory for its own files, such as the private /tmp."""
     home: Home
     cwd: Path
     mounts: list[Mount]
@@ -109,20 +109,20 @@ class JobSandbox:
     _logins: list[LoginCopy] = field(default_factory=list)
 
     @asynccontextmanager
-    async def around(
+    async def wrapping(
         self, env: Mapping[str, str], exposed: Iterable[Path]
     ) -> AsyncIterator[list[str]]:
-        """Give what goes before a command, for as long as that runs."""
+        """Yield the arguments that go before a command, and sync the logins while it runs."""
         arguments = await in_thread(self._arguments, env, [*self.engine.paths, *exposed])
         try:
-            async with kept_in_step(self._logins):
+            async with synced(self._logins):
                 yield arguments
         finally:
             if self.keep_writes_in:
                 await in_thread(self.home.save_writes)
 
     def _arguments(self, env: Mapping[str, str], credentials: Sequence[Path]) -> list[str]:
-        """A later mount lies over an earlier one."""
+        """Build bubblewrap's arguments. A later mount lies over an earlier one."""
         hidden = self._hidden(env)
         covered = [mount.destination for mount in self.mounts]
         # A directory that merely contains the repository or a secret does not open those up.
@@ -140,15 +140,15 @@ class JobSandbox:
 
         arguments = [self.sandbox.program, *_BASE, *self._temporary_directories(env)]
         arguments += [word for root in roots for word in layered[root]]
-        arguments += _same_place(outer, writable=True)
+        arguments += _bind_in_place(outer, writable=True)
         arguments += [word for path in hidden for word in self._hide(path)]
         arguments += _search_path_within(hidden, env)
         arguments += [word for mount in self.mounts for word in mount.arguments()]
         for path in borrowed:
-            arguments += layered[path] if copied else _same_place([path])
+            arguments += layered[path] if copied else _bind_in_place([path])
         for path in _existing(credentials):
             arguments += self._copy_of(path)
-        arguments += _same_place(inner, writable=True)
+        arguments += _bind_in_place(inner, writable=True)
         return [*arguments, "--chdir", str(self.cwd), "--setenv", "TMPDIR", "/tmp", "--"]
 
     def _hidden(self, env: Mapping[str, str]) -> list[Path]:
@@ -166,7 +166,7 @@ class JobSandbox:
         return Mount(blank, path).arguments()
 
     def _temporary_directories(self, env: Mapping[str, str]) -> Iterator[str]:
-        """Give the job its own, in which what it was pointed at in the real ones stays readable."""
+        """Give the job its own /tmp, with the paths that it needs from the real one."""
         places = [str(Path.home()), str(self.cwd), sys.prefix, __file__]
         texts = [*self.mentioned, *places, env.get("PATH", "")]
         values = [value for name, value in env.items() if not re.search("TMP|TEMP|PWD", name)]
@@ -179,7 +179,9 @@ class JobSandbox:
             named = _paths_below(directory, r"[^:;'\"]+", values)
             named |= _paths_below(directory, r"[^\s:;'\"]+", values)
             wanted = {path for path in tops | named if directory in path.parents}
-            yield from _same_place(sorted(one for one in wanted if wanted.isdisjoint(one.parents)))
+            yield from _bind_in_place(
+                sorted(one for one in wanted if wanted.isdisjoint(one.parents))
+            )
 
     def _copy_of(self, path: Path) -> list[str]:
         """Mount a throwaway copy of an engine's state, or of a cloud's credentials."""
@@ -219,12 +221,12 @@ async def share_downloads(home: Home) -> None:
             await in_thread(home.clear, setup_too=False)
 
 
-async def sandbox_for(trust: UserOnlySettings) -> Sandbox | None:
-    """Return the sandbox that jobs get here. Raises if one is required and there is none."""
-    found = await find_sandbox(trust)
+async def sandbox_for(user_only: UserOnlySettings) -> Sandbox | None:
+    """Return the sandbox that jobs get here. Raise if one is required and there is none."""
+    found = await find_sandbox(user_only)
     if isinstance(found, Sandbox):
         return found
-    if trust.sandbox == "required":
+    if user_only.sandbox == "required":
         raise UsageError(
             f"the sandbox is required, but {found.cause}",
             hint=f'{found.remedy} Or set sandbox = "auto" in your own cyberine.toml.',
@@ -235,8 +237,8 @@ async def sandbox_for(trust: UserOnlySettings) -> Sandbox | None:
 _probed: dict[str, Sandbox | NoSandbox] = {}
 
 
-async def find_sandbox(trust: UserOnlySettings) -> Sandbox | NoSandbox:
-    if trust.sandbox == "off":
+async def find_sandbox(user_only: UserOnlySettings) -> Sandbox | NoSandbox:
+    if user_only.sandbox == "off":
         return NoSandbox('it is set to "off"', 'Set sandbox = "auto" in your own cyberine.toml.')
     program = shutil.which("bwrap")
     if program is None:
@@ -245,13 +247,13 @@ async def find_sandbox(trust: UserOnlySettings) -> Sandbox | NoSandbox:
         _probed[program] = await _probe(program)
     if isinstance(found := _probed[program], NoSandbox):
         return found
-    key = trust.temporal and trust.temporal.client_key
-    writable = [user_path(directory).resolve() for directory in trust.writable]
+    key = user_only.temporal and user_only.temporal.client_key
+    writable = [user_path(directory).resolve() for directory in user_only.writable]
     return Sandbox(program, found.overlays, writable, [user_path(key)] if key else [])
 
 
 async def _probe(program: str) -> Sandbox | NoSandbox:
-    """Try it out: overlays need bubblewrap 0.11, and a file system that can hold their layers."""
+    """Try bubblewrap out: overlays need 0.11, and a file system that can hold their layers."""
     for overlays in (True, False):
         directory = Path(tempfile.mkdtemp(prefix="probe-", dir=state_home()))
         home = Home(directory, directory / "downloads", overlays)
@@ -260,13 +262,13 @@ async def _probe(program: str) -> Sandbox | NoSandbox:
                 home.mounts(_roots({}, [], overlays=True), [], home.job_layer) if overlays else {}
             )
             argv = [program, *_BASE, *(word for words in mounts.values() for word in words), "true"]
-            tried = await capture(Command(argv, Path("/"), os.environ), timeout=_PROBE_SECONDS)
+            result = await capture(Command(argv, Path("/"), os.environ), timeout=_PROBE_SECONDS)
         finally:
             await in_thread(remove_tree, directory)
-        if tried.code == 0:
+        if result.code == 0:
             return Sandbox(program, overlays)
-    said = one_line(tried.stderr.decode(errors="replace"))
-    return NoSandbox(f"bubblewrap is installed, but does not work here: {said}", NAMESPACE_REMEDY)
+    output = one_line(result.stderr.decode(errors="replace"))
+    return NoSandbox(f"bubblewrap is installed, but does not work here: {output}", NAMESPACE_REMEDY)
 
 
 def _roots(env: Mapping[str, str], taken: Collection[Path], *, overlays: bool) -> list[Path]:
@@ -274,7 +276,7 @@ def _roots(env: Mapping[str, str], taken: Collection[Path], *, overlays: bool) -
     home = Path.home().resolve()
     if not (home.is_dir() and home.name):
         return []
-    named = {name: value for name, value in env.items() if _NAMES_A_TOOLS_DIRECTORY.search(name)}
+    named = {name: value for name, value in env.items() if _TOOL_DIRECTORY_VARIABLE.search(name)}
     others = [Path(value) for name, value in named.items() if overlays or "CACHE" in name.upper()]
     if overlays and taken:
         others += [entry for entry in home.glob(".*") if entry.is_symlink()]
@@ -289,7 +291,7 @@ def _roots(env: Mapping[str, str], taken: Collection[Path], *, overlays: bool) -
 
 
 def _can_overlay(path: Path) -> bool:
-    """A socket cannot be reached through an overlay, and a system's directory needs none."""
+    """Say whether to overlay a directory: not a system's, nor one whose socket it would hide."""
     if not (path.is_dir() and os.access(path, os.R_OK | os.W_OK)) or len(path.parts) < 3:
         return False
     is_virtual = path.parts[1] in ("proc", "sys", "dev", "run")
@@ -310,7 +312,7 @@ def _search_path_within(hidden: Collection[Path], env: Mapping[str, str]) -> Ite
         if restored.isdisjoint((place, *place.parents)):
             restored.add(place)
             yield from (
-                ("--symlink", str(link.resolve()), str(link)) if link else _same_place([place])
+                ("--symlink", str(link.resolve()), str(link)) if link else _bind_in_place([place])
             )
 
 
@@ -323,5 +325,5 @@ def _existing(paths: Iterable[Path]) -> Iterator[Path]:
     return (path.resolve() for path in dict.fromkeys(paths) if os.path.exists(path))  # noqa: PTH110
 
 
-def _same_place(paths: Iterable[Path], *, writable: bool = False) -> list[str]:
+def _bind_in_place(paths: Iterable[Path], *, writable: bool = False) -> list[str]:
     return [word for path in _existing(paths) for word in Mount(path, path, writable).arguments()]

@@ -47,7 +47,7 @@ _MAX_PATHS = 500  # they go into a command line
 
 
 async def inputs_of(git: Git, commit: Oid, setup: str) -> list[str] | None:
-    """As globs. None for a command that may read anything, such as `make`."""
+    """Return globs of what `setup` reads, or None if it may read anything, as `make` does."""
     named: list[str] = []
     for program, *words in filter(None, simple_commands(setup)):
         line = " ".join([PurePosixPath(program).name, *words])
@@ -103,9 +103,9 @@ class SetupCache:
         return cls(slot, commit, setup, inputs, included, recipe)
 
     async def reset_worktree(self) -> bool:
-        """Reset it to the commit, and say whether it still holds just what setup would make."""
+        """Reset the worktree, and say whether it still holds exactly what setup would make."""
         worktree, record = self.slot.worktree, self._take_record()
-        if record and await self._still_fits(record):
+        if record and await self._is_still_valid(record):
             await worktree.reset(self.commit, spare=record.paths)
             if await in_thread(_restore, worktree.path, record):
                 write_atomically(self._record_path, json.dumps(record))
@@ -120,16 +120,16 @@ class SetupCache:
             return start == self.commit
         return not await changes(self.slot.repo.git, start, self.commit, self.inputs)
 
-    async def save(self, provided: SetupOutputs, but: Collection[str]) -> None:
+    async def save(self, outputs: SetupOutputs, exclude: Collection[str]) -> None:
         """Record what setup made, and the included directories, which take long to copy."""
         # What it built in the job's own directories is gone by the next.
         if (
             self.inputs is None
-            or provided.tree
+            or outputs.tree
             or any(any(self.slot.scratch.glob(glob)) for glob in _THROWAWAY_OUTPUT)
         ):
             return
-        made = [path for path in provided.paths if path not in {*self.included, *but}]
+        made = [path for path in outputs.paths if path not in {*self.included, *exclude}]
         paths = made + [path for path in self.included if path.endswith("/")]
         # A setup that leaves nothing here is run for the sake of something else.
         if (made or not self.setup) and 0 < len(paths) <= _MAX_PATHS:
@@ -143,7 +143,7 @@ class SetupCache:
         return self.slot.directory / "setup.json"
 
     def _take_record(self) -> _Record | None:
-        """Read and remove it, so that a reset which is interrupted leaves none."""
+        """Read and remove the record, so that an interrupted reset leaves none."""
         try:
             return _Record(*json.loads(self._record_path.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
@@ -151,7 +151,7 @@ class SetupCache:
         finally:
             self._record_path.unlink(missing_ok=True)
 
-    async def _still_fits(self, record: _Record) -> bool:
+    async def _is_still_valid(self, record: _Record) -> bool:
         if self.inputs is None or record.recipe != self.recipe:
             return False
         outputs = (escape_glob(path.rstrip("/")) for path in record.paths)

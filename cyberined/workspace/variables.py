@@ -16,7 +16,7 @@ from cyberined.system.process import inherited_env
 from cyberined.text import abbreviate_list
 from cyberined.workspace.pool import Slot
 
-_OF_AN_OUTER_JOB = frozenset(
+_OUTER_JOB_VARIABLES = frozenset(
     f"CYBERINE_{name}" for name in ("CHUNK", "FILES", "MODEL", "PROMPT_FILE", "ROLE", "RUN")
 )
 _SEARCH_PATHS = (
@@ -30,58 +30,58 @@ _SHEBANG_BYTES = 512
 _REFUSED_WRITE = re.compile(r".*(Read-only file system|\bEROFS\b).*")
 
 
-def local_model_keys(trust: UserOnlySettings) -> dict[str, str]:
+def local_model_keys(user_only: UserOnlySettings) -> dict[str, str]:
     """Return the model keys that are set."""
-    return model_keys(inherited_env(), trust)
+    return model_keys(inherited_env(), user_only)
 
 
-def local_credentials(trust: UserOnlySettings) -> dict[str, str]:
+def local_credentials(user_only: UserOnlySettings) -> dict[str, str]:
     """Return the model keys, and every other variable that looks like a credential."""
     others = {name: value for name, value in inherited_env().items() if is_credential(name, value)}
-    return others | local_model_keys(trust)
+    return others | local_model_keys(user_only)
 
 
-def local_secrets(trust: UserOnlySettings) -> Secrets:
+def local_secrets(user_only: UserOnlySettings) -> Secrets:
     secrets = Secrets().add_variables(inherited_env())
-    for name, key in local_model_keys(trust).items():
+    for name, key in local_model_keys(user_only).items():
         secrets.add(name, key)
     return secrets
 
 
-def without_keys(trust: UserOnlySettings) -> dict[str, str]:
+def without_keys(user_only: UserOnlySettings) -> dict[str, str]:
     """Return the environment for the user's own tools, such as `gh` and `notify`."""
-    withheld = local_model_keys(trust).keys() | VARIABLES | _OF_AN_OUTER_JOB
+    withheld = local_model_keys(user_only).keys() | VARIABLES | _OUTER_JOB_VARIABLES
     return {name: value for name, value in inherited_env().items() if name not in withheld}
 
 
-def job_environment(trust: UserOnlySettings, *, is_agent: bool = False) -> dict[str, str]:
+def job_environment(user_only: UserOnlySettings, *, is_agent: bool = False) -> dict[str, str]:
     """Return the environment less its credentials. `pass_env` gives model keys to agents only."""
     env = {
         name: value
-        for name, value in without_keys(trust).items()
-        if name in trust.pass_env or not is_credential(name, value)
+        for name, value in without_keys(user_only).items()
+        if name in user_only.pass_env or not is_credential(name, value)
     }
-    keys = local_model_keys(trust) if is_agent and trust.pass_env else {}
-    return env | {name: key for name, key in keys.items() if name in trust.pass_env}
+    keys = local_model_keys(user_only) if is_agent and user_only.pass_env else {}
+    return env | {name: key for name, key in keys.items() if name in user_only.pass_env}
 
 
-def explain_failure(trust: UserOnlySettings, output: str, *, sandboxed: bool) -> str | None:
+def explain_failure(user_only: UserOnlySettings, output: str, *, sandboxed: bool) -> str | None:
     """Say what a failed job may have lacked, and which setting would give it that."""
-    notes = []
+    hints = []
     if sandboxed and (refused := _REFUSED_WRITE.search(output)):
         where = re.search(
             r"(?<![\w.])/[^\s'\"`:\u2019]+", refused[0].partition(": ")[2] or refused[0]
         )
-        notes.append(
+        hints.append(
             f"The sandbox refused a write{f' to {where[0]}' if where else ''}; "
             "`writable` in your own cyberine.toml allows one."
         )
-    if withheld := sorted(_withheld(trust), key=lambda name: (name not in output, name)):
-        notes.append(
+    if withheld := sorted(_withheld(user_only), key=lambda name: (name not in output, name)):
+        hints.append(
             f"Jobs do not get {abbreviate_list(withheld)}; "
             "`pass_env` in your own cyberine.toml hands a variable over."
         )
-    return "\n".join(notes) or None
+    return "\n".join(hints) or None
 
 
 def own_build_directories(env: Mapping[str, str], scratch: Path, cwd: Path) -> dict[str, str]:
@@ -100,7 +100,7 @@ def own_build_directories(env: Mapping[str, str], scratch: Path, cwd: Path) -> d
 
 
 def shared_package_store(env: Mapping[str, str], worktree: Path) -> dict[str, str]:
-    """In the sandbox: keep pnpm's store in the home, although it cannot link from there."""
+    """Keep pnpm's store in a sandboxed job's home, although pnpm cannot link from there."""
     names = ("npm_config_store_dir", "pnpm_config_store_dir")
     settings = (Path.home() / ".npmrc", Path.home() / ".config/pnpm/rc", worktree / ".npmrc")
     is_set = any(b"store-dir" in read_untrusted(path, 2**16) for path in settings)
@@ -111,15 +111,15 @@ def shared_package_store(env: Mapping[str, str], worktree: Path) -> dict[str, st
 
 
 def redirected_to_worktree(slot: Slot, env: Mapping[str, str]) -> dict[str, str]:
-    """Without a sandbox: return the variables that lead imports away from the user's checkout."""
+    """Return the variables that lead an unsandboxed job's imports away from the checkout."""
     checkout, worktree = slot.repo.checkout, slot.worktree.path
 
     def moved(entry: str) -> str:
         path = Path(entry).resolve()
         if checkout and entry.startswith("/") and path.is_relative_to(checkout):
             # What the worktree lacks, such as a virtualenv, is still best found in the checkout.
-            twin = worktree / path.relative_to(checkout)
-            return str(twin) if twin.exists() else entry
+            mirror = worktree / path.relative_to(checkout)
+            return str(mirror) if mirror.exists() else entry
         return entry
 
     changed = {
@@ -134,13 +134,15 @@ def redirected_to_worktree(slot: Slot, env: Mapping[str, str]) -> dict[str, str]
     first = [str(directory), *filter(None, [changed.get("PYTHONPATH")])]
     search_path = changed.get("PATH", os.defpath).split(os.pathsep)
     search_path = [
-        str(_virtualenv_twin(Path(entry).parent, directory / str(number), slot.repo.root) or entry)
+        str(
+            _mirror_virtualenv(Path(entry).parent, directory / str(number), slot.repo.root) or entry
+        )
         for number, entry in enumerate(search_path)
     ]
     return changed | {"PYTHONPATH": os.pathsep.join(first), "PATH": os.pathsep.join(search_path)}
 
 
-def _virtualenv_twin(venv: Path, twin: Path, checkout: Path) -> Path | None:
+def _mirror_virtualenv(venv: Path, mirror: Path, checkout: Path) -> Path | None:
     """Mirror a virtualenv that names the checkout, and return the mirror's `bin`.
 
     The mirror has the redirection among its packages, so it holds without PYTHONPATH too.
@@ -152,28 +154,32 @@ def _virtualenv_twin(venv: Path, twin: Path, checkout: Path) -> Path | None:
     if not any(os.fsencode(checkout) in file.read_bytes() for file in hints):
         return None
     for site in sites:
-        (own := twin / site.relative_to(venv)).mkdir(parents=True)
+        (own := mirror / site.relative_to(venv)).mkdir(parents=True)
         # As a plain path too, by which pip tells what to keep out of an isolated build.
         (own / "packages.pth").write_text(f"{site}\nimport site; site.addsitedir({str(site)!a})\n")
         # Under another name, as the interpreter's own sitecustomize would come first.
-        shutil.copy(twin.parent / "sitecustomize.py", own / "_cyberine_redirect.py")
+        shutil.copy(mirror.parent / "sitecustomize.py", own / "_cyberine_redirect.py")
         (own / "redirect.pth").write_text("import _cyberine_redirect\n")
-    shutil.copy(venv / "pyvenv.cfg", twin)
-    (twin / "bin").mkdir()
+    shutil.copy(venv / "pyvenv.cfg", mirror)
+    (mirror / "bin").mkdir()
     for program in (venv / "bin").iterdir():
         head = read_untrusted(program, _SHEBANG_BYTES)
         if head.startswith(b"#!") and os.fsencode(venv / "bin") in head:
             script = program.read_bytes().replace(
-                os.fsencode(venv / "bin"), os.fsencode(twin / "bin"), 1
+                os.fsencode(venv / "bin"), os.fsencode(mirror / "bin"), 1
             )
-            replace_file(twin / "bin" / program.name, script, 0o755)
+            replace_file(mirror / "bin" / program.name, script, 0o755)
         else:
-            (twin / "bin" / program.name).symlink_to(program.resolve())
-    return twin / "bin"
+            (mirror / "bin" / program.name).symlink_to(program.resolve())
+    return mirror / "bin"
 
 
-def _withheld(trust: UserOnlySettings) -> Collection[str]:
-    return local_credentials(trust).keys() - local_model_keys(trust).keys() - set(trust.pass_env)
+def _withheld(user_only: UserOnlySettings) -> Collection[str]:
+    return (
+        local_credentials(user_only).keys()
+        - local_model_keys(user_only).keys()
+        - set(user_only.pass_env)
+    )
 
 
 def _cargo_shares_a_target(env: Mapping[str, str]) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cyberined.engines.base import EngineError, EngineState, OnLine
 from cyberined.git.private_repository import PrivateRepository
-from cyberined.git.snapshot import SetupOutputs, note_provided
+from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
 from cyberined.git.worktree import check_out_submodules, submodules_of
 from cyberined.model.engine import Usage
 from cyberined.model.names import Oid, RunId
@@ -24,7 +24,7 @@ from cyberined.system.files import (
     visible_worktrees_home,
 )
 from cyberined.system.locks import file_semaphore
-from cyberined.system.log import Log, WholeLines
+from cyberined.system.log import LineBuffer, Log
 from cyberined.system.process import Command, supervise
 from cyberined.system.tasks import all_of, in_thread
 from cyberined.text import duration, last_lines, one_line
@@ -41,7 +41,7 @@ from cyberined.workspace.checkout_files import (
     secrets_of,
 )
 from cyberined.workspace.home import Home
-from cyberined.workspace.pool import SLOT_MARK, Pool, Slot, new_log_path
+from cyberined.workspace.pool import SLOT_VARIABLE, Pool, Slot, new_log_path
 from cyberined.workspace.ports import reserve_ports
 from cyberined.workspace.sandbox import JobSandbox, Mount, Sandbox, sandbox_for, share_downloads
 from cyberined.workspace.setup_cache import SetupCache
@@ -60,6 +60,8 @@ _ACTIVITY_BYTES = 8 * 1024  # far more than is shown, so that no secret is cut i
 
 @dataclass
 class LocalEnvironment:
+    """Runs a job's programs on this machine: supervised, logged and in the sandbox."""
+
     worktree: Path
     scratch: Path
     env: Mapping[str, str]
@@ -68,7 +70,7 @@ class LocalEnvironment:
     timeout: float
     """The longest that any one program may take."""
     locks: Sequence[int] = ()
-    """Held until the last process is gone, even if the driver dies first."""
+    """Locks that stay held until the last process is gone, even if the driver dies first."""
     sandbox: JobSandbox | None = None
     checkout: Path | None = None
     exposed: list[Path] = field(default_factory=list)
@@ -92,9 +94,9 @@ class LocalEnvironment:
         full_env = {**self.env, **(env or {})}
         self._require(argv[0], full_env.get("PATH", os.defpath))
         confined: AbstractAsyncContextManager[list[str]] = (
-            self.sandbox.around(full_env, self.exposed) if self.sandbox else nullcontext([])
+            self.sandbox.wrapping(full_env, self.exposed) if self.sandbox else nullcontext([])
         )
-        # Where no engine reads the output, its last line is the best news there is.
+        # Where no engine reads the output, its last line is the best sign of progress.
         unread = not (on_stdout or on_stderr)
         stdout, stderr = self._stream(on_stdout, echo=unread), self._stream(on_stderr, echo=unread)
         try:
@@ -127,7 +129,7 @@ class LocalEnvironment:
         return self.output.tail(_OUTPUT_KEPT_BYTES, since=self._first_byte)
 
     def log(self, line: str) -> None:
-        self.output.say(line)
+        self.output.write_line(line)
 
     def report_activity(self, activity: str) -> None:
         self.activity = one_line(self.redact(activity))
@@ -150,7 +152,7 @@ class LocalEnvironment:
         if "/" not in program and not shutil.which(program, path=path):
             raise EngineError("missing", f"{program} is not installed: it is not on PATH ({path})")
 
-    def _stream(self, on_line: OnLine | None, *, echo: bool) -> WholeLines:
+    def _stream(self, on_line: OnLine | None, *, echo: bool) -> LineBuffer:
         def deliver(piece: bytes) -> None:
             self.output.write(piece)
             if on_line:
@@ -159,19 +161,19 @@ class LocalEnvironment:
             elif echo and (last := piece.rstrip().rpartition(b"\n")[2]):
                 self.report_activity(last[:_ACTIVITY_BYTES].decode(errors="replace"))
 
-        return WholeLines(deliver)
+        return LineBuffer(deliver)
 
 
 class SetupError(Exception):
-    def __init__(self, problem: str, exit_code: int | None = None) -> None:
-        super().__init__(problem)
+    def __init__(self, message: str, exit_code: int | None = None) -> None:
+        super().__init__(message)
         self.exit_code = exit_code
 
 
 @dataclass
 class Workspace:
     slot: Slot
-    trust: UserOnlySettings
+    user_only: UserOnlySettings
     sandbox: Sandbox | None
     log: Log
     timeout: float
@@ -182,7 +184,7 @@ class Workspace:
     _commands: Sequence[str] = ()
     _checkouts: Sequence[Path] = ()
     _borrowed: Sequence[Borrowed] = ()
-    _notes: list[str] = field(default_factory=list)
+    _hints: list[str] = field(default_factory=list)
 
     @property
     def cwd(self) -> Path:
@@ -197,11 +199,11 @@ class Workspace:
     @cached_property
     def user_env(self) -> dict[str, str]:
         """The user's environment, less what is withheld from jobs."""
-        return job_environment(self.trust)
+        return job_environment(self.user_only)
 
     @cached_property
     def _agent_env(self) -> dict[str, str]:
-        return job_environment(self.trust, is_agent=True)
+        return job_environment(self.user_only, is_agent=True)
 
     @property
     def home(self) -> Home:
@@ -215,7 +217,7 @@ class Workspace:
         commands: Sequence[str],
         contest: RunId | None = None,
     ) -> SetupOutputs:
-        """Make all ready for the commands, and return what the worktree got beside the commit."""
+        """Prepare for the commands, and return what the worktree got beside the commit."""
         slot, worktree, private = self.slot, self.slot.worktree, self.slot.private
         cache = await SetupCache.of(slot, commit, setup, self.included, self.cwd)
         is_warm, _ = await all_of([cache.reset_worktree(), private.create(commit, contest)])
@@ -228,9 +230,9 @@ class Workspace:
         if hooks.names:
             await self._after_checkout(hooks, commit)
         is_cold = bool(setup or self.included) and not is_warm
-        before = await self._provided(commit) if hooks.names and is_cold else SetupOutputs()
+        before = await self._record_outputs(commit) if hooks.names and is_cold else SetupOutputs()
         if setup and is_warm:
-            self.log.say("setup is not run again, as its inputs are the same")
+            self.log.write_line("setup is not run again, as its inputs are the same")
         elif setup:
             await self._set_up(setup, cache)
             await self._find_borrowed()  # less what setup has made for itself
@@ -240,14 +242,14 @@ class Workspace:
         self._scratch.mkdir()
         if not (setup or self.included or hooks.names or self._borrowed):
             return SetupOutputs()
-        provided = await self._provided(commit)
+        outputs = await self._record_outputs(commit)
         if is_cold:
             mount_points = (one.path + end for one in self._borrowed for end in ("", "/"))
-            await cache.save(provided, but=[*before.paths, *mount_points])
-        return provided
+            await cache.save(outputs, exclude=[*before.paths, *mount_points])
+        return outputs
 
     def environment(self, borrowed: Sequence[Borrowed] | None = None) -> LocalEnvironment:
-        """Return the means to run `setup`, a check or a hook."""
+        """Return the environment that runs `setup`, a check or a hook."""
         borrowed = self._borrowed if borrowed is None else borrowed
         return LocalEnvironment(
             self.slot.worktree.path,
@@ -264,10 +266,10 @@ class Workspace:
     async def agent_environment(
         self, state: EngineState, *, read_only: bool, many_programs: bool
     ) -> LocalEnvironment:
-        """Return the means to run an agent."""
+        """Return the environment that runs an agent."""
         environment = self.environment()
         environment.env = self._agent_env | self.variables
-        environment.keys = local_credentials(self.trust)
+        environment.keys = local_credentials(self.user_only)
         add_secrets_in(self.log.secrets, state.logins)
         if not (self.sandbox and self.sandbox.overlays):
             environment.env |= await self.slot.private.user_config_copy()
@@ -280,15 +282,15 @@ class Workspace:
         return environment
 
     def explain_failure(self, output: str) -> str | None:
-        explained = explain_failure(self.trust, output, sandboxed=self.sandbox is not None)
-        return "\n".join(filter(None, [*self._notes, explained])) or None
+        explained = explain_failure(self.user_only, output, sandboxed=self.sandbox is not None)
+        return "\n".join(filter(None, [*self._hints, explained])) or None
 
     @property
     def _scratch(self) -> Path:
         return self.slot.scratch / "files"
 
-    async def _provided(self, commit: Oid) -> SetupOutputs:
-        return await note_provided(self.slot.worktree, commit, self.log.secrets)
+    async def _record_outputs(self, commit: Oid) -> SetupOutputs:
+        return await record_setup_outputs(self.slot.worktree, commit, self.log.secrets)
 
     def _prepare_files(self, *, is_warm: bool) -> None:
         """Clear the home, copy the included files, and point the environment at the worktree."""
@@ -357,16 +359,16 @@ class Workspace:
                     f"the post-checkout hook ran for over {duration(self.timeout)}"
                 ) from None
         add_secrets_in(self.log.secrets, self.slot.worktree.path.glob(".env"))
-        if code:  # as in git, the checkout stands
-            said = last_lines(environment.last_output(), 1)
-            self._notes.append(
-                f"The post-checkout hook failed in the job ({said}); "
+        if code:  # as in git, the checkout is still valid
+            output = last_lines(environment.last_output(), 1)
+            self._hints.append(
+                f"The post-checkout hook failed in the job ({output}); "
                 "name the files that it would copy in .worktreeinclude."
             )
         await in_thread(self.home.clear, setup_too=False)
 
     async def _set_up(self, setup: Setup, cache: SetupCache) -> None:
-        self.log.say(f"$ {setup.command}")
+        self.log.write_line(f"$ {setup.command}")
         environment = self.environment(
             [one for one in self._borrowed if self._setup_needs(one, setup, cache)]
         )
@@ -377,13 +379,13 @@ class Workspace:
         except TimeoutError:
             raise SetupError(f"setup did not end within {duration(setup.timeout)}") from None
         if code:
-            said = last_lines(environment.last_output(), 15)
-            raise SetupError(f"setup failed (exit {code}):\n{said}", code)
+            output = last_lines(environment.last_output(), 15)
+            raise SetupError(f"setup failed (exit {code}):\n{output}", code)
         if self.sandbox and await cache.is_unaffected_by_agents():
             await share_downloads(self.home)
 
     def _setup_needs(self, borrowed: Borrowed, setup: Setup, cache: SetupCache) -> bool:
-        """Say whether setup gets it. An installer such as `uv sync` makes its own `.venv`."""
+        """Say whether setup gets a borrowed path. An installer such as `uv sync` makes its own."""
         programs = [words[0] for words in simple_commands(setup.command) if words]
         found = (Path(shutil.which(name) or borrowed.checkout / name) for name in programs)
         return (
@@ -408,27 +410,27 @@ def _mounts_of(private: PrivateRepository) -> list[Mount]:
 @dataclass(frozen=True)
 class WorkspaceManager:
     pool: Pool
-    trust: UserOnlySettings
-    at_once: int
+    user_only: UserOnlySettings
+    limit: int
     owner: RunId
 
     @asynccontextmanager
     async def take(
         self, queue: str, run: RunId, step: str, timeout: float, lane: str | None = None
     ) -> AsyncIterator[Workspace]:
-        """Wait for a free one. Agents and checks queue apart, so that neither starves the other."""
-        sandbox = await sandbox_for(self.trust)
+        """Wait for a free workspace. Agents and checks queue apart, so that neither starves."""
+        sandbox = await sandbox_for(self.user_only)
         async with (
-            file_semaphore(state_home() / queue, self.at_once) as turn,
-            self.pool.borrow(size=self.at_once, lane=lane) as slot,
+            file_semaphore(state_home() / queue, self.limit) as permit,
+            self.pool.borrow(size=self.limit, lane=lane) as slot,
         ):
             # Some programs treat a path with a dot-directory in it as hidden.
             if not sandbox and has_dot_directory(slot.worktree.path):
-                await slot.move_into_view()
+                await slot.move_to_visible_path()
             await in_thread(remove_tree, slot.scratch)
             slot.scratch.mkdir(mode=0o700)
             included = await included_paths(slot.repo)
-            secrets = await secrets_of(slot.repo, self.trust, included)
+            secrets = await secrets_of(slot.repo, self.user_only, included)
             with (
                 reserve_ports() as port,
                 Log(new_log_path(slot.repo, self.owner, step), secrets) as log,
@@ -436,10 +438,12 @@ class WorkspaceManager:
                 own = {
                     "CYBERINE_RUN": run,
                     "CYBERINE_PORT": str(port),
-                    SLOT_MARK: str(slot.directory),
+                    SLOT_VARIABLE: str(slot.directory),
                 }
-                locks = [turn.fd, *slot.locks]
+                locks = [permit.fd, *slot.locks]
                 try:
-                    yield Workspace(slot, self.trust, sandbox, log, timeout, locks, own, included)
+                    yield Workspace(
+                        slot, self.user_only, sandbox, log, timeout, locks, own, included
+                    )
                 finally:
-                    slot.disown_private_repository()
+                    slot.unlink_private_repository()

@@ -17,7 +17,7 @@ def any_sandbox(sandboxed, request):
 
 
 def use_an_old_bubblewrap(project):
-    """As before 0.11, which knew no overlay mounts."""
+    """Imitate a bubblewrap before 0.11, which has no overlay mounts."""
     script = (
         '#!/bin/sh\ncase " $* " in *" --overlay-src "*)\n'
         'echo "bwrap: Unknown option --overlay-src" >&2; exit 1 ;; esac\n'

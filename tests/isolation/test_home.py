@@ -20,7 +20,7 @@ def login(token, expires=4_102_444_800_000):
 
 
 def as_claude(project, script):
-    """A command by that name is given claude's state."""
+    """Install the script under the name `claude`, so that it is given claude's state."""
     project.add_program("claude", f"#!/bin/sh\n{script}\n")
     project.configure_user(engines={"mine": {"command": ["claude"]}})
 
@@ -196,9 +196,9 @@ def test_where_namespaces_are_forbidden_doctor_names_the_remedy(project):
     refusal = "bwrap: setting up uid map: Permission denied"
     project.add_program("bwrap", f"#!/bin/sh\necho '{refusal}' >&2; exit 1\n")
 
-    said = project.cli("doctor", code=None).stdout
+    output = project.cli("doctor", code=None).stdout
 
-    assert (refusal in said, "apparmor_parser" in said, "Install bubblewrap" in said) == (
+    assert (refusal in output, "apparmor_parser" in output, "Install bubblewrap" in output) == (
         True,
         True,
         False,
@@ -252,5 +252,5 @@ def test_a_check_waits_for_an_agent_that_has_its_port(either):
 
 
 def free_fixed_port():
-    """One that neither the kernel nor cyberine hands out, and that no other test takes."""
+    """Return a port that neither the kernel nor cyberine assigns, and no other test takes."""
     return 10000 + os.getpid() % 10000

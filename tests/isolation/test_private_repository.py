@@ -83,7 +83,7 @@ def lived_in(project):
 
 
 def users_files(project):
-    """All but what is cyberine's own. Objects may be added, and none may change or go."""
+    """Read all files but cyberine's own. Objects may be added, and none may change or go."""
     own = (
         *("cyberine-worktrees", ".local/state", ".git/cyberine", ".git/worktrees"),
         *("refs/cyberine", "refs/notes/cyberine", "swarm-lane"),

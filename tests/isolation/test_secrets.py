@@ -25,7 +25,7 @@ def project(project):
 
 
 def leaks(project, secrets=SECRETS):
-    """The secrets in any git object, reachable or not, any log or the notification."""
+    """Find the secrets in any git object, reachable or not, any log or the notification."""
     texts = [project.git("cat-file", "--batch-all-objects", "--batch")]
     files = [*project.home.glob(".local/state/cyberine/*/logs/*/*"), project.desk / "notification"]
     texts += [path.read_text(errors="replace") for path in files]
