@@ -232,9 +232,8 @@ async def _finish(repo: Repository, branch: str, move: _MoveRecord) -> str | Non
             raise
         except (GitError, OSError) as error:
             cause = f"{branch} could not be moved: {describe_error(error, repo, git.cwd)}"
-            if await git.text("rev-parse", "HEAD") != move.old or not await _roll_back(
-                git, index, move, [move.new]
-            ):
+            head = await git.text("rev-parse", "HEAD")
+            if head != move.old or not await _roll_back(git, index, move, [move.new]):
                 index.release()  # the user may need git to fix the cause
                 paths = [change.path for change in await changes(git, move.old, move.new)]
                 raise BusyError(
@@ -273,11 +272,8 @@ async def _roll_back_without_record(repo: Repository, branch: str, commits: Sequ
         # The lock's signature may be lost as well.
         unsigned = [index.path] if started_at and not index.path.stat().st_size else []
         await _remove_locks(repo, branch, git, 0.0, *unsigned)
-        if (
-            started_at
-            and commits
-            and not await _roll_back(git, index, move._replace(started_at=started_at), commits)
-        ):
+        move = move._replace(started_at=started_at or 0.0)
+        if started_at and commits and not await _roll_back(git, index, move, commits):
             cause = describe_full_disk(git.cwd) or "git could not write its files"
             raise BusyError(
                 f"a landing was interrupted, and left {git.cwd} partly updated: {cause}"
@@ -379,17 +375,11 @@ async def update_files_to(git: Git, wanted: Oid, old: Oid, new: Oid) -> None:
     otherwise = {change.path: change for change in await changes(git, new, wanted)}
     goals = [otherwise.get(change.path, change) for change in changed]
     untouched = [goal for goal, was in zip(goals, changed, strict=True) if await _is_ours(git, was)]
-    entries = (f"{goal.new_mode} {goal.new}\t{goal.path}" for goal in _deletions_first(goals))
-    await git.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
+    await _stage(git, goals)
     staying = await newly_ignored(git, new, changed)
-    for goal in untouched:
-        if (
-            goal.deleted
-            and goal not in staying
-            and not (git.cwd / goal.path).is_dir()
-            and os.path.lexists(git.cwd / goal.path)
-        ):
-            (git.cwd / goal.path).unlink()
+    for file in (git.cwd / goal.path for goal in untouched if goal.deleted and goal not in staying):
+        if os.path.lexists(file) and not file.is_dir():
+            file.unlink()
     kept = nul_terminated(goal.path for goal in untouched if not goal.deleted)
     await git.run("checkout-index", "--force", "--index", "-z", "--stdin", stdin=kept)
     await git.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
@@ -413,8 +403,7 @@ async def restore_files(git: Git, old: Oid, new: Oid) -> None:
     changed = await changes(git, old, new)
     not_new = set(await git.fields("diff-index", "--cached", "--name-only", "-z", new))
     undone = [change.undone() for change in changed if change.path not in not_new]
-    entries = (f"{one.new_mode} {one.new}\t{one.path}" for one in _deletions_first(undone))
-    await git.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
+    await _stage(git, undone)
     deleted = set(await git.fields("ls-files", "--deleted", "-z"))
     missing = [change.path for change in changed if change.path in deleted]
     try:
@@ -427,8 +416,9 @@ async def restore_files(git: Git, old: Oid, new: Oid) -> None:
     await git.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
 
 
-def _deletions_first(goals: Sequence[Change]) -> list[Change]:
-    return sorted(goals, key=lambda goal: not goal.deleted)
+async def _stage(git: Git, goals: Sequence[Change]) -> None:
+    deletions_first = sorted(goals, key=lambda goal: not goal.deleted)
+    await git.set_index_entries(goal.index_entry for goal in deletions_first)
 
 
 async def _is_ours(git: Git, change: Change) -> bool:

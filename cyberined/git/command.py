@@ -123,6 +123,11 @@ class Git:
         """Run a command that answers yes with exit code 0 and no with 1."""
         return (await self.run(*args, ok=(0, 1))).code == 0
 
+    async def set_index_entries(self, entries: Iterable[str]) -> None:
+        """Write `MODE OID<tab>PATH` entries to the index. Mode 0 removes the path."""
+        if lines := nul_terminated(entries):
+            await self.run("update-index", "-z", "--index-info", stdin=lines)
+
     async def version(self) -> str:
         return await self.look_up("version")
 

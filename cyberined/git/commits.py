@@ -11,6 +11,7 @@ from cyberined.model.names import BRANCHES, Oid
 from cyberined.text import utf8_safe
 
 _MIN_LINEAR_COMMITS = 5
+_SHA1_DIGITS = 40
 
 
 class Author(NamedTuple):
@@ -30,6 +31,10 @@ class Author(NamedTuple):
 
 
 CYBERINE = Author("cyberine", "cyberine@localhost")
+
+
+def object_format(oid: Oid) -> str:
+    return "sha1" if len(oid) == _SHA1_DIGITS else "sha256"
 
 
 async def user_of(git: Git) -> Author | None:
@@ -63,9 +68,8 @@ async def commit_tree(
 
 
 async def tree_of(git: Git, commit: Oid) -> Oid:
-    return known_tree_of(git, commit) or Oid(
-        await git.text("rev-parse", "--verify", f"{commit}^{{tree}}")
-    )
+    known = known_tree_of(git, commit)
+    return known or Oid(await git.text("rev-parse", "--verify", f"{commit}^{{tree}}"))
 
 
 def known_tree_of(git: Git, commit_or_tree: Oid) -> Oid | None:

@@ -42,6 +42,10 @@ class Change(NamedTuple):
     def deleted(self) -> bool:
         return self.new_mode == ABSENT
 
+    @property
+    def index_entry(self) -> str:
+        return f"{self.new_mode} {self.new}\t{self.path}"
+
     def undone(self) -> "Change":
         return Change(self.path, self.new_mode, self.old_mode, self.new, self.old)
 
@@ -127,12 +131,11 @@ async def files_matching(git: Git, commit: Oid, globs: Sequence[str]) -> list[Ch
 
 async def with_changes(git: Git, base: Oid, wanted: Iterable[Change]) -> Oid:
     """Write the tree of `base` with the new side of each change."""
-    entries = (f"{change.new_mode} {change.new}\t{change.path}" for change in wanted)
     with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
         scratch = git.with_env(GIT_INDEX_FILE=str(Path(directory, "index")))
         scratch = scratch.with_config("core.splitIndex=false", "core.sparseCheckout=false")
         await scratch.run("read-tree", base)
-        await scratch.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
+        await scratch.set_index_entries(change.index_entry for change in wanted)
         return Oid(await scratch.text("write-tree"))
 
 

@@ -22,6 +22,7 @@ from cyberined.git.commits import (
     is_ancestor,
     merge_base,
     merge_trees,
+    object_format,
     temporary_commit,
 )
 from cyberined.git.diff import changes, files_matching, with_changes
@@ -55,7 +56,6 @@ _JOB_SETTINGS = (
     Setting("core.sparsecheckout", "false"),
     Setting(f"url.{_UNREACHABLE_URL}.pushinsteadof", ""),
 )
-_SHA1_DIGITS = 40
 _MAX_REF_BYTES = 4096
 _MAX_INDEX_BYTES = 2**30
 _SNAPSHOT_TIMEOUT = 600
@@ -97,26 +97,19 @@ class PrivateRepository:
             objects_root, first = await _snapshot_objects(self.source, contest, head)
             refs = (objects_root / "refs").read_bytes()
         else:
-            objects_root, first, refs = (
-                self.source.git_dir,
-                head,
-                await self.source.packed_user_refs(),
-            )
+            objects_root, first = self.source.git_dir, head
+            refs = await self.source.packed_user_refs()
         self.directory.mkdir(parents=True)
         self.borrowed.symlink_to(objects_root)
         (self.directory / "refs-at-start").write_bytes(refs)
-        format_settings = _format_settings(head)
+        base = _format_settings(head)
         alternates = [self.borrowed / "objects", *alternates_of(self.source.git_dir / "objects")]
-        self._initialise(
-            self.git_dir, head, [*format_settings, *self._job_settings(config)], alternates
-        )
+        self._initialise(self.git_dir, head, [*base, *self._job_settings(config)], alternates)
         for name in ("refs/heads", "refs/tags", "hooks", "info"):
             (self.git_dir / name).mkdir(parents=True)
         (self.git_dir / "packed-refs").write_bytes(refs)
         await in_thread(self._copy_repository_files, config)
-        self._initialise(
-            self.reader_dir, head, format_settings, [self.git_dir / "objects", *alternates]
-        )
+        self._initialise(self.reader_dir, head, base, [self.git_dir / "objects", *alternates])
         for name in ("refs", "packed-refs"):
             (self.reader_dir / name).symlink_to(self.git_dir / name)
         if first != head:
@@ -173,10 +166,12 @@ class PrivateRepository:
             # This is polled while an agent works, and a branch that it made is mostly a loose ref.
             content = "" if ".." in branch[1] else self.read(branch[1]).strip()
             if not re.fullmatch(_OID, content):
-                content = await self.reader.text(
-                    "rev-parse", "--verify", "--quiet", branch[1], ok=ANY_EXIT
-                )
+                return await self.resolve(branch[1])
         return Oid(content) if re.fullmatch(_OID, content) else None
+
+    async def resolve(self, revision: str) -> Oid | None:
+        found = await self.reader.text("rev-parse", "-q", "--verify", revision, ok=ANY_EXIT)
+        return Oid(found) or None
 
     def read(self, name: str, limit: int = _MAX_REF_BYTES) -> str:
         return os.fsdecode(read_untrusted(self.git_dir / name, limit))
@@ -317,7 +312,7 @@ def _parse_refs(listing: str) -> dict[str, Oid]:
 
 
 def _format_settings(commit: Oid) -> list[Setting]:
-    is_sha1 = len(commit) == _SHA1_DIGITS
+    is_sha1 = object_format(commit) == "sha1"
     return [
         Setting("core.repositoryformatversion", "0" if is_sha1 else "1"),
         Setting("core.bare", "false"),
@@ -378,9 +373,7 @@ class AgentHistory:
         fork = None
         descends = any(start in parents for parents, _ in commits.values()) or start in tips
         # An amended commit leaves the files as they are.
-        moves = set(
-            re.findall(r"\t(reset|checkout|rebase|commit \(amend)", _reflog(private, "HEAD"))
-        )
+        moves = set(re.findall(r"\t(reset|checkout|rebase|commit \(amend)", _reflog(private)))
         if head and not descends and moves != {"commit (amend"}:
             fork = await merge_base(git, start, head)
             # If it amended the commit that it went back to, it has the files of that one.
@@ -419,27 +412,19 @@ async def side_work(
             for ref, commit in refs.items()
             if ref.startswith(("refs/heads/", "refs/tags/"))
         }
-        left = re.findall(
-            rf"^({_OID}) .*\tcheckout: moving from \1 ", _reflog(private, "HEAD"), re.M
-        )
+        left = re.findall(rf"(?m)^({_OID}) .*\tcheckout: moving from \1 ", _reflog(private))
         tips |= {f"commit {commit[:12]}": Oid(commit) for commit in left}
         stashes = re.findall(rf"^\w+ ({_OID})", _reflog(private, "refs/stash"), re.MULTILINE)
         for number, stash in enumerate(reversed(stashes)):
             tips[f"stash-{number}"] = Oid(stash)
         for name, tip in list(tips.items())[:_MAX_SIDE_WORK]:
-            commit = Oid(
-                await git.text("rev-parse", "-q", "--verify", f"{tip}^{{commit}}", ok=ANY_EXIT)
-            )
+            commit = await private.resolve(f"{tip}^{{commit}}")
             if not commit or await _has_commit(private.source, commit):
                 continue
             if history.head and await is_ancestor(git, commit, history.head):
                 continue
-            untracked = await git.text("rev-parse", "-q", "--verify", f"{tip}^3", ok=ANY_EXIT)
-            files = (
-                await files_matching(git, Oid(untracked), ["**"])
-                if untracked and tip in stashes
-                else []
-            )
+            untracked = await private.resolve(f"{tip}^3") if tip in stashes else None
+            files = await files_matching(git, untracked, ["**"]) if untracked else []
             base = await merge_base(git, start, commit) or start
             yield SideWork(name, base, await with_changes(git, commit, files))
 
@@ -449,11 +434,8 @@ async def _export_fetched(
 ) -> None:
     """Copy the history that the agent fetched from a remote and merged, unless it has a secret."""
     refs = await private.changed_refs()
-    tracking = [commit for ref, commit in refs.items() if ref.startswith("refs/remotes/")]
-    fetched = {
-        *tracking,
-        *re.findall(rf"^{_OID}", private.read("FETCH_HEAD", _MAX_LOG_BYTES), re.M),
-    }
+    fetched = {commit for ref, commit in refs.items() if ref.startswith("refs/remotes/")}
+    fetched.update(re.findall(rf"^{_OID}", private.read("FETCH_HEAD", _MAX_LOG_BYTES), re.M))
     for commit in (commit for commit in commits if commit in fetched):
         if not await _has_commit(private.source, commit):
             patches = await private.reader.run("log", "-p", "-m", "--text", commit, f"^{start}")
@@ -462,15 +444,13 @@ async def _export_fetched(
 
 
 def _before_amending(private: PrivateRepository, commit: Oid) -> Oid:
-    amendments = re.findall(
-        rf"^({_OID}) ({_OID}) .*\tcommit \(amend\)", _reflog(private, "HEAD"), re.M
-    )
-    for old, new in reversed(amendments):
+    amendment = rf"(?m)^({_OID}) ({_OID}) .*\tcommit \(amend\)"
+    for old, new in reversed(re.findall(amendment, _reflog(private))):
         commit = Oid(old) if new == commit else commit
     return commit
 
 
-def _reflog(private: PrivateRepository, ref: str) -> str:
+def _reflog(private: PrivateRepository, ref: str = "HEAD") -> str:
     return private.read(f"logs/{ref}", _MAX_LOG_BYTES)
 
 

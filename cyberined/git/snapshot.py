@@ -22,9 +22,8 @@ from pydantic import Field
 
 from cyberined.git.checkout import ignored_among
 from cyberined.git.command import Git, GitError, nul_terminated
-from cyberined.git.commits import graft, merge_trees, temporary_commit, tree_of
+from cyberined.git.commits import graft, merge_trees, object_format, temporary_commit, tree_of
 from cyberined.git.diff import (
-    ABSENT,
     EXECUTABLE,
     GITLINK,
     REGULAR,
@@ -110,7 +109,7 @@ class _Index:
         """Add, update or remove files as `git add` would, but store no secret."""
         # Git refuses a path whose directory has become a symbolic link.
         gone = await in_thread(_beyond_links, self.git.cwd, paths)
-        await self.set([f"0 {self._start}\t{path}" for path in gone])
+        await self.git.set_index_entries([f"0 {self._start}\t{path}" for path in gone])
         paths = [path for path in paths if path not in gone]
         plain, with_secrets = await in_thread(self._partition, paths, known or {})
         public = {one for one in set().union(*with_secrets.values()) if await self._is_public(one)}
@@ -123,11 +122,7 @@ class _Index:
         if plain:
             options = ("--add", "--remove", "--replace", "-z", "--stdin")
             await self.git.run("update-index", *options, stdin=nul_terminated(plain))
-        await self.set(entries)
-
-    async def set(self, entries: Sequence[str]) -> None:
-        if entries:
-            await self.git.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
+        await self.git.set_index_entries(entries)
 
     async def tree(self) -> Oid:
         return Oid(await self.git.text("write-tree"))
@@ -137,8 +132,8 @@ class _Index:
     ) -> tuple[list[str], dict[str, frozenset[bytes]]]:
         plain, with_secrets = [], {}
         for path in paths:
-            location = self.git.cwd / path
-            if path in known and _is_as_committed(location, known[path]):
+            on_disk = self.git.cwd / path
+            if path in known and _is_as_committed(on_disk, known[path]):
                 continue
             if found := self._secrets_in(path):
                 with_secrets[path] = frozenset(found)
@@ -147,17 +142,17 @@ class _Index:
         return plain, with_secrets
 
     def _secrets_in(self, path: str) -> list[bytes]:
-        location = self.git.cwd / path
+        on_disk = self.git.cwd / path
         with suppress(FileNotFoundError, NotADirectoryError):
             if not self._secrets:
                 return []
-            status, in_name = location.lstat(), self._secrets.found_in(os.fsencode(path))
+            status, in_name = on_disk.lstat(), self._secrets.found_in(os.fsencode(path))
             if stat.S_ISLNK(status.st_mode):
-                return in_name + self._secrets.found_in(os.fsencode(location.readlink()))
+                return in_name + self._secrets.found_in(os.fsencode(on_disk.readlink()))
             if not (stat.S_ISREG(status.st_mode) and status.st_size):
                 return in_name if stat.S_ISREG(status.st_mode) else []
             with (
-                location.open("rb") as file,
+                on_disk.open("rb") as file,
                 mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
             ):
                 return in_name + self._secrets.found_in(data)
@@ -171,17 +166,14 @@ class _Index:
         )
 
     async def _store_redacted(self, path: str, found: Collection[bytes]) -> str:
-        location = self.git.cwd / path
-        raw = (
-            os.fsencode(location.readlink())
-            if location.is_symlink()
-            else await in_thread(location.read_bytes)
-        )
+        on_disk = self.git.cwd / path
+        is_link = on_disk.is_symlink()
+        raw = os.fsencode(on_disk.readlink()) if is_link else await in_thread(on_disk.read_bytes)
         self.redacted[path] = content = await in_thread(self._secrets.remove, found, raw)
         name = os.fsdecode(self._secrets.remove(found, os.fsencode(path)))
-        how = "--no-filters" if location.is_symlink() else f"--path={name}"
+        how = "--no-filters" if is_link else f"--path={name}"
         blob = await self.git.text("hash-object", "-w", "--stdin", how, stdin=content)
-        return f"{_mode_of(location)} {blob}\t{name}"
+        return f"{_mode_of(on_disk)} {blob}\t{name}"
 
 
 async def record_setup_outputs(worktree: Worktree, start: Oid, secrets: Secrets) -> SetupOutputs:
@@ -227,7 +219,8 @@ async def snapshot(
         edited, entries = await _submodule_changes(worktree, private)
         untracked = await _untracked_by_the_job(index.git, staged)
         entries += [f"0 {start}\t{path}" for path in untracked]
-        await index.set(entries := entries + await _staged_modes(index.git, staged))
+        entries += await _staged_modes(index.git, staged)
+        await index.git.set_index_entries(entries)
         is_changed = status.modified or taken or entries
         tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
         redacted = dict(index.redacted)
@@ -241,7 +234,7 @@ async def snapshot(
         ]
         inner = await _inner_files(worktree, nested, edited)
         excluded = [*left_out, *ignored, *(path for paths in inner.values() for path in paths)]
-        await index.set([f"0 {start}\t{directory}" for directory in inner])
+        await index.git.set_index_entries([f"0 {start}\t{directory}" for directory in inner])
         await index.add(excluded)
         everything = await index.tree() if excluded or inner else tree
     bulky = []
@@ -269,23 +262,20 @@ async def tracked_files(
         added = [path for path in also if _is_file(worktree.path, path)]
         # A file that `setup` fills with a token stays as it was committed.
         await index.add([*status.modified, *added], status.modified, or_redacted=False)
-        tree = (
-            await index.tree()
-            if status.modified or added
-            else await tree_of(worktree.repo.git, start)
-        )
+        is_changed = status.modified or added
+        tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
     return tree, await in_thread(_ignored_work, worktree, status, set())
 
 
 def write_redacted(worktree: Worktree, redacted: dict[str, bytes]) -> None:
     """Take the secrets out of the files too, for a worktree that will be read again."""
     for path, content in redacted.items():
-        location = worktree.path / path
-        if location.is_symlink():
-            location.unlink()
-            location.symlink_to(os.fsdecode(content))
+        on_disk = worktree.path / path
+        if on_disk.is_symlink():
+            on_disk.unlink()
+            on_disk.symlink_to(os.fsdecode(content))
         else:
-            replace_file(location, content, stat.S_IMODE(location.stat().st_mode))
+            replace_file(on_disk, content, stat.S_IMODE(on_disk.stat().st_mode))
 
 
 async def size_so_far(worktree: Worktree, setup_outputs: SetupOutputs) -> Size | None:
@@ -326,20 +316,20 @@ async def _status(git: Git) -> _Status:
     return status
 
 
-def _is_as_committed(location: Path, entry: _Entry) -> bool:
+def _is_as_committed(on_disk: Path, entry: _Entry) -> bool:
     """Git calls a file modified if attributes that came later would store it differently."""
     with suppress(OSError):
-        if entry.mode != SYMLINK and _mode_of(location) == entry.mode and location.is_file():
-            header = f"blob {location.stat().st_size}\0".encode()
-            name = "sha1" if len(entry.blob) == 2 * hashlib.sha1().digest_size else "sha256"
-            with location.open("rb") as file:
+        if entry.mode != SYMLINK and _mode_of(on_disk) == entry.mode and on_disk.is_file():
+            header = f"blob {on_disk.stat().st_size}\0".encode()
+            name = object_format(entry.blob)
+            with on_disk.open("rb") as file:
                 digest = hashlib.file_digest(file, lambda: hashlib.new(name, header))
             return digest.hexdigest() == entry.blob
     return False
 
 
-def _mode_of(location: Path) -> str:
-    mode = location.lstat().st_mode
+def _mode_of(on_disk: Path) -> str:
+    mode = on_disk.lstat().st_mode
     return SYMLINK if stat.S_ISLNK(mode) else EXECUTABLE if mode & stat.S_IXUSR else REGULAR
 
 
@@ -351,12 +341,10 @@ def _beyond_links(top: Path, paths: Collection[str]) -> set[str]:
 
 def _is_file(top: Path, path: str) -> bool:
     """Say whether a path from a job's index names a file or a link that lies in the worktree."""
-    location = top / path
-    is_inside = location.parent.resolve() == top / PurePosixPath(path).parent
+    on_disk = top / path
+    is_inside = on_disk.parent.resolve() == top / PurePosixPath(path).parent
     return (
-        is_inside
-        and ".git" not in path.split("/")
-        and (location.is_symlink() or location.is_file())
+        is_inside and ".git" not in path.split("/") and (on_disk.is_symlink() or on_disk.is_file())
     )
 
 
@@ -390,7 +378,7 @@ async def _staged_modes(git: Git, staged: Sequence[Change]) -> list[str]:
         and one.new_mode in (REGULAR, EXECUTABLE)
     }
     present = await git.fields("ls-files", "--stage", "-z") if wanted else []
-    return [f"{one.new_mode} {one.new}\t{one.path}" for one in map(wanted.get, present) if one]
+    return [one.index_entry for one in map(wanted.get, present) if one]
 
 
 async def _submodule_changes(
@@ -400,9 +388,9 @@ async def _submodule_changes(
     edited, entries = {}, []
     submodules = submodules_of(private)
     for submodule in submodules:
-        path, location = submodule.path, worktree.path / submodule.path
+        path, on_disk = submodule.path, worktree.path / submodule.path
         is_outermost = not any(path.startswith(f"{other.path}/") for other in submodules)
-        if not is_real_directory(location) or location.resolve() != location:
+        if not is_real_directory(on_disk) or on_disk.resolve() != on_disk:
             entries += [f"0 {submodule.commit}\t{path}"] if is_outermost else []
             continue
         git, head = await submodule.git(worktree.path), await submodule.private.head()
@@ -423,12 +411,10 @@ async def _inner_files(
     listing = ("ls-files", "-z", "--others", "--exclude-standard")
     pending = list(nested)
     for directory in pending:
-        location = worktree.path / directory
-        unindexed = {
-            "GIT_WORK_TREE": str(location),
-            "GIT_INDEX_FILE": str(worktree.path.parent / "-"),
-        }
-        git = Git(location, {"GIT_DIR": str(worktree.repo.git_dir), **unindexed})
+        on_disk = worktree.path / directory
+        no_index = str(worktree.path.parent / "-")
+        unindexed = {"GIT_WORK_TREE": str(on_disk), "GIT_INDEX_FILE": no_index}
+        git = Git(on_disk, {"GIT_DIR": str(worktree.repo.git_dir), **unindexed})
         found[directory] = await git.fields(*listing)
         pending += [f"{directory}/{one[:-1]}" for one in found[directory] if one.endswith("/")]
     return {
@@ -463,7 +449,7 @@ def _may_be_bulky(top: Path, new: Sequence[str]) -> bool:
 async def _bulky(git: Git, start: Oid, made: list[Change]) -> list[str]:
     """List new files that are very large, and new directories of very many. Moves do not count."""
     moved = {one.old for one in made if one.deleted}
-    added = [one for one in made if one.old_mode == ABSENT and one.new not in moved]
+    added = [one for one in made if one.added and one.new not in moved]
     added = [one for one in added if one.new_mode != GITLINK]
     if not added:
         return []
@@ -539,31 +525,31 @@ def written_files(worktree: Path, ignored: str) -> list[str]:
 
 
 def _possible_work(worktree: Path, path: str) -> Iterator[str]:
-    location = worktree / path
-    if is_cache(path) or any(map(_ANYWHERE.fullmatch, path.split("/"))) or location.name == ".git":
+    on_disk = worktree / path
+    if is_cache(path) or any(map(_ANYWHERE.fullmatch, path.split("/"))) or on_disk.name == ".git":
         return
     if any(_is_output_directory(worktree, one) for one in PurePosixPath(path, "x").parents):
         return
-    if location.is_symlink() or location.is_file():
-        is_compiled = read_untrusted(location, 16).startswith(_COMPILED)
+    if on_disk.is_symlink() or on_disk.is_file():
+        is_compiled = read_untrusted(on_disk, 16).startswith(_COMPILED)
         if not (
-            is_compiled or (_OUTPUT_FILE.fullmatch(location.name) and not _FIXTURE.search(path))
+            is_compiled or (_OUTPUT_FILE.fullmatch(on_disk.name) and not _FIXTURE.search(path))
         ):
             yield path
-    elif location.is_dir() and os.access(location, os.R_OK | os.X_OK):
-        for entry in sorted(location.iterdir()):
+    elif on_disk.is_dir() and os.access(on_disk, os.R_OK | os.X_OK):
+        for entry in sorted(on_disk.iterdir()):
             yield from _possible_work(worktree, f"{path}/{entry.name}")
 
 
 def _is_output_directory(worktree: Path, path: PurePosixPath) -> bool:
-    location = worktree / path
-    if not (path.name and location.is_dir()):
+    on_disk = worktree / path
+    if not (path.name and on_disk.is_dir()):
         return False
-    if any(os.path.lexists(location / marker) for marker in _OUTPUT_MARKERS):
+    if any(os.path.lexists(on_disk / marker) for marker in _OUTPUT_MARKERS):
         return True
     return bool(_BESIDE_A_MANIFEST.fullmatch(path.name)) and (
-        location.parent == worktree
-        or any(_MANIFEST.fullmatch(one.name) for one in location.parent.iterdir())
+        on_disk.parent == worktree
+        or any(_MANIFEST.fullmatch(one.name) for one in on_disk.parent.iterdir())
     )
 
 

@@ -10,6 +10,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.command import Git, GitError, KilledError, nul_terminated
 from cyberined.git.commits import CYBERINE
 from cyberined.git.crash_recovery import change_refs
+from cyberined.git.diff import store_blob
 from cyberined.git.refs import RefBusyError, RefCache
 from cyberined.model.names import Oid
 from cyberined.system.tasks import Backoff
@@ -168,7 +169,7 @@ class CliStore:
         return Oid(await self._git.text("mktree", "-z", stdin=nul_terminated(lines)))
 
     async def write_blob(self, data: bytes) -> Oid:
-        return Oid(await self._git.text("hash-object", "-w", "--stdin", stdin=data))
+        return await store_blob(self._git, data)
 
     async def _was_applied(self, new: Oid, found: Oid | None) -> bool:
         """Say whether a killed git moved the ref first. Another writer may have built on that."""

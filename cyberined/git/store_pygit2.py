@@ -67,15 +67,10 @@ class Pygit2Store:
         return self._get(oid, pygit2.Blob).data
 
     async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
-        signature = _signature()
+        signature = pygit2.Signature(*CYBERINE)
         with _as_os_error():
-            return Oid(
-                str(
-                    self._repo.create_commit(
-                        None, signature, signature, message, tree, list(parents)
-                    )
-                )
-            )
+            oid = self._repo.create_commit(None, signature, signature, message, tree, list(parents))
+        return Oid(str(oid))
 
     async def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
         builder = self._repo.TreeBuilder()
@@ -129,7 +124,3 @@ def _as_os_error() -> Iterator[None]:
         yield
     except pygit2.GitError as error:
         raise OSError(str(error)) from None
-
-
-def _signature() -> pygit2.Signature:
-    return pygit2.Signature(*CYBERINE)

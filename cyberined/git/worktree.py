@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated, retry_if_killed
-from cyberined.git.commits import merge_trees
+from cyberined.git.commits import merge_trees, object_format
 from cyberined.git.crash_recovery import WorktreeList
 from cyberined.git.diff import GITLINK, changes, files_matching
 from cyberined.git.private_repository import PrivateRepository, gitfile_for, is_intact_index
@@ -64,11 +64,8 @@ async def git_on_files(repo: Repository, files: Path, git_dir: Path | None = Non
         "CYBERINE_ROOT": str(repo.root),
         "CYBERINE_GIT_DIR": str(repo.git_dir),
     }
-    return Git(
-        files,
-        env,
-        (*_PLAIN_INDEX, "core.safecrlf=false", "core.fsync=-reference,loose-object", *filters),
-    )
+    settings = (*_PLAIN_INDEX, "core.safecrlf=false", "core.fsync=-reference,loose-object")
+    return Git(files, env, (*settings, *filters))
 
 
 @dataclass(frozen=True)
@@ -120,8 +117,7 @@ class Worktree:
             index = self._save_pristine_index()
             merged = await merge_trees(await self.repo.merging_git(), ours, theirs)
             removals = (f"0 {ours}\t{path}" for path in merged.conflicts)
-            entries = nul_terminated([*removals, *merged.stages])
-            await git.run("update-index", "-z", "--index-info", stdin=entries)
+            await git.set_index_entries([*removals, *merged.stages])
             private.put_index(index)
             private.put("MERGE_HEAD", f"{theirs}\n".encode())
 
@@ -225,7 +221,6 @@ class Worktree:
 
 
 _FETCH_TIMEOUT = 3600
-_SHA1_DIGITS = 40
 
 
 @dataclass(frozen=True)
@@ -250,10 +245,8 @@ class Submodule:
         """Say whether its files are just those of a commit that others can get too."""
         reader = self.private.reader
         remotes = ("for-each-ref", "--count=1", f"--contains={commit}", "refs/remotes/")
-        if not (
-            await _has_object(self.private.source, commit)
-            or await reader.text(*remotes, ok=ANY_EXIT)
-        ):
+        is_in_source = await _has_object(self.private.source, commit)
+        if not (is_in_source or await reader.text(*remotes, ok=ANY_EXIT)):
             return False
         git = git.with_env(
             GIT_INDEX_FILE=str(self.private.reader_dir / "other-index"),
@@ -274,7 +267,7 @@ async def check_out_submodules(outer: PrivateRepository, worktree: Path, commit:
             continue
         async for name, path, url, pinned in _declared_submodules(parent, parent_commit):
             source = await _source(parent, owner, name, url, pinned)
-            private = PrivateRepository(source, outer.directory / "modules" / str(len(done)))
+            private = _private_for(outer, source, len(done))
             submodule = Submodule(prefix + path, pinned, private)
             await private.create(pinned)
             await in_thread(remove_tree, location := worktree / submodule.path)
@@ -291,14 +284,15 @@ async def check_out_submodules(outer: PrivateRepository, worktree: Path, commit:
 def submodules_of(outer: PrivateRepository) -> list[Submodule]:
     with suppress(FileNotFoundError, ValueError):
         listed = json.loads((outer.directory / "submodules.json").read_bytes())
-        directory = outer.directory / "modules"
         return [
-            Submodule(
-                path, commit, PrivateRepository(Repository(Path(at), None), directory / str(n))
-            )
-            for n, (path, commit, at) in enumerate(listed)
+            Submodule(path, commit, _private_for(outer, Repository(Path(source), None), number))
+            for number, (path, commit, source) in enumerate(listed)
         ]
     return []
+
+
+def _private_for(outer: PrivateRepository, source: Repository, number: int) -> PrivateRepository:
+    return PrivateRepository(source, outer.directory / "modules" / str(number))
 
 
 async def _declared_submodules(
@@ -327,17 +321,17 @@ async def _source(
     config = await parent.config()
     url = config.get(f"submodule.{name}.url") or url
     if url.startswith(("./", "../")):
-        scheme, separator, path = (config.get("remote.origin.url") or str(parent.root)).rpartition(
-            ":"
-        )
+        origin = config.get("remote.origin.url") or str(parent.root)
+        scheme, separator, path = origin.rpartition(":")
         slashes = "//" if path.startswith("//") else ""
         url = f"{scheme}{separator}{slashes}{posixpath.normpath(f'{path[len(slashes) :]}/{url}')}"
     copy = Repository(owner.git_dir / "cyberine" / "modules" / key_of(url), None)
     async with holding(owner.lock_path("modules"), _FETCH_TIMEOUT, what="the submodules"):
         copy.git_dir.mkdir(parents=True, exist_ok=True)
         if not await _has_object(copy, commit):
-            algorithm = "sha1" if len(commit) == _SHA1_DIGITS else "sha256"
-            await copy.create({"remote.origin.url": url}, f"--object-format={algorithm}")
+            await copy.create(
+                {"remote.origin.url": url}, f"--object-format={object_format(commit)}"
+            )
             # As git marks a URL that comes from .gitmodules, which limits its protocols.
             git = copy.git.with_env(GIT_PROTOCOL_FROM_USER="0", GIT_TERMINAL_PROMPT="0")
             await git.run("fetch", "--quiet", "origin", "+refs/heads/*:refs/heads/*")

@@ -266,20 +266,14 @@ class LocalWorker:
             read_only=spec.read_only and not is_command,
             many_programs=not (is_command or isinstance(engine, AgentCli)),
         )
-        environment.env = {
-            **environment.env,
-            **spec.variables(),
-            "CYBERINE_PROMPT_FILE": str(prompt_file(environment.scratch)),
-        }
+        prompt = {"CYBERINE_PROMPT_FILE": str(prompt_file(environment.scratch))}
+        environment.env = {**environment.env, **spec.variables(), **prompt}
         lease = lease.model_copy(update={"secrets": tuple(workspace.log.secrets.fingerprints())})
         started_at = time.monotonic()
 
         def save(*, durably: bool = True, **outcome: Any) -> Lease:
-            progress = {
-                "usage": environment.usage,
-                "seconds": time.monotonic() - started_at,
-                **outcome,
-            }
+            seconds = time.monotonic() - started_at
+            progress = {"usage": environment.usage, "seconds": seconds, **outcome}
             job = lease.job.model_copy(update=progress)
             current = lease.model_copy(update={"job": job, "activity": environment.activity})
             workspace.slot.write_lease(current, durably=durably)

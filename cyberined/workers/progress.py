@@ -88,10 +88,8 @@ async def running_steps(repo: Repository, run: RunId, sizes: DiffSizes) -> list[
         for slot, lease in Pool(repo).leases(run)
         if (progress := _progress_of(slot, lease)).at_work
     ]
-    return [
-        *local,
-        *(progress for _, progress in RemoteProgressStore(repo).entries(run) if progress.at_work),
-    ]
+    remote = (progress for _, progress in RemoteProgressStore(repo).entries(run))
+    return local + [progress for progress in remote if progress.at_work]
 
 
 def _progress_of(slot: Slot, lease: Lease) -> Progress:

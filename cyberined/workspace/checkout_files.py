@@ -270,10 +270,6 @@ class UserHooks:
 
     def _within_checkout(self, path: Path) -> Path | None:
         checkout = self.repo.checkout
-        if (
-            checkout
-            and path.is_relative_to(checkout)
-            and not path.is_relative_to(self.repo.git_dir)
-        ):
-            return path.relative_to(checkout)
+        if checkout and path.is_relative_to(checkout):
+            return None if path.is_relative_to(self.repo.git_dir) else path.relative_to(checkout)
         return None

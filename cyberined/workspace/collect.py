@@ -119,10 +119,10 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
 async def _hold_reasons(
     repo: Repository, lease: Lease, files: Snapshot, result: Oid, secrets: Secrets
 ) -> tuple[HoldReason, ...]:
-    def format_paths(paths: Sequence[str]) -> str:
+    def listed(paths: Sequence[str]) -> str:
         return abbreviate_list([escape_controls(secrets.redact_text(path)) for path in paths])
 
-    async def keep_files(
+    async def pin_files(
         kind: Literal["ignored", "large"], paths: Sequence[str], what: str, how: str
     ) -> HoldReason:
         aside, wanted = await changes(repo.git, files.tree, files.everything), set(paths)
@@ -136,26 +136,22 @@ async def _hold_reasons(
         ref = await pin(repo, lease.owner, f"{lease.job.name}-{kind}", commit)
         return HoldReason(
             kind=kind,
-            detail=f"{what} ({format_paths(paths)}), and are kept at {ref} ({how})",
+            detail=f"{what} ({listed(paths)}), and are kept at {ref} ({how})",
             files=commit,
             paths=tuple(map(utf8_safe, paths[: MAX_IGNORED_PATHS + 1])),
         )
 
     reasons = [reason for reason in lease.job.doubts if reason.kind == "secret"]
     if files.redacted:
-        detail = (
-            f"a secret was written to {format_paths(list(files.redacted))}, and is redacted there"
-        )
+        detail = f"a secret was written to {listed(list(files.redacted))}, and is redacted there"
         reasons = [HoldReason(kind="secret", detail=detail)]
     if files.ignored:
         how = "`land` takes them, unless given --take=none"
-        reasons.append(
-            await keep_files("ignored", files.ignored, "ignored files were written", how)
-        )
+        reasons.append(await pin_files("ignored", files.ignored, "ignored files were written", how))
     if files.bulky:
         how = "`land --take=all` takes them"
         reasons.append(
-            await keep_files("large", files.bulky, "very large additions were left out", how)
+            await pin_files("large", files.bulky, "very large additions were left out", how)
         )
     return tuple(reasons)
 

@@ -158,10 +158,8 @@ class Slot:
         worktree = self.worktree
         worktree.link()
         for submodule in submodules_of(self.private):
-            if (
-                is_real_directory(location := worktree.path / submodule.path)
-                and location.resolve() == location
-            ):
+            location = worktree.path / submodule.path
+            if is_real_directory(location) and location.resolve() == location:
                 location.chmod(0o755)
                 replace_file(location / ".git", gitfile_for(submodule.private.reader_dir))
 

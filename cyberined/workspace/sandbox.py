@@ -38,24 +38,12 @@ _TEMPORARY = (Path("/tmp"), Path("/var/tmp"))
 _CREDENTIALS = (
     *(".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".netrc", ".git-credentials"),
     *(".pypirc", ".password-store", ".cargo/credentials.toml", ".cache/huggingface/token"),
-    *(
-        ".config/anthropic",
-        ".config/gh",
-        ".config/glab-cli",
-        ".config/gcloud",
-        ".config/git/credentials",
-    ),
+    *(".config/anthropic", ".config/gh", ".config/glab-cli", ".config/gcloud"),
     *(".local/share/keyrings", ".claude", ".claude.json", ".codex", ".gemini", ".reasonix"),
-    *(".local/share/opencode", ".aider", ".aider.conf.yml", ".comate"),
+    *(".local/share/opencode", ".aider", ".aider.conf.yml", ".comate", ".config/git/credentials"),
 )
-# Through these sockets, a job could have a program started outside the sandbox.
-_ESCAPES = (
-    "/run/docker.sock",
-    "/run/podman",
-    "/run/containerd",
-    "/run/dbus",
-    "/run/systemd/private",
-)
+# Through these sockets in /run, a job could have a program started outside the sandbox.
+_ESCAPES = ("docker.sock", "podman", "containerd", "dbus", "systemd/private")
 _ESCAPE_VARIABLES = ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")
 _TOOL_DIRECTORY_VARIABLE = re.compile(r"CACHE|(HOME|DIR|PATH|ROOT|STORE|PREFIX|_ENV)$", re.I)
 _PROBE_SECONDS = 60
@@ -152,7 +140,8 @@ class JobSandbox:
         return [*arguments, "--chdir", str(self.cwd), "--setenv", "TMPDIR", "/tmp", "--"]
 
     def _hidden(self, env: Mapping[str, str]) -> list[Path]:
-        paths = [*(Path.home() / name for name in _CREDENTIALS), *map(Path, _ESCAPES)]
+        paths = [Path.home() / name for name in _CREDENTIALS]
+        paths += [Path("/run", name) for name in _ESCAPES]
         paths += [Path(env[name]) for name in _ESCAPE_VARIABLES if env.get(name, "")[:1] == "/"]
         paths += [Path(f"/run/user/{os.getuid()}"), config_home(), state_home()]
         paths += [visible_worktrees_home(), *self.sandbox.secrets, *self.hidden]

@@ -133,12 +133,9 @@ def redirected_to_worktree(slot: Slot, env: Mapping[str, str]) -> dict[str, str]
     (directory / "sitecustomize.py").write_text(template.replace("@PLACES@", ascii(places)))
     first = [str(directory), *filter(None, [changed.get("PYTHONPATH")])]
     search_path = changed.get("PATH", os.defpath).split(os.pathsep)
-    search_path = [
-        str(
-            _mirror_virtualenv(Path(entry).parent, directory / str(number), slot.repo.root) or entry
-        )
-        for number, entry in enumerate(search_path)
-    ]
+    for number, entry in enumerate(search_path):
+        mirror = _mirror_virtualenv(Path(entry).parent, directory / str(number), slot.repo.root)
+        search_path[number] = str(mirror or entry)
     return changed | {"PYTHONPATH": os.pathsep.join(first), "PATH": os.pathsep.join(search_path)}
 
 
@@ -175,11 +172,8 @@ def _mirror_virtualenv(venv: Path, mirror: Path, checkout: Path) -> Path | None:
 
 
 def _withheld(user_only: UserOnlySettings) -> Collection[str]:
-    return (
-        local_credentials(user_only).keys()
-        - local_model_keys(user_only).keys()
-        - set(user_only.pass_env)
-    )
+    exempt = {*local_model_keys(user_only), *user_only.pass_env}
+    return local_credentials(user_only).keys() - exempt
 
 
 def _cargo_shares_a_target(env: Mapping[str, str]) -> bool:
