@@ -54,7 +54,7 @@ class Client:
     def __init__(self, repo: Repository, directory: Path) -> None:
         self.repo, self._here = repo, Git(directory)
         self._open_runs: dict[str, Journal] = {}
-        self._sizes: progress.Sizes | None = None
+        self._sizes: progress.DiffSizes | None = None
 
     @classmethod
     async def open(cls, directory: str | Path = ".") -> Self:
@@ -112,12 +112,12 @@ class Client:
 
     def agents(self) -> "list[progress.Progress]":
         """List the agents and checks that are at work."""
-        return [step for step in progress.unsettled(self.repo) if step.at_work]
+        return [step for step in progress.in_flight_steps(self.repo) if step.at_work]
 
     async def progress_of(self, run: str) -> "list[progress.Progress]":
         """List those of one run, each with the size of its diff so far."""
-        self._sizes = self._sizes or progress.Sizes()
-        return await progress.at_work(self.repo, (await self._read(run)).run.id, self._sizes)
+        self._sizes = self._sizes or progress.DiffSizes()
+        return await progress.running_steps(self.repo, (await self._read(run)).run.id, self._sizes)
 
     def paused_engines(self) -> "list[engine_health.EngineHealth]":
         return engine_health.paused_engines()

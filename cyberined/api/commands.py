@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, StringConstraints
 from cyberined.config.files import read_user_settings
 from cyberined.engines.api.client import Dollars
 from cyberined.errors import CyberineError, UsageError
-from cyberined.git.left_out import missing_files
+from cyberined.git.snapshot import missing_files
 from cyberined.landing.land import revert
 from cyberined.lifecycle.admit import admit_pushed, configured
 from cyberined.lifecycle.finish import write_verdict

@@ -14,9 +14,9 @@ from cyberined.config.files import read_user_settings, register
 from cyberined.errors import CyberineError
 from cyberined.git.checkout import head_of
 from cyberined.git.commits import is_linear
-from cyberined.git.left_out import missing_files
 from cyberined.git.private_repository import snapshots_dir
 from cyberined.git.repository import Repository
+from cyberined.git.snapshot import missing_files
 from cyberined.git.store import set_ref
 from cyberined.model.base import now
 from cyberined.model.names import (
@@ -172,7 +172,7 @@ async def _is_obsolete(repo: Repository, run: Run) -> bool:
     if await missing_files(repo.git, run.result, run.doubts):
         return False
     if isinstance(run, LandedRun):
-        return not run.undone and await repo.is_on(run.landed, run.config.target)
+        return not run.undone and await repo.is_on_branch(run.landed, run.config.target)
     return set((await repo.refs(f"{RESULTS}{run.id}/")).values()) <= {run.result}
 
 
@@ -191,7 +191,7 @@ async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:
             if await repo.store.resolve(run.request_ref) == run.request:
                 refs[run.request_ref] = run.request
             if isinstance(run, AdmittedRun) and run.config.on_workers:
-                await remove_step_refs(repo, run, read_user_settings().trust)
+                await remove_step_refs(repo, run, read_user_settings().user_only)
         async for slot, _ in Pool(repo).reclaim(run_id):
             await slot.empty()
         for log_name, _ in RemoteProgressStore(repo).entries(run_id):

@@ -9,7 +9,7 @@ from typing import Literal
 from cyberined.api.commands import parse_command
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
-from cyberined.git.branch_preconditions import can_update_branch
+from cyberined.git.checkout import can_update_branch
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError, set_ref
 from cyberined.lifecycle.admit import (
@@ -124,7 +124,7 @@ class Reconciler:
             if await repo.store.resolve(ref) != oid:
                 return  # another daemon has executed it
             try:
-                await require_signature(repo.git, oid, read_user_settings().trust)
+                await require_signature(repo.git, oid, read_user_settings().user_only)
                 message = ""
                 with suppress(NoSuchObjectError):
                     message = (await repo.store.read_commit(oid)).message

@@ -8,13 +8,12 @@ from urllib.parse import unquote
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError, suggest
-from cyberined.git.branch_preconditions import BusyError
 from cyberined.git.branch_update import change_files
-from cyberined.git.checkout import has_applied, head_of, top_of
+from cyberined.git.checkout import BusyError, has_applied, head_of, top_of
 from cyberined.git.command import Git
 from cyberined.git.commits import graft
 from cyberined.git.diff import changes, diff_text
-from cyberined.git.left_out import missing_files
+from cyberined.git.snapshot import missing_files
 from cyberined.model.names import FINAL, Oid
 from cyberined.model.run import AdmittedRun, DecidedRun, LandedRun
 from cyberined.model.selection import TAKES
@@ -96,7 +95,9 @@ async def apply(journal: Journal, here: Git) -> list[str]:
     if not (top and head):
         raise UsageError("no commit is checked out here", hint="Use `cyberine land`.")
     git, settings = Git(top), run.config.settings
-    worker = LocalWorker(journal.repo, read_user_settings().trust, settings.limits.agents, run.id)
+    worker = LocalWorker(
+        journal.repo, read_user_settings().user_only, settings.limits.agents, run.id
+    )
     ours, setup = await graft(git, head, run.config.base), Setup.of(settings, run.config.start)
     merged = await worker.merge_trees(ours, run.result, setup, settings.limits.check_timeout)
     if merged.conflicts:

@@ -23,7 +23,7 @@ from cyberined.git.repository import Repository
 from cyberined.model.options import TASK_VARIABLE, Option
 from cyberined.model.parsing import decode, validate
 from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
-from cyberined.system.process import hand_over_terminal
+from cyberined.system.process import run_interactively
 
 if TYPE_CHECKING:
     from cyberined.api.commands import Command, Tell
@@ -184,7 +184,7 @@ async def _from_editor(repo: Repository) -> str:
         encoding="utf-8",
     )
     editor = await editor_of(repo.git)
-    if hand_over_terminal(["sh", "-c", f'{editor} "$@"', editor, str(path)]):
+    if run_interactively(["sh", "-c", f'{editor} "$@"', editor, str(path)]):
         raise UsageError(f"the editor ({editor}) failed", hint="Give the task with -F FILE.")
     return _typed(path)
 

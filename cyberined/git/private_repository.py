@@ -5,23 +5,34 @@ the job's refs, index and objects as plain data, through a second repository tha
 reach.
 """
 
-import asyncio
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from cyberined.git.command import ANY_EXIT, Git
-from cyberined.git.commits import CYBERINE
-from cyberined.git.config import Config, Setting, config_file
-from cyberined.git.repository import Repository
-from cyberined.model.names import BRANCHES, LANES, Oid, RunId
+from cyberined.git.command import ANY_EXIT, Git, GitError
+from cyberined.git.commits import (
+    CYBERINE,
+    independent,
+    is_ancestor,
+    merge_base,
+    merge_trees,
+    object_format,
+    temporary_commit,
+)
+from cyberined.git.diff import changes, files_matching, with_changes
+from cyberined.git.repository import Config, Repository, Setting, config_file
+from cyberined.git.store import NoSuchObjectError
+from cyberined.model.names import BRANCHES, Oid, RunId
+from cyberined.redaction import Secrets
 from cyberined.system.files import read_untrusted, remove_tree, replace_file, write_atomically
 from cyberined.system.locks import holding
+from cyberined.system.tasks import in_thread
 
 # These describe the user's own git directory and checkout, or let git log in somewhere.
 _NOT_COPIED = re.compile(
@@ -32,7 +43,7 @@ _NOT_COPIED = re.compile(
     r"|.*https?://[^/]*@.*|(sendemail\.(.*\.)?smtppass|.*token)"
 )
 _LOGIN_IN_URL = re.compile(r"(?<=^http://)[^/]*@|(?<=^https://)[^/]*@")
-_NOWHERE = "/dev/null/a-cyberine-job-cannot-push/"
+_UNREACHABLE_URL = "/dev/null/a-cyberine-job-cannot-push/"
 # An agent's commits need no signer, and must start nothing in the background.
 _JOB_SETTINGS = (
     Setting("commit.gpgsign", "false"),
@@ -43,9 +54,8 @@ _JOB_SETTINGS = (
     Setting("core.splitindex", "false"),
     Setting("index.skiphash", "false"),
     Setting("core.sparsecheckout", "false"),
-    Setting(f"url.{_NOWHERE}.pushinsteadof", ""),
+    Setting(f"url.{_UNREACHABLE_URL}.pushinsteadof", ""),
 )
-_SHA1_DIGITS = 40
 _MAX_REF_BYTES = 4096
 _MAX_INDEX_BYTES = 2**30
 _SNAPSHOT_TIMEOUT = 600
@@ -80,25 +90,26 @@ class PrivateRepository:
         return self.gitfile.exists()
 
     async def create(self, head: Oid, contest: RunId | None = None) -> None:
-        """Start afresh, with a detached HEAD. A contest's jobs all borrow from one snapshot."""
-        await asyncio.to_thread(remove_tree, self.directory)
+        """Create it anew, with a detached HEAD. A contest's jobs share one object snapshot."""
+        await in_thread(remove_tree, self.directory)
         config = await self.source.config()
         if contest:
-            store, first = await _snapshot(self.source, contest, head)
-            refs = (store / "refs").read_bytes()
+            objects_root, first = await _snapshot_objects(self.source, contest, head)
+            refs = (objects_root / "refs").read_bytes()
         else:
-            store, first, refs = self.source.git_dir, head, await _users_refs(self.source)
+            objects_root, first = self.source.git_dir, head
+            refs = await self.source.packed_user_refs()
         self.directory.mkdir(parents=True)
-        self.borrowed.symlink_to(store)
+        self.borrowed.symlink_to(objects_root)
         (self.directory / "refs-at-start").write_bytes(refs)
-        form = _format_settings(head)
+        base = _format_settings(head)
         alternates = [self.borrowed / "objects", *alternates_of(self.source.git_dir / "objects")]
-        self._initialise(self.git_dir, head, [*form, *self._job_settings(config)], alternates)
+        self._initialise(self.git_dir, head, [*base, *self._job_settings(config)], alternates)
         for name in ("refs/heads", "refs/tags", "hooks", "info"):
             (self.git_dir / name).mkdir(parents=True)
         (self.git_dir / "packed-refs").write_bytes(refs)
-        self._copy_repository_files(config)
-        self._initialise(self.reader_dir, head, form, [self.git_dir / "objects", *alternates])
+        await in_thread(self._copy_repository_files, config)
+        self._initialise(self.reader_dir, head, base, [self.git_dir / "objects", *alternates])
         for name in ("refs", "packed-refs"):
             (self.reader_dir / name).symlink_to(self.git_dir / name)
         if first != head:
@@ -114,13 +125,13 @@ class PrivateRepository:
         replace_file(self.git_dir / name, content)
 
     def put_index(self, index: Path) -> None:
-        # With its time, by which git tells the entries that it must not trust.
+        # With its mtime, by which git detects racily clean entries.
         self.put("index", index.read_bytes())
         shutil.copystat(index, self.git_dir / "index")
 
     def has_other_index_than(self, index: Path) -> bool:
         own = read_untrusted(self.git_dir / "index", _MAX_INDEX_BYTES)
-        return own != index.read_bytes() and is_whole_index(own)
+        return own != index.read_bytes() and is_intact_index(own)
 
     def switch_to(self, branch: str, commit: Oid) -> None:
         """Put HEAD on a branch, before any program has run here."""
@@ -151,10 +162,16 @@ class PrivateRepository:
 
     async def head(self) -> Oid | None:
         content = self.read("HEAD").strip()
-        if branch := re.fullmatch(r"ref: (refs/\S+)", content):
-            resolve = ("rev-parse", "--verify", "--quiet", branch[1])
-            return Oid(await self.reader.text(*resolve, ok=ANY_EXIT)) or None
-        return Oid(content) if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", content) else None
+        if branch := re.fullmatch(r"ref: (refs/[^\s\0]+)", content):
+            # This is polled while an agent works, and a branch that it made is mostly a loose ref.
+            content = "" if ".." in branch[1] else self.read(branch[1]).strip()
+            if not re.fullmatch(_OID, content):
+                return await self.resolve(branch[1])
+        return Oid(content) if re.fullmatch(_OID, content) else None
+
+    async def resolve(self, revision: str) -> Oid | None:
+        found = await self.reader.text("rev-parse", "-q", "--verify", revision, ok=ANY_EXIT)
+        return Oid(found) or None
 
     def read(self, name: str, limit: int = _MAX_REF_BYTES) -> str:
         return os.fsdecode(read_untrusted(self.git_dir / name, limit))
@@ -200,7 +217,7 @@ class PrivateRepository:
                 yield Setting(key, _LOGIN_IN_URL.sub("", value))
         yield from _JOB_SETTINGS
         for remote in config.by_name("remote", "url"):
-            yield Setting(f"remote.{remote}.pushurl", _NOWHERE)
+            yield Setting(f"remote.{remote}.pushurl", _UNREACHABLE_URL)
         if promisor := config.get("extensions.partialclone"):
             yield Setting(f"remote.{promisor}.promisor", "true")
         user_wide = (one.key for one in config.settings if one.scope in ("system", "global"))
@@ -220,8 +237,8 @@ class PrivateRepository:
                 shutil.copytree(entry, self.git_dir / entry.name)
 
 
-def is_whole_index(content: bytes) -> bool:
-    """Verify its checksum. Git does not, and reads a half-written index as one of other files."""
+def is_intact_index(content: bytes) -> bool:
+    """Verify an index's checksum. Git does not, and misreads a half-written index."""
     return any(
         digest(content[: -digest().digest_size]).digest() == content[-digest().digest_size :]
         for digest in (hashlib.sha1, hashlib.sha256)
@@ -248,31 +265,33 @@ def snapshots_dir(repo: Repository) -> Path:
     return repo.git_dir / "cyberine" / "snapshots"
 
 
-async def _snapshot(repo: Repository, contest: RunId, start: Oid) -> tuple[Path, Oid]:
+async def _snapshot_objects(repo: Repository, contest: RunId, start: Oid) -> tuple[Path, Oid]:
     """Link the objects as they are before a contest, so that none of its results is among them.
 
-    Returns where they are, and the commit that the contest began from.
+    Return where they are, and the commit that the contest began from.
     """
-    store = snapshots_dir(repo) / contest
+    objects_root = snapshots_dir(repo) / contest
     async with holding(repo.lock_path("snapshots"), _SNAPSHOT_TIMEOUT, what="the objects"):
-        if len(first := os.fsdecode(read_untrusted(store / "start", _MAX_REF_BYTES))) != len(start):
+        if len(first := os.fsdecode(read_untrusted(objects_root / "start", _MAX_REF_BYTES))) != len(
+            start
+        ):
             first = start
-            await asyncio.to_thread(remove_tree, store)
-            refs = await _users_refs(repo)
-            await asyncio.to_thread(_link_objects, repo.git_dir, store)
-            write_atomically(store / "refs", refs, durably=True)
-            write_atomically(store / "start", start, durably=True)
-    return store, Oid(first)
+            await in_thread(remove_tree, objects_root)
+            refs = await repo.packed_user_refs()
+            await in_thread(_link_objects, repo.git_dir, objects_root)
+            write_atomically(objects_root / "refs", refs, durably=True)
+            write_atomically(objects_root / "start", start, durably=True)
+    return objects_root, Oid(first)
 
 
-def _link_objects(git_dir: Path, store: Path) -> None:
+def _link_objects(git_dir: Path, objects_root: Path) -> None:
     # Packs last, and until they stay the same: `git gc` may be moving objects into them.
-    _link_tree(git_dir / "lfs/objects", store / "lfs/objects")
+    _link_tree(git_dir / "lfs/objects", objects_root / "lfs/objects")
     for directory in git_dir.glob("objects/[0-9a-f][0-9a-f]"):
-        _link_tree(directory, store / "objects" / directory.name)
+        _link_tree(directory, objects_root / "objects" / directory.name)
     packs, linked = git_dir / "objects/pack", None
     while linked != (listed := set(packs.glob("*.idx"))):
-        _link_tree(packs, store / "objects/pack")
+        _link_tree(packs, objects_root / "objects/pack")
         linked = listed
 
 
@@ -287,23 +306,155 @@ def _link_tree(source: Path, copy: Path) -> None:
                     shutil.copyfile(f"{parent}/{name}", f"{target}/{name}")
 
 
-async def _users_refs(repo: Repository) -> bytes:
-    """List the branches and tags as `packed-refs` does, without the lanes of any run."""
-    listing = ("for-each-ref", "--format=%(objectname) %(refname)")
-    found = await repo.git.run(*listing, BRANCHES, "refs/tags/", "refs/remotes/")
-    lanes = LANES.removeprefix("refs/heads").encode()
-    return b"".join(line for line in found.stdout.splitlines(keepends=True) if lanes not in line)
-
-
 def _parse_refs(listing: str) -> dict[str, Oid]:
     pairs = (line.partition(" ") for line in listing.split("\n") if line)
     return {ref: Oid(oid) for oid, _, ref in pairs}
 
 
 def _format_settings(commit: Oid) -> list[Setting]:
-    is_sha1 = len(commit) == _SHA1_DIGITS
+    is_sha1 = object_format(commit) == "sha1"
     return [
         Setting("core.repositoryformatversion", "0" if is_sha1 else "1"),
         Setting("core.bare", "false"),
         *([] if is_sha1 else [Setting("extensions.objectformat", "sha256")]),
     ]
+
+
+_OID = r"\b(?:[0-9a-f]{40}|[0-9a-f]{64})\b"
+_MAX_LOG_BYTES = 2**20
+_MAX_SIDE_WORK = 50
+
+
+class SideWork(NamedTuple):
+    name: str
+    base: Oid
+    """A commit of the user's repository."""
+    tree: Oid
+
+
+@dataclass(frozen=True)
+class AgentHistory:
+    """What an agent did with git in its private repository: commits, merges and resets."""
+
+    head: Oid | None = None
+    messages: Sequence[str] = ()
+    """The messages of its own commits, oldest first."""
+    merged: Sequence[Oid] = ()
+    """The tips of others' history that it merged. They are in the user's repository."""
+    fork: Oid | None = None
+    """The commit that it went back to, if its HEAD no longer descends from the start."""
+
+    @classmethod
+    async def read(cls, private: PrivateRepository, start: Oid, secrets: Secrets) -> Self:
+        """Read the history. If the agent damaged its repository, only the files count."""
+        with suppress(GitError):
+            return await cls._read(private, start, secrets)
+        return cls()
+
+    @classmethod
+    async def _read(cls, private: PrivateRepository, start: Oid, secrets: Secrets) -> Self:
+        git, head = private.reader, await private.head()
+        tips = [*filter(None, [head]), *re.findall(_OID, private.read("MERGE_HEAD"))]
+        if set(tips) <= {start}:
+            return cls(head)
+        log = ("log", "-z", "--reverse", "--no-show-signature", "--format=%H %P%n%B")
+        commits = {}
+        for entry in await git.fields(*log, *tips, f"^{start}"):
+            ids, _, message = entry.partition("\n")
+            commit, *parents = map(Oid, ids.split())
+            commits[commit] = (parents, message)
+        await _export_fetched(private, start, list(commits), secrets)
+        theirs = {commit for commit in commits if await _has_commit(private.source, commit)}
+        below = {parent for commit in theirs for parent in commits[commit][0]}
+        merged = [commit for commit in commits if commit in theirs - below]
+        if len(merged) > 1:
+            merged = await independent(private.source.git, merged)
+        own = [message for commit, (_, message) in commits.items() if commit not in theirs]
+        fork = None
+        descends = any(start in parents for parents, _ in commits.values()) or start in tips
+        # An amended commit leaves the files as they are.
+        moves = set(re.findall(r"\t(reset|checkout|rebase|commit \(amend)", _reflog(private)))
+        if head and not descends and moves != {"commit (amend"}:
+            fork = await merge_base(git, start, head)
+            # If it amended the commit that it went back to, it has the files of that one.
+            amended = _before_amending(private, next((c for c in commits if c not in theirs), head))
+            if amended not in commits and await is_ancestor(git, amended, start):
+                fork = None if amended == start else amended
+        return cls(head, own, merged, fork)
+
+
+async def without_rewind(
+    repo: Repository, start: Oid, history: AgentHistory, tree: Oid
+) -> Oid | None:
+    """Return `start` plus the agent's own changes, or None if the two conflict.
+
+    An agent that went back in history did not mean to revert what came after.
+    """
+    if history.fork is None:
+        return tree
+    git = await repo.merging_git()
+    later = {change.path for change in await changes(git, history.fork, start)}
+    if not later <= {change.path for change in await changes(git, start, tree)}:
+        return tree  # as after `reset --soft`, which leaves the files alone
+    merged = await merge_trees(git, start, await temporary_commit(git, tree, history.fork))
+    return None if merged.conflicts else merged.tree
+
+
+async def side_work(
+    private: PrivateRepository, start: Oid, history: AgentHistory
+) -> AsyncIterator[SideWork]:
+    """Yield the agent's work that is not in its HEAD's history."""
+    git = private.reader
+    with suppress(GitError):
+        refs = await private.changed_refs()
+        tips = {
+            ref.split("/", 2)[2]: commit
+            for ref, commit in refs.items()
+            if ref.startswith(("refs/heads/", "refs/tags/"))
+        }
+        left = re.findall(rf"(?m)^({_OID}) .*\tcheckout: moving from \1 ", _reflog(private))
+        tips |= {f"commit {commit[:12]}": Oid(commit) for commit in left}
+        stashes = re.findall(rf"^\w+ ({_OID})", _reflog(private, "refs/stash"), re.MULTILINE)
+        for number, stash in enumerate(reversed(stashes)):
+            tips[f"stash-{number}"] = Oid(stash)
+        for name, tip in list(tips.items())[:_MAX_SIDE_WORK]:
+            commit = await private.resolve(f"{tip}^{{commit}}")
+            if not commit or await _has_commit(private.source, commit):
+                continue
+            if history.head and await is_ancestor(git, commit, history.head):
+                continue
+            untracked = await private.resolve(f"{tip}^3") if tip in stashes else None
+            files = await files_matching(git, untracked, ["**"]) if untracked else []
+            base = await merge_base(git, start, commit) or start
+            yield SideWork(name, base, await with_changes(git, commit, files))
+
+
+async def _export_fetched(
+    private: PrivateRepository, start: Oid, commits: Sequence[Oid], secrets: Secrets
+) -> None:
+    """Copy the history that the agent fetched from a remote and merged, unless it has a secret."""
+    refs = await private.changed_refs()
+    fetched = {commit for ref, commit in refs.items() if ref.startswith("refs/remotes/")}
+    fetched.update(re.findall(rf"^{_OID}", private.read("FETCH_HEAD", _MAX_LOG_BYTES), re.M))
+    for commit in (commit for commit in commits if commit in fetched):
+        if not await _has_commit(private.source, commit):
+            patches = await private.reader.run("log", "-p", "-m", "--text", commit, f"^{start}")
+            if not secrets.found_in(patches.stdout):
+                await private.export(commit)
+
+
+def _before_amending(private: PrivateRepository, commit: Oid) -> Oid:
+    amendment = rf"(?m)^({_OID}) ({_OID}) .*\tcommit \(amend\)"
+    for old, new in reversed(re.findall(amendment, _reflog(private))):
+        commit = Oid(old) if new == commit else commit
+    return commit
+
+
+def _reflog(private: PrivateRepository, ref: str = "HEAD") -> str:
+    return private.read(f"logs/{ref}", _MAX_LOG_BYTES)
+
+
+async def _has_commit(repo: Repository, commit: Oid) -> bool:
+    with suppress(NoSuchObjectError):
+        return bool(await repo.store.read_commit(commit))
+    return False

@@ -1,10 +1,9 @@
-"""Reading a job's work out of its worktree, without letting a secret into git.
+"""Reading a job's work out of its worktree, without secrets, build output or what `setup` made.
 
 The files are what counts, whether the agent committed them, staged them or did neither. Its own
 commits are not taken over, so neither is a secret that one of them held for a moment.
 """
 
-import asyncio
 import hashlib
 import mmap
 import os
@@ -13,7 +12,7 @@ import shutil
 import stat
 import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -21,12 +20,10 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from cyberined.git.build_output import is_cache, written_files
 from cyberined.git.checkout import ignored_among
 from cyberined.git.command import Git, GitError, nul_terminated
-from cyberined.git.commits import graft, merge_trees, temporary_commit, tree_of
+from cyberined.git.commits import graft, merge_trees, object_format, temporary_commit, tree_of
 from cyberined.git.diff import (
-    ABSENT,
     EXECUTABLE,
     GITLINK,
     REGULAR,
@@ -38,12 +35,13 @@ from cyberined.git.diff import (
     with_changes,
 )
 from cyberined.git.private_repository import PrivateRepository
-from cyberined.git.submodules import submodules_of
-from cyberined.git.worktree import Worktree
+from cyberined.git.worktree import Worktree, submodules_of
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import Oid
+from cyberined.model.selection import HoldReason
 from cyberined.redaction import Secrets
-from cyberined.system.files import is_real_directory, replace_file
+from cyberined.system.files import is_real_directory, read_untrusted, replace_file
+from cyberined.system.tasks import in_thread
 from cyberined.text import utf8_safe
 
 MAX_NEW_FILE_BYTES = 25 * 2**20
@@ -63,7 +61,7 @@ class SetupOutputs(FrozenModel):
 
     def includes(self, paths: Iterable[str]) -> set[str]:
         listed = set(self.paths)
-        return {path for path in paths if lies_in(utf8_safe(path), listed)}
+        return {path for path in paths if is_within(utf8_safe(path), listed)}
 
 
 @dataclass(frozen=True)
@@ -110,10 +108,10 @@ class _Index:
     ) -> None:
         """Add, update or remove files as `git add` would, but store no secret."""
         # Git refuses a path whose directory has become a symbolic link.
-        gone = await asyncio.to_thread(_beyond_links, self.git.cwd, paths)
-        await self.set([f"0 {self._start}\t{path}" for path in gone])
+        gone = await in_thread(_beyond_links, self.git.cwd, paths)
+        await self.git.set_index_entries([f"0 {self._start}\t{path}" for path in gone])
         paths = [path for path in paths if path not in gone]
-        plain, with_secrets = await asyncio.to_thread(self._sort, paths, known or {})
+        plain, with_secrets = await in_thread(self._partition, paths, known or {})
         public = {one for one in set().union(*with_secrets.values()) if await self._is_public(one)}
         entries = []
         for path, found in with_secrets.items():
@@ -124,22 +122,18 @@ class _Index:
         if plain:
             options = ("--add", "--remove", "--replace", "-z", "--stdin")
             await self.git.run("update-index", *options, stdin=nul_terminated(plain))
-        await self.set(entries)
-
-    async def set(self, entries: Sequence[str]) -> None:
-        if entries:
-            await self.git.run("update-index", "-z", "--index-info", stdin=nul_terminated(entries))
+        await self.git.set_index_entries(entries)
 
     async def tree(self) -> Oid:
         return Oid(await self.git.text("write-tree"))
 
-    def _sort(
+    def _partition(
         self, paths: Collection[str], known: dict[str, _Entry]
     ) -> tuple[list[str], dict[str, frozenset[bytes]]]:
         plain, with_secrets = [], {}
         for path in paths:
-            place = self.git.cwd / path
-            if path in known and _is_as_committed(place, known[path]):
+            on_disk = self.git.cwd / path
+            if path in known and _is_as_committed(on_disk, known[path]):
                 continue
             if found := self._secrets_in(path):
                 with_secrets[path] = frozenset(found)
@@ -148,16 +142,19 @@ class _Index:
         return plain, with_secrets
 
     def _secrets_in(self, path: str) -> list[bytes]:
-        place = self.git.cwd / path
+        on_disk = self.git.cwd / path
         with suppress(FileNotFoundError, NotADirectoryError):
             if not self._secrets:
                 return []
-            status, in_name = place.lstat(), self._secrets.found_in(os.fsencode(path))
+            status, in_name = on_disk.lstat(), self._secrets.found_in(os.fsencode(path))
             if stat.S_ISLNK(status.st_mode):
-                return in_name + self._secrets.found_in(os.fsencode(place.readlink()))
+                return in_name + self._secrets.found_in(os.fsencode(on_disk.readlink()))
             if not (stat.S_ISREG(status.st_mode) and status.st_size):
                 return in_name if stat.S_ISREG(status.st_mode) else []
-            with place.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            with (
+                on_disk.open("rb") as file,
+                mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+            ):
                 return in_name + self._secrets.found_in(data)
         return []
 
@@ -169,16 +166,17 @@ class _Index:
         )
 
     async def _store_redacted(self, path: str, found: Collection[bytes]) -> str:
-        place = self.git.cwd / path
-        raw = os.fsencode(place.readlink()) if place.is_symlink() else place.read_bytes()
-        self.redacted[path] = content = self._secrets.remove(found, raw)
+        on_disk = self.git.cwd / path
+        is_link = on_disk.is_symlink()
+        raw = os.fsencode(on_disk.readlink()) if is_link else await in_thread(on_disk.read_bytes)
+        self.redacted[path] = content = await in_thread(self._secrets.remove, found, raw)
         name = os.fsdecode(self._secrets.remove(found, os.fsencode(path)))
-        how = "--no-filters" if place.is_symlink() else f"--path={name}"
+        how = "--no-filters" if is_link else f"--path={name}"
         blob = await self.git.text("hash-object", "-w", "--stdin", how, stdin=content)
-        return f"{_mode_of(place)} {blob}\t{name}"
+        return f"{_mode_of(on_disk)} {blob}\t{name}"
 
 
-async def note_provided(worktree: Worktree, start: Oid, secrets: Secrets) -> SetupOutputs:
+async def record_setup_outputs(worktree: Worktree, start: Oid, secrets: Secrets) -> SetupOutputs:
     """Record what is in a worktree beside the files of its commit."""
     async with _own_index(worktree, start, secrets) as index:
         status = await _status(index.git)
@@ -188,7 +186,7 @@ async def note_provided(worktree: Worktree, start: Oid, secrets: Secrets) -> Set
     return SetupOutputs(
         paths=tuple(map(utf8_safe, status.untracked + status.ignored)),
         tree=tree,
-        stamps={utf8_safe(path): _written(worktree, path) for path in files},
+        stamps={utf8_safe(path): _mtime(worktree, path) for path in files},
     )
 
 
@@ -196,7 +194,7 @@ async def snapshot(
     worktree: Worktree,
     private: PrivateRepository,
     start: Oid,
-    provided: SetupOutputs,
+    setup_outputs: SetupOutputs,
     secrets: Secrets,
     staged: Sequence[Change],
 ) -> Snapshot:
@@ -205,10 +203,10 @@ async def snapshot(
         status = await _status(index.git)
         forced = [one.path for one in staged if one.added and _is_file(worktree.path, one.path)]
         forced = sorted(set(forced) - set(status.untracked))
-        from_setup = provided.includes([*status.untracked, *status.ignored, *forced])
+        from_setup = setup_outputs.includes([*status.untracked, *status.ignored, *forced])
         new = [one for one in status.untracked if one not in from_setup and not is_cache(one)]
         nested = [path.rstrip("/") for path in new if path.endswith("/")]
-        hidden = await asyncio.to_thread(_ignored_work, worktree, status, from_setup)
+        hidden = await in_thread(_ignored_work, worktree, status, from_setup)
         left_out = [path for path in hidden if _KEY_FILE.fullmatch(PurePosixPath(path).name)]
         forced = [path for path in forced if path not in from_setup and path not in left_out]
         # Output that the agent staged along with all else, by `git add -f .`, may be meant or not.
@@ -221,41 +219,37 @@ async def snapshot(
         edited, entries = await _submodule_changes(worktree, private)
         untracked = await _untracked_by_the_job(index.git, staged)
         entries += [f"0 {start}\t{path}" for path in untracked]
-        await index.set(entries := entries + await _staged_modes(index.git, staged))
+        entries += await _staged_modes(index.git, staged)
+        await index.git.set_index_entries(entries)
         is_changed = status.modified or taken or entries
-        tree = await index.tree() if is_changed else await tree_of(index.git, start)
+        tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
         redacted = dict(index.redacted)
 
-        left_out += [
-            file
-            for path in sorted(untracked)
-            if path in status.modified
-            and not _is_as_committed(worktree.path / path, status.modified[path])
-            for file in written_files(worktree.path, path)
-        ]
+        if untracked:
+            left_out += await in_thread(_edited_among, worktree, status, untracked)
         left_out += [
             path
             for path in status.untracked
-            if provided.stamps.get(utf8_safe(path)) not in (None, _written(worktree, path))
+            if setup_outputs.stamps.get(utf8_safe(path)) not in (None, _mtime(worktree, path))
         ]
         inner = await _inner_files(worktree, nested, edited)
-        aside = [*left_out, *ignored, *(path for paths in inner.values() for path in paths)]
-        await index.set([f"0 {start}\t{directory}" for directory in inner])
-        await index.add(aside)
-        everything = await index.tree() if aside or inner else tree
-    git = await worktree.repo.merging_git()
+        excluded = [*left_out, *ignored, *(path for paths in inner.values() for path in paths)]
+        await index.git.set_index_entries([f"0 {start}\t{directory}" for directory in inner])
+        await index.add(excluded)
+        everything = await index.tree() if excluded or inner else tree
     bulky = []
-    if provided.tree or _may_be_bulky(worktree.path, taken):
+    if setup_outputs.tree or _may_be_bulky(worktree.path, taken):
+        git = await worktree.repo.merging_git()
         made = wanted = await changes(git, start, tree)
-        if provided.tree:
-            wanted = await _without_setup(git, start, provided.tree, tree, made)
+        if setup_outputs.tree:
+            wanted = await _without_setup(git, start, setup_outputs.tree, tree, made)
         bulky = await _bulky(git, start, wanted)
-        wanted = [one for one in wanted if not lies_in(one.path, bulky)]
+        wanted = [one for one in wanted if not is_within(one.path, bulky)]
         tree = tree if wanted == made else await with_changes(git, start, wanted)
         kept = {one.path for one in wanted}
         redacted = {path: content for path, content in redacted.items() if path in kept}
     left_out += [f"{directory}/" for directory in inner]
-    redacted |= {path: index.redacted[path] for path in aside if path in index.redacted}
+    redacted |= {path: index.redacted[path] for path in excluded if path in index.redacted}
     return Snapshot(tree, everything, left_out, ignored, bulky, redacted)
 
 
@@ -268,28 +262,29 @@ async def tracked_files(
         added = [path for path in also if _is_file(worktree.path, path)]
         # A file that `setup` fills with a token stays as it was committed.
         await index.add([*status.modified, *added], status.modified, or_redacted=False)
-        tree = await index.tree() if status.modified or added else await tree_of(index.git, start)
-    return tree, await asyncio.to_thread(_ignored_work, worktree, status, set())
+        is_changed = status.modified or added
+        tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
+    return tree, await in_thread(_ignored_work, worktree, status, set())
 
 
 def write_redacted(worktree: Worktree, redacted: dict[str, bytes]) -> None:
     """Take the secrets out of the files too, for a worktree that will be read again."""
     for path, content in redacted.items():
-        place = worktree.path / path
-        if place.is_symlink():
-            place.unlink()
-            place.symlink_to(os.fsdecode(content))
+        on_disk = worktree.path / path
+        if on_disk.is_symlink():
+            on_disk.unlink()
+            on_disk.symlink_to(os.fsdecode(content))
         else:
-            replace_file(place, content, stat.S_IMODE(place.stat().st_mode))
+            replace_file(on_disk, content, stat.S_IMODE(on_disk.stat().st_mode))
 
 
-async def size_so_far(worktree: Worktree, provided: SetupOutputs) -> Size | None:
-    """For an onlooker: it stores nothing, and gives up if the worktree changes hands meanwhile."""
+async def size_so_far(worktree: Worktree, setup_outputs: SetupOutputs) -> Size | None:
+    """Measure an agent's diff so far, storing nothing. Return None if the worktree is reset."""
     with suppress(GitError, OSError):
         async with _own_index(worktree, Oid("HEAD"), Secrets()) as index:
             git = index.git.with_env(GIT_LITERAL_PATHSPECS="1")
             others = await git.fields("ls-files", "-z", "--others", "--exclude-standard")
-            if new := {path for path in others if path[-1] != "/"} - provided.includes(others):
+            if new := {path for path in others if path[-1] != "/"} - setup_outputs.includes(others):
                 adding = ("add", "--intent-to-add", "--pathspec-from-file=-", "--pathspec-file-nul")
                 await git.run(*adding, stdin=nul_terminated(new))
             numstat = await git.text("diff-files", "--numstat", "--ignore-submodules=all")
@@ -321,39 +316,51 @@ async def _status(git: Git) -> _Status:
     return status
 
 
-def _is_as_committed(place: Path, entry: _Entry) -> bool:
+def _is_as_committed(on_disk: Path, entry: _Entry) -> bool:
     """Git calls a file modified if attributes that came later would store it differently."""
     with suppress(OSError):
-        if entry.mode != SYMLINK and _mode_of(place) == entry.mode and place.is_file():
-            header = f"blob {place.stat().st_size}\0".encode()
-            name = "sha1" if len(entry.blob) == 2 * hashlib.sha1().digest_size else "sha256"
-            with place.open("rb") as file:
+        if entry.mode != SYMLINK and _mode_of(on_disk) == entry.mode and on_disk.is_file():
+            header = f"blob {on_disk.stat().st_size}\0".encode()
+            name = object_format(entry.blob)
+            with on_disk.open("rb") as file:
                 digest = hashlib.file_digest(file, lambda: hashlib.new(name, header))
             return digest.hexdigest() == entry.blob
     return False
 
 
-def _mode_of(place: Path) -> str:
-    mode = place.lstat().st_mode
+def _mode_of(on_disk: Path) -> str:
+    mode = on_disk.lstat().st_mode
     return SYMLINK if stat.S_ISLNK(mode) else EXECUTABLE if mode & stat.S_IXUSR else REGULAR
 
 
 def _beyond_links(top: Path, paths: Collection[str]) -> set[str]:
     directories = {up for path in paths for up in PurePosixPath(path).parents[:-1]}
     links = {f"{directory}/" for directory in directories if (top / directory).is_symlink()}
-    return {path for path in paths if lies_in(path, links)} if links else set()
+    return {path for path in paths if is_within(path, links)} if links else set()
 
 
 def _is_file(top: Path, path: str) -> bool:
     """Say whether a path from a job's index names a file or a link that lies in the worktree."""
-    place = top / path
-    is_inside = place.parent.resolve() == top / PurePosixPath(path).parent
-    return is_inside and ".git" not in path.split("/") and (place.is_symlink() or place.is_file())
+    on_disk = top / path
+    is_inside = on_disk.parent.resolve() == top / PurePosixPath(path).parent
+    return (
+        is_inside and ".git" not in path.split("/") and (on_disk.is_symlink() or on_disk.is_file())
+    )
 
 
 def _ignored_work(worktree: Worktree, status: _Status, from_setup: set[str]) -> list[str]:
     own = (path for path in status.ignored if path not in from_setup)
     return [file for path in own for file in written_files(worktree.path, path)]
+
+
+def _edited_among(worktree: Worktree, status: _Status, paths: Iterable[str]) -> list[str]:
+    return [
+        file
+        for path in sorted(paths)
+        if path in status.modified
+        and not _is_as_committed(worktree.path / path, status.modified[path])
+        for file in written_files(worktree.path, path)
+    ]
 
 
 async def _untracked_by_the_job(git: Git, staged: Sequence[Change]) -> set[str]:
@@ -371,7 +378,7 @@ async def _staged_modes(git: Git, staged: Sequence[Change]) -> list[str]:
         and one.new_mode in (REGULAR, EXECUTABLE)
     }
     present = await git.fields("ls-files", "--stage", "-z") if wanted else []
-    return [f"{one.new_mode} {one.new}\t{one.path}" for one in map(wanted.get, present) if one]
+    return [one.index_entry for one in map(wanted.get, present) if one]
 
 
 async def _submodule_changes(
@@ -381,9 +388,9 @@ async def _submodule_changes(
     edited, entries = {}, []
     submodules = submodules_of(private)
     for submodule in submodules:
-        path, place = submodule.path, worktree.path / submodule.path
+        path, on_disk = submodule.path, worktree.path / submodule.path
         is_outermost = not any(path.startswith(f"{other.path}/") for other in submodules)
-        if not is_real_directory(place) or place.resolve() != place:
+        if not is_real_directory(on_disk) or on_disk.resolve() != on_disk:
             entries += [f"0 {submodule.commit}\t{path}"] if is_outermost else []
             continue
         git, head = await submodule.git(worktree.path), await submodule.private.head()
@@ -404,9 +411,10 @@ async def _inner_files(
     listing = ("ls-files", "-z", "--others", "--exclude-standard")
     pending = list(nested)
     for directory in pending:
-        place = worktree.path / directory
-        unindexed = {"GIT_WORK_TREE": str(place), "GIT_INDEX_FILE": str(worktree.path.parent / "-")}
-        git = Git(place, {"GIT_DIR": str(worktree.repo.git_dir), **unindexed})
+        on_disk = worktree.path / directory
+        no_index = str(worktree.path.parent / "-")
+        unindexed = {"GIT_WORK_TREE": str(on_disk), "GIT_INDEX_FILE": no_index}
+        git = Git(on_disk, {"GIT_DIR": str(worktree.repo.git_dir), **unindexed})
         found[directory] = await git.fields(*listing)
         pending += [f"{directory}/{one[:-1]}" for one in found[directory] if one.endswith("/")]
     return {
@@ -441,7 +449,7 @@ def _may_be_bulky(top: Path, new: Sequence[str]) -> bool:
 async def _bulky(git: Git, start: Oid, made: list[Change]) -> list[str]:
     """List new files that are very large, and new directories of very many. Moves do not count."""
     moved = {one.old for one in made if one.deleted}
-    added = [one for one in made if one.old_mode == ABSENT and one.new not in moved]
+    added = [one for one in made if one.added and one.new not in moved]
     added = [one for one in added if one.new_mode != GITLINK]
     if not added:
         return []
@@ -457,15 +465,102 @@ async def _bulky(git: Git, start: Oid, made: list[Change]) -> list[str]:
         if directory not in existing
         and (count > MAX_FILES_IN_A_NEW_DIRECTORY or directory.endswith("node_modules"))
     }
-    return sorted(one for one in (*large, *full) if not lies_in(one.rstrip("/"), full))
+    return sorted(one for one in (*large, *full) if not is_within(one.rstrip("/"), full))
 
 
-def _written(worktree: Worktree, path: str) -> int:
+def _mtime(worktree: Worktree, path: str) -> int:
     return (worktree.path / path).lstat().st_mtime_ns
 
 
-def lies_in(path: str, listed: Collection[str]) -> bool:
+def is_within(path: str, listed: Collection[str]) -> bool:
     """Say whether the path is listed, or lies in a directory that is listed with a slash."""
     return path in listed or any(
         f"{directory}/" in listed for directory in PurePosixPath(path).parents
     )
+
+
+_CACHE = re.compile(r"__pycache__|\.(pytest|mypy|ruff)_cache|\.DS_Store|.*\.py[co]")
+_ANYWHERE = re.compile(
+    r"node_modules|.*\.(egg-info|dist-info|dSYM|xcuserdata)|cmake-build-.*|CMakeFiles|bazel-.*"
+    r"|htmlcov|test-results|playwright-report|\.(?!github$|config$|env)[^/]*(cache|coverage).*"
+    r"|\.(tox|nox|venv|eggs|hypothesis|gradle|next|nuxt|turbo|svelte-kit|nyc_output|terraform|idea"
+    r"|vscode|claude|codex|gemini|opencode|reasonix|aider.*|husky|yarn|pnp\..*|pnpm-store|bundle"
+    r"|dart_tool|stack-work|build|vite|deps|libs|dirstamp|benchmarks|kotlin|swiftpm)"
+)
+_BESIDE_A_MANIFEST = re.compile(
+    r"_?build.*|dist|target|out|bin|obj|coverage|vendor|deps|tmp|temp|logs?|site|venv|reports?"
+    r"|Debug|Release|zig-out|dist-newstyle"
+)
+_MANIFEST = re.compile(
+    r"package\.json|pyproject\.toml|setup\.py|Cargo\.toml|go\.mod|pom\.xml|build\.gradle(\.kts)?"
+    r"|Makefile|CMakeLists\.txt|meson\.build|mix\.exs|Gemfile|composer\.json|conf\.py|.*\.\w+proj"
+)
+_OUTPUT_FILE = re.compile(
+    r".*\.(o|obj|a|so|dylib|dll|exe|d|lo|la|class|beam|elc|gc(da|no|ov)|prof|profraw|out|log|pid"
+    r"|tmp|bak|orig|rej|sw[op]|map|tsbuildinfo|whl|tgz|lock|(db|sqlite3?)-(wal|shm|journal))|.*~"
+    r"|coverage\..*|lcov\.info|junit.*\.xml|package-lock\.json|CMakeCache\.txt|config\.status"
+)
+_FIXTURE = re.compile(r"(^|/)(tests?|specs?|testdata|_*fixtures_*)/.*\.(log|out|map|lock|tgz)$")
+_OUTPUT_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg", "CMakeCache.txt")
+_COMPILED = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"!<arch>", b"SQLite format 3")
+_MAX_WRITTEN_FILES = 2000
+
+
+def is_cache(path: str) -> bool:
+    """Say whether a file is never work, even in a project that does not ignore it."""
+    return any(map(_CACHE.fullmatch, path.split("/")))
+
+
+def written_files(worktree: Path, ignored: str) -> list[str]:
+    """List the files at an ignored path that are not plainly build output.
+
+    An ignore rule alone does not tell: `lib/` is meant for a build, but hides `src/lib/app.py`.
+    """
+    found = []
+    for path in _possible_work(worktree, ignored.rstrip("/")):
+        found.append(path)
+        if len(found) > _MAX_WRITTEN_FILES:
+            return []
+    return found
+
+
+def _possible_work(worktree: Path, path: str) -> Iterator[str]:
+    on_disk = worktree / path
+    if is_cache(path) or any(map(_ANYWHERE.fullmatch, path.split("/"))) or on_disk.name == ".git":
+        return
+    if any(_is_output_directory(worktree, one) for one in PurePosixPath(path, "x").parents):
+        return
+    if on_disk.is_symlink() or on_disk.is_file():
+        is_compiled = read_untrusted(on_disk, 16).startswith(_COMPILED)
+        if not (
+            is_compiled or (_OUTPUT_FILE.fullmatch(on_disk.name) and not _FIXTURE.search(path))
+        ):
+            yield path
+    elif on_disk.is_dir() and os.access(on_disk, os.R_OK | os.X_OK):
+        for entry in sorted(on_disk.iterdir()):
+            yield from _possible_work(worktree, f"{path}/{entry.name}")
+
+
+def _is_output_directory(worktree: Path, path: PurePosixPath) -> bool:
+    on_disk = worktree / path
+    if not (path.name and on_disk.is_dir()):
+        return False
+    if any(os.path.lexists(on_disk / marker) for marker in _OUTPUT_MARKERS):
+        return True
+    return bool(_BESIDE_A_MANIFEST.fullmatch(path.name)) and (
+        on_disk.parent == worktree
+        or any(_MANIFEST.fullmatch(one.name) for one in on_disk.parent.iterdir())
+    )
+
+
+async def missing_files(git: Git, result: Oid, hold_reasons: Iterable[HoldReason]) -> list[Change]:
+    """List the hold reasons' files that the result lacks, each in its latest version.
+
+    One that the result has was added by a later job, so the result's version is the newer.
+    """
+    missing: dict[str, Change] = {}
+    for commit in (reason.files for reason in hold_reasons if reason.files):
+        own = {one.path for one in await changes(git, Oid(f"{commit}^"), commit)}
+        added = (one for one in await changes(git, result, commit) if one.added)
+        missing |= {one.path: one for one in added if one.path in own}
+    return list(missing.values())

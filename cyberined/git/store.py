@@ -1,12 +1,19 @@
-"""The narrow way to cyberine's own objects and refs, and what is built on it alone."""
+"""The store of cyberine's own objects and refs, and its implementation through the git CLI."""
 
-import asyncio
-import random
+import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from cyberined.errors import CyberineError
+from cyberined.git.command import Git, GitError, KilledError, nul_terminated
+from cyberined.git.commits import CYBERINE
+from cyberined.git.crash_recovery import change_refs
+from cyberined.git.diff import store_blob
+from cyberined.git.refs import RefBusyError, RefCache
 from cyberined.model.names import Oid
+from cyberined.system.tasks import Backoff
 
 FILE_MODE = 0o100644
 TREE_MODE = 0o040000
@@ -29,16 +36,12 @@ class NoSuchObjectError(LookupError):
     """The object is missing, or is of another type."""
 
 
-class RefBusyError(Exception):
-    """The ref could not be written just now, most often because someone holds its lock."""
-
-
 def broken_ref(ref: str) -> CyberineError:
     return CyberineError(f"{ref} is damaged", hint="`cyberine doctor` says how to repair it.")
 
 
 class Store(Protocol):
-    """Each write reaches the disk before it returns, so no ref outlasts what it points to."""
+    """Reads and writes objects and refs. Each write is durable, so no ref outlasts its object."""
 
     async def resolve(self, ref: str) -> Oid | None: ...
 
@@ -52,7 +55,7 @@ class Store(Protocol):
     async def read_blob(self, oid: Oid) -> bytes: ...
 
     async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
-        """A commit in cyberine's own name, for its records."""
+        """Write a commit in cyberine's own name, for its records."""
 
     async def write_tree(self, entries: Mapping[str, Entry]) -> Oid: ...
 
@@ -62,25 +65,23 @@ class Store(Protocol):
 async def update_ref(
     store: Store, ref: str, advance: Callable[[Oid | None], Awaitable[Oid]]
 ) -> Oid:
-    """Compare-and-swap. `advance` decides afresh on each pass, as another writer may have won."""
-    loop = asyncio.get_running_loop()
-    deadline, pause = loop.time() + _TIMEOUT_SECONDS, 0.002
+    """Update a ref by compare-and-swap. Each attempt calls `advance` with the current value."""
+    retry = Backoff(_TIMEOUT_SECONDS, 0.001, 0.15)
     while True:
         old = await store.resolve(ref)
         new = await advance(old)
         try:
             if new == old or await store.swap(ref, old, new):
                 return new
-            deadline = loop.time() + _TIMEOUT_SECONDS  # someone got through, so nothing is stuck
+            retry.extend(_TIMEOUT_SECONDS)  # another writer succeeded, so nothing is stuck
+            await retry.wait()
         except RefBusyError as busy:
-            if loop.time() > deadline:
+            if not await retry.wait():
                 raise CyberineError(
                     f"cannot write {ref}: {busy}",
                     hint="Check the disk. If a lock file is in the way and no git is running, "
                     "remove it. Then try again.",
                 ) from None
-        await asyncio.sleep(random.uniform(0, pause))
-        pause = min(2 * pause, 0.2)
 
 
 async def set_ref(store: Store, ref: str, new: Oid) -> None:
@@ -91,7 +92,7 @@ async def set_ref(store: Store, ref: str, new: Oid) -> None:
 
 
 async def create_ref(store: Store, ref: str, new: Oid) -> bool:
-    """Say whether the ref now holds `new`: it does not if it held something else before."""
+    """Create a ref unless it exists, and say whether it now holds `new`."""
 
     async def advance(old: Oid | None) -> Oid:
         return old or new
@@ -100,7 +101,7 @@ async def create_ref(store: Store, ref: str, new: Oid) -> bool:
 
 
 async def with_file(store: Store, tree: Oid | None, path: Sequence[str], blob: Oid) -> Oid:
-    """The tree with one file added or replaced."""
+    """Write the tree with one file added or replaced."""
     entries = await store.read_tree(tree) if tree else {}
     name, *below = path
     if below:
@@ -109,3 +110,74 @@ async def with_file(store: Store, tree: Oid | None, path: Sequence[str], blob: O
     else:
         entries[name] = Entry(FILE_MODE, blob)
     return await store.write_tree(entries)
+
+
+class CliStore:
+    """The store for repositories that only git itself can read."""
+
+    def __init__(self, git: Git, git_dir: Path | None = None) -> None:
+        """Make a store. Without `git_dir`, it cannot move refs."""
+        self._git_dir = git_dir
+        self._resolved = RefCache[str](git_dir) if git_dir else None
+        self._git = git.with_env(**CYBERINE.variables())
+
+    async def resolve(self, ref: str) -> Oid | None:
+        ask_git = partial(self._git.text, "rev-parse", "--verify", "--quiet", ref, ok=(0, 1))
+        # A waiting driver polls its run's ref, which must not start a git each time.
+        found = await (self._resolved.get((ref,), ask_git) if self._resolved else ask_git())
+        return Oid(found) if found else None
+
+    async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
+        assert self._git_dir
+        instruction = f"update {ref} {new} {old}\n" if old else f"create {ref} {new}\n"
+        try:
+            await change_refs(self._git, self._git_dir, instruction, [ref])
+        except GitError as error:
+            if (found := await self.resolve(ref)) != old:
+                return isinstance(error, KilledError) and await self._was_applied(new, found)
+            raise RefBusyError(error.output) from None
+        return True
+
+    async def read_commit(self, oid: Oid) -> Commit:
+        head, _, message = (await self._read(oid, "commit")).partition(b"\n\n")
+        lines = [line.split(" ") for line in head.decode(errors="replace").split("\n")]
+        parents = tuple(Oid(words[1]) for words in lines if words[0] == "parent")
+        time = next(int(words[-2]) for words in lines if words[0] == "committer")
+        return Commit(Oid(lines[0][1]), parents, message.decode(errors="replace"), time)
+
+    async def read_tree(self, oid: Oid) -> dict[str, Entry]:
+        await self._read(oid, "tree")  # `ls-tree` does not tell a wrong type from other failures
+        entries = {}
+        for line in await self._git.fields("ls-tree", "-z", "--full-tree", oid):
+            header, _, name = line.partition("\t")
+            mode, _, inner = header.split()
+            entries[name] = Entry(int(mode, 8), Oid(inner))
+        return entries
+
+    async def read_blob(self, oid: Oid) -> bytes:
+        return await self._read(oid, "blob")
+
+    async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
+        links = (word for parent in parents for word in ("-p", parent))
+        return Oid(await self._git.text("commit-tree", *links, tree, stdin=os.fsencode(message)))
+
+    async def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
+        lines = (
+            f"{mode:o} {'tree' if mode == TREE_MODE else 'blob'} {oid}\t{name}"
+            for name, (mode, oid) in entries.items()
+        )
+        return Oid(await self._git.text("mktree", "-z", stdin=nul_terminated(lines)))
+
+    async def write_blob(self, data: bytes) -> Oid:
+        return await store_blob(self._git, data)
+
+    async def _was_applied(self, new: Oid, found: Oid | None) -> bool:
+        """Say whether a killed git moved the ref first. Another writer may have built on that."""
+        return bool(found and await self._git.succeeds("merge-base", "--is-ancestor", new, found))
+
+    async def _read(self, oid: Oid, kind: str) -> bytes:
+        reply = await self._git.run("cat-file", "--batch", stdin=f"{oid}\n".encode(), ok=(0, 128))
+        header, _, content = reply.stdout.partition(b"\n")
+        if reply.code or header.split()[1:2] != [kind.encode()]:  # git dies on a damaged object
+            raise NoSuchObjectError(oid)
+        return content[:-1]

@@ -5,16 +5,18 @@ it read before locking, and so can destroy the user's branches.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 import pygit2
-from pygit2.enums import FileMode, RepositoryOpenFlag
+from pygit2.enums import FileMode, ObjectType, RepositoryOpenFlag
 
 from cyberined.git.commits import CYBERINE
 from cyberined.git.crash_recovery import writing_ref
-from cyberined.git.store import Commit, Entry, NoSuchObjectError, RefBusyError, broken_ref
+from cyberined.git.refs import RefBusyError
+from cyberined.git.store import Commit, Entry, NoSuchObjectError, broken_ref
 from cyberined.model.names import Oid
 
 T = TypeVar("T", pygit2.Commit, pygit2.Tree, pygit2.Blob)
@@ -28,7 +30,7 @@ class Pygit2Store:
 
     @classmethod
     def open(cls, git_dir: Path) -> "Pygit2Store | None":
-        """None for a repository that libgit2 cannot read, such as a reftable or SHA-256 one."""
+        """Open the store. Return None if libgit2 cannot, as with reftable or SHA-256."""
         try:
             return cls(git_dir)
         except pygit2.GitError:
@@ -36,13 +38,13 @@ class Pygit2Store:
 
     async def resolve(self, ref: str) -> Oid | None:
         # While git packs a ref, one look can miss both its loose and its packed form.
-        return self._look_up(ref) or self._look_up(ref)
+        return self._read_ref(ref) or self._read_ref(ref)
 
     async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
         try:
             with writing_ref(self._git_dir, ref), self._repo.transaction() as transaction:
                 transaction.lock_ref(ref)
-                if self._look_up(ref) != old:
+                if self._read_ref(ref) != old:
                     return False
                 transaction.set_target(ref, new, message=CYBERINE.name)
         except (pygit2.GitError, OSError) as error:
@@ -65,9 +67,10 @@ class Pygit2Store:
         return self._get(oid, pygit2.Blob).data
 
     async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
-        who = _signature()
+        signature = pygit2.Signature(*CYBERINE)
         with _as_os_error():
-            return Oid(str(self._repo.create_commit(None, who, who, message, tree, list(parents))))
+            oid = self._repo.create_commit(None, signature, signature, message, tree, list(parents))
+        return Oid(str(oid))
 
     async def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
         builder = self._repo.TreeBuilder()
@@ -80,7 +83,25 @@ class Pygit2Store:
         with _as_os_error():
             return Oid(str(self._repo.create_blob(data)))
 
-    def _look_up(self, ref: str) -> Oid | None:
+    def read_object(self, oid: str) -> tuple[str, bytes] | None:
+        """Return an object's type and content, or None where git might give another answer."""
+        if len(oid) == pygit2.GIT_OID_HEXSZ and not self._has_replacements():
+            with suppress(KeyError, ValueError, OSError, pygit2.GitError):
+                kind, content = self._repo.odb.read(oid)
+                return ObjectType(kind).name.lower(), content
+        return None
+
+    def _has_replacements(self) -> bool:
+        """Say whether `git replace` is in use, which libgit2 ignores."""
+        return (self._git_dir / "refs/replace").exists() or self._has_packed_replacements
+
+    @cached_property
+    def _has_packed_replacements(self) -> bool:
+        with suppress(FileNotFoundError):
+            return b" refs/replace/" in (self._git_dir / "packed-refs").read_bytes()
+        return False
+
+    def _read_ref(self, ref: str) -> Oid | None:
         try:
             return Oid(str(self._repo.lookup_reference(ref).resolve().target))
         except (KeyError, ValueError, pygit2.GitError):
@@ -98,12 +119,8 @@ class Pygit2Store:
 
 @contextmanager
 def _as_os_error() -> Iterator[None]:
-    """libgit2 reports a full disk as either kind of error, by where the write fails."""
+    """Turn libgit2's errors into `OSError`: it reports a full disk as either kind."""
     try:
         yield
     except pygit2.GitError as error:
         raise OSError(str(error)) from None
-
-
-def _signature() -> pygit2.Signature:
-    return pygit2.Signature(*CYBERINE)

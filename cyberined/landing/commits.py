@@ -7,8 +7,8 @@ from typing import Literal
 from cyberined.git.command import GitError
 from cyberined.git.commits import commit_tree, is_ancestor, tree_of
 from cyberined.git.diff import with_changes
-from cyberined.git.left_out import missing_files
 from cyberined.git.repository import Repository
+from cyberined.git.snapshot import missing_files
 from cyberined.git.store import set_ref
 from cyberined.model.commit_message import (
     RUN_TRAILER,
@@ -26,8 +26,8 @@ from cyberined.model.steps import JobResult
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
 from cyberined.text import one_line
-from cyberined.workspace.git_jobs import HookError, MessageRefusedError, NewCommit
-from cyberined.workspace.hooks import COMMIT_HOOKS, UserHooks
+from cyberined.workspace.checkout_files import COMMIT_HOOKS, UserHooks
+from cyberined.workspace.hooks_and_drivers import HookError, MessageRefusedError, NewCommit
 
 _SIGNER_SECONDS = 30
 
@@ -56,7 +56,7 @@ async def commit_the_work(ctx: RunContext) -> Oid:
     """Make the result a commit that the user could have made: past their hooks, and signed."""
     run, repo, base = ctx.decided, ctx.repo, ctx.config.base
     hooks = () if run.forced else (await UserHooks.of(repo, COMMIT_HOOKS)).names
-    signs = (await repo.config()).is_on("commit.gpgsign")
+    signs = (await repo.config()).is_enabled("commit.gpgsign")
     if run.committed == run.result or not (hooks or signs or run.message):
         return run.result
     parents = [base, *await merged_history(ctx.journal, base)]
@@ -110,19 +110,23 @@ async def users_commit(ctx: RunContext, commit: NewCommit, *, skip_hooks: bool) 
                     lambda run: run.as_decided().forget_message(),
                 )
             raise HeldError(str(error), remedy="fix or force") from None
-    if not (await ctx.repo.config()).is_on("commit.gpgsign"):
+    if not (await ctx.repo.config()).is_enabled("commit.gpgsign"):
         return await commit_tree(ctx.git, tree, commit.parents, message)
     try:
         with_timeout = replace(ctx.git, timeout=_SIGNER_SECONDS)
         return await commit_tree(with_timeout, tree, commit.parents, message, sign=True)
     except GitError as error:
-        why = f"the commit could not be signed: {one_line(error.said)}"
+        why = f"the commit could not be signed: {one_line(error.output)}"
         raise HeldError(why, remedy="fix") from None
 
 
 async def landed_as(repo: Repository, run: DecidedRun) -> Oid | None:
     """Return the run's merge or squash commit, if it is on the target already."""
-    return run.landing if run.landing and await repo.is_on(run.landing, run.config.target) else None
+    return (
+        run.landing
+        if run.landing and await repo.is_on_branch(run.landing, run.config.target)
+        else None
+    )
 
 
 def work_branch(run: Run) -> str:

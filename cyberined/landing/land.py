@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 from cyberined.errors import CyberineError
-from cyberined.git.branch_preconditions import BusyError
 from cyberined.git.branch_update import MovedError
+from cyberined.git.checkout import BusyError
 from cyberined.git.commits import graft, is_ancestor, tree_of
-from cyberined.git.left_out import missing_files
+from cyberined.git.snapshot import missing_files
 from cyberined.judging.check import checked_until_unchanged, verify
 from cyberined.landing.commits import (
     HeldError,
@@ -33,7 +33,7 @@ from cyberined.model.selection import RunOutcome
 from cyberined.runs.context import RunContext
 from cyberined.system.locks import Lock
 from cyberined.text import abbreviate_list, escape_controls
-from cyberined.workspace.git_jobs import NewCommit
+from cyberined.workspace.hooks_and_drivers import NewCommit
 
 _MAX_ROUNDS = 10
 """How often a landing starts over because the target moved during its check."""
@@ -251,9 +251,9 @@ async def revert(ctx: RunContext, *, force: bool) -> Oid:
 
     async def prepare(tip: Oid) -> Oid | None:
         nonlocal commit
-        if commit and await repo.is_on(commit, target):
+        if commit and await repo.is_on_branch(commit, target):
             return None
-        if not await repo.is_on(landed, target):
+        if not await repo.is_on_branch(landed, target):
             raise HeldError(f"its landing is no longer part of {target}")
         commit = new = await _checked_revert(ctx, landed, tip, force=force)
         await ctx.update(f"reverting as {new[:12]}", lambda run: run.as_landed().begin_undo(new))

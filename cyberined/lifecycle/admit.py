@@ -18,8 +18,7 @@ from cyberined.git.command import Git
 from cyberined.git.commits import is_signed_by, tree_of
 from cyberined.git.crash_recovery import damaged_states, read_state
 from cyberined.git.repository import Repository
-from cyberined.git.store import Commit, NoSuchObjectError, Store, set_ref
-from cyberined.git.store_cli import CliStore
+from cyberined.git.store import CliStore, Commit, NoSuchObjectError, Store, set_ref
 from cyberined.lifecycle.fleet import with_fleet
 from cyberined.lifecycle.pull_request import forge_for
 from cyberined.model import options
@@ -121,7 +120,7 @@ async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options:
         if ref.startswith(REQUESTS) and oid.strip("0"):
             _, request = await read_request(CliStore(arriving), oid, push_options)
             if user:
-                await require_signature(arriving, oid, user.trust, push_options)
+                await require_signature(arriving, oid, user.user_only, push_options)
             # A branch in the same push may bring the settings that define the engine.
             if user and request.engines and not any(one.startswith(BRANCHES) for one in refs):
                 await _require_engines(repo, user, request)
@@ -170,9 +169,9 @@ async def admit(
     target = await require_target(repo, target)
 
     base = commit.parents[0]
-    temporal = await temporal_settings_for(repo, base, user.trust)
+    temporal = await temporal_settings_for(repo, base, user.user_only)
     if not temporal:
-        await sandbox_for(user.trust)
+        await sandbox_for(user.user_only)
     if settings.pull_request:
         await forge_for(repo, target)
     split_by = (
@@ -196,7 +195,7 @@ async def admit(
         base=base,
         start=base if commit.tree == await tree_of(repo.git, base) else oid,
         target=target,
-        settings=await with_fleet(settings, user.trust, repo, temporal),
+        settings=await with_fleet(settings, user.user_only, repo, temporal),
         on_workers=temporal is not None,
         split_by=split_by,
         after=after[0] if after else None,
@@ -267,7 +266,7 @@ async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal 
 async def admit_pushed(repo: Repository, ref: str, oid: Oid) -> RunConfig:
     push_options = push_options_of(repo, ref, oid)
     commit, request = await read_request(repo.store, oid, push_options)
-    await require_signature(repo.git, oid, read_user_settings().trust, push_options)
+    await require_signature(repo.git, oid, read_user_settings().user_only, push_options)
     return await admit(repo, oid, commit, request, from_variables(os.environ))
 
 

@@ -55,7 +55,7 @@ async def drive(journal: Journal) -> Run:
 async def context_of(journal: Journal) -> RunContext:
     repo, run = journal.repo, journal.run.as_admitted()
     _, request = await read_request(repo.store, run.request, admitted=True)
-    user = read_user_settings().trust
+    user = read_user_settings().user_only
     journal.secrets = await secrets_of(repo, user)
     local = LocalWorker(repo, user, run.config.settings.limits.agents, run.id)
     worker: Worker = local

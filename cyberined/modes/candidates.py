@@ -18,7 +18,7 @@ from cyberined.model.steps import CheckResult, JobResult, Prompt
 from cyberined.runs.context import RunContext
 from cyberined.system.tasks import all_of
 from cyberined.text import last_lines, one_line
-from cyberined.workspace.collect import mark_read, read_kept
+from cyberined.workspace.collect import collect_kept_worktrees, mark_collected
 
 
 async def nothing_changed(
@@ -118,7 +118,9 @@ async def continue_candidate(
     ctx: RunContext, contest: Contest, before: Candidate, instruction: str
 ) -> None:
     """Have a competitor's engine go on from its work so far."""
-    await read_kept(ctx.repo, ctx.run.id, ctx.journal.secrets, release=True, lane=before.name)
+    await collect_kept_worktrees(
+        ctx.repo, ctx.run.id, ctx.journal.secrets, release=True, lane=before.name
+    )
     job = await ctx.steps.job(
         before.name,
         "implement",
@@ -136,11 +138,11 @@ async def continue_candidate(
 async def take_in_edits(ctx: RunContext) -> None:
     """Make what the user has changed in a kept worktree part of that candidate."""
     run = ctx.run
-    edited = await read_kept(ctx.repo, run.id, ctx.journal.secrets)
+    edited = await collect_kept_worktrees(ctx.repo, run.id, ctx.journal.secrets)
     for candidate in run.candidates:
         if run.contest and (job := edited.get(candidate.name)):
             await _amend(ctx, run.contest, candidate, job)
-    await mark_read(ctx.repo, run.id, edited)
+    await mark_collected(ctx.repo, run.id, edited)
 
 
 async def _amend(ctx: RunContext, contest: Contest, candidate: Candidate, job: JobResult) -> None:

@@ -23,7 +23,7 @@ from cyberined.system.locks import (
     try_lock,
     wait_for_lock,
 )
-from cyberined.system.process import Command, detach, inherited, own_module
+from cyberined.system.process import Command, detach, inherited_env, module_command
 
 _LOCK_WAIT_SECONDS = 0.5
 _DAEMON_START_SECONDS = 10.0
@@ -112,8 +112,8 @@ async def ensure_daemon(repo: Repository) -> Path | None:
         return None
     lock.release()
     # This caller's variables are in its request already, and must not shape other people's.
-    env = {name: value for name, value in inherited().items() if name not in VARIABLES}
-    argv = [*own_module("cyberined.cli.daemon"), "--until-idle", str(repo.root)]
+    env = {name: value for name, value in inherited_env().items() if name not in VARIABLES}
+    argv = [*module_command("cyberined.cli.daemon"), "--until-idle", str(repo.root)]
     repo.state_dir.mkdir(parents=True, exist_ok=True)
     with (path := repo.state_dir / "daemon.log").open("ab") as log:
         detach(Command(argv, repo.root, env), log)

@@ -11,7 +11,7 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import GitError
 from cyberined.git.commits import graft, merge_trees, missing_from, tree_of
 from cyberined.git.diff import read_files
-from cyberined.git.ref_listing import Listing, list_refs, unmatched_refs
+from cyberined.git.refs import RefListing, list_refs, unmatched_refs
 from cyberined.git.repository import Repository
 from cyberined.git.store import broken_ref
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, is_run_id, run_id_for
@@ -58,7 +58,7 @@ async def _documents(repo: Repository, tips: list[Oid]) -> list[bytes | None]:
     try:
         return await read_files(repo.git, [(tip, "run.json") for tip in tips]) if tips else []
     except GitError as error:
-        if not re.search(r"\b[0-9a-f]{38}", error.said):  # it names no object
+        if not re.search(r"\b[0-9a-f]{38}", error.output):  # it names no object
             raise
     if len(tips) == 1:
         return [None]
@@ -71,7 +71,7 @@ def of_broken_ref(ref: str) -> Unreadable:
     return Unreadable(ref.split("/", 3)[3], broken_ref(ref).in_full())
 
 
-async def requests_without_a_claim(repo: Repository) -> Listing:
+async def requests_without_a_claim(repo: Repository) -> RefListing:
     """List the requests with no claim of their name. One may still have a run, under another id."""
     return await unmatched_refs(repo.git, REQUESTS, CLAIMS)
 

@@ -36,7 +36,7 @@ from cyberined.text import escape_controls
 from cyberined.workers.base import Worker
 from cyberined.workers.local import LocalWorker
 from cyberined.workspace.collect import pin
-from cyberined.workspace.git_jobs import NewCommit
+from cyberined.workspace.hooks_and_drivers import NewCommit
 
 _MAX_CALLS_PER_ENGINE = 4
 T = TypeVar("T", bound=StepResult)

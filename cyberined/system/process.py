@@ -15,27 +15,15 @@ from pathlib import Path
 from typing import IO
 
 from cyberined.system import reaper
-from cyberined.system.tasks import awake_timeout
+from cyberined.system.tasks import awake_timeout, in_thread
 
 # A hook sets these, and they beat the working directory: a child would act on the wrong
 # repository or index. It is `git rev-parse --local-env-vars`, less the ways to pass config.
 _REPOSITORY_LOCATORS = frozenset(
-    {
-        "GIT_ALTERNATE_OBJECT_DIRECTORIES",
-        "GIT_COMMON_DIR",
-        "GIT_CONFIG",
-        "GIT_DIR",
-        "GIT_GRAFT_FILE",
-        "GIT_IMPLICIT_WORK_TREE",
-        "GIT_INDEX_FILE",
-        "GIT_INTERNAL_SUPER_PREFIX",
-        "GIT_NAMESPACE",
-        "GIT_OBJECT_DIRECTORY",
-        "GIT_PREFIX",
-        "GIT_QUARANTINE_PATH",
-        "GIT_SHALLOW_FILE",
-        "GIT_WORK_TREE",
-    }
+    {"GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_IMPLICIT_WORK_TREE", "GIT_INDEX_FILE"}
+    | {"GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_QUARANTINE_PATH"}
+    | {"GIT_CONFIG", "GIT_GRAFT_FILE", "GIT_SHALLOW_FILE", "GIT_NAMESPACE", "GIT_PREFIX"}
+    | {"GIT_INTERNAL_SUPER_PREFIX"}
 )
 _PATHSPEC_DIALECTS = frozenset(
     f"GIT_{dialect}_PATHSPECS" for dialect in ("GLOB", "ICASE", "LITERAL", "NOGLOB")
@@ -46,7 +34,7 @@ _MARKER = "CYBERINE_PROCESS_TREE"
 _DRAIN_SECONDS = 2.0
 
 
-def inherited() -> dict[str, str]:
+def inherited_env() -> dict[str, str]:
     dropped = _REPOSITORY_LOCATORS | _PATHSPEC_DIALECTS
     return {name: value for name, value in os.environ.items() if name not in dropped}
 
@@ -59,33 +47,32 @@ class Command:
     stdin: bytes = b""
     keep_open: Sequence[int] = ()
     """Descriptors, such as locks, that stay held for as long as the process lives."""
-
     on_terminal: bool = False
-    """It may ask the user for a password."""
+    """Whether it keeps the terminal, to ask the user for a password."""
 
     @property
     def full_env(self) -> dict[str, str]:
-        # Some programs, opencode among them, trust $PWD over the real directory.
+        # Some programs, opencode among them, prefer $PWD to the real directory.
         return {**self.env, "PWD": str(self.cwd)}
 
 
 @dataclass(frozen=True)
-class Finished:
+class ProcessResult:
     code: int
     stdout: bytes
     stderr: bytes
 
 
-def own_module(name: str) -> list[str]:
-    """The command line for a module of cyberine, which no file in the directory can shadow."""
+def module_command(name: str) -> list[str]:
+    """Return the command for a module of cyberine, which no file in the directory can shadow."""
     return [sys.executable, "-X", "utf8", "-P", "-m", name]
 
 
-async def capture(command: Command, *, timeout: float) -> Finished:
+async def capture(command: Command, *, timeout: float) -> ProcessResult:
     """Run a well-behaved program, such as git, and keep all that it prints."""
     stdout, stderr = bytearray(), bytearray()
     code = await _run(command, stdout.extend, stderr.extend, timeout)
-    return Finished(code, bytes(stdout), bytes(stderr))
+    return ProcessResult(code, bytes(stdout), bytes(stderr))
 
 
 async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeout: float) -> int:
@@ -114,7 +101,7 @@ async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeo
             timed_out = held_end.recv(1, socket.MSG_DONTWAIT) == reaper.TIMED_OUT
     # The reaper was itself killed, or this system does not let it adopt orphans.
     if code < 0 or sys.platform != "linux":
-        await asyncio.to_thread(kill_marked, _MARKER, marker)
+        await in_thread(kill_marked, _MARKER, marker)
     if timed_out:
         raise TimeoutError
     return code
@@ -135,18 +122,18 @@ def detach(command: Command, output: IO[bytes]) -> "subprocess.Popen[bytes]":
 
 
 def restart_in_utf8(module: str) -> None:
-    """Git's messages, notes and prompts are UTF-8, whatever the locale takes text to be."""
-    os.execv(sys.executable, [*own_module(module), *sys.argv[1:]])
+    """Restart in UTF-8 mode, as git's messages, notes and prompts are UTF-8 in any locale."""
+    os.execv(sys.executable, [*module_command(module), *sys.argv[1:]])
 
 
-def hand_over_terminal(argv: Sequence[str]) -> int:
-    """For the user's editor, which alone has no deadline."""
+def run_interactively(argv: Sequence[str]) -> int:
+    """Run the user's editor on the terminal. It is the only program with no timeout."""
     return subprocess.call(argv)
 
 
 @asynccontextmanager
 async def open_process(command: Command) -> AsyncIterator[asyncio.subprocess.Process]:
-    """Talk to a program that ends when its input does."""
+    """Start a program with pipes to it. It must end when its input does."""
     process = await asyncio.create_subprocess_exec(
         *command.argv,
         cwd=command.cwd,
@@ -169,21 +156,21 @@ class _Child(asyncio.SubprocessProtocol):
 
     def __init__(self, on_stdout: Sink, on_stderr: Sink) -> None:
         self.sinks = {1: on_stdout, 2: on_stderr}
-        self.exited, self.drained, self.over = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self.objection: Exception | None = None
+        self.exited, self.drained, self.done = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.sink_error: Exception | None = None
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         assert isinstance(data, bytes)
-        if self.objection is None:
+        if self.sink_error is None:
             try:
                 self.sinks[fd](data)
             except Exception as error:  # the event loop would only log it; `_run` raises it
-                self.objection = error
-                self.over.set()
+                self.sink_error = error
+                self.done.set()
 
     def process_exited(self) -> None:
         self.exited.set()
-        self.over.set()
+        self.done.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.drained.set()
@@ -205,7 +192,7 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
         stdin.write(command.stdin)
         stdin.close()
         async with awake_timeout(timeout):
-            await child.over.wait()
+            await child.done.wait()
     finally:
         for number in (signal.SIGTERM, signal.SIGKILL):
             if not child.exited.is_set():
@@ -214,8 +201,8 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
                 await _wait(child.exited, 2 * reaper.GRACE_SECONDS)
         await _wait(child.drained, _DRAIN_SECONDS)
         transport.close()
-    if child.objection:
-        raise child.objection
+    if child.sink_error:
+        raise child.sink_error
     code = transport.get_returncode()
     assert code is not None
     return code
@@ -229,7 +216,7 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 
 def kill_marked(variable: str, value: str) -> None:
     """End the processes that have inherited a mark, for when no reaper is left to do it."""
-    import psutil
+    import psutil  # slow to import, and a reaper is seldom killed
 
     killed: set[psutil.Process] = set()
     before = -1

@@ -1,10 +1,9 @@
-"""Keeping jobs from each other's servers: ten ports for each, and a watch on fixed ones."""
+"""Keeping jobs from each other's servers: ten ports for each, and a monitor of fixed ones."""
 
 import asyncio
 import math
 import re
 import socket
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
@@ -13,14 +12,15 @@ from typing import Never
 from cyberined.errors import CyberineError
 from cyberined.system.files import state_home
 from cyberined.system.locks import try_lock, wait_for_lock
-from cyberined.workspace.pool import SLOT_MARK
+from cyberined.system.tasks import Backoff, in_thread
+from cyberined.workspace.pool import SLOT_VARIABLE
 
 _PORTS_EACH = 10
 _FIRST_PORTS = range(21000, 32000, _PORTS_EACH)  # below those that the kernel hands out itself
 _EPHEMERAL = range(32768, 61000)
 _LISTEN = "0A"
 _POLL_SECONDS = 0.1
-_TAKEN = re.compile(r"EADDRINUSE|AddrInUse|already in use|port .{0,20}(in use|taken)", re.I)
+_PORT_IN_USE = re.compile(r"EADDRINUSE|AddrInUse|already in use|port .{0,20}(in use|taken)", re.I)
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def _is_free(port: int) -> bool:
     return True
 
 
-class PortWatch:
+class PortMonitor:
     """Notices other jobs that listen on a fixed port, which a check may want for itself."""
 
     def __init__(self, slot: Path) -> None:
@@ -56,11 +56,11 @@ class PortWatch:
             self._seen |= await _listening_slots()
 
     async def until_free(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while await _listening_slots() - {self._slot} and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_SECONDS)
+        retry = Backoff(seconds, _POLL_SECONDS)
+        while await _listening_slots() - {self._slot} and await retry.wait():
+            pass
 
-    def may_have_met_another_job(self, *, passed: bool) -> bool:
+    def may_have_clashed(self, *, passed: bool) -> bool:
         others = self._seen - {self._slot}
         if not passed:
             return bool(others)
@@ -71,19 +71,19 @@ class PortWatch:
 
 
 def mentions_a_taken_port(output: str) -> bool:
-    return bool(_TAKEN.search(output))
+    return bool(_PORT_IN_USE.search(output))
 
 
 @asynccontextmanager
-async def check_turn(*, alone: bool) -> AsyncIterator[None]:
+async def check_lock(*, alone: bool) -> AsyncIterator[None]:
     """Run beside this machine's other checks, or wait until there are none."""
-    # One that waits to be alone holds the entrance, so that a stream of others cannot starve it.
-    entrance = await wait_for_lock(state_home() / "ports/entrance", math.inf, shared=not alone)
-    assert entrance
-    with entrance:
-        turn = await wait_for_lock(state_home() / "ports/checks", math.inf, shared=not alone)
-    assert turn
-    with turn:
+    # One that waits to be alone holds the gate, so that a stream of others cannot starve it.
+    gate = await wait_for_lock(state_home() / "ports/entrance", math.inf, shared=not alone)
+    assert gate
+    with gate:
+        lock = await wait_for_lock(state_home() / "ports/checks", math.inf, shared=not alone)
+    assert lock
+    with lock:
         yield
 
 
@@ -92,16 +92,16 @@ _owners: dict[str, Path | None] = {}
 
 
 async def _listening_slots() -> set[Path]:
-    sockets = await asyncio.to_thread(_fixed_listeners)
+    sockets = await in_thread(_fixed_listeners)
     if sockets.keys() - _owners.keys():
-        by_port = await asyncio.to_thread(_slots_by_port)
+        by_port = await in_thread(_slots_by_port)
         _owners.clear()
         _owners.update({inode: by_port.get(port) for inode, port in sockets.items()})
     return {slot for inode in sockets if (slot := _owners.get(inode))}
 
 
 def _fixed_listeners() -> dict[str, int]:
-    """Return their ports by inode. Asking psutil would look through every process each time."""
+    """Return the listening fixed ports by inode. Asking psutil would scan every process."""
     found = {}
     for table in ("tcp", "tcp6"):
         with suppress(OSError):
@@ -120,12 +120,12 @@ def _is_assigned(port: int) -> bool:
 
 
 def _slots_by_port() -> dict[int, Path]:
-    import psutil
+    import psutil  # slow to import, and needed only when a new server appears
 
     found: dict[int, Path] = {}
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if slot := process.environ().get(SLOT_MARK):
+            if slot := process.environ().get(SLOT_VARIABLE):
                 listening = (
                     one for one in process.net_connections("tcp") if one.status == "LISTEN"
                 )

@@ -1,17 +1,18 @@
 """All that one job or check has to itself: a worktree, a repository, a home, ports and a log."""
 
-import asyncio
 import os
 import shutil
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
-from cyberined.engines.base import EngineState
+from cyberined.engines.base import EngineError, EngineState, OnLine
 from cyberined.git.private_repository import PrivateRepository
-from cyberined.git.snapshot import SetupOutputs, note_provided
-from cyberined.git.submodules import check_out_submodules, submodules_of
+from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
+from cyberined.git.worktree import check_out_submodules, submodules_of
+from cyberined.model.engine import Usage
 from cyberined.model.names import Oid, RunId
 from cyberined.model.scripts import shell_command, simple_commands
 from cyberined.model.settings import UserOnlySettings
@@ -23,11 +24,13 @@ from cyberined.system.files import (
     visible_worktrees_home,
 )
 from cyberined.system.locks import file_semaphore
-from cyberined.system.log import Log
-from cyberined.system.tasks import all_of
-from cyberined.text import duration, last_lines
+from cyberined.system.log import LineBuffer, Log
+from cyberined.system.process import Command, supervise
+from cyberined.system.tasks import all_of, in_thread
+from cyberined.text import duration, last_lines, one_line
 from cyberined.workspace.checkout_files import (
     Borrowed,
+    UserHooks,
     add_secrets_in,
     borrowed_paths,
     checkouts_named_in,
@@ -38,32 +41,139 @@ from cyberined.workspace.checkout_files import (
     secrets_of,
 )
 from cyberined.workspace.home import Home
-from cyberined.workspace.hooks import UserHooks
-from cyberined.workspace.pool import SLOT_MARK, Pool, Slot, new_log_path
+from cyberined.workspace.pool import SLOT_VARIABLE, Pool, Slot, new_log_path
 from cyberined.workspace.ports import reserve_ports
-from cyberined.workspace.programs import LocalEnvironment
-from cyberined.workspace.sandbox import Confinement, Mount, Sandbox, sandbox_for, share_downloads
+from cyberined.workspace.sandbox import JobSandbox, Mount, Sandbox, sandbox_for, share_downloads
 from cyberined.workspace.setup_cache import SetupCache
 from cyberined.workspace.variables import (
-    credentials_here,
     explain_failure,
     job_environment,
+    local_credentials,
     own_build_directories,
     redirected_to_worktree,
     shared_package_store,
 )
 
+_OUTPUT_KEPT_BYTES = 16 * 1024
+_ACTIVITY_BYTES = 8 * 1024  # far more than is shown, so that no secret is cut in two
+
+
+@dataclass
+class LocalEnvironment:
+    """Runs a job's programs on this machine: supervised, logged and in the sandbox."""
+
+    worktree: Path
+    scratch: Path
+    env: Mapping[str, str]
+    keys: Mapping[str, str]
+    output: Log
+    timeout: float
+    """The longest that any one program may take."""
+    locks: Sequence[int] = ()
+    """Locks that stay held until the last process is gone, even if the driver dies first."""
+    sandbox: JobSandbox | None = None
+    checkout: Path | None = None
+    exposed: list[Path] = field(default_factory=list)
+    on_change: Callable[[], None] | None = None
+    activity: str = ""
+    usage: Usage = field(default_factory=Usage)
+
+    def __post_init__(self) -> None:
+        self._first_byte = self.output.size
+
+    async def execute(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        stdin: str = "",
+        on_stdout: OnLine | None = None,
+        on_stderr: OnLine | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        full_env = {**self.env, **(env or {})}
+        self._require(argv[0], full_env.get("PATH", os.defpath))
+        confined: AbstractAsyncContextManager[list[str]] = (
+            self.sandbox.wrapping(full_env, self.exposed) if self.sandbox else nullcontext([])
+        )
+        # Where no engine reads the output, its last line is the best sign of progress.
+        unread = not (on_stdout or on_stderr)
+        stdout, stderr = self._stream(on_stdout, echo=unread), self._stream(on_stderr, echo=unread)
+        try:
+            async with confined as prefix:
+                data = stdin.encode(errors="replace")
+                command = Command([*prefix, *argv], self.worktree, full_env, data, self.locks)
+                return await supervise(
+                    command, stdout.feed, stderr.feed, timeout=timeout or self.timeout
+                )
+        finally:
+            stdout.flush()
+            stderr.flush()
+
+    @property
+    def cwd(self) -> Path:
+        return self.sandbox.cwd if self.sandbox else self.worktree
+
+    def expose(self, *credentials: Path) -> None:
+        self.exposed += credentials
+        add_secrets_in(
+            self.output.secrets,
+            (one for one in credentials if one.is_dir() or not os.access(one, os.X_OK)),
+        )
+
+    @property
+    def sandboxed(self) -> bool:
+        return bool(self.sandbox)
+
+    def last_output(self) -> str:
+        return self.output.tail(_OUTPUT_KEPT_BYTES, since=self._first_byte)
+
+    def log(self, line: str) -> None:
+        self.output.write_line(line)
+
+    def report_activity(self, activity: str) -> None:
+        self.activity = one_line(self.redact(activity))
+        self._changed()
+
+    def report_usage(self, total: Usage) -> None:
+        self.usage = total
+        self._changed()
+
+    def redact(self, text: str) -> str:
+        return self.output.secrets.redact(text.encode(errors="replace")).decode()
+
+    def _changed(self) -> None:
+        if self.on_change:
+            self.on_change()
+
+    def _require(self, program: str, path: str) -> None:
+        if "/" in program and not shutil.which(self.worktree / program):
+            raise EngineError("missing", f"{program} is not an executable file where the job runs")
+        if "/" not in program and not shutil.which(program, path=path):
+            raise EngineError("missing", f"{program} is not installed: it is not on PATH ({path})")
+
+    def _stream(self, on_line: OnLine | None, *, echo: bool) -> LineBuffer:
+        def deliver(piece: bytes) -> None:
+            self.output.write(piece)
+            if on_line:
+                for line in piece.decode(errors="replace").removesuffix("\n").split("\n"):
+                    on_line(line)
+            elif echo and (last := piece.rstrip().rpartition(b"\n")[2]):
+                self.report_activity(last[:_ACTIVITY_BYTES].decode(errors="replace"))
+
+        return LineBuffer(deliver)
+
 
 class SetupError(Exception):
-    def __init__(self, problem: str, exit_code: int | None = None) -> None:
-        super().__init__(problem)
+    def __init__(self, message: str, exit_code: int | None = None) -> None:
+        super().__init__(message)
         self.exit_code = exit_code
 
 
 @dataclass
 class Workspace:
     slot: Slot
-    trust: UserOnlySettings
+    user_only: UserOnlySettings
     sandbox: Sandbox | None
     log: Log
     timeout: float
@@ -74,7 +184,7 @@ class Workspace:
     _commands: Sequence[str] = ()
     _checkouts: Sequence[Path] = ()
     _borrowed: Sequence[Borrowed] = ()
-    _notes: list[str] = field(default_factory=list)
+    _hints: list[str] = field(default_factory=list)
 
     @property
     def cwd(self) -> Path:
@@ -85,6 +195,15 @@ class Workspace:
         if self.sandbox and home.name and home.is_dir():
             return visible_worktrees_home() / repo.name
         return self.slot.worktree.path
+
+    @cached_property
+    def user_env(self) -> dict[str, str]:
+        """The user's environment, less what is withheld from jobs."""
+        return job_environment(self.user_only)
+
+    @cached_property
+    def _agent_env(self) -> dict[str, str]:
+        return job_environment(self.user_only, is_agent=True)
 
     @property
     def home(self) -> Home:
@@ -98,46 +217,44 @@ class Workspace:
         commands: Sequence[str],
         contest: RunId | None = None,
     ) -> SetupOutputs:
-        """Make all ready for the commands, and return what the worktree got beside the commit."""
+        """Prepare for the commands, and return what the worktree got beside the commit."""
         slot, worktree, private = self.slot, self.slot.worktree, self.slot.private
         cache = await SetupCache.of(slot, commit, setup, self.included, self.cwd)
         is_warm, _ = await all_of([cache.reset_worktree(), private.create(commit, contest)])
-        private.put_index(worktree.pristine_index)
+        await in_thread(private.put_index, worktree.pristine_index)
         await check_out_submodules(private, worktree.path, commit)
-        await asyncio.to_thread(self.home.clear, setup_too=not is_warm)
-        await asyncio.to_thread(copy_included, worktree, self.included)
-        self._adapt_environment()
+        await in_thread(self._prepare_files, is_warm=bool(is_warm))
         hooks = await UserHooks.of(slot.repo, ["post-checkout"])
         self._commands = [*commands, *([setup.command] if setup else []), *hooks.texts()]
         await self._find_borrowed()
         if hooks.names:
             await self._after_checkout(hooks, commit)
         is_cold = bool(setup or self.included) and not is_warm
-        before = await self._provided(commit) if hooks.names and is_cold else SetupOutputs()
+        before = await self._record_outputs(commit) if hooks.names and is_cold else SetupOutputs()
         if setup and is_warm:
-            self.log.say("setup is not run again, as its inputs are the same")
+            self.log.write_line("setup is not run again, as its inputs are the same")
         elif setup:
             await self._set_up(setup, cache)
             await self._find_borrowed()  # less what setup has made for itself
         for borrowed in self._borrowed:
             make_mount_point(worktree.path, borrowed)
-        await asyncio.to_thread(remove_tree, self._scratch)
+        await in_thread(remove_tree, self._scratch)
         self._scratch.mkdir()
         if not (setup or self.included or hooks.names or self._borrowed):
             return SetupOutputs()
-        provided = await self._provided(commit)
+        outputs = await self._record_outputs(commit)
         if is_cold:
             mount_points = (one.path + end for one in self._borrowed for end in ("", "/"))
-            await cache.save(provided, but=[*before.paths, *mount_points])
-        return provided
+            await cache.save(outputs, exclude=[*before.paths, *mount_points])
+        return outputs
 
     def environment(self, borrowed: Sequence[Borrowed] | None = None) -> LocalEnvironment:
-        """Return the means to run `setup`, a check or a hook."""
+        """Return the environment that runs `setup`, a check or a hook."""
         borrowed = self._borrowed if borrowed is None else borrowed
         return LocalEnvironment(
             self.slot.worktree.path,
             self._scratch,
-            job_environment(self.trust) | self.variables,
+            self.user_env | self.variables,
             {},
             self.log,
             self.timeout,
@@ -149,10 +266,10 @@ class Workspace:
     async def agent_environment(
         self, state: EngineState, *, read_only: bool, many_programs: bool
     ) -> LocalEnvironment:
-        """Return the means to run an agent."""
+        """Return the environment that runs an agent."""
         environment = self.environment()
-        environment.env = job_environment(self.trust, is_agent=True) | self.variables
-        environment.keys = credentials_here(self.trust)
+        environment.env = self._agent_env | self.variables
+        environment.keys = local_credentials(self.user_only)
         add_secrets_in(self.log.secrets, state.logins)
         if not (self.sandbox and self.sandbox.overlays):
             environment.env |= await self.slot.private.user_config_copy()
@@ -165,18 +282,21 @@ class Workspace:
         return environment
 
     def explain_failure(self, output: str) -> str | None:
-        explained = explain_failure(self.trust, output, sandboxed=self.sandbox is not None)
-        return "\n".join(filter(None, [*self._notes, explained])) or None
+        explained = explain_failure(self.user_only, output, sandboxed=self.sandbox is not None)
+        return "\n".join(filter(None, [*self._hints, explained])) or None
 
     @property
     def _scratch(self) -> Path:
         return self.slot.scratch / "files"
 
-    async def _provided(self, commit: Oid) -> SetupOutputs:
-        return await note_provided(self.slot.worktree, commit, self.log.secrets)
+    async def _record_outputs(self, commit: Oid) -> SetupOutputs:
+        return await record_setup_outputs(self.slot.worktree, commit, self.log.secrets)
 
-    def _adapt_environment(self) -> None:
-        slot, env = self.slot, job_environment(self.trust)
+    def _prepare_files(self, *, is_warm: bool) -> None:
+        """Clear the home, copy the included files, and point the environment at the worktree."""
+        slot, env = self.slot, self.user_env
+        self.home.clear(setup_too=not is_warm)
+        copy_included(slot.worktree, self.included)
         for name in ("build", "files"):
             (slot.scratch / name).mkdir(exist_ok=True)
         self.variables |= own_build_directories(env, slot.scratch / "build", self.cwd)
@@ -190,7 +310,7 @@ class Workspace:
     async def _find_borrowed(self) -> None:
         repo = self.slot.repo
         if self.sandbox:
-            env = job_environment(self.trust, is_agent=True) | self.variables
+            env = self._agent_env | self.variables
             texts = [*self._commands, *(env[name] for name in env if not name.endswith("PWD"))]
             others = checkouts_named_in(repo, [*texts, env.get("PWD", "")])
             others = [path for path in others if not Path.home().resolve().is_relative_to(path)]
@@ -204,7 +324,7 @@ class Workspace:
 
     def _confinement(
         self, sandbox: Sandbox, borrowed: Sequence[Borrowed], *, read_only: bool = False
-    ) -> Confinement:
+    ) -> JobSandbox:
         slot, private = self.slot, self.slot.private
         mounts = []
         for checkout in sorted(self._checkouts):
@@ -215,7 +335,7 @@ class Workspace:
         own = (slot.scratch / "build", self._scratch)
         mounts += [Mount(path, path, writable=True) for path in own]
         mounts += [Mount(one.place, one.place) for one in borrowed if one.place.is_file()]
-        return Confinement(
+        return JobSandbox(
             sandbox,
             slot.scratch / "sandbox",
             self.home,
@@ -239,16 +359,16 @@ class Workspace:
                     f"the post-checkout hook ran for over {duration(self.timeout)}"
                 ) from None
         add_secrets_in(self.log.secrets, self.slot.worktree.path.glob(".env"))
-        if code:  # as in git, the checkout stands
-            said = last_lines(environment.last_output(), 1)
-            self._notes.append(
-                f"The post-checkout hook failed in the job ({said}); "
+        if code:  # as in git, the checkout is still valid
+            output = last_lines(environment.last_output(), 1)
+            self._hints.append(
+                f"The post-checkout hook failed in the job ({output}); "
                 "name the files that it would copy in .worktreeinclude."
             )
-        await asyncio.to_thread(self.home.clear, setup_too=False)
+        await in_thread(self.home.clear, setup_too=False)
 
     async def _set_up(self, setup: Setup, cache: SetupCache) -> None:
-        self.log.say(f"$ {setup.command}")
+        self.log.write_line(f"$ {setup.command}")
         environment = self.environment(
             [one for one in self._borrowed if self._setup_needs(one, setup, cache)]
         )
@@ -259,13 +379,13 @@ class Workspace:
         except TimeoutError:
             raise SetupError(f"setup did not end within {duration(setup.timeout)}") from None
         if code:
-            said = last_lines(environment.last_output(), 15)
-            raise SetupError(f"setup failed (exit {code}):\n{said}", code)
+            output = last_lines(environment.last_output(), 15)
+            raise SetupError(f"setup failed (exit {code}):\n{output}", code)
         if self.sandbox and await cache.is_unaffected_by_agents():
             await share_downloads(self.home)
 
     def _setup_needs(self, borrowed: Borrowed, setup: Setup, cache: SetupCache) -> bool:
-        """Say whether setup gets it. An installer such as `uv sync` makes its own `.venv`."""
+        """Say whether setup gets a borrowed path. An installer such as `uv sync` makes its own."""
         programs = [words[0] for words in simple_commands(setup.command) if words]
         found = (Path(shutil.which(name) or borrowed.checkout / name) for name in programs)
         return (
@@ -288,29 +408,29 @@ def _mounts_of(private: PrivateRepository) -> list[Mount]:
 
 
 @dataclass(frozen=True)
-class Workspaces:
+class WorkspaceManager:
     pool: Pool
-    trust: UserOnlySettings
-    at_once: int
+    user_only: UserOnlySettings
+    limit: int
     owner: RunId
 
     @asynccontextmanager
     async def take(
         self, queue: str, run: RunId, step: str, timeout: float, lane: str | None = None
     ) -> AsyncIterator[Workspace]:
-        """Wait for a free one. Agents and checks queue apart, so that neither starves the other."""
-        sandbox = await sandbox_for(self.trust)
+        """Wait for a free workspace. Agents and checks queue apart, so that neither starves."""
+        sandbox = await sandbox_for(self.user_only)
         async with (
-            file_semaphore(state_home() / queue, self.at_once) as turn,
-            self.pool.borrow(size=self.at_once, lane=lane) as slot,
+            file_semaphore(state_home() / queue, self.limit) as permit,
+            self.pool.borrow(size=self.limit, lane=lane) as slot,
         ):
             # Some programs treat a path with a dot-directory in it as hidden.
             if not sandbox and has_dot_directory(slot.worktree.path):
-                await slot.move_into_view()
-            await asyncio.to_thread(remove_tree, slot.scratch)
+                await slot.move_to_visible_path()
+            await in_thread(remove_tree, slot.scratch)
             slot.scratch.mkdir(mode=0o700)
             included = await included_paths(slot.repo)
-            secrets = await secrets_of(slot.repo, self.trust, included)
+            secrets = await secrets_of(slot.repo, self.user_only, included)
             with (
                 reserve_ports() as port,
                 Log(new_log_path(slot.repo, self.owner, step), secrets) as log,
@@ -318,10 +438,12 @@ class Workspaces:
                 own = {
                     "CYBERINE_RUN": run,
                     "CYBERINE_PORT": str(port),
-                    SLOT_MARK: str(slot.directory),
+                    SLOT_VARIABLE: str(slot.directory),
                 }
-                locks = [turn.fd, *slot.locks]
+                locks = [permit.fd, *slot.locks]
                 try:
-                    yield Workspace(slot, self.trust, sandbox, log, timeout, locks, own, included)
+                    yield Workspace(
+                        slot, self.user_only, sandbox, log, timeout, locks, own, included
+                    )
                 finally:
-                    slot.disown_private_repository()
+                    slot.unlink_private_repository()

@@ -11,7 +11,7 @@ from cyberined.engines.api.client import Limits
 from cyberined.engines.base import EngineError, EngineRequest
 from cyberined.engines.providers import Endpoint
 from cyberined.model.engine import Failure
-from cyberined.workspace.programs import LocalEnvironment
+from cyberined.workspace.workspace import LocalEnvironment
 from tests.api.server import ChatServer, Json, calls, says
 
 KEY = "sk-test-0123456789"

@@ -46,7 +46,7 @@ async def temporal_settings_for(
         return None
     require_sdk()
     try:
-        if not await RetryingRemote(repo, user_settings.temporal.remote).may_hold(base):
+        if not await RetryingRemote(repo, user_settings.temporal.remote).shares_history_with(base):
             return None
     except GitError as error:
         raise unreadable_remote(error) from None
@@ -59,7 +59,7 @@ async def temporal_settings_for(
 
 def unreadable_remote(error: GitError) -> UsageError:
     return UsageError(
-        f"git cannot read `temporal.remote`: {one_line(error.said, 400)}",
+        f"git cannot read `temporal.remote`: {one_line(error.output, 400)}",
         hint="Correct it in your own cyberine.toml. Git must reach it without asking for anything.",
     )
 

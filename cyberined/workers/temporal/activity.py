@@ -21,7 +21,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
 from cyberined.git.commits import CYBERINE
 from cyberined.git.private_repository import snapshots_dir
-from cyberined.git.remote import Move, RetryingRemote
+from cyberined.git.remote import RefUpdate, RetryingRemote
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.model.base import FrozenModel, now
@@ -32,7 +32,7 @@ from cyberined.system.files import remove_tree, state_home, write_atomically
 from cyberined.system.locks import Lock, holding
 from cyberined.system.tasks import first_of
 from cyberined.workers.local import LocalWorker
-from cyberined.workers.progress import Sizes, at_work
+from cyberined.workers.progress import DiffSizes, running_steps
 from cyberined.workers.temporal.protocol import (
     Heartbeat,
     LogChunk,
@@ -109,10 +109,10 @@ class Mirror:
             if not self._marker("may-push").exists():  # test this before an agent costs money
                 trial = f"{DELIVERIES}trial-{secrets.token_hex(8)}"
                 await self.git_remote.put(trial, request_commit)
-                await self.git_remote.swap({trial: Move(request_commit, None)})
+                await self.git_remote.swap({trial: RefUpdate(request_commit, None)})
                 self._marker("may-push").touch()
         for commit in (await self.repo.store.read_commit(request_commit)).parents:
-            await self.git_remote.carry_large_files("fetch", commit)
+            await self.git_remote.transfer_lfs_files("fetch", commit)
 
     def _marker(self, name: str) -> Path:
         return self.repo.git_dir / "cyberine" / name
@@ -198,11 +198,11 @@ class Outbox:
         """Exchange the request ref for the response ref, which only one attempt can do."""
         outcome, step, run = response.outcome, self.args.step, response.step_id.run
         for result in response.commits():
-            await git_remote.carry_large_files("push", result)
+            await git_remote.transfer_lfs_files("push", result)
         commit = await write_message(git_remote.repo.store, response, f"Outcome of {outcome.name}")
         exchange = {
-            ORDERS + step: Move(self.args.request_commit, None),
-            DELIVERIES + step: Move(None, commit),
+            ORDERS + step: RefUpdate(self.args.request_commit, None),
+            DELIVERIES + step: RefUpdate(None, commit),
         }
         is_complete = not (isinstance(outcome, JobResult) and outcome.was_interrupted)
         if is_complete and await git_remote.swap(exchange):
@@ -288,7 +288,7 @@ class HeartbeatBuilder:
     def __init__(self, step_activity: StepActivity) -> None:
         self._step_activity = step_activity
         self._repo, self._step = step_activity.mirror.repo, step_activity.args.step
-        self._sizes = Sizes()
+        self._sizes = DiffSizes()
         self._offsets = deque([0], maxlen=_HEARTBEATS_REPEATED)
         self._latest = Heartbeat(worker=step_activity.config.name, started=now(), log=None)
 
@@ -299,7 +299,7 @@ class HeartbeatBuilder:
             "log": self._next_chunk() or self._latest.log,
             "delay": self._step_activity.delay,
         }
-        for progress in await at_work(self._repo, self._step, self._sizes):
+        for progress in await running_steps(self._repo, self._step, self._sizes):
             job = progress.job and progress.job.model_copy(update={"answer": ""})
             update |= {"job": job, "activity": progress.activity, "size": progress.size}
         self._latest = self._latest.model_copy(update=update)

@@ -32,7 +32,7 @@ from cyberined.workers.temporal.protocol import (
     capability_for,
     checks_on,
 )
-from cyberined.workspace.collect import keep_here
+from cyberined.workspace.collect import create_kept_worktree
 
 _TOO_LATE = "this attempt ended too late to be used; its edits are kept"
 _STOPPED = "this attempt was stopped; its edits are kept"
@@ -99,7 +99,7 @@ class Dispatcher:
             await record(spec.ticket, job := spec.job(failure=job, called=False))
         assert isinstance(job, JobResult)
         if spec.keep_worktree and job.called and not job.was_unavailable:
-            await keep_here(self._repo, spec, job)
+            await create_kept_worktree(self._repo, spec, job)
         return job
 
     async def run_check(self, spec: CheckSpec) -> CheckResult:

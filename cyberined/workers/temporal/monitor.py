@@ -66,7 +66,7 @@ class HeartbeatReader:
             await self._note_once(f"{spec.name} on {heartbeat.worker} is {heartbeat.delay}")
         if heartbeat.log:
             write_log(self._repo, spec.ticket.run, heartbeat.log)
-            self._progress_store.post(heartbeat.log.name, self._progress(heartbeat))
+            self._progress_store.save(heartbeat.log.name, self._progress(heartbeat))
 
     async def on_queued(self, *, is_served: bool) -> None:
         """Note that no worker has the step. `is_served` says whether a suitable one is alive."""

@@ -19,7 +19,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
 from cyberined.git.commits import Author
 from cyberined.git.diff import Size
-from cyberined.git.remote import Move, RetryingRemote
+from cyberined.git.remote import RefUpdate, RetryingRemote
 from cyberined.git.store import Store, with_file
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import DELIVERIES, ORDERS, Oid, RunId
@@ -171,14 +171,14 @@ class StepRefs:
         try:
             await self.git_remote.put(ORDERS + self.git_remote.repo.identity, base)
         except GitError as error:
-            if "shallow update not allowed" in error.said:
+            if "shallow update not allowed" in error.output:
                 error.hint = "This clone is shallow: run `git fetch --unshallow`, then try again."
             raise
 
     async def send(self, spec: StepSpec, author: Author) -> Oid:
         request = StepRequest(spec=spec, author=author)
         for commit in request.commits():
-            await self.git_remote.carry_large_files("push", commit)
+            await self.git_remote.transfer_lfs_files("push", commit)
         store = self.git_remote.repo.store
         commit = await write_message(store, request, f"Request for {spec.name}")
         await self.git_remote.put(ORDERS + self.step(spec.ticket), commit)
@@ -186,7 +186,7 @@ class StepRefs:
 
     async def withdraw(self, step: str, request_commit: Oid) -> None:
         """Delete the request ref, after which no worker can deliver a response to it."""
-        await self.git_remote.swap({ORDERS + step: Move(request_commit, None)})
+        await self.git_remote.swap({ORDERS + step: RefUpdate(request_commit, None)})
 
     async def receive(self, name: str, commit: Oid) -> StepResponse:
         """Fetch a response and keep its commits under the run's `results/`. Safe to repeat."""
@@ -194,7 +194,7 @@ class StepRefs:
         await self.git_remote.fetch(DELIVERIES + name)
         response, pins = await read_message(repo.store, StepResponse, commit), {}
         for result_name, result in response.results.items():
-            await self.git_remote.carry_large_files("fetch", result)
+            await self.git_remote.transfer_lfs_files("fetch", result)
             pins[result_name] = await pin(repo, self.run, unquote(result_name), result)
         if isinstance(job := response.outcome, JobResult) and job.ref:
             job = job.model_copy(update={"ref": pins[job.ref.rpartition("/")[2]]})
@@ -202,7 +202,7 @@ class StepRefs:
 
     async def delete_response(self, name: str, commit: Oid) -> None:
         with suppress(GitError):  # it is deleted again when the run ends
-            await self.git_remote.swap({DELIVERIES + name: Move(commit, None)})
+            await self.git_remote.swap({DELIVERIES + name: RefUpdate(commit, None)})
 
     async def delete_responses(self) -> None:
         for name, commit in (await self.list_refs()).responses.items():
