@@ -1,4 +1,4 @@
-"""Making other people's text fit a terminal, a line or a name."""
+"""Making users' and agents' text fit a terminal, a line or a name."""
 
 import os
 import re
@@ -13,12 +13,12 @@ _HARMFUL = re.compile(
 
 
 def escape_controls(text: str) -> str:
-    """Spell out whatever could steer a terminal."""
+    """Spell out the characters that could control a terminal."""
     return _HARMFUL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def plain(output: str) -> str:
-    """A program's output, without its colours."""
+    """Remove the colours from a program's output."""
     return escape_controls(_COLOUR.sub("", output).replace("\r\n", "\n"))
 
 
@@ -32,7 +32,7 @@ def last_lines(text: str, count: int) -> str:
 
 
 def slug(text: str, width: int = 40) -> str:
-    """Lower-case words joined by dashes: safe in a ref name and in a path. May be empty."""
+    """Join the words with dashes, in lower case, for a ref's name or a path. It may be empty."""
     letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
     dashed = "-".join(re.findall(r"[a-z0-9]+", letters.lower()))
     return dashed if len(dashed) <= width else dashed[: width + 1].rsplit("-", 1)[0][:width]
@@ -42,9 +42,9 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def abbreviate_list(names: Sequence[str], most: int = 5) -> str:
-    listed = ", ".join(names[:most])
-    return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
+def abbreviate_list(names: Sequence[str], limit: int = 5) -> str:
+    listed = ", ".join(names[:limit])
+    return listed if len(names) <= limit else f"{listed} and {len(names) - limit} more"
 
 
 def duration(seconds: float) -> str:
@@ -55,10 +55,10 @@ def duration(seconds: float) -> str:
 
 
 def utf8_safe(name: str) -> str:
-    """JSON cannot hold the name of a file or ref that is not UTF-8."""
+    """Escape the bytes of a name that are not UTF-8, which JSON cannot hold."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def escape_glob(path: str) -> str:
-    """As a glob of git's that matches only this."""
+    """Make a git glob that matches only this path."""
     return re.sub(r"([*?\[\\])", r"\\\1", path)

@@ -26,7 +26,7 @@ which runs the requests that are pushed to refs/cyberine/requests/*.
 _END = """\
 .SH EXIT STATUS
 0: landed, nothing to land, or no landing was due. 1: failed or cancelled.
-2: a wrong call or a bad setting. 3: a landing was held, or a person must choose.
+2: a wrong call or a bad setting. 3: a landing was held, or the user must choose.
 .SH FILES
 cyberine.toml in the main checkout, and $XDG_CONFIG_HOME/cyberine/cyberine.toml.
 Logs and worktrees lie under $XDG_STATE_HOME/cyberine/."""

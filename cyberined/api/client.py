@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 from cyberined.errors import UsageError
 from cyberined.git.checkout import top_of, uncommitted
 from cyberined.git.command import Git
+from cyberined.git.diff import Size
 from cyberined.git.repository import Repository
 from cyberined.lazy import lazy_import
 from cyberined.model.names import RESULTS, RUNS, SETTINGS_FILE, Oid, RunId
@@ -90,6 +91,11 @@ class Client:
     async def diff(self, run: str | None = None, name: str | None = None) -> "results.Diff":
         """Return the diff of a run's result, or of a candidate, a chunk or a job."""
         return await results.diff(await self._read(run), name)
+
+    async def edited_candidates(self, run: str) -> dict[str, Size]:
+        """Measure the candidates that the user has edited since they were last checked."""
+        edits = await results.uncollected_edits(await self._read(run))
+        return {name: size for name, (size, _) in edits.items()}
 
     async def logs(self, run: str, *, follow: bool = False) -> "AsyncIterator[results.LogLines]":
         """Yield what a run's agents and checks printed; with `follow`, while it is active."""

@@ -68,11 +68,11 @@ async def git() -> Finding:
     return Finding("ok", "git", version)
 
 
-async def sandbox(trust: UserOnlySettings) -> Finding:
-    found = await find_sandbox(trust)
+async def sandbox(user_only: UserOnlySettings) -> Finding:
+    found = await find_sandbox(user_only)
     if isinstance(found, NoSandbox):
         return Finding(
-            "problem" if trust.sandbox == "required" else "note",
+            "problem" if user_only.sandbox == "required" else "note",
             "sandbox",
             f"none, as {found.cause}. Each job has its own git repository, but can read and write "
             "whatever you can, your checkout and credentials included",
@@ -161,12 +161,14 @@ async def _uncommitted_programs(
             yield Finding("problem", name, detail, "Commit it, or install it on the workers.")
 
 
-async def engines(repo: Repository, settings: Settings, trust: UserOnlySettings) -> list[Finding]:
+async def engines(
+    repo: Repository, settings: Settings, user_only: UserOnlySettings
+) -> list[Finding]:
     named = settings.named_engines
-    findings = await all_of(_engine(name, repo, settings, trust) for name in named)
+    findings = await all_of(_engine(name, repo, settings, user_only) for name in named)
     others = {
         name: failure
-        for name, failure in (await probe_installed(trust)).items()
+        for name, failure in (await probe_installed(user_only)).items()
         if name not in named
     }
     for name, failure in others.items():
@@ -185,33 +187,35 @@ async def engines(repo: Repository, settings: Settings, trust: UserOnlySettings)
 
 
 async def _engine(
-    name: str, repo: Repository, settings: Settings, trust: UserOnlySettings
+    name: str, repo: Repository, settings: Settings, user_only: UserOnlySettings
 ) -> Finding:
     try:
         require_known(name, settings.engines)
         command = settings.command_of(name)
-        engine = engine_for(name, command, trust, repo.checkout)
+        engine = engine_for(name, command, user_only, repo.checkout)
     except CyberineError as error:
         return Finding("problem", name, str(error), error.hint)
     if isinstance(engine, CommandEngine):
         program = engine.argv[0]
-        if (repo.checkout is None and "/" in program) or await can_start(engine, program, trust):
+        if (repo.checkout is None and "/" in program) or await can_start(
+            engine, program, user_only
+        ):
             return Finding("ok", name, f"the command {program}")
         if found := shutil.which(program):
             remedy = "Move it, or name its directory in `writable`."
             return Finding("problem", name, f"the sandbox hides {found}", remedy)
         missing = f"{engine.argv[0]} is not an executable on PATH ({os.environ.get('PATH')})"
         return Finding("problem", name, missing, "Install it, or fix its `command`.")
-    if failure := await probe(engine, trust):
+    if failure := await probe(engine, user_only):
         return Finding("problem", name, failure.detail, "Fix that, or take it out of the fleet.")
     return Finding("ok", name, "installed and logged in")
 
 
-def planner(settings: Settings, trust: UserOnlySettings) -> Finding:
-    variables = [endpoint_for(name, trust).key_variable for name in BUILT_IN_PROVIDERS]
+def planner(settings: Settings, user_only: UserOnlySettings) -> Finding:
+    variables = [endpoint_for(name, user_only).key_variable for name in BUILT_IN_PROVIDERS]
     if settings.roles.plan:
         return Finding("ok", "planner", settings.roles.plan)
-    if present := [name for name in variables if name in local_model_keys(trust)]:
+    if present := [name for name in variables if name in local_model_keys(user_only)]:
         return Finding("ok", "planner", f"{present[0]} is set (the key was not tried)")
     remedy = f"For quicker and cheaper plans, set {' or '.join(map(str, variables))}."
     return Finding("note", "planner", "no key, so a fleet engine plans swarms", remedy)
@@ -220,7 +224,7 @@ def planner(settings: Settings, trust: UserOnlySettings) -> Finding:
 async def try_check(
     repo: Repository,
     settings: Settings,
-    trust: UserOnlySettings,
+    user_only: UserOnlySettings,
     workers: Temporal | None,
     target: str,
     *,
@@ -235,7 +239,7 @@ async def try_check(
     if not run_check:
         return [Finding("note", "check", f"`{settings.check}` was not run")]
     spec = CheckSpec(
-        ticket=StepId(run=_NO_RUN, key=secrets.token_hex(12)),
+        step_id=StepId(run=_NO_RUN, key=secrets.token_hex(12)),
         name="check",
         commit=tip,
         tree=await tree_of(repo.git, tip),
@@ -243,7 +247,7 @@ async def try_check(
         setup=Setup.of(settings, tip),
         timeout=settings.limits.check_timeout,
     )
-    here = LocalWorker(repo, trust, settings.limits.agents, _NO_RUN)
+    here = LocalWorker(repo, user_only, settings.limits.agents, _NO_RUN)
     try:
         if workers is None:
             return [_finding("check", await here.run_check(spec), target)]
@@ -292,20 +296,20 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
     try:
         yield await git()
         user = read_user_settings()
-        trust, repo = user.user_only, await Repository.discover(directory)
+        user_only, repo = user.user_only, await Repository.discover(directory)
         for found_damage in await damage(repo):
             yield Finding("problem", "damage", found_damage.problem, f"Run: {found_damage.repair}")
         layer, target = await configured(repo, user, None)
         settings = Settings.model_validate(layer)
         tip = await repo.branch_tip(target) if target else None
-        workers = await temporal_settings_for(repo, tip, trust) if tip else None
+        workers = await temporal_settings_for(repo, tip, user_only) if tip else None
         if tip and workers:
             found = await on_workers(repo, tip, settings, workers)
             run_check = run_check and found[0].status == "ok"
         else:
-            found = await engines(repo, settings, trust)
-            found += [planner(settings, trust), await sandbox(trust)]
-        if trust.temporal and not workers:
+            found = await engines(repo, settings, user_only)
+            found += [planner(settings, user_only), await sandbox(user_only)]
+        if user_only.temporal and not workers:
             yield Finding("note", "workers", "not used: `temporal.remote` is another project's")
         for finding in (
             *found,
@@ -315,7 +319,9 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
         ):
             yield finding
         target = await require_target(repo, target)
-        for finding in await try_check(repo, settings, trust, workers, target, run_check=run_check):
+        for finding in await try_check(
+            repo, settings, user_only, workers, target, run_check=run_check
+        ):
             yield finding
     except CyberineError as error:
         yield Finding("problem", "cannot go on", str(error), error.hint)

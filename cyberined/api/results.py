@@ -12,8 +12,8 @@ from cyberined.git.branch_update import change_files
 from cyberined.git.checkout import BusyError, has_applied, head_of, top_of
 from cyberined.git.command import Git
 from cyberined.git.commits import graft
-from cyberined.git.diff import changes, diff_text
-from cyberined.git.snapshot import missing_files
+from cyberined.git.diff import Size, changes, diff_text
+from cyberined.git.snapshot import diff_if_edited, missing_files
 from cyberined.model.names import FINAL, Oid
 from cyberined.model.run import AdmittedRun, DecidedRun, LandedRun
 from cyberined.model.selection import TAKES
@@ -21,14 +21,16 @@ from cyberined.model.steps import ChunkResult, JobResult, Setup
 from cyberined.runs.journal import Journal
 from cyberined.text import abbreviate_list, plain
 from cyberined.workers.local import LocalWorker
-from cyberined.workspace.pool import log_directory
+from cyberined.workspace.checkout_files import secrets_of
+from cyberined.workspace.pool import Pool, log_directory
 
 _GAP = re.compile(b"\0{16,}")  # what a worker wrote while no driver was listening
 
 
 class Diff(NamedTuple):
     old: Oid
-    new: Oid
+    new: Oid | None
+    """None for a worktree with edits that are in no commit yet."""
     text: str
 
 
@@ -38,6 +40,10 @@ async def diff(journal: Journal, name: str | None) -> Diff:
     if not (isinstance(run, AdmittedRun) and (run.work or name not in (None, FINAL))):
         raise CyberineError(f"run {run.id} has no result", hint=f"See `cyberine show {run.id}`.")
     old, new = await _sides(journal, run, name)
+    if name and run.contest and (edits := await uncollected_edits(journal)):
+        by_name = {edited.lower(): text for edited, (_, text) in edits.items()}
+        if name.lower() in by_name:
+            return Diff(old, None, by_name[name.lower()])
     text = await diff_text(git, old, new)
     doubts = run.doubts if isinstance(run, DecidedRun) and new == run.work else ()
     doubts += tuple(doubt for one in run.candidates if one.commit == new for doubt in one.doubts)
@@ -46,6 +52,18 @@ async def diff(journal: Journal, name: str | None) -> Diff:
         if commit and await missing_files(git, new, [doubt]):  # `land` would take them
             text += await diff_text(git, Oid(f"{commit}^"), commit)
     return Diff(old, new, text)
+
+
+async def uncollected_edits(journal: Journal) -> dict[str, tuple[Size, str]]:
+    """Return, by candidate, the size and the diff of each kept worktree that has been edited."""
+    repo, run, found = journal.repo, journal.run.as_admitted(), {}
+    for slot, lease in Pool(repo).leases(run.id):
+        if run.contest and lease.kept_at and lease.lane and slot.worktree.path.is_dir():
+            outputs, start = lease.setup_outputs, run.contest.start
+            if edits := await diff_if_edited(slot.worktree, outputs, lease.kept_at, start):
+                secrets = await secrets_of(repo, read_user_settings().user_only)
+                found[lease.lane] = edits[0], secrets.redact_text(edits[1])
+    return found
 
 
 async def _sides(journal: Journal, run: AdmittedRun, name: str | None) -> tuple[Oid, Oid]:

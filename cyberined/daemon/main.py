@@ -93,9 +93,7 @@ async def run_worker(name: str | None) -> None:
         offers = await _offers(user.user_only)
         name = one_line(name or "", 60) or f"{socket.gethostname()}:{os.getpid()}"
         agents = Settings.model_validate(user.layer).limits.agents
-        site = WorkerConfig(
-            name=name, temporal=temporal, user_settings=user.user_only, agents=agents
-        )
+        site = WorkerConfig(name=name, temporal=temporal, user_only=user.user_only, agents=agents)
         _log.info(
             "%s is serving %s: %s at once, %s",
             name,
@@ -113,13 +111,15 @@ async def _require_remote(remote: str, directory: Path) -> None:
         raise unreadable_remote(error) from None
 
 
-async def _offers(trust: UserOnlySettings) -> list[str]:
+async def _offers(user_only: UserOnlySettings) -> list[str]:
     from cyberined.workers.temporal.protocol import CHECKS, COMMANDS
 
-    probed = await probe_installed(trust)
+    probed = await probe_installed(user_only)
     for engine, failure in probed.items():
         if failure:
             _log.warning("%s is not offered: %s", engine, one_line(failure.detail))
     logged_in = [engine for engine, failure in probed.items() if failure is None]
-    providers = [f"api:{name}" for name in available_providers(trust, local_model_keys(trust))]
+    providers = [
+        f"api:{name}" for name in available_providers(user_only, local_model_keys(user_only))
+    ]
     return [*logged_in, *providers, COMMANDS, CHECKS]

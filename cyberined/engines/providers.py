@@ -75,11 +75,11 @@ _KEY_VARIABLES = frozenset(
 ).union(*_VARIABLES_OF.values())
 
 
-def model_keys(env: Mapping[str, str], user_settings: UserOnlySettings) -> dict[str, str]:
+def model_keys(env: Mapping[str, str], user_only: UserOnlySettings) -> dict[str, str]:
     """Return the variables of `env` that hold a model's or Temporal's key."""
-    configured = {provider.api_key_env for provider in user_settings.providers.values()}
-    if user_settings.temporal:  # its key would let an agent send steps to any worker
-        configured.add(user_settings.temporal.api_key_env)
+    configured = {provider.api_key_env for provider in user_only.providers.values()}
+    if user_only.temporal:  # its key would let an agent send steps to any worker
+        configured.add(user_only.temporal.api_key_env)
     return {name: key for name, key in env.items() if key and name in _KEY_VARIABLES | configured}
 
 
@@ -223,11 +223,11 @@ class Endpoint:
     """`None` for a server that asks for no key."""
 
 
-def endpoint_for(spec: str, user_settings: UserOnlySettings) -> Endpoint:
+def endpoint_for(spec: str, user_only: UserOnlySettings) -> Endpoint:
     """Parse `PROVIDER/MODEL`, where the model may contain slashes, or `PROVIDER` alone."""
     name, _, model = (part.strip() for part in spec.partition("/"))
     name = name.lower()
-    providers = _providers(user_settings)
+    providers = _providers(user_only)
     if name not in providers:
         raise UsageError(
             f"api:{spec} names no known provider",
@@ -252,18 +252,18 @@ def endpoint_for(spec: str, user_settings: UserOnlySettings) -> Endpoint:
     return Endpoint(name, provider.base_url.rstrip("/"), chosen, provider.api_key_env or None)
 
 
-def available_providers(user_settings: UserOnlySettings, keys: Container[str]) -> list[str]:
+def available_providers(user_only: UserOnlySettings, keys: Container[str]) -> list[str]:
     """Return the providers whose key is set, or that need none."""
     return [
         name
-        for name, provider in _providers(user_settings).items()
+        for name, provider in _providers(user_only).items()
         if provider.base_url and (not provider.api_key_env or provider.api_key_env in keys)
     ]
 
 
-def _providers(user_settings: UserOnlySettings) -> dict[str, Provider]:
+def _providers(user_only: UserOnlySettings) -> dict[str, Provider]:
     providers = dict(BUILT_IN_PROVIDERS)
-    for name, provider in user_settings.providers.items():
+    for name, provider in user_only.providers.items():
         overrides = provider.model_dump(exclude_none=True)
         providers[name] = providers.get(name, Provider()).model_copy(update=overrides)
     return providers

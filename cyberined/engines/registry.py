@@ -27,20 +27,20 @@ _ALIASES = {"opencode-deepseek": "opencode", "loop-deepseek-direct": "api"}
 def engine_for(
     name: str,
     command: CommandEngineSettings | None,
-    user_settings: UserOnlySettings,
+    user_only: UserOnlySettings,
     checkout: Path | None = None,
 ) -> Engine:
     spec = EngineSpec.parse(name)
     if command:
         return CommandEngine(_resolve_program(command.command, checkout), spec.model)
     if spec.name in _ALIASES:
-        model = spec.model or endpoint_for("deepseek", user_settings).model
+        model = spec.model or endpoint_for("deepseek", user_only).model
         spec = EngineSpec(_ALIASES[spec.name], f"deepseek/{model}")
     if spec.name == "api":
         # Imported here because httpx takes 0.1 s to load, and most runs never use it.
         from cyberined.engines.api.agent import ApiEngine
 
-        return ApiEngine(endpoint_for(spec.model or "", user_settings))
+        return ApiEngine(endpoint_for(spec.model or "", user_only))
     return cli_for(spec.name, spec.model)
 
 

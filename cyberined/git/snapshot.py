@@ -282,14 +282,34 @@ async def size_so_far(worktree: Worktree, setup_outputs: SetupOutputs) -> Size |
     """Measure an agent's diff so far, storing nothing. Return None if the worktree is reset."""
     with suppress(GitError, OSError):
         async with _own_index(worktree, Oid("HEAD"), Secrets()) as index:
-            git = index.git.with_env(GIT_LITERAL_PATHSPECS="1")
-            others = await git.fields("ls-files", "-z", "--others", "--exclude-standard")
-            if new := {path for path in others if path[-1] != "/"} - setup_outputs.includes(others):
-                adding = ("add", "--intent-to-add", "--pathspec-from-file=-", "--pathspec-file-nul")
-                await git.run(*adding, stdin=nul_terminated(new))
-            numstat = await git.text("diff-files", "--numstat", "--ignore-submodules=all")
+            await _intend_to_add_new_files(index.git, setup_outputs)
+            numstat = await index.git.text("diff-files", "--numstat", "--ignore-submodules=all")
             return Size.of_numstat(numstat)
     return None
+
+
+async def diff_if_edited(
+    worktree: Worktree, setup_outputs: SetupOutputs, collected: Oid, start: Oid
+) -> tuple[Size, str] | None:
+    """Compare a worktree with `start` if it is not as it was collected, storing nothing."""
+    async with _own_index(worktree, collected, Secrets()) as index:
+        git = index.git.with_config("core.quotePath=false")
+        await git.run("read-tree", "--reset", collected)
+        await _intend_to_add_new_files(git, setup_outputs)
+        compare = ("diff-index", "-M", "--ignore-submodules=all")
+        if not await git.text(*compare, "--patch", collected):
+            return None
+        size = Size.of_numstat(await git.text(*compare, "--numstat", start))
+        return size, (await git.run(*compare, "--patch", start)).stdout.decode(errors="replace")
+
+
+async def _intend_to_add_new_files(git: Git, setup_outputs: SetupOutputs) -> None:
+    """Have diffs show the untracked files, without storing their content."""
+    git = git.with_env(GIT_LITERAL_PATHSPECS="1")
+    others = await git.fields("ls-files", "-z", "--others", "--exclude-standard")
+    if new := {path for path in others if path[-1] != "/"} - setup_outputs.includes(others):
+        adding = ("add", "--intent-to-add", "--pathspec-from-file=-", "--pathspec-file-nul")
+        await git.run(*adding, stdin=nul_terminated(new))
 
 
 @asynccontextmanager
@@ -317,7 +337,7 @@ async def _status(git: Git) -> _Status:
 
 
 def _is_as_committed(on_disk: Path, entry: _Entry) -> bool:
-    """Git calls a file modified if attributes that came later would store it differently."""
+    """Say whether a file is unchanged, though later attributes would store it differently."""
     with suppress(OSError):
         if entry.mode != SYMLINK and _mode_of(on_disk) == entry.mode and on_disk.is_file():
             header = f"blob {on_disk.stat().st_size}\0".encode()
@@ -426,7 +446,7 @@ async def _inner_files(
 async def _without_setup(
     git: Git, start: Oid, set_up: Oid, tree: Oid, made: list[Change]
 ) -> list[Change]:
-    """Where setup and the agent changed the same lines, the file stays as the agent left it."""
+    """Take setup's edits out of the changes. Where they overlap, the agent's version stays."""
     by_setup = set(await changes(git, start, set_up))
     made = [one for one in made if one not in by_setup]
     if {one.path for one in made}.isdisjoint(one.path for one in by_setup):

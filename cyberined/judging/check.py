@@ -89,7 +89,7 @@ async def verify(
     start: Oid | None = None,
     doubts: Sequence[HoldReason] = (),
 ) -> CheckVerdict:
-    """Check the commit; and if it edits what the check or a hook rests on, check it without that.
+    """Check the commit; and if it edits what the check or a hook depends on, check it without that.
 
     `doubts` are those from the collection of its work. They come back less those that are cleared.
     """

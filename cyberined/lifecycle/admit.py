@@ -91,11 +91,11 @@ def _push_options_directory(repo: Repository) -> Path:
 
 
 async def require_signature(
-    git: Git, oid: Oid, trust: UserOnlySettings, push_options: Sequence[str] = ()
+    git: Git, oid: Oid, user_only: UserOnlySettings, push_options: Sequence[str] = ()
 ) -> None:
-    if trust.allowed_signers is None:
+    if user_only.allowed_signers is None:
         return
-    if not await is_signed_by(git, oid, user_path(trust.allowed_signers)):
+    if not await is_signed_by(git, oid, user_path(user_only.allowed_signers)):
         raise UsageError(
             "it is not signed by one of the allowed signers",
             hint="Set gpg.format to ssh and user.signingKey, and use `git commit-tree -S`.",

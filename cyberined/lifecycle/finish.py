@@ -113,18 +113,18 @@ async def _remove_lanes(journal: Journal) -> None:
 async def notify(journal: Journal) -> None:
     """Send the run's report to the user's `notify`. A failure is only a notice on the run."""
     try:
-        trust = read_user_settings().user_only
+        user_only = read_user_settings().user_only
     except CyberineError:
         return  # the run's own reason says what is wrong with the file
-    if not trust.notify:
+    if not user_only.notify:
         return
     body = json.dumps((await report(journal)).to_json()).encode()
     try:
-        if trust.notify.startswith(("http://", "https://")):
-            failure = await _post(trust.notify, body)
+        if user_only.notify.startswith(("http://", "https://")):
+            failure = await _post(user_only.notify, body)
         else:
             command = Command(
-                ["sh", "-c", trust.notify], journal.repo.root, without_keys(trust), body
+                ["sh", "-c", user_only.notify], journal.repo.root, without_keys(user_only), body
             )
             code = await supervise(command, _discard, _discard, timeout=_TIMEOUT_SECONDS)
             failure = f"exit {code}" if code else None

@@ -22,12 +22,12 @@ _RUNS_CONSIDERED = 200
 
 
 async def with_fleet(
-    settings: Settings, trust: UserOnlySettings, repo: Repository, workers: Temporal | None
+    settings: Settings, user_only: UserOnlySettings, repo: Repository, workers: Temporal | None
 ) -> Settings:
     fleet = settings.swarm_fleet if settings.mode == "swarm" else settings.fleet
     if not fleet:
-        ready = await (_on_workers(workers) if workers else _on_this_machine(trust))
-        fleet = await _fleet_of(ready, settings, trust, repo)
+        ready = await (_on_workers(workers) if workers else _on_this_machine(user_only))
+        fleet = await _fleet_of(ready, settings, user_only, repo)
         settings = settings.model_copy(update={"fleet": fleet})
     if settings.mode == "fusion" and len(fleet) not in FUSION_SIZES:
         raise UsageError(
@@ -38,17 +38,17 @@ async def with_fleet(
         require_known(name, settings.engines)
     if not workers:  # which may come and go, so each job looks for its own
         for name in fleet:
-            _require_installed(name, settings, trust)
+            _require_installed(name, settings, user_only)
         for name in settings.roles.engines:
-            engine_for(name, settings.command_of(name), trust)
+            engine_for(name, settings.command_of(name), user_only)
     # The run's record can be fetched, so it holds none of the user's other commands.
     used = {EngineSpec.parse(name).name for name in settings.named_engines}
     engines = {name: command for name, command in settings.engines.items() if name in used}
     return settings.model_copy(update={"engines": engines})
 
 
-def _require_installed(name: str, settings: Settings, trust: UserOnlySettings) -> None:
-    engine = engine_for(name, settings.command_of(name), trust)
+def _require_installed(name: str, settings: Settings, user_only: UserOnlySettings) -> None:
+    engine = engine_for(name, settings.command_of(name), user_only)
     if isinstance(engine, AgentCli) and not shutil.which(engine.program):
         raise UsageError(
             f"{engine.program} is not installed: it is not on PATH ({os.environ.get('PATH')})",
@@ -65,12 +65,12 @@ async def _on_workers(workers: Temporal) -> list[str]:
     )
 
 
-async def _on_this_machine(trust: UserOnlySettings) -> list[str]:
-    probed = await probe_installed(trust)
+async def _on_this_machine(user_only: UserOnlySettings) -> list[str]:
+    probed = await probe_installed(user_only)
     ready = [name for name, failure in probed.items() if failure is None]
     if not ready:
         found = "".join(f"; {failure.detail}" for failure in probed.values() if failure)
-        has_key = endpoint_for("deepseek", trust).key_variable in local_model_keys(trust)
+        has_key = endpoint_for("deepseek", user_only).key_variable in local_model_keys(user_only)
         raise UsageError(
             f"no fleet is set, and no agent is installed and logged in{found}",
             hint=f"Install one of {', '.join(CLIS)} and log in, or name engines with --fleet"
@@ -84,7 +84,7 @@ async def _on_this_machine(trust: UserOnlySettings) -> list[str]:
 
 
 async def _fleet_of(
-    ready: list[str], settings: Settings, trust: UserOnlySettings, repo: Repository
+    ready: list[str], settings: Settings, user_only: UserOnlySettings, repo: Repository
 ) -> tuple[str, ...]:
     if len(ready) > 1:
         ready = await _best_first(repo, ready)
@@ -92,7 +92,7 @@ async def _fleet_of(
         return tuple(ready)
     if len(ready) > 1:
         return tuple(ready[:_AUTOMATIC_FUSION_SIZE])
-    models = [f"{ready[0]}:{model}" for model in await models_of(ready[0], trust)]
+    models = [f"{ready[0]}:{model}" for model in await models_of(ready[0], user_only)]
     return tuple(models if len(models) > 1 else ready * _AUTOMATIC_FUSION_SIZE)
 
 

@@ -53,7 +53,7 @@ async def _all_landed(repo: Repository, others: Sequence[RunId], hint: str) -> N
     known: dict[RunId, Run] = {}  # it stays known if `gc` removes a run that has landed
     compared: object = None
     pending: dict[RunId, str] = {}
-    async with waiting() as report:
+    async with waiting("waiting for another run") as report:
         while (now() - began).total_seconds() < _MAX_WAIT_HOURS * 3600:
             for other in others:
                 with suppress(UnreadableRunError):  # it may yet be repaired

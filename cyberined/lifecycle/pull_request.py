@@ -72,7 +72,7 @@ async def _open(ctx: RunContext, result: Oid) -> str:
         argv += [f"--target-branch={target}", f"--source-branch={branch}"]
     argv += [f"--title={run.title}", *(["--draft"] if run.doubts else [])]
     done = await capture(
-        Command(argv, repo.root, without_keys(ctx.user_settings)), timeout=_TIMEOUT_SECONDS
+        Command(argv, repo.root, without_keys(ctx.user_only)), timeout=_TIMEOUT_SECONDS
     )
     said = (done.stderr + done.stdout).decode(errors="replace")
     urls = re.findall(r"https?://\S+", said)

@@ -100,7 +100,7 @@ async def _attempt(journal: Journal) -> RunOutcome:
 
 async def _work(ctx: RunContext) -> RunOutcome:
     await ctx.steps.recover(workers_too=False)
-    if ctx.user_settings.temporal and not ctx.config.on_workers:
+    if ctx.user_only.temporal and not ctx.config.on_workers:
         await ctx.journal.notice(
             "jobs and checks stay on this machine: workers serve only a repository "
             "that shares history with `temporal.remote`"
@@ -140,7 +140,7 @@ async def _run_mode(ctx: RunContext) -> Selection | RunOutcome:
 
 async def _run_mode_watching_checkout(ctx: RunContext) -> Selection | RunOutcome:
     """Run the mode, and report changes to the checkout if no sandbox protects it."""
-    if ctx.config.on_workers or await sandbox_for(ctx.user_settings):
+    if ctx.config.on_workers or await sandbox_for(ctx.user_only):
         return await _run_mode(ctx)
     before = await _snapshot_checkout(ctx.repo)
     outcome = await _run_mode(ctx)

@@ -10,10 +10,13 @@ FORMAT = 1
 class FrozenModel(BaseModel):
     """Keeps the fields that it does not know, as a later release may have stored them.
 
-    Users' files are read with `parsing.validate`, which refuses such fields.
+    Users' files are read with `parsing.validate`, which refuses such fields. An alias is the name
+    under which a field is stored.
     """
 
-    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="allow", defer_build=True, validate_by_name=True, serialize_by_alias=True
+    )
 
 
 def now() -> datetime:

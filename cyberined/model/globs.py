@@ -50,12 +50,12 @@ _BYTES = [_Step(frozenset({byte})) for byte in range(256)]
 
 
 def literal_prefix(glob: str) -> str:
-    """What every path that the glob matches starts with."""
+    """Return what every path that the glob matches starts with."""
     return re.split(r"[*?\[\\]", glob, maxsplit=1)[0]
 
 
 def can_overlap(one: str, other: str) -> bool:
-    """Whether some path matches both. In doubt the answer is yes, which only costs time."""
+    """Say whether some path matches both. In doubt the answer is yes, which only costs time."""
     return any(left.meets(right) for left in readings_of(one) for right in readings_of(other))
 
 
@@ -91,7 +91,7 @@ class Reading:
 
 
 def readings_of(glob: str) -> tuple[Reading, ...]:
-    """Git takes a pathspec as a file's name, as a directory's name, and as a pattern."""
+    """List git's readings of a pathspec: a file's name, a directory's name and a pattern."""
     name = escape_glob(glob).encode()
     readings = (Reading(name), Reading(name + b"/**"))
     if literal_prefix(glob) == glob:

@@ -1,7 +1,7 @@
 """The types of ids, and the names of runs, refs and lanes."""
 
 import re
-from typing import NewType
+from typing import Literal, NewType
 from urllib.parse import quote
 
 from cyberined.errors import UsageError
@@ -9,14 +9,15 @@ from cyberined.text import slug
 
 Oid = NewType("Oid", str)
 RunId = NewType("RunId", str)
+WaitPhase = Literal["waiting for a slot", "in setup", "waiting for another run"]
 REQUESTS = "refs/cyberine/requests/"
 CLAIMS = "refs/cyberine/claims/"
 RUNS = "refs/cyberine/runs/"
 RESULTS = "refs/cyberine/results/"
 COMMANDS = "refs/cyberine/commands/"
 REPLIES = "refs/cyberine/replies/"
-ORDERS = "refs/cyberine/in/"
-DELIVERIES = "refs/cyberine/out/"
+STEP_INPUTS = "refs/cyberine/in/"
+STEP_OUTPUTS = "refs/cyberine/out/"
 BRANCHES = "refs/heads/"
 LANES = "refs/heads/swarm-lane/"
 PLAN_NOTES = "refs/notes/cyberine/plans"
@@ -47,7 +48,7 @@ def chosen_run_id(text: str) -> RunId:
 
 
 def run_id_for(request_ref: str, number: int = 1) -> RunId:
-    """The id of the `number`th run that a request ref asks for, however the ref is named."""
+    """Make the id of the `number`th run that a request ref asks for, however the ref is named."""
     name = request_ref.removeprefix(REQUESTS)
     if not is_run_id(name) or len(name) > _MAX_ID:
         name = slug(name, _MAX_ID) or "request"
@@ -59,7 +60,7 @@ def numbered(name: str, number: int) -> str:
 
 
 def escaped(name: str) -> str:
-    """Any text as one component of a ref's name, or of a path."""
+    """Encode any text as one component of a ref's name, or of a path."""
     percent_encoded = quote(name, safe="").replace(".", "%2E").replace("~", "%7E")
     return percent_encoded[:_MAX_COMPONENT]
 

@@ -70,7 +70,7 @@ VARIABLES = frozenset({TASK_VARIABLE, *(option.variable for option in OPTIONS if
 
 
 def from_variables(env: Mapping[str, str]) -> dict[Option, str]:
-    """The options that `env` sets, each validated. A blank variable counts as unset."""
+    """Read and validate the options that `env` sets. A blank variable counts as unset."""
     found = {}
     for option in OPTIONS:
         if option.variable and env.get(option.variable, "").strip():
@@ -86,7 +86,7 @@ def layers(options: Mapping[Option, str]) -> Iterable[Layer]:
 
 
 def from_flags(flags: Mapping[Option, tuple[str, str | None]]) -> dict[Option, str]:
-    """Of each option's flag and its value, those that were given, each validated."""
+    """Validate the flags that were given. Each option maps to its flag's name and value."""
     given = {option: value for option, (_, value) in flags.items() if value is not None}
     for option, value in given.items():
         option.layer(value, flags[option][0])

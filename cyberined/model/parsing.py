@@ -60,26 +60,26 @@ def parse_json(text: str, source: str) -> Any:
 
 
 def _fix(text: str, line: int, rule: str) -> str:
-    """In ASCII, which shows up a no-break space or a curly quote."""
+    """Make a hint that quotes the line in ASCII, to reveal a no-break space or a curly quote."""
     spelt_out = ascii("".join(text.split("\n")[line - 1 : line]).strip(" \t")[:80])
     return f"Fix the line {spelt_out}. {rule}" if text.strip() else "The file is empty."
 
 
 def validate(model: type[M], data: object, source: str, *, toml: str = "") -> M:
-    """Build the model, or raise the first fault: with its line, if the TOML text is given."""
+    """Build the model, or raise the first error: with its line, if the TOML text is given."""
     try:
         return model.model_validate(data, extra="forbid")
     except ValidationError as error:
-        # A misspelt key is also a missing one, and the spelling is the better news.
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    location = fault["loc"]
+        # A misspelt key is also a missing one, and the spelling is the more useful message.
+        first = min(error.errors(), key=lambda first: first["type"] != "extra_forbidden")
+    location = first["loc"]
     key = ".".join(str(part + 1 if isinstance(part, int) else part) for part in location)
     place = place_of(location, source, toml)
-    if fault["type"] == "extra_forbidden":
+    if first["type"] == "extra_forbidden":
         raise UsageError(f"{place}: unknown key '{key}'", hint=_key_hint(model, location))
-    cause = explain(fault["msg"])
-    if location and isinstance(fault["input"], str | int | float):
-        key += f" = {one_line(repr(fault['input']), 60)}"
+    cause = explain(first["msg"])
+    if location and isinstance(first["input"], str | int | float):
+        key += f" = {one_line(repr(first['input']), 60)}"
     raise UsageError(
         f"{place}: {key}: {cause}" if key else f"{place}: {cause}",
         hint="Correct it and try again.",
@@ -93,7 +93,7 @@ def explain(pydantic_message: str) -> str:
 
 
 def place_of(location: Location, source: str, toml: str) -> str:
-    """`source:line` of a key. No parser keeps lines, so look for the spelling that it rests on."""
+    """Return `source:line` of a key. No parser keeps lines, so this searches the text."""
     keys = list(location)
     while keys and not (toml and isinstance(keys[-1], str) and _holds(toml, keys)):
         keys.pop()
@@ -138,7 +138,7 @@ def _table(annotation: object) -> type[BaseModel] | None:
 
 
 def to_toml(data: Mapping[str, object]) -> str:
-    """TOML that `git log` can print: long texts keep their lines, and none steers a terminal."""
+    """Write TOML that `git log` can print: texts keep their lines, and hold no control codes."""
     import tomlkit
 
     def readable(value: object) -> object:
@@ -155,7 +155,7 @@ def to_toml(data: Mapping[str, object]) -> str:
 
 
 def json_object_with(key: str, answer: str) -> dict[str, Any] | None:
-    """The last JSON object that has the key, whatever prose or code fence is around it."""
+    """Find the last JSON object that has the key, whatever prose or code fence is around it."""
     decoder, found, resume_at, false_starts = json.JSONDecoder(strict=False), None, 0, 0
     for opening in re.finditer(r'\{\s*"', answer):
         if opening.start() < resume_at:
@@ -171,7 +171,7 @@ def json_object_with(key: str, answer: str) -> dict[str, Any] | None:
 
 
 def verdict_in(answer: str) -> Literal["approve", "risk"] | None:
-    """What the last `VERDICT:` line says. Only a plain approval is one."""
+    """Read the last `VERDICT:` line. Only a plain approval is one."""
     lines = _VERDICT.findall(answer)
     word = lines[-1].strip(" \t\r*_`.!").lower() if lines else ""
     if word in ("approve", "approved"):

@@ -26,8 +26,6 @@ ChunkId = Annotated[
 class _CamelCase(FrozenModel):
     model_config = ConfigDict(
         alias_generator=to_camel,
-        validate_by_name=True,
-        serialize_by_alias=True,
         coerce_numbers_to_str=True,
     )
 
@@ -77,7 +75,7 @@ class Plan(_CamelCase):
 
     @classmethod
     def whole(cls, title: str) -> Self:
-        """The plan that splits nothing."""
+        """Make the plan that splits nothing."""
         chunk = Chunk(id="all", title=title, prompt="Do the whole task.", owns_files=("**",))
         return cls(chunks=(chunk,))
 
@@ -103,7 +101,7 @@ NOTE_ONLY_KEYS = frozenset(
 
 
 def plan_schema(max_chunks: int) -> dict[str, Any]:
-    """In the strict dialect that providers enforce: all required, nothing else, no references."""
+    """Return the schema in providers' strict dialect: all required, no extras, no references."""
     text, texts = {"type": "string"}, {"type": "array", "items": {"type": "string"}}
     chunk = strict_object(id=text, title=text, prompt=text, ownsFiles=texts, dependsOn=texts)
     chunks = {"type": "array", "items": chunk, "maxItems": max_chunks}

@@ -10,12 +10,12 @@ import json
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.model.base import FORMAT, FrozenModel, now
 from cyberined.model.engine import EngineSpec, Usage
-from cyberined.model.names import Oid, RunId
+from cyberined.model.names import Oid, RunId, WaitPhase
 from cyberined.model.selection import (
     SYNTHESIS,
     Analysis,
@@ -39,7 +39,6 @@ State = Literal[ActiveState, "completed", "ready", "awaiting-decision", "failed"
 ACTIVE: frozenset[State] = frozenset({"queued", "planning", "running", "judging"})
 
 Stage = Literal["planning", "working", "judging", "in review", "landing"]
-WaitPhase = Literal["waiting for a slot", "in setup", "waiting for another run"]
 Phase = Literal[Stage, WaitPhase, "waiting on a pull request"]
 """What a run is doing, in more detail than its state."""
 
@@ -73,8 +72,6 @@ class RunConfig(FrozenModel):
 
 class Run(FrozenModel):
     """A request that has been claimed."""
-
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     format: int = FORMAT
     id: RunId

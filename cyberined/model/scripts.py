@@ -27,7 +27,7 @@ exit "${_status:-0}"
 
 
 def simple_commands(line: str) -> Iterator[list[str]]:
-    """The words between its operators. Where output is sent is left out."""
+    """Yield the words of each command in a line, without redirections."""
     lexer = shlex.shlex(line.replace("\n", " ; "), posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     words: list[str] = []
@@ -52,7 +52,7 @@ def shell_command(script: str) -> list[str]:
 
 
 def scripts_in(package_json: bytes | None) -> dict[str, str]:
-    """By name. A file that is missing or cannot be read has none."""
+    """Read the scripts by name. A file that is missing or cannot be read has none."""
     text = (package_json or b"").decode("utf-8-sig", errors="replace")
     try:
         return {name: str(script) for name, script in json.loads(text)["scripts"].items()}

@@ -136,7 +136,7 @@ class Settings(FrozenModel):
     engines: dict[TableName, CommandEngineSettings] = Field(default_factory=dict)
 
     def command_of(self, engine: str) -> CommandEngineSettings | None:
-        """None for a built-in one."""
+        """Return an engine's definition, or None if it is built in."""
         return self.engines.get(EngineSpec.parse(engine).name)
 
     @property

@@ -235,9 +235,12 @@ class StepId(FrozenModel):
     """How many outcomes the key has had, so that none of those is taken for this one."""
 
 
+StoredStepId = Annotated[StepId, Field(alias="ticket")]
+
+
 class JobSpec(FrozenModel):
     kind: Literal["job"] = "job"
-    ticket: StepId
+    step_id: StoredStepId
     name: str
     role: Role
     engine: str
@@ -285,7 +288,7 @@ class JobSpec(FrozenModel):
 
 class CheckSpec(FrozenModel):
     kind: Literal["check"] = "check"
-    ticket: StepId
+    step_id: StoredStepId
     name: str
     commit: Oid
     tree: Oid

@@ -20,7 +20,7 @@ class Budget:
         self._at_work = 0
 
     async def spend_on(
-        self, ticket: StepId, work: Callable[[], Coroutine[Any, Any, JobResult]]
+        self, step_id: StepId, work: Callable[[], Coroutine[Any, Any, JobResult]]
     ) -> JobResult:
         """Run a job. Once the budget is reached, raise when the unstoppable jobs have ended."""
         if self._limit is None:
@@ -28,16 +28,16 @@ class Budget:
         if not await self._is_reached():
             self._at_work += 1
             try:
-                if job := await first_of(work(), self._time_to_stop(ticket)):
+                if job := await first_of(work(), self._time_to_stop(step_id)):
                     return job
-                await self._worker.stop(ticket)
+                await self._worker.stop(step_id)
             finally:
                 self._at_work -= 1
         while self._at_work:
             await asyncio.sleep(_POLL_SECONDS)
         raise CyberineError(
             f"the budget of ${self._limit:g} is reached",
-            hint=f"The work is kept; `cyberine resume {ticket.run} --budget USD` goes on.",
+            hint=f"The work is kept; `cyberine resume {step_id.run} --budget USD` goes on.",
         )
 
     @property
@@ -52,14 +52,14 @@ class Budget:
         spent = sum((job.usage for job in unrecorded), run.usage).cost_usd
         return self._limit is not None and (spent or 0) >= self._limit
 
-    async def _time_to_stop(self, ticket: StepId) -> JobResult | None:
+    async def _time_to_stop(self, step_id: StepId) -> JobResult | None:
         """Return once the budget is reached, if the job has not begun or reports its cost."""
         times_over = 0
         # Twice in a row, as many engines name their cost a moment before they end.
         while times_over < 2:
             await asyncio.sleep(_POLL_SECONDS)
-            steps = in_flight_steps(self._journal.repo, ticket.run)
-            own = (one.job for one in steps if one.ticket.key == ticket.key and one.at_work)
+            steps = in_flight_steps(self._journal.repo, step_id.run)
+            own = (one.job for one in steps if one.step_id.key == step_id.key and one.at_work)
             jobs = [job for job in own if job and job.called]
             stoppable = not jobs or jobs[0].usage.cost_usd is not None
             times_over = times_over + 1 if stoppable and await self._is_reached() else 0

@@ -23,7 +23,7 @@ from cyberined.workspace.collect import pin
 class RunContext:
     journal: Journal
     request: Request
-    user_settings: UserOnlySettings
+    user_only: UserOnlySettings
     steps: Steps
 
     @property

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
-from cyberined.model.names import RunId
+from cyberined.model.names import RunId, WaitPhase
 from cyberined.model.options import VARIABLES
-from cyberined.model.run import Run, WaitPhase
+from cyberined.model.run import Run
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import NotClaimedError, find_run
 from cyberined.system.locks import (
@@ -47,7 +47,7 @@ async def run_lock(repo: Repository, run_id: RunId) -> AsyncIterator[bool]:
         return
     with lock:
         waiter = _RunWaiter(repo, run_id)
-        await waiter.report(None, None)  # a driver that died may have been waiting
+        await waiter.report(None, None, None)  # a driver that died may have been waiting
         with on_behalf_of(waiter):
             yield True
 
@@ -80,7 +80,7 @@ class _RunWaiter:
         self._repo, self.name = repo, name
         self._waits: dict[object, tuple[str, WaitPhase | None]] = {}
 
-    async def report(self, wait: object, cause: str | None, phase: WaitPhase | None = None) -> None:
+    async def report(self, wait: object, cause: str | None, phase: WaitPhase | None) -> None:
         if cause:
             self._waits[wait] = cause, phase
         else:

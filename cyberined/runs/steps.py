@@ -82,7 +82,7 @@ class Steps:
 
         def spec_for(engine: str, key: str, partial: Oid | None) -> JobSpec:
             return JobSpec(
-                ticket=self._cache.new_id(key),
+                step_id=self._cache.new_id(key),
                 name=name,
                 role=role,
                 engine=engine,
@@ -130,7 +130,7 @@ class Steps:
 
         async def run() -> CheckResult:
             spec = CheckSpec(
-                ticket=self._cache.new_id(key_of(*inputs)),
+                step_id=self._cache.new_id(key_of(*inputs)),
                 name=name,
                 commit=commit,
                 tree=tree,
@@ -203,7 +203,7 @@ class Steps:
             await self._journal.note(f"{who} starts")
             return await self.worker.run_job(spec, self._cache.record_job)
 
-        return await self._budget.spend_on(spec.ticket, work)
+        return await self._budget.spend_on(spec.step_id, work)
 
     async def _merge(self, name: str, tips: list[Oid], message: str) -> MergeResult:
         """Merge in pairs, round by round: adding one at a time would read the tree for each."""

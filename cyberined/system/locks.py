@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Protocol
 
 from cyberined.errors import CyberineError
+from cyberined.model.names import WaitPhase
 from cyberined.system.tasks import Backoff
 from cyberined.text import abbreviate_list
 
@@ -31,7 +32,7 @@ class Waiter(Protocol):
     @property
     def name(self) -> str: ...
 
-    async def report(self, wait: object, cause: str | None) -> None:
+    async def report(self, wait: object, cause: str | None, phase: WaitPhase | None) -> None:
         """Report the cause of a wait, or its end with None. `wait` tells concurrent waits apart."""
 
 
@@ -131,7 +132,9 @@ def on_behalf_of(waiter: Waiter | None) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def waiting() -> AsyncIterator[Callable[[str | None], Awaitable[None]]]:
+async def waiting(
+    phase: WaitPhase | None = None,
+) -> AsyncIterator[Callable[[str | None], Awaitable[None]]]:
     """Yield a function that reports what is being waited for, until the context ends."""
     waiter, reported = _waiter.get(), None
 
@@ -140,7 +143,7 @@ async def waiting() -> AsyncIterator[Callable[[str | None], Awaitable[None]]]:
         if waiter and cause != reported:
             reported = cause
             with on_behalf_of(None):  # the report takes locks too
-                await waiter.report(report, cause)
+                await waiter.report(report, cause, phase)
 
     try:
         yield report
@@ -181,7 +184,7 @@ async def file_semaphore(directory: Path, size: int) -> AsyncIterator[Lock]:
     """Take one of `size` places. Each holder has a deadline, so the wait needs none of its own."""
     paths = [directory / str(number) for number in range(size)]
     with ExitStack() as held:
-        async with waiting() as report:
+        async with waiting("waiting for a slot") as report:
             for attempt in itertools.count(1):
                 if lock := _first_free(paths):
                     held.enter_context(lock)

@@ -76,7 +76,7 @@ async def active_pause(spec: JobSpec) -> Failure | None:
 
     If the engine has not worked lately, one run tries it first while the others wait a moment.
     """
-    run = spec.ticket.run
+    run = spec.step_id.run
 
     def claim_trial(health: EngineHealth) -> EngineHealth:
         is_healthy = health.worked and now() - health.worked < _HEALTHY_FOR
@@ -138,8 +138,8 @@ def _directory() -> Path:
     return state_home() / "engines"
 
 
-async def probe(engine: Engine, user_settings: UserOnlySettings) -> Failure | None:
-    async with _environment(engine, user_settings) as environment:
+async def probe(engine: Engine, user_only: UserOnlySettings) -> Failure | None:
+    async with _environment(engine, user_only) as environment:
         try:
             await engine.probe(environment)
         except EngineError as error:
@@ -147,36 +147,36 @@ async def probe(engine: Engine, user_settings: UserOnlySettings) -> Failure | No
     return None
 
 
-async def probe_installed(user_settings: UserOnlySettings) -> dict[str, Failure | None]:
+async def probe_installed(user_only: UserOnlySettings) -> dict[str, Failure | None]:
     """Probe each agent CLI on PATH, and return its failure, or None if it is ready."""
     installed = [name for name in CLIS if shutil.which(cli_for(name).program)]
-    failures = await all_of(probe(cli_for(name), user_settings) for name in installed)
+    failures = await all_of(probe(cli_for(name), user_only) for name in installed)
     return dict(zip(installed, failures, strict=True))
 
 
-async def models_of(name: str, user_settings: UserOnlySettings) -> list[str]:
-    async with _environment(cli_for(name), user_settings) as environment:
+async def models_of(name: str, user_only: UserOnlySettings) -> list[str]:
+    async with _environment(cli_for(name), user_only) as environment:
         try:
             return await cli_for(name).models(environment)
         except EngineError:
             return []
 
 
-async def can_start(engine: Engine, program: str, user_settings: UserOnlySettings) -> bool:
+async def can_start(engine: Engine, program: str, user_only: UserOnlySettings) -> bool:
     """Return whether a job would find the program."""
     command = ["sh", "-c", 'test -x "$(command -v "$1")"', "sh", program]
-    async with _environment(engine, user_settings, program) as environment:
+    async with _environment(engine, user_only, program) as environment:
         return await environment.execute(command) == 0
 
 
 @asynccontextmanager
 async def _environment(
-    engine: Engine, user_settings: UserOnlySettings, *commands: str
+    engine: Engine, user_only: UserOnlySettings, *commands: str
 ) -> AsyncIterator[LocalEnvironment]:
     directory = Path(tempfile.mkdtemp(prefix="probe-", dir=state_home()))
     (files := directory / "files").mkdir()
-    env, confinement = job_environment(user_settings, is_agent=True), None
-    if isinstance(sandbox := await find_sandbox(user_settings), Sandbox):
+    env, confinement = job_environment(user_only, is_agent=True), None
+    if isinstance(sandbox := await find_sandbox(user_only), Sandbox):
         home = Home(directory / "home", directory / "downloads", sandbox.overlays)
         mounts = [Mount(files, files, writable=True)]
         state = engine_state(engine, env)
@@ -184,8 +184,8 @@ async def _environment(
             sandbox, directory, home, files, mounts, mentioned=commands, engine=state
         )
     try:
-        with Log(Path(os.devnull), local_secrets(user_settings)) as log:
-            keys = local_credentials(user_settings)
+        with Log(Path(os.devnull), local_secrets(user_only)) as log:
+            keys = local_credentials(user_only)
             yield LocalEnvironment(
                 files, files, env, keys, log, _PROBE_SECONDS, sandbox=confinement
             )

@@ -107,7 +107,7 @@ class LocalWorker:
     async def run_job(self, spec: JobSpec, record: Recorder) -> JobResult:
         engine = engine_for(spec.engine, spec.command, self._user_only, self.repo.checkout)
         taking = self._workspaces.take(
-            "agents", spec.ticket.run, spec.name, spec.timeout, spec.lane
+            "agents", spec.step_id.run, spec.name, spec.timeout, spec.lane
         )
         async with taking as workspace:
             slot, secrets = workspace.slot, workspace.log.secrets
@@ -115,11 +115,11 @@ class LocalWorker:
                 spec, engine, workspace
             )
             if isinstance(ready, Failure):
-                await record(spec.ticket, job := spec.job(failure=ready, called=False))
+                await record(spec.step_id, job := spec.job(failure=ready, called=False))
                 return job
             lease = await self._work(spec, engine, workspace, Lease.of(spec, self.owner, ready))
             job = await collect(slot, lease, secrets)
-            await record(spec.ticket, job)
+            await record(spec.step_id, job)
             if spec.keep_worktree and not (job.failure and job.failure.kind == "limit"):
                 slot.write_lease(
                     lease.with_hold_reasons(job.doubts).model_copy(update={"kept_at": job.tip})
@@ -131,7 +131,7 @@ class LocalWorker:
     async def run_check(self, spec: CheckSpec) -> CheckResult:
         """Run the check. If another job's server may have been in its way, run it again alone."""
         for attempt in range(_MAX_CHECK_ATTEMPTS):
-            taking = self._workspaces.take("checks", spec.ticket.run, spec.name, spec.timeout)
+            taking = self._workspaces.take("checks", spec.step_id.run, spec.name, spec.timeout)
             async with taking as workspace:
                 ports = PortMonitor(workspace.slot.directory)
                 check = await self._check(spec, workspace, ports, alone=attempt > 0)
@@ -174,7 +174,7 @@ class LocalWorker:
             if not lease.kept_at:
                 try:
                     secrets = await secrets_of(self.repo, self._user_only)
-                    await record(lease.ticket, await collect(slot, lease, secrets))
+                    await record(lease.step_id, await collect(slot, lease, secrets))
                     await release_slot(slot, lease)
                 except CollectionError as error:
                     errors.append(error)
@@ -240,7 +240,7 @@ class LocalWorker:
         mediates = spec.role == "mediate"
         sides = (await self.repo.store.read_commit(spec.start)).parents if mediates else ()
         commands = [*(engine.argv if isinstance(engine, CommandEngine) else ()), *spec.commands]
-        contest = spec.ticket.run if spec.has_rivals else None
+        contest = spec.step_id.run if spec.has_rivals else None
         try:
             first = sides[0] if sides else spec.partial or spec.start
             outputs = await workspace.prepare(first, spec.setup, commands, contest)

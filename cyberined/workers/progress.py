@@ -13,13 +13,13 @@ from cyberined.git.repository import Repository
 from cyberined.git.snapshot import size_so_far
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import RunId
-from cyberined.model.steps import JobResult, StepId
+from cyberined.model.steps import JobResult, StepId, StoredStepId
 from cyberined.system.files import write_atomically
 from cyberined.workspace.pool import Lease, Pool, Slot
 
 
 class Progress(FrozenModel):
-    ticket: StepId
+    step_id: StoredStepId
     name: str
     lane: str | None
     started: datetime
@@ -44,7 +44,7 @@ class RemoteProgressStore:
         for path in sorted(self._directory.glob("[0-9]*")):
             with suppress(FileNotFoundError, ValidationError):
                 progress = Progress.model_validate_json(path.read_bytes())
-                if run in (None, progress.ticket.run):
+                if run in (None, progress.step_id.run):
                     yield path.name, progress
 
     def save(self, log_name: str, progress: Progress) -> None:
@@ -54,7 +54,7 @@ class RemoteProgressStore:
     def mark_idle(self, step_id: StepId) -> None:
         """Mark a step as no longer running. Its entries stay, as their cost still counts."""
         for log_name, progress in self.entries(step_id.run):
-            if progress.ticket.key == step_id.key and progress.at_work:
+            if progress.step_id.key == step_id.key and progress.at_work:
                 self.save(log_name, progress.model_copy(update={"at_work": False}))
 
     def remove(self, log_name: str) -> None:
@@ -68,9 +68,9 @@ class DiffSizes:
         self._measured: dict[tuple[Path, str], tuple[float, Size | None]] = {}
 
     async def of(self, slot: Slot, lease: Lease) -> Size | None:
-        key, started_at = (slot.directory, lease.ticket.key), time.monotonic()
+        key, started_at = (slot.directory, lease.step_id.key), time.monotonic()
         if started_at >= self._measured.get(key, (0, None))[0]:
-            size = await size_so_far(slot.worktree, lease.provided)
+            size = await size_so_far(slot.worktree, lease.setup_outputs)
             self._measured[key] = (started_at + max(2, 20 * (time.monotonic() - started_at)), size)
         return self._measured[key][1]
 
@@ -94,7 +94,7 @@ async def running_steps(repo: Repository, run: RunId, sizes: DiffSizes) -> list[
 
 def _progress_of(slot: Slot, lease: Lease) -> Progress:
     return Progress(
-        ticket=lease.ticket,
+        step_id=lease.step_id,
         name=lease.job.name,
         lane=lease.lane,
         started=lease.job.started,

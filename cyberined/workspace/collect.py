@@ -6,7 +6,6 @@ A worktree that is kept for the user to edit is read again later.
 import itertools
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
 from cyberined.errors import CyberineError
@@ -62,7 +61,7 @@ async def collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
     except GitError as error:
         raise CollectionError(
             f"the work of {lease.job.name} stays in {slot.worktree.path}, as {error}",
-            hint=f"Fix that there, then run `cyberine resume {lease.ticket.run}`.",
+            hint=f"Fix that there, then run `cyberine resume {lease.step_id.run}`.",
         ) from None
 
 
@@ -85,7 +84,7 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         history = AgentHistory(head, fork=None if fork == lease.checked_out else fork)
         staged = await staged_changes(await worktree.git(), lease.checked_out)
     files = await snapshot(
-        worktree, slot.private, lease.checked_out, lease.provided, secrets, staged
+        worktree, slot.private, lease.checked_out, lease.setup_outputs, secrets, staged
     )
     tree = await without_rewind(slot.repo, lease.checked_out, history, files.tree)
     commit = None
@@ -222,13 +221,6 @@ async def pin(repo: Repository, run: RunId, name: str, commit: Oid) -> str:
     return ref
 
 
-def kept_worktrees(repo: Repository, run: RunId) -> dict[str, Path]:
-    leases = Pool(repo).leases(run)
-    return {
-        lease.lane: slot.worktree.path for slot, lease in leases if lease.kept_at and lease.lane
-    }
-
-
 async def create_kept_worktree(repo: Repository, spec: JobSpec, job: JobResult) -> None:
     """Check out a job that ran on another machine, for the user to edit here."""
     async with Pool(repo).borrow() as slot:
@@ -237,7 +229,7 @@ async def create_kept_worktree(repo: Repository, spec: JobSpec, job: JobResult) 
         await check_out_submodules(slot.private, slot.worktree.path, job.tip)
         slot.unlink_private_repository()
         kept = {"job": job, "checked_out": job.tip, "kept_at": job.tip, "keeps_worktree": True}
-        slot.write_lease(Lease.of(spec, spec.ticket.run, SetupOutputs()).model_copy(update=kept))
+        slot.write_lease(Lease.of(spec, spec.step_id.run, SetupOutputs()).model_copy(update=kept))
 
 
 async def collect_kept_worktrees(

@@ -11,9 +11,9 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from cyberined.git.private_repository import PrivateRepository, gitfile_for
 from cyberined.git.repository import Repository
@@ -22,7 +22,7 @@ from cyberined.git.worktree import Worktree, submodules_of
 from cyberined.model.base import FrozenModel, now
 from cyberined.model.names import Oid, RunId, escaped
 from cyberined.model.selection import HoldReason
-from cyberined.model.steps import JobResult, JobSpec, StepId
+from cyberined.model.steps import JobResult, JobSpec, StoredStepId
 from cyberined.redaction import Fingerprint
 from cyberined.system.files import (
     has_dot_directory,
@@ -45,13 +45,13 @@ class Lease(FrozenModel):
     """The record beside a worktree of whose uncollected work it holds."""
 
     owner: RunId
-    ticket: StepId
+    step_id: StoredStepId
     job: JobResult
     """The job as it would be recorded if it ended now, less its edits."""
     checked_out: Oid
     lane: str | None
     message: str
-    provided: SetupOutputs
+    setup_outputs: Annotated[SetupOutputs, Field(alias="provided")]
     """What `setup` made. This and the other field names are part of the stored format."""
     secrets: tuple[Fingerprint, ...] = ()
     """The job's secrets, for a driver that collects it without the first one's environment."""
@@ -64,12 +64,12 @@ class Lease(FrozenModel):
     def of(cls, spec: JobSpec, owner: RunId, setup_outputs: SetupOutputs) -> Self:
         return cls(
             owner=owner,
-            ticket=spec.ticket,
+            step_id=spec.step_id,
             job=spec.job(),
             checked_out=spec.partial or spec.start,
             lane=spec.lane,
             message=spec.message,
-            provided=setup_outputs,
+            setup_outputs=setup_outputs,
             keeps_worktree=spec.keep_worktree,
         )
 

@@ -23,7 +23,7 @@ from cyberined.system.files import (
     state_home,
     visible_worktrees_home,
 )
-from cyberined.system.locks import file_semaphore
+from cyberined.system.locks import file_semaphore, waiting
 from cyberined.system.log import LineBuffer, Log
 from cyberined.system.process import Command, supervise
 from cyberined.system.tasks import all_of, in_thread
@@ -234,7 +234,9 @@ class Workspace:
         if setup and is_warm:
             self.log.write_line("setup is not run again, as its inputs are the same")
         elif setup:
-            await self._set_up(setup, cache)
+            async with waiting("in setup") as report:
+                await report("setup to finish")
+                await self._set_up(setup, cache)
             await self._find_borrowed()  # less what setup has made for itself
         for borrowed in self._borrowed:
             make_mount_point(worktree.path, borrowed)
@@ -259,7 +261,7 @@ class Workspace:
             self.log,
             self.timeout,
             self.locks,
-            self._confinement(self.sandbox, borrowed) if self.sandbox else None,
+            self._job_sandbox(self.sandbox, borrowed) if self.sandbox else None,
             self.slot.repo.checkout,
         )
 
@@ -274,7 +276,7 @@ class Workspace:
         if not (self.sandbox and self.sandbox.overlays):
             environment.env |= await self.slot.private.user_config_copy()
         if self.sandbox:
-            environment.sandbox = self._confinement(
+            environment.sandbox = self._job_sandbox(
                 self.sandbox, self._borrowed, read_only=read_only
             )
             environment.sandbox.engine = state
@@ -322,7 +324,7 @@ class Workspace:
                     self.slot.worktree.path, Borrowed(self.cwd, str(inner.relative_to(self.cwd)))
                 )
 
-    def _confinement(
+    def _job_sandbox(
         self, sandbox: Sandbox, borrowed: Sequence[Borrowed], *, read_only: bool = False
     ) -> JobSandbox:
         slot, private = self.slot, self.slot.private

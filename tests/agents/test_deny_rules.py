@@ -145,8 +145,8 @@ def test_codex_keeps_forbidden_commands_and_denied_paths(
     read_only: bool, profile: str, lab: Lab, harness: Harness
 ) -> None:
     own = (lab.home / ".codex/config.toml").read_text()
-    user_settings = f'[projects."{harness.checkout}"]\ntrust_level = "trusted"\n'
-    lab.put(".codex/config.toml", f'sandbox_mode = "danger-full-access"\n{own}{user_settings}')
+    user_only = f'[projects."{harness.checkout}"]\ntrust_level = "trusted"\n'
+    lab.put(".codex/config.toml", f'sandbox_mode = "danger-full-access"\n{own}{user_only}')
     (harness.worktree / ".git").unlink()  # a job's repository is not linked to the checkout
     harness.git("init", "--quiet")
     harness.put(".codex/config.toml", profile)

@@ -18,15 +18,15 @@ def test_a_model_keeps_its_slashes_colons_and_case() -> None:
 
 
 def test_a_field_left_out_of_a_built_in_provider_keeps_its_default() -> None:
-    user_settings = UserOnlySettings(providers={"deepseek": Provider(base_url=f"{URL}/")})
-    assert endpoint_for("deepseek", user_settings) == Endpoint(
+    user_only = UserOnlySettings(providers={"deepseek": Provider(base_url=f"{URL}/")})
+    assert endpoint_for("deepseek", user_only) == Endpoint(
         "deepseek", URL, "deepseek-flash", "DEEPSEEK_API_KEY"
     )
 
 
 def test_a_custom_provider_needs_no_key() -> None:
-    user_settings = UserOnlySettings(providers={"local": Provider(base_url=URL, model="small")})
-    assert endpoint_for("local", user_settings) == Endpoint("local", URL, "small", None)
+    user_only = UserOnlySettings(providers={"local": Provider(base_url=URL, model="small")})
+    assert endpoint_for("local", user_only) == Endpoint("local", URL, "small", None)
 
 
 def test_a_misspelt_provider_gets_a_suggestion() -> None:

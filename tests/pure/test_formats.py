@@ -6,6 +6,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
+from cyberined.api.commands import Land, Pick, parse_command
 from cyberined.engines.base import reset_time
 from cyberined.errors import UsageError
 from cyberined.judging.guarded_files import default_guard
@@ -16,6 +17,7 @@ from cyberined.model.plan import parse_plan
 from cyberined.model.request import Request, parse_request
 from cyberined.model.selection import Candidate, anonymous
 from cyberined.model.settings import Limits, UserFile
+from cyberined.prompts import render
 from cyberined.text import escape_controls, plain
 from tests.project import ROOT
 
@@ -139,3 +141,22 @@ def test_a_script_that_the_check_names_is_guarded(check, guarded):
 def test_a_fault_in_a_plan_is_named(chunk, said):
     with pytest.raises(UsageError, match=said):
         parse_plan(f"[[chunks]]\n{chunk}\n", "plan.toml")
+
+
+@given(st.text(min_size=1).map(str.strip).filter(bool), st.booleans())
+def test_a_command_survives_its_text_form(text, force):
+    assume("\0" not in text and not text.startswith(("--", '"')))
+    for command in (
+        Land(run="r", force=force, message=text),
+        Pick(run="r", name=text, force=force),
+    ):
+        assert parse_command(command.to_text()) == command
+
+
+def test_a_prompts_digest_covers_its_values_but_not_advice():
+    def digest(**values):
+        usual = {"task": "Do it", "check": "true", "lessons": "", "instruction": None}
+        return render("attempt", **usual | values).digest
+
+    assert digest() == digest(check="false", lessons="It failed.")
+    assert len({digest(), digest(task="Undo it"), digest(instruction="More")}) == 3

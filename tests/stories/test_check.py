@@ -123,7 +123,10 @@ class TestACleanTree:
         project.commit({".gitignore": "build/\n"})
         project.engine("a", "echo 1 > x.txt; mkdir build; echo 1 > build/needed")
 
-        project.run("--fleet=a", "--check=test -e build/needed", code=1)
+        run = project.run("--fleet=a", "--check=test -e build/needed", code=1)
+
+        assert [one["check"] for one in run["candidates"]] == ["failed"]
+        assert project.kept("x.txt") == {"1\n"}
 
     def test_a_hidden_edit_is_part_of_the_result_and_reaches_no_other_job(self, project):
         project.engine("a", "git update-index --skip-worktree README.md; echo edited > README.md")

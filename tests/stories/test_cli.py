@@ -21,6 +21,7 @@ def project(project):
 
 
 def on_a_terminal(project, *argv, **env):
+    """Run a command on a terminal. Once that shows "editing", the desk gets the file `seen`."""
     ours, theirs = pty.openpty()
     env = project.env | {"TERM": "xterm", "COLUMNS": "80"} | env
     process = subprocess.Popen(
@@ -31,6 +32,8 @@ def on_a_terminal(project, *argv, **env):
     with suppress(OSError):  # how Linux ends a terminal's output
         while data := os.read(ours, 65536):
             shown += data
+            if b"editing" in shown:
+                project.signal("seen")
     os.close(ours)
     assert process.wait() == 0, shown.decode()
     return shown.decode()
@@ -48,7 +51,7 @@ def test_progress_is_plain_lines_on_stderr_in_a_pipe(project):
 
 
 def test_a_terminal_gets_a_live_table_that_fits_and_respects_no_color(project):
-    project.engine("a", "echo 1 > $CYBERINE_CHUNK.txt; echo editing $(seq 60); sleep 1.5")
+    project.engine("a", "echo 1 > $CYBERINE_CHUNK.txt; echo editing $(seq 60); await seen")
 
     shown = on_a_terminal(
         project, "cyberine", "run", "Do it", project.plan(chunk("x"), chunk("y")), NO_COLOR="1"
@@ -57,7 +60,7 @@ def test_a_terminal_gets_a_live_table_that_fits_and_respects_no_color(project):
     assert not re.search(r"\x1b\[[0-9;]*3[0-8][;m]", shown)
     lines = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", shown).replace("\r", "\n").split("\n")
     assert any(re.match(r"LANE +ENGINE +NOW +TIME +DIFF +COST", line) for line in lines)
-    assert any(re.match(r"1 +a +x: editing 1 2 .*… +\d+s", line) for line in lines)
+    assert any(re.match(r"(1 +a +x|2 +a +y): editing 1 2 .*… +\d+s", line) for line in lines)
     assert any("2/2 chunks" in line for line in lines)
     assert max(len(line) for line in lines if "landed on" not in line) <= 80
 

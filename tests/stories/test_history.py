@@ -182,8 +182,8 @@ class TestHooks:
 
     def test_force_skips_a_hook_that_refuses(self, project):
         lands_as(project, "merge")
-        hook(project, "commit-msg", "echo no ticket >&2; exit 1")
-        assert "the commit-msg hook refused: no ticket" in project.run(code=3)["reason"]
+        hook(project, "commit-msg", "echo no step_id >&2; exit 1")
+        assert "the commit-msg hook refused: no step_id" in project.run(code=3)["reason"]
 
         project.cli("land", "r", "--force")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.project import chunk
+from tests.project import chunk, eventually
 
 HITS_A_LIMIT = "echo half > x.txt; echo 'Usage limit reached. Try again in {}.' >&2; exit 1"
 
@@ -60,16 +60,17 @@ def test_an_engine_that_keeps_failing_is_paused_after_a_few_calls(project, compl
 
 def test_the_limit_on_agents_holds_over_all_runs(project):
     project.configure_user(limits={"agents": 2})
-    count = (
-        "mkdir $DESK/at-$CYBERINE_PORT; ls -d $DESK/at-* | wc -l >> $DESK/counts; sleep 0.5; "
-        "rmdir $DESK/at-$CYBERINE_PORT"
-    )
-    project.engine("a", count)
+    project.engine("a", "await go")
+    first = project.start("--fleet=a,a", id="one")
+    eventually(lambda: len(project.calls()) == 2)
 
-    drivers = [project.start("--fleet=a,a,a", id=name) for name in ("one", "two")]
+    second = project.start("--fleet=a", id="two")
 
-    assert [driver.wait() for driver in drivers] == [0, 0]
-    assert max(map(int, (project.desk / "counts").read_text().split())) == 2
+    eventually(lambda: project.state("two").get("phase") == "waiting for a slot")
+    assert "running, waiting for a slot" in project.cli("status").stdout
+    assert len(project.calls()) == 2
+    project.signal("go")
+    assert (first.wait(), second.wait(), len(project.calls())) == (0, 0, 3)
 
 
 def test_an_agent_that_is_not_on_the_path_is_named_with_the_path(project):

@@ -47,6 +47,20 @@ def test_a_persons_edits_in_a_kept_worktree_count(settled):
     assert settled.refs("refs/heads") == ["refs/heads/main"]
 
 
+def test_diff_shows_edits_in_a_kept_worktree_and_changes_nothing(settled):
+    worktree = Path(settled.json("show", "r")["worktrees"]["b"])
+    settled.write({"out.txt": "good by hand\n", "new.txt": "new\n"}, worktree)
+    refs = settled.git("for-each-ref")
+
+    table = [line.split()[:6] for line in settled.cli("diff", "r").stdout.splitlines()]
+    shown = settled.cli("diff", "r", "b").stdout
+
+    assert table[1][:2] == ["a", "passed"]
+    assert table[2] == ["b", "unchecked,", "edited", "2", "+2", "-0"]
+    assert {"+good by hand", "+new"} <= set(shown.splitlines())
+    assert settled.git("for-each-ref") == refs
+
+
 def test_a_failing_candidate_needs_force_and_the_verdict_says_so(settled):
     assert "--force" in settled.cli("pick", "r", "b", code=1).stderr
     assert settled.landings() == []
@@ -70,29 +84,26 @@ def test_cancelling_keeps_what_a_person_edited(settled):
     assert settled.kept("idea.txt") == {"mine\n"}
 
 
-def test_judge_watchdog_and_two_picks_race_to_exactly_one_merge(project):
-    # Each round releases the judge a little later, and in every other round it fails.
-    judge = (
-        "touch $DESK/judging-$CYBERINE_RUN; await go-$CYBERINE_RUN; sleep $(cat $DESK/delay); "
-        f"[ -e $DESK/fail-$CYBERINE_RUN ] && exit 1; {picks('a')}"
-    )
+@pytest.mark.parametrize("judge", [picks("a"), "exit 1"], ids=["judge", "watchdog"])
+@pytest.mark.parametrize("first", ["picks", "driver", "either"])
+def test_the_judge_and_two_picks_race_to_exactly_one_merge(project, judge, first):
     for name in "abc":
-        project.engine(name, f'echo "good {name}" > "$CYBERINE_RUN.txt"', judge=judge)
-    rounds = [f"r{number}" for number in range(10)]
-    for number, run_id in enumerate(rounds):
-        (project.desk / "delay").write_text(str(number * 0.15))
-        if number % 2:
-            project.signal(f"fail-{run_id}")
-        driver = project.start("--fleet=a,b,c", "--check=true", id=run_id)
-        project.await_file(f"judging-{run_id}")
+        stalled = f"touch $DESK/judging; await go; {judge}"
+        project.engine(name, f"echo good {name} > out.txt", judge=stalled)
+    driver = project.start("--fleet=a,b,c", "--check=true")
+    project.await_file("judging")
+    if first == "driver":
+        project.signal("go")
+        eventually(lambda: project.state()["result"])
 
-        pickers = {name: project.spawn("cyberine", "pick", run_id, name) for name in "bc"}
-        project.signal(f"go-{run_id}")
+    pickers = {name: project.spawn("cyberine", "pick", "r", name) for name in "bc"}
+    if first == "either":
+        project.signal("go")
 
-        accepted = [name for name, picker in pickers.items() if picker.wait() == 0]
-        assert driver.wait() == 0
-        run = project.state(run_id)
-        assert accepted == ([run["winner"]] if run["decided_by"] == "person" else [])
-        assert project.read(f"{run_id}.txt") == f"good {run['winner']}\n"
-    assert project.landings() == rounds
+    accepted = [name for name, picker in pickers.items() if picker.wait() == 0]
+    assert driver.wait() == 0
+    run = project.state()
+    assert accepted == ([run["winner"]] if run["decided_by"] == "person" else [])
+    assert first == "either" or bool(accepted) == (first == "picks")
+    assert (project.read("out.txt"), project.landings()) == (f"good {run['winner']}\n", ["r"])
     eventually(lambda: not project.processes())

@@ -116,6 +116,21 @@ def test_a_run_is_submitted_followed_and_decided_from_a_clone(box, laptop):
     assert box.refs("refs/cyberine/commands") + box.refs("refs/cyberine/replies") == []
 
 
+def test_a_clone_can_tell_an_agent_and_change_the_check(box, laptop):
+    box.engine(
+        "a", 'grep -o "it.s [0-9]*%" "$CYBERINE_PROMPT_FILE" > told.txt || echo no > told.txt'
+    )
+    laptop.run("--remote=origin", "--manual", code=3)
+    laptop.run("--remote=origin", "--check=false", id="s", code=1)
+
+    laptop.cli("tell", "r", "a", "Say so:\n\n--force it's 100%", code=None)
+    laptop.cli("pick", "r", "a")
+    assert box.read("told.txt") == "it's 100%\n"
+
+    box.git("update-ref", "refs/heads/main", "main^")
+    assert laptop.json("resume", "s", "--check=true\ntest -e told.txt")["merge"] == "merged"
+
+
 def test_a_background_run_is_found_in_the_remote_that_it_went_to(box, laptop):
     laptop.git("remote", "rename", "origin", "box")
     laptop.git("remote", "add", "origin", ".")

@@ -43,7 +43,7 @@ async def print_details(client: Client, run: RunReport) -> None:
     if run.plan:
         sections.append(("Plan", _plan_graph(run.plan, run.chunks)))
     if run.candidates:
-        sections.append(("Candidates", _candidates(run)))
+        sections.append(("Candidates", await _candidates(client, run)))
     if run.matrix:
         sections.append(("Cross-examination", _matrix(run)))
     if kept := {name: str(path) for name, path in run.worktrees.items()}:
@@ -72,7 +72,7 @@ async def print_diff(client: Client, run: RunReport, name: str | None, *, as_jso
         if as_json and not run.result:
             return print_json(about | {"diff": None})
         if not as_json:
-            formatting.print_trimmed(screen, _candidates(run))
+            formatting.print_trimmed(screen, await _candidates(client, run))
         if not run.result:
             return print_err(f"`cyberine diff {run.id} NAME` shows one.")
     old, new, text = await client.diff(run.id, name)
@@ -113,17 +113,20 @@ def print_preview(preview: "Preview", *, as_json: bool) -> None:
         print_out(to_toml(about), end="")
 
 
-def _candidates(run: RunReport) -> Table:
+async def _candidates(client: Client, run: RunReport) -> Table:
     table = formatting.table(
         "CANDIDATE", "CHECK", "FILES", "LINES", "TIME", "COST", elastic="CHECK"
     )
     out = run.matrix.keys() - survivors(run.matrix) if run.matrix else set()
+    edited = await client.edited_candidates(run.id) if run.worktrees else {}
     for one in run.candidates:
+        files, added, removed = edited.get(one.name, (one.files, one.added, one.removed))
+        status = f"{one.status}, out" if one.name in out else one.status
         table.add_row(
             formatting.clipped(f"{one.name} ★" if one.name == run.winner else one.name, "bold"),
-            formatting.state(f"{one.status}, out" if one.name in out else one.status),
-            str(one.files),
-            f"+{one.added} -{one.removed}",
+            formatting.state("unchecked, edited" if one.name in edited else status),
+            str(files),
+            f"+{added} -{removed}",
             duration(one.seconds),
             money(one.cost_usd),
         )

@@ -77,13 +77,13 @@ async def watch_status(client: Client) -> None:
 
 async def print_agents(client: Client, *, as_json: bool) -> None:
     steps, paused = client.agents(), client.paused_engines()
-    busy = {step.ticket.run for step in steps}
+    busy = {step.step_id.run for step in steps}
     runs = [
         one for one in await client.list_runs() if one.created and (one.active or one.id in busy)
     ]
     if as_json:
         listed = [
-            run.to_json() | {"agents": [_agent(one) for one in steps if one.ticket.run == run.id]}
+            run.to_json() | {"agents": [_agent(one) for one in steps if one.step_id.run == run.id]}
             for run in runs
         ]
         print_json({"runs": listed, "paused": list(map(_paused, paused))})

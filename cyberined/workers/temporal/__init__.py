@@ -36,25 +36,25 @@ def require_sdk() -> None:
 
 
 async def temporal_settings_for(
-    repo: Repository, base: Oid, user_settings: UserOnlySettings
+    repo: Repository, base: Oid, user_only: UserOnlySettings
 ) -> Temporal | None:
     """Return the Temporal settings, or None if this repository's steps must run locally.
 
     One setting covers all of a user's repositories, and none may be pushed into another's remote.
     """
-    if user_settings.temporal is None:
+    if user_only.temporal is None:
         return None
     require_sdk()
     try:
-        if not await RetryingRemote(repo, user_settings.temporal.remote).shares_history_with(base):
+        if not await RetryingRemote(repo, user_only.temporal.remote).shares_history_with(base):
             return None
     except GitError as error:
         raise unreadable_remote(error) from None
     from cyberined.workers.temporal.connection import Connection, UnreachableError
 
     with suppress(UnreachableError):  # steps wait for the server; only bad settings fail here
-        await Connection(user_settings.temporal).client()
-    return user_settings.temporal
+        await Connection(user_only.temporal).client()
+    return user_only.temporal
 
 
 def unreadable_remote(error: GitError) -> UsageError:
@@ -76,11 +76,11 @@ async def available_capabilities(settings: Temporal, capabilities: Iterable[str]
     ]
 
 
-async def remove_step_refs(repo: Repository, run: Run, user_settings: UserOnlySettings) -> None:
+async def remove_step_refs(repo: Repository, run: Run, user_only: UserOnlySettings) -> None:
     """Remove from the remote what workers delivered after the run had ended."""
-    if user_settings.temporal:
+    if user_only.temporal:
         with suppress(GitError):
-            remote = RetryingRemote(repo, user_settings.temporal.remote)
+            remote = RetryingRemote(repo, user_only.temporal.remote)
             await StepRefs(remote, run.id, run.request).delete_responses()
 
 

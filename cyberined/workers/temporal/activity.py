@@ -25,7 +25,7 @@ from cyberined.git.remote import RefUpdate, RetryingRemote
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.model.base import FrozenModel, now
-from cyberined.model.names import DELIVERIES, ORDERS, RESULTS
+from cyberined.model.names import RESULTS, STEP_INPUTS, STEP_OUTPUTS
 from cyberined.model.settings import Temporal, UserOnlySettings
 from cyberined.model.steps import CheckResult, JobResult, JobSpec, StepId, StepSpec
 from cyberined.system.files import remove_tree, state_home, write_atomically
@@ -104,10 +104,10 @@ class Mirror:
         """Fetch the step's request. A lock and a ref keep the history from being sent twice."""
         request_commit = self.args.request_commit
         async with self._lock():
-            await git_remote.fetch(ORDERS + self.args.step)
-            await set_ref(self.repo.store, f"{ORDERS}latest", request_commit)
+            await git_remote.fetch(STEP_INPUTS + self.args.step)
+            await set_ref(self.repo.store, f"{STEP_INPUTS}latest", request_commit)
             if not self._marker("may-push").exists():  # test this before an agent costs money
-                trial = f"{DELIVERIES}trial-{secrets.token_hex(8)}"
+                trial = f"{STEP_OUTPUTS}trial-{secrets.token_hex(8)}"
                 await self.git_remote.put(trial, request_commit)
                 await self.git_remote.swap({trial: RefUpdate(request_commit, None)})
                 self._marker("may-push").touch()
@@ -130,7 +130,7 @@ class WorkerConfig(FrozenModel):
 
     name: str
     temporal: Temporal
-    user_settings: UserOnlySettings
+    user_only: UserOnlySettings
     agents: int
 
 
@@ -169,7 +169,7 @@ class Outbox:
     async def load_step(self) -> tuple[StepSpec, LocalWorker]:
         request = await read_message(self._mirror.repo.store, StepRequest, self.args.request_commit)
         repo, config = replace(self._mirror.repo, author=request.author), self._config
-        return request.spec, LocalWorker(repo, config.user_settings, config.agents, self.args.step)
+        return request.spec, LocalWorker(repo, config.user_only, config.agents, self.args.step)
 
     async def flush(self, git_remote: RetryingRemote | None = None) -> None:
         """Deliver the step's result, finished or not, and remove its files and refs."""
@@ -183,7 +183,7 @@ class Outbox:
         if outcome := self.outcome:
             logs = log_directory(repo, step).glob("*.log")
             response = StepResponse(
-                step_id=spec.ticket,
+                step_id=spec.step_id,
                 outcome=outcome,
                 results={ref.rpartition("/")[2]: commit for ref, commit in results.items()},
                 log=next((LogChunk(name=log.name, data=log.read_bytes()) for log in logs), None),
@@ -201,14 +201,14 @@ class Outbox:
             await git_remote.transfer_lfs_files("push", result)
         commit = await write_message(git_remote.repo.store, response, f"Outcome of {outcome.name}")
         exchange = {
-            ORDERS + step: RefUpdate(self.args.request_commit, None),
-            DELIVERIES + step: RefUpdate(None, commit),
+            STEP_INPUTS + step: RefUpdate(self.args.request_commit, None),
+            STEP_OUTPUTS + step: RefUpdate(None, commit),
         }
         is_complete = not (isinstance(outcome, JobResult) and outcome.was_interrupted)
         if is_complete and await git_remote.swap(exchange):
             _log.info("%s: %s", run, outcome.describe())
         elif isinstance(outcome, JobResult):
-            unused_ref = f"{DELIVERIES}{step}-unused-{commit[:12]}"
+            unused_ref = f"{STEP_OUTPUTS}{step}-unused-{commit[:12]}"
             await git_remote.put(unused_ref, commit)
             _log.info("%s: what %s made is kept as %s", run, outcome.name, unused_ref)
 
@@ -253,7 +253,7 @@ class StepActivity:
 
     async def _needs_running(self) -> bool:
         """Return False if an earlier attempt has delivered. Raise if the request is missing."""
-        sent, delivered = ORDERS + self.args.step, DELIVERIES + self.args.step
+        sent, delivered = STEP_INPUTS + self.args.step, STEP_OUTPUTS + self.args.step
         refs = await self._git_remote.refs(sent, delivered)
         if refs.get(sent) != self.args.request_commit and delivered not in refs:
             raise CyberineError(
@@ -264,7 +264,7 @@ class StepActivity:
 
     async def _work(self) -> None:
         spec, worker = await self._outbox.load_step()
-        _log.info("%s: %s starts", spec.ticket.run, spec.name)
+        _log.info("%s: %s starts", spec.step_id.run, spec.name)
         if isinstance(spec, JobSpec):
             await worker.run_job(spec, self._outbox.record_job)
         else:
@@ -272,7 +272,7 @@ class StepActivity:
 
     async def _until_withdrawn(self) -> None:
         """Wait until the request ref is gone, as Temporal's cancellation may never arrive."""
-        sent = ORDERS + self.args.step
+        sent = STEP_INPUTS + self.args.step
         while True:
             await asyncio.sleep(self.args.heartbeat_timeout)
             with suppress(GitError):

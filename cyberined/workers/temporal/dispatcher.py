@@ -96,7 +96,7 @@ class Dispatcher:
         if isinstance(job, Failure):
             if job.kind == "missing" and await self._has_no_workers(spec):
                 raise self._step_error(spec, job)
-            await record(spec.ticket, job := spec.job(failure=job, called=False))
+            await record(spec.step_id, job := spec.job(failure=job, called=False))
         assert isinstance(job, JobResult)
         if spec.keep_worktree and job.called and not job.was_unavailable:
             await create_kept_worktree(self._repo, spec, job)
@@ -111,8 +111,8 @@ class Dispatcher:
 
     async def check_on(self, worker: str, spec: CheckSpec) -> CheckResult | Failure:
         """Run the check on one particular worker."""
-        key = key_of(spec.ticket.key, worker)
-        targeted = spec.model_copy(update={"ticket": spec.ticket.model_copy(update={"key": key})})
+        key = key_of(spec.step_id.key, worker)
+        targeted = spec.model_copy(update={"step_id": spec.step_id.model_copy(update={"key": key})})
         check = await self._run_step(targeted, checks_on(worker), None)
         assert not isinstance(check, JobResult)
         return check
@@ -142,7 +142,7 @@ class Dispatcher:
             await self._receive(self._step_refs, name, commit, record)
         for log_name, progress in self._progress_store.entries(self._run):
             if progress.job and progress.job.called:
-                await _record_unused(record, progress.ticket, progress.job, _NOT_DELIVERED)
+                await _record_unused(record, progress.step_id, progress.job, _NOT_DELIVERED)
             self._progress_store.remove(log_name)
 
     async def _run_step(
@@ -153,7 +153,7 @@ class Dispatcher:
         The remote's refs decide, as a worker may deliver after Temporal has given up on it.
         """
         step_refs, failure = self._step_refs.with_long_retry, None
-        step = step_refs.step(spec.ticket)
+        step = step_refs.step(spec.step_id)
         found = await step_refs.list_refs(step)
         if not found.responses:
             args = WorkflowInput(
@@ -176,7 +176,7 @@ class Dispatcher:
                 return await self._receive(step_refs, step, found.responses[step], record)
             return failure or Failure(kind="other", detail="its worker delivered nothing")
         finally:
-            self._progress_store.mark_idle(spec.ticket)
+            self._progress_store.mark_idle(spec.step_id)
 
     async def _send(self, spec: StepSpec) -> Oid:
         async with self._first_push:

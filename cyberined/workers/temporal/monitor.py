@@ -59,19 +59,19 @@ class HeartbeatReader:
             return
         self._latest = heartbeat
         if not before or before.started != heartbeat.started:
-            self._progress_store.mark_idle(spec.ticket)
+            self._progress_store.mark_idle(spec.step_id)
         if before and before.worker != heartbeat.worker:
             await self._note(f"{spec.name} moves from {before.worker} to {heartbeat.worker}")
         if heartbeat.delay:
             await self._note_once(f"{spec.name} on {heartbeat.worker} is {heartbeat.delay}")
         if heartbeat.log:
-            write_log(self._repo, spec.ticket.run, heartbeat.log)
+            write_log(self._repo, spec.step_id.run, heartbeat.log)
             self._progress_store.save(heartbeat.log.name, self._progress(heartbeat))
 
     async def on_queued(self, *, is_served: bool) -> None:
         """Note that no worker has the step. `is_served` says whether a suitable one is alive."""
         spec = self._spec
-        self._progress_store.mark_idle(spec.ticket)
+        self._progress_store.mark_idle(spec.step_id)
         if not is_served:
             await self._note_once(f"{spec.name} waits for a worker that offers {self._capability}")
 
@@ -87,7 +87,7 @@ class HeartbeatReader:
             job, lane = heartbeat.job or spec.job(called=False), spec.lane
             job = job.model_copy(update={"worker": heartbeat.worker})
         return Progress(
-            ticket=spec.ticket,
+            step_id=spec.step_id,
             name=spec.name,
             lane=lane,
             started=heartbeat.started,

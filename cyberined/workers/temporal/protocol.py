@@ -22,8 +22,16 @@ from cyberined.git.diff import Size
 from cyberined.git.remote import RefUpdate, RetryingRemote
 from cyberined.git.store import Store, with_file
 from cyberined.model.base import FrozenModel
-from cyberined.model.names import DELIVERIES, ORDERS, Oid, RunId
-from cyberined.model.steps import CheckResult, CheckSpec, JobResult, JobSpec, StepId, StepSpec
+from cyberined.model.names import STEP_INPUTS, STEP_OUTPUTS, Oid, RunId
+from cyberined.model.steps import (
+    CheckResult,
+    CheckSpec,
+    JobResult,
+    JobSpec,
+    StepId,
+    StepSpec,
+    StoredStepId,
+)
 from cyberined.workspace.collect import pin
 
 PROTOCOL = 2
@@ -103,7 +111,7 @@ class StepRequest(WireModel):
 
 
 class StepResponse(WireModel):
-    step_id: Annotated[StepId, Field(alias="ticket")]
+    step_id: StoredStepId
     outcome: StepResult
     results: dict[str, Oid]
     """All that the job left under `results/`, by name."""
@@ -159,17 +167,17 @@ class StepRefs:
 
     async def list_refs(self, step: str | None = None) -> StepRefListing:
         name = step or f"{self._prefix}*"
-        refs = await self.git_remote.refs(ORDERS + name, DELIVERIES + name)
+        refs = await self.git_remote.refs(STEP_INPUTS + name, STEP_OUTPUTS + name)
         requests, responses = (
             {ref.removeprefix(kind): oid for ref, oid in refs.items() if ref.startswith(kind)}
-            for kind in (ORDERS, DELIVERIES)
+            for kind in (STEP_INPUTS, STEP_OUTPUTS)
         )
         return StepRefListing(requests, responses)
 
     async def push_history(self, base: Oid) -> None:
         """Push the base commit to a lasting ref, so that no request has to send it again."""
         try:
-            await self.git_remote.put(ORDERS + self.git_remote.repo.identity, base)
+            await self.git_remote.put(STEP_INPUTS + self.git_remote.repo.identity, base)
         except GitError as error:
             if "shallow update not allowed" in error.output:
                 error.hint = "This clone is shallow: run `git fetch --unshallow`, then try again."
@@ -181,17 +189,17 @@ class StepRefs:
             await self.git_remote.transfer_lfs_files("push", commit)
         store = self.git_remote.repo.store
         commit = await write_message(store, request, f"Request for {spec.name}")
-        await self.git_remote.put(ORDERS + self.step(spec.ticket), commit)
+        await self.git_remote.put(STEP_INPUTS + self.step(spec.step_id), commit)
         return commit
 
     async def withdraw(self, step: str, request_commit: Oid) -> None:
         """Delete the request ref, after which no worker can deliver a response to it."""
-        await self.git_remote.swap({ORDERS + step: RefUpdate(request_commit, None)})
+        await self.git_remote.swap({STEP_INPUTS + step: RefUpdate(request_commit, None)})
 
     async def receive(self, name: str, commit: Oid) -> StepResponse:
         """Fetch a response and keep its commits under the run's `results/`. Safe to repeat."""
         repo = self.git_remote.repo
-        await self.git_remote.fetch(DELIVERIES + name)
+        await self.git_remote.fetch(STEP_OUTPUTS + name)
         response, pins = await read_message(repo.store, StepResponse, commit), {}
         for result_name, result in response.results.items():
             await self.git_remote.transfer_lfs_files("fetch", result)
@@ -202,7 +210,7 @@ class StepRefs:
 
     async def delete_response(self, name: str, commit: Oid) -> None:
         with suppress(GitError):  # it is deleted again when the run ends
-            await self.git_remote.swap({DELIVERIES + name: RefUpdate(commit, None)})
+            await self.git_remote.swap({STEP_OUTPUTS + name: RefUpdate(commit, None)})
 
     async def delete_responses(self) -> None:
         for name, commit in (await self.list_refs()).responses.items():
