@@ -311,12 +311,7 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
             found += [planner(settings, user_only), await sandbox(user_only)]
         if user_only.temporal and not workers:
             yield Finding("note", "workers", "not used: `temporal.remote` is another project's")
-        for finding in (
-            *found,
-            daemon(repo),
-            await hooks(repo),
-            disk(repo),
-        ):
+        for finding in (*found, daemon(repo), await hooks(repo), disk(repo)):
             yield finding
         target = await require_target(repo, target)
         for finding in await try_check(

@@ -115,12 +115,7 @@ def _install_hook(path: Path) -> None:
 
 
 async def collect_garbage(
-    repo: Repository,
-    names: Sequence[str],
-    *,
-    older_than: timedelta,
-    unlanded: bool,
-    dry_run: bool,
+    repo: Repository, names: Sequence[str], *, older_than: timedelta, unlanded: bool, dry_run: bool
 ) -> AsyncIterator[tuple[str, str]]:
     """Yield the kind and name of each thing that is removed. Notes and unlanded work stay."""
     runs = {run.id: run for run in await list_runs(repo)}

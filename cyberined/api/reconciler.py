@@ -12,22 +12,9 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import can_update_branch
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError, set_ref
-from cyberined.lifecycle.admit import (
-    claim,
-    find_or_claim,
-    require_signature,
-)
+from cyberined.lifecycle.admit import claim, find_or_claim, require_signature
 from cyberined.lifecycle.runner import drive
-from cyberined.model.names import (
-    CLAIMS,
-    COMMANDS,
-    REPLIES,
-    REQUESTS,
-    RUNS,
-    Oid,
-    RunId,
-    run_id_for,
-)
+from cyberined.model.names import CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, Oid, RunId, run_id_for
 from cyberined.model.run import AdmittedRun, DecidedRun, Run
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import daemon_lock, is_driven, run_lock

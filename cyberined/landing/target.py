@@ -56,10 +56,8 @@ async def finish_move(repo: Repository, branch: str) -> str | None:
     """Complete a move that was interrupted, or else take it back and say why."""
 
     async def announced() -> list[Oid]:
-        from cyberined.model.run import (
-            DecidedRun,
-            LandedRun,
-        )  # the detached process starts faster without these
+        # The detached process starts faster without these.
+        from cyberined.model.run import DecidedRun, LandedRun
         from cyberined.runs.lookup import list_runs
 
         tip = await repo.branch_tip(branch)

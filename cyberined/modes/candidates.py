@@ -6,14 +6,7 @@ from cyberined.git.diff import size
 from cyberined.judging.check import describe_check_at_start, require_runnable_check, verify
 from cyberined.model.engine import sum_known
 from cyberined.model.run import Run
-from cyberined.model.selection import (
-    Candidate,
-    Contest,
-    Decider,
-    HoldReason,
-    RunOutcome,
-    Selection,
-)
+from cyberined.model.selection import Candidate, Contest, Decider, HoldReason, RunOutcome, Selection
 from cyberined.model.steps import CheckResult, JobResult, Prompt
 from cyberined.runs.context import RunContext
 from cyberined.system.tasks import all_of
