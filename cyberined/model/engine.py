@@ -70,6 +70,12 @@ class Usage(FrozenModel):
         )
 
 
+class Session(FrozenModel):
+    """An engine's conversation, in which a later job of the same run can go on."""
+
+    id: str
+
+
 def sum_known(one: N | None, other: N | None) -> N | None:
     """Add two figures. The sum is unknown only if both are."""
     return other if one is None else one if other is None else one + other

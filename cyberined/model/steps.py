@@ -8,7 +8,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from cyberined.model.base import FrozenModel, now
-from cyberined.model.engine import INTERRUPTED, READ_ONLY_ROLES, UNAVAILABLE, Failure, Role, Usage
+from cyberined.model.engine import (
+    INTERRUPTED,
+    READ_ONLY_ROLES,
+    UNAVAILABLE,
+    Failure,
+    Role,
+    Session,
+    Usage,
+)
 from cyberined.model.names import Oid, RunId
 from cyberined.model.plan import Plan
 from cyberined.model.selection import CheckStatus, HoldReason
@@ -43,6 +51,9 @@ class JobResult(FrozenModel):
     answer: str = ""
     failure: Failure | None = None
     usage: Usage = Usage()
+    """Of this job alone, even if it went on in a session."""
+    turn: int = 1
+    session: Session | None = None
     worker: str | None = None
     """Where it ran, if not on the driver's machine."""
 
@@ -257,6 +268,12 @@ class JobSpec(FrozenModel):
     lane: str | None = None
     chunk: str | None = None
     files: tuple[str, ...] = ()
+    turn: int = 1
+    """Counts the agent's jobs on this piece of work."""
+    session: Session | None = None
+    """That of the same engine's previous turn."""
+    follow_up: Prompt | None = None
+    """What to say in place of `prompt` if the session can be continued."""
     keep_worktree: bool = False
     commands: tuple[str, ...] = ()
     """What the agent is asked to run, such as the check."""
@@ -269,7 +286,8 @@ class JobSpec(FrozenModel):
 
     def variables(self) -> dict[str, str]:
         about_chunk = {"CYBERINE_CHUNK": self.chunk or "", "CYBERINE_FILES": "\n".join(self.files)}
-        return {"CYBERINE_ROLE": self.role, **(about_chunk if self.chunk else {})}
+        always = {"CYBERINE_ROLE": self.role, "CYBERINE_TURN": str(self.turn)}
+        return always | (about_chunk if self.chunk else {})
 
     def job(self, *, failure: Failure = INTERRUPTED, called: bool = True) -> JobResult:
         """Return the job's result as it is before its agent has done anything."""
@@ -278,6 +296,7 @@ class JobSpec(FrozenModel):
             role=self.role,
             engine=self.engine,
             chunk=self.chunk,
+            turn=self.turn,
             start=self.start,
             started=now(),
             commit=self.partial,
