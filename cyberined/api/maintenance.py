@@ -40,6 +40,7 @@ from cyberined.system.locks import try_lock
 from cyberined.workers.progress import RemoteProgressStore
 from cyberined.workers.temporal import remove_step_refs
 from cyberined.workspace.pool import Pool, log_directory
+from cyberined.workspace.sessions import remove_session_files, session_directory
 
 HOOKS = ("pre-receive", "post-receive")
 _OUR_HOOK = b"# cyberine's receive hook."
@@ -133,9 +134,9 @@ async def collect_garbage(
         ):
             if dry_run or await _drop(repo, RunId(run_id), run if isinstance(run, Run) else None):
                 yield "run", run_id
-        elif is_old and not names and log_directory(repo, RunId(run_id)).exists():
-            if not dry_run:
-                remove_tree(log_directory(repo, RunId(run_id)))
+        elif is_old and not names and (directories := _logs_and_sessions(repo, RunId(run_id))):
+            for directory in [] if dry_run else directories:
+                remove_tree(directory)
             yield "logs", run_id
     for slot in [] if names else Pool(repo).slots():
         if lock := try_lock(slot.lock_path):
@@ -149,6 +150,11 @@ async def collect_garbage(
         if not dry_run:
             remove_tree(downloads)
         yield "downloads", str(downloads)
+
+
+def _logs_and_sessions(repo: Repository, run_id: RunId) -> list[Path]:
+    directories = (log_directory(repo, run_id), session_directory(repo, run_id))
+    return [directory for directory in directories if is_run_id(run_id) and directory.exists()]
 
 
 async def _is_obsolete(repo: Repository, run: Run) -> bool:
@@ -187,13 +193,14 @@ async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:
                 refs[run.request_ref] = run.request
             if isinstance(run, AdmittedRun) and run.config.on_workers:
                 await remove_step_refs(repo, run, read_user_settings().user_only)
-        async for slot, _ in Pool(repo).reclaim(run_id):
+        async for slot, lease in Pool(repo).reclaim(run_id):
+            remove_session_files(lease.session_files)
             await slot.empty()
         for log_name, _ in RemoteProgressStore(repo).entries(run_id):
             RemoteProgressStore(repo).remove(log_name)
         await repo.delete_refs(refs)
         if is_run_id(run_id):
             remove_tree(snapshots_dir(repo) / run_id)
-        if is_run_id(run_id) and log_directory(repo, run_id).exists():
-            remove_tree(log_directory(repo, run_id))
+        for directory in _logs_and_sessions(repo, run_id):
+            remove_tree(directory)
     return True

@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
-from cyberined.model.engine import Failure, FailureKind, Usage
+from cyberined.model.base import FrozenModel
+from cyberined.model.engine import Failure, FailureKind, Session, Usage
 
 OnLine = Callable[[str], None]
 
@@ -35,6 +36,24 @@ class EngineRequest:
     read_only: bool = False
     schema: Mapping[str, Any] | None = None
     """The answer's strict JSON Schema. The prompt states it too, and the caller validates."""
+    session_directory: Path | None = None
+    """A private directory for the conversation's files, if the job is to keep a session."""
+    session: Session | None = None
+    """The session to continue, whose files are in that directory.
+
+    If the engine fails with `other` before the model has replied, the caller starts afresh.
+    """
+
+
+class SessionFiles(FrozenModel):
+    """Where an engine writes a conversation. The files are taken from there after the job."""
+
+    directory: Path
+    """As cyberine's own process sees it, with no link in its path."""
+    needed: tuple[str, ...]
+    """Globs of the files that a later job needs. It gets them side by side."""
+    others: tuple[str, ...] = ()
+    """Globs of what else belongs to this session alone, and is only removed."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +101,12 @@ class Environment(Protocol):
     def expose(self, *credentials: Path) -> None:
         """Give later programs a throwaway copy of files that the sandbox hides, such as ~/.aws."""
 
+    def mount(self, directory: Path, place: Path) -> Path:
+        """In the sandbox, show later programs a directory at `place`, writable.
+
+        Return where cyberine's process finds what they write there.
+        """
+
     async def execute(
         self,
         argv: Sequence[str],
@@ -109,8 +134,17 @@ class Environment(Protocol):
     def report_usage(self, total: Usage) -> None:
         """Report the job's whole usage so far, so that it is known even if the job is stopped."""
 
+    def report_session_files(self, files: SessionFiles) -> None:
+        """Report where the conversation is written, as soon as that is known."""
+
+    def report_session(self, session_id: str, totals: Usage) -> None:
+        """Report that the model has replied, so that the session is known to hold the prompt."""
+
 
 class Engine(Protocol):
+    keeps_sessions: ClassVar[bool]
+    """Whether it can go on in an earlier job's conversation."""
+
     async def probe(self, environment: Environment) -> None:
         """Raise `EngineError` unless installed and logged in. Calls no model."""
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,16 +12,18 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from cyberined.engines.base import EngineRequest, Environment, home_path
+from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles, home_path
 from cyberined.engines.cli_engine import (
     AgentCli,
     Launch,
     LenientModel,
     PermissionRules,
     Transcript,
+    at_any_depth,
     escape_prompt,
     jsonc_object,
     known_usage,
+    only_file,
     project_roots,
     read_or_empty,
 )
@@ -67,9 +69,9 @@ class _Tokens(LenientModel):
     cache_read_input_tokens: int = 0
     output_tokens: int = 0
 
-    def usage(self, cost_usd: float = 0) -> Usage:
+    def usage(self) -> Usage:
         cached = self.cache_creation_input_tokens + self.cache_read_input_tokens
-        return known_usage(self.input_tokens + cached, self.output_tokens, cost_usd)
+        return known_usage(self.input_tokens + cached, self.output_tokens)
 
 
 class _Block(LenientModel):
@@ -92,6 +94,8 @@ class _RateLimit(LenientModel):
 class _Event(LenientModel):
     type: str = ""
     subtype: str = ""
+    session_id: str = ""
+    cwd: str = ""
     message: _Message = _Message()
     error: str = ""
     error_status: int = 0
@@ -110,13 +114,24 @@ class _Transcript(Transcript):
     def on_stdout(self, line: str) -> None:
         event = _Event.parse(line)
         if event.type == "assistant":
+            if not event.error:  # it words an API error as a message of the model's
+                self.on_reply()
             self._on_message(event.message)
+        elif event.subtype == "init":
+            self._on_init(event)
         elif event.subtype == "api_retry":
             self.on_retry(f"{event.error} (HTTP {event.error_status})")
         elif event.type == "rate_limit_event":
             self._on_rate_limit(event.rate_limit_info)
         elif event.type == "result":
             self._on_result(event)
+
+    def _on_init(self, event: _Event) -> None:
+        # It returns to a worktree that the agent entered by itself in an earlier turn.
+        is_resuming = self._earlier and not self._has_replied
+        if is_resuming and Path(event.cwd) != self._environment.cwd.resolve():
+            raise EngineError("other", f"claude would go on in {event.cwd}")
+        self.on_session(event.session_id)
 
     def _on_message(self, message: _Message) -> None:
         # Each block of a message comes as an event of its own, with the same usage.
@@ -133,7 +148,8 @@ class _Transcript(Transcript):
                 self.resets_at = datetime.fromtimestamp(rate_limit.resets_at, UTC)
 
     def _on_result(self, event: _Event) -> None:
-        self.set_usage(event.usage.usage(event.total_cost_usd))
+        cost = self.share_of(known_usage(0, 0, event.total_cost_usd))
+        self.set_usage(event.usage.usage() + cost)
         structured = event.structured_output
         self.answer = event.result if structured is None else json.dumps(structured)
         self.finished = True
@@ -152,6 +168,11 @@ class Claude(AgentCli):
         *("projects", "sessions", "history.jsonl", "file-history", "shell-snapshots"),
         *("session-env", "backups", "debug", "ide", "paste-cache", "plans", "tasks", "todos"),
     )
+    project_files = (
+        ".mcp.json",
+        *at_any_depth("CLAUDE.md", "CLAUDE.local.md", "AGENTS.md", ".claude/"),
+    )
+    keeps_sessions = True
     login_hint = "run `claude auth login`, or set ANTHROPIC_API_KEY"
     transcript = _Transcript
 
@@ -162,11 +183,12 @@ class Claude(AgentCli):
         return ["opus", "sonnet", "haiku"]
 
     async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+        session_options, session_files = _session(request, environment)
         arguments = [
             "--print",
             "--output-format=stream-json",
             "--verbose",
-            "--no-session-persistence",
+            *session_options,
             _USER_SETTINGS_ONLY,
             f"--add-dir={environment.scratch}",
             *(_READ_ONLY_OPTIONS if request.read_only else _EDIT_OPTIONS),
@@ -180,7 +202,7 @@ class Claude(AgentCli):
         if rules := _deny_rules(environment):
             arguments.append(f"--settings={json.dumps({'permissions': {'deny': rules}})}")
         env = _detached_session_env(environment) | await self._credentials(environment)
-        return Launch(arguments, env, escape_prompt(request.prompt))
+        return Launch(arguments, env, escape_prompt(request.prompt), session_files)
 
     async def _credentials(self, environment: Environment) -> dict[str, str]:
         """Choose the credentials that claude gets, and expose its cloud's files if it uses one."""
@@ -210,6 +232,24 @@ class Claude(AgentCli):
         if api_key or has_token:
             return passed | api_key
         raise self.login_error()
+
+
+def _session(
+    request: EngineRequest, environment: Environment
+) -> tuple[list[str], Callable[[str], SessionFiles] | None]:
+    """Return the options that keep or continue a session, and where its files will be."""
+    if (directory := request.session_directory) is None:
+        return ["--no-session-persistence"], None
+    if request.session:
+        # Given a path, it appends to that file, and writes none in the user's home.
+        environment.mount(directory, directory)
+        files = SessionFiles(directory=directory, needed=("*.jsonl",))
+        return [f"--resume={only_file(directory, '*.jsonl')}"], lambda _: files
+    home = home_path(environment, ".claude", moved_by="CLAUDE_CONFIG_DIR")
+    projects = environment.mount(directory, home / "projects")
+    return [], lambda name: SessionFiles(
+        directory=projects, needed=(f"*/{name}.jsonl",), others=(f"*/{name}",)
+    )
 
 
 def _detached_session_env(environment: Environment) -> dict[str, str]:

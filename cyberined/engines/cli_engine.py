@@ -7,7 +7,7 @@ import re
 import tomllib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -27,11 +27,12 @@ from cyberined.engines.base import (
     EngineError,
     EngineRequest,
     Environment,
+    SessionFiles,
     classify_error,
     is_usage_limit,
     reset_time,
 )
-from cyberined.model.engine import MAX_ANSWER_BYTES, FailureKind, Usage
+from cyberined.model.engine import MAX_ANSWER_BYTES, FailureKind, N, Session, Usage
 from cyberined.text import last_lines, one_line
 
 _STRING = r'("(?:[^"\\]|\\.)*")'
@@ -47,6 +48,7 @@ _SUBJECT_KEYS = (
     "query",
     "description",
 )
+_SESSION_ID = re.compile(r"[0-9A-Za-z][\w-]{7,63}", re.ASCII)
 _STDERR_LINES = 3
 _MAX_ERROR_CHARACTERS = 4000
 MAX_MODELS = 3
@@ -127,11 +129,28 @@ def known_usage(input_tokens: int, output_tokens: int, cost_usd: float = 0) -> U
     )
 
 
+def _since(before: N | None, total: N | None) -> N | None:
+    if before is None or total is None or total < before:  # then it has begun to count anew
+        return total
+    return round(total - before, 12) or None
+
+
 class Transcript(ABC):
     """Parses a CLI's output into its answer, usage and error. Each CLI has a subclass."""
 
-    def __init__(self, program: str, login_hint: str, environment: Environment) -> None:
+    def __init__(
+        self,
+        program: str,
+        login_hint: str,
+        environment: Environment,
+        earlier: Session | None = None,
+        session_files: Callable[[str], SessionFiles] | None = None,
+    ) -> None:
         self._program, self._login_hint, self._environment = program, login_hint, environment
+        self._earlier, self._session_files = earlier, session_files
+        self._session_id = ""
+        self._has_replied = False
+        self._earlier_totals = earlier.totals if earlier else Usage()
         self._usage = Usage()
         self._login_failures = 0
         self._last_stderr: deque[str] = deque(maxlen=_STDERR_LINES)
@@ -178,6 +197,31 @@ class Transcript(ABC):
             self._usage = total
             self._environment.report_usage(total)
 
+    def on_session(self, session_id: str) -> None:
+        """Note the session's id. Only the first counts: the agent's commands can print too."""
+        if self._session_files and not self._session_id and _SESSION_ID.fullmatch(session_id):
+            self._session_id = session_id
+            self._environment.report_session_files(self._session_files(session_id))
+
+    def on_reply(self) -> None:
+        """Note that the model has begun to answer."""
+        if self._session_id and not self._has_replied:
+            self._has_replied = True
+            self._environment.report_session(self._session_id, self._earlier_totals)
+
+    def share_of(self, totals: Usage) -> Usage:
+        """Return this job's share of figures that the CLI counts over the whole session."""
+        if self._earlier and not self._has_replied:
+            return Usage()  # the next job starts from the same session, and would count it again
+        before = self._earlier_totals
+        if self._has_replied and totals != Usage():
+            self._environment.report_session(self._session_id, totals)
+        return Usage(
+            input_tokens=_since(before.input_tokens, totals.input_tokens),
+            output_tokens=_since(before.output_tokens, totals.output_tokens),
+            cost_usd=_since(before.cost_usd, totals.cost_usd),
+        )
+
     def on_retry(self, error_message: str) -> None:
         """Stop the CLI if retrying cannot help. It may wait out an outage or a rate limit."""
         kind = classify_error(error_message[:_MAX_ERROR_CHARACTERS])
@@ -221,6 +265,8 @@ class Launch:
     arguments: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict)
     stdin: str = ""
+    session_files: Callable[[str], SessionFiles] | None = None
+    """Gives the files of the session with an id, if the CLI writes one."""
 
 
 @dataclass(frozen=True)
@@ -238,6 +284,9 @@ class AgentCli(ABC):
     """Globs of the files in those directories that it rewrites when it refreshes its login."""
     history: ClassVar[tuple[str, ...]] = ()
     """Globs of what it keeps there that a job has no use for: sessions, logs, temporary files."""
+    project_files: ClassVar[tuple[str, ...]]
+    """Git globs of the files in a project that configure or instruct it."""
+    keeps_sessions: ClassVar[bool] = False
     login_hint: ClassVar[str]
     transcript: ClassVar[type[Transcript]]
 
@@ -254,7 +303,9 @@ class AgentCli(ABC):
 
     async def work(self, request: EngineRequest, environment: Environment) -> str:
         launch = await self.launch(request, environment)
-        transcript = self.transcript(self.program, self.login_hint, environment)
+        transcript = self.transcript(
+            self.program, self.login_hint, environment, request.session, launch.session_files
+        )
         exit_code = await environment.execute(
             [self.program, *launch.arguments],
             env=launch.env,
@@ -322,6 +373,20 @@ class AgentCli(ABC):
                 )
 
 
+def at_any_depth(*names: str) -> tuple[str, ...]:
+    """Return git globs for files with these names, and for all below a name that ends in `/`."""
+    below = (f"**/{name}**" for name in names if name.endswith("/"))
+    # The directory's own name counts too, as it may be a link.
+    return (*(f"**/{name.removesuffix('/')}" for name in names), *below)
+
+
+def only_file(directory: Path, glob: str) -> Path:
+    """Find the one file of a restored session."""
+    if len(found := list(directory.glob(glob))) != 1:
+        raise EngineError("other", f"it has {len(found)} files that match {glob}")
+    return found[0]
+
+
 def read_or_empty(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
@@ -366,6 +431,8 @@ class CommandEngine:
 
     argv: tuple[str, ...]
     model: str | None = None
+
+    keeps_sessions: ClassVar[bool] = False
 
     async def probe(self, environment: Environment) -> None:
         """Do nothing: a command has no login, and may be in a tree that is not checked out."""

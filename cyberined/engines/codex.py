@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import tempfile
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from cyberined.engines.base import (
     EngineError,
     EngineRequest,
     Environment,
+    SessionFiles,
     home_path,
 )
 from cyberined.engines.cli_engine import (
@@ -24,6 +26,7 @@ from cyberined.engines.cli_engine import (
     LenientModel,
     Transcript,
     TurnError,
+    at_any_depth,
     dotenv_variables,
     known_usage,
     project_roots,
@@ -41,6 +44,9 @@ _EDIT_OPTIONS = ("--sandbox=workspace-write",)
 _READ_ONLY_OPTIONS = ("--sandbox=read-only", "--ignore-rules")
 # Its own sandbox may not start inside cyberine's, and it then exits 0 with nothing done.
 _NO_SANDBOX_OPTIONS = ("--sandbox=danger-full-access",)
+# New ones lie under their date, and restored ones at the top.
+_SESSION_FILES = ("rollout-*.jsonl", "*/*/*/rollout-*.jsonl")
+_SESSION_STORES = ("sessions", "archived_sessions", "session_index.jsonl", "*.sqlite*")
 
 
 class _TokenCommand(LenientModel):
@@ -109,6 +115,7 @@ class _Tokens(LenientModel):
 
 class _Event(LenientModel):
     type: str = ""
+    thread_id: str = ""
     message: str = ""
     item: _Item = _Item()
     usage: _Tokens = _Tokens()
@@ -119,7 +126,11 @@ class _Transcript(Transcript):
     def on_stdout(self, line: str) -> None:
         event = _Event.parse(line)
         item = event.item
+        if item.type not in ("", "error") or event.type == "turn.completed":
+            self.on_reply()
         match event.type, item.type:
+            case "thread.started", _:
+                self._on_thread(event.thread_id)
             case "item.completed", "agent_message":
                 self.answer = item.text
             case "item.started", "command_execution":
@@ -134,8 +145,14 @@ class _Transcript(Transcript):
             case "turn.failed", _:
                 self.error_message = event.error.message
             case "turn.completed", _:
-                self.add_usage(known_usage(event.usage.input_tokens, event.usage.output_tokens))
+                totals = known_usage(event.usage.input_tokens, event.usage.output_tokens)
+                self.set_usage(self.share_of(totals))
                 self.finished = True
+
+    def _on_thread(self, thread_id: str) -> None:
+        if self._earlier and not self._has_replied and thread_id != self._earlier.id:
+            raise EngineError("other", "codex began a new thread in its place")
+        self.on_session(thread_id)
 
 
 @dataclass(frozen=True)
@@ -148,6 +165,8 @@ class Codex(AgentCli):
         *("sessions", "archived_sessions", "session_index.jsonl", "history.jsonl", "log"),
         *("shell_snapshots", "tmp", ".tmp", "worktrees", "*.sqlite*"),
     )
+    project_files = at_any_depth("AGENTS.md", "AGENTS.override.md", ".codex/", ".agents/")
+    keeps_sessions = True
     login_hint = "run `codex login`, or set OPENAI_API_KEY"
     transcript = _Transcript
 
@@ -168,7 +187,7 @@ class Codex(AgentCli):
         arguments = [
             "exec",
             "--json",
-            "--ephemeral",
+            f"--cd={environment.cwd}",  # or a resumed thread works in its first directory
             *mode_options,
             *_trust_options(environment),
             *self.model_option,
@@ -176,7 +195,48 @@ class Codex(AgentCli):
         if request.schema:
             path = write_scratch(environment, "codex-schema.json", json.dumps(dict(request.schema)))
             arguments.append(f"--output-schema={path}")
-        return Launch([*arguments, "-"], await self._credentials(environment), request.prompt)
+        env = await self._credentials(environment)
+        if (directory := request.session_directory) is None:
+            return Launch([*arguments, "--ephemeral", "-"], env, request.prompt)
+        if environment.sandboxed:
+            environment.mount(directory, _home(environment) / "sessions")
+        elif home := await self._linked_home(environment, directory, credentials=env):
+            env["CODEX_HOME"] = str(home)
+        elif request.session:
+            raise EngineError("other", "codex keeps no sessions with these settings")
+        else:
+            return Launch([*arguments, "--ephemeral", "-"], env, request.prompt)
+        # Its index of threads is rebuilt from their files. A setting could name the user's own.
+        (index := environment.scratch / "codex-index").mkdir(exist_ok=True)
+        arguments.append(f"--config=sqlite_home={_inline_toml(str(index))}")
+        arguments += ["resume", "--", request.session.id] if request.session else []
+        files = SessionFiles(directory=directory, needed=_SESSION_FILES)
+        return Launch([*arguments, "-"], env, request.prompt, lambda _: files)
+
+    async def _linked_home(
+        self, environment: Environment, sessions: Path, credentials: Mapping[str, str]
+    ) -> Path | None:
+        """Make a home of links to the user's settings and login, with the job's own sessions.
+
+        Return None where codex would act differently there: it ties the user's trust in a hook, and
+        a login in the system's keyring, to the home's path.
+        """
+        real, settings = _home(environment).absolute(), _user_settings(environment)
+        if "hooks" in settings or (real / "hooks.json").exists():
+            environment.log("codex keeps no session, as your hooks would not run if it did")
+            return None
+        home = Path(tempfile.mkdtemp(prefix="codex-home-", dir=environment.scratch))
+        for entry in real.glob("*"):
+            if not any(map(entry.match, _SESSION_STORES)):
+                (home / entry.name).symlink_to(entry)
+        (home / "sessions").symlink_to(sessions)
+        has_key = "CODEX_API_KEY" in credentials or "CODEX_ACCESS_TOKEN" in credentials
+        if not has_key and _Settings.model_validate(settings).uses_openai_login:
+            status = await self.query(environment, "login", "status", env={"CODEX_HOME": str(home)})
+            if status.exit_code:
+                environment.log("codex keeps no session, as its login is not in a file")
+                return None
+        return home
 
     async def _sandbox_options(self, environment: Environment, *, read_only: bool) -> list[str]:
         """Choose how codex confines its commands, and make sure that it can."""

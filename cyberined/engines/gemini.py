@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 from pydantic import Field
 
-from cyberined.engines.base import EngineRequest, Environment, home_path, user_path
+from cyberined.engines.base import EngineRequest, Environment, SessionFiles, home_path, user_path
 from cyberined.engines.cli_engine import (
     MAX_MODELS,
     AgentCli,
@@ -16,11 +17,13 @@ from cyberined.engines.cli_engine import (
     LenientModel,
     Transcript,
     TurnError,
+    at_any_depth,
     dotenv_setting,
     dotenv_variables,
     escape_prompt,
     jsonc_object,
     known_usage,
+    only_file,
     project_roots,
     read_or_empty,
     read_toml,
@@ -96,6 +99,7 @@ class _Stats(LenientModel):
 
 class _Event(LenientModel):
     type: str = ""
+    session_id: str = ""
     role: str = ""
     content: str = ""
     tool_name: str = ""
@@ -110,9 +114,13 @@ class _Event(LenientModel):
 class _Transcript(Transcript):
     def on_stdout(self, line: str) -> None:
         event = _Event.parse(line)
-        if event.type == "message" and event.role == "assistant":
+        if event.type == "init":
+            self.on_session(event.session_id)
+        elif event.type == "message" and event.role == "assistant":
+            self.on_reply()
             self.extend_answer(event.content)
         elif event.type == "tool_use":
+            self.on_reply()
             self.answer = ""  # what came before was commentary
             self.on_tool_call(event.tool_name, event.parameters)
         elif event.type == "error" and (event.severity == "error" or _LOOP in event.message):
@@ -144,6 +152,8 @@ class Gemini(AgentCli):
     state_variables = (("GEMINI_CLI_HOME", ".gemini"),)
     logins = ("oauth_creds.json", "gemini-credentials.json", "mcp-oauth-tokens.json")
     history = ("tmp", "history")
+    project_files = (".env", *at_any_depth("GEMINI.md", ".geminiignore", ".gemini/", ".agents/"))
+    keeps_sessions = True
     login_hint = "run `gemini` and sign in, or set GEMINI_API_KEY"
     transcript = _Transcript
 
@@ -189,7 +199,25 @@ class Gemini(AgentCli):
             *mode_options,
             *self.model_option,
         ]
-        return Launch(arguments, _keys(environment), escape_prompt(request.prompt))
+        # It always writes a session, which must be removed even if the job keeps none.
+        (directory := request.session_directory or environment.scratch / "gemini").mkdir(
+            exist_ok=True
+        )
+        projects = environment.mount(directory, _home(environment) / ".gemini/tmp")
+        if request.session:
+            # `--resume` looks only among the sessions of the same directory.
+            earlier = only_file(directory, "*.jsonl").rename(environment.scratch / "session.jsonl")
+            arguments.append(f"--session-file={earlier}")
+        files = partial(_session_files, projects)
+        return Launch(arguments, _keys(environment), escape_prompt(request.prompt), files)
+
+
+def _session_files(projects: Path, name: str) -> SessionFiles:
+    return SessionFiles(
+        directory=projects,
+        needed=(f"*/chats/session-*-{name[:8]}.jsonl",),
+        others=(f"*/{name}", f"*/chats/{name}", f"*/tool-outputs/session-{name}"),
+    )
 
 
 def _home(environment: Environment) -> Path:

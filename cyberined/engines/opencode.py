@@ -2,7 +2,9 @@
 
 import json
 import re
+import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,13 +12,21 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from cyberined.engines.base import EngineError, EngineRequest, Environment, home_path, user_path
+from cyberined.engines.base import (
+    EngineError,
+    EngineRequest,
+    Environment,
+    SessionFiles,
+    home_path,
+    user_path,
+)
 from cyberined.engines.cli_engine import (
     MAX_MODELS,
     AgentCli,
     Launch,
     LenientModel,
     Transcript,
+    at_any_depth,
     json_object,
     jsonc_object,
     known_usage,
@@ -25,11 +35,14 @@ from cyberined.engines.cli_engine import (
 )
 from cyberined.engines.providers import cloud_of, needs_key, provider_credentials, select_variables
 from cyberined.model.settings import stack
+from cyberined.system.tasks import in_thread
 
 _INLINE_SETTINGS = "OPENCODE_CONFIG_CONTENT"
 _READ_ONLY_AGENT = "cyberine-reader"
 _STREAM_ERROR = re.compile(r'message="stream error".* error\.error="?(.*?)"?$')
 _SHORT_CATALOG = 8
+_DATABASE = "opencode.db"
+_MAX_SQL_STEPS = 10**7
 _READING_TOOLS = ("read", "grep", "glob", "list")
 _PROJECT_SETTINGS = (
     *("opencode.json", "opencode.jsonc"),
@@ -117,6 +130,7 @@ class _Error(LenientModel):
 
 class _Event(LenientModel):
     type: str = ""
+    session_id: str = Field(default="", alias="sessionID")
     part: _Part = _Part()
     error: _Error = _Error()
 
@@ -127,6 +141,8 @@ class _Transcript(Transcript):
         part, tokens = event.part, event.part.tokens
         match event.type:
             case "step_start":
+                self.on_session(event.session_id)
+                self.on_reply()
                 self.answer, self.finished = "", False
             case "text":
                 self.extend_answer(f"{part.text}\n")
@@ -162,6 +178,11 @@ class Opencode(AgentCli):
         *("log", "storage", "snapshot", "tool-output", "worktree", "locks"),
         *("prompt-history.jsonl", "*.db*"),
     )
+    project_files = at_any_depth(
+        *("AGENTS.md", "CLAUDE.md", "CONTEXT.md", "opencode.json", "opencode.jsonc"),
+        *(".opencode/", ".claude/", ".agents/"),
+    )
+    keeps_sessions = True
     login_hint = "run `opencode auth login`, or set the provider's key"
     transcript = _Transcript
 
@@ -190,7 +211,17 @@ class Opencode(AgentCli):
             # A question about permission, which no one is there to answer, would end the run.
             f"--agent={_READ_ONLY_AGENT}" if request.read_only else "--auto",
         ]
-        return Launch(arguments, self._variables(environment), request.prompt)
+        env = self._variables(environment)
+        if (directory := request.session_directory) is None:
+            return Launch(arguments, env, request.prompt)
+        environment.mount(directory, directory)
+        env["OPENCODE_DB"] = str(database := directory / _DATABASE)
+        if request.session:
+            await in_thread(_move_session, database, request.session.id, environment.cwd)
+            arguments.append(f"--session={request.session.id}")
+        # After a kill, the latest messages are only in the write-ahead log.
+        files = SessionFiles(directory=directory, needed=(_DATABASE, f"{_DATABASE}-wal"))
+        return Launch(arguments, env, request.prompt, lambda _: files)
 
     def _model(self, environment: Environment) -> str:
         model = self.model or _user_settings(environment).model
@@ -216,8 +247,28 @@ class Opencode(AgentCli):
             # A repository's settings can name another endpoint, and load plugins.
             "OPENCODE_DISABLE_PROJECT_CONFIG": "1",
             "OPENCODE_DISABLE_AUTOUPDATE": "1",
+            # The user's database would list the session for every worktree of the project.
+            "OPENCODE_DB": ":memory:",
             _INLINE_SETTINGS: json.dumps(_job_settings(environment)),
         }
+
+
+def _move_session(database: Path, session_id: str, cwd: Path) -> None:
+    """Point a session at this job's worktree. Despite `--dir`, it would work in its first one."""
+    try:
+        with closing(sqlite3.connect(database, isolation_level=None)) as connection:
+            # An agent could write to this file, and a trigger could loop or undo the change.
+            connection.set_progress_handler(lambda: 1, _MAX_SQL_STEPS)
+            connection.execute("PRAGMA trusted_schema = OFF")
+            connection.execute(
+                "UPDATE session SET directory = ?, path = '', workspace_id = NULL", [str(cwd)]
+            )
+            found = connection.execute("SELECT directory FROM session WHERE id = ?", [session_id])
+            is_moved = found.fetchall() == [(str(cwd),)]
+    except (sqlite3.Error, UnicodeError) as error:
+        raise EngineError("other", f"opencode's database cannot be changed: {error}") from None
+    if not is_moved:
+        raise EngineError("other", "opencode's database does not have it in this worktree")
 
 
 def _user_settings(environment: Environment) -> _Settings:

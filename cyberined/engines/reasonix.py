@@ -20,6 +20,7 @@ from cyberined.engines.cli_engine import (
     LenientModel,
     PermissionRules,
     Transcript,
+    at_any_depth,
     escape_prompt,
     json_object,
     known_usage,
@@ -139,6 +140,13 @@ class Reasonix(AgentCli):
         ("XDG_CACHE_HOME", "reasonix"),
     )
     history = ("projects", "sessions", "stats", "history-search", "usage-catalog")
+    project_files = (
+        *(_PROJECT_SETTINGS, ".mcp.json"),
+        *at_any_depth(
+            "REASONIX.md", "AGENTS.md", "CLAUDE.md", ".reasonix/", ".agents/", ".claude/"
+        ),
+        *at_any_depth("REASONIX.local.md", "AGENTS.local.md", "CLAUDE.local.md"),
+    )
     login_hint = "run `reasonix setup`, or put the key in ~/.reasonix/.env"
     transcript = _Transcript
 

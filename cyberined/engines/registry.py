@@ -20,6 +20,10 @@ from cyberined.model.settings import CommandEngineSettings, UserOnlySettings
 _CLASSES: list[type[AgentCli]] = [Claude, Codex, Opencode, Gemini, Aider, Reasonix, Zulu]
 CLIS = tuple(cli.program for cli in _CLASSES)
 """The built-in CLIs, in the order in which they join the default fleet."""
+AGENT_SETTINGS: tuple[str, ...] = tuple(
+    sorted({glob for cli in _CLASSES for glob in cli.project_files})
+)
+"""Git globs of the files in a project that configure or instruct any of those CLIs."""
 
 _ALIASES = {"opencode-deepseek": "opencode", "loop-deepseek-direct": "api"}
 

@@ -7,7 +7,14 @@ from typing import Any
 from pydantic import Field
 
 from cyberined.engines.base import EngineRequest, Environment
-from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, LenientModel, Transcript
+from cyberined.engines.cli_engine import (
+    MAX_MODELS,
+    AgentCli,
+    Launch,
+    LenientModel,
+    Transcript,
+    at_any_depth,
+)
 from cyberined.model.engine import FailureKind
 
 _KIND_OF_EXIT_CODE: dict[int, FailureKind] = {3: "login", 5: "credit"}
@@ -45,6 +52,7 @@ class Zulu(AgentCli):
     state_variables = (("COMATE_AUTH_DIR", ""),)
     logins = ("cli-login.json", "login-user/*")
     history = ("log", "mcp-log", "debug_dumps", "worktrees", "zulu-run-queues", "zulu-serve.*")
+    project_files = at_any_depth("AGENTS.md", ".comate/")
     login_hint = "run `zulu login`"
     transcript = _Transcript
 

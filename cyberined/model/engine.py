@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Literal, NamedTuple, Self, TypeVar
 
 from cyberined.model.base import FrozenModel
+from cyberined.model.names import RunId
 
 Role = Literal["implement", "plan", "judge", "synthesize", "fix", "mediate", "review"]
 READ_ONLY_ROLES: frozenset[Role] = frozenset({"plan", "judge", "review"})
@@ -71,9 +72,18 @@ class Usage(FrozenModel):
 
 
 class Session(FrozenModel):
-    """An engine's conversation, in which a later job of the same run can go on."""
+    """An engine's conversation, as one job left it, in which a later job can go on."""
 
     id: str
+    """The engine's own name for it."""
+    run: RunId = RunId("")
+    """The run among whose sessions it is stored, on the machine that ran the job."""
+    digest: str = ""
+    """Of its files. Empty until they are stored."""
+    cwd: str = ""
+    """Where the agent saw its worktree."""
+    totals: Usage = Usage()
+    """The running totals that the engine last reported, if it counts over all of a session."""
 
 
 def sum_known(one: N | None, other: N | None) -> N | None:

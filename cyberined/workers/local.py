@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from cyberined.git.commits import MergedTree, commit_tree, merge_trees
 from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs, record_setup_outputs, tracked_files
-from cyberined.model.engine import MAX_ANSWER_BYTES, Failure
+from cyberined.model.engine import MAX_ANSWER_BYTES, Failure, Role
 from cyberined.model.names import Oid, RunId
 from cyberined.model.scripts import shell_command
 from cyberined.model.selection import CheckStatus
 from cyberined.model.settings import UserOnlySettings
-from cyberined.model.steps import CheckResult, CheckSpec, JobResult, JobSpec, Setup, StepId
-from cyberined.system.tasks import Throttle, awake_timeout, first_of
+from cyberined.model.steps import CheckResult, CheckSpec, JobResult, JobSpec, Prompt, Setup, StepId
+from cyberined.system.files import remove_tree
+from cyberined.system.tasks import Throttle, awake_timeout, first_of, in_thread
 from cyberined.text import duration, utf8_safe
 from cyberined.workers import engine_health
 from cyberined.workers.base import Recorder
@@ -33,8 +35,14 @@ from cyberined.workspace.collect import (
     release_slot,
 )
 from cyberined.workspace.hooks_and_drivers import NewCommit, merge_with_drivers, run_commit_hooks
-from cyberined.workspace.pool import Lease, Pool
+from cyberined.workspace.pool import Lease, Pool, Slot
 from cyberined.workspace.ports import PortMonitor, check_lock, mentions_a_taken_port
+from cyberined.workspace.sessions import (
+    SessionUnavailableError,
+    remove_session_files,
+    restore_session,
+    store_session,
+)
 from cyberined.workspace.variables import local_model_keys
 from cyberined.workspace.workspace import LocalEnvironment, SetupError, Workspace, WorkspaceManager
 
@@ -42,6 +50,14 @@ _COMMIT_POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 0.2
 _SHELL_CANNOT_RUN = (126, 127)
 _MAX_CHECK_ATTEMPTS = 4
+_SESSION_ROLES: frozenset[Role] = frozenset({"implement", "synthesize", "fix"})
+_FIRST_REPLY_SECONDS = 600
+_MOVED = """
+# Your directory has changed
+
+Your work is now in {new}. Use that path from here on. {old} is no longer yours: do not read or
+change anything there.
+"""
 
 
 def prompt_file(scratch: Path) -> Path:
@@ -49,11 +65,10 @@ def prompt_file(scratch: Path) -> Path:
 
 
 async def run_agent(
-    engine: Engine, spec: JobSpec, environment: LocalEnvironment, private: PrivateRepository
+    engine: Engine, spec: JobSpec, environment: LocalEnvironment, slot: Slot
 ) -> tuple[str, Failure | None]:
     """Run an agent, and return its answer or its failure. None of its processes outlives this."""
-    request = _engine_request(spec, environment.scratch)
-    waits = [engine.work(request, environment)]
+    private, waits = slot.private, [_converse(engine, spec, environment, slot)]
     on_commit = spec.command and spec.command.settles_on == "commit" and not spec.read_only
     if on_commit:
         waits.append(_first_commit(private, start := await private.head()))
@@ -73,17 +88,70 @@ async def run_agent(
     return environment.redact(answer), None
 
 
-def _engine_request(spec: JobSpec, scratch: Path) -> EngineRequest:
-    text = spec.prompt.text
-    if spec.prompt.attachments:
+async def _converse(
+    engine: Engine, spec: JobSpec, environment: LocalEnvironment, slot: Slot
+) -> str:
+    """Have the engine go on in the job's session, or else begin a new conversation."""
+    directory = None
+    if engine.keeps_sessions and spec.role in _SESSION_ROLES:
+        (directory := slot.scratch.resolve() / "session").mkdir()
+    if directory and spec.session and spec.follow_up:
+        try:
+            await in_thread(restore_session, slot.repo, spec.session, directory)
+            prompt, cwd = spec.follow_up, utf8_safe(str(environment.cwd))
+            if spec.session.cwd != cwd:  # the conversation is full of the old path
+                prompt = prompt.followed_by(
+                    Prompt(text=_MOVED.format(old=spec.session.cwd, new=cwd))
+                )
+            request = _engine_request(prompt, environment.scratch)
+            request = replace(request, session_directory=directory, session=spec.session)
+            environment.log(f"going on in session {spec.session.id}")
+            return await first_of(engine.work(request, environment), _expect_reply(environment))
+        except (SessionUnavailableError, OSError) as error:
+            if environment.session:
+                raise
+            reason = str(error)
+        except EngineError as error:
+            if environment.session or error.failure.kind != "other":
+                raise
+            reason = error.failure.detail
+        environment.log(f"starting a new conversation, as the session cannot be used: {reason}")
+        await in_thread(_start_afresh, environment, directory)
+    request = _engine_request(spec.prompt, environment.scratch)
+    request = replace(request, read_only=spec.read_only, session_directory=directory)
+    return await engine.work(request, environment)
+
+
+async def _expect_reply(environment: LocalEnvironment) -> str:
+    """Raise unless the model replies in time, as a CLI may hang on a session. Never return."""
+    await asyncio.sleep(_FIRST_REPLY_SECONDS)
+    if environment.session is None:
+        raise SessionUnavailableError(f"no reply came within {duration(_FIRST_REPLY_SECONDS)}")
+    return await asyncio.Future[str]()
+
+
+def _start_afresh(environment: LocalEnvironment, session_directory: Path) -> None:
+    """Remove all that an attempt to continue a session has left."""
+    remove_session_files(environment.session_files)
+    environment.session_files = None
+    if environment.sandbox:
+        environment.sandbox.session_mounts.clear()
+    for directory in (session_directory, environment.scratch):
+        remove_tree(directory)
+        directory.mkdir()
+
+
+def _engine_request(prompt: Prompt, scratch: Path) -> EngineRequest:
+    text = prompt.text
+    if prompt.attachments:
         directory = scratch / "attachments"
         directory.mkdir()
         text += "\n# Attached files\n\n"
-        for name, content in spec.prompt.attachments.items():
+        for name, content in prompt.attachments.items():
             (directory / name).write_text(content, encoding="utf-8")
             text += f"- {name}: {directory / name}\n"
     prompt_file(scratch).write_text(text, encoding="utf-8")
-    return EngineRequest(text, prompt_file(scratch), spec.read_only, spec.prompt.answer_schema)
+    return EngineRequest(text, prompt_file(scratch), schema=prompt.answer_schema)
 
 
 async def _first_commit(private: PrivateRepository, start: Oid | None) -> str:
@@ -106,8 +174,14 @@ class LocalWorker:
 
     async def run_job(self, spec: JobSpec, record: Recorder) -> JobResult:
         engine = engine_for(spec.engine, spec.command, self._user_only, self.repo.checkout)
+        preferred = spec.session.cwd if spec.session else None
         taking = self._workspaces.take(
-            "agents", spec.step_id.run, spec.name, spec.timeout, spec.lane
+            "agents",
+            spec.step_id.run,
+            spec.name,
+            spec.timeout,
+            spec.lane,
+            preferred,
         )
         async with taking as workspace:
             slot, secrets = workspace.slot, workspace.log.secrets
@@ -118,6 +192,7 @@ class LocalWorker:
                 await record(spec.step_id, job := spec.job(failure=ready, called=False))
                 return job
             lease = await self._work(spec, engine, workspace, Lease.of(spec, self.owner, ready))
+            lease = await in_thread(store_session, slot, lease)
             job = await collect(slot, lease, secrets)
             await record(spec.step_id, job)
             if spec.keep_worktree and not (job.failure and job.failure.kind == "limit"):
@@ -174,7 +249,8 @@ class LocalWorker:
             if not lease.kept_at:
                 try:
                     secrets = await secrets_of(self.repo, self._user_only)
-                    await record(lease.step_id, await collect(slot, lease, secrets))
+                    stored = await in_thread(store_session, slot, lease)
+                    await record(lease.step_id, await collect(slot, stored, secrets))
                     await release_slot(slot, lease)
                 except CollectionError as error:
                     errors.append(error)
@@ -273,15 +349,24 @@ class LocalWorker:
         def save(*, durably: bool = True, **outcome: Any) -> Lease:
             seconds = time.monotonic() - started_at
             progress = {"usage": environment.usage, "seconds": seconds, **outcome}
-            job = lease.job.model_copy(update=progress)
-            current = lease.model_copy(update={"job": job, "activity": environment.activity})
+            if environment.session and spec.role in _SESSION_ROLES:
+                progress["session"] = environment.session.model_copy(
+                    update={"run": spec.step_id.run}
+                )
+            current = lease.model_copy(
+                update={
+                    "job": lease.job.model_copy(update=progress),
+                    "activity": environment.activity,
+                    "session_files": environment.session_files,
+                }
+            )
             workspace.slot.write_lease(current, durably=durably)
             return current
 
         save()
         try:
             with Throttle(lambda: save(durably=False), _PROGRESS_SECONDS) as environment.on_change:
-                answer, failure = await run_agent(engine, spec, environment, workspace.slot.private)
+                answer, failure = await run_agent(engine, spec, environment, workspace.slot)
         except BaseException:
             save()
             raise

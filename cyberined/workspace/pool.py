@@ -15,6 +15,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, ValidationError
 
+from cyberined.engines.base import SessionFiles
 from cyberined.git.private_repository import PrivateRepository, gitfile_for
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs
@@ -57,6 +58,8 @@ class Lease(FrozenModel):
     """The job's secrets, for a driver that collects it without the first one's environment."""
     keeps_worktree: bool = False
     activity: str = ""
+    session_files: SessionFiles | None = None
+    """Where the engine writes its conversation, until that is stored."""
     kept_at: Oid | None = None
     """The commit that the worktree holds, once the job is recorded and the user may edit it."""
 
@@ -199,11 +202,19 @@ class Pool:
 
     @asynccontextmanager
     async def borrow(
-        self, *, size: float = math.inf, lane: str | None = None
+        self, *, size: float = math.inf, lane: str | None = None, preferred: str | None = None
     ) -> AsyncIterator[Slot]:
-        """Borrow a free slot, the lane's last if possible. One beyond `size` is emptied after."""
+        """Borrow a free slot. One beyond `size` is emptied after.
+
+        The slot whose worktree has the path `preferred` comes first, and then the lane's last.
+        """
         self._repo.claim_state_dir()
-        own = [self._last_of_lane[lane]] if lane in self._last_of_lane else []
+        own = (
+            [one for one in self.slots() if str(one.worktree.path) == preferred]
+            if preferred
+            else []
+        )
+        own += [self._last_of_lane[lane]] if lane in self._last_of_lane else []
         for slot in itertools.chain(own, map(self._slot, itertools.count(1))):
             if lock := try_lock(slot.lock_path):
                 with lock:

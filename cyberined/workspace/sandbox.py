@@ -93,6 +93,8 @@ class JobSandbox:
     """The text of the commands."""
     engine: EngineState = field(default_factory=EngineState)
     keep_writes_in: Path | None = None
+    session_mounts: list[Mount] = field(default_factory=list)
+    """They lie over the engine's state, even if that is `writable`."""
     _copies: dict[Path, list[str]] = field(default_factory=dict)
     _logins: list[LoginCopy] = field(default_factory=list)
 
@@ -108,6 +110,15 @@ class JobSandbox:
         finally:
             if self.keep_writes_in:
                 await in_thread(self.home.save_writes)
+
+    def mount_session(self, directory: Path, place: Path) -> None:
+        """Mount a job's session directory in place of the one that the engine would write to."""
+        parent = place.parent.resolve()
+        # bubblewrap would fail where it cannot make the mount point, or finds a link there.
+        if parent.is_dir() or parent.parent == Path.home().resolve():
+            is_real = any(map(parent.is_relative_to, self.sandbox.writable))
+            point = place.resolve() if is_real else parent / place.name
+            self.session_mounts.append(Mount(directory, point, writable=True))
 
     def _arguments(self, env: Mapping[str, str], credentials: Sequence[Path]) -> list[str]:
         """Build bubblewrap's arguments. A later mount lies over an earlier one."""
@@ -137,6 +148,7 @@ class JobSandbox:
         for path in _existing(credentials):
             arguments += self._copy_of(path)
         arguments += _bind_in_place(inner, writable=True)
+        arguments += [word for mount in self.session_mounts for word in mount.arguments()]
         return [*arguments, "--chdir", str(self.cwd), "--setenv", "TMPDIR", "/tmp", "--"]
 
     def _hidden(self, env: Mapping[str, str]) -> list[Path]:

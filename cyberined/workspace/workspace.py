@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from cyberined.engines.base import EngineError, EngineState, OnLine
+from cyberined.engines.base import EngineError, EngineState, OnLine, SessionFiles
 from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
 from cyberined.git.worktree import check_out_submodules, submodules_of
-from cyberined.model.engine import Usage
+from cyberined.model.engine import Session, Usage
 from cyberined.model.names import Oid, RunId
 from cyberined.model.scripts import shell_command, simple_commands
 from cyberined.model.settings import UserOnlySettings
@@ -27,7 +27,7 @@ from cyberined.system.locks import file_semaphore, waiting
 from cyberined.system.log import LineBuffer, Log
 from cyberined.system.process import Command, supervise
 from cyberined.system.tasks import all_of, in_thread
-from cyberined.text import duration, last_lines, one_line
+from cyberined.text import duration, last_lines, one_line, utf8_safe
 from cyberined.workspace.checkout_files import (
     Borrowed,
     UserHooks,
@@ -77,6 +77,8 @@ class LocalEnvironment:
     on_change: Callable[[], None] | None = None
     activity: str = ""
     usage: Usage = field(default_factory=Usage)
+    session: Session | None = None
+    session_files: SessionFiles | None = None
 
     def __post_init__(self) -> None:
         self._first_byte = self.output.size
@@ -121,6 +123,12 @@ class LocalEnvironment:
             (one for one in credentials if one.is_dir() or not os.access(one, os.X_OK)),
         )
 
+    def mount(self, directory: Path, place: Path) -> Path:
+        if self.sandbox is None:
+            return place.resolve()
+        self.sandbox.mount_session(directory, place)
+        return directory
+
     @property
     def sandboxed(self) -> bool:
         return bool(self.sandbox)
@@ -137,6 +145,14 @@ class LocalEnvironment:
 
     def report_usage(self, total: Usage) -> None:
         self.usage = total
+        self._changed()
+
+    def report_session_files(self, files: SessionFiles) -> None:
+        self.session_files = files
+        self._changed()
+
+    def report_session(self, session_id: str, totals: Usage) -> None:
+        self.session = Session(id=session_id, cwd=utf8_safe(str(self.cwd)), totals=totals)
         self._changed()
 
     def redact(self, text: str) -> str:
@@ -418,13 +434,19 @@ class WorkspaceManager:
 
     @asynccontextmanager
     async def take(
-        self, queue: str, run: RunId, step: str, timeout: float, lane: str | None = None
+        self,
+        queue: str,
+        run: RunId,
+        step: str,
+        timeout: float,
+        lane: str | None = None,
+        preferred: str | None = None,
     ) -> AsyncIterator[Workspace]:
         """Wait for a free workspace. Agents and checks queue apart, so that neither starves."""
         sandbox = await sandbox_for(self.user_only)
         async with (
             file_semaphore(state_home() / queue, self.limit) as permit,
-            self.pool.borrow(size=self.limit, lane=lane) as slot,
+            self.pool.borrow(size=self.limit, lane=lane, preferred=preferred) as slot,
         ):
             # Some programs treat a path with a dot-directory in it as hidden.
             if not sandbox and has_dot_directory(slot.worktree.path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+import tempfile
 from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -82,6 +83,8 @@ class Harness:
     def work(self, engine: AgentCli, prompt: str = "Do the task.", **options: Any) -> str:
         prompt_file = self.scratch / "prompt.md"
         prompt_file.write_text(prompt)
+        if engine.keeps_sessions and not options.get("read_only"):
+            options["session_directory"] = Path(tempfile.mkdtemp(dir=self.scratch.parent))
         request = EngineRequest(prompt, prompt_file, **options)
         return self.call(lambda environment: engine.work(request, environment))
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from tests.api.job import PROMPT, Job
 from tests.api.server import Reply, Request, call, calls, refuses, says
 
@@ -115,3 +117,20 @@ def test_one_turn_cannot_fill_the_context(job: Job) -> None:
 
     assert read.endswith("x" * 600)
     assert refused.startswith("Error: not done")
+
+
+def test_a_follow_up_outlasts_the_turns_that_are_dropped(job: Job, tmp_path: Path) -> None:
+    job.set_request(session_directory=tmp_path)
+    job.server.script(reads_app, says("First answer."))
+    job.work()
+    job.set_request(prompt="Now do more.", session=job.environment.session)
+    job.set_limits(history_characters=1000)
+    job.server.script(*[reads_app] * 8, says("Second answer."))
+
+    assert job.work() == "Second answer."
+
+    assert job.server.requests[2].body["messages"][-2:] == [
+        {"role": "assistant", "content": "First answer."},
+        {"role": "user", "content": "Now do more."},
+    ]
+    assert job.server.requests[-1].prompt.startswith(f"{PROMPT}\n\nNow do more.")

@@ -1,8 +1,14 @@
 """Runs whose jobs and checks happen on workers."""
 
+import asyncio
 import json
+import os
+import subprocess
 from pathlib import Path
 
+from cyberined.git.repository import Repository
+from cyberined.workers.temporal.activity import repack_mirrors, worker_directory
+from cyberined.workspace.sessions import session_directory
 from tests.api.server import ChatServer, call, calls, says
 from tests.project import chunk, eventually, need, picks
 
@@ -164,3 +170,17 @@ def test_large_files_travel_both_ways(project, cluster):
 
     assert project.read("new.bin").startswith("version https://git-lfs")
     assert (project.path / "new.bin").read_text() == "large\nlarge\n"
+
+
+def test_a_worker_removes_the_sessions_of_old_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    mirror = worker_directory() / "repositories/0/app.git"
+    subprocess.run(["git", "init", "--quiet", "--bare", mirror], check=True)
+    old, recent = (session_directory(Repository(mirror, None), run) for run in ("old", "recent"))
+    for directory in (old, recent):
+        (directory / "digest").mkdir(parents=True)
+    os.utime(old, (0, 0))
+
+    asyncio.run(repack_mirrors())
+
+    assert (old.exists(), recent.exists()) == (False, True)

@@ -4,9 +4,11 @@ import asyncio
 import json
 import os
 import re
+import uuid
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -26,9 +28,11 @@ from cyberined.engines.api.client import (
     open_chat,
     schema_payload,
 )
-from cyberined.engines.base import EngineError, EngineRequest, Environment
+from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles
 from cyberined.engines.providers import Endpoint
 from cyberined.model.base import FrozenModel
+from cyberined.model.engine import Usage
+from cyberined.system.files import write_atomically
 from cyberined.text import count, duration, one_line
 
 MAX_FILE_BYTES = 32 * 2**20
@@ -39,6 +43,7 @@ _GIT_SECONDS = 60
 _FILE = "Relative to the worktree's root."
 _SCOPE = "A directory, a file, or a pattern such as 'src/*.py', in which * also matches '/'."
 _WARNING_TURNS = 5
+_SESSION_FILE = "conversation.json"
 _RESULTS_TOO_LONG = "Error: not done, as this turn's results are too long already. Call it again."
 
 
@@ -368,6 +373,12 @@ def _declaration(tool: type[Tool]) -> Json:
     return {"type": "function", "function": function}
 
 
+class _StoredHistory(FrozenModel):
+    task: str
+    turns: list[list[Json]]
+    dropped: int
+
+
 @dataclass
 class History:
     """The conversation. Turns are dropped whole, as servers refuse a result without its call."""
@@ -405,10 +416,49 @@ class History:
         # Half at once: each change to the start of the conversation invalidates the server's cache.
         before = self._size
         while len(self._turns) > 1 and self._size > before // 2:
-            _, size = self._turns.popleft()
+            turn, size = self._turns.popleft()
             self._size -= size
-            self._dropped += 1
+            if turn[0]["role"] == "user":  # a follow-up is part of the task
+                self.task += f"\n\n{turn[0]['content']}"
+            else:
+                self._dropped += 1
         return self._size < before
+
+    def save(self, path: Path) -> None:
+        turns = [turn for turn, _ in self._turns]
+        stored = {"task": self.task, "turns": turns, "dropped": self._dropped}
+        with suppress(OSError):  # the job does not depend on it
+            write_atomically(path, json.dumps(stored))
+
+    def restore(self, path: Path) -> None:
+        """Put a saved conversation first, so that the present task becomes a follow-up to it."""
+        try:
+            stored = _StoredHistory.model_validate(json.loads(path.read_bytes()))
+        except (OSError, ValueError):
+            raise EngineError("other", "its conversation cannot be read") from None
+        follow_up, self.task, self._dropped = self.task, stored.task, stored.dropped
+        for turn in (*stored.turns, [{"role": "user", "content": follow_up}]):
+            self.add(turn)
+
+
+class _SessionWriter:
+    """Saves the conversation after each whole turn, as the job may be stopped at any time."""
+
+    def __init__(self, request: EngineRequest, environment: Environment, history: History) -> None:
+        self._environment, self._history = environment, history
+        self._id = request.session.id if request.session else str(uuid.uuid4())
+        self._path = None
+        if directory := request.session_directory:
+            self._path = directory / _SESSION_FILE
+            files = SessionFiles(directory=directory, needed=(_SESSION_FILE,))
+            environment.report_session_files(files)
+            if request.session:
+                history.restore(self._path)
+
+    def save(self) -> None:
+        if self._path:
+            self._history.save(self._path)
+            self._environment.report_session(self._id, Usage())
 
 
 async def work_with_tools(
@@ -418,16 +468,22 @@ async def work_with_tools(
     system_prompt = files("cyberined").joinpath("prompts/api_system.md").read_text(encoding="utf-8")
     history = History(system_prompt, request.prompt, limits.history_characters)
     tool_set = ToolSet(READING_TOOLS if request.read_only else ALL_TOOLS, environment)
+    session = _SessionWriter(request, environment, history)
     for turns_left in reversed(range(limits.turns)):
         reply = await _next_reply(chat, history, tool_set, limits.turn_seconds)
         if reply.text:
             environment.log(reply.text)
         if not reply.tool_calls:
+            history.add([reply.for_history()])
+            session.save()
             return reply.text
+        if turns_left == limits.turns - 1:
+            session.save()
         results = await _call_tools(reply.tool_calls, tool_set, limits.history_characters // 2)
         if turns_left <= _WARNING_TURNS:
             results[-1]["content"] += f"\n[{count(turns_left, 'turn')} left, with your answer]"
         history.add([reply.for_history(), *results])
+        session.save()
     raise EngineError("other", f"the model had not finished after {count(limits.turns, 'turn')}")
 
 
@@ -456,6 +512,8 @@ class ApiEngine:
 
     endpoint: Endpoint
     limits: Limits = field(default_factory=Limits)
+
+    keeps_sessions: ClassVar[bool] = True
 
     async def probe(self, environment: Environment) -> None:
         key_for(self.endpoint, environment)

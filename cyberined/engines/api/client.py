@@ -125,7 +125,8 @@ class Message(BaseModel):
         # `reasoning_details` is OpenRouter's name for the same.
         reasoning = self.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
         calls = [call.for_history() for call in self.tool_calls or ()]
-        return {"role": "assistant", "content": self.text, "tool_calls": calls, **reasoning}
+        message = {"role": "assistant", "content": self.text, **reasoning}
+        return message | {"tool_calls": calls} if calls else message  # an empty list is refused
 
 
 class ErrorBody(BaseModel):

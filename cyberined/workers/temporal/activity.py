@@ -45,11 +45,13 @@ from cyberined.workers.temporal.protocol import (
     write_message,
 )
 from cyberined.workspace.pool import Pool, log_directory
+from cyberined.workspace.sessions import remove_old_sessions
 
 # As `git lfs install` sets them. Without them, agents and checks would see pointers.
 _LARGE_FILES = {"filter.lfs.process": "git-lfs filter-process", "filter.lfs.required": "true"}
 _SHA1_DIGITS = 40
 _SNAPSHOT_SECONDS = 24 * 3600
+_SESSION_SECONDS = 14 * 24 * 3600
 _MAX_FETCH_SECONDS = 3600
 _log = logging.getLogger(__name__)
 _LOG_BYTES_PER_HEARTBEAT = 16 * 1024
@@ -62,10 +64,11 @@ def worker_directory() -> Path:
 
 
 async def repack_mirrors() -> None:
-    """Repack the mirrors that are due, and remove their expired snapshots."""
+    """Repack the mirrors that are due, and remove their expired snapshots and sessions."""
     for path in worker_directory().glob("repositories/*/*.git"):
         await (repo := Repository(path, None)).repack_if_due()
-        # A worker is not told when a contest ends.
+        # A worker is not told when a run or a contest ends.
+        await asyncio.to_thread(remove_old_sessions, repo, _SESSION_SECONDS)
         for snapshot in list(snapshots_dir(repo).glob("*")):
             age = time.time() - snapshot.stat().st_mtime
             if age > _SNAPSHOT_SECONDS and not any(slot.in_use for slot in Pool(repo).slots()):

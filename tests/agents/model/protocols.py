@@ -95,9 +95,9 @@ class Exchange:
         self.turn = len(self.request.results)
 
     def follow(self, rule: Rule) -> Reply:
-        calls = self.calls(rule)
-        if self.turn < len(calls):
-            return self.reply(calls[self.turn])
+        calls, done = self.calls(rule), max(self.turn - rule.earlier_calls, 0)
+        if done < len(calls):
+            return self.reply(calls[done])
         return self.refuse(rule.refuse) if rule.refuse else self.reply(self.answer(rule))
 
     def calls(self, rule: Rule) -> list[ToolCall]:

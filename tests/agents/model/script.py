@@ -41,6 +41,8 @@ class Rule(BaseModel, extra="forbid"):
     """A regular expression to search the prompt for. A dot matches line feeds too."""
     client: Client | None = None
     model: str | None = None
+    earlier_calls: int = 0
+    """How many tool calls a continued session holds from its earlier turns."""
     read: list[str] = []
     write: dict[str, str] = {}
     run: list[str] = []
