@@ -201,12 +201,14 @@ class Client:
         """Carry out a command here, or in the remote that owns the run, and wait for its end."""
         find = admit.find_or_claim if command.claims else find_run
         journal = await find(self.repo, command.run)
+        journal = await command.subject(journal) if journal.is_local else journal
         on_start(journal.run.id)
         if journal.is_local:
             await command.execute(journal)
         else:
             there = await remote.Remote.owner_of(self.repo, journal.run)
-            await remote.send(there, journal, command.model_copy(update={"run": journal.run.id}))
+            command = command.model_copy(update={"run": journal.run.id})
+            journal = await remote.send(there, journal, command)
         await journal.refresh()
         return await reports.report(journal)
 

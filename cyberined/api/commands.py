@@ -5,11 +5,15 @@ The text form is what a clone, or plain git, pushes as a commit's message: `pick
 
 import asyncio
 import math
+import secrets
 import shlex
-from typing import Annotated, ClassVar, Literal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, StringConstraints
+from pydantic import BeforeValidator, Field, StringConstraints
 
+from cyberined.api.submit import draft
 from cyberined.config.files import read_user_settings
 from cyberined.engines.api.client import Dollars
 from cyberined.errors import CyberineError, UsageError
@@ -19,23 +23,28 @@ from cyberined.lifecycle.admit import admit_pushed, configured
 from cyberined.lifecycle.finish import write_verdict
 from cyberined.lifecycle.runner import context_of, drive, record_selection
 from cyberined.model.base import FrozenModel
-from cyberined.model.options import CHECK
+from cyberined.model.names import RunId
+from cyberined.model.options import CHECK, TARGET
 from cyberined.model.parsing import validate
 from cyberined.model.request import Request, fold, unfold
 from cyberined.model.run import (
     AdmittedRun,
     AlreadyDecidedError,
     DecidedRun,
+    Instruction,
     LandedRun,
     Run,
     RunConfig,
 )
-from cyberined.model.selection import SYNTHESIS, Contest, Take
+from cyberined.model.selection import SYNTHESIS, Candidate, Take
 from cyberined.model.settings import Settings, lower_case
-from cyberined.modes.candidates import choose, continue_candidate, take_in_edits
+from cyberined.model.steps import key_of
+from cyberined.modes.candidates import choose, take_in_edits
+from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import require_run_lock, run_lock
 from cyberined.runs.lookup import current, target_has_changes
+from cyberined.text import one_line, slug
 from cyberined.workers.engine_health import unpause
 
 _DRIVER_STOPS_SECONDS = 120
@@ -50,6 +59,10 @@ class Command(FrozenModel):
 
     run: str
     """The run's id, or any unique start of it."""
+
+    async def subject(self, journal: Journal) -> Journal:
+        """Return the run to execute it on, given the run that it names."""
+        return journal
 
     async def execute(self, journal: Journal) -> None:
         """Carry it out in the repository that owns the run, and drive the run as far as it goes."""
@@ -85,25 +98,26 @@ class Resume(Command):
     budget: Dollars | None = None
 
     async def execute(self, journal: Journal) -> None:
-        while True:
-            async with run_lock(journal.repo, journal.run.id) as taken:
-                run = await journal.refresh()
-                if taken:
-                    return await self._resume(journal, run)
-            if run.active:  # someone else is driving it, and this takes over only if they die
-                await asyncio.sleep(_POLL_SECONDS)
-                if not (await journal.refresh()).active:
-                    return None
+        async with _lock_unless_finished_by_another(journal) as taken:
+            if not taken:
+                return
+            run = journal.run
+            if run.state in ("failed", "cancelled") or (isinstance(run, DecidedRun) and run.held):
+                unpause(limits_too=False)  # the user may just have logged in again
+                config = await _reread_config(journal, self.check)
+                await journal.update("resumed", lambda run: _resumed(run.retry(config)))
+            if (budget := self.budget) and journal.run.active:
+                event = f"the budget is now ${budget:g}"
+                await journal.update(event, lambda run: run.as_admitted().set_budget(budget))
+            await drive(journal)
 
-    async def _resume(self, journal: Journal, run: Run) -> None:
-        if run.state in ("failed", "cancelled") or (isinstance(run, DecidedRun) and run.held):
-            unpause(limits_too=False)  # the user may just have logged in again
-            config = await _reread_config(journal, self.check)
-            await journal.update("resumed", lambda run: run.retry(config))
-        if (budget := self.budget) and journal.run.active:
-            event = f"the budget is now ${budget:g}"
-            await journal.update(event, lambda run: run.as_admitted().set_budget(budget))
-        await drive(journal)
+
+def _resumed(run: AdmittedRun) -> AdmittedRun:
+    """Give a new turn to an agent that gave up. Other work gets one if it fails its check again."""
+    work = run.leader
+    if work and not run.turn and (work.gave_up or (work.amended and work.unfinished)):
+        return run.begin_turn(turn_for(work.name, "retry"))
+    return run.grant_repair()
 
 
 class Land(Command):
@@ -122,13 +136,10 @@ class Land(Command):
     async def execute(self, journal: Journal) -> None:
         seconds = _DRIVER_STOPS_SECONDS if isinstance(journal.run, DecidedRun) else 5
         async with require_run_lock(journal, seconds):
-            run = (await current(journal.repo, journal.run)).as_decided()
+            run = (await _record_if_dropped(journal)).as_decided()
             if isinstance(run, LandedRun):
                 await self._refuse_if_too_late(journal, run)
             elif run.state != "completed":
-                if run.dropped:
-                    event = f"its landing {run.dropped[:12]} was dropped from the target"
-                    await journal.update(event, lambda _: run)
                 config = await _reread_config(journal)
                 await journal.update(
                     "the user asks to land" + (", skipping the check" if self.force else ""),
@@ -193,21 +204,22 @@ class Pick(Command):
     async def execute(self, journal: Journal) -> None:
         while True:
             async with run_lock(journal.repo, journal.run.id) as taken:
-                contest = _open_contest(await journal.refresh())
+                _require_open_contest(await journal.refresh())
+                ctx = await context_of(journal)
                 if taken:
-                    await take_in_edits(await context_of(journal))
-                    await self._choose(journal, contest)
+                    await take_in_edits(ctx)
+                    await self._choose(ctx)
                     await drive(journal)
                     return
             if journal.run.state == "judging":
-                await self._choose(journal, contest)
+                await self._choose(ctx)
                 break
             await asyncio.sleep(_POLL_SECONDS)
         async with require_run_lock(journal, math.inf):  # the driver lands it, unless it has left
             await drive(journal)
 
-    async def _choose(self, journal: Journal, contest: Contest) -> None:
-        run = journal.run.as_admitted()
+    async def _choose(self, ctx: RunContext) -> None:
+        run = ctx.run
         candidate = run.candidate(self.name)
         if candidate.commit is None:
             raise CyberineError(f"{candidate.name} changed nothing", hint="Pick another.")
@@ -217,7 +229,7 @@ class Pick(Command):
                 hint=f"See `cyberine logs {run.id}`. Pick another, or insist with --force.",
             )
         why = "the user picked it" + ("" if candidate.eligible else ", although it fails the check")
-        await record_selection(journal, choose(contest, candidate, "person", why))
+        await record_selection(ctx.journal, choose(ctx, candidate, "person", why))
 
 
 class Judge(Command):
@@ -235,30 +247,101 @@ class Synthesize(Command):
 
 
 class Tell(Command):
-    """Have one competitor of a manual run go on from its work so far."""
+    """Answer a run's question, or ask for more. On a run that has landed, this starts a new one."""
 
-    name: str
     text: str
+    name: str | None = None
+    """The candidate that it is for. By default the one that asked, or whose work is the result."""
+    token: str = Field(default_factory=lambda: secrets.token_hex(8), exclude=True)
+    """Tells a command that is executed again after a crash from a new one with the same words."""
+
+    def to_text(self) -> str:
+        words = ["tell", self.run, *([self.name] if self.name else [])]
+        return f"{shlex.join(words)}\n\n{self.text}\n"
+
+    @classmethod
+    def parse(cls, message: str, token: str) -> Self:
+        """Read `tell ID [NAME]` with the text as the body, or `tell ID [NAME] TEXT` in one line."""
+        subject, _, body = message.partition("\n")
+        _, run, rest = [*subject.split(maxsplit=2), "", ""][:3]
+        words = []
+        with suppress(ValueError):
+            words = shlex.split(rest)
+        if body.strip() and len(words) <= 1 and (words or not rest):
+            return cls(run=run, name=next(iter(words), None), text=body.strip("\n"), token=token)
+        if 1 <= len(words) <= 2 and rest.rstrip().endswith(("'", '"')) and not body.strip():
+            return cls(run=run, name=words[0] if words[1:] else None, text=words[-1], token=token)
+        return cls(run=run, text=f"{rest}\n{body}".strip(), token=token)
+
+    async def subject(self, journal: Journal) -> Journal:
+        request, repo = Request(self.text), journal.repo  # held to the limits of a task
+        run = await current(repo, journal.run)
+        if not isinstance(run, LandedRun) or self._is_applied(run):
+            return journal
+        run_id = RunId(f"{slug(request.title, 24) or 'task'}-{key_of(self.token)[:6]}")
+        if earlier := await Journal.open(repo, run_id):
+            return earlier
+        request = Request(self.text, {TARGET: run.config.target}, follows=run.id)
+        return await (await draft(repo, repo.git, request, run_id)).submit()
 
     async def execute(self, journal: Journal) -> None:
-        Request(self.text)  # held to the limits of a task
-        async with require_run_lock(journal) as run:
-            contest, ctx = _open_contest(run), await context_of(journal)
-            if run.state != "awaiting-decision":
-                raise UsageError(
-                    f"run {run.id} is {run.state}", hint="`tell` is for a --manual run."
-                )
-            await ctx.steps.recover()
-            await take_in_edits(ctx)
-            await continue_candidate(ctx, contest, ctx.run.candidate(self.name), self.text)
-            await write_verdict(journal, journal.run)
+        if self._is_applied(journal.run):
+            async with _lock_unless_finished_by_another(journal) as taken:
+                if taken:
+                    await drive(journal)
+            return
+        async with require_run_lock(journal):
+            run = await _record_if_dropped(journal)
+            if isinstance(run, LandedRun):
+                raise CyberineError(f"run {run.id} has just landed", hint="Send it again.")
+            if isinstance(run, AdmittedRun):
+                await (ctx := await context_of(journal)).steps.recover()
+                await take_in_edits(ctx)
+            unpause(limits_too=False)
+            config = await _reread_config(journal)
+            event = f"the user says: {one_line(self.text)}"
+            await journal.update(event, lambda run: self._applied(run, config))
+            await drive(journal)
+
+    def _is_applied(self, run: Run) -> bool:
+        if not isinstance(run, AdmittedRun):
+            return False
+        is_its_follow_up = run.config.follows and run.id.endswith(key_of(self.token)[:6])
+        return bool(is_its_follow_up) or any(one.id == self.token for one in run.instructions)
+
+    def _applied(self, run: Run, config: RunConfig) -> Run:
+        work, question = None, run.question
+        if isinstance(run, AdmittedRun):
+            work = run.candidate(self.name) if self.name else self._default_work(run)
+            question = work.question if work else question
+            if isinstance(run, DecidedRun) and run.config.settings.manual and run.contest:
+                run = run.reopen()
+        told = Instruction(
+            id=self.token, text=self.text, name=work.name if work else None, question=question
+        )
+        # First, so that a swarm that has escalated keeps the candidate that is told.
+        if work and isinstance(run, AdmittedRun):
+            run = run.begin_turn(turn_for(work.name, "user", text=self.text, question=question))
+        return run.retry(config).instruct(told)
+
+    def _default_work(self, run: AdmittedRun) -> Candidate | None:
+        is_open = not (isinstance(run, DecidedRun) or run.question)
+        if run.config.settings.manual and is_open and len(run.candidates) > 1:
+            names = ", ".join(one.name for one in run.candidates)
+            raise UsageError(
+                f"run {run.id} has several candidates: {names}",
+                hint=f"Name one: `cyberine tell {run.id} NAME TEXT`.",
+            )
+        return run.leader
 
 
 COMMANDS = {kind.__name__.lower(): kind for kind in Command.__subclasses__()}
 
 
-def parse_command(message: str) -> Command:
-    """Read a command from the subject of a pushed commit."""
+def parse_command(message: str, token: str = "") -> Command:
+    """Read a command from the message of a pushed commit. `token` is unique to the push."""
+    if message.split()[:1] == ["tell"] and len(message.split()) > 2:
+        return Tell.parse(message, token)
     try:
         name, *words = shlex.split(message.partition("\n")[0])
         kind = COMMANDS[name]
@@ -274,29 +357,55 @@ def parse_command(message: str) -> Command:
 
 
 def _usage(kind: type[Command]) -> str:
+    if kind is Tell:
+        return "tell ID [NAME] TEXT"
     fields = list(kind.model_fields.items())[1:]
     words = (name.upper() if field.is_required() else f"[--{name}]" for name, field in fields)
     return " ".join([kind.__name__.lower(), "ID", *words])
 
 
+@asynccontextmanager
+async def _lock_unless_finished_by_another(journal: Journal) -> AsyncIterator[bool]:
+    """Become the run's driver. While another drives it, wait, and take over only if that dies."""
+    while True:
+        async with run_lock(journal.repo, journal.run.id) as taken:
+            run = await journal.refresh()
+            if taken:
+                yield True
+                return
+        if run.active:
+            await asyncio.sleep(_POLL_SECONDS)
+            if not (await journal.refresh()).active:
+                yield False
+                return
+
+
+async def _record_if_dropped(journal: Journal) -> Run:
+    run = await current(journal.repo, journal.run)
+    if isinstance(run, DecidedRun) and run.dropped:
+        event = f"its landing {run.dropped[:12]} was dropped from the target"
+        await journal.update(event, lambda _: run)
+    return run
+
+
 async def _ask(journal: Journal, decider: Literal["judge", "synthesize"]) -> None:
-    _open_contest(journal.run)
+    _require_open_contest(journal.run)
     async with require_run_lock(journal, _DRIVER_STOPS_SECONDS) as run:
-        _open_contest(run)
+        _require_open_contest(run)
         await take_in_edits(ctx := await context_of(journal))
         await ctx.update(f"the user asks to {decider}", lambda run: run.ask(decider))
         await drive(journal)
 
 
-def _open_contest(run: Run) -> Contest:
-    """Return the run's contest, or raise if the user cannot decide it now."""
+def _require_open_contest(run: Run) -> None:
+    """Raise unless the user can choose among the run's candidates now."""
     if isinstance(run, DecidedRun):
         raise AlreadyDecidedError(run)
     if isinstance(run, AdmittedRun) and run.contest and run.state != "running":
         # One that was stopped, say by its budget, is decided among those that finished.
         entered = [one for one in run.candidates if one.name != SYNTHESIS]
         if len(entered) == len(run.contest.fleet) or (entered and not run.active):
-            return run.contest
+            return
     if run.active:
         raise CyberineError(
             f"the competitors of run {run.id} have not all finished",

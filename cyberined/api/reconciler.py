@@ -16,6 +16,7 @@ from cyberined.lifecycle.admit import claim, find_or_claim, require_signature
 from cyberined.lifecycle.runner import drive
 from cyberined.model.names import CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, Oid, RunId, run_id_for
 from cyberined.model.run import AdmittedRun, DecidedRun, Run
+from cyberined.model.steps import key_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import daemon_lock, is_driven, run_lock
 from cyberined.runs.lookup import read_runs, run_for
@@ -115,13 +116,13 @@ class Reconciler:
                 message = ""
                 with suppress(NoSuchObjectError):
                     message = (await repo.store.read_commit(oid)).message
-                command = parse_command(message)
+                command = parse_command(message, key_of(ref, oid))
                 journal = await find_or_claim(repo, command.run)
                 if not journal.is_local:
                     fact = f"run {journal.run.id} belongs to another repository"
                     raise UsageError(fact, hint="Push the command there.")
-                await command.execute(journal)
-                reply = "done\n"
+                await command.execute(journal := await command.subject(journal))
+                reply = f"done\n\n{journal.run.id}\n"
             except CyberineError as error:
                 reply = f"refused\n\n{error.in_full()}\n"
             answer = await repo.store.write_commit(await repo.store.write_tree({}), [], reply)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cyberined.api.commands import Cancel, Command
+from cyberined.api.commands import Cancel, Command, Tell
 from cyberined.api.submit import fresh_id
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.checkout import current_branch
@@ -38,7 +38,7 @@ from cyberined.model.names import (
 )
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
-from cyberined.model.run import Run
+from cyberined.model.run import LandedRun, Run
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import find_run, read_runs
 from cyberined.runs.reports import RunReport
@@ -205,18 +205,20 @@ async def follow(remote: Remote, journal: Journal) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-async def send(remote: Remote, journal: Journal, command: Command) -> None:
-    """Push a command for the remote's daemon, and follow the run until that has replied."""
+async def send(remote: Remote, journal: Journal, command: Command) -> Journal:
+    """Push a command for the remote's daemon, and return the run that it acted on."""
     repo, name = remote.repo, f"{journal.run.id}-{secrets.token_hex(4)}"
     commit = await _signed(remote, await repo.store.write_tree({}), [], command.to_text())
     if NO_DAEMON in await remote.transport.push(f"{commit}:{COMMANDS}{name}"):
         # Taken back, or it would be executed at some unexpected hour.
         await remote.transport.push(f":{COMMANDS}{name}")
         raise CyberineError(f"{NO_DAEMON} on {remote.name}", hint="Start `cyberined` there.")
-    last_progress = time.monotonic()
+    began = last_progress = time.monotonic()
     while not await remote.transport.refs(REPLIES + name):
         await remote.fetch_run(journal.run.id)
-        if (await journal.refresh()).active and not isinstance(command, Cancel):
+        if isinstance(command, Tell) and isinstance(journal.run, LandedRun):
+            last_progress = began + _SILENCE_SECONDS  # the work is in a new run, of an unknown id
+        elif (await journal.refresh()).active and not isinstance(command, Cancel):
             last_progress = max(last_progress, time.monotonic() - _age(journal) + _SILENCE_SECONDS)
         if time.monotonic() - last_progress > _DAEMON_ANSWERS_SECONDS:
             raise no_daemon(remote, f"`{command.to_text().split()[0]}`")
@@ -233,6 +235,7 @@ async def send(remote: Remote, journal: Journal, command: Command) -> None:
         raise CyberineError(
             f"{remote.name} refused: {said.strip()}", hint="Nothing was changed here."
         )
+    return await find_run(repo, said.strip() or journal.run.id)
 
 
 def _age(journal: Journal) -> float:

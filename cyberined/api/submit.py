@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cyberined.api.commands import Resume
 from cyberined.config.files import read_user_settings
 from cyberined.errors import UsageError
 from cyberined.git.checkout import current_branch
@@ -54,9 +53,11 @@ class Draft:
     async def submit_and_drive(self, on_start: Callable[[str], None]) -> Journal:
         # The lock comes first, so that no daemon drives the run with its own environment.
         async with run_lock(self.repo, self.run.id) as taken:
+            if not taken:
+                raise _taken(self.run.id)
             journal = await self.submit()
             on_start(self.run.id)
-            await (drive(journal) if taken else Resume(run=self.run.id).execute(journal))
+            await drive(journal)
         return journal
 
 

@@ -97,6 +97,9 @@ async def run(
     ] = False,
     budget: Annotated[Text, Option(metavar="USD", help="Start no job once this is spent.")] = None,
     timeout: Annotated[Text, Option(metavar="20m", help="For each implementing agent.")] = None,
+    repairs: Annotated[
+        Text, Option(metavar="N", help="Further turns for work that falls short.")
+    ] = None,
     plan: Annotated[
         Path | None, Option(metavar="FILE", help="A swarm's plan: JSON or TOML.")
     ] = None,
@@ -144,6 +147,7 @@ async def run(
         options.PULL_REQUEST: ("--pr", "true" if pr else None),
         options.RACE: ("--first", "first" if first else "ladder" if ladder else None),
         options.BUDGET: ("--budget", budget),
+        options.REPAIRS: ("--repairs", repairs),
         options.TIMEOUT: ("--timeout", timeout),
     }
     chosen = options.from_variables(os.environ) | options.from_flags(flags)
@@ -254,14 +258,16 @@ async def synthesize(run: Id, as_json: AsJson = False) -> int:
 
 async def tell(
     run: Id,
-    name: Name,
-    text: Annotated[str, Argument(metavar="TEXT", help="The instruction.")],
+    words: Annotated[
+        list[str], Argument(metavar="[NAME] TEXT", help="The text, after a candidate if need be.")
+    ],
     as_json: AsJson = False,
 ) -> int:
-    """Give one competitor of a --manual run a further instruction."""
-    return await foreground.tell(
-        await _open(run), cyberined.Tell(run=run, name=name, text=text), as_json=as_json
-    )
+    """Answer a run's question, or ask for more. After a landing, this starts a new run."""
+    if len(words) > 2:
+        raise UsageError("the text is more than one argument", hint="Put it in quotes.")
+    name = words[0] if words[1:] else None
+    return await foreground.execute(cyberined.Tell, as_json, run=run, name=name, text=words[-1])
 
 
 async def land(

@@ -24,10 +24,12 @@ from cyberined.model.options import TASK_VARIABLE, Option
 from cyberined.model.parsing import decode, validate
 from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
 from cyberined.system.process import run_interactively
+from cyberined.text import last_lines
 
 if TYPE_CHECKING:
-    from cyberined.api.commands import Command, Tell
+    from cyberined.api.commands import Command
 
+_SUMMARY_LINES = 20
 _SCISSORS = "# ------------------------ >8 ------------------------"
 _GUIDANCE = "# Write the task above this line. Its first line is its title. An empty one aborts.\n"
 
@@ -66,17 +68,9 @@ async def execute(kind: "type[Command]", as_json: bool, **fields: object) -> int
     is_local = before.driven is not None or before.created is None
     since = await client.latest_event(before.id) if before.created else None
     work = partial(client.execute, command)
-    return await _follow(client, work, since, drives=is_local, as_json=as_json)
-
-
-async def tell(client: Client, command: "Tell", *, as_json: bool) -> int:
-    async with ProgressView(client, await client.latest_event(command.run)) as view:
-        report = await client.execute(command, view.follow)
-    name = command.name.strip().lower()
-    candidate = next(one for one in report.candidates if one.name.lower() == name)
-    words = f"{candidate.name}: {candidate.status}. See `cyberine diff {report.id}`."
-    print_result(as_json, candidate.model_dump(mode="json"), words)
-    return 1 if candidate.unfinished else 0
+    return await _follow(
+        client, work, since, drives=is_local, as_json=as_json, is_tell="text" in fields
+    )
 
 
 async def watch(client: Client, run: str, *, as_json: bool, from_the_start: bool = False) -> int:
@@ -93,6 +87,7 @@ async def _follow(
     *,
     drives: bool,
     as_json: bool,
+    is_tell: bool = False,
 ) -> int:
     """Show a run's progress and then its outcome, and return the exit code.
 
@@ -127,14 +122,40 @@ async def _follow(
     if task.cancelled():
         print_err(f"stopped; `cyberine resume {view.run}` or a daemon goes on from here")
         return 128 + signals[0]
-    _print_outcome(report := task.result(), as_json=as_json)
+    report = task.result()
+    if (
+        is_tell
+        and report.manual
+        and report.state == "awaiting-decision"
+        and report.instructions
+        and report.instructions[-1].name
+        and not report.question
+    ):
+        return _print_told(report, as_json=as_json)
+    _print_outcome(report, as_json=as_json)
     return report.exit_code
+
+
+def _print_told(report: RunReport, *, as_json: bool) -> int:
+    """Report on the candidate of a manual run that has had a turn."""
+    told = next(one for one in report.candidates if one.name == report.instructions[-1].name)
+    if not as_json:
+        _print_summary(told.summary)
+    words = f"{told.name}: {told.status}. See `cyberine diff {report.id}`."
+    print_result(as_json, report.to_json() | told.model_dump(mode="json"), words)
+    return 1 if told.unfinished else 0
+
+
+def _print_summary(summary: str | None) -> None:
+    if summary:
+        print_err(textwrap.indent(last_lines(summary, _SUMMARY_LINES), "> ", lambda _: True))
 
 
 def _print_outcome(report: RunReport, *, as_json: bool) -> None:
     if as_json:
         print_json(report.to_json())
         return
+    _print_summary(report.summary)
     text = outcome(report)
     if sys.stdout.isatty():
         text = textwrap.fill(text, shutil.get_terminal_size().columns, break_on_hyphens=False)

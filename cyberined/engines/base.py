@@ -101,6 +101,9 @@ class Environment(Protocol):
     def last_output(self) -> str:
         """Return the tail of what the job's programs have printed."""
 
+    def last_stdout(self) -> str:
+        """Return the same without standard error."""
+
     def log(self, line: str) -> None: ...
 
     def report_activity(self, activity: str) -> None:

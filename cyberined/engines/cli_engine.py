@@ -393,7 +393,7 @@ class CommandEngine:
             raise EngineError(kind, f"exit {code}: {tail}" if tail else f"exit {code}", resets_at)
         if request.read_only:
             return answer.decode().removesuffix("\n")
-        return environment.last_output()
+        return environment.last_stdout()
 
 
 async def _expose_users_copy(environment: Environment, program: Path) -> None:

@@ -343,6 +343,8 @@ class AgentHistory:
     """The tips of others' history that it merged. They are in the user's repository."""
     fork: Oid | None = None
     """The commit that it went back to, if its HEAD no longer descends from the start."""
+    rewrites_start: bool = False
+    """Whether it amended or dropped the commit that it started from."""
 
     @classmethod
     async def read(cls, private: PrivateRepository, start: Oid, secrets: Secrets) -> Self:
@@ -380,7 +382,7 @@ class AgentHistory:
             amended = _before_amending(private, next((c for c in commits if c not in theirs), head))
             if amended not in commits and await is_ancestor(git, amended, start):
                 fork = None if amended == start else amended
-        return cls(head, own, merged, fork)
+        return cls(head, own, merged, fork, rewrites_start=not descends)
 
 
 async def without_rewind(

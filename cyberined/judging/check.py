@@ -4,6 +4,7 @@ A failure of the environment ends the run at once, so that no agent is paid to f
 """
 
 import configparser
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,10 +27,18 @@ from cyberined.model.names import SETTINGS_FILE, Oid
 from cyberined.model.selection import TAKES, HoldReason
 from cyberined.model.steps import CheckResult, JobResult
 from cyberined.runs.context import RunContext
-from cyberined.text import abbreviate_list, escape_controls, one_line
+from cyberined.text import abbreviate_list, escape_controls, last_lines, one_line
 from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
 
 _MAX_REWRITES = 3
+_FULL_DISK = re.compile(r"No space left on device|ENOSPC|Disk quota exceeded")
+_ENVIRONMENT_ERROR = re.compile(
+    r"Read-only file system|Cannot allocate memory|Cannot connect to the Docker daemon"
+    r"|Could not resolve host|failure in name resolution|Name or service not known|EAI_AGAIN"
+    r"|ENOTFOUND|Network is unreachable|Connection refused|ECONNREFUSED"
+    r"|\S+: (?:command )?not found$|Error 127$|python[\d.]*: No module named \S+",
+    re.MULTILINE,
+)
 
 
 def require_setup(ctx: RunContext, job: JobResult) -> None:
@@ -51,6 +60,27 @@ async def require_runnable_check(ctx: RunContext, check: CheckResult) -> None:
             f"{check.phrase()}, at the start commit too: {check.output_tail}",
             hint=f"The agents' work is kept. Fix that, then run `cyberine resume {ctx.run.id}`.",
         )
+
+
+def names_an_environment_error(output: str) -> bool:
+    return bool(_FULL_DISK.search(output) or _ENVIRONMENT_ERROR.search(output))
+
+
+async def is_environment_failure(ctx: RunContext, failure: CheckResult, start: Oid) -> bool:
+    """Say whether no change to the code could help: the same error comes without the work too.
+
+    That the check fails at the start is not enough, as making it pass may be the task.
+    """
+    await require_runnable_check(ctx, failure)
+    if _FULL_DISK.search(failure.output):
+        return True
+    errors = set(_ENVIRONMENT_ERROR.findall(failure.output))
+    if not (errors or failure.status == "timeout"):
+        return False
+    at_start = await ctx.steps.check("check-at-start", start)
+    if at_start is None or at_start.status != failure.status:
+        return False
+    return failure.status == "timeout" or any(error in at_start.output for error in errors)
 
 
 async def describe_check_at_start(ctx: RunContext, failures: list[CheckResult]) -> str:
@@ -168,7 +198,7 @@ async def _without_guarded_edits(
     if ctx.settings.check is None or not (undo := await _undo_guarded(ctx, start, commit)):
         return None
     second = await ctx.steps.check(f"check-{name}-guarded", await _restored(ctx, commit, undo))
-    return _guarded_doubt("the check", undo) if second and not second.ok else None
+    return _guarded_doubt("the check", undo, second) if second and not second.ok else None
 
 
 async def _without_edits_to_hooks(
@@ -208,8 +238,8 @@ async def _without_edits_to_hooks(
             output=refusal or "",
         )
 
-    passed = (await ctx.steps.once(("hooks", tree), CheckResult, run_hooks)).ok
-    return None if passed else _guarded_doubt("the commit hooks", undo)
+    result = await ctx.steps.once(("hooks", tree), CheckResult, run_hooks)
+    return None if result.ok else _guarded_doubt("the commit hooks", undo, result)
 
 
 async def _restored(ctx: RunContext, commit: Oid, undo: Sequence[Change]) -> Oid:
@@ -217,10 +247,11 @@ async def _restored(ctx: RunContext, commit: Oid, undo: Sequence[Change]) -> Oid
     return await commit_tree(ctx.git, tree, [commit], "Put the guarded files back\n")
 
 
-def _guarded_doubt(what: str, undo: Sequence[Change]) -> HoldReason:
-    paths = abbreviate_list([escape_controls(change.path) for change in undo])
-    detail = f"it passes {what} only with its own edits to guarded files: {paths}"
-    return HoldReason(kind="guarded", detail=detail)
+def _guarded_doubt(what: str, undo: Sequence[Change], failure: CheckResult) -> HoldReason:
+    paths = tuple(escape_controls(change.path) for change in undo)
+    detail = f"it passes {what} only with its own edits to guarded files: {abbreviate_list(paths)}"
+    output = last_lines(failure.output, 60)[-4000:] or failure.phrase()
+    return HoldReason(kind="guarded", detail=detail, paths=paths, output=output)
 
 
 async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:

@@ -1,22 +1,18 @@
-"""Asking agents for an opinion: the judge on anonymous candidates, the reviewer on a result."""
+"""Asking the judge to choose among anonymous candidates."""
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cyberined.git.diff import diff_text
-from cyberined.model.parsing import json_object_with, verdict_in
-from cyberined.model.plan import Chunk, Plan, strict_object
+from cyberined.model.answers import json_object_with
+from cyberined.model.plan import strict_object
 from cyberined.model.selection import (
     Analysis,
     Candidate,
     Cell,
     Contest,
-    HoldReason,
-    Review,
-    Selection,
     anonymous,
 )
 from cyberined.model.steps import CheckResult
@@ -25,7 +21,6 @@ from cyberined.text import escape_controls, one_line
 
 _TOPICS = ("consensus", "disagreement", "unique", "blind_spots")
 _TOPIC_CHARACTERS = 4000
-_KEPT_CHARACTERS = 8000  # the whole answer stays in the run's record
 
 
 class Entry(NamedTuple):
@@ -95,41 +90,3 @@ def _as_text(value: object) -> str:
     return escape_controls(value if isinstance(value, str) else json.dumps(value))[
         :_TOPIC_CHARACTERS
     ]
-
-
-async def reviewed(
-    ctx: RunContext,
-    choice: Selection,
-    plan: Plan,
-    authors: Collection[str],
-    *,
-    left_out: Mapping[str, str] | None = None,
-    unfinished: Sequence[Chunk] = (),
-) -> Selection:
-    """Return the choice with its review, and with a doubt unless the reviewer plainly approves."""
-    if not ctx.settings.swarm.review:
-        return choice
-    await ctx.enter("in review")
-    prompt = ctx.prompt(
-        "review",
-        plan=plan,
-        change=await diff_text(ctx.git, ctx.config.start, choice.result),
-        checked=ctx.settings.check is not None,
-        doubts=choice.doubts,
-        left_out=left_out,
-        unfinished=unfinished,
-    )
-    engines = await ctx.engines_for("review", authors)
-    job = await ctx.steps.job("review", "review", engines, choice.result, prompt)
-    verdict = verdict_in(job.answer)
-    text = job.failure.detail if job.failure else job.answer[-_KEPT_CHARACTERS:]
-    choice = replace(choice, review=Review(engine=job.engine, verdict=verdict or "risk", text=text))
-    if verdict == "approve":
-        return choice
-    if job.failure:
-        detail = f"the review failed, which counts as risk: {one_line(job.failure.detail)}"
-    elif verdict is None:
-        detail = "the reviewer gave no readable verdict, which counts as risk"
-    else:
-        detail = "the reviewer's verdict is risk"
-    return replace(choice, doubts=(*choice.doubts, HoldReason(kind="risk", detail=detail)))

@@ -10,6 +10,7 @@ from cyberined.git.diff import with_changes
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import missing_files
 from cyberined.git.store import set_ref
+from cyberined.judging.check import names_an_environment_error
 from cyberined.model.commit_message import (
     RUN_TRAILER,
     fallbacks,
@@ -20,10 +21,10 @@ from cyberined.model.commit_message import (
 )
 from cyberined.model.names import FINAL, Oid, result_ref
 from cyberined.model.request import parse_request
-from cyberined.model.run import DecidedRun, Run
+from cyberined.model.run import DecidedRun, Run, Turn
 from cyberined.model.selection import TAKES
 from cyberined.model.steps import JobResult
-from cyberined.runs.context import RunContext
+from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
 from cyberined.text import one_line
 from cyberined.workspace.checkout_files import COMMIT_HOOKS, UserHooks
@@ -36,11 +37,11 @@ Remedy = Literal["look", "fix", "fix or force", "merge"]
 
 
 class HeldError(Exception):
-    """The result cannot land as things stand."""
+    """The result cannot land as things stand. `repair` is a turn that may change that."""
 
-    def __init__(self, why: str, *, remedy: Remedy = "look") -> None:
+    def __init__(self, why: str, *, remedy: Remedy = "look", repair: Turn | None = None) -> None:
         super().__init__(why)
-        self.remedy = remedy
+        self.remedy, self.repair = remedy, repair
 
 
 async def take_left_out_files(ctx: RunContext) -> None:
@@ -61,7 +62,7 @@ async def commit_the_work(ctx: RunContext) -> Oid:
         return run.result
     parents = [base, *await merged_history(ctx.journal, base)]
     before, tree = run.result, await tree_of(ctx.git, run.result)
-    commit = NewCommit(tree, parents, await _work_messages(ctx.journal), work_branch(run))
+    commit = NewCommit(tree, parents, await work_messages(ctx.journal), work_branch(run))
     made = await users_commit(ctx, commit, skip_hooks=run.forced)
     new, old = [await repo.store.read_commit(one) for one in (made, before)]
     is_same = (new.tree, new.parents, new.message) == (old.tree, old.parents, old.message)
@@ -76,11 +77,11 @@ async def squashes(journal: Journal, tip: Oid) -> bool:
 
 
 async def landing_commit(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid, work: Oid) -> Oid:
-    """Make the commit that goes onto the target. `journal` may be another run's than `steps`."""
+    """Make the commit that goes onto the target. `journal` may be that of another run."""
     run = journal.run.as_decided()
     target, body = run.config.target, task_body(run.title, await _task(journal))
     if await squashes(journal, tip):
-        own = await _work_messages(journal)
+        own = await work_messages(journal)
         messages = own if run.message else [with_text(own[0], body), *own]
         commit = NewCommit(tree, [tip], messages, target)
     else:
@@ -109,7 +110,9 @@ async def users_commit(ctx: RunContext, commit: NewCommit, *, skip_hooks: bool) 
                     "a hook refused the user's message",
                     lambda run: run.as_decided().forget_message(),
                 )
-            raise HeldError(str(error), remedy="fix or force") from None
+            raise HeldError(
+                str(error), remedy="fix or force", repair=_hook_repair(ctx, error)
+            ) from None
     if not (await ctx.repo.config()).is_enabled("commit.gpgsign"):
         return await commit_tree(ctx.git, tree, commit.parents, message)
     try:
@@ -118,6 +121,14 @@ async def users_commit(ctx: RunContext, commit: NewCommit, *, skip_hooks: bool) 
     except GitError as error:
         why = f"the commit could not be signed: {one_line(error.output)}"
         raise HeldError(why, remedy="fix") from None
+
+
+def _hook_repair(ctx: RunContext, error: HookError) -> Turn | None:
+    run = ctx.decided
+    is_about_the_work = error.is_refusal and not names_an_environment_error(str(error))
+    if is_about_the_work and run.leader and run.may_repair and not run.land_requested:
+        return turn_for(run.leader.name, "hook", refusal=str(error))
+    return None
 
 
 async def landed_as(repo: Repository, run: DecidedRun) -> Oid | None:
@@ -133,7 +144,7 @@ def work_branch(run: Run) -> str:
     return f"cyberine/{run.id}"
 
 
-async def _work_messages(journal: Journal) -> Sequence[str]:
+async def work_messages(journal: Journal) -> Sequence[str]:
     run = journal.run.as_decided()
     if run.message:
         return [f"{run.message}\n"]

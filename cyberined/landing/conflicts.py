@@ -48,12 +48,7 @@ async def _mediate(
         theirs=theirs,
         our_log=await latest_subjects(git, sides[0], not_in=sides[1]),
     )
-    authors = {
-        job.engine
-        for job in await ctx.journal.results(JobResult)
-        if job.role == "implement" and job.commit
-    }
-    engines = await ctx.engines_for("mediate", authors)
+    engines = await ctx.engines_for("mediate", await ctx.authors())
     # What it made may be refused below, so it runs anew each time the user asks again.
     job = await ctx.steps.job(
         "mediate", "mediate", engines, merge.commit, prompt, variant=[ctx.run.attempt]

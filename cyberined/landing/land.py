@@ -8,7 +8,7 @@ from functools import partial
 from cyberined.errors import CyberineError
 from cyberined.git.branch_update import MovedError
 from cyberined.git.checkout import BusyError
-from cyberined.git.commits import graft, is_ancestor, tree_of
+from cyberined.git.commits import commit_tree, graft, is_ancestor, latest_subjects, tree_of
 from cyberined.git.snapshot import missing_files
 from cyberined.judging.check import checked_until_unchanged, verify
 from cyberined.landing.commits import (
@@ -22,28 +22,36 @@ from cyberined.landing.commits import (
     take_left_out_files,
     users_commit,
     work_branch,
+    work_messages,
 )
 from cyberined.landing.conflicts import ConflictError, merge_mediated
 from cyberined.landing.merge_queue import BatchEntry, MergeQueue, batch_on, passing_part
 from cyberined.landing.target import move_target
 from cyberined.model.commit_message import UNDO_TRAILER, fallbacks, with_trailer
 from cyberined.model.names import FINAL, RESULTS, Oid, result_ref
-from cyberined.model.run import DecidedRun, Run
-from cyberined.model.selection import RunOutcome
-from cyberined.runs.context import RunContext
+from cyberined.model.run import DecidedRun, Run, Turn
+from cyberined.model.selection import MERGED, Candidate, RunOutcome
+from cyberined.model.steps import CheckResult
+from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.locks import Lock
 from cyberined.text import abbreviate_list, escape_controls
 from cyberined.workspace.hooks_and_drivers import NewCommit
 
+_NOT_DONE = ("risk", "reject", "blocked", "unfinished")
 _MAX_ROUNDS = 10
 """How often a landing starts over because the target moved during its check."""
 
 
 def hold_outcome(run: DecidedRun) -> RunOutcome | None:
     """Return the outcome of a run whose result must wait for the user; None if it may land."""
-    if run.land_requested:
-        return None
     config, policy, doubts = run.config, run.config.settings.land, run.doubts
+    if run.land_requested:
+        new = [
+            one.detail
+            for one in doubts
+            if run.accepted is not None and one.detail not in run.accepted
+        ]
+        return ready_outcome(run, f"held after a fix: {'; '.join(new)}", held=True) if new else None
     concerns = "; ".join(doubt.detail for doubt in doubts)
     if policy == "never":
         return ready_outcome(
@@ -66,8 +74,10 @@ def ready_outcome(
     if remedy == "look" and any(doubt.kind == "unsettled" for doubt in run.doubts):
         remedy = "fix or force"
     land = f"cyberine land {run.id}"
+    is_not_done = any(doubt.kind in _NOT_DONE for doubt in run.doubts)
     next_step = {
-        "look": f"See `cyberine diff {run.id}`, then `{land}`.",
+        "look": f"See `cyberine diff {run.id}`, then `{land}`"
+        + (f", or ask for more with `cyberine tell {run.id} TEXT`." if is_not_done else "."),
         "fix": f"Fix that and run `{land}`.",
         "fix or force": f"Fix that and run `{land}`, "
         f"or skip the check and the hooks with `{land} --force`. If the result is at fault, "
@@ -78,11 +88,18 @@ def ready_outcome(
     return RunOutcome("ready", f"{why}. {next_step}", held=held)
 
 
-async def land_result(ctx: RunContext) -> RunOutcome:
-    """Land the result if it is to land, and say how the run ends."""
+async def land_result(ctx: RunContext) -> RunOutcome | Turn:
+    """Land the result if it is to land, and say how the run ends or what is to be repaired."""
     await take_left_out_files(ctx)
     run, config = ctx.decided, ctx.config
     if not await has_anything_to_land(ctx):
+        objections = "; ".join(doubt.detail for doubt in run.doubts if doubt.kind in _NOT_DONE)
+        if objections and not run.land_requested:
+            return RunOutcome(
+                "failed",
+                f"the agents changed nothing, and {objections}. See `cyberine show {run.id}`, "
+                f"then `cyberine tell {run.id} TEXT` or `cyberine resume {run.id}`.",
+            )
         return RunOutcome("completed", "no changes: the agents changed nothing", merge="no-changes")
     if outcome := hold_outcome(run):
         return outcome
@@ -102,7 +119,7 @@ async def land_result(ctx: RunContext) -> RunOutcome:
         why = f"held: {error}. Once that is out of the way, run `cyberine land {run.id}`."
         return RunOutcome("ready", why, held=True, waits_for_checkout=True)
     except HeldError as error:
-        return ready_outcome(run, f"held: {error}", held=True, remedy=error.remedy)
+        return error.repair or ready_outcome(run, f"held: {error}", held=True, remedy=error.remedy)
 
 
 async def has_anything_to_land(ctx: RunContext) -> bool:
@@ -189,10 +206,34 @@ async def _checked_alone(ctx: RunContext, own: Oid, tip: Oid) -> Oid:
     found = await checked_until_unchanged(ctx, "check-landing", own, remake)
     if check := found.failure:
         why = f"merged with {ctx.config.target} as it is now, {check.phrase()}: {check.output_tail}"
-        raise HeldError(why, remedy="fix or force")
+        raise HeldError(why, remedy="fix or force", repair=await _merge_repair(ctx, tip, check))
     if found.unsettled:
         raise HeldError(found.unsettled.detail, remedy="fix or force")
     return found.commit
+
+
+async def _merge_repair(ctx: RunContext, tip: Oid, failure: CheckResult) -> Turn | None:
+    """Return a turn that adapts the result to the target, unless that fails the check by itself."""
+    run, git = ctx.decided, ctx.git
+    if not run.has_repairs_left or failure.status != "failed":
+        return None
+    if (at_tip := await ctx.steps.check("check-target", tip)) is None or not at_tip.ok:
+        return None
+    parents = [tip, *await merged_history(ctx.journal, tip)]
+    commit = await commit_tree(git, failure.tree, parents, (await work_messages(ctx.journal))[0])
+    await ctx.keep("rebased", commit)
+    rebased = Candidate(
+        name=MERGED,
+        engine=MERGED,
+        commit=commit,
+        base=tip,
+        summary=run.leader.summary if run.leader else "",
+        turns=run.merged.turns if run.merged else 0,
+        doubts=tuple(doubt for doubt in run.doubts if doubt.is_about_the_job),
+    )
+    newer = await latest_subjects(git, tip, not_in=run.config.base)
+    turn = turn_for(MERGED, "merge", failure=failure, target=run.config.target, newer=newer)
+    return turn.model_copy(update={"rebased": rebased})
 
 
 async def _mediated(ctx: RunContext, tip: Oid, result: Oid) -> Oid:
@@ -209,6 +250,8 @@ async def _mediated(ctx: RunContext, tip: Oid, result: Oid) -> Oid:
         # The conflict may have been in a test, and the mediator may have gutted it.
         verdict = await verify(ctx, "mediated", resolved, start=tip)
         if failure := verdict.failure:
+            if repair := await _merge_repair(ctx, tip, failure):
+                raise HeldError("the mediated merge fails the check", repair=repair)
             raise ConflictError(f"after mediation {failure.phrase()}: {failure.output_tail}")
         if verdict.doubts:
             raise HeldError(f"after mediation {verdict.doubts[0].detail}")

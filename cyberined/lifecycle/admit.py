@@ -28,8 +28,9 @@ from cyberined.model.names import BRANCHES, CLAIMS, LANES, REQUESTS, RESULTS, RU
 from cyberined.model.options import Option, from_variables
 from cyberined.model.parsing import validate
 from cyberined.model.request import Request, not_a_request, parse_request, stray_trailers
-from cyberined.model.run import Run, RunConfig
+from cyberined.model.run import EarlierRun, LandedRun, Run, RunConfig
 from cyberined.model.settings import Layer, Settings, UserOnlySettings, stack
+from cyberined.model.steps import JobResult
 from cyberined.planning.planner import sizes_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import NotClaimedError, find_run
@@ -39,6 +40,8 @@ from cyberined.workers.temporal import temporal_settings_for
 from cyberined.workspace.sandbox import sandbox_for
 
 _WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, "refs/notes/cyberine/")
+_INHERITED = {"land", "landing", "manual", "pull_request", "review", "repairs", "limits"}
+_MAX_EARLIER_TASK_CHARACTERS = 8000
 _QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
 
 
@@ -154,8 +157,12 @@ async def admit(
     """Resolve a request's settings. Raise `UsageError` for anything wrong with either."""
     user = read_user_settings()
     has_plan = request.plan or request.split_by
+    earlier, inherited = (
+        await _earlier_run(repo, request.follows) if request.follows else (None, {})
+    )
     asked = stack(
         *options.layers(variables),
+        inherited,
         {"mode": "swarm"} if has_plan else {},
         *options.layers(request.options),
     )
@@ -198,11 +205,36 @@ async def admit(
         settings=await with_fleet(settings, user.user_only, repo, temporal),
         on_workers=temporal is not None,
         split_by=split_by,
+        follows=earlier,
         after=after[0] if after else None,
         also_after=tuple(after[1:]),
         check_is_default="check" not in layer and settings.check is not None,
         configured_check=files.get("check"),
     )
+
+
+async def _earlier_run(repo: Repository, prefix: str) -> tuple[EarlierRun, Layer]:
+    """Return what a follow-up needs of a landed run, and the settings that it takes over."""
+    journal = await find_run(repo, prefix)
+    if not isinstance(run := journal.run, LandedRun):
+        raise UsageError(f"run {run.id} has not landed", hint=f"Use `cyberine tell {run.id} TEXT`.")
+    config, work = run.config, run.result_work
+    author = next((one for one in run.candidates if one.name == run.winner), None)
+    jobs = [job for job in await journal.results(JobResult) if job.name == run.winner]
+    _, request = await read_request(repo.store, run.request, admitted=True)
+    earlier = EarlierRun(
+        id=run.id,
+        task=request.task[:_MAX_EARLIER_TASK_CHARACTERS],
+        summary=work.summary,
+        engine=author.engine if author else config.settings.swarm_fleet[0],
+        session=jobs[-1].session if author and jobs and jobs[-1].engine == author.engine else None,
+    )
+    layer = config.settings.model_dump(include=_INHERITED)
+    layer |= {"mode": "compete", "target": config.target}
+    layer["fleet"] = config.settings.fleet or config.settings.swarm.fleet
+    if config.settings.check != config.configured_check and not config.check_is_default:
+        layer["check"] = config.settings.check
+    return earlier, layer
 
 
 class _SplitBy(FrozenModel):

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
@@ -42,7 +43,8 @@ async def finish(journal: Journal, outcome: RunOutcome) -> None:
     result = _result_of(journal.run)
     reason = " ".join(filter(None, (outcome.reason, await _hint(journal, outcome))))
     outcome = replace(outcome, reason=escape_controls(reason))
-    if outcome.state == "awaiting-decision" and result:
+    run = journal.run
+    if outcome.state == "awaiting-decision" and isinstance(run, DecidedRun) and not run.revision:
         raise ResultChangedError
 
     def finished(run: Run) -> Run:
@@ -172,12 +174,16 @@ def reporting_if_unrecorded(journal: Journal, outcome: RunOutcome) -> Iterator[N
 _RUN_FIELDS = (
     "state",
     "reason",
+    "summary",
+    "question",
+    "follows",
     "mode",
     "merge",
     "winner",
     "decided_by",
     "explanation",
     "new_tests",
+    "not_reviewed",
     "result",
     "landed",
     "undone",
@@ -186,6 +192,7 @@ _RUN_FIELDS = (
     "input_tokens",
     "output_tokens",
 )
+_NOT_LISTED: Any = {"summary": True, "doubts": {"__all__": {"output"}}}
 _CHUNKS_LISTED = 50
 
 
@@ -202,20 +209,24 @@ def _verdict(run: RunReport, check: CheckResult | None) -> str:
             "target": run.target,
             "forced": run.forced or None,
             "doubts": [doubt.detail for doubt in run.doubts] or None,
+            "instructions": [one.text for one in run.instructions] or None,
             "notices": run.notices or None,
             "check": check and _check_table(check),
             "escalated": run.contest and run.contest.escalated_because,
             "analysis": run.analysis and run.analysis.model_dump(),
-            "candidates": [one.model_dump(exclude_defaults=True) for one in run.candidates] or None,
+            "candidates": [
+                one.model_dump(exclude_defaults=True, exclude=_NOT_LISTED) for one in run.candidates
+            ]
+            or None,
             "matrix": run.matrix or None,
             "jobs": [
                 {"name": job.name, "engine": job.engine, **dict(job.usage)}
                 for job in metered[-_CHUNKS_LISTED:]
             ]
             or None,
-            "review": run.review and run.review.model_dump(),
+            "review": run.review and run.review.model_dump(exclude_defaults=True),
             "chunks": [
-                chunk.model_dump(exclude={"kind", "commit"}, exclude_defaults=True)
+                chunk.model_dump(exclude={"kind", "commit", "summary"}, exclude_defaults=True)
                 for chunk in chunks
             ]
             or None,

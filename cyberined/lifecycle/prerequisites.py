@@ -15,7 +15,7 @@ from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import driver_of
 from cyberined.runs.lookup import all_current, target_has_changes
 from cyberined.system.locks import waiting
-from cyberined.text import abbreviate_list
+from cyberined.text import abbreviate_list, one_line
 
 _MAX_WAIT_HOURS = 72
 _POLL_SECONDS = 0.5
@@ -92,6 +92,8 @@ async def _pending(repo: Repository, runs: Sequence[Run], hint: str) -> dict[Run
             if not await target_has_changes(repo, run):
                 remedy = f"its landing was dropped; run `cyberine land {run.id}`"
                 pending[run.id] = f"{run.id} to land again ({remedy})"
+        elif run.state in ("ready", "awaiting-decision"):
+            pending[run.id] = f"{run.id} to land, which needs you: {one_line(str(run.reason), 400)}"
         elif run.state != "completed":
             pending[run.id] = f"{run.id} to land"
     return pending

@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import Coroutine
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, TypeVar
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
@@ -10,18 +13,21 @@ from cyberined.git.checkout import uncommitted
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.judging.cross_test import evaluate_new_tests
+from cyberined.judging.review import ask_reviewer, why_not_reviewed
 from cyberined.landing.land import finished_landing, has_anything_to_land, land_result
 from cyberined.lifecycle.admit import read_request
 from cyberined.lifecycle.finish import ResultChangedError, finish, notify, reporting_if_unrecorded
 from cyberined.lifecycle.prerequisites import start_after
 from cyberined.lifecycle.pull_request import open_pull_request
 from cyberined.model.names import CLAIMS, FINAL, result_ref
-from cyberined.model.run import AdmittedRun, AlreadyDecidedError, DecidedRun, Run
-from cyberined.model.selection import Contest, RunOutcome, Selection
+from cyberined.model.run import AdmittedRun, AlreadyDecidedError, Cause, DecidedRun, Run, Turn
+from cyberined.model.selection import MERGED, Contest, HoldReason, RunOutcome, Selection
+from cyberined.modes.candidates import ask_user, check_candidate, doubts_about
 from cyberined.modes.compete import compete, judge
 from cyberined.modes.fusion import fusion, synthesize
-from cyberined.modes.swarm import review_escalated, swarm
-from cyberined.runs.context import RunContext
+from cyberined.modes.repair import repair_of, take_turn
+from cyberined.modes.swarm import swarm
+from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
 from cyberined.system.tasks import first_of
@@ -33,6 +39,15 @@ from cyberined.workspace.checkout_files import secrets_of
 from cyberined.workspace.sandbox import sandbox_for
 
 _CheckoutSnapshot = dict[str, tuple[int, int] | None]
+_CAUSES: dict[Cause, str] = {
+    "check": "it fails the check",
+    "lanes": "the merged lanes fail the check",
+    "merge": "it fails the check on the target's new tip",
+    "review": "the review has findings",
+    "hook": "a commit hook refuses it",
+    "timeout": "its time ran out",
+}
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
@@ -99,6 +114,7 @@ async def _attempt(journal: Journal) -> RunOutcome:
 
 
 async def _work(ctx: RunContext) -> RunOutcome:
+    """Select, review and deliver a result. A stage that is not satisfied asks for a turn."""
     await ctx.steps.recover(workers_too=False)
     if ctx.user_only.temporal and not ctx.config.on_workers:
         await ctx.journal.notice(
@@ -107,43 +123,110 @@ async def _work(ctx: RunContext) -> RunOutcome:
         )
     if ctx.config.after:
         await start_after(ctx)
-    if not isinstance(ctx.run, DecidedRun):
-        outcome = await first_of(_run_mode_watching_checkout(ctx), _user_picks(ctx.journal))
+    while True:
+        if turn := ctx.run.turn:
+            await _watching_checkout(ctx, take_turn(ctx, turn))
+        outcome = await _select(ctx) or await _review(ctx) or await _deliver(ctx)
         if isinstance(outcome, RunOutcome):
             return outcome
-        if outcome:
-            with suppress(AlreadyDecidedError):
-                await record_selection(ctx.journal, outcome)
-        else:
-            await _keep_unfinished_work(ctx)
+        event = f"{outcome.name} gets a further turn: {_CAUSES[outcome.cause]}"
+        await ctx.update(event, partial(AdmittedRun.begin_turn, turn=outcome))
+
+
+async def _select(ctx: RunContext) -> RunOutcome | Turn | None:
+    """Give the run a result, or the result its latest revision. Return None once that is so."""
+    if isinstance(ctx.run, DecidedRun):
+        return await _revise(ctx, ctx.run.revision) if ctx.run.revision else None
+    outcome = await first_of(_watching_checkout(ctx, _run_mode(ctx)), _user_picks(ctx.journal))
+    if isinstance(outcome, Selection):
+        with suppress(AlreadyDecidedError):
+            await record_selection(ctx.journal, outcome)
+    elif outcome is None:
+        await _keep_unfinished_work(ctx)
+    else:
+        return outcome
+    return None
+
+
+async def _run_mode(ctx: RunContext) -> Selection | RunOutcome | Turn:
+    run, settings = ctx.run, ctx.settings
+    if run.asked and run.contest:
+        decider = judge if run.asked[-1] == "judge" else synthesize
+        return await decider(ctx, run.contest, run.candidates)
+    told = run.instructions[-1].name if run.instructions and not settings.manual else None
+    if run.contest and told and told != MERGED:  # its rivals have not had the instruction
+        return await judge(ctx, run.contest, [await check_candidate(ctx, run.candidate(told))])
+    if settings.mode == "swarm":
+        return await (compete(ctx, run.contest) if run.contest else swarm(ctx))
+    author = run.config.follows and run.config.follows.engine
+    contest = Contest(start=ctx.config.start, fleet=(author,) if author else settings.fleet)
+    return await (compete if settings.mode == "compete" else fusion)(ctx, contest)
+
+
+async def _revise(ctx: RunContext, name: str) -> RunOutcome | Turn | None:
+    """Let work that has had a turn replace the result, if it passes."""
+    work, run = await check_candidate(ctx, ctx.run.work_named(name)), ctx.decided
+    if work.question:
+        return ask_user(run, name, work.question)
+    is_still_empty = work.commit is None and run.work == run.start_of(work)
+    has_stopped = work.unfinished and not work.gave_up
+    if (work.eligible or is_still_empty) and not has_stopped:
+        doubts = doubts_about(ctx, work)
+        await ctx.update("the result is revised", lambda run: run.as_decided().revise(work, doubts))
+        return None
+    if turn := await repair_of(ctx, [work]):
+        return turn
+    doubt = None
+    if work.gave_up or run.instructions:  # else the result's own doubts say what is wrong with it
+        detail = f"the last turn is of no use ({work.status}), so this is the result before it"
+        doubt = HoldReason(kind="blocked", detail=detail)
+    await ctx.update(
+        "the result stays as it was", lambda run: run.as_decided().drop_revision(doubt)
+    )
+    return None
+
+
+async def _review(ctx: RunContext) -> Turn | None:
+    """Gather the evidence on the result, and return a turn if it falls short."""
     run = ctx.decided
     await set_ref(ctx.repo.store, result_ref(run.id, FINAL), run.result)
+    work, is_users_choice = run.result_work, run.land_requested or run.forced
+    if not is_users_choice and (turn := await repair_of(ctx, [work])):
+        return turn
     if run.contest and run.winner and run.new_tests is None:
         found = await evaluate_new_tests(ctx, run.contest.start, run.result)
         event = f"the winner's new tests: {found}"
         await ctx.update(event, lambda run: run.as_decided().set_new_tests(found))
-    if ctx.settings.pull_request and not run.land_requested and await has_anything_to_land(ctx):
+    if run.review_due:
+        why = why_not_reviewed(ctx, is_empty=run.work == ctx.config.start)
+        if why := why or ("its agent says that it is not done" if work.gave_up else None):
+            await ctx.update(f"not reviewed: {why}", lambda run: run.as_decided().skip_review(why))
+        else:
+            await ctx.enter("in review")
+            chosen = work.model_copy(update={"commit": run.work, "base": None})
+            review = await ask_reviewer(ctx, chosen, run.doubts)
+            event = f"review: {review.verdict}"
+            await ctx.update(event, lambda run: run.as_decided().add_review(review))
+    verdict = ctx.decided.review
+    if verdict and verdict.has_findings and ctx.run.may_repair and not is_users_choice:
+        return turn_for(work.name, "review", findings=verdict.text)
+    return None
+
+
+async def _deliver(ctx: RunContext) -> RunOutcome | Turn:
+    proposes = ctx.settings.pull_request and not ctx.decided.land_requested
+    if proposes and await has_anything_to_land(ctx):
         return await open_pull_request(ctx)
     return await land_result(ctx)
 
 
-async def _run_mode(ctx: RunContext) -> Selection | RunOutcome:
-    run, settings = ctx.run, ctx.settings
-    if run.asked and run.contest:
-        decider = judge if run.asked[-1] == "judge" else synthesize
-        return await review_escalated(ctx, await decider(ctx, run.contest, run.candidates))
-    if settings.mode == "swarm":
-        return await swarm(ctx)
-    contest = Contest(start=ctx.config.start, fleet=settings.fleet)
-    return await (compete if settings.mode == "compete" else fusion)(ctx, contest)
-
-
-async def _run_mode_watching_checkout(ctx: RunContext) -> Selection | RunOutcome:
-    """Run the mode, and report changes to the checkout if no sandbox protects it."""
-    if ctx.config.on_workers or await sandbox_for(ctx.user_only):
-        return await _run_mode(ctx)
-    before = await _snapshot_checkout(ctx.repo)
-    outcome = await _run_mode(ctx)
+async def _watching_checkout(ctx: RunContext, work: Coroutine[Any, Any, T]) -> T:
+    """Await agents' work, and report changes to the checkout if no sandbox protects it."""
+    with closing(work):
+        if ctx.config.on_workers or await sandbox_for(ctx.user_only):
+            return await work
+        before = await _snapshot_checkout(ctx.repo)
+        outcome = await work
     after = await _snapshot_checkout(ctx.repo)
     # The user's own edits look just the same, so nothing is reverted.
     if changed := sorted(escape_controls(path) for path, _ in after.items() - before.items()):
@@ -172,7 +255,7 @@ async def _keep_unfinished_work(ctx: RunContext, *, workers_too: bool = True) ->
         await ctx.journal.notice(str(error))
 
 
-async def _user_picks(journal: Journal) -> Selection | RunOutcome | None:
+async def _user_picks(journal: Journal) -> Selection | RunOutcome | Turn | None:
     await journal.until(lambda run: isinstance(run, DecidedRun))
     return None
 

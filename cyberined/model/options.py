@@ -44,6 +44,7 @@ PULL_REQUEST = Option("Cyberine-PR", "pull_request")
 RACE = Option("Cyberine-Race", "race")
 BUDGET = Option("Cyberine-Budget", "limits.budget_usd")
 TIMEOUT = Option("Cyberine-Timeout", "limits.timeout")
+REPAIRS = Option("Cyberine-Repairs", "repairs")
 MANUAL = Option("Cyberine-Manual", "manual")
 
 OPTIONS = (
@@ -57,6 +58,8 @@ OPTIONS = (
     TIMEOUT,
     MANUAL,
     RACE,
+    REPAIRS,
+    Option("Cyberine-Review", "review"),
     BUDGET,
     PULL_REQUEST,
     Option("Cyberine-Swarm-Fleet", "swarm.fleet", "CYBERINE_SWARM_FLEET"),

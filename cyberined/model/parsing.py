@@ -1,4 +1,4 @@
-"""Parsing users' files, with errors that say where, and agents' answers; and writing TOML."""
+"""Parsing users' files, with errors that say where; and writing TOML."""
 
 import codecs
 import io
@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,8 +16,6 @@ from cyberined.text import one_line, plain
 
 M = TypeVar("M", bound=BaseModel)
 Location = Sequence[str | int]
-_VERDICT = re.compile(r"^[ \t*_#`]*VERDICT[*_` ]*:(.*)$", re.IGNORECASE | re.MULTILINE)
-_MAX_FALSE_STARTS = 200  # each one can cost a pass over the whole answer
 
 
 def decode(data: bytes, source: str) -> str:
@@ -152,28 +150,3 @@ def to_toml(data: Mapping[str, object]) -> str:
         return value
 
     return tomlkit.dumps({key: readable(item) for key, item in data.items() if item is not None})
-
-
-def json_object_with(key: str, answer: str) -> dict[str, Any] | None:
-    """Find the last JSON object that has the key, whatever prose or code fence is around it."""
-    decoder, found, resume_at, false_starts = json.JSONDecoder(strict=False), None, 0, 0
-    for opening in re.finditer(r'\{\s*"', answer):
-        if opening.start() < resume_at:
-            continue
-        try:
-            value, resume_at = decoder.raw_decode(answer, opening.start())
-        except (ValueError, RecursionError):
-            if (false_starts := false_starts + 1) > _MAX_FALSE_STARTS:
-                break
-        else:
-            found = value if key in value else found
-    return found
-
-
-def verdict_in(answer: str) -> Literal["approve", "risk"] | None:
-    """Read the last `VERDICT:` line. Only a plain approval is one."""
-    lines = _VERDICT.findall(answer)
-    word = lines[-1].strip(" \t\r*_`.!").lower() if lines else ""
-    if word in ("approve", "approved"):
-        return "approve"
-    return "risk" if word.startswith("risk") else None

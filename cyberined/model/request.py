@@ -22,8 +22,10 @@ _ID = "Cyberine-Id"
 _PLAN = "Cyberine-Plan"
 _SPLIT_BY = "Cyberine-Split-By"
 _AFTER = "Cyberine-After"
+_FOLLOWS = "Cyberine-Follows"
 _KNOWN = {
-    name.lower(): name for name in (*(o.trailer for o in OPTIONS), _PLAN, _SPLIT_BY, _AFTER, _ID)
+    name.lower(): name
+    for name in (*(o.trailer for o in OPTIONS), _PLAN, _SPLIT_BY, _AFTER, _FOLLOWS, _ID)
 }
 _TRAILER = re.compile(
     r"^[ \t]*(cyberine-[\w-]*)[ \t]*:(.*(?:\n[ \t]+(?!cyberine-)\S.*)*)\n?", re.I | re.M
@@ -38,6 +40,8 @@ class Request:
     split_by: str | None = None
     after: tuple[str, ...] = ()
     """The runs that must land first, each by any unique start of its id."""
+    follows: str | None = None
+    """A run that has landed, whose settings and author this one takes over."""
 
     def __post_init__(self) -> None:
         if not self.task.strip():
@@ -60,7 +64,7 @@ class Request:
             for item in (value if name == "after" and isinstance(value, list) else [value])
         ]
         parsed = parse_request("Task", given)
-        return cls(task, parsed.options, split_by=parsed.split_by, after=parsed.after)
+        return cls(task, parsed.options, None, parsed.split_by, parsed.after, parsed.follows)
 
     @cached_property
     def title(self) -> str:
@@ -82,6 +86,8 @@ class Request:
             trailers[_PLAN] = self.plan.model_dump_json(exclude_defaults=True)
         if self.split_by:
             trailers[_SPLIT_BY] = self.split_by
+        if self.follows:
+            trailers[_FOLLOWS] = self.follows
         pairs = (*trailers.items(), *((_AFTER, other) for other in self.after))
         lines = (f"{name}: {fold(text)}\n" for name, text in pairs)
         return f"{self.task.strip(chr(10)).rstrip()}\n\n{''.join(lines)}"
@@ -117,6 +123,7 @@ def parse_request(
         plan,
         given.get(_SPLIT_BY),
         tuple(dict.fromkeys(value for name, value in (*trailers, *pushed) if name == _AFTER)),
+        given.get(_FOLLOWS),
     )
 
 

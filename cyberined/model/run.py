@@ -14,9 +14,10 @@ from pydantic import Field
 
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.model.base import FORMAT, FrozenModel, now
-from cyberined.model.engine import EngineSpec, Usage
+from cyberined.model.engine import EngineSpec, Session, Usage
 from cyberined.model.names import Oid, RunId, WaitPhase
 from cyberined.model.selection import (
+    MERGED,
     SYNTHESIS,
     Analysis,
     Candidate,
@@ -30,20 +31,59 @@ from cyberined.model.selection import (
     RunOutcome,
     Selection,
     Take,
+    most_promising,
 )
 from cyberined.model.settings import Mode, Settings
-from cyberined.model.steps import JobResult, StepResult
+from cyberined.model.steps import JobResult, Prompt, StepResult
 
 ActiveState = Literal["queued", "planning", "running", "judging"]
 State = Literal[ActiveState, "completed", "ready", "awaiting-decision", "failed", "cancelled"]
 ACTIVE: frozenset[State] = frozenset({"queued", "planning", "running", "judging"})
 
-Stage = Literal["planning", "working", "judging", "in review", "landing"]
+Stage = Literal["planning", "working", "judging", "in review", "repairing", "landing"]
 Phase = Literal[Stage, WaitPhase, "waiting on a pull request"]
 """What a run is doing, in more detail than its state."""
 
-_STATE_OF: dict[Stage, ActiveState] = {"planning": "planning", "working": "running"}
+_STATE_OF: dict[Stage, ActiveState] = {
+    "planning": "planning",
+    "working": "running",
+    "repairing": "running",
+}
 R = TypeVar("R", bound="Run")
+
+
+Cause = Literal["check", "lanes", "merge", "review", "hook", "timeout", "retry", "user"]
+
+
+class Turn(FrozenModel):
+    """A further job on a piece of work: a repair, or what the user has asked for."""
+
+    name: str
+    cause: Cause
+    evidence: Prompt
+    rebased: Candidate | None = None
+    """The work to go on from, if that is the result on top of a target that has moved."""
+
+
+class Instruction(FrozenModel):
+    """What the user has added to the task with `tell`."""
+
+    id: str
+    """Of the command, so that one which is executed again after a crash counts once."""
+    text: str
+    name: str | None = None
+    """The candidate that it is for, if not for all."""
+    question: str | None = None
+
+
+class EarlierRun(FrozenModel):
+    """What a run knows of the landed run that it follows."""
+
+    id: RunId
+    task: str
+    summary: str | None = None
+    engine: str | None = None
+    session: Session | None = None
 
 
 class RunConfig(FrozenModel):
@@ -59,6 +99,7 @@ class RunConfig(FrozenModel):
     """A run that must land first. Once all have, `base` is the new tip and this is None."""
     also_after: tuple[RunId, ...] = ()
     """The other runs that must land first."""
+    follows: EarlierRun | None = None
     on_workers: bool = False
     """Whether its jobs and checks go to `worker` processes."""
     check_is_default: bool = False
@@ -79,6 +120,7 @@ class Run(FrozenModel):
     mode: Mode | None = None
     state: State = "queued"
     reason: str | None = None
+    question: str | None = None
     created: datetime = Field(default_factory=now)
     updated: datetime = Field(default_factory=now)
     request: Oid
@@ -173,7 +215,11 @@ class Run(FrozenModel):
 
     def finish(self, outcome: RunOutcome) -> "Run":
         return self._with(
-            state=outcome.state, reason=outcome.reason, stage=None, cancel_requested=False
+            state=outcome.state,
+            reason=outcome.reason,
+            question=outcome.question,
+            stage=None,
+            cancel_requested=False,
         )
 
     def to_document(self) -> dict[str, Any]:
@@ -206,6 +252,47 @@ class AdmittedRun(Run):
     matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
     asked: tuple[Literal["judge", "synthesize"], ...] = ()
     """The decisions that the user has asked for, the latest last."""
+    merged: Candidate | None = None
+    """The work that has no single author."""
+
+    instructions: tuple[Instruction, ...] = ()
+    turn: Turn | None = None
+    """The turn that is due, or under way."""
+    repairs_left: int | None = None
+    """None until the first is used."""
+    lane_fixes: int = 0
+    """How often this attempt has had the merged lanes fixed, which `merge_retries` limits."""
+
+    @property
+    def may_repair(self) -> bool:
+        return self.has_repairs_left and not self.config.settings.manual
+
+    @property
+    def has_repairs_left(self) -> bool:
+        return self._repairs > 0
+
+    @property
+    def _repairs(self) -> int:
+        return self.config.settings.repairs if self.repairs_left is None else self.repairs_left
+
+    @property
+    def leader(self) -> Candidate | None:
+        """The work that speaks for the run, and that an instruction is for by default."""
+        told = self.instructions[-1].name if self.instructions else None
+        ranked = most_promising(self.candidates)
+        first = [one for one in ranked if one.question == self.question and one.question]
+        first += [one for one in ranked if one.name == told]
+        first += [one for one in ranked if one.name == SYNTHESIS and one.commit]
+        return next(iter([*first, *ranked]), self.merged)
+
+    def work_named(self, name: str) -> Candidate:
+        return self.merged if name == MERGED and self.merged else self.candidate(name)
+
+    def start_of(self, work: Candidate) -> Oid:
+        is_competitor = self.contest and work.name != MERGED
+        return (
+            self.contest.start if self.contest and is_competitor else work.base or self.config.start
+        )
 
     def candidate(self, name: str) -> Candidate:
         """Find a candidate by its name as the user typed it."""
@@ -230,13 +317,38 @@ class AdmittedRun(Run):
         return self.reconfigure(self.config.model_copy(update={"settings": settings}))
 
     def reactivate(self) -> Self:
-        return self._with(state="queued", reason=None, merge=None)
+        return self._with(state="queued", reason=None, question=None, merge=None)
 
     def retry(self, config: RunConfig) -> Self:
-        run = self.reactivate()._with(config=config, attempt=self.attempt + 1)
-        if config.settings.mode == "swarm" and not (self.asked or isinstance(self, DecidedRun)):
+        run = self.reactivate()._with(
+            config=config, attempt=self.attempt + 1, repairs_left=None, lane_fixes=0
+        )
+        is_chosen = self.asked or isinstance(self, DecidedRun)
+        has_turns = self.turn or any(one.amended for one in self.candidates)
+        if config.settings.mode == "swarm" and not (is_chosen or (self.contest and has_turns)):
             return run._with(mode="swarm", contest=None, candidates=(), matrix={})
         return run
+
+    def grant_repair(self) -> Self:
+        """Allow one repair even if the settings allow none, as the user has asked for a turn."""
+        return self._with(repairs_left=max(1, self._repairs))
+
+    def instruct(self, instruction: Instruction) -> Self:
+        return self._with(instructions=(*self.instructions, instruction), asked=())
+
+    def begin_turn(self, turn: Turn) -> Self:
+        run = self.enter("repairing")._with(turn=turn, merged=turn.rebased or self.merged)
+        if turn.cause == "lanes":
+            return run._with(lane_fixes=self.lane_fixes + 1)
+        is_repair = turn.cause not in ("user", "retry")
+        return run._with(repairs_left=self._repairs - is_repair)
+
+    def end_turn(self, work: Candidate, *, changed: bool, revises: bool) -> Self:
+        """Record the work after a turn. A repair that has changed nothing is the last."""
+        goes_on = changed or (self.turn and self.turn.cause in ("lanes", "user"))
+        return self.set_candidate(work)._with(
+            turn=None, repairs_left=self._repairs if goes_on else 0
+        )
 
     def start_contest(self, contest: Contest) -> Self:
         return self.enter("working")._with(contest=contest)
@@ -246,6 +358,9 @@ class AdmittedRun(Run):
 
     def set_candidate(self, candidate: Candidate) -> Self:
         """Add or replace a candidate. They are kept in fleet order."""
+        if candidate.name == MERGED:
+            is_decided = isinstance(self, DecidedRun)
+            return self._with(merged=candidate, work=self.work if is_decided else candidate.commit)
         table = {one.name: one for one in (*self.candidates, candidate)}
         names = (*(self.contest.competitors() if self.contest else ()), SYNTHESIS)
         return self._with(candidates=[table[name] for name in names if name in table])
@@ -260,11 +375,21 @@ class AdmittedRun(Run):
         return self._with(merge="conflict" if has_one else None)
 
     def ask(self, decider: Literal["judge", "synthesize"]) -> Self:
-        return self.reactivate().enter("judging")._with(asked=(*self.asked, decider))
+        run = self.reactivate().enter("judging")._with(asked=(*self.asked, decider), turn=None)
+        if decider == "judge":
+            return run
+        return run._with(candidates=[one for one in self.candidates if one.name != SYNTHESIS])
 
     def decide(self, selection: Selection) -> "DecidedRun":
-        chosen = self.enter("landing")
-        return chosen._become(DecidedRun, **vars(selection), reason=None, work=selection.result)
+        return self.enter("landing")._become(
+            DecidedRun,
+            **vars(selection),
+            reason=None,
+            question=None,
+            turn=None,
+            work=selection.result,
+            review_due=selection.decided_by != "person",
+        )
 
     def finish(self, outcome: RunOutcome) -> Run:
         return super().finish(outcome)._with(merge=outcome.merge)
@@ -280,6 +405,13 @@ class DecidedRun(AdmittedRun):
     """How the result came to be chosen."""
     analysis: Analysis | None = None
     review: Review | None = None
+    review_due: bool = False
+    not_reviewed: str | None = None
+    """Why there is no review."""
+    author: str | None = None
+    """The name of the work that the result is, once a turn has replaced it."""
+    revision: str | None = None
+    """The name of the work that has had a turn, and is yet to replace the result."""
     doubts: tuple[HoldReason, ...] = ()
     new_tests: NewTests | None = None
     """Whether the winner's tests show anything."""
@@ -291,6 +423,8 @@ class DecidedRun(AdmittedRun):
     lands_alone: bool = False
     """It broke a batch of landings, and joins no other."""
     land_requested: bool = False
+    accepted: tuple[str, ...] | None = None
+    """If the result has changed since the user asked to land it, the doubts that they knew of."""
     forced: bool = False
     take: Take = "none"
     """Which of the files that were left out the user has asked to land too."""
@@ -303,14 +437,79 @@ class DecidedRun(AdmittedRun):
     dropped: Oid | None = Field(default=None, exclude=True)
     """A landing that is no longer on the target. It is found anew by each reader, never stored."""
     pull_request: str | None = None
+    proposed: Oid | None = None
+    """The commit that was last pushed for it."""
 
     @property
     def phase(self) -> Phase | None:
         is_proposed = self.pull_request and self.state == "ready" and not self.held
         return "waiting on a pull request" if is_proposed else super().phase
 
+    @property
+    def leader(self) -> Candidate | None:
+        return self.work_named(self.revision) if self.revision else self.result_work
+
+    @property
+    def result_work(self) -> Candidate:
+        """The work that the result comes from. A later turn may have changed it since."""
+        name = self.author or self.winner
+        return self.work_named(name) if name else super().leader or self.work_named(MERGED)
+
+    def work_named(self, name: str) -> Candidate:
+        if name == MERGED and not self.merged:  # a swarm of the first release stored none
+            doubts = tuple(doubt for doubt in self.doubts if doubt.is_about_the_job)
+            return Candidate(name=MERGED, engine=MERGED, commit=self.work, doubts=doubts, turns=0)
+        return super().work_named(name)
+
     def decide(self, selection: Selection) -> "DecidedRun":
         raise AlreadyDecidedError(self)
+
+    def reopen(self) -> AdmittedRun:
+        """Take the decision back, so that the user chooses again."""
+        return self._become(AdmittedRun, work=None)
+
+    def instruct(self, instruction: Instruction) -> Self:
+        run = super().instruct(instruction)
+        return run._with(land_requested=False, accepted=None, forced=False)
+
+    def end_turn(self, work: Candidate, *, changed: bool, revises: bool) -> Self:
+        run = super().end_turn(work, changed=changed, revises=revises)
+        return run._with(revision=work.name if revises else self.revision)
+
+    def revise(self, work: Candidate, doubts: tuple[HoldReason, ...]) -> Self:
+        """Replace the result with the work as a turn has left it."""
+        result, is_merged = work.commit or self.start_of(work), work.name == MERGED
+        known = tuple(doubt.detail for doubt in self.doubts if doubt.is_about_the_job)
+        moved = {"base": work.base, "start": work.base} if work.base else {}
+        run = self.enter("landing")._with(
+            config=self.config.model_copy(update=moved),
+            result=result,
+            work=result,
+            doubts=doubts,
+            author=work.name,
+            revision=None,
+            review=None,
+            review_due=True,
+            committed=None,
+            landing=None,
+            proposed=self.proposed or (self.result if self.pull_request else None),
+            accepted=known if self.land_requested else None,
+        )
+        if is_merged or work.name == self.winner:
+            return run._with(new_tests=self.new_tests if is_merged else None)
+        why = "it had a further turn"
+        return run._with(winner=work.commit and work.name, explanation=why, new_tests=None)
+
+    def drop_revision(self, doubt: HoldReason | None) -> Self:
+        doubts = (*self.doubts, doubt) if doubt and doubt not in self.doubts else self.doubts
+        return self.enter("landing")._with(revision=None, doubts=doubts)
+
+    def add_review(self, review: Review) -> Self:
+        run = self.enter("landing")
+        return run._with(review=review, review_due=False, doubts=review.applied_to(self.doubts))
+
+    def skip_review(self, why: str) -> Self:
+        return self._with(review_due=False, not_reviewed=why)
 
     def reactivate(self) -> Self:
         run = super().reactivate().enter("landing")
@@ -318,11 +517,16 @@ class DecidedRun(AdmittedRun):
 
     def retry(self, config: RunConfig) -> Self:
         # The hooks, the signing key or the files to take may be what the user has changed.
-        return super().retry(config)._with(result=self.work or self.result, committed=None)
+        run = super().retry(config)._with(result=self.work or self.result, committed=None)
+        return run._with(review_due=True) if self.review and self.review.error else run
 
     def request_landing(self, *, force: bool, take: Take | None, message: str | None) -> Self:
         return self._with(
             land_requested=True,
+            accepted=None,
+            turn=None,
+            revision=None,
+            review_due=False,
             forced=force or self.forced,
             take=take or (self.take if self.land_requested else "ignored"),
             message=message or self.message,
@@ -343,8 +547,8 @@ class DecidedRun(AdmittedRun):
     def begin_landing(self, commit: Oid) -> Self:
         return self._with(landing=commit)
 
-    def propose(self, url: str) -> Self:
-        return self._with(pull_request=url)
+    def propose(self, url: str, commit: Oid) -> Self:
+        return self._with(pull_request=url, proposed=commit)
 
     def finish(self, outcome: RunOutcome) -> Run:
         run = super().finish(outcome)

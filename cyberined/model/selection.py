@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Literal, Self
 
+from cyberined.model.answers import Verdict
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import Oid, numbered
 from cyberined.text import abbreviate_list, one_line
@@ -19,12 +20,31 @@ Take = Literal["none", "ignored", "all"]
 TAKES = {"none": (), "ignored": ("ignored",), "all": ("ignored", "large")}
 """For each value of `land --take`, the kinds of doubt whose files it adds to the result."""
 
+SYNTHESIS = "synthesis"
+MERGED = "merged"
+"""The name of work with no single author: a swarm's lanes, or a result on a new base."""
+
+_MARKS = {
+    "guarded": "edits guarded files",
+    "settings": "edits settings files",
+    "ignored": "has ignored files",
+    "secret": "held a secret",
+    "unsettled": "changes with each check",
+}
+Cell = Literal["passed", "failed", "flaky"]
+Matrix = Mapping[str, Mapping[str, Cell]]
+"""By candidate, how its code fares under each rival's tests. Its own it has passed already."""
+
+NewTests = Literal["fail-at-start", "pass-at-start", "inconclusive", "none"]
+
 
 class HoldReason(FrozenModel):
     """A cause for the user to look before a result lands."""
 
     kind: Literal[
         "risk",
+        "reject",
+        "blocked",
         "unfinished",
         "empty-chunk",
         "left-out",
@@ -39,6 +59,8 @@ class HoldReason(FrozenModel):
     files: Oid | None = None
     """A commit that adds the ignored or large files, which `land` can take."""
     paths: tuple[str, ...] = ()
+    output: str | None = None
+    """Of the check without the edits to guarded files."""
 
     @classmethod
     def of_left_out(cls, whose: str, paths: Sequence[str], ref: str | None) -> Self:
@@ -62,18 +84,39 @@ class HoldReason(FrozenModel):
     @property
     def needs_the_user(self) -> bool:
         """Whether it holds a landing back even under `--land`."""
-        return self.kind in ("guarded", "settings", "secret", "ignored", "unsettled")
+        return self.kind in (*_MARKS, "reject", "blocked")
 
     @property
     def is_about_the_job(self) -> bool:
-        """Whether it arose when the work was collected, and so outlasts another check."""
-        return self.kind in ("left-out", "ignored", "large", "secret")
+        """Whether it is about how the work was made, and so outlasts another check or review."""
+        return self.kind not in ("guarded", "settings", "unsettled", "risk", "reject")
 
 
 class Review(FrozenModel):
     engine: str
-    verdict: Literal["approve", "risk"]
+    verdict: Verdict
     text: str
+    tests_justified: bool = False
+    """The task calls for the result's edits to guarded files."""
+    error: Literal["failed", "unreadable"] | None = None
+    """Why there is no verdict of the reviewer's own, which counts as risk."""
+
+    @property
+    def has_findings(self) -> bool:
+        return self.verdict != "approve" and not self.error
+
+    def applied_to(self, doubts: Sequence[HoldReason]) -> tuple[HoldReason, ...]:
+        """Return a result's doubts as this review leaves them."""
+        lifted = ("risk", "reject", "guarded") if self.tests_justified else ("risk", "reject")
+        kept = tuple(doubt for doubt in doubts if doubt.kind not in lifted)
+        if self.verdict == "approve":
+            return kept
+        detail = {
+            "failed": f"the review failed, which counts as risk: {one_line(self.text)}",
+            "unreadable": "the reviewer gave no readable verdict, which counts as risk",
+            None: f"the reviewer's verdict is {self.verdict}",
+        }[self.error]
+        return (*kept, HoldReason(kind=self.verdict, detail=detail))
 
 
 class Analysis(FrozenModel):
@@ -95,7 +138,6 @@ class Selection:
     winner: str | None = None
     doubts: tuple[HoldReason, ...] = ()
     analysis: Analysis | None = None
-    review: Review | None = None
     forced: bool = False
 
 
@@ -107,22 +149,7 @@ class RunOutcome:
     landed: Oid | None = None
     held: bool = False
     waits_for_checkout: bool = False
-
-
-SYNTHESIS = "synthesis"
-
-_MARKS = {
-    "guarded": "edits guarded files",
-    "settings": "edits settings files",
-    "ignored": "has ignored files",
-    "secret": "held a secret",
-    "unsettled": "changes with each check",
-}
-Cell = Literal["passed", "failed", "flaky"]
-Matrix = Mapping[str, Mapping[str, Cell]]
-"""By candidate, how its code fares under each rival's tests. Its own it has passed already."""
-
-NewTests = Literal["fail-at-start", "pass-at-start", "inconclusive", "none"]
+    question: str | None = None
 
 
 class Contest(FrozenModel):
@@ -139,13 +166,20 @@ class Contest(FrozenModel):
         """Map each competitor's name to its engine. One given twice is `x` and `x-2`."""
         named: dict[str, str] = {}
         for engine in self.fleet:
-            reserved = {SYNTHESIS, *named, *(other for other in self.fleet if other != engine)}
+            reserved = {
+                SYNTHESIS,
+                MERGED,
+                *named,
+                *(other for other in self.fleet if other != engine),
+            }
             names = (numbered(engine, number) for number in itertools.count(1))
             named[next(name for name in names if name not in reserved)] = engine
         return named
 
 
 class Candidate(FrozenModel):
+    """A piece of work that may become the result."""
+
     name: str
     engine: str
     commit: Oid | None = None
@@ -155,8 +189,15 @@ class Candidate(FrozenModel):
     """It got no worktree, so its agent never started."""
     unfinished: str | None = None
     """Why its agent stopped early."""
+    stopped: Literal["timeout", "blocked", "question"] | None = None
+    """The kind of that cause, unless it is an error."""
+    summary: str = ""
+    """Its agent's last message."""
+    turns: int = 1
     amended: bool = False
-    """The user has edited it, or told its agent more."""
+    """The user has edited it, or its agent has had a further turn."""
+    base: Oid | None = None
+    """The tip of a target that has moved, if the work was put on top of that."""
     check: CheckStatus | None = None
     doubts: tuple[HoldReason, ...] = ()
     files: int = 0
@@ -171,6 +212,15 @@ class Candidate(FrozenModel):
         return self.commit is not None and not self.degraded and self.check in ("passed", None)
 
     @property
+    def gave_up(self) -> bool:
+        """Whether its agent says that the task is not done."""
+        return self.stopped in ("blocked", "question")
+
+    @property
+    def question(self) -> str | None:
+        return self.unfinished if self.stopped == "question" else None
+
+    @property
     def passes_cleanly(self) -> bool:
         return self.eligible and self.check == "passed" and not (self.unfinished or self.doubts)
 
@@ -178,19 +228,38 @@ class Candidate(FrozenModel):
     def status(self) -> str:
         if self.degraded:
             return "degraded"
+        stop = {"blocked": "blocked", "question": "has a question"}.get(self.stopped or "")
         if self.commit is None and self.unfinished:
-            return "failed"
+            return stop or "failed"
         if self.commit is None:
             return "empty, its edits are left out" if self.doubts else "empty"
-        marks = ["unfinished"] if self.unfinished else []
-        marks += [_MARKS[doubt.kind] for doubt in self.doubts if doubt.needs_the_user]
+        marks = [stop or "unfinished"] if self.unfinished else []
+        marks += [_MARKS[doubt.kind] for doubt in self.doubts if doubt.kind in _MARKS]
         return ", ".join([self.check or "unchecked", *marks])
 
     def all_doubts(self) -> tuple[HoldReason, ...]:
         if not self.unfinished:
             return self.doubts
+        if self.gave_up:
+            detail = f"{self.name} says that it is not done: {one_line(self.unfinished, 600)}"
+            return (HoldReason(kind="blocked", detail=detail), *self.doubts)
         detail = f"{self.name} is unfinished: {one_line(self.unfinished)}"
         return (HoldReason(kind="unfinished", detail=detail), *self.doubts)
+
+
+def most_promising(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Sort by how near each is to a result, and else keep the order."""
+    return sorted(
+        candidates,
+        key=lambda one: (
+            one.degraded,
+            one.gave_up,
+            one.commit is None,
+            not one.eligible,
+            bool(one.unfinished),
+            one.check != "failed",
+        ),
+    )
 
 
 def safest_first(candidates: Sequence[Candidate]) -> list[Candidate]:

@@ -126,6 +126,8 @@ class Settings(FrozenModel):
     landing: Annotated[Literal["merge", "squash"], BeforeValidator(lower_case)] = "merge"
     race: Annotated[Literal["all", "first", "ladder"], BeforeValidator(lower_case)] = "all"
     cross_examine: bool = True
+    review: bool = True
+    repairs: Annotated[int, Field(ge=0, le=100)] = 2
     manual: bool = False
     pull_request: bool = False
     target: Annotated[str, AfterValidator(_branch)] | None = None

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -75,7 +75,7 @@ class JobResult(FrozenModel):
 
     def describe(self) -> str:
         who = self.name if self.name == self.engine else f"{self.name}: {self.engine}"
-        who += _on(self.worker)
+        who += _on(self.worker) + (f" (turn {self.turn})" if self.turn > 1 else "")
         if self.failure:
             may_have_run = self.called or self.failure.kind == "other"
             verb = "did not finish" if may_have_run else "was not started"
@@ -173,6 +173,8 @@ class ChunkResult(FrozenModel):
     left_out_ref: str | None = None
     doubts: tuple[HoldReason, ...] = ()
     detail: str | None = None
+    summary: str = ""
+    question: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -209,8 +211,22 @@ class Prompt(FrozenModel):
     digest: str = ""
     """Of the values that it was rendered from. It is part of its job's key."""
 
-    def followed_by(self, more: "Prompt") -> "Prompt":
-        return self.model_copy(update={"text": self.text + more.text})
+    def followed_by(self, *more: "Prompt") -> "Prompt":
+        parts = (self, *more)
+        return Prompt(
+            text="".join(part.text for part in parts),
+            attachments={name: text for part in parts for name, text in part.attachments.items()},
+            answer_schema=self.answer_schema,
+            digest=key_of(*(part.digest for part in parts)),
+        )
+
+
+class FollowUp(NamedTuple):
+    """What to say to an engine that can go on in its session, in place of the whole prompt."""
+
+    engine: str
+    session: Session
+    prompt: Prompt
 
 
 class Setup(FrozenModel):

@@ -3,12 +3,21 @@
 from collections.abc import Sequence
 
 from cyberined.git.diff import size
-from cyberined.judging.check import describe_check_at_start, require_runnable_check, verify
+from cyberined.judging.check import require_runnable_check, verify
+from cyberined.judging.review import check_while_reviewing, why_not_reviewed
 from cyberined.model.engine import sum_known
 from cyberined.model.run import Run
-from cyberined.model.selection import Candidate, Contest, Decider, HoldReason, RunOutcome, Selection
-from cyberined.model.steps import CheckResult, JobResult, Prompt
-from cyberined.runs.context import RunContext
+from cyberined.model.selection import (
+    MERGED,
+    Candidate,
+    Contest,
+    Decider,
+    HoldReason,
+    RunOutcome,
+    Selection,
+)
+from cyberined.model.steps import CheckResult, FollowUp, JobResult
+from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.tasks import all_of
 from cyberined.text import last_lines, one_line
 from cyberined.workspace.collect import collect_kept_worktrees, mark_collected
@@ -47,128 +56,156 @@ async def attempt(ctx: RunContext, contest: Contest) -> list[Candidate]:
 async def race(
     ctx: RunContext, contest: Contest, name: str, max_wait: float | None = None
 ) -> Candidate:
-    if amended := [one for one in ctx.run.candidates if one.name == name and one.amended]:
-        return await enter(ctx, contest, amended[0])
+    """Run one competitor's first turn, unless it has come further, and check its work."""
+    known = next((one for one in ctx.run.candidates if one.name == name), None)
+    if known and (known.amended or known.stopped == "timeout"):
+        return await check_candidate(ctx, known)
     await ctx.move_lane(name, contest.start)
+    follow_up = None
+    if (earlier := ctx.config.follows) and earlier.engine and earlier.session:
+        text = turn_for(name, "user", text=ctx.request.task, question=None).evidence
+        short = text.followed_by(ctx.prompt("landed"), ctx.prompt("ending", in_full=False))
+        follow_up = FollowUp(earlier.engine, earlier.session, short)
     job = await ctx.steps.job(
         name,
         "implement",
         [contest.competitors()[name]],
         contest.start,
-        attempt_prompt(ctx, contest),
+        ctx.prompt("attempt", lessons=contest.lessons),
+        follow_up=follow_up,
         lane=name,
         keep_worktree=ctx.settings.manual,
         has_rivals=len(contest.fleet) > 1,
         max_wait=max_wait,
     )
-    return await enter(ctx, contest, candidate_from(name, job))
-
-
-def attempt_prompt(ctx: RunContext, contest: Contest, instruction: str | None = None) -> Prompt:
-    return ctx.prompt("attempt", lessons=contest.lessons, instruction=instruction)
-
-
-def candidate_from(name: str, job: JobResult) -> Candidate:
-    left_out = (
-        (HoldReason.of_left_out("this candidate", job.left_out, None),) if job.left_out else ()
+    return await check_candidate(
+        ctx, candidate_from(ctx, name, job), is_alone=len(contest.fleet) == 1
     )
-    return Candidate(
+
+
+def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
+    summary, is_blocked, question = ctx.last_message(job)
+    candidate = Candidate(
         name=name,
         engine=job.engine,
         commit=job.commit,
         ref=job.ref,
         degraded=bool(job.failure and job.failure.kind == "setup"),
-        unfinished=one_line(job.failure.detail, 400) if job.failure else None,
-        doubts=(*left_out, *job.doubts),
+        summary=summary,
+        doubts=_doubts_of(name, job),
         seconds=round(job.seconds, 1),
         tokens=job.usage.tokens,
         cost_usd=job.usage.cost_usd,
     )
+    stop: dict[str, str | None] = {}
+    if question:
+        stop = {"stopped": "question", "unfinished": question}
+    elif is_blocked:
+        reason = one_line(last_lines(summary, 6), 600) or "it gave no reason"
+        stop = {"stopped": "blocked", "unfinished": reason}
+    elif job.failure:
+        stop = {"stopped": "timeout"} if job.failure.kind == "timeout" else {}
+        stop["unfinished"] = one_line(job.failure.detail, 400)
+    return candidate.model_copy(update=stop)
 
 
-async def enter(ctx: RunContext, contest: Contest, candidate: Candidate) -> Candidate:
-    """Check a candidate, and record it in the run."""
+def after_job(ctx: RunContext, before: Candidate, job: JobResult, *, keeps_work: bool) -> Candidate:
+    """Return a piece of work as a further turn leaves it."""
+    new = candidate_from(ctx, before.name, job)
+    update: dict[str, object] = {
+        "turns": before.turns + 1,
+        "amended": True,
+        "seconds": round(before.seconds + new.seconds, 1),
+        "tokens": sum_known(before.tokens, new.tokens),
+        "cost_usd": sum_known(before.cost_usd, new.cost_usd),
+    }
+    if not keeps_work:
+        return before.model_copy(update=update)
+    update |= {"unfinished": new.unfinished, "stopped": new.stopped}
+    update |= {
+        "summary": new.summary or before.summary,
+        "degraded": new.degraded and before.degraded,
+    }
+    return _with_edits(ctx, before, job).model_copy(update=update)
+
+
+async def check_candidate(
+    ctx: RunContext, candidate: Candidate, *, is_alone: bool = False
+) -> Candidate:
+    """Check a piece of work, and record it. If it has no rival, its review may start meanwhile."""
     found: dict[str, object] = {"check": None, "files": 0, "added": 0, "removed": 0}
     doubts = [doubt for doubt in candidate.doubts if doubt.is_about_the_job]
+    start, name = ctx.run.start_of(candidate), candidate.name
     if candidate.commit or any(doubt.files for doubt in doubts):
-        work = candidate.commit or contest.start
-        await ctx.move_lane(candidate.name, work)
-        verdict = await verify(ctx, candidate.name, work, doubts=doubts)
+        work = candidate.commit or start
+        if name == MERGED:
+            name = f"fix-{candidate.turns}" if candidate.turns else "lanes"
+        else:
+            await ctx.move_lane(name, work)
+        checking = verify(ctx, name, work, candidate.base, doubts)
+        if is_alone and not (candidate.unfinished or ctx.settings.manual or why_not_reviewed(ctx)):
+            checking = check_while_reviewing(
+                ctx, candidate, (*_inherited(ctx, candidate), *doubts), checking
+            )
+        verdict = await checking
         found["doubts"] = verdict.doubts
-        if verdict.commit != contest.start:
-            found |= {
-                "commit": verdict.commit,
-                "check": verdict.check and verdict.check.status,
-                **(await size(ctx.git, contest.start, verdict.commit))._asdict(),
-            }
-    entered = candidate.model_copy(update=found)
-    event = f"candidate {entered.name}: {entered.status}"
-    await ctx.update(event, lambda run: run.set_candidate(entered))
-    return entered
-
-
-async def continue_candidate(
-    ctx: RunContext, contest: Contest, before: Candidate, instruction: str
-) -> None:
-    """Have a competitor's engine go on from its work so far."""
-    await collect_kept_worktrees(
-        ctx.repo, ctx.run.id, ctx.journal.secrets, release=True, lane=before.name
+        if verdict.commit != start:
+            found |= {"commit": verdict.commit, "check": verdict.check and verdict.check.status}
+            if candidate.name != MERGED:
+                found |= (await size(ctx.git, start, verdict.commit))._asdict()
+    checked = candidate.model_copy(update=found)
+    await ctx.update(
+        f"candidate {checked.name}: {checked.status}", lambda run: run.set_candidate(checked)
     )
-    job = await ctx.steps.job(
-        before.name,
-        "implement",
-        [before.engine],
-        before.commit or contest.start,
-        attempt_prompt(ctx, contest, instruction),
-        variant=[ctx.run.steps],
-        lane=before.name,
-        keep_worktree=True,
-        has_rivals=len(contest.fleet) > 1,
-    )
-    await _amend(ctx, contest, _with_costs_of(before, job), job)
+    return checked
 
 
 async def take_in_edits(ctx: RunContext) -> None:
     """Make what the user has changed in a kept worktree part of that candidate."""
-    run = ctx.run
-    edited = await collect_kept_worktrees(ctx.repo, run.id, ctx.journal.secrets)
-    for candidate in run.candidates:
-        if run.contest and (job := edited.get(candidate.name)):
-            await _amend(ctx, run.contest, candidate, job)
-    await mark_collected(ctx.repo, run.id, edited)
+    edited = await collect_kept_worktrees(ctx.repo, ctx.run.id, ctx.journal.secrets)
+    for candidate in ctx.run.candidates:
+        if job := edited.get(candidate.name):
+            await check_candidate(ctx, _with_edits(ctx, candidate, job))
+    await mark_collected(ctx.repo, ctx.run.id, edited)
 
 
-async def _amend(ctx: RunContext, contest: Contest, candidate: Candidate, job: JobResult) -> None:
+def _with_edits(ctx: RunContext, candidate: Candidate, job: JobResult) -> Candidate:
     # What was left out earlier is not in a later job's worktree, and a redacted file still is.
-    new = candidate_from(candidate.name, job).doubts
+    new = _doubts_of(candidate.name, job)
     earlier = (old for old in candidate.doubts if not any(one.replaces(old) for one in new))
     update = {
-        "commit": None if job.tip == contest.start else job.tip,
+        "commit": None if job.tip == ctx.run.start_of(candidate) else job.tip,
         "ref": job.ref or candidate.ref,
         "amended": True,
         "doubts": (*earlier, *new),
     }
-    await enter(ctx, contest, candidate.model_copy(update=update))
+    return candidate.model_copy(update=update)
 
 
-def _with_costs_of(before: Candidate, job: JobResult) -> Candidate:
-    after = candidate_from(before.name, job)
-    update = {
-        "unfinished": after.unfinished,
-        "degraded": after.degraded and before.degraded,
-        "seconds": round(before.seconds + after.seconds, 1),
-        "tokens": sum_known(before.tokens, after.tokens),
-        "cost_usd": sum_known(before.cost_usd, after.cost_usd),
-    }
-    return before.model_copy(update=update)
+def _doubts_of(name: str, job: JobResult) -> tuple[HoldReason, ...]:
+    whose, ref = (job.name, job.ref) if name == MERGED else ("this candidate", None)
+    left_out = [HoldReason.of_left_out(whose, job.left_out, ref)] if job.left_out else []
+    return (*left_out, *job.doubts)
 
 
-def choose(contest: Contest, winner: Candidate, by: Decider, explanation: str) -> Selection:
+def _inherited(ctx: RunContext, work: Candidate) -> tuple[HoldReason, ...]:
+    return ctx.run.contest.doubts if ctx.run.contest and work.name != MERGED else ()
+
+
+def doubts_about(ctx: RunContext, work: Candidate) -> tuple[HoldReason, ...]:
+    return (*_inherited(ctx, work), *work.all_doubts())
+
+
+def ask_user(run: Run, who: str, question: str) -> RunOutcome:
+    reason = f'{who} asks: {question} Answer with `cyberine tell {run.id} "ANSWER"`.'
+    return RunOutcome("awaiting-decision", reason, question=question)
+
+
+def choose(ctx: RunContext, winner: Candidate, by: Decider, explanation: str) -> Selection:
     assert winner.commit
-    doubts = (*contest.doubts, *winner.all_doubts())
-    return Selection(
-        winner.commit, by, explanation, winner.name, doubts, forced=not winner.eligible
-    )
+    name = None if winner.name == MERGED else winner.name
+    doubts = doubts_about(ctx, winner)
+    return Selection(winner.commit, by, explanation, name, doubts, forced=not winner.eligible)
 
 
 def await_decision(run: Run, why: str) -> RunOutcome:
@@ -186,37 +223,3 @@ async def failed_checks(ctx: RunContext, candidates: Sequence[Candidate]) -> lis
     if failures and len(failures) == len(checks):
         await require_runnable_check(ctx, failures[0])
     return failures
-
-
-def _describe_candidate(candidate: Candidate) -> str:
-    left_out = (doubt.detail for doubt in candidate.doubts if doubt.kind == "left-out")
-    why = "; ".join(filter(None, (candidate.unfinished, *left_out)))
-    return f"{candidate.name}: {candidate.status}" + (f" ({why})" if why else "")
-
-
-async def fail_contest(
-    ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]
-) -> Selection | RunOutcome:
-    run = ctx.run
-    statuses = "; ".join(map(_describe_candidate, candidates))
-    if run.asked:
-        return await_decision(run, f"no candidate is eligible ({statuses})")
-    untouched = not any(one.commit or one.unfinished or one.doubts for one in candidates)
-    if untouched and not contest.escalated_because:
-        return await nothing_changed(ctx)
-    failures = await failed_checks(ctx, candidates)
-    start = (
-        f" The output of {failures[0].name} ends: {one_line(last_lines(failures[0].output, 1))}."
-        if failures and failures[0].output.strip()
-        else ""
-    )
-    start += await describe_check_at_start(ctx, failures)
-    why = "no candidate changed anything" if untouched else f"no candidate is eligible ({statuses})"
-    if contest.escalated_because:
-        why = f"{contest.escalated_because}; after escalation to compete, {why}"
-    advice = f"All work is kept: see `cyberine show {run.id}`."
-    if any(one.unfinished or one.commit for one in candidates):
-        advice += f" `cyberine resume {run.id}` runs the failed agents and checks again."
-    if any(one.commit for one in candidates):
-        advice += f" `cyberine pick {run.id} NAME --force` takes a candidate as it is."
-    return RunOutcome("failed", f"{why}.{start} {advice}")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from pathlib import PurePosixPath
 
 from cyberined.git.commits import commit_tree
@@ -10,11 +11,11 @@ from cyberined.judging.check import require_setup
 from cyberined.landing.conflicts import ConflictError, merge_mediated
 from cyberined.model.names import Oid, lane_name
 from cyberined.model.plan import Chunk
-from cyberined.model.steps import ChunkResult, JobResult, PlanResult
+from cyberined.model.steps import ChunkResult, FollowUp, JobResult, PlanResult
 from cyberined.planning.schedule import Schedule, order
-from cyberined.runs.context import RunContext
+from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.tasks import all_of, task_group
-from cyberined.text import abbreviate_list, escape_controls, one_line
+from cyberined.text import abbreviate_list, escape_controls, last_lines, one_line
 
 
 class ChunkRunner:
@@ -83,8 +84,18 @@ class ChunkRunner:
             job = await self._work(chunk, name, engines, start, message, errors)
             engines = sorted(engines, key=job.engine.__eq__)  # the second try is the next engine's
             require_setup(ctx, job)
+            summary, is_blocked, question = ctx.last_message(job)
+            about = {"engine": job.engine, "doubts": job.doubts, "summary": summary[-1000:]}
+            result = result.model_copy(update=about)
+            if question:
+                return result.model_copy(
+                    update={"question": question, "detail": f"it asks: {question}"}
+                )
+            if is_blocked:
+                failures += 1
+                errors.append(f"{job.engine} is blocked: {one_line(last_lines(summary, 6), 400)}")
+                continue
             commit, left_out = await self._own_part(chunk, job, message)
-            result = result.model_copy(update={"engine": job.engine, "doubts": job.doubts})
             if commit or left_out:
                 kept = {"left_out": left_out, "left_out_ref": job.ref if left_out else None}
                 result = result.model_copy(update=kept)
@@ -112,6 +123,7 @@ class ChunkRunner:
         message: str,
         errors: list[str],
     ) -> JobResult:
+        """Run one try at a chunk. Its agent goes on after a timeout, and once it has its answer."""
         ctx = self._ctx
         prompt = ctx.prompt(
             "chunk",
@@ -121,10 +133,42 @@ class ChunkRunner:
             upstream=[one for one in self._schedule.follows[chunk.id] if self._results[one].commit],
             earlier="\n".join(errors),
         )
-        lane = self._place[chunk.id][0]
-        return await ctx.steps.job(
-            name, "implement", engines, start, prompt, message=message, lane=lane, chunk=chunk
+        run_job = partial(
+            ctx.steps.job,
+            name,
+            "implement",
+            start=start,
+            message=message,
+            lane=self._place[chunk.id][0],
+            chunk=chunk,
         )
+        job = await run_job(engines=engines, prompt=prompt)
+        timeouts = 0
+        while True:
+            question = ctx.last_message(job).question
+            answers = [
+                one.text for one in ctx.run.instructions if question and one.question == question
+            ]
+            if (
+                job.failure
+                and job.failure.kind == "timeout"
+                and job.commit
+                and timeouts < ctx.settings.repairs
+            ):
+                evidence, timeouts = turn_for(name, "timeout").evidence, timeouts + 1
+            elif job.turn - timeouts <= len(ctx.run.instructions) and answers:
+                evidence = turn_for(name, "user", text=answers[-1], question=question).evidence
+            else:
+                return job
+            short = evidence.followed_by(ctx.prompt("ending", in_full=False))
+            job = await run_job(
+                engines=sorted(engines, key=job.engine.__ne__),
+                prompt=prompt.followed_by(evidence),
+                variant=[job.turn + 1],
+                partial=job.commit,
+                turn=job.turn + 1,
+                follow_up=FollowUp(job.engine, job.session, short) if job.session else None,
+            )
 
     async def _own_part(
         self, chunk: Chunk, job: JobResult, message: str

@@ -1,11 +1,13 @@
-"""Compete: attempt, check, cross-verify and judge; or stop at the first clean pass."""
+"""Compete: attempt, check, cross-examine and judge; or stop at the first clean pass."""
 
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cyberined.judging.check import describe_check_at_start
 from cyberined.judging.cross_test import cross_examine
 from cyberined.judging.judge import UnusableJudgementError, ask_judge
+from cyberined.model.run import Run, Turn
 from cyberined.model.selection import (
     Candidate,
     Contest,
@@ -14,10 +16,28 @@ from cyberined.model.selection import (
     rank_by_failures,
     safest_first,
 )
-from cyberined.modes.candidates import attempt, await_decision, choose, fail_contest, race
+from cyberined.modes.candidates import (
+    ask_user,
+    attempt,
+    await_decision,
+    choose,
+    failed_checks,
+    nothing_changed,
+    race,
+)
+from cyberined.modes.repair import repair_of
 from cyberined.prompts import render
 from cyberined.runs.context import RunContext
 from cyberined.system.tasks import task_group
+from cyberined.text import last_lines, one_line
+
+
+def leave_to_user(run: Run, candidates: Sequence[Candidate]) -> RunOutcome:
+    """End the attempts of a manual run."""
+    asker = next((one for one in candidates if one.question), None)
+    if asker and all(one.unfinished for one in candidates):
+        return ask_user(run, asker.name, str(asker.question))
+    return await_decision(run, "all competitors have finished")
 
 
 async def first_passing(ctx: RunContext, contest: Contest) -> list[Candidate]:
@@ -48,41 +68,44 @@ async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
     return tried
 
 
-async def compete(ctx: RunContext, contest: Contest) -> Selection | RunOutcome:
+async def compete(ctx: RunContext, contest: Contest) -> Selection | RunOutcome | Turn:
     await ctx.update("running", lambda run: run.start_contest(contest))
     if ctx.settings.manual:
-        await attempt(ctx, contest)
-        return await_decision(ctx.run, "all competitors have finished")
+        return leave_to_user(ctx.run, await attempt(ctx, contest))
     way = {"all": attempt, "first": first_passing, "ladder": sequential}[ctx.settings.race]
     candidates = await way(ctx, contest)
     clean = [one for one in candidates if one.passes_cleanly]
     if clean and way is not attempt:
-        return choose(contest, clean[0], "check", "it was the first to pass cleanly")
+        return choose(ctx, clean[0], "check", "it was the first to pass cleanly")
     return await judge(ctx, contest, candidates)
 
 
 async def judge(
     ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]
-) -> Selection | RunOutcome:
+) -> Selection | RunOutcome | Turn:
     await ctx.enter("judging")
     # What fails the check is never shown to the judge, and so cannot be named.
-    passing = {candidate.name: candidate for candidate in candidates if candidate.eligible}
+    passing = {
+        candidate.name: candidate
+        for candidate in candidates
+        if candidate.eligible and not candidate.gave_up
+    }
     if not passing:
-        return await fail_contest(ctx, contest, candidates)
+        return await without_a_contender(ctx, contest, candidates)
     if len(passing) == 1:
         return choose(
-            contest, next(iter(passing.values())), "check", "it is the only eligible candidate"
+            ctx, next(iter(passing.values())), "check", "it is the only eligible candidate"
         )
     matrix = await cross_examine(ctx, contest, list(passing.values()))
     eligible = [passing[name] for name in rank_by_failures(matrix)]
     if len(eligible) == 1:
-        return choose(contest, eligible[0], "check", "each rival fails tests that most pass")
+        return choose(ctx, eligible[0], "check", "each rival fails tests that most pass")
     try:
         winner, analysis = await ask_judge(ctx, contest, eligible)
     except UnusableJudgementError as error:
         return await _watchdog(ctx, contest, eligible, str(error))
     explanation = f"the judge chose it from {len(eligible)} eligible candidates"
-    return replace(choose(contest, winner, "judge", explanation), analysis=analysis)
+    return replace(choose(ctx, winner, "judge", explanation), analysis=analysis)
 
 
 async def _watchdog(
@@ -97,5 +120,47 @@ async def _watchdog(
         )
         if check and check.ok:
             explanation = f"{error}, so the watchdog took the first to pass the check again"
-            return choose(contest, candidate, "watchdog", explanation)
+            return choose(ctx, candidate, "watchdog", explanation)
     return await_decision(ctx.run, f"{error}, and no candidate passed the check again")
+
+
+def _describe_candidate(candidate: Candidate) -> str:
+    left_out = (doubt.detail for doubt in candidate.doubts if doubt.kind == "left-out")
+    why = "; ".join(filter(None, (candidate.unfinished, *left_out)))
+    return f"{candidate.name}: {candidate.status}" + (f" ({why})" if why else "")
+
+
+async def without_a_contender(
+    ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]
+) -> Selection | RunOutcome | Turn:
+    """Decide how a contest goes on in which no candidate is good enough."""
+    run = ctx.run
+    if turn := await repair_of(ctx, candidates):
+        return turn
+    if asker := next((one for one in candidates if one.question), None):
+        return ask_user(run, asker.name, str(asker.question))
+    if blocked := next((one for one in candidates if one.eligible), None):
+        return choose(ctx, blocked, "check", "no candidate that passes has finished")
+    statuses = "; ".join(map(_describe_candidate, candidates))
+    if run.asked:
+        return await_decision(run, f"no candidate is eligible ({statuses})")
+    untouched = not any(one.commit or one.unfinished or one.doubts for one in candidates)
+    if untouched and not contest.escalated_because:
+        return await nothing_changed(ctx)
+    failures = await failed_checks(ctx, candidates)
+    start = (
+        f" The output of {failures[0].name} ends: {one_line(last_lines(failures[0].output, 1))}."
+        if failures and failures[0].output.strip()
+        else ""
+    )
+    start += await describe_check_at_start(ctx, failures)
+    why = "no candidate changed anything" if untouched else f"no candidate is eligible ({statuses})"
+    if contest.escalated_because:
+        why = f"{contest.escalated_because}; after escalation to compete, {why}"
+    advice = f"All work is kept: see `cyberine show {run.id}`."
+    if any(one.unfinished or one.commit for one in candidates):
+        advice += f" `cyberine resume {run.id}` checks again, and gives the agents a new turn."
+        advice += f" `cyberine tell {run.id} TEXT` does so with a hint."
+    if any(one.commit for one in candidates):
+        advice += f" `cyberine pick {run.id} NAME --force` takes a candidate as it is."
+    return RunOutcome("failed", f"{why}.{start} {advice}")

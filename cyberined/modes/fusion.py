@@ -4,52 +4,60 @@ from collections.abc import Sequence
 
 from cyberined.judging.cross_test import cross_examine
 from cyberined.judging.judge import entries_for, judgement_variant
+from cyberined.model.run import Turn
 from cyberined.model.selection import SYNTHESIS, Candidate, Contest, RunOutcome, Selection
 from cyberined.modes.candidates import (
     attempt,
     await_decision,
     candidate_from,
+    check_candidate,
     choose,
-    enter,
-    fail_contest,
     failed_checks,
 )
+from cyberined.modes.compete import leave_to_user, without_a_contender
+from cyberined.modes.repair import repair_of
 from cyberined.runs.context import RunContext
 
 
-async def fusion(ctx: RunContext, contest: Contest) -> Selection | RunOutcome:
+async def fusion(ctx: RunContext, contest: Contest) -> Selection | RunOutcome | Turn:
     await ctx.update("running", lambda run: run.start_contest(contest))
     candidates = await attempt(ctx, contest)
     if ctx.settings.manual:
-        return await_decision(ctx.run, "all competitors have finished")
+        return leave_to_user(ctx.run, candidates)
     return await synthesize(ctx, contest, candidates)
 
 
 async def synthesize(
     ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]
-) -> Selection | RunOutcome:
+) -> Selection | RunOutcome | Turn:
     await ctx.enter("judging")
     candidates = [candidate for candidate in candidates if candidate.name != SYNTHESIS]
     sources = [candidate for candidate in candidates if candidate.commit]
-    if not sources:
-        return await fail_contest(ctx, contest, candidates)
-    await failed_checks(ctx, sources)
-
-    await cross_examine(ctx, contest, [source for source in sources if source.eligible])
-    entries = await entries_for(ctx, contest, sources)
-    prompt = ctx.prompt("synthesize", entries=entries)
-    engines = await ctx.engines_for("synthesize", {source.engine for source in sources})
-    given = judgement_variant(ctx, sources)
-    job = await ctx.steps.job(
-        SYNTHESIS, "synthesize", engines, contest.start, prompt, variant=given
-    )
-    synthesis = await enter(ctx, contest, candidate_from(SYNTHESIS, job))
-
-    if synthesis.eligible and job.ok:
-        return choose(contest, synthesis, "synthesizer", f"it draws on {len(sources)} candidates")
-    if synthesis.eligible:
+    if all(source.gave_up for source in sources):
+        return await without_a_contender(ctx, contest, candidates)
+    synthesis = await _synthesis_of(ctx, contest, sources)
+    if synthesis.eligible and not synthesis.unfinished:
+        return choose(ctx, synthesis, "synthesizer", f"it draws on {len(sources)} candidates")
+    if synthesis.eligible and not synthesis.gave_up:
         explanation = "the synthesizer did not finish, so the watchdog took what it had written"
-        return choose(contest, synthesis, "watchdog", explanation)
-    if any(candidate.eligible for candidate in candidates):
-        return await_decision(ctx.run, f"the synthesis is of no use ({synthesis.status})")
-    return await fail_contest(ctx, contest, [*candidates, synthesis])
+        return choose(ctx, synthesis, "watchdog", explanation)
+    if not any(one.eligible and not one.gave_up for one in candidates):
+        return await without_a_contender(ctx, contest, [synthesis, *candidates])
+    if synthesis.commit and (turn := await repair_of(ctx, [synthesis])):
+        return turn
+    return await_decision(ctx.run, f"the synthesis is of no use ({synthesis.status})")
+
+
+async def _synthesis_of(ctx: RunContext, contest: Contest, sources: list[Candidate]) -> Candidate:
+    known = next((one for one in ctx.run.candidates if one.name == SYNTHESIS), None)
+    if known and known.amended:
+        return await check_candidate(ctx, known)
+    await failed_checks(ctx, sources)
+    await cross_examine(ctx, contest, [source for source in sources if source.eligible])
+    prompt = ctx.prompt("synthesize", entries=await entries_for(ctx, contest, sources))
+    engines = await ctx.engines_for("synthesize", {source.engine for source in sources})
+    variant = judgement_variant(ctx, sources)
+    job = await ctx.steps.job(
+        SYNTHESIS, "synthesize", engines, contest.start, prompt, variant=variant
+    )
+    return await check_candidate(ctx, candidate_from(ctx, SYNTHESIS, job), is_alone=True)

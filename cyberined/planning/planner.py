@@ -12,9 +12,10 @@ from cyberined.errors import UsageError
 from cyberined.git.command import Git
 from cyberined.git.diff import GITLINK, blob_sizes, files_matching, list_files, read_file
 from cyberined.judging.check import require_setup
+from cyberined.model.answers import json_object_with
 from cyberined.model.base import FORMAT
 from cyberined.model.names import PLAN_NOTES, Oid
-from cyberined.model.parsing import json_object_with, to_toml, validate
+from cyberined.model.parsing import to_toml, validate
 from cyberined.model.plan import MAX_CHUNKS, Chunk, Plan, plan_schema
 from cyberined.model.steps import JobResult, PlanResult
 from cyberined.planning.schedule import group, order
@@ -167,7 +168,7 @@ async def _ask(ctx: RunContext, planner: str) -> Plan:
     }
     mistake = ""
     for name in ("plan", "plan-again"):
-        prompt = ctx.prompt("plan", plan_schema(limit), mistake=mistake, **values)
+        prompt = ctx.prompt("plan", plan_schema(limit), None, mistake=mistake, **values)
         job = await ctx.steps.job(
             name, "plan", [planner], start, prompt, variant=[planner], max_wait=1
         )

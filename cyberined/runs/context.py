@@ -7,10 +7,12 @@ from typing import Any
 from cyberined.git.command import Git
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
+from cyberined.model.answers import LastMessage, read_last_message
 from cyberined.model.engine import Role
 from cyberined.model.names import LANES, Oid, lane_name
 from cyberined.model.request import Request
-from cyberined.model.run import AdmittedRun, DecidedRun, Run, RunConfig, Stage
+from cyberined.model.run import AdmittedRun, Cause, DecidedRun, Run, RunConfig, Stage, Turn
+from cyberined.model.selection import MERGED
 from cyberined.model.settings import Settings, UserOnlySettings
 from cyberined.model.steps import JobResult, Prompt
 from cyberined.prompts import render
@@ -57,9 +59,36 @@ class RunContext:
     async def enter(self, stage: Stage) -> None:
         await self.update(stage, lambda run: run.enter(stage))
 
-    def prompt(self, name: str, schema: dict[str, Any] | None = None, **values: object) -> Prompt:
-        """Render a prompt about the run's task."""
-        return render(name, schema, task=self.request.task, check=self.settings.check, **values)
+    def prompt(
+        self,
+        name: str,
+        schema: dict[str, Any] | None = None,
+        to: str | None = None,
+        **values: object,
+    ) -> Prompt:
+        """Render a prompt about the run's task, with what the user has told all, or `to`."""
+        return render(
+            name,
+            schema,
+            task=self.request.task,
+            check=self.settings.check,
+            earlier_run=self.config.follows,
+            instructions=[
+                one for one in self.run.instructions if to == MERGED or one.name in (None, to)
+            ],
+            **values,
+        )
+
+    def last_message(self, job: JobResult) -> LastMessage:
+        is_command = self.settings.command_of(job.engine) is not None
+        # The error of a command quotes the end of its output.
+        output = job.failure.detail.partition(": ")[2] if job.failure and is_command else ""
+        return read_last_message(job.answer or output, self.request.task, is_log=is_command)
+
+    async def authors(self) -> set[str]:
+        """Name the engines whose edits are in the run."""
+        jobs = await self.journal.results(JobResult)
+        return {job.engine for job in jobs if job.role == "implement" and job.commit}
 
     async def keep(self, name: str, commit: Oid) -> str:
         """Keep a commit under the run's results, and return its ref."""
@@ -78,3 +107,7 @@ class RunContext:
         own = settings.swarm_fleet if self.run.mode == "swarm" else settings.fleet
         fleet = dict.fromkeys((*own, *settings.fleet, *settings.swarm.fleet))
         return sorted(fleet, key=lambda engine: (engine in broken, engine in authors))
+
+
+def turn_for(name: str, cause: Cause, **evidence: object) -> Turn:
+    return Turn(name=name, cause=cause, evidence=render("turn", None, cause=cause, **evidence))

@@ -14,7 +14,16 @@ from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT, FrozenModel
 from cyberined.model.engine import Usage
 from cyberined.model.names import Oid
-from cyberined.model.run import ACTIVE, AdmittedRun, DecidedRun, LandedRun, Phase, Run, State
+from cyberined.model.run import (
+    ACTIVE,
+    AdmittedRun,
+    DecidedRun,
+    Instruction,
+    LandedRun,
+    Phase,
+    Run,
+    State,
+)
 from cyberined.model.selection import (
     SYNTHESIS,
     Analysis,
@@ -53,6 +62,8 @@ class RunSummary(FrozenModel):
     state: Literal[State, "unreadable"]
     phase: Phase | None = None
     reason: str | None = None
+    question: str | None = None
+    follows: str | None = None
     merge: MergeState | None = None
     winner: str | None = None
     result: Oid | None = None
@@ -93,11 +104,14 @@ class RunReport(RunSummary):
     input_tokens: int | None = None
     output_tokens: int | None = None
     unpriced_jobs: int = 0
+    summary: str | None = None
+    """The last message of the agent whose work it is."""
     base: Oid | None = None
     work: Oid | None = None
     """The furthest that the work came, whether or not it became the result."""
     check: str | None = None
     budget_usd: float | None = None
+    manual: bool = False
     contest: Contest | None = Field(default=None, exclude=True)
     candidates: tuple[Candidate, ...] = ()
     matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
@@ -108,6 +122,8 @@ class RunReport(RunSummary):
     new_tests: NewTests | None = None
     analysis: Analysis | None = None
     review: Review | None = None
+    not_reviewed: str | None = None
+    instructions: tuple[Instruction, ...] = ()
     doubts: tuple[HoldReason, ...] = ()
     notices: tuple[str, ...] = ()
     pull_request: str | None = None
@@ -123,7 +139,7 @@ class RunReport(RunSummary):
         )
 
     def to_json(self) -> dict[str, Any]:
-        of_steps = {"__all__": {"kind", "answer"}}
+        of_steps = {"__all__": {"kind", "answer", "session"}}
         left_out: Any = {"plan": {"kind"}, **dict.fromkeys(("chunks", "jobs", "checks"), of_steps)}
         return self.model_dump(mode="json", exclude=left_out)
 
@@ -172,7 +188,9 @@ def _fields_of(repo: Repository, run: Run) -> dict[str, object]:
     if isinstance(run, AdmittedRun):
         settings = run.config.settings
         fields |= {"target": run.config.target, "base": run.config.base, "check": settings.check}
-        fields["budget_usd"] = settings.limits.budget_usd
+        fields |= {"budget_usd": settings.limits.budget_usd, "manual": settings.manual}
+        fields["summary"] = (run.leader and run.leader.summary) or None
+        fields["follows"] = run.config.follows and run.config.follows.id
     if run.owner != repo.identity:
         return fields
     driver = driver_of(repo, run.id) if run.active or run.waiting_for else None

@@ -21,6 +21,7 @@ from cyberined.model.run import RunConfig
 from cyberined.model.steps import (
     CheckResult,
     CheckSpec,
+    FollowUp,
     JobResult,
     JobSpec,
     MergeResult,
@@ -62,6 +63,9 @@ class Steps:
         prompt: Prompt,
         *,
         variant: Sequence[object] = (),
+        partial: Oid | None = None,
+        turn: int = 1,
+        follow_up: FollowUp | None = None,
         message: str | None = None,
         lane: str | None = None,
         chunk: Chunk | None = None,
@@ -72,7 +76,8 @@ class Steps:
         """Have the first engine do a job, and the others take over if it is unavailable.
 
         `variant` tells apart jobs with the same name, start and prompt, such as a repeat that the
-        user has asked for. `max_wait` is how long the job may wait for a usage limit to end.
+        user has asked for. `partial` is work on top of `start` to go on from. `max_wait` is how
+        long the job may wait for a usage limit to end.
         """
         settings, limits = self._config.settings, self._config.settings.limits
         judges = role in READ_ONLY_ROLES or role == "synthesize"
@@ -80,7 +85,9 @@ class Steps:
             subjects = await latest_subjects(self._git, self._config.base)
             prompt = prompt.followed_by(render("commit_style", subjects=subjects))
 
-        def spec_for(engine: str, key: str, partial: Oid | None) -> JobSpec:
+        def spec_for(engine: str, key: str, taken_over: Oid | None) -> JobSpec:
+            goes_on = follow_up if follow_up and follow_up.engine == engine else None
+            is_takeover = taken_over not in (None, partial)
             return JobSpec(
                 step_id=self._cache.new_id(key),
                 name=name,
@@ -88,8 +95,11 @@ class Steps:
                 engine=engine,
                 command=settings.command_of(engine),
                 start=start,
-                partial=partial,
-                prompt=prompt.followed_by(render("takeover")) if partial else prompt,
+                partial=taken_over or partial,
+                prompt=prompt.followed_by(render("takeover")) if is_takeover else prompt,
+                turn=turn,
+                session=goes_on and goes_on.session,
+                follow_up=goes_on and goes_on.prompt,
                 message=message or from_task(self._request.title, self._request.task),
                 setup=self._setup,
                 timeout=limits.judge_timeout if judges else limits.timeout,
@@ -105,14 +115,14 @@ class Steps:
         in_this_attempt: list[JobResult] = []  # each attempt may call every engine anew
         while not calls or calls[-1].was_unavailable:
             identity = ("job", name, start, len(calls), *variant)
-            key = key_of(*identity, prompt.digest)
+            key = key_of(*identity, prompt.digest, partial)
             # The first release recorded jobs without their prompt's digest.
             record = await self._cache.get(key) or await self._cache.get(key_of(*identity))
             if record and isinstance(record.outcome, JobResult):
                 job = record.outcome
             elif call := _next_call(engines, in_this_attempt, max_wait or limits.reset_timeout):
-                partial = calls[-1].commit if calls and role != "mediate" else None
-                job = await self._run_job(spec_for(call.engine, key, partial), call.not_before)
+                so_far = calls[-1].commit if calls and role != "mediate" else None
+                job = await self._run_job(spec_for(call.engine, key, so_far), call.not_before)
             else:
                 break
             calls.append(job)

@@ -86,7 +86,10 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
     files = await snapshot(
         worktree, slot.private, lease.checked_out, lease.setup_outputs, secrets, staged
     )
-    tree = await without_rewind(slot.repo, lease.checked_out, history, files.tree)
+    # On a further turn, going back to the start discards the agent's own work, as it means to.
+    tree: Oid | None = files.tree
+    if history.fork != job.start:
+        tree = await without_rewind(slot.repo, job.start, history, files.tree)
     commit = None
     if tree and (history.merged or tree != await tree_of(git, job.start)):
         commit = await _commit_work(slot.repo, tree, lease, history, secrets)
@@ -207,7 +210,10 @@ async def _commit_work(
     if (earlier := lease.kept_at or lease.checked_out) != start:
         commit = await repo.store.read_commit(earlier)
         merged = (*commit.parents[1:], *merged)
-        message = message if history.messages else commit.message
+        if not history.messages:
+            message = commit.message
+        elif not (history.rewrites_start or lease.job.chunk or commit.message == lease.message):
+            message = work_message([commit.message, *history.messages], lease.message)
     parents = list(dict.fromkeys([start, *merged]))
     return await commit_tree(repo.git, tree, parents, secrets.redact_text(message))
 

@@ -22,7 +22,10 @@ _HOOK_TOOLS = ("node_modules", ".venv")
 
 
 class HookError(Exception):
-    pass
+    def __init__(self, message: str, *, is_refusal: bool = False) -> None:
+        super().__init__(message)
+        self.is_refusal = is_refusal
+        """The hook ran to its end and objects to the commit, so other work might pass."""
 
 
 class MessageRefusedError(HookError):
@@ -69,7 +72,7 @@ async def run_commit_hooks(
                 return tree, await runner.on_message(message, is_merge=commit.is_merge)
             except HookError as error:
                 errors.append(error)
-    raise MessageRefusedError(str(errors[0]))
+    raise MessageRefusedError(str(errors[0]), is_refusal=errors[0].is_refusal)
 
 
 class _HookRunner(NamedTuple):
@@ -120,7 +123,10 @@ class _HookRunner(NamedTuple):
             return None
         hint = self.workspace.explain_failure(environment.last_output())
         output = last_lines(environment.last_output(), 15) or f"exit {code}"
-        return HookError(f"the {name} hook refused: {output}" + (f"\n{hint[:-1]}" if hint else ""))
+        return HookError(
+            f"the {name} hook refused: {output}" + (f"\n{hint[:-1]}" if hint else ""),
+            is_refusal=code not in (126, 127),
+        )
 
 
 async def merge_with_drivers(

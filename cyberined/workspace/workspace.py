@@ -80,6 +80,7 @@ class LocalEnvironment:
 
     def __post_init__(self) -> None:
         self._first_byte = self.output.size
+        self._stdout_tail = b""
 
     async def execute(
         self,
@@ -98,7 +99,8 @@ class LocalEnvironment:
         )
         # Where no engine reads the output, its last line is the best sign of progress.
         unread = not (on_stdout or on_stderr)
-        stdout, stderr = self._stream(on_stdout, echo=unread), self._stream(on_stderr, echo=unread)
+        stdout = self._stream(on_stdout, echo=unread, is_stdout=True)
+        stderr = self._stream(on_stderr, echo=unread)
         try:
             async with confined as prefix:
                 data = stdin.encode(errors="replace")
@@ -128,6 +130,9 @@ class LocalEnvironment:
     def last_output(self) -> str:
         return self.output.tail(_OUTPUT_KEPT_BYTES, since=self._first_byte)
 
+    def last_stdout(self) -> str:
+        return self._stdout_tail.decode(errors="replace")
+
     def log(self, line: str) -> None:
         self.output.write_line(line)
 
@@ -152,8 +157,12 @@ class LocalEnvironment:
         if "/" not in program and not shutil.which(program, path=path):
             raise EngineError("missing", f"{program} is not installed: it is not on PATH ({path})")
 
-    def _stream(self, on_line: OnLine | None, *, echo: bool) -> LineBuffer:
+    def _stream(self, on_line: OnLine | None, *, echo: bool, is_stdout: bool = False) -> LineBuffer:
         def deliver(piece: bytes) -> None:
+            if is_stdout:
+                # Redacted before it is cut, so that no secret is cut in two.
+                tail = self._stdout_tail + piece[-2 * _OUTPUT_KEPT_BYTES :]
+                self._stdout_tail = self.output.secrets.redact(tail)[-_OUTPUT_KEPT_BYTES:]
             self.output.write(piece)
             if on_line:
                 for line in piece.decode(errors="replace").removesuffix("\n").split("\n"):

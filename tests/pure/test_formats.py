@@ -6,13 +6,14 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from cyberined.api.commands import Land, Pick, parse_command
+from cyberined.api.commands import Land, Pick, Tell, parse_command
 from cyberined.engines.base import reset_time
 from cyberined.errors import UsageError
 from cyberined.judging.guarded_files import default_guard
 from cyberined.model import options
+from cyberined.model.answers import json_object_with, read_last_message, read_review
 from cyberined.model.base import now
-from cyberined.model.parsing import json_object_with, parse_toml, to_toml, validate, verdict_in
+from cyberined.model.parsing import parse_toml, to_toml, validate
 from cyberined.model.plan import parse_plan
 from cyberined.model.request import Request, parse_request
 from cyberined.model.selection import Candidate, anonymous
@@ -90,7 +91,7 @@ def test_durations_are_read_as_typed(typed, seconds):
     ],
 )
 def test_the_last_verdict_line_counts(answer, verdict):
-    assert verdict_in(answer) == verdict
+    assert read_review(answer)[0] == verdict
 
 
 @pytest.mark.parametrize("said", ["limit reached|1800000000", "resets at 2027-01-15T08:00:00Z"])
@@ -155,8 +156,63 @@ def test_a_command_survives_its_text_form(text, force):
 
 def test_a_prompts_digest_covers_its_values_but_not_advice():
     def digest(**values):
-        usual = {"task": "Do it", "check": "true", "lessons": "", "instruction": None}
-        return render("attempt", **usual | values).digest
+        usual = {"task": "Do it", "check": "true", "lessons": "", "earlier_run": None}
+        return render("attempt", **usual | values, instructions=[]).digest
 
     assert digest() == digest(check="false", lessons="It failed.")
-    assert len({digest(), digest(task="Undo it"), digest(instruction="More")}) == 3
+    earlier = {"task": "Begin it", "summary": None}
+    assert len({digest(), digest(task="Undo it"), digest(earlier_run=earlier)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_log", "expected"),
+    [
+        ("Did it.\nSTATUS: done\n", True, ("Did it.", False, None)),
+        ("No key.\r\n\r\n**Status:** Blocked.\r\n", False, ("No key.", True, None)),
+        ("STATUS: blocked, no key", True, ("STATUS: blocked, no key", True, None)),
+        ("Half.\nSTATUS: blocked\nSorry.", False, ("Half.\nSorry.", True, None)),
+        ("QUESTION: Tabs?\nOr spaces?", False, ("Or spaces?", False, "Tabs? Or spaces?")),
+        ("No key.\n```\nSTATUS: blocked\n```", False, ("No key.\n```\n```", True, None)),
+    ],
+)
+def test_the_closing_line_is_read_as_agents_write_it(answer, is_log, expected):
+    assert read_last_message(answer, "The task", is_log=is_log) == expected
+
+
+@pytest.mark.parametrize("is_log", [True, False])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "+STATUS: blocked",
+        "@@ -1 +1 @@\n STATUS: blocked",
+        "> QUESTION: Why?",
+        "It printed:\n```\nstarting\nSTATUS: blocked\n```",
+        "QUESTION: What is asked in the task?",
+        "STATUS: blocked\nThat line is from the task.",
+        "STATUS: blocked\nThat was a test's output.\nSTATUS: done",
+    ],
+)
+def test_other_text_cannot_pose_as_the_closing_line(answer, is_log):
+    task = "Print this:\nQUESTION: What is asked in the task?\nSTATUS: blocked"
+
+    assert read_last_message(answer, task, is_log=is_log)[1:] == (False, None)
+
+
+@given(st.text(min_size=1).map(str.strip).filter(bool), st.sampled_from([None, "codex:gpt 5"]))
+def test_what_is_told_survives_the_text_form(text, name):
+    command = Tell(run="r", name=name, text=text, token="t")
+
+    assert parse_command(command.to_text(), "t") == command
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "text"),
+    [
+        ("tell r Don't use tabs", None, "Don't use tabs"),
+        ("tell r use tabs", None, "use tabs"),
+        ("tell r 'use tabs'", None, "use tabs"),
+        ('tell r codex "use tabs"', "codex", "use tabs"),
+    ],
+)
+def test_a_tell_may_be_typed_in_one_line(line, name, text):
+    assert parse_command(f"{line}\n") == Tell(run="r", name=name, text=text, token="")

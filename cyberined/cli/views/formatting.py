@@ -12,8 +12,17 @@ from cyberined.text import count, escape_controls
 
 _COLOURS = {
     "green": ("completed", "passed", "done", "approve", "merged"),
-    "yellow": ("ready", "awaiting-decision", "empty", "risk", "unchecked", "interrupted", "flaky"),
-    "red": ("failed", "timeout", "not-found", "setup-failed", "degraded", "unreadable"),
+    "yellow": (
+        "ready",
+        "awaiting-decision",
+        "empty",
+        "risk",
+        "blocked",
+        "unchecked",
+        "interrupted",
+        "flaky",
+    ),
+    "red": ("failed", "reject", "timeout", "not-found", "setup-failed", "degraded", "unreadable"),
     "cyan": ("planning", "running", "judging", "working", "checking"),
     "dim": ("queued", "cancelled", "skipped", "waiting", "own"),
 }
@@ -82,6 +91,10 @@ def outcome(run: RunReport) -> str:
 def next_command(run: RunReport, *, driven: bool) -> str:
     if run.active:
         return f"cyberine {'wait' if driven else 'resume'} {run.id}"
+    if run.question:
+        return f'cyberine tell {run.id} "ANSWER"'
+    if any(doubt.kind in ("blocked", "reject") for doubt in run.doubts) and run.held:
+        return f'cyberine tell {run.id} "INSTRUCTION"'
     if run.state == "awaiting-decision":
         if eligible := [one.name for one in run.candidates if one.eligible]:
             return shlex.join(["cyberine", "pick", run.id, eligible[0]])
@@ -96,10 +109,6 @@ def next_command(run: RunReport, *, driven: bool) -> str:
     if run.state == "ready":
         return f"cyberine land {run.id}"
     is_spent = run.budget_usd is not None and (run.cost_usd or 0) >= run.budget_usd
-    # An agent that has finished does not run again, even if it left nothing.
-    left_nothing = run.candidates and not any(c.commit or c.unfinished for c in run.candidates)
-    if run.state == "failed" and left_nothing and not is_spent:
-        return f"cyberine logs {run.id}"
     return f"cyberine resume {run.id}" + (" --budget USD" if is_spent else "")
 
 

@@ -189,6 +189,8 @@ def _facts(run: RunReport) -> Table:
             "cost": spending(run),
             "doubts": "\n".join(doubt.detail for doubt in run.doubts),
             "notices": "\n".join(run.notices),
+            "follows": run.follows,
+            "review": run.not_reviewed and f"none: {run.not_reviewed}",
             "phase": run.phase,
             "waiting for": run.waiting_for,
             "driver": run.driver.suspension if run.driver and run.suspended else None,
@@ -199,6 +201,10 @@ def _facts(run: RunReport) -> Table:
 
 def _opinions(run: RunReport) -> Iterator[_Section]:
     checks = run.checks
+    if run.summary:
+        yield "The agent's last message", _lines([run.summary])
+    if run.instructions:
+        yield "You said", _lines([one.text for one in run.instructions])
     if analysis := run.analysis:
         letters = ", ".join(f"{letter} is {name}" for letter, name in analysis.letters.items())
         topics = analysis.model_dump(exclude={"engine", "letters"})
