@@ -92,15 +92,3 @@ def _resolve_program(argv: tuple[str, ...], checkout: Path | None) -> tuple[str,
     if checkout and "/" in argv[0] and (checkout / program).is_file():
         return (str(checkout / program), *argv[1:])
     return argv
-
-
-AGENT_SETTINGS = (
-    *(
-        "**/CLAUDE.md",
-        "**/CLAUDE.local.md",
-        "**/AGENTS.md",
-        "**/AGENTS.override.md",
-        "**/GEMINI.md",
-    ),
-    *("**/.claude/**", ".mcp.json", ".codex/**", ".gemini/**", ".opencode/**", "opencode.json*"),
-)

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 import pytest
 
 from tests.agents.lab import open_lab
-from tests.agents.model.script import Rule
+from tests.agents.model.script import INPUT_TOKENS, Rule
 from tests.agents.test_gateways_and_clouds import AWS_FILE
 from tests.agents.test_logins_and_settings import log_in
+from tests.agents.test_sessions import copies_in_home
 from tests.project import chunk
 
 APPROVES = Rule(when="You are the last to look", say="VERDICT: approve")
@@ -62,9 +63,56 @@ def test_aider_swarms_to_a_landed_merge(project):
     swarm_of(project, ["aider"])
 
 
+@pytest.mark.parametrize(
+    ("cli", "sandbox"),
+    [("claude", "off"), ("codex", "required"), ("opencode", "required"), ("gemini", "required")],
+)
+def test_a_cli_repairs_asks_and_is_answered_in_one_session(project, cli, sandbox):
+    project.needs_sandbox()
+    project.configure_user(sandbox=sandbox)
+    project.configure(fleet=[cli], check="grep good out.txt || { echo not-yet-$((6 * 7)); false; }")
+    with lab_for(project, cli) as lab:
+        lab.script(
+            APPROVES,
+            Rule(when="Use tabs", earlier_calls=2, run=["echo tabs >> out.txt"]),
+            Rule(
+                when="not-yet-42",
+                earlier_calls=1,
+                run=["echo good >> out.txt"],
+                say="QUESTION: Tabs or spaces?",
+            ),
+            Rule(run=["echo bad | tee out.txt"], say="STATUS: done"),
+        )
+
+        def cyberine(*arguments, code):
+            done = project.execute(*lab.prefix, "cyberine", *arguments, "--json")
+            assert done.returncode == code, done.stderr + project.cli("logs", "r").stdout[-6000:]
+            return json.loads(done.stdout)
+
+        asked = cyberine("run", "Write the files", "--id=r", code=3)
+        run = cyberine("tell", "r", "Use tabs", code=0)
+        *turns, review = lab.requests()
+
+    assert (asked["state"], asked["question"]) == ("awaiting-decision", "Tabs or spaces?")
+    assert (run["merge"], project.read("out.txt")) == ("merged", "bad\ngood\ntabs\n")
+    assert [(job["role"], job["turn"]) for job in run["jobs"]] == [
+        *(("implement", turn) for turn in (1, 2, 3)),
+        ("review", 1),
+    ]
+    # Each turn makes one tool call, and the model is sent those of all earlier turns.
+    assert [len(request.results) for request in turns] == [0, 1, 1, 2, 2, 3]
+    assert ("bad" in turns[2].results[0], "not-yet-42" in turns[2].prompt) == (True, True)
+    assert [request.prompt.count("Write the files") for request in turns[2:]] == [1] * 4
+    assert (APPROVES.when in review.prompt, review.results) == (True, [])
+    usages = [job["usage"] for job in run["jobs"][:3]]
+    assert (usages[0]["input_tokens"], usages) == (2 * INPUT_TOKENS, usages[:1] * 3)
+    assert copies_in_home(project, "Write the files") == []
+
+
 def test_autopilot_finds_three_clis_and_lands_their_fusion(project):
     with lab_for(project, "claude", "codex", "opencode") as lab:
         lab.script(
+            APPROVES,
             Rule(when="## Candidate C", write={"out.txt": "blend\n"}, say="Done."),
             *(
                 Rule(client=name, run=[f"echo {name} > out.txt"], say="Done.")
@@ -72,7 +120,7 @@ def test_autopilot_finds_three_clis_and_lands_their_fusion(project):
             ),
         )
         run = run_in(lab, project, "--autopilot", "--check=test -s out.txt")
-        synthesis = lab.requests()[-1].prompt
+        synthesis = lab.requests()[-2].prompt  # the last is the review
 
     assert [one["name"] for one in run["candidates"]] == [
         "claude",
@@ -86,7 +134,7 @@ def test_autopilot_finds_three_clis_and_lands_their_fusion(project):
 
 def test_autopilot_with_one_cli_takes_three_of_its_models(project):
     with lab_for(project, "claude") as lab:
-        lab.script(Rule(write={"out.txt": "x\n"}, say="Done."))
+        lab.script(APPROVES, Rule(write={"out.txt": "x\n"}, say="Done."))
         run = run_in(lab, project, "--autopilot")
 
     assert [one["name"] for one in run["candidates"]][:3] == [

@@ -86,7 +86,8 @@ def test_an_engine_goes_to_the_worker_with_its_key_which_stays_there(project, cl
     secret = "sk-only-on-w2-0123456789"
     spends = call("write", path="x.txt", content="half"), call("run", command="sleep 600")
     writes = call("write", path="x.txt", content="whole")
-    with ChatServer(calls(*spends, usage={"cost": 2.0}), calls(writes), says("done")) as server:
+    replies = calls(*spends, usage={"cost": 2.0}), calls(writes), says("done")
+    with ChatServer(*replies, says("VERDICT: approve")) as server:
         provider = {"local": {"base_url": server.url, "api_key_env": "LOCAL_KEY"}}
         without = cluster.worker("w1", providers=provider)
         cluster.worker("w2", providers=provider, env={"LOCAL_KEY": secret}).ready()
@@ -105,7 +106,7 @@ def test_an_engine_goes_to_the_worker_with_its_key_which_stays_there(project, cl
 
 
 def test_with_no_fleet_set_it_is_what_the_workers_are_logged_in_to(project, cluster):
-    done = '{"type":"result","subtype":"success","is_error":false,"result":"ok"}'
+    done = '{"type":"result","subtype":"success","is_error":false,"result":"VERDICT: approve"}'
     claude = f"""#!/bin/sh
 case "$*" in
 *auth*) echo '{{"loggedIn": true}}' ;;
