@@ -33,9 +33,17 @@ def pytest_sessionfinish(session):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
+@pytest.fixture(scope="session", autouse=True)
+def bubblewrap_on_path(tmp_path_factory):
+    """The one that .ci/run installs lies beside a git that most tests must not use."""
+    if path := tool("bwrap"):
+        (directory := tmp_path_factory.mktemp("bwrap")).joinpath("bwrap").symlink_to(path)
+        os.environ["PATH"] += f"{os.pathsep}{directory}"
+
+
 @pytest.fixture(scope="session")
 def programs(tmp_path_factory):
-    """A folder for PATH with this machine's programs, but none of its agents."""
+    """A directory for PATH with this machine's programs, but none of its agents."""
     directory = tmp_path_factory.mktemp("bin")
     found = {}
     for place in ("/bin", "/usr/bin", *reversed(os.environ["PATH"].split(os.pathsep))):

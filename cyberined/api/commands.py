@@ -15,7 +15,6 @@ from pydantic import BeforeValidator, Field, StringConstraints
 
 from cyberined.api.submit import draft
 from cyberined.config.files import read_user_settings
-from cyberined.engines.api.client import Dollars
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.snapshot import missing_files
 from cyberined.landing.land import revert
@@ -37,7 +36,7 @@ from cyberined.model.run import (
     RunConfig,
 )
 from cyberined.model.selection import SYNTHESIS, Candidate, Take
-from cyberined.model.settings import Settings, lower_case
+from cyberined.model.settings import BudgetUsd, Settings, lower_case
 from cyberined.model.steps import key_of
 from cyberined.modes.candidates import choose, take_in_edits
 from cyberined.runs.context import RunContext, turn_for
@@ -95,7 +94,7 @@ class Resume(Command):
     claims = True
 
     check: str | None = None
-    budget: Dollars | None = None
+    budget: BudgetUsd | None = None
 
     async def execute(self, journal: Journal) -> None:
         async with _lock_unless_finished_by_another(journal) as taken:

@@ -73,7 +73,7 @@ GroupBy = Annotated[Literal["auto", "files", "deps", "both"], BeforeValidator(lo
 EngineName = Annotated[str, AfterValidator(_engine)]
 Fleet = Annotated[tuple[EngineName, ...], BeforeValidator(_comma_separated)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(seconds_in)]
-Dollars = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_dollars)]
+BudgetUsd = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_dollars)]
 ShellLine = Annotated[str | None, AfterValidator(_shell_line)]
 TableName = Annotated[str, BeforeValidator(lower_case)]
 
@@ -108,7 +108,7 @@ class Limits(FrozenModel):
     judge_timeout: Seconds = 15 * 60
     check_timeout: Seconds = 20 * 60
     reset_timeout: Seconds = 6 * 3600
-    budget_usd: Dollars | None = None
+    budget_usd: BudgetUsd | None = None
 
 
 class CommandEngineSettings(FrozenModel):

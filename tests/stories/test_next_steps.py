@@ -114,7 +114,7 @@ def without_a_target(project):
     project.git("branch", "-m", "main")
 
 
-@scene("all competitors have settled")
+@scene("all competitors have finished")
 def undecided(project):
     project.run("--manual", code=3)
     yield
