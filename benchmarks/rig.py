@@ -86,8 +86,8 @@ class Rig:
             return {}
         return dict(json.loads(blob.read_raw()))
 
-    def wait_for(self, name: str) -> dict[str, Any]:
-        until(lambda: self.state(name).get("state") in _FINISHED_OR_WAITING, pause=0.01)
+    def wait_for(self, name: str, pause: float = 0.01) -> dict[str, Any]:
+        until(lambda: self.state(name).get("state") in _FINISHED_OR_WAITING, pause)
         return self.state(name)
 
     def landing_time(self, *trailers: str) -> float:

@@ -107,7 +107,9 @@ def landing_together() -> Iterator[Row]:
                 'test -e moved || exit 0; echo >> "$HOME/marks/checks"; sleep 2; '
                 + f"test ! -e {bad}.txt"
             )
-            bench.configure('echo 1 > "$CYBERINE_RUN.txt"', top='land = "never"', check=check)
+            bench.configure(
+                'echo 1 > "$CYBERINE_RUN.txt"', top='land = "never"\nrepairs = 0', check=check
+            )
             with bench.daemon():
                 requests = [bench.request() for _ in range(20)]
                 bench.run("git", "push", "-q", ".", *(refspec for _, refspec in requests))

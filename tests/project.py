@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -281,3 +282,10 @@ class Project:
         ):
             pytest.skip("bubblewrap does not work here")
         self.configure_user(sandbox="required")
+
+    def needs_recent_git(self):
+        git = need("git")
+        version = tuple(map(int, re.findall(r"\d+", self.execute(git, "version").stdout)[:2]))
+        if version < (2, 45):
+            pytest.skip("reftable needs git 2.45")
+        self.add_program("git", f'#!/bin/sh\nexec "{git}" "$@"\n')

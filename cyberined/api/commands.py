@@ -59,6 +59,15 @@ class Command(FrozenModel):
     run: str
     """The run's id, or any unique start of it."""
 
+    @classmethod
+    def verb(cls) -> str:
+        return cls.__name__.lower()
+
+    @classmethod
+    def of(cls, **fields: object) -> Self:
+        """Make a command of the user's words, or raise `UsageError`."""
+        return validate(cls, fields, cls.verb())
+
     async def subject(self, journal: Journal) -> Journal:
         """Return the run to execute it on, given the run that it names."""
         return journal
@@ -68,7 +77,7 @@ class Command(FrozenModel):
         raise NotImplementedError
 
     def to_text(self) -> str:
-        words = [type(self).__name__.lower()]
+        words = [self.verb()]
         for name, value in self.model_dump(exclude_defaults=True).items():
             if type(self).model_fields[name].is_required():
                 words.append(fold(value))
@@ -334,7 +343,7 @@ class Tell(Command):
         return run.leader
 
 
-COMMANDS = {kind.__name__.lower(): kind for kind in Command.__subclasses__()}
+COMMANDS = {kind.verb(): kind for kind in Command.__subclasses__()}
 
 
 def parse_command(message: str, token: str = "") -> Command:
@@ -352,7 +361,7 @@ def parse_command(message: str, token: str = "") -> Command:
         raise UsageError("that is no command", hint=f"Valid commands: {forms}.") from None
     options = (word[2:].partition("=") for word in words if word.startswith("--"))
     fields |= {option: unfold(value) if has_one else True for option, has_one, value in options}
-    return validate(kind, fields, name)
+    return kind.of(**fields)
 
 
 def _usage(kind: type[Command]) -> str:
@@ -360,7 +369,7 @@ def _usage(kind: type[Command]) -> str:
         return "tell ID [NAME] TEXT"
     fields = list(kind.model_fields.items())[1:]
     words = (name.upper() if field.is_required() else f"[--{name}]" for name, field in fields)
-    return " ".join([kind.__name__.lower(), "ID", *words])
+    return " ".join([kind.verb(), "ID", *words])
 
 
 @asynccontextmanager

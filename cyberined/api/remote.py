@@ -221,7 +221,7 @@ async def send(remote: Remote, journal: Journal, command: Command) -> Journal:
         elif (await journal.refresh()).active and not isinstance(command, Cancel):
             last_progress = max(last_progress, time.monotonic() - _age(journal) + _SILENCE_SECONDS)
         if time.monotonic() - last_progress > _DAEMON_ANSWERS_SECONDS:
-            raise no_daemon(remote, f"`{command.to_text().split()[0]}`")
+            raise no_daemon(remote, f"`{command.verb()}`")
         await asyncio.sleep(_POLL_SECONDS)
     await remote.transport.fetch(f"+{REPLIES}{name}:{REPLIES}{name}")
     reply = await repo.refs(REPLIES + name)

@@ -243,17 +243,19 @@ async def pick(
     as_json: AsJson = False,
 ) -> int:
     """Choose a candidate yourself, and go on to the landing."""
-    return await foreground.execute(cyberined.Pick, as_json, run=run, name=name, force=force)
+    return await foreground.execute(
+        cyberined.Pick.of(run=run, name=name, force=force), as_json=as_json
+    )
 
 
 async def judge(run: Id, as_json: AsJson = False) -> int:
     """Have the judge choose, and go on to the landing."""
-    return await foreground.execute(cyberined.Judge, as_json, run=run)
+    return await foreground.execute(cyberined.Judge.of(run=run), as_json=as_json)
 
 
 async def synthesize(run: Id, as_json: AsJson = False) -> int:
     """Have the candidates blended, and go on to the landing."""
-    return await foreground.execute(cyberined.Synthesize, as_json, run=run)
+    return await foreground.execute(cyberined.Synthesize.of(run=run), as_json=as_json)
 
 
 async def tell(
@@ -267,7 +269,9 @@ async def tell(
     if len(words) > 2:
         raise UsageError("the text is more than one argument", hint="Put it in quotes.")
     name = words[0] if words[1:] else None
-    return await foreground.execute(cyberined.Tell, as_json, run=run, name=name, text=words[-1])
+    return await foreground.execute(
+        cyberined.Tell.of(run=run, name=name, text=words[-1]), as_json=as_json
+    )
 
 
 async def land(
@@ -288,7 +292,7 @@ async def land(
     """Merge a result with its target, check the merge, and land it."""
     text = "\n\n".join(message) if message else None
     return await foreground.execute(
-        cyberined.Land, as_json, run=run, force=force, take=take, message=text
+        cyberined.Land.of(run=run, force=force, take=take, message=text), as_json=as_json
     )
 
 
@@ -307,12 +311,12 @@ async def undo(
     as_json: AsJson = False,
 ) -> None:
     """Revert a landing with a new commit."""
-    await foreground.execute(cyberined.Undo, as_json, run=run, force=force)
+    await foreground.execute(cyberined.Undo.of(run=run, force=force), as_json=as_json)
 
 
 async def cancel(run: Id, as_json: AsJson = False) -> None:
     """Stop a run and its agents. All work so far is kept."""
-    await foreground.execute(cyberined.Cancel, as_json, run=run)
+    await foreground.execute(cyberined.Cancel.of(run=run), as_json=as_json)
 
 
 async def resume(
@@ -323,7 +327,9 @@ async def resume(
 ) -> int:
     """Go on with an interrupted run, or try a failed step again."""
     check = options.from_variables(os.environ).get(options.CHECK) if check is None else check
-    return await foreground.execute(cyberined.Resume, as_json, run=run, check=check, budget=budget)
+    return await foreground.execute(
+        cyberined.Resume.of(run=run, check=check, budget=budget), as_json=as_json
+    )
 
 
 async def repair() -> None:

@@ -21,7 +21,7 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import editor_of
 from cyberined.git.repository import Repository
 from cyberined.model.options import TASK_VARIABLE, Option
-from cyberined.model.parsing import decode, validate
+from cyberined.model.parsing import decode
 from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
 from cyberined.system.process import run_interactively
 from cyberined.text import last_lines
@@ -60,16 +60,15 @@ async def submit(
     print_result(as_json, report.to_json(), report.id)
 
 
-async def execute(kind: "type[Command]", as_json: bool, **fields: object) -> int:
-    command = validate(kind, fields, kind.__name__.lower())
-    client = await Client.open()
+async def execute(command: "Command", *, as_json: bool, client: Client | None = None) -> int:
+    client = client or await Client.open()
     await client.fetch_if_unknown(command.run)
     before = await client.get(command.run)
     is_local = before.driven is not None or before.created is None
     since = await client.latest_event(before.id) if before.created else None
     work = partial(client.execute, command)
     return await _follow(
-        client, work, since, drives=is_local, as_json=as_json, is_tell="text" in fields
+        client, work, since, drives=is_local, as_json=as_json, is_tell=command.verb() == "tell"
     )
 
 

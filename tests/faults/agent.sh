@@ -4,28 +4,32 @@ set -e
 engine=$1 number=${CYBERINE_RUN#r}
 cat >/dev/null
 token=$(mktemp -u call-XXXXXXXXXX)
-start=$(git rev-parse HEAD)
+start=$(git rev-parse HEAD) turn=$CYBERINE_TURN
 
-tell() {
-    echo "$1 $token $CYBERINE_RUN $CYBERINE_ROLE $engine:$CYBERINE_CHUNK:$start" >>"$DESK/ledger"
+log() {
+    echo "$1 $token $CYBERINE_RUN $CYBERINE_ROLE $engine:$CYBERINE_CHUNK:$start:$turn" >>"$DESK/ledger"
 }
 
 edit() {
-    folder=work/$CYBERINE_RUN/${CYBERINE_CHUNK:-whole}
-    mkdir -p "$folder"
+    directory=work/$CYBERINE_RUN/${CYBERINE_CHUNK:-whole}
+    mkdir -p "$directory"
     if [ "${CYBERINE_CHUNK:-x}" = x ]; then
         # Runs 3 and 4 of every five want the same port, so each passes the check only alone.
-        echo $((number % 5 == 4 ? number - 1 : number)) >"$folder/port"
+        echo $((number % 5 == 4 ? number - 1 : number)) >"$directory/port"
     fi
-    if [ "$engine" = careless ]; then echo BROKEN >"$folder/flaw"; fi
-    if [ -z "$CYBERINE_CHUNK" ]; then echo "$CYBERINE_RUN" >>"common/$((number % 2)).txt"; fi
-    echo "$token began" >"$folder/first"
-    tell began
+    rm -f "$directory/flaw"
+    # In every fourth run all first turns are flawed, so that one must be repaired.
+    if [ "$turn" = 1 ] && { [ "$engine" = careless ] || [ $((number % 4)) = 0 ]; }; then
+        echo BROKEN >"$directory/flaw"
+    fi
+    if [ -z "$CYBERINE_CHUNK" ] && [ "$turn" = 1 ]; then echo "$CYBERINE_RUN" >>"common/$((number % 2)).txt"; fi
+    echo "$token began" >"$directory/first"
+    log began
     sleep 600 >/dev/null 2>&1 &
     sleep 0.2
-    for part in 1 2 3 4 5 6 7 8; do echo "$engine $part" >"$folder/$part"; done
-    echo "$token finished" >"$folder/last"
-    tell finished
+    for part in 1 2 3 4 5 6 7 8; do echo "$engine $part" >"$directory/$part"; done
+    echo "$token finished" >"$directory/last"
+    log finished
 }
 
 chunk() {
@@ -33,10 +37,18 @@ chunk() {
         "$1" "$CYBERINE_RUN" "$1" "$2"
 }
 
-tell called
+log called
 echo "$token"
 case $CYBERINE_ROLE in
-implement | synthesize) edit ;;
+implement | synthesize)
+    # In every seventh run the agents ask, and work only once they have the answer.
+    if [ $((number % 7)) = 1 ] && ! grep -q "The answer" "$CYBERINE_PROMPT_FILE"; then
+        echo "QUESTION: Which?"
+    else
+        edit
+    fi
+    ;;
+fix) rm -f "work/$CYBERINE_RUN"/*/flaw ;;
 plan) echo "{\"chunks\": [$(chunk x), $(chunk y), $(chunk z '"x"')]}" ;;
 judge) echo '{"winner": "A", "consensus": "c", "disagreement": "d", "unique": "u", "blind_spots": "b"}' ;;
 review) echo "VERDICT: approve" ;;

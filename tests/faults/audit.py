@@ -12,6 +12,7 @@ def audit(scene, user, runs):
         "lost result": _lost_results(scene, runs),
         "lost edits": _lost_edits(scene, runs),
         "job run again": _repeated_jobs(scene, runs),
+        "answer taken twice": _repeated_answers(scene, runs),
         "double landing": _double_landings(scene),
         "unchecked tree": _unchecked_trees(scene, user),
         "user's work changed": _changes_to_the_users_work(scene, user),
@@ -85,6 +86,14 @@ def _repeated_jobs(scene, runs):
             yield f"{call.run} called {call.job} after it had finished"
         if call.token in finished_calls and call.role == "implement":
             finished_jobs.add((call.run, call.job))
+
+
+def _repeated_answers(scene, runs):
+    for run in runs:
+        if any(one["question"] is None for one in scene.state(run).get("instructions", ())):
+            yield f"{run} was told the answer when it had no question"
+    claims = (ref.rpartition("/")[2] for ref in scene.refs("refs/cyberine/claims"))
+    yield from (f"an answer started the run {run}" for run in claims if run not in runs)
 
 
 def _double_landings(scene):

@@ -1,8 +1,8 @@
-"""Keeping two daemons and a few runs going, with the commands that a person would use."""
+"""Keeping two daemons and a few runs going, with the commands that a user would use."""
 
 from collections import Counter
 
-from cyberined.model.names import REQUESTS
+from cyberined.model.names import COMMANDS, REQUESTS
 from cyberined.model.run import ACTIVE
 from tests.faults.scene import rival_of, squashes
 
@@ -73,14 +73,29 @@ class Dispatcher:
             self._ask("cancel", run)
         elif record["waits_for_checkout"]:
             self._user.make_way(run)  # the daemons do the rest
+        elif record["question"]:
+            self._answer(run)
         elif state == "awaiting-decision":
             self._ask("synthesize" if record["mode"] == "fusion" else "judge", run)
         elif state not in ACTIVE:
-            self._ask("land" if state == "ready" else "resume", run)
+            is_done = state == "ready" and all(one["kind"] != "blocked" for one in record["doubts"])
+            self._ask("land" if is_done else "resume", run)
 
     def _has_lost(self, run):
         return (rival := rival_of(run)) and self._scene.state(rival)["state"] == "completed"
 
-    def _ask(self, command, run):
+    def _answer(self, run):
+        """Push the answer for the daemons, or type it."""
+        if self._scene.refs(COMMANDS + run):
+            return
+        if self._random.random() < 0.5:
+            self._ask("tell", run, "The answer")
+            return
+        scene = self._scene
+        command = scene.git("commit-tree", "-m", f"tell {run} The answer", "HEAD^{tree}")
+        if not scene.execute("git", "push", ".", f"{command}:{COMMANDS}{run}").returncode:
+            self.interventions["pushed tell"] += 1
+
+    def _ask(self, command, run, *arguments):
         self.interventions[command] += 1
-        self._commands[run] = self._scene.spawn("cyberine", command, run)
+        self._commands[run] = self._scene.spawn("cyberine", command, run, *arguments)

@@ -30,6 +30,7 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files"):
     finally:
         scene.end_processes()
     runs = dispatcher.modes
+    jobs = [job for run in runs for job in jobs_of(scene, run)]
     figures = {
         "seconds": round(time.monotonic() - began),
         "kills": killer.kills.total(),
@@ -37,7 +38,10 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files"):
         "files truncated": dict(killer.truncations.most_common()),
         "runs": dict(Counter(runs.values())),
         "endings": dict(Counter(scene.state(run)["state"] for run in runs)),
-        "jobs recorded": sum(len(jobs_of(scene, run)) for run in runs),
+        "jobs recorded": len(jobs),
+        "further turns": sum(
+            job["outcome"]["turn"] > 1 or job["outcome"]["role"] == "fix" for job in jobs
+        ),
         "landings": len(scene.landings()),
         "squashes": sum(map(squashes, scene.landings())),
         "moves of the target": len(moves(scene, user)),

@@ -186,11 +186,15 @@ def test_the_man_page_is_up_to_date():
 
 
 def test_the_demo_lands_a_run_in_each_mode(blank):
-    shown = blank.cli("demo").stdout
+    done = blank.cli("demo")
+    shown = done.stdout
 
     assert "scripted stand-ins" in shown
-    assert re.findall(r"Merge branch 'cyberine/(\w+)'", shown) == ["fusion", "compete", "swarm"]
-    assert shown.count('state = "completed"') == 3
+    landed = re.findall(r"Merge branch 'cyberine/(\w+)'", shown)
+    assert landed == ["loop", "fusion", "compete", "swarm"]
+    assert shown.count('state = "completed"') == 4
+    assert "steady asks: Should a word" in shown
+    assert "steady gets a further turn: it fails the check" in done.stderr
 
 
 def test_a_wheel_works_outside_the_checkout(project):

@@ -1,19 +1,6 @@
-import os
-import re
-from pathlib import Path
-
 import pytest
 
-from tests.project import chunk, need
-
-
-def use_a_recent_git(project):
-    git = Path(need("git"))
-    version = tuple(map(int, re.findall(r"\d+", project.execute(git, "version").stdout)[:2]))
-    if version < (2, 45):
-        pytest.skip("reftable needs git 2.45")
-    project.write({"git": f'#!/bin/sh\nexec "{git}" "$@"\n'}, project.root / "recent")
-    project.env["PATH"] = f"{project.root / 'recent'}{os.pathsep}{project.env['PATH']}"
+from tests.project import chunk
 
 
 @pytest.fixture
@@ -43,7 +30,7 @@ def test_it_works_in_any_kind_of_clone(origin, how):
 
 @pytest.mark.parametrize("how", ["--object-format=sha256", "--ref-format=reftable"])
 def test_it_works_where_only_git_itself_can_read(blank, how):
-    use_a_recent_git(blank)
+    blank.needs_recent_git()
     blank.git("init", "-q", "--initial-branch=main", how)
     blank.engine("a", 'echo 1 > "$CYBERINE_CHUNK.txt"; git add . && git commit -qm x')
     blank.configure(fleet=["a"], check="test -e x.txt -a -e y.txt")

@@ -58,7 +58,8 @@ def store(repo, kind):
 @pytest.fixture
 def gits(project, repo, monkeypatch):
     """Return a function that lists the gits that cyberine has started since its last call."""
-    real, log = shutil.which("git"), project.desk / "gits"
+    project.needs_recent_git()
+    real, log = shutil.which("git", path=project.env["PATH"]), project.desk / "gits"
     project.write(
         {"git": f'#!/bin/sh\necho "$*" >>"{log}"\nexec "{real}" "$@"\n'}, project.root / "shim"
     )
@@ -151,8 +152,7 @@ def test_deleting_refs_while_git_packs_them_loses_none_of_the_users(project, rep
 @pytest.mark.parametrize("form", ["--object-format=sha256", "--ref-format=reftable"])
 def test_polling_an_unchanged_ref_starts_no_git_and_misses_no_change(project, gits, form):
     shutil.rmtree(project.path / ".git")
-    if project.execute("git", "init", "--quiet", "--initial-branch=main", form).returncode:
-        pytest.skip(f"this git has no {form}")
+    project.git("init", "--quiet", "--initial-branch=main", form)
     one, two = project.commit({"a": "1"}), project.commit({"a": "2"})
     store = CliStore((repo := Repository(project.path / ".git", project.path)).git, repo.git_dir)
 

@@ -4,12 +4,14 @@ import os
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 import tomlkit
 
 from cyberined.api.client import Client
+from cyberined.api.commands import Tell
 from cyberined.cli.demo.scripted_agent import sample, write_files
-from cyberined.cli.foreground import watch
+from cyberined.cli.foreground import execute, watch
 from cyberined.cli.output import print_out
 from cyberined.git.command import Git
 from cyberined.git.commits import CYBERINE
@@ -41,7 +43,7 @@ async def run_demo(mode: str | None, fleet: str | None) -> int:
             )
             print_out("The daemon, the worktrees, the check and the landing are real.")
         print_out(f"The sample repository is {directory}")
-        codes = [await _scene(client, name, scenes[name]["task"]) for name in modes]
+        codes = [await _scene(client, name, scenes[name]) for name in modes]
     await _show(repo.git, "log", "--graph", "--oneline", "--no-notes", "main")
     return max(codes)
 
@@ -58,7 +60,7 @@ async def _sample_repository(directory: Path, fleet: str | None) -> Repository:
         stand_in = module_command("cyberined.cli.demo.scripted_agent")
         settings |= {
             "fleet": _STAND_INS,
-            "roles": {"plan": _STAND_INS[0]},
+            "roles": {"plan": _STAND_INS[0], "review": _STAND_INS[2]},
             "engines": {name: {"command": [*stand_in, name]} for name in _STAND_INS},
         }
     write_files(directory, sample()["files"] | {SETTINGS_FILE: tomlkit.dumps(settings)})
@@ -71,15 +73,21 @@ async def _sample_repository(directory: Path, fleet: str | None) -> Repository:
     return repo
 
 
-async def _scene(client: Client, mode: str, task: str) -> int:
-    repo = client.repo
-    print_out(f"\n== {mode}: {task}\n")
-    message = ("-m", task, "-m", f"{options.MODE.trailer}: {mode}")
-    request = await repo.git.text("commit-tree", "-p", "HEAD", *message, "HEAD^{tree}")
-    await _show(repo.git, "push", "--quiet", ".", f"{request[:12]}:{REQUESTS}{mode}")
+async def _scene(client: Client, name: str, scene: dict[str, Any]) -> int:
+    git, answer = client.repo.git, scene.get("answer")
+    print_out(f"\n== {'a question and a repair' if answer else name}: {scene['task']}\n")
+    trailer = (
+        f"{options.FLEET.trailer}: {_STAND_INS[1]}" if answer else f"{options.MODE.trailer}: {name}"
+    )
+    message = ("-m", scene["task"], "-m", trailer)
+    request = await git.text("commit-tree", "-p", "HEAD", *message, "HEAD^{tree}")
+    await _show(git, "push", "--quiet", ".", f"{request[:12]}:{REQUESTS}{name}")
     await client.ensure_daemon()
-    code = await watch(client, mode, as_json=False, from_the_start=True)
-    await _show(repo.git, "notes", f"--ref={VERDICT_NOTES}", "show", request[:12])
+    code = await watch(client, name, as_json=False, from_the_start=True)
+    if answer:
+        print_out(f"\n$ cyberine {shlex.join(['tell', name, answer])}")
+        code = await execute(Tell(run=name, text=answer), client=client, as_json=False)
+    await _show(git, "notes", f"--ref={VERDICT_NOTES}", "show", request[:12])
     return code
 
 

@@ -38,11 +38,15 @@ def _play(name: str, role: str, prompt: str) -> str:
         winner = next(text[0] for text in candidates if scene["judge_looks_for"] in text)
         return json.dumps({**scene["judgement"], "winner": winner})
     part = os.environ.get("CYBERINE_CHUNK") or ("synthesis" if role == "synthesize" else name)
+    if "question" in scene:
+        part = f"turn-{os.environ['CYBERINE_TURN']}"
+        if part == "turn-1":
+            return f"QUESTION: {scene['question']}"
     for path, text in scene["edits"][part].items():
-        print(f"write {path}", flush=True)
+        print(f"write {path}", file=sys.stderr, flush=True)
         time.sleep(_THINKING_SECONDS)
         write_files(Path(), {path: text})
-    return "done"
+    return f"I wrote {' and '.join(scene['edits'][part])}.\nSTATUS: done"
 
 
 if __name__ == "__main__":
