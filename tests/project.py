@@ -17,6 +17,8 @@ import psutil
 import pytest
 import tomlkit
 
+from tests.forked import run_cyberine
+
 ROOT = Path(__file__).parents[1]
 NODE_TOOLS = ROOT / "tests/tools/node_modules"
 APPROVE = "echo VERDICT: approve"
@@ -66,6 +68,9 @@ def picks(word):
 
 
 class Project:
+    starts_afresh = False
+    """Whether `cli` starts the installed program, and does not fork."""
+
     def __init__(self, root, programs):
         self.root, self.home = root, root / "home"
         self.path = root / "my repo"
@@ -156,8 +161,12 @@ class Project:
         assert done.returncode == 0, done.stderr
         return done.stdout.removesuffix("\n")
 
-    def cli(self, *args, code=0, **how):
-        done = self.execute("cyberine", *args, **how)
+    def cli(self, *args, code=0, cwd=None, env=None, stdin=""):
+        env = self.env | (env or {})
+        if self.starts_afresh or any(name.startswith("PYTHON") for name in env):
+            done = self.execute("cyberine", *args, cwd=cwd, env=env, stdin=stdin)
+        else:
+            done = run_cyberine(args, cwd or self.path, env, stdin, timeout=200)
         assert "Traceback" not in done.stderr, done.stderr
         assert code is None or done.returncode == code, done.stdout + done.stderr
         return done

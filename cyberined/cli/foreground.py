@@ -147,7 +147,11 @@ def _print_told(report: RunReport, *, as_json: bool) -> int:
 
 def _print_summary(summary: str | None) -> None:
     if summary:
-        print_err(textwrap.indent(last_lines(summary, _SUMMARY_LINES), "> ", lambda _: True))
+        lines = last_lines(summary, _SUMMARY_LINES).split("\n")
+        if sys.stderr.isatty():
+            width = shutil.get_terminal_size().columns - 2
+            lines = [part for line in lines for part in textwrap.wrap(line, width) or [""]]
+        print_err("\n".join(f"> {line}" for line in lines))
 
 
 def _print_outcome(report: RunReport, *, as_json: bool) -> None:

@@ -1,29 +1,18 @@
 """Looking up an engine by its name."""
 
 from collections.abc import Collection, Mapping
+from importlib import import_module
 from pathlib import Path
 
-from cyberined.engines.aider import Aider
 from cyberined.engines.base import Engine, EngineState
-from cyberined.engines.claude import Claude
 from cyberined.engines.cli_engine import AgentCli, CommandEngine
-from cyberined.engines.codex import Codex
-from cyberined.engines.gemini import Gemini
-from cyberined.engines.opencode import Opencode
 from cyberined.engines.providers import endpoint_for
-from cyberined.engines.reasonix import Reasonix
-from cyberined.engines.zulu import Zulu
 from cyberined.errors import UsageError, suggest
 from cyberined.model.engine import EngineSpec
 from cyberined.model.settings import CommandEngineSettings, UserOnlySettings
 
-_CLASSES: list[type[AgentCli]] = [Claude, Codex, Opencode, Gemini, Aider, Reasonix, Zulu]
-CLIS = tuple(cli.program for cli in _CLASSES)
-"""The built-in CLIs, in the order in which they join the default fleet."""
-AGENT_SETTINGS: tuple[str, ...] = tuple(
-    sorted({glob for cli in _CLASSES for glob in cli.project_files})
-)
-"""Git globs of the files in a project that configure or instruct any of those CLIs."""
+CLIS = ("claude", "codex", "opencode", "gemini", "aider", "reasonix", "zulu")
+"""The built-in CLIs, in the order in which they join the default fleet. Each has a module here."""
 
 _ALIASES = {"opencode-deepseek": "opencode", "loop-deepseek-direct": "api"}
 
@@ -58,7 +47,14 @@ def login_for(name: str) -> str:
 
 
 def cli_for(name: str, model: str | None = None) -> AgentCli:
-    return _CLASSES[CLIS.index(name)](model)
+    """Load a built-in CLI's adapter. Loading all seven would slow every run's start."""
+    adapter: type[AgentCli] = getattr(import_module(f"{__package__}.{name}"), name.capitalize())
+    return adapter(model)
+
+
+def agent_settings() -> list[str]:
+    """Return git globs of the files in a project that configure or instruct any of the CLIs."""
+    return sorted({glob for name in CLIS for glob in cli_for(name).project_files})
 
 
 def engine_state(engine: Engine, env: Mapping[str, str]) -> EngineState:

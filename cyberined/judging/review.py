@@ -5,7 +5,7 @@ import re
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
-from cyberined.engines.registry import AGENT_SETTINGS
+from cyberined.engines.registry import agent_settings
 from cyberined.git.diff import (
     SYMLINK,
     Change,
@@ -140,8 +140,9 @@ async def _agent_settings_among(
     """Find the edits to what configures an agent: its settings, and what those import or run."""
     if not edits:
         return []
-    direct = await changes(ctx.git, start, result, AGENT_SETTINGS)
-    files = await files_matching(ctx.git, start, AGENT_SETTINGS)
+    globs = agent_settings()
+    direct = await changes(ctx.git, start, result, globs)
+    files = await files_matching(ctx.git, start, globs)
     contents = await read_files(ctx.git, [(start, file.path) for file in files]) if files else []
     named: set[str] = set()
     for file, content in zip(files, contents, strict=True):

@@ -73,8 +73,7 @@ async def _run_job(ctx: RunContext, turn: Turn, work: Candidate) -> JobResult:
     await collect_kept_worktrees(
         ctx.repo, run.id, ctx.journal.secrets, release=True, lane=work.name
     )
-    jobs = await ctx.journal.results(JobResult)
-    last = next((job for job in reversed(jobs) if job.name == work.name and job.session), None)
+    last = await ctx.last_turn_of(work.name, work.turns)
     short = turn.evidence.followed_by(ctx.prompt("ending", in_full=False))
     others = () if ctx.settings.manual else ctx.settings.fleet
     return await ctx.steps.job(

@@ -85,6 +85,15 @@ class RunContext:
         output = job.failure.detail.partition(": ")[2] if job.failure and is_command else ""
         return read_last_message(job.answer or output, self.request.task, is_log=is_command)
 
+    async def last_turn_of(self, name: str, turns: int) -> JobResult | None:
+        """Find the latest job whose edits a candidate has. Later ones crashed or were stopped."""
+        jobs = (
+            job
+            for job in reversed(await self.journal.results(JobResult))
+            if job.name == name and job.turn <= turns
+        )
+        return next((job for job in jobs if not job.failure or job.failure.kind == "timeout"), None)
+
     async def authors(self) -> set[str]:
         """Name the engines whose edits are in the run."""
         jobs = await self.journal.results(JobResult)

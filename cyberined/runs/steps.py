@@ -86,8 +86,10 @@ class Steps:
             prompt = prompt.followed_by(render("commit_style", subjects=subjects))
 
         def spec_for(engine: str, key: str, taken_over: Oid | None) -> JobSpec:
+            # The session knows nothing of what an interrupted call has written since.
+            is_takeover = taken_over is not None
             goes_on = follow_up if follow_up and follow_up.engine == engine else None
-            is_takeover = taken_over not in (None, partial)
+            goes_on = None if is_takeover else goes_on
             return JobSpec(
                 step_id=self._cache.new_id(key),
                 name=name,
@@ -122,6 +124,8 @@ class Steps:
                 job = record.outcome
             elif call := _next_call(engines, in_this_attempt, max_wait or limits.reset_timeout):
                 so_far = calls[-1].commit if calls and role != "mediate" else None
+                if so_far and partial and await self._is_same_tree(so_far, partial):
+                    so_far = None
                 job = await self._run_job(spec_for(call.engine, key, so_far), call.not_before)
             else:
                 break
@@ -201,6 +205,9 @@ class Steps:
     @property
     def _setup(self) -> Setup | None:
         return Setup.of(self._config.settings, self._config.start)
+
+    async def _is_same_tree(self, one: Oid, other: Oid) -> bool:
+        return await tree_of(self._git, one) == await tree_of(self._git, other)
 
     async def _run_job(self, spec: JobSpec, not_before: datetime | None) -> JobResult:
         who = spec.name if spec.name == spec.engine else f"{spec.name}: {spec.engine}"

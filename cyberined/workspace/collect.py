@@ -10,7 +10,7 @@ from typing import Literal
 
 from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
-from cyberined.git.commits import commit_tree, merge_base, merge_trees, tree_of
+from cyberined.git.commits import commit_tree, merge_base, merge_trees, temporary_commit, tree_of
 from cyberined.git.diff import (
     ABSENT,
     GITLINK,
@@ -164,6 +164,8 @@ async def _pin_side_work(
     """Keep what is on the agent's other branches and in its stash. Name what the result lacks."""
     lacking, git = [], await slot.repo.merging_git()
     async for name, base, tree in side_work(slot.private, lease.checked_out, history):
+        if lease.checked_out != lease.job.start:  # side work builds on the earlier turn's commit
+            result = await temporary_commit(git, await tree_of(git, result), lease.checked_out)
         name = secrets.redact_text(name)
         commit = await export_redacted(slot.private, base, tree, f"What is in {name}\n", secrets)
         await pin(slot.repo, lease.owner, f"{lease.job.name}-{name.rpartition('/')[2]}", commit)

@@ -13,7 +13,7 @@ from cyberined.system.locks import is_held
 
 # By kind of victim: how often it is hunted. The landing's processes are rare and live for
 # milliseconds, so they are looked out for during every hunt.
-_WEIGHTS = {"git": 66, "agent": 12, "check": 8, "guard": 6, "sandbox": 2, "daemon": 3, "driver": 3}
+_WEIGHTS = {"git": 66, "agent": 12, "check": 8, "reaper": 6, "sandbox": 2, "daemon": 3, "driver": 3}
 _HUNT_SECONDS = 0.1
 _PAUSE_SECONDS = 0.15
 _IN_GIT_DIR = tuple(
@@ -30,7 +30,7 @@ _IN_STATE_DIR = tuple(
 )
 _SHARE_TRUNCATED = 0.3
 _AMBUSHES_A_LOOK = 0.1
-_SHARE_WITH_ANCESTORS = {"mover": 0.4, "landing git": 0.4, "guard": 0.15, "git": 0.03}
+_SHARE_WITH_ANCESTORS = {"mover": 0.4, "landing git": 0.4, "reaper": 0.15, "git": 0.03}
 
 
 class Killer:
@@ -111,7 +111,7 @@ def _kind(process):
         lands = "submodule.recurse=false" in names and "core.splitIndex=false" not in names
         return "landing git" if lands else "git"
     signs = {
-        "reaper.py": "guard",
+        "reaper.py": "reaper",
         "bwrap": "sandbox",
         "agent.sh": "agent",
         "check.sh": "check",

@@ -15,6 +15,7 @@ from tests.project import ROOT, chunk, eventually, need
 
 @pytest.fixture
 def project(project):
+    project.starts_afresh = True
     project.engine("a", 'echo working hard; ls > "${CYBERINE_CHUNK:-$CYBERINE_RUN}.txt"')
     project.configure(fleet=["a"], check="true")
     return project

@@ -190,7 +190,9 @@ class TestFusion:
 
     @pytest.mark.parametrize("synthesize", ["true", "echo bad > out.txt", "exit 1"])
     def test_an_empty_or_failing_synthesis_is_left_to_a_person(self, project, synthesize):
-        run = project.run("--autopilot", self.fleet(project, synthesize), CHECK, code=3)
+        run = project.run(
+            "--autopilot", "--repairs=0", self.fleet(project, synthesize), CHECK, code=3
+        )
 
         assert (run["state"], project.landings()) == ("awaiting-decision", [])
 

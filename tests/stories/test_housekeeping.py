@@ -15,7 +15,7 @@ def project(project):
 def test_gc_drops_landed_runs_keeps_notes_and_never_drops_unlanded_work(project):
     project.engine("half", "echo a > a; git add a; git commit -qm a; echo b > b; exit 1")
     request = project.run(id="landed")["request"]
-    project.run("--fleet=half", "--check=false", code=1)
+    project.run("--fleet=half", "--check=false", "--repairs=0", code=1)
     refs = project.refs("refs")
 
     assert "would remove run landed" in project.cli("gc", "--older-than=0", "--dry-run").stdout

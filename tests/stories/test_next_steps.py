@@ -214,11 +214,14 @@ def test_with_no_eligible_candidate_the_next_step_is_to_tell_one(project):
 
 
 @pytest.mark.parametrize("work", ["true", f"{WORK}; git stash -qu"], ids=["nothing", "a stash"])
-def test_resume_is_not_advised_where_it_would_only_repeat_the_failure(project, work):
-    project.engine("a", work)
+def test_resume_gives_a_new_turn_to_an_agent_that_left_nothing(project, work):
+    project.engine("a", f"if [ -e $DESK/fixed ]; then {WORK}; else {work}; fi")
     project.run("--check=test -e new.txt", code=1)
+    project.signal("fixed")
 
-    assert next_command(project) == "cyberine logs r"
+    follow(project, next_command(project))
+
+    assert project.state()["result"]
 
 
 def test_land_says_that_it_is_too_late_to_take_files(project):

@@ -118,7 +118,7 @@ def test_a_run_is_submitted_followed_and_decided_from_a_clone(box, laptop):
 
 def test_a_clone_can_tell_an_agent_and_change_the_check(box, laptop):
     box.engine(
-        "a", 'grep -o "it.s [0-9]*%" "$CYBERINE_PROMPT_FILE" > told.txt || echo no > told.txt'
+        "a", 'grep -m1 -o "it.s [0-9]*%" "$CYBERINE_PROMPT_FILE" > told.txt || echo no > told.txt'
     )
     laptop.run("--remote=origin", "--manual", code=3)
     laptop.run("--remote=origin", "--check=false", id="s", code=1)

@@ -1,0 +1,24 @@
+"""What the process that `forked` forks from does once."""
+
+import gc
+from importlib import import_module
+
+from cyberined.engines.registry import agent_settings
+from cyberined.model.base import FrozenModel
+from cyberined.prompts import _templates
+
+for name in ("cli.main", "cli.foreground", "cli.views.run_detail", "cli.views.run_list"):
+    vars(import_module(f"cyberined.{name}"))
+for name in ("commands", "doctor", "maintenance", "remote", "results"):
+    vars(import_module(f"cyberined.api.{name}"))
+agent_settings()
+for name in ("cyberined.git.store_pygit2", "tests.forked", "psutil"):
+    import_module(name)
+
+models = [FrozenModel]
+for model in models:
+    models += model.__subclasses__()
+    model.model_rebuild()
+for name in _templates().list_templates(extensions=["md"]):
+    _templates().get_template(name)
+gc.freeze()
