@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from contextlib import closing, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from cyberined.config.files import read_user_settings
@@ -22,7 +21,7 @@ from cyberined.lifecycle.pull_request import open_pull_request
 from cyberined.model.names import CLAIMS, FINAL, result_ref
 from cyberined.model.run import AdmittedRun, AlreadyDecidedError, Cause, DecidedRun, Run, Turn
 from cyberined.model.selection import MERGED, Contest, HoldReason, RunOutcome, Selection
-from cyberined.modes.candidates import ask_user, check_candidate, doubts_about
+from cyberined.modes.candidates import ask_user, check_candidate, doubts_about, recheck_amended
 from cyberined.modes.compete import compete, judge
 from cyberined.modes.fusion import fusion, synthesize
 from cyberined.modes.repair import repair_of, take_turn
@@ -129,8 +128,21 @@ async def _work(ctx: RunContext) -> RunOutcome:
         outcome = await _select(ctx) or await _review(ctx) or await _deliver(ctx)
         if isinstance(outcome, RunOutcome):
             return outcome
-        event = f"{outcome.name} gets a further turn: {_CAUSES[outcome.cause]}"
-        await ctx.update(event, partial(AdmittedRun.begin_turn, turn=outcome))
+        await _begin_turn(ctx, outcome)
+
+
+async def _begin_turn(ctx: RunContext, turn: Turn) -> None:
+    def begun(run: AdmittedRun) -> Run:
+        # The user may just have picked another candidate.
+        if isinstance(run, DecidedRun) and turn.name not in (
+            MERGED,
+            run.revision,
+            run.result_work.name,
+        ):
+            return run
+        return run.begin_turn(turn)
+
+    await ctx.update(f"{turn.name} gets a further turn: {_CAUSES[turn.cause]}", begun)
 
 
 async def _select(ctx: RunContext) -> RunOutcome | Turn | None:
@@ -152,7 +164,7 @@ async def _run_mode(ctx: RunContext) -> Selection | RunOutcome | Turn:
     run, settings = ctx.run, ctx.settings
     if run.asked and run.contest:
         decider = judge if run.asked[-1] == "judge" else synthesize
-        return await decider(ctx, run.contest, run.candidates)
+        return await decider(ctx, run.contest, await recheck_amended(ctx))
     told = run.instructions[-1].name if run.instructions and not settings.manual else None
     if run.contest and told and told != MERGED:  # its rivals have not had the instruction
         return await judge(ctx, run.contest, [await check_candidate(ctx, run.candidate(told))])

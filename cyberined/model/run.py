@@ -289,10 +289,9 @@ class AdmittedRun(Run):
         return self.merged if name == MERGED and self.merged else self.candidate(name)
 
     def start_of(self, work: Candidate) -> Oid:
-        is_competitor = self.contest and work.name != MERGED
-        return (
-            self.contest.start if self.contest and is_competitor else work.base or self.config.start
-        )
+        if self.contest and work.name != MERGED:
+            return self.contest.start
+        return work.base or self.config.start
 
     def candidate(self, name: str) -> Candidate:
         """Find a candidate by its name as the user typed it."""

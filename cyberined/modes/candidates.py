@@ -167,6 +167,12 @@ async def take_in_edits(ctx: RunContext) -> None:
         if job := edited.get(candidate.name):
             await check_candidate(ctx, _with_edits(ctx, candidate, job))
     await mark_collected(ctx.repo, ctx.run.id, edited)
+    await recheck_amended(ctx)
+
+
+async def recheck_amended(ctx: RunContext) -> list[Candidate]:
+    """Return the candidates, checked. A driver may have died between a turn and its check."""
+    return [await check_candidate(ctx, one) if one.amended else one for one in ctx.run.candidates]
 
 
 def _with_edits(ctx: RunContext, candidate: Candidate, job: JobResult) -> Candidate:

@@ -211,6 +211,7 @@ class Steps:
 
     async def _run_job(self, spec: JobSpec, not_before: datetime | None) -> JobResult:
         who = spec.name if spec.name == spec.engine else f"{spec.name}: {spec.engine}"
+        who += f" (turn {spec.turn})" if spec.turn > 1 else ""
         if not_before:
             until = f"{not_before.astimezone():%H:%M:%S}"
             await self._journal.note(f"{who} waits for its usage limit to end at {until}")

@@ -219,9 +219,9 @@ def test_resume_gives_a_new_turn_to_an_agent_that_left_nothing(project, work):
     project.run("--check=test -e new.txt", code=1)
     project.signal("fixed")
 
-    follow(project, next_command(project))
+    follow(project, next_command(project), code=None)
 
-    assert project.state()["result"]
+    assert project.read("new.txt", project.state()["result"])
 
 
 def test_land_says_that_it_is_too_late_to_take_files(project):

@@ -222,7 +222,7 @@ def test_the_users_own_hooks_go_on_working_beside_ours(project, hooks_path):
     ("program", "expected"), [("gh", "--head=cyberine/r"), ("glab", "--source-branch=cyberine/r")]
 )
 def test_pr_pushes_a_branch_and_opens_a_request_with_the_verdict(project, program, expected):
-    project.engine("a", "echo 1 > x.txt")
+    project.engine("a", "echo $CYBERINE_TURN > x.txt")
     project.git("clone", "-q", "--bare", ".", "../forge.git")
     project.git("remote", "add", "origin", "../forge.git")
     fake = (
@@ -245,6 +245,10 @@ def test_pr_pushes_a_branch_and_opens_a_request_with_the_verdict(project, progra
     assert (forge.tip("cyberine/r"), project.landings()) == (run["result"], [])
     arguments = (project.desk / "args").read_text().splitlines()
     assert {expected, 'run = "r"', 'status = "passed"'} <= set(arguments)
+
+    project.cli("tell", "r", "Once more")
+
+    assert (forge.tip("cyberine/r^"), forge.read("x.txt", "cyberine/r")) == (run["result"], "2\n")
 
 
 def test_notify_hands_the_run_to_a_command_or_a_webhook(project):
