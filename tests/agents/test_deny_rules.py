@@ -14,6 +14,7 @@ from cyberined.engines.reasonix import Reasonix
 from tests.agents.harness import ENGINES, Harness, each, failure_of
 from tests.agents.lab import Lab
 from tests.agents.model.script import Rule
+from tests.project import need
 
 both_roles = pytest.mark.parametrize("read_only", [False, True])
 
@@ -174,8 +175,8 @@ def test_reasonix_keeps_its_rules(read_only: bool, lab: Lab, harness: Harness) -
         settings.write('[permissions]\nallow = ["write_file"]\n')
     harness.put("reasonix.toml", f'{REASONIX_RULES}[sandbox]\nforbid_read = ["hidden"]\n')
     ask_to_read(lab, harness, "secrets/a", "hidden/a", "open/a", run=("cat hidden/a",))
-    if not (read_only or shutil.which("bwrap", path=harness.env["PATH"])):
-        pytest.skip("bubblewrap is not installed")
+    if not read_only:
+        (lab.bin / "bwrap").symlink_to(need("bwrap"))
 
     harness.work(Reasonix(), read_only=read_only)
 
