@@ -33,7 +33,7 @@ if [ "$CYBERINE_ROLE" = review ]; then
 elif [ "${CYBERINE_TURN:-1}" -gt 1 ] && [ ! -e "$task/needs-the-user" ]; then
     git read-tree -u --reset "$(cat "$task/right")" && echo 'STATUS: done'
 else
-    git read-tree -u --reset "$(cat "$task/first")"
+    git read-tree -u --reset "$(cat "$task/first")" || exit
     case $(cat "$task/behaviour") in
     slow) sleep 600 ;;
     blocked) printf 'I could not do this, and left a TODO.\nSTATUS: blocked\n' ;;
@@ -135,7 +135,10 @@ def play(
     with rig() as bench:
         if programs:
             bench.env["PATH"] = f"{programs}:{bench.env['PATH']}"
-        (bench.path / ".git/objects/info/alternates").write_text(f"{history.path}/.git/objects\n")
+        trees = {tree for task in tasks for tree in (task.first, task.right)}
+        for name in (*trees, *(task.parent for task in tasks)):
+            history.git("update-ref", f"refs/night/{name}", name)
+        bench.run("git", "fetch", "-q", str(history.path), "refs/night/*:refs/night/*")
         bench.configure(
             _AGENT,
             top='roles.review = "agent"\nlimits.agents = 3',

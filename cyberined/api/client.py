@@ -22,15 +22,31 @@ from cyberined.runs.reports import EngineStats, RunReport, RunSummary
 from cyberined.system.locks import Holder
 
 if TYPE_CHECKING:
-    from cyberined.api import commands, damage, doctor, maintenance, remote, results, submit
-    from cyberined.api import reconciler as reconciling
+    from cyberined.api import (
+        commands,
+        crash_damage,
+        doctor,
+        maintenance,
+        pushed_refs,
+        remote,
+        results,
+        submit,
+    )
     from cyberined.api.submit import Preview
     from cyberined.lifecycle import admit
     from cyberined.workers import engine_health, progress
 else:  # these load the engines and the modes, which would double the time of `status`
-    damage, doctor, maintenance, reconciling, remote, results, submit = (
+    crash_damage, doctor, maintenance, pushed_refs, remote, results, submit = (
         lazy_import(f"cyberined.api.{name}")
-        for name in ("damage", "doctor", "maintenance", "reconciler", "remote", "results", "submit")
+        for name in (
+            "crash_damage",
+            "doctor",
+            "maintenance",
+            "pushed_refs",
+            "remote",
+            "results",
+            "submit",
+        )
     )
     admit = lazy_import("cyberined.lifecycle.admit")
     engine_health = lazy_import("cyberined.workers.engine_health")
@@ -257,7 +273,7 @@ class Client:
 
     async def repair(self) -> None:
         """Finish or take back a landing that a crash interrupted."""
-        await damage.repair_interrupted(self.repo)
+        await crash_damage.repair_interrupted(self.repo)
 
     def unpause(self, engine: str) -> None:
         if not engine_health.unpause(engine):
@@ -275,8 +291,8 @@ class Client:
     async def run_id_for(self, request_ref: str, oid: Oid) -> RunId:
         return (await run_for(self.repo, request_ref, oid)).id
 
-    def reconciler(self, on_claim: Callable[[str], None]) -> "reconciling.Reconciler":
-        return reconciling.Reconciler(self.repo, on_claim)
+    def reconciler(self, on_claim: Callable[[str], None]) -> "pushed_refs.Reconciler":
+        return pushed_refs.Reconciler(self.repo, on_claim)
 
     async def _read(self, run: str | None) -> Journal:
         """Open a run for reading. It stays open, so that following it reads each step once."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from cyberined.git.command import Git
 from cyberined.git.diff import list_files, read_file
 from cyberined.model.names import Oid
-from cyberined.model.scripts import scripts_in
 from cyberined.model.settings import Settings
+from cyberined.model.shell_scripts import scripts_in
 
 
 class Recipe(NamedTuple):

@@ -31,7 +31,7 @@ def engine_for(
         spec = EngineSpec(_ALIASES[spec.name], f"deepseek/{model}")
     if spec.name == "api":
         # Imported here because httpx takes 0.1 s to load, and most runs never use it.
-        from cyberined.engines.api.agent import ApiEngine
+        from cyberined.engines.chat_api.agent import ApiEngine
 
         return ApiEngine(endpoint_for(spec.model or "", user_only))
     return cli_for(spec.name, spec.model)

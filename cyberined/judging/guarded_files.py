@@ -16,7 +16,7 @@ from cyberined.git.command import Git
 from cyberined.git.diff import EXECUTABLE, SYMLINK, files_matching, read_files
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid
-from cyberined.model.scripts import scripts_in, simple_commands
+from cyberined.model.shell_scripts import scripts_in, simple_commands
 from cyberined.text import escape_glob
 from cyberined.workspace.checkout_files import UserHooks
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cyberined.git.diff import diff_text
-from cyberined.model.answers import json_object_with
+from cyberined.model.agent_answers import json_object_with
 from cyberined.model.plan import strict_object
 from cyberined.model.selection import (
     Analysis,

@@ -16,7 +16,7 @@ from cyberined.git.diff import (
     with_changes,
 )
 from cyberined.judging.check import CheckVerdict
-from cyberined.model.answers import read_review
+from cyberined.model.agent_answers import read_review
 from cyberined.model.names import Oid
 from cyberined.model.run import DecidedRun
 from cyberined.model.selection import MERGED, Candidate, HoldReason, Review

@@ -126,7 +126,8 @@ async def users_commit(ctx: RunContext, commit: NewCommit, *, skip_hooks: bool) 
 def _hook_repair(ctx: RunContext, error: HookError) -> Turn | None:
     run = ctx.decided
     is_about_the_work = error.is_refusal and not names_an_environment_error(str(error))
-    if is_about_the_work and run.leader and run.may_repair and not run.land_requested:
+    is_users_choice = run.land_requested and run.accepted is None
+    if is_about_the_work and run.leader and run.may_repair and not is_users_choice:
         return turn_for(run.leader.name, "hook", refusal=str(error))
     return None
 

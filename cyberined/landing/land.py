@@ -53,9 +53,13 @@ def hold_outcome(run: DecidedRun) -> RunOutcome | None:
         ]
         return ready_outcome(run, f"held after a fix: {'; '.join(new)}", held=True) if new else None
     concerns = "; ".join(doubt.detail for doubt in doubts)
+    if run.review and not run.review.error and any(doubt.kind == "guarded" for doubt in doubts):
+        concerns += "; the reviewer did not call those edits justified"
     if policy == "never":
         return ready_outcome(
-            run, "not landed, as asked" + (f" (note: {concerns})" if doubts else "")
+            run,
+            "not landed, as asked" + (f" (note: {concerns})" if doubts else ""),
+            held=any(doubt.kind in ("blocked", "reject") for doubt in doubts),
         )
     if policy == "verified" and not run.forced:
         if config.settings.check is None or config.check_is_default:
@@ -81,6 +85,7 @@ def ready_outcome(
         "fix": f"Fix that and run `{land}`.",
         "fix or force": f"Fix that and run `{land}`, "
         f"or skip the check and the hooks with `{land} --force`. If the result is at fault, "
+        f"`cyberine resume {run.id}` gives an agent a new turn, and "
         f"`cyberine apply {run.id}` puts it in your working tree, to correct and commit.",
         "merge": f"`{land}` asks a mediator again. To resolve it yourself, "
         f"run `git merge {result_ref(run.id, FINAL)}`.",
@@ -281,6 +286,8 @@ async def _landed(ctx: RunContext, commit: Oid) -> RunOutcome:
     else:
         basis = "the check passed" if ctx.settings.check else "no check is set"
     reason = f"landed on {ctx.config.target} as {commit[:12]}: {basis}"
+    if despite := "; ".join(one.detail for one in ctx.decided.doubts if one.kind in _NOT_DONE):
+        reason += f" (note: {despite})"
     if missing := await missing_files(ctx.git, commit, ctx.decided.doubts):
         paths = abbreviate_list([escape_controls(one.path) for one in missing])
         reason += f". Left out, and kept under {RESULTS}{ctx.run.id}/: {paths}"

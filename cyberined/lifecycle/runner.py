@@ -16,8 +16,8 @@ from cyberined.judging.review import ask_reviewer, why_not_reviewed
 from cyberined.landing.land import finished_landing, has_anything_to_land, land_result
 from cyberined.lifecycle.admit import read_request
 from cyberined.lifecycle.finish import ResultChangedError, finish, notify, reporting_if_unrecorded
-from cyberined.lifecycle.prerequisites import start_after
 from cyberined.lifecycle.pull_request import open_pull_request
+from cyberined.lifecycle.wait_for_runs import start_after
 from cyberined.model.names import CLAIMS, FINAL, result_ref
 from cyberined.model.run import AdmittedRun, AlreadyDecidedError, Cause, DecidedRun, Run, Turn
 from cyberined.model.selection import MERGED, Contest, HoldReason, RunOutcome, Selection
@@ -181,20 +181,18 @@ async def _revise(ctx: RunContext, name: str) -> RunOutcome | Turn | None:
     if work.question:
         return ask_user(run, name, work.question)
     is_still_empty = work.commit is None and run.work == run.start_of(work)
-    has_stopped = work.unfinished and not work.gave_up
-    if (work.eligible or is_still_empty) and not has_stopped:
-        doubts = doubts_about(ctx, work)
-        await ctx.update("the result is revised", lambda run: run.as_decided().revise(work, doubts))
+    if work.eligible or is_still_empty:
+        doubts, event = doubts_about(ctx, work), f"the result is that of turn {work.turns}"
+        await ctx.update(event, lambda run: run.as_decided().revise(work, doubts))
         return None
     if turn := await repair_of(ctx, [work]):
         return turn
-    doubt = None
-    if work.gave_up or run.instructions:  # else the result's own doubts say what is wrong with it
-        detail = f"the last turn is of no use ({work.status}), so this is the result before it"
-        doubt = HoldReason(kind="blocked", detail=detail)
-    await ctx.update(
-        "the result stays as it was", lambda run: run.as_decided().drop_revision(doubt)
-    )
+    why = "gave up" if work.gave_up else "fails the check" if work.commit else "left nothing"
+    text = f"the last turn {why}, so the result is the one before it"
+    await ctx.journal.notice(text + (f"; that turn is kept at {work.ref}" if work.ref else ""))
+    # After a mere repair, the result's own doubts say what is wrong with it.
+    doubt = HoldReason(kind="blocked", detail=text) if work.gave_up or run.instructions else None
+    await ctx.update("the result stays", lambda run: run.as_decided().drop_revision(doubt))
     return None
 
 

@@ -58,11 +58,11 @@ class Request:
     @classmethod
     def of(cls, task: str, **options: object) -> Self:
         """Make a request as `git push -o NAME=VALUE` would: `Request.of("…", mode="swarm")`."""
-        given = [
-            f"{name.replace('_', '-')}={fold(str(item))}"
-            for name, value in options.items()
-            for item in (value if name == "after" and isinstance(value, list) else [value])
-        ]
+        given = []
+        for name, value in options.items():
+            items = list(map(str, value if isinstance(value, list | tuple) else [value]))
+            for item in items if name == "after" else [",".join(items)]:
+                given.append(f"{name.replace('_', '-')}={fold(item)}")
         parsed = parse_request("Task", given)
         return cls(task, parsed.options, None, parsed.split_by, parsed.after, parsed.follows)
 

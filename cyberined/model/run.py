@@ -64,6 +64,10 @@ class Turn(FrozenModel):
     rebased: Candidate | None = None
     """The work to go on from, if that is the result on top of a target that has moved."""
 
+    @property
+    def stage(self) -> Stage:
+        return "working" if self.cause in ("user", "retry") else "repairing"
+
 
 class Instruction(FrozenModel):
     """What the user has added to the task with `tell`."""
@@ -336,11 +340,10 @@ class AdmittedRun(Run):
         return self._with(instructions=(*self.instructions, instruction), asked=())
 
     def begin_turn(self, turn: Turn) -> Self:
-        run = self.enter("repairing")._with(turn=turn, merged=turn.rebased or self.merged)
+        run = self.enter(turn.stage)._with(turn=turn, merged=turn.rebased or self.merged)
         if turn.cause == "lanes":
             return run._with(lane_fixes=self.lane_fixes + 1)
-        is_repair = turn.cause not in ("user", "retry")
-        return run._with(repairs_left=self._repairs - is_repair)
+        return run._with(repairs_left=self._repairs - (turn.stage == "repairing"))
 
     def end_turn(self, work: Candidate, *, changed: bool, revises: bool) -> Self:
         """Record the work after a turn. A repair that has changed nothing is the last."""
@@ -411,6 +414,8 @@ class DecidedRun(AdmittedRun):
     """The name of the work that the result is, once a turn has replaced it."""
     revision: str | None = None
     """The name of the work that has had a turn, and is yet to replace the result."""
+    unrevised: Candidate | None = None
+    """That work as it was before, to go back to."""
     doubts: tuple[HoldReason, ...] = ()
     new_tests: NewTests | None = None
     """Whether the winner's tests show anything."""
@@ -423,7 +428,7 @@ class DecidedRun(AdmittedRun):
     """It broke a batch of landings, and joins no other."""
     land_requested: bool = False
     accepted: tuple[str, ...] | None = None
-    """If the result has changed since the user asked to land it, the doubts that they knew of."""
+    """If agents may change the result after the user asked to land it, the doubts they knew of."""
     forced: bool = False
     take: Take = "none"
     """Which of the files that were left out the user has asked to land too."""
@@ -471,6 +476,14 @@ class DecidedRun(AdmittedRun):
         run = super().instruct(instruction)
         return run._with(land_requested=False, accepted=None, forced=False)
 
+    def grant_repair(self) -> Self:
+        known = tuple(doubt.detail for doubt in self.doubts)
+        return super().grant_repair()._with(accepted=known if self.land_requested else None)
+
+    def begin_turn(self, turn: Turn) -> Self:
+        before = self.unrevised if self.revision == turn.name else self.work_named(turn.name)
+        return super().begin_turn(turn)._with(unrevised=before)
+
     def end_turn(self, work: Candidate, *, changed: bool, revises: bool) -> Self:
         run = super().end_turn(work, changed=changed, revises=revises)
         return run._with(revision=work.name if revises else self.revision)
@@ -487,6 +500,7 @@ class DecidedRun(AdmittedRun):
             doubts=doubts,
             author=work.name,
             revision=None,
+            unrevised=None,
             review=None,
             review_due=True,
             committed=None,
@@ -501,7 +515,16 @@ class DecidedRun(AdmittedRun):
 
     def drop_revision(self, doubt: HoldReason | None) -> Self:
         doubts = (*self.doubts, doubt) if doubt and doubt not in self.doubts else self.doubts
-        return self.enter("landing")._with(revision=None, doubts=doubts)
+        return self._without_revision().enter("landing")._with(doubts=doubts)
+
+    def _without_revision(self) -> Self:
+        """Put the work back as the result has it. The turns that it took still count."""
+        run = self._with(revision=None, unrevised=None)
+        if not (self.revision and self.unrevised):
+            return run
+        spent = {"turns", "seconds", "tokens", "cost_usd", "amended"}
+        update = self.work_named(self.revision).model_dump(include=spent)
+        return run.set_candidate(self.unrevised.model_copy(update=update))
 
     def add_review(self, review: Review) -> Self:
         run = self.enter("landing")
@@ -520,11 +543,10 @@ class DecidedRun(AdmittedRun):
         return run._with(review_due=True) if self.review and self.review.error else run
 
     def request_landing(self, *, force: bool, take: Take | None, message: str | None) -> Self:
-        return self._with(
+        return self._without_revision()._with(
             land_requested=True,
             accepted=None,
             turn=None,
-            revision=None,
             review_due=False,
             forced=force or self.forced,
             take=take or (self.take if self.land_requested else "ignored"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Literal, Self
 
-from cyberined.model.answers import Verdict
+from cyberined.model.agent_answers import Verdict
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import Oid, numbered
 from cyberined.text import abbreviate_list, one_line
@@ -240,10 +240,11 @@ class Candidate(FrozenModel):
     def all_doubts(self) -> tuple[HoldReason, ...]:
         if not self.unfinished:
             return self.doubts
+        who = "the fixer" if self.name == MERGED else self.name
         if self.gave_up:
-            detail = f"{self.name} says that it is not done: {one_line(self.unfinished, 600)}"
+            detail = f'{who} says that it is not done: "{one_line(self.unfinished, 600)}"'
             return (HoldReason(kind="blocked", detail=detail), *self.doubts)
-        detail = f"{self.name} is unfinished: {one_line(self.unfinished)}"
+        detail = f"{who} is unfinished: {one_line(self.unfinished)}"
         return (HoldReason(kind="unfinished", detail=detail), *self.doubts)
 
 

@@ -64,7 +64,7 @@ async def race(
     follow_up = None
     if (earlier := ctx.config.follows) and earlier.engine and earlier.session:
         text = turn_for(name, "user", text=ctx.request.task, question=None).evidence
-        short = text.followed_by(ctx.prompt("landed"), ctx.prompt("ending", in_full=False))
+        short = text.followed_by(ctx.prompt("follow_up"), ctx.prompt("turn_ending", in_full=False))
         follow_up = FollowUp(earlier.engine, earlier.session, short)
     job = await ctx.steps.job(
         name,
@@ -84,7 +84,7 @@ async def race(
 
 
 def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
-    summary, is_blocked, question = ctx.last_message(job)
+    summary, is_blocked, question, _ = ctx.last_message(job)
     candidate = Candidate(
         name=name,
         engine=job.engine,
@@ -203,7 +203,7 @@ def doubts_about(ctx: RunContext, work: Candidate) -> tuple[HoldReason, ...]:
 
 
 def ask_user(run: Run, who: str, question: str) -> RunOutcome:
-    reason = f'{who} asks: {question} Answer with `cyberine tell {run.id} "ANSWER"`.'
+    reason = f'{who} asks: "{question}". Answer with `cyberine tell {run.id} "ANSWER"`.'
     return RunOutcome("awaiting-decision", reason, question=question)
 
 

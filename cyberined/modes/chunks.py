@@ -84,7 +84,7 @@ class ChunkRunner:
             job = await self._work(chunk, name, engines, start, message, errors)
             engines = sorted(engines, key=job.engine.__eq__)  # the second try is the next engine's
             require_setup(ctx, job)
-            summary, is_blocked, question = ctx.last_message(job)
+            summary, is_blocked, question, _ = ctx.last_message(job)
             about = {"engine": job.engine, "doubts": job.doubts, "summary": summary[-1000:]}
             result = result.model_copy(update=about)
             if question:
@@ -160,7 +160,7 @@ class ChunkRunner:
                 evidence = turn_for(name, "user", text=answers[-1], question=question).evidence
             else:
                 return job
-            short = evidence.followed_by(ctx.prompt("ending", in_full=False))
+            short = evidence.followed_by(ctx.prompt("turn_ending", in_full=False))
             job = await run_job(
                 engines=sorted(engines, key=job.engine.__ne__),
                 prompt=prompt.followed_by(evidence),

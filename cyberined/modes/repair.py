@@ -31,7 +31,7 @@ async def repair_of(ctx: RunContext, candidates: Sequence[Candidate]) -> Turn | 
 
 async def take_turn(ctx: RunContext, turn: Turn) -> None:
     """Run the turn's job, and record the work as it leaves it."""
-    await ctx.enter("repairing")
+    await ctx.enter(turn.stage)
     before = ctx.run.work_named(turn.name)
     job = await _run_job(ctx, turn, before)
     # Half a repair is kept under `results/`, but is not built on unless its time ran out.
@@ -39,6 +39,12 @@ async def take_turn(ctx: RunContext, turn: Turn) -> None:
     is_discarded = has_crashed and turn.cause != "user"
     after = after_job(ctx, before, job, keeps_work=not is_discarded)
     is_same = is_discarded or await _is_same_work(ctx, before, after)
+    if (
+        is_same
+        and before.stopped == "blocked"
+        and not (after.stopped or ctx.last_message(job).is_done)
+    ):
+        after = after.model_copy(update={"stopped": "blocked", "unfinished": before.unfinished})
     revises = turn.cause == "user" or not is_same or after.stopped != before.stopped
     await ctx.update(
         f"{turn.name}: turn {after.turns} " + ("changed nothing" if is_same else "is taken"),
@@ -51,13 +57,13 @@ async def _run_job(ctx: RunContext, turn: Turn, work: Candidate) -> JobResult:
     run, is_author, number = ctx.run, work.name != MERGED, work.turns + 1
     plans = [] if is_author else await ctx.journal.results(PlanResult)
     context = ctx.prompt(
-        "continue",
+        "turn_context",
         to=work.name,
         is_author=is_author,
         plan=plans[-1].plan if plans else None,
         summary=work.summary,
     )
-    prompt = context.followed_by(turn.evidence, ctx.prompt("ending", in_full=True))
+    prompt = context.followed_by(turn.evidence, ctx.prompt("turn_ending", in_full=True))
     if not is_author:
         # A swarm's fix is a commit of its own. Work that was put on a new base stays one commit.
         return await ctx.steps.job(
@@ -73,8 +79,8 @@ async def _run_job(ctx: RunContext, turn: Turn, work: Candidate) -> JobResult:
     await collect_kept_worktrees(
         ctx.repo, run.id, ctx.journal.secrets, release=True, lane=work.name
     )
-    last = await ctx.last_turn_of(work.name, work.turns)
-    short = turn.evidence.followed_by(ctx.prompt("ending", in_full=False))
+    last = await ctx.last_turn_of(work)
+    short = turn.evidence.followed_by(ctx.prompt("turn_ending", in_full=False))
     others = () if ctx.settings.manual else ctx.settings.fleet
     return await ctx.steps.job(
         work.name,

@@ -12,7 +12,7 @@ from cyberined.errors import UsageError
 from cyberined.git.command import Git
 from cyberined.git.diff import GITLINK, blob_sizes, files_matching, list_files, read_file
 from cyberined.judging.check import require_setup
-from cyberined.model.answers import json_object_with
+from cyberined.model.agent_answers import json_object_with
 from cyberined.model.base import FORMAT
 from cyberined.model.names import PLAN_NOTES, Oid
 from cyberined.model.parsing import to_toml, validate

@@ -7,12 +7,12 @@ from typing import Any
 from cyberined.git.command import Git
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
-from cyberined.model.answers import LastMessage, read_last_message
+from cyberined.model.agent_answers import LastMessage, read_last_message
 from cyberined.model.engine import Role
 from cyberined.model.names import LANES, Oid, lane_name
 from cyberined.model.request import Request
 from cyberined.model.run import AdmittedRun, Cause, DecidedRun, Run, RunConfig, Stage, Turn
-from cyberined.model.selection import MERGED
+from cyberined.model.selection import MERGED, Candidate
 from cyberined.model.settings import Settings, UserOnlySettings
 from cyberined.model.steps import JobResult, Prompt
 from cyberined.prompts import render
@@ -85,14 +85,17 @@ class RunContext:
         output = job.failure.detail.partition(": ")[2] if job.failure and is_command else ""
         return read_last_message(job.answer or output, self.request.task, is_log=is_command)
 
-    async def last_turn_of(self, name: str, turns: int) -> JobResult | None:
-        """Find the latest job whose edits a candidate has. Later ones crashed or were stopped."""
-        jobs = (
-            job
-            for job in reversed(await self.journal.results(JobResult))
-            if job.name == name and job.turn <= turns
-        )
-        return next((job for job in jobs if not job.failure or job.failure.kind == "timeout"), None)
+    async def last_turn_of(self, work: Candidate) -> JobResult | None:
+        """Find the job that left the work as it is. Later ones may have been discarded."""
+        for job in reversed(await self.journal.results(JobResult)):
+            has_ended = not job.failure or job.failure.kind == "timeout"
+            if (
+                job.name == work.name
+                and job.ref == (work.ref if work.commit else None)
+                and has_ended
+            ):
+                return job
+        return None
 
     async def authors(self) -> set[str]:
         """Name the engines whose edits are in the run."""
@@ -119,4 +122,6 @@ class RunContext:
 
 
 def turn_for(name: str, cause: Cause, **evidence: object) -> Turn:
-    return Turn(name=name, cause=cause, evidence=render("turn", None, cause=cause, **evidence))
+    return Turn(
+        name=name, cause=cause, evidence=render("turn_evidence", None, cause=cause, **evidence)
+    )

@@ -215,6 +215,11 @@ class StepCache:
         record = self._latest.get(key)
         return record if record and record.is_valid_in(self._journal.run.attempt) else None
 
+    def interrupted_work(self, key: str) -> Oid | None:
+        """Return the edits of the key's latest job, if that was interrupted."""
+        job = record.outcome if (record := self._latest.get(key)) else None
+        return job.commit if isinstance(job, JobResult) and job.was_interrupted else None
+
     def new_id(self, key: str) -> StepId:
         """Identify a step for which `get` has just found no record."""
         run = self._journal.run

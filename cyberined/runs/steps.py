@@ -123,8 +123,12 @@ class Steps:
             if record and isinstance(record.outcome, JobResult):
                 job = record.outcome
             elif call := _next_call(engines, in_this_attempt, max_wait or limits.reset_timeout):
-                so_far = calls[-1].commit if calls and role != "mediate" else None
-                if so_far and partial and await self._is_same_tree(so_far, partial):
+                so_far = calls[-1].commit if calls else None
+                if not settings.command_of(call.engine):  # a script could not judge half its work
+                    so_far = self._cache.interrupted_work(key) or so_far
+                if role == "mediate" or (
+                    so_far and partial and await self._is_same_tree(so_far, partial)
+                ):
                     so_far = None
                 job = await self._run_job(spec_for(call.engine, key, so_far), call.not_before)
             else:

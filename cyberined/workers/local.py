@@ -17,9 +17,9 @@ from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs, record_setup_outputs, tracked_files
 from cyberined.model.engine import MAX_ANSWER_BYTES, Failure, Role
 from cyberined.model.names import Oid, RunId
-from cyberined.model.scripts import shell_command
 from cyberined.model.selection import CheckStatus
 from cyberined.model.settings import UserOnlySettings
+from cyberined.model.shell_scripts import shell_command
 from cyberined.model.steps import CheckResult, CheckSpec, JobResult, JobSpec, Prompt, Setup, StepId
 from cyberined.system.files import remove_tree
 from cyberined.system.tasks import Throttle, awake_timeout, first_of, in_thread

@@ -17,7 +17,7 @@ from cyberined.git.command import Git, GitError
 from cyberined.git.diff import changes, files_matching, read_file
 from cyberined.git.snapshot import SetupOutputs
 from cyberined.model.names import Oid
-from cyberined.model.scripts import scripts_in, simple_commands
+from cyberined.model.shell_scripts import scripts_in, simple_commands
 from cyberined.model.steps import Setup
 from cyberined.system.files import remove_tree, write_atomically
 from cyberined.system.tasks import in_thread

@@ -14,8 +14,8 @@ from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
 from cyberined.git.worktree import check_out_submodules, submodules_of
 from cyberined.model.engine import Session, Usage
 from cyberined.model.names import Oid, RunId
-from cyberined.model.scripts import shell_command, simple_commands
 from cyberined.model.settings import UserOnlySettings
+from cyberined.model.shell_scripts import shell_command, simple_commands
 from cyberined.model.steps import Setup
 from cyberined.system.files import (
     has_dot_directory,

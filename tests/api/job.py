@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.engines.api.agent import ApiEngine
-from cyberined.engines.api.client import Limits
 from cyberined.engines.base import EngineError, EngineRequest
+from cyberined.engines.chat_api.agent import ApiEngine
+from cyberined.engines.chat_api.client import Limits
 from cyberined.engines.providers import Endpoint
 from cyberined.model.engine import Failure
 from cyberined.workspace.workspace import LocalEnvironment

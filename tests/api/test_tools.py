@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from cyberined.engines.api.agent import MAX_FILE_BYTES, MAX_RESULT_CHARACTERS
+from cyberined.engines.chat_api.agent import MAX_FILE_BYTES, MAX_RESULT_CHARACTERS
 from tests.api.job import Job
 from tests.api.server import call
 

@@ -11,7 +11,7 @@ from cyberined.engines.base import reset_time
 from cyberined.errors import UsageError
 from cyberined.judging.guarded_files import default_guard
 from cyberined.model import options
-from cyberined.model.answers import json_object_with, read_last_message, read_review
+from cyberined.model.agent_answers import json_object_with, read_last_message, read_review
 from cyberined.model.base import now
 from cyberined.model.parsing import parse_toml, to_toml, validate
 from cyberined.model.plan import parse_plan
@@ -172,11 +172,12 @@ def test_a_prompts_digest_covers_its_values_but_not_advice():
         ("STATUS: blocked, no key", True, ("STATUS: blocked, no key", True, None)),
         ("Half.\nSTATUS: blocked\nSorry.", False, ("Half.\nSorry.", True, None)),
         ("QUESTION: Tabs?\nOr spaces?", False, ("Or spaces?", False, "Tabs? Or spaces?")),
+        ("QUESTION: Which?\n1. a\n2. b", True, ("1. a\n2. b", False, "Which? 1. a 2. b")),
         ("No key.\n```\nSTATUS: blocked\n```", False, ("No key.\n```\n```", True, None)),
     ],
 )
 def test_the_closing_line_is_read_as_agents_write_it(answer, is_log, expected):
-    assert read_last_message(answer, "The task", is_log=is_log) == expected
+    assert read_last_message(answer, "The task", is_log=is_log)[:3] == expected
 
 
 @pytest.mark.parametrize("is_log", [True, False])
@@ -195,7 +196,7 @@ def test_the_closing_line_is_read_as_agents_write_it(answer, is_log, expected):
 def test_other_text_cannot_pose_as_the_closing_line(answer, is_log):
     task = "Print this:\nQUESTION: What is asked in the task?\nSTATUS: blocked"
 
-    assert read_last_message(answer, task, is_log=is_log)[1:] == (False, None)
+    assert read_last_message(answer, task, is_log=is_log)[1:3] == (False, None)
 
 
 @given(st.text(min_size=1).map(str.strip).filter(bool), st.sampled_from([None, "codex:gpt 5"]))

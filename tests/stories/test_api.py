@@ -34,7 +34,7 @@ def test_a_script_queues_runs_in_order_and_gets_errors_with_hints(project):
     printed = script(
         project,
         """
-options = {"fleet": "a", "check": "true\\ntrue"}
+options = {"fleet": ["a"], "check": "true\\ntrue"}
 await client.submit(Request.of("First", **options), "one")
 await client.submit(Request.of("Second", after=["one"], **options), "two")
 print((await client.wait("tw")).merge, [run.id for run in await client.list_runs()])

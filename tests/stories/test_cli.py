@@ -194,7 +194,7 @@ def test_the_demo_lands_a_run_in_each_mode(blank):
     landed = re.findall(r"Merge branch 'cyberine/(\w+)'", shown)
     assert landed == ["loop", "fusion", "compete", "swarm"]
     assert shown.count('state = "completed"') == 4
-    assert "steady asks: Should a word" in shown
+    assert 'steady asks: "Should a word' in shown
     assert "steady gets a further turn: it fails the check" in done.stderr
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from cyberined.api.damage import damage
+from cyberined.api.crash_damage import damage
 from cyberined.git.repository import Repository
 from tests.project import IN_A_LANDING, eventually
 

@@ -47,12 +47,13 @@ class TestTheLastMessage:
 
     def test_blocked_work_does_not_land_and_resume_gives_a_new_turn(self, project):
         stub = "echo TODO > x.txt; echo I have no key.; echo STATUS: blocked"
-        project.engine("a", by_turn(stub, "echo real > x.txt"))
+        project.engine("a", by_turn(stub, "true", "echo real > x.txt"))
 
         run = project.run("--land", code=3)
 
         assert "I have no key." in run["reason"]
         assert (project.landings(), len(project.calls())) == ([], 1)
+        assert "I have no key." in project.json("resume", "r", code=3)["reason"]
         project.cli("resume", "r")
         assert project.read("x.txt") == "real\n"
 
@@ -160,18 +161,29 @@ class TestRepairs:
 
         assert project.read("x.txt") == "half\nrest\n"
 
+    def test_the_latest_of_several_unfinished_turns_is_the_result(self, project):
+        project.engine("a", "echo $CYBERINE_TURN >> x.txt; sleep 600")
+
+        run = project.run("--timeout=2s", "--repairs=1", "--land")
+
+        assert (project.read("x.txt"), "a is unfinished" in run["reason"]) == ("1\n2\n", True)
+
     def test_a_synthesis_that_fails_is_repaired(self, project):
         project.engine("a", by_turn("echo 1 > x.txt", LEARNS), synthesize="echo bad > out.txt")
 
         assert project.run("--mode=fusion", "--fleet=a,a")["winner"] == "synthesis"
         assert project.read("out.txt") == "bad\ngood\n"
 
-    def test_a_hooks_refusal_goes_to_the_author(self, project):
+    @pytest.mark.parametrize("at_once", [True, False])
+    def test_a_hooks_refusal_goes_to_the_author(self, project, at_once):
         hook = "#!/bin/sh\n! grep -q debug x.txt || { echo 'Remove the debug line'; exit 1; }\n"
         project.write({".git/hooks/pre-commit": hook})
         project.engine("a", by_turn("echo debug > x.txt", "echo clean > x.txt"))
 
-        project.run()
+        project.run(*[] if at_once else ["--repairs=0"], code=0 if at_once else 3)
+        if not at_once:
+            project.cli("land", "r", code=3)
+            project.cli("resume", "r")
 
         assert project.read("x.txt") == "clean\n"
         assert "Remove the debug line" in project.prompt("a implement")
@@ -248,11 +260,14 @@ class TestTheReview:
 
     def test_a_repair_that_breaks_the_check_leaves_the_result_before_it(self, project):
         with_reviewer(project, "echo VERDICT: risk")
-        project.engine("a", by_turn("echo 1 > x.txt", "echo bad > out.txt"))
-        project.run(code=3)
+        project.engine(
+            "a", by_turn("echo 1 > x.txt; echo First.", "echo bad > out.txt; echo Fixed.")
+        )
+        assert "fails the check" in project.run(code=3)["notices"][0]
 
-        project.cli("land", "r")
+        run = project.json("land", "r")
 
+        assert (run["summary"], run["candidates"][0]["check"]) == ("First.", "passed")
         assert (project.read("x.txt"), project.read("out.txt")) == ("1\n", "good\n")
 
     @pytest.mark.parametrize(("verdict", "state"), [("approve", "completed"), ("reject", "failed")])
@@ -325,7 +340,7 @@ class TestTell:
         project.run(code=3)
         (project.path / "x.txt").unlink()
 
-        assert "the result before it" in project.json("tell", "r", "More", code=3)["reason"]
+        assert "the one before it" in project.json("tell", "r", "More", code=3)["reason"]
 
     def test_a_failed_run_goes_on_with_the_hint(self, project):
         project.engine("a", by_turn("echo bad > out.txt", "echo good too > out.txt"))

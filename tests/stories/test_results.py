@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.model.scripts import shell_command
+from cyberined.model.shell_scripts import shell_command
 from tests.project import chunk
 
 WAYS = ["compete", "swarm", "manual"]

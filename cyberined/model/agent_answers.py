@@ -13,6 +13,7 @@ _MAX_FALSE_STARTS = 200  # each one can cost a pass over the whole answer
 _MAX_SUMMARY_CHARACTERS = 3000
 # With emphasis, but never after a space, `+`, `-`, `>` or `|`, as in a diff or a quotation.
 _MARKER = re.compile(r"(?:#+ )?[*_`]*(STATUS|QUESTION|VERDICT|TESTS)[*_` ]*:(.*)", re.IGNORECASE)
+_OPTION = re.compile(r" *(?:[-*]|\(?\w[.)]) +\S")
 _FENCE = re.compile(r" {0,3}(`{3,}(?=[^`]*$)|~{3,})")
 
 
@@ -20,24 +21,28 @@ class LastMessage(NamedTuple):
     summary: str = ""
     is_blocked: bool = False
     question: str | None = None
+    is_done: bool = False
 
 
 def read_last_message(answer: str, task: str, *, is_log: bool) -> LastMessage:
     """Split an author's answer into its summary and what its closing line says.
 
-    A command's answer is a log of whatever it ran, so only its very last line can be that line.
+    A command's answer is a log of whatever it ran, so only its very last line can be that line,
+    or a question that only a list of options follows.
     """
     lines = plain(answer).strip("\n").rstrip().split("\n")
     of_task = {line.strip() for line in task.split("\n")}
-    summary, is_blocked, question = lines, False, None
+    summary, is_blocked, question, is_done = lines, False, None, False
     for number, key, value in _markers(lines):
-        is_last = not "".join(lines[number + 1 :]).strip("` ")
+        rest = [line for line in lines[number + 1 : number + 21] if line.strip("` ")]
+        is_last = not rest or (key == "question" and all(map(_OPTION.match, rest)))
         is_copied = lines[number].strip() in of_task and (key == "question" or not is_last)
         if key in ("status", "question") and (is_last or not is_log) and not is_copied:
             word = value.lower()
             if key == "status" and not word.startswith(("done", "blocked")):
                 continue
             is_blocked = key == "status" and word.startswith("blocked")
+            is_done = key == "status" and not is_blocked
             asked = " ".join([value, *lines[number + 1 :]]).strip("` ")
             question = one_line(asked, 2000) if key == "question" and asked else None
             # A reason that is given in the line itself stays.
@@ -46,7 +51,7 @@ def read_last_message(answer: str, task: str, *, is_log: bool) -> LastMessage:
     text = "\n".join(summary).strip()
     if len(text) > _MAX_SUMMARY_CHARACTERS:
         text = f"…{text[-_MAX_SUMMARY_CHARACTERS:]}"
-    return LastMessage(text, is_blocked, question)
+    return LastMessage(text, is_blocked, question, is_done)
 
 
 def read_review(answer: str) -> tuple[Verdict | None, bool]:

@@ -16,7 +16,8 @@ from typing import ClassVar
 
 from pydantic import Field, ValidationError
 
-from cyberined.engines.api.client import (
+from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles
+from cyberined.engines.chat_api.client import (
     Chat,
     ContextFullError,
     Function,
@@ -28,7 +29,6 @@ from cyberined.engines.api.client import (
     open_chat,
     schema_payload,
 )
-from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles
 from cyberined.engines.providers import Endpoint
 from cyberined.model.base import FrozenModel
 from cyberined.model.engine import Usage
