@@ -119,4 +119,4 @@ def _kind(process):
         "cyberined": "daemon",
         "cyberine": "driver",
     }
-    return next((signs[name] for name in names[:4] if name in signs), None)
+    return next((signs[name] for name in names[:6] if name in signs), None)

@@ -78,16 +78,16 @@ def test_what_a_git_leaves_when_it_dies_with_its_driver_is_cleared_up(project, w
 
 
 @pytest.mark.parametrize("step", ["agent", "check"])
-def test_what_outlives_both_its_guard_and_its_driver_is_ended_on_resuming(project, step):
+def test_what_outlives_both_its_reaper_and_its_driver_is_ended_on_resuming(project, step):
     hang = "if mkdir $DESK/once; then touch $DESK/now; sleep 600; fi"
     project.configure_user(sandbox="off")
     project.engine("a", f"echo 1 > x.txt; {hang if step == 'agent' else ''}")
     driver = project.start("--fleet=a", f"--check={hang if step == 'check' else 'true'}")
     project.await_file("now")
-    [guard] = project.processes("reaper.py")
-    guard.suspend()
+    [reaper] = project.processes("reaper.py")
+    reaper.suspend()
     driver.kill()
-    guard.kill()
+    reaper.kill()
     eventually(lambda: project.processes("sleep 600"))
 
     project.cli("resume", "r")
