@@ -377,7 +377,8 @@ class AdmittedRun(Run):
         return self._with(merge="conflict" if has_one else None)
 
     def ask(self, decider: Literal["judge", "synthesize"]) -> Self:
-        run = self.reactivate().enter("judging")._with(asked=(*self.asked, decider), turn=None)
+        run = self.reactivate().enter("judging")
+        run = run._with(asked=(*self.asked, decider), turn=None, repairs_left=None)
         if decider == "judge":
             return run
         return run._with(candidates=[one for one in self.candidates if one.name != SYNTHESIS])

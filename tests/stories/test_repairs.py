@@ -174,6 +174,14 @@ class TestRepairs:
         assert project.run("--mode=fusion", "--fleet=a,a")["winner"] == "synthesis"
         assert project.read("out.txt") == "bad\ngood\n"
 
+    def test_asking_for_a_new_synthesis_renews_the_repairs(self, project):
+        repairs = by_turn("echo 1 > x.txt", f"test ! -e $DESK/able || {{ {LEARNS}; }}")
+        project.engine("a", repairs, synthesize="echo bad > out.txt")
+        project.run("--mode=fusion", "--fleet=a,a", code=3)
+        project.signal("able")
+
+        assert project.json("synthesize", "r")["merge"] == "merged"
+
     @pytest.mark.parametrize("at_once", [True, False])
     def test_a_hooks_refusal_goes_to_the_author(self, project, at_once):
         hook = "#!/bin/sh\n! grep -q debug x.txt || { echo 'Remove the debug line'; exit 1; }\n"
