@@ -16,6 +16,8 @@ from typing import NamedTuple
 from benchmarks.rig import Rig, rig
 
 _SHARES = {"right": 40, "wrong": 20, "slow": 10, "weakens": 10, "blocked": 10, "asks": 10}
+# Half of a commit can loop for ever.
+_CHECK_SECONDS = 60
 _NEED_THE_USER = ("blocked", "asks")
 _TEST = re.compile(r"(^|/)(tests?/|test_|[^/]*[._](test|spec)\.)")
 _NOT_CODE = re.compile(r"(^|/)(\.|docs?/)|\.(md|rst|txt|toml|cfg|ini|ya?ml|in|lock)$|^[^.]*$")
@@ -123,7 +125,8 @@ class History:
         if (tree := self._tree(revision)) not in self._passes:
             self.git("read-tree", "-u", "--reset", tree)
             self.git("clean", "-qfdx")
-            check = subprocess.run(["sh", "-c", self.check], cwd=self.path, capture_output=True)
+            command = ["timeout", str(_CHECK_SECONDS), "sh", "-c", self.check]
+            check = subprocess.run(command, cwd=self.path, capture_output=True)
             self._passes[tree] = check.returncode == 0
         return self._passes[tree]
 
@@ -141,7 +144,8 @@ def play(
         bench.run("git", "fetch", "-q", str(history.path), "refs/night/*:refs/night/*")
         bench.configure(
             _AGENT,
-            top='roles.review = "agent"\nlimits.agents = 3',
+            top='roles.review = "agent"\nlimits.agents = 3\n'
+            f'limits.check_timeout = "{_CHECK_SECONDS}s"',
             check=f'echo >> "$HOME/marks/suites"; {history.check}',
         )
         requests = [_request(bench, f"t{at}", task, error) for at, task in enumerate(tasks)]
