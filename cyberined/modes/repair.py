@@ -88,7 +88,8 @@ async def _run_job(ctx: RunContext, turn: Turn, work: Candidate) -> JobResult:
         list(dict.fromkeys([work.engine, *others])),
         run.start_of(work),
         prompt,
-        variant=[number],
+        # A synthesis that is asked for anew counts its turns from one again.
+        variant=[number, len(run.asked)],
         partial=work.commit,
         turn=number,
         follow_up=FollowUp(last.engine, last.session, short) if last and last.session else None,
