@@ -28,7 +28,10 @@ task=$HOME/marks/tasks/$CYBERINE_RUN
 cat >/dev/null
 echo "$CYBERINE_ROLE" >>"$HOME/marks/calls"
 if [ "$CYBERINE_ROLE" = review ]; then
-    [ "$(git rev-parse 'HEAD^{tree}')" = "$(cat "$task/right")" ] && kind=right || kind=wrong
+    differing=$(git diff --name-only HEAD "$(cat "$task/right")") || exit
+    # Files that configure agents are the start commit's here, and the prompt lists them.
+    echo "$differing" | sed '/./s/^/| /' | grep -qvxFf "$CYBERINE_PROMPT_FILE" &&
+        kind=wrong || kind=right
     [ -e "$task/misjudges-$kind" ] && approves=wrong || approves=right
     [ $kind = $approves ] && printf 'TESTS: justified\nVERDICT: approve\n' && exit
     printf 'The task is not done.\nVERDICT: reject\n'
