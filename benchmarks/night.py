@@ -66,10 +66,8 @@ class History:
         self._passes: dict[str, bool] = {}
         subprocess.run(["git", "clone", "--quiet", source, directory], check=True)
 
-    def git(self, *args: str, stdin: bytes = b"") -> str:
-        done = subprocess.run(
-            ["git", *args], cwd=self.path, input=stdin, capture_output=True, check=True
-        )
+    def git(self, *args: str) -> str:
+        done = subprocess.run(["git", *args], cwd=self.path, capture_output=True, check=True)
         return done.stdout.decode(errors="replace").strip()
 
     def tasks(self, number: int, draw: Random) -> Iterator[Task]:

@@ -17,7 +17,7 @@ from cyberined.git.snapshot import diff_if_edited, missing_files
 from cyberined.model.names import FINAL, Oid
 from cyberined.model.run import AdmittedRun, DecidedRun, LandedRun
 from cyberined.model.selection import TAKES
-from cyberined.model.steps import ChunkResult, JobResult, Setup
+from cyberined.model.steps import JobResult, Setup
 from cyberined.runs.journal import Journal
 from cyberined.text import abbreviate_list, plain
 from cyberined.workers.local import LocalWorker
@@ -67,7 +67,7 @@ async def uncollected_edits(journal: Journal) -> dict[str, tuple[Size, str]]:
 
 
 async def _sides(journal: Journal, run: AdmittedRun, name: str | None) -> tuple[Oid, Oid]:
-    chunks = {chunk.id: chunk.commit for chunk in await journal.results(ChunkResult)}
+    chunks = {chunk.id: chunk.commit for chunk in (await journal.chunks()).values()}
     if name and (commit := chunks.get(name)):
         return (await journal.repo.store.read_commit(commit)).parents[0], commit
     jobs = {job.name: job for job in await journal.results(JobResult) if job.commit}

@@ -127,7 +127,7 @@ class Environment(Protocol):
         """Return the tail of what the job's programs have printed."""
 
     def last_stdout(self) -> str:
-        """Return the same without standard error."""
+        """Return the tail of the standard output that no `on_stdout` has taken."""
 
     def log(self, line: str) -> None: ...
 

@@ -168,6 +168,13 @@ async def read_files(git: Git, wanted: Sequence[tuple[Oid, str]]) -> list[bytes 
     return found
 
 
+async def read_matching(git: Git, commit: Oid, globs: Sequence[str]) -> list[tuple[Change, bytes]]:
+    """Return each matching file with its content. A submodule's is empty."""
+    files = await files_matching(git, commit, globs)
+    contents = await read_files(git, [(commit, file.path) for file in files]) if files else []
+    return [(file, content or b"") for file, content in zip(files, contents, strict=True)]
+
+
 async def blob_sizes(git: Git, blobs: Iterable[Oid]) -> list[int]:
     wanted = "".join(f"{blob}\n" for blob in blobs).encode()
     sizes = await git.text("cat-file", "--batch-check=%(objectsize)", stdin=wanted)

@@ -272,9 +272,8 @@ async def _snapshot_objects(repo: Repository, contest: RunId, start: Oid) -> tup
     """
     objects_root = snapshots_dir(repo) / contest
     async with holding(repo.lock_path("snapshots"), _SNAPSHOT_TIMEOUT, what="the objects"):
-        if len(first := os.fsdecode(read_untrusted(objects_root / "start", _MAX_REF_BYTES))) != len(
-            start
-        ):
+        first = os.fsdecode(read_untrusted(objects_root / "start", _MAX_REF_BYTES))
+        if len(first) != len(start):
             first = start
             await in_thread(remove_tree, objects_root)
             refs = await repo.packed_user_refs()

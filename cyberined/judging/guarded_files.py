@@ -13,7 +13,7 @@ from typing import Any
 import tomlkit
 
 from cyberined.git.command import Git
-from cyberined.git.diff import EXECUTABLE, SYMLINK, files_matching, read_files
+from cyberined.git.diff import EXECUTABLE, SYMLINK, files_matching, read_matching
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid
 from cyberined.model.shell_scripts import scripts_in, simple_commands
@@ -124,11 +124,9 @@ async def reached_by(git: Git, start: Oid, check: str) -> list[str]:
     for _ in range(_MAX_STEPS):
         if not leads:
             break
-        files = await files_matching(git, start, sorted(leads))
-        contents = await read_files(git, [(start, file.path) for file in files])
         named: set[str] = set()
-        for file, content in zip(files, contents, strict=True):
-            path, text = PurePosixPath(file.path), (content or b"").decode(errors="replace")
+        for file, content in await read_matching(git, start, sorted(leads)):
+            path, text = PurePosixPath(file.path), content.decode(errors="replace")
             if file.new_mode != SYMLINK:
                 is_manifest = path.name == "package.json"
                 lines = scripts_in(content).values() if is_manifest else _shell_lines(path, text)
@@ -174,11 +172,9 @@ async def run_by_hooks(repo: Repository, start: Oid) -> list[str]:
         if not (leads := leads - found):
             break
         found |= leads
-        files = await files_matching(repo.git, start, sorted(leads))
-        contents = await read_files(repo.git, [(start, file.path) for file in files])
         texts = [
-            (posixpath.dirname(file.path), _text(file.path, file.new_mode, content or b""))
-            for file, content in zip(files, contents, strict=True)
+            (posixpath.dirname(file.path), _text(file.path, file.new_mode, content))
+            for file, content in await read_matching(repo.git, start, sorted(leads))
         ]
     return sorted(found)
 

@@ -11,8 +11,7 @@ from cyberined.git.diff import (
     Change,
     changes,
     diff_text,
-    files_matching,
-    read_files,
+    read_matching,
     with_changes,
 )
 from cyberined.judging.check import CheckVerdict
@@ -20,7 +19,7 @@ from cyberined.model.agent_answers import read_review
 from cyberined.model.names import Oid
 from cyberined.model.run import DecidedRun
 from cyberined.model.selection import MERGED, Candidate, HoldReason, Review
-from cyberined.model.steps import ChunkResult, JobResult, PlanResult
+from cyberined.model.steps import JobResult
 from cyberined.runs.context import RunContext
 from cyberined.text import escape_controls
 
@@ -45,7 +44,8 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[HoldRe
     """Have a piece of work reviewed."""
     start = work.base or ctx.config.start
     result, contest = work.commit or start, ctx.run.contest
-    plan = next((one.plan for one in reversed(await ctx.journal.results(PlanResult))), None)
+    planned = await ctx.journal.plan()
+    plan = planned.plan if planned else None
     decided = ctx.run if isinstance(ctx.run, DecidedRun) else None
     missing = contest.unfinished_chunks if contest else ()
     guarded = [doubt for doubt in doubts if doubt.kind == "guarded"]
@@ -120,7 +120,7 @@ async def left_out_edits(ctx: RunContext) -> dict[str, str]:
     """Make for each chunk a diff of what it changed in files that were not its own."""
     diffs = {}
     jobs = {job.ref: job for job in await ctx.journal.results(JobResult)}
-    chunks = {chunk.id: chunk for chunk in await ctx.journal.results(ChunkResult)}
+    chunks = await ctx.journal.chunks()
     for chunk in (chunk for chunk in chunks.values() if chunk.left_out_ref):
         job = jobs[chunk.left_out_ref]
         diffs[chunk.id] = await diff_text(ctx.git, chunk.commit or job.start, job.tip)
@@ -142,14 +142,12 @@ async def _agent_settings_among(
         return []
     globs = agent_settings()
     direct = await changes(ctx.git, start, result, globs)
-    files = await files_matching(ctx.git, start, globs)
-    contents = await read_files(ctx.git, [(start, file.path) for file in files]) if files else []
     named: set[str] = set()
-    for file, content in zip(files, contents, strict=True):
+    for file, content in await read_matching(ctx.git, start, globs):
         # Instructions mention many files, and import only those behind an @. A link has no @.
         is_prose = file.path.endswith(".md") and file.new_mode != SYMLINK
         pattern = r"@([\w./-]*\w)" if is_prose else r"([\w./-]*\w\.\w+)"
-        words = re.findall(pattern, (content or b"").decode(errors="replace"))
+        words = re.findall(pattern, content.decode(errors="replace"))
         named.update(word.rpartition("/")[2] for word in words)
     return [one for one in edits if one in direct or one.path.rpartition("/")[2] in named]
 

@@ -323,13 +323,12 @@ async def revert(ctx: RunContext, *, force: bool) -> Oid:
 
 async def _checked_revert(ctx: RunContext, landed: Oid, tip: Oid, *, force: bool) -> Oid:
     git, run = ctx.git, ctx.run
-    before = (await ctx.repo.store.read_commit(landed)).parents[0]
-    merged = await ctx.steps.merge_trees(tip, await graft(git, before, landed))
+    landing = await ctx.repo.store.read_commit(landed)
+    merged = await ctx.steps.merge_trees(tip, await graft(git, landing.parents[0], landed))
     if merged.conflicts:
         raise HeldError(f"later commits have changed {abbreviate_list(merged.conflicts)}")
     if merged.tree == await tree_of(git, tip):
         raise HeldError("its changes are gone already")
-    landing = await ctx.repo.store.read_commit(landed)
     subject = run.title if len(landing.parents) > 1 else landing.message.partition("\n")[0]
     message = f'Revert "{subject}"\n\nThis reverts commit {landed}.\n'
     messages = [with_trailer(one, UNDO_TRAILER, run.id) for one in fallbacks(message)]
@@ -338,9 +337,9 @@ async def _checked_revert(ctx: RunContext, landed: Oid, tip: Oid, *, force: bool
         commit = NewCommit(tree, [tip], messages, ctx.config.target)
         return await users_commit(ctx, commit, skip_hooks=force)
 
-    if force:
-        return await make(merged.tree)
     first = await make(merged.tree)
+    if force:
+        return first
     found = await checked_until_unchanged(ctx, "check-undo", first, make, again=run.steps)
     if check := found.failure:
         raise HeldError(

@@ -60,9 +60,9 @@ def read_review(answer: str) -> tuple[Verdict | None, bool]:
     word, justified = last.get("verdict", ""), last.get("tests") == "justified"
     if word in ("approve", "approved"):  # only a plain approval is one
         return "approve", justified
-    return "reject" if word.startswith("reject") else "risk" if word.startswith(
-        "risk"
-    ) else None, False
+    if word.startswith("reject"):
+        return "reject", False
+    return ("risk" if word.startswith("risk") else None), False
 
 
 def _markers(lines: list[str]) -> Iterator[tuple[int, str, str]]:

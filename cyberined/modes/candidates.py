@@ -16,7 +16,7 @@ from cyberined.model.selection import (
     RunOutcome,
     Selection,
 )
-from cyberined.model.steps import CheckResult, FollowUp, JobResult
+from cyberined.model.steps import CheckResult, JobResult
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.tasks import all_of
 from cyberined.text import last_lines, one_line
@@ -64,8 +64,8 @@ async def race(
     follow_up = None
     if (earlier := ctx.config.follows) and earlier.engine and earlier.session:
         text = turn_for(name, "user", text=ctx.request.task, question=None).evidence
-        short = text.followed_by(ctx.prompt("follow_up"), ctx.prompt("turn_ending", in_full=False))
-        follow_up = FollowUp(earlier.engine, earlier.session, short)
+        news = text.followed_by(ctx.prompt("follow_up"))
+        follow_up = ctx.follow_up(earlier.engine, earlier.session, news)
     job = await ctx.steps.job(
         name,
         "implement",

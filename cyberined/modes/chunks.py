@@ -11,7 +11,7 @@ from cyberined.judging.check import require_setup
 from cyberined.landing.conflicts import ConflictError, merge_mediated
 from cyberined.model.names import Oid, lane_name
 from cyberined.model.plan import Chunk
-from cyberined.model.steps import ChunkResult, FollowUp, JobResult, PlanResult
+from cyberined.model.steps import ChunkResult, JobResult, PlanResult
 from cyberined.planning.schedule import Schedule, order
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.tasks import all_of, task_group
@@ -160,14 +160,13 @@ class ChunkRunner:
                 evidence = turn_for(name, "user", text=answers[-1], question=question).evidence
             else:
                 return job
-            short = evidence.followed_by(ctx.prompt("turn_ending", in_full=False))
             job = await run_job(
                 engines=sorted(engines, key=job.engine.__ne__),
                 prompt=prompt.followed_by(evidence),
                 variant=[job.turn + 1],
                 partial=job.commit,
                 turn=job.turn + 1,
-                follow_up=FollowUp(job.engine, job.session, short) if job.session else None,
+                follow_up=ctx.follow_up(job.engine, job.session, evidence),
             )
 
     async def _own_part(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from cyberined.judging.check import is_environment_failure
 from cyberined.model.run import Turn
 from cyberined.model.selection import MERGED, Candidate, most_promising
-from cyberined.model.steps import FollowUp, JobResult, PlanResult
+from cyberined.model.steps import JobResult
 from cyberined.modes.candidates import after_job, check_candidate
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.workspace.collect import collect_kept_worktrees
@@ -55,12 +55,12 @@ async def take_turn(ctx: RunContext, turn: Turn) -> None:
 
 async def _run_job(ctx: RunContext, turn: Turn, work: Candidate) -> JobResult:
     run, is_author, number = ctx.run, work.name != MERGED, work.turns + 1
-    plans = [] if is_author else await ctx.journal.results(PlanResult)
+    planned = None if is_author else await ctx.journal.plan()
     context = ctx.prompt(
         "turn_context",
         to=work.name,
         is_author=is_author,
-        plan=plans[-1].plan if plans else None,
+        plan=planned.plan if planned else None,
         summary=work.summary,
     )
     prompt = context.followed_by(turn.evidence, ctx.prompt("turn_ending", in_full=True))
@@ -80,7 +80,6 @@ async def _run_job(ctx: RunContext, turn: Turn, work: Candidate) -> JobResult:
         ctx.repo, run.id, ctx.journal.secrets, release=True, lane=work.name
     )
     last = await ctx.last_turn_of(work)
-    short = turn.evidence.followed_by(ctx.prompt("turn_ending", in_full=False))
     others = () if ctx.settings.manual else ctx.settings.fleet
     return await ctx.steps.job(
         work.name,
@@ -92,7 +91,7 @@ async def _run_job(ctx: RunContext, turn: Turn, work: Candidate) -> JobResult:
         variant=[number, len(run.asked)],
         partial=work.commit,
         turn=number,
-        follow_up=FollowUp(last.engine, last.session, short) if last and last.session else None,
+        follow_up=ctx.follow_up(last.engine, last.session, turn.evidence) if last else None,
         lane=work.name,
         keep_worktree=ctx.settings.manual,
         has_rivals=len(run.candidates) > 1,

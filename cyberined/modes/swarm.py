@@ -24,7 +24,7 @@ from cyberined.model.selection import (
     RunOutcome,
     Selection,
 )
-from cyberined.model.steps import CheckResult, ChunkResult, JobResult, PlanResult
+from cyberined.model.steps import CheckResult, ChunkResult, JobResult
 from cyberined.modes.candidates import ask_user, check_candidate, choose, nothing_changed
 from cyberined.modes.chunks import ChunkRunner
 from cyberined.modes.compete import compete
@@ -154,7 +154,8 @@ async def _merge_lanes(ctx: RunContext, chunks: Sequence[ChunkResult]) -> Oid:
 async def _check_lanes(ctx: RunContext, work: Candidate) -> Selection | RunOutcome | Turn:
     """Select the merged lanes if they pass. Else have them fixed, and failing that escalate."""
     work = await check_candidate(ctx, work, is_alone=not work.turns)
-    planned = (await ctx.journal.results(PlanResult))[-1]
+    planned = await ctx.journal.plan()
+    assert planned
     if work.question:
         return ask_user(ctx.run, "the fixer", work.question)
     if not work.commit:
@@ -167,7 +168,7 @@ async def _check_lanes(ctx: RunContext, work: Candidate) -> Selection | RunOutco
         start = await describe_check_at_start(ctx, [failure])
         why = f"with the lanes merged, {failure.phrase()}: {failure.output_tail}.{start}"
         return RunOutcome("failed", f"{why} Fix that, then run `cyberine resume {ctx.run.id}`.")
-    by_id = {chunk.id: chunk for chunk in await ctx.journal.results(ChunkResult)}
+    by_id = await ctx.journal.chunks()
     culprit = await find_breaking_chunks(ctx, [by_id[name] for name in order(planned.plan).chunks])
     if ctx.run.lane_fixes < ctx.settings.swarm.merge_retries and not work.gave_up:
         left_out = await left_out_edits(ctx)

@@ -8,13 +8,13 @@ from cyberined.git.command import Git
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.model.agent_answers import LastMessage, read_last_message
-from cyberined.model.engine import Role
+from cyberined.model.engine import Role, Session
 from cyberined.model.names import LANES, Oid, lane_name
 from cyberined.model.request import Request
 from cyberined.model.run import AdmittedRun, Cause, DecidedRun, Run, RunConfig, Stage, Turn
 from cyberined.model.selection import MERGED, Candidate
 from cyberined.model.settings import Settings, UserOnlySettings
-from cyberined.model.steps import JobResult, Prompt
+from cyberined.model.steps import FollowUp, JobResult, Prompt
 from cyberined.prompts import render
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
@@ -77,6 +77,14 @@ class RunContext:
                 one for one in self.run.instructions if to == MERGED or one.name in (None, to)
             ],
             **values,
+        )
+
+    def follow_up(self, engine: str, session: Session | None, news: Prompt) -> FollowUp | None:
+        """Say only what is new, if the engine has a session that holds the rest."""
+        if session is None:
+            return None
+        return FollowUp(
+            engine, session, news.followed_by(self.prompt("turn_ending", in_full=False))
         )
 
     def last_message(self, job: JobResult) -> LastMessage:

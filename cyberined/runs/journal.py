@@ -20,7 +20,7 @@ from cyberined.git.repository import Repository
 from cyberined.git.store import Entry, NoSuchObjectError, Store, create_ref, update_ref, with_file
 from cyberined.model.names import RUNS, Oid, RunId
 from cyberined.model.run import Run, RunConfig, damaged, parse_run
-from cyberined.model.steps import JobResult, Record, StepId, StepResult
+from cyberined.model.steps import ChunkResult, JobResult, PlanResult, Record, StepId, StepResult
 from cyberined.redaction import Secrets
 from cyberined.text import one_line
 
@@ -146,6 +146,13 @@ class Journal:
         """Return the results of the recorded steps of one kind, oldest first."""
         records = await self.records()
         return [record.outcome for record in records if isinstance(record.outcome, kind)]
+
+    async def plan(self) -> PlanResult | None:
+        return next(reversed(await self.results(PlanResult)), None)
+
+    async def chunks(self) -> dict[str, ChunkResult]:
+        """Return the latest result of each chunk, by its id."""
+        return {chunk.id: chunk for chunk in await self.results(ChunkResult)}
 
     async def events(self, after: Oid | None = None) -> list[Event]:
         """Return the timeline, oldest first."""

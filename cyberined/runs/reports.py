@@ -170,8 +170,8 @@ async def report(journal: Journal, run: Run | None = None) -> RunReport:
     """Report on the run as its target shows it now, or else in the state that is given."""
     repo, run = journal.repo, run or await current(journal.repo, journal.run)
     fields = _fields_of(repo, run) | {
-        "plan": next(reversed(await journal.results(PlanResult)), None),
-        "chunks": {chunk.id: chunk for chunk in await journal.results(ChunkResult)}.values(),
+        "plan": await journal.plan(),
+        "chunks": (await journal.chunks()).values(),
         "jobs": await journal.results(JobResult),
         "checks": await journal.results(CheckResult),
         "worktrees": {

@@ -101,7 +101,7 @@ class LocalEnvironment:
         )
         # Where no engine reads the output, its last line is the best sign of progress.
         unread = not (on_stdout or on_stderr)
-        stdout = self._stream(on_stdout, echo=unread, is_stdout=True)
+        stdout = self._stream(on_stdout, echo=unread, keeps_tail=on_stdout is None)
         stderr = self._stream(on_stderr, echo=unread)
         try:
             async with confined as prefix:
@@ -173,9 +173,11 @@ class LocalEnvironment:
         if "/" not in program and not shutil.which(program, path=path):
             raise EngineError("missing", f"{program} is not installed: it is not on PATH ({path})")
 
-    def _stream(self, on_line: OnLine | None, *, echo: bool, is_stdout: bool = False) -> LineBuffer:
+    def _stream(
+        self, on_line: OnLine | None, *, echo: bool, keeps_tail: bool = False
+    ) -> LineBuffer:
         def deliver(piece: bytes) -> None:
-            if is_stdout:
+            if keeps_tail:
                 # Redacted before it is cut, so that no secret is cut in two.
                 tail = self._stdout_tail + piece[-2 * _OUTPUT_KEPT_BYTES :]
                 self._stdout_tail = self.output.secrets.redact(tail)[-_OUTPUT_KEPT_BYTES:]

@@ -135,7 +135,7 @@ def truncate(line: str) -> str:
 
 
 def numbered_lines(text: str, first: int, limit: int) -> str:
-    """Number up to `most` lines from line `first` on, and say how to get the rest."""
+    """Number up to `limit` lines from line `first` on, and say how to get the rest."""
     # Not splitlines(): it also breaks at form feeds, and the numbers would differ from git's.
     lines = text.removesuffix("\n").split("\n") if text else []
     if first > len(lines):

@@ -19,7 +19,7 @@ from pydantic import Field
 
 from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
-from cyberined.git.commits import CYBERINE
+from cyberined.git.commits import CYBERINE, object_format
 from cyberined.git.private_repository import snapshots_dir
 from cyberined.git.remote import RefUpdate, RetryingRemote
 from cyberined.git.repository import Repository
@@ -39,7 +39,6 @@ from cyberined.workers.temporal.protocol import (
     StepRequest,
     StepResponse,
     StepResult,
-    WireModel,
     WorkflowInput,
     read_message,
     write_message,
@@ -49,7 +48,6 @@ from cyberined.workspace.sessions import remove_old_sessions
 
 # As `git lfs install` sets them. Without them, agents and checks would see pointers.
 _LARGE_FILES = {"filter.lfs.process": "git-lfs filter-process", "filter.lfs.required": "true"}
-_SHA1_DIGITS = 40
 _SNAPSHOT_SECONDS = 24 * 3600
 _SESSION_SECONDS = 14 * 24 * 3600
 _MAX_FETCH_SECONDS = 3600
@@ -122,7 +120,7 @@ class Mirror:
 
     @property
     def _object_format(self) -> str:
-        return "sha1" if len(self.args.request_commit) == _SHA1_DIGITS else "sha256"
+        return object_format(self.args.request_commit)
 
     def _lock(self) -> AbstractAsyncContextManager[Lock]:
         return holding(self.repo.lock_path("fetch"), _MAX_FETCH_SECONDS, what="the mirror")
@@ -137,7 +135,7 @@ class WorkerConfig(FrozenModel):
     agents: int
 
 
-class _Entry(WireModel):
+class _Entry(FrozenModel):
     args: Annotated[WorkflowInput, Field(alias="call")]
     remote: str
     outcome: StepResult | None

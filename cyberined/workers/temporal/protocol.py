@@ -35,7 +35,10 @@ from cyberined.model.steps import (
 from cyberined.workspace.collect import pin
 
 PROTOCOL = 2
-"""Part of each queue's name, so that a driver and a worker that differ in it never meet."""
+"""Part of each queue's name, so that a driver and a worker that differ in it never meet.
+
+The messages' aliases are their keys in JSON, and so are fixed for each value of this.
+"""
 
 CHECKS, COMMANDS = "checks", "commands"
 """The capabilities that every worker has."""
@@ -48,13 +51,7 @@ _MESSAGE_FILE = "document.json"
 StepResult = Annotated[JobResult | CheckResult, Field(discriminator="kind")]
 
 
-class WireModel(FrozenModel):
-    """A message whose JSON uses the aliases, which are fixed for this `PROTOCOL`."""
-
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
-
-
-class WorkflowInput(WireModel):
+class WorkflowInput(FrozenModel):
     step: WorkflowId
     request_commit: Annotated[Oid, Field(alias="parcel", pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
     project: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]
@@ -100,7 +97,7 @@ def queue_for(capability: str) -> str:
     return f"cyberine-{PROTOCOL}-{capability}"
 
 
-class StepRequest(WireModel):
+class StepRequest(FrozenModel):
     spec: Annotated[StepSpec, Field(alias="order", discriminator="kind")]
     author: Author
 
@@ -110,7 +107,7 @@ class StepRequest(WireModel):
         return [self.spec.start, *filter(None, [self.spec.partial])]
 
 
-class StepResponse(WireModel):
+class StepResponse(FrozenModel):
     step_id: StoredStepId
     outcome: StepResult
     results: dict[str, Oid]
