@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from cyberined.engines.registry import CLIS
+from cyberined.model.engine import CLIS
 from tests.project import Project, tool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

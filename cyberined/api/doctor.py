@@ -15,16 +15,16 @@ from cyberined.api.crash_damage import damage
 from cyberined.api.maintenance import HOOKS, is_our_hook, receive_hooks_directory
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
-from cyberined.engines.cli_engine import CommandEngine
+from cyberined.engines.command import CommandEngine
 from cyberined.engines.providers import BUILT_IN_PROVIDERS, endpoint_for
-from cyberined.engines.registry import CLIS, engine_for, login_for, require_known
+from cyberined.engines.registry import engine_for, login_for, require_known
 from cyberined.errors import CyberineError
 from cyberined.git.command import Git
 from cyberined.git.commits import tree_of
 from cyberined.git.diff import read_file
 from cyberined.git.repository import Repository
 from cyberined.lifecycle.admit import configured, require_target
-from cyberined.model.engine import Failure
+from cyberined.model.engine import CLIS, Failure
 from cyberined.model.names import RESULTS, Oid, RunId
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.model.steps import CheckResult, CheckSpec, Setup, StepId

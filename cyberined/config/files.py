@@ -4,13 +4,21 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from cyberined.errors import UsageError
+from cyberined.errors import UsageError, suggest
 from cyberined.git.diff import read_file
 from cyberined.git.repository import Repository
+from cyberined.model.engine import CLIS
 from cyberined.model.names import SETTINGS_FILE
 from cyberined.model.parsing import decode, parse_toml, place_of, validate
 from cyberined.model.plan import MAX_PLAN_BYTES, Plan, parse_plan
-from cyberined.model.settings import Layer, Settings, UserFile, UserOnlySettings
+from cyberined.model.settings import (
+    BuiltInEngines,
+    Layer,
+    Settings,
+    TrustSettings,
+    UserFile,
+    UserOnlySettings,
+)
 from cyberined.system.files import config_home
 
 _MAX_SETTINGS_BYTES = 2**20
@@ -29,10 +37,27 @@ def user_file() -> Path:
 def read_user_settings() -> UserSettings:
     source = str(user_file())
     text = decode(_read(user_file()), source)
-    settings = validate(UserFile, parse_toml(text, source), source, toml=text)
-    given = settings.model_dump(exclude_unset=True)
-    user_only = {key: given.pop(key) for key in UserOnlySettings.model_fields if key in given}
-    return UserSettings(given, UserOnlySettings.model_validate(user_only))
+    table = parse_toml(text, source)
+    with_args = _take_tables_with_args(table)
+    if name := next((name for name in with_args if name.strip().lower() not in CLIS), None):
+        raise UsageError(
+            f"{place_of(['engines', name, 'args'], source, text)}: '{name}' is not a built-in CLI, "
+            "so it takes no 'args'",
+            hint=f"{suggest(name, CLIS, kind='CLIs')} A command's flags go into its 'command'.",
+        )
+    built_in = validate(BuiltInEngines, {"engines": with_args}, source, toml=text).engines
+    given = validate(UserFile, table, source, toml=text).model_dump(exclude_unset=True)
+    user_only = {key: given.pop(key) for key in TrustSettings.model_fields if key in given}
+    args = {name: engine.args for name, engine in built_in.items()}
+    return UserSettings(given, UserOnlySettings(**user_only, engine_args=args))
+
+
+def _take_tables_with_args(settings: Layer) -> dict[str, object]:
+    engines = settings.get("engines")
+    if not isinstance(engines, dict):
+        return {}
+    names = [name for name, one in engines.items() if isinstance(one, dict) and "args" in one]
+    return {name: engines.pop(name) for name in names}
 
 
 async def read_repository_settings(repo: Repository, target: str | None) -> Layer:
@@ -45,9 +70,11 @@ async def read_repository_settings(repo: Repository, target: str | None) -> Laye
         data = (await read_file(repo.git, tip, SETTINGS_FILE) if tip else None) or b""
     text = decode(data, source)
     table = parse_toml(text, source)
-    if key := next((key for key in table if key in UserOnlySettings.model_fields), None):
+    trusted = [[key] for key in table if key in TrustSettings.model_fields]
+    trusted += [["engines", name, "args"] for name in _take_tables_with_args(table)]
+    if key := next(iter(trusted), None):
         raise UsageError(
-            f"{place_of([key], source, text)}: '{key}' cannot be set by a repository, "
+            f"{place_of(key, source, text)}: '{'.'.join(key)}' cannot be set by a repository, "
             "as it decides what is trusted",
             hint=f"Move it to {user_file()}.",
         )

@@ -9,17 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cyberined.engines.base import EngineRequest, Environment, home_path
-from cyberined.engines.cli_engine import (
-    AgentCli,
-    Launch,
-    Transcript,
-    dotenv_setting,
-    dotenv_variables,
-    escape_prompt,
-    known_usage,
-    read_or_empty,
-    write_scratch,
-)
+from cyberined.engines.cli_engine import AgentCli, Launch, escape_prompt, write_scratch
+from cyberined.engines.failures import ReportedError
+from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import (
     cloud_of,
     key_variables,
@@ -27,6 +19,8 @@ from cyberined.engines.providers import (
     provider_credentials,
     select_variables,
 )
+from cyberined.engines.settings_files import dotenv_setting, dotenv_variables, read_or_empty
+from cyberined.engines.transcript import Transcript
 
 _UNATTENDED = (
     "--yes-always",
@@ -93,16 +87,16 @@ class _Transcript(Transcript):
         if _ERROR.match(line):
             self._last_error = line
         elif line.startswith("Retrying in ") and self._last_error:
-            self.on_retry(self._last_error)
+            self.on_retry(ReportedError(self._last_error))
         elif line.startswith("Applied edit to "):
             self.on_tool_call("edit", {"path": line.removeprefix("Applied edit to ")})
         elif _GAVE_UP.match(line):
-            self.error_message = line
+            self.error = ReportedError(line)
         if tokens := _TOKENS.match(line):
             self._last_error = ""
-            self.add_usage(known_usage(_token_count(tokens[1]), _token_count(tokens[2])))
+            self.add_usage(usage_of(Tokens(_token_count(tokens[1]), _token_count(tokens[2]))))
         if cost := _COST.match(line):
-            self.add_usage(known_usage(0, 0, float(cost[1])))
+            self.add_usage(usage_of(Tokens(0, 0), cost_usd=float(cost[1])))
 
     def finish(self, exit_code: int) -> str:
         """Take the answer from its history, since stdout mixes that with aider's own remarks.
@@ -116,8 +110,8 @@ class _Transcript(Transcript):
             elif in_reply and line.startswith("ASSISTANT "):
                 self.extend_answer(line.removeprefix("ASSISTANT "))
                 self.finished = True
-        if not self.finished:  # it exits 0 after a request has failed
-            self.error_message = self.error_message or self._last_error
+        if self._last_error and not self.finished:  # it exits 0 after a request has failed
+            self.error = self.error or ReportedError(self._last_error)
         return super().finish(exit_code)
 
 
@@ -162,6 +156,7 @@ class Aider(AgentCli):
             f"--llm-history-file={write_scratch(environment, _HISTORY, '')}",
             f"--chat-history-file={environment.scratch / 'aider-chat-history'}",
             f"--input-history-file={environment.scratch / 'aider-input-history'}",
+            *self.args,
         ]
         # Where git has no identity, aider would write a made-up one into the repository's config.
         identity = "'user.name=aider' 'user.email=aider@localhost'"

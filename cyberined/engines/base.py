@@ -1,10 +1,8 @@
-"""The interface between cyberine and an agent, and the classification of an agent's errors."""
+"""The interface between cyberine and an agent."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -29,6 +27,13 @@ class EngineError(Exception):
         self.failure = Failure(kind=kind, detail=detail, resets_at=resets_at)
 
 
+class BudgetError(EngineError):
+    """The CLI stopped at its cap. Like any interrupted job, it goes on if the run is resumed."""
+
+    def __init__(self) -> None:
+        super().__init__("interrupted", "it reached the budget")
+
+
 @dataclass(frozen=True)
 class EngineRequest:
     prompt: str
@@ -43,6 +48,10 @@ class EngineRequest:
 
     If the engine fails with `other` before the model has replied, the caller starts afresh.
     """
+    images: Sequence[Path] = ()
+    """Attached images, for the model to be shown. The prompt gives their paths too."""
+    max_cost_usd: float | None = None
+    """What is left of the run's budget, for a CLI that has a cap. Raise `BudgetError` at it."""
 
 
 class SessionFiles(FrozenModel):
@@ -134,6 +143,18 @@ class Environment(Protocol):
     def report_activity(self, activity: str) -> None:
         """Report what the agent is doing, such as `edit src/app.py`."""
 
+    def report_message(self, text: str) -> None:
+        """Add one whole message of the agent's to the conversation that `logs` shows."""
+
+    def report_tool_call(self, call: str) -> None:
+        """Add a tool call to the conversation, and report it as the agent's activity."""
+
+    def report_error(self, text: str) -> None:
+        """Add an error to the conversation."""
+
+    def report_denial(self, call: str) -> None:
+        """Report a tool call that was not permitted. The user and the reviewer are told."""
+
     def report_usage(self, total: Usage) -> None:
         """Report the job's whole usage so far, so that it is known even if the job is stopped."""
 
@@ -150,6 +171,9 @@ class Engine(Protocol):
 
     async def probe(self, environment: Environment) -> None:
         """Raise `EngineError` unless installed and logged in. Calls no model."""
+
+    async def why_unpriced(self, environment: Environment) -> str | None:
+        """Say why a job's cost will be unknown, so that no budget binds it. Calls no model."""
 
     async def work(self, request: EngineRequest, environment: Environment) -> str:
         """Do the job and return the agent's answer, or raise `EngineError`."""
@@ -168,72 +192,3 @@ def user_path(environment: Environment, name: str) -> Path:
     if name.startswith("~/"):
         return home_path(environment, name.removeprefix("~/"))
     return (environment.checkout or environment.cwd) / name
-
-
-_STATUS = r"\b(?:status|HTTP|code|error)\W{0,3}"
-# In this order, because an empty account is often reported with the status of a rate limit.
-_ERROR_PATTERNS: dict[FailureKind, str] = {
-    "credit": (
-        rf"{_STATUS}402\b|payment required|billing_error|insufficient[ _](?:quota|balance|credit)"
-        r"|credit balance|credits are depleted|out of credits|quota exceeded\. check your plan"
-        # Google phrases its rate limit the same way, and only the link differs.
-        r"|exceeded your current quota.*platform\.openai\.com"
-    ),
-    "login": (
-        rf"{_STATUS}401\b|unauthori[sz]ed|authentication|not logged in|(?:log|sign) in again"
-        r"|(?:invalid|incorrect|missing)[ _](?:x-)?(?:api[ _-]?key|credential)"
-        r"|api key (?:not valid|is missing|expired)|ProviderAuthError"
-    ),
-    "limit": (
-        rf"{_STATUS}429\b|rate[ _-]?limit|too many requests|usage[ _]limit|hit your .{{0,30}}limit"
-        r"|quota|resource[ _]exhausted|exhausted your capacity|请求较多|请求过于频繁"
-    ),
-}
-_USAGE_LIMIT = re.compile(r"usage[ _]limit|daily|per day|weekly|monthly", re.IGNORECASE)
-
-_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_SPAN = r"(\d{1,7}(?:\.\d+)?) ?(ms|[smhd])[a-z]*[ ,]*"
-_WAIT = re.compile(rf"(?:try again|retry|resets?) (?:in|after) ((?:{_SPAN}){{1,4}})", re.IGNORECASE)
-_TIMESTAMP = re.compile(
-    r"(?:\||(?:resets?|again|until)\W*(?:at\W*)?)"
-    r"(?:(?P<epoch>\d{10})\b|(?P<iso>\d{4}-\d\d-\d\d[T ][\d:]{5,8}(?:Z|[+-]\d\d:?\d\d)?))",
-    re.IGNORECASE,
-)
-_CLOCK = re.compile(r"[Tt]ry again at (?:(\w{3} \d+)\w\w, (\d{4}) )?(\d+):(\d\d) ([AP])M")
-
-
-def classify_error(message: str) -> FailureKind:
-    """Return the kind of failure that a provider's error message describes."""
-    matching = (
-        kind
-        for kind, pattern in _ERROR_PATTERNS.items()
-        if re.search(pattern, message, re.IGNORECASE)
-    )
-    return next(matching, "other")
-
-
-def is_usage_limit(message: str) -> bool:
-    """Return whether the error is a plan's usage limit, which lasts hours, not a rate limit."""
-    return bool(_USAGE_LIMIT.search(message))
-
-
-def reset_time(message: str, now: datetime) -> datetime | None:
-    """Parse `retry in 1h5m`, a timestamp, or `Try again at 3:05 PM` in the time zone of `now`."""
-    if wait := _WAIT.search(message):
-        spans = re.findall(_SPAN, wait[1].lower())
-        with suppress(OverflowError):
-            seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in spans)
-            return (now + timedelta(seconds=seconds)).astimezone(UTC)
-    if timestamp := _TIMESTAMP.search(message):
-        with suppress(ValueError):
-            if timestamp["epoch"]:
-                return datetime.fromtimestamp(int(timestamp["epoch"]), UTC)
-            return datetime.fromisoformat(timestamp["iso"]).astimezone(UTC)
-    if clock := _CLOCK.search(message):
-        date, year, hour, minute, half = clock.groups()
-        with suppress(ValueError):
-            day = datetime.strptime(f"{date} {year}", "%b %d %Y") if date else now
-            hours = int(hour) % 12 + 12 * (half == "P")
-            moment = datetime(day.year, day.month, day.day, hours, int(minute), tzinfo=now.tzinfo)
-            return moment.astimezone(UTC)
-    return None

@@ -13,21 +13,18 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles, home_path
-from cyberined.engines.cli_engine import (
-    AgentCli,
-    Launch,
+from cyberined.engines.cli_engine import AgentCli, Launch, at_any_depth, escape_prompt, only_file
+from cyberined.engines.failures import ReportedError
+from cyberined.engines.prices import Tokens, usage_of
+from cyberined.engines.providers import cloud_of, provider_credentials, select_variables
+from cyberined.engines.settings_files import (
     LenientModel,
     PermissionRules,
-    Transcript,
-    at_any_depth,
-    escape_prompt,
     jsonc_object,
-    known_usage,
-    only_file,
     project_roots,
     read_or_empty,
 )
-from cyberined.engines.providers import cloud_of, provider_credentials, select_variables
+from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import Usage
 
 # A repository's settings can name another endpoint, add hooks and start MCP servers.
@@ -71,7 +68,7 @@ class _Tokens(LenientModel):
 
     def usage(self) -> Usage:
         cached = self.cache_creation_input_tokens + self.cache_read_input_tokens
-        return known_usage(self.input_tokens + cached, self.output_tokens)
+        return usage_of(Tokens(self.input_tokens + cached, self.output_tokens))
 
 
 class _Block(LenientModel):
@@ -120,7 +117,7 @@ class _Transcript(Transcript):
         elif event.subtype == "init":
             self._on_init(event)
         elif event.subtype == "api_retry":
-            self.on_retry(f"{event.error} (HTTP {event.error_status})")
+            self.on_retry(ReportedError(event.error, event.error_status, event.error))
         elif event.type == "rate_limit_event":
             self._on_rate_limit(event.rate_limit_info)
         elif event.type == "result":
@@ -148,14 +145,14 @@ class _Transcript(Transcript):
                 self.resets_at = datetime.fromtimestamp(rate_limit.resets_at, UTC)
 
     def _on_result(self, event: _Event) -> None:
-        cost = self.share_of(known_usage(0, 0, event.total_cost_usd))
+        cost = self.share_of(Usage(cost_usd=event.total_cost_usd or None))
         self.set_usage(event.usage.usage() + cost)
         structured = event.structured_output
         self.answer = event.result if structured is None else json.dumps(structured)
         self.finished = True
         if event.is_error:  # `subtype` says "success" even after an API error
-            status = f" (HTTP {event.api_error_status})" if event.api_error_status else ""
-            self.error_message = f"{event.result or event.subtype or 'failed'}{status}"
+            message = event.result or event.subtype or "failed"
+            self.error = ReportedError(message, event.api_error_status)
 
 
 @dataclass(frozen=True)
@@ -192,7 +189,7 @@ class Claude(AgentCli):
             _USER_SETTINGS_ONLY,
             f"--add-dir={environment.scratch}",
             *(_READ_ONLY_OPTIONS if request.read_only else _EDIT_OPTIONS),
-            *self.model_option,
+            *self.user_options,
         ]
         # Without the repository's settings, it does not load the repository's instructions either.
         if (environment.worktree / "CLAUDE.md").is_file():

@@ -19,22 +19,19 @@ from cyberined.engines.base import (
     SessionFiles,
     home_path,
 )
-from cyberined.engines.cli_engine import (
-    MAX_MODELS,
-    AgentCli,
-    Launch,
+from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, at_any_depth, write_scratch
+from cyberined.engines.failures import ReportedError
+from cyberined.engines.prices import Tokens, usage_of
+from cyberined.engines.providers import CLOUD_OF_PROGRAM, provider_credentials, select_variables
+from cyberined.engines.settings_files import (
     LenientModel,
-    Transcript,
     TurnError,
-    at_any_depth,
     dotenv_variables,
-    known_usage,
     project_roots,
     read_or_empty,
     read_toml,
-    write_scratch,
 )
-from cyberined.engines.providers import CLOUD_OF_PROGRAM, provider_credentials, select_variables
+from cyberined.engines.transcript import Transcript
 from cyberined.model.settings import stack
 from cyberined.text import last_lines
 
@@ -141,11 +138,11 @@ class _Transcript(Transcript):
                 for change in item.changes:
                     self.on_tool_call("edit", {"path": change.path})
             case "error", _:
-                self.on_retry(event.message)
+                self.on_retry(ReportedError(event.message))
             case "turn.failed", _:
-                self.error_message = event.error.message
+                self.error = ReportedError(event.error.message)
             case "turn.completed", _:
-                totals = known_usage(event.usage.input_tokens, event.usage.output_tokens)
+                totals = usage_of(Tokens(event.usage.input_tokens, event.usage.output_tokens))
                 self.set_usage(self.share_of(totals))
                 self.finished = True
 
@@ -190,7 +187,7 @@ class Codex(AgentCli):
             f"--cd={environment.cwd}",  # or a resumed thread works in its first directory
             *mode_options,
             *_trust_options(environment),
-            *self.model_option,
+            *self.user_options,
         ]
         if request.schema:
             path = write_scratch(environment, "codex-schema.json", json.dumps(dict(request.schema)))

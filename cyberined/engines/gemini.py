@@ -14,23 +14,26 @@ from cyberined.engines.cli_engine import (
     MAX_MODELS,
     AgentCli,
     Launch,
-    LenientModel,
-    Transcript,
-    TurnError,
     at_any_depth,
+    escape_prompt,
+    only_file,
+    write_scratch,
+)
+from cyberined.engines.failures import ReportedError
+from cyberined.engines.prices import Tokens, usage_of
+from cyberined.engines.providers import provider_credentials, select_variables
+from cyberined.engines.settings_files import (
+    LenientModel,
+    TurnError,
     dotenv_setting,
     dotenv_variables,
-    escape_prompt,
     jsonc_object,
-    known_usage,
-    only_file,
     project_roots,
     read_or_empty,
     read_toml,
     strings,
-    write_scratch,
 )
-from cyberined.engines.providers import provider_credentials, select_variables
+from cyberined.engines.transcript import Transcript
 
 _READING_TOOLS = ("read_file", "list_directory", "glob", "grep_search")
 _TOP_PRIORITY = 999
@@ -124,24 +127,24 @@ class _Transcript(Transcript):
             self.answer = ""  # what came before was commentary
             self.on_tool_call(event.tool_name, event.parameters)
         elif event.type == "error" and (event.severity == "error" or _LOOP in event.message):
-            self.error_message = event.message
+            self.error = ReportedError(event.message)
         elif event.type == "result":
             stats = event.stats
             # Its output count omits reasoning tokens, which its total includes.
             written = max(stats.output_tokens, stats.total_tokens - stats.input_tokens)
-            self.set_usage(known_usage(stats.input_tokens, written))
+            self.set_usage(usage_of(Tokens(stats.input_tokens, written)))
             self.finished = event.status == "success"
             if not self.finished:
-                self.error_message = self.error_message or event.error.message
+                self.error = self.error or ReportedError(event.error.message)
 
     def on_stderr(self, line: str) -> None:
         super().on_stderr(line)
         if _RETRY.match(line):
-            self.on_retry(line)
+            self.on_retry(ReportedError(line))
 
     def finish(self, exit_code: int) -> str:
         if exit_code == _NO_LOGIN_EXIT_CODE:
-            raise self.failure("not logged in")
+            raise self.failure("not logged in", "login")
         return super().finish(exit_code)
 
 
@@ -197,7 +200,7 @@ class Gemini(AgentCli):
             "--skip-trust",
             f"--include-directories={environment.scratch}",
             *mode_options,
-            *self.model_option,
+            *self.user_options,
         ]
         # It always writes a session, which must be removed even if the job keeps none.
         (directory := request.session_directory or environment.scratch / "gemini").mkdir(

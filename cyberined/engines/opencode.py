@@ -20,20 +20,18 @@ from cyberined.engines.base import (
     home_path,
     user_path,
 )
-from cyberined.engines.cli_engine import (
-    MAX_MODELS,
-    AgentCli,
-    Launch,
+from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, at_any_depth
+from cyberined.engines.failures import ReportedError
+from cyberined.engines.prices import Tokens, usage_of
+from cyberined.engines.providers import cloud_of, needs_key, provider_credentials, select_variables
+from cyberined.engines.settings_files import (
     LenientModel,
-    Transcript,
-    at_any_depth,
     json_object,
     jsonc_object,
-    known_usage,
     project_roots,
     read_or_empty,
 )
-from cyberined.engines.providers import cloud_of, needs_key, provider_credentials, select_variables
+from cyberined.engines.transcript import Transcript
 from cyberined.model.settings import stack
 from cyberined.system.tasks import in_thread
 
@@ -150,15 +148,20 @@ class _Transcript(Transcript):
                 self.on_tool_call(part.tool, part.state.input)
             case "step_finish":
                 sent = tokens.input + tokens.cache.read + tokens.cache.write
-                self.add_usage(known_usage(sent, tokens.output + tokens.reasoning, part.cost))
+                self.add_usage(
+                    usage_of(Tokens(sent, tokens.output + tokens.reasoning), cost_usd=part.cost)
+                )
                 self.finished = part.reason == "stop"
             case "error":
-                self.error_message = str(event.error)
+                self.error = ReportedError(
+                    str(event.error),
+                    code="authentication_error" * (event.error.name == "ProviderAuthError"),
+                )
 
     def on_stderr(self, line: str) -> None:
         super().on_stderr(line)
         if found := _STREAM_ERROR.search(line):  # only its log shows that it is retrying
-            self.on_retry(found[1])
+            self.on_retry(ReportedError(found[1]))
 
 
 @dataclass(frozen=True)
@@ -210,6 +213,7 @@ class Opencode(AgentCli):
             f"--model={self._model(environment)}",
             # A question about permission, which no one is there to answer, would end the run.
             f"--agent={_READ_ONLY_AGENT}" if request.read_only else "--auto",
+            *self.args,
         ]
         env = self._variables(environment)
         if (directory := request.session_directory) is None:

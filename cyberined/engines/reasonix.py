@@ -17,18 +17,21 @@ from cyberined.engines.cli_engine import (
     MAX_MODELS,
     AgentCli,
     Launch,
-    LenientModel,
-    PermissionRules,
-    Transcript,
     at_any_depth,
     escape_prompt,
+    write_scratch,
+)
+from cyberined.engines.failures import ReportedError
+from cyberined.engines.prices import Tokens, usage_of
+from cyberined.engines.settings_files import (
+    LenientModel,
+    PermissionRules,
     json_object,
-    known_usage,
     project_roots,
     read_toml,
     strings,
-    write_scratch,
 )
+from cyberined.engines.transcript import Transcript
 
 _PROJECT_SETTINGS = "reasonix.toml"
 _REDIRECTIONS = {_PROJECT_SETTINGS: r"""^[ \t\["']*(providers|default_model|network)\b"""}
@@ -116,15 +119,18 @@ class _Transcript(Transcript):
         elif event.kind == "usage":
             step = event.usage
             dollars = step.cost if step.currency == "USD" else 0
-            self.add_usage(known_usage(step.prompt_tokens, step.completion_tokens, dollars))
+            self.add_usage(
+                usage_of(Tokens(step.prompt_tokens, step.completion_tokens), cost_usd=dollars)
+            )
         elif event.kind == "retrying":
+            error = ReportedError(event.recovery.reason)
             if event.recovery.waiting:  # out of retries, it would now wait for ten minutes
-                raise self.failure(f"the provider keeps failing: {event.recovery.reason}")
-            self.on_retry(event.recovery.reason)
+                raise self.failure(f"the provider keeps failing: {error}", error.kind)
+            self.on_retry(error)
         elif event.type == "result":
             self.answer, self.finished = event.result, True
             if event.is_error:
-                self.error_message = event.result or "its turn failed"
+                self.error = ReportedError(event.result or "its turn failed")
 
 
 @dataclass(frozen=True)
@@ -186,7 +192,7 @@ class Reasonix(AgentCli):
                 root = write_scratch(environment, f"reasonix/{_PROJECT_SETTINGS}", settings).parent
                 mode_options.append(f"--dir={root}")
                 prompt = f"The repository is at {environment.cwd}; use full paths.\n\n{prompt}"
-        arguments = ["run", "--output-format=stream-json", *mode_options, *self.model_option]
+        arguments = ["run", "--output-format=stream-json", *mode_options, *self.user_options]
         return Launch(arguments, stdin=prompt)
 
     async def _diagnose(self, environment: Environment) -> _Diagnostics:

@@ -5,14 +5,12 @@ from importlib import import_module
 from pathlib import Path
 
 from cyberined.engines.base import Engine, EngineState
-from cyberined.engines.cli_engine import AgentCli, CommandEngine
+from cyberined.engines.cli_engine import AgentCli
+from cyberined.engines.command import CommandEngine
 from cyberined.engines.providers import endpoint_for
 from cyberined.errors import UsageError, suggest
-from cyberined.model.engine import EngineSpec
+from cyberined.model.engine import CLIS, EngineSpec
 from cyberined.model.settings import CommandEngineSettings, UserOnlySettings
-
-CLIS = ("claude", "codex", "opencode", "gemini", "aider", "reasonix", "zulu")
-"""The built-in CLIs, in the order in which they join the default fleet. Each has a module here."""
 
 _ALIASES = {"opencode-deepseek": "opencode", "loop-deepseek-direct": "api"}
 
@@ -34,7 +32,7 @@ def engine_for(
         from cyberined.engines.chat_api.agent import ApiEngine
 
         return ApiEngine(endpoint_for(spec.model or "", user_only))
-    return cli_for(spec.name, spec.model)
+    return cli_for(spec.name, spec.model, user_only.engine_args.get(spec.name, ()))
 
 
 def login_for(name: str) -> str:
@@ -46,10 +44,10 @@ def login_for(name: str) -> str:
     return f"api:{provider}" if spec.name == "api" else spec.name
 
 
-def cli_for(name: str, model: str | None = None) -> AgentCli:
+def cli_for(name: str, model: str | None = None, args: tuple[str, ...] = ()) -> AgentCli:
     """Load a built-in CLI's adapter. Loading all seven would slow every run's start."""
     adapter: type[AgentCli] = getattr(import_module(f"{__package__}.{name}"), name.capitalize())
-    return adapter(model)
+    return adapter(model, args)
 
 
 def agent_settings() -> list[str]:

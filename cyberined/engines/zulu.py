@@ -7,14 +7,10 @@ from typing import Any
 from pydantic import Field
 
 from cyberined.engines.base import EngineRequest, Environment
-from cyberined.engines.cli_engine import (
-    MAX_MODELS,
-    AgentCli,
-    Launch,
-    LenientModel,
-    Transcript,
-    at_any_depth,
-)
+from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, at_any_depth
+from cyberined.engines.failures import ReportedError
+from cyberined.engines.settings_files import LenientModel
+from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import FailureKind
 
 _KIND_OF_EXIT_CODE: dict[int, FailureKind] = {3: "login", 5: "credit"}
@@ -37,11 +33,11 @@ class _Transcript(Transcript):
         elif record.type == "Completed":
             self.answer, self.finished = record.content, record.status == "ok"
             if not self.finished:
-                self.error_message = record.content or record.status
+                self.error = ReportedError(record.content or record.status)
 
     def finish(self, exit_code: int) -> str:
         if kind := _KIND_OF_EXIT_CODE.get(exit_code):
-            raise self.failure(self.error_message or f"exit code {exit_code}", kind)
+            raise self.failure(str(self.error or f"exit code {exit_code}"), kind)
         return super().finish(exit_code)
 
 
@@ -65,6 +61,9 @@ class Zulu(AgentCli):
         listed = _LISTED_MODEL.finditer(output.stdout)
         return [model["name"] for model in listed if model["id"] != "auto"][:MAX_MODELS]
 
+    async def why_unpriced(self, environment: Environment) -> str | None:
+        return "it reports no tokens"
+
     async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         prompt_file = request.prompt_file  # it takes no prompt on stdin
         return Launch(
@@ -76,6 +75,6 @@ class Zulu(AgentCli):
                 f"--attach-file={prompt_file}",
                 f"--query=Read all of the attached file, {prompt_file}, and do what it says.",
                 *(["--mode=Ask", "--disable-hooks"] if request.read_only else ["--mode=Agent"]),
-                *self.model_option,
+                *self.user_options,
             ]
         )

@@ -33,7 +33,7 @@ def why_not_reviewed(ctx: RunContext, *, is_empty: bool = False) -> str | None:
     if not settings.review or (is_swarm and not settings.swarm.review):
         return "the review is turned off"
     has_model = any(
-        not settings.command_of(one) for one in (*settings.fleet, *settings.swarm.fleet)
+        not settings.is_plain_command(one) for one in (*settings.fleet, *settings.swarm.fleet)
     )
     if settings.roles.review or has_model or (is_swarm and not is_empty):
         return None
@@ -72,7 +72,7 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[HoldRe
     engines = await _reviewers(ctx, work)
     variant: list[object] = [one.id for one in ctx.run.instructions]
     # An answer that cannot be read is asked for again: of a model at once, and else on resume.
-    tries = range(ctx.run.attempt * (1 if ctx.settings.command_of(engines[0]) else 2))
+    tries = range(ctx.run.attempt * (1 if ctx.settings.is_plain_command(engines[0]) else 2))
     for again in tries:
         job = await ctx.steps.job("review", "review", engines, result, prompt, variant=variant)
         verdict, tests_justified = read_review(job.answer)
@@ -131,7 +131,7 @@ async def _reviewers(ctx: RunContext, work: Candidate) -> list[str]:
     """List the engines that are models, authors last. A swarm of commands reviews itself."""
     authors = await ctx.authors() if work.name == MERGED else {work.engine}
     engines = await ctx.engines_for("review", authors)
-    return [one for one in engines if not ctx.settings.command_of(one)] or engines
+    return [one for one in engines if not ctx.settings.is_plain_command(one)] or engines
 
 
 async def _agent_settings_among(

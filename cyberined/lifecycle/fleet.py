@@ -5,10 +5,10 @@ import shutil
 
 from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.providers import endpoint_for
-from cyberined.engines.registry import CLIS, engine_for, require_known
+from cyberined.engines.registry import engine_for, require_known
 from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
-from cyberined.model.engine import EngineSpec
+from cyberined.model.engine import CLIS, EngineSpec
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.runs.reports import EngineStats, engine_stats
 from cyberined.workers.engine_health import models_of, probe_installed

@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple, Self, TypeVar
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import RunId
 
+CLIS = ("claude", "codex", "opencode", "gemini", "aider", "reasonix", "zulu")
+"""The built-in CLIs, in the order in which they join the default fleet."""
+
 Role = Literal["implement", "plan", "judge", "synthesize", "fix", "mediate", "review"]
 READ_ONLY_ROLES: frozenset[Role] = frozenset({"plan", "judge", "review"})
 
@@ -55,20 +58,34 @@ INTERRUPTED = Failure(kind="interrupted", detail="it was interrupted")
 class Usage(FrozenModel):
     """What a job used. `None` is unknown, which is not the same as zero."""
 
-    input_tokens: int | None = None  # cached ones included
+    input_tokens: int | None = None
+    cached_tokens: int | None = None
+    """The part of the input that was read from the provider's cache."""
     output_tokens: int | None = None  # reasoning included
     cost_usd: float | None = None
+    cost_estimated: bool = False
+    """Whether any of the cost was worked out from list prices, and not reported by the engine."""
+
+    @classmethod
+    def of(cls, holder: object) -> Self:
+        """Collect the figures from a value that has them as fields of its own."""
+        return cls(**{name: getattr(holder, name) for name in cls.model_fields})
 
     @property
     def tokens(self) -> int | None:
         return sum_known(self.input_tokens, self.output_tokens)
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            input_tokens=sum_known(self.input_tokens, other.input_tokens),
-            output_tokens=sum_known(self.output_tokens, other.output_tokens),
-            cost_usd=sum_known(self.cost_usd, other.cost_usd),
-        )
+        sums = {name: sum_known(getattr(self, name), getattr(other, name)) for name in _FIGURES}
+        return Usage(**sums, cost_estimated=self.cost_estimated or other.cost_estimated)
+
+    def since(self, earlier: "Usage") -> "Usage":
+        """Return what running totals have grown by."""
+        growth = {name: _since(getattr(earlier, name), getattr(self, name)) for name in _FIGURES}
+        return self.model_copy(update=growth)
+
+
+_FIGURES = ("input_tokens", "cached_tokens", "output_tokens", "cost_usd")
 
 
 class Session(FrozenModel):
@@ -89,3 +106,9 @@ class Session(FrozenModel):
 def sum_known(one: N | None, other: N | None) -> N | None:
     """Add two figures. The sum is unknown only if both are."""
     return other if one is None else one if other is None else one + other
+
+
+def _since(before: N | None, total: N | None) -> N | None:
+    if before is None or total is None or total < before:  # then it has begun to count anew
+        return total
+    return round(total - before, 12) or None

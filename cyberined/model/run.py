@@ -133,7 +133,9 @@ class Run(FrozenModel):
     """The identity of the repository that claimed the run. No other drives it."""
 
     cost_usd: float | None = None
+    cost_estimated: bool = False
     input_tokens: int | None = None
+    cached_tokens: int | None = None
     output_tokens: int | None = None
     unpriced_jobs: int = 0
     """Jobs whose cost is unknown, and so is missing from `cost_usd`."""
@@ -158,9 +160,7 @@ class Run(FrozenModel):
 
     @property
     def usage(self) -> Usage:
-        return Usage(
-            input_tokens=self.input_tokens, output_tokens=self.output_tokens, cost_usd=self.cost_usd
-        )
+        return Usage.of(self)
 
     def as_admitted(self) -> "AdmittedRun":
         if isinstance(self, AdmittedRun):
@@ -523,7 +523,7 @@ class DecidedRun(AdmittedRun):
         run = self._with(revision=None, unrevised=None)
         if not (self.revision and self.unrevised):
             return run
-        spent = {"turns", "seconds", "tokens", "cost_usd", "amended"}
+        spent = {"turns", "seconds", "tokens", "cost_usd", "cost_estimated", "denied", "amended"}
         update = self.work_named(self.revision).model_dump(include=spent)
         return run.set_candidate(self.unrevised.model_copy(update=update))
 

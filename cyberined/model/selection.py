@@ -206,6 +206,9 @@ class Candidate(FrozenModel):
     seconds: float = 0
     tokens: int | None = None
     cost_usd: float | None = None
+    cost_estimated: bool = False
+    denied: tuple[str, ...] = ()
+    """The tool calls that its agent was not permitted."""
 
     @property
     def eligible(self) -> bool:

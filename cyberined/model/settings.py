@@ -1,6 +1,7 @@
 """The settings that shape a run and are stored with it, and those that only the user may set."""
 
 import re
+import shlex
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
 
@@ -63,6 +64,10 @@ def _argv(value: object) -> object:
     return ["sh", "-c", value] if isinstance(value, str) and value.strip() else value
 
 
+def _words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
 def _branch(name: str) -> str:
     return name.strip().removeprefix("refs/heads/")
 
@@ -114,6 +119,7 @@ class Limits(FrozenModel):
 class CommandEngineSettings(FrozenModel):
     command: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_argv)]
     settles_on: Annotated[Literal["exit", "commit"], BeforeValidator(lower_case)] = "exit"
+    protocol: Annotated[Literal["plain", "acp"], BeforeValidator(lower_case)] = "plain"
 
 
 class Settings(FrozenModel):
@@ -140,6 +146,11 @@ class Settings(FrozenModel):
     def command_of(self, engine: str) -> CommandEngineSettings | None:
         """Return an engine's definition, or None if it is built in."""
         return self.engines.get(EngineSpec.parse(engine).name)
+
+    def is_plain_command(self, engine: str) -> bool:
+        """Say whether an engine is a command that may be any script, and not a model's agent."""
+        command = self.command_of(engine)
+        return command is not None and command.protocol == "plain"
 
     @property
     def named_engines(self) -> tuple[str, ...]:
@@ -237,8 +248,8 @@ class Temporal(FrozenModel):
         return self
 
 
-class UserOnlySettings(FrozenModel):
-    """Where keys go and what is trusted: read from the user's file only, and never stored."""
+class TrustSettings(FrozenModel):
+    """The top-level keys that say where keys go and what is trusted."""
 
     sandbox: Annotated[Literal["auto", "required", "off"], BeforeValidator(lower_case)] = "auto"
     writable: tuple[str, ...] = ()
@@ -249,5 +260,20 @@ class UserOnlySettings(FrozenModel):
     temporal: Temporal | None = None
 
 
-class UserFile(Settings, UserOnlySettings):
-    """All that the user's own file may hold."""
+class UserOnlySettings(TrustSettings):
+    """What is read from the user's file only, and never stored."""
+
+    engine_args: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """The `args` under `[engines.NAME]`, by the name of a built-in CLI."""
+
+
+class UserFile(Settings, TrustSettings):
+    """All that the user's own file may hold, but for the tables that have `args`."""
+
+
+class BuiltInEngineSettings(FrozenModel):
+    args: Annotated[tuple[str, ...], BeforeValidator(_words)]
+
+
+class BuiltInEngines(FrozenModel):
+    engines: dict[TableName, BuiltInEngineSettings]

@@ -21,7 +21,7 @@ from cyberined.model.names import Oid, RunId
 from cyberined.model.plan import Plan
 from cyberined.model.selection import CheckStatus, HoldReason
 from cyberined.model.settings import CommandEngineSettings, Settings
-from cyberined.text import duration, last_lines, one_line
+from cyberined.text import abbreviate_list, duration, last_lines, one_line
 
 
 def _on(worker: str | None) -> str:
@@ -52,6 +52,8 @@ class JobResult(FrozenModel):
     failure: Failure | None = None
     usage: Usage = Usage()
     """Of this job alone, even if it went on in a session."""
+    denied: tuple[str, ...] = ()
+    """The tool calls that the agent was not permitted."""
     turn: int = 1
     session: Session | None = None
     worker: str | None = None
@@ -80,7 +82,8 @@ class JobResult(FrozenModel):
             may_have_run = self.called or self.failure.kind == "other"
             verb = "did not finish" if may_have_run else "was not started"
             return f"{who} {verb}: {one_line(self.failure.detail)}"
-        return f"{who} finished in {duration(self.seconds)}"
+        denials = f", and was denied {abbreviate_list(self.denied, 3)}" if self.denied else ""
+        return f"{who} finished in {duration(self.seconds)}{denials}"
 
 
 class CheckResult(FrozenModel):
@@ -295,6 +298,8 @@ class JobSpec(FrozenModel):
     """What the agent is asked to run, such as the check."""
     has_rivals: bool = False
     """Whether other agents attempt the same task, whose work it must not see."""
+    max_cost_usd: float | None = None
+    """What is left of the run's budget."""
 
     @property
     def read_only(self) -> bool:

@@ -88,7 +88,7 @@ class RunContext:
         )
 
     def last_message(self, job: JobResult) -> LastMessage:
-        is_command = self.settings.command_of(job.engine) is not None
+        is_command = self.settings.is_plain_command(job.engine)
         # The error of a command quotes the end of its output.
         output = job.failure.detail.partition(": ")[2] if job.failure and is_command else ""
         return read_last_message(job.answer or output, self.request.task, is_log=is_command)

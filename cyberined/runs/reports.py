@@ -73,6 +73,7 @@ class RunSummary(FrozenModel):
     held: bool = False
     forced: bool = False
     cost_usd: float | None = None
+    cost_estimated: bool = False
     created: datetime | None = None
     updated: datetime | None = None
     request: Oid | None = None
@@ -102,6 +103,7 @@ class RunReport(RunSummary):
     """A run as `show` prints it."""
 
     input_tokens: int | None = None
+    cached_tokens: int | None = None
     output_tokens: int | None = None
     unpriced_jobs: int = 0
     summary: str | None = None
@@ -134,9 +136,7 @@ class RunReport(RunSummary):
 
     @property
     def usage(self) -> Usage:
-        return Usage(
-            input_tokens=self.input_tokens, output_tokens=self.output_tokens, cost_usd=self.cost_usd
-        )
+        return Usage.of(self)
 
     def to_json(self) -> dict[str, Any]:
         of_steps = {"__all__": {"kind", "answer", "session"}}

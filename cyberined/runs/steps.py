@@ -124,7 +124,8 @@ class Steps:
                 job = record.outcome
             elif call := _next_call(engines, in_this_attempt, max_wait or limits.reset_timeout):
                 so_far = calls[-1].commit if calls else None
-                if not settings.command_of(call.engine):  # a script could not judge half its work
+                # A script could not judge half its work.
+                if not settings.is_plain_command(call.engine):
                     so_far = self._cache.interrupted_work(key) or so_far
                 if role == "mediate" or (
                     so_far and partial and await self._is_same_tree(so_far, partial)

@@ -1,6 +1,7 @@
 """A log that streams to disk, stays within a cap, and holds no secret."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -41,8 +42,12 @@ class Log:
         self.secrets = Secrets() if secrets is None else secrets
         self.size = 0
         self._tail = bytearray()
+        self.readable: Log | None = None
+        """A second log, with an agent's conversation in place of the events that its CLI prints."""
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes, *, raw_only: bool = False) -> None:
+        if self.readable and not raw_only:
+            self.readable.write(data)
         data = self.secrets.redact(data)
         self._file.write(data[: max(0, HEAD_BYTES - self.size)])
         self.size += len(data)
@@ -68,3 +73,17 @@ class Log:
                 self._file.write(f"\n[{unwritten - TAIL_BYTES} bytes left out]\n".encode())
             if unwritten > 0:
                 self._file.write(self._tail[-unwritten:])
+
+
+@contextmanager
+def open_log(path: Path, secrets: Secrets, *, has_conversation: bool) -> Iterator[Log]:
+    """Open a step's log. If it has a conversation, that goes to `path`, and the rest beside it."""
+    with ExitStack() as stack:
+        log = stack.enter_context(Log(raw_log(path) if has_conversation else path, secrets))
+        if has_conversation:
+            log.readable = stack.enter_context(Log(path, secrets))
+        yield log
+
+
+def raw_log(path: Path) -> Path:
+    return path.with_suffix(".raw")

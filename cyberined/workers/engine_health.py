@@ -13,9 +13,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from cyberined.engines.base import Engine, EngineError
-from cyberined.engines.registry import CLIS, cli_for, engine_state
+from cyberined.engines.registry import cli_for, engine_state
 from cyberined.model.base import FrozenModel, now
-from cyberined.model.engine import UNAVAILABLE, EngineSpec, Failure
+from cyberined.model.engine import CLIS, UNAVAILABLE, EngineSpec, Failure
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.steps import JobSpec
 from cyberined.system.files import remove_tree, state_home, write_atomically

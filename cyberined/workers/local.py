@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from cyberined.engines.base import Engine, EngineError, EngineRequest
-from cyberined.engines.cli_engine import AgentCli, CommandEngine
+from cyberined.engines.cli_engine import AgentCli
+from cyberined.engines.command import CommandEngine
 from cyberined.engines.providers import available_providers
 from cyberined.engines.registry import engine_for, engine_state
 from cyberined.git.command import GitError
@@ -92,7 +93,7 @@ async def _converse(
     engine: Engine, spec: JobSpec, environment: LocalEnvironment, slot: Slot
 ) -> str:
     """Have the engine go on in the job's session, or else begin a new conversation."""
-    directory = None
+    directory, cap = None, spec.max_cost_usd
     if engine.keeps_sessions and spec.role in _SESSION_ROLES:
         (directory := slot.scratch.resolve() / "session").mkdir()
     if directory and spec.session and spec.follow_up:
@@ -104,7 +105,9 @@ async def _converse(
                     Prompt(text=_MOVED.format(old=spec.session.cwd, new=cwd))
                 )
             request = _engine_request(prompt, environment.scratch)
-            request = replace(request, session_directory=directory, session=spec.session)
+            request = replace(
+                request, session_directory=directory, session=spec.session, max_cost_usd=cap
+            )
             environment.log(f"going on in session {spec.session.id}")
             return await first_of(engine.work(request, environment), _expect_reply(environment))
         except (SessionUnavailableError, OSError) as error:
@@ -118,7 +121,9 @@ async def _converse(
         environment.log(f"starting a new conversation, as the session cannot be used: {reason}")
         await in_thread(_start_afresh, environment, directory)
     request = _engine_request(spec.prompt, environment.scratch)
-    request = replace(request, read_only=spec.read_only, session_directory=directory)
+    request = replace(
+        request, read_only=spec.read_only, session_directory=directory, max_cost_usd=cap
+    )
     return await engine.work(request, environment)
 
 
@@ -182,6 +187,7 @@ class LocalWorker:
             spec.timeout,
             spec.lane,
             preferred,
+            has_conversation=not isinstance(engine, CommandEngine),
         )
         async with taking as workspace:
             slot, secrets = workspace.slot, workspace.log.secrets
@@ -348,7 +354,8 @@ class LocalWorker:
 
         def save(*, durably: bool = True, **outcome: Any) -> Lease:
             seconds = time.monotonic() - started_at
-            progress = {"usage": environment.usage, "seconds": seconds, **outcome}
+            progress: dict[str, Any] = {"usage": environment.usage, "denied": environment.denied}
+            progress |= {"seconds": seconds, **outcome}
             if environment.session and spec.role in _SESSION_ROLES:
                 progress["session"] = environment.session.model_copy(
                     update={"run": spec.step_id.run}
@@ -370,6 +377,8 @@ class LocalWorker:
         except BaseException:
             save()
             raise
+        if failure:
+            environment.report_error(failure.detail)
         if failure and failure.kind in ("other", "timeout"):
             hint = workspace.explain_failure(environment.last_output())
             failure = failure.model_copy(update={"hint": hint})

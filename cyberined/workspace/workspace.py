@@ -24,7 +24,7 @@ from cyberined.system.files import (
     visible_worktrees_home,
 )
 from cyberined.system.locks import file_semaphore, waiting
-from cyberined.system.log import LineBuffer, Log
+from cyberined.system.log import LineBuffer, Log, open_log
 from cyberined.system.process import Command, supervise
 from cyberined.system.tasks import all_of, in_thread
 from cyberined.text import duration, last_lines, one_line, utf8_safe
@@ -55,6 +55,8 @@ from cyberined.workspace.variables import (
 )
 
 _OUTPUT_KEPT_BYTES = 16 * 1024
+_ERROR_WIDTH = 400
+_MAX_DENIALS = 20
 _ACTIVITY_BYTES = 8 * 1024  # far more than is shown, so that no secret is cut in two
 
 
@@ -76,6 +78,7 @@ class LocalEnvironment:
     exposed: list[Path] = field(default_factory=list)
     on_change: Callable[[], None] | None = None
     activity: str = ""
+    denied: tuple[str, ...] = ()
     usage: Usage = field(default_factory=Usage)
     session: Session | None = None
     session_files: SessionFiles | None = None
@@ -148,6 +151,24 @@ class LocalEnvironment:
         self.activity = one_line(self.redact(activity))
         self._changed()
 
+    def report_message(self, text: str) -> None:
+        if self.output.readable and text.strip():
+            self.output.readable.write_line(text.strip("\n").rstrip())
+
+    def report_tool_call(self, call: str) -> None:
+        self.report_activity(call)
+        self.report_message(f"> {self.activity}")
+
+    def report_error(self, text: str) -> None:
+        self.report_message(f"error: {one_line(self.redact(text), _ERROR_WIDTH)}")
+
+    def report_denial(self, call: str) -> None:
+        call = one_line(self.redact(call))
+        if call not in self.denied:
+            self.report_message(f"denied: {call}")
+            self.denied = (*self.denied, call)[:_MAX_DENIALS]
+            self._changed()
+
     def report_usage(self, total: Usage) -> None:
         self.usage = total
         self._changed()
@@ -181,7 +202,7 @@ class LocalEnvironment:
                 # Redacted before it is cut, so that no secret is cut in two.
                 tail = self._stdout_tail + piece[-2 * _OUTPUT_KEPT_BYTES :]
                 self._stdout_tail = self.output.secrets.redact(tail)[-_OUTPUT_KEPT_BYTES:]
-            self.output.write(piece)
+            self.output.write(piece, raw_only=on_line is not None)
             if on_line:
                 for line in piece.decode(errors="replace").removesuffix("\n").split("\n"):
                     on_line(line)
@@ -452,6 +473,8 @@ class WorkspaceManager:
         timeout: float,
         lane: str | None = None,
         preferred: str | None = None,
+        *,
+        has_conversation: bool = False,
     ) -> AsyncIterator[Workspace]:
         """Wait for a free workspace. Agents and checks queue apart, so that neither starves."""
         sandbox = await sandbox_for(self.user_only)
@@ -466,9 +489,10 @@ class WorkspaceManager:
             slot.scratch.mkdir(mode=0o700)
             included = await included_paths(slot.repo)
             secrets = await secrets_of(slot.repo, self.user_only, included)
+            log_path = new_log_path(slot.repo, self.owner, step)
             with (
                 reserve_ports() as port,
-                Log(new_log_path(slot.repo, self.owner, step), secrets) as log,
+                open_log(log_path, secrets, has_conversation=has_conversation) as log,
             ):
                 own = {
                     "CYBERINE_RUN": run,

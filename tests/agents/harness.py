@@ -22,7 +22,7 @@ from cyberined.engines.zulu import Zulu
 from cyberined.model.engine import Failure, Usage
 from cyberined.model.settings import UserOnlySettings
 from cyberined.redaction import Secrets
-from cyberined.system.log import Log
+from cyberined.system.log import open_log, raw_log
 from cyberined.workspace.workspace import LocalEnvironment
 
 T = TypeVar("T")
@@ -53,7 +53,9 @@ class Harness:
         self.keys = model_keys(env, UserOnlySettings())
         self.env = {name: value for name, value in env.items() if name not in self.keys}
         self.checkout, self.worktree = root / "checkout", root / "work tree"
-        self.scratch, self.log_file = root / "scratch", root / "job.log"
+        self.scratch, self.conversation_file = root / "scratch", root / "job.log"
+        self.log_file = raw_log(self.conversation_file)
+        self.denied: tuple[str, ...] = ()
         self.activities: list[str] = []
         self.usage = Usage()
         self.exposed: list[Path] = []
@@ -89,7 +91,8 @@ class Harness:
         return self.call(lambda environment: engine.work(request, environment))
 
     def call(self, method: Callable[[LocalEnvironment], Coroutine[Any, Any, T]]) -> T:
-        with Log(self.log_file, Secrets(self.keys.values())) as log:
+        secrets = Secrets(self.keys.values())
+        with open_log(self.conversation_file, secrets, has_conversation=True) as log:
             environment = LocalEnvironment(
                 worktree=self.worktree,
                 scratch=self.scratch,
@@ -104,6 +107,6 @@ class Harness:
             return asyncio.run(method(environment))
 
     def _watch(self, environment: LocalEnvironment) -> None:
-        self.usage = environment.usage
+        self.usage, self.denied = environment.usage, environment.denied
         if environment.activity and [environment.activity] != self.activities[-1:]:
             self.activities.append(environment.activity)

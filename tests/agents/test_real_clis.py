@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from cyberined.model.engine import Usage
 from tests.agents.harness import ENGINES, Harness, each, failure_of, marks_of
 from tests.agents.lab import KEYS, REASONIX_KEY, Lab
 from tests.agents.model.script import INPUT_TOKENS, OUTPUT_TOKENS, Refusal, Rule
@@ -155,7 +156,7 @@ def test_refusals_are_told_apart(
 
     assert failure.kind == refusal
     assert OWN_KEY[program] not in failure.detail + harness.log_file.read_text()
-    assert harness.usage.model_dump(exclude_none=True) == {}
+    assert harness.usage == Usage()
     if refusal != "limit":  # left alone, some would try ten times
         assert len(lab.requests()) <= 3
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.engines.base import classify_error, reset_time
+from cyberined.engines.failures import ReportedError, reset_time
 from cyberined.engines.providers import key_variables, model_keys
 from cyberined.engines.registry import cli_for, engine_state
 from cyberined.model.settings import UserOnlySettings
@@ -26,7 +26,7 @@ OVER_QUOTA = "You exceeded your current quota, please check your plan and billin
     ],
 )
 def test_error_messages_are_classified(message: str, kind: str) -> None:
-    assert classify_error(message) == kind
+    assert ReportedError(message).kind == kind
 
 
 NOW = datetime(2030, 6, 1, 10, 0, tzinfo=timezone(timedelta(hours=2)))

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from cyberined.engines.registry import CLIS
+from cyberined.model.engine import CLIS
 from tests.project import IN_A_LANDING, ROOT, Project, tool
 
 HERE = Path(__file__).parent

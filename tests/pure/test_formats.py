@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from cyberined.api.commands import Land, Pick, Tell, parse_command
-from cyberined.engines.base import reset_time
+from cyberined.engines.failures import reset_time
 from cyberined.errors import UsageError
 from cyberined.judging.guarded_files import default_guard
 from cyberined.model import options

@@ -29,6 +29,7 @@ from cyberined.engines.chat_api.client import (
     open_chat,
     schema_payload,
 )
+from cyberined.engines.prices import why_no_price
 from cyberined.engines.providers import Endpoint
 from cyberined.model.base import FrozenModel
 from cyberined.model.engine import Usage
@@ -517,6 +518,11 @@ class ApiEngine:
 
     async def probe(self, environment: Environment) -> None:
         key_for(self.endpoint, environment)
+
+    async def why_unpriced(self, environment: Environment) -> str | None:
+        if self.endpoint.provider == "openrouter":  # each of its replies states its cost
+            return None
+        return why_no_price(self.endpoint.model, self.endpoint.provider)
 
     async def work(self, request: EngineRequest, environment: Environment) -> str:
         async with open_chat(self.endpoint, self.limits, environment) as chat:

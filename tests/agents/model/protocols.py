@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tests.agents.model.script import (
-    INPUT_TOKENS,
     LIMIT_RESETS_AT,
     OUTPUT_TOKENS,
     Client,
@@ -91,11 +90,15 @@ class Exchange:
         signer = re.match(r"AWS4-HMAC-SHA256 Credential=(\w+)/", bearer)
         named = headers.get("x-api-key") or headers.get("x-goog-api-key") or headers.get("api-key")
         self.key = named or (signer[1] if signer else bearer)
-        self.request = self.parse().model_copy(update={"headers": dict(headers)})
+        self.request = self.parse().model_copy(
+            update={"headers": dict(headers), "body": json.dumps(body)}
+        )
         self.turn = len(self.request.results)
 
     def follow(self, rule: Rule) -> Reply:
-        calls, done = self.calls(rule), max(self.turn - rule.earlier_calls, 0)
+        self.sent, self.cached = rule.input_tokens, rule.cached_tokens
+        calls = [*self.calls(rule), *(ToolCall(*call) for call in rule.call)]
+        done = max(self.turn - rule.earlier_calls, 0)
         if done < len(calls):
             return self.reply(calls[done])
         return self.refuse(rule.refuse) if rule.refuse else self.reply(self.answer(rule))
@@ -162,7 +165,11 @@ class AnthropicMessages(Exchange):
             "role": "assistant",
             "model": self.request.model,
             "content": [],
-            "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": 1},
+            "usage": {
+                "input_tokens": self.sent - self.cached,
+                "cache_read_input_tokens": self.cached,
+                "output_tokens": 1,
+            },
         }
         final_event = {"stop_reason": "tool_use" if isinstance(action, ToolCall) else "end_turn"}
         return _stream(
@@ -232,9 +239,10 @@ class OpenAiResponses(Exchange):
             script = f"text(await tools.{action.name}({json.dumps(action.arguments)}))"
             item |= {"type": "custom_tool_call", "name": "exec", "input": script}
         usage = {
-            "input_tokens": INPUT_TOKENS,
+            "input_tokens": self.sent,
+            "input_tokens_details": {"cached_tokens": self.cached},
             "output_tokens": OUTPUT_TOKENS,
-            "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
+            "total_tokens": self.sent + OUTPUT_TOKENS,
         }
         response = {"id": f"resp_{self.turn}"}
         return _stream(
@@ -284,9 +292,10 @@ class ChatCompletions(Exchange):
             "created": 0,
             "model": self.request.model,
             "usage": {
-                "prompt_tokens": INPUT_TOKENS,
+                "prompt_tokens": self.sent,
+                "prompt_tokens_details": {"cached_tokens": self.cached},
                 "completion_tokens": OUTPUT_TOKENS,
-                "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
+                "total_tokens": self.sent + OUTPUT_TOKENS,
             },
         }
         if self.body.get("stream"):
@@ -326,9 +335,10 @@ class GeminiContent(Exchange):
         chunk = {
             "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
             "usageMetadata": {
-                "promptTokenCount": INPUT_TOKENS,
+                "promptTokenCount": self.sent,
+                "cachedContentTokenCount": self.cached,
                 "candidatesTokenCount": OUTPUT_TOKENS,
-                "totalTokenCount": INPUT_TOKENS + OUTPUT_TOKENS,
+                "totalTokenCount": self.sent + OUTPUT_TOKENS,
             },
         }
         return _stream([chunk]) if "alt=sse" in self.path else Reply(json.dumps(chunk))

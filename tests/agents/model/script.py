@@ -28,6 +28,8 @@ class Request(BaseModel):
     """What the tools have returned so far."""
     schema_sent: dict[str, object] | None = None
     headers: dict[str, str] = {}
+    body: str = ""
+    """All of it, as JSON."""
 
 
 class Step(NamedTuple):
@@ -46,6 +48,11 @@ class Rule(BaseModel, extra="forbid"):
     read: list[str] = []
     write: dict[str, str] = {}
     run: list[str] = []
+    call: list[tuple[str, dict[str, object]]] = []
+    """Further tool calls, each as the client's own name for the tool and its arguments."""
+    input_tokens: int = INPUT_TOKENS
+    cached_tokens: int = 0
+    """The part of `input_tokens` that was read from the cache."""
     say: str = "Done."
     """The answer, in which `$name` stands for a named group of `when`."""
     refuse: Refusal | None = None

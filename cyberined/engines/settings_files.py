@@ -1,0 +1,112 @@
+"""Reading what other programs define: the CLIs' settings files and their JSON output."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
+from pydantic_core import PydanticUseDefault
+
+from cyberined.engines.base import Environment
+
+_STRING = r'("(?:[^"\\]|\\.)*")'
+_COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
+_TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[}}\]])")
+_ASSIGNMENT = re.compile(
+    r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(["']?)(.*?)\2(?:[ \t]+#.*|[ \t]*)$""",
+    re.MULTILINE,
+)
+
+
+class LenientModel(BaseModel):
+    """A model whose fields fall back to their defaults if a value has an unexpected type."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _or_default(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise PydanticUseDefault from None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls.model_validate(json_object(text))
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """Parse a JSON object. Return an empty one if `text` holds anything else."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file. Return an empty table if it is missing or invalid."""
+    try:
+        return tomllib.loads(read_or_empty(path))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def strings(values: Iterable[object]) -> list[str]:
+    """Keep only the strings, so that one bad entry does not invalidate a whole list of rules."""
+    return [value for value in values if isinstance(value, str)]
+
+
+def jsonc_object(text: str) -> dict[str, Any]:
+    """Parse a JSON object that may have comments and trailing commas, as settings files do."""
+    return json_object(_TRAILING_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)))
+
+
+class PermissionRules(LenientModel):
+    deny: tuple[object, ...] = ()
+    ask: tuple[object, ...] = ()
+
+    @property
+    def denied(self) -> list[str]:
+        """The `deny` and the `ask` rules, since nobody is there to answer a question."""
+        return strings([*self.deny, *self.ask])
+
+
+def read_or_empty(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+    except OSError:
+        return ""
+
+
+def project_roots(environment: Environment) -> list[Path]:
+    """Return the directories that hold the project's deny rules, the most trusted first.
+
+    The checkout counts too: it has the untracked settings, and a result cannot edit it.
+    """
+    return [root for root in (environment.checkout, environment.worktree) if root]
+
+
+def dotenv_variables(*paths: Path) -> dict[str, str]:
+    """Read the plain assignments of `.env` files. A later file wins."""
+    found = (match for path in paths for match in _ASSIGNMENT.finditer(read_or_empty(path)))
+    return {match[1]: match[3] for match in found}
+
+
+def dotenv_setting(names: str) -> str:
+    """Return a pattern for a `.env` line that sets one of `names`, itself a pattern."""
+    return rf"""(?i)^[ \t]*(?:export[ \t]+)?['"]?({names})['"]?[ \t]*[=:]"""
+
+
+class TurnError(LenientModel):
+    message: str = "its turn failed"
