@@ -113,9 +113,14 @@ class Client:
         edits = await results.uncollected_edits(await self._read(run))
         return {name: size for name, (size, _) in edits.items()}
 
-    async def logs(self, run: str, *, follow: bool = False) -> "AsyncIterator[results.LogLines]":
-        """Yield what a run's agents and checks printed; with `follow`, while it is active."""
-        reader = results.LogReader(journal := await find_run(self.repo, run))
+    async def logs(
+        self, run: str, *, follow: bool = False, raw: bool = False
+    ) -> "AsyncIterator[results.LogLines]":
+        """Yield what a run's agents and checks printed; with `follow`, while it is active.
+
+        An agent's part reads as a conversation, or with `raw` is its CLI's own stream.
+        """
+        reader = results.LogReader(journal := await find_run(self.repo, run), raw=raw)
         if follow:
             end = asyncio.create_task(liveness.wait_until_inactive(journal))
             try:

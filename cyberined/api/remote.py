@@ -13,10 +13,11 @@ from cyberined.api.submit import fresh_id
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git, GitError
-from cyberined.git.commits import commit_tree, is_ancestor, tree_of
+from cyberined.git.commits import commit_tree, is_ancestor
 from cyberined.git.notes import merge_notes
 from cyberined.git.remote import Transport, remotes_of
 from cyberined.git.repository import Repository
+from cyberined.lifecycle.attachments import attach_files
 from cyberined.model.base import now
 from cyberined.model.names import (
     BRANCHES,
@@ -152,8 +153,9 @@ async def submit(
     # The base is the branch as it is over there: nothing else could land on it.
     base = on_remote[BRANCHES + target]
     await remote.transport.fetch(BRANCHES + target)
+    tree, request = await attach_files(repo.git, base, request)
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
-    commit = await _signed(remote, await tree_of(repo.git, base), [base], message)
+    commit = await _signed(remote, tree, [base], message)
     said = await remote.transport.push(f"{commit}:{REQUESTS}{run_id}")
     remote.remember()
     local = await repo.branch_tip(target)

@@ -19,6 +19,7 @@ from cyberined.model.run import AdmittedRun, DecidedRun, LandedRun
 from cyberined.model.selection import TAKES
 from cyberined.model.steps import JobResult, Setup
 from cyberined.runs.journal import Journal
+from cyberined.system.log import raw_log
 from cyberined.text import abbreviate_list, plain
 from cyberined.workers.local import LocalWorker
 from cyberined.workspace.checkout_files import secrets_of
@@ -90,12 +91,15 @@ class LogLines(NamedTuple):
 class LogReader:
     """Reads a run's logs, going on each time from where it stopped."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, *, raw: bool) -> None:
+        self._raw = raw
         self._directory = log_directory(journal.repo, journal.run.id)
         self._offsets: dict[Path, int] = {}
 
     def read(self, *, whole_lines: bool) -> Iterator[LogLines]:
         for path in sorted(self._directory.glob("*.log")):
+            if self._raw and raw_log(path).exists():
+                path = raw_log(path)
             with path.open("rb") as file:
                 file.seek(self._offsets.setdefault(path, 0))
                 data = file.read()

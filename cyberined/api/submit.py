@@ -9,7 +9,7 @@ from cyberined.config.files import read_user_settings
 from cyberined.errors import UsageError
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git
-from cyberined.git.commits import commit_tree, tree_of
+from cyberined.git.commits import commit_tree
 from cyberined.git.repository import Repository
 from cyberined.git.store import create_ref
 from cyberined.lifecycle.admit import (
@@ -20,6 +20,7 @@ from cyberined.lifecycle.admit import (
     read_request,
     require_target,
 )
+from cyberined.lifecycle.attachments import attach_files
 from cyberined.lifecycle.runner import context_of, drive
 from cyberined.model.base import FORMAT
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, chosen_run_id
@@ -72,8 +73,9 @@ async def draft(repo: Repository, here: Git, request: Request, name: str | None)
     target = await require_target(repo, target)
     base = await repo.branch_tip(target)
     assert base
+    tree, request = await attach_files(repo.git, base, request)
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
-    oid = await commit_tree(repo.git, await tree_of(repo.git, base), [base], message)
+    oid = await commit_tree(repo.git, tree, [base], message)
     config = await admit(repo, oid, *await read_request(repo.store, oid), variables={})
     return Draft(repo, new_run(repo, run_id, REQUESTS + run_id, oid, request.title).admit(config))
 

@@ -70,6 +70,10 @@ async def run(
         Path | None,
         Option("-F", "--file", metavar="FILE", help="Read the task from a file; - is stdin."),
     ] = None,
+    attach: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="An image or a document for the agents. May be repeated."),
+    ] = None,
     mode: Annotated[
         Text, Option("--mode", metavar="MODE", help="compete, swarm or fusion.")
     ] = None,
@@ -152,7 +156,9 @@ async def run(
     }
     chosen = options.from_variables(os.environ) | options.from_flags(flags)
     client = await _open()
-    request = await foreground.read_request(client, task, file, chosen, plan, split_by, after or [])
+    request = await foreground.read_request(
+        client, task, file, chosen, plan, split_by, after or [], attach or []
+    )
     if dry_run:
         run_detail.print_preview(await client.preview(request), as_json=as_json)
     elif background:
@@ -192,11 +198,14 @@ async def show(run: OptionalId = None, as_json: AsJson = False) -> None:
 async def logs(
     run: OptionalId = None,
     follow: Annotated[bool, Option("-f", "--follow", help="Go on until the run ends.")] = False,
+    raw: Annotated[bool, Option("--raw", help="Print the agent CLIs' own output.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print what a run's agents and checks printed."""
+    """Print what a run's agents said and did, and what its checks printed."""
     client = await _open(run)
-    await run_detail.print_logs(client, (await client.get(run)).id, follow=follow, as_json=as_json)
+    await run_detail.print_logs(
+        client, (await client.get(run)).id, follow=follow, raw=raw, as_json=as_json
+    )
 
 
 async def diff(

@@ -175,10 +175,11 @@ async def read_request(
     plan_file: Path | None,
     split_by: str | None,
     after: Sequence[str],
+    attach: Sequence[Path],
 ) -> Request:
     plan = read_plan(plan_file) if plan_file else None
     task = await _read_task(client.repo, argument, file)
-    request = Request(task, options, plan, split_by, tuple(after))
+    request = Request(task, options, plan, split_by, tuple(after), files=tuple(attach))
     if await client.has_uncommitted_changes():
         print_err("note: uncommitted changes are not part of the request; agents will not see them")
     return request

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from cyberined.model.base import FrozenModel
-from cyberined.model.engine import Failure, FailureKind, Session, Usage
+from cyberined.model.engine import OVER_BUDGET, Failure, FailureKind, Session, Usage
 
 OnLine = Callable[[str], None]
 
@@ -31,7 +31,7 @@ class BudgetError(EngineError):
     """The CLI stopped at its cap. Like any interrupted job, it goes on if the run is resumed."""
 
     def __init__(self) -> None:
-        super().__init__("interrupted", "it reached the budget")
+        super().__init__(OVER_BUDGET.kind, OVER_BUDGET.detail)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from cyberined.git.diff import (
 )
 from cyberined.judging.check import CheckVerdict
 from cyberined.model.agent_answers import read_review
+from cyberined.model.engine import READ_ONLY_ROLES
 from cyberined.model.names import Oid
 from cyberined.model.run import DecidedRun
 from cyberined.model.selection import MERGED, Candidate, HoldReason, Review
@@ -25,6 +26,7 @@ from cyberined.text import escape_controls
 
 _KEPT_CHARACTERS = 8000  # the whole answer stays in the run's record
 _SLOW_CHECK_SECONDS = 3
+_MAX_DENIED_CALLS = 50
 
 
 def why_not_reviewed(ctx: RunContext, *, is_empty: bool = False) -> str | None:
@@ -60,6 +62,7 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[HoldRe
         change=await diff_text(ctx.git, start, result),
         restored=[escape_controls(change.path) for change in restored],
         summary=work.summary,
+        denied=await _denied_calls(ctx, work),
         doubts=[doubt for doubt in doubts if doubt not in guarded],
         guarded=guarded,
         guarded_edits=await _diff_of(ctx, start, edits, guarded) if guarded else "",
@@ -125,6 +128,13 @@ async def left_out_edits(ctx: RunContext) -> dict[str, str]:
         job = jobs[chunk.left_out_ref]
         diffs[chunk.id] = await diff_text(ctx.git, chunk.commit or job.start, job.tip)
     return {chunk: diff for chunk, diff in diffs.items() if diff}
+
+
+async def _denied_calls(ctx: RunContext, work: Candidate) -> list[str]:
+    """List what the agents who made the work were not permitted."""
+    jobs = [job for job in await ctx.journal.results(JobResult) if job.role not in READ_ONLY_ROLES]
+    own = (job for job in jobs if work.name in (job.name, MERGED))
+    return list(dict.fromkeys(call for job in own for call in job.denied))[:_MAX_DENIED_CALLS]
 
 
 async def _reviewers(ctx: RunContext, work: Candidate) -> list[str]:

@@ -15,10 +15,11 @@ from cyberined.engines.registry import require_known
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git
-from cyberined.git.commits import is_signed_by, tree_of
+from cyberined.git.commits import is_signed_by
 from cyberined.git.crash_recovery import damaged_states, read_state
 from cyberined.git.repository import Repository
 from cyberined.git.store import CliStore, Commit, NoSuchObjectError, Store, set_ref
+from cyberined.lifecycle.attachments import start_of
 from cyberined.lifecycle.fleet import with_fleet
 from cyberined.lifecycle.pull_request import forge_for
 from cyberined.model import options
@@ -30,7 +31,7 @@ from cyberined.model.parsing import validate
 from cyberined.model.request import Request, not_a_request, parse_request, stray_trailers
 from cyberined.model.run import EarlierRun, LandedRun, Run, RunConfig
 from cyberined.model.settings import Layer, Settings, UserOnlySettings, stack
-from cyberined.model.steps import JobResult
+from cyberined.model.steps import Attached, JobResult
 from cyberined.planning.planner import sizes_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import NotClaimedError, find_run
@@ -175,7 +176,7 @@ async def admit(
         raise UsageError("manual is for compete and fusion, not for a swarm", hint="Drop one.")
     target = await require_target(repo, target)
 
-    base = commit.parents[0]
+    base, start = commit.parents[0], await start_of(repo.git, oid, commit, request)
     temporal = await temporal_settings_for(repo, base, user.user_only)
     if not temporal:
         await sandbox_for(user.user_only)
@@ -185,7 +186,7 @@ async def admit(
         request.split_by and validate(_SplitBy, {"glob": request.split_by}, "--split-by").glob
     )
     if split_by and not request.after:
-        await sizes_of(repo.git, oid, split_by)
+        await sizes_of(repo.git, start, split_by)
 
     settings = await with_default_check(repo.git, base, settings)
     if (
@@ -200,7 +201,8 @@ async def admit(
     after = list(dict.fromkeys([await _prerequisite(repo, oid, one) for one in request.after]))
     return RunConfig(
         base=base,
-        start=base if commit.tree == await tree_of(repo.git, base) else oid,
+        start=start,
+        attached=Attached(commit=oid, paths=request.attached) if request.attached else None,
         target=target,
         settings=await with_fleet(settings, user.user_only, repo, temporal),
         on_workers=temporal is not None,

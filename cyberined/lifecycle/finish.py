@@ -190,6 +190,7 @@ _RUN_FIELDS = (
     "pull_request",
     "cost_usd",
     "input_tokens",
+    "cached_tokens",
     "output_tokens",
 )
 _NOT_LISTED: Any = {"summary": True, "doubts": {"__all__": {"output"}}}
@@ -205,10 +206,12 @@ def _verdict(run: RunReport, check: CheckResult | None) -> str:
             "format": FORMAT,
             "run": run.id,
             **{name: getattr(run, name) for name in _RUN_FIELDS},
+            "cost_estimated": run.cost_estimated or None,
             "unpriced_jobs": run.unpriced_jobs or None,
             "target": run.target,
             "forced": run.forced or None,
             "doubts": [doubt.detail for doubt in run.doubts] or None,
+            "denied": run.denied[-_CHUNKS_LISTED:] or None,
             "instructions": [one.text for one in run.instructions] or None,
             "notices": run.notices or None,
             "check": check and _check_table(check),
@@ -220,7 +223,11 @@ def _verdict(run: RunReport, check: CheckResult | None) -> str:
             or None,
             "matrix": run.matrix or None,
             "jobs": [
-                {"name": job.name, "engine": job.engine, **dict(job.usage)}
+                {
+                    "name": job.name,
+                    "engine": job.engine,
+                    **job.usage.model_dump(exclude_defaults=True),
+                }
                 for job in metered[-_CHUNKS_LISTED:]
             ]
             or None,

@@ -11,7 +11,8 @@ from cyberined.git.repository import Repository
 from cyberined.model.engine import CLIS, EngineSpec
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.runs.reports import EngineStats, engine_stats
-from cyberined.workers.engine_health import models_of, probe_installed
+from cyberined.system.tasks import all_of
+from cyberined.workers.engine_health import models_of, probe_installed, why_unpriced
 from cyberined.workers.temporal import available_capabilities
 from cyberined.workspace.variables import local_model_keys
 
@@ -45,6 +46,18 @@ async def with_fleet(
     used = {EngineSpec.parse(name).name for name in settings.named_engines}
     engines = {name: command for name, command in settings.engines.items() if name in used}
     return settings.model_copy(update={"engines": engines})
+
+
+async def budget_warnings(settings: Settings, user_only: UserOnlySettings) -> list[str]:
+    """Name the engines that the run's budget cannot bind, each with the reason."""
+    names = settings.named_engines if settings.limits.budget_usd else ()
+    engines = (engine_for(name, settings.command_of(name), user_only) for name in names)
+    reasons = await all_of(why_unpriced(engine, user_only) for engine in engines)
+    return [
+        f"the budget does not count or stop {name}: {reason}"
+        for name, reason in zip(names, reasons, strict=True)
+        if reason
+    ]
 
 
 def _require_installed(name: str, settings: Settings, user_only: UserOnlySettings) -> None:

@@ -16,6 +16,7 @@ from cyberined.judging.review import ask_reviewer, why_not_reviewed
 from cyberined.landing.land import finished_landing, has_anything_to_land, land_result
 from cyberined.lifecycle.admit import read_request
 from cyberined.lifecycle.finish import ResultChangedError, finish, notify, reporting_if_unrecorded
+from cyberined.lifecycle.fleet import budget_warnings
 from cyberined.lifecycle.pull_request import open_pull_request
 from cyberined.lifecycle.wait_for_runs import start_after
 from cyberined.model.names import CLAIMS, FINAL, result_ref
@@ -120,6 +121,10 @@ async def _work(ctx: RunContext) -> RunOutcome:
             "jobs and checks stay on this machine: workers serve only a repository "
             "that shares history with `temporal.remote`"
         )
+    for warning in await budget_warnings(ctx.settings, ctx.user_only):
+        await ctx.journal.notice(warning)
+    if ctx.config.attached and ctx.config.start != ctx.config.base:  # no ref holds that commit
+        await ctx.keep("request", ctx.config.start)
     if ctx.config.after:
         await start_after(ctx)
     while True:

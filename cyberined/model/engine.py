@@ -53,6 +53,7 @@ class Failure(FrozenModel):
 
 
 INTERRUPTED = Failure(kind="interrupted", detail="it was interrupted")
+OVER_BUDGET = Failure(kind="interrupted", detail="it reached the budget")
 
 
 class Usage(FrozenModel):

@@ -72,3 +72,8 @@ def lane_name(run: RunId, lane: str) -> str:
 
 def result_ref(run: RunId, name: str) -> str:
     return f"{RESULTS}{run}/{name}"
+
+
+def plain_file_name(name: str) -> str:
+    """Make a name that is one word in a trailer or a prompt, and keeps its extension."""
+    return re.sub(r"[^\w.-]+", "_", name).lstrip(".")[-60:] or "file"

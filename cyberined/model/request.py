@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 from cyberined.errors import UsageError, conflicting_values, suggest
@@ -17,15 +18,19 @@ from cyberined.model.settings import Settings, stack
 from cyberined.text import one_line
 
 MAX_TASK_BYTES = 2**20
+MAX_ATTACHED_BYTES = 32 * 2**20
+MAX_ATTACHMENTS = 20
 
 _ID = "Cyberine-Id"
 _PLAN = "Cyberine-Plan"
 _SPLIT_BY = "Cyberine-Split-By"
 _AFTER = "Cyberine-After"
 _FOLLOWS = "Cyberine-Follows"
+_ATTACH = "Cyberine-Attach"
+_REPEATABLE = (_AFTER, _ATTACH, _ID)
 _KNOWN = {
     name.lower(): name
-    for name in (*(o.trailer for o in OPTIONS), _PLAN, _SPLIT_BY, _AFTER, _FOLLOWS, _ID)
+    for name in (*(o.trailer for o in OPTIONS), _PLAN, _SPLIT_BY, _FOLLOWS, *_REPEATABLE)
 }
 _TRAILER = re.compile(
     r"^[ \t]*(cyberine-[\w-]*)[ \t]*:(.*(?:\n[ \t]+(?!cyberine-)\S.*)*)\n?", re.I | re.M
@@ -42,6 +47,10 @@ class Request:
     """The runs that must land first, each by any unique start of its id."""
     follows: str | None = None
     """A run that has landed, whose settings and author this one takes over."""
+    attached: tuple[str, ...] = ()
+    """The paths, in the request's tree, of files that go with the task and are no part of it."""
+    files: tuple[Path, ...] = ()
+    """Local files that are to be attached when the request's commit is made."""
 
     def __post_init__(self) -> None:
         if not self.task.strip():
@@ -54,9 +63,13 @@ class Request:
             raise UsageError("the task is not UTF-8 text", hint="Save or type it as UTF-8.")
         if self.plan and self.split_by:
             raise UsageError("there is a plan, and a glob to make one from", hint="Drop one.")
+        if len(self.attached) + len(self.files) > MAX_ATTACHMENTS:
+            raise UsageError(
+                f"there are over {MAX_ATTACHMENTS} attachments", hint="Commit the bulk instead."
+            )
 
     @classmethod
-    def of(cls, task: str, **options: object) -> Self:
+    def of(cls, task: str, *, attach: Iterable[str | Path] = (), **options: object) -> Self:
         """Make a request as `git push -o NAME=VALUE` would: `Request.of("…", mode="swarm")`."""
         given = []
         for name, value in options.items():
@@ -64,7 +77,10 @@ class Request:
             for item in items if name == "after" else [",".join(items)]:
                 given.append(f"{name.replace('_', '-')}={fold(item)}")
         parsed = parse_request("Task", given)
-        return cls(task, parsed.options, None, parsed.split_by, parsed.after, parsed.follows)
+        files = tuple(map(Path, [attach] if isinstance(attach, str) else attach))
+        return cls(
+            task, parsed.options, None, parsed.split_by, parsed.after, parsed.follows, files=files
+        )
 
     @cached_property
     def title(self) -> str:
@@ -88,7 +104,8 @@ class Request:
             trailers[_SPLIT_BY] = self.split_by
         if self.follows:
             trailers[_FOLLOWS] = self.follows
-        pairs = (*trailers.items(), *((_AFTER, other) for other in self.after))
+        pairs = [*trailers.items(), *((_AFTER, other) for other in self.after)]
+        pairs += ((_ATTACH, path) for path in self.attached)
         lines = (f"{name}: {fold(text)}\n" for name, text in pairs)
         return f"{self.task.strip(chr(10)).rstrip()}\n\n{''.join(lines)}"
 
@@ -98,8 +115,8 @@ def parse_request(
 ) -> Request:
     """Read a commit's message. A push option `NAME=VALUE` outranks the trailer `Cyberine-NAME`.
 
-    Every `Cyberine-After` counts. Two values for any other name are an error, unless the request
-    is `admitted`: earlier versions accepted them, and their runs must still resume.
+    Every `Cyberine-After` and `Cyberine-Attach` counts. Two values for any other name are an error,
+    unless the request is `admitted`: earlier versions accepted them, and their runs must resume.
     """
     text = message.removeprefix("\ufeff").replace("\r\n", "\n").rstrip()
     breaks = [found.end() for found in re.finditer(r"\n[ \t]*\n", text)]
@@ -117,13 +134,18 @@ def parse_request(
     for option, value in options.items():
         option.layer(value, option.trailer)
     plan = parse_plan(given[_PLAN], _PLAN) if _PLAN in given else None
+
+    def all_values(name: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(value for key, value in (*trailers, *pushed) if key == name))
+
     return Request(
         (body + _TRAILER.sub("", last)).strip("\n").rstrip(),
         options,
         plan,
         given.get(_SPLIT_BY),
-        tuple(dict.fromkeys(value for name, value in (*trailers, *pushed) if name == _AFTER)),
+        all_values(_AFTER),
         given.get(_FOLLOWS),
+        all_values(_ATTACH),
     )
 
 
@@ -168,7 +190,7 @@ def _known(pairs: Iterable[tuple[str, str]], *, pushed: bool) -> list[tuple[str,
 def _refuse_conflicts(pairs: Iterable[tuple[str, str]]) -> None:
     first: dict[str, str] = {}
     for name, value in pairs:
-        if first.setdefault(name, value) != value and name not in (_AFTER, _ID):
+        if first.setdefault(name, value) != value and name not in _REPEATABLE:
             raise conflicting_values(name, first[name], value)
 
 

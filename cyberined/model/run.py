@@ -34,7 +34,7 @@ from cyberined.model.selection import (
     most_promising,
 )
 from cyberined.model.settings import Mode, Settings
-from cyberined.model.steps import JobResult, Prompt, StepResult
+from cyberined.model.steps import Attached, JobResult, Prompt, StepResult
 
 ActiveState = Literal["queued", "planning", "running", "judging"]
 State = Literal[ActiveState, "completed", "ready", "awaiting-decision", "failed", "cancelled"]
@@ -98,6 +98,7 @@ class RunConfig(FrozenModel):
     """Where agents begin: the request itself if it changes files, else its base."""
     target: str
     settings: Settings
+    attached: Attached | None = None
     split_by: str | None = None
     after: RunId | None = None
     """A run that must land first. Once all have, `base` is the new tip and this is None."""
@@ -523,7 +524,7 @@ class DecidedRun(AdmittedRun):
         run = self._with(revision=None, unrevised=None)
         if not (self.revision and self.unrevised):
             return run
-        spent = {"turns", "seconds", "tokens", "cost_usd", "cost_estimated", "denied", "amended"}
+        spent = {"turns", "seconds", "tokens", "cost_usd", "cost_estimated", "amended"}
         update = self.work_named(self.revision).model_dump(include=spent)
         return run.set_candidate(self.unrevised.model_copy(update=update))
 

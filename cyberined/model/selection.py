@@ -207,8 +207,6 @@ class Candidate(FrozenModel):
     tokens: int | None = None
     cost_usd: float | None = None
     cost_estimated: bool = False
-    denied: tuple[str, ...] = ()
-    """The tool calls that its agent was not permitted."""
 
     @property
     def eligible(self) -> bool:

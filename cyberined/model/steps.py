@@ -251,6 +251,14 @@ class Setup(FrozenModel):
         )
 
 
+class Attached(FrozenModel):
+    """The files that go with a task."""
+
+    commit: Oid
+    """The request, which holds them."""
+    paths: tuple[str, ...]
+
+
 def key_of(*inputs: object) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]
 
@@ -298,6 +306,7 @@ class JobSpec(FrozenModel):
     """What the agent is asked to run, such as the check."""
     has_rivals: bool = False
     """Whether other agents attempt the same task, whose work it must not see."""
+    attached: Attached | None = None
     max_cost_usd: float | None = None
     """What is left of the run's budget."""
 

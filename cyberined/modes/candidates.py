@@ -96,6 +96,7 @@ def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
         seconds=round(job.seconds, 1),
         tokens=job.usage.tokens,
         cost_usd=job.usage.cost_usd,
+        cost_estimated=job.usage.cost_estimated,
     )
     stop: dict[str, str | None] = {}
     if question:
@@ -118,6 +119,7 @@ def after_job(ctx: RunContext, before: Candidate, job: JobResult, *, keeps_work:
         "seconds": round(before.seconds + new.seconds, 1),
         "tokens": sum_known(before.tokens, new.tokens),
         "cost_usd": sum_known(before.cost_usd, new.cost_usd),
+        "cost_estimated": before.cost_estimated or new.cost_estimated,
     }
     if not keeps_work:
         return before.model_copy(update=update)

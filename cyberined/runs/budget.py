@@ -1,10 +1,12 @@
 """Keeping a run's known cost within its budget."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from cyberined.errors import CyberineError
+from cyberined.model.engine import OVER_BUDGET
 from cyberined.model.steps import JobResult, StepId
 from cyberined.runs.journal import Journal
 from cyberined.system.tasks import first_of
@@ -20,17 +22,22 @@ class Budget:
         self._at_work = 0
 
     async def spend_on(
-        self, step_id: StepId, work: Callable[[], Coroutine[Any, Any, JobResult]]
+        self, step_id: StepId, work: Callable[[float | None], Coroutine[Any, Any, JobResult]]
     ) -> JobResult:
-        """Run a job. Once the budget is reached, raise when the unstoppable jobs have ended."""
+        """Run a job, which is told what is left.
+
+        Once the budget is reached, raise when the jobs that cannot be stopped have ended.
+        """
         if self._limit is None:
-            return await work()
-        if not await self._is_reached():
+            return await work(None)
+        if (left := await self._left()) > 0:
             self._at_work += 1
             try:
-                if job := await first_of(work(), self._time_to_stop(step_id)):
+                job = await first_of(work(left), self._time_to_stop(step_id))
+                if job is None:
+                    await self._worker.stop(step_id)
+                elif job.failure != OVER_BUDGET:
                     return job
-                await self._worker.stop(step_id)
             finally:
                 self._at_work -= 1
         while self._at_work:
@@ -44,13 +51,13 @@ class Budget:
     def _limit(self) -> float | None:
         return self._journal.run.as_admitted().config.settings.limits.budget_usd
 
-    async def _is_reached(self) -> bool:
+    async def _left(self) -> float:
         run = self._journal.run
         recorded = {job.started for job in await self._journal.results(JobResult)}
         jobs = (one.job for one in in_flight_steps(self._journal.repo, run.id))
         unrecorded = (job for job in jobs if job and job.started not in recorded)
         spent = sum((job.usage for job in unrecorded), run.usage).cost_usd
-        return self._limit is not None and (spent or 0) >= self._limit
+        return (self._limit or math.inf) - (spent or 0)
 
     async def _time_to_stop(self, step_id: StepId) -> JobResult | None:
         """Return once the budget is reached, if the job has not begun or reports its cost."""
@@ -62,5 +69,5 @@ class Budget:
             own = (one.job for one in steps if one.step_id.key == step_id.key and one.at_work)
             jobs = [job for job in own if job and job.called]
             stoppable = not jobs or jobs[0].usage.cost_usd is not None
-            times_over = times_over + 1 if stoppable and await self._is_reached() else 0
+            times_over = times_over + 1 if stoppable and await self._left() <= 0 else 0
         return None

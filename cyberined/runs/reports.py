@@ -138,6 +138,11 @@ class RunReport(RunSummary):
     def usage(self) -> Usage:
         return Usage.of(self)
 
+    @property
+    def denied(self) -> list[str]:
+        """The tool calls that its agents were not permitted, each after its job's name."""
+        return [f"{job.name}: {call}" for job in self.jobs for call in job.denied]
+
     def to_json(self) -> dict[str, Any]:
         of_steps = {"__all__": {"kind", "answer", "session"}}
         left_out: Any = {"plan": {"kind"}, **dict.fromkeys(("chunks", "jobs", "checks"), of_steps)}

@@ -110,6 +110,7 @@ class Steps:
                 files=chunk.owns_files if chunk else (),
                 keep_worktree=keep_worktree,
                 has_rivals=has_rivals,
+                attached=self._config.attached,
                 commands=tuple(filter(None, [settings.check])),
             )
 
@@ -222,9 +223,10 @@ class Steps:
             await self._journal.note(f"{who} waits for its usage limit to end at {until}")
             await asyncio.sleep((not_before - now()).total_seconds())
 
-        async def work() -> JobResult:
+        async def work(left: float | None) -> JobResult:
             await self._journal.note(f"{who} starts")
-            return await self.worker.run_job(spec, self._cache.record_job)
+            capped = spec.model_copy(update={"max_cost_usd": left})
+            return await self.worker.run_job(capped, self._cache.record_job)
 
         return await self._budget.spend_on(spec.step_id, work)
 

@@ -147,6 +147,13 @@ async def probe(engine: Engine, user_only: UserOnlySettings) -> Failure | None:
     return None
 
 
+async def why_unpriced(engine: Engine, user_only: UserOnlySettings) -> str | None:
+    async with _environment(engine, user_only) as environment:
+        with suppress(EngineError):  # its first job will report that
+            return await engine.why_unpriced(environment)
+    return None
+
+
 async def probe_installed(user_only: UserOnlySettings) -> dict[str, Failure | None]:
     """Probe each agent CLI on PATH, and return its failure, or None if it is ready."""
     installed = [name for name in CLIS if shutil.which(cli_for(name).program)]

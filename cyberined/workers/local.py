@@ -13,15 +13,25 @@ from cyberined.engines.providers import available_providers
 from cyberined.engines.registry import engine_for, engine_state
 from cyberined.git.command import GitError
 from cyberined.git.commits import MergedTree, commit_tree, merge_trees
+from cyberined.git.diff import read_files
 from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs, record_setup_outputs, tracked_files
 from cyberined.model.engine import MAX_ANSWER_BYTES, Failure, Role
-from cyberined.model.names import Oid, RunId
+from cyberined.model.names import Oid, RunId, plain_file_name
 from cyberined.model.selection import CheckStatus
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.shell_scripts import shell_command
-from cyberined.model.steps import CheckResult, CheckSpec, JobResult, JobSpec, Prompt, Setup, StepId
+from cyberined.model.steps import (
+    Attached,
+    CheckResult,
+    CheckSpec,
+    JobResult,
+    JobSpec,
+    Prompt,
+    Setup,
+    StepId,
+)
 from cyberined.system.files import remove_tree
 from cyberined.system.tasks import Throttle, awake_timeout, first_of, in_thread
 from cyberined.text import duration, utf8_safe
@@ -53,6 +63,10 @@ _SHELL_CANNOT_RUN = (126, 127)
 _MAX_CHECK_ATTEMPTS = 4
 _SESSION_ROLES: frozenset[Role] = frozenset({"implement", "synthesize", "fix"})
 _FIRST_REPLY_SECONDS = 600
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
+_USERS_FILES = """# Files that the user attached to the task
+
+Read them. They are outside the repository: copy one in only if the task asks for that."""
 _MOVED = """
 # Your directory has changed
 
@@ -93,7 +107,7 @@ async def _converse(
     engine: Engine, spec: JobSpec, environment: LocalEnvironment, slot: Slot
 ) -> str:
     """Have the engine go on in the job's session, or else begin a new conversation."""
-    directory, cap = None, spec.max_cost_usd
+    directory = None
     if engine.keeps_sessions and spec.role in _SESSION_ROLES:
         (directory := slot.scratch.resolve() / "session").mkdir()
     if directory and spec.session and spec.follow_up:
@@ -104,10 +118,9 @@ async def _converse(
                 prompt = prompt.followed_by(
                     Prompt(text=_MOVED.format(old=spec.session.cwd, new=cwd))
                 )
-            request = _engine_request(prompt, environment.scratch)
-            request = replace(
-                request, session_directory=directory, session=spec.session, max_cost_usd=cap
-            )
+            request = await _engine_request(spec, prompt, environment.scratch, slot.repo)
+            # The conversation has the images already.
+            request = replace(request, session_directory=directory, session=spec.session, images=())
             environment.log(f"going on in session {spec.session.id}")
             return await first_of(engine.work(request, environment), _expect_reply(environment))
         except (SessionUnavailableError, OSError) as error:
@@ -120,11 +133,8 @@ async def _converse(
             reason = error.failure.detail
         environment.log(f"starting a new conversation, as the session cannot be used: {reason}")
         await in_thread(_start_afresh, environment, directory)
-    request = _engine_request(spec.prompt, environment.scratch)
-    request = replace(
-        request, read_only=spec.read_only, session_directory=directory, max_cost_usd=cap
-    )
-    return await engine.work(request, environment)
+    request = await _engine_request(spec, spec.prompt, environment.scratch, slot.repo)
+    return await engine.work(replace(request, session_directory=directory), environment)
 
 
 async def _expect_reply(environment: LocalEnvironment) -> str:
@@ -146,17 +156,36 @@ def _start_afresh(environment: LocalEnvironment, session_directory: Path) -> Non
         directory.mkdir()
 
 
-def _engine_request(prompt: Prompt, scratch: Path) -> EngineRequest:
-    text = prompt.text
-    if prompt.attachments:
-        directory = scratch / "attachments"
-        directory.mkdir()
-        text += "\n# Attached files\n\n"
-        for name, content in prompt.attachments.items():
-            (directory / name).write_text(content, encoding="utf-8")
-            text += f"- {name}: {directory / name}\n"
+async def _engine_request(
+    spec: JobSpec, prompt: Prompt, scratch: Path, repo: Repository
+) -> EngineRequest:
+    """Write the prompt and the attached files to the job's scratch directory."""
+    directory, text = scratch / "attachments", prompt.text
+    own = {directory / name: content.encode() for name, content in prompt.attachments.items()}
+    users = await _attached_files(repo, spec.attached, directory) if spec.attached else {}
+    for heading, files in ((_USERS_FILES, users), ("# Attached files", own)):
+        text += f"\n{heading}\n\n" if files else ""
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            text += f"- {path.name}: {path}\n"
     prompt_file(scratch).write_text(text, encoding="utf-8")
-    return EngineRequest(text, prompt_file(scratch), schema=prompt.answer_schema)
+    return EngineRequest(
+        text,
+        prompt_file(scratch),
+        read_only=spec.read_only,
+        schema=prompt.answer_schema,
+        images=[path for path in users if path.suffix.lower() in _IMAGE_SUFFIXES],
+        max_cost_usd=spec.max_cost_usd,
+    )
+
+
+async def _attached_files(repo: Repository, attached: Attached, place: Path) -> dict[Path, bytes]:
+    contents = await read_files(repo.git, [(attached.commit, path) for path in attached.paths])
+    return {
+        place / str(number) / plain_file_name(Path(path).name): content or b""
+        for number, (path, content) in enumerate(zip(attached.paths, contents, strict=True), 1)
+    }
 
 
 async def _first_commit(private: PrivateRepository, start: Oid | None) -> str:

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.engines.failures import ReportedError, reset_time
+from cyberined.engines.failures import ReportedError, failure_stated_in, reset_time
+from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import key_variables, model_keys
 from cyberined.engines.registry import cli_for, engine_state
+from cyberined.model.engine import Usage
 from cyberined.model.settings import UserOnlySettings
 
 OVER_QUOTA = "You exceeded your current quota, please check your plan and billing details. See"
@@ -83,3 +85,49 @@ def test_login_and_history_are_found_where_a_variable_moves_them(
     state = engine_state(cli_for(program), {variable: str(tmp_path)})
 
     assert (state.logins, state.history) == ([tmp_path / login], [tmp_path / history])
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (ReportedError("Key limit exceeded (total limit)", 403), "credit"),
+        (ReportedError("Flagged by moderation", 403), "other"),
+        (ReportedError("Unknown tool check_rate_limit, quota or authentication", 400), "other"),
+        (ReportedError("unexpected status 400: no file tests/test_rate_limit.py"), "other"),
+        (ReportedError("Try later", 429, "insufficient_quota"), "credit"),
+        (ReportedError("No", 401), "login"),
+    ],
+)
+def test_a_code_or_a_status_outranks_the_wording(error: ReportedError, kind: str) -> None:
+    assert error.kind == kind
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"),
+    [
+        ("Usage limit reached. Try again in 2h", "limit"),
+        ("API Error: 429 {}", "limit"),
+        ("Error: Invalid API key", "login"),
+        ("openai.RateLimitError: Error code: 429 - insufficient_quota", "credit"),
+        ("FAILED tests/test_rate_limit.py::test_unauthorized - assert 401 == 200", "other"),
+        ("E   RateLimitError: rate limit exceeded", "other"),
+        ("429 passed, 1 failed", "other"),
+        ("error: cannot find value `quota` in this scope", "other"),
+        ("authentication.test.ts: 1 failed", "other"),
+    ],
+)
+def test_a_command_has_a_cause_only_if_a_line_states_it(line: str, kind: str) -> None:
+    assert failure_stated_in(f"working\n{line}") == kind
+
+
+def test_tokens_are_priced_by_the_request_and_cached_ones_cost_less() -> None:
+    one = usage_of(Tokens(100_000, 1000), "gpt-6.2-sol")
+    cached = usage_of(Tokens(100_000, 1000, cache_read=90_000), "own/gpt-6.2-sol", provider="own")
+    ten = usage_of(Tokens(1_000_000, 10_000), "gpt-6.2-sol", requests=10)
+
+    assert 0 < cached.cost_usd < one.cost_usd / 2
+    assert ten.cost_usd == pytest.approx(10 * one.cost_usd)
+    assert ((one + cached).cached_tokens, (Usage() + one).cost_estimated) == (90_000, True)
+    reported = usage_of(Tokens(1, 1), "gpt-6.2-sol", cost_usd=5)
+    assert reported == Usage(input_tokens=1, output_tokens=1, cost_usd=5)
+    assert usage_of(Tokens(1, 1), "unheard-of") == Usage(input_tokens=1, output_tokens=1)

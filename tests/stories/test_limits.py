@@ -114,3 +114,23 @@ def test_after_a_dead_login_resume_goes_on_from_the_work_so_far(project):
     project.cli("resume", "r")
 
     assert project.read("x.txt") == "half\nrest\n"
+
+
+def test_a_failing_test_about_rate_limits_pauses_nothing(project):
+    report = "FAILED tests/test_rate_limit.py::test_429 - Rate limit exceeded"
+    project.engine("a", f"echo '{report}'; echo '1 failed in 0.1s'; exit 1")
+
+    run = project.run("--fleet=a", "--check=true", code=1)
+
+    assert [job["failure"]["kind"] for job in run["jobs"]] == ["other"]
+    assert project.json("agents")["paused"] == []
+
+
+def test_a_run_says_before_its_first_job_which_engines_its_budget_cannot_bind(project):
+    project.engine("a", "echo x > x.txt")
+    warning = "the budget does not count or stop a: a plain command reports no tokens"
+
+    said = project.cli("run", "x", "--fleet=a", "--check=true", "--budget=1").stderr
+
+    assert said.index(warning) < said.index("a starts")
+    assert project.json("show")["notices"] == [warning]

@@ -2,6 +2,7 @@
 
 import shlex
 from datetime import UTC, datetime
+from typing import Protocol
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -37,20 +38,32 @@ def colour_of(state: str) -> str:
     return "yellow" if remarks and colour == "green" else colour
 
 
+class _Priced(Protocol):
+    @property
+    def cost_usd(self) -> float | None: ...
+
+    @property
+    def cost_estimated(self) -> bool: ...
+
+
 def money(cost_usd: float | None) -> str:
     if cost_usd is None:
         return "unknown"
     return f"${cost_usd:.2f}" if cost_usd >= 0.1 or cost_usd == 0 else f"${cost_usd:.2g}"
 
 
-def cost_and_tokens(cost_usd: float | None, tokens: int | None) -> str:
+def cost(priced: _Priced) -> str:
+    return "~" * priced.cost_estimated + money(priced.cost_usd)
+
+
+def cost_and_tokens(priced: _Priced, tokens: int | None) -> str:
     if tokens is None:
-        return money(cost_usd)
-    return f"{'$?' if cost_usd is None else money(cost_usd)}, {tokens / 1000:.1f}k tok"
+        return cost(priced)
+    return f"{'$?' if priced.cost_usd is None else cost(priced)}, {tokens / 1000:.1f}k tok"
 
 
 def spending(run: RunReport) -> str:
-    words = money(run.cost_usd)
+    words = cost(run) + (", estimated from list prices" if run.cost_estimated else "")
     if run.cost_usd is not None and run.unpriced_jobs:
         words += f", and {count(run.unpriced_jobs, 'job')} of unknown cost"
     if run.input_tokens is not None or run.output_tokens is not None:

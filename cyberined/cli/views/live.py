@@ -65,7 +65,7 @@ async def run_view(client: Client, run_id: str) -> RenderableType:
 
 
 def _cost(usage: Usage) -> str:
-    return cost_and_tokens(usage.cost_usd, usage.tokens)
+    return cost_and_tokens(usage, usage.tokens)
 
 
 def _working(step: "Progress") -> _Row:
@@ -118,9 +118,7 @@ def _competitors(
         elif one := finished.get(name):
             activity = formatting.state(one.status).append(" ★" if name == run.winner else "")
             size = Size(one.files, one.added, one.removed)
-            yield _Row(
-                name, engine, activity, one.seconds, size, cost_and_tokens(one.cost_usd, one.tokens)
-            )
+            yield _Row(name, engine, activity, one.seconds, size, cost_and_tokens(one, one.tokens))
         elif job := latest.get(name):
             yield _Row(
                 name,

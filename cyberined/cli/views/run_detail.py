@@ -16,7 +16,7 @@ from rich.tree import Tree
 from cyberined.api.client import Client, Event, RunReport
 from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import formatting
-from cyberined.cli.views.formatting import money, next_command, spending
+from cyberined.cli.views.formatting import next_command, spending
 from cyberined.model.parsing import to_toml
 from cyberined.model.selection import majority_failures, survivors
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult
@@ -84,9 +84,11 @@ async def print_diff(client: Client, run: RunReport, name: str | None, *, as_jso
     return print_out(text, end="")
 
 
-async def print_logs(client: Client, run_id: str, *, follow: bool, as_json: bool) -> None:
+async def print_logs(
+    client: Client, run_id: str, *, follow: bool, raw: bool, as_json: bool
+) -> None:
     step = None
-    async for step, lines in client.logs(run_id, follow=follow):
+    async for step, lines in client.logs(run_id, follow=follow, raw=raw):
         if as_json:
             print_out("\n".join(json.dumps({"step": step, "line": line}) for line in lines))
         else:
@@ -128,7 +130,7 @@ async def _candidates(client: Client, run: RunReport) -> Table:
             str(files),
             f"+{added} -{removed}",
             duration(one.seconds),
-            money(one.cost_usd),
+            formatting.cost(one),
         )
     return table
 
@@ -188,6 +190,7 @@ def _facts(run: RunReport) -> Table:
             "merge": "merged, then undone" if run.undone else run.merge,
             "cost": spending(run),
             "doubts": "\n".join(doubt.detail for doubt in run.doubts),
+            "denied": "\n".join(run.denied),
             "notices": "\n".join(run.notices),
             "follows": run.follows,
             "review": run.not_reviewed and f"none: {run.not_reviewed}",
@@ -227,7 +230,7 @@ def _jobs(jobs: Sequence[JobResult]) -> Table:
             formatting.clipped(job.engine),
             duration(job.seconds),
             "unknown" if job.usage.tokens is None else f"{job.usage.tokens:,}",
-            money(job.usage.cost_usd),
+            formatting.cost(job.usage),
             Text(escape_controls(job.failure.detail), "red")
             if job.failure
             else formatting.state("done"),

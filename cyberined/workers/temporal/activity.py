@@ -182,12 +182,12 @@ class Outbox:
         await Pool(repo).clean_up()
         results = await repo.refs(f"{RESULTS}{step}/")
         if outcome := self.outcome:
-            logs = log_directory(repo, step).glob("*.log")
+            logs = log_directory(repo, step).glob("*")
             response = StepResponse(
                 step_id=spec.step_id,
                 outcome=outcome,
                 results={ref.rpartition("/")[2]: commit for ref, commit in results.items()},
-                log=next((LogChunk(name=log.name, data=log.read_bytes()) for log in logs), None),
+                logs=tuple(LogChunk(name=log.name, data=log.read_bytes()) for log in logs),
             )
             await self._deliver(response, git_remote or self._mirror.git_remote)
         self._path.unlink()

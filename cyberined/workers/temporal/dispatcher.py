@@ -195,15 +195,15 @@ class Dispatcher:
         """Record a response. This is safe to repeat, and deletes the ref last."""
         response = await step_refs.receive(name, commit)
         step_id, outcome = response.step_id, response.outcome
-        if response.log:
-            write_log(self._repo, self._run, response.log)
+        for log in response.logs:
+            write_log(self._repo, self._run, log)
         if isinstance(outcome, JobResult) and record and name == step_refs.step(step_id):
             await record(step_id, outcome)
         elif isinstance(outcome, JobResult) and record:
             reason = _STOPPED if outcome.was_interrupted else _TOO_LATE
             await _record_unused(record, step_id, outcome, reason)
-        if response.log:
-            self._progress_store.remove(response.log.name)
+        for log in response.logs:
+            self._progress_store.remove(log.name)
         await self._step_refs.delete_response(name, commit)
         return outcome
 

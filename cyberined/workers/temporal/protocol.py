@@ -34,7 +34,7 @@ from cyberined.model.steps import (
 )
 from cyberined.workspace.collect import pin
 
-PROTOCOL = 2
+PROTOCOL = 3
 """Part of each queue's name, so that a driver and a worker that differ in it never meet.
 
 The messages' aliases are their keys in JSON, and so are fixed for each value of this.
@@ -45,7 +45,7 @@ CHECKS, COMMANDS = "checks", "commands"
 
 # These become names of files on the other machine.
 WorkflowId = Annotated[RunId, Field(pattern=r"^[\w.-]+--[0-9a-f]{8}-[0-9a-f]{24}-\d+$")]
-LogName = Annotated[str, Field(pattern=r"^\d{8}T\d{12}-[\w%-]+\.log$")]
+LogName = Annotated[str, Field(pattern=r"^\d{8}T\d{12}-[\w%-]+\.(log|raw)$")]
 _MESSAGE_FILE = "document.json"
 
 StepResult = Annotated[JobResult | CheckResult, Field(discriminator="kind")]
@@ -104,7 +104,8 @@ class StepRequest(FrozenModel):
     def commits(self) -> list[Oid]:
         if isinstance(self.spec, CheckSpec):
             return [self.spec.commit]
-        return [self.spec.start, *filter(None, [self.spec.partial])]
+        attached = self.spec.attached.commit if self.spec.attached else None
+        return [self.spec.start, *filter(None, [self.spec.partial, attached])]
 
 
 class StepResponse(FrozenModel):
@@ -112,7 +113,7 @@ class StepResponse(FrozenModel):
     outcome: StepResult
     results: dict[str, Oid]
     """All that the job left under `results/`, by name."""
-    log: LogChunk | None
+    logs: tuple[LogChunk, ...]
 
     def commits(self) -> list[Oid]:
         return list(self.results.values())

@@ -1,0 +1,67 @@
+"""Files that go with a task: in the request's tree, and out of the commit that work starts from."""
+
+from dataclasses import replace
+
+from cyberined.config.files import read_bounded
+from cyberined.errors import UsageError
+from cyberined.git.command import Git
+from cyberined.git.commits import commit_tree, tree_of
+from cyberined.git.diff import (
+    ABSENT,
+    EXECUTABLE,
+    REGULAR,
+    Change,
+    blob_sizes,
+    changes,
+    files_matching,
+    store_blob,
+    with_changes,
+)
+from cyberined.git.store import Commit
+from cyberined.model.commit_message import from_task
+from cyberined.model.names import Oid, plain_file_name
+from cyberined.model.request import MAX_ATTACHED_BYTES, Request
+from cyberined.text import one_line
+
+_DIRECTORY = ".cyberine-attachments"
+
+
+async def attach_files(git: Git, base: Oid, request: Request) -> tuple[Oid, Request]:
+    """Return the base's tree with the request's local files, and a request that names them."""
+    added: dict[str, Change] = {}
+    for file in dict.fromkeys(request.files):
+        blob = await store_blob(git, read_bounded(file, MAX_ATTACHED_BYTES, "attachments"))
+        path = f"{_DIRECTORY}/{len(added) + 1}/{plain_file_name(file.name)}"
+        added[path] = Change(path, ABSENT, REGULAR, blob, blob)
+    tree = await (with_changes(git, base, added.values()) if added else tree_of(git, base))
+    return tree, replace(request, attached=(*request.attached, *added), files=())
+
+
+async def start_of(git: Git, oid: Oid, commit: Commit, request: Request) -> Oid:
+    """Return the commit that work starts from: the request's own changes, less its attachments."""
+    base, tree = commit.parents[0], commit.tree
+    if request.attached:
+        await _require_attachments(git, oid, request)
+        edits = await changes(git, base, oid)
+        tree = await with_changes(git, base, (c for c in edits if c.path not in request.attached))
+    if tree == await tree_of(git, base):
+        return base
+    if tree == commit.tree:
+        return oid
+    return await commit_tree(git, tree, commit.parents, from_task(request.title, request.task))
+
+
+async def _require_attachments(git: Git, oid: Oid, request: Request) -> None:
+    files = {file.path: file for file in await files_matching(git, oid, ["**"])}
+    for path in request.attached:
+        if path not in files or files[path].new_mode not in (REGULAR, EXECUTABLE):
+            raise UsageError(
+                f"the attachment '{one_line(path, 80)}' is not a file in the request's commit",
+                hint="Add it to that commit, and give its path from the repository's top.",
+            )
+    sizes = await blob_sizes(git, (files[path].new for path in request.attached))
+    if sum(sizes) > MAX_ATTACHED_BYTES:
+        raise UsageError(
+            f"the attachments are over the limit of {MAX_ATTACHED_BYTES >> 20} MiB",
+            hint="Attach fewer or smaller files.",
+        )
