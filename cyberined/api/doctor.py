@@ -15,9 +15,8 @@ from cyberined.api.crash_damage import damage
 from cyberined.api.maintenance import HOOKS, is_our_hook, receive_hooks_directory
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
-from cyberined.engines.command import CommandEngine
 from cyberined.engines.providers import BUILT_IN_PROVIDERS, endpoint_for
-from cyberined.engines.registry import engine_for, login_for, require_known
+from cyberined.engines.registry import AnyCommand, engine_for, login_for, require_known
 from cyberined.errors import CyberineError
 from cyberined.git.command import Git
 from cyberined.git.commits import tree_of
@@ -195,7 +194,7 @@ async def _engine(
         engine = engine_for(name, command, user_only, repo.checkout)
     except CyberineError as error:
         return Finding("problem", name, str(error), error.hint)
-    if isinstance(engine, CommandEngine):
+    if isinstance(engine, AnyCommand):
         program = engine.argv[0]
         if (repo.checkout is None and "/" in program) or await can_start(
             engine, program, user_only

@@ -8,8 +8,12 @@ from typing import Any, ClassVar, Protocol
 
 from cyberined.model.base import FrozenModel
 from cyberined.model.engine import OVER_BUDGET, Failure, FailureKind, Session, Usage
+from cyberined.system.process import InputPipe
 
 OnLine = Callable[[str], None]
+
+CANCEL_SECONDS = 3.0
+"""How long a program that reads an `InputPipe` gets to end its turn when it is asked to."""
 
 NAMESPACE_HINT = (
     "Allow bubblewrap to create user namespaces. On Ubuntu 24.04, install apparmor-profiles, copy "
@@ -116,12 +120,18 @@ class Environment(Protocol):
         Return where cyberine's process finds what they write there.
         """
 
+    def keep_home_writes(self) -> None:
+        """In the sandbox, keep what later programs write to their home until the job ends."""
+
+    def home_writes(self) -> Mapping[Path, Path]:
+        """Return the directories that hold those writes, by the paths that programs saw."""
+
     async def execute(
         self,
         argv: Sequence[str],
         *,
         env: Mapping[str, str] | None = None,
-        stdin: str = "",
+        stdin: str | InputPipe = "",
         on_stdout: OnLine | None = None,
         on_stderr: OnLine | None = None,
         timeout: float | None = None,

@@ -36,7 +36,7 @@ class CommandEngine:
             if len(answer) > MAX_ANSWER_BYTES + 1:
                 raise EngineError("other", "its answer is over the limit of 4 MiB")
 
-        await _expose_users_copy(environment, Path(self.argv[0]))
+        await expose_users_copy(environment, Path(self.argv[0]))
         code = await environment.execute(
             self.argv,
             env={"CYBERINE_MODEL": self.model} if self.model else None,
@@ -54,7 +54,7 @@ class CommandEngine:
         return environment.last_stdout()
 
 
-async def _expose_users_copy(environment: Environment, program: Path) -> None:
+async def expose_users_copy(environment: Environment, program: Path) -> None:
     """Keep a program in the checkout from being covered by the worktree that is mounted there."""
     if environment.cwd != environment.checkout or not program.is_relative_to(environment.cwd):
         return

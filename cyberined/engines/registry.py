@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from importlib import import_module
 from pathlib import Path
 
+from cyberined.engines.acp import AcpCommand
 from cyberined.engines.base import Engine, EngineState
 from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.command import CommandEngine
@@ -11,6 +12,9 @@ from cyberined.engines.providers import endpoint_for
 from cyberined.errors import UsageError, suggest
 from cyberined.model.engine import CLIS, EngineSpec
 from cyberined.model.settings import CommandEngineSettings, UserOnlySettings
+
+AnyCommand = CommandEngine | AcpCommand
+"""The engines that are defined under `[engines.NAME]`."""
 
 _ALIASES = {"opencode-deepseek": "opencode", "loop-deepseek-direct": "api"}
 
@@ -23,7 +27,8 @@ def engine_for(
 ) -> Engine:
     spec = EngineSpec.parse(name)
     if command:
-        return CommandEngine(_resolve_program(command.command, checkout), spec.model)
+        kind = AcpCommand if command.protocol == "acp" else CommandEngine
+        return kind(_resolve_program(command.command, checkout), spec.model)
     if spec.name in _ALIASES:
         model = spec.model or endpoint_for("deepseek", user_only).model
         spec = EngineSpec(_ALIASES[spec.name], f"deepseek/{model}")
@@ -57,7 +62,7 @@ def agent_settings() -> list[str]:
 
 def engine_state(engine: Engine, env: Mapping[str, str]) -> EngineState:
     """Find where the engine keeps its settings and its login."""
-    if isinstance(engine, CommandEngine) and Path(engine.argv[0]).name in CLIS:
+    if isinstance(engine, AnyCommand) and Path(engine.argv[0]).name in CLIS:
         engine = cli_for(Path(engine.argv[0]).name)
     if not isinstance(engine, AgentCli):
         return EngineState()

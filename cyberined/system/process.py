@@ -39,12 +39,39 @@ def inherited_env() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in dropped}
 
 
+class InputPipe:
+    """The standard input of a program that is written to while it runs."""
+
+    def __init__(self) -> None:
+        self._early = bytearray()
+        self._transport: asyncio.WriteTransport | None = None
+        self._is_closed = False
+
+    def write(self, data: bytes) -> None:
+        """Send data, or drop it if the program has stopped reading."""
+        if self._transport is None:
+            self._early += data
+        elif not self._transport.is_closing():
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._transport:
+            self._transport.close()
+
+    def connect(self, transport: asyncio.WriteTransport) -> None:
+        self._transport = transport
+        self.write(bytes(self._early))
+        if self._is_closed:
+            transport.close()
+
+
 @dataclass(frozen=True)
 class Command:
     argv: Sequence[str]
     cwd: Path
     env: Mapping[str, str]
-    stdin: bytes = b""
+    stdin: bytes | InputPipe = b""
     keep_open: Sequence[int] = ()
     """Descriptors, such as locks, that stay held for as long as the process lives."""
     on_terminal: bool = False
@@ -189,8 +216,11 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
     try:
         stdin = transport.get_pipe_transport(0)
         assert isinstance(stdin, asyncio.WriteTransport)
-        stdin.write(command.stdin)
-        stdin.close()
+        if isinstance(command.stdin, InputPipe):
+            command.stdin.connect(stdin)
+        else:
+            stdin.write(command.stdin)
+            stdin.close()
         async with awake_timeout(timeout):
             await child.done.wait()
     finally:

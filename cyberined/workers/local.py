@@ -10,7 +10,7 @@ from cyberined.engines.base import Engine, EngineError, EngineRequest
 from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.command import CommandEngine
 from cyberined.engines.providers import available_providers
-from cyberined.engines.registry import engine_for, engine_state
+from cyberined.engines.registry import AnyCommand, engine_for, engine_state
 from cyberined.git.command import GitError
 from cyberined.git.commits import MergedTree, commit_tree, merge_trees
 from cyberined.git.diff import read_files
@@ -350,7 +350,7 @@ class LocalWorker:
         # Setup would fail on conflict markers, so a mediator's runs on one side of the merge.
         mediates = spec.role == "mediate"
         sides = (await self.repo.store.read_commit(spec.start)).parents if mediates else ()
-        commands = [*(engine.argv if isinstance(engine, CommandEngine) else ()), *spec.commands]
+        commands = [*(engine.argv if isinstance(engine, AnyCommand) else ()), *spec.commands]
         contest = spec.step_id.run if spec.has_rivals else None
         try:
             first = sides[0] if sides else spec.partial or spec.start

@@ -120,6 +120,14 @@ class JobSandbox:
             point = place.resolve() if is_real else parent / place.name
             self.session_mounts.append(Mount(directory, point, writable=True))
 
+    def home_writes(self) -> dict[Path, Path]:
+        """Return where the writes to the home and to the engine's state are, by their paths."""
+        copies = {path: self._place_of_copy(number) for number, path in enumerate(self._copies)}
+        return {Path("/"): self.home.job_layer, **copies}
+
+    def _place_of_copy(self, number: int) -> Path:
+        return self.directory / "credentials" / str(number)
+
     def _arguments(self, env: Mapping[str, str], credentials: Sequence[Path]) -> list[str]:
         """Build bubblewrap's arguments. A later mount lies over an earlier one."""
         hidden = self._hidden(env)
@@ -187,7 +195,7 @@ class JobSandbox:
     def _copy_of(self, path: Path) -> list[str]:
         """Mount a throwaway copy of an engine's state, or of a cloud's credentials."""
         if path not in self._copies:
-            copy = self.directory / "credentials" / str(len(self._copies))
+            copy = self._place_of_copy(len(self._copies))
             remove_tree(copy)
             copy.parent.mkdir(parents=True, exist_ok=True)
             self._copies[path] = Mount(copy, path, writable=True).arguments()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from cyberined.engines.base import EngineError, EngineState, OnLine, SessionFiles
+from cyberined.engines.base import CANCEL_SECONDS, EngineError, EngineState, OnLine, SessionFiles
 from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
 from cyberined.git.worktree import check_out_submodules, submodules_of
@@ -25,7 +25,7 @@ from cyberined.system.files import (
 )
 from cyberined.system.locks import file_semaphore, waiting
 from cyberined.system.log import LineBuffer, Log, open_log
-from cyberined.system.process import Command, supervise
+from cyberined.system.process import Command, InputPipe, supervise
 from cyberined.system.tasks import all_of, in_thread
 from cyberined.text import duration, last_lines, one_line, utf8_safe
 from cyberined.workspace.checkout_files import (
@@ -92,7 +92,7 @@ class LocalEnvironment:
         argv: Sequence[str],
         *,
         env: Mapping[str, str] | None = None,
-        stdin: str = "",
+        stdin: str | InputPipe = "",
         on_stdout: OnLine | None = None,
         on_stderr: OnLine | None = None,
         timeout: float | None = None,
@@ -106,13 +106,12 @@ class LocalEnvironment:
         unread = not (on_stdout or on_stderr)
         stdout = self._stream(on_stdout, echo=unread, keeps_tail=on_stdout is None)
         stderr = self._stream(on_stderr, echo=unread)
+        data = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin
+        timeout = timeout or self.timeout + (0 if isinstance(stdin, str) else CANCEL_SECONDS)
         try:
             async with confined as prefix:
-                data = stdin.encode(errors="replace")
                 command = Command([*prefix, *argv], self.worktree, full_env, data, self.locks)
-                return await supervise(
-                    command, stdout.feed, stderr.feed, timeout=timeout or self.timeout
-                )
+                return await supervise(command, stdout.feed, stderr.feed, timeout=timeout)
         finally:
             stdout.flush()
             stderr.flush()
@@ -133,6 +132,13 @@ class LocalEnvironment:
             return place.resolve()
         self.sandbox.mount_session(directory, place)
         return directory
+
+    def keep_home_writes(self) -> None:
+        if self.sandbox:
+            self.sandbox.keep_writes_in = self.sandbox.home.job_layer
+
+    def home_writes(self) -> Mapping[Path, Path]:
+        return self.sandbox.home_writes() if self.sandbox else {}
 
     @property
     def sandboxed(self) -> bool:
