@@ -17,7 +17,7 @@ from cyberined.model.parsing import parse_toml, to_toml, validate
 from cyberined.model.plan import parse_plan
 from cyberined.model.request import Request, parse_request
 from cyberined.model.selection import Candidate, anonymous
-from cyberined.model.settings import Limits, UserFile
+from cyberined.model.settings import BuiltInEngines, Limits, UserFile
 from cyberined.prompts import render
 from cyberined.text import escape_controls, plain
 from tests.project import ROOT
@@ -38,7 +38,10 @@ def test_the_example_loads_and_has_every_setting():
             return []
         return [*(type(value).model_fields.keys() - value.model_fields_set), *unset(dict(value))]
 
-    assert unset(validate(UserFile, parse_toml(text, "example"), "example")) == []
+    table = parse_toml(text, "example")
+    built_in = {"engines": {"codex": table["engines"].pop("codex")}}
+    assert unset(validate(UserFile, table, "example")) == []
+    assert unset(validate(BuiltInEngines, built_in, "example")) == []
 
 
 @given(TEXT, TEXT)

@@ -154,3 +154,17 @@ def test_text_stays_whole_under_an_ascii_locale(project):
     run = project.json("run", "-Ftask.md", "--fleet=a", env=ascii_only)
 
     assert (run["title"], run["merge"]) == ("Café", "merged")
+
+
+def test_args_reach_a_built_in_cli_from_the_users_own_file_only(project):
+    project.add_program("zulu", '#!/bin/sh\necho "$@" > "$DESK/arguments"\n')
+    project.configure_user(engines={"Zulu": {"args": "--effort 'very high'"}})
+    project.run("--fleet=zulu", code=1)
+    assert (project.desk / "arguments").read_text().endswith(" --effort very high\n")
+
+    project.configure(engines={"zulu": {"args": ["--base-url=elsewhere"]}})
+    assert "'engines.zulu.args' cannot be set by a repo" in project.cli("run", "x", code=2).stderr
+
+    project.configure_user(engines={"zulo": {"args": ["-v"]}})
+    said = project.cli("run", "x", code=2).stderr
+    assert ("'zulo' is not a built-in CLI" in said, "zulu" in said) == (True, True)

@@ -147,14 +147,17 @@ def test_a_manual_run_keeps_worktrees_on_the_users_machine(project, cluster):
     assert "refs/cyberine/results/r/a-idea" in project.refs("refs/cyberine/results/")
 
 
-def test_a_prompt_larger_than_temporal_takes_reaches_the_worker(project, cluster):
+def test_a_prompt_larger_than_temporal_takes_and_an_attachment_reach_the_worker(project, cluster):
     cluster.worker("w1").ready()
-    measure = 'cat "$(dirname "$CYBERINE_PROMPT_FILE")"/attachments/* | wc -c > size.txt'
-    project.engine("a", "seq 400000 > big.txt", synthesize=measure)
+    measure = 'cat "$(dirname "$CYBERINE_PROMPT_FILE")"/attachments/*.diff | wc -c > size.txt'
+    quote = 'cat "$(dirname "$CYBERINE_PROMPT_FILE")"/attachments/*/spec.md > quoted.txt'
+    project.engine("a", "seq 400000 > big.txt", synthesize=f"{measure}; {quote}")
+    project.write({"spec.md": "the spec\n"}, project.root)
 
-    project.run("--fleet=a,a", "--mode=fusion", "--land")
+    project.run("--fleet=a,a", "--mode=fusion", "--land", "--attach=../spec.md")
 
     assert int(project.read("size.txt")) > 4 * 2**20
+    assert project.read("quoted.txt") == "the spec\n"
 
 
 def test_large_files_travel_both_ways(project, cluster):
