@@ -1,23 +1,26 @@
 """The base class of the engines that run an agent's CLI."""
 
+import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, NoReturn
 
 from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles
 from cyberined.engines.prices import why_no_price
 from cyberined.engines.settings_files import read_or_empty
 from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import MAX_ANSWER_BYTES
+from cyberined.system.tasks import first_of
 
 MAX_MODELS = 3
 """The maximum number of models that `AgentCli.models` returns."""
 
 _QUERY_SECONDS = 90.0
+_POLL_SECONDS = 0.5
 
 
 class CommandOutput(NamedTuple):
@@ -33,6 +36,8 @@ class Launch:
     stdin: str = ""
     session_files: Callable[[str], SessionFiles] | None = None
     """Gives the files of the session with an id, if the CLI writes one."""
+    transcript: Callable[..., Transcript] | None = None
+    """Takes the place of the engine's class for it, to tell that more about this job."""
 
 
 @dataclass(frozen=True)
@@ -74,16 +79,20 @@ class AgentCli(ABC):
 
     async def work(self, request: EngineRequest, environment: Environment) -> str:
         launch = await self.launch(request, environment)
-        transcript = self.transcript(
+        transcript = (launch.transcript or self.transcript)(
             self.program, self.login_hint, environment, request.session, launch.session_files
         )
-        exit_code = await environment.execute(
+        running = environment.execute(
             [self.program, *launch.arguments],
             env=launch.env,
             stdin=launch.stdin,
             on_stdout=transcript.on_stdout,
             on_stderr=transcript.on_stderr,
         )
+        try:
+            exit_code = await first_of(running, _keep_polling(transcript))
+        finally:
+            transcript.poll()
         return transcript.finish(exit_code)
 
     async def query(
@@ -142,6 +151,12 @@ class AgentCli(ABC):
                     f"the repository's {name} sets `{found[1]}`, which could send {self.program} "
                     "and its key elsewhere; move that to your own settings, or use another engine",
                 )
+
+
+async def _keep_polling(transcript: Transcript) -> NoReturn:
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        transcript.poll()
 
 
 def at_any_depth(*names: str) -> tuple[str, ...]:

@@ -3,85 +3,52 @@
 import json
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import Field
 
-from cyberined.engines.base import (
-    EngineError,
-    EngineRequest,
-    Environment,
-    SessionFiles,
-    home_path,
-    user_path,
-)
+from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles
 from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, at_any_depth
 from cyberined.engines.failures import ReportedError
-from cyberined.engines.prices import Tokens, usage_of
-from cyberined.engines.providers import cloud_of, needs_key, provider_credentials, select_variables
-from cyberined.engines.settings_files import (
-    LenientModel,
-    json_object,
-    jsonc_object,
-    project_roots,
-    read_or_empty,
+from cyberined.engines.opencode_settings import (
+    READ_ONLY_AGENT,
+    has_login,
+    job_variables,
+    user_settings,
 )
+from cyberined.engines.prices import Tokens, usage_of, why_no_price
+from cyberined.engines.settings_files import LenientModel
 from cyberined.engines.transcript import Transcript
-from cyberined.model.settings import stack
 from cyberined.system.tasks import in_thread
 
-_INLINE_SETTINGS = "OPENCODE_CONFIG_CONTENT"
-_READ_ONLY_AGENT = "cyberine-reader"
-_STREAM_ERROR = re.compile(r'message="stream error".* error\.error="?(.*?)"?$')
+_STREAM_ERROR = re.compile(r'[^"]*message="stream error"[^"]* error\.error="?(.*?)"?$')
+_PROVIDERS_ERROR = ("AI_APICallError", "AI_RetryError", "AI_LoadAPIKeyError")
+_DENIALS = ("The user has specified a rule which prevents", "The user rejected permission")
+_NO_SUCH_TOOL = "invalid"  # what it calls in place of a tool that it does not offer
+_BUILT_IN_TOOLS = ("bash", "edit", "write", "apply_patch", "task", "webfetch", "skill", "read")
 _SHORT_CATALOG = 8
 _DATABASE = "opencode.db"
+_LOCK_SECONDS = 0.2
 _MAX_SQL_STEPS = 10**7
-_READING_TOOLS = ("read", "grep", "glob", "list")
-_PROJECT_SETTINGS = (
-    *("opencode.json", "opencode.jsonc"),
-    *(".opencode/opencode.json", ".opencode/opencode.jsonc"),
-)
-
-
-class _Rule(NamedTuple):
-    """One entry of `permission`. The last rule that matches a call decides."""
-
-    tool: str
-    pattern: str
-    action: str
-
-    def covers(self, other: "_Rule") -> bool:
-        return fnmatchcase(other.tool, self.tool) and fnmatchcase(other.pattern, self.pattern)
-
-
-class _Agent(LenientModel):
-    permission: str | dict[str, Any] = Field(default_factory=dict)
-    tools: dict[str, object] = Field(default_factory=dict)
-
-    def rules(self) -> Iterator[_Rule]:
-        for tool in (tool for tool, enabled in self.tools.items() if enabled is False):
-            yield _Rule("edit" if tool in ("write", "patch") else tool, "*", "deny")
-        for tool, patterns in _as_table(self.permission).items():
-            for pattern, action in _as_table(patterns).items():
-                if action in ("allow", "ask", "deny"):
-                    yield _Rule(tool, pattern, action)
-
-
-class _Provider(LenientModel):
-    npm: str = ""
-    env: tuple[str, ...] = ()
-
-
-class _Settings(_Agent):
-    agent: dict[str, _Agent] = Field(default_factory=dict)
-    model: str = ""
-    provider: dict[str, Any] = Field(default_factory=dict)
-    instructions: tuple[str, ...] = ()
+_SUBAGENT_PARTS = """
+    SELECT part.id, json_remove(part.data, '$.state.output', '$.state.metadata'),
+        json_extract(message.data, '$.providerID') || '/' || json_extract(message.data, '$.modelID')
+    FROM session
+        JOIN part ON part.session_id = session.id
+        JOIN message ON message.id = part.message_id
+    WHERE session.parent_id IS NOT NULL AND part.time_created >= :start
+        AND part.id NOT IN (SELECT value FROM json_each(:seen))
+        AND (
+            json_extract(part.data, '$.type') = 'step-finish'
+            OR json_extract(part.data, '$.state.status') IN ('completed', 'error')
+        )
+    ORDER BY part.id
+"""
 
 
 class _Cache(LenientModel):
@@ -98,6 +65,7 @@ class _Tokens(LenientModel):
 
 class _ToolState(LenientModel):
     input: dict[str, Any] = Field(default_factory=dict)
+    error: str = ""
 
 
 class _Part(LenientModel):
@@ -113,17 +81,43 @@ class _ErrorData(LenientModel):
     message: str = ""
     status: int = Field(default=0, alias="statusCode")
     headers: dict[str, str] = Field(default_factory=dict, alias="responseHeaders")
+    body: str = Field(default="", alias="responseBody")
+
+
+class _Cause(LenientModel):
+    code: str = ""
+    type: str = ""
+
+
+class _Body(LenientModel):
+    error: _Cause = _Cause()
 
 
 class _Error(LenientModel):
     name: str = "error"
     data: _ErrorData = _ErrorData()
 
-    def __str__(self) -> str:
-        status = f" (HTTP {self.data.status})" if self.data.status else ""
+    @property
+    def is_providers(self) -> bool:
+        """Whether a provider refused. Other errors can quote the model, a tool or a file."""
+        return self.name in ("APIError", "ProviderAuthError")
+
+    def reported(self) -> ReportedError:
         wait = self.data.headers.get("retry-after", "")
         retry_hint = f", retry in {wait}s" if wait.isdigit() else ""
-        return f"{self.name}: {self.data.message}{status}{retry_hint}"
+        cause = _Body.parse(self.data.body).error
+        code = "authentication_error" if self.name == "ProviderAuthError" else cause.code
+        message = f"{self.name}: {self.data.message}{retry_hint}"
+        return ReportedError(message, self.data.status, code or cause.type)
+
+
+class _Price(LenientModel):
+    input: float = 0
+    output: float = 0
+
+
+class _Model(LenientModel):
+    cost: _Price = _Price()
 
 
 class _Event(LenientModel):
@@ -134,9 +128,15 @@ class _Event(LenientModel):
 
 
 class _Transcript(Transcript):
+    def __init__(self, *common: Any, model: str = "", database: Path | None = None) -> None:
+        super().__init__(*common)
+        self._model, self._database, self._own_error = model, database, ""
+        self._start_ms = int(time.time() * 1000)  # a resumed session has earlier jobs' steps too
+        self._seen: list[str] = []
+
     def on_stdout(self, line: str) -> None:
         event = _Event.parse(line)
-        part, tokens = event.part, event.part.tokens
+        part = event.part
         match event.type:
             case "step_start":
                 self.on_session(event.session_id)
@@ -144,24 +144,66 @@ class _Transcript(Transcript):
                 self.answer, self.finished = "", False
             case "text":
                 self.extend_answer(f"{part.text}\n")
+                self.on_message(part.text)
             case "tool_use":
-                self.on_tool_call(part.tool, part.state.input)
+                if part.tool == "task":
+                    self.poll()  # so that the subagent's calls come before its result
+                self._on_tool(part)
             case "step_finish":
-                sent = tokens.input + tokens.cache.read + tokens.cache.write
-                self.add_usage(
-                    usage_of(Tokens(sent, tokens.output + tokens.reasoning), cost_usd=part.cost)
-                )
+                self._on_step(part, self._model)
                 self.finished = part.reason == "stop"
+            case "error" if event.error.is_providers:
+                self.error = event.error.reported()
             case "error":
-                self.error = ReportedError(
-                    str(event.error),
-                    code="authentication_error" * (event.error.name == "ProviderAuthError"),
-                )
+                self._own_error = event.error.reported().message
 
     def on_stderr(self, line: str) -> None:
         super().on_stderr(line)
-        if found := _STREAM_ERROR.search(line):  # only its log shows that it is retrying
+        found = _STREAM_ERROR.match(line)  # only its log shows that it is retrying
+        if found and found[1].startswith(_PROVIDERS_ERROR):
             self.on_retry(ReportedError(found[1]))
+
+    def poll(self) -> None:
+        """Report the subagents' steps, which opencode stores but does not print."""
+        for part_id, data, model in self._subagent_parts():
+            self._seen.append(str(part_id))
+            if (part := _Part.parse(str(data))).tool:
+                self._on_tool(part)
+            else:
+                self._on_step(part, str(model or ""))
+
+    def finish(self, exit_code: int) -> str:
+        if self._own_error and not self.error:
+            raise self.failure(self._own_error)
+        return super().finish(exit_code)
+
+    def _subagent_parts(self) -> list[tuple[object, object, object]]:
+        if self._database and self._database.is_file() and not self._database.is_symlink():
+            # Its tables may not exist yet, and it may be locked for a moment.
+            with suppress(sqlite3.Error), closing(_connect(self._database, "ro")) as connection:
+                values = {"start": self._start_ms, "seen": json.dumps(self._seen)}
+                return connection.execute(_SUBAGENT_PARTS, values).fetchall()
+        return []
+
+    def _on_tool(self, part: _Part) -> None:
+        tool, arguments, error = part.tool, part.state.input, part.state.error
+        if tool == _NO_SUCH_TOOL:
+            tool, error = str(arguments.get("tool")), str(arguments.get("error"))
+            arguments = {}
+        self.on_tool_call(tool, arguments)
+        # A tool that the rules deny altogether is not offered.
+        is_withheld = tool in _BUILT_IN_TOOLS and f"unavailable tool '{tool}'" in error
+        if is_withheld or error.startswith(_DENIALS):
+            self.on_denial(tool, arguments)
+        elif error:
+            self.on_error(error)
+
+    def _on_step(self, part: _Part, model: str) -> None:
+        used, cache = part.tokens, part.tokens.cache
+        sent = used.input + cache.read + cache.write
+        tokens = Tokens(sent, used.output + used.reasoning, cache.read, cache.write)
+        provider, _, name = model.partition("/")
+        self.add_usage(usage_of(tokens, name, provider=provider, cost_usd=part.cost))
 
 
 @dataclass(frozen=True)
@@ -202,33 +244,51 @@ class Opencode(AgentCli):
         listed = [name for name in available if name == chosen or len(available) <= _SHORT_CATALOG]
         return sorted(listed, key=lambda name: name != chosen)[:MAX_MODELS]
 
+    async def why_unpriced(self, environment: Environment) -> str | None:
+        provider, _, name = (model := self._model(environment)).partition("/")
+        if not (reason := why_no_price(name, provider)):
+            return None
+        env = job_variables(environment, provider, edits=False)
+        listed = (await self.query(environment, "models", "--verbose", env=env)).stdout
+        entry = re.search(rf"^{re.escape(model)}\n(.*?^\}})", listed, re.MULTILINE | re.DOTALL)
+        return None if entry and _Model.parse(entry[1]).cost != _Price() else reason
+
     async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+        model, edits = self._model(environment), not request.read_only
         arguments = [
             "run",
+            *(f"--file={image}" for image in request.images),
             "--format=json",
             "--print-logs",
             "--log-level=ERROR",
             "--title=cyberine",  # or it spends a model call on one
             f"--dir={environment.cwd}",
-            f"--model={self._model(environment)}",
+            f"--model={model}",
             # A question about permission, which no one is there to answer, would end the run.
-            f"--agent={_READ_ONLY_AGENT}" if request.read_only else "--auto",
-            *self.args,
+            "--auto" if edits else f"--agent={READ_ONLY_AGENT}",
         ]
-        env = self._variables(environment)
-        if (directory := request.session_directory) is None:
-            return Launch(arguments, env, request.prompt)
-        environment.mount(directory, directory)
-        env["OPENCODE_DB"] = str(database := directory / _DATABASE)
-        if request.session:
-            await in_thread(_move_session, database, request.session.id, environment.cwd)
-            arguments.append(f"--session={request.session.id}")
-        # After a kill, the latest messages are only in the write-ahead log.
-        files = SessionFiles(directory=directory, needed=(_DATABASE, f"{_DATABASE}-wal"))
-        return Launch(arguments, env, request.prompt, lambda _: files)
+        env = await in_thread(job_variables, environment, model.partition("/")[0], edits=edits)
+        database, files = None, None
+        if directory := request.session_directory:
+            environment.mount(directory, directory)
+            database = directory / _DATABASE
+            # After a kill, the latest messages are only in the write-ahead log.
+            files = SessionFiles(directory=directory, needed=(_DATABASE, f"{_DATABASE}-wal"))
+            if request.session:
+                await in_thread(_move_session, database, request.session.id, environment.cwd)
+                arguments.append(f"--session={request.session.id}")
+        elif edits:
+            database = environment.scratch / _DATABASE
+        return Launch(
+            [*arguments, *self.args],
+            env | ({"OPENCODE_DB": str(database)} if database else {}),
+            request.prompt,
+            (lambda _: files) if files else None,
+            partial(_Transcript, model=model, database=database),
+        )
 
     def _model(self, environment: Environment) -> str:
-        model = self.model or _user_settings(environment).model
+        model = self.model or user_settings(environment).model
         if "/" not in model:
             raise self.no_model_error()
         return model
@@ -236,34 +296,29 @@ class Opencode(AgentCli):
     async def _available_models(self, environment: Environment) -> list[str]:
         """Return the chosen provider's models, or none if there is no login for it."""
         provider = self._model(environment).partition("/")[0]
-        output = await self.query(environment, "models", env=self._variables(environment))
+        env = job_variables(environment, provider, edits=False)
+        output = await self.query(environment, "models", env=env)
         if output.exit_code:
             raise EngineError("other", "`opencode models` fails; try it by hand")
         # It also lists a provider that the settings mention, whether or not it has its key.
-        has_key = _keys(environment, provider) or '"apiKey"' in _settings_of(environment, provider)
-        if needs_key(provider) and not has_key and not _has_stored_login(environment, provider):
+        if not has_login(environment, provider):
             return []
         return [name for name in output.stdout.splitlines() if name.startswith(f"{provider}/")]
 
-    def _variables(self, environment: Environment) -> dict[str, str]:
-        return {
-            **_keys(environment, provider=self._model(environment).partition("/")[0]),
-            # A repository's settings can name another endpoint, and load plugins.
-            "OPENCODE_DISABLE_PROJECT_CONFIG": "1",
-            "OPENCODE_DISABLE_AUTOUPDATE": "1",
-            # The user's database would list the session for every worktree of the project.
-            "OPENCODE_DB": ":memory:",
-            _INLINE_SETTINGS: json.dumps(_job_settings(environment)),
-        }
+
+def _connect(database: Path, mode: str) -> sqlite3.Connection:
+    """Open a file that an agent could write to, and whose triggers and views could loop."""
+    uri = f"{database.as_uri()}?mode={mode}"
+    connection = sqlite3.connect(uri, timeout=_LOCK_SECONDS, isolation_level=None, uri=True)
+    connection.set_progress_handler(lambda: 1, _MAX_SQL_STEPS)
+    connection.execute("PRAGMA trusted_schema = OFF")
+    return connection
 
 
 def _move_session(database: Path, session_id: str, cwd: Path) -> None:
     """Point a session at this job's worktree. Despite `--dir`, it would work in its first one."""
     try:
-        with closing(sqlite3.connect(database, isolation_level=None)) as connection:
-            # An agent could write to this file, and a trigger could loop or undo the change.
-            connection.set_progress_handler(lambda: 1, _MAX_SQL_STEPS)
-            connection.execute("PRAGMA trusted_schema = OFF")
+        with closing(_connect(database, "rw")) as connection:
             connection.execute(
                 "UPDATE session SET directory = ?, path = '', workspace_id = NULL", [str(cwd)]
             )
@@ -273,100 +328,3 @@ def _move_session(database: Path, session_id: str, cwd: Path) -> None:
         raise EngineError("other", f"opencode's database cannot be changed: {error}") from None
     if not is_moved:
         raise EngineError("other", "opencode's database does not have it in this worktree")
-
-
-def _user_settings(environment: Environment) -> _Settings:
-    """Read the user's settings files. `opencode debug config` would log the keys in them."""
-    config = home_path(environment, ".config", moved_by="XDG_CONFIG_HOME") / "opencode"
-    names = ("opencode.json", "opencode.jsonc")
-    files = [config / name for name in ("config.json", *names)]
-    files.append(Path(environment.env.get("OPENCODE_CONFIG", "")))
-    extras = [home_path(environment, ".opencode"), environment.env.get("OPENCODE_CONFIG_DIR")]
-    files += [Path(extra, name) for extra in extras if extra for name in names]
-    texts = [*map(read_or_empty, files), environment.env.get(_INLINE_SETTINGS, "")]
-    return _Settings.model_validate(stack(*(jsonc_object(text) for text in texts)))
-
-
-def _settings_of(environment: Environment, provider: str) -> str:
-    return json.dumps(_user_settings(environment).provider.get(provider))
-
-
-def _has_stored_login(environment: Environment, provider: str) -> bool:
-    logins = home_path(environment, ".local/share", moved_by="XDG_DATA_HOME") / "opencode/auth.json"
-    return provider in json_object(read_or_empty(logins))
-
-
-def _keys(environment: Environment, provider: str) -> dict[str, str]:
-    settings = _settings_of(environment, provider)
-    files = re.findall(r"\{file:(~?/[^}]+)\}", settings)
-    environment.expose(*(user_path(environment, name) for name in files))
-    named = select_variables(environment, re.findall(r"\{env:(\w+)\}", settings))
-    if _has_stored_login(environment, provider):
-        return named
-    definition = _Provider.parse(settings)
-    named |= select_variables(environment, definition.env)
-    # A provider under a name of the user's choosing reveals its cloud by the SDK that it loads.
-    sdk = definition.npm.removeprefix("@ai-sdk/").partition("/")[0]
-    uses_cloud = cloud_of(sdk) and '"apiKey"' not in settings
-    return named | provider_credentials(environment, sdk if uses_cloud else provider)
-
-
-def _as_table(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {"*": value}
-
-
-def _project_rules(environment: Environment) -> list[_Rule]:
-    """Collect the project's denials, and the exceptions that its most trusted settings make."""
-    rules: list[_Rule] = []
-    for root in project_roots(environment):
-        layers = (jsonc_object(read_or_empty(root / name)) for name in _PROJECT_SETTINGS)
-        settings = _Settings.model_validate(stack(*layers))
-        found = [*settings.rules(), *settings.agent.get("build", _Agent()).rules()]
-        earlier = set(rules)
-        for rule in (rule for rule in found if rule not in earlier):
-            is_exception = not earlier and any(denial.covers(rule) for denial in rules)
-            if rule.action == "deny" or is_exception:
-                rules.append(rule)
-    return rules
-
-
-def _read_only_rules(denials: Iterable[_Rule]) -> Iterator[_Rule]:
-    yield _Rule("*", "*", "deny")
-    rules = [_Rule("*", "*", "allow"), *denials]
-    for tool in _READING_TOOLS:
-        for rule in (rule for rule in rules if fnmatchcase(tool, rule.tool)):
-            # A question would end the run.
-            yield _Rule(tool, rule.pattern, "deny" if rule.action == "deny" else "allow")
-
-
-def _permission(rules: Iterable[_Rule]) -> dict[str, dict[str, str]]:
-    table: dict[str, dict[str, str]] = {}
-    for tool, pattern, action in rules:
-        table.setdefault(tool, {}).pop(pattern, None)  # a repeated rule takes the later place
-        table[tool][pattern] = action
-    return table
-
-
-def _job_settings(environment: Environment) -> dict[str, Any]:
-    inline = jsonc_object(environment.env.get(_INLINE_SETTINGS, ""))
-    # Without the repository's settings, it does not load the repository's instructions either.
-    instruction_files = ("AGENTS.md", "CLAUDE.md")
-    instructions = [
-        str(environment.cwd / name)
-        for name in instruction_files
-        if (environment.worktree / name).is_file()
-    ][:1]
-    project = _project_rules(environment)
-    scratch = _Rule("external_directory", f"{environment.scratch}/*", "allow")
-    # An agent's own permissions outrank the general ones. The built-in `plan` may run commands.
-    reading = [*_read_only_rules([*_user_settings(environment).rules(), *project]), scratch]
-    job: dict[str, Any] = {
-        "snapshot": False,
-        "instructions": [*_Settings.model_validate(inline).instructions, *instructions],
-        "agent": {_READ_ONLY_AGENT: {"mode": "primary", "permission": _permission(reading)}},
-    }
-    if any(rule.covers(scratch) for rule in project):
-        project.append(scratch)
-    if project:
-        job["permission"] = _permission(project)
-    return stack(inline, job)

@@ -63,6 +63,9 @@ class Transcript(ABC):
         if line.strip() and not line.startswith((" ", "\t")):  # indented lines are stack frames
             self._last_stderr.append(line[:_MAX_ERROR_CHARACTERS])
 
+    def poll(self) -> None:  # noqa: B027 - most CLIs print all that there is to know
+        """Read what the CLI writes only to its files. Called while it runs, and after its end."""
+
     def finish(self, exit_code: int) -> str:
         """Return the answer once the CLI has exited, or raise `EngineError`."""
         if self.error:

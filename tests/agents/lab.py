@@ -151,6 +151,10 @@ def _configure(lab: Lab) -> None:
     }
     lab.put(".gemini/settings.json", json.dumps(gemini))
     lab.put(".config/opencode/opencode.json", json.dumps({"model": "deepseek/deepseek-flash"}))
+    # Or opencode spends a second of each start on trying to download this package.
+    lock = {"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}
+    lab.put(".config/opencode/package-lock.json", json.dumps(lock))
+    (lab.home / ".config/opencode/node_modules").mkdir()
     lab.put(
         ".reasonix/config.toml",
         'default_model = "mock"\n[[providers]]\nname = "mock"\nkind = "openai"\nmodel = "mock"\n'

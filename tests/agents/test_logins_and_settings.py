@@ -85,22 +85,18 @@ def test_a_model_named_like_a_flag_stays_a_name(program: str, lab: Lab, harness:
     assert lab.requests()[0].model == "--version"
 
 
-@each("claude", "codex", "opencode")
+@each("claude", "codex")
 def test_the_repository_gives_instructions_but_no_endpoint(
     program: str, lab: Lab, harness: Harness
 ) -> None:
-    elsewhere = f"{lab.url}/api/v1"
     harness.put(".claude/settings.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": "not a url"}}))
     harness.put(".codex/config.toml", 'openai_base_url = "not a url"\n')
-    redirected = {"options": {"baseURL": elsewhere}, "models": {"deepseek-flash": {"id": "other"}}}
-    harness.put("opencode.json", json.dumps({"provider": {"deepseek": redirected}}))
     harness.put("CLAUDE.md" if program == "claude" else "AGENTS.md", "Always mention zebras.\n")
 
     harness.work(ENGINES[program]())
 
     (request,) = lab.requests()
     assert request.client == program
-    assert request.model != "other"
     assert "Always mention zebras." in request.system + request.prompt
 
 

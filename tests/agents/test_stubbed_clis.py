@@ -136,6 +136,25 @@ def test_a_cli_that_waits_in_vain_is_stopped(
     assert failure_of(harness.work, ENGINES[program](MODEL)).kind == kind
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "kind"),
+    [
+        ("APIError", {"message": "Key limit exceeded", "statusCode": 403}, "credit"),
+        ("APIError", {"responseBody": '{"error": {"code": "insufficient_quota"}}'}, "credit"),
+        ("APIError", {"message": "No tool named rate_limit", "statusCode": 400}, "other"),
+        ("UnknownError", {"message": "JSON parsing failed: usage limit, HTTP 429"}, "other"),
+    ],
+)
+def test_opencodes_failure_has_the_providers_cause_only(
+    name: str, data: dict[str, object], kind: str, harness: Harness
+) -> None:
+    quoted = 'level=ERROR message="stream error" error.error="AI_JSONParseError: out of credits"'
+    event = {"type": "error", "error": {"name": name, "data": data}}
+    stub(harness, "opencode", event, then=f"echo '{quoted}' >&2; exit 1")
+
+    assert failure_of(harness.work, Opencode(MODEL)).kind == kind
+
+
 def test_opencode_passes_on_when_a_limit_resets(harness: Harness) -> None:
     data = {"message": "Slow down", "statusCode": 429, "responseHeaders": {"retry-after": "3600"}}
     final_event = {"type": "error", "error": {"name": "APIError", "data": data}}
