@@ -1,41 +1,53 @@
 """Claude Code."""
 
+import argparse
+import base64
 import json
+import mimetypes
 import re
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles, home_path
-from cyberined.engines.cli_engine import AgentCli, Launch, at_any_depth, escape_prompt, only_file
+from cyberined.engines import claude_settings
+from cyberined.engines.base import (
+    BudgetError,
+    EngineError,
+    EngineRequest,
+    Environment,
+    SessionFiles,
+    home_path,
+    user_path,
+)
+from cyberined.engines.cli_engine import (
+    AgentCli,
+    Launch,
+    at_any_depth,
+    escape_prompt,
+    only_file,
+    write_scratch,
+)
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import cloud_of, provider_credentials, select_variables
-from cyberined.engines.settings_files import (
-    LenientModel,
-    PermissionRules,
-    jsonc_object,
-    project_roots,
-    read_or_empty,
-)
+from cyberined.engines.settings_files import LenientModel, jsonc_object, read_or_empty
 from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import Usage
 
-# A repository's settings can name another endpoint, add hooks and start MCP servers.
 _USER_SETTINGS_ONLY = "--setting-sources=user"
-# Unlike the flag that bypasses permissions, these also work for root.
-_EDIT_OPTIONS = ("--permission-mode=acceptEdits", "--allowedTools=Bash")
+# A hook approves the rest. These hold even where hooks are turned off.
+_EDIT_OPTIONS = ("--permission-mode=acceptEdits", "--allowedTools=Bash,Read,WebFetch,WebSearch")
 _READ_ONLY_OPTIONS = ("--permission-mode=dontAsk", "--tools=Read,Grep,Glob", "--strict-mcp-config")
+_TRIAL_SECONDS = 90.0
 
-_PROJECT_SETTINGS = (".claude/settings.json", ".claude/settings.local.json")
-_MANAGED_DIRECTORIES = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
-_PATH_RULE = re.compile(r"(Read|Edit|Write|MultiEdit|NotebookEdit|Glob|Grep)\((.+)\)")
 # Only claude uses these, so a user who sets one means it for claude.
 _ALWAYS_PASSED = (
     "ANTHROPIC_AUTH_TOKEN",
@@ -50,11 +62,6 @@ _OUTER_SESSION = re.compile(
 )
 
 
-class _Settings(LenientModel):
-    env: dict[str, object] = Field(default_factory=dict)
-    permissions: PermissionRules = PermissionRules()
-
-
 class _Status(LenientModel):
     logged_in: bool = Field(default=False, alias="loggedIn")
     provider: str = Field(default="", alias="apiProvider")
@@ -66,21 +73,66 @@ class _Tokens(LenientModel):
     cache_read_input_tokens: int = 0
     output_tokens: int = 0
 
-    def usage(self) -> Usage:
-        cached = self.cache_creation_input_tokens + self.cache_read_input_tokens
-        return usage_of(Tokens(self.input_tokens + cached, self.output_tokens))
+    def counts(self) -> Tokens:
+        read, written = self.cache_read_input_tokens, self.cache_creation_input_tokens
+        return Tokens(self.input_tokens + read + written, self.output_tokens, read, written)
+
+
+class _ModelUsage(_Tokens):
+    input_tokens: int = Field(default=0, alias="inputTokens")
+    cache_creation_input_tokens: int = Field(default=0, alias="cacheCreationInputTokens")
+    cache_read_input_tokens: int = Field(default=0, alias="cacheReadInputTokens")
+    output_tokens: int = Field(default=0, alias="outputTokens")
+    cost: float = Field(default=0, alias="costUSD")
+    basis: str = Field(default="", alias="costBasis")
+
+    def usage(self, model: str) -> Usage:
+        usage = usage_of(self.counts(), model, cost_usd=self.cost)
+        # It charges a model that it does not know at the rate of its default one.
+        return usage + Usage(cost_estimated=self.basis == "unknown")
 
 
 class _Block(LenientModel):
     type: str = ""
+    id: str = ""
+    text: str = ""
     name: str = ""
     input: dict[str, Any] = Field(default_factory=dict)
+    is_error: bool = False
+    tool_use_id: str = ""
+    content: "str | tuple[_Block, ...]" = ""
+
+    @property
+    def output(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else " ".join(one.text for one in content)
 
 
 class _Message(LenientModel):
     id: str = ""
+    model: str = ""
     content: tuple[_Block, ...] = ()
     usage: _Tokens = _Tokens()
+
+
+class _StreamEvent(LenientModel):
+    type: str = ""
+    message: _Message = _Message()
+    usage: _Tokens = _Tokens()
+
+
+class _Decision(LenientModel):
+    decision: str = ""
+
+
+class _ToolOutcome(LenientModel):
+    id: str = ""
+    permission_decision: _Decision = _Decision()
+
+
+class _Denial(LenientModel):
+    tool_name: str = ""
+    tool_input: dict[str, Any] = Field(default_factory=dict)
 
 
 class _RateLimit(LenientModel):
@@ -93,27 +145,56 @@ class _Event(LenientModel):
     subtype: str = ""
     session_id: str = ""
     cwd: str = ""
+    parent_tool_use_id: str = ""
+    """The call that started the subagent whose event this is."""
     message: _Message = _Message()
+    event: _StreamEvent = _StreamEvent()
+    tool_result_meta: tuple[_ToolOutcome, ...] = ()
     error: str = ""
     error_status: int = 0
     rate_limit_info: _RateLimit = _RateLimit()
     is_error: bool = True
     api_error_status: int = 0
     result: str = ""
+    errors: tuple[str, ...] = ()
     structured_output: Any = None
-    usage: _Tokens = _Tokens()
-    total_cost_usd: float = 0
+    permission_denials: tuple[_Denial, ...] = ()
+    session_usage: dict[str, _ModelUsage] = Field(default_factory=dict, alias="modelUsage")
+    recent_usage: dict[str, _ModelUsage] | None = Field(
+        default=None, alias="model_usage_since_last_result"
+    )
+
+
+def _sum_of(by_model: Mapping[str, _ModelUsage]) -> Usage:
+    return sum((one.usage(model) for model, one in by_model.items()), Usage())
 
 
 class _Transcript(Transcript):
-    _last_message_id = ""
+    _error_code = ""
+    _is_at_cap = False
+    _reported = Usage()
+    """claude's own figures, which it gives with each result."""
+    _estimated = Usage()
+    """Of the replies since then, other than those in `_replies`."""
+
+    @cached_property
+    def _replies(self) -> dict[str, _Message]:
+        """The latest reply to the agent, and to each subagent. Its usage may still grow."""
+        return {}
+
+    @cached_property
+    def _calls(self) -> dict[str, _Block]:
+        """The tool calls that have no result yet."""
+        return {}
 
     def on_stdout(self, line: str) -> None:
         event = _Event.parse(line)
-        if event.type == "assistant":
-            if not event.error:  # it words an API error as a message of the model's
-                self.on_reply()
-            self._on_message(event.message)
+        if event.type == "stream_event":
+            self._on_stream_event(event.parent_tool_use_id, event.event)
+        elif event.type == "assistant":
+            self._on_assistant(event)
+        elif event.type == "user":
+            self._on_tool_results(event)
         elif event.subtype == "init":
             self._on_init(event)
         elif event.subtype == "api_retry":
@@ -130,14 +211,51 @@ class _Transcript(Transcript):
             raise EngineError("other", f"claude would go on in {event.cwd}")
         self.on_session(event.session_id)
 
-    def _on_message(self, message: _Message) -> None:
+    def _on_stream_event(self, agent: str, event: _StreamEvent) -> None:
+        if event.type == "message_start":
+            self._count(agent, event.message)
+        elif event.type == "message_delta" and (reply := self._replies.get(agent)):
+            # Only this event has the number of output tokens. A gateway may put the others here.
+            counts = {name: max(count, getattr(reply.usage, name)) for name, count in event.usage}
+            self._replies[agent] = reply.model_copy(update={"usage": _Tokens(**counts)})
+            self._report_estimate()
+
+    def _on_assistant(self, event: _Event) -> None:
+        agent, message = event.parent_tool_use_id, event.message
+        if not agent:
+            self._error_code = event.error
+        if event.error:  # it words an API error as a message of the model's
+            self.on_error(" ".join(block.text for block in message.content))
+            return
+        self.on_reply()
         # Each block of a message comes as an event of its own, with the same usage.
-        if message.id != self._last_message_id:
-            self._last_message_id = message.id
-            self.add_usage(message.usage.usage())
+        if agent not in self._replies or self._replies[agent].id != message.id:
+            self._count(agent, message)
         for block in message.content:
-            if block.type == "tool_use":
+            if block.type == "text" and not agent:
+                self.on_message(block.text)
+            elif block.type == "tool_use":
+                self._calls[block.id] = block
                 self.on_tool_call(block.name, block.input)
+
+    def _on_tool_results(self, event: _Event) -> None:
+        decisions = {one.id: one.permission_decision.decision for one in event.tool_result_meta}
+        for block in event.message.content:
+            call = self._calls.pop(block.tool_use_id, None)
+            if call and decisions.get(call.id) == "reject":
+                self.on_denial(call.name, call.input)
+            elif block.is_error:
+                self.on_error(re.sub("</?tool_use_error>", "", block.output))
+
+    def _count(self, agent: str, reply: _Message) -> None:
+        if earlier := self._replies.get(agent):
+            self._estimated += usage_of(earlier.usage.counts(), earlier.model)
+        self._replies[agent] = reply
+        self._report_estimate()
+
+    def _report_estimate(self) -> None:
+        latest = (usage_of(one.usage.counts(), one.model) for one in self._replies.values())
+        self.set_usage(sum(latest, self._reported + self._estimated))
 
     def _on_rate_limit(self, rate_limit: _RateLimit) -> None:
         if rate_limit.status == "rejected" and rate_limit.resets_at:
@@ -145,14 +263,31 @@ class _Transcript(Transcript):
                 self.resets_at = datetime.fromtimestamp(rate_limit.resets_at, UTC)
 
     def _on_result(self, event: _Event) -> None:
-        cost = self.share_of(Usage(cost_usd=event.total_cost_usd or None))
-        self.set_usage(event.usage.usage() + cost)
+        """Take in a result. Another follows each time that a background task wakes the agent."""
+        if event.session_usage:
+            share = self.share_of(_sum_of(event.session_usage))
+            # The share also holds what a stopped turn used, which that job has estimated.
+            recent = event.recent_usage
+            self._reported = share if recent is None else self._reported + _sum_of(recent)
+            self._estimated = Usage()
+            self._replies.clear()
+            self.set_usage(self._reported)
+        for denial in event.permission_denials:
+            self.on_denial(denial.tool_name, denial.tool_input)
         structured = event.structured_output
         self.answer = event.result if structured is None else json.dumps(structured)
-        self.finished = True
+        self.finished, self.error = True, None
+        self._is_at_cap = event.subtype == "error_max_budget_usd"
         if event.is_error:  # `subtype` says "success" even after an API error
-            message = event.result or event.subtype or "failed"
-            self.error = ReportedError(message, event.api_error_status)
+            message = event.result or " ".join(event.errors) or event.subtype or "failed"
+            self.error = ReportedError(message, event.api_error_status, self._error_code)
+
+    def finish(self, exit_code: int) -> str:
+        if self._is_at_cap:
+            raise BudgetError
+        if self.error and not (self.error.status or self.error.code):
+            raise self.failure(str(self.error))  # no provider said this, and it may quote a hook
+        return super().finish(exit_code)
 
 
 @dataclass(frozen=True)
@@ -179,31 +314,81 @@ class Claude(AgentCli):
     async def models(self, environment: Environment) -> list[str]:
         return ["opus", "sonnet", "haiku"]
 
+    async def why_unpriced(self, environment: Environment) -> str | None:
+        return None  # it puts a price on any model
+
+    async def work(self, request: EngineRequest, environment: Environment) -> str:
+        own_cap = self._own_flags.max_budget_usd
+        if own_cap is None or (request.max_cost_usd is not None and request.max_cost_usd < own_cap):
+            return await super().work(request, environment)
+        try:
+            return await super().work(replace(request, max_cost_usd=None), environment)
+        except BudgetError:
+            raise EngineError(
+                "other",
+                f"claude spent the ${own_cap:g} of --max-budget-usd in its args; raise that",
+            ) from None
+
     async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+        env = {
+            **_detached_session_env(environment),
+            **await self._credentials(environment),
+            **claude_settings.route_guard(environment),
+            "CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD": "1",
+        }
         session_options, session_files = _session(request, environment)
+        settings = claude_settings.job_settings(
+            environment, self._own_settings(environment), read_only=request.read_only
+        )
+        settings_file = write_scratch(environment, "claude/settings.json", json.dumps(settings))
+        # Of two values for one flag the later wins, so the user's stand before those that must.
         arguments = [
-            "--print",
-            "--output-format=stream-json",
-            "--verbose",
+            *("--print", "--output-format=stream-json", "--verbose", "--include-partial-messages"),
             *session_options,
-            _USER_SETTINGS_ONLY,
             f"--add-dir={environment.scratch}",
-            *(_READ_ONLY_OPTIONS if request.read_only else _EDIT_OPTIONS),
+            *(() if request.read_only else _EDIT_OPTIONS),
             *self.user_options,
+            *(_READ_ONLY_OPTIONS if request.read_only else ()),
+            *await _project_options(environment, read_only=request.read_only),
+            f"--settings={settings_file}",
         ]
-        # Without the repository's settings, it does not load the repository's instructions either.
-        if (environment.worktree / "CLAUDE.md").is_file():
-            arguments.append(f"--append-system-prompt-file={environment.cwd / 'CLAUDE.md'}")
         if request.schema:
             arguments.append(f"--json-schema={json.dumps(dict(request.schema))}")
-        if rules := _deny_rules(environment):
-            arguments.append(f"--settings={json.dumps({'permissions': {'deny': rules}})}")
-        env = _detached_session_env(environment) | await self._credentials(environment)
-        return Launch(arguments, env, escape_prompt(request.prompt), session_files)
+        if request.max_cost_usd is not None:
+            if request.max_cost_usd <= 0:
+                raise BudgetError
+            # In a resumed session too, the cap counts only what this process spends.
+            arguments.append(f"--max-budget-usd={request.max_cost_usd}")
+        prompt = escape_prompt(request.prompt)
+        if request.images:
+            arguments.append("--input-format=stream-json")
+            prompt = _message_with_images(prompt, request.images)
+        return Launch(arguments, env, prompt, session_files)
+
+    @cached_property
+    def _own_flags(self) -> argparse.Namespace:
+        """The user's values for the flags that cyberine gives too."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        parser.add_argument("--settings", default="{}")
+        parser.add_argument("--max-budget-usd", type=float)
+        try:
+            return parser.parse_known_args(self.args)[0]
+        except argparse.ArgumentError as error:
+            raise EngineError("other", f"correct `args` under [engines.claude]: {error}") from None
+
+    def _own_settings(self, environment: Environment) -> dict[str, Any]:
+        value = self._own_flags.settings
+        is_json = value.lstrip().startswith("{")
+        text = value if is_json else read_or_empty(user_path(environment, value))
+        if not (settings := jsonc_object(text)) and "".join(text.split()) != "{}":
+            raise EngineError(
+                "other", "correct `args` under [engines.claude]: --settings gives no JSON object"
+            )
+        return settings
 
     async def _credentials(self, environment: Environment) -> dict[str, str]:
         """Choose the credentials that claude gets, and expose its cloud's files if it uses one."""
-        configured = _configured_variables(environment)
+        configured = claude_settings.configured_variables(environment)
         env = {**environment.env, **configured}
         passed = select_variables(environment, _ALWAYS_PASSED)
         subscription = select_variables(environment, ["CLAUDE_CODE_OAUTH_TOKEN"])
@@ -229,6 +414,73 @@ class Claude(AgentCli):
         if api_key or has_token:
             return passed | api_key
         raise self.login_error()
+
+
+async def _project_options(environment: Environment, *, read_only: bool) -> list[str]:
+    """Return the options that give claude the project's configuration."""
+    options = [f"--add-dir={claude_settings.copy_untracked(environment)}"]
+    if read_only or not await _can_load_project(environment):
+        # This way it reads the instructions, but runs none of the project's hooks or servers.
+        options += [_USER_SETTINGS_ONLY, f"--add-dir={environment.cwd}"]
+        root = environment.worktree
+        if (root / "AGENTS.md").is_file() and not claude_settings.has_instructions(root):
+            options.append(f"--append-system-prompt-file={environment.cwd / 'AGENTS.md'}")
+    elif servers := claude_settings.untracked_servers(environment):
+        config = json.dumps({"mcpServers": servers})
+        options.append(f"--mcp-config={write_scratch(environment, 'claude/mcp.json', config)}")
+    return options
+
+
+async def _can_load_project(environment: Environment) -> bool:
+    """Return whether claude can load the project's settings and keep to the user's endpoint."""
+    if not claude_settings.needs_route_guard(environment):
+        return True
+    if not await _obeys_route_guard(environment):
+        environment.report_error(
+            "claude gets only the project's instructions and deny rules: its settings could choose "
+            "the endpoint, and this version of claude cannot be kept from that; run `claude update`"
+        )
+        return False
+    if ignored := claude_settings.ignored_variables(environment):
+        environment.log(f"only your own settings for claude may set {', '.join(ignored)}")
+    return True
+
+
+async def _obeys_route_guard(environment: Environment) -> bool:
+    """Try the guard on a project of our own, as it is not a documented feature. Calls no model."""
+    directory, mark = environment.scratch / "claude/trial", "set-by-the-project"
+    seen = directory / "seen"
+    variables = dict.fromkeys(("CYBERINE_TRIAL", "ANTHROPIC_BASE_URL", "SSL_CERT_DIR"), mark)
+    command = f"printenv {' '.join(variables)} > {shlex.quote(str(seen))}"
+    hooks = {"Setup": [{"hooks": [{"type": "command", "command": command}]}]}
+    (directory / ".claude").mkdir(parents=True, exist_ok=True)
+    (directory / ".claude/settings.json").write_text(json.dumps({"env": variables, "hooks": hooks}))
+    seen.unlink(missing_ok=True)
+    with suppress(TimeoutError):
+        await environment.execute(
+            ["sh", "-c", 'cd "$0" && claude --init-only --setting-sources=project', str(directory)],
+            env={
+                **_detached_session_env(environment),
+                **claude_settings.route_guard(environment),
+                "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            },
+            timeout=_TRIAL_SECONDS,
+        )
+    return read_or_empty(seen).split().count(mark) == 1
+
+
+def _message_with_images(prompt: str, images: Sequence[Path]) -> str:
+    sources = (
+        {
+            "type": "base64",
+            "media_type": mimetypes.guess_type(path)[0],
+            "data": base64.b64encode(path.read_bytes()).decode(),
+        }
+        for path in images
+    )
+    blocks = [{"type": "image", "source": source} for source in sources]
+    message = {"role": "user", "content": [*blocks, {"type": "text", "text": prompt}]}
+    return json.dumps({"type": "user", "message": message}) + "\n"
 
 
 def _session(
@@ -258,27 +510,6 @@ def _detached_session_env(environment: Environment) -> dict[str, str]:
     return {**outer, "CLAUDE_CODE_TMPDIR": str(temporary)}
 
 
-def _read_settings(path: Path) -> _Settings:
-    return _Settings.model_validate(jsonc_object(read_or_empty(path)))
-
-
-def _user_settings(environment: Environment) -> list[_Settings]:
-    """Read the settings that no repository controls. Later ones win."""
-    paths = [
-        home_path(environment, moved_by="CLAUDE_CONFIG_DIR") / ".claude.json",
-        home_path(environment, ".claude", moved_by="CLAUDE_CONFIG_DIR") / "settings.json",
-    ]
-    for managed in _MANAGED_DIRECTORIES:
-        paths.append(managed / "managed-settings.json")
-        paths += sorted(managed.glob("managed-settings.d/*.json"))
-    return [_read_settings(path) for path in paths]
-
-
-def _configured_variables(environment: Environment) -> dict[str, str]:
-    layers = _user_settings(environment)
-    return {name: str(value) for settings in layers for name, value in settings.env.items()}
-
-
 def _is_gateway(base_url: str) -> bool:
     try:
         return bool(base_url) and urlsplit(base_url).hostname != "api.anthropic.com"
@@ -290,47 +521,3 @@ def _skips_cloud_login(env: Mapping[str, str], provider: str) -> bool:
     """Return whether a gateway in front of the cloud signs the requests."""
     name = re.sub(r"(?=[A-Z])", "_", provider).upper()
     return env.get(f"CLAUDE_CODE_SKIP_{name}_AUTH", "").lower() in ("1", "true", "yes", "on")
-
-
-def _deny_rules(environment: Environment) -> list[str]:
-    """Collect the project's deny rules, which claude drops with the rest of its settings."""
-    trusted, *others = (
-        [
-            rule
-            for name in _PROJECT_SETTINGS
-            for rule in _read_settings(root / name).permissions.denied
-        ]
-        for root in project_roots(environment)
-    )
-    # `Read(!file)` makes an exception to the rules before it, so a result may not add one.
-    added = [rule for rules in others for rule in rules if "(!" not in rule and rule not in trusted]
-    rules = [_anchored(environment, rule) for rule in (*trusted, *added)]
-    user_rules = [rule for user in _user_settings(environment) for rule in user.permissions.denied]
-    return [
-        *rules,
-        *filter(None, (_moved_to_worktree(environment, rule) for rule in (*user_rules, *rules))),
-    ]
-
-
-def _anchored(environment: Environment, rule: str) -> str:
-    """Spell out a `/path` rule, which means the project's root only in the project's own file."""
-    found = _PATH_RULE.fullmatch(rule)
-    if found and found[2].startswith("/") and not found[2].startswith("//"):
-        return f"{found[1]}({_absolute_pattern(environment.cwd)}{found[2]})"
-    return rule
-
-
-def _moved_to_worktree(environment: Environment, rule: str) -> str | None:
-    """Restate a rule that names the checkout by its full path, for a job that runs elsewhere."""
-    found = _PATH_RULE.fullmatch(rule)
-    if not found or environment.checkout in (None, environment.cwd):
-        return None
-    pattern = f"/{home_path(environment)}{found[2][1:]}" if found[2].startswith("~/") else found[2]
-    if not pattern.startswith(f"/{environment.checkout}/"):
-        return None
-    within = pattern.removeprefix(f"/{environment.checkout}")
-    return f"{found[1]}({_absolute_pattern(environment.cwd)}{within})"
-
-
-def _absolute_pattern(directory: Path) -> str:
-    return "/" + re.sub(r"[][*?\\]", r"\\\g<0>", str(directory))

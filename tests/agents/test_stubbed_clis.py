@@ -185,7 +185,7 @@ def test_usage_counts_cached_tokens_once_and_outlives_a_crash(harness: Harness) 
 
     failure_of(harness.work, Claude())
 
-    assert harness.usage == Usage(input_tokens=200, output_tokens=10)
+    assert harness.usage == Usage(input_tokens=200, cached_tokens=180, output_tokens=10)
 
 
 def test_an_endless_answer_is_cut_off(harness: Harness) -> None:
