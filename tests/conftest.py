@@ -1,5 +1,6 @@
 import os
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         unasked = [item for item in items if item.get_closest_marker("aider")]
         config.hook.pytest_deselected(items=unasked)
         items[:] = [item for item in items if item not in unasked]
+    if hasattr(config, "workerinput"):
+        # In the files' order, all processes would be in the tests that mostly wait at one time.
+        items.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
 
 
 def pytest_sessionfinish(session):
