@@ -1,8 +1,11 @@
 """What the process that `forked` forks from does once."""
 
 import gc
+import io
+from contextlib import redirect_stdout
 from importlib import import_module
 
+from cyberined.cli.main import build
 from cyberined.engines.registry import agent_settings
 from cyberined.model.base import FrozenModel
 from cyberined.prompts import _templates
@@ -12,8 +15,10 @@ for name in ("cli.main", "cli.foreground", "cli.views.run_detail", "cli.views.ru
 for name in ("commands", "doctor", "maintenance", "remote", "results"):
     vars(import_module(f"cyberined.api.{name}"))
 agent_settings()
-for name in ("cyberined.git.store_pygit2", "tests.forked", "psutil"):
+for name in ("cyberined.git.store_pygit2", "tests.forked", "psutil", "concurrent.futures.thread"):
     import_module(name)
+with redirect_stdout(io.StringIO()):  # typer imports more as it parses
+    build()(["run", "--help"], standalone_mode=False)
 
 models = [FrozenModel]
 for model in models:

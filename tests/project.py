@@ -38,10 +38,13 @@ def need(name):
 
 def eventually(condition, what="the condition"):
     deadline = time.monotonic() + _TIMEOUT_SECONDS
-    while not (found := condition()):
+    while True:
+        asked_at = time.monotonic()
+        if found := condition():
+            return found
         assert time.monotonic() < deadline, f"{what} never held"
-        time.sleep(0.05)
-    return found
+        # A condition that starts a program must not take the processor from what it waits for.
+        time.sleep(min(0.03 + 3 * (time.monotonic() - asked_at), 0.5))
 
 
 def chunk(name, *owns, after=()):

@@ -3,7 +3,6 @@
 python -m cyberined.cli.hook pre-receive|post-receive < UPDATES
 """
 
-import asyncio
 import os
 import sys
 
@@ -12,6 +11,7 @@ from cyberined.cli.output import print_err, print_error
 from cyberined.errors import CyberineError
 from cyberined.model.names import COMMANDS, NO_DAEMON, REQUESTS, Oid
 from cyberined.model.request import stray_trailers
+from cyberined.system.interpreter import collect_garbage_less_often, run_event_loop
 
 _WAIT = "wait"
 
@@ -54,4 +54,5 @@ async def _main(hook: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(_main(sys.argv[1])))
+    collect_garbage_less_often()
+    sys.exit(run_event_loop(_main(sys.argv[1])))

@@ -14,6 +14,7 @@ from typer.core import TyperCommand, TyperOption
 from cyberined.cli.commands import COMMANDS
 from cyberined.cli.output import print_error
 from cyberined.errors import CyberineError, conflicting_values
+from cyberined.system.interpreter import collect_garbage_less_often, run_event_loop
 
 
 def command(operation: Callable[..., Coroutine[Any, Any, int | None]]) -> Callable[..., None]:
@@ -21,10 +22,8 @@ def command(operation: Callable[..., Coroutine[Any, Any, int | None]]) -> Callab
 
     @functools.wraps(operation)
     def run(**arguments: object) -> None:
-        import asyncio  # `--help` does without
-
         try:
-            code = asyncio.run(operation(**arguments))
+            code = run_event_loop(operation(**arguments))
         except CyberineError as error:
             code = print_error(error)
         except BrokenPipeError:
@@ -41,6 +40,7 @@ def launch(app: typer.Typer, module: str, name: str) -> None:
         from cyberined.system.process import restart_in_utf8  # seldom needed
 
         restart_in_utf8(module)
+    collect_garbage_less_often()
     app(prog_name=name)
 
 

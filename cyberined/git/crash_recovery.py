@@ -4,7 +4,6 @@ Each change is recorded in a file first, so that the next process knows what was
 """
 
 import asyncio
-import glob
 import json
 import os
 import time
@@ -98,7 +97,7 @@ class WorktreeList:
 
     def entry_of(self, path: Path) -> Path | None:
         """Find a worktree's entry without its `.git` file, which a job can change."""
-        entries = list(self.git_dir.glob(f"worktrees/{glob.escape(path.name)}*"))
+        entries = self._entries(path.name)
         # Git mostly records the real path, and resolving each entry's is slow in a large pool.
         link = os.fsencode(f"{path}/.git\n")
         exact = (one for one in entries if read_untrusted(one / "gitdir", len(link)) == link)
@@ -113,8 +112,11 @@ class WorktreeList:
     def _record_path(self) -> Path:
         return self.git_dir / "cyberine" / "adding-worktree"
 
-    def _entries(self) -> list[Path]:
-        return list(self.git_dir.glob("worktrees/*"))
+    def _entries(self, prefix: str = "") -> list[Path]:
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            entries = (self.git_dir / "worktrees").iterdir()
+            return [entry for entry in entries if entry.name.startswith(prefix)]
+        return []
 
     def _drop(self, entry: Path) -> None:
         """Remove an entry. It is moved away first, so that git sees all of it or nothing."""

@@ -3,7 +3,7 @@
 from cyberined.git.command import Git
 from cyberined.git.commits import is_ancestor
 from cyberined.git.repository import Repository
-from cyberined.git.store import Store, update_ref, with_file
+from cyberined.git.store import Store, update_ref, with_files
 from cyberined.model.names import Oid
 
 _MAX_NOTES_IN_A_DIRECTORY = 64
@@ -14,7 +14,7 @@ async def write_note(store: Store, ref: str, oid: Oid, text: str) -> None:
 
     async def advance(tip: Oid | None) -> Oid:
         before = (await store.read_commit(tip)).tree if tip else None
-        after = await with_file(store, before, await _note_path(store, before, oid), blob)
+        after = await with_files(store, before, {await _note_path(store, before, oid): blob})
         if tip and after == before:
             return tip
         return await store.write_commit(after, [tip] if tip else [], f"Note on {oid}\n")
@@ -26,15 +26,15 @@ async def read_note(git: Git, ref: str, oid: Oid) -> str:
     return await git.look_up("notes", f"--ref={ref}", "show", oid)
 
 
-async def _note_path(store: Store, tree: Oid | None, name: str) -> list[str]:
+async def _note_path(store: Store, tree: Oid | None, name: str) -> str:
     """Return a note's path. Git fans notes out as it likes, and joins two on one object."""
     entries = await store.read_tree(tree) if tree else {}
     directory, rest = name[:2], name[2:]
     if name in entries:
-        return [name]
+        return name
     if directory in entries:
-        return [directory, *await _note_path(store, entries[directory].oid, rest)]
-    return [name] if len(entries) < _MAX_NOTES_IN_A_DIRECTORY else [directory, rest]
+        return f"{directory}/{await _note_path(store, entries[directory].oid, rest)}"
+    return name if len(entries) < _MAX_NOTES_IN_A_DIRECTORY else f"{directory}/{rest}"
 
 
 async def merge_notes(repo: Repository, ref: str, fetched: str) -> None:

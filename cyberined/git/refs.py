@@ -1,5 +1,6 @@
 """Listing refs, also damaged ones, and telling without git that refs have not changed."""
 
+import asyncio
 import os
 import re
 import time
@@ -27,17 +28,27 @@ class RefCache(Generic[T]):
     def __init__(self, git_dir: Path) -> None:
         self._git_dir = git_dir
         self._answers: dict[tuple[str, ...], tuple[object, T]] = {}
+        self._asking: dict[tuple[str, ...], asyncio.Event] = {}
 
     async def get(self, names: tuple[str, ...], ask_git: Callable[[], Awaitable[T]]) -> T:
         """Return the cached answer, or else git's.
 
         Each name is a full ref, or a prefix with a slash. A prefix does not cover the lanes.
         """
+        if asking := self._asking.get(names):  # jobs that start together share one answer
+            await asking.wait()
         before = self._fingerprint(names)
         if (cached := self._answers.get(names)) and cached[0] == before:
             return cached[1]
-        answer = await ask_git()
-        if before is not None and before == self._fingerprint(names):
+        if before is None:
+            return await ask_git()
+        self._asking[names] = done = asyncio.Event()
+        try:
+            answer = await ask_git()
+        finally:
+            self._asking.pop(names, None)
+            done.set()
+        if before == self._fingerprint(names):
             if len(self._answers) >= _MAX_CACHED_ANSWERS:
                 self._answers.clear()
             self._answers[names] = (before, answer)

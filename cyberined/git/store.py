@@ -1,6 +1,7 @@
 """The store of cyberine's own objects and refs, and its implementation through the git CLI."""
 
 import os
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from cyberined.system.tasks import Backoff
 
 FILE_MODE = 0o100644
 TREE_MODE = 0o040000
-_TIMEOUT_SECONDS = 15
+REF_TIMEOUT_SECONDS = 15
 
 
 class Entry(NamedTuple):
@@ -34,6 +35,10 @@ class Commit(NamedTuple):
 
 class NoSuchObjectError(LookupError):
     """The object is missing, or is of another type."""
+
+
+class StuckRefError(CyberineError):
+    """The ref could not be written for as long as that was tried."""
 
 
 def broken_ref(ref: str) -> CyberineError:
@@ -57,27 +62,31 @@ class Store(Protocol):
     async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
         """Write a commit in cyberine's own name, for its records."""
 
-    async def write_tree(self, entries: Mapping[str, Entry]) -> Oid: ...
+    async def write_tree(self, entries: Mapping[str, Entry], base: Oid | None = None) -> Oid:
+        """Write a tree of the entries, and of those in `base` that have other names."""
 
     async def write_blob(self, data: bytes) -> Oid: ...
 
 
 async def update_ref(
-    store: Store, ref: str, advance: Callable[[Oid | None], Awaitable[Oid]]
+    store: Store,
+    ref: str,
+    advance: Callable[[Oid | None], Awaitable[Oid]],
+    timeout: float = REF_TIMEOUT_SECONDS,
 ) -> Oid:
     """Update a ref by compare-and-swap. Each attempt calls `advance` with the current value."""
-    retry = Backoff(_TIMEOUT_SECONDS, 0.001, 0.15)
+    retry = Backoff(timeout, 0.001, 0.15)
     while True:
         old = await store.resolve(ref)
         new = await advance(old)
         try:
             if new == old or await store.swap(ref, old, new):
                 return new
-            retry.extend(_TIMEOUT_SECONDS)  # another writer succeeded, so nothing is stuck
+            retry.extend(REF_TIMEOUT_SECONDS)  # another writer succeeded, so nothing is stuck
             await retry.wait()
         except RefBusyError as busy:
             if not await retry.wait():
-                raise CyberineError(
+                raise StuckRefError(
                     f"cannot write {ref}: {busy}",
                     hint="Check the disk. If a lock file is in the way and no git is running, "
                     "remove it. Then try again.",
@@ -100,16 +109,20 @@ async def create_ref(store: Store, ref: str, new: Oid) -> bool:
     return await update_ref(store, ref, advance) == new
 
 
-async def with_file(store: Store, tree: Oid | None, path: Sequence[str], blob: Oid) -> Oid:
-    """Write the tree with one file added or replaced."""
-    entries = await store.read_tree(tree) if tree else {}
-    name, *below = path
-    if below:
-        inner = entries[name].oid if name in entries else None
-        entries[name] = Entry(TREE_MODE, await with_file(store, inner, below, blob))
-    else:
-        entries[name] = Entry(FILE_MODE, blob)
-    return await store.write_tree(entries)
+async def with_files(store: Store, tree: Oid | None, blobs: Mapping[str, Oid]) -> Oid:
+    """Write the tree with files added or replaced, each given by its path."""
+    entries, directories = {}, defaultdict[str, dict[str, Oid]](dict)
+    for path, blob in blobs.items():
+        name, _, below = path.partition("/")
+        if below:
+            directories[name][below] = blob
+        else:
+            entries[name] = Entry(FILE_MODE, blob)
+    present = await store.read_tree(tree) if tree and directories else {}
+    for name, files in directories.items():
+        inner = present[name].oid if name in present else None
+        entries[name] = Entry(TREE_MODE, await with_files(store, inner, files))
+    return await store.write_tree(entries, tree)
 
 
 class CliStore:
@@ -161,7 +174,8 @@ class CliStore:
         links = (word for parent in parents for word in ("-p", parent))
         return Oid(await self._git.text("commit-tree", *links, tree, stdin=os.fsencode(message)))
 
-    async def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
+    async def write_tree(self, entries: Mapping[str, Entry], base: Oid | None = None) -> Oid:
+        entries = {**await self.read_tree(base), **entries} if base else entries
         lines = (
             f"{mode:o} {'tree' if mode == TREE_MODE else 'blob'} {oid}\t{name}"
             for name, (mode, oid) in entries.items()

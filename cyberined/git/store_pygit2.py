@@ -72,8 +72,9 @@ class Pygit2Store:
             oid = self._repo.create_commit(None, signature, signature, message, tree, list(parents))
         return Oid(str(oid))
 
-    async def write_tree(self, entries: Mapping[str, Entry]) -> Oid:
-        builder = self._repo.TreeBuilder()
+    async def write_tree(self, entries: Mapping[str, Entry], base: Oid | None = None) -> Oid:
+        # libgit2 reads the object of each entry that is inserted, but not those of the base.
+        builder = self._repo.TreeBuilder(*([self._get(base, pygit2.Tree)] if base else []))
         for name, entry in entries.items():
             builder.insert(name, entry.oid, FileMode(entry.mode))
         with _as_os_error():

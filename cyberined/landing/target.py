@@ -19,6 +19,7 @@ from cyberined.git.checkout import BusyError
 from cyberined.git.command import ANY_EXIT, GitError
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid
+from cyberined.system.interpreter import collect_garbage_less_often, run_event_loop
 from cyberined.system.locks import Lock
 from cyberined.system.process import Command, detach, inherited_env, module_command
 from cyberined.text import last_lines, one_line
@@ -97,7 +98,7 @@ async def _run_detached(arguments: list[str], queue: Lock) -> tuple[int, str]:
 def _main(git_dir: str, checkout: str, branch: str, old: str, new: str, reason: str) -> int:
     repo = Repository(Path(git_dir), Path(checkout) if checkout else None)
     try:
-        asyncio.run(move_branch(repo, branch, Oid(old), Oid(new), reason))
+        run_event_loop(move_branch(repo, branch, Oid(old), Oid(new), reason))
     except MovedError:
         return _MOVED
     except BusyError as error:
@@ -110,4 +111,5 @@ def _main(git_dir: str, checkout: str, branch: str, old: str, new: str, reason: 
 
 
 if __name__ == "__main__":
+    collect_garbage_less_often()
     sys.exit(_main(*sys.argv[1:]))

@@ -17,7 +17,16 @@ from pydantic import BaseModel, ValidationError
 
 from cyberined.git.notes import write_note
 from cyberined.git.repository import Repository
-from cyberined.git.store import Entry, NoSuchObjectError, Store, create_ref, update_ref, with_file
+from cyberined.git.store import (
+    REF_TIMEOUT_SECONDS,
+    Entry,
+    NoSuchObjectError,
+    Store,
+    StuckRefError,
+    create_ref,
+    update_ref,
+    with_files,
+)
 from cyberined.model.names import RUNS, Oid, RunId
 from cyberined.model.run import Run, RunConfig, damaged, parse_run
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult, Record, StepId, StepResult
@@ -27,6 +36,7 @@ from cyberined.text import one_line
 T = TypeVar("T", bound=StepResult)
 V = TypeVar("V")
 _POLL_SECONDS = 0.1
+_STILL_STUCK_SECONDS = 2.0
 _STEPS_PER_DIRECTORY = 100
 
 
@@ -44,6 +54,7 @@ class Journal:
         self._ref = RUNS + run.id
         self._records: list[Record] = []
         self._lock = asyncio.Lock()
+        self._timeout: float = REF_TIMEOUT_SECONDS
 
     @cached_property
     def secrets(self) -> Secrets:
@@ -64,7 +75,7 @@ class Journal:
     async def create(cls, repo: Repository, run: Run) -> Self | None:
         """Claim the run's id, which succeeds for one caller only. The others get None."""
         run = _redacted(run, Secrets().add_variables(os.environ))
-        tree = await _with_run(repo.store, None, run)
+        tree = await with_files(repo.store, None, await _write_run(repo.store, run))
         first = await repo.store.write_commit(tree, [], f"queued: {run.title}\n")
         return cls(repo, first, run) if await create_ref(repo.store, RUNS + run.id, first) else None
 
@@ -93,15 +104,20 @@ class Journal:
             if written == self.run:
                 return self.tip
             written = written.touch()
-            tree = await _with_run(store, (await store.read_commit(self.tip)).tree, written)
+            files = await _write_run(store, written)
             if record:
                 blob = await store.write_blob(record.model_dump_json(indent=1).encode() + b"\n")
-                tree = await with_file(store, tree, _step_path(self.run.steps), blob)
+                files["/".join(_step_path(self.run.steps))] = blob
+            tree = await with_files(store, (await store.read_commit(self.tip)).tree, files)
             return await store.write_commit(tree, [self.tip], one_line(event, 600) + "\n")
 
         async with self._lock:
-            self.tip = await update_ref(store, self._ref, advance)
-            self.run = written
+            try:
+                self.tip = await update_ref(store, self._ref, advance, self._timeout)
+            except StuckRefError:
+                self._timeout = _STILL_STUCK_SECONDS  # reporting the failure writes here too
+                raise
+            self.run, self._timeout = written, REF_TIMEOUT_SECONDS
             if record and len(self._records) == written.steps - 1:
                 self._records.append(record)
         return written
@@ -196,9 +212,9 @@ def _redacted(value: V, secrets: Secrets) -> V:
     return value
 
 
-async def _with_run(store: Store, tree: Oid | None, run: Run) -> Oid:
+async def _write_run(store: Store, run: Run) -> dict[str, Oid]:
     text = json.dumps(run.to_document(), indent=1, ensure_ascii=False) + "\n"
-    return await with_file(store, tree, ["run.json"], await store.write_blob(text.encode()))
+    return {"run.json": await store.write_blob(text.encode())}
 
 
 def _step_path(number: int) -> list[str]:

@@ -239,6 +239,8 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:
+    if event.is_set():
+        return
     with suppress(TimeoutError):
         async with awake_timeout(seconds):
             await event.wait()

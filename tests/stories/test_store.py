@@ -16,7 +16,7 @@ from cyberined.git.diff import changes
 from cyberined.git.notes import write_note
 from cyberined.git.refs import RefBusyError
 from cyberined.git.repository import Repository
-from cyberined.git.store import CliStore, NoSuchObjectError, with_file
+from cyberined.git.store import CliStore, NoSuchObjectError, with_files
 from cyberined.git.store_pygit2 import Pygit2Store
 
 REF = "refs/cyberine/runs/x"
@@ -76,7 +76,7 @@ def gits(project, repo, monkeypatch):
 def test_what_is_written_is_read_back_by_the_store_and_by_git(project, store):
     async def story():
         blob = await store.write_blob(b"\0\xff\n")
-        tree = await with_file(store, None, ["a b", "c"], blob)
+        tree = await with_files(store, None, {"a b/c": blob})
         commit = await store.write_commit(tree, [project.tip()], "Grüße\n")
         read = await store.read_commit(commit)
         assert (read.tree, read.parents, read.message) == (tree, (project.tip(),), "Grüße\n")

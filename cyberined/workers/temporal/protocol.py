@@ -20,7 +20,7 @@ from cyberined.git.command import GitError
 from cyberined.git.commits import Author
 from cyberined.git.diff import Size
 from cyberined.git.remote import RefUpdate, RetryingRemote
-from cyberined.git.store import Store, with_file
+from cyberined.git.store import Store, with_files
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import STEP_INPUTS, STEP_OUTPUTS, Oid, RunId
 from cyberined.model.steps import (
@@ -124,7 +124,7 @@ Message = TypeVar("Message", StepRequest, StepResponse)
 
 async def write_message(store: Store, message: StepRequest | StepResponse, title: str) -> Oid:
     blob = await store.write_blob(message.model_dump_json().encode())
-    tree = await with_file(store, None, [_MESSAGE_FILE], blob)
+    tree = await with_files(store, None, {_MESSAGE_FILE: blob})
     parents = dict.fromkeys(message.commits())
     return await store.write_commit(tree, list(parents), f"{title}\n")
 
