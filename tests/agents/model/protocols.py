@@ -213,10 +213,16 @@ class OpenAiResponses(Exchange):
             key=self.key,
             prompt=_text_from(items, "user"),
             system=self.body.get("instructions", ""),
-            tools=[tool.get("name", tool["type"]) for tool in self.body.get("tools", [])],
+            tools=[name for tool in self.body.get("tools", []) for name in self._names(tool)],
             results=[_text(item["output"]) for item in items if "output" in item],
             schema_sent=self.body.get("text", {}).get("format", {}).get("schema"),
         )
+
+    @staticmethod
+    def _names(tool: Json) -> list[str]:
+        """Name a tool, or each tool of a namespace as NAMESPACE.TOOL."""
+        name = tool.get("name", tool["type"])
+        return [f"{name}.{one['name']}" for one in tool.get("tools", [])] or [name]
 
     def calls(self, rule: Rule) -> list[ToolCall]:
         return [ToolCall("exec_command", {"cmd": self._shell(step)}) for step in rule.steps()]
@@ -233,8 +239,10 @@ class OpenAiResponses(Exchange):
             content = [{"type": "output_text", "text": action}]
             item |= {"type": "message", "role": "assistant", "content": content}
         elif action.name in self.request.tools:
+            namespace, _, name = action.name.rpartition(".")
             arguments = json.dumps(action.arguments)
-            item |= {"type": "function_call", "name": action.name, "arguments": arguments}
+            item |= {"type": "function_call", "name": name, "arguments": arguments}
+            item |= {"namespace": namespace} if namespace else {}
         else:  # the models that codex knows by name reach their tools through JavaScript
             script = f"text(await tools.{action.name}({json.dumps(action.arguments)}))"
             item |= {"type": "custom_tool_call", "name": "exec", "input": script}
