@@ -1,14 +1,18 @@
 """OpenAI's Codex CLI."""
 
 import json
+import re
 import secrets
+import shutil
 import tempfile
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import tomlkit
 from pydantic import Field
 
 from cyberined.engines.base import (
@@ -20,29 +24,44 @@ from cyberined.engines.base import (
     home_path,
 )
 from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, at_any_depth, write_scratch
-from cyberined.engines.failures import ReportedError
-from cyberined.engines.prices import Tokens, usage_of
+from cyberined.engines.codex_transcript import ROLLOUTS, CodexTranscript
+from cyberined.engines.prices import why_no_price
 from cyberined.engines.providers import CLOUD_OF_PROGRAM, provider_credentials, select_variables
 from cyberined.engines.settings_files import (
     LenientModel,
-    TurnError,
     dotenv_variables,
     project_roots,
     read_or_empty,
     read_toml,
 )
-from cyberined.engines.transcript import Transcript
 from cyberined.model.settings import stack
+from cyberined.system.files import CACHES
+from cyberined.system.tasks import first_of
 from cyberined.text import last_lines
 
 _KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
-_EDIT_OPTIONS = ("--sandbox=workspace-write",)
-# A command that one of the user's rules allows would run outside the sandbox.
-_READ_ONLY_OPTIONS = ("--sandbox=read-only", "--ignore-rules")
 # Its own sandbox may not start inside cyberine's, and it then exits 0 with nothing done.
-_NO_SANDBOX_OPTIONS = ("--sandbox=danger-full-access",)
-# New ones lie under their date, and restored ones at the top.
-_SESSION_FILES = ("rollout-*.jsonl", "*/*/*/rollout-*.jsonl")
+_NO_SANDBOX = "--sandbox=danger-full-access"
+# `exec` refuses whatever it is to ask about, while an automatic reviewer might allow a write.
+_REFUSE_REQUESTS = {"approval_policy": "on-request", "approvals_reviewer": "user"}
+# Commands get a loopback of their own, and a proxy that lets nothing out.
+_LOOPBACK_ONLY = {"features.network_proxy": {"enabled": True, "allow_local_binding": True}}
+# It asks about `rm -f` even with no sandbox. A rule that forbids a command still wins over this.
+_ALLOW_REMOVAL = 'prefix_rule(pattern=[["rm", "sh", "bash", "zsh"]], decision="allow")\n'
+_FLAG_WITH_VALUE = re.compile(r"(--config|--sandbox|--profile|--model|--add-dir)=(.*)", re.DOTALL)
+_LONG_FLAGS = {"-c": "--config", "-s": "--sandbox", "-p": "--profile", "-m": "--model"}
+_SANDBOX_FLAGS = (
+    *("--sandbox", "--approve-for-me", "--yolo", "--dangerously-bypass-approvals-and-sandbox"),
+)
+_SANDBOX_SETTINGS = ("sandbox_mode", "default_permissions")
+# As a profile they have the authority of the user's own settings, so none may name an endpoint.
+_UNTRACKED_SETTINGS = (
+    *("model", "model_reasoning_effort", "model_reasoning_summary", "model_verbosity"),
+    *("developer_instructions", "project_doc_fallback_filenames", "project_doc_max_bytes"),
+    *("mcp_servers", "tools", "web_search", "shell_environment_policy", "sandbox_workspace_write"),
+)
+_PROFILE = "cyberine-checkout"
+_PROJECT_SETTINGS = ".codex/config.toml"
 _SESSION_STORES = ("sessions", "archived_sessions", "session_index.jsonl", "*.sqlite*")
 
 
@@ -60,6 +79,15 @@ class _Provider(LenientModel):
 class _Profile(LenientModel):
     extends: str = ""
     filesystem: dict[str, Any] = Field(default_factory=dict)
+    network: dict[str, Any] = Field(default_factory=dict)
+
+
+class _WorkspaceWrite(LenientModel):
+    network_access: bool = False
+
+
+class _McpServer(LenientModel):
+    default_tools_approval_mode: str = ""
 
 
 class _Project(LenientModel):
@@ -67,11 +95,21 @@ class _Project(LenientModel):
 
 
 class _Settings(LenientModel):
+    model: str = ""
     model_provider: str = "openai"
     model_providers: dict[str, _Provider] = Field(default_factory=dict)
     default_permissions: str = ""
     permissions: dict[str, _Profile] = Field(default_factory=dict)
     projects: dict[str, _Project] = Field(default_factory=dict)
+    mcp_servers: dict[str, _McpServer] = Field(default_factory=dict)
+    sandbox_workspace_write: _WorkspaceWrite = _WorkspaceWrite()
+
+    def profiles(self) -> Iterator[_Profile]:
+        """Yield the permission profile in use, and then those that it extends."""
+        name, unread = self.default_permissions, dict(self.permissions)
+        while profile := unread.pop(name, None):
+            yield profile
+            name = profile.extends
 
     @property
     def provider(self) -> _Provider:
@@ -92,64 +130,24 @@ class _Catalog(LenientModel):
     models: tuple[_Model, ...] = ()
 
 
-class _Change(LenientModel):
-    path: str = ""
+class _Flag(NamedTuple):
+    name: str
+    value: str | None = None
+
+    @property
+    def chooses_sandbox(self) -> bool:
+        settings = _parse_override(self.value or "") if self.name == "--config" else {}
+        return self.name in _SANDBOX_FLAGS or any(key in settings for key in _SANDBOX_SETTINGS)
+
+    def __str__(self) -> str:
+        return self.name if self.value is None else f"{self.name}={self.value}"
 
 
-class _Item(LenientModel):
-    type: str = ""
-    text: str = ""
-    command: str = ""
-    tool: str = ""
-    query: str = ""
-    changes: tuple[_Change, ...] = ()
-
-
-class _Tokens(LenientModel):
-    input_tokens: int = 0
-    output_tokens: int = 0
-
-
-class _Event(LenientModel):
-    type: str = ""
-    thread_id: str = ""
-    message: str = ""
-    item: _Item = _Item()
-    usage: _Tokens = _Tokens()
-    error: TurnError = TurnError()
-
-
-class _Transcript(Transcript):
-    def on_stdout(self, line: str) -> None:
-        event = _Event.parse(line)
-        item = event.item
-        if item.type not in ("", "error") or event.type == "turn.completed":
-            self.on_reply()
-        match event.type, item.type:
-            case "thread.started", _:
-                self._on_thread(event.thread_id)
-            case "item.completed", "agent_message":
-                self.answer = item.text
-            case "item.started", "command_execution":
-                self.on_tool_call("run", {"command": item.command})
-            case "item.started", "mcp_tool_call" | "web_search":
-                self.on_tool_call(item.tool or "search", {"query": item.query})
-            case "item.completed", "file_change":
-                for change in item.changes:
-                    self.on_tool_call("edit", {"path": change.path})
-            case "error", _:
-                self.on_retry(ReportedError(event.message))
-            case "turn.failed", _:
-                self.error = ReportedError(event.error.message)
-            case "turn.completed", _:
-                totals = usage_of(Tokens(event.usage.input_tokens, event.usage.output_tokens))
-                self.set_usage(self.share_of(totals))
-                self.finished = True
-
-    def _on_thread(self, thread_id: str) -> None:
-        if self._earlier and not self._has_replied and thread_id != self._earlier.id:
-            raise EngineError("other", "codex began a new thread in its place")
-        self.on_session(thread_id)
+@dataclass(frozen=True, kw_only=True)
+class _Launch(Launch):
+    rollouts: Path
+    is_shared: bool
+    """Whether that is the user's own directory of sessions."""
 
 
 @dataclass(frozen=True)
@@ -165,99 +163,234 @@ class Codex(AgentCli):
     project_files = at_any_depth("AGENTS.md", "AGENTS.override.md", ".codex/", ".agents/")
     keeps_sessions = True
     login_hint = "run `codex login`, or set OPENAI_API_KEY"
-    transcript = _Transcript
+    transcript = CodexTranscript
 
     async def probe(self, environment: Environment) -> None:
         await self.check_installed(environment)
         await self._credentials(environment)
-        await self._sandbox_options(environment, read_only=False)
+        if not environment.sandboxed or _denied_paths(environment):
+            await self._check_sandbox(environment)
 
     async def models(self, environment: Environment) -> list[str]:
-        if not _Settings.model_validate(_user_settings(environment)).uses_openai_login:
+        if not _Settings.model_validate(self._own_settings(environment)).uses_openai_login:
             return []
-        catalog = _Catalog.parse((await self.query(environment, "debug", "models")).stdout)
-        ranked = sorted(catalog.models, key=lambda model: model.priority)
-        return [model.slug for model in ranked if model.visibility == "list"][:MAX_MODELS]
+        return (await self._listed_models(environment))[:MAX_MODELS]
 
-    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
-        mode_options = await self._sandbox_options(environment, read_only=request.read_only)
-        arguments = [
-            "exec",
-            "--json",
-            f"--cd={environment.cwd}",  # or a resumed thread works in its first directory
-            *mode_options,
-            *_trust_options(environment),
-            *self.user_options,
-        ]
+    async def why_unpriced(self, environment: Environment) -> str | None:
+        settings = self._settings(environment)
+        model = settings.model or next(iter(await self._listed_models(environment)), "")
+        if not model:
+            return "its default model is not known"
+        return why_no_price(model, settings.model_provider)
+
+    async def work(self, request: EngineRequest, environment: Environment) -> str:
+        launch = await self.launch(request, environment)
+        transcript = CodexTranscript(
+            self.program, self.login_hint, environment, request.session, launch.session_files
+        )
+        transcript.watch(launch.rollouts, is_shared=launch.is_shared)
+        running = self.execute(launch, transcript, environment)
+        try:
+            exit_code = await first_of(running, transcript.follow())
+        finally:
+            transcript.close()
+        return transcript.finish(exit_code)
+
+    async def launch(self, request: EngineRequest, environment: Environment) -> _Launch:
+        if request.read_only:  # the last value of a setting wins
+            flags = [
+                one for one in self._flags if not one.chooses_sandbox and one.name != "--add-dir"
+            ]
+            options = [*map(str, flags), *await self._read_only_options(environment)]
+        else:
+            options = [*await self._edit_options(environment), *map(str, self._flags)]
+        # Without `--cd`, a resumed thread works in its first directory.
+        arguments = ["exec", "--json", f"--cd={environment.cwd}", *options]
+        if self._is_trusted(environment) and environment.cwd != environment.checkout:
+            # Only then do the project's settings and rules load.
+            trust = {str(environment.cwd): {"trust_level": "trusted"}}
+            arguments += _config_options({"projects": trust})
         if request.schema:
             path = write_scratch(environment, "codex-schema.json", json.dumps(dict(request.schema)))
             arguments.append(f"--output-schema={path}")
         env = await self._credentials(environment)
-        if (directory := request.session_directory) is None:
-            return Launch([*arguments, "--ephemeral", "-"], env, request.prompt)
-        if environment.sandboxed:
-            environment.mount(directory, _home(environment) / "sessions")
-        elif home := await self._linked_home(environment, directory, credentials=env):
+        # Even a job that keeps no session has rollouts, as nothing else tells what it costs.
+        directory = request.session_directory or _new_directory(environment, "sessions")
+        home = await self._own_home(environment, request, directory, env)
+        if home and not environment.sandboxed:
             env["CODEX_HOME"] = str(home)
-        elif request.session:
+        if home is None and request.session:
             raise EngineError("other", "codex keeps no sessions with these settings")
-        else:
-            return Launch([*arguments, "--ephemeral", "-"], env, request.prompt)
+        if home and (untracked := self._untracked_settings(environment)):
+            # Not as flags, which every user of the machine can read: they may hold tokens.
+            name = f"{_PROFILE}.config.toml"
+            path = write_scratch(environment, name, tomlkit.dumps(untracked))
+            if environment.sandboxed:
+                environment.mount(path, home / name)
+            else:
+                path.replace(home / name)
+            arguments.append(f"--profile={_PROFILE}")
         # Its index of threads is rebuilt from their files. A setting could name the user's own.
-        (index := environment.scratch / "codex-index").mkdir(exist_ok=True)
-        arguments.append(f"--config=sqlite_home={_inline_toml(str(index))}")
-        arguments += ["resume", "--", request.session.id] if request.session else []
-        files = SessionFiles(directory=directory, needed=_SESSION_FILES)
-        return Launch([*arguments, "-"], env, request.prompt, lambda _: files)
+        arguments += _config_options({"sqlite_home": str(_new_directory(environment, "index"))})
+        arguments += ["resume"] if request.session else []
+        arguments += [f"--image={_without_comma(environment, path)}" for path in request.images]
+        arguments += ["--", *([request.session.id] if request.session else []), "-"]
+        files = SessionFiles(directory=directory, needed=ROLLOUTS)
+        return _Launch(
+            arguments,
+            env,
+            request.prompt,
+            (lambda _: files) if home and request.session_directory else None,
+            rollouts=directory if home else (_home(environment) / "sessions").resolve(),
+            is_shared=home is None,
+        )
 
-    async def _linked_home(
-        self, environment: Environment, sessions: Path, credentials: Mapping[str, str]
+    @property
+    def _flags(self) -> list[_Flag]:
+        return list(_parse_flags(self.user_options))
+
+    def _values_of(self, name: str) -> list[str]:
+        return [flag.value or "" for flag in self._flags if flag.name == name]
+
+    def _own_settings(self, environment: Environment, *project: dict[str, Any]) -> dict[str, Any]:
+        """Stack the user's settings and flags, with a project's settings between them."""
+        layers = [] if self._values_of("--ignore-user-config") else [_user_settings(environment)]
+        for name in self._values_of("--profile"):
+            layers.append(read_toml(_home(environment) / f"{name}.config.toml"))
+        overrides = map(_parse_override, self._values_of("--config"))
+        models = ({"model": model} for model in self._values_of("--model"))
+        return stack(*layers, *project, *overrides, *models)
+
+    def _settings(self, environment: Environment) -> _Settings:
+        """Return the settings that a job has, apart from those that cyberine makes."""
+        tracked = read_toml(environment.worktree / _PROJECT_SETTINGS)
+        project = [self._untracked_settings(environment), tracked]
+        layers = project if self._is_trusted(environment) else []
+        return _Settings.model_validate(self._own_settings(environment, *layers))
+
+    def _is_trusted(self, environment: Environment) -> bool:
+        projects = _Settings.model_validate(self._own_settings(environment)).projects
+        return projects.get(str(environment.checkout), _Project()).trust_level == "trusted"
+
+    def _untracked_settings(self, environment: Environment) -> dict[str, Any]:
+        """Return the settings of the project that only the user's checkout has."""
+        if (
+            environment.checkout is None
+            or (environment.worktree / _PROJECT_SETTINGS).exists()
+            or not self._is_trusted(environment)
+            or self._values_of("--profile")  # it takes only one
+        ):
+            return {}
+        settings = read_toml(environment.checkout / _PROJECT_SETTINGS)
+        return {key: settings[key] for key in _UNTRACKED_SETTINGS if key in settings}
+
+    async def _listed_models(self, environment: Environment) -> list[str]:
+        """Return the models that codex offers. The first is its default."""
+        catalog = _Catalog.parse((await self.query(environment, "debug", "models")).stdout)
+        ranked = sorted(catalog.models, key=lambda model: model.priority)
+        return [model.slug for model in ranked if model.visibility == "list"]
+
+    async def _own_home(
+        self,
+        environment: Environment,
+        request: EngineRequest,
+        sessions: Path,
+        credentials: Mapping[str, str],
     ) -> Path | None:
-        """Make a home of links to the user's settings and login, with the job's own sessions.
+        """Give codex a home with the user's settings and login, and the job's own sessions.
 
-        Return None where codex would act differently there: it ties the user's trust in a hook, and
-        a login in the system's keyring, to the home's path.
+        Without the sandbox it is made of links. Return None where codex would act differently
+        there: it ties the user's trust in a hook, and a login in the system's keyring, to the
+        home's path.
         """
-        real, settings = _home(environment).absolute(), _user_settings(environment)
-        if "hooks" in settings or (real / "hooks.json").exists():
-            environment.log("codex keeps no session, as your hooks would not run if it did")
-            return None
-        home = Path(tempfile.mkdtemp(prefix="codex-home-", dir=environment.scratch))
+        real, settings = _home(environment).absolute(), self._own_settings(environment)
+        if environment.sandboxed:
+            environment.mount(sessions, real / "sessions")
+            return real
+        home, obstacle = _new_directory(environment, "home"), ""
         for entry in real.glob("*"):
             if not any(map(entry.match, _SESSION_STORES)):
                 (home / entry.name).symlink_to(entry)
         (home / "sessions").symlink_to(sessions)
         has_key = "CODEX_API_KEY" in credentials or "CODEX_ACCESS_TOKEN" in credentials
-        if not has_key and _Settings.model_validate(settings).uses_openai_login:
+        if "hooks" in settings or (real / "hooks.json").exists():
+            obstacle = "your hooks would not run if it did"
+        elif not has_key and _Settings.model_validate(settings).uses_openai_login:
             status = await self.query(environment, "login", "status", env={"CODEX_HOME": str(home)})
-            if status.exit_code:
-                environment.log("codex keeps no session, as its login is not in a file")
-                return None
-        return home
+            obstacle = "its login is not in a file" if status.exit_code else ""
+        if obstacle and request.session_directory:
+            environment.log(f"codex keeps no session, as {obstacle}")
+        if obstacle and self._untracked_settings(environment):
+            environment.log(
+                f"codex does not get your untracked {_PROJECT_SETTINGS}; "
+                "name it in .gitignore and .worktreeinclude"
+            )
+        return None if obstacle else home
 
-    async def _sandbox_options(self, environment: Environment, *, read_only: bool) -> list[str]:
-        """Choose how codex confines its commands, and make sure that it can."""
-        denied = _denied_paths(environment)
+    async def _read_only_options(self, environment: Environment) -> list[str]:
+        options, denied = _config_options(_REFUSE_REQUESTS), _denied_paths(environment)
         if environment.sandboxed and not denied:
-            return list(_NO_SANDBOX_OPTIONS)
+            return [_NO_SANDBOX, *options]
         await self._check_sandbox(environment)
-        if read_only and not environment.sandboxed and _forbids_commands(environment):
+        if not environment.sandboxed and _forbids_commands(environment):
             # While any path is denied, codex keeps even an allowed command in its sandbox. So
             # the rules can stay, which `--ignore-rules` would drop with the forbidding ones.
             denied[str(environment.scratch / "codex-denied")] = "deny"
         if not denied:
-            return list(_READ_ONLY_OPTIONS if read_only else _EDIT_OPTIONS)
+            # A command that one of the user's rules allows would run outside the sandbox.
+            rules = [] if self._values_of("--ignore-rules") else ["--ignore-rules"]
+            return ["--sandbox=read-only", *rules, *options]
         # `--sandbox` would replace the permission profile, and its denied paths with it.
-        base = ":read-only" if read_only else ":workspace"
         network = {"enabled": environment.sandboxed}  # as without denied paths
-        return _profile_options({"extends": base, "filesystem": denied, "network": network})
+        profile = {"extends": ":read-only", "filesystem": denied, "network": network}
+        return [*_profile_options(profile), *options]
 
-    async def _check_sandbox(self, environment: Environment) -> None:
-        """Fail if its sandbox cannot start, as codex would fail every command and exit 0."""
-        profile = _profile_options({"extends": ":read-only"})
-        output = await self.query(environment, "sandbox", *profile, "--", "true")
+    async def _edit_options(self, environment: Environment) -> list[str]:
+        denied = _denied_paths(environment)
+        user_chooses = any(flag.chooses_sandbox for flag in self._flags)
+        if environment.sandboxed and not denied and not user_chooses:
+            _add_rule(environment, _ALLOW_REMOVAL)
+            return [_NO_SANDBOX, *_config_options({"approval_policy": "never"})]
+        options = self._mcp_approvals(environment)
+        if user_chooses:
+            if not re.search("danger|yolo", " ".join(self.args)):
+                await self._check_sandbox(environment)
+            return options
+        options += [f"--add-dir={path}" for path in _caches(environment)]
+        has_proxy, settings = await self._check_sandbox(environment), self._settings(environment)
+        network = stack(*reversed([profile.network for profile in settings.profiles()]))
+        if network.get("enabled") is True:
+            return options + _profile_options(_workspace_profile(denied, network))
+        is_open = environment.sandboxed or settings.sandbox_workspace_write.network_access
+        if has_proxy and not is_open:
+            options += _config_options(_LOOPBACK_ONLY)
+        enabled = is_open or has_proxy
+        if denied:
+            return options + _profile_options(_workspace_profile(denied, {"enabled": enabled}))
+        access = {"sandbox_workspace_write.network_access": enabled}
+        return ["--sandbox=workspace-write", *options, *_config_options(access)]
+
+    def _mcp_approvals(self, environment: Environment) -> list[str]:
+        """Approve the tools of each MCP server for which the settings say nothing else."""
+        names = [
+            name
+            for name, server in self._settings(environment).mcp_servers.items()
+            if not server.default_tools_approval_mode
+        ]
+        approved = {name: {"default_tools_approval_mode": "approve"} for name in names}
+        return _config_options({"mcp_servers": approved}) if approved else []
+
+    async def _check_sandbox(self, environment: Environment) -> bool:
+        """Fail if its sandbox cannot start, as codex would fail every command and exit 0.
+
+        Return whether its proxy works, which a version or an administrator may rule out.
+        """
+        options = _profile_options({"extends": ":read-only", "network": {"enabled": True}})
+        options += _config_options(_LOOPBACK_ONLY)
+        test = ("printenv", "CODEX_NETWORK_PROXY_ACTIVE")
+        output = await self.query(environment, "sandbox", *options, "--", *test)
         if not output.exit_code or "bwrap" not in output.stderr:
-            return
+            return not output.exit_code
         hint = NAMESPACE_HINT
         if environment.sandboxed:
             hint = (
@@ -268,7 +401,7 @@ class Codex(AgentCli):
         raise EngineError("missing", f"codex cannot start its own sandbox ({reason}). {hint}")
 
     async def _credentials(self, environment: Environment) -> dict[str, str]:
-        settings = _Settings.model_validate(_user_settings(environment))
+        settings = _Settings.model_validate(self._own_settings(environment))
         provider = settings.provider
         headers = select_variables(environment, provider.env_http_headers.values())
         if provider.env_key:
@@ -311,13 +444,56 @@ def _user_settings(environment: Environment) -> dict[str, Any]:
         raise EngineError("other", f"{path} is not valid TOML: {error}") from None
 
 
-def _trust_options(environment: Environment) -> list[str]:
-    """Extend the user's trust in the checkout to the job: only then do the project's rules load."""
-    projects = _Settings.model_validate(_user_settings(environment)).projects
-    is_trusted = projects.get(str(environment.checkout), _Project()).trust_level == "trusted"
-    if not is_trusted or environment.cwd == environment.checkout:
-        return []
-    return [f"--config=projects={_inline_toml({str(environment.cwd): {'trust_level': 'trusted'}})}"]
+def _parse_flags(words: Sequence[str]) -> Iterator[_Flag]:
+    """Give the flags that matter here their long names, and join each to its value."""
+    unread = iter(words)
+    for word in unread:
+        if (name := _LONG_FLAGS.get(word[:2])) and word[2:]:
+            word = f"{name}={word[2:].removeprefix('=')}"
+        elif _FLAG_WITH_VALUE.fullmatch(f"{name or word}=") and "=" not in word:
+            word = f"{name or word}={next(unread, '')}"
+        yield _Flag(*found.groups()) if (found := _FLAG_WITH_VALUE.fullmatch(word)) else _Flag(word)
+
+
+def _parse_override(text: str) -> dict[str, Any]:
+    """Parse `KEY=VALUE`, in which a value that is not TOML is a string."""
+    key, _, value = text.partition("=")
+    for written in (value, _inline_toml(value)):
+        with suppress(ValueError):
+            return tomllib.loads(f"{key}={written}")
+    return {}
+
+
+def _new_directory(environment: Environment, name: str) -> Path:
+    return Path(tempfile.mkdtemp(prefix=f"codex-{name}-", dir=environment.scratch))
+
+
+def _without_comma(environment: Environment, image: Path) -> Path:
+    """Return a path that `--image` does not take for a list."""
+    if "," not in image.name:
+        return image
+    return Path(shutil.copy(image, _new_directory(environment, "image") / f"image{image.suffix}"))
+
+
+def _caches(environment: Environment) -> list[Path]:
+    paths = {home_path(environment, name) for name in CACHES}
+    paths.add(home_path(environment, ".cache", moved_by="XDG_CACHE_HOME"))
+    # One that holds the checkout, or cyberine's worktrees, is more than a cache.
+    roots = [root.resolve() for root in project_roots(environment)]
+    real = sorted({path.resolve() for path in paths if path.is_dir()})
+    return [path for path in real if not any(root.is_relative_to(path) for root in roots)]
+
+
+def _add_rule(environment: Environment, rule: str) -> None:
+    """In the sandbox, show codex the user's command rules with one more."""
+    real = _home(environment) / "rules"
+    if real.is_symlink():  # nothing can be mounted on it
+        return
+    rules = _new_directory(environment, "rules")
+    for path in real.glob("*.rules"):
+        (rules / path.name).write_text(read_or_empty(path), encoding="utf-8")
+    (rules / f"{rules.name}.rules").write_text(rule, encoding="utf-8")
+    environment.mount(rules, real)
 
 
 def _forbids_commands(environment: Environment) -> bool:
@@ -333,11 +509,10 @@ def _denied_paths(environment: Environment) -> dict[str, Any]:
     """Collect what the user's or the project's permission profile keeps commands from reading."""
     denied: dict[str, Any] = {}
     for root in project_roots(environment):
-        project = read_toml(root / ".codex/config.toml")
+        project = read_toml(root / _PROJECT_SETTINGS)
         settings = _Settings.model_validate(stack(_user_settings(environment), project))
-        name, unread = settings.default_permissions, dict(settings.permissions)
-        while profile := unread.pop(name, None):
-            denied, name = stack(_denials(profile.filesystem), denied), profile.extends
+        for profile in settings.profiles():
+            denied = stack(_denials(profile.filesystem), denied)
     return denied
 
 
@@ -349,6 +524,14 @@ def _denials(table: Mapping[str, Any]) -> dict[str, Any]:
         elif access in ("deny", "none"):
             kept[path] = "deny"
     return kept
+
+
+def _workspace_profile(denied: Mapping[str, Any], network: Mapping[str, Any]) -> dict[str, Any]:
+    return {"extends": ":workspace", "filesystem": denied, "network": network}
+
+
+def _config_options(settings: Mapping[str, Any]) -> list[str]:
+    return [f"--config={key}={_inline_toml(value)}" for key, value in settings.items()]
 
 
 def _profile_options(profile: Mapping[str, Any]) -> list[str]:

@@ -6,6 +6,12 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+CACHES = (
+    *(".cache", ".npm", ".cargo/registry", ".cargo/git", "go/pkg", ".gradle", ".m2/repository"),
+    *(".nuget/packages", ".bun/install/cache", ".yarn/berry", ".local/share/pnpm/store"),
+    *(".hex/packages", ".bundle/cache", ".config/configstore", ".local/state/pnpm"),
+)
+"""The directories below HOME that build tools and package managers write to."""
 _MIN_FREE_BYTES = 2**17
 
 
@@ -60,11 +66,12 @@ def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
         file.write(content)
 
 
-def read_untrusted(path: Path, limit: int) -> bytes:
-    """Read the start of a regular file. A link, a pipe or a missing file reads as empty."""
+def read_untrusted(path: Path, limit: int, start: int = 0) -> bytes:
+    """Read a part of a regular file. A link, a pipe or a missing file reads as empty."""
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     with suppress(OSError), os.fdopen(os.open(path, flags), "rb") as file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            file.seek(start)
             return file.read(limit)
     return b""
 

@@ -25,6 +25,7 @@ from pathlib import Path
 
 from cyberined.model.steps import key_of
 from cyberined.system.files import (
+    CACHES,
     is_real_directory,
     read_untrusted,
     remove_tree,
@@ -34,12 +35,6 @@ from cyberined.system.files import (
 from cyberined.system.locks import Lock, wait_for_lock
 from cyberined.system.tasks import Backoff
 
-# Without overlay mounts these start empty, as tools fail where they cannot write to them.
-_CACHES = (
-    *(".cache", ".npm", ".cargo/registry", ".cargo/git", "go/pkg", ".gradle", ".m2/repository"),
-    *(".nuget/packages", ".bun/install/cache", ".yarn/berry", ".local/share/pnpm/store"),
-    *(".hex/packages", ".bundle/cache", ".config/configstore", ".local/state/pnpm"),
-)
 _MAX_COPIED_BYTES = 2**20
 _OPAQUE = "user.overlay.opaque"
 
@@ -219,8 +214,9 @@ def _within(layer: Path, path: Path) -> Path:
 
 
 def _caches() -> list[Path]:
+    """Without overlay mounts these start empty, as tools fail where they cannot write to them."""
     home = Path.home().resolve()
-    return [home / name for name in _CACHES]
+    return [home / name for name in CACHES]
 
 
 def _is_cache(path: Path) -> bool:
