@@ -188,7 +188,8 @@ class Codex(AgentCli):
         transcript = CodexTranscript(
             self.program, self.login_hint, environment, request.session, launch.session_files
         )
-        transcript.watch(launch.rollouts, is_shared=launch.is_shared)
+        hides_paths = bool(_denied_paths(environment))
+        transcript.watch(launch.rollouts, is_shared=launch.is_shared, hides_paths=hides_paths)
         running = self.execute(launch, transcript, environment)
         try:
             exit_code = await first_of(running, transcript.follow())

@@ -34,8 +34,7 @@ _REFUSED = re.compile(
     r"(?:Script error:\n)?(?:approval request failed|patch rejected"
     r'|\w+ failed: \w+ \{ message: "(?:Rejected\(|Network access to ))'
 )
-_EXIT_CODE = re.compile(r'(?:Process exited with code |"exit_code":)[1-9]')
-_BLOCKED = re.compile("read-only file system|permission denied|operation not permitted", re.I)
+_EXIT_CODE = re.compile(r'(?:Process exited with code |"exit_code":)([1-9]\d*)')
 _COMMAND = re.compile(r'\bcmd"?: ?("(?:[^"\\]|\\.)*")')
 _PATCHED_FILE = re.compile(r"\*\*\* \w+ File: ([^\n\\]+)")
 _USUAL_CODES = {
@@ -137,6 +136,10 @@ class _Payload(_Event):
     input: str = ""
     output: str | tuple[_Text, ...] = ""
 
+    @property
+    def texts(self) -> list[str]:
+        return [self.output] if isinstance(self.output, str) else [one.text for one in self.output]
+
 
 class _Record(LenientModel):
     type: str = ""
@@ -184,16 +187,18 @@ class CodexTranscript(Transcript):
         self._directory: Path | None = None
         self._is_shared = False
         self._first_day = ""
+        self._sandbox_errors = ["read-only file system", "operation not permitted"]
         self._rollouts: dict[Path, _Rollout] = {}
         self._has_request_usage = False
         self._recorded_error = _Error()
 
-    def watch(self, directory: Path, *, is_shared: bool) -> None:
+    def watch(self, directory: Path, *, is_shared: bool, hides_paths: bool) -> None:
         """Note where the rollouts will appear, before codex starts.
 
         A shared directory holds the user's own threads too, and `close` removes the job's from it.
         """
         self._directory, self._is_shared = directory, is_shared
+        self._sandbox_errors += ["permission denied"] if hides_paths else []
         self._first_day = f"{date.today() - timedelta(days=1):%Y/%m/%d}"
         if not is_shared:  # earlier jobs have counted what a restored session holds
             self._rollouts = {path: _Rollout(path, path.stat().st_size) for path in self._paths()}
@@ -324,30 +329,29 @@ class CodexTranscript(Transcript):
                 if item.type == "McpToolCall" and "approval" in item.error.message:
                     self.on_denial(f"{item.server}.{item.tool}", item.arguments)
             case "function_call_output" | "custom_tool_call_output":
-                call = rollout.calls.pop(payload.call_id, None)
-                if call and _was_denied(call, payload, is_reported=rollout.has_failed_item):
-                    self._on_denied_call(call)
+                if call := rollout.calls.pop(payload.call_id, None):
+                    self._on_result(call, payload.texts, is_reported=rollout.has_failed_item)
 
-    def _on_denied_call(self, call: _Payload) -> None:
-        """Name what was denied. Newer models call their tools from a script in JavaScript."""
-        text = call.arguments or call.input
-        if paths := _PATCHED_FILE.findall(text):
-            self.on_denial("edit", {"path": ", ".join(paths)})
-        elif quoted := _COMMAND.findall(text):
-            commands = (json_object(f'{{"cmd": {one}}}').get("cmd", one) for one in quoted)
-            self.on_denial("run", {"command": "; ".join(commands)})
-        else:
-            self.on_denial(call.name, {"description": text})
+    def _on_result(self, call: _Payload, texts: list[str], *, is_reported: bool) -> None:
+        said, script = "\n".join(texts), f"{call.name} {call.input}"
+        starts_command = "exec_command" in script and "write_stdin" not in script
+        if any(map(_REFUSED.match, texts)):
+            self.on_denial(*_action_of(call))
+        # codex has no event for a failed command whose output makes it suspect its sandbox.
+        elif starts_command and not is_reported and (exit_code := _EXIT_CODE.search(said)):
+            if any(words in said.lower() for words in self._sandbox_errors):
+                self.on_denial(*_action_of(call))
+            else:
+                self.on_tool_call(*_action_of(call))
+                self.on_error(f"exit code {exit_code[1]}")
 
 
-def _was_denied(call: _Payload, result: _Payload, *, is_reported: bool) -> bool:
-    output = result.output
-    texts = [output] if isinstance(output, str) else [part.text for part in output]
-    if any(map(_REFUSED.match, texts)):
-        return True
-    # codex reports each command that fails, except one that it holds its sandbox to have blocked.
-    script = f"{call.name} {call.input}"
-    if is_reported or "exec_command" not in script or "write_stdin" in script:
-        return False
-    said = "\n".join(texts)
-    return bool(_EXIT_CODE.search(said) and _BLOCKED.search(said))
+def _action_of(call: _Payload) -> tuple[str, dict[str, str]]:
+    """Say what a call does. Newer models call their tools from a script in JavaScript."""
+    text = call.arguments or call.input
+    if paths := _PATCHED_FILE.findall(text):
+        return "edit", {"path": ", ".join(paths)}
+    if quoted := _COMMAND.findall(text):
+        commands = (json_object(f'{{"cmd": {one}}}').get("cmd", one) for one in quoted)
+        return "run", {"command": "; ".join(map(str, commands))}
+    return call.name, {"description": text}

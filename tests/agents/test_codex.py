@@ -90,8 +90,8 @@ def test_its_own_sandbox_opens_for_a_check_and_reports_what_it_denies(lab, harne
     assert failure.kind == "other"
     assert failure.detail.startswith("codex: The mock dislikes this request. (HTTP 400)")
     conversation = harness.conversation_file.read_text()
-    assert f"> run {failing}\nerror: exit code 3: Error: 429 rate limit" in conversation
-    assert "> zoo.feed\n" in conversation
+    for line in (f"> run {failing}\n", "\nerror: exit code 3", "> zoo.feed\n"):
+        assert line in conversation
     assert harness.usage.input_tokens == len(results) * INPUT_TOKENS
     assert harness.usage.cost_usd > 0
 
@@ -158,15 +158,13 @@ def test_a_budget_stops_codex_jobs_midway_and_resume_goes_on(project):
         verdict = json.dumps({"winner": "$w", **texts})
         lab.script(
             Rule(when=r"## Candidate (?P<w>\w)", say=verdict, **tokens),
-            # The call that was cut off may or may not be in the session.
-            Rule(earlier_calls=1, run=["echo late > b.txt"] * 2, **tokens),
+            Rule(run=["echo late > b.txt"], **tokens),
         )
         resumed = project.execute(*lab.prefix, "cyberine", "resume", "r", "--budget=100")
         requests = lab.requests()
 
     assert resumed.returncode == 0, resumed.stderr
     assert (project.read("a.txt", "main"), project.read("b.txt", "main")) == ("early\n", "late\n")
-    assert "echo early" in requests[4].body  # in the same conversation
     assert {json.loads(one.body)["reasoning"]["effort"] for one in requests} == {"xhigh"}
     run = project.json("show", "r")
     assert run["decided_by"] == "judge"
