@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,7 +37,6 @@ from cyberined.engines.settings_files import (
 )
 from cyberined.model.settings import stack
 from cyberined.system.files import CACHES
-from cyberined.system.tasks import first_of
 from cyberined.text import last_lines
 
 _KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
@@ -143,13 +143,6 @@ class _Flag(NamedTuple):
         return self.name if self.value is None else f"{self.name}={self.value}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Launch(Launch):
-    rollouts: Path
-    is_shared: bool
-    """Whether that is the user's own directory of sessions."""
-
-
 @dataclass(frozen=True)
 class Codex(AgentCli):
     program = "codex"
@@ -183,21 +176,7 @@ class Codex(AgentCli):
             return "its default model is not known"
         return why_no_price(model, settings.model_provider)
 
-    async def work(self, request: EngineRequest, environment: Environment) -> str:
-        launch = await self.launch(request, environment)
-        transcript = CodexTranscript(
-            self.program, self.login_hint, environment, request.session, launch.session_files
-        )
-        hides_paths = bool(_denied_paths(environment))
-        transcript.watch(launch.rollouts, is_shared=launch.is_shared, hides_paths=hides_paths)
-        running = self.execute(launch, transcript, environment)
-        try:
-            exit_code = await first_of(running, transcript.follow())
-        finally:
-            transcript.close()
-        return transcript.finish(exit_code)
-
-    async def launch(self, request: EngineRequest, environment: Environment) -> _Launch:
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         if request.read_only:  # the last value of a setting wins
             flags = [
                 one for one in self._flags if not one.chooses_sandbox and one.name != "--add-dir"
@@ -237,14 +216,14 @@ class Codex(AgentCli):
         arguments += [f"--image={_without_comma(environment, path)}" for path in request.images]
         arguments += ["--", *([request.session.id] if request.session else []), "-"]
         files = SessionFiles(directory=directory, needed=ROLLOUTS)
-        return _Launch(
-            arguments,
-            env,
-            request.prompt,
-            (lambda _: files) if home and request.session_directory else None,
-            rollouts=directory if home else (_home(environment) / "sessions").resolve(),
+        transcript = partial(
+            CodexTranscript,
+            directory=directory if home else (_home(environment) / "sessions").resolve(),
             is_shared=home is None,
+            hides_paths=bool(_denied_paths(environment)),
         )
+        session_files = (lambda _: files) if home and request.session_directory else None
+        return Launch(arguments, env, request.prompt, session_files, transcript)
 
     @property
     def _flags(self) -> list[_Flag]:

@@ -4,7 +4,6 @@ The events have the conversation. Only the rollouts have each request's model an
 subagents, an error's code, and the commands that codex did not let run.
 """
 
-import asyncio
 import re
 import shlex
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic import Field, NonNegativeInt
 
@@ -27,7 +26,6 @@ from cyberined.text import last_lines
 
 # New ones lie under their date, and restored ones at the top.
 ROLLOUTS = ("rollout-*.jsonl", "*/*/*/rollout-*.jsonl")
-_POLL_SECONDS = 0.2
 _READ_BYTES = 8 * 2**20
 _TOOL_ERROR = re.compile(r"\S+ ERROR codex_core::tools::router: error=(.*)")
 _REFUSED = re.compile(
@@ -181,38 +179,23 @@ class CodexTranscript(Transcript):
         environment: Environment,
         earlier: Session | None = None,
         session_files: Callable[[str], SessionFiles] | None = None,
+        *,
+        directory: Path | None = None,
+        is_shared: bool = False,
+        hides_paths: bool = False,
     ) -> None:
+        """Expect the rollouts in `directory`. A shared one holds the user's own threads too."""
         super().__init__(program, login_hint, environment, earlier, session_files)
         self._thread_id = ""
-        self._directory: Path | None = None
-        self._is_shared = False
-        self._first_day = ""
+        self._directory, self._is_shared = directory, is_shared
+        self._first_day = f"{date.today() - timedelta(days=1):%Y/%m/%d}"
         self._sandbox_errors = ["read-only file system", "operation not permitted"]
-        self._rollouts: dict[Path, _Rollout] = {}
+        self._sandbox_errors += ["permission denied"] if hides_paths else []
+        # Earlier jobs have counted what a restored session holds.
+        restored = self._paths() if earlier else []
+        self._rollouts = {path: _Rollout(path, path.stat().st_size) for path in restored}
         self._has_request_usage = False
         self._recorded_error = _Error()
-
-    def watch(self, directory: Path, *, is_shared: bool, hides_paths: bool) -> None:
-        """Note where the rollouts will appear, before codex starts.
-
-        A shared directory holds the user's own threads too, and `close` removes the job's from it.
-        """
-        self._directory, self._is_shared = directory, is_shared
-        self._sandbox_errors += ["permission denied"] if hides_paths else []
-        self._first_day = f"{date.today() - timedelta(days=1):%Y/%m/%d}"
-        if not is_shared:  # earlier jobs have counted what a restored session holds
-            self._rollouts = {path: _Rollout(path, path.stat().st_size) for path in self._paths()}
-
-    async def follow(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            self._read_rollouts()
-
-    def close(self) -> None:
-        self._read_rollouts()
-        for rollout in self._own_rollouts() if self._is_shared else ():
-            with suppress(OSError):
-                rollout.path.unlink()
 
     def finish(self, exit_code: int) -> str:
         # A command could write to a rollout, so that only explains an error that codex has given.
@@ -238,7 +221,7 @@ class CodexTranscript(Transcript):
             case "turn.failed":
                 self.error = event.error.reported
             case "turn.completed":
-                self._read_rollouts()
+                self.poll()
                 share = self.share_of(usage_of(event.usage.counts))
                 if not self._has_request_usage:
                     self.set_usage(share)
@@ -268,7 +251,7 @@ class CodexTranscript(Transcript):
     def _on_item_completed(self, item: _Item) -> None:
         match item.type:
             case "agent_message":
-                self._read_rollouts()  # so that a denial is logged before the words about it
+                self.poll()  # so that a denial is logged before the words about it
                 self.answer = item.text
                 self.on_message(item.text)
             case "error":
@@ -302,13 +285,12 @@ class CodexTranscript(Transcript):
             and (not self._is_shared or self._thread_id in {header.id, header.session_id} - {""})
         ]
 
-    def _read_rollouts(self) -> None:
+    def poll(self) -> None:
         rollouts = self._own_rollouts()
         if self._is_shared and self._directory and any(not one.offset for one in rollouts):
-            # So that they are removed even if this process is killed.
             names = tuple(str(one.path.relative_to(self._directory)) for one in rollouts)
             files = SessionFiles(directory=self._directory, needed=(), others=names)
-            self._environment.report_session_files(files)
+            self._environment.report_session_files(files)  # to have them removed
         for rollout in rollouts:
             for record in rollout.new_records():
                 self._on_record(rollout, record.payload.type or record.type, record.payload)

@@ -7,9 +7,11 @@ import sys
 
 import pytest
 
+from cyberined.engines.base import EngineRequest
 from cyberined.engines.codex import Codex
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.model.engine import Usage
+from cyberined.workspace.sessions import remove_session_files
 from tests.agents.harness import each, failure_of
 from tests.agents.model.script import INPUT_TOKENS, OUTPUT_TOKENS, Rule
 from tests.agents.parity import FILES, by_hand_and_by_cyberine
@@ -112,8 +114,14 @@ def test_a_read_only_job_is_priced_with_its_subagent_and_sees_images(has_hooks, 
         Rule(call=[spawn, ("exec_command", {"cmd": wait})], say="Fine."),
     )
     engine = Codex(args=("-s", "danger-full-access", "-cmodel_reasoning_effort=low"))
+    request = EngineRequest("A private task.", image, read_only=True, images=[image])
 
-    answer = harness.work(engine, "A private task.", read_only=True, images=[image])
+    async def do_job(environment):
+        answer = await engine.work(request, environment)
+        remove_session_files(environment.session_files)
+        return answer
+
+    answer = harness.call(do_job)
 
     assert (answer, harness.files()) == ("Fine.", {"greeting.txt": "hello\n"})
     assert harness.denied == ("run touch new",)
