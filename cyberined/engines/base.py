@@ -148,7 +148,8 @@ class Environment(Protocol):
     def last_stdout(self) -> str:
         """Return the tail of the standard output that no `on_stdout` has taken."""
 
-    def log(self, line: str) -> None: ...
+    def log(self, line: str, *, raw_only: bool = False) -> None:
+        """Write to the job's raw log, and unless `raw_only`, to its conversation too."""
 
     def report_activity(self, activity: str) -> None:
         """Report what the agent is doing, such as `edit src/app.py`."""

@@ -150,8 +150,8 @@ class LocalEnvironment:
     def last_stdout(self) -> str:
         return self._stdout_tail.decode(errors="replace")
 
-    def log(self, line: str) -> None:
-        self.output.write_line(line)
+    def log(self, line: str, *, raw_only: bool = False) -> None:
+        self.output.write(f"{line}\n".encode(errors="replace"), raw_only=raw_only)
 
     def report_activity(self, activity: str) -> None:
         self.activity = one_line(self.redact(activity))

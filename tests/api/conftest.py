@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.system.log import Log
+from cyberined.redaction import Secrets
+from cyberined.system.log import open_log
 from cyberined.workspace.workspace import LocalEnvironment
 from tests.api.job import KEY, Job, job_on
 from tests.api.server import ChatServer
@@ -23,5 +24,8 @@ def job(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Job]:
     for command in (["init", "--quiet", "--template="], ["add", "app.py"]):
         subprocess.run(["git", *command], cwd=worktree, env=env, check=True)
     # The log is told no secret, so that it shows whatever the engine lets slip.
-    with ChatServer() as server, Log(tmp_path / "job.log") as log:
+    with (
+        ChatServer() as server,
+        open_log(tmp_path / "job.log", Secrets(), has_conversation=True) as log,
+    ):
         yield job_on(LocalEnvironment(worktree, scratch, env, {"LOCAL_KEY": KEY}, log, 60), server)

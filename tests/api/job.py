@@ -39,6 +39,10 @@ class Job:
     def log(self) -> str:
         return self.environment.output.tail(2**20, since=0)
 
+    @property
+    def conversation(self) -> str:
+        return self.environment.output.readable.tail(2**20, since=0)
+
     def set_endpoint(self, **fields: str | None) -> None:
         self.engine = replace(self.engine, endpoint=replace(self.engine.endpoint, **fields))
 
@@ -48,10 +52,10 @@ class Job:
     def set_request(self, **fields: object) -> None:
         self.request = replace(self.request, **fields)
 
-    def attach(self, name: str, text: str) -> Path:
+    def attach(self, name: str, content: str | bytes) -> Path:
         path = self.environment.scratch / "attachments" / name
         path.parent.mkdir(exist_ok=True)
-        path.write_text(text)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
     def work(self) -> str:

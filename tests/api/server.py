@@ -94,6 +94,8 @@ class ChatServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests: list[Request] = []
         self.otherwise = otherwise
+        self.pages: dict[str, Json] = {}
+        """What a GET is answered with, by path."""
         self.closing = threading.Event()
         self._steps = deque(steps)
         self._lock = threading.Lock()
@@ -124,6 +126,13 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         headers = {name.lower(): value for name, value in self.headers.items()}
         reply = self.server.reply_to(Request(self.path, headers, body))
+        self._send(reply)
+
+    def do_GET(self) -> None:
+        page = self.server.pages.get(self.path)
+        self._send(Reply(page) if page else Reply(status=404))
+
+    def _send(self, reply: Reply) -> None:
         if reply.behaviour == "hang up":
             return
         with suppress(ConnectionError):  # the client may have given up

@@ -6,6 +6,7 @@ from email.utils import format_datetime
 import pytest
 
 from cyberined.engines.base import EngineError
+from cyberined.engines.prices import Tokens, usage_of
 from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
 from tests.api.job import KEY, SCHEMA, Job
 from tests.api.server import HANGS_UP, STALLS, ChatServer, Reply, call, calls, refuses, says
@@ -14,6 +15,8 @@ PERMANENT = {
     "bad key": (refuses(401, "bad key"), "login", "HTTP 401: bad key"),
     "no credit": (refuses(402), "credit", "HTTP 402"),
     "no quota": (Reply({"error": {"code": "insufficient_quota"}}, 429), "credit", "HTTP 429"),
+    "a key's cap": (refuses(403, "Key limit exceeded (total limit)"), "credit", "HTTP 403"),
+    "words in a 400": (refuses(400, "bad name test_rate_limit.py: unauthorized"), "other", "400"),
     "no credit in a 200": (Reply({"error": {"code": 402, "message": "poor"}}), "credit", "poor"),
     "bad request": (Reply({"error": "no such model"}, 400), "other", "400: no such model"),
     "odd error": (Reply({"error": {"why": "banned"}}, 403), "other", '"why": "banned"'),
@@ -170,3 +173,31 @@ def test_a_cost_that_is_not_given_stays_unknown(job: Job, cost: dict[str, object
 
     assert job.work() == "Done."
     assert job.environment.usage == Usage(input_tokens=7)
+
+
+@pytest.mark.parametrize(
+    "cached",
+    [{"prompt_tokens_details": {"cached_tokens": 90_000}}, {"prompt_cache_hit_tokens": 90_000}],
+)
+def test_each_request_is_priced_with_its_cached_tokens(job: Job, cached: dict[str, object]) -> None:
+    job.set_endpoint(model="gpt-6.2-sol")
+    usage = {"prompt_tokens": 100_000, "completion_tokens": 1000, **cached}
+    job.server.script(*[calls(call("list"), usage=usage)] * 3, says("Done.", usage=usage))
+
+    job.work()
+
+    each = usage_of(Tokens(100_000, 1000, 90_000), "gpt-6.2-sol")
+    assert job.environment.usage == each + each + each + each
+    assert each.cost_estimated
+    assert each.cost_usd < usage_of(Tokens(100_000, 1000), "gpt-6.2-sol").cost_usd / 2
+
+
+@pytest.mark.parametrize(("cost", "is_byok", "total"), [(0, False, 0), (1, False, 1), (1, True, 5)])
+def test_the_servers_own_cost_wins(job: Job, cost: int, is_byok: bool, total: int) -> None:
+    job.set_endpoint(model="gpt-6.2-sol")
+    charges = {"cost": cost, "is_byok": is_byok, "cost_details": {"upstream_inference_cost": 4}}
+    job.server.script(says("Done.", usage={"prompt_tokens": 7, **charges}))
+
+    job.work()
+
+    assert job.environment.usage == Usage(input_tokens=7, cost_usd=total)

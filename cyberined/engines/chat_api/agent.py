@@ -1,6 +1,8 @@
 """The agent of the `api:` engine: its tools, and the loop that offers them to the model."""
 
 import asyncio
+import base64
+import codecs
 import json
 import os
 import re
@@ -27,7 +29,9 @@ from cyberined.engines.chat_api.client import (
     ToolCall,
     key_for,
     open_chat,
+    report_error,
     schema_payload,
+    text_part,
 )
 from cyberined.engines.prices import why_no_price
 from cyberined.engines.providers import Endpoint
@@ -43,6 +47,15 @@ MAX_LINE_LENGTH = 2_000
 _GIT_SECONDS = 60
 _FILE = "Relative to the worktree's root."
 _SCOPE = "A directory, a file, or a pattern such as 'src/*.py', in which * also matches '/'."
+_PDF_SECONDS = 60
+_BINARY_TEST_BYTES = 8000  # as in git
+_IMAGE_TYPES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
+_SAY_IF_NEEDED = "If the job depends on it, say in your answer that you could not read it"
 _WARNING_TURNS = 5
 _SESSION_FILE = "conversation.json"
 _RESULTS_TOO_LONG = "Error: not done, as this turn's results are too long already. Call it again."
@@ -50,6 +63,10 @@ _RESULTS_TOO_LONG = "Error: not done, as this turn's results are too long alread
 
 class ToolError(Exception):
     """A failed tool call. The message goes to the model, and the job continues."""
+
+
+class DeniedError(ToolError):
+    """A tool call that the job is not permitted."""
 
 
 def attachments_directory(environment: Environment) -> Path:
@@ -84,10 +101,10 @@ def _confined_path(environment: Environment, name: str, *other_roots: Path) -> P
         raise ToolError(f"{name} leads through a loop of symbolic links")
     root = next((root for root in roots if path.is_relative_to(root)), None)
     if root is None:
-        raise ToolError(f"{name} is outside the worktree")
+        raise DeniedError(f"{name} is outside the worktree")
     # On a file system that ignores case, .GIT is the same directory.
     if any(part.lower() == ".git" for part in path.relative_to(root).parts):
-        raise ToolError(f"{name} is git's own data, which is off limits")
+        raise DeniedError(f"{name} is git's own data, which is off limits")
     return path
 
 
@@ -96,6 +113,56 @@ def read_file(path: Path) -> bytes:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ToolError(f"{path.name} is larger than {MAX_FILE_BYTES >> 20} MiB; search it instead")
     return path.read_bytes()
+
+
+def image_type(content: bytes) -> str | None:
+    return next((name for name, start in _IMAGE_TYPES.items() if re.match(start, content)), None)
+
+
+def image_url(path: Path) -> str:
+    content = path.read_bytes()
+    if (media_type := image_type(content)) is None:
+        raise EngineError(
+            "other", f"{path.name} is no PNG, JPEG, GIF or WebP image; convert it, or rename it"
+        )
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def text_of(name: str, content: bytes) -> str:
+    if image_type(content):
+        raise ToolError(f"{name} is an image; you see only those that came with the task")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    if b"\0" in content[:_BINARY_TEST_BYTES]:
+        raise ToolError(f"{name} is a binary file. {_SAY_IF_NEEDED}")
+    return content.decode(errors="replace")
+
+
+async def text_of_pdf(environment: Environment, path: Path) -> str:
+    root = environment.worktree.resolve()
+    seen = environment.cwd / path.relative_to(root) if path.is_relative_to(root) else path
+    text, errors = bytearray(), OutputExcerpt()
+
+    def collect(line: str) -> None:
+        if len(text) < MAX_FILE_BYTES:
+            text.extend(f"{line}\n".encode())
+
+    try:
+        code = await environment.execute(
+            ["pdftotext", "-layout", "-enc", "UTF-8", str(seen), "-"],
+            on_stdout=collect,
+            on_stderr=errors.add,
+            timeout=_PDF_SECONDS,
+        )
+    except EngineError:
+        reason = "pdftotext, from poppler, is not installed"
+    except TimeoutError:
+        reason = f"pdftotext took more than {duration(_PDF_SECONDS)}"
+    else:
+        if not code and text.strip():
+            return text.decode()
+        reason = f"pdftotext failed: {one_line(str(errors))}" if code else "it holds no text"
+    raise ToolError(f"{path.name} is a PDF, and {reason}. {_SAY_IF_NEEDED}")
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -197,7 +264,7 @@ class Tool(FrozenModel):
 
 
 class Read(Tool):
-    """Read a text file. Each line comes after its number and a tab, which are not in the file."""
+    """Read a text file or a PDF. Each line comes after a number and a tab that are not in it."""
 
     name = "read"
     path: str = Field(description=f"{_FILE} A file that the task names by its full path works too.")
@@ -205,11 +272,11 @@ class Read(Tool):
     line_count: int = Field(default=1000, ge=1)
 
     async def call(self, environment: Environment) -> str:
-        return await asyncio.to_thread(self._read, environment)
-
-    def _read(self, environment: Environment) -> str:
-        text = read_file(readable_path(environment, self.path)).decode(errors="replace")
-        return numbered_lines(text, self.first_line, self.line_count)
+        path = readable_path(environment, self.path)
+        content = await asyncio.to_thread(read_file, path)
+        is_pdf = content.startswith(b"%PDF-")
+        text = await text_of_pdf(environment, path) if is_pdf else text_of(path.name, content)
+        return await asyncio.to_thread(numbered_lines, text, self.first_line, self.line_count)
 
 
 class List(Tool):
@@ -308,9 +375,12 @@ class Run(Tool):
                 timeout=self.timeout_seconds,
             )
         except TimeoutError:
-            output.add(f"[stopped: still running after {duration(self.timeout_seconds)}]")
+            code, ending = None, f"stopped: still running after {duration(self.timeout_seconds)}"
         else:
-            output.add(f"[exit code {code}]")
+            ending = f"exit code {code}"
+        output.add(f"[{ending}]")
+        if code != 0:
+            report_error(environment, ending)
         return str(output)
 
 
@@ -347,14 +417,17 @@ class ToolSet:
         self.declarations = [_declaration(tool) for tool in tools]
 
     async def execute(self, call: Function) -> str:
+        activity = call.name
         try:
             tool = self._parse(call)
             activity = f"{tool.name} {tool.subject}"
-            self._environment.report_activity(activity)
-            self._environment.log(f"> {activity}")
+            self._environment.log(f"> {activity}", raw_only=True)
+            self._environment.report_tool_call(activity)
             return await tool.call(self._environment)
         except (ToolError, OSError, ValueError) as error:  # ValueError: a NUL in a path or command
-            self._environment.log(f"{one_line(call.name)} failed: {error}")
+            report_error(self._environment, f"{one_line(call.name)} failed: {error}")
+            if isinstance(error, DeniedError):
+                self._environment.report_denial(activity)
             return truncate(f"Error: {error}")
 
     def _parse(self, call: Function) -> Tool:
@@ -378,6 +451,7 @@ class _StoredHistory(FrozenModel):
     task: str
     turns: list[list[Json]]
     dropped: int
+    images: tuple[str, ...] = ()
 
 
 @dataclass
@@ -387,6 +461,8 @@ class History:
     system_prompt: str
     task: str
     max_characters: int
+    images: Sequence[str] = ()
+    """The URLs of those that go with the task."""
     _turns: deque[tuple[list[Json], int]] = field(default_factory=deque)
     _size: int = 0
     _dropped: int = 0
@@ -399,9 +475,10 @@ class History:
                 f"\n\n[To save room, this conversation omits your first "
                 f"{count(self._dropped, 'turn')}. Any change that you made is still in place.]"
             )
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in self.images]
         return [
             {"role": "system", "content": self.system_prompt},
-            {"role": "user", "content": task},
+            {"role": "user", "content": [text_part(task), *images] if images else task},
             *(message for turn, _ in self._turns for message in turn),
         ]
 
@@ -427,7 +504,12 @@ class History:
 
     def save(self, path: Path) -> None:
         turns = [turn for turn, _ in self._turns]
-        stored = {"task": self.task, "turns": turns, "dropped": self._dropped}
+        stored = {
+            "task": self.task,
+            "turns": turns,
+            "dropped": self._dropped,
+            "images": self.images,
+        }
         with suppress(OSError):  # the job does not depend on it
             write_atomically(path, json.dumps(stored))
 
@@ -438,6 +520,7 @@ class History:
         except (OSError, ValueError):
             raise EngineError("other", "its conversation cannot be read") from None
         follow_up, self.task, self._dropped = self.task, stored.task, stored.dropped
+        self.images = list(dict.fromkeys([*stored.images, *self.images]))
         for turn in (*stored.turns, [{"role": "user", "content": follow_up}]):
             self.add(turn)
 
@@ -467,13 +550,13 @@ async def work_with_tools(
 ) -> str:
     """Call the model and its tools in turn, until it replies without a tool call."""
     system_prompt = files("cyberined").joinpath("prompts/api_system.md").read_text(encoding="utf-8")
-    history = History(system_prompt, request.prompt, limits.history_characters)
+    images = [await asyncio.to_thread(image_url, path) for path in request.images]
+    history = History(system_prompt, request.prompt, limits.history_characters, images)
     tool_set = ToolSet(READING_TOOLS if request.read_only else ALL_TOOLS, environment)
     session = _SessionWriter(request, environment, history)
     for turns_left in reversed(range(limits.turns)):
         reply = await _next_reply(chat, history, tool_set, limits.turn_seconds)
-        if reply.text:
-            environment.log(reply.text)
+        _report_message(environment, reply.text)
         if not reply.tool_calls:
             history.add([reply.for_history()])
             session.save()
@@ -527,12 +610,18 @@ class ApiEngine:
     async def work(self, request: EngineRequest, environment: Environment) -> str:
         async with open_chat(self.endpoint, self.limits, environment) as chat:
             environment.report_activity(f"ask {self.endpoint.model}")
-            if request.schema is None or _has_attachments(request, environment):
+            if request.schema is None or request.images or _has_attachments(request, environment):
                 return await work_with_tools(request, environment, chat, self.limits)
             payload = schema_payload(self.endpoint.provider, request.prompt, request.schema)
             reply = await chat.ask(payload, seconds=self.limits.schema_call_seconds)
-        environment.log(reply.text)
+        _report_message(environment, reply.text)
         return reply.text
+
+
+def _report_message(environment: Environment, text: str) -> None:
+    if text:
+        environment.log(text, raw_only=True)
+        environment.report_message(text)
 
 
 def _has_attachments(request: EngineRequest, environment: Environment) -> bool:

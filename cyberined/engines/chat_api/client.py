@@ -17,14 +17,17 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
 )
 
 from cyberined.engines.base import EngineError, Environment
+from cyberined.engines.chat_api import ollama
+from cyberined.engines.failures import ReportedError
+from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import Endpoint
+from cyberined.engines.settings_files import LenientModel
 from cyberined.model.engine import MAX_ANSWER_BYTES, FailureKind, Usage
 from cyberined.system.tasks import awake_timeout
 from cyberined.text import duration, one_line
@@ -32,11 +35,13 @@ from cyberined.text import duration, one_line
 Json = dict[str, Any]
 _MAX_RESET_SECONDS = 7 * 24 * 3600
 _CONTEXT_OVERFLOW = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
+_ABOUT_IMAGES = re.compile(r"image|\bvision|multi-?modal", re.IGNORECASE)
 _FATAL_FINISH_REASONS = {
     "length": "cut its answer off at the model's length limit",
     "content_filter": "withheld its answer (content_filter)",
 }
 _RETRYABLE_FINISH_REASONS = frozenset({"aborted", "error", "insufficient_system_resource"})
+_INVALID_REQUEST = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 _DEEPSEEK_ANSWER_TOKENS = 32_768
 _CONNECT_SECONDS = 5
 _DETAIL_WIDTH = 500
@@ -55,14 +60,6 @@ class Limits:
     history_characters: int = 400_000
 
 
-def _none_if_invalid(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    # Usage in an unexpected format is no reason to discard the answer.
-    try:
-        return validate(value)
-    except ValidationError:
-        return None
-
-
 def _json_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
@@ -71,21 +68,41 @@ def _as_error_body(value: object) -> object:
     return {"message": value} if isinstance(value, str) else value
 
 
-Tokens = Annotated[NonNegativeInt | None, WrapValidator(_none_if_invalid)]
-Dollars = Annotated[float | None, Field(ge=0, allow_inf_nan=False), WrapValidator(_none_if_invalid)]
+class _PromptDetails(LenientModel):
+    cached_tokens: NonNegativeInt = 0
+    cache_write_tokens: NonNegativeInt = 0
 
 
-class ReportedUsage(BaseModel):
-    prompt_tokens: Tokens = None
-    completion_tokens: Tokens = None
-    cost: Dollars = None
+class _CostDetails(LenientModel):
+    upstream_inference_cost: NonNegativeFloat = 0
 
-    def as_usage(self) -> Usage:
-        return Usage(
-            input_tokens=self.prompt_tokens,
-            output_tokens=self.completion_tokens,
-            cost_usd=self.cost,
-        )
+
+class ReportedUsage(LenientModel):
+    """Lenient, as usage in an unexpected format is no reason to discard the answer."""
+
+    prompt_tokens: NonNegativeInt = 0
+    completion_tokens: NonNegativeInt = 0
+    prompt_tokens_details: _PromptDetails = _PromptDetails()
+    prompt_cache_hit_tokens: NonNegativeInt = 0
+    """DeepSeek's name for the cached tokens."""
+    cost: NonNegativeFloat | None = None
+    is_byok: bool = False
+    """Whether OpenRouter used the user's own key for the host, so that `cost` is only its fee."""
+    cost_details: _CostDetails = _CostDetails()
+
+    @property
+    def tokens(self) -> Tokens:
+        sent, written = self.prompt_tokens, self.prompt_tokens_details.cache_write_tokens
+        cached = self.prompt_tokens_details.cached_tokens or self.prompt_cache_hit_tokens
+        # A count below that of the cached tokens cannot include them.
+        return Tokens(sent + cached * (sent < cached), self.completion_tokens, cached, written)
+
+    def as_usage(self, model: str, provider: str) -> Usage:
+        if self.cost is None:
+            return usage_of(self.tokens, model, provider=provider)
+        upstream = self.cost_details.upstream_inference_cost if self.is_byok else 0
+        # Here a cost of 0 is that of a free model.
+        return usage_of(self.tokens).model_copy(update={"cost_usd": self.cost + upstream})
 
 
 class Function(BaseModel):
@@ -132,6 +149,7 @@ class Message(BaseModel):
 class ErrorBody(BaseModel):
     message: str = ""
     code: int | str | None = None
+    type: Any = None
 
 
 class Choice(BaseModel):
@@ -143,11 +161,16 @@ class Choice(BaseModel):
 class Completion(BaseModel):
     choices: list[Choice] | None = None
     usage: ReportedUsage | None = None
+    system_fingerprint: Any = None
     error: Annotated[ErrorBody | None, BeforeValidator(_as_error_body)] = None
 
     @property
     def choice(self) -> Choice:
         return self.choices[0] if self.choices else Choice()
+
+    @property
+    def is_from_ollama(self) -> bool:
+        return bool(self.system_fingerprint == ollama.FINGERPRINT)
 
     @property
     def error_body(self) -> ErrorBody | None:
@@ -164,6 +187,7 @@ class ChatError(Exception):
     retryable: bool = False
     retry_after: float | None = None
     context_is_full: bool = False
+    status: int = 0
 
 
 def response_error(status: int, error_body: ErrorBody, retry_after_header: str) -> ChatError:
@@ -176,18 +200,21 @@ def response_error(status: int, error_body: ErrorBody, retry_after_header: str) 
     else:
         message = f"answered HTTP {status}: {error_body.message}".removesuffix(": ")
     wait = _parse_retry_after(retry_after_header)
-    if status == HTTPStatus.UNAUTHORIZED:
-        return ChatError(message, "login")
-    if status == HTTPStatus.PAYMENT_REQUIRED or error_body.code == "insufficient_quota":
+    name = error_body.code if isinstance(error_body.code, str) else error_body.type
+    reported = ReportedError(error_body.message, status, str(name))
+    error = ChatError(message, reported.kind, retry_after=wait, status=status)
+    if error.kind == "credit":
         # With Retry-After, OpenRouter means that calls in flight hold the credit for now.
-        return ChatError(message, "credit", retryable=wait is not None, retry_after=wait)
-    if status == HTTPStatus.TOO_MANY_REQUESTS:
-        return ChatError(message, "limit", retryable=True, retry_after=wait)
-    if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE or _CONTEXT_OVERFLOW.search(message):
-        return ChatError(message, context_is_full=True)
-    if status == HTTPStatus.REQUEST_TIMEOUT or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        return ChatError(message, retryable=True, retry_after=wait)
-    return ChatError(message)
+        error.retryable = wait is not None
+    elif error.kind == "limit":
+        error.retryable = True
+    elif error.kind == "other":
+        is_too_large = status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        error.context_is_full = is_too_large or bool(_CONTEXT_OVERFLOW.search(message))
+        error.retryable = not error.context_is_full and (
+            status == HTTPStatus.REQUEST_TIMEOUT or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+        )
+    return error
 
 
 def require_complete_answer(choice: Choice) -> None:
@@ -237,8 +264,37 @@ def schema_payload(provider: str, prompt: str, schema: Mapping[str, Any]) -> Jso
     return payload
 
 
+def with_cache_marks(messages: list[Json]) -> list[Json]:
+    """Mark where Claude is to cache: after the task, and at the ends of the last two requests.
+
+    The marks go on parts of messages. Some hosts refuse one at the top of a request.
+    """
+    ends = [n - 1 for n, message in enumerate(messages) if message["role"] == "assistant"]
+    marked = list(messages)
+    for number in {*ends[:1], *ends[-1:], len(messages) - 1}:
+        if content := messages[number]["content"]:
+            *parts, last = [text_part(content)] if isinstance(content, str) else content
+            parts.append(last | {"cache_control": {"type": "ephemeral"}})
+            marked[number] = messages[number] | {"content": parts}
+    return marked
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _has_images(payload: Json) -> bool:
+    contents = (one["content"] for one in payload["messages"] if isinstance(one["content"], list))
+    return any(part["type"] == "image_url" for content in contents for part in content)
+
+
 class ContextFullError(EngineError):
     """The model's context is full. The conversation can continue once it is shorter."""
+
+
+def report_error(environment: Environment, text: str) -> None:
+    environment.log(text, raw_only=True)
+    environment.report_error(text)
 
 
 def key_for(endpoint: Endpoint, environment: Environment) -> str | None:
@@ -265,13 +321,17 @@ class Chat:
     usage: Usage = field(default_factory=Usage)
     has_answered: bool = False
 
+    def __post_init__(self) -> None:
+        # Other models cache by themselves, and their servers may refuse the marks.
+        self._marks_cache = "claude" in self.endpoint.model.lower()
+        self._ollama = ollama.PromptCheck(self.endpoint.base_url, self.endpoint.model, self.http)
+
     async def ask(self, payload: Json, *, seconds: float) -> Message:
         """Return a complete, non-empty reply within `seconds`, retries included."""
-        body = json.dumps({"model": self.endpoint.model, **payload}, ensure_ascii=False)
         try:
             # A queued request is kept alive with blank lines, so no read timeout would fire.
             async with awake_timeout(seconds):
-                message = await self._ask_with_retries(body.encode(errors="replace"))
+                message = await self._ask_with_retries(payload)
         except TimeoutError:
             detail = f"{self.endpoint.provider} gave no answer within {duration(seconds)}"
             raise EngineError("timeout", detail) from None
@@ -280,28 +340,59 @@ class Chat:
         self.has_answered = True
         return message
 
-    async def _ask_with_retries(self, body: bytes) -> Message:
+    async def _ask_with_retries(self, payload: Json) -> Message:
         limits = self.limits
         for delay in limits.later_retry_delays if self.has_answered else limits.first_retry_delays:
             try:
-                return await self._ask_once(body)
+                return await self._ask_once(payload)
             except ChatError as error:
                 retry_after = error.retry_after or 0
                 if not error.retryable or retry_after > limits.max_retry_after:
                     raise
                 wait = max(delay, retry_after)
-                self.environment.log(f"{self._describe(error)}; retrying in {duration(wait)}")
+                report_error(
+                    self.environment, f"{self._describe(error)}; retrying in {duration(wait)}"
+                )
                 await asyncio.sleep(wait)
-        return await self._ask_once(body)
+        return await self._ask_once(payload)
 
-    async def _ask_once(self, body: bytes) -> Message:
-        response, content = await self._post(body)
+    async def _ask_once(self, payload: Json) -> Message:
+        # A call without tools has no second turn, and writing to the cache costs extra.
+        is_marked = self._marks_cache and "tools" in payload
+        messages = with_cache_marks(payload["messages"]) if is_marked else payload["messages"]
+        try:
+            completion = await self._complete(payload | {"messages": messages})
+        except ChatError as error:
+            if error.kind != "other" or error.context_is_full:
+                raise
+            if is_marked and error.status in _INVALID_REQUEST:  # a gateway may not know the marks
+                self._marks_cache = False
+                return await self._ask_once(payload)
+            # Local servers refuse images with a 500.
+            if error.status and _has_images(payload) and _ABOUT_IMAGES.search(error.message):
+                raise ChatError(
+                    f"refuses the attached images for {self.endpoint.model}; use a model that "
+                    f"takes them, or leave them out. It {error.message}"
+                ) from None
+            raise
+        if completion.is_from_ollama and completion.usage:
+            counted = completion.usage.tokens.input
+            if reason := await self._ollama.why_cut(payload, counted):
+                raise ChatError(reason)
+        require_complete_answer(completion.choice)
+        return completion.choice.message
+
+    async def _complete(self, payload: Json) -> Completion:
+        body = json.dumps({"model": self.endpoint.model, **payload}, ensure_ascii=False)
+        response, content = await self._post(body.encode(errors="replace"))
         try:
             completion = Completion.model_validate_json(content)
         except ValidationError:
             completion = None
         if completion and completion.usage:
-            self.usage += completion.usage.as_usage()
+            # Others sell the models that Ollama runs, but it does not charge their prices.
+            model = "" if completion.is_from_ollama else self.endpoint.model
+            self.usage += completion.usage.as_usage(model, self.endpoint.provider)
             self.environment.report_usage(self.usage)
         error_body = completion.error_body if completion else None
         if error_body or not response.is_success:
@@ -313,8 +404,7 @@ class Chat:
         if completion is None:
             text = content.decode(errors="replace").strip() or "an empty body"
             raise ChatError(f"sent no chat completion, but {text}", retryable=True)
-        require_complete_answer(completion.choice)
-        return completion.choice.message
+        return completion
 
     async def _post(self, body: bytes) -> tuple[httpx.Response, bytes]:
         url = f"{self.endpoint.base_url}/chat/completions"
