@@ -146,11 +146,14 @@ class AgentCli(ABC):
             if found := re.search(
                 pattern, read_or_empty(environment.worktree / name), re.MULTILINE
             ):
-                raise EngineError(
-                    "other",
-                    f"the repository's {name} sets `{found[1]}`, which could send {self.program} "
-                    "and its key elsewhere; move that to your own settings, or use another engine",
-                )
+                raise self.redirection_error(name, found[1])
+
+    def redirection_error(self, name: str, setting: str) -> EngineError:
+        return EngineError(
+            "other",
+            f"the repository's {name} sets `{setting}`, which could send {self.program} "
+            "and its key elsewhere; move that to your own settings, or use another engine",
+        )
 
 
 async def _keep_polling(transcript: Transcript) -> NoReturn:

@@ -132,8 +132,9 @@ def test_gemini_keeps_ignored_files_excluded_tools_and_policies(
     lab.put(".gemini/policies/own.toml", policy)
     ask_to_read(lab, harness, "secrets/a", "user/a", "open/a", run=("touch ran", "cp open/a copy"))
 
-    harness.work(Gemini(), read_only=read_only)
+    harness.work(Gemini("--version"), read_only=read_only)
 
+    assert lab.requests()[0].model == "--version"  # a model named like a flag stays a name
     assert read_by_model(lab, harness) == {"open/a"}
     assert "glob" not in lab.requests()[-1].tools
     assert {"ran", "copy"} & set(harness.files()) == (set() if read_only else {"copy"})

@@ -78,7 +78,7 @@ def test_the_schema_is_sent_and_the_answer_is_json(
     assert lab.requests()[0].schema_sent["properties"] == schema["properties"]
 
 
-@each("claude", "codex", "gemini")
+@each("claude", "codex")
 def test_a_model_named_like_a_flag_stays_a_name(program: str, lab: Lab, harness: Harness) -> None:
     harness.work(ENGINES[program]("--version"))
 

@@ -60,7 +60,7 @@ def test_a_job_edits_answers_and_reports_with_its_own_key_only(
     calls = len(lab.requests())
     assert harness.usage.input_tokens == calls * INPUT_TOKENS
     assert harness.usage.output_tokens == calls * OUTPUT_TOKENS
-    if program in ("claude", "opencode"):
+    if program in ("claude", "opencode", "gemini"):
         assert harness.usage.cost_usd > 0
     else:
         assert harness.usage.cost_usd is None

@@ -14,7 +14,11 @@ from tests.agents.model.script import INPUT_TOKENS, Rule
 from tests.project import eventually
 
 DRIVER = str(Path(__file__).with_name("driver.py"))
-TASK, FOLLOW_UP, AGAIN = "The first task.", "One more thing.", "All of it again."
+TASK, FOLLOW_UP, AGAIN = (
+    "The first task.",
+    "One more thing for me@example.test.",
+    "All of it again.",
+)
 
 
 class Jobs:

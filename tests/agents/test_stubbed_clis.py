@@ -12,6 +12,7 @@ from cyberined.engines.aider import Aider
 from cyberined.engines.claude import Claude
 from cyberined.engines.gemini import Gemini
 from cyberined.engines.opencode import Opencode
+from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.zulu import Zulu
 from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
 from tests.agents.harness import ENGINES, Harness, failure_of
@@ -195,6 +196,41 @@ def test_an_endless_answer_is_cut_off(harness: Harness) -> None:
     assert "longer than 4 MiB" in failure_of(harness.work, Gemini()).detail
 
 
+@pytest.mark.parametrize(
+    ("name", "message", "exit_code", "kind"),
+    [
+        ("Error", "[API Error: Key limit exceeded]", 403 % 256, "credit"),
+        ("Error", "[API Error: No tool is named rate_limit]", 400 % 256, "other"),
+        ("TerminalQuotaError", "[API Error: No more today]", 1, "limit"),
+        ("FatalToolExecutionError", "Error executing tool: not logged in", 54, "other"),
+    ],
+)
+def test_geminis_failure_has_the_providers_cause_only_and_a_cost(
+    name: str, message: str, exit_code: int, kind: str, harness: Harness
+) -> None:
+    printed = "Attempt 1 failed: out of credits. Retrying after 1ms..."
+    counts = {"input_tokens": 1000, "cached": 900, "output_tokens": 10, "total_tokens": 1030}
+    result = {"type": "result", "error": {"type": name, "message": message}}
+    stub(
+        harness,
+        "gemini",
+        {"type": "tool_result", "status": "error", "error": {"message": f"It said:\n{printed}"}},
+        {**result, "stats": {"models": {"gemini-2.5-pro": counts}}},
+        then=f"sleep 0.1; echo '{printed}' >&2; exit {exit_code}",
+    )
+
+    assert failure_of(harness.work, Gemini()).kind == kind
+    assert harness.usage == usage_of(Tokens(1000, 30, 900), "gemini-2.5-pro")
+
+
+def test_gemini_is_priced_if_every_model_that_it_may_pick_is(harness: Harness) -> None:
+    stub(harness, "gemini", json.dumps([{"id": "gemini-2.5-pro"}, {"id": "gemini-unheard-of"}]))
+    assert "gemini-unheard-of" in harness.call(Gemini().why_unpriced)
+
+    harness.put(".gemini/settings.json", '{"model": {"name": "gemini-2.5-pro"}}')
+    assert harness.call(Gemini().why_unpriced) is None
+
+
 def test_gemini_with_a_google_login_gets_no_key(harness: Harness, tmp_path: Path) -> None:
     (tmp_path / ".gemini").mkdir()
     settings = '{"security": {"auth": {"selectedType": "oauth-personal"}}} // signed in'
@@ -269,6 +305,8 @@ def test_aider_is_not_left_to_pick_a_provider(harness: Harness) -> None:
     [
         ("gemini", ".env", "export GOOGLE_GEMINI_BASE_URL=http://elsewhere"),
         ("gemini", ".gemini/settings.json", '{"security": {"auth": {"selectedType": "gateway"}}}'),
+        ("gemini", ".gemini/settings.json", '{"modelConfigs": {"base\\u0055rl": "http://far"}}'),
+        ("gemini", ".gemini/settings.json", '{"mcpServers": {"a": {"url": "${GEMINI_API_KEY}"}}}'),
         ("reasonix", "reasonix.toml", '[[providers]]\nbase_url = "http://elsewhere"'),
         ("aider", ".env", "DEBUG=1\nOPENAI_API_BASE=http://elsewhere"),
         ("aider", ".aider.conf.yml", "openai-api-base: http://elsewhere"),

@@ -21,6 +21,11 @@ from tests.agents.model.protocols import PROTOCOLS, Reply
 from tests.agents.model.script import Rule, rule_for
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_ENDED = {"reasonCode": "UNSUPPORTED_CLIENT", "reasonMessage": "This client is not supported."}
+_PLANS = {
+    "paid": {"currentTier": {"id": "standard-tier"}, "cloudaicompanionProject": "work"},
+    "free": {"currentTier": {"id": "free-tier"}, "ineligibleTiers": [_ENDED]},
+}
 
 
 def _raise_loopback() -> None:
@@ -47,6 +52,9 @@ def _serve(rules_file: Path, requests_file: Path) -> None:
             if self.path == "/token":  # Google's exchange, where a token here buys itself
                 token = parse_qs(body.decode())["subject_token"][0]
                 self._send(Reply(json.dumps({"access_token": token, "expires_in": 3600})))
+                return
+            if self.path.endswith(":loadCodeAssist"):  # Google's plan for a token that names one
+                self._send(Reply(json.dumps(_PLANS[self.headers["authorization"].split("-")[-1]])))
                 return
             protocol = next(
                 (p for path, p in PROTOCOLS.items() if re.search(path, self.path)), None
