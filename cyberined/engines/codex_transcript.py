@@ -21,12 +21,11 @@ from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.settings_files import LenientModel, json_object
 from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import Session
-from cyberined.system.files import read_untrusted
+from cyberined.system.files import GrowingFile, read_untrusted
 from cyberined.text import last_lines
 
 # New ones lie under their date, and restored ones at the top.
 ROLLOUTS = ("rollout-*.jsonl", "*/*/*/rollout-*.jsonl")
-_READ_BYTES = 8 * 2**20
 _TOOL_ERROR = re.compile(r"\S+ ERROR codex_core::tools::router: error=(.*)")
 _REFUSED = re.compile(
     r"(?:Script error:\n)?(?:approval request failed|patch rejected"
@@ -145,11 +144,9 @@ class _Record(LenientModel):
 
 
 @dataclass
-class _Rollout:
+class _Rollout(GrowingFile):
     """One thread's file, which is read as it grows."""
 
-    path: Path
-    offset: int = 0
     header: _Payload | None = None
     calls: dict[str, _Payload] = field(default_factory=dict)
     """The tool calls that have no result yet."""
@@ -163,12 +160,7 @@ class _Rollout:
         return self.header
 
     def new_records(self) -> Iterator[_Record]:
-        while data := read_untrusted(self.path, _READ_BYTES, start=self.offset):
-            lines, newline, _ = data.rpartition(b"\n")
-            if not newline and len(data) < _READ_BYTES:
-                return  # the rest of the line is still to be written
-            self.offset += len(lines) + 1 if newline else len(data)
-            yield from map(_Record.parse, lines.decode(errors="replace").split("\n"))
+        return map(_Record.parse, self.new_lines())
 
 
 class CodexTranscript(Transcript):

@@ -16,7 +16,7 @@ from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.settings_files import LenientModel, TurnError
 from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import Usage
-from cyberined.system.files import read_untrusted
+from cyberined.system.files import GrowingFile
 
 _RETRY = re.compile(
     r"Attempt \d+ failed(?: with status (\d+))?.*\. Retrying (?:with backoff|after)"
@@ -32,7 +32,6 @@ _DENIAL = re.compile(
     r'|invoke_agent)" not found'
 )
 _SHORT_CONTEXT = 200_000
-_MAX_READ_BYTES = 2**26
 _KEPT_TOOL_ERRORS = 20
 
 
@@ -120,7 +119,7 @@ class GeminiTranscript(Transcript):
     def __init__(self, *common: Any, projects: Path | None = None) -> None:
         super().__init__(*common)
         self._projects, self._start = projects, datetime.now(UTC)
-        self._read_bytes: dict[Path, int] = defaultdict(int)
+        self._files: dict[Path, GrowingFile] = {}
         self._seen: set[tuple[Path, str]] = set()
         self._counted: dict[str, list[Tokens]] = defaultdict(list)
         self._calls: dict[str, _Event] = {}
@@ -167,12 +166,8 @@ class GeminiTranscript(Transcript):
         (main,) = session_files(self._projects, self._session_id).needed
         for pattern in (main, f"*/chats/{self._session_id}/*.jsonl"):
             for path in self._projects.glob(pattern):
-                text = read_untrusted(path, _MAX_READ_BYTES, self._read_bytes[path])
-                whole_lines = text[: text.rfind(b"\n") + 1]
-                self._read_bytes[path] += len(whole_lines)
-                for line in whole_lines.splitlines():
-                    message = _StoredMessage.parse(line.decode(errors="replace"))
-                    self._on_stored(path, message, is_subagent=pattern != main)
+                for line in self._files.setdefault(path, GrowingFile(path)).new_lines():
+                    self._on_stored(path, _StoredMessage.parse(line), is_subagent=pattern != main)
 
     def finish(self, exit_code: int) -> str:
         if exit_code == _NO_LOGIN_EXIT_CODE:

@@ -3,7 +3,9 @@
 import os
 import shutil
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 CACHES = (
@@ -12,6 +14,8 @@ CACHES = (
     *(".hex/packages", ".bundle/cache", ".config/configstore", ".local/state/pnpm"),
 )
 """The directories below HOME that build tools and package managers write to."""
+
+_READ_BYTES = 8 * 2**20
 _MIN_FREE_BYTES = 2**17
 
 
@@ -74,6 +78,22 @@ def read_untrusted(path: Path, limit: int, start: int = 0) -> bytes:
             file.seek(start)
             return file.read(limit)
     return b""
+
+
+@dataclass
+class GrowingFile:
+    """A file of lines to which an untrusted program is still adding."""
+
+    path: Path
+    offset: int = 0
+
+    def new_lines(self) -> Iterator[str]:
+        while data := read_untrusted(self.path, _READ_BYTES, start=self.offset):
+            lines, newline, _ = data.rpartition(b"\n")
+            if not newline and len(data) < _READ_BYTES:
+                return  # the rest of the line is still to be written
+            self.offset += len(lines) + 1 if newline else len(data)
+            yield from lines.decode(errors="replace").split("\n")
 
 
 def is_real_directory(path: Path) -> bool:
