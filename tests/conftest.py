@@ -55,7 +55,7 @@ def programs(tmp_path_factory):
             found |= {path.name: path for path in Path(place).glob("*")}
     found |= {name: path for name in ("bwrap", "git-lfs") if (path := tool(name))}
     for name, path in found.items():
-        if name not in CLIS:
+        if name not in (*CLIS, "cursor-agent"):
             (directory / name).symlink_to(path)
     return f"{Path(sys.executable).parent}{os.pathsep}{directory}"
 

@@ -15,8 +15,16 @@ from cyberined.api.crash_damage import damage
 from cyberined.api.maintenance import HOOKS, is_our_hook, receive_hooks_directory
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
+from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.providers import BUILT_IN_PROVIDERS, endpoint_for
-from cyberined.engines.registry import AnyCommand, engine_for, login_for, require_known
+from cyberined.engines.registry import (
+    AnyCommand,
+    cli_for,
+    default_clis,
+    engine_for,
+    login_for,
+    require_known,
+)
 from cyberined.errors import CyberineError
 from cyberined.git.command import Git
 from cyberined.git.commits import tree_of
@@ -167,14 +175,19 @@ async def engines(
     findings = await all_of(_engine(name, repo, settings, user_only) for name in named)
     others = {
         name: failure
-        for name, failure in (await probe_installed(user_only)).items()
+        for name, failure in (await probe_installed(user_only, default_clis())).items()
         if name not in named
     }
     for name, failure in others.items():
         said = failure.detail if failure else "installed and logged in"
         findings.append(Finding("note" if failure else "ok", name, said))
+    for name in CLIS:
+        cli = cli_for(name)
+        if not (cli.probes_login or name in named) and shutil.which(cli.program):
+            detail = f"{cli.program} is on PATH, but its login cannot be checked"
+            findings.append(Finding("note", name, detail, "To use it, name it in `fleet`."))
     if not (settings.fleet or settings.swarm.fleet or None in others.values()):
-        remedy = f"Install one of {', '.join(CLIS)} and log in, or set `fleet`."
+        remedy = f"Install one of {', '.join(default_clis())} and log in, or set `fleet`."
         findings.append(Finding("problem", "fleet", "no agent is ready", remedy))
     for health in paused_engines():
         remedy = f"Once that is fixed, run `cyberine agents --unpause {health.engine}`."
@@ -207,6 +220,8 @@ async def _engine(
         return Finding("problem", name, missing, "Install it, or fix its `command`.")
     if failure := await probe(engine, user_only):
         return Finding("problem", name, failure.detail, "Fix that, or take it out of the fleet.")
+    if isinstance(engine, AgentCli) and not engine.probes_login:
+        return Finding("note", name, "it starts, but only a job shows whether it is logged in")
     return Finding("ok", name, "installed and logged in")
 
 

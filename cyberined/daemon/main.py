@@ -16,6 +16,7 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import GitError
 from cyberined.git.remote import RetryingRemote
 from cyberined.git.repository import Repository
+from cyberined.model.engine import CLIS
 from cyberined.model.settings import Settings, UserOnlySettings
 from cyberined.system.locks import wait_for_lock
 from cyberined.system.tasks import all_of
@@ -114,7 +115,7 @@ async def _require_remote(remote: str, directory: Path) -> None:
 async def _offers(user_only: UserOnlySettings) -> list[str]:
     from cyberined.workers.temporal.protocol import CHECKS, COMMANDS
 
-    probed = await probe_installed(user_only)
+    probed = await probe_installed(user_only, CLIS)
     for engine, failure in probed.items():
         if failure:
             _log.warning("%s is not offered: %s", engine, one_line(failure.detail))

@@ -12,6 +12,8 @@ from cyberined.engines.acp_transcript import AcpTranscript
 from cyberined.engines.base import EngineRequest, Environment
 from cyberined.engines.cli_engine import AgentCli, Launch
 from cyberined.engines.command import expose_users_copy
+from cyberined.engines.prices import why_no_price
+from cyberined.engines.providers import select_variables
 from cyberined.system.tasks import in_thread
 
 if TYPE_CHECKING:
@@ -42,8 +44,41 @@ class AcpCli(AgentCli):
     async def open_session(self, launch: Launch, environment: Environment) -> None:
         """Raise `EngineError` unless the agent opens a session. Calls no model."""
         transcript = self.transcript(self.program, self.login_hint, environment)
-        client = await _client_class()
-        await client(transcript, environment).run([self.program, *launch.arguments], launch.env)
+        client = (await _client_class())(transcript, environment)
+        try:
+            await client.run([self.program, *launch.arguments], launch.env)
+        except TimeoutError:
+            raise transcript.failure("it hangs before it opens a session") from None
+
+
+@dataclass(frozen=True)
+class AcpPreset(AcpCli):
+    """A CLI that needs little more than its command and the names of its keys and files."""
+
+    acp_arguments: ClassVar[tuple[str, ...]]
+    key_variables: ClassVar[tuple[str, ...]] = ()
+    reports_tokens: ClassVar[bool] = False
+    """Whether it is known to report them request by request."""
+
+    @property
+    def arguments(self) -> list[str]:
+        return [*self.user_options, *self.acp_arguments]
+
+    def variables(self, environment: Environment) -> dict[str, str]:
+        return select_variables(environment, self.key_variables)
+
+    async def probe(self, environment: Environment) -> None:
+        await self.open_session(Launch(self.arguments, self.variables(environment)), environment)
+
+    async def why_unpriced(self, environment: Environment) -> str | None:
+        if not self.reports_tokens:
+            return MAY_BE_UNPRICED
+        if self.model:
+            return why_no_price(self.model)
+        return f"its default model may have no known price; name one, as `{self.program}:MODEL`"
+
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+        return Launch(self.arguments, self.variables(environment))
 
 
 @dataclass(frozen=True)

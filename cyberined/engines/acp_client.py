@@ -15,10 +15,11 @@ from acp.connection import Connection
 from acp.utils import serialize_params, validate_model
 from pydantic import BaseModel, ValidationError
 
-from cyberined.engines.acp_transcript import AcpTranscript
+from cyberined.engines.acp_transcript import AcpTranscript, CamelCaseModel
 from cyberined.engines.base import CANCEL_SECONDS, EngineError, EngineRequest, Environment
 from cyberined.engines.cli_engine import escape_prompt
-from cyberined.engines.settings_files import LenientModel, json_object
+from cyberined.engines.prices import why_no_price
+from cyberined.engines.settings_files import json_object
 from cyberined.system.process import InputPipe
 from cyberined.system.tasks import awake_timeout
 from cyberined.text import abbreviate_list, duration, one_line, utf8_safe
@@ -29,10 +30,12 @@ _START_SECONDS = 120
 _EXIT_SECONDS = 2.0
 _REPLAY_SECONDS = 3.0
 _QUIET_SECONDS = 0.2
+_MAX_PROMPTS = 5
+_GO_ON = "That action is not permitted in this job. Go on without it, and give your answer."
 _READING_KINDS = ("read", "search", "think")
 # The protocol does not say what a mode permits. These are the agents' names, the best first.
 # A `plan` mode is of no use, as it tells the model to answer with a plan.
-_ASKING_MODES = ("read-only", "approve", "default")
+_ASKING_MODES = ("read-only", "ask", "approve", "default")
 _MODES_WITHOUT_SANDBOX = ("danger-full-access", "agent-full-access", "full-access")
 _MODE_CATEGORIES = ("mode", "tool_approval")
 _CAPABILITIES = schema.ClientCapabilities(
@@ -40,10 +43,10 @@ _CAPABILITIES = schema.ClientCapabilities(
 )
 
 
-class _Models(LenientModel):
+class _Models(CamelCaseModel):
     """An earlier draft's way to offer models, which the SDK has dropped and agents have kept."""
 
-    currentModelId: str = ""  # noqa: N815
+    current_model_id: str = ""
 
 
 class _Pipes:
@@ -213,16 +216,20 @@ class Client:
         self, opened: dict[str, Any], options: Sequence[schema.SessionConfigOptionSelect]
     ) -> None:
         models = opened.get("models")
-        current = _Models.model_validate(models).currentModelId if isinstance(models, dict) else ""
-        self._transcript.model = self._model or (options[0].current_value if options else current)
         if not self._model:
+            if options:
+                self._transcript.model = _name_to_price(options[0], options[0].current_value)
+            elif isinstance(models, dict):
+                self._transcript.model = _Models.model_validate(models).current_model_id
             return
+        self._transcript.model = self._model
         if options:
             values = _values(options[0])
             if not (value := values.get(self._model.lower())):
                 offered = abbreviate_list(list(dict.fromkeys(values.values())))
                 raise self._transcript.failure(f"it has no model {self._model}, only {offered}")
             await self._set_option(options[0], value)
+            self._transcript.model = _name_to_price(options[0], value)
         elif models:
             choice = {"sessionId": self._transcript.session_id, "modelId": self._model}
             await self._send("session/set_model", choice)
@@ -239,11 +246,21 @@ class Client:
             await self._call("session_set_config_option", choice)
 
     async def _prompt(self, request: EngineRequest) -> None:
-        text = schema.TextContentBlock(type="text", text=utf8_safe(escape_prompt(request.prompt)))
-        prompt = schema.PromptRequest(
-            session_id=self._transcript.session_id, prompt=[text, *self._images(request.images)]
-        )
-        self._transcript.on_result(await self._call("session_prompt", prompt))
+        text, images = utf8_safe(escape_prompt(request.prompt)), list(self._images(request.images))
+        for _ in range(_MAX_PROMPTS):
+            prompt = schema.PromptRequest(
+                session_id=self._transcript.session_id,
+                prompt=[schema.TextContentBlock(type="text", text=text), *images],
+            )
+            self._transcript.is_at_denial = False
+            self._transcript.on_result(result := await self._call("session_prompt", prompt))
+            reason = str(result.get("stopReason"))
+            # Some agents stop at a denial, to hear what the user wants instead.
+            is_waiting = self._transcript.is_at_denial and reason in ("end_turn", "cancelled")
+            if self._is_cancelled or not is_waiting:
+                break
+            text, images = _GO_ON, []
+        self._transcript.on_stop(reason)
 
     def _images(self, paths: Sequence[Path]) -> Iterator[schema.ImageContentBlock]:
         takes_images = self._can.prompt_capabilities and self._can.prompt_capabilities.image
@@ -313,6 +330,12 @@ class Client:
         return schema.RequestPermissionResponse(
             outcome=schema.AllowedOutcome(outcome="selected", option_id=choice)
         )
+
+
+def _name_to_price(option: schema.SessionConfigOptionSelect, value: str) -> str:
+    """Return a model's id, or its label if only that is a model's name, as with qwen."""
+    labels = (name for name, chosen in _values(option).items() if chosen == value)
+    return next((name for name in (value, *labels) if not why_no_price(name)), value)
 
 
 def _values(option: schema.SessionConfigOptionSelect) -> dict[str, str]:

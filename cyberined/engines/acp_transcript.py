@@ -31,10 +31,12 @@ _STOP_REASONS = {
 }
 
 
-class Counts(LenientModel):
-    """Token counts as the protocol names them."""
-
+class CamelCaseModel(LenientModel):
     model_config = ConfigDict(alias_generator=to_camel)
+
+
+class Counts(CamelCaseModel):
+    """Token counts as the protocol names them."""
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -83,6 +85,8 @@ class AcpTranscript(Transcript):
         self.model = ""
         """The session's model, if the agent names it."""
         self.can_load = False
+        self.is_at_denial = False
+        """Whether the last thing that happened was a denial."""
         self.calls: dict[str, ToolCall] = {}
         self._message_id: str | None = None
         self._is_speaking = False
@@ -138,7 +142,7 @@ class AcpTranscript(Transcript):
         self.on_error(text or f"{self._describe(*call.description)} failed")
 
     def deny(self, call: ToolCall) -> None:
-        call.is_denied = True
+        call.is_denied = self.is_at_denial = True
         self.on_denial(*call.description)
 
     def on_request(self, tokens: Tokens, model: str = "") -> None:
@@ -151,9 +155,11 @@ class AcpTranscript(Transcript):
         tokens = _Meta.model_validate(result).usage.tokens
         # Some agents give the last request's figures, which are no more than the context holds.
         if not (self.calls and self._totals.cost_usd and tokens.input <= self._context_tokens):
-            self._of_turn = usage_of(tokens, self.model, requests=len(self.calls) + 1)
+            self._of_turn += usage_of(tokens, self.model, requests=len(self.calls) + 1)
             self._report_usage()
-        self.finished = (reason := str(result.get("stopReason"))) == "end_turn"
+
+    def on_stop(self, reason: str) -> None:
+        self.finished = reason == "end_turn"
         if not self.finished:
             raise self.failure(_STOP_REASONS.get(reason, f"its turn ended with {reason}"))
 
@@ -191,7 +197,7 @@ class AcpTranscript(Transcript):
             if not text.strip():
                 return
             self.answer = ""  # what came before was commentary
-        self._is_speaking, self._message_id = True, chunk.message_id
+        self._is_speaking, self._message_id, self.is_at_denial = True, chunk.message_id, False
         self.extend_answer(text)
 
     def _on_totals(self, update: schema.UsageUpdate) -> None:
@@ -204,6 +210,8 @@ class AcpTranscript(Transcript):
         if cost and cost.currency.upper() == "USD" and 0 < cost.amount < math.inf:
             totals = totals.model_copy(update={"cost_usd": cost.amount, "cost_estimated": False})
         self._totals = totals
+        if totals not in (Usage(), self._earlier_totals):
+            self.on_reply()
         self._report_usage()
 
     def _report_usage(self) -> None:

@@ -60,6 +60,8 @@ class AgentCli(ABC):
     project_files: ClassVar[tuple[str, ...]]
     """Git globs of the files in a project that configure or instruct it."""
     keeps_sessions: ClassVar[bool] = False
+    probes_login: ClassVar[bool] = True
+    """Whether a probe that passes shows a login. If not, it works only where it is named."""
     login_hint: ClassVar[str]
     transcript: ClassVar[type[Transcript]]
 

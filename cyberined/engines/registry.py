@@ -1,5 +1,6 @@
 """Looking up an engine by its name."""
 
+import shutil
 from collections.abc import Collection, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -12,10 +13,12 @@ from cyberined.engines.providers import endpoint_for
 from cyberined.errors import UsageError, suggest
 from cyberined.model.engine import CLIS, EngineSpec
 from cyberined.model.settings import CommandEngineSettings, UserOnlySettings
+from cyberined.model.shell_scripts import simple_commands
 
 AnyCommand = CommandEngine | AcpCommand
 """The engines that are defined under `[engines.NAME]`."""
 
+_NAME_OF_PROGRAM = {"cursor-agent": "cursor"}
 _ALIASES = {"opencode-deepseek": "opencode", "loop-deepseek-direct": "api"}
 
 
@@ -50,9 +53,14 @@ def login_for(name: str) -> str:
 
 
 def cli_for(name: str, model: str | None = None, args: tuple[str, ...] = ()) -> AgentCli:
-    """Load a built-in CLI's adapter. Loading all seven would slow every run's start."""
+    """Load a built-in CLI's adapter. Loading them all would slow every run's start."""
     adapter: type[AgentCli] = getattr(import_module(f"{__package__}.{name}"), name.capitalize())
     return adapter(model, args)
+
+
+def default_clis() -> list[str]:
+    """Return the CLIs that may join the default fleet: those whose login can be probed."""
+    return [name for name in CLIS if cli_for(name).probes_login]
 
 
 def agent_settings() -> list[str]:
@@ -62,8 +70,8 @@ def agent_settings() -> list[str]:
 
 def engine_state(engine: Engine, env: Mapping[str, str]) -> EngineState:
     """Find where the engine keeps its settings and its login."""
-    if isinstance(engine, AnyCommand) and Path(engine.argv[0]).name in CLIS:
-        engine = cli_for(Path(engine.argv[0]).name)
+    if isinstance(engine, AnyCommand):
+        engine = _cli_run_by(engine.argv, env) or engine
     if not isinstance(engine, AgentCli):
         return EngineState()
     paths = [Path.home() / name for name in engine.state]
@@ -83,6 +91,18 @@ def require_known(name: str, configured: Collection[str]) -> None:
             hint=f"{suggest(unknown, known, kind='engines')} "
             "Any command becomes one under [engines.NAME] in cyberine.toml.",
         )
+
+
+def _cli_run_by(argv: tuple[str, ...], env: Mapping[str, str]) -> AgentCli | None:
+    """Find the built-in CLI that a command starts, by itself, through a link or in a shell line."""
+    commands = simple_commands(argv[2]) if argv[:2] == ("sh", "-c") and argv[2:] else [list(argv)]
+    for words in commands:
+        program = next((word for word in words if word != "exec" and "=" not in word), "")
+        target = Path(shutil.which(program, path=env.get("PATH")) or program).resolve()
+        for name in (Path(program).name, target.name):
+            if (name := _NAME_OF_PROGRAM.get(name, name)) in CLIS:
+                return cli_for(name)
+    return None
 
 
 def _resolve_program(argv: tuple[str, ...], checkout: Path | None) -> tuple[str, ...]:

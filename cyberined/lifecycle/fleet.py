@@ -5,10 +5,10 @@ import shutil
 
 from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.providers import endpoint_for
-from cyberined.engines.registry import engine_for, require_known
+from cyberined.engines.registry import default_clis, engine_for, require_known
 from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
-from cyberined.model.engine import CLIS, EngineSpec
+from cyberined.model.engine import EngineSpec
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.runs.reports import EngineStats, engine_stats
 from cyberined.system.tasks import all_of
@@ -70,7 +70,7 @@ def _require_installed(name: str, settings: Settings, user_only: UserOnlySetting
 
 
 async def _on_workers(workers: Temporal) -> list[str]:
-    if ready := await available_capabilities(workers, CLIS):
+    if ready := await available_capabilities(workers, default_clis()):
         return ready
     raise UsageError(
         "no fleet is set, and no worker offers an agent",
@@ -79,14 +79,15 @@ async def _on_workers(workers: Temporal) -> list[str]:
 
 
 async def _on_this_machine(user_only: UserOnlySettings) -> list[str]:
-    probed = await probe_installed(user_only)
+    probed = await probe_installed(user_only, default_clis())
     ready = [name for name, failure in probed.items() if failure is None]
     if not ready:
         found = "".join(f"; {failure.detail}" for failure in probed.values() if failure)
         has_key = endpoint_for("deepseek", user_only).key_variable in local_model_keys(user_only)
         raise UsageError(
             f"no fleet is set, and no agent is installed and logged in{found}",
-            hint=f"Install one of {', '.join(CLIS)} and log in, or name engines with --fleet"
+            hint=f"Install one of {', '.join(default_clis())} and log in, "
+            "or name engines with --fleet"
             + (
                 " (api:deepseek would use your key)."
                 if has_key

@@ -6,7 +6,10 @@ from typing import Literal, NamedTuple, Self, TypeVar
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import RunId
 
-CLIS = ("claude", "codex", "opencode", "gemini", "aider", "reasonix", "zulu")
+CLIS = (
+    *("claude", "codex", "opencode", "gemini", "aider", "reasonix", "zulu"),
+    *("copilot", "qwen", "cursor", "goose"),
+)
 """The built-in CLIs, in the order in which they join the default fleet."""
 
 Role = Literal["implement", "plan", "judge", "synthesize", "fix", "mediate", "review"]

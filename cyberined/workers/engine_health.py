@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from cyberined.engines.base import Engine, EngineError
 from cyberined.engines.registry import cli_for, engine_state
 from cyberined.model.base import FrozenModel, now
-from cyberined.model.engine import CLIS, UNAVAILABLE, EngineSpec, Failure
+from cyberined.model.engine import UNAVAILABLE, EngineSpec, Failure
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.steps import JobSpec
 from cyberined.system.files import remove_tree, state_home, write_atomically
@@ -154,9 +154,11 @@ async def why_unpriced(engine: Engine, user_only: UserOnlySettings) -> str | Non
     return None
 
 
-async def probe_installed(user_only: UserOnlySettings) -> dict[str, Failure | None]:
-    """Probe each agent CLI on PATH, and return its failure, or None if it is ready."""
-    installed = [name for name in CLIS if shutil.which(cli_for(name).program)]
+async def probe_installed(
+    user_only: UserOnlySettings, names: Sequence[str]
+) -> dict[str, Failure | None]:
+    """Probe those of the CLIs that are on PATH, and return each one's failure or None."""
+    installed = [name for name in names if shutil.which(cli_for(name).program)]
     failures = await all_of(probe(cli_for(name), user_only) for name in installed)
     return dict(zip(installed, failures, strict=True))
 

@@ -41,6 +41,7 @@ _CREDENTIALS = (
     *(".config/anthropic", ".config/gh", ".config/glab-cli", ".config/gcloud"),
     *(".local/share/keyrings", ".claude", ".claude.json", ".codex", ".gemini", ".reasonix"),
     *(".local/share/opencode", ".aider", ".aider.conf.yml", ".comate", ".config/git/credentials"),
+    *(".copilot", ".qwen", ".cursor", ".config/cursor", ".config/goose", ".local/share/goose"),
 )
 # Through these sockets in /run, a job could have a program started outside the sandbox.
 _ESCAPES = ("docker.sock", "podman", "containerd", "dbus", "systemd/private")
@@ -123,7 +124,8 @@ class JobSandbox:
     def home_writes(self) -> dict[Path, Path]:
         """Return where the writes to the home and to the engine's state are, by their paths."""
         copies = {path: self._place_of_copy(number) for number, path in enumerate(self._copies)}
-        return {Path("/"): self.home.job_layer, **copies}
+        mounted = {mount.destination: mount.source for mount in self.session_mounts}
+        return {Path("/"): self.home.job_layer, **copies, **mounted}
 
     def _place_of_copy(self, number: int) -> Path:
         return self.directory / "credentials" / str(number)

@@ -125,7 +125,7 @@ def _skip_unless_possible(programs: Sequence[str]) -> None:
 
 def _install(lab: Lab, programs: Sequence[str], network: Path) -> None:
     # Every name gets a shim, so that none can resolve to a CLI of the machine's own.
-    for name in (*PINNED, "zulu"):
+    for name in {*PINNED, "zulu", "copilot", "qwen", "cursor-agent", "goose"}:
         script = f"echo '{name} is not part of this lab' >&2; exit 127"
         if name in programs:
             command = f'{shlex.quote(str(PINNED[name]))} "$@"'

@@ -1,8 +1,12 @@
 """Whole runs with real agents that are given as commands with `protocol = "acp"`."""
 
+import json
+import shlex
+
 import pytest
 
 from tests.agents.model.script import Rule
+from tests.agents.test_acp import SCRIPTED, cost, script
 from tests.agents.test_sessions import copies_in_home
 from tests.stories.test_real_agents import APPROVES, lab_for, run_in
 
@@ -35,3 +39,48 @@ def test_an_acp_agent_repairs_in_its_session_and_lands(project, command, keys):
     assert all(line in log for line in ("| > execute echo good >> out.txt\n", "| Mended.\n"))
     assert "denied: execute echo spoilt > out.txt" in log
     assert copies_in_home(project, "Write the files") == []
+
+
+def test_an_unknown_agent_keeps_its_session_in_the_sandbox_and_is_stopped_by_the_budget(project):
+    project.needs_sandbox()
+    project.configure_user(sandbox="required")
+    # The check's output is the next prompt, and makes the second turn cost 3 dollars.
+    steps = script(("run", "echo second > out.txt"), cost(3), ("wait", None))
+    (project.path / "steps").write_text(f"\n{steps}")
+    project.git("add", "steps")
+    project.git("commit", "--message=Add the steps")
+    project.configure(
+        fleet=["mine"],
+        engines={"mine": {"command": SCRIPTED, "protocol": "acp"}},
+        check="cat steps; false",
+        limits={"budget_usd": 2},
+    )
+    task = "Try\n" + script(("run", "echo first | tee out.txt"))
+
+    run = json.loads(project.cli("run", task, "--json", code=None).stdout)
+
+    raw = project.cli("logs", "--raw").stdout
+    assert [job["usage"]["cost_usd"] for job in run["jobs"]] == [None, 3], raw
+    assert (raw.count('"session/new"'), raw.count('"session/load"')) == (1, 1)
+    assert '"session/cancel"' in raw
+    assert not (project.home / ".scripted").exists()
+
+
+def test_a_preset_whose_login_cannot_be_probed_works_only_when_named(project):
+    refusal = json.dumps({"session/new": {"error": {"code": -32000, "message": "Who are you?"}}})
+    (directory := project.home / "bin").mkdir()
+    for program, arguments in {"goose": [], "copilot": [refusal]}.items():
+        (directory / program).write_text(f"#!/bin/sh\nexec {shlex.join(SCRIPTED + arguments)}\n")
+        (directory / program).chmod(0o755)
+    project.env["PATH"] = f"{directory}:{project.env['PATH']}"
+    project.configure_user(sandbox="off")
+    task = "Try\n" + script(("run", "echo by-goose > out.txt"))
+
+    findings = project.cli("doctor", code=None).stdout
+    refused = project.cli("run", task, code=2).stderr
+    project.configure(review=False)
+    project.cli("run", task, "--fleet=goose", "--check=test -s out.txt")
+
+    assert "goose is on PATH, but its login cannot be checked" in findings
+    assert "no agent is installed and logged in; copilot: Who are you?" in refused
+    assert project.read("out.txt") == "by-goose\n"

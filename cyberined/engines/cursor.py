@@ -1,0 +1,22 @@
+"""Cursor's CLI. Written from its documentation, and never run."""
+
+from dataclasses import dataclass
+
+from cyberined.engines.acp import AcpPreset
+from cyberined.engines.cli_engine import at_any_depth
+
+
+@dataclass(frozen=True)
+class Cursor(AcpPreset):
+    program = "cursor-agent"
+    acp_arguments = ("acp",)
+    key_variables = ("CURSOR_API_KEY", "CURSOR_AUTH_TOKEN")
+    state = (".cursor", ".config/cursor")
+    state_variables = (("CURSOR_CONFIG_DIR", ""), ("XDG_CONFIG_HOME", "cursor"))
+    logins = ("auth.json",)
+    history = ("acp-sessions", "chats", "projects", "worktrees", "extensions")
+    project_files = at_any_depth(
+        "AGENTS.md", "CLAUDE.md", ".cursorrules", ".cursorignore", ".cursor/", ".agents/"
+    )
+    login_hint = "run `cursor-agent login`, or set CURSOR_API_KEY"
+    probes_login = False
