@@ -3,15 +3,17 @@
 import asyncio
 import re
 import shutil
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from cyberined.engines.base import EngineRequest, Environment, home_path
 from cyberined.engines.cli_engine import AgentCli, Launch, escape_prompt, write_scratch
 from cyberined.engines.failures import ReportedError
-from cyberined.engines.prices import Tokens, usage_of
+from cyberined.engines.prices import Tokens, usage_of, why_no_price
 from cyberined.engines.providers import (
     cloud_of,
     key_variables,
@@ -21,6 +23,7 @@ from cyberined.engines.providers import (
 )
 from cyberined.engines.settings_files import dotenv_setting, dotenv_variables, read_or_empty
 from cyberined.engines.transcript import Transcript
+from cyberined.model.engine import Usage
 
 _UNATTENDED = (
     "--yes-always",
@@ -41,6 +44,7 @@ _UNATTENDED = (
 )
 _READ_ONLY_OPTIONS = ("--chat-mode=ask", "--dry-run")
 _HISTORY = "aider-llm-history"
+_CHAT = "aider-chat-history"
 _MAP_CACHE = ".aider.tags.cache.v4"
 
 _REDIRECTIONS = {
@@ -69,49 +73,113 @@ _PROVIDER_OF_BARE_NAME = {
     r"grok": "xai",
 }
 
-_ERROR = re.compile(r"litellm\.\w+: ")
-_TOKENS = re.compile(r"Tokens: ([\d.]+k?) sent,.* ([\d.]+k?) received\.")
-_COST = re.compile(r"(?:Tokens: .*)?Cost: \$([\d.]+) message")
+_ERROR = re.compile(r"litellm\.(\w+): ")
+_STATUS_OF_ERROR = {
+    "AuthenticationError": 401,
+    "RateLimitError": 429,
+    **dict.fromkeys(("BadRequestError", "ContextWindowExceededError"), 400),
+    **dict.fromkeys(("InternalServerError", "ServiceUnavailableError"), 500),
+}
+_MODEL = re.compile(r"(?:Main m|M)odel: (\S+) with ")
+_TOKEN_COUNT = re.compile(r"([\d.]+)(k?) (sent|received|cache hit|cache write)")
+_COST = re.compile(r"(?:Tokens: .*)?Cost: \$(\d+\.\d+) message")
 _GAVE_UP = re.compile(r"Only \d+ reflections allowed, stopping\.$|Model .* has hit a token limit!$")
+_EDIT_FAILED = re.compile(r"The LLM did not conform to the edit format|Unable to (create|write) ")
+_EDIT_REFUSED = re.compile(r"Skipping edits to (.+?)(?: that matches gitignore spec\.)?$")
 
 
-def _token_count(text: str) -> int:
-    return round(float(text.removesuffix("k")) * (1000 if text.endswith("k") else 1))
+def _tokens_in(line: str) -> Tokens:
+    found = _TOKEN_COUNT.findall(line)
+    counts = {kind: round(float(number) * (1000 if k else 1)) for number, k, kind in found}
+    return Tokens(
+        *(counts.get(kind, 0) for kind in ("sent", "received", "cache hit", "cache write"))
+    )
 
 
 class _Transcript(Transcript):
-    _last_error = ""
+    """Follows aider's plain output, in which its own remarks and the model's text are mixed."""
+
+    _last_error: ReportedError | None = None
+    _model = ""
+    _chat_bytes_read = 0
+    _replies_logged = 0
+    _before_reply = Usage()
+    _reply_tokens: Tokens | None = None
+    """Set from a reply's line of tokens until the next line, which may have its cost."""
 
     def on_stdout(self, line: str) -> None:
-        line = line.rstrip()
-        if _ERROR.match(line):
-            self._last_error = line
+        line = line.strip()
+        if self._is_own(line):
+            self._on_remark(line)
+        if self._reply_tokens and (cost := _COST.match(line)):
+            usage = usage_of(self._reply_tokens, self._model, cost_usd=float(cost[1]))
+            self.set_usage(self._before_reply + usage)
+        if not line.startswith("Tokens: ") or _COST.match(line):
+            self._reply_tokens = None
+
+    @cached_property
+    def _remarks(self) -> Counter[str]:
+        return Counter()
+
+    def _is_own(self, line: str) -> bool:
+        """Return whether aider said a line itself. It first quotes those in its chat history."""
+        with (self._environment.scratch / _CHAT).open("rb") as file:
+            file.seek(self._chat_bytes_read)
+            whole = [one for one in file if one.endswith(b"\n")]
+            self._chat_bytes_read += sum(map(len, whole))
+            quoted = (one[2:] for one in whole if one.startswith(b"> "))
+            self._remarks.update(one.decode(errors="replace").strip() for one in quoted)
+        if not self._remarks[line]:
+            return False
+        self._remarks[line] -= 1
+        return True
+
+    def _on_remark(self, line: str) -> None:
+        if error := _ERROR.match(line):
+            self._last_error = ReportedError(line, _STATUS_OF_ERROR.get(error[1], 0))
         elif line.startswith("Retrying in ") and self._last_error:
-            self.on_retry(ReportedError(self._last_error))
+            self.on_retry(self._last_error)
         elif line.startswith("Applied edit to "):
             self.on_tool_call("edit", {"path": line.removeprefix("Applied edit to ")})
+        elif refused := _EDIT_REFUSED.match(line):
+            self.on_denial("edit", {"path": refused[1]})
+        elif _EDIT_FAILED.match(line):
+            self.on_error(line)
         elif _GAVE_UP.match(line):
-            self.error = ReportedError(line)
-        if tokens := _TOKENS.match(line):
-            self._last_error = ""
-            self.add_usage(usage_of(Tokens(_token_count(tokens[1]), _token_count(tokens[2]))))
-        if cost := _COST.match(line):
-            self.add_usage(usage_of(Tokens(0, 0), cost_usd=float(cost[1])))
+            raise self.failure(line)
+        elif model := _MODEL.match(line):
+            self._model = model[1]
+        elif line.startswith("Tokens: "):
+            self._last_error = None
+            self._log_replies(self._replies()[: self._replies_logged + 1])
+            self._before_reply, self._reply_tokens = self._usage, _tokens_in(line)
+            self.add_usage(usage_of(self._reply_tokens, self._model))
 
-    def finish(self, exit_code: int) -> str:
-        """Take the answer from its history, since stdout mixes that with aider's own remarks.
-
-        All replies count: one that names a file makes aider add the file and ask once more.
-        """
+    def _replies(self) -> list[str]:
+        """Read the model's replies from the history, and note whether the last request got one."""
+        replies: list[list[str]] = []
         in_reply = False
         for line in _lines(self._environment.scratch / _HISTORY):
             if line.startswith(("TO LLM ", "LLM RESPONSE ")):
                 in_reply, self.finished = line.startswith("LLM"), False
             elif in_reply and line.startswith("ASSISTANT "):
-                self.extend_answer(line.removeprefix("ASSISTANT "))
+                if not self.finished:
+                    replies.append([])
+                replies[-1].append(line.removeprefix("ASSISTANT "))
                 self.finished = True
-        if self._last_error and not self.finished:  # it exits 0 after a request has failed
-            self.error = self.error or ReportedError(self._last_error)
+        return ["".join(lines) for lines in replies]
+
+    def _log_replies(self, replies: list[str]) -> None:
+        for reply in replies[self._replies_logged :]:
+            self._replies_logged += 1
+            self.on_message(reply)
+            self.extend_answer(reply)
+
+    def finish(self, exit_code: int) -> str:
+        """All replies count: one that names a file makes aider add the file and ask once more."""
+        self._log_replies(self._replies())
+        if not self.finished:  # it exits 0 after a request has failed
+            self.error = self._last_error
         return super().finish(exit_code)
 
 
@@ -135,6 +203,11 @@ class Aider(AgentCli):
         if not re.search(key, stored):
             raise self.login_error()
 
+    async def why_unpriced(self, environment: Environment) -> str | None:
+        model = self._model(environment)
+        is_alias = model.isalnum() and _provider(model)  # of a model whose price aider has
+        return None if is_alias else why_no_price(model, _provider(model))
+
     async def work(self, request: EngineRequest, environment: Environment) -> str:
         async with _temporary_cache(environment.worktree / _MAP_CACHE):
             return await super().work(request, environment)
@@ -149,14 +222,14 @@ class Aider(AgentCli):
         message = write_scratch(environment, "aider-message", escape_prompt(request.prompt))
         arguments = [
             *_UNATTENDED,
+            *self.args,  # the later of two values wins
             *(_READ_ONLY_OPTIONS if request.read_only else ()),
             *(f"--read={path}" for path in sorted(mentioned) if path.is_file()),
             f"--model={model}",
             f"--message-file={message}",
             f"--llm-history-file={write_scratch(environment, _HISTORY, '')}",
-            f"--chat-history-file={environment.scratch / 'aider-chat-history'}",
+            f"--chat-history-file={write_scratch(environment, _CHAT, '')}",
             f"--input-history-file={environment.scratch / 'aider-input-history'}",
-            *self.args,
         ]
         # Where git has no identity, aider would write a made-up one into the repository's config.
         identity = "'user.name=aider' 'user.email=aider@localhost'"

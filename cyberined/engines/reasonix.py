@@ -1,5 +1,6 @@
 """Reasonix, an agent for DeepSeek and other OpenAI-compatible providers."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from cyberined.engines.cli_engine import (
     write_scratch,
 )
 from cyberined.engines.failures import ReportedError
-from cyberined.engines.prices import Tokens, usage_of
+from cyberined.engines.prices import Tokens, usage_of, why_no_price
 from cyberined.engines.settings_files import (
     LenientModel,
     PermissionRules,
@@ -32,17 +33,30 @@ from cyberined.engines.settings_files import (
     strings,
 )
 from cyberined.engines.transcript import Transcript
+from cyberined.model.engine import Usage
 
 _PROJECT_SETTINGS = "reasonix.toml"
 _REDIRECTIONS = {_PROJECT_SETTINGS: r"""^[ \t\["']*(providers|default_model|network)\b"""}
 _WRITING_TOOLS = ("write_file", "edit_file", "bash", "use_capability")
+# How it begins an error of the provider's. Any other may quote what a tool printed.
+_PROVIDER_ERROR = re.compile(r"[^:\n]*(?:\(HTTP |: status )(\d{3})\b")
 
 
 class _SandboxSettings(LenientModel):
     forbid_read: tuple[object, ...] = ()
 
 
+class _Price(LenientModel):
+    currency: str = ""
+
+
+class _ProviderSettings(LenientModel):
+    name: str = ""
+    price: _Price = _Price()
+
+
 class _Settings(LenientModel):
+    providers: tuple[_ProviderSettings, ...] = ()
     permissions: PermissionRules = PermissionRules()
     sandbox: _SandboxSettings = _SandboxSettings()
 
@@ -54,6 +68,7 @@ class _Settings(LenientModel):
 
 class _Provider(LenientModel):
     name: str = ""
+    model: str = ""
     models: tuple[str, ...] = ()
     api_key_env: str = ""
     key_present: bool = False
@@ -87,13 +102,25 @@ class _Tool(LenientModel):
     name: str = ""
     args: str = ""
     run_state: str = Field(default="", alias="runState")
+    err: str = ""
+
+
+class _Quote(LenientModel):
+    model: str = Field(default="", alias="modelRef")
 
 
 class _Usage(LenientModel):
     prompt_tokens: int = Field(default=0, alias="promptTokens")
     completion_tokens: int = Field(default=0, alias="completionTokens")
+    cached_tokens: int = Field(default=0, alias="cacheHitTokens")
     cost: float = 0
     currency: str = Field(default="", alias="currencyCode")
+    quote: _Quote = Field(default=_Quote(), alias="costQuote")
+
+    def usage(self) -> Usage:
+        tokens = Tokens(self.prompt_tokens, self.completion_tokens, self.cached_tokens)
+        dollars = self.cost if self.currency == "USD" else 0
+        return usage_of(tokens, self.quote.model.partition("/")[2], cost_usd=dollars)
 
 
 class _Recovery(LenientModel):
@@ -103,12 +130,14 @@ class _Recovery(LenientModel):
 
 class _Event(LenientModel):
     kind: str = ""
+    text: str = ""
     tool: _Tool = _Tool()
     usage: _Usage = _Usage()
     recovery: _Recovery = _Recovery()
     type: str = ""
     is_error: bool = True
     result: str = ""
+    error_code: str = ""
 
 
 class _Transcript(Transcript):
@@ -116,21 +145,37 @@ class _Transcript(Transcript):
         event = _Event.parse(line)
         if event.kind == "tool_dispatch" and event.tool.run_state == "pending":
             self.on_tool_call(event.tool.name, json_object(event.tool.args))
+        elif event.kind == "tool_result" and event.tool.err:
+            self._on_tool_error(event.tool)
+        elif event.kind == "message":
+            self.on_message(event.text)
         elif event.kind == "usage":
-            step = event.usage
-            dollars = step.cost if step.currency == "USD" else 0
-            self.add_usage(
-                usage_of(Tokens(step.prompt_tokens, step.completion_tokens), cost_usd=dollars)
-            )
+            self.add_usage(event.usage.usage())
         elif event.kind == "retrying":
-            error = ReportedError(event.recovery.reason)
+            error = ReportedError(event.recovery.reason, code=event.recovery.reason)
             if event.recovery.waiting:  # out of retries, it would now wait for ten minutes
                 raise self.failure(f"the provider keeps failing: {error}", error.kind)
             self.on_retry(error)
         elif event.type == "result":
             self.answer, self.finished = event.result, True
             if event.is_error:
-                self.error = ReportedError(event.result or "its turn failed")
+                raise self._failure_of(event)
+
+    def _on_tool_error(self, tool: _Tool) -> None:
+        if tool.run_state == "not_started" and tool.err.startswith("blocked"):
+            self.on_denial(tool.name, json_object(tool.args))
+        else:
+            self.on_error(tool.err)
+
+    def _failure_of(self, event: _Event) -> EngineError:
+        message = event.result or "its turn failed"
+        if found := _PROVIDER_ERROR.match(message):
+            # It drops the body of a 403, so a key at its spending cap looks like a refused one.
+            code = "authentication_failed" if message.startswith("authentication failed") else ""
+            return self.failure(message, ReportedError(message, int(found[1]), code).kind)
+        return self.failure(
+            message, "login" if event.error_code == "missing_credential" else "other"
+        )
 
 
 @dataclass(frozen=True)
@@ -169,6 +214,17 @@ class Reasonix(AgentCli):
         providers = (await self._diagnose(environment)).providers
         return [provider.name for provider in providers if provider.usable][:MAX_MODELS]
 
+    async def why_unpriced(self, environment: Environment) -> str | None:
+        providers = (await self._diagnose(environment)).providers
+        provider = next((one for one in providers if one.serves(self.model)), None)
+        if provider is None:
+            return "it has no provider for the model"
+        listed = _user_settings(environment).providers
+        if any(one.name == provider.name and one.price.currency == "USD" for one in listed):
+            return None
+        named = (self.model or "").removeprefix(f"{provider.name}/")
+        return why_no_price(named if named in provider.models else provider.model)
+
     async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         diagnostics = await self._diagnose(environment)
         prompt = escape_prompt(request.prompt)
@@ -192,8 +248,10 @@ class Reasonix(AgentCli):
                 root = write_scratch(environment, f"reasonix/{_PROJECT_SETTINGS}", settings).parent
                 mode_options.append(f"--dir={root}")
                 prompt = f"The repository is at {environment.cwd}; use full paths.\n\n{prompt}"
-        arguments = ["run", "--output-format=stream-json", *mode_options, *self.user_options]
-        return Launch(arguments, stdin=prompt)
+        # The later of two values wins, and the user's may not lift the read-only mode.
+        own = self.user_options
+        options = [*own, *mode_options] if request.read_only else [*mode_options, *own]
+        return Launch(["run", *options, "--output-format=stream-json"], stdin=prompt)
 
     async def _diagnose(self, environment: Environment) -> _Diagnostics:
         self.refuse_redirection(environment, _REDIRECTIONS)
@@ -204,10 +262,14 @@ def _read_settings(path: Path) -> _Settings:
     return _Settings.model_validate(read_toml(path))
 
 
+def _user_settings(environment: Environment) -> _Settings:
+    home = home_path(environment, ".reasonix", moved_by="REASONIX_HOME")
+    return _read_settings(home / "config.toml")
+
+
 def _read_only_settings(environment: Environment, project: list[_Settings]) -> str:
     """Return settings that deny writing, and all that the user and the project deny."""
-    home = home_path(environment, ".reasonix", moved_by="REASONIX_HOME")
-    layers = [_read_settings(home / "config.toml"), *project]
+    layers = [_user_settings(environment), *project]
     rules = [rule for settings in layers for rule in settings.permissions.denied]
     # A rule is matched against the path as the model spells it, which is now in full.
     full = [rule.replace("(./", "(", 1).replace("(", f"({environment.cwd}/", 1) for rule in rules]

@@ -14,6 +14,7 @@ from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import FailureKind
 
 _KIND_OF_EXIT_CODE: dict[int, FailureKind] = {3: "login", 5: "credit"}
+_SERVICE_UNAVAILABLE = 4  # also for a rate limit, which only the message tells from an outage
 _LISTED_MODEL = re.compile(r"^[* ] (?P<name>.+)  \((?P<id>.+)\)$", re.MULTILINE)
 
 
@@ -21,6 +22,7 @@ class _Record(LenientModel):
     type: str = ""
     tool_name: str = Field(default="", alias="toolName")
     params: dict[str, Any] = Field(default_factory=dict)
+    tool_state: str = Field(default="", alias="toolState")
     status: str = ""
     content: str = ""
 
@@ -30,6 +32,12 @@ class _Transcript(Transcript):
         record = _Record.parse(line)
         if record.type == "TOOL":
             self.on_tool_call(record.tool_name, record.params)
+            if record.tool_state in ("failed", "cancelled", "skipped"):
+                self.on_error(f"{record.tool_name} ended as {record.tool_state}")
+        elif record.type == "TEXT":
+            self.on_message(record.content)
+        elif record.type in ("EXCEPTION", "WARNING"):
+            self.on_error(record.content)
         elif record.type == "Completed":
             self.answer, self.finished = record.content, record.status == "ok"
             if not self.finished:
@@ -38,6 +46,8 @@ class _Transcript(Transcript):
     def finish(self, exit_code: int) -> str:
         if kind := _KIND_OF_EXIT_CODE.get(exit_code):
             raise self.failure(str(self.error or f"exit code {exit_code}"), kind)
+        if self.error and exit_code != _SERVICE_UNAVAILABLE:
+            raise self.failure(str(self.error))  # its text may be the model's or a tool's
         return super().finish(exit_code)
 
 
@@ -74,7 +84,8 @@ class Zulu(AgentCli):
                 f"--cwd={environment.cwd}",
                 f"--attach-file={prompt_file}",
                 f"--query=Read all of the attached file, {prompt_file}, and do what it says.",
-                *(["--mode=Ask", "--disable-hooks"] if request.read_only else ["--mode=Agent"]),
+                *([] if request.read_only else ["--mode=Agent"]),
                 *self.user_options,
+                *(["--mode=Ask", "--disable-hooks"] if request.read_only else []),
             ]
         )

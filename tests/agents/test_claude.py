@@ -145,6 +145,13 @@ def test_a_job_stops_at_its_cap_and_a_killed_one_has_a_cost(lab, harness):
     assert harness.usage.cost_usd == pytest.approx(capped.cost_usd)
 
 
+@each("claude")
+def test_a_key_at_its_cap_has_no_credit(lab, harness):
+    lab.script(Rule(refuse="key limit"))
+
+    assert failure_of(harness.work, Claude()).kind == "credit"
+
+
 @pytest.mark.parametrize(
     ("command", "is_approved"),
     [

@@ -71,6 +71,7 @@ def stub(
     (Path(harness.env["HOME"]) / "bin" / program).write_text(
         f"#!/bin/sh\ncd {shlex.quote(str(harness.scratch))}\n"
         'case "$*" in *"auth status" | "login status" | doctor* | --version) exit 1;; esac\n'
+        "sed 's/^/> /' output >> aider-chat-history\n"  # where aider quotes what it prints
         f"printf '%s\\n' \"$@\" > arguments; env > environment; cat output >&{to}\n{then}\n"
     )
 
@@ -337,7 +338,8 @@ def test_an_applications_own_dotenv_is_no_redirection(harness: Harness) -> None:
 @pytest.mark.parametrize(("read_only", "mode"), [(False, "Agent"), (True, "Ask")])
 def test_zulu_is_handed_the_prompt_as_a_file(read_only: bool, mode: str, harness: Harness) -> None:
     tool = {"type": "TOOL", "toolName": "read_file", "params": {"path": "greeting.txt"}}
-    stub(harness, "zulu", tool, *FINAL_EVENTS["zulu"])
+    said = [{"type": "TEXT", "content": "Looking."}, {"type": "WARNING", "content": "It is slow."}]
+    stub(harness, "zulu", tool, *said, *FINAL_EVENTS["zulu"])
 
     harness.work(Zulu("Deepseek V4 Pro"), read_only=read_only)
 
@@ -346,6 +348,8 @@ def test_zulu_is_handed_the_prompt_as_a_file(read_only: bool, mode: str, harness
         *recorded(harness, "arguments")
     }
     assert harness.activities == ["read_file greeting.txt"]
+    conversation = "> read_file greeting.txt\nLooking.\nerror: It is slow.\n"
+    assert harness.conversation_file.read_text() == conversation
     assert not any("dummy" in line for line in recorded(harness, "environment"))
 
 
@@ -356,6 +360,7 @@ def test_zulu_is_handed_the_prompt_as_a_file(read_only: bool, mode: str, harness
         (5, "Account quota exceeded", "credit"),
         (4, "请求过于频繁", "limit"),
         (0, "Conversation failed", "other"),
+        (1, "FAILED tests/test_rate_limit.py", "other"),
     ],
 )
 def test_zulus_failures_are_told_apart(

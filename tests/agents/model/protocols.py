@@ -101,6 +101,8 @@ class Exchange:
         done = max(self.turn - rule.earlier_calls, 0)
         if done < len(calls):
             return self.reply(calls[done])
+        if rule.refuse == "key limit":  # OpenRouter's, which is the same in every protocol
+            return _error(403, code=403, message="Key limit exceeded (total limit)")
         return self.refuse(rule.refuse) if rule.refuse else self.reply(self.answer(rule))
 
     def calls(self, rule: Rule) -> list[ToolCall]:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 Client = Literal["claude", "codex", "opencode", "gemini", "aider", "reasonix", "api"]
-Refusal = Literal["login", "credit", "limit", "bad request"]
+Refusal = Literal["login", "credit", "limit", "bad request", "key limit"]
 
 INPUT_TOKENS, OUTPUT_TOKENS = 120, 30  # of every reply
 LIMIT_RESETS_AT = 4_102_444_800
