@@ -19,6 +19,7 @@ _ARCHIVE = "home.tar"
 _MAX_BYTES = 200 * 2**20
 _CLOCK_SLACK_SECONDS = 2
 _DOWNLOADS = frozenset({".cache", ".npm", ".cargo", ".gradle", ".m2", "go", "node_modules"})
+_SQLITE_HEADER = b"SQLite format 3"
 _SQLITE_SUFFIX = re.compile(r"-(wal|shm|journal)$")
 
 
@@ -43,6 +44,8 @@ def save(directory: Path, environment: Environment, session_id: str, since: floa
     """Archive the session's files. There are none if the agent wrote to the user's real home."""
     with suppress(OSError):  # the next turn then starts afresh
         written = dict(_written(environment.home_writes(), since))
+        for login in environment.synced_logins:  # an old copy would pass for a refresh
+            written.pop(login.parent.resolve() / login.name, None)
         mark = session_id.encode()
         found = {
             _database_of(seen)
@@ -55,6 +58,10 @@ def save(directory: Path, environment: Environment, session_id: str, since: floa
         with tarfile.open(draft := directory / "draft", "w") as archive:
             for seen, path in files.items():
                 archive.add(path, str(seen))
+                log = Path(f"{seen}-wal")
+                if log not in files and read_untrusted(path, len(_SQLITE_HEADER)) == _SQLITE_HEADER:
+                    # The user's own log of that name would be applied to the wrong database.
+                    archive.addfile(tarfile.TarInfo(str(log).lstrip("/")))
         draft.replace(directory / _ARCHIVE)
 
 

@@ -69,6 +69,9 @@ class ToolCall:
     is_logged: bool = False
     is_denied: bool = False
 
+    def is_like(self, other: ToolCall) -> bool:
+        return bool(self.arguments) and (self.kind, self.arguments) == (other.kind, other.arguments)
+
     @property
     def description(self) -> tuple[str, Mapping[str, object]]:
         if self.kind == "other":
@@ -119,6 +122,8 @@ class AcpTranscript(Transcript):
     def on_call(self, update: schema.ToolCallUpdate, *, asks: bool = False) -> ToolCall:
         self.on_reply()
         self.end_message()
+        is_new = update.tool_call_id not in self.calls
+        previous = next(reversed(self.calls.values()), None) if is_new and asks else None
         call = self.calls.setdefault(update.tool_call_id, ToolCall())
         if getattr(update, "session_update", "") == "tool_call" and call.is_logged:
             call = self.calls[update.tool_call_id] = ToolCall()  # some models reuse an id
@@ -126,10 +131,13 @@ class AcpTranscript(Transcript):
         call.path = update.locations[0].path if update.locations else call.path
         if isinstance(update.raw_input, dict) and update.raw_input:
             call.arguments = update.raw_input
+        # Some agents ask under another id than the call has.
+        if previous and previous.is_logged and previous.is_like(call):
+            del self.calls[update.tool_call_id]
+            return previous
         # A call may be announced before the model has given its arguments.
-        if not call.is_logged and (
-            asks or call.arguments or update.status not in (None, "pending")
-        ):
+        has_begun = asks or update.status not in (None, "pending")
+        if not call.is_logged and (has_begun or self._describe("", call.arguments).strip()):
             call.is_logged = True
             self.on_tool_call(*call.description)
         if update.status == "failed" and not call.is_denied:

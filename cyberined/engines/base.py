@@ -111,6 +111,10 @@ class Environment(Protocol):
     def sandboxed(self) -> bool:
         """Whether every program runs in cyberine's own sandbox."""
 
+    @property
+    def synced_logins(self) -> Sequence[Path]:
+        """The files in the throwaway home whose changes reach the user's own."""
+
     def expose(self, *credentials: Path) -> None:
         """Give later programs a throwaway copy of files that the sandbox hides, such as ~/.aws."""
 

@@ -97,6 +97,7 @@ class JobSandbox:
     session_mounts: list[Mount] = field(default_factory=list)
     """They lie over the engine's state, even if that is `writable`."""
     _copies: dict[Path, list[str]] = field(default_factory=dict)
+    _uppers: dict[Path, Path] = field(default_factory=dict)
     _logins: list[LoginCopy] = field(default_factory=list)
 
     @asynccontextmanager
@@ -125,7 +126,7 @@ class JobSandbox:
         """Return where the writes to the home and to the engine's state are, by their paths."""
         copies = {path: self._place_of_copy(number) for number, path in enumerate(self._copies)}
         mounted = {mount.destination: mount.source for mount in self.session_mounts}
-        return {Path("/"): self.home.job_layer, **copies, **mounted}
+        return {Path("/"): self.home.job_layer, **copies, **self._uppers, **mounted}
 
     def _place_of_copy(self, number: int) -> Path:
         return self.directory / "credentials" / str(number)
@@ -208,6 +209,15 @@ class JobSandbox:
                 shutil.copy2(path, copy)
         return self._copies[path]
 
+    def _upper_layer(self, path: Path) -> list[str]:
+        if not self.keep_writes_in:
+            return ["--tmp-overlay"]
+        remove_tree(layer := self.directory / "layers" / str(len(self._uppers)))
+        for name in ("upper", "work"):
+            (layer / name).mkdir(parents=True)
+        self._uppers[path] = layer / "upper"
+        return ["--overlay", str(layer / "upper"), str(layer / "work")]
+
     def _fill(self, copy: Path, directory: Path) -> Iterator[str]:
         logins, history = (
             {path.parent.resolve() / path.name for path in paths}
@@ -218,7 +228,7 @@ class JobSandbox:
                 self._logins.append(LoginCopy(entry, copy / entry.name))
             elif is_real_directory(entry) and self.sandbox.overlays:
                 if not entry.name.endswith(".lock"):
-                    yield from ("--overlay-src", str(entry), "--tmp-overlay", str(entry))
+                    yield from ("--overlay-src", str(entry), *self._upper_layer(entry), str(entry))
             elif is_real_directory(entry):
                 shutil.copytree(entry, copy / entry.name, symlinks=True, ignore=special_files)
             elif entry.is_symlink() or entry.is_file():

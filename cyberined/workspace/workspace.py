@@ -141,6 +141,10 @@ class LocalEnvironment:
         return self.sandbox.home_writes() if self.sandbox else {}
 
     @property
+    def synced_logins(self) -> Sequence[Path]:
+        return self.sandbox.engine.logins if self.sandbox else ()
+
+    @property
     def sandboxed(self) -> bool:
         return bool(self.sandbox)
 

@@ -23,6 +23,8 @@ def test_an_acp_agent_repairs_in_its_session_and_lands(project, command, keys):
         check="grep good out.txt || { echo not-yet-$((6 * 7)); false; }",
     )
     with lab_for(project, command[0]) as lab:
+        lab.put(".reasonix/sessions-v4/earlier/manifest.json", "{}")
+        lab.put(".gemini/tmp/earlier/.project_root", "/earlier")
         lab.script(
             APPROVES.model_copy(update={"run": ["echo spoilt > out.txt"]}),
             Rule(when="not-yet-42", earlier_calls=1, run=["echo good >> out.txt"], say="Mended."),
@@ -37,7 +39,10 @@ def test_an_acp_agent_repairs_in_its_session_and_lands(project, command, keys):
     repair = next(one for one in requests if "not-yet-42" in one.prompt)
     assert ("bad" in repair.results[0], repair.prompt.count("Write the files")) == (True, 1)
     assert all(line in log for line in ("| > execute echo good >> out.txt\n", "| Mended.\n"))
-    assert "denied: execute echo spoilt > out.txt" in log
+    assert [line.partition("| ")[2] for line in log.splitlines() if "spoilt" in line] == [
+        "> execute echo spoilt > out.txt",
+        "denied: execute echo spoilt > out.txt",
+    ]
     assert copies_in_home(project, "Write the files") == []
 
 
