@@ -20,6 +20,7 @@ _SUBJECT_KEYS = (
     "url",
     "query",
     "description",
+    "agent_name",
 )
 _SESSION_ID = re.compile(r"[0-9A-Za-z][\w-]{7,63}", re.ASCII)
 _STDERR_LINES = 3
