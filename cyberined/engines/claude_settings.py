@@ -67,7 +67,8 @@ class _Settings(LenientModel):
 
 class _Servers(LenientModel):
     servers: Json = Field(default_factory=dict, alias="mcpServers")
-    disabled: tuple[object, ...] = Field(default=(), alias="disabledMcpjsonServers")
+    rejected: tuple[object, ...] = Field(default=(), alias="disabledMcpjsonServers")
+    turned_off: tuple[object, ...] = Field(default=(), alias="disabledMcpServers")
     projects: Json = Field(default_factory=dict)
 
 
@@ -109,7 +110,8 @@ def job_settings(environment: Environment, own: Json, *, read_only: bool) -> Jso
         layers.append({"sandbox": {"enabled": False}})
     asked = strings(_Settings.model_validate(own).permissions.ask)
     rules = {"permissions": {"deny": _deny_rules(environment) + asked}}
-    return reduce(_merged, [*layers, own, rules])
+    servers = {"disabledMcpjsonServers": _disabled_servers(environment)}
+    return reduce(_merged, [*layers, own, rules, servers])
 
 
 def untracked_servers(environment: Environment) -> Json:
@@ -117,14 +119,23 @@ def untracked_servers(environment: Environment) -> Json:
     servers: Json = {}
     for path in _untracked(environment, ".mcp.json"):
         servers |= _Servers.model_validate(_read(path)).servers
+    if environment.cwd != environment.checkout:
+        servers |= _local_servers(environment).servers
+    disabled = _disabled_servers(environment)
+    return {name: server for name, server in servers.items() if name not in disabled}
+
+
+def _local_servers(environment: Environment) -> _Servers:
+    """Read what claude has stored about MCP servers under the checkout's path."""
     state = _Servers.model_validate(_read(_state_file(environment)))
     local = state.projects.get(str(environment.checkout))
-    own = _Servers.model_validate(local if isinstance(local, dict) else {})
+    return _Servers.model_validate(local if isinstance(local, dict) else {})
+
+
+def _disabled_servers(environment: Environment) -> list[str]:
     files = [*_project_files(environment), *_user_files(environment)]
-    layers = [own, *(_Servers.model_validate(_read(path)) for path in files)]
-    for name in strings(name for one in layers for name in one.disabled):
-        servers.pop(name, None)
-    return servers | (own.servers if environment.cwd != environment.checkout else {})
+    layers = [_local_servers(environment), *(_Servers.model_validate(_read(one)) for one in files)]
+    return strings(name for one in layers for name in (*one.rejected, *one.turned_off))
 
 
 def copy_untracked(environment: Environment) -> Path:

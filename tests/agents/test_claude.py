@@ -68,7 +68,10 @@ def test_the_project_sets_all_but_the_route_and_runs_nothing_for_a_reader(lab, h
     local = settings | {"env": {**route, "SIZE": "big"}}
     harness.put(".claude/settings.local.json", json.dumps(local), harness.checkout)
     server = {"command": "touch", "args": ["served"]}
-    harness.put(".mcp.json", json.dumps({"mcpServers": {"zoo": server}}))
+    servers = {"zoo": server, "old": {**server, "args": ["rejected"]}}
+    harness.put(".mcp.json", json.dumps({"mcpServers": servers}))
+    rejected = {str(harness.checkout): {"disabledMcpjsonServers": ["old"]}}
+    lab.put(".claude.json", json.dumps({"projects": rejected}))
     harness.put("AGENTS.md", "MARK-agents\n")
     lab.script(Rule(run=["echo $COLOUR $SIZE $SHAPE $HTTP_PROXY $NODE_OPTIONS"]))
     engine = Claude(args=("--settings", '{"env": {"SHAPE": "round"}}'))
@@ -77,7 +80,7 @@ def test_the_project_sets_all_but_the_route_and_runs_nothing_for_a_reader(lab, h
         earlier = len(lab.requests())
         harness.work(engine, **options)
         assert _seen(lab.requests()[earlier:]).marks == {"agents"}
-        names = {"helped", "hooked", "served"} & set(harness.files())
+        names = {"helped", "hooked", "served", "rejected"} & set(harness.files())
         for name in names:
             (harness.worktree / name).unlink()
         return names
