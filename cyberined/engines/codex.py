@@ -170,20 +170,30 @@ class Codex(AgentCli):
         return (await self._listed_models(environment))[:MAX_MODELS]
 
     async def why_unpriced(self, environment: Environment) -> str | None:
-        settings = self._settings(environment)
+        settings = self._settings(environment, self._untracked_settings(environment))
         model = settings.model or next(iter(await self._listed_models(environment)), "")
         if not model:
             return "its default model is not known"
         return why_no_price(model, settings.model_provider)
 
     async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+        env = await self._credentials(environment)
+        # Even a job that keeps no session has rollouts, as nothing else tells what it costs.
+        directory = request.session_directory or _new_directory(environment, "sessions")
+        home = await self._own_home(environment, request, directory, env)
+        if home and not environment.sandboxed:
+            env["CODEX_HOME"] = str(home)
+        if home is None and request.session:
+            raise EngineError("other", "codex keeps no sessions with these settings")
+        untracked = self._untracked_settings(environment) if home else {}
         if request.read_only:  # the last value of a setting wins
             flags = [
                 one for one in self._flags if not one.chooses_sandbox and one.name != "--add-dir"
             ]
             options = [*map(str, flags), *await self._read_only_options(environment)]
         else:
-            options = [*await self._edit_options(environment), *map(str, self._flags)]
+            settings = self._settings(environment, untracked)
+            options = [*await self._edit_options(environment, settings), *map(str, self._flags)]
         # Without `--cd`, a resumed thread works in its first directory.
         arguments = ["exec", "--json", f"--cd={environment.cwd}", *options]
         if self._is_trusted(environment) and environment.cwd != environment.checkout:
@@ -193,15 +203,7 @@ class Codex(AgentCli):
         if request.schema:
             path = write_scratch(environment, "codex-schema.json", json.dumps(dict(request.schema)))
             arguments.append(f"--output-schema={path}")
-        env = await self._credentials(environment)
-        # Even a job that keeps no session has rollouts, as nothing else tells what it costs.
-        directory = request.session_directory or _new_directory(environment, "sessions")
-        home = await self._own_home(environment, request, directory, env)
-        if home and not environment.sandboxed:
-            env["CODEX_HOME"] = str(home)
-        if home is None and request.session:
-            raise EngineError("other", "codex keeps no sessions with these settings")
-        if home and (untracked := self._untracked_settings(environment)):
+        if home and untracked:
             # Not as flags, which every user of the machine can read: they may hold tokens.
             name = f"{_PROFILE}.config.toml"
             path = write_scratch(environment, name, tomlkit.dumps(untracked))
@@ -212,6 +214,8 @@ class Codex(AgentCli):
             arguments.append(f"--profile={_PROFILE}")
         # Its index of threads is rebuilt from their files. A setting could name the user's own.
         arguments += _config_options({"sqlite_home": str(_new_directory(environment, "index"))})
+        # It would rewrite the user's memories from that empty index, in requests of no rollout.
+        arguments += _config_options({"features.memories": False})
         arguments += ["resume"] if request.session else []
         arguments += [f"--image={_without_comma(environment, path)}" for path in request.images]
         arguments += ["--", *([request.session.id] if request.session else []), "-"]
@@ -220,6 +224,7 @@ class Codex(AgentCli):
             CodexTranscript,
             directory=directory if home else (_home(environment) / "sessions").resolve(),
             is_shared=home is None,
+            has_sandbox=_NO_SANDBOX not in options,
             hides_paths=bool(_denied_paths(environment)),
         )
         session_files = (lambda _: files) if home and request.session_directory else None
@@ -241,11 +246,10 @@ class Codex(AgentCli):
         models = ({"model": model} for model in self._values_of("--model"))
         return stack(*layers, *project, *overrides, *models)
 
-    def _settings(self, environment: Environment) -> _Settings:
+    def _settings(self, environment: Environment, untracked: dict[str, Any]) -> _Settings:
         """Return the settings that a job has, apart from those that cyberine makes."""
         tracked = read_toml(environment.worktree / _PROJECT_SETTINGS)
-        project = [self._untracked_settings(environment), tracked]
-        layers = project if self._is_trusted(environment) else []
+        layers = [untracked, tracked] if self._is_trusted(environment) else []
         return _Settings.model_validate(self._own_settings(environment, *layers))
 
     def _is_trusted(self, environment: Environment) -> bool:
@@ -325,19 +329,19 @@ class Codex(AgentCli):
         profile = {"extends": ":read-only", "filesystem": denied, "network": network}
         return [*_profile_options(profile), *options]
 
-    async def _edit_options(self, environment: Environment) -> list[str]:
+    async def _edit_options(self, environment: Environment, settings: _Settings) -> list[str]:
         denied = _denied_paths(environment)
         user_chooses = any(flag.chooses_sandbox for flag in self._flags)
         if environment.sandboxed and not denied and not user_chooses:
             _add_rule(environment, _ALLOW_REMOVAL)
             return [_NO_SANDBOX, *_config_options({"approval_policy": "never"})]
-        options = self._mcp_approvals(environment)
+        options = _mcp_approvals(settings)
         if user_chooses:
             if not re.search("danger|yolo", " ".join(self.args)):
                 await self._check_sandbox(environment)
             return options
         options += [f"--add-dir={path}" for path in _caches(environment)]
-        has_proxy, settings = await self._check_sandbox(environment), self._settings(environment)
+        has_proxy = await self._check_sandbox(environment)
         network = stack(*reversed([profile.network for profile in settings.profiles()]))
         if network.get("enabled") is True:
             return options + _profile_options(_workspace_profile(denied, network))
@@ -349,16 +353,6 @@ class Codex(AgentCli):
             return options + _profile_options(_workspace_profile(denied, {"enabled": enabled}))
         access = {"sandbox_workspace_write.network_access": enabled}
         return ["--sandbox=workspace-write", *options, *_config_options(access)]
-
-    def _mcp_approvals(self, environment: Environment) -> list[str]:
-        """Approve the tools of each MCP server for which the settings say nothing else."""
-        names = [
-            name
-            for name, server in self._settings(environment).mcp_servers.items()
-            if not server.default_tools_approval_mode
-        ]
-        approved = {name: {"default_tools_approval_mode": "approve"} for name in names}
-        return _config_options({"mcp_servers": approved}) if approved else []
 
     async def _check_sandbox(self, environment: Environment) -> bool:
         """Fail if its sandbox cannot start, as codex would fail every command and exit 0.
@@ -453,6 +447,16 @@ def _without_comma(environment: Environment, image: Path) -> Path:
     if "," not in image.name:
         return image
     return Path(shutil.copy(image, _new_directory(environment, "image") / f"image{image.suffix}"))
+
+
+def _mcp_approvals(settings: _Settings) -> list[str]:
+    """Approve the tools of each MCP server for which the settings say nothing else."""
+    approved = {
+        name: {"default_tools_approval_mode": "approve"}
+        for name, server in settings.mcp_servers.items()
+        if not server.default_tools_approval_mode
+    }
+    return _config_options({"mcp_servers": approved}) if approved else []
 
 
 def _caches(environment: Environment) -> list[Path]:

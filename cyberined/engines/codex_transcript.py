@@ -31,7 +31,9 @@ _REFUSED = re.compile(
     r"(?:Script error:\n)?(?:approval request failed|patch rejected"
     r'|\w+ failed: \w+ \{ message: "(?:Rejected\(|Network access to ))'
 )
-_EXIT_CODE = re.compile(r'(?:Process exited with code |"exit_code":)([1-9]\d*)')
+# In the head of a command's result, or in the JSON in which a script passes that on.
+_EXIT_CODE = re.compile(r'(?:\A(?:.*\n){2}Process exited with code |"exit_code":)(\d+)')
+_SANDBOX_ERRORS = ("read-only file system", "operation not permitted")
 _COMMAND = re.compile(r'\bcmd"?: ?("(?:[^"\\]|\\.)*")')
 _PATCHED_FILE = re.compile(r"\*\*\* \w+ File: ([^\n\\]+)")
 _USUAL_CODES = {
@@ -174,6 +176,7 @@ class CodexTranscript(Transcript):
         *,
         directory: Path | None = None,
         is_shared: bool = False,
+        has_sandbox: bool = False,
         hides_paths: bool = False,
     ) -> None:
         """Expect the rollouts in `directory`. A shared one holds the user's own threads too."""
@@ -181,7 +184,7 @@ class CodexTranscript(Transcript):
         self._thread_id = ""
         self._directory, self._is_shared = directory, is_shared
         self._first_day = f"{date.today() - timedelta(days=1):%Y/%m/%d}"
-        self._sandbox_errors = ["read-only file system", "operation not permitted"]
+        self._sandbox_errors = list(_SANDBOX_ERRORS) if has_sandbox else []
         self._sandbox_errors += ["permission denied"] if hides_paths else []
         # Earlier jobs have counted what a restored session holds.
         restored = self._paths() if earlier else []
@@ -311,13 +314,12 @@ class CodexTranscript(Transcript):
         starts_command = "exec_command" in script and "write_stdin" not in script
         if any(map(_REFUSED.match, texts)):
             self.on_denial(*_action_of(call))
-        # codex has no event for a failed command whose output makes it suspect its sandbox.
-        elif starts_command and not is_reported and (exit_code := _EXIT_CODE.search(said)):
+        elif starts_command and (found := _EXIT_CODE.search(said)) and int(found[1]):
             if any(words in said.lower() for words in self._sandbox_errors):
                 self.on_denial(*_action_of(call))
-            else:
+            elif not is_reported:  # codex may have no event if it suspects its sandbox
                 self.on_tool_call(*_action_of(call))
-                self.on_error(f"exit code {exit_code[1]}")
+                self.on_error(f"exit code {found[1]}")
 
 
 def _action_of(call: _Payload) -> tuple[str, dict[str, str]]:

@@ -69,6 +69,7 @@ def test_its_own_sandbox_opens_for_a_check_and_reports_what_it_denies(lab, harne
     harness.put(".codex/config.toml", untracked, harness.checkout)
     lab.put(".codex/rules/own.rules", 'prefix_rule(pattern=["head"], decision="forbidden")')
     lab.put(".cache/old", "")
+    configure(lab, "[features]\nmemories = true\n")
     harness.env["TMPDIR"] = str(harness.scratch)
     outside = f"curl -sS --noproxy '' {lab.url}"
     denied = ["touch ~/new", "head greeting.txt", "rm -f greeting.txt", outside]
@@ -95,6 +96,7 @@ def test_its_own_sandbox_opens_for_a_check_and_reports_what_it_denies(lab, harne
     for line in (f"> run {failing}\n", "\nerror: exit code 3", "> zoo.feed\n"):
         assert line in conversation
     assert harness.usage.input_tokens == len(results) * INPUT_TOKENS
+    assert {request.model for request in lab.requests()} == {MODEL}
     assert harness.usage.cost_usd > 0
 
 

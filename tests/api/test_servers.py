@@ -102,3 +102,13 @@ def test_a_low_count_from_another_server_raises_no_alarm(job: Job) -> None:
     job.server.script(says("Done.", usage={"prompt_tokens": 5}))
 
     assert job.work() == "Done."
+
+
+@pytest.mark.parametrize("counted", [2048, 1026])
+def test_a_slight_cut_shows_in_a_count_of_the_context_or_its_half(job: Job, counted: int) -> None:
+    serve_as_ollama(job, 2048)
+    job.set_request(prompt="Uncharacteristically " * 400)
+    reply = says("Done.", usage={"prompt_tokens": counted})
+    job.server.script(Reply(reply.body | {"system_fingerprint": "fp_ollama"}))
+
+    assert f"read only {counted} tokens" in job.failure().detail

@@ -1,7 +1,7 @@
 """Noticing that Ollama has cut a prompt, which it does without an error.
 
-It drops the oldest messages, the task first, and then the start of what is left. The only sign is
-that it counts fewer tokens than the messages can have.
+It drops the oldest messages, the task first, and then cuts what is left to its context, or in later
+versions to half of that. The only sign is the number of tokens that it counts.
 """
 
 import json
@@ -23,6 +23,7 @@ _PIECE = re.compile(r"[^\W\d_]+|\d+|[^\w\s]+(?=\s)")
 _TOKENS_PER_PIECE = 0.9  # some join a word and its neighbour, as in "it's"
 _BYTES_PER_TOKEN = 3
 _FEWEST_BYTES_PER_TOKEN = 2
+_KEPT_TOKENS = 4  # from the start of a prompt that is cut
 _QUERY_SECONDS = 5
 
 
@@ -44,6 +45,7 @@ class PromptCheck:
     http: httpx.AsyncClient
     _last_messages: Sequence[_Message] = ()
     _last_count: int = 0
+    _window: int = 0
 
     async def why_cut(self, payload: Mapping[str, Any], counted: int) -> str | None:
         """Describe the cut and its remedy, if the prompt was cut."""
@@ -51,17 +53,21 @@ class PromptCheck:
         goes_on = messages[: len(earlier)] == earlier
         known, new = (self._last_count, messages[len(earlier) :]) if goes_on else (0, messages)
         self._last_messages, self._last_count = messages, counted
-        if not counted or counted >= (fewest := known + _fewest_tokens(new)):
+        if not counted:
             return None
-        # A low count has other causes: some versions leave out what they had cached, and some
-        # models' templates name the tools only after a user's message.
-        window = await self._context_length()
+        window = self._window = self._window or await self._context_length()
         whole = _size([*messages, *payload.get("tools", ())]) // _BYTES_PER_TOKEN
-        if window and max(whole, known + _size(new) // _FEWEST_BYTES_PER_TOKEN) <= window:
+        most = max(whole, known + _size(new) // _FEWEST_BYTES_PER_TOKEN)
+        is_full = 0 < window <= counted
+        is_halved = 0 < window < whole and 0 <= counted - window // 2 <= _KEPT_TOKENS
+        # With room to spare, a low count has another cause: some versions leave out what they had
+        # cached, and some models' templates name the tools only after a user's message.
+        is_too_low = counted < known + _fewest_tokens(new) and most > window
+        if not (is_full or is_halved or is_too_low):
             return None
         context = f"its context of {window} tokens" if window else "its context"
         return (
-            f"cut the prompt to fit {context}, and read {counted} tokens of at least {fewest}; "
+            f"cut the prompt to fit {context}, and read only {counted} tokens; "
             "restart Ollama with a larger OLLAMA_CONTEXT_LENGTH, such as "
             f"{max(65536, 2 * window)}, or raise the model's num_ctx if it sets one"
         )
