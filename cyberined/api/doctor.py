@@ -16,9 +16,9 @@ from cyberined.api.maintenance import HOOKS, is_our_hook, receive_hooks_director
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
 from cyberined.engines.cli_engine import AgentCli
+from cyberined.engines.command import AnyCommand
 from cyberined.engines.providers import BUILT_IN_PROVIDERS, endpoint_for
 from cyberined.engines.registry import (
-    AnyCommand,
     cli_for,
     default_clis,
     engine_for,

@@ -290,7 +290,6 @@ class Client:
 
     def _on_stdout(self, line: str) -> None:
         """Follow an update here and now, to keep their order. Leave other messages to the SDK."""
-        self._transcript.on_stdout(line)
         message = json_object(line)
         if message.get("method") == CLIENT_METHODS["session_update"]:
             with suppress(ValidationError):  # a kind of update that is newer than the SDK

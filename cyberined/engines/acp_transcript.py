@@ -102,7 +102,7 @@ class AcpTranscript(Transcript):
         return self._has_replied
 
     def on_stdout(self, line: str) -> None:
-        """See each line before the client does, such as a notification of the CLI's own."""
+        """Do nothing, as the client reads the output and passes on what it means."""
 
     def on_update(self, update: Any) -> None:
         """Follow one `session/update` of this turn, as the SDK has parsed it."""
@@ -143,11 +143,8 @@ class AcpTranscript(Transcript):
         if update.status == "failed" and not call.is_denied:
             blocks = (part.content for part in update.content or () if part.type == "content")
             text = " ".join(block.text for block in blocks if block.type == "text")
-            self.on_failed_call(call, text)
+            self.on_error(text or f"{self._describe(*call.description)} failed")
         return call
-
-    def on_failed_call(self, call: ToolCall, text: str) -> None:
-        self.on_error(text or f"{self._describe(*call.description)} failed")
 
     def deny(self, call: ToolCall) -> None:
         call.is_denied = self.is_at_denial = True

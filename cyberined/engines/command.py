@@ -14,16 +14,37 @@ from cyberined.text import last_lines
 
 
 @dataclass(frozen=True)
-class CommandEngine:
-    """Runs any command: the prompt on stdin, the answer on stdout, exit 0 for success."""
+class AnyCommand:
+    """An engine that is defined under `[engines.NAME]`."""
 
     argv: tuple[str, ...]
     model: str | None = None
 
-    keeps_sessions: ClassVar[bool] = False
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"CYBERINE_MODEL": self.model} if self.model else {}
 
     async def probe(self, environment: Environment) -> None:
-        """Do nothing: a command has no login, and may be in a tree that is not checked out."""
+        """Do nothing, as the command may be in a tree that is not checked out."""
+
+    async def expose_users_copy(self, environment: Environment) -> None:
+        """Keep a program in the checkout from being covered by the worktree mounted there."""
+        program = Path(self.argv[0])
+        if environment.cwd != environment.checkout or not program.is_relative_to(environment.cwd):
+            return
+        mounted = environment.worktree / program.relative_to(environment.cwd)
+        if program.is_file() and not (
+            mounted.is_file()
+            and await asyncio.to_thread(filecmp.cmp, program, mounted, shallow=False)
+        ):
+            environment.expose(program)
+
+
+@dataclass(frozen=True)
+class CommandEngine(AnyCommand):
+    """Runs any command: the prompt on stdin, the answer on stdout, exit 0 for success."""
+
+    keeps_sessions: ClassVar[bool] = False
 
     async def why_unpriced(self, environment: Environment) -> str | None:
         return "a plain command reports no tokens"
@@ -36,10 +57,10 @@ class CommandEngine:
             if len(answer) > MAX_ANSWER_BYTES + 1:
                 raise EngineError("other", "its answer is over the limit of 4 MiB")
 
-        await expose_users_copy(environment, Path(self.argv[0]))
+        await self.expose_users_copy(environment)
         code = await environment.execute(
             self.argv,
-            env={"CYBERINE_MODEL": self.model} if self.model else None,
+            env=self.variables,
             stdin=request.prompt,
             # A job that edits is judged by its edits, so its output is not limited.
             on_stdout=collect if request.read_only else None,
@@ -52,14 +73,3 @@ class CommandEngine:
         if request.read_only:
             return answer.decode().removesuffix("\n")
         return environment.last_stdout()
-
-
-async def expose_users_copy(environment: Environment, program: Path) -> None:
-    """Keep a program in the checkout from being covered by the worktree that is mounted there."""
-    if environment.cwd != environment.checkout or not program.is_relative_to(environment.cwd):
-        return
-    mounted = environment.worktree / program.relative_to(environment.cwd)
-    if program.is_file() and not (
-        mounted.is_file() and await asyncio.to_thread(filecmp.cmp, program, mounted, shallow=False)
-    ):
-        environment.expose(program)

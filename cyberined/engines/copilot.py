@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import AwareDatetime, Field
 
-from cyberined.engines.acp import AcpPreset
+from cyberined.engines.acp import AcpCli
 from cyberined.engines.acp_transcript import AcpTranscript, CamelCaseModel
 from cyberined.engines.base import EngineRequest, Environment, home_path
 from cyberined.engines.cli_engine import Launch, at_any_depth
@@ -86,7 +86,7 @@ class _Transcript(AcpTranscript):
 
 
 @dataclass(frozen=True)
-class Copilot(AcpPreset):
+class Copilot(AcpCli):
     program = "copilot"
     acp_arguments = ("--acp", "--no-auto-update", "--no-ask-user")
     key_variables = (

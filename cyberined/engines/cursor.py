@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from cyberined.engines.acp import AcpPreset
+from cyberined.engines.acp import AcpCli
 from cyberined.engines.cli_engine import at_any_depth
 
 
 @dataclass(frozen=True)
-class Cursor(AcpPreset):
+class Cursor(AcpCli):
     program = "cursor-agent"
     acp_arguments = ("acp",)
     key_variables = ("CURSOR_API_KEY", "CURSOR_AUTH_TOKEN")

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from cyberined.engines.acp import AcpPreset
+from cyberined.engines.acp import AcpCli
 from cyberined.engines.base import EngineRequest, Environment, home_path
 from cyberined.engines.cli_engine import Launch, at_any_depth
 from cyberined.engines.providers import provider_credentials
@@ -13,7 +13,7 @@ _PROVIDER = re.compile(r"""^(?:active_provider|GOOSE_PROVIDER):\s*["']?([\w-]+)"
 
 
 @dataclass(frozen=True)
-class Goose(AcpPreset):
+class Goose(AcpCli):
     program = "goose"
     acp_arguments = ("acp",)
     state = (".config/goose", ".local/share/goose", ".local/state/goose")

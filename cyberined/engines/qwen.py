@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from cyberined.engines.acp import AcpPreset
+from cyberined.engines.acp import AcpCli
 from cyberined.engines.base import EngineRequest, Environment, home_path
 from cyberined.engines.cli_engine import Launch, at_any_depth
 from cyberined.engines.providers import select_variables
@@ -22,7 +22,7 @@ _PROTOCOLS = ("OPENAI", "ANTHROPIC", "GEMINI")
 
 
 @dataclass(frozen=True)
-class Qwen(AcpPreset):
+class Qwen(AcpCli):
     program = "qwen"
     # Its own default has a second model judge each action.
     acp_arguments = ("--acp", "--approval-mode=default")

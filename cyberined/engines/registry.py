@@ -5,18 +5,14 @@ from collections.abc import Collection, Mapping
 from importlib import import_module
 from pathlib import Path
 
-from cyberined.engines.acp import AcpCommand
 from cyberined.engines.base import Engine, EngineState
 from cyberined.engines.cli_engine import AgentCli
-from cyberined.engines.command import CommandEngine
+from cyberined.engines.command import AnyCommand, CommandEngine
 from cyberined.engines.providers import endpoint_for
 from cyberined.errors import UsageError, suggest
 from cyberined.model.engine import CLIS, EngineSpec
 from cyberined.model.settings import CommandEngineSettings, UserOnlySettings
 from cyberined.model.shell_scripts import simple_commands
-
-AnyCommand = CommandEngine | AcpCommand
-"""The engines that are defined under `[engines.NAME]`."""
 
 _NAME_OF_PROGRAM = {"cursor-agent": "cursor"}
 _ALIASES = {"opencode-deepseek": "opencode", "loop-deepseek-direct": "api"}
@@ -29,9 +25,12 @@ def engine_for(
     checkout: Path | None = None,
 ) -> Engine:
     spec = EngineSpec.parse(name)
+    if command and command.protocol == "acp":
+        from cyberined.engines.acp import AcpCommand  # loaded on use, like the CLIs' adapters
+
+        return AcpCommand(_resolve_program(command.command, checkout), spec.model)
     if command:
-        kind = AcpCommand if command.protocol == "acp" else CommandEngine
-        return kind(_resolve_program(command.command, checkout), spec.model)
+        return CommandEngine(_resolve_program(command.command, checkout), spec.model)
     if spec.name in _ALIASES:
         model = spec.model or endpoint_for("deepseek", user_only).model
         spec = EngineSpec(_ALIASES[spec.name], f"deepseek/{model}")

@@ -8,9 +8,9 @@ from typing import Any
 
 from cyberined.engines.base import Engine, EngineError, EngineRequest
 from cyberined.engines.cli_engine import AgentCli
-from cyberined.engines.command import CommandEngine
+from cyberined.engines.command import AnyCommand, CommandEngine
 from cyberined.engines.providers import available_providers
-from cyberined.engines.registry import AnyCommand, engine_for, engine_state
+from cyberined.engines.registry import engine_for, engine_state
 from cyberined.git.command import GitError
 from cyberined.git.commits import MergedTree, commit_tree, merge_trees
 from cyberined.git.diff import read_files

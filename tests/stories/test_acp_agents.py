@@ -17,7 +17,9 @@ from tests.stories.test_real_agents import APPROVES, lab_for, run_in
 def test_an_acp_agent_repairs_in_its_session_and_lands(project, command, keys):
     project.needs_sandbox()
     project.configure_user(sandbox="required", pass_env=keys)
+    reviews = command[0] == "reasonix"  # which starts in a third of gemini's time
     project.configure(
+        review=reviews,
         fleet=["mine"],
         engines={"mine": {"command": command, "protocol": "acp"}},
         check="grep good out.txt || { echo not-yet-$((6 * 7)); false; }",
@@ -35,14 +37,14 @@ def test_an_acp_agent_repairs_in_its_session_and_lands(project, command, keys):
 
     log = project.cli("logs").stdout
     assert (run["merge"], project.read("out.txt")) == ("merged", "bad\ngood\n"), log
-    assert [job["role"] for job in run["jobs"]] == ["implement", "implement", "review"]
+    assert [job["role"] for job in run["jobs"]] == ["implement"] * 2 + ["review"] * reviews
     repair = next(one for one in requests if "not-yet-42" in one.prompt)
     assert ("bad" in repair.results[0], repair.prompt.count("Write the files")) == (True, 1)
     assert all(line in log for line in ("| > execute echo good >> out.txt\n", "| Mended.\n"))
     assert [line.partition("| ")[2] for line in log.splitlines() if "spoilt" in line] == [
         "> execute echo spoilt > out.txt",
         "denied: execute echo spoilt > out.txt",
-    ]
+    ] * reviews
     assert copies_in_home(project, "Write the files") == []
 
 
