@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -31,10 +32,29 @@ async def watch_refs(
     repo: Repository, prefixes: Collection[str], changed: Callable[[str | None], None]
 ) -> None:
     """Call back with a ref's name, or with None where it cannot tell which."""
+    stop = threading.Event()
+
+    async def stop_when_cancelled() -> None:
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stop.set()  # a cancelled `awatch` would first wait for its thread, for up to 5 s
+
+    await first_of(_watch_refs(repo, prefixes, changed, stop), stop_when_cancelled())
+
+
+async def _watch_refs(
+    repo: Repository,
+    prefixes: Collection[str],
+    changed: Callable[[str | None], None],
+    stop: threading.Event,
+) -> None:
     # Not refs/cyberine itself: packing refs removes that directory, and the watch would die unseen.
     directories = [path for name in ("refs", "reftable") if (path := repo.git_dir / name).is_dir()]
     try:
-        async for events in awatch(*directories, watch_filter=None, step=5, debounce=20):
+        async for events in awatch(
+            *directories, watch_filter=None, step=5, debounce=20, stop_event=stop
+        ):
             for name in {path.removeprefix(f"{repo.git_dir}/") for _, path in events}:
                 if name.startswith(tuple(prefixes)) and not name.endswith(".lock"):
                     changed(None if (repo.git_dir / name).is_dir() else name)
