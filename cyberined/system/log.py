@@ -21,14 +21,16 @@ class LineBuffer:
         self._pending = bytearray()
 
     def feed(self, data: bytes) -> None:
-        lines, newline, rest = data.rpartition(b"\n")
-        self._pending += lines + newline
-        if newline or len(self._pending) > _MAX_PIECE:
-            self.flush()
-        self._pending += rest
+        end, view = data.rfind(b"\n") + 1, memoryview(data)  # slices of a view are not copies
+        if end or len(self._pending) > _MAX_PIECE:
+            self._deliver_with(view[:end])
+        self._pending += view[end:]
 
     def flush(self) -> None:
-        piece, self._pending = bytes(self._pending), bytearray()
+        self._deliver_with(b"")
+
+    def _deliver_with(self, more: bytes | memoryview) -> None:
+        piece, self._pending = b"".join((self._pending, more)), bytearray()
         if piece:
             self._deliver(piece)
 
@@ -45,7 +47,8 @@ class Log:
         self.readable: Log | None = None
         """A second log, with an agent's conversation in place of the events that its CLI prints."""
 
-    def write(self, data: bytes, *, raw_only: bool = False) -> None:
+    def write(self, data: bytes, *, raw_only: bool = False) -> bytes:
+        """Write the data without its secrets, and return that."""
         if self.readable and not raw_only:
             self.readable.write(data)
         data = self.secrets.redact(data)
@@ -53,6 +56,7 @@ class Log:
         self.size += len(data)
         self._tail += data
         del self._tail[:-TAIL_BYTES]
+        return data
 
     def write_line(self, line: str) -> None:
         self.write(f"{line}\n".encode(errors="replace"))

@@ -64,7 +64,7 @@ class _Relay:
 
     def write(self) -> None:
         try:
-            del self.backlog[: os.write(self.sink, self.backlog[:_CHUNK_BYTES])]
+            del self.backlog[: os.write(self.sink, self.backlog)]
             self._last_taken = time.monotonic()
         except BlockingIOError:
             return

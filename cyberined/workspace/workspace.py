@@ -152,7 +152,8 @@ class LocalEnvironment:
         return self.output.tail(_OUTPUT_KEPT_BYTES, since=self._first_byte)
 
     def last_stdout(self) -> str:
-        return self._stdout_tail.decode(errors="replace")
+        # Once more, as a secret of several lines may have come in several pieces.
+        return self.output.secrets.redact(self._stdout_tail).decode(errors="replace")
 
     def log(self, line: str, *, raw_only: bool = False) -> None:
         self.output.write(f"{line}\n".encode(errors="replace"), raw_only=raw_only)
@@ -208,16 +209,17 @@ class LocalEnvironment:
         self, on_line: OnLine | None, *, echo: bool, keeps_tail: bool = False
     ) -> LineBuffer:
         def deliver(piece: bytes) -> None:
+            redacted = self.output.write(piece, raw_only=on_line is not None)
             if keeps_tail:
                 # Redacted before it is cut, so that no secret is cut in two.
-                tail = self._stdout_tail + piece[-2 * _OUTPUT_KEPT_BYTES :]
-                self._stdout_tail = self.output.secrets.redact(tail)[-_OUTPUT_KEPT_BYTES:]
-            self.output.write(piece, raw_only=on_line is not None)
+                tail = self._stdout_tail + redacted[-_OUTPUT_KEPT_BYTES:]
+                self._stdout_tail = tail[-_OUTPUT_KEPT_BYTES:]
             if on_line:
                 for line in piece.decode(errors="replace").removesuffix("\n").split("\n"):
                     on_line(line)
-            elif echo and (last := piece.rstrip().rpartition(b"\n")[2]):
-                self.report_activity(last[:_ACTIVITY_BYTES].decode(errors="replace"))
+            elif echo and (text := piece.rstrip()):
+                start = text.rfind(b"\n") + 1
+                self.report_activity(text[start : start + _ACTIVITY_BYTES].decode(errors="replace"))
 
         return LineBuffer(deliver)
 
