@@ -5,16 +5,12 @@ import base64
 
 from cyberined.engines.base import EngineRequest
 from cyberined.system.tasks import first_of
-
-_PNG = (
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJg"
-    "gg=="
-)
+from tests.agents.model.script import PNG
 
 
 def put_image(harness):
     image = harness.scratch / "dot.png"
-    image.write_bytes(base64.b64decode(_PNG))
+    image.write_bytes(base64.b64decode(PNG))
     return image
 
 

@@ -10,14 +10,9 @@ from cyberined.engines.claude import Claude
 from cyberined.engines.claude_permissions import why_refused
 from tests.agents.harness import each, failure_of
 from tests.agents.lab import KEYS
-from tests.agents.model.script import OUTPUT_TOKENS, Rule
+from tests.agents.model.script import OUTPUT_TOKENS, PNG, Rule
 from tests.agents.parity import FILES, _seen, by_hand_and_by_cyberine
 from tests.stories.test_real_agents import lab_for
-
-PNG = (
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg"
-    "=="
-)
 
 
 def hook(event, command):

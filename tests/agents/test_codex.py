@@ -13,13 +13,12 @@ from cyberined.engines.prices import Tokens, usage_of
 from cyberined.model.engine import Usage
 from cyberined.workspace.sessions import remove_session_files
 from tests.agents.harness import each, failure_of
-from tests.agents.model.script import INPUT_TOKENS, OUTPUT_TOKENS, Rule
+from tests.agents.model.script import INPUT_TOKENS, OUTPUT_TOKENS, PNG, Rule
 from tests.agents.parity import FILES, by_hand_and_by_cyberine
 from tests.agents.test_sessions import copies_in_home
 from tests.stories.test_real_agents import lab_for
 
 MODEL = "gpt-6.2-sol"
-PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 FEED = ("mcp__zoo.feed", {})
 LISTEN = (
     "/usr/bin/python3 -c \"from socket import *; s = create_server(('127.0.0.1', 0)); "

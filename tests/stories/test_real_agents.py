@@ -1,12 +1,13 @@
 """Whole runs with the real agent CLIs, against a scripted model on loopback."""
 
+import base64
 import json
 from contextlib import contextmanager
 
 import pytest
 
 from tests.agents.lab import open_lab
-from tests.agents.model.script import INPUT_TOKENS, Rule
+from tests.agents.model.script import INPUT_TOKENS, PNG, Rule
 from tests.agents.test_gateways_and_clouds import AWS_FILE
 from tests.agents.test_logins_and_settings import log_in
 from tests.agents.test_sessions import copies_in_home
@@ -193,3 +194,27 @@ def test_codex_judges_read_only_inside_the_sandbox(project):
         assert "hello" in str(lab.requests()[-1].results)
 
     assert (run["winner"], run["decided_by"]) == ("b", "judge")
+
+
+def test_the_user_and_the_reviewer_learn_what_an_agent_said_did_and_was_denied(project):
+    project.commit({".claude/settings.json": '{"permissions": {"deny": ["Read(/README.md)"]}}'})
+    picture = base64.b64decode(PNG)
+    project.write({"shot.png": picture}, project.root)
+    with lab_for(project, "claude") as lab:
+        lab.script(APPROVES, Rule(read=["README.md"], run=["echo x > out.txt"], say="It is there."))
+        run = run_in(lab, project, "--fleet=claude", "--check=true", "--attach=../shot.png")
+        first, *_, review = lab.requests()
+
+    assert run["jobs"][0]["denied"] == ["read README.md"]
+    assert "| read README.md" in review.prompt
+    assert "claude: read README.md" in project.cli("show").stdout
+    assert all('"type": "image"' in request.body for request in (first, review))
+    log, raw = project.cli("logs").stdout, project.cli("logs", "--raw").stdout
+    for line in (
+        "> read README.md",
+        "denied: read README.md",
+        "> bash echo x > out.txt",
+        "It is there.",
+    ):
+        assert f"claude | {line}\n" in log
+    assert ('"tool_use"' in log, '"tool_use"' in raw) == (False, True)

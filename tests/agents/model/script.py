@@ -11,6 +11,11 @@ Client = Literal["claude", "codex", "opencode", "gemini", "aider", "reasonix", "
 Refusal = Literal["login", "credit", "limit", "bad request", "key limit"]
 
 INPUT_TOKENS, OUTPUT_TOKENS = 120, 30  # of every reply
+PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQ"
+    "DwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+)
+"""One pixel, in base64."""
 LIMIT_RESETS_AT = 4_102_444_800
 
 
