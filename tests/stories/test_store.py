@@ -82,6 +82,15 @@ def test_what_is_written_is_read_back_by_the_store_and_by_git(project, store):
         assert (read.tree, read.parents, read.message) == (tree, (project.tip(),), "Grüße\n")
         assert await store.read_blob(project.tip(f"{commit}:a b/c")) == b"\0\xff\n"
         assert list(await store.read_tree(tree)) == ["a b"]
+        other = await store.write_blob(b"other")
+        tree = await with_files(store, tree, {"a b/d/e": other, "a b.txt": other, "f": other})
+        tree = await with_files(store, tree, {"f": blob})
+        assert project.git("ls-tree", "-r", "--format=%(path) %(objectname)", tree).split("\n") == [
+            f"a b.txt {other}",
+            f"a b/c {blob}",
+            f"a b/d/e {other}",
+            f"f {blob}",
+        ]
         for wrong in (store.read_commit(blob), store.read_tree(blob), store.read_blob("1" * 40)):
             with pytest.raises(NoSuchObjectError):
                 await wrong
