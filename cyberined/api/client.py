@@ -198,7 +198,8 @@ class Client:
         journal = await (await submit.draft(self.repo, self._here, request, run_id)).submit()
         log = await self.ensure_daemon()
         notices = (f"started a daemon, which logs to {log}",) if log else ()
-        return (await reports.report(journal)).model_copy(update={"notices": notices})
+        warnings = await submit.warnings_of(journal.run)
+        return (await reports.report(journal)).model_copy(update={"notices": (*notices, *warnings)})
 
     async def validate(self, request: Request) -> None:
         """Raise `UsageError` if the request would be refused."""

@@ -21,6 +21,7 @@ from cyberined.lifecycle.admit import (
     require_target,
 )
 from cyberined.lifecycle.attachments import attach_files
+from cyberined.lifecycle.fleet import budget_warnings
 from cyberined.lifecycle.runner import context_of, drive
 from cyberined.model.base import FORMAT
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, chosen_run_id
@@ -80,6 +81,11 @@ async def draft(repo: Repository, here: Git, request: Request, name: str | None)
     return Draft(repo, new_run(repo, run_id, REQUESTS + run_id, oid, request.title).admit(config))
 
 
+async def warnings_of(run: Run) -> list[str]:
+    """Return what its driver will warn of, for a user who will not be there by then."""
+    return await budget_warnings(run.as_admitted().config.settings, read_user_settings().user_only)
+
+
 def fresh_id(request: Request) -> RunId:
     return RunId(f"{slug(request.title, 24) or 'task'}-{secrets.token_hex(2)}")
 
@@ -105,6 +111,7 @@ class _Unrecorded(Journal):
 class Preview(NamedTuple):
     config: RunConfig
     plan: PlanResult | None
+    warnings: list[str]
 
     def to_json(self) -> dict[str, Any]:
         """Return a description that `--plan` takes back."""
@@ -122,10 +129,11 @@ class Preview(NamedTuple):
 async def preview(drafted: Draft) -> Preview:
     """Find out what a request would do. Only a swarm's planner is called; nothing is recorded."""
     ctx = await context_of(_Unrecorded(drafted.repo, drafted.run.request, drafted.run))
+    warnings = await warnings_of(ctx.run)
     if ctx.settings.mode != "swarm":
-        return Preview(ctx.config, None)
+        return Preview(ctx.config, None, warnings)
     try:
-        return Preview(ctx.config, await make_plan(ctx))
+        return Preview(ctx.config, await make_plan(ctx), warnings)
     finally:
         await ctx.steps.recover()
         remove_tree(log_directory(ctx.repo, ctx.run.id))

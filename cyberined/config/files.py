@@ -56,7 +56,11 @@ def _take_tables_with_args(settings: Layer) -> dict[str, object]:
     engines = settings.get("engines")
     if not isinstance(engines, dict):
         return {}
-    names = [name for name, one in engines.items() if isinstance(one, dict) and "args" in one]
+    names = [
+        name
+        for name, one in engines.items()
+        if isinstance(one, dict) and ("args" in one or (name in CLIS and "command" not in one))
+    ]
     return {name: engines.pop(name) for name in names}
 
 

@@ -19,7 +19,7 @@ from cyberined.system.tasks import in_thread
 if TYPE_CHECKING:
     from cyberined.engines.acp_client import Client
 
-_MAY_BE_UNPRICED = "that is, unless it reports a cost, which ACP leaves to the agent"
+_MAY_BE_UNPRICED = "ACP leaves it to the agent whether and when it reports a cost"
 
 
 @dataclass(frozen=True)

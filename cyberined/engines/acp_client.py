@@ -26,7 +26,7 @@ from cyberined.text import abbreviate_list, duration, one_line, utf8_safe
 
 M = TypeVar("M", bound=BaseModel)
 
-_START_SECONDS = 120
+_START_SECONDS = 60
 _EXIT_SECONDS = 2.0
 _REPLAY_SECONDS = 3.0
 _QUIET_SECONDS = 0.2

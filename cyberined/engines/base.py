@@ -1,5 +1,6 @@
 """The interface between cyberine and an agent."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +16,12 @@ OnLine = Callable[[str], None]
 CANCEL_SECONDS = 3.0
 """How long a program that reads an `InputPipe` gets to end its turn when it is asked to."""
 
+_IMAGE_TYPES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
 NAMESPACE_HINT = (
     "Allow bubblewrap to create user namespaces. On Ubuntu 24.04, install apparmor-profiles, copy "
     "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict to /etc/apparmor.d/, and run "
@@ -207,3 +214,7 @@ def user_path(environment: Environment, name: str) -> Path:
     if name.startswith("~/"):
         return home_path(environment, name.removeprefix("~/"))
     return (environment.checkout or environment.cwd) / name
+
+
+def image_type(content: bytes) -> str | None:
+    return next((name for name, start in _IMAGE_TYPES.items() if re.match(start, content)), None)

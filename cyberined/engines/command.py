@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from cyberined.engines.base import EngineError, EngineRequest, Environment
 from cyberined.engines.failures import failure_stated_in, reset_time
+from cyberined.engines.settings_files import json_object
 from cyberined.model.engine import MAX_ANSWER_BYTES
 from cyberined.text import last_lines
 
@@ -70,6 +71,10 @@ class CommandEngine(AnyCommand):
             kind = failure_stated_in(tail)
             resets_at = reset_time(tail, datetime.now().astimezone()) if kind == "limit" else None
             raise EngineError(kind, f"exit {code}: {tail}" if tail else f"exit {code}", resets_at)
+        if "jsonrpc" in json_object(last_lines(environment.last_output(), 1)):
+            raise EngineError(
+                "other", 'it answers in JSON-RPC; if it speaks ACP, set protocol = "acp"'
+            )
         if request.read_only:
             return answer.decode().removesuffix("\n")
         return environment.last_stdout()

@@ -51,6 +51,7 @@ _STATEMENT = re.compile(
     r"|(?:invalid|incorrect|missing) api key|authentication failed|unauthori[sz]ed(?:$|[.:]))",
     re.IGNORECASE,
 )
+_TEST_REPORT = re.compile(r"\bFAIL(?:ED)?\b|\b\d+ (?:tests? )?(?:failed|failing|failures?)\b")
 _USAGE_LIMIT = re.compile(r"usage[ _]limit|daily|per day|weekly|monthly", re.IGNORECASE)
 
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -98,6 +99,8 @@ class ReportedError(NamedTuple):
 
 def failure_stated_in(output: str) -> FailureKind:
     """Return the cause that a plain command states in a line of its own."""
+    if _TEST_REPORT.search(output):  # a test's name can be any sentence
+        return "other"
     statements = (line for line in output.splitlines() if _STATEMENT.match(line))
     kinds = (ReportedError(f"error {line}").kind for line in statements)
     return next((kind for kind in kinds if kind != "other"), "other")

@@ -50,6 +50,7 @@ class Transcript(ABC):
         self._usage = Usage()
         self._login_failures = 0
         self._last_stderr: deque[str] = deque(maxlen=_STDERR_LINES)
+        self._first_stderr: list[str] = []
         self.answer = ""
         self.finished = False
         """Whether the CLI reported success, which its exit code alone does not show."""
@@ -63,6 +64,8 @@ class Transcript(ABC):
     def on_stderr(self, line: str) -> None:
         if line.strip() and not line.startswith((" ", "\t")):  # indented lines are stack frames
             self._last_stderr.append(line[:_MAX_ERROR_CHARACTERS])
+            if len(self._first_stderr) < _STDERR_LINES:
+                self._first_stderr.append(self._last_stderr[-1])
 
     def poll(self) -> None:  # noqa: B027 - most CLIs print all that there is to know
         """Read what the CLI writes only to its files. Called while it runs, and after its end."""
@@ -72,6 +75,9 @@ class Transcript(ABC):
         if self.error:
             raise self.failure(str(self.error), self.error.kind)
         if exit_code:
+            # A complaint about a flag comes first, and is followed by a page of help.
+            for line in (line for line in self._first_stderr if line not in self._last_stderr):
+                self.on_error(line)
             raise self.failure(" ".join([f"exit code {exit_code}.", *self._last_stderr]))
         if not self.finished:
             raise self.failure("it ended in the middle of its turn")

@@ -54,7 +54,7 @@ async def budget_warnings(settings: Settings, user_only: UserOnlySettings) -> li
     engines = (engine_for(name, settings.command_of(name), user_only) for name in names)
     reasons = await all_of(why_unpriced(engine, user_only) for engine in engines)
     return [
-        f"the budget does not count or stop {name}: {reason}"
+        f"the budget may not hold for {name}: {reason}"
         for name, reason in zip(names, reasons, strict=True)
         if reason
     ]

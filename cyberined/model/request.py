@@ -1,6 +1,7 @@
 """A request as the message of a commit: the task, then a paragraph of trailers."""
 
 import json
+import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -145,7 +146,7 @@ def parse_request(
         given.get(_SPLIT_BY),
         all_values(_AFTER),
         given.get(_FOLLOWS),
-        all_values(_ATTACH),
+        tuple(map(posixpath.normpath, all_values(_ATTACH))),
     )
 
 

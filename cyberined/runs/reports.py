@@ -74,6 +74,7 @@ class RunSummary(FrozenModel):
     forced: bool = False
     cost_usd: float | None = None
     cost_estimated: bool = False
+    unpriced_jobs: int = 0
     created: datetime | None = None
     updated: datetime | None = None
     request: Oid | None = None
@@ -105,12 +106,13 @@ class RunReport(RunSummary):
     input_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
-    unpriced_jobs: int = 0
     summary: str | None = None
     """The last message of the agent whose work it is."""
     base: Oid | None = None
     work: Oid | None = None
     """The furthest that the work came, whether or not it became the result."""
+    attached: tuple[str, ...] = ()
+    """The paths of its attachments in the request's commit."""
     check: str | None = None
     budget_usd: float | None = None
     manual: bool = False
@@ -195,6 +197,7 @@ def _fields_of(repo: Repository, run: Run) -> dict[str, object]:
         fields |= {"target": run.config.target, "base": run.config.base, "check": settings.check}
         fields |= {"budget_usd": settings.limits.budget_usd, "manual": settings.manual}
         fields["summary"] = (run.leader and run.leader.summary) or None
+        fields["attached"] = run.config.attached.paths if run.config.attached else ()
         fields["follows"] = run.config.follows and run.config.follows.id
     if run.owner != repo.identity:
         return fields

@@ -1,12 +1,13 @@
 """Running jobs and checks on this machine."""
 
 import asyncio
+import mimetypes
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cyberined.engines.base import Engine, EngineError, EngineRequest
+from cyberined.engines.base import Engine, EngineError, EngineRequest, image_type
 from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.command import AnyCommand, CommandEngine
 from cyberined.engines.providers import available_providers
@@ -63,7 +64,6 @@ _SHELL_CANNOT_RUN = (126, 127)
 _MAX_CHECK_ATTEMPTS = 4
 _SESSION_ROLES: frozenset[Role] = frozenset({"implement", "synthesize", "fix"})
 _FIRST_REPLY_SECONDS = 600
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 _USERS_FILES = """# Files that the user attached to the task
 
 Read them. They are outside the repository: copy one in only if the task asks for that."""
@@ -175,17 +175,20 @@ async def _engine_request(
         prompt_file(scratch),
         read_only=spec.read_only,
         schema=prompt.answer_schema,
-        images=[path for path in users if path.suffix.lower() in _IMAGE_SUFFIXES],
+        images=[path for path, content in users.items() if image_type(content)],
         max_cost_usd=spec.max_cost_usd,
     )
 
 
 async def _attached_files(repo: Repository, attached: Attached, place: Path) -> dict[Path, bytes]:
     contents = await read_files(repo.git, [(attached.commit, path) for path in attached.paths])
-    return {
-        place / str(number) / plain_file_name(Path(path).name): content or b""
-        for number, (path, content) in enumerate(zip(attached.paths, contents, strict=True), 1)
-    }
+    files = {}
+    for number, (path, content) in enumerate(zip(attached.paths, contents, strict=True), 1):
+        name, kind = plain_file_name(Path(path).name), image_type(content or b"")
+        if kind and kind != mimetypes.guess_type(name)[0]:  # the CLIs go by the name
+            name += f".{kind.removeprefix('image/')}"
+        files[place / str(number) / name] = content or b""
+    return files
 
 
 async def _first_commit(private: PrivateRepository, start: Oid | None) -> str:

@@ -111,6 +111,8 @@ def test_a_code_or_a_status_outranks_the_wording(error: ReportedError, kind: str
         ("openai.RateLimitError: Error code: 429 - insufficient_quota", "credit"),
         ("FAILED tests/test_rate_limit.py::test_unauthorized - assert 401 == 200", "other"),
         ("E   RateLimitError: rate limit exceeded", "other"),
+        ("Rate limit exceeded returns 429 ... FAIL", "other"),
+        ("Unauthorized: no token\n  1 failing", "other"),
         ("429 passed, 1 failed", "other"),
         ("error: cannot find value `quota` in this scope", "other"),
         ("authentication.test.ts: 1 failed", "other"),

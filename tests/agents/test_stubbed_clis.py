@@ -109,6 +109,14 @@ def test_a_crash_is_reported_with_its_output_tail(harness: Harness) -> None:
     assert detail == "gemini: exit code 9. Error: out of memory; see the job's log"
 
 
+def test_a_complaint_before_a_page_of_help_reaches_the_log(harness: Harness) -> None:
+    stub(harness, "gemini", "Unknown argument: acpp", *"abcdefgh", to=2, then="exit 1")
+
+    failure_of(harness.work, Gemini())
+
+    assert "error: Unknown argument: acpp" in harness.conversation_file.read_text()
+
+
 @pytest.mark.parametrize("program", ENGINES)
 def test_a_cli_that_is_not_installed_is_missing(program: str, harness: Harness) -> None:
     harness.env["PATH"] = str(harness.scratch)

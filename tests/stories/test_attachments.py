@@ -35,6 +35,7 @@ def test_attached_files_reach_the_author_and_the_reviewer_and_never_land(either,
     for role in ("implement", "review"):
         assert (either.desk / f"{role}-my_shot_.PNG").read_bytes() == PICTURE
         assert (either.desk / f"{role}-spec.md").read_text() == "one\ntwo\n"
+    assert "my_shot_.PNG, spec.md, spec.md" in either.cli("show").stdout
     assert set(either.read("files.txt").split()) == before
     assert ever_on_main(either) == {*before, "files.txt"}
 
@@ -42,7 +43,7 @@ def test_attached_files_reach_the_author_and_the_reviewer_and_never_land(either,
 def test_a_pushed_commit_names_its_attachments_and_its_other_changes_land(project, agent):
     before = ever_on_main(project)
     project.git("switch", "--quiet", "--create", "task")
-    message = "Do it\n\nCyberine-Attach: docs/shot.png\nCyberine-Target: main"
+    message = "Do it\n\nCyberine-Attach: ./docs/shot.png\nCyberine-Target: main"
     project.commit({"docs/shot.png": PICTURE, "start.txt": "begun\n"}, message)
     project.git("push", "--quiet", ".", "HEAD:refs/cyberine/requests/r")
 

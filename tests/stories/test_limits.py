@@ -128,9 +128,17 @@ def test_a_failing_test_about_rate_limits_pauses_nothing(project):
 
 def test_a_run_says_before_its_first_job_which_engines_its_budget_cannot_bind(project):
     project.engine("a", "echo x > x.txt")
-    warning = "the budget does not count or stop a: a plain command reports no tokens"
+    warning = "the budget may not hold for a: a plain command reports no tokens"
 
     said = project.cli("run", "x", "--fleet=a", "--check=true", "--budget=1").stderr
 
     assert said.index(warning) < said.index("a starts")
     assert project.json("show")["notices"] == [warning]
+    for flag in ("--dry-run", "--bg"):
+        assert warning in project.cli("run", "x", "--fleet=a", "--budget=1", flag).stderr
+
+
+def test_an_acp_agent_that_is_taken_for_a_plain_command_is_no_success(project):
+    project.engine("a", """echo '{"jsonrpc": "2.0", "error": {"code": -32700}}'""")
+
+    assert 'set protocol = "acp"' in project.run("--fleet=a", code=1)["reason"]

@@ -165,6 +165,9 @@ def test_args_reach_a_built_in_cli_from_the_users_own_file_only(project):
     project.configure(engines={"zulu": {"args": ["--base-url=elsewhere"]}})
     assert "'engines.zulu.args' cannot be set by a repo" in project.cli("run", "x", code=2).stderr
 
+    project.configure_user(engines={"zulu": {"arg": ["-v"]}})
+    assert "'args'" in project.cli("run", "x", code=2).stderr
+
     project.configure_user(engines={"zulo": {"args": ["-v"]}})
     said = project.cli("run", "x", code=2).stderr
     assert ("'zulo' is not a built-in CLI" in said, "zulu" in said) == (True, True)

@@ -49,7 +49,9 @@ class _Priced(Protocol):
 def money(cost_usd: float | None) -> str:
     if cost_usd is None:
         return "unknown"
-    return f"${cost_usd:.2f}" if cost_usd >= 0.1 or cost_usd == 0 else f"${cost_usd:.2g}"
+    if cost_usd >= 0.1 or cost_usd == 0:
+        return f"${cost_usd:.2f}"
+    return f"${max(cost_usd, 0.0001):.2g}"
 
 
 def cost(priced: _Priced) -> str:

@@ -4,6 +4,7 @@ import json
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
@@ -100,6 +101,8 @@ async def print_logs(
 def print_preview(preview: "Preview", *, as_json: bool) -> None:
     """Print a dry run. All that goes to stdout can be edited, and given back with `--plan`."""
     about = preview.to_json()
+    for warning in preview.warnings:
+        print_err(f"note: {warning}")
     if preview.plan:
         formatting.print_trimmed(formatting.console(stderr=True), _plan_graph(preview.plan))
     if as_json:
@@ -182,6 +185,7 @@ def _facts(run: RunReport) -> Table:
     return _pairs(
         {
             "task": run.title,
+            "attached": ", ".join(PurePosixPath(path).name for path in run.attached),
             "mode": f"{run.mode}, escalated from swarm: {escalated}" if escalated else run.mode,
             "target": run.target,
             "check": run.target and (run.check or "none"),

@@ -38,7 +38,7 @@ def _status(runs: Sequence[RunSummary]) -> RenderableType:
             formatting.state_and_phase(run),
             run.mode or "",
             age(run.created) if run.created else "",
-            formatting.cost(run),
+            formatting.cost(run) + "+" * bool(run.cost_usd and run.unpriced_jobs),
             one_line(run.title or run.reason or "", 600),
         )
         for run in runs

@@ -18,7 +18,7 @@ from typing import ClassVar
 
 from pydantic import Field, ValidationError
 
-from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles
+from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles, image_type
 from cyberined.engines.chat_api.client import (
     Chat,
     ContextFullError,
@@ -49,12 +49,6 @@ _FILE = "Relative to the worktree's root."
 _SCOPE = "A directory, a file, or a pattern such as 'src/*.py', in which * also matches '/'."
 _PDF_SECONDS = 60
 _BINARY_TEST_BYTES = 8000  # as in git
-_IMAGE_TYPES = {
-    "image/png": rb"\x89PNG",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a",
-    "image/webp": rb"(?s)RIFF....WEBP",
-}
 _SAY_IF_NEEDED = "If the job depends on it, say in your answer that you could not read it"
 _WARNING_TURNS = 5
 _SESSION_FILE = "conversation.json"
@@ -113,10 +107,6 @@ def read_file(path: Path) -> bytes:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ToolError(f"{path.name} is larger than {MAX_FILE_BYTES >> 20} MiB; search it instead")
     return path.read_bytes()
-
-
-def image_type(content: bytes) -> str | None:
-    return next((name for name, start in _IMAGE_TYPES.items() if re.match(start, content)), None)
 
 
 def image_url(path: Path) -> str:
