@@ -1,210 +1,126 @@
-"""How often a right candidate wins: python -m benchmarks.selection PATH_TO_QUIXBUGS
+"""How often the ranking picks a right candidate, on solutions and tests that models wrote.
 
-The candidates are constructed, not written by agents. A right one is a QuixBugs program as
-corrected. A wrong one is its published bug, or a mutant of it, that passes a weak check and fails
-the full tests. All are really run; what each returns for each input decides every test.
+    python -m benchmarks.selection PATH_TO_JSON
+
+docs/evidence.md describes the data, credits its authors, and says what is simulated.
 """
 
-import ast
-import copy
+import argparse
 import json
 import random
-import resource
-import signal
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from statistics import mean
-from types import GeneratorType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cyberined.judging.cross_test import MAX_SUITES
-from cyberined.model.selection import Cell, Matrix, rank_by_failures, survivors
+from cyberined.judging.cross_test import Trial, disputes_in
+from cyberined.model.evidence import JUDGE, ranked
+from cyberined.model.names import Oid
 
-_FIELDS_A_PROGRAM = 3000
-_TESTS_EACH = 3
-_WRITES_NO_TESTS = 0.2
-_USES_PRIVATE_NAMES = 0.1  # so that no rival can pass its tests
-_KEEPS_A_WRONG_ANSWER = 0.25  # as the expected value, where it could have dropped the test
-_CPU_SECONDS_A_CALL = 0.05
-_SWAPS: dict[type, type] = {
-    ast.Lt: ast.LtE,
-    ast.LtE: ast.Lt,
-    ast.Gt: ast.GtE,
-    ast.GtE: ast.Gt,
-    ast.Eq: ast.NotEq,
-    ast.Add: ast.Sub,
-    ast.Sub: ast.Add,
-    ast.Mult: ast.Add,
-    ast.And: ast.Or,
-    ast.Or: ast.And,
-}
-
-Behaviour = tuple[str | None, ...]
-"""What a program returns for each input; None where it crashes or hangs."""
+_DROPS_A_FAILING_TEST = 0.75
 
 
-class Program(NamedTuple):
-    right: Behaviour
-    wrong: list[Behaviour]
+class Test(NamedTuple):
+    number: int
+    expects: str | None = None
+    """The letter of its author's own answer, if the author has rewritten it."""
+
+    def passes(self, cells: str) -> bool:
+        cell = cells[self.number]
+        return cell.upper() == self.expects if self.expects else cell.isupper()
 
 
-class Candidate(NamedTuple):
-    behaviour: Behaviour
-    tests: dict[int, str | None]
-    is_private: bool
+def own_tests(problem, cells, size, draw):
+    """Draw a candidate's tests. One that it fails it drops, or rewrites to expect its answer."""
+    tests = []
+    for number in draw.sample(range(len(cells)), min(size, len(cells))):
+        if cells[number].isupper():
+            tests.append(Test(number))
+        elif cells[number] != "!" and draw.random() >= _DROPS_A_FAILING_TEST:
+            tests.append(Test(number, cells[number].upper()))
+    return tests
 
 
-class Field(NamedTuple):
-    is_right: dict[str, bool]
-    matrix: Matrix
+def disputes_of(field, suites):
+    """Make the disputes as a run does. Each comes with its test."""
+    for author, tests in suites.items():
+        by_name = {str(test.number): test for test in tests}
+        trials = {
+            name: Trial(
+                {key: "" for key, test in by_name.items() if not test.passes(one["cells"])},
+                passed=tuple(key for key, test in by_name.items() if test.passes(one["cells"])),
+            )
+            for name, one in field.items()
+            if name != author
+        }
+        yield from ((one, by_name[one.test]) for one in disputes_in(trials, author, Oid("")))
 
 
-def _mutants(source: str) -> Iterator[ast.Module]:
-    original = ast.parse(source)
-    for position, _ in enumerate(ast.walk(original)):
-        for step in (1, -1):
-            tree = copy.deepcopy(original)
-            node = list(ast.walk(tree))[position]
-            if isinstance(node, ast.Constant) and type(node.value) is int:
-                node.value += step
-            elif step == 1 and isinstance(node, ast.Compare) and type(node.ops[0]) in _SWAPS:
-                node.ops[0] = _SWAPS[type(node.ops[0])]()
-            elif step == 1 and isinstance(node, ast.BinOp | ast.BoolOp) and type(node.op) in _SWAPS:
-                node.op = _SWAPS[type(node.op)]()
-            else:
-                continue
-            yield tree
+def true_ruling(problem, test):
+    if problem["specified"][test.number] != "1":
+        return "unspecified"
+    return "upheld" if test.passes(problem["reference"]) else "wrong"
 
 
-def _behaviour(tree: ast.Module, name: str, inputs: Sequence[list[Any]]) -> Behaviour:
-    scope: dict[str, Any] = {}
-    exec(compile(tree, name, "exec"), scope)
-    return tuple(_call(scope[name], copy.deepcopy(arguments)) for arguments in inputs)
-
-
-def _call(function: Callable[..., object], arguments: list[Any]) -> str | None:
-    try:
-        try:
-            signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS_A_CALL)
-            value = function(*arguments)
-            return repr(list(value) if isinstance(value, GeneratorType) else value)
-        finally:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    except (Exception, KeyboardInterrupt):
-        return None
-
-
-def _programs(quixbugs: Path) -> Iterator[Program]:
-    for cases in sorted((quixbugs / "json_testcases").glob("*.json")):
-        name = cases.stem
-        inputs = [json.loads(line)[0] for line in cases.read_text().splitlines() if line.strip()]
-        correct = (quixbugs / "correct_python_programs" / f"{name}.py").read_text()
-        # Only the inputs that the right program answers in time.
-        inputs = [one for one in inputs if None not in _behaviour(ast.parse(correct), name, [one])]
-        right = _behaviour(ast.parse(correct), name, inputs)
-        buggy = ast.parse((quixbugs / "python_programs" / f"{name}.py").read_text())
-        others = dict.fromkeys(
-            _behaviour(tree, name, inputs) for tree in (buggy, *_mutants(correct))
-        )
-        # The weak check is the one input that the most wrong programs get right.
-        weak = max(range(len(inputs)), key=lambda at: sum(one[at] == right[at] for one in others))
-        if wrong := [one for one in others if one != right and one[weak] == right[weak]]:
-            yield Program(right, wrong)
-
-
-def _candidate(draw: random.Random, behaviour: Behaviour, right: Behaviour) -> Candidate:
-    count = 0 if draw.random() < _WRITES_NO_TESTS else min(_TESTS_EACH, len(right))
-    tests = {
-        at: behaviour[at]
-        for at in draw.sample(range(len(right)), count)
-        if behaviour[at] == right[at] or (behaviour[at] and draw.random() < _KEEPS_A_WRONG_ANSWER)
+def pick(problem, field, options, draw, *, judged, judge_tests):
+    """Return the ranking of one field. A judge's error turns upheld into wrong, and the reverse."""
+    suites = {
+        name: own_tests(problem, one["cells"], options.tests, draw) for name, one in field.items()
     }
-    return Candidate(behaviour, tests, draw.random() < _USES_PRIVATE_NAMES)
+    pool = range(len(problem["reference"]))
+    suites[JUDGE] = list(map(Test, draw.sample(pool, min(judge_tests, len(pool)))))
+    disputes, rulings = [], {}
+    for dispute, test in disputes_of(field, suites):
+        if test not in rulings:  # a judge rules alike on one test, whoever wrote it
+            truth = true_ruling(problem, test)
+            errs = draw.random() >= options.accuracy
+            rulings[test] = ("wrong" if truth == "upheld" else "upheld") if errs else truth
+        disputes.append(dispute.model_copy(update={"ruling": rulings[test] if judged else None}))
+    return ranked(list(field), disputes)
 
 
-def _independent(draw: random.Random, program: Program, least: int = 3) -> list[Behaviour]:
-    size = draw.randint(least, least + 2)
-    return [
-        program.right if draw.random() < 0.5 else draw.choice(program.wrong) for _ in range(size)
-    ]
+def fields_of(problem, count, draw):
+    """Draw fields of 2 to 5 candidates that pass the public examples, each from another model."""
+    by_model = {}
+    for candidate in problem["candidates"]:
+        if candidate["examples"]:
+            by_model.setdefault(candidate["model"], []).append(candidate)
+    for _ in range(count if len(by_model) > 1 else 0):
+        models = draw.sample(sorted(by_model), min(draw.randint(2, 5), len(by_model)))
+        yield {model: draw.choice(by_model[model]) for model in models}
 
 
-def _mostly_wrong_alike(draw: random.Random, program: Program) -> list[Behaviour]:
-    size = draw.randint(3, 5)
-    field = [draw.choice(program.wrong)] * (size // 2 + 1)
-    field += [program.right] * (size - len(field))
-    return draw.sample(field, size)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--problems", default="HumanEval", help="the start of their ids")
+    parser.add_argument("--tests", type=int, default=15, help="drawn by each candidate")
+    parser.add_argument("--accuracy", type=float, default=0.8, help="of the judge's rulings")
+    parser.add_argument("--fields", type=int, default=300, help="for each problem")
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    draw = random.Random(options.seed)
+    problems = json.loads(options.data.read_bytes())
+    problems = [one for one in problems if one["id"].startswith(options.problems)]
+    fields = [(one, field) for one in problems for field in fields_of(one, options.fields, draw)]
+    first = mean(next(iter(field.values()))["right"] for _, field in fields)
+    perfect = mean(any(one["right"] for one in field.values()) for _, field in fields)
 
-
-def _cell(code: Candidate, author: Candidate) -> Cell:
-    succeeds = all(code.behaviour[at] == expected for at, expected in author.tests.items())
-    return "passed" if succeeds and not author.is_private else "failed"
-
-
-def _examined(draw: random.Random, program: Program, behaviours: list[Behaviour]) -> Field:
-    field = {str(at): _candidate(draw, one, program.right) for at, one in enumerate(behaviours)}
-    authors = [name for name, one in field.items() if one.tests][:MAX_SUITES]
-    matrix = {
-        name: {by: _cell(code, field[by]) for by in authors if by != name}
-        for name, code in field.items()
-    }
-    return Field({name: one.behaviour == program.right for name, one in field.items()}, matrix)
-
-
-def _in_hindsight(fields: list[Field]) -> float:
-    """Return the best score of any rule that is blind to tests that only their author passes.
-
-    Such a rule makes one pick for all fields that look alike to it. This makes the best one.
-    """
-    alike = defaultdict(list)
-    for is_right, matrix in fields:
-        passes = {(name, by) for name, row in matrix.items() for by in row if row[by] == "passed"}
-        alike[len(matrix), frozenset(passes)].append(is_right.values())
-    best = (max(map(sum, zip(*group, strict=True))) for group in alike.values())
-    return sum(best) / len(fields)
-
-
-def _first(fields: list[Field]) -> float:
-    return mean(one.is_right["0"] for one in fields)
-
-
-def _perfect(fields: list[Field]) -> float:
-    return mean(any(one.is_right.values()) for one in fields)
-
-
-def _gap_closed(fields: list[Field], share: float) -> float:
-    return (share - _first(fields)) / (_perfect(fields) - _first(fields))
-
-
-def _print_row(kind: str, fields: list[Field]) -> None:
-    gate = mean(one.is_right[survivors(one.matrix)[0]] for one in fields)
-    crossed = mean(one.is_right[rank_by_failures(one.matrix)[0]] for one in fields)
-    shares = (_first(fields), gate, crossed, _perfect(fields), _gap_closed(fields, crossed))
-    print(f"| {kind} | " + " | ".join(f"{share:.0%}" for share in shares) + " |")
-
-
-def main(quixbugs: Path) -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
-    signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    programs, draw = list(_programs(quixbugs)), random.Random(0)
-    mixed, misled, large = (
-        [_examined(draw, one, make(draw, one)) for one in programs * _FIELDS_A_PROGRAM]
-        for make in (_independent, _mostly_wrong_alike, partial(_independent, least=6))
-    )
-    print(f"{len(programs)} programs, {sum(len(one.wrong) for one in programs)} wrong versions\n")
-    print("| fields | first to pass | gate alone | cross-examination | perfect pick | gap closed |")
-    print("|---|---|---|---|---|---|")
-    _print_row("independent", mixed)
-    _print_row("of those, one right", [one for one in mixed if sum(one.is_right.values()) == 1])
-    _print_row("of those, more", [one for one in mixed if sum(one.is_right.values()) > 1])
-    _print_row("most wrong alike", misled)
-    _print_row("independent, 6 to 8", large)
-    limit = _gap_closed(mixed, _in_hindsight(mixed))
-    print(f"\nOn the independent fields, no rule closes more than {limit:.0%} of the gap.")
+    print(f"{len(problems)} problems, {len(fields):,} fields\n")
+    print("| pick | a right candidate wins | gap closed |")
+    print(f"|---|---|---|\n| the first | {first:.1%} | 0% |")
+    for label, judged, judge_tests in [
+        ("no rulings", False, 0),
+        ("the judge rules on each dispute", True, 0),
+        (f"the judge also writes {options.tests} tests", True, options.tests),
+    ]:
+        wins = []
+        for problem, field in fields:
+            order = pick(problem, field, options, draw, judged=judged, judge_tests=judge_tests)
+            wins.append(field[order[0]]["right"])
+        closed = (mean(wins) - first) / (perfect - first)
+        print(f"| {label} | {mean(wins):.1%} | {closed:.0%} |")
+    print(f"| a perfect pick | {perfect:.1%} | 100% |")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

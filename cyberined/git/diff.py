@@ -139,8 +139,8 @@ async def with_changes(git: Git, base: Oid, wanted: Iterable[Change]) -> Oid:
         return Oid(await scratch.text("write-tree"))
 
 
-async def patch(git: Git, old: Oid, new: Oid, *options: str) -> bytes:
-    return (await git.run("diff-tree", "-r", "-p", "-M", *options, old, new)).stdout
+async def patch(git: Git, old: Oid, new: Oid, *options: str, paths: Sequence[str] = ()) -> bytes:
+    return (await git.run("diff-tree", "-r", "-p", "-M", *options, old, new, "--", *paths)).stdout
 
 
 async def size(git: Git, old: Oid, new: Oid) -> Size:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
+from cyberined.judging.baseline import run_check
 from cyberined.model.steps import ChunkResult
 from cyberined.runs.context import RunContext
 
@@ -26,7 +27,7 @@ async def find_breaking_chunks(ctx: RunContext, chunks: Sequence[ChunkResult]) -
     async def fails(some: Sequence[ChunkResult]) -> bool:
         commits = [ctx.config.start, *(chunk.commit for chunk in some if chunk.commit)]
         merge = await ctx.steps.merge("part", commits, "Merge some of the chunks\n")
-        check = None if merge.conflicts else await ctx.steps.check("check-part", merge.commit)
+        check = None if merge.conflicts else await run_check(ctx, "check-part", merge.commit)
         if check is None:
             raise _CannotTellError
         return not check.ok

@@ -3,32 +3,27 @@
 A failure of the environment ends the run at once, so that no agent is paid to fix it.
 """
 
-import configparser
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import PurePosixPath
 
 from cyberined.errors import CyberineError
-from cyberined.git.command import Git
-from cyberined.git.commits import commit_tree, tree_of
-from cyberined.git.diff import EMPTY_BLOBS, Change, changes, read_file, store_blob, with_changes
+from cyberined.git.commits import tree_of
+from cyberined.git.diff import changes, with_changes
 from cyberined.git.snapshot import missing_files
-from cyberined.judging.guarded_files import (
-    MANIFESTS,
-    default_guard,
-    is_plain_test,
-    reached_by,
-    run_by_hooks,
+from cyberined.judging.baseline import check_at, doubts_about_tests, run_check, summary_of
+from cyberined.judging.guarded_edits import (
+    start_restored_tests,
+    without_edits_to_hooks,
+    without_guarded_edits,
 )
-from cyberined.model.commit_message import fallbacks
+from cyberined.model.evidence import SuiteSummary
 from cyberined.model.names import SETTINGS_FILE, Oid
 from cyberined.model.selection import TAKES, HoldReason
 from cyberined.model.steps import CheckResult, JobResult
 from cyberined.runs.context import RunContext
-from cyberined.text import abbreviate_list, escape_controls, last_lines, one_line
-from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
+from cyberined.text import abbreviate_list, escape_controls, one_line
 
 _MAX_REWRITES = 3
 _FULL_DISK = re.compile(r"No space left on device|ENOSPC|Disk quota exceeded")
@@ -54,7 +49,7 @@ async def require_runnable_check(ctx: RunContext, check: CheckResult) -> None:
     """Raise if the check could not run, and it was not an agent's change that broke it."""
     if check.status not in ("not-found", "setup-failed"):
         return
-    at_start = await ctx.steps.check("check-at-start", ctx.config.start)
+    at_start = await check_at(ctx, ctx.config.start)
     if at_start and at_start.status == check.status:
         raise CyberineError(
             f"{check.phrase()}, at the start commit too: {check.output_tail}",
@@ -77,7 +72,7 @@ async def is_environment_failure(ctx: RunContext, failure: CheckResult, start: O
     errors = set(_ENVIRONMENT_ERROR.findall(failure.output))
     if not (errors or failure.status == "timeout"):
         return False
-    at_start = await ctx.steps.check("check-at-start", start)
+    at_start = await check_at(ctx, start)
     if at_start is None or at_start.status != failure.status:
         return False
     return failure.status == "timeout" or any(error in at_start.output for error in errors)
@@ -85,7 +80,7 @@ async def is_environment_failure(ctx: RunContext, failure: CheckResult, start: O
 
 async def describe_check_at_start(ctx: RunContext, failures: list[CheckResult]) -> str:
     """Say in a sentence whether the check was failing all along."""
-    at_start = await ctx.steps.check("check-at-start", ctx.config.start)
+    at_start = await check_at(ctx, ctx.config.start)
     if at_start is None or not failures:
         return ""
     if at_start.ok:
@@ -102,6 +97,7 @@ class CheckVerdict:
     """The one that was given, or its replacement with what `setup` and the check rewrote."""
     check: CheckResult | None
     doubts: tuple[HoldReason, ...] = ()
+    tests: SuiteSummary | None = None
 
     @property
     def failure(self) -> CheckResult | None:
@@ -123,34 +119,42 @@ async def verify(
 
     `doubts` are those from the collection of its work. They come back less those that are cleared.
     """
-    found = await _checked(ctx, name, commit, doubts)
+    base, start = start or ctx.config.base, start or ctx.config.start
+    if ctx.may_check_ahead:
+        ctx.steps.in_background(
+            ("restored", commit), partial(start_restored_tests, ctx, name, start, commit)
+        )
+    found = await _checked(ctx, name, commit, start, doubts)
     commit, check, all_doubts = found.commit, found.check, list(found.doubts)
-    if await changes(ctx.git, start or ctx.config.base, commit, [SETTINGS_FILE]):
+    tests = await summary_of(ctx, check, start) if check else None
+    if await changes(ctx.git, base, commit, [SETTINGS_FILE]):
         all_doubts.append(HoldReason(kind="settings", detail=f"it changes {SETTINGS_FILE}"))
     if not found.failure:
-        start = start or ctx.config.start
-        if doubt := await _without_guarded_edits(ctx, name, start, commit):
+        if check and (doubt := await without_guarded_edits(ctx, name, start, commit, check)):
             all_doubts.append(doubt)
-        if doubt := await _without_edits_to_hooks(ctx, name, start, commit):
+        if doubt := await without_edits_to_hooks(ctx, name, start, commit):
             all_doubts.append(doubt)
-    return CheckVerdict(commit, check, tuple(all_doubts))
+        if check and tests:
+            all_doubts += await doubts_about_tests(ctx, check, start, tests)
+    return CheckVerdict(commit, check, tuple(all_doubts), tests)
 
 
 async def checked_until_unchanged(
     ctx: RunContext,
     name: str,
     commit: Oid,
+    start: Oid,
     remake: Callable[[Oid], Awaitable[Oid]],
     again: object = None,
 ) -> CheckVerdict:
     """Check the commit, and while that rewrites files, the commit that `remake` makes of them."""
     first = commit
-    check = first_check = await ctx.steps.check(name, commit, again=again)
+    check = first_check = await run_check(ctx, name, commit, start, again)
     for _ in range(_MAX_REWRITES):
         if not (check and check.rewritten):
             break
         commit = await remake(await tree_of(ctx.git, check.rewritten))
-        check = await ctx.steps.check(name, commit, again=again)
+        check = await run_check(ctx, name, commit, start, again)
     if not (check and check.rewritten):
         return CheckVerdict(commit, check)
     paths = [escape_controls(one.path) for one in await changes(ctx.git, commit, check.rewritten)]
@@ -162,13 +166,13 @@ async def checked_until_unchanged(
 
 
 async def _checked(
-    ctx: RunContext, name: str, commit: Oid, doubts: Sequence[HoldReason]
+    ctx: RunContext, name: str, commit: Oid, start: Oid, doubts: Sequence[HoldReason]
 ) -> CheckVerdict:
     """Check the work. Take the files that were left out, if it is nothing or fails without."""
 
     async def check(one: Oid) -> CheckVerdict:
         remake = partial(ctx.steps.amend, name, one)
-        return await checked_until_unchanged(ctx, f"check-{name}", one, remake)
+        return await checked_until_unchanged(ctx, f"check-{name}", one, start, remake)
 
     git, found = ctx.git, await check(commit)
     doubts = [doubt for doubt in doubts if not _is_made_by(found.check, doubt)]
@@ -190,114 +194,3 @@ async def _checked(
 def _is_made_by(check: CheckResult | None, doubt: HoldReason) -> bool:
     """Say whether the check makes the ignored files too, so that they are build output."""
     return bool(check and doubt.paths and set(doubt.paths) <= set(check.generated))
-
-
-async def _without_guarded_edits(
-    ctx: RunContext, name: str, start: Oid, commit: Oid
-) -> HoldReason | None:
-    if ctx.settings.check is None or not (undo := await _undo_guarded(ctx, start, commit)):
-        return None
-    second = await ctx.steps.check(f"check-{name}-guarded", await _restored(ctx, commit, undo))
-    return _guarded_doubt("the check", undo, second) if second and not second.ok else None
-
-
-async def _without_edits_to_hooks(
-    ctx: RunContext, name: str, start: Oid, commit: Oid
-) -> HoldReason | None:
-    undo = []
-    for change in await changes(ctx.git, start, commit, await run_by_hooks(ctx.repo, start)):
-        if PurePosixPath(change.path).name not in MANIFESTS:
-            undo.append(change.undone())
-        elif restored := await _undo_test_settings(ctx.git, start, commit, change):
-            undo.append(restored)
-    if not undo:
-        return None
-    restored_commit = await _restored(ctx, commit, undo)
-    tree = await tree_of(ctx.git, restored_commit)
-
-    async def run_hooks() -> CheckResult:
-        own = (await ctx.repo.store.read_commit(commit)).message
-        messages = [*fallbacks(own), *fallbacks(ctx.request.title)]
-        refusal = None
-        try:
-            for is_merge in (False, True):
-                parents = [start, restored_commit] if is_merge else [start]
-                branch = f"cyberine/{ctx.run.id}"
-                await ctx.steps.run_commit_hooks(
-                    NewCommit(tree, parents, messages, branch, is_merge)
-                )
-        except HookError as error:
-            refusal = str(error)
-        return CheckResult(
-            name=f"hooks-{name}-guarded",
-            commit=restored_commit,
-            tree=tree,
-            command="the commit hooks",
-            status="failed" if refusal else "passed",
-            exit_code=1 if refusal else 0,
-            output=refusal or "",
-        )
-
-    result = await ctx.steps.once(("hooks", tree), CheckResult, run_hooks)
-    return None if result.ok else _guarded_doubt("the commit hooks", undo, result)
-
-
-async def _restored(ctx: RunContext, commit: Oid, undo: Sequence[Change]) -> Oid:
-    tree = await with_changes(ctx.git, commit, undo)
-    return await commit_tree(ctx.git, tree, [commit], "Put the guarded files back\n")
-
-
-def _guarded_doubt(what: str, undo: Sequence[Change], failure: CheckResult) -> HoldReason:
-    paths = tuple(escape_controls(change.path) for change in undo)
-    detail = f"it passes {what} only with its own edits to guarded files: {abbreviate_list(paths)}"
-    output = last_lines(failure.output, 60)[-4000:] or failure.phrase()
-    return HoldReason(kind="guarded", detail=detail, paths=paths, output=output)
-
-
-async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:
-    guard = ctx.settings.guard
-    check = ctx.settings.check or ""
-    if guard is None:
-        guard = (*default_guard(check), *await reached_by(ctx.git, start, check))
-    return await changes(ctx.git, start, commit, guard)
-
-
-async def _undo_guarded(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:
-    """List the changes that put the guarded files back; none if the commit only adds tests."""
-    git, guard = ctx.git, ctx.settings.guard
-    edits = [
-        one for one in await guarded_changes(ctx, start, commit) if not _marks_a_directory(one)
-    ]
-    in_manifests = []
-    if guard is None:
-        for change in await changes(git, start, commit, [f"**/{name}" for name in MANIFESTS]):
-            if change not in edits and (
-                undo := await _undo_test_settings(git, start, commit, change)
-            ):
-                in_manifests.append(undo)
-    if not in_manifests and all(map(_is_just_a_new_test, edits)):
-        return []
-    return [*(change.undone() for change in edits), *in_manifests]
-
-
-def _marks_a_directory(change: Change) -> bool:
-    """Say whether it is an empty file that a new directory of tests needs."""
-    path = PurePosixPath(change.path)
-    is_marker = path.name in ("__init__.py", ".gitkeep") and path.parent.name.startswith("test")
-    return is_marker and change.added and change.new in EMPTY_BLOBS
-
-
-def _is_just_a_new_test(change: Change) -> bool:
-    return change.added and is_plain_test(change.path)
-
-
-async def _undo_test_settings(git: Git, start: Oid, commit: Oid, change: Change) -> Change | None:
-    old, new = [await read_file(git, side, change.path) or b"" for side in (start, commit)]
-    restore = MANIFESTS[PurePosixPath(change.path).name]
-    try:
-        text = restore(old.decode("utf-8-sig"), new.decode("utf-8-sig"))
-    except (ValueError, AttributeError, TypeError, configparser.Error):
-        return change.undone()  # what cannot be read in parts goes back as a whole
-    if text is None or change.deleted:
-        return None if text is None else change.undone()
-    return change._replace(new=await store_blob(git, text.encode()))

@@ -1,17 +1,28 @@
-"""Checking each candidate's code with its rivals' tests, and the winner's tests at the start."""
+"""Running candidates' tests on their rivals' code, and the winner's tests at the start commit."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import asyncio
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Self
 
 from cyberined.git.commits import commit_tree
 from cyberined.git.diff import Change, changes, with_changes
-from cyberined.judging.check import guarded_changes
+from cyberined.judging.baseline import check_at, run_check
+from cyberined.judging.guarded_edits import guarded_changes
+from cyberined.judging.guarded_files import is_plain_test
+from cyberined.model.evidence import JUDGE, Dispute
 from cyberined.model.names import Oid
-from cyberined.model.selection import Candidate, Cell, Contest, NewTests, corroborated_failures
+from cyberined.model.selection import Candidate, Cell, Contest, NewTests
+from cyberined.model.steps import CheckResult
 from cyberined.runs.context import RunContext
 from cyberined.system.tasks import all_of
+from cyberined.text import last_lines
 
 MAX_SUITES = 6
+_MAX_DISPUTES_OF_AUTHOR = 20
+_MESSAGE_CHARACTERS = 1000
+_WHOLE_SUITE = "its tests as a whole"
+"""Stands for a test's name where the runner gives none."""
 
 
 class _Side(NamedTuple):
@@ -19,59 +30,160 @@ class _Side(NamedTuple):
     guarded: list[Change]
 
     @classmethod
-    async def of(cls, ctx: RunContext, start: Oid, commit: Oid) -> "_Side":
+    async def of(cls, ctx: RunContext, start: Oid, commit: Oid) -> Self:
         return cls(commit, await guarded_changes(ctx, start, commit))
 
     @property
     def has_tests(self) -> bool:
         return any(not change.deleted for change in self.guarded)
 
+    @property
+    def test_files(self) -> list[str]:
+        return [one.path for one in self.guarded if not one.deleted and is_plain_test(one.path)]
 
-async def cross_examine(
-    ctx: RunContext, contest: Contest, eligible: Sequence[Candidate]
-) -> dict[str, dict[str, Cell]]:
-    """Fill in the matrix, and record it in the run. No row has a cell if nobody wrote tests."""
+
+class Trial(NamedTuple):
+    """How one piece of code fares under another's tests."""
+
+    failures: dict[str, str]
+    """The message of each test that failed twice."""
+    is_flaky: bool = False
+    passed: tuple[str, ...] = ()
+
+    @property
+    def cell(self) -> Cell:
+        return "failed" if self.failures else "flaky" if self.is_flaky else "passed"
+
+
+async def cross_examine(ctx: RunContext, contest: Contest, eligible: Sequence[Candidate]) -> None:
+    """Record in the run how each candidate fares under its rivals' tests, and the disputes."""
     commits = {one.name: one.commit for one in eligible if one.commit}
     matrix: dict[str, dict[str, Cell]] = {name: {} for name in commits}
+    disputes = []
     if len(commits) > 1 and ctx.settings.check and ctx.settings.cross_examine:
         sides = {name: await _Side.of(ctx, contest.start, commits[name]) for name in commits}
-        authors = [name for name, side in sides.items() if side.has_tests]
+        authors = [name for name, side in sides.items() if side.has_tests][:MAX_SUITES]
+        columns = await all_of(
+            try_tests(ctx, contest.start, author, commits[author], commits) for author in authors
+        )
+        for author, trials in zip(authors, columns, strict=True):
+            disputes += disputes_in(trials, author, commits[author])
+            for name, trial in trials.items():
+                matrix[name][author] = trial.cell
+    await ctx.update("cross-examined", lambda run: run.set_matrix(matrix).set_disputes(disputes))
 
-        async def fill(name: str, author: str, again: str | None = None) -> None:
-            crossed = await _with_tests_of(ctx, sides[name], sides[author])
-            check = await ctx.steps.check(f"cross-{name}-with-{author}", crossed, again=again)
-            passed: Cell = "flaky" if again else "passed"
-            matrix[name][author] = passed if check and check.ok else "failed"
 
-        pairs = [
-            (name, author) for name in commits for author in authors[:MAX_SUITES] if name != author
+async def try_tests(
+    ctx: RunContext, start: Oid, author: str, tests: Oid, commits: Mapping[str, Oid]
+) -> dict[str, Trial]:
+    """Run the tests that a commit adds or changes on each of the others' code."""
+    suite, names = await _Side.of(ctx, start, tests), [name for name in commits if name != author]
+    own = (
+        await run_check(ctx, f"check-{author}", tests)
+        if author != JUDGE
+        else await check_at(ctx, start)
+    )
+    failing_anyway = {test.name for test in own.failed_tests} if own else set()
+
+    async def trial(name: str) -> Trial:
+        crossed = await _with_tests_of(ctx, await _Side.of(ctx, start, commits[name]), suite)
+        step = f"cross-{name}-with-{author.split()[-1]}"
+        run = partial(ctx.steps.check, step, crossed, files=suite.test_files)
+        first = await run()
+        if not (failures := _failures_in(first, failing_anyway)):
+            return Trial({}, passed=first.tests.passed if first and first.tests else ())
+        repeated = _failures_in(await run(again="to rule out chance"), failing_anyway)
+        twice = {test: message for test, message in repeated.items() if test in failures}
+        return Trial(twice, not twice, first.tests.passed if first and first.tests else ())
+
+    return dict(zip(names, await all_of(map(trial, names)), strict=True))
+
+
+def _failures_in(check: CheckResult | None, ignored: set[str]) -> dict[str, str]:
+    if check is None or check.ok:
+        return {}
+    if not check.failed_tests:
+        return {
+            _WHOLE_SUITE: f"{check.phrase()}\n{last_lines(check.output, 30)[-_MESSAGE_CHARACTERS:]}"
+        }
+    failed = (test for test in check.failed_tests if test.name not in ignored)
+    return {test.name: test.message[:_MESSAGE_CHARACTERS] for test in failed}
+
+
+def disputes_in(trials: Mapping[str, Trial], author: str, commit: Oid) -> list[Dispute]:
+    """Make a dispute of each test that failed. Of too many, each split of the field keeps some."""
+    disputes, seen = [], list[tuple[str, ...]]()
+    for test in sorted({test for trial in trials.values() for test in trial.failures})[:1000]:
+        failed_by = tuple(name for name, trial in trials.items() if test in trial.failures)
+        # One whose code did not even load has neither passed nor failed this very test.
+        passed_by = [
+            name
+            for name, trial in trials.items()
+            if name not in failed_by and (test in trial.passed or not trial.failures)
         ]
-        await all_of(fill(*pair) for pair in pairs)
-        # A failure that would count against someone has to happen twice.
-        corroborated = [
-            (name, author)
-            for name, author in pairs
-            if author in corroborated_failures(matrix, name)
-        ]
-        await all_of(fill(*pair, again="to rule out chance") for pair in corroborated)
-    matrix = {name: dict(sorted(row.items())) for name, row in matrix.items()}
-    await ctx.update("cross-examined", lambda run: run.set_matrix(matrix))
-    return matrix
+        dispute = Dispute(
+            test=test,
+            author=author,
+            commit=commit,
+            passed_by=(*([author] if author != JUDGE else []), *passed_by),
+            failed_by=failed_by,
+            message=trials[failed_by[0]].failures[test],
+        )
+        disputes.append((seen.count(failed_by), dispute))
+        seen.append(failed_by)
+    disputes.sort(key=lambda pair: pair[0])
+    return [dispute for _, dispute in disputes[:_MAX_DISPUTES_OF_AUTHOR]]
 
 
-async def evaluate_new_tests(ctx: RunContext, start: Oid, result: Oid) -> NewTests | None:
-    """Run the result's tests at the start commit: if they pass there, they show nothing."""
-    if not (ctx.settings.check and ctx.settings.cross_examine):
-        return None
-    winner = await _Side.of(ctx, start, result)
-    if not winner.has_tests:
-        return "none"
-    crossed = await _with_tests_of(ctx, _Side(start, []), winner)
-    with_them = await ctx.steps.check("new-tests-at-start", crossed)
-    if with_them and with_them.ok:
-        return "pass-at-start"
-    without = await ctx.steps.check("check-at-start", start)
-    return "fail-at-start" if without and without.ok else "inconclusive"
+async def retest_disputes(ctx: RunContext, name: str, commit: Oid) -> None:
+    """Run the disputed tests on a candidate's code as a further turn has left it."""
+    contest, disputes = ctx.run.contest, list(ctx.run.disputes)
+    for author, tests in dict.fromkeys((one.author, one.commit) for one in disputes):
+        if contest is None or author == name:
+            continue
+        trial = (await try_tests(ctx, contest.start, author, tests, {name: commit}))[name]
+        for at, one in enumerate(disputes):
+            if one.commit == tests and one.author == author:
+                # If other failures keep it from running, it has not passed.
+                has_passed = one.test in trial.passed or not trial.failures
+                fails = one.test in trial.failures or (name in one.failed_by and not has_passed)
+                disputes[at] = one.with_outcome(
+                    name, fails=fails, message=trial.failures.get(one.test)
+                )
+    await ctx.update(f"{name} has run the disputed tests", lambda run: run.set_disputes(disputes))
+
+
+async def evaluate_new_tests_ahead(ctx: RunContext, start: Oid, result: Oid) -> None:
+    """Start the evaluation beside the work's own check, if its tests can run alone."""
+    if ctx.may_check_ahead and ctx.settings.check:
+        files = (await _Side.of(ctx, start, result)).test_files
+        if await ctx.steps.runnable_alone(files):
+            evaluating_new_tests(ctx, start, result)
+
+
+def evaluating_new_tests(ctx: RunContext, start: Oid, result: Oid) -> asyncio.Task[NewTests | None]:
+    """Start running the result's tests at the start commit: if they pass, they show nothing."""
+
+    async def evaluate() -> NewTests | None:
+        if not (ctx.settings.check and ctx.settings.cross_examine):
+            return None
+        winner = await _Side.of(ctx, start, result)
+        if not winner.has_tests:
+            return "none"
+        files, known = winner.test_files, await ctx.steps.known_check(start)
+        if known and not await ctx.steps.runnable_alone(files):
+            return None  # it is not worth a run of a whole suite
+        crossed = await _with_tests_of(ctx, _Side(start, []), winner)
+        with_them = await ctx.steps.check("new-tests-at-start", crossed, files=files, may_hang=True)
+        if with_them and with_them.ok:
+            return "pass-at-start"
+        without = await check_at(ctx, start)
+        if not (with_them and without and with_them.failed_tests and without.tests):
+            return "fail-at-start" if without and without.ok else "inconclusive"
+        is_new = _failures_in(with_them, set(without.tests.failed_names))
+        return "fail-at-start" if is_new else "pass-at-start"
+
+    return ctx.steps.in_background(("new tests", start, result), evaluate)
 
 
 async def _with_tests_of(ctx: RunContext, code: _Side, author: _Side) -> Oid:

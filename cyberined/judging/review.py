@@ -62,6 +62,7 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[HoldRe
         change=await diff_text(ctx.git, start, result),
         restored=[escape_controls(change.path) for change in restored],
         summary=work.summary,
+        tests=work.tests,
         denied=await _denied_calls(ctx, work),
         doubts=[doubt for doubt in doubts if doubt not in guarded],
         guarded=guarded,

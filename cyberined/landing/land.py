@@ -10,6 +10,7 @@ from cyberined.git.branch_update import MovedError
 from cyberined.git.checkout import BusyError
 from cyberined.git.commits import commit_tree, graft, is_ancestor, latest_subjects, tree_of
 from cyberined.git.snapshot import missing_files
+from cyberined.judging.baseline import check_at, why_failures_hold
 from cyberined.judging.check import checked_until_unchanged, verify
 from cyberined.landing.commits import (
     HeldError,
@@ -31,7 +32,7 @@ from cyberined.model.commit_message import UNDO_TRAILER, fallbacks, with_trailer
 from cyberined.model.names import FINAL, RESULTS, Oid, result_ref
 from cyberined.model.run import DecidedRun, Run, Turn
 from cyberined.model.selection import MERGED, Candidate, RunOutcome
-from cyberined.model.steps import CheckResult
+from cyberined.model.steps import CheckResult, latest_check_of
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.locks import Lock
 from cyberined.text import abbreviate_list, escape_controls
@@ -171,7 +172,7 @@ async def _land(ctx: RunContext, queue: MergeQueue, lock: Lock) -> RunOutcome:
             return None
         waiting = await queue.others_waiting(ctx.run.id)
         batch: Sequence[BatchEntry] = await batch_on(ctx, own, tip, waiting)
-        if not ctx.decided.forced and not (batch := await passing_part(ctx, batch)):
+        if not ctx.decided.forced and not (batch := await passing_part(ctx, batch, tip)):
             own = await _checked_alone(ctx, own, tip)
             batch = [BatchEntry(ctx.journal, own)]
         await _record_landings(ctx, batch)
@@ -208,12 +209,15 @@ async def _checked_alone(ctx: RunContext, own: Oid, tip: Oid) -> Oid:
     """Return the run's commit with what the check rewrites in it. Raises if the check fails."""
     work = (await ctx.repo.store.read_commit(own)).parents[-1]
     remake = partial(landing_commit, ctx, ctx.journal, tip=tip, work=work)
-    found = await checked_until_unchanged(ctx, "check-landing", own, remake)
+    found = await checked_until_unchanged(ctx, "check-landing", own, tip, remake)
     if check := found.failure:
         why = f"merged with {ctx.config.target} as it is now, {check.phrase()}: {check.output_tail}"
         raise HeldError(why, remedy="fix or force", repair=await _merge_repair(ctx, tip, check))
     if found.unsettled:
         raise HeldError(found.unsettled.detail, remedy="fix or force")
+    check, is_asked_for = found.check, ctx.decided.land_requested
+    if check and not is_asked_for and (cause := await why_failures_hold(ctx, check, tip)):
+        raise HeldError(f"on {ctx.config.target} as it is now, {cause}: {check.output_tail}")
     return found.commit
 
 
@@ -222,7 +226,9 @@ async def _merge_repair(ctx: RunContext, tip: Oid, failure: CheckResult) -> Turn
     run, git = ctx.decided, ctx.git
     if not run.has_repairs_left or failure.status != "failed":
         return None
-    if (at_tip := await ctx.steps.check("check-target", tip)) is None or not at_tip.ok:
+    at_tip = await check_at(ctx, tip)
+    failing = at_tip.tests.failed_names if at_tip and at_tip.tests else []
+    if at_tip is None or not (at_tip.ok or (failing and failure.failed_tests)):
         return None
     parents = [tip, *await merged_history(ctx.journal, tip)]
     commit = await commit_tree(git, failure.tree, parents, (await work_messages(ctx.journal))[0])
@@ -237,7 +243,14 @@ async def _merge_repair(ctx: RunContext, tip: Oid, failure: CheckResult) -> Turn
         doubts=tuple(doubt for doubt in run.doubts if doubt.is_about_the_job),
     )
     newer = await latest_subjects(git, tip, not_in=run.config.base)
-    turn = turn_for(MERGED, "merge", failure=failure, target=run.config.target, newer=newer)
+    turn = turn_for(
+        MERGED,
+        "merge",
+        failure=failure,
+        target=run.config.target,
+        newer=newer,
+        failing_at_start=failing,
+    )
     return turn.model_copy(update={"rebased": rebased})
 
 
@@ -285,6 +298,11 @@ async def _landed(ctx: RunContext, commit: Oid) -> RunOutcome:
         basis = "forced by the user, so the check and the hooks were skipped"
     else:
         basis = "the check passed" if ctx.settings.check else "no check is set"
+        check = latest_check_of(
+            await ctx.journal.results(CheckResult), await tree_of(ctx.git, commit)
+        )
+        if check and not check.ok and check.failed_tests:
+            basis = f"{check.output_tail}, as before; the rest of the tests passed"
     reason = f"landed on {ctx.config.target} as {commit[:12]}: {basis}"
     if despite := "; ".join(one.detail for one in ctx.decided.doubts if one.kind in _NOT_DONE):
         reason += f" (note: {despite})"
@@ -340,7 +358,7 @@ async def _checked_revert(ctx: RunContext, landed: Oid, tip: Oid, *, force: bool
     first = await make(merged.tree)
     if force:
         return first
-    found = await checked_until_unchanged(ctx, "check-undo", first, make, again=run.steps)
+    found = await checked_until_unchanged(ctx, "check-undo", first, tip, make, again=run.steps)
     if check := found.failure:
         raise HeldError(
             f"without it {check.phrase()} (`undo --force` skips the check): {check.output_tail}"

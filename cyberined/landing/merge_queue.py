@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cyberined.git.commits import is_ancestor, tree_of
 from cyberined.git.repository import Repository
+from cyberined.judging.baseline import run_check
 from cyberined.judging.bisect import first_failing
 from cyberined.landing.commits import HeldError, landed_as, landing_commit
 from cyberined.landing.target import finish_move
@@ -86,12 +87,15 @@ async def batch_on(
     return batch
 
 
-async def passing_part(ctx: RunContext, batch: Sequence[BatchEntry]) -> Sequence[BatchEntry]:
+async def passing_part(
+    ctx: RunContext, batch: Sequence[BatchEntry], tip: Oid
+) -> Sequence[BatchEntry]:
     """Return the entries before the first that fails the check, or that the check rewrites."""
 
     async def fails(height: int) -> bool:
-        check = await ctx.steps.check("check-landing", batch[height - 1].commit)
-        return check is not None and (not check.ok or check.rewritten is not None)
+        check = await run_check(ctx, "check-landing", batch[height - 1].commit, tip)
+        # Whether it may land with failures from before is for each run to say.
+        return check is not None and (check.status != "passed" or check.rewritten is not None)
 
     if not await fails(len(batch)):
         return batch

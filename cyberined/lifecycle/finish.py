@@ -22,7 +22,7 @@ from cyberined.model.names import LANES, RESULTS, VERDICT_NOTES, Oid, lane_name
 from cyberined.model.parsing import to_toml
 from cyberined.model.run import DecidedRun, Run
 from cyberined.model.selection import RunOutcome
-from cyberined.model.steps import CheckResult, JobResult
+from cyberined.model.steps import CheckResult, JobResult, latest_check_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.reports import RunReport, report
 from cyberined.system.files import describe_full_disk, remove_tree
@@ -93,9 +93,8 @@ async def _hint(journal: Journal, outcome: RunOutcome) -> str | None:
 async def _latest_check(repo: Repository, run: RunReport) -> CheckResult | None:
     """Find the latest check of what landed, or else of the work so far."""
     for commit in filter(None, (run.landed, run.work)):
-        tree = await tree_of(repo.git, commit)
-        if of_it := [check for check in run.checks if check.tree == tree]:
-            return of_it[-1]
+        if check := latest_check_of(run.checks, await tree_of(repo.git, commit)):
+            return check
     return None
 
 
@@ -193,7 +192,7 @@ _RUN_FIELDS = (
     "cached_tokens",
     "output_tokens",
 )
-_NOT_LISTED: Any = {"summary": True, "doubts": {"__all__": {"output"}}}
+_NOT_LISTED: Any = {"summary": True, "tests": True, "doubts": {"__all__": {"output"}}}
 _CHUNKS_LISTED = 50
 
 
@@ -220,6 +219,9 @@ def _verdict(run: RunReport, check: CheckResult | None) -> str:
             "candidates": [
                 one.model_dump(exclude_defaults=True, exclude=_NOT_LISTED) for one in run.candidates
             ]
+            or None,
+            "tests": run.tests and run.tests.model_dump(),
+            "disputes": [one.model_dump(exclude={"commit", "message"}) for one in run.disputes]
             or None,
             "matrix": run.matrix or None,
             "jobs": [

@@ -11,7 +11,8 @@ from cyberined.errors import CyberineError
 from cyberined.git.checkout import uncommitted
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
-from cyberined.judging.cross_test import evaluate_new_tests
+from cyberined.judging.baseline import learn_baseline
+from cyberined.judging.cross_test import evaluating_new_tests
 from cyberined.judging.review import ask_reviewer, why_not_reviewed
 from cyberined.landing.land import finished_landing, has_anything_to_land, land_result
 from cyberined.lifecycle.admit import read_request
@@ -25,7 +26,7 @@ from cyberined.model.selection import MERGED, Contest, HoldReason, RunOutcome, S
 from cyberined.modes.candidates import ask_user, check_candidate, doubts_about, recheck_amended
 from cyberined.modes.compete import compete, judge
 from cyberined.modes.fusion import fusion, synthesize
-from cyberined.modes.repair import repair_of, take_turn
+from cyberined.modes.repair import repair_for_disputes, repair_of, take_turn
 from cyberined.modes.swarm import swarm
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
@@ -43,10 +44,12 @@ _CAUSES: dict[Cause, str] = {
     "check": "it fails the check",
     "lanes": "the merged lanes fail the check",
     "merge": "it fails the check on the target's new tip",
+    "dispute": "it fails tests that the judge upheld",
     "review": "the review has findings",
     "hook": "a commit hook refuses it",
     "timeout": "its time ran out",
 }
+_NEW_TESTS_SECONDS = 3
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
@@ -107,6 +110,7 @@ async def _attempt(journal: Journal) -> RunOutcome:
     finally:
         # With no outcome the driver is leaving, and jobs on workers go on for the next one.
         if ctx:
+            await asyncio.shield(ctx.steps.close())
             await asyncio.shield(_keep_unfinished_work(ctx, workers_too=outcome is not None))
     if ctx and outcome.state != "completed":
         return await finished_landing(ctx) or outcome
@@ -127,6 +131,8 @@ async def _work(ctx: RunContext) -> RunOutcome:
         await ctx.keep("request", ctx.config.start)
     if ctx.config.after:
         await start_after(ctx)
+    if not isinstance(ctx.run, DecidedRun):
+        await learn_baseline(ctx)
     while True:
         if turn := ctx.run.turn:
             await _watching_checkout(ctx, take_turn(ctx, turn))
@@ -206,12 +212,11 @@ async def _review(ctx: RunContext) -> Turn | None:
     run = ctx.decided
     await set_ref(ctx.repo.store, result_ref(run.id, FINAL), run.result)
     work, is_users_choice = run.result_work, run.land_requested or run.forced
-    if not is_users_choice and (turn := await repair_of(ctx, [work])):
+    if not is_users_choice and (
+        turn := await repair_of(ctx, [work]) or await repair_for_disputes(ctx, work)
+    ):
         return turn
-    if run.contest and run.winner and run.new_tests is None:
-        found = await evaluate_new_tests(ctx, run.contest.start, run.result)
-        event = f"the winner's new tests: {found}"
-        await ctx.update(event, lambda run: run.as_decided().set_new_tests(found))
+    await _note_new_tests(ctx, _NEW_TESTS_SECONDS)
     if run.review_due:
         why = why_not_reviewed(ctx, is_empty=run.work == ctx.config.start)
         if why := why or ("its agent says that it is not done" if work.gave_up else None):
@@ -222,10 +227,21 @@ async def _review(ctx: RunContext) -> Turn | None:
             review = await ask_reviewer(ctx, chosen, run.doubts)
             event = f"review: {review.verdict}"
             await ctx.update(event, lambda run: run.as_decided().add_review(review))
+    await _note_new_tests(ctx, 0)
     verdict = ctx.decided.review
     if verdict and verdict.has_findings and ctx.run.may_repair and not is_users_choice:
         return turn_for(work.name, "review", findings=verdict.text)
     return None
+
+
+async def _note_new_tests(ctx: RunContext, seconds: float) -> None:
+    """Record whether the winner's tests show anything, if known in time: it only informs."""
+    run = ctx.decided
+    if run.contest and run.winner and run.new_tests is None and not run.land_requested:
+        task = evaluating_new_tests(ctx, run.contest.start, run.result)
+        if (await asyncio.wait([task], timeout=seconds))[0] and (found := task.result()):
+            event = f"the winner's new tests: {found}"
+            await ctx.update(event, lambda run: run.as_decided().set_new_tests(found))
 
 
 async def _deliver(ctx: RunContext) -> RunOutcome | Turn:

@@ -7,6 +7,7 @@ A request that was refused stays a plain `Run`. Every change of state is a metho
 """
 
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -15,6 +16,7 @@ from pydantic import Field
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.model.base import FORMAT, FrozenModel, now
 from cyberined.model.engine import EngineSpec, Session, Usage
+from cyberined.model.evidence import Dispute
 from cyberined.model.names import Oid, RunId, WaitPhase
 from cyberined.model.selection import (
     MERGED,
@@ -52,7 +54,7 @@ _STATE_OF: dict[Stage, ActiveState] = {
 R = TypeVar("R", bound="Run")
 
 
-Cause = Literal["check", "lanes", "merge", "review", "hook", "timeout", "retry", "user"]
+Cause = Literal["check", "lanes", "merge", "dispute", "review", "hook", "timeout", "retry", "user"]
 
 
 class Turn(FrozenModel):
@@ -255,6 +257,8 @@ class AdmittedRun(Run):
     contest: Contest | None = None
     candidates: tuple[Candidate, ...] = ()
     matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
+    disputes: tuple[Dispute, ...] = ()
+    failing_at_start: tuple[str, ...] = ()
     asked: tuple[Literal["judge", "synthesize"], ...] = ()
     """The decisions that the user has asked for, the latest last."""
     merged: Candidate | None = None
@@ -325,12 +329,16 @@ class AdmittedRun(Run):
 
     def retry(self, config: RunConfig) -> Self:
         run = self.reactivate()._with(
-            config=config, attempt=self.attempt + 1, repairs_left=None, lane_fixes=0
+            config=config,
+            attempt=self.attempt + 1,
+            repairs_left=None,
+            lane_fixes=0,
+            failing_at_start=(),
         )
         is_chosen = self.asked or isinstance(self, DecidedRun)
         has_turns = self.turn or any(one.amended for one in self.candidates)
         if config.settings.mode == "swarm" and not (is_chosen or (self.contest and has_turns)):
-            return run._with(mode="swarm", contest=None, candidates=(), matrix={})
+            return run._with(mode="swarm", contest=None, candidates=(), matrix={}, disputes=())
         return run
 
     def grant_repair(self) -> Self:
@@ -370,6 +378,12 @@ class AdmittedRun(Run):
 
     def set_matrix(self, matrix: dict[str, dict[str, Cell]]) -> Self:
         return self._with(matrix=matrix if any(matrix.values()) else {})
+
+    def set_disputes(self, disputes: Sequence[Dispute]) -> Self:
+        return self._with(disputes=disputes)
+
+    def set_failing_at_start(self, tests: Sequence[str]) -> Self:
+        return self._with(failing_at_start=tests)
 
     def set_work(self, commit: Oid) -> Self:
         return self._with(work=commit)

@@ -2,17 +2,21 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Literal, Self
 
 from cyberined.model.agent_answers import Verdict
 from cyberined.model.base import FrozenModel
+from cyberined.model.evidence import SuiteSummary
 from cyberined.model.names import Oid, numbered
 from cyberined.text import abbreviate_list, one_line
 
-CheckStatus = Literal["passed", "failed", "timeout", "not-found", "setup-failed"]
+CheckStatus = Literal[
+    "passed", "failed", "timeout", "not-found", "setup-failed", "known-failures", "no-tests"
+]
+"""The last two are not recorded with a check, but follow from the start commit's results."""
 MergeState = Literal["merged", "conflict", "no-changes"]
 Decider = Literal["check", "judge", "synthesizer", "watchdog", "person"]
 
@@ -30,10 +34,11 @@ _MARKS = {
     "ignored": "has ignored files",
     "secret": "held a secret",
     "unsettled": "changes with each check",
+    "flaky": "has flaky tests",
 }
+_FROM_THE_CHECK = ("guarded", "settings", "unsettled", "flaky", "known-failures", "disputed")
 Cell = Literal["passed", "failed", "flaky"]
-Matrix = Mapping[str, Mapping[str, Cell]]
-"""By candidate, how its code fares under each rival's tests. Its own it has passed already."""
+"""How a candidate's code fares under a rival's tests."""
 
 NewTests = Literal["fail-at-start", "pass-at-start", "inconclusive", "none"]
 
@@ -54,11 +59,15 @@ class HoldReason(FrozenModel):
         "unsettled",
         "guarded",
         "settings",
+        "flaky",
+        "known-failures",
+        "disputed",
     ]
     detail: str
     files: Oid | None = None
     """A commit that adds the ignored or large files, which `land` can take."""
     paths: tuple[str, ...] = ()
+    tests: tuple[str, ...] = ()
     output: str | None = None
     """Of the check without the edits to guarded files."""
 
@@ -84,12 +93,12 @@ class HoldReason(FrozenModel):
     @property
     def needs_the_user(self) -> bool:
         """Whether it holds a landing back even under `--land`."""
-        return self.kind in (*_MARKS, "reject", "blocked")
+        return self.kind in (*_MARKS, "reject", "blocked", "known-failures")
 
     @property
     def is_about_the_job(self) -> bool:
         """Whether it is about how the work was made, and so outlasts another check or review."""
-        return self.kind not in ("guarded", "settings", "unsettled", "risk", "reject")
+        return self.kind not in (*_FROM_THE_CHECK, "risk", "reject")
 
 
 class Review(FrozenModel):
@@ -199,6 +208,7 @@ class Candidate(FrozenModel):
     base: Oid | None = None
     """The tip of a target that has moved, if the work was put on top of that."""
     check: CheckStatus | None = None
+    tests: SuiteSummary | None = None
     doubts: tuple[HoldReason, ...] = ()
     files: int = 0
     added: int = 0
@@ -210,7 +220,8 @@ class Candidate(FrozenModel):
 
     @property
     def eligible(self) -> bool:
-        return self.commit is not None and not self.degraded and self.check in ("passed", None)
+        is_good_enough = self.check in ("passed", "known-failures", None)
+        return self.commit is not None and not self.degraded and is_good_enough
 
     @property
     def gave_up(self) -> bool:
@@ -236,7 +247,9 @@ class Candidate(FrozenModel):
             return "empty, its edits are left out" if self.doubts else "empty"
         marks = [stop or "unfinished"] if self.unfinished else []
         marks += [_MARKS[doubt.kind] for doubt in self.doubts if doubt.kind in _MARKS]
-        return ", ".join([self.check or "unchecked", *marks])
+        words = {"known-failures": "fails as at the start", "no-tests": "ran no test"}
+        check = words.get(self.check or "", self.check or "unchecked")
+        return ", ".join(dict.fromkeys([check, *marks]))
 
     def all_doubts(self) -> tuple[HoldReason, ...]:
         if not self.unfinished:
@@ -259,7 +272,8 @@ def most_promising(candidates: Sequence[Candidate]) -> list[Candidate]:
             one.commit is None,
             not one.eligible,
             bool(one.unfinished),
-            one.check != "failed",
+            one.check == "known-failures",
+            one.check not in ("failed", "no-tests"),
         ),
     )
 
@@ -283,34 +297,3 @@ def anonymous(candidates: Sequence[Candidate], salt: str) -> dict[str, Candidate
 def _letters() -> Iterator[str]:
     for length in itertools.count(1):
         yield from map("".join, itertools.product(ascii_uppercase, repeat=length))
-
-
-def _passers(matrix: Matrix, author: str) -> int:
-    return sum(name == author or row.get(author) == "passed" for name, row in matrix.items())
-
-
-def _failed(matrix: Matrix, name: str) -> Iterable[str]:
-    return (author for author, cell in matrix[name].items() if cell == "failed")
-
-
-def majority_failures(matrix: Matrix, name: str) -> list[str]:
-    """List the authors of the tests that it fails although most candidates pass them."""
-    return [
-        author for author in _failed(matrix, name) if 2 * _passers(matrix, author) > len(matrix)
-    ]
-
-
-def corroborated_failures(matrix: Matrix, name: str) -> list[str]:
-    """List the authors of the tests that it fails, and that someone beside the author passes."""
-    return [author for author in _failed(matrix, name) if _passers(matrix, author) > 1]
-
-
-def survivors(matrix: Matrix) -> list[str]:
-    """List the candidates that fail the fewest tests which most pass."""
-    fewest = min(len(majority_failures(matrix, name)) for name in matrix)
-    return [name for name in matrix if len(majority_failures(matrix, name)) == fewest]
-
-
-def rank_by_failures(matrix: Matrix) -> list[str]:
-    """Sort the survivors for a choice with no judge: fewest failures, then as given."""
-    return sorted(survivors(matrix), key=lambda name: len(corroborated_failures(matrix, name)))

@@ -126,6 +126,9 @@ class Settings(FrozenModel):
     mode: Mode = "compete"
     fleet: Fleet = ()
     check: ShellLine = None
+    check_files: ShellLine = None
+    check_report: Glob | None = None
+    known_failures: Annotated[Literal["hold", "allow"], BeforeValidator(lower_case)] = "hold"
     setup: ShellLine = None
     setup_inputs: tuple[Glob, ...] | None = None
     land: LandPolicy = "verified"

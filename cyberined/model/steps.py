@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -17,6 +18,7 @@ from cyberined.model.engine import (
     Session,
     Usage,
 )
+from cyberined.model.evidence import FailedTest, SuiteResults
 from cyberined.model.names import Oid, RunId
 from cyberined.model.plan import Plan
 from cyberined.model.selection import CheckStatus, HoldReason
@@ -102,21 +104,35 @@ class CheckResult(FrozenModel):
     """A commit of the tree as `setup` and the check left it, if they changed tracked files."""
     generated: tuple[str, ...] = ()
     """The ignored files that they made, and that do not look like build output."""
+    tests: SuiteResults | None = None
+    """None if no test runner that reports single tests is known to have started."""
+    files: tuple[str, ...] = ()
+    """The test files, if only those were run."""
+    flaky: tuple[FailedTest, ...] = ()
+    """The tests that failed in an earlier check of the same tree."""
     seconds: float = 0
     worker: str | None = None
 
     @property
     def ok(self) -> bool:
-        return self.status == "passed"
+        return self.status in ("passed", "known-failures")
+
+    @property
+    def failed_tests(self) -> tuple[FailedTest, ...]:
+        return self.tests.failed if self.tests else ()
 
     @property
     def output_tail(self) -> str:
+        if names := [test.name for test in self.failed_tests]:
+            return one_line(f"{abbreviate_list(names, 3)} failed", 300)
         return one_line(last_lines(self.output, 3), 300) or "it printed nothing"
 
     def phrase(self) -> str:
         return {
             "passed": "the check passed",
             "failed": f"the check failed (exit {self.exit_code})",
+            "known-failures": "the check failed only in tests that failed at the start",
+            "no-tests": "the check ran no test, although it runs some at the start",
             "timeout": "the check ran into its time limit",
             "not-found": f"the check's command was not found (exit {self.exit_code})",
             "setup-failed": "setup failed, so the check did not run",
@@ -124,6 +140,11 @@ class CheckResult(FrozenModel):
 
     def describe(self) -> str:
         return f"{self.name}{_on(self.worker)}: {self.phrase()}"
+
+
+def latest_check_of(checks: Sequence[CheckResult], tree: Oid) -> CheckResult | None:
+    """Find the latest whole check of a tree."""
+    return next((one for one in reversed(checks) if one.tree == tree and not one.files), None)
 
 
 class MergeResult(FrozenModel):
@@ -344,6 +365,10 @@ class CheckSpec(FrozenModel):
     command: str
     setup: Setup | None
     timeout: float
+    report: str | None = None
+    """A glob of the JUnit XML files that the command writes."""
+    may_hang: bool = False
+    """Whether it is of code without the work, whose hang must not keep other checks waiting."""
 
 
 StepSpec = JobSpec | CheckSpec

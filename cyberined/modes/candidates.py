@@ -1,9 +1,12 @@
 """What the modes share: running and checking candidates, and the outcome when none passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from cyberined.git.diff import size
+from cyberined.judging.baseline import run_check
 from cyberined.judging.check import require_runnable_check, verify
+from cyberined.judging.cross_test import evaluate_new_tests_ahead, retest_disputes
 from cyberined.judging.review import check_while_reviewing, why_not_reviewed
 from cyberined.model.engine import sum_known
 from cyberined.model.run import Run
@@ -19,7 +22,7 @@ from cyberined.model.selection import (
 from cyberined.model.steps import CheckResult, JobResult
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.tasks import all_of
-from cyberined.text import last_lines, one_line
+from cyberined.text import abbreviate_list, last_lines, one_line
 from cyberined.workspace.collect import collect_kept_worktrees, mark_collected
 
 
@@ -28,7 +31,7 @@ async def nothing_changed(
 ) -> Selection | RunOutcome:
     start = ctx.config.start
     verdict = await verify(ctx, "at-start", start)
-    if failure := verdict.failure:
+    if (failure := verdict.check) and failure.status != "passed":
         await require_runnable_check(ctx, failure)
         return RunOutcome(
             "failed",
@@ -135,7 +138,7 @@ async def check_candidate(
     ctx: RunContext, candidate: Candidate, *, is_alone: bool = False
 ) -> Candidate:
     """Check a piece of work, and record it. If it has no rival, its review may start meanwhile."""
-    found: dict[str, object] = {"check": None, "files": 0, "added": 0, "removed": 0}
+    found: dict[str, object] = {"check": None, "tests": None, "files": 0, "added": 0, "removed": 0}
     doubts = [doubt for doubt in candidate.doubts if doubt.is_about_the_job]
     start, name = ctx.run.start_of(candidate), candidate.name
     if candidate.commit or any(doubt.files for doubt in doubts):
@@ -144,6 +147,10 @@ async def check_candidate(
             name = f"fix-{candidate.turns}" if candidate.turns else "lanes"
         else:
             await ctx.move_lane(name, work)
+        if is_alone and candidate.name != MERGED and not ctx.settings.manual:
+            ctx.steps.in_background(
+                ("ahead", work), partial(evaluate_new_tests_ahead, ctx, start, work)
+            )
         checking = verify(ctx, name, work, candidate.base, doubts)
         if is_alone and not (candidate.unfinished or ctx.settings.manual or why_not_reviewed(ctx)):
             checking = check_while_reviewing(
@@ -153,6 +160,9 @@ async def check_candidate(
         found["doubts"] = verdict.doubts
         if verdict.commit != start:
             found |= {"commit": verdict.commit, "check": verdict.check and verdict.check.status}
+            found["tests"] = verdict.tests
+            if candidate.amended and not verdict.failure and candidate.name != MERGED:
+                await retest_disputes(ctx, candidate.name, verdict.commit)
             if candidate.name != MERGED:
                 found |= (await size(ctx.git, start, verdict.commit))._asdict()
     checked = candidate.model_copy(update=found)
@@ -201,7 +211,17 @@ def _inherited(ctx: RunContext, work: Candidate) -> tuple[HoldReason, ...]:
 
 
 def doubts_about(ctx: RunContext, work: Candidate) -> tuple[HoldReason, ...]:
-    return (*_inherited(ctx, work), *work.all_doubts())
+    return (*_inherited(ctx, work), *work.all_doubts(), *_disputed(ctx, work))
+
+
+def _disputed(ctx: RunContext, work: Candidate) -> Iterator[HoldReason]:
+    against = [one for one in ctx.run.disputes if work.name in one.failed_by]
+    for ruling, which in (("upheld", "that the judge upheld"), (None, "on which nobody ruled")):
+        if tests := [
+            f"{one_line(one.test)} (by {one.author})" for one in against if one.ruling == ruling
+        ]:
+            detail = f"it fails others' tests {which}: {abbreviate_list(tests)}"
+            yield HoldReason(kind="disputed", detail=detail)
 
 
 def ask_user(run: Run, who: str, question: str) -> RunOutcome:
@@ -226,7 +246,7 @@ def await_decision(run: Run, why: str) -> RunOutcome:
 
 async def failed_checks(ctx: RunContext, candidates: Sequence[Candidate]) -> list[CheckResult]:
     """Return the failed checks. Raise if they failed for a cause that lies with no candidate."""
-    checks = [await ctx.steps.check(f"check-{c.name}", c.commit) for c in candidates if c.commit]
+    checks = [await run_check(ctx, f"check-{c.name}", c.commit) for c in candidates if c.commit]
     failures = [check for check in checks if check and not check.ok]
     if failures and len(failures) == len(checks):
         await require_runnable_check(ctx, failures[0])

@@ -4,16 +4,17 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cyberined.judging.baseline import run_check
 from cyberined.judging.check import describe_check_at_start
 from cyberined.judging.cross_test import cross_examine
 from cyberined.judging.judge import UnusableJudgementError, ask_judge
+from cyberined.model.evidence import ranked
 from cyberined.model.run import Run, Turn
 from cyberined.model.selection import (
     Candidate,
     Contest,
     RunOutcome,
     Selection,
-    rank_by_failures,
     safest_first,
 )
 from cyberined.modes.candidates import (
@@ -63,7 +64,7 @@ async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
         tried.append(last)
         if last.passes_cleanly:
             break
-        check = await ctx.steps.check(f"check-{name}", last.commit) if last.commit else None
+        check = await run_check(ctx, f"check-{name}", last.commit) if last.commit else None
         lessons = contest.lessons + render("last_attempt", candidate=last, check=check).text
     return tried
 
@@ -96,15 +97,23 @@ async def judge(
         return choose(
             ctx, next(iter(passing.values())), "check", "it is the only eligible candidate"
         )
-    matrix = await cross_examine(ctx, contest, list(passing.values()))
-    eligible = [passing[name] for name in rank_by_failures(matrix)]
-    if len(eligible) == 1:
-        return choose(ctx, eligible[0], "check", "each rival fails tests that most pass")
+    eligible = list(passing.values())
+    await cross_examine(ctx, contest, eligible)
     try:
         winner, analysis = await ask_judge(ctx, contest, eligible)
     except UnusableJudgementError as error:
-        return await _watchdog(ctx, contest, eligible, str(error))
+        best_first = [passing[name] for name in ranked(list(passing), ctx.run.disputes)]
+        return await _watchdog(ctx, contest, best_first, str(error))
     explanation = f"the judge chose it from {len(eligible)} eligible candidates"
+    if not ctx.run.may_repair and any(
+        one.is_upheld_against(winner.name) for one in ctx.run.disputes
+    ):
+        best = passing[ranked([winner.name, *passing], ctx.run.disputes)[0]]
+        if best is not winner:
+            winner, explanation = (
+                best,
+                f"the judge's rulings favour it over its choice, {winner.name}",
+            )
     return replace(choose(ctx, winner, "judge", explanation), analysis=analysis)
 
 
@@ -115,8 +124,8 @@ async def _watchdog(
         return await_decision(ctx.run, f"{error}, and there is no check to go by")
     for candidate in safest_first(eligible):
         assert candidate.commit
-        check = await ctx.steps.check(
-            f"recheck-{candidate.name}", candidate.commit, again="watchdog"
+        check = await run_check(
+            ctx, f"recheck-{candidate.name}", candidate.commit, again="watchdog"
         )
         if check and check.ok:
             explanation = f"{error}, so the watchdog took the first to pass the check again"

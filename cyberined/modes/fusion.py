@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cyberined.judging.cross_test import cross_examine
-from cyberined.judging.judge import entries_for, judgement_variant
+from cyberined.judging.judge import entries_for, judgement_variant, lettered_disputes
 from cyberined.model.run import Turn
 from cyberined.model.selection import SYNTHESIS, Candidate, Contest, RunOutcome, Selection
 from cyberined.modes.candidates import (
@@ -54,7 +54,8 @@ async def _synthesis_of(ctx: RunContext, contest: Contest, sources: list[Candida
         return await check_candidate(ctx, known)
     await failed_checks(ctx, sources)
     await cross_examine(ctx, contest, [source for source in sources if source.eligible])
-    prompt = ctx.prompt("synthesize", entries=await entries_for(ctx, contest, sources))
+    entries = await entries_for(ctx, contest, sources)
+    prompt = ctx.prompt("synthesize", entries=entries, disputes=lettered_disputes(ctx, entries))
     engines = await ctx.engines_for("synthesize", {source.engine for source in sources})
     variant = judgement_variant(ctx, sources)
     job = await ctx.steps.job(

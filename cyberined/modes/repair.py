@@ -6,7 +6,10 @@ taken here, and then asks the stages again.
 
 from collections.abc import Sequence
 
+from cyberined.git.diff import diff_text, with_changes
+from cyberined.judging.baseline import failures_of_the_task, run_check
 from cyberined.judging.check import is_environment_failure
+from cyberined.judging.guarded_edits import guarded_changes
 from cyberined.model.run import Turn
 from cyberined.model.selection import MERGED, Candidate, most_promising
 from cyberined.model.steps import JobResult
@@ -20,13 +23,34 @@ async def repair_of(ctx: RunContext, candidates: Sequence[Candidate]) -> Turn | 
     for work in most_promising(candidates) if ctx.run.may_repair else ():
         if work.stopped == "timeout":
             return turn_for(work.name, "timeout")
-        if work.gave_up or work.eligible or (work.unfinished and not work.commit):
+        is_good = work.eligible and work.check != "known-failures"
+        if work.gave_up or is_good or (work.unfinished and not work.commit):
             continue
         start = ctx.run.start_of(work)
-        failure = await ctx.steps.check(f"check-{work.name}", work.commit or start)
-        if failure and not failure.ok and not await is_environment_failure(ctx, failure, start):
-            return turn_for(work.name, "check", failure=failure)
+        check = await run_check(ctx, f"check-{work.name}", work.commit or start, work.base)
+        if check is None or check.status == "passed":
+            continue
+        if check.ok and work.commit:
+            is_due = bool(await failures_of_the_task(ctx, check, work.base or ctx.config.start))
+        else:
+            is_due = not await is_environment_failure(ctx, check, start)
+        if is_due:
+            return turn_for(
+                work.name, "check", failure=check, failing_at_start=ctx.run.failing_at_start
+            )
     return None
+
+
+async def repair_for_disputes(ctx: RunContext, work: Candidate) -> Turn | None:
+    """Return a turn for work that fails tests which the judge has upheld."""
+    upheld = [one for one in ctx.run.disputes if one.is_upheld_against(work.name)]
+    if not (upheld and ctx.run.may_repair and ctx.run.contest):
+        return None
+    start, diffs = ctx.run.contest.start, []
+    for commit in dict.fromkeys(one.commit for one in upheld):
+        tree = await with_changes(ctx.git, start, await guarded_changes(ctx, start, commit))
+        diffs.append(await diff_text(ctx.git, start, tree))
+    return turn_for(work.name, "dispute", disputes=upheld, test_diff="".join(diffs))
 
 
 async def take_turn(ctx: RunContext, turn: Turn) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from cyberined.git.diff import changes
+from cyberined.judging.baseline import run_check
 from cyberined.judging.bisect import find_breaking_chunks
 from cyberined.judging.check import (
     describe_check_at_start,
@@ -160,7 +161,7 @@ async def _check_lanes(ctx: RunContext, work: Candidate) -> Selection | RunOutco
         return ask_user(ctx.run, "the fixer", work.question)
     if not work.commit:
         return await nothing_changed(ctx)
-    failure = await ctx.steps.check("check-lanes", work.commit)
+    failure = await run_check(ctx, "check-lanes", work.commit)
     if failure is None or failure.ok:
         size = f"{count(len(planned.plan.chunks), 'chunk')} in {count(len(planned.lanes), 'lane')}"
         return choose(ctx, work, "check", size)
@@ -172,7 +173,14 @@ async def _check_lanes(ctx: RunContext, work: Candidate) -> Selection | RunOutco
     culprit = await find_breaking_chunks(ctx, [by_id[name] for name in order(planned.plan).chunks])
     if ctx.run.lane_fixes < ctx.settings.swarm.merge_retries and not work.gave_up:
         left_out = await left_out_edits(ctx)
-        return turn_for(MERGED, "lanes", failure=failure, culprit=culprit, left_out=left_out)
+        return turn_for(
+            MERGED,
+            "lanes",
+            failure=failure,
+            culprit=culprit,
+            left_out=left_out,
+            failing_at_start=ctx.run.failing_at_start,
+        )
     fixes = [job for job in await ctx.journal.results(JobResult) if job.role == "fix"]
     return await escalate(ctx, planned.plan, SwarmFailure.of_check(failure, fixes, culprit))
 

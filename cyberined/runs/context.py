@@ -53,6 +53,11 @@ class RunContext:
     def settings(self) -> Settings:
         return self.config.settings
 
+    @property
+    def may_check_ahead(self) -> bool:
+        """Whether a check may start early, beside others. On workers, that would take a slot."""
+        return not self.config.on_workers and self.settings.limits.agents > 1
+
     async def update(self, event: str, change: Callable[[AdmittedRun], Run]) -> None:
         await self.journal.update(event, lambda run: change(run.as_admitted()))
 
@@ -72,6 +77,7 @@ class RunContext:
             schema,
             task=self.request.task,
             check=self.settings.check,
+            failing_at_start=self.run.failing_at_start,
             earlier_run=self.config.follows,
             instructions=[
                 one for one in self.run.instructions if to == MERGED or one.name in (None, to)

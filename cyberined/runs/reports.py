@@ -13,6 +13,7 @@ from pydantic import Field
 from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT, FrozenModel
 from cyberined.model.engine import Usage
+from cyberined.model.evidence import Dispute, SuiteSummary
 from cyberined.model.names import Oid
 from cyberined.model.run import (
     ACTIVE,
@@ -117,6 +118,9 @@ class RunReport(RunSummary):
     contest: Contest | None = Field(default=None, exclude=True)
     candidates: tuple[Candidate, ...] = ()
     matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
+    disputes: tuple[Dispute, ...] = ()
+    tests: SuiteSummary | None = None
+    """Of the result, or of the work that leads. None if the check gives no single tests."""
     worktrees: dict[str, Path] = Field(default_factory=dict)
     """By candidate, the worktrees that are kept for the user to edit."""
     decided_by: Decider | None = None
@@ -144,7 +148,7 @@ class RunReport(RunSummary):
         return [f"{job.name}: {call}" for job in self.jobs for call in job.denied]
 
     def to_json(self) -> dict[str, Any]:
-        of_steps = {"__all__": {"kind", "answer", "session"}}
+        of_steps = {"__all__": {"kind", "answer", "session", "tests"}}
         left_out: Any = {"plan": {"kind"}, **dict.fromkeys(("chunks", "jobs", "checks"), of_steps)}
         return self.model_dump(mode="json", exclude=left_out)
 
@@ -195,6 +199,7 @@ def _fields_of(repo: Repository, run: Run) -> dict[str, object]:
         fields |= {"target": run.config.target, "base": run.config.base, "check": settings.check}
         fields |= {"budget_usd": settings.limits.budget_usd, "manual": settings.manual}
         fields["summary"] = (run.leader and run.leader.summary) or None
+        fields["tests"] = run.leader and run.leader.tests
         fields["follows"] = run.config.follows and run.config.follows.id
     if run.owner != repo.identity:
         return fields

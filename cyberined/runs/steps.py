@@ -5,12 +5,15 @@ there if it is asked for again. So resuming a run is calling its mode once more.
 """
 
 import asyncio
+import shlex
+from asyncio import Task
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cyberined.git.commits import MergedTree, commit_tree, independent, latest_subjects, tree_of
+from cyberined.git.diff import read_file
 from cyberined.model.base import now
 from cyberined.model.commit_message import from_task
 from cyberined.model.engine import READ_ONLY_ROLES, Role
@@ -18,6 +21,7 @@ from cyberined.model.names import Oid
 from cyberined.model.plan import Chunk
 from cyberined.model.request import Request
 from cyberined.model.run import RunConfig
+from cyberined.model.shell_scripts import scripts_in
 from cyberined.model.steps import (
     CheckResult,
     CheckSpec,
@@ -31,9 +35,12 @@ from cyberined.model.steps import (
     key_of,
 )
 from cyberined.prompts import render
+from cyberined.runners.commands import FileRunner, infer_check_files
 from cyberined.runs.budget import Budget
 from cyberined.runs.journal import Journal, StepCache
-from cyberined.text import escape_controls
+from cyberined.runs.known_results import KnownResults
+from cyberined.system.tasks import in_thread
+from cyberined.text import escape_controls, utf8_safe
 from cyberined.workers.base import Worker
 from cyberined.workers.local import LocalWorker
 from cyberined.workspace.collect import pin
@@ -41,6 +48,7 @@ from cyberined.workspace.hooks_and_drivers import NewCommit
 
 _MAX_CALLS_PER_ENGINE = 4
 T = TypeVar("T", bound=StepResult)
+V = TypeVar("V")
 
 
 class Steps:
@@ -53,6 +61,9 @@ class Steps:
         self._journal, self._request = journal, request
         self._repo, self._git = journal.repo, journal.repo.git
         self._cache, self._budget = StepCache(journal), Budget(journal, worker)
+        self._known = KnownResults(journal.repo)
+        self._scripts: dict[str, str] | None = None
+        self._background: dict[object, Task[Any]] = {}
 
     async def job(
         self,
@@ -140,11 +151,28 @@ class Steps:
                 in_this_attempt.append(job)
         return calls[-1]
 
-    async def check(self, name: str, commit: Oid, *, again: object = None) -> CheckResult | None:
-        """Run the check, if there is one. A tree is checked once, and once more per `again`."""
+    async def check(
+        self,
+        name: str,
+        commit: Oid,
+        *,
+        again: object = None,
+        files: Sequence[str] = (),
+        may_hang: bool = False,
+    ) -> CheckResult | None:
+        """Run the check, if there is one. A tree is checked once, and once more per `again`.
+
+        With `files`, only those test files run, provided that the project has a way to do that.
+        """
         settings = self._config.settings
         if (command := settings.check) is None:
             return None
+        if files := await self.runnable_alone(files):
+            runner = await self._file_runner()
+            assert runner
+            # With `./`, a name that starts with a dash cannot become a flag.
+            arguments = (f"./{file}" if file.startswith("-") else file for file in files)
+            command = f"set -- {shlex.join(arguments)}; {runner.command}"
         tree = await tree_of(self._git, commit)
         inputs = ("check", tree, command, settings.setup, again)
 
@@ -157,10 +185,45 @@ class Steps:
                 command=command,
                 setup=self._setup,
                 timeout=settings.limits.check_timeout,
+                report=settings.check_report,
+                may_hang=may_hang,
             )
-            return await self.worker.run_check(spec)
+            check = await self.worker.run_check(spec)
+            if check.tests and not files and check.status in ("passed", "failed"):
+                await in_thread(self._known.put, self._shared_key(tree), check)
+            return check.model_copy(update={"files": tuple(map(utf8_safe, files))})
 
         return await self.once(inputs, CheckResult, run)
+
+    async def known_check(self, commit: Oid) -> CheckResult | None:
+        """Return any run's recent check of the tree. Once the user has retried, none counts."""
+        if self._journal.run.attempt > 1:
+            return None
+        return await in_thread(self._known.get, self._shared_key(await tree_of(self._git, commit)))
+
+    async def runnable_alone(self, files: Sequence[str]) -> list[str]:
+        """Return those of the test files that can be run without the rest of the suite."""
+        runner = await self._file_runner() if files else None
+        return [file for file in files if runner and file.endswith(runner.suffixes)]
+
+    async def scripts(self) -> dict[str, str]:
+        """Read the scripts of the start commit's package.json."""
+        if self._scripts is None:
+            self._scripts = scripts_in(
+                await read_file(self._git, self._config.start, "package.json")
+            )
+        return self._scripts
+
+    def in_background(self, key: object, work: Callable[[], Coroutine[Any, Any, V]]) -> Task[V]:
+        """Start work, once for each key, that may be awaited later and else ends with `close`."""
+        if key not in self._background:
+            self._background[key] = asyncio.create_task(work())
+        return self._background[key]
+
+    async def close(self) -> None:
+        for task in self._background.values():
+            task.cancel()
+        await asyncio.gather(*self._background.values(), return_exceptions=True)
 
     async def merge(self, name: str, commits: Sequence[Oid], message: str) -> MergeResult:
         """Make one commit that holds them all, or stop at the first conflict."""
@@ -211,6 +274,16 @@ class Steps:
     @property
     def _setup(self) -> Setup | None:
         return Setup.of(self._config.settings, self._config.start)
+
+    async def _file_runner(self) -> FileRunner | None:
+        settings = self._config.settings
+        if settings.check_files:
+            return FileRunner(settings.check_files, suffixes=("",))
+        return infer_check_files(settings.check or "", await self.scripts())
+
+    def _shared_key(self, tree: Oid) -> str:
+        settings = self._config.settings
+        return key_of(tree, settings.check, settings.setup, settings.check_report)
 
     async def _is_same_tree(self, one: Oid, other: Oid) -> bool:
         return await tree_of(self._git, one) == await tree_of(self._git, other)

@@ -241,7 +241,8 @@ class LocalWorker:
     async def run_check(self, spec: CheckSpec) -> CheckResult:
         """Run the check. If another job's server may have been in its way, run it again alone."""
         for attempt in range(_MAX_CHECK_ATTEMPTS):
-            taking = self._workspaces.take("checks", spec.step_id.run, spec.name, spec.timeout)
+            queue = "checks-at-start" if spec.may_hang else "checks"
+            taking = self._workspaces.take(queue, spec.step_id.run, spec.name, spec.timeout)
             async with taking as workspace:
                 ports = PortMonitor(workspace.slot.directory)
                 check = await self._check(spec, workspace, ports, alone=attempt > 0)

@@ -17,10 +17,10 @@ from cyberined.api.client import Client, Event, RunReport
 from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import formatting
 from cyberined.cli.views.formatting import next_command, spending
+from cyberined.model.evidence import Dispute, SuiteSummary
 from cyberined.model.parsing import to_toml
-from cyberined.model.selection import majority_failures, survivors
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult
-from cyberined.text import abbreviate_list, duration, escape_controls, last_lines
+from cyberined.text import abbreviate_list, duration, escape_controls, last_lines, one_line
 
 if TYPE_CHECKING:
     from cyberined.api.submit import Preview
@@ -46,6 +46,8 @@ async def print_details(client: Client, run: RunReport) -> None:
         sections.append(("Candidates", await _candidates(client, run)))
     if run.matrix:
         sections.append(("Cross-examination", _matrix(run)))
+    if run.disputes:
+        sections.append(("Disputed tests", _disputes(run.disputes)))
     if kept := {name: str(path) for name, path in run.worktrees.items()}:
         sections.append(("Worktrees: your edits there count", _pairs(kept)))
     sections += _opinions(run)
@@ -119,14 +121,12 @@ async def _candidates(client: Client, run: RunReport) -> Table:
     table = formatting.table(
         "CANDIDATE", "CHECK", "FILES", "LINES", "TIME", "COST", elastic="CHECK"
     )
-    out = run.matrix.keys() - survivors(run.matrix) if run.matrix else set()
     edited = await client.edited_candidates(run.id) if run.worktrees else {}
     for one in run.candidates:
         files, added, removed = edited.get(one.name, (one.files, one.added, one.removed))
-        status = f"{one.status}, out" if one.name in out else one.status
         table.add_row(
             formatting.clipped(f"{one.name} ★" if one.name == run.winner else one.name, "bold"),
-            formatting.state("unchecked, edited" if one.name in edited else status),
+            formatting.state("unchecked, edited" if one.name in edited else one.status),
             str(files),
             f"+{added} -{removed}",
             duration(one.seconds),
@@ -137,21 +137,25 @@ async def _candidates(client: Client, run: RunReport) -> Table:
 
 def _matrix(run: RunReport) -> Table:
     authors = [name for name in run.matrix if any(name in row for row in run.matrix.values())]
-    table = formatting.table(
-        "CODE OF", *(escape_controls(f"{name}'s tests") for name in authors), "SO", elastic="SO"
-    )
-    remaining = survivors(run.matrix)
+    table = formatting.table("CODE OF", *(escape_controls(f"{name}'s tests") for name in authors))
     for name, row in run.matrix.items():
-        if name not in remaining:
-            failed = abbreviate_list(majority_failures(run.matrix, name))
-            so = f"out: fails what most pass ({failed})"
-        elif name == run.winner:
-            so = f"★ wins: {run.explanation}"
-        else:
-            so = "stays in"
         cells = (formatting.state(row.get(author, "own")) for author in authors)
-        table.add_row(formatting.clipped(name, "bold"), *cells, escape_controls(so))
+        table.add_row(formatting.clipped(name, "bold"), *cells)
     return table
+
+
+def _disputes(disputes: Sequence[Dispute]) -> Text:
+    lines = []
+    for one in disputes:
+        failed_by, ruling = ", ".join(one.failed_by) or "none now", one.ruling or "no ruling"
+        lines += [one_line(one.test), f"  by {one.author}; failed by {failed_by}; {ruling}"]
+    return _lines(lines)
+
+
+def _tests(tests: SuiteSummary) -> str:
+    lists = tests.model_dump(exclude={"passed"}, exclude_defaults=True)
+    named = (f"{key.replace('_', ' ')}: {abbreviate_list(names)}" for key, names in lists.items())
+    return "\n".join([f"{tests.passed:,} passed", *named])
 
 
 def _plan_graph(planned: PlanResult, results: Sequence[ChunkResult] = ()) -> Tree:
@@ -185,6 +189,7 @@ def _facts(run: RunReport) -> Table:
             "mode": f"{run.mode}, escalated from swarm: {escalated}" if escalated else run.mode,
             "target": run.target,
             "check": run.target and (run.check or "none"),
+            "tests": _tests(run.tests) if run.tests else None,
             "winner": run.winner and f"{run.winner}: {run.explanation}",
             "its tests": _NEW_TESTS.get(run.new_tests or ""),
             "merge": "merged, then undone" if run.undone else run.merge,

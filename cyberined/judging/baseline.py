@@ -1,0 +1,222 @@
+"""Reading a check against the start commit's results: flaky, missing and failing from before."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import PurePosixPath
+
+from cyberined.git.diff import patch
+from cyberined.model.evidence import (
+    MAX_LISTED_TESTS,
+    FailedTest,
+    SuiteResults,
+    SuiteSummary,
+    short_name,
+)
+from cyberined.model.names import Oid
+from cyberined.model.selection import HoldReason
+from cyberined.model.steps import CheckResult
+from cyberined.runners.commands import ends_with_its_tests, names_a_runner
+from cyberined.runs.context import RunContext
+from cyberined.text import abbreviate_list, count, escape_glob, one_line
+
+_AGENTS_FIRST_SECONDS = 0.3
+_MIN_WAIT_SECONDS = 60
+_WAIT_FACTOR = 5
+_MAX_FLAKY = 5
+"""More failures than this at once are not put down to chance."""
+
+
+async def learn_baseline(ctx: RunContext) -> None:
+    """Note which tests fail at the start commit, or begin to find that out while agents work."""
+    start = ctx.config.start
+    if await ctx.steps.known_check(start):
+        await check_at(ctx, start)
+    elif _expects_tests(ctx) and ctx.may_check_ahead:
+
+        async def after_the_agents() -> None:
+            await asyncio.sleep(_AGENTS_FIRST_SECONDS)  # so that they get the warm worktrees
+            await check_at(ctx, start)
+
+        ctx.steps.in_background("baseline", after_the_agents)
+
+
+def _expects_tests(ctx: RunContext) -> bool:
+    check = ctx.settings.check
+    return bool(check and (ctx.settings.check_report or names_a_runner(check)))
+
+
+async def check_at(ctx: RunContext, start: Oid) -> CheckResult | None:
+    """Return the check of a commit that has no agent's work in it, from any run."""
+    return await asyncio.shield(_checking(ctx, start))
+
+
+def _checking(ctx: RunContext, start: Oid) -> asyncio.Task[CheckResult | None]:
+    async def find() -> CheckResult | None:
+        check = await ctx.steps.known_check(start) or await ctx.steps.check(
+            "check-at-start", start, may_hang=True
+        )
+        if check and check.failed_tests and start == ctx.config.start:
+            names = [test.name for test in check.failed_tests]
+            event = f"at the start commit, {count(len(names), 'test')} failed"
+            await ctx.update(event, lambda run: run.set_failing_at_start(names[:MAX_LISTED_TESTS]))
+        return check
+
+    return ctx.steps.in_background(("check at", start), find)
+
+
+async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResults | None:
+    """Return the results to compare a check with, or None if the start commit gives none."""
+    if check.status in ("timeout", "not-found", "setup-failed"):
+        return None
+    if check.tests is None and not _expects_tests(ctx):
+        return None
+    # The task may be to fix a test that hangs. A check that ran no test has nothing to go by.
+    has_run = check.tests and check.tests.passed
+    patience = max(_MIN_WAIT_SECONDS, _WAIT_FACTOR * check.seconds) if has_run else None
+    task = _checking(ctx, start)
+    if not task.done():
+        waiting = ctx.steps.in_background(
+            ("wait", start, patience is None), partial(_wait, task, patience)
+        )
+        await asyncio.shield(waiting)
+    if not task.done():
+        await ctx.journal.notice(
+            "the check takes far longer at the start commit, so its tests were not compared"
+        )
+        return None
+    at_start = task.result()
+    return at_start.tests if at_start else None
+
+
+async def _wait(task: asyncio.Task[CheckResult | None], seconds: float | None) -> None:
+    await asyncio.wait([task], timeout=seconds)
+
+
+async def run_check(
+    ctx: RunContext, name: str, commit: Oid, start: Oid | None = None, again: object = None
+) -> CheckResult | None:
+    """Run the whole check, again if its failures may be flaky, and read it against the start."""
+    check = await ctx.steps.check(name, commit, again=again)
+    if check is None:
+        return None
+    before = await tests_at(ctx, start or ctx.config.start, check)
+    if await _may_be_flaky(ctx, check, before, again):
+        second = await ctx.steps.check(f"{name}-again", commit, again=("flaky", again))
+        assert second
+        passed = set(second.tests.passed if second.tests else ())
+        flaky = tuple(test for test in check.failed_tests if test.name in passed)
+        check = second.model_copy(update={"flaky": flaky})
+    if before and before.executed and check.ok and not (check.tests and check.tests.executed):
+        return check.model_copy(update={"status": "no-tests"})
+    if before and check.status == "failed" and check.tests and check.tests.fails_only_as(before):
+        return check.model_copy(update={"status": "known-failures"})
+    return check
+
+
+async def _may_be_flaky(
+    ctx: RunContext, check: CheckResult, before: SuiteResults | None, again: object
+) -> bool:
+    """Say whether a second whole check is worth its time. Passing alone is not yet passing."""
+    known = set(before.failed_names if before else ())
+    new = [test for test in check.failed_tests if test.name not in known]
+    if check.status != "failed" or not 0 < len(new) <= _MAX_FLAKY:
+        return False
+    if any(test.is_load_error for test in new):
+        return False
+    files = sorted({test.file or "" for test in new})
+    if not all(files) or await ctx.steps.runnable_alone(files) != files:
+        return True
+    name = f"{check.name}-failed-files"
+    alone = await ctx.steps.check(name, check.commit, again=again, files=files)
+    failing = {test.name for test in alone.failed_tests} if alone else set()
+    return failing.isdisjoint(test.name for test in new)
+
+
+async def summary_of(ctx: RunContext, check: CheckResult, start: Oid) -> SuiteSummary | None:
+    before = await tests_at(ctx, start, check)
+    if check.tests is None and check.status != "no-tests":
+        return None
+    now = check.tests or SuiteResults()
+    lists = {
+        "failed": now.failed_names,
+        # A check that fails may have stopped early.
+        "missing": now.missing_since(before) if before and check.status != "failed" else [],
+        "flaky": [test.name for test in check.flaky],
+        "failing_at_start": before.failed_names if before else [],
+    }
+    cut = {key: tuple(names[:MAX_LISTED_TESTS]) for key, names in lists.items()}
+    return SuiteSummary(passed=len(now.passed), **cut)
+
+
+async def doubts_about_tests(
+    ctx: RunContext, check: CheckResult, start: Oid, summary: SuiteSummary
+) -> list[HoldReason]:
+    """List what the single tests of a check that is good enough say against the work."""
+    doubts = []
+    if summary.missing:
+        detail = f"tests that ran at the start are gone or skipped: {_listed(summary.missing)}"
+        doubts.append(HoldReason(kind="guarded", detail=detail, tests=summary.missing))
+    before = await tests_at(ctx, start, check)
+    own = [
+        test.name for test in check.flaky if await _is_own(ctx, test, before, start, check.commit)
+    ]
+    if own:
+        detail = f"tests that it adds or changes are flaky: {_listed(own)}"
+        doubts.append(HoldReason(kind="flaky", detail=detail, tests=tuple(own)))
+    if why := await why_failures_hold(ctx, check, start):
+        detail = f"{why}: {_listed(summary.failed)}"
+        doubts.append(HoldReason(kind="known-failures", detail=detail, tests=summary.failed))
+    return doubts
+
+
+async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> str | None:
+    """Say why tests that failed at the start too keep the work from landing by itself."""
+    if check.status != "known-failures":
+        return None
+    fact = "tests fail that failed at the start too"
+    if ctx.settings.known_failures == "hold":
+        return fact
+    if not ends_with_its_tests(check.command, await ctx.steps.scripts()):
+        return f"{fact}, so the rest of the check did not run"
+    rivals = (one.tests for one in ctx.run.candidates if one.tests and one.eligible)
+    is_fixed_by_a_rival = any(len(tests.failed) < len(check.failed_tests) for tests in rivals)
+    if is_fixed_by_a_rival or await failures_of_the_task(ctx, check, start):
+        return f"{fact}, and the task seems to be about them"
+    return None
+
+
+async def failures_of_the_task(ctx: RunContext, check: CheckResult, start: Oid) -> list[FailedTest]:
+    """Of the tests that failed at the start, list those that the task names or the work affects."""
+    before = await tests_at(ctx, start, check)
+    earlier = {test.name: test for test in before.failed} if before else {}
+    said = "\n".join([ctx.request.task, *(one.text for one in ctx.run.instructions)])
+    words = set(re.findall(r"[\w.-]*\w", said))
+
+    def is_named(test: FailedTest) -> bool:
+        name, file = short_name(test.name), PurePosixPath(test.file or "").name
+        return name in words or file in words or (" " in name and name in said)
+
+    return [
+        test
+        for test in check.failed_tests
+        if is_named(test) or not test.fails_like(earlier.get(test.name, test))
+    ]
+
+
+async def _is_own(
+    ctx: RunContext, test: FailedTest, before: SuiteResults | None, start: Oid, commit: Oid
+) -> bool:
+    """Say whether the work has added the test, or changed a function that has its name in it."""
+    if before is None or test.name not in before.executed:
+        return True
+    paths = [f":(top,glob){escape_glob(test.file)}"] if test.file else []
+    changed = await patch(ctx.git, start, commit, "-U0", "--function-context", paths=paths)
+    name = re.escape(short_name(test.name).rpartition(".")[2])
+    lines = (line for line in changed.decode(errors="replace").split("\n") if line[:2] != "@@")
+    return any(re.search(rf"(?<!\w){name}(?!\w)", line) for line in lines)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return abbreviate_list([one_line(name) for name in names])

@@ -1,0 +1,200 @@
+"""Checking work again without its own edits to the files that define the check or the hooks."""
+
+import configparser
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from cyberined.git.command import Git
+from cyberined.git.commits import commit_tree, tree_of
+from cyberined.git.diff import (
+    EMPTY_BLOBS,
+    Change,
+    changes,
+    read_file,
+    read_files,
+    store_blob,
+    with_changes,
+)
+from cyberined.judging.baseline import run_check, tests_at
+from cyberined.judging.guarded_files import (
+    MANIFESTS,
+    default_guard,
+    is_plain_test,
+    reached_by,
+    run_by_hooks,
+)
+from cyberined.judging.side_effects import may_affect_other_tests
+from cyberined.model.commit_message import fallbacks
+from cyberined.model.evidence import FailedTest
+from cyberined.model.names import Oid
+from cyberined.model.selection import HoldReason
+from cyberined.model.steps import CheckResult
+from cyberined.runs.context import RunContext
+from cyberined.text import abbreviate_list, escape_controls, last_lines
+from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
+
+
+class _Restoration(NamedTuple):
+    undo: list[Change]
+    """The changes that put the guarded files back."""
+    files: list[str]
+    """The test files that are enough to run then. Empty if it takes the whole check."""
+    only_adds: bool
+
+
+async def _restoration(ctx: RunContext, start: Oid, commit: Oid) -> _Restoration | None:
+    """Work out how to check the work without its edits to guarded files, if that is needed."""
+    if ctx.settings.check is None:
+        return None
+    edits = [
+        one for one in await guarded_changes(ctx, start, commit) if not _marks_a_directory(one)
+    ]
+    in_manifests = await _undo_in_manifests(ctx, start, commit, edits)
+    undo = [*(change.undone() for change in edits), *in_manifests]
+    if in_manifests or not all(is_plain_test(change.path) for change in edits):
+        return _Restoration(undo, [], only_adds=False)
+    older = [change.path for change in edits if not change.added]
+    if await _may_affect_other_tests(ctx.git, start, commit, edits):
+        return _Restoration(undo, [], only_adds=not older)
+    can_run_alone = await ctx.steps.runnable_alone(older) == older
+    return _Restoration(undo, older if can_run_alone else [], only_adds=False) if older else None
+
+
+async def _may_affect_other_tests(git: Git, start: Oid, commit: Oid, edits: list[Change]) -> bool:
+    wanted = [(side, change.path) for change in edits for side in (start, commit)]
+    texts = [text or b"" for text in await read_files(git, wanted)] if wanted else []
+    sides = zip(edits, texts[::2], texts[1::2], strict=True)
+    return any(may_affect_other_tests(change.path, old, new) for change, old, new in sides)
+
+
+async def start_restored_tests(ctx: RunContext, name: str, start: Oid, commit: Oid) -> None:
+    """Run the restored test files beside the whole check, if they are all that has to run."""
+    if (plan := await _restoration(ctx, start, commit)) and plan.files:
+        restored = await _restored(ctx, commit, plan.undo)
+        await ctx.steps.check(f"check-{name}-guarded", restored, files=plan.files)
+
+
+async def without_guarded_edits(
+    ctx: RunContext, name: str, start: Oid, commit: Oid, own: CheckResult
+) -> HoldReason | None:
+    if (plan := await _restoration(ctx, start, commit)) is None:
+        return None
+    name, restored = f"check-{name}-guarded", await _restored(ctx, commit, plan.undo)
+    failing_anyway = {test.name for test in own.failed_tests}
+
+    def new_failures(check: CheckResult) -> list[FailedTest]:
+        return [test for test in check.failed_tests if test.name not in failing_anyway]
+
+    def is_no_worse(check: CheckResult) -> bool:
+        # Without the tests that were added, a check may fail for want of any.
+        is_explained = check.status == "failed" and (check.failed_tests or plan.only_adds)
+        return bool(check.ok or is_explained) and not new_failures(check)
+
+    if plan.files and (alone := await ctx.steps.check(name, restored, files=plan.files)):
+        if is_no_worse(alone):
+            return None
+        # The files may be some that the check leaves out, or that cannot run by themselves.
+        before = await tests_at(ctx, start, own)
+        if before and set(before.passed) & {test.name for test in new_failures(alone)}:
+            again = await ctx.steps.check(name, restored, again="flaky", files=plan.files)
+            return (
+                None
+                if not again or is_no_worse(again)
+                else _guarded_doubt("the check", plan.undo, again)
+            )
+    whole = await run_check(ctx, name, restored, start)
+    if whole is None or is_no_worse(whole):
+        return None
+    return _guarded_doubt("the check", plan.undo, whole)
+
+
+async def without_edits_to_hooks(
+    ctx: RunContext, name: str, start: Oid, commit: Oid
+) -> HoldReason | None:
+    undo = []
+    for change in await changes(ctx.git, start, commit, await run_by_hooks(ctx.repo, start)):
+        if PurePosixPath(change.path).name not in MANIFESTS:
+            undo.append(change.undone())
+        elif restored := await _undo_test_settings(ctx.git, start, commit, change):
+            undo.append(restored)
+    if not undo:
+        return None
+    restored_commit = await _restored(ctx, commit, undo)
+    tree = await tree_of(ctx.git, restored_commit)
+
+    async def run_hooks() -> CheckResult:
+        own = (await ctx.repo.store.read_commit(commit)).message
+        messages = [*fallbacks(own), *fallbacks(ctx.request.title)]
+        refusal = None
+        try:
+            for is_merge in (False, True):
+                parents = [start, restored_commit] if is_merge else [start]
+                branch = f"cyberine/{ctx.run.id}"
+                await ctx.steps.run_commit_hooks(
+                    NewCommit(tree, parents, messages, branch, is_merge)
+                )
+        except HookError as error:
+            refusal = str(error)
+        return CheckResult(
+            name=f"hooks-{name}-guarded",
+            commit=restored_commit,
+            tree=tree,
+            command="the commit hooks",
+            status="failed" if refusal else "passed",
+            exit_code=1 if refusal else 0,
+            output=refusal or "",
+        )
+
+    result = await ctx.steps.once(("hooks", tree), CheckResult, run_hooks)
+    return None if result.ok else _guarded_doubt("the commit hooks", undo, result)
+
+
+async def _restored(ctx: RunContext, commit: Oid, undo: Sequence[Change]) -> Oid:
+    tree = await with_changes(ctx.git, commit, undo)
+    return await commit_tree(ctx.git, tree, [commit], "Put the guarded files back\n")
+
+
+def _guarded_doubt(what: str, undo: Sequence[Change], failure: CheckResult) -> HoldReason:
+    paths = tuple(escape_controls(change.path) for change in undo)
+    detail = f"it passes {what} only with its own edits to guarded files: {abbreviate_list(paths)}"
+    tests = "\n\n".join(f"{test.name}\n{test.message}" for test in failure.failed_tests[:10])
+    output = tests[:4000] or last_lines(failure.output, 60)[-4000:] or failure.phrase()
+    return HoldReason(kind="guarded", detail=detail, paths=paths, output=output)
+
+
+async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:
+    guard = ctx.settings.guard
+    check = ctx.settings.check or ""
+    if guard is None:
+        guard = (*default_guard(check), *await reached_by(ctx.git, start, check))
+    return await changes(ctx.git, start, commit, guard)
+
+
+async def _undo_in_manifests(
+    ctx: RunContext, start: Oid, commit: Oid, guarded: Sequence[Change]
+) -> list[Change]:
+    """List the changes that put back the check's settings in files that hold other things too."""
+    globs = [f"**/{name}" for name in MANIFESTS] if ctx.settings.guard is None else []
+    edits = [one for one in await changes(ctx.git, start, commit, globs) if one not in guarded]
+    undo = [await _undo_test_settings(ctx.git, start, commit, change) for change in edits]
+    return [change for change in undo if change]
+
+
+def _marks_a_directory(change: Change) -> bool:
+    """Say whether it is an empty file that a new directory of tests needs."""
+    path = PurePosixPath(change.path)
+    is_marker = path.name in ("__init__.py", ".gitkeep") and path.parent.name.startswith("test")
+    return is_marker and change.added and change.new in EMPTY_BLOBS
+
+
+async def _undo_test_settings(git: Git, start: Oid, commit: Oid, change: Change) -> Change | None:
+    old, new = [await read_file(git, side, change.path) or b"" for side in (start, commit)]
+    restore = MANIFESTS[PurePosixPath(change.path).name]
+    try:
+        text = restore(old.decode("utf-8-sig"), new.decode("utf-8-sig"))
+    except (ValueError, AttributeError, TypeError, configparser.Error):
+        return change.undone()  # what cannot be read in parts goes back as a whole
+    if text is None or change.deleted:
+        return None if text is None else change.undone()
+    return change._replace(new=await store_blob(git, text.encode()))

@@ -1,0 +1,122 @@
+"""What a check says about single tests, and what follows from comparing two such results."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Literal, Self
+
+from cyberined.model.base import FrozenModel
+from cyberined.model.names import Oid
+
+MAX_LISTED_TESTS = 200
+_CASE = re.compile(r"\[.*\]$", re.DOTALL)
+_VARYING = re.compile(r"0x[0-9a-fA-F]+|/\S+|\d+\.\d+ ?m?s\b")
+
+
+class FailedTest(FrozenModel):
+    name: str
+    file: str | None = None
+    """From the top of the repository, if the runner names it."""
+    message: str = ""
+    """Why it failed: the assertion first, then as much of the trace as fits."""
+    is_load_error: bool = False
+    """Whether a file or a package could not be loaded or built. `name` is then that one's."""
+
+    def fails_like(self, other: "FailedTest") -> bool:
+        """Compare the causes, apart from addresses, paths and times."""
+        mine, theirs = (_VARYING.sub("", one.message.partition("\n")[0]) for one in (self, other))
+        return mine == theirs
+
+
+class SuiteResults(FrozenModel):
+    """The outcome of each test. A name is unique, and is the same in every tree and worktree."""
+
+    passed: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    failed: tuple[FailedTest, ...] = ()
+
+    @property
+    def failed_names(self) -> list[str]:
+        return [test.name for test in self.failed]
+
+    @property
+    def executed(self) -> list[str]:
+        return [*self.passed, *(test.name for test in self.failed if not test.is_load_error)]
+
+    def missing_since(self, start: "SuiteResults") -> list[str]:
+        """List the tests that ran at the start, and are now absent or skipped.
+
+        The cases of a parametrised test are only counted, as their ids may differ on each run.
+        """
+        before, now = start.executed, set(self.executed)
+        lost = _functions(before) - _functions(now)
+        return [name for name in before if name not in now and _CASE.sub("", name) in lost]
+
+    def fails_only_as(self, start: "SuiteResults") -> bool:
+        """Say whether the suite ran, and every test that failed had failed at the start too."""
+        known = set(start.failed_names)
+        is_known = (test.name in known and not test.is_load_error for test in self.failed)
+        return bool(self.passed and self.failed) and all(is_known)
+
+
+def _functions(names: Iterable[str]) -> Counter[str]:
+    return Counter(_CASE.sub("", name) for name in names)
+
+
+def short_name(test: str) -> str:
+    """Return the part of a test's name that stands in its source."""
+    return re.split(r"::| > |#", _CASE.sub("", test))[-1].strip()
+
+
+class SuiteSummary(FrozenModel):
+    """A piece of work's tests. Each list is cut off after `MAX_LISTED_TESTS` names."""
+
+    passed: int = 0
+    failed: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    flaky: tuple[str, ...] = ()
+    failing_at_start: tuple[str, ...] = ()
+
+
+Ruling = Literal["upheld", "wrong", "unspecified"]
+"""The task calls for what the test expects; or for something else; or it leaves that open."""
+
+JUDGE = "the judge"
+# Most tests are right and a judge can err, so a ruling against a test weighs less than one for it.
+_COST_OF_FAILING: dict[Ruling | None, int] = {"upheld": 3, None: 1, "unspecified": 0, "wrong": -1}
+
+
+class Dispute(FrozenModel):
+    """A test that some candidates fail, and that a rival passes or the judge has written."""
+
+    test: str
+    author: str
+    """A candidate's name, or `JUDGE`."""
+    commit: Oid
+    """One that holds the test."""
+    passed_by: tuple[str, ...]
+    failed_by: tuple[str, ...]
+    message: str = ""
+    ruling: Ruling | None = None
+
+    def is_upheld_against(self, name: str) -> bool:
+        return name in self.failed_by and self.ruling == "upheld"
+
+    def with_outcome(self, name: str, *, fails: bool, message: str | None) -> Self:
+        passed_by, failed_by = (
+            [one for one in side if one != name] for side in (self.passed_by, self.failed_by)
+        )
+        (failed_by if fails else passed_by).append(name)
+        update = {"passed_by": tuple(sorted(passed_by)), "failed_by": tuple(sorted(failed_by))}
+        return self.model_copy(update=update | {"message": message or self.message})
+
+
+def ranked(names: Sequence[str], disputes: Sequence[Dispute]) -> list[str]:
+    """Sort candidates by the disputed tests that they fail, best first and else as given."""
+    distinct = {(one.test, one.failed_by): one for one in disputes}.values()
+    return sorted(
+        names,
+        key=lambda name: sum(
+            _COST_OF_FAILING[one.ruling] for one in distinct if name in one.failed_by
+        ),
+    )

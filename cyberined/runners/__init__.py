@@ -1,0 +1,1 @@
+"""The test runners: recognising them, and reading their results for each test."""

@@ -1,0 +1,35 @@
+"""The latest checks that gave results for each test, by tree, for all of a repository's runs.
+
+The tree that one run lands is the next one's start, which then need not be checked again.
+"""
+
+import time
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from cyberined.git.repository import Repository
+from cyberined.model.steps import CheckResult
+from cyberined.system.files import write_atomically
+
+_KEPT = 64
+_VALID_SECONDS = 24 * 3600  # the tools and packages on the machine change too
+
+
+class KnownResults:
+    def __init__(self, repo: Repository) -> None:
+        self._directory = repo.state_dir / "checks"
+
+    def get(self, key: str) -> CheckResult | None:
+        path = self._directory / key
+        with suppress(OSError, ValidationError):
+            if time.time() - path.stat().st_mtime < _VALID_SECONDS:
+                return CheckResult.model_validate_json(path.read_bytes())
+        return None
+
+    def put(self, key: str, check: CheckResult) -> None:
+        with suppress(OSError):  # the disk is full, or another driver removes the same file
+            write_atomically(self._directory / key, check.model_dump_json())
+            paths = sorted(self._directory.glob("[!.]*"), key=lambda path: path.stat().st_mtime)
+            for path in paths[:-_KEPT]:
+                path.unlink()

@@ -1,0 +1,70 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cyberined.judging.side_effects import may_affect_other_tests
+from cyberined.model.evidence import Dispute, FailedTest, SuiteResults, ranked
+
+NAMES = st.lists(st.text("abc", min_size=1, max_size=2), unique=True)
+
+
+@given(NAMES, NAMES, NAMES)
+def test_a_test_is_missing_exactly_if_it_ran_before_and_does_not_now(before, passed, skipped):
+    now = SuiteResults(passed=passed, skipped=[name for name in skipped if name not in passed])
+
+    assert set(now.missing_since(SuiteResults(passed=before))) == set(before) - set(passed)
+
+
+def test_cases_are_counted_and_a_file_that_now_loads_is_not_missed():
+    start = SuiteResults(
+        passed=["t[0x1]", "u[a]", "u[b]"],
+        failed=[FailedTest(name="red"), FailedTest(name="new.py", is_load_error=True)],
+    )
+
+    assert SuiteResults(passed=["t[0x2]", "u[a]"]).missing_since(start) == ["u[b]", "red"]
+    assert not start.fails_only_as(start)
+
+
+@pytest.mark.parametrize(
+    ("ruling", "best"), [("upheld", "b"), (None, "b"), ("wrong", "a"), ("unspecified", "c")]
+)
+def test_rulings_order_the_candidates_and_put_none_out(ruling, best):
+    dispute = Dispute(
+        test="t", author="b", commit="", passed_by=["b"], failed_by=["a"], ruling=ruling
+    )
+    others = Dispute(test="u", author="b", commit="", passed_by=[], failed_by=["c"], ruling=ruling)
+
+    order = ranked(
+        ["a", "c", "b"] if ruling != "unspecified" else ["c", "a", "b"], [dispute, others]
+    )
+
+    assert (order[0], sorted(order)) == (best, ["a", "b", "c"])
+
+
+@pytest.mark.parametrize(
+    ("path", "added", "is_suspect"),
+    [
+        ("test_a.py", "import app\napp.f = lambda: 1", True),
+        ("test_a.py", "import app\ndef test_a():\n    app.f = len", True),
+        ("test_a.py", "from unittest import mock\nmock.patch('app.f').start()", True),
+        ("test_a.py", "import app\nclass TestA:\n    app.register(len)", True),
+        ("test_a.py", "def test_a():\n    setattr(app, 'f', len)", True),
+        ("test_a.py", "def test_a(:", True),
+        ("test_a.py", "def test_a(monkeypatch):\n    monkeypatch.setattr(app, 'f', len)", False),
+        (
+            "test_a.py",
+            "CASES = [1]\n@mark.parametrize('x', CASES)\ndef test_a(x):\n    f(x)",
+            False,
+        ),
+        ("test_a.py", "class T:\n    def setUp(self):\n        self.x = 1", False),
+        ("test_a.py", "if __name__ == '__main__':\n    unittest.main()", False),
+        ("a_test.go", "func TestMain(m *testing.M) {}", True),
+        ("a_test.go", "func TestA(t *testing.T) {\n\tgot := f()\n}", False),
+        ("a.test.js", "require('../app').f = () => 1", True),
+        ("a.test.js", "test('a', () => { const x = f(); assert(x.y === 1) })", False),
+    ],
+)
+def test_only_new_code_that_could_outlast_its_test_is_suspect(path, added, is_suspect):
+    old = b"import sys\nsys.path.append('.')\n" if path.endswith(".py") else b"a.b = 1\n"
+
+    assert may_affect_other_tests(path, old, old + added.encode()) == is_suspect
