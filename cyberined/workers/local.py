@@ -32,6 +32,7 @@ from cyberined.model.steps import (
     Setup,
     StepId,
 )
+from cyberined.runners.reports import ReportCollector
 from cyberined.system.files import remove_tree
 from cyberined.system.tasks import Throttle, awake_timeout, first_of, in_thread
 from cyberined.text import duration, utf8_safe
@@ -317,6 +318,8 @@ class LocalWorker:
             return result("setup-failed", error.exit_code, str(error))
         workspace.log.write_line(f"$ {spec.command}")
         environment = workspace.environment()
+        reports = ReportCollector(environment.scratch / "tests", environment.cwd)
+        environment.env = {**environment.env, **await in_thread(reports.prepare, environment.env)}
         if alone:
             await ports.until_free(spec.timeout)
         try:
@@ -334,7 +337,8 @@ class LocalWorker:
             workspace.slot.worktree, spec.commit, workspace.log.secrets
         )
         update: dict[str, object] = {
-            "generated": tuple(map(utf8_safe, ignored[:MAX_IGNORED_PATHS]))
+            "generated": tuple(map(utf8_safe, ignored[:MAX_IGNORED_PATHS])),
+            "tests": await in_thread(reports.results, workspace.log.secrets),
         }
         if tree != spec.tree:
             message = "What setup and the check rewrote\n"
