@@ -70,6 +70,12 @@ def picks(word):
     return f"""printf 'I think so:\\n```json\\n{{"winner": "%s", {topics}}}\\n```\\n' "{letter}" """
 
 
+def rules(word, ruling):
+    """A judge that picks the candidate with the word, and rules alike on the first dispute."""
+    rulings = json.dumps([{"dispute": 1, "ruling": ruling}])
+    return f"""{picks(word)} | sed 's/^{{/{{"rulings": {rulings}, /'"""
+
+
 class Project:
     starts_afresh = False
     """Whether `cli` starts the installed program, and does not fork."""

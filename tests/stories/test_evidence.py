@@ -1,7 +1,7 @@
 import pytest
 
 from tests.api.server import ChatServer, call, calls, says
-from tests.project import chunk, eventually, picks
+from tests.project import chunk, eventually, picks, rules
 
 CHECK = 'for test in tests/*.sh; do [ ! -e "$test" ] || sh "$test" || exit 1; done'
 
@@ -19,28 +19,40 @@ def contest(project, judge, *flags, code=0, **works):
 
 
 class TestCrossExamination:
-    def test_failing_tests_that_most_pass_loses_whatever_the_judge_says(self, project):
+    def test_a_winner_that_fails_a_test_on_which_nobody_ruled_is_held(self, project):
         run = contest(
             project,
-            f"{picks('plausible')}",
+            picks("plausible"),
+            code=3,
             a=writes("plausible"),
             b=writes("edge one", "edge"),
             c=writes("edge two"),
         )
 
         assert run["matrix"] == {"a": {"b": "failed"}, "b": {}, "c": {"b": "passed"}}
-        assert (run["winner"], run["new_tests"]) == ("b", "fail-at-start")
-        assert "plausible" not in project.prompt(project.calls("judge")[0])
+        assert (run["winner"], run["new_tests"], project.landings()) == ("a", "none", [])
+        assert "on which nobody ruled: its tests as a whole (by b)" in run["reason"]
+        assert project.prompt(project.calls("judge")[0]).count("\nDispute ") == 1
         assert project.verdict()["matrix"]["a"] == {"b": "failed"}
-        assert "out: fails what most pass (b)" in project.cli("show").stdout
+        assert "by b; failed by a; no ruling" in project.cli("show").stdout
 
-    def test_tests_that_only_their_author_passes_count_against_no_one(self, project):
+    def test_a_test_that_the_judge_does_not_uphold_counts_against_no_one(self, project):
+        judge = rules("one", "unspecified")
+
         run = contest(
-            project, picks("one"), a=writes("private", "private"), b=writes("one"), c=writes("two")
+            project, judge, a=writes("private", "private"), b=writes("one"), c=writes("two")
         )
 
-        assert (run["winner"], run["new_tests"]) == ("b", "none")
-        assert project.prompt(project.calls("judge")[0]).count(": failed.") == 2
+        assert (run["winner"], run["merge"]) == ("b", "merged")
+        assert run["disputes"][0]["failed_by"] == ["b", "c"]
+
+    @pytest.mark.parametrize("judge", [rules("plausible", "upheld"), "echo no idea"])
+    def test_with_no_repair_or_no_judge_the_ranking_decides(self, project, judge):
+        works = {"a": writes("plausible"), "b": writes("edge", "edge")}
+
+        run = contest(project, judge, "--repairs=0", **works)
+
+        assert (run["winner"], run["merge"], run["new_tests"]) == ("b", "merged", "fail-at-start")
 
     def test_with_two_it_only_informs_the_synthesizer_or_judge(self, project):
         contest(project, "true", "--mode=fusion", a=writes("one", "one"), b=writes("two"))

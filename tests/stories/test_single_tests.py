@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.project import picks
+from tests.project import picks, rules
 
 FILES = {
     "calc.py": 'def double(x):\n    """\n    >>> double(2)\n    4\n    """\n    return 2 * x\n',
@@ -156,12 +156,6 @@ def test_a_new_test_that_hangs_at_the_start_does_not_hold_up_the_landing(calc):
     run = calc.run("--fleet=a")
 
     assert (run["merge"], run["new_tests"], calc.processes()) == ("merged", None, [])
-
-
-def rules(word, ruling):
-    """A judge that picks the candidate with the word, and rules alike on the first dispute."""
-    rulings = json.dumps([{"dispute": 1, "ruling": ruling}])
-    return f"""{picks(word)} | sed 's/^{{/{{"rulings": {rulings}, /'"""
 
 
 class TestDisputes:
