@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cyberined.git.commits import is_ancestor, tree_of
 from cyberined.git.repository import Repository
-from cyberined.judging.baseline import run_check
+from cyberined.judging.baseline import run_check, why_failures_hold
 from cyberined.judging.bisect import first_failing
 from cyberined.landing.commits import HeldError, landed_as, landing_commit
 from cyberined.landing.target import finish_move
@@ -94,8 +94,9 @@ async def passing_part(
 
     async def fails(height: int) -> bool:
         check = await run_check(ctx, "check-landing", batch[height - 1].commit, tip)
-        # Whether it may land with failures from before is for each run to say.
-        return check is not None and (check.status != "passed" or check.rewritten is not None)
+        if check is None:
+            return False
+        return bool(not check.ok or check.rewritten or await why_failures_hold(ctx, check, tip))
 
     if not await fails(len(batch)):
         return batch
@@ -109,5 +110,6 @@ async def passing_part(
 
 def _goes_with(run: DecidedRun, leader: RunContext) -> bool:
     theirs, ours = run.config.settings, leader.settings
-    same_check = (theirs.check, theirs.setup) == (ours.check, ours.setup)
+    keys = {"check", "setup", "check_report", "known_failures"}
+    same_check = theirs.model_dump(include=keys) == ours.model_dump(include=keys)
     return same_check and not (run.forced or run.lands_alone or run.cancel_requested)

@@ -234,7 +234,7 @@ class Candidate(FrozenModel):
 
     @property
     def passes_cleanly(self) -> bool:
-        return self.eligible and self.check == "passed" and not (self.unfinished or self.doubts)
+        return self.eligible and self.check is not None and not (self.unfinished or self.doubts)
 
     @property
     def status(self) -> str:

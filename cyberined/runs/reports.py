@@ -244,7 +244,7 @@ def _stats_of(engine: str, attempts: Sequence[tuple[AdmittedRun, Candidate]]) ->
     return EngineStats(
         engine,
         len(attempts),
-        _share(one.check == "passed" for run, one in attempts if run.config.settings.check),
+        _share(one.eligible for run, one in attempts if run.config.settings.check),
         _share(
             run.winner == one.name
             for run, one in decided

@@ -130,7 +130,7 @@ def test_a_repair_is_given_the_tests_that_the_work_broke(calc):
 
     assert calc.run("--fleet=a")["merge"] == "merged"
 
-    evidence = calc.prompt("a implement").partition("# The check fails")[2]
+    evidence = calc.prompt("a implement").split("# The check fails")[1].split("# Ground rules")[0]
     assert "| tests/test_calc.py::test_one\n" in evidence
     assert ("assert 4 == 2" in evidence, "test_red" in evidence) == (True, False)
 
