@@ -39,6 +39,7 @@ from cyberined.system.files import remove_tree, write_atomically
 from cyberined.system.locks import try_lock
 from cyberined.workers.progress import RemoteProgressStore
 from cyberined.workers.temporal import remove_step_refs
+from cyberined.workspace.build_store import BuildStore
 from cyberined.workspace.pool import Pool, log_directory
 from cyberined.workspace.sessions import remove_session_files, session_directory
 
@@ -145,6 +146,10 @@ async def collect_garbage(
                     if not dry_run:
                         await slot.empty()
                     yield "worktree", str(path)
+    if not names and (builds := BuildStore(repo).directory).exists():
+        if not dry_run:
+            remove_tree(builds)
+        yield "builds", str(builds)
     downloads = repo.state_dir / "downloads"
     if not names and downloads.exists() and not any(slot.in_use for slot in Pool(repo).slots()):
         if not dry_run:

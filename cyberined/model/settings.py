@@ -131,6 +131,7 @@ class Settings(FrozenModel):
     known_failures: Annotated[Literal["hold", "allow"], BeforeValidator(lower_case)] = "hold"
     setup: ShellLine = None
     setup_inputs: tuple[Glob, ...] | None = None
+    incremental: bool = True
     land: LandPolicy = "verified"
     landing: Annotated[Literal["merge", "squash"], BeforeValidator(lower_case)] = "merge"
     race: Annotated[Literal["all", "first", "ladder"], BeforeValidator(lower_case)] = "all"

@@ -122,6 +122,11 @@ class CheckResult(FrozenModel):
         return self.tests.failed if self.tests else ()
 
     @property
+    def may_be_a_failed_build(self) -> bool:
+        is_in_a_test = any(not test.is_load_error for test in self.failed_tests)
+        return self.status in ("failed", "setup-failed") and not is_in_a_test
+
+    @property
     def output_tail(self) -> str:
         if names := [test.name for test in self.failed_tests]:
             return one_line(f"{abbreviate_list(names, 3)} failed", 300)
@@ -271,6 +276,18 @@ class Setup(FrozenModel):
             start=start,
         )
 
+    def with_command(self, command: str) -> Self:
+        return self.model_copy(update={"command": command})
+
+
+class Incremental(FrozenModel):
+    """How a step takes part in incremental builds."""
+
+    trusted: Oid | None
+    """It may start from the caches of a tree in this commit's history. None builds afresh."""
+    saves: bool = False
+    """Whether its caches are stored, for the time when its own tree is trusted."""
+
 
 class Attached(FrozenModel):
     """The files that go with a task."""
@@ -330,6 +347,7 @@ class JobSpec(FrozenModel):
     attached: Attached | None = None
     max_cost_usd: float | None = None
     """What is left of the run's budget."""
+    incremental: Incremental | None = None
 
     @property
     def read_only(self) -> bool:
@@ -369,6 +387,7 @@ class CheckSpec(FrozenModel):
     """A glob of the JUnit XML files that the command writes."""
     may_hang: bool = False
     """Whether it is of code without the work, whose hang must not keep other checks waiting."""
+    incremental: Incremental | None = None
 
 
 StepSpec = JobSpec | CheckSpec

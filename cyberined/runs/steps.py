@@ -26,6 +26,7 @@ from cyberined.model.steps import (
     CheckResult,
     CheckSpec,
     FollowUp,
+    Incremental,
     JobResult,
     JobSpec,
     MergeResult,
@@ -123,6 +124,7 @@ class Steps:
                 has_rivals=has_rivals,
                 attached=self._config.attached,
                 commands=tuple(filter(None, [settings.check])),
+                incremental=self._incremental(),
             )
 
         calls: list[JobResult] = []
@@ -187,6 +189,7 @@ class Steps:
                 timeout=settings.limits.check_timeout,
                 report=settings.check_report,
                 may_hang=may_hang,
+                incremental=self._incremental(afresh=again is not None, saves=not files),
             )
             check = await self.worker.run_check(spec)
             if check.tests and not files and check.status in ("passed", "failed"):
@@ -274,6 +277,11 @@ class Steps:
     @property
     def _setup(self) -> Setup | None:
         return Setup.of(self._config.settings, self._config.start)
+
+    def _incremental(self, *, afresh: bool = False, saves: bool = False) -> Incremental | None:
+        if not self._config.settings.incremental:
+            return None
+        return Incremental(trusted=None if afresh else self._config.start, saves=saves)
 
     async def _file_runner(self) -> FileRunner | None:
         settings = self._config.settings

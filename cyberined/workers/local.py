@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from cyberined.git.commits import MergedTree, commit_tree, merge_trees
 from cyberined.git.diff import read_files
 from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import SetupOutputs, record_setup_outputs, tracked_files
+from cyberined.git.snapshot import SetupOutputs, tracked_files
 from cyberined.model.engine import MAX_ANSWER_BYTES, Failure, Role
 from cyberined.model.names import Oid, RunId, plain_file_name
 from cyberined.model.selection import CheckStatus
@@ -26,6 +27,7 @@ from cyberined.model.steps import (
     Attached,
     CheckResult,
     CheckSpec,
+    Incremental,
     JobResult,
     JobSpec,
     Prompt,
@@ -38,6 +40,7 @@ from cyberined.system.tasks import Throttle, awake_timeout, first_of, in_thread
 from cyberined.text import duration, utf8_safe
 from cyberined.workers import engine_health
 from cyberined.workers.base import Recorder
+from cyberined.workspace.build_store import Entry
 from cyberined.workspace.checkout_files import UserHooks, secrets_of
 from cyberined.workspace.collect import (
     MAX_IGNORED_PATHS,
@@ -240,7 +243,17 @@ class LocalWorker:
             return job
 
     async def run_check(self, spec: CheckSpec) -> CheckResult:
-        """Run the check. If another job's server may have been in its way, run it again alone."""
+        """Run the check. If it fails in no test, caches may be the cause, so run it without."""
+        check, restored = await self._run_check(spec)
+        if restored and spec.incremental and check.may_be_a_failed_build:
+            afresh = spec.incremental.model_copy(update={"trusted": None})
+            check, _ = await self._run_check(spec.model_copy(update={"incremental": afresh}))
+            if not check.may_be_a_failed_build:
+                await in_thread(restored.remove)
+        return check
+
+    async def _run_check(self, spec: CheckSpec) -> tuple[CheckResult, Entry | None]:
+        """If another job's server may have been in the check's way, run it again alone."""
         for attempt in range(_MAX_CHECK_ATTEMPTS):
             queue = "checks-at-start" if spec.may_hang else "checks"
             taking = self._workspaces.take(queue, spec.step_id.run, spec.name, spec.timeout)
@@ -251,11 +264,13 @@ class LocalWorker:
                     attempt == 0 and not check.ok and mentions_a_taken_port(check.output)
                 )
                 if not (is_first_clash or ports.may_have_clashed(passed=check.ok)):
+                    if spec.incremental and spec.incremental.saves and (check.ok or check.tests):
+                        await in_thread(workspace.build.save, spec.tree)
                     break
                 workspace.log.write_line(
                     "another job may have used the same port, so this does not count"
                 )
-        return check
+        return check, workspace.build.restored
 
     async def run_commit_hooks(
         self, commit: NewCommit, setup: Setup | None, timeout: float
@@ -313,7 +328,9 @@ class LocalWorker:
             )
 
         try:
-            await workspace.prepare(spec.commit, spec.setup, [spec.command])
+            await workspace.prepare(
+                spec.commit, spec.setup, [spec.command], incremental=spec.incremental
+            )
         except SetupError as error:
             return result("setup-failed", error.exit_code, str(error))
         workspace.log.write_line(f"$ {spec.command}")
@@ -359,12 +376,18 @@ class LocalWorker:
         contest = spec.step_id.run if spec.has_rivals else None
         try:
             first = sides[0] if sides else spec.partial or spec.start
-            outputs = await workspace.prepare(first, spec.setup, commands, contest)
+            prepare = partial(workspace.prepare, first, spec.setup, commands, contest)
+            try:
+                outputs = await prepare(spec.incremental)
+            except SetupError:
+                if not (restored := workspace.build.restored):
+                    raise
+                await workspace.drop_caches()
+                outputs = await prepare(Incremental(trusted=None))
+                await in_thread(restored.remove)
             if sides:
                 await slot.worktree.present_conflict(slot.private, sides[0], sides[1], spec.start)
-                outputs = await record_setup_outputs(
-                    slot.worktree, spec.start, workspace.log.secrets
-                )
+                outputs = await workspace.record_outputs(spec.start)
         except (SetupError, GitError, OSError) as error:
             detail = workspace.log.secrets.redact_text(str(error))
             return Failure(kind="setup", detail=detail, hint=workspace.explain_failure(detail))

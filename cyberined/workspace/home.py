@@ -66,7 +66,8 @@ class Home:
     ) -> dict[Path, list[str]]:
         """Make the roots writable. Writes go to the layer `keep`, or else end with the program."""
         top = keep or self.job_layer
-        if not (self.overlays or top.exists()):
+        # Between two parts of setup, the downloads have been moved out of its layer.
+        if not self.overlays and (top == self.setup_layer or not top.exists()):
             for layer in (self.downloads, self.setup_layer):
                 if layer.exists() and layer != top:
                     _copy_over(layer, top)

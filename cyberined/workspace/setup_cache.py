@@ -50,8 +50,7 @@ async def inputs_of(git: Git, commit: Oid, setup: str) -> list[str] | None:
     """Return globs of what `setup` reads, or None if it may read anything, as `make` does."""
     named: list[str] = []
     for program, *words in filter(None, simple_commands(setup)):
-        line = " ".join([PurePosixPath(program).name, *words])
-        if _INSTALLER.match(line):
+        if _is_installer([program, *words]):
             named += [word for word in words if "." in word.strip(".")]
         elif program in _READS_ONLY_WHAT_IT_NAMES:
             named += words
@@ -62,6 +61,29 @@ async def inputs_of(git: Git, commit: Oid, setup: str) -> list[str] | None:
     paths = (PurePosixPath(word) for word in named if word and word[0] not in "-/")
     inside = [str(path) if path.name else "**" for path in paths if ".." not in path.parts]
     return [*(f"**/{name}" for name in _MANIFESTS), *inside]
+
+
+async def split_setup(git: Git, commit: Oid, setup: Setup) -> tuple[Setup, Setup | None]:
+    """Part a setup into an install, which can be kept, and a build that follows it."""
+    command = setup.command.strip()
+    # With one of these, more than the commands before it may depend on whether the install fails.
+    if setup.inputs is None and not re.search(r"\|\||;|(?<![&>])&(?!&)", command):
+        for joint in reversed(list(re.finditer(r"\s*(&&|\n)\s*", command))):
+            install, build = command[: joint.start()], command[joint.end() :]
+            if (
+                not re.search(r"[|(){}#\\'\"]", install)
+                and any(map(_is_installer, simple_commands(install)))
+                and await inputs_of(git, commit, install) is not None
+            ):
+                if await inputs_of(git, commit, command) is not None:
+                    break
+                build += "\n" if "\n" in command else ""  # as lines stop at the first failure
+                return setup.with_command(install), setup.with_command(build)
+    return setup, None
+
+
+def _is_installer(words: Sequence[str]) -> bool:
+    return bool(words and _INSTALLER.match(" ".join([PurePosixPath(words[0]).name, *words[1:]])))
 
 
 async def _install_builds(git: Git, commit: Oid) -> bool:

@@ -16,7 +16,7 @@ from cyberined.model.engine import Session, Usage
 from cyberined.model.names import Oid, RunId
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.shell_scripts import shell_command, simple_commands
-from cyberined.model.steps import Setup
+from cyberined.model.steps import Incremental, Setup
 from cyberined.system.files import (
     has_dot_directory,
     remove_tree,
@@ -41,10 +41,11 @@ from cyberined.workspace.checkout_files import (
     secrets_of,
 )
 from cyberined.workspace.home import Home
+from cyberined.workspace.incremental import IncrementalBuild
 from cyberined.workspace.pool import SLOT_VARIABLE, Pool, Slot, new_log_path
 from cyberined.workspace.ports import reserve_ports
 from cyberined.workspace.sandbox import JobSandbox, Mount, Sandbox, sandbox_for, share_downloads
-from cyberined.workspace.setup_cache import SetupCache
+from cyberined.workspace.setup_cache import SetupCache, split_setup
 from cyberined.workspace.variables import (
     explain_failure,
     job_environment,
@@ -263,6 +264,10 @@ class Workspace:
     def _agent_env(self) -> dict[str, str]:
         return job_environment(self.user_only, is_agent=True)
 
+    @cached_property
+    def build(self) -> IncrementalBuild:
+        return IncrementalBuild(self.slot, self.cwd, self.log)
+
     @property
     def home(self) -> Home:
         overlays = bool(self.sandbox and self.sandbox.overlays)
@@ -274,39 +279,57 @@ class Workspace:
         setup: Setup | None,
         commands: Sequence[str],
         contest: RunId | None = None,
+        incremental: Incremental | None = None,
     ) -> SetupOutputs:
         """Prepare for the commands, and return what the worktree got beside the commit."""
         slot, worktree, private = self.slot, self.slot.worktree, self.slot.private
+        commands, build = [*commands, *([setup.command] if setup else [])], None
+        if setup and incremental:
+            setup, build = await split_setup(slot.repo.git, commit, setup)
         cache = await SetupCache.of(slot, commit, setup, self.included, self.cwd)
         is_warm, _ = await all_of([cache.reset_worktree(), private.create(commit, contest)])
         await in_thread(private.put_index, worktree.pristine_index)
         await check_out_submodules(private, worktree.path, commit)
         await in_thread(self._prepare_files, is_warm=bool(is_warm))
         hooks = await UserHooks.of(slot.repo, ["post-checkout"])
-        self._commands = [*commands, *([setup.command] if setup else []), *hooks.texts()]
+        self._commands = [*commands, *hooks.texts()]
         await self._find_borrowed()
         if hooks.names:
             await self._after_checkout(hooks, commit)
-        is_cold = bool(setup or self.included) and not is_warm
-        before = await self._record_outputs(commit) if hooks.names and is_cold else SetupOutputs()
+        if cache.inputs is None:  # none of it is kept
+            setup, build = None, setup
+        outputs = None
         if setup and is_warm:
-            self.log.write_line("setup is not run again, as its inputs are the same")
-        elif setup:
-            async with waiting("in setup") as report:
-                await report("setup to finish")
-                await self._set_up(setup, cache)
-            await self._find_borrowed()  # less what setup has made for itself
+            self.log.write_line(
+                f"setup is not run again, as its inputs are the same: {setup.command}"
+            )
+        elif cache.inputs is not None and (setup or self.included) and not is_warm:
+            outputs = await self._install(setup, cache, has_hooks=bool(hooks.names))
+        if incremental:  # only now, as what is kept of setup must not refer to the caches
+            env = self.user_env | self.variables
+            self.variables |= await self.build.start(commit, incremental.trusted, env)
+        if build:
+            await self._set_up(build, cache, builds=True)
         for borrowed in self._borrowed:
             make_mount_point(worktree.path, borrowed)
         await in_thread(remove_tree, self._scratch)
         self._scratch.mkdir()
-        if not (setup or self.included or hooks.names or self._borrowed):
-            return SetupOutputs()
-        outputs = await self._record_outputs(commit)
-        if is_cold:
-            mount_points = (one.path + end for one in self._borrowed for end in ("", "/"))
-            await cache.save(outputs, exclude=[*before.paths, *mount_points])
-        return outputs
+        if build or self._borrowed or (not outputs and (setup or self.included or hooks.names)):
+            return await self.record_outputs(commit)
+        return self._with_restored(outputs or SetupOutputs())
+
+    async def drop_caches(self) -> None:
+        """Undo what `prepare` did for an incremental build, so that it can be called again."""
+        self.log.write_line("trying again without the build caches")
+        for name in ("PATH", "GOCACHE"):
+            self.variables.pop(name, None)
+        del self.build
+        await in_thread(remove_tree, self.slot.scratch)
+        self.slot.scratch.mkdir(mode=0o700)
+
+    async def record_outputs(self, commit: Oid) -> SetupOutputs:
+        outputs = await record_setup_outputs(self.slot.worktree, commit, self.log.secrets)
+        return self._with_restored(outputs)
 
     def environment(self, borrowed: Sequence[Borrowed] | None = None) -> LocalEnvironment:
         """Return the environment that runs `setup`, a check or a hook."""
@@ -349,8 +372,9 @@ class Workspace:
     def _scratch(self) -> Path:
         return self.slot.scratch / "files"
 
-    async def _record_outputs(self, commit: Oid) -> SetupOutputs:
-        return await record_setup_outputs(self.slot.worktree, commit, self.log.secrets)
+    def _with_restored(self, outputs: SetupOutputs) -> SetupOutputs:
+        restored = map(utf8_safe, self.build.in_worktree)
+        return outputs.model_copy(update={"paths": (*outputs.paths, *restored)})
 
     def _prepare_files(self, *, is_warm: bool) -> None:
         """Clear the home, copy the included files, and point the environment at the worktree."""
@@ -427,29 +451,52 @@ class Workspace:
             )
         await in_thread(self.home.clear, setup_too=False)
 
-    async def _set_up(self, setup: Setup, cache: SetupCache) -> None:
+    async def _install(
+        self, setup: Setup | None, cache: SetupCache, *, has_hooks: bool
+    ) -> SetupOutputs:
+        """Run the part of setup whose inputs are known, and keep what it makes."""
+        before = await self.record_outputs(cache.commit) if has_hooks else SetupOutputs()
+        if setup:
+            await self._set_up(setup, cache, builds=False)
+        outputs = await self.record_outputs(cache.commit)
+        mount_points = (one.path + end for one in self._borrowed for end in ("", "/"))
+        await cache.save(outputs, exclude=[*before.paths, *mount_points])
+        return outputs
+
+    async def _set_up(self, setup: Setup, cache: SetupCache, *, builds: bool) -> None:
+        """Run setup or a part of it. One that builds may read any file."""
         self.log.write_line(f"$ {setup.command}")
         environment = self.environment(
-            [one for one in self._borrowed if self._setup_needs(one, setup, cache)]
+            [one for one in self._borrowed if self._setup_needs(one, setup, builds=builds)]
+        )
+        is_trusted = setup.start == cache.commit or (
+            bool(self.sandbox) and not builds and await cache.is_unaffected_by_agents()
         )
         if environment.sandbox:
-            environment.sandbox.keep_writes_in = self.home.setup_layer
+            # The setup layer stays with a kept install, and must get nothing from an agent's code.
+            is_for_one_job = builds and cache.inputs is not None and not is_trusted
+            layer = self.home.job_layer if is_for_one_job else self.home.setup_layer
+            environment.sandbox.keep_writes_in = layer
         try:
-            code = await environment.execute(shell_command(setup.command), timeout=setup.timeout)
+            async with waiting("in setup") as report:
+                await report("setup to finish")
+                argv = shell_command(setup.command)
+                code = await environment.execute(argv, timeout=setup.timeout)
         except TimeoutError:
             raise SetupError(f"setup did not end within {duration(setup.timeout)}") from None
         if code:
             output = last_lines(environment.last_output(), 15)
             raise SetupError(f"setup failed (exit {code}):\n{output}", code)
-        if self.sandbox and await cache.is_unaffected_by_agents():
+        if self.sandbox and is_trusted:
             await share_downloads(self.home)
+        await self._find_borrowed()  # less what setup has made for itself
 
-    def _setup_needs(self, borrowed: Borrowed, setup: Setup, cache: SetupCache) -> bool:
+    def _setup_needs(self, borrowed: Borrowed, setup: Setup, *, builds: bool) -> bool:
         """Say whether setup gets a borrowed path. An installer such as `uv sync` makes its own."""
         programs = [words[0] for words in simple_commands(setup.command) if words]
         found = (Path(shutil.which(name) or borrowed.checkout / name) for name in programs)
         return (
-            (self.home.overlays and cache.inputs is None)
+            (self.home.overlays and builds)
             or str(borrowed.place) in setup.command
             or any(path.is_relative_to(borrowed.place) for path in found)
         )

@@ -1,0 +1,251 @@
+"""Incremental builds: what a job or a check takes over from the check of a trusted tree.
+
+No file time and no project's list of dependencies is believed. Every build starts without any of
+the project's own output, and finds only caches that are keyed by content, or dependencies that
+cannot change. So each rule, generator, link and test runs as it does in a clean build.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import time
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path, PurePosixPath
+
+from cyberined.git.command import GitError
+from cyberined.git.diff import changes
+from cyberined.model.names import Oid
+from cyberined.model.steps import key_of
+from cyberined.system.files import is_real_directory, read_untrusted, remove_tree, replace_file
+from cyberined.system.log import Log
+from cyberined.system.tasks import in_thread
+from cyberined.workspace.build_store import BuildStore, Entry
+from cyberined.workspace.pool import Slot
+
+_OBJECTS, _GO, _CARGO_TARGET = "objects", "go", "CARGO_TARGET_DIR"
+"""The caches outside the worktree. The others are named by their paths, which end in a slash."""
+
+_C_SOURCES = (".c", ".cc", ".cpp", ".cxx")
+_C_FILES = (*_C_SOURCES, ".h", ".hh", ".hpp", ".hxx", ".inc", ".def", ".a", ".pc")
+_COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")
+_DIGESTS = ("b2sum", "sha256sum", "shasum -a 256")
+_TOOLS = (*_COMPILERS, "as", "ld", "rustc", "cargo", "go")
+_BUILD_VARIABLE = re.compile(
+    r"CC|CXX|AR|CPATH|(CGO|PKG_CONFIG)\w*|(?!MAKE|MFLAGS)\w*(FLAGS|(LIBRARY|INCLUDE)_PATH|_LIB_DIR)"
+)
+_CARGO_SETTINGS = re.compile(r"(^|/)(\.cargo/|rust-toolchain)")
+_CARGO_UNIT = re.compile(r"(.*)-([0-9a-f]{16})(\..*)?")
+_CARGO_MARKERS = ("CACHEDIR.TAG", ".rustc_info.json")
+_MAX_LOCK_BYTES = 2**24
+_HISTORY = 200
+
+
+@dataclass
+class IncrementalBuild:
+    slot: Slot
+    cwd: Path
+    """Where programs see the worktree."""
+    log: Log
+    restored: Entry | None = None
+    in_worktree: list[str] = field(default_factory=list)
+    """The directories that were restored among the project's files."""
+    _places: dict[str, Path] = field(default_factory=dict)
+    _locks: list[Path] = field(default_factory=list)
+    _toolchain: str = ""
+
+    async def start(
+        self, commit: Oid, trusted: Oid | None, env: Mapping[str, str]
+    ) -> dict[str, str]:
+        """Set up the caches that the project can use, and return the variables that lead to them.
+
+        They are filled from the check of the latest tree in the history of `trusted` that had one.
+        """
+        variables = await self._choose_caches(env)
+        if not self._places:
+            return {}
+        self._toolchain = await in_thread(_toolchain, env)
+        if trusted:
+            with suppress(GitError):  # a worker may lack the history
+                await self._restore(commit, trusted)
+        for cache in self._places.keys() & {_OBJECTS, _GO, _CARGO_TARGET}:
+            self._places[cache].mkdir(exist_ok=True)
+        if _GO in self._places:
+            # Go does not notice what a test's child processes read, so no test result is reused.
+            replace_file(self._places[_GO] / "testexpire.txt", f"{time.time_ns()}\n".encode())
+        return variables
+
+    def save(self, tree: Oid) -> None:
+        """Store the caches, which a whole check of the tree has filled and no longer needs."""
+        filled = {}
+        with suppress(OSError):
+            for cache, place in self._places.items():
+                if place.resolve() == place and place.is_dir() and self._prune(cache, place):
+                    filled[cache] = place
+            if filled:
+                since = self.restored.since if self.restored else time.time()
+                BuildStore(self.slot.repo).put(self._name_of(tree), filled, since)
+
+    def _name_of(self, tree: str) -> str:
+        return f"{tree}-{self._toolchain}"
+
+    async def _choose_caches(self, env: Mapping[str, str]) -> dict[str, str]:
+        worktree, own = self.slot.worktree, self.slot.scratch.resolve() / "build"
+        # The index has each path, and reading it spares most projects a call of git.
+        index = await in_thread(worktree.pristine_index.read_bytes)
+        variables: dict[str, str] = {}
+        if any(f"{suffix}\0".encode() in index for suffix in _C_SOURCES):
+            variables |= await in_thread(self._wrap_compilers, own, env)
+        if b"go.mod\0" in index and env.get("GOCACHE") != "off":
+            self._places[_GO] = own / _GO
+            variables["GOCACHE"] = str(own / _GO)
+        if b"Cargo.toml\0" in index:
+            listing = ("ls-files", "-z", "--", ":(glob)**/Cargo.toml")
+            for manifest in map(PurePosixPath, await (await worktree.git()).fields(*listing)):
+                self._locks.append(worktree.path / manifest.with_name("Cargo.lock"))
+                place = worktree.path / (target := manifest.with_name("target"))
+                if not os.path.lexists(place):  # else it is tracked, included, or kept from setup
+                    self._places[f"{target}/"] = place
+            if (shared := own / _CARGO_TARGET).is_dir() and not any(shared.iterdir()):
+                self._places[_CARGO_TARGET] = shared
+        return variables
+
+    def _wrap_compilers(self, own: Path, env: Mapping[str, str]) -> dict[str, str]:
+        path, directory = env.get("PATH", os.defpath), own / "compilers"
+        digest = next((one for one in _DIGESTS if shutil.which(one.split()[0], path=path)), None)
+        # A relative entry, or one within the project, may find another compiler in the job.
+        entries = [Path(entry) for entry in path.split(os.pathsep)]
+        inner = [self.cwd / one for one in entries if (self.cwd / one).is_relative_to(self.cwd)]
+        inner = [self.slot.worktree.path / one.relative_to(self.cwd) for one in inner]
+        named = (word for name in ("CC", "CXX") for word in env.get(name, "").split()[:1])
+        names = {*_COMPILERS, *(one for one in named if re.fullmatch(r"(g|clang)[\w+]*-\d+", one))}
+        compilers = {
+            name: Path(found)
+            for name in names
+            if (found := shutil.which(name, path=path)) and found.startswith("/")
+            if not any((one / name).exists() for one in inner)
+        }
+        if not (digest and compilers) or os.pathsep in str(directory):
+            return {}
+        template = files(__package__).joinpath("compiler.sh.in").read_text(encoding="utf-8")
+        values = {"BIN": directory, "CACHE": own / _OBJECTS, "TOP": self.cwd, "DIGEST": digest}
+        values["TOP_ID"] = key_of(str(self.cwd))
+        directory.mkdir()
+        for name, compiler in compilers.items():
+            script = template
+            for placeholder, value in (values | {"COMPILER": compiler}).items():
+                script = script.replace(f"@{placeholder}@", shlex.quote(str(value)), 1)
+            replace_file(directory / name, os.fsencode(script), 0o755)
+            status = compiler.stat()  # by whose time ccache tells compilers apart
+            os.utime(directory / name, ns=(status.st_atime_ns, status.st_mtime_ns))
+        self._places[_OBJECTS] = own / _OBJECTS
+        return {"PATH": f"{directory}{os.pathsep}{path}"}
+
+    async def _restore(self, commit: Oid, trusted: Oid) -> None:
+        store, git = BuildStore(self.slot.repo), self.slot.repo.git
+        if not (stored := store.names()):
+            return
+        history = await git.text("rev-list", f"-{_HISTORY}", "--format=%T", trusted)
+        for tree in (line for line in history.splitlines() if self._name_of(line) in stored):
+            if entry := await in_thread(store.get, self._name_of(tree)):
+                changed = [one.path for one in await changes(git, Oid(tree), commit)]
+                await in_thread(self._copy, entry, changed)
+                if self.restored:
+                    self.log.write_line(f"the build caches are those of the tree {tree[:12]}")
+                return
+
+    def _copy(self, entry: Entry, changed: Sequence[str]) -> None:
+        for cache, place in self._places.items():
+            if cache in entry.caches and not self._may_miss(cache, changed):
+                remove_tree(place)
+                if entry.copy(cache, place):
+                    self.restored = entry
+                    if cache.endswith("/"):
+                        self.in_worktree.append(cache)
+                        replace_file(place / ".gitignore", b"*\n")
+
+    def _may_miss(self, cache: str, changed: Sequence[str]) -> bool:
+        """Say whether the changes have one that the cache's own tool would not notice."""
+        if cache == _OBJECTS:
+            return False
+        if cache == _GO:  # cgo tracks only the files in a package's own directory
+            return any(path.endswith(_C_FILES) for path in changed)
+        # Cargo takes vendored crates never to change, and settings can point a crate at any file.
+        top = self.slot.worktree.path
+        directories = {up for path in changed for up in PurePosixPath(path).parents}
+        return any(map(_CARGO_SETTINGS.search, changed)) or any(
+            os.path.lexists(top / directory / ".cargo-checksum.json") for directory in directories
+        )
+
+    def _prune(self, cache: str, place: Path) -> bool:
+        """Remove what may not or need not be reused, and say whether anything is left."""
+        if cache == _OBJECTS:
+            names = [entry.name for entry in place.iterdir()]
+            used = {name.partition(".")[0] for name in names if name.endswith(".used")}
+            for name in names:
+                if name.endswith(".used") or name.partition(".")[0] not in used:
+                    remove_tree(place / name)
+            return bool(used)
+        if cache == _GO:
+            return any(place.glob("*/*-a"))
+        profiles = [
+            one.parent for glob in ("*", "*/*") for one in place.glob(f"{glob}/.fingerprint")
+        ]
+        return bool(profiles) and _prune_cargo(place, profiles, _published_crates(self._locks))
+
+
+def _toolchain(env: Mapping[str, str]) -> str:
+    """Digest the tools and the variables that go into a build unseen by some cache."""
+    tools = filter(None, (shutil.which(name, path=env.get("PATH")) for name in _TOOLS))
+    stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, tools)]
+    return key_of(
+        stamps, [(one, env[one]) for one in sorted(env) if _BUILD_VARIABLE.fullmatch(one)]
+    )
+
+
+def _published_crates(locks: Sequence[Path]) -> set[str]:
+    """Name the crates that come from a registry or from git, and from no path."""
+    published, local = set[str](), set[str]()
+    for lock in locks:
+        with suppress(ValueError, LookupError, TypeError):
+            for crate in tomllib.loads(read_untrusted(lock, _MAX_LOCK_BYTES).decode())["package"]:
+                (published if "source" in crate else local).add(crate["name"])
+    return published - local
+
+
+def _prune_cargo(target: Path, profiles: Sequence[Path], published: set[str]) -> bool:
+    """Keep the published crates, and rustc's own cache, which is keyed by content.
+
+    Without their fingerprints the project's crates are all compiled again, so a build script or a
+    macro that reads more than it declares does no harm.
+    """
+    profiles = [one for one in profiles if one.resolve() == one]
+    kept = {target / name for name in _CARGO_MARKERS}
+    for profile in profiles:
+        units = {
+            unit for _, name, unit in _cargo_units(profile / ".fingerprint") if name in published
+        }
+        for name in (".fingerprint", "build", "deps"):
+            kept |= {path for path, _, unit in _cargo_units(profile / name) if unit in units}
+        if is_real_directory(profile / "incremental"):
+            kept.add(profile / "incremental")
+    above = {up for path in kept for up in path.parents}
+    pending = [target]
+    for directory in pending:
+        for entry in directory.iterdir():
+            if entry in above:
+                pending.append(entry)
+            elif entry not in kept:
+                remove_tree(entry)
+    return len(kept) > len(_CARGO_MARKERS)
+
+
+def _cargo_units(directory: Path) -> Iterator[tuple[Path, str, str]]:
+    """Yield each entry with the name and the hash that cargo has put into its name."""
+    for entry in directory.iterdir() if is_real_directory(directory) else ():
+        if unit := _CARGO_UNIT.fullmatch(entry.name):
+            yield entry, unit[1], unit[2]

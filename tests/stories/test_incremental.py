@@ -1,0 +1,210 @@
+"""Builds that start from a trusted tree's caches, and end as clean builds do."""
+
+import json
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.isolation.conftest import use_an_old_bubblewrap
+from tests.project import need
+
+# It lists no header, links whatever is there, and runs the program only once.
+MAKEFILE = """\
+CFLAGS = -Ilocal -Iinclude -DBIAS={bias}
+stamp.ignored: app.ignored
+\t./app.ignored > $@
+app.ignored: $(patsubst %.c,%.o,$(wildcard *.c))
+\t$(CC) -o $@ $^
+"""
+MAIN = '#include <stdio.h>\nint total;\nint main(void) { printf("%d\\n", total); }\n'
+CHECK = "make -s && cat stamp.ignored >> $DESK/sums"
+
+
+def unit(value, header):
+    return (
+        f'#include "{header}.h"\nextern int total;\n'
+        f"__attribute__((constructor)) static void add(void) {{ total += {value} * V + BIAS; }}\n"
+    )
+
+
+def taken(path):
+    """Return the words that have been written to a file since the last call."""
+    words = path.read_text().split() if path.exists() else []
+    path.unlink(missing_ok=True)
+    return words
+
+
+def store_of(project):
+    return next(project.home.glob(".local/state/cyberine/**/builds"))
+
+
+@pytest.fixture
+def c_project(project):
+    """Its compiler notes each source that it really compiles."""
+    need("make")
+    noting = 'case " $* " in *" -c "*) echo compiled >> $DESK/compiled ;; esac'
+    project.add_program("cc", f'#!/bin/sh\n{noting}\nexec {need("gcc")} "$@"\n')
+    files = {f"u{number}.c": unit(number + 1, "ab"[number % 2]) for number in range(6)}
+    files |= {"include/a.h": "#define V 2\n", "include/b.h": "#define V 3\n", "main.c": MAIN}
+    project.commit(files | {"Makefile": MAKEFILE.format(bias=0), ".gitignore": "*.ignored\n*.o\n"})
+    project.configure(check=CHECK, fleet=["a"], review=False, repairs=0, guard=[])
+    return project
+
+
+def test_after_random_changes_the_check_agrees_with_a_clean_build(c_project, either):
+    project, chance = c_project, random.Random(17)
+    changes = {
+        "edit": lambda one, value: f"sed -i 's/+= [0-9]*/+= {value}/' {one}",
+        "header": lambda one, value: f"echo '#define V {value}' > include/b.h",
+        "shadow": lambda one, value: f"mkdir -p local; echo '#define V {value}' > local/a.h",
+        "flags": lambda one, value: f"sed -i 's/BIAS=[0-9]*/BIAS={value}/' Makefile",
+        "delete": lambda one, value: f"rm {one}",
+        "rename": lambda one, value: f"mv {one} u{value}.c",
+        "replace": lambda one, value: f"mv {one} $(ls u*.c | grep -v {one} | head -1)",
+        "add": lambda one, value: f"cp {one} u{value}.c",
+    }
+    compiled = {}
+    for kind in ["edit", *chance.sample(sorted(changes), len(changes))]:
+        sources = sorted(path.name for path in project.path.glob("u*.c"))
+        project.engine("a", changes[kind](chance.choice(sources), chance.randrange(10, 10_000)))
+
+        assert project.json("run", kind)["merge"] == "merged"
+
+        compiled[kind] = len(taken(project.desk / "compiled"))
+        checked = taken(project.desk / "sums")
+        project.execute("sh", "-c", f"{CHECK}; git clean -qfdx; rm $DESK/compiled")
+        assert checked[-1:] == taken(project.desk / "sums") != [], kind
+    assert [compiled[kind] for kind in ("edit", "delete", "rename", "add")] == [1, 0, 1, 1]
+
+
+def test_only_a_trusted_trees_caches_are_used_and_damage_changes_no_outcome(c_project):
+    project = c_project
+    project.needs_sandbox()
+
+    def compiles(work, *flags, code=0):
+        project.engine("a", work)
+        project.cli("run", "x", *flags, code=code)
+        return len(taken(project.desk / "compiled"))
+
+    assert compiles("echo > a.txt") == 7
+    # Neither an agent's cache nor that of work which has not landed reaches a later check.
+    spoil = 'for one in "${PATH%%:*}"/../objects/*.o; do test -s "$one" && cp main.o "$one"; done'
+    assert compiles(f"make -s && {spoil} && echo > b.txt") == 0
+    assert compiles("cp u0.c u7.c", "--no-land", code=None) == 1
+    assert compiles("cp u0.c u7.c; echo > c.txt") == 1
+
+    for damage in (b"", None):  # cut short, and then overwritten at the same size
+        for path in store_of(project).glob("*/0/*.o"):
+            path.write_bytes(b"x" * path.stat().st_size if damage is None else damage)
+        assert compiles("echo >> a.txt") == 8
+    assert compiles("echo >> a.txt") == 0
+    project.configure(setup="make -s", check=CHECK, fleet=["a"], review=False)
+    for path in store_of(project).glob("*/0/*.o"):
+        path.write_bytes(b"x" * path.stat().st_size)
+    assert compiles("echo >> a.txt") == 16  # for the agent, and for the check
+    assert set(taken(project.desk / "sums")) == {"54", "56"}
+
+    project.configure(check=CHECK, fleet=["a"], review=False, incremental=False)
+    assert compiles("echo >> a.txt") == 8
+    store = store_of(project)
+    project.cli("gc")
+    assert not store.exists()
+
+
+def test_cmake_sees_a_new_file_a_comment_and_the_worktrees_own_path(project):
+    need("cmake")
+    project.configure_user(sandbox="off")
+    lists = (
+        "cmake_minimum_required(VERSION 3.10)\nproject(p C)\nfile(GLOB all *.c)\n"
+        "add_executable(app ${all})\ntarget_compile_options(app PRIVATE -Wextra -Werror)\n"
+    )
+    main = "#include <stdio.h>\nint main(void) { return !puts(__FILE__); }\n"
+    falls = (
+        "int f(int n) { switch (n) { case 0: n++;\n/* fall through */\ncase 1: n++; } return n; }\n"
+    )
+    project.commit({"CMakeLists.txt": lists, "main.c": main, "f.c": falls, ".gitignore": "b/\n"})
+    check = 'cmake -S . -B b && cmake --build b && test "$(b/app)" = "$PWD/main.c"'
+    project.configure(check=check, fleet=["a"], review=False, repairs=0)
+    project.engine("a", "echo 'int g;' > g.c")
+    assert project.run(id="first")["merge"] == "merged"
+
+    # With the first worktree kept, the check runs at another path.
+    project.engine("a", "echo 'int h;' > h.c")
+    project.run("--manual", id="kept", code=None)
+    assert project.run(id="moved")["merge"] == "merged"
+
+    project.engine("a", "sed -i 's/fall through/and so forth/' f.c")
+    assert project.run(id="comment", code=1)["merge"] != "merged"
+
+
+def test_cargo_keeps_published_crates_and_makes_the_projects_own_again(either):
+    project, cargo = either, Path(need("cargo"))
+    if (cargo.parent / "rustup").exists():
+        cargo = Path(subprocess.check_output(["rustup", "which", "cargo"], text=True).strip())
+    project.env["PATH"] = f"{cargo.parent}:{project.env['PATH']}"
+    manifest = '[package]\nname = "{}"\nversion = "1.0.0"\nedition = "2021"\n'
+    # The build script does not declare that it reads the file.
+    script = (
+        'fn main() { println!("cargo:rerun-if-changed=build.rs");\n'
+        'println!("cargo:rustc-env=WORD={}", std::fs::read_to_string("word").unwrap()); }'
+    )
+    vendored = '[source.crates-io]\nreplace-with = "v"\n[source.v]\ndirectory = "vendor"\n'
+    project.commit(
+        {
+            "Cargo.toml": manifest.format("app") + '[dependencies]\ndep = "1"\n',
+            "build.rs": script,
+            "word": "one",
+            "src/main.rs": 'fn main() { println!("{}{}", env!("WORD"), dep::n()); }',
+            ".cargo/config.toml": vendored,
+            "vendor/dep/Cargo.toml": manifest.format("dep"),
+            "vendor/dep/.cargo-checksum.json": '{"files": {}}',
+            "vendor/dep/src/lib.rs": "pub fn n() -> u8 { 1 }",
+            ".gitignore": "Cargo.lock\n",  # but not target/
+        }
+    )
+    check = "cargo run --offline > $DESK/said 2> $DESK/built"
+    project.configure(check=check, fleet=["a"], review=False)
+
+    def after(work):
+        project.engine("a", work)
+        run = project.json("run", "x")
+        assert (run["merge"], run["doubts"]) == ("merged", [])
+        return *taken(project.desk / "said"), "dep" in taken(project.desk / "built")
+
+    assert after("printf two > word") == ("two1", True)
+    assert after("printf six > word; cargo build -q --offline; git add -Af target") == (
+        "six1",
+        False,
+    )
+    assert "target" not in project.git("ls-tree", "--name-only", "main")
+    assert after("sed -i s/1/2/ vendor/dep/src/lib.rs") == ("six2", True)
+
+
+@pytest.mark.parametrize("sandbox", ["overlays", "no overlays"])
+def test_a_setup_that_installs_and_builds_installs_once(project, sandbox):
+    project.needs_sandbox()
+    if sandbox == "no overlays":
+        use_an_old_bubblewrap(project)
+    npm = """#!/bin/sh -e
+echo $1 >> $DESK/npm
+case $1 in
+ci) mkdir -p node_modules ~/.npm; touch node_modules/lib ~/.npm/download ;;
+run) ls ~/.npm/download node_modules/lib; cat src/* >> dist; cat src/* >> ~/.npm/$(cat src/*) ;;
+esac
+"""
+    project.add_program("npm", npm)
+    package = json.dumps({"scripts": {"build": "tsc"}})
+    project.commit({"package.json": package, "src/a": "one\n", ".gitignore": "node_modules/\n"})
+    check = "cmp dist src/* && test -e ~/.npm/$(cat dist) && ls ~/.npm > $DESK/home"
+    project.configure(setup="npm ci && npm run build", check=check, fleet=["a"], review=False)
+
+    project.engine("a", "echo lost > src/a")
+    project.run("--no-land", id="lost", code=None)
+    project.engine("a", "rm src/a; echo two > src/b")
+    run = project.run()
+
+    assert (run["merge"], run["doubts"], project.read("dist")) == ("merged", [], None)
+    assert taken(project.desk / "npm") == ["ci", "run", "run", "run", "run"]
+    assert taken(project.desk / "home") == ["download", "one", "two"]
