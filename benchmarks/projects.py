@@ -131,7 +131,8 @@ class Project(NamedTuple):
             self.adapt(directory)
         identity = ("-c", "user.name=Bench", "-c", "user.email=bench@example.com")
         _run(directory, "git", "init", "--quiet", "--initial-branch=main")
-        _run(directory, "git", "add", "--all")
+        # A project may track files that its own rules ignore.
+        _run(directory, "git", "add", "--all", *(() if self.ignored else ["--force"]))
         subject = f"Import {self.name} {self.version}"
         _run(directory, "git", *identity, "commit", "--quiet", "--no-gpg-sign", "-m", subject)
         return directory

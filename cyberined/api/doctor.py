@@ -32,13 +32,15 @@ from cyberined.git.diff import read_file
 from cyberined.git.repository import Repository
 from cyberined.lifecycle.admit import configured, require_target
 from cyberined.model.engine import CLIS, Failure
+from cyberined.model.evidence import SuiteResults
 from cyberined.model.names import RESULTS, Oid, RunId
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.model.steps import CheckResult, CheckSpec, Setup, StepId
+from cyberined.runs.known_results import KnownResults, shared_key
 from cyberined.runs.liveness import is_served
 from cyberined.system.files import remove_tree, state_home
 from cyberined.system.tasks import all_of
-from cyberined.text import count, duration, last_lines, one_line
+from cyberined.text import count, duration, one_line
 from cyberined.workers.engine_health import can_start, paused_engines, probe, probe_installed
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.temporal import (
@@ -260,11 +262,16 @@ async def try_check(
         command=settings.check,
         setup=Setup.of(settings, tip),
         timeout=settings.limits.check_timeout,
+        report=settings.check_report,
     )
     here = LocalWorker(repo, user_only, settings.limits.agents, _NO_RUN)
     try:
         if workers is None:
-            return [_finding("check", await here.run_check(spec), target)]
+            check = await here.run_check(spec)
+            # A failure is not kept for runs, as the user is about to fix its cause.
+            if check.ok and check.tests:
+                KnownResults(repo).put(shared_key(spec.tree, settings), check)
+            return [_finding("check", check, target, _keep_log(repo, check))]
         short_wait = workers.model_copy(update={"worker_timeout": _WORKER_ANSWERS_SECONDS})
         remote = create_dispatcher(here, short_wait, tip, tip, _NoTimeline())
         names = await remote.workers()
@@ -278,20 +285,60 @@ async def try_check(
         await repo.delete_refs(await repo.refs(f"{RESULTS}{_NO_RUN}/"))
 
 
-def _finding(subject: str, check: CheckResult | Failure, target: str) -> Finding:
+def _keep_log(repo: Repository, check: CheckResult) -> Path | None:
+    """Keep a failed check's log until the next one, as the result has only the end of it."""
+    kept = repo.state_dir / "doctor.log"
+    kept.unlink(missing_ok=True)
+    log = next(log_directory(repo, _NO_RUN).glob("*.log"), None)
+    return log.replace(kept) if log and not check.ok else None
+
+
+def _finding(
+    subject: str, check: CheckResult | Failure, target: str, log: Path | None = None
+) -> Finding:
     if isinstance(check, Failure):
         return Finding("problem", subject, check.detail, "Start that worker, or look at its log.")
-    if check.ok and check.rewritten:
-        detail = f"passes on {target}, but `setup` or the check changes tracked files"
+    if not check.ok:
+        return _failure(subject, check, target, log)
+    passes = f"passes in a fresh worktree of {target} in {duration(check.seconds)}"
+    if check.tests and not check.tests.executed:
+        remedy = "Any change would pass it. Set `check` to the command that runs your tests."
+        return Finding("problem", subject, f"{passes}, but runs no test", remedy)
+    passes += f": {_counts(check.tests)}" if check.tests else ""
+    if check.rewritten:
+        detail = f"{passes}, but `setup` or the check changes tracked files"
         return Finding("note", subject, detail, "Commit those changes, or the first result will.")
-    if check.ok:
-        took = duration(check.seconds)
-        return Finding("ok", subject, f"passes in a fresh worktree of {target} in {took}")
+    if check.tests:
+        return Finding("ok", subject, passes)
+    return Finding(
+        "note",
+        subject,
+        f"{passes}, but it is not known to run any test",
+        "Only its exit code counts. If it runs tests, have it write JUnit XML and name that in "
+        "`check_report`, so that a deleted or flaky test is noticed.",
+    )
+
+
+def _counts(tests: SuiteResults) -> str:
+    others = ((len(tests.failed), "failed"), (len(tests.skipped), "skipped"))
+    passed = f"{count(len(tests.passed), 'test')} passed"
+    return ", ".join([passed, *(f"{number} {how}" for number, how in others if number)])
+
+
+def _failure(subject: str, check: CheckResult, target: str, log: Path | None) -> Finding:
+    lines = [check.output.rstrip() or "(it printed nothing)"]
+    if check.tests:
+        lines += ["", _counts(check.tests)]
+        lines += (
+            f"failed: {one_line(test.name, 300)}: {one_line(test.message, 300)}"
+            for test in check.failed_tests
+        )
+    lines += [f"The whole output is in {log}"] if log else []
     return Finding(
         "problem",
         subject,
         f"in a fresh worktree of {target}, {check.phrase()}:\n"
-        + indent(last_lines(check.output, 20), " " * 10),
+        + indent("\n".join(lines), " " * 10),
         (f"{one_line(check.hint, 1000)} " if check.hint else "")
         + "If it passes in your checkout, it needs `setup`, a file named in .worktreeinclude, "
         "a directory named in `writable`, or on a worker a tool.",

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import tomlkit
 
-from cyberined.config.detect import Recipe, suggested_recipe
 from cyberined.config.files import read_user_settings, register
+from cyberined.config.recipes import Recipe, suggested_recipe
 from cyberined.errors import CyberineError
 from cyberined.git.checkout import head_of
 from cyberined.git.commits import is_linear
@@ -98,8 +98,12 @@ async def _write_settings(repo: Repository) -> str:
     path.write_text(text, encoding="utf-8")
     linear = "; runs land as squashes, as the history is linear" if squashes else ""
     if recipe.check:
-        return f"wrote {SETTINGS_FILE}, with the check `{recipe.check}`{linear}"
-    return f"wrote {SETTINGS_FILE}; set `check` there, or nothing lands by itself{linear}"
+        setup = f" and the setup `{recipe.setup}`" if recipe.setup else ""
+        return f"wrote {SETTINGS_FILE}, with the check `{recipe.check}`{setup}{linear}"
+    return (
+        f"wrote {SETTINGS_FILE}, but found no tests; "
+        f"set `check` there, or nothing lands by itself{linear}"
+    )
 
 
 def _install_hook(path: Path) -> None:

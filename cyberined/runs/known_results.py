@@ -9,11 +9,17 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from cyberined.git.repository import Repository
-from cyberined.model.steps import CheckResult
+from cyberined.model.names import Oid
+from cyberined.model.settings import Settings
+from cyberined.model.steps import CheckResult, key_of
 from cyberined.system.files import write_atomically
 
 _KEPT = 64
 _VALID_SECONDS = 24 * 3600  # the tools and packages on the machine change too
+
+
+def shared_key(tree: Oid, settings: Settings) -> str:
+    return key_of(tree, settings.check, settings.setup, settings.check_report)
 
 
 class KnownResults:

@@ -39,7 +39,7 @@ from cyberined.prompts import render
 from cyberined.runners.commands import FileRunner, infer_check_files
 from cyberined.runs.budget import Budget
 from cyberined.runs.journal import Journal, StepCache
-from cyberined.runs.known_results import KnownResults
+from cyberined.runs.known_results import KnownResults, shared_key
 from cyberined.system.tasks import in_thread
 from cyberined.text import escape_controls, utf8_safe
 from cyberined.workers.base import Worker
@@ -290,8 +290,7 @@ class Steps:
         return infer_check_files(settings.check or "", await self.scripts())
 
     def _shared_key(self, tree: Oid) -> str:
-        settings = self._config.settings
-        return key_of(tree, settings.check, settings.setup, settings.check_report)
+        return shared_key(tree, self._config.settings)
 
     async def _is_same_tree(self, one: Oid, other: Oid) -> bool:
         return await tree_of(self._git, one) == await tree_of(self._git, other)

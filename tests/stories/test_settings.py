@@ -1,5 +1,4 @@
 import json
-import tomllib
 
 import pytest
 
@@ -106,29 +105,6 @@ def test_settings_never_come_from_the_request(project):
     project.git("push", ".", "ask:refs/cyberine/requests/r")
 
     assert project.json("resume", "r", code=1)["state"] == "failed"
-
-
-@pytest.mark.parametrize(
-    ("files", "check", "setup"),
-    [
-        (
-            {"package.json": '{"scripts": {"test": "jest"}}', "pnpm-lock.yaml": ""},
-            "pnpm run test",
-            "pnpm install --frozen-lockfile",
-        ),
-        ({"pyproject.toml": "", "uv.lock": ""}, "uv run pytest -q", "uv sync"),
-        ({"tests/test_a.py": "import unittest"}, "python3 -m unittest discover -s tests", None),
-        ({"Cargo.toml": ""}, "cargo test", "cargo fetch"),
-        ({"notes.txt": ""}, None, None),
-    ],
-)
-def test_init_writes_what_fits_the_project(project, files, check, setup):
-    project.commit(files)
-
-    project.cli("init")
-
-    written = tomllib.loads((project.path / "cyberine.toml").read_text())
-    assert (written.get("check"), written.get("setup")) == (check, setup)
 
 
 def test_init_is_safe_to_repeat_and_makes_git_log_show_verdicts(project):

@@ -1,0 +1,191 @@
+"""The test command of a JavaScript or TypeScript project, from the scripts of its package.json."""
+
+import json
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from cyberined.config.detect import node_install
+from cyberined.config.recipes.project import Project, Recipe, chain, table
+from cyberined.model.shell_scripts import scripts_in, simple_commands
+
+_MANAGERS = ("npm", "pnpm", "yarn", "bun")
+_PROGRAMS = (*_MANAGERS, "node", "jest", "vitest", "mocha", "turbo", "nx", "lerna")
+_TEST_SCRIPT = re.compile(r"(test|tests|unit|specs?)([:_-](ci|run|once|all|unit|node))?|ci[:-]test")
+_TYPE_CHECKS = ("typecheck", "type-check", "check-types", "check:types", "test:types")
+_TESTS_NOTHING = frozenset(
+    {"echo", "exit", "true", "false", ":", "cd", "rm", "rimraf", "tsc", "eslint", "tslint"}
+    | {"prettier", "standard", "xo", "biome", "oxlint", "jshint", "stylelint"}
+)
+_WATCHES = re.compile(r"--watch(All)?(=true)?|--ui|nodemon")
+_REWRITES = re.compile(r"--(fix|write)")
+_RUN_ONCE = (
+    (r"vitest(?! run| bench)(?!.* --run)", "--run"),
+    (r"(react-scripts|craco) test(?!.* --watchAll=false)", "--watchAll=false"),
+    (r"ng test(?!.* --(watch=false|no-watch))", "--watch=false"),
+    (r"karma start(?!.* --single-run)", "--single-run"),
+)
+_IN_ALL_WORKSPACES = {
+    "npm": "npm run {} --workspaces --if-present",
+    "pnpm": "pnpm --recursive --no-bail run {}",
+    "yarn": "yarn workspaces run {}",
+    "yarn 2": "yarn workspaces foreach --all --topological run {}",
+    "bun": "bun run --filter '*' {}",
+}
+_OUTPUT_DIRECTORIES = "dist|lib|build|out"
+_TEST_FILES = ("**/test/**", "**/tests/**", "**/__tests__/**", "**/*.test.*", "**/*.spec.*")
+_MAX_PACKAGES = 200
+
+
+async def recipe(project: Project) -> Recipe | None:
+    if "package.json" not in project.files:
+        return None
+    scripts, install = await _scripts(project, "package.json"), node_install(project.files)
+    manager, in_ci = install.split()[0], _scripts_in_ci(project)
+    packages = await _workspaces(project)
+    everywhere = _IN_ALL_WORKSPACES["yarn 2" if ".yarnrc.yml" in project.files else manager]
+    inner = [await _scripts(project, path) for path in packages]
+    name, test = _test_command(manager, scripts, in_ci) or ("", None)
+    if not test and any(_runs_tests("test", one) for one in inner):
+        # Every runner that watches by default runs once in CI.
+        waits = any(_once_option("test", one) for one in inner)
+        if not any(_has(_WATCHES, "test", one) for one in inner):
+            test = "CI=true " * waits + everywhere.format("test")
+    if not test:
+        return None
+    already = set(_reached(name, scripts))
+    wanted = [one for one in _TYPE_CHECKS if one in scripts][:1] + ["lint"] * ("lint" in in_ci)
+    before = [
+        f"{manager} run {one}"
+        for one in wanted
+        if one in scripts.keys() - already
+        and not (_has(_WATCHES, one, scripts) or _has(_REWRITES, one, scripts))
+    ]
+    builds_first = "build" in in_ci[: in_ci.index(name)] if name in in_ci else False
+    if "build" not in already and (builds_first or await _tests_use_a_build(project, packages)):
+        if "build" in scripts and not _has(_WATCHES, "build", scripts):
+            before.insert(0, f"{manager} run build")
+        elif any("build" in one for one in inner):
+            before.insert(0, everywhere.format("build"))
+    return Recipe(chain(*before, test), install, _PROGRAMS)
+
+
+async def type_check(project: Project) -> Recipe | None:
+    """Return the check that applies anyway to a project with this script."""
+    if "typecheck" not in await _scripts(project, "package.json"):
+        return None
+    install = node_install(project.files)
+    return Recipe(f"{install.split()[0]} run typecheck", install)
+
+
+async def _scripts(project: Project, path: str) -> dict[str, str]:
+    return scripts_in((await project.text(path)).encode())
+
+
+async def _manifest(project: Project, path: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        return table(json.loads(await project.text(path)))
+    return {}
+
+
+async def _workspaces(project: Project) -> list[str]:
+    has_some = "pnpm-workspace.yaml" in project.files or "workspaces" in await _manifest(
+        project, "package.json"
+    )
+    nested = project.matching(r"(?!(.*/)?(_*fixtures_*|node_modules|examples?)/).+/package\.json")
+    return nested[:_MAX_PACKAGES] if has_some else []
+
+
+def _scripts_in_ci(project: Project) -> list[str]:
+    return [name for words in project.ci_commands(*_MANAGERS) for name in _called_by(words)]
+
+
+def _called_by(words: list[str]) -> list[str]:
+    """List the names that a command may run as scripts."""
+    names = [word for word in words[1:] if word[:1] != "-" and word not in ("run", "run-script")]
+    if words[0] in _MANAGERS:
+        return names[:1]
+    return names if words[0] in ("run-s", "run-p", "npm-run-all") else []
+
+
+def _reached(name: str, scripts: Mapping[str, str]) -> list[str]:
+    """List the scripts that running one runs, itself included."""
+    found = [name] if name in scripts else []
+    for one in found:
+        called = (other for words in _own_commands(scripts[one]) for other in _called_by(words))
+        for other in (f"pre{one}", *called, f"post{one}"):
+            if other in scripts and other not in found:
+                found.append(other)
+    return found
+
+
+def _own_commands(script: str) -> Iterator[list[str]]:
+    for words in simple_commands(script):
+        while words and re.fullmatch(r"\w+=.*|cross-env|npx", words[0]):
+            words = words[1:]
+        if words:
+            yield words
+
+
+def _commands(name: str, scripts: Mapping[str, str]) -> list[list[str]]:
+    """List the commands that a script runs in the end."""
+    every = (words for one in _reached(name, scripts) for words in _own_commands(scripts[one]))
+    return [words for words in every if not (scripts.keys() - {name}) & {*_called_by(words)}]
+
+
+def _runs_tests(name: str, scripts: Mapping[str, str]) -> bool:
+    return any(words[0] not in _TESTS_NOTHING for words in _commands(name, scripts))
+
+
+def _has(option: re.Pattern[str], name: str, scripts: Mapping[str, str]) -> bool:
+    return any(option.fullmatch(word) for words in _commands(name, scripts) for word in words)
+
+
+def _once_option(name: str, scripts: Mapping[str, str]) -> str | None:
+    """Return the option that a script's runner needs so as not to watch."""
+    lines = [" ".join(words) for words in _commands(name, scripts)]
+    return next(
+        (flag for start, flag in _RUN_ONCE for line in lines if re.match(start, line)), None
+    )
+
+
+def _test_command(
+    manager: str, scripts: Mapping[str, str], in_ci: list[str]
+) -> tuple[str, str] | None:
+    """Choose a script that runs tests and then ends. Return its name and the command."""
+    names = [
+        name
+        for name in dict.fromkeys(["test", *in_ci, *scripts])
+        if _TEST_SCRIPT.fullmatch(name) and _runs_tests(name, scripts)
+    ]
+    for name in names:
+        if _has(_WATCHES, name, scripts):
+            continue
+        command = f"{manager} run {name}"
+        if not (option := _once_option(name, scripts)):
+            return name, command
+        if len(_commands(name, scripts)) > 1 or len(_reached(name, scripts)) > 1:
+            return name, f"CI=true {command}"
+        return name, f"{command}{' --' * (manager == 'npm')} {option}"
+    for name in names:
+        words, *others = _commands(name, scripts)
+        if not others and words[0] in ("jest", "mocha", "ava", "vitest"):
+            once = " ".join(word for word in scripts[name].split() if not _WATCHES.fullmatch(word))
+            return name, f"CI=true npx -c {shlex.quote(once)}"
+    return None
+
+
+async def _tests_use_a_build(project: Project, packages: list[str]) -> bool:
+    """Say whether the tests, or packages that import each other, load untracked files."""
+    for path in packages:
+        manifest = await _manifest(project, path)
+        entries = json.dumps([manifest.get("main"), manifest.get("exports")])
+        for directory in re.findall(rf'"(?:\./)?({_OUTPUT_DIRECTORIES})/', entries):
+            if not project.inside(posixpath.join(posixpath.dirname(path), directory)).files:
+                return True
+    imports = await project.grep(rf"""['"](\.\./)+({_OUTPUT_DIRECTORIES})['"/]""", *_TEST_FILES)
+    named = {one.strip("'\"./") for one in imports}
+    return any(not project.matching(rf"(.*/)?{re.escape(name)}(/.*|\.\w+)") for name in named)
