@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import isolation, latency, scaling, throughput, workers
+from benchmarks import isolation, latency, real_projects, scaling, throughput, workers
 
 _ALL = (
     throughput.independent_chunks,
@@ -16,6 +16,7 @@ _ALL = (
     latency.start_up,
     scaling.growth,
     workers.more_workers,
+    real_projects.real_projects,
 )
 
 by_name = {benchmark.__name__: benchmark for benchmark in _ALL}

@@ -94,6 +94,27 @@ def _use_debian_maven(tree: Path) -> None:
     (tree / ".mvn/maven.config").write_text(f"--offline\n-Dmaven.repo.local={_DEBIAN_MAVEN}\n")
 
 
+_SERDE = (
+    *("serde", "serde-derive", "serde-json", "proc-macro2", "quote", "syn", "unicode-ident"),
+    *("itoa", "ryu", "indexmap", "hashbrown", "autocfg"),
+)
+
+
+def _use_debian_serde(tree: Path) -> None:
+    """Have cargo take serde, and what that needs, from Debian's packages in place of crates.io."""
+    if not (crates := cache_directory() / "crates").exists():
+        with tempfile.TemporaryDirectory(dir=cache_directory()) as name:
+            scratch = Path(name)
+            _run(scratch, "apt-get", "-qq", "download", *(f"librust-{one}-dev" for one in _SERDE))
+            for archive in scratch.glob("*.deb"):
+                _run(scratch, "dpkg-deb", "--extract", str(archive), "files")
+            (scratch / "files/usr/share/cargo/registry").rename(crates)
+    (tree / ".cargo").mkdir()
+    (tree / ".cargo/config.toml").write_text(
+        f'[source.crates-io]\nreplace-with = "debian"\n[source.debian]\ndirectory = "{crates}"\n'
+    )
+
+
 class Project(NamedTuple):
     name: str
     version: str
@@ -175,6 +196,12 @@ PROJECTS = {
             ("/target", "/Cargo.lock"),
         ),
         Project("mux", "1.8.0", "Go", debian_source, "golang-github-gorilla-mux", ("go",)),
+        Project("envy", "0.4.2", "Rust", debian_crate, "envy", ("cargo",), adapt=_use_debian_serde),
+        Project(
+            "toml", "0.5.11", "Rust", debian_crate, "toml", ("cargo",), adapt=_use_debian_serde
+        ),
+        Project("jansson", "2.14", "C", debian_source, "jansson", _CMAKE),
+        Project("jsoncpp", "1.9.5", "C++", debian_source, "libjsoncpp", (*_CMAKE, "c++")),
         Project("cjson", "1.7.15", "C", debian_source, "cjson", _CMAKE),
         Project("tinyxml2", "9.0.0", "C++", debian_source, "tinyxml2", (*_CMAKE, "c++")),
         Project(

@@ -169,6 +169,7 @@ class Steps:
         settings = self._config.settings
         if (command := settings.check) is None:
             return None
+        may_land = not files  # the other trees are made only to try tests on them
         if files := await self.runnable_alone(files):
             runner = await self._file_runner()
             assert runner
@@ -189,7 +190,7 @@ class Steps:
                 timeout=settings.limits.check_timeout,
                 report=settings.check_report,
                 may_hang=may_hang,
-                incremental=self._incremental(afresh=again is not None, saves=not files),
+                incremental=self._incremental(afresh=again is not None, saves=may_land),
             )
             check = await self.worker.run_check(spec)
             if check.tests and not files and check.status in ("passed", "failed"):

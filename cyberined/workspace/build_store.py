@@ -19,7 +19,7 @@ from cyberined.git.repository import Repository
 from cyberined.system.files import remove_tree, write_atomically
 from cyberined.workspace.checkout_files import special_files
 
-_MAX_ENTRIES = 12
+_MAX_ENTRIES = 24
 _MAX_BYTES = 8 * 2**30
 _MIN_FREE_BYTES = 2**30
 _MAX_AGE_SECONDS = 7 * 24 * 3600  # the libraries on the machine change too

@@ -1,0 +1,255 @@
+"""A small change with a test in real projects, from the request to the landing, beside a script.
+
+`python -m benchmarks.real_projects [--candidates N] [--rounds N] NAME...` times some of them.
+"""
+
+import argparse
+import json
+import os
+import resource
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.projects import PROJECTS
+from benchmarks.rig import Rig, Row, rig, timed
+
+_ROUNDS = 3
+_CMAKE = "cmake -S . -B build{} && cmake --build build -j2 && ctest --test-dir build"
+_NPM = "npm ci && npm run build"
+_PYTEST = "python -m pytest -q"
+# Rivals write the function added_$n, each in its own way, and each a test of its own for it.
+_AGENT = """\
+n=$(cat "$HOME/marks/round") own=1$(date +%N | cut -c1-8)
+case ${{CYBERINE_ROLE:-implement}} in
+implement) {edit} ;;
+review) echo VERDICT: approve ;;
+*) echo '{{"winner": "A", "consensus": "", "disagreement": "", "unique": "", "blind_spots": ""}}' ;;
+esac"""
+_CANDIDATE = """#!/bin/sh -e
+cd "$HOME/plain-$1"
+"$HOME/agent"
+git add --all && git commit -qm "Add a function"
+{setup}
+{check}
+"""
+_SCRIPT = """\
+cd ../plain
+for one in {candidates}; do git worktree add -q -B "c$one" "../plain-$one" main; done
+printf '%s\\n' {candidates} | xargs -P0 -n1 ../candidate
+git merge -q --no-ff --no-edit c1
+"""
+
+
+class Case(NamedTuple):
+    project: str
+    edit: str
+    check: str
+    setup: str | None = None
+    speed: float = 2
+    """The target, as a multiple of the script's speed."""
+    is_held_out: bool = False
+    """Whether it was first timed after all tuning."""
+
+
+def _rust_edit(source: str) -> str:
+    return (
+        f'echo "/// Added.\npub fn added_$n() -> u64 {{ $n + 0 * $own }}\n'
+        f'#[test]\nfn adds_$own() {{ assert_eq!(added_$n(), $n); }}" >> {source}'
+    )
+
+
+def _typescript_edit(tests: str, module: str) -> str:
+    return (
+        'echo "export const added_$n = () => $n + 0 * $own;" >> src/index.ts\n'
+        f"echo \"import {{ added_$n }} from '{module}';\n"
+        f"it('adds $own', () => {{ if (added_$n() !== $n) throw Error(); }});\" >> {tests}"
+    )
+
+
+def _python_edit(source: str, module: str, tests: str) -> str:
+    return (
+        f'echo "\n\ndef added_$n():\n    return $n + 0 * $own" >> {source}\n'
+        f'echo "\n\ndef test_adds_$own():\n    from {module} import added_$n\n\n'
+        f'    assert added_$n() == $n" >> {tests}'
+    )
+
+
+def _c_edit(source: str, tests: str, test: str, *, is_at_end: str) -> str:
+    """Add a function, and put a test of it before the line that `is_at_end` matches."""
+    return (
+        f'echo "int added_$n(void); int added_$n(void) {{ return $n + 0 * $own; }}" >> {source}\n'
+        f'sed -i -e "1i int added_$n(void);" -e "/{is_at_end}/i {test} /* $own */" {tests}'
+    )
+
+
+CASES = (
+    Case(
+        "cjson",
+        _c_edit(
+            "cJSON.c",
+            "tests/misc_tests.c",
+            "if (added_$n() != $n) return $own;",
+            is_at_end="return UNITY_END",
+        ),
+        _CMAKE.format(""),
+    ),
+    Case(
+        "jsoncpp",
+        'echo "int added_$n() { return $n + 0 * $own; }" >> src/lib_json/json_writer.cpp\n'
+        'echo "__attribute__((visibility(\\"default\\"))) int added_$n();" > declared\n'
+        "sed -i '1r declared' src/lib_json/json_writer.cpp; rm declared\n"
+        'echo "int added_$n();\nJSONTEST_FIXTURE_LOCAL(VersionTest, adds$own) '
+        '{ JSONTEST_ASSERT_EQUAL($n, added_$n()); }" >> src/test_lib_json/main.cpp',
+        _CMAKE.format(""),
+        speed=5,
+    ),
+    Case("envy", _rust_edit("src/lib.rs"), "cargo test", speed=5),
+    Case("regex-syntax", _rust_edit("src/lib.rs"), "cargo test"),
+    Case("compare-versions", _typescript_edit("test/sort.ts", "../src/index"), "npm test", _NPM),
+    Case(
+        "click",
+        _python_edit("src/click/utils.py", "click.utils", "tests/test_utils.py"),
+        _PYTEST,
+        speed=1 / 1.15,
+    ),
+    Case(
+        "jansson",
+        _c_edit(
+            "src/value.c",
+            "test/suites/api/test_simple.c",
+            'if (added_$n() != $n) fail(\\"added\\");',
+            is_at_end="value = json_boolean(1);",
+        ),
+        _CMAKE.format(" -DJANSSON_BUILD_DOCS=OFF"),
+        is_held_out=True,
+    ),
+    Case("toml", _rust_edit("src/lib.rs"), "cargo test", speed=5, is_held_out=True),
+    Case(
+        "cron-validator",
+        _typescript_edit("src/index.test.ts", "./index"),
+        "npm test",
+        _NPM,
+        is_held_out=True,
+    ),
+    Case(
+        "cachetools",
+        _python_edit("src/cachetools/keys.py", "cachetools.keys", "tests/test_keys.py"),
+        _PYTEST,
+        speed=1 / 1.15,
+        is_held_out=True,
+    ),
+)
+
+
+class _Cost(NamedTuple):
+    seconds: float
+    cpu: float
+
+
+def _prepare(bench: Rig, case: Case) -> None:
+    # The package managers need this machine's settings to reach their registries.
+    own = {"RUSTUP_HOME": str(Path.home() / ".rustup")} | dict(os.environ)
+    wanted = ("RUSTUP_", "PIP_", "NODE_EXTRA_CA", "SSL_CERT", "npm_config", "NPM_CONFIG")
+    bench.env |= {name: value for name, value in own.items() if name.startswith(wanted)}
+    if (npmrc := Path.home() / ".npmrc").exists():
+        shutil.copy(npmrc, bench.root)
+    shutil.rmtree(bench.path)
+    PROJECTS[case.project].create(bench.path)
+    if case.check == _PYTEST:
+        bench.run(sys.executable, "-m", "venv", str(venv := bench.root / "venv"))
+        bench.run(f"{venv}/bin/pip", "install", "--quiet", "pytest==8.3.4")
+        bench.env |= {"PATH": f"{venv}/bin:{bench.env['PATH']}", "PYTHONPATH": "src"}
+    bench.write(bench.path / ".git/info/exclude", "/build\n/target\n/Cargo.lock\n.pytest_cache\n")
+    setup = f"setup = {json.dumps(case.setup)}" if case.setup else ""
+    bench.configure(_AGENT.format(edit=case.edit), top=setup, check=case.check)
+    script = _CANDIDATE.format(setup=f"({case.setup or 'true'})", check=f"({case.check})")
+    bench.write(bench.root / "candidate", script)
+    bench.sh("git clone -q . ../plain; cp .git/info/exclude ../plain/.git/info")
+
+
+def _cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _cost(action: Callable[[], object], cpu: Callable[[], float]) -> _Cost:
+    before = cpu()
+    return _Cost(timed(action), cpu() - before)
+
+
+def _plain(bench: Rig, count: int) -> _Cost:
+    candidates = " ".join(map(str, range(1, count + 1)))
+    cost = _cost(partial(bench.sh, _SCRIPT.format(candidates=candidates)), _cpu_of_children)
+    bench.sh(f"cd ../plain; for one in {candidates}; do git worktree remove -f ../plain-$one; done")
+    return cost
+
+
+def _ours(bench: Rig, daemon: psutil.Process, count: int) -> tuple[_Cost, int]:
+    """Return what a run costs, and how often it ran the whole suite."""
+    name, refspec = bench.request(f"Cyberine-Build-Fleet: {','.join(['agent'] * count)}")
+    cost = _cost(
+        lambda: (bench.run("git", "push", "-q", ".", refspec), bench.wait_for(name, 0.03)),
+        lambda: sum(daemon.cpu_times()[:4]),
+    )
+    run = json.loads(bench.run("cyberine", "show", name, "--json"))
+    assert run["merge"] == "merged", (run["reason"], run["checks"][-1]["output"])
+    return cost, sum(not check["files"] for check in run["checks"])
+
+
+def time_case(case: Case, counts: Sequence[int], rounds: int) -> Iterator[Row]:
+    project = PROJECTS[case.project]
+    name = f"{project.name} ({project.language}{', held out' * case.is_held_out})"
+    if missing := project.missing_tools():
+        yield Row(name, f"not run, as it needs {', '.join(missing)}", "", None)
+        return
+    with rig() as bench:
+        _prepare(bench, case)
+        with bench.daemon() as daemon:
+            for count in counts:
+                ours, plain, suites = [], [], []
+                for number in range(rounds + 1):
+                    bench.write(bench.root / "marks/round", str(100 * count + number))
+                    if number or count == counts[0]:  # the first fills the machine's own caches
+                        plain.append(_plain(bench, count))
+                    cost, whole = _ours(bench, daemon, count)
+                    ours.append(cost)
+                    suites.append(whole)
+                yield _row(name, case, count, ours, plain[-rounds:], max(suites[1:]))
+
+
+def _row(
+    name: str, case: Case, count: int, ours: list[_Cost], plain: list[_Cost], suites: int
+) -> Row:
+    our, their = (_Cost(*map(median, zip(*one, strict=True))) for one in (ours[1:], plain))
+    speed = their.seconds / our.seconds
+    measured = (
+        f"{our.seconds:.1f} s (first {ours[0].seconds:.1f} s); script {their.seconds:.1f} s: "
+        f"{speed:.2f}x its speed, {their.cpu / our.cpu:.2f}x by CPU time; whole suites: {suites}"
+    )
+    target = f"{case.speed:.2g}x; {count}"
+    work = f"{name}, {count} candidate{'s' * (count > 1)}"
+    return Row(work, measured, target, speed >= case.speed and suites <= count)
+
+
+def real_projects() -> Iterator[Row]:
+    for case in CASES:
+        yield from time_case(case, (1, 3), _ROUNDS)
+
+
+if __name__ == "__main__":
+    cases = {case.project: case for case in CASES}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=cases)
+    parser.add_argument("--candidates", type=int, action="append")
+    parser.add_argument("--rounds", type=int, default=_ROUNDS)
+    options = parser.parse_args()
+    for one in options.names:
+        for row in time_case(cases[one], options.candidates or (1, 3), options.rounds):
+            print(f"| {' | '.join(row[:3])} | {'yes' if row.met else 'no'} |", flush=True)
