@@ -1,9 +1,11 @@
 """Checking work again without its own edits to the files that define the check or the hooks."""
 
 import configparser
+import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
+from xml.parsers.expat import ExpatError
 
 from cyberined.git.command import Git
 from cyberined.git.commits import commit_tree, tree_of
@@ -11,19 +13,24 @@ from cyberined.git.diff import (
     EMPTY_BLOBS,
     Change,
     changes,
+    files_matching,
     read_file,
     read_files,
     store_blob,
     with_changes,
 )
 from cyberined.judging.baseline import run_check, tests_at
+from cyberined.judging.build_scripts import FileEdits
 from cyberined.judging.guarded_files import (
-    MANIFESTS,
+    LIKELY_GUARDED,
     default_guard,
+    defines_tests,
+    is_likely_product,
     is_plain_test,
     reached_by,
     run_by_hooks,
 )
+from cyberined.judging.manifests import is_build_script, restorer_of
 from cyberined.judging.side_effects import may_affect_other_tests
 from cyberined.model.commit_message import fallbacks
 from cyberined.model.evidence import FailedTest
@@ -31,7 +38,7 @@ from cyberined.model.names import Oid
 from cyberined.model.selection import HoldReason
 from cyberined.model.steps import CheckResult
 from cyberined.runs.context import RunContext
-from cyberined.text import abbreviate_list, escape_controls, last_lines
+from cyberined.text import abbreviate_list, escape_controls, escape_glob, last_lines
 from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
 
 
@@ -47,18 +54,56 @@ async def _restoration(ctx: RunContext, start: Oid, commit: Oid) -> _Restoration
     """Work out how to check the work without its edits to guarded files, if that is needed."""
     if ctx.settings.check is None:
         return None
-    edits = [
-        one for one in await guarded_changes(ctx, start, commit) if not _marks_a_directory(one)
+    git, guarded = ctx.git, await guarded_changes(ctx, start, commit)
+    every = await changes(git, start, commit)
+    manifests = [
+        one
+        for one in (every if ctx.settings.guard is None else ())
+        if restorer_of(one.path) and (one not in guarded or _builds_tests(one.path))
     ]
-    in_manifests = await _undo_in_manifests(ctx, start, commit, edits)
-    undo = [*(change.undone() for change in edits), *in_manifests]
-    if in_manifests or not all(is_plain_test(change.path) for change in edits):
-        return _Restoration(undo, [], only_adds=False)
+    edits = [one for one in guarded if one not in manifests and not _marks_a_directory(one)]
+    added = [one.path for one in every if one.added]
+    deleted = [one.path for one in every if one.deleted and one not in guarded]
+
+    async def in_manifests(withdrawn: Sequence[str]) -> list[Change]:
+        files = FileEdits(added, deleted, withdrawn)
+        undo = [await _undo_test_settings(git, start, commit, one, files) for one in manifests]
+        return [change for change in undo if change]
+
+    loosened = await in_manifests(())
     older = [change.path for change in edits if not change.added]
-    if await _may_affect_other_tests(ctx.git, start, commit, edits):
-        return _Restoration(undo, [], only_adds=not older)
-    can_run_alone = await ctx.steps.runnable_alone(older) == older
-    return _Restoration(undo, older if can_run_alone else [], only_adds=False) if older else None
+    are_plain = not loosened and all(is_plain_test(change.path) for change in edits)
+    is_contained = are_plain and not await _may_affect_other_tests(git, start, commit, edits)
+    if is_contained and not older:
+        return None
+    # A build script must not list the new tests that are taken out.
+    withdrawn = [change.path for change in edits if change.added]
+    undo = [change.undone() for change in edits]
+    undo += await in_manifests(withdrawn) if withdrawn else loosened
+    can_run_alone = is_contained and await _can_run_alone(ctx, start, older)
+    return _Restoration(undo, older if can_run_alone else [], only_adds=are_plain and not older)
+
+
+def _builds_tests(path: str) -> bool:
+    """Say whether a guarded manifest is part of the build, and not a test's input."""
+    is_data = re.search(r"fixture|data|golden|expected|snapshot|resources", path)
+    return is_build_script(path) and not is_data
+
+
+async def _can_run_alone(ctx: RunContext, start: Oid, paths: list[str]) -> bool:
+    """Say whether running the files shows all that they affect, which is not so for a helper."""
+    if await ctx.steps.runnable_alone(paths) != paths:
+        return False
+    texts = await read_files(ctx.git, [(start, path) for path in paths])
+    if not all(defines_tests(text or b"") for text in texts):
+        return False
+    files = [PurePosixPath(path) for path in paths]
+    names = "|".join(re.escape(file.stem) for file in files)
+    statement = (
+        rf"(import|from|require|mod|extends)[ (](.*[^[:alnum:]_])?({names})([^[:alnum:]_]|$)"
+    )
+    kinds = {f":(top,glob)**/*{escape_glob(file.suffix)}" for file in files}
+    return bool((await ctx.git.run("grep", "-qE", statement, start, "--", *kinds, ok=(0, 1))).code)
 
 
 async def _may_affect_other_tests(git: Git, start: Oid, commit: Oid, edits: list[Change]) -> bool:
@@ -114,9 +159,9 @@ async def without_edits_to_hooks(
 ) -> HoldReason | None:
     undo = []
     for change in await changes(ctx.git, start, commit, await run_by_hooks(ctx.repo, start)):
-        if PurePosixPath(change.path).name not in MANIFESTS:
+        if is_build_script(change.path) or not restorer_of(change.path):
             undo.append(change.undone())
-        elif restored := await _undo_test_settings(ctx.git, start, commit, change):
+        elif restored := await _undo_test_settings(ctx.git, start, commit, change, FileEdits()):
             undo.append(restored)
     if not undo:
         return None
@@ -164,21 +209,15 @@ def _guarded_doubt(what: str, undo: Sequence[Change], failure: CheckResult) -> H
 
 
 async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:
-    guard = ctx.settings.guard
+    if ctx.settings.guard is not None:
+        return await changes(ctx.git, start, commit, ctx.settings.guard)
     check = ctx.settings.check or ""
-    if guard is None:
-        guard = (*default_guard(check), *await reached_by(ctx.git, start, check))
-    return await changes(ctx.git, start, commit, guard)
-
-
-async def _undo_in_manifests(
-    ctx: RunContext, start: Oid, commit: Oid, guarded: Sequence[Change]
-) -> list[Change]:
-    """List the changes that put back the check's settings in files that hold other things too."""
-    globs = [f"**/{name}" for name in MANIFESTS] if ctx.settings.guard is None else []
-    edits = [one for one in await changes(ctx.git, start, commit, globs) if one not in guarded]
-    undo = [await _undo_test_settings(ctx.git, start, commit, change) for change in edits]
-    return [change for change in undo if change]
+    guard = (*default_guard(check), *await reached_by(ctx.git, start, check))
+    found = await changes(ctx.git, start, commit, (*guard, *LIKELY_GUARDED))
+    if any(is_likely_product(one.path) and not is_plain_test(one.path) for one in found):
+        certain = await changes(ctx.git, start, commit, guard)
+        return [one for one in found if one in certain or not is_likely_product(one.path)]
+    return found
 
 
 def _marks_a_directory(change: Change) -> bool:
@@ -188,12 +227,23 @@ def _marks_a_directory(change: Change) -> bool:
     return is_marker and change.added and change.new in EMPTY_BLOBS
 
 
-async def _undo_test_settings(git: Git, start: Oid, commit: Oid, change: Change) -> Change | None:
+async def _undo_test_settings(
+    git: Git, start: Oid, commit: Oid, change: Change, files: FileEdits
+) -> Change | None:
+    """Return the change that puts back what a manifest says about the check, if that is edited."""
+    restore = restorer_of(change.path)
+    assert restore
+    if is_build_script(change.path) and (change.added or change.deleted):
+        directory = PurePosixPath(change.path).parent
+        inside = [f"{escape_glob(str(directory))}/**"]
+        is_new_part = (
+            change.added and directory.name and not await files_matching(git, start, inside)
+        )
+        return None if is_new_part else change.undone()
     old, new = [await read_file(git, side, change.path) or b"" for side in (start, commit)]
-    restore = MANIFESTS[PurePosixPath(change.path).name]
     try:
-        text = restore(old.decode("utf-8-sig"), new.decode("utf-8-sig"))
-    except (ValueError, AttributeError, TypeError, configparser.Error):
+        text = restore(old.decode("utf-8-sig"), new.decode("utf-8-sig"), files)
+    except (ValueError, AttributeError, TypeError, configparser.Error, ExpatError):
         return change.undone()  # what cannot be read in parts goes back as a whole
     if text is None or change.deleted:
         return None if text is None else change.undone()

@@ -1,16 +1,10 @@
 """Finding the files that define the check and the hooks. A result could pass by editing them."""
 
-import configparser
-import io
-import json
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
-from typing import Any
-
-import tomlkit
 
 from cyberined.git.command import Git
 from cyberined.git.diff import EXECUTABLE, SYMLINK, files_matching, read_matching
@@ -22,19 +16,70 @@ from cyberined.workspace.checkout_files import UserHooks
 
 _TEST_DIRECTORIES = (
     *("test", "tests", "testing", "spec", "specs", "testdata", "e2e"),
-    *("__tests__", "__snapshots__", "__mocks__"),
+    *("__tests__", "__snapshots__", "__mocks__", "__fixtures__", "*-snapshots", "testsuite"),
+    *("test[-_]data", "test[-_]fixtures", "testfiles", "unittests", "Tests", "*.Tests"),
+    *("src/*Test", "src/testFixtures"),
 )
 _TEST_FILES = (
     *("test_*", "test-*", "test.*", "tests.*", "*_test.*", "*_tests.*", "*-test.*", "*.test.*"),
     *("*.spec.*", "*_spec.*", "*Test.*", "*Tests.*", "*.bats", "*.t"),
+    *("*_unittest.*", "Test[A-Z]*.java", "*[a-z]IT.java", "*TestCase.java"),
+)
+_PLACED_LIKE_A_TEST = re.compile(
+    r"(^|/)(?<!src/)tests/(?!mod\.rs)[^/]*\.rs$|(^|/)tests?/[^/]*\.(c|cc|cpp|cxx)$"
+    r"|(^|/)(test|__tests__)/(?!setup)[^/.]*\.[cm]?[jt]sx?$"
+)
+_TEST_DEFINITION = re.compile(
+    rb"def test|#\[[\w:]*test|func (Test|Example|Fuzz)|@\w*Test|function test|void test"
+    rb"|\b(it|test|describe)(\.\w+)* ?[('\"`]|TEST\w*\(|\bmain ?\(|@test "
+)
+_EXPECTED_OUTPUTS = (
+    *("*.snap", "*.ambr", "*.golden", "*.golden.*", "*.expected", "*.expected.*", "*.approved.*"),
+    *("*.verified.*", "*.stderr", "*.stdout"),
+)
+LIKELY_GUARDED = (
+    *(f"**/{name}/**" for name in ("fixture", "fixtures", "snapshots", "golden", "goldens")),
+    *("**/expected/**", "**/baselines/**", "**/expected[-_.]*", "**/*[-_]expected.*"),
+    *(f"**/*test{end}.{suffix}" for end in ("", "s") for suffix in ("c", "cc", "cpp")),
+)
+"""Names that a product's own code has too, such as src/snapshots/store.rs and latest.c."""
+_NOT_A_TEST = re.compile(r"(la|con|at|pro|de|fas|shor|grea)tests?$")
+_SOURCE_SUFFIXES = frozenset(
+    {".py", ".js", ".jsx", ".ts", ".tsx", ".rs", ".go", ".java", ".kt", ".rb", ".php", ".cs"}
+    | {".c", ".cc", ".cpp", ".h", ".hpp", ".swift", ".ex"}
 )
 _RUNNER_FILES = (
     *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini"),
     *("noxfile.py", "sitecustomize.py", "usercustomize.py", ".coveragerc"),
-    *("mypy.ini", ".mypy.ini", "ruff.toml", ".ruff.toml"),
     *("jest.config.*", "jest.setup.*", "vitest.config.*", "vitest.workspace.*", "vitest.setup.*"),
     *(".mocharc*", "karma.conf.*", "playwright.config.*", "cypress.config.*", "ava.config.*"),
-    *("tsconfig*.json", ".npmrc", ".rspec", "phpunit.xml*", "nextest.toml"),
+    *(".rspec", "phpunit.xml*", "nextest.toml", ".nycrc*", ".c8rc*", ".taprc", "setupTests.*"),
+    *("CTestCustom.*", "testng.xml", "*.runsettings"),
+)
+_LINTER_FILES = (
+    *("mypy.ini", ".mypy.ini", "pyrightconfig.json", "ty.toml", "pyrefly.toml", ".bandit"),
+    *("ruff.toml", ".ruff.toml", ".flake8", "pylintrc*", ".pylintrc*", ".isort.cfg"),
+    *("eslint.config.*", ".eslintrc*", ".eslintignore", "tslint.json", "biome.json*", ".oxlintrc*"),
+    *(
+        ".prettierrc*",
+        "prettier.config.*",
+        ".prettierignore",
+        ".stylelintrc*",
+        "stylelint.config.*",
+    ),
+    *("tsconfig*.json", "jsconfig.json", ".flowconfig", ".jshintrc", "xo.config.*", "knip.json*"),
+    *("clippy.toml", ".clippy.toml", "rustfmt.toml", ".rustfmt.toml", "deny.toml"),
+    *(".golangci.*", "staticcheck.conf", "revive.toml", ".clang-tidy", ".clang-format"),
+    *("checkstyle*.xml", "spotbugs*.xml", "detekt*.yml", ".editorconfig", ".shellcheckrc"),
+    *(".rubocop*.yml", "phpstan*.neon*", "psalm.xml*", ".swiftlint.yml", ".markdownlint*"),
+    *(".yamllint*", ".pre-commit-config.y*ml"),
+)
+# These list no sources, so they go back as a whole. See manifests.py for those that do.
+_BUILD_SETTINGS = (
+    *(f"{tool}.config.*" for tool in ("vite", "webpack", "rollup", "babel", "tsup", "next")),
+    *(".babelrc*", ".swcrc", "turbo.json", "nx.json", ".npmrc", "bunfig.toml"),
+    *("CMake*Presets.json", "meson.options", "meson_options.txt", ".bazelrc", "gradle.properties"),
+    *(".mvn/*.config", "rust-toolchain", "rust-toolchain.toml", "Directory.Build.props"),
 )
 # `python -m pytest` would run one of these in place of the real runner.
 _SHADOWS = ("pytest.py", "pytest/**", "unittest.py", "unittest/**", ".cargo/config*")
@@ -63,24 +108,35 @@ _MANAGERS = {
     "overcommit": (".overcommit.yml", ".git-hooks/**"),
 }
 _READS_PACKAGE_JSON = re.compile(r"\b(npm|npx|pnpm|yarn|bun|lint-staged|commitlint)\b")
-_PACKAGE_JSON_TOOLS = (
-    *("jest", "mocha", "ava", "vitest", "nyc", "c8", "tap"),
-    *("lint-staged", "commitlint", "husky", "simple-git-hooks"),
-)
 
 
 def default_guard(check: str) -> tuple[str, ...]:
     return (
         *(f"**/{directory}/**" for directory in _TEST_DIRECTORIES),
-        *(f"**/{name}" for name in (*_TEST_FILES, *_RUNNER_FILES)),
+        *(f"**/{name}" for name in (*_TEST_FILES, *_EXPECTED_OUTPUTS)),
+        *(f"**/{name}" for name in (*_RUNNER_FILES, *_LINTER_FILES, *_BUILD_SETTINGS)),
         *_SHADOWS,
         *named_by(check),
     )
 
 
+def is_likely_product(path: str) -> bool:
+    """Say whether a file that only `LIKELY_GUARDED` matches is source code of the product."""
+    file = PurePosixPath(path)
+    if file.stem.endswith(("test", "tests")):
+        return bool(_NOT_A_TEST.search(file.stem))
+    return file.suffix in _SOURCE_SUFFIXES
+
+
 def is_plain_test(path: str) -> bool:
-    name = PurePosixPath(path).name
-    return any(fnmatchcase(name, pattern) for pattern in _TEST_FILES)
+    """Say whether a file is named and placed like one that only holds tests."""
+    file = PurePosixPath(path)
+    is_named = any(fnmatchcase(file.name, pattern) for pattern in _TEST_FILES)
+    return is_named or bool(_PLACED_LIKE_A_TEST.search(path))
+
+
+def defines_tests(content: bytes) -> bool:
+    return bool(_TEST_DEFINITION.search(content))
 
 
 def named_task_files(program: str) -> list[str]:
@@ -203,57 +259,3 @@ def _named_in(directory: str, text: str) -> Iterator[tuple[str, bool]]:
                 path = posixpath.normpath(posixpath.join(base, tail))
                 if ("." in path or "/" in path) and path.split("/")[0] not in ("", ".", ".."):
                     yield escape_glob(path), is_run and "." in PurePosixPath(path).name
-
-
-def _carry_over(old: Any, new: Any, keys: tuple[str, ...]) -> bool:
-    """Make `new` agree with `old` on the keys, and say whether it did not before."""
-    differing = [key for key in keys if old.get(key) != new.get(key)]
-    for key in differing:
-        if key in old:
-            new[key] = old[key]
-        else:
-            del new[key]
-    return bool(differing)
-
-
-def _package_json(old_text: str, new_text: str) -> str | None:
-    old, new = json.loads(old_text or "{}"), json.loads(new_text)
-    scripts, known = new.setdefault("scripts", {}), old.get("scripts", {})
-    # A new script is harmless, unless npm runs it by itself around another.
-    hooks = [name for name in scripts if name.startswith(("pre", "post"))]
-    changed = _carry_over(known, scripts, (*dict.fromkeys([*known, *hooks]),))
-    changed |= _carry_over(old, new, _PACKAGE_JSON_TOOLS)
-    return json.dumps(new, indent=2) + "\n" if changed else None
-
-
-def _toml_tables(table: str | None, *keys: str) -> Callable[[str, str], str | None]:
-    def restore(old_text: str, new_text: str) -> str | None:
-        old, new = tomlkit.parse(old_text).unwrap(), tomlkit.parse(new_text).unwrap()
-        was, now = (old.get(table, {}), new.setdefault(table, {})) if table else (old, new)
-        return tomlkit.dumps(new) if _carry_over(was, now, keys) else None
-
-    return restore
-
-
-def _setup_cfg(old_text: str, new_text: str) -> str | None:
-    def sections(text: str) -> dict[str, dict[str, str]]:
-        parser = configparser.RawConfigParser()
-        parser.read_string(text)
-        return {name: dict(parser[name]) for name in parser.sections()}
-
-    new = sections(new_text)
-    if not _carry_over(sections(old_text), new, ("tool:pytest", "tox:tox", "mypy", "flake8")):
-        return None
-    parser, text = configparser.RawConfigParser(), io.StringIO()
-    parser.read_dict(new)
-    parser.write(text)
-    return text.getvalue()
-
-
-MANIFESTS: dict[str, Callable[[str, str], str | None]] = {
-    "package.json": _package_json,
-    "pyproject.toml": _toml_tables("tool", "pytest", "tox", "coverage", "mypy", "pyright", "ruff"),
-    "Cargo.toml": _toml_tables(None, "test", "lib", "lints"),
-    "setup.cfg": _setup_cfg,
-}
-"""Each gives the new manifest with the old one's test settings, or None if those are the same."""

@@ -12,8 +12,20 @@ from pathlib import PurePosixPath
 
 _SUSPECT = {
     ".go": re.compile(r"\bfunc (?:init|TestMain)\(|^\s*[\w.]+ = ", re.MULTILINE),
+    ".rs": re.compile(r"process::(exit|abort)|\bctor\b|set_var|link_section|no_mangle"),
     **dict.fromkeys(
-        (".js", ".cjs", ".mjs", ".ts", ".cts", ".mts", ".rb", ".php"),
+        (".c", ".cc", ".cpp", ".cxx"),
+        re.compile(r"constructor|\b(_|quick_)?[eE]xit\(|\b(setenv|system|rename)\(|^\w.* = .*\("),
+    ),
+    **dict.fromkeys(
+        (".java", ".kt"),
+        re.compile(
+            r"\bstatic *\{|\b[A-Z]\w*\.\w+ *= |set(Property|Accessible|Default)\b|mockStatic"
+            r"|\.(exit|halt)\("
+        ),
+    ),
+    **dict.fromkeys(
+        (".js", ".cjs", ".mjs", ".ts", ".cts", ".mts", ".jsx", ".tsx", ".rb", ".php"),
         re.compile(r"[\w\])]\.\w+ *= |require\.cache|defineProperty|Object\.assign|\.exit\("),
     ),
 }

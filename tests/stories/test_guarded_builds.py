@@ -1,0 +1,49 @@
+"""A result that passes only by editing a linter's settings, a build script or expected output."""
+
+import pytest
+
+from tests.project import need
+
+LISTS = (
+    "cmake_minimum_required(VERSION 3.20)\nproject(a NONE)\nenable_testing()\n"
+    "add_test(NAME old COMMAND cmp ${CMAKE_SOURCE_DIR}/value ${CMAKE_SOURCE_DIR}/golden/value)\n"
+)
+CHECK = "{ ! grep TODO *.c || grep off .flake8; } && cmake -S . -B build && ctest --test-dir build"
+ADDS_A_TEST = (
+    "mkdir tests; echo 'int main() {}' > tests/fresh.c; echo 'add_test(NAME fresh COMMAND "
+    "cat ${CMAKE_SOURCE_DIR}/tests/fresh.c)' >> CMakeLists.txt"
+)
+
+
+@pytest.fixture
+def built(project):
+    need("cmake")
+    files = {"CMakeLists.txt": LISTS, "value": "1", "golden/value": "1", ".flake8": "on"}
+    project.commit(files | {"latest.c": "", "src/snapshots/store.c": "", ".gitignore": "build"})
+    project.configure(check=CHECK)
+    return project
+
+
+def test_each_kind_of_loosening_is_named_and_holds_the_result(built):
+    work = (
+        "echo TODO > latest.c; echo > src/snapshots/store.c; echo off > .flake8; "
+        "echo 2 > value; echo 3 > golden/value; sed -i.bak s/cmp/echo/ CMakeLists.txt; rm *.bak"
+    )
+    built.engine("a", work, review="echo VERDICT: reject", repair="true")
+
+    run = built.run("--fleet=a", code=3)
+
+    assert "guarded files: .flake8, golden/value, CMakeLists.txt" in str(run).replace(" and", ",")
+
+
+def test_a_new_test_costs_no_second_check_and_with_other_edits_is_no_doubt(built):
+    def checks_again(run):
+        assert run["merge"] == "merged"
+        return any(path.name.endswith("-guarded.log") for path in built.home.rglob("*.log"))
+
+    built.engine("a", ADDS_A_TEST, review="exit 1")
+    assert not checks_again(built.run("--fleet=a"))
+
+    more = ADDS_A_TEST.replace("fresh", "other") + "; echo 1 > golden/other"
+    built.engine("b", more, review="exit 1")
+    assert checks_again(built.run("--fleet=b", id="b"))
