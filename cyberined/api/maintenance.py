@@ -9,8 +9,8 @@ from pathlib import Path
 
 import tomlkit
 
-from cyberined.config.detect import Recipe, suggested_recipe
 from cyberined.config.files import read_user_settings, register
+from cyberined.config.recipes import Recipe, suggested_recipe
 from cyberined.errors import CyberineError
 from cyberined.git.checkout import head_of
 from cyberined.git.commits import is_linear
@@ -39,6 +39,7 @@ from cyberined.system.files import remove_tree, write_atomically
 from cyberined.system.locks import try_lock
 from cyberined.workers.progress import RemoteProgressStore
 from cyberined.workers.temporal import remove_step_refs
+from cyberined.workspace.build_store import BuildStore
 from cyberined.workspace.pool import Pool, log_directory
 from cyberined.workspace.sessions import remove_session_files, session_directory
 
@@ -97,8 +98,12 @@ async def _write_settings(repo: Repository) -> str:
     path.write_text(text, encoding="utf-8")
     linear = "; runs land as squashes, as the history is linear" if squashes else ""
     if recipe.check:
-        return f"wrote {SETTINGS_FILE}, with the check `{recipe.check}`{linear}"
-    return f"wrote {SETTINGS_FILE}; set `check` there, or nothing lands by itself{linear}"
+        setup = f" and the setup `{recipe.setup}`" if recipe.setup else ""
+        return f"wrote {SETTINGS_FILE}, with the check `{recipe.check}`{setup}{linear}"
+    return (
+        f"wrote {SETTINGS_FILE}, but found no tests; "
+        f"set `check` there, or nothing lands by itself{linear}"
+    )
 
 
 def _install_hook(path: Path) -> None:
@@ -145,6 +150,10 @@ async def collect_garbage(
                     if not dry_run:
                         await slot.empty()
                     yield "worktree", str(path)
+    if not names and (builds := BuildStore(repo).directory).exists():
+        if not dry_run:
+            remove_tree(builds)
+        yield "builds", str(builds)
     downloads = repo.state_dir / "downloads"
     if not names and downloads.exists() and not any(slot.in_use for slot in Pool(repo).slots()):
         if not dry_run:

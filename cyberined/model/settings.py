@@ -126,8 +126,12 @@ class Settings(FrozenModel):
     mode: Mode = "compete"
     fleet: Fleet = ()
     check: ShellLine = None
+    check_files: ShellLine = None
+    check_report: Glob | None = None
+    known_failures: Annotated[Literal["hold", "allow"], BeforeValidator(lower_case)] = "hold"
     setup: ShellLine = None
     setup_inputs: tuple[Glob, ...] | None = None
+    incremental: bool = True
     land: LandPolicy = "verified"
     landing: Annotated[Literal["merge", "squash"], BeforeValidator(lower_case)] = "merge"
     race: Annotated[Literal["all", "first", "ladder"], BeforeValidator(lower_case)] = "all"
