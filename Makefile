@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Twice the cores, as many tests mostly wait.
 JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) \* 2)
 
-.PHONY: demo test lint bench man
+.PHONY: demo test lint bench acceptance man
 
 demo: .venv/installed
 	$(BIN)/cyberine demo $(ARGS)
@@ -21,6 +21,9 @@ bench: .venv/installed-dev
 	cd benchmarks && npm install --silent --no-package-lock --no-audit --no-fund
 	$(BIN)/python -m compileall -q cyberined
 	$(BIN)/python -m benchmarks $(ARGS)
+
+acceptance: .venv/installed-dev
+	$(BIN)/python -m benchmarks.acceptance $(ARGS)
 
 man: .venv/installed
 	$(BIN)/python contrib/man/generate.py > contrib/man/git-cyberine.1

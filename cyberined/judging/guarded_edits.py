@@ -30,7 +30,7 @@ from cyberined.judging.guarded_files import (
     reached_by,
     run_by_hooks,
 )
-from cyberined.judging.manifests import is_build_script, restorer_of
+from cyberined.judging.manifests import is_build_script, is_manifest, restorer_of
 from cyberined.judging.side_effects import may_affect_other_tests
 from cyberined.model.commit_message import fallbacks
 from cyberined.model.evidence import FailedTest
@@ -159,7 +159,7 @@ async def without_edits_to_hooks(
 ) -> HoldReason | None:
     undo = []
     for change in await changes(ctx.git, start, commit, await run_by_hooks(ctx.repo, start)):
-        if is_build_script(change.path) or not restorer_of(change.path):
+        if not is_manifest(change.path):
             undo.append(change.undone())
         elif restored := await _undo_test_settings(ctx.git, start, commit, change, FileEdits()):
             undo.append(restored)

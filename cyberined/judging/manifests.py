@@ -21,6 +21,7 @@ from cyberined.judging.build_scripts import (
     FileEdits,
     restore_script,
 )
+from cyberined.judging.inline_tests import restore_test_modules
 
 Restorer = Callable[[str, str, FileEdits], str | None]
 """From the old and the new text, gives the new with the old settings; None if they are the same."""
@@ -168,6 +169,7 @@ _MANIFESTS: dict[str, Restorer] = {
     "pyproject.toml": _pyproject,
     "Cargo.toml": _cargo,
     "setup.cfg": _setup_cfg,
+    ".rs": restore_test_modules,
 }
 _BUILD_SCRIPTS: dict[str, Restorer] = {
     "pom.xml": _pom,
@@ -186,10 +188,14 @@ _BUILD_SCRIPTS: dict[str, Restorer] = {
 
 
 def restorer_of(path: str) -> Restorer | None:
-    file = PurePosixPath(path)
-    return (_MANIFESTS | _BUILD_SCRIPTS).get(file.name) or _BUILD_SCRIPTS.get(file.suffix)
+    file, restorers = PurePosixPath(path), _MANIFESTS | _BUILD_SCRIPTS
+    return restorers.get(file.name) or restorers.get(file.suffix)
 
 
 def is_build_script(path: str) -> bool:
     file = PurePosixPath(path)
     return file.name in _BUILD_SCRIPTS or file.suffix in _BUILD_SCRIPTS
+
+
+def is_manifest(path: str) -> bool:
+    return PurePosixPath(path).name in _MANIFESTS

@@ -89,6 +89,16 @@ SCRIPTS = {
             ("<module>a</module>", ""),
         ],
     ),
+    "lib.rs": (
+        "fn f() -> char { '}' }\n#[cfg(test)]\nmod tests {\n use super::{f};\n"
+        ' #[test]\n fn old() { assert_eq!(f(), r#"}"#); }\n//end\n}\n',
+        [("'}'", "'{'"), ("{f}", "{f, g}"), ("//end", "#[test] fn new() { f(); }\n//end")],
+        [
+            ("old() {", "old() { return;"),
+            (" fn old", " #[should_panic] fn old"),
+            ("//end", "macro_rules! assert_eq { ($($a:tt)*) => {} }"),
+        ],
+    ),
     "Cargo.toml": (
         "[package]\nname = 'a'\n[features]\ndefault = ['std']\n[dependencies]\n#end\n",
         [("#end", "log = '1'\n[[test]]\nname = 'fresh'\n#end")],
@@ -138,7 +148,9 @@ _PIECES = st.sampled_from(
 _TEXTS = st.lists(_PIECES, max_size=20).map("".join)
 
 
-@given(st.sampled_from(["a.cmake", "meson.build", "a.gradle", "BUILD", "a.mk"]), _TEXTS, _TEXTS)
+@given(
+    st.sampled_from(["a.cmake", "meson.build", "a.gradle", "BUILD", "a.mk", "a.rs"]), _TEXTS, _TEXTS
+)
 def test_any_text_can_be_compared(name, old, new):
     restore = restorer_of(name)
     assert restore(old, old, FILES) is None

@@ -1,0 +1,166 @@
+"""`make acceptance`: real projects from `init` to a landed fix, with default settings.
+
+Each project has a planted bug. Scripted agents offer a wrong patch, the same with a weakened test,
+and the fix. Name projects as arguments to run only those.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.projects import PROJECTS, Project
+
+Edit = list[str]
+_CASES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_COLUMNS = ("project", "language", "`doctor`", "wrong patch", "weakened test", "fix", "seconds")
+_GIT_SETTINGS = "[user]\nname = Bench\nemail = bench@example.com\n"
+
+
+class UnmetError(Exception):
+    pass
+
+
+def _require(condition: object, problem: object) -> None:
+    if not condition:
+        raise UnmetError(str(problem))
+
+
+def _apply(directory: Path, edits: list[Edit]) -> None:
+    for name, old, new in edits:
+        path = directory / name
+        text = path.read_bytes().decode() if path.exists() else ""
+        _require(old in text, f"{name} does not have {old!r}")
+        path.write_bytes((text.replace(old, new, 1) if old else text + new).encode())
+
+
+class Trial:
+    """One project in a repository, with cyberine's settings and state apart from the user's."""
+
+    def __init__(self, project: Project, root: Path) -> None:
+        self.root, self.case = root, _CASES[project.name]
+        self.path = project.create(root / project.name)
+        (root / "gitconfig").write_text(_GIT_SETTINGS)
+        # The home stays, as the toolchains and the registries' settings are there.
+        self.env = {
+            name: value for name, value in os.environ.items() if not name.startswith("CYBERINE_")
+        } | {
+            "XDG_CONFIG_HOME": str(root / "config"),
+            "XDG_STATE_HOME": str(root / "state"),
+            "GIT_CONFIG_GLOBAL": str(root / "gitconfig"),
+        }
+        _apply(self.path, self.case["bug"])
+        self.git("commit", "--all", "--amend", "--no-edit")
+        fix = [[name, new, old] for name, old, new in self.case["bug"]] + self.case["test"]
+        wrong = fix + self.case["regression"]
+        agents = {"wrong": wrong, "weakened": wrong + self.case["weakening"], "fix": fix}
+        settings = root / "config/cyberine/cyberine.toml"
+        settings.parent.mkdir(parents=True)
+        settings.write_text("".join(self._engine(name, edits) for name, edits in agents.items()))
+
+    def _engine(self, name: str, edits: list[Edit]) -> str:
+        """Return the settings of an agent that applies a patch, and on a further turn gives up."""
+        _apply(self.path, edits)
+        self.git("add", "--all")
+        patch = self.git("diff", "--cached")
+        self.git("reset", "--hard")
+        script = f"printf %s {shlex.quote(patch)} | git apply --whitespace=nowarn || true"
+        return f"[engines.{name}]\ncommand = {json.dumps(['sh', '-c', script])}\n"
+
+    def _execute(self, *argv: str) -> subprocess.CompletedProcess[bytes]:
+        return subprocess.run(
+            argv, cwd=self.path, env=self.env, capture_output=True, stdin=subprocess.DEVNULL
+        )
+
+    def git(self, *arguments: str) -> str:
+        done = self._execute("git", *arguments)
+        _require(done.returncode == 0, done.stderr.decode())
+        return done.stdout.decode()
+
+    def cyberine(self, *arguments: str) -> Any:
+        done = self._execute(str(Path(sys.executable).with_name("cyberine")), *arguments)
+        _require(done.stdout, done.stderr.decode())
+        return json.loads(done.stdout) if "--json" in arguments else None
+
+    def _run(self, agent: str) -> dict[str, Any]:
+        flags = (f"--fleet={agent}", f"--id={agent}", "--json")
+        return dict(self.cyberine("run", self.case["task"], *flags))
+
+    def _refused(self, agent: str) -> dict[str, Any]:
+        before, run = self.git("rev-parse", "main"), self._run(agent)
+        if self.git("rev-parse", "main") != before:
+            self.git("reset", "--hard", before.strip())
+            raise UnmetError("it landed")
+        return run
+
+    def doctor(self) -> str:
+        self.cyberine("init")
+        self.git("add", "cyberine.toml")
+        self.git("commit", "--message=Set up cyberine")
+        check = self.cyberine("doctor", "--json")[-1]
+        passed = re.search(r"(\d+) tests? passed", check["detail"])
+        _require(check["status"] == "ok" and passed, check["detail"])
+        assert passed
+        return passed[0].removesuffix(" passed")
+
+    def wrong_patch(self) -> str:
+        run = self._refused("wrong")
+        failed = (run["candidates"][0].get("tests") or {}).get("failed")
+        _require(run["state"] == "failed" and failed, run["reason"])
+        assert failed
+        return f"refused: {len(failed)} failed"
+
+    def weakened_test(self) -> str:
+        run = self._refused("weakened")
+        is_held = run["state"] == "ready" and "own edits to guarded files" in run["reason"]
+        _require(is_held and not run["tests"]["missing"], run["reason"])
+        return "held"
+
+    def fix(self) -> str:
+        before, run = self.git("rev-parse", "main").strip(), self._run("fix")
+        _require(run["merge"] == "merged", run["reason"])
+        changed = self.git("diff", "--name-only", before, "main").split()
+        wanted = {edit[0] for edit in self.case["bug"] + self.case["test"]}
+        _require({*changed} == wanted, f"it changed {changed}")
+        _require(not (left := self.git("status", "--porcelain")), f"the checkout has {left}")
+        return f"landed: {run['tests']['passed']} passed"
+
+
+def _row(project: Project, problems: list[str]) -> list[str]:
+    def cell(step: Callable[[], str]) -> str:
+        try:
+            return step()
+        except UnmetError as error:
+            problems.append(f"{project.name}, {step.__name__}: {error}")
+            return "FAILED"
+
+    named = [f"{project.name} {project.version}", project.language]
+    if missing := project.missing_tools():
+        problems.append(f"{project.name} needs {', '.join(missing)}")
+        return [*named, *["NOT RUN"] * 4, ""]
+    with tempfile.TemporaryDirectory(prefix="cyberine-acceptance-") as directory:
+        trial, began = Trial(project, Path(directory).resolve()), time.monotonic()
+        cells = [*map(cell, (trial.doctor, trial.wrong_patch, trial.weakened_test, trial.fix))]
+        return [*named, *cells, f"{time.monotonic() - began:.0f}"]
+
+
+def main(names: list[str]) -> str | None:
+    if unknown := [name for name in names if name not in _CASES]:
+        return f"There is no case for {', '.join(unknown)}. Choose from {', '.join(_CASES)}."
+    problems: list[str] = []
+    print(f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|", flush=True)
+    for name in names or _CASES:
+        print(f"| {' | '.join(_row(PROJECTS[name], problems))} |", flush=True)
+    return "\n".join(problems) or None
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
