@@ -12,16 +12,23 @@ from tests.project import Project, tool
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+_ONLY_IF_ASKED = {
+    "aider": "drives the real aider",
+    "toolchains": "needs a toolchain that CI does not install, such as Go or Maven",
+}
+
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "aider: drives the real aider; runs only with `-m aider`")
+    for marker, meaning in _ONLY_IF_ASKED.items():
+        config.addinivalue_line("markers", f"{marker}: {meaning}; runs only with `-m {marker}`")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if "aider" not in config.getoption("markexpr"):
-        unasked = [item for item in items if item.get_closest_marker("aider")]
-        config.hook.pytest_deselected(items=unasked)
-        items[:] = [item for item in items if item not in unasked]
+    for marker in _ONLY_IF_ASKED:
+        if marker not in config.getoption("markexpr"):
+            unasked = [item for item in items if item.get_closest_marker(marker)]
+            config.hook.pytest_deselected(items=unasked)
+            items[:] = [item for item in items if item not in unasked]
     if hasattr(config, "workerinput"):
         # In the files' order, all processes would be in the tests that mostly wait at one time.
         items.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))

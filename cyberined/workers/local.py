@@ -35,7 +35,7 @@ from cyberined.model.steps import (
     Setup,
     StepId,
 )
-from cyberined.runners.reports import ReportCollector
+from cyberined.runners.collector import ReportCollector
 from cyberined.system.files import remove_tree
 from cyberined.system.tasks import Throttle, awake_timeout, first_of, in_thread
 from cyberined.text import duration, utf8_safe
@@ -338,8 +338,15 @@ class LocalWorker:
             return result("setup-failed", error.exit_code, str(error))
         workspace.log.write_line(f"$ {spec.command}")
         environment = workspace.environment()
-        reports = ReportCollector(environment.scratch / "tests", environment.cwd)
-        environment.env = {**environment.env, **await in_thread(reports.prepare, environment.env)}
+        reports = ReportCollector(
+            spec.command,
+            spec.report,
+            environment.worktree,
+            environment.cwd,
+            environment.scratch / "tests",
+        )
+        environment.env = await in_thread(reports.prepare, environment.env)
+        environment.on_output = reports.read_output
         if alone:
             await ports.until_free(spec.timeout)
         try:
@@ -358,7 +365,9 @@ class LocalWorker:
         )
         update: dict[str, object] = {
             "generated": tuple(map(utf8_safe, ignored[:MAX_IGNORED_PATHS])),
-            "tests": await in_thread(reports.results, workspace.log.secrets),
+            "tests": await in_thread(
+                reports.results, workspace.log.secrets, check.output if code else ""
+            ),
         }
         if tree != spec.tree:
             message = "What setup and the check rewrote\n"

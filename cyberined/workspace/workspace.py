@@ -78,6 +78,8 @@ class LocalEnvironment:
     checkout: Path | None = None
     exposed: list[Path] = field(default_factory=list)
     on_change: Callable[[], None] | None = None
+    on_output: Callable[[bytes], None] | None = None
+    """Is given whole lines of the standard output that no engine reads."""
     activity: str = ""
     denied: tuple[str, ...] = ()
     usage: Usage = field(default_factory=Usage)
@@ -211,6 +213,8 @@ class LocalEnvironment:
     ) -> LineBuffer:
         def deliver(piece: bytes) -> None:
             redacted = self.output.write(piece, raw_only=on_line is not None)
+            if keeps_tail and self.on_output:
+                self.on_output(piece)
             if keeps_tail:
                 # Redacted before it is cut, so that no secret is cut in two.
                 tail = self._stdout_tail + redacted[-_OUTPUT_KEPT_BYTES:]
