@@ -9,7 +9,7 @@ from cyberined.model.evidence import SuiteResults
 from cyberined.redaction import Secrets
 from cyberined.runners.asking import CheckedProject, ask_for_reports
 from cyberined.runners.ctest import CtestOutput
-from cyberined.runners.junit import untested_modules, java_reports, read_junit, with_java_source
+from cyberined.runners.junit import java_reports, read_junit, untested_modules, with_java_source
 from cyberined.runners.records import Record, UnreadableReportError
 from cyberined.runners.results import read_records, suite_results
 from cyberined.system.files import read_untrusted, remove_tree

@@ -91,6 +91,11 @@ class GoTest:
         if action in _STATUSES and not name and "v" not in self.flags:
             self._show_text("".join(self._short_output(tests)))
 
+    def show_ending(self, code: int) -> None:
+        has_failed = any(tests[""].status == "failed" for tests in self._packages.values())
+        if code and has_failed and self.names_packages:
+            self._show_text("FAIL\n")
+
     def records(self, code: int) -> Iterator[Record]:
         records = [one for name in self._packages for one in self._records_of(name)]
         yield from records

@@ -28,12 +28,14 @@ def main(argv: Sequence[str]) -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     run = (CargoTest if argv[0] == "cargo" else GoTest).of(argv, Path.cwd(), top, _show)
-    if run is None:
+    if run is None or not os.access(reports, os.W_OK):
         os.environ[REPORTS_VARIABLE] = reports
         os.execvp(argv[0], list(argv))
     with Path(reports, f"{os.getpid()}-{os.urandom(6).hex()}.jsonl").open("xb") as report:
         code = _relay(run.argv, run.read, merged=run.needs_one_stream)
-        with suppress(UnreadableReportError):
+        if isinstance(run, GoTest):
+            run.show_ending(code)
+        with suppress(OSError, UnreadableReportError):
             report.writelines(f"{json.dumps(one)}\n".encode() for one in run.records(code))
             report.write(END)
     sys.exit(code if code >= 0 else 128 - code)
