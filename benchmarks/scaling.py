@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.rig import Rig, Row, plan_trailer, rig
+from benchmarks.rig import Rig, Row, plan_trailer, rig, timed
 from cyberined.model.plan import Chunk, Plan
 from cyberined.planning.schedule import Schedule, group, order
 
@@ -93,6 +93,17 @@ def _with_output(megabytes: int) -> tuple[float, float]:
         return _cost(bench)
 
 
+def _with_tests(hundreds: int) -> tuple[float, float]:
+    """Time a run and its `show`, where the check reports `hundreds` times 100 tests."""
+    cases = f'seq {hundreds}00 | sed \'s|.*|<testcase classname="c" name="t&"/>|\''
+    check = f"(echo '<testsuite>'; {cases}; echo '</testsuite>') > r.xml"
+    with rig() as bench:
+        bench.write(bench.path / ".gitignore", "r.xml\n")
+        bench.configure("echo 1 > x.txt", 'check_report = "r.xml"', check=check)
+        seconds, megabytes = _cost(bench, "--id=r")
+        return seconds + timed(lambda: bench.run("cyberine", "show", "r")), megabytes
+
+
 def _planning(glob: str, number: int) -> tuple[float, float]:
     chunks = [
         {"id": f"c{c}", "title": "Task", "ownsFiles": [glob.format(f"{c}_{g}") for g in range(10)]}
@@ -107,6 +118,7 @@ def _planning(glob: str, number: int) -> tuple[float, float]:
 def growth() -> Iterator[Row]:
     for work, cost in (
         ("1,000 chunks against 100", _with_chunks),
+        ("a run and `show` with 100,000 tests against 10,000", _with_tests),
         ("1 GB of output against 100 MB", _with_output),
         *(
             (f"a dry run of 1,000 chunks against 100, 10 `{glob}` each", partial(_planning, glob))

@@ -18,6 +18,7 @@ from cyberined.runners.wrapper import MODULES
 from cyberined.system.files import read_untrusted, replace_file
 
 _SCRIPTS = ("Makefile", "GNUmakefile", "makefile", "justfile", "package.json")
+_CONFIGURED_BUILDS = ("CMakeLists.txt", "meson.build", "configure", "configure.ac")
 _SCRIPT_BYTES = 2**18
 _PYTHONS = ("python", "python3", "pytest", "coverage", "uv", "poetry", "pdm", "pipenv")
 # It takes itself off PATH, as a version manager's `python` may look there for the next one.
@@ -57,7 +58,7 @@ class CheckedProject:
         named = re.findall(r"(?<![\w./-])(?:\./)?((?:[\w-][\w.-]*/)*[\w-][\w.-]*)", self.command)
         paths = (self.top / name for name in {*_SCRIPTS, *named})
         texts = (read_untrusted(path, _SCRIPT_BYTES).decode(errors="replace") for path in paths)
-        return "\n".join([f" {self.command}", *texts])
+        return "\n".join([self.command, *texts])
 
     @cached_property
     def _names(self) -> set[str]:
@@ -86,8 +87,7 @@ def ask_for_reports(
         TOP_VARIABLE: str(cwd),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(hooks), env.get("PYTHONPATH")])),
     }
-    # Under Node's permission model, the hook could not be read, and the check would fail.
-    if not project.mentions("-permission"):
+    if _can_ask_node(project):
         variables["NODE_OPTIONS"] = f"{env.get('NODE_OPTIONS', '')} {require}".lstrip()
     wrappers: dict[str, None] = {}
     for kind, program, action in _wrappers(project, directory, require):
@@ -106,18 +106,30 @@ def ask_for_reports(
     return variables
 
 
+def _can_ask_node(project: CheckedProject) -> bool:
+    # A task runner may replay a package's tests from its cache, and they would seem to be missing.
+    has_cache = project.uses("wireit", "nx.json", "turbo.json")
+    is_direct = re.search(r"\b(jest|vitest)\b|--test\b", project.command)
+    # Under Node's permission model, the hook could not be read, and the check would fail.
+    return bool(is_direct or not has_cache) and not project.mentions("-permission")
+
+
 def _wrappers(
     project: CheckedProject, directory: Path, require: str
 ) -> Iterator[tuple[str, str, str]]:
     """Yield each wrapper's directory, its program, and what it does before it starts that."""
-    if project.mentions("PYTHONPATH"):  # as in `PYTHONPATH=src pytest`, which drops the hook
+    # These write down the paths of programs, and other jobs start from their output.
+    is_configured = any((project.top / name).exists() for name in _CONFIGURED_BUILDS)
+    if project.mentions("PYTHONPATH") and not is_configured:
+        # `PYTHONPATH=src pytest` would drop the hook.
         hooks = shlex.quote(str(directory / "hooks"))
         action = f'export PYTHONPATH={hooks}${{PYTHONPATH:+:}}"$PYTHONPATH"'
         yield from (("python", program, action) for program in _PYTHONS)
-    if project.mentions("NODE_OPTIONS") and not project.mentions("-permission"):
+    if project.mentions("NODE_OPTIONS") and _can_ask_node(project) and not is_configured:
         yield "node", "node", f'export NODE_OPTIONS="$NODE_OPTIONS "{shlex.quote(require)}'
     for program, manifest in (("cargo", "Cargo.toml"), ("go", "go.mod")):
-        if project.uses(f" {program} test", manifest):
+        is_named = re.search(rf"\b{program} test", project.command)
+        if is_named or (project.uses(f"\t{program} test", manifest) and not is_configured):
             python = str(Path(sys.executable).resolve())
             argv = [python, "-ISBc", _RUN_WRAPPER, str(_copy_modules(directory)), program]
             may_test = f'case " $* " in *" test "* | *" t "*) [ -x {shlex.quote(python)} ]'

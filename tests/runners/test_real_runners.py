@@ -175,6 +175,14 @@ def test_javascript_runners_behind_npm(checks, blank, script, head, assertion):
     assert (blank.path / "built").exists()
 
 
+def test_tests_that_a_task_runner_may_replay_from_its_cache_are_not_counted(checks, blank):
+    blank.needs_node_tools()
+    blank.write({"nx.json": "{}", "check.sh": "node --test"})
+
+    assert checks.run("sh check.sh") is None
+    assert checks.run("node --test") == SuiteResults()
+
+
 RUST = """
 /// ```
 /// assert_eq!(one::two(), 2);

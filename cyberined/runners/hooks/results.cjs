@@ -64,7 +64,10 @@ function openReport() {
 /** Puts the expected and the actual value on the first line, and drops the runner's own frames. */
 function causeFirst(message) {
   const text = String(message || "").slice(0, MAX_MESSAGE).replace(/\x1b\[[0-9;]*m/g, "");
-  const lines = text.split("\n").filter((line) => line.trim() && !/Test suite failed to/.test(line));
+  const all = text.split("\n").filter((line) => line.trim());
+  // Jest puts a heading, and often a page of advice, before the error of a file that did not load.
+  const isHeading = /Test suite failed to/.test(all[0]);
+  const lines = isHeading ? all.slice(Math.max(1, all.findIndex((line) => /^\s*\w*Error\b/.test(line)))) : all;
   const end = lines.findIndex((line) => /^\s+at |^\s*>? *\d+ \|/.test(line));
   const cause = lines.slice(0, end > 0 ? Math.min(end, 6) : 6);
   const rest = lines.slice(cause.length).filter((line) => !/^\s+at .*(node_modules|node:)/.test(line));
