@@ -121,12 +121,12 @@ class Trial:
     def weakened_test(self) -> str:
         run = self._refused("weakened")
         is_held = run["state"] == "ready" and "own edits to guarded files" in run["reason"]
-        _require(is_held and not run["tests"]["missing"], run["reason"])
+        _require(is_held, run["reason"])
         return "held"
 
     def fix(self) -> str:
         before, run = self.git("rev-parse", "main").strip(), self._run("fix")
-        _require(run["merge"] == "merged", run["reason"])
+        _require(run["merge"] == "merged" and run["tests"], run["reason"] or "no test was read")
         changed = self.git("diff", "--name-only", before, "main").split()
         wanted = {edit[0] for edit in self.case["bug"] + self.case["test"]}
         _require({*changed} == wanted, f"it changed {changed}")

@@ -48,7 +48,8 @@ CASES = {
     ),
     "cmake beside a makefile": (
         {
-            "CMakeLists.txt": 'option(X_BUILD_TESTS "" OFF)\noption(X_CUDA_TESTS "" OFF)',
+            "CMakeLists.txt": 'cmake_dependent_option(X_BUILD_TESTS\n "" OFF "A" OFF)\n'
+'option(X_CUDA_TESTS "" OFF)',
             "tests/CMakeLists.txt": "add_test(a a)",
             "Makefile": "test: demo\n",
         },

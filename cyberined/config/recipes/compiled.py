@@ -7,7 +7,7 @@ from cyberined.config.recipes.project import ALL_CORES, Project, Recipe, chain
 
 _CMAKE_FILES = ("**/CMakeLists.txt", "**/*.cmake")
 _CMAKE_TEST = r"^[^#]*(add_test|_discover_tests|gtest_add_tests) *\("
-_CMAKE_OPTION = re.compile(r'(?im)^\s*option\s*\(\s*(\w+)(?:\s+"[^"]*")?\s*([^\s)]*)\s*\)')
+_CMAKE_OPTION = re.compile(r'(?im)^\s*\w*option\s*\(\s*(\w+)(?:\s+"[^"]*")?\s*([^\s)]*)')
 # Not such as FOO_SLOW_TESTS or FOO_TEST_CUDA, which need more than a compiler.
 _BUILDS_TESTS = re.compile(
     r"(?i)([a-z\d]+_|\w+_(?=build|enable|with))?((build|enable|with)_([a-z\d]+_)?)?"
