@@ -27,7 +27,7 @@ from cyberined.workspace.pool import Slot
 _INSTALLER = re.compile(
     r"(npm|pnpm|bun) (ci|i|install)|yarn( install|$)|uv (sync|venv)|(poetry|pdm) install"
     r"|pdm sync|bundle install|mix deps\.get|cargo fetch|go mod download|python[\d.]* -m venv"
-    r"|(uv |python[\d.]* -m )?pip3? install( -q| --quiet| -U| -r \S+| -e \S+| [A-Za-z][^ /]*)*$"
+    r"|(uv |python[\d.]* -m )?pip3? install( -q| --quiet| -U| -r \S+| -e \S+| --group \S+| [A-Za-z][^ /]*)*$"
 )
 _READS_ONLY_WHAT_IT_NAMES = frozenset(
     {"cat", "cp", "echo", "ln", "mkdir", "printf", "sleep", "touch", "true"}
@@ -48,6 +48,8 @@ _MAX_PATHS = 500  # they go into a command line
 
 async def inputs_of(git: Git, commit: Oid, setup: str) -> list[str] | None:
     """Return globs of what `setup` reads, or None if it may read anything, as `make` does."""
+    # `init` has git ignore a virtualenv in this way, and that star names no files.
+    setup = setup.replace("echo '*' > .venv/.gitignore", "true")
     named: list[str] = []
     for program, *words in filter(None, simple_commands(setup)):
         if _is_installer([program, *words]):

@@ -11,6 +11,7 @@ import pytest
 
 from cyberined.config.recipes import suggested_recipe
 from cyberined.git.command import Git
+from cyberined.workspace.setup_cache import inputs_of
 from tests.project import need
 
 CORES = '"$(getconf _NPROCESSORS_ONLN)"'
@@ -49,7 +50,7 @@ CASES = {
     "cmake beside a makefile": (
         {
             "CMakeLists.txt": 'cmake_dependent_option(X_BUILD_TESTS\n "" OFF "A" OFF)\n'
-'option(X_CUDA_TESTS "" OFF)',
+            'option(X_CUDA_TESTS "" OFF)',
             "tests/CMakeLists.txt": "add_test(a a)",
             "Makefile": "test: demo\n",
         },
@@ -234,3 +235,15 @@ def test_doctor_counts_the_tests_and_shows_a_failure_in_full(project):
     (project.desk / "checks").unlink()
     assert project.run()["merge"] == "merged"
     assert (project.desk / "checks").read_text() == "\n"  # none at the start commit
+
+
+def test_the_virtualenv_that_init_suggests_is_kept_between_jobs(project):
+    files = {"pyproject.toml": "[project]\n[dependency-groups]\ntest = []", "test_a.py": ""}
+    git, commit = Git(project.path), project.commit(files)
+    setup = asyncio.run(suggested_recipe(git, commit)).setup
+
+    inputs = asyncio.run(inputs_of(git, commit, setup))
+
+    assert ("'*'" in setup, "--group test" in setup) == (True, True)
+    assert "**/pyproject.toml" in inputs
+    assert not {"*", "**"} & set(inputs)
