@@ -27,7 +27,8 @@ from cyberined.workspace.pool import Slot
 _INSTALLER = re.compile(
     r"(npm|pnpm|bun) (ci|i|install)|yarn( install|$)|uv (sync|venv)|(poetry|pdm) install"
     r"|pdm sync|bundle install|mix deps\.get|cargo fetch|go mod download|python[\d.]* -m venv"
-    r"|(uv |python[\d.]* -m )?pip3? install( -q| --quiet| -U| -r \S+| -e \S+| --group \S+| [A-Za-z][^ /]*)*$"
+    r"|(uv |python[\d.]* -m )?pip3? install( -q| --quiet| -U| -r \S+| -e \S+"
+    r"| --group \S+| [A-Za-z][^ /]*)*$"
 )
 _READS_ONLY_WHAT_IT_NAMES = frozenset(
     {"cat", "cp", "echo", "ln", "mkdir", "printf", "sleep", "touch", "true"}
