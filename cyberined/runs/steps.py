@@ -124,7 +124,7 @@ class Steps:
                 has_rivals=has_rivals,
                 attached=self._config.attached,
                 commands=tuple(filter(None, [settings.check])),
-                incremental=self._incremental(),
+                incremental=self._incremental(skips_build=True),
             )
 
         calls: list[JobResult] = []
@@ -279,10 +279,10 @@ class Steps:
     def _setup(self) -> Setup | None:
         return Setup.of(self._config.settings, self._config.start)
 
-    def _incremental(self, *, afresh: bool = False, saves: bool = False) -> Incremental | None:
+    def _incremental(self, *, afresh: bool = False, **how: bool) -> Incremental | None:
         if not self._config.settings.incremental:
             return None
-        return Incremental(trusted=None if afresh else self._config.start, saves=saves)
+        return Incremental(trusted=None if afresh else self._config.start, **how)
 
     async def _file_runner(self) -> FileRunner | None:
         settings = self._config.settings

@@ -25,9 +25,11 @@ from cyberined.system.files import is_real_directory, read_untrusted, remove_tre
 from cyberined.system.log import Log
 from cyberined.system.tasks import in_thread
 from cyberined.workspace.build_store import BuildStore, Entry
+from cyberined.workspace.checkout_files import special_files
 from cyberined.workspace.pool import Slot
 
 _OBJECTS, _GO, _CARGO_TARGET = "objects", "go", "CARGO_TARGET_DIR"
+_SETUP = "setup "
 """The caches outside the worktree. The others are named by their paths, which end in a slash."""
 
 _C_SOURCES = (".c", ".cc", ".cpp", ".cxx")
@@ -57,16 +59,18 @@ class IncrementalBuild:
     _places: dict[str, Path] = field(default_factory=dict)
     _locks: list[Path] = field(default_factory=list)
     _toolchain: str = ""
+    _at_trusted: Entry | None = None
+    """The entry of the very tree that is checked out."""
 
     async def start(
-        self, commit: Oid, trusted: Oid | None, env: Mapping[str, str]
+        self, commit: Oid, trusted: Oid | None, env: Mapping[str, str], *, has_build: bool
     ) -> dict[str, str]:
         """Set up the caches that the project can use, and return the variables that lead to them.
 
         They are filled from the check of the latest tree in the history of `trusted` that had one.
         """
         variables = await self._choose_caches(env)
-        if not self._places:
+        if not (self._places or has_build):
             return {}
         self._toolchain = await in_thread(_toolchain, env)
         if trusted:
@@ -79,6 +83,32 @@ class IncrementalBuild:
             replace_file(self._places[_GO] / "testexpire.txt", f"{time.time_ns()}\n".encode())
         return variables
 
+    def copy_setup_output(self, setup: str, paths: Sequence[str]) -> None:
+        """Set aside what setup has built, before the check can change it."""
+        top, place = self.slot.worktree.path, self._own / "setup"
+        with suppress(OSError):
+            place.mkdir()
+            for path in paths:
+                _copy_into(top, path, place)
+            # Without a sandbox, a path in it may lead the next job into another's worktree.
+            here = os.fsencode(self.cwd)
+            has_path = self.cwd == top and any(_mentions(one, here) for one in place.rglob("*"))
+            self._places[_SETUP + key_of(setup, str(self.cwd) if has_path else None)] = place
+
+    def restore_setup_output(self, setup: str) -> bool:
+        """Put in place what setup built from this very tree, and say whether that was possible."""
+        entry, place = self._at_trusted, self._own / "setup"
+        for cache in (_SETUP + key_of(setup, where) for where in (None, str(self.cwd))):
+            if entry and cache in entry.caches and entry.copy(cache, place):
+                for path in entry.caches[cache]:
+                    (copy := self.slot.worktree.path / path).parent.mkdir(
+                        parents=True, exist_ok=True
+                    )
+                    shutil.move(place / path, copy)
+                    os.utime(copy, follow_symlinks=False)  # later than its sources
+                return True
+        return False
+
     def save(self, tree: Oid) -> None:
         """Store the caches, which a whole check of the tree has filled and no longer needs."""
         filled = {}
@@ -90,11 +120,15 @@ class IncrementalBuild:
                 since = self.restored.since if self.restored else time.time()
                 BuildStore(self.slot.repo).put(self._name_of(tree), filled, since)
 
+    @property
+    def _own(self) -> Path:
+        return self.slot.scratch.resolve() / "build"
+
     def _name_of(self, tree: str) -> str:
         return f"{tree}-{self._toolchain}"
 
     async def _choose_caches(self, env: Mapping[str, str]) -> dict[str, str]:
-        worktree, own = self.slot.worktree, self.slot.scratch.resolve() / "build"
+        worktree, own = self.slot.worktree, self._own
         # The index has each path, and reading it spares most projects a call of git.
         index = await in_thread(worktree.pristine_index.read_bytes)
         variables: dict[str, str] = {}
@@ -153,6 +187,7 @@ class IncrementalBuild:
         for tree in (line for line in history.splitlines() if self._name_of(line) in stored):
             if entry := await in_thread(store.get, self._name_of(tree)):
                 changed = [one.path for one in await changes(git, Oid(tree), commit)]
+                self._at_trusted = None if changed else entry
                 await in_thread(self._copy, entry, changed)
                 if self.restored:
                     self.log.write_line(f"the build caches are those of the tree {tree[:12]}")
@@ -190,12 +225,29 @@ class IncrementalBuild:
                 if name.endswith(".used") or name.partition(".")[0] not in used:
                     remove_tree(place / name)
             return bool(used)
+        if cache.startswith(_SETUP):
+            return True
         if cache == _GO:
             return any(place.glob("*/*-a"))
         profiles = [
             one.parent for glob in ("*", "*/*") for one in place.glob(f"{glob}/.fingerprint")
         ]
         return bool(profiles) and _prune_cargo(place, profiles, _published_crates(self._locks))
+
+
+def _copy_into(top: Path, path: str, place: Path) -> None:
+    source, copy = top / path, place / path
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if is_real_directory(source):
+        shutil.copytree(source, copy, symlinks=True, ignore=special_files)
+    elif source.is_symlink() or source.is_file():
+        shutil.copy2(source, copy, follow_symlinks=False)
+
+
+def _mentions(file: Path, path: bytes) -> bool:
+    if file.is_symlink():
+        return path in os.fsencode(file.readlink())
+    return file.is_file() and path in file.read_bytes()
 
 
 def _toolchain(env: Mapping[str, str]) -> str:

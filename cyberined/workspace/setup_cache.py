@@ -30,6 +30,7 @@ _INSTALLER = re.compile(
     r"|(uv |python[\d.]* -m )?pip3? install( -q| --quiet| -U| -r \S+| -e \S+"
     r"| --group \S+| [A-Za-z][^ /]*)*$"
 )
+_BUILDER = re.compile(r"(npm run|(pnpm|yarn|bun)( -r)?( run)?) (build|compile)|(npx )?tsc\b")
 _READS_ONLY_WHAT_IT_NAMES = frozenset(
     {"cat", "cp", "echo", "ln", "mkdir", "printf", "sleep", "touch", "true"}
 )
@@ -83,6 +84,11 @@ async def split_setup(git: Git, commit: Oid, setup: Setup) -> tuple[Setup, Setup
                 build += "\n" if "\n" in command else ""  # as lines stop at the first failure
                 return setup.with_command(install), setup.with_command(build)
     return setup, None
+
+
+def only_builds(setup: Setup) -> bool:
+    """Say whether it is run for its files alone, unlike one that may start or fill a database."""
+    return all(_BUILDER.match(" ".join(words)) for words in simple_commands(setup.command) if words)
 
 
 def _is_installer(words: Sequence[str]) -> bool:
@@ -162,6 +168,15 @@ class SetupCache:
             stamps = await in_thread(dict[str, Stamp], _stamps(top, paths))
             record = _Record(self.recipe, self.commit, paths, stamps)
             write_atomically(self._record_path, json.dumps(record))
+
+    def untouched_paths(self) -> list[str] | None:
+        """List what is kept, unless a build has changed it, or has added more than caches."""
+        with suppress(OSError, ValueError, TypeError):
+            record = _Record(*json.loads(self._record_path.read_bytes()))
+            found = _stamps(self.slot.worktree.path, record.paths)
+            if all(record.stamps.get(name) == one or "/.cache" in name for name, one in found):
+                return record.paths
+        return None
 
     @property
     def _record_path(self) -> Path:

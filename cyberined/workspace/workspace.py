@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cyberined.engines.base import CANCEL_SECONDS, EngineError, EngineState, OnLine, SessionFiles
 from cyberined.git.private_repository import PrivateRepository
-from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
+from cyberined.git.snapshot import SetupOutputs, is_within, record_setup_outputs
 from cyberined.git.worktree import check_out_submodules, submodules_of
 from cyberined.model.engine import Session, Usage
 from cyberined.model.names import Oid, RunId
@@ -45,7 +45,7 @@ from cyberined.workspace.incremental import IncrementalBuild
 from cyberined.workspace.pool import SLOT_VARIABLE, Pool, Slot, new_log_path
 from cyberined.workspace.ports import reserve_ports
 from cyberined.workspace.sandbox import JobSandbox, Mount, Sandbox, sandbox_for, share_downloads
-from cyberined.workspace.setup_cache import SetupCache, split_setup
+from cyberined.workspace.setup_cache import SetupCache, only_builds, split_setup
 from cyberined.workspace.variables import (
     explain_failure,
     job_environment,
@@ -304,25 +304,21 @@ class Workspace:
             await self._after_checkout(hooks, commit)
         if cache.inputs is None:  # none of it is kept
             setup, build = None, setup
-        outputs = None
+        outputs = None if setup or self.included or hooks.names else SetupOutputs()
         if setup and is_warm:
-            self.log.write_line(
-                f"setup is not run again, as its inputs are the same: {setup.command}"
-            )
+            self.log.write_line(f"not run again, as its inputs are the same: {setup.command}")
         elif cache.inputs is not None and (setup or self.included) and not is_warm:
             outputs = await self._install(setup, cache, has_hooks=bool(hooks.names))
-        if incremental:  # only now, as what is kept of setup must not refer to the caches
-            env = self.user_env | self.variables
-            self.variables |= await self.build.start(commit, incremental.trusted, env)
-        if build:
-            await self._set_up(build, cache, builds=True)
+        # What a hook provides could not be told from what the build makes.
+        is_repeatable = bool(setup and build and only_builds(build) and not hooks.names)
+        await self._build(build, cache, incremental, is_repeatable=is_repeatable)
         for borrowed in self._borrowed:
             make_mount_point(worktree.path, borrowed)
         await in_thread(remove_tree, self._scratch)
         self._scratch.mkdir()
-        if build or self._borrowed or (not outputs and (setup or self.included or hooks.names)):
+        if outputs is None or build or self._borrowed:
             return await self.record_outputs(commit)
-        return self._with_restored(outputs or SetupOutputs())
+        return self._with_restored(outputs)
 
     async def drop_caches(self) -> None:
         """Undo what `prepare` did for an incremental build, so that it can be called again."""
@@ -468,6 +464,36 @@ class Workspace:
         mount_points = (one.path + end for one in self._borrowed for end in ("", "/"))
         await cache.save(outputs, exclude=[*before.paths, *mount_points])
         return outputs
+
+    async def _build(
+        self,
+        build: Setup | None,
+        cache: SetupCache,
+        incremental: Incremental | None,
+        *,
+        is_repeatable: bool,
+    ) -> None:
+        """Restore the caches, which a kept install must not refer to, and run the rest of setup."""
+        if incremental:
+            env, trusted = self.user_env | self.variables, incremental.trusted
+            self.variables |= await self.build.start(
+                cache.commit, trusted, env, has_build=is_repeatable
+            )
+        if not build:
+            return
+        whole = "\n".join(part.command for part in (cache.setup, build) if part)
+        reuse = incremental if is_repeatable else None
+        if reuse and reuse.skips_build and await in_thread(self.build.restore_setup_output, whole):
+            self.log.write_line(f"not run again, as the tree is the same: {build.command}")
+            return
+        await self._set_up(build, cache, builds=True)
+        if reuse and reuse.saves and (installed := await in_thread(cache.untouched_paths)):
+            outputs = await self.record_outputs(cache.commit)
+            others = {*installed, *self.included, *self.build.in_worktree}
+            others |= {one.path + end for one in self._borrowed for end in ("", "/")}
+            built = [path for path in outputs.paths if not is_within(path, others)]
+            if built and not outputs.tree:
+                await in_thread(self.build.copy_setup_output, whole, built)
 
     async def _set_up(self, setup: Setup, cache: SetupCache, *, builds: bool) -> None:
         """Run setup or a part of it. One that builds may read any file."""

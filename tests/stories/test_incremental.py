@@ -208,3 +208,10 @@ esac
     assert (run["merge"], run["doubts"], project.read("dist")) == ("merged", [], None)
     assert taken(project.desk / "npm") == ["ci", "run", "run", "run", "run"]
     assert taken(project.desk / "home") == ["download", "one", "two"]
+
+    # The next agent starts from what the last check's setup built. Its own check builds anew.
+    project.engine("a", "cp dist $DESK/seen; echo six > src/b")
+    run = project.run(id="next")
+
+    assert (run["merge"], run["doubts"], project.read("dist")) == ("merged", [], None)
+    assert (taken(project.desk / "seen"), taken(project.desk / "npm")) == (["two"], ["run"])
