@@ -215,3 +215,26 @@ esac
 
     assert (run["merge"], run["doubts"], project.read("dist")) == ("merged", [], None)
     assert (taken(project.desk / "seen"), taken(project.desk / "npm")) == (["two"], ["run"])
+
+
+@pytest.mark.toolchains
+def test_go_compiles_only_what_changed_but_runs_every_test(either):
+    project = either
+    need("go")
+    # Go's own cache of results cannot know that the child process reads the file.
+    test = (
+        'package m\nimport ("os/exec"; "testing")\nfunc TestWord(t *testing.T) {\n'
+        'if exec.Command("/bin/grep", "-q", "right", "word").Run() != nil { t.Fail() } }\n'
+    )
+    project.commit({"go.mod": "module m\ngo 1.19\n", "m_test.go": test, "word": "right\n"})
+    project.configure(check="go test -x ./... 2> $DESK/built", fleet=["a"], review=False, repairs=0)
+    project.engine("a", "echo > a.txt")
+    project.run(id="first")
+    assert "_testmain.go" in (project.desk / "built").read_text()
+
+    project.engine("a", "echo > b.txt")
+    project.run(id="second")
+    assert "/compile " not in (project.desk / "built").read_text()
+
+    project.engine("a", "echo wrong > word")
+    assert project.run(id="wrong", code=1)["merge"] != "merged"
