@@ -200,6 +200,7 @@ PROJECTS = {
         Project(
             "toml", "0.5.11", "Rust", debian_crate, "toml", ("cargo",), adapt=_use_debian_serde
         ),
+        Project("pugixml", "1.13", "C++", debian_source, "pugixml", (*_CMAKE, "c++")),
         Project("jansson", "2.14", "C", debian_source, "jansson", _CMAKE),
         Project("jsoncpp", "1.9.5", "C++", debian_source, "libjsoncpp", (*_CMAKE, "c++")),
         Project("cjson", "1.7.15", "C", debian_source, "cjson", _CMAKE),

@@ -4,6 +4,7 @@
 """
 
 import argparse
+import itertools
 import json
 import os
 import resource
@@ -130,6 +131,16 @@ CASES = (
         _CMAKE.format(" -DJANSSON_BUILD_DOCS=OFF"),
         is_held_out=True,
     ),
+    Case(
+        "pugixml",
+        'echo "#ifndef PUGIXML_HEADER_ONLY\nint added_$n() { return $n + 0 * $own; }\n#endif" '
+        ">> src/pugixml.cpp\n"
+        'echo "#include \\"test.hpp\\"\nint added_$n();\nTEST(adds_$own) '
+        '{ CHECK(added_$n() == $n); }" > tests/test_added_$n.cpp',
+        _CMAKE.format(" -DPUGIXML_BUILD_TESTS=ON"),
+        speed=5,
+        is_held_out=True,
+    ),
     Case("toml", _rust_edit("src/lib.rs"), "cargo test", speed=5, is_held_out=True),
     Case(
         "cron-validator",
@@ -212,30 +223,33 @@ def time_case(case: Case, counts: Sequence[int], rounds: int) -> Iterator[Row]:
     with rig() as bench:
         _prepare(bench, case)
         with bench.daemon() as daemon:
+            numbers = itertools.count(1)
+
+            def one_round(count: int, *, script_too: bool) -> tuple[_Cost, _Cost, int]:
+                bench.write(bench.root / "marks/round", str(next(numbers)))
+                theirs = _plain(bench, count) if script_too else _Cost(0, 0)
+                return theirs, *_ours(bench, daemon, count)
+
             for count in counts:
-                ours, plain, suites = [], [], []
-                for number in range(rounds + 1):
-                    bench.write(bench.root / "marks/round", str(100 * count + number))
-                    if number or count == counts[0]:  # the first fills the machine's own caches
-                        plain.append(_plain(bench, count))
-                    cost, whole = _ours(bench, daemon, count)
-                    ours.append(cost)
-                    suites.append(whole)
-                yield _row(name, case, count, ours, plain[-rounds:], max(suites[1:]))
+                # An install is kept in each worktree, and fills the package manager's cache too.
+                if case.setup or count == counts[0]:
+                    one_round(count, script_too=bool(case.setup) and count == counts[0])
+                timings = [one_round(count, script_too=True) for _ in range(rounds)]
+                yield _row(name, case, count, timings)
 
 
-def _row(
-    name: str, case: Case, count: int, ours: list[_Cost], plain: list[_Cost], suites: int
-) -> Row:
-    our, their = (_Cost(*map(median, zip(*one, strict=True))) for one in (ours[1:], plain))
-    speed = their.seconds / our.seconds
+def _row(name: str, case: Case, count: int, timings: list[tuple[_Cost, _Cost, int]]) -> Row:
+    *costs, counted = zip(*timings, strict=True)
+    theirs, ours = (_Cost(*map(median, zip(*side, strict=True))) for side in costs)
+    speed, suites = theirs.seconds / ours.seconds, max(counted)
     measured = (
-        f"{our.seconds:.1f} s (first {ours[0].seconds:.1f} s); script {their.seconds:.1f} s: "
-        f"{speed:.2f}x its speed, {their.cpu / our.cpu:.2f}x by CPU time; whole suites: {suites}"
+        f"{ours.seconds:.1f} s; script {theirs.seconds:.1f} s: {speed:.2f}x its speed "
+        f"({theirs.cpu / ours.cpu:.2f}x by CPU time); whole suites: {suites}"
     )
-    target = f"{case.speed:.2g}x; {count}"
     work = f"{name}, {count} candidate{'s' * (count > 1)}"
-    return Row(work, measured, target, speed >= case.speed and suites <= count)
+    return Row(
+        work, measured, f"{case.speed:.2g}x; {count}", speed >= case.speed and suites <= count
+    )
 
 
 def real_projects() -> Iterator[Row]:

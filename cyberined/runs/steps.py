@@ -93,6 +93,7 @@ class Steps:
         """
         settings, limits = self._config.settings, self._config.settings.limits
         judges = role in READ_ONLY_ROLES or role == "synthesize"
+        may_build = role not in READ_ONLY_ROLES or settings.setup is not None
         if role in ("implement", "synthesize") and chunk is None:
             subjects = await latest_subjects(self._git, self._config.base)
             prompt = prompt.followed_by(render("commit_style", subjects=subjects))
@@ -124,7 +125,7 @@ class Steps:
                 has_rivals=has_rivals,
                 attached=self._config.attached,
                 commands=tuple(filter(None, [settings.check])),
-                incremental=self._incremental(skips_build=True),
+                incremental=self._incremental(skips_build=True) if may_build else None,
             )
 
         calls: list[JobResult] = []

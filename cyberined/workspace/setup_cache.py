@@ -50,6 +50,13 @@ _MAX_PATHS = 500  # they go into a command line
 
 async def inputs_of(git: Git, commit: Oid, setup: str) -> list[str] | None:
     """Return globs of what `setup` reads, or None if it may read anything, as `make` does."""
+    inputs = _inputs_by_command(setup)
+    # These copy the sources of a dependency within the project, where npm links to them.
+    copies = bool(re.search(r"\b(yarn|pnpm|bun)\b|--install-links", setup))
+    return None if inputs is None or await _install_builds(git, commit, copies=copies) else inputs
+
+
+def _inputs_by_command(setup: str) -> list[str] | None:
     # `init` has git ignore a virtualenv in this way, and that star names no files.
     setup = setup.replace("echo '*' > .venv/.gitignore", "true")
     named: list[str] = []
@@ -60,7 +67,7 @@ async def inputs_of(git: Git, commit: Oid, setup: str) -> list[str] | None:
             named += words
         else:
             return None
-    if re.search(r"[$`*?<]|--no-editable", setup) or await _install_builds(git, commit):
+    if re.search(r"[$`*?<]|--no-editable", setup):
         return None
     paths = (PurePosixPath(word) for word in named if word and word[0] not in "-/")
     inside = [str(path) if path.name else "**" for path in paths if ".." not in path.parts]
@@ -70,19 +77,19 @@ async def inputs_of(git: Git, commit: Oid, setup: str) -> list[str] | None:
 async def split_setup(git: Git, commit: Oid, setup: Setup) -> tuple[Setup, Setup | None]:
     """Part a setup into an install, which can be kept, and a build that follows it."""
     command = setup.command.strip()
-    # With one of these, more than the commands before it may depend on whether the install fails.
-    if setup.inputs is None and not re.search(r"\|\||;|(?<![&>])&(?!&)", command):
-        for joint in reversed(list(re.finditer(r"\s*(&&|\n)\s*", command))):
-            install, build = command[: joint.start()], command[joint.end() :]
-            if (
-                not re.search(r"[|(){}#\\'\"]", install)
-                and any(map(_is_installer, simple_commands(install)))
-                and await inputs_of(git, commit, install) is not None
-            ):
-                if await inputs_of(git, commit, command) is not None:
-                    break
-                build += "\n" if "\n" in command else ""  # as lines stop at the first failure
-                return setup.with_command(install), setup.with_command(build)
+    # With one of these operators, a failed install would not simply end the whole.
+    has_other_operators = re.search(r"\|\||;|(?<![&>])&(?!&)", command)
+    if setup.inputs is not None or has_other_operators or _inputs_by_command(command):
+        return setup, None
+    for joint in reversed(list(re.finditer(r"\s*(&&|\n)\s*", command))):
+        install, build = command[: joint.start()], command[joint.end() :]
+        if (
+            not re.search(r"[|(){}#\\'\"]", install)  # the joint may lie within one of these
+            and any(map(_is_installer, simple_commands(install)))
+            and await inputs_of(git, commit, install)
+        ):
+            build += "\n" if "\n" in command else ""  # as lines stop at the first failure
+            return setup.with_command(install), setup.with_command(build)
     return setup, None
 
 
@@ -95,9 +102,11 @@ def _is_installer(words: Sequence[str]) -> bool:
     return bool(words and _INSTALLER.match(" ".join([PurePosixPath(words[0]).name, *words[1:]])))
 
 
-async def _install_builds(git: Git, commit: Oid) -> bool:
+async def _install_builds(git: Git, commit: Oid, *, copies: bool) -> bool:
     for manifest in await files_matching(git, commit, ["**/package.json"]):
-        scripts = scripts_in(await read_file(git, commit, manifest.path))
+        scripts = scripts_in(text := await read_file(git, commit, manifest.path))
+        if copies and re.search(rb':\s*"file:', text or b""):
+            return True
         if any("husky" not in scripts[name] for name in _RUN_BY_AN_INSTALL & scripts.keys()):
             return True
     return False

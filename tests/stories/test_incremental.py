@@ -1,5 +1,6 @@
 """Builds that start from a trusted tree's caches, and end as clean builds do."""
 
+import asyncio
 import json
 import random
 import subprocess
@@ -7,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from cyberined.git.command import Git
+from cyberined.model.steps import Setup
+from cyberined.workspace.setup_cache import split_setup
 from tests.isolation.conftest import use_an_old_bubblewrap
 from tests.project import need
 
@@ -215,6 +219,29 @@ esac
 
     assert (run["merge"], run["doubts"], project.read("dist")) == ("merged", [], None)
     assert (taken(project.desk / "seen"), taken(project.desk / "npm")) == (["two"], ["run"])
+
+
+@pytest.mark.parametrize(
+    ("setup", "parts"),
+    [
+        ("npm ci && cp a b && make && npm ci", ["npm ci && cp a b", "make && npm ci"]),
+        ("npm ci\nfalse; make", None),
+        ("npm ci &&\n  make", ["npm ci", "make\n"]),
+        ("npm ci && make || true", None),
+        ("npm ci && make &", None),
+        ("cd web && npm ci && make", None),
+        ("npm ci && cp a b", None),
+        ("npm ci --tag 'a && b' && make", None),
+        ("yarn && make", None),
+    ],
+)
+def test_a_setup_is_parted_only_where_that_keeps_its_meaning(project, setup, parts):
+    commit = project.commit({"package.json": '{"dependencies": {"lib": "file:lib"}}'})
+    whole = Setup(command=setup, inputs=None, timeout=1)
+
+    found = asyncio.run(split_setup(Git(project.path), commit, whole))
+
+    assert [part.command for part in found if part] == (parts or [setup])
 
 
 @pytest.mark.toolchains
