@@ -93,7 +93,7 @@ class Steps:
         """
         settings, limits = self._config.settings, self._config.settings.limits
         judges = role in READ_ONLY_ROLES or role == "synthesize"
-        may_build = role not in READ_ONLY_ROLES or settings.setup is not None
+        may_build = role != "review" or settings.setup is not None
         if role in ("implement", "synthesize") and chunk is None:
             subjects = await latest_subjects(self._git, self._config.base)
             prompt = prompt.followed_by(render("commit_style", subjects=subjects))
