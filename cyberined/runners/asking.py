@@ -14,7 +14,6 @@ from importlib.resources import files
 from pathlib import Path
 
 from cyberined.runners.records import REPORTS_VARIABLE, TOP_VARIABLE
-from cyberined.runners.wrapper import MODULES
 from cyberined.system.files import read_untrusted, replace_file
 
 _SCRIPTS = ("Makefile", "GNUmakefile", "makefile", "justfile", "package.json")
@@ -33,6 +32,7 @@ if [ -n "${reports}" ] && [ -z "$CTEST_INTERACTIVE_DEBUG_MODE" ]; then
 fi
 exec {program} "$@"
 """
+_WRAPPER_MODULES = ("wrapper", "cargo", "go", "records")
 _RUN_WRAPPER = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
     "from cyberined.runners.wrapper import main; main(sys.argv[2:])"
@@ -139,6 +139,6 @@ def _wrappers(
 def _copy_modules(directory: Path) -> Path:
     """Copy the wrapper's code, as the sandbox may hide the place where it is installed."""
     (package := directory / "lib/cyberined/runners").mkdir(parents=True, exist_ok=True)
-    for name in MODULES:
+    for name in _WRAPPER_MODULES:
         (package / f"{name}.py").write_bytes(files(__package__).joinpath(f"{name}.py").read_bytes())
     return directory / "lib"

@@ -50,6 +50,7 @@ class _Target:
     listed: list[str] | None = None
     """The names under the latest `failures:`."""
     error: list[str] = field(default_factory=list)
+    has_crashed: bool = False
 
 
 @dataclass
@@ -83,7 +84,7 @@ class CargoTest:
         if target and target.depth:
             if target.binary and "didn't exit successfully" in text and target.binary in text:
                 target.depth, target.error = 0, [text.rpartition("` ")[2].strip("()")]
-                target.outcomes[""] = "unloadable"
+                target.has_crashed = True
             self.show(self._read_test_output(target, text) or line, False)
             return
         is_progress = bool(_PROGRESS.match(text))
@@ -139,16 +140,15 @@ class CargoTest:
 
     def _records_of(self, target: _Target) -> Iterator[Record]:
         source, error = target.source, "\n".join(target.error)
-        if target.outcomes.pop("", None):
+        if target.has_crashed:  # before it listed the tests that failed
             yield Record(source or "doctests", "unloadable", None, f"it crashed: {error}")
-        elif target.depth or len(target.outcomes) < (target.announced or 0):
+            return
+        if target.depth or len(target.outcomes) < (target.announced or 0):
             raise UnreadableReportError("cargo did not name all its tests")
-        elif target.announced is None and source:
+        if target.announced is None and source:
             yield Record(source, "failed" if error else "passed", source, error)
         elif error and "failed" not in target.outcomes.values():
             yield Record(source or "doctests", "unloadable", None, error)
-        if error and target.section is None:
-            return  # after a crash, those that failed were never listed
         # A unit test stands in one of the crate's modules, and the text does not say in which.
         file = source if source and Path(source).parent.name == "tests" else None
         doctests = []

@@ -36,12 +36,14 @@ class ReportCollector:
     _earlier: dict[Path, tuple[int, int]] = field(default_factory=dict)
     _room: int = MAX_REPORT_BYTES
     _uses_java: bool = False
+    _uses_ctest: bool = False
 
     def prepare(self, env: Mapping[str, str]) -> dict[str, str]:
         """Note which reports are there from before, and return the check's environment."""
         self.worktree, self.scratch = self.worktree.resolve(), self.scratch.resolve()
         project = CheckedProject(self.worktree, self.command)
         self._uses_java = project.uses("mvn", *_JAVA_MANIFESTS) or project.uses("gradle")
+        self._uses_ctest = project.uses("ctest", "CMakeLists.txt") or project.uses("cmake")
         self._earlier = {path: _version(path) for path in self._xml_reports()}
         for directory in {path.parent for path in self._earlier}:
             if directory.parent.name == "test-results":
@@ -50,7 +52,8 @@ class ReportCollector:
         return {**env, **ask_for_reports(project, self.cwd, self.scratch, env)}
 
     def read_output(self, lines: bytes) -> None:
-        self._ctest.read(lines)
+        if self._uses_ctest:  # else it is the output of some test
+            self._ctest.read(lines)
 
     def results(self, secrets: Secrets, failure: str) -> SuiteResults | None:
         """Read the results. `failure` is the end of the check's output, if the check failed."""

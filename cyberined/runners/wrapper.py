@@ -1,6 +1,6 @@
 """Stands in for `cargo` or `go` on a check's PATH, as their tests write no report.
 
-It runs inside the check, from a copy of `MODULES`, which import only the standard library.
+It runs inside the check, from a copy. So it and what it imports need only the standard library.
 """
 
 import json
@@ -18,7 +18,6 @@ from cyberined.runners.cargo import CargoTest
 from cyberined.runners.go import GoTest
 from cyberined.runners.records import END, REPORTS_VARIABLE, TOP_VARIABLE, UnreadableReportError
 
-MODULES = ("wrapper", "cargo", "go", "records")
 _POLL_SECONDS = 0.2
 
 
