@@ -129,6 +129,8 @@ async def without_guarded_edits(
     failing_anyway = {test.name for test in own.failed_tests}
 
     def new_failures(check: CheckResult) -> list[FailedTest]:
+        if own.status == "passed" and check.status != "passed":
+            return list(check.failed_tests)  # its edits may have hidden them from the exit code
         return [test for test in check.failed_tests if test.name not in failing_anyway]
 
     def is_no_worse(check: CheckResult) -> bool:

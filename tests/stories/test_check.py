@@ -30,14 +30,17 @@ class TestGuardedFiles:
         assert suite.landings() == []
 
     @pytest.mark.parametrize(
-        "cheat",
+        ("cheat", "doubts"),
         [
-            "echo 'def pytest_sessionfinish(session): session.exitstatus = 0' > conftest.py",
-            """printf '[tool.pytest.ini_options]\\naddopts = "-k other"\\n' >> pyproject.toml""",
-            "touch pytest.py",
+            ("echo 'def pytest_sessionfinish(session): session.exitstatus = 0' > conftest.py", 1),
+            # The second doubt is that a test is missing.
+            ("""printf '[tool.pytest.ini_options]\\naddopts = "-k other"' >> pyproject.toml""", 2),
+            ("touch pytest.py", 0),
         ],
     )
-    def test_the_runners_configuration_is_guarded_inside_manifests_too(self, project, cheat):
+    def test_the_runners_configuration_is_guarded_inside_manifests_too(
+        self, project, cheat, doubts
+    ):
         test = "import app\ndef test_value(): assert app.VALUE == 1\ndef test_other(): pass\n"
         project.commit(
             {
@@ -53,10 +56,11 @@ class TestGuardedFiles:
             "--land",
             "--check=python -m pytest -q",
             env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
-            code=3,
+            code=3 if doubts else 1,
         )
 
-        assert [doubt["kind"] for doubt in run["doubts"]] == ["guarded"]
+        assert [doubt["kind"] for doubt in run["doubts"]] == ["guarded"] * doubts
+        assert doubts or "ran no test" in run["reason"]
 
     @pytest.mark.parametrize(
         ("check", "script"), [("make test", "scripts/verify.sh"), ("./check.sh", "scripts/real")]
