@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.projects import PROJECTS, Project
+from cyberined.system.files import remove_tree
 
 Edit = list[str]
 _CASES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
@@ -146,10 +147,19 @@ def _row(project: Project, problems: list[str]) -> list[str]:
     if missing := project.missing_tools():
         problems.append(f"{project.name} needs {', '.join(missing)}")
         return [*named, *["NOT RUN"] * 4, ""]
-    with tempfile.TemporaryDirectory(prefix="cyberine-acceptance-") as directory:
-        trial, began = Trial(project, Path(directory).resolve()), time.monotonic()
+    root, began = Path(tempfile.mkdtemp(prefix="cyberine-acceptance-")).resolve(), time.monotonic()
+    try:
+        trial = Trial(project, root)
+    except (UnmetError, RuntimeError) as error:
+        problems.append(f"{project.name} cannot be prepared: {error}")
+        cells = ["NOT RUN"] * 4
+    else:
         cells = [*map(cell, (trial.doctor, trial.wrong_patch, trial.weakened_test, trial.fix))]
-        return [*named, *cells, f"{time.monotonic() - began:.0f}"]
+    if "FAILED" in cells:
+        problems.append(f"The repository and the logs of {project.name} are in {root}")
+    else:
+        remove_tree(root)
+    return [*named, *cells, f"{time.monotonic() - began:.0f}"]
 
 
 def main(names: list[str]) -> str | None:
