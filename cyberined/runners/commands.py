@@ -11,6 +11,7 @@ from cyberined.runners.options import own_options
 
 _RUNNERS = frozenset(
     {"pytest", "py.test", "unittest", "tox", "nox", "jest", "vitest", "ctest", "react-scripts"}
+    | {"mocha"}
 )
 _PACKAGE_MANAGERS = frozenset({"npm", "pnpm", "yarn", "bun"})
 _BUILD_TOOLS = _PACKAGE_MANAGERS | {

@@ -13,7 +13,10 @@ from cyberined.runners.records import Record, Status, UnreadableReportError, tex
 
 _START = "Test project "
 _END = re.compile(r"\d+% tests passed|Total Tests: \d|No tests were found")
-_RESULT = re.compile(r" *(?:\d+/\d+ +)?Test +#\d+: (.+?) \.+(?:   |\*\*\*)(\w.*?) +[\d.]+ sec$")
+# A failure that quotes a regular expression has its time on a later line.
+_RESULT = re.compile(
+    r" *(?:\d+/\d+ +)?Test +#\d+: (.+?) \.+(?:   |\*\*\*)(\w.*?)(?: +[\d.]+ sec|\. Regex=\[.*)$"
+)
 _NEXT = re.compile(r" +Start +\d+: ")
 _LOGGED = re.compile(r"^\d+/\d+ Test: ", re.MULTILINE)
 _KEPT_LINES = 30

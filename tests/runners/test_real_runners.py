@@ -175,6 +175,19 @@ def test_javascript_runners_behind_npm(checks, blank, script, head, assertion):
     assert (blank.path / "built").exists()
 
 
+def test_mocha(checks, blank):
+    blank.needs_node_tools()
+    tests = 'it("adds", () => {}); it("waits"); it("carries", () => { throw Error("no"); });'
+    blank.write({"test/a.js": f'describe("sum", () => {{ {tests} }});'})
+
+    for check in ("mocha", "mocha --node-option=no-warnings"):
+        assert outcomes(checks.run(check)) == {
+            "test/a.js > sum > adds": "passed",
+            "test/a.js > sum > waits": "skipped",
+            "test/a.js > sum > carries": ("test/a.js", ANY),
+        }
+
+
 def test_tests_that_a_task_runner_may_replay_from_its_cache_are_not_counted(checks, blank):
     blank.needs_node_tools()
     blank.write({"nx.json": "{}", "check.sh": "node --test"})
@@ -251,6 +264,8 @@ add_test(NAME unbuilt COMMAND absent)
 set_tests_properties(expected PROPERTIES WILL_FAIL ON)
 set_tests_properties(off PROPERTIES DISABLED ON)
 set_tests_properties(skips PROPERTIES SKIP_RETURN_CODE 1)
+add_test(NAME silent COMMAND true)
+set_tests_properties(silent PROPERTIES PASS_REGULAR_EXPRESSION "done")
 """
 
 
@@ -262,6 +277,7 @@ def test_ctest(checks, blank):
         **dict.fromkeys(("off", "skips"), "skipped"),
         "a.bad": (None, "Failed: 2 is not 3"),
         "unbuilt": ("unloadable", ANY),
+        "silent": (None, ANY),
     }
 
     assert outcomes(checks.run("cmake -B build && make -C build test")) == expected

@@ -1,4 +1,4 @@
-// Has jest, vitest and `node --test` write down each test's outcome. Node loads it before any
+// Has jest, vitest, mocha and `node --test` write down each test's outcome. Node loads it before any
 // program of the check. The records are described in cyberined/runners/records.py.
 "use strict";
 
@@ -235,6 +235,38 @@ function watchNodeTest() {
   };
 }
 
+/** Mocha's own modules are loaded by relative paths, so its class is told by what it has. */
+function watchMocha() {
+  const load = Module._load;
+  Module._load = function () {
+    const loaded = load.apply(this, arguments);
+    const isMocha = typeof loaded === "function" && loaded.name === "Mocha" && loaded.prototype;
+    if (!isMocha || !loaded.prototype.run) return loaded;
+    Module._load = load;
+    const run = loaded.prototype.run;
+    loaded.prototype.run = function () {
+      // In parallel mode, the workers would each report only a part.
+      if (this.options.parallel) delete env[REPORTS];
+      const report = openReport();
+      const runner = run.apply(this, arguments);
+      if (report) report.attempt(() => listenToMocha(report, runner));
+      return runner;
+    };
+    return loaded;
+  };
+}
+
+function listenToMocha(report, runner) {
+  const add = (status) => (test, error) =>
+    report.attempt(() => {
+      // A hook that fails keeps its tests from running.
+      const how = test.type === "hook" ? "unloadable" : status;
+      report.add(test.file || test.parent.file, test.titlePath(), how, describe(error));
+    });
+  runner.on("pass", add("passed")).on("fail", add("failed")).on("pending", add("skipped"));
+  runner.on("end", () => (report.isComplete = true));
+}
+
 function vitestDirectory() {
   const program = fs.realpathSync(process.argv[1]);
   const isCli = /\/vitest\/(vitest\.mjs|dist\/cli\.m?js)$/.test(program);
@@ -249,6 +281,7 @@ if (env[REPORTS] && !env.CTEST_INTERACTIVE_DEBUG_MODE) {
     if (fs.existsSync(wrappers) && env.PATH) env.PATH = `${wrappers}:${env.PATH}`;
     if (process.execArgv.includes("--test")) watchNodeTest();
     else if (/vitest/.test(process.argv[1]) && vitestDirectory()) watchVitest(vitestDirectory());
+    else if (/(\/_?mocha(\.js)?|\/mocha\/lib\/cli\/cli(\.js)?)$/.test(process.argv[1])) watchMocha();
     else watchJest();
   } catch (error) {
     // The check goes by its exit code.
