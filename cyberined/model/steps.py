@@ -287,8 +287,8 @@ class Incremental(FrozenModel):
     """It may start from the caches of a tree in this commit's history. None builds afresh."""
     saves: bool = False
     """Whether its caches are stored, for the time when its own tree is trusted."""
-    skips_build: bool = False
-    """Whether it takes what setup built from the same tree, in place of running that again."""
+    for_agent: bool = False
+    """An agent, unlike a check, may take what setup built from the same tree."""
 
 
 class Attached(FrozenModel):

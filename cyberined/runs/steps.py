@@ -125,7 +125,7 @@ class Steps:
                 has_rivals=has_rivals,
                 attached=self._config.attached,
                 commands=tuple(filter(None, [settings.check])),
-                incremental=self._incremental(skips_build=True) if may_build else None,
+                incremental=self._incremental(for_agent=True) if may_build else None,
             )
 
         calls: list[JobResult] = []

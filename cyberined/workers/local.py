@@ -248,7 +248,8 @@ class LocalWorker:
     async def run_check(self, spec: CheckSpec) -> CheckResult:
         """Run the check. If it fails in no test, caches may be the cause, so run it without."""
         check, restored = await self._run_check(spec)
-        if restored and spec.incremental and check.may_be_a_failed_build:
+        # A part of the suite is often meant to fail, and is repeated afresh where that matters.
+        if restored and spec.incremental and spec.incremental.saves and check.may_be_a_failed_build:
             afresh = spec.incremental.model_copy(update={"trusted": None})
             check, _ = await self._run_check(spec.model_copy(update={"incremental": afresh}))
             if not check.may_be_a_failed_build:

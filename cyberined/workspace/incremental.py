@@ -1,6 +1,6 @@
 """Incremental builds: what a job or a check takes over from the check of a trusted tree.
 
-No file time and no project's list of dependencies is believed. Every build starts without any of
+No file time and no project's list of dependencies is believed. Every check starts without any of
 the project's own output, and finds only caches that are keyed by content, or dependencies that
 cannot change. So each rule, generator, link and test runs as it does in a clean build.
 """
@@ -29,8 +29,9 @@ from cyberined.workspace.checkout_files import special_files
 from cyberined.workspace.pool import Slot
 
 _OBJECTS, _GO, _CARGO_TARGET = "objects", "go", "CARGO_TARGET_DIR"
-_SETUP = "setup "
 """The caches outside the worktree. The others are named by their paths, which end in a slash."""
+_SETUP = "setup "
+"""Begins the name of what a `setup` has built."""
 
 _C_SOURCES = (".c", ".cc", ".cpp", ".cxx")
 _C_FILES = (*_C_SOURCES, ".h", ".hh", ".hpp", ".hxx", ".inc", ".def", ".a", ".pc")
@@ -82,6 +83,11 @@ class IncrementalBuild:
             # Go does not notice what a test's child processes read, so no test result is reused.
             replace_file(self._places[_GO] / "testexpire.txt", f"{time.time_ns()}\n".encode())
         return variables
+
+    def hide_from_git(self) -> None:
+        """Keep what was restored out of an agent's `git status`. A check may be about that."""
+        for path in self.in_worktree:
+            replace_file(self._places[path] / ".gitignore", b"*\n")
 
     def copy_setup_output(self, setup: str, paths: Sequence[str]) -> None:
         """Set aside what setup has built, before the check can change it."""
@@ -201,7 +207,6 @@ class IncrementalBuild:
                     self.restored = entry
                     if cache.endswith("/"):
                         self.in_worktree.append(cache)
-                        replace_file(place / ".gitignore", b"*\n")
 
     def _may_miss(self, cache: str, changed: Sequence[str]) -> bool:
         """Say whether the changes have one that the cache's own tool would not notice."""

@@ -479,11 +479,13 @@ class Workspace:
             self.variables |= await self.build.start(
                 cache.commit, trusted, env, has_build=is_repeatable
             )
+            if incremental.for_agent:
+                self.build.hide_from_git()
         if not build:
             return
         whole = "\n".join(part.command for part in (cache.setup, build) if part)
         reuse = incremental if is_repeatable else None
-        if reuse and reuse.skips_build and await in_thread(self.build.restore_setup_output, whole):
+        if reuse and reuse.for_agent and await in_thread(self.build.restore_setup_output, whole):
             self.log.write_line(f"not run again, as the tree is the same: {build.command}")
             return
         await self._set_up(build, cache, builds=True)

@@ -183,6 +183,8 @@ def test_cargo_keeps_published_crates_and_makes_the_projects_own_again(either):
         False,
     )
     assert "target" not in project.git("ls-tree", "--name-only", "main")
+    assert after("git status --porcelain > $DESK/status; echo > a.txt") == ("six1", False)
+    assert taken(project.desk / "status") == []
     assert after("sed -i s/1/2/ vendor/dep/src/lib.rs") == ("six2", True)
 
 
