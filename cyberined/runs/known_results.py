@@ -1,4 +1,4 @@
-"""The latest checks that gave results for each test, by tree, for all of a repository's runs.
+"""The latest checks by a test runner or a build tool, by tree, for all of a repository's runs.
 
 The tree that one run lands is the next one's start, which then need not be checked again.
 """

@@ -36,7 +36,7 @@ from cyberined.model.steps import (
     key_of,
 )
 from cyberined.prompts import render
-from cyberined.runners.commands import FileRunner, infer_check_files
+from cyberined.runners.commands import FileRunner, infer_check_files, names_a_runner
 from cyberined.runs.budget import Budget
 from cyberined.runs.journal import Journal, StepCache
 from cyberined.runs.known_results import KnownResults, shared_key
@@ -194,7 +194,9 @@ class Steps:
                 incremental=self._incremental(afresh=again is not None, saves=may_land),
             )
             check = await self.worker.run_check(spec)
-            if check.tests and not files and check.status in ("passed", "failed"):
+            # That a build tool reports no tests is worth knowing too, or each run would ask again.
+            is_informative = check.tests or (check.ok and names_a_runner(command))
+            if is_informative and not files and check.status in ("passed", "failed"):
                 await in_thread(self._known.put, self._shared_key(tree), check)
             return check.model_copy(update={"files": tuple(map(utf8_safe, files))})
 

@@ -53,7 +53,8 @@ def c_project(project):
     files = {f"u{number}.c": unit(number + 1, "ab"[number % 2]) for number in range(6)}
     files |= {"include/a.h": "#define V 2\n", "include/b.h": "#define V 3\n", "main.c": MAIN}
     project.commit(files | {"Makefile": MAKEFILE.format(bias=0), ".gitignore": "*.ignored\n*.o\n"})
-    project.configure(check=CHECK, fleet=["a"], review=False, repairs=0, guard=[])
+    project.add_program("verify", f"#!/bin/sh\n{CHECK}\n")  # so that the start is not checked too
+    project.configure(check="verify", fleet=["a"], review=False, repairs=0, guard=[])
     return project
 
 
@@ -104,13 +105,13 @@ def test_only_a_trusted_trees_caches_are_used_and_damage_changes_no_outcome(c_pr
             path.write_bytes(b"x" * path.stat().st_size if damage is None else damage)
         assert compiles("echo >> a.txt") == 8
     assert compiles("echo >> a.txt") == 0
-    project.configure(setup="make -s", check=CHECK, fleet=["a"], review=False)
+    project.configure(setup="make -s", check="verify", fleet=["a"], review=False)
     for path in store_of(project).glob("*/0/*.o"):
         path.write_bytes(b"x" * path.stat().st_size)
     assert compiles("echo >> a.txt") == 16  # for the agent, and for the check
     assert set(taken(project.desk / "sums")) == {"54", "56"}
 
-    project.configure(check=CHECK, fleet=["a"], review=False, incremental=False)
+    project.configure(check="verify", fleet=["a"], review=False, incremental=False)
     assert compiles("echo >> a.txt") == 8
     store = store_of(project)
     project.cli("gc")
@@ -137,7 +138,8 @@ def test_cmake_sees_a_new_file_a_comment_and_the_worktrees_own_path(project):
     # With the first worktree kept, the check runs at another path.
     project.engine("a", "echo 'int h;' > h.c")
     project.run("--manual", id="kept", code=None)
-    assert project.run(id="moved")["merge"] == "merged"
+    run = project.run(id="moved")
+    assert (run["merge"], [one["name"] for one in run["checks"]]) == ("merged", ["check-a"])
 
     project.engine("a", "sed -i 's/fall through/and so forth/' f.c")
     assert project.run(id="comment", code=1)["merge"] != "merged"
@@ -168,8 +170,8 @@ def test_cargo_keeps_published_crates_and_makes_the_projects_own_again(either):
             ".gitignore": "Cargo.lock\n",  # but not target/
         }
     )
-    check = "cargo run --offline > $DESK/said 2> $DESK/built"
-    project.configure(check=check, fleet=["a"], review=False)
+    project.add_program("verify", "#!/bin/sh\ncargo run --offline > $DESK/said 2> $DESK/built\n")
+    project.configure(check="verify", fleet=["a"], review=False)
 
     def after(work):
         project.engine("a", work)
@@ -256,7 +258,8 @@ def test_go_compiles_only_what_changed_but_runs_every_test(either):
         'if exec.Command("/bin/grep", "-q", "right", "word").Run() != nil { t.Fail() } }\n'
     )
     project.commit({"go.mod": "module m\ngo 1.19\n", "m_test.go": test, "word": "right\n"})
-    project.configure(check="go test -x ./... 2> $DESK/built", fleet=["a"], review=False, repairs=0)
+    project.add_program("verify", "#!/bin/sh\ngo test -x ./... 2> $DESK/built\n")
+    project.configure(check="verify", fleet=["a"], review=False, repairs=0)
     project.engine("a", "echo > a.txt")
     project.run(id="first")
     assert "_testmain.go" in (project.desk / "built").read_text()
