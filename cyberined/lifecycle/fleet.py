@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 
 from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.providers import endpoint_for
@@ -51,8 +52,15 @@ async def with_fleet(
 async def budget_warnings(settings: Settings, user_only: UserOnlySettings) -> list[str]:
     """Name the engines that the run's budget cannot bind, each with the reason."""
     names = settings.named_engines if settings.limits.budget_usd else ()
-    engines = (engine_for(name, settings.command_of(name), user_only) for name in names)
-    reasons = await all_of(why_unpriced(engine, user_only) for engine in engines)
+
+    async def reason_for(name: str) -> str | None:
+        with suppress(UsageError):  # a provider may be defined on the workers alone
+            return await why_unpriced(
+                engine_for(name, settings.command_of(name), user_only), user_only
+            )
+        return None
+
+    reasons = await all_of(map(reason_for, names))
     return [
         f"the budget may not hold for {name}: {reason}"
         for name, reason in zip(names, reasons, strict=True)
