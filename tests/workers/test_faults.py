@@ -220,4 +220,4 @@ def test_a_worker_that_lacks_a_tool_decides_nothing(project, cluster):
         "it is flaky, or w1 lacks something that it needs"
     ]
     report = project.cli("doctor", code=1).stdout
-    assert ("problem check on w1" in report, "ok      check on w2" in report) == (True, True)
+    assert ("problem check on w1" in report, "note    check on w2" in report) == (True, True)
