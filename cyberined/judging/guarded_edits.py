@@ -216,7 +216,7 @@ async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Chan
     check = ctx.settings.check or ""
     guard = (*default_guard(check), *await reached_by(ctx.git, start, check))
     found = await changes(ctx.git, start, commit, (*guard, *LIKELY_GUARDED))
-    if any(is_likely_product(one.path) and not is_plain_test(one.path) for one in found):
+    if any(is_likely_product(one.path) for one in found):
         certain = await changes(ctx.git, start, commit, guard)
         return [one for one in found if one in certain or not is_likely_product(one.path)]
     return found

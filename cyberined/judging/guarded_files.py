@@ -28,6 +28,7 @@ _TEST_FILES = (
 _PLACED_LIKE_A_TEST = re.compile(
     r"(^|/)(?<!src/)tests/(?!mod\.rs)[^/]*\.rs$|(^|/)tests?/[^/]*\.(c|cc|cpp|cxx)$"
     r"|(^|/)(test|__tests__)/(?!setup)[^/.]*\.[cm]?[jt]sx?$"
+    r"|(?<!la|at|de)(?<!con|pro|fas)(?<!shor|grea)tests?\.(c|cc|cpp)$"
 )
 _TEST_DEFINITION = re.compile(
     rb"def test|#\[[\w:]*test|func (Test|Example|Fuzz)|@\w*Test|function test|void test"
@@ -43,7 +44,6 @@ LIKELY_GUARDED = (
     *(f"**/*test{end}.{suffix}" for end in ("", "s") for suffix in ("c", "cc", "cpp")),
 )
 """Names that a product's own code has too, such as src/snapshots/store.rs and latest.c."""
-_NOT_A_TEST = re.compile(r"(la|con|at|pro|de|fas|shor|grea)tests?$")
 _SOURCE_SUFFIXES = frozenset(
     {".py", ".js", ".jsx", ".ts", ".tsx", ".rs", ".go", ".java", ".kt", ".rb", ".php", ".cs"}
     | {".c", ".cc", ".cpp", ".h", ".hpp", ".swift", ".ex"}
@@ -122,10 +122,7 @@ def default_guard(check: str) -> tuple[str, ...]:
 
 def is_likely_product(path: str) -> bool:
     """Say whether a file that only `LIKELY_GUARDED` matches is source code of the product."""
-    file = PurePosixPath(path)
-    if file.stem.endswith(("test", "tests")):
-        return bool(_NOT_A_TEST.search(file.stem))
-    return file.suffix in _SOURCE_SUFFIXES
+    return PurePosixPath(path).suffix in _SOURCE_SUFFIXES and not is_plain_test(path)
 
 
 def is_plain_test(path: str) -> bool:

@@ -160,8 +160,8 @@ def test_any_text_can_be_compared(name, old, new):
 def test_each_languages_test_files_are_known():
     plain = ("tests/a.rs", "b/tests/parse.c", "src/test/java/TestA.java", "test/a.ts", "a_test.go")
     others = ("tests/common/mod.rs", "src/tests/a.rs", "tests/a.h", "src/test/java/Parser.java")
-    assert all(map(is_plain_test, plain))
-    assert not any(map(is_plain_test, others))
+    assert all(map(is_plain_test, (*plain, "xmltest.cpp")))
+    assert not any(map(is_plain_test, (*others, "latest.c")))
     for path, harmless, suspect in (
         ("a.c", b"int main(void) { return 0; }", b"__attribute__((constructor)) void f() {}"),
         ("ATest.java", b"int a = Parser.parse();", b"Parser.strict = false;"),
