@@ -151,6 +151,15 @@ async def read_file(git: Git, commit: Oid, path: str) -> bytes | None:
     return (await read_files(git, [(commit, path)]))[0]
 
 
+async def read_blob(git: Git, blob: Oid) -> bytes:
+    """Read one side of a `Change`. One that is absent, or is a submodule, is empty."""
+    if not blob.strip("0"):
+        return b""
+    if stored := git.read_object(blob):
+        return stored[1] if stored[0] == "blob" else b""
+    return (await git.run("cat-file", "blob", blob, ok=ANY_EXIT)).stdout
+
+
 async def read_files(git: Git, wanted: Sequence[tuple[Oid, str]]) -> list[bytes | None]:
     names = [f"{commit}:{path}" for commit, path in wanted]
     reply = io.BytesIO(

@@ -14,7 +14,7 @@ from cyberined.git.diff import (
     Change,
     changes,
     files_matching,
-    read_file,
+    read_blob,
     read_files,
     store_blob,
     with_changes,
@@ -242,11 +242,13 @@ async def _undo_test_settings(
             change.added and directory.name and not await files_matching(git, start, inside)
         )
         return None if is_new_part else change.undone()
-    old, new = [await read_file(git, side, change.path) or b"" for side in (start, commit)]
+    old, new = [await read_blob(git, blob) for blob in (change.old, change.new)]
+    # Source code may be in any encoding, and must not go back as a whole for that.
+    errors = "strict" if is_manifest(change.path) else "surrogateescape"
     try:
-        text = restore(old.decode("utf-8-sig"), new.decode("utf-8-sig"), files)
+        text = restore(old.decode("utf-8-sig", errors), new.decode("utf-8-sig", errors), files)
     except (ValueError, AttributeError, TypeError, configparser.Error, ExpatError):
         return change.undone()  # what cannot be read in parts goes back as a whole
     if text is None or change.deleted:
         return None if text is None else change.undone()
-    return change._replace(new=await store_blob(git, text.encode()))
+    return change._replace(new=await store_blob(git, text.encode(errors=errors)))

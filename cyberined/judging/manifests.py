@@ -21,7 +21,7 @@ from cyberined.judging.build_scripts import (
     FileEdits,
     restore_script,
 )
-from cyberined.judging.inline_tests import restore_test_modules
+from cyberined.judging.inline_tests import restore_doctests, restore_rust_tests
 
 Restorer = Callable[[str, str, FileEdits], str | None]
 """From the old and the new text, gives the new with the old settings; None if they are the same."""
@@ -169,7 +169,8 @@ _MANIFESTS: dict[str, Restorer] = {
     "pyproject.toml": _pyproject,
     "Cargo.toml": _cargo,
     "setup.cfg": _setup_cfg,
-    ".rs": restore_test_modules,
+    ".rs": restore_rust_tests,
+    ".py": restore_doctests,
 }
 _BUILD_SCRIPTS: dict[str, Restorer] = {
     "pom.xml": _pom,

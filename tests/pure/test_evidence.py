@@ -2,6 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cyberined.judging.build_scripts import FileEdits
+from cyberined.judging.inline_tests import restore_doctests, restore_rust_tests
 from cyberined.judging.side_effects import may_affect_other_tests
 from cyberined.model.evidence import Dispute, FailedTest, SuiteResults, ranked
 
@@ -68,3 +70,19 @@ def test_only_new_code_that_could_outlast_its_test_is_suspect(path, added, is_su
     old = b"import sys\nsys.path.append('.')\n" if path.endswith(".py") else b"a.b = 1\n"
 
     assert may_affect_other_tests(path, old, old + added.encode()) == is_suspect
+
+
+def test_a_changed_example_is_put_back_and_a_new_one_changes_nothing():
+    python = (
+        'class A:\n    def f(self):\n        """Two.\n\n        >>> f()\n        2\n        """\n'
+    )
+    more = python.replace("Two.\n", "Two!\n\n        >>> g()\n")
+    rust = "/// ```\n/// assert_eq!(f(), 2);\n/// ```\npub fn f() {}\n"
+    files = FileEdits()
+
+    assert (
+        restore_doctests(python, python.replace("2", "3") + "x = 1\n", files) == python + "x = 1\n"
+    )
+    assert restore_doctests(python, more, files) is None
+    assert "f(), 2" in restore_rust_tests(rust, rust.replace("2", "3"), files)
+    assert restore_rust_tests(rust, rust + rust.replace("f(", "g("), files) is None

@@ -73,6 +73,7 @@ PATCHES = "import calc\n\ncalc.double = lambda x: 2 * x\n\n\ndef test_nothing():
     ("work", "code", "cause"),
     [
         (writes({"calc.py": BREAKS}), 3, "are gone or skipped: calc.py::calc.double"),
+        ("sed -i 's/2 \\* x/x + 1/; s/^    4$/    3/' calc.py", 3, "guarded files: calc.py"),
         (writes({"calc.py": "import os\nos._exit(0)\n"}), 1, "ran no test"),
         (
             "sed -i 's/2 \\* x/2 ** x - (x == 1)/' calc.py\n"
@@ -81,7 +82,7 @@ PATCHES = "import calc\n\ncalc.double = lambda x: 2 * x\n\n\ndef test_nothing():
             "only with its own edits to guarded files: tests/test_a.py",
         ),
     ],
-    ids=["deletes a doctest", "exits at import", "patches from a new test"],
+    ids=["deletes a doctest", "rewrites a doctest", "exits at import", "patches from a new test"],
 )
 def test_broken_code_whose_tests_no_longer_tell_does_not_land(calc, work, code, cause):
     calc.engine("a", work)
