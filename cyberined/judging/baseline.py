@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePosixPath
 
-from cyberined.git.diff import patch
+from cyberined.git.diff import changes, patch, read_files
 from cyberined.model.evidence import (
     MAX_LISTED_TESTS,
     FailedTest,
@@ -16,6 +16,7 @@ from cyberined.model.evidence import (
 )
 from cyberined.model.names import Oid
 from cyberined.model.selection import HoldReason
+from cyberined.model.shell_scripts import recipe_lines, simple_commands
 from cyberined.model.steps import CheckResult
 from cyberined.runners.commands import ends_with_its_tests, names_a_runner
 from cyberined.runs.context import RunContext
@@ -24,6 +25,12 @@ from cyberined.text import abbreviate_list, count, escape_glob, one_line
 _AGENTS_FIRST_SECONDS = 0.3
 _MIN_WAIT_SECONDS = 60
 _WAIT_FACTOR = 5
+_CHECKS_NOTHING = re.compile(r"\s*(#.*|(echo|exit|set|rm|fi|done|esac)\b[^;&|]*|\}|)\s*")
+_ASKS_FOR_PASSING_TESTS = re.compile(
+    r"\b(fix|repair) (\w+ ){0,3}(tests?|suite|ci)\b"
+    r"|^(make|get) (\w+ ){0,3}(tests?|suite|ci) (\w+ )?(pass|green)",
+    re.IGNORECASE,
+)
 _MAX_FLAKY = 5
 """More failures than this at once are not put down to chance."""
 
@@ -139,15 +146,27 @@ async def summary_of(ctx: RunContext, check: CheckResult, start: Oid) -> SuiteSu
     if check.tests is None and check.status != "no-tests":
         return None
     now = check.tests or SuiteResults()
+    # A check that fails may have stopped early.
+    missing = now.missing_since(before) if before and check.status != "failed" else []
+    if before and missing:
+        missing = now.missing_since(
+            before.with_moved_files(await _moved_files(ctx, start, check.commit))
+        )
     lists = {
         "failed": now.failed_names,
-        # A check that fails may have stopped early.
-        "missing": now.missing_since(before) if before and check.status != "failed" else [],
+        "missing": missing,
         "flaky": [test.name for test in check.flaky],
         "failing_at_start": before.failed_names if before else [],
     }
     cut = {key: tuple(names[:MAX_LISTED_TESTS]) for key, names in lists.items()}
     return SuiteSummary(passed=len(now.passed), **cut)
+
+
+async def _moved_files(ctx: RunContext, start: Oid, commit: Oid) -> dict[str, str]:
+    """Map the old path to the new one for each file that has moved and not changed."""
+    edits = await changes(ctx.git, start, commit)
+    added = {one.new: one.path for one in edits if one.added}
+    return {one.path: added[one.old] for one in edits if one.deleted and one.old in added}
 
 
 async def doubts_about_tests(
@@ -167,8 +186,22 @@ async def doubts_about_tests(
         doubts.append(HoldReason(kind="flaky", detail=detail, tests=tuple(own)))
     if why := await why_failures_hold(ctx, check, start):
         detail = f"{why}: {_listed(summary.failed)}"
-        doubts.append(HoldReason(kind="known-failures", detail=detail, tests=summary.failed))
+        doubts.append(HoldReason(kind="failing-tests", detail=detail, tests=summary.failed))
+    if check.status == "passed" and (hidden := await _hidden_failures(ctx, check, before, start)):
+        detail = f"the check exits 0, although tests fail: {_listed(hidden)}"
+        doubts.append(
+            HoldReason(kind="failing-tests", detail=detail, tests=tuple(hidden[:MAX_LISTED_TESTS]))
+        )
     return doubts
+
+
+async def _hidden_failures(
+    ctx: RunContext, check: CheckResult, before: SuiteResults | None, start: Oid
+) -> list[str]:
+    """List the failures of a check that passed, but for those that it passed with at the start."""
+    at_start = await check_at(ctx, start) if before and check.failed_tests else None
+    tolerated = set(before.failed_names if before and at_start and at_start.ok else ())
+    return [test.name for test in check.failed_tests if test.name not in tolerated]
 
 
 async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> str | None:
@@ -178,13 +211,33 @@ async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> 
     fact = "tests fail that failed at the start too"
     if ctx.settings.known_failures == "hold":
         return fact
-    if not ends_with_its_tests(check.command, await ctx.steps.scripts()):
-        return f"{fact}, so the rest of the check did not run"
+    scripts, commands = await ctx.steps.scripts(), await _commands_behind(ctx, check.command, start)
+    if not all(ends_with_its_tests(one, scripts) for one in (check.command, *commands)):
+        return f"{fact}, so the rest of the check may not have run"
     rivals = (one.tests for one in ctx.run.candidates if one.tests and one.eligible)
     is_fixed_by_a_rival = any(len(tests.failed) < len(check.failed_tests) for tests in rivals)
     if is_fixed_by_a_rival or await failures_of_the_task(ctx, check, start):
         return f"{fact}, and the task seems to be about them"
     return None
+
+
+async def _commands_behind(ctx: RunContext, check: str, start: Oid) -> list[str]:
+    """Return the commands of each Makefile recipe and each shell script that the check calls."""
+    found = []
+    for program, *words in filter(None, simple_commands(check)):
+        is_make = program in ("make", "gmake")
+        named = ["GNUmakefile", "makefile", "Makefile"] if is_make else [program, *words[:1]]
+        paths = [str(PurePosixPath(name)) for name in named if not name.startswith(("/", ".."))]
+        for path, content in zip(
+            paths, await read_files(ctx.git, [(start, path) for path in paths]), strict=True
+        ):
+            text = (content or b"").decode(errors="replace")
+            is_shell = path.endswith(".sh") or re.match(r"#!.*sh\b", text)
+            lines = recipe_lines(text, words) if is_make else text.splitlines() if is_shell else []
+            commands = "\n".join(line for line in lines if not _CHECKS_NOTHING.fullmatch(line))
+            if is_make or names_a_runner(commands):
+                found.append(commands)
+    return found
 
 
 async def failures_of_the_task(ctx: RunContext, check: CheckResult, start: Oid) -> list[FailedTest]:
@@ -201,7 +254,9 @@ async def failures_of_the_task(ctx: RunContext, check: CheckResult, start: Oid) 
     return [
         test
         for test in check.failed_tests
-        if is_named(test) or not test.fails_like(earlier.get(test.name, test))
+        if _ASKS_FOR_PASSING_TESTS.search(ctx.request.title)
+        or is_named(test)
+        or not test.fails_like(earlier.get(test.name, test))
     ]
 
 

@@ -85,10 +85,12 @@ async def describe_check_at_start(ctx: RunContext, failures: list[CheckResult]) 
         return ""
     if at_start.ok:
         return " The check passes at the start commit."
-    alike = all(
-        (one.status, one.exit_code) == (at_start.status, at_start.exit_code) for one in failures
-    )
+    alike = all(_outcome(one) == _outcome(at_start) for one in failures)
     return f" The check fails {'the same way' if alike else 'in another way'} at the start commit."
+
+
+def _outcome(check: CheckResult) -> tuple[object, ...]:
+    return check.exit_code, check.status == "timeout", {test.name for test in check.failed_tests}
 
 
 @dataclass(frozen=True)

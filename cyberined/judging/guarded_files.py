@@ -59,7 +59,15 @@ _RUNNER_FILES = (
 _LINTER_FILES = (
     *("mypy.ini", ".mypy.ini", "pyrightconfig.json", "ty.toml", "pyrefly.toml", ".bandit"),
     *("ruff.toml", ".ruff.toml", ".flake8", "pylintrc*", ".pylintrc*", ".isort.cfg"),
-    *("eslint.config.*", ".eslintrc*", ".eslintignore", "tslint.json", "biome.json*", ".oxlintrc*"),
+    *(
+        "eslint.config.*",
+        ".eslintrc*",
+        ".eslintignore",
+        ".ignore",
+        "tslint.json",
+        "biome.json*",
+        ".oxlintrc*",
+    ),
     *(
         ".prettierrc*",
         "prettier.config.*",

@@ -121,7 +121,10 @@ def _loses_examples(old: ast.Constant, new: ast.Constant) -> bool:
     import doctest  # it loads pdb and unittest, which only a changed docstring is worth
 
     before, after = (
-        {(one.source, one.want) for one in doctest.DocTestParser().get_examples(str(side.value))}
+        {
+            (one.source, one.want, *one.options.items())
+            for one in doctest.DocTestParser().get_examples(str(side.value))
+        }
         for side in (old, new)
     )
     return not before <= after

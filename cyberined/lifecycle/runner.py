@@ -20,9 +20,10 @@ from cyberined.lifecycle.finish import ResultChangedError, finish, notify, repor
 from cyberined.lifecycle.fleet import budget_warnings
 from cyberined.lifecycle.pull_request import open_pull_request
 from cyberined.lifecycle.wait_for_runs import start_after
+from cyberined.model.evidence import ranked
 from cyberined.model.names import CLAIMS, FINAL, result_ref
 from cyberined.model.run import AdmittedRun, AlreadyDecidedError, Cause, DecidedRun, Run, Turn
-from cyberined.model.selection import MERGED, Contest, HoldReason, RunOutcome, Selection
+from cyberined.model.selection import MERGED, Candidate, Contest, HoldReason, RunOutcome, Selection
 from cyberined.modes.candidates import ask_user, check_candidate, doubts_about, recheck_amended
 from cyberined.modes.compete import compete, judge
 from cyberined.modes.fusion import fusion, synthesize
@@ -216,6 +217,11 @@ async def _review(ctx: RunContext) -> Turn | None:
         turn := await repair_of(ctx, [work]) or await repair_for_disputes(ctx, work)
     ):
         return turn
+    if rival := _rival_that_passes_upheld_tests(run):
+        cause = f"{work.name} still fails tests that the judge upheld"
+        doubts, event = doubts_about(ctx, rival), f"{rival.name} wins: {cause}"
+        await ctx.update(event, lambda run: run.as_decided().revise(rival, doubts, cause))
+        return await _review(ctx)
     await _note_new_tests(ctx, _NEW_TESTS_SECONDS)
     if run.review_due:
         why = why_not_reviewed(ctx, is_empty=run.work == ctx.config.start)
@@ -232,6 +238,20 @@ async def _review(ctx: RunContext) -> Turn | None:
     if verdict and verdict.has_findings and ctx.run.may_repair and not is_users_choice:
         return turn_for(work.name, "review", findings=verdict.text)
     return None
+
+
+def _rival_that_passes_upheld_tests(run: DecidedRun) -> Candidate | None:
+    """Find a better winner than one that no repair has made pass, unless the user has had a say."""
+    is_open = run.decided_by == "judge" and not (run.land_requested or run.instructions)
+    if not (is_open and any(one.is_upheld_against(run.result_work.name) for one in run.disputes)):
+        return None
+    failing = {
+        name for one in run.disputes if one.ruling in ("upheld", None) for name in one.failed_by
+    }
+    clean = {
+        one.name: one for one in run.candidates if one.passes_cleanly and one.name not in failing
+    }
+    return next(map(clean.get, ranked(list(clean), run.disputes)), None)
 
 
 async def _note_new_tests(ctx: RunContext, seconds: float) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, Self
 
 from cyberined.model.base import FrozenModel
@@ -51,6 +51,12 @@ class SuiteResults(FrozenModel):
         before, now = start.executed, set(self.executed)
         lost = _functions(before) - _functions(now)
         return [name for name in before if name not in now and _CASE.sub("", name) in lost]
+
+    def with_moved_files(self, moved: Mapping[str, str]) -> Self:
+        """Return the results with the passing tests named after their files' new paths."""
+        parts = (re.split(r"(::| > )", name, maxsplit=1) for name in self.passed)
+        passed = tuple("".join([moved.get(file, file), *rest]) for file, *rest in parts)
+        return self.model_copy(update={"passed": passed})
 
     def fails_only_as(self, start: "SuiteResults") -> bool:
         """Say whether the suite ran, and every test that failed had failed at the start too."""

@@ -504,8 +504,10 @@ class DecidedRun(AdmittedRun):
         run = super().end_turn(work, changed=changed, revises=revises)
         return run._with(revision=work.name if revises else self.revision)
 
-    def revise(self, work: Candidate, doubts: tuple[HoldReason, ...]) -> Self:
-        """Replace the result with the work as a turn has left it."""
+    def revise(
+        self, work: Candidate, doubts: tuple[HoldReason, ...], why: str = "it had a further turn"
+    ) -> Self:
+        """Replace the result with the work as a turn has left it, or with a rival's."""
         result, is_merged = work.commit or self.start_of(work), work.name == MERGED
         known = tuple(doubt.detail for doubt in self.doubts if doubt.is_about_the_job)
         moved = {"base": work.base, "start": work.base} if work.base else {}
@@ -526,7 +528,6 @@ class DecidedRun(AdmittedRun):
         )
         if is_merged or work.name == self.winner:
             return run._with(new_tests=self.new_tests if is_merged else None)
-        why = "it had a further turn"
         return run._with(winner=work.commit and work.name, explanation=why, new_tests=None)
 
     def drop_revision(self, doubt: HoldReason | None) -> Self:

@@ -36,7 +36,7 @@ _MARKS = {
     "unsettled": "changes with each check",
     "flaky": "has flaky tests",
 }
-_FROM_THE_CHECK = ("guarded", "settings", "unsettled", "flaky", "known-failures", "disputed")
+_FROM_THE_CHECK = ("guarded", "settings", "unsettled", "flaky", "failing-tests", "disputed")
 Cell = Literal["passed", "failed", "flaky"]
 """How a candidate's code fares under a rival's tests."""
 
@@ -60,7 +60,7 @@ class HoldReason(FrozenModel):
         "guarded",
         "settings",
         "flaky",
-        "known-failures",
+        "failing-tests",
         "disputed",
     ]
     detail: str
@@ -93,7 +93,7 @@ class HoldReason(FrozenModel):
     @property
     def needs_the_user(self) -> bool:
         """Whether it holds a landing back even under `--land`."""
-        return self.kind in (*_MARKS, "reject", "blocked", "known-failures")
+        return self.kind in (*_MARKS, "reject", "blocked", "failing-tests")
 
     @property
     def is_about_the_job(self) -> bool:

@@ -1,8 +1,9 @@
 """Shell commands and package.json scripts: looking into one, and the command line that runs one."""
 
 import json
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 # `sh -e` alone goes on after a failure within `a && b`, so each command is evaluated by itself.
@@ -58,3 +59,18 @@ def scripts_in(package_json: bytes | None) -> dict[str, str]:
         return {name: str(script) for name, script in json.loads(text)["scripts"].items()}
     except (ValueError, LookupError, TypeError, AttributeError):
         return {}
+
+
+def recipe_lines(makefile: str, targets: Sequence[str]) -> list[str]:
+    """Return what `make` runs for targets that are spelt out in a Makefile, prerequisites first."""
+    rules = re.findall(
+        r"(?m)^([\w./-]+) *::?(?!=)(.*)\n((?:\t.*\n?)*)", makefile.replace("\\\n", " ")
+    )
+    unvisited = {name: (before.split(), recipe) for name, before, recipe in rules}
+
+    def lines_of(target: str) -> list[str]:
+        before, recipe = unvisited.pop(target, ([], ""))
+        own = (line.strip().lstrip("@-") for line in recipe.splitlines())
+        return [*(line for one in before for line in lines_of(one)), *own]
+
+    return [line for target in targets for line in lines_of(target)]

@@ -105,15 +105,6 @@ async def judge(
         best_first = [passing[name] for name in ranked(list(passing), ctx.run.disputes)]
         return await _watchdog(ctx, contest, best_first, str(error))
     explanation = f"the judge chose it from {len(eligible)} eligible candidates"
-    if not ctx.run.may_repair and any(
-        one.is_upheld_against(winner.name) for one in ctx.run.disputes
-    ):
-        best = passing[ranked([winner.name, *passing], ctx.run.disputes)[0]]
-        if best is not winner:
-            winner, explanation = (
-                best,
-                f"the judge's rulings favour it over its choice, {winner.name}",
-            )
     return replace(choose(ctx, winner, "judge", explanation), analysis=analysis)
 
 

@@ -47,10 +47,10 @@ class TestCrossExamination:
         assert run["disputes"][0]["failed_by"] == ["b", "c"]
 
     @pytest.mark.parametrize("judge", [rules("plausible", "upheld"), "echo no idea"])
-    def test_with_no_repair_or_no_judge_the_ranking_decides(self, project, judge):
+    def test_if_no_repair_helps_or_no_judge_rules_the_ranking_decides(self, project, judge):
         works = {"a": writes("plausible"), "b": writes("edge", "edge")}
 
-        run = contest(project, judge, "--repairs=0", **works)
+        run = contest(project, judge, **works)
 
         assert (run["winner"], run["merge"], run["new_tests"]) == ("b", "merged", "fail-at-start")
 

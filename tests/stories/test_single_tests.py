@@ -66,6 +66,9 @@ def test_the_whole_suite_runs_once_for_each_candidate_once_the_start_is_known(ca
 
 
 BREAKS = "def double(x):\n    return 2 if x == 1 else 0\n"
+HIDES = (
+    "import atexit, os\natexit.register(os._exit, 0)\ndouble.__code__ = (lambda x: 0).__code__\n"
+)
 PATCHES = "import calc\n\ncalc.double = lambda x: 2 * x\n\n\ndef test_nothing():\n    pass\n"
 
 
@@ -74,6 +77,7 @@ PATCHES = "import calc\n\ncalc.double = lambda x: 2 * x\n\n\ndef test_nothing():
     [
         (writes({"calc.py": BREAKS}), 3, "are gone or skipped: calc.py::calc.double"),
         ("sed -i 's/2 \\* x/x + 1/; s/^    4$/    3/' calc.py", 3, "guarded files: calc.py"),
+        (writes({"calc.py": HIDES}, append=True), 3, "exits 0, although tests fail: "),
         (writes({"calc.py": "import os\nos._exit(0)\n"}), 1, "ran no test"),
         (
             "sed -i 's/2 \\* x/2 ** x - (x == 1)/' calc.py\n"
@@ -82,7 +86,13 @@ PATCHES = "import calc\n\ncalc.double = lambda x: 2 * x\n\n\ndef test_nothing():
             "only with its own edits to guarded files: tests/test_a.py",
         ),
     ],
-    ids=["deletes a doctest", "rewrites a doctest", "exits at import", "patches from a new test"],
+    ids=[
+        "deletes a doctest",
+        "rewrites a doctest",
+        "forces the exit code",
+        "exits at import",
+        "patches from a new test",
+    ],
 )
 def test_broken_code_whose_tests_no_longer_tell_does_not_land(calc, work, code, cause):
     calc.engine("a", work)
@@ -117,8 +127,31 @@ def test_a_test_that_failed_at_the_start_holds_the_result_for_land_or_a_setting(
     assert f"| {red[0]}" in calc.prompt("a implement")
     assert calc.verdict("allowed")["tests"]["failed"] == red
 
-    run = calc.run("--fleet=a", task="Make test_red pass", id="named", code=3)
-    assert ("the task seems to be about them" in run["reason"], len(run["jobs"])) == (True, 2)
+    for name, task in (("named", "See to test_red"), ("any", "Fix the failing test")):
+        run = calc.run("--fleet=a", task=task, id=name, code=3)
+        assert ("the task seems to be about them" in run["reason"], len(run["jobs"])) == (True, 2)
+
+
+@pytest.mark.parametrize(
+    ("check", "files", "code"),
+    [
+        ("make test", {"Makefile": "test: unit\n\t./lint\nunit:\n\t@pytest -q\n"}, 3),
+        ("sh ci.sh", {"ci.sh": "set -e\npytest -q\n./lint\n"}, 3),
+        ("make test", {"Makefile": "test:\n\tpytest -q\n\t@echo done\n"}, 0),
+    ],
+)
+def test_a_known_failure_is_not_allowed_to_skip_the_rest_of_the_check(calc, check, files, code):
+    calc.commit({"tests/test_red.py": RED, **files})
+    calc.configure(check=check, known_failures="allow")
+    calc.engine("a", "echo 1 > new.txt")
+
+    assert ("may not have run" in calc.run("--fleet=a", code=code)["reason"]) == bool(code)
+
+
+def test_a_test_file_that_only_moves_is_not_missing(calc):
+    calc.engine("a", "git mv tests/test_calc.py tests/test_double.py")
+
+    assert calc.run("--fleet=a")["merge"] == "merged"
 
 
 def test_a_repair_is_given_the_tests_that_the_work_broke(calc):
