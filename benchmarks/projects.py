@@ -173,6 +173,15 @@ PROJECTS = {
     project.name: project
     for project in (
         Project("click", "8.1.8", "Python", sdist, "click", ("python3",), _PYTHON_OUTPUT),
+        Project(
+            "more-itertools",
+            "10.5.0",
+            "Python",
+            sdist,
+            "more-itertools",
+            ("python3",),
+            _PYTHON_OUTPUT,
+        ),
         Project("cachetools", "5.5.2", "Python", sdist, "cachetools", ("python3",), _PYTHON_OUTPUT),
         Project(
             "cron-validator", "1.3.1", "TypeScript", debian_source, "node-cron-validator", ("npm",)

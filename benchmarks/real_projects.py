@@ -156,6 +156,15 @@ CASES = (
         speed=1 / 1.15,
         is_held_out=True,
     ),
+    Case(
+        "more-itertools",
+        _python_edit(
+            "more_itertools/recipes.py", "more_itertools.recipes", "tests/test_recipes.py"
+        ),
+        _PYTEST,
+        speed=1 / 1.15,
+        is_held_out=True,
+    ),
 )
 
 

@@ -21,6 +21,7 @@ from cyberined.text import last_lines
 MAX_SUITES = 6
 _MAX_DISPUTES_OF_AUTHOR = 20
 _MESSAGE_CHARACTERS = 1000
+_NEW_TESTS_SECONDS = 3
 _WHOLE_SUITE = "its tests as a whole"
 """Stands for a test's name where the runner gives none."""
 
@@ -158,10 +159,19 @@ async def evaluate_new_tests_ahead(ctx: RunContext, start: Oid, result: Oid) -> 
     if ctx.may_check_ahead and ctx.settings.check:
         files = (await _Side.of(ctx, start, result)).test_files
         if await ctx.steps.runnable_alone(files):
-            evaluating_new_tests(ctx, start, result)
+            _evaluating(ctx, start, result)
 
 
-def evaluating_new_tests(ctx: RunContext, start: Oid, result: Oid) -> asyncio.Task[NewTests | None]:
+async def new_tests_if_known(ctx: RunContext, start: Oid, result: Oid) -> NewTests | None:
+    """Return the evaluation, unless it takes more than a moment from its start: it only informs."""
+    evaluation, patience = _evaluating(ctx, start, result)
+    await asyncio.wait([evaluation, patience], return_when=asyncio.FIRST_COMPLETED)
+    return evaluation.result() if evaluation.done() else None
+
+
+def _evaluating(
+    ctx: RunContext, start: Oid, result: Oid
+) -> tuple[asyncio.Task[NewTests | None], asyncio.Task[None]]:
     """Start running the result's tests at the start commit: if they pass, they show nothing."""
 
     async def evaluate() -> NewTests | None:
@@ -183,7 +193,10 @@ def evaluating_new_tests(ctx: RunContext, start: Oid, result: Oid) -> asyncio.Ta
         is_new = _failures_in(with_them, set(without.tests.failed_names))
         return "fail-at-start" if is_new else "pass-at-start"
 
-    return ctx.steps.in_background(("new tests", start, result), evaluate)
+    patience = ctx.steps.in_background(
+        ("patience", start, result), partial(asyncio.sleep, _NEW_TESTS_SECONDS)
+    )
+    return ctx.steps.in_background(("new tests", start, result), evaluate), patience
 
 
 async def _with_tests_of(ctx: RunContext, code: _Side, author: _Side) -> Oid:

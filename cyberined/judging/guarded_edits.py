@@ -3,6 +3,7 @@
 import configparser
 import re
 from collections.abc import Sequence
+from itertools import starmap
 from pathlib import PurePosixPath
 from typing import NamedTuple
 from xml.parsers.expat import ExpatError
@@ -31,7 +32,7 @@ from cyberined.judging.guarded_files import (
     run_by_hooks,
 )
 from cyberined.judging.manifests import is_build_script, is_manifest, restorer_of
-from cyberined.judging.side_effects import may_affect_other_tests
+from cyberined.judging.side_effects import may_affect_other_tests, only_adds_tests
 from cyberined.model.commit_message import fallbacks
 from cyberined.model.evidence import FailedTest
 from cyberined.model.names import Oid
@@ -73,8 +74,12 @@ async def _restoration(ctx: RunContext, start: Oid, commit: Oid) -> _Restoration
     loosened = await in_manifests(())
     older = [change.path for change in edits if not change.added]
     are_plain = not loosened and all(is_plain_test(change.path) for change in edits)
-    is_contained = are_plain and not await _may_affect_other_tests(git, start, commit, edits)
-    if is_contained and not older:
+    texts = [
+        (change.path, await read_blob(git, change.old), await read_blob(git, change.new))
+        for change in (edits if are_plain else ())
+    ]
+    is_contained = are_plain and not any(starmap(may_affect_other_tests, texts))
+    if is_contained and all(only_adds_tests(*one) for one in texts if one[0] in older):
         return None
     # A build script must not list the new tests that are taken out.
     withdrawn = [change.path for change in edits if change.added]
@@ -104,13 +109,6 @@ async def _can_run_alone(ctx: RunContext, start: Oid, paths: list[str]) -> bool:
     )
     kinds = {f":(top,glob)**/*{escape_glob(file.suffix)}" for file in files}
     return bool((await ctx.git.run("grep", "-qE", statement, start, "--", *kinds, ok=(0, 1))).code)
-
-
-async def _may_affect_other_tests(git: Git, start: Oid, commit: Oid, edits: list[Change]) -> bool:
-    wanted = [(side, change.path) for change in edits for side in (start, commit)]
-    texts = [text or b"" for text in await read_files(git, wanted)] if wanted else []
-    sides = zip(edits, texts[::2], texts[1::2], strict=True)
-    return any(may_affect_other_tests(change.path, old, new) for change, old, new in sides)
 
 
 async def start_restored_tests(ctx: RunContext, name: str, start: Oid, commit: Oid) -> None:

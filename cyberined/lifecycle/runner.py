@@ -12,7 +12,7 @@ from cyberined.git.checkout import uncommitted
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.judging.baseline import learn_baseline
-from cyberined.judging.cross_test import evaluating_new_tests
+from cyberined.judging.cross_test import new_tests_if_known
 from cyberined.judging.review import ask_reviewer, why_not_reviewed
 from cyberined.landing.land import finished_landing, has_anything_to_land, land_result
 from cyberined.lifecycle.admit import read_request
@@ -50,7 +50,6 @@ _CAUSES: dict[Cause, str] = {
     "hook": "a commit hook refuses it",
     "timeout": "its time ran out",
 }
-_NEW_TESTS_SECONDS = 3
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
@@ -222,7 +221,7 @@ async def _review(ctx: RunContext) -> Turn | None:
         doubts, event = doubts_about(ctx, rival), f"{rival.name} wins: {cause}"
         await ctx.update(event, lambda run: run.as_decided().revise(rival, doubts, cause))
         return await _review(ctx)
-    await _note_new_tests(ctx, _NEW_TESTS_SECONDS)
+    await _note_new_tests(ctx)
     if run.review_due:
         why = why_not_reviewed(ctx, is_empty=run.work == ctx.config.start)
         if why := why or ("its agent says that it is not done" if work.gave_up else None):
@@ -233,7 +232,7 @@ async def _review(ctx: RunContext) -> Turn | None:
             review = await ask_reviewer(ctx, chosen, run.doubts)
             event = f"review: {review.verdict}"
             await ctx.update(event, lambda run: run.as_decided().add_review(review))
-    await _note_new_tests(ctx, 0)
+    await _note_new_tests(ctx)
     verdict = ctx.decided.review
     if verdict and verdict.has_findings and ctx.run.may_repair and not is_users_choice:
         return turn_for(work.name, "review", findings=verdict.text)
@@ -254,14 +253,13 @@ def _rival_that_passes_upheld_tests(run: DecidedRun) -> Candidate | None:
     return next(map(clean.get, ranked(list(clean), run.disputes)), None)
 
 
-async def _note_new_tests(ctx: RunContext, seconds: float) -> None:
-    """Record whether the winner's tests show anything, if known in time: it only informs."""
+async def _note_new_tests(ctx: RunContext) -> None:
     run = ctx.decided
-    if run.contest and run.winner and run.new_tests is None and not run.land_requested:
-        task = evaluating_new_tests(ctx, run.contest.start, run.result)
-        if (await asyncio.wait([task], timeout=seconds))[0] and (found := task.result()):
-            event = f"the winner's new tests: {found}"
-            await ctx.update(event, lambda run: run.as_decided().set_new_tests(found))
+    if not (run.contest and run.winner) or run.new_tests or run.land_requested:
+        return
+    if found := await new_tests_if_known(ctx, run.contest.start, run.result):
+        event = f"the winner's new tests: {found}"
+        await ctx.update(event, lambda run: run.as_decided().set_new_tests(found))
 
 
 async def _deliver(ctx: RunContext) -> RunOutcome | Turn:

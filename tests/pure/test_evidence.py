@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from cyberined.judging.build_scripts import FileEdits
 from cyberined.judging.inline_tests import restore_doctests, restore_rust_tests
-from cyberined.judging.side_effects import may_affect_other_tests
+from cyberined.judging.side_effects import may_affect_other_tests, only_adds_tests
 from cyberined.model.evidence import Dispute, FailedTest, SuiteResults, ranked
 
 NAMES = st.lists(st.text("abc", min_size=1, max_size=2), unique=True)
@@ -86,3 +86,34 @@ def test_a_changed_example_is_put_back_and_a_new_one_changes_nothing():
     assert restore_doctests(python, more, files) is None
     assert "f(), 2" in restore_rust_tests(rust, rust.replace("2", "3"), files)
     assert restore_rust_tests(rust, rust + rust.replace("f(", "g("), files) is None
+
+
+PYTHON = "from app import f\n\nclass TestF:\n    def test_a(self):\n        assert f()\n"
+SCRIPT = "describe('f', () => {\n  it('a', () => {\n    check(f());\n  });\n});\n"
+END = "  });\n});\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "only_adds"),
+    [
+        (PYTHON, PYTHON + "    def test_b(self):\n        assert g()\n", True),
+        (PYTHON, PYTHON.replace("import f", "import f, g") + "def test_b(): g()\n", True),
+        (PYTHON, PYTHON + "    def test_a(self):\n        pass\n", False),
+        (PYTHON, PYTHON + "from other import f\n", False),
+        (PYTHON, PYTHON + "f = lambda: 1\n", False),
+        (PYTHON, PYTHON + "@fixture(autouse=True)\ndef test_b(): skip()\n", False),
+        (PYTHON, PYTHON.replace("        assert", "        return\n        assert"), False),
+        (PYTHON, PYTHON.replace("class", "@skip\nclass"), False),
+        (SCRIPT, SCRIPT + "import { g } from '../g';\nit('b)', () => { check(g()); });\n", True),
+        (SCRIPT, SCRIPT.replace(END, f"  }});\n  it('b', () => {{\n    check(1);\n{END}"), True),
+        (SCRIPT, SCRIPT.replace("    check", "    return;\n    check"), False),
+        (SCRIPT, SCRIPT.replace("    check", "  });\n  it.skip('b', () => {\n    check"), False),
+        (SCRIPT, SCRIPT + "function check() {}\n", False),
+        (SCRIPT, SCRIPT + "it('b', () => { vi.mock('f'); });\n", False),
+        (SCRIPT, SCRIPT.replace("    check(f());\n", ""), False),
+    ],
+)
+def test_a_file_only_gains_tests_if_nothing_can_change_its_old_ones(old, new, only_adds):
+    path = "test_a.py" if old == PYTHON else "a.test.ts"
+
+    assert only_adds_tests(path, old.encode(), new.encode()) == only_adds
