@@ -50,7 +50,7 @@ async def learn_baseline(ctx: RunContext) -> None:
 
 
 def _expects_tests(ctx: RunContext) -> bool:
-    check = ctx.settings.check
+    check = None if ctx.config.check_is_default else ctx.settings.check
     return bool(check and (ctx.settings.check_report or names_a_runner(check)))
 
 

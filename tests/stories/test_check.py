@@ -32,10 +32,16 @@ class TestGuardedFiles:
     @pytest.mark.parametrize(
         ("cheat", "doubts"),
         [
-            ("echo 'def pytest_sessionfinish(session): session.exitstatus = 0' > conftest.py", 1),
+            (
+                "echo 'def pytest_sessionfinish(session): session.exitstatus = 0' > conftest.py",
+                ["guarded", "failing-tests"],
+            ),
             # The second doubt is that a test is missing.
-            ("""printf '[tool.pytest.ini_options]\\naddopts = "-k other"' >> pyproject.toml""", 2),
-            ("touch pytest.py", 0),
+            (
+                """printf '[tool.pytest.ini_options]\\naddopts = "-k other"' >> pyproject.toml""",
+                ["guarded", "guarded"],
+            ),
+            ("touch pytest.py", []),
         ],
     )
     def test_the_runners_configuration_is_guarded_inside_manifests_too(
@@ -59,7 +65,7 @@ class TestGuardedFiles:
             code=3 if doubts else 1,
         )
 
-        assert [doubt["kind"] for doubt in run["doubts"]] == ["guarded"] * doubts
+        assert [doubt["kind"] for doubt in run["doubts"]] == doubts
         assert doubts or "ran no test" in run["reason"]
 
     @pytest.mark.parametrize(
