@@ -16,8 +16,9 @@ from cyberined.judging.cross_test import new_tests_if_known
 from cyberined.judging.review import ask_reviewer, why_not_reviewed
 from cyberined.landing.land import finished_landing, has_anything_to_land, land_result
 from cyberined.lifecycle.admit import read_request
-from cyberined.lifecycle.finish import ResultChangedError, finish, notify, reporting_if_unrecorded
+from cyberined.lifecycle.finish import ResultChangedError, finish, reporting_if_unrecorded
 from cyberined.lifecycle.fleet import budget_warnings
+from cyberined.lifecycle.notify import notify
 from cyberined.lifecycle.pull_request import open_pull_request
 from cyberined.lifecycle.wait_for_runs import start_after
 from cyberined.model.evidence import ranked

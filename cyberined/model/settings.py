@@ -5,7 +5,7 @@ import shlex
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
 from cyberined.model.base import FrozenModel
 from cyberined.model.engine import EngineSpec
@@ -252,6 +252,20 @@ class Temporal(FrozenModel):
         return self
 
 
+class ForgeSettings(FrozenModel):
+    """How to reach a forge that `gh` or `glab` does not, and what the daemon does on any."""
+
+    url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    """The forge's home page. `kind` and `token_env` apply to the remotes on its host alone."""
+    kind: (
+        Annotated[Literal["github", "gitlab", "gitea", "forgejo"], BeforeValidator(lower_case)]
+        | None
+    ) = None
+    token_env: str | None = None
+    label: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
+    poll: Seconds = 30
+
+
 class TrustSettings(FrozenModel):
     """The top-level keys that say where keys go and what is trusted."""
 
@@ -262,6 +276,7 @@ class TrustSettings(FrozenModel):
     notify: ShellLine = None
     providers: dict[TableName, Provider] = Field(default_factory=dict)
     temporal: Temporal | None = None
+    forge: ForgeSettings = ForgeSettings()
 
 
 class UserOnlySettings(TrustSettings):
