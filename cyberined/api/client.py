@@ -1,11 +1,11 @@
 """The one way into cyberine: for the CLI, the daemon, the hooks and users' scripts."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from cyberined.api.logs import LogLines, read_logs
 from cyberined.errors import UsageError
 from cyberined.git.checkout import top_of, uncommitted
 from cyberined.git.command import Git
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         commands,
         crash_damage,
         doctor,
+        installation,
         maintenance,
         pushed_refs,
         remote,
@@ -36,11 +37,12 @@ if TYPE_CHECKING:
     from cyberined.lifecycle import admit
     from cyberined.workers import engine_health, progress
 else:  # these load the engines and the modes, which would double the time of `status`
-    crash_damage, doctor, maintenance, pushed_refs, remote, results, submit = (
+    crash_damage, doctor, installation, maintenance, pushed_refs, remote, results, submit = (
         lazy_import(f"cyberined.api.{name}")
         for name in (
             "crash_damage",
             "doctor",
+            "installation",
             "maintenance",
             "pushed_refs",
             "remote",
@@ -57,7 +59,6 @@ __all__ = ["Client", "EngineStats", "Event", "OnStart", "Request", "RunReport", 
 OnStart = Callable[[str], None]
 """Is called with a run's id once the run exists, so that the caller can follow it."""
 
-_LOG_POLL_SECONDS = 0.2
 _MAX_OPEN_RUNS = 32
 
 
@@ -115,22 +116,12 @@ class Client:
 
     async def logs(
         self, run: str, *, follow: bool = False, raw: bool = False
-    ) -> "AsyncIterator[results.LogLines]":
+    ) -> AsyncIterator[LogLines]:
         """Yield what a run's agents and checks printed; with `follow`, while it is active.
 
         An agent's part reads as a conversation, or with `raw` is its CLI's own stream.
         """
-        reader = results.LogReader(journal := await find_run(self.repo, run), raw=raw)
-        if follow:
-            end = asyncio.create_task(liveness.wait_until_inactive(journal))
-            try:
-                while not (await asyncio.wait([end], timeout=_LOG_POLL_SECONDS))[0]:
-                    for lines in reader.read(whole_lines=True):
-                        yield lines
-                end.result()
-            finally:
-                end.cancel()
-        for lines in reader.read(whole_lines=False):
+        async for lines in read_logs(await find_run(self.repo, run), follow=follow, raw=raw):
             yield lines
 
     async def kept_refs(self, run: str) -> dict[str, Oid]:
@@ -262,7 +253,7 @@ class Client:
 
     def init(self) -> AsyncIterator[str]:
         """Set the repository up, and yield a line on each part."""
-        return maintenance.initialise(self.repo)
+        return installation.initialise(self.repo)
 
     def gc(
         self, runs: Sequence[str], older_than: timedelta, *, unlanded: bool, dry_run: bool

@@ -12,7 +12,7 @@ from textwrap import indent
 from typing import Literal, NamedTuple
 
 from cyberined.api.crash_damage import damage
-from cyberined.api.maintenance import HOOKS, is_our_hook, receive_hooks_directory
+from cyberined.api.installation import HOOKS, is_our_hook, receive_hooks_directory
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
 from cyberined.engines.cli_engine import AgentCli

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,6 +44,7 @@ from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import find_run, read_runs
 from cyberined.runs.reports import RunReport
 from cyberined.system.files import write_atomically
+from cyberined.text import abbreviate_list
 
 _NOTES = "refs/notes/cyberine/"
 _LATEST = "latest"
@@ -93,6 +94,13 @@ class Remote:
         runs = f"{RUNS}{run_id}*"
         await self.transport.fetch(f"+{runs}:{runs}", *await self._own_runs(runs))
 
+    async def taken_ids(self, ids: Collection[RunId]) -> set[RunId]:
+        """Return those that a request or a run has or once had, there or here."""
+        prefixes = (REQUESTS, RUNS, CLAIMS)
+        refs = await self.transport.refs(*(f"{prefix}*" for prefix in prefixes))
+        there = {one for one in ids for prefix in prefixes if prefix + one in refs}
+        return there | {one for one in ids if await self.repo.store.resolve(RUNS + one)}
+
     async def sync(self) -> list[RunId]:
         """Fetch the runs, results and notes. Return the runs that are new or have changed."""
         repo, staging = self.repo, f"refs/cyberine/remotes/{escaped(self.name)}/notes/"
@@ -139,24 +147,32 @@ async def fetch_by_prefix(remote: Remote, prefix: str) -> Journal:
 async def submit(
     remote: Remote, here: Git, request: Request, name: str | None, *, needs_daemon: bool
 ) -> RunReport:
-    repo = remote.repo
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
-    target = request.target or await current_branch(here)
+    if await remote.taken_ids([run_id]):
+        raise UsageError(f"the id {run_id} is taken", hint="Choose another.")
+    notices = await push_requests(remote, here, {run_id: request}, needs_daemon=needs_daemon)
+    return RunReport(id=run_id, state="queued", reason=f"pushed to {remote.name}", notices=notices)
+
+
+async def push_requests(
+    remote: Remote, here: Git, requests: Mapping[RunId, Request], *, needs_daemon: bool = False
+) -> tuple[str, ...]:
+    """Push requests that have one target, and return what the user should know."""
+    repo, (first_id, first) = remote.repo, next(iter(requests.items()))
+    target = first.target or await current_branch(here)
     if not target:
         raise UsageError("HEAD is detached", hint="Name the branch to land on with --target.")
-    names = [prefix + run_id for prefix in (REQUESTS, RUNS, CLAIMS)]
-    on_remote = await remote.transport.refs(BRANCHES + target, *names)
-    if on_remote.keys() & names or await repo.refs(RUNS + run_id):
-        raise UsageError(f"the id {run_id} is taken", hint="Choose another.")
-    if BRANCHES + target not in on_remote:
-        raise UsageError(f"{remote.name} has no branch '{target}'", hint="Push it first.")
     # The base is the branch as it is over there: nothing else could land on it.
-    base = on_remote[BRANCHES + target]
+    base = (await remote.transport.refs(BRANCHES + target)).get(BRANCHES + target)
+    if base is None:
+        raise UsageError(f"{remote.name} has no branch '{target}'", hint="Push it first.")
     await remote.transport.fetch(BRANCHES + target)
-    tree, request = await attach_files(repo.git, base, request)
-    message = replace(request, options={**request.options, TARGET: target}).message(run_id)
-    commit = await _signed(remote, tree, [base], message)
-    said = await remote.transport.push(f"{commit}:{REQUESTS}{run_id}")
+    refspecs = []
+    for run_id, given in requests.items():
+        tree, request = await attach_files(repo.git, base, given)
+        message = replace(request, options={**request.options, TARGET: target}).message(run_id)
+        refspecs.append(f"{await _signed(remote, tree, [base], message)}:{REQUESTS}{run_id}")
+    said = await remote.transport.push(*refspecs)
     remote.remember()
     local = await repo.branch_tip(target)
     notices = []
@@ -166,10 +182,9 @@ async def submit(
         ]
     if NO_DAEMON in said:
         if needs_daemon:
-            raise no_daemon(remote, f"the request {run_id}")
-        notices += [no_daemon(remote, run_id).in_full()]
-    reason = f"pushed to {remote.name}"
-    return RunReport(id=run_id, state="queued", reason=reason, notices=tuple(notices))
+            raise no_daemon(remote, f"the request {first_id}")
+        notices += [no_daemon(remote, abbreviate_list(list(requests))).in_full()]
+    return tuple(notices)
 
 
 async def fetch_once_claimed(remote: Remote, run_id: RunId) -> Journal:

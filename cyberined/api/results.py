@@ -1,10 +1,6 @@
-"""Reading what a run produced: its diffs and its logs; and applying its result to a checkout."""
+"""Reading what a run produced: its diffs; and applying its result to a checkout."""
 
-import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError, suggest
@@ -19,13 +15,10 @@ from cyberined.model.run import AdmittedRun, DecidedRun, LandedRun
 from cyberined.model.selection import TAKES
 from cyberined.model.steps import JobResult, Setup
 from cyberined.runs.journal import Journal
-from cyberined.system.log import raw_log
-from cyberined.text import abbreviate_list, plain
+from cyberined.text import abbreviate_list
 from cyberined.workers.local import LocalWorker
 from cyberined.workspace.checkout_files import secrets_of
-from cyberined.workspace.pool import Pool, log_directory
-
-_GAP = re.compile(b"\0{16,}")  # what a worker wrote while no driver was listening
+from cyberined.workspace.pool import Pool
 
 
 class Diff(NamedTuple):
@@ -81,33 +74,6 @@ async def _sides(journal: Journal, run: AdmittedRun, name: str | None) -> tuple[
         hint = suggest(name, done, kind="chunks") if done else f"See `cyberine show {run.id}`."
         raise UsageError(f"run {run.id} has no finished chunk '{name}'", hint=hint)
     return run.contest.start, run.candidate(name).commit or run.contest.start
-
-
-class LogLines(NamedTuple):
-    step: str
-    lines: list[str]
-
-
-class LogReader:
-    """Reads a run's logs, going on each time from where it stopped."""
-
-    def __init__(self, journal: Journal, *, raw: bool) -> None:
-        self._raw = raw
-        self._directory = log_directory(journal.repo, journal.run.id)
-        self._offsets: dict[Path, int] = {}
-
-    def read(self, *, whole_lines: bool) -> Iterator[LogLines]:
-        for path in sorted(self._directory.glob("*.log")):
-            if self._raw and raw_log(path).exists():
-                path = raw_log(path)
-            with path.open("rb") as file:
-                file.seek(self._offsets.setdefault(path, 0))
-                data = file.read()
-            if data := data[: data.rfind(b"\n") + 1] if whole_lines else data:
-                self._offsets[path] += len(data)
-                data = _GAP.sub(b"[left out here; the worker sends it when the step ends]\n", data)
-                lines = plain(data.decode(errors="replace")).removesuffix("\n").split("\n")
-                yield LogLines(unquote(path.stem.partition("-")[2]), lines)
 
 
 async def apply(journal: Journal, here: Git) -> list[str]:

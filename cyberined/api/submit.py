@@ -24,7 +24,7 @@ from cyberined.lifecycle.attachments import attach_files
 from cyberined.lifecycle.fleet import budget_warnings
 from cyberined.lifecycle.runner import context_of, drive
 from cyberined.model.base import FORMAT
-from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, chosen_run_id
+from cyberined.model.names import REQUESTS, Oid, RunId, chosen_run_id
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
 from cyberined.model.run import Run, RunConfig
@@ -32,6 +32,7 @@ from cyberined.model.steps import PlanResult, Record
 from cyberined.planning.planner import make_plan
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import run_lock
+from cyberined.runs.lookup import taken_ids
 from cyberined.system.files import remove_tree
 from cyberined.text import slug
 from cyberined.workspace.pool import log_directory
@@ -66,7 +67,7 @@ class Draft:
 async def draft(repo: Repository, here: Git, request: Request, name: str | None) -> Draft:
     """Make the request's commit, and admit it. The target is by default the branch of `here`."""
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
-    if await repo.refs(RUNS + run_id, REQUESTS + run_id, CLAIMS + run_id):
+    if await taken_ids(repo, [run_id]):
         raise _taken(run_id)
     target = request.target or await current_branch(here) or ""
     if not target:

@@ -1,16 +1,13 @@
-"""The command line. Each command converts its arguments, calls `Client`, and prints the result."""
+"""The commands on runs. Each converts its arguments, calls `Client`, and prints the result."""
 
 import os
-from datetime import timedelta
-from enum import StrEnum
-from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import cyberined
-from cyberined.cli.output import log_to_stderr, print_json, print_out, print_result
+from cyberined.cli.output import print_json, print_result
 from cyberined.errors import CyberineError, UsageError
 from cyberined.lazy import lazy_import
 from cyberined.text import abbreviate_list, count
@@ -19,21 +16,14 @@ if TYPE_CHECKING:
     import asyncio
 
     from cyberined.cli import foreground
-    from cyberined.cli.demo import main as demo_main
     from cyberined.cli.views import run_detail, run_list
-    from cyberined.daemon import main as daemon_main
-    from cyberined.daemon import systemd_unit
-    from cyberined.model import options, settings
+    from cyberined.model import options
 else:  # `--help` needs none of these
     asyncio = lazy_import("asyncio")
     foreground = lazy_import("cyberined.cli.foreground")
-    demo_main = lazy_import("cyberined.cli.demo.main")
     run_detail = lazy_import("cyberined.cli.views.run_detail")
     run_list = lazy_import("cyberined.cli.views.run_list")
-    daemon_main = lazy_import("cyberined.daemon.main")
-    systemd_unit = lazy_import("cyberined.daemon.systemd_unit")
     options = lazy_import("cyberined.model.options")
-    settings = lazy_import("cyberined.model.settings")
 
 
 async def _open(run: str | None = None) -> "cyberined.Client":
@@ -341,69 +331,6 @@ async def resume(
     )
 
 
-async def repair() -> None:
-    """Finish or take back a landing that a crash interrupted, and remove its locks."""
-    await (await _open()).repair()
-
-
-async def init() -> None:
-    """Set this repository up. Safe to repeat."""
-    async for line in (await _open()).init():
-        print_out(line)
-
-
-async def doctor(
-    quick: Annotated[bool, Option("--quick", help="Do not run the check.")] = False,
-    as_json: AsJson = False,
-) -> int:
-    """Test all that a run needs, and say how to fix what is wrong."""
-    findings = []
-    async for finding in cyberined.Client.doctor(Path.cwd(), run_check=not quick):
-        findings.append(finding)
-        if not as_json:
-            print_out(finding.in_words())
-    if as_json:
-        print_json([finding._asdict() for finding in findings])
-    return int(any(finding.status == "problem" for finding in findings))
-
-
-async def demo(
-    mode: Annotated[Text, Option("--mode", metavar="MODE", help="Show only this mode.")] = None,
-    fleet: Annotated[
-        Text, Option(metavar="A,B", help="Use real agents, which costs money.")
-    ] = None,
-) -> int:
-    """Watch real runs on a small sample repository. Needs no agent and no key."""
-    return await demo_main.run_demo(mode, fleet)
-
-
-async def gc(
-    runs: Annotated[
-        list[str] | None, Argument(metavar="[ID]...", help="Drop these runs, landed or not.")
-    ] = None,
-    older_than: Annotated[str, Option(metavar="14d", help="What counts as old.")] = "14d",
-    unlanded: Annotated[
-        bool, Option("--unlanded", help="Also drop old work that never landed.")
-    ] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would go.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Free idle worktrees, old logs and old landed runs. Notes stay."""
-    try:
-        if older_than.strip().replace(".", "").isdigit() and float(older_than):
-            raise ValueError  # days would be meant, and seconds would drop far too much
-        age = timedelta(seconds=float(str(settings.seconds_in(older_than))))
-    except (ValueError, OverflowError):
-        raise UsageError(
-            f"--older-than is {older_than!r}", hint="Give it with a unit, as in 14d or 12h."
-        ) from None
-    going = (await _open()).gc(runs or [], age, unlanded=unlanded, dry_run=dry_run)
-    gone = [{"kind": kind, "name": name} async for kind, name in going]
-    verb = "would remove" if dry_run else "removed"
-    words = "\n".join(f"{verb} {one['kind']} {one['name']}" for one in gone)
-    print_result(as_json, gone, words or "nothing to remove")
-
-
 async def sync(
     remote: Annotated[
         Text, Argument(metavar="[REMOTE]", help="Default: the last used, or origin.")
@@ -416,46 +343,7 @@ async def sync(
     print_result(as_json, {"fetched": changed}, words if changed else "nothing new")
 
 
-class ServiceAction(StrEnum):
-    INSTALL = "install"
-    UNINSTALL = "uninstall"
-
-
-async def service(
-    action: Annotated[ServiceAction, Argument(metavar="install|uninstall", case_sensitive=False)],
-    worker: Annotated[bool, Option("--worker", help="A worker, in place of the daemon.")] = False,
-) -> None:
-    """Install or uninstall the daemon as a systemd user service."""
-    unit = systemd_unit.WORKER if worker else systemd_unit.DAEMON
-    async for line in unit.install() if action == "install" else unit.uninstall():
-        print_out(line)
-
-
-async def worker(
-    name: Annotated[
-        Text, Option("--name", metavar="NAME", help="As `agents` shows it. Default: HOST:PID.")
-    ] = None,
-) -> None:
-    """Run the jobs and checks that drivers send through Temporal. Stays in the foreground."""
-    log_to_stderr()
-    await daemon_main.run_worker(name)
-
-
-class Shell(StrEnum):
-    BASH = "bash"
-    ZSH = "zsh"
-    FISH = "fish"
-
-
-async def completion(
-    shell: Annotated[Shell, Argument(metavar="bash|zsh|fish", case_sensitive=False)],
-) -> None:
-    """Print the script that completes `cyberine` and `git cyberine` in a shell."""
-    print_out(files("cyberined.cli").joinpath("completion", shell).read_text("utf-8"), end="")
-
-
 COMMANDS = (
     *(run, status, show, logs, diff, agents, stats, wait),
-    *(pick, judge, synthesize, tell, land, apply, undo, cancel, resume, repair),
-    *(init, doctor, demo, gc, sync, service, worker, completion),
+    *(pick, judge, synthesize, tell, land, apply, undo, cancel, resume, sync),
 )

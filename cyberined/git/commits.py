@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.git.command import ANY_EXIT, Git, GitError
-from cyberined.model.names import BRANCHES, Oid
+from cyberined.model.names import Oid
 from cyberined.text import utf8_safe
 
 _MIN_LINEAR_COMMITS = 5
@@ -155,31 +155,31 @@ async def is_signed_by(git: Git, commit: Oid, allowed_signers: Path) -> bool:
 
 
 async def missing_from(git: Git, commits: Mapping[str, Set[Oid]]) -> dict[str, set[Oid]]:
-    """Return the commits that each branch lacks. Skip a deleted one: it may have been merged."""
+    """Return the commits that each ref lacks. Skip a deleted one: it may have been merged."""
     if not commits:
         return {}
     if len(commits) == 1:
-        [(branch, wanted)] = commits.items()
+        [(ref, wanted)] = commits.items()
         try:
-            return {branch: await _unreachable(git, wanted, branch)}
+            return {ref: await _unreachable(git, wanted, ref)}
         except GitError:
             pass  # the branch is deleted, or a commit is pruned
-    names = [*(BRANCHES + branch for branch in commits), *set().union(*commits.values())]
+    names = [*commits, *set().union(*commits.values())]
     output = await git.text("cat-file", "--batch-check=%(objectname)", stdin=_lines(names))
     absent = {line.split(" ")[0] for line in output.split("\n") if line.endswith(" missing")}
     return {
-        branch: {*(wanted & absent), *await _unreachable(git, wanted - absent, branch)}
-        for branch, wanted in commits.items()
-        if BRANCHES + branch not in absent
+        ref: {*(wanted & absent), *await _unreachable(git, wanted - absent, ref)}
+        for ref, wanted in commits.items()
+        if ref not in absent
     }
 
 
-async def _unreachable(git: Git, commits: Set[Oid], branch: str) -> set[Oid]:
-    unconfirmed = await _not_below(git, commits, [BRANCHES + branch])
+async def _unreachable(git: Git, commits: Set[Oid], ref: str) -> set[Oid]:
+    unconfirmed = await _not_below(git, commits, [ref])
     if not unconfirmed:
         return unconfirmed
     # Unlike `merge-base`, `rev-list` gives up early on commits that are older than their parents.
-    shared = await git.text("merge-base", "--all", BRANCHES + branch, *unconfirmed, ok=(0, 1))
+    shared = await git.text("merge-base", "--all", ref, *unconfirmed, ok=(0, 1))
     return await _not_below(git, unconfirmed, shared.split())
 
 

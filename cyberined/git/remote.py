@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, Self, TypeVar
 from cyberined.git.command import ANY_EXIT, Git, GitError
 from cyberined.git.repository import Repository
 from cyberined.model.names import BRANCHES, Oid
+from cyberined.system.process import ProcessResult
 from cyberined.system.tasks import Backoff
 
 _FETCH = (
@@ -45,6 +46,18 @@ class Transport:
     async def fetch(self, *refspecs: str) -> None:
         lines = os.fsencode("".join(f"{refspec}\n" for refspec in refspecs))
         await self.git.run("fetch", *_FETCH, "--", self.remote, stdin=lines)
+
+    async def fetch_objects(self, ref: str) -> None:
+        """Fetch what a ref leads to, and move no local ref, not even a remote-tracking one."""
+        await self.git.run("fetch", *_FETCH, "--refmap=", "--", self.remote, stdin=os.fsencode(ref))
+
+    async def push_if_at(self, ref: str, old: Oid | None, new: Oid) -> ProcessResult:
+        """Push as a compare-and-swap. The output has a line with the outcome, if there is one."""
+        options = ("--porcelain", "--no-quiet", f"--force-with-lease={ref}:{old or ''}")
+        # A mirror clone's remote would refuse to push a single ref.
+        git = self.git.with_config(f"remote.{self.remote}.mirror=false")
+        arguments = (*_PUSH, *options, "--", self.remote, f"{new}:{ref}")
+        return await git.run("push", *arguments, ok=ANY_EXIT)
 
     async def push(self, *refspecs: str, options: Sequence[str] = ()) -> str:
         """Push, and return what the other side's hooks printed."""

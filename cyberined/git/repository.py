@@ -302,9 +302,9 @@ class Repository:
     async def branch_tip(self, branch: str) -> Oid | None:
         return await self.store.resolve(BRANCHES + branch)
 
-    async def is_on_branch(self, commit: Oid, branch: str) -> bool:
+    async def is_part_of(self, commit: Oid, ref: str) -> bool:
         # A commit that never landed may since have been pruned, which git answers with 128.
-        command = ("merge-base", "--is-ancestor", commit, BRANCHES + branch)
+        command = ("merge-base", "--is-ancestor", commit, ref)
         return (await self.git.run(*command, ok=(0, 1, 128))).code == 0
 
     async def repack_if_due(self) -> None:

@@ -136,7 +136,7 @@ async def landed_as(repo: Repository, run: DecidedRun) -> Oid | None:
     """Return the run's merge or squash commit, if it is on the target already."""
     return (
         run.landing
-        if run.landing and await repo.is_on_branch(run.landing, run.config.target)
+        if run.landing and await repo.is_part_of(run.landing, run.config.target_ref)
         else None
     )
 

@@ -319,9 +319,9 @@ async def revert(ctx: RunContext, *, force: bool) -> Oid:
 
     async def prepare(tip: Oid) -> Oid | None:
         nonlocal commit
-        if commit and await repo.is_on_branch(commit, target):
+        if commit and await repo.is_part_of(commit, ctx.config.target_ref):
             return None
-        if not await repo.is_on_branch(landed, target):
+        if not await repo.is_part_of(landed, ctx.config.target_ref):
             raise HeldError(f"its landing is no longer part of {target}")
         commit = new = await _checked_revert(ctx, landed, tip, force=force)
         await ctx.update(f"reverting as {new[:12]}", lambda run: run.as_landed().begin_undo(new))

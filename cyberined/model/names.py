@@ -16,6 +16,7 @@ RUNS = "refs/cyberine/runs/"
 RESULTS = "refs/cyberine/results/"
 COMMANDS = "refs/cyberine/commands/"
 REPLIES = "refs/cyberine/replies/"
+UPSTREAM = "refs/cyberine/upstream/"
 STEP_INPUTS = "refs/cyberine/in/"
 STEP_OUTPUTS = "refs/cyberine/out/"
 BRANCHES = "refs/heads/"
@@ -68,6 +69,11 @@ def escaped(name: str) -> str:
 def lane_name(run: RunId, lane: str) -> str:
     # No id holds "--", so no run's lanes can be taken for those of another.
     return f"{run}--{escaped(lane)}"
+
+
+def upstream_ref(remote: str, branch: str) -> str:
+    # One component, as a branch may be replaced by a directory of its name.
+    return f"{UPSTREAM}{escaped(remote)}/{quote(branch, safe='')}"
 
 
 def result_ref(run: RunId, name: str) -> str:

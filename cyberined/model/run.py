@@ -17,7 +17,7 @@ from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.model.base import FORMAT, FrozenModel, now
 from cyberined.model.engine import EngineSpec, Session, Usage
 from cyberined.model.evidence import Dispute
-from cyberined.model.names import Oid, RunId, WaitPhase
+from cyberined.model.names import BRANCHES, Oid, RunId, WaitPhase, upstream_ref
 from cyberined.model.selection import (
     MERGED,
     SYNTHESIS,
@@ -99,6 +99,8 @@ class RunConfig(FrozenModel):
     start: Oid
     """Where agents begin: the request itself if it changes files, else its base."""
     target: str
+    remote: str | None = None
+    """The remote whose branch is the target, if that is not the local one."""
     settings: Settings
     attached: Attached | None = None
     split_by: str | None = None
@@ -112,6 +114,14 @@ class RunConfig(FrozenModel):
     check_is_default: bool = False
     configured_check: str | None = None
     """What the settings files said, to tell later whether the user has fixed them."""
+
+    @property
+    def target_ref(self) -> str:
+        return upstream_ref(self.remote, self.target) if self.remote else BRANCHES + self.target
+
+    @property
+    def target_name(self) -> str:
+        return f"{self.remote}/{self.target}" if self.remote else self.target
 
     @property
     def prerequisites(self) -> tuple[RunId, ...]:
@@ -160,6 +170,11 @@ class Run(FrozenModel):
     @property
     def phase(self) -> Phase | None:
         return (self.wait_phase or self.stage) if self.active else None
+
+    @property
+    def needs_the_daemon(self) -> bool:
+        """Whether it may yet move on with no command from the user."""
+        return self.active
 
     @property
     def usage(self) -> Usage:
@@ -466,6 +481,10 @@ class DecidedRun(AdmittedRun):
         return "waiting on a pull request" if is_proposed else super().phase
 
     @property
+    def needs_the_daemon(self) -> bool:
+        return super().needs_the_daemon or self.waits_for_checkout
+
+    @property
     def leader(self) -> Candidate | None:
         return self.work_named(self.revision) if self.revision else self.result_work
 
@@ -615,7 +634,7 @@ class LandedRun(DecidedRun):
         """Account for the commits that a reset or a rebase has taken off the target."""
         if self.undone and self.undone not in gone:
             return self
-        landed, target = f"landed as {self.landed[:12]}", self.config.target
+        landed, target = f"landed as {self.landed[:12]}", self.config.target_name
         if self.landed in gone:
             return self._become(
                 DecidedRun,

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -128,6 +128,16 @@ async def unclaimed(repo: Repository, prefix: str = "") -> list[NotClaimedError]
     return waiting
 
 
+async def taken_ids(repo: Repository, ids: Collection[RunId]) -> set[RunId]:
+    """Return those that a request or a run has, or once had."""
+    return {
+        one
+        for one in ids
+        for prefix in (REQUESTS, RUNS, CLAIMS)
+        if await repo.store.resolve(prefix + one)
+    }
+
+
 class Assigned(NamedTuple):
     id: RunId
     claimed: bool
@@ -162,15 +172,15 @@ async def all_current(repo: Repository, runs: Sequence[Run]) -> list[Run]:
     landed = [run for run in runs if isinstance(run, LandedRun) and run.owner == repo.identity]
     commits: dict[str, set[Oid]] = defaultdict(set)
     for run in landed:
-        commits[run.config.target].update(filter(None, (run.landed, run.undone)))
+        commits[run.config.target_ref].update(filter(None, (run.landed, run.undone)))
     gone = await missing_from(repo.git, commits)
-    updated = {run.id: run.drop(gone.get(run.config.target, set())) for run in landed}
+    updated = {run.id: run.drop(gone.get(run.config.target_ref, set())) for run in landed}
     return [updated.get(run.id, run) for run in runs]
 
 
 async def target_has_changes(repo: Repository, run: DecidedRun) -> bool:
     """Say whether the target has all of the result in some form, as it does after a rebase."""
-    tip = await repo.branch_tip(run.config.target)
+    tip = await repo.store.resolve(run.config.target_ref)
     if tip is None:
         return False
     merged = await merge_trees(repo.git, await graft(repo.git, tip, run.config.base), run.result)

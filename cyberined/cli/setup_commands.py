@@ -1,0 +1,130 @@
+"""The commands that set cyberine up and look after it."""
+
+from datetime import timedelta
+from enum import StrEnum
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import cyberined
+from cyberined.cli.commands import AsJson, Text
+from cyberined.cli.output import log_to_stderr, print_json, print_out, print_result
+from cyberined.errors import UsageError
+from cyberined.lazy import lazy_import
+
+if TYPE_CHECKING:
+    from cyberined.cli.demo import main as demo_main
+    from cyberined.daemon import main as daemon_main
+    from cyberined.daemon import systemd_unit
+    from cyberined.model import settings
+else:  # `--help` needs none of these
+    demo_main = lazy_import("cyberined.cli.demo.main")
+    daemon_main = lazy_import("cyberined.daemon.main")
+    systemd_unit = lazy_import("cyberined.daemon.systemd_unit")
+    settings = lazy_import("cyberined.model.settings")
+
+
+async def repair() -> None:
+    """Finish or take back a landing that a crash interrupted, and remove its locks."""
+    await (await cyberined.Client.open()).repair()
+
+
+async def init() -> None:
+    """Set this repository up. Safe to repeat."""
+    async for line in (await cyberined.Client.open()).init():
+        print_out(line)
+
+
+async def doctor(
+    quick: Annotated[bool, Option("--quick", help="Do not run the check.")] = False,
+    as_json: AsJson = False,
+) -> int:
+    """Test all that a run needs, and say how to fix what is wrong."""
+    findings = []
+    async for finding in cyberined.Client.doctor(Path.cwd(), run_check=not quick):
+        findings.append(finding)
+        if not as_json:
+            print_out(finding.in_words())
+    if as_json:
+        print_json([finding._asdict() for finding in findings])
+    return int(any(finding.status == "problem" for finding in findings))
+
+
+async def demo(
+    mode: Annotated[Text, Option("--mode", metavar="MODE", help="Show only this mode.")] = None,
+    fleet: Annotated[
+        Text, Option(metavar="A,B", help="Use real agents, which costs money.")
+    ] = None,
+) -> int:
+    """Watch real runs on a small sample repository. Needs no agent and no key."""
+    return await demo_main.run_demo(mode, fleet)
+
+
+async def gc(
+    runs: Annotated[
+        list[str] | None, Argument(metavar="[ID]...", help="Drop these runs, landed or not.")
+    ] = None,
+    older_than: Annotated[str, Option(metavar="14d", help="What counts as old.")] = "14d",
+    unlanded: Annotated[
+        bool, Option("--unlanded", help="Also drop old work that never landed.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would go.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Free idle worktrees, old logs and old landed runs. Notes stay."""
+    try:
+        if older_than.strip().replace(".", "").isdigit() and float(older_than):
+            raise ValueError  # days would be meant, and seconds would drop far too much
+        age = timedelta(seconds=float(str(settings.seconds_in(older_than))))
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"--older-than is {older_than!r}", hint="Give it with a unit, as in 14d or 12h."
+        ) from None
+    going = (await cyberined.Client.open()).gc(runs or [], age, unlanded=unlanded, dry_run=dry_run)
+    gone = [{"kind": kind, "name": name} async for kind, name in going]
+    verb = "would remove" if dry_run else "removed"
+    words = "\n".join(f"{verb} {one['kind']} {one['name']}" for one in gone)
+    print_result(as_json, gone, words or "nothing to remove")
+
+
+class ServiceAction(StrEnum):
+    INSTALL = "install"
+    UNINSTALL = "uninstall"
+
+
+async def service(
+    action: Annotated[ServiceAction, Argument(metavar="install|uninstall", case_sensitive=False)],
+    worker: Annotated[bool, Option("--worker", help="A worker, in place of the daemon.")] = False,
+) -> None:
+    """Install or uninstall the daemon as a systemd user service."""
+    unit = systemd_unit.WORKER if worker else systemd_unit.DAEMON
+    async for line in unit.install() if action == "install" else unit.uninstall():
+        print_out(line)
+
+
+async def worker(
+    name: Annotated[
+        Text, Option("--name", metavar="NAME", help="As `agents` shows it. Default: HOST:PID.")
+    ] = None,
+) -> None:
+    """Run the jobs and checks that drivers send through Temporal. Stays in the foreground."""
+    log_to_stderr()
+    await daemon_main.run_worker(name)
+
+
+class Shell(StrEnum):
+    BASH = "bash"
+    ZSH = "zsh"
+    FISH = "fish"
+
+
+async def completion(
+    shell: Annotated[Shell, Argument(metavar="bash|zsh|fish", case_sensitive=False)],
+) -> None:
+    """Print the script that completes `cyberine` and `git cyberine` in a shell."""
+    print_out(files("cyberined.cli").joinpath("completion", shell).read_text("utf-8"), end="")
+
+
+SETUP_COMMANDS = (init, doctor, demo, gc, repair, service, worker, completion)
