@@ -20,6 +20,14 @@ class ForgeUnavailableError(ForgeError):
         self.retry_at = retry_at
 
 
+class RefusedError(ForgeError):
+    """A refusal with its HTTP status."""
+
+    def __init__(self, fact: str, status: int, *, hint: str) -> None:
+        super().__init__(fact, hint=hint)
+        self.status = status
+
+
 class Head(NamedTuple):
     """The branch that a pull request proposes."""
 

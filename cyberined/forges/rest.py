@@ -1,0 +1,334 @@
+"""Requests to a forge's REST API: the token, paging, caching, rate limits, retries and errors."""
+
+import asyncio
+import ssl
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from functools import cache
+from typing import Any, NamedTuple, TypeVar, cast
+
+import httpx
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from cyberined.errors import UsageError
+from cyberined.forges.base import ForgeError, ForgeUnavailableError, RefusedError
+from cyberined.forges.logins import Login
+from cyberined.model.base import now
+from cyberined.redaction import Secrets
+from cyberined.text import one_line, plain
+
+T = TypeVar("T")
+
+PAGE_SIZE = 100
+LOG_BYTES = 16_000
+RETRY_DELAYS = (0.3, 1.5)
+_MAX_WAIT = timedelta(seconds=5)
+_UNNAMED_WAIT, _LONGEST_WAIT = timedelta(minutes=1), timedelta(hours=1)
+_MAX_REDIRECTS = 5
+_MAX_REPLY_BYTES = 32 << 20
+_CACHE_BYTES, _ENTRY_BYTES = 8 << 20, 1000
+_TIMEOUT = httpx.Timeout(30, connect=10)
+_TOTAL_SECONDS = 180
+
+
+class Reply(BaseModel):
+    """The fields that cyberine reads of an object in a reply."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class _Response(NamedTuple):
+    status: int
+    headers: httpx.Headers
+    content: bytes
+    next_page: str | None = None
+    """The query of the next page."""
+
+
+class RestClient:
+    """One forge's API. It keeps no connection open, and sends the token to its own origin alone."""
+
+    def __init__(
+        self, url: str, login: Login, tls: ssl.SSLContext, headers: Mapping[str, str] | None = None
+    ) -> None:
+        try:
+            self.url = httpx.URL(f"{url}/")
+        except httpx.InvalidURL as error:
+            fact = f"the forge's address is no URL: {error}"
+            raise UsageError(fact, hint="Correct the remote, or `url` under [forge].") from None
+        self._login, self._tls = login, tls
+        self._headers = {"User-Agent": "cyberine", "Accept": "application/json", **(headers or {})}
+        self._host = self.url.netloc.decode()
+        self._cache: dict[httpx.URL, _Response] = {}
+        self._limited_until = now()
+        self._unnamed_wait = _UNNAMED_WAIT
+        # Concurrent requests count against GitHub's secondary limits.
+        self._one_at_a_time = asyncio.Lock()
+
+    async def get(self, shape: type[T], path: str, **query: str | int) -> T:
+        response = await self._request("GET", self._url_of(path, query))
+        return self._parse(shape, response, path)
+
+    async def find(self, shape: type[T], path: str, **query: str | int) -> T | None:
+        """Return the object, or None if there is no such thing."""
+        try:
+            return await self.get(shape, path, **query)
+        except RefusedError as error:
+            if error.status != 404:
+                raise
+        return None
+
+    async def send(self, shape: type[T], method: str, path: str, **body: object) -> T:
+        response = await self._request(method, self._url_of(path, {}), body)
+        return self._parse(shape, response, path)
+
+    async def linked_pages(
+        self, shape: type[T], path: str, key: str = "", /, **query: str | int
+    ) -> list[T]:
+        """Return a whole list by its Link headers. `key` names the list in an object."""
+        url, items = self._url_of(path, {**query, "per_page": PAGE_SIZE}), []
+        seen = set()
+        while url not in seen:
+            seen.add(url)
+            response = await self._request("GET", url)
+            items += (page := self._parse_list(shape, response, path, key))
+            if response.next_page:
+                # The query alone is taken, as a forge behind a proxy may link to another host.
+                url = url.copy_with(query=response.next_page.encode())
+            elif len(page) >= PAGE_SIZE:
+                self._cache.pop(url, None)  # a full page keeps its ETag when another follows it
+        return items
+
+    async def numbered_pages(
+        self, shape: type[T], path: str, key: str = "", /, **query: str | int
+    ) -> list[T]:
+        """Return a whole list from Gitea, some of whose lists have no links or ignore `page`."""
+        items: list[T] = []
+        last: list[T] = []
+        number = 0
+        while True:
+            url = self._url_of(path, {**query, "limit": PAGE_SIZE, "page": (number := number + 1)})
+            page = self._parse_list(shape, await self._request("GET", url), path, key)
+            if not page or page[0] in last:
+                return items + [item for item in page if item not in last]
+            items += (last := page)
+
+    async def log(self, path: str) -> str:
+        """Return the end of a log, or nothing if it has expired or may not be read."""
+        try:
+            content = (await self._request("GET", self._url_of(path, {}), is_log=True)).content
+        except RefusedError:
+            return ""
+        if len(content) > LOG_BYTES:
+            first, _, rest = content[-LOG_BYTES:].partition(b"\n")
+            content = rest if rest.strip() else first
+        return self._redact(plain(content.decode("utf-8-sig", errors="replace"))).strip()
+
+    async def answers(self, path: str) -> bool:
+        """Say whether the API has this path, if only for those who are logged in."""
+        response = await self._with_retries("GET", self._url_of(path, {}), None, is_log=False)
+        is_json = "json" in response.headers.get("Content-Type", "")
+        return is_json and response.status in (200, 401, 403)
+
+    def _url_of(self, path: str, query: Mapping[str, str | int]) -> httpx.URL:
+        return httpx.URL(f"{self.url}{path}", params=query or None)
+
+    def _parse(self, shape: type[T], response: _Response, path: str) -> T:
+        try:
+            return cast(T, _adapter(cast(Any, shape)).validate_json(response.content or b"null"))
+        except ValidationError as error:
+            raise self._unreadable(error, path) from None
+
+    def _parse_list(self, shape: Any, response: _Response, path: str, key: str) -> Any:
+        found = self._parse(dict[str, Any], response, path).get(key) if key else None
+        try:
+            items = found if key else self._parse(object, response, path)
+            return _adapter(list[shape]).validate_python(items or [])
+        except ValidationError as error:
+            raise self._unreadable(error, path) from None
+
+    def _unreadable(self, error: ValidationError, path: str) -> ForgeError:
+        first = error.errors()[0]
+        if first["type"] == "json_invalid":  # such as a proxy's page during maintenance
+            return ForgeUnavailableError(f"{self._host} answered {path} with no JSON")
+        where = ".".join(map(str, first["loc"]))
+        fact = f"{self._host} sent an unexpected reply to {path} ({where}: {first['msg']})"
+        return ForgeError(fact, hint="Check `url` and `kind` under [forge].")
+
+    async def _request(
+        self, method: str, url: httpx.URL, body: object = None, *, is_log: bool = False
+    ) -> _Response:
+        response = await self._with_retries(method, url, body, is_log=is_log)
+        if response.status == 401 and self._login.renew:
+            self._login.token = await self._login.renew() or self._login.token
+            response = await self._with_retries(method, url, body, is_log=is_log)
+        if response.status < 300:
+            return response
+        hints = {
+            401: self._login.hint,
+            403: "Check the token's scopes, and its user's access to the project.",
+            404: "Check that it exists, and that the token's user may see it.",
+        }
+        hint = hints.get(response.status, "Correct that, and try again.")
+        if response.status < 400:
+            hint = "The token goes to no other address. If the forge has moved, correct its URL."
+        raise RefusedError(self._describe(method, url, response), response.status, hint=hint)
+
+    async def _with_retries(
+        self, method: str, url: httpx.URL, body: object, *, is_log: bool
+    ) -> _Response:
+        """Return a reply that is neither an outage nor a rate limit."""
+        for delay in (*RETRY_DELAYS, None):
+            may_repeat, retry_at = method != "POST", None
+            async with self._one_at_a_time:
+                if (wait := self._limited_until - now()) > _MAX_WAIT:
+                    fact = f"{self._host} has asked for a pause in requests"
+                    raise ForgeUnavailableError(fact, retry_at=self._limited_until)
+                await asyncio.sleep(max(wait.total_seconds(), 0))
+                try:
+                    async with asyncio.timeout(_TOTAL_SECONDS):
+                        response = await self._exchange(method, url, body, is_log=is_log)
+                except (httpx.TimeoutException, TimeoutError):
+                    raise ForgeUnavailableError(f"{self._host} did not answer in time") from None
+                except (httpx.RequestError, ssl.SSLError) as error:
+                    cause = self._redact(str(error)) or type(error).__name__
+                    fact = f"{self._host} could not be reached: {cause}"
+                    if "CERTIFICATE_VERIFY_FAILED" in cause:
+                        hint = "Name your authority's certificate in SSL_CERT_FILE."
+                        raise ForgeError(fact, hint=hint) from None
+                    may_repeat |= isinstance(error, httpx.ConnectError)
+                else:
+                    is_limit = _is_rate_limit(response)
+                    if not is_limit and response.status < 500 and response.status != 408:
+                        self._unnamed_wait = _UNNAMED_WAIT
+                        return response
+                    fact = self._describe(method, url, response)
+                    may_repeat |= is_limit
+                    retry_at = self._pause(response, is_limit=is_limit)
+            if delay is None or not may_repeat or (retry_at and retry_at - now() > _MAX_WAIT):
+                break
+            await asyncio.sleep(0 if retry_at else delay)
+        raise ForgeUnavailableError(fact, retry_at=retry_at)
+
+    def _pause(self, response: _Response, *, is_limit: bool) -> datetime | None:
+        """Hold back all requests for as long as the forge asks, and return until when."""
+        wait = _named_wait(response.headers)
+        if wait is None:
+            if not is_limit:
+                return None
+            wait = self._unnamed_wait
+            self._unnamed_wait = min(2 * wait, _LONGEST_WAIT)
+        self._limited_until = now() + min(max(wait, timedelta(0)), _LONGEST_WAIT)
+        return self._limited_until
+
+    async def _exchange(
+        self, method: str, url: httpx.URL, body: object, *, is_log: bool
+    ) -> _Response:
+        is_cacheable = method == "GET" and not is_log
+        cached = self._cache.get(url) if is_cacheable else None
+        headers = self._headers | ({"If-None-Match": cached.headers["ETag"]} if cached else {})
+        token = {"Authorization": f"Bearer {self._login.token}"} if self._login.token else {}
+        try:
+            http = httpx.AsyncClient(verify=self._tls, timeout=_TIMEOUT)
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            fact = f"the proxy settings cannot be used: {self._redact(str(error))}"
+            raise ForgeError(fact, hint="Correct HTTPS_PROXY or ALL_PROXY.") from None
+        async with http:
+            at = url
+            for _ in range(_MAX_REDIRECTS):
+                sent = headers | token if self._is_own(at) else {}
+                async with http.stream(method, at, headers=sent, json=body) as reply:
+                    response = await self._read(reply, is_log=is_log)
+                if reply.next_request is None:
+                    break
+                at = reply.next_request.url
+                # GitHub keeps logs on another host, under a signed URL.
+                if not (self._is_own(at) or (is_log and at.scheme in ("https", url.scheme))):
+                    break
+        if cached and response.status == 304:
+            response = cached
+        if is_cacheable and response.status == 200 and "ETag" in response.headers:
+            self._remember(url, response)
+        return response
+
+    async def _read(self, reply: httpx.Response, *, is_log: bool) -> _Response:
+        content = bytearray()
+        async for chunk in reply.aiter_bytes():
+            content += chunk
+            if is_log:
+                del content[: -LOG_BYTES - 1]
+            elif len(content) > _MAX_REPLY_BYTES:
+                fact = f"{self._host} sent more than {_MAX_REPLY_BYTES >> 20} MiB"
+                raise ForgeError(fact, hint="Check `url` under [forge].")
+        next_page = reply.links.get("next", {}).get("url", "").partition("?")[2]
+        return _Response(reply.status_code, reply.headers, bytes(content), next_page or None)
+
+    def _is_own(self, url: httpx.URL) -> bool:
+        return (url.scheme, url.netloc) == (self.url.scheme, self.url.netloc)
+
+    def _remember(self, url: httpx.URL, response: _Response) -> None:
+        self._cache.pop(url, None)
+        etag = httpx.Headers({"ETag": response.headers["ETag"]})
+        self._cache[url] = response._replace(headers=etag)
+        size = sum(len(entry.content) + _ENTRY_BYTES for entry in self._cache.values())
+        while size > _CACHE_BYTES:
+            size -= len(self._cache.pop(next(iter(self._cache))).content) + _ENTRY_BYTES
+
+    def _describe(self, method: str, url: httpx.URL, response: _Response) -> str:
+        said = httpx.codes.get_reason_phrase(response.status)
+        if moved := response.headers.get("Location"):
+            said = f"moved to {moved.partition('?')[0]}"
+        else:
+            with suppress(ValidationError):
+                said = _words(_adapter(dict[str, Any]).validate_json(response.content)) or said
+        what = f"{method} {url.path.removeprefix(self.url.path)}"
+        said = one_line(self._redact(said), 400)
+        return f"{self._host} answered {what} with {response.status}: {said}"
+
+    def _redact(self, text: str) -> str:
+        return Secrets(filter(None, [self._login.token])).redact_text(text)
+
+
+@cache
+def _adapter(shape: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)
+
+
+def _words(error: object) -> str:
+    """Return the messages in an error's body, which each forge nests in its own way."""
+    if isinstance(error, dict):
+        known = ("message", "errors", "error", "error_description")
+        parts = [error[key] for key in known if error.get(key)]
+        unnamed = (f"{key} {_words(value)}" for key, value in error.items())
+        return _words(parts) if parts else ", ".join(unnamed)
+    return "; ".join(map(_words, error)) if isinstance(error, list) else str(error)
+
+
+def _is_rate_limit(response: _Response) -> bool:
+    return response.status == 429 or (
+        response.status == 403
+        and (
+            "Retry-After" in response.headers
+            or response.headers.get("X-RateLimit-Remaining") == "0"
+            or b"rate limit" in response.content.lower()
+        )
+    )
+
+
+def _named_wait(headers: httpx.Headers) -> timedelta | None:
+    """Return the wait that the headers ask for, reading times by the forge's own clock."""
+    sent_at = now()
+    with suppress(ValueError):
+        sent_at = parsedate_to_datetime(headers.get("Date", "")).replace(tzinfo=UTC)
+    with suppress(ValueError, OverflowError, OSError):
+        if (after := headers.get("Retry-After", "")).isdigit():
+            return timedelta(seconds=int(after))
+        if after:
+            return parsedate_to_datetime(after).replace(tzinfo=UTC) - sent_at
+        for prefix in ("X-RateLimit", "RateLimit"):
+            if headers.get(f"{prefix}-Remaining") == "0":
+                reset = datetime.fromtimestamp(int(headers.get(f"{prefix}-Reset", "")), UTC)
+                return max(reset - sent_at, timedelta(0)) + timedelta(seconds=1)
+    return None

@@ -1,0 +1,123 @@
+"""The Gitea client against a real Gitea."""
+
+import base64
+from asyncio import run
+
+import pytest
+
+from cyberined.forges import gitea as client
+from cyberined.forges.base import FailedJob, ForgeError, Head
+from cyberined.forges.connect import connect
+from cyberined.model.settings import ForgeSettings
+from tests.project import eventually
+
+
+def connected(gitea, user, project):
+    remote, env = gitea.clone_url(user, project), {"GITEA_TOKEN": user.token, "PATH": ""}
+    return run(connect(remote, ForgeSettings(url=gitea.url), env))
+
+
+def add_file(gitea, user, project, name, text, **branches):
+    content = base64.b64encode(text.encode()).decode()
+    made = gitea.api(user, "POST", f"repos/{project}/contents/{name}", content=content, **branches)
+    return made["commit"]["sha"]
+
+
+def test_pull_requests_and_issues_on_a_real_gitea(gitea, monkeypatch):
+    owner, bot, reader = map(gitea.user, ("owner", "bot", "reader"))
+    project = gitea.repository(owner, "app", auto_init=True)
+    repo = f"repos/{project}"
+    fork = gitea.fork(reader, project)
+    gitea.collaborator(project, bot)
+    gitea.collaborator(project, reader, "read")
+    forge, owners = connected(gitea, bot, project), connected(gitea, owner, project)
+    assert (run(forge.login()), forge.project) == ("bot", "owner/app")
+    for asker in (forge, owners):
+        access = [run(asker.can_write(name)) for name in ("owner", "bot", "reader", "nobody")]
+        assert access == [True, True, False, False]
+    with pytest.raises(ForgeError, match="401") as refusal:
+        run(connected(gitea, bot._replace(token="f" * 40), project).login())
+    assert "GITEA_TOKEN" in refusal.value.hint
+    assert "f" * 40 not in str(refusal.value)
+
+    # A pull request, its statuses and its comments
+    tip = add_file(gitea, bot, project, "a.txt", "one\ntwo\n", new_branch="cyberine/a")
+    head = Head(project, "cyberine/a")
+    pull = run(forge.open_pull_request(head, "main", "Add a", "Why", draft=False))
+    assert pull[:5] == (1, f"{gitea.url}/{project}/pulls/1", "open", tip, False)
+    assert run(forge.open_pull_request(head, "main", "Again", "", draft=False)) == pull
+    run(forge.update_pull_request(1, "Because"))
+    assert gitea.api(bot, "GET", f"{repo}/pulls/1")["body"] == "Because"
+
+    def status(context, state, **more):
+        gitea.api(owner, "POST", f"{repo}/statuses/{tip}", context=context, state=state, **more)
+
+    status("tests", "failure", description="1 failed", target_url=f"{gitea.url}/ci/1")
+    status("flaky", "failure")
+    for number in range(gitea.page_size):
+        status(f"lint {number}", "success")
+    status("flaky", "pending")
+    assert run(forge.failed_jobs(pull)) == []
+    status("flaky", "success")
+    assert run(forge.failed_jobs(pull)) == [FailedJob("tests", f"{gitea.url}/ci/1", "1 failed")]
+
+    def review(user, event, body, *lines):
+        comments = [{"path": "a.txt", "new_position": 2, "body": line} for line in lines]
+        gitea.api(
+            user, "POST", f"{repo}/pulls/1/reviews", event=event, body=body, comments=comments
+        )
+
+    run(forge.comment_on_pull_request(1, "Ready"))
+    for _ in range(gitea.page_size):
+        review(owner, "APPROVED", "Fine")
+    review(owner, "REQUEST_CHANGES", "Not yet", "Rename this")
+    review(bot, "PENDING", "Unsent", "Unsent too")
+    comments = run(forge.pull_request_comments(1))
+    assert [(one.author, one.body, one.path, one.line) for one in comments] == [
+        ("bot", "Ready", None, None),
+        ("owner", "Not yet", None, None),
+        ("owner", "Rename this", "a.txt", 2),
+    ]
+    assert len({one.id for one in comments}) == 3
+
+    # A fork's draft, which conflicts once the first is merged
+    add_file(gitea, reader, fork, "a.txt", "other\n", new_branch="cyberine/a")
+    readers, forked = connected(gitea, reader, project), Head(fork, "cyberine/a")
+    for _ in range(2):
+        assert run(readers.open_pull_request(forked, "main", "B", "", draft=True)).number == 2
+    assert gitea.api(bot, "GET", f"{repo}/pulls/2")["title"] == "WIP: B"
+    gitea.merge(owner, project, 1, "squash")
+    merged, main = run(forge.pull_request(1)), gitea.api(bot, "GET", f"{repo}/branches/main")
+    assert (merged.state, merged.merged_as, merged.ended_by) == (
+        "merged",
+        main["commit"]["id"],
+        "owner",
+    )
+    gitea.api(reader, "PATCH", f"{repo}/pulls/2", title="B")
+    assert not run(forge.pull_request(2)).has_conflict
+    monkeypatch.setattr(client, "CONFLICT_SECONDS", 0.2)
+    eventually(lambda: run(forge.pull_request(2)).has_conflict)
+    gitea.api(owner, "PATCH", f"{repo}/pulls/2", state="closed")
+    closed = run(forge.pull_request(2))
+    assert (closed.state, closed.ended_by, closed.has_conflict) == ("closed", "owner", False)
+
+    # Issues
+    gitea.api(reader, "POST", f"{repo}/issues", title="Plain", body="Text")
+    assert run(forge.labelled_issues("agent")) == []
+    label = gitea.api(owner, "POST", f"{repo}/labels", name="agent", color="#000000")["id"]
+    for number in range(gitea.page_size + 1):
+        gitea.api(owner, "POST", f"{repo}/issues", title=f"Task {number}", labels=[label])
+    assert [one.number for one in run(forge.labelled_issues("agent"))] == [4, 5, 6, 7, 8, 9]
+    assert run(forge.issue(3))[2:6] == ("Plain", "Text", "reader", True)
+    with pytest.raises(ForgeError, match="is a pull request"):
+        run(forge.issue(1))
+    assert run(forge.labelling(3, "agent")) is None
+    first = run(forge.labelling(4, "agent"))
+    said = [f"Comment {number}" for number in range(gitea.page_size + 1)]
+    for body in said:
+        run(forge.comment_on_issue(4, body))
+    gitea.api(owner, "DELETE", f"{repo}/issues/4/labels/{label}")
+    assert run(forge.labelling(4, "agent")) == first
+    gitea.api(bot, "POST", f"{repo}/issues/4/labels", labels=[label])
+    assert (first.by, run(forge.labelling(4, "agent")).by) == ("owner", "bot")
+    assert [one.body for one in run(forge.issue_comments(4))] == said
