@@ -53,6 +53,9 @@ async def connect(remote_url: str, settings: ForgeSettings, env: Mapping[str, st
             if forge := await _by_program(kind, host, remote, None, env):
                 return forge
     host = hosts[-1]
+    behind = None if remote.is_http else await logins.glab_host_behind(host, env)
+    if behind and (forge := await _by_program("gitlab", behind, remote, None, env)):
+        return forge
     kinds = [kind for kind in _PROGRAMS if kind in host] or list(_PROGRAMS)
     commands = " or ".join(_login_command(kind, host, env) for kind in kinds)
     raise UsageError(

@@ -6,6 +6,7 @@ from contextlib import suppress
 from cyberined.forges.base import (
     Comment,
     FailedJob,
+    ForgeError,
     Head,
     Labelling,
     PullRequest,
@@ -113,36 +114,48 @@ class Gitea(GitHubStyleForge):
         return await self._list(_Event, f"issues/{number}/timeline")
 
     async def _has_write_access(self, user: str) -> bool:
+        """Work out the access from what the token's user may see.
+
+        Only a repository's administrators are told another's permission, and it leaves out teams
+        that may write to the code but not to all else. Everyone is told the assignees: those who
+        may write, and the members of some teams that may not.
+        """
+        path = f"{self._repo}/collaborators/{segment(user)}/permission"
         try:
-            path = f"{self._repo}/collaborators/{segment(user)}/permission"
-            found = await self.api.find(Permission, path)
+            told = await self.api.find(Permission, path)
+            if told is None or told.can_write:
+                return told is not None
         except RefusedError as error:
             if error.status != 403:
                 raise
-            return await self._is_listed_as_writer(user)
-        return bool(found and found.can_write)
-
-    async def _is_listed_as_writer(self, user: str) -> bool:
-        """Work out the access, which Gitea tells to a repository's administrators alone.
-
-        The assignees are those who may write, and the members of some teams that may only read.
-        """
-        assignees = await self.api.get(list[User], f"{self._repo}/assignees")
-        if not any(one.login.lower() == user.lower() for one in assignees):
+            told = None
+        if not _has(await self.api.get(list[User], f"{self._repo}/assignees"), user):
             return False
         try:
             teams = await self.api.get(list[_Team], f"{self._repo}/teams")
-            own = [team for team in teams if await self._is_member(team, user)]
         except RefusedError as error:
-            if error.status == 405:  # no organisation owns the repository
-                return True
-            error.hint = f"Make the token's user an administrator of {self.project}."
-            raise
-        return not own or any(team.can_write for team in own)
+            if error.status != 405:  # which says that no organisation owns the repository
+                raise
+            teams = []
+        memberships = [(team.can_write, await self._is_member(team, user)) for team in teams]
+        in_others = {is_member for can_write, is_member in memberships if not can_write}
+        if (True, True) in memberships or in_others <= {False}:
+            return True
+        if told or None not in {is_member for _, is_member in memberships}:
+            return False
+        raise ForgeError(
+            f"the token's user is not told whether {user} may write to {self.project}",
+            hint="Make it an administrator of the repository, or a member of its teams.",
+        )
 
-    async def _is_member(self, team: _Team, user: str) -> bool:
-        members = await self.api.numbered_pages(User, f"teams/{team.id}/members")
-        return any(one.login.lower() == user.lower() for one in members)
+    async def _is_member(self, team: _Team, user: str) -> bool | None:
+        """Say whether the user is in the team, or return None if its members are not shown."""
+        try:
+            return _has(await self.api.numbered_pages(User, f"teams/{team.id}/members"), user)
+        except RefusedError as error:
+            if error.status not in (403, 404):
+                raise
+        return None
 
     async def _create(
         self, head: Head, target: str, title: str, body: str, draft: bool
@@ -195,3 +208,7 @@ class Gitea(GitHubStyleForge):
             if status.target_url and job.html_url.endswith(status.target_url):
                 log = await self.api.log(f"{self._repo}/actions/jobs/{job.id}/logs")
         return FailedJob(status.context, url or None, log or status.description)
+
+
+def _has(users: list[User], name: str) -> bool:
+    return any(user.login.lower() == name.lower() for user in users)

@@ -22,6 +22,7 @@ from cyberined.forges.rest import LOG_BYTES, Reply
 
 HEADERS = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
 _ACTIONS = "github-actions"
+_AT_REST = ("completed", "waiting", "action_required")  # the last two wait for an approval
 
 
 class _Event(Reply):
@@ -83,6 +84,10 @@ class _WorkflowRun(Reply):
     check_suite_id: int | None = None
 
 
+class _Viewer(Reply):
+    data: dict[str, User]
+
+
 class GitHub(GitHubStyleForge):
     async def login(self) -> str:
         try:
@@ -101,7 +106,7 @@ class GitHub(GitHubStyleForge):
         statuses = await self._list(_Status, f"{commit}/status", "statuses")
         checks = await self._list(_CheckRun, f"{commit}/check-runs", "check_runs", filter="latest")
         if any(one.state == "pending" for one in statuses) or any(
-            one.status != "completed" for one in checks
+            one.status not in _AT_REST for one in checks
         ):
             return []
         failed = [one for one in checks if one.conclusion in ("failure", "timed_out")]
@@ -109,7 +114,7 @@ class GitHub(GitHubStyleForge):
             # A job that needs another has no check run until it starts.
             runs = await self._workflow_runs(pull_request.head)
             latest = {(run.workflow_id, run.event): run for run in runs}.values()
-            if any(run.status != "completed" for run in latest):
+            if any(run.status not in _AT_REST for run in latest):
                 return []
             outdated = {_Suite(id=run.check_suite_id or 0) for run in runs if run not in latest}
             failed = [one for one in failed if one.check_suite not in outdated]
@@ -163,10 +168,10 @@ class GitHub(GitHubStyleForge):
         self, head: Head, target: str, title: str, body: str, draft: bool
     ) -> PullRequest:
         fields = {"head": self._qualified(head), "base": target, "title": title, "body": body}
-        owner, _, name = self._full_name(head).partition("/")
+        owner = self._full_name(head).partition("/")[0]
         if self._is_fork(head) and self.project.lower().startswith(f"{owner.lower()}/"):
-            fields["head_repo"] = name
-        # Only a user's own fork can be opened to maintainers, and the default is to ask for that.
+            fields["head_repo"] = self._full_name(head)
+        # GitHub refuses to let maintainers change a branch in an organisation's fork.
         options = {"draft": draft, "maintainer_can_modify": False}
         try:
             pull = await self.api.send(Pull, "POST", f"{self._repo}/pulls", **fields, **options)
@@ -201,7 +206,3 @@ class GitHub(GitHubStyleForge):
         output = (check.output.title, check.output.summary, check.output.text)
         log = log or "\n".join(filter(None, output))[-LOG_BYTES:]
         return FailedJob(check.name, check.html_url, log)
-
-
-class _Viewer(Reply):
-    data: dict[str, User]

@@ -258,23 +258,26 @@ class GitLab(RestForge):
             return None
         # A fork's pipeline runs in the fork, or in the target if a member has started it.
         project = f"projects/{pipeline.project_id}"
-        failures = []
+        failures, triggers = [], set()
         for job in await self._failed(f"{project}/pipelines/{pipeline.id}/jobs"):
-            log = _SECTION_MARK.sub("", await self.api.log(f"{project}/jobs/{job.id}/trace"))
+            trace = await self.api.log(f"{project}/jobs/{job.id}/trace")
+            log = _SECTION_MARK.sub("", trace).strip()
             failures.append(FailedJob(job.name, job.web_url, log or job.failure_reason or ""))
         for job in await self._failed(f"{project}/pipelines/{pipeline.id}/bridges"):
+            triggers.add(job.name)
             below: list[FailedJob] | None = []
             if job.downstream_pipeline and depth:
                 below = await self._failures(job.downstream_pipeline, depth - 1)
             if below is None:
                 return None
             failures += below or [FailedJob(job.name, job.web_url, job.failure_reason or "")]
-        if not failures:
-            path = f"{project}/repository/commits/{pipeline.sha}/statuses"
-            failures = [
-                FailedJob(status.name, status.target_url, status.description or "")
-                for status in await self._failed(path, pipeline_id=pipeline.id)
-            ]
+        known = {failure.name for failure in failures} | triggers
+        path = f"{project}/repository/commits/{pipeline.sha}/statuses"
+        failures += [
+            FailedJob(status.name, status.target_url, status.description or "")
+            for status in await self._failed(path, pipeline_id=pipeline.id)
+            if status.name not in known
+        ]
         return failures or [
             FailedJob("pipeline", pipeline.web_url, "It failed with no job to show.")
         ]

@@ -67,19 +67,25 @@ async def gh_token(host: str, env: Mapping[str, str]) -> str:
 
 
 def glab_default_host(env: Mapping[str, str]) -> str:
-    """Return the host that a token in `glab`'s variables is for."""
+    """Return the host that a token in `glab`'s variables is for, by the variables alone."""
     return _host_in(next(filter(None, map(env.get, _GLAB_HOSTS)), "gitlab.com"))
 
 
 async def glab_token(host: str, env: Mapping[str, str]) -> str:
     # `glab` too would give these variables' token for any host.
     stored = {name: value for name, value in env.items() if name not in GLAB_TOKENS}
-    if glab_default_host(env) == host:
+    if stored != env and host == await _glab_main_host(env):
         return await _glab_setting("token", host, env)
     token = await _glab_setting("token", host, stored)
     if token and token == await _glab_setting("token", "", stored):
-        return ""  # it stands under no host
+        return token if host == await _glab_main_host(env) else ""  # it stands under no host
     return token
+
+
+async def glab_host_behind(ssh_host: str, env: Mapping[str, str]) -> str | None:
+    """Return `glab`'s default host, if its `ssh_host` is this one."""
+    host = await _glab_main_host(env)
+    return host if await _glab_setting("ssh_host", host, env) == ssh_host else None
 
 
 async def renewed_glab_token(host: str, env: Mapping[str, str]) -> str:
@@ -124,6 +130,10 @@ def tls_context(env: Mapping[str, str], glab: GlabHost | None = None) -> ssl.SSL
     if glab and glab.skip_tls_verify in ("true", "1"):
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context
+
+
+async def _glab_main_host(env: Mapping[str, str]) -> str:
+    return _host_in(await _glab_setting("host", "", env) or glab_default_host(env))
 
 
 def _host_in(url: str) -> str:

@@ -1,6 +1,7 @@
 """Requests to a forge's REST API: the token, paging, caching, rate limits, retries and errors."""
 
 import asyncio
+import re
 import ssl
 from collections.abc import Mapping
 from contextlib import suppress
@@ -31,6 +32,7 @@ _MAX_REPLY_BYTES = 32 << 20
 _CACHE_BYTES, _ENTRY_BYTES = 8 << 20, 1000
 _TIMEOUT = httpx.Timeout(30, connect=10)
 _TOTAL_SECONDS = 180
+_LOG_TIME = re.compile(r"(?m)^\d{4}-\d\d-\d\dT[\d:.]+Z ")
 
 
 class Reply(BaseModel):
@@ -124,7 +126,8 @@ class RestClient:
         if len(content) > LOG_BYTES:
             first, _, rest = content[-LOG_BYTES:].partition(b"\n")
             content = rest if rest.strip() else first
-        return self._redact(plain(content.decode("utf-8-sig", errors="replace"))).strip()
+        text = _LOG_TIME.sub("", plain(content.decode("utf-8-sig", errors="replace")))
+        return self._redact(text).strip()
 
     async def answers(self, path: str) -> bool:
         """Say whether the API has this path, if only for those who are logged in."""

@@ -18,10 +18,12 @@ from cyberined.model.settings import UserOnlySettings
 from cyberined.system.files import (
     config_home,
     is_real_directory,
+    read_untrusted,
     remove_tree,
     state_home,
     user_path,
     visible_worktrees_home,
+    write_atomically,
 )
 from cyberined.system.locks import holding
 from cyberined.system.process import Command, capture
@@ -42,7 +44,26 @@ _CREDENTIALS = (
     *(".local/share/keyrings", ".claude", ".claude.json", ".codex", ".gemini", ".reasonix"),
     *(".local/share/opencode", ".aider", ".aider.conf.yml", ".comate", ".config/git/credentials"),
     *(".copilot", ".qwen", ".cursor", ".config/cursor", ".config/goose", ".local/share/goose"),
+    *(".config/tea", ".tea", ".config/hub", ".local/share/forgejo-cli", ".python-gitlab.cfg"),
+    *("snap/gh", "snap/glab", ".gcm", ".git-credential-cache", ".cache/git/credential"),
+    # These may be links to files elsewhere.
+    *(".config/gh/hosts.yml", ".config/glab-cli/config.yml", ".config/tea/config.yml"),
 )
+# The variables that move a directory of the home, and the credentials in it.
+_MOVED_BY = {
+    "XDG_CONFIG_HOME": ".config",
+    "XDG_DATA_HOME": ".local/share",
+    "XDG_CACHE_HOME": ".cache",
+    "GH_CONFIG_DIR": ".config/gh",
+    "GLAB_CONFIG_DIR": ".config/glab-cli",
+}
+# In git's config: a password or a token in a URL, and the settings that hold one.
+_GIT_LOGIN = re.compile(
+    rb'(?:(?<=http://)|(?<=https://))(?:[^\s/@:"]*:[^\s/@"]*|[^\s/@"]{20,})@'
+    rb"|^[ \t]*(?:extraheader|[\w-]*token|helper(?=.*password=))[ \t]*=(?:.*\\\n)*.*",
+    re.IGNORECASE | re.MULTILINE,
+)
+_MAX_CONFIG_BYTES = 2**20
 # Through these sockets in /run, a job could have a program started outside the sandbox.
 _ESCAPES = ("docker.sock", "podman", "containerd", "dbus", "systemd/private")
 _ESCAPE_VARIABLES = ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")
@@ -133,7 +154,8 @@ class JobSandbox:
 
     def _arguments(self, env: Mapping[str, str], credentials: Sequence[Path]) -> list[str]:
         """Build bubblewrap's arguments. A later mount lies over an earlier one."""
-        hidden = self._hidden(env)
+        logins = _credential_paths(env)
+        hidden = sorted({*self._hidden(env), *logins})
         covered = [mount.destination for mount in self.mounts]
         # A directory that merely contains the repository or a secret does not open those up.
         inner = [
@@ -143,7 +165,9 @@ class JobSandbox:
         ]
         outer = [path for path in self.sandbox.writable if path not in inner]
         borrowed = [path for path in self.borrowed if path not in inner]
-        roots = _roots(env, [*hidden, *covered, *outer], overlays=self.sandbox.overlays)
+        taken = [*(path for path in hidden if path not in logins), *covered, *outer]
+        roots = _roots(env, taken, overlays=self.sandbox.overlays)
+        roots = [root for root in roots if not any(map(root.is_relative_to, logins))]
         copied = borrowed if self.sandbox.overlays else []
         # Planned together, as they share the layers, but mounted before and after the worktree.
         layered = self.home.mounts([*roots, *copied], hidden, self.keep_writes_in)
@@ -152,6 +176,7 @@ class JobSandbox:
         arguments += [word for root in roots for word in layered[root]]
         arguments += _bind_in_place(outer, writable=True)
         arguments += [word for path in hidden for word in self._hide(path)]
+        arguments += self._git_config_without_logins(env)
         arguments += _search_path_within(hidden, env)
         arguments += [word for mount in self.mounts for word in mount.arguments()]
         for path in borrowed:
@@ -163,8 +188,7 @@ class JobSandbox:
         return [*arguments, "--chdir", str(self.cwd), "--setenv", "TMPDIR", "/tmp", "--"]
 
     def _hidden(self, env: Mapping[str, str]) -> list[Path]:
-        paths = [Path.home() / name for name in _CREDENTIALS]
-        paths += [Path("/run", name) for name in _ESCAPES]
+        paths = [Path("/run", name) for name in _ESCAPES]
         paths += [Path(env[name]) for name in _ESCAPE_VARIABLES if env.get(name, "")[:1] == "/"]
         paths += [Path(f"/run/user/{os.getuid()}"), config_home(), state_home()]
         paths += [visible_worktrees_home(), *self.sandbox.secrets, *self.hidden]
@@ -176,6 +200,17 @@ class JobSandbox:
         # Not /dev/null, which cannot be opened through such a mount: programs would fail on it.
         (blank := self.directory / "blank").touch()
         return Mount(blank, path).arguments()
+
+    def _git_config_without_logins(self, env: Mapping[str, str]) -> Iterator[str]:
+        """Cover each global config file of git's that holds a login with a copy that does not."""
+        places = [Path.home() / ".gitconfig", Path.home() / ".config/git/config"]
+        places += [Path(env.get("XDG_CONFIG_HOME", "/"), "git/config")]
+        places += [Path("/", env.get("GIT_CONFIG_GLOBAL", ""))]
+        for number, path in enumerate(set(_existing(places)) - set(self.sandbox.writable)):
+            content, logins = _GIT_LOGIN.subn(b"", read_untrusted(path, _MAX_CONFIG_BYTES))
+            if logins:
+                write_atomically(copy := self.directory / f"gitconfig-{number}", content)
+                yield from Mount(copy, path).arguments()
 
     def _temporary_directories(self, env: Mapping[str, str]) -> Iterator[str]:
         """Give the job its own /tmp, with the paths that it needs from the real one."""
@@ -290,6 +325,20 @@ async def _probe(program: str) -> Sandbox | NoSandbox:
             return Sandbox(program, overlays)
     output = one_line(result.stderr.decode(errors="replace"))
     return NoSandbox(f"bubblewrap is installed, but does not work here: {output}", NAMESPACE_HINT)
+
+
+def _credential_paths(env: Mapping[str, str]) -> set[Path]:
+    """Find the user's logins, in the home and wherever a variable has moved them."""
+    paths = [Path.home() / name for name in _CREDENTIALS]
+    paths += [
+        Path(place, name.removeprefix(f"{directory}/"))
+        for variable, directory in _MOVED_BY.items()
+        for place in {env.get(variable, ""), os.environ.get(variable, "")}
+        for name in _CREDENTIALS
+        if place.startswith("/") and name.startswith(f"{directory}/")
+    ]
+    found = set(_existing(paths)) - set(_TEMPORARY)
+    return {path for path in found if found.isdisjoint(path.parents)}
 
 
 def _roots(env: Mapping[str, str], taken: Collection[Path], *, overlays: bool) -> list[Path]:

@@ -36,15 +36,20 @@ def local_model_keys(user_only: UserOnlySettings) -> dict[str, str]:
 
 
 def local_credentials(user_only: UserOnlySettings) -> dict[str, str]:
-    """Return the model keys, and every other variable that looks like a credential."""
+    """Return what an engine may log in with: the model keys, and all that looks like a credential.
+
+    The forge's token is never among them.
+    """
     others = {name: value for name, value in inherited_env().items() if is_credential(name, value)}
-    return others | local_model_keys(user_only)
+    return _without_forge_token(user_only, others | local_model_keys(user_only))
 
 
 def local_secrets(user_only: UserOnlySettings) -> Secrets:
     secrets = Secrets().add_variables(inherited_env())
     for name, key in local_model_keys(user_only).items():
         secrets.add(name, key)
+    if token := _forge_token(user_only):
+        secrets.add(user_only.forge.token_env or "", token)
     return secrets
 
 
@@ -62,7 +67,8 @@ def job_environment(user_only: UserOnlySettings, *, is_agent: bool = False) -> d
         if name in user_only.pass_env or not is_credential(name, value)
     }
     keys = local_model_keys(user_only) if is_agent and user_only.pass_env else {}
-    return env | {name: key for name, key in keys.items() if name in user_only.pass_env}
+    passed = {name: key for name, key in keys.items() if name in user_only.pass_env}
+    return _without_forge_token(user_only, env | passed)
 
 
 def explain_failure(user_only: UserOnlySettings, output: str, *, sandboxed: bool) -> str | None:
@@ -169,6 +175,16 @@ def _mirror_virtualenv(venv: Path, mirror: Path, checkout: Path) -> Path | None:
         else:
             (mirror / "bin" / program.name).symlink_to(program.resolve())
     return mirror / "bin"
+
+
+def _forge_token(user_only: UserOnlySettings) -> str:
+    return os.environ.get(user_only.forge.token_env or "", "").strip()
+
+
+def _without_forge_token(user_only: UserOnlySettings, env: dict[str, str]) -> dict[str, str]:
+    """Leave out the variable that `forge.token_env` names, and any other with the same value."""
+    token = _forge_token(user_only)
+    return {name: value for name, value in env.items() if not token or value.strip() != token}
 
 
 def _withheld(user_only: UserOnlySettings) -> Collection[str]:
