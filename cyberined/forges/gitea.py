@@ -145,7 +145,7 @@ class Gitea(GitHubStyleForge):
             return False
         raise ForgeError(
             f"the token's user is not told whether {user} may write to {self.project}",
-            hint="Make it an administrator of the repository, or a member of its teams.",
+            hint="Make it an owner of the organisation, or a member of its teams.",
         )
 
     async def _is_member(self, team: _Team, user: str) -> bool | None:
@@ -194,7 +194,7 @@ class Gitea(GitHubStyleForge):
 
     async def _actions_jobs(self, commit: str) -> list[_ActionsItem]:
         jobs = []
-        with suppress(RefusedError):  # Gitea has these paths since 1.25
+        with suppress(RefusedError):  # Gitea lists runs since 1.25, and to owners alone
             runs = await self._list(_ActionsItem, "actions/runs", "workflow_runs", head_sha=commit)
             for run in runs:
                 jobs += await self._list(_ActionsItem, f"actions/runs/{run.id}/jobs", "jobs")

@@ -85,7 +85,7 @@ class _Job(Reply):
     id: int
     name: str
     status: str
-    allow_failure: bool = False
+    allow_failure: bool | None = None
     web_url: str | None = None
     target_url: str | None = None
     description: str | None = None
@@ -105,7 +105,8 @@ class _Note(Reply):
     author: _User
     created_at: datetime
     system: bool
-    internal: bool = False
+    internal: bool | None = None
+    confidential: bool | None = None  # the earlier name of `internal`
     position: _Position | None = None
 
     def as_comment(self) -> Comment:
@@ -246,7 +247,7 @@ class GitLab(RestForge):
         """List the notes, but for internal ones, which an answer might repeat in public."""
         path = f"{self._project}/{item}/notes"
         notes = await self.api.linked_pages(_Note, path, order_by="created_at", sort="asc")
-        return [note for note in notes if not (note.system or note.internal)]
+        return [note for note in notes if not (note.system or note.internal or note.confidential)]
 
     async def _add_note(self, item: str, body: str) -> None:
         path = f"{self._project}/{item}/notes"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import httpx
 
+from cyberined.model.base import now
 from tests.project import eventually, need
 
 _PASSWORD = "dummy-password"
@@ -95,6 +96,21 @@ class Gitea:
             return reply.is_success
 
         eventually(is_merged, "the merge")
+
+    def fail_actions_job(self, project, log):
+        """Act as the runner of the project's next Actions job, which has `runs-on: any`."""
+        headers = {}
+
+        def call(method, **message):
+            url = f"{self.url}/api/actions/runner.v1.RunnerService/{method}"
+            return self._http.post(url, json=message, headers=headers).raise_for_status().json()
+
+        token = self.api(None, "POST", f"repos/{project}/actions/runners/registration-token")
+        runner = call("Register", name="runner", labels=["any"], **token)["runner"]
+        headers |= {"x-runner-uuid": runner["uuid"], "x-runner-token": runner["token"]}
+        task, at = eventually(lambda: call("FetchTask").get("task"))["id"], now().isoformat()
+        call("UpdateLog", taskId=task, rows=[{"time": at, "content": log}], noMore=True)
+        call("UpdateTask", state={"id": task, "result": "RESULT_FAILURE", "stoppedAt": at})
 
     def is_up(self):
         with suppress(httpx.TransportError):

@@ -9,7 +9,7 @@ import pytest
 
 from cyberined.errors import UsageError
 from cyberined.forges import rest
-from cyberined.forges.base import ForgeError, ForgeUnavailableError, Head
+from cyberined.forges.base import ForgeError, ForgeUnavailableError, Head, PullRequest
 from cyberined.forges.connect import connect, project_of
 from cyberined.model.base import now
 from cyberined.model.settings import ForgeSettings
@@ -230,6 +230,21 @@ def test_what_only_github_does(github, project):
     viewer = Response(200, {"data": {"viewer": {"login": "app[bot]"}}})
     github.next_responses = [refusal, Response(200, {"full_name": "team/app"}), viewer]
     assert (run(forge.login()), github.requests[-1].path) == ("app[bot]", "/api/graphql")
+
+
+def test_gitlab_reports_the_jobs_of_a_triggered_pipeline(gitlab):
+    forge, pull = with_token(gitlab), PullRequest(1, "", "open", "a" * 40)
+    pipeline = {"id": 1, "project_id": 1, "sha": pull.head, "status": "failed"}
+    request = {"iid": 1, "web_url": "", "state": "opened", "head_pipeline": pipeline}
+    trigger, job = ({"id": 1, "name": name, "status": "failed"} for name in ("child", "tests"))
+    for status, below, expected in (
+        ("running", [], []),
+        ("failed", [[job], b"1 failed", [], [job], [trigger]], [("tests", None, "1 failed")]),
+    ):
+        bridge = trigger | {"downstream_pipeline": pipeline | {"id": 2, "status": status}}
+        gitlab.next_responses = [Response(200, body) for body in (request, [], [bridge], *below)]
+        assert (run(forge.failed_jobs(pull)), gitlab.next_responses) == (expected, [])
+    assert "/api/v4/projects/1/pipelines/2/jobs" in [one.path for one in gitlab.requests]
 
 
 def test_a_token_goes_only_to_the_host_that_it_is_for(gitlab, github, project):

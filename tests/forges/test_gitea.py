@@ -121,3 +121,24 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, monkeypatch):
     gitea.api(bot, "POST", f"{repo}/issues/4/labels", labels=[label])
     assert (first.by, run(forge.labelling(4, "agent")).by) == ("owner", "bot")
     assert [one.body for one in run(forge.issue_comments(4))] == said
+
+    # An organisation's teams, and a job of Actions
+    gitea.api(owner, "POST", "orgs", username="team")
+    gitea.api(owner, "POST", "orgs/team/repos", name="app", auto_init=True, default_branch="main")
+    for user, code in ((bot, "write"), (reader, "read")):
+        units = {"repo.code": code, "repo.pulls": code, "repo.issues": "write"}
+        access = {"includes_all_repositories": True, "permission": "read", "units_map": units}
+        team = gitea.api(owner, "POST", "orgs/team/teams", name=code, **access)
+        gitea.api(owner, "PUT", f"teams/{team['id']}/members/{user.name}")
+    forge, owners = connected(gitea, bot, "team/app"), connected(gitea, owner, "team/app")
+    assert [run(owners.can_write(name)) for name in ("bot", "reader")] == [True, False]
+    assert run(forge.can_write("bot"))
+    with pytest.raises(ForgeError, match="is not told whether reader may write"):
+        run(forge.can_write("reader"))
+    workflow = "on: pull_request\njobs: {tests: {runs-on: any, steps: [run: make]}}\n"
+    add_file(gitea, bot, "team/app", ".gitea/workflows/ci.yml", workflow, new_branch="ci")
+    pull = run(forge.open_pull_request(Head("team/app", "ci"), "main", "CI", "", draft=False))
+    gitea.fail_actions_job("team/app", "2 failed")
+    url = f"{gitea.url}/team/app/actions/runs/1/jobs/0"
+    assert [job[1:] for job in run(owners.failed_jobs(pull))] == [(url, "2 failed")]
+    assert run(forge.failed_jobs(pull))[0].log.startswith("Failing after")
