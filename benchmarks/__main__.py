@@ -15,6 +15,7 @@ _ALL = (
     latency.old_runs,
     latency.start_up,
     scaling.growth,
+    scaling.backlog,
     workers.more_workers,
     real_projects.real_projects,
 )

@@ -134,3 +134,30 @@ def growth() -> Iterator[Row]:
             "at most 10x each",
             max(long / short, large / small) <= 10,
         )
+
+
+def _backlog(tasks: int) -> tuple[float, float]:
+    """Return the seconds from intake to the last landing, and the daemon's peak memory in MB."""
+    with rig() as bench:
+        bench.configure('echo 1 > "$CYBERINE_RUN.txt"')
+        listed = "".join(f"- Write file number {number}\n" for number in range(tasks))
+        with bench.daemon() as daemon:
+            began = time.perf_counter()
+            ids = bench.run("cyberine", "run", "--each", "-F", "-", stdin=listed).split()
+            for run in ids:
+                assert bench.wait_for(run, pause=0.1)["merge"] == "merged"
+            seconds = time.perf_counter() - began
+            assert len(bench.sh("git ls-files '*.txt'").split()) == len(ids) == tasks
+            peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())
+    return seconds, int(peak[0]) / 1000
+
+
+def backlog() -> Iterator[Row]:
+    (short, small), (long, large) = _backlog(50), _backlog(500)
+    yield Row(
+        "a backlog of 500 tasks against 50, from intake to the last landing (one round)",
+        f"{long:.1f} s against {short:.1f} s: {long / short:.1f}x; "
+        f"the daemon takes {large:.0f} MB against {small:.0f} MB",
+        "at most 10x, and under 200 MB",
+        long / short <= 10 and large < 200,
+    )

@@ -9,6 +9,7 @@ from cyberined.api.logs import LogLines, read_logs
 from cyberined.errors import UsageError
 from cyberined.git.checkout import top_of, uncommitted
 from cyberined.git.command import Git
+from cyberined.git.commits import CYBERINE, user_of
 from cyberined.git.diff import Size
 from cyberined.git.repository import Repository
 from cyberined.lazy import lazy_import
@@ -20,6 +21,7 @@ from cyberined.runs.journal import Event, Journal
 from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, find_run, run_for
 from cyberined.runs.reports import EngineStats, RunReport, RunSummary
 from cyberined.system.locks import Holder
+from cyberined.text import one_line
 
 if TYPE_CHECKING:
     from cyberined.api import (
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
         crash_damage,
         doctor,
         installation,
+        intake,
         maintenance,
         pushed_refs,
         remote,
@@ -35,14 +38,26 @@ if TYPE_CHECKING:
     )
     from cyberined.api.submit import Preview
     from cyberined.lifecycle import admit
+    from cyberined.model import backlog as backlogs
     from cyberined.workers import engine_health, progress
 else:  # these load the engines and the modes, which would double the time of `status`
-    crash_damage, doctor, installation, maintenance, pushed_refs, remote, results, submit = (
+    (
+        crash_damage,
+        doctor,
+        installation,
+        intake,
+        maintenance,
+        pushed_refs,
+        remote,
+        results,
+        submit,
+    ) = (
         lazy_import(f"cyberined.api.{name}")
         for name in (
             "crash_damage",
             "doctor",
             "installation",
+            "intake",
             "maintenance",
             "pushed_refs",
             "remote",
@@ -51,6 +66,7 @@ else:  # these load the engines and the modes, which would double the time of `s
         )
     )
     admit = lazy_import("cyberined.lifecycle.admit")
+    backlogs = lazy_import("cyberined.model.backlog")
     engine_health = lazy_import("cyberined.workers.engine_health")
     progress = lazy_import("cyberined.workers.progress")
 
@@ -89,10 +105,13 @@ class Client:
         """List the runs, newest first. `limit` keeps those that were last active."""
         return await reports.summaries(self.repo, limit)
 
-    async def get(self, run: str | None = None) -> RunReport:
-        """Report on a run, by default the one that was last active."""
+    async def get(self, run: str | None = None, *, with_position: bool = False) -> RunReport:
+        """Report on a run, by default the one that was last active.
+
+        Its `position` takes reading the whole queue, and so is left out unless it is asked for.
+        """
         try:
-            return await reports.report(await self._read(run))
+            return await reports.report(await self._read(run), with_position=with_position)
         except NotClaimedError as request:
             return RunReport(id=request.run_id, state="queued", reason=request.in_full())
 
@@ -146,6 +165,10 @@ class Client:
     def driver_of(self, run_id: str) -> Holder | None:
         return liveness.driver_of(self.repo, RunId(run_id))
 
+    async def user(self) -> str:
+        """Name git's user, as the requester of their runs."""
+        return one_line(str(await user_of(self._here) or CYBERINE))
+
     def is_served(self) -> bool:
         """Say whether a daemon is serving the repository."""
         return liveness.is_served(self.repo)
@@ -170,7 +193,7 @@ class Client:
         request = Request(request) if isinstance(request, str) else request
         if remote_name is None:
             drafted = await submit.draft(self.repo, self._here, request, run_id)
-            return await reports.report(await drafted.submit_and_drive(on_start))
+            return await self._report_at_rest(await drafted.submit_and_drive(on_start))
         there = await remote.Remote.named(self.repo, remote_name)
         queued = await remote.submit(there, self._here, request, run_id, needs_daemon=True)
         await remote.fetch_once_claimed(there, RunId(queued.id))
@@ -187,10 +210,28 @@ class Client:
             there = await remote.Remote.named(self.repo, remote_name)
             return await remote.submit(there, self._here, request, run_id, needs_daemon=False)
         journal = await (await submit.draft(self.repo, self._here, request, run_id)).submit()
-        log = await self.ensure_daemon()
-        notices = (f"started a daemon, which logs to {log}",) if log else ()
+        notices = await intake.start_daemon(self.repo)
         warnings = await submit.warnings_of(journal.run)
         return (await reports.report(journal)).model_copy(update={"notices": (*notices, *warnings)})
+
+    async def submit_each(
+        self,
+        backlog: str,
+        like: Request | None = None,
+        *,
+        source: str = "the backlog",
+        remote_name: str | None = None,
+    ) -> "intake.Submitted":
+        """Queue a run for each open item of a Markdown list, with the options of `like`."""
+        parsed = backlogs.parse_backlog(backlog, source)
+        there = None if remote_name is None else await remote.Remote.named(self.repo, remote_name)
+        like = like or Request(source)
+        return await intake.submit_backlog(self.repo, self._here, parsed, like, there)
+
+    async def request_from_issue(self, number: int, like: Request | None = None) -> Request:
+        """Make a request of an issue on the forge, with the options of `like`."""
+        like = like or Request(f"Issue {number}")
+        return await intake.request_from_issue(self.repo, self._here, number, like)
 
     async def validate(self, request: Request) -> None:
         """Raise `UsageError` if the request would be refused."""
@@ -214,21 +255,24 @@ class Client:
         """Carry out a command here, or in the remote that owns the run, and wait for its end."""
         find = admit.find_or_claim if command.claims else find_run
         journal = await find(self.repo, command.run)
-        journal = await command.subject(journal) if journal.is_local else journal
+        giver = await self.user()
+        journal = await command.subject(journal, giver) if journal.is_local else journal
         on_start(journal.run.id)
         if journal.is_local:
-            await command.execute(journal)
+            await command.execute(journal, giver)
         else:
             there = await remote.Remote.owner_of(self.repo, journal.run)
             command = command.model_copy(update={"run": journal.run.id})
             journal = await remote.send(there, journal, command)
         await journal.refresh()
-        return await reports.report(journal)
+        return await self._report_at_rest(journal)
 
     async def request_cancellation(self, run: str) -> None:
         """Ask a local run's driver to cancel it, without waiting for that."""
         journal = await find_run(self.repo, run)
-        await journal.update("cancellation requested", Run.request_cancellation)
+        await journal.update(
+            f"cancellation requested by {await self.user()}", Run.request_cancellation
+        )
 
     async def apply(self, run: str) -> list[str]:
         """Put a result into the working tree, uncommitted, and return the paths that changed."""
@@ -290,6 +334,14 @@ class Client:
 
     def reconciler(self, on_claim: Callable[[str], None]) -> "pushed_refs.Reconciler":
         return pushed_refs.Reconciler(self.repo, on_claim)
+
+    async def _report_at_rest(self, journal: Journal) -> RunReport:
+        """Report on a run that this process has driven, and have any forge followed for it."""
+        report = await reports.report(journal)
+        if not (journal.is_local and journal.run.waits_on_a_forge):
+            return report
+        notices = (*report.notices, *await intake.start_daemon(self.repo))
+        return report.model_copy(update={"notices": notices})
 
     async def _read(self, run: str | None) -> Journal:
         """Open a run for reading. It stays open, so that following it reads each step once."""

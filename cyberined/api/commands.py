@@ -17,9 +17,12 @@ from cyberined.api.submit import draft
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.snapshot import missing_files
+from cyberined.git.upstream import upstream_of
 from cyberined.landing.land import revert
 from cyberined.lifecycle.admit import admit_pushed, configured
 from cyberined.lifecycle.finish import write_verdict
+from cyberined.lifecycle.following import look_at_pull_request
+from cyberined.lifecycle.locked_settings import require_unlocked
 from cyberined.lifecycle.runner import context_of, drive, record_selection
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import RunId
@@ -68,11 +71,17 @@ class Command(FrozenModel):
         """Make a command of the user's words, or raise `UsageError`."""
         return validate(cls, fields, cls.verb())
 
-    async def subject(self, journal: Journal) -> Journal:
-        """Return the run to execute it on, given the run that it names."""
+    async def subject(self, journal: Journal, giver: str) -> Journal:
+        """Return the run to execute it on, given the run that it names. Raise if it may not be."""
+        if keys := self._overrides(journal.run):
+            require_unlocked(keys, read_user_settings().user_only)
         return journal
 
-    async def execute(self, journal: Journal) -> None:
+    def _overrides(self, run: Run) -> list[str]:
+        """List the settings that it changes or gets around."""
+        return ["check"] if getattr(self, "force", False) else []
+
+    async def execute(self, journal: Journal, giver: str) -> None:
         """Carry it out in the repository that owns the run, and drive the run as far as it goes."""
         raise NotImplementedError
 
@@ -91,8 +100,8 @@ class Cancel(Command):
 
     claims = True
 
-    async def execute(self, journal: Journal) -> None:
-        await journal.update("cancellation requested", Run.request_cancellation)
+    async def execute(self, journal: Journal, giver: str) -> None:
+        await journal.update(f"cancellation requested by {giver}", Run.request_cancellation)
         async with require_run_lock(journal, _DRIVER_STOPS_SECONDS):
             await drive(journal)
 
@@ -105,7 +114,11 @@ class Resume(Command):
     check: str | None = None
     budget: BudgetUsd | None = None
 
-    async def execute(self, journal: Journal) -> None:
+    def _overrides(self, run: Run) -> list[str]:
+        given = {"check": self.check, "limits.budget_usd": self.budget}
+        return [key for key, value in given.items() if value is not None]
+
+    async def execute(self, journal: Journal, giver: str) -> None:
         async with _lock_unless_finished_by_another(journal) as taken:
             if not taken:
                 return
@@ -113,9 +126,13 @@ class Resume(Command):
             if run.state in ("failed", "cancelled") or (isinstance(run, DecidedRun) and run.held):
                 unpause(limits_too=False)  # the user may just have logged in again
                 config = await _reread_config(journal, self.check)
-                await journal.update("resumed", lambda run: _resumed(run.retry(config)))
+                await journal.update(f"resumed by {giver}", lambda run: _resumed(run.retry(config)))
+            elif run.active:
+                await journal.note(f"resumed by {giver}")
+            else:
+                await look_at_pull_request(journal)
             if (budget := self.budget) and journal.run.active:
-                event = f"the budget is now ${budget:g}"
+                event = f"the budget is now ${budget:g}, by {giver}"
                 await journal.update(event, lambda run: run.as_admitted().set_budget(budget))
             await drive(journal)
 
@@ -141,7 +158,11 @@ class Land(Command):
         | None
     ) = None
 
-    async def execute(self, journal: Journal) -> None:
+    def _overrides(self, run: Run) -> list[str]:
+        proposes = isinstance(run, AdmittedRun) and run.config.settings.pull_request
+        return super()._overrides(run) + (["pull_request"] if proposes else [])
+
+    async def execute(self, journal: Journal, giver: str) -> None:
         seconds = _DRIVER_STOPS_SECONDS if isinstance(journal.run, DecidedRun) else 5
         async with require_run_lock(journal, seconds):
             run = (await _record_if_dropped(journal)).as_decided()
@@ -149,8 +170,9 @@ class Land(Command):
                 await self._refuse_if_too_late(journal, run)
             elif run.state != "completed":
                 config = await _reread_config(journal)
+                config = config.model_copy(update={"remote": await upstream_of(journal.repo)})
                 await journal.update(
-                    "the user asks to land" + (", skipping the check" if self.force else ""),
+                    f"{giver} asks to land" + (", skipping the check" if self.force else ""),
                     lambda run: (
                         run.as_decided()
                         .retry(config)
@@ -179,7 +201,7 @@ class Undo(Command):
 
     force: bool = False
 
-    async def execute(self, journal: Journal) -> None:
+    async def execute(self, journal: Journal, giver: str) -> None:
         async with require_run_lock(journal):
             run = await current(journal.repo, journal.run)
             if isinstance(run, DecidedRun) and run.dropped:
@@ -200,7 +222,7 @@ class Undo(Command):
                 return run.as_landed().finish_undo(commit, forced=self.force)
 
             await write_verdict(journal, finished(journal.run))
-            await journal.update(f"undone by {commit[:12]}", finished)
+            await journal.update(f"undone by {commit[:12]}, as {giver} asked", finished)
 
 
 class Pick(Command):
@@ -209,24 +231,24 @@ class Pick(Command):
     name: str
     force: bool = False
 
-    async def execute(self, journal: Journal) -> None:
+    async def execute(self, journal: Journal, giver: str) -> None:
         while True:
             async with run_lock(journal.repo, journal.run.id) as taken:
                 _require_open_contest(await journal.refresh())
                 ctx = await context_of(journal)
                 if taken:
                     await take_in_edits(ctx)
-                    await self._choose(ctx)
+                    await self._choose(ctx, giver)
                     await drive(journal)
                     return
             if journal.run.state == "judging":
-                await self._choose(ctx)
+                await self._choose(ctx, giver)
                 break
             await asyncio.sleep(_POLL_SECONDS)
         async with require_run_lock(journal, math.inf):  # the driver lands it, unless it has left
             await drive(journal)
 
-    async def _choose(self, ctx: RunContext) -> None:
+    async def _choose(self, ctx: RunContext, giver: str) -> None:
         run = ctx.run
         candidate = run.candidate(self.name)
         if candidate.commit is None:
@@ -237,21 +259,21 @@ class Pick(Command):
                 hint=f"See `cyberine logs {run.id}`. Pick another, or insist with --force.",
             )
         why = "the user picked it" + ("" if candidate.eligible else ", although it fails the check")
-        await record_selection(ctx.journal, choose(ctx, candidate, "person", why))
+        await record_selection(ctx.journal, choose(ctx, candidate, "person", why), giver)
 
 
 class Judge(Command):
     """Have the judge choose among the candidates."""
 
-    async def execute(self, journal: Journal) -> None:
-        await _ask(journal, "judge")
+    async def execute(self, journal: Journal, giver: str) -> None:
+        await _ask(journal, "judge", giver)
 
 
 class Synthesize(Command):
     """Have the candidates blended into one."""
 
-    async def execute(self, journal: Journal) -> None:
-        await _ask(journal, "synthesize")
+    async def execute(self, journal: Journal, giver: str) -> None:
+        await _ask(journal, "synthesize", giver)
 
 
 class Tell(Command):
@@ -281,7 +303,7 @@ class Tell(Command):
             return cls(run=run, name=words[0] if words[1:] else None, text=words[-1], token=token)
         return cls(run=run, text=f"{rest}\n{body}".strip(), token=token)
 
-    async def subject(self, journal: Journal) -> Journal:
+    async def subject(self, journal: Journal, giver: str) -> Journal:
         request, repo = Request(self.text), journal.repo  # held to the limits of a task
         run = await current(repo, journal.run)
         if not isinstance(run, LandedRun) or self._is_applied(run):
@@ -290,9 +312,9 @@ class Tell(Command):
         if earlier := await Journal.open(repo, run_id):
             return earlier
         request = Request(self.text, {TARGET: run.config.target}, follows=run.id)
-        return await (await draft(repo, repo.git, request, run_id)).submit()
+        return await (await draft(repo, repo.git, request, run_id, giver)).submit()
 
-    async def execute(self, journal: Journal) -> None:
+    async def execute(self, journal: Journal, giver: str) -> None:
         if self._is_applied(journal.run):
             async with _lock_unless_finished_by_another(journal) as taken:
                 if taken:
@@ -307,7 +329,7 @@ class Tell(Command):
                 await take_in_edits(ctx)
             unpause(limits_too=False)
             config = await _reread_config(journal)
-            event = f"the user says: {one_line(self.text)}"
+            event = f"{giver} says: {one_line(self.text)}"
             await journal.update(event, lambda run: self._applied(run, config))
             await drive(journal)
 
@@ -321,6 +343,9 @@ class Tell(Command):
         work, question = None, run.question
         if isinstance(run, AdmittedRun):
             work = run.candidate(self.name) if self.name else self._default_work(run)
+            if isinstance(run, DecidedRun) and run.proposal and work != run.leader:
+                fact = f"the work of run {run.id} is in {run.pull_request}"
+                raise UsageError(fact, hint="Leave the candidate's name out.")
             question = work.question if work else question
             if isinstance(run, DecidedRun) and run.config.settings.manual and run.contest:
                 run = run.reopen()
@@ -396,12 +421,12 @@ async def _record_if_dropped(journal: Journal) -> Run:
     return run
 
 
-async def _ask(journal: Journal, decider: Literal["judge", "synthesize"]) -> None:
+async def _ask(journal: Journal, decider: Literal["judge", "synthesize"], giver: str) -> None:
     _require_open_contest(journal.run)
     async with require_run_lock(journal, _DRIVER_STOPS_SECONDS) as run:
         _require_open_contest(run)
         await take_in_edits(ctx := await context_of(journal))
-        await ctx.update(f"the user asks to {decider}", lambda run: run.ask(decider))
+        await ctx.update(f"{giver} asks to {decider}", lambda run: run.ask(decider))
         await drive(journal)
 
 

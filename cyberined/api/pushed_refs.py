@@ -2,20 +2,27 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from datetime import datetime, timedelta
 from typing import Literal
 
-from cyberined.api.commands import parse_command
+from cyberined.api.commands import Tell, parse_command
+from cyberined.api.intake import LabelledIssues
+from cyberined.api.run_queue import RunQueue
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
+from cyberined.forges.base import ForgeUnavailableError
 from cyberined.git.checkout import can_update_branch
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError, set_ref
-from cyberined.lifecycle.admit import claim, find_or_claim, require_signature
+from cyberined.lifecycle.admit import claim, find_or_claim, sender_of
+from cyberined.lifecycle.following import look_at_pull_request, post_outcome, replies_to_question
 from cyberined.lifecycle.runner import drive
+from cyberined.model.base import now
 from cyberined.model.names import CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, Oid, RunId, run_id_for
 from cyberined.model.run import AdmittedRun, DecidedRun, Run
+from cyberined.model.settings import ForgeSettings
 from cyberined.model.steps import key_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import daemon_lock, is_driven, run_lock
@@ -23,7 +30,9 @@ from cyberined.runs.lookup import read_runs, run_for
 from cyberined.system.locks import Lock, try_lock
 from cyberined.text import one_line
 
-_MAX_RUNS_AT_ONCE = 48
+_CLAIMS_AT_ONCE = _LOOKS_AT_ONCE = 4
+_IDLE_SHARE = 0.05
+_MAX_SLOWDOWN = 10
 _log = logging.getLogger(__name__)
 
 Reconciled = Literal["done", "look again", "back off"]
@@ -35,7 +44,13 @@ class Reconciler:
 
     def __init__(self, repo: Repository, on_claim: Callable[[str], None]) -> None:
         self._repo, self._on_claim = repo, on_claim
-        self._slots = asyncio.Semaphore(_MAX_RUNS_AT_ONCE)
+        self.queue = RunQueue()
+        self._claiming = asyncio.Semaphore(_CLAIMS_AT_ONCE)
+        self._looking = asyncio.Semaphore(_LOOKS_AT_ONCE)
+        self._issues = LabelledIssues(repo)
+        self._forge_is_back = now()
+        self.followed: dict[str, tuple[Oid, datetime]] = {}
+        """By ref, the runs that wait on a forge: the ref's value, and when to look there again."""
         self.held_landings: set[str] = set()
         """The refs of the runs that only wait for a checkout to become free."""
 
@@ -47,16 +62,21 @@ class Reconciler:
             await self._execute(ref, oid)
             return "look again"
         if ref.startswith(REQUESTS):
-            return await self._claim(ref, oid)
+            with self.queue.held():
+                async with self._claiming:
+                    return await self._claim(ref, oid)
+        if (known := self.followed.get(ref)) and known[0] == oid and now() < known[1]:
+            return "look again"
         return await self._continue(RunId(ref.removeprefix(RUNS)), oid)
 
     async def done_among(self, refs: dict[str, Oid]) -> set[str]:
         """Find the runs that need nothing. Git reads them, as libgit2's caches never shrink."""
         runs = await read_runs(self._repo, {ref: refs[ref] for ref in refs if ref.startswith(RUNS)})
+        self.queue.remember_starts(run for run in runs if isinstance(run, Run))
         return {RUNS + run.id for run in runs if isinstance(run, Run) and self._is_done(run)}
 
     def _is_done(self, run: Run) -> bool:
-        return run.owner != self._repo.identity or not (run.active or _waits_for_checkout(run))
+        return run.owner != self._repo.identity or not run.needs_the_daemon
 
     async def _claim(self, ref: str, oid: Oid) -> Reconciled:
         if await self._repo.store.resolve(CLAIMS + run_id_for(ref)) == oid:
@@ -68,19 +88,27 @@ class Reconciler:
         return "done" if claimed else "look again"
 
     async def _continue(self, run_id: RunId, oid: Oid) -> Reconciled:
-        journal = await Journal.open(self._repo, run_id)
+        with self.queue.held():
+            journal = await Journal.open(self._repo, run_id)
         if journal is None or journal.tip != oid:
             return "look again"
         if self._is_done(journal.run):
+            self.followed.pop(RUNS + run_id, None)
             return "done"
         if is_driven(self._repo, run_id):
             return "look again"
         if journal.run.active:
             await self._drive(journal)
             return "look again"
-        run = journal.run.as_decided()
+        if not _waits_for_checkout(journal.run):
+            await self._follow(journal)
+            return "look again"
+        run, config = journal.run.as_decided(), journal.run.as_decided().config
         self.held_landings.add(RUNS + run_id)
-        if not await can_update_branch(self._repo, run.config.target, run.config.base, run.result):
+        if not (
+            config.remote
+            or await can_update_branch(self._repo, config.target, config.base, run.result)
+        ):
             return "look again"
         await self._drive(journal)
         # What held it again cannot be seen from here, so trying at once would do no good.
@@ -89,19 +117,67 @@ class Reconciler:
     async def _drive(self, journal: Journal) -> None:
         run = journal.run
         self.held_landings.discard(RUNS + run.id)
-        # One that waits for another run must not keep that from getting a slot.
-        waits = isinstance(run, AdmittedRun) and run.config.after
-        if self._slots.locked() and not waits:
-            await journal.note(f"waiting for a slot: the daemon drives {_MAX_RUNS_AT_ONCE} runs")
-        async with nullcontext() if waits else self._slots, run_lock(self._repo, run.id) as taken:
-            run = await journal.refresh()
-            if taken and _waits_for_checkout(run) and not run.active:
-                event = "the checkout is free again"
-                run = await journal.update(event, lambda run: run.as_decided().reactivate())
-            if taken and run.active:
-                _log.info("%s: driving", run.id)
-                run = await drive(journal)
-                _log.info("%s: %s: %s", run.id, run.state, one_line(run.reason or "", 600))
+        with self.queue.place(run.id) as wait_for_turn:
+            # One that waits for another run takes its place once that has landed.
+            if isinstance(run, AdmittedRun) and not (run.config.after or run.cancel_requested):
+                await wait_for_turn(run)
+            async with run_lock(self._repo, run.id) as taken:
+                run = await journal.refresh()
+                if taken and _waits_for_checkout(run) and not run.active:
+                    event = "the checkout is free again"
+                    run = await journal.update(event, lambda run: run.as_decided().reactivate())
+                if taken and run.active:
+                    _log.info("%s: driving", run.id)
+                    run = await drive(journal, wait_for_turn)
+                    _log.info("%s: %s: %s", run.id, run.state, one_line(run.reason or "", 600))
+
+    async def _follow(self, journal: Journal) -> None:
+        """Look at a run's issue and pull request, less often the longer it has been at rest."""
+        repo, ref, replies = self._repo, RUNS + journal.run.id, []
+        try:
+            async with self._at_the_forge(), run_lock(repo, journal.run.id) as taken:
+                if taken and not (await journal.refresh()).active:
+                    await post_outcome(journal)
+                    await look_at_pull_request(journal)
+                    replies = await replies_to_question(journal)
+        except CyberineError as error:
+            _log.warning("%s: %s", journal.run.id, one_line(error.in_full(), 600))
+        if replies:
+            text = "\n\n".join(one.body.strip() for one in replies)
+            tell = Tell(run=journal.run.id, text=text, token=key_of(ref, replies[0].id))
+            await tell.execute(journal, replies[0].author)
+        poll, idle = read_user_settings().user_only.forge.poll, now() - journal.run.updated
+        pause = min(max(poll, idle.total_seconds() * _IDLE_SHARE), poll * _MAX_SLOWDOWN)
+        if not journal.run.active:
+            self.followed[ref] = journal.tip, now() + timedelta(seconds=pause)
+
+    async def take_labelled_issues(self) -> None:
+        """Keep taking them, for as long as the user's settings name a label."""
+        last_error = None
+        while True:
+            settings = ForgeSettings()
+            try:
+                settings = read_user_settings().user_only.forge
+                if settings.label:
+                    async with self._at_the_forge():
+                        await self._issues.take_new(settings.label)
+                last_error = None
+            except (CyberineError, OSError) as error:
+                if str(error) != last_error:
+                    _log.warning("no issue is taken in %s: %s", self._repo.root, error)
+                last_error = str(error)
+            await asyncio.sleep(settings.poll)
+
+    @asynccontextmanager
+    async def _at_the_forge(self) -> AsyncIterator[None]:
+        """Let a few calls go at a time, and none until a rate limit has ended."""
+        async with self._looking:
+            await asyncio.sleep((self._forge_is_back - now()).total_seconds())
+            try:
+                yield
+            except ForgeUnavailableError as error:
+                self._forge_is_back = error.retry_at or now()
+                raise
 
     async def _execute(self, ref: str, oid: Oid) -> None:
         """Reply under `replies/`, with `done` or `refused` as the subject; remove the command."""
@@ -112,16 +188,16 @@ class Reconciler:
             if await repo.store.resolve(ref) != oid:
                 return  # another daemon has executed it
             try:
-                await require_signature(repo.git, oid, read_user_settings().user_only)
                 message = ""
                 with suppress(NoSuchObjectError):
                     message = (await repo.store.read_commit(oid)).message
                 command = parse_command(message, key_of(ref, oid))
+                giver = await sender_of(repo.git, oid, read_user_settings().user_only)
                 journal = await find_or_claim(repo, command.run)
                 if not journal.is_local:
                     fact = f"run {journal.run.id} belongs to another repository"
                     raise UsageError(fact, hint="Push the command there.")
-                await command.execute(journal := await command.subject(journal))
+                await command.execute(journal := await command.subject(journal, giver), giver)
                 reply = f"done\n\n{journal.run.id}\n"
             except CyberineError as error:
                 reply = f"refused\n\n{error.in_full()}\n"

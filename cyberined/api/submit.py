@@ -9,9 +9,10 @@ from cyberined.config.files import read_user_settings
 from cyberined.errors import UsageError
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git
-from cyberined.git.commits import commit_tree
+from cyberined.git.commits import author_of, commit_tree
 from cyberined.git.repository import Repository
 from cyberined.git.store import create_ref
+from cyberined.git.upstream import FRESH_SECONDS, RemoteBranch, known_tip, upstream_of
 from cyberined.lifecycle.admit import (
     admit,
     configured,
@@ -34,7 +35,7 @@ from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import run_lock
 from cyberined.runs.lookup import taken_ids
 from cyberined.system.files import remove_tree
-from cyberined.text import slug
+from cyberined.text import one_line, slug
 from cyberined.workspace.pool import log_directory
 
 
@@ -64,22 +65,33 @@ class Draft:
         return journal
 
 
-async def draft(repo: Repository, here: Git, request: Request, name: str | None) -> Draft:
-    """Make the request's commit, and admit it. The target is by default the branch of `here`."""
+async def draft(
+    repo: Repository, here: Git, request: Request, name: str | None, by: str | None = None
+) -> Draft:
+    """Make the request's commit, and admit it. Its requester is `by`, or else git's user."""
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
     if await taken_ids(repo, [run_id]):
         raise _taken(run_id)
-    target = request.target or await current_branch(here) or ""
-    if not target:
-        target = (await configured(repo, read_user_settings(), None))[0].get("target", "")
-    target = await require_target(repo, target)
-    base = await repo.branch_tip(target)
+    target, remote = await target_of(repo, here, request), await upstream_of(repo)
+    if remote and target:
+        await RemoteBranch(repo, remote, target).fetch(FRESH_SECONDS)  # no answer is an error here
+    target = await require_target(repo, target, remote)
+    base = await known_tip(repo, target)
     assert base
     tree, request = await attach_files(repo.git, base, request)
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
     oid = await commit_tree(repo.git, tree, [base], message)
     config = await admit(repo, oid, *await read_request(repo.store, oid), variables={})
-    return Draft(repo, new_run(repo, run_id, REQUESTS + run_id, oid, request.title).admit(config))
+    requester = by or one_line(str(await author_of(repo.git, oid)))
+    run = new_run(repo, run_id, REQUESTS + run_id, oid, request.title, requester)
+    return Draft(repo, run.admit(config))
+
+
+async def target_of(repo: Repository, here: Git, request: Request) -> str:
+    """Return the branch that the request names, or else that of `here`; it may be empty."""
+    if target := request.target or await current_branch(here):
+        return target
+    return str((await configured(repo, read_user_settings(), None))[0].get("target", ""))
 
 
 async def warnings_of(run: Run) -> list[str]:

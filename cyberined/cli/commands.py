@@ -1,6 +1,7 @@
 """The commands on runs. Each converts its arguments, calls `Client`, and prints the result."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,6 +46,7 @@ def _complete_id(start: str) -> list[str]:
 
 _ID_HELP = "A run's id, or any unique start of it."
 Id = Annotated[str, Argument(metavar="ID", help=_ID_HELP, autocompletion=_complete_id)]
+Ids = Annotated[list[str], Argument(metavar="ID...", help=_ID_HELP, autocompletion=_complete_id)]
 OptionalId = Annotated[
     str | None,
     Argument(metavar="[ID]", help=f"{_ID_HELP} Default: the latest.", autocompletion=_complete_id),
@@ -59,6 +61,12 @@ async def run(
     file: Annotated[
         Path | None,
         Option("-F", "--file", metavar="FILE", help="Read the task from a file; - is stdin."),
+    ] = None,
+    each: Annotated[
+        bool, Option("--each", help="Queue a run for each open item of the Markdown list.")
+    ] = False,
+    issue: Annotated[
+        int | None, Option(metavar="N", min=1, help="Take the task from the forge's issue.")
     ] = None,
     attach: Annotated[
         list[Path] | None,
@@ -104,6 +112,7 @@ async def run(
         list[str] | None,
         Option(metavar="ID", help="Start once that run has landed. May be repeated."),
     ] = None,
+    priority: Annotated[Text, Option(metavar="N", help="In the queue, higher goes first.")] = None,
     pr: Annotated[bool, Option("--pr", help="Open a pull request instead of landing.")] = False,
     remote: Annotated[
         Text, Option(metavar="NAME", help="Run it in that remote repository.")
@@ -127,6 +136,10 @@ async def run(
         raise UsageError("a dry run is made here, not in a remote", hint="Drop one flag.")
     if autopilot and ((mode or "fusion").strip().lower() != "fusion" or land is False or manual):
         raise UsageError("--autopilot is --mode fusion --land", hint="Drop the flag that differs.")
+    if each and (run_id or issue or plan):
+        raise UsageError("--each makes many runs", hint="Drop --id, --issue and --plan.")
+    if issue and (task or file):
+        raise UsageError("the task is given twice", hint="With --issue, give no other.")
     flags = {
         options.MODE: (
             "--mode",
@@ -140,15 +153,24 @@ async def run(
         options.MANUAL: ("--manual", "true" if manual else None),
         options.PULL_REQUEST: ("--pr", "true" if pr else None),
         options.RACE: ("--first", "first" if first else "ladder" if ladder else None),
+        options.PRIORITY: ("--priority", priority),
         options.BUDGET: ("--budget", budget),
         options.REPAIRS: ("--repairs", repairs),
         options.TIMEOUT: ("--timeout", timeout),
     }
     chosen = options.from_variables(os.environ) | options.from_flags(flags)
     client = await _open()
-    request = await foreground.read_request(
-        client, task, file, chosen, plan, split_by, after or [], attach or []
-    )
+    like = await foreground.request_with(client, chosen, plan, split_by, after or [], attach or [])
+    if each:
+        text, source = await foreground.read_backlog(client.repo, task, file)
+        await foreground.submit_each(
+            client, text, source, like, remote, dry_run=dry_run, as_json=as_json
+        )
+        return 0
+    if issue:
+        request = await client.request_from_issue(issue, like)
+    else:
+        request = replace(like, task=await foreground.read_task(client.repo, task, file))
     if dry_run:
         run_detail.print_preview(await client.preview(request), as_json=as_json)
     elif background:
@@ -178,7 +200,7 @@ async def status(
 async def show(run: OptionalId = None, as_json: AsJson = False) -> None:
     """Show one run: its plan or candidates, its verdict, and what to do next."""
     client = await _open(run)
-    report = await client.get(run)
+    report = await client.get(run, with_position=True)
     if as_json:
         print_json(report.to_json())
     else:
@@ -230,9 +252,9 @@ async def stats(as_json: AsJson = False) -> None:
         run_list.print_stats(found)
 
 
-async def wait(run: Id, as_json: AsJson = False) -> int:
-    """Follow a run until it ends or needs you, and exit as `run` would."""
-    return await foreground.watch(await _open(run), run, as_json=as_json)
+async def wait(runs: Ids, as_json: AsJson = False) -> int:
+    """Follow runs until each ends or needs you, and exit as `run` would."""
+    return await foreground.watch_all(await _open(), runs, as_json=as_json)
 
 
 async def pick(
@@ -274,7 +296,7 @@ async def tell(
 
 
 async def land(
-    run: Id,
+    runs: Ids,
     message: Annotated[
         list[str] | None,
         Option("-m", "--message", metavar="TEXT", help="The commit's message; each a paragraph."),
@@ -288,11 +310,12 @@ async def land(
     ] = False,
     as_json: AsJson = False,
 ) -> int:
-    """Merge a result with its target, check the merge, and land it."""
+    """Merge each result with its target, check the merge, and land it."""
     text = "\n\n".join(message) if message else None
-    return await foreground.execute(
-        cyberined.Land.of(run=run, force=force, take=take, message=text), as_json=as_json
-    )
+    if text and len(runs) > 1:
+        raise UsageError("a message is for one run", hint="Land them one by one.")
+    commands = [cyberined.Land.of(run=run, force=force, take=take, message=text) for run in runs]
+    return await foreground.execute_all(commands, as_json=as_json)
 
 
 async def apply(run: Id, as_json: AsJson = False) -> None:
@@ -313,9 +336,9 @@ async def undo(
     await foreground.execute(cyberined.Undo.of(run=run, force=force), as_json=as_json)
 
 
-async def cancel(run: Id, as_json: AsJson = False) -> None:
-    """Stop a run and its agents. All work so far is kept."""
-    await foreground.execute(cyberined.Cancel.of(run=run), as_json=as_json)
+async def cancel(runs: Ids, as_json: AsJson = False) -> int:
+    """Stop runs and their agents. All work so far is kept."""
+    return await foreground.cancel_all(runs, as_json=as_json)
 
 
 async def resume(

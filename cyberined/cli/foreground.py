@@ -6,20 +6,25 @@ import shutil
 import signal
 import sys
 import textwrap
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from typer import Exit
+
+import cyberined
 from cyberined.api.client import Client, Event, OnStart, RunReport
-from cyberined.cli.output import print_err, print_json, print_out, print_result
+from cyberined.cli.output import print_err, print_error, print_json, print_out, print_result
 from cyberined.cli.views.formatting import outcome
 from cyberined.cli.views.live import ProgressView
 from cyberined.config.files import read_bounded, read_plan
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import editor_of
 from cyberined.git.repository import Repository
+from cyberined.model.backlog import parse_backlog
+from cyberined.model.commit_message import title_of
 from cyberined.model.options import TASK_VARIABLE, Option
 from cyberined.model.parsing import decode
 from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
@@ -48,7 +53,7 @@ async def run(
 
         return await client.run(request, run_id, remote_name=remote, on_start=started)
 
-    return await _follow(client, work, None, drives=not remote, as_json=as_json)
+    return _print_outcome(await _follow(client, work, None, drives=not remote), as_json=as_json)
 
 
 async def submit(
@@ -60,23 +65,115 @@ async def submit(
     print_result(as_json, report.to_json(), report.id)
 
 
+async def submit_each(
+    client: Client,
+    text: str,
+    source: str,
+    like: Request,
+    remote: str | None,
+    *,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    if dry_run:
+        items = parse_backlog(text, source).items
+        lines = "\n".join(f"{item.id}  {title_of(item.task)}" for item in items)
+        print_result(as_json, [item._asdict() for item in items], lines or "no item is open")
+        return
+    done = await client.submit_each(text, like, source=source, remote_name=remote)
+    for notice in done.notices:
+        print_err(f"note: {notice}")
+    if as_json:
+        print_json(done._asdict())
+    elif done.queued:
+        print_out("\n".join(done.queued))
+
+
 async def execute(command: "Command", *, as_json: bool, client: Client | None = None) -> int:
-    client = client or await Client.open()
-    await client.fetch_if_unknown(command.run)
-    before = await client.get(command.run)
-    is_local = before.driven is not None or before.created is None
-    since = await client.latest_event(before.id) if before.created else None
-    work = partial(client.execute, command)
-    return await _follow(
-        client, work, since, drives=is_local, as_json=as_json, is_tell=command.verb() == "tell"
+    report = await _execute(client or await Client.open(), command)
+    is_told = (
+        command.verb() == "tell"
+        and report.manual
+        and report.state == "awaiting-decision"
+        and report.instructions
+        and report.instructions[-1].name
+        and not report.question
     )
+    return (_print_told if is_told else _print_outcome)(report, as_json=as_json)
+
+
+async def execute_all(commands: Sequence["Command"], *, as_json: bool) -> int:
+    client = await Client.open()
+    runs = await _find_all(client, [command.run for command in commands])
+    steps = [partial(_execute, client, command) for command in commands]
+    return await _each(runs, steps, as_json=as_json)
+
+
+async def cancel_all(names: Sequence[str], *, as_json: bool) -> int:
+    client = await Client.open()
+    runs = await _find_all(client, names)
+    for run in runs if len(runs) > 1 else ():  # or each one's end would let the next start
+        if run.active and run.driven is not None:
+            with suppress(CyberineError):
+                await client.request_cancellation(run.id)
+    steps = [partial(_execute, client, cyberined.Cancel.of(run=run.id)) for run in runs]
+    return await _each(runs, steps, as_json=as_json, counts_outcomes=False)
+
+
+async def watch_all(client: Client, names: Sequence[str], *, as_json: bool) -> int:
+    runs = await _find_all(client, names)
+    return await _each(runs, [partial(_watch, client, run.id) for run in runs], as_json=as_json)
 
 
 async def watch(client: Client, run: str, *, as_json: bool, from_the_start: bool = False) -> int:
     """Follow a run that someone else drives."""
+    return _print_outcome(await _watch(client, run, from_the_start), as_json=as_json)
+
+
+async def _find_all(client: Client, names: Sequence[str]) -> list[RunReport]:
+    """Find all the runs first, so that a mistyped id changes nothing."""
+    for name in names:
+        await client.fetch_if_unknown(name)
+    return [await client.get(name) for name in names]
+
+
+async def _each(
+    runs: Sequence[RunReport],
+    steps: Sequence[Callable[[], Awaitable[RunReport]]],
+    *,
+    as_json: bool,
+    counts_outcomes: bool = True,
+) -> int:
+    """Take each run's step, even after an error, and return the gravest exit code."""
+    if len(runs) == 1:
+        return _print_outcome(await steps[0](), as_json=as_json) * counts_outcomes
+    codes, reports = {0}, []
+    for step in steps:
+        try:
+            reports.append(report := await step())
+        except CyberineError as error:
+            codes.add(print_error(error))
+            continue
+        codes.add(report.exit_code * counts_outcomes)
+        if not as_json:
+            _print_outcome(report, as_json=False)
+    if as_json:
+        print_json([report.to_json() for report in reports])
+    return next(code for code in (1, 2, 3, 0) if code in codes)
+
+
+async def _execute(client: Client, command: "Command") -> RunReport:
+    await client.fetch_if_unknown(command.run)
+    before = await client.get(command.run)
+    is_local = before.driven is not None or before.created is None
+    since = await client.latest_event(before.id) if before.created else None
+    return await _follow(client, partial(client.execute, command), since, drives=is_local)
+
+
+async def _watch(client: Client, run: str, from_the_start: bool = False) -> RunReport:
     is_under_way = not from_the_start and (await client.get(run)).created
     since = await client.latest_event(run) if is_under_way else None
-    return await _follow(client, partial(client.wait, run), since, drives=False, as_json=as_json)
+    return await _follow(client, partial(client.wait, run), since, drives=False)
 
 
 async def _follow(
@@ -85,10 +182,8 @@ async def _follow(
     since: Event | None,
     *,
     drives: bool,
-    as_json: bool,
-    is_tell: bool = False,
-) -> int:
-    """Show a run's progress and then its outcome, and return the exit code.
+) -> RunReport:
+    """Show a run's progress until it is at rest.
 
     If this process drives the run, Ctrl-C cancels it, and SIGTERM leaves it to be resumed.
     """
@@ -120,19 +215,8 @@ async def _follow(
         await asyncio.wait([task := asyncio.create_task(work(started))])
     if task.cancelled():
         print_err(f"stopped; `cyberine resume {view.run}` or a daemon goes on from here")
-        return 128 + signals[0]
-    report = task.result()
-    if (
-        is_tell
-        and report.manual
-        and report.state == "awaiting-decision"
-        and report.instructions
-        and report.instructions[-1].name
-        and not report.question
-    ):
-        return _print_told(report, as_json=as_json)
-    _print_outcome(report, as_json=as_json)
-    return report.exit_code
+        raise Exit(128 + signals[0])
+    return task.result()
 
 
 def _print_told(report: RunReport, *, as_json: bool) -> int:
@@ -154,10 +238,10 @@ def _print_summary(summary: str | None) -> None:
         print_err("\n".join(f"> {line}" for line in lines))
 
 
-def _print_outcome(report: RunReport, *, as_json: bool) -> None:
+def _print_outcome(report: RunReport, *, as_json: bool) -> int:
     if as_json:
         print_json(report.to_json())
-        return
+        return report.exit_code
     _print_summary(report.summary)
     text = outcome(report)
     if sys.stdout.isatty():
@@ -165,27 +249,34 @@ def _print_outcome(report: RunReport, *, as_json: bool) -> None:
     print_out(text)
     for notice in report.notices:
         print_err(f"note: {notice}")
+    return report.exit_code
 
 
-async def read_request(
+async def request_with(
     client: Client,
-    argument: str | None,
-    file: Path | None,
     options: Mapping[Option, str],
     plan_file: Path | None,
     split_by: str | None,
     after: Sequence[str],
     attach: Sequence[Path],
 ) -> Request:
+    """Make a request with the command line's options, whose task is yet to be filled in."""
     plan = read_plan(plan_file) if plan_file else None
-    task = await _read_task(client.repo, argument, file)
-    request = Request(task, options, plan, split_by, tuple(after), files=tuple(attach))
+    request = Request("Task", options, plan, split_by, tuple(after), files=tuple(attach))
     if await client.has_uncommitted_changes():
         print_err("note: uncommitted changes are not part of the request; agents will not see them")
     return request
 
 
-async def _read_task(repo: Repository, argument: str | None, file: Path | None) -> str:
+async def read_backlog(
+    repo: Repository, argument: str | None, file: Path | None
+) -> tuple[str, str]:
+    """Return a backlog's text, and its name for messages."""
+    name = "the backlog" if file is None or str(file) == "-" else str(file)
+    return await read_task(repo, argument, file), name
+
+
+async def read_task(repo: Repository, argument: str | None, file: Path | None) -> str:
     if argument is not None and file is not None:
         raise UsageError("the task is given twice", hint="Give it as an argument or with -F.")
     if file is not None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from cyberined.errors import UsageError, suggest
 from cyberined.git.diff import read_file
 from cyberined.git.repository import Repository
+from cyberined.git.upstream import known_tip
 from cyberined.model.engine import CLIS
 from cyberined.model.names import SETTINGS_FILE
 from cyberined.model.parsing import decode, parse_toml, place_of, validate
@@ -22,6 +23,7 @@ from cyberined.model.settings import (
 from cyberined.system.files import config_home
 
 _MAX_SETTINGS_BYTES = 2**20
+_DAILY_BUDGET = "daily_budget_usd"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ def read_user_settings() -> UserSettings:
     built_in = validate(BuiltInEngines, {"engines": with_args}, source, toml=text).engines
     given = validate(UserFile, table, source, toml=text).model_dump(exclude_unset=True)
     user_only = {key: given.pop(key) for key in TrustSettings.model_fields if key in given}
+    user_only[_DAILY_BUDGET] = given.get("limits", {}).pop(_DAILY_BUDGET, None)
     args = {name: engine.args for name, engine in built_in.items()}
     return UserSettings(given, UserOnlySettings(**user_only, engine_args=args))
 
@@ -69,13 +72,15 @@ async def read_repository_settings(repo: Repository, target: str | None) -> Laye
     if repo.checkout:
         source, data = str(repo.checkout / SETTINGS_FILE), _read(repo.checkout / SETTINGS_FILE)
     else:
-        tip = await repo.branch_tip(target) if target else None
+        tip = await known_tip(repo, target) if target else None
         source = f"{target}:{SETTINGS_FILE}"
         data = (await read_file(repo.git, tip, SETTINGS_FILE) if tip else None) or b""
     text = decode(data, source)
     table = parse_toml(text, source)
     trusted = [[key] for key in table if key in TrustSettings.model_fields]
     trusted += [["engines", name, "args"] for name in _take_tables_with_args(table)]
+    if isinstance(limits := table.get("limits"), dict) and _DAILY_BUDGET in limits:
+        trusted.append(["limits", _DAILY_BUDGET])
     if key := next(iter(trusted), None):
         raise UsageError(
             f"{place_of(key, source, text)}: '{'.'.join(key)}' cannot be set by a repository, "

@@ -110,7 +110,8 @@ class Server:
                 lock = await self._reconciler.mark_served()
                 try:
                     watching = watch_refs(self._repo, _WATCHED, self._changed)
-                    await first_of(self._scan_until(until_idle), watching)
+                    intake = [] if until_idle else [self._reconciler.take_labelled_issues()]
+                    await first_of(self._scan_until(until_idle), watching, *intake)
                 finally:
                     if lock:
                         lock.release()
@@ -140,19 +141,29 @@ class Server:
     async def _scan(self) -> bool:
         """Say whether there is work, other than waiting for a checkout."""
         if self._changes.has_changed():
+            await self._schedule_changed_refs()
+        for ref in self._open - self._tasks.keys():
+            self._schedule(ref)
+        is_following = not self._open.isdisjoint(self._reconciler.followed)
+        return is_following or bool(self._tasks.keys() - self._reconciler.held_landings)
+
+    async def _schedule_changed_refs(self) -> None:
+        with self._reconciler.queue.held():
             refs = await self._repo.refs(*_WATCHED)
             self._done &= set(map(hash, refs.items()))
             self._backoff = {ref: self._backoff[ref] for ref in self._backoff.keys() & refs}
-            new = (pair for pair in refs.items() if hash(pair) not in self._done)
+            new = (
+                pair
+                for pair in refs.items()
+                if hash(pair) not in self._done and pair[0] not in self._tasks
+            )
+            self._open |= self._tasks.keys() & refs  # they may have moved since their tasks began
             while batch := dict(islice(new, _BATCH_SIZE)):
                 old = await self._reconciler.done_among(batch)
                 self._done.update(hash((ref, batch[ref])) for ref in old)
                 for ref in batch.keys() - old:
                     self._schedule(ref)
                 await asyncio.sleep(0)  # most looks end at once, and new requests must not wait
-        for ref in self._open - self._tasks.keys():
-            self._schedule(ref)
-        return bool(self._tasks.keys() - self._reconciler.held_landings)
 
     def _schedule(self, ref: str) -> None:
         self._open.add(ref)

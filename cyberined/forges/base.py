@@ -41,8 +41,6 @@ class PullRequest(NamedTuple):
     url: str
     state: Literal["open", "merged", "closed"]
     head: Oid
-    has_conflict: bool = False
-    """False while the forge has not worked it out."""
     merged_as: Oid | None = None
     """The commit that the merge left at the target's tip."""
     ended_by: str | None = None

@@ -155,9 +155,6 @@ class Pull(Reply):
     state: str
     head: Branch
     base: Branch
-    draft: bool = False
-    mergeable: bool | None = None
-    merge_base: str | None = None
     merged_at: datetime | None = None
     merge_commit_sha: Oid | None = None
     merged_by: User | None = None
@@ -218,13 +215,12 @@ class GitHubStyleForge(RestForge):
 
     async def _convert(self, pull: Pull) -> PullRequest:
         known = PullRequest(pull.number, pull.html_url, "open", pull.head.sha)
-        has_conflict = self._has_conflict(pull)
         if pull.merged_at:
             by = pull.merged_by.login if pull.merged_by else None
             return known._replace(state="merged", merged_as=pull.merge_commit_sha, ended_by=by)
         if pull.state == "closed":
             return known._replace(state="closed", ended_by=await self._closer(pull.number))
-        return known._replace(has_conflict=has_conflict)
+        return known
 
     def _full_name(self, head: Head) -> str:
         """Return `owner/name`, without the path under which the forge may be served."""
@@ -239,9 +235,6 @@ class GitHubStyleForge(RestForge):
     @abstractmethod
     async def _list(self, shape: type[T], path: str, key: str = "", /, **query: str) -> list[T]:
         """Return all pages of a list under the repository's path."""
-
-    @abstractmethod
-    def _has_conflict(self, pull: Pull) -> bool: ...
 
     @abstractmethod
     async def _closer(self, number: int) -> str | None: ...

@@ -1,12 +1,11 @@
 """Gitea and Forgejo."""
 
-import time
+import logging
 from contextlib import suppress
 
 from cyberined.forges.base import (
     Comment,
     FailedJob,
-    ForgeError,
     Head,
     Labelling,
     PullRequest,
@@ -26,8 +25,7 @@ from cyberined.forges.common import (
 )
 from cyberined.forges.rest import Reply, RestClient
 
-CONFLICT_SECONDS = 10.0
-"""How long a pull request must stay unmergeable, as it is so too while Gitea checks it."""
+_log = logging.getLogger(__name__)
 
 
 class _Event(CommentReply):
@@ -70,7 +68,6 @@ class _Team(Reply):
 class Gitea(GitHubStyleForge):
     def __init__(self, api: RestClient, project: str) -> None:
         super().__init__(api, project)
-        self._unmergeable: dict[int, tuple[tuple[str, str], float]] = {}
 
     async def failed_jobs(self, pull_request: PullRequest) -> list[FailedJob]:
         statuses = await self._list(_Status, f"commits/{pull_request.head}/statuses")
@@ -141,12 +138,13 @@ class Gitea(GitHubStyleForge):
         in_others = {is_member for can_write, is_member in memberships if not can_write}
         if (True, True) in memberships or in_others <= {False}:
             return True
-        if told or None not in {is_member for _, is_member in memberships}:
-            return False
-        raise ForgeError(
-            f"the token's user is not told whether {user} may write to {self.project}",
-            hint="Make it an owner of the organisation, or a member of its teams.",
-        )
+        if not told and None in {is_member for _, is_member in memberships}:
+            _log.warning(
+                "%s is ignored, as the token's user is not told whether they may write to %s; "
+                "make it an owner of the organisation, or a member of its teams",
+                *(user, self.project),
+            )
+        return False
 
     async def _is_member(self, team: _Team, user: str) -> bool | None:
         """Say whether the user is in the team, or return None if its members are not shown."""
@@ -177,16 +175,6 @@ class Gitea(GitHubStyleForge):
             if pull.head.repo and (pull.head.repo.full_name.lower(), pull.head.ref) == wanted:
                 return pull.number
         return None
-
-    def _has_conflict(self, pull: Pull) -> bool:
-        earlier = self._unmergeable.pop(pull.number, None)
-        # A draft is never mergeable, and a branch that contains the target cannot conflict.
-        if pull.mergeable or pull.draft or pull.state != "open" or pull.merge_base == pull.base.sha:
-            return False
-        tips = (pull.head.sha, pull.base.sha)
-        since = earlier[1] if earlier and earlier[0] == tips else time.monotonic()
-        self._unmergeable[pull.number] = (tips, since)
-        return time.monotonic() - since >= CONFLICT_SECONDS
 
     async def _closer(self, number: int) -> str | None:
         events = reversed(await self._timeline(number))

@@ -185,9 +185,6 @@ class GitHub(GitHubStyleForge):
         pulls = await self._list(Pull, "pulls", state="open", head=self._qualified(head))
         return next((pull.number for pull in pulls if pull.head.ref == head.branch), None)
 
-    def _has_conflict(self, pull: Pull) -> bool:
-        return pull.mergeable is False
-
     async def _closer(self, number: int) -> str | None:
         by = (await self.api.get(IssueReply, f"{self._repo}/issues/{number}")).closed_by
         return by.login if by else None

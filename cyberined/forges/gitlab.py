@@ -52,9 +52,6 @@ class _MergeRequest(Reply):
     state: str
     sha: Oid | None = None
     source_project_id: int | None = None
-    has_conflicts: bool = False
-    detailed_merge_status: str | None = None
-    merge_status: str | None = None
     merge_commit_sha: Oid | None = None
     squash_commit_sha: Oid | None = None
     merge_user: _User | None = None
@@ -69,10 +66,7 @@ class _MergeRequest(Reply):
             return known._replace(state="merged", merged_as=tip, ended_by=_name(self.merge_user))
         if self.state == "closed":
             return known._replace(state="closed", ended_by=_name(self.closed_by))
-        # `has_conflicts` is also set for a branch that is missing or has no commits.
-        is_settled = self.merge_status in ("cannot_be_merged", None)
-        has_commits = self.detailed_merge_status != "commits_status"
-        return known._replace(has_conflict=self.has_conflicts and is_settled and has_commits)
+        return known
 
 
 class _Commit(Reply):

@@ -26,6 +26,9 @@ class Author(NamedTuple):
             "GIT_COMMITTER_EMAIL": self.email,
         }
 
+    def __str__(self) -> str:
+        return f"{self.name} <{self.email}>" if self.email else self.name
+
     def settings(self) -> dict[str, str]:
         return {"user.name": self.name, "user.email": self.email}
 
@@ -40,6 +43,15 @@ def object_format(oid: Oid) -> str:
 async def user_of(git: Git) -> Author | None:
     found = re.match(r"(.*) <(.*)> ", await git.text("var", "GIT_AUTHOR_IDENT", ok=ANY_EXIT))
     return Author(*map(utf8_safe, found.groups())) if found else None
+
+
+async def author_of(git: Git, commit: Oid) -> Author:
+    return Author(*map(utf8_safe, (await _shown(git, commit, "%an%x00%ae")).split("\0")))
+
+
+async def _shown(git: Git, commit: Oid, format_: str) -> str:
+    options = ("-1", "--no-show-signature", "--encoding=UTF-8", f"--format={format_}")
+    return await git.text("log", *options, commit, "--")
 
 
 class MergedTree(NamedTuple):
@@ -141,8 +153,8 @@ async def temporary_commit(git: Git, tree: Oid, parent: Oid) -> Oid:
     return await commit_tree(git, tree, [parent], "Temporary commit for a merge\n")
 
 
-async def is_signed_by(git: Git, commit: Oid, allowed_signers: Path) -> bool:
-    """Say whether the commit is signed with an SSH key that the file lists."""
+async def signer_of(git: Git, commit: Oid, allowed_signers: Path) -> str | None:
+    """Return the principal whose SSH key, which the file must list, has signed the commit."""
     strict = git.with_config(
         f"gpg.ssh.allowedSignersFile={allowed_signers}",
         # Else any key in the user's GnuPG keyring would do as well.
@@ -151,7 +163,9 @@ async def is_signed_by(git: Git, commit: Oid, allowed_signers: Path) -> bool:
         "gpg.x509.program=false",
         "gpg.minTrustLevel=fully",
     )
-    return (await strict.run("verify-commit", commit, ok=ANY_EXIT)).code == 0
+    if (await strict.run("verify-commit", commit, ok=ANY_EXIT)).code:
+        return None
+    return utf8_safe(await _shown(strict, commit, "%GS"))
 
 
 async def missing_from(git: Git, commits: Mapping[str, Set[Oid]]) -> dict[str, set[Oid]]:

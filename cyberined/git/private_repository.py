@@ -213,7 +213,8 @@ class PrivateRepository:
         yield from (Setting(*pair) for pair in CYBERINE.settings().items())
         # The user's own file too, as its conditional includes do not match this git directory.
         for key, value, scope in config.settings:
-            if scope != "command" and not _NOT_COPIED.fullmatch(key):
+            has_password = key.endswith(".helper") and "password=" in value
+            if scope != "command" and not (has_password or _NOT_COPIED.fullmatch(key)):
                 yield Setting(key, _LOGIN_IN_URL.sub("", value))
         yield from _JOB_SETTINGS
         for remote in config.by_name("remote", "url"):

@@ -16,6 +16,8 @@ from cyberined.system.locks import Lock, holding
 from cyberined.text import one_line
 
 UPSTREAM_SETTING = "cyberine.upstream"
+FRESH_SECONDS = 2
+"""For how long a fetch will do to admit requests, which may come by the hundred."""
 _NETWORK_SECONDS = 600
 _STATUS_LINE = re.compile(r"^(.)\t[^\t]*\t(.*)$", re.MULTILINE)
 
@@ -30,12 +32,19 @@ class RefusedError(Exception):
     def __init__(self, words: str, *, is_final: bool) -> None:
         super().__init__(words)
         self.is_final = is_final
-        """Whether the remote has answered, as opposed to a connection that failed."""
+        """Whether the remote has declined it, as opposed to a failure that may pass."""
 
 
 async def upstream_of(repo: Repository) -> str | None:
     """Return the name of the remote that the repository follows."""
     return (await repo.config()).get(UPSTREAM_SETTING) or None
+
+
+async def known_tip(repo: Repository, branch: str) -> Oid | None:
+    """Return the branch's tip as last fetched from the upstream, or else the local one."""
+    remote = await upstream_of(repo)
+    fetched = await repo.store.resolve(upstream_ref(remote, branch)) if remote else None
+    return fetched or await repo.branch_tip(branch)
 
 
 @dataclass(frozen=True)
@@ -105,7 +114,8 @@ class RemoteBranch:
         said = [line.removeprefix("remote:") for line in lines if not line.startswith("hint:")]
         words = " ".join([*said, status[2] if status else ""])
         words = re.sub(r"error: failed to push some refs to '[^']*'", "", words)
-        is_final = bool(status and "remote failure" not in status[2])
+        # A ref that the remote could not lock is one that another push was busy with.
+        is_final = bool(status and not re.search("remote failure|stale info|failed to", status[2]))
         raise RefusedError(_without_passwords(one_line(words, 1000)), is_final=is_final)
 
     @property

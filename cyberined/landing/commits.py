@@ -12,6 +12,7 @@ from cyberined.git.snapshot import missing_files
 from cyberined.git.store import set_ref
 from cyberined.judging.check import names_an_environment_error
 from cyberined.model.commit_message import (
+    REQUESTER_TRAILER,
     RUN_TRAILER,
     fallbacks,
     from_task,
@@ -92,6 +93,8 @@ async def landing_commit(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid,
         messages = [with_text(f"{subject}: {title}", body), *plainer]
         commit = NewCommit(tree, [tip, work], messages, target, is_merge=True)
     with_id = [with_trailer(message, RUN_TRAILER, run.id) for message in commit.messages]
+    if run.requester:
+        with_id = [with_trailer(message, REQUESTER_TRAILER, run.requester) for message in with_id]
     commit = replace(commit, messages=list(dict.fromkeys(with_id)))
     return await users_commit(ctx, commit, skip_hooks=run.forced)
 
@@ -134,11 +137,10 @@ def _hook_repair(ctx: RunContext, error: HookError) -> Turn | None:
 
 async def landed_as(repo: Repository, run: DecidedRun) -> Oid | None:
     """Return the run's merge or squash commit, if it is on the target already."""
-    return (
-        run.landing
-        if run.landing and await repo.is_part_of(run.landing, run.config.target_ref)
-        else None
-    )
+    for commit in filter(None, (run.landing, *run.earlier_landings)):
+        if await repo.is_part_of(commit, run.config.target_ref):
+            return commit
+    return None
 
 
 def work_branch(run: Run) -> str:

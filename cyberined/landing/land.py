@@ -10,6 +10,7 @@ from cyberined.git.branch_update import MovedError
 from cyberined.git.checkout import BusyError
 from cyberined.git.commits import commit_tree, graft, is_ancestor, latest_subjects, tree_of
 from cyberined.git.snapshot import missing_files
+from cyberined.git.upstream import UnreachableError
 from cyberined.judging.baseline import check_at, why_failures_hold
 from cyberined.judging.check import checked_until_unchanged, verify
 from cyberined.landing.commits import (
@@ -28,17 +29,19 @@ from cyberined.landing.commits import (
 from cyberined.landing.conflicts import ConflictError, merge_mediated
 from cyberined.landing.merge_queue import BatchEntry, MergeQueue, batch_on, passing_part
 from cyberined.landing.target import move_target
+from cyberined.landing.upstream import follow_locally, land_on_remote, target_tip
 from cyberined.model.commit_message import UNDO_TRAILER, fallbacks, with_trailer
 from cyberined.model.names import FINAL, RESULTS, Oid, result_ref
 from cyberined.model.run import DecidedRun, Run, Turn
-from cyberined.model.selection import MERGED, Candidate, RunOutcome
+from cyberined.model.selection import MERGED, RunOutcome
 from cyberined.model.steps import CheckResult, latest_check_of
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.locks import Lock
-from cyberined.text import abbreviate_list, escape_controls
+from cyberined.text import abbreviate_list, escape_controls, one_line
 from cyberined.workspace.hooks_and_drivers import NewCommit
 
 _NOT_DONE = ("risk", "reject", "blocked", "unfinished")
+_LAST_LOOK_SECONDS = 10
 _MAX_ROUNDS = 10
 """How often a landing starts over because the target moved during its check."""
 
@@ -111,7 +114,8 @@ async def land_result(ctx: RunContext) -> RunOutcome | Turn:
         return outcome
     queue = MergeQueue(ctx.repo, config.target)
     try:
-        if outcome := await _if_landed(ctx):
+        # A landing on a remote may have left the local branch half moved, which the lock mends.
+        if not config.remote and (outcome := await _if_landed(ctx)):
             return outcome
         if not await squashes(ctx.journal, config.base):
             await commit_the_work(ctx)
@@ -121,6 +125,8 @@ async def land_result(ctx: RunContext) -> RunOutcome | Turn:
         return replace(
             ready_outcome(run, f"held: {error}", held=True, remedy="merge"), merge="conflict"
         )
+    except UnreachableError as error:
+        return ready_outcome(run, f"held: {error}", held=True, remedy="fix")
     except BusyError as error:
         why = f"held: {error}. Once that is out of the way, run `cyberine land {run.id}`."
         return RunOutcome("ready", why, held=True, waits_for_checkout=True)
@@ -141,6 +147,15 @@ async def finished_landing(ctx: RunContext) -> RunOutcome | None:
     with suppress(BusyError):
         async with MergeQueue(ctx.repo, ctx.config.target).lock():
             pass
+    if outcome := await _if_landed(ctx):
+        return outcome
+    try:
+        await target_tip(ctx, _LAST_LOOK_SECONDS)
+    except UnreachableError:
+        await ctx.journal.notice(
+            f"{ctx.config.remote} could not be asked whether it took the last push; "
+            f"`cyberine land {run.id}` finds out, and lands nothing twice"
+        )
     return await _if_landed(ctx)
 
 
@@ -148,13 +163,18 @@ async def _advance_target(
     ctx: RunContext, lock: Lock, action: str, prepare: Callable[[Oid], Awaitable[Oid | None]]
 ) -> None:
     """Move the target to the commit that `prepare` makes on its tip, if it makes one."""
-    target = ctx.config.target
+    target, remote = ctx.config.target_name, ctx.config.remote
     for _ in range(_MAX_ROUNDS):
-        tip = await ctx.repo.branch_tip(target)
+        tip = await target_tip(ctx)
         if tip is None:
             raise HeldError(f"the branch {target} no longer exists", remedy="fix")
         with suppress(MovedError):
-            if new := await prepare(tip):
+            new = await prepare(tip)
+            if remote:
+                if new:
+                    await land_on_remote(ctx, remote, tip, new, lock)
+                await follow_locally(ctx, lock)
+            elif new:
                 reason = f"cyberine: {action} {ctx.run.id}"
                 await move_target(ctx.repo, target, tip, new, reason, lock)
             return
@@ -181,7 +201,7 @@ async def _land(ctx: RunContext, queue: MergeQueue, lock: Lock) -> RunOutcome:
     await _advance_target(ctx, lock, "land", prepare)
     if own:
         return await _landed(ctx, own)
-    reason = f"no changes: {ctx.config.target} already holds all of the result"
+    reason = f"no changes: {ctx.config.target_name} already holds all of the result"
     return RunOutcome("completed", reason, merge="no-changes")
 
 
@@ -190,7 +210,9 @@ async def _own_commit(ctx: RunContext, tip: Oid) -> Oid | None:
     git, config, result = ctx.git, ctx.config, ctx.decided.result
     replays = not await is_ancestor(git, config.base, tip)
     if replays and not ctx.decided.land_requested:
-        raise HeldError(f"the commit that the run began from is no longer part of {config.target}")
+        raise HeldError(
+            f"the commit that the run began from is no longer part of {config.target_name}"
+        )
     # On the base, so that only the run's own changes are merged and no dropped commit comes back.
     ours = await graft(git, tip, config.base) if replays else tip
     merged = await ctx.steps.merge_trees(ours, result)
@@ -207,17 +229,17 @@ async def _own_commit(ctx: RunContext, tip: Oid) -> Oid | None:
 
 async def _checked_alone(ctx: RunContext, own: Oid, tip: Oid) -> Oid:
     """Return the run's commit with what the check rewrites in it. Raises if the check fails."""
-    work = (await ctx.repo.store.read_commit(own)).parents[-1]
+    target, work = ctx.config.target_name, (await ctx.repo.store.read_commit(own)).parents[-1]
     remake = partial(landing_commit, ctx, ctx.journal, tip=tip, work=work)
     found = await checked_until_unchanged(ctx, "check-landing", own, tip, remake)
     if check := found.failure:
-        why = f"merged with {ctx.config.target} as it is now, {check.phrase()}: {check.output_tail}"
+        why = f"merged with {target} as it is now, {check.phrase()}: {check.output_tail}"
         raise HeldError(why, remedy="fix or force", repair=await _merge_repair(ctx, tip, check))
     if found.unsettled:
         raise HeldError(found.unsettled.detail, remedy="fix or force")
     check, is_asked_for = found.check, ctx.decided.land_requested
     if check and not is_asked_for and (cause := await why_failures_hold(ctx, check, tip)):
-        raise HeldError(f"on {ctx.config.target} as it is now, {cause}: {check.output_tail}")
+        raise HeldError(f"on {target} as it is now, {cause}: {check.output_tail}")
     return found.commit
 
 
@@ -233,15 +255,6 @@ async def _merge_repair(ctx: RunContext, tip: Oid, failure: CheckResult) -> Turn
     parents = [tip, *await merged_history(ctx.journal, tip)]
     commit = await commit_tree(git, failure.tree, parents, (await work_messages(ctx.journal))[0])
     await ctx.keep("rebased", commit)
-    rebased = Candidate(
-        name=MERGED,
-        engine=MERGED,
-        commit=commit,
-        base=tip,
-        summary=run.leader.summary if run.leader else "",
-        turns=run.merged.turns if run.merged else 0,
-        doubts=tuple(doubt for doubt in run.doubts if doubt.is_about_the_job),
-    )
     newer = await latest_subjects(git, tip, not_in=run.config.base)
     turn = turn_for(
         MERGED,
@@ -251,7 +264,7 @@ async def _merge_repair(ctx: RunContext, tip: Oid, failure: CheckResult) -> Turn
         newer=newer,
         failing_at_start=failing,
     )
-    return turn.model_copy(update={"rebased": rebased})
+    return turn.model_copy(update={"rebased": run.rebased(commit, tip)})
 
 
 async def _mediated(ctx: RunContext, tip: Oid, result: Oid) -> Oid:
@@ -285,7 +298,7 @@ async def _record_landings(ctx: RunContext, batch: Sequence[BatchEntry]) -> None
                 raise MovedError  # so the batch is built again, without this run
             return run.as_decided().begin_landing(commit)
 
-        await journal.update(f"landing on {ctx.config.target} as {commit[:12]}", intend)
+        await journal.update(f"landing on {ctx.config.target_name} as {commit[:12]}", intend)
 
 
 async def _if_landed(ctx: RunContext) -> RunOutcome | None:
@@ -303,7 +316,9 @@ async def _landed(ctx: RunContext, commit: Oid) -> RunOutcome:
         )
         if check and not check.ok and check.failed_tests:
             basis = f"{check.output_tail}, as before; the rest of the tests passed"
-    reason = f"landed on {ctx.config.target} as {commit[:12]}: {basis}"
+        if replaced := ctx.config.replaced_check:
+            basis += f"; the request replaced the project's check, `{one_line(replaced, 80)}`"
+    reason = f"landed on {ctx.config.target_name} as {commit[:12]}: {basis}"
     if despite := "; ".join(one.detail for one in ctx.decided.doubts if one.kind in _NOT_DONE):
         reason += f" (note: {despite})"
     if missing := await missing_files(ctx.git, commit, ctx.decided.doubts):
@@ -314,8 +329,13 @@ async def _landed(ctx: RunContext, commit: Oid) -> RunOutcome:
 
 async def revert(ctx: RunContext, *, force: bool) -> Oid:
     """Add a commit to the target that undoes the landing, and return it."""
-    repo, target = ctx.repo, ctx.config.target
-    landed, commit = ctx.run.as_landed().landed, ctx.run.as_landed().reverting
+    repo, target = ctx.repo, ctx.config.target_name
+    run = ctx.run.as_landed()
+    landed, commit = run.landed, run.reverting
+    if run.proposal and run.proposal.has_ended:
+        raise CyberineError(
+            f"run {run.id} was merged on the forge", hint=f"Revert {run.pull_request} there."
+        )
 
     async def prepare(tip: Oid) -> Oid | None:
         nonlocal commit
@@ -328,9 +348,9 @@ async def revert(ctx: RunContext, *, force: bool) -> Oid:
         return new
 
     try:
-        async with MergeQueue(repo, target).lock() as lock:
+        async with MergeQueue(repo, ctx.config.target).lock() as lock:
             await _advance_target(ctx, lock, "undo", prepare)
-    except (HeldError, BusyError) as error:
+    except (HeldError, BusyError, UnreachableError) as error:
         raise CyberineError(
             f"run {ctx.run.id} was not undone: {error}",
             hint=f"Fix that and try again, or use `git revert -m 1 {landed[:12]}`.",

@@ -112,4 +112,7 @@ def _goes_with(run: DecidedRun, leader: RunContext) -> bool:
     theirs, ours = run.config.settings, leader.settings
     keys = {"check", "setup", "check_report", "known_failures"}
     same_check = theirs.model_dump(include=keys) == ours.model_dump(include=keys)
-    return same_check and not (run.forced or run.lands_alone or run.cancel_requested)
+    same_target = run.config.remote == leader.config.remote
+    return (
+        same_check and same_target and not (run.forced or run.lands_alone or run.cancel_requested)
+    )

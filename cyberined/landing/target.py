@@ -58,6 +58,7 @@ async def finish_move(repo: Repository, branch: str) -> str | None:
 
     async def announced() -> list[Oid]:
         # The detached process starts faster without these.
+        from cyberined.git.upstream import known_tip
         from cyberined.model.run import DecidedRun, LandedRun
         from cyberined.runs.lookup import list_runs
 
@@ -68,6 +69,7 @@ async def finish_move(repo: Repository, branch: str) -> str | None:
             if isinstance(run, DecidedRun) and run.config.target == branch
             if not (isinstance(run, LandedRun) and run.undone)
         }
+        pending.add(await known_tip(repo, branch))  # which the local branch follows
         return [
             commit
             for commit in sorted(filter(None, pending - {tip}))

@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import reduce
 from pathlib import Path
 
@@ -13,23 +14,36 @@ from cyberined.config.detect import with_default_check
 from cyberined.config.files import UserSettings, read_repository_settings, read_user_settings
 from cyberined.engines.registry import require_known
 from cyberined.errors import CyberineError, UsageError
+from cyberined.forges.base import ForgeError, ForgeUnavailableError
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git
-from cyberined.git.commits import is_signed_by
+from cyberined.git.commits import author_of, signer_of
 from cyberined.git.crash_recovery import damaged_states, read_state
 from cyberined.git.repository import Repository
 from cyberined.git.store import CliStore, Commit, NoSuchObjectError, Store, set_ref
+from cyberined.git.upstream import FRESH_SECONDS, RemoteBranch, UnreachableError, upstream_of
 from cyberined.lifecycle.attachments import start_of
 from cyberined.lifecycle.fleet import with_fleet
-from cyberined.lifecycle.pull_request import forge_for
+from cyberined.lifecycle.forge import forge_remote, head_remote_for
+from cyberined.lifecycle.locked_settings import part_of, require_unchanged
 from cyberined.model import options
-from cyberined.model.base import FrozenModel
+from cyberined.model.base import FrozenModel, now
 from cyberined.model.globs import Glob
-from cyberined.model.names import BRANCHES, CLAIMS, LANES, REQUESTS, RESULTS, RUNS, Oid, RunId
+from cyberined.model.names import (
+    BRANCHES,
+    CLAIMS,
+    LANES,
+    REQUESTS,
+    RESULTS,
+    RUNS,
+    UPSTREAM,
+    Oid,
+    RunId,
+)
 from cyberined.model.options import Option, from_variables
 from cyberined.model.parsing import validate
 from cyberined.model.request import Request, not_a_request, parse_request, stray_trailers
-from cyberined.model.run import EarlierRun, LandedRun, Run, RunConfig
+from cyberined.model.run import EarlierRun, IssueLink, LandedRun, Run, RunConfig
 from cyberined.model.settings import Layer, Settings, UserOnlySettings, stack
 from cyberined.model.steps import Attached, JobResult
 from cyberined.planning.planner import sizes_of
@@ -40,7 +54,7 @@ from cyberined.text import one_line, utf8_safe
 from cyberined.workers.temporal import temporal_settings_for
 from cyberined.workspace.sandbox import sandbox_for
 
-_WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, "refs/notes/cyberine/")
+_WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, UPSTREAM, "refs/notes/cyberine/")
 _INHERITED = {"land", "landing", "manual", "pull_request", "review", "repairs", "limits"}
 _MAX_EARLIER_TASK_CHARACTERS = 8000
 _QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
@@ -94,18 +108,21 @@ def _push_options_directory(repo: Repository) -> Path:
     return repo.git_dir / "cyberine" / "push-options"
 
 
-async def require_signature(
+async def sender_of(
     git: Git, oid: Oid, user_only: UserOnlySettings, push_options: Sequence[str] = ()
-) -> None:
+) -> str:
+    """Name who has sent a pushed commit. Raise if it lacks a signature that is required."""
     if user_only.allowed_signers is None:
-        return
-    if not await is_signed_by(git, oid, user_path(user_only.allowed_signers)):
+        return one_line(str(await author_of(git, oid)))
+    signer = await signer_of(git, oid, user_path(user_only.allowed_signers))
+    if signer is None:
         raise UsageError(
             "it is not signed by one of the allowed signers",
             hint="Set gpg.format to ssh and user.signingKey, and use `git commit-tree -S`.",
         )
     if push_options:
         raise UsageError("a signature does not cover push options", hint="Use trailers.")
+    return one_line(signer)
 
 
 async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options: list[str]) -> None:
@@ -123,8 +140,8 @@ async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options:
     for ref, oid in refs.items():
         if ref.startswith(REQUESTS) and oid.strip("0"):
             _, request = await read_request(CliStore(arriving), oid, push_options)
-            if user:
-                await require_signature(arriving, oid, user.user_only, push_options)
+            if user and user.user_only.allowed_signers:
+                await sender_of(arriving, oid, user.user_only, push_options)
             # A branch in the same push may bring the settings that define the engine.
             if user and request.engines and not any(one.startswith(BRANCHES) for one in refs):
                 await _require_engines(repo, user, request)
@@ -133,7 +150,7 @@ async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options:
 
 async def _require_engines(repo: Repository, user: UserSettings, request: Request) -> None:
     try:
-        layer, _ = await configured(repo, user, request.target or None)
+        layer, _ = await configured(repo, user, request.target or None, fetches=False)
     except CyberineError:
         return
     for engine in request.engines:
@@ -141,15 +158,29 @@ async def _require_engines(repo: Repository, user: UserSettings, request: Reques
 
 
 async def configured(
-    repo: Repository, user: UserSettings, target: str | None
+    repo: Repository, user: UserSettings, target: str | None, *, fetches: bool = True
 ) -> tuple[Layer, str | None]:
     """Read both settings files, and find the target: as given, as set, or HEAD's branch."""
+    locked = part_of(user.layer, user.user_only, locked=True)
+
+    async def read(branch: str | None) -> Layer:
+        if fetches and branch and repo.checkout is None and (remote := await upstream_of(repo)):
+            await _fetch_if_possible(RemoteBranch(repo, remote, branch))
+        return stack(user.layer, await read_repository_settings(repo, branch), locked)
+
     guess = target or user.layer.get("target") or await current_branch(repo.git)
-    layer = stack(user.layer, await read_repository_settings(repo, guess))
+    layer = await read(guess)
     target = target or layer.get("target") or guess
     if target != guess and repo.checkout is None:
-        layer = stack(user.layer, await read_repository_settings(repo, target))
+        layer = await read(target)
     return layer, target
+
+
+async def _fetch_if_possible(branch: RemoteBranch) -> bool:
+    """Return False only if the branch is known not to exist. The run waits out an outage."""
+    with suppress(UnreachableError):
+        return await branch.fetch(max_age=FRESH_SECONDS) is not None
+    return True
 
 
 async def admit(
@@ -161,27 +192,34 @@ async def admit(
     earlier, inherited = (
         await _earlier_run(repo, request.follows) if request.follows else (None, {})
     )
-    asked = stack(
-        *options.layers(variables),
-        inherited,
-        {"mode": "swarm"} if has_plan else {},
-        *options.layers(request.options),
-    )
+    own = stack(*options.layers(variables))
+    requested = stack({"mode": "swarm"} if has_plan else {}, *options.layers(request.options))
+    asked = stack(own, part_of(inherited, user.user_only, locked=False), requested)
     files, target = await configured(repo, user, Settings.model_validate(asked).target)
+    if user.user_only.locked:
+        usual = stack({"target": await current_branch(repo.git)}, files, own)
+        require_unchanged(usual, stack(usual, requested), user.user_only)
     layer = stack(files, asked)
     settings = Settings.model_validate(layer)
     if has_plan and settings.mode != "swarm":
         raise UsageError(f"a plan is for a swarm, not for {settings.mode}", hint="Drop one.")
     if settings.mode == "swarm" and asked.get("manual") and settings.manual:
         raise UsageError("manual is for compete and fusion, not for a swarm", hint="Drop one.")
-    target = await require_target(repo, target)
+    remote = await upstream_of(repo)
+    if settings.pull_request and target:
+        remote = await forge_remote(repo, target)
+    target = await require_target(repo, target, remote)
 
     base, start = commit.parents[0], await start_of(repo.git, oid, commit, request)
     temporal = await temporal_settings_for(repo, base, user.user_only)
     if not temporal:
         await sandbox_for(user.user_only)
-    if settings.pull_request:
-        await forge_for(repo, target)
+    issue = None
+    if request.issue:
+        issue = IssueLink(remote=await forge_remote(repo, target), number=request.issue)
+    with suppress(ForgeUnavailableError):  # it is asked again before the run starts
+        if settings.pull_request and remote:
+            await head_remote_for(repo, remote, target)
     split_by = (
         request.split_by and validate(_SplitBy, {"glob": request.split_by}, "--split-by").glob
     )
@@ -204,6 +242,11 @@ async def admit(
         start=start,
         attached=Attached(commit=oid, paths=request.attached) if request.attached else None,
         target=target,
+        remote=remote,
+        starts_at_tip=bool(remote or issue or request.item),
+        requested=datetime.fromtimestamp(min(commit.time, now().timestamp()), UTC),
+        item=request.item,
+        issue=issue,
         settings=await with_fleet(settings, user.user_only, repo, temporal),
         on_workers=temporal is not None,
         split_by=split_by,
@@ -254,12 +297,16 @@ async def _prerequisite(repo: Repository, oid: Oid, prefix: str) -> RunId:
     return other
 
 
-async def require_target(repo: Repository, target: str | None) -> str:
+async def require_target(repo: Repository, target: str | None, remote: str | None = None) -> str:
     hint = "Name a branch with --target, a Cyberine-Target trailer or the `target` setting."
     if not target:
         raise UsageError("there is no branch to land on, as HEAD is detached", hint=hint)
     if f"refs/heads/{target}".startswith(LANES):
         raise UsageError(f"{target} is a lane of cyberine's own", hint=hint)
+    if remote:
+        if await _fetch_if_possible(RemoteBranch(repo, remote, target)):
+            return target
+        raise UsageError(f"{remote} has no branch '{target}'", hint=f"Push it first. Or: {hint}")
     if await repo.branch_tip(target):
         return target
     if target == await current_branch(repo.git):
@@ -267,8 +314,11 @@ async def require_target(repo: Repository, target: str | None) -> str:
     raise UsageError(f"there is no branch '{target}' to land on", hint=hint)
 
 
-def new_run(repo: Repository, run_id: RunId, ref: str, oid: Oid, title: str) -> Run:
-    return Run(id=run_id, title=title, request=oid, request_ref=ref, owner=repo.identity)
+def new_run(
+    repo: Repository, run_id: RunId, ref: str, oid: Oid, title: str, requester: str | None
+) -> Run:
+    about = {"request": oid, "request_ref": ref, "requester": requester}
+    return Run.model_validate({"id": run_id, "title": title, "owner": repo.identity, **about})
 
 
 async def open_run(repo: Repository, run: Run) -> Journal | None:
@@ -283,13 +333,15 @@ async def open_run(repo: Repository, run: Run) -> Journal | None:
 async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal | None:
     """Make a run of a pushed request. One that is refused gets a run too, which says why."""
     title, config, refusal, notices = str(run_id), None, "", list[str]()
+    requester = None
     try:
         commit, request = await read_request(repo.store, oid)
         title, notices = request.title, stray_trailers(commit.message)
+        requester = await sender_of(repo.git, oid, read_user_settings().user_only)
         config = await admit_pushed(repo, ref, oid)
-    except UsageError as error:
+    except (UsageError, ForgeError) as error:
         refusal = one_line(error.in_full(), 2000)
-    run = new_run(repo, run_id, utf8_safe(ref), oid, title)
+    run = new_run(repo, run_id, utf8_safe(ref), oid, title, requester)
     run = reduce(Run.add_notice, notices, run.admit(config) if config else run.refuse(refusal))
     journal = await open_run(repo, run)
     if config:  # a refused one needs them again if it is resumed
@@ -300,7 +352,8 @@ async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal 
 async def admit_pushed(repo: Repository, ref: str, oid: Oid) -> RunConfig:
     push_options = push_options_of(repo, ref, oid)
     commit, request = await read_request(repo.store, oid, push_options)
-    await require_signature(repo.git, oid, read_user_settings().user_only, push_options)
+    if (user_only := read_user_settings().user_only).allowed_signers:
+        await sender_of(repo.git, oid, user_only, push_options)
     return await admit(repo, oid, commit, request, from_variables(os.environ))
 
 

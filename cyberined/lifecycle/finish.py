@@ -125,6 +125,7 @@ def reporting_if_unrecorded(journal: Journal, outcome: RunOutcome) -> Iterator[N
 _RUN_FIELDS = (
     "state",
     "reason",
+    "requester",
     "summary",
     "question",
     "follows",
@@ -165,6 +166,7 @@ def _verdict(run: RunReport, check: CheckResult | None) -> str:
             "denied": run.denied[-_CHUNKS_LISTED:] or None,
             "instructions": [one.text for one in run.instructions] or None,
             "notices": run.notices or None,
+            "replaced_check": run.replaced_check,
             "check": check and _check_table(check),
             "escalated": run.contest and run.contest.escalated_because,
             "analysis": run.analysis and run.analysis.model_dump(),

@@ -16,11 +16,11 @@ from cyberined.judging.cross_test import new_tests_if_known
 from cyberined.judging.review import ask_reviewer, why_not_reviewed
 from cyberined.landing.land import finished_landing, has_anything_to_land, land_result
 from cyberined.lifecycle.admit import read_request
-from cyberined.lifecycle.finish import ResultChangedError, finish, reporting_if_unrecorded
+from cyberined.lifecycle.finish import ResultChangedError, reporting_if_unrecorded
 from cyberined.lifecycle.fleet import budget_warnings
-from cyberined.lifecycle.notify import notify
-from cyberined.lifecycle.pull_request import open_pull_request
-from cyberined.lifecycle.wait_for_runs import start_after
+from cyberined.lifecycle.following import conclude
+from cyberined.lifecycle.pull_request import propose, take_up
+from cyberined.lifecycle.start import WaitForTurn, start_run
 from cyberined.model.evidence import ranked
 from cyberined.model.names import CLAIMS, FINAL, result_ref
 from cyberined.model.run import AdmittedRun, AlreadyDecidedError, Cause, DecidedRun, Run, Turn
@@ -30,6 +30,7 @@ from cyberined.modes.compete import compete, judge
 from cyberined.modes.fusion import fusion, synthesize
 from cyberined.modes.repair import repair_for_disputes, repair_of, take_turn
 from cyberined.modes.swarm import swarm
+from cyberined.runs.budget import DailyBudgetReachedError
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
@@ -55,7 +56,7 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
-async def drive(journal: Journal) -> Run:
+async def drive(journal: Journal, wait_for_turn: WaitForTurn | None = None) -> Run:
     """Drive a run until it is no longer active. The caller holds the run's lock.
 
     If this is cancelled, the run stays as it is, to be resumed.
@@ -63,11 +64,12 @@ async def drive(journal: Journal) -> Run:
     run = await journal.refresh()
     await set_ref(journal.repo.store, CLAIMS + run.id, run.request)
     while journal.run.active:
-        is_refused = not isinstance(run, AdmittedRun)
-        outcome = RunOutcome("failed", str(run.reason)) if is_refused else await _attempt(journal)
-        with suppress(ResultChangedError), reporting_if_unrecorded(journal, outcome):
-            await finish(journal, outcome)
-            await notify(journal)
+        outcome: RunOutcome | None = RunOutcome("failed", str(run.reason))
+        if isinstance(run, AdmittedRun):
+            outcome = await _attempt(journal, wait_for_turn)
+        if outcome:
+            with suppress(ResultChangedError), reporting_if_unrecorded(journal, outcome):
+                await conclude(journal, outcome)
     return journal.run
 
 
@@ -83,22 +85,27 @@ async def context_of(journal: Journal) -> RunContext:
     return RunContext(journal, request, user, Steps(journal, request, worker, local))
 
 
-async def record_selection(journal: Journal, selection: Selection) -> None:
+async def record_selection(journal: Journal, selection: Selection, by: str = "") -> None:
     """Give the run its result. This is one compare-and-swap, whoever has chosen."""
     chosen = f"{selection.winner} wins" if selection.winner else "the result is chosen"
-    event = f"{chosen}: {selection.explanation}"
+    event = f"{chosen}: {selection.explanation}" + (f" ({by})" if by else "")
     await journal.update(event, lambda run: run.as_admitted().decide(selection))
 
 
-async def _attempt(journal: Journal) -> RunOutcome:
-    """Work on the run until it has an outcome. An error or a cancellation is one too."""
+async def _attempt(journal: Journal, wait_for_turn: WaitForTurn | None) -> RunOutcome | None:
+    """Work on the run until it has an outcome, or must start over. An error is an outcome too."""
     run_id, ctx, outcome = journal.run.id, None, None
     try:
         ctx = await context_of(journal)
         if journal.run.cancel_requested:
             outcome = await _cancellation(journal)
         else:
-            outcome = await first_of(_work(ctx), _cancellation(journal))
+            outcome = await first_of(_work(ctx, wait_for_turn), _cancellation(journal))
+    except DailyBudgetReachedError as error:
+        assert ctx
+        await _keep_unfinished_work(ctx)
+        await journal.note(str(error))
+        return None
     except CyberineError as error:
         outcome = RunOutcome("failed", error.in_full())
     except OSError as error:
@@ -118,7 +125,7 @@ async def _attempt(journal: Journal) -> RunOutcome:
     return outcome
 
 
-async def _work(ctx: RunContext) -> RunOutcome:
+async def _work(ctx: RunContext, wait_for_turn: WaitForTurn | None) -> RunOutcome:
     """Select, review and deliver a result. A stage that is not satisfied asks for a turn."""
     await ctx.steps.recover(workers_too=False)
     if ctx.user_only.temporal and not ctx.config.on_workers:
@@ -130,10 +137,11 @@ async def _work(ctx: RunContext) -> RunOutcome:
         await ctx.journal.notice(warning)
     if ctx.config.attached and ctx.config.start != ctx.config.base:  # no ref holds that commit
         await ctx.keep("request", ctx.config.start)
-    if ctx.config.after:
-        await start_after(ctx)
+    await start_run(ctx, wait_for_turn)
     if not isinstance(ctx.run, DecidedRun):
         await learn_baseline(ctx)
+    elif ctx.run.feedback:
+        await _watching_checkout(ctx, take_up(ctx, ctx.run.feedback))
     while True:
         if turn := ctx.run.turn:
             await _watching_checkout(ctx, take_turn(ctx, turn))
@@ -195,6 +203,7 @@ async def _revise(ctx: RunContext, name: str) -> RunOutcome | Turn | None:
     is_still_empty = work.commit is None and run.work == run.start_of(work)
     if work.eligible or is_still_empty:
         doubts, event = doubts_about(ctx, work), f"the result is that of turn {work.turns}"
+        event = event if work.turns else "the result has the target merged into it"
         await ctx.update(event, lambda run: run.as_decided().revise(work, doubts))
         return None
     if turn := await repair_of(ctx, [work]):
@@ -265,8 +274,8 @@ async def _note_new_tests(ctx: RunContext) -> None:
 
 async def _deliver(ctx: RunContext) -> RunOutcome | Turn:
     proposes = ctx.settings.pull_request and not ctx.decided.land_requested
-    if proposes and await has_anything_to_land(ctx):
-        return await open_pull_request(ctx)
+    if proposes and (ctx.decided.proposal or await has_anything_to_land(ctx)):
+        return await propose(ctx)
     return await land_result(ctx)
 
 

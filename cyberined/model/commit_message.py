@@ -10,6 +10,7 @@ from textwrap import dedent
 from cyberined.text import escape_controls, one_line, plain
 
 RUN_TRAILER = "Cyberine-Run"
+REQUESTER_TRAILER = "Cyberine-Requester"
 UNDO_TRAILER = "Cyberine-Undo"
 
 _WIDTH = 72

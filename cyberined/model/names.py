@@ -9,7 +9,13 @@ from cyberined.text import slug
 
 Oid = NewType("Oid", str)
 RunId = NewType("RunId", str)
-WaitPhase = Literal["waiting for a slot", "in setup", "waiting for another run"]
+WaitPhase = Literal[
+    "waiting for a slot",
+    "in setup",
+    "waiting for another run",
+    "waiting for the remote",
+    "waiting for the daily budget",
+]
 REQUESTS = "refs/cyberine/requests/"
 CLAIMS = "refs/cyberine/claims/"
 RUNS = "refs/cyberine/runs/"

@@ -45,6 +45,7 @@ RACE = Option("Cyberine-Race", "race")
 BUDGET = Option("Cyberine-Budget", "limits.budget_usd")
 TIMEOUT = Option("Cyberine-Timeout", "limits.timeout")
 REPAIRS = Option("Cyberine-Repairs", "repairs")
+PRIORITY = Option("Cyberine-Priority", "priority")
 MANUAL = Option("Cyberine-Manual", "manual")
 
 OPTIONS = (
@@ -62,6 +63,7 @@ OPTIONS = (
     Option("Cyberine-Review", "review"),
     BUDGET,
     PULL_REQUEST,
+    PRIORITY,
     Option("Cyberine-Swarm-Fleet", "swarm.fleet", "CYBERINE_SWARM_FLEET"),
     Option("Cyberine-Max-Chunks", "swarm.max_chunks", "CYBERINE_SWARM_MAX_CHUNKS"),
     Option("Cyberine-Merge-Retries", "swarm.merge_retries", "CYBERINE_SWARM_MERGE_RETRIES"),

@@ -5,10 +5,9 @@ import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 from cyberined.errors import UsageError, conflicting_values, suggest
 from cyberined.model.commit_message import title_of
@@ -28,10 +27,20 @@ _SPLIT_BY = "Cyberine-Split-By"
 _AFTER = "Cyberine-After"
 _FOLLOWS = "Cyberine-Follows"
 _ATTACH = "Cyberine-Attach"
+_ISSUE = "Cyberine-Issue"
+_ITEM = "Cyberine-Item"
 _REPEATABLE = (_AFTER, _ATTACH, _ID)
 _KNOWN = {
     name.lower(): name
-    for name in (*(o.trailer for o in OPTIONS), _PLAN, _SPLIT_BY, _FOLLOWS, *_REPEATABLE)
+    for name in (
+        *(o.trailer for o in OPTIONS),
+        _PLAN,
+        _SPLIT_BY,
+        _FOLLOWS,
+        _ISSUE,
+        _ITEM,
+        *_REPEATABLE,
+    )
 }
 _TRAILER = re.compile(
     r"^[ \t]*(cyberine-[\w-]*)[ \t]*:(.*(?:\n[ \t]+(?!cyberine-)\S.*)*)\n?", re.I | re.M
@@ -52,6 +61,10 @@ class Request:
     """The paths, in the request's tree, of files that go with the task and are no part of it."""
     files: tuple[Path, ...] = ()
     """Local files that are to be attached when the request's commit is made."""
+    issue: int | None = None
+    """The forge's issue that it comes from, on which questions and the outcome are posted."""
+    item: int | None = None
+    """Its place in a backlog."""
 
     def __post_init__(self) -> None:
         if not self.task.strip():
@@ -70,7 +83,7 @@ class Request:
             )
 
     @classmethod
-    def of(cls, task: str, *, attach: Iterable[str | Path] = (), **options: object) -> Self:
+    def of(cls, task: str, *, attach: Iterable[str | Path] = (), **options: object) -> "Request":
         """Make a request as `git push -o NAME=VALUE` would: `Request.of("…", mode="swarm")`."""
         given = []
         for name, value in options.items():
@@ -79,9 +92,7 @@ class Request:
                 given.append(f"{name.replace('_', '-')}={fold(item)}")
         parsed = parse_request("Task", given)
         files = tuple(map(Path, [attach] if isinstance(attach, str) else attach))
-        return cls(
-            task, parsed.options, None, parsed.split_by, parsed.after, parsed.follows, files=files
-        )
+        return replace(parsed, task=task, files=files)
 
     @cached_property
     def title(self) -> str:
@@ -101,10 +112,8 @@ class Request:
         trailers = {_ID: run_id} | {option.trailer: text for option, text in self.options.items()}
         if self.plan:
             trailers[_PLAN] = self.plan.model_dump_json(exclude_defaults=True)
-        if self.split_by:
-            trailers[_SPLIT_BY] = self.split_by
-        if self.follows:
-            trailers[_FOLLOWS] = self.follows
+        others = {_SPLIT_BY: self.split_by, _FOLLOWS: self.follows, _ISSUE: self.issue}
+        trailers |= {name: str(one) for name, one in (others | {_ITEM: self.item}).items() if one}
         pairs = [*trailers.items(), *((_AFTER, other) for other in self.after)]
         pairs += ((_ATTACH, path) for path in self.attached)
         lines = (f"{name}: {fold(text)}\n" for name, text in pairs)
@@ -147,7 +156,17 @@ def parse_request(
         all_values(_AFTER),
         given.get(_FOLLOWS),
         tuple(map(posixpath.normpath, all_values(_ATTACH))),
+        issue=_number(given, _ISSUE),
+        item=_number(given, _ITEM),
     )
+
+
+def _number(given: Mapping[str, str], name: str) -> int | None:
+    if name not in given:
+        return None
+    if not re.fullmatch(r"#?[1-9][0-9]{0,9}", given[name]):
+        raise UsageError(f"{name} is {one_line(given[name], 60)!r}", hint="Give a number.")
+    return int(given[name].lstrip("#"))
 
 
 def stray_trailers(message: str) -> list[str]:

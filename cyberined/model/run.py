@@ -54,7 +54,9 @@ _STATE_OF: dict[Stage, ActiveState] = {
 R = TypeVar("R", bound="Run")
 
 
-Cause = Literal["check", "lanes", "merge", "dispute", "review", "hook", "timeout", "retry", "user"]
+Cause = Literal[
+    "check", "lanes", "merge", "dispute", "review", "hook", "ci", "timeout", "retry", "user"
+]
 
 
 class Turn(FrozenModel):
@@ -92,6 +94,38 @@ class EarlierRun(FrozenModel):
     session: Session | None = None
 
 
+class IssueLink(FrozenModel):
+    """The issue that a run comes from."""
+
+    remote: str
+    number: int
+
+
+class Proposal(FrozenModel):
+    """A run's pull request."""
+
+    remote: str
+    number: int
+    head_remote: str
+    """The remote that has its branch, which may be a fork."""
+    turns_left: int
+    """How many more turns its CI, its conflicts and its comments may cause."""
+    handled: tuple[str, ...] = ()
+    """The keys of the feedback that has had a turn."""
+    doubts: tuple[str, ...] = ()
+    """Those that it was opened with, or that the user has accepted since."""
+    has_ended: bool = False
+
+
+class Feedback(FrozenModel):
+    """What a pull request asks of its run."""
+
+    keys: tuple[str, ...]
+    cause: Literal["ci", "user", "conflict"]
+    evidence: Prompt | None = None
+    """For the agent. A conflict has none."""
+
+
 class RunConfig(FrozenModel):
     """The settings and commits that a request resolved to when it was admitted."""
 
@@ -105,9 +139,15 @@ class RunConfig(FrozenModel):
     attached: Attached | None = None
     split_by: str | None = None
     after: RunId | None = None
-    """A run that must land first. Once all have, `base` is the new tip and this is None."""
+    """A run that must land first. Once all have, this is None."""
     also_after: tuple[RunId, ...] = ()
     """The other runs that must land first."""
+    starts_at_tip: bool = False
+    """Whether `base` is yet to be replaced by the target's tip, when the run starts."""
+    requested: datetime | None = None
+    """The time of the request's commit."""
+    item: int | None = None
+    issue: IssueLink | None = None
     follows: EarlierRun | None = None
     on_workers: bool = False
     """Whether its jobs and checks go to `worker` processes."""
@@ -122,6 +162,12 @@ class RunConfig(FrozenModel):
     @property
     def target_name(self) -> str:
         return f"{self.remote}/{self.target}" if self.remote else self.target
+
+    @property
+    def replaced_check(self) -> str | None:
+        """The project's check, if the request has put another, or none, in its place."""
+        is_same = self.configured_check == self.settings.check
+        return None if is_same else self.configured_check
 
     @property
     def prerequisites(self) -> tuple[RunId, ...]:
@@ -140,8 +186,12 @@ class Run(FrozenModel):
     question: str | None = None
     created: datetime = Field(default_factory=now)
     updated: datetime = Field(default_factory=now)
+    started: datetime | None = None
+    """When work on it first began."""
     request: Oid
     request_ref: str
+    requester: str | None = None
+    """The request's author, or its signer where signatures are required."""
     owner: Annotated[str, Field(alias="home")]
     """The identity of the repository that claimed the run. No other drives it."""
 
@@ -174,7 +224,11 @@ class Run(FrozenModel):
     @property
     def needs_the_daemon(self) -> bool:
         """Whether it may yet move on with no command from the user."""
-        return self.active
+        return self.active or self.waits_on_a_forge
+
+    @property
+    def waits_on_a_forge(self) -> bool:
+        return False
 
     @property
     def usage(self) -> Usage:
@@ -282,10 +336,24 @@ class AdmittedRun(Run):
     instructions: tuple[Instruction, ...] = ()
     turn: Turn | None = None
     """The turn that is due, or under way."""
+    reported: bool = False
+    """Whether its latest outcome is on its issue and its pull request."""
     repairs_left: int | None = None
     """None until the first is used."""
     lane_fixes: int = 0
     """How often this attempt has had the merged lanes fixed, which `merge_retries` limits."""
+
+    @property
+    def is_in_queue(self) -> bool:
+        return self.state == "queued" and not (self.config.after or self.cancel_requested)
+
+    @property
+    def is_unreported(self) -> bool:
+        return self.config.issue is not None and not (self.active or self.reported)
+
+    @property
+    def waits_on_a_forge(self) -> bool:
+        return self.is_unreported or bool(self.config.issue and self.question)
 
     @property
     def may_repair(self) -> bool:
@@ -329,7 +397,11 @@ class AdmittedRun(Run):
         raise UsageError(f"run {self.id} has no candidate '{name}'", hint=hint)
 
     def enter(self, stage: Stage) -> Self:
-        return self._with(state=_STATE_OF.get(stage, "judging"), stage=stage)
+        state = _STATE_OF.get(stage, "judging")
+        return self._with(state=state, stage=stage, started=self.started or now())
+
+    def mark_reported(self) -> Self:
+        return self._with(reported=True)
 
     def reconfigure(self, config: RunConfig) -> Self:
         return self._with(config=config)
@@ -425,7 +497,7 @@ class AdmittedRun(Run):
         )
 
     def finish(self, outcome: RunOutcome) -> Run:
-        return super().finish(outcome)._with(merge=outcome.merge)
+        return super().finish(outcome)._with(merge=outcome.merge, reported=False)
 
 
 class DecidedRun(AdmittedRun):
@@ -469,11 +541,25 @@ class DecidedRun(AdmittedRun):
     """The result, once it has passed the commit hooks and is signed where the user signs."""
     landing: Oid | None = None
     """The commit for the target, recorded before that moves so that none is ever made twice."""
+    earlier_landings: tuple[Oid, ...] = ()
+    """Those that it replaced. A remote may take a push after its pusher has died."""
     dropped: Oid | None = Field(default=None, exclude=True)
     """A landing that is no longer on the target. It is found anew by each reader, never stored."""
     pull_request: str | None = None
     proposed: Oid | None = None
-    """The commit that was last pushed for it."""
+    """The result as it last went into the pull request's branch."""
+    proposal: Proposal | None = None
+    feedback: Feedback | None = None
+    """What is yet to become a turn."""
+
+    @property
+    def open_proposal(self) -> Proposal | None:
+        is_followed = self.state not in ("completed", "cancelled")
+        return self.proposal if self.proposal and is_followed else None
+
+    @property
+    def is_unreported(self) -> bool:
+        return super().is_unreported or bool(self.proposal and not (self.active or self.reported))
 
     @property
     def phase(self) -> Phase | None:
@@ -483,6 +569,10 @@ class DecidedRun(AdmittedRun):
     @property
     def needs_the_daemon(self) -> bool:
         return super().needs_the_daemon or self.waits_for_checkout
+
+    @property
+    def waits_on_a_forge(self) -> bool:
+        return super().waits_on_a_forge or self.open_proposal is not None
 
     @property
     def leader(self) -> Candidate | None:
@@ -513,7 +603,8 @@ class DecidedRun(AdmittedRun):
 
     def grant_repair(self) -> Self:
         known = tuple(doubt.detail for doubt in self.doubts)
-        return super().grant_repair()._with(accepted=known if self.land_requested else None)
+        run = super().grant_repair()._with(accepted=known if self.land_requested else None)
+        return run._with_proposal(doubts=known)
 
     def begin_turn(self, turn: Turn) -> Self:
         before = self.unrevised if self.revision == turn.name else self.work_named(turn.name)
@@ -542,6 +633,7 @@ class DecidedRun(AdmittedRun):
             review_due=True,
             committed=None,
             landing=None,
+            earlier_landings=(),
             proposed=self.proposed or (self.result if self.pull_request else None),
             accepted=known if self.land_requested else None,
         )
@@ -576,6 +668,7 @@ class DecidedRun(AdmittedRun):
     def retry(self, config: RunConfig) -> Self:
         # The hooks, the signing key or the files to take may be what the user has changed.
         run = super().retry(config)._with(result=self.work or self.result, committed=None)
+        run = run._with_proposal(turns_left=max(1, config.settings.repairs), has_ended=False)
         return run._with(review_due=True) if self.review and self.review.error else run
 
     def request_landing(self, *, force: bool, take: Take | None, message: str | None) -> Self:
@@ -602,10 +695,62 @@ class DecidedRun(AdmittedRun):
         return self._with(lands_alone=True)
 
     def begin_landing(self, commit: Oid) -> Self:
-        return self._with(landing=commit)
+        replaced = [self.landing] if self.landing and self.config.remote else []
+        return self._with(landing=commit, earlier_landings=(*self.earlier_landings, *replaced))
 
-    def propose(self, url: str, commit: Oid) -> Self:
-        return self._with(pull_request=url, proposed=commit)
+    def mark_proposed(self) -> Self:
+        return self._with(proposed=self.result)
+
+    def propose(self, url: str, proposal: Proposal) -> Self:
+        return self._with(pull_request=url, proposal=proposal)._aimed_at_forge()
+
+    def end_proposal(self) -> Self:
+        return self._aimed_at_forge()._with_proposal(has_ended=True)
+
+    def _aimed_at_forge(self) -> Self:
+        """Make the pull request's base the target again, which `land` may have changed."""
+        assert self.proposal
+        return self._with(config=self.config.model_copy(update={"remote": self.proposal.remote}))
+
+    def take_feedback(self, feedback: Feedback, told: Sequence[Instruction] = ()) -> Self:
+        """Start a new attempt for it. An answer to a question is not counted as a further turn."""
+        assert self.proposal
+        run = self._aimed_at_forge()
+        run = run.retry(run.config)._with_proposal(
+            turns_left=self.proposal.turns_left - (self.question is None),
+            handled=(*self.proposal.handled, *feedback.keys),
+        )
+        instructions = (*self.instructions, *told)
+        return run._with(
+            feedback=feedback, instructions=instructions, land_requested=False, forced=False
+        )
+
+    def rebased(self, commit: Oid, base: Oid) -> Candidate:
+        """Describe the result's work as a commit on another base."""
+        return Candidate(
+            name=MERGED,
+            engine=MERGED,
+            commit=commit,
+            base=base,
+            summary=self.leader.summary if self.leader else "",
+            turns=self.merged.turns if self.merged else 0,
+            doubts=tuple(doubt for doubt in self.doubts if doubt.is_about_the_job),
+        )
+
+    def adopt(self, work: Candidate) -> Self:
+        """Make the pull request's branch, as others have left it, the result."""
+        run = self.set_candidate(work).revise(work, work.doubts)
+        return run._with(review=self.review, review_due=False).mark_proposed()
+
+    def answer_feedback(self, answer: Turn | Candidate | None) -> Self:
+        """Begin a turn, or put up work that is to replace the result once it passes."""
+        run = self._with(feedback=None)
+        if isinstance(answer, Candidate):
+            return run.set_candidate(answer)._with(revision=MERGED, unrevised=self.merged)
+        return run.begin_turn(answer) if answer else run
+
+    def _with_proposal(self, **changes: object) -> Self:
+        return self._with(proposal=self.proposal and self.proposal.model_copy(update=changes))
 
     def finish(self, outcome: RunOutcome) -> Run:
         run = super().finish(outcome)
@@ -643,6 +788,8 @@ class LandedRun(DecidedRun):
                 f"`cyberine land {self.id}` lands it again.",
                 merge=None,
                 landing=None,
+                earlier_landings=(),
+                proposal=None,
                 dropped=self.landed,
                 held=True,
                 forced=False,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
+from cyberined.errors import suggest
 from cyberined.model.base import FrozenModel
 from cyberined.model.engine import EngineSpec
 from cyberined.model.globs import Glob
@@ -116,6 +117,10 @@ class Limits(FrozenModel):
     budget_usd: BudgetUsd | None = None
 
 
+class UserLimits(Limits):
+    daily_budget_usd: BudgetUsd | None = None
+
+
 class CommandEngineSettings(FrozenModel):
     command: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_argv)]
     settles_on: Annotated[Literal["exit", "commit"], BeforeValidator(lower_case)] = "exit"
@@ -140,12 +145,23 @@ class Settings(FrozenModel):
     repairs: Annotated[int, Field(ge=0, le=100)] = 2
     manual: bool = False
     pull_request: bool = False
+    priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
     target: Annotated[str, AfterValidator(_branch)] | None = None
     guard: tuple[Glob, ...] | None = None
     swarm: SwarmSettings = SwarmSettings()
     roles: Roles = Roles()
     limits: Limits = Limits()
     engines: dict[TableName, CommandEngineSettings] = Field(default_factory=dict)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """List the keys. One in a table is `table.key`."""
+        found: list[str] = []
+        for name, field in Settings.model_fields.items():
+            is_table = isinstance(field.default, FrozenModel)
+            keys = type(field.default).model_fields if is_table else ()
+            found += [f"{name}.{key}" for key in keys] or [name]
+        return found
 
     def command_of(self, engine: str) -> CommandEngineSettings | None:
         """Return an engine's definition, or None if it is built in."""
@@ -175,6 +191,13 @@ class Settings(FrozenModel):
     @property
     def lane_cap(self) -> int:
         return self.swarm_workers if self.swarm.lanes == "auto" else self.swarm.lanes
+
+    @property
+    def width(self) -> int:
+        """How many agents a run may have at work at once."""
+        if self.mode == "swarm":
+            return self.lane_cap
+        return 1 if self.race == "ladder" else len(self.fleet)
 
 
 Layer = dict[str, Any]
@@ -266,6 +289,13 @@ class ForgeSettings(FrozenModel):
     poll: Seconds = 30
 
 
+def _setting(text: str) -> str:
+    name, known = text.strip().lower(), [*Settings.names(), "limits", "roles", "swarm"]
+    if name not in known:
+        raise ValueError(f"'{text}' is no setting. {suggest(name, known, kind='settings')}")
+    return name
+
+
 class TrustSettings(FrozenModel):
     """The top-level keys that say where keys go and what is trusted."""
 
@@ -273,6 +303,7 @@ class TrustSettings(FrozenModel):
     writable: tuple[str, ...] = ()
     pass_env: tuple[str, ...] = ()
     allowed_signers: str | None = None
+    locked: tuple[Annotated[str, AfterValidator(_setting)], ...] = ()
     notify: ShellLine = None
     providers: dict[TableName, Provider] = Field(default_factory=dict)
     temporal: Temporal | None = None
@@ -284,10 +315,13 @@ class UserOnlySettings(TrustSettings):
 
     engine_args: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     """The `args` under `[engines.NAME]`, by the name of a built-in CLI."""
+    daily_budget_usd: float | None = None
 
 
 class UserFile(Settings, TrustSettings):
     """All that the user's own file may hold, but for the tables that have `args`."""
+
+    limits: UserLimits = UserLimits()
 
 
 class BuiltInEngineSettings(FrozenModel):

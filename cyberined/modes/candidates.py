@@ -144,7 +144,13 @@ async def check_candidate(
     if candidate.commit or any(doubt.files for doubt in doubts):
         work = candidate.commit or start
         if name == MERGED:
-            name = f"fix-{candidate.turns}" if candidate.turns else "lanes"
+            name = (
+                f"fix-{candidate.turns}"
+                if candidate.turns
+                else "rebased"
+                if candidate.base
+                else "lanes"
+            )
         else:
             await ctx.move_lane(name, work)
         if is_alone and candidate.name != MERGED and not ctx.settings.manual:

@@ -80,8 +80,11 @@ class ChunkRunner:
         errors: list[str] = []
         failures = 0
         engines = self._engines(chunk)
-        for name in (f"chunk-{chunk.id}", f"retry-{chunk.id}"):
-            job = await self._work(chunk, name, engines, start, message, errors)
+        names = (f"chunk-{chunk.id}", f"retry-{chunk.id}")
+        settled = await self._first_try_if_second_asked(*names, start)
+        for name in names:
+            job = settled or await self._work(chunk, name, engines, start, message, errors)
+            settled = None
             engines = sorted(engines, key=job.engine.__eq__)  # the second try is the next engine's
             require_setup(ctx, job)
             summary, is_blocked, question, _ = ctx.last_message(job)
@@ -107,6 +110,17 @@ class ChunkRunner:
             errors.append(f"{job.engine}: {_describe_error(job, left_out)}")
         status = "failed" if failures else "empty"
         return result.model_copy(update={"status": status, "detail": "; ".join(errors)})
+
+    async def _first_try_if_second_asked(
+        self, first: str, second: str, start: Oid
+    ) -> JobResult | None:
+        """Return how the first try ended, which stands: the answer is for the agent that asked."""
+        if not self._ctx.run.instructions:
+            return None
+        jobs = [job for job in await self._ctx.journal.results(JobResult) if job.start == start]
+        if not any(job.name == second and self._ctx.last_message(job).question for job in jobs):
+            return None
+        return next(job for job in reversed(jobs) if job.name == first)
 
     def _engines(self, chunk: Chunk) -> list[str]:
         """List the fleet, rotated so that chunks go round-robin."""

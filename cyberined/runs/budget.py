@@ -1,4 +1,4 @@
-"""Keeping a run's known cost within its budget."""
+"""Keeping known costs within the run's budget and the day's."""
 
 import asyncio
 import math
@@ -9,11 +9,18 @@ from cyberined.errors import CyberineError
 from cyberined.model.engine import OVER_BUDGET
 from cyberined.model.steps import JobResult, StepId
 from cyberined.runs.journal import Journal
+from cyberined.runs.spending import left_today, note_cost
+from cyberined.system.locks import waiting
 from cyberined.system.tasks import first_of
 from cyberined.workers.base import Worker
 from cyberined.workers.progress import in_flight_steps
 
 _POLL_SECONDS = 0.3
+_DAILY_POLL_SECONDS = 2
+
+
+class DailyBudgetReachedError(CyberineError):
+    """Jobs were stopped for it. The run starts over, and then waits before its next job."""
 
 
 class Budget:
@@ -28,7 +35,8 @@ class Budget:
 
         Once the budget is reached, raise when the jobs that cannot be stopped have ended.
         """
-        if self._limit is None:
+        await _wait_for_daily_budget()
+        if self._limit is None and left_today() == math.inf:
             return await work(None)
         if (left := await self._left()) > 0:
             self._at_work += 1
@@ -42,6 +50,8 @@ class Budget:
                 self._at_work -= 1
         while self._at_work:
             await asyncio.sleep(_POLL_SECONDS)
+        if left_today() < await self._left_for_run() > 0:
+            raise DailyBudgetReachedError("the daily budget is reached", hint="Wait for tomorrow.")
         raise CyberineError(
             f"the budget of ${self._limit:g} is reached",
             hint=f"The work is kept; `cyberine resume {step_id.run} --budget USD` goes on.",
@@ -52,6 +62,9 @@ class Budget:
         return self._journal.run.as_admitted().config.settings.limits.budget_usd
 
     async def _left(self) -> float:
+        return min(await self._left_for_run(), left_today())
+
+    async def _left_for_run(self) -> float:
         run = self._journal.run
         recorded = {job.started for job in await self._journal.results(JobResult)}
         jobs = (one.job for one in in_flight_steps(self._journal.repo, run.id))
@@ -68,6 +81,15 @@ class Budget:
             steps = in_flight_steps(self._journal.repo, step_id.run)
             own = (one.job for one in steps if one.step_id.key == step_id.key and one.at_work)
             jobs = [job for job in own if job and job.called]
+            for job in jobs:
+                note_cost(step_id.run, job)
             stoppable = not jobs or jobs[0].usage.cost_usd is not None
             times_over = times_over + 1 if stoppable and await self._left() <= 0 else 0
         return None
+
+
+async def _wait_for_daily_budget() -> None:
+    async with waiting("waiting for the daily budget") as report:
+        while left_today() <= 0:
+            await report("midnight, or a higher `limits.daily_budget_usd`, as today's is spent")
+            await asyncio.sleep(_DAILY_POLL_SECONDS)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from statistics import median
@@ -14,7 +14,8 @@ from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT, FrozenModel
 from cyberined.model.engine import Usage
 from cyberined.model.evidence import Dispute, SuiteSummary
-from cyberined.model.names import Oid
+from cyberined.model.names import Oid, RunId
+from cyberined.model.queue import in_order, latest_starts
 from cyberined.model.run import (
     ACTIVE,
     AdmittedRun,
@@ -64,6 +65,9 @@ class RunSummary(FrozenModel):
     phase: Phase | None = None
     reason: str | None = None
     question: str | None = None
+    requester: str | None = None
+    position: int | None = None
+    """In the queue, from 1."""
     follows: str | None = None
     merge: MergeState | None = None
     winner: str | None = None
@@ -71,6 +75,7 @@ class RunSummary(FrozenModel):
     landed: Oid | None = None
     undone: Oid | None = None
     dropped: Oid | None = None
+    pull_request: str | None = None
     held: bool = False
     forced: bool = False
     cost_usd: float | None = None
@@ -115,6 +120,9 @@ class RunReport(RunSummary):
     attached: tuple[str, ...] = ()
     """The paths of its attachments in the request's commit."""
     check: str | None = None
+    replaced_check: str | None = None
+    """The project's check, if the request put another in its place."""
+    priority: int = 0
     budget_usd: float | None = None
     manual: bool = False
     contest: Contest | None = Field(default=None, exclude=True)
@@ -134,7 +142,7 @@ class RunReport(RunSummary):
     instructions: tuple[Instruction, ...] = ()
     doubts: tuple[HoldReason, ...] = ()
     notices: tuple[str, ...] = ()
-    pull_request: str | None = None
+    issue: int | None = None
     plan: PlanResult | None = None
     chunks: tuple[ChunkResult, ...] = ()
     jobs: tuple[JobResult, ...] = ()
@@ -155,10 +163,6 @@ class RunReport(RunSummary):
         return self.model_dump(mode="json", exclude=left_out)
 
 
-def summarise(repo: Repository, run: Run) -> RunSummary:
-    return RunSummary.model_validate(_fields_of(repo, run), extra="ignore")
-
-
 async def summaries(repo: Repository, limit: int | None) -> list[RunSummary]:
     """List unclaimed requests, then runs that cannot be read, then the rest, newest first."""
     runs, requests = await asyncio.gather(list_runs(repo, limit), requests_without_a_claim(repo))
@@ -173,14 +177,35 @@ async def summaries(repo: Repository, limit: int | None) -> list[RunSummary]:
         if one.run_id not in unreadable
     ]
     readable = [run for run in runs if isinstance(run, Run) and run.id not in unreadable]
-    others = [summarise(repo, run) for run in await all_current(repo, readable)]
-    return [*queued, *unreadable.values(), *others]
+    return [*queued, *unreadable.values(), *await summarise(repo, readable)]
 
 
-async def report(journal: Journal, run: Run | None = None) -> RunReport:
+async def summarise(repo: Repository, runs: Sequence[Run]) -> list[RunSummary]:
+    positions = await _positions(repo, runs)
+    return [
+        RunSummary.model_validate(_fields_of(repo, run, positions), extra="ignore")
+        for run in await all_current(repo, runs)
+    ]
+
+
+async def _positions(repo: Repository, shown: Sequence[Run]) -> dict[RunId, int]:
+    """Work out the queue of each repository that has a queued run among those shown."""
+    owners = {run.owner for run in shown if isinstance(run, AdmittedRun) and run.is_in_queue}
+    runs = [run for run in await list_runs(repo) if isinstance(run, AdmittedRun)] if owners else []
+    positions: dict[RunId, int] = {}
+    for owner in owners:
+        own = [run for run in runs if run.owner == owner]
+        order = in_order((run for run in own if run.is_in_queue), latest_starts(own))
+        positions |= {run.id: number for number, run in enumerate(order, 1)}
+    return positions
+
+
+async def report(
+    journal: Journal, run: Run | None = None, *, with_position: bool = False
+) -> RunReport:
     """Report on the run as its target shows it now, or else in the state that is given."""
     repo, run = journal.repo, run or await current(journal.repo, journal.run)
-    fields = _fields_of(repo, run) | {
+    fields = _fields_of(repo, run, await _positions(repo, [run]) if with_position else {}) | {
         "plan": await journal.plan(),
         "chunks": (await journal.chunks()).values(),
         "jobs": await journal.results(JobResult),
@@ -194,12 +219,14 @@ async def report(journal: Journal, run: Run | None = None) -> RunReport:
     return RunReport.model_validate(fields, extra="ignore")
 
 
-def _fields_of(repo: Repository, run: Run) -> dict[str, object]:
-    fields = dict(run) | {"phase": run.phase}
+def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> dict[str, object]:
+    fields = dict(run) | {"phase": run.phase, "position": positions.get(run.id)}
     if isinstance(run, AdmittedRun):
         settings = run.config.settings
         fields |= {"target": run.config.target, "base": run.config.base, "check": settings.check}
         fields |= {"budget_usd": settings.limits.budget_usd, "manual": settings.manual}
+        fields |= {"replaced_check": run.config.replaced_check, "priority": settings.priority}
+        fields["issue"] = run.config.issue and run.config.issue.number
         fields["summary"] = (run.leader and run.leader.summary) or None
         fields["attached"] = run.config.attached.paths if run.config.attached else ()
         fields["tests"] = run.leader and run.leader.tests

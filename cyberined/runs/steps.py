@@ -32,6 +32,7 @@ from cyberined.model.steps import (
     MergeResult,
     Prompt,
     Setup,
+    StepId,
     StepResult,
     key_of,
 )
@@ -40,6 +41,7 @@ from cyberined.runners.commands import FileRunner, infer_check_files, names_a_ru
 from cyberined.runs.budget import Budget
 from cyberined.runs.journal import Journal, StepCache
 from cyberined.runs.known_results import KnownResults, shared_key
+from cyberined.runs.spending import note_cost
 from cyberined.system.tasks import in_thread
 from cyberined.text import escape_controls, utf8_safe
 from cyberined.workers.base import Worker
@@ -272,7 +274,11 @@ class Steps:
 
     async def recover(self, *, workers_too: bool = True) -> None:
         """Record the jobs whose calls were interrupted. Those on workers are stopped for that."""
-        await (self.worker if workers_too else self._local).recover(self._cache.record_job)
+        await (self.worker if workers_too else self._local).recover(self._record_job)
+
+    async def _record_job(self, step: StepId, job: JobResult) -> None:
+        await self._cache.record_job(step, job)
+        note_cost(step.run, job)
 
     @property
     def _config(self) -> RunConfig:
@@ -310,7 +316,7 @@ class Steps:
         async def work(left: float | None) -> JobResult:
             await self._journal.note(f"{who} starts")
             capped = spec.model_copy(update={"max_cost_usd": left})
-            return await self.worker.run_job(capped, self._cache.record_job)
+            return await self.worker.run_job(capped, self._record_job)
 
         return await self._budget.spend_on(spec.step_id, work)
 

@@ -15,6 +15,7 @@ def main():
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--sandbox", choices=["off", "required"], default="required")
     parser.add_argument("--ref-format", choices=["files", "reftable"], default="files")
+    parser.add_argument("--upstream", action="store_true")
     root = Path(tempfile.mkdtemp(prefix="cyberine-faults-")).resolve()
     figures, violations = run_trial(root, **vars(parser.parse_args()))
     for name, figure in {**figures, "violations": len(violations)}.items():

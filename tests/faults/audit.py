@@ -7,14 +7,18 @@ from collections import Counter
 from tests.faults.scene import rival_of, squashes
 
 
-def audit(scene, user, runs):
+def audit(scene, user, others, runs):
+    if others:
+        others.catch_up()
+        scene.git("fetch", "--quiet")
     found = {
         "lost result": _lost_results(scene, runs),
         "lost edits": _lost_edits(scene, runs),
         "job run again": _repeated_jobs(scene, runs),
         "answer taken twice": _repeated_answers(scene, runs),
         "double landing": _double_landings(scene),
-        "unchecked tree": _unchecked_trees(scene, user),
+        "unchecked tree": _unchecked_trees(scene, user, others),
+        "upstream rewritten": _rewrites(scene, others) if others else (),
         "user's work changed": _changes_to_the_users_work(scene, user),
         "checkout astray": _strays_in_the_checkout(scene, user),
         "process left": (" ".join(process.cmdline()) for process in scene.processes()),
@@ -26,9 +30,10 @@ def audit(scene, user, runs):
 
 def moves(scene, user):
     """Each value that the target took, with the reflog's reason."""
-    entries = scene.git("reflog", "show", "--format=%H %gs", "main").splitlines()
+    entries = scene.target.git("reflog", "show", "--format=%H %gs", "main").splitlines()
     pairs = [entry.split(" ", 1) for entry in reversed(entries)]
-    return pairs[[commit for commit, _ in pairs].index(user.first_commit) + 1 :]
+    commits = [commit for commit, _ in pairs]
+    return pairs[commits.index(user.first_commit) + 1 if scene.target is scene else 0 :]
 
 
 def jobs_of(scene, run):
@@ -40,7 +45,7 @@ def jobs_of(scene, run):
 
 
 def _lost_results(scene, runs):
-    landings, history = scene.landings(), set(scene.git("rev-list", "main").split())
+    landings, history = scene.target.landings(), set(scene.target.git("rev-list", "main").split())
     for run in runs:
         record = scene.state(run)
         if record["state"] != "completed":
@@ -97,21 +102,31 @@ def _repeated_answers(scene, runs):
 
 
 def _double_landings(scene):
-    for run, times in Counter(scene.landings()).items():
+    for run, times in Counter(scene.target.landings()).items():
         if times > 1:
             yield f"{run} landed {times} times"
 
 
-def _unchecked_trees(scene, user):
+def _rewrites(scene, others):
+    history = set(scene.target.git("rev-list", "main").split())
+    yield from (f"the push of {commit[:12]} is gone" for commit in others.commits - history)
+    if scene.tip() not in history:
+        yield "the local branch has a commit that the upstream lacks"
+
+
+def _unchecked_trees(scene, user, others):
     passed = set(scene.lines("passed"))
     for commit, reason in moves(scene, user):
+        if others and commit in others.commits:
+            continue
         if reason.removeprefix("commit: ") in user.commits:
             paths = scene.git("diff-tree", "-r", "--name-only", f"{commit}^", commit).split()
             if foreign := [path for path in paths if path not in user.committed]:
                 yield f"{reason} took along {foreign[0]} and {len(foreign) - 1} more"
         elif scene.tip(f"{commit}^{{tree}}") not in passed:
             yield f"the check never passed on {commit[:12]} ({reason})"
-    verdict = scene.execute("sh", scene.desk / "check.sh", env={"DESK": str(scene.root)})
+    checkout = others.clone if others else scene
+    verdict = checkout.execute("sh", scene.desk / "check.sh", env={"DESK": str(scene.root)})
     if verdict.returncode:
         yield f"the check fails on the target: {verdict.stdout.strip()}"
 

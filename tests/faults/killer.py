@@ -109,7 +109,8 @@ def _kind(process):
     if names[:1] == ["git"] and "gc.auto=0" in names:
         # A landing leaves submodules alone. So do the worktrees, which have more such settings.
         lands = "submodule.recurse=false" in names and "core.splitIndex=false" not in names
-        return "landing git" if lands else "git"
+        is_push = "push" in names and "--porcelain" in names
+        return "landing git" if lands or is_push else "git"
     signs = {
         "reaper.py": "reaper",
         "bwrap": "sandbox",

@@ -1,5 +1,6 @@
 """The repository, the agents and the check of a fault test."""
 
+import copy
 import shutil
 import sys
 from pathlib import Path
@@ -35,6 +36,8 @@ def squashes(run):
 class Scene(Project):
     def __init__(self, root, *, sandbox, ref_format):
         super().__init__(root, _programs(root / "bin"))
+        self.target = self
+        """The repository in which runs land."""
         (root / "tmp").mkdir()
         self.env |= {"PYTHONPATH": str(ROOT), "TMPDIR": str(root / "tmp")}
         for script in ("agent.sh", "check.sh"):
@@ -56,6 +59,20 @@ class Scene(Project):
             swarm={"fleet": list(ENGINES[:2])},
             roles={"synthesize": "first", "plan": "second"},
         )
+
+    def follow_upstream(self):
+        """Make `target` a bare repository that this one follows, through a link that can go."""
+        self.target = copy.copy(self)
+        self.target.path, self.link = self.root / "origin.git", self.root / "link.git"
+        self.git("clone", "--quiet", "--bare", ".", self.target.path)
+        for key, value in (("core.logAllRefUpdates", "true"), ("receive.autogc", "false")):
+            self.target.git("config", key, value)
+        # These keep a push under way for long enough to be hit, before and after the ref moves.
+        pause = "#!/bin/sh\nsleep 0.04\n"
+        self.target.write({"hooks/pre-receive": pause, "hooks/post-receive": pause})
+        self.link.symlink_to(self.target.path)
+        self.git("remote", "add", "origin", self.link)
+        self.git("config", "cyberine.upstream", "origin")
 
     def execute(self, *argv, env=None, **how):
         """The user's own commands go without the variable by which victims are known."""

@@ -1,11 +1,16 @@
+import pytest
+
 from tests.faults.trial import run_trial
 
 
-def test_no_promise_breaks_while_processes_are_killed_at_random(project, tmp_path_factory):
+@pytest.mark.parametrize("upstream", [False, True])
+def test_no_promise_breaks_while_processes_are_killed_at_random(
+    project, tmp_path_factory, upstream
+):
     project.needs_sandbox()
     root = tmp_path_factory.mktemp("faults")
 
-    figures, violations = run_trial(root, seed=1, kills=50, sandbox="required")
+    figures, violations = run_trial(root, seed=1, kills=50, sandbox="required", upstream=upstream)
 
     assert violations == []
     assert figures["landings"] >= 3

@@ -9,6 +9,7 @@ from tests.faults.audit import audit, jobs_of, moves
 from tests.faults.dispatcher import Dispatcher
 from tests.faults.killer import Killer
 from tests.faults.scene import Scene, squashes
+from tests.faults.upstream import Others
 from tests.faults.user import User
 
 _STEP_SECONDS = 0.25
@@ -16,17 +17,23 @@ _SETTLING_SECONDS = 90
 _LAST_PROCESS_SECONDS = 6
 
 
-def run_trial(root, *, seed, kills, sandbox="off", ref_format="files"):
+def run_trial(root, *, seed, kills, sandbox="off", ref_format="files", upstream=False):
     """The figures, and the violations."""
     began = time.monotonic()
     scene = Scene(root, sandbox=sandbox, ref_format=ref_format)
-    user = User(scene, Random(f"user {seed}"))
+    # With an upstream, a commit of the user's own would stop the checkout from following it.
+    user, others = User(scene, Random(f"user {seed}"), commits=not upstream), None
+    if upstream:
+        scene.follow_upstream()
+        others = Others(scene, Random(f"others {seed}"))
     dispatcher = Dispatcher(scene, user, Random(f"dispatcher {seed}"))
     killer = Killer(scene, Random(f"killer {seed}"))
     try:
-        _storm(user, dispatcher, killer, kills)
+        _storm([user, others] if others else [user], dispatcher, killer, kills)
+        if others:
+            others.end_outage()
         _settle(scene, dispatcher)
-        violations = audit(scene, user, dispatcher.modes)
+        violations = audit(scene, user, others, dispatcher.modes)
     finally:
         scene.end_processes()
     runs = dispatcher.modes
@@ -42,16 +49,18 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files"):
         "further turns": sum(
             job["outcome"]["turn"] > 1 or job["outcome"]["role"] == "fix" for job in jobs
         ),
-        "landings": len(scene.landings()),
-        "squashes": sum(map(squashes, scene.landings())),
+        "landings": len(scene.target.landings()),
+        "squashes": sum(map(squashes, scene.target.landings())),
         "moves of the target": len(moves(scene, user)),
         "commands needed": dict(dispatcher.interventions),
         "user": {"edits": user.edits, "commits": len(user.commits), "pack-refs": user.packs},
     }
+    if others:
+        figures["upstream"] = {"others' pushes": len(others.commits), "outages": others.outages}
     return figures, violations
 
 
-def _storm(user, dispatcher, killer, kills):
+def _storm(people, dispatcher, killer, kills):
     raging = True
 
     def kill():
@@ -63,7 +72,8 @@ def _storm(user, dispatcher, killer, kills):
         try:
             while not killing.done():
                 dispatcher.tend(submitting=True)
-                user.act()
+                for person in people:
+                    person.act()
                 time.sleep(_STEP_SECONDS)
         finally:
             raging = False

@@ -7,7 +7,8 @@ _LOOSE = ["notes.txt", "mine/draft.txt", "mine/secret.ignored"]
 
 
 class User:
-    def __init__(self, scene, random):
+    def __init__(self, scene, random, *, commits):
+        self._weights = [5, 2, int(commits), 2]
         self._scene, self._random = scene, random
         self._serial = itertools.count()
         self.files = dict.fromkeys(_TRACKED, "at first\n")
@@ -22,7 +23,7 @@ class User:
     def act(self):
         self.look()
         deeds = [self._edit, self._stage, self._commit, self._pack]
-        self._random.choices(deeds, [5, 2, 1, 2])[0]()
+        self._random.choices(deeds, self._weights)[0]()
 
     def look(self):
         for name, content in self.files.items():

@@ -52,7 +52,7 @@ def test_a_pull_request_from_its_opening_to_its_merge(hosted, project):
         run(forge.open_pull_request(head, "main", "Add a", "Why", draft=False))
     tip = push(project, hosted, head.branch, {"a.txt": "one\n"})
     opened = run(forge.open_pull_request(head, "main", "Add a", "Why", draft=False))
-    assert (opened.number, *opened[2:]) == (1, "open", tip, False, None, None)
+    assert (opened.number, *opened[2:]) == (1, "open", tip, None, None)
     assert run(forge.open_pull_request(head, "main", "Again", "", draft=False)) == opened
     run(forge.update_pull_request(1, "Because"))
     pull = hosted.pulls[1]
@@ -101,10 +101,9 @@ def test_a_pull_request_from_its_opening_to_its_merge(hosted, project):
     hosted.fail_job(hosted.pulls[2], "lint", "unused import")
     assert [job.log for job in run(forge.failed_jobs(second))] == ["unused import"]
     merge = hosted.merge(pull)
-    assert run(forge.pull_request(1))[2:] == ("merged", tip, False, merge, "maintainer")
-    assert run(forge.pull_request(2)).has_conflict
+    assert run(forge.pull_request(1))[2:] == ("merged", tip, merge, "maintainer")
     hosted.close(hosted.pulls[2])
-    assert run(forge.pull_request(2))[2:] == ("closed", second.head, False, None, "maintainer")
+    assert run(forge.pull_request(2))[2:] == ("closed", second.head, None, "maintainer")
     for how in ("squash", "fast-forward"):
         project.git("fetch", "--quiet")
         push(project, hosted, how, {how: "\n"}, start="origin/main")

@@ -5,11 +5,9 @@ from asyncio import run
 
 import pytest
 
-from cyberined.forges import gitea as client
 from cyberined.forges.base import FailedJob, ForgeError, Head
 from cyberined.forges.connect import connect
 from cyberined.model.settings import ForgeSettings
-from tests.project import eventually
 
 
 def connected(gitea, user, project):
@@ -23,7 +21,7 @@ def add_file(gitea, user, project, name, text, **branches):
     return made["commit"]["sha"]
 
 
-def test_pull_requests_and_issues_on_a_real_gitea(gitea, monkeypatch):
+def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     owner, bot, reader = map(gitea.user, ("owner", "bot", "reader"))
     project = gitea.repository(owner, "app", auto_init=True)
     repo = f"repos/{project}"
@@ -44,7 +42,7 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, monkeypatch):
     tip = add_file(gitea, bot, project, "a.txt", "one\ntwo\n", new_branch="cyberine/a")
     head = Head(project, "cyberine/a")
     pull = run(forge.open_pull_request(head, "main", "Add a", "Why", draft=False))
-    assert pull[:5] == (1, f"{gitea.url}/{project}/pulls/1", "open", tip, False)
+    assert pull[:4] == (1, f"{gitea.url}/{project}/pulls/1", "open", tip)
     assert run(forge.open_pull_request(head, "main", "Again", "", draft=False)) == pull
     run(forge.update_pull_request(1, "Because"))
     assert gitea.api(bot, "GET", f"{repo}/pulls/1")["body"] == "Because"
@@ -93,13 +91,9 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, monkeypatch):
         main["commit"]["id"],
         "owner",
     )
-    gitea.api(reader, "PATCH", f"{repo}/pulls/2", title="B")
-    assert not run(forge.pull_request(2)).has_conflict
-    monkeypatch.setattr(client, "CONFLICT_SECONDS", 0.2)
-    eventually(lambda: run(forge.pull_request(2)).has_conflict)
     gitea.api(owner, "PATCH", f"{repo}/pulls/2", state="closed")
     closed = run(forge.pull_request(2))
-    assert (closed.state, closed.ended_by, closed.has_conflict) == ("closed", "owner", False)
+    assert (closed.state, closed.ended_by) == ("closed", "owner")
 
     # Issues
     gitea.api(reader, "POST", f"{repo}/issues", title="Plain", body="Text")
@@ -133,8 +127,8 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, monkeypatch):
     forge, owners = connected(gitea, bot, "team/app"), connected(gitea, owner, "team/app")
     assert [run(owners.can_write(name)) for name in ("bot", "reader")] == [True, False]
     assert run(forge.can_write("bot"))
-    with pytest.raises(ForgeError, match="is not told whether reader may write"):
-        run(forge.can_write("reader"))
+    assert not run(forge.can_write("reader"))
+    assert "reader is ignored" in caplog.text
     workflow = "on: pull_request\njobs: {tests: {runs-on: any, steps: [run: make]}}\n"
     add_file(gitea, bot, "team/app", ".gitea/workflows/ci.yml", workflow, new_branch="ci")
     pull = run(forge.open_pull_request(Head("team/app", "ci"), "main", "CI", "", draft=False))

@@ -23,6 +23,9 @@ def project(project):
     return project
 
 
+BY_TESTER = "\nCyberine-Requester: Tester <tester@example.com>"
+
+
 def lands_as(project, form, **settings):
     project.configure(**{"fleet": ["a"], "check": "true", "landing": form} | settings)
     return project.tip()
@@ -93,7 +96,9 @@ class TestMessages:
         project.cli("land", "r", "-m", 'It\'s 100% "done" = über', "-m", "--force", cwd=clone)
 
         assert added_since(project, before) == [project.tip()]
-        assert message(project) == 'It\'s 100% "done" = über\n\n--force\n\nCyberine-Run: r'
+        assert (
+            message(project) == 'It\'s 100% "done" = über\n\n--force\n\nCyberine-Run: r' + BY_TESTER
+        )
         assert not project.state()["forced"]
 
 
@@ -298,7 +303,7 @@ def test_a_squash_has_the_tasks_prose_and_undo_quotes_its_subject(project):
     project.cli("undo", "r")
 
     assert project.git("log", "-1", "--format=%B", "main^") == (
-        "feat: add x\n\n* docs: mention x\n\nWe need x.\n\nCyberine-Run: r\n"
+        "feat: add x\n\n* docs: mention x\n\nWe need x.\n\nCyberine-Run: r" + f"{BY_TESTER}\n"
     )
     assert project.git("log", "-1", "--format=%s") == 'Revert "feat: add x"'
 

@@ -1,6 +1,5 @@
 """A bare repository on a box, and a laptop that reaches it over HTTP on loopback."""
 
-import copy
 import json
 import subprocess
 import threading
@@ -216,39 +215,6 @@ def test_the_users_own_hooks_go_on_working_beside_ours(project, hooks_path):
     assert "no daemon is serving" in pushed("fine").stderr
     assert pushed("forbidden").returncode == 1
     assert (directory / "pre-receive.local").read_text() == theirs
-
-
-@pytest.mark.parametrize(
-    ("program", "expected"), [("gh", "--head=cyberine/r"), ("glab", "--source-branch=cyberine/r")]
-)
-def test_pr_pushes_a_branch_and_opens_a_request_with_the_verdict(project, program, expected):
-    project.engine("a", "echo $CYBERINE_TURN > x.txt")
-    project.git("clone", "-q", "--bare", ".", "../forge.git")
-    project.git("remote", "add", "origin", "../forge.git")
-    fake = (
-        '#!/bin/sh\n[ -e $DESK/up ] || { echo offline >&2; exit 1; }\nprintf "%s\\n'
-        '" "$@" > $DESK/args; echo https://forge.example/7\n'
-    )
-    project.write({"gh": "#!/bin/sh\nexit 1\n", program: fake}, project.root / "bin")
-    project.env["PATH"] = f"{project.root}/bin:{project.env['PATH']}"
-    if program == "glab":
-        project.git("config", "remote.origin.url", "https://gitlab.example/app.git")
-        project.git("config", "remote.origin.pushurl", "../forge.git")
-    assert "offline" in project.run("--fleet=a", "--check=true", "--pr", code=3)["reason"]
-
-    project.signal("up")
-    run = project.json("resume", "r")
-
-    forge = copy.copy(project)
-    forge.path = project.root / "forge.git"
-    assert (run["state"], run["pull_request"]) == ("ready", "https://forge.example/7")
-    assert (forge.tip("cyberine/r"), project.landings()) == (run["result"], [])
-    arguments = (project.desk / "args").read_text().splitlines()
-    assert {expected, 'run = "r"', 'status = "passed"'} <= set(arguments)
-
-    project.cli("tell", "r", "Once more")
-
-    assert (forge.tip("cyberine/r^"), forge.read("x.txt", "cyberine/r")) == (run["result"], "2\n")
 
 
 def test_notify_hands_the_run_to_a_command_or_a_webhook(project):

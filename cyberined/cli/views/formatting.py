@@ -89,7 +89,8 @@ def age(moment: datetime) -> str:
 def state_and_phase(run: RunSummary) -> str:
     """Describe where a run is, as in "running, in setup" or "completed, undone"."""
     marks = {
-        run.phase: run.phase not in (None, "working", run.state),
+        f"position {run.position}": run.position,
+        run.phase: run.phase not in (None, "working", run.state) and not run.position,
         "no driver": run.active and run.state != "queued" and run.driven is False,
         "suspended": run.suspended,
         "undone": run.undone,
@@ -121,6 +122,10 @@ def next_command(run: RunReport, *, driven: bool) -> str:
             if run.landed
             else f"cyberine logs {run.id}"
         )
+    if run.phase == "waiting on a pull request":
+        return f"review and merge {run.pull_request}"
+    if run.pull_request and run.state == "ready":
+        return f"cyberine resume {run.id}"
     if run.state == "ready":
         return f"cyberine land {run.id}"
     is_spent = run.budget_usd is not None and (run.cost_usd or 0) >= run.budget_usd

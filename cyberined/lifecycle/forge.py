@@ -1,0 +1,96 @@
+"""The forge behind a repository's remote: finding it, logging in, and waiting for it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from cyberined.config.files import read_user_settings
+from cyberined.errors import UsageError
+from cyberined.forges.base import Forge, ForgeUnavailableError
+from cyberined.forges.connect import connect, project_of
+from cyberined.git.repository import Repository
+from cyberined.git.upstream import upstream_of
+from cyberined.model.base import now
+from cyberined.runs.context import RunContext
+from cyberined.system.locks import waiting
+from cyberined.system.tasks import Backoff
+from cyberined.workspace.variables import without_keys
+
+T = TypeVar("T")
+
+_LOGIN_SECONDS = 300
+_MAX_PAUSE_SECONDS = 120
+_forges: dict[tuple[str, str], Forge] = {}
+_logins: dict[Forge, tuple[str, float]] = {}
+"""The user's name, and when the forge last confirmed it."""
+
+
+async def forge_remote(repo: Repository, target: str) -> str:
+    """Return the name of the remote whose project has the target's issues and pull requests."""
+    own = (await repo.config()).get(f"branch.{target}.remote")
+    remote = await upstream_of(repo) or (own if own not in ("", ".") else "origin")
+    await _url_of(repo, remote)
+    return remote
+
+
+async def forge_of(repo: Repository, remote: str) -> Forge:
+    """Return the remote's forge, which has lately accepted the login."""
+    url, user = await _url_of(repo, remote), read_user_settings().user_only
+    key, settings = (url, user.forge.model_dump_json()), user.forge
+    forge = _forges[key] = _forges.get(key) or await connect(url, settings, without_keys(user))
+    if forge not in _logins or time.monotonic() - _logins[forge][1] > _LOGIN_SECONDS:
+        _logins[forge] = await forge.login(), time.monotonic()
+    return forge
+
+
+async def may_write(forge: Forge) -> bool:
+    """Say whether the user who is logged in may push to the project."""
+    return await forge.can_write(_logins[forge][0])
+
+
+async def head_remote_for(repo: Repository, remote: str, target: str) -> str:
+    """Return the remote that a pull request's branch goes to. Raise if none could be opened."""
+    forge, config = await forge_of(repo, remote), await repo.config()
+    if chosen := config.get(f"branch.{target}.pushremote") or config.get("remote.pushdefault"):
+        await _url_of(repo, chosen)
+        return chosen
+    if await may_write(forge):
+        return remote
+    user = _logins[forge][0]
+    for name in config.by_name("remote", "url"):
+        url = await _url_of(repo, name)
+        if name != remote and f"/{user}/".lower() in url.lower().replace(":", "/"):
+            return name
+    raise UsageError(
+        f"{user} may not push to {forge.project}, and no remote is their fork",
+        hint="Fork it, add the fork with `git remote add NAME URL`, "
+        "and run `git config remote.pushDefault NAME`.",
+    )
+
+
+async def project_at(repo: Repository, remote: str) -> str:
+    return project_of(await _url_of(repo, remote), read_user_settings().user_only.forge.url)
+
+
+async def patiently(ctx: RunContext, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Wait out an outage or a rate limit, for up to `limits.reset_timeout`."""
+    patience = ctx.settings.limits.reset_timeout
+    retry, first = Backoff(patience, 1, _MAX_PAUSE_SECONDS), None
+    async with waiting("waiting for the remote") as report:
+        while True:
+            try:
+                return await attempt()
+            except ForgeUnavailableError as error:
+                first = first or error
+                await report(f"the forge: {first}")
+                named = (error.retry_at - now()).total_seconds() if error.retry_at else 0
+                if named > patience or not await retry.wait():
+                    raise
+                await asyncio.sleep(named)
+
+
+async def _url_of(repo: Repository, remote: str) -> str:
+    if url := (await repo.config()).get(f"remote.{remote}.url"):
+        return url
+    raise UsageError(f"there is no remote '{remote}' with a forge behind it", hint="Add it.")

@@ -1,0 +1,121 @@
+"""What cyberine writes on a forge.
+
+All that an agent, a check or a task has said goes into code blocks, where it can mention nobody,
+load no image, close no issue and give no command.
+"""
+
+import re
+import textwrap
+from collections.abc import Iterator
+
+from cyberined.forges.base import Comment, Forge
+from cyberined.prompts import fenced
+from cyberined.runs.reports import RunReport
+from cyberined.text import abbreviate_list, count, one_line
+
+_MAX_BLOCK = 10_000  # characters: five blocks stay within GitHub's limit for a body
+_WIDTH = 100
+_MARK = "<!-- cyberine: "
+_NEW_TESTS = {
+    "fail-at-start": "They fail without the change.",
+    "pass-at-start": "They pass without the change too.",
+    "none": "There are none.",
+}
+
+
+def mark(key: str) -> str:
+    """Make the unseen first line of a comment, by which it is known as cyberine's."""
+    return f"{_MARK}{key} -->\n"
+
+
+def is_own(comment: Comment) -> bool:
+    return comment.body.startswith(_MARK)
+
+
+async def find_marked(forge: Forge, comments: list[Comment], key: str) -> Comment | None:
+    """Find the latest comment with a mark. Anyone can type one, so only a writer's counts."""
+    for comment in reversed(comments):
+        if comment.body.startswith(mark(key).strip()) and await forge.can_write(comment.author):
+            return comment
+    return None
+
+
+def pull_request_body(run: RunReport, task: str, closes: int | None) -> str:
+    parts = [f"Closes #{closes}."] if closes else []
+    if run.doubts:
+        parts += ["## Look at this first", block("\n".join(one.detail for one in run.doubts))]
+    parts += ["## Task", block(task)]
+    if run.summary:
+        parts += ["## The agent's summary", block(run.summary)]
+    parts += ["## Evidence", "\n".join(f"- **{name}:** {text}" for name, text in _evidence(run))]
+    if run.review:
+        parts.append(
+            f"<details><summary>The review</summary>\n\n{block(run.review.text)}\n\n</details>"
+        )
+    by = f", for {_code(run.requester)}" if run.requester else ""
+    return "\n\n".join([*parts, f"Made by cyberine as run {_code(run.id)}{by}.\n"])
+
+
+def _evidence(run: RunReport) -> Iterator[tuple[str, str]]:
+    check = next((one for one in reversed(run.checks) if one.commit == run.work), None)
+    status = (
+        check.status if check and not check.files else "passed" if not run.forced else "skipped"
+    )
+    yield "Check", f"{_code(run.check)} {status}." if run.check else "None is set."
+    if run.replaced_check:
+        yield "Replaced check", f"The project's own, {_code(run.replaced_check)}, was not run."
+    if run.tests:
+        lists = run.tests.model_dump(exclude={"passed"}, exclude_defaults=True)
+        named = (
+            f"{key.replace('_', ' ')}: {_code(abbreviate_list(v))}" for key, v in lists.items()
+        )
+        yield "Tests", "; ".join([f"{run.tests.passed:,} passed", *named]) + "."
+    if words := _NEW_TESTS.get(run.new_tests or ""):
+        yield "New tests", words
+    if run.review:
+        yield "Review", f"{run.review.verdict}, by {_code(run.review.engine)}."
+    elif run.not_reviewed:
+        yield "Review", f"None: {_code(run.not_reviewed)}."
+    if run.winner and len(run.candidates) > 1:
+        among = count(len(run.candidates), "candidate")
+        yield "Chosen", f"{_code(run.winner)}, of {among}: {_code(run.explanation or '')}."
+    yield "Cost", _cost(run)
+
+
+def _cost(run: RunReport) -> str:
+    if run.cost_usd is None:
+        return "Unknown."
+    unknown = (
+        f", and {count(run.unpriced_jobs, 'job')} of unknown cost" if run.unpriced_jobs else ""
+    )
+    return f"{'About ' * run.cost_estimated}${run.cost_usd:.2f}{unknown}."
+
+
+def outcome_comment(run: RunReport, *, with_summary: bool) -> str:
+    name = f"Run {_code(run.id)}"
+    if run.question:
+        return (
+            f"{name} has a question:\n\n{block(run.question)}\n\n"
+            "A reply here, from someone with write access, answers it."
+        )
+    if run.phase == "waiting on a pull request":
+        text = f"{name} is in {run.pull_request}."
+    else:
+        state = "has landed" if run.landed else "needs a decision" if run.exit_code == 3 else None
+        text = f"{name} {state or f'is {run.state}'}:\n\n{block(run.reason or '')}"
+    return text + (
+        f"\n\nIts agent says:\n\n{block(run.summary)}" if with_summary and run.summary else ""
+    )
+
+
+def block(text: str) -> str:
+    cut = text if len(text) <= _MAX_BLOCK else f"{text[:_MAX_BLOCK]}\n[cut off here]"
+    lines = (
+        textwrap.fill(line, _WIDTH, break_long_words=False, break_on_hyphens=False)
+        for line in cut.split("\n")
+    )
+    return fenced("\n".join(lines), "text")
+
+
+def _code(text: str) -> str:
+    return f"`{re.sub('`', chr(39), one_line(text, 300))}`"

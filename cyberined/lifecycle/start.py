@@ -1,0 +1,156 @@
+"""Starting a run: once others have landed and its turn has come, and from the target's tip."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from cyberined.errors import CyberineError
+from cyberined.git.commits import commit_tree, graft, is_ancestor
+from cyberined.git.repository import Repository
+from cyberined.landing.upstream import target_tip
+from cyberined.lifecycle.forge import forge_of, head_remote_for, patiently
+from cyberined.model.base import now
+from cyberined.model.names import RunId
+from cyberined.model.run import (
+    AdmittedRun,
+    DecidedRun,
+    IssueLink,
+    LandedRun,
+    Run,
+    RunConfig,
+    UnreadableRunError,
+)
+from cyberined.runs.context import RunContext
+from cyberined.runs.journal import Journal
+from cyberined.runs.liveness import driver_of
+from cyberined.runs.lookup import all_current, target_has_changes
+from cyberined.system.locks import waiting
+from cyberined.text import abbreviate_list, one_line
+
+_MAX_WAIT_HOURS = 72
+_POLL_SECONDS = 0.5
+
+
+WaitForTurn = Callable[[AdmittedRun], Awaitable[bool]]
+"""Returns when the daemon's queue lets the run go on, and says whether it had to wait."""
+
+
+async def start_run(ctx: RunContext, wait_for_turn: WaitForTurn | None) -> None:
+    if others := ctx.config.prerequisites:
+        await _all_landed(ctx, others)
+        freed = ctx.config.model_copy(
+            update={"after": None, "also_after": (), "starts_at_tip": True}
+        )
+        await ctx.update(f"{abbreviate_list(others)} landed", lambda run: run.reconfigure(freed))
+    has_waited = wait_for_turn and await wait_for_turn(ctx.run)
+    if ctx.config.starts_at_tip or (has_waited and await _is_behind(ctx)):
+        if ctx.settings.pull_request and (remote := ctx.config.remote):
+            await patiently(ctx, partial(head_remote_for, ctx.repo, remote, ctx.config.target))
+        if link := ctx.config.issue:
+            await patiently(ctx, partial(_require_open, ctx.repo, link))
+        await _move_to_tip(ctx)
+
+
+async def _is_behind(ctx: RunContext) -> bool:
+    """Say whether a run that has done nothing yet loses nothing by starting from the new tip."""
+    run, config = ctx.run, ctx.config
+    if run.started or run.steps or config.start != config.base:
+        return False
+    tip = await ctx.repo.store.resolve(config.target_ref)
+    return bool(tip and tip != config.base and await is_ancestor(ctx.git, config.base, tip))
+
+
+async def _require_open(repo: Repository, link: IssueLink) -> None:
+    issue = await (await forge_of(repo, link.remote)).issue(link.number)
+    if not issue.is_open:
+        raise CyberineError(
+            f"{issue.url} was closed before work began", hint="Reopen it, then resume."
+        )
+
+
+async def _move_to_tip(ctx: RunContext) -> None:
+    git, config, target = ctx.git, ctx.config, ctx.config.target_name
+    tip = await target_tip(ctx)
+    if tip is None:
+        raise CyberineError(f"the branch {target} is gone", hint="Restore it, then resume.")
+    if config.remote and not await is_ancestor(git, config.base, tip):
+        await ctx.journal.notice(f"commits that are not on {target} are not part of the request")
+    start = config.start if tip == config.base else tip
+    if tip != config.base != config.start:  # the request's own changes come along
+        merged = await ctx.steps.merge_trees(await graft(git, tip, config.base), config.start)
+        if merged.conflicts:
+            raise CyberineError(
+                f"the request's own changes conflict with {target} "
+                f"in {abbreviate_list(merged.conflicts)}",
+                hint="Make the request again, from the new tip.",
+            )
+        start = await commit_tree(git, merged.tree, [tip], f"{ctx.request.title}\n")
+        await ctx.keep("request", start)
+    moved = config.model_copy(update={"base": tip, "start": start, "starts_at_tip": False})
+    await ctx.update(f"it starts from {target} at {tip[:12]}", lambda run: run.reconfigure(moved))
+
+
+async def _all_landed(ctx: RunContext, others: Sequence[RunId]) -> None:
+    """Wait until the runs have landed, even one whose result waits for the user."""
+    repo, hint = ctx.repo, f"Once it has landed, run `cyberine resume {ctx.run.id}`."
+    began = now()
+    known: dict[RunId, Run] = {}  # it stays known if `gc` removes a run that has landed
+    compared: object = None
+    pending: dict[RunId, str] = {}
+    async with waiting("waiting for another run") as report:
+        while (now() - began).total_seconds() < _MAX_WAIT_HOURS * 3600:
+            for other in others:
+                with suppress(UnreadableRunError):  # it may yet be repaired
+                    if journal := await Journal.open(repo, other):
+                        known[other] = journal.run
+            runs = list(known.values())
+            admitted = [run for run in (ctx.run, *runs) if isinstance(run, AdmittedRun)]
+            tips = [await repo.store.resolve(run.config.target_ref) for run in admitted]
+            if any(run.needs_the_daemon for run in runs):
+                began = now()  # it is on its way, if only through a pull request's review
+            if (runs, tips) != compared:  # comparing starts git, which is too much for every poll
+                compared = (runs, tips)
+                pending = {other: f"{other} to land" for other in others if other not in known}
+                pending |= await _pending(repo, runs, ctx.config, hint)
+            if not pending:
+                return
+            await report("; ".join(text + _suspension(repo, one) for one, text in pending.items()))
+            await asyncio.sleep(_POLL_SECONDS)
+    late = abbreviate_list(list(pending))
+    raise CyberineError(f"{late} did not land within {_MAX_WAIT_HOURS} hours", hint=hint)
+
+
+async def _pending(
+    repo: Repository, runs: Sequence[Run], own: RunConfig, hint: str
+) -> dict[RunId, str]:
+    """Describe each run that is yet to land. Raise if one never will."""
+    pending = {}
+    for run in await all_current(repo, runs):
+        is_undone = isinstance(run, LandedRun) and run.undone
+        if run.state in ("failed", "cancelled") or is_undone:
+            end = "was undone" if is_undone else f"ended as {run.state}"
+            raise CyberineError(
+                f"it was to start after {run.id}, which {end}",
+                hint="Make the request again without --after." if is_undone else hint,
+            )
+        if isinstance(run, DecidedRun) and run.dropped:
+            if not await target_has_changes(repo, run):
+                remedy = f"its landing was dropped; run `cyberine land {run.id}`"
+                pending[run.id] = f"{run.id} to land again ({remedy})"
+        elif isinstance(run, LandedRun):
+            is_elsewhere = run.config.target == own.target and run.config.remote and not own.remote
+            if is_elsewhere and not await repo.is_part_of(run.landed, own.target_ref):
+                pending[run.id] = f"you to pull {run.id} from {run.config.target_name}"
+        elif run.phase == "waiting on a pull request":
+            pending[run.id] = f"the pull request of {run.id} to be merged"
+        elif run.state in ("ready", "awaiting-decision"):
+            pending[run.id] = f"{run.id} to land, which needs you: {one_line(str(run.reason), 400)}"
+        elif run.state != "completed":
+            pending[run.id] = f"{run.id} to land"
+    return pending
+
+
+def _suspension(repo: Repository, other: RunId) -> str:
+    driver = driver_of(repo, other)
+    return f" ({driver.suspension})" if driver and driver.is_suspended() else ""

@@ -1,0 +1,53 @@
+"""What this user's jobs have cost today, over all repositories, for `limits.daily_budget_usd`."""
+
+import math
+from contextlib import suppress
+from datetime import date
+from functools import lru_cache
+
+from cyberined.config.files import read_user_settings
+from cyberined.model.steps import JobResult, key_of
+from cyberined.system.files import state_home
+
+
+class _Day:
+    """A file with a line for each report of a job's cost. A job's latest line counts."""
+
+    def __init__(self, day: date) -> None:
+        self._path = state_home() / "spending" / day.isoformat()
+        self._costs: dict[str, float] = {}
+        self._read = 0
+
+    def add(self, key: str, cost: float) -> None:
+        if self._costs.get(key) != cost:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a") as file:
+                file.write(f"{key} {cost}\n")
+
+    def total(self) -> float:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._read)
+            data = file.read()
+            whole = data[: data.rfind(b"\n") + 1]
+            self._read += len(whole)
+            for line in whole.splitlines():
+                with suppress(ValueError):  # a loss of power may have cut it
+                    key, cost = line.decode().split()
+                    self._costs[key] = float(cost)
+        return sum(self._costs.values())
+
+
+_day = lru_cache(maxsize=2)(_Day)
+
+
+def note_cost(run: str, job: JobResult) -> None:
+    """Count a job's cost so far for the day on which it started."""
+    if job.usage.cost_usd:
+        key = key_of(run, job.name, job.started.isoformat())
+        _day(job.started.astimezone().date()).add(key, job.usage.cost_usd)
+
+
+def left_today() -> float:
+    """Return what is left of the daily budget, which the user may change at any time."""
+    limit = read_user_settings().user_only.daily_budget_usd
+    return math.inf if limit is None else limit - _day(date.today()).total()

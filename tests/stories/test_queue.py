@@ -1,0 +1,104 @@
+"""Many tasks and several users: the backlog, the queue, who asked, and the owner's rules."""
+
+import json
+
+from tests.project import chunk, eventually
+
+BO = {"GIT_AUTHOR_NAME": "Bo", "GIT_AUTHOR_EMAIL": "bo@example.com"}
+APPEND = 'await go; echo "$CYBERINE_RUN" >> order.txt'
+
+
+def test_a_backlog_is_worked_in_order_with_priority_and_in_turns_between_users(project):
+    project.engine("a", APPEND)
+    project.configure(fleet=["a"], check="true", review=False, limits={"agents": 1})
+    backlog = project.root / "todo.md"
+    backlog.write_bytes(
+        "\ufeff# Soon\r\n1. One\r\n2. [x] Old\r\n3. Two\r\n4. Three\r\n5. Four\r\n".encode()
+    )
+    project.daemon()
+
+    one, two, three, four = project.cli("run", "--each", "-F", backlog).stdout.split()
+    eventually(project.calls)
+    project.push("bo-1", env=BO)
+    project.push("bo-2", "Another", env=BO)
+    project.cli("run", "Urgent", "--bg", "--id=urgent", "--priority=5")
+    project.cli("run", "Last", "--bg", "--id=last", f"--after={one}", f"--after={four}")
+    eventually(lambda: project.state("bo-1")["state"] and project.state("bo-2")["state"])
+    order = [one, "urgent", "bo-1", two, "bo-2", three, four, "last"]
+
+    positions = {run["id"]: run["position"] for run in project.json("status")}
+    assert [positions[name] for name in order] == [None, 1, 2, 3, 4, 5, 6, None]
+    assert "queued, position 2" in project.cli("status").stdout
+
+    project.signal("go")
+    assert [run["state"] for run in project.json("wait", *order)] == ["completed"] * len(order)
+    # Each began from the tip that the one before it left, or these lines would have conflicted.
+    assert project.landings() == order
+    assert project.read("order.txt").split() == order
+
+
+def test_giving_a_backlog_again_repeats_nothing(project):
+    project.engine("a", APPEND)
+    project.configure(fleet=["a"], check="true", limits={"agents": 1})
+    first = project.cli("run", "--each", "-F", "-", stdin="- One\n- Two\n").stdout.split()
+    project.cli("cancel", first[0], "nonsense", code=2)
+    assert [run["state"] for run in project.json("cancel", *first)] == ["cancelled"] * 2
+    project.cli("gc", first[0])
+
+    again = project.json("run", "--each", "-F", "-", stdin="1. Two\n2. New\n3. One\n")
+
+    assert (len(again["queued"]), sorted(again["known"])) == (1, sorted(first))
+
+
+def test_the_requester_and_each_commands_giver_are_on_record(project):
+    project.engine("a", "echo $CYBERINE_RUN > $CYBERINE_RUN.txt")
+    project.configure(fleet=["a"], check="false", review=False)
+    project.configure_user(notify="cat > $DESK/notified")
+    for name in ("r", "s"):
+        project.run("--check=true", "--no-land", id=name, env=BO)
+
+    landed, _ = project.json("land", "r", "s")
+
+    bo, trailer = "Bo <bo@example.com>", "--format=%(trailers:key=Cyberine-Requester,valueonly)"
+    assert project.git("log", "-1", trailer, landed["landed"]).strip() == bo
+    assert landed["requester"] == project.verdict()["requester"] == bo
+    assert json.loads((project.desk / "notified").read_text())["requester"] == bo
+    assert project.verdict()["replaced_check"] == "false"
+    assert "the request replaced the project's check" in landed["reason"]
+
+    project.daemon()
+    undo = project.git("commit-tree", "-m", "undo s", "HEAD^{tree}", env=BO)
+    project.git("push", "-q", ".", f"{undo}:refs/cyberine/commands/one")
+    eventually(lambda: project.state("s")["undone"])
+    timeline = project.git("log", "--format=%s", "refs/cyberine/runs/s")
+    assert "Tester <tester@example.com> asks to land" in timeline
+    assert f"as {bo} asked" in timeline
+
+
+def test_no_request_command_or_repository_changes_what_the_owner_has_locked(project):
+    project.engine("a", "echo 1 > x.txt")
+    project.configure(fleet=["a"], check="true", limits={"budget_usd": 100})
+    project.configure_user(locked=["check", "limits", "fleet"], limits={"budget_usd": 2})
+
+    for flag in ("--check=exit 0", "--budget=3", "--timeout=9h"):
+        assert "is locked" in project.cli("run", "Task", flag, code=2).stderr
+    project.push("p", "Task\n\nCyberine-Swarm-Fleet: a,a")
+    assert "`swarm.fleet` is locked" in project.json("resume", "p", code=1)["reason"]
+    assert project.run("--check=true", "--no-land")["budget_usd"] == 2
+    for command in (("land", "r", "--force"), ("resume", "r", "--budget=9")):
+        assert "is locked" in project.cli(*command, code=2).stderr
+
+    project.configure_user(locked=["chek"])
+    assert "Did you mean 'check'" in project.cli("run", "Task", code=2).stderr
+
+
+def test_the_answer_goes_to_a_chunks_second_agent_if_that_one_asked(project):
+    project.engine("a", "exit 1")
+    project.engine("b", '[ $CYBERINE_TURN = 1 ] && echo "QUESTION: Which?" || echo 1 > one.txt')
+    project.configure(check="true", review=False, swarm={"fleet": ["a", "b"], "escalate": False})
+    assert project.run(project.plan(chunk("one")), code=3)["question"] == "Which?"
+
+    run = project.json("tell", "r", "That one")
+
+    assert run["state"] == "completed"
+    assert project.calls() == ["a implement one", "b implement one", "b implement one"]
