@@ -1,4 +1,4 @@
-"""The commands on runs. Each converts its arguments, calls `Client`, and prints the result."""
+"""The commands that start and steer runs. Each calls `Client`, and prints the result."""
 
 import os
 from dataclasses import replace
@@ -8,52 +8,20 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import cyberined
-from cyberined.cli.output import print_json, print_result
-from cyberined.errors import CyberineError, UsageError
+from cyberined.cli.arguments import AsJson, Id, Ids, Name, Text, open_client
+from cyberined.cli.output import print_result
+from cyberined.errors import UsageError
 from cyberined.lazy import lazy_import
 from cyberined.text import abbreviate_list, count
 
 if TYPE_CHECKING:
-    import asyncio
-
     from cyberined.cli import foreground
-    from cyberined.cli.views import run_detail, run_list
+    from cyberined.cli.views import run_detail
     from cyberined.model import options
 else:  # `--help` needs none of these
-    asyncio = lazy_import("asyncio")
     foreground = lazy_import("cyberined.cli.foreground")
     run_detail = lazy_import("cyberined.cli.views.run_detail")
-    run_list = lazy_import("cyberined.cli.views.run_list")
     options = lazy_import("cyberined.model.options")
-
-
-async def _open(run: str | None = None) -> "cyberined.Client":
-    client = await cyberined.Client.open()
-    if run is not None:
-        await client.fetch_if_unknown(run)
-    return client
-
-
-def _complete_id(start: str) -> list[str]:
-    async def run_ids() -> list[str]:
-        return await (await _open()).run_ids()
-
-    try:
-        return [run_id for run_id in asyncio.run(run_ids()) if run_id.startswith(start)]
-    except CyberineError:
-        return []
-
-
-_ID_HELP = "A run's id, or any unique start of it."
-Id = Annotated[str, Argument(metavar="ID", help=_ID_HELP, autocompletion=_complete_id)]
-Ids = Annotated[list[str], Argument(metavar="ID...", help=_ID_HELP, autocompletion=_complete_id)]
-OptionalId = Annotated[
-    str | None,
-    Argument(metavar="[ID]", help=f"{_ID_HELP} Default: the latest.", autocompletion=_complete_id),
-]
-Name = Annotated[str, Argument(metavar="NAME", help="A candidate, as `show` lists it.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Text = str | None
 
 
 async def run(
@@ -159,7 +127,7 @@ async def run(
         options.TIMEOUT: ("--timeout", timeout),
     }
     chosen = options.from_variables(os.environ) | options.from_flags(flags)
-    client = await _open()
+    client = await open_client()
     like = await foreground.request_with(client, chosen, plan, split_by, after or [], attach or [])
     if each:
         text, source = await foreground.read_backlog(client.repo, task, file)
@@ -180,81 +148,9 @@ async def run(
     return 0
 
 
-async def status(
-    everything: Annotated[bool, Option("--all", help="Not only the latest.")] = False,
-    watch: Annotated[
-        bool, Option("--watch", help="Keep it live, with the agents at work.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
-    """List the runs."""
-    client = await _open()
-    if as_json:
-        print_json([summary.to_json() for summary in await client.list_runs()])
-    elif watch:
-        await run_list.watch_status(client)
-    else:
-        run_list.print_status(await client.list_runs(None if everything else run_list.RECENT_RUNS))
-
-
-async def show(run: OptionalId = None, as_json: AsJson = False) -> None:
-    """Show one run: its plan or candidates, its verdict, and what to do next."""
-    client = await _open(run)
-    report = await client.get(run, with_position=True)
-    if as_json:
-        print_json(report.to_json())
-    else:
-        await run_detail.print_details(client, report)
-
-
-async def logs(
-    run: OptionalId = None,
-    follow: Annotated[bool, Option("-f", "--follow", help="Go on until the run ends.")] = False,
-    raw: Annotated[bool, Option("--raw", help="Print the agent CLIs' own output.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Print what a run's agents said and did, and what its checks printed."""
-    client = await _open(run)
-    await run_detail.print_logs(
-        client, (await client.get(run)).id, follow=follow, raw=raw, as_json=as_json
-    )
-
-
-async def diff(
-    run: OptionalId = None,
-    name: Annotated[Text, Argument(metavar="[NAME]", help="A candidate, a chunk or a job.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show a run's result, one candidate or chunk, or all candidates as a table."""
-    client = await _open(run)
-    await run_detail.print_diff(client, await client.get(run), name, as_json=as_json)
-
-
-async def agents(
-    unpause: Annotated[
-        Text, Option(metavar="ENGINE", help="Call a paused engine again from now on.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """List the runs in progress, the agents at work in each, and any paused engine."""
-    client = await _open()
-    if unpause:
-        client.unpause(unpause)
-    await run_list.print_agents(client, as_json=as_json)
-
-
-async def stats(as_json: AsJson = False) -> None:
-    """Show how each engine has done in this repository's contests."""
-    found = await (await _open()).stats()
-    if as_json:
-        print_json([one._asdict() for one in found])
-    else:
-        run_list.print_stats(found)
-
-
 async def wait(runs: Ids, as_json: AsJson = False) -> int:
     """Follow runs until each ends or needs you, and exit as `run` would."""
-    return await foreground.watch_all(await _open(), runs, as_json=as_json)
+    return await foreground.watch_all(await open_client(), runs, as_json=as_json)
 
 
 async def pick(
@@ -320,7 +216,7 @@ async def land(
 
 async def apply(run: Id, as_json: AsJson = False) -> None:
     """Put a result into your working tree, uncommitted."""
-    client = await _open(run)
+    client = await open_client(run)
     paths = await client.apply(run)
     applied = f"applied {count(len(paths), 'file')}, uncommitted: {abbreviate_list(paths)}"
     words = applied if paths else "nothing to apply: your files hold all of the result"
@@ -361,12 +257,12 @@ async def sync(
     as_json: AsJson = False,
 ) -> None:
     """Fetch a remote's runs, results and notes, to read them here."""
-    changed = await (await _open()).sync(remote)
+    changed = await (await open_client()).sync(remote)
     words = f"fetched {count(len(changed), 'run')}: {abbreviate_list(changed)}"
     print_result(as_json, {"fetched": changed}, words if changed else "nothing new")
 
 
 COMMANDS = (
-    *(run, status, show, logs, diff, agents, stats, wait),
+    *(run, wait),
     *(pick, judge, synthesize, tell, land, apply, undo, cancel, resume, sync),
 )

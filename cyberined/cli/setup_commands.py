@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import cyberined
-from cyberined.cli.commands import AsJson, Text
+from cyberined.cli.arguments import AsJson, Text
 from cyberined.cli.output import log_to_stderr, print_json, print_out, print_result
 from cyberined.errors import UsageError
 from cyberined.lazy import lazy_import
