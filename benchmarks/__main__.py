@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import isolation, latency, real_projects, scaling, throughput, workers
+from benchmarks import isolation, latency, old_runs, real_projects, scaling, throughput, workers
 
 _ALL = (
     throughput.independent_chunks,
@@ -12,7 +12,7 @@ _ALL = (
     isolation.isolation,
     throughput.landing_together,
     latency.pick_up,
-    latency.old_runs,
+    old_runs.old_runs,
     latency.start_up,
     scaling.growth,
     scaling.backlog,

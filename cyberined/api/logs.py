@@ -1,19 +1,42 @@
-"""Reading what a run's agents and checks printed."""
+"""Reading what a run's agents and checks printed, here or for a clone."""
 
 import asyncio
+import json
+import math
 import re
-from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
-from typing import NamedTuple
+import time
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import suppress
+from typing import NamedTuple, Self
 from urllib.parse import unquote
 
+from pydantic import Field, NonNegativeInt
+
+from cyberined.config.files import read_user_settings
+from cyberined.errors import UsageError
+from cyberined.git.command import GitError
+from cyberined.git.repository import Repository
+from cyberined.git.store import NoSuchObjectError, with_files
+from cyberined.model.base import FrozenModel
+from cyberined.model.names import REPLIES, Oid
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import wait_until_inactive
 from cyberined.system.log import raw_log
+from cyberined.system.tasks import in_thread
 from cyberined.text import plain
 from cyberined.workspace.pool import log_directory
 
+LOG_COMMANDS = "logs--"
+"""How the name of a command for logs starts. No run's id does."""
+LOG_FILE = "logs.json"
+
 _LOG_POLL_SECONDS = 0.2
+_MAX_REPLY_BYTES = 2 * 2**20
+_LEFT_OUT = "[{} bytes left out; `cyberine logs` on the remote's machine prints them]\n"
+_REPLY_EVERY_SECONDS = 2
+_LONGEST_WAIT_SECONDS = 30
+_UNCLAIMED_SECONDS = 300
+_STALE_SECONDS = 3600
 _GAP = re.compile(b"\0{16,}")  # what a worker wrote while no driver was listening
 
 
@@ -28,20 +51,49 @@ class LogReader:
     def __init__(self, journal: Journal, *, raw: bool) -> None:
         self._raw = raw
         self._directory = log_directory(journal.repo, journal.run.id)
-        self._offsets: dict[Path, int] = {}
+        self.offsets: dict[str, int] = {}
+        """By the name of a log's file, how much of it has been read."""
 
-    def read(self, *, whole_lines: bool) -> Iterator[LogLines]:
-        for path in sorted(self._directory.glob("*.log")):
-            if self._raw and raw_log(path).exists():
-                path = raw_log(path)
+    def read(self, *, whole_lines: bool, limit: float = math.inf) -> Iterator[LogLines]:
+        """Yield what is new. Beyond `limit` bytes in all, the longest logs lose their middle."""
+        paths = sorted(self._directory.glob("*.log"))
+        paths = [raw_log(one) if self._raw and raw_log(one).exists() else one for one in paths]
+        unread = {path: path.stat().st_size - self.offsets.get(path.name, 0) for path in paths}
+        unread = {path: size for path, size in unread.items() if size > 0}
+        most = _equal_share(unread.values(), limit)
+        for path, size in unread.items():
+            start = self.offsets.get(path.name, 0)
+            head = b""
             with path.open("rb") as file:
-                file.seek(self._offsets.setdefault(path, 0))
-                data = file.read()
-            if data := data[: data.rfind(b"\n") + 1] if whole_lines else data:
-                self._offsets[path] += len(data)
+                file.seek(start)
+                if size > most:
+                    head = _whole_lines(file.read(int(most) // 4))
+                    file.seek(start + size - int(most) * 3 // 4)
+                data = file.read(start + size - file.tell())
+            end = start + size
+            if size > most:
+                data = data[data.find(b"\n") + 1 :]
+                head += _LEFT_OUT.format(size - len(head) - len(data)).encode()
+            if whole_lines:
+                end -= len(data) - len(data := _whole_lines(data))
+            if data := head + data:
+                self.offsets[path.name] = end
                 data = _GAP.sub(b"[left out here; the worker sends it when the step ends]\n", data)
                 lines = plain(data.decode(errors="replace")).removesuffix("\n").split("\n")
                 yield LogLines(unquote(path.stem.partition("-")[2]), lines)
+
+
+def _whole_lines(data: bytes) -> bytes:
+    return data[: data.rfind(b"\n") + 1]
+
+
+def _equal_share(sizes: Collection[int], limit: float) -> float:
+    """Find the largest size to which the longer ones can be cut, so that all fit in the limit."""
+    for number, size in enumerate(sorted(sizes)):
+        if size > (share := limit / (len(sizes) - number)):
+            return share
+        limit -= size
+    return math.inf
 
 
 async def read_logs(journal: Journal, *, follow: bool, raw: bool) -> AsyncIterator[LogLines]:
@@ -57,3 +109,77 @@ async def read_logs(journal: Journal, *, follow: bool, raw: bool) -> AsyncIterat
             end.cancel()
     for lines in reader.read(whole_lines=False):
         yield lines
+
+
+class LogRequest(FrozenModel):
+    """A pushed command that asks for logs: `logs ID [--raw] [--follow]`, with offsets as its body.
+
+    Logs are sent on demand, and no ref keeps them, so they cost a run and the repository nothing.
+    """
+
+    run: str
+    raw: bool = False
+    follow: bool = False
+    """Whether to wait for new lines, and to hold back one that is unfinished."""
+    offsets: dict[str, NonNegativeInt] = Field(default_factory=dict)
+
+    def to_text(self) -> str:
+        options = (f"--{name}" for name in ("raw", "follow") if getattr(self, name))
+        return f"{' '.join(['logs', self.run, *options])}\n\n{json.dumps(self.offsets)}\n"
+
+    @classmethod
+    def parse(cls, message: str) -> Self | None:
+        """Read a command's message. Return None if it is another command."""
+        subject, _, body = message.partition("\n")
+        match subject.split():
+            case ["logs", run, *options] if set(options) <= {"--raw", "--follow"}:
+                with suppress(ValueError):
+                    flags = {option.removeprefix("--"): True for option in options}
+                    offsets = json.loads(body.strip() or "{}")
+                    return cls.model_validate({"run": run, "offsets": offsets, **flags})
+            case words if words[:1] != ["logs"]:
+                return None
+        raise UsageError("that is no command", hint="Write `logs ID [--raw] [--follow]`.")
+
+    async def answer(self, journal: Journal, command: Oid) -> Oid:
+        """Write the tree of the reply."""
+        store = journal.repo.store
+        # A signed command can be pushed again by anyone who has seen it.
+        age = time.time() - (await store.read_commit(command)).time
+        if age > _STALE_SECONDS and read_user_settings().user_only.allowed_signers:
+            raise UsageError(
+                "this request for logs is over an hour old", hint="Check the clocks, and ask again."
+            )
+        await delete_stale_replies(journal.repo)
+        reader = LogReader(journal, raw=self.raw)
+        reader.offsets = dict(self.offsets)
+        deadline = time.monotonic() + (_LONGEST_WAIT_SECONDS if self.follow else 0)
+        while True:
+            if self.follow and self.offsets:  # each reply costs the machine two pushes
+                await asyncio.sleep(_REPLY_EVERY_SECONDS)
+            active = (await journal.refresh()).active
+            new = reader.read(whole_lines=self.follow and active, limit=_MAX_REPLY_BYTES)
+            logs = await in_thread(tuple, new)
+            if logs or not active or time.monotonic() >= deadline:
+                break
+            await asyncio.sleep(_LOG_POLL_SECONDS)
+        reply = LogReply(logs=logs, offsets=reader.offsets, active=active)
+        blob = await store.write_blob(reply.model_dump_json().encode())
+        return await with_files(store, None, {LOG_FILE: blob})
+
+
+class LogReply(FrozenModel):
+    logs: tuple[LogLines, ...]
+    offsets: dict[str, int]
+    active: bool
+
+
+async def delete_stale_replies(repo: Repository) -> None:
+    """Delete the logs that nobody came for, as after a Ctrl-C."""
+    stale = {}
+    for ref, commit in (await repo.refs(f"{REPLIES}{LOG_COMMANDS}*")).items():
+        with suppress(NoSuchObjectError):
+            if time.time() - (await repo.store.read_commit(commit)).time > _UNCLAIMED_SECONDS:
+                stale[ref] = commit
+    with suppress(GitError):  # its reader has just deleted one
+        await repo.delete_refs(stale)

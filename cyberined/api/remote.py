@@ -3,12 +3,15 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from cyberined.api.commands import Cancel, Command, Tell
+from cyberined.api.logs import LOG_COMMANDS, LOG_FILE, LogLines, LogReply, LogRequest
 from cyberined.api.submit import fresh_id
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.checkout import current_branch
@@ -40,11 +43,14 @@ from cyberined.model.names import (
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
 from cyberined.model.run import LandedRun, Run
+from cyberined.runs import archive
+from cyberined.runs.archive import ARCHIVES
 from cyberined.runs.journal import Journal
-from cyberined.runs.lookup import find_run, read_runs
+from cyberined.runs.lookup import find_run, read_runs, taken_ids
 from cyberined.runs.reports import RunReport
 from cyberined.system.files import write_atomically
-from cyberined.text import abbreviate_list
+from cyberined.system.tasks import Backoff
+from cyberined.text import abbreviate_list, plain
 
 _NOTES = "refs/notes/cyberine/"
 _LATEST = "latest"
@@ -97,17 +103,22 @@ class Remote:
     async def taken_ids(self, ids: Collection[RunId]) -> set[RunId]:
         """Return those that a request or a run has or once had, there or here."""
         prefixes = (REQUESTS, RUNS, CLAIMS)
-        refs = await self.transport.refs(*(f"{prefix}*" for prefix in prefixes))
+        refs = await self.transport.refs(*(f"{prefix}*" for prefix in (*prefixes, ARCHIVES)))
         there = {one for one in ids for prefix in prefixes if prefix + one in refs}
-        return there | {one for one in ids if await self.repo.store.resolve(RUNS + one)}
+        known = (await archive.archive_refs(self.repo)).tips
+        if any(ref.startswith(ARCHIVES) and known.get(ref) != tip for ref, tip in refs.items()):
+            await self.sync()
+        return there | await taken_ids(self.repo, ids)
 
     async def sync(self) -> list[RunId]:
         """Fetch the runs, results and notes. Return the runs that are new or have changed."""
         repo, staging = self.repo, f"refs/cyberine/remotes/{escaped(self.name)}/notes/"
         before = await repo.refs(RUNS)
+        archived = {one.ref: one for one in await archive.archives(repo)}
         await self.transport.fetch(
             *await self.transport.tracking_refspecs(),
-            *(f"+{prefix}*:{prefix}*" for prefix in (RUNS, RESULTS, CLAIMS)),
+            *(f"+{prefix}*:{prefix}*" for prefix in (RUNS, RESULTS, CLAIMS, ARCHIVES)),
+            f"^{archive.own_ref(repo)}",
             f"^{LANES}*",
             f"+{_NOTES}*:{staging}*",
             *await self._own_runs(RUNS),
@@ -115,9 +126,46 @@ class Remote:
         for ref in (PLAN_NOTES, VERDICT_NOTES):
             await merge_notes(repo, ref, staging + ref.removeprefix(_NOTES))
         changed = dict((await repo.refs(RUNS)).items() - before.items())
-        if owners := {run.owner for run in await read_runs(repo, changed) if isinstance(run, Run)}:
+        owners = {run.owner for run in await read_runs(repo, changed) if isinstance(run, Run)}
+        ids = {RunId(ref.removeprefix(RUNS)) for ref in changed}
+        moved = [
+            one
+            for one in await archive.archives(repo)
+            if not one.is_own and (one.ref not in archived or archived[one.ref].tip != one.tip)
+        ]
+        for one in moved:
+            owners.add(one.owner)
+            records = await one.records(one.newer_than(archived.get(one.ref)))
+            ids.update(new.id for new in records if new.tip != before.get(RUNS + new.id))
+        await self._delete_archived_refs()
+        if moved:
+            await archive.pack(repo)
+        if owners:
             self.remember(*owners)
-        return sorted(RunId(ref.removeprefix(RUNS)) for ref in changed)
+        return sorted(ids)
+
+    async def _delete_archived_refs(self) -> None:
+        """Delete the refs of the fetched runs that the remote has archived since."""
+        repo = self.repo
+        fetched = [one for one in await archive.archives(repo) if not one.is_own]
+        if not fetched:
+            return
+        tips, going = await repo.refs(RUNS), dict[str, Oid]()
+        for one in fetched:
+            lines = filter(None, map(one.find, one.ids & {ref.removeprefix(RUNS) for ref in tips}))
+            records = {new.id: new for new in await one.records(lines) if new.tip}
+            for run in await read_runs(repo, {RUNS + name: tips[RUNS + name] for name in records}):
+                # One that is later than its copy has been restored since.
+                if (
+                    isinstance(run, Run)
+                    and run.owner == one.owner
+                    and run.updated <= records[run.id].run().updated
+                ):
+                    going[RUNS + run.id] = tips[RUNS + run.id]
+        # One that was restored, and has not changed, would be fetched as new each time.
+        there = await self.transport.refs(f"{RUNS}*") if going else {}
+        await repo.delete_refs({ref: tip for ref, tip in going.items() if ref not in there})
+        await archive.delete_leftover_refs(repo)
 
     async def _own_runs(self, pattern: str) -> list[str]:
         """Make refspecs that keep a run of the same name from replacing one that was made here."""
@@ -125,6 +173,10 @@ class Remote:
         own = [
             run.id for run in runs if not isinstance(run, Run) or run.owner == self.repo.identity
         ]
+        for held in await archive.archives(self.repo):
+            if held.is_own:
+                there = await self.transport.refs(f"{RUNS}*", f"{CLAIMS}*")
+                own += held.ids & {ref.split("/", 3)[3] for ref in there}
         return [f"^{ref}" for one in own for ref in (RUNS + one, CLAIMS + one, f"{RESULTS}{one}/*")]
 
 
@@ -202,6 +254,10 @@ async def fetch_once_claimed(remote: Remote, run_id: RunId) -> Journal:
 async def follow(remote: Remote, journal: Journal) -> None:
     """Fetch the run until it is no longer active, and then its results and notes."""
     if not await remote.transport.refs(RUNS + journal.run.id):
+        await remote.sync()
+        if not await remote.repo.store.resolve(RUNS + journal.run.id):  # it is archived there
+            await journal.refresh()
+            return
         raise CyberineError(
             f"{remote.name} has no run {journal.run.id}",
             hint="Name the remote that it runs in: `cyberine sync REMOTE`.",
@@ -225,11 +281,7 @@ async def follow(remote: Remote, journal: Journal) -> None:
 async def send(remote: Remote, journal: Journal, command: Command) -> Journal:
     """Push a command for the remote's daemon, and return the run that it acted on."""
     repo, name = remote.repo, f"{journal.run.id}-{secrets.token_hex(4)}"
-    commit = await _signed(remote, await repo.store.write_tree({}), [], command.to_text())
-    if NO_DAEMON in await remote.transport.push(f"{commit}:{COMMANDS}{name}"):
-        # Taken back, or it would be executed at some unexpected hour.
-        await remote.transport.push(f":{COMMANDS}{name}")
-        raise CyberineError(f"{NO_DAEMON} on {remote.name}", hint="Start `cyberined` there.")
+    await _push_command(remote, name, command.to_text())
     began = last_progress = time.monotonic()
     while not await remote.transport.refs(REPLIES + name):
         await remote.fetch_run(journal.run.id)
@@ -253,6 +305,50 @@ async def send(remote: Remote, journal: Journal, command: Command) -> Journal:
             f"{remote.name} refused: {said.strip()}", hint="Nothing was changed here."
         )
     return await find_run(repo, said.strip() or journal.run.id)
+
+
+async def _push_command(remote: Remote, name: str, text: str) -> None:
+    commit = await _signed(remote, await remote.repo.store.write_tree({}), [], text)
+    if NO_DAEMON in await remote.transport.push(f"{commit}:{COMMANDS}{name}"):
+        # Taken back, or it would be executed at some unexpected hour.
+        await remote.transport.push(f":{COMMANDS}{name}")
+        raise CyberineError(f"{NO_DAEMON} on {remote.name}", hint="Start `cyberined` there.")
+
+
+async def read_logs(
+    remote: Remote, run_id: RunId, *, follow: bool, raw: bool
+) -> AsyncIterator[LogLines]:
+    """Ask the remote's daemon for a run's logs; with `follow`, again until the run has ended."""
+    request = LogRequest(run=run_id, raw=raw, follow=follow)
+    while True:
+        reply = await _ask_for_logs(remote, request)
+        for step, lines in reply.logs:
+            yield LogLines(plain(step), [plain(line) for line in lines])
+        if not (follow and reply.active):
+            return
+        request = request.model_copy(update={"offsets": reply.offsets})
+
+
+async def _ask_for_logs(remote: Remote, request: LogRequest) -> LogReply:
+    store, name = remote.repo.store, LOG_COMMANDS + secrets.token_hex(8)
+    await _push_command(remote, name, request.to_text())
+    retry = Backoff(_DAEMON_ANSWERS_SECONDS, 0.1, _POLL_SECONDS)
+    while not (commit := (await remote.transport.refs(REPLIES + name)).get(REPLIES + name)):
+        if not await retry.wait():
+            await remote.transport.push(f":{COMMANDS}{name}")
+            raise CyberineError(
+                f"the daemon on {remote.name} has not sent the logs", hint="Check that it runs."
+            )
+    await remote.transport.fetch_objects(REPLIES + name)
+    with suppress(GitError):  # the daemon deletes it later
+        await remote.transport.push(f":{REPLIES}{name}")
+    answer = await store.read_commit(commit)
+    outcome, _, said = answer.message.partition("\n\n")
+    with suppress(LookupError, ValidationError):
+        if outcome.strip() == "done":
+            blob = (await store.read_tree(answer.tree))[LOG_FILE].oid
+            return LogReply.model_validate_json(await store.read_blob(blob))
+    raise CyberineError(f"{remote.name} refused: {said.strip()}", hint="Read the logs there.")
 
 
 def _age(journal: Journal) -> float:

@@ -1,12 +1,16 @@
 """Notes, written by compare-and-swap: parallel `git notes add` calls lose each other's work."""
 
+from contextlib import suppress
+
 from cyberined.git.command import Git
 from cyberined.git.commits import is_ancestor
+from cyberined.git.refs import RefBusyError
 from cyberined.git.repository import Repository
 from cyberined.git.store import Store, update_ref, with_files
 from cyberined.model.names import Oid
 
 _MAX_NOTES_IN_A_DIRECTORY = 64
+_MAX_HISTORY = 100
 
 
 async def write_note(store: Store, ref: str, oid: Oid, text: str) -> None:
@@ -37,6 +41,15 @@ async def _note_path(store: Store, tree: Oid | None, name: str) -> str:
     return name if len(entries) < _MAX_NOTES_IN_A_DIRECTORY else f"{directory}/{rest}"
 
 
+async def drop_history(repo: Repository, ref: str) -> None:
+    """Replace a long history with one commit of the same notes, as `git gc` walks all of it."""
+    tip = await repo.store.resolve(ref)
+    if tip and await repo.git.text("rev-list", "-1", f"--skip={_MAX_HISTORY}", tip, "--"):
+        tree = (await repo.store.read_commit(tip)).tree
+        with suppress(RefBusyError):  # a note is being added, so this can wait for the next time
+            await repo.store.swap(ref, tip, await repo.store.write_commit(tree, [], "All notes\n"))
+
+
 async def merge_notes(repo: Repository, ref: str, fetched: str) -> None:
     """Add the notes of `fetched` to `ref`. Where both have one, the fetched one wins."""
     ours, theirs = await repo.store.resolve(ref), await repo.store.resolve(fetched)
@@ -46,10 +59,14 @@ async def merge_notes(repo: Repository, ref: str, fetched: str) -> None:
     if is_behind and await repo.store.swap(ref, ours, theirs):
         return
     have, want = await _notes_in(repo, ref), await _notes_in(repo, fetched)
+    # The histories also part when the other side has dropped its own.
+    if have.keys() <= want.keys() and await repo.store.swap(ref, ours, theirs):
+        return
     for commit, blob in want.items() - have.items():
         await write_note(
             repo.store, ref, commit, (await repo.store.read_blob(blob)).decode(errors="replace")
         )
+    await drop_history(repo, ref)
 
 
 async def _notes_in(repo: Repository, ref: str) -> dict[Oid, Oid]:

@@ -27,10 +27,11 @@ from cyberined.git.store import (
     update_ref,
     with_files,
 )
-from cyberined.model.names import RUNS, Oid, RunId
+from cyberined.model.names import RESULTS, RUNS, Oid, RunId
 from cyberined.model.run import Run, RunConfig, damaged, parse_run
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult, Record, StepId, StepResult
 from cyberined.redaction import Secrets
+from cyberined.runs import archive
 from cyberined.text import one_line
 
 T = TypeVar("T", bound=StepResult)
@@ -47,7 +48,10 @@ class Event(NamedTuple):
 
 
 class Journal:
-    """Reads and appends to one run's ref. `run` is its state as last read or written."""
+    """Reads and appends to one run's ref. `run` is its state as last read or written.
+
+    An archived run reads like any other, and gets its refs back when it is written to.
+    """
 
     def __init__(self, repo: Repository, tip: Oid, run: Run) -> None:
         self.repo, self.tip, self.run = repo, tip, run
@@ -68,12 +72,14 @@ class Journal:
 
     @classmethod
     async def open(cls, repo: Repository, run_id: RunId) -> Self | None:
-        tip = await repo.store.resolve(RUNS + run_id)
+        tip = await _latest_event(repo, run_id)
         return cls(repo, tip, await read_run(repo.store, run_id, tip)) if tip else None
 
     @classmethod
     async def create(cls, repo: Repository, run: Run) -> Self | None:
         """Claim the run's id, which succeeds for one caller only. The others get None."""
+        if await archive.find(repo, run.id):
+            return None
         run = _redacted(run, Secrets().add_variables(os.environ))
         tree = await with_files(repo.store, None, await _write_run(repo.store, run))
         first = await repo.store.write_commit(tree, [], f"queued: {run.title}\n")
@@ -81,7 +87,7 @@ class Journal:
 
     async def refresh(self) -> Run:
         async with self._lock:
-            await self._catch_up(await self.repo.store.resolve(self._ref))
+            await self._catch_up(await _latest_event(self.repo, self.run.id))
         return self.run
 
     async def until(self, condition: Callable[[Run], object]) -> Run:
@@ -99,7 +105,7 @@ class Journal:
 
         async def advance(seen: Oid | None) -> Oid:
             nonlocal written
-            await self._catch_up(seen)
+            await self._catch_up(seen or await archive.restore(self.repo, self.run.id))
             written = _redacted(change(self.run), self.secrets)
             if written == self.run:
                 return self.tip
@@ -170,6 +176,14 @@ class Journal:
         """Return the latest result of each chunk, by its id."""
         return {chunk.id: chunk for chunk in await self.results(ChunkResult)}
 
+    async def kept_refs(self) -> dict[str, Oid]:
+        """Return the refs under which the run's work is kept, or was until it was archived."""
+        prefix = f"{RESULTS}{self.run.id}/"
+        refs = await self.repo.refs(prefix, self._ref)
+        if self._ref not in refs and (found := await archive.find(self.repo, self.run.id)):
+            refs = found[1].refs | refs
+        return {ref: refs[ref] for ref in sorted(refs) if ref.startswith(prefix)}
+
     async def events(self, after: Oid | None = None) -> list[Event]:
         """Return the timeline, oldest first."""
         found: list[Event] = []
@@ -189,6 +203,10 @@ class Journal:
         if tip != self.tip:
             self.run = await read_run(self.repo.store, self.run.id, tip)
             self.tip = tip
+
+
+async def _latest_event(repo: Repository, run_id: RunId) -> Oid | None:
+    return await repo.store.resolve(RUNS + run_id) or await archive.unpack(repo, run_id)
 
 
 async def read_run(store: Store, run_id: str, tip: Oid) -> Run:

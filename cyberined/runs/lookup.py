@@ -1,10 +1,15 @@
 """Listing runs and requests, finding one by its id, and noticing a landing that was dropped."""
 
+import heapq
 import itertools
+import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.errors import CyberineError, UsageError
@@ -15,9 +20,21 @@ from cyberined.git.refs import RefListing, list_refs, unmatched_refs
 from cyberined.git.repository import Repository
 from cyberined.git.store import broken_ref
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, is_run_id, run_id_for
-from cyberined.model.run import DecidedRun, LandedRun, Run, UnreadableRunError, damaged, parse_run
-from cyberined.runs.journal import Journal
+from cyberined.model.run import (
+    DecidedRun,
+    LandedRun,
+    Run,
+    State,
+    UnreadableRunError,
+    damaged,
+    parse_run,
+)
+from cyberined.runs import archive
+from cyberined.runs.journal import Journal, read_run
 from cyberined.text import abbreviate_list, one_line, utf8_safe
+
+WAITING_FOR_THE_USER: frozenset[State] = frozenset({"ready", "awaiting-decision", "failed"})
+_DOCUMENTS_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -26,31 +43,124 @@ class Unreadable:
     reason: str
 
 
-async def list_runs(repo: Repository, limit: int | None = None) -> list[Run | Unreadable]:
-    """List the runs, newest first. `limit` keeps those that were last active."""
-    latest = ("--sort=-committerdate", f"--count={limit}") if limit else ()
-    try:
-        tips, broken = await list_refs(repo.git, *latest, RUNS)
-    except GitError:
-        if not limit:
-            raise
-        # Git cannot sort by date if one of the commits is damaged.
-        everything = await list_runs(repo)
-        dates = sorted((run.updated for run in everything if isinstance(run, Run)), reverse=True)
-        return [
-            run for run in everything if not isinstance(run, Run) or run.updated in dates[:limit]
-        ]
-    return [*map(of_broken_ref, broken), *await read_runs(repo, tips)]
+async def list_runs(
+    repo: Repository,
+    limit: int | None = None,
+    *,
+    since: datetime | None = None,
+    states: Collection[State] | None = None,
+) -> list[Run | Unreadable]:
+    """List the runs, newest first, at a cost that follows the number that are listed.
+
+    `limit` keeps those that were last active, `since` those that were active since then, and
+    `states` those that were recorded in one of them. Unreadable runs come first, in any case.
+    """
+    tips, broken = await list_refs(repo.git, RUNS)
+    oldest = archive.timestamp(since) if since else ""
+    chosen = tips
+    if limit or since or states is not None:
+        listed = await _listed(repo, tips)
+        wanted = [one for one in listed.values() if one.updated >= oldest]
+        wanted = [one for one in wanted if states is None or one.state in states]
+        latest = {RUNS + one.id for one in heapq.nlargest(limit or len(tips), wanted, _updated)}
+        chosen = {ref: tip for ref, tip in tips.items() if ref in latest or ref not in listed}
+    runs = [*map(of_broken_ref, broken), *await read_runs(repo, chosen)]
+    named, archives = await archive.archive_refs(repo), await archive.archives(repo)
+    runs += map(of_broken_ref, {*named.tips, *named.broken} - {one.ref for one in archives})
+    seen = {ref.removeprefix(RUNS) for ref in (*tips, *broken)}
+    for one in archives:
+        # Once there are enough runs, only a later one can make the list.
+        times = sorted((run.updated for run in runs if isinstance(run, Run)), reverse=True)
+        oldest = archive.timestamp(times[limit - 1]) if limit and times[limit - 1 :] else oldest
+        recent = _not_before(oldest, one.listed(states))
+        lines = list(itertools.islice((line for line in recent if line.id not in seen), limit))
+        try:
+            runs += [_parsed(record.id, record.document) for record in await one.records(lines)]
+        except CyberineError:
+            runs.append(of_broken_ref(one.ref))
+        seen.update(line.id for line in lines)
+    readable = [run for run in runs if isinstance(run, Run)]
+    readable = heapq.nlargest(limit, readable, lambda run: run.updated) if limit else readable
+    return _in_order([*(run for run in runs if not isinstance(run, Run)), *readable])
+
+
+async def count_runs(repo: Repository, states: Collection[State] | None = None) -> int:
+    """Count the runs, or those that were recorded in one of the states."""
+    tips = await repo.refs(RUNS)
+    if states is None:
+        total = len(tips)
+    else:
+        total = sum(one.state in states for one in (await _listed(repo, tips)).values())
+    seen = {ref.removeprefix(RUNS) for ref in tips}
+    found = await archive.archives(repo)
+    for one in found:
+        twice = filter(None, map(one.find, seen & one.ids))
+        total += one.count(states) - sum(
+            line.state != archive.REMOVED if states is None else line.state in states
+            for line in twice
+        )
+        seen |= one.ids if one is not found[-1] else set()
+    return total
+
+
+async def run_ids(repo: Repository, prefix: str = "") -> list[str]:
+    """List the ids that start with the prefix, those of unreadable runs too."""
+    tips, broken = await list_refs(repo.git, RUNS)
+    ids = {ref.removeprefix(RUNS) for ref in (*tips, *broken)}
+    for one in await archive.archives(repo):
+        ids.update(line.id for line in one.starting_with(prefix) if line.state != archive.REMOVED)
+    return sorted(one for one in ids if one.startswith(prefix))
+
+
+def _updated(line: archive.Listed) -> str:
+    return line.updated
+
+
+def _not_before(oldest: str, lines: Iterable[archive.Listed]) -> Iterator[archive.Listed]:
+    return itertools.takewhile(
+        lambda line: line.state != archive.REMOVED and line.updated >= oldest, lines
+    )
+
+
+_listed_by_tip: dict[Path, dict[Oid, archive.Listed]] = {}
+
+
+async def _listed(repo: Repository, tips: dict[str, Oid]) -> dict[str, archive.Listed]:
+    """Read the state and the time of each readable run. A later call reads only what has moved."""
+    before = _listed_by_tip.get(repo.git_dir, {})
+    known = {tip: before[tip] for tip in tips.values() if tip in before}
+    new = [tip for tip in tips.values() if tip not in known]
+    for start in range(0, len(new), _DOCUMENTS_AT_ONCE):
+        part = new[start : start + _DOCUMENTS_AT_ONCE]
+        for tip, data in zip(part, await _documents(repo, part), strict=True):
+            with suppress(ValueError, LookupError, TypeError):
+                fields = json.loads(data or b"")
+                updated = archive.timestamp(datetime.fromisoformat(fields["updated"]))
+                known[tip] = archive.Listed(fields["id"], fields["state"], updated, "")
+    _listed_by_tip[repo.git_dir] = known
+    return {
+        ref: known[tip]
+        for ref, tip in tips.items()
+        if tip in known and ref == f"{RUNS}{known[tip].id}"
+    }
 
 
 async def read_runs(repo: Repository, tips: dict[str, Oid]) -> list[Run | Unreadable]:
-    runs, unreadable = [], []
-    for ref, data in zip(tips, await _documents(repo, list(tips.values())), strict=True):
-        try:
-            runs.append(parse_run(ref.removeprefix(RUNS), data or b""))
-        except UnreadableRunError as error:
-            unreadable.append(Unreadable(ref.removeprefix(RUNS), error.in_full()))
-    return [*unreadable, *sorted(runs, key=lambda run: run.created, reverse=True)]
+    documents = zip(tips, await _documents(repo, list(tips.values())), strict=True)
+    return _in_order([_parsed(ref.removeprefix(RUNS), data or b"") for ref, data in documents])
+
+
+def _parsed(run_id: str, document: bytes) -> Run | Unreadable:
+    try:
+        return parse_run(run_id, document)
+    except UnreadableRunError as error:
+        return Unreadable(run_id, error.in_full())
+
+
+def _in_order(runs: Sequence[Run | Unreadable]) -> list[Run | Unreadable]:
+    readable = [run for run in runs if isinstance(run, Run)]
+    readable.sort(key=lambda run: run.created, reverse=True)
+    return [*(run for run in runs if not isinstance(run, Run)), *readable]
 
 
 async def _documents(repo: Repository, tips: list[Oid]) -> list[bytes | None]:
@@ -67,7 +177,7 @@ async def _documents(repo: Repository, tips: list[Oid]) -> list[bytes | None]:
 
 
 def of_broken_ref(ref: str) -> Unreadable:
-    """Describe the damaged ref of a run, a request or a claim."""
+    """Describe the damaged ref of a run, a request, a claim or an archive."""
     return Unreadable(ref.split("/", 3)[3], broken_ref(ref).in_full())
 
 
@@ -99,9 +209,9 @@ async def find_run(repo: Repository, prefix: str | None) -> Journal:
     if is_run_id(prefix) and (journal := await Journal.open(repo, RunId(prefix))):
         return journal
     waiting = {request.run_id: request for request in await unclaimed(repo, prefix)}
-    tips, broken = await list_refs(repo.git, RUNS)
-    waiting = {name: one for name, one in waiting.items() if RUNS + name not in broken}
-    ids = sorted({*waiting, *(ref.removeprefix(RUNS) for ref in (*tips, *broken))})
+    known = await run_ids(repo, prefix)
+    waiting = {name: one for name, one in waiting.items() if name not in known}
+    ids = sorted({*waiting, *known})
     matches = (
         [prefix] if prefix in ids else [one for one in ids if prefix and one.startswith(prefix)]
     )
@@ -130,12 +240,13 @@ async def unclaimed(repo: Repository, prefix: str = "") -> list[NotClaimedError]
 
 async def taken_ids(repo: Repository, ids: Collection[RunId]) -> set[RunId]:
     """Return those that a request or a run has, or once had."""
-    return {
-        one
-        for one in ids
-        for prefix in (REQUESTS, RUNS, CLAIMS)
-        if await repo.store.resolve(prefix + one)
-    }
+    patterns = [prefix + one for one in ids for prefix in (REQUESTS, RUNS, CLAIMS)]
+    if len(ids) == 1:
+        refs = {ref for ref in patterns if await repo.store.resolve(ref)}
+    else:
+        refs = set(patterns).intersection(await repo.refs(REQUESTS, RUNS, CLAIMS))
+    taken = {RunId(ref.split("/", 3)[3]) for ref in refs}
+    return taken.union(*(one.ids.intersection(ids) for one in await archive.archives(repo)))
 
 
 class Assigned(NamedTuple):
@@ -148,17 +259,21 @@ async def run_for(repo: Repository, ref: str, oid: Oid) -> Assigned:
     numbers = itertools.count(1)
     while True:
         run_id = run_id_for(ref, next(numbers))
+        tip, claim = [await repo.store.resolve(prefix + run_id) for prefix in (RUNS, CLAIMS)]
         try:
-            journal = await Journal.open(repo, run_id)
+            run = await read_run(repo.store, run_id, tip) if tip else None
+            if not run and (found := await archive.find(repo, run_id)):
+                claim = found[1].request
+                run = found[1].run() if found[1].tip else None
         except UnreadableRunError:
             # It may well be this request's run, and running that twice would cost money.
-            if await repo.store.resolve(CLAIMS + run_id) in (oid, None):
+            if claim in (oid, None):
                 return Assigned(run_id, claimed=True)
             continue
-        if journal:
-            if journal.run.request == oid and journal.run.request_ref == utf8_safe(ref):
+        if run:
+            if run.request == oid and run.request_ref == utf8_safe(ref):
                 return Assigned(run_id, claimed=True)
-        elif (claim := await repo.store.resolve(CLAIMS + run_id)) in (oid, None):
+        elif claim in (oid, None):
             return Assigned(run_id, claimed=claim is not None)  # a claim outlasts `gc`
 
 
