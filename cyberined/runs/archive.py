@@ -321,6 +321,18 @@ async def unpack(repo: Repository, run_id: str) -> Oid | None:
     return None
 
 
+async def notices(repo: Repository, run_id: RunId) -> tuple[str, ...]:
+    """Say how plain git gets at an archived run, as the refs that a report names do not exist."""
+    for archive in () if await repo.store.resolve(RUNS + run_id) else await archives(repo):
+        if listed := archive.find(run_id):
+            name = _bundle_name(run_id)
+            command = f"git cat-file blob {archive.ref}:{listed.batch}/{name} > ./{name}"
+            return (
+                f"archived; `{command} && git fetch ./{name} 'refs/*:refs/*'` restores its refs",
+            )
+    return ()
+
+
 @asynccontextmanager
 async def _locked(repo: Repository) -> AsyncIterator[None]:
     with on_behalf_of(None):  # recording a wait in an archived run would need this very lock
