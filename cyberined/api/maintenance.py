@@ -223,6 +223,9 @@ async def archive_old_runs(
         ]
         done = []
         if len(old) + max(0, len(removed) - latest) >= batch:
+            # Before 2.41, git would make a file of each object that loses its ref, and then warn.
+            if not await repo.git.setting("gc.cruftPacks"):
+                await repo.git.configure("gc.cruftPacks", "true")
             records = [*removed, *await _records(repo, old, refs)]
             for start in range(0, len(records), _LARGEST_BATCH):
                 done += await archive.add(repo, records[start : start + _LARGEST_BATCH])

@@ -262,7 +262,7 @@ async def run_for(repo: Repository, ref: str, oid: Oid) -> Assigned:
         tip, claim = [await repo.store.resolve(prefix + run_id) for prefix in (RUNS, CLAIMS)]
         try:
             run = await read_run(repo.store, run_id, tip) if tip else None
-            if not run and (found := await archive.find(repo, run_id)):
+            if not run and claim != oid and (found := await archive.find(repo, run_id)):
                 claim = found[1].request
                 run = found[1].run() if found[1].tip else None
         except UnreadableRunError:
