@@ -84,6 +84,11 @@ async def list_runs(
     return _in_order([*(run for run in runs if not isinstance(run, Run)), *readable])
 
 
+async def unarchived_runs(repo: Repository) -> list[Run | Unreadable]:
+    """List the runs that have refs, newest first. Every run that is not at rest is among them."""
+    return await read_runs(repo, await repo.refs(RUNS))
+
+
 async def count_runs(repo: Repository, states: Collection[State] | None = None) -> int:
     """Count the runs, or those that were recorded in one of the states."""
     tips = await repo.refs(RUNS)
