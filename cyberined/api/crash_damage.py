@@ -96,7 +96,7 @@ def _files(repo: Repository) -> Iterator[Damage]:
 
 
 async def _identity(repo: Repository) -> list[Damage]:
-    path = repo.git_dir / "cyberine-identity"
+    path = repo.identity_file
     if not path.exists() or path.read_bytes().strip(b"\0\n "):
         return []
     runs = await read_runs(repo, (await list_refs(repo.git, RUNS)).tips)

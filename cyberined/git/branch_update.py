@@ -41,6 +41,7 @@ from cyberined.model.names import BRANCHES, Oid, escaped
 from cyberined.system.files import describe_full_disk, write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.process import open_process
+from cyberined.system.sharing import share
 from cyberined.system.tasks import Backoff, in_thread
 from cyberined.text import abbreviate_list, one_line
 
@@ -61,6 +62,7 @@ class IndexLock:
         while not self._is_ours():
             self._discard_copy()
             self._copy.write_bytes(_SIGNATURE)
+            share(self._copy)
             try:
                 self.path.hardlink_to(self._copy)  # so that it never exists without the signature
             except FileExistsError:

@@ -18,6 +18,7 @@ from cyberined.git.refs import RefBusyError
 from cyberined.model.names import OWN_REFS
 from cyberined.system.files import read_untrusted, remove_tree, state_home, write_atomically
 from cyberined.system.locks import holding, on_behalf_of, try_lock
+from cyberined.system.sharing import share_tree
 from cyberined.system.tasks import Backoff, in_thread
 
 T = TypeVar("T")
@@ -68,6 +69,9 @@ class WorktreeList:
         except BaseException:
             self.recover()
             raise
+        # Git leaves these to the umask, yet every user's git reads them.
+        if entry := self.entry_of(path.resolve()):
+            share_tree(entry)
         self._record_path.unlink()
 
     def recover(self) -> None:
@@ -105,8 +109,9 @@ class WorktreeList:
         return next(exact, None) or next(resolved, None)
 
     def paths(self) -> list[Path]:
-        """List the worktrees' paths. This alone needs no lock."""
-        return [path for entry in self._entries() if (path := _worktree_of(entry))]
+        """List the worktrees that this user can reach. This alone needs no lock."""
+        paths = filter(None, map(_worktree_of, self._entries()))
+        return [path for path in paths if os.access(path, os.F_OK)]
 
     @property
     def _record_path(self) -> Path:
@@ -122,7 +127,8 @@ class WorktreeList:
         """Remove an entry. It is moved away first, so that git sees all of it or nothing."""
         dropped = self.git_dir / "cyberine" / "dropped-worktree"
         remove_tree(dropped)
-        remove_tree(entry.rename(dropped))
+        with suppress(PermissionError):  # another user's, half made: it must not stop this one
+            remove_tree(entry.rename(dropped))
 
 
 def _is_our_unfinished_entry(entry: Path) -> bool:
@@ -240,37 +246,51 @@ async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since
     locks = [*locks, *git_dir.glob("reftable/*.lock")]  # any write may lock any table
     suspects = {path: seen for path in locks if (seen := _identity(path))}
     suspects = {
-        path: seen for path, seen in suspects.items() if seen[1] >= since - _CLOCK_SLACK_SECONDS
+        path: seen
+        for path, seen in suspects.items()
+        if seen.modified >= since - _CLOCK_SLACK_SECONDS
     }
     directories = [git.cwd, git_dir, *WorktreeList(git_dir).paths()]
     retry = Backoff(_OTHER_GITS_SECONDS, 0.02, 0.1)
-    running = await in_thread(_gits_in, directories) if suspects else set()
+    owners = {seen.owner for seen in suspects.values()}
+    running = await in_thread(_gits_in, directories, owners) if suspects else set()
     # Not `psutil.wait_procs`: it would reap our own gits, whose exit codes asyncio needs.
     while running and any(_identity(path) == seen for path, seen in suspects.items()):
         if not await retry.wait():
             return False
-        running &= await in_thread(_gits_in, directories)
+        running &= await in_thread(_gits_in, directories, owners)
     for path, seen in suspects.items():
         if _identity(path) == seen:
             path.unlink(missing_ok=True)
     return True
 
 
-def _gits_in(directories: list[Path]) -> set[int]:
+def _gits_in(directories: list[Path], owners: set[int]) -> set[int]:
+    """Find the gits at work there. Where another user's is cannot be seen, so any may be."""
     import psutil  # slow to import, and a git is seldom killed
 
     found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.name().startswith("git") and any(
-                map(Path(process.cwd()).is_relative_to, directories)
-            ):
+            if not process.name().startswith("git"):
+                continue
+            try:
+                is_there = any(map(Path(process.cwd()).is_relative_to, directories))
+            except psutil.AccessDenied:
+                is_there = process.uids().effective in owners
+            if is_there:
                 found.add(process.pid)
     return found
 
 
-def _identity(path: Path) -> tuple[int, float] | None:
+class _FileIdentity(NamedTuple):
+    inode: int
+    modified: float
+    owner: int
+
+
+def _identity(path: Path) -> _FileIdentity | None:
     with suppress(FileNotFoundError, NotADirectoryError):  # with reftable, refs/heads is a file
         status = path.stat()
-        return status.st_ino, status.st_mtime
+        return _FileIdentity(status.st_ino, status.st_mtime, status.st_uid)
     return None

@@ -7,11 +7,12 @@ import math
 import os
 import re
 import secrets
+import signal
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -24,6 +25,8 @@ from cyberined.git.store import CliStore, Store
 from cyberined.model.names import BRANCHES, LANES, Oid, escaped
 from cyberined.system.files import read_untrusted, state_home, write_atomically
 from cyberined.system.locks import Lock, holding
+from cyberined.system.process import capture_blocking
+from cyberined.system.sharing import Sharing, declare_sharing, share, sharing_below
 from cyberined.text import one_line, slug
 
 if TYPE_CHECKING:
@@ -127,6 +130,9 @@ class Repository:
     author: Author | None = None
     """The author of new commits, if that is not this machine's user."""
 
+    def __post_init__(self) -> None:
+        declare_sharing(self.git_dir, partial(_read_sharing, self.git_dir))
+
     @classmethod
     async def discover(cls, directory: Path) -> "Repository":
         options = ("--git-common-dir", "--git-dir", "--is-inside-work-tree", "--show-cdup")
@@ -149,6 +155,9 @@ class Repository:
     async def create(self, settings: Mapping[str, str], *options: str) -> None:
         """Initialise the repository in a directory that exists. Doing so twice is harmless."""
         layout = ["--initial-branch=main"] if self.checkout else ["--bare"]
+        if outer := sharing_below(self.git_dir.parent):  # as for the copy of a submodule
+            layout.append(f"--shared=0{outer.bits | 0o600:o}")
+            share(self.git_dir.parent)
         await Git(self.root).run("init", "--quiet", "--template=", *layout, *options)
         for key, value in settings.items():
             await self.git.configure(key, value)
@@ -183,7 +192,10 @@ class Repository:
 
     @cached_property
     def store(self) -> Store:
-        return self._pygit2_store or CliStore(self.git, self.git_dir)
+        by_git = CliStore(self.git, self.git_dir)
+        if self._pygit2_store and sharing_below(self.git_dir):
+            return self._pygit2_store.writing_through(by_git)
+        return self._pygit2_store or by_git
 
     @cached_property
     def _pygit2_store(self) -> "Pygit2Store | None":
@@ -228,14 +240,23 @@ class Repository:
     @cached_property
     def identity(self) -> str:
         """An id that tells this repository from its clones, which fetch its runs but not this."""
-        path = self.git_dir / "cyberine-identity"
+        path = self.identity_file
         if not path.exists():
             draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
             draft.write_text(secrets.token_hex(8))
+            share(draft)
             with suppress(FileExistsError):
                 path.hardlink_to(draft)  # whole or absent, and the first writer wins
             draft.unlink()
         return path.read_text().strip()
+
+    @property
+    def identity_file(self) -> Path:
+        return self.git_dir / "cyberine-identity"
+
+    def take_identity(self, identity: str) -> None:
+        write_atomically(self.identity_file, identity, durably=True)
+        vars(self).pop("identity", None)
 
     def lock_path(self, kind: str, name: str = "all") -> Path:
         # Inside the repository, as two users or two XDG_STATE_HOMEs must exclude each other too.
@@ -325,11 +346,32 @@ class Repository:
             attributes = dict(line.partition(" ")[::2] for line in block.split("\0"))
             # Git names a submodule's main worktree by its git directory.
             path = self.checkout if number == 0 else Path(attributes["worktree"])
-            if path and (path / ".git").exists():
-                found.append(
-                    Checkout(path, attributes.get("branch", "").removeprefix(BRANCHES) or None)
-                )
+            branch = attributes.get("branch", "").removeprefix(BRANCHES) or None
+            try:
+                exists = path is not None and (path / ".git").exists()
+            except PermissionError:  # another user's, whose branch must still not move under it
+                exists = branch is not None
+            if path and exists:
+                found.append(Checkout(path, branch))
         return found
+
+
+def _read_sharing(git_dir: Path) -> Sharing | None:
+    """Read `core.sharedRepository`. Git itself refuses a value that is not valid."""
+    git = Git(Path("/"), {"GIT_DIR": str(git_dir)})
+    command = git.command("config", "--get-regexp", r"^core\.sharedrepository$")
+    while (finished := capture_blocking(command, timeout=git.timeout)).code == -signal.SIGKILL:
+        pass
+    if finished.code:
+        return None
+    _, has_value, value = os.fsdecode(finished.stdout).splitlines()[-1].lower().partition(" ")
+    if re.fullmatch("[0-7]+", value):
+        if int(value, 8) > 2:
+            return Sharing(int(value, 8) & 0o666, is_exact=True)
+        value = ("umask", "group", "all")[int(value, 8)]
+    if value in ("all", "world", "everybody"):
+        return Sharing(0o664)
+    return Sharing(0o660) if value in ("group", "true", "yes", "on") or not has_value else None
 
 
 def _uses(git_dir: str, state_name: str) -> bool:

@@ -16,7 +16,7 @@ from pygit2.enums import FileMode, ObjectType, RepositoryOpenFlag
 from cyberined.git.commits import CYBERINE
 from cyberined.git.crash_recovery import writing_ref
 from cyberined.git.refs import RefBusyError
-from cyberined.git.store import Commit, Entry, NoSuchObjectError, broken_ref
+from cyberined.git.store import Commit, Entry, NoSuchObjectError, Store, broken_ref
 from cyberined.model.names import Oid
 
 T = TypeVar("T", pygit2.Commit, pygit2.Tree, pygit2.Blob)
@@ -35,6 +35,10 @@ class Pygit2Store:
             return cls(git_dir)
         except pygit2.GitError:
             return None
+
+    def writing_through(self, writer: Store) -> Store:
+        """Return a store that only reads here, as libgit2 ignores `core.sharedRepository`."""
+        return _SplitStore(self, writer)
 
     async def resolve(self, ref: str) -> Oid | None:
         # While git packs a ref, one look can miss both its loose and its packed form.
@@ -116,6 +120,14 @@ class Pygit2Store:
         if not isinstance(found, kind):
             raise NoSuchObjectError(oid)
         return found
+
+
+class _SplitStore:
+    def __init__(self, reader: Store, writer: Store) -> None:
+        self.resolve, self.read_commit = reader.resolve, reader.read_commit
+        self.read_tree, self.read_blob = reader.read_tree, reader.read_blob
+        self.swap, self.write_commit = writer.swap, writer.write_commit
+        self.write_tree, self.write_blob = writer.write_tree, writer.write_blob
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from cyberined.system.sharing import make_directory, share
+
 CACHES = (
     *(".cache", ".npm", ".cargo/registry", ".cargo/git", "go/pkg", ".gradle", ".m2/repository"),
     *(".nuget/packages", ".bun/install/cache", ".yarn/berry", ".local/share/pnpm/store"),
@@ -53,10 +55,11 @@ def write_atomically(
     path: Path, content: str | bytes, *, mode: int = 0o666, durably: bool = False
 ) -> None:
     """Replace a file in one step. If `durably`, the new content survives a loss of power."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_directory(path.parent)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     data = content if isinstance(content, bytes) else content.encode(errors="surrogateescape")
     replace_file(draft, data, mode)
+    share(draft)
     if durably:
         with draft.open("rb") as file:
             os.fsync(file.fileno())

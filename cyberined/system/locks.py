@@ -5,10 +5,10 @@ A lock's file names its last holder, for messages only: nothing is freed or ende
 
 import asyncio
 import fcntl
-import itertools
 import math
 import os
-import random
+import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
@@ -18,12 +18,16 @@ from typing import Protocol
 
 from cyberined.errors import CyberineError
 from cyberined.model.names import WaitPhase
+from cyberined.system.sharing import make_directory, share
 from cyberined.system.tasks import Backoff
 from cyberined.text import abbreviate_list
 
 _HOLDER_BYTES = 128  # of fixed length, as truncating a file costs a flush on ext4
 _REPORT_SECONDS = 1.0
-_ATTEMPTS_PER_REPORT = 20
+_POLL_SECONDS_PER_PLACE = 0.01
+_MAX_POLL_SECONDS = 0.5
+_SILENT_WAITER_SECONDS = 3.0
+_TICKET = re.compile(r"\d+-\d+-(\d+)")
 
 
 class Waiter(Protocol):
@@ -84,10 +88,11 @@ class Lock:
 
 def try_lock(path: Path, *, shared: bool = False) -> Lock | None:
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+        fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_directory(path.parent)
         fd = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+        share(path)
     try:
         fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -184,19 +189,73 @@ async def holding(path: Path, seconds: float, *, what: str) -> AsyncIterator[Loc
 
 @asynccontextmanager
 async def file_semaphore(directory: Path, size: int) -> AsyncIterator[Lock]:
-    """Take one of `size` places. Each holder has a deadline, so the wait needs none of its own."""
-    paths = [directory / str(number) for number in range(size)]
+    """Take one of `size` places, first come, first served.
+
+    Each holder has a deadline, so the wait needs none of its own.
+    """
+    paths, queue = [directory / str(number) for number in range(size)], directory / "waiting"
     with ExitStack() as held:
-        async with waiting("waiting for a slot") as report:
-            for attempt in itertools.count(1):
-                if lock := _first_free(paths):
-                    held.enter_context(lock)
-                    break
-                await asyncio.sleep(random.uniform(0.02, 0.1))
-                if attempt % _ATTEMPTS_PER_REPORT == 0:
-                    await report(_held_by_others(f"a slot for {directory.name}", paths))
-        assert lock
+        if lock := _first_free(paths[_places_reserved(queue, _tickets(queue), size) :]):
+            held.enter_context(lock)
+        else:
+            async with waiting("waiting for a slot") as report:
+                with _ticket(queue, size) as ticket:
+                    lock = held.enter_context(await _wait_in_line(ticket, paths, report))
         yield lock
+
+
+async def _wait_in_line(
+    ticket: Path, paths: Sequence[Path], report: Callable[[str | None], Awaitable[None]]
+) -> Lock:
+    queue, reported_at = ticket.parent, time.monotonic()
+    while True:
+        with suppress(FileNotFoundError):  # the user may delete the state directory
+            os.utime(ticket)
+        ahead = [name for name in _tickets(queue) if name < ticket.name]
+        if lock := _first_free(paths[_places_reserved(queue, ahead, len(paths)) :]):
+            return lock
+        await asyncio.sleep(min((2 + len(ahead)) * _POLL_SECONDS_PER_PLACE, _MAX_POLL_SECONDS))
+        if time.monotonic() - reported_at > _REPORT_SECONDS:
+            await report(_held_by_others(f"a slot for {queue.parent.name}", paths))
+            reported_at = time.monotonic()
+
+
+@contextmanager
+def _ticket(queue: Path, size: int) -> Iterator[Path]:
+    """Join the queue, with a locked file whose name sorts by arrival and ends in the size."""
+    ticket = queue / f"{time.monotonic_ns():020}-{os.getpid()}-{size}"
+    draft = queue / f".{ticket.name}"  # as a ticket that is not locked is taken for a dead waiter's
+    lock = try_lock(draft)
+    assert lock
+    with lock:
+        draft.rename(ticket)
+        try:
+            yield ticket
+        finally:
+            ticket.unlink(missing_ok=True)
+
+
+def _tickets(queue: Path) -> list[str]:
+    try:
+        return os.listdir(queue)  # noqa: PTH208 - each waiter does this many times a second
+    except FileNotFoundError:
+        return []
+
+
+def _places_reserved(queue: Path, ahead: Sequence[str], size: int) -> int:
+    """Count the first places, which earlier waiters could take. Their own sizes may be smaller.
+
+    A waiter that has stopped touching its ticket is passed over, and keeps its position.
+    """
+    reserved = 0
+    for name in ahead:
+        if (ticket := _TICKET.fullmatch(name)) and reserved < size:
+            with suppress(FileNotFoundError):
+                if not is_held(path := queue / name):
+                    path.unlink()
+                elif abs(time.time() - path.stat().st_mtime) < _SILENT_WAITER_SECONDS:
+                    reserved = max(reserved, int(ticket[1]))
+    return reserved
 
 
 def _first_free(paths: Sequence[Path]) -> Lock | None:

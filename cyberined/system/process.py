@@ -102,6 +102,23 @@ async def capture(command: Command, *, timeout: float) -> ProcessResult:
     return ProcessResult(code, bytes(stdout), bytes(stderr))
 
 
+def capture_blocking(command: Command, *, timeout: float) -> ProcessResult:
+    """Run a program that ends at once, for a caller that cannot await."""
+    try:
+        done = subprocess.run(
+            command.argv,
+            cwd=command.cwd,
+            env=command.full_env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=timeout,
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise TimeoutError from None
+    return ProcessResult(done.returncode, done.stdout, done.stderr)
+
+
 async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeout: float) -> int:
     """Run anyone's program under a reaper, and return once it and all it started have ended.
 
