@@ -1,16 +1,32 @@
 """Telling the user that a run has ended, or waits for them."""
 
 import asyncio
+import itertools
 import json
+import random
+import re
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
+from cyberined.lifecycle.chat_messages import Post, is_url, post_for
+from cyberined.model.settings import UserOnlySettings
+from cyberined.redaction import REDACTED, Secrets
 from cyberined.runs.journal import Journal
-from cyberined.runs.reports import report
+from cyberined.runs.reports import RunReport, report
 from cyberined.system.process import Command, supervise
+from cyberined.text import last_lines, one_line
 from cyberined.workspace.variables import without_keys
 
 _TIMEOUT_SECONDS = 30
+_CONNECT_SECONDS = 5
+_MAX_TRIES = 4
+_FIRST_PAUSE_SECONDS = 0.5
+_MAX_STDERR_BYTES = 2**16
+_PATH_OF_A_URL = re.compile(r"(://[^/\s]+/)[^\s'\"]+")
+_TOKEN = re.compile(r"(?=[\w-]*\d)[\w-]{16,}")
 
 
 async def notify(journal: Journal) -> None:
@@ -19,37 +35,78 @@ async def notify(journal: Journal) -> None:
         user_only = read_user_settings().user_only
     except CyberineError:
         return  # the run's own reason says what is wrong with the file
-    if not user_only.notify:
+    if not (setting := user_only.notify):
         return
-    body = json.dumps((await report(journal)).to_json()).encode()
+    run = await report(journal)
     try:
-        if user_only.notify.startswith(("http://", "https://")):
-            failure = await _post(user_only.notify, body)
+        if is_url(setting):
+            failure = await _post(post_for(setting, run, journal.repo.name))
         else:
-            command = Command(
-                ["sh", "-c", user_only.notify], journal.repo.root, without_keys(user_only), body
-            )
-            code = await supervise(command, _discard, _discard, timeout=_TIMEOUT_SECONDS)
-            failure = f"exit {code}" if code else None
+            failure = await _run(setting, run, journal, user_only)
     except TimeoutError:
         failure = f"no answer within {_TIMEOUT_SECONDS} s"
+    except ValueError:
+        failure = "the setting is malformed"
     if failure:
         await journal.notice(f"notify failed: {failure}")
 
 
-async def _post(url: str, body: bytes) -> str | None:
-    """Post the body, and say why if that fails. The URL is left out, as it is often a secret."""
+async def _run(
+    script: str, run: RunReport, journal: Journal, user_only: UserOnlySettings
+) -> str | None:
+    """Run the command once, and say why if it fails."""
+    stderr = bytearray()
+
+    def keep_the_end(data: bytes) -> None:
+        stderr.extend(data)
+        del stderr[:-_MAX_STDERR_BYTES]
+
+    body = json.dumps(run.to_json()).encode()
+    command = Command(["sh", "-c", script], journal.repo.root, without_keys(user_only), body)
+    code = await supervise(command, lambda _: None, keep_the_end, timeout=_TIMEOUT_SECONDS)
+    if not code:
+        return None
+    # The notice is stored in git, and the command often holds a token or a secret URL.
+    own = Secrets(_TOKEN.findall(script))
+    own.add_file("notify", script)
+    said = own.redact_text(journal.secrets.redact_text(stderr.decode(errors="replace")))
+    said = one_line(last_lines(_PATH_OF_A_URL.sub(rf"\1{REDACTED.decode()}", said), 3), 400)
+    return f"exit {code}: {said}" if said else f"exit {code}"
+
+
+async def _post(post: Post) -> str | None:
+    """Post with retries, and say why if that fails. The URL is left out, as it is often secret."""
     import httpx  # slow to import, and seldom needed
 
-    try:
-        async with asyncio.timeout(_TIMEOUT_SECONDS), httpx.AsyncClient(timeout=None) as client:
-            reply = await client.post(
-                url, content=body, headers={"Content-Type": "application/json"}
-            )
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        return type(error).__name__
-    return None if reply.is_success else f"HTTP {reply.status_code}"
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    limits = httpx.Timeout(None, connect=_CONNECT_SECONDS)
+    async with asyncio.timeout(_TIMEOUT_SECONDS), httpx.AsyncClient(timeout=limits) as client:
+        for tries in itertools.count(1):
+            pause = random.uniform(0.5, 1) * _FIRST_PAUSE_SECONDS * 2 ** (tries - 1)
+            try:
+                reply = await client.post(post.url, content=post.body, headers=post.headers)
+            except (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError) as error:
+                failure = type(error).__name__
+            except (httpx.HTTPError, httpx.InvalidURL) as error:
+                return type(error).__name__
+            else:
+                if reply.is_success:
+                    return None
+                failure = f"HTTP {reply.status_code}"
+                if not (reply.is_server_error or reply.status_code in (408, 429)):
+                    return failure
+                pause = max(pause, _seconds_until(reply.headers.get("Retry-After", "")))
+            if tries == _MAX_TRIES or time.monotonic() + pause >= deadline:
+                break
+            await asyncio.sleep(pause)
+    if pause >= _TIMEOUT_SECONDS:
+        return f"{failure}, and the server asks for a pause of {pause:.0f} s"
+    return f"{failure}, after {tries} tries" if tries > 1 else failure
 
 
-def _discard(_: bytes) -> None:
-    pass
+def _seconds_until(retry_after: str) -> float:
+    with suppress(ValueError):
+        return float(retry_after)
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0

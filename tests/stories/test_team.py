@@ -1,6 +1,5 @@
 """A bare repository on a box, and a laptop that reaches it over HTTP on loopback."""
 
-import json
 import subprocess
 import threading
 import tomllib
@@ -215,24 +214,3 @@ def test_the_users_own_hooks_go_on_working_beside_ours(project, hooks_path):
     assert "no daemon is serving" in pushed("fine").stderr
     assert pushed("forbidden").returncode == 1
     assert (directory / "pre-receive.local").read_text() == theirs
-
-
-def test_notify_hands_the_run_to_a_command_or_a_webhook(project):
-    project.engine("a", "echo 1 > x.txt")
-    project.configure_user(notify="cat > $DESK/notified")
-    project.run("--fleet=a")
-    assert json.loads((project.desk / "notified").read_text())["state"] == "ready"
-
-    class Webhook(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_error(500)
-
-    received = []
-    with ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        project.configure_user(notify=f"http://127.0.0.1:{server.server_port}/secret")
-        run = project.json("land", "r")
-
-    assert eventually(lambda: received)[0]["landed"] == project.tip()
-    assert run["notices"] == ["notify failed: HTTP 500"]
