@@ -9,10 +9,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from pathlib import Path
 from textwrap import indent
-from typing import Literal, NamedTuple
 
+from cyberined.api.adoption import adoption_finding
 from cyberined.api.crash_damage import damage
+from cyberined.api.daemon_health import daemon_findings
+from cyberined.api.findings import Finding
 from cyberined.api.installation import HOOKS, is_our_hook, receive_hooks_directory
+from cyberined.api.remote_health import forge_finding, upstream_finding
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
 from cyberined.engines.cli_engine import AgentCli
@@ -30,6 +33,7 @@ from cyberined.git.command import Git
 from cyberined.git.commits import tree_of
 from cyberined.git.diff import read_file
 from cyberined.git.repository import Repository
+from cyberined.git.upstream import upstream_of
 from cyberined.lifecycle.admit import configured, require_target
 from cyberined.model.engine import CLIS, Failure
 from cyberined.model.evidence import SuiteResults
@@ -37,7 +41,6 @@ from cyberined.model.names import RESULTS, Oid, RunId
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.model.steps import CheckResult, CheckSpec, Setup, StepId
 from cyberined.runs.known_results import KnownResults, shared_key
-from cyberined.runs.liveness import is_served
 from cyberined.system.files import remove_tree, state_home
 from cyberined.system.tasks import all_of
 from cyberined.text import count, duration, one_line
@@ -53,21 +56,12 @@ from cyberined.workspace.pool import Pool, log_directory
 from cyberined.workspace.sandbox import NoSandbox, find_sandbox
 from cyberined.workspace.variables import local_model_keys
 
+__all__ = ["Finding", "diagnose"]
+
 _OLDEST_GIT = (2, 39)
 _LOW_DISK_BYTES = 2**30
 _NO_RUN = RunId("--doctor")  # no run can have this id
 _WORKER_ANSWERS_SECONDS = 8
-
-
-class Finding(NamedTuple):
-    status: Literal["ok", "note", "problem"]
-    subject: str
-    detail: str
-    remedy: str | None = None
-
-    def in_words(self) -> str:
-        line = f"{self.status:<8}{self.subject}: {self.detail}"
-        return f"{line}\n{'':<8}→ {self.remedy}" if self.remedy else line
 
 
 async def git() -> Finding:
@@ -97,13 +91,6 @@ async def sandbox(user_only: UserOnlySettings) -> Finding:
         f"Install bubblewrap 0.11 or later, and keep {state_home()} on a local file system. "
         "Or name such directories in `writable`.",
     )
-
-
-def daemon(repo: Repository) -> Finding:
-    if is_served(repo):
-        return Finding("ok", "daemon", "serving this repository")
-    remedy = "Run `cyberined`, or `cyberine service install`."
-    return Finding("note", "daemon", "none, so pushed requests wait; `run` needs none", remedy)
 
 
 async def hooks(repo: Repository) -> Finding:
@@ -243,11 +230,10 @@ async def try_check(
     user_only: UserOnlySettings,
     workers: Temporal | None,
     target: str,
+    tip: Oid,
     *,
     run_check: bool,
 ) -> list[Finding]:
-    tip = await repo.branch_tip(target)
-    assert tip
     settings = await with_default_check(repo.git, tip, settings)
     if settings.check is None:
         remedy = "Set `check` in cyberine.toml; `cyberine init` suggests one."
@@ -362,7 +348,8 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
             yield Finding("problem", "damage", found_damage.problem, f"Run: {found_damage.repair}")
         layer, target = await configured(repo, user, None)
         settings = Settings.model_validate(layer)
-        tip = await repo.branch_tip(target) if target else None
+        on_upstream, upstream_tip = await upstream_finding(repo, target) if target else (None, None)
+        tip = upstream_tip or (await repo.branch_tip(target) if target else None)
         workers = await temporal_settings_for(repo, tip, user_only) if tip else None
         if tip and workers:
             found = await on_workers(repo, tip, settings, workers)
@@ -372,11 +359,18 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
             found += [planner(settings, user_only), await sandbox(user_only)]
         if user_only.temporal and not workers:
             yield Finding("note", "workers", "not used: `temporal.remote` is another project's")
-        for finding in (*found, daemon(repo), await hooks(repo), disk(repo)):
+        on_forge = await forge_finding(repo, target, settings, user_only)
+        found += filter(None, (await adoption_finding(repo) or on_upstream, on_forge))
+        found += [finding async for finding in daemon_findings(repo)]
+        for finding in (*found, await hooks(repo), disk(repo)):
             yield finding
-        target = await require_target(repo, target)
+        if upstream_tip:
+            target = f"{await upstream_of(repo)}/{target}"
+        else:
+            target = await require_target(repo, target)
+        assert tip
         for finding in await try_check(
-            repo, settings, user_only, workers, target, run_check=run_check
+            repo, settings, user_only, workers, target, tip, run_check=run_check
         ):
             yield finding
     except CyberineError as error:

@@ -1,27 +1,47 @@
-"""Setting a repository up with `init`."""
+"""Setting a repository up with `init`, and taking that back."""
 
+import os
 import shlex
 import sys
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
 import tomlkit
 
-from cyberined.config.files import register
+from cyberined.api.adoption import adoption_finding
+from cyberined.api.remote_health import unattended, upstream_finding
+from cyberined.config.files import read_user_settings, register, registered, registry_file
 from cyberined.config.recipes import Recipe, suggested_recipe
-from cyberined.errors import CyberineError
+from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.checkout import head_of
+from cyberined.git.command import GitError
 from cyberined.git.commits import is_linear
+from cyberined.git.remote import remotes_of
 from cyberined.git.repository import Repository
+from cyberined.git.upstream import UPSTREAM_SETTING
+from cyberined.lifecycle.admit import configured
 from cyberined.model.names import (
+    OWN_REFS,
     SETTINGS_FILE,
     VERDICT_NOTES,
 )
+from cyberined.model.run import Run
+from cyberined.redaction import Secrets
+from cyberined.runs.lookup import list_runs
 from cyberined.system.files import write_atomically
+from cyberined.system.sharing import make_directory, share, share_tree, sharing_below
+from cyberined.text import abbreviate_list, one_line
 
 HOOKS = ("pre-receive", "post-receive")
 _OUR_HOOK = b"# cyberine's receive hook."
+_PUSH_OPTIONS = "receive.advertisePushOptions"
+_USERS_PUSH_OPTIONS = "cyberine.formerAdvertisePushOptions"
+# A glob, because git warns about a plain name until the first verdict is written.
+_SHOWN_NOTES = ("notes.displayRef", f"{VERDICT_NOTES}*")
+_NOT_SET = 5  # git's exit code for unsetting what is not there
 
 
 async def initialise(repo: Repository) -> AsyncIterator[str]:
@@ -29,20 +49,153 @@ async def initialise(repo: Repository) -> AsyncIterator[str]:
     yield await _write_settings(repo)
     register(repo.root)
     yield "registered: `cyberined` with no arguments serves this repository"
-    # A glob, because git warns about a plain name until the first verdict is written.
-    await repo.git.add_setting("notes.displayRef", f"{VERDICT_NOTES}*")
+    await repo.git.add_setting(*_SHOWN_NOTES)
     yield "`git log` shows verdicts"
-    await repo.git.configure("receive.advertisePushOptions", "true")
+    yield await _install_hooks(repo)
+    if sharing_below(repo.git_dir):
+        _share_existing_files(repo)
+        yield "core.sharedRepository is set: your files of cyberine's here now follow it too"
+    if line := await _about_the_remote(repo):
+        yield line
+
+
+async def follow(repo: Repository, remote: str | None) -> str:
+    """Set the upstream, once it has answered. None stops following."""
+    if remote is None:
+        await _unset(repo, UPSTREAM_SETTING)
+        return "following no remote: new runs start from the local branch, and land there"
+    if remote not in (known := await remotes_of(repo.git)):
+        hint = suggest(remote, known, kind="remotes") if known else "Add it with `git remote add`."
+        raise UsageError(
+            Secrets().redact_text(f"there is no remote '{one_line(remote)}'"), hint=hint
+        )
+    try:
+        await unattended(repo, remote).refs("HEAD")
+    except GitError as error:
+        raise CyberineError(
+            f"{remote} does not answer: {one_line(Secrets().redact_text(error.output), 400)}",
+            hint=f"See that `git fetch {remote}` works here with no prompt, then try again.",
+        ) from None
+    await repo.git.configure(UPSTREAM_SETTING, remote)
+    return f"following {remote}: new runs start from its branch, and each landing is pushed there"
+
+
+async def _about_the_remote(repo: Repository) -> str | None:
+    # As a new object, since the other may remember the configuration from before.
+    repo, finding = replace(repo), None
+    with suppress(CyberineError):  # `doctor` reports on the settings
+        _, target = await configured(repo, read_user_settings(), None)
+        finding = await adoption_finding(repo)
+        if target and not finding:
+            finding, _ = await upstream_finding(repo, target)
+    if finding is None or finding.status == "ok":
+        return None
+    return f"{finding.subject}: {finding.detail}. {finding.remedy}"
+
+
+def _share_existing_files(repo: Repository) -> None:
+    """Adjust what was written before the setting was made, or by a release that ignored it."""
+    patterns = ("cyberine", "cyberine-identity", "objects/??", "refs/notes", "logs/refs", *OWN_REFS)
+    for pattern in patterns:
+        for path in repo.git_dir.glob(pattern.rstrip("/")):
+            share_tree(path)
+
+
+async def _install_hooks(repo: Repository) -> str:
     directory = await receive_hooks_directory(repo)
     try:
+        make_directory(directory)
+        if not await _own_setting(repo, _USERS_PUSH_OPTIONS):
+            was_ours = any(is_our_hook(directory / name) for name in HOOKS)
+            former = "" if was_ours else await _own_setting(repo, _PUSH_OPTIONS)
+            await repo.git.configure(_USERS_PUSH_OPTIONS, former or "unset")
         for name in HOOKS:
             _install_hook(directory / name)
-        yield f"hooks in {directory} answer a pushed request at once"
     except OSError as error:
-        await repo.git.configure("receive.advertisePushOptions", None)
-        yield (
+        return (
             f"no hooks were installed in {directory} ({error.strerror}); pushed requests still run"
         )
+    await repo.git.configure(_PUSH_OPTIONS, "true")
+    return f"hooks in {directory} answer a pushed request at once"
+
+
+async def undo(repo: Repository) -> AsyncIterator[str]:
+    """Take back all that `init` did but the settings file, and yield a line on each part."""
+    directory = await receive_hooks_directory(repo)
+    had_hooks = any(is_our_hook(directory / name) for name in HOOKS)
+    _unregister(repo.root)
+    yield "not registered: `cyberined` with no arguments leaves this repository alone"
+    former = await _own_setting(repo, _USERS_PUSH_OPTIONS)
+    sharers = await _others_with_hooks_in(directory, repo) if had_hooks else []
+    if former and former != "unset":
+        await repo.git.configure(_PUSH_OPTIONS, former)
+    elif former or had_hooks:  # the first release kept no record
+        await _unset(repo, _PUSH_OPTIONS)
+    for setting in ((_USERS_PUSH_OPTIONS,), (UPSTREAM_SETTING,), _SHOWN_NOTES):
+        await _unset(repo, *setting)
+    yield "git's configuration has none of cyberine's settings"
+    if sharers:
+        yield f"the hooks in {directory} stay, as they also serve {abbreviate_list(sharers)}"
+    else:
+        restored = [name for name in HOOKS if _remove_hook(directory / name)]
+        back = f"; your own {' and '.join(restored)} is back" if restored else ""
+        yield f"no hook of cyberine's is in {directory}{back}"
+    runs = (run for run in await list_runs(repo) if isinstance(run, Run))
+    if active := [run.id for run in runs if run.active and run.owner == repo.identity]:
+        yield f"unfinished, and left to `cyberine resume` or `cancel`: {abbreviate_list(active)}"
+    yield f"runs, their work, notes and {SETTINGS_FILE} stay. To delete those for good, run here:"
+    for command in _removal_commands(repo):
+        yield f"  {command}"
+
+
+def _removal_commands(repo: Repository) -> list[str]:
+    own = (repo.state_dir, repo.git_dir / "cyberine", repo.identity_file)
+    settings = [repo.checkout / SETTINGS_FILE] if repo.checkout else []
+    listing = shlex.join(["git", "for-each-ref", "--format=delete %(refname)", *OWN_REFS])
+    return [
+        "cyberine gc --unlanded --older-than 0s",
+        f"{listing} | git update-ref --stdin",
+        shlex.join(["rm", "-rf", *map(str, (*own, *settings))]),
+    ]
+
+
+def _unregister(root: Path) -> None:
+    if root in registered():
+        path = registry_file().resolve()  # it may be a link into the user's dotfiles
+        lines = os.fsdecode(path.read_bytes()).splitlines()
+        kept = "".join(f"{line}\n" for line in lines if not line or Path(line) != root)
+        write_atomically(path, os.fsencode(kept))
+
+
+async def _others_with_hooks_in(directory: Path, repo: Repository) -> list[str]:
+    """List the registered repositories whose core.hooksPath leads to the same directory."""
+    found = []
+    for root in [] if directory.is_relative_to(repo.git_dir) else registered():
+        with suppress(CyberineError):
+            if await receive_hooks_directory(await Repository.discover(root)) == directory:
+                found.append(str(root))
+    return found
+
+
+def _remove_hook(path: Path) -> bool:
+    """Remove cyberine's hook, and say whether the user's own has taken its place again."""
+    if not is_our_hook(path):
+        return False
+    try:
+        path.with_name(f"{path.name}.local").replace(path)
+    except FileNotFoundError:
+        path.unlink()
+        return False
+    return True
+
+
+async def _own_setting(repo: Repository, key: str) -> str:
+    return await repo.git.look_up("config", "--local", key, ok=(0, 1))
+
+
+async def _unset(repo: Repository, key: str, *value: str) -> None:
+    only = ["--fixed-value"] if value else []
+    await repo.git.run("config", *only, "--unset-all", key, *value, ok=(0, _NOT_SET))
 
 
 async def receive_hooks_directory(repo: Repository) -> Path:
@@ -95,3 +248,4 @@ def _install_hook(path: Path) -> None:
     script = files("cyberined").joinpath("hooks", "receive").read_text(encoding="utf-8")
     write_atomically(path, script.replace("@PYTHON@", shlex.quote(sys.executable)))
     path.chmod(0o755)
+    share(path)

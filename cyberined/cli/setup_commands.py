@@ -15,11 +15,14 @@ from cyberined.errors import UsageError
 from cyberined.lazy import lazy_import
 
 if TYPE_CHECKING:
+    from cyberined.api import adoption, installation
     from cyberined.cli.demo import main as demo_main
     from cyberined.daemon import main as daemon_main
     from cyberined.daemon import systemd_unit
     from cyberined.model import settings
 else:  # `--help` needs none of these
+    adoption = lazy_import("cyberined.api.adoption")
+    installation = lazy_import("cyberined.api.installation")
     demo_main = lazy_import("cyberined.cli.demo.main")
     daemon_main = lazy_import("cyberined.daemon.main")
     systemd_unit = lazy_import("cyberined.daemon.systemd_unit")
@@ -31,9 +34,35 @@ async def repair() -> None:
     await (await cyberined.Client.open()).repair()
 
 
-async def init() -> None:
+async def init(
+    upstream: Annotated[
+        Text, Option(metavar="REMOTE", help="Start runs from this remote, and push each landing.")
+    ] = None,
+    no_upstream: Annotated[bool, Option("--no-upstream", help="Stop following it.")] = False,
+    adopt: Annotated[
+        bool, Option("--adopt", help="In a mirror clone: take over the original's runs.")
+    ] = False,
+    force: Annotated[
+        bool, Option("--force", help="Adopt them although the original may still be there.")
+    ] = False,
+    undo: Annotated[
+        bool, Option("--undo", help="Take back what `init` did. Runs and notes stay.")
+    ] = False,
+) -> None:
     """Set this repository up. Safe to repeat."""
-    async for line in (await cyberined.Client.open()).init():
+    if upstream is not None and no_upstream:
+        raise UsageError("--upstream and --no-upstream contradict each other", hint="Drop one.")
+    if undo and (upstream is not None or no_upstream or adopt):
+        raise UsageError("--undo takes no other option", hint="Give it alone.")
+    if force and not adopt:
+        raise UsageError("--force is for --adopt", hint="Add that, or drop it.")
+    client = await cyberined.Client.open()
+    if adopt:
+        async for line in adoption.adopt(client.repo, force=force):
+            print_out(line)
+    if upstream is not None or no_upstream:
+        print_out(await installation.follow(client.repo, upstream))
+    async for line in installation.undo(client.repo) if undo else client.init():
         print_out(line)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cyberined.api.client import Client
+from cyberined.api.daemon_health import digest_at_start, heartbeat
 from cyberined.config.files import read_user_settings, registered, user_file
 from cyberined.daemon.server import RESCAN_SECONDS, Server
 from cyberined.daemon.systemd_unit import supervised
@@ -31,6 +32,7 @@ _log = logging.getLogger(__name__)
 
 async def run_daemon(paths: Sequence[Path], *, until_idle: bool = False) -> None:
     """Serve until SIGTERM. Agents are then stopped, and their runs go on at the next start."""
+    digest_at_start()
     for path in paths:
         await Client.open(path)  # a wrong argument is reported at once
     await supervised(_serve_all(paths, until_idle) if paths else _follow_registry())
@@ -59,7 +61,9 @@ async def _serve(path: Path, until_idle: bool) -> None:
     last_error = None
     while True:
         try:
-            return await Server(await Client.open(path)).serve(until_idle=until_idle)
+            client = await Client.open(path)
+            with heartbeat(client.repo):
+                return await Server(client).serve(until_idle=until_idle)
         except (CyberineError, OSError) as error:
             if str(error) != last_error:
                 _log.error("cannot serve %s: %s", path, last_error := str(error))

@@ -15,6 +15,7 @@ from typing import Any
 
 from cyberined.system.files import config_home, write_atomically
 from cyberined.system.process import Command, capture, module_command
+from cyberined.system.systemd import DAEMON_UNIT, WORKER_UNIT, lingers, user_unit_file
 from cyberined.system.tasks import first_of
 from cyberined.text import one_line
 
@@ -83,8 +84,10 @@ class Unit:
         if error := await _systemctl(*steps):
             later = f"systemctl --user enable --now {self.name}"
             yield f"not started ({error}); run `{later}` once you can"
+        elif await lingers():
+            yield "started"
         else:
-            yield "started; `loginctl enable-linger` keeps it running after you log out"
+            yield "started; run `loginctl enable-linger`, or it stops when you log out"
 
     async def uninstall(self) -> AsyncIterator[str]:
         if not self._file.exists():
@@ -98,7 +101,7 @@ class Unit:
 
     @property
     def _file(self) -> Path:
-        return config_home().parent / "systemd" / "user" / f"{self.name}.service"
+        return user_unit_file(self.name)
 
     def _text(self, keys: Path) -> str:
         # A service starts with a bare PATH, and agents often lie in a version manager's directory.
@@ -118,8 +121,8 @@ class Unit:
         )
 
 
-DAEMON = Unit("cyberined", module_command("cyberined.cli.daemon"))
-WORKER = Unit("cyberine-worker", [*module_command("cyberined"), "worker"])
+DAEMON = Unit(DAEMON_UNIT, module_command("cyberined.cli.daemon"))
+WORKER = Unit(WORKER_UNIT, [*module_command("cyberined"), "worker"])
 
 
 def _quoted(word: str) -> str:

@@ -1,0 +1,14 @@
+"""One line of what `doctor` and `init` report."""
+
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "note", "problem"]
+    subject: str
+    detail: str
+    remedy: str | None = None
+
+    def in_words(self) -> str:
+        line = f"{self.status:<8}{self.subject}: {self.detail}"
+        return f"{line}\n{'':<8}→ {self.remedy}" if self.remedy else line

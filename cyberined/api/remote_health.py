@@ -1,0 +1,145 @@
+"""How a target stands to its remote, and whether the forge accepts the user's login."""
+
+import os
+import shlex
+from contextlib import suppress
+from dataclasses import replace
+from typing import Literal
+
+from cyberined.api.findings import Finding
+from cyberined.errors import CyberineError
+from cyberined.forges.connect import connect
+from cyberined.git.command import GitError
+from cyberined.git.commits import tree_of
+from cyberined.git.remote import Transport
+from cyberined.git.repository import Config, Repository
+from cyberined.git.upstream import RemoteBranch, UnreachableError, upstream_of
+from cyberined.model.names import BRANCHES, Oid
+from cyberined.model.settings import Settings, UserOnlySettings
+from cyberined.text import count
+
+_ANSWER_SECONDS = 30
+
+
+def unattended(repo: Repository, remote: str) -> Transport:
+    """Return a connection that fails soon, and rather than ask for a password."""
+    git = replace(repo.git, timeout=_ANSWER_SECONDS)
+    return Transport(git.with_env(GIT_TERMINAL_PROMPT="0"), remote)
+
+
+async def upstream_finding(repo: Repository, target: str) -> tuple[Finding | None, Oid | None]:
+    """Compare the target with its remote. Also return the upstream's tip, if there is one."""
+    if remote := await upstream_of(repo):
+        return await _followed(RemoteBranch(repo, remote, target))
+    remote = _remote_of(await repo.config(), target)
+    return await _not_followed(RemoteBranch(repo, remote, target)) if remote else None, None
+
+
+async def _followed(branch: RemoteBranch) -> tuple[Finding, Oid | None]:
+    try:
+        tip = await branch.fetch()
+    except UnreachableError as error:
+        remedy = f"{error.hint} Or stop following it: `cyberine init --no-upstream`."
+        last_seen = await branch.repo.store.resolve(branch.ref)
+        return Finding("problem", "upstream", str(error), remedy), last_seen
+    push = shlex.join(["git", "push", branch.remote, branch.branch])
+    if tip is None:
+        detail = f"{branch.remote} has no branch {branch.branch}"
+        return Finding("problem", "upstream", detail, f"Run `{push}`, or set `target`."), None
+    ahead, behind = await _ahead_and_behind(branch, tip)
+    if not ahead:
+        return Finding("ok", "upstream", f"runs start from {branch}, and land there"), tip
+    if behind:
+        detail = f"{_diverged(branch, ahead, behind)}; runs see only {branch}"
+        return Finding("problem", "upstream", detail, _how_to_join(branch)), tip
+    detail = f"{branch.branch} has {count(ahead, 'commit')} that runs will not see"
+    return Finding(
+        "note", "upstream", f"{detail}, as they start from {branch}", f"Run `{push}`."
+    ), tip
+
+
+async def _not_followed(branch: RemoteBranch) -> Finding:
+    repo = branch.repo
+    tip = await repo.store.resolve(f"refs/remotes/{branch}")
+    if not (await repo.config()).get(f"remote.{branch.remote}.fetch"):  # as in a bare clone
+        tip = await _look_at(branch)
+    ahead, behind = await _ahead_and_behind(branch, tip) if tip else (0, 0)
+    detail = f"none, so runs start from the local {branch.branch}, and land only there"
+    follow = shlex.join(["cyberine", "init", "--upstream", branch.remote])
+    remedy = f"To start from {branch} and push each landing there, run `{follow}`."
+    if ahead and behind:
+        detail += f"; {_diverged(branch, ahead, behind)}"
+        remedy = f"{_how_to_join(branch)} {remedy}"
+    elif behind:
+        detail += f"; it is {count(behind, 'commit')} behind {branch}"
+    elif ahead:
+        detail += f"; it has {count(ahead, 'commit')} that {branch} lacks"
+    return Finding("note", "upstream", detail, remedy)
+
+
+async def _look_at(branch: RemoteBranch) -> Oid | None:
+    """Fetch its tip's objects, and write no ref. Return None if that fails."""
+    transport, name = unattended(branch.repo, branch.remote), BRANCHES + branch.branch
+    with suppress(GitError):
+        if tip := (await transport.refs(name)).get(name):
+            await transport.fetch_objects(name)
+            await tree_of(branch.repo.git, tip)  # the branch may have been rewritten meanwhile
+            return tip
+    return None
+
+
+async def _ahead_and_behind(branch: RemoteBranch, tip: Oid) -> tuple[int, int]:
+    local = await branch.repo.branch_tip(branch.branch)
+    if local in (None, tip):
+        return 0, 0
+    counts = await branch.repo.git.text("rev-list", "--left-right", "--count", f"{local}...{tip}")
+    ahead, behind = map(int, counts.split())
+    return ahead, behind
+
+
+def _diverged(branch: RemoteBranch, ahead: int, behind: int) -> str:
+    return (
+        f"{branch.branch} and {branch} have diverged, "
+        f"by {count(ahead, 'commit')} here and {behind} there"
+    )
+
+
+def _how_to_join(branch: RemoteBranch) -> str:
+    names = shlex.join([branch.remote, branch.branch])
+    if branch.repo.checkout:
+        return f"On {branch.branch}, run `git pull --no-rebase {names}` and `git push {names}`."
+    return f"In a clone of {branch.remote}, merge this repository's {branch.branch}, and push that."
+
+
+def _remote_of(config: Config, target: str | None) -> str | None:
+    """Return the target's remote, or else origin. Any other may be a box that runs are sent to."""
+    names = (config.get(f"branch.{target}.remote"), "origin")
+    return next((name for name in names if config.get(f"remote.{name}.url")), None)
+
+
+async def forge_finding(
+    repo: Repository, target: str | None, settings: Settings, user_only: UserOnlySettings
+) -> Finding | None:
+    """Try the login, if the settings say that a forge will be used."""
+    is_needed = settings.pull_request or user_only.forge.label
+    if not (is_needed or user_only.forge.url):
+        return None
+    config = await repo.config()
+    url = config.get(f"remote.{await upstream_of(repo) or _remote_of(config, target)}.url")
+    if not url:
+        detail, remedy = "the repository has no remote", "Run `git remote add origin URL`."
+        return Finding("problem" if settings.pull_request else "note", "forge", detail, remedy)
+    is_forges = False
+    try:
+        forge = await connect(url, user_only.forge, os.environ)
+        is_forges = True
+        user = await forge.login()
+        can_write = await forge.can_write(user)
+    except CyberineError as error:
+        # The user's settings are for all their repositories, and this one may be on no forge.
+        status: Literal["problem", "note"] = "problem" if is_needed or is_forges else "note"
+        return Finding(status, "forge", str(error), error.hint)
+    if can_write:
+        return Finding("ok", "forge", f"logged in as {user}, who may push to {forge.project}")
+    detail = f"logged in as {user}, who may not push to {forge.project}"
+    return Finding("note", "forge", detail, "Ask for write access, or propose from a fork.")

@@ -1,0 +1,25 @@
+"""Asking the user's systemd."""
+
+import os
+from pathlib import Path
+
+from cyberined.system.files import config_home
+from cyberined.system.process import Command, capture
+
+DAEMON_UNIT, WORKER_UNIT = "cyberined", "cyberine-worker"
+
+
+def user_unit_file(name: str) -> Path:
+    return config_home().parent / "systemd" / "user" / f"{name}.service"
+
+
+async def lingers() -> bool | None:
+    """Say whether the user's services outlast a logout. None if logind cannot be asked."""
+    argv = ["loginctl", "show-user", str(os.getuid()), "--property=Linger"]
+    try:
+        answer = await capture(Command(argv, Path("/"), {**os.environ, "LC_ALL": "C"}), timeout=10)
+    except OSError:
+        return None
+    if answer.code:  # logind does not know a user who neither is logged in nor lingers
+        return False if b"not logged in or lingering" in answer.stderr else None
+    return answer.stdout.strip() == b"Linger=yes"
