@@ -14,16 +14,17 @@ from cyberined.git.command import GitError
 from cyberined.git.repository import Repository
 from cyberined.model.names import CLAIMS, COMMANDS, REQUESTS
 from cyberined.model.run import Run
+from cyberined.runs.archive import archives
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import is_driven, is_served
-from cyberined.runs.lookup import list_runs, unclaimed
+from cyberined.runs.lookup import list_runs, unarchived_runs, unclaimed
 from cyberined.text import abbreviate_list, count, one_line
 
 
 async def adopt(repo: Repository, *, force: bool) -> AsyncIterator[str]:
     """Adopt the runs, and yield a line on each part. Doing so twice is harmless."""
     runs = [run for run in await list_runs(repo) if isinstance(run, Run)]
-    original = await _original_of(repo, runs)
+    original = await _original_of(repo)
     own = [run for run in runs if run.owner == repo.identity]
     if original is None and not own:
         raise UsageError(
@@ -64,18 +65,21 @@ async def adopt(repo: Repository, *, force: bool) -> AsyncIterator[str]:
 async def adoption_finding(repo: Repository) -> Finding | None:
     if not await _mirrored_remotes(repo):
         return None
-    runs = [run for run in await list_runs(repo) if isinstance(run, Run)]
-    if await _original_of(repo, runs) is None:
+    if await _original_of(repo) is None:
         return None
     detail = "this mirror holds another repository's runs, which can only be read here"
     return Finding("note", "runs", detail, "If it replaces that one, run `cyberine init --adopt`.")
 
 
-async def _original_of(repo: Repository, runs: list[Run]) -> str | None:
-    """Find the repository that this is a copy of. Only a mirror has its requests too."""
+async def _original_of(repo: Repository) -> str | None:
+    """Find the repository that this is a copy of. `sync` fetches runs, but never their requests."""
     requests = await repo.refs(REQUESTS)
-    copied = (run for run in runs if run.owner != repo.identity and run.request_ref in requests)
-    return next((owner for owner, _ in Counter(run.owner for run in copied).most_common(1)), None)
+    runs = (run for run in await unarchived_runs(repo) if isinstance(run, Run))
+    owners = Counter(run.owner for run in runs if run.request_ref in requests)
+    if not owners and await _mirrored_remotes(repo):
+        owners.update({one.owner: len(one.ids) for one in await archives(repo)})
+    del owners[repo.identity]
+    return next((owner for owner, _ in owners.most_common(1)), None)
 
 
 async def _mirrored_remotes(repo: Repository) -> list[str]:

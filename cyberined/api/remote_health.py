@@ -1,19 +1,18 @@
 """How a target stands to its remote, and whether the forge accepts the user's login."""
 
-import os
 import shlex
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
 
 from cyberined.api.findings import Finding
 from cyberined.errors import CyberineError
-from cyberined.forges.connect import connect
+from cyberined.forges.base import ForgeError
 from cyberined.git.command import GitError
 from cyberined.git.commits import tree_of
 from cyberined.git.remote import Transport
 from cyberined.git.repository import Config, Repository
 from cyberined.git.upstream import RemoteBranch, UnreachableError, upstream_of
+from cyberined.lifecycle.forge import forge_of, forge_remote, may_write
 from cyberined.model.names import BRANCHES, Oid
 from cyberined.model.settings import Settings, UserOnlySettings
 from cyberined.text import count
@@ -124,21 +123,13 @@ async def forge_finding(
     is_needed = settings.pull_request or user_only.forge.label
     if not (is_needed or user_only.forge.url):
         return None
-    config = await repo.config()
-    url = config.get(f"remote.{await upstream_of(repo) or _remote_of(config, target)}.url")
-    if not url:
-        detail, remedy = "the repository has no remote", "Run `git remote add origin URL`."
-        return Finding("problem" if settings.pull_request else "note", "forge", detail, remedy)
-    is_forges = False
     try:
-        forge = await connect(url, user_only.forge, os.environ)
-        is_forges = True
-        user = await forge.login()
-        can_write = await forge.can_write(user)
+        forge = await forge_of(repo, await forge_remote(repo, target or ""))
+        user, can_write = await forge.login(), await may_write(forge)
     except CyberineError as error:
         # The user's settings are for all their repositories, and this one may be on no forge.
-        status: Literal["problem", "note"] = "problem" if is_needed or is_forges else "note"
-        return Finding(status, "forge", str(error), error.hint)
+        is_problem = is_needed or isinstance(error, ForgeError)
+        return Finding("problem" if is_problem else "note", "forge", str(error), error.hint)
     if can_write:
         return Finding("ok", "forge", f"logged in as {user}, who may push to {forge.project}")
     detail = f"logged in as {user}, who may not push to {forge.project}"

@@ -79,6 +79,7 @@ def _details(run: RunReport) -> str:
     parts = (
         (run.title, 100),
         (run.question or run.reason, 350),
+        (run.requester and f"Requested by {run.requester}", 80),
         (f"cyberine show {run.id}", 120),
     )
     return "\n".join(one_line(_without_links(text), width) for text, width in parts if text)

@@ -64,6 +64,7 @@ def test_notify_hands_the_run_to_a_command_or_a_webhook(project, webhook):
     assert (len(webhook.received), path) == (5, "/secret")
     assert headers["Title"] == "my-repo: s has landed"
     assert body.decode().startswith("Do the task\n")
+    assert "\nRequested by Tester" in body.decode()
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,9 @@ def test_notify_hands_the_run_to_a_command_or_a_webhook(project, webhook):
 )
 def test_a_chat_service_gets_a_short_message_in_which_text_stays_text(text):
     link = "https://forge.example/o/p/pull/1"
-    run = RunReport(id="r", state="ready", title=text, question=text, pull_request=link)
+    run = RunReport(
+        id="r", state="ready", title=text, requester=text, question=text, pull_request=link
+    )
 
     slack = json.loads(post_for("https://hooks.slack.com/services/T/B/x", run, "app").body)
     said, linked = (block["text"] for block in slack["blocks"])
