@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from cyberined.api.commands import Land as Land
     from cyberined.api.commands import Pick as Pick
     from cyberined.api.commands import Resume as Resume
+    from cyberined.api.commands import RunChangedError as RunChangedError
     from cyberined.api.commands import Synthesize as Synthesize
     from cyberined.api.commands import Tell as Tell
     from cyberined.api.commands import Undo as Undo

@@ -1,10 +1,11 @@
 """The one way into cyberine: for the CLI, the daemon, the hooks and users' scripts."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from cyberined.api.inbox import Inbox, read_inbox, repositories
 from cyberined.api.logs import LogLines, read_logs
 from cyberined.errors import UsageError
 from cyberined.git.checkout import top_of, uncommitted
@@ -18,7 +19,7 @@ from cyberined.model.request import Request
 from cyberined.model.run import Run
 from cyberined.runs import liveness, reports
 from cyberined.runs.journal import Event, Journal
-from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, find_run, run_for
+from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, count_runs, find_run, run_for
 from cyberined.runs.reports import EngineStats, RunReport, RunSummary
 from cyberined.system.locks import Holder
 from cyberined.text import one_line
@@ -70,7 +71,16 @@ else:  # these load the engines and the modes, which would double the time of `s
     engine_health = lazy_import("cyberined.workers.engine_health")
     progress = lazy_import("cyberined.workers.progress")
 
-__all__ = ["Client", "EngineStats", "Event", "OnStart", "Request", "RunReport", "RunSummary"]
+__all__ = [
+    "Client",
+    "EngineStats",
+    "Event",
+    "Inbox",
+    "OnStart",
+    "Request",
+    "RunReport",
+    "RunSummary",
+]
 
 OnStart = Callable[[str], None]
 """Is called with a run's id once the run exists, so that the caller can follow it."""
@@ -101,9 +111,38 @@ class Client:
     async def run_ids(self) -> list[str]:
         return [ref.removeprefix(RUNS) for ref in await self.repo.refs(RUNS)]
 
-    async def list_runs(self, limit: int | None = None) -> list[RunSummary]:
+    async def list_runs(
+        self, limit: int | None = None, *, since: datetime | None = None, mine: bool = False
+    ) -> list[RunSummary]:
         """List the runs, newest first. `limit` keeps those that were last active."""
-        return await reports.summaries(self.repo, limit)
+        return await reports.summaries(self.repo, limit, since=since, mine=mine)
+
+    async def count_runs(self) -> int:
+        return await count_runs(self.repo)
+
+    @classmethod
+    async def open_all(cls, directory: str | Path = ".") -> list[Self]:
+        """Open the repositories that `inbox` reads. The directory's own comes first."""
+        path = Path(directory).absolute()
+        repos, _ = await repositories(path)
+        return [
+            cls(repo, path if path.resolve().is_relative_to(repo.root) else repo.root)
+            for repo in repos
+        ]
+
+    @staticmethod
+    async def inbox(
+        directory: str | Path = ".",
+        *,
+        since: datetime | None = None,
+        limit: int | None = 20,
+        mine: bool = False,
+    ) -> Inbox:
+        """List what needs the user in all their repositories, and what has ended in the last day.
+
+        `limit` bounds the runs from before that which are listed, for each state and repository.
+        """
+        return await read_inbox(Path(directory).absolute(), since, limit=limit, mine=mine)
 
     async def get(self, run: str | None = None, *, with_position: bool = False) -> RunReport:
         """Report on a run, by default the one that was last active.
@@ -113,7 +152,8 @@ class Client:
         try:
             return await reports.report(await self._read(run), with_position=with_position)
         except NotClaimedError as request:
-            return RunReport(id=request.run_id, state="queued", reason=request.in_full())
+            is_stalled = not self.is_served()
+            return RunReport.of_request(request.run_id, request.in_full(), is_stalled=is_stalled)
 
     async def events(self, run: str, after: Event | None = None) -> list[Event]:
         """Return a run's timeline, oldest first."""

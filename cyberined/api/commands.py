@@ -5,6 +5,7 @@ The text form is what a clone, or plain git, pushes as a commit's message: `pick
 
 import asyncio
 import math
+import re
 import secrets
 import shlex
 from collections.abc import AsyncIterator
@@ -46,11 +47,16 @@ from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import require_run_lock, run_lock
 from cyberined.runs.lookup import current, target_has_changes
+from cyberined.runs.next_step import version_of
 from cyberined.text import one_line, slug
 from cyberined.workers.engine_health import unpause
 
 _DRIVER_STOPS_SECONDS = 120
 _POLL_SECONDS = 0.1
+
+
+class RunChangedError(CyberineError):
+    pass
 
 
 class Command(FrozenModel):
@@ -61,6 +67,8 @@ class Command(FrozenModel):
 
     run: str
     """The run's id, or any unique start of it."""
+    if_version: str | None = None
+    """A report's `version`. The command is refused if the run has changed since that report."""
 
     @classmethod
     def verb(cls) -> str:
@@ -75,7 +83,16 @@ class Command(FrozenModel):
         """Return the run to execute it on, given the run that it names. Raise if it may not be."""
         if keys := self._overrides(journal.run):
             require_unlocked(keys, read_user_settings().user_only)
+        self.require_version(await current(journal.repo, journal.run) if self.if_version else None)
         return journal
+
+    def require_version(self, run: Run | None) -> None:
+        """Raise if the run has changed. It can do so until the command holds its lock."""
+        if run and self.if_version and self.if_version != version_of(run):
+            raise RunChangedError(
+                f"run {run.id} has changed since you looked, so nothing was done",
+                hint="Look at it again.",
+            )
 
     def _overrides(self, run: Run) -> list[str]:
         """List the settings that it changes or gets around."""
@@ -101,7 +118,11 @@ class Cancel(Command):
     claims = True
 
     async def execute(self, journal: Journal, giver: str) -> None:
-        await journal.update(f"cancellation requested by {giver}", Run.request_cancellation)
+        def cancel(run: Run) -> Run:
+            self.require_version(None if run.state == "completed" else run)
+            return run.request_cancellation()
+
+        await journal.update(f"cancellation requested by {giver}", cancel)
         async with require_run_lock(journal, _DRIVER_STOPS_SECONDS):
             await drive(journal)
 
@@ -122,7 +143,7 @@ class Resume(Command):
         async with _lock_unless_finished_by_another(journal) as taken:
             if not taken:
                 return
-            run = journal.run
+            self.require_version(run := journal.run)
             if run.state in ("failed", "cancelled") or (isinstance(run, DecidedRun) and run.held):
                 unpause(limits_too=False)  # the user may just have logged in again
                 config = await _reread_config(journal, self.check)
@@ -166,6 +187,7 @@ class Land(Command):
         seconds = _DRIVER_STOPS_SECONDS if isinstance(journal.run, DecidedRun) else 5
         async with require_run_lock(journal, seconds):
             run = (await _record_if_dropped(journal)).as_decided()
+            self.require_version(run)
             if isinstance(run, LandedRun):
                 await self._refuse_if_too_late(journal, run)
             elif run.state != "completed":
@@ -203,7 +225,7 @@ class Undo(Command):
 
     async def execute(self, journal: Journal, giver: str) -> None:
         async with require_run_lock(journal):
-            run = await current(journal.repo, journal.run)
+            self.require_version(run := await current(journal.repo, journal.run))
             if isinstance(run, DecidedRun) and run.dropped:
                 target = run.config.target
                 hint = f"There is nothing to undo. `cyberine land {run.id}` lands it again."
@@ -234,7 +256,8 @@ class Pick(Command):
     async def execute(self, journal: Journal, giver: str) -> None:
         while True:
             async with run_lock(journal.repo, journal.run.id) as taken:
-                _require_open_contest(await journal.refresh())
+                self.require_version(await journal.refresh())
+                _require_open_contest(journal.run)
                 ctx = await context_of(journal)
                 if taken:
                     await take_in_edits(ctx)
@@ -266,14 +289,14 @@ class Judge(Command):
     """Have the judge choose among the candidates."""
 
     async def execute(self, journal: Journal, giver: str) -> None:
-        await _ask(journal, "judge", giver)
+        await _ask(self, journal, "judge", giver)
 
 
 class Synthesize(Command):
     """Have the candidates blended into one."""
 
     async def execute(self, journal: Journal, giver: str) -> None:
-        await _ask(journal, "synthesize", giver)
+        await _ask(self, journal, "synthesize", giver)
 
 
 class Tell(Command):
@@ -287,12 +310,16 @@ class Tell(Command):
 
     def to_text(self) -> str:
         words = ["tell", self.run, *([self.name] if self.name else [])]
+        words += [f"--if_version={self.if_version}"] if self.if_version else []
         return f"{shlex.join(words)}\n\n{self.text}\n"
 
     @classmethod
     def parse(cls, message: str, token: str) -> Self:
         """Read `tell ID [NAME]` with the text as the body, or `tell ID [NAME] TEXT` in one line."""
         subject, _, body = message.partition("\n")
+        if body.strip() and (guard := re.search(r" --if_version=(\w+)$", subject)):
+            told = cls.parse(f"{subject[: guard.start()]}\n{body}", token)
+            return told.model_copy(update={"if_version": guard[1]})
         _, run, rest = [*subject.split(maxsplit=2), "", ""][:3]
         words = []
         with suppress(ValueError):
@@ -306,7 +333,10 @@ class Tell(Command):
     async def subject(self, journal: Journal, giver: str) -> Journal:
         request, repo = Request(self.text), journal.repo  # held to the limits of a task
         run = await current(repo, journal.run)
-        if not isinstance(run, LandedRun) or self._is_applied(run):
+        if self._is_applied(run):
+            return journal
+        self.require_version(run)
+        if not isinstance(run, LandedRun):
             return journal
         run_id = RunId(f"{slug(request.title, 24) or 'task'}-{key_of(self.token)[:6]}")
         if earlier := await Journal.open(repo, run_id):
@@ -321,7 +351,7 @@ class Tell(Command):
                     await drive(journal)
             return
         async with require_run_lock(journal):
-            run = await _record_if_dropped(journal)
+            self.require_version(run := await _record_if_dropped(journal))
             if isinstance(run, LandedRun):
                 raise CyberineError(f"run {run.id} has just landed", hint="Send it again.")
             if isinstance(run, AdmittedRun):
@@ -392,7 +422,7 @@ def parse_command(message: str, token: str = "") -> Command:
 def _usage(kind: type[Command]) -> str:
     if kind is Tell:
         return "tell ID [NAME] TEXT"
-    fields = list(kind.model_fields.items())[1:]
+    fields = list(kind.model_fields.items())[2:]
     words = (name.upper() if field.is_required() else f"[--{name}]" for name, field in fields)
     return " ".join([kind.verb(), "ID", *words])
 
@@ -421,9 +451,12 @@ async def _record_if_dropped(journal: Journal) -> Run:
     return run
 
 
-async def _ask(journal: Journal, decider: Literal["judge", "synthesize"], giver: str) -> None:
+async def _ask(
+    command: Command, journal: Journal, decider: Literal["judge", "synthesize"], giver: str
+) -> None:
     _require_open_contest(journal.run)
     async with require_run_lock(journal, _DRIVER_STOPS_SECONDS) as run:
+        command.require_version(run)
         _require_open_contest(run)
         await take_in_edits(ctx := await context_of(journal))
         await ctx.update(f"{giver} asks to {decider}", lambda run: run.ask(decider))

@@ -203,7 +203,13 @@ async def submit(
     if await remote.taken_ids([run_id]):
         raise UsageError(f"the id {run_id} is taken", hint="Choose another.")
     notices = await push_requests(remote, here, {run_id: request}, needs_daemon=needs_daemon)
-    return RunReport(id=run_id, state="queued", reason=f"pushed to {remote.name}", notices=notices)
+    return RunReport(
+        id=run_id,
+        state="queued",
+        standing="queued",
+        reason=f"pushed to {remote.name}",
+        notices=notices,
+    )
 
 
 async def push_requests(

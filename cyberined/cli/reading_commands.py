@@ -1,35 +1,90 @@
 """The commands that only read."""
 
+import re
+from contextlib import suppress
+from datetime import datetime, time, timedelta
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+import cyberined
 from cyberined.cli.arguments import AsJson, OptionalId, Text, open_client
 from cyberined.cli.output import print_json
+from cyberined.errors import UsageError
 from cyberined.lazy import lazy_import
 
 if TYPE_CHECKING:
+    from cyberined.cli.views import inbox as inbox_view
     from cyberined.cli.views import run_detail, run_list
+    from cyberined.model import settings
 else:  # `--help` needs none of these
     run_detail = lazy_import("cyberined.cli.views.run_detail")
+    inbox_view = lazy_import("cyberined.cli.views.inbox")
+    settings = lazy_import("cyberined.model.settings")
     run_list = lazy_import("cyberined.cli.views.run_list")
 
 
+Since = Annotated[
+    Text, Option(metavar="WHEN", help="A duration such as 12h, a date, a time, or yesterday.")
+]
+Mine = Annotated[bool, Option("--mine", help="Only the runs that you asked for.")]
+
+
+def _moment(text: str | None) -> datetime | None:
+    """Read `--since`. A time of day is the latest one that has passed."""
+    if text is None:
+        return None
+    now, words = datetime.now().astimezone(), text.strip().lower().removesuffix(" ago")
+    if words in ("today", "yesterday"):
+        midnight = now.replace(hour=0, minute=0, second=0, microsecond=0)
+        return midnight - timedelta(days=words == "yesterday")
+    with suppress(ValueError, OverflowError):
+        if re.fullmatch(r"\d\d?:\d\d", words):
+            at = datetime.combine(now, time.fromisoformat(words.zfill(5))).astimezone()
+            return at - timedelta(days=at > now)
+        if "-" in words:
+            return datetime.fromisoformat(words.upper()).astimezone()
+        if not words.replace(".", "").isdigit():  # a bare number could be hours or days
+            return now - timedelta(seconds=float(str(settings.seconds_in(words))))
+    raise UsageError(
+        f"--since is {text!r}", hint="Give it as in 12h, 3d, 18:00, 2030-01-31 or yesterday."
+    )
+
+
+async def inbox(
+    since: Since = None,
+    mine: Mine = False,
+    everything: Annotated[bool, Option("--all", help="Shorten no list.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List what needs you in all your repositories, what landed in the last day, and the cost."""
+    limit = None if everything else run_list.RECENT_RUNS
+    found = await cyberined.Client.inbox(since=_moment(since), limit=limit, mine=mine)
+    if as_json:
+        print_json(found.to_json())
+    else:
+        inbox_view.print_inbox(found, everything=everything)
+
+
 async def status(
+    since: Since = None,
+    mine: Mine = False,
     everything: Annotated[bool, Option("--all", help="Not only the latest.")] = False,
     watch: Annotated[
         bool, Option("--watch", help="Keep it live, with the agents at work.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the runs."""
-    client = await open_client()
+    """List this repository's runs."""
+    if watch and (since or mine):
+        raise UsageError("--watch shows the latest runs", hint="Drop --since and --mine.")
+    client, start = await open_client(), _moment(since)
     if as_json:
-        print_json([summary.to_json() for summary in await client.list_runs()])
+        print_json([run.to_json() for run in await client.list_runs(since=start, mine=mine)])
     elif watch:
         await run_list.watch_status(client)
     else:
-        run_list.print_status(await client.list_runs(None if everything else run_list.RECENT_RUNS))
+        await run_list.print_status(client, everything=everything, since=start, mine=mine)
 
 
 async def show(run: OptionalId = None, as_json: AsJson = False) -> None:
@@ -87,4 +142,4 @@ async def stats(as_json: AsJson = False) -> None:
         run_list.print_stats(found)
 
 
-READING_COMMANDS = (status, show, logs, diff, agents, stats)
+READING_COMMANDS = (inbox, status, show, logs, diff, agents, stats)

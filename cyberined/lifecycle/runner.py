@@ -64,7 +64,9 @@ async def drive(journal: Journal, wait_for_turn: WaitForTurn | None = None) -> R
     run = await journal.refresh()
     await set_ref(journal.repo.store, CLAIMS + run.id, run.request)
     while journal.run.active:
-        outcome: RunOutcome | None = RunOutcome("failed", str(run.reason))
+        outcome: RunOutcome | None = RunOutcome(
+            "cancelled" if journal.run.cancel_requested else "failed", str(run.reason)
+        )
         if isinstance(run, AdmittedRun):
             outcome = await _attempt(journal, wait_for_turn)
         if outcome:

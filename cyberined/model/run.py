@@ -282,7 +282,7 @@ class Run(FrozenModel):
         return self._with(waiting_for=cause, wait_phase=phase)
 
     def request_cancellation(self) -> Self:
-        if self.state in ("completed", "failed"):
+        if self.state == "completed":
             fact = f"run {self.id} has already ended as {self.state}"
             raise UsageError(fact, hint="Nothing to do.")
         if self.state == "cancelled":

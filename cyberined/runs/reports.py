@@ -2,14 +2,16 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from statistics import median
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, field_serializer
 
+from cyberined.git.commits import user_of
+from cyberined.git.diff import Size
 from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT, FrozenModel
 from cyberined.model.engine import Usage
@@ -50,6 +52,7 @@ from cyberined.runs.lookup import (
     requests_without_a_claim,
     unclaimed,
 )
+from cyberined.runs.next_step import NEEDS_THE_USER, Standing, next_command, standing_of, version_of
 from cyberined.system.locks import Holder
 from cyberined.workspace.pool import Pool
 
@@ -62,6 +65,12 @@ class RunSummary(FrozenModel):
     title: str | None = None
     mode: Mode | None = None
     state: Literal[State, "unreadable"]
+    standing: Standing
+    """One word that tells apart what `state` does not, such as `landed` and `no changes`."""
+    next: str | None = None
+    """The one command that moves it."""
+    version: str | None = None
+    """Changes with its result. A command's `if_version` takes it."""
     phase: Phase | None = None
     reason: str | None = None
     question: str | None = None
@@ -71,6 +80,11 @@ class RunSummary(FrozenModel):
     follows: str | None = None
     merge: MergeState | None = None
     winner: str | None = None
+    base: Oid | None = None
+    work: Oid | None = None
+    """The furthest that the work came, whether or not it became the result."""
+    size: Size | None = None
+    """Of the work that leads, where that is known."""
     result: Oid | None = None
     landed: Oid | None = None
     undone: Oid | None = None
@@ -96,6 +110,21 @@ class RunSummary(FrozenModel):
         return self.state in ACTIVE
 
     @property
+    def needs_the_user(self) -> bool:
+        return self.standing in NEEDS_THE_USER
+
+    @field_serializer("size")
+    def _size_by_name(self, size: Size | None) -> dict[str, int] | None:
+        return size._asdict() if size else None
+
+    @classmethod
+    def of_request(cls, run_id: str, reason: str, *, is_stalled: bool) -> Self:
+        """Describe a request that no daemon has claimed yet."""
+        standing: Standing = "stalled" if is_stalled else "queued"
+        command = f"cyberine {'resume' if is_stalled else 'wait'} {run_id}"
+        return cls(id=run_id, state="queued", standing=standing, reason=reason, next=command)
+
+    @property
     def exit_code(self) -> int:
         if self.state in ("failed", "cancelled"):
             return 1
@@ -114,9 +143,6 @@ class RunReport(RunSummary):
     output_tokens: int | None = None
     summary: str | None = None
     """The last message of the agent whose work it is."""
-    base: Oid | None = None
-    work: Oid | None = None
-    """The furthest that the work came, whether or not it became the result."""
     attached: tuple[str, ...] = ()
     """The paths of its attachments in the request's commit."""
     check: str | None = None
@@ -163,21 +189,53 @@ class RunReport(RunSummary):
         return self.model_dump(mode="json", exclude=left_out)
 
 
-async def summaries(repo: Repository, limit: int | None) -> list[RunSummary]:
+async def summaries(
+    repo: Repository,
+    limit: int | None = None,
+    *,
+    since: datetime | None = None,
+    states: Collection[State] | None = None,
+    mine: bool = False,
+) -> list[RunSummary]:
     """List unclaimed requests, then runs that cannot be read, then the rest, newest first."""
-    runs, requests = await asyncio.gather(list_runs(repo, limit), requests_without_a_claim(repo))
+    runs, requests = await asyncio.gather(
+        list_runs(repo, None if mine else limit, since=since, states=states),
+        requests_without_a_claim(repo),
+    )
     unreadable = {
-        run.id: RunSummary(id=run.id, state="unreadable", reason=run.reason)
+        run.id: RunSummary(
+            id=run.id,
+            state="unreadable",
+            standing="unreadable",
+            reason=run.reason,
+            next="cyberine doctor",
+        )
         for run in (*map(of_broken_ref, requests.broken), *runs)
         if not isinstance(run, Run)
     }
     queued = [
-        RunSummary(id=one.run_id, state="queued", reason=one.in_full())
+        RunSummary.of_request(one.run_id, one.in_full(), is_stalled=not is_served(repo))
         for one in (await unclaimed(repo) if requests.tips else ())
         if one.run_id not in unreadable
     ]
     readable = [run for run in runs if isinstance(run, Run) and run.id not in unreadable]
+    if mine:
+        readable = (await _own(repo, readable))[:limit]
     return [*queued, *unreadable.values(), *await summarise(repo, readable)]
+
+
+async def _own(repo: Repository, runs: Sequence[Run]) -> list[Run]:
+    """Keep those that git's user has asked for, whether as an author, a signer or on a forge."""
+    user = await user_of(repo.git)
+    names = {name.lower() for name in user or () if name}
+
+    def is_own(run: Run) -> bool:
+        if run.requester is None:  # as in the first release's runs
+            return run.owner == repo.identity
+        name, _, email = run.requester.lower().partition(" <")
+        return (email.removesuffix(">") or name) in names
+
+    return list(filter(is_own, runs))
 
 
 async def summarise(repo: Repository, runs: Sequence[Run]) -> list[RunSummary]:
@@ -227,16 +285,24 @@ def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> di
         fields |= {"budget_usd": settings.limits.budget_usd, "manual": settings.manual}
         fields |= {"replaced_check": run.config.replaced_check, "priority": settings.priority}
         fields["issue"] = run.config.issue and run.config.issue.number
+        if (work := run.leader) and work.files and run.work in (None, work.commit):
+            fields["size"] = Size(work.files, work.added, work.removed)
         fields["summary"] = (run.leader and run.leader.summary) or None
         fields["attached"] = run.config.attached.paths if run.config.attached else ()
         fields["tests"] = run.leader and run.leader.tests
         fields["follows"] = run.config.follows and run.config.follows.id
-    if run.owner != repo.identity:
+    is_local = run.owner == repo.identity
+    driver = driver_of(repo, run.id) if is_local and (run.active or run.waiting_for) else None
+    is_undriven = is_local and run.active and not driver
+    standing = standing_of(run, is_stalled=is_undriven and not is_served(repo))
+    fields |= {"standing": standing, "next": next_command(run, standing)}
+    fields["version"] = version_of(run)
+    if not is_local:
         return fields
-    driver = driver_of(repo, run.id) if run.active or run.waiting_for else None
-    if run.active and not driver:
-        is_next = run.state == "queued" and is_served(repo)
-        fields["phase"] = "waiting for a slot" if is_next else None
+    if is_undriven:
+        fields["phase"] = "waiting for a slot" if standing == "queued" else None
+    if driver and driver.is_suspended():
+        fields["next"] = driver.continue_command
     return fields | {
         "driver": driver,
         "driven": run.active and driver is not None,

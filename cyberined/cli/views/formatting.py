@@ -1,21 +1,23 @@
 """The colours, tables and phrases that all views share."""
 
-import shlex
+import re
 from datetime import UTC, datetime
 from typing import Protocol
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Column, Table
 from rich.text import Text
 
 from cyberined.api.client import RunReport, RunSummary
+from cyberined.git.diff import Size
 from cyberined.text import count, escape_controls
 
 _COLOURS = {
-    "green": ("completed", "passed", "done", "approve", "merged"),
+    "green": ("completed", "landed", "passed", "done", "approve", "merged"),
     "yellow": (
         "ready",
         "awaiting-decision",
+        *("question", "decision", "held", "stalled", "no changes", "undone"),
         "empty",
         "risk",
         "blocked",
@@ -24,7 +26,7 @@ _COLOURS = {
         "flaky",
     ),
     "red": ("failed", "reject", "timeout", "not-found", "setup-failed", "degraded", "unreadable"),
-    "cyan": ("planning", "running", "judging", "working", "checking"),
+    "cyan": ("planning", "running", "judging", "working", "checking", "proposed"),
     "dim": ("queued", "cancelled", "skipped", "waiting", "own"),
 }
 _COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
@@ -86,50 +88,42 @@ def age(moment: datetime) -> str:
     return f"{seconds:.0f}s"
 
 
-def state_and_phase(run: RunSummary) -> str:
-    """Describe where a run is, as in "running, in setup" or "completed, undone"."""
+def standing(run: RunSummary) -> str:
+    """Describe where a run is, as in "running, in setup" or "queued, position 3"."""
+    return ", ".join([run.standing, *remarks(run)])
+
+
+def remarks(run: RunSummary) -> list[str]:
+    says_more = run.active and run.phase not in (None, "working", run.state) and not run.position
     marks = {
         f"position {run.position}": run.position,
-        run.phase: run.phase not in (None, "working", run.state) and not run.position,
+        run.phase: says_more,
         "no driver": run.active and run.state != "queued" and run.driven is False,
         "suspended": run.suspended,
-        "undone": run.undone,
         "dropped": run.dropped,
     }
-    return ", ".join([run.state, *(mark for mark, applies in marks.items() if mark and applies)])
+    return [mark for mark, applies in marks.items() if mark and applies]
+
+
+def cause(run: RunSummary) -> str:
+    """Say why a run is at rest, without the advice that its reason ends in."""
+    if run.question:
+        return run.question
+    if run.standing == "stalled":
+        return "nothing is driving it, and no daemon is serving its repository"
+    reason = re.sub(r"^(held|dropped): ", "", run.reason or "")
+    return re.split(rf"(?<=[.;]) (?=[^.]*`cyberine \w+ {re.escape(run.id)}\b)", reason)[0].rstrip(
+        ";"
+    )
+
+
+def size(diff: Size) -> str:
+    return f"+{diff.added} -{diff.removed} in {count(diff.files, 'file')}"
 
 
 def outcome(run: RunReport) -> str:
     winner = f" ({run.winner} won)" if run.winner else ""
     return f"{run.id} {run.state}{winner}" + (f": {run.reason}" if run.reason else "")
-
-
-def next_command(run: RunReport, *, driven: bool) -> str:
-    if run.active:
-        return f"cyberine {'wait' if driven else 'resume'} {run.id}"
-    if run.question:
-        return f'cyberine tell {run.id} "ANSWER"'
-    if any(doubt.kind in ("blocked", "reject") for doubt in run.doubts) and run.held:
-        return f'cyberine tell {run.id} "INSTRUCTION"'
-    if run.state == "awaiting-decision":
-        if eligible := [one.name for one in run.candidates if one.eligible]:
-            return shlex.join(["cyberine", "pick", run.id, eligible[0]])
-        name = run.candidates[0].name if run.candidates else "NAME"
-        return shlex.join(["cyberine", "tell", run.id, name, "INSTRUCTION"])
-    if run.state == "completed":
-        return (
-            f"git show --first-parent {run.landed[:12]}"
-            if run.landed
-            else f"cyberine logs {run.id}"
-        )
-    if run.phase == "waiting on a pull request":
-        return f"review and merge {run.pull_request}"
-    if run.pull_request and run.state == "ready":
-        return f"cyberine resume {run.id}"
-    if run.state == "ready":
-        return f"cyberine land {run.id}"
-    is_spent = run.budget_usd is not None and (run.cost_usd or 0) >= run.budget_usd
-    return f"cyberine resume {run.id}" + (" --budget USD" if is_spent else "")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -152,6 +146,11 @@ def table(*headings: str, elastic: str = "") -> Table:
 
 def clipped(text: str, style: str = "") -> Text:
     return Text(escape_controls(text), style=style, no_wrap=True, overflow="ellipsis")
+
+
+def print_lines(screen: Console, text: Text) -> None:
+    """Print each line as one, cut to the terminal's width."""
+    print_trimmed(screen, Group(text))
 
 
 def print_trimmed(screen: Console, renderable: object) -> None:

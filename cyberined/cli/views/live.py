@@ -53,7 +53,7 @@ async def run_view(client: Client, run_id: str) -> RenderableType:
         Text.assemble(
             (run.id, "bold"),
             f"  {run.mode}  ",
-            formatting.state(formatting.state_and_phase(run)),
+            formatting.state(formatting.standing(run)),
             (f"  {elapsed}  cost {cost}", "dim"),
         )
     ]

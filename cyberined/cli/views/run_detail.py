@@ -17,7 +17,7 @@ from rich.tree import Tree
 from cyberined.api.client import Client, Event, RunReport
 from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import formatting
-from cyberined.cli.views.formatting import next_command, spending
+from cyberined.cli.views.formatting import spending
 from cyberined.model.evidence import Dispute, SuiteSummary
 from cyberined.model.parsing import to_toml
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult
@@ -58,14 +58,12 @@ async def print_details(client: Client, run: RunReport) -> None:
         sections.append(("Kept work", _lines(_ends(list(refs)))))
     sections.append(("Timeline", _timeline(await client.events(run.id))))
     screen = formatting.console()
-    screen.print(Text.assemble((run.id, "bold"), " ", formatting.state(run.state)))
+    screen.print(Text.assemble((run.id, "bold"), " ", formatting.state(run.standing)))
     formatting.print_trimmed(screen, Padding.indent(_facts(run), 2))
     for heading, body in sections:
         screen.print(Text(f"\n{heading}", "bold"))
         formatting.print_trimmed(screen, Padding.indent(body, 2))
-    command = next_command(run, driven=run.driven is not False or client.is_served())
-    command = run.driver.continue_command if run.driver and run.suspended else command
-    screen.print(Text.assemble(("\nNext: ", "bold"), escape_controls(command)))
+    screen.print(Text.assemble(("\nNext: ", "bold"), escape_controls(run.next or "")))
 
 
 async def print_diff(client: Client, run: RunReport, name: str | None, *, as_json: bool) -> None:

@@ -2,56 +2,76 @@
 
 import asyncio
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
 from rich.live import Live
 
 from cyberined.api.client import Client, EngineStats, RunSummary
-from cyberined.cli.output import print_json, print_out
+from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import formatting
 from cyberined.cli.views.formatting import age, clipped, money
 from cyberined.cli.views.live import run_view
-from cyberined.text import duration, one_line
+from cyberined.text import count, duration, one_line
 
 if TYPE_CHECKING:
     from cyberined.workers.engine_health import EngineHealth
     from cyberined.workers.progress import Progress
 
 RECENT_RUNS = 20
+_WIDE = 120
 _FRAME_SECONDS = 0.5
 _RUNS_WATCHED = 10
 
 
-def print_status(runs: Sequence[RunSummary]) -> None:
-    formatting.print_trimmed(formatting.console(), _status(runs))
+async def print_status(
+    client: Client, *, everything: bool, since: datetime | None, mine: bool
+) -> None:
+    limit = None if everything or since else RECENT_RUNS
+    runs, screen = await client.list_runs(limit, since=since, mine=mine), formatting.console()
+    shown = sum(run.created is not None or run.state == "unreadable" for run in runs)
+    is_whole = not (since or mine) and (limit is None or shown < limit)
+    left_out = 0 if is_whole else await client.count_runs() - shown
+    if runs or not left_out:
+        formatting.print_trimmed(screen, _status(runs, screen.width))
+    if left_out > 0:
+        kinds = ["older"] * bool(since or (limit and shown >= limit)) + ["others'"] * mine
+        others = count(left_out, f"{' or '.join(kinds)} run")
+        print_err(f"Not shown: {others}. See `cyberine status --all`, or `cyberine inbox`.")
 
 
-def _status(runs: Sequence[RunSummary]) -> RenderableType:
+def _status(runs: Sequence[RunSummary], width: int) -> RenderableType:
     """Lay the runs out as lines, as rich takes seconds for a table of thousands of rows."""
     if not runs:
         return 'No runs yet. Start one with `cyberine run "TASK"`.'
-    headings = ("ID", "STATE", "MODE", "AGE", "COST", "TASK")
+    is_wide = width >= _WIDE
+    headings = ("ID", "STATE", "MODE" * is_wide, "AGE", "COST", "TASK")
     rows = [
         (
             one_line(run.id),
-            formatting.state_and_phase(run),
-            run.mode or "",
+            formatting.standing(run) if is_wide else run.standing,
+            (run.mode or "") * is_wide,
             age(run.created) if run.created else "",
-            formatting.cost(run) + "+" * bool(run.cost_usd and run.unpriced_jobs),
-            one_line(run.title or run.reason or "", 600),
+            "?" if run.cost_usd is None else formatting.cost(run) + "+" * bool(run.unpriced_jobs),
+            one_line(run.title or "", 600),
         )
         for run in runs
     ]
-    widths = [max(map(len, column)) + 2 for column in zip(headings, *rows, strict=True)]
-    widths[-1] = 0
+    longest = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    widths = [*(length and length + 2 for length in longest[:-1]), 0]
     text = clipped("").append("".join(map(str.ljust, headings, widths)), "dim")
     for run, row in zip(runs, rows, strict=True):
         name, state, *rest = map(str.ljust, row, widths)
         text.append("\n").append(name, "bold").append(state, formatting.colour_of(row[1]))
         text.append("".join(rest))
+        details = [] if is_wide else formatting.remarks(run)
         if run.waiting_for:
-            text.append(f"\n  waiting for {one_line(run.waiting_for, 600)}")
+            details.append(f"waiting for {run.waiting_for}")
+        elif run.needs_the_user or not run.title:
+            details.append(formatting.cause(run))
+        if details:
+            text.append(f"\n  {one_line(', '.join(details), 600)}", "dim")
     return Group(text)
 
 
@@ -64,7 +84,7 @@ async def watch_status(client: Client) -> None:
                 runs, parts = await client.list_runs(_RUNS_WATCHED), list[RenderableType]()
                 for run in (run for run in runs if run.active and run.created):
                     parts += [await run_view(client, run.id), ""]
-                live.update(Group(*parts, _status(runs)), refresh=True)
+                live.update(Group(*parts, _status(runs, screen.width)), refresh=True)
                 await asyncio.sleep(_FRAME_SECONDS)
     printed: dict[str, str] = {}
     while True:

@@ -1,0 +1,173 @@
+"""What needs the user, what has landed and what it cost, over all their repositories."""
+
+import asyncio
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cyberined.config.files import registered
+from cyberined.errors import CyberineError
+from cyberined.git.command import GitError
+from cyberined.git.diff import Size, size
+from cyberined.git.repository import Repository
+from cyberined.model.base import FORMAT, now
+from cyberined.model.run import ACTIVE, State
+from cyberined.runs.lookup import count_runs
+from cyberined.runs.next_step import NEEDS_THE_USER
+from cyberined.runs.reports import RunSummary, summaries
+from cyberined.system.files import state_home
+from cyberined.system.tasks import all_of
+
+DEFAULT_PERIOD = timedelta(hours=24)
+_WAITING: tuple[State, ...] = ("awaiting-decision", "ready", "failed")
+_GITS_AT_ONCE = 8
+
+
+class Entry(NamedTuple):
+    repository: Path
+    run: RunSummary
+    command: str | None
+    """The run's next command, in a form that works from the directory that was given."""
+
+    def to_json(self) -> dict[str, Any]:
+        return self.run.to_json() | {"repository": str(self.repository), "next": self.command}
+
+
+class Inbox(NamedTuple):
+    since: datetime
+    needs_you: list[Entry]
+    """However old, the most pressing first."""
+    left_out: int
+    """How many older runs need the user too."""
+    in_progress: list[Entry]
+    ended: list[Entry]
+    """Those that landed, changed nothing or were cancelled in the period, latest first."""
+    problems: list[str]
+    """About repositories that could not be read."""
+
+    @property
+    def in_period(self) -> list[RunSummary]:
+        runs = (one.run for one in (*self.needs_you, *self.in_progress, *self.ended))
+        return [run for run in runs if run.updated and run.updated >= self.since]
+
+    @property
+    def cost_usd(self) -> float | None:
+        """The known cost of the runs that were active in the period."""
+        costs = [run.cost_usd for run in self.in_period if run.cost_usd is not None]
+        return sum(costs) if costs else None
+
+    @property
+    def cost_estimated(self) -> bool:
+        return any(run.cost_estimated for run in self.in_period)
+
+    @property
+    def unpriced_jobs(self) -> int:
+        return sum(run.unpriced_jobs for run in self.in_period)
+
+    def to_json(self) -> dict[str, Any]:
+        lists = {"needs_you": self.needs_you, "in_progress": self.in_progress, "ended": self.ended}
+        others = ("left_out", "cost_usd", "cost_estimated", "unpriced_jobs", "problems")
+        return {
+            "format": FORMAT,
+            "since": self.since.isoformat(),
+            **{name: [one.to_json() for one in entries] for name, entries in lists.items()},
+            **{name: getattr(self, name) for name in others},
+        }
+
+
+async def repositories(directory: Path) -> tuple[list[Repository], list[str]]:
+    """Find the directory's repository, those registered, and those in which a job has run.
+
+    Also describe each registered one that cannot be opened.
+    """
+    used = []
+    for record in state_home().glob("*/repository"):
+        with suppress(OSError):
+            used.append(Path(os.fsdecode(record.read_bytes()).strip()))
+    listed, found, problems = registered(), dict[Path, Repository](), []
+    for path in dict.fromkeys((directory, *listed, *sorted(used))):
+        if path.resolve() in found or path.resolve() / ".git" in found:
+            continue
+        repo = None
+        with suppress(CyberineError):
+            repo = await Repository.discover(path) if path.is_dir() else None
+        if repo:
+            found.setdefault(repo.git_dir, repo)
+        elif path in listed:
+            problems.append(f"{path} is registered, but no repository is there")
+    return list(found.values()), problems
+
+
+async def read_inbox(
+    directory: Path, since: datetime | None, *, limit: int | None, mine: bool
+) -> Inbox:
+    since = since or now() - DEFAULT_PERIOD
+    repos, problems = await repositories(directory)
+    entries, left_out = list[Entry](), 0
+    for repo in repos:
+        try:
+            runs, more = await _runs_of(repo, since, limit, mine=mine)
+        except CyberineError as error:
+            problems.append(f"{repo.root}: {error.in_full()}")
+            continue
+        is_here = repo is repos[0] and directory.resolve().is_relative_to(repo.root)
+        entries += [Entry(repo.root, run, _command(run, repo, is_here=is_here)) for run in runs]
+        left_out += more
+    entries.sort(key=lambda one: one.run.updated or now(), reverse=True)
+    needing = [one for one in entries if one.run.needs_the_user]
+    others = [one for one in entries if not one.run.needs_the_user]
+    active = [one for one in others if one.run.active]
+    return Inbox(
+        since,
+        sorted(needing, key=lambda one: NEEDS_THE_USER.index(one.run.standing)),
+        left_out,
+        sorted(active, key=lambda one: (one.run.state == "queued", one.run.position or 0)),
+        [one for one in others if not one.run.active],
+        problems,
+    )
+
+
+async def _runs_of(
+    repo: Repository, since: datetime, limit: int | None, *, mine: bool
+) -> tuple[list[RunSummary], int]:
+    """List the period's runs and the open ones. Also count the open ones beyond the limit."""
+    limit = None if mine else limit  # how many of those left out are the user's is not known
+    runs = {run.id: run for run in await summaries(repo, since=since, mine=mine)}
+    runs |= {run.id: run for run in await summaries(repo, states=ACTIVE, mine=mine)}
+    left_out = 0
+    for state in _WAITING:
+        latest = await summaries(repo, limit, states=[state], mine=mine)
+        runs |= {run.id: run for run in latest}
+        if limit and len(latest) >= limit:
+            shown = sum(run.state == state and not run.dropped for run in runs.values())
+            left_out += await count_runs(repo, [state]) - shown
+    return await with_sizes(repo, list(runs.values())), left_out
+
+
+async def with_sizes(repo: Repository, runs: Sequence[RunSummary]) -> list[RunSummary]:
+    """Measure the work of the runs that need the user, where their records do not say."""
+    gits = asyncio.Semaphore(_GITS_AT_ONCE)
+
+    async def measured(run: RunSummary) -> RunSummary:
+        found: Size | None = None
+        if run.needs_the_user and run.size is None and run.base and run.work:
+            async with gits:
+                with suppress(GitError):  # a clone may not have the work
+                    found = await size(repo.git, run.base, run.work)
+        return run.model_copy(update={"size": found}) if found else run
+
+    return await all_of(map(measured, runs))
+
+
+def _command(run: RunSummary, repo: Repository, *, is_here: bool) -> str | None:
+    program, _, rest = (run.next or "").partition(" ")
+    if is_here or program not in ("cyberine", "git"):
+        return run.next
+    home, root = Path.home(), repo.root
+    is_below = root != home and root.is_relative_to(home)
+    place = f"~/{shlex.quote(str(root.relative_to(home)))}" if is_below else shlex.quote(str(root))
+    return f"git -C {place} {rest if program == 'git' else run.next}"

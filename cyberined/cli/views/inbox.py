@@ -1,0 +1,91 @@
+"""The inbox: first what needs the user, then what has landed, and the cost."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from cyberined.api.inbox import Entry, Inbox
+from cyberined.cli.views import formatting
+from cyberined.cli.views.formatting import clipped
+from cyberined.text import count, escape_controls, one_line
+
+_ENDED_SHOWN = 20
+_IN_PROGRESS_SHOWN = 5
+_REASON_WIDTH = 300
+
+
+def print_inbox(inbox: Inbox, *, everything: bool) -> None:
+    screen = formatting.console()
+    entries = (*inbox.needs_you, *inbox.in_progress, *inbox.ended)
+    several = len({one.repository for one in entries}) > 1
+    waiting = len(inbox.needs_you) + inbox.left_out
+    screen.print(Text(f"Needs you ({waiting})" if waiting else "Nothing needs you.", "bold"))
+    for entry in inbox.needs_you:
+        _print_waiting(screen, entry, with_repository=several)
+    if inbox.left_out:
+        screen.print(f"\n  … and {inbox.left_out:,} older; `cyberine inbox --all` lists them.")
+    since = f"since {inbox.since.astimezone():%a %d %b %H:%M}"
+    landed = [one for one in inbox.ended if one.run.standing == "landed"]
+    others = [one for one in inbox.ended if one.run.standing != "landed"]
+    for heading, listed, limit in (
+        ("In progress", inbox.in_progress, _IN_PROGRESS_SHOWN),
+        (f"Landed {since}", landed, _ENDED_SHOWN),
+        ("Ended without landing", others, _ENDED_SHOWN),
+    ):
+        if listed:
+            screen.print(Text(f"\n{heading} ({len(listed)})", "bold"))
+            _print_rows(screen, listed, None if everything else limit, with_repository=several)
+    if inbox.in_period:
+        unknown = f", and {count(inbox.unpriced_jobs, 'job')} of unknown cost"
+        cost = formatting.cost(inbox) + unknown * bool(inbox.cost_usd and inbox.unpriced_jobs)
+        screen.print(Text.assemble((f"\nCost {since}: ", "bold"), cost))
+    else:
+        screen.print(f"\nNo run was active {since}. `--since 7d` looks further back.")
+    for problem in inbox.problems:
+        screen.print(Text(escape_controls(f"note: {problem}"), "yellow"))
+
+
+def _name(entry: Entry, *, with_repository: bool) -> str:
+    return one_line(f"{entry.repository.name}: " * with_repository + entry.run.id)
+
+
+def _print_waiting(screen: Console, entry: Entry, *, with_repository: bool) -> None:
+    run = entry.run
+    facts = [formatting.size(run.size)] if run.size else []
+    facts += [formatting.cost(run)] if run.cost_usd is not None else []
+    facts += [f"{formatting.age(run.updated)} ago"] if run.updated else []
+    heading = Text.assemble(
+        "\n  ",
+        formatting.state(run.standing),
+        (f"  {_name(entry, with_repository=with_repository)}", "bold"),
+        (f"  {', '.join(facts)}", "dim"),
+    )
+    formatting.print_trimmed(screen, heading)
+    lines = [clipped(one_line(run.title))] if run.title else []
+    lines.append(Text(one_line(formatting.cause(run), _REASON_WIDTH), "dim"))
+    for line in lines:
+        formatting.print_trimmed(screen, Padding.indent(line, 4))
+    if entry.command:  # never broken, so that it can be copied
+        screen.print(Text(escape_controls(f"    → {entry.command}"), "cyan"), soft_wrap=True)
+
+
+def _print_rows(
+    screen: Console, entries: Sequence[Entry], limit: int | None, *, with_repository: bool
+) -> None:
+    shown = entries[:limit]
+    names = [_name(one, with_repository=with_repository) for one in shown]
+    marks = [
+        (one.run.landed or "")[:8] if one.run.standing == "landed" else formatting.standing(one.run)
+        for one in shown
+    ]
+    widths = max(map(len, names)), max(map(len, marks))
+    rows = [
+        f"  {name:{widths[0]}}  {mark:{widths[1]}}  {one_line(one.run.title or '')}"
+        for name, mark, one in zip(names, marks, shown, strict=True)
+    ]
+    formatting.print_lines(screen, clipped("\n".join(rows)))
+    if rest := Counter(one.run.standing for one in entries[len(shown) :]):
+        screen.print(f"  … and {', '.join(f'{n:,} more {word}' for word, n in rest.items())}")
