@@ -16,8 +16,8 @@ from typer import Exit
 
 import cyberined
 from cyberined.api.client import Client, Event, OnStart, RunReport
+from cyberined.api.phrases import outcome
 from cyberined.cli.output import print_err, print_error, print_json, print_out, print_result
-from cyberined.cli.views.formatting import outcome
 from cyberined.cli.views.live import ProgressView
 from cyberined.config.files import read_bounded, read_plan
 from cyberined.errors import CyberineError, UsageError

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from cyberined.api import phrases
 from cyberined.api.inbox import Entry, Inbox
 from cyberined.cli.views import formatting
 from cyberined.cli.views.formatting import clipped
@@ -40,7 +41,7 @@ def print_inbox(inbox: Inbox, *, everything: bool) -> None:
             _print_rows(screen, listed, None if everything else limit, with_repository=several)
     if inbox.in_period:
         unknown = f", and {count(inbox.unpriced_jobs, 'job')} of unknown cost"
-        cost = formatting.cost(inbox) + unknown * bool(inbox.cost_usd and inbox.unpriced_jobs)
+        cost = phrases.cost(inbox) + unknown * bool(inbox.cost_usd and inbox.unpriced_jobs)
         screen.print(Text.assemble((f"\nCost {since}: ", "bold"), cost))
     else:
         screen.print(f"\nNo run was active {since}. `--since 7d` looks further back.")
@@ -54,9 +55,9 @@ def _name(entry: Entry, *, with_repository: bool) -> str:
 
 def _print_waiting(screen: Console, entry: Entry, *, with_repository: bool) -> None:
     run = entry.run
-    facts = [formatting.size(run.size)] if run.size else []
-    facts += [formatting.cost(run)] if run.cost_usd is not None else []
-    facts += [f"{formatting.age(run.updated)} ago"] if run.updated else []
+    facts = [phrases.size(run.size)] if run.size else []
+    facts += [phrases.cost(run)] if run.cost_usd is not None else []
+    facts += [f"{phrases.age(run.updated)} ago"] if run.updated else []
     heading = Text.assemble(
         "\n  ",
         formatting.state(run.standing),
@@ -65,7 +66,7 @@ def _print_waiting(screen: Console, entry: Entry, *, with_repository: bool) -> N
     )
     formatting.print_trimmed(screen, heading)
     lines = [clipped(one_line(run.title))] if run.title else []
-    lines.append(Text(one_line(formatting.cause(run), _REASON_WIDTH), "dim"))
+    lines.append(Text(one_line(phrases.cause(run), _REASON_WIDTH), "dim"))
     for line in lines:
         formatting.print_trimmed(screen, Padding.indent(line, 4))
     if entry.command:  # never broken, so that it can be copied
@@ -78,7 +79,7 @@ def _print_rows(
     shown = entries[:limit]
     names = [_name(one, with_repository=with_repository) for one in shown]
     marks = [
-        (one.run.landed or "")[:8] if one.run.standing == "landed" else formatting.standing(one.run)
+        (one.run.landed or "")[:8] if one.run.standing == "landed" else phrases.standing(one.run)
         for one in shown
     ]
     widths = max(map(len, names)), max(map(len, marks))

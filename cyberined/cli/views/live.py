@@ -12,10 +12,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from cyberined.api import phrases
 from cyberined.api.client import Client, Event, RunReport
+from cyberined.api.phrases import cost_and_tokens
 from cyberined.cli.output import print_err
 from cyberined.cli.views import formatting
-from cyberined.cli.views.formatting import cost_and_tokens
 from cyberined.errors import CyberineError
 from cyberined.git.diff import Size
 from cyberined.model.base import now
@@ -53,7 +54,7 @@ async def run_view(client: Client, run_id: str) -> RenderableType:
         Text.assemble(
             (run.id, "bold"),
             f"  {run.mode}  ",
-            formatting.state(formatting.standing(run)),
+            formatting.state(phrases.standing(run)),
             (f"  {elapsed}  cost {cost}", "dim"),
         )
     ]

@@ -14,10 +14,11 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
+from cyberined.api import phrases
 from cyberined.api.client import Client, Event, RunReport
+from cyberined.api.phrases import spending
 from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import formatting
-from cyberined.cli.views.formatting import spending
 from cyberined.model.evidence import Dispute, SuiteSummary
 from cyberined.model.parsing import to_toml
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult
@@ -27,12 +28,6 @@ if TYPE_CHECKING:
     from cyberined.api.submit import Preview
 
 _MAX_ROWS = 40
-_NEW_TESTS = {
-    "fail-at-start": "fail at the start commit, so they show something",
-    "pass-at-start": "pass at the start commit too, so they show nothing",
-    "inconclusive": "cannot be weighed: the check fails at the start commit without them too",
-    "none": "it wrote none",
-}
 _Section = tuple[str, RenderableType]
 
 
@@ -131,7 +126,7 @@ async def _candidates(client: Client, run: RunReport) -> Table:
             str(files),
             f"+{added} -{removed}",
             duration(one.seconds),
-            formatting.cost(one),
+            phrases.cost(one),
         )
     return table
 
@@ -198,7 +193,7 @@ def _facts(run: RunReport) -> Table:
             "in place of": run.replaced_check,
             "tests": _tests(run.tests) if run.tests else None,
             "winner": run.winner and f"{run.winner}: {run.explanation}",
-            "its tests": _NEW_TESTS.get(run.new_tests or ""),
+            "its tests": phrases.NEW_TESTS.get(run.new_tests or ""),
             "merge": "merged, then undone" if run.undone else run.merge,
             "cost": spending(run),
             "doubts": "\n".join(doubt.detail for doubt in run.doubts),
@@ -242,7 +237,7 @@ def _jobs(jobs: Sequence[JobResult]) -> Table:
             formatting.clipped(job.engine),
             duration(job.seconds),
             "unknown" if job.usage.tokens is None else f"{job.usage.tokens:,}",
-            formatting.cost(job.usage),
+            phrases.cost(job.usage),
             Text(escape_controls(job.failure.detail), "red")
             if job.failure
             else formatting.state("done"),

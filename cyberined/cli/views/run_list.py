@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Group, RenderableType
 from rich.live import Live
 
+from cyberined.api import phrases
 from cyberined.api.client import Client, EngineStats, RunSummary
+from cyberined.api.phrases import age, money
 from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import formatting
-from cyberined.cli.views.formatting import age, clipped, money
+from cyberined.cli.views.formatting import clipped
 from cyberined.cli.views.live import run_view
 from cyberined.text import count, duration, one_line
 
@@ -50,10 +52,10 @@ def _status(runs: Sequence[RunSummary], width: int) -> RenderableType:
     rows = [
         (
             one_line(run.id),
-            formatting.standing(run) if is_wide else run.standing,
+            phrases.standing(run) if is_wide else run.standing,
             (run.mode or "") * is_wide,
             age(run.created) if run.created else "",
-            "?" if run.cost_usd is None else formatting.cost(run) + "+" * bool(run.unpriced_jobs),
+            "?" if run.cost_usd is None else phrases.cost(run) + "+" * bool(run.unpriced_jobs),
             one_line(run.title or "", 600),
         )
         for run in runs
@@ -63,13 +65,13 @@ def _status(runs: Sequence[RunSummary], width: int) -> RenderableType:
     text = clipped("").append("".join(map(str.ljust, headings, widths)), "dim")
     for run, row in zip(runs, rows, strict=True):
         name, state, *rest = map(str.ljust, row, widths)
-        text.append("\n").append(name, "bold").append(state, formatting.colour_of(row[1]))
+        text.append("\n").append(name, "bold").append(state, phrases.colour_of(row[1]))
         text.append("".join(rest))
-        details = [] if is_wide else formatting.remarks(run)
+        details = [] if is_wide else phrases.remarks(run)
         if run.waiting_for:
             details.append(f"waiting for {run.waiting_for}")
         elif run.needs_the_user or not run.title:
-            details.append(formatting.cause(run))
+            details.append(phrases.cause(run))
         if details:
             text.append(f"\n  {one_line(', '.join(details), 600)}", "dim")
     return Group(text)
