@@ -1,15 +1,19 @@
 """Looking after an installation: remotes, the daemon's health, sharing, backups and removal."""
 
+import asyncio
 import json
 import os
 import shutil
 import signal
 import stat
+from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 
+from cyberined.api.maintenance import archive_old_runs
 from cyberined.git.repository import Repository
 from cyberined.system.files import write_atomically
 from tests.project import eventually
@@ -160,10 +164,20 @@ def test_all_that_is_written_in_a_shared_repository_is_open_to_the_group(project
 
 
 def test_a_restored_backup_adopts_its_runs_and_a_clone_cannot(project):
-    project.engine("a", 'echo 1 > "$CYBERINE_RUN.txt"')
+    project.engine("a", '[ $CYBERINE_RUN != cut ] || await gate; echo 1 > "$CYBERINE_RUN.txt"')
     project.configure(check="true", fleet=["a"])
     project.run(id="landed")
+    with patch.dict(os.environ, project.env, clear=True):
+        repo = Repository(project.path / ".git", project.path)
+        assert asyncio.run(archive_old_runs(repo, latest=0, recent=timedelta(0), batch=1))
+    project.git("clone", "--quiet", "--mirror", ".", archived := project.root / "archived")
+    assert "adopted 1 run;" in project.cli("init", "--adopt", "--force", cwd=archived).stdout
     project.run("--no-land", id="ready")
+    driver = project.start(id="cut")
+    eventually(lambda: len(project.calls("implement")) == 3)
+    driver.terminate()
+    driver.wait()
+    project.signal("gate")
     project.push("queued")
     clone, backup, restored = (project.root / name for name in ("clone", "backup", "restored"))
     project.git("clone", "--quiet", ".", clone)
@@ -179,13 +193,14 @@ def test_a_restored_backup_adopts_its_runs_and_a_clone_cannot(project):
     project.path = Path(restored)
 
     said = project.cli("init", "--adopt").stdout
-    assert "adopted 2 runs" in said
+    assert "adopted 3 runs" in said
     assert "without their push options: queued" in said
     assert "already" in project.cli("init", "--adopt").stdout
     assert project.json("land", "ready")["merge"] == "merged"
     assert project.json("undo", "landed")["undone"] == project.tip()
+    assert project.json("resume", "cut")["merge"] == "merged"
     project.daemon()
     assert project.rested("queued")["state"] == "completed"
     project.git("fetch", "--quiet", "origin")
-    assert project.landings() == ["landed", "ready", "queued"]
-    assert len(project.calls("implement")) == 3
+    assert project.landings() == ["landed", "ready", "cut", "queued"]
+    assert len(project.calls("implement")) == 5  # twice only for the job that was interrupted
