@@ -44,10 +44,9 @@ async def adopt(repo: Repository, *, force: bool) -> AsyncIterator[str]:
         await _require_no_original(repo, remote, original)
 
     for remote in mirrored:
-        tracking = f"+refs/heads/*:refs/remotes/{remote}/*"
-        await repo.git.run("config", "--replace-all", f"remote.{remote}.fetch", tracking)
-        await repo.git.configure(f"remote.{remote}.mirror", "false")
-        yield f"{remote} is no longer mirrored, as a fetch or a push would overwrite the runs"
+        # A fetch from it would overwrite the runs, and one that lands on "origin" would push to it.
+        await repo.git.run("config", "--remove-section", f"remote.{remote}")
+        yield f"removed the remote {remote}, which was mirrored; add the project's own again"
     for run in own:
         if journal := await Journal.open(repo, run.id):
             await journal.update("adopted", lambda run: run.model_copy(update={"owner": original}))

@@ -9,7 +9,7 @@ import math
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -193,26 +193,27 @@ async def file_semaphore(directory: Path, size: int) -> AsyncIterator[Lock]:
 
     Each holder has a deadline, so the wait needs none of its own.
     """
-    paths, queue = [directory / str(number) for number in range(size)], directory / "waiting"
+    queue = directory / "waiting"
     with ExitStack() as held:
-        if lock := _first_free(paths[_places_reserved(queue, _tickets(queue), size) :]):
+        if lock := _first_free(_places(directory, size, _reserved(queue, _tickets(queue), size))):
             held.enter_context(lock)
         else:
             async with waiting("waiting for a slot") as report:
                 with _ticket(queue, size) as ticket:
-                    lock = held.enter_context(await _wait_in_line(ticket, paths, report))
+                    lock = held.enter_context(await _wait_in_line(ticket, size, report))
         yield lock
 
 
 async def _wait_in_line(
-    ticket: Path, paths: Sequence[Path], report: Callable[[str | None], Awaitable[None]]
+    ticket: Path, size: int, report: Callable[[str | None], Awaitable[None]]
 ) -> Lock:
     queue, reported_at = ticket.parent, time.monotonic()
+    paths = list(_places(queue.parent, size))
     while True:
         with suppress(FileNotFoundError):  # the user may delete the state directory
             os.utime(ticket)
         ahead = [name for name in _tickets(queue) if name < ticket.name]
-        if lock := _first_free(paths[_places_reserved(queue, ahead, len(paths)) :]):
+        if lock := _first_free(paths[_reserved(queue, ahead, size) :]):
             return lock
         await asyncio.sleep(min((2 + len(ahead)) * _POLL_SECONDS_PER_PLACE, _MAX_POLL_SECONDS))
         if time.monotonic() - reported_at > _REPORT_SECONDS:
@@ -242,7 +243,11 @@ def _tickets(queue: Path) -> list[str]:
         return []
 
 
-def _places_reserved(queue: Path, ahead: Sequence[str], size: int) -> int:
+def _places(directory: Path, size: int, first: int = 0) -> Iterator[Path]:
+    return (directory / str(number) for number in range(first, size))
+
+
+def _reserved(queue: Path, ahead: Sequence[str], size: int) -> int:
     """Count the first places, which earlier waiters could take. Their own sizes may be smaller.
 
     A waiter that has stopped touching its ticket is passed over, and keeps its position.
@@ -258,7 +263,7 @@ def _places_reserved(queue: Path, ahead: Sequence[str], size: int) -> int:
     return reserved
 
 
-def _first_free(paths: Sequence[Path]) -> Lock | None:
+def _first_free(paths: Iterable[Path]) -> Lock | None:
     for path in paths:
         if lock := try_lock(path):
             _write_holder(path)

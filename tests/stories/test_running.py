@@ -201,6 +201,6 @@ def test_a_restored_backup_adopts_its_runs_and_a_clone_cannot(project):
     assert project.json("resume", "cut")["merge"] == "merged"
     project.daemon()
     assert project.rested("queued")["state"] == "completed"
-    project.git("fetch", "--quiet", "origin")
+    assert project.git("remote") == ""
     assert project.landings() == ["landed", "ready", "cut", "queued"]
     assert len(project.calls("implement")) == 5  # twice only for the job that was interrupted
