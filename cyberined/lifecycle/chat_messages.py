@@ -32,7 +32,7 @@ def post_for(setting: str, run: RunReport, repository: str) -> Post:
     url = setting.removeprefix(_OWN_NTFY)
     parts = urlsplit(url)
     place = f"{parts.hostname}{parts.path}"
-    heading, details = f"{repository}: {one_line(run.id, 100)} {_outcome(run)}", _details(run)
+    heading, details = f"{repository}: {one_line(run.id, 100)} ({run.standing})", _details(run)
     # The forge gave this address, so it is the one link.
     link = [run.pull_request[:300]] if run.pull_request else []
     if _SLACK.fullmatch(place):
@@ -61,17 +61,6 @@ def post_for(setting: str, run: RunReport, repository: str) -> Post:
 
 def _json(url: str, document: object) -> Post:
     return Post(url, {"Content-Type": "application/json"}, json.dumps(document).encode())
-
-
-def _outcome(run: RunReport) -> str:
-    if run.question:
-        return "has a question"
-    if run.undone:
-        return "is undone"
-    if run.landed:
-        return "has landed"
-    words = {"failed": "has failed", "awaiting-decision": "awaits a decision"}
-    return "is held" if run.held else words.get(run.state, f"is {run.state}")
 
 
 def _details(run: RunReport) -> str:

@@ -62,7 +62,7 @@ def test_notify_hands_the_run_to_a_command_or_a_webhook(project, webhook):
     assert project.json("land", "s")["notices"][-1] == "notify failed: HTTP 404"
     *_, (_, path, headers, body) = webhook.received
     assert (len(webhook.received), path) == (5, "/secret")
-    assert headers["Title"] == "my-repo: s has landed"
+    assert headers["Title"] == "my-repo: s (landed)"
     assert body.decode().startswith("Do the task\n")
     assert "\nRequested by Tester" in body.decode()
 
@@ -73,12 +73,18 @@ def test_notify_hands_the_run_to_a_command_or_a_webhook(project, webhook):
 def test_a_chat_service_gets_a_short_message_in_which_text_stays_text(text):
     link = "https://forge.example/o/p/pull/1"
     run = RunReport(
-        id="r", state="ready", title=text, requester=text, question=text, pull_request=link
+        id="r",
+        state="ready",
+        standing="question",
+        title=text,
+        requester=text,
+        question=text,
+        pull_request=link,
     )
 
     slack = json.loads(post_for("https://hooks.slack.com/services/T/B/x", run, "app").body)
     said, linked = (block["text"] for block in slack["blocks"])
-    assert (slack["text"], linked["text"]) == ("app: r has a question", f"<{link}>")
+    assert (slack["text"], linked["text"]) == ("app: r (question)", f"<{link}>")
     assert (said["type"], "<" in said["text"]) == ("plain_text", False)
     assert len(said["text"]) <= 3000
 
@@ -90,7 +96,7 @@ def test_a_chat_service_gets_a_short_message_in_which_text_stays_text(text):
     assert len(discord["content"].encode("utf-16-le")) <= 2 * 2000
 
     ntfy = post_for("https://ntfy.sh/topic", run, "app")
-    assert ntfy.headers["Title"] == "app: r has a question"
+    assert ntfy.headers["Title"] == "app: r (question)"
     assert len(ntfy.body) <= 4096
     for message in (said["text"], discord["content"], ntfy.body.decode()):
         assert not re.search(r"://|bad\.example|10\.1\.2", message.replace(link, ""))
@@ -107,6 +113,6 @@ def test_a_chat_service_gets_a_short_message_in_which_text_stays_text(text):
     ],
 )
 def test_any_other_url_gets_the_json(url):
-    run = RunReport(id="r", state="ready")
+    run = RunReport(id="r", state="ready", standing="ready")
     post = post_for(url, run, "app")
     assert (post.url, json.loads(post.body)) == (url, run.to_json())
