@@ -88,6 +88,8 @@ async def repositories(directory: Path) -> tuple[list[Repository], list[str]]:
     for record in state_home().glob("*/repository"):
         with suppress(OSError):
             used.append(Path(os.fsdecode(record.read_bytes()).strip()))
+    # The demo's repository, and a worker's copies, are not the user's.
+    used = [path for path in used if not path.is_relative_to(state_home().resolve())]
     listed, found, problems = registered(), dict[Path, Repository](), []
     for path in dict.fromkeys((directory, *listed, *sorted(used))):
         if path.resolve() in found or path.resolve() / ".git" in found:

@@ -86,9 +86,12 @@ async def demo(
     fleet: Annotated[
         Text, Option(metavar="A,B", help="Use real agents, which costs money.")
     ] = None,
+    keep: Annotated[
+        bool, Option("--keep", help="Leave runs in every state, to try `inbox` and `web` on.")
+    ] = False,
 ) -> int:
     """Watch real runs on a small sample repository. Needs no agent and no key."""
-    return await demo_main.run_demo(mode, fleet)
+    return await demo_main.run_demo(mode, fleet, keep=keep)
 
 
 async def gc(

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from statistics import median
 from typing import Any, Literal, NamedTuple, Self
@@ -13,7 +13,7 @@ from pydantic import Field, field_serializer
 from cyberined.git.commits import user_of
 from cyberined.git.diff import Size
 from cyberined.git.repository import Repository
-from cyberined.model.base import FORMAT, FrozenModel
+from cyberined.model.base import FORMAT, FrozenModel, now
 from cyberined.model.engine import Usage
 from cyberined.model.evidence import Dispute, SuiteSummary
 from cyberined.model.names import Oid, RunId
@@ -54,7 +54,10 @@ from cyberined.runs.lookup import (
 )
 from cyberined.runs.next_step import NEEDS_THE_USER, Standing, next_command, standing_of, version_of
 from cyberined.system.locks import Holder
+from cyberined.text import one_line
 from cyberined.workspace.pool import Pool
+
+_DAEMON_STARTS_WITHIN = timedelta(seconds=10)
 
 
 class RunSummary(FrozenModel):
@@ -74,6 +77,8 @@ class RunSummary(FrozenModel):
     phase: Phase | None = None
     reason: str | None = None
     question: str | None = None
+    finding: str | None = None
+    """The start of a review that does not approve."""
     requester: str | None = None
     position: int | None = None
     """In the queue, from 1."""
@@ -291,10 +296,13 @@ def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> di
         fields["attached"] = run.config.attached.paths if run.config.attached else ()
         fields["tests"] = run.leader and run.leader.tests
         fields["follows"] = run.config.follows and run.config.follows.id
+    if isinstance(run, DecidedRun) and run.review and run.review.has_findings:
+        fields["finding"] = one_line(run.review.text.rpartition("VERDICT:")[0] or run.review.text)
     is_local = run.owner == repo.identity
     driver = driver_of(repo, run.id) if is_local and (run.active or run.waiting_for) else None
     is_undriven = is_local and run.active and not driver
-    standing = standing_of(run, is_stalled=is_undriven and not is_served(repo))
+    is_new = run.state == "queued" and now() - run.updated < _DAEMON_STARTS_WITHIN
+    standing = standing_of(run, is_stalled=is_undriven and not (is_new or is_served(repo)))
     fields |= {"standing": standing, "next": next_command(run, standing)}
     fields["version"] = version_of(run)
     if not is_local:

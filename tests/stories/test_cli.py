@@ -198,6 +198,19 @@ def test_the_demo_lands_a_run_in_each_mode(blank):
     assert "steady gets a further turn: it fails the check" in done.stderr
 
 
+def test_the_demo_can_leave_runs_in_every_state_to_try_commands_on(blank):
+    demo = blank.home / ".local/state/cyberine/demo/textkit"
+    assert f"cd {demo}" in blank.cli("demo", "--keep").stdout
+
+    standings = {run["standing"] for run in blank.json("status", cwd=demo)}
+
+    at_rest = {"question", "decision", "held", "ready", "failed", "cancelled"}
+    assert standings >= {*at_rest, "landed", "undone", "no changes", "queued"}
+    assert blank.json("show", "fix-truncate", cwd=demo)["disputes"][0]["ruling"] == "upheld"
+    assert "no script" in blank.json("tell", "cache-results", "More", cwd=demo, code=3)["summary"]
+    assert blank.json("inbox", cwd=blank.home)["needs_you"] == []
+
+
 def test_a_wheel_works_outside_the_checkout(project):
     built, prefix = project.root / "dist", project.root / "prefix"
     subprocess.run(

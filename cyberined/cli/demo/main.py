@@ -3,30 +3,36 @@
 import os
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
 from cyberined.api.client import Client
-from cyberined.api.commands import Tell
+from cyberined.api.commands import Cancel, Tell, Undo
 from cyberined.cli.demo.scripted_agent import sample, write_files
 from cyberined.cli.foreground import execute, watch
 from cyberined.cli.output import print_out
+from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import Git
 from cyberined.git.commits import CYBERINE
 from cyberined.git.repository import Repository
 from cyberined.model import options
 from cyberined.model.names import REQUESTS, SETTINGS_FILE, VERDICT_NOTES
 from cyberined.model.request import Request
+from cyberined.model.settings import Roles
 from cyberined.system.files import remove_tree, state_home
 from cyberined.system.locks import holding
 from cyberined.system.process import module_command
+from cyberined.system.tasks import all_of
 
 _STAND_INS = ("hasty", "steady", "careful")
 
 
-async def run_demo(mode: str | None, fleet: str | None) -> int:
+async def run_demo(mode: str | None, fleet: str | None, *, keep: bool) -> int:
+    if keep and (mode or fleet):
+        raise UsageError("--keep makes its own runs", hint="Drop --mode and --fleet.")
     scenes = sample()["scenes"]
     modes = [options.MODE.layer(mode, "--mode")["mode"].strip().lower()] if mode else list(scenes)
     modes = modes[:1] if fleet else modes  # real agents cost money
@@ -43,6 +49,9 @@ async def run_demo(mode: str | None, fleet: str | None) -> int:
             )
             print_out("The daemon, the worktrees, the check and the landing are real.")
         print_out(f"The sample repository is {directory}")
+        if keep:
+            await _leave_runs(client)
+            return 0
         codes = [await _scene(client, name, scenes[name]) for name in modes]
     await _show(repo.git, "log", "--graph", "--oneline", "--no-notes", "main")
     return max(codes)
@@ -50,6 +59,13 @@ async def run_demo(mode: str | None, fleet: str | None) -> int:
 
 async def _sample_repository(directory: Path, fleet: str | None) -> Repository:
     if directory.exists():
+        with suppress(CyberineError):
+            earlier = await Client.open(directory)
+            for run in (
+                await earlier.list_runs() if earlier.repo.root == directory.resolve() else ()
+            ):
+                if run.active:
+                    await earlier.execute(Cancel(run=run.id))
         remove_tree(directory)
     settings: dict[str, object] = {"check": f"{shlex.quote(sys.executable)} -m unittest -q"}
     if fleet:
@@ -60,7 +76,9 @@ async def _sample_repository(directory: Path, fleet: str | None) -> Repository:
         stand_in = module_command("cyberined.cli.demo.scripted_agent")
         settings |= {
             "fleet": _STAND_INS,
-            "roles": {"plan": _STAND_INS[0], "review": _STAND_INS[2]},
+            "swarm": {"fleet": _STAND_INS},
+            # Every role, as the repository is later used with the user's own settings.
+            "roles": dict.fromkeys(Roles.model_fields, _STAND_INS[2]) | {"plan": _STAND_INS[0]},
             "engines": {name: {"command": [*stand_in, name]} for name in _STAND_INS},
         }
     write_files(directory, sample()["files"] | {SETTINGS_FILE: tomlkit.dumps(settings)})
@@ -71,6 +89,38 @@ async def _sample_repository(directory: Path, fleet: str | None) -> Repository:
     await repo.git.run("add", "--all")
     await repo.git.run("commit", "--quiet", "--message=Start textkit")
     return repo
+
+
+async def _leave_runs(client: Client) -> None:
+    """Make a run in each state, as a night's backlog might leave them."""
+    scenes = sample()["scenes"] | sample()["extras"]
+
+    def request(name: str, **how: Any) -> tuple[Request, str]:
+        alone = {} if "mode" in how else {"fleet": _STAND_INS[1]}
+        return Request.of(scenes[name]["task"], **alone, **how), scenes[name]["runs"][-1]
+
+    print_out("Making a night's runs…")
+    made = await all_of(
+        client.run(*one)
+        for one in (
+            request("swarm", mode="swarm"),
+            request("compete", mode="compete", land="never"),
+            request("fusion", mode="compete", manual=True),
+            request("loop"),
+            request("risky", repairs=0),
+            *map(request, ("blocked", "needless", "undone")),
+        )
+    )
+    await client.execute(Undo(run=made[-1].id))
+    slow = await client.submit(*request("slow"))
+    await client.submit(*request("queued", after=slow.id))
+    dropped = await client.submit(*request("cancelled", after=slow.id))
+    await client.execute(Cancel(run=dropped.id))
+    print_out(
+        f"One of them goes on for {scenes['slow']['minutes']} minutes, in a daemon that then "
+        f"exits. Now try:\n\n  cd {shlex.quote(str(client.repo.root))}\n"
+        "  cyberine inbox\n  cyberine web"
+    )
 
 
 async def _scene(client: Client, name: str, scene: dict[str, Any]) -> int:

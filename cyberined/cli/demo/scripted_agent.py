@@ -13,6 +13,19 @@ from pathlib import Path
 from typing import Any
 
 _THINKING_SECONDS = 0.6
+_READING_SECONDS = 3
+_NO_SCRIPT = "I am a stand-in, and have no script for this. "
+_ANY_TASK: dict[str, Any] = {
+    "plan": {
+        "chunks": [{"id": "all", "title": "The task", "prompt": "Do it.", "ownsFiles": ["**"]}]
+    },
+    "review": f"{_NO_SCRIPT}I approve of anything.",
+    "verdict": "approve",
+    "judge_looks_for": "",
+    "judgement": dict.fromkeys(("consensus", "disagreement", "unique", "blind_spots"), _NO_SCRIPT),
+    "edits": {},
+    "minutes": 0,
+}
 
 
 def sample() -> dict[str, Any]:
@@ -26,27 +39,40 @@ def write_files(directory: Path, contents: dict[str, str]) -> None:
 
 
 def _play(name: str, role: str, prompt: str) -> str:
-    # Earlier tasks are in the prompt too, further down, as the subjects of commits.
-    scenes = [one for one in sample()["scenes"].values() if one["task"] in prompt]
-    scene = min(scenes, key=lambda one: prompt.index(one["task"]))
+    known = (*sample()["scenes"].values(), *sample()["extras"].values())
+    run = os.environ["CYBERINE_RUN"]
+    scene = _ANY_TASK | next((one for one in known if run in one["runs"]), {})
     if role == "plan":
         return json.dumps(scene["plan"])
     if role == "review":
-        return f"{scene['review']}\nVERDICT: approve"
+        return f"{scene['review']}\nVERDICT: {scene['verdict']}"
     if role == "judge":
         candidates = prompt.split("\n## Candidate ")[1:]
-        winner = next(text[0] for text in candidates if scene["judge_looks_for"] in text)
-        return json.dumps({**scene["judgement"], "winner": winner})
+        fitting = [text for text in candidates if scene["judge_looks_for"] in text]
+        return json.dumps({**scene["judgement"], "winner": (fitting or candidates)[0][0]})
+    if "says" in scene:
+        return str(scene["says"])
+    turn = os.environ["CYBERINE_TURN"]
+    if "question" in scene and turn == "1":
+        return f"QUESTION: {scene['question']}"
     part = os.environ.get("CYBERINE_CHUNK") or ("synthesis" if role == "synthesize" else name)
-    if "question" in scene:
-        part = f"turn-{os.environ['CYBERINE_TURN']}"
-        if part == "turn-1":
-            return f"QUESTION: {scene['question']}"
-    for path, text in scene["edits"][part].items():
+    edits = scene["edits"].get(part if turn == "1" and role != "fix" else f"turn-{turn}")
+    for step in range(scene["minutes"] * 60 // _READING_SECONDS):
+        print(f"read part {step + 1} of the code", file=sys.stderr, flush=True)
+        time.sleep(_READING_SECONDS)
+    return _write(edits) if edits else _write(_a_note(name, turn), _NO_SCRIPT)
+
+
+def _a_note(name: str, turn: str) -> dict[str, str]:
+    return {f"notes/{os.environ['CYBERINE_RUN']}.md": f"{name} was here, in turn {turn}.\n"}
+
+
+def _write(edits: dict[str, str], remark: str = "") -> str:
+    for path, text in edits.items():
         print(f"write {path}", file=sys.stderr, flush=True)
         time.sleep(_THINKING_SECONDS)
         write_files(Path(), {path: text})
-    return f"I wrote {' and '.join(scene['edits'][part])}.\nSTATUS: done"
+    return f"{remark}I wrote {' and '.join(edits)}.\nSTATUS: done"
 
 
 if __name__ == "__main__":
