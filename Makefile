@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Twice the cores, as many tests mostly wait.
 JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) \* 2)
 
-.PHONY: demo test lint bench acceptance man
+.PHONY: demo test lint bench acceptance systemd man
 
 demo: .venv/installed
 	$(BIN)/cyberine demo $(ARGS)
@@ -24,6 +24,9 @@ bench: .venv/installed-dev
 
 acceptance: .venv/installed-dev
 	$(BIN)/python -m benchmarks.acceptance $(ARGS)
+
+systemd: .venv/installed-dev
+	$(BIN)/pytest tests/systemd/units.py $(ARGS)
 
 man: .venv/installed
 	$(BIN)/python contrib/man/generate.py > contrib/man/git-cyberine.1

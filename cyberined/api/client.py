@@ -26,6 +26,7 @@ from cyberined.text import one_line
 
 if TYPE_CHECKING:
     from cyberined.api import (
+        adoption,
         commands,
         crash_damage,
         doctor,
@@ -66,6 +67,7 @@ else:  # these load the engines and the modes, which would double the time of `s
             "submit",
         )
     )
+    adoption = lazy_import("cyberined.api.adoption")
     admit = lazy_import("cyberined.lifecycle.admit")
     backlogs = lazy_import("cyberined.model.backlog")
     engine_health = lazy_import("cyberined.workers.engine_health")
@@ -338,6 +340,18 @@ class Client:
     def init(self) -> AsyncIterator[str]:
         """Set the repository up, and yield a line on each part."""
         return installation.initialise(self.repo)
+
+    def undo_init(self) -> AsyncIterator[str]:
+        """Take back what `init` did, and yield a line on each part. Runs and notes stay."""
+        return installation.undo(self.repo)
+
+    async def set_upstream(self, remote_name: str | None) -> str:
+        """Follow a remote, or with None stop that, and say what changes."""
+        return await installation.follow(self.repo, remote_name)
+
+    def adopt(self, *, force: bool = False) -> AsyncIterator[str]:
+        """Make a mirror clone the owner of its runs, and yield a line on each part."""
+        return adoption.adopt(self.repo, force=force)
 
     def gc(
         self, runs: Sequence[str], older_than: timedelta, *, unlanded: bool, dry_run: bool

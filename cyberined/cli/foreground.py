@@ -28,6 +28,7 @@ from cyberined.model.commit_message import title_of
 from cyberined.model.options import TASK_VARIABLE, Option
 from cyberined.model.parsing import decode
 from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
+from cyberined.system.files import write_atomically
 from cyberined.system.process import run_interactively
 from cyberined.text import last_lines
 
@@ -293,11 +294,11 @@ async def read_task(repo: Repository, argument: str | None, file: Path | None) -
 async def _from_editor(repo: Repository) -> str:
     """Open the user's editor. The text is offered again next time, in case the run is refused."""
     path = repo.git_dir / "CYBERINE_EDITMSG"
-    earlier = _typed(path) if path.exists() else ""
-    path.write_text(
+    earlier = _typed(path) if os.access(path, os.R_OK) else ""
+    write_atomically(
+        path,
         f"\n{_SCISSORS}\n{_GUIDANCE}"
         + (f"# Your last task was:\n{earlier}" if earlier.strip() else ""),
-        encoding="utf-8",
     )
     editor = await editor_of(repo.git)
     if run_interactively(["sh", "-c", f'{editor} "$@"', editor, str(path)]):

@@ -15,14 +15,11 @@ from cyberined.errors import UsageError
 from cyberined.lazy import lazy_import
 
 if TYPE_CHECKING:
-    from cyberined.api import adoption, installation
     from cyberined.cli.demo import main as demo_main
     from cyberined.daemon import main as daemon_main
     from cyberined.daemon import systemd_unit
     from cyberined.model import settings
 else:  # `--help` needs none of these
-    adoption = lazy_import("cyberined.api.adoption")
-    installation = lazy_import("cyberined.api.installation")
     demo_main = lazy_import("cyberined.cli.demo.main")
     daemon_main = lazy_import("cyberined.daemon.main")
     systemd_unit = lazy_import("cyberined.daemon.systemd_unit")
@@ -58,11 +55,11 @@ async def init(
         raise UsageError("--force is for --adopt", hint="Add that, or drop it.")
     client = await cyberined.Client.open()
     if adopt:
-        async for line in adoption.adopt(client.repo, force=force):
+        async for line in client.adopt(force=force):
             print_out(line)
     if upstream is not None or no_upstream:
-        print_out(await installation.follow(client.repo, upstream))
-    async for line in installation.undo(client.repo) if undo else client.init():
+        print_out(await client.set_upstream(upstream))
+    async for line in client.undo_init() if undo else client.init():
         print_out(line)
 
 

@@ -217,7 +217,7 @@ class RestClient:
 
     def _pause(self, response: _Response, *, is_limit: bool) -> datetime | None:
         """Hold back all requests for as long as the forge asks, and return until when."""
-        wait = _named_wait(response.headers)
+        wait = named_wait(response.headers)
         if wait is None:
             if not is_limit:
                 return None
@@ -320,7 +320,7 @@ def _is_rate_limit(response: _Response) -> bool:
     )
 
 
-def _named_wait(headers: httpx.Headers) -> timedelta | None:
+def named_wait(headers: httpx.Headers) -> timedelta | None:
     """Return the wait that the headers ask for, reading times by the forge's own clock."""
     sent_at = now()
     with suppress(ValueError):

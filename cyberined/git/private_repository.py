@@ -32,6 +32,7 @@ from cyberined.model.names import BRANCHES, Oid, RunId
 from cyberined.redaction import Secrets
 from cyberined.system.files import read_untrusted, remove_tree, replace_file, write_atomically
 from cyberined.system.locks import holding
+from cyberined.system.sharing import make_directory
 from cyberined.system.tasks import in_thread
 
 # These describe the user's own git directory and checkout, or let git log in somewhere.
@@ -297,13 +298,13 @@ def _link_objects(git_dir: Path, objects_root: Path) -> None:
 
 def _link_tree(source: Path, copy: Path) -> None:
     for parent, _, names in os.walk(source):
-        (target := copy / os.path.relpath(parent, source)).mkdir(parents=True, exist_ok=True)
+        make_directory(target := copy / os.path.relpath(parent, source))
         for name in (name for name in names if not name.startswith(("tmp_", "multi-pack"))):
             with suppress(FileNotFoundError, FileExistsError):
                 try:
                     os.link(f"{parent}/{name}", f"{target}/{name}")
                 except PermissionError:  # another user's file, or a file system without links
-                    shutil.copyfile(f"{parent}/{name}", f"{target}/{name}")
+                    shutil.copy(f"{parent}/{name}", f"{target}/{name}")
 
 
 def _parse_refs(listing: str) -> dict[str, Oid]:

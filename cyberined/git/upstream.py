@@ -12,6 +12,7 @@ from cyberined.git.remote import Transport
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.model.names import BRANCHES, Oid, upstream_ref
+from cyberined.system.files import write_atomically
 from cyberined.system.locks import Lock, holding
 from cyberined.text import one_line
 
@@ -78,7 +79,7 @@ class RemoteBranch:
                 ) from None
             if tip:
                 await set_ref(self.repo.store, self.ref, tip)
-                self._stamp.write_text(str(began))
+                write_atomically(self._stamp, str(began))
             return tip
 
     async def _fetch(self) -> Oid | None:

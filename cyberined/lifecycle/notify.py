@@ -6,8 +6,6 @@ import json
 import random
 import re
 import time
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
@@ -78,6 +76,8 @@ async def _post(post: Post) -> str | None:
     """Post with retries, and say why if that fails. The URL is left out, as it is often secret."""
     import httpx  # slow to import, and seldom needed
 
+    from cyberined.forges.rest import named_wait
+
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     limits = httpx.Timeout(None, connect=_CONNECT_SECONDS)
     async with asyncio.timeout(_TIMEOUT_SECONDS), httpx.AsyncClient(timeout=limits) as client:
@@ -95,18 +95,11 @@ async def _post(post: Post) -> str | None:
                 failure = f"HTTP {reply.status_code}"
                 if not (reply.is_server_error or reply.status_code in (408, 429)):
                     return failure
-                pause = max(pause, _seconds_until(reply.headers.get("Retry-After", "")))
+                if asked := named_wait(reply.headers):
+                    pause = max(pause, asked.total_seconds())
             if tries == _MAX_TRIES or time.monotonic() + pause >= deadline:
                 break
             await asyncio.sleep(pause)
     if pause >= _TIMEOUT_SECONDS:
         return f"{failure}, and the server asks for a pause of {pause:.0f} s"
     return f"{failure}, after {tries} tries" if tries > 1 else failure
-
-
-def _seconds_until(retry_after: str) -> float:
-    with suppress(ValueError):
-        return float(retry_after)
-    with suppress(ValueError, OverflowError):
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
-    return 0

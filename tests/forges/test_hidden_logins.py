@@ -13,6 +13,7 @@ def test_a_job_finds_the_token_in_no_variable_and_no_login_file(project):
     (project.home / ".config/gh").mkdir()
     (project.home / ".config/gh/hosts.yml").symlink_to(project.home / "dots/hosts")
     project.git("remote", "add", "origin", f"https://me:{TOKEN}@127.0.0.1/team/app.git")
+    project.git("config", "credential.helper", f"!f() {{ echo password={TOKEN}; }}; f")
     for key, value in {
         f"url.https://{TOKEN}@127.0.0.1/.insteadOf": "forge:",
         "http.https://127.0.0.1/.extraHeader": f"Authorization: Bearer {TOKEN}",

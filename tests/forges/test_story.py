@@ -68,7 +68,10 @@ def team(project, gitea):
 
 def test_a_labelled_issue_is_seen_through_to_its_merge_and_a_dependant_then_starts(project, team):
     stranger = team.gitea.user("stranger")
-    project.git("config", "cyberine.upstream", "origin")
+    project.cli("init", "--upstream=origin")
+    assert "forge: logged in as bot, who may push" in project.cli("doctor", "--quick").stdout
+    refused = project.cli("doctor", "--quick", env={"GITEA_TOKEN": "wrong"}, code=1)
+    assert "problem forge: " in refused.stdout
     team.api("POST", "branch_protections", rule_name="main", enable_push=False)
     label = team.api("POST", "labels", name="cyberine", color="#00aabb")["id"]
     team.api("POST", "issues", title="Greet the user", body="In greeting.txt.", labels=[label])

@@ -186,6 +186,27 @@ class TestBudget:
 
         assert (run["cost_usd"], project.kept("x.txt"), project.processes()) == (2.0, {"half"}, [])
 
+    def test_the_daily_budget_stops_a_job_and_runs_wait_until_it_is_raised(self, project):
+        works = call("write", path="x.txt", content="half"), call("run", command="sleep 600")
+        rest = says("Done.", usage={"cost": 0.25})
+        project.engine("free", "echo 1 > y.txt")
+        project.configure_user(limits={"daily_budget_usd": 1})
+        with ChatServer(calls(*works, usage={"cost": 2.0}), rest) as server:
+            self.serving(project, server)
+            project.configure(fleet=["api:local/m"], check="true", review=False)
+            drivers = [project.start()]
+            eventually(lambda: project.state().get("phase") == "waiting for the daily budget")
+            drivers.append(project.start("--fleet=free", id="s"))
+            eventually(lambda: project.state("s").get("phase") == "waiting for the daily budget")
+            assert (len(server.requests), project.calls()) == (1, [])
+
+            project.configure_user(limits={"daily_budget_usd": 5})
+
+            assert [driver.wait() for driver in drivers] == [0, 0]
+        assert (project.read("x.txt"), project.state()["cost_usd"]) == ("half", 2.25)
+        project.configure(limits={"daily_budget_usd": 99})
+        assert "cannot be set by a repository" in project.cli("run", "Task", code=2).stderr
+
     def test_a_candidate_that_passed_before_the_money_ran_out_can_be_picked(self, project):
         project.engine("a", "echo cheap > x.txt")
         first = calls(call("run", command='until [ -e "$DESK/passed" ]; do sleep 0.1; done'))

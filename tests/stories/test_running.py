@@ -152,7 +152,7 @@ def test_all_that_is_written_in_a_shared_repository_is_open_to_the_group(project
     project.git("push", "--quiet", str(box), "main")
     project.engine("a", "echo 1 > x.txt")
     project.cli("init", cwd=box)
-    commit = project.request("Do it\n\nCyberine-Fleet: a\nCyberine-Check: true")
+    commit = project.request("Do it\n\nCyberine-Fleet: a,a\nCyberine-Check: true")
     project.git("push", "--quiet", "-o", "repairs=0", box, f"{commit}:refs/cyberine/requests/r")
     assert project.json("resume", "r", cwd=box)["merge"] == "merged"
 
