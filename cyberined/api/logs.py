@@ -29,13 +29,13 @@ from cyberined.workspace.pool import log_directory
 LOG_COMMANDS = "logs--"
 """How the name of a command for logs starts. No run's id does."""
 LOG_FILE = "logs.json"
+REPLY_KEPT_SECONDS = 300
 
 _LOG_POLL_SECONDS = 0.2
 _MAX_REPLY_BYTES = 2 * 2**20
 _LEFT_OUT = "[{} bytes left out; `cyberine logs` on the remote's machine prints them]\n"
 _REPLY_EVERY_SECONDS = 2
 _LONGEST_WAIT_SECONDS = 30
-_UNCLAIMED_SECONDS = 300
 _STALE_SECONDS = 3600
 _GAP = re.compile(b"\0{16,}")  # what a worker wrote while no driver was listening
 
@@ -179,7 +179,8 @@ async def delete_stale_replies(repo: Repository) -> None:
     stale = {}
     for ref, commit in (await repo.refs(f"{REPLIES}{LOG_COMMANDS}*")).items():
         with suppress(NoSuchObjectError):
-            if time.time() - (await repo.store.read_commit(commit)).time > _UNCLAIMED_SECONDS:
+            if time.time() - (await repo.store.read_commit(commit)).time >= REPLY_KEPT_SECONDS:
                 stale[ref] = commit
     with suppress(GitError):  # its reader has just deleted one
-        await repo.delete_refs(stale)
+        if stale:
+            await repo.delete_refs(stale)

@@ -32,6 +32,7 @@ from cyberined.git.store import (
     TREE_MODE,
     Entry,
     NoSuchObjectError,
+    StuckRefError,
     broken_ref,
     create_ref,
     update_ref,
@@ -353,7 +354,9 @@ async def restore(repo: Repository, run_id: RunId) -> Oid | None:
         await archive.unpack(record)
         # The run's ref comes last: until then, the others are what `_delete_refs` left over.
         for ref in sorted(record.refs, key=lambda ref: ref.startswith(RUNS)):
-            await create_ref(repo.store, ref, record.refs[ref])
+            # A request's name may be a directory of other requests by now. The claim holds it too.
+            with suppress(*([StuckRefError] if ref.startswith(REQUESTS) else [])):
+                await create_ref(repo.store, ref, record.refs[ref])
         return record.tip
 
 
