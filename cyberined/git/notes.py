@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from cyberined.git.command import Git
+from cyberined.git.command import ANY_EXIT, Git
 from cyberined.git.commits import is_ancestor
 from cyberined.git.refs import RefBusyError
 from cyberined.git.repository import Repository
@@ -47,7 +47,18 @@ async def drop_history(repo: Repository, ref: str) -> None:
     if tip and await repo.git.text("rev-list", "-1", f"--skip={_MAX_HISTORY}", tip, "--"):
         tree = (await repo.store.read_commit(tip)).tree
         with suppress(RefBusyError):  # a note is being added, so this can wait for the next time
-            await repo.store.swap(ref, tip, await repo.store.write_commit(tree, [], "All notes\n"))
+            await _replace(repo, ref, tip, await repo.store.write_commit(tree, [], "All notes\n"))
+
+
+async def _replace(repo: Repository, ref: str, old: Oid | None, new: Oid) -> bool:
+    """Move the ref to another history, and empty its reflog, which would keep the old one."""
+    if not await repo.store.swap(ref, old, new):
+        return False
+    if (repo.git_dir / "reftable").is_dir():
+        await repo.git.run("reflog", "expire", "--expire=all", ref, ok=ANY_EXIT)
+    else:  # without git, which would leave the ref locked if it were killed
+        (repo.git_dir / "logs" / ref).unlink(missing_ok=True)
+    return True
 
 
 async def merge_notes(repo: Repository, ref: str, fetched: str) -> None:
@@ -60,7 +71,7 @@ async def merge_notes(repo: Repository, ref: str, fetched: str) -> None:
         return
     have, want = await _notes_in(repo, ref), await _notes_in(repo, fetched)
     # The histories also part when the other side has dropped its own.
-    if have.keys() <= want.keys() and await repo.store.swap(ref, ours, theirs):
+    if have.keys() <= want.keys() and await _replace(repo, ref, ours, theirs):
         return
     for commit, blob in want.items() - have.items():
         await write_note(
