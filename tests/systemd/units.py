@@ -235,7 +235,7 @@ def test_two_users_share_a_repository(box):
     as_user("di", "cyberine undo two; cyberine run Three --id=three; git fsck; cyberine doctor")
     as_user("ed", "cyberine doctor; cyberine status; cyberine gc --older-than=0s; git fsck")
     request = "$(git commit-tree -p main -m Four 'main^{tree}'):refs/cyberine/requests/four"
-    as_user("ed", f"git push --quiet -o land=never . {request}")
+    as_user("ed", f"git push --quiet -o land=never /srv/app.git {request}")
     as_user("di", "cyberined --until-idle .")
     as_user("ed", "cyberine status | grep 'four  *ready'; cyberine land four")
     assert as_user("di", "git ls-tree --name-only main").split() == [
