@@ -126,8 +126,7 @@ async def _may_be_flaky(
     ctx: RunContext, check: CheckResult, before: SuiteResults | None, again: object
 ) -> bool:
     """Say whether a second whole check is worth its time. Passing alone is not yet passing."""
-    known = set(before.failed_names if before else ())
-    new = [test for test in check.failed_tests if test.name not in known]
+    new = check.failures_beyond(before)
     if check.status != "failed" or not 0 < len(new) <= _MAX_FLAKY:
         return False
     if any(test.is_load_error for test in new):
@@ -200,8 +199,9 @@ async def _hidden_failures(
 ) -> list[str]:
     """List the failures of a check that passed, but for those that it passed with at the start."""
     at_start = await check_at(ctx, start) if before and check.failed_tests else None
-    tolerated = set(before.failed_names if before and at_start and at_start.ok else ())
-    return [test.name for test in check.failed_tests if test.name not in tolerated]
+    return [
+        test.name for test in check.failures_beyond(before if at_start and at_start.ok else None)
+    ]
 
 
 async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> str | None:

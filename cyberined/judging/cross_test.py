@@ -1,6 +1,7 @@
 """Running candidates' tests on their rivals' code, and the winner's tests at the start commit."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Self
@@ -10,7 +11,7 @@ from cyberined.git.diff import Change, changes, with_changes
 from cyberined.judging.baseline import check_at, run_check
 from cyberined.judging.guarded_edits import guarded_changes
 from cyberined.judging.guarded_files import is_plain_test
-from cyberined.model.evidence import JUDGE, Dispute
+from cyberined.model.evidence import JUDGE, Dispute, SuiteResults
 from cyberined.model.names import Oid
 from cyberined.model.selection import Candidate, Cell, Contest, NewTests
 from cyberined.model.steps import CheckResult
@@ -32,7 +33,10 @@ class _Side(NamedTuple):
 
     @classmethod
     async def of(cls, ctx: RunContext, start: Oid, commit: Oid) -> Self:
-        return cls(commit, await guarded_changes(ctx, start, commit))
+        """Read it once, however many rivals it meets."""
+        reading = partial(guarded_changes, ctx, start, commit)
+        task = ctx.steps.in_background(("guarded", start, commit), reading)
+        return cls(commit, await asyncio.shield(task))
 
     @property
     def has_tests(self) -> bool:
@@ -84,43 +88,46 @@ async def try_tests(
         if author != JUDGE
         else await check_at(ctx, start)
     )
-    failing_anyway = {test.name for test in own.failed_tests} if own else set()
+    failing_anyway = own.tests if own else None
 
     async def trial(name: str) -> Trial:
         crossed = await _with_tests_of(ctx, await _Side.of(ctx, start, commits[name]), suite)
         step = f"cross-{name}-with-{author.split()[-1]}"
         run = partial(ctx.steps.check, step, crossed, files=suite.test_files)
         first = await run()
+        passed = first.tests.passed if first and first.tests else ()
         if not (failures := _failures_in(first, failing_anyway)):
-            return Trial({}, passed=first.tests.passed if first and first.tests else ())
+            return Trial({}, passed=passed)
         repeated = _failures_in(await run(again="to rule out chance"), failing_anyway)
         twice = {test: message for test, message in repeated.items() if test in failures}
-        return Trial(twice, not twice, first.tests.passed if first and first.tests else ())
+        return Trial(twice, not twice, passed)
 
     return dict(zip(names, await all_of(map(trial, names)), strict=True))
 
 
-def _failures_in(check: CheckResult | None, ignored: set[str]) -> dict[str, str]:
+def _failures_in(check: CheckResult | None, ignored: SuiteResults | None) -> dict[str, str]:
     if check is None or check.ok:
         return {}
     if not check.failed_tests:
         return {
             _WHOLE_SUITE: f"{check.phrase()}\n{last_lines(check.output, 30)[-_MESSAGE_CHARACTERS:]}"
         }
-    failed = (test for test in check.failed_tests if test.name not in ignored)
-    return {test.name: test.message[:_MESSAGE_CHARACTERS] for test in failed}
+    return {
+        test.name: test.message[:_MESSAGE_CHARACTERS] for test in check.failures_beyond(ignored)
+    }
 
 
 def disputes_in(trials: Mapping[str, Trial], author: str, commit: Oid) -> list[Dispute]:
     """Make a dispute of each test that failed. Of too many, each split of the field keeps some."""
-    disputes, seen = [], list[tuple[str, ...]]()
-    for test in sorted({test for trial in trials.values() for test in trial.failures})[:1000]:
+    disputes, seen = [], Counter[tuple[str, ...]]()
+    passed = {name: set(trial.passed) for name, trial in trials.items()}
+    for test in sorted({test for trial in trials.values() for test in trial.failures}):
         failed_by = tuple(name for name, trial in trials.items() if test in trial.failures)
         # One whose code did not even load has neither passed nor failed this very test.
         passed_by = [
             name
             for name, trial in trials.items()
-            if name not in failed_by and (test in trial.passed or not trial.failures)
+            if name not in failed_by and (test in passed[name] or not trial.failures)
         ]
         dispute = Dispute(
             test=test,
@@ -130,8 +137,8 @@ def disputes_in(trials: Mapping[str, Trial], author: str, commit: Oid) -> list[D
             failed_by=failed_by,
             message=trials[failed_by[0]].failures[test],
         )
-        disputes.append((seen.count(failed_by), dispute))
-        seen.append(failed_by)
+        disputes.append((seen[failed_by], dispute))
+        seen[failed_by] += 1
     disputes.sort(key=lambda pair: pair[0])
     return [dispute for _, dispute in disputes[:_MAX_DISPUTES_OF_AUTHOR]]
 
@@ -190,7 +197,7 @@ def _evaluating(
         without = await check_at(ctx, start)
         if not (with_them and without and with_them.failed_tests and without.tests):
             return "fail-at-start" if without and without.ok else "inconclusive"
-        is_new = _failures_in(with_them, set(without.tests.failed_names))
+        is_new = _failures_in(with_them, without.tests)
         return "fail-at-start" if is_new else "pass-at-start"
 
     patience = ctx.steps.in_background(

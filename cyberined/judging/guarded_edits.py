@@ -124,12 +124,11 @@ async def without_guarded_edits(
     if (plan := await _restoration(ctx, start, commit)) is None:
         return None
     name, restored = f"check-{name}-guarded", await _restored(ctx, commit, plan.undo)
-    failing_anyway = {test.name for test in own.failed_tests}
 
     def new_failures(check: CheckResult) -> list[FailedTest]:
         if own.status == "passed" and check.status != "passed":
             return list(check.failed_tests)  # its edits may have hidden them from the exit code
-        return [test for test in check.failed_tests if test.name not in failing_anyway]
+        return check.failures_beyond(own.tests)
 
     def is_no_worse(check: CheckResult) -> bool:
         # Without the tests that were added, a check may fail for want of any.

@@ -110,8 +110,10 @@ async def passing_part(
 
 def _goes_with(run: DecidedRun, leader: RunContext) -> bool:
     theirs, ours = run.config.settings, leader.settings
-    keys = {"check", "setup", "check_report", "known_failures"}
-    same_check = theirs.model_dump(include=keys) == ours.model_dump(include=keys)
+    same_check = (theirs.check_inputs, theirs.known_failures) == (
+        ours.check_inputs,
+        ours.known_failures,
+    )
     same_target = run.config.remote == leader.config.remote
     return (
         same_check and same_target and not (run.forced or run.lands_alone or run.cancel_requested)

@@ -177,6 +177,11 @@ class Settings(FrozenModel):
         return tuple(dict.fromkeys((*self.fleet, *self.swarm.fleet, *self.roles.engines)))
 
     @property
+    def check_inputs(self) -> tuple[str | None, ...]:
+        """The settings on which a tree's check depends."""
+        return self.check, self.setup, self.check_report
+
+    @property
     def swarm_fleet(self) -> tuple[str, ...]:
         return self.swarm.fleet or self.fleet
 

@@ -117,6 +117,11 @@ class CheckResult(FrozenModel):
     def ok(self) -> bool:
         return self.status in ("passed", "known-failures")
 
+    def failures_beyond(self, known: SuiteResults | None) -> list[FailedTest]:
+        """List the tests that fail here and did not fail in the known results."""
+        names = set(known.failed_names if known else ())
+        return [test for test in self.failed_tests if test.name not in names]
+
     @property
     def failed_tests(self) -> tuple[FailedTest, ...]:
         return self.tests.failed if self.tests else ()

@@ -19,7 +19,7 @@ _VALID_SECONDS = 24 * 3600  # the tools and packages on the machine change too
 
 
 def shared_key(tree: Oid, settings: Settings) -> str:
-    return key_of(tree, settings.check, settings.setup, settings.check_report)
+    return key_of(tree, *settings.check_inputs)
 
 
 class KnownResults:
