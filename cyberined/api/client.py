@@ -14,10 +14,10 @@ from cyberined.git.commits import CYBERINE, user_of
 from cyberined.git.diff import Size
 from cyberined.git.repository import Repository
 from cyberined.lazy import lazy_import
-from cyberined.model.names import RESULTS, RUNS, SETTINGS_FILE, Oid, RunId
+from cyberined.model.names import SETTINGS_FILE, Oid, RunId
 from cyberined.model.request import Request
 from cyberined.model.run import Run
-from cyberined.runs import liveness, reports
+from cyberined.runs import archive, liveness, lookup, reports
 from cyberined.runs.journal import Event, Journal
 from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, count_runs, find_run, run_for
 from cyberined.runs.reports import EngineStats, RunReport, RunSummary
@@ -111,7 +111,7 @@ class Client:
     # Reading. None of these changes the repository.
 
     async def run_ids(self) -> list[str]:
-        return [ref.removeprefix(RUNS) for ref in await self.repo.refs(RUNS)]
+        return await lookup.run_ids(self.repo)
 
     async def list_runs(
         self, limit: int | None = None, *, since: datetime | None = None, mine: bool = False
@@ -182,12 +182,18 @@ class Client:
 
         An agent's part reads as a conversation, or with `raw` is its CLI's own stream.
         """
-        async for lines in read_logs(await find_run(self.repo, run), follow=follow, raw=raw):
+        journal = await find_run(self.repo, run)
+        if journal.is_local:
+            logs = read_logs(journal, follow=follow, raw=raw)
+        else:
+            there = await remote.Remote.owner_of(self.repo, journal.run)
+            logs = remote.read_logs(there, journal.run.id, follow=follow, raw=raw)
+        async for lines in logs:
             yield lines
 
     async def kept_refs(self, run: str) -> dict[str, Oid]:
         """Return the refs under which a run's work is kept."""
-        return await self.repo.refs(f"{RESULTS}{(await self._read(run)).run.id}/")
+        return await (await self._read(run)).kept_refs()
 
     def agents(self) -> "list[progress.Progress]":
         """List the agents and checks that are at work."""
@@ -235,7 +241,9 @@ class Client:
         request = Request(request) if isinstance(request, str) else request
         if remote_name is None:
             drafted = await submit.draft(self.repo, self._here, request, run_id)
-            return await self._report_at_rest(await drafted.submit_and_drive(on_start))
+            journal = await drafted.submit_and_drive(on_start)
+            await archive.start_if_due(self.repo)
+            return await self._report_at_rest(journal)
         there = await remote.Remote.named(self.repo, remote_name)
         queued = await remote.submit(there, self._here, request, run_id, needs_daemon=True)
         await remote.fetch_once_claimed(there, RunId(queued.id))

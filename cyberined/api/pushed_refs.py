@@ -9,6 +9,7 @@ from typing import Literal
 
 from cyberined.api.commands import Tell, parse_command
 from cyberined.api.intake import LabelledIssues
+from cyberined.api.logs import REPLY_KEPT_SECONDS, LogRequest, delete_stale_replies
 from cyberined.api.run_queue import RunQueue
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
@@ -24,6 +25,7 @@ from cyberined.model.names import CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, Oid
 from cyberined.model.run import AdmittedRun, DecidedRun, Run
 from cyberined.model.settings import ForgeSettings
 from cyberined.model.steps import key_of
+from cyberined.runs import archive
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import daemon_lock, is_driven, run_lock
 from cyberined.runs.lookup import read_runs, run_for
@@ -49,6 +51,7 @@ class Reconciler:
         self._looking = asyncio.Semaphore(_LOOKS_AT_ONCE)
         self._issues = LabelledIssues(repo)
         self._forge_is_back = now()
+        self._replies_expire: datetime | None = now()
         self.followed: dict[str, tuple[Oid, datetime]] = {}
         """By ref, the runs that wait on a forge: the ref's value, and when to look there again."""
         self.held_landings: set[str] = set()
@@ -56,6 +59,13 @@ class Reconciler:
 
     async def mark_served(self) -> Lock | None:
         return await daemon_lock(self._repo)
+
+    async def tidy(self) -> None:
+        """Have old runs archived, and delete the logs that were sent and never fetched."""
+        await archive.start_if_due(self._repo)
+        if self._replies_expire and now() > self._replies_expire:
+            self._replies_expire = None
+            await delete_stale_replies(self._repo)
 
     async def reconcile(self, ref: str, oid: Oid) -> Reconciled:
         if ref.startswith(COMMANDS):
@@ -187,21 +197,26 @@ class Reconciler:
         with lock:
             if await repo.store.resolve(ref) != oid:
                 return  # another daemon has executed it
+            tree = await repo.store.write_tree({})
             try:
                 message = ""
                 with suppress(NoSuchObjectError):
                     message = (await repo.store.read_commit(oid)).message
-                command = parse_command(message, key_of(ref, oid))
+                command = LogRequest.parse(message) or parse_command(message, key_of(ref, oid))
                 giver = await sender_of(repo.git, oid, read_user_settings().user_only)
                 journal = await find_or_claim(repo, command.run)
                 if not journal.is_local:
                     fact = f"run {journal.run.id} belongs to another repository"
                     raise UsageError(fact, hint="Push the command there.")
-                await command.execute(journal := await command.subject(journal, giver), giver)
+                if isinstance(command, LogRequest):
+                    tree = await command.answer(journal, oid)
+                    self._replies_expire = now() + timedelta(seconds=REPLY_KEPT_SECONDS + 5)
+                else:
+                    await command.execute(journal := await command.subject(journal, giver), giver)
                 reply = f"done\n\n{journal.run.id}\n"
             except CyberineError as error:
                 reply = f"refused\n\n{error.in_full()}\n"
-            answer = await repo.store.write_commit(await repo.store.write_tree({}), [], reply)
+            answer = await repo.store.write_commit(tree, [], reply)
             await set_ref(repo.store, REPLIES + name, answer)
             await repo.delete_refs({ref: oid})
 

@@ -135,6 +135,7 @@ class Server:
             self._rescan.clear()
             if await self._scan():
                 last_busy = time.monotonic()
+            await self._reconciler.tidy()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._rescan.wait(), RESCAN_SECONDS)
 

@@ -60,12 +60,12 @@ async def finish_move(repo: Repository, branch: str) -> str | None:
         # The detached process starts faster without these.
         from cyberined.git.upstream import known_tip
         from cyberined.model.run import DecidedRun, LandedRun
-        from cyberined.runs.lookup import list_runs
+        from cyberined.runs.lookup import unarchived_runs
 
         tip = await repo.branch_tip(branch)
         pending = {
             run.reverting if isinstance(run, LandedRun) else run.landing
-            for run in await list_runs(repo)
+            for run in await unarchived_runs(repo)
             if isinstance(run, DecidedRun) and run.config.target == branch
             if not (isinstance(run, LandedRun) and run.undone)
         }

@@ -47,6 +47,7 @@ from cyberined.model.run import EarlierRun, IssueLink, LandedRun, Run, RunConfig
 from cyberined.model.settings import Layer, Settings, UserOnlySettings, stack
 from cyberined.model.steps import Attached, JobResult
 from cyberined.planning.planner import sizes_of
+from cyberined.runs.archive import ARCHIVES
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import NotClaimedError, find_run
 from cyberined.system.files import user_path, write_atomically
@@ -54,7 +55,7 @@ from cyberined.text import one_line, utf8_safe
 from cyberined.workers.temporal import temporal_settings_for
 from cyberined.workspace.sandbox import sandbox_for
 
-_WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, UPSTREAM, "refs/notes/cyberine/")
+_WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, ARCHIVES, UPSTREAM, "refs/notes/cyberine/")
 _INHERITED = {"land", "landing", "manual", "pull_request", "review", "repairs", "limits"}
 _MAX_EARLIER_TASK_CHARACTERS = 8000
 _QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")

@@ -42,6 +42,7 @@ from cyberined.model.selection import (
 )
 from cyberined.model.settings import Mode
 from cyberined.model.steps import CheckResult, ChunkResult, JobResult, PlanResult
+from cyberined.runs import archive
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import driver_of, is_served
 from cyberined.runs.lookup import (
@@ -50,6 +51,7 @@ from cyberined.runs.lookup import (
     list_runs,
     of_broken_ref,
     requests_without_a_claim,
+    unarchived_runs,
     unclaimed,
 )
 from cyberined.runs.next_step import NEEDS_THE_USER, Standing, next_command, standing_of, version_of
@@ -254,7 +256,11 @@ async def summarise(repo: Repository, runs: Sequence[Run]) -> list[RunSummary]:
 async def _positions(repo: Repository, shown: Sequence[Run]) -> dict[RunId, int]:
     """Work out the queue of each repository that has a queued run among those shown."""
     owners = {run.owner for run in shown if isinstance(run, AdmittedRun) and run.is_in_queue}
-    runs = [run for run in await list_runs(repo) if isinstance(run, AdmittedRun)] if owners else []
+    runs = (
+        [run for run in await unarchived_runs(repo) if isinstance(run, AdmittedRun)]
+        if owners
+        else []
+    )
     positions: dict[RunId, int] = {}
     for owner in owners:
         own = [run for run in runs if run.owner == owner]
@@ -269,6 +275,7 @@ async def report(
     """Report on the run as its target shows it now, or else in the state that is given."""
     repo, run = journal.repo, run or await current(journal.repo, journal.run)
     fields = _fields_of(repo, run, await _positions(repo, [run]) if with_position else {}) | {
+        "notices": (*run.notices, *await archive.notices(repo, run.id)),
         "plan": await journal.plan(),
         "chunks": (await journal.chunks()).values(),
         "jobs": await journal.results(JobResult),

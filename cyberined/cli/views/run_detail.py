@@ -90,7 +90,7 @@ async def print_logs(
         else:
             print_out("\n".join(f"{step} | {line}" for line in lines))
     if step is None:
-        print_err(f"This machine has no logs of {run_id}. See `cyberine show {run_id}`.")
+        print_err(f"There are no logs of {run_id}. See `cyberine show {run_id}`.")
 
 
 def print_preview(preview: "Preview", *, as_json: bool) -> None:
