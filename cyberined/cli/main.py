@@ -15,6 +15,7 @@ from cyberined.cli.commands import COMMANDS
 from cyberined.cli.output import print_error
 from cyberined.cli.reading_commands import READING_COMMANDS
 from cyberined.cli.setup_commands import SETUP_COMMANDS
+from cyberined.cli.web_command import web
 from cyberined.errors import CyberineError, conflicting_values
 from cyberined.system.interpreter import collect_garbage_less_often, run_event_loop
 
@@ -107,7 +108,7 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_cyberine)
-    for operation in (*COMMANDS, *READING_COMMANDS, *SETUP_COMMANDS):
+    for operation in (*COMMANDS, *READING_COMMANDS, web, *SETUP_COMMANDS):
         app.command(cls=StrictCommand)(command(operation))
     return app
 

@@ -1,0 +1,56 @@
+"""Filling in the templates, so that whatever a user or an agent wrote stays visible text."""
+
+import re
+from datetime import datetime
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from cyberined import text
+from cyberined.api import phrases
+from cyberined.web.repositories import key_for, run_path
+
+# Beyond what could steer a terminal: what has no shape, and can hide words or move them.
+_INVISIBLE = re.compile("[\u061c\u200b\u200e\u200f\u2028\u2029\u2060\ufeff\U000e0000-\U000e007f]")
+
+
+def visible(words: str) -> str:
+    """Spell out the characters that would not be seen."""
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text.escape_controls(words))
+
+
+def _finalize(value: object) -> object:
+    if value is None:
+        return ""
+    return value if isinstance(value, Markup) else visible(str(value))
+
+
+def _with_code(words: str) -> Markup:
+    """Set what stands between backticks as code."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(visible(words)))))
+
+
+def _sentence(words: str) -> str:
+    return words[:1].upper() + words[1:]
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("cyberined.web"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals.update(phrases=phrases, text=text, key_for=key_for, run_path=run_path)
+    environment.filters.update(code=_with_code, sentence=_sentence)
+    environment.filters["clock"] = lambda seconds: f"{datetime.fromtimestamp(seconds):%a %H:%M:%S}"
+    return environment
+
+
+def render(template: str, /, **values: object) -> str:
+    return _environment().get_template(f"{template}.html").render(values)

@@ -1,0 +1,34 @@
+"""The user's repositories, by the keys that stand for them in addresses."""
+
+import os
+from pathlib import Path
+from urllib.parse import quote
+
+from cyberined.api.client import Client
+from cyberined.errors import UsageError
+from cyberined.model.steps import key_of
+
+
+def key_for(root: Path) -> str:
+    return key_of(os.fsdecode(root))[:10]
+
+
+def run_path(root: Path, run_id: str) -> str:
+    return f"/runs/{key_for(root)}/{quote(run_id, safe='')}"
+
+
+class Repositories:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._clients: dict[str, Client] = {}
+
+    async def all(self) -> dict[str, Client]:
+        """Look for them again. A known one keeps its client, and with that what it has read."""
+        found = {key_for(one.repo.root): one for one in await Client.open_all(self._directory)}
+        self._clients = {key: self._clients.get(key, one) for key, one in found.items()}
+        return self._clients
+
+    async def get(self, key: str) -> Client:
+        if client := self._clients.get(key) or (await self.all()).get(key):
+            return client
+        raise UsageError("there is no such repository", hint="It may have been moved or removed.")

@@ -1,0 +1,76 @@
+// Signing in, and asking the server.
+
+const tabs = new BroadcastChannel(location.pathname);
+const SIGN_IN = "Press Enter where `cyberine web` is running, and open the link that it prints.";
+let token = null;
+let holder = null;
+
+export class Refusal extends Error {
+  constructor(fact, hint, isOffline = false) {
+    super(fact);
+    Object.assign(this, { hint, isOffline });
+  }
+}
+
+export async function request(path, { body, signal, bearer = token } = {}) {
+  let reply;
+  try {
+    reply = await fetch(`.${path}`, {
+      method: body ? "POST" : "GET",
+      headers: { Authorization: `Bearer ${bearer}` },
+      body: body && JSON.stringify(body),
+      credentials: "omit",
+      signal,
+    });
+  } catch {
+    const hint = "Runs go on without it. Check that it, and any tunnel, is still running.";
+    throw new Refusal("`cyberine web` does not answer", hint, true);
+  }
+  if (reply.ok) return reply;
+  if (reply.status === 401) throw new Refusal("this tab is not signed in", SIGN_IN, true);
+  if (reply.status === 404) throw new Refusal("there is no such page", "Go back to the board.");
+  const said = await reply.json().catch(() => ({}));
+  throw new Refusal(said.error ?? "the request failed", said.hint ?? "The terminal may say why.");
+}
+
+// Exchanges a link for the token. Without one, asks the other tabs and the service worker.
+export async function signIn(link) {
+  const scope = new URL("static/", location.href).href;
+  const reply = link && (await request("/session", { body: {}, bearer: link }).catch(() => null));
+  token = reply ? await reply.json() : (token ?? (await remembered(scope)));
+  if (!token && link) {
+    const warning = "If the terminal reports a sign-in that was not yours, stop it and start again.";
+    throw new Refusal("this link has been used, or has expired", `${SIGN_IN} ${warning}`);
+  }
+  if (token) installHolder(scope).catch(() => {}); // without it, a reload needs a new link
+}
+
+function remembered(scope) {
+  return new Promise((resolve) => {
+    const take = ({ data }) => data && resolve(data);
+    const { port1, port2 } = new MessageChannel();
+    port1.onmessage = take;
+    tabs.addEventListener("message", take);
+    tabs.postMessage(null);
+    const found = navigator.serviceWorker?.getRegistration(scope);
+    found?.then((one) => one?.active?.postMessage(null, [port2]));
+    setTimeout(resolve, 3000, null);
+  });
+}
+
+async function installHolder(scope) {
+  for (const one of await navigator.serviceWorker.getRegistrations()) {
+    if (one.scope !== scope) await one.unregister();
+  }
+  holder = await navigator.serviceWorker.register("static/token_holder.js");
+  handOver();
+}
+
+function handOver() {
+  (holder?.active ?? holder?.waiting ?? holder?.installing)?.postMessage(token);
+}
+
+tabs.addEventListener("message", ({ data }) => !data && token && tabs.postMessage(token));
+// The browser stops an idle worker within a minute, and the token goes with it.
+addEventListener("beforeunload", handOver);
+addEventListener("pagehide", handOver);

@@ -1,0 +1,270 @@
+// Showing the page that the address names, keeping it up to date, and acting on its buttons.
+
+import { Refusal, request, signIn } from "./connection.js";
+import { followConversation } from "./conversation.js";
+import { commentsOn, commentsToSend, listComments, prepareDiffs, setComments } from "./diff.js";
+import { $, $$, element, parsed, update, withCode } from "./dom.js";
+import { fieldsOf, fillForms, recall, remember } from "./drafts.js";
+
+const main = $("main");
+const address = () => (/^#\/\w/.test(location.hash) ? location.hash.slice(1) : "/board");
+const sentence = (words) => words[0].toUpperCase() + words.slice(1);
+const inFull = ({ message, hint }) => `${sentence(message).replace(/\.$/, "")}. ${hint ?? ""}`;
+const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
+
+// By run, the version that the user has looked at. Buttons act on that one, until the user asks
+// for a later one or gives a command.
+const seen = new Map();
+// By id, the commands that have not ended, each with what was typed for it.
+const pending = recall("pending") ?? {};
+const isPending = (run) => Object.values(pending).some((one) => one.run === run);
+let loads = 0;
+let timer;
+
+// Loading
+
+async function load({ live = false } = {}) {
+  const number = ++loads;
+  const began = performance.now();
+  clearTimeout(timer);
+  try {
+    const path = address() + (live ? `${address().includes("?") ? "&" : "?"}live` : "");
+    const fresh = parsed(await (await request(path)).text()).firstElementChild;
+    if (number !== loads) return;
+    $("#offline").hidden = true;
+    // If nothing was there to be read, a diff that has come since is shown at once.
+    if (live && $("[data-read]", fresh) && !$("[data-read]")) return load();
+    live ? refresh(fresh) : replace(fresh);
+  } catch (error) {
+    if (number !== loads) return;
+    if (live) {
+      $("#offline").replaceChildren(element("span", {}, ...withCode(inFull(error))));
+      $("#offline").hidden = false;
+    } else showError(error);
+  }
+  // A slow server is asked less often, so that it is idle most of the time.
+  const every = Number($(".page").dataset.every) * 1000;
+  if (every) timer = setTimeout(poll, Math.max(every, live ? 5 * (performance.now() - began) : 0));
+}
+
+function poll() {
+  if (!document.hidden && $(".page")?.dataset.every) load({ live: !$(".page.error") });
+}
+
+function replace(fresh) {
+  main.replaceChildren(fresh);
+  prepareDiffs();
+  settle();
+}
+
+function refresh(fresh) {
+  const { run, version } = fresh.dataset;
+  const isChanged = seen.has(run) && seen.get(run) !== version;
+  update($(".page"), fresh, isChanged ? "[data-keep], [data-read]" : "[data-keep]");
+  settle();
+}
+
+function settle() {
+  const { title, run, version, active } = $(".page").dataset;
+  document.title = `${title} · cyberine`;
+  const isLookedAt = $("[data-read]") || (active === undefined && !isPending(run));
+  if (run && isLookedAt && !seen.has(run)) seen.set(run, version);
+  $("#changed").hidden = !seen.has(run) || seen.get(run) === version;
+  fillForms();
+  listComments();
+  followConversation();
+}
+
+function showError(error) {
+  const words = element("p", {}, ...withCode(error.hint ?? ""));
+  const heading = element("h2", {}, ...withCode(sentence(error.message)));
+  const page = element("div", { className: "page error" }, element("div", { className: "empty" }, heading, words));
+  Object.assign(page.dataset, { title: "Error" }, error.isOffline && { every: 3 });
+  replace(page);
+}
+
+async function navigate() {
+  const link = location.hash.match(/^#link=(\w+)$/)?.[1];
+  if (link) history.replaceState(null, "", "#/board");
+  try {
+    if (link || !loads) await signIn(link);
+  } catch (error) {
+    return showError(error);
+  }
+  const tab = document.activeElement.closest(".tabs a")?.id;
+  await load();
+  scrollTo(0, 0);
+  ($("[data-first]") ?? document.getElementById(tab) ?? main).focus({ preventScroll: true });
+}
+
+function go(path) {
+  if (address() === path) load();
+  else location.hash = path;
+}
+
+// Acting
+
+function say(words, colour, ...more) {
+  const close = element("button", { className: "plain", onclick: () => message.remove() }, "Close");
+  const text = element("span", {}, ...withCode(words), ...more);
+  const message = element("p", { className: `notice ${colour}` }, text, close);
+  $("#messages").append(message);
+  return message;
+}
+
+// Runs what a button or a form asks for, once at a time, and shows any refusal.
+async function attempt(control, action) {
+  if (control.isBusy) return;
+  control.isBusy = true;
+  $$("#messages .red").forEach((old) => old.remove());
+  try {
+    await action();
+  } catch (error) {
+    say(inFull(error), "red");
+  } finally {
+    control.isBusy = false;
+  }
+}
+
+async function start(form, button) {
+  const fields = fieldsOf(form);
+  const body = { ...fields, autopilot: button?.name === "autopilot" };
+  const { path, notices } = await (await request("/runs", { body })).json();
+  remember("start", { ...fields, task: "" });
+  if (notices.length) {
+    const message = say(notices.map((one) => inFull({ message: one })).join(""), "");
+    pause(12).then(() => message.remove());
+  }
+  go(path);
+}
+
+async function command(verb, fields, question) {
+  const { run, version: latest } = $(".page").dataset;
+  const version = seen.get(run) ?? latest;
+  if (Object.values(pending).some((one) => one.run === run && one.verb === verb)) {
+    throw new Refusal(`\`${verb}\` is under way already`, "Wait for it to end.");
+  }
+  if (question && !(await confirmed(question))) return;
+  const comments = verb === "tell" ? commentsToSend() : [];
+  if (verb === "tell" && !fields.text.trim() && !comments.length) {
+    throw new Refusal("there is nothing to send", "Write something, or comment on a line of a diff.");
+  }
+  const sent = comments.map(({ path, line, removed, code, text }) => ({ path, line, removed, code, text }));
+  const reply = await request(run, { body: { ...fields, verb, version, comments: sent } });
+  const { command: id } = await reply.json();
+  pending[id] = { run, verb, version, comments, text: fields.text };
+  remember("pending", pending);
+  if (verb === "tell") {
+    remember(run, { ...recall(run), text: "" });
+    setComments(run, commentsOn(run).filter((one) => !comments.includes(one)));
+  }
+  seen.delete(run);
+  go(run);
+  follow(id);
+}
+
+// Waits for a command's end. If it is refused, what was typed for it comes back.
+async function follow(id) {
+  const { run, verb, version, comments, text } = pending[id];
+  const name = decodeURIComponent(run.split("/").pop());
+  const message = say(`Sent \`${verb}\` to ${name}.`, "cyan");
+  pause(6).then(() => message.remove());
+  let outcome;
+  while (!outcome?.ended) {
+    try {
+      outcome = await (await request(`/commands/${id}`)).json();
+      if (!outcome.ended) await pause(0.5);
+    } catch (error) {
+      if (error.isOffline) await pause(3);
+      else outcome = { ended: true, error };
+    }
+  }
+  delete pending[id];
+  remember("pending", pending);
+  message.remove();
+  const isHere = $(".page")?.dataset.run === run;
+  const linkTo = (path, words) => element("a", { href: `#${path}` }, words);
+  if (outcome.error) {
+    const both = [text, recall(run)?.text].filter(Boolean).join("\n\n");
+    remember(run, { ...recall(run), text: both });
+    setComments(run, [...comments, ...commentsOn(run)]);
+    seen.set(run, version);
+    say(`${inFull(outcome.error)} `, "red", isHere ? "" : linkTo(run, name));
+  } else if (outcome.path !== run) {
+    say("Your request became a new run. ", "cyan", linkTo(outcome.path, "Open it"));
+  }
+  if (isHere) poll();
+}
+
+function confirmed({ confirm, label }) {
+  const dialog = $("#confirm");
+  $("#question").textContent = confirm;
+  $("[value=yes]", dialog).textContent = label;
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+}
+
+addEventListener("click", ({ target }) => {
+  if (!target.matches("button[data-verb]")) return;
+  const { verb, name, confirm } = target.dataset;
+  attempt(target, () => command(verb, { name }, confirm && { confirm, label: target.textContent }));
+});
+
+addEventListener("submit", (event) => {
+  const form = event.target;
+  const action = {
+    start: () => start(form, event.submitter),
+    command: () => command(form.dataset.verb, fieldsOf(form)),
+    find: () => go(`${form.dataset.path}/${encodeURIComponent(fieldsOf(form).id.trim())}`),
+  }[form.dataset.form];
+  if (!action) return;
+  event.preventDefault();
+  attempt(form, action);
+});
+
+$("#changed button").onclick = () => {
+  const { run } = $(".page").dataset;
+  seen.delete(run);
+  $$("#messages .red").forEach((old) => old.remove());
+  const isOfDiff = $("[data-read]") || !$("#tab-changes") || !$("#do-land");
+  go(isOfDiff ? address() : `${run}?tab=changes`);
+};
+
+// Keys
+
+function step(by) {
+  const from = document.activeElement;
+  const stops = $$("[data-stop]").filter((one) => !one.closest("details:not([open])"));
+  const next = (one) => from.compareDocumentPosition(one) & Node.DOCUMENT_POSITION_FOLLOWING;
+  const stop = by > 0 ? stops.find(next) : stops.findLast((one) => one !== from && !next(one));
+  stop?.focus();
+}
+
+const showKeys = () => $("#keys").showModal();
+$("#show-keys").onclick = showKeys;
+
+addEventListener("keydown", (event) => {
+  const { key, target } = event;
+  if (key === "Enter" && (event.ctrlKey || event.metaKey)) return target.form?.requestSubmit();
+  if (target.closest("input, textarea, select")) return key === "Escape" && target.blur();
+  if (event.ctrlKey || event.metaKey || event.altKey || $("dialog[open]")) return;
+  const action = {
+    j: () => step(1),
+    k: () => step(-1),
+    b: () => go("/board"),
+    n: () => go("/new"),
+    r: () => $("#tell textarea")?.focus(),
+    "?": showKeys,
+    ...Object.fromEntries($$(".tabs a").map((tab, at) => [at + 1, () => tab.click()])),
+    ...(target.closest(".lines") && { ArrowDown: () => step(1), ArrowUp: () => step(-1) }),
+  }[key];
+  if (!action) return;
+  event.preventDefault();
+  action();
+});
+
+addEventListener("hashchange", navigate);
+document.addEventListener("visibilitychange", poll);
+await navigate();
+Object.keys(pending).forEach(follow);
