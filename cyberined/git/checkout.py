@@ -2,13 +2,16 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path, PurePosixPath
 
 from cyberined.git.command import ANY_EXIT, Git, nul_terminated
-from cyberined.git.diff import Change, changes, patch, read_files
+from cyberined.git.diff import Change, changes, patch, read_files, staged_changes
 from cyberined.git.repository import Repository
-from cyberined.model.names import BRANCHES, Oid
+from cyberined.model.commit_message import RUN_TRAILER
+from cyberined.model.names import BRANCHES, Oid, RunId, is_run_id, result_ref
+from cyberined.system.files import is_real_directory
 from cyberined.text import abbreviate_list
 
 _NO_WORKING_TREE = 128
@@ -110,8 +113,13 @@ async def git_dir_of(git: Git, repo: Repository | None = None) -> Path:
     return Path(await git.text("rev-parse", "--absolute-git-dir"))
 
 
-async def require_no_obstacles(git: Git, git_dir: Path, old: Oid, new: Oid) -> set[Change]:
-    """Raise `BusyError` if the user's work is in the way. Return the `newly_ignored` files."""
+async def require_no_obstacles(
+    git: Git, git_dir: Path, old: Oid, new: Oid, stored: Collection[str] = ()
+) -> set[Change]:
+    """Raise `BusyError` if the user's work is in the way. Return the `newly_ignored` files.
+
+    `stored` names the uncommitted changes that `old` has too, and that may be replaced.
+    """
     for name, operation in _OPERATIONS.items():
         if (git_dir / name).exists():
             raise BusyError(f"{operation} is in progress in {git.cwd}")
@@ -120,7 +128,7 @@ async def require_no_obstacles(git: Git, git_dir: Path, old: Oid, new: Oid) -> s
     incoming = [change for change in incoming if change not in staying]
     if in_the_way := await _untracked_at(git, [change.path for change in incoming if change.added]):
         raise BusyError(f"untracked or ignored files are in the way: {abbreviate_list(in_the_way)}")
-    edited = set(await uncommitted(git, untracked=False))
+    edited = set(await uncommitted(git, untracked=False)) - set(stored)
     paths = {change.path for change in incoming}
     # Also a staged file where a directory is to be, or within a directory that is to be a file.
     directories = {str(directory) for path in paths for directory in PurePosixPath(path).parents}
@@ -174,3 +182,60 @@ async def _untracked_at(git: Git, added: list[str]) -> list[str]:
     magic = "literal,icase" if await git.setting("core.ignoreCase", "bool") == "true" else "literal"
     pathspecs = (f":({magic}){path}" for path in sorted(suspects))
     return await git.fields("ls-files", "-z", "--others", "--", *pathspecs)
+
+
+def uncommitted_ref(run: RunId) -> str:
+    return result_ref(run, "uncommitted")
+
+
+async def runs_between(git: Git, old: Oid, new: Oid) -> list[RunId]:
+    trailers = f"--format=%(trailers:key={RUN_TRAILER},valueonly)"
+    runs = await git.text("log", "--no-show-signature", trailers, f"{old}..{new}", "--")
+    return [RunId(run) for run in runs.split() if is_run_id(run)]
+
+
+async def replaceable_edits(git: Git, runs: Sequence[RunId], old: Oid, new: Oid) -> list[Change]:
+    """List the checkout's uncommitted changes to `old` that the runs started from.
+
+    Each may be staged and then give way to `new`, as git has every byte that this replaces.
+    """
+    refs = [uncommitted_ref(run) for run in runs]
+    stored = await git.text("for-each-ref", "--format=%(objectname)", *refs) if refs else ""
+    found: dict[str, Change] = {}
+    for commit in stored.split():
+        found |= {one.path: one for one in await _replaceable(git, Oid(commit), old, new)}
+    return list(found.values())
+
+
+async def _replaceable(git: Git, stored: Oid, old: Oid, new: Oid) -> list[Change]:
+    own = {one.path for one in await changes(git, Oid(f"{stored}^"), stored)}
+    was_staged = {one.index_entry for one in await changes(git, old, Oid(f"{stored}^2"))}
+    made = [one for one in await changes(git, old, stored) if one.path in own]
+    known = was_staged | {one.index_entry for one in made}
+    restaged = {one.path for one in await staged_changes(git, old) if one.index_entry not in known}
+    made = [one for one in made if one.path not in restaged]
+    edited = await _differing_on_disk(git, made)
+    # A file that lands just as it was stored is not written, so later edits stay in it.
+    rewritten = {one.path for one in await changes(git, stored, new)}
+    rewritten |= {one.path for one in made} - await _differing_on_disk(
+        git, [one.undone() for one in made]
+    )
+    return [one for one in made if one.path not in edited & rewritten]
+
+
+async def _differing_on_disk(git: Git, wanted: Sequence[Change]) -> set[str]:
+    """List the paths whose files are not as the changes leave them."""
+    async with temporary_index(git) as scratch:
+        await scratch.set_index_entries(one.index_entry for one in wanted if not one.deleted)
+        await scratch.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+        differing = await scratch.fields("diff-files", "--name-only", "-z")
+    gone = (git.cwd / one.path for one in wanted if one.deleted)
+    back = (path for path in gone if os.path.lexists(path) and not is_real_directory(path))
+    return {*differing, *(str(path.relative_to(git.cwd)) for path in back)}
+
+
+@asynccontextmanager
+async def temporary_index(git: Git) -> AsyncIterator[Git]:
+    with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
+        plain = ("core.splitIndex=false", "core.sparseCheckout=false", "core.ignoreStat=false")
+        yield git.with_env(GIT_INDEX_FILE=str(Path(directory, "index"))).with_config(*plain)

@@ -92,7 +92,7 @@ class _Status(NamedTuple):
     ignored: list[str]
 
 
-class _Index:
+class Index:
     """A temporary index of the worktree, which relies on nothing that a job could change."""
 
     def __init__(self, git: Git, start: Oid, secrets: Secrets) -> None:
@@ -112,7 +112,7 @@ class _Index:
         await self.git.set_index_entries([f"0 {self._start}\t{path}" for path in gone])
         paths = [path for path in paths if path not in gone]
         plain, with_secrets = await in_thread(self._partition, paths, known or {})
-        public = {one for one in set().union(*with_secrets.values()) if await self._is_public(one)}
+        public = {one for one in set().union(*with_secrets.values()) if await self.is_public(one)}
         entries = []
         for path, found in with_secrets.items():
             if found <= public:
@@ -158,7 +158,7 @@ class _Index:
                 return in_name + self._secrets.found_in(data)
         return []
 
-    async def _is_public(self, secret: bytes) -> bool:
+    async def is_public(self, secret: bytes) -> bool:
         """Say whether the project's own files hold the value, as they may a test password."""
         search = ("grep", "-qF", "-f", "-", self._start)
         return (
@@ -207,7 +207,7 @@ async def snapshot(
         new = [one for one in status.untracked if one not in from_setup and not is_cache(one)]
         nested = [path.rstrip("/") for path in new if path.endswith("/")]
         hidden = await in_thread(_ignored_work, worktree, status, from_setup)
-        left_out = [path for path in hidden if _KEY_FILE.fullmatch(PurePosixPath(path).name)]
+        left_out = [path for path in hidden if is_key_file(path)]
         forced = [path for path in forced if path not in from_setup and path not in left_out]
         # Output that the agent staged along with all else, by `git add -f .`, may be meant or not.
         ignored = sorted((set(hidden) ^ set(forced)) - set(left_out))
@@ -238,7 +238,7 @@ async def snapshot(
         await index.add(excluded)
         everything = await index.tree() if excluded or inner else tree
     bulky = []
-    if setup_outputs.tree or _may_be_bulky(worktree.path, taken):
+    if setup_outputs.tree or may_be_bulky(worktree.path, taken):
         git = await worktree.repo.merging_git()
         made = wanted = await changes(git, start, tree)
         if setup_outputs.tree:
@@ -256,7 +256,7 @@ async def snapshot(
 async def tracked_files(
     worktree: Worktree, start: Oid, secrets: Secrets, also: Collection[str] = ()
 ) -> tuple[Oid, list[str]]:
-    """Return the tracked files' tree as they now are, and the ignored files that look written."""
+    """Return the tracked files' tree as they now are, and the other files that look written."""
     async with _own_index(worktree, start, secrets) as index:
         status = await _status(index.git)
         added = [path for path in also if _is_file(worktree.path, path)]
@@ -264,7 +264,8 @@ async def tracked_files(
         await index.add([*status.modified, *added], status.modified, or_redacted=False)
         is_changed = status.modified or added
         tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
-    return tree, await in_thread(_ignored_work, worktree, status, set())
+    ignored = await in_thread(_ignored_work, worktree, status, set())
+    return tree, [*ignored, *(path for path in status.untracked if not is_cache(path))]
 
 
 def write_redacted(worktree: Worktree, redacted: dict[str, bytes]) -> None:
@@ -313,10 +314,10 @@ async def _intend_to_add_new_files(git: Git, setup_outputs: SetupOutputs) -> Non
 
 
 @asynccontextmanager
-async def _own_index(worktree: Worktree, start: Oid, secrets: Secrets) -> AsyncIterator[_Index]:
+async def _own_index(worktree: Worktree, start: Oid, secrets: Secrets) -> AsyncIterator[Index]:
     with tempfile.TemporaryDirectory(prefix=".index-", dir=worktree.path.parent) as directory:
         copy = shutil.copy2(worktree.pristine_index, directory)
-        yield _Index((await worktree.git()).with_env(GIT_INDEX_FILE=str(copy)), start, secrets)
+        yield Index((await worktree.git()).with_env(GIT_INDEX_FILE=str(copy)), start, secrets)
 
 
 async def _status(git: Git) -> _Status:
@@ -459,7 +460,7 @@ async def _without_setup(
     return [own[change.path] for change in made if change.path in own]
 
 
-def _may_be_bulky(top: Path, new: Sequence[str]) -> bool:
+def may_be_bulky(top: Path, new: Sequence[str]) -> bool:
     return len(new) > MAX_FILES_IN_A_NEW_DIRECTORY or any(
         "node_modules" in path.split("/") or (top / path).lstat().st_size > MAX_NEW_FILE_BYTES
         for path in new
@@ -524,6 +525,10 @@ _FIXTURE = re.compile(r"(^|/)(tests?|specs?|testdata|_*fixtures_*)/.*\.(log|out|
 _OUTPUT_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg", "CMakeCache.txt")
 _COMPILED = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"!<arch>", b"SQLite format 3")
 _MAX_WRITTEN_FILES = 2000
+
+
+def is_key_file(path: str) -> bool:
+    return bool(_KEY_FILE.fullmatch(PurePosixPath(path).name))
 
 
 def is_cache(path: str) -> bool:

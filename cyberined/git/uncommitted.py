@@ -1,0 +1,85 @@
+"""Storing the user's uncommitted work, for a request that is to start from it."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from cyberined.errors import UsageError
+from cyberined.git.checkout import head_of, temporary_index, top_of
+from cyberined.git.command import Git
+from cyberined.git.commits import commit_tree, graft, merge_trees
+from cyberined.git.diff import read_blob, staged_changes, with_changes
+from cyberined.git.snapshot import Index, is_cache, is_key_file, may_be_bulky
+from cyberined.model.names import SETTINGS_FILE, Oid
+from cyberined.redaction import Secrets
+from cyberined.system.files import read_untrusted
+from cyberined.text import abbreviate_list
+
+_MAX_KEY_FILE_BYTES = 2**20
+
+
+class UncommittedWork(NamedTuple):
+    head: Oid
+    commit: Oid
+    """The files. As in a stash, its parents are `head` and a commit of the index."""
+    left_out: list[str]
+
+    async def on(self, git: Git, base: Oid, name: str) -> Oid:
+        """Return a commit with the files of `base` and these changes."""
+        if base == self.head:
+            return self.commit
+        merged = await merge_trees(git, await graft(git, base, self.head), self.commit)
+        if merged.conflicts:
+            raise UsageError(
+                f"your uncommitted changes conflict with {name} "
+                f"in {abbreviate_list(merged.conflicts)}",
+                hint=f"Bring your checkout up to date with {name} first.",
+            )
+        return await commit_tree(git, merged.tree, [base], "Uncommitted work\n")
+
+
+async def store_uncommitted(here: Git, secrets: Secrets) -> UncommittedWork:
+    """Store the checkout's changes. This writes objects, and no file, index or ref."""
+    top, head = await top_of(here), await head_of(here)
+    if not (top and head):
+        raise UsageError("no commit is checked out here", hint="Leave --dirty out.")
+    git = Git(top)
+    if await git.text("ls-files", "--unmerged"):
+        raise UsageError("the checkout has unresolved conflicts", hint="Resolve them first.")
+    options = ("--porcelain", "-z", "--no-renames", "-uall", "--ignore-submodules=dirty")
+    listed = [(line[:2], line[3:]) for line in await git.fields("status", *options)]
+    # The settings file is read from the checkout, and a result that changes it would be held.
+    listed = [(state, path) for state, path in listed if path != SETTINGS_FILE]
+    new = {path for state, path in listed if state == "??" or "A" in state}
+    left_out = sorted(path for path in new if path.endswith("/") or is_key_file(path))
+    for path in left_out:
+        content = read_untrusted(top / path, _MAX_KEY_FILE_BYTES)
+        secrets.add_file(Path(path).name, content.decode("utf-8-sig", "surrogateescape"))
+    paths = {path for _, path in listed if not (path in new and is_cache(path))} - set(left_out)
+    if may_be_bulky(top, [path for path in new & paths if os.path.lexists(top / path)]):
+        raise UsageError(
+            "the new files are too large or too many: "
+            + abbreviate_list(sorted({path.partition("/")[0] for path in new & paths})),
+            hint="Add what is not source to .gitignore, or commit it.",
+        )
+    untracked = {path for state, path in listed if state == "D "} - new  # by `git rm --cached`
+    staged = [one for one in await staged_changes(git, head) if one.path in paths]
+    async with temporary_index(git) as scratch:
+        await scratch.run("read-tree", head)
+        await scratch.set_index_entries(f"0 {head}\t{path}" for path in untracked)
+        index = Index(scratch, head, secrets)
+        await index.add(sorted(paths - untracked))
+        leaking = set(index.redacted)
+        for change in staged:
+            for secret in secrets.found_in(await read_blob(git, change.new)):
+                leaking |= set() if await index.is_public(secret) else {change.path}
+        if leaking:
+            raise UsageError(
+                f"there is a secret in {secrets.redact_text(abbreviate_list(sorted(leaking)))}",
+                hint="Take it out, also of what is staged, or add the file to .gitignore. "
+                ".worktreeinclude hands an ignored file to the agents.",
+            )
+        tree = await index.tree()
+    of_index = await commit_tree(git, await with_changes(git, head, staged), [head], "The index\n")
+    commit = await commit_tree(git, tree, [head, of_index], "Uncommitted work\n")
+    return UncommittedWork(head, commit, left_out)
