@@ -361,11 +361,11 @@ class LocalWorker:
             "not-found" if code in _SHELL_CANNOT_RUN else "failed" if code else "passed"
         )
         check = result(status, code, environment.last_output())
-        tree, ignored = await tracked_files(
+        tree, written = await tracked_files(
             workspace.slot.worktree, spec.commit, workspace.log.secrets
         )
         update: dict[str, object] = {
-            "generated": tuple(map(utf8_safe, ignored[:MAX_IGNORED_PATHS])),
+            "generated": tuple(map(utf8_safe, written[:MAX_IGNORED_PATHS])),
             "tests": await in_thread(
                 reports.results, workspace.log.secrets, check.output if code else ""
             ),

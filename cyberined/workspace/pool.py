@@ -39,6 +39,8 @@ from cyberined.system.tasks import in_thread
 
 SLOT_VARIABLE = "CYBERINE_SLOT"
 """The variable by which a slot's processes are found if their reaper and driver both die."""
+SHELLS = RunId("--shells")
+"""Owns the lease of each `shell`, so that no run's driver waits for the user to leave it."""
 _DYING_AGENT_SECONDS = 60
 
 
@@ -147,6 +149,12 @@ class Slot:
             self.unlink_private_repository()
             self.dirty_marker.unlink()
 
+    async def take_over(self, lease: Lease) -> None:
+        """Make an earlier borrower's work ready to be read. The caller holds the slot."""
+        await self.clean_up()
+        self.worktree.link()  # the repository may have moved
+        await self.worktree.repair_index(lease.checked_out)
+
     async def move_to_visible_path(self) -> None:
         """Keep the worktree where its path has no dot-directory, if such a place can be had."""
         location = visible_worktrees_home() / self.repo.state_dir.name / self.directory.name
@@ -197,7 +205,9 @@ class Pool:
 
     def leases(self, run: RunId | None = None) -> Iterator[tuple[Slot, Lease]]:
         for slot in self.slots():
-            if (lease := slot.read_lease()) and run in (None, lease.owner):
+            if (lease := slot.read_lease()) and (
+                lease.owner == run if run else lease.owner != SHELLS
+            ):
                 yield slot, lease
 
     @asynccontextmanager
@@ -238,9 +248,7 @@ class Pool:
                 slot.lock_path, _DYING_AGENT_SECONDS, what=str(slot.directory)
             ) as lock:
                 if (lease := slot.read_lease()) and lease.owner == run:
-                    await slot.clean_up()
-                    slot.worktree.link()  # the repository may have moved
-                    await slot.worktree.repair_index(lease.checked_out)
+                    await slot.take_over(lease)
                     yield replace(slot, locks=(lock.fd,)), lease
 
     async def clean_up(self) -> None:

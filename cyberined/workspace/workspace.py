@@ -558,7 +558,7 @@ class WorkspaceManager:
     @asynccontextmanager
     async def take(
         self,
-        queue: str,
+        queue: str | None,
         run: RunId,
         step: str,
         timeout: float,
@@ -567,10 +567,13 @@ class WorkspaceManager:
         *,
         has_conversation: bool = False,
     ) -> AsyncIterator[Workspace]:
-        """Wait for a free workspace. Agents and checks queue apart, so that neither starves."""
+        """Wait for a free workspace. Agents and checks queue apart, so that neither starves.
+
+        The user's own shell has no queue: it neither waits for a job, nor keeps one waiting.
+        """
         sandbox = await sandbox_for(self.user_only)
         async with (
-            file_semaphore(state_home() / queue, self.limit) as permit,
+            file_semaphore(state_home() / queue, self.limit) if queue else nullcontext() as permit,
             self.pool.borrow(size=self.limit, lane=lane, preferred=preferred) as slot,
         ):
             # Some programs treat a path with a dot-directory in it as hidden.
@@ -590,7 +593,7 @@ class WorkspaceManager:
                     "CYBERINE_PORT": str(port),
                     SLOT_VARIABLE: str(slot.directory),
                 }
-                locks = [permit.fd, *slot.locks]
+                locks = [*([permit.fd] if permit else []), *slot.locks]
                 try:
                     yield Workspace(
                         slot, self.user_only, sandbox, log, timeout, locks, own, included

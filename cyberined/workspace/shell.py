@@ -1,0 +1,109 @@
+"""A workspace that the user works in by hand, and the edits that they leave there."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from cyberined.errors import CyberineError
+from cyberined.git.commits import commit_tree, tree_of
+from cyberined.git.private_repository import AgentHistory
+from cyberined.git.repository import Repository
+from cyberined.git.snapshot import SetupOutputs
+from cyberined.git.store import set_ref
+from cyberined.model.base import now
+from cyberined.model.names import Oid, RunId, escaped, result_ref
+from cyberined.model.steps import JobResult, StepId
+from cyberined.redaction import Secrets
+from cyberined.system.locks import try_lock
+from cyberined.system.process import Command, kill_marked
+from cyberined.system.tasks import in_thread
+from cyberined.system.terminal import has_terminal, run_for_user
+from cyberined.text import abbreviate_list
+from cyberined.workspace.collect import collect
+from cyberined.workspace.pool import SHELLS, SLOT_VARIABLE, Lease, Pool, Slot
+from cyberined.workspace.workspace import Workspace
+
+
+def edits_ref(run: RunId, name: str) -> str:
+    """Name the ref of edits that are not part of a result. `gc` leaves it, unlike `results/`."""
+    return f"refs/cyberine/edits/{run}/{escaped(name)}"
+
+
+class Shown(NamedTuple):
+    """What a shell is opened on."""
+
+    run: RunId
+    name: str
+    work: Oid
+    with_edits: Oid
+    """`work`, or a commit on it with the edits from an earlier shell."""
+
+    def lease(self, outputs: SetupOutputs, secrets: Secrets) -> Lease:
+        job = JobResult(
+            name="shell", role="implement", engine="shell", start=self.with_edits, started=now()
+        )
+        return Lease(
+            owner=SHELLS,
+            step_id=StepId(run=self.run, key=self.work),
+            job=job,
+            checked_out=self.with_edits,
+            lane=self.name,
+            message="Edits made by hand\n",
+            setup_outputs=outputs,
+            secrets=tuple(secrets.fingerprints()),
+        )
+
+
+async def run_in(workspace: Workspace, argv: Sequence[str]) -> int:
+    """Run the user's program as a check would be run, but on their terminal and with no timeout."""
+    environment = workspace.environment()
+    sandbox, env = environment.sandbox, environment.env
+    relays = bool(sandbox and has_terminal())
+    # The sandbox starts a new session, which has no terminal to send Ctrl-C or Ctrl-Z from.
+    attach = ["setsid", "--ctty", "--wait"] if relays and shutil.which("setsid") else []
+    try:
+        async with sandbox.wrapping(env, ()) if sandbox else nullcontext(list[str]()) as prefix:
+            command = Command([*prefix, *attach, *argv], environment.worktree, env)
+            return await run_for_user(command, on_own_terminal=relays)
+    finally:
+        if not sandbox:  # what is left running would write into the slot's next job
+            await in_thread(kill_marked, SLOT_VARIABLE, str(workspace.slot.directory))
+
+
+async def save_edits(slot: Slot, lease: Lease, secrets: Secrets) -> list[str]:
+    """Store a shell's edits as one commit on the work, free the slot, and name what is left out."""
+    repo, run, work = slot.repo, lease.step_id.run, Oid(lease.step_id.key)
+    if (await AgentHistory.read(slot.private, lease.checked_out, secrets)).fork:
+        # The user has reset or amended, and means the files to be just as they are.
+        slot.private.put("HEAD", f"{lease.checked_out}\n".encode())
+    job = await collect(slot, lease.model_copy(update={"owner": run}), secrets)
+    ref, tree = edits_ref(run, str(lease.lane)), await tree_of(repo.git, job.tip)
+    if tree == await tree_of(repo.git, work):
+        await repo.delete_refs(await repo.refs(ref))
+    else:
+        message = (await repo.store.read_commit(job.tip)).message
+        await set_ref(repo.store, ref, await commit_tree(repo.git, tree, [work], message))
+    slot.clear_lease()
+    notices = [
+        doubt.detail.rpartition(" (")[0] if doubt.files else doubt.detail for doubt in job.doubts
+    ]
+    if job.left_out:
+        place = result_ref(run, "")
+        notices += [f"left out, and kept under {place}: {abbreviate_list(job.left_out)}"]
+    return notices
+
+
+async def save_abandoned_edits(repo: Repository, secrets: Secrets) -> list[str]:
+    """Store the edits of each shell whose cyberine was killed, and name what is left out."""
+    notices = []
+    for slot, _ in list(Pool(repo).leases(SHELLS)):
+        if lock := try_lock(slot.lock_path):
+            with lock:
+                if (lease := slot.read_lease()) and lease.owner == SHELLS:
+                    try:
+                        await slot.take_over(lease)
+                        notices += await save_edits(slot, lease, secrets)
+                    except CyberineError as error:  # the files stay, and the next shell tries again
+                        notices.append(str(error))
+    return notices
