@@ -185,6 +185,8 @@ class JobSandbox:
             arguments += self._copy_of(path)
         arguments += _bind_in_place(inner, writable=True)
         arguments += [word for mount in self.session_mounts for word in mount.arguments()]
+        for path in _existing(skill_directories().values()):  # or a job might hand its task on
+            arguments += [] if any(map(path.is_relative_to, covered)) else self._hide(path)
         return [*arguments, "--chdir", str(self.cwd), "--setenv", "TMPDIR", "/tmp", "--"]
 
     def _hidden(self, env: Mapping[str, str]) -> list[Path]:
@@ -268,6 +270,12 @@ class JobSandbox:
                 shutil.copytree(entry, copy / entry.name, symlinks=True, ignore=special_files)
             elif entry.is_symlink() or entry.is_file():
                 shutil.copy2(entry, copy, follow_symlinks=False)
+
+
+def skill_directories() -> dict[str, Path]:
+    """Return, by agent, where `skill install` puts cyberine's skill."""
+    claude = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+    return {"claude": claude / "skills/cyberine", "codex": Path.home() / ".agents/skills/cyberine"}
 
 
 async def share_downloads(home: Home) -> None:
