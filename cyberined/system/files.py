@@ -75,8 +75,12 @@ def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
 
 def read_untrusted(path: Path, limit: int, start: int = 0) -> bytes:
     """Read a part of a regular file. A link, a pipe or a missing file reads as empty."""
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-    with suppress(OSError), os.fdopen(os.open(path, flags), "rb") as file:
+
+    def opener(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+    # Unlike `os.fdopen`, this closes the descriptor if it turns out to be a directory's.
+    with suppress(OSError), open(path, "rb", opener=opener) as file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             file.seek(start)
             return file.read(limit)

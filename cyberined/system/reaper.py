@@ -32,7 +32,7 @@ _CHUNK_BYTES = 2**16
 _MAX_PIPE_BYTES = 2**20
 _MAX_BACKLOG_BYTES = 2**28
 _STALLED_SECONDS = 0.2
-_MAX_SELECT_SECONDS = 3600.0
+_MAX_POLL_SECONDS = 3600.0
 
 
 class _Relay:
@@ -89,11 +89,15 @@ def _pump(relays: list[_Relay], seconds: float, *watched: int) -> list[int]:
     """Wait for at most this long, copy what can be copied, and return the readable descriptors."""
     sources = {relay.source: relay for relay in relays if relay.has_room}
     sinks = {relay.sink: relay for relay in relays if relay.backlog}
-    seconds = min(seconds, _STALLED_SECONDS if sinks else _MAX_SELECT_SECONDS)
-    readable, writable, _ = select.select([*watched, *sources], list(sinks), [], seconds)
+    seconds = min(seconds, _STALLED_SECONDS if sinks else _MAX_POLL_SECONDS)
+    poller = select.poll()  # `select` cannot take an inherited descriptor above 1023
+    for fd in (*watched, *sources, *sinks):
+        poller.register(fd, select.POLLOUT if fd in sinks else select.POLLIN)
+    ready = [fd for fd, _ in poller.poll(seconds * 1000)]
+    readable = [fd for fd in ready if fd not in sinks]
     for fd in sources.keys() & readable:
         sources[fd].read()
-    for fd in writable:
+    for fd in sinks.keys() & ready:
         sinks[fd].write()
     return readable
 

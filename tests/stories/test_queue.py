@@ -2,6 +2,8 @@
 
 import json
 
+import psutil
+
 from tests.project import chunk, eventually
 
 BO = {"GIT_AUTHOR_NAME": "Bo", "GIT_AUTHOR_EMAIL": "bo@example.com"}
@@ -35,6 +37,24 @@ def test_a_backlog_is_worked_in_order_with_priority_and_in_turns_between_users(p
     # Each began from the tip that the one before it left, or these lines would have conflicted.
     assert project.landings() == order
     assert project.read("order.txt").split() == order
+
+
+def test_a_daemon_keeps_no_descriptor_of_a_run_and_works_with_high_ones(either):
+    either.engine("a", "echo 1 > $CYBERINE_RUN.txt")
+    either.configure(fleet=["a"], check="true")
+    crowd = 'ulimit -n 2048; for fd in {3..1100}; do eval "exec $fd</dev/null"; done'
+    daemon = psutil.Process(either.spawn("bash", "-c", f"{crowd}; exec cyberined .").pid)
+
+    def descriptors_after(run):
+        either.push(run)
+        assert either.rested(run)["state"] == "completed"
+        return daemon.num_fds()
+
+    at_first = descriptors_after("one")
+    for run in ("two", "three", "four", "five"):
+        descriptors_after(run)
+
+    eventually(lambda: daemon.num_fds() <= at_first, "the descriptors' return")
 
 
 def test_giving_a_backlog_again_repeats_nothing(project):
