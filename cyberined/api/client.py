@@ -1,6 +1,6 @@
 """The one way into cyberine: for the CLI, the daemon, the hooks and users' scripts."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -36,8 +36,10 @@ if TYPE_CHECKING:
         pushed_refs,
         remote,
         results,
+        skill,
         submit,
     )
+    from cyberined.api import shell as shells
     from cyberined.api.submit import Preview
     from cyberined.lifecycle import admit
     from cyberined.model import backlog as backlogs
@@ -68,6 +70,8 @@ else:  # these load the engines and the modes, which would double the time of `s
         )
     )
     adoption = lazy_import("cyberined.api.adoption")
+    shells = lazy_import("cyberined.api.shell")
+    skill = lazy_import("cyberined.api.skill")
     admit = lazy_import("cyberined.lifecycle.admit")
     backlogs = lazy_import("cyberined.model.backlog")
     engine_health = lazy_import("cyberined.workers.engine_health")
@@ -262,7 +266,8 @@ class Client:
         journal = await (await submit.draft(self.repo, self._here, request, run_id)).submit()
         notices = await intake.start_daemon(self.repo)
         warnings = await submit.warnings_of(journal.run)
-        return (await reports.report(journal)).model_copy(update={"notices": (*notices, *warnings)})
+        notices += [*journal.run.notices, *warnings]
+        return (await reports.report(journal)).model_copy(update={"notices": tuple(notices)})
 
     async def submit_each(
         self,
@@ -328,6 +333,29 @@ class Client:
         """Put a result into the working tree, uncommitted, and return the paths that changed."""
         return await results.apply(await find_run(self.repo, run), self._here)
 
+    async def shell(
+        self,
+        run: str,
+        name: str | None,
+        argv: Sequence[str],
+        *,
+        sandbox: bool = True,
+        on_ready: "Callable[[shells.OpenShell], None]" = lambda _: None,
+    ) -> "shells.ShellOutcome":
+        """Run a program in a ready worktree of a result, a candidate or a chunk. Save its edits."""
+        journal = await find_run(self.repo, run)
+        return await shells.open_shell(journal, name, argv, on_ready, sandbox=sandbox)
+
+    async def keep_edits(self, edits: "shells.Edits", on_start: OnStart = _ignore) -> RunReport:
+        """Make a shell's edits part of the work, which is checked and then waits for the user."""
+        on_start(edits.run)
+        await shells.keep(journal := await find_run(self.repo, edits.run), edits)
+        return await self._report_at_rest(journal)
+
+    async def discard_edits(self, edits: "shells.Edits") -> str:
+        """Leave a shell's edits out of later shells, and return the ref that still has them."""
+        return await shells.discard(self.repo, edits)
+
     async def sync(self, remote_name: str | None = None) -> list[RunId]:
         """Fetch a remote's runs, results and notes, and return the runs that have changed."""
         return await (await remote.Remote.named(self.repo, remote_name)).sync()
@@ -373,6 +401,15 @@ class Client:
     def doctor(directory: Path, *, run_check: bool = True) -> "AsyncIterator[doctor.Finding]":
         """Test all that a run in the directory needs, a repository included."""
         return doctor.diagnose(directory, run_check=run_check)
+
+    @staticmethod
+    def install_skill() -> Iterator[str]:
+        """Teach the user's Claude Code and Codex to call cyberine, and yield a line on each."""
+        return skill.install()
+
+    @staticmethod
+    def uninstall_skill() -> Iterator[str]:
+        return skill.uninstall()
 
     async def repair(self) -> None:
         """Finish or take back a landing that a crash interrupted."""

@@ -40,6 +40,8 @@ async def submit_backlog(
     repo: Repository, here: Git, backlog: Backlog, like: Request, there: Remote | None
 ) -> Submitted:
     """Queue a run for each item that has none, with the options of `like`."""
+    if like.dirty:
+        raise UsageError("each run would land the same uncommitted work", hint="Commit it first.")
     ids = [item.id for item in backlog.items]
     known = await (there.taken_ids(ids) if there else taken_ids(repo, ids))
     requests = {

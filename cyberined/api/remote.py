@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from cyberined.api.commands import Cancel, Command, Tell
 from cyberined.api.logs import LOG_COMMANDS, LOG_FILE, LogLines, LogReply, LogRequest
-from cyberined.api.submit import fresh_id
+from cyberined.api.submit import fresh_id, source_of_new_branch, starting_point
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git, GitError
@@ -222,18 +222,29 @@ async def push_requests(
         raise UsageError("HEAD is detached", hint="Name the branch to land on with --target.")
     # The base is the branch as it is over there: nothing else could land on it.
     base = (await remote.transport.refs(BRANCHES + target)).get(BRANCHES + target)
+    source = target
+    if base is None and first.create_target and not await repo.branch_tip(target):
+        source = await source_of_new_branch(here, target)
+        base = (await remote.transport.refs(BRANCHES + source)).get(BRANCHES + source)
     if base is None:
-        raise UsageError(f"{remote.name} has no branch '{target}'", hint="Push it first.")
-    await remote.transport.fetch(BRANCHES + target)
-    refspecs = []
+        hint = "Push it first. `cyberine run --create-target` makes a new one."
+        raise UsageError(f"{remote.name} has no branch '{source}'", hint=hint)
+    await remote.transport.fetch(BRANCHES + source)
+    start = await starting_point(repo, here, first, base, f"{remote.name}/{source}")
+    # In the same push, so that a request which is refused leaves no branch.
+    refspecs = [] if source == target else [f"{base}:{BRANCHES}{target}"]
     for run_id, given in requests.items():
-        tree, request = await attach_files(repo.git, base, given)
+        tree, request = await attach_files(repo.git, start.files, given)
         message = replace(request, options={**request.options, TARGET: target}).message(run_id)
         refspecs.append(f"{await _signed(remote, tree, [base], message)}:{REQUESTS}{run_id}")
     said = await remote.transport.push(*refspecs)
     remote.remember()
     local = await repo.branch_tip(target)
-    notices = []
+    notices = list(start.notices)
+    if start.uncommitted:
+        notices += [
+            "once it has landed, run `git stash -u` before you pull: the landing has these edits"
+        ]
     if local and not await is_ancestor(repo.git, local, base):
         notices += [
             f"commits that you have not pushed to {remote.name} are not part of the request"

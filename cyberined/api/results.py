@@ -95,7 +95,7 @@ async def apply(journal: Journal, here: Git) -> list[str]:
         )
     paths = [change.path for change in await changes(git, head, merged.tree)]
     try:
-        await change_files(git, head, merged.tree)
+        await change_files(git, head, merged.tree, run.id)
     except BusyError as error:
         if await has_applied(git, head, merged.tree):
             return []

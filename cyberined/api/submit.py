@@ -1,18 +1,22 @@
 """Making a request as `run` does, and previewing what it would do."""
 
+import os
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from cyberined.config.files import read_user_settings
-from cyberined.errors import UsageError
-from cyberined.git.checkout import current_branch
+from cyberined.errors import CyberineError, UsageError
+from cyberined.git.checkout import current_branch, uncommitted_ref
 from cyberined.git.command import Git
-from cyberined.git.commits import author_of, commit_tree
+from cyberined.git.commits import author_of, commit_tree, is_ancestor
 from cyberined.git.repository import Repository
-from cyberined.git.store import create_ref
-from cyberined.git.upstream import FRESH_SECONDS, RemoteBranch, known_tip, upstream_of
+from cyberined.git.store import create_ref, set_ref
+from cyberined.git.uncommitted import store_uncommitted
+from cyberined.git.upstream import FRESH_SECONDS, RefusedError, RemoteBranch, known_tip, upstream_of
 from cyberined.lifecycle.admit import (
     admit,
     configured,
@@ -25,7 +29,7 @@ from cyberined.lifecycle.attachments import attach_files
 from cyberined.lifecycle.fleet import budget_warnings
 from cyberined.lifecycle.runner import context_of, drive
 from cyberined.model.base import FORMAT
-from cyberined.model.names import REQUESTS, Oid, RunId, chosen_run_id
+from cyberined.model.names import BRANCHES, LANES, REQUESTS, Oid, RunId, chosen_run_id
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
 from cyberined.model.run import Run, RunConfig
@@ -35,8 +39,9 @@ from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import run_lock
 from cyberined.runs.lookup import taken_ids
 from cyberined.system.files import remove_tree
-from cyberined.text import one_line, slug
-from cyberined.workspace.pool import log_directory
+from cyberined.text import abbreviate_list, one_line, slug
+from cyberined.workspace.checkout_files import secrets_of
+from cyberined.workspace.pool import SLOT_VARIABLE, log_directory
 
 
 @dataclass(frozen=True)
@@ -45,12 +50,20 @@ class Draft:
 
     repo: Repository
     run: Run
+    uncommitted: Oid | None = None
+    """The checkout's uncommitted work, if the request has it."""
+    source: str | None = None
+    """The branch that the target is yet to be made from."""
 
     async def submit(self) -> Journal:
+        if self.source:
+            await _create_target(self.repo, self.run.as_admitted().config, self.source)
         # The run comes first, so that no daemon takes the request for one that is unclaimed.
         journal = await open_run(self.repo, self.run)
         if journal is None:
             raise _taken(self.run.id)
+        if self.uncommitted:
+            await set_ref(self.repo.store, uncommitted_ref(self.run.id), self.uncommitted)
         await create_ref(self.repo.store, self.run.request_ref, self.run.request)
         return journal
 
@@ -69,22 +82,106 @@ async def draft(
     repo: Repository, here: Git, request: Request, name: str | None, by: str | None = None
 ) -> Draft:
     """Make the request's commit, and admit it. Its requester is `by`, or else git's user."""
+    _refuse_within_a_job(repo)
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
     if await taken_ids(repo, [run_id]):
         raise _taken(run_id)
     target, remote = await target_of(repo, here, request), await upstream_of(repo)
-    if remote and target:
-        await RemoteBranch(repo, remote, target).fetch(FRESH_SECONDS)  # no answer is an error here
-    target = await require_target(repo, target, remote)
-    base = await known_tip(repo, target)
+    # No answer is an error here.
+    fetched = remote and target and await RemoteBranch(repo, remote, target).fetch(FRESH_SECONDS)
+    source = None
+    if request.create_target and not (fetched or await repo.branch_tip(target)):
+        source = await source_of_new_branch(here, target)
+    branch = await require_target(repo, source or target, remote)
+    base = await known_tip(repo, branch)
     assert base
-    tree, request = await attach_files(repo.git, base, request)
+    start = await starting_point(
+        repo, here, request, base, f"{remote}/{branch}" if remote else branch
+    )
+    tree, request = await attach_files(repo.git, start.files, request)
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
     oid = await commit_tree(repo.git, tree, [base], message)
-    config = await admit(repo, oid, *await read_request(repo.store, oid), variables={})
+    config = await admit(
+        repo, oid, *await read_request(repo.store, oid), variables={}, source=source
+    )
     requester = by or one_line(str(await author_of(repo.git, oid)))
     run = new_run(repo, run_id, REQUESTS + run_id, oid, request.title, requester)
-    return Draft(repo, run.admit(config))
+    run = reduce(Run.add_notice, start.notices, run)
+    return Draft(repo, run.admit(config), start.uncommitted, source)
+
+
+def _refuse_within_a_job(repo: Repository) -> None:
+    """Keep an agent from handing its task on. It may still test cyberine on other repositories."""
+    slot = Path(os.environ.get(SLOT_VARIABLE, ""))
+    if slot.is_absolute() and (
+        repo.git_dir.is_relative_to(slot) or slot.is_relative_to(repo.state_dir)
+    ):
+        raise UsageError(
+            "no run can be started from within a job or a shell of cyberine",
+            hint="If cyberine gave you this task, do it yourself. Else leave the shell first.",
+        )
+
+
+class StartingPoint(NamedTuple):
+    files: Oid
+    """A commit with the files that the request is to have."""
+    uncommitted: Oid | None = None
+    notices: tuple[str, ...] = ()
+
+
+async def starting_point(
+    repo: Repository, here: Git, request: Request, base: Oid, name: str
+) -> StartingPoint:
+    """Put the checkout's uncommitted work on the base, if the request asks for that."""
+    if not request.dirty:
+        return StartingPoint(base)
+    work = await store_uncommitted(here, await secrets_of(repo, read_user_settings().user_only))
+    notices = []
+    if work.left_out:
+        paths = abbreviate_list(work.left_out)
+        notices += [f"new key files and nested repositories are not part of the request: {paths}"]
+    if not await is_ancestor(repo.git, work.head, base):
+        notices += [
+            f"your uncommitted changes are put on {name}, without the commits that it lacks"
+        ]
+    return StartingPoint(await work.on(repo.git, base, name), work.commit, tuple(notices))
+
+
+async def source_of_new_branch(here: Git, target: str) -> str:
+    """Return the branch that a new one is to be made from, or raise if it cannot be made."""
+    is_reserved = target == "HEAD" or target[:1] == "-" or (BRANCHES + target).startswith(LANES)
+    if is_reserved or not await here.succeeds("check-ref-format", BRANCHES + target):
+        raise UsageError(
+            f"'{target}' cannot be a new branch's name", hint="Give one with --target."
+        )
+    name = PurePosixPath(target)
+    branches = await here.text(
+        "for-each-ref", "--format=%(refname:lstrip=2)", BRANCHES + name.parts[0]
+    )
+    for other in map(PurePosixPath, branches.split()):
+        if other in name.parents or name in other.parents:
+            fact = f"git cannot have a branch '{target}' beside '{other}'"
+            raise UsageError(fact, hint="Choose another name.")
+    if source := await current_branch(here):
+        return source
+    raise UsageError(
+        "HEAD is detached", hint="Switch to the branch that the new one is to start from."
+    )
+
+
+async def _create_target(repo: Repository, config: RunConfig, source: str) -> None:
+    tip = config.base
+    if config.remote:
+        # The remote's own tip, so that no commit is published that the user has not pushed.
+        tip = await RemoteBranch(repo, config.remote, source).fetch(FRESH_SECONDS) or tip
+        try:
+            await RemoteBranch(repo, config.remote, config.target).push(None, tip)
+        except RefusedError as refusal:
+            fact = f"{config.target_name} could not be created: {refusal}"
+            raise CyberineError(fact, hint="Fix that, or choose another name.") from None
+    await repo.git.run(
+        "update-ref", "-m", f"cyberine: created from {source}", BRANCHES + config.target, tip, ""
+    )
 
 
 async def target_of(repo: Repository, here: Git, request: Request) -> str:
@@ -142,7 +239,7 @@ class Preview(NamedTuple):
 async def preview(drafted: Draft) -> Preview:
     """Find out what a request would do. Only a swarm's planner is called; nothing is recorded."""
     ctx = await context_of(_Unrecorded(drafted.repo, drafted.run.request, drafted.run))
-    warnings = await warnings_of(ctx.run)
+    warnings = [*ctx.run.notices, *await warnings_of(ctx.run)]
     if ctx.settings.mode != "swarm":
         return Preview(ctx.config, None, warnings)
     try:

@@ -1,7 +1,9 @@
 """The commands that start and steer runs. Each calls `Client`, and prints the result."""
 
 import os
+import sys
 from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,17 +11,19 @@ from typer import Argument, Option
 
 import cyberined
 from cyberined.cli.arguments import AsJson, Id, Ids, Name, Text, open_client
-from cyberined.cli.output import print_result
+from cyberined.cli.output import print_out, print_result
 from cyberined.errors import UsageError
 from cyberined.lazy import lazy_import
 from cyberined.text import abbreviate_list, count
 
 if TYPE_CHECKING:
     from cyberined.cli import foreground
+    from cyberined.cli import shell as shell_view
     from cyberined.cli.views import run_detail
     from cyberined.model import options
 else:  # `--help` needs none of these
     foreground = lazy_import("cyberined.cli.foreground")
+    shell_view = lazy_import("cyberined.cli.shell")
     run_detail = lazy_import("cyberined.cli.views.run_detail")
     options = lazy_import("cyberined.model.options")
 
@@ -46,6 +50,12 @@ async def run(
     fleet: Annotated[Text, Option(metavar="A,B", help="The engines: NAME or NAME:MODEL.")] = None,
     check: Annotated[Text, Option(metavar="CMD", help="Exit 0 lets a result land.")] = None,
     target: Annotated[Text, Option(metavar="BRANCH", help="Default: the current one.")] = None,
+    create_target: Annotated[
+        bool, Option("--create-target", help="Make that branch, from the current one.")
+    ] = False,
+    dirty: Annotated[
+        bool, Option("--dirty", help="Start from your uncommitted work, and land it too.")
+    ] = False,
     run_id: Annotated[Text, Option("--id", metavar="ID", help="Name the run.")] = None,
     land: Annotated[
         bool | None,
@@ -106,6 +116,8 @@ async def run(
         raise UsageError("--autopilot is --mode fusion --land", hint="Drop the flag that differs.")
     if each and (run_id or issue or plan):
         raise UsageError("--each makes many runs", hint="Drop --id, --issue and --plan.")
+    if create_target and not target:
+        raise UsageError("--create-target needs a name", hint="Give it with --target.")
     if issue and (task or file):
         raise UsageError("the task is given twice", hint="With --issue, give no other.")
     flags = {
@@ -128,7 +140,16 @@ async def run(
     }
     chosen = options.from_variables(os.environ) | options.from_flags(flags)
     client = await open_client()
-    like = await foreground.request_with(client, chosen, plan, split_by, after or [], attach or [])
+    like = await foreground.request_with(
+        client,
+        chosen,
+        plan,
+        split_by,
+        after or [],
+        attach or [],
+        dirty=dirty,
+        create_target=create_target,
+    )
     if each:
         text, source = await foreground.read_backlog(client.repo, task, file)
         await foreground.submit_each(
@@ -223,6 +244,53 @@ async def apply(run: Id, as_json: AsJson = False) -> None:
     print_result(as_json, {"id": (await client.get(run)).id, "applied": paths}, words)
 
 
+async def shell(
+    run: Id,
+    words: Annotated[
+        list[str] | None,
+        Argument(metavar="[NAME] [-- CMD...]", help="A candidate or a chunk; a command to run."),
+    ] = None,
+    keep: Annotated[
+        bool | None,
+        Option(
+            "--keep/--discard",
+            help="What to do with edits. Default: ask, or save them.",
+            show_default=False,
+        ),
+    ] = None,
+    no_sandbox: Annotated[
+        bool, Option("--no-sandbox", help="Let the agents' code run with all your rights.")
+    ] = False,
+) -> int:
+    """Open a shell in a worktree of a result, with setup done. Your edits can be kept."""
+    # The parser drops `--`, which alone tells a name from a command.
+    argv = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    names = (words or [])[: len(words or []) - len(argv)]
+    if len(names) > 1 or len(argv) > len(words or []):
+        raise UsageError(
+            "a command goes after ID, NAME and `--`",
+            hint=f"For example: `cyberine shell {run} -- make test`.",
+        )
+    name = names[0] if names else None
+    return await shell_view.shell(
+        await open_client(run), run, name, argv, keep=keep, sandbox=not no_sandbox
+    )
+
+
+class SkillAction(StrEnum):
+    INSTALL = "install"
+    UNINSTALL = "uninstall"
+
+
+async def skill(
+    action: Annotated[SkillAction, Argument(metavar="install|uninstall", case_sensitive=False)],
+) -> None:
+    """Teach your own Claude Code and Codex to hand work to cyberine. Safe to repeat."""
+    client = cyberined.Client
+    for line in client.install_skill() if action == "install" else client.uninstall_skill():
+        print_out(line)
+
+
 async def undo(
     run: Id,
     force: Annotated[bool, Option("--force", help="Skip the check and the hooks.")] = False,
@@ -264,5 +332,5 @@ async def sync(
 
 COMMANDS = (
     *(run, wait),
-    *(pick, judge, synthesize, tell, land, apply, undo, cancel, resume, sync),
+    *(pick, judge, synthesize, tell, land, apply, shell, undo, cancel, resume, sync, skill),
 )

@@ -34,6 +34,7 @@ from cyberined.text import last_lines
 
 if TYPE_CHECKING:
     from cyberined.api.commands import Command
+    from cyberined.api.shell import Edits
 
 _SUMMARY_LINES = 20
 _SCISSORS = "# ------------------------ >8 ------------------------"
@@ -101,6 +102,17 @@ async def execute(command: "Command", *, as_json: bool, client: Client | None = 
         and not report.question
     )
     return (_print_told if is_told else _print_outcome)(report, as_json=as_json)
+
+
+async def keep_edits(client: Client, edits: "Edits") -> None:
+    since = await client.latest_event(edits.run)
+    report = await _follow(client, partial(client.keep_edits, edits), since, drives=True)
+    edited = next((one for one in report.candidates if one.name == edits.name), None)
+    if edited and not report.result:
+        print_err(f"kept in {edited.name}: {edited.status}")
+    print_err(outcome(report))
+    if report.state in ("failed", "cancelled") and report.result:
+        raise Exit(1)
 
 
 async def execute_all(commands: Sequence["Command"], *, as_json: bool) -> int:
@@ -260,12 +272,27 @@ async def request_with(
     split_by: str | None,
     after: Sequence[str],
     attach: Sequence[Path],
+    *,
+    dirty: bool,
+    create_target: bool,
 ) -> Request:
     """Make a request with the command line's options, whose task is yet to be filled in."""
     plan = read_plan(plan_file) if plan_file else None
-    request = Request("Task", options, plan, split_by, tuple(after), files=tuple(attach))
-    if await client.has_uncommitted_changes():
-        print_err("note: uncommitted changes are not part of the request; agents will not see them")
+    request = Request(
+        "Task",
+        options,
+        plan,
+        split_by,
+        tuple(after),
+        files=tuple(attach),
+        dirty=dirty,
+        create_target=create_target,
+    )
+    if not dirty and await client.has_uncommitted_changes():
+        print_err(
+            "note: uncommitted changes are not part of the request; agents will not see them "
+            "unless you give --dirty"
+        )
     return request
 
 

@@ -22,8 +22,10 @@ from cyberined.git.checkout import (
     current_branch,
     git_dir_of,
     newly_ignored,
+    replaceable_edits,
     require_no_detached_operation,
     require_no_obstacles,
+    runs_between,
 )
 from cyberined.git.command import (
     ANY_EXIT,
@@ -37,7 +39,7 @@ from cyberined.git.commits import is_ancestor
 from cyberined.git.crash_recovery import damaged_states, read_state, remove_abandoned
 from cyberined.git.diff import ABSENT, GITLINK, Change, changes, with_changes
 from cyberined.git.repository import Repository
-from cyberined.model.names import BRANCHES, Oid, escaped
+from cyberined.model.names import BRANCHES, Oid, RunId, escaped
 from cyberined.system.files import describe_full_disk, write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.process import open_process
@@ -119,6 +121,8 @@ class _MoveRecord(NamedTuple):
     started_at: float
     checkout: str | None
     writes_files: bool = False
+    with_edits: Oid | None = None
+    """The tree of `old` with the uncommitted work that `new` brings, if there is any."""
 
 
 async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason: str) -> None:
@@ -140,9 +144,16 @@ async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason:
                 if await checkouts_of(repo, branch) != paths:
                     raise MovedError
                 if paths:
+                    runs = await runs_between(git, old, new)
+                    if edits := await replaceable_edits(on_copy, runs, old, new):
+                        await _stage(on_copy, edits)
+                        move = move._replace(with_edits=await with_changes(git, old, edits))
                     await on_copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
-                    staying = await require_no_obstacles(on_copy, index.git_dir, old, new)
-                    before = await _stop_tracking(on_copy, old, staying)
+                    before, stored = move.with_edits or old, [one.path for one in edits]
+                    staying = await require_no_obstacles(
+                        on_copy, index.git_dir, before, new, stored
+                    )
+                    before = await _stop_tracking(on_copy, before, staying)
                     await on_copy.run("read-tree", "--dry-run", "-m", "-u", before, new)
                     _write_record(repo, branch, move := move._replace(writes_files=True))
                     await on_copy.run("read-tree", "-m", "-u", before, new)
@@ -167,14 +178,17 @@ def describe_failed_move(repo: Repository, branch: str, cause: str) -> str:
     return f"{branch} could not be moved: {cause.rstrip('.')}{checkout}"
 
 
-async def change_files(git: Git, old: Oid, new: Oid) -> None:
+async def change_files(git: Git, old: Oid, new: Oid, run: RunId) -> None:
     """Change the files alone. `git apply` would delete first, and meet an obstacle afterwards."""
-    staying = await require_no_obstacles(git, await git_dir_of(git), old, new)
+    edits = await replaceable_edits(git, [run], old, new)
+    old, stored = await with_changes(git, old, edits), [one.path for one in edits]
     index = await git.text("rev-parse", "--path-format=absolute", "--git-path", "index")
     with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
         copy = git.with_env(GIT_INDEX_FILE=str(shutil.copy2(index, directory)))
         copy = replace(copy.with_config("submodule.recurse=false"), timeout=_FOREVER)
+        await _stage(copy, edits)
         await copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+        staying = await require_no_obstacles(copy, await git_dir_of(git), old, new, stored)
         await copy.run("read-tree", "-m", "-u", await _stop_tracking(copy, old, staying), new)
 
 
@@ -252,10 +266,10 @@ async def _roll_back(git: Git, index: IndexLock, move: _MoveRecord, commits: Seq
     """Undo a partial update to one of the commits, and say whether that worked."""
     try:
         for new in commits:
-            await discard_written(git, move.old, new, move.started_at)
+            await discard_written(git, move.with_edits or move.old, new, move.started_at)
         on_copy = await index.take(git)
         for new in commits:
-            await restore_files(on_copy, move.old, new)
+            await restore_files(on_copy, move.with_edits or move.old, new)
         index.publish()
     except KilledError:
         raise
@@ -300,7 +314,9 @@ async def _finish_files(git: Git, branch: str, move: _MoveRecord, index: IndexLo
     head = Oid(await git.text("rev-parse", "HEAD"))
     if head == move.old and await current_branch(git) == branch:
         async with _ref_transaction(git, branch, move):
-            await update_files_to(on_copy, move.new, move.old, move.new)
+            before = move.with_edits or move.old
+            await _stage(on_copy, await changes(git, move.old, before))
+            await update_files_to(on_copy, move.new, before, move.new)
             index.publish()
     elif not await is_ancestor(git, move.new, head):  # the user has gone on without it
         await update_files_to(on_copy, head, move.old, move.new)

@@ -7,7 +7,7 @@ from functools import partial
 
 from cyberined.errors import CyberineError
 from cyberined.git.branch_update import MovedError
-from cyberined.git.checkout import BusyError
+from cyberined.git.checkout import BusyError, uncommitted_ref
 from cyberined.git.commits import commit_tree, graft, is_ancestor, latest_subjects, tree_of
 from cyberined.git.snapshot import missing_files
 from cyberined.git.upstream import UnreachableError
@@ -129,6 +129,11 @@ async def land_result(ctx: RunContext) -> RunOutcome | Turn:
         return ready_outcome(run, f"held: {error}", held=True, remedy="fix")
     except BusyError as error:
         why = f"held: {error}. Once that is out of the way, run `cyberine land {run.id}`."
+        if "in the way" in str(error) and await ctx.repo.store.resolve(uncommitted_ref(run.id)):
+            why = (
+                f"held: {error}. Commit those files as they are now, then run "
+                f"`cyberine land {run.id}`, which merges the result with them."
+            )
         return RunOutcome("ready", why, held=True, waits_for_checkout=True)
     except HeldError as error:
         return error.repair or ready_outcome(run, f"held: {error}", held=True, remedy=error.remedy)

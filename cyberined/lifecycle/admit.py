@@ -185,9 +185,17 @@ async def _fetch_if_possible(branch: RemoteBranch) -> bool:
 
 
 async def admit(
-    repo: Repository, oid: Oid, commit: Commit, request: Request, variables: Mapping[Option, str]
+    repo: Repository,
+    oid: Oid,
+    commit: Commit,
+    request: Request,
+    variables: Mapping[Option, str],
+    source: str | None = None,
 ) -> RunConfig:
-    """Resolve a request's settings. Raise `UsageError` for anything wrong with either."""
+    """Resolve a request's settings. Raise `UsageError` for anything wrong with either.
+
+    `source` is the branch that the target is yet to be made from.
+    """
     user = read_user_settings()
     has_plan = request.plan or request.split_by
     earlier, inherited = (
@@ -196,7 +204,7 @@ async def admit(
     own = stack(*options.layers(variables))
     requested = stack({"mode": "swarm"} if has_plan else {}, *options.layers(request.options))
     asked = stack(own, part_of(inherited, user.user_only, locked=False), requested)
-    files, target = await configured(repo, user, Settings.model_validate(asked).target)
+    files, target = await configured(repo, user, source or Settings.model_validate(asked).target)
     if user.user_only.locked:
         usual = stack({"target": await current_branch(repo.git)}, files, own)
         require_unchanged(usual, stack(usual, requested), user.user_only)
@@ -242,7 +250,7 @@ async def admit(
         base=base,
         start=start,
         attached=Attached(commit=oid, paths=request.attached) if request.attached else None,
-        target=target,
+        target=request.target if source else target,
         remote=remote,
         starts_at_tip=bool(remote or issue or request.item),
         requested=datetime.fromtimestamp(min(commit.time, now().timestamp()), UTC),
@@ -300,6 +308,7 @@ async def _prerequisite(repo: Repository, oid: Oid, prefix: str) -> RunId:
 
 async def require_target(repo: Repository, target: str | None, remote: str | None = None) -> str:
     hint = "Name a branch with --target, a Cyberine-Target trailer or the `target` setting."
+    create = "`cyberine run --create-target` makes a new one."
     if not target:
         raise UsageError("there is no branch to land on, as HEAD is detached", hint=hint)
     if f"refs/heads/{target}".startswith(LANES):
@@ -307,12 +316,14 @@ async def require_target(repo: Repository, target: str | None, remote: str | Non
     if remote:
         if await _fetch_if_possible(RemoteBranch(repo, remote, target)):
             return target
-        raise UsageError(f"{remote} has no branch '{target}'", hint=f"Push it first. Or: {hint}")
+        raise UsageError(
+            f"{remote} has no branch '{target}'", hint=f"Push it first. {create} Or: {hint}"
+        )
     if await repo.branch_tip(target):
         return target
     if target == await current_branch(repo.git):
         raise UsageError(f"{target} has no commit yet", hint=f"Make a first commit. Or: {hint}")
-    raise UsageError(f"there is no branch '{target}' to land on", hint=hint)
+    raise UsageError(f"there is no branch '{target}' to land on", hint=f"{hint} {create}")
 
 
 def new_run(

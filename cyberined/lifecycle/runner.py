@@ -206,7 +206,10 @@ async def _revise(ctx: RunContext, name: str) -> RunOutcome | Turn | None:
     if work.eligible or is_still_empty:
         doubts, event = doubts_about(ctx, work), f"the result is that of turn {work.turns}"
         event = event if work.turns else "the result has the target merged into it"
-        await ctx.update(event, lambda run: run.as_decided().revise(work, doubts))
+        cause = "it had a further turn"
+        if any(one.kind == "edited" and one not in run.doubts for one in doubts):
+            cause, event = "the user edited it", "the result has the user's edits"
+        await ctx.update(event, lambda run: run.as_decided().revise(work, doubts, cause))
         return None
     if turn := await repair_of(ctx, [work]):
         return turn
@@ -254,6 +257,7 @@ async def _review(ctx: RunContext) -> Turn | None:
 def _rival_that_passes_upheld_tests(run: DecidedRun) -> Candidate | None:
     """Find a better winner than one that no repair has made pass, unless the user has had a say."""
     is_open = run.decided_by == "judge" and not (run.land_requested or run.instructions)
+    is_open &= not any(doubt.kind == "edited" for doubt in run.doubts)
     if not (is_open and any(one.is_upheld_against(run.result_work.name) for one in run.disputes)):
         return None
     failing = {

@@ -65,6 +65,10 @@ class Request:
     """The forge's issue that it comes from, on which questions and the outcome are posted."""
     item: int | None = None
     """Its place in a backlog."""
+    dirty: bool = False
+    """Whether the checkout's uncommitted work is to go into the request's commit."""
+    create_target: bool = False
+    """Whether a target that does not exist is to be made, from the current branch."""
 
     def __post_init__(self) -> None:
         if not self.task.strip():
@@ -83,7 +87,15 @@ class Request:
             )
 
     @classmethod
-    def of(cls, task: str, *, attach: Iterable[str | Path] = (), **options: object) -> "Request":
+    def of(
+        cls,
+        task: str,
+        *,
+        attach: Iterable[str | Path] = (),
+        dirty: bool = False,
+        create_target: bool = False,
+        **options: object,
+    ) -> "Request":
         """Make a request as `git push -o NAME=VALUE` would: `Request.of("…", mode="swarm")`."""
         given = []
         for name, value in options.items():
@@ -92,7 +104,7 @@ class Request:
                 given.append(f"{name.replace('_', '-')}={fold(item)}")
         parsed = parse_request("Task", given)
         files = tuple(map(Path, [attach] if isinstance(attach, str) else attach))
-        return replace(parsed, task=task, files=files)
+        return replace(parsed, task=task, files=files, dirty=dirty, create_target=create_target)
 
     @cached_property
     def title(self) -> str:

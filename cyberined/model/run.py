@@ -641,6 +641,19 @@ class DecidedRun(AdmittedRun):
             return run._with(new_tests=self.new_tests if is_merged else None)
         return run._with(winner=work.commit and work.name, explanation=why, new_tests=None)
 
+    def take_edits(self, work: Candidate) -> Self:
+        """Put up work that the user has edited. No agent repairs it, and it waits for `land`."""
+        run = self._without_revision()
+        return run.set_candidate(work)._with(
+            revision=work.name,
+            unrevised=run.work_named(work.name),
+            turn=None,
+            repairs_left=0,
+            land_requested=False,
+            accepted=None,
+            forced=False,
+        )
+
     def drop_revision(self, doubt: HoldReason | None) -> Self:
         doubts = (*self.doubts, doubt) if doubt and doubt not in self.doubts else self.doubts
         return self._without_revision().enter("landing")._with(doubts=doubts)

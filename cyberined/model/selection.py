@@ -62,6 +62,7 @@ class HoldReason(FrozenModel):
         "flaky",
         "failing-tests",
         "disputed",
+        "edited",
     ]
     detail: str
     files: Oid | None = None
@@ -93,7 +94,7 @@ class HoldReason(FrozenModel):
     @property
     def needs_the_user(self) -> bool:
         """Whether it holds a landing back even under `--land`."""
-        return self.kind in (*_MARKS, "reject", "blocked", "failing-tests")
+        return self.kind in (*_MARKS, "reject", "blocked", "failing-tests", "edited")
 
     @property
     def is_about_the_job(self) -> bool:

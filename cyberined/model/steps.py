@@ -103,7 +103,7 @@ class CheckResult(FrozenModel):
     rewritten: Oid | None = None
     """A commit of the tree as `setup` and the check left it, if they changed tracked files."""
     generated: tuple[str, ...] = ()
-    """The ignored files that they made, and that do not look like build output."""
+    """The untracked files that they made, and that do not look like build output."""
     tests: SuiteResults | None = None
     """None if no test runner that reports single tests is known to have started."""
     files: tuple[str, ...] = ()

@@ -96,7 +96,7 @@ async def _leave_runs(client: Client) -> None:
     scenes = sample()["scenes"] | sample()["extras"]
 
     def request(name: str, **how: Any) -> tuple[Request, str]:
-        alone = {} if "mode" in how else {"fleet": _STAND_INS[1]}
+        alone: dict[str, Any] = {} if "mode" in how else {"fleet": _STAND_INS[1]}
         return Request.of(scenes[name]["task"], **alone, **how), scenes[name]["runs"][-1]
 
     print_out("Making a night's runs…")
