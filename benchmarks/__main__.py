@@ -2,7 +2,16 @@
 
 import sys
 
-from benchmarks import isolation, latency, old_runs, real_projects, scaling, throughput, workers
+from benchmarks import (
+    isolation,
+    latency,
+    old_runs,
+    reading,
+    real_projects,
+    scaling,
+    throughput,
+    workers,
+)
 
 _ALL = (
     throughput.independent_chunks,
@@ -13,6 +22,8 @@ _ALL = (
     throughput.landing_together,
     latency.pick_up,
     old_runs.old_runs,
+    reading.reading,
+    reading.long_diff,
     latency.start_up,
     scaling.growth,
     scaling.backlog,

@@ -27,7 +27,6 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'",
-    "Cache-Control": "no-store",
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "no-referrer",
@@ -57,7 +56,10 @@ class Access:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             async def with_headers(message: Message) -> None:
                 if message["type"] == "http.response.start":
-                    MutableHeaders(scope=message).update(_HEADERS)
+                    # The prefix is new at each start, so a cached file is never out of date.
+                    is_static = scope["path"].startswith(f"{self.prefix}/static/")
+                    caching = "max-age=86400" if is_static and not refusal else "no-store"
+                    MutableHeaders(scope=message).update(_HEADERS | {"Cache-Control": caching})
                 await send(message)
 
             refusal = self._refusal(scope["method"], scope["path"], Headers(scope=scope))

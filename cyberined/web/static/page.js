@@ -20,6 +20,8 @@ const pending = recall("pending") ?? {};
 const isPending = (run) => Object.values(pending).some((one) => one.run === run);
 let loads = 0;
 let timer;
+// The address of what is on the page. It is null while another page is on its way.
+let shown = null;
 
 // Loading
 
@@ -27,8 +29,10 @@ async function load({ live = false } = {}) {
   const number = ++loads;
   const began = performance.now();
   clearTimeout(timer);
+  if (!live) shown = null;
+  const wanted = address();
   try {
-    const path = address() + (live ? `${address().includes("?") ? "&" : "?"}live` : "");
+    const path = wanted + (live ? `${wanted.includes("?") ? "&" : "?"}live` : "");
     const fresh = parsed(await (await request(path)).text()).firstElementChild;
     if (number !== loads) return;
     $("#offline").hidden = true;
@@ -42,13 +46,15 @@ async function load({ live = false } = {}) {
       $("#offline").hidden = false;
     } else showError(error);
   }
+  shown = wanted;
   // A slow server is asked less often, so that it is idle most of the time.
   const every = Number($(".page").dataset.every) * 1000;
   if (every) timer = setTimeout(poll, Math.max(every, live ? 5 * (performance.now() - began) : 0));
 }
 
 function poll() {
-  if (!document.hidden && $(".page")?.dataset.every) load({ live: !$(".page.error") });
+  if (document.hidden || shown !== address() || !$(".page").dataset.every) return;
+  load({ live: !$(".page.error") });
 }
 
 function replace(fresh) {
@@ -87,7 +93,7 @@ async function navigate() {
   const link = location.hash.match(/^#link=(\w+)$/)?.[1];
   if (link) history.replaceState(null, "", "#/board");
   try {
-    if (link || !loads) await signIn(link);
+    if (link || !$(".page")) await signIn(link);
   } catch (error) {
     return showError(error);
   }
@@ -98,8 +104,9 @@ async function navigate() {
 }
 
 function go(path) {
-  if (address() === path) load();
-  else location.hash = path;
+  if (address() === path) return load();
+  loads++; // an update that is on its way is for the page that is being left
+  location.hash = path;
 }
 
 // Acting

@@ -1,0 +1,138 @@
+"""Whether the inbox and the web page stay quick with many runs, and with a long diff."""
+
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+from playwright.sync_api import Page
+
+from benchmarks.old_runs import _RUNS, _row, _with_old_runs
+from benchmarks.rig import Rig, Row, medians, rig, timed
+from tests.web.browser import browser
+
+_FILES, _LINES_EACH = 40, 500
+# Notes when the frame with the first element of a kind has been drawn, in the page's own time.
+_WATCH_FOR_PAINT = """
+window.painted = () => new Promise((resolve) => {
+  const observer = new MutationObserver(() => {
+    if (!document.querySelector(".line.added, #bare")) return;
+    observer.disconnect();
+    requestAnimationFrame(() => setTimeout(() => resolve(performance.now() / 1000)));
+  });
+  observer.observe(document, { childList: true, subtree: true });
+});
+window.firstPaint = painted();
+"""
+_OPEN_CHANGES = """async () => {
+  const began = performance.now() / 1000, end = painted();
+  document.querySelector("#tab-changes").click();
+  return (await end) - began;
+}"""
+
+
+@contextmanager
+def _web(bench: Rig) -> Iterator[str]:
+    """Serve the page, and give its link."""
+    with subprocess.Popen(
+        ["cyberine", "web"], cwd=bench.path, env=bench.env, text=True,
+        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
+    ) as web:  # fmt: skip
+        assert web.stdout
+        try:
+            yield web.stdout.readline().strip()
+        finally:
+            web.terminate()
+
+
+def _signed_in(link: str) -> httpx.Client:
+    base, _, secret = link.partition("/#link=")
+    headers = {"origin": base.rpartition("/")[0], "authorization": secret}
+    http = httpx.Client(base_url=base, headers=headers, trust_env=False, timeout=60)
+    http.headers["authorization"] = http.post("/session").json()
+    return http
+
+
+def _get(http: httpx.Client, path: str) -> float:
+    return timed(lambda: http.get(path).raise_for_status())
+
+
+def reading() -> Iterator[Row]:
+    with rig() as few, rig() as many:
+        _with_old_runs(few, 10)
+        _with_old_runs(many, _RUNS)
+        many.run(sys.executable, "-m", "cyberined.api.maintenance", ".")
+        for one in (few, many):
+            one.sh("git gc -q --prune=now")
+        yield from _compared(many, few)
+
+
+def _compared(many: Rig, few: Rig) -> Iterator[Row]:
+    with ExitStack() as servers:
+        inboxes = (partial(timed, partial(one.run, "cyberine", "inbox")) for one in (many, few))
+        yield _row("`inbox`", *medians(9, *inboxes), "10", 2)
+        boards, pages = [], []
+        for one in (many, few):
+            http = _signed_in(servers.enter_context(_web(one)))
+            repository = re.findall(r'href="#(/runs/\w+)"', http.get("/board").text)[0]
+            boards.append(partial(_get, http, "/board"))
+            pages.append(partial(_get, http, f"{repository}/old4"))
+        yield _row("the board", *medians(21, *boards), "10", 2)
+        yield _row("a run's page", *medians(21, *pages), "10", 2)
+
+
+class _QuietFiles(SimpleHTTPRequestHandler):
+    def log_message(self, *_: object, **__: object) -> None:
+        pass
+
+
+def _load(page: Page, address: str) -> float:
+    page.goto("about:blank")
+    page.goto(address, wait_until="commit")
+    return float(page.evaluate("firstPaint"))
+
+
+def _click(page: Page, address: str) -> float:
+    page.goto(address)
+    page.wait_for_selector("#overview")
+    return float(page.evaluate(_OPEN_CHANGES))
+
+
+def long_diff() -> Iterator[Row]:
+    with rig() as bench:
+        line = 'def f&(text): return text.split("&")[&]  # the word after number &'
+        bench.configure(
+            f"for n in $(seq {_FILES}); do seq {_LINES_EACH} | sed 's/.*/{line}/' > m$n.py; done"
+        )
+        bench.run("cyberine", "run", "Task", "--id=long", "--no-land")
+        git_diff = partial(bench.run, "git", "diff", "main", bench.state("long")["result"])
+        bench.write(bench.root / "bare.html", '<!doctype html><p id="bare">Hello')
+        files = ThreadingHTTPServer(("127.0.0.1", 0), partial(_QuietFiles, directory=bench.root))
+        threading.Thread(target=files.serve_forever, daemon=True).start()
+        with _web(bench) as link, browser(bench.root / "profile") as context:
+            context.add_init_script(_WATCH_FOR_PAINT)
+            (page := context.new_page()).goto(link)
+            page.click("#needs-you a")
+            page.wait_for_selector("#overview")
+            run, other = page.url, context.new_page()
+            clicked, loaded, bare, git = medians(
+                15,
+                partial(_click, page, run),
+                partial(_load, other, f"{run}?tab=changes"),
+                partial(_load, other, f"http://127.0.0.1:{files.server_port}/bare.html"),
+                partial(timed, git_diff),
+            )
+        files.shutdown()
+    for how, seconds in (("after a click", clicked), ("in a new tab", loaded)):
+        ratio = seconds / (git + bare)
+        measured = (
+            f"{seconds * 1000:.0f} ms; `git diff` {git * 1000:.0f} ms "
+            f"and a bare page {bare * 1000:.0f} ms: {ratio:.1f}x"
+        )
+        work = f"first paint of a diff of {_FILES * _LINES_EACH:,} lines, {how}"
+        yield Row(work, measured, "at most 3x", ratio <= 3)
