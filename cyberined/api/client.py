@@ -1,6 +1,6 @@
 """The one way into cyberine: for the CLI, the daemon, the hooks and users' scripts."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -16,7 +16,7 @@ from cyberined.git.repository import Repository
 from cyberined.lazy import lazy_import
 from cyberined.model.names import SETTINGS_FILE, Oid, RunId
 from cyberined.model.request import Request
-from cyberined.model.run import Run
+from cyberined.model.run import Run, State
 from cyberined.runs import archive, liveness, lookup, reports
 from cyberined.runs.journal import Event, Journal
 from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, count_runs, find_run, run_for
@@ -118,10 +118,15 @@ class Client:
         return await lookup.run_ids(self.repo)
 
     async def list_runs(
-        self, limit: int | None = None, *, since: datetime | None = None, mine: bool = False
+        self,
+        limit: int | None = None,
+        *,
+        since: datetime | None = None,
+        states: Collection[State] | None = None,
+        mine: bool = False,
     ) -> list[RunSummary]:
         """List the runs, newest first. `limit` keeps those that were last active."""
-        return await reports.summaries(self.repo, limit, since=since, mine=mine)
+        return await reports.summaries(self.repo, limit, since=since, states=states, mine=mine)
 
     async def count_runs(self) -> int:
         return await count_runs(self.repo)
@@ -319,6 +324,8 @@ class Client:
             there = await remote.Remote.owner_of(self.repo, journal.run)
             command = command.model_copy(update={"run": journal.run.id})
             journal = await remote.send(there, journal, command)
+            if (await journal.refresh()).active:  # its pull request has started a further turn
+                await remote.follow(there, journal)
         await journal.refresh()
         return await self._report_at_rest(journal)
 

@@ -23,6 +23,7 @@ from cyberined.landing.land import revert
 from cyberined.lifecycle.admit import admit_pushed, configured
 from cyberined.lifecycle.finish import write_verdict
 from cyberined.lifecycle.following import look_at_pull_request
+from cyberined.lifecycle.forge import forge_remote, head_remote_for
 from cyberined.lifecycle.locked_settings import require_unlocked
 from cyberined.lifecycle.runner import context_of, drive, record_selection
 from cyberined.model.base import FrozenModel
@@ -178,10 +179,12 @@ class Land(Command):
         ]
         | None
     ) = None
+    pr: bool = False
+    """Open a pull request with it instead."""
 
     def _overrides(self, run: Run) -> list[str]:
         proposes = isinstance(run, AdmittedRun) and run.config.settings.pull_request
-        return super()._overrides(run) + (["pull_request"] if proposes else [])
+        return super()._overrides(run) + (["pull_request"] if proposes != self.pr else [])
 
     async def execute(self, journal: Journal, giver: str) -> None:
         seconds = _DRIVER_STOPS_SECONDS if isinstance(journal.run, DecidedRun) else 5
@@ -190,6 +193,8 @@ class Land(Command):
             self.require_version(run)
             if isinstance(run, LandedRun):
                 await self._refuse_if_too_late(journal, run)
+            elif self.pr and run.state != "completed":
+                await self._propose(journal, giver)
             elif run.state != "completed":
                 config = await _reread_config(journal)
                 config = config.model_copy(update={"remote": await upstream_of(journal.repo)})
@@ -202,6 +207,17 @@ class Land(Command):
                     ),
                 )
             await drive(journal)
+
+    async def _propose(self, journal: Journal, giver: str) -> None:
+        if self.force or self.take or self.message:
+            raise UsageError("--pr proposes the result as it is", hint="Drop the other flags.")
+        config = await _reread_config(journal)
+        remote = await forge_remote(journal.repo, config.target)
+        await head_remote_for(journal.repo, remote, config.target)
+        await journal.update(
+            f"{giver} asks for a pull request",
+            lambda run: run.as_decided().retry(config).request_proposal(remote),
+        )
 
     async def _refuse_if_too_late(self, journal: Journal, run: LandedRun) -> None:
         if run.undone:

@@ -16,6 +16,7 @@ from cyberined.lifecycle.following import by_writers
 from cyberined.lifecycle.forge import forge_of, forge_remote, may_write
 from cyberined.lifecycle.forge_texts import block, find_marked, mark
 from cyberined.model.backlog import Backlog
+from cyberined.model.commit_message import title_of
 from cyberined.model.names import RunId
 from cyberined.model.request import Request
 from cyberined.model.steps import key_of
@@ -42,14 +43,23 @@ async def submit_backlog(
     """Queue a run for each item that has none, with the options of `like`."""
     if like.dirty:
         raise UsageError("each run would land the same uncommitted work", hint="Commit it first.")
-    ids = [item.id for item in backlog.items]
-    known = await (there.taken_ids(ids) if there else taken_ids(repo, ids))
+    ids = [one for item in backlog.items for one in (item.id, item.other_id)]
+    taken = await (there.taken_ids(ids) if there else taken_ids(repo, ids))
+    known = {item.id: item.id for item in backlog.items if item.id in taken}
+    notices = list(backlog.warnings)
+    for item in backlog.items:
+        if item.id not in taken and item.other_id in taken and item.twins != "ticked":
+            known[item.id] = item.other_id
+            if item.twins == "open":
+                notices.append(
+                    f"'{title_of(item.task)}' was given before, and now stands under several "
+                    "headings. Tick the one that was given, and the others will run."
+                )
     requests = {
         item.id: replace(like, task=item.task, item=number)
         for number, item in enumerate(backlog.items, 1)
         if item.id not in known
     }
-    notices = list(backlog.warnings)
     notices += [f"skipped {count(backlog.ticked, 'ticked item')}"] if backlog.ticked else []
     notices += [f"skipped {count(len(known), 'item')} given before"] if known else []
     if requests and there:
@@ -62,7 +72,7 @@ async def submit_backlog(
                 notices += await start_daemon(repo)
         if len(requests) > 1:  # the first may have left, if a slow draft made it idle
             notices += [one for one in await start_daemon(repo) if one not in notices]
-    return Submitted(list(requests), [one for one in ids if one in known], notices)
+    return Submitted(list(requests), list(known.values()), list(dict.fromkeys(notices)))
 
 
 async def start_daemon(repo: Repository) -> list[str]:

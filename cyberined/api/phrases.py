@@ -113,9 +113,11 @@ def cause(run: RunSummary) -> str:
     if run.standing == "stalled":
         return "nothing is driving it, and no daemon is serving its repository"
     reason = re.sub(r"^(held|dropped): ", "", run.reason or "")
-    return re.split(rf"(?<=[.;]) (?=[^.]*`cyberine \w+ {re.escape(run.id)}\b)", reason)[0].rstrip(
-        ";"
-    )
+    if run.standing == "decision":
+        reason = f"choose a candidate, as {reason}"
+    finding = f" It says: {run.finding}" if run.finding else ""
+    advice = rf"(?<=[.;]) (?=[^.]*`cyberine \w+ {re.escape(run.id)}\b)"
+    return re.split(advice, reason)[0].rstrip(";") + finding
 
 
 def size(diff: Size) -> str:

@@ -33,6 +33,7 @@ from cyberined.system.locks import Lock, try_lock
 from cyberined.text import one_line
 
 _CLAIMS_AT_ONCE = _LOOKS_AT_ONCE = 4
+_REST_OF_A_PUSH_SECONDS = 0.5
 _IDLE_SHARE = 0.05
 _MAX_SLOWDOWN = 10
 _log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Reconciler:
         self._claiming = asyncio.Semaphore(_CLAIMS_AT_ONCE)
         self._looking = asyncio.Semaphore(_LOOKS_AT_ONCE)
         self._issues = LabelledIssues(repo)
-        self._forge_is_back = now()
+        self._forge_is_back, self._last_warning = now(), ""
         self._replies_expire: datetime | None = now()
         self.followed: dict[str, tuple[Oid, datetime]] = {}
         """By ref, the runs that wait on a forge: the ref's value, and when to look there again."""
@@ -73,8 +74,9 @@ class Reconciler:
             return "look again"
         if ref.startswith(REQUESTS):
             with self.queue.held():
-                async with self._claiming:
-                    return await self._claim(ref, oid)
+                outcome = await self._claim(ref, oid)
+                await asyncio.sleep(0)  # for the new run to join the queue
+                return outcome
         if (known := self.followed.get(ref)) and known[0] == oid and now() < known[1]:
             return "look again"
         return await self._continue(RunId(ref.removeprefix(RUNS)), oid)
@@ -91,10 +93,14 @@ class Reconciler:
     async def _claim(self, ref: str, oid: Oid) -> Reconciled:
         if await self._repo.store.resolve(CLAIMS + run_id_for(ref)) == oid:
             return "done"
-        run_id, claimed = await run_for(self._repo, ref, oid)
-        if not claimed and await claim(self._repo, run_id, ref, oid):
+        async with self._claiming:
+            run_id, claimed = await run_for(self._repo, ref, oid)
+            journal = None if claimed else await claim(self._repo, run_id, ref, oid)
+        if journal:
             _log.info("%s: claimed", run_id)
             self._on_claim(RUNS + run_id)
+            if isinstance(journal.run, AdmittedRun) and journal.run.config.item:
+                await asyncio.sleep(_REST_OF_A_PUSH_SECONDS)  # git writes its refs by name
         return "done" if claimed else "look again"
 
     async def _continue(self, run_id: RunId, oid: Oid) -> Reconciled:
@@ -151,7 +157,9 @@ class Reconciler:
                     await look_at_pull_request(journal)
                     replies = await replies_to_question(journal)
         except CyberineError as error:
-            _log.warning("%s: %s", journal.run.id, one_line(error.in_full(), 600))
+            if self._last_warning != (warning := one_line(error.in_full(), 600)):
+                _log.warning("%s: %s", journal.run.id, warning)
+            self._last_warning = warning
         if replies:
             text = "\n\n".join(one.body.strip() for one in replies)
             tell = Tell(run=journal.run.id, text=text, token=key_of(ref, replies[0].id))

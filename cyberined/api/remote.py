@@ -249,6 +249,11 @@ async def push_requests(
         notices += [
             f"commits that you have not pushed to {remote.name} are not part of the request"
         ]
+    if "cyberine:" not in said and not await remote.transport.refs(f"{RUNS}*"):
+        notices += [
+            f"{remote.name} shows no sign of cyberine. If it is the wrong remote, remove the "
+            f"request with `git push {remote.name} :{REQUESTS}{first_id}`"
+        ]
     if NO_DAEMON in said:
         if needs_daemon:
             raise no_daemon(remote, f"the request {first_id}")

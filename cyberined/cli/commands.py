@@ -225,13 +225,16 @@ async def land(
     force: Annotated[
         bool, Option("--force", help="Skip the check and the hooks; the verdict says so.")
     ] = False,
+    pr: Annotated[bool, Option("--pr", help="Open a pull request instead.")] = False,
     as_json: AsJson = False,
 ) -> int:
     """Merge each result with its target, check the merge, and land it."""
     text = "\n\n".join(message) if message else None
     if text and len(runs) > 1:
         raise UsageError("a message is for one run", hint="Land them one by one.")
-    commands = [cyberined.Land.of(run=run, force=force, take=take, message=text) for run in runs]
+    commands = [
+        cyberined.Land.of(run=run, force=force, take=take, message=text, pr=pr) for run in runs
+    ]
     return await foreground.execute_all(commands, as_json=as_json)
 
 

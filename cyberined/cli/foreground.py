@@ -80,7 +80,11 @@ async def submit_each(
     if dry_run:
         items = parse_backlog(text, source).items
         lines = "\n".join(f"{item.id}  {title_of(item.task)}" for item in items)
-        print_result(as_json, [item._asdict() for item in items], lines or "no item is open")
+        print_result(
+            as_json,
+            [{"id": item.id, "task": item.task} for item in items],
+            lines or "no item is open",
+        )
         return
     done = await client.submit_each(text, like, source=source, remote_name=remote)
     for notice in done.notices:

@@ -117,6 +117,12 @@ async def latest_subjects(git: Git, commit: Oid, *, not_in: Oid | None = None) -
     return await git.text("log", *options, commit, *([f"^{not_in}"] if not_in else []), "--")
 
 
+async def commit_matching(git: Git, pattern: str, tip: Oid, *, since: Oid) -> Oid | None:
+    """Find the latest commit of a branch's own history with a line that the pattern matches."""
+    options = ("-1", "--first-parent", "--extended-regexp", f"--grep={pattern}")
+    return Oid(await git.text("rev-list", *options, tip, f"^{since}", "--")) or None
+
+
 async def is_linear(git: Git, commit: Oid) -> bool:
     """Say whether the recent history has no merge, and is long enough for that to be a choice."""
     lines = (await git.text("rev-list", "-100", "--parents", commit, "--")).split("\n")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from cyberined.git.command import GitError
-from cyberined.git.commits import commit_tree, is_ancestor, tree_of
+from cyberined.git.command import Git, GitError
+from cyberined.git.commits import commit_matching, commit_tree, is_ancestor, tree_of
 from cyberined.git.diff import with_changes
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import missing_files
@@ -22,7 +22,7 @@ from cyberined.model.commit_message import (
 )
 from cyberined.model.names import FINAL, Oid, result_ref
 from cyberined.model.request import parse_request
-from cyberined.model.run import DecidedRun, Run, Turn
+from cyberined.model.run import AdmittedRun, DecidedRun, Run, Turn
 from cyberined.model.selection import TAKES
 from cyberined.model.steps import JobResult
 from cyberined.runs.context import RunContext, turn_for
@@ -33,7 +33,7 @@ from cyberined.workspace.hooks_and_drivers import HookError, MessageRefusedError
 
 _SIGNER_SECONDS = 30
 
-Remedy = Literal["look", "fix", "fix or force", "merge"]
+Remedy = Literal["look", "fix", "fix or force", "fix or propose", "merge"]
 """What the user can do about a result that waits."""
 
 
@@ -141,6 +141,13 @@ async def landed_as(repo: Repository, run: DecidedRun) -> Oid | None:
         if await repo.is_part_of(commit, run.config.target_ref):
             return commit
     return None
+
+
+async def unrecorded_landing(git: Git, run: AdmittedRun, tip: Oid) -> Oid | None:
+    """Find a commit with the run's id on a remote target. A restored backup may not know of it."""
+    pattern = f"^{RUN_TRAILER}: {run.id.replace('.', '[.]')}$"
+    is_remote = run.config.remote is not None
+    return await commit_matching(git, pattern, tip, since=run.config.base) if is_remote else None
 
 
 def work_branch(run: Run) -> str:

@@ -29,7 +29,12 @@ from cyberined.landing.commits import (
 from cyberined.landing.conflicts import ConflictError, merge_mediated
 from cyberined.landing.merge_queue import BatchEntry, MergeQueue, batch_on, passing_part
 from cyberined.landing.target import move_target
-from cyberined.landing.upstream import follow_locally, land_on_remote, target_tip
+from cyberined.landing.upstream import (
+    describe_unrecorded_landing,
+    follow_locally,
+    land_on_remote,
+    target_tip,
+)
 from cyberined.model.commit_message import UNDO_TRAILER, fallbacks, with_trailer
 from cyberined.model.names import FINAL, RESULTS, Oid, result_ref
 from cyberined.model.run import DecidedRun, Run, Turn
@@ -87,6 +92,7 @@ def ready_outcome(
         "look": f"See `cyberine diff {run.id}`, then `{land}`"
         + (f", or ask for more with `cyberine tell {run.id} TEXT`." if is_not_done else "."),
         "fix": f"Fix that and run `{land}`.",
+        "fix or propose": f"Fix that and run `{land}`, or open a pull request with `{land} --pr`.",
         "fix or force": f"Fix that and run `{land}`, "
         f"or skip the check and the hooks with `{land} --force`. If the result is at fault, "
         f"`cyberine resume {run.id}` gives an agent a new turn, and "
@@ -195,6 +201,8 @@ async def _land(ctx: RunContext, queue: MergeQueue, lock: Lock) -> RunOutcome:
             return None  # in another run's batch
         if not (own := await _own_commit(ctx, tip)):
             return None
+        if not ctx.decided.land_requested and (why := await describe_unrecorded_landing(ctx, tip)):
+            raise HeldError(why)
         waiting = await queue.others_waiting(ctx.run.id)
         batch: Sequence[BatchEntry] = await batch_on(ctx, own, tip, waiting)
         if not ctx.decided.forced and not (batch := await passing_part(ctx, batch, tip)):

@@ -13,7 +13,7 @@ from cyberined.git.commits import is_ancestor, tree_of
 from cyberined.git.repository import Repository
 from cyberined.judging.baseline import run_check, why_failures_hold
 from cyberined.judging.bisect import first_failing
-from cyberined.landing.commits import HeldError, landed_as, landing_commit
+from cyberined.landing.commits import HeldError, landed_as, landing_commit, unrecorded_landing
 from cyberined.landing.target import finish_move
 from cyberined.model.names import Oid, RunId, escaped
 from cyberined.model.run import DecidedRun, UnreadableRunError
@@ -75,7 +75,7 @@ async def batch_on(
         run, top = journal.run, batch[-1].commit
         if not (isinstance(run, DecidedRun) and _goes_with(run, ctx)):
             continue
-        if await landed_as(ctx.repo, run):
+        if await landed_as(ctx.repo, run) or await unrecorded_landing(ctx.git, run, tip):
             continue
         if not await is_ancestor(git, run.config.base, tip):
             continue

@@ -6,7 +6,7 @@ from cyberined.git.branch_update import MovedError
 from cyberined.git.checkout import BusyError
 from cyberined.git.commits import is_ancestor
 from cyberined.git.upstream import RefusedError, RemoteBranch, UnreachableError, upstream_of
-from cyberined.landing.commits import HeldError
+from cyberined.landing.commits import HeldError, unrecorded_landing
 from cyberined.landing.target import move_target
 from cyberined.model.names import Oid
 from cyberined.runs.context import RunContext
@@ -63,10 +63,22 @@ async def push(
     return None
 
 
+async def describe_unrecorded_landing(ctx: RunContext, tip: Oid) -> str | None:
+    """Say why the run may have landed already, and what to do then."""
+    found = await unrecorded_landing(ctx.git, ctx.run, tip)
+    return found and (
+        f"{ctx.config.target_name} has a landing with this run's id already, {found[:12]}. If that "
+        f"is this task, dismiss the run with `cyberine cancel {ctx.run.id}`"
+    )
+
+
 async def land_on_remote(ctx: RunContext, remote: str, old: Oid, new: Oid, queue: Lock) -> None:
     if await upstream_of(ctx.repo) != remote:
         raise HeldError(f"this repository no longer follows {remote}")
-    await push(ctx, RemoteBranch(ctx.repo, remote, ctx.config.target), old, new, queue)
+    try:
+        await push(ctx, RemoteBranch(ctx.repo, remote, ctx.config.target), old, new, queue)
+    except HeldError as refusal:
+        raise HeldError(str(refusal), remedy="fix or propose") from None
 
 
 async def follow_locally(ctx: RunContext, queue: Lock) -> None:

@@ -143,19 +143,35 @@ async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options:
             _, request = await read_request(CliStore(arriving), oid, push_options)
             if user and user.user_only.allowed_signers:
                 await sender_of(arriving, oid, user.user_only, push_options)
-            # A branch in the same push may bring the settings that define the engine.
-            if user and request.engines and not any(one.startswith(BRANCHES) for one in refs):
-                await _require_engines(repo, user, request)
+            # A branch in the same push may bring the settings that allow it.
+            if user and not any(one.startswith(BRANCHES) for one in refs):
+                await _require_allowed(repo, user, request)
             save_push_options(repo, ref, oid, push_options)
 
 
-async def _require_engines(repo: Repository, user: UserSettings, request: Request) -> None:
+async def _require_allowed(repo: Repository, user: UserSettings, request: Request) -> None:
+    if not (request.engines or user.user_only.locked):
+        return
     try:
         layer, _ = await configured(repo, user, request.target or None, fetches=False)
     except CyberineError:
         return
     for engine in request.engines:
         require_known(engine, layer.get("engines", ()))
+    await _require_unlocked(repo, user, layer, request)
+
+
+def _requested(request: Request) -> Layer:
+    mode = {"mode": "swarm"} if request.plan or request.split_by else {}
+    return stack(mode, *options.layers(request.options))
+
+
+async def _require_unlocked(
+    repo: Repository, user: UserSettings, owners: Layer, request: Request
+) -> None:
+    if user.user_only.locked:
+        usual = stack({"target": await current_branch(repo.git)}, owners)
+        require_unchanged(usual, stack(usual, _requested(request)), user.user_only)
 
 
 async def configured(
@@ -202,12 +218,9 @@ async def admit(
         await _earlier_run(repo, request.follows) if request.follows else (None, {})
     )
     own = stack(*options.layers(variables))
-    requested = stack({"mode": "swarm"} if has_plan else {}, *options.layers(request.options))
-    asked = stack(own, part_of(inherited, user.user_only, locked=False), requested)
+    asked = stack(own, part_of(inherited, user.user_only, locked=False), _requested(request))
     files, target = await configured(repo, user, source or Settings.model_validate(asked).target)
-    if user.user_only.locked:
-        usual = stack({"target": await current_branch(repo.git)}, files, own)
-        require_unchanged(usual, stack(usual, requested), user.user_only)
+    await _require_unlocked(repo, user, stack(files, own), request)
     layer = stack(files, asked)
     settings = Settings.model_validate(layer)
     if has_plan and settings.mode != "swarm":

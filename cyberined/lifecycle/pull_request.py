@@ -68,6 +68,11 @@ async def _open(ctx: RunContext) -> RunOutcome:
     repo, config = ctx.repo, ctx.config
     remote = config.remote or await forge_remote(repo, config.target)
     head_remote = await head_remote_for(repo, remote, config.target)
+    tip = await fetch_patiently(ctx, target := RemoteBranch(repo, remote, config.target))
+    if not (tip and await is_ancestor(ctx.git, config.base, tip)):
+        raise HeldError(
+            f"it would carry commits that {target} lacks; push {config.base[:12]} there"
+        )
     await _push_result(ctx, head_remote)
     run, forge = ctx.decided, await forge_of(repo, remote)
     opened = await forge.open_pull_request(
@@ -102,9 +107,11 @@ async def _update(ctx: RunContext) -> RunOutcome:
     await forge.update_pull_request(proposal.number, await _body(ctx, proposal.remote))
     problems = {ci_key(head): "CI still fails on", conflict_key(head): "a conflict remains in"}
     if problem := next((text for key, text in problems.items() if key in proposal.handled), None):
-        why = f"{problem} {run.pull_request}, as the turn for that changed nothing."
+        why = f"{problem} {run.pull_request}, as the turn for that gave no change that passes."
         return RunOutcome(
-            "ready", f"held: {why} Push a fix, or use `cyberine tell {run.id} TEXT`.", held=True
+            "ready",
+            f"held: {why} See `cyberine show {run.id}`, then push a fix or use `tell`.",
+            held=True,
         )
     return _proposed(ctx.decided)
 

@@ -8,7 +8,7 @@ from functools import partial
 from cyberined.errors import CyberineError
 from cyberined.git.commits import commit_tree, graft, is_ancestor
 from cyberined.git.repository import Repository
-from cyberined.landing.upstream import target_tip
+from cyberined.landing.upstream import describe_unrecorded_landing, target_tip
 from cyberined.lifecycle.forge import forge_of, head_remote_for, patiently
 from cyberined.model.base import now
 from cyberined.model.names import RunId
@@ -74,6 +74,8 @@ async def _move_to_tip(ctx: RunContext) -> None:
     tip = await target_tip(ctx)
     if tip is None:
         raise CyberineError(f"the branch {target} is gone", hint="Restore it, then resume.")
+    if ctx.run.attempt == 1 and (why := await describe_unrecorded_landing(ctx, tip)):
+        raise CyberineError(why, hint=f"Otherwise, `cyberine resume {ctx.run.id}` goes on.")
     if config.remote and not await is_ancestor(git, config.base, tip):
         await ctx.journal.notice(f"commits that are not on {target} are not part of the request")
     start = config.start if tip == config.base else tip

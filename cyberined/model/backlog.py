@@ -2,9 +2,10 @@
 
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cyberined.errors import UsageError
 from cyberined.model.names import RunId
@@ -18,6 +19,7 @@ _BOX = r"\[[ \t]*([xX✓✔~-]?)[ \t]*\](?![(\[:])|([☐☑☒✅✓✔])\ufe0f?
 _OTHER_BULLET = rf"[•◦▪‣·●○■\u2013\u2014]|\(\d+\)(?=\s)|-?(?={_BOX})|-(?=[^\W\d])"
 _LOOSE_BULLET = re.compile(rf"^([ \t]*)(?:{_OTHER_BULLET}|\d+[.)](?=\s))[ \t\xa0]*")
 _BULLET = re.compile(rf"[ \t]*(?:[-*+](?!\S)|\d+[.)](?!\S)|{_OTHER_BULLET})\s*")
+_MARKED_AS_DONE = re.compile(r"~~[^~]+~~\s*([-\u2013\u2014(\[].*)?|.*\s[✅✓✔]\ufe0f?")
 _FRONT_MATTER = re.compile(r"\A---[ \t]*\n[\w-]+:.*?\n---[ \t]*\n", re.DOTALL)
 
 
@@ -25,6 +27,10 @@ class Item(NamedTuple):
     id: RunId
     """Made of its words, so that it is the same whenever the list is given."""
     task: str
+    other_id: RunId
+    """An id includes the heading only if the words stand under several. This is its other form."""
+    twins: Literal["none", "open", "ticked"]
+    """Whether its words stand under other headings too, and if so whether any of those is done."""
 
 
 class Backlog(NamedTuple):
@@ -52,29 +58,26 @@ def parse_backlog(text: str, source: str) -> Backlog:
         )
     if len(entries) > MAX_ITEMS:
         raise UsageError(f"{source} has over {MAX_ITEMS:,} items", hint="Give it in parts.")
-    items, ticked, headings = [], 0, dict[str, list[str]]()
+    read: dict[tuple[str, str], tuple[str, bool]] = {}
     for entry in entries:
         task, is_ticked = _task_of(entry.lines)
-        seen = headings.setdefault(words := _words(task), [])
-        if not words or entry.heading in seen:
-            continue
-        # The same words under another heading are another task.
-        identity = (words, entry.heading) if seen else (words,)
-        seen.append(entry.heading)
-        ticked += is_ticked
-        if not is_ticked:
-            name = f"{slug(words, 24) or 'task'}-{key_of(*identity)[:6]}"
-            items.append((Item(RunId(name), task), entry.heading, seen))
-    return Backlog(
-        [
-            item._replace(task=f"{item.task}\n\nThis is about: {heading}")
-            if heading and len(seen) > 1
-            else item
-            for item, heading, seen in items
-        ],
-        ticked,
-        warnings,
-    )
+        if words := _words(task):
+            read.setdefault((words, entry.heading), (task, is_ticked))
+    places = Counter(words for words, _ in read)
+    done = Counter(words for (words, _), (_, is_ticked) in read.items() if is_ticked)
+    items = []
+    for (words, heading), (task, is_ticked) in read.items():
+        plain, specific = _id_of(words), _id_of(words, heading)
+        if not is_ticked and places[words] == 1:
+            items.append(Item(plain, task, specific, "none"))
+        elif not is_ticked:
+            about = f"{task}\n\nThis is about: {heading}" if heading else task
+            items.append(Item(specific, about, plain, "ticked" if done[words] else "open"))
+    return Backlog(items, done.total(), warnings)
+
+
+def _id_of(words: str, *heading: str) -> RunId:
+    return RunId(f"{slug(words, 24) or 'task'}-{key_of(words, *heading)[:6]}")
 
 
 def _entries(lines: list[str], source: str, warnings: list[str]) -> Iterator[_Entry]:
@@ -119,7 +122,7 @@ def _task_of(lines: list[str]) -> tuple[str, bool]:
     rest = textwrap.dedent("\n".join(lines[1:]))
     # A blank line keeps the details out of the title. A sentence that goes on stays in it.
     gap = "\n\n" if _BULLET.match(rest) or rest.startswith(("```", "~~~")) else "\n"
-    return f"{first}{gap}{rest}".strip(), is_ticked or bool(re.fullmatch(r"~~[^~]+~~", first))
+    return f"{first}{gap}{rest}".strip(), is_ticked or bool(_MARKED_AS_DONE.fullmatch(first))
 
 
 def _words(task: str) -> str:

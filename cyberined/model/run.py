@@ -695,6 +695,11 @@ class DecidedRun(AdmittedRun):
             message=message or self.message,
         )
 
+    def request_proposal(self, remote: str) -> Self:
+        settings = self.config.settings.model_copy(update={"pull_request": True})
+        config = self.config.model_copy(update={"settings": settings, "remote": remote})
+        return self._without_revision()._with(config=config, land_requested=False, turn=None)
+
     def set_new_tests(self, new_tests: NewTests | None) -> Self:
         return self._with(new_tests=new_tests)
 

@@ -210,3 +210,16 @@ def test_only_a_writers_label_on_an_unchanged_issue_starts_a_run(project, github
     eventually(lambda: any("has landed" in note.body for note in good.notes))
     assert [run["title"] for run in project.json("status")] == ["Three"]
     assert "remove the label and set it again" in edited.notes[0].body
+
+
+def test_a_result_that_a_protected_branch_refuses_can_be_proposed(project, github):
+    github.become_origin(project)
+    project.engine("a", "echo 1 > x.txt")
+    project.git("config", "cyberine.upstream", "origin")
+    protects = "#!/bin/sh\n[ $1 != refs/heads/main ]\n"
+    project.write({"hooks/update": protects}, github.bare())
+    assert "`cyberine land r --pr`" in project.run("--fleet=a", "--check=true", code=3)["reason"]
+
+    run = project.json("land", "r", "--pr")
+
+    assert (run["standing"], github.tip("cyberine/r")) == ("proposed", run["result"])

@@ -42,7 +42,8 @@ def test_each_open_item_is_one_task_with_one_id_however_it_is_typed(bullets, bet
 
     backlog = parse_backlog(typed, "todo.md")
 
-    assert backlog.items == (parse_backlog(plain, "todo.md").items if plain else [])
+    expected = parse_backlog(plain, "todo.md").items if plain else []
+    assert [item[:2] for item in backlog.items] == [item[:2] for item in expected]
     assert backlog.ticked == sum(bullet in TICKED for bullet in bullets)
 
 
@@ -71,7 +72,8 @@ tags:
 ```
 - [x] Done
   - with all its details
-- ~~Dropped~~
+- ~~Dropped~~ (by Bo)
+- Shipped ✅
 - [the docs](docs/a.md) are wrong
   in two places
 -

@@ -69,6 +69,33 @@ def test_giving_a_backlog_again_repeats_nothing(project):
 
     assert (len(again["queued"]), sorted(again["known"])) == (1, sorted(first))
 
+    def give(text):
+        return project.json("run", "--each", "-F", "-", stdin=text)
+
+    unclear = give("# Z\n- One\n# A\n- One\n")
+    assert (unclear["queued"], "Tick the one" in unclear["notices"][0]) == ([], True)
+    [for_z] = give("# Z\n- One\n# A\n- [x] One\n")["queued"]
+    assert "about: Z" in project.git("log", "-1", f"refs/cyberine/claims/{for_z}")
+    assert give("# Z\n- One\n")["queued"] == []
+
+
+def test_a_backlog_from_a_clone_starts_in_the_files_order_or_is_refused_at_the_push(project):
+    project.engine("a", APPEND)
+    project.signal("go")
+    project.configure(fleet=["a"], check="true", limits={"agents": 1})
+    project.configure_user(locked=["repairs"])
+    project.cli("init")
+    project.git("clone", "-q", ".", clone := project.root / "clone")
+    project.daemon()
+    give = ("run", "--each", "-F", "-", "--remote=origin")
+    how = {"cwd": clone, "stdin": "- zz\n- mm\n- aa\n"}
+    assert "is locked" in project.cli(*give, "--repairs=9", code=1, **how).stderr
+
+    ids = project.cli(*give, **how).stdout.split()
+
+    project.cli("wait", *ids, cwd=clone)
+    assert project.landings() == ids
+
 
 def test_the_requester_and_each_commands_giver_are_on_record(project):
     project.engine("a", "echo $CYBERINE_RUN > $CYBERINE_RUN.txt")

@@ -1,6 +1,7 @@
 """A repository that follows a remote, to which others push too."""
 
 import copy
+import shutil
 
 import pytest
 
@@ -123,3 +124,24 @@ def test_a_box_waits_out_an_outage_and_reads_its_settings_from_the_remote(projec
 
     assert [box.rested(name)["state"] for name in ("one", "two")] == ["completed"] * 2
     assert (sorted(origin.landings()), box.tip()) == (["one", "two"], origin.tip())
+
+
+@pytest.mark.parametrize("moment", ["queued", "at work"])
+def test_a_restored_backup_does_not_land_a_run_again(project, origin, moment):
+    project.engine("a", "touch $DESK/began; await go; mktemp file-XXXXXX")
+    backup = copy.copy(project)
+    backup.path = project.root / "backup"
+    if moment == "queued":
+        project.push("r")
+        shutil.copytree(project.path, backup.path)
+    driver = project.spawn("cyberine", "resume", "r") if moment == "queued" else project.start()
+    project.await_file("began")
+    if moment == "at work":
+        shutil.copytree(project.path, backup.path)
+    project.signal("go")
+    assert driver.wait() == 0
+
+    run = backup.json("resume", "r", code=None)
+
+    assert f"has a landing with this run's id already, {origin.tip()[:12]}" in run["reason"]
+    assert (origin.landings(), len(project.calls())) == (["r"], 1 if moment == "queued" else 2)

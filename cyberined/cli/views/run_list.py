@@ -15,6 +15,7 @@ from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import formatting
 from cyberined.cli.views.formatting import clipped
 from cyberined.cli.views.live import run_view
+from cyberined.model.run import ACTIVE
 from cyberined.text import count, duration, one_line
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ def _status(runs: Sequence[RunSummary], width: int) -> RenderableType:
         text.append("".join(rest))
         details = [] if is_wide else phrases.remarks(run)
         if run.waiting_for:
+            details = [one for one in details if one != run.phase]
             details.append(f"waiting for {run.waiting_for}")
         elif run.needs_the_user or not run.title:
             details.append(phrases.cause(run))
@@ -100,8 +102,13 @@ async def watch_status(client: Client) -> None:
 async def print_agents(client: Client, *, as_json: bool) -> None:
     steps, paused = client.agents(), client.paused_engines()
     busy = {step.step_id.run for step in steps}
+    # Every run is read only if one that is at rest has work in progress, as during an `undo`.
+    active = {one.id for one in await client.list_runs(states=ACTIVE)}
+    states = ACTIVE if busy <= active else None
     runs = [
-        one for one in await client.list_runs() if one.created and (one.active or one.id in busy)
+        one
+        for one in await client.list_runs(states=states)
+        if one.created and (one.active or one.id in busy)
     ]
     if as_json:
         listed = [
