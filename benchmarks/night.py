@@ -195,7 +195,7 @@ def _request(bench: Rig, name: str, task: Task, error: float) -> str:
 def _row(name: str, counts: Counter[str]) -> str:
     right, can_finish, tasks = counts["right"], counts["can_finish"], counts["tasks"]
     cells = (
-        f"{right} of {can_finish}: {right / can_finish:.0%}",
+        f"{right} of {can_finish}: {right / max(can_finish, 1):.0%}",
         counts["wrong"],
         counts["false_success"],
         f"{counts['calls'] / tasks:.2f}",

@@ -333,7 +333,7 @@ class Tell(Command):
     def parse(cls, message: str, token: str) -> Self:
         """Read `tell ID [NAME]` with the text as the body, or `tell ID [NAME] TEXT` in one line."""
         subject, _, body = message.partition("\n")
-        if body.strip() and (guard := re.search(r" --if_version=(\w+)$", subject)):
+        if guard := re.search(r" --if_version=(\w+)$", subject):
             told = cls.parse(f"{subject[: guard.start()]}\n{body}", token)
             return told.model_copy(update={"if_version": guard[1]})
         _, run, rest = [*subject.split(maxsplit=2), "", ""][:3]

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from cyberined.api.commands import Cancel, Command, Tell
 from cyberined.api.logs import LOG_COMMANDS, LOG_FILE, LogLines, LogReply, LogRequest
-from cyberined.api.submit import fresh_id, source_of_new_branch, starting_point
+from cyberined.api.submit import fresh_id, message_of, source_of_new_branch, starting_point
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git, GitError
@@ -40,7 +40,6 @@ from cyberined.model.names import (
     escaped,
     is_run_id,
 )
-from cyberined.model.options import TARGET
 from cyberined.model.request import Request
 from cyberined.model.run import LandedRun, Run
 from cyberined.runs import archive
@@ -235,7 +234,7 @@ async def push_requests(
     refspecs = [] if source == target else [f"{base}:{BRANCHES}{target}"]
     for run_id, given in requests.items():
         tree, request = await attach_files(repo.git, start.files, given)
-        message = replace(request, options={**request.options, TARGET: target}).message(run_id)
+        message = message_of(request, target, run_id)
         refspecs.append(f"{await _signed(remote, tree, [base], message)}:{REQUESTS}{run_id}")
     said = await remote.transport.push(*refspecs)
     remote.remember()

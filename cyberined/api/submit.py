@@ -42,6 +42,7 @@ from cyberined.system.files import remove_tree
 from cyberined.text import abbreviate_list, one_line, slug
 from cyberined.workspace.checkout_files import secrets_of
 from cyberined.workspace.pool import SLOT_VARIABLE, log_directory
+from cyberined.workspace.variables import local_secrets
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ async def draft(
         repo, here, request, base, f"{remote}/{branch}" if remote else branch
     )
     tree, request = await attach_files(repo.git, start.files, request)
-    message = replace(request, options={**request.options, TARGET: target}).message(run_id)
+    message = message_of(request, target, run_id)
     oid = await commit_tree(repo.git, tree, [base], message)
     config = await admit(
         repo, oid, *await read_request(repo.store, oid), variables={}, source=source
@@ -145,6 +146,17 @@ async def starting_point(
             f"your uncommitted changes are put on {name}, without the commits that it lacks"
         ]
     return StartingPoint(await work.on(repo.git, base, name), work.commit, tuple(notices))
+
+
+def message_of(request: Request, target: str, run_id: RunId) -> str:
+    """Make the message of a request's commit, which anyone who may fetch can read."""
+    message = replace(request, options={**request.options, TARGET: target}).message(run_id)
+    if local_secrets(read_user_settings().user_only).found_in(message.encode()):
+        raise UsageError(
+            "the request holds the value of a credential in your environment, and git would keep it",
+            hint="Name the variable instead, and hand it to jobs with `pass_env`.",
+        )
+    return message
 
 
 async def source_of_new_branch(here: Git, target: str) -> str:

@@ -32,6 +32,7 @@ from cyberined.model.globs import Glob
 from cyberined.model.names import (
     BRANCHES,
     CLAIMS,
+    EDITS,
     LANES,
     REQUESTS,
     RESULTS,
@@ -55,7 +56,7 @@ from cyberined.text import one_line, utf8_safe
 from cyberined.workers.temporal import temporal_settings_for
 from cyberined.workspace.sandbox import sandbox_for
 
-_WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, ARCHIVES, UPSTREAM, "refs/notes/cyberine/")
+_WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, ARCHIVES, EDITS, UPSTREAM, "refs/notes/cyberine/")
 _INHERITED = {"land", "landing", "manual", "pull_request", "review", "repairs", "limits"}
 _MAX_EARLIER_TASK_CHARACTERS = 8000
 _QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")

@@ -12,7 +12,7 @@ from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs
 from cyberined.git.store import set_ref
 from cyberined.model.base import now
-from cyberined.model.names import Oid, RunId, escaped, result_ref
+from cyberined.model.names import EDITS, Oid, RunId, escaped, result_ref
 from cyberined.model.steps import JobResult, StepId
 from cyberined.redaction import Secrets
 from cyberined.system.locks import try_lock
@@ -27,7 +27,7 @@ from cyberined.workspace.workspace import Workspace
 
 def edits_ref(run: RunId, name: str) -> str:
     """Name the ref of edits that are not part of a result. `gc` leaves it, unlike `results/`."""
-    return f"refs/cyberine/edits/{run}/{escaped(name)}"
+    return f"{EDITS}{run}/{escaped(name)}"
 
 
 class Shown(NamedTuple):

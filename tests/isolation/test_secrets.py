@@ -156,3 +156,14 @@ def test_and_when_another_shell_collects_the_work_of_a_driver_that_died(provider
 
     assert provider.kept("key.txt") == {"[redacted]\n"}
     assert leaks(provider, ["own-provider-key-5"]) == []
+
+
+def test_a_request_with_a_credential_in_it_is_refused_before_git_has_it(project):
+    token = "d41d8cd98f00b204e9800998ecf8427e"
+    project.engine("a")
+
+    for words in ((f"Deploy with {token}",), ("Deploy", f"--check=curl -u me:{token}")):
+        refused = project.cli("run", *words, "--fleet=a", env={"DEPLOY_TOKEN": token}, code=2)
+        assert "`pass_env`" in refused.stderr
+
+    assert token not in project.git("cat-file", "--batch-all-objects", "--batch")

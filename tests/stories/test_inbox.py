@@ -88,5 +88,6 @@ def test_a_command_for_a_result_that_has_changed_since_is_refused(project, other
 
     assert "has changed since" in reply_to(Land(run="r", if_version=shown))
     assert "has changed since" in reply_to(Tell(run="r", text="More", if_version=shown))
+    assert parse_command(f"tell r More --if_version={shown}").if_version == shown
     assert reply_to(Land(run="r", if_version=latest)).startswith("done")
     assert project.landings() == ["r"]
