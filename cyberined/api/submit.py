@@ -153,7 +153,7 @@ def message_of(request: Request, target: str, run_id: RunId) -> str:
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
     if local_secrets(read_user_settings().user_only).found_in(message.encode()):
         raise UsageError(
-            "the request holds the value of a credential in your environment, and git would keep it",
+            "the request holds the value of one of your credentials, and git would keep it",
             hint="Name the variable instead, and hand it to jobs with `pass_env`.",
         )
     return message
