@@ -4,7 +4,6 @@ import asyncio
 import json
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -123,20 +122,23 @@ class App:
         logs = client.logs(run.id, follow=run.active)
 
         async def next_batch() -> str | None:
-            async for step, lines in logs:
-                shown = list(map(visible, lines[-_LOG_LINES:]))
-                batch = {"step": visible(step), "lines": shown, "cut": len(lines) > len(shown)}
-                return f"{json.dumps(batch)}\n"
-            return None
+            try:
+                step, lines = await anext(logs)
+            except StopAsyncIteration:
+                return None
+            except CyberineError as error:
+                step, lines = "No more can be read", [f"error: {error.in_full()}"]
+            shown = list(map(visible, lines[-_LOG_LINES:]))
+            batch = {"step": visible(step), "lines": shown, "cut": len(lines) > len(shown)}
+            return f"{json.dumps(batch)}\n"
 
         async def stopped() -> str | None:
             await self.stopping.wait()
             return None
 
         async def batches() -> AsyncIterator[str]:
-            with suppress(CyberineError):  # nothing drives it, and the page says so
-                while batch := await first_of(next_batch(), stopped()):
-                    yield batch
+            while batch := await first_of(next_batch(), stopped()):
+                yield batch
 
         return StreamingResponse(batches(), media_type="application/x-ndjson")
 
