@@ -27,6 +27,7 @@ class Pygit2Store:
         pygit2.settings.enable_fsync_gitdir(True)
         self._git_dir = git_dir
         self._repo = pygit2.Repository(str(git_dir), RepositoryOpenFlag.NO_SEARCH)
+        self._packs, self._packs_changed = git_dir / "objects" / "pack", 0
 
     @classmethod
     def open(cls, git_dir: Path) -> "Pygit2Store | None":
@@ -41,6 +42,7 @@ class Pygit2Store:
         return _SplitStore(self, writer)
 
     async def resolve(self, ref: str) -> Oid | None:
+        self._close_old_packs()
         # While git packs a ref, one look can miss both its loose and its packed form.
         return self._read_ref(ref) or self._read_ref(ref)
 
@@ -95,6 +97,16 @@ class Pygit2Store:
                 kind, content = self._repo.odb.read(oid)
                 return ObjectType(kind).name.lower(), content
         return None
+
+    def _close_old_packs(self) -> None:
+        """Close the packs once they have changed, as libgit2 never closes one that git deletes.
+
+        A daemon would else keep a descriptor, and a copy of the history, for each `git gc`.
+        """
+        with suppress(OSError):
+            before, self._packs_changed = self._packs_changed, self._packs.stat().st_mtime_ns
+            if before != self._packs_changed:
+                self._repo.free()  # it opens again what it needs
 
     def _has_replacements(self) -> bool:
         """Say whether `git replace` is in use, which libgit2 ignores."""

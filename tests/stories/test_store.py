@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from cyberined.git.commits import tree_of
@@ -125,6 +126,17 @@ def test_parallel_writers_lose_no_note(project, kind):
 
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len(project.git("notes", "--ref=n", "list").splitlines()) == 36
+
+
+def test_a_store_that_stays_open_lets_go_of_the_packs_that_git_gc_deletes(project, repo):
+    for number in range(3):
+        project.commit({"file.txt": f"{number}\n"})
+        project.git("gc", "--quiet")
+        tip = asyncio.run(repo.branch_tip("main"))
+        assert asyncio.run(repo.store.read_commit(tip)).parents
+    held = {one.path for one in psutil.Process().memory_maps() if str(repo.git_dir) in one.path}
+    assert held
+    assert [path for path in held if not os.access(path, os.F_OK)] == []
 
 
 def test_a_note_is_replaced_wherever_git_has_fanned_it_out(project, repo):
