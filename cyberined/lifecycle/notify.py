@@ -45,6 +45,8 @@ async def notify(journal: Journal) -> None:
         failure = f"no answer within {_TIMEOUT_SECONDS} s"
     except ValueError:
         failure = "the setting is malformed"
+    except OSError as error:
+        failure = one_line(str(error))
     if failure:
         await journal.notice(f"notify failed: {failure}")
 
@@ -80,7 +82,11 @@ async def _post(post: Post) -> str | None:
 
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     limits = httpx.Timeout(None, connect=_CONNECT_SECONDS)
-    async with asyncio.timeout(_TIMEOUT_SECONDS), httpx.AsyncClient(timeout=limits) as client:
+    try:
+        client = httpx.AsyncClient(timeout=limits)
+    except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+        return f"the environment's proxy or certificate settings cannot be used: {error}"
+    async with asyncio.timeout(_TIMEOUT_SECONDS), client:
         for tries in itertools.count(1):
             pause = random.uniform(0.5, 1) * _FIRST_PAUSE_SECONDS * 2 ** (tries - 1)
             try:

@@ -66,6 +66,9 @@ def test_notify_hands_the_run_to_a_command_or_a_webhook(project, webhook):
     assert body.decode().startswith("Do the task\n")
     assert "\nRequested by Tester" in body.decode()
 
+    project.env["SSL_CERT_FILE"] = str(project.root / "missing.pem")
+    assert "certificate settings cannot be used" in project.run("--fleet=a", id="t")["notices"][0]
+
 
 @pytest.mark.parametrize(
     "text", [HOSTILE * 99, "&" * 9999, "\N{GRINNING FACE}" * 9999, "://" * 999]
