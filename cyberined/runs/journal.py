@@ -15,6 +15,7 @@ from typing import NamedTuple, Self, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
+from cyberined.errors import CyberineError
 from cyberined.git.notes import write_note
 from cyberined.git.repository import Repository
 from cyberined.git.store import (
@@ -63,7 +64,7 @@ class Journal:
     @cached_property
     def secrets(self) -> Secrets:
         """What is redacted in every event, record and note. A driver adds those of its jobs."""
-        return Secrets().add_variables(os.environ)
+        return _secrets_in_environment()
 
     @property
     def is_local(self) -> bool:
@@ -80,7 +81,7 @@ class Journal:
         """Claim the run's id, which succeeds for one caller only. The others get None."""
         if await archive.find(repo, run.id):
             return None
-        run = _redacted(run, Secrets().add_variables(os.environ))
+        run = _redacted(run, _secrets_in_environment())
         tree = await with_files(repo.store, None, await _write_run(repo.store, run))
         first = await repo.store.write_commit(tree, [], f"queued: {run.title}\n")
         return cls(repo, first, run) if await create_ref(repo.store, RUNS + run.id, first) else None
@@ -215,6 +216,18 @@ async def read_run(store: Store, run_id: str, tip: Oid) -> Run:
         return parse_run(run_id, await store.read_blob(files["run.json"].oid))
     except (NoSuchObjectError, KeyError):
         raise damaged(run_id) from None
+
+
+def _secrets_in_environment() -> Secrets:
+    """Collect the variables that look like credentials, and those that the user's settings name."""
+    # Only a writer needs these, and they are slow to import.
+    from cyberined.config.files import read_user_settings
+    from cyberined.workspace.variables import local_secrets
+
+    try:
+        return local_secrets(read_user_settings().user_only)
+    except CyberineError:  # the run that fails for the settings must still be recorded
+        return Secrets().add_variables(os.environ)
 
 
 def _redacted(value: V, secrets: Secrets) -> V:

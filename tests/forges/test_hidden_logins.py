@@ -46,3 +46,11 @@ def test_the_token_is_redacted_whatever_its_variable_is_called(project):
     logs = project.cli("logs", "r").stdout
     assert "found [redacted]" in logs
     assert TOKEN not in logs + project.git("log", "--all", "--patch")
+
+    request = project.git("commit-tree", "-p", "main", "-m", f"Use {TOKEN}", "main^{tree}")
+    project.git("update-ref", "refs/cyberine/requests/s", request)
+    project.configure(fleet=["a"])
+    project.cli("resume", "s")
+    events = project.git("log", "--patch", "refs/cyberine/runs/s")
+    assert "queued: Use [redacted]" in events
+    assert TOKEN not in events
