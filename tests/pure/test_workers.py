@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from cyberined.engines.registry import login_for
 from cyberined.model.settings import Temporal
+from cyberined.workers.temporal.activity import Outbox, worker_directory
 
 
 @given(st.ip_addresses() | st.ip_addresses(network="127.0.0.0/8") | st.ip_addresses(network="::1"))
@@ -31,3 +32,12 @@ def test_only_loopback_goes_without_tls(host):
 )
 def test_a_job_is_routed_by_what_it_must_be_logged_in_to(engine, login):
     assert login_for(engine) == login
+
+
+def test_a_damaged_record_of_a_step_is_set_aside_and_stops_no_worker(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (records := worker_directory() / "dockets").mkdir(parents=True)
+    (records / "step.json").touch()
+
+    assert Outbox.pending(config=None) == []
+    assert [path.name for path in records.iterdir()] == ["step.damaged"]

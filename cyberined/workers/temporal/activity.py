@@ -15,7 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
@@ -152,8 +152,15 @@ class Outbox:
     @classmethod
     def pending(cls, config: WorkerConfig, step: str = "*") -> list[Self]:
         """Return the outboxes that have not been flushed."""
-        entries = map(_read, sorted(worker_directory().glob(f"dockets/{step}.json")))
-        return [cls(config, Mirror(entry.remote, entry.args)) for entry in entries]
+        outboxes = []
+        for path in sorted(worker_directory().glob(f"dockets/{step}.json")):
+            try:
+                entry = _read(path)
+            except ValidationError:  # as after a loss of power; the driver sends the step again
+                _log.warning("%s is damaged", path.replace(path.with_suffix(".damaged")))
+            else:
+                outboxes.append(cls(config, Mirror(entry.remote, entry.args)))
+        return outboxes
 
     @property
     def outcome(self) -> JobResult | CheckResult | None:
@@ -162,7 +169,7 @@ class Outbox:
     def write(self, outcome: JobResult | CheckResult | None) -> None:
         attributed = outcome and outcome.model_copy(update={"worker": self._config.name})
         entry = _Entry(args=self.args, remote=self._mirror.remote, outcome=attributed)
-        write_atomically(self._path, entry.model_dump_json())
+        write_atomically(self._path, entry.model_dump_json(), durably=True)
 
     async def record_job(self, _: StepId, job: JobResult) -> None:
         self.write(job)

@@ -167,7 +167,10 @@ class WorkerService:
             for outbox in Outbox.pending(self._config):
                 if not self._active.has(outbox.args.step):
                     self._active.start(outbox.args, outbox.flush)
-            await repack_mirrors()
+            try:
+                await repack_mirrors()
+            except (CyberineError, OSError) as error:  # no reason to stop the steps in progress
+                _log.warning("the mirrors were not cleaned up: %s", error)
             await asyncio.sleep(_CLEANUP_SECONDS)
 
 
