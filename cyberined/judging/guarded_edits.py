@@ -1,8 +1,10 @@
 """Checking work again without its own edits to the files that define the check or the hooks."""
 
+import asyncio
 import configparser
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import starmap
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -52,6 +54,12 @@ class _Restoration(NamedTuple):
 
 
 async def _restoration(ctx: RunContext, start: Oid, commit: Oid) -> _Restoration | None:
+    """Return the plan for a commit, which the early tests and the verdict share."""
+    planning = partial(_plan_restoration, ctx, start, commit)
+    return await asyncio.shield(ctx.steps.in_background(("restoration", start, commit), planning))
+
+
+async def _plan_restoration(ctx: RunContext, start: Oid, commit: Oid) -> _Restoration | None:
     """Work out how to check the work without its edits to guarded files, if that is needed."""
     if ctx.settings.check is None:
         return None

@@ -101,6 +101,7 @@ async def ask_judge(ctx: RunContext, contest: Contest, eligible: Sequence[Candid
     """Have the judge rule on the disputes and choose, once it has seen its own tests run."""
     entries = await entries_for(ctx, contest, eligible)
     engines = await ctx.engines_for("judge", {candidate.engine for candidate in eligible})
+    variant = judgement_variant(ctx, eligible)
     written: list[_WrittenTests] = []
     while True:
         may_test = (
@@ -116,8 +117,7 @@ async def ask_judge(ctx: RunContext, contest: Contest, eligible: Sequence[Candid
             written=written,
             may_test=may_test,
         )
-        given = judgement_variant(ctx, eligible)
-        job = await ctx.steps.job("judge", "judge", engines, contest.start, prompt, variant=given)
+        job = await ctx.steps.job("judge", "judge", engines, contest.start, prompt, variant=variant)
         if job.failure:
             raise UnusableJudgementError(
                 f"the judge did not finish ({one_line(job.failure.detail)})"
