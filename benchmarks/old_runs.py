@@ -144,8 +144,8 @@ def _look_up(bench: Rig) -> float:
 
     async def look_up() -> None:
         await lookup.list_runs(repo, 10)
-        await lookup.list_runs(repo, 5, states=lookup.WAITING_FOR_THE_USER)
-        await lookup.count_runs(repo, lookup.WAITING_FOR_THE_USER)
+        await lookup.list_runs(repo, 5, states=("ready", "awaiting-decision", "failed"))
+        await lookup.count_runs(repo, ("ready", "awaiting-decision", "failed"))
         await lookup.count_runs(repo)
         await lookup.find_run(repo, "old4")
 

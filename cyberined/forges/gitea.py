@@ -23,7 +23,7 @@ from cyberined.forges.common import (
     oldest_first,
     segment,
 )
-from cyberined.forges.rest import Reply, RestClient
+from cyberined.forges.rest import Reply
 
 _log = logging.getLogger(__name__)
 
@@ -66,9 +66,6 @@ class _Team(Reply):
 
 
 class Gitea(GitHubStyleForge):
-    def __init__(self, api: RestClient, project: str) -> None:
-        super().__init__(api, project)
-
     async def failed_jobs(self, pull_request: PullRequest) -> list[FailedJob]:
         statuses = await self._list(_Status, f"commits/{pull_request.head}/statuses")
         latest = {one.context: one for one in sorted(statuses, key=lambda one: one.id)}.values()

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from cyberined.git.command import ANY_EXIT, Git
+from cyberined.git.command import ANY_EXIT
 from cyberined.git.commits import is_ancestor
 from cyberined.git.refs import RefBusyError
 from cyberined.git.repository import Repository
@@ -24,10 +24,6 @@ async def write_note(store: Store, ref: str, oid: Oid, text: str) -> None:
         return await store.write_commit(after, [tip] if tip else [], f"Note on {oid}\n")
 
     await update_ref(store, ref, advance)
-
-
-async def read_note(git: Git, ref: str, oid: Oid) -> str:
-    return await git.look_up("notes", f"--ref={ref}", "show", oid)
 
 
 async def _note_path(store: Store, tree: Oid | None, name: str) -> str:

@@ -33,7 +33,6 @@ from cyberined.runs import archive
 from cyberined.runs.journal import Journal, read_run
 from cyberined.text import abbreviate_list, one_line, utf8_safe
 
-WAITING_FOR_THE_USER: frozenset[State] = frozenset({"ready", "awaiting-decision", "failed"})
 _DOCUMENTS_AT_ONCE = 500
 
 

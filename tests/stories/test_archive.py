@@ -155,7 +155,7 @@ def test_archiving_needs_no_command_and_leaves_the_latest_and_what_is_in_use(pro
         async def ids(*limit, **which):
             return [run.id for run in await lookup.list_runs(repo, *limit, **which)]
 
-        waiting = lookup.WAITING_FOR_THE_USER
+        waiting = ("ready", "awaiting-decision", "failed")
         assert await ids(3) == ["new", "seed", "old159"]
         assert (await ids(101))[-2:] == ["old62", "old61"]
         assert (await ids(since=began + timedelta(minutes=60)))[-2:] == ["old61", "old60"]
