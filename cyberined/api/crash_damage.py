@@ -10,6 +10,7 @@ from typing import NamedTuple
 from cyberined.errors import CyberineError
 from cyberined.git.branch_update import damaged_moves, interrupted_moves
 from cyberined.git.checkout import BusyError
+from cyberined.git.command import newline_terminated
 from cyberined.git.crash_recovery import WorktreeList, damaged_ref_changes
 from cyberined.git.refs import list_refs, packed_value
 from cyberined.git.repository import Repository
@@ -175,7 +176,7 @@ class _Refs:
         return await self._incomplete(refs[:half]) + await self._incomplete(refs[half:])
 
     async def _are_whole(self, tips: Sequence[str]) -> bool:
-        revisions = "".join(f"{revision}\n" for revision in (*tips, *self._branches)).encode()
+        revisions = newline_terminated([*tips, *self._branches])
         walk = ("rev-list", "--objects", "--no-object-names", "--missing=allow-promisor", "--stdin")
         listed = await self._repo.git.run(*walk, stdin=revisions, ok=(0, 128))
         return listed.code == 0 and self._corrupt.isdisjoint(listed.stdout.decode().split())

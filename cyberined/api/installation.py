@@ -15,11 +15,12 @@ from cyberined.api.adoption import adoption_finding
 from cyberined.api.remote_health import unattended, upstream_finding
 from cyberined.config.files import read_user_settings, register, registered, registry_file
 from cyberined.config.recipes import Recipe, suggested_recipe
-from cyberined.errors import CyberineError, UsageError, suggest
+from cyberined.errors import CyberineError
 from cyberined.git.checkout import head_of
 from cyberined.git.command import GitError
 from cyberined.git.commits import is_linear
-from cyberined.git.remote import remotes_of
+from cyberined.git.packs import undo_cruft_packs
+from cyberined.git.remote import remotes_of, require_remote
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import UPSTREAM_SETTING
 from cyberined.lifecycle.admit import configured
@@ -41,7 +42,6 @@ _PUSH_OPTIONS = "receive.advertisePushOptions"
 _USERS_PUSH_OPTIONS = "cyberine.formerAdvertisePushOptions"
 # A glob, because git warns about a plain name until the first verdict is written.
 _SHOWN_NOTES = ("notes.displayRef", f"{VERDICT_NOTES}*")
-_NOT_SET = 5  # git's exit code for unsetting what is not there
 
 
 async def initialise(repo: Repository) -> AsyncIterator[str]:
@@ -62,13 +62,9 @@ async def initialise(repo: Repository) -> AsyncIterator[str]:
 async def follow(repo: Repository, remote: str | None) -> str:
     """Set the upstream, once it has answered. None stops following."""
     if remote is None:
-        await _unset(repo, UPSTREAM_SETTING)
+        await repo.git.unset(UPSTREAM_SETTING)
         return "following no remote: new runs start from the local branch, and land there"
-    if remote not in (known := await remotes_of(repo.git)):
-        hint = suggest(remote, known, kind="remotes") if known else "Add it with `git remote add`."
-        raise UsageError(
-            Secrets().redact_text(f"there is no remote '{one_line(remote)}'"), hint=hint
-        )
+    require_remote(remote, await remotes_of(repo.git))
     try:
         await unattended(repo, remote).refs("HEAD")
     except GitError as error:
@@ -130,9 +126,10 @@ async def undo(repo: Repository) -> AsyncIterator[str]:
     if former and former != "unset":
         await repo.git.configure(_PUSH_OPTIONS, former)
     elif former or had_hooks:  # the first release kept no record
-        await _unset(repo, _PUSH_OPTIONS)
+        await repo.git.unset(_PUSH_OPTIONS)
     for setting in ((_USERS_PUSH_OPTIONS,), (UPSTREAM_SETTING,), _SHOWN_NOTES):
-        await _unset(repo, *setting)
+        await repo.git.unset(*setting)
+    await undo_cruft_packs(repo.git)
     yield "git's configuration has none of cyberine's settings"
     if sharers:
         yield f"the hooks in {directory} stay, as they also serve {abbreviate_list(sharers)}"
@@ -191,11 +188,6 @@ def _remove_hook(path: Path) -> bool:
 
 async def _own_setting(repo: Repository, key: str) -> str:
     return await repo.git.look_up("config", "--local", key, ok=(0, 1))
-
-
-async def _unset(repo: Repository, key: str, *value: str) -> None:
-    only = ["--fixed-value"] if value else []
-    await repo.git.run("config", *only, "--unset-all", key, *value, ok=(0, _NOT_SET))
 
 
 async def receive_hooks_directory(repo: Repository) -> Path:

@@ -15,6 +15,7 @@ from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
 from cyberined.git.commits import missing_from
 from cyberined.git.notes import drop_history
+from cyberined.git.packs import use_cruft_packs
 from cyberined.git.private_repository import snapshots_dir
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import missing_files
@@ -223,9 +224,7 @@ async def archive_old_runs(
         ]
         done = []
         if len(old) + max(0, len(removed) - latest) >= batch:
-            # Before 2.41, git would make a file of each object that loses its ref, and then warn.
-            if not await repo.git.setting("gc.cruftPacks"):
-                await repo.git.configure("gc.cruftPacks", "true")
+            await use_cruft_packs(repo.git)
             records = [*removed, *await _records(repo, old, refs)]
             for start in range(0, len(records), _LARGEST_BATCH):
                 done += await archive.add(repo, records[start : start + _LARGEST_BATCH])

@@ -13,12 +13,12 @@ from pydantic import ValidationError
 from cyberined.api.commands import Cancel, Command, Tell
 from cyberined.api.logs import LOG_COMMANDS, LOG_FILE, LogLines, LogReply, LogRequest
 from cyberined.api.submit import fresh_id, message_of, source_of_new_branch, starting_point
-from cyberined.errors import CyberineError, UsageError, suggest
+from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git, GitError
 from cyberined.git.commits import commit_tree, is_ancestor
 from cyberined.git.notes import merge_notes
-from cyberined.git.remote import Transport, remotes_of
+from cyberined.git.remote import Transport, remotes_of, require_remote
 from cyberined.git.repository import Repository
 from cyberined.lifecycle.attachments import attach_files
 from cyberined.model.base import now
@@ -67,27 +67,25 @@ class Remote:
     @classmethod
     async def named(cls, repo: Repository, name: str | None) -> "Remote":
         known = await remotes_of(repo.git)
-        name = name or _recalled(repo, _LATEST) or (known[0] if len(known) == 1 else "origin")
-        if name not in known:
-            hint = (
-                suggest(name, known, kind="remotes") if known else "Add it with `git remote add`."
-            )
-            raise UsageError(f"there is no remote '{name}'", hint=hint)
+        name = (
+            name or _remembered_remote(repo, _LATEST) or (known[0] if len(known) == 1 else "origin")
+        )
+        require_remote(name, known)
         return cls(repo, name)
 
     @classmethod
     async def owner_of(cls, repo: Repository, run: Run) -> "Remote":
-        return await cls.named(repo, _recalled(repo, run.owner))
+        return await cls.named(repo, _remembered_remote(repo, run.owner))
 
     @classmethod
     def latest(cls, repo: Repository) -> "Remote | None":
         """Return the remote that was last submitted to, or that last had runs."""
-        name = _recalled(repo, _LATEST)
+        name = _remembered_remote(repo, _LATEST)
         return cls(repo, name) if name else None
 
     def remember(self, *owners: str) -> None:
         for owner in (_LATEST, *owners):
-            write_atomically(_record(self.repo, owner), self.name)
+            write_atomically(_remote_file(self.repo, owner), self.name)
 
     @property
     def transport(self) -> Transport:
@@ -179,12 +177,14 @@ class Remote:
         return [f"^{ref}" for one in own for ref in (RUNS + one, CLAIMS + one, f"{RESULTS}{one}/*")]
 
 
-def _record(repo: Repository, owner: str) -> Path:
+def _remote_file(repo: Repository, owner: str) -> Path:
     return repo.git_dir / "cyberine" / "homes" / escaped(owner)
 
 
-def _recalled(repo: Repository, owner: str) -> str | None:
-    return _record(repo, owner).read_text("utf-8") if _record(repo, owner).exists() else None
+def _remembered_remote(repo: Repository, owner: str) -> str | None:
+    return (
+        _remote_file(repo, owner).read_text("utf-8") if _remote_file(repo, owner).exists() else None
+    )
 
 
 async def fetch_by_prefix(remote: Remote, prefix: str) -> Journal:

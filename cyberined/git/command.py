@@ -18,6 +18,7 @@ _NO_MAINTENANCE = ("gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false"
 _DURABLE = "core.fsync=committed,reference"  # by default, git flushes no loose object or ref
 ANY_EXIT = range(256)
 _MAX_TRIES = 8
+_NOT_SET = 5  # git's exit code for unsetting what is not there
 # These only read, or add objects, so one that is killed leaves nothing in the way of the next.
 _LOCK_FREE = frozenset(
     {"cat-file", "check-attr", "check-ignore", "check-ref-format", "diff-files", "diff-tree"}
@@ -134,9 +135,16 @@ class Git:
     async def setting(self, key: str, kind: str | None = None) -> str:
         return await self.look_up("config", *([f"--type={kind}"] if kind else []), key, ok=(0, 1))
 
-    async def configure(self, key: str, value: str | None) -> None:
-        """Set a key in the repository's own config file, or unset it if the value is None."""
-        await self.run("config", *(["--unset", key] if value is None else [key, value]))
+    async def configure(self, key: str, value: str) -> None:
+        """Set a key in the repository's own config file."""
+        await self.run("config", key, value)
+
+    async def unset(self, key: str, value: str | None = None) -> None:
+        """Remove a key, or only one of its values, from the repository's own config file."""
+        which = (
+            ["--unset-all", key] if value is None else ["--fixed-value", "--unset-all", key, value]
+        )
+        await self.run("config", *which, ok=(0, _NOT_SET))
 
     async def add_setting(self, key: str, value: str) -> None:
         """Add a value to a multi-valued key, unless it is there already."""
@@ -149,3 +157,7 @@ class Git:
 
 def nul_terminated(items: Iterable[str]) -> bytes:
     return os.fsencode("".join(f"{item}\0" for item in items))
+
+
+def newline_terminated(items: Iterable[str]) -> bytes:
+    return os.fsencode("".join(f"{item}\n" for item in items))

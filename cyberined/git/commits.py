@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
-from cyberined.git.command import ANY_EXIT, Git, GitError
+from cyberined.git.command import ANY_EXIT, Git, GitError, newline_terminated
 from cyberined.model.names import Oid
 from cyberined.text import utf8_safe
 
@@ -185,7 +185,9 @@ async def missing_from(git: Git, commits: Mapping[str, Set[Oid]]) -> dict[str, s
         except GitError:
             pass  # the branch is deleted, or a commit is pruned
     names = [*commits, *set().union(*commits.values())]
-    output = await git.text("cat-file", "--batch-check=%(objectname)", stdin=_lines(names))
+    output = await git.text(
+        "cat-file", "--batch-check=%(objectname)", stdin=newline_terminated(names)
+    )
     absent = {line.split(" ")[0] for line in output.split("\n") if line.endswith(" missing")}
     return {
         ref: {*(wanted & absent), *await _unreachable(git, wanted - absent, ref)}
@@ -204,10 +206,6 @@ async def _unreachable(git: Git, commits: Set[Oid], ref: str) -> set[Oid]:
 
 
 async def _not_below(git: Git, commits: Set[Oid], tips: list[str]) -> set[Oid]:
-    revisions = _lines([*commits, *(f"^{tip}" for tip in tips)])
+    revisions = newline_terminated([*commits, *(f"^{tip}" for tip in tips)])
     listed = set((await git.text("rev-list", "--stdin", stdin=revisions)).split())
     return {commit for commit in commits if commit in listed}
-
-
-def _lines(names: list[str]) -> bytes:
-    return "".join(f"{name}\n" for name in names).encode(errors="surrogateescape")

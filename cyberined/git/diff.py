@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cyberined.git.command import ANY_EXIT, Git, nul_terminated
+from cyberined.git.command import ANY_EXIT, Git, newline_terminated, nul_terminated
 from cyberined.git.commits import known_tree_of
 from cyberined.model.names import Oid
 
@@ -185,7 +185,7 @@ async def read_matching(git: Git, commit: Oid, globs: Sequence[str]) -> list[tup
 
 
 async def blob_sizes(git: Git, blobs: Iterable[Oid]) -> list[int]:
-    wanted = "".join(f"{blob}\n" for blob in blobs).encode()
+    wanted = newline_terminated(blobs)
     sizes = await git.text("cat-file", "--batch-check=%(objectsize)", stdin=wanted)
     return [int(size) for size in sizes.split()]
 

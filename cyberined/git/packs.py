@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from cyberined.git.command import Git
+from cyberined.git.command import Git, newline_terminated
 from cyberined.git.commits import object_format
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid
@@ -13,6 +13,7 @@ from cyberined.system.files import write_atomically
 
 _KEPT_BY = b"cyberine's archive of runs\n"
 _FULL_PACK_BYTES = 256 * 2**20
+_CRUFT_PACKS, _SET_CRUFT_PACKS = "gc.cruftPacks", "cyberine.hasSetCruftPacks"
 
 
 async def size_on_disk(git: Git, tips: Iterable[Oid], bases: Iterable[Oid]) -> int:
@@ -31,7 +32,7 @@ async def make_bundle(git: Git, refs: Mapping[str, Oid], bases: Collection[Oid])
     ]
     options = ("--quiet", "--revs", "--stdout", "--delta-base-offset", "--no-use-bitmap-index")
     packed = await git.run("pack-objects", *options, stdin=_revisions(refs.values(), bases))
-    return _lines([*header, ""]) + packed.stdout
+    return newline_terminated([*header, ""]) + packed.stdout
 
 
 async def unbundle(repo: Repository, bundle: bytes, tip: Oid) -> None:
@@ -70,11 +71,25 @@ async def keep_packed(repo: Repository, blobs: set[Oid]) -> None:
                 replaced.append(marker)
         options = ("--quiet", "--window=0", str(_directory(repo) / "pack"))
         git = repo.git.with_config("pack.packSizeLimit=0")
-        name = await git.text("pack-objects", *options, stdin=_lines(sorted(wanted)))
+        name = await git.text("pack-objects", *options, stdin=newline_terminated(sorted(wanted)))
         write_atomically(new := _directory(repo) / f"pack-{name}.keep", _KEPT_BY)
     for marker in replaced:
         if marker != new:
             marker.unlink(missing_ok=True)
+
+
+async def use_cruft_packs(git: Git) -> None:
+    """Keep `git gc` before 2.41 from making a file of each object that loses its ref."""
+    if not await git.setting(_CRUFT_PACKS):
+        await git.configure(_SET_CRUFT_PACKS, "true")
+        await git.configure(_CRUFT_PACKS, "true")
+
+
+async def undo_cruft_packs(git: Git) -> None:
+    """Remove the setting, unless it is the user's own."""
+    if await git.setting(_SET_CRUFT_PACKS):
+        await git.unset(_CRUFT_PACKS, "true")
+        await git.unset(_SET_CRUFT_PACKS)
 
 
 async def _objects_in(repo: Repository, index: Path) -> set[Oid]:
@@ -87,8 +102,4 @@ def _directory(repo: Repository) -> Path:
 
 
 def _revisions(tips: Iterable[Oid], bases: Iterable[Oid]) -> bytes:
-    return _lines([*tips, *(f"^{base}" for base in bases)])
-
-
-def _lines(lines: Iterable[str]) -> bytes:
-    return os.fsencode("".join(f"{line}\n" for line in lines))
+    return newline_terminated([*tips, *(f"^{base}" for base in bases)])

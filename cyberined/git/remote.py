@@ -11,11 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple, Self, TypeVar
 
-from cyberined.git.command import ANY_EXIT, Git, GitError
+from cyberined.errors import UsageError, suggest
+from cyberined.git.command import ANY_EXIT, Git, GitError, newline_terminated
 from cyberined.git.repository import Repository
 from cyberined.model.names import BRANCHES, Oid
+from cyberined.redaction import Secrets
 from cyberined.system.process import ProcessResult
 from cyberined.system.tasks import Backoff
+from cyberined.text import one_line
 
 _FETCH = (
     *("--quiet", "--no-tags", "--no-prune"),
@@ -44,7 +47,7 @@ class Transport:
         }
 
     async def fetch(self, *refspecs: str) -> None:
-        lines = os.fsencode("".join(f"{refspec}\n" for refspec in refspecs))
+        lines = newline_terminated(refspecs)
         await self.git.run("fetch", *_FETCH, "--", self.remote, stdin=lines)
 
     async def fetch_objects(self, ref: str) -> None:
@@ -73,6 +76,13 @@ class Transport:
 
 async def remotes_of(git: Git) -> list[str]:
     return (await git.look_up("remote")).split()
+
+
+def require_remote(name: str, known: Sequence[str]) -> None:
+    if name not in known:
+        hint = suggest(name, known, kind="remotes") if known else "Add it with `git remote add`."
+        # The name may be a URL with a password.
+        raise UsageError(f"there is no remote '{one_line(Secrets().redact_text(name))}'", hint=hint)
 
 
 class RefUpdate(NamedTuple):
@@ -140,7 +150,7 @@ class RetryingRemote:
         refs = await self.refs()
         if not any(ref.startswith(BRANCHES) for ref in refs):
             return True
-        tips = os.fsencode("\n".join(refs.values()) + "\n")
+        tips = newline_terminated(refs.values())
         if "commit" in await self._git.text("cat-file", "--batch-check=%(objecttype)", stdin=tips):
             return True
         # All its refs may have moved on since the last fetch. Not every server answers this.

@@ -17,6 +17,7 @@ from cyberined.api.maintenance import archive_old_runs
 from cyberined.git.repository import Repository
 from cyberined.system.files import write_atomically
 from tests.project import eventually
+from tests.stories.test_archive import archive_all
 
 
 def findings(project, *flags, **how):
@@ -67,6 +68,9 @@ def test_undo_takes_back_what_init_did_and_says_how_to_remove_the_rest(project):
     before = snapshot()
     project.engine("a", "echo 1 > x.txt")
     project.cli("init")
+    project.run("--fleet=a", id="old")
+    assert archive_all(project) == ["old"]
+    assert project.git("config", "gc.cruftPacks") == "true"
     project.run("--fleet=a", "--manual", code=3)
     project.cli("init", "--upstream=self")
     for _ in range(2):
