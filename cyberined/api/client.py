@@ -19,7 +19,7 @@ from cyberined.model.request import Request
 from cyberined.model.run import Run, State
 from cyberined.runs import archive, liveness, lookup, reports
 from cyberined.runs.journal import Event, Journal
-from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, count_runs, find_run, run_for
+from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, find_run, run_for
 from cyberined.runs.reports import EngineStats, RunReport, RunSummary
 from cyberined.system.locks import Holder
 from cyberined.text import one_line
@@ -45,30 +45,15 @@ if TYPE_CHECKING:
     from cyberined.model import backlog as backlogs
     from cyberined.workers import engine_health, progress
 else:  # these load the engines and the modes, which would double the time of `status`
-    (
-        crash_damage,
-        doctor,
-        installation,
-        intake,
-        maintenance,
-        pushed_refs,
-        remote,
-        results,
-        submit,
-    ) = (
-        lazy_import(f"cyberined.api.{name}")
-        for name in (
-            "crash_damage",
-            "doctor",
-            "installation",
-            "intake",
-            "maintenance",
-            "pushed_refs",
-            "remote",
-            "results",
-            "submit",
-        )
-    )
+    crash_damage = lazy_import("cyberined.api.crash_damage")
+    doctor = lazy_import("cyberined.api.doctor")
+    installation = lazy_import("cyberined.api.installation")
+    intake = lazy_import("cyberined.api.intake")
+    maintenance = lazy_import("cyberined.api.maintenance")
+    pushed_refs = lazy_import("cyberined.api.pushed_refs")
+    remote = lazy_import("cyberined.api.remote")
+    results = lazy_import("cyberined.api.results")
+    submit = lazy_import("cyberined.api.submit")
     adoption = lazy_import("cyberined.api.adoption")
     shells = lazy_import("cyberined.api.shell")
     skill = lazy_import("cyberined.api.skill")
@@ -129,7 +114,7 @@ class Client:
         return await reports.summaries(self.repo, limit, since=since, states=states, mine=mine)
 
     async def count_runs(self) -> int:
-        return await count_runs(self.repo)
+        return await lookup.count_runs(self.repo)
 
     @classmethod
     async def open_all(cls, directory: str | Path = ".") -> list[Self]:

@@ -4,7 +4,7 @@ import asyncio
 import re
 import shutil
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +24,7 @@ from cyberined.engines.providers import (
 from cyberined.engines.settings_files import dotenv_setting, dotenv_variables, read_or_empty
 from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import Usage
+from cyberined.system.files import GrowingFile
 
 _UNATTENDED = (
     "--yes-always",
@@ -101,7 +102,6 @@ class _Transcript(Transcript):
 
     _last_error: ReportedError | None = None
     _model = ""
-    _chat_bytes_read = 0
     _replies_logged = 0
     _before_reply = Usage()
     _reply_tokens: Tokens | None = None
@@ -118,17 +118,17 @@ class _Transcript(Transcript):
             self._reply_tokens = None
 
     @cached_property
+    def _chat(self) -> GrowingFile:
+        return GrowingFile(self._environment.scratch / _CHAT)
+
+    @cached_property
     def _remarks(self) -> Counter[str]:
         return Counter()
 
     def _is_own(self, line: str) -> bool:
         """Return whether aider said a line itself. It first quotes those in its chat history."""
-        with (self._environment.scratch / _CHAT).open("rb") as file:
-            file.seek(self._chat_bytes_read)
-            whole = [one for one in file if one.endswith(b"\n")]
-            self._chat_bytes_read += sum(map(len, whole))
-            quoted = (one[2:] for one in whole if one.startswith(b"> "))
-            self._remarks.update(one.decode(errors="replace").strip() for one in quoted)
+        quoted = (one[2:] for one in self._chat.new_lines() if one.startswith("> "))
+        self._remarks.update(one.strip() for one in quoted)
         if not self._remarks[line]:
             return False
         self._remarks[line] -= 1
@@ -159,13 +159,13 @@ class _Transcript(Transcript):
         """Read the model's replies from the history, and note whether the last request got one."""
         replies: list[list[str]] = []
         in_reply = False
-        for line in _lines(self._environment.scratch / _HISTORY):
+        for line in GrowingFile(self._environment.scratch / _HISTORY).new_lines():
             if line.startswith(("TO LLM ", "LLM RESPONSE ")):
                 in_reply, self.finished = line.startswith("LLM"), False
             elif in_reply and line.startswith("ASSISTANT "):
                 if not self.finished:
                     replies.append([])
-                replies[-1].append(line.removeprefix("ASSISTANT "))
+                replies[-1].append(line.removeprefix("ASSISTANT ") + "\n")
                 self.finished = True
         return ["".join(lines) for lines in replies]
 
@@ -262,11 +262,6 @@ def _keys(environment: Environment, provider: str) -> dict[str, str]:
     keys = select_variables(environment, ["AIDER_API_KEY", f"AIDER_{provider.upper()}_API_KEY"])
     configured = dotenv_variables(home_path(environment, ".env"))
     return keys | provider_credentials(environment, provider, configured)
-
-
-def _lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8", errors="replace") as file:
-        yield from file
 
 
 @asynccontextmanager

@@ -54,11 +54,6 @@ def literal_prefix(glob: str) -> str:
     return re.split(r"[*?\[\\]", glob, maxsplit=1)[0]
 
 
-def can_overlap(one: str, other: str) -> bool:
-    """Say whether some path matches both. In doubt the answer is yes, which only costs time."""
-    return any(left.meets(right) for left in readings_of(one) for right in readings_of(other))
-
-
 @dataclass(frozen=True)
 class Reading:
     """One of the ways in which git understands a glob."""

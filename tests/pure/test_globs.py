@@ -3,7 +3,7 @@ from itertools import combinations, product
 
 import pytest
 
-from cyberined.model.globs import can_overlap
+from cyberined.model.globs import readings_of
 
 PIECES = [
     "a",
@@ -20,6 +20,10 @@ PIECES = [
     "a**",
     "[[:alpha:]]",
 ]
+
+
+def can_overlap(one, other):
+    return any(left.meets(right) for left in readings_of(one) for right in readings_of(other))
 
 
 def test_globs_that_git_matches_to_one_path_are_known_to_overlap(project):

@@ -6,9 +6,8 @@ from itertools import combinations
 import networkx as nx
 import pytest
 
-from cyberined.model.globs import can_overlap
 from cyberined.planning.overlaps import overlaps
-from tests.pure.test_globs import PIECES
+from tests.pure.test_globs import PIECES, can_overlap
 
 
 def drawn(draw):
