@@ -15,7 +15,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -54,6 +54,7 @@ SMALLEST_BATCH = 50
 _KINDS_OF_REFS = (REQUESTS, CLAIMS, RESULTS, RUNS)
 _LOOK_EVERY_SECONDS = 3600
 _MAX_BUNDLE_BYTES = 50 * 2**20  # it is held in memory, and some hosts refuse larger files
+_MAX_CACHED_BUNDLE_BYTES = 2**20
 _LOCK_SECONDS = 300
 
 
@@ -125,6 +126,8 @@ class Archive:
     tree: Mapping[str, Entry]
     index: bytes
     """Not parsed, as searching it is far quicker."""
+    _latest: dict[str, Archived] = field(default_factory=dict, init=False, compare=False)
+    _latest_bundle: dict[str, bytes] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     async def read(cls, repo: Repository, ref: str, tip: Oid | None) -> "Archive":
@@ -193,15 +196,28 @@ class Archive:
             found += [Archived.parse(lines[run_id]) for run_id in ids]
         return found
 
+    async def record(self, run_id: str) -> Archived | None:
+        """Read one run's record. The latest is kept, as a run that is followed is read often."""
+        if not (record := self._latest.get(run_id)) and (listed := self.find(run_id)):
+            [record] = await self.records([listed])
+            self._latest.clear()
+            self._latest[run_id] = record
+        return record
+
     async def unpack(self, record: Archived) -> None:
         """Make a run's objects readable. This changes no ref."""
-        listed = self.find(record.id)
-        assert listed
-        try:
-            blob = (await self._files(listed.batch))[_bundle_name(record.id)].oid
-            await unbundle(self.repo, await self.repo.store.read_blob(blob), record.request)
-        except LookupError:
-            raise damaged(record.id) from None
+        if not (bundle := self._latest_bundle.get(record.id)):
+            listed = self.find(record.id)
+            assert listed
+            try:
+                blob = (await self._files(listed.batch))[_bundle_name(record.id)].oid
+                bundle = await self.repo.store.read_blob(blob)
+            except LookupError:
+                raise damaged(record.id) from None
+            self._latest_bundle.clear()
+            if len(bundle) <= _MAX_CACHED_BUNDLE_BYTES:
+                self._latest_bundle[record.id] = bundle
+        await unbundle(self.repo, bundle, record.request)
 
     async def _files(self, batch: str) -> dict[str, Entry]:
         return await self.repo.store.read_tree(self.tree[batch].oid) if batch in self.tree else {}
@@ -309,8 +325,8 @@ async def archives(repo: Repository) -> list[Archive]:
 
 async def find(repo: Repository, run_id: str) -> tuple[Archive, Archived] | None:
     for archive in await archives(repo):
-        if listed := archive.find(run_id):
-            return archive, (await archive.records([listed]))[0]
+        if record := await archive.record(run_id):
+            return archive, record
     return None
 
 

@@ -46,6 +46,9 @@ _CREDENTIALS = (
     *(".copilot", ".qwen", ".cursor", ".config/cursor", ".config/goose", ".local/share/goose"),
     *(".config/tea", ".tea", ".config/hub", ".local/share/forgejo-cli", ".python-gitlab.cfg"),
     *("snap/gh", "snap/glab", ".gcm", ".git-credential-cache", ".cache/git/credential"),
+    # Browsers' profiles hold the cookies of the user's logins.
+    *(".mozilla", ".config/mozilla", ".config/google-chrome", ".config/chromium", "snap/firefox"),
+    *(".config/BraveSoftware", ".config/microsoft-edge", "snap/chromium", ".var/app"),
     # These may be links to files elsewhere.
     *(".config/gh/hosts.yml", ".config/glab-cli/config.yml", ".config/tea/config.yml"),
 )

@@ -7,6 +7,7 @@ def test_a_job_finds_the_token_in_no_variable_and_no_login_file(project):
     project.needs_sandbox()
     elsewhere = project.root / "elsewhere"
     in_home = (".config/glab-cli/config.yml", ".config/tea/config.yml", ".config/hub", "dots/hosts")
+    in_home += (".mozilla/firefox/a/cookies", ".config/chromium/Default/Cookies")
     moved = ("gh/hosts.yml", "glab/config.yml", "data/forgejo-cli/keys.json")
     project.write(dict.fromkeys(in_home, f"token: {TOKEN}\n"), project.home)
     project.write(dict.fromkeys(moved, f"token: {TOKEN}\n") | {"gh/other": "seen\n"}, elsewhere)
