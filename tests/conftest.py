@@ -19,6 +19,7 @@ _ONLY_IF_ASKED = {
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "no_sandbox: the case of `either` with the sandbox off")
     for marker, meaning in _ONLY_IF_ASKED.items():
         config.addinivalue_line("markers", f"{marker}: {meaning}; runs only with `-m {marker}`")
 
@@ -82,7 +83,7 @@ def project(blank):
     return blank
 
 
-@pytest.fixture(params=["sandbox", "no sandbox"])
+@pytest.fixture(params=["sandbox", pytest.param("no sandbox", marks=pytest.mark.no_sandbox)])
 def either(project, request):
     project.needs_sandbox() if request.param == "sandbox" else project.configure_user(sandbox="off")
     return project

@@ -12,7 +12,7 @@ from cyberined.prompts import _templates
 
 for name in ("cli.main", "cli.foreground", "cli.views.run_detail", "cli.views.run_list"):
     vars(import_module(f"cyberined.{name}"))
-for name in ("commands", "doctor", "installation", "maintenance", "remote", "results"):
+for name in ("commands", "doctor", "installation", "intake", "maintenance", "remote", "results"):
     vars(import_module(f"cyberined.api.{name}"))
 agent_settings()
 for name in ("cyberined.git.store_pygit2", "tests.forked", "psutil", "concurrent.futures.thread"):

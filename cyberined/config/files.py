@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from cyberined.errors import UsageError, suggest
@@ -38,7 +39,11 @@ def user_file() -> Path:
 
 def read_user_settings() -> UserSettings:
     source = str(user_file())
-    text = decode(_read(user_file()), source)
+    return _parse_user_settings(decode(_read(user_file()), source), source)
+
+
+@lru_cache(maxsize=1)  # a run reads the file at each step, so that a change counts at once
+def _parse_user_settings(text: str, source: str) -> UserSettings:
     table = parse_toml(text, source)
     with_args = _take_tables_with_args(table)
     if name := next((name for name in with_args if name.strip().lower() not in CLIS), None):

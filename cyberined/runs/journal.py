@@ -5,7 +5,6 @@ however many came before.
 """
 
 import asyncio
-import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
@@ -14,6 +13,7 @@ from functools import cached_property
 from typing import NamedTuple, Self, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 
 from cyberined.errors import CyberineError
 from cyberined.git.notes import write_note
@@ -244,8 +244,7 @@ def _redacted(value: V, secrets: Secrets) -> V:
 
 
 async def _write_run(store: Store, run: Run) -> dict[str, Oid]:
-    text = json.dumps(run.to_document(), indent=1, ensure_ascii=False) + "\n"
-    return {"run.json": await store.write_blob(text.encode())}
+    return {"run.json": await store.write_blob(to_json(run.to_document(), indent=1) + b"\n")}
 
 
 def _step_path(number: int) -> list[str]:

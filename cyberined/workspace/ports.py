@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import re
 import socket
 from collections.abc import AsyncIterator, Iterator
@@ -53,11 +54,15 @@ class PortMonitor:
     async def watch(self) -> Never:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            self._seen |= await _listening_slots()
+            await in_thread(self._look)
+
+    def _look(self) -> None:
+        # In the thread, so that a look which is under way when the check ends still counts.
+        self._seen |= _listening_slots()
 
     async def until_free(self, seconds: float) -> None:
         retry = Backoff(seconds, _POLL_SECONDS)
-        while await _listening_slots() - {self._slot} and await retry.wait():
+        while await in_thread(_listening_slots) - {self._slot} and await retry.wait():
             pass
 
     def may_have_clashed(self, *, passed: bool) -> bool:
@@ -91,18 +96,18 @@ _owners: dict[str, Path | None] = {}
 """By the inode of each listening socket, the slot whose job has it."""
 
 
-async def _listening_slots() -> set[Path]:
-    sockets = await in_thread(_fixed_listeners)
-    if sockets.keys() - _owners.keys():
-        by_port = await in_thread(_slots_by_port)
-        _owners.clear()
-        _owners.update({inode: by_port.get(port) for inode, port in sockets.items()})
-    return {slot for inode in sockets if (slot := _owners.get(inode))}
+def _listening_slots() -> set[Path]:
+    global _owners
+    sockets, owners = _fixed_listeners(), _owners
+    if sockets - owners.keys():
+        found = _slots_with(sockets)
+        _owners = owners = {inode: found.get(inode) or owners.get(inode) for inode in sockets}
+    return {slot for inode in sockets if (slot := owners.get(inode))}
 
 
-def _fixed_listeners() -> dict[str, int]:
-    """Return the listening fixed ports by inode. Asking psutil would scan every process."""
-    found = {}
+def _fixed_listeners() -> set[str]:
+    """Return the inodes of the sockets on fixed ports. Asking psutil would scan every process."""
+    found = set()
     for table in ("tcp", "tcp6"):
         with suppress(OSError):
             for _, address, _, state, *rest in map(
@@ -110,7 +115,7 @@ def _fixed_listeners() -> dict[str, int]:
             ):
                 port = int(address.rpartition(":")[2], 16)
                 if state == _LISTEN and not _is_assigned(port):
-                    found[rest[5]] = port
+                    found.add(rest[5])
     return found
 
 
@@ -119,15 +124,16 @@ def _is_assigned(port: int) -> bool:
     return port in _EPHEMERAL or reserved.exists()
 
 
-def _slots_by_port() -> dict[int, Path]:
-    import psutil  # slow to import, and needed only when a new server appears
-
-    found: dict[int, Path] = {}
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if slot := process.environ().get(SLOT_VARIABLE):
-                listening = (
-                    one for one in process.net_connections("tcp") if one.status == "LISTEN"
-                )
-                found |= {one.laddr.port: Path(slot) for one in listening}
+def _slots_with(sockets: set[str]) -> dict[str, Path]:
+    """Find the sockets among jobs' descriptors. psutil takes so long that a server may be gone."""
+    found, prefix = {}, f"{SLOT_VARIABLE}=".encode()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            variables = (process / "environ").read_bytes().split(b"\0")
+            slot = next((one[len(prefix) :] for one in variables if one.startswith(prefix)), None)
+            for descriptor in (process / "fd").iterdir() if slot else ():
+                with suppress(OSError):
+                    inode = str(descriptor.readlink()).removeprefix("socket:[").removesuffix("]")
+                    if slot and inode in sockets:
+                        found[inode] = Path(os.fsdecode(slot))
     return found
