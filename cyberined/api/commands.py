@@ -17,6 +17,7 @@ from pydantic import BeforeValidator, Field, StringConstraints
 from cyberined.api.submit import draft
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
+from cyberined.git.checkout import uncommitted_ref
 from cyberined.git.snapshot import missing_files
 from cyberined.git.upstream import upstream_of
 from cyberined.landing.land import revert
@@ -254,10 +255,14 @@ class Undo(Command):
                 raise UsageError(
                     f"run {run.id} is undone already", hint=f"See `git show {undone}`."
                 )
-            commit = await revert(await context_of(journal), force=self.force)
+            commit, remark = await revert(await context_of(journal), force=self.force), ""
+            if await journal.repo.store.resolve(own := uncommitted_ref(run.id)):
+                remark = (
+                    f". Your own edits went with it; `git cherry-pick -nm1 {own}` restores them"
+                )
 
             def finished(run: Run) -> Run:
-                return run.as_landed().finish_undo(commit, forced=self.force)
+                return run.as_landed().finish_undo(commit, forced=self.force, remark=remark)
 
             await write_verdict(journal, finished(journal.run))
             await journal.update(f"undone by {commit[:12]}, as {giver} asked", finished)

@@ -184,7 +184,7 @@ async def _advance_target(
             if remote:
                 if new:
                     await land_on_remote(ctx, remote, tip, new, lock)
-                await follow_locally(ctx, lock)
+                await follow_locally(ctx, remote, lock)
             elif new:
                 reason = f"cyberine: {action} {ctx.run.id}"
                 await move_target(ctx.repo, target, tip, new, reason, lock)

@@ -18,7 +18,7 @@ from cyberined.git.branch_update import (
 from cyberined.git.checkout import BusyError
 from cyberined.git.command import ANY_EXIT, GitError
 from cyberined.git.repository import Repository
-from cyberined.model.names import Oid
+from cyberined.model.names import Oid, followed_ref
 from cyberined.system.interpreter import collect_garbage_less_often, run_event_loop
 from cyberined.system.locks import Lock
 from cyberined.system.process import Command, detach, inherited_env, module_command
@@ -58,7 +58,7 @@ async def finish_move(repo: Repository, branch: str) -> str | None:
 
     async def announced() -> list[Oid]:
         # The detached process starts faster without these.
-        from cyberined.git.upstream import known_tip
+        from cyberined.git.upstream import upstream_of
         from cyberined.model.run import DecidedRun, LandedRun
         from cyberined.runs.lookup import unarchived_runs
 
@@ -69,7 +69,8 @@ async def finish_move(repo: Repository, branch: str) -> str | None:
             if isinstance(run, DecidedRun) and run.config.target == branch
             if not (isinstance(run, LandedRun) and run.undone)
         }
-        pending.add(await known_tip(repo, branch))  # which the local branch follows
+        if remote := await upstream_of(repo):
+            pending.add(await repo.store.resolve(followed_ref(remote, branch)))
         return [
             commit
             for commit in sorted(filter(None, pending - {tip}))

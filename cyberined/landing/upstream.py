@@ -5,10 +5,11 @@ from contextlib import suppress
 from cyberined.git.branch_update import MovedError
 from cyberined.git.checkout import BusyError
 from cyberined.git.commits import is_ancestor
+from cyberined.git.store import set_ref
 from cyberined.git.upstream import RefusedError, RemoteBranch, UnreachableError, upstream_of
 from cyberined.landing.commits import HeldError, unrecorded_landing
 from cyberined.landing.target import move_target
-from cyberined.model.names import Oid
+from cyberined.model.names import Oid, followed_ref
 from cyberined.runs.context import RunContext
 from cyberined.system.locks import Lock, waiting
 from cyberined.system.tasks import Backoff
@@ -81,12 +82,14 @@ async def land_on_remote(ctx: RunContext, remote: str, old: Oid, new: Oid, queue
         raise HeldError(str(refusal), remedy="fix or propose") from None
 
 
-async def follow_locally(ctx: RunContext, queue: Lock) -> None:
+async def follow_locally(ctx: RunContext, remote: str, queue: Lock) -> None:
     """Fast-forward the local branch to its upstream, if nothing of the user's is in the way."""
     repo, config = ctx.repo, ctx.config
     old, new = await repo.branch_tip(config.target), await repo.store.resolve(config.target_ref)
     if not (old and new and old != new and await is_ancestor(repo.git, old, new)):
         return
+    # If the move's own record is lost, this tells which files it may have written.
+    await set_ref(repo.store, followed_ref(remote, config.target), new)
     try:
         with suppress(MovedError):
             reason = f"cyberine: follow {config.target_name}"

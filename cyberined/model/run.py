@@ -788,10 +788,10 @@ class LandedRun(DecidedRun):
     def begin_undo(self, commit: Oid) -> Self:
         return self._with(reverting=commit)
 
-    def finish_undo(self, commit: Oid, *, forced: bool) -> Self:
+    def finish_undo(self, commit: Oid, *, forced: bool, remark: str) -> Self:
         reason = f"landed as {self.landed[:12]}, then undone by {commit[:12]}"
         reason += ", with the check and the hooks skipped" if forced else ""
-        return self._with(undone=commit, reason=reason)
+        return self._with(undone=commit, reason=reason + remark)
 
     def drop(self, gone: set[Oid]) -> DecidedRun:
         """Account for the commits that a reset or a rebase has taken off the target."""
@@ -829,7 +829,9 @@ class AlreadyDecidedError(CyberineError):
     def __init__(self, run: DecidedRun) -> None:
         super().__init__(
             f"run {run.id} is already decided" + (f", for {run.winner}" if run.winner else ""),
-            hint=f"See `cyberine show {run.id}`.",
+            hint=f"See `cyberine show {run.id}`."
+            if run.state != "ready" or run.proposal
+            else f"To prefer another, give it a turn with `cyberine tell {run.id} NAME TEXT`.",
         )
 
 

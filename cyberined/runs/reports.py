@@ -16,7 +16,7 @@ from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT, FrozenModel, now
 from cyberined.model.engine import Usage
 from cyberined.model.evidence import Dispute, SuiteSummary
-from cyberined.model.names import Oid, RunId
+from cyberined.model.names import EDITS, FINAL, Oid, RunId
 from cyberined.model.queue import in_order, latest_starts
 from cyberined.model.run import (
     ACTIVE,
@@ -275,7 +275,11 @@ async def report(
     """Report on the run as its target shows it now, or else in the state that is given."""
     repo, run = journal.repo, run or await current(journal.repo, journal.run)
     fields = _fields_of(repo, run, await _positions(repo, [run]) if with_position else {}) | {
-        "notices": (*run.notices, *await archive.notices(repo, run.id)),
+        "notices": (
+            *run.notices,
+            *await archive.notices(repo, run.id),
+            *await _saved_edits(repo, run),
+        ),
         "plan": await journal.plan(),
         "chunks": (await journal.chunks()).values(),
         "jobs": await journal.results(JobResult),
@@ -287,6 +291,13 @@ async def report(
         },
     }
     return RunReport.model_validate(fields, extra="ignore")
+
+
+async def _saved_edits(repo: Repository, run: Run) -> list[str]:
+    saved = await repo.store.resolve(f"{EDITS}{run.id}/{FINAL}")
+    return (
+        [f"your edits from `cyberine shell {run.id}` are not part of the result"] if saved else []
+    )
 
 
 def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> dict[str, object]:

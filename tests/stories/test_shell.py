@@ -68,6 +68,7 @@ def test_edits_are_saved_then_kept_checked_and_reviewed_and_wait_for_land(projec
     assert "2 files: new.txt, out.txt" in saved.stderr
     assert "hunter2" not in project.read("new.txt", SAVED)
     assert project.tip(FINAL) == before
+    assert "not part of the result" in project.json("show", "r")["notices"][-1]
 
     broken = shell(project, "rm new.txt; sed -i s/good/bad/ out.txt", "--keep", code=1)
     assert "the check failed" in broken.stderr

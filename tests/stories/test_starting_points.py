@@ -43,6 +43,18 @@ def test_uncommitted_work_of_every_kind_lands_with_the_result(project):
     assert project.read("staged", "refs/cyberine/results/r/uncommitted^2") == "half\n"
 
 
+def test_undo_says_how_to_get_ones_own_edits_back(project):
+    project.engine("a", "echo 1 > x.txt")
+    project.write({"notes.txt": "mine\n"})
+    project.run("--dirty", *FLAGS)
+
+    command = project.json("undo", "r")["reason"].split("`")[1]
+
+    assert status(project) == []
+    project.git(*command.split()[1:])
+    assert status(project) == ["A  notes.txt"]
+
+
 def test_a_secret_is_refused_and_later_edits_hold_the_landing(project):
     lines = "".join(f"{number}\n" for number in range(20))
     project.commit({"file": lines})

@@ -123,6 +123,7 @@ def compare_and_comment(project, page):
     ) in project.prompt("bob implement")
     page.set_viewport_size({"width": 1280, "height": 800})
     expect(page.locator("#timeline li:has-text('awaiting-decision')")).to_have_count(2)
+    expect(page.get_by_label("Candidate")).to_have_value("")  # or bob would get the next one too
 
 
 def judge_and_land(project, page):

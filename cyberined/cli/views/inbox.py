@@ -26,6 +26,8 @@ def print_inbox(inbox: Inbox, *, everything: bool) -> None:
     screen.print(Text(f"Needs you ({waiting})" if waiting else "Nothing needs you.", "bold"))
     for entry in inbox.needs_you:
         _print_waiting(screen, entry, with_repository=several)
+    if any(one.run.standing == "failed" for one in inbox.needs_you):
+        screen.print(Text("\n  `cyberine cancel ID` dismisses a run, and keeps its work.", "dim"))
     if inbox.left_out:
         screen.print(f"\n  … and {inbox.left_out:,} older; `cyberine inbox --all` lists them.")
     since = f"since {inbox.since.astimezone():%a %d %b %H:%M}"

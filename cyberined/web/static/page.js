@@ -151,6 +151,7 @@ async function command(verb, fields, question) {
   if (Object.values(pending).some((one) => one.run === run && one.verb === verb)) {
     throw new Refusal(`\`${verb}\` is under way already`, "Wait for it to end.");
   }
+  question ||= warningFor(verb, fields, run);
   if (question && !(await confirmed(question))) return;
   const comments = verb === "tell" ? commentsToSend() : [];
   if (verb === "tell" && !fields.text.trim() && !comments.length) {
@@ -159,10 +160,10 @@ async function command(verb, fields, question) {
   const sent = comments.map(({ path, line, removed, code, text }) => ({ path, line, removed, code, text }));
   const reply = await request(run, { body: { ...fields, verb, version, comments: sent } });
   const { command: id } = await reply.json();
-  pending[id] = { run, verb, version, comments, text: fields.text };
+  pending[id] = { run, verb, version, comments, text: fields.text, recipient: fields.name };
   remember("pending", pending);
   if (verb === "tell") {
-    remember(run, { ...recall(run), text: "" });
+    remember(run, { ...recall(run), text: "", name: "" });
     setComments(run, commentsOn(run).filter((one) => !comments.includes(one)));
   }
   seen.delete(run);
@@ -170,9 +171,20 @@ async function command(verb, fields, question) {
   follow(id);
 }
 
+function warningFor(verb, { name }, run) {
+  const { winner } = $(".page").dataset;
+  if (verb === "tell" && name && winner && name !== winner) {
+    return { confirm: `This goes to ${name}, whose work may then replace the result by ${winner}.`, label: "Send" };
+  }
+  if (["land", "pick"].includes(verb) && commentsOn(run).some((one) => one.text.trim())) {
+    return { confirm: "You have comments that are not sent. The work lands without them.", label: "Go on" };
+  }
+  return null;
+}
+
 // Waits for a command's end. If it is refused, what was typed for it comes back.
 async function follow(id) {
-  const { run, verb, version, comments, text } = pending[id];
+  const { run, verb, version, comments, text, recipient } = pending[id];
   const name = decodeURIComponent(run.split("/").pop());
   const message = say(`Sent \`${verb}\` to ${name}.`, "cyan");
   pause(6).then(() => message.remove());
@@ -193,7 +205,7 @@ async function follow(id) {
   const linkTo = (path, words) => element("a", { href: `#${path}` }, words);
   if (outcome.error) {
     const both = [text, recall(run)?.text].filter(Boolean).join("\n\n");
-    remember(run, { ...recall(run), text: both });
+    remember(run, { ...recall(run), text: both, ...(verb === "tell" && { name: recipient }) });
     setComments(run, [...comments, ...commentsOn(run)]);
     seen.set(run, version);
     say(`${inFull(outcome.error)} `, "red", isHere ? "" : linkTo(run, name));
