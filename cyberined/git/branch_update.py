@@ -268,8 +268,7 @@ async def _roll_back(git: Git, index: IndexLock, move: _MoveRecord, commits: Seq
         for new in commits:
             await discard_written(git, move.with_edits or move.old, new, move.started_at)
         on_copy = await index.take(git)
-        for new in commits:
-            await restore_files(on_copy, move.with_edits or move.old, new)
+        await restore_files(on_copy, move.with_edits or move.old, commits)
         index.publish()
     except KilledError:
         raise
@@ -416,14 +415,15 @@ async def discard_written(git: Git, old: Oid, new: Oid, since: float) -> None:
                 os.removedirs(file.parent)
 
 
-async def restore_files(git: Git, old: Oid, new: Oid) -> None:
+async def restore_files(git: Git, old: Oid, commits: Sequence[Oid]) -> None:
     """Put back what is missing after `discard_written`. The user's edits stay, staged or not."""
-    changed = await changes(git, old, new)
-    not_new = set(await git.fields("diff-index", "--cached", "--name-only", "-z", new))
-    undone = [change.undone() for change in changed if change.path not in not_new]
-    await _stage(git, undone)
-    deleted = set(await git.fields("ls-files", "--deleted", "-z"))
-    missing = [change.path for change in changed if change.path in deleted]
+    paths: set[str] = set()
+    for new in commits:  # all of them first, as the files are then taken from the index
+        changed = await changes(git, old, new)
+        not_new = set(await git.fields("diff-index", "--cached", "--name-only", "-z", new))
+        await _stage(git, [change.undone() for change in changed if change.path not in not_new])
+        paths.update(change.path for change in changed)
+    missing = [path for path in await git.fields("ls-files", "--deleted", "-z") if path in paths]
     try:
         await git.run("checkout-index", "--index", "-z", "--stdin", stdin=nul_terminated(missing))
     except GitError:

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from cyberined.api.crash_damage import damage
+from cyberined.git.branch_update import recover_branch_update
 from cyberined.git.repository import Repository
 from tests.project import IN_A_LANDING, eventually
 
@@ -203,3 +204,20 @@ def test_a_disk_that_fills_during_a_landing_is_named_with_the_checkouts_state(pr
         assert "as it was before the landing" in said
         assert (project.desk / "status").read_text() == ""
     assert done.stdout == "new\n6000000\n", done.stderr
+
+
+def test_a_move_with_no_record_is_rolled_back_whichever_commit_it_was_to(project):
+    old, *commits = [project.commit({"file": f"{number}\n"}) for number in range(3)]
+    # The files and the index are those of the last commit, and the branch has not moved yet.
+    project.git("reset", "--quiet", "--soft", old)
+    project.write({".git/index.lock": "", ".git/cyberine/moving/main": ""})
+
+    async def recover():
+        async def candidates():
+            return commits
+
+        await recover_branch_update(await Repository.discover(project.path), "main", candidates)
+
+    asyncio.run(recover())
+
+    assert (project.git("status", "--porcelain"), project.tip()) == ("", old)
