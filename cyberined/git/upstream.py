@@ -2,12 +2,14 @@
 
 import re
 import time
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cyberined.errors import CyberineError
 from cyberined.git.command import ANY_EXIT, Git, GitError, retry_if_killed
+from cyberined.git.crash_recovery import remove_abandoned
 from cyberined.git.remote import Transport
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
@@ -103,10 +105,14 @@ class RemoteBranch:
             # With the user's hooks, as Git LFS uploads its files in one.
             git = replace(self._git, hooks=True, locks=tuple(one.fd for one in (lock, *held)))
             self._stamp.unlink(missing_ok=True)
+            is_only_unfinished = not self._pushing.exists()
+            write_atomically(self._pushing, "")
             try:
                 done = await Transport(git, self.remote).push_if_at(name, old, new)
             except GitError as error:
                 raise RefusedError(error.output, is_final=False) from None
+            if is_only_unfinished:
+                self._pushing.unlink()
             status = _STATUS_LINE.search(done.stdout.decode(errors="replace"))
             if status and status[1] != "!":
                 await set_ref(self.repo.store, self.ref, new)
@@ -128,10 +134,23 @@ class RemoteBranch:
         """A file with the time at which the latest fetch began."""
         return self.repo.lock_path("upstream", f"fetched {self}")
 
-    def _lock(self) -> AbstractAsyncContextManager[Lock]:
+    @property
+    def _pushing(self) -> Path:
+        """A file that exists from the start of a push until all that it may have left is gone."""
+        return self.repo.lock_path("upstream", f"pushing {self}")
+
+    @asynccontextmanager
+    async def _lock(self) -> AsyncIterator[Lock]:
         # Else a slow fetch could record a tip from before a push that has ended since.
         path = self.repo.lock_path("upstream", str(self))
-        return holding(path, 3 * _NETWORK_SECONDS, what=f"the connection to {self}")
+        async with holding(path, 3 * _NETWORK_SECONDS, what=f"the connection to {self}") as lock:
+            # A push moves the user's remote-tracking branch too, whose lock would stop a fetch.
+            left = [self.repo.git_dir / f"refs/remotes/{self}.lock"]
+            if self._pushing.exists() and await remove_abandoned(
+                self.repo.git, self.repo.git_dir, left, since=0
+            ):
+                self._pushing.unlink()
+            yield lock
 
 
 def _without_passwords(text: str) -> str:

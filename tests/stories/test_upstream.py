@@ -96,11 +96,13 @@ def test_a_crash_around_the_push_lands_once(project, origin, hook):
     driver.kill()
     for process in project.processes("--porcelain"):
         process.kill()
+    project.write({".git/refs/remotes/origin/main.lock": ""})  # as a push that is killed may leave
     project.signal("go")
 
     run = project.json("resume", "r")
 
     assert (origin.landings(), run["landed"], project.tip()) == (["r"], origin.tip(), origin.tip())
+    assert list((project.path / ".git").rglob("*.lock")) == []
 
 
 def test_a_box_waits_out_an_outage_and_reads_its_settings_from_the_remote(project, origin):
