@@ -1,6 +1,7 @@
 """The failures that cyberine expects. Any other exception is a bug, and keeps its traceback."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from difflib import get_close_matches
 
 
@@ -21,6 +22,16 @@ class UsageError(CyberineError):
     """A wrong call, a bad setting or a malformed request."""
 
     exit_code = 2
+
+
+class TemporaryError(CyberineError):
+    """A failure that may pass. `retry_at` is set if the other side has said when to come back."""
+
+    def __init__(
+        self, fact: str, *, hint: str = "Try again later.", retry_at: datetime | None = None
+    ) -> None:
+        super().__init__(fact, hint=hint)
+        self.retry_at = retry_at
 
 
 def conflicting_values(name: str, first: str, second: str) -> UsageError:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from cyberined.errors import CyberineError
+from cyberined.errors import CyberineError, TemporaryError
 from cyberined.model.names import Oid
 
 
@@ -12,12 +12,8 @@ class ForgeError(CyberineError):
     """The forge has refused, and would do so again."""
 
 
-class ForgeUnavailableError(ForgeError):
-    """An outage or a rate limit. `retry_at` is set if the forge has named a time."""
-
-    def __init__(self, fact: str, *, retry_at: datetime | None = None) -> None:
-        super().__init__(fact, hint="Try again later.")
-        self.retry_at = retry_at
+class ForgeUnavailableError(ForgeError, TemporaryError):
+    """An outage or a rate limit."""
 
 
 class RefusedError(ForgeError):

@@ -17,7 +17,7 @@ from cyberined.git.repository import Repository
 from cyberined.model.names import BRANCHES, Oid
 from cyberined.redaction import Secrets
 from cyberined.system.process import ProcessResult
-from cyberined.system.tasks import Backoff
+from cyberined.system.tasks import Backoff, retrying
 from cyberined.text import one_line
 
 _FETCH = (
@@ -30,6 +30,8 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 _MAX_PAUSE = 5
+_QUIET_SECONDS = 3
+"""A shorter wait is not reported, as it is most often for the lock of another push."""
 _OUTAGE_SECONDS = 600
 # Git LFS takes a bare path for the name of a remote.
 _ALIAS = "cyberine-remote"
@@ -167,13 +169,14 @@ class RetryingRemote:
         return Transport(self._git, _ALIAS)
 
     async def _retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        retry = Backoff(self.retry_seconds, 0.2, _MAX_PAUSE)
-        while True:
-            try:
-                return await attempt()
-            except GitError as error:
-                was_short = retry.pause < _MAX_PAUSE
-                if not await retry.wait():
-                    raise
-                if was_short and retry.pause == _MAX_PAUSE:
-                    self.on_wait(f"waiting for `temporal.remote`, as {error}")
+        async def report(error: GitError) -> None:
+            self.on_wait(f"waiting for `temporal.remote`, as {error}")
+
+        quiet_seconds = min(self.retry_seconds, _QUIET_SECONDS)
+        try:
+            return await retrying(attempt, GitError, Backoff(quiet_seconds, 0.2, _MAX_PAUSE))
+        except GitError:
+            if self.retry_seconds <= _QUIET_SECONDS:
+                raise
+        backoff = Backoff(self.retry_seconds - _QUIET_SECONDS, _MAX_PAUSE)
+        return await retrying(attempt, GitError, backoff, report=report)

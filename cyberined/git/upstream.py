@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cyberined.errors import CyberineError
+from cyberined.errors import TemporaryError
 from cyberined.git.command import ANY_EXIT, Git, GitError, retry_if_killed
 from cyberined.git.crash_recovery import remove_abandoned
 from cyberined.git.remote import Transport
@@ -25,7 +25,7 @@ _NETWORK_SECONDS = 600
 _STATUS_LINE = re.compile(r"^(.)\t[^\t]*\t(.*)$", re.MULTILINE)
 
 
-class UnreachableError(CyberineError):
+class UnreachableError(TemporaryError):
     """The remote did not answer, or did not let this user in."""
 
 

@@ -3,14 +3,17 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
+from cyberined.errors import TemporaryError
+
 _TICK_SECONDS = 0.5
 _CATCH_UP_SECONDS = 5.0
 T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
 P = ParamSpec("P")
 
 
@@ -84,23 +87,59 @@ async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
 
 
 class Backoff:
-    """The pauses between the attempts at something, which double until a timeout ends them."""
+    """The pauses between the tries at something, which double until the time or the tries end."""
 
-    def __init__(self, timeout: float, first_pause: float, max_pause: float | None = None) -> None:
+    def __init__(
+        self,
+        timeout: float,
+        first_pause: float,
+        max_pause: float | None = None,
+        *,
+        max_tries: int | None = None,
+    ) -> None:
         self._deadline = time.monotonic() + timeout
-        self.pause, self._max_pause = first_pause, max_pause or first_pause
+        self._pause, self._max_pause = first_pause, max_pause or first_pause
+        self._max_tries = max_tries
+        self.tries = 1
+        """How many tries there have been, with the current one."""
 
-    async def wait(self) -> bool:
-        """Sleep until the next attempt is due. Return False at once if the time is up."""
-        if time.monotonic() >= self._deadline:
+    async def wait(self, at_least: float = 0) -> bool:
+        """Sleep until the next try is due. Return False at once if there is to be no next try."""
+        if self.tries == self._max_tries or time.monotonic() + max(at_least, 0) >= self._deadline:
             return False
-        await asyncio.sleep(random.uniform(0.5, 1) * self.pause)  # so that rivals drift apart
-        self.pause = min(2 * self.pause, self._max_pause)
+        pause = random.uniform(0.5, 1) * self._pause  # so that rivals drift apart
+        await asyncio.sleep(max(pause, at_least))
+        self._pause = min(2 * self._pause, self._max_pause)
+        self.tries += 1
         return True
 
     def extend(self, timeout: float) -> None:
         """Move the deadline to this many seconds from now."""
         self._deadline = time.monotonic() + timeout
+
+
+async def retrying(
+    attempt: Callable[[], Awaitable[T]],
+    on: type[E] | tuple[type[E], ...],
+    backoff: Backoff,
+    *,
+    report: Callable[[E], Awaitable[None]] | None = None,
+) -> T:
+    """Call `attempt` until it does not raise `on`. Raise the last error when the backoff ends.
+
+    `report` gets only the first error, as each new wording would be an event of the run. An
+    error's `retry_at` is waited for, unless it is past the backoff's deadline.
+    """
+    while True:
+        try:
+            return await attempt()
+        except on as error:
+            if report:
+                await report(error)
+                report = None
+            retry_at = error.retry_at if isinstance(error, TemporaryError) else None
+            if not await backoff.wait(retry_at.timestamp() - time.time() if retry_at else 0):
+                raise
 
 
 class Throttle:
