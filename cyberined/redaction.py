@@ -47,6 +47,11 @@ _ELLIPSIS = b"..."
 _MIN_FRAGMENT, _MAX_FRAGMENT = 6, 256
 
 
+def without_login(url: str) -> str:
+    """Remove the login from an HTTP URL. Other URLs stay, as ssh needs its user's name."""
+    return re.sub(r"^(https?://)[^/]*@", r"\1", url)
+
+
 def is_credential(name: str, value: str) -> bool:
     """Say whether a variable or a setting looks as if it holds a credential."""
     if _ISSUED_TOKEN.match(value):

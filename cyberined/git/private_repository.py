@@ -29,7 +29,7 @@ from cyberined.git.diff import changes, files_matching, with_changes
 from cyberined.git.repository import Config, Repository, Setting, config_file
 from cyberined.git.store import NoSuchObjectError
 from cyberined.model.names import BRANCHES, Oid, RunId
-from cyberined.redaction import Secrets
+from cyberined.redaction import Secrets, without_login
 from cyberined.system.files import read_untrusted, remove_tree, replace_file, write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.sharing import make_directory
@@ -43,7 +43,6 @@ _NOT_COPIED = re.compile(
     r"|remote\..*\.(pushurl|mirror)|url\..*\.pushinsteadof|http\.(.*\.)?extraheader"
     r"|.*https?://[^/]*@.*|(sendemail\.(.*\.)?smtppass|.*token)"
 )
-_LOGIN_IN_URL = re.compile(r"(?<=^http://)[^/]*@|(?<=^https://)[^/]*@")
 _UNREACHABLE_URL = "/dev/null/a-cyberine-job-cannot-push/"
 # An agent's commits need no signer, and must start nothing in the background.
 _JOB_SETTINGS = (
@@ -216,7 +215,7 @@ class PrivateRepository:
         for key, value, scope in config.settings:
             has_password = key.endswith(".helper") and "password=" in value
             if scope != "command" and not (has_password or _NOT_COPIED.fullmatch(key)):
-                yield Setting(key, _LOGIN_IN_URL.sub("", value))
+                yield Setting(key, without_login(value))
         yield from _JOB_SETTINGS
         for remote in config.by_name("remote", "url"):
             yield Setting(f"remote.{remote}.pushurl", _UNREACHABLE_URL)

@@ -5,7 +5,6 @@ Whatever the user's settings say, only the named refs are transferred.
 
 import logging
 import os
-import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -108,10 +107,6 @@ class RetryingRemote:
     @property
     def url(self) -> str:
         return str(Path(self.remote).expanduser()) if self.remote[0] == "~" else self.remote
-
-    @property
-    def url_without_password(self) -> str:
-        return re.sub(r"^(https?://)[^/]*@", r"\1", self.url)
 
     async def refs(self, *patterns: str) -> dict[str, Oid]:
         return await self._retry(lambda: self._transport.refs(*patterns))

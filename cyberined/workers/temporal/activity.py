@@ -28,6 +28,7 @@ from cyberined.model.base import FrozenModel, now
 from cyberined.model.names import RESULTS, STEP_INPUTS, STEP_OUTPUTS
 from cyberined.model.settings import Temporal, UserOnlySettings
 from cyberined.model.steps import CheckResult, JobResult, JobSpec, StepId, StepSpec
+from cyberined.redaction import without_login
 from cyberined.system.files import remove_tree, state_home, write_atomically
 from cyberined.system.locks import Lock, holding
 from cyberined.system.tasks import first_of
@@ -96,7 +97,7 @@ class Mirror:
         async with self._lock():
             if not self._marker("created").exists():
                 # Agents need a name to commit, and submodules look for `origin`.
-                origin = {"remote.origin.url": self.git_remote.url_without_password}
+                origin = {"remote.origin.url": without_login(self.git_remote.url)}
                 settings = CYBERINE.settings() | origin | _LARGE_FILES
                 await self.repo.create(settings, f"--object-format={self._object_format}")
                 self._marker("created").touch()
