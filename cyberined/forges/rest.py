@@ -1,13 +1,14 @@
 """Requests to a forge's REST API: the token, paging, caching, rate limits, retries and errors."""
 
 import asyncio
+import math
 import re
 import ssl
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import httpx
@@ -18,13 +19,16 @@ from cyberined.forges.base import ForgeError, ForgeUnavailableError, RefusedErro
 from cyberined.forges.logins import Login
 from cyberined.model.base import now
 from cyberined.redaction import Secrets
+from cyberined.system.http import parse_retry_after
+from cyberined.system.tasks import Backoff, retrying
 from cyberined.text import one_line, plain
 
 T = TypeVar("T")
 
 PAGE_SIZE = 100
 LOG_BYTES = 16_000
-RETRY_DELAYS = (0.3, 1.5)
+FIRST_PAUSE_SECONDS = 0.6
+_MAX_TRIES = 3
 _MAX_WAIT = timedelta(seconds=5)
 _UNNAMED_WAIT, _LONGEST_WAIT = timedelta(minutes=1), timedelta(hours=1)
 _MAX_REDIRECTS = 5
@@ -47,6 +51,10 @@ class _Response(NamedTuple):
     content: bytes
     next_page: str | None = None
     """The query of the next page."""
+
+
+class _RepeatableError(ForgeUnavailableError):
+    """The request may be sent again in a moment, with no risk that it takes effect twice."""
 
 
 class RestClient:
@@ -183,36 +191,41 @@ class RestClient:
         self, method: str, url: httpx.URL, body: object, *, is_log: bool
     ) -> _Response:
         """Return a reply that is neither an outage nor a rate limit."""
-        for delay in (*RETRY_DELAYS, None):
-            may_repeat, retry_at = method != "POST", None
-            async with self._one_at_a_time:
-                if (wait := self._limited_until - now()) > _MAX_WAIT:
-                    fact = f"{self._host} has asked for a pause in requests"
-                    raise ForgeUnavailableError(fact, retry_at=self._limited_until)
-                await asyncio.sleep(max(wait.total_seconds(), 0))
-                try:
-                    async with asyncio.timeout(_TOTAL_SECONDS):
-                        response = await self._exchange(method, url, body, is_log=is_log)
-                except (httpx.TimeoutException, TimeoutError):
-                    raise ForgeUnavailableError(f"{self._host} did not answer in time") from None
-                except (httpx.RequestError, ssl.SSLError) as error:
-                    cause = self._redact(str(error)) or type(error).__name__
-                    fact = f"{self._host} could not be reached: {cause}"
-                    if "CERTIFICATE_VERIFY_FAILED" in cause:
-                        hint = "Name your authority's certificate in SSL_CERT_FILE."
-                        raise ForgeError(fact, hint=hint) from None
-                    may_repeat |= isinstance(error, httpx.ConnectError)
-                else:
-                    is_limit = _is_rate_limit(response)
-                    if not is_limit and response.status < 500 and response.status != 408:
-                        self._unnamed_wait = _UNNAMED_WAIT
-                        return response
-                    fact = self._describe(method, url, response)
-                    may_repeat |= is_limit
-                    retry_at = self._pause(response, is_limit=is_limit)
-            if delay is None or not may_repeat or (retry_at and retry_at - now() > _MAX_WAIT):
-                break
-            await asyncio.sleep(0 if retry_at else delay)
+        attempt = partial(self._try_once, method, url, body, is_log=is_log)
+        backoff = Backoff(math.inf, FIRST_PAUSE_SECONDS, math.inf, max_tries=_MAX_TRIES)
+        return await retrying(attempt, _RepeatableError, backoff)
+
+    async def _try_once(
+        self, method: str, url: httpx.URL, body: object, *, is_log: bool
+    ) -> _Response:
+        may_repeat, retry_at = method != "POST", None
+        async with self._one_at_a_time:
+            if (wait := self._limited_until - now()) > _MAX_WAIT:
+                fact = f"{self._host} has asked for a pause in requests"
+                raise ForgeUnavailableError(fact, retry_at=self._limited_until)
+            await asyncio.sleep(max(wait.total_seconds(), 0))
+            try:
+                async with asyncio.timeout(_TOTAL_SECONDS):
+                    response = await self._exchange(method, url, body, is_log=is_log)
+            except (httpx.TimeoutException, TimeoutError):
+                raise ForgeUnavailableError(f"{self._host} did not answer in time") from None
+            except (httpx.RequestError, ssl.SSLError) as error:
+                cause = self._redact(str(error)) or type(error).__name__
+                fact = f"{self._host} could not be reached: {cause}"
+                if "CERTIFICATE_VERIFY_FAILED" in cause:
+                    hint = "Name your authority's certificate in SSL_CERT_FILE."
+                    raise ForgeError(fact, hint=hint) from None
+                may_repeat |= isinstance(error, httpx.ConnectError)
+            else:
+                is_limit = _is_rate_limit(response)
+                if not is_limit and response.status < 500 and response.status != 408:
+                    self._unnamed_wait = _UNNAMED_WAIT
+                    return response
+                fact = self._describe(method, url, response)
+                may_repeat |= is_limit
+                retry_at = self._pause(response, is_limit=is_limit)
+        if may_repeat and not (retry_at and retry_at - now() > _MAX_WAIT):
+            raise _RepeatableError(fact, retry_at=retry_at)
         raise ForgeUnavailableError(fact, retry_at=retry_at)
 
     def _pause(self, response: _Response, *, is_limit: bool) -> datetime | None:
@@ -223,7 +236,7 @@ class RestClient:
                 return None
             wait = self._unnamed_wait
             self._unnamed_wait = min(2 * wait, _LONGEST_WAIT)
-        self._limited_until = now() + min(max(wait, timedelta(0)), _LONGEST_WAIT)
+        self._limited_until = now() + min(wait, _LONGEST_WAIT)
         return self._limited_until
 
     async def _exchange(
@@ -325,11 +338,9 @@ def named_wait(headers: httpx.Headers) -> timedelta | None:
     sent_at = now()
     with suppress(ValueError):
         sent_at = parsedate_to_datetime(headers.get("Date", "")).replace(tzinfo=UTC)
+    if after := headers.get("Retry-After"):
+        return parse_retry_after(after, sent_at)
     with suppress(ValueError, OverflowError, OSError):
-        if (after := headers.get("Retry-After", "")).isdigit():
-            return timedelta(seconds=int(after))
-        if after:
-            return parsedate_to_datetime(after).replace(tzinfo=UTC) - sent_at
         for prefix in ("X-RateLimit", "RateLimit"):
             if headers.get(f"{prefix}-Remaining") == "0":
                 reset = datetime.fromtimestamp(int(headers.get(f"{prefix}-Reset", "")), UTC)

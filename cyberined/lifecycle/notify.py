@@ -1,27 +1,26 @@
 """Telling the user that a run has ended, or waits for them."""
 
 import asyncio
-import itertools
 import json
-import random
 import re
-import time
 
 from cyberined.config.files import read_user_settings
-from cyberined.errors import CyberineError
+from cyberined.errors import CyberineError, TemporaryError
 from cyberined.lifecycle.chat_messages import Post, is_url, post_for
+from cyberined.model.base import now
 from cyberined.model.settings import UserOnlySettings
 from cyberined.redaction import REDACTED, Secrets
 from cyberined.runs.journal import Journal
 from cyberined.runs.reports import RunReport, report
 from cyberined.system.process import Command, supervise
+from cyberined.system.tasks import Backoff, retrying
 from cyberined.text import last_lines, one_line
 from cyberined.workspace.variables import without_keys
 
 _TIMEOUT_SECONDS = 30
 _CONNECT_SECONDS = 5
 _MAX_TRIES = 4
-_FIRST_PAUSE_SECONDS = 0.5
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.5, 2
 _MAX_STDERR_BYTES = 2**16
 _PATH_OF_A_URL = re.compile(r"(://[^/\s]+/)[^\s'\"]+")
 _TOKEN = re.compile(r"(?=[\w-]*\d)[\w-]{16,}")
@@ -80,32 +79,33 @@ async def _post(post: Post) -> str | None:
 
     from cyberined.forges.rest import named_wait
 
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
     limits = httpx.Timeout(None, connect=_CONNECT_SECONDS)
     try:
         client = httpx.AsyncClient(timeout=limits)
     except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
         return f"the environment's proxy or certificate settings cannot be used: {error}"
-    async with asyncio.timeout(_TIMEOUT_SECONDS), client:
-        for tries in itertools.count(1):
-            pause = random.uniform(0.5, 1) * _FIRST_PAUSE_SECONDS * 2 ** (tries - 1)
-            try:
-                reply = await client.post(post.url, content=post.body, headers=post.headers)
-            except (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError) as error:
-                failure = type(error).__name__
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
-                return type(error).__name__
-            else:
-                if reply.is_success:
-                    return None
-                failure = f"HTTP {reply.status_code}"
-                if not (reply.is_server_error or reply.status_code in (408, 429)):
-                    return failure
-                if asked := named_wait(reply.headers):
-                    pause = max(pause, asked.total_seconds())
-            if tries == _MAX_TRIES or time.monotonic() + pause >= deadline:
-                break
-            await asyncio.sleep(pause)
-    if pause >= _TIMEOUT_SECONDS:
-        return f"{failure}, and the server asks for a pause of {pause:.0f} s"
-    return f"{failure}, after {tries} tries" if tries > 1 else failure
+
+    async def attempt() -> str | None:
+        try:
+            reply = await client.post(post.url, content=post.body, headers=post.headers)
+        except (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError) as error:
+            raise TemporaryError(type(error).__name__) from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            return type(error).__name__
+        status = f"HTTP {reply.status_code}"
+        if reply.is_server_error or reply.status_code in (408, 429):
+            asked = named_wait(reply.headers)
+            raise TemporaryError(status, retry_at=now() + asked if asked else None)
+        return None if reply.is_success else status
+
+    backoff = Backoff(
+        _TIMEOUT_SECONDS, _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS, max_tries=_MAX_TRIES
+    )
+    try:
+        async with asyncio.timeout(_TIMEOUT_SECONDS), client:
+            return await retrying(attempt, TemporaryError, backoff)
+    except TemporaryError as error:
+        pause = round((error.retry_at - now()).total_seconds()) if error.retry_at else 0
+        if pause >= _TIMEOUT_SECONDS:
+            return f"{error}, and the server asks for a pause of {pause} s"
+        return f"{error}, after {backoff.tries} tries" if backoff.tries > 1 else str(error)

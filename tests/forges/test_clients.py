@@ -151,7 +151,7 @@ def test_issues_with_a_token_and_every_page_of_them(hosted, monkeypatch):
 
 
 def test_outages_rate_limits_and_redirects(hosted, monkeypatch):
-    monkeypatch.setattr(rest, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(rest, "FIRST_PAUSE_SECONDS", 0)
     forge, issue = with_token(hosted), hosted.add_issue("Task")
     hosted.next_responses = [Response(502, b"Bad gateway"), Response(429, b"", {"Retry-After": 0})]
     assert run(forge.issue(1)).title == "Task"

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Annotated, Any
 
@@ -29,11 +28,11 @@ from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import Endpoint
 from cyberined.engines.settings_files import LenientModel
 from cyberined.model.engine import MAX_ANSWER_BYTES, FailureKind, Usage
+from cyberined.system.http import parse_retry_after
 from cyberined.system.tasks import awake_timeout
 from cyberined.text import duration, one_line
 
 Json = dict[str, Any]
-_MAX_RESET_SECONDS = 7 * 24 * 3600
 _CONTEXT_OVERFLOW = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
 _ABOUT_IMAGES = re.compile(r"image|\bvision|multi-?modal", re.IGNORECASE)
 _FATAL_FINISH_REASONS = {
@@ -199,7 +198,8 @@ def response_error(status: int, error_body: ErrorBody, retry_after_header: str) 
         message = f"reported an error: {error_body.message or code}"
     else:
         message = f"answered HTTP {status}: {error_body.message}".removesuffix(": ")
-    wait = _parse_retry_after(retry_after_header)
+    asked = parse_retry_after(retry_after_header, datetime.now(UTC))
+    wait = None if asked is None else asked.total_seconds()
     name = error_body.code if isinstance(error_body.code, str) else error_body.type
     reported = ReportedError(error_body.message, status, str(name))
     error = ChatError(message, reported.kind, retry_after=wait, status=status)
@@ -224,19 +224,6 @@ def require_complete_answer(choice: Choice) -> None:
         raise ChatError(f"broke off its answer ({choice.finish_reason})", retryable=True)
     if not (choice.message.text or choice.message.tool_calls):
         raise ChatError("gave an empty answer", retryable=True)
-
-
-def _parse_retry_after(header: str) -> float | None:
-    """Return the seconds to wait, from a header that holds either seconds or a date."""
-    if re.fullmatch(r"\d+(\.\d+)?", header):
-        seconds = float(header)
-    else:
-        try:
-            moment = parsedate_to_datetime(header)
-        except ValueError:
-            return None
-        seconds = (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
-    return min(max(seconds, 0), _MAX_RESET_SECONDS)
 
 
 def schema_payload(provider: str, prompt: str, schema: Mapping[str, Any]) -> Json:
