@@ -31,12 +31,13 @@ systemd: .venv/installed-dev
 man: .venv/installed
 	$(BIN)/python contrib/man/generate.py > contrib/man/git-cyberine.1
 
+# A virtualenv that exists is not made again: another Python would mix its libraries into it.
 .venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 .venv/installed-dev: pyproject.toml
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/installed
