@@ -259,7 +259,7 @@ async def try_check(
                 KnownResults(repo).put(shared_key(spec.tree, settings), check)
             return [_finding("check", check, target, _keep_log(repo, check))]
         short_wait = workers.model_copy(update={"worker_timeout": _WORKER_ANSWERS_SECONDS})
-        remote = create_dispatcher(here, short_wait, tip, tip, _NoTimeline())
+        remote = create_dispatcher(here, short_wait, tip, tip)
         names = await remote.workers()
         checks = await all_of(remote.check_on(name, spec) for name in names)
         return [
@@ -329,14 +329,6 @@ def _failure(subject: str, check: CheckResult, target: str, log: Path | None) ->
         + "If it passes in your checkout, it needs `setup`, a file named in .worktreeinclude, "
         "a directory named in `writable`, or on a worker a tool.",
     )
-
-
-class _NoTimeline:
-    async def note(self, event: str) -> None:
-        pass
-
-    async def notice(self, text: str) -> None:
-        pass
 
 
 async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding]:

@@ -85,7 +85,11 @@ async def remove_step_refs(repo: Repository, run: Run, user_only: UserOnlySettin
 
 
 def create_dispatcher(
-    local: LocalWorker, settings: Temporal, request: Oid, base: Oid, timeline: Timeline
+    local: LocalWorker,
+    settings: Temporal,
+    request: Oid,
+    base: Oid,
+    timeline: Timeline | None = None,
 ) -> "Dispatcher":
     require_sdk()
     from cyberined.workers.temporal.dispatcher import Dispatcher

@@ -19,7 +19,7 @@ from cyberined.model.steps import (
     key_of,
 )
 from cyberined.system.tasks import all_of
-from cyberined.workers.base import Note, Recorder, Timeline
+from cyberined.workers.base import Recorder, Timeline
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.progress import RemoteProgressStore
 from cyberined.workers.temporal.connection import Connection
@@ -46,9 +46,9 @@ class CheckConfirmer:
         self,
         workers: Callable[[], Awaitable[list[str]]],
         check_on: Callable[[str, CheckSpec], Awaitable[CheckResult | Failure]],
-        note: Note,
+        timeline: Timeline | None,
     ) -> None:
-        self._workers, self._check_on, self._note = workers, check_on, note
+        self._workers, self._check_on, self._timeline = workers, check_on, timeline
         self._passed_on: set[str | None] = set()
         self._unreliable: set[str | None] = set()
 
@@ -66,7 +66,8 @@ class CheckConfirmer:
             if second.ok:
                 self._passed_on.add(worker)
                 self._unreliable.add(first.worker)
-                await self._note(
+            if second.ok and self._timeline:
+                await self._timeline.notice(
                     f"the check failed on {first.worker}, and passed on {worker} with the same "
                     f"tree: it is flaky, or {first.worker} lacks something that it needs"
                 )
@@ -78,17 +79,22 @@ class Dispatcher:
     """The `Worker` that sends one run's steps to other machines."""
 
     def __init__(
-        self, local: LocalWorker, settings: Temporal, request: Oid, base: Oid, timeline: Timeline
+        self,
+        local: LocalWorker,
+        settings: Temporal,
+        request: Oid,
+        base: Oid,
+        timeline: Timeline | None,
     ) -> None:
         self._local, self._repo, self._run = local, local.repo, local.owner
-        self._base, self._timeline = base, timeline
+        self._base, self._note = base, timeline.note if timeline else None
         self._connection = Connection(settings)
         self._progress_store = RemoteProgressStore(local.repo)
         self._step_refs = StepRefs(RetryingRemote(self._repo, settings.remote), self._run, request)
         self._in_flight: set[str] = set()
         self._author: Author | None = None
         self._first_push = asyncio.Lock()
-        self._confirmer = CheckConfirmer(self.workers, self.check_on, timeline.notice)
+        self._confirmer = CheckConfirmer(self.workers, self.check_on, timeline)
 
     async def run_job(self, spec: JobSpec, record: Recorder) -> JobResult:
         sent = spec.model_copy(update={"keep_worktree": False})
@@ -165,7 +171,7 @@ class Dispatcher:
                 heartbeat_timeout=self._connection.settings.heartbeat_timeout,
             )
             self._in_flight.add(step)
-            reader = HeartbeatReader(self._repo, spec, capability, self._timeline.note)
+            reader = HeartbeatReader(self._repo, spec, capability, self._note)
             failure = await WorkflowMonitor(self._connection, step).run(args, reader)
             self._in_flight.discard(step)
             if not (found := await step_refs.list_refs(step)).responses:

@@ -47,7 +47,9 @@ _POLLS_BETWEEN_QUERIES = 10
 class HeartbeatReader:
     """Turns a step's heartbeats into the driver's log, progress and timeline."""
 
-    def __init__(self, repo: Repository, spec: StepSpec, capability: str, note: Note) -> None:
+    def __init__(
+        self, repo: Repository, spec: StepSpec, capability: str, note: Note | None
+    ) -> None:
         self._repo, self._spec, self._capability, self._note = repo, spec, capability, note
         self._progress_store = RemoteProgressStore(repo)
         self._latest: Heartbeat | None = None
@@ -60,7 +62,7 @@ class HeartbeatReader:
         self._latest = heartbeat
         if not before or before.started != heartbeat.started:
             self._progress_store.mark_idle(spec.step_id)
-        if before and before.worker != heartbeat.worker:
+        if self._note and before and before.worker != heartbeat.worker:
             await self._note(f"{spec.name} moves from {before.worker} to {heartbeat.worker}")
         if heartbeat.delay:
             await self._note_once(f"{spec.name} on {heartbeat.worker} is {heartbeat.delay}")
@@ -76,7 +78,7 @@ class HeartbeatReader:
             await self._note_once(f"{spec.name} waits for a worker that offers {self._capability}")
 
     async def _note_once(self, event: str) -> None:
-        if event not in self._noted:
+        if self._note and event not in self._noted:
             self._noted.add(event)
             await self._note(event)
 
