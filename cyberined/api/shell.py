@@ -33,7 +33,13 @@ from cyberined.text import abbreviate_list
 from cyberined.workspace.checkout_files import secrets_of
 from cyberined.workspace.collect import pin
 from cyberined.workspace.pool import Pool
-from cyberined.workspace.shell import Shown, edits_ref, run_in, save_abandoned_edits, save_edits
+from cyberined.workspace.shell import (
+    ShellTarget,
+    edits_ref,
+    run_in,
+    save_abandoned_edits,
+    save_edits,
+)
 from cyberined.workspace.workspace import SetupError, Workspace, WorkspaceManager
 
 _MARKER = re.compile(r"^\+<{7} [0-9a-f]{40}", re.MULTILINE)
@@ -159,7 +165,7 @@ async def _find_work(journal: Journal, name: str | None) -> _Work:
 
 async def _with_saved_edits(
     repo: Repository, run: AdmittedRun, work: _Work, notices: list[str]
-) -> Shown:
+) -> ShellTarget:
     """Put the edits from an earlier shell on the work as it is now."""
     ref = edits_ref(run.id, work.name)
     saved = await repo.store.resolve(ref)
@@ -169,7 +175,7 @@ async def _with_saved_edits(
             await set_ref(repo.store, ref, saved := commit)
             await repo.delete_refs({old_ref: commit})
     if not saved:
-        return Shown(run.id, work.name, work.commit, work.commit)
+        return ShellTarget(run.id, work.name, work.commit, work.commit)
     await pin(repo, run.id, "shell", saved)
     merged = await _merged(repo, saved, work.commit)
     notices.append("your edits from the last shell are here too; they are not part of the result")
@@ -177,7 +183,7 @@ async def _with_saved_edits(
         notices.append(f"the work has changed since; resolve {abbreviate_list(merged.conflicts)}")
     message = (await repo.store.read_commit(saved)).message
     commit = await commit_tree(repo.git, merged.tree, [work.commit], message)
-    return Shown(run.id, work.name, work.commit, commit)
+    return ShellTarget(run.id, work.name, work.commit, commit)
 
 
 async def _merged(repo: Repository, edits: Oid, work: Oid) -> MergedTree:
@@ -186,7 +192,11 @@ async def _merged(repo: Repository, edits: Oid, work: Oid) -> MergedTree:
 
 
 async def _prepare(
-    journal: Journal, workspace: Workspace, shown: Shown, argv: Sequence[str], notices: list[str]
+    journal: Journal,
+    workspace: Workspace,
+    shown: ShellTarget,
+    argv: Sequence[str],
+    notices: list[str],
 ) -> SetupOutputs:
     """Do what comes before a check. Return what is no edit, which includes what checks write."""
     config = journal.run.as_admitted().config

@@ -64,6 +64,8 @@ class Lease(FrozenModel):
     """Where the engine writes its conversation, until that is stored."""
     kept_at: Oid | None = None
     """The commit that the worktree holds, once the job is recorded and the user may edit it."""
+    shell_base: Oid | None = None
+    """In a shell's lease, the commit on which the user's edits are to be stored."""
 
     @classmethod
     def of(cls, spec: JobSpec, owner: RunId, setup_outputs: SetupOutputs) -> Self:

@@ -30,8 +30,8 @@ def edits_ref(run: RunId, name: str) -> str:
     return f"{EDITS}{run}/{escaped(name)}"
 
 
-class Shown(NamedTuple):
-    """What a shell is opened on."""
+class ShellTarget(NamedTuple):
+    """The work that a shell is opened on: a run's result, a candidate or a chunk."""
 
     run: RunId
     name: str
@@ -45,9 +45,10 @@ class Shown(NamedTuple):
         )
         return Lease(
             owner=SHELLS,
-            step_id=StepId(run=self.run, key=self.work),
+            step_id=StepId(run=self.run, key="shell"),
             job=job,
             checked_out=self.with_edits,
+            shell_base=self.work,
             lane=self.name,
             message="Edits made by hand\n",
             setup_outputs=outputs,
@@ -73,7 +74,8 @@ async def run_in(workspace: Workspace, argv: Sequence[str]) -> int:
 
 async def save_edits(slot: Slot, lease: Lease, secrets: Secrets) -> list[str]:
     """Store a shell's edits as one commit on the work, free the slot, and name what is left out."""
-    repo, run, work = slot.repo, lease.step_id.run, Oid(lease.step_id.key)
+    repo, run = slot.repo, lease.step_id.run
+    work = lease.shell_base or Oid(lease.step_id.key)  # release 0.2 stored the commit as the key
     if (await AgentHistory.read(slot.private, lease.checked_out, secrets)).fork:
         # The user has reset or amended, and means the files to be just as they are.
         slot.private.put("HEAD", f"{lease.checked_out}\n".encode())

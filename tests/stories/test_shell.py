@@ -1,10 +1,13 @@
 """`shell`: working on a result by hand."""
 
+import json
 import os
 import select
 import signal
 import subprocess
 from pathlib import Path
+
+import pytest
 
 from tests.project import chunk, eventually
 
@@ -91,7 +94,8 @@ def test_edits_are_saved_then_kept_checked_and_reviewed_and_wait_for_land(projec
     assert project.read("out.txt") == "good\nby hand\nlate\n"
 
 
-def test_on_a_terminal_the_sandboxed_shell_asks_and_no_kill_loses_an_edit(project):
+@pytest.mark.parametrize("killed_release", ["this", "0.2"])
+def test_on_a_terminal_the_sandboxed_shell_asks_and_no_kill_loses_an_edit(project, killed_release):
     project.needs_sandbox()
     project.engine("a", "echo bad > out.txt")
     project.run("--fleet=a", f"--check={CHECK}", "--repairs=0", code=1)
@@ -111,6 +115,11 @@ def test_on_a_terminal_the_sandboxed_shell_asks_and_no_kill_loses_an_edit(projec
     killed.process.wait()
     os.close(killed.fd)
     eventually(lambda: not project.processes())
+    if killed_release == "0.2":
+        [path] = project.root.rglob("lease.json")
+        lease = json.loads(path.read_text())
+        lease["ticket"]["key"] = lease.pop("shell_base")
+        path.write_text(json.dumps(lease))
 
     last = Terminal(project)
     last.answer(
