@@ -202,17 +202,20 @@ def other_pages_get_nothing(context, page, link):
             self.send_response(200)
             self.send_header("Content-Type", "text/html")
             self.end_headers()
+            # Else the browser asks this server for an icon, with this page as the Referer.
+            self.wfile.write(b'<link rel="icon" href="data:,">')
             self.wfile.write(f'<iframe src="{base}"></iframe>'.encode())
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        other = context.new_page()
-        other.goto(f"http://127.0.0.1:{server.server_port}/")
+        other, address = context.new_page(), f"http://127.0.0.1:{server.server_port}/"
+        other.goto(page.url)  # a second tab of the user's own is signed in
+        stands(other, "cancelled")
+        # The page itself leads there, as an address that is typed never has a Referer.
+        with other.expect_navigation(url=address):
+            other.evaluate("url => { location.href = url }", address)
         server.shutdown()
     assert {"cookie", "authorization", "referer"}.isdisjoint(heard)
     assert other.frames[1].locator(".brand").count() == 0
     asking = "url => fetch(url, {credentials: 'include'}).then(() => 'read', () => 'refused')"
     assert other.evaluate(asking, f"{base}board") == "refused"
-
-    other.goto(page.url)  # a second tab of the user's own is signed in
-    stands(other, "cancelled")
