@@ -1,6 +1,8 @@
 """Prints the man page, from the program's own help: `make man` saves it."""
 
+import tomllib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -8,8 +10,9 @@ import typer
 from cyberined.cli.main import build
 from cyberined.model.options import OPTIONS
 
+_PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
+
 _INTRODUCTION = """\
-.TH GIT-CYBERINE 1
 .SH NAME
 git-cyberine \\- hand a task to coding agents, and get back a checked merge
 .SH SYNOPSIS
@@ -48,7 +51,8 @@ def _command(name: str, command: Any) -> Iterator[str]:
 
 def page() -> str:
     program: Any = typer.main.get_command(build())
-    lines = [_INTRODUCTION]
+    version = tomllib.loads(_PYPROJECT.read_text())["project"]["version"]
+    lines = [f'.TH GIT-CYBERINE 1 "" "cyberine {version}"', _INTRODUCTION]
     for name, command in program.commands.items():
         lines += _command(name, command)
     lines.append(".SH ENVIRONMENT")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cyberined.cli.main import command, launch
+from cyberined.cli.main import VersionFlag, command, launch
 from cyberined.cli.output import log_to_stderr
 from cyberined.daemon.main import run_daemon
 
@@ -27,6 +27,7 @@ async def cyberined(
     until_idle: Annotated[
         bool, typer.Option("--until-idle", help="Exit once there is nothing left to do.")
     ] = False,
+    _version: VersionFlag = False,
 ) -> None:
     """Run the requests that are pushed to refs/cyberine/requests/*. Stays in the foreground."""
     log_to_stderr()

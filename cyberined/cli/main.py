@@ -90,11 +90,12 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _cyberine(
-    _version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+VersionFlag = Annotated[
+    bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+]
+
+
+def _cyberine(_version: VersionFlag = False) -> None:
     """Hand a task to coding agents, and get back a checked merge."""
 
 

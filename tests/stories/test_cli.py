@@ -186,6 +186,15 @@ def test_the_man_page_is_up_to_date():
     assert (ROOT / "contrib/man/git-cyberine.1").read_text() == page(), "run `make man`"
 
 
+@pytest.mark.parametrize("program", ["cyberine", "cyberined"])
+def test_the_version_is_that_of_the_man_page_and_the_changelog(blank, program):
+    printed = blank.execute(program, "--version").stdout.strip()
+    [latest, *_] = re.findall(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())
+
+    assert printed.startswith(f"cyberine {latest}.")
+    assert f'"{printed}"' in page()
+
+
 def test_the_demo_lands_a_run_in_each_mode(blank):
     done = blank.cli("demo")
     shown = done.stdout
