@@ -32,14 +32,9 @@ ENGINES: dict[str, type[AgentCli]] = {
 }
 
 
-def marks_of(program: str) -> list[pytest.MarkDecorator]:
-    return [pytest.mark.aider] if program == "aider" else []
-
-
 def each(*programs: str) -> pytest.MarkDecorator:
     """Run the test with each of these real CLIs."""
-    cases = [pytest.param(program, marks=marks_of(program)) for program in programs]
-    return pytest.mark.parametrize("program", cases)
+    return pytest.mark.parametrize("program", programs)
 
 
 def failure_of(action: Callable[..., object], *arguments: object, **options: object) -> Failure:

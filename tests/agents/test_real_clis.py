@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from cyberined.model.engine import Usage
-from tests.agents.harness import ENGINES, Harness, each, failure_of, marks_of
+from tests.agents.harness import ENGINES, Harness, each, failure_of
 from tests.agents.lab import KEYS, REASONIX_KEY, Lab
 from tests.agents.model.script import INPUT_TOKENS, OUTPUT_TOKENS, Refusal, Rule
 
@@ -139,7 +139,7 @@ def test_the_probe_tells_logged_in_from_logged_out_without_a_model(
 
 
 REFUSALS = [
-    pytest.param(program, refusal, marks=marks_of(program))
+    (program, refusal)
     for program in OWN_KEY
     for refusal in ("login", "credit", "limit")
     if (program, refusal) != ("reasonix", "limit")  # it retries for 14 s, so it has a stub

@@ -3,7 +3,7 @@ import pytest
 from tests.faults.trial import run_trial
 
 
-@pytest.mark.parametrize("upstream", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("upstream", [False, True])
 def test_no_promise_breaks_while_processes_are_killed_at_random(
     project, tmp_path_factory, upstream
 ):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from unittest.mock import ANY
 
 import pytest
@@ -297,7 +298,6 @@ func TestSub(t *testing.T) {
 """
 
 
-@pytest.mark.toolchains
 def test_go(checks, blank):
     checks.needs("go")
     blank.env |= {"GOPROXY": "off", "CGO_ENABLED": "0"}
@@ -333,14 +333,16 @@ def test_go(checks, blank):
 
 
 _PLUGIN = "<plugin><artifactId>maven-{}-plugin</artifactId><version>{}</version></plugin>"
+_PLUGINS = {"resources": "3.3.0", "compiler": "3.10.1", "surefire": "2.22.3"}
+_DEBIANS_PLUGINS = Path("/usr/share/maven-repo/org/apache/maven/plugins")
 POM = f"""<project><modelVersion>4.0.0</modelVersion>
 <groupId>p</groupId><artifactId>p</artifactId><version>1</version>
 <properties><maven.compiler.source>8</maven.compiler.source>
 <maven.compiler.target>8</maven.compiler.target></properties>
 <dependencies><dependency><groupId>junit</groupId><artifactId>junit</artifactId>
 <version>4.x</version></dependency></dependencies>
-<build><plugins>{_PLUGIN.format("resources", "3.3.0")}{_PLUGIN.format("compiler", "3.10.1")}
-{_PLUGIN.format("surefire", "2.22.3")}</plugins></build></project>"""
+<build><plugins>{"".join(_PLUGIN.format(*plugin) for plugin in _PLUGINS.items())}
+</plugins></build></project>"""
 GRADLE = """apply plugin: 'java'
 dependencies {
     testImplementation files('/usr/share/java/junit4.jar', '/usr/share/java/hamcrest.jar')
@@ -349,7 +351,6 @@ dependencies {
 JAVA = "package p; import org.junit.*; public class %s { @Test public void ok() {} %s }"
 
 
-@pytest.mark.toolchains
 @pytest.mark.parametrize(
     "check",
     [
@@ -360,6 +361,9 @@ JAVA = "package p; import org.junit.*; public class %s { @Test public void ok() 
 )
 def test_maven_and_gradle_with_debians_libraries(checks, blank, check):
     checks.needs(check.split()[0])
+    plugins = [_DEBIANS_PLUGINS / f"maven-{name}-plugin/{at}" for name, at in _PLUGINS.items()]
+    if not all(path.exists() for path in (Path("/usr/share/java/junit4.jar"), *plugins)):
+        pytest.skip("Debian 12's JUnit and Maven plugins are not installed: see .ci/run")
     blank.env["GRADLE_USER_HOME"] = str(blank.home / ".gradle")
     bad = (
         "@Test public void bad() { Assert.assertEquals(3, 2); } @Ignore @Test public void off() {}"
@@ -381,9 +385,7 @@ def test_maven_and_gradle_with_debians_libraries(checks, blank, check):
     assert list(outcomes(checks.run(check)).values()) == [("unloadable", ANY)]
 
 
-@pytest.mark.toolchains
 def test_tox(checks, blank):
-    checks.needs("tox")
     blank.write(
         {
             "tox.ini": "[testenv]\nskip_install = true\ncommands = python -m unittest\n",

@@ -248,10 +248,9 @@ def test_a_setup_is_parted_only_where_that_keeps_its_meaning(project, setup, par
     assert [part.command for part in found if part] == (parts or [setup])
 
 
-@pytest.mark.toolchains
 def test_go_compiles_only_what_changed_but_runs_every_test(either):
     project = either
-    need("go")
+    project.add_program("go", f'#!/bin/sh\nexec "{need("go")}" "$@"\n')
     # Go's own cache of results cannot know that the child process reads the file.
     test = (
         'package m\nimport ("os/exec"; "testing")\nfunc TestWord(t *testing.T) {\n'

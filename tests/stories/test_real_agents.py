@@ -59,7 +59,6 @@ def test_five_clis_swarm_to_a_landed_merge(project, sandbox):
     swarm_of(project, ["claude", "codex", "opencode", "gemini", "reasonix"])
 
 
-@pytest.mark.aider
 def test_aider_swarms_to_a_landed_merge(project):
     swarm_of(project, ["aider"])
 
