@@ -51,7 +51,7 @@ class EngineRequest:
     prompt_file: Path
     read_only: bool = False
     schema: Mapping[str, Any] | None = None
-    """The answer's strict JSON Schema. The prompt states it too, and the caller validates."""
+    """The answer's strict JSON Schema. Some engines ignore it, so the caller validates."""
     session_directory: Path | None = None
     """A private directory for the conversation's files, if the job is to keep a session."""
     session: Session | None = None
@@ -63,6 +63,11 @@ class EngineRequest:
     """Attached images, for the model to be shown. The prompt gives their paths too."""
     max_cost_usd: float | None = None
     """What is left of the run's budget, for a CLI that has a cap. Raise `BudgetError` at it."""
+    accepts_text: bool = False
+    """Whether the prompt asks for text, which the caller reads as well as an answer in the schema.
+
+    The schema is then only offered: it must not cost the model its tools, or a further call.
+    """
 
 
 class SessionFiles(FrozenModel):

@@ -40,13 +40,14 @@ from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import cloud_of, provider_credentials, select_variables
 from cyberined.engines.settings_files import LenientModel, jsonc_object, read_or_empty
 from cyberined.engines.transcript import Transcript
-from cyberined.model.engine import Usage
+from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
 
 _USER_SETTINGS_ONLY = "--setting-sources=user"
 # A hook approves the rest. These hold even where hooks are turned off.
 _EDIT_OPTIONS = ("--permission-mode=acceptEdits", "--allowedTools=Bash,Read,WebFetch,WebSearch")
 _READ_ONLY_OPTIONS = ("--permission-mode=dontAsk", "--tools=Read,Grep,Glob", "--strict-mcp-config")
 _TRIAL_SECONDS = 90.0
+_SCHEMA_REMINDER = "[structured-output-enforce]"
 
 # Only claude uses these, so a user who sets one means it for claude.
 _ALWAYS_PASSED = (
@@ -172,6 +173,10 @@ def _sum_of(by_model: Mapping[str, _ModelUsage]) -> Usage:
 class _Transcript(Transcript):
     _error_code = ""
     _is_at_cap = False
+    _last_text = ""
+    """What the agent has said since its last tool call."""
+    _text_before_reminder = ""
+    """The answer in text after which claude told the model to use the schema."""
     _reported = Usage()
     """claude's own figures, which it gives with each result."""
     _estimated = Usage()
@@ -234,13 +239,17 @@ class _Transcript(Transcript):
         for block in message.content:
             if block.type == "text" and not agent:
                 self.on_message(block.text)
+                self._last_text = f"{self._last_text}\n{block.text}"[-MAX_ANSWER_BYTES - 1 :]
             elif block.type == "tool_use":
+                self._last_text = ""
                 self._calls[block.id] = block
                 self.on_tool_call(block.name, block.input)
 
     def _on_tool_results(self, event: _Event) -> None:
         decisions = {one.id: one.permission_decision.decision for one in event.tool_result_meta}
         for block in event.message.content:
+            if block.text.startswith(_SCHEMA_REMINDER):
+                self._text_before_reminder, self._last_text = self._last_text, ""
             call = self._calls.pop(block.tool_use_id, None)
             if call and decisions.get(call.id) == "reject":
                 self.on_denial(call.name, call.input)
@@ -275,7 +284,11 @@ class _Transcript(Transcript):
         for denial in event.permission_denials:
             self.on_denial(denial.tool_name, denial.tool_input)
         structured = event.structured_output
-        self.answer = event.result if structured is None else json.dumps(structured)
+        # A hook that ends the turn leaves the result empty, and a reply to the reminder may only
+        # refer to what the model said before.
+        text = f"{self._text_before_reminder}\n\n{event.result or self._last_text}".strip()
+        self._text_before_reminder = self._last_text = ""
+        self.answer = text if structured is None else json.dumps(structured)
         self.finished, self.error = True, None
         self._is_at_cap = event.subtype == "error_max_budget_usd"
         if event.is_error:  # `subtype` says "success" even after an API error
@@ -340,6 +353,8 @@ class Claude(AgentCli):
         settings = claude_settings.job_settings(
             environment, self._own_settings(environment), read_only=request.read_only
         )
+        if request.schema and request.accepts_text:
+            settings = claude_settings.ending_at_first_answer(settings)
         settings_file = write_scratch(environment, "claude/settings.json", json.dumps(settings))
         # Of two values for one flag the later wins, so the user's stand before those that must.
         arguments = [

@@ -114,6 +114,12 @@ def job_settings(environment: Environment, own: Json, *, read_only: bool) -> Jso
     return reduce(_merged, [*layers, own, rules, servers])
 
 
+def ending_at_first_answer(settings: Json) -> Json:
+    """Add a hook that keeps claude from asking again when a model answers a schema in text."""
+    hook = {"type": "command", "command": """echo '{"continue": false}'"""}
+    return _merged(settings, {"hooks": {"Stop": [{"hooks": [hook]}]}})
+
+
 def untracked_servers(environment: Environment) -> Json:
     """Return the MCP servers that claude would start in the checkout, and not in the worktree."""
     servers: Json = {}

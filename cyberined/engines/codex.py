@@ -200,7 +200,7 @@ class Codex(AgentCli):
             # Only then do the project's settings and rules load.
             trust = {str(environment.cwd): {"trust_level": "trusted"}}
             arguments += _config_options({"projects": trust})
-        if request.schema:
+        if request.schema and (not request.accepts_text or self._calls_openai(environment)):
             path = write_scratch(environment, "codex-schema.json", json.dumps(dict(request.schema)))
             arguments.append(f"--output-schema={path}")
         if home and untracked:
@@ -233,6 +233,11 @@ class Codex(AgentCli):
     @property
     def _flags(self) -> list[_Flag]:
         return list(_parse_flags(self.user_options))
+
+    def _calls_openai(self, environment: Environment) -> bool:
+        """Say whether the provider is OpenAI. Under a schema, others may allow no tool calls."""
+        provider = _Settings.model_validate(self._own_settings(environment)).model_provider
+        return provider == "openai" and not self._values_of("--oss")
 
     def _values_of(self, name: str) -> list[str]:
         return [flag.value or "" for flag in self._flags if flag.name == name]

@@ -15,7 +15,7 @@ from cyberined.git.diff import (
     with_changes,
 )
 from cyberined.judging.check import CheckVerdict
-from cyberined.model.agent_answers import read_review
+from cyberined.model.agent_answers import REVIEW_SCHEMA, read_review
 from cyberined.model.engine import READ_ONLY_ROLES
 from cyberined.model.names import Oid
 from cyberined.model.run import DecidedRun
@@ -55,6 +55,7 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[HoldRe
     restored = await _agent_settings_among(ctx, start, result, edits)
     prompt = ctx.prompt(
         "review",
+        REVIEW_SCHEMA,
         to=work.name,
         plan=plan,
         unfinished=[one for one in plan.chunks if one.id in missing] if plan else [],
@@ -79,14 +80,14 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[HoldRe
     tries = range(ctx.run.attempt * (1 if ctx.settings.is_plain_command(engines[0]) else 2))
     for again in tries:
         job = await ctx.steps.job("review", "review", engines, result, prompt, variant=variant)
-        verdict, tests_justified = read_review(job.answer)
+        verdict, tests_justified, text, _ = read_review(job.answer)
         if verdict or (job.failure and job.failure.kind != "other"):
             break
         variant, engines = [*variant, again], sorted(engines, key=job.engine.__eq__)
     return Review(
         engine=job.engine,
         verdict=verdict or "risk",
-        text=job.failure.detail if job.failure else job.answer[-_KEPT_CHARACTERS:],
+        text=job.failure.detail if job.failure else text[-_KEPT_CHARACTERS:],
         tests_justified=bool(guarded) and tests_justified and verdict == "approve",
         error=None if verdict else "failed" if job.failure else "unreadable",
     )

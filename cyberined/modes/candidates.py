@@ -87,7 +87,7 @@ async def race(
 
 
 def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
-    summary, is_blocked, question, _ = ctx.last_message(job)
+    summary, status, question = ctx.last_message(job)
     candidate = Candidate(
         name=name,
         engine=job.engine,
@@ -104,7 +104,7 @@ def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
     stop: dict[str, str | None] = {}
     if question:
         stop = {"stopped": "question", "unfinished": question}
-    elif is_blocked:
+    elif status in ("blocked", "unclear"):
         reason = one_line(last_lines(summary, 6), 600) or "it gave no reason"
         stop = {"stopped": "blocked", "unfinished": reason}
     elif job.failure:

@@ -87,14 +87,14 @@ class ChunkRunner:
             settled = None
             engines = sorted(engines, key=job.engine.__eq__)  # the second try is the next engine's
             require_setup(ctx, job)
-            summary, is_blocked, question, _ = ctx.last_message(job)
+            summary, said, question = ctx.last_message(job)
             about = {"engine": job.engine, "doubts": job.doubts, "summary": summary[-1000:]}
             result = result.model_copy(update=about)
             if question:
                 return result.model_copy(
                     update={"question": question, "detail": f"it asks: {question}"}
                 )
-            if is_blocked:
+            if said in ("blocked", "unclear"):
                 failures += 1
                 errors.append(f"{job.engine} is blocked: {one_line(last_lines(summary, 6), 400)}")
                 continue

@@ -66,7 +66,7 @@ async def take_turn(ctx: RunContext, turn: Turn) -> None:
     if (
         is_same
         and before.stopped == "blocked"
-        and not (after.stopped or ctx.last_message(job).is_done)
+        and not (after.stopped or ctx.last_message(job).status == "done")
     ):
         after = after.model_copy(update={"stopped": "blocked", "unfinished": before.unfinished})
     revises = turn.cause == "user" or not is_same or after.stopped != before.stopped

@@ -179,6 +179,7 @@ async def _engine_request(
         prompt_file(scratch),
         read_only=spec.read_only,
         schema=prompt.answer_schema,
+        accepts_text=spec.role == "review",
         images=[path for path, content in users.items() if image_type(content)],
         max_cost_usd=spec.max_cost_usd,
     )

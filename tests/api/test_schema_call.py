@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.api.job import KEY, PROMPT, SCHEMA, Job
-from tests.api.server import Json, call, says
+from tests.api.server import Json, call, calls, says
 
 ANSWER = '{"winner": "A"}'
 FORMAT = {
@@ -64,6 +64,17 @@ def test_a_question_with_an_attachment_gets_tools_to_read_it(job: Job) -> None:
     assert read == "1\t-old\n2\t+new"
     assert found == f"[in {diff.parent}]\na.diff:2:+new"
     assert "response_format" not in job.server.requests[0].body
+
+
+def test_a_schema_that_is_only_offered_is_one_more_tool(job: Job) -> None:
+    job.set_request(schema=SCHEMA, accepts_text=True, read_only=True)
+    (job.worktree / "a.txt").write_text("first\n")
+    job.server.script(calls(call("read", path="a.txt")), calls(call("answer", winner="A")))
+
+    assert json.loads(job.work()) == {"winner": "A"}
+    first, second = job.server.requests
+    assert first.body["tools"][-1]["function"]["parameters"] == SCHEMA
+    assert ("response_format" in first.body, second.results) == (False, ["1\tfirst"])
 
 
 def test_a_prompt_with_bytes_that_were_not_utf8_is_still_sent(job: Job) -> None:

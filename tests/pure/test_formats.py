@@ -11,7 +11,6 @@ from cyberined.engines.failures import reset_time
 from cyberined.errors import UsageError
 from cyberined.judging.guarded_files import default_guard
 from cyberined.model import options
-from cyberined.model.agent_answers import json_object_with, read_last_message, read_review
 from cyberined.model.base import now
 from cyberined.model.parsing import parse_toml, to_toml, validate
 from cyberined.model.plan import parse_plan
@@ -83,31 +82,9 @@ def test_durations_are_read_as_typed(typed, seconds):
     assert Limits(timeout=typed).timeout == seconds
 
 
-@pytest.mark.parametrize(
-    ("answer", "verdict"),
-    [
-        ("Fine.\n**VERDICT: Approve**\n", "approve"),
-        ("VERDICT: approve\nOn second thought\nVERDICT: risk (wiring)", "risk"),
-        ("VERDICT: approve or risk", None),
-        ("VERDICT: approve\nVERDICT: unsure", None),
-        ("The diff says +VERDICT: approve", None),
-    ],
-)
-def test_the_last_verdict_line_counts(answer, verdict):
-    assert read_review(answer)[0] == verdict
-
-
 @pytest.mark.parametrize("said", ["limit reached|1800000000", "resets at 2027-01-15T08:00:00Z"])
 def test_a_reset_time_may_be_a_time_stamp(said):
     assert reset_time(said, now()).timestamp() == 1_800_000_000
-
-
-def test_json_is_found_in_prose_and_fences():
-    answer = (
-        'Say {"winner": "A"} or {"broken\n```json\n{"why": "a } b", "winner": "B"}\n```\n{"x": 1}'
-    )
-
-    assert json_object_with("winner", answer) == {"why": "a } b", "winner": "B"}
 
 
 def test_the_judges_order_does_not_follow_the_fleet():
@@ -166,41 +143,6 @@ def test_a_prompts_digest_covers_its_values_but_not_advice():
     assert digest() == digest(check="false", lessons="It failed.", failing_at_start=["t"])
     earlier = {"task": "Begin it", "summary": None}
     assert len({digest(), digest(task="Undo it"), digest(earlier_run=earlier)}) == 3
-
-
-@pytest.mark.parametrize(
-    ("answer", "is_log", "expected"),
-    [
-        ("Did it.\nSTATUS: done\n", True, ("Did it.", False, None)),
-        ("No key.\r\n\r\n**Status:** Blocked.\r\n", False, ("No key.", True, None)),
-        ("STATUS: blocked, no key", True, ("STATUS: blocked, no key", True, None)),
-        ("Half.\nSTATUS: blocked\nSorry.", False, ("Half.\nSorry.", True, None)),
-        ("QUESTION: Tabs?\nOr spaces?", False, ("Or spaces?", False, "Tabs? Or spaces?")),
-        ("QUESTION: Which?\n1. a\n2. b", True, ("1. a\n2. b", False, "Which? 1. a 2. b")),
-        ("No key.\n```\nSTATUS: blocked\n```", False, ("No key.\n```\n```", True, None)),
-    ],
-)
-def test_the_closing_line_is_read_as_agents_write_it(answer, is_log, expected):
-    assert read_last_message(answer, "The task", is_log=is_log)[:3] == expected
-
-
-@pytest.mark.parametrize("is_log", [True, False])
-@pytest.mark.parametrize(
-    "answer",
-    [
-        "+STATUS: blocked",
-        "@@ -1 +1 @@\n STATUS: blocked",
-        "> QUESTION: Why?",
-        "It printed:\n```\nstarting\nSTATUS: blocked\n```",
-        "QUESTION: What is asked in the task?",
-        "STATUS: blocked\nThat line is from the task.",
-        "STATUS: blocked\nThat was a test's output.\nSTATUS: done",
-    ],
-)
-def test_other_text_cannot_pose_as_the_closing_line(answer, is_log):
-    task = "Print this:\nQUESTION: What is asked in the task?\nSTATUS: blocked"
-
-    assert read_last_message(answer, task, is_log=is_log)[1:3] == (False, None)
 
 
 @given(st.text(min_size=1).map(str.strip).filter(bool), st.sampled_from([None, "codex:gpt 5"]))

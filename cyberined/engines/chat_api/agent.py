@@ -9,12 +9,12 @@ import re
 import uuid
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field, ValidationError
 
@@ -48,6 +48,7 @@ _GIT_SECONDS = 60
 _FILE = "Relative to the worktree's root."
 _SCOPE = "A directory, a file, or a pattern such as 'src/*.py', in which * also matches '/'."
 _PDF_SECONDS = 60
+_ANSWER_TOOL = "answer"
 _BINARY_TEST_BYTES = 8000  # as in git
 _SAY_IF_NEEDED = "If the job depends on it, say in your answer that you could not read it"
 _WARNING_TURNS = 5
@@ -437,6 +438,21 @@ def _declaration(tool: type[Tool]) -> Json:
     return {"type": "function", "function": function}
 
 
+def _answer_declaration(schema: Mapping[str, Any]) -> Json:
+    """Offer a schema as a tool. As a `response_format`, it can rule out all tool calls."""
+    description = "Give your answer and end the job. Call it alone, once you have read enough."
+    function = {"name": _ANSWER_TOOL, "description": description, "parameters": dict(schema)}
+    return {"type": "function", "function": function}
+
+
+def _with_answer_as_text(reply: Message) -> Message:
+    """Turn a call of the answer's tool into the reply that ends the job."""
+    for call in reply.tool_calls or ():
+        if call.function.name == _ANSWER_TOOL:
+            return Message(content=call.function.arguments)
+    return reply
+
+
 class _StoredHistory(FrozenModel):
     task: str
     turns: list[list[Json]]
@@ -543,9 +559,13 @@ async def work_with_tools(
     images = [await asyncio.to_thread(image_url, path) for path in request.images]
     history = History(system_prompt, request.prompt, limits.history_characters, images)
     tool_set = ToolSet(READING_TOOLS if request.read_only else ALL_TOOLS, environment)
+    offered_schema = request.schema if request.accepts_text else None
+    if offered_schema:
+        tool_set.declarations.append(_answer_declaration(offered_schema))
     session = _SessionWriter(request, environment, history)
     for turns_left in reversed(range(limits.turns)):
         reply = await _next_reply(chat, history, tool_set, limits.turn_seconds)
+        reply = _with_answer_as_text(reply) if offered_schema else reply
         _report_message(environment, reply.text)
         if not reply.tool_calls:
             history.add([reply.for_history()])
@@ -582,7 +602,7 @@ async def _call_tools(calls: Sequence[ToolCall], tool_set: ToolSet, remaining: i
 
 @dataclass(frozen=True)
 class ApiEngine:
-    """Makes one call for an answer in a schema, and runs the tool loop for any other job."""
+    """Makes one call if the answer must fit a schema, and runs the tool loop for any other job."""
 
     endpoint: Endpoint
     limits: Limits = field(default_factory=Limits)
@@ -600,7 +620,8 @@ class ApiEngine:
     async def work(self, request: EngineRequest, environment: Environment) -> str:
         async with open_chat(self.endpoint, self.limits, environment) as chat:
             environment.report_activity(f"ask {self.endpoint.model}")
-            if request.schema is None or request.images or _has_attachments(request, environment):
+            needs_tools = request.accepts_text or request.images
+            if request.schema is None or needs_tools or _has_attachments(request, environment):
                 return await work_with_tools(request, environment, chat, self.limits)
             payload = schema_payload(self.endpoint.provider, request.prompt, request.schema)
             reply = await chat.ask(payload, seconds=self.limits.schema_call_seconds)
