@@ -82,7 +82,7 @@ def _copy_seed(bench: Rig, number: int) -> None:
             to_git.write(f"reset refs/cyberine/claims/{name}\nfrom {marks[request]}\n".encode())
             to_git.write(f"reset {results}/final\nfrom {marks[result]}\n".encode())
             changes = {"seed": name, seed["request"]: request, seed["result"]: result}
-            changes[seed["brief"]["base"]] = tip
+            changes[seed["admitted"]["base"]] = tip
             if lands := index % _ONE_LANDS_IN == 0:
                 merge = on_tip + f"merge {marks[result]}\n".encode() + edit
                 tip = commit_to("refs/heads/main", f"Merge {name}\n\nCyberine-Run: {name}", merge)

@@ -16,7 +16,7 @@ from cyberined.git.repository import Repository
 from cyberined.lazy import lazy_import
 from cyberined.model.names import SETTINGS_FILE, Oid, RunId
 from cyberined.model.request import Request
-from cyberined.model.run import Run, State
+from cyberined.model.states import State
 from cyberined.runs import archive, liveness, lookup, reports
 from cyberined.runs.journal import Event, Journal
 from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, find_run, run_for
@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from cyberined.model import backlog as backlogs
     from cyberined.workers import engine_health, progress
 else:  # these load the engines and the modes, which would double the time of `status`
+    commands = lazy_import("cyberined.api.commands")
     crash_damage = lazy_import("cyberined.api.crash_damage")
     doctor = lazy_import("cyberined.api.doctor")
     installation = lazy_import("cyberined.api.installation")
@@ -316,10 +317,7 @@ class Client:
 
     async def request_cancellation(self, run: str) -> None:
         """Ask a local run's driver to cancel it, without waiting for that."""
-        journal = await find_run(self.repo, run)
-        await journal.update(
-            f"cancellation requested by {await self.user()}", Run.request_cancellation
-        )
+        await commands.Cancel(run=run).request(await find_run(self.repo, run), await self.user())
 
     async def apply(self, run: str) -> list[str]:
         """Put a result into the working tree, uncommitted, and return the paths that changed."""

@@ -3,14 +3,13 @@
 The text form is what a clone, or plain git, pushes as a commit's message: `pick ID NAME --force`.
 """
 
-import asyncio
 import math
 import re
 import secrets
 import shlex
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Annotated, ClassVar, Literal, Self
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Annotated, ClassVar, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
@@ -22,43 +21,41 @@ from cyberined.git.snapshot import missing_files
 from cyberined.git.upstream import upstream_of
 from cyberined.landing.land import revert
 from cyberined.lifecycle.admit import admit_pushed, configured
+from cyberined.lifecycle.driver import drive, record_selection
 from cyberined.lifecycle.finish import write_verdict
-from cyberined.lifecycle.following import look_at_pull_request
 from cyberined.lifecycle.forge import forge_remote, head_remote_for
+from cyberined.lifecycle.forge_sync import look_at_pull_request
 from cyberined.lifecycle.locked_settings import require_unlocked
-from cyberined.lifecycle.runner import context_of, drive, record_selection
-from cyberined.model.base import FrozenModel
+from cyberined.model.base import FrozenModel, evolve
+from cyberined.model.doubts import Take
 from cyberined.model.names import RunId
 from cyberined.model.options import CHECK, TARGET
 from cyberined.model.parsing import validate
+from cyberined.model.policy import actions, may_choose, must_name_a_candidate, version_of
 from cyberined.model.request import Request, fold, unfold
-from cyberined.model.run import (
-    AdmittedRun,
-    AlreadyDecidedError,
-    DecidedRun,
-    Instruction,
-    LandedRun,
-    Run,
-    RunConfig,
-)
-from cyberined.model.selection import SYNTHESIS, Candidate, Take
+from cyberined.model.run import Run
+from cyberined.model.run_config import RunConfig
+from cyberined.model.selection import MERGED, Candidate
 from cyberined.model.settings import BudgetUsd, Settings, lower_case
+from cyberined.model.states import Landed, NoChanges, Undone, Verb
 from cyberined.model.steps import key_of
+from cyberined.model.wording import refusal
+from cyberined.model.work import Instruction
 from cyberined.modes.candidates import choose, take_in_edits
-from cyberined.runs.context import RunContext, turn_for
+from cyberined.runs.context import RunContext, open_context, turn_for
 from cyberined.runs.journal import Journal
-from cyberined.runs.liveness import require_run_lock, run_lock
-from cyberined.runs.lookup import current, target_has_changes
-from cyberined.runs.next_step import version_of
+from cyberined.runs.liveness import is_driven, require_run_lock, run_lock_unless
+from cyberined.runs.lookup import current, record_if_dropped, target_has_changes
 from cyberined.text import one_line, slug
 from cyberined.workers.engine_health import unpause
 
 _DRIVER_STOPS_SECONDS = 120
-_POLL_SECONDS = 0.1
 
 
 class RunChangedError(CyberineError):
-    pass
+    def __init__(self, run: Run) -> None:
+        fact = f"run {run.id} has changed since you looked, so nothing was done"
+        super().__init__(fact, hint="Look at it again.")
 
 
 class Command(FrozenModel):
@@ -73,8 +70,8 @@ class Command(FrozenModel):
     """A report's `version`. The command is refused if the run has changed since that report."""
 
     @classmethod
-    def verb(cls) -> str:
-        return cls.__name__.lower()
+    def verb(cls) -> Verb:
+        return cast(Verb, cls.__name__.lower())
 
     @classmethod
     def of(cls, **fields: object) -> Self:
@@ -85,27 +82,46 @@ class Command(FrozenModel):
         """Return the run to execute it on, given the run that it names. Raise if it may not be."""
         if keys := self._overrides(journal.run):
             require_unlocked(keys, read_user_settings().user_only)
-        self.require_version(await current(journal.repo, journal.run) if self.if_version else None)
+        if self.if_version:
+            self._require_version(await current(journal.repo, journal.run))
         return journal
-
-    def require_version(self, run: Run | None) -> None:
-        """Raise if the run has changed. It can do so until the command holds its lock."""
-        if run and self.if_version and self.if_version != version_of(run):
-            raise RunChangedError(
-                f"run {run.id} has changed since you looked, so nothing was done",
-                hint="Look at it again.",
-            )
 
     def _overrides(self, run: Run) -> list[str]:
         """List the settings that it changes or gets around."""
-        return ["check"] if getattr(self, "force", False) else []
+        return []
+
+    def _is_moot(self, run: Run) -> bool:
+        """Say whether the run is as the command would leave it, so that it succeeds as it is."""
+        return False
+
+    def _require_version(self, run: Run) -> None:
+        if self.if_version and self.if_version != version_of(run):
+            raise RunChangedError(run)
+
+    def _require_offered(self, run: Run, *, is_stalled: bool) -> None:
+        """Raise unless the command is among the run's actions, and the user has seen the run."""
+        self._require_version(run)
+        if not (self._is_offered(run, is_stalled=is_stalled) or self._is_moot(run)):
+            raise refusal(run, self.verb())
+
+    def _is_offered(self, run: Run, *, is_stalled: bool) -> bool:
+        return any(action.verb == self.verb() for action in actions(run, is_stalled=is_stalled))
+
+    @asynccontextmanager
+    async def _as_driver(self, journal: Journal, seconds: float = 5) -> AsyncIterator[Run]:
+        """Take the run's lock, and give the run as its target shows it. Raise if it has changed."""
+        async with require_run_lock(journal, seconds):
+            run = await current(journal.repo, journal.run)
+            self._require_offered(run, is_stalled=True)
+            await record_if_dropped(journal, run)
+            yield run
 
     async def execute(self, journal: Journal, giver: str) -> None:
         """Carry it out in the repository that owns the run, and drive the run as far as it goes."""
         raise NotImplementedError
 
     def to_text(self) -> str:
-        words = [self.verb()]
+        words: list[str] = [self.verb()]
         for name, value in self.model_dump(exclude_defaults=True).items():
             if type(self).model_fields[name].is_required():
                 words.append(fold(value))
@@ -119,18 +135,30 @@ class Cancel(Command):
 
     claims = True
 
-    async def execute(self, journal: Journal, giver: str) -> None:
+    def _is_moot(self, run: Run) -> bool:
+        return run.state == "cancelled"
+
+    async def request(self, journal: Journal, giver: str) -> None:
+        """Ask the run's driver to stop, without waiting for that."""
+        await record_if_dropped(journal, await current(journal.repo, journal.run))
+
         def cancel(run: Run) -> Run:
-            self.require_version(None if run.state == "completed" else run)
-            return run.request_cancellation()
+            self._require_offered(run, is_stalled=False)
+            return run if self._is_moot(run) else run.request_cancellation()
 
         await journal.update(f"cancellation requested by {giver}", cancel)
+
+    async def execute(self, journal: Journal, giver: str) -> None:
+        await self.request(journal, giver)
         async with require_run_lock(journal, _DRIVER_STOPS_SECONDS):
             await drive(journal)
 
 
 class Resume(Command):
-    """Go on with an interrupted run, or try again what failed, was cancelled or was held."""
+    """Go on with an interrupted run, or try again what failed, was cancelled or was held.
+
+    Any other run is left as it is, after a look at its pull request.
+    """
 
     claims = True
 
@@ -145,31 +173,43 @@ class Resume(Command):
         async with _lock_unless_finished_by_another(journal) as taken:
             if not taken:
                 return
-            self.require_version(run := journal.run)
-            if run.state in ("failed", "cancelled") or (isinstance(run, DecidedRun) and run.held):
+            self._require_version(run := await current(journal.repo, journal.run))
+            if run.active:
+                await journal.update(f"resumed by {giver}", Run.renew_calls)
+            elif self._is_offered(run, is_stalled=False):
+                await record_if_dropped(journal, run)
                 unpause(limits_too=False)  # the user may just have logged in again
                 config = await _reread_config(journal, self.check)
-                await journal.update(f"resumed by {giver}", lambda run: _resumed(run.retry(config)))
-            elif run.active:
-                await journal.note(f"resumed by {giver}")
+                await journal.update(f"resumed by {giver}", lambda run: _resumed(run, config))
             else:
                 await look_at_pull_request(journal)
             if (budget := self.budget) and journal.run.active:
                 event = f"the budget is now ${budget:g}, by {giver}"
-                await journal.update(event, lambda run: run.as_admitted().set_budget(budget))
+                await journal.update(event, lambda run: run.admit(_with_budget(run.config, budget)))
             await drive(journal)
 
 
-def _resumed(run: AdmittedRun) -> AdmittedRun:
+def _resumed(stopped: Run, config: RunConfig) -> Run:
     """Give a new turn to an agent that gave up. Other work gets one if it fails its check again."""
+    run = stopped.retry(config)
+    if run.is_mediating and not run.proposes:  # the conflict is found anew, if it is still there
+        run = run.without_turn()
     work = run.leader
-    if work and not run.turn and (work.gave_up or (work.amended and work.unfinished)):
+    if work and not run.work.turn and (work.gave_up or (work.amended and work.unfinished)):
         return run.begin_turn(turn_for(work.name, "retry"))
-    return run.grant_repair()
+    return run.invite_repair(stopped.doubts)
+
+
+def _with_budget(config: RunConfig, usd: float) -> RunConfig:
+    limits = evolve(config.settings.limits, budget_usd=usd)
+    return evolve(config, settings=evolve(config.settings, limits=limits))
 
 
 class Land(Command):
-    """Land a result that was held, or that was not to land by itself."""
+    """Land a result that was held, or that was not to land by itself.
+
+    This consents to the version that the run has when the command is given, and to no later one.
+    """
 
     force: bool = False
     take: Annotated[Take, BeforeValidator(lower_case)] | None = None
@@ -184,27 +224,30 @@ class Land(Command):
     """Open a pull request with it instead."""
 
     def _overrides(self, run: Run) -> list[str]:
-        proposes = isinstance(run, AdmittedRun) and run.config.settings.pull_request
-        return super()._overrides(run) + (["pull_request"] if proposes != self.pr else [])
+        proposes = run.admitted is not None and run.admitted.settings.pull_request
+        return ["check"] * self.force + ["pull_request"] * (proposes != self.pr)
+
+    def _is_moot(self, run: Run) -> bool:
+        return isinstance(run.status, Landed | NoChanges)
 
     async def execute(self, journal: Journal, giver: str) -> None:
-        seconds = _DRIVER_STOPS_SECONDS if isinstance(journal.run, DecidedRun) else 5
-        async with require_run_lock(journal, seconds):
-            run = (await _record_if_dropped(journal)).as_decided()
-            self.require_version(run)
-            if isinstance(run, LandedRun):
+        seen = await current(journal.repo, journal.run)
+        self._require_offered(seen, is_stalled=not is_driven(journal.repo, seen.id))
+        async with self._as_driver(journal, _DRIVER_STOPS_SECONDS) as run:
+            if self._is_moot(run):
                 await self._refuse_if_too_late(journal, run)
-            elif self.pr and run.state != "completed":
+            elif (run.latest_work, run.decided.doubts) != (seen.latest_work, seen.decided.doubts):
+                raise RunChangedError(run)
+            elif self.pr:
                 await self._propose(journal, giver)
-            elif run.state != "completed":
-                config = await _reread_config(journal)
-                config = config.model_copy(update={"remote": await upstream_of(journal.repo)})
+            else:
+                config = evolve(
+                    await _reread_config(journal), remote=await upstream_of(journal.repo)
+                )
                 await journal.update(
                     f"{giver} asks to land" + (", skipping the check" if self.force else ""),
-                    lambda run: (
-                        run.as_decided()
-                        .retry(config)
-                        .request_landing(force=self.force, take=self.take, message=self.message)
+                    lambda run: run.retry(config).consent(
+                        seen.doubts, force=self.force, take=self.take, message=self.message
                     ),
                 )
             await drive(journal)
@@ -215,17 +258,12 @@ class Land(Command):
         config = await _reread_config(journal)
         remote = await forge_remote(journal.repo, config.target)
         await head_remote_for(journal.repo, remote, config.target)
-        await journal.update(
-            f"{giver} asks for a pull request",
-            lambda run: run.as_decided().retry(config).request_proposal(remote),
-        )
+        event = f"{giver} asks for a pull request"
+        await journal.update(event, lambda run: run.retry(config).request_proposal(remote))
 
-    async def _refuse_if_too_late(self, journal: Journal, run: LandedRun) -> None:
-        if run.undone:
-            raise UsageError(
-                f"run {run.id} was undone",
-                hint=f"`git revert {run.undone[:12]}` or `cyberine apply {run.id}` brings it back.",
-            )
+    async def _refuse_if_too_late(self, journal: Journal, run: Run) -> None:
+        if not run.landed:
+            return
         fact = f"run {run.id} has landed already"
         if self.message:
             raise UsageError(fact, hint="Its message stays as it is.")
@@ -240,32 +278,30 @@ class Undo(Command):
 
     force: bool = False
 
+    def _overrides(self, run: Run) -> list[str]:
+        return ["check"] * self.force
+
     async def execute(self, journal: Journal, giver: str) -> None:
-        async with require_run_lock(journal):
-            self.require_version(run := await current(journal.repo, journal.run))
-            if isinstance(run, DecidedRun) and run.dropped:
-                target = run.config.target
-                hint = f"There is nothing to undo. `cyberine land {run.id}` lands it again."
-                if await target_has_changes(journal.repo, run):
-                    hint = f"Its changes are on {target} in other commits. "
-                    hint += "Revert those with `git revert`."
-                fact = f"landed as {run.dropped[:12]}, which is no longer part of {target}"
-                raise CyberineError(f"run {run.id} {fact}", hint=hint)
-            if undone := run.as_landed().undone:
-                raise UsageError(
-                    f"run {run.id} is undone already", hint=f"See `git show {undone}`."
-                )
-            commit, remark = await revert(await context_of(journal), force=self.force), ""
-            if await journal.repo.store.resolve(own := uncommitted_ref(run.id)):
-                remark = (
-                    f". Your own edits went with it; `git cherry-pick -nm1 {own}` restores them"
-                )
-
-            def finished(run: Run) -> Run:
-                return run.as_landed().finish_undo(commit, forced=self.force, remark=remark)
-
-            await write_verdict(journal, finished(journal.run))
-            await journal.update(f"undone by {commit[:12]}, as {giver} asked", finished)
+        repo = journal.repo
+        if (run := await current(repo, journal.run)).dropped and await target_has_changes(
+            repo, run
+        ):
+            hint = f"Its changes are on {run.config.target} in other commits. "
+            raise CyberineError(
+                str(refusal(run, "undo")), hint=f"{hint}Revert those with `git revert`."
+            )
+        async with self._as_driver(journal) as run, open_context(journal) as ctx:
+            assert run.landed
+            own_edits = uncommitted_ref(run.id)
+            undone = Undone(
+                commit=run.landed,
+                revert=await revert(ctx, run.landed, force=self.force),
+                forced=self.force,
+                own_edits=own_edits if await repo.store.resolve(own_edits) else None,
+            )
+            await write_verdict(journal, evolve(journal.run, status=undone))
+            event = f"undone by {undone.revert[:12]}, as {giver} asked"
+            await journal.update(event, lambda run: evolve(run, status=undone))
 
 
 class Pick(Command):
@@ -274,21 +310,26 @@ class Pick(Command):
     name: str
     force: bool = False
 
+    def _overrides(self, run: Run) -> list[str]:
+        return ["check"] * self.force
+
+    def _is_offered(self, run: Run, *, is_stalled: bool) -> bool:
+        return may_choose(run)  # `_choose` says what is wrong with a candidate that is not listed
+
     async def execute(self, journal: Journal, giver: str) -> None:
-        while True:
-            async with run_lock(journal.repo, journal.run.id) as taken:
-                self.require_version(await journal.refresh())
-                _require_open_contest(journal.run)
-                ctx = await context_of(journal)
+        def is_being_judged(run: Run) -> bool:
+            self._require_offered(run, is_stalled=False)
+            return run.state == "judging"
+
+        async with run_lock_unless(journal, is_being_judged) as taken:
+            self._require_offered(journal.run, is_stalled=taken)
+            async with open_context(journal) as ctx:
                 if taken:
                     await take_in_edits(ctx)
-                    await self._choose(ctx, giver)
-                    await drive(journal)
-                    return
-            if journal.run.state == "judging":
                 await self._choose(ctx, giver)
-                break
-            await asyncio.sleep(_POLL_SECONDS)
+            if taken:
+                await drive(journal)
+                return
         async with require_run_lock(journal, math.inf):  # the driver lands it, unless it has left
             await drive(journal)
 
@@ -306,18 +347,33 @@ class Pick(Command):
         await record_selection(ctx.journal, choose(ctx, candidate, "person", why), giver)
 
 
-class Judge(Command):
+class _Ask(Command):
+    """Has an agent decide among the candidates."""
+
+    async def _ask(
+        self, journal: Journal, decider: Literal["judge", "synthesize"], giver: str
+    ) -> None:
+        if not may_choose(journal.run):  # at once, and not after a wait for the driver
+            raise refusal(journal.run, decider)
+        async with self._as_driver(journal, _DRIVER_STOPS_SECONDS):
+            async with open_context(journal) as ctx:
+                await take_in_edits(ctx)
+            await journal.update(f"{giver} asks to {decider}", lambda run: run.ask(decider))
+            await drive(journal)
+
+
+class Judge(_Ask):
     """Have the judge choose among the candidates."""
 
     async def execute(self, journal: Journal, giver: str) -> None:
-        await _ask(self, journal, "judge", giver)
+        await self._ask(journal, "judge", giver)
 
 
-class Synthesize(Command):
+class Synthesize(_Ask):
     """Have the candidates blended into one."""
 
     async def execute(self, journal: Journal, giver: str) -> None:
-        await _ask(self, journal, "synthesize", giver)
+        await self._ask(journal, "synthesize", giver)
 
 
 class Tell(Command):
@@ -356,8 +412,8 @@ class Tell(Command):
         run = await current(repo, journal.run)
         if self._is_applied(run):
             return journal
-        self.require_version(run)
-        if not isinstance(run, LandedRun):
+        self._require_version(run)
+        if not run.landed:
             return journal
         run_id = RunId(f"{slug(request.title, 24) or 'task'}-{key_of(self.token)[:6]}")
         if earlier := await Journal.open(repo, run_id):
@@ -371,13 +427,13 @@ class Tell(Command):
                 if taken:
                     await drive(journal)
             return
-        async with require_run_lock(journal):
-            self.require_version(run := await _record_if_dropped(journal))
-            if isinstance(run, LandedRun):
+        async with self._as_driver(journal) as run:
+            if run.landed:
                 raise CyberineError(f"run {run.id} has just landed", hint="Send it again.")
-            if isinstance(run, AdmittedRun):
-                await (ctx := await context_of(journal)).steps.recover()
-                await take_in_edits(ctx)
+            if run.admitted:
+                async with open_context(journal) as ctx:
+                    await ctx.steps.recover()
+                    await take_in_edits(ctx)
             unpause(limits_too=False)
             config = await _reread_config(journal)
             event = f"{giver} says: {one_line(self.text)}"
@@ -385,41 +441,47 @@ class Tell(Command):
             await drive(journal)
 
     def _is_applied(self, run: Run) -> bool:
-        if not isinstance(run, AdmittedRun):
+        if not run.admitted:
             return False
         is_its_follow_up = run.config.follows and run.id.endswith(key_of(self.token)[:6])
         return bool(is_its_follow_up) or any(one.id == self.token for one in run.instructions)
 
     def _applied(self, run: Run, config: RunConfig) -> Run:
-        work, question = None, run.question
-        if isinstance(run, AdmittedRun):
-            work = run.candidate(self.name) if self.name else self._default_work(run)
-            if isinstance(run, DecidedRun) and run.proposal and work != run.leader:
-                fact = f"the work of run {run.id} is in {run.pull_request}"
-                raise UsageError(fact, hint="Leave the candidate's name out.")
-            question = work.question if work else question
-            if isinstance(run, DecidedRun) and run.config.settings.manual and run.contest:
+        told = Instruction(id=self.token, text=self.text, question=run.question)
+        if run.is_mediating and not self.name:
+            told = evolve(told, name=MERGED)
+        elif work := self._addressee(run):
+            told = evolve(told, name=work.name, question=work.question)
+            if (
+                run.result
+                and run.config.settings.manual
+                and run.work.contest
+                and work.name != MERGED
+            ):
                 run = run.reopen()
-        told = Instruction(
-            id=self.token, text=self.text, name=work.name if work else None, question=question
-        )
-        # First, so that a swarm that has escalated keeps the candidate that is told.
-        if work and isinstance(run, AdmittedRun):
-            run = run.begin_turn(turn_for(work.name, "user", text=self.text, question=question))
-        return run.retry(config).instruct(told)
+            # Before the retry, so that a swarm that has escalated keeps the candidate that is told.
+            run = run.begin_turn(
+                turn_for(work.name, "user", text=self.text, question=work.question)
+            )
+        return run.retry(config).instruct([told])
 
-    def _default_work(self, run: AdmittedRun) -> Candidate | None:
-        is_open = not (isinstance(run, DecidedRun) or run.question)
-        if run.config.settings.manual and is_open and len(run.candidates) > 1:
-            names = ", ".join(one.name for one in run.candidates)
+    def _addressee(self, run: Run) -> Candidate | None:
+        if not self.name and must_name_a_candidate(run):
+            names = ", ".join(one.name for one in run.work.candidates)
             raise UsageError(
                 f"run {run.id} has several candidates: {names}",
                 hint=f"Name one: `cyberine tell {run.id} NAME TEXT`.",
             )
-        return run.leader
+        work = run.candidate(self.name) if self.name else run.leader
+        if run.delivery.proposal and work != run.leader:
+            fact = f"the work of run {run.id} is in {run.delivery.pull_request}"
+            raise UsageError(fact, hint="Leave the candidate's name out.")
+        return work
 
 
-COMMANDS = {kind.verb(): kind for kind in Command.__subclasses__()}
+COMMANDS: dict[str, type[Command]] = {
+    kind.verb(): kind for kind in (Cancel, Resume, Land, Undo, Pick, Judge, Synthesize, Tell)
+}
 
 
 def parse_command(message: str, token: str = "") -> Command:
@@ -448,63 +510,22 @@ def _usage(kind: type[Command]) -> str:
     return " ".join([kind.verb(), "ID", *words])
 
 
-@asynccontextmanager
-async def _lock_unless_finished_by_another(journal: Journal) -> AsyncIterator[bool]:
+def _lock_unless_finished_by_another(journal: Journal) -> AbstractAsyncContextManager[bool]:
     """Become the run's driver. While another drives it, wait, and take over only if that dies."""
-    while True:
-        async with run_lock(journal.repo, journal.run.id) as taken:
-            run = await journal.refresh()
-            if taken:
-                yield True
-                return
-        if run.active:
-            await asyncio.sleep(_POLL_SECONDS)
-            if not (await journal.refresh()).active:
-                yield False
-                return
+    was_active = False
 
+    def has_finished(run: Run) -> bool:
+        nonlocal was_active
+        was_active |= run.active
+        return was_active and not run.active
 
-async def _record_if_dropped(journal: Journal) -> Run:
-    run = await current(journal.repo, journal.run)
-    if isinstance(run, DecidedRun) and run.dropped:
-        event = f"its landing {run.dropped[:12]} was dropped from the target"
-        await journal.update(event, lambda _: run)
-    return run
-
-
-async def _ask(
-    command: Command, journal: Journal, decider: Literal["judge", "synthesize"], giver: str
-) -> None:
-    _require_open_contest(journal.run)
-    async with require_run_lock(journal, _DRIVER_STOPS_SECONDS) as run:
-        command.require_version(run)
-        _require_open_contest(run)
-        await take_in_edits(ctx := await context_of(journal))
-        await ctx.update(f"{giver} asks to {decider}", lambda run: run.ask(decider))
-        await drive(journal)
-
-
-def _require_open_contest(run: Run) -> None:
-    """Raise unless the user can choose among the run's candidates now."""
-    if isinstance(run, DecidedRun):
-        raise AlreadyDecidedError(run)
-    if isinstance(run, AdmittedRun) and run.contest and run.state != "running":
-        # One that was stopped, say by its budget, is decided among those that finished.
-        entered = [one for one in run.candidates if one.name != SYNTHESIS]
-        if len(entered) == len(run.contest.fleet) or (entered and not run.active):
-            return
-    if run.active:
-        raise CyberineError(
-            f"the competitors of run {run.id} have not all finished",
-            hint=f"Wait for them with `cyberine wait {run.id}`.",
-        )
-    raise UsageError(f"run {run.id} has no candidates", hint=f"See `cyberine show {run.id}`.")
+    return run_lock_unless(journal, has_finished)
 
 
 async def _reread_config(journal: Journal, check: str | None = None) -> RunConfig:
     """Read `check` and `setup` again, so that fixing them does not cost the agents' work."""
     repo, run = journal.repo, journal.run
-    if not isinstance(run, AdmittedRun):
+    if not run.admitted:
         return await admit_pushed(repo, run.request_ref, run.request)
     config = run.config
     files, _ = await configured(repo, read_user_settings(), config.target)

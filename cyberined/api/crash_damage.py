@@ -28,7 +28,8 @@ from cyberined.model.names import (
     Oid,
     RunId,
 )
-from cyberined.model.run import Run, UnreadableRunError, damaged
+from cyberined.model.run import Run
+from cyberined.model.run_json import UnreadableRunError
 from cyberined.model.steps import JobResult
 from cyberined.runs.journal import Journal, read_run
 from cyberined.runs.lookup import Unreadable, read_runs
@@ -151,11 +152,7 @@ class _Refs:
         can_tell = await self._are_whole([tip[1:] for tip in self._branches[:1]])
         incomplete = await self._incomplete(list(tips.items())) if can_tell else []
         runs = await read_runs(repo, {ref: tips[ref] for ref in tips if ref.startswith(RUNS)})
-        invalid = [
-            RUNS + run.id
-            for run in runs
-            if isinstance(run, Unreadable) and run.reason == damaged(run.id).in_full()
-        ]
+        invalid = [RUNS + run.id for run in runs if isinstance(run, Unreadable) and run.is_damaged]
         found = []
         for ref in sorted({*broken, *incomplete, *invalid}):
             value = await self._good_value(ref, tips)
@@ -202,7 +199,7 @@ class _Refs:
                 if kind != RESULTS:
                     return [journal.run.request]
                 if name == FINAL:
-                    return [journal.run.as_decided().result]
+                    return [journal.run.decided.commit]
                 return [job.commit for job in await journal.results(JobResult) if job.ref == ref]
         return [] if kind == RESULTS else [tips.get(one + run_id) for one in (CLAIMS, REQUESTS)]
 

@@ -15,9 +15,8 @@ from cyberined.git.command import GitError
 from cyberined.git.diff import Size, size
 from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT, now
-from cyberined.model.run import ACTIVE, State
+from cyberined.model.states import ACTIVE, NEEDS_THE_USER, State
 from cyberined.runs.lookup import count_runs
-from cyberined.runs.next_step import NEEDS_THE_USER
 from cyberined.runs.reports import RunSummary, summaries
 from cyberined.system.files import state_home
 from cyberined.system.tasks import all_of

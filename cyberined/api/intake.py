@@ -12,8 +12,8 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.forges.base import Comment, Forge, ForgeError, Issue
 from cyberined.git.command import Git
 from cyberined.git.repository import Repository
-from cyberined.lifecycle.following import by_writers
 from cyberined.lifecycle.forge import forge_of, forge_remote, may_write
+from cyberined.lifecycle.forge_sync import by_writers
 from cyberined.lifecycle.forge_texts import block, find_marked, mark
 from cyberined.model.backlog import Backlog
 from cyberined.model.commit_message import title_of

@@ -33,7 +33,7 @@ from cyberined.model.names import (
     is_run_id,
     lane_name,
 )
-from cyberined.model.run import AdmittedRun, DecidedRun, LandedRun, Run
+from cyberined.model.run import Run
 from cyberined.model.steps import ChunkResult, JobResult
 from cyberined.runs import archive
 from cyberined.runs.archive import Archived
@@ -123,20 +123,19 @@ async def _obsolete(
     for run in runs:
         if archived[run.id] if run.id in archived else await _is_disposable(repo, run):
             disposable.append(run)
-            if isinstance(run, LandedRun):
+            if run.landed:
                 landings[run.config.target_ref].add(run.landed)
     gone = await missing_from(repo.git, landings)
     return {
         run.id
         for run in disposable
-        if not isinstance(run, LandedRun)
-        or run.landed not in gone.get(run.config.target_ref, {run.landed})
+        if not run.landed or run.landed not in gone.get(run.config.target_ref, {run.landed})
     }
 
 
 async def _is_disposable(repo: Repository, run: Run) -> bool:
     """Say whether the run holds nothing that is worth keeping, other than what it landed."""
-    if not isinstance(run, DecidedRun) or run.state != "completed":
+    if not run.result or run.state != "completed":
         return False
     journal = await Journal.open(repo, run.id)
     if journal is None:
@@ -147,11 +146,11 @@ async def _is_disposable(repo: Repository, run: Run) -> bool:
     ]
     if any(step.left_out for step in steps) or any(one.kind == "left-out" for one in run.doubts):
         return False
-    if await missing_files(repo.git, run.result, run.doubts):
+    if await missing_files(repo.git, run.result.commit, run.doubts):
         return False
-    if isinstance(run, LandedRun):
+    if run.landed:
         return not run.undone
-    return set((await journal.kept_refs()).values()) <= {run.result}
+    return set((await journal.kept_refs()).values()) <= {run.result.commit}
 
 
 async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:
@@ -179,7 +178,7 @@ async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:
 
 
 async def _remove_step_refs(repo: Repository, run: Run | Unreadable) -> None:
-    if isinstance(run, AdmittedRun) and run.config.on_workers:
+    if isinstance(run, Run) and run.admitted and run.config.on_workers:
         await remove_step_refs(repo, run, read_user_settings().user_only)
 
 

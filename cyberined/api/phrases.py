@@ -1,6 +1,5 @@
 """The words and colours in which the terminal and the web page describe runs."""
 
-import re
 from datetime import UTC, datetime
 from typing import Protocol
 
@@ -112,12 +111,12 @@ def cause(run: RunSummary) -> str:
         return run.question
     if run.standing == "stalled":
         return "nothing is driving it, and no daemon is serving its repository"
-    reason = re.sub(r"^(held|dropped): ", "", run.reason or "")
-    if run.standing == "decision":
-        reason = f"choose a candidate, as {reason}"
-    finding = f" It says: {run.finding}" if run.finding else ""
-    advice = rf"(?<=[.;]) (?=[^.]*`cyberine \w+ {re.escape(run.id)}\b)"
-    return re.split(advice, reason)[0].rstrip(";") + finding
+    why = f"choose a candidate, as {run.cause}" if run.standing == "decision" else run.cause
+    return (
+        f"{why.rstrip('.')}. It says: {run.finding}"
+        if why and run.finding
+        else why or run.reason or ""
+    )
 
 
 def size(diff: Size) -> str:

@@ -18,13 +18,14 @@ from cyberined.git.checkout import can_update_branch
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError, set_ref
 from cyberined.lifecycle.admit import claim, find_or_claim, sender_of
-from cyberined.lifecycle.following import look_at_pull_request, post_outcome, replies_to_question
-from cyberined.lifecycle.runner import drive
+from cyberined.lifecycle.driver import drive
+from cyberined.lifecycle.forge_sync import look_at_pull_request, post_outcome, replies_to_question
 from cyberined.model.base import now
 from cyberined.model.names import CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, Oid, RunId, run_id_for
-from cyberined.model.run import AdmittedRun, DecidedRun, Run
+from cyberined.model.run import Run
 from cyberined.model.settings import ForgeSettings
 from cyberined.model.steps import key_of
+from cyberined.model.wording import reason_of
 from cyberined.runs import archive
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import daemon_lock, is_driven, run_lock
@@ -99,7 +100,7 @@ class Reconciler:
         if journal:
             _log.info("%s: claimed", run_id)
             self._on_claim(RUNS + run_id)
-            if isinstance(journal.run, AdmittedRun) and journal.run.config.item:
+            if journal.run.admitted and journal.run.config.item:
                 await asyncio.sleep(_REST_OF_A_PUSH_SECONDS)  # git writes its refs by name
         return "done" if claimed else "look again"
 
@@ -116,36 +117,38 @@ class Reconciler:
         if journal.run.active:
             await self._drive(journal)
             return "look again"
-        if not _waits_for_checkout(journal.run):
+        if not journal.run.waits_for_checkout:
             await self._follow(journal)
             return "look again"
-        run, config = journal.run.as_decided(), journal.run.as_decided().config
+        run, config = journal.run, journal.run.config
         self.held_landings.add(RUNS + run_id)
         if not (
             config.remote
-            or await can_update_branch(self._repo, config.target, config.base, run.result)
+            or await can_update_branch(self._repo, config.target, config.base, run.decided.commit)
         ):
             return "look again"
         await self._drive(journal)
         # What held it again cannot be seen from here, so trying at once would do no good.
-        return "back off" if _waits_for_checkout(journal.run) else "look again"
+        return "back off" if journal.run.waits_for_checkout else "look again"
 
     async def _drive(self, journal: Journal) -> None:
         run = journal.run
         self.held_landings.discard(RUNS + run.id)
-        with self.queue.place(run.id) as wait_for_turn:
+        with self.queue.place(run.id) as wait_in_queue:
             # One that waits for another run takes its place once that has landed.
-            if isinstance(run, AdmittedRun) and not (run.config.after or run.cancel_requested):
-                await wait_for_turn(run)
+            if run.admitted and not (run.config.after or run.cancel_requested):
+                await wait_in_queue(run)
             async with run_lock(self._repo, run.id) as taken:
                 run = await journal.refresh()
-                if taken and _waits_for_checkout(run) and not run.active:
+                if taken and run.waits_for_checkout:
                     event = "the checkout is free again"
-                    run = await journal.update(event, lambda run: run.as_decided().reactivate())
+                    run = await journal.update(
+                        event, lambda run: run if run.active else run.enter("landing")
+                    )
                 if taken and run.active:
                     _log.info("%s: driving", run.id)
-                    run = await drive(journal, wait_for_turn)
-                    _log.info("%s: %s: %s", run.id, run.state, one_line(run.reason or "", 600))
+                    run = await drive(journal, wait_in_queue)
+                    _log.info("%s: %s: %s", run.id, run.state, one_line(reason_of(run) or "", 600))
 
     async def _follow(self, journal: Journal) -> None:
         """Look at a run's issue and pull request, less often the longer it has been at rest."""
@@ -227,7 +230,3 @@ class Reconciler:
             answer = await repo.store.write_commit(tree, [], reply)
             await set_ref(repo.store, REPLIES + name, answer)
             await repo.delete_refs({ref: oid})
-
-
-def _waits_for_checkout(run: Run) -> bool:
-    return isinstance(run, DecidedRun) and run.waits_for_checkout

@@ -41,7 +41,7 @@ from cyberined.model.names import (
     is_run_id,
 )
 from cyberined.model.request import Request
-from cyberined.model.run import LandedRun, Run
+from cyberined.model.run import Run
 from cyberined.runs import archive
 from cyberined.runs.archive import ARCHIVES
 from cyberined.runs.journal import Journal
@@ -306,7 +306,7 @@ async def send(remote: Remote, journal: Journal, command: Command) -> Journal:
     began = last_progress = time.monotonic()
     while not await remote.transport.refs(REPLIES + name):
         await remote.fetch_run(journal.run.id)
-        if isinstance(command, Tell) and isinstance(journal.run, LandedRun):
+        if isinstance(command, Tell) and journal.run.landed:
             last_progress = began + _SILENCE_SECONDS  # the work is in a new run, of an unknown id
         elif (await journal.refresh()).active and not isinstance(command, Cancel):
             last_progress = max(last_progress, time.monotonic() - _age(journal) + _SILENCE_SECONDS)

@@ -10,9 +10,9 @@ from cyberined.git.command import Git
 from cyberined.git.commits import graft
 from cyberined.git.diff import Size, changes, diff_text
 from cyberined.git.snapshot import diff_if_edited, missing_files
+from cyberined.model.doubts import TAKES
 from cyberined.model.names import FINAL, Oid
-from cyberined.model.run import AdmittedRun, DecidedRun, LandedRun
-from cyberined.model.selection import TAKES
+from cyberined.model.run import Run
 from cyberined.model.steps import JobResult, Setup
 from cyberined.runs.journal import Journal
 from cyberined.text import abbreviate_list
@@ -31,18 +31,20 @@ class Diff(NamedTuple):
 async def diff(journal: Journal, name: str | None) -> Diff:
     """Compare the result, or a candidate, a chunk or a job, with what it started from."""
     git, run = journal.repo.git, journal.run
-    if not (isinstance(run, AdmittedRun) and (run.work or name not in (None, FINAL))):
+    if not (run.admitted and (run.latest_work or name not in (None, FINAL))):
         raise CyberineError(f"run {run.id} has no result", hint=f"See `cyberine show {run.id}`.")
     old, new = await _sides(journal, run, name)
-    if name and run.contest and (edits := await uncollected_edits(journal)):
+    if name and run.work.contest and (edits := await uncollected_edits(journal)):
         by_name = {edited.lower(): text for edited, (_, text) in edits.items()}
         if name.lower() in by_name:
             return Diff(old, None, by_name[name.lower()])
     text = await diff_text(git, old, new)
-    doubts = run.doubts if isinstance(run, DecidedRun) and new == run.work else ()
-    doubts += tuple(doubt for one in run.candidates if one.commit == new for doubt in one.doubts)
+    doubts = run.doubts if new == run.latest_work else ()
+    doubts += tuple(
+        doubt for one in run.work.candidates if one.commit == new for doubt in one.doubts
+    )
     ignored = {doubt.files: doubt for doubt in doubts if doubt.kind in TAKES["ignored"]}
-    for commit, doubt in {} if isinstance(run, LandedRun) else ignored.items():
+    for commit, doubt in {} if run.landed else ignored.items():
         if commit and await missing_files(git, new, [doubt]):  # `land` would take them
             text += await diff_text(git, Oid(f"{commit}^"), commit)
     return Diff(old, new, text)
@@ -50,35 +52,35 @@ async def diff(journal: Journal, name: str | None) -> Diff:
 
 async def uncollected_edits(journal: Journal) -> dict[str, tuple[Size, str]]:
     """Return, by candidate, the size and the diff of each kept worktree that has been edited."""
-    repo, run, found = journal.repo, journal.run.as_admitted(), {}
+    repo, run, found = journal.repo, journal.run, {}
     for slot, lease in Pool(repo).leases(run.id):
-        if run.contest and lease.kept_at and lease.lane and slot.worktree.path.is_dir():
-            outputs, start = lease.setup_outputs, run.contest.start
+        if run.work.contest and lease.kept_at and lease.lane and slot.worktree.path.is_dir():
+            outputs, start = lease.setup_outputs, run.work.contest.start
             if edits := await diff_if_edited(slot.worktree, outputs, lease.kept_at, start):
                 secrets = await secrets_of(repo, read_user_settings().user_only)
                 found[lease.lane] = edits[0], secrets.redact_text(edits[1])
     return found
 
 
-async def _sides(journal: Journal, run: AdmittedRun, name: str | None) -> tuple[Oid, Oid]:
+async def _sides(journal: Journal, run: Run, name: str | None) -> tuple[Oid, Oid]:
     chunks = {chunk.id: chunk.commit for chunk in (await journal.chunks()).values()}
     if name and (commit := chunks.get(name)):
         return (await journal.repo.store.read_commit(commit)).parents[0], commit
     jobs = {job.name: job for job in await journal.results(JobResult) if job.commit}
-    if name in jobs and name not in (one.name for one in run.candidates):
+    if name in jobs and name not in (one.name for one in run.work.candidates):
         return jobs[name].start, jobs[name].tip
     if name is None or name == FINAL:
-        return run.config.base, run.work or run.config.base
-    if not run.contest:
+        return run.config.base, run.latest_work or run.config.base
+    if not run.work.contest:
         done = [chunk for chunk, commit in chunks.items() if commit]
         hint = suggest(name, done, kind="chunks") if done else f"See `cyberine show {run.id}`."
         raise UsageError(f"run {run.id} has no finished chunk '{name}'", hint=hint)
-    return run.contest.start, run.candidate(name).commit or run.contest.start
+    return run.work.contest.start, run.candidate(name).commit or run.work.contest.start
 
 
 async def apply(journal: Journal, here: Git) -> list[str]:
     """Write all of the run's changes or none, never over the user's. Return the changed paths."""
-    run = journal.run.as_decided()
+    run, result = journal.run, journal.run.decided.commit
     top, head = await top_of(here), await head_of(here)
     if not (top and head):
         raise UsageError("no commit is checked out here", hint="Use `cyberine land`.")
@@ -87,7 +89,7 @@ async def apply(journal: Journal, here: Git) -> list[str]:
         journal.repo, read_user_settings().user_only, settings.limits.agents, run.id
     )
     ours, setup = await graft(git, head, run.config.base), Setup.of(settings, run.config.start)
-    merged = await worker.merge_trees(ours, run.result, setup, settings.limits.check_timeout)
+    merged = await worker.merge_trees(ours, result, setup, settings.limits.check_timeout)
     if merged.conflicts:
         raise CyberineError(
             f"the result conflicts with HEAD in {abbreviate_list(merged.conflicts)}",

@@ -8,7 +8,7 @@ from datetime import datetime
 from cyberined.model.base import now
 from cyberined.model.names import RunId
 from cyberined.model.queue import in_order, latest_starts
-from cyberined.model.run import AdmittedRun, Run
+from cyberined.model.run import Run
 
 _MAX_RUNS_AT_ONCE = 48
 
@@ -17,7 +17,7 @@ class RunQueue:
     """A run starts while those in progress need fewer agents than `limits.agents`."""
 
     def __init__(self) -> None:
-        self._waiting: dict[RunId, tuple[AdmittedRun, asyncio.Event]] = {}
+        self._waiting: dict[RunId, tuple[Run, asyncio.Event]] = {}
         self._in_progress: dict[RunId, int] = {}
         """The number of agents that each may have at work."""
         self._last_started: dict[str | None, datetime] = {}
@@ -38,14 +38,14 @@ class RunQueue:
             self._advance_soon()
 
     @contextmanager
-    def place(self, run_id: RunId) -> Iterator[Callable[[AdmittedRun], Awaitable[bool]]]:
-        """Yield a function that waits for the run's turn. It keeps its place within the context.
+    def place(self, run_id: RunId) -> Iterator[Callable[[Run], Awaitable[bool]]]:
+        """Yield a function that waits until the run may start. Its place lasts as the context does.
 
         The function says whether the run has had to wait for another's end.
         """
         has_waited = False
 
-        async def wait(run: AdmittedRun) -> bool:
+        async def wait(run: Run) -> bool:
             nonlocal has_waited
             if run_id not in self._in_progress:
                 ended = self._ended
@@ -78,6 +78,6 @@ class RunQueue:
                 self._last_started[run.requester] = now()
             self._waiting.pop(run.id)[1].set()
 
-    def _has_room_for(self, run: AdmittedRun) -> bool:
+    def _has_room_for(self, run: Run) -> bool:
         has_agents = sum(self._in_progress.values()) < run.config.settings.limits.agents
         return has_agents and len(self._in_progress) < _MAX_RUNS_AT_ONCE

@@ -17,17 +17,19 @@ from cyberined.git.snapshot import SetupOutputs
 from cyberined.git.store import set_ref
 from cyberined.judging.check import verify
 from cyberined.landing.commits import work_branch
-from cyberined.lifecycle.runner import context_of, drive
+from cyberined.lifecycle.driver import drive
+from cyberined.model.doubts import Doubt
 from cyberined.model.names import FINAL, Oid, RunId
-from cyberined.model.run import AdmittedRun, DecidedRun, LandedRun, Run
-from cyberined.model.selection import MERGED, Candidate, HoldReason
+from cyberined.model.run import Run
+from cyberined.model.selection import MERGED, Candidate
 from cyberined.model.settings import UserOnlySettings
+from cyberined.model.states import NeedsChoice
 from cyberined.model.steps import CheckResult, Setup
 from cyberined.modes.candidates import check_candidate, choose, take_in_edits
-from cyberined.runs.context import RunContext
+from cyberined.runs.context import RunContext, open_context
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import require_run_lock, run_lock
-from cyberined.runs.lookup import current
+from cyberined.runs.lookup import current, record_if_dropped
 from cyberined.system.locks import try_lock
 from cyberined.text import abbreviate_list
 from cyberined.workspace.checkout_files import secrets_of
@@ -100,7 +102,7 @@ async def open_shell(
     """Run a program in a worktree of the work, and save what it changes."""
     repo, user_only = journal.repo, _user_settings(sandbox=sandbox)
     await _take_in_kept_worktrees(journal)
-    run, work = journal.run.as_admitted(), await _find_work(journal, name)
+    run, work = journal.run, await _find_work(journal, name)
     if (lock := try_lock(repo.lock_path("shells", f"{run.id} {work.name}"))) is None:
         raise CyberineError("a shell is open on that work already", hint="Leave that one first.")
     with lock:
@@ -133,43 +135,44 @@ async def _take_in_kept_worktrees(journal: Journal) -> None:
     if journal.is_local and not journal.run.active and await uncollected_edits(journal):
         async with run_lock(journal.repo, journal.run.id) as taken:
             if taken:
-                await take_in_edits(await context_of(journal))
+                async with open_context(journal) as ctx:
+                    await take_in_edits(ctx)
 
 
 async def _find_work(journal: Journal, name: str | None) -> _Work:
-    run = journal.run.as_admitted()
+    run = journal.run
     chunks = {one.id: one.commit for one in (await journal.chunks()).values() if one.commit}
     candidate = None
     if name in chunks:
         return _Work(name, chunks[name], is_chunk=True)
     if name and name != FINAL:
-        if not run.candidates and chunks:
+        if not run.work.candidates and chunks:
             fact = f"run {run.id} has no finished chunk '{name}'"
             raise UsageError(fact, hint=suggest(name, chunks, kind="chunks"))
         candidate = run.candidate(name)
-    if isinstance(run, DecidedRun) and (not candidate or candidate.name == run.result_work.name):
-        return _Work(FINAL, run.result)
-    if not candidate and len(run.candidates) > 1:
-        names = ", ".join(one.name for one in run.candidates)
+    if run.result and (not candidate or candidate.name == run.result.author):
+        return _Work(FINAL, run.result.commit)
+    if not candidate and len(run.work.candidates) > 1:
+        names = ", ".join(one.name for one in run.work.candidates)
         raise UsageError(
             f"run {run.id} has no result yet, but several candidates: {names}",
             hint=f"Name one: `cyberine shell {run.id} NAME`.",
         )
-    if candidate := candidate or next(iter(run.candidates), None):
+    if candidate := candidate or next(iter(run.work.candidates), None):
         return _Work(candidate.name, candidate.commit or run.start_of(candidate))
-    if run.work:
-        return _Work(FINAL, run.work)
+    if run.latest_work:
+        return _Work(FINAL, run.latest_work)
     step = "wait" if run.active else "show"
     raise CyberineError(f"run {run.id} has no work yet", hint=f"See `cyberine {step} {run.id}`.")
 
 
 async def _with_saved_edits(
-    repo: Repository, run: AdmittedRun, work: _Work, notices: list[str]
+    repo: Repository, run: Run, work: _Work, notices: list[str]
 ) -> ShellTarget:
     """Put the edits from an earlier shell on the work as it is now."""
     ref = edits_ref(run.id, work.name)
     saved = await repo.store.resolve(ref)
-    if not saved and work.name == FINAL and isinstance(run, DecidedRun):
+    if not saved and work.name == FINAL and run.result:
         # They may have been made before their candidate won.
         for old_ref, commit in (await repo.refs(edits_ref(run.id, run.result_work.name))).items():
             await set_ref(repo.store, ref, saved := commit)
@@ -199,7 +202,7 @@ async def _prepare(
     notices: list[str],
 ) -> SetupOutputs:
     """Do what comes before a check. Return what is no edit, which includes what checks write."""
-    config = journal.run.as_admitted().config
+    config = journal.run.config
     commands = [shlex.join(argv), config.settings.check or ""]
     try:
         setup = Setup.of(config.settings, config.start)
@@ -223,7 +226,7 @@ async def _saved_edits(journal: Journal, name: str) -> Edits | None:
 
 def _obstacle(journal: Journal, run: Run, name: str, ref: str) -> str | None:
     pick = f"`git cherry-pick {ref}` puts them on your branch"
-    if isinstance(run, LandedRun):
+    if run.landed:
         return f"The run has landed; {pick}."
     if not journal.is_local:
         return f"The run belongs to another repository; once you have pulled its landing, {pick}."
@@ -252,26 +255,22 @@ async def keep(journal: Journal, edits: Edits) -> None:
 
     await refuse_if_unable()
     async with require_run_lock(journal):
-        if isinstance(run := await refuse_if_unable(), DecidedRun) and run.dropped:
-            await journal.update("its landing was dropped from the target", lambda _: run)
-        ctx = await context_of(journal)
-        try:
+        await record_if_dropped(journal, await refuse_if_unable())
+        async with open_context(journal) as ctx:
             await take_in_edits(ctx)
             work = await _edited_work(ctx, edits)
-            if _is_users_choice(ctx.run):
+            if _awaits_a_pick(ctx.run):
                 await _keep_in_candidate(ctx, work)
             else:
                 await _keep_as_result(ctx, work, edits)
-        finally:
-            await ctx.steps.close()
         await discard(repo, edits)
         await drive(journal)
 
 
-def _is_users_choice(run: AdmittedRun) -> bool:
+def _awaits_a_pick(run: Run) -> bool:
     """Say whether the user is yet to choose among the run's candidates."""
-    is_asked = run.config.settings.manual or (run.state == "awaiting-decision" and not run.question)
-    return bool(run.contest and is_asked and not isinstance(run, DecidedRun))
+    is_asked = run.config.settings.manual or isinstance(run.status, NeedsChoice)
+    return bool(run.work.contest and is_asked and not run.result)
 
 
 async def _edited_work(ctx: RunContext, edits: Edits) -> Candidate:
@@ -281,12 +280,12 @@ async def _edited_work(ctx: RunContext, edits: Edits) -> Candidate:
         work = await _find_work(ctx.journal, None)
     if work.name != FINAL:
         before = run.candidate(work.name)
-    elif isinstance(run, DecidedRun):
+    elif run.result:
         before = run.result_work
     else:
-        before = run.merged or Candidate(name=MERGED, engine=MERGED, turns=0)
-    if isinstance(run, DecidedRun) and run.proposal and work.name != FINAL:
-        fact = f"the work of run {run.id} is in {run.pull_request}"
+        before = run.work.merged or Candidate(name=MERGED, engine=MERGED, turns=0)
+    if run.delivery.proposal and work.name != FINAL:
+        fact = f"the work of run {run.id} is in {run.delivery.pull_request}"
         raise UsageError(fact, hint=f"Edit that, with `{_command(run.id, FINAL)}`.")
     merged = await _merged(ctx.repo, edits.commit, work.commit)
     if merged.conflicts or _MARKER.search(await diff_text(ctx.git, work.commit, merged.tree)):
@@ -319,15 +318,15 @@ async def _keep_as_result(ctx: RunContext, work: Candidate, edits: Edits) -> Non
     doubts = [one for one in work.doubts if one.is_about_the_job and one.kind != "edited"]
     if failure := (await verify(ctx, "shell", work.commit, work.base, doubts)).failure:
         raise CyberineError(
-            f"with your edits {failure.phrase()}: {failure.output_tail}",
+            f"with your edits {failure.summary}",
             hint=f"The run is as it was. `{edits.command}` opens your edits again.",
         )
-    edited = HoldReason(kind="edited", detail=f"it was edited by hand ({work.commit[:12]})")
+    edited = Doubt(kind="edited", detail=f"it was edited by hand ({work.commit[:12]})")
     work = work.model_copy(update={"doubts": (*doubts, edited)})
     selection = choose(ctx, work, "person", "the user edited it")
 
-    def revised(run: AdmittedRun) -> Run:
-        decided = run if isinstance(run, DecidedRun) else run.decide(selection)
-        return decided.retry(run.config).take_edits(work)
+    def revised(run: Run) -> Run:
+        decided = run if run.result else run.decide(selection)
+        return decided.retry(run.config).offer_edits(work)
 
     await ctx.update(f"{work.name} is edited by hand", revised)

@@ -26,18 +26,22 @@ from cyberined.lifecycle.admit import (
     require_target,
 )
 from cyberined.lifecycle.attachments import attach_files
+from cyberined.lifecycle.driver import drive
 from cyberined.lifecycle.fleet import budget_warnings
-from cyberined.lifecycle.runner import context_of, drive
-from cyberined.model.base import FORMAT
+from cyberined.model.base import FORMAT, evolve
 from cyberined.model.names import BRANCHES, LANES, REQUESTS, Oid, RunId, chosen_run_id
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
-from cyberined.model.run import Run, RunConfig
-from cyberined.model.steps import PlanResult, Record
-from cyberined.planning.planner import make_plan
+from cyberined.model.run import Run
+from cyberined.model.run_config import RunConfig
+from cyberined.model.steps import JobResult, PlanResult, Prompt, StepId, key_of
+from cyberined.planning.planner import plan_task
+from cyberined.runs.budget import wait_for_daily_budget
+from cyberined.runs.jobs import job_spec, workers_for
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import run_lock
 from cyberined.runs.lookup import taken_ids
+from cyberined.runs.spending import note_cost
 from cyberined.system.files import remove_tree
 from cyberined.text import abbreviate_list, one_line, slug
 from cyberined.workspace.checkout_files import secrets_of
@@ -58,7 +62,7 @@ class Draft:
 
     async def submit(self) -> Journal:
         if self.source:
-            await _create_target(self.repo, self.run.as_admitted().config, self.source)
+            await _create_target(self.repo, self.run.config, self.source)
         # The run comes first, so that no daemon takes the request for one that is unclaimed.
         journal = await open_run(self.repo, self.run)
         if journal is None:
@@ -205,7 +209,7 @@ async def target_of(repo: Repository, here: Git, request: Request) -> str:
 
 async def warnings_of(run: Run) -> list[str]:
     """Return what its driver will warn of, for a user who will not be there by then."""
-    return await budget_warnings(run.as_admitted().config.settings, read_user_settings().user_only)
+    return await budget_warnings(run.config.settings, read_user_settings().user_only)
 
 
 def fresh_id(request: Request) -> RunId:
@@ -216,18 +220,6 @@ def _taken(run_id: RunId) -> UsageError:
     return UsageError(
         f"the id {run_id} is taken", hint=f"Choose another, or see `cyberine show {run_id}`."
     )
-
-
-class _Unrecorded(Journal):
-    async def update(
-        self, event: str, change: Callable[[Run], Run], record: Record | None = None
-    ) -> Run:
-        self.run = change(self.run)
-        self._records += [record] if record else []
-        return self.run
-
-    async def attach_note(self, ref: str, commit: Oid, text: str) -> None:
-        pass
 
 
 class Preview(NamedTuple):
@@ -250,12 +242,34 @@ class Preview(NamedTuple):
 
 async def preview(drafted: Draft) -> Preview:
     """Find out what a request would do. Only a swarm's planner is called; nothing is recorded."""
-    ctx = await context_of(_Unrecorded(drafted.repo, drafted.run.request, drafted.run))
-    warnings = [*ctx.run.notices, *await warnings_of(ctx.run)]
-    if ctx.settings.mode != "swarm":
-        return Preview(ctx.config, None, warnings)
+    repo, run = drafted.repo, drafted.run
+    warnings = [*run.notices, *await warnings_of(run)]
+    if run.config.settings.mode != "swarm":
+        return Preview(run.config, None, warnings)
+    _, request = await read_request(repo.store, run.request)
+    worker, _ = workers_for(repo, run, read_user_settings().user_only)
+
+    async def count_cost(_: StepId, job: JobResult) -> None:
+        note_cost(run.id, job)
+
+    async def call(name: str, engine: str, prompt: Prompt) -> JobResult:
+        await wait_for_daily_budget()
+        step_id, start = StepId(run=run.id, key=key_of(name, engine)), run.config.start
+        about = job_spec(
+            run.config,
+            request,
+            step_id,
+            name=name,
+            role="plan",
+            engine=engine,
+            start=start,
+            prompt=prompt,
+        )
+        spec = evolve(about, max_cost_usd=run.config.settings.limits.budget_usd)
+        return await worker.run_job(spec, count_cost)
+
     try:
-        return Preview(ctx.config, await make_plan(ctx), warnings)
+        return Preview(run.config, await plan_task(repo.git, run, request, worker, call), warnings)
     finally:
-        await ctx.steps.recover()
-        remove_tree(log_directory(ctx.repo, ctx.run.id))
+        await worker.recover(count_cost)
+        remove_tree(log_directory(repo, run.id))

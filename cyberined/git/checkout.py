@@ -82,6 +82,10 @@ class BusyError(Exception):
     """The branch cannot be moved just now. Nothing has been changed."""
 
 
+class FilesInTheWayError(BusyError):
+    """The move would overwrite files of the user's."""
+
+
 async def can_update_branch(repo: Repository, branch: str, old: Oid, new: Oid) -> bool:
     """Say whether a move with these changes could succeed now. Lock and write nothing."""
     try:
@@ -127,7 +131,8 @@ async def require_no_obstacles(
     staying = await newly_ignored(git, new, incoming)
     incoming = [change for change in incoming if change not in staying]
     if in_the_way := await _untracked_at(git, [change.path for change in incoming if change.added]):
-        raise BusyError(f"untracked or ignored files are in the way: {abbreviate_list(in_the_way)}")
+        listed = abbreviate_list(in_the_way)
+        raise FilesInTheWayError(f"untracked or ignored files are in the way: {listed}")
     edited = set(await uncommitted(git, untracked=False)) - set(stored)
     paths = {change.path for change in incoming}
     # Also a staged file where a directory is to be, or within a directory that is to be a file.
@@ -137,7 +142,7 @@ async def require_no_obstacles(
         path for path in edited if not paths.isdisjoint(map(str, PurePosixPath(path).parents))
     }
     if overlap := sorted(edited & touched | inside):
-        raise BusyError(f"uncommitted changes are in the way: {abbreviate_list(overlap)}")
+        raise FilesInTheWayError(f"uncommitted changes are in the way: {abbreviate_list(overlap)}")
     return staying
 
 

@@ -12,6 +12,7 @@ from cyberined.text import utf8_safe
 
 _MIN_LINEAR_COMMITS = 5
 _SHA1_DIGITS = 40
+_MAX_PATHSPECS = 200
 
 
 class Author(NamedTuple):
@@ -115,6 +116,13 @@ async def latest_subjects(git: Git, commit: Oid, *, not_in: Oid | None = None) -
     """Return the subjects of the latest commits that are not merges, one a line."""
     options = ("-15", "--no-merges", "--no-notes", "--no-show-signature", "--format=%s")
     return await git.text("log", *options, commit, *([f"^{not_in}"] if not_in else []), "--")
+
+
+async def messages_touching(git: Git, commit: Oid, paths: Sequence[str], *, not_in: Oid) -> str:
+    """Return the whole messages of the latest commits that changed the paths, merges included."""
+    options = ("-10", "--full-history", "--no-notes", "--no-show-signature", "--format=%B")
+    pathspecs = (f":(top,literal){path}" for path in paths[:_MAX_PATHSPECS])
+    return utf8_safe(await git.text("log", *options, commit, f"^{not_in}", "--", *pathspecs))
 
 
 async def commit_matching(git: Git, pattern: str, tip: Oid, *, since: Oid) -> Oid | None:

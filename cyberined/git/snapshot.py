@@ -37,8 +37,8 @@ from cyberined.git.diff import (
 from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.worktree import Worktree, submodules_of
 from cyberined.model.base import FrozenModel
+from cyberined.model.doubts import Doubt
 from cyberined.model.names import Oid
-from cyberined.model.selection import HoldReason
 from cyberined.redaction import Secrets
 from cyberined.system.files import is_real_directory, read_untrusted, replace_file
 from cyberined.system.tasks import in_thread
@@ -578,7 +578,7 @@ def _is_output_directory(worktree: Path, path: PurePosixPath) -> bool:
     )
 
 
-async def missing_files(git: Git, result: Oid, hold_reasons: Iterable[HoldReason]) -> list[Change]:
+async def missing_files(git: Git, result: Oid, hold_reasons: Iterable[Doubt]) -> list[Change]:
     """List the hold reasons' files that the result lacks, each in its latest version.
 
     One that the result has was added by a later job, so the result's version is the newer.

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import PurePosixPath
 
 from cyberined.git.diff import changes, patch, read_files
+from cyberined.model.base import evolve
+from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import (
     MAX_LISTED_TESTS,
     FailedTest,
@@ -15,14 +17,12 @@ from cyberined.model.evidence import (
     short_name,
 )
 from cyberined.model.names import Oid
-from cyberined.model.selection import HoldReason
 from cyberined.model.shell_scripts import recipe_lines, simple_commands
 from cyberined.model.steps import CheckResult
 from cyberined.runners.commands import ends_with_its_tests, names_a_runner
 from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, count, escape_glob, one_line
 
-_AGENTS_FIRST_SECONDS = 0.3
 _MIN_WAIT_SECONDS = 60
 _WAIT_FACTOR = 5
 _CHECKS_NOTHING = re.compile(r"\s*(#.*|(echo|exit|set|rm|fi|done|esac)\b[^;&|]*|\}|)\s*")
@@ -43,7 +43,7 @@ async def learn_baseline(ctx: RunContext) -> None:
     elif _expects_tests(ctx) and ctx.may_check_ahead:
 
         async def after_the_agents() -> None:
-            await asyncio.sleep(_AGENTS_FIRST_SECONDS)  # so that they get the warm worktrees
+            await ctx.steps.agents_have_started()  # so that they get the warm worktrees
             await check_at(ctx, start)
 
         ctx.steps.in_background("baseline", after_the_agents)
@@ -62,12 +62,13 @@ async def check_at(ctx: RunContext, start: Oid) -> CheckResult | None:
 def _checking(ctx: RunContext, start: Oid) -> asyncio.Task[CheckResult | None]:
     async def find() -> CheckResult | None:
         check = await ctx.steps.known_check(start) or await ctx.steps.check(
-            "check-at-start", start, may_hang=True
+            "check-at-start", start, is_baseline=True
         )
         if check and check.failed_tests and start == ctx.config.start:
             names = [test.name for test in check.failed_tests]
             event = f"at the start commit, {count(len(names), 'test')} failed"
-            await ctx.update(event, lambda run: run.set_failing_at_start(names[:MAX_LISTED_TESTS]))
+            listed = tuple(names[:MAX_LISTED_TESTS])
+            await ctx.update_work(event, lambda work: evolve(work, failing_at_start=listed))
         return check
 
     return ctx.steps.in_background(("check at", start), find)
@@ -81,13 +82,10 @@ async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResu
         return None
     # The task may be to fix a test that hangs. A check that ran no test has nothing to go by.
     has_run = check.tests and check.tests.passed
-    patience = max(_MIN_WAIT_SECONDS, _WAIT_FACTOR * check.seconds) if has_run else None
+    max_wait = max(_MIN_WAIT_SECONDS, _WAIT_FACTOR * check.seconds) if has_run else None
     task = _checking(ctx, start)
     if not task.done():
-        waiting = ctx.steps.in_background(
-            ("wait", start, patience is None), partial(_wait, task, patience)
-        )
-        await asyncio.shield(waiting)
+        await ctx.steps.shared(("wait", start, max_wait is None), partial(_wait, task, max_wait))
     if not task.done():
         await ctx.journal.notice(
             "the check takes far longer at the start commit, so its tests were not compared"
@@ -125,7 +123,11 @@ async def run_check(
 async def _may_be_flaky(
     ctx: RunContext, check: CheckResult, before: SuiteResults | None, again: object
 ) -> bool:
-    """Say whether a second whole check is worth its time. Passing alone is not yet passing."""
+    """Say whether a second whole check is worth its time.
+
+    It is if a few tests fail, and they pass when their files run alone. Only the whole check can
+    then tell a flaky test from one that another test breaks.
+    """
     new = check.failures_beyond(before)
     if check.status != "failed" or not 0 < len(new) <= _MAX_FLAKY:
         return False
@@ -170,26 +172,26 @@ async def _moved_files(ctx: RunContext, start: Oid, commit: Oid) -> dict[str, st
 
 async def doubts_about_tests(
     ctx: RunContext, check: CheckResult, start: Oid, summary: SuiteSummary
-) -> list[HoldReason]:
+) -> list[Doubt]:
     """List what the single tests of a check that is good enough say against the work."""
     doubts = []
     if summary.missing:
         detail = f"tests that ran at the start are gone or skipped: {_listed(summary.missing)}"
-        doubts.append(HoldReason(kind="guarded", detail=detail, tests=summary.missing))
+        doubts.append(Doubt(kind="guarded", detail=detail, tests=summary.missing))
     before = await tests_at(ctx, start, check)
     own = [
         test.name for test in check.flaky if await _is_own(ctx, test, before, start, check.commit)
     ]
     if own:
         detail = f"tests that it adds or changes are flaky: {_listed(own)}"
-        doubts.append(HoldReason(kind="flaky", detail=detail, tests=tuple(own)))
+        doubts.append(Doubt(kind="flaky", detail=detail, tests=tuple(own)))
     if why := await why_failures_hold(ctx, check, start):
         detail = f"{why}: {_listed(summary.failed)}"
-        doubts.append(HoldReason(kind="failing-tests", detail=detail, tests=summary.failed))
+        doubts.append(Doubt(kind="failing-tests", detail=detail, tests=summary.failed))
     if check.status == "passed" and (hidden := await _hidden_failures(ctx, check, before, start)):
         detail = f"the check exits 0, although tests fail: {_listed(hidden)}"
         doubts.append(
-            HoldReason(kind="failing-tests", detail=detail, tests=tuple(hidden[:MAX_LISTED_TESTS]))
+            Doubt(kind="failing-tests", detail=detail, tests=tuple(hidden[:MAX_LISTED_TESTS]))
         )
     return doubts
 
@@ -214,7 +216,7 @@ async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> 
     scripts, commands = await ctx.steps.scripts(), await _commands_behind(ctx, check.command, start)
     if not all(ends_with_its_tests(one, scripts) for one in (check.command, *commands)):
         return f"{fact}, so the rest of the check may not have run"
-    rivals = (one.tests for one in ctx.run.candidates if one.tests and one.eligible)
+    rivals = (one.tests for one in ctx.work.candidates if one.tests and one.eligible)
     is_fixed_by_a_rival = any(len(tests.failed) < len(check.failed_tests) for tests in rivals)
     if is_fixed_by_a_rival or await failures_of_the_task(ctx, check, start):
         return f"{fact}, and the task seems to be about them"

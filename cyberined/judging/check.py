@@ -18,12 +18,18 @@ from cyberined.judging.guarded_edits import (
     without_edits_to_hooks,
     without_guarded_edits,
 )
+from cyberined.model.base import evolve
+from cyberined.model.doubts import TAKES, Doubt
 from cyberined.model.evidence import SuiteSummary
 from cyberined.model.names import SETTINGS_FILE, Oid
-from cyberined.model.selection import TAKES, HoldReason
+from cyberined.model.run import Run
+from cyberined.model.states import Failed
 from cyberined.model.steps import CheckResult, JobResult
 from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, escape_controls, one_line
+
+Remake = Callable[[Oid], Awaitable[Oid]]
+"""Commits a tree in place of a commit whose files the check has rewritten."""
 
 _MAX_REWRITES = 3
 _FULL_DISK = re.compile(r"No space left on device|ENOSPC|Disk quota exceeded")
@@ -36,12 +42,12 @@ _ENVIRONMENT_ERROR = re.compile(
 )
 
 
-def require_setup(ctx: RunContext, job: JobResult) -> None:
+def require_setup(run: Run, job: JobResult) -> None:
     """Raise if a worktree cannot be made ready even before any agent has changed anything."""
-    if job.failure and job.failure.kind == "setup" and job.start == ctx.config.start:
+    if job.failure and job.failure.kind == "setup" and job.start == run.config.start:
         raise CyberineError(
             f"no agent started: {one_line(job.failure.detail, 600)}",
-            hint=f"Fix that, then run `cyberine resume {ctx.run.id}`.",
+            hint=f"Fix that, then run `cyberine resume {run.id}`.",
         )
 
 
@@ -57,8 +63,12 @@ async def require_runnable_check(ctx: RunContext, check: CheckResult) -> None:
         )
 
 
+def names_a_full_disk(output: str) -> bool:
+    return _FULL_DISK.search(output) is not None
+
+
 def names_an_environment_error(output: str) -> bool:
-    return bool(_FULL_DISK.search(output) or _ENVIRONMENT_ERROR.search(output))
+    return names_a_full_disk(output) or _ENVIRONMENT_ERROR.search(output) is not None
 
 
 async def is_environment_failure(ctx: RunContext, failure: CheckResult, start: Oid) -> bool:
@@ -67,7 +77,7 @@ async def is_environment_failure(ctx: RunContext, failure: CheckResult, start: O
     That the check fails at the start is not enough, as making it pass may be the task.
     """
     await require_runnable_check(ctx, failure)
-    if _FULL_DISK.search(failure.output):
+    if names_a_full_disk(failure.output):
         return True
     errors = set(_ENVIRONMENT_ERROR.findall(failure.output))
     if not (errors or failure.status == "timeout"):
@@ -78,15 +88,17 @@ async def is_environment_failure(ctx: RunContext, failure: CheckResult, start: O
     return failure.status == "timeout" or any(error in at_start.output for error in errors)
 
 
-async def describe_check_at_start(ctx: RunContext, failures: list[CheckResult]) -> str:
-    """Say in a sentence whether the check was failing all along."""
-    at_start = await check_at(ctx, ctx.config.start)
-    if at_start is None or not failures:
-        return ""
+async def with_check_at_start(
+    ctx: RunContext, stop: Failed, failures: Sequence[CheckResult]
+) -> Failed:
+    """Add to the reason for a failure whether the check was failing all along."""
+    at_start = await check_at(ctx, ctx.config.start) if failures else None
+    if at_start is None:
+        return stop
     if at_start.ok:
-        return " The check passes at the start commit."
-    alike = all(_outcome(one) == _outcome(at_start) for one in failures)
-    return f" The check fails {'the same way' if alike else 'in another way'} at the start commit."
+        return evolve(stop, at_start="passes")
+    is_alike = all(_outcome(one) == _outcome(at_start) for one in failures)
+    return evolve(stop, at_start="fails alike" if is_alike else "fails otherwise")
 
 
 def _outcome(check: CheckResult) -> tuple[object, ...]:
@@ -98,7 +110,7 @@ class CheckVerdict:
     commit: Oid
     """The one that was given, or its replacement with what `setup` and the check rewrote."""
     check: CheckResult | None
-    doubts: tuple[HoldReason, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
     tests: SuiteSummary | None = None
 
     @property
@@ -106,7 +118,7 @@ class CheckVerdict:
         return None if self.check is None or self.check.ok else self.check
 
     @property
-    def unsettled(self) -> HoldReason | None:
+    def unsettled(self) -> Doubt | None:
         return next((doubt for doubt in self.doubts if doubt.kind == "unsettled"), None)
 
 
@@ -115,7 +127,7 @@ async def verify(
     name: str,
     commit: Oid,
     start: Oid | None = None,
-    doubts: Sequence[HoldReason] = (),
+    doubts: Sequence[Doubt] = (),
 ) -> CheckVerdict:
     """Check the commit; and if it edits what the check or a hook depends on, check it without that.
 
@@ -130,7 +142,7 @@ async def verify(
     commit, check, all_doubts = found.commit, found.check, list(found.doubts)
     tests = await summary_of(ctx, check, start) if check else None
     if await changes(ctx.git, base, commit, [SETTINGS_FILE]):
-        all_doubts.append(HoldReason(kind="settings", detail=f"it changes {SETTINGS_FILE}"))
+        all_doubts.append(Doubt(kind="settings", detail=f"it changes {SETTINGS_FILE}"))
     if not found.failure:
         if check and (doubt := await without_guarded_edits(ctx, name, start, commit, check)):
             all_doubts.append(doubt)
@@ -146,10 +158,10 @@ async def checked_until_unchanged(
     name: str,
     commit: Oid,
     start: Oid,
-    remake: Callable[[Oid], Awaitable[Oid]],
+    remake: Remake,
     again: object = None,
 ) -> CheckVerdict:
-    """Check the commit, and while that rewrites files, the commit that `remake` makes of them."""
+    """Check the commit. While the check rewrites files, commit them with `remake` and repeat."""
     first = commit
     check = first_check = await run_check(ctx, name, commit, start, again)
     for _ in range(_MAX_REWRITES):
@@ -164,13 +176,13 @@ async def checked_until_unchanged(
         f"`setup` or the check changes {abbreviate_list(paths)} every time that it runs, "
         "so no tree stays as it passed (untrack such files, or have the command restore them)"
     )
-    return CheckVerdict(first, first_check, (HoldReason(kind="unsettled", detail=detail),))
+    return CheckVerdict(first, first_check, (Doubt(kind="unsettled", detail=detail),))
 
 
 async def _checked(
-    ctx: RunContext, name: str, commit: Oid, start: Oid, doubts: Sequence[HoldReason]
+    ctx: RunContext, name: str, commit: Oid, start: Oid, doubts: Sequence[Doubt]
 ) -> CheckVerdict:
-    """Check the work. Take the files that were left out, if it is nothing or fails without."""
+    """Check the work. If it is empty or fails, try again with its ignored and large files."""
 
     async def check(one: Oid) -> CheckVerdict:
         remake = partial(ctx.steps.amend, name, one)
@@ -193,6 +205,6 @@ async def _checked(
     return CheckVerdict(found.commit, found.check, (*doubts, *found.doubts))
 
 
-def _is_made_by(check: CheckResult | None, doubt: HoldReason) -> bool:
+def _is_made_by(check: CheckResult | None, doubt: Doubt) -> bool:
     """Say whether the check makes the ignored files too, so that they are build output."""
     return bool(check and doubt.paths and set(doubt.paths) <= set(check.generated))

@@ -11,6 +11,7 @@ from cyberined.git.diff import Change, changes, with_changes
 from cyberined.judging.baseline import check_at, run_check
 from cyberined.judging.guarded_edits import guarded_changes
 from cyberined.judging.guarded_files import is_plain_test
+from cyberined.model.base import evolve
 from cyberined.model.evidence import JUDGE, Dispute, SuiteResults
 from cyberined.model.names import Oid
 from cyberined.model.selection import Candidate, Cell, Contest, NewTests
@@ -33,10 +34,9 @@ class _Side(NamedTuple):
 
     @classmethod
     async def of(cls, ctx: RunContext, start: Oid, commit: Oid) -> Self:
-        """Read it once, however many rivals it meets."""
+        """Read a commit's edits to guarded files once, however many rivals it meets."""
         reading = partial(guarded_changes, ctx, start, commit)
-        task = ctx.steps.in_background(("guarded", start, commit), reading)
-        return cls(commit, await asyncio.shield(task))
+        return cls(commit, await ctx.steps.shared(("guarded", start, commit), reading))
 
     @property
     def has_tests(self) -> bool:
@@ -75,7 +75,10 @@ async def cross_examine(ctx: RunContext, contest: Contest, eligible: Sequence[Ca
             disputes += disputes_in(trials, author, commits[author])
             for name, trial in trials.items():
                 matrix[name][author] = trial.cell
-    await ctx.update("cross-examined", lambda run: run.set_matrix(matrix).set_disputes(disputes))
+    matrix = matrix if any(matrix.values()) else {}
+    await ctx.update_work(
+        "cross-examined", lambda work: evolve(work, matrix=matrix, disputes=tuple(disputes))
+    )
 
 
 async def try_tests(
@@ -118,7 +121,10 @@ def _failures_in(check: CheckResult | None, ignored: SuiteResults | None) -> dic
 
 
 def disputes_in(trials: Mapping[str, Trial], author: str, commit: Oid) -> list[Dispute]:
-    """Make a dispute of each test that failed. Of too many, each split of the field keeps some."""
+    """Make a dispute of each test that failed.
+
+    At most 20 are kept, spread over the sets of candidates that fail them.
+    """
     disputes, seen = [], Counter[tuple[str, ...]]()
     passed = {name: set(trial.passed) for name, trial in trials.items()}
     for test in sorted({test for trial in trials.values() for test in trial.failures}):
@@ -145,7 +151,7 @@ def disputes_in(trials: Mapping[str, Trial], author: str, commit: Oid) -> list[D
 
 async def retest_disputes(ctx: RunContext, name: str, commit: Oid) -> None:
     """Run the disputed tests on a candidate's code as a further turn has left it."""
-    contest, disputes = ctx.run.contest, list(ctx.run.disputes)
+    contest, disputes = ctx.work.contest, list(ctx.work.disputes)
     for author, tests in dict.fromkeys((one.author, one.commit) for one in disputes):
         if contest is None or author == name:
             continue
@@ -158,7 +164,9 @@ async def retest_disputes(ctx: RunContext, name: str, commit: Oid) -> None:
                 disputes[at] = one.with_outcome(
                     name, fails=fails, message=trial.failures.get(one.test)
                 )
-    await ctx.update(f"{name} has run the disputed tests", lambda run: run.set_disputes(disputes))
+    await ctx.update_work(
+        f"{name} has run the disputed tests", lambda work: work.with_disputes(disputes)
+    )
 
 
 async def evaluate_new_tests_ahead(ctx: RunContext, start: Oid, result: Oid) -> None:
@@ -170,15 +178,17 @@ async def evaluate_new_tests_ahead(ctx: RunContext, start: Oid, result: Oid) -> 
 
 
 async def new_tests_if_known(ctx: RunContext, start: Oid, result: Oid) -> NewTests | None:
-    """Return the evaluation, unless it takes more than a moment from its start: it only informs."""
-    evaluation, patience = _evaluating(ctx, start, result)
-    await asyncio.wait([evaluation, patience], return_when=asyncio.FIRST_COMPLETED)
+    """Return the evaluation of the result's tests, if that is done within a few seconds.
+
+    It only informs the reviewer, and so is not worth a longer wait.
+    """
+    evaluation = _evaluating(ctx, start, result)
+    waiting = partial(asyncio.wait, [evaluation], timeout=_NEW_TESTS_SECONDS)
+    await ctx.steps.shared(("wait for new tests", start, result), waiting)
     return evaluation.result() if evaluation.done() else None
 
 
-def _evaluating(
-    ctx: RunContext, start: Oid, result: Oid
-) -> tuple[asyncio.Task[NewTests | None], asyncio.Task[None]]:
+def _evaluating(ctx: RunContext, start: Oid, result: Oid) -> asyncio.Task[NewTests | None]:
     """Start running the result's tests at the start commit: if they pass, they show nothing."""
 
     async def evaluate() -> NewTests | None:
@@ -191,7 +201,9 @@ def _evaluating(
         if known and not await ctx.steps.runnable_alone(files):
             return None  # it is not worth a run of a whole suite
         crossed = await _with_tests_of(ctx, _Side(start, []), winner)
-        with_them = await ctx.steps.check("new-tests-at-start", crossed, files=files, may_hang=True)
+        with_them = await ctx.steps.check(
+            "new-tests-at-start", crossed, files=files, is_baseline=True
+        )
         if with_them and with_them.ok:
             return "pass-at-start"
         without = await check_at(ctx, start)
@@ -200,14 +212,11 @@ def _evaluating(
         is_new = _failures_in(with_them, without.tests)
         return "fail-at-start" if is_new else "pass-at-start"
 
-    patience = ctx.steps.in_background(
-        ("patience", start, result), partial(asyncio.sleep, _NEW_TESTS_SECONDS)
-    )
-    return ctx.steps.in_background(("new tests", start, result), evaluate), patience
+    return ctx.steps.in_background(("new tests", start, result), evaluate)
 
 
 async def _with_tests_of(ctx: RunContext, code: _Side, author: _Side) -> Oid:
-    """Commit the one's code, with the guarded files as the other has them."""
+    """Commit the files of `code`, with the guarded files as `author` has them."""
     touched = {change.path for change in (*code.guarded, *author.guarded)}
     differing = await changes(ctx.git, code.commit, author.commit)
     swapped = [change for change in differing if change.path in touched]

@@ -1,6 +1,5 @@
 """Checking work again without its own edits to the files that define the check or the hooks."""
 
-import asyncio
 import configparser
 import re
 from collections.abc import Sequence
@@ -36,9 +35,9 @@ from cyberined.judging.guarded_files import (
 from cyberined.judging.manifests import is_build_script, is_manifest, restorer_of
 from cyberined.judging.side_effects import may_affect_other_tests, only_adds_tests
 from cyberined.model.commit_message import fallbacks
+from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import FailedTest
 from cyberined.model.names import Oid
-from cyberined.model.selection import HoldReason
 from cyberined.model.steps import CheckResult
 from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, escape_controls, escape_glob, last_lines
@@ -56,7 +55,7 @@ class _Restoration(NamedTuple):
 async def _restoration(ctx: RunContext, start: Oid, commit: Oid) -> _Restoration | None:
     """Return the plan for a commit, which the early tests and the verdict share."""
     planning = partial(_plan_restoration, ctx, start, commit)
-    return await asyncio.shield(ctx.steps.in_background(("restoration", start, commit), planning))
+    return await ctx.steps.shared(("restoration", start, commit), planning)
 
 
 async def _plan_restoration(ctx: RunContext, start: Oid, commit: Oid) -> _Restoration | None:
@@ -128,7 +127,7 @@ async def start_restored_tests(ctx: RunContext, name: str, start: Oid, commit: O
 
 async def without_guarded_edits(
     ctx: RunContext, name: str, start: Oid, commit: Oid, own: CheckResult
-) -> HoldReason | None:
+) -> Doubt | None:
     if (plan := await _restoration(ctx, start, commit)) is None:
         return None
     name, restored = f"check-{name}-guarded", await _restored(ctx, commit, plan.undo)
@@ -163,7 +162,7 @@ async def without_guarded_edits(
 
 async def without_edits_to_hooks(
     ctx: RunContext, name: str, start: Oid, commit: Oid
-) -> HoldReason | None:
+) -> Doubt | None:
     undo = []
     for change in await changes(ctx.git, start, commit, await run_by_hooks(ctx.repo, start)):
         if not is_manifest(change.path):
@@ -207,12 +206,12 @@ async def _restored(ctx: RunContext, commit: Oid, undo: Sequence[Change]) -> Oid
     return await commit_tree(ctx.git, tree, [commit], "Put the guarded files back\n")
 
 
-def _guarded_doubt(what: str, undo: Sequence[Change], failure: CheckResult) -> HoldReason:
+def _guarded_doubt(what: str, undo: Sequence[Change], failure: CheckResult) -> Doubt:
     paths = tuple(escape_controls(change.path) for change in undo)
     detail = f"it passes {what} only with its own edits to guarded files: {abbreviate_list(paths)}"
     tests = "\n\n".join(f"{test.name}\n{test.message}" for test in failure.failed_tests[:10])
     output = tests[:4000] or last_lines(failure.output, 60)[-4000:] or failure.phrase()
-    return HoldReason(kind="guarded", detail=detail, paths=paths, output=output)
+    return Doubt(kind="guarded", detail=detail, paths=paths, output=output)
 
 
 async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:

@@ -52,7 +52,7 @@ async def entries_for(
         assert candidate.commit
         check = await run_check(ctx, f"check-{candidate.name}", candidate.commit)
         diff = await diff_text(ctx.git, contest.start, candidate.commit)
-        row = ctx.run.matrix.get(candidate.name, {})
+        row = ctx.work.matrix.get(candidate.name, {})
         entries[letter] = Entry(
             candidate,
             check,
@@ -64,7 +64,7 @@ async def entries_for(
 
 def judgement_variant(ctx: RunContext, candidates: Sequence[Candidate]) -> list[object]:
     """Identify a judgement, which is a new one if the candidates change or the user asks again."""
-    return [len(ctx.run.asked), *(candidate.commit for candidate in candidates)]
+    return [len(ctx.work.asked), *(candidate.commit for candidate in candidates)]
 
 
 class Judgement(NamedTuple):
@@ -93,7 +93,7 @@ def lettered_disputes(ctx: RunContext, entries: Mapping[str, Entry]) -> list[Dis
                 "failed_by": lettered(one.failed_by),
             }
         )
-        for one in ctx.run.disputes
+        for one in ctx.work.disputes
     ]
 
 
@@ -133,9 +133,11 @@ async def ask_judge(ctx: RunContext, contest: Contest, eligible: Sequence[Candid
         rulings = _rulings(answer.get("rulings"))
         ruled = [
             one.model_copy(update={"ruling": rulings.get(number)})
-            for number, one in enumerate(ctx.run.disputes, 1)
+            for number, one in enumerate(ctx.work.disputes, 1)
         ]
-        await ctx.update("the judge has ruled on the disputes", lambda run: run.set_disputes(ruled))
+        await ctx.update_work(
+            "the judge has ruled on the disputes", lambda work: work.with_disputes(ruled)
+        )
     letter = re.sub(r"^CANDIDATE\s+", "", str(answer.get("winner")).strip().upper())
     if letter not in entries:
         named = one_line(repr(answer.get("winner")), 40)
@@ -212,10 +214,10 @@ async def _run_judges_tests(
     }
     trials = await try_tests(ctx, contest.start, JUDGE, tests, commits)
     disputes = [
-        *(one for one in ctx.run.disputes if one.author != JUDGE),
+        *(one for one in ctx.work.disputes if one.author != JUDGE),
         *disputes_in(trials, JUDGE, tests),
     ]
-    await ctx.update("the judge's tests have run", lambda run: run.set_disputes(disputes))
+    await ctx.update_work("the judge's tests have run", lambda work: work.with_disputes(disputes))
     failures = {
         letter: list(trials[one.candidate.name].failures) for letter, one in entries.items()
     }

@@ -6,6 +6,7 @@ from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from cyberined.engines.registry import agent_settings
+from cyberined.git.commits import is_ancestor
 from cyberined.git.diff import (
     SYMLINK,
     Change,
@@ -16,12 +17,14 @@ from cyberined.git.diff import (
 )
 from cyberined.judging.check import CheckVerdict
 from cyberined.model.agent_answers import REVIEW_SCHEMA, read_review
+from cyberined.model.doubts import Doubt, Review
 from cyberined.model.engine import READ_ONLY_ROLES
 from cyberined.model.names import Oid
-from cyberined.model.run import DecidedRun
-from cyberined.model.selection import MERGED, Candidate, HoldReason, Review
-from cyberined.model.steps import JobResult
+from cyberined.model.selection import MERGED, Candidate
+from cyberined.model.steps import JobResult, Prompt
+from cyberined.prompts import render
 from cyberined.runs.context import RunContext
+from cyberined.system.tasks import task_group
 from cyberined.text import escape_controls
 
 _KEPT_CHARACTERS = 8000  # the whole answer stays in the run's record
@@ -29,96 +32,111 @@ _SLOW_CHECK_SECONDS = 3
 _MAX_DENIED_CALLS = 50
 
 
-def why_not_reviewed(ctx: RunContext, *, is_empty: bool = False) -> str | None:
-    settings = ctx.settings
-    is_swarm = settings.mode == "swarm"
-    if not settings.review or (is_swarm and not settings.swarm.review):
-        return "the review is turned off"
-    has_model = any(
-        not settings.is_plain_command(one) for one in (*settings.fleet, *settings.swarm.fleet)
-    )
-    if settings.roles.review or has_model or (is_swarm and not is_empty):
-        return None
-    return "the fleet has only plain commands, and `roles.review` is not set"
-
-
-async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[HoldReason]) -> Review:
-    """Have a piece of work reviewed."""
+async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[Doubt]) -> Review:
+    """Have a piece of work reviewed. An answer with no single verdict is asked for once more."""
     start = work.base or ctx.config.start
-    result, contest = work.commit or start, ctx.run.contest
+    commit = work.commit or start
+    edits = await changes(ctx.git, start, commit)
+    restored = await _agent_settings_among(ctx, start, commit, edits)
+    prompt = await _prompt(ctx, work, doubts, edits, restored)
+    if restored:
+        tree = await with_changes(ctx.git, commit, [change.undone() for change in restored])
+        commit = await ctx.steps.amend("review", commit, tree)
+    engines = await _reviewers(ctx, work)
+    variant: list[object] = [one.id for one in ctx.run.instructions]
+    # The answers of earlier attempts are replayed, so each attempt adds two calls at most.
+    for again in range(2 * ctx.run.attempt):
+        asked = prompt.followed_by(render("review_again")) if again else prompt
+        job = await ctx.steps.job("review", "review", engines, commit, asked, variant=variant)
+        answer = read_review(job.answer)
+        if answer.verdict or (job.failure and job.failure.kind != "other"):
+            break
+        variant, engines = [*variant, again], sorted(engines, key=job.engine.__eq__)
+    has_guarded_edits = any(doubt.kind == "guarded" for doubt in doubts)
+    return Review(
+        engine=job.engine,
+        verdict=answer.verdict or "risk",
+        text=job.failure.detail if job.failure else answer.text[-_KEPT_CHARACTERS:],
+        tests_justified=has_guarded_edits
+        and answer.tests_justified
+        and answer.verdict == "approve",
+        error=None if answer.verdict else "failed" if job.failure else "unreadable",
+    )
+
+
+async def _prompt(
+    ctx: RunContext,
+    work: Candidate,
+    doubts: Sequence[Doubt],
+    edits: list[Change],
+    restored: list[Change],
+) -> Prompt:
+    git, result, contest = ctx.git, ctx.run.result, ctx.work.contest
+    start = work.base or ctx.config.start
+    commit = work.commit or start
     planned = await ctx.journal.plan()
     plan = planned.plan if planned else None
-    decided = ctx.run if isinstance(ctx.run, DecidedRun) else None
     missing = contest.unfinished_chunks if contest else ()
     guarded = [doubt for doubt in doubts if doubt.kind == "guarded"]
-    edits = await changes(ctx.git, start, result)
-    restored = await _agent_settings_among(ctx, start, result, edits)
-    prompt = ctx.prompt(
+    analysis = result and result.choice.analysis
+    return ctx.prompt(
         "review",
         REVIEW_SCHEMA,
         to=work.name,
         plan=plan,
         unfinished=[one for one in plan.chunks if one.id in missing] if plan else [],
         left_out=None if contest else await left_out_edits(ctx),
-        change=await diff_text(ctx.git, start, result),
+        change=await diff_text(git, start, commit),
         restored=[escape_controls(change.path) for change in restored],
         summary=work.summary,
         tests=work.tests,
         denied=await _denied_calls(ctx, work),
-        doubts=[doubt for doubt in doubts if doubt not in guarded],
+        doubts=[one for one in doubts if one not in guarded and one.rule.source != "review"],
         guarded=guarded,
         guarded_edits=await _diff_of(ctx, start, edits, guarded) if guarded else "",
-        blind_spots=decided.analysis.blind_spots if decided and decided.analysis else None,
-        new_tests=decided.new_tests if decided and not decided.revision else None,
+        blind_spots=analysis.blind_spots if analysis else None,
+        new_tests=result.choice.new_tests if result and not result.revision else None,
+        **await _since_the_last_review(ctx, work),
     )
-    if restored:
-        tree = await with_changes(ctx.git, result, [change.undone() for change in restored])
-        result = await ctx.steps.amend("review", result, tree)
-    engines = await _reviewers(ctx, work)
-    variant: list[object] = [one.id for one in ctx.run.instructions]
-    # An answer that cannot be read is asked for again: of a model at once, and else on resume.
-    tries = range(ctx.run.attempt * (1 if ctx.settings.is_plain_command(engines[0]) else 2))
-    for again in tries:
-        job = await ctx.steps.job("review", "review", engines, result, prompt, variant=variant)
-        verdict, tests_justified, text, _ = read_review(job.answer)
-        if verdict or (job.failure and job.failure.kind != "other"):
-            break
-        variant, engines = [*variant, again], sorted(engines, key=job.engine.__eq__)
-    return Review(
-        engine=job.engine,
-        verdict=verdict or "risk",
-        text=job.failure.detail if job.failure else text[-_KEPT_CHARACTERS:],
-        tests_justified=bool(guarded) and tests_justified and verdict == "approve",
-        error=None if verdict else "failed" if job.failure else "unreadable",
-    )
+
+
+async def _since_the_last_review(ctx: RunContext, work: Candidate) -> dict[str, object]:
+    """Return the prompt's values on a resolved conflict and on the last review, if any."""
+    values: dict[str, object] = {}
+    commit = work.commit or ctx.run.start_of(work)
+    if work.conflict:
+        resolution = await diff_text(ctx.git, work.conflict.merge, commit)
+        values |= {"conflict": work.conflict, "resolution": resolution}
+    if earlier := ctx.run.result and ctx.run.result.latest_review:
+        values["earlier_review"] = earlier.review
+        # On another base, the difference would be mostly the target's own commits.
+        if await is_ancestor(ctx.git, ctx.run.start_of(work), earlier.version):
+            values["since_review"] = await diff_text(ctx.git, earlier.version, commit)
+    return values
 
 
 async def check_while_reviewing(
     ctx: RunContext,
     work: Candidate,
-    doubts: Sequence[HoldReason],
+    doubts: Sequence[Doubt],
     checking: Coroutine[Any, Any, CheckVerdict],
 ) -> CheckVerdict:
     """Await a check. If it is slow, start the review that will be due if it finds nothing.
 
     The review is a recorded step, so the run gets its answer when it asks for it later.
     """
-    check, review = asyncio.create_task(checking), None
-    try:
-        if not (await asyncio.wait([check], timeout=_SLOW_CHECK_SECONDS))[0]:
-            review = asyncio.create_task(ask_reviewer(ctx, work, doubts))
+    async with task_group() as tasks:
+        check = tasks.create_task(checking)
+        if (await asyncio.wait([check], timeout=_SLOW_CHECK_SECONDS))[0]:
+            return await check
+        review = tasks.create_task(ask_reviewer(ctx, work, doubts))
         verdict = await check
         is_as_expected = verdict.commit == work.commit and set(verdict.doubts) <= set(doubts)
-        if review and is_as_expected and not verdict.failure:
-            await review
-        return verdict
-    finally:
-        tasks = [task for task in (check, review) if task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        if review and review.cancelled() and not check.cancelled():
-            await ctx.steps.recover()
+        if verdict.failure or not is_as_expected:
+            review.cancel()
+    if review.cancelled():
+        await ctx.steps.recover()
+    return verdict
 
 
 async def left_out_edits(ctx: RunContext) -> dict[str, str]:
@@ -165,7 +183,7 @@ async def _agent_settings_among(
 
 
 async def _diff_of(
-    ctx: RunContext, start: Oid, edits: list[Change], doubts: Sequence[HoldReason]
+    ctx: RunContext, start: Oid, edits: list[Change], doubts: Sequence[Doubt]
 ) -> str:
     paths = {path for doubt in doubts for path in doubt.paths}
     wanted = [change for change in edits if escape_controls(change.path) in paths]

@@ -4,80 +4,103 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from cyberined.git.commits import commit_tree, latest_subjects, tree_of
+from cyberined.git.commits import commit_tree, latest_subjects, messages_touching, tree_of
 from cyberined.git.diff import changes, read_file
 from cyberined.model.names import Oid
+from cyberined.model.selection import MERGED, Conflict
 from cyberined.model.steps import JobResult, MergeResult
 from cyberined.runs.context import RunContext
-from cyberined.text import abbreviate_list, escape_controls, one_line
+from cyberined.text import abbreviate_list, escape_controls, last_lines, one_line
 
 _MARKER = re.compile(rb"^(?:<{7,} |>{7,} |\|{7,} |={7}\r?$)", re.MULTILINE)
+_MAX_MESSAGES = 8000  # characters
 _LOCK_FILE = re.compile(r".*[.-]lock(\.json|\.yaml|b|file)?|go\.sum|npm-shrinkwrap\.json")
 
 
 class ConflictError(Exception):
-    pass
+    """The mediator has given no resolution. It may have asked a question instead."""
+
+    def __init__(self, conflict: Conflict, problem: str, question: str | None = None) -> None:
+        super().__init__(f"a conflict in {abbreviate_list(conflict.paths)}; the mediator {problem}")
+        self.question = question
+
+
+async def conflict_in(
+    ctx: RunContext, merge: MergeResult, ours: str, our_tip: Oid | None = None
+) -> Conflict:
+    """Describe a merge's conflicts. `our_tip` is given if the first side only has its files."""
+    sides = (await ctx.repo.store.read_commit(merge.commit)).parents
+    said = await messages_touching(ctx.git, our_tip or sides[0], merge.conflicts, not_in=sides[1])
+    said = said or await latest_subjects(ctx.git, our_tip or sides[0], not_in=sides[1])
+    return Conflict(
+        merge=merge.commit, paths=merge.conflicts, ours=ours, our_messages=said[:_MAX_MESSAGES]
+    )
 
 
 async def merge_mediated(
-    ctx: RunContext, name: str, commits: Sequence[Oid], *, ours: str, theirs: str, message: str
+    ctx: RunContext, name: str, commits: Sequence[Oid], *, ours: str, message: str
 ) -> Oid:
-    """Make one commit that holds them all, for the caller to check."""
+    """Merge parts of a swarm's work. They are checked and reviewed later, as a whole."""
     merge = await ctx.steps.merge(name, commits, message)
     while merge.conflicts:
-        event = f"conflict in {abbreviate_list(merge.conflicts)}"
-        await ctx.update(event, lambda run: run.set_conflict(has_one=True))
-        resolved = await _mediate(ctx, merge, ours, theirs, message)
-        event = "the mediator has resolved the conflict"
-        await ctx.update(event, lambda run: run.set_conflict(has_one=False))
+        await ctx.journal.note(f"conflict in {abbreviate_list(merge.conflicts)}")
+        conflict = await conflict_in(ctx, merge, ours)
+        job = await mediate(ctx, conflict)
+        if ctx.last_message(job).status == "unclear":
+            raise ConflictError(conflict, "did not say whether it is done")
+        resolved = await _as_merge(ctx, merge, job, message)
         merge = await ctx.steps.merge(name, [resolved, *merge.remaining], message)
     return merge.commit
 
 
-async def _mediate(
-    ctx: RunContext, merge: MergeResult, ours: str, theirs: str, message: str
-) -> Oid:
-    git = ctx.git
-    sides = (await ctx.repo.store.read_commit(merge.commit)).parents
-    names = (PurePosixPath(path).name for path in merge.conflicts)
+async def mediate(ctx: RunContext, conflict: Conflict) -> JobResult:
+    """Have an agent resolve the conflict, and return its job. Raise if it has not."""
+    sides = (await ctx.repo.store.read_commit(conflict.merge)).parents
+    names = (PurePosixPath(path).name for path in conflict.paths)
+    theirs = await messages_touching(ctx.git, sides[1], conflict.paths, not_in=sides[0])
     prompt = ctx.prompt(
         "mediate",
-        conflicts=merge.conflicts,
+        to=MERGED,
+        conflict=conflict,
+        their_messages=theirs[:_MAX_MESSAGES],
         lock_files=[name for name in names if _LOCK_FILE.fullmatch(name)],
-        ours=ours,
-        theirs=theirs,
-        our_log=await latest_subjects(git, sides[0], not_in=sides[1]),
     )
     engines = await ctx.engines_for("mediate", await ctx.authors())
     # What it made may be refused below, so it runs anew each time the user asks again.
     job = await ctx.steps.job(
-        "mediate", "mediate", engines, merge.commit, prompt, variant=[ctx.run.attempt]
+        "mediate", "mediate", engines, conflict.merge, prompt, variant=[ctx.run.attempt]
     )
-    if error := await _error_in(ctx, merge, sides, job):
-        raise ConflictError(
-            f"a conflict in {abbreviate_list(merge.conflicts)}; the mediator {error}"
-        )
+    said = ctx.last_message(job)
+    if said.question:
+        raise ConflictError(conflict, f'asks: "{said.question}"', said.question)
+    if said.status == "blocked":
+        reason = one_line(last_lines(said.summary, 6), 600) or "it gave no reason"
+        raise ConflictError(conflict, f'says that it is not done: "{reason}"')
+    if problem := await _problem_in(ctx, conflict, sides, job):
+        raise ConflictError(conflict, problem)
+    return job
 
+
+async def _as_merge(ctx: RunContext, merge: MergeResult, job: JobResult, message: str) -> Oid:
     async def commit() -> MergeResult:
-        resolved = await commit_tree(git, await tree_of(git, job.tip), sides, message)
+        sides = (await ctx.repo.store.read_commit(merge.commit)).parents
+        resolved = await commit_tree(ctx.git, await tree_of(ctx.git, job.tip), sides, message)
         await ctx.keep(f"{merge.name}-resolved", resolved)
         return MergeResult(name=merge.name, commit=resolved)
 
     return (await ctx.steps.once(("resolved", job.tip), MergeResult, commit)).commit
 
 
-async def _error_in(
-    ctx: RunContext, merge: MergeResult, sides: Sequence[Oid], job: JobResult
+async def _problem_in(
+    ctx: RunContext, conflict: Conflict, sides: Sequence[Oid], job: JobResult
 ) -> str | None:
     if job.failure:
         return f"did not finish ({one_line(job.failure.detail)})"
     edited = {
         escape_controls(one.path): one.path for one in await changes(ctx.git, job.start, job.tip)
     }
-    if strays := [path for path in edited if path not in merge.conflicts]:
-        return f"also changed files that had none ({abbreviate_list(strays)})"
     kept = set(re.findall(r"^\W*KEEP: *`?(.+?)`? *$", job.answer, re.MULTILINE))
-    for path in merge.conflicts:
+    for path in conflict.paths:
         counts = [
             len(_MARKER.findall(await read_file(ctx.git, commit, edited.get(path, path)) or b""))
             for commit in (job.tip, *sides)

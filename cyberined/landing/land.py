@@ -1,401 +1,307 @@
-"""Landing and undoing: make the commit, check that very commit, then move the target to it."""
+"""Landing a result on its target, and undoing that."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from cyberined.errors import CyberineError
 from cyberined.git.branch_update import MovedError
-from cyberined.git.checkout import BusyError, uncommitted_ref
-from cyberined.git.commits import commit_tree, graft, is_ancestor, latest_subjects, tree_of
+from cyberined.git.checkout import BusyError, FilesInTheWayError, uncommitted_ref
+from cyberined.git.commits import graft, is_ancestor, latest_subjects, tree_of
 from cyberined.git.snapshot import missing_files
 from cyberined.git.upstream import UnreachableError
-from cyberined.judging.baseline import check_at, why_failures_hold
-from cyberined.judging.check import checked_until_unchanged, verify
+from cyberined.judging.baseline import check_at
+from cyberined.judging.check import CheckVerdict, checked_until_unchanged, names_a_full_disk
 from cyberined.landing.commits import (
     HeldError,
-    Remedy,
+    commit_on,
     commit_the_work,
     landed_as,
     landing_commit,
     merged_history,
     squashes,
     take_left_out_files,
+    unrecorded_landing,
     users_commit,
     work_branch,
-    work_messages,
 )
-from cyberined.landing.conflicts import ConflictError, merge_mediated
-from cyberined.landing.merge_queue import BatchEntry, MergeQueue, batch_on, passing_part
+from cyberined.landing.delivery import Prepared, RunCommit, deliver, evidence_on, merge_with_result
+from cyberined.landing.merge_queue import MergeQueue, batch_on, passing_part
 from cyberined.landing.target import move_target
-from cyberined.landing.upstream import (
-    describe_unrecorded_landing,
-    follow_locally,
-    land_on_remote,
-    target_tip,
-)
+from cyberined.landing.upstream import follow_locally, land_on_remote, target_tip
+from cyberined.model.base import evolve
 from cyberined.model.commit_message import UNDO_TRAILER, fallbacks, with_trailer
-from cyberined.model.names import FINAL, RESULTS, Oid, result_ref
-from cyberined.model.run import DecidedRun, Run, Turn
-from cyberined.model.selection import MERGED, RunOutcome
+from cyberined.model.gate import Evidence, objection_to_result
+from cyberined.model.names import Oid
+from cyberined.model.run import Run
+from cyberined.model.selection import MERGED
+from cyberined.model.states import Failed, Held, Landed, NoChanges, Stop
 from cyberined.model.steps import CheckResult, latest_check_of
+from cyberined.model.wording import why_not_undone
+from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.locks import Lock
-from cyberined.text import abbreviate_list, escape_controls, one_line
+from cyberined.text import abbreviate_list, escape_controls
 from cyberined.workspace.hooks_and_drivers import NewCommit
 
-_NOT_DONE = ("risk", "reject", "blocked", "unfinished")
 _LAST_LOOK_SECONDS = 10
-_MAX_ROUNDS = 10
-"""How often a landing starts over because the target moved during its check."""
 
 
-def hold_outcome(run: DecidedRun) -> RunOutcome | None:
-    """Return the outcome of a run whose result must wait for the user; None if it may land."""
-    config, policy, doubts = run.config, run.config.settings.land, run.doubts
-    if run.land_requested:
-        new = [
-            one.detail
-            for one in doubts
-            if run.accepted is not None and one.detail not in run.accepted
-        ]
-        return ready_outcome(run, f"held after a fix: {'; '.join(new)}", held=True) if new else None
-    concerns = "; ".join(doubt.detail for doubt in doubts)
-    if run.review and not run.review.error and any(doubt.kind == "guarded" for doubt in doubts):
-        concerns += "; the reviewer did not call those edits justified"
-    if policy == "never":
-        return ready_outcome(
-            run,
-            "not landed, as asked" + (f" (note: {concerns})" if doubts else ""),
-            held=any(doubt.kind in ("blocked", "reject") for doubt in doubts),
-        )
-    if policy == "verified" and not run.forced:
-        if config.settings.check is None or config.check_is_default:
-            lack = "only the default check ran" if config.settings.check else "no check is set"
-            return ready_outcome(run, f"not landed: {lack}" + (f"; {concerns}" if doubts else ""))
-        if doubts:
-            return ready_outcome(run, f"held: {concerns}", held=True)
-    if any(doubt.needs_the_user for doubt in doubts):
-        return ready_outcome(run, f"held: {concerns}", held=True)
-    return None
+class Lander:
+    """Lands one run's result.
 
+    After a conflict it keeps its place at the head of the queue, until `leave_queue`. Otherwise
+    each run that lands meanwhile could conflict with the resolution, and cost another.
+    """
 
-def ready_outcome(
-    run: DecidedRun, why: str, *, held: bool = False, remedy: Remedy = "look"
-) -> RunOutcome:
-    if remedy == "look" and any(doubt.kind == "unsettled" for doubt in run.doubts):
-        remedy = "fix or force"
-    land = f"cyberine land {run.id}"
-    is_not_done = any(doubt.kind in _NOT_DONE for doubt in run.doubts)
-    next_step = {
-        "look": f"See `cyberine diff {run.id}`, then `{land}`"
-        + (f", or ask for more with `cyberine tell {run.id} TEXT`." if is_not_done else "."),
-        "fix": f"Fix that and run `{land}`.",
-        "fix or propose": f"Fix that and run `{land}`, or open a pull request with `{land} --pr`.",
-        "fix or force": f"Fix that and run `{land}`, "
-        f"or skip the check and the hooks with `{land} --force`. If the result is at fault, "
-        f"`cyberine resume {run.id}` gives an agent a new turn, and "
-        f"`cyberine apply {run.id}` puts it in your working tree, to correct and commit.",
-        "merge": f"`{land}` asks a mediator again. To resolve it yourself, "
-        f"run `git merge {result_ref(run.id, FINAL)}`.",
-    }[remedy]
-    return RunOutcome("ready", f"{why}. {next_step}", held=held)
+    def __init__(self, ctx: RunContext) -> None:
+        self._ctx, self._queue = ctx, MergeQueue(ctx.repo, ctx.config.target)
+        self._place = AsyncExitStack()
+        self._lock: Lock | None = None
 
-
-async def land_result(ctx: RunContext) -> RunOutcome | Turn:
-    """Land the result if it is to land, and say how the run ends or what is to be repaired."""
-    await take_left_out_files(ctx)
-    run, config = ctx.decided, ctx.config
-    if not await has_anything_to_land(ctx):
-        objections = "; ".join(doubt.detail for doubt in run.doubts if doubt.kind in _NOT_DONE)
-        if objections and not run.land_requested:
-            return RunOutcome(
-                "failed",
-                f"the agents changed nothing, and {objections}. See `cyberine show {run.id}`, "
-                f"then `cyberine tell {run.id} TEXT` or `cyberine resume {run.id}`.",
+    async def land(self) -> Stop:
+        """Land the result if it is to land, and say how the run ends. May raise `HeldError`."""
+        ctx = self._ctx
+        await take_left_out_files(ctx)
+        if not await has_anything_to_land(ctx):
+            is_doubted = any(doubt.rule.is_about_the_task for doubt in ctx.result.doubts)
+            if is_doubted and not ctx.result.is_consented:
+                return Failed(cause="unchanged")
+            return NoChanges(is_on_target=ctx.run.result_work.base is not None)
+        if reason := objection_to_result(ctx.run):
+            return reason
+        try:
+            # A landing on a remote may have left the local branch half moved, which the lock mends.
+            if not ctx.config.remote and (landed := await _if_landed(ctx)):
+                return landed
+            if not await squashes(ctx.journal, ctx.config.base):
+                await commit_the_work(ctx)
+            self._lock = self._lock or await self._place.enter_async_context(
+                self._queue.lock(ctx.run.id)
             )
-        return RunOutcome("completed", "no changes: the agents changed nothing", merge="no-changes")
-    if outcome := hold_outcome(run):
-        return outcome
-    queue = MergeQueue(ctx.repo, config.target)
-    try:
-        # A landing on a remote may have left the local branch half moved, which the lock mends.
-        if not config.remote and (outcome := await _if_landed(ctx)):
-            return outcome
-        if not await squashes(ctx.journal, config.base):
-            await commit_the_work(ctx)
-        async with queue.lock(run.id) as lock:
-            return await _land(ctx, queue, lock)
-    except ConflictError as error:
-        return replace(
-            ready_outcome(run, f"held: {error}", held=True, remedy="merge"), merge="conflict"
-        )
-    except UnreachableError as error:
-        return ready_outcome(run, f"held: {error}", held=True, remedy="fix")
-    except BusyError as error:
-        why = f"held: {error}. Once that is out of the way, run `cyberine land {run.id}`."
-        if "in the way" in str(error) and await ctx.repo.store.resolve(uncommitted_ref(run.id)):
-            why = (
-                f"held: {error}. Commit those files as they are now, then run "
-                f"`cyberine land {run.id}`, which merges the result with them."
-            )
-        return RunOutcome("ready", why, held=True, waits_for_checkout=True)
-    except HeldError as error:
-        return error.repair or ready_outcome(run, f"held: {error}", held=True, remedy=error.remedy)
+            await deliver(route := _Landing(ctx, self._lock, self._queue))
+        except UnreachableError as error:
+            return Held(cause="remote", detail=str(error))
+        except BusyError as error:
+            own_edits = await ctx.repo.store.resolve(uncommitted_ref(ctx.run.id))
+            is_own = own_edits and isinstance(error, FilesInTheWayError)
+            return Held(cause="own-edits" if is_own else "checkout", detail=str(error))
+        return await _landed(ctx, route.commit) if route.commit else NoChanges(is_on_target=True)
+
+    async def leave_queue(self) -> None:
+        self._lock = None
+        await self._place.aclose()
 
 
 async def has_anything_to_land(ctx: RunContext) -> bool:
-    result, base = ctx.decided.result, ctx.config.base
+    result, base = ctx.result.commit, ctx.config.base
     is_same = await tree_of(ctx.git, result) == await tree_of(ctx.git, base)
     return not is_same or bool(await merged_history(ctx.journal, base))
 
 
-async def finished_landing(ctx: RunContext) -> RunOutcome | None:
+async def finished_landing(ctx: RunContext) -> Landed | None:
     """Return how an interrupted run ends, if the landing that was under way went through."""
-    if not (isinstance(run := await ctx.journal.refresh(), DecidedRun) and run.landing):
+    if not (await ctx.journal.refresh()).delivery.landings:
         return None
     with suppress(BusyError):
         async with MergeQueue(ctx.repo, ctx.config.target).lock():
             pass
-    if outcome := await _if_landed(ctx):
-        return outcome
+    if (landed := await _if_landed(ctx)) or not ctx.config.remote:
+        return landed
     try:
         await target_tip(ctx, _LAST_LOOK_SECONDS)
     except UnreachableError:
         await ctx.journal.notice(
             f"{ctx.config.remote} could not be asked whether it took the last push; "
-            f"`cyberine land {run.id}` finds out, and lands nothing twice"
+            f"`cyberine land {ctx.run.id}` finds out, and lands nothing twice"
         )
     return await _if_landed(ctx)
 
 
-async def _advance_target(
-    ctx: RunContext, lock: Lock, action: str, prepare: Callable[[Oid], Awaitable[Oid | None]]
-) -> None:
-    """Move the target to the commit that `prepare` makes on its tip, if it makes one."""
-    target, remote = ctx.config.target_name, ctx.config.remote
-    for _ in range(_MAX_ROUNDS):
-        tip = await target_tip(ctx)
-        if tip is None:
-            raise HeldError(f"the branch {target} no longer exists", remedy="fix")
-        with suppress(MovedError):
-            new = await prepare(tip)
-            if remote:
-                if new:
-                    await land_on_remote(ctx, remote, tip, new, lock)
-                await follow_locally(ctx, remote, lock)
-            elif new:
-                reason = f"cyberine: {action} {ctx.run.id}"
-                await move_target(ctx.repo, target, tip, new, reason, lock)
-            return
-    raise BusyError(f"{target} moved each of the {_MAX_ROUNDS} times that the merge was checked")
+async def revert(ctx: RunContext, landed: Oid, *, force: bool) -> Oid:
+    """Add a commit to the target that undoes the landing, and return it."""
+    try:
+        async with MergeQueue(ctx.repo, ctx.config.target).lock() as lock:
+            await deliver(_Revert(ctx, lock, landed, force=force))
+    except (HeldError, BusyError, UnreachableError, _CannotRevertError) as error:
+        why = why_not_undone(ctx.run, error.stop) if isinstance(error, HeldError) else error
+        raise CyberineError(
+            f"run {ctx.run.id} was not undone: {why}",
+            hint=f"Fix that and try again, or use `git revert -m 1 {landed[:12]}`.",
+        ) from None
+    assert ctx.run.delivery.reverting
+    return ctx.run.delivery.reverting
 
 
-async def _land(ctx: RunContext, queue: MergeQueue, lock: Lock) -> RunOutcome:
-    own: Oid | None = None
+class _ToTarget:
+    """What the routes to the target share. The caller holds the lock of its queue."""
 
-    async def prepare(tip: Oid) -> Oid | None:
-        nonlocal own
-        if own := await landed_as(ctx.repo, (await ctx.journal.refresh()).as_decided()):
-            return None  # in another run's batch
-        if not (own := await _own_commit(ctx, tip)):
+    def __init__(self, ctx: RunContext, lock: Lock, action: str) -> None:
+        self._ctx, self._lock, self._action = ctx, lock, action
+        self.branch = ctx.config.target_name
+
+    async def tip(self) -> Oid:
+        if tip := await target_tip(self._ctx):
+            return tip
+        raise HeldError(Held(cause="no-branch", detail=self.branch))
+
+    async def _move(self, tip: Oid, entries: Sequence[RunCommit]) -> None:
+        ctx, lock = self._ctx, self._lock
+        if remote := ctx.config.remote:
+            if entries:
+                await land_on_remote(ctx, remote, tip, entries[-1].commit, lock)
+            await follow_locally(ctx, remote, lock)
+        elif entries:
+            reason = f"cyberine: {self._action} {ctx.run.id}"
+            await move_target(ctx.repo, self.branch, tip, entries[-1].commit, reason, lock)
+
+
+class _Landing(_ToTarget):
+    def __init__(self, ctx: RunContext, lock: Lock, queue: MergeQueue) -> None:
+        super().__init__(ctx, lock, "land")
+        self._queue = queue
+        self.commit: Oid | None = None
+        """The run's own merge or squash commit."""
+
+    async def prepare(self, tip: Oid) -> Prepared | None:
+        ctx = self._ctx
+        self.commit = await landed_as(ctx.repo, await ctx.journal.refresh())
+        if self.commit or not (own := await self._own_commit(tip)):
+            return None  # it has landed in another run's batch, or the target has nothing to gain
+        if not ctx.run.delivery.request and (
+            found := await unrecorded_landing(ctx.git, ctx.run, tip)
+        ):
+            raise HeldError(Held(cause="landed-before", detail=found[:12]))
+        batch = await batch_on(ctx, own, tip, await self._queue.others_waiting(ctx.run.id))
+        if len(batch) > 1 and (passing := await passing_part(ctx, batch, tip)):
+            return passing
+        work = (await ctx.repo.store.read_commit(own)).parents[-1]
+        remake = partial(landing_commit, ctx, ctx.journal, tip=tip, work=work)
+        own, evidence = await evidence_on(ctx, "check-landing", own, tip, remake)
+        return Prepared([RunCommit(ctx.journal, own)], evidence)
+
+    async def repair(self, tip: Oid, refused: Prepared) -> Turn | None:
+        """Return a turn that adapts the result to the target, if the merge is what fails."""
+        ctx, failure = self._ctx, refused.evidence.check
+        if failure is None or failure.ok or not ctx.run.has_repair:
             return None
-        if not ctx.decided.land_requested and (why := await describe_unrecorded_landing(ctx, tip)):
-            raise HeldError(why)
-        waiting = await queue.others_waiting(ctx.run.id)
-        batch: Sequence[BatchEntry] = await batch_on(ctx, own, tip, waiting)
-        if not ctx.decided.forced and not (batch := await passing_part(ctx, batch, tip)):
-            own = await _checked_alone(ctx, own, tip)
-            batch = [BatchEntry(ctx.journal, own)]
-        await _record_landings(ctx, batch)
-        return batch[-1].commit
-
-    await _advance_target(ctx, lock, "land", prepare)
-    if own:
-        return await _landed(ctx, own)
-    reason = f"no changes: {ctx.config.target_name} already holds all of the result"
-    return RunOutcome("completed", reason, merge="no-changes")
-
-
-async def _own_commit(ctx: RunContext, tip: Oid) -> Oid | None:
-    """Make the run's merge or squash commit. None if the target has nothing to gain."""
-    git, config, result = ctx.git, ctx.config, ctx.decided.result
-    replays = not await is_ancestor(git, config.base, tip)
-    if replays and not ctx.decided.land_requested:
-        raise HeldError(
-            f"the commit that the run began from is no longer part of {config.target_name}"
+        at_tip = await check_at(ctx, tip)
+        failing = at_tip.tests.failed_names if at_tip and at_tip.tests else []
+        if at_tip is None or not (at_tip.ok or (failing and failure.failed_tests)):
+            return None
+        if names_a_full_disk(failure.output):
+            return None
+        turn = turn_for(
+            MERGED,
+            "merge",
+            failure=failure,
+            target=ctx.config.target,
+            newer=await latest_subjects(ctx.git, tip, not_in=ctx.config.base),
+            failing_at_start=failing,
         )
-    # On the base, so that only the run's own changes are merged and no dropped commit comes back.
-    ours = await graft(git, tip, config.base) if replays else tip
-    merged = await ctx.steps.merge_trees(ours, result)
-    tree = await _mediated(ctx, ours, result) if merged.conflicts else merged.tree
-    history = await merged_history(ctx.journal, tip)
-    if tree == await tree_of(git, tip) and not history:
-        return None
-    if replays:
-        message = (await ctx.repo.store.read_commit(result)).message
-        replayed = NewCommit(tree, [tip, *history], [message], work_branch(ctx.run))
-        result = await users_commit(ctx, replayed, skip_hooks=True)
-    return await landing_commit(ctx, ctx.journal, tree, tip, result)
+        return evolve(turn, rebased=ctx.run.rebased(await commit_on(ctx, failure.tree, tip), tip))
+
+    async def move(self, tip: Oid, entries: Sequence[RunCommit]) -> None:
+        # Each commit is recorded first, so a cancellation either comes before this, or too late.
+        for journal, commit in entries:
+            event = f"landing on {self.branch} as {commit[:12]}"
+            await journal.update(event, partial(_unless_cancelled, commit))
+        self.commit = entries[0].commit if entries else self.commit
+        await self._move(tip, entries)
+
+    async def _own_commit(self, tip: Oid) -> Oid | None:
+        """Make the run's merge or squash commit. None if the target has nothing to gain."""
+        ctx = self._ctx
+        git, base, result = ctx.git, ctx.config.base, ctx.result.commit
+        replays = not await is_ancestor(git, base, tip)
+        if replays and not ctx.result.is_consented:
+            raise HeldError(Held(cause="base-dropped"))
+        # On the base, so that only the run's own changes are merged and no dropped commit returns.
+        ours = await graft(git, tip, base) if replays else tip
+        branch = f"the branch {ctx.config.target}"
+        tree = await merge_with_result(ctx, ours, result, branch=branch, base=tip, tip=tip)
+        history = await merged_history(ctx.journal, tip)
+        if tree == await tree_of(git, tip) and not history:
+            return None
+        if replays:
+            message = (await ctx.repo.store.read_commit(result)).message
+            replayed = NewCommit(tree, [tip, *history], [message], work_branch(ctx.run))
+            result = await users_commit(ctx, replayed, skip_hooks=True)
+        return await landing_commit(ctx, ctx.journal, tree, tip, result)
 
 
-async def _checked_alone(ctx: RunContext, own: Oid, tip: Oid) -> Oid:
-    """Return the run's commit with what the check rewrites in it. Raises if the check fails."""
-    target, work = ctx.config.target_name, (await ctx.repo.store.read_commit(own)).parents[-1]
-    remake = partial(landing_commit, ctx, ctx.journal, tip=tip, work=work)
-    found = await checked_until_unchanged(ctx, "check-landing", own, tip, remake)
-    if check := found.failure:
-        why = f"merged with {target} as it is now, {check.phrase()}: {check.output_tail}"
-        raise HeldError(why, remedy="fix or force", repair=await _merge_repair(ctx, tip, check))
-    if found.unsettled:
-        raise HeldError(found.unsettled.detail, remedy="fix or force")
-    check, is_asked_for = found.check, ctx.decided.land_requested
-    if check and not is_asked_for and (cause := await why_failures_hold(ctx, check, tip)):
-        raise HeldError(f"on {target} as it is now, {cause}: {check.output_tail}")
-    return found.commit
+def _unless_cancelled(commit: Oid, run: Run) -> Run:
+    if run.cancel_requested:
+        raise MovedError  # so the batch is built again, without this run
+    return run.begin_landing(commit)
 
 
-async def _merge_repair(ctx: RunContext, tip: Oid, failure: CheckResult) -> Turn | None:
-    """Return a turn that adapts the result to the target, unless that fails the check by itself."""
-    run, git = ctx.decided, ctx.git
-    if not run.has_repairs_left or failure.status != "failed":
-        return None
-    at_tip = await check_at(ctx, tip)
-    failing = at_tip.tests.failed_names if at_tip and at_tip.tests else []
-    if at_tip is None or not (at_tip.ok or (failing and failure.failed_tests)):
-        return None
-    parents = [tip, *await merged_history(ctx.journal, tip)]
-    commit = await commit_tree(git, failure.tree, parents, (await work_messages(ctx.journal))[0])
-    await ctx.keep("rebased", commit)
-    newer = await latest_subjects(git, tip, not_in=run.config.base)
-    turn = turn_for(
-        MERGED,
-        "merge",
-        failure=failure,
-        target=run.config.target,
-        newer=newer,
-        failing_at_start=failing,
-    )
-    return turn.model_copy(update={"rebased": run.rebased(commit, tip)})
-
-
-async def _mediated(ctx: RunContext, tip: Oid, result: Oid) -> Oid:
-    target = ctx.config.target
-    resolved = await merge_mediated(
-        ctx,
-        "landing",
-        [tip, result],
-        ours=f"the branch {target}, which has moved on",
-        theirs="the finished result",
-        message=f"Merge the result into {target}\n",
-    )
-    if not (ctx.decided.forced or ctx.decided.land_requested):
-        # The conflict may have been in a test, and the mediator may have gutted it.
-        verdict = await verify(ctx, "mediated", resolved, start=tip)
-        if failure := verdict.failure:
-            if repair := await _merge_repair(ctx, tip, failure):
-                raise HeldError("the mediated merge fails the check", repair=repair)
-            raise ConflictError(f"after mediation {failure.phrase()}: {failure.output_tail}")
-        if verdict.doubts:
-            raise HeldError(f"after mediation {verdict.doubts[0].detail}")
-    return await tree_of(ctx.git, resolved)
-
-
-async def _record_landings(ctx: RunContext, batch: Sequence[BatchEntry]) -> None:
-    """Record each merge in its run. A cancellation either comes before this, or too late."""
-    for journal, commit in batch:
-
-        def intend(run: Run, commit: Oid = commit) -> Run:
-            if run.cancel_requested:
-                raise MovedError  # so the batch is built again, without this run
-            return run.as_decided().begin_landing(commit)
-
-        await journal.update(f"landing on {ctx.config.target_name} as {commit[:12]}", intend)
-
-
-async def _if_landed(ctx: RunContext) -> RunOutcome | None:
-    commit = await landed_as(ctx.repo, (await ctx.journal.refresh()).as_decided())
+async def _if_landed(ctx: RunContext) -> Landed | None:
+    commit = await landed_as(ctx.repo, await ctx.journal.refresh())
     return await _landed(ctx, commit) if commit else None
 
 
-async def _landed(ctx: RunContext, commit: Oid) -> RunOutcome:
-    if ctx.decided.forced:
-        basis = "forced by the user, so the check and the hooks were skipped"
-    else:
-        basis = "the check passed" if ctx.settings.check else "no check is set"
-        check = latest_check_of(
-            await ctx.journal.results(CheckResult), await tree_of(ctx.git, commit)
-        )
-        if check and not check.ok and check.failed_tests:
-            basis = f"{check.output_tail}, as before; the rest of the tests passed"
-        if replaced := ctx.config.replaced_check:
-            basis += f"; the request replaced the project's check, `{one_line(replaced, 80)}`"
-    reason = f"landed on {ctx.config.target_name} as {commit[:12]}: {basis}"
-    if despite := "; ".join(one.detail for one in ctx.decided.doubts if one.kind in _NOT_DONE):
-        reason += f" (note: {despite})"
-    if missing := await missing_files(ctx.git, commit, ctx.decided.doubts):
-        paths = abbreviate_list([escape_controls(one.path) for one in missing])
-        reason += f". Left out, and kept under {RESULTS}{ctx.run.id}/: {paths}"
-    return RunOutcome("completed", reason, merge="merged", landed=commit)
+async def _landed(ctx: RunContext, commit: Oid) -> Landed:
+    check = latest_check_of(await ctx.journal.results(CheckResult), await tree_of(ctx.git, commit))
+    missing = await missing_files(ctx.git, commit, ctx.result.doubts)
+    return Landed(
+        commit=commit,
+        known_failures=check.output_tail if check and not check.ok and check.failed_tests else None,
+        left_out=abbreviate_list([escape_controls(one.path) for one in missing]) or None,
+    )
 
 
-async def revert(ctx: RunContext, *, force: bool) -> Oid:
-    """Add a commit to the target that undoes the landing, and return it."""
-    repo, target = ctx.repo, ctx.config.target_name
-    run = ctx.run.as_landed()
-    landed, commit = run.landed, run.reverting
-    if run.proposal and run.proposal.has_ended:
-        raise CyberineError(
-            f"run {run.id} was merged on the forge", hint=f"Revert {run.pull_request} there."
-        )
+class _CannotRevertError(Exception):
+    pass
 
-    async def prepare(tip: Oid) -> Oid | None:
-        nonlocal commit
-        if commit and await repo.is_part_of(commit, ctx.config.target_ref):
+
+class _Revert(_ToTarget):
+    def __init__(self, ctx: RunContext, lock: Lock, landed: Oid, *, force: bool) -> None:
+        super().__init__(ctx, lock, "undo")
+        self._landed, self._force = landed, force
+
+    async def prepare(self, tip: Oid) -> Prepared | None:
+        ctx, repo, git = self._ctx, self._ctx.repo, self._ctx.git
+        earlier = ctx.run.delivery.reverting
+        if earlier and await repo.is_part_of(earlier, ctx.config.target_ref):
             return None
-        if not await repo.is_part_of(landed, ctx.config.target_ref):
-            raise HeldError(f"its landing is no longer part of {target}")
-        commit = new = await _checked_revert(ctx, landed, tip, force=force)
-        await ctx.update(f"reverting as {new[:12]}", lambda run: run.as_landed().begin_undo(new))
-        return new
-
-    try:
-        async with MergeQueue(repo, ctx.config.target).lock() as lock:
-            await _advance_target(ctx, lock, "undo", prepare)
-    except (HeldError, BusyError, UnreachableError) as error:
-        raise CyberineError(
-            f"run {ctx.run.id} was not undone: {error}",
-            hint=f"Fix that and try again, or use `git revert -m 1 {landed[:12]}`.",
-        ) from None
-    assert commit
-    return commit
-
-
-async def _checked_revert(ctx: RunContext, landed: Oid, tip: Oid, *, force: bool) -> Oid:
-    git, run = ctx.git, ctx.run
-    landing = await ctx.repo.store.read_commit(landed)
-    merged = await ctx.steps.merge_trees(tip, await graft(git, landing.parents[0], landed))
-    if merged.conflicts:
-        raise HeldError(f"later commits have changed {abbreviate_list(merged.conflicts)}")
-    if merged.tree == await tree_of(git, tip):
-        raise HeldError("its changes are gone already")
-    subject = run.title if len(landing.parents) > 1 else landing.message.partition("\n")[0]
-    message = f'Revert "{subject}"\n\nThis reverts commit {landed}.\n'
-    messages = [with_trailer(one, UNDO_TRAILER, run.id) for one in fallbacks(message)]
-
-    async def make(tree: Oid) -> Oid:
-        commit = NewCommit(tree, [tip], messages, ctx.config.target)
-        return await users_commit(ctx, commit, skip_hooks=force)
-
-    first = await make(merged.tree)
-    if force:
-        return first
-    found = await checked_until_unchanged(ctx, "check-undo", first, tip, make, again=run.steps)
-    if check := found.failure:
-        raise HeldError(
-            f"without it {check.phrase()} (`undo --force` skips the check): {check.output_tail}"
+        if not await repo.is_part_of(self._landed, ctx.config.target_ref):
+            raise _CannotRevertError(f"its landing is no longer part of {self.branch}")
+        landing = await repo.store.read_commit(self._landed)
+        merged = await ctx.steps.merge_trees(
+            tip, await graft(git, landing.parents[0], self._landed)
         )
-    if found.unsettled:
-        raise HeldError(f"{found.unsettled.detail}; `undo --force` skips the check")
-    return found.commit
+        if merged.conflicts:
+            raise _CannotRevertError(
+                f"later commits have changed {abbreviate_list(merged.conflicts)}"
+            )
+        if merged.tree == await tree_of(git, tip):
+            raise _CannotRevertError("its changes are gone already")
+        subject = ctx.run.title if len(landing.parents) > 1 else landing.message.partition("\n")[0]
+        make = partial(self._commit, subject, tip)
+        found = CheckVerdict(await make(merged.tree), None)
+        if not self._force:
+            again = ctx.run.steps  # an `undo` that is given again is checked again
+            found = await checked_until_unchanged(ctx, "check-undo", found.commit, tip, make, again)
+        tree = await tree_of(git, found.commit)
+        evidence = Evidence(tree, None, found.check, found.doubts, is_forced=self._force)
+        return Prepared([RunCommit(ctx.journal, found.commit)], evidence)
+
+    async def repair(self, tip: Oid, refused: Prepared) -> None:
+        """Ask for no turn, as no agent works on a revert."""
+
+    async def move(self, tip: Oid, entries: Sequence[RunCommit]) -> None:
+        for journal, commit in entries:
+            await journal.update(f"reverting as {commit[:12]}", partial(_reverting, commit))
+        await self._move(tip, entries)
+
+    async def _commit(self, subject: str, tip: Oid, tree: Oid) -> Oid:
+        ctx = self._ctx
+        message = f'Revert "{subject}"\n\nThis reverts commit {self._landed}.\n'
+        messages = [with_trailer(one, UNDO_TRAILER, ctx.run.id) for one in fallbacks(message)]
+        commit = NewCommit(tree, [tip], messages, ctx.config.target)
+        return await users_commit(ctx, commit, skip_hooks=self._force)
+
+
+def _reverting(commit: Oid, run: Run) -> Run:
+    return evolve(run, delivery=evolve(run.delivery, reverting=commit))

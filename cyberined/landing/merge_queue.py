@@ -7,16 +7,19 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from cyberined.git.commits import is_ancestor, tree_of
 from cyberined.git.repository import Repository
-from cyberined.judging.baseline import run_check, why_failures_hold
 from cyberined.judging.bisect import first_failing
 from cyberined.landing.commits import HeldError, landed_as, landing_commit, unrecorded_landing
+from cyberined.landing.delivery import Prepared, RunCommit, evidence_on
 from cyberined.landing.target import finish_move
+from cyberined.model.base import evolve
+from cyberined.model.gate import objection_to_result
 from cyberined.model.names import Oid, RunId, escaped
-from cyberined.model.run import DecidedRun, UnreadableRunError
+from cyberined.model.run import Run
+from cyberined.model.run_config import RunConfig
+from cyberined.model.run_json import UnreadableRunError
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
 from cyberined.system.locks import Lock, holding, is_held
@@ -59,62 +62,59 @@ class MergeQueue:
         return self._repo.lock_path("waiting") / escaped(self._target)
 
 
-class BatchEntry(NamedTuple):
-    journal: Journal
-    commit: Oid
-
-
 async def batch_on(
     ctx: RunContext, own: Oid, tip: Oid, waiting: Sequence[Journal]
-) -> list[BatchEntry]:
+) -> list[RunCommit]:
     """Build on the run's own merge those of the waiting runs that merge cleanly."""
-    git, batch = ctx.git, [BatchEntry(ctx.journal, own)]
-    if ctx.decided.forced or ctx.decided.lands_alone:
-        return batch
-    for journal in waiting:
+    git, batch = ctx.git, [RunCommit(ctx.journal, own)]
+    for journal in waiting if _may_be_batched(ctx.run) else ():
         run, top = journal.run, batch[-1].commit
-        if not (isinstance(run, DecidedRun) and _goes_with(run, ctx)):
+        if not (_may_be_batched(run) and _share_a_check(run, ctx.run)):
             continue
         if await landed_as(ctx.repo, run) or await unrecorded_landing(ctx.git, run, tip):
             continue
         if not await is_ancestor(git, run.config.base, tip):
             continue
-        merged = await ctx.steps.merge_trees(top, run.result)
+        merged = await ctx.steps.merge_trees(top, run.decided.commit)
         if not merged.conflicts and merged.tree != await tree_of(git, top):
             with suppress(HeldError):  # its own driver will report why
-                commit = await landing_commit(ctx, journal, merged.tree, top, run.result)
-                batch.append(BatchEntry(journal, commit))
+                commit = await landing_commit(ctx, journal, merged.tree, top, run.decided.commit)
+                batch.append(RunCommit(journal, commit))
     return batch
 
 
-async def passing_part(
-    ctx: RunContext, batch: Sequence[BatchEntry], tip: Oid
-) -> Sequence[BatchEntry]:
-    """Return the entries before the first that fails the check, or that the check rewrites."""
+async def passing_part(ctx: RunContext, batch: Sequence[RunCommit], tip: Oid) -> Prepared | None:
+    """Return the entries before the first that the gate refuses, or that the check rewrites."""
+
+    async def checked(height: int) -> Prepared:
+        _, evidence = await evidence_on(ctx, "check-landing", batch[height - 1].commit, tip)
+        return Prepared(batch[:height], evidence)
 
     async def fails(height: int) -> bool:
-        check = await run_check(ctx, "check-landing", batch[height - 1].commit, tip)
-        if check is None:
-            return False
-        return bool(not check.ok or check.rewritten or await why_failures_hold(ctx, check, tip))
+        part = await checked(height)
+        return bool(part.objection() or (part.evidence.check and part.evidence.check.rewritten))
 
-    if not await fails(len(batch)):
-        return batch
-    passing = await first_failing(len(batch), fails) - 1
-    if passing:
+    passing = len(batch)
+    if await fails(passing):
+        passing = await first_failing(passing, fails) - 1
+    if 0 < passing < len(batch):
         await batch[passing].journal.update(
-            "it breaks a batch of landings", lambda run: run.as_decided().leave_batch()
+            "it breaks a batch of landings",
+            lambda run: evolve(run, delivery=evolve(run.delivery, lands_alone=True)),
         )
-    return batch[:passing]
+    return await checked(passing) if passing else None
 
 
-def _goes_with(run: DecidedRun, leader: RunContext) -> bool:
-    theirs, ours = run.config.settings, leader.settings
-    same_check = (theirs.check_inputs, theirs.known_failures) == (
-        ours.check_inputs,
-        ours.known_failures,
-    )
-    same_target = run.config.remote == leader.config.remote
-    return (
-        same_check and same_target and not (run.forced or run.lands_alone or run.cancel_requested)
-    )
+def _may_be_batched(run: Run) -> bool:
+    if run.result is None or run.result.is_forced or objection_to_result(run):
+        return False
+    return not (run.delivery.lands_alone or run.cancel_requested)
+
+
+def _share_a_check(one: Run, other: Run) -> bool:
+    """Say whether one check on one branch can stand for both runs."""
+
+    def check_of(config: RunConfig) -> tuple[object, ...]:
+        return config.remote, config.settings.check_inputs, config.settings.known_failures
+
+    return check_of(one.config) == check_of(other.config)

@@ -15,7 +15,7 @@ from cyberined.git.branch_update import (
     move_branch,
     recover_branch_update,
 )
-from cyberined.git.checkout import BusyError
+from cyberined.git.checkout import BusyError, FilesInTheWayError
 from cyberined.git.command import ANY_EXIT, GitError
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid, followed_ref
@@ -24,7 +24,7 @@ from cyberined.system.locks import Lock
 from cyberined.system.process import Command, detach, inherited_env, module_command
 from cyberined.text import last_lines, one_line
 
-_MOVED, _BUSY, _FAILED = 3, 4, 5
+_MOVED, _BUSY, _FAILED, _IN_THE_WAY = 3, 4, 5, 6
 _MAX_TRIES = 5
 
 
@@ -40,8 +40,8 @@ async def move_target(
         code, said = await _run_detached(arguments, queue)
         if code == 0:
             return
-        if code == _BUSY:
-            raise BusyError(said)
+        if code in (_BUSY, _IN_THE_WAY):
+            raise BusyError(said) if code == _BUSY else FilesInTheWayError(said)
         taken_back = await finish_move(repo, branch)
         if code == _MOVED or await repo.branch_tip(branch) != old:
             raise MovedError  # so the caller looks where the target is now
@@ -59,16 +59,16 @@ async def finish_move(repo: Repository, branch: str) -> str | None:
     async def announced() -> list[Oid]:
         # The detached process starts faster without these.
         from cyberined.git.upstream import upstream_of
-        from cyberined.model.run import DecidedRun, LandedRun
+        from cyberined.model.run import Run
         from cyberined.runs.lookup import unarchived_runs
 
         tip = await repo.branch_tip(branch)
-        pending = {
-            run.reverting if isinstance(run, LandedRun) else run.landing
-            for run in await unarchived_runs(repo)
-            if isinstance(run, DecidedRun) and run.config.target == branch
-            if not (isinstance(run, LandedRun) and run.undone)
-        }
+        pending: set[Oid | None] = set()
+        for run in await unarchived_runs(repo):
+            if isinstance(run, Run) and run.result and run.config.target == branch:
+                delivery = run.delivery
+                last = [delivery.reverting] if run.landed else delivery.landings[-1:]
+                pending.update(() if run.undone else last)
         if remote := await upstream_of(repo):
             pending.add(await repo.store.resolve(followed_ref(remote, branch)))
         return [
@@ -106,7 +106,7 @@ def _main(git_dir: str, checkout: str, branch: str, old: str, new: str, reason: 
         return _MOVED
     except BusyError as error:
         print(error, file=sys.stderr)
-        return _BUSY
+        return _IN_THE_WAY if isinstance(error, FilesInTheWayError) else _BUSY
     except (GitError, OSError) as error:
         print(describe_error(error, repo), file=sys.stderr)
         return _FAILED

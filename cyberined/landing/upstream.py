@@ -1,47 +1,57 @@
 """A target that is a remote's branch: waiting for the remote, and landing by a push."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TypeVar
 
+from cyberined.errors import TemporaryError
 from cyberined.git.branch_update import MovedError
 from cyberined.git.checkout import BusyError
 from cyberined.git.commits import is_ancestor
 from cyberined.git.store import set_ref
 from cyberined.git.upstream import RefusedError, RemoteBranch, UnreachableError, upstream_of
-from cyberined.landing.commits import HeldError, unrecorded_landing
+from cyberined.landing.commits import HeldError
 from cyberined.landing.target import move_target
 from cyberined.model.names import Oid, followed_ref
+from cyberined.model.states import Held
 from cyberined.runs.context import RunContext
 from cyberined.system.locks import Lock, waiting
-from cyberined.system.tasks import Backoff
+from cyberined.system.tasks import Backoff, retrying
 
 _MAX_PAUSE_SECONDS = 60
 _MAX_UNANSWERED_PUSHES = 4
+T = TypeVar("T")
 
 
-async def target_tip(ctx: RunContext, patience: float | None = None) -> Oid | None:
+async def target_tip(ctx: RunContext, max_wait: float | None = None) -> Oid | None:
     """Return the target's tip as it is now, which may take waiting for its remote."""
     config = ctx.config
     if config.remote is None:
         return await ctx.repo.branch_tip(config.target)
-    return await fetch_patiently(
-        ctx, RemoteBranch(ctx.repo, config.remote, config.target), patience
-    )
+    return await fetch(ctx, RemoteBranch(ctx.repo, config.remote, config.target), max_wait)
 
 
-async def fetch_patiently(
-    ctx: RunContext, branch: RemoteBranch, patience: float | None = None
-) -> Oid | None:
-    retry = Backoff(patience or ctx.settings.limits.reset_timeout, 0.5, _MAX_PAUSE_SECONDS)
+async def fetch(ctx: RunContext, branch: RemoteBranch, max_wait: float | None = None) -> Oid | None:
+    whom = f"{branch.remote} to answer"
+    return await through_outage(ctx, branch.fetch, UnreachableError, whom, max_wait)
+
+
+async def through_outage(
+    ctx: RunContext,
+    attempt: Callable[[], Awaitable[T]],
+    outage: type[TemporaryError],
+    whom: str,
+    max_wait: float | None = None,
+) -> T:
+    """Retry a call to a remote or a forge, by default for `limits.reset_timeout`.
+
+    Meanwhile the run shows that it is waiting for `whom`.
+    """
+    backoff = Backoff(max_wait or ctx.settings.limits.reset_timeout, 0.5, _MAX_PAUSE_SECONDS)
     async with waiting("waiting for the remote") as report:
-        first: UnreachableError | None = None
-        while True:
-            try:
-                return await branch.fetch()
-            except UnreachableError as error:
-                first = first or error  # each new wording would be an event
-                await report(f"{branch.remote} to answer: {first}")
-                if not await retry.wait():
-                    raise
+        return await retrying(
+            attempt, outage, backoff, report=lambda error: report(f"{whom}: {error}")
+        )
 
 
 async def push(
@@ -53,33 +63,20 @@ async def push(
             return await branch.push(old, new, *held)
         except RefusedError as refusal:
             # A lost race, a refusal and a lost answer to a push that went through look alike.
-            if (tip := await fetch_patiently(ctx, branch)) != old:
+            if (tip := await fetch(ctx, branch)) != old:
                 if tip and await is_ancestor(ctx.git, new, tip):
                     return None
                 raise MovedError from None
             if refusal.is_final or not tries_left:
-                raise HeldError(
-                    f"the push to {branch} was refused: {refusal}", remedy="fix"
-                ) from None
+                detail = f"the push to {branch} was refused: {refusal}"
+                raise HeldError(Held(cause="push-refused", detail=detail)) from None
     return None
-
-
-async def describe_unrecorded_landing(ctx: RunContext, tip: Oid) -> str | None:
-    """Say why the run may have landed already, and what to do then."""
-    found = await unrecorded_landing(ctx.git, ctx.run, tip)
-    return found and (
-        f"{ctx.config.target_name} has a landing with this run's id already, {found[:12]}. If that "
-        f"is this task, dismiss the run with `cyberine cancel {ctx.run.id}`"
-    )
 
 
 async def land_on_remote(ctx: RunContext, remote: str, old: Oid, new: Oid, queue: Lock) -> None:
     if await upstream_of(ctx.repo) != remote:
-        raise HeldError(f"this repository no longer follows {remote}")
-    try:
-        await push(ctx, RemoteBranch(ctx.repo, remote, ctx.config.target), old, new, queue)
-    except HeldError as refusal:
-        raise HeldError(str(refusal), remedy="fix or propose") from None
+        raise HeldError(Held(cause="remote", detail=f"this repository no longer follows {remote}"))
+    await push(ctx, RemoteBranch(ctx.repo, remote, ctx.config.target), old, new, queue)
 
 
 async def follow_locally(ctx: RunContext, remote: str, queue: Lock) -> None:

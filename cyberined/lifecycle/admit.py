@@ -27,7 +27,7 @@ from cyberined.lifecycle.fleet import with_fleet
 from cyberined.lifecycle.forge import forge_remote, head_remote_for
 from cyberined.lifecycle.locked_settings import part_of, require_unchanged
 from cyberined.model import options
-from cyberined.model.base import FrozenModel, now
+from cyberined.model.base import FrozenModel, evolve, now
 from cyberined.model.globs import Glob
 from cyberined.model.names import (
     BRANCHES,
@@ -44,7 +44,8 @@ from cyberined.model.names import (
 from cyberined.model.options import Option, from_variables
 from cyberined.model.parsing import validate
 from cyberined.model.request import Request, not_a_request, parse_request, stray_trailers
-from cyberined.model.run import EarlierRun, IssueLink, LandedRun, Run, RunConfig
+from cyberined.model.run import Run
+from cyberined.model.run_config import EarlierRun, IssueLink, RunConfig
 from cyberined.model.settings import Layer, Settings, UserOnlySettings, stack
 from cyberined.model.steps import Attached, JobResult
 from cyberined.planning.planner import sizes_of
@@ -274,8 +275,7 @@ async def admit(
         on_workers=temporal is not None,
         split_by=split_by,
         follows=earlier,
-        after=after[0] if after else None,
-        also_after=tuple(after[1:]),
+        after=tuple(after),
         check_is_default="check" not in layer and settings.check is not None,
         configured_check=files.get("check"),
     )
@@ -284,11 +284,11 @@ async def admit(
 async def _earlier_run(repo: Repository, prefix: str) -> tuple[EarlierRun, Layer]:
     """Return what a follow-up needs of a landed run, and the settings that it takes over."""
     journal = await find_run(repo, prefix)
-    if not isinstance(run := journal.run, LandedRun):
+    if not (run := journal.run).landed:
         raise UsageError(f"run {run.id} has not landed", hint=f"Use `cyberine tell {run.id} TEXT`.")
-    config, work = run.config, run.result_work
-    author = next((one for one in run.candidates if one.name == run.winner), None)
-    jobs = [job for job in await journal.results(JobResult) if job.name == run.winner]
+    config, work, winner = run.config, run.result_work, run.decided.choice.winner
+    author = run.work.find(winner) if winner else None
+    jobs = [job for job in await journal.results(JobResult) if job.name == winner]
     _, request = await read_request(repo.store, run.request, admitted=True)
     earlier = EarlierRun(
         id=run.id,
@@ -368,7 +368,9 @@ async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal 
     except (UsageError, ForgeError) as error:
         refusal = one_line(error.in_full(), 2000)
     run = new_run(repo, run_id, utf8_safe(ref), oid, title, requester)
-    run = reduce(Run.add_notice, notices, run.admit(config) if config else run.refuse(refusal))
+    run = reduce(
+        Run.add_notice, notices, run.admit(config) if config else evolve(run, refusal=refusal)
+    )
     journal = await open_run(repo, run)
     if config:  # a refused one needs them again if it is resumed
         save_push_options(repo, ref, oid, [])

@@ -6,7 +6,6 @@ The last event comes after the verdict and the cleanup, so whoever sees it finds
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from cyberined.errors import CyberineError
@@ -14,17 +13,18 @@ from cyberined.git.branch_update import interrupted_moves
 from cyberined.git.commits import tree_of
 from cyberined.git.private_repository import snapshots_dir
 from cyberined.git.repository import Repository
-from cyberined.model.base import FORMAT
+from cyberined.model.base import FORMAT, evolve
 from cyberined.model.engine import Failure, Usage
 from cyberined.model.names import LANES, RESULTS, VERDICT_NOTES, Oid, lane_name
 from cyberined.model.parsing import to_toml
-from cyberined.model.run import DecidedRun, Run
-from cyberined.model.selection import RunOutcome
+from cyberined.model.run import Run
+from cyberined.model.states import Failed, Stop
 from cyberined.model.steps import CheckResult, JobResult, latest_check_of
+from cyberined.model.wording import describe
 from cyberined.runs.journal import Journal
 from cyberined.runs.reports import RunReport, report
 from cyberined.system.files import describe_full_disk, remove_tree
-from cyberined.text import escape_controls, last_lines
+from cyberined.text import last_lines
 from cyberined.workspace.collect import collect_kept_worktrees, pin
 from cyberined.workspace.pool import Pool
 
@@ -33,32 +33,32 @@ class ResultChangedError(Exception):
     """The user has picked a result in the meantime, so the run goes on."""
 
 
-async def finish(journal: Journal, outcome: RunOutcome) -> None:
-    result = _result_of(journal.run)
-    reason = " ".join(filter(None, (outcome.reason, await _hint(journal, outcome))))
-    outcome = replace(outcome, reason=escape_controls(reason))
-    run = journal.run
-    if outcome.state == "awaiting-decision" and isinstance(run, DecidedRun) and not run.revision:
+async def finish(journal: Journal, stop: Stop) -> None:
+    run, result = journal.run, _result_of(journal.run)
+    is_open = stop.state == "awaiting-decision"
+    if is_open and run.result and not (run.result.revision or run.work.turn):
         raise ResultChangedError
+    if isinstance(stop, Failed):
+        stop = evolve(stop, hints=await _hints(journal))
 
-    def finished(run: Run) -> Run:
+    def stopped(run: Run) -> Run:
         if _result_of(run) != result:
             raise ResultChangedError
-        return run.finish(outcome)
+        return run.stop(stop)
 
-    if outcome.state != "awaiting-decision":
-        await collect_kept_worktrees(journal.repo, journal.run.id, journal.secrets, release=True)
+    if not is_open:
+        await collect_kept_worktrees(journal.repo, run.id, journal.secrets, release=True)
         await _remove_lanes(journal)
     if result:
-        await asyncio.to_thread(remove_tree, snapshots_dir(journal.repo) / journal.run.id)
+        await asyncio.to_thread(remove_tree, snapshots_dir(journal.repo) / run.id)
     await Pool(journal.repo).clean_up()
     await journal.repo.clean_up_after_killed_gits()
-    await write_verdict(journal, finished(journal.run))
-    await journal.update(f"{outcome.state}: {outcome.reason}", finished)
+    await write_verdict(journal, stopped(journal.run))
+    await journal.update(f"{stop.state}: {describe(journal.run, stop)}", stopped)
 
 
 def _result_of(run: Run) -> Oid | None:
-    return run.result if isinstance(run, DecidedRun) else None
+    return run.result.commit if run.result else None
 
 
 async def write_verdict(journal: Journal, run: Run) -> None:
@@ -69,19 +69,12 @@ async def write_verdict(journal: Journal, run: Run) -> None:
         await journal.attach_note(VERDICT_NOTES, commit, note)
 
 
-async def _hint(journal: Journal, outcome: RunOutcome) -> str | None:
+async def _hints(journal: Journal) -> tuple[str, ...]:
     """Say what the steps that failed may have lacked."""
-    if outcome.state != "failed" and not outcome.held:
-        return None
     latest = {(type(one.outcome), one.key): one.outcome for one in await journal.records()}.values()
     failed: list[CheckResult | Failure] = [one for one in latest if isinstance(one, CheckResult)]
     failed += [one.failure for one in latest if isinstance(one, JobResult) and one.failure]
-    if outcome.state != "failed":  # the work passed, so only what the reason speaks of counts
-        failed = [
-            one for one in failed if isinstance(one, CheckResult) and one.phrase() in outcome.reason
-        ]
-    hints = (sentence for one in failed for sentence in (one.hint or "").split("\n"))
-    return " ".join(dict.fromkeys(filter(None, hints)))
+    return tuple(dict.fromkeys(line for one in failed for line in (one.hint or "").splitlines()))
 
 
 async def _latest_check(repo: Repository, run: RunReport) -> CheckResult | None:
@@ -98,7 +91,7 @@ async def _remove_lanes(journal: Journal) -> None:
     lanes = await repo.refs(f"{prefix}*")
     if not lanes:
         return
-    kept = {*(await repo.refs(f"{RESULTS}{run.id}/")).values(), run.as_admitted().config.start}
+    kept = {*(await repo.refs(f"{RESULTS}{run.id}/")).values(), run.config.start}
     for ref, commit in lanes.items():
         if commit not in kept:  # the user has committed to it
             await pin(repo, run.id, f"lane-{ref.removeprefix(prefix)}", commit)
@@ -106,15 +99,15 @@ async def _remove_lanes(journal: Journal) -> None:
 
 
 @contextmanager
-def reporting_if_unrecorded(journal: Journal, outcome: RunOutcome) -> Iterator[None]:
-    """Turn an error in recording the outcome into one that also tells the outcome."""
+def reporting_if_unrecorded(journal: Journal, stop: Stop) -> Iterator[None]:
+    """Make an error in recording why a run has stopped tell the user that reason too."""
     try:
         yield
     except (CyberineError, OSError) as error:
         repo, run = journal.repo, journal.run
         cause = describe_full_disk(repo.git_dir, repo.state_dir) or str(error)
-        said = outcome.reason.rstrip(".")
-        if outcome.state == "failed" and repo.checkout and not interrupted_moves(repo):
+        said = str(describe(run, stop)).rstrip(".")
+        if isinstance(stop, Failed) and repo.checkout and not interrupted_moves(repo):
             said += ". Your checkout is unchanged"
         raise CyberineError(
             f"run {run.id}: {said}. This could not be recorded: {cause}",

@@ -1,6 +1,5 @@
 """The forge behind a repository's remote: finding it, logging in, and waiting for it."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -11,16 +10,13 @@ from cyberined.forges.base import Forge, ForgeUnavailableError
 from cyberined.forges.connect import connect, project_of
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import upstream_of
-from cyberined.model.base import now
+from cyberined.landing.upstream import through_outage
 from cyberined.runs.context import RunContext
-from cyberined.system.locks import waiting
-from cyberined.system.tasks import Backoff
 from cyberined.workspace.variables import without_keys
 
 T = TypeVar("T")
 
 _LOGIN_SECONDS = 300
-_MAX_PAUSE_SECONDS = 120
 _forges: dict[tuple[str, str], Forge] = {}
 _logins: dict[Forge, tuple[str, float]] = {}
 """The user's name, and when the forge last confirmed it."""
@@ -73,21 +69,9 @@ async def project_at(repo: Repository, remote: str) -> str:
     return project_of(await _url_of(repo, remote), read_user_settings().user_only.forge.url)
 
 
-async def patiently(ctx: RunContext, attempt: Callable[[], Awaitable[T]]) -> T:
-    """Wait out an outage or a rate limit, for up to `limits.reset_timeout`."""
-    patience = ctx.settings.limits.reset_timeout
-    retry, first = Backoff(patience, 1, _MAX_PAUSE_SECONDS), None
-    async with waiting("waiting for the remote") as report:
-        while True:
-            try:
-                return await attempt()
-            except ForgeUnavailableError as error:
-                first = first or error
-                await report(f"the forge: {first}")
-                named = (error.retry_at - now()).total_seconds() if error.retry_at else 0
-                if named > patience or not await retry.wait():
-                    raise
-                await asyncio.sleep(named)
+async def through_forge_outage(ctx: RunContext, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Retry calls to a forge until an outage or a rate limit has ended."""
+    return await through_outage(ctx, attempt, ForgeUnavailableError, "the forge")
 
 
 async def _url_of(repo: Repository, remote: str) -> str:

@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Iterator
 
 from cyberined.forges.base import Comment, Forge
+from cyberined.model.steps import CheckResult
 from cyberined.prompts import fenced
 from cyberined.runs.reports import RunReport
 from cyberined.text import abbreviate_list, count, one_line
@@ -40,14 +41,20 @@ async def find_marked(forge: Forge, comments: list[Comment], key: str) -> Commen
     return None
 
 
-def pull_request_body(run: RunReport, task: str, closes: int | None) -> str:
+def pull_request_body(
+    run: RunReport, task: str, check: CheckResult | None, closes: int | None
+) -> str:
+    """Describe a run. `check` is the check of the tree that was pushed, if there was one."""
     parts = [f"Closes #{closes}."] if closes else []
     if run.doubts:
         parts += ["## Look at this first", block("\n".join(one.detail for one in run.doubts))]
     parts += ["## Task", block(task)]
     if run.summary:
         parts += ["## The agent's summary", block(run.summary)]
-    parts += ["## Evidence", "\n".join(f"- **{name}:** {text}" for name, text in _evidence(run))]
+    parts += [
+        "## Evidence",
+        "\n".join(f"- **{name}:** {text}" for name, text in _evidence(run, check)),
+    ]
     if run.review:
         parts.append(
             f"<details><summary>The review</summary>\n\n{block(run.review.text)}\n\n</details>"
@@ -56,11 +63,8 @@ def pull_request_body(run: RunReport, task: str, closes: int | None) -> str:
     return "\n\n".join([*parts, f"Made by cyberine as run {_code(run.id)}{by}.\n"])
 
 
-def _evidence(run: RunReport) -> Iterator[tuple[str, str]]:
-    check = next((one for one in reversed(run.checks) if one.commit == run.work), None)
-    status = (
-        check.status if check and not check.files else "passed" if not run.forced else "skipped"
-    )
+def _evidence(run: RunReport, check: CheckResult | None) -> Iterator[tuple[str, str]]:
+    status = check.status if check else "was skipped" if run.forced else "was not run"
     yield "Check", f"{_code(run.check)} {status}." if run.check else "None is set."
     if run.replaced_check:
         yield "Replaced check", f"The project's own, {_code(run.replaced_check)}, was not run."

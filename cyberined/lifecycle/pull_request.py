@@ -1,37 +1,48 @@
 """Delivering a result as a pull request, and starting a turn from what is said on it."""
 
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 
 from cyberined.errors import CyberineError
 from cyberined.forges.base import Head, PullRequest
-from cyberined.git.branch_update import MovedError
-from cyberined.git.commits import commit_tree, graft, is_ancestor, merge_base, tree_of
+from cyberined.git.checkout import BusyError
+from cyberined.git.commits import graft, is_ancestor, merge_base, tree_of
 from cyberined.git.upstream import RemoteBranch
-from cyberined.judging.baseline import run_check
 from cyberined.landing.commits import (
     HeldError,
+    commit_on,
     commit_the_work,
     merged_history,
     users_commit,
     work_branch,
     work_messages,
 )
-from cyberined.landing.conflicts import ConflictError, merge_mediated
-from cyberined.landing.land import ready_outcome
-from cyberined.landing.upstream import fetch_patiently, push, target_tip
-from cyberined.lifecycle.forge import forge_of, forge_remote, head_remote_for, patiently, project_at
+from cyberined.landing.delivery import Prepared, RunCommit, deliver, evidence_on, merge_with_result
+from cyberined.landing.upstream import fetch, push, target_tip
+from cyberined.lifecycle.forge import (
+    forge_of,
+    forge_remote,
+    head_remote_for,
+    project_at,
+    through_forge_outage,
+)
 from cyberined.lifecycle.forge_texts import pull_request_body
+from cyberined.model.base import evolve
+from cyberined.model.gate import objection_to_result
 from cyberined.model.names import Oid
-from cyberined.model.run import DecidedRun, Feedback, Proposal, Turn
-from cyberined.model.selection import Candidate, RunOutcome
+from cyberined.model.result import Proposal
+from cyberined.model.run import Run
+from cyberined.model.selection import Candidate
+from cyberined.model.states import Cancelled, Held, Landed, Proposed, Stop
+from cyberined.model.steps import latest_check_of
+from cyberined.model.wording import describe_turn
+from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
 from cyberined.runs.reports import report
 from cyberined.system.tasks import Backoff
 from cyberined.workspace.hooks_and_drivers import NewCommit
 
-_MAX_ROUNDS = 10
 _MERGE_SHOWS_SECONDS = 10
 
 
@@ -43,177 +54,156 @@ def conflict_key(head: Oid) -> str:
     return f"conflict {head}"
 
 
-async def propose(ctx: RunContext) -> RunOutcome | Turn:
-    """Open the pull request, or add a revised result to the one that is open."""
-    run = ctx.decided
-    if secret := next((doubt for doubt in run.doubts if doubt.kind == "secret"), None):
-        return ready_outcome(run, f"held: {secret.detail}", held=True)
+async def propose(ctx: RunContext) -> Stop:
+    """Open the pull request, or add a revised result to the open one. May raise `HeldError`."""
     try:
-        return await patiently(ctx, partial(_update if run.proposal else _open, ctx))
-    except (CyberineError, HeldError, ConflictError) as error:
-        if isinstance(error, HeldError) and error.repair:
-            return error.repair
-        what = (
-            f"{run.pull_request} was not updated" if run.proposal else "no pull request was opened"
-        )
-        why = error.in_full() if isinstance(error, CyberineError) else f"{error}."
-        return _held(run, f"{what}: {why}", "tries again")
+        action = _update if ctx.run.delivery.proposal else _open
+        return await through_forge_outage(ctx, partial(action, ctx))
+    except CyberineError as error:
+        return Held(cause="forge", detail=error.in_full())
+    except BusyError as error:
+        return Held(cause="forge", detail=str(error))
 
 
-def _held(run: DecidedRun, why: str, resuming: str) -> RunOutcome:
-    return RunOutcome("ready", f"held: {why} `cyberine resume {run.id}` {resuming}.", held=True)
-
-
-async def _open(ctx: RunContext) -> RunOutcome:
+async def _open(ctx: RunContext) -> Stop:
     repo, config = ctx.repo, ctx.config
+    if reason := objection_to_result(ctx.run):
+        return reason
     remote = config.remote or await forge_remote(repo, config.target)
     head_remote = await head_remote_for(repo, remote, config.target)
-    tip = await fetch_patiently(ctx, target := RemoteBranch(repo, remote, config.target))
+    tip = await fetch(ctx, target := RemoteBranch(repo, remote, config.target))
     if not (tip and await is_ancestor(ctx.git, config.base, tip)):
-        raise HeldError(
-            f"it would carry commits that {target} lacks; push {config.base[:12]} there"
-        )
-    await _push_result(ctx, head_remote)
-    run, forge = ctx.decided, await forge_of(repo, remote)
+        detail = f"it would carry commits that {target} lacks; push {config.base[:12]} there"
+        return Held(cause="forge", detail=detail)
+    head = await _push_result(ctx, head_remote)
+    doubts, forge = ctx.result.doubts, await forge_of(repo, remote)
     opened = await forge.open_pull_request(
-        Head(await project_at(repo, head_remote), work_branch(run)),
+        Head(await project_at(repo, head_remote), work_branch(ctx.run)),
         config.target,
-        run.title,
-        await _body(ctx, remote),
-        draft=bool(run.doubts),
+        ctx.run.title,
+        await _body(ctx, remote, head),
+        draft=bool(doubts),
     )
     proposal = Proposal(
-        remote=remote,
-        number=opened.number,
-        head_remote=head_remote,
-        turns_left=ctx.settings.repairs,
-        doubts=tuple(doubt.detail for doubt in run.doubts),
+        remote=remote, number=opened.number, head_remote=head_remote, accepted=doubts
     )
-    event = f"proposed as {opened.url}"
-    await ctx.update(event, lambda run: run.as_decided().propose(opened.url, proposal))
-    return _proposed(ctx.decided)
+    await ctx.update(f"proposed as {opened.url}", lambda run: run.propose(opened.url, proposal))
+    return Proposed()
 
 
-async def _update(ctx: RunContext) -> RunOutcome:
-    run, proposal = ctx.decided, _proposal(ctx.decided)
+async def _update(ctx: RunContext) -> Stop:
+    proposal = _proposal(ctx.run)
     forge = await forge_of(ctx.repo, proposal.remote)
-    if outcome := await outcome_if_ended(ctx.journal, await forge.pull_request(proposal.number)):
-        return outcome
-    # Someone may have approved it already, or set it to merge by itself.
-    if new := [doubt.detail for doubt in run.doubts if doubt.detail not in proposal.doubts]:
-        why = f"the latest turn is not in {run.pull_request}: {'; '.join(new)}."
-        return _held(run, f"{why} See `cyberine diff {run.id}`.", "pushes it as it is")
+    pull = await forge.pull_request(proposal.number)
+    if stop := await stop_if_ended(ctx.journal, pull) or objection_to_result(ctx.run):
+        return stop
     head = await _push_result(ctx, proposal.head_remote)
-    await forge.update_pull_request(proposal.number, await _body(ctx, proposal.remote))
-    problems = {ci_key(head): "CI still fails on", conflict_key(head): "a conflict remains in"}
-    if problem := next((text for key, text in problems.items() if key in proposal.handled), None):
-        why = f"{problem} {run.pull_request}, as the turn for that gave no change that passes."
-        return RunOutcome(
-            "ready",
-            f"held: {why} See `cyberine show {run.id}`, then push a fix or use `tell`.",
-            held=True,
-        )
-    return _proposed(ctx.decided)
+    await forge.update_pull_request(proposal.number, await _body(ctx, proposal.remote, head))
+    if ci_key(head) in proposal.handled:
+        return Held(cause="ci-fails")
+    return Held(cause="still-conflicts") if conflict_key(head) in proposal.handled else Proposed()
 
 
-def _proposed(run: DecidedRun) -> RunOutcome:
-    doubts = "; ".join(doubt.detail for doubt in run.doubts)
-    how = f"proposed as a draft ({doubts})" if doubts else "proposed"
-    return RunOutcome("ready", f"{how}: {run.pull_request}")
+def _proposal(run: Run) -> Proposal:
+    assert run.delivery.proposal
+    return run.delivery.proposal
 
 
-def _proposal(run: DecidedRun) -> Proposal:
-    assert run.proposal
-    return run.proposal
-
-
-async def _body(ctx: RunContext, remote: str) -> str:
-    issue = ctx.config.issue
+async def _body(ctx: RunContext, remote: str, head: Oid) -> str:
+    issue, full = ctx.config.issue, await report(ctx.journal, ctx.run)
     closes = issue.number if issue and issue.remote == remote else None
-    body = pull_request_body(await report(ctx.journal, ctx.run), ctx.request.task, closes)
-    return ctx.journal.secrets.redact_text(body)
+    check = latest_check_of(full.checks, await tree_of(ctx.git, head))
+    return ctx.journal.secrets.redact_text(pull_request_body(full, ctx.request.task, check, closes))
 
 
 async def _push_result(ctx: RunContext, remote: str) -> Oid:
-    """Bring the result into the branch, which is never rewritten, and return the branch's tip."""
-    branch, result = (
-        RemoteBranch(ctx.repo, remote, work_branch(ctx.run)),
-        await commit_the_work(ctx),
-    )
-    for _ in range(_MAX_ROUNDS):
-        head, run = await fetch_patiently(ctx, branch), ctx.decided
-        if head is None and run.proposal:
-            raise HeldError(f"the branch {branch} is gone")
-        if head and not run.proposed:
-            raise HeldError(f"the branch {branch} exists already, and is not this run's")
-        with suppress(MovedError):
-            if head is None:
-                await _mark_proposed(ctx, branch)  # first, so that a crash leaves it this run's
-                await push(ctx, branch, None, result)
-                return result
-            if (new := await _revision_on(ctx, head)) != head:
-                await push(ctx, branch, head, new)
-            await _mark_proposed(ctx, branch)
-            return new
-    raise HeldError(f"{branch} moved each of the {_MAX_ROUNDS} times that a push was prepared")
+    """Bring the result into the pull request's branch, and return the branch's tip."""
+    await commit_the_work(ctx)
+    await deliver(route := _Push(ctx, RemoteBranch(ctx.repo, remote, work_branch(ctx.run))))
+    assert route.head
+    return route.head
 
 
-async def _mark_proposed(ctx: RunContext, branch: RemoteBranch) -> None:
-    await ctx.update(f"the result goes to {branch}", lambda run: run.as_decided().mark_proposed())
+class _Push:
+    """The route to a pull request's branch, which is never rewritten."""
 
+    def __init__(self, ctx: RunContext, branch: RemoteBranch) -> None:
+        self._ctx, self._branch, self.branch = ctx, branch, str(branch)
+        self.head: Oid | None = None
 
-async def _revision_on(ctx: RunContext, head: Oid) -> Oid:
-    """Commit what has changed in the result since it was last pushed, on whatever others pushed."""
-    git, run = ctx.git, ctx.decided
-    assert run.proposed
-    tree, before = await tree_of(git, run.result), await tree_of(git, run.proposed)
-    if tree == before and await is_ancestor(git, run.config.base, head):
+    async def tip(self) -> Oid | None:
+        head, delivery = await fetch(self._ctx, self._branch), self._ctx.run.delivery
+        if head is None and delivery.proposal:
+            raise HeldError(Held(cause="no-branch", detail=self.branch))
+        if head and not delivery.proposed:
+            detail = f"the branch {self.branch} exists already, and is not this run's"
+            raise HeldError(Held(cause="forge", detail=detail))
         return head
-    if await tree_of(git, head) != before:
-        merged = await merge_mediated(
-            ctx,
-            "revision",
-            [await graft(git, one, run.proposed) for one in (head, run.result)],
-            ours="what others have pushed to the pull request",
-            theirs="the latest turn's work",
-            message="Merge the latest turn into the pull request\n",
+
+    async def prepare(self, tip: Oid | None) -> Prepared | None:
+        ctx = self._ctx
+        commit = await self._revision_on(tip) if tip else ctx.result.commit
+        if commit == tip:
+            return None
+        _, evidence = await evidence_on(ctx, "check-revision", commit, ctx.config.start)
+        return Prepared([RunCommit(ctx.journal, commit)], evidence)
+
+    async def repair(self, tip: Oid | None, refused: Prepared) -> None:
+        """Ask for no turn, as the cause lies in what others have pushed, or in a hook."""
+
+    async def move(self, tip: Oid | None, entries: Sequence[RunCommit]) -> None:
+        event = f"the result goes to {self.branch}"
+        if tip is None:  # first, so that a crash leaves the branch this run's
+            await self._ctx.update(event, Run.mark_proposed)
+        self.head = entries[-1].commit if entries else tip
+        if self.head and self.head != tip:
+            await push(self._ctx, self._branch, tip, self.head)
+        await self._ctx.update(event, Run.mark_proposed)
+
+    async def _revision_on(self, head: Oid) -> Oid:
+        """Commit on the head what has changed in the result since that was last pushed."""
+        ctx, git = self._ctx, self._ctx.git
+        result, proposed, base = ctx.result.commit, ctx.run.delivery.proposed, ctx.config.base
+        assert proposed
+        own, before, theirs = [await tree_of(git, one) for one in (result, proposed, head)]
+        has_base = await is_ancestor(git, base, head)
+        if own == before and has_base:
+            return head
+        tree = own if theirs == before else await self._with_others_pushes(head, proposed)
+        parents = [head, *([] if has_base else [base]), *await merged_history(ctx.journal, head)]
+        if tree == theirs and len(parents) == 1:
+            return head
+        revision = NewCommit(tree, parents, await work_messages(ctx.journal), work_branch(ctx.run))
+        return await users_commit(ctx, revision, skip_hooks=tree == own)  # it has passed them
+
+    async def _with_others_pushes(self, head: Oid, proposed: Oid) -> Oid:
+        ctx, git, base = self._ctx, self._ctx.git, self._ctx.config.base
+        ours, theirs = [await graft(git, one, proposed) for one in (head, ctx.result.commit)]
+        # Others may have merged a later state of the target into the branch.
+        target = await ctx.repo.store.resolve(ctx.config.target_ref)
+        if target and await is_ancestor(git, base, head):
+            base = await merge_base(git, head, target) or base
+        branch = "what others have pushed to the pull request"
+        return await merge_with_result(
+            ctx, ours, theirs, branch=branch, base=base, tip=head, is_pushed=True
         )
-        tree = await tree_of(git, merged)
-    base = [] if await is_ancestor(git, run.config.base, head) else [run.config.base]
-    parents = [head, *base, *await merged_history(ctx.journal, head)]
-    if tree == await tree_of(git, head) and len(parents) == 1:
-        return head
-    revision = NewCommit(tree, parents, await work_messages(ctx.journal), work_branch(run))
-    is_result = tree == await tree_of(git, run.result)  # which has passed the hooks and the check
-    commit = await users_commit(ctx, revision, skip_hooks=is_result)
-    check = None if is_result else await run_check(ctx, "check-revision", commit)
-    if check and not check.ok:
-        raise HeldError(f"with what others have pushed, {check.phrase()}: {check.output_tail}")
-    return commit
 
 
-async def outcome_if_ended(journal: Journal, pull: PullRequest) -> RunOutcome | None:
+async def stop_if_ended(journal: Journal, pull: PullRequest) -> Stop | None:
     """Return how the run ends, if its pull request is merged or closed."""
     if pull.state == "open":
         return None
-    run, by = journal.run.as_decided(), f" by {pull.ended_by}" if pull.ended_by else ""
+    run, git, by = journal.run, journal.repo.git, pull.ended_by
     target = RemoteBranch(journal.repo, _proposal(run).remote, run.config.target)
     landed = await _merge_on(target, pull) if pull.state == "merged" else None
     await journal.update(
-        f"{pull.url} was {pull.state}{by}", lambda run: run.as_decided().end_proposal()
+        f"{pull.url} was {pull.state}" + (f" by {by}" if by else ""), Run.end_proposal
     )
-    if landed:
-        reason = f"landed on {target} as {landed[:12]}: {pull.url} was merged{by}"
-        git = journal.repo.git
-        if run.proposed and await tree_of(git, run.proposed) != await tree_of(git, run.result):
-            reason += f", without the latest turn's work, which `cyberine diff {run.id}` shows"
-        return RunOutcome("completed", reason, merge="merged", landed=landed)
-    how = "closed" if pull.state == "closed" else f"merged, but not into {target},"
-    return RunOutcome(
-        "cancelled",
-        f"{pull.url} was {how}{by}".rstrip(",") + ". The work is kept; "
-        f"once it is open again, `cyberine resume {run.id}` goes on.",
-    )
+    if not landed:
+        return Cancelled(cause="closed" if pull.state == "closed" else "merged-elsewhere", by=by)
+    result = run.decided.commit
+    is_whole = await tree_of(git, run.delivery.proposed or result) == await tree_of(git, result)
+    return Landed(commit=landed, on_forge=True, by=by, lacks_last_turn=not is_whole)
 
 
 async def _merge_on(target: RemoteBranch, pull: PullRequest) -> Oid | None:
@@ -227,55 +217,48 @@ async def _merge_on(target: RemoteBranch, pull: PullRequest) -> Oid | None:
             return None
 
 
-async def take_up(ctx: RunContext, feedback: Feedback) -> None:
-    """Go on from the branch as it is now, with a turn or with a merge of the target."""
-    branch = RemoteBranch(ctx.repo, _proposal(ctx.decided).head_remote, work_branch(ctx.run))
-    head, tip = await fetch_patiently(ctx, branch), await target_tip(ctx)
+async def take_up_feedback(ctx: RunContext) -> None:
+    """Go on from the pull request's branch as it is now, with a turn or a merge of the target."""
+    feedback = ctx.run.delivery.feedback
+    assert feedback
+    branch = RemoteBranch(ctx.repo, _proposal(ctx.run).head_remote, work_branch(ctx.run))
+    head, tip = await fetch(ctx, branch), await target_tip(ctx)
     answer: Turn | Candidate | None = None
     if head and tip:
         await _adopt(ctx, head, tip)
         if feedback.cause == "conflict":
             answer = await _merged_with_target(ctx, tip)
-        elif feedback.evidence and (work := ctx.decided.leader):
+        elif feedback.evidence and (work := ctx.run.leader):
             answer = Turn(name=work.name, cause=feedback.cause, evidence=feedback.evidence)
-    event = {
-        "ci": "a further turn: CI fails on the pull request",
-        "user": "a further turn: there are comments on the pull request",
-        "conflict": f"the target is {'' if answer else 'not '}merged into the work",
-    }[feedback.cause]
-    await ctx.update(event, lambda run: run.as_decided().answer_feedback(answer))
+
+    def answered(run: Run) -> Run:
+        run = evolve(run, delivery=evolve(run.delivery, feedback=None))
+        if isinstance(answer, Turn):
+            return run.begin_turn(answer)
+        return run.offer(answer, "git") if answer else run
+
+    event = "the target is merged into the work" if answer else "a branch is gone"
+    await ctx.update(describe_turn(answer) if isinstance(answer, Turn) else event, answered)
 
 
 async def _adopt(ctx: RunContext, head: Oid, tip: Oid) -> None:
     """Make what others have pushed part of the result, unless that has work of its own to push."""
-    git, run = ctx.git, ctx.decided
-    assert run.proposed
-    pushed, own, theirs = [await tree_of(git, one) for one in (run.proposed, run.result, head)]
-    if own == pushed != theirs and not run.revision:
-        base = await merge_base(git, head, tip) or run.config.base
-        work = await _as_work(ctx, theirs, base)
-        event = f"others have pushed to the pull request; the work goes on from {head[:12]}"
-        await ctx.update(event, lambda run: run.as_decided().adopt(work))
-
-
-async def _merged_with_target(ctx: RunContext, tip: Oid) -> Candidate | None:
-    try:
-        merged = await merge_mediated(
-            ctx,
-            "target",
-            [tip, ctx.decided.result],
-            ours=f"the branch {ctx.config.target}, which has moved on",
-            theirs="the pull request",
-            message=f"Merge {ctx.config.target} into the pull request\n",
+    git, result, proposed = ctx.git, ctx.result, ctx.run.delivery.proposed
+    assert proposed
+    pushed, own, theirs = [await tree_of(git, one) for one in (proposed, result.commit, head)]
+    if own == pushed != theirs and not result.revision:
+        base = await merge_base(git, head, tip) or ctx.config.base
+        work = ctx.run.rebased(await commit_on(ctx, theirs, base), base)
+        await ctx.update(
+            f"others have pushed to the pull request; the work goes on from {head[:12]}",
+            lambda run: run.offer(work, "git").revise(work, work.doubts, "").mark_proposed(),
         )
-    except ConflictError as error:
-        await ctx.journal.notice(str(error))
-        return None
-    return await _as_work(ctx, await tree_of(ctx.git, merged), tip)
 
 
-async def _as_work(ctx: RunContext, tree: Oid, base: Oid) -> Candidate:
-    parents = [base, *await merged_history(ctx.journal, base)]
-    commit = await commit_tree(ctx.git, tree, parents, (await work_messages(ctx.journal))[0])
-    await ctx.keep("rebased", commit)
-    return ctx.decided.rebased(commit, base)
+async def _merged_with_target(ctx: RunContext, tip: Oid) -> Candidate | Turn | None:
+    branch, result = f"the branch {ctx.config.target}", ctx.result.commit
+    try:
+        tree = await merge_with_result(ctx, tip, result, branch=branch, base=tip, tip=tip)
+    except HeldError as conflict:
+        return conflict.repair
+    return ctx.run.rebased(await commit_on(ctx, tree, tip), tip)

@@ -1,4 +1,4 @@
-"""Starting a run: once others have landed and its turn has come, and from the target's tip."""
+"""Starting a run: once others have landed and the queue has room, and from the target's tip."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -8,19 +8,16 @@ from functools import partial
 from cyberined.errors import CyberineError
 from cyberined.git.commits import commit_tree, graft, is_ancestor
 from cyberined.git.repository import Repository
-from cyberined.landing.upstream import describe_unrecorded_landing, target_tip
-from cyberined.lifecycle.forge import forge_of, head_remote_for, patiently
-from cyberined.model.base import now
+from cyberined.landing.commits import unrecorded_landing
+from cyberined.landing.upstream import target_tip
+from cyberined.lifecycle.forge import forge_of, head_remote_for, through_forge_outage
+from cyberined.model.base import evolve, now
 from cyberined.model.names import RunId
-from cyberined.model.run import (
-    AdmittedRun,
-    DecidedRun,
-    IssueLink,
-    LandedRun,
-    Run,
-    RunConfig,
-    UnreadableRunError,
-)
+from cyberined.model.run import Run
+from cyberined.model.run_config import IssueLink, RunConfig
+from cyberined.model.run_json import UnreadableRunError
+from cyberined.model.states import Failed, StopError
+from cyberined.model.wording import reason_of
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import driver_of
@@ -32,23 +29,23 @@ _MAX_WAIT_HOURS = 72
 _POLL_SECONDS = 0.5
 
 
-WaitForTurn = Callable[[AdmittedRun], Awaitable[bool]]
+WaitInQueue = Callable[[Run], Awaitable[bool]]
 """Returns when the daemon's queue lets the run go on, and says whether it had to wait."""
 
 
-async def start_run(ctx: RunContext, wait_for_turn: WaitForTurn | None) -> None:
-    if others := ctx.config.prerequisites:
+async def start_run(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> None:
+    if others := ctx.config.after:
         await _all_landed(ctx, others)
-        freed = ctx.config.model_copy(
-            update={"after": None, "also_after": (), "starts_at_tip": True}
-        )
-        await ctx.update(f"{abbreviate_list(others)} landed", lambda run: run.reconfigure(freed))
-    has_waited = wait_for_turn and await wait_for_turn(ctx.run)
+        freed = evolve(ctx.config, after=(), starts_at_tip=True)
+        await ctx.update(f"{abbreviate_list(others)} landed", lambda run: run.admit(freed))
+    has_waited = wait_in_queue and await wait_in_queue(ctx.run)
     if ctx.config.starts_at_tip or (has_waited and await _is_behind(ctx)):
         if ctx.settings.pull_request and (remote := ctx.config.remote):
-            await patiently(ctx, partial(head_remote_for, ctx.repo, remote, ctx.config.target))
+            await through_forge_outage(
+                ctx, partial(head_remote_for, ctx.repo, remote, ctx.config.target)
+            )
         if link := ctx.config.issue:
-            await patiently(ctx, partial(_require_open, ctx.repo, link))
+            await through_forge_outage(ctx, partial(_require_open, ctx.repo, link))
         await _move_to_tip(ctx)
 
 
@@ -74,8 +71,8 @@ async def _move_to_tip(ctx: RunContext) -> None:
     tip = await target_tip(ctx)
     if tip is None:
         raise CyberineError(f"the branch {target} is gone", hint="Restore it, then resume.")
-    if ctx.run.attempt == 1 and (why := await describe_unrecorded_landing(ctx, tip)):
-        raise CyberineError(why, hint=f"Otherwise, `cyberine resume {ctx.run.id}` goes on.")
+    if ctx.run.attempt == 1 and (found := await unrecorded_landing(git, ctx.run, tip)):
+        raise StopError(Failed(cause="landed-before", detail=found[:12]))
     if config.remote and not await is_ancestor(git, config.base, tip):
         await ctx.journal.notice(f"commits that are not on {target} are not part of the request")
     start = config.start if tip == config.base else tip
@@ -89,8 +86,8 @@ async def _move_to_tip(ctx: RunContext) -> None:
             )
         start = await commit_tree(git, merged.tree, [tip], f"{ctx.request.title}\n")
         await ctx.keep("request", start)
-    moved = config.model_copy(update={"base": tip, "start": start, "starts_at_tip": False})
-    await ctx.update(f"it starts from {target} at {tip[:12]}", lambda run: run.reconfigure(moved))
+    moved = evolve(config, base=tip, start=start, starts_at_tip=False)
+    await ctx.update(f"it starts from {target} at {tip[:12]}", lambda run: run.admit(moved))
 
 
 async def _all_landed(ctx: RunContext, others: Sequence[RunId]) -> None:
@@ -107,7 +104,7 @@ async def _all_landed(ctx: RunContext, others: Sequence[RunId]) -> None:
                     if journal := await Journal.open(repo, other):
                         known[other] = journal.run
             runs = list(known.values())
-            admitted = [run for run in (ctx.run, *runs) if isinstance(run, AdmittedRun)]
+            admitted = [run for run in (ctx.run, *runs) if run.admitted]
             tips = [await repo.store.resolve(run.config.target_ref) for run in admitted]
             if any(run.needs_the_daemon for run in runs):
                 began = now()  # it is on its way, if only through a pull request's review
@@ -129,25 +126,26 @@ async def _pending(
     """Describe each run that is yet to land. Raise if one never will."""
     pending = {}
     for run in await all_current(repo, runs):
-        is_undone = isinstance(run, LandedRun) and run.undone
-        if run.state in ("failed", "cancelled") or is_undone:
-            end = "was undone" if is_undone else f"ended as {run.state}"
+        if run.state in ("failed", "cancelled") or run.undone:
+            end = "was undone" if run.undone else f"ended as {run.state}"
             raise CyberineError(
                 f"it was to start after {run.id}, which {end}",
-                hint="Make the request again without --after." if is_undone else hint,
+                hint="Make the request again without --after." if run.undone else hint,
             )
-        if isinstance(run, DecidedRun) and run.dropped:
+        if run.dropped:
             if not await target_has_changes(repo, run):
                 remedy = f"its landing was dropped; run `cyberine land {run.id}`"
                 pending[run.id] = f"{run.id} to land again ({remedy})"
-        elif isinstance(run, LandedRun):
+        elif run.landed:
             is_elsewhere = run.config.target == own.target and run.config.remote and not own.remote
             if is_elsewhere and not await repo.is_part_of(run.landed, own.target_ref):
                 pending[run.id] = f"you to pull {run.id} from {run.config.target_name}"
         elif run.phase == "waiting on a pull request":
             pending[run.id] = f"the pull request of {run.id} to be merged"
         elif run.state in ("ready", "awaiting-decision"):
-            pending[run.id] = f"{run.id} to land, which needs you: {one_line(str(run.reason), 400)}"
+            pending[run.id] = (
+                f"{run.id} to land, which needs you: {one_line(str(reason_of(run)), 400)}"
+            )
         elif run.state != "completed":
             pending[run.id] = f"{run.id} to land"
     return pending

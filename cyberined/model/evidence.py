@@ -8,9 +8,38 @@ from typing import Literal, Self
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import Oid
 
+CheckStatus = Literal[
+    "passed", "failed", "timeout", "not-found", "setup-failed", "known-failures", "no-tests"
+]
+"""The last two are not recorded with a check, but follow from the start commit's results."""
+
 MAX_LISTED_TESTS = 200
 _CASE = re.compile(r"\[.*\]$", re.DOTALL)
 _VARYING = re.compile(r"0x[0-9a-fA-F]+|/\S+|\d+\.\d+ ?m?s\b")
+
+
+class CheckSummary(FrozenModel):
+    """As much of a check as a sentence about it needs."""
+
+    status: CheckStatus
+    exit_code: int | None = None
+    tail: str
+    """The tests that failed, or else the end of the output."""
+    hint: str | None = None
+
+    def phrase(self) -> str:
+        return {
+            "passed": "the check passed",
+            "failed": f"the check failed (exit {self.exit_code})",
+            "known-failures": "the check failed only in tests that failed at the start",
+            "no-tests": "the check ran no test, although it runs some at the start",
+            "timeout": "the check ran into its time limit",
+            "not-found": f"the check's command was not found (exit {self.exit_code})",
+            "setup-failed": "setup failed, so the check did not run",
+        }[self.status]
+
+    def __str__(self) -> str:
+        return f"{self.phrase()}: {self.tail}"
 
 
 class FailedTest(FrozenModel):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from itertools import groupby
 
-from cyberined.model.run import AdmittedRun, Run
+from cyberined.model.run import Run
 
 _NEVER = datetime.min.replace(tzinfo=UTC)
 
@@ -19,9 +19,7 @@ def _starts(runs: Iterable[Run]) -> Iterator[tuple[datetime, str | None]]:
     return ((run.started, run.requester) for run in runs if run.started)
 
 
-def in_order(
-    runs: Iterable[AdmittedRun], last_started: Mapping[str | None, datetime]
-) -> Iterator[AdmittedRun]:
+def in_order(runs: Iterable[Run], last_started: Mapping[str | None, datetime]) -> Iterator[Run]:
     """Yield the runs that have started before, and then the others by priority.
 
     Within one priority the requesters take turns, and each one's runs go oldest first.
@@ -46,6 +44,6 @@ def in_order(
             yield run
 
 
-def _arrival(run: AdmittedRun) -> tuple[datetime, int, datetime]:
+def _arrival(run: Run) -> tuple[datetime, int, datetime]:
     # Requests that are pushed together are claimed in no particular order.
     return run.config.requested or run.created, run.config.item or 0, run.created

@@ -115,6 +115,7 @@ class Limits(FrozenModel):
     check_timeout: Seconds = 20 * 60
     reset_timeout: Seconds = 6 * 3600
     budget_usd: BudgetUsd | None = None
+    calls: Annotated[int, Field(ge=1)] | None = None
 
 
 class UserLimits(Limits):
@@ -180,6 +181,16 @@ class Settings(FrozenModel):
     def check_inputs(self) -> tuple[str | None, ...]:
         """The settings on which a tree's check depends."""
         return self.check, self.setup, self.check_report
+
+    def why_not_reviewed(self, *, is_empty: bool = False) -> str | None:
+        """Say why a result gets no review. `is_empty` means that the agents changed nothing."""
+        is_swarm = self.mode == "swarm"
+        if not self.review or (is_swarm and not self.swarm.review):
+            return "the review is turned off"
+        has_model = not all(map(self.is_plain_command, (*self.fleet, *self.swarm.fleet)))
+        if self.roles.review or has_model or (is_swarm and not is_empty):
+            return None
+        return "the fleet has only plain commands, and `roles.review` is not set"
 
     @property
     def swarm_fleet(self) -> tuple[str, ...]:

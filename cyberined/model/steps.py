@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field
 
 from cyberined.model.base import FrozenModel, now
+from cyberined.model.doubts import Doubt
 from cyberined.model.engine import (
     INTERRUPTED,
     READ_ONLY_ROLES,
@@ -18,10 +19,9 @@ from cyberined.model.engine import (
     Session,
     Usage,
 )
-from cyberined.model.evidence import FailedTest, SuiteResults
+from cyberined.model.evidence import CheckStatus, CheckSummary, FailedTest, SuiteResults
 from cyberined.model.names import Oid, RunId
 from cyberined.model.plan import Plan
-from cyberined.model.selection import CheckStatus, HoldReason
 from cyberined.model.settings import CommandEngineSettings, Settings
 from cyberined.text import abbreviate_list, duration, last_lines, one_line
 
@@ -46,7 +46,7 @@ class JobResult(FrozenModel):
     """What is not in `commit`: what `ref` alone keeps, such as nested repositories."""
     merged: tuple[Oid, ...] = ()
     """The history that the agent merged, which `commit` has as further parents."""
-    doubts: tuple[HoldReason, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
     """About secrets in its work, and about ignored or very large files."""
     called: bool = True
     """False if no agent is known to have started, so that it adds nothing to the cost."""
@@ -133,20 +133,22 @@ class CheckResult(FrozenModel):
 
     @property
     def output_tail(self) -> str:
+        return self.tail(3)
+
+    def tail(self, lines: int) -> str:
+        """Name the tests that failed, or else quote the last lines of the output."""
         if names := [test.name for test in self.failed_tests]:
             return one_line(f"{abbreviate_list(names, 3)} failed", 300)
-        return one_line(last_lines(self.output, 3), 300) or "it printed nothing"
+        return one_line(last_lines(self.output, lines), 300) or "it printed nothing"
+
+    @property
+    def summary(self) -> CheckSummary:
+        return CheckSummary(
+            status=self.status, exit_code=self.exit_code, tail=self.output_tail, hint=self.hint
+        )
 
     def phrase(self) -> str:
-        return {
-            "passed": "the check passed",
-            "failed": f"the check failed (exit {self.exit_code})",
-            "known-failures": "the check failed only in tests that failed at the start",
-            "no-tests": "the check ran no test, although it runs some at the start",
-            "timeout": "the check ran into its time limit",
-            "not-found": f"the check's command was not found (exit {self.exit_code})",
-            "setup-failed": "setup failed, so the check did not run",
-        }[self.status]
+        return self.summary.phrase()
 
     def describe(self) -> str:
         return f"{self.name}{_on(self.worker)}: {self.phrase()}"
@@ -205,7 +207,7 @@ class ChunkResult(FrozenModel):
     commit: Oid | None = None
     left_out: tuple[str, ...] = ()
     left_out_ref: str | None = None
-    doubts: tuple[HoldReason, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
     detail: str | None = None
     summary: str = ""
     question: str | None = None
@@ -318,12 +320,9 @@ class StepId(FrozenModel):
     """How many outcomes the key has had, so that none of those is taken for this one."""
 
 
-StoredStepId = Annotated[StepId, Field(alias="ticket")]
-
-
 class JobSpec(FrozenModel):
     kind: Literal["job"] = "job"
-    step_id: StoredStepId
+    step_id: StepId
     name: str
     role: Role
     engine: str
@@ -383,7 +382,7 @@ class JobSpec(FrozenModel):
 
 class CheckSpec(FrozenModel):
     kind: Literal["check"] = "check"
-    step_id: StoredStepId
+    step_id: StepId
     name: str
     commit: Oid
     tree: Oid
@@ -392,8 +391,11 @@ class CheckSpec(FrozenModel):
     timeout: float
     report: str | None = None
     """A glob of the JUnit XML files that the command writes."""
-    may_hang: bool = False
-    """Whether it is of code without the work, whose hang must not keep other checks waiting."""
+    is_baseline: bool = False
+    """Whether it checks code that lacks the work.
+
+    Such a check may hang, as the task may be to fix that. So it waits in a queue of its own.
+    """
     incremental: Incremental | None = None
 
 

@@ -7,40 +7,34 @@ from cyberined.git.diff import size
 from cyberined.judging.baseline import run_check
 from cyberined.judging.check import require_runnable_check, verify
 from cyberined.judging.cross_test import evaluate_new_tests_ahead, retest_disputes
-from cyberined.judging.review import check_while_reviewing, why_not_reviewed
+from cyberined.judging.review import check_while_reviewing
+from cyberined.model.base import evolve
+from cyberined.model.doubts import Doubt, about_the_job
 from cyberined.model.engine import sum_known
-from cyberined.model.run import Run
-from cyberined.model.selection import (
-    MERGED,
-    Candidate,
-    Contest,
-    Decider,
-    HoldReason,
-    RunOutcome,
-    Selection,
-)
+from cyberined.model.selection import MERGED, Candidate, Contest, Decider, Selection
+from cyberined.model.states import Failed, Stop
 from cyberined.model.steps import CheckResult, JobResult
+from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.tasks import all_of
 from cyberined.text import abbreviate_list, last_lines, one_line
 from cyberined.workspace.collect import collect_kept_worktrees, mark_collected
 
+ModeOutcome = Selection | Stop | Turn
+"""What a mode comes to: a result, a reason to stop, or a turn after which to ask it again."""
+
 
 async def nothing_changed(
-    ctx: RunContext, doubts: tuple[HoldReason, ...] = ()
-) -> Selection | RunOutcome:
+    ctx: RunContext, author: Candidate, doubts: tuple[Doubt, ...] = ()
+) -> Selection | Stop:
     start = ctx.config.start
     verdict = await verify(ctx, "at-start", start)
     if (failure := verdict.check) and failure.status != "passed":
         await require_runnable_check(ctx, failure)
-        return RunOutcome(
-            "failed",
-            f"the agents changed nothing, and {failure.phrase()} as it does at the start commit: "
-            f"{failure.output_tail}. See what they said with `cyberine logs {ctx.run.id}`.",
-        )
+        return Failed(cause="unchanged", checks={author.name: failure.summary})
     # There is still something to land if the request itself changed files.
     doubts = (*doubts, *verdict.doubts)
-    return Selection(start, "check", "the agents changed nothing", doubts=doubts)
+    return Selection(start, "check", "the agents changed nothing", author.name, doubts=doubts)
 
 
 async def attempt(ctx: RunContext, contest: Contest) -> list[Candidate]:
@@ -60,7 +54,7 @@ async def race(
     ctx: RunContext, contest: Contest, name: str, max_wait: float | None = None
 ) -> Candidate:
     """Run one competitor's first turn, unless it has come further, and check its work."""
-    known = next((one for one in ctx.run.candidates if one.name == name), None)
+    known = ctx.work.find(name)
     if known and (known.amended or known.stopped == "timeout"):
         return await check_candidate(ctx, known)
     await ctx.move_lane(name, contest.start)
@@ -69,7 +63,7 @@ async def race(
         text = turn_for(name, "user", text=ctx.request.task, question=None).evidence
         news = text.followed_by(ctx.prompt("follow_up"))
         follow_up = ctx.follow_up(earlier.engine, earlier.session, news)
-    job = await ctx.steps.job(
+    job = await ctx.first_attempt(name, contest.start) or await ctx.steps.job(
         name,
         "implement",
         [contest.competitors()[name]],
@@ -101,37 +95,40 @@ def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
         cost_usd=job.usage.cost_usd,
         cost_estimated=job.usage.cost_estimated,
     )
-    stop: dict[str, str | None] = {}
     if question:
-        stop = {"stopped": "question", "unfinished": question}
-    elif status in ("blocked", "unclear"):
+        return evolve(candidate, stopped="question", unfinished=question)
+    if status in ("blocked", "unclear"):
         reason = one_line(last_lines(summary, 6), 600) or "it gave no reason"
-        stop = {"stopped": "blocked", "unfinished": reason}
-    elif job.failure:
-        stop = {"stopped": "timeout"} if job.failure.kind == "timeout" else {}
-        stop["unfinished"] = one_line(job.failure.detail, 400)
-    return candidate.model_copy(update=stop)
+        return evolve(
+            candidate, stopped="blocked" if status == "blocked" else "unclear", unfinished=reason
+        )
+    if job.failure:
+        candidate = evolve(candidate, unfinished=one_line(job.failure.detail, 400))
+        return evolve(candidate, stopped="timeout") if job.failure.kind == "timeout" else candidate
+    return candidate
 
 
 def after_job(ctx: RunContext, before: Candidate, job: JobResult, *, keeps_work: bool) -> Candidate:
     """Return a piece of work as a further turn leaves it."""
     new = candidate_from(ctx, before.name, job)
-    update: dict[str, object] = {
-        "turns": before.turns + 1,
-        "amended": True,
-        "seconds": round(before.seconds + new.seconds, 1),
-        "tokens": sum_known(before.tokens, new.tokens),
-        "cost_usd": sum_known(before.cost_usd, new.cost_usd),
-        "cost_estimated": before.cost_estimated or new.cost_estimated,
-    }
+    spent = evolve(
+        before,
+        turns=before.turns + 1,
+        amended=True,
+        seconds=round(before.seconds + new.seconds, 1),
+        tokens=sum_known(before.tokens, new.tokens),
+        cost_usd=sum_known(before.cost_usd, new.cost_usd),
+        cost_estimated=before.cost_estimated or new.cost_estimated,
+    )
     if not keeps_work:
-        return before.model_copy(update=update)
-    update |= {"unfinished": new.unfinished, "stopped": new.stopped}
-    update |= {
-        "summary": new.summary or before.summary,
-        "degraded": new.degraded and before.degraded,
-    }
-    return _with_edits(ctx, before, job).model_copy(update=update)
+        return spent
+    return evolve(
+        _with_edits(ctx, spent, job),
+        unfinished=new.unfinished,
+        stopped=new.stopped,
+        summary=new.summary or before.summary,
+        degraded=new.degraded and before.degraded,
+    )
 
 
 async def check_candidate(
@@ -139,18 +136,13 @@ async def check_candidate(
 ) -> Candidate:
     """Check a piece of work, and record it. If it has no rival, its review may start meanwhile."""
     found: dict[str, object] = {"check": None, "tests": None, "files": 0, "added": 0, "removed": 0}
-    doubts = [doubt for doubt in candidate.doubts if doubt.is_about_the_job]
+    doubts = about_the_job(candidate.doubts)
     start, name = ctx.run.start_of(candidate), candidate.name
     if candidate.commit or any(doubt.files for doubt in doubts):
         work = candidate.commit or start
         if name == MERGED:
-            name = (
-                f"fix-{candidate.turns}"
-                if candidate.turns
-                else "rebased"
-                if candidate.base
-                else "lanes"
-            )
+            name = "rebased" if candidate.base else "lanes"
+            name = f"fix-{candidate.turns}" if candidate.turns else name
         else:
             await ctx.move_lane(name, work)
         if is_alone and candidate.name != MERGED and not ctx.settings.manual:
@@ -158,7 +150,9 @@ async def check_candidate(
                 ("ahead", work), partial(evaluate_new_tests_ahead, ctx, start, work)
             )
         checking = verify(ctx, name, work, candidate.base, doubts)
-        if is_alone and not (candidate.unfinished or ctx.settings.manual or why_not_reviewed(ctx)):
+        if is_alone and not (
+            candidate.unfinished or ctx.settings.manual or ctx.settings.why_not_reviewed()
+        ):
             checking = check_while_reviewing(
                 ctx, candidate, (*_inherited(ctx, candidate), *doubts), checking
             )
@@ -172,16 +166,15 @@ async def check_candidate(
             if candidate.name != MERGED:
                 found |= (await size(ctx.git, start, verdict.commit))._asdict()
     checked = candidate.model_copy(update=found)
-    await ctx.update(
-        f"candidate {checked.name}: {checked.status}", lambda run: run.set_candidate(checked)
-    )
+    event = f"candidate {checked.name}: {checked.status}"
+    await ctx.update_work(event, lambda work: work.with_candidate(checked))
     return checked
 
 
 async def take_in_edits(ctx: RunContext) -> None:
     """Make what the user has changed in a kept worktree part of that candidate."""
     edited = await collect_kept_worktrees(ctx.repo, ctx.run.id, ctx.journal.secrets)
-    for candidate in ctx.run.candidates:
+    for candidate in ctx.work.candidates:
         if job := edited.get(candidate.name):
             await check_candidate(ctx, _with_edits(ctx, candidate, job))
     await mark_collected(ctx.repo, ctx.run.id, edited)
@@ -190,70 +183,63 @@ async def take_in_edits(ctx: RunContext) -> None:
 
 async def recheck_amended(ctx: RunContext) -> list[Candidate]:
     """Return the candidates, checked. A driver may have died between a turn and its check."""
-    return [await check_candidate(ctx, one) if one.amended else one for one in ctx.run.candidates]
+    return [await check_candidate(ctx, one) if one.amended else one for one in ctx.work.candidates]
 
 
 def _with_edits(ctx: RunContext, candidate: Candidate, job: JobResult) -> Candidate:
     # What was left out earlier is not in a later job's worktree, and a redacted file still is.
     new = _doubts_of(candidate.name, job)
     earlier = (old for old in candidate.doubts if not any(one.replaces(old) for one in new))
-    update = {
-        "commit": None if job.tip == ctx.run.start_of(candidate) else job.tip,
-        "ref": job.ref or candidate.ref,
-        "amended": True,
-        "doubts": (*earlier, *new),
-    }
-    return candidate.model_copy(update=update)
+    return evolve(
+        candidate,
+        commit=None if job.tip == ctx.run.start_of(candidate) else job.tip,
+        ref=job.ref or candidate.ref,
+        amended=True,
+        doubts=(*earlier, *new),
+    )
 
 
-def _doubts_of(name: str, job: JobResult) -> tuple[HoldReason, ...]:
+def _doubts_of(name: str, job: JobResult) -> tuple[Doubt, ...]:
     whose, ref = (job.name, job.ref) if name == MERGED else ("this candidate", None)
-    left_out = [HoldReason.of_left_out(whose, job.left_out, ref)] if job.left_out else []
+    left_out = [Doubt.of_left_out(whose, job.left_out, ref)] if job.left_out else []
     return (*left_out, *job.doubts)
 
 
-def _inherited(ctx: RunContext, work: Candidate) -> tuple[HoldReason, ...]:
-    return ctx.run.contest.doubts if ctx.run.contest and work.name != MERGED else ()
+def _inherited(ctx: RunContext, work: Candidate) -> tuple[Doubt, ...]:
+    return ctx.work.contest.doubts if ctx.work.contest and work.name != MERGED else ()
 
 
-def doubts_about(ctx: RunContext, work: Candidate) -> tuple[HoldReason, ...]:
+def doubts_about(ctx: RunContext, work: Candidate) -> tuple[Doubt, ...]:
     return (*_inherited(ctx, work), *work.all_doubts(), *_disputed(ctx, work))
 
 
-def _disputed(ctx: RunContext, work: Candidate) -> Iterator[HoldReason]:
-    against = [one for one in ctx.run.disputes if work.name in one.failed_by]
+def _disputed(ctx: RunContext, work: Candidate) -> Iterator[Doubt]:
+    against = [one for one in ctx.work.disputes if work.name in one.failed_by]
     for ruling, which in (("upheld", "that the judge upheld"), (None, "on which nobody ruled")):
         if tests := [
             f"{one_line(one.test)} (by {one.author})" for one in against if one.ruling == ruling
         ]:
             detail = f"it fails others' tests {which}: {abbreviate_list(tests)}"
-            yield HoldReason(kind="disputed", detail=detail)
-
-
-def ask_user(run: Run, who: str, question: str) -> RunOutcome:
-    reason = f'{who} asks: "{question}". Answer with `cyberine tell {run.id} "ANSWER"`.'
-    return RunOutcome("awaiting-decision", reason, question=question)
+            yield Doubt(kind="disputed", detail=detail)
 
 
 def choose(ctx: RunContext, winner: Candidate, by: Decider, explanation: str) -> Selection:
     assert winner.commit
     name = None if winner.name == MERGED else winner.name
     doubts = doubts_about(ctx, winner)
-    return Selection(winner.commit, by, explanation, name, doubts, forced=not winner.eligible)
-
-
-def await_decision(run: Run, why: str) -> RunOutcome:
-    return RunOutcome(
-        "awaiting-decision",
-        f"{why}. Compare with `cyberine diff {run.id}`, then run `cyberine pick {run.id} NAME`, "
-        "`judge` or `synthesize`.",
+    return Selection(
+        winner.commit, by, explanation, winner.name, name, doubts, forced=not winner.eligible
     )
 
 
-async def failed_checks(ctx: RunContext, candidates: Sequence[Candidate]) -> list[CheckResult]:
-    """Return the failed checks. Raise if they failed for a cause that lies with no candidate."""
-    checks = [await run_check(ctx, f"check-{c.name}", c.commit) for c in candidates if c.commit]
-    failures = [check for check in checks if check and not check.ok]
+async def failed_checks(ctx: RunContext, candidates: Sequence[Candidate]) -> dict[str, CheckResult]:
+    """Return the failed checks by candidate. Raise if their cause lies with no candidate."""
+    checks = {
+        one.name: await run_check(ctx, f"check-{one.name}", one.commit)
+        for one in candidates
+        if one.commit
+    }
+    failures = {name: check for name, check in checks.items() if check and not check.ok}
     if failures and len(failures) == len(checks):
-        await require_runnable_check(ctx, failures[0])
+        await require_runnable_check(ctx, next(iter(failures.values())))
     return failures

@@ -9,13 +9,18 @@ from cyberined.git.commits import commit_tree
 from cyberined.git.diff import changes, with_changes
 from cyberined.judging.check import require_setup
 from cyberined.landing.conflicts import ConflictError, merge_mediated
+from cyberined.model.base import evolve
 from cyberined.model.names import Oid, lane_name
 from cyberined.model.plan import Chunk
+from cyberined.model.selection import Candidate
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult
+from cyberined.model.work import Turn
+from cyberined.modes.candidates import candidate_from
+from cyberined.modes.turns import take_turn, turn_to_finish
 from cyberined.planning.schedule import Schedule, order
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.tasks import all_of, task_group
-from cyberined.text import abbreviate_list, escape_controls, last_lines, one_line
+from cyberined.text import abbreviate_list, escape_controls, one_line
 
 
 class ChunkRunner:
@@ -63,64 +68,49 @@ class ChunkRunner:
         result = ChunkResult(id=chunk.id, lane=lane_name(ctx.run.id, lane), status="failed")
         if lacking := [one for one in self._schedule.needs[chunk.id] if not self._results[one].ok]:
             detail = f"it comes after {abbreviate_list(lacking)}, which did not finish"
-            return result.model_copy(update={"status": "skipped", "detail": detail})
+            return evolve(result, status="skipped", detail=detail)
         try:
             start = await merge_mediated(
                 ctx,
                 f"before-{chunk.id}",
                 upstream or [ctx.config.start],
                 ours="the work of some chunks",
-                theirs="the work of another chunk",
                 message=f"Merge what chunk {chunk.id} builds on\n",
             )
         except ConflictError as error:
-            return result.model_copy(update={"detail": f"what it builds on has {error}"})
+            return evolve(result, detail=f"what it builds on has {error}")
         await ctx.move_lane(lane, start)
         message = f"swarm-lane({result.lane}): chunk {chunk.id} [{chunk.heading}] ({position})\n"
         errors: list[str] = []
         failures = 0
-        engines = self._engines(chunk)
-        names = (f"chunk-{chunk.id}", f"retry-{chunk.id}")
-        settled = await self._first_try_if_second_asked(*names, start)
+        engines, names = self._engines(chunk), [f"chunk-{chunk.id}", f"retry-{chunk.id}"]
+        if (second := ctx.work.find(names[1])) and (second.question or second.heard):
+            del names[0]  # the answer is for the agent that asked
         for name in names:
-            job = settled or await self._work(chunk, name, engines, start, message, errors)
-            settled = None
+            work, job = await self._work(chunk, name, engines, start, message, errors)
             engines = sorted(engines, key=job.engine.__eq__)  # the second try is the next engine's
-            require_setup(ctx, job)
-            summary, said, question = ctx.last_message(job)
-            about = {"engine": job.engine, "doubts": job.doubts, "summary": summary[-1000:]}
-            result = result.model_copy(update=about)
-            if question:
-                return result.model_copy(
-                    update={"question": question, "detail": f"it asks: {question}"}
-                )
-            if said in ("blocked", "unclear"):
+            require_setup(ctx.run, job)
+            result = evolve(
+                result, engine=job.engine, doubts=job.doubts, summary=work.summary[-1000:]
+            )
+            if work.question:
+                return evolve(result, question=work.question, detail=f"it asks: {work.question}")
+            if work.gave_up:
                 failures += 1
-                errors.append(f"{job.engine} is blocked: {one_line(last_lines(summary, 6), 400)}")
+                errors.append(f"{job.engine} is blocked: {one_line(str(work.unfinished), 400)}")
                 continue
             commit, left_out = await self._own_part(chunk, job, message)
             if commit or left_out:
-                kept = {"left_out": left_out, "left_out_ref": job.ref if left_out else None}
-                result = result.model_copy(update=kept)
+                result = evolve(
+                    result, left_out=left_out, left_out_ref=job.ref if left_out else None
+                )
             # Work that is all in ignored files is taken once the lanes are merged.
             if commit or (job.ok and any(doubt.kind == "ignored" for doubt in job.doubts)):
                 await ctx.move_lane(lane, commit or start)
-                return result.model_copy(update={"status": "done", "commit": commit})
+                return evolve(result, status="done", commit=commit)
             failures += not job.ok
             errors.append(f"{job.engine}: {_describe_error(job, left_out)}")
-        status = "failed" if failures else "empty"
-        return result.model_copy(update={"status": status, "detail": "; ".join(errors)})
-
-    async def _first_try_if_second_asked(
-        self, first: str, second: str, start: Oid
-    ) -> JobResult | None:
-        """Return how the first try ended, which stands: the answer is for the agent that asked."""
-        if not self._ctx.run.instructions:
-            return None
-        jobs = [job for job in await self._ctx.journal.results(JobResult) if job.start == start]
-        if not any(job.name == second and self._ctx.last_message(job).question for job in jobs):
-            return None
-        return next(job for job in reversed(jobs) if job.name == first)
+        return evolve(result, status="failed" if failures else "empty", detail="; ".join(errors))
 
     def _engines(self, chunk: Chunk) -> list[str]:
         """List the fleet, rotated so that chunks go round-robin."""
@@ -136,8 +126,8 @@ class ChunkRunner:
         start: Oid,
         message: str,
         errors: list[str],
-    ) -> JobResult:
-        """Run one try at a chunk. Its agent goes on after a timeout, and once it has its answer."""
+    ) -> tuple[Candidate, JobResult]:
+        """Run one try at a chunk with all its turns. Return its work, and its latest job."""
         ctx = self._ctx
         prompt = ctx.prompt(
             "chunk",
@@ -147,41 +137,52 @@ class ChunkRunner:
             upstream=[one for one in self._schedule.follows[chunk.id] if self._results[one].commit],
             earlier="\n".join(errors),
         )
+        lane = self._place[chunk.id][0]
         run_job = partial(
-            ctx.steps.job,
-            name,
-            "implement",
-            start=start,
-            message=message,
-            lane=self._place[chunk.id][0],
-            chunk=chunk,
+            ctx.steps.job, name, "implement", start=start, message=message, lane=lane, chunk=chunk
         )
-        job = await run_job(engines=engines, prompt=prompt)
-        timeouts = 0
-        while True:
-            question = ctx.last_message(job).question
-            answers = [
-                one.text for one in ctx.run.instructions if question and one.question == question
-            ]
-            if (
-                job.failure
-                and job.failure.kind == "timeout"
-                and job.commit
-                and timeouts < ctx.settings.repairs
-            ):
-                evidence, timeouts = turn_for(name, "timeout").evidence, timeouts + 1
-            elif job.turn - timeouts <= len(ctx.run.instructions) and answers:
-                evidence = turn_for(name, "user", text=answers[-1], question=question).evidence
-            else:
-                return job
+
+        work = ctx.work.find(name)
+        if work and work.base == start:
+            jobs = reversed(await ctx.journal.results(JobResult))
+            job = next(one for one in jobs if (one.name, one.turn) == (name, work.turns))
+        else:
+            job = await run_job(engines=engines, prompt=prompt)
+            work = evolve(candidate_from(ctx, name, job), base=start)
+
+        async def call(turn: Turn, work: Candidate) -> JobResult:
+            nonlocal job
             job = await run_job(
                 engines=sorted(engines, key=job.engine.__ne__),
-                prompt=prompt.followed_by(evidence),
-                variant=[job.turn + 1],
-                partial=job.commit,
-                turn=job.turn + 1,
-                follow_up=ctx.follow_up(job.engine, job.session, evidence),
+                prompt=prompt.followed_by(turn.evidence),
+                variant=[work.turns + 1],
+                partial=work.commit,
+                turn=work.turns + 1,
+                follow_up=ctx.follow_up(job.engine, job.session, turn.evidence),
             )
+            return job
+
+        while turn := self._turn_due(work):
+            await self._keep_open(work)
+            work = (await take_turn(ctx, turn, work, call)).work
+            work = evolve(work, heard=len(ctx.run.instructions))
+        if work.question or work.amended:
+            await self._keep_open(work)
+        return work, job
+
+    def _turn_due(self, work: Candidate) -> Turn | None:
+        """Return a turn for a chunk that has its answer, or that has not ended properly."""
+        told = self._ctx.run.instructions
+        answers = [one.text for one in told[work.heard :] if one.question == work.question]
+        if work.question and answers:
+            return turn_for(work.name, "user", text=answers[-1], question=work.question)
+        repairs = self._ctx.settings.repairs + work.heard
+        return turn_to_finish(work, has_repair=bool(work.commit) and work.turns <= repairs)
+
+    async def _keep_open(self, piece: Candidate) -> None:
+        """Record a chunk's work, so that a later driver goes on from its latest turn."""
+        event = f"{piece.name}: turn {piece.turns} has ended"
+        await self._ctx.update_work(event, lambda work: work.with_open_chunk(piece))
 
     async def _own_part(
         self, chunk: Chunk, job: JobResult, message: str

@@ -5,45 +5,38 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cyberined.judging.baseline import run_check
-from cyberined.judging.check import describe_check_at_start
+from cyberined.judging.check import with_check_at_start
 from cyberined.judging.cross_test import cross_examine
 from cyberined.judging.judge import UnusableJudgementError, ask_judge
+from cyberined.model.base import evolve
 from cyberined.model.evidence import ranked
-from cyberined.model.run import Run, Turn
-from cyberined.model.selection import (
-    Candidate,
-    Contest,
-    RunOutcome,
-    Selection,
-    safest_first,
-)
+from cyberined.model.selection import Candidate, Contest, Selection, safest_first
+from cyberined.model.states import Failed, NeedsChoice, Question, Stop
 from cyberined.modes.candidates import (
-    ask_user,
+    ModeOutcome,
     attempt,
-    await_decision,
     choose,
     failed_checks,
     nothing_changed,
     race,
 )
-from cyberined.modes.repair import repair_of
+from cyberined.modes.turns import repair_of
 from cyberined.prompts import render
 from cyberined.runs.context import RunContext
 from cyberined.system.tasks import task_group
-from cyberined.text import last_lines, one_line
 
 
-def leave_to_user(run: Run, candidates: Sequence[Candidate]) -> RunOutcome:
+def leave_to_user(candidates: Sequence[Candidate]) -> Stop:
     """End the attempts of a manual run."""
     asker = next((one for one in candidates if one.question), None)
     if asker and all(one.unfinished for one in candidates):
-        return ask_user(run, asker.name, str(asker.question))
-    return await_decision(run, "all competitors have finished")
+        return Question(asker=asker.name, text=str(asker.question))
+    return NeedsChoice(cause="manual")
 
 
 async def first_passing(ctx: RunContext, contest: Contest) -> list[Candidate]:
-    """Start all together, and stop the rest at the first clean pass. Their work is kept."""
-    if not any(candidate.passes_cleanly for candidate in ctx.run.candidates):
+    """Start all competitors, and stop the others when one passes cleanly. Their work is kept."""
+    if not any(candidate.passes_cleanly for candidate in ctx.work.candidates):
         async with task_group() as tasks:
             racing = [tasks.create_task(race(ctx, contest, name)) for name in contest.competitors()]
             for finished in asyncio.as_completed(racing):
@@ -52,7 +45,7 @@ async def first_passing(ctx: RunContext, contest: Contest) -> list[Candidate]:
             for task in racing:
                 task.cancel()
         await ctx.steps.recover()
-    return list(ctx.run.candidates)
+    return list(ctx.work.candidates)
 
 
 async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
@@ -60,7 +53,7 @@ async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
     tried, lessons = [], contest.lessons
     for name in contest.competitors():
         # The next engine is a better bet than waiting for this one's usage limit to end.
-        last = await race(ctx, contest.model_copy(update={"lessons": lessons}), name, max_wait=1)
+        last = await race(ctx, evolve(contest, lessons=lessons), name, max_wait=1)
         tried.append(last)
         if last.passes_cleanly:
             break
@@ -69,10 +62,10 @@ async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
     return tried
 
 
-async def compete(ctx: RunContext, contest: Contest) -> Selection | RunOutcome | Turn:
+async def compete(ctx: RunContext, contest: Contest) -> ModeOutcome:
     await ctx.update("running", lambda run: run.start_contest(contest))
     if ctx.settings.manual:
-        return leave_to_user(ctx.run, await attempt(ctx, contest))
+        return leave_to_user(await attempt(ctx, contest))
     way = {"all": attempt, "first": first_passing, "ladder": sequential}[ctx.settings.race]
     candidates = await way(ctx, contest)
     clean = [one for one in candidates if one.passes_cleanly]
@@ -81,9 +74,7 @@ async def compete(ctx: RunContext, contest: Contest) -> Selection | RunOutcome |
     return await judge(ctx, contest, candidates)
 
 
-async def judge(
-    ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]
-) -> Selection | RunOutcome | Turn:
+async def judge(ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]) -> ModeOutcome:
     await ctx.enter("judging")
     # What fails the check is never shown to the judge, and so cannot be named.
     passing = {
@@ -102,7 +93,7 @@ async def judge(
     try:
         winner, analysis = await ask_judge(ctx, contest, eligible)
     except UnusableJudgementError as error:
-        best_first = [passing[name] for name in ranked(list(passing), ctx.run.disputes)]
+        best_first = [passing[name] for name in ranked(list(passing), ctx.work.disputes)]
         return await _watchdog(ctx, contest, best_first, str(error))
     explanation = f"the judge chose it from {len(eligible)} eligible candidates"
     return replace(choose(ctx, winner, "judge", explanation), analysis=analysis)
@@ -110,9 +101,9 @@ async def judge(
 
 async def _watchdog(
     ctx: RunContext, contest: Contest, eligible: Sequence[Candidate], error: str
-) -> Selection | RunOutcome:
+) -> Selection | Stop:
     if ctx.settings.check is None:
-        return await_decision(ctx.run, f"{error}, and there is no check to go by")
+        return NeedsChoice(cause="no-judgement", detail=f"{error}, and there is no check to go by")
     for candidate in safest_first(eligible):
         assert candidate.commit
         check = await run_check(
@@ -121,46 +112,27 @@ async def _watchdog(
         if check and check.ok:
             explanation = f"{error}, so the watchdog took the first to pass the check again"
             return choose(ctx, candidate, "watchdog", explanation)
-    return await_decision(ctx.run, f"{error}, and no candidate passed the check again")
-
-
-def _describe_candidate(candidate: Candidate) -> str:
-    left_out = (doubt.detail for doubt in candidate.doubts if doubt.kind == "left-out")
-    why = "; ".join(filter(None, (candidate.unfinished, *left_out)))
-    return f"{candidate.name}: {candidate.status}" + (f" ({why})" if why else "")
+    return NeedsChoice(
+        cause="no-judgement", detail=f"{error}, and no candidate passed the check again"
+    )
 
 
 async def without_a_contender(
     ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]
-) -> Selection | RunOutcome | Turn:
+) -> ModeOutcome:
     """Decide how a contest goes on in which no candidate is good enough."""
-    run = ctx.run
     if turn := await repair_of(ctx, candidates):
         return turn
     if asker := next((one for one in candidates if one.question), None):
-        return ask_user(run, asker.name, str(asker.question))
+        return Question(asker=asker.name, text=str(asker.question))
     if blocked := next((one for one in candidates if one.eligible), None):
         return choose(ctx, blocked, "check", "no candidate that passes has finished")
-    statuses = "; ".join(map(_describe_candidate, candidates))
-    if run.asked:
-        return await_decision(run, f"no candidate is eligible ({statuses})")
+    if ctx.work.asked:
+        return NeedsChoice(cause="no-candidate")
     untouched = not any(one.commit or one.unfinished or one.doubts for one in candidates)
     if untouched and not contest.escalated_because:
-        return await nothing_changed(ctx)
+        return await nothing_changed(ctx, ctx.run.leader or candidates[0])
     failures = await failed_checks(ctx, candidates)
-    start = (
-        f" The output of {failures[0].name} ends: {one_line(last_lines(failures[0].output, 1))}."
-        if failures and failures[0].output.strip()
-        else ""
-    )
-    start += await describe_check_at_start(ctx, failures)
-    why = "no candidate changed anything" if untouched else f"no candidate is eligible ({statuses})"
-    if contest.escalated_because:
-        why = f"{contest.escalated_because}; after escalation to compete, {why}"
-    advice = f"All work is kept: see `cyberine show {run.id}`."
-    if any(one.unfinished or one.commit for one in candidates):
-        advice += f" `cyberine resume {run.id}` checks again, and gives the agents a new turn."
-        advice += f" `cyberine tell {run.id} TEXT` does so with a hint."
-    if any(one.commit for one in candidates):
-        advice += f" `cyberine pick {run.id} NAME --force` takes a candidate as it is."
-    return RunOutcome("failed", f"{why}.{start} {advice}")
+    checks = {name: evolve(check.summary, tail=check.tail(1)) for name, check in failures.items()}
+    stop = Failed(cause="no-candidate", checks=checks)
+    return await with_check_at_start(ctx, stop, list(failures.values()))

@@ -4,32 +4,32 @@ from collections.abc import Sequence
 
 from cyberined.judging.cross_test import cross_examine
 from cyberined.judging.judge import entries_for, judgement_variant, lettered_disputes
-from cyberined.model.run import Turn
-from cyberined.model.selection import SYNTHESIS, Candidate, Contest, RunOutcome, Selection
+from cyberined.model.selection import SYNTHESIS, Candidate, Contest
+from cyberined.model.states import NeedsChoice
 from cyberined.modes.candidates import (
+    ModeOutcome,
     attempt,
-    await_decision,
     candidate_from,
     check_candidate,
     choose,
     failed_checks,
 )
 from cyberined.modes.compete import leave_to_user, without_a_contender
-from cyberined.modes.repair import repair_of
+from cyberined.modes.turns import repair_of
 from cyberined.runs.context import RunContext
 
 
-async def fusion(ctx: RunContext, contest: Contest) -> Selection | RunOutcome | Turn:
+async def fusion(ctx: RunContext, contest: Contest) -> ModeOutcome:
     await ctx.update("running", lambda run: run.start_contest(contest))
     candidates = await attempt(ctx, contest)
     if ctx.settings.manual:
-        return leave_to_user(ctx.run, candidates)
+        return leave_to_user(candidates)
     return await synthesize(ctx, contest, candidates)
 
 
 async def synthesize(
     ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]
-) -> Selection | RunOutcome | Turn:
+) -> ModeOutcome:
     await ctx.enter("judging")
     candidates = [candidate for candidate in candidates if candidate.name != SYNTHESIS]
     sources = [candidate for candidate in candidates if candidate.commit]
@@ -45,11 +45,11 @@ async def synthesize(
         return await without_a_contender(ctx, contest, [synthesis, *candidates])
     if synthesis.commit and (turn := await repair_of(ctx, [synthesis])):
         return turn
-    return await_decision(ctx.run, f"the synthesis is of no use ({synthesis.status})")
+    return NeedsChoice(cause="no-synthesis", detail=synthesis.status)
 
 
 async def _synthesis_of(ctx: RunContext, contest: Contest, sources: list[Candidate]) -> Candidate:
-    known = next((one for one in ctx.run.candidates if one.name == SYNTHESIS), None)
+    known = ctx.work.find(SYNTHESIS)
     if known and known.amended:
         return await check_candidate(ctx, known)
     await failed_checks(ctx, sources)

@@ -7,26 +7,17 @@ from typing import Self
 from cyberined.git.diff import changes
 from cyberined.judging.baseline import run_check
 from cyberined.judging.bisect import find_breaking_chunks
-from cyberined.judging.check import (
-    describe_check_at_start,
-    is_environment_failure,
-)
+from cyberined.judging.check import is_environment_failure, with_check_at_start
 from cyberined.judging.review import left_out_edits
 from cyberined.landing.conflicts import ConflictError, merge_mediated
+from cyberined.model.base import evolve
+from cyberined.model.doubts import Doubt
 from cyberined.model.names import Oid
 from cyberined.model.plan import Plan
-from cyberined.model.run import AdmittedRun, Turn
-from cyberined.model.selection import (
-    MERGED,
-    Candidate,
-    Contest,
-    HoldReason,
-    MergeState,
-    RunOutcome,
-    Selection,
-)
+from cyberined.model.selection import MERGED, Candidate, Contest, Selection
+from cyberined.model.states import Failed, Question
 from cyberined.model.steps import CheckResult, ChunkResult, JobResult
-from cyberined.modes.candidates import ask_user, check_candidate, choose, nothing_changed
+from cyberined.modes.candidates import ModeOutcome, check_candidate, choose, nothing_changed
 from cyberined.modes.chunks import ChunkRunner
 from cyberined.modes.compete import compete
 from cyberined.planning.planner import make_plan
@@ -43,14 +34,14 @@ class SwarmFailure:
     because: str
     missing: Sequence[ChunkResult] = ()
     finished_work: Oid | None = None
-    doubts: tuple[HoldReason, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
     failure: CheckResult | None = None
     fixes: Sequence[JobResult] = ()
-    merge: MergeState | None = None
+    is_conflict: bool = False
 
     @classmethod
     def of_chunks(
-        cls, missing: Sequence[ChunkResult], work: Oid, doubts: tuple[HoldReason, ...]
+        cls, missing: Sequence[ChunkResult], work: Oid, doubts: tuple[Doubt, ...]
     ) -> Self:
         # A skipped chunk is only the consequence of a failed one.
         first = min(missing, key=lambda chunk: chunk.status == "skipped")
@@ -64,19 +55,18 @@ class SwarmFailure:
         cls, failure: CheckResult, fixes: Sequence[JobResult], culprit: str | None
     ) -> Self:
         after = " and fixed" if fixes else ""
-        because = f"with the lanes merged{after}, {failure.phrase()}: {failure.output_tail}"
+        because = f"with the lanes merged{after}, {failure.summary}"
         because += f" (before any fix, {culprit})" if culprit else ""
         return cls(because, failure=failure, fixes=fixes)
 
 
-async def escalate(
-    ctx: RunContext, plan: Plan, failed: SwarmFailure
-) -> Selection | RunOutcome | Turn:
+async def escalate(ctx: RunContext, plan: Plan, failed: SwarmFailure) -> ModeOutcome:
     settings = ctx.settings
     if not settings.swarm.escalate:
-        start = await describe_check_at_start(ctx, [failed.failure]) if failed.failure else ""
-        next_step = f"The work is kept; `cyberine resume {ctx.run.id}` tries again."
-        return RunOutcome("failed", f"{failed.because}.{start} {next_step}", merge=failed.merge)
+        stop = Failed(
+            cause="swarm-conflict" if failed.is_conflict else "swarm", detail=failed.because
+        )
+        return await with_check_at_start(ctx, stop, [failed.failure] if failed.failure else [])
     contest = Contest(
         start=failed.finished_work or ctx.config.start,
         fleet=settings.fleet or settings.swarm.fleet,
@@ -85,7 +75,9 @@ async def escalate(
         unfinished_chunks=tuple(chunk.id for chunk in failed.missing),
         doubts=failed.doubts,
     )
-    await ctx.update(f"escalating to compete: {failed.because}", AdmittedRun.escalate)
+    await ctx.update(
+        f"escalating to compete: {failed.because}", lambda run: evolve(run, mode="compete")
+    )
     return await compete(ctx, contest)
 
 
@@ -107,36 +99,39 @@ async def _lessons(ctx: RunContext, plan: Plan, failed: SwarmFailure) -> str:
     ).text
 
 
-async def swarm(ctx: RunContext) -> Selection | RunOutcome | Turn:
-    if ctx.run.merged:
-        return await _check_lanes(ctx, ctx.run.merged)
+async def swarm(ctx: RunContext) -> ModeOutcome:
+    if ctx.work.merged:
+        return await _check_lanes(ctx, ctx.work.merged)
     await ctx.enter("planning")
     planned = await make_plan(ctx)
     plan = planned.plan
     await ctx.enter("working")
     chunks = await ChunkRunner(ctx, planned).run_all()
     if asker := next((chunk for chunk in chunks if chunk.question), None):
-        return ask_user(ctx.run, f"chunk {asker.id}", str(asker.question))
+        return Question(asker=f"chunk {asker.id}", text=str(asker.question))
     summary = "\n\n".join(f"{chunk.id}: {chunk.summary}" for chunk in chunks if chunk.summary)
     work = Candidate(
         name=MERGED, engine=MERGED, summary=summary[-_MAX_SUMMARY_CHARACTERS:], turns=0
     )
     if all(chunk.status == "empty" and not (chunk.left_out or chunk.doubts) for chunk in chunks):
-        outcome = await nothing_changed(ctx, _doubts(chunks))
+        outcome = await nothing_changed(ctx, work, _doubts(chunks))
         if isinstance(outcome, Selection):
-            await ctx.update("no chunk changed anything", lambda run: run.set_candidate(work))
+            await ctx.update_work("no chunk changed anything", lambda old: old.with_candidate(work))
         return outcome
     try:
         merged = await _merge_lanes(ctx, chunks)
     except ConflictError as error:
-        return await escalate(ctx, plan, SwarmFailure(f"the lanes have {error}", merge="conflict"))
+        return await escalate(ctx, plan, SwarmFailure(f"the lanes have {error}", is_conflict=True))
     nothing_usable = all(chunk.status != "done" for chunk in chunks)
     missing = [chunk for chunk in chunks if not chunk.ok or nothing_usable]
     done = [chunk for chunk in chunks if chunk not in missing]
-    doubts = (*_doubts(done), *(doubt for chunk in done for doubt in chunk.doubts))
+    mediations = [job for job in await ctx.journal.results(JobResult) if job.role == "mediate"]
+    of_jobs = [doubt for chunk in done for doubt in chunk.doubts]
+    of_jobs += (doubt for job in mediations for doubt in job.doubts)
+    doubts = (*_doubts(done), *dict.fromkeys(of_jobs))
     if missing:
         return await escalate(ctx, plan, SwarmFailure.of_chunks(missing, merged, doubts))
-    return await _check_lanes(ctx, work.model_copy(update={"commit": merged, "doubts": doubts}))
+    return await _check_lanes(ctx, evolve(work, commit=merged, doubts=doubts))
 
 
 async def _merge_lanes(ctx: RunContext, chunks: Sequence[ChunkResult]) -> Oid:
@@ -145,33 +140,31 @@ async def _merge_lanes(ctx: RunContext, chunks: Sequence[ChunkResult]) -> Oid:
         "lanes",
         [ctx.config.start, *(chunk.commit for chunk in chunks if chunk.commit)],
         ours="the work of some lanes",
-        theirs="the work of another lane",
         message=f"Merge the lanes of {ctx.run.id}\n",
     )
-    await ctx.update("the lanes are merged", lambda run: run.set_work(merged))
+    await ctx.update_work("the lanes are merged", lambda work: evolve(work, furthest=merged))
     return merged
 
 
-async def _check_lanes(ctx: RunContext, work: Candidate) -> Selection | RunOutcome | Turn:
-    """Select the merged lanes if they pass. Else have them fixed, and failing that escalate."""
+async def _check_lanes(ctx: RunContext, work: Candidate) -> ModeOutcome:
+    """Select the merged lanes if they pass the check. Otherwise have them fixed, or escalate."""
     work = await check_candidate(ctx, work, is_alone=not work.turns)
     planned = await ctx.journal.plan()
     assert planned
     if work.question:
-        return ask_user(ctx.run, "the fixer", work.question)
+        return Question(asker="the fixer", text=work.question)
     if not work.commit:
-        return await nothing_changed(ctx)
+        return await nothing_changed(ctx, work)
     failure = await run_check(ctx, "check-lanes", work.commit)
     if failure is None or failure.ok:
         size = f"{count(len(planned.plan.chunks), 'chunk')} in {count(len(planned.lanes), 'lane')}"
         return choose(ctx, work, "check", size)
     if await is_environment_failure(ctx, failure, ctx.config.start):
-        start = await describe_check_at_start(ctx, [failure])
-        why = f"with the lanes merged, {failure.phrase()}: {failure.output_tail}.{start}"
-        return RunOutcome("failed", f"{why} Fix that, then run `cyberine resume {ctx.run.id}`.")
+        stop = Failed(cause="swarm", detail=f"with the lanes merged, {failure.summary}")
+        return await with_check_at_start(ctx, stop, [failure])
     by_id = await ctx.journal.chunks()
     culprit = await find_breaking_chunks(ctx, [by_id[name] for name in order(planned.plan).chunks])
-    if ctx.run.lane_fixes < ctx.settings.swarm.merge_retries and not work.gave_up:
+    if ctx.run.allowance.has_lane_fix(ctx.settings) and not work.gave_up:
         left_out = await left_out_edits(ctx)
         return turn_for(
             MERGED,
@@ -179,20 +172,20 @@ async def _check_lanes(ctx: RunContext, work: Candidate) -> Selection | RunOutco
             failure=failure,
             culprit=culprit,
             left_out=left_out,
-            failing_at_start=ctx.run.failing_at_start,
+            failing_at_start=ctx.work.failing_at_start,
         )
     fixes = [job for job in await ctx.journal.results(JobResult) if job.role == "fix"]
     return await escalate(ctx, planned.plan, SwarmFailure.of_check(failure, fixes, culprit))
 
 
-def _doubts(chunks: Sequence[ChunkResult]) -> tuple[HoldReason, ...]:
+def _doubts(chunks: Sequence[ChunkResult]) -> tuple[Doubt, ...]:
     empty = [chunk.id for chunk in chunks if chunk.status == "empty"]
     doubts = [
-        HoldReason.of_left_out(f"chunk {chunk.id}", chunk.left_out, chunk.left_out_ref)
+        Doubt.of_left_out(f"chunk {chunk.id}", chunk.left_out, chunk.left_out_ref)
         for chunk in chunks
         if chunk.left_out
     ]
     if empty:
         detail = f"{count(len(empty), 'empty chunk')}: {abbreviate_list(empty)}"
-        doubts.insert(0, HoldReason(kind="empty-chunk", detail=detail))
+        doubts.insert(0, Doubt(kind="empty-chunk", detail=detail))
     return tuple(doubts)

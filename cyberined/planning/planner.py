@@ -4,7 +4,8 @@ import heapq
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 
 from cyberined.engines.providers import BUILT_IN_PROVIDERS
@@ -17,10 +18,15 @@ from cyberined.model.base import FORMAT
 from cyberined.model.names import PLAN_NOTES, Oid
 from cyberined.model.parsing import to_toml, validate
 from cyberined.model.plan import MAX_CHUNKS, Chunk, Plan, plan_schema
-from cyberined.model.steps import JobResult, PlanResult
+from cyberined.model.request import Request
+from cyberined.model.run import Run
+from cyberined.model.settings import Settings
+from cyberined.model.steps import JobResult, PlanResult, Prompt
 from cyberined.planning.schedule import group, order
 from cyberined.runs.context import RunContext
+from cyberined.runs.jobs import task_prompt
 from cyberined.text import count, escape_controls, one_line
+from cyberined.workers.base import Worker
 
 _MAP_CHARACTERS = 24_000
 _EXCERPT_CHARACTERS = 3_000
@@ -119,25 +125,40 @@ def _naming(path: str) -> str:
     return re.sub(r"[^\w./-]+", "*", path, flags=re.ASCII)
 
 
+CallPlanner = Callable[[str, str, Prompt], Awaitable[JobResult]]
+"""Runs a job in the role `plan`, given the job's name, the engine and the prompt."""
+
+
 async def make_plan(ctx: RunContext) -> PlanResult:
-    planned = await ctx.steps.once(("plan",), PlanResult, lambda: _plan(ctx))
+    """Return a run's plan, which is recorded and attached to its request as a note."""
+
+    async def call(name: str, engine: str, prompt: Prompt) -> JobResult:
+        start = ctx.config.start
+        return await ctx.steps.job(
+            name, "plan", [engine], start, prompt, variant=[engine], max_wait=1
+        )
+
+    planning = partial(plan_task, ctx.git, ctx.run, ctx.request, ctx.steps.worker, call)
+    planned = await ctx.steps.once(("plan",), PlanResult, planning)
     note = to_toml({"format": FORMAT, "run": ctx.run.id, **planned.to_document()})
     await ctx.journal.attach_note(PLAN_NOTES, ctx.run.request, note)
     return planned
 
 
-async def _plan(ctx: RunContext) -> PlanResult:
-    plan, planner, errors = ctx.request.plan, "given", []
-    if glob := ctx.config.split_by:
-        sizes = await sizes_of(ctx.git, ctx.config.start, glob)
-        plan, planner = split(sizes, ctx.settings.max_chunks), "split-by"
-    for planner in [] if plan else await _planners(ctx):
+async def plan_task(
+    git: Git, run: Run, request: Request, worker: Worker, call: CallPlanner
+) -> PlanResult:
+    settings, plan, planner, errors = run.config.settings, request.plan, "given", []
+    if glob := run.config.split_by:
+        sizes = await sizes_of(git, run.config.start, glob)
+        plan, planner = split(sizes, settings.max_chunks), "split-by"
+    for planner in [] if plan else await _planners(settings, worker):
         try:
-            plan = await _ask(ctx, planner)
+            plan = await _ask(git, run, request, planner, call)
             break
         except _NoPlanError as error:
             errors.append(f"{planner}: {one_line(str(error))}")
-    swarm, whole = ctx.settings.swarm, Plan.whole(ctx.request.title)
+    swarm, whole = settings.swarm, Plan.whole(request.title)
     return PlanResult(
         plan=plan or whole,
         lanes=group(order(plan or whole), swarm.group_by, swarm.max_lane_size),
@@ -146,33 +167,31 @@ async def _plan(ctx: RunContext) -> PlanResult:
     )
 
 
-async def _planners(ctx: RunContext) -> list[str]:
-    if ctx.settings.roles.plan:
-        return [ctx.settings.roles.plan]
-    with_key = [name for name in BUILT_IN_PROVIDERS if await ctx.steps.worker.can_call(name)]
-    return [*(f"api:{name}" for name in with_key), ctx.settings.swarm_fleet[0]]
+async def _planners(settings: Settings, worker: Worker) -> list[str]:
+    if settings.roles.plan:
+        return [settings.roles.plan]
+    with_key = [name for name in BUILT_IN_PROVIDERS if await worker.can_call(name)]
+    return [*(f"api:{name}" for name in with_key), settings.swarm_fleet[0]]
 
 
 class _NoPlanError(Exception):
     pass
 
 
-async def _ask(ctx: RunContext, planner: str) -> Plan:
+async def _ask(git: Git, run: Run, request: Request, planner: str, call: CallPlanner) -> Plan:
     """Ask a planner for a plan, and once more if that is invalid."""
-    start, task, limit = ctx.config.start, ctx.request.task, ctx.settings.max_chunks
-    files = await list_files(ctx.git, start)
+    start, limit = run.config.start, run.config.settings.max_chunks
+    files = await list_files(git, start)
     values = {
         "max_chunks": limit,
-        "repository_map": outline(files, task),
-        "excerpts": await excerpts(ctx.git, start, files, task),
+        "repository_map": outline(files, request.task),
+        "excerpts": await excerpts(git, start, files, request.task),
     }
     mistake = ""
     for name in ("plan", "plan-again"):
-        prompt = ctx.prompt("plan", plan_schema(limit), None, mistake=mistake, **values)
-        job = await ctx.steps.job(
-            name, "plan", [planner], start, prompt, variant=[planner], max_wait=1
-        )
-        require_setup(ctx, job)
+        schema = plan_schema(limit)
+        prompt = task_prompt(run, request, "plan", schema, None, mistake=mistake, **values)
+        require_setup(run, job := await call(name, planner, prompt))
         try:
             return _plan_in(job, limit)
         except UsageError as error:

@@ -38,7 +38,8 @@ from cyberined.git.store import (
     update_ref,
 )
 from cyberined.model.names import CLAIMS, REQUESTS, RESULTS, RUNS, Oid, RunId, is_run_id
-from cyberined.model.run import AdmittedRun, LandedRun, Run, damaged, parse_run
+from cyberined.model.run import Run
+from cyberined.model.run_json import damaged, parse_run, to_document
 from cyberined.system.files import write_atomically
 from cyberined.system.locks import holding, on_behalf_of, try_lock
 from cyberined.system.process import Command, detach, inherited_env, module_command
@@ -96,7 +97,7 @@ class Archived(NamedTuple):
 
     @classmethod
     def of(cls, run: Run, refs: dict[str, Oid], *, disposable: bool) -> "Archived":
-        return cls(run.id, refs, disposable, json.dumps(run.to_document()).encode())
+        return cls(run.id, refs, disposable, json.dumps(to_document(run)).encode())
 
     @classmethod
     def removed(cls, run_id: RunId, request: Oid) -> "Archived":
@@ -413,8 +414,8 @@ async def _bases(repo: Repository, record: Archived) -> list[Oid]:
     wanted, found = list[Oid](), []
     with suppress(NoSuchObjectError):  # a request that was refused may be any object
         wanted += (await repo.store.read_commit(record.request)).parents[:1]
-    if record.tip and isinstance(run := record.run(), AdmittedRun):
-        wanted += [run.config.base, *([run.landed] if isinstance(run, LandedRun) else [])]
+    if record.tip and (run := record.run()).admitted:
+        wanted += filter(None, (run.config.base, run.landed))
     for commit in dict.fromkeys(wanted):
         with suppress(NoSuchObjectError):
             await repo.store.read_commit(commit)

@@ -7,6 +7,7 @@ from typing import Any
 
 from cyberined.errors import CyberineError
 from cyberined.model.engine import OVER_BUDGET
+from cyberined.model.states import Failed, StopError
 from cyberined.model.steps import JobResult, StepId
 from cyberined.runs.journal import Journal
 from cyberined.runs.spending import left_today, note_cost
@@ -35,10 +36,12 @@ class Budget:
 
         Once the budget is reached, raise when the jobs that cannot be stopped have ended.
         """
-        await _wait_for_daily_budget()
+        await wait_for_daily_budget()
         if self._limit is None and left_today() == math.inf:
             return await work(None)
-        if (left := await self._left()) > 0:
+        for_run, for_today = await self._left_for_run(), left_today()
+        has_reached_own_cap = False
+        if (left := min(for_run, for_today)) > 0:
             self._at_work += 1
             try:
                 job = await first_of(work(left), self._time_to_stop(step_id))
@@ -46,20 +49,19 @@ class Budget:
                     await self._worker.stop(step_id)
                 elif job.failure != OVER_BUDGET:
                     return job
+                has_reached_own_cap = job is not None and left == for_run
             finally:
                 self._at_work -= 1
         while self._at_work:
             await asyncio.sleep(_POLL_SECONDS)
-        if left_today() < await self._left_for_run() > 0:
-            raise DailyBudgetReachedError("the daily budget is reached", hint="Wait for tomorrow.")
-        raise CyberineError(
-            f"the budget of ${self._limit:g} is reached",
-            hint=f"The work is kept; `cyberine resume {step_id.run} --budget USD` goes on.",
-        )
+        # The daily budget is not read again, as the user may have changed it in the meantime.
+        if has_reached_own_cap or await self._left_for_run() <= 0:
+            raise StopError(Failed(cause="budget"))
+        raise DailyBudgetReachedError("the daily budget is reached", hint="Wait for tomorrow.")
 
     @property
     def _limit(self) -> float | None:
-        return self._journal.run.as_admitted().config.settings.limits.budget_usd
+        return self._journal.run.config.settings.limits.budget_usd
 
     async def _left(self) -> float:
         return min(await self._left_for_run(), left_today())
@@ -88,7 +90,7 @@ class Budget:
         return None
 
 
-async def _wait_for_daily_budget() -> None:
+async def wait_for_daily_budget() -> None:
     async with waiting("waiting for the daily budget") as report:
         while left_today() <= 0:
             await report("midnight, or a higher `limits.daily_budget_usd`, as today's is spent")

@@ -1,23 +1,32 @@
 """What the modes, the judging and the landing are given: one run, and the means to work on it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from cyberined.config.files import read_user_settings
 from cyberined.git.command import Git
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.model.agent_answers import LastMessage, read_last_message
+from cyberined.model.base import evolve
 from cyberined.model.engine import Role, Session
 from cyberined.model.names import LANES, Oid, lane_name
-from cyberined.model.request import Request
-from cyberined.model.run import AdmittedRun, Cause, DecidedRun, Run, RunConfig, Stage, Turn
-from cyberined.model.selection import MERGED, Candidate
+from cyberined.model.request import Request, parse_request
+from cyberined.model.result import Result
+from cyberined.model.run import Run
+from cyberined.model.run_config import RunConfig
+from cyberined.model.selection import Candidate
 from cyberined.model.settings import Settings, UserOnlySettings
+from cyberined.model.states import Stage
 from cyberined.model.steps import FollowUp, JobResult, Prompt
+from cyberined.model.work import Cause, Turn, Work
 from cyberined.prompts import render
+from cyberined.runs.jobs import task_prompt, workers_for
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
+from cyberined.workspace.checkout_files import secrets_of
 from cyberined.workspace.collect import pin
 
 
@@ -28,6 +37,15 @@ class RunContext:
     user_only: UserOnlySettings
     steps: Steps
 
+    @classmethod
+    async def of(cls, journal: Journal) -> "RunContext":
+        repo, user_only = journal.repo, read_user_settings().user_only
+        commit = await repo.store.read_commit(journal.run.request)
+        request = parse_request(commit.message, admitted=True)
+        journal.secrets = await secrets_of(repo, user_only)
+        workers = workers_for(repo, journal.run, user_only, journal)
+        return cls(journal, request, user_only, Steps(journal, request, *workers))
+
     @property
     def repo(self) -> Repository:
         return self.journal.repo
@@ -37,13 +55,17 @@ class RunContext:
         return self.repo.git
 
     @property
-    def run(self) -> AdmittedRun:
-        return self.journal.run.as_admitted()
+    def run(self) -> Run:
+        return self.journal.run
 
     @property
-    def decided(self) -> DecidedRun:
-        """The run, for code that runs only once it has a result."""
-        return self.journal.run.as_decided()
+    def work(self) -> Work:
+        return self.run.work
+
+    @property
+    def result(self) -> Result:
+        """The run's result, for code that runs only once there is one."""
+        return self.run.decided
 
     @property
     def config(self) -> RunConfig:
@@ -58,8 +80,14 @@ class RunContext:
         """Whether a check may start early, beside others. On workers, that would take a slot."""
         return not self.config.on_workers and self.settings.limits.agents > 1
 
-    async def update(self, event: str, change: Callable[[AdmittedRun], Run]) -> None:
-        await self.journal.update(event, lambda run: change(run.as_admitted()))
+    async def update(self, event: str, change: Callable[[Run], Run]) -> None:
+        await self.journal.update(event, change)
+
+    async def update_work(self, event: str, change: Callable[[Work], Work]) -> None:
+        await self.update(event, lambda run: evolve(run, work=change(run.work)))
+
+    async def update_result(self, event: str, change: Callable[[Result], Result]) -> None:
+        await self.update(event, lambda run: run.with_result(change(run.decided)))
 
     async def enter(self, stage: Stage) -> None:
         await self.update(stage, lambda run: run.enter(stage))
@@ -71,19 +99,7 @@ class RunContext:
         to: str | None = None,
         **values: object,
     ) -> Prompt:
-        """Render a prompt about the run's task, with what the user has told all, or `to`."""
-        return render(
-            name,
-            schema,
-            task=self.request.task,
-            check=self.settings.check,
-            failing_at_start=self.run.failing_at_start,
-            earlier_run=self.config.follows,
-            instructions=[
-                one for one in self.run.instructions if to == MERGED or one.name in (None, to)
-            ],
-            **values,
-        )
+        return task_prompt(self.run, self.request, name, schema, to, **values)
 
     def follow_up(self, engine: str, session: Session | None, news: Prompt) -> FollowUp | None:
         """Say only what is new, if the engine has a session that holds the rest."""
@@ -111,6 +127,15 @@ class RunContext:
                 return job
         return None
 
+    async def first_attempt(self, name: str, start: Oid) -> JobResult | None:
+        """Find a competitor's finished first job, whatever its prompt was made from.
+
+        A job's key changes with the values of its prompt, which differ between releases.
+        """
+        jobs = await self.journal.results(JobResult)
+        own = (job for job in jobs if (job.name, job.start, job.turn) == (name, start, 1))
+        return next((job for job in own if job.ok), None)
+
     async def authors(self) -> set[str]:
         """Name the engines whose edits are in the run."""
         jobs = await self.journal.results(JobResult)
@@ -133,6 +158,14 @@ class RunContext:
         own = settings.swarm_fleet if self.run.mode == "swarm" else settings.fleet
         fleet = dict.fromkeys((*own, *settings.fleet, *settings.swarm.fleet))
         return sorted(fleet, key=lambda engine: (engine in broken, engine in authors))
+
+
+@asynccontextmanager
+async def open_context(journal: Journal) -> AsyncIterator[RunContext]:
+    """Give the means to work on a run. Their background work ends with the context."""
+    ctx = await RunContext.of(journal)
+    async with ctx.steps.running():
+        yield ctx
 
 
 def turn_for(name: str, cause: Cause, **evidence: object) -> Turn:

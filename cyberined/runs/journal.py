@@ -29,7 +29,9 @@ from cyberined.git.store import (
     with_files,
 )
 from cyberined.model.names import RESULTS, RUNS, Oid, RunId
-from cyberined.model.run import Run, RunConfig, damaged, parse_run
+from cyberined.model.run import Run
+from cyberined.model.run_config import RunConfig
+from cyberined.model.run_json import damaged, parse_run, to_document
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult, Record, StepId, StepResult
 from cyberined.redaction import Secrets
 from cyberined.runs import archive
@@ -236,6 +238,8 @@ def _redacted(value: V, secrets: Secrets) -> V:
         return cast(V, secrets.redact_text(value))
     if isinstance(value, tuple):
         return cast(V, tuple(_redacted(item, secrets) for item in value))
+    if isinstance(value, dict):
+        return cast(V, {key: _redacted(item, secrets) for key, item in value.items()})
     if isinstance(value, BaseModel) and not isinstance(value, RunConfig):
         fields = ((name, old, _redacted(old, secrets)) for name, old in value)
         changed = {name: new for name, old, new in fields if new is not old and new != old}
@@ -244,7 +248,7 @@ def _redacted(value: V, secrets: Secrets) -> V:
 
 
 async def _write_run(store: Store, run: Run) -> dict[str, Oid]:
-    return {"run.json": await store.write_blob(to_json(run.to_document(), indent=1) + b"\n")}
+    return {"run.json": await store.write_blob(to_json(to_document(run), indent=1) + b"\n")}
 
 
 def _step_path(number: int) -> list[str]:

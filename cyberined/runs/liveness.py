@@ -3,15 +3,17 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
+from cyberined.model.base import evolve
 from cyberined.model.names import RunId, WaitPhase
 from cyberined.model.options import VARIABLES
 from cyberined.model.run import Run
+from cyberined.model.wording import in_progress
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import NotClaimedError, find_run
 from cyberined.system.locks import (
@@ -53,24 +55,37 @@ async def run_lock(repo: Repository, run_id: RunId) -> AsyncIterator[bool]:
 
 
 @asynccontextmanager
+async def run_lock_unless(journal: Journal, gives_up: Callable[[Run], bool]) -> AsyncIterator[bool]:
+    """Wait to become the run's driver, and say whether that worked.
+
+    While another process drives the run, `gives_up` is asked about its latest state.
+    """
+    while True:
+        async with run_lock(journal.repo, journal.run.id) as taken:
+            run = await journal.refresh()
+            if taken or gives_up(run):
+                yield taken
+                return
+
+
+@asynccontextmanager
 async def require_run_lock(journal: Journal, seconds: float = 5) -> AsyncIterator[Run]:
     """Become the run's driver, and give its latest state. Raise if another stays its driver."""
-    run_id, tries = journal.run.id, itertools.count(0, _LOCK_WAIT_SECONDS)
-    while next(tries) < seconds:
-        async with run_lock(journal.repo, run_id) as taken:
-            if taken:
-                yield await journal.refresh()
-                return
-        if (driver := driver_of(journal.repo, run_id)) and driver.is_suspended():
-            cancelling = (await journal.refresh()).cancel_requested
+    tries = itertools.count(_LOCK_WAIT_SECONDS, _LOCK_WAIT_SECONDS)
+
+    def is_too_late(run: Run) -> bool:
+        if (driver := driver_of(journal.repo, run.id)) and driver.is_suspended():
             raise CyberineError(
-                f"the driver of run {run_id} is suspended (process {driver.pid})",
+                f"the driver of run {run.id} is suspended (process {driver.pid})",
                 hint=f"Continue it with `fg` in its terminal, or with `{driver.continue_command}`. "
-                + ("It then cancels the run." if cancelling else "Then try again."),
+                + ("It then cancels the run." if run.cancel_requested else "Then try again."),
             )
-    raise CyberineError(
-        f"run {run_id} is in progress", hint=f"Follow it with `cyberine wait {run_id}`."
-    )
+        return next(tries) >= seconds
+
+    async with run_lock_unless(journal, is_too_late) as taken:
+        if not taken:
+            raise in_progress(journal.run)
+        yield journal.run
 
 
 class _RunWaiter:
@@ -89,7 +104,9 @@ class _RunWaiter:
             if journal := await Journal.open(self._repo, RunId(self.name)):
                 shown, phase = next(iter(self._waits.values()), (None, None))
                 event = f"waiting for {shown}" if shown else "no longer waiting"
-                await journal.update(event, lambda run: run.wait_for(shown, phase))
+                await journal.update(
+                    event, lambda run: evolve(run, waiting_for=shown, wait_phase=phase)
+                )
 
 
 async def daemon_lock(repo: Repository) -> Lock | None:

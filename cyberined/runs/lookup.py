@@ -20,15 +20,9 @@ from cyberined.git.refs import RefListing, list_refs, unmatched_refs
 from cyberined.git.repository import Repository
 from cyberined.git.store import broken_ref
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, is_run_id, run_id_for
-from cyberined.model.run import (
-    DecidedRun,
-    LandedRun,
-    Run,
-    State,
-    UnreadableRunError,
-    damaged,
-    parse_run,
-)
+from cyberined.model.run import Run
+from cyberined.model.run_json import NewerFormatError, UnreadableRunError, damaged, parse_run
+from cyberined.model.states import State
 from cyberined.runs import archive
 from cyberined.runs.journal import Journal, read_run
 from cyberined.text import abbreviate_list, one_line, utf8_safe
@@ -40,6 +34,8 @@ _DOCUMENTS_AT_ONCE = 500
 class Unreadable:
     id: str
     reason: str
+    is_damaged: bool = True
+    """False for a run in a later release's format."""
 
 
 async def list_runs(
@@ -158,7 +154,7 @@ def _parsed(run_id: str, document: bytes) -> Run | Unreadable:
     try:
         return parse_run(run_id, document)
     except UnreadableRunError as error:
-        return Unreadable(run_id, error.in_full())
+        return Unreadable(run_id, error.in_full(), not isinstance(error, NewerFormatError))
 
 
 def _in_order(runs: Sequence[Run | Unreadable]) -> list[Run | Unreadable]:
@@ -285,10 +281,17 @@ async def current(repo: Repository, run: Run) -> Run:
     return (await all_current(repo, [run]))[0]
 
 
+async def record_if_dropped(journal: Journal, run: Run) -> None:
+    """Store that `current` has found the landing gone, for a command that goes on from there."""
+    if dropped := run.dropped:
+        event = f"its landing {dropped[:12]} was dropped from the target"
+        await journal.update(event, lambda stored: run if stored.landed == dropped else stored)
+
+
 async def all_current(repo: Repository, runs: Sequence[Run]) -> list[Run]:
     """Compare the runs with their targets. One whose landing is gone is `ready` again."""
     # In a clone, the branch may only be behind.
-    landed = [run for run in runs if isinstance(run, LandedRun) and run.owner == repo.identity]
+    landed = [run for run in runs if run.landed and run.owner == repo.identity]
     commits: dict[str, set[Oid]] = defaultdict(set)
     for run in landed:
         commits[run.config.target_ref].update(filter(None, (run.landed, run.undone)))
@@ -297,10 +300,12 @@ async def all_current(repo: Repository, runs: Sequence[Run]) -> list[Run]:
     return [updated.get(run.id, run) for run in runs]
 
 
-async def target_has_changes(repo: Repository, run: DecidedRun) -> bool:
+async def target_has_changes(repo: Repository, run: Run) -> bool:
     """Say whether the target has all of the result in some form, as it does after a rebase."""
     tip = await repo.store.resolve(run.config.target_ref)
     if tip is None:
         return False
-    merged = await merge_trees(repo.git, await graft(repo.git, tip, run.config.base), run.result)
+    merged = await merge_trees(
+        repo.git, await graft(repo.git, tip, run.config.base), run.decided.commit
+    )
     return not merged.conflicts and merged.tree == await tree_of(repo.git, tip)

@@ -13,21 +13,17 @@ from pydantic import Field, field_serializer
 from cyberined.git.commits import user_of
 from cyberined.git.diff import Size
 from cyberined.git.repository import Repository
+from cyberined.model.agent_answers import read_review
 from cyberined.model.base import FORMAT, FrozenModel, now
+from cyberined.model.doubts import Doubt, Review
 from cyberined.model.engine import Usage
 from cyberined.model.evidence import Dispute, SuiteSummary
+from cyberined.model.gate import why_not_reviewed
 from cyberined.model.names import EDITS, FINAL, Oid, RunId
+from cyberined.model.policy import Action, actions, version_of
 from cyberined.model.queue import in_order, latest_starts
-from cyberined.model.run import (
-    ACTIVE,
-    AdmittedRun,
-    DecidedRun,
-    Instruction,
-    LandedRun,
-    Phase,
-    Run,
-    State,
-)
+from cyberined.model.run import Run
+from cyberined.model.run_json import public_fields
 from cyberined.model.selection import (
     SYNTHESIS,
     Analysis,
@@ -35,13 +31,22 @@ from cyberined.model.selection import (
     Cell,
     Contest,
     Decider,
-    HoldReason,
-    MergeState,
     NewTests,
-    Review,
 )
 from cyberined.model.settings import Mode
+from cyberined.model.states import (
+    ACTIVE,
+    NEEDS_THE_USER,
+    Active,
+    MergeState,
+    Phase,
+    Standing,
+    State,
+    Verb,
+)
 from cyberined.model.steps import CheckResult, ChunkResult, JobResult, PlanResult
+from cyberined.model.wording import describe, next_command
+from cyberined.model.work import Instruction
 from cyberined.runs import archive
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import driver_of, is_served
@@ -54,9 +59,8 @@ from cyberined.runs.lookup import (
     unarchived_runs,
     unclaimed,
 )
-from cyberined.runs.next_step import NEEDS_THE_USER, Standing, next_command, standing_of, version_of
 from cyberined.system.locks import Holder
-from cyberined.text import one_line
+from cyberined.text import escape_controls, one_line
 from cyberined.workspace.pool import Pool
 
 _DAEMON_STARTS_WITHIN = timedelta(seconds=10)
@@ -74,10 +78,14 @@ class RunSummary(FrozenModel):
     """One word that tells apart what `state` does not, such as `landed` and `no changes`."""
     next: str | None = None
     """The one command that moves it."""
+    actions: tuple[Action, ...] = ()
+    """All the commands that it accepts now, the advised one first."""
     version: str | None = None
     """Changes with its result. A command's `if_version` takes it."""
     phase: Phase | None = None
     reason: str | None = None
+    cause: str | None = Field(default=None, exclude=True)
+    """The reason without its advice."""
     question: str | None = None
     finding: str | None = None
     """The start of a review that does not approve."""
@@ -129,7 +137,15 @@ class RunSummary(FrozenModel):
         """Describe a request that no daemon has claimed yet."""
         standing: Standing = "stalled" if is_stalled else "queued"
         command = f"cyberine {'resume' if is_stalled else 'wait'} {run_id}"
-        return cls(id=run_id, state="queued", standing=standing, reason=reason, next=command)
+        verbs: tuple[Verb, ...] = ("resume", "cancel") if is_stalled else ("cancel",)
+        return cls(
+            id=run_id,
+            state="queued",
+            standing=standing,
+            reason=reason,
+            next=command,
+            actions=tuple(Action(verb=verb) for verb in verbs),
+        )
 
     @property
     def exit_code(self) -> int:
@@ -173,7 +189,7 @@ class RunReport(RunSummary):
     review: Review | None = None
     not_reviewed: str | None = None
     instructions: tuple[Instruction, ...] = ()
-    doubts: tuple[HoldReason, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
     notices: tuple[str, ...] = ()
     issue: int | None = None
     plan: PlanResult | None = None
@@ -237,7 +253,7 @@ async def _own(repo: Repository, runs: Sequence[Run]) -> list[Run]:
     names = {name.lower() for name in user or () if name}
 
     def is_own(run: Run) -> bool:
-        if run.requester is None:  # as in the first release's runs
+        if run.requester is None:  # its request could not be read, or it was not recorded
             return run.owner == repo.identity
         name, _, email = run.requester.lower().partition(" <")
         return (email.removesuffix(">") or name) in names
@@ -255,12 +271,8 @@ async def summarise(repo: Repository, runs: Sequence[Run]) -> list[RunSummary]:
 
 async def _positions(repo: Repository, shown: Sequence[Run]) -> dict[RunId, int]:
     """Work out the queue of each repository that has a queued run among those shown."""
-    owners = {run.owner for run in shown if isinstance(run, AdmittedRun) and run.is_in_queue}
-    runs = (
-        [run for run in await unarchived_runs(repo) if isinstance(run, AdmittedRun)]
-        if owners
-        else []
-    )
+    owners = {run.owner for run in shown if run.is_in_queue}
+    runs = [run for run in await unarchived_runs(repo) if isinstance(run, Run)] if owners else []
     positions: dict[RunId, int] = {}
     for owner in owners:
         own = [run for run in runs if run.owner == owner]
@@ -301,32 +313,29 @@ async def _saved_edits(repo: Repository, run: Run) -> list[str]:
 
 
 def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> dict[str, object]:
-    fields = dict(run) | {"phase": run.phase, "position": positions.get(run.id)}
-    if isinstance(run, AdmittedRun):
-        settings = run.config.settings
-        fields |= {"target": run.config.target, "base": run.config.base, "check": settings.check}
-        fields |= {"budget_usd": settings.limits.budget_usd, "manual": settings.manual}
-        fields |= {"replaced_check": run.config.replaced_check, "priority": settings.priority}
-        fields["issue"] = run.config.issue and run.config.issue.number
-        if (work := run.leader) and work.files and run.work in (None, work.commit):
-            fields["size"] = Size(work.files, work.added, work.removed)
-        fields["summary"] = (run.leader and run.leader.summary) or None
-        fields["attached"] = run.config.attached.paths if run.config.attached else ()
-        fields["tests"] = run.leader and run.leader.tests
-        fields["follows"] = run.config.follows and run.config.follows.id
-    if isinstance(run, DecidedRun) and run.review and run.review.has_findings:
-        fields["finding"] = one_line(run.review.text.rpartition("VERDICT:")[0] or run.review.text)
+    """Gather the fields of a summary and of a report, but for those that take reading its steps."""
+    fields = dict(run) | dict(run.usage) | dict(run.work) | public_fields(run)
+    fields |= {"dropped": run.dropped, "position": positions.get(run.id)}
+    fields |= _about_the_request(run) if run.admitted else {}
+    fields |= _about_the_result(run) if run.result else {}
+    if not isinstance(run.status, Active):
+        fields["cause"] = escape_controls(describe(run, run.status).cause)
     is_local = run.owner == repo.identity
     driver = driver_of(repo, run.id) if is_local and (run.active or run.waiting_for) else None
     is_undriven = is_local and run.active and not driver
     is_new = run.state == "queued" and now() - run.updated < _DAEMON_STARTS_WITHIN
-    standing = standing_of(run, is_stalled=is_undriven and not (is_new or is_served(repo)))
-    fields |= {"standing": standing, "next": next_command(run, standing)}
-    fields["version"] = version_of(run)
+    is_stalled = is_undriven and not (is_new or is_served(repo))
+    offered = actions(run, is_stalled=is_stalled)
+    fields |= {
+        "standing": "stalled" if is_stalled else run.status.standing,
+        "actions": offered,
+        "next": next_command(run, offered, is_stalled=is_stalled),
+        "version": version_of(run),
+    }
     if not is_local:
         return fields
     if is_undriven:
-        fields["phase"] = "waiting for a slot" if standing == "queued" else None
+        fields["phase"] = "waiting for a slot" if fields["standing"] == "queued" else None
     if driver and driver.is_suspended():
         fields["next"] = driver.continue_command
     return fields | {
@@ -334,6 +343,35 @@ def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> di
         "driven": run.active and driver is not None,
         "suspended": driver is not None and driver.is_suspended(),
         "waiting_for": run.waiting_for if driver else None,
+    }
+
+
+def _about_the_request(run: Run) -> dict[str, object]:
+    config, settings, work = run.config, run.config.settings, run.leader
+    is_measured = work and work.files and run.latest_work in (None, work.commit)
+    return {
+        "target": config.target,
+        "base": config.base,
+        "check": settings.check,
+        "replaced_check": config.replaced_check,
+        "budget_usd": settings.limits.budget_usd,
+        "manual": settings.manual,
+        "priority": settings.priority,
+        "issue": config.issue and config.issue.number,
+        "attached": config.attached.paths if config.attached else (),
+        "follows": config.follows and config.follows.id,
+        "size": Size(work.files, work.added, work.removed) if work and is_measured else None,
+        "summary": (work and work.summary) or None,
+        "tests": work and work.tests,
+    }
+
+
+def _about_the_result(run: Run) -> dict[str, object]:
+    result, review = run.decided, run.decided.review
+    has_findings = review and review.has_findings
+    return dict(result.choice) | {
+        "not_reviewed": why_not_reviewed(run),
+        "finding": one_line(read_review(review.text).findings) if review and has_findings else None,
     }
 
 
@@ -350,29 +388,29 @@ class EngineStats(NamedTuple):
 
 
 async def engine_stats(repo: Repository, limit: int | None = None) -> list[EngineStats]:
-    attempts: defaultdict[str, list[tuple[AdmittedRun, Candidate]]] = defaultdict(list)
+    attempts: defaultdict[str, list[tuple[Run, Candidate]]] = defaultdict(list)
     for run in await list_runs(repo, limit):
-        if isinstance(run, AdmittedRun) and not run.active:
-            for candidate in run.candidates:
+        if isinstance(run, Run) and not run.active:
+            for candidate in run.work.candidates:
                 if candidate.name != SYNTHESIS and not candidate.degraded:
                     attempts[candidate.engine].append((run, candidate))
     return [_stats_of(engine, attempts[engine]) for engine in sorted(attempts)]
 
 
-def _stats_of(engine: str, attempts: Sequence[tuple[AdmittedRun, Candidate]]) -> EngineStats:
-    decided = [(run, one) for run, one in attempts if isinstance(run, DecidedRun)]
-    won = [run for run, one in decided if run.winner == one.name]
+def _stats_of(engine: str, attempts: Sequence[tuple[Run, Candidate]]) -> EngineStats:
+    winners = [(run, one, run.result.choice.winner) for run, one in attempts if run.result]
+    won = [run for run, one, winner in winners if winner == one.name]
     costs = [one.cost_usd for _, one in attempts if one.cost_usd is not None]
     return EngineStats(
         engine,
         len(attempts),
         _share(one.eligible for run, one in attempts if run.config.settings.check),
         _share(
-            run.winner == one.name
-            for run, one in decided
-            if run.winner not in (None, SYNTHESIS) and len(run.candidates) > 1
+            winner == one.name
+            for run, one, winner in winners
+            if winner not in (None, SYNTHESIS) and len(run.work.candidates) > 1
         ),
-        sum(isinstance(run, LandedRun) and bool(run.undone) for run in won),
+        sum(run.undone is not None for run in won),
         median(one.seconds for _, one in attempts),
         median(costs) if costs else None,
     )

@@ -6,6 +6,7 @@ from datetime import date
 from functools import lru_cache
 
 from cyberined.config.files import read_user_settings
+from cyberined.errors import UsageError
 from cyberined.model.steps import JobResult, key_of
 from cyberined.system.files import state_home
 
@@ -38,6 +39,7 @@ class _Day:
 
 
 _day = lru_cache(maxsize=2)(_Day)
+_latest_limit: list[float | None] = [0]
 
 
 def note_cost(run: str, job: JobResult) -> None:
@@ -49,5 +51,9 @@ def note_cost(run: str, job: JobResult) -> None:
 
 def left_today() -> float:
     """Return what is left of the daily budget, which the user may change at any time."""
-    limit = read_user_settings().user_only.daily_budget_usd
+    try:
+        limit = read_user_settings().user_only.daily_budget_usd
+    except UsageError:  # the user is editing the file
+        limit = _latest_limit[0]
+    _latest_limit[0] = limit
     return math.inf if limit is None else limit - _day(date.today()).total()

@@ -8,20 +8,24 @@ import asyncio
 import shlex
 from asyncio import Task
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple, TypeVar
 
+from cyberined.git.changelogs import with_changelogs_merged
 from cyberined.git.commits import MergedTree, commit_tree, independent, latest_subjects, tree_of
 from cyberined.git.diff import read_file
-from cyberined.model.base import now
+from cyberined.model.base import evolve, now
 from cyberined.model.commit_message import from_task
-from cyberined.model.engine import READ_ONLY_ROLES, Role
+from cyberined.model.engine import Role
 from cyberined.model.names import Oid
 from cyberined.model.plan import Chunk
 from cyberined.model.request import Request
-from cyberined.model.run import RunConfig
+from cyberined.model.run import Run
+from cyberined.model.run_config import RunConfig
 from cyberined.model.shell_scripts import scripts_in
+from cyberined.model.states import Failed, Held, StopError
 from cyberined.model.steps import (
     CheckResult,
     CheckSpec,
@@ -39,10 +43,11 @@ from cyberined.model.steps import (
 from cyberined.prompts import render
 from cyberined.runners.commands import FileRunner, infer_check_files, names_a_runner
 from cyberined.runs.budget import Budget
+from cyberined.runs.jobs import job_spec
 from cyberined.runs.journal import Journal, StepCache
 from cyberined.runs.known_results import KnownResults, shared_key
 from cyberined.runs.spending import note_cost
-from cyberined.system.tasks import in_thread
+from cyberined.system.tasks import in_thread, task_group
 from cyberined.text import escape_controls, utf8_safe
 from cyberined.workers.base import Worker
 from cyberined.workers.local import LocalWorker
@@ -66,7 +71,9 @@ class Steps:
         self._cache, self._budget = StepCache(journal), Budget(journal, worker)
         self._known = KnownResults(journal.repo)
         self._scripts: dict[str, str] | None = None
+        self._tasks: asyncio.TaskGroup
         self._background: dict[object, Task[Any]] = {}
+        self._agents_starting, self._agents_started = 0, asyncio.Event()
 
     async def job(
         self,
@@ -93,53 +100,49 @@ class Steps:
         user has asked for. `partial` is work on top of `start` to go on from. `max_wait` is how
         long the job may wait for a usage limit to end.
         """
-        settings, limits = self._config.settings, self._config.settings.limits
-        judges = role in READ_ONLY_ROLES or role == "synthesize"
-        may_build = role != "review" or settings.setup is not None
+        settings = self._config.settings
         if role in ("implement", "synthesize") and chunk is None:
-            subjects = await latest_subjects(self._git, self._config.base)
-            prompt = prompt.followed_by(render("commit_style", subjects=subjects))
+            prompt = prompt.followed_by(
+                await self.shared(("style", self._config.base), self._commit_style)
+            )
 
         def spec_for(engine: str, key: str, taken_over: Oid | None) -> JobSpec:
             # The session knows nothing of what an interrupted call has written since.
-            is_takeover = taken_over is not None
             goes_on = follow_up if follow_up and follow_up.engine == engine else None
-            goes_on = None if is_takeover else goes_on
-            return JobSpec(
-                step_id=self._cache.new_id(key),
+            goes_on = None if taken_over else goes_on
+            spec = job_spec(
+                self._config,
+                self._request,
+                self._cache.new_id(key),
                 name=name,
                 role=role,
                 engine=engine,
-                command=settings.command_of(engine),
                 start=start,
+                prompt=prompt.followed_by(render("takeover")) if taken_over else prompt,
+            )
+            return evolve(
+                spec,
                 partial=taken_over or partial,
-                prompt=prompt.followed_by(render("takeover")) if is_takeover else prompt,
                 turn=turn,
-                session=goes_on and goes_on.session,
-                follow_up=goes_on and goes_on.prompt,
-                message=message or from_task(self._request.title, self._request.task),
-                setup=self._setup,
-                timeout=limits.judge_timeout if judges else limits.timeout,
+                session=goes_on.session if goes_on else None,
+                follow_up=goes_on.prompt if goes_on else None,
+                message=message or spec.message,
                 lane=lane,
                 chunk=chunk.id if chunk else None,
                 files=chunk.owns_files if chunk else (),
                 keep_worktree=keep_worktree,
                 has_rivals=has_rivals,
-                attached=self._config.attached,
-                commands=tuple(filter(None, [settings.check])),
-                incremental=self._incremental(for_agent=True) if may_build else None,
             )
 
         calls: list[JobResult] = []
         in_this_attempt: list[JobResult] = []  # each attempt may call every engine anew
+        max_wait = max_wait or settings.limits.reset_timeout
         while not calls or calls[-1].was_unavailable:
-            identity = ("job", name, start, len(calls), *variant)
-            key = key_of(*identity, prompt.digest, partial)
-            # The first release recorded jobs without their prompt's digest.
-            record = await self._cache.get(key) or await self._cache.get(key_of(*identity))
+            key = key_of("job", name, start, len(calls), *variant, prompt.digest, partial)
+            record = await self._cache.get(key)
             if record and isinstance(record.outcome, JobResult):
                 job = record.outcome
-            elif call := _next_call(engines, in_this_attempt, max_wait or limits.reset_timeout):
+            elif call := _next_call(engines, in_this_attempt, max_wait):
                 so_far = calls[-1].commit if calls else None
                 # A script could not judge half its work.
                 if not settings.is_plain_command(call.engine):
@@ -163,7 +166,7 @@ class Steps:
         *,
         again: object = None,
         files: Sequence[str] = (),
-        may_hang: bool = False,
+        is_baseline: bool = False,
     ) -> CheckResult | None:
         """Run the check, if there is one. A tree is checked once, and once more per `again`.
 
@@ -180,6 +183,7 @@ class Steps:
             arguments = (f"./{file}" if file.startswith("-") else file for file in files)
             command = f"set -- {shlex.join(arguments)}; {runner.command}"
         tree = await tree_of(self._git, commit)
+        trusted = self._config.start if again is None else None
         inputs = ("check", tree, command, settings.setup, again)
 
         async def run() -> CheckResult:
@@ -192,8 +196,10 @@ class Steps:
                 setup=self._setup,
                 timeout=settings.limits.check_timeout,
                 report=settings.check_report,
-                may_hang=may_hang,
-                incremental=self._incremental(afresh=again is not None, saves=may_land),
+                is_baseline=is_baseline,
+                incremental=Incremental(trusted=trusted, saves=may_land)
+                if settings.incremental
+                else None,
             )
             check = await self.worker.run_check(spec)
             # That a build tool reports no tests is worth knowing too, or each run would ask again.
@@ -205,7 +211,7 @@ class Steps:
         return await self.once(inputs, CheckResult, run)
 
     async def known_check(self, commit: Oid) -> CheckResult | None:
-        """Return any run's recent check of the tree. Once the user has retried, none counts."""
+        """Return any run's recent check of the tree, unless the user has asked to try again."""
         if self._journal.run.attempt > 1:
             return None
         return await in_thread(self._known.get, self._shared_key(await tree_of(self._git, commit)))
@@ -223,19 +229,32 @@ class Steps:
             )
         return self._scripts
 
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Allow background work, which ends with this context. An error in it is raised here."""
+        async with task_group() as self._tasks:
+            try:
+                yield
+            finally:
+                for task in self._background.values():
+                    task.cancel()
+
     def in_background(self, key: object, work: Callable[[], Coroutine[Any, Any, V]]) -> Task[V]:
-        """Start work, once for each key, that may be awaited later and else ends with `close`."""
+        """Start work that may be awaited later. It is started once for each key."""
         if key not in self._background:
-            self._background[key] = asyncio.create_task(work())
+            self._background[key] = self._tasks.create_task(work())
         return self._background[key]
 
-    async def close(self) -> None:
-        for task in self._background.values():
-            task.cancel()
-        await asyncio.gather(*self._background.values(), return_exceptions=True)
+    async def shared(self, key: object, work: Callable[[], Coroutine[Any, Any, V]]) -> V:
+        """Await background work that others may need too, even if this caller is cancelled."""
+        return await asyncio.shield(self.in_background(key, work))
+
+    async def agents_have_started(self) -> None:
+        """Wait until the jobs that were asked for together have all gone to the worker."""
+        await self._agents_started.wait()
 
     async def merge(self, name: str, commits: Sequence[Oid], message: str) -> MergeResult:
-        """Make one commit that holds them all, or stop at the first conflict."""
+        """Merge the commits into one, or stop at the first conflict."""
         tips = await independent(self._git, commits)
         if len(tips) == 1:
             return MergeResult(name=name, commit=tips[0])
@@ -244,12 +263,12 @@ class Steps:
         )
 
     async def amend(self, name: str, commit: Oid, tree: Oid) -> Oid:
-        """Return a commit of the tree that takes another's place. A resume gets the same one."""
+        """Commit the tree with the commit's parents and message. A resume gets the same id."""
 
         async def make() -> MergeResult:
-            run, old = self._journal.run.as_admitted(), await self._repo.store.read_commit(commit)
+            run, old = self._journal.run, await self._repo.store.read_commit(commit)
             parents, message = old.parents, old.message
-            if commit in (run.config.start, run.contest and run.contest.start):
+            if commit in (run.config.start, run.work.contest and run.work.contest.start):
                 parents, message = (commit,), from_task(run.title, self._request.task)
             message = self._journal.secrets.redact_text(message)
             new = await commit_tree(self._git, tree, parents, message)
@@ -266,7 +285,8 @@ class Steps:
 
     async def merge_trees(self, ours: Oid, theirs: Oid) -> MergedTree:
         limit = self._config.settings.limits.check_timeout
-        return await self._local.merge_trees(ours, theirs, self._setup, limit)
+        merged = await self._local.merge_trees(ours, theirs, self._setup, limit)
+        return await with_changelogs_merged(self._git, merged)
 
     async def run_commit_hooks(self, commit: NewCommit) -> tuple[Oid, str]:
         limit = self._config.settings.limits.check_timeout
@@ -282,16 +302,14 @@ class Steps:
 
     @property
     def _config(self) -> RunConfig:
-        return self._journal.run.as_admitted().config
+        return self._journal.run.config
 
     @property
     def _setup(self) -> Setup | None:
         return Setup.of(self._config.settings, self._config.start)
 
-    def _incremental(self, *, afresh: bool = False, **how: bool) -> Incremental | None:
-        if not self._config.settings.incremental:
-            return None
-        return Incremental(trusted=None if afresh else self._config.start, **how)
+    async def _commit_style(self) -> Prompt:
+        return render("commit_style", subjects=await latest_subjects(self._git, self._config.base))
 
     async def _file_runner(self) -> FileRunner | None:
         settings = self._config.settings
@@ -314,9 +332,14 @@ class Steps:
             await asyncio.sleep((not_before - now()).total_seconds())
 
         async def work(left: float | None) -> JobResult:
-            await self._journal.note(f"{who} starts")
-            capped = spec.model_copy(update={"max_cost_usd": left})
-            return await self.worker.run_job(capped, self._record_job)
+            self._agents_starting += 1
+            try:
+                await self._journal.update(f"{who} starts", _with_one_more_call)
+            finally:
+                self._agents_starting -= 1
+            if not self._agents_starting:
+                self._agents_started.set()
+            return await self.worker.run_job(evolve(spec, max_cost_usd=left), self._record_job)
 
         return await self._budget.spend_on(spec.step_id, work)
 
@@ -332,6 +355,12 @@ class Steps:
         whole = await commit_tree(self._git, result.tree, pair if conflicts else tips, message)
         await pin(self._repo, self._journal.run.id, name, whole)
         return MergeResult(name=name, commit=whole, conflicts=(*conflicts,), remaining=(*pending,))
+
+
+def _with_one_more_call(run: Run) -> Run:
+    if run.allowance.calls >= run.max_calls:
+        raise StopError(Held(cause="allowance") if run.result else Failed(cause="allowance"))
+    return run.count_call()
 
 
 class _Call(NamedTuple):

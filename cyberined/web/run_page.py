@@ -15,8 +15,8 @@ _DIFFS_KEPT = 16
 class Button(NamedTuple):
     verb: str
     label: str
-    is_main: bool = False
     confirm: str = ""
+    is_main: bool = False
     name: str = ""
 
 
@@ -50,31 +50,29 @@ class Diffs:
         return diff
 
 
-def can_choose(run: RunReport) -> bool:
-    is_open = run.result is None and (run.state == "judging" or not run.active)
-    return is_open and run.contest is not None and any(one.commit for one in run.candidates)
-
-
 def buttons_for(run: RunReport) -> list[Button]:
-    choosing = can_choose(run) and not run.active
-    eligible = [one for one in run.candidates if one.eligible] if choosing else []
-    asks = run.standing in ("question", "decision")
-    is_advised = (run.next or "").startswith
-    can_resume = run.standing in ("failed", "cancelled", "stalled") or is_advised("cyberine resume")
-    offered = {
-        Button("land", "Land", is_advised("cyberine land")): run.standing in ("ready", "held"),
-        Button("judge", "Ask the judge"): len(eligible) > 1,
-        Button("synthesize", "Synthesize"): len(eligible) > 1,
-        Button("resume", "Resume" if run.active else "Try again", True): can_resume and not asks,
-        Button("undo", "Undo", confirm=f"Revert this landing with a new commit on {run.target}?"): (
-            run.standing == "landed"
-        ),
-        Button("cancel", "Cancel run", confirm="Cancel this run? The work so far is kept."): (
-            run.state not in ("completed", "cancelled", "unreadable")
-        ),
+    """Make a button of each of the run's actions that takes no more than a click."""
+    picks = [one for one in run.actions if one.verb == "pick" and not one.force]
+    looks = {
+        "land": ("Land", ""),
+        "resume": ("Resume" if run.active else "Try again", ""),
+        "undo": ("Undo", f"Revert this landing with a new commit on {run.target}?"),
+        "cancel": ("Cancel run", "Cancel this run? The work so far is kept."),
     }
-    only = [Button("pick", f"Pick {one.name}", not run.question, name=one.name) for one in eligible]
-    return only * (len(only) == 1) + [button for button, applies in offered.items() if applies]
+    if len(picks) > 1:  # each is picked beside its diff
+        looks |= {"judge": ("Ask the judge", ""), "synthesize": ("Synthesize", "")}
+    elif picks:
+        looks["pick"] = f"Pick {picks[0].name}", ""
+    advised = (
+        run.actions[0]
+        if run.needs_the_user and run.standing != "proposed" and run.actions
+        else None
+    )
+    return [
+        Button(one.verb, *looks[one.verb], is_main=one is advised, name=one.name or "")
+        for one in run.actions
+        if one.verb in looks and not (one.force or one.needs_budget)
+    ]
 
 
 async def run_page(
@@ -101,9 +99,10 @@ async def run_page(
         "columns": columns,
         "steps": steps,
         "buttons": buttons_for(run),
-        "can_choose": can_choose(run),
+        "can_pick": {one.name for one in run.actions if one.verb == "pick" and not one.force},
         "has_changes": bool(_names_shown(run, "changes", "")),
-        "can_tell": not run.active and run.target is not None,
+        "can_tell": any(one.verb == "tell" for one in run.actions),
+        "needs_budget": any(one.needs_budget for one in run.actions),
     }
     if tab == "overview":
         at_work = {step.job.chunk for step in steps if step.job}

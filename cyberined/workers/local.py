@@ -20,8 +20,8 @@ from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs, tracked_files
 from cyberined.model.engine import MAX_ANSWER_BYTES, Failure, Role
+from cyberined.model.evidence import CheckStatus
 from cyberined.model.names import Oid, RunId, plain_file_name
-from cyberined.model.selection import CheckStatus
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.shell_scripts import shell_command
 from cyberined.model.steps import (
@@ -240,7 +240,7 @@ class LocalWorker:
             await record(spec.step_id, job)
             if spec.keep_worktree and not (job.failure and job.failure.kind == "limit"):
                 slot.write_lease(
-                    lease.with_hold_reasons(job.doubts).model_copy(update={"kept_at": job.tip})
+                    lease.with_doubts(job.doubts).model_copy(update={"kept_at": job.tip})
                 )
             else:
                 await release_slot(slot, lease)
@@ -260,7 +260,7 @@ class LocalWorker:
     async def _run_check(self, spec: CheckSpec) -> tuple[CheckResult, Entry | None]:
         """If another job's server may have been in the check's way, run it again alone."""
         for attempt in range(_MAX_CHECK_ATTEMPTS):
-            queue = "checks-at-start" if spec.may_hang else "checks"
+            queue = "checks-at-start" if spec.is_baseline else "checks"
             taking = self._workspaces.take(queue, spec.step_id.run, spec.name, spec.timeout)
             async with taking as workspace:
                 ports = PortMonitor(workspace.slot.directory)

@@ -13,13 +13,13 @@ from cyberined.git.repository import Repository
 from cyberined.git.snapshot import size_so_far
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import RunId
-from cyberined.model.steps import JobResult, StepId, StoredStepId
+from cyberined.model.steps import JobResult, StepId
 from cyberined.system.files import write_atomically
 from cyberined.workspace.pool import Lease, Pool, Slot
 
 
 class Progress(FrozenModel):
-    step_id: StoredStepId
+    step_id: StepId
     name: str
     lane: str | None
     started: datetime

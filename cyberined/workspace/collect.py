@@ -32,9 +32,9 @@ from cyberined.git.snapshot import SetupOutputs, Snapshot, is_within, snapshot, 
 from cyberined.git.store import create_ref
 from cyberined.git.worktree import check_out_submodules
 from cyberined.model.commit_message import work_message
+from cyberined.model.doubts import Doubt
 from cyberined.model.engine import READ_ONLY_ROLES, Failure
 from cyberined.model.names import FINAL, Oid, RunId, escaped, result_ref
-from cyberined.model.selection import HoldReason
 from cyberined.model.steps import JobResult, JobSpec
 from cyberined.redaction import Secrets
 from cyberined.system.tasks import in_thread
@@ -103,7 +103,7 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
     reasons = await _hold_reasons(slot.repo, lease, files, commit or job.start, secrets)
     if tree and (lease.keeps_worktree or lease.kept_at):
         # The lease first: once the files are clean, only it knows that they held a secret.
-        slot.write_lease(lease.with_hold_reasons(reasons))
+        slot.write_lease(lease.with_doubts(reasons))
         await in_thread(write_redacted, worktree, files.redacted)
         if not lease.kept_at:
             await worktree.stage(tree, in_place_of=files.tree)
@@ -120,13 +120,13 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
 
 async def _hold_reasons(
     repo: Repository, lease: Lease, files: Snapshot, result: Oid, secrets: Secrets
-) -> tuple[HoldReason, ...]:
+) -> tuple[Doubt, ...]:
     def listed(paths: Sequence[str]) -> str:
         return abbreviate_list([escape_controls(secrets.redact_text(path)) for path in paths])
 
     async def pin_files(
         kind: Literal["ignored", "large"], paths: Sequence[str], what: str, how: str
-    ) -> HoldReason:
+    ) -> Doubt:
         aside, wanted = await changes(repo.git, files.tree, files.everything), set(paths)
         added = [one for one in aside if is_within(one.path, wanted)]
         tree = await with_changes(repo.git, result, added)
@@ -136,9 +136,11 @@ async def _hold_reasons(
                 return earlier
         commit = await commit_tree(repo.git, tree, [result], f"Add the {kind} files\n")
         ref = await pin(repo, lease.owner, f"{lease.job.name}-{kind}", commit)
-        return HoldReason(
+        fact = f"{what} ({listed(paths)}), and are kept at {ref}"
+        return Doubt(
             kind=kind,
-            detail=f"{what} ({listed(paths)}), and are kept at {ref} ({how})",
+            detail=f"{fact} ({how})",
+            fact=fact,
             files=commit,
             paths=tuple(map(utf8_safe, paths[: MAX_IGNORED_PATHS + 1])),
         )
@@ -146,7 +148,7 @@ async def _hold_reasons(
     reasons = [reason for reason in lease.job.doubts if reason.kind == "secret"]
     if files.redacted:
         detail = f"a secret was written to {listed(list(files.redacted))}, and is redacted there"
-        reasons = [HoldReason(kind="secret", detail=detail)]
+        reasons = [Doubt(kind="secret", detail=detail)]
     if files.ignored:
         how = "`land` takes them, unless given --take=none"
         reasons.append(await pin_files("ignored", files.ignored, "ignored files were written", how))

@@ -5,25 +5,25 @@ it that are not yet in git: only the run that owns the lease may clear it.
 """
 
 import itertools
+import json
 import math
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Self
-
-from pydantic import Field, ValidationError
+from typing import Self
 
 from cyberined.engines.base import SessionFiles
 from cyberined.git.private_repository import PrivateRepository, gitfile_for
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs
 from cyberined.git.worktree import Worktree, submodules_of
-from cyberined.model.base import FrozenModel, now
+from cyberined.model.base import FrozenModel, evolve, now
+from cyberined.model.doubts import Doubt
+from cyberined.model.migration import migrate_lease
 from cyberined.model.names import Oid, RunId, escaped
-from cyberined.model.selection import HoldReason
-from cyberined.model.steps import JobResult, JobSpec, StoredStepId
+from cyberined.model.steps import JobResult, JobSpec, StepId
 from cyberined.redaction import Fingerprint
 from cyberined.system.files import (
     has_dot_directory,
@@ -48,14 +48,14 @@ class Lease(FrozenModel):
     """The record beside a worktree of whose uncollected work it holds."""
 
     owner: RunId
-    step_id: StoredStepId
+    step_id: StepId
     job: JobResult
     """The job as it would be recorded if it ended now, less its edits."""
     checked_out: Oid
     lane: str | None
     message: str
-    setup_outputs: Annotated[SetupOutputs, Field(alias="provided")]
-    """What `setup` made. This and the other field names are part of the stored format."""
+    setup_outputs: SetupOutputs
+    """What `setup` made."""
     secrets: tuple[Fingerprint, ...] = ()
     """The job's secrets, for a driver that collects it without the first one's environment."""
     keeps_worktree: bool = False
@@ -80,8 +80,8 @@ class Lease(FrozenModel):
             keeps_worktree=spec.keep_worktree,
         )
 
-    def with_hold_reasons(self, reasons: tuple[HoldReason, ...]) -> Self:
-        return self.model_copy(update={"job": self.job.model_copy(update={"doubts": reasons})})
+    def with_doubts(self, doubts: tuple[Doubt, ...]) -> Self:
+        return evolve(self, job=evolve(self.job, doubts=doubts))
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,8 @@ class Slot:
 
     def read_lease(self) -> Lease | None:
         for path in self.lease_paths:
-            with suppress(FileNotFoundError, ValidationError):
-                return Lease.model_validate_json(path.read_bytes())
+            with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+                return Lease.model_validate(migrate_lease(json.loads(path.read_bytes())))
         return None
 
     def write_lease(self, lease: Lease, *, durably: bool = True) -> None:

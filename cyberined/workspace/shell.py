@@ -74,8 +74,8 @@ async def run_in(workspace: Workspace, argv: Sequence[str]) -> int:
 
 async def save_edits(slot: Slot, lease: Lease, secrets: Secrets) -> list[str]:
     """Store a shell's edits as one commit on the work, free the slot, and name what is left out."""
-    repo, run = slot.repo, lease.step_id.run
-    work = lease.shell_base or Oid(lease.step_id.key)  # release 0.2 stored the commit as the key
+    repo, run, work = slot.repo, lease.step_id.run, lease.shell_base
+    assert work
     if (await AgentHistory.read(slot.private, lease.checked_out, secrets)).fork:
         # The user has reset or amended, and means the files to be just as they are.
         slot.private.put("HEAD", f"{lease.checked_out}\n".encode())
@@ -87,9 +87,7 @@ async def save_edits(slot: Slot, lease: Lease, secrets: Secrets) -> list[str]:
         message = (await repo.store.read_commit(job.tip)).message
         await set_ref(repo.store, ref, await commit_tree(repo.git, tree, [work], message))
     slot.clear_lease()
-    notices = [
-        doubt.detail.rpartition(" (")[0] if doubt.files else doubt.detail for doubt in job.doubts
-    ]
+    notices = [doubt.fact or doubt.detail for doubt in job.doubts]
     if job.left_out:
         place = result_ref(run, "")
         notices += [f"left out, and kept under {place}: {abbreviate_list(job.left_out)}"]

@@ -32,6 +32,11 @@ edit() {
     log finished
 }
 
+# The work is one commit on the target, and no task removes a line from these files.
+drops_a_line() {
+    git diff HEAD^ HEAD -- common | grep -q '^-r'
+}
+
 chunk() {
     printf '{"id": "%s", "title": "t", "prompt": "p", "ownsFiles": ["work/%s/%s/**"], "dependsOn": [%s]}' \
         "$1" "$CYBERINE_RUN" "$1" "$2"
@@ -48,14 +53,27 @@ implement | synthesize)
         edit
     fi
     ;;
-fix) rm -f "work/$CYBERINE_RUN"/*/flaw ;;
+fix)
+    rm -f "work/$CYBERINE_RUN"/*/flaw
+    if drops_a_line; then
+        for file in common/*.txt; do
+            lines=$({ git show "HEAD^:$file" && cat "$file"; } | awk '!seen[$0]++')
+            echo "$lines" >"$file"
+        done
+    fi
+    ;;
 plan) echo "{\"chunks\": [$(chunk x), $(chunk y), $(chunk z '"x"')]}" ;;
 judge) echo '{"winner": "A", "consensus": "c", "disagreement": "d", "unique": "u", "blind_spots": "b"}' ;;
-review) echo "VERDICT: approve" ;;
+review) if drops_a_line; then echo "VERDICT: reject"; else echo "VERDICT: approve"; fi ;;
 mediate)
+    # Half of the calls drop the target's side, and half of those say so.
+    chance=$(($(echo "$token" | cksum | cut -d' ' -f1) % 4))
+    unwanted='/^[<=>|]/d'
+    if [ $chance -lt 2 ]; then unwanted='/^<<<<<<</,/^=======/d; /^>>>>>>>/d'; log dropped; fi
     for file in common/*.txt; do
-        lines=$(grep -v '^[<=>|]' "$file")
+        lines=$(sed "$unwanted" "$file")
         echo "$lines" >"$file"
     done
+    if [ $chance = 0 ]; then echo "STATUS: blocked"; fi
     ;;
 esac

@@ -18,6 +18,7 @@ def audit(scene, user, others, runs):
         "answer taken twice": _repeated_answers(scene, runs),
         "double landing": _double_landings(scene),
         "unchecked tree": _unchecked_trees(scene, user, others),
+        "side dropped": _dropped_sides(scene),
         "upstream rewritten": _rewrites(scene, others) if others else (),
         "user's work changed": _changes_to_the_users_work(scene, user),
         "checkout astray": _strays_in_the_checkout(scene, user),
@@ -68,7 +69,7 @@ def _lost_edits(scene, runs):
     for run in runs:
         kept = scene.git("log", "-p", f"--glob=refs/cyberine/results/{run}/*", "--", f"work/{run}")
         for entry in ledger:
-            edited = entry.run == run and entry.deed != "called"
+            edited = entry.run == run and entry.deed in ("began", "finished")
             if edited and f"+{entry.token} {entry.deed}" not in kept:
                 yield f"no result of {run} has what {entry.token} ({entry.job}) had {entry.deed}"
 
@@ -105,6 +106,14 @@ def _double_landings(scene):
     for run, times in Counter(scene.target.landings()).items():
         if times > 1:
             yield f"{run} landed {times} times"
+
+
+def _dropped_sides(scene):
+    """Runs only add lines to the files in which they conflict."""
+    options = ("--first-parent", "--diff-merges=first-parent", "--no-notes", "--format=")
+    for line in scene.target.git("log", *options, "main", "--", "common").splitlines():
+        if re.fullmatch(r"-r\d+", line):
+            yield f"a landing removed the line of {line[1:]}"
 
 
 def _rewrites(scene, others):

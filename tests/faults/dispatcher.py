@@ -3,11 +3,18 @@
 from collections import Counter
 
 from cyberined.model.names import COMMANDS, REQUESTS
-from cyberined.model.run import ACTIVE
+from cyberined.model.states import ACTIVE
 from tests.faults.scene import rival_of, squashes
 
 _MODES = ("compete", "swarm", "fusion")
 _RUNS_AT_ONCE = 3
+
+
+def _is_approved(record):
+    """A careful user gives `land` only for a version that its reviewer and its author stand by."""
+    result = record["decision"]
+    is_blocked = any(one["kind"] == "blocked" for one in result["doubts"])
+    return result["review"] and result["review"]["verdict"] == "approve" and not is_blocked
 
 
 class Dispatcher:
@@ -71,15 +78,14 @@ class Dispatcher:
             self.open.remove(run)
         elif state not in ACTIVE and self._has_lost(run):
             self._ask("cancel", run)
-        elif record["waits_for_checkout"]:
+        elif record["status"].get("cause") == "checkout":
             self._user.make_way(run)  # the daemons do the rest
         elif record["question"]:
             self._answer(run)
         elif state == "awaiting-decision":
             self._ask("synthesize" if record["mode"] == "fusion" else "judge", run)
         elif state not in ACTIVE:
-            is_done = state == "ready" and all(one["kind"] != "blocked" for one in record["doubts"])
-            self._ask("land" if is_done else "resume", run)
+            self._ask("land" if state == "ready" and _is_approved(record) else "resume", run)
 
     def _has_lost(self, run):
         return (rival := rival_of(run)) and self._scene.state(rival)["state"] == "completed"

@@ -57,7 +57,7 @@ class Scene(Project):
             check='sh "$DESK/check.sh"',
             fleet=list(ENGINES),
             swarm={"fleet": list(ENGINES[:2])},
-            roles={"synthesize": "first", "plan": "second"},
+            roles={"synthesize": "first", "plan": "second", "review": "second"},
         )
 
     def follow_upstream(self):

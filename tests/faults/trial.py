@@ -49,6 +49,8 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files", upstream=
         "further turns": sum(
             job["outcome"]["turn"] > 1 or job["outcome"]["role"] == "fix" for job in jobs
         ),
+        "mediations": sum(job["outcome"]["role"] == "mediate" for job in jobs),
+        "sides dropped": sum(entry.deed == "dropped" for entry in scene.ledger()),
         "landings": len(scene.target.landings()),
         "squashes": sum(map(squashes, scene.target.landings())),
         "moves of the target": len(moves(scene, user)),

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from cyberined.errors import UsageError
 from cyberined.model.backlog import parse_backlog
 from cyberined.model.queue import in_order
-from cyberined.model.run import Run, RunConfig
+from cyberined.model.run import Run
+from cyberined.model.run_config import RunConfig
 from cyberined.model.settings import Settings
 
 BULLETS = [

@@ -64,7 +64,9 @@ def test_fields_of_a_later_release_are_read_and_kept(project):
     project.engine("a", "echo 1 > x.txt")
     project.run("--fleet=a", "--check=true", "--no-land")
     later, ref = project.state(), "refs/cyberine/runs/r"
-    later["novelty"] = later["candidates"][0]["novelty"] = later["brief"]["settings"]["novelty"] = 7
+    later["novelty"] = later["candidates"][0]["novelty"] = later["admitted"]["settings"][
+        "novelty"
+    ] = 7
     blob = project.git("hash-object", "-w", "--stdin", stdin=json.dumps(later))
     entries = re.sub(r"\w+(?=\trun.json)", blob, project.git("ls-tree", ref))
     tree = project.git("mktree", stdin=f"{entries}\n")
@@ -74,7 +76,7 @@ def test_fields_of_a_later_release_are_read_and_kept(project):
 
     run = project.state()
     assert run["novelty"] == run["candidates"][0]["novelty"] == 7
-    assert run["brief"]["settings"]["novelty"] == 7
+    assert run["admitted"]["settings"]["novelty"] == 7
 
 
 def test_a_run_says_that_it_is_in_setup(project):

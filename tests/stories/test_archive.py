@@ -124,8 +124,11 @@ def test_archiving_needs_no_command_and_leaves_the_latest_and_what_is_in_use(pro
     for number in range(160):
         name, when = f"old{number}", (began + timedelta(minutes=number)).isoformat()
         run = seed | {"id": name, "steps": 0, "created": when, "updated": when}
-        run |= {"state": "failed" if number in (5, 6, 150) else "cancelled"}
-        run |= {0: {"waits_for_checkout": True}, 1: {"home": "another"}}.get(number, {})
+        failed = {"state": "failed", "status": {"kind": "failed", "cause": "error"}}
+        cancelled = {"state": "cancelled", "status": {"kind": "cancelled"}}
+        held = {"state": "ready", "status": {"kind": "held", "cause": "checkout"}}
+        run |= failed if number in (5, 6, 150) else cancelled
+        run |= {0: held, 1: {"owner": "another"}}.get(number, {})
         commit = "committer c <c@example.com> 1700000000 +0000\ndata 0\n"
         lines += [
             f"commit {RUNS}{name}\n{commit}M 644 inline run.json",
@@ -160,7 +163,7 @@ def test_archiving_needs_no_command_and_leaves_the_latest_and_what_is_in_use(pro
         assert (await ids(101))[-2:] == ["old62", "old61"]
         assert (await ids(since=began + timedelta(minutes=60)))[-2:] == ["old61", "old60"]
         assert await ids(4, states=waiting) == ["new", "seed", "old150", "old6"]
-        assert [await lookup.count_runs(repo, one) for one in (None, waiting)] == [162, 5]
+        assert [await lookup.count_runs(repo, one) for one in (None, waiting)] == [162, 6]
         assert await lookup.run_ids(repo, "old4") == ["old4", *(f"old4{n}" for n in range(10))]
         assert await lookup.taken_ids(repo, ["old4", "old99", "old"]) == {"old4", "old99"}
 

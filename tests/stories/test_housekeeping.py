@@ -58,7 +58,12 @@ def test_disk_use_is_bounded_by_the_pool_and_doctor_shows_it(project):
 
 @pytest.mark.parametrize(
     ("content", "said"),
-    [("{", "damaged"), ('{"format": 2}', "format 2"), ('{"format": 1}', "damaged")],
+    [
+        ("{", "damaged"),
+        ('{"format": 3}', "format 3"),
+        ('{"format": 2}', "damaged"),
+        ('{"format": 1}', "damaged"),
+    ],
 )
 def test_a_damaged_or_newer_run_troubles_no_other(project, content, said):
     blob = project.git("hash-object", "-w", "--stdin", stdin=content)

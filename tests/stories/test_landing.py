@@ -243,10 +243,6 @@ class TestAMovedTarget:
     @pytest.mark.parametrize(
         ("mediate", "said"),
         [
-            (
-                "echo both > README.md; : > .gitignore",
-                "also changed files that had none (.gitignore)",
-            ),
             ("echo more >> README.md", "left conflict markers"),
             ("true", "left conflict markers"),
             ("echo both > README.md; exit 1", "did not finish"),

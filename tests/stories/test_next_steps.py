@@ -120,7 +120,7 @@ def undecided(project):
     yield
 
 
-@scene("a: failed")
+@scene("on the work of a, the check failed")
 def failing_its_check(project):
     project.configure(fleet=["a"], check="false")
     project.run(code=1)

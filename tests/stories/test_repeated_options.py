@@ -71,14 +71,13 @@ def test_a_push_option_outranks_its_trailer():
     assert request.options == {options.CHECK: "b"}
 
 
-def test_a_run_that_was_stored_with_one_prerequisite_and_repeated_trailers_resumes(project):
+def test_a_run_that_was_stored_with_repeated_trailers_resumes(project):
     project.run("--no-land", id="first")
     driver = project.start("--after=first")
     eventually(lambda: "waiting for first" in driver.output.read_text())
     driver.terminate()
     driver.wait()
     stored = project.state()
-    del stored["brief"]["also_after"]
     stored["request"] = project.request("Task\n\nCyberine-Check: false\nCyberine-Check: true\n")
     blob = project.git("hash-object", "-w", "--stdin", stdin=json.dumps(stored))
     tree = project.git("mktree", stdin=f"100644 blob {blob}\trun.json\n")

@@ -77,7 +77,7 @@ def test_a_flag_beats_a_variable_beats_the_repository_beats_the_user(project):
 
     project.cli("run", "--id=r", "--check=echo flag\necho two", env=env)
 
-    settings = project.state()["brief"]["settings"]
+    settings = project.state()["admitted"]["settings"]
     assert project.state()["title"] == "From the environment"
     assert [settings[key] for key in ("check", "mode", "setup", "land", "fleet")] == [
         "echo flag\necho two",

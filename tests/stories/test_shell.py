@@ -118,7 +118,7 @@ def test_on_a_terminal_the_sandboxed_shell_asks_and_no_kill_loses_an_edit(projec
     if killed_release == "0.2":
         [path] = project.root.rglob("lease.json")
         lease = json.loads(path.read_text())
-        lease["ticket"]["key"] = lease.pop("shell_base")
+        lease["ticket"] = lease.pop("step_id") | {"key": lease.pop("shell_base")}
         path.write_text(json.dumps(lease))
 
     last = Terminal(project)

@@ -15,7 +15,7 @@ from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import formatting
 from cyberined.cli.views.formatting import clipped
 from cyberined.cli.views.live import run_view
-from cyberined.model.run import ACTIVE
+from cyberined.model.states import ACTIVE
 from cyberined.text import count, duration, one_line
 
 if TYPE_CHECKING:

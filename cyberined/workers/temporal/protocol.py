@@ -30,11 +30,10 @@ from cyberined.model.steps import (
     JobSpec,
     StepId,
     StepSpec,
-    StoredStepId,
 )
 from cyberined.workspace.collect import pin
 
-PROTOCOL = 3
+PROTOCOL = 4
 """Part of each queue's name, so that a driver and a worker that differ in it never meet.
 
 The messages' aliases are their keys in JSON, and so are fixed for each value of this.
@@ -109,7 +108,7 @@ class StepRequest(FrozenModel):
 
 
 class StepResponse(FrozenModel):
-    step_id: StoredStepId
+    step_id: StepId
     outcome: StepResult
     results: dict[str, Oid]
     """All that the job left under `results/`, by name."""

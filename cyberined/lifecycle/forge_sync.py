@@ -1,4 +1,4 @@
-"""A run at rest and its forge: posting its outcome there, and reading what has happened since."""
+"""Keeping a stopped run and its forge in step: posting its outcome, and reading the feedback."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -13,10 +13,14 @@ from cyberined.lifecycle.finish import finish
 from cyberined.lifecycle.forge import forge_of
 from cyberined.lifecycle.forge_texts import find_marked, is_own, mark, outcome_comment
 from cyberined.lifecycle.notify import notify
-from cyberined.lifecycle.pull_request import ci_key, conflict_key, outcome_if_ended
-from cyberined.model.run import AdmittedRun, DecidedRun, Feedback, Instruction, Proposal
-from cyberined.model.selection import MERGED, RunOutcome
+from cyberined.lifecycle.pull_request import ci_key, conflict_key, stop_if_ended
+from cyberined.model.base import evolve
+from cyberined.model.result import Feedback, Proposal
+from cyberined.model.run import Run
+from cyberined.model.selection import MERGED
+from cyberined.model.states import Active, Held, Stop
 from cyberined.model.steps import key_of
+from cyberined.model.work import Instruction
 from cyberined.runs.context import turn_for
 from cyberined.runs.journal import Journal
 from cyberined.runs.reports import report
@@ -25,9 +29,9 @@ from cyberined.text import abbreviate_list
 _MAX_FAILED_JOBS = 8
 
 
-async def conclude(journal: Journal, outcome: RunOutcome) -> None:
+async def conclude(journal: Journal, stop: Stop) -> None:
     """Record the outcome, and tell whoever is waiting for it."""
-    await finish(journal, outcome)
+    await finish(journal, stop)
     with suppress(CyberineError):  # the daemon tries again
         await post_outcome(journal)
     await notify(journal)
@@ -36,7 +40,7 @@ async def conclude(journal: Journal, outcome: RunOutcome) -> None:
 async def post_outcome(journal: Journal) -> None:
     """Comment on the run's issue and its pull request, once however often this is called."""
     run = journal.run
-    if not (isinstance(run, AdmittedRun) and run.is_unreported):
+    if not run.is_unreported:
         return
     full = await report(journal, run)
     try:
@@ -45,7 +49,7 @@ async def post_outcome(journal: Journal) -> None:
             text = outcome_comment(full, with_summary=not full.pull_request)
             thread = (forge.issue_comments, forge.comment_on_issue, issue.number)
             await comment_once(journal, forge, *thread, _issue_key(run), text)
-        if isinstance(run, DecidedRun) and (proposal := run.proposal) and not proposal.has_ended:
+        if (proposal := run.delivery.proposal) and not proposal.has_ended:
             is_answer = bool(proposal.handled) and not run.held
             if is_answer or full.phase is None:
                 forge = await forge_of(journal.repo, proposal.remote)
@@ -55,18 +59,26 @@ async def post_outcome(journal: Journal) -> None:
                     forge.comment_on_pull_request,
                     proposal.number,
                 )
-                key = key_of(run.request, run.attempt, run.reason)
+                key = key_of(run.request, run.attempt, _identity_of(run))
                 await comment_once(journal, forge, *thread, key, text)
     except ForgeUnavailableError:
         raise
     except ForgeError as error:
         await journal.notice(f"its outcome could not be posted: {error}")
-    await journal.update("the forge is up to date", lambda run: run.as_admitted().mark_reported())
+    await journal.update("the forge is up to date", lambda run: evolve(run, reported=True))
 
 
-def _issue_key(run: AdmittedRun) -> str:
+def _issue_key(run: Run) -> str:
     # The same question may come again, but an unchanged pull request is no news.
-    return key_of(run.request, run.reason, run.attempt if run.question else None)
+    return key_of(run.request, _identity_of(run), run.attempt if run.question else None)
+
+
+def _identity_of(run: Run) -> str:
+    """Tell one stop of a run from another. An earlier release marked its comments by sentence."""
+    assert not isinstance(run.status, Active)
+    return (
+        run.status.sentence or run.status.model_dump_json(exclude_defaults=True) + run.status.kind
+    )
 
 
 async def comment_once(
@@ -84,7 +96,7 @@ async def comment_once(
 
 async def replies_to_question(journal: Journal) -> list[Comment]:
     """List what writers have said on the run's issue since its question was posted."""
-    run = journal.run.as_admitted()
+    run = journal.run
     if not (run.question and (issue := run.config.issue)):
         return []
     forge = await forge_of(journal.repo, issue.remote)
@@ -103,14 +115,14 @@ async def look_at_pull_request(journal: Journal) -> None:
     The caller holds the run's lock.
     """
     run = journal.run
-    if not (isinstance(run, DecidedRun) and (proposal := run.open_proposal)) or run.active:
+    if not (proposal := run.open_proposal) or run.active:
         return
     forge = await forge_of(journal.repo, proposal.remote)
     pull = await forge.pull_request(proposal.number)
-    if outcome := await outcome_if_ended(journal, pull):
-        await conclude(journal, outcome)
+    if stop := await stop_if_ended(journal, pull):
+        await conclude(journal, stop)
         return
-    may_have_turn = proposal.turns_left > 0 or run.question
+    may_have_turn = run.allowance.has_forge_turn(run.config.settings) or run.question
     if run.state == "failed" or (run.held and not may_have_turn):
         return
     comments = await forge.pull_request_comments(proposal.number)
@@ -122,24 +134,22 @@ async def look_at_pull_request(journal: Journal) -> None:
         return
     feedback, event = found
     if not may_have_turn:
-        why = f"held: {event}, and the turns that `repairs` allows are used up."
-        reason = f"{why} `cyberine resume {run.id}` allows more."
-        await conclude(journal, RunOutcome("ready", reason, held=True))
+        await conclude(journal, Held(cause="no-turns", detail=event))
         return
     told = [Instruction(id=one.id, text=_in_words(one), question=run.question) for one in comments]
     await journal.update(
-        event, lambda run: run if run.active else run.as_decided().take_feedback(feedback, told)
+        event, lambda run: run if run.active else run.take_feedback(feedback, told)
     )
 
 
-def _of_comments(run: DecidedRun, comments: Sequence[Comment]) -> tuple[Feedback, str] | None:
+def _of_comments(run: Run, comments: Sequence[Comment]) -> tuple[Feedback, str] | None:
     if not comments:
         return None
     text = "\n\n".join(map(_in_words, comments))
     evidence = turn_for(MERGED, "user", text=text, question=run.question).evidence
     authors = abbreviate_list(list(dict.fromkeys(one.author for one in comments)))
     feedback = Feedback(keys=tuple(one.id for one in comments), cause="user", evidence=evidence)
-    return feedback, f"{authors} commented on {run.pull_request}"
+    return feedback, f"{authors} commented on {run.delivery.pull_request}"
 
 
 def _in_words(comment: Comment) -> str:
@@ -151,7 +161,7 @@ async def _of_branch(
     journal: Journal, forge: Forge, proposal: Proposal, pull: PullRequest
 ) -> tuple[Feedback, str] | None:
     """Find a conflict, or else failed CI, that has not had its turn."""
-    repo, run = journal.repo, journal.run.as_decided()
+    repo, run = journal.repo, journal.run
     conflict, ci = conflict_key(pull.head), ci_key(pull.head)
     branch = RemoteBranch(repo, proposal.head_remote, work_branch(run))
     if await repo.store.resolve(branch.ref) != pull.head != await branch.fetch():

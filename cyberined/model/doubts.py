@@ -1,0 +1,160 @@
+"""Doubts: the reasons for the user to look at a result before it lands. Also the review."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Self
+
+from pydantic import Field
+
+from cyberined.model.agent_answers import Verdict
+from cyberined.model.base import FrozenModel, evolve
+from cyberined.model.names import Oid
+from cyberined.text import abbreviate_list, one_line
+
+DoubtKind = Literal[
+    "risk",
+    "reject",
+    "blocked",
+    "unfinished",
+    "empty-chunk",
+    "left-out",
+    "ignored",
+    "large",
+    "secret",
+    "edited",
+    "unsettled",
+    "guarded",
+    "settings",
+    "flaky",
+    "failing-tests",
+    "disputed",
+]
+
+
+class DoubtRule(NamedTuple):
+    source: Literal["job", "check", "review"]
+    """A doubt from a job stays with the work. The others are found anew for each version."""
+    holds_always: bool = False
+    """Whether it holds a result even under `--land`."""
+    is_about_the_task: bool = False
+    """Whether it says that the task may not be done."""
+    mark: str | None = None
+    """What a table of candidates shows for it."""
+
+
+RULES: dict[DoubtKind, DoubtRule] = {
+    "risk": DoubtRule("review", is_about_the_task=True),
+    "reject": DoubtRule("review", holds_always=True, is_about_the_task=True),
+    "blocked": DoubtRule("job", holds_always=True, is_about_the_task=True),
+    "unfinished": DoubtRule("job", is_about_the_task=True),
+    "empty-chunk": DoubtRule("job"),
+    "left-out": DoubtRule("job"),
+    "ignored": DoubtRule("job", holds_always=True, mark="has ignored files"),
+    "large": DoubtRule("job"),
+    "secret": DoubtRule("job", holds_always=True, mark="held a secret"),
+    "edited": DoubtRule("job", holds_always=True),
+    "unsettled": DoubtRule("check", holds_always=True, mark="changes with each check"),
+    "guarded": DoubtRule("check", holds_always=True, mark="edits guarded files"),
+    "settings": DoubtRule("check", holds_always=True, mark="edits settings files"),
+    "flaky": DoubtRule("check", holds_always=True, mark="has flaky tests"),
+    "failing-tests": DoubtRule("check", holds_always=True),
+    "disputed": DoubtRule("check"),
+}
+
+Take = Literal["none", "ignored", "all"]
+TAKES = {"none": (), "ignored": ("ignored",), "all": ("ignored", "large")}
+"""For each value of `land --take`, the kinds of doubt whose files it adds to the result."""
+
+
+class Doubt(FrozenModel):
+    """A cause for the user to look before a result lands."""
+
+    kind: DoubtKind
+    detail: str
+    files: Oid | None = None
+    """A commit that adds the ignored or large files, which `land` can take."""
+    fact: str | None = Field(default=None, exclude_if=lambda fact: fact is None)
+    """With `files`: the detail, without its advice on how to take them."""
+    paths: tuple[str, ...] = ()
+    tests: tuple[str, ...] = ()
+    output: str | None = None
+    """Of the check without the edits to guarded files."""
+
+    @classmethod
+    def of_left_out(cls, whose: str, paths: Sequence[str], ref: str | None) -> Self:
+        kept = f"at {ref}" if ref else "under results/"
+        detail = f"edits of {whose} were left out ({abbreviate_list(paths)}); its work is {kept}"
+        return cls(kind="left-out", detail=detail)
+
+    @property
+    def rule(self) -> DoubtRule:
+        return RULES[self.kind]
+
+    @property
+    def is_about_the_job(self) -> bool:
+        return self.rule.source == "job"
+
+    @property
+    def says_not_done(self) -> bool:
+        """Whether its author or its reviewer says outright that the task is not done."""
+        return self.rule.is_about_the_task and self.rule.holds_always
+
+    def as_taken(self) -> Self:
+        """Return the doubt as it reads once its files are part of the result."""
+        if self.files is None:
+            return self
+        detail = f"{self.fact or self.detail}; the result needs them, and so has them"
+        return evolve(self, kind="ignored", detail=detail, files=None, fact=None)
+
+    def replaces(self, earlier: Self) -> bool:
+        """Say whether this doubt makes one from an earlier job on the same work redundant."""
+        if self.kind == "left-out":
+            return self == earlier
+        return self.kind == earlier.kind and set(earlier.paths) <= set(self.paths)
+
+    def covers(self, other: Self) -> bool:
+        """Say whether someone who has accepted this doubt has accepted the other one too."""
+        if self.is_about_the_job:  # it is carried over unchanged, so any other is of another job
+            return self == other
+        same_places = set(other.paths) <= set(self.paths) and set(other.tests) <= set(self.tests)
+        return self.kind == other.kind and same_places
+
+
+def not_covered(doubts: Sequence[Doubt], accepted: Sequence[Doubt]) -> tuple[Doubt, ...]:
+    return tuple(doubt for doubt in doubts if not any(one.covers(doubt) for one in accepted))
+
+
+def about_the_job(doubts: Sequence[Doubt]) -> tuple[Doubt, ...]:
+    return tuple(doubt for doubt in doubts if doubt.is_about_the_job)
+
+
+STANDING_REJECTION = Doubt(
+    kind="reject", detail="a review rejected an earlier version, and none has approved it since"
+)
+
+
+class Review(FrozenModel):
+    engine: str
+    verdict: Verdict
+    text: str
+    tests_justified: bool = False
+    """The task calls for the result's edits to guarded files."""
+    error: Literal["failed", "unreadable"] | None = None
+    """Why there is no verdict of the reviewer's own. The verdict is then `risk`."""
+
+    @property
+    def has_findings(self) -> bool:
+        return self.verdict != "approve" and not self.error
+
+    def applied_to(self, doubts: Sequence[Doubt]) -> tuple[Doubt, ...]:
+        """Return a result's doubts as this review leaves them. Only a `risk` lifts no rejection."""
+        lifted = {"risk", "risk" if self.verdict == "risk" else "reject"}
+        lifted |= {"guarded"} if self.tests_justified else set()
+        kept = tuple(doubt for doubt in doubts if doubt.kind not in lifted)
+        if self.verdict == "approve":
+            return kept
+        detail = {
+            "failed": f"the review failed: {one_line(self.text)}",
+            "unreadable": "the reviewer gave no readable verdict",
+            None: f"the reviewer's verdict is {self.verdict}",
+        }[self.error]
+        return (*kept, Doubt(kind=self.verdict, detail=detail))

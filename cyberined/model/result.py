@@ -1,0 +1,200 @@
+"""A run's result, with all that has been said of it, and its way to the target."""
+
+from typing import Literal, Self
+
+from cyberined.model.base import FrozenModel, evolve
+from cyberined.model.doubts import (
+    STANDING_REJECTION,
+    Doubt,
+    Review,
+    Take,
+    about_the_job,
+    not_covered,
+)
+from cyberined.model.names import Oid
+from cyberined.model.selection import MERGED, Analysis, Candidate, Decider, NewTests, Selection
+from cyberined.model.steps import Prompt
+
+
+class Choice(FrozenModel):
+    """How a result came to be chosen. It outlasts the result's versions."""
+
+    winner: str | None = None
+    decided_by: Decider
+    explanation: str
+    analysis: Analysis | None = None
+    new_tests: NewTests | None = None
+    """Whether the winner's tests show anything."""
+
+
+class EarlierReview(FrozenModel):
+    version: Oid
+    review: Review
+
+
+class Revision(FrozenModel):
+    """Work that is to replace the result once it has passed the check."""
+
+    name: str
+    previous: Candidate | None
+    """The work of that name as it was before, to go back to."""
+    made_by: Literal["agent", "user", "git"] = "agent"
+
+
+class Result(FrozenModel):
+    """One version of a run's result.
+
+    The doubts, the review and the user's consent are fields of the version that they are about.
+    Each change by an agent makes a new `Result`, which therefore starts with none of them.
+    """
+
+    version: Oid
+    """The commit that was checked, that the reviewer reads and that `diff` shows."""
+    commit: Oid
+    """`version`, with the files that `land` took, and as the commit hooks left it."""
+    is_committed: bool = False
+    """Whether `commit` has passed the commit hooks, and is signed where the user signs."""
+    author: str
+    """The name of the work that it is."""
+    choice: Choice
+    doubts: tuple[Doubt, ...] = ()
+    justified: tuple[Doubt, ...] = ()
+    """The doubts about guarded files that the review has lifted."""
+    review: Review | None = None
+    earlier: EarlierReview | None = None
+    """The latest review of an earlier version."""
+    is_picked: bool = False
+    """Whether a person chose this version, which takes the place of a review."""
+    is_consented: bool = False
+    """Whether the user has given `land` for this version."""
+    is_forced: bool = False
+    """Whether the user has had the check and the hooks skipped for this version."""
+    revision: Revision | None = None
+
+    @classmethod
+    def of(cls, selection: Selection) -> Self:
+        choice = Choice(
+            winner=selection.winner,
+            decided_by=selection.decided_by,
+            explanation=selection.explanation,
+            analysis=selection.analysis,
+        )
+        return cls(
+            version=selection.result,
+            commit=selection.result,
+            author=selection.author,
+            choice=choice,
+            doubts=selection.doubts,
+            is_picked=selection.decided_by == "person",
+            is_forced=selection.forced,
+        )
+
+    @property
+    def latest_review(self) -> EarlierReview | None:
+        """The review of this version, or else the latest of an earlier one."""
+        if self.review and not self.review.error:
+            return EarlierReview(version=self.version, review=self.review)
+        return self.earlier
+
+    @property
+    def is_users_choice(self) -> bool:
+        """Whether the user wants this version as it is, so that no agent is to improve on it."""
+        return self.is_consented or self.is_forced
+
+    def with_review(self, review: Review) -> Self:
+        doubts = review.applied_to(self.doubts)
+        guarded = (doubt for doubt in self.doubts if doubt.kind == "guarded")
+        justified = tuple(doubt for doubt in guarded if doubt not in doubts)
+        return evolve(self, review=review, doubts=doubts, justified=justified)
+
+    def next_version(
+        self, work: Candidate, version: Oid, doubts: tuple[Doubt, ...], why: str
+    ) -> "Result":
+        """Return the result that takes this one's place. Only a rejection is carried over."""
+        choice = self.choice
+        if work.name != MERGED:
+            choice = evolve(choice, new_tests=None)
+            if work.name != choice.winner:
+                choice = evolve(choice, winner=work.commit and work.name, explanation=why)
+        is_rejected = any(doubt.kind == "reject" for doubt in self.doubts)
+        return Result(
+            version=version,
+            commit=version,
+            author=work.name,
+            choice=choice,
+            doubts=(*doubts, STANDING_REJECTION) if is_rejected else doubts,
+            earlier=self.latest_review,
+        )
+
+    def merged_by_git(self, version: Oid, doubts: tuple[Doubt, ...]) -> Self:
+        """Return the result merged with other commits by git alone, so that its review holds."""
+        of_review = (doubt for doubt in self.doubts if doubt.rule.source == "review")
+        return evolve(
+            self,
+            version=version,
+            commit=version,
+            is_committed=False,
+            author=MERGED,
+            doubts=(*not_covered(doubts, self.justified), *of_review),
+            revision=None,
+        )
+
+
+class LandRequest(FrozenModel):
+    """The user's wish to have the run landed. It outlasts the version that they consented to."""
+
+    take: Take = "ignored"
+    """Which of the files that were left out are to land too."""
+    accepted: tuple[Doubt, ...] = ()
+    """The doubts that the user knew of."""
+    was_forced: bool = False
+
+    def accepted_for(self, result: Result) -> tuple[Doubt, ...]:
+        """List the accepted doubts that count. A new version's tests and review are new."""
+        return self.accepted if result.is_consented else about_the_job(self.accepted)
+
+
+class Proposal(FrozenModel):
+    """A run's pull request."""
+
+    remote: str
+    number: int
+    head_remote: str
+    """The remote that has its branch, which may be a fork."""
+    handled: tuple[str, ...] = ()
+    """The keys of the feedback that has had a turn."""
+    accepted: tuple[Doubt, ...] = ()
+    """The doubts that it was opened with, or that the user has accepted since."""
+    has_ended: bool = False
+
+
+class Feedback(FrozenModel):
+    """What a pull request asks of its run."""
+
+    keys: tuple[str, ...]
+    cause: Literal["ci", "user", "conflict"]
+    evidence: Prompt | None = None
+    """For the agent. A conflict has none."""
+
+
+class Delivery(FrozenModel):
+    """A result's way to the target, by a landing or by a pull request."""
+
+    request: LandRequest | None = None
+    message: str | None = None
+    """The user's own message for the work's commit."""
+    lands_alone: bool = False
+    """Whether it broke a batch of landings, and so joins no other."""
+    landings: tuple[Oid, ...] = ()
+    """The commits for the target, each recorded before that moves so that none lands twice.
+
+    The latest is last. The others stay, as a remote may take a push after its pusher has died.
+    """
+    reverting: Oid | None = None
+    """The commit of an `undo`, recorded before the target moves."""
+    pull_request: str | None = None
+    proposal: Proposal | None = None
+    proposed: Oid | None = None
+    """The result as it last went into the pull request's branch."""
+    feedback: Feedback | None = None
+    """What is yet to become a turn."""

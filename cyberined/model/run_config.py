@@ -1,0 +1,66 @@
+"""What a request resolved to when it was admitted: its settings, its commits and its links."""
+
+from datetime import datetime
+
+from cyberined.model.base import FrozenModel
+from cyberined.model.engine import Session
+from cyberined.model.names import BRANCHES, Oid, RunId, upstream_ref
+from cyberined.model.settings import Settings
+from cyberined.model.steps import Attached
+
+
+class EarlierRun(FrozenModel):
+    """What a run knows of the landed run that it follows."""
+
+    id: RunId
+    task: str
+    summary: str | None = None
+    engine: str | None = None
+    session: Session | None = None
+
+
+class IssueLink(FrozenModel):
+    """The issue that a run comes from."""
+
+    remote: str
+    number: int
+
+
+class RunConfig(FrozenModel):
+    base: Oid
+    start: Oid
+    """Where agents begin: the request itself if it changes files, else its base."""
+    target: str
+    remote: str | None = None
+    """The remote whose branch is the target, if that is not the local one."""
+    settings: Settings
+    attached: Attached | None = None
+    split_by: str | None = None
+    after: tuple[RunId, ...] = ()
+    """The runs that must land first. Once all have, this is empty."""
+    starts_at_tip: bool = False
+    """Whether `base` is yet to be replaced by the target's tip, when the run starts."""
+    requested: datetime | None = None
+    """The time of the request's commit."""
+    item: int | None = None
+    issue: IssueLink | None = None
+    follows: EarlierRun | None = None
+    on_workers: bool = False
+    """Whether its jobs and checks go to `worker` processes."""
+    check_is_default: bool = False
+    configured_check: str | None = None
+    """What the settings files said, to tell later whether the user has fixed them."""
+
+    @property
+    def target_ref(self) -> str:
+        return upstream_ref(self.remote, self.target) if self.remote else BRANCHES + self.target
+
+    @property
+    def target_name(self) -> str:
+        return f"{self.remote}/{self.target}" if self.remote else self.target
+
+    @property
+    def replaced_check(self) -> str | None:
+        """The project's check, if the request has put another, or none, in its place."""
+        is_same = self.configured_check == self.settings.check
+        return None if is_same else self.configured_check

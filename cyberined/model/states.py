@@ -1,0 +1,285 @@
+"""Every state of a run, every way to stop, and every way to go on.
+
+    request ─► queued ─► planning ─► working ─► judging ─► in review ─► landing
+                                        ▲          │           │           │
+                                        └── repairing ◄────────┴───────────┘
+
+A run is `Active` in one of those stages, or it has stopped, for one of the reasons below. Each
+reason stores facts, and `wording.py` makes a sentence of them. Its `verbs` are the commands that
+go on from it; `policy.actions` keeps those that fit the run, such as `land` only with a result.
+
+Three things happen with no command. The daemon goes on with a landing once the checkout that held
+it is free. A pull request's feedback starts a turn, and its end stops the run. And a landing that
+a reset takes off the target reads as `Dropped`.
+"""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from cyberined.model.base import FrozenModel
+from cyberined.model.doubts import Doubt
+from cyberined.model.evidence import CheckSummary
+from cyberined.model.names import Oid, WaitPhase
+
+Stage = Literal["planning", "working", "judging", "in review", "repairing", "landing"]
+Verb = Literal["land", "tell", "resume", "pick", "judge", "synthesize", "undo", "cancel"]
+
+# The public JSON describes a run in these words, which all follow from its status.
+ActiveState = Literal["queued", "planning", "running", "judging"]
+State = Literal[ActiveState, "completed", "ready", "awaiting-decision", "failed", "cancelled"]
+Phase = Literal[Stage, WaitPhase, "waiting on a pull request"]
+MergeState = Literal["merged", "conflict", "no-changes"]
+Standing = Literal[
+    "question",
+    "decision",
+    "held",
+    "ready",
+    "failed",
+    "stalled",
+    "unreadable",
+    "proposed",
+    ActiveState,
+    "landed",
+    "undone",
+    "no changes",
+    "cancelled",
+]
+
+ACTIVE: frozenset[State] = frozenset({"queued", "planning", "running", "judging"})
+NEEDS_THE_USER: tuple[Standing, ...] = (
+    *("question", "decision", "held", "ready"),
+    *("failed", "stalled", "unreadable", "proposed"),
+)
+"""The most pressing first."""
+
+_STATE_IN: dict[Stage | None, ActiveState] = {
+    None: "queued",
+    "planning": "planning",
+    "working": "running",
+    "repairing": "running",
+}
+_CHOOSE: tuple[Verb, ...] = ("pick", "judge", "synthesize")
+
+
+class Active(FrozenModel):
+    kind: Literal["active"] = "active"
+    verbs: ClassVar[tuple[Verb, ...]] = ("pick", "land", "cancel")
+    verbs_if_stalled: ClassVar[tuple[Verb, ...]] = ("resume", "tell", *_CHOOSE, "land", "cancel")
+    """For a run that no process is going to drive."""
+
+    stage: Stage | None = None
+    """None while the run is queued."""
+    cancel_requested: bool = False
+
+    @property
+    def state(self) -> ActiveState:
+        return _STATE_IN.get(self.stage, "judging")
+
+    @property
+    def standing(self) -> Standing:
+        return self.state
+
+
+class _Stop(FrozenModel):
+    state: ClassVar[State]
+    standing: ClassVar[Standing]
+    verbs: ClassVar[tuple[Verb, ...]]
+
+    sentence: str | None = None
+    """The reason in the words of the earlier release that stopped the run, and stored no facts."""
+
+
+# Waiting for the user
+
+
+class Question(_Stop):
+    """An agent needs an answer."""
+
+    kind: Literal["question"] = "question"
+    state, standing, verbs = "awaiting-decision", "question", ("tell", *_CHOOSE, "land", "cancel")
+
+    asker: str
+    text: str
+
+
+class NeedsChoice(_Stop):
+    """The user is to choose among the candidates."""
+
+    kind: Literal["choice"] = "choice"
+    state, standing, verbs = "awaiting-decision", "decision", (*_CHOOSE, "tell", "cancel")
+
+    cause: Literal["manual", "no-judgement", "no-candidate", "no-synthesis"]
+    detail: str = ""
+
+
+class Ready(_Stop):
+    """There is a result, which the settings leave to the user to land."""
+
+    kind: Literal["ready"] = "ready"
+    state, standing, verbs = "ready", "ready", ("land", "tell", "cancel")
+
+
+Obstacle = Literal[
+    # The gate's reasons.
+    "doubts",
+    "doubts-on-merge",
+    "unreviewed",
+    "unchecked",
+    "check",
+    "allowance",
+    # Making the commit.
+    "conflict",
+    "hook",
+    "signing",
+    "base-dropped",
+    "landed-before",
+    # Moving the branch.
+    "checkout",
+    "own-edits",
+    "no-branch",
+    "remote",
+    "push-refused",
+    # A pull request.
+    "forge",
+    "ci-fails",
+    "still-conflicts",
+    "no-turns",
+]
+
+
+class Held(_Stop):
+    """The result was due to land or to be proposed, and something is in the way."""
+
+    kind: Literal["held"] = "held"
+    state, standing, verbs = "ready", "held", ("land", "tell", "resume", "cancel")
+
+    cause: Obstacle
+    detail: str = ""
+    """What git, a hook, a forge or a mediator said."""
+    doubts: tuple[Doubt, ...] = ()
+    check: CheckSummary | None = None
+
+    @property
+    def waits_for_checkout(self) -> bool:
+        return self.cause in ("checkout", "own-edits")
+
+
+class Proposed(_Stop):
+    """The result is in an open pull request."""
+
+    kind: Literal["proposed"] = "proposed"
+    state, standing, verbs = "ready", "proposed", ("tell", "land", "cancel")
+
+
+class Dropped(_Stop):
+    """The result landed, and a reset or a rebase has taken it off the target."""
+
+    kind: Literal["dropped"] = "dropped"
+    state, standing, verbs = "ready", "ready", ("land", "tell", "resume", "cancel")
+
+    commit: Oid
+
+
+# Ended without landing
+
+
+class Failed(_Stop):
+    kind: Literal["failed"] = "failed"
+    state, standing = "failed", "failed"
+    verbs = ("resume", "tell", *_CHOOSE, "land", "cancel")
+
+    cause: Literal[
+        "refused",  # the request is not valid
+        "error",  # of the environment, such as a full disk
+        "bug",
+        "budget",
+        "allowance",
+        "landed-before",  # a restored backup does not know of its landing
+        "no-candidate",
+        "unchanged",  # the agents changed nothing, and the task is not done
+        "swarm",
+        "swarm-conflict",
+    ]
+    detail: str = ""
+    advice: str = ""
+    """The next step that an error names."""
+    checks: dict[str, CheckSummary] = Field(default_factory=dict)
+    """The checks that failed, by the name of the work."""
+    at_start: Literal["passes", "fails alike", "fails otherwise"] | None = None
+    """How the check fares at the start commit."""
+    hints: tuple[str, ...] = ()
+    """What the steps that failed may have lacked."""
+
+
+class Cancelled(_Stop):
+    kind: Literal["cancelled"] = "cancelled"
+    state, standing, verbs = "cancelled", "cancelled", ("resume", "tell", *_CHOOSE, "land")
+
+    cause: Literal["user", "closed", "merged-elsewhere"] = "user"
+    """The last two are ends of its pull request."""
+    by: str | None = None
+
+
+class NoChanges(_Stop):
+    kind: Literal["no-changes"] = "no-changes"
+    state, standing, verbs = "completed", "no changes", ("tell",)
+
+    is_on_target: bool = False
+    """Whether there were changes, which the target has already."""
+
+
+# Landed. Here `tell` starts a new run.
+
+
+class Landed(_Stop):
+    kind: Literal["landed"] = "landed"
+    state, standing, verbs = "completed", "landed", ("tell", "undo")
+
+    commit: Oid
+    known_failures: str | None = None
+    """The tests that fail with it, as they did before."""
+    left_out: str | None = None
+    """The ignored or large files that were not taken."""
+    on_forge: bool = False
+    """Whether someone merged its pull request."""
+    by: str | None = None
+    lacks_last_turn: bool = False
+    """Whether the pull request was merged before the latest turn's work was pushed."""
+    dropped_revert: Oid | None = None
+    """The commit of an `undo` that is no longer on the target."""
+
+
+class Undone(_Stop):
+    kind: Literal["undone"] = "undone"
+    state, standing, verbs = "completed", "undone", ("tell",)
+
+    commit: Oid
+    revert: Oid
+    forced: bool = False
+    own_edits: str | None = None
+    """The ref of the user's uncommitted edits, if they landed and were reverted too."""
+
+
+Stop = (
+    Question
+    | NeedsChoice
+    | Ready
+    | Held
+    | Proposed
+    | Dropped
+    | Failed
+    | Cancelled
+    | NoChanges
+    | Landed
+    | Undone
+)
+Status = Annotated[Active | Stop, Field(discriminator="kind")]
+
+
+class StopError(Exception):
+    """Stops a run from deep within a step."""
+
+    def __init__(self, stop: Stop) -> None:
+        super().__init__(stop.kind)
+        self.stop = stop

@@ -1,0 +1,134 @@
+"""A run's work before there is a result: its candidates, its further turns, and their limits."""
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from pydantic import Field
+
+from cyberined.model.base import FrozenModel, evolve
+from cyberined.model.evidence import Dispute
+from cyberined.model.names import Oid
+from cyberined.model.selection import MERGED, SYNTHESIS, Candidate, Cell, Contest
+from cyberined.model.settings import Settings
+from cyberined.model.states import Stage
+from cyberined.model.steps import Prompt
+
+Cause = Literal[
+    # Repairs, which the setting `repairs` limits.
+    "check",
+    "merge",
+    "dispute",
+    "review",
+    "hook",
+    "ci",
+    "timeout",
+    # A swarm's merged lanes fail the check, which `swarm.merge_retries` limits.
+    "lanes",
+    # Only the allowance of calls limits these.
+    "conflict",
+    "status",
+    "retry",
+    "user",
+]
+
+
+class Turn(FrozenModel):
+    """A further job on a piece of work: a repair, a mediation, or what the user has asked for."""
+
+    name: str
+    cause: Cause
+    evidence: Prompt
+    rebased: Candidate | None = None
+    """The work to go on from, if that is the result merged with a branch that has moved."""
+
+    @property
+    def stage(self) -> Stage:
+        if self.cause == "conflict":
+            return "landing"
+        return "working" if self.cause in ("user", "retry", "status") else "repairing"
+
+
+class Instruction(FrozenModel):
+    """What the user has added to the task with `tell`."""
+
+    id: str
+    """Of the command, so that a command which is executed again after a crash counts once."""
+    text: str
+    name: str | None = None
+    """The candidate that it is for, if not for all."""
+    question: str | None = None
+
+
+class Allowance(FrozenModel):
+    """What a run has used since the user last acted on it. Every limit on agents is kept here."""
+
+    calls: int = 0
+    """Counted as each starts, so that a run which keeps crashing uses them up too."""
+    repairs: int = 0
+    lane_fixes: int = 0
+    forge_turns: int = 0
+    """The turns that a pull request's CI, conflicts and comments have caused."""
+    is_resumed: bool = False
+    """Whether the user has asked for a further turn, which allows one even with `repairs = 0`."""
+    is_closed: bool = False
+    """Whether repairs are over: one changed nothing, or the user has edited the work."""
+
+    def has_repair(self, settings: Settings) -> bool:
+        return not self.is_closed and self.repairs < max(settings.repairs, self.is_resumed)
+
+    def has_forge_turn(self, settings: Settings) -> bool:
+        return self.forge_turns < max(settings.repairs, self.is_resumed)
+
+    def has_lane_fix(self, settings: Settings) -> bool:
+        return self.lane_fixes < settings.swarm.merge_retries
+
+    def after_beginning(self, turn: Turn) -> Self:
+        if turn.cause == "lanes":
+            return evolve(self, lane_fixes=self.lane_fixes + 1)
+        return evolve(self, repairs=self.repairs + (turn.stage == "repairing"))
+
+
+class Work(FrozenModel):
+    contest: Contest | None = None
+    candidates: tuple[Candidate, ...] = ()
+    merged: Candidate | None = None
+    """The work that has no single author."""
+    planned_chunks: int = 0
+    open_chunks: tuple[Candidate, ...] = ()
+    """The work of the chunks that have asked a question, or have had a further turn."""
+    furthest: Oid | None = None
+    """A swarm's merged lanes, whether or not they became the result."""
+    began_at: tuple[Oid, Oid] | None = None
+    """The run's first base and start, once the result has been put on a newer commit."""
+    matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
+    disputes: tuple[Dispute, ...] = ()
+    failing_at_start: tuple[str, ...] = ()
+    asked: tuple[Literal["judge", "synthesize"], ...] = ()
+    """The decisions that the user has asked for, the latest last."""
+    turn: Turn | None = None
+    """The turn that is due, or under way."""
+
+    def find(self, name: str) -> Candidate | None:
+        pieces = (*self.candidates, *self.open_chunks, *filter(None, [self.merged]))
+        return next((piece for piece in pieces if piece.name == name), None)
+
+    def named(self, name: str) -> Candidate:
+        """Return a piece of work that the run is known to have."""
+        piece = self.find(name)
+        assert piece, name
+        return piece
+
+    def with_candidate(self, candidate: Candidate) -> Self:
+        """Add or replace a candidate. The competitors are kept in the fleet's order."""
+        if candidate.name == MERGED:
+            return evolve(self, merged=candidate, furthest=candidate.commit)
+        by_name = {one.name: one for one in (*self.candidates, candidate)}
+        names = (*(self.contest.competitors() if self.contest else ()), SYNTHESIS)
+        return evolve(self, candidates=tuple(by_name[name] for name in names if name in by_name))
+
+    def with_open_chunk(self, piece: Candidate) -> Self:
+        others = (one for one in self.open_chunks if one.name != piece.name)
+        return evolve(self, open_chunks=(*others, piece))
+
+    def with_disputes(self, disputes: Sequence[Dispute]) -> Self:
+        return evolve(self, disputes=tuple(disputes))
