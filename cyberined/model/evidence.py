@@ -28,13 +28,14 @@ class CheckSummary(FrozenModel):
     hint: str | None = None
 
     def phrase(self) -> str:
+        code = "" if self.exit_code is None else f" (exit {self.exit_code})"
         return {
             "passed": "the check passed",
-            "failed": f"the check failed (exit {self.exit_code})",
+            "failed": f"the check failed{code}",
             "known-failures": "the check failed only in tests that failed at the start",
             "no-tests": "the check ran no test, although it runs some at the start",
             "timeout": "the check ran into its time limit",
-            "not-found": f"the check's command was not found (exit {self.exit_code})",
+            "not-found": f"the check's command was not found{code}",
             "setup-failed": "setup failed, so the check did not run",
         }[self.status]
 
