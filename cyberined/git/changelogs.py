@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from itertools import takewhile
+from typing import Literal
 
 from cyberined.git.command import Git
 from cyberined.git.commits import MergedTree
@@ -18,6 +19,9 @@ _CHANGELOG = re.compile(
 )
 _HEADING = re.compile(rb"(#+|=+) |([=~^-])\2\2+\s*$|(?=v?\d+\.\d)")
 """Markdown's and AsciiDoc's, an underline, or a line that starts with a version."""
+_UNDERLINE_LEVELS = {None: 1, b"=": 1, b"-": 2}
+"""A line that starts with a version has no underline, and counts as the outermost."""
+_Side = Literal["ours", "theirs", "both"]
 
 
 async def with_changelogs_merged(git: Git, merged: MergedTree) -> MergedTree:
@@ -49,7 +53,7 @@ def both_added(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
     our_additions, their_additions = _additions(lines, ours), _additions(lines, theirs)
     if our_additions is None or their_additions is None:
         return None
-    merged = []
+    merged: list[tuple[bytes, _Side]] = []
     for position, line in enumerate([*lines, b""]):
         first, second = our_additions.get(position, []), their_additions.get(position, [])
         shared = list(takewhile(_is_no_entry, _shared_start(first, second)))
@@ -58,8 +62,24 @@ def both_added(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
         first, second = first[len(shared) :], second[len(shared) :]
         if first and second and not _may_follow(first, second):
             return None
-        merged += [*shared, *first, *second, line]
-    return b"".join(merged)
+        merged += ((one, "both") for one in shared)
+        merged += ((one, "ours") for one in first)
+        merged += ((one, "theirs") for one in second)
+        merged.append((line, "both"))
+    return None if _has_a_misplaced_entry(merged) else b"".join(line for line, _ in merged)
+
+
+def _has_a_misplaced_entry(merged: Sequence[tuple[bytes, _Side]]) -> bool:
+    """Say whether one side's entry is in a section that the other side has begun further up."""
+    sections: dict[int, _Side] = {}  # by level, who has added each heading that is in force
+    for line, side in merged:
+        if heading := _HEADING.match(line):
+            level = len(heading[1]) if heading[1] else _UNDERLINE_LEVELS.get(heading[2], 3)
+            sections = {outer: who for outer, who in sections.items() if outer < level}
+            sections[level] = side
+        elif line.strip() and side != "both" and set(sections.values()) - {side, "both"}:
+            return True
+    return False
 
 
 def _additions(lines: Sequence[bytes], text: bytes) -> dict[int, list[bytes]] | None:
