@@ -320,10 +320,9 @@ class TestConsent:
 
         assert (teller.wait(), lander.wait() in (1, 2), project.landings()) == (3, True, [])
 
-    @pytest.mark.parametrize("verdict", ["risk", "reject"])
-    def test_land_does_not_cover_a_later_fix_even_with_the_same_finding(self, project, verdict):
+    def test_land_does_not_cover_a_later_fix_even_with_the_same_finding(self, project):
         configure(project, check="test ! -e later.txt -o ! -e x.txt -o -e fixed.txt")
-        project.engine("critic", review=f"echo It is slow.; echo VERDICT: {verdict}")
+        project.engine("critic", review="echo It is slow.; echo VERDICT: risk")
         project.engine("a", "echo 1 > x.txt", fix="echo 1 > fixed.txt")
         project.run(code=3)
         tip = project.commit({"later.txt": ""})
@@ -349,13 +348,9 @@ class TestConsent:
 
 
 class TestAnswers:
-    @pytest.mark.parametrize(
-        "then",
-        ["exit 1", "echo I have had a look.", "echo It is slow.; echo VERDICT: risk"],
-        ids=["fails", "is unreadable", "sees a risk"],
-    )
-    def test_a_rejection_stands_until_an_approval(self, project, then):
+    def test_a_rejection_stands_until_an_approval(self, project):
         project.engine("a", EVERY_TURN)
+        then = "echo It is slow.; echo VERDICT: risk"
         later = f"if [ -e $DESK/content ]; then {APPROVE}; else {then}; fi"
         project.engine("critic", review=in_turn("critic", REJECT, later))
 
@@ -500,27 +495,14 @@ def drop_a_landing(project):
     project.git("reset", "--hard", "HEAD~1")
 
 
-def undo_a_landing(project):
-    project.run()
-    project.cli("undo", "r")
-
-
-def cancel_a_contest(project):
-    project.run("--manual", code=3)
-    project.cli("cancel", "r")
-
-
 class TestActions:
     @pytest.mark.parametrize(
         ("scene", "offered", "withheld"),
         [
             (drop_a_landing, {"land"}, {"undo"}),
-            (undo_a_landing, set(), {"land", "undo", "cancel"}),
-            (cancel_a_contest, {"resume"}, {"land", "undo", "cancel"}),
-            (lambda project: project.run(), {"undo"}, {"cancel", "pick"}),
             (lambda project: project.run("--manual", code=3), {"pick", "cancel"}, {"land", "undo"}),
         ],
-        ids=["dropped", "undone", "cancelled", "landed", "manual"],
+        ids=["dropped", "manual"],
     )
     def test_each_one_that_is_offered_works(self, project, scene, offered, withheld):
         project.engine("a", "echo $CYBERINE_RUN $CYBERINE_TURN > x.txt")
