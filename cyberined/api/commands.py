@@ -18,7 +18,7 @@ from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import uncommitted_ref
 from cyberined.git.snapshot import missing_files
-from cyberined.git.upstream import upstream_of
+from cyberined.git.upstream import RemoteBranch, UnreachableError, upstream_of
 from cyberined.landing.land import revert
 from cyberined.lifecycle.admit import admit_pushed, configured
 from cyberined.lifecycle.driver import drive, record_selection
@@ -283,13 +283,14 @@ class Undo(Command):
 
     async def execute(self, journal: Journal, giver: str) -> None:
         repo = journal.repo
-        if (run := await current(repo, journal.run)).dropped and await target_has_changes(
-            repo, run
-        ):
+        if journal.run.landed and (remote := journal.run.config.remote):
+            with suppress(UnreachableError):  # the revert waits for it
+                await RemoteBranch(repo, remote, journal.run.config.target).fetch()
+        run = await current(repo, journal.run)
+        if run.dropped and await target_has_changes(repo, run):
             hint = f"Its changes are on {run.config.target} in other commits. "
-            raise CyberineError(
-                str(refusal(run, "undo")), hint=f"{hint}Revert those with `git revert`."
-            )
+            hint += "Revert those with `git revert`."
+            raise CyberineError(str(refusal(run, "undo")), hint=hint)
         async with self._as_driver(journal) as run, open_context(journal) as ctx:
             assert run.landed
             own_edits = uncommitted_ref(run.id)

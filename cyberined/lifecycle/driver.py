@@ -198,17 +198,14 @@ async def _run_mode(ctx: RunContext) -> ModeOutcome:
 
 async def _revise(ctx: RunContext) -> Stop | Turn | None:
     """Make the work that has been put up the result's next version, if it passes the check."""
-    revision, request = ctx.result.revision, ctx.run.delivery.request
+    revision = ctx.result.revision
     assert revision
     is_agents = revision.made_by == "agent"
     work = await check_candidate(ctx, ctx.work.named(revision.name), is_alone=is_agents)
     if work.question:
         return Question(asker=work.name, text=work.question)
-    conflict = ctx.run.conflict_being_resolved
     is_still_empty = work.commit is None and ctx.result.version == ctx.run.start_of(work)
-    # A user who has skipped the check could otherwise never get past a conflict.
-    may_fail = conflict and request and request.was_forced
-    if work.eligible or is_still_empty or may_fail:
+    if work.eligible or is_still_empty:
         event, why = {
             "agent": (f"the result is that of turn {work.turns}", "it had a further turn"),
             "user": ("the result has the user's edits", "the user edited it"),
@@ -219,7 +216,7 @@ async def _revise(ctx: RunContext) -> Stop | Turn | None:
         return None
     if turn := await repair_of(ctx, [work]):
         return turn
-    if conflict:
+    if conflict := ctx.run.conflict_being_resolved:
         return await _refuse_resolution(ctx, work, conflict)
     why = "gave up" if work.gave_up else "fails the check" if work.commit else "left nothing"
     text = f"the last turn {why}, so the result is the one before it"

@@ -103,6 +103,7 @@ _CONDITION = re.compile(
     r"|should|needs?|please|fix|reject(ed)?|(request|with|requires?) (changes|fixes)"
     r"|changes (requested|required|needed)|(?<!no )(?<!low )risks?)\b"
 )
+_WITHDRAWAL = re.compile(r"\b(dont|shouldnt|(do|should|must) not) (be )?(merged?|land(ed)?)\b")
 
 
 class LastMessage(NamedTuple):
@@ -253,6 +254,10 @@ def read_review(answer: str) -> ReviewAnswer:
         verdicts.append((stated, _verdict_in(stated) or "unclear"))
         justified.append(review.get("tests_justified") is True)
     verdict = _closing_verdict(verdicts)
+    verdict_lines = [number for field, _ in verdicts for number in field.numbers]
+    afterword = " ".join(lines[max(verdict_lines, default=-1) + 1 :]) if verdict_lines else ""
+    if verdict == "approve" and _WITHDRAWAL.search(_words(afterword)):
+        verdict = None
     return ReviewAnswer(verdict, verdict == "approve" and set(justified) == {True}, text, findings)
 
 

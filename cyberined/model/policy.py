@@ -69,7 +69,10 @@ def _forms_of(verb: Verb, run: Run, *, is_stalled: bool) -> Iterator[Action]:
             made = (one for one in candidates if one.commit)
             yield from (Action(verb=verb, name=one.name, force=not one.eligible) for one in made)
         case "judge" | "synthesize" if may_choose(run):
-            yield Action(verb=verb)
+            usable = (one.eligible if verb == "judge" else one.commit for one in candidates)
+            # In a manual run, the user may have edited a candidate's worktree since its check.
+            if run.config.settings.manual or any(usable):
+                yield Action(verb=verb)
         case "land" if run.result and (is_stalled or not _is_changing(run)):
             yield Action(verb=verb)
         case "undo" if isinstance(run.status, Landed) and not run.status.on_forge:

@@ -147,7 +147,6 @@ class LandRequest(FrozenModel):
     """Which of the files that were left out are to land too."""
     accepted: tuple[Doubt, ...] = ()
     """The doubts that the user knew of."""
-    was_forced: bool = False
 
     def accepted_for(self, result: Result) -> tuple[Doubt, ...]:
         """List the accepted doubts that count. A new version's tests and review are new."""

@@ -489,7 +489,6 @@ class Run(FrozenModel):
         request = LandRequest(
             take=take or (earlier.take if earlier else "ignored"),
             accepted=tuple(dict.fromkeys(accepted)),
-            was_forced=result.is_forced,
         )
         delivery = evolve(self.delivery, request=request, message=message or self.delivery.message)
         return evolve(run.enter("landing"), result=result, delivery=delivery)

@@ -9,7 +9,7 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import CheckSummary
 from cyberined.model.names import FINAL, RESULTS, result_ref
-from cyberined.model.policy import Action
+from cyberined.model.policy import Action, may_choose
 from cyberined.model.run import AlreadyDecidedError, Run
 from cyberined.model.selection import Candidate
 from cyberined.model.states import (
@@ -30,7 +30,7 @@ from cyberined.model.states import (
     Verb,
 )
 from cyberined.model.work import Cause, Turn
-from cyberined.text import abbreviate_list, escape_controls, one_line
+from cyberined.text import abbreviate_list, count, escape_controls, one_line
 
 _TURN_CAUSES: dict[Cause, str] = {
     "check": "it fails the check",
@@ -59,7 +59,7 @@ _LANDED_BEFORE = (
     "{target} has a landing with this run's id already, {detail}. If that is this task, dismiss "
     "the run with `cyberine cancel {id}`"
 )
-_CALLS_USED = "it has made the {calls} agent calls that `limits.calls` allows"
+_CALLS_USED = "it has made the {calls} that `limits.calls` allows"
 _MORE_CALLS = "The work is kept; `cyberine resume {id}` allows as many again."
 _NO_CHANGE = "as the turn for that gave no change that passes"
 _OBSTACLES: dict[Obstacle, tuple[str, str]] = {
@@ -72,7 +72,7 @@ _OBSTACLES: dict[Obstacle, tuple[str, str]] = {
     "conflict": (
         "{detail}",
         "`cyberine land {id}` asks a mediator again, and `cyberine tell {id} TEXT` does so with a "
-        "hint. To resolve it yourself, run `git merge {final}`.",
+        "hint. To resolve it yourself, {merge}; `cyberine land {id}` then closes the run.",
     ),
     "hook": ("{detail}", _FIX_OR_FORCE),
     "signing": ("the commit could not be signed: {detail}", _FIX),
@@ -171,15 +171,16 @@ def describe(run: Run, stop: Stop) -> Reason:
 
 def obstacle(run: Run, held: Held) -> Reason:
     """Describe what is in the way, as it reads for a plain landing."""
+    merge, remote = f"`git merge {result_ref(run.id, FINAL)}`", run.config.remote
     values = {
         "id": run.id,
         "target": _target(run),
-        "final": result_ref(run.id, FINAL),
+        "merge": f"pull from {remote}, run {merge}, and push" if remote else f"run {merge}",
         "url": run.delivery.pull_request,
         "detail": held.detail,
         "doubts": _listed(held.doubts),
         "check": held.check,
-        "calls": run.max_calls,
+        "calls": count(run.max_calls, "agent call"),
     }
     fact, advice = (text.format(**values) for text in _OBSTACLES[held.cause])
     if held.cause == "conflict" and held.check:
@@ -236,10 +237,12 @@ def _advice_on(run: Run, doubts: tuple[Doubt, ...]) -> str:
     if any(doubt.kind == "unsettled" for doubt in doubts):
         return _FIX_OR_FORCE.format(id=run.id)
     if review and review.error and run.config.settings.land != "never":
-        return f"`cyberine resume {run.id}` asks for the review again. Or: {look}"
-    if any(doubt.rule.is_about_the_task for doubt in doubts):
-        return f"{look.removesuffix('.')}, or ask for more with `cyberine tell {run.id} TEXT`."
-    return look
+        other = f"ask for the review again with `cyberine resume {run.id}`"
+    elif any(doubt.rule.is_about_the_task for doubt in doubts):
+        other = f"ask for more with `cyberine tell {run.id} TEXT`"
+    else:
+        return look
+    return f"{look.removesuffix('.')}, or {other}."
 
 
 def _choice(run: Run, stop: NeedsChoice) -> Reason:
@@ -268,7 +271,8 @@ def _failed(run: Run, stop: Failed) -> Reason:
                 cause, f"The work is kept; `cyberine resume {run.id} --budget USD` goes on."
             )
         case "allowance":
-            return Reason(_CALLS_USED.format(calls=run.max_calls), _MORE_CALLS.format(id=run.id))
+            calls = count(run.max_calls, "agent call")
+            return Reason(_CALLS_USED.format(calls=calls), _MORE_CALLS.format(id=run.id))
         case "landed-before":
             cause = _LANDED_BEFORE.format(target=_target(run), detail=stop.detail, id=run.id)
             return Reason(cause, f"Otherwise, {resume} goes on.")
@@ -425,6 +429,9 @@ def refusal(run: Run, verb: Verb) -> CyberineError:
             tell = f"To prefer another, give it a turn with `cyberine tell {run.id} NAME TEXT`."
             fact = f"{name} is already decided" + (f", for {winner}" if winner else "")
             return AlreadyDecidedError(fact, hint=tell if may_tell else show)
+        case "judge" | "synthesize", _ if may_choose(run):
+            lack = "passes the check" if verb == "judge" else "has changed anything"
+            return CyberineError(f"no candidate of {name} {lack}", hint=show)
         case "pick" | "judge" | "synthesize", Active():
             return CyberineError(f"the competitors of {name} have not all finished", hint=wait)
         case "pick" | "judge" | "synthesize", _:

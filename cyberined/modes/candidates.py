@@ -210,7 +210,20 @@ def _inherited(ctx: RunContext, work: Candidate) -> tuple[Doubt, ...]:
 
 
 def doubts_about(ctx: RunContext, work: Candidate) -> tuple[Doubt, ...]:
-    return (*_inherited(ctx, work), *work.all_doubts(), *_disputed(ctx, work))
+    return (
+        *_inherited(ctx, work),
+        *work.all_doubts(),
+        *_missing_chunks(ctx, work),
+        *_disputed(ctx, work),
+    )
+
+
+def _missing_chunks(ctx: RunContext, work: Candidate) -> Iterator[Doubt]:
+    """Doubt work that was to make up for a swarm's failed chunks, and has not finished either."""
+    chunks = ctx.work.contest.unfinished_chunks if ctx.work.contest else ()
+    if chunks and work.unfinished and not work.gave_up:
+        detail = f"no agent has finished these chunks: {abbreviate_list(chunks)}"
+        yield Doubt(kind="blocked", detail=detail)
 
 
 def _disputed(ctx: RunContext, work: Candidate) -> Iterator[Doubt]:

@@ -271,6 +271,10 @@ class TestTheReview:
     def test_the_closing_verdict_stands_unless_another_is_harsher(self, answer, verdict):
         assert read_review(answer).verdict == verdict
 
+    def test_an_approval_that_is_taken_back_below_it_is_none(self):
+        assert read_review("VERDICT: approve\n\nBut don't merge before the fix.").verdict is None
+        assert read_review("The two lists do not merge.\nVERDICT: approve").verdict == "approve"
+
     @pytest.mark.parametrize(
         "quotation",
         [

@@ -30,7 +30,7 @@ from cyberined.model.states import (
 )
 from cyberined.model.steps import JobResult
 from cyberined.model.wording import describe, next_command, refusal
-from cyberined.model.work import Allowance, Cause, Instruction, max_calls
+from cyberined.model.work import Allowance, Cause, Instruction, Work
 from tests.pure.runs import BASE, LANDING, NEWER, REVERT, candidate, doubt, result, run, turn
 
 URL = "https://forge.example/pulls/1"
@@ -142,7 +142,7 @@ STOPS = {
     ),
     "nothing to choose": (
         run(None, NeedsChoice(cause="no-candidate"), candidates=FAILS),
-        f"pick a --force, {CHOOSE}, tell, cancel",
+        "pick a --force, synthesize, tell, cancel",
         TELL,
     ),
     "ready": (run(APPROVED, Ready(), land="never"), "land, tell, cancel", LAND),
@@ -165,6 +165,7 @@ STOPS = {
         f"a pull request is held: {cause}": (proposing(held(cause)), WHEN_HELD, RESUME)
         for cause in ("doubts", "check", "forge", "ci-fails", "still-conflicts", "no-turns")
     },
+    "held: allowance": (run(APPROVED, held("allowance")), WHEN_HELD, RESUME),
     "proposed": (proposing(Proposed()), "tell, land, cancel", f"review and merge {URL}"),
     "dropped": (run(APPROVED, Dropped(commit=LANDING)), WHEN_HELD, LAND),
     **{
@@ -175,12 +176,12 @@ STOPS = {
     "over budget": (SPENT, "resume, tell, cancel", f"{RESUME} --budget USD"),
     "no candidate passes": (
         failed("no-candidate", candidates=FAILS),
-        f"resume, tell, pick a --force, {CHOOSE}, cancel",
+        "resume, tell, pick a --force, synthesize, cancel",
         RESUME,
     ),
     "no candidate has work": (
         failed("no-candidate", candidates=EMPTY),
-        f"resume, tell, {CHOOSE}, cancel",
+        "resume, tell, cancel",
         RESUME,
     ),
     "unchanged": (failed("unchanged", result("reject"), EMPTY), WHEN_HELD, RESUME),
@@ -332,7 +333,7 @@ class TestReasons:
             ("ready", "not landed, as asked. See `cyberine diff r`, then `cyberine land r`."),
             ("ready with no check", "not landed: no check is set."),
             ("rejected", "held: the reviewer's verdict is reject."),
-            ("a failed review", "held: the review failed: exit 1. `cyberine resume r` asks"),
+            ("a failed review", "held: the review failed: exit 1. See `cyberine diff r`"),
             ("held: check", "held: merged with main as it is now, the check failed (exit 1): "),
             ("dropped", "dropped: it landed as 666666666666, which is no longer part of main."),
             ("no candidate passes", "on the work of a, the check failed"),
@@ -403,7 +404,8 @@ class TestAllowance:
         ],
     )
     def test_the_calls_grow_with_the_run_unless_they_are_set(self, settings, chunks, expected):
-        assert max_calls(Settings(**settings), chunks) == expected
+        sized = run(**{"fleet": ()} | settings)
+        assert evolve(sized, work=Work(planned_chunks=chunks)).max_calls == expected
 
     @pytest.mark.parametrize(
         ("failure", "called", "expected"),

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from tests.api.server import ChatServer, call, calls, says
-from tests.project import APPROVE, eventually
+from tests.project import APPROVE, chunk, eventually
 
 REJECT = "echo It is wrong.; echo VERDICT: reject"
 EVERY_TURN = "echo $CYBERINE_TURN > x.txt"
@@ -102,6 +102,16 @@ class TestAResolution:
         project.cli("land", "r")
 
         assert (project.read("app.txt"), len(project.calls("mediate"))) == ("feature\n", 1)
+
+    def test_one_that_fails_the_check_never_replaces_the_result_even_after_force(self, project):
+        configure(project, check="! grep -q broken app.txt")
+        project.engine("a", "echo feature > app.txt", mediate="echo broken > app.txt", fix="true")
+        result = project.run("--no-land")["result"]
+        tip = project.commit({"app.txt": "escaped\n"})
+
+        run = project.json("land", "r", "--force", code=3)
+
+        assert (project.tip(), run["result"], run["merge"]) == (tip, result, "conflict")
 
     def test_a_mediators_question_is_answered_with_tell(self, project):
         asks = (
@@ -543,3 +553,22 @@ class TestActions:
             assert not is_done(command, ready), command
         assert (project.landings(), project.calls()) == ([], before)
         assert is_done("resume ready", project.json("show", "ready")["version"])
+
+
+def test_judge_is_not_offered_when_no_candidate_passes(project):
+    project.engine("a", "echo 1 > x.txt")
+    run = project.run("--check=test ! -e x.txt", code=1)
+
+    assert "judge" not in [action["verb"] for action in run["actions"]]
+    assert "no candidate of run r passes" in project.cli("judge", "r", code=1).stderr
+    assert project.json("show", "r")["reason"] == run["reason"]
+
+
+def test_a_chunk_that_no_agent_finishes_holds_a_swarm_even_under_land(project):
+    work = 'echo 1 > "${CYBERINE_CHUNK:-rest}.txt"; [ "$CYBERINE_CHUNK" = one ]'
+    project.engine("a", work)
+
+    run = project.run("--land", project.plan(chunk("one"), chunk("two")), code=3)
+
+    assert project.landings() == []
+    assert "no agent has finished these chunks: two" in run["reason"]

@@ -147,3 +147,17 @@ def test_a_restored_backup_does_not_land_a_run_again(project, origin, moment):
 
     assert f"has a landing with this run's id already, {origin.tip()[:12]}" in run["reason"]
     assert (origin.landings(), len(project.calls())) == (["r"], 1 if moment == "queued" else 2)
+
+
+def test_undo_says_that_a_forced_push_has_dropped_the_landing(project, origin):
+    project.run()
+    origin.mate.git("push", "-q", "--force")
+
+    assert "There is nothing to undo" in project.cli("undo", "r", code=1).stderr
+
+
+def test_the_advice_on_a_conflict_with_the_remote_says_to_pull_first(project, origin):
+    project.run("--no-land")
+    mate_pushes(origin, {"r.txt": "theirs\n"})
+
+    assert "pull from origin, run `git merge" in project.json("land", "r", code=3)["reason"]

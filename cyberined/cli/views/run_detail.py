@@ -205,6 +205,7 @@ def _facts(run: RunReport) -> Table:
             "waiting for": run.waiting_for,
             "driver": run.driver.suspension if run.driver and run.suspended else None,
             "reason": run.reason,
+            "accepts": ", ".join(dict.fromkeys(action.verb for action in run.actions)),
         }
     )
 
