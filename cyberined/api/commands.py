@@ -524,7 +524,7 @@ def _lock_unless_finished_by_another(journal: Journal) -> AbstractAsyncContextMa
 
 
 async def _reread_config(journal: Journal, check: str | None = None) -> RunConfig:
-    """Read `check` and `setup` again, so that fixing them does not cost the agents' work."""
+    """Read `check`, `install` and `setup` again, so that a fix does not cost the agents' work."""
     repo, run = journal.repo, journal.run
     if not run.admitted:
         return await admit_pushed(repo, run.request_ref, run.request)
@@ -534,8 +534,8 @@ async def _reread_config(journal: Journal, check: str | None = None) -> RunConfi
         check = files.get("check") or ""
     fresh = {"check": Settings(**CHECK.layer(check, "--check")).check} if check is not None else {}
     is_default = config.check_is_default and not fresh
-    if "setup" in files or not is_default:
-        fresh["setup"] = files.get("setup")
+    if "install" in files or "setup" in files or not is_default:
+        fresh |= {"install": files.get("install"), "setup": files.get("setup")}
     return config.model_copy(
         update={
             "settings": config.settings.model_copy(update=fresh),

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from cyberined.git.command import Git
 from cyberined.git.diff import list_files, read_file
+from cyberined.model.base import evolve
 from cyberined.model.names import Oid
 from cyberined.model.settings import Settings
 from cyberined.model.shell_scripts import scripts_in
@@ -27,8 +28,10 @@ async def with_default_check(git: Git, commit: Oid, settings: Settings) -> Setti
         await read_file(git, commit, "package.json")
     ):
         return settings
-    setup = settings.setup if "setup" in given else node_install(set(await list_files(git, commit)))
-    return settings.model_copy(update={"check": "npm run typecheck", "setup": setup})
+    install = settings.install
+    if given.isdisjoint({"install", "setup"}):
+        install = node_install(set(await list_files(git, commit)))
+    return evolve(settings, check="npm run typecheck", install=install)
 
 
 def node_install(files: Collection[str]) -> str:

@@ -135,6 +135,7 @@ class Settings(FrozenModel):
     check_files: ShellLine = None
     check_report: Glob | None = None
     known_failures: Annotated[Literal["hold", "allow"], BeforeValidator(lower_case)] = "hold"
+    install: ShellLine = None
     setup: ShellLine = None
     setup_inputs: tuple[Glob, ...] | None = None
     incremental: bool = True
@@ -180,7 +181,12 @@ class Settings(FrozenModel):
     @property
     def check_inputs(self) -> tuple[str | None, ...]:
         """The settings on which a tree's check depends."""
-        return self.check, self.setup, self.check_report
+        return self.check, self.setup, self.check_report, *self.install_key
+
+    @property
+    def install_key(self) -> tuple[str, ...]:
+        """What `install` adds to a key: nothing if it is unset, so that older keys still match."""
+        return (self.install,) if self.install else ()
 
     def why_not_reviewed(self, *, is_empty: bool = False) -> str | None:
         """Say why a result gets no review. `is_empty` means that the agents changed nothing."""

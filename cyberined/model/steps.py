@@ -266,25 +266,28 @@ class FollowUp(NamedTuple):
 
 
 class Setup(FrozenModel):
-    command: str
+    """The commands that make a worktree ready: first `install`, and then `setup`."""
+
+    install: str | None = None
+    command: str | None
+    """The `setup` command."""
     inputs: tuple[str, ...] | None
+    """Globs of the files that `setup` reads. None if it may read anything."""
     timeout: float
     start: Oid | None = None
-    """The run's start commit. Only what setup downloads for that is shared with other jobs."""
+    """The run's start commit. Only what is downloaded for that is shared with other jobs."""
 
     @classmethod
     def of(cls, settings: Settings, start: Oid) -> Self | None:
-        if settings.setup is None:
+        if settings.install is None and settings.setup is None:
             return None
         return cls(
+            install=settings.install,
             command=settings.setup,
             inputs=settings.setup_inputs,
             timeout=settings.limits.check_timeout,
             start=start,
         )
-
-    def with_command(self, command: str) -> Self:
-        return self.model_copy(update={"command": command})
 
 
 class Incremental(FrozenModel):

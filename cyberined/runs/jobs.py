@@ -53,7 +53,8 @@ def job_spec(
     """Describe a first turn, with the limits and the setup that the settings give its role."""
     settings, limits = config.settings, config.settings.limits
     judges = role in READ_ONLY_ROLES or role == "synthesize"
-    builds = settings.incremental and (role != "review" or settings.setup is not None)
+    setup = Setup.of(settings, config.start)
+    builds = settings.incremental and (role != "review" or setup is not None)
     return JobSpec(
         step_id=step_id,
         name=name,
@@ -63,7 +64,7 @@ def job_spec(
         start=start,
         prompt=prompt,
         message=from_task(request.title, request.task),
-        setup=Setup.of(settings, config.start),
+        setup=setup,
         timeout=limits.judge_timeout if judges else limits.timeout,
         attached=config.attached,
         commands=tuple(filter(None, [settings.check])),

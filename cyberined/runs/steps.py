@@ -184,7 +184,7 @@ class Steps:
             command = f"set -- {shlex.join(arguments)}; {runner.command}"
         tree = await tree_of(self._git, commit)
         trusted = self._config.start if again is None else None
-        inputs = ("check", tree, command, settings.setup, again)
+        inputs = ("check", tree, command, settings.setup, again, *settings.install_key)
 
         async def run() -> CheckResult:
             spec = CheckSpec(

@@ -5,111 +5,27 @@ A stale build would make the check test the wrong code, so in doubt nothing is k
 
 import json
 import os
-import re
 import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple, Self
 
-from cyberined.git.command import Git, GitError
-from cyberined.git.diff import changes, files_matching, read_file
+from cyberined.git.command import GitError
+from cyberined.git.diff import changes
 from cyberined.git.snapshot import SetupOutputs
 from cyberined.model.names import Oid
-from cyberined.model.shell_scripts import scripts_in, simple_commands
 from cyberined.model.steps import Setup
 from cyberined.system.files import remove_tree, write_atomically
 from cyberined.system.tasks import in_thread
 from cyberined.text import escape_glob
 from cyberined.workspace.pool import Slot
 
-_INSTALLER = re.compile(
-    r"(npm|pnpm|bun) (ci|i|install)|yarn( install|$)|uv (sync|venv)|(poetry|pdm) install"
-    r"|pdm sync|bundle install|mix deps\.get|cargo fetch|go mod download|python[\d.]* -m venv"
-    r"|(uv |python[\d.]* -m )?pip3? install( -q| --quiet| -U| -r \S+| -e \S+"
-    r"| --group \S+| [A-Za-z][^ /]*)*$"
-)
-_BUILDER = re.compile(r"(npm run|(pnpm|yarn|bun)( -r)?( run)?) (build|compile)|(npx )?tsc\b")
-_READS_ONLY_WHAT_IT_NAMES = frozenset(
-    {"cat", "cp", "echo", "ln", "mkdir", "printf", "sleep", "touch", "true"}
-)
-_MANIFESTS = (
-    *("package.json", "*lock.json", "*lock.yaml", "*.lock", "*.lockb", "npm-shrinkwrap.json"),
-    *("pnpm-workspace.yaml", ".npmrc", ".yarnrc*", "*.patch", "*.prisma", "pyproject.toml"),
-    *("setup.cfg", "uv.toml", "poetry.toml", "*requirements*", "*requirements*/**", "constraints*"),
-    *(".python-version", ".tool-versions", ".nvmrc", "Gemfile", "*.gemspec", "mix.exs"),
-    *("Cargo.toml", "go.mod", "go.sum", "*.pyx", "*.c", "*.cc", "*.cpp", "*.h", "*.rs", "setup.py"),
-)
-_RUN_BY_AN_INSTALL = frozenset({"preinstall", "install", "postinstall", "prepare"})
 Stamp = list[int]
 
 _THROWAWAY_OUTPUT = ("build/*/*", "python/*/lib/*/site-packages/*.dist-info")
 _MAX_PATHS = 500  # they go into a command line
-
-
-async def inputs_of(git: Git, commit: Oid, setup: str) -> list[str] | None:
-    """Return globs of what `setup` reads, or None if it may read anything, as `make` does."""
-    inputs = _inputs_by_command(setup)
-    # These copy the sources of a dependency within the project, where npm links to them.
-    copies = bool(re.search(r"\b(yarn|pnpm|bun)\b|--install-links", setup))
-    return None if inputs is None or await _install_builds(git, commit, copies=copies) else inputs
-
-
-def _inputs_by_command(setup: str) -> list[str] | None:
-    # `init` has git ignore a virtualenv in this way, and that star names no files.
-    setup = setup.replace("echo '*' > .venv/.gitignore", "true")
-    named: list[str] = []
-    for program, *words in filter(None, simple_commands(setup)):
-        if _is_installer([program, *words]):
-            named += [word for word in words if "." in word.strip(".")]
-        elif program in _READS_ONLY_WHAT_IT_NAMES:
-            named += words
-        else:
-            return None
-    if re.search(r"[$`*?<]|--no-editable", setup):
-        return None
-    paths = (PurePosixPath(word) for word in named if word and word[0] not in "-/")
-    inside = [str(path) if path.name else "**" for path in paths if ".." not in path.parts]
-    return [*(f"**/{name}" for name in _MANIFESTS), *inside]
-
-
-async def split_setup(git: Git, commit: Oid, setup: Setup) -> tuple[Setup, Setup | None]:
-    """Part a setup into an install, which can be kept, and a build that follows it."""
-    command = setup.command.strip()
-    # With one of these operators, a failed install would not simply end the whole.
-    has_other_operators = re.search(r"\|\||;|(?<![&>])&(?!&)", command)
-    if setup.inputs is not None or has_other_operators or _inputs_by_command(command):
-        return setup, None
-    for joint in reversed(list(re.finditer(r"\s*(&&|\n)\s*", command))):
-        install, build = command[: joint.start()], command[joint.end() :]
-        if (
-            not re.search(r"[|(){}#\\'\"]", install)  # the joint may lie within one of these
-            and any(map(_is_installer, simple_commands(install)))
-            and await inputs_of(git, commit, install)
-        ):
-            build += "\n" if "\n" in command else ""  # as lines stop at the first failure
-            return setup.with_command(install), setup.with_command(build)
-    return setup, None
-
-
-def only_builds(setup: Setup) -> bool:
-    """Say whether it is run for its files alone, unlike one that may start or fill a database."""
-    return all(_BUILDER.match(" ".join(words)) for words in simple_commands(setup.command) if words)
-
-
-def _is_installer(words: Sequence[str]) -> bool:
-    return bool(words and _INSTALLER.match(" ".join([PurePosixPath(words[0]).name, *words[1:]])))
-
-
-async def _install_builds(git: Git, commit: Oid, *, copies: bool) -> bool:
-    for manifest in await files_matching(git, commit, ["**/package.json"]):
-        scripts = scripts_in(text := await read_file(git, commit, manifest.path))
-        if copies and re.search(rb':\s*"file:', text or b""):
-            return True
-        if any("husky" not in scripts[name] for name in _RUN_BY_AN_INSTALL & scripts.keys()):
-            return True
-    return False
 
 
 class _Record(NamedTuple):
@@ -136,8 +52,8 @@ class SetupCache:
         cls, slot: Slot, commit: Oid, setup: Setup | None, included: list[str], cwd: Path
     ) -> Self:
         inputs: Sequence[str] | None = setup.inputs if setup else ()
-        if setup and inputs is None:
-            inputs = await inputs_of(slot.repo.git, commit, setup.command)
+        if setup and setup.install:
+            inputs = None
         copies = await in_thread(sorted, _stamps(slot.repo.root, included))
         recipe = json.dumps([setup and setup.command, os.environ.get("PATH"), str(cwd), copies])
         return cls(slot, commit, setup, inputs, included, recipe)

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from cyberined.engines.base import CANCEL_SECONDS, EngineError, EngineState, OnLine, SessionFiles
 from cyberined.git.private_repository import PrivateRepository
-from cyberined.git.snapshot import SetupOutputs, is_within, record_setup_outputs
+from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
 from cyberined.git.worktree import check_out_submodules, submodules_of
 from cyberined.model.engine import Session, Usage
 from cyberined.model.names import Oid, RunId
 from cyberined.model.settings import UserOnlySettings
-from cyberined.model.shell_scripts import shell_command, simple_commands
+from cyberined.model.shell_scripts import shell_command
 from cyberined.model.steps import Incremental, Setup
 from cyberined.system.files import (
     has_dot_directory,
@@ -45,7 +45,7 @@ from cyberined.workspace.incremental import IncrementalBuild
 from cyberined.workspace.pool import SLOT_VARIABLE, Pool, Slot, new_log_path
 from cyberined.workspace.ports import reserve_ports
 from cyberined.workspace.sandbox import JobSandbox, Mount, Sandbox, sandbox_for, share_downloads
-from cyberined.workspace.setup_cache import SetupCache, only_builds, split_setup
+from cyberined.workspace.setup_cache import SetupCache
 from cyberined.workspace.variables import (
     explain_failure,
     job_environment,
@@ -289,9 +289,8 @@ class Workspace:
     ) -> SetupOutputs:
         """Prepare for the commands, and return what the worktree got beside the commit."""
         slot, worktree, private = self.slot, self.slot.worktree, self.slot.private
-        commands, build = [*commands, *([setup.command] if setup else [])], None
-        if setup and incremental:
-            setup, build = await split_setup(slot.repo.git, commit, setup)
+        parts = [part for part in (setup.install, setup.command) if part] if setup else []
+        commands = [*commands, *parts]
         cache = await SetupCache.of(slot, commit, setup, self.included, self.cwd)
         is_warm, _ = await all_of([cache.reset_worktree(), private.create(commit, contest)])
         await in_thread(private.put_index, worktree.pristine_index)
@@ -302,21 +301,25 @@ class Workspace:
         await self._find_borrowed()
         if hooks.names:
             await self._after_checkout(hooks, commit)
-        if cache.inputs is None:  # none of it is kept
-            setup, build = None, setup
         outputs = None if setup or self.included or hooks.names else SetupOutputs()
         if setup and is_warm:
             self.log.write_line(f"not run again, as its inputs are the same: {setup.command}")
         elif cache.inputs is not None and (setup or self.included) and not is_warm:
             outputs = await self._install(setup, cache, has_hooks=bool(hooks.names))
-        # What a hook provides could not be told from what the build makes.
-        is_repeatable = bool(setup and build and only_builds(build) and not hooks.names)
-        await self._build(build, cache, incremental, is_repeatable=is_repeatable)
+        if incremental:
+            env = self.user_env | self.variables
+            self.variables |= await self.build.start(
+                commit, incremental.trusted, env, has_build=False
+            )
+            if incremental.for_agent:
+                self.build.hide_from_git()
+        if setup and cache.inputs is None:
+            await self._set_up(setup, cache)
         for borrowed in self._borrowed:
             make_mount_point(worktree.path, borrowed)
         await in_thread(remove_tree, self._scratch)
         self._scratch.mkdir()
-        if outputs is None or build or self._borrowed:
+        if outputs is None or self._borrowed:
             return await self.record_outputs(commit)
         return self._with_restored(outputs)
 
@@ -459,81 +462,40 @@ class Workspace:
         """Run the part of setup whose inputs are known, and keep what it makes."""
         before = await self.record_outputs(cache.commit) if has_hooks else SetupOutputs()
         if setup:
-            await self._set_up(setup, cache, builds=False)
+            await self._set_up(setup, cache)
         outputs = await self.record_outputs(cache.commit)
         mount_points = (one.path + end for one in self._borrowed for end in ("", "/"))
         await cache.save(outputs, exclude=[*before.paths, *mount_points])
         return outputs
 
-    async def _build(
-        self,
-        build: Setup | None,
-        cache: SetupCache,
-        incremental: Incremental | None,
-        *,
-        is_repeatable: bool,
-    ) -> None:
-        """Restore the caches, which a kept install must not refer to, and run the rest of setup."""
-        if incremental:
-            env, trusted = self.user_env | self.variables, incremental.trusted
-            self.variables |= await self.build.start(
-                cache.commit, trusted, env, has_build=is_repeatable
-            )
-            if incremental.for_agent:
-                self.build.hide_from_git()
-        if not build:
-            return
-        whole = "\n".join(part.command for part in (cache.setup, build) if part)
-        reuse = incremental if is_repeatable else None
-        if reuse and reuse.for_agent and await in_thread(self.build.restore_setup_output, whole):
-            self.log.write_line(f"not run again, as the tree is the same: {build.command}")
-            return
-        await self._set_up(build, cache, builds=True)
-        if reuse and reuse.saves and (installed := await in_thread(cache.untouched_paths)):
-            outputs = await self.record_outputs(cache.commit)
-            others = {*installed, *self.included, *self.build.in_worktree}
-            others |= {one.path + end for one in self._borrowed for end in ("", "/")}
-            built = [path for path in outputs.paths if not is_within(path, others)]
-            if built and not outputs.tree:
-                await in_thread(self.build.copy_setup_output, whole, built)
+    async def _set_up(self, setup: Setup, cache: SetupCache) -> None:
+        for name, command in (("install", setup.install), ("setup", setup.command)):
+            if command:
+                await self._run(name, command, setup, cache)
 
-    async def _set_up(self, setup: Setup, cache: SetupCache, *, builds: bool) -> None:
-        """Run setup or a part of it. One that builds may read any file."""
-        self.log.write_line(f"$ {setup.command}")
+    async def _run(self, name: str, command: str, setup: Setup, cache: SetupCache) -> None:
+        self.log.write_line(f"$ {command}")
         environment = self.environment(
-            [one for one in self._borrowed if self._setup_needs(one, setup, builds=builds)]
-        )
-        is_trusted = setup.start == cache.commit or (
-            bool(self.sandbox) and not builds and await cache.is_unaffected_by_agents()
+            [
+                one
+                for one in self._borrowed
+                if (self.home.overlays and name == "setup") or str(one.place) in command
+            ]
         )
         if environment.sandbox:
-            # The setup layer stays with a kept install, and must get nothing from an agent's code.
-            is_for_one_job = builds and cache.inputs is not None and not is_trusted
-            layer = self.home.job_layer if is_for_one_job else self.home.setup_layer
-            environment.sandbox.keep_writes_in = layer
+            environment.sandbox.keep_writes_in = self.home.setup_layer
         try:
             async with waiting("in setup") as report:
-                await report("setup to finish")
-                argv = shell_command(setup.command)
-                code = await environment.execute(argv, timeout=setup.timeout)
+                await report(f"{name} to finish")
+                code = await environment.execute(shell_command(command), timeout=setup.timeout)
         except TimeoutError:
-            raise SetupError(f"setup did not end within {duration(setup.timeout)}") from None
+            raise SetupError(f"{name} did not end within {duration(setup.timeout)}") from None
         if code:
             output = last_lines(environment.last_output(), 15)
-            raise SetupError(f"setup failed (exit {code}):\n{output}", code)
-        if self.sandbox and is_trusted:
+            raise SetupError(f"{name} failed (exit {code}):\n{output}", code)
+        if self.sandbox and await cache.is_unaffected_by_agents():
             await share_downloads(self.home)
         await self._find_borrowed()  # less what setup has made for itself
-
-    def _setup_needs(self, borrowed: Borrowed, setup: Setup, *, builds: bool) -> bool:
-        """Say whether setup gets a borrowed path. An installer such as `uv sync` makes its own."""
-        programs = [words[0] for words in simple_commands(setup.command) if words]
-        found = (Path(shutil.which(name) or borrowed.checkout / name) for name in programs)
-        return (
-            (self.home.overlays and builds)
-            or str(borrowed.place) in setup.command
-            or any(path.is_relative_to(borrowed.place) for path in found)
-        )
 
 
 def _mounts_of(private: PrivateRepository) -> list[Mount]:

@@ -321,18 +321,6 @@ class TestWarmWorktrees:
 
         assert self.setups_after(project, "touch a")[0] == 2
 
-    @pytest.mark.parametrize(("scripts", "installs"), [({}, 1), ({"prepare": "tsc"}, 2)])
-    def test_an_install_is_kept_unless_it_builds_the_project(self, project, scripts, installs):
-        npm = "#!/bin/sh\necho >> $DESK/setups; touch modules.ignored\n"
-        project.write({"bin/npm": npm}, project.root)
-        project.commit({"package.json": json.dumps({"scripts": scripts})})
-        project.configure(setup="npm ci", check="test -e modules.ignored")
-        project.engine("a", "touch index.js")
-
-        project.run("--fleet=a", env={"PATH": f"{project.root}/bin:{project.env['PATH']}"})
-
-        assert len((project.desk / "setups").read_text()) == installs
-
 
 class TestTheSurroundings:
     @pytest.mark.parametrize("mode", ["swarm", "compete", "fusion"])

@@ -1,17 +1,11 @@
 """Builds that start from a trusted tree's caches, and end as clean builds do."""
 
-import asyncio
-import json
 import random
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from cyberined.git.command import Git
-from cyberined.model.steps import Setup
-from cyberined.workspace.setup_cache import split_setup
-from tests.isolation.conftest import use_an_old_bubblewrap
 from tests.project import need
 
 # It lists no header, links whatever is there, and runs the program only once.
@@ -188,64 +182,6 @@ def test_cargo_keeps_published_crates_and_makes_the_projects_own_again(either):
     assert after("git status --porcelain > $DESK/status; echo > a.txt") == ("six1", False)
     assert taken(project.desk / "status") == []
     assert after("sed -i s/1/2/ vendor/dep/src/lib.rs") == ("six2", True)
-
-
-@pytest.mark.parametrize("sandbox", ["overlays", "no overlays"])
-def test_a_setup_that_installs_and_builds_installs_once(project, sandbox):
-    project.needs_sandbox()
-    if sandbox == "no overlays":
-        use_an_old_bubblewrap(project)
-    npm = """#!/bin/sh -e
-echo $1 >> $DESK/npm
-case $1 in
-ci) mkdir -p node_modules ~/.npm; touch node_modules/lib ~/.npm/download ;;
-run) ls ~/.npm/download node_modules/lib; cat src/* >> dist; cat src/* >> ~/.npm/$(cat src/*) ;;
-esac
-"""
-    project.add_program("npm", npm)
-    package = json.dumps({"scripts": {"build": "tsc"}})
-    project.commit({"package.json": package, "src/a": "one\n", ".gitignore": "node_modules/\n"})
-    check = "cmp dist src/* && test -e ~/.npm/$(cat dist) && ls ~/.npm > $DESK/home"
-    project.configure(setup="npm ci && npm run build", check=check, fleet=["a"], review=False)
-
-    project.engine("a", "echo lost > src/a")
-    project.run("--no-land", id="lost", code=None)
-    project.engine("a", "rm src/a; echo two > src/b")
-    run = project.run()
-
-    assert (run["merge"], run["doubts"], project.read("dist")) == ("merged", [], None)
-    assert taken(project.desk / "npm") == ["ci", "run", "run", "run", "run"]
-    assert taken(project.desk / "home") == ["download", "one", "two"]
-
-    # The next agent starts from what the last check's setup built. Its own check builds anew.
-    project.engine("a", "cp dist $DESK/seen; echo six > src/b")
-    run = project.run(id="next")
-
-    assert (run["merge"], run["doubts"], project.read("dist")) == ("merged", [], None)
-    assert (taken(project.desk / "seen"), taken(project.desk / "npm")) == (["two"], ["run"])
-
-
-@pytest.mark.parametrize(
-    ("setup", "parts"),
-    [
-        ("npm ci && cp a b && make && npm ci", ["npm ci && cp a b", "make && npm ci"]),
-        ("npm ci\nfalse; make", None),
-        ("npm ci &&\n  make", ["npm ci", "make\n"]),
-        ("npm ci && make || true", None),
-        ("npm ci && make &", None),
-        ("cd web && npm ci && make", None),
-        ("npm ci && cp a b", None),
-        ("npm ci --tag 'a && b' && make", None),
-        ("yarn && make", None),
-    ],
-)
-def test_a_setup_is_parted_only_where_that_keeps_its_meaning(project, setup, parts):
-    commit = project.commit({"package.json": '{"dependencies": {"lib": "file:lib"}}'})
-    whole = Setup(command=setup, inputs=None, timeout=1)
-
-    found = asyncio.run(split_setup(Git(project.path), commit, whole))
-
-    assert [part.command for part in found if part] == (parts or [setup])
 
 
 def test_go_compiles_only_what_changed_but_runs_every_test(either):

@@ -11,7 +11,6 @@ import pytest
 
 from cyberined.config.recipes import suggested_recipe
 from cyberined.git.command import Git
-from cyberined.workspace.setup_cache import inputs_of
 from tests.project import need
 
 CORES = '"$(getconf _NPROCESSORS_ONLN)"'
@@ -235,15 +234,3 @@ def test_doctor_counts_the_tests_and_shows_a_failure_in_full(project):
     (project.desk / "checks").unlink()
     assert project.run()["merge"] == "merged"
     assert (project.desk / "checks").read_text() == "\n"  # none at the start commit
-
-
-def test_the_virtualenv_that_init_suggests_is_kept_between_jobs(project):
-    files = {"pyproject.toml": "[project]\n[dependency-groups]\ntest = []", "test_a.py": ""}
-    git, commit = Git(project.path), project.commit(files)
-    setup = asyncio.run(suggested_recipe(git, commit)).setup
-
-    inputs = asyncio.run(inputs_of(git, commit, setup))
-
-    assert ("'*'" in setup, "--group test" in setup) == (True, True)
-    assert "**/pyproject.toml" in inputs
-    assert not {"*", "**"} & set(inputs)
