@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePosixPath
 
-from cyberined.git.diff import changes, patch, read_files
+from cyberined.git.diff import changes, files_matching, patch
 from cyberined.model.base import evolve
 from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import (
@@ -17,15 +17,13 @@ from cyberined.model.evidence import (
     short_name,
 )
 from cyberined.model.names import Oid
-from cyberined.model.shell_scripts import recipe_lines, simple_commands
 from cyberined.model.steps import CheckResult
-from cyberined.runners.commands import ends_with_its_tests, names_a_runner
+from cyberined.runners.collector import TESTABLE_FILES
 from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, count, escape_glob, one_line
 
 _MIN_WAIT_SECONDS = 60
 _WAIT_FACTOR = 5
-_CHECKS_NOTHING = re.compile(r"\s*(#.*|(echo|exit|set|rm|fi|done|esac)\b[^;&|]*|\}|)\s*")
 _ASKS_FOR_PASSING_TESTS = re.compile(
     r"\b(fix|repair) (\w+ ){0,3}(tests?|suite|ci)\b"
     r"|^(make|get) (\w+ ){0,3}(tests?|suite|ci) (\w+ )?(pass|green)",
@@ -40,7 +38,7 @@ async def learn_baseline(ctx: RunContext) -> None:
     start = ctx.config.start
     if await ctx.steps.known_check(start):
         await check_at(ctx, start)
-    elif _expects_tests(ctx) and ctx.may_check_ahead:
+    elif ctx.may_check_ahead and await _may_report_tests(ctx, start):
 
         async def after_the_agents() -> None:
             await ctx.steps.agents_have_started()  # so that they get the warm worktrees
@@ -49,9 +47,14 @@ async def learn_baseline(ctx: RunContext) -> None:
         ctx.steps.in_background("baseline", after_the_agents)
 
 
-def _expects_tests(ctx: RunContext) -> bool:
-    check = None if ctx.config.check_is_default else ctx.settings.check
-    return bool(check and (ctx.settings.check_report or names_a_runner(check)))
+async def _may_report_tests(ctx: RunContext, start: Oid) -> bool:
+    """Say whether only running the commit's check can tell if it reports single tests."""
+    if ctx.settings.check is None or ctx.config.check_is_default:
+        return False
+    if ctx.settings.check_report or ctx.settings.check_files:
+        return True
+    finding = partial(files_matching, ctx.git, start, TESTABLE_FILES)
+    return bool(await ctx.steps.shared(("testable files", start), finding))
 
 
 async def check_at(ctx: RunContext, start: Oid) -> CheckResult | None:
@@ -78,7 +81,7 @@ async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResu
     """Return the results to compare a check with, or None if the start commit gives none."""
     if check.status in ("timeout", "not-found", "setup-failed"):
         return None
-    if check.tests is None and not _expects_tests(ctx):
+    if check.tests is None and not await _may_report_tests(ctx, start):
         return None
     # The task may be to fix a test that hangs. A check that ran no test has nothing to go by.
     has_run = check.tests and check.tests.passed
@@ -134,7 +137,7 @@ async def _may_be_flaky(
     if any(test.is_load_error for test in new):
         return False
     files = sorted({test.file or "" for test in new})
-    if not all(files) or await ctx.steps.runnable_alone(files) != files:
+    if not all(files) or not ctx.settings.check_files:
         return True
     name = f"{check.name}-failed-files"
     alone = await ctx.steps.check(name, check.commit, again=again, files=files)
@@ -213,33 +216,13 @@ async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> 
     fact = "tests fail that failed at the start too"
     if ctx.settings.known_failures == "hold":
         return fact
-    scripts, commands = await ctx.steps.scripts(), await _commands_behind(ctx, check.command, start)
-    if not all(ends_with_its_tests(one, scripts) for one in (check.command, *commands)):
+    if check.command:
         return f"{fact}, so the rest of the check may not have run"
     rivals = (one.tests for one in ctx.work.candidates if one.tests and one.eligible)
     is_fixed_by_a_rival = any(len(tests.failed) < len(check.failed_tests) for tests in rivals)
     if is_fixed_by_a_rival or await failures_of_the_task(ctx, check, start):
         return f"{fact}, and the task seems to be about them"
     return None
-
-
-async def _commands_behind(ctx: RunContext, check: str, start: Oid) -> list[str]:
-    """Return the commands of each Makefile recipe and each shell script that the check calls."""
-    found = []
-    for program, *words in filter(None, simple_commands(check)):
-        is_make = program in ("make", "gmake")
-        named = ["GNUmakefile", "makefile", "Makefile"] if is_make else [program, *words[:1]]
-        paths = [str(PurePosixPath(name)) for name in named if not name.startswith(("/", ".."))]
-        for path, content in zip(
-            paths, await read_files(ctx.git, [(start, path) for path in paths]), strict=True
-        ):
-            text = (content or b"").decode(errors="replace")
-            is_shell = path.endswith(".sh") or re.match(r"#!.*sh\b", text)
-            lines = recipe_lines(text, words) if is_make else text.splitlines() if is_shell else []
-            commands = "\n".join(line for line in lines if not _CHECKS_NOTHING.fullmatch(line))
-            if is_make or names_a_runner(commands):
-                found.append(commands)
-    return found
 
 
 async def failures_of_the_task(ctx: RunContext, check: CheckResult, start: Oid) -> list[FailedTest]:

@@ -96,11 +96,12 @@ async def try_tests(
     async def trial(name: str) -> Trial:
         crossed = await _with_tests_of(ctx, await _Side.of(ctx, start, commits[name]), suite)
         step = f"cross-{name}-with-{author.split()[-1]}"
-        run = partial(ctx.steps.check, step, crossed, files=suite.test_files)
-        first = await run()
+        run = partial(ctx.steps.check, step, crossed)
+        first = await run(files=suite.test_files)
         passed = first.tests.passed if first and first.tests else ()
         if not (failures := _failures_in(first, failing_anyway)):
             return Trial({}, passed=passed)
+        # This is the whole check, as the files may be unable to run by themselves.
         repeated = _failures_in(await run(again="to rule out chance"), failing_anyway)
         twice = {test: message for test, message in repeated.items() if test in failures}
         return Trial(twice, not twice, passed)
@@ -171,10 +172,9 @@ async def retest_disputes(ctx: RunContext, name: str, commit: Oid) -> None:
 
 async def evaluate_new_tests_ahead(ctx: RunContext, start: Oid, result: Oid) -> None:
     """Start the evaluation beside the work's own check, if its tests can run alone."""
-    if ctx.may_check_ahead and ctx.settings.check:
-        files = (await _Side.of(ctx, start, result)).test_files
-        if await ctx.steps.runnable_alone(files):
-            _evaluating(ctx, start, result)
+    can_run_alone = ctx.may_check_ahead and ctx.settings.check_files
+    if can_run_alone and (await _Side.of(ctx, start, result)).test_files:
+        _evaluating(ctx, start, result)
 
 
 async def new_tests_if_known(ctx: RunContext, start: Oid, result: Oid) -> NewTests | None:
@@ -198,7 +198,7 @@ def _evaluating(ctx: RunContext, start: Oid, result: Oid) -> asyncio.Task[NewTes
         if not winner.has_tests:
             return "none"
         files, known = winner.test_files, await ctx.steps.known_check(start)
-        if known and not await ctx.steps.runnable_alone(files):
+        if known and not (files and ctx.settings.check_files):
             return None  # it is not worth a run of a whole suite
         crossed = await _with_tests_of(ctx, _Side(start, []), winner)
         with_them = await ctx.steps.check(

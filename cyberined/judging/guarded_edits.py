@@ -104,7 +104,7 @@ def _builds_tests(path: str) -> bool:
 
 async def _can_run_alone(ctx: RunContext, start: Oid, paths: list[str]) -> bool:
     """Say whether running the files shows all that they affect, which is not so for a helper."""
-    if await ctx.steps.runnable_alone(paths) != paths:
+    if not ctx.settings.check_files:
         return False
     texts = await read_files(ctx.git, [(start, path) for path in paths])
     if not all(defines_tests(text or b"") for text in texts):

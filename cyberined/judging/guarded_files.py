@@ -1,5 +1,6 @@
 """Finding the files that define the check and the hooks. A result could pass by editing them."""
 
+import json
 import posixpath
 import re
 from collections.abc import Iterator
@@ -10,7 +11,6 @@ from cyberined.git.command import Git
 from cyberined.git.diff import EXECUTABLE, SYMLINK, files_matching, read_matching
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid
-from cyberined.model.shell_scripts import scripts_in, simple_commands
 from cyberined.text import escape_glob
 from cyberined.workspace.checkout_files import UserHooks
 
@@ -118,6 +118,14 @@ _MANAGERS = {
 _READS_PACKAGE_JSON = re.compile(r"\b(npm|npx|pnpm|yarn|bun|lint-staged|commitlint)\b")
 
 
+def scripts_in(package_json: bytes) -> dict[str, str]:
+    try:
+        scripts = json.loads(package_json.decode("utf-8-sig", errors="replace"))["scripts"]
+        return {name: str(script) for name, script in scripts.items()}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return {}
+
+
 def default_guard(check: str) -> tuple[str, ...]:
     return (
         *(f"**/{directory}/**" for directory in _TEST_DIRECTORIES),
@@ -155,7 +163,7 @@ def runs_its_argument(program: str) -> bool:
 
 def named_by(check: str, *, by_name_alone: bool = False) -> Iterator[str]:
     """Yield the scripts that a command runs, unless they look like the product testing itself."""
-    for words in simple_commands(check):
+    for words in map(_WORD.findall, re.split(r"[\n;&|]", check)):
         while words and re.match(r"\w+=", words[0]):
             words = words[1:]
         for at, word in enumerate(words):

@@ -16,6 +16,11 @@ from cyberined.system.files import read_untrusted, remove_tree
 
 MAX_REPORT_BYTES = 128 * 2**20
 """For all the reports of one check together."""
+TESTABLE_FILES = (
+    *("**/*.py", "**/*.[jt]s", "**/*.[cm][jt]s", "**/*.[jt]sx", "**/package.json", "**/Cargo.toml"),
+    *("**/*.go", "**/CMakeLists.txt", "**/pom.xml", "**/*.gradle*", ".gitmodules"),
+)
+"""A tree with none of these files has no tests for any of the runners that can be read."""
 _MAX_CTEST_LOG_BYTES = 16 * 2**20
 _JAVA_MANIFESTS = (
     *("pom.xml", "build.gradle", "build.gradle.kts", "settings.gradle", "settings.gradle.kts"),

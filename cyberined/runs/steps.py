@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from cyberined.git.changelogs import with_changelogs_merged
 from cyberined.git.commits import MergedTree, commit_tree, independent, latest_subjects, tree_of
-from cyberined.git.diff import read_file
 from cyberined.model.base import evolve, now
 from cyberined.model.commit_message import from_task
 from cyberined.model.engine import Role
@@ -24,7 +23,6 @@ from cyberined.model.plan import Chunk
 from cyberined.model.request import Request
 from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
-from cyberined.model.shell_scripts import scripts_in
 from cyberined.model.states import Failed, Held, StopError
 from cyberined.model.steps import (
     CheckResult,
@@ -41,7 +39,6 @@ from cyberined.model.steps import (
     key_of,
 )
 from cyberined.prompts import render
-from cyberined.runners.commands import FileRunner, infer_check_files, names_a_runner
 from cyberined.runs.budget import Budget
 from cyberined.runs.jobs import job_spec
 from cyberined.runs.journal import Journal, StepCache
@@ -70,7 +67,6 @@ class Steps:
         self._repo, self._git = journal.repo, journal.repo.git
         self._cache, self._budget = StepCache(journal), Budget(journal, worker)
         self._known = KnownResults(journal.repo)
-        self._scripts: dict[str, str] | None = None
         self._tasks: asyncio.TaskGroup
         self._background: dict[object, Task[Any]] = {}
         self._agents_starting, self._agents_started = 0, asyncio.Event()
@@ -170,18 +166,17 @@ class Steps:
     ) -> CheckResult | None:
         """Run the check, if there is one. A tree is checked once, and once more per `again`.
 
-        With `files`, only those test files run, provided that the project has a way to do that.
+        With `files`, only those test files run, provided that `check_files` is set. If that
+        reports no test, the whole check runs instead.
         """
         settings = self._config.settings
         if (command := settings.check) is None:
             return None
         may_land = not files  # the other trees are made only to try tests on them
-        if files := await self.runnable_alone(files):
-            runner = await self._file_runner()
-            assert runner
+        if files := files if settings.check_files else ():
             # With `./`, a name that starts with a dash cannot become a flag.
             arguments = (f"./{file}" if file.startswith("-") else file for file in files)
-            command = f"set -- {shlex.join(arguments)}; {runner.command}"
+            command = f"set -- {shlex.join(arguments)}; {settings.check_files}"
         tree = await tree_of(self._git, commit)
         trusted = self._config.start if again is None else None
         inputs = ("check", tree, command, settings.setup, again, *settings.install_key)
@@ -202,32 +197,21 @@ class Steps:
                 else None,
             )
             check = await self.worker.run_check(spec)
-            # That a build tool reports no tests is worth knowing too, or each run would ask again.
-            is_informative = check.tests or (check.ok and names_a_runner(command))
-            if is_informative and not files and check.status in ("passed", "failed"):
+            # That a check reports no tests is worth knowing too, or each run would ask again.
+            if not files and (check.ok or (check.tests and check.status == "failed")):
                 await in_thread(self._known.put, self._shared_key(tree), check)
             return check.model_copy(update={"files": tuple(map(utf8_safe, files))})
 
-        return await self.once(inputs, CheckResult, run)
+        check = await self.once(inputs, CheckResult, run)
+        if files and not (check.tests and (check.tests.passed or check.tests.failed)):
+            return await self.check(name, commit, again=again, is_baseline=is_baseline)
+        return check
 
     async def known_check(self, commit: Oid) -> CheckResult | None:
         """Return any run's recent check of the tree, unless the user has asked to try again."""
         if self._journal.run.attempt > 1:
             return None
         return await in_thread(self._known.get, self._shared_key(await tree_of(self._git, commit)))
-
-    async def runnable_alone(self, files: Sequence[str]) -> list[str]:
-        """Return those of the test files that can be run without the rest of the suite."""
-        runner = await self._file_runner() if files else None
-        return [file for file in files if runner and file.endswith(runner.suffixes)]
-
-    async def scripts(self) -> dict[str, str]:
-        """Read the scripts of the start commit's package.json."""
-        if self._scripts is None:
-            self._scripts = scripts_in(
-                await read_file(self._git, self._config.start, "package.json")
-            )
-        return self._scripts
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -310,12 +294,6 @@ class Steps:
 
     async def _commit_style(self) -> Prompt:
         return render("commit_style", subjects=await latest_subjects(self._git, self._config.base))
-
-    async def _file_runner(self) -> FileRunner | None:
-        settings = self._config.settings
-        if settings.check_files:
-            return FileRunner(settings.check_files, suffixes=("",))
-        return infer_check_files(settings.check or "", await self.scripts())
 
     def _shared_key(self, tree: Oid) -> str:
         return shared_key(tree, self._config.settings)
