@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,11 +36,11 @@ from cyberined.git.command import (
     retry_if_killed,
 )
 from cyberined.git.commits import is_ancestor
-from cyberined.git.crash_recovery import damaged_states, read_state, remove_abandoned
+from cyberined.git.crash_recovery import read_state, remove_abandoned
 from cyberined.git.diff import ABSENT, GITLINK, Change, changes, with_changes
 from cyberined.git.repository import Repository
 from cyberined.model.names import BRANCHES, Oid, RunId, escaped
-from cyberined.system.files import describe_full_disk, write_atomically
+from cyberined.system.files import describe_full_disk, flush, write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.process import open_process
 from cyberined.system.sharing import share
@@ -65,6 +65,7 @@ class IndexLock:
             self._discard_copy()
             self._copy.write_bytes(_SIGNATURE)
             share(self._copy)
+            flush(self._copy)
             try:
                 self.path.hardlink_to(self._copy)  # so that it never exists without the signature
             except FileExistsError:
@@ -75,12 +76,6 @@ class IndexLock:
             # With its mtime, by which git detects racily clean entries.
             shutil.copy2(self.git_dir / "index", self._copy)
         return git.with_env(GIT_INDEX_FILE=str(self._copy))
-
-    def taken_at(self) -> float | None:
-        """Return when anyone took the lock, or None if it is free."""
-        with suppress(FileNotFoundError):
-            return self.path.stat().st_mtime
-        return None
 
     def publish(self) -> None:
         self._copy.replace(self.git_dir / "index")
@@ -201,35 +196,24 @@ async def _stop_tracking(git: Git, old: Oid, staying: Collection[Change]) -> Oid
     return await with_changes(git, old, staying)
 
 
-async def recover_branch_update(
-    repo: Repository, branch: str, candidates: Callable[[], Awaitable[Sequence[Oid]]]
-) -> str | None:
+async def recover_branch_update(repo: Repository, branch: str) -> str | None:
     """Complete a move that had begun to change files, and forget one that had not.
 
-    One that cannot be completed is rolled back, and the cause is returned. `candidates` returns the
-    commits that the move may have been to, for when its record is damaged.
+    One that cannot be completed is rolled back, and the cause is returned.
     """
     if not _record_path(repo, branch).exists():
         return None
-    move = read_state(_record_path(repo, branch), _MoveRecord)
-    if move and move.checkout and not Path(move.checkout, ".git").exists():
-        move = move._replace(checkout=None, writes_files=False)
+    move = await _read_record(repo, branch)
     try:
-        if move:
-            return await retry_if_killed(lambda: _finish(repo, branch, move))
-        await _roll_back_without_record(repo, branch, await candidates())
+        return await retry_if_killed(lambda: _finish(repo, branch, move))
     except (GitError, OSError) as error:
         raise BusyError(f"a landing was interrupted: {describe_error(error, repo)}") from None
-    return None
 
 
 def interrupted_moves(repo: Repository) -> list[str]:
     """List the branches whose move is in progress, or was interrupted."""
-    return [unquote(path.name) for path in _record_paths(repo)]
-
-
-def damaged_moves(repo: Repository) -> list[Path]:
-    return damaged_states(_record_paths(repo), _MoveRecord)
+    records = (repo.git_dir / "cyberine" / "moving").glob("[!.]*")
+    return sorted(unquote(path.name) for path in records)
 
 
 def describe_error(error: Exception, repo: Repository, *checkouts: Path) -> str:
@@ -249,7 +233,7 @@ async def _finish(repo: Repository, branch: str, move: _MoveRecord) -> str | Non
         except (GitError, OSError) as error:
             cause = f"{branch} could not be moved: {describe_error(error, repo, git.cwd)}"
             head = await git.text("rev-parse", "HEAD")
-            if head != move.old or not await _roll_back(git, index, move, [move.new]):
+            if head != move.old or not await _roll_back(git, index, move):
                 index.release()  # the user may need git to fix the cause
                 paths = [change.path for change in await changes(git, move.old, move.new)]
                 raise BusyError(
@@ -262,13 +246,12 @@ async def _finish(repo: Repository, branch: str, move: _MoveRecord) -> str | Non
         return outcome
 
 
-async def _roll_back(git: Git, index: IndexLock, move: _MoveRecord, commits: Sequence[Oid]) -> bool:
-    """Undo a partial update to one of the commits, and say whether that worked."""
+async def _roll_back(git: Git, index: IndexLock, move: _MoveRecord) -> bool:
+    """Undo a partial update, and say whether that worked."""
+    before = move.with_edits or move.old
     try:
-        for new in commits:
-            await discard_written(git, move.with_edits or move.old, new, move.started_at)
-        on_copy = await index.take(git)
-        await restore_files(on_copy, move.with_edits or move.old, commits)
+        await discard_written(git, before, move.new, move.started_at)
+        await restore_files(await index.take(git), before, move.new)
         index.publish()
     except KilledError:
         raise
@@ -277,30 +260,9 @@ async def _roll_back(git: Git, index: IndexLock, move: _MoveRecord, commits: Seq
     return True
 
 
-async def _roll_back_without_record(repo: Repository, branch: str, commits: Sequence[Oid]) -> None:
-    """Roll back a move whose record is damaged. The index's lock shows when it changed files."""
-    tip, paths = await repo.branch_tip(branch), await checkouts_of(repo, branch)
-    move = _MoveRecord(tip or Oid(""), Oid(""), "", 0.0, str(paths[0]) if paths and tip else None)
-    async with _locked_git(repo, branch, move) as git:
-        index = IndexLock(await git_dir_of(git, repo))
-        started_at = index.taken_at() if move.checkout else None
-        # The lock's signature may be lost as well.
-        unsigned = [index.path] if started_at and not index.path.stat().st_size else []
-        await _remove_locks(repo, branch, git, 0.0, *unsigned)
-        move = move._replace(started_at=started_at or 0.0)
-        if started_at and commits and not await _roll_back(git, index, move, commits):
-            cause = describe_full_disk(git.cwd) or "git could not write its files"
-            raise BusyError(
-                f"a landing was interrupted, and left {git.cwd} partly updated: {cause}"
-            )
-        _clean_up(repo, branch, move, index)
-
-
-async def _remove_locks(
-    repo: Repository, branch: str, git: Git, since: float, *others: Path
-) -> None:
+async def _remove_locks(repo: Repository, branch: str, git: Git, since: float) -> None:
     own = await git_dir_of(git, repo)
-    locks = [own / "HEAD.lock", repo.git_dir / f"{BRANCHES}{branch}.lock", *others]
+    locks = [own / "HEAD.lock", repo.git_dir / f"{BRANCHES}{branch}.lock"]
     locks += own.glob("reftable/*.lock")
     if not await remove_abandoned(git, repo.git_dir, locks, since):
         raise BusyError(
@@ -333,21 +295,29 @@ async def _locked_git(repo: Repository, branch: str, move: _MoveRecord) -> Async
     """Lock the move, and yield git in the branch's worktree: from there, HEAD is locked too."""
     async with holding(repo.lock_path("moving", branch), 3600, what=branch) as lock:
         git = Git(Path(move.checkout)) if move.checkout else repo.git
-        yield replace(
-            git.with_config("submodule.recurse=false"), timeout=_FOREVER, locks=(lock.fd,)
-        )
+        git = git.with_config("submodule.recurse=false", "core.fsync=committed,reference,index")
+        yield replace(git, timeout=_FOREVER, locks=(lock.fd,))
 
 
 def _record_path(repo: Repository, branch: str) -> Path:
     return repo.git_dir / "cyberine" / "moving" / escaped(branch)
 
 
-def _record_paths(repo: Repository) -> list[Path]:
-    return sorted((repo.git_dir / "cyberine" / "moving").glob("[!.]*"))
+async def _read_record(repo: Repository, branch: str) -> _MoveRecord:
+    """Read the record. Of a move whose record a faulty disk has damaged, only the locks are known.
+
+    The files that such a move wrote then count as the user's edits, which no landing overwrites.
+    """
+    if (move := read_state(_record_path(repo, branch), _MoveRecord)) is None:
+        checkout = next(map(str, await checkouts_of(repo, branch)), None)
+        return _MoveRecord(Oid(""), Oid(""), reason="", started_at=0.0, checkout=checkout)
+    if move.checkout and not Path(move.checkout, ".git").exists():
+        return move._replace(checkout=None, writes_files=False)
+    return move
 
 
 def _write_record(repo: Repository, branch: str, move: _MoveRecord) -> None:
-    write_atomically(_record_path(repo, branch), json.dumps(move))
+    write_atomically(_record_path(repo, branch), json.dumps(move), durably=True)
 
 
 @asynccontextmanager
@@ -415,14 +385,12 @@ async def discard_written(git: Git, old: Oid, new: Oid, since: float) -> None:
                 os.removedirs(file.parent)
 
 
-async def restore_files(git: Git, old: Oid, commits: Sequence[Oid]) -> None:
+async def restore_files(git: Git, old: Oid, new: Oid) -> None:
     """Put back what is missing after `discard_written`. The user's edits stay, staged or not."""
-    paths: set[str] = set()
-    for new in commits:  # all of them first, as the files are then taken from the index
-        changed = await changes(git, old, new)
-        not_new = set(await git.fields("diff-index", "--cached", "--name-only", "-z", new))
-        await _stage(git, [change.undone() for change in changed if change.path not in not_new])
-        paths.update(change.path for change in changed)
+    changed = await changes(git, old, new)
+    not_new = set(await git.fields("diff-index", "--cached", "--name-only", "-z", new))
+    await _stage(git, [change.undone() for change in changed if change.path not in not_new])
+    paths = {change.path for change in changed}
     missing = [path for path in await git.fields("ls-files", "--deleted", "-z") if path in paths]
     try:
         await git.run("checkout-index", "--index", "-z", "--stdin", stdin=nul_terminated(missing))

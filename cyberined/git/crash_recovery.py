@@ -1,9 +1,9 @@
 """Cleaning up after cyberine's own killed gits: their locks, and half-made worktree entries.
 
-Each change is recorded in a file first, so that the next process knows what was left behind.
+Each change is first recorded in a file, which is flushed, so that the next process knows what was
+left behind, even after a loss of power.
 """
 
-import asyncio
 import json
 import os
 import time
@@ -15,8 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from cyberined.git.command import Git, GitError, KilledError
 from cyberined.git.refs import RefBusyError
-from cyberined.model.names import OWN_REFS
-from cyberined.system.files import read_untrusted, remove_tree, state_home, write_atomically
+from cyberined.system.files import flush, read_untrusted, remove_tree, write_atomically
 from cyberined.system.locks import holding, on_behalf_of, try_lock
 from cyberined.system.sharing import share_tree
 from cyberined.system.tasks import Backoff, in_thread
@@ -25,6 +24,7 @@ T = TypeVar("T")
 _OTHER_GITS_SECONDS = 10
 _MAX_NORMAL_HOLD_SECONDS = 1.0
 _CLOCK_SLACK_SECONDS = 0.05  # a file's time comes from a coarser clock
+_PACKED_REFS_LOCKS = ("packed-refs.lock", "packed-refs.new")
 
 
 def read_state(path: Path, record_type: type[T]) -> T | None:
@@ -36,15 +36,6 @@ def read_state(path: Path, record_type: type[T]) -> T | None:
         return TypeAdapter(record_type).validate_python(json.loads(path.read_bytes()))
     except ValueError:
         return None
-
-
-def damaged_states(paths: Iterable[Path], record_type: type[T]) -> list[Path]:
-    found = []
-    for path in paths:
-        with suppress(FileNotFoundError):
-            if read_state(path, record_type) is None:
-                found.append(path)
-    return found
 
 
 class _Addition(NamedTuple):
@@ -61,17 +52,17 @@ class WorktreeList:
 
     @contextmanager
     def adding(self, path: Path) -> Iterator[None]:
-        write_atomically(
-            self._record_path, json.dumps([str(path), [e.name for e in self._entries()]])
-        )
+        addition = _Addition(str(path), [entry.name for entry in self._entries()])
+        write_atomically(self._record_path, json.dumps(addition), durably=True)
         try:
             yield
         except BaseException:
             self.recover()
             raise
-        # Git leaves these to the umask, yet every user's git reads them.
+        # Git leaves these to the umask and does not flush them, yet every user's git reads them.
         if entry := self.entry_of(path.resolve()):
             share_tree(entry)
+            flush(entry / "gitdir", entry / "commondir", entry / "HEAD", entry)
         self._record_path.unlink()
 
     def recover(self) -> None:
@@ -85,13 +76,7 @@ class WorktreeList:
                 if is_new and _worktree_of(entry) is None:
                     self._drop(entry)
             self.forget(path)
-        else:
-            for entry in filter(_is_our_unfinished_entry, self._entries()):
-                self._drop(entry)
         self._record_path.unlink()
-
-    def damaged(self) -> list[Path]:
-        return damaged_states([self._record_path], _Addition)
 
     def forget(self, path: Path) -> None:
         """Drop one worktree's entry. `worktree prune` would also drop one that the user moved."""
@@ -131,17 +116,6 @@ class WorktreeList:
             remove_tree(entry.rename(dropped))
 
 
-def _is_our_unfinished_entry(entry: Path) -> bool:
-    """Recognise an unfinished entry without its record. One with an index may hold staged work."""
-    path = _worktree_of(entry)
-    if (entry / "index").exists() or (path and not path.is_relative_to(state_home())):
-        return False
-    with suppress(OSError):
-        parts = ((entry / name).read_bytes() for name in ("gitdir", "commondir", "HEAD"))
-        return not all(part.strip(b"0\0\n") for part in parts)
-    return True
-
-
 def _worktree_of(entry: Path) -> Path | None:
     with suppress(OSError, ValueError):
         if link := os.fsdecode((entry / "gitdir").read_bytes().rstrip(b"\n")):
@@ -171,6 +145,7 @@ def writing_ref(git_dir: Path, ref: str) -> Iterator[None]:
             record.seek(0)
             record.truncate()
         record.write(os.fsencode(ref))
+        os.fsync(record.fileno())
         try:
             yield
         finally:
@@ -179,15 +154,15 @@ def writing_ref(git_dir: Path, ref: str) -> Iterator[None]:
 
 async def change_refs(git: Git, git_dir: Path, instructions: str, refs: Iterable[str]) -> None:
     """Run `update-ref --stdin`, and clean up after one that was killed, with its caller or not."""
-    record = _ref_changes(git_dir)
-    names = [f"{name}.lock" for name in (*refs, "packed-refs")]
+    record = git_dir / "cyberine" / "changing-refs"
+
+    def unfinished() -> _RefChanges:
+        return read_state(record, _RefChanges) or _RefChanges(0.0, list(_PACKED_REFS_LOCKS))
 
     async def clean_up() -> None:
         if record.exists():
-            started_at, leftover = await _unfinished_changes(git_dir)
-            if await remove_abandoned(
-                git, git_dir, [git_dir / name for name in leftover], started_at
-            ):
+            since, leftover = unfinished()
+            if await remove_abandoned(git, git_dir, [git_dir / name for name in leftover], since):
                 record.unlink()
 
     async with AsyncExitStack() as stack:
@@ -197,12 +172,9 @@ async def change_refs(git: Git, git_dir: Path, instructions: str, refs: Iterable
         await clean_up()
         if not instructions:
             return
-        started_at, earlier = (
-            await _unfinished_changes(git_dir) if record.exists() else (time.time(), [])
-        )
-        write_atomically(
-            record, json.dumps([started_at, list({*earlier, *names, "packed-refs.new"})])
-        )
+        started_at, earlier = unfinished() if record.exists() else (time.time(), [])
+        locks = {*earlier, *(f"{ref}.lock" for ref in refs), *_PACKED_REFS_LOCKS}
+        write_atomically(record, json.dumps(_RefChanges(started_at, list(locks))), durably=True)
         try:
             # Without `commit`, git drops instructions that were cut off when their writer died.
             transaction = os.fsencode(f"start\n{instructions}commit\n")
@@ -216,25 +188,6 @@ async def change_refs(git: Git, git_dir: Path, instructions: str, refs: Iterable
             raise
         if not earlier:
             record.unlink()
-
-
-def damaged_ref_changes(git_dir: Path) -> list[Path]:
-    return damaged_states([_ref_changes(git_dir)], _RefChanges)
-
-
-def _ref_changes(git_dir: Path) -> Path:
-    return git_dir / "cyberine" / "changing-refs"
-
-
-async def _unfinished_changes(git_dir: Path) -> _RefChanges:
-    """Read the record. If it is damaged, list the stale locks that cyberine could have left."""
-    if recorded := read_state(_ref_changes(git_dir), _RefChanges):
-        return recorded
-    patterns = ("packed-refs.lock", "packed-refs.new", *(f"{one}**/*.lock" for one in OWN_REFS))
-    seen = {path: _identity(path) for pattern in patterns for path in git_dir.glob(pattern)}
-    await asyncio.sleep(_MAX_NORMAL_HOLD_SECONDS if seen else 0)
-    stale = (path for path in seen if _identity(path) == seen[path])
-    return _RefChanges(0.0, [str(path.relative_to(git_dir)) for path in stale])
 
 
 async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since: float) -> bool:

@@ -123,14 +123,5 @@ async def unmatched_refs(git: Git, prefix: str, twin_prefix: str) -> RefListing:
     return RefListing(tips, [ref for one in both for ref in _broken(one.stderr)])
 
 
-def packed_value(git_dir: Path, ref: str) -> Oid | None:
-    """Return the ref's value in `packed-refs`, which git hides while there is a loose file."""
-    with suppress(FileNotFoundError):
-        packed = os.fsdecode((git_dir / "packed-refs").read_bytes())
-        if found := re.search(rf"(?m)^(\w+) {re.escape(ref)}$", packed):
-            return Oid(found[1])
-    return None
-
-
 def _broken(warnings: bytes) -> list[str]:
     return re.findall(r"(?m)ignoring broken ref (.+)$", os.fsdecode(warnings))

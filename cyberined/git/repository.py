@@ -23,7 +23,7 @@ from cyberined.git.crash_recovery import WorktreeList, change_refs
 from cyberined.git.refs import RefCache, list_refs
 from cyberined.git.store import CliStore, Store
 from cyberined.model.names import BRANCHES, LANES, Oid, escaped
-from cyberined.system.files import read_untrusted, state_home, write_atomically
+from cyberined.system.files import flush, read_untrusted, state_home, write_atomically
 from cyberined.system.locks import Lock, holding
 from cyberined.system.process import capture_blocking
 from cyberined.system.sharing import Sharing, declare_sharing, share, sharing_below
@@ -243,11 +243,11 @@ class Repository:
         path = self.identity_file
         if not path.exists():
             draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
-            draft.write_text(secrets.token_hex(8))
-            share(draft)
+            write_atomically(draft, secrets.token_hex(8), durably=True)
             with suppress(FileExistsError):
                 path.hardlink_to(draft)  # whole or absent, and the first writer wins
             draft.unlink()
+            flush(path.parent)
         return path.read_text().strip()
 
     @property

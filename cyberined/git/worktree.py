@@ -64,7 +64,7 @@ async def git_on_files(repo: Repository, files: Path, git_dir: Path | None = Non
         "CYBERINE_ROOT": str(repo.root),
         "CYBERINE_GIT_DIR": str(repo.git_dir),
     }
-    settings = (*_PLAIN_INDEX, "core.safecrlf=false", "core.fsync=-reference,loose-object")
+    settings = (*_PLAIN_INDEX, "core.safecrlf=false")
     return Git(files, env, (*settings, *filters))
 
 

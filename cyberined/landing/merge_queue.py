@@ -8,12 +8,12 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from cyberined.git.branch_update import recover_branch_update
 from cyberined.git.commits import is_ancestor, tree_of
 from cyberined.git.repository import Repository
 from cyberined.judging.bisect import first_failing
 from cyberined.landing.commits import HeldError, landed_as, landing_commit, unrecorded_landing
 from cyberined.landing.delivery import Prepared, RunCommit, evidence_on
-from cyberined.landing.target import finish_move
 from cyberined.model.base import evolve
 from cyberined.model.gate import objection_to_result
 from cyberined.model.names import Oid, RunId, escaped
@@ -44,7 +44,7 @@ class MergeQueue:
             lock = await held.enter_async_context(
                 wait(self._repo.lock_path("landing", self._target))
             )
-            await finish_move(self._repo, self._target)
+            await recover_branch_update(self._repo, self._target)
             yield lock
 
     async def others_waiting(self, run: RunId) -> list[Journal]:

@@ -16,9 +16,9 @@ from cyberined.git.branch_update import (
     recover_branch_update,
 )
 from cyberined.git.checkout import BusyError, FilesInTheWayError
-from cyberined.git.command import ANY_EXIT, GitError
+from cyberined.git.command import GitError
 from cyberined.git.repository import Repository
-from cyberined.model.names import Oid, followed_ref
+from cyberined.model.names import Oid
 from cyberined.system.interpreter import collect_garbage_less_often, run_event_loop
 from cyberined.system.locks import Lock
 from cyberined.system.process import Command, detach, inherited_env, module_command
@@ -42,7 +42,7 @@ async def move_target(
             return
         if code in (_BUSY, _IN_THE_WAY):
             raise BusyError(said) if code == _BUSY else FilesInTheWayError(said)
-        taken_back = await finish_move(repo, branch)
+        taken_back = await recover_branch_update(repo, branch)
         if code == _MOVED or await repo.branch_tip(branch) != old:
             raise MovedError  # so the caller looks where the target is now
         if taken_back:
@@ -51,33 +51,6 @@ async def move_target(
         outcome = f"was killed by signal {-code}" if code < 0 else f"crashed (exit {code})"
         said = f"the process that moves it {outcome}. {one_line(last_lines(said, 1))}".rstrip()
     raise BusyError(describe_failed_move(repo, branch, said))
-
-
-async def finish_move(repo: Repository, branch: str) -> str | None:
-    """Complete a move that was interrupted, or else take it back and say why."""
-
-    async def announced() -> list[Oid]:
-        # The detached process starts faster without these.
-        from cyberined.git.upstream import upstream_of
-        from cyberined.model.run import Run
-        from cyberined.runs.lookup import unarchived_runs
-
-        tip = await repo.branch_tip(branch)
-        pending: set[Oid | None] = set()
-        for run in await unarchived_runs(repo):
-            if isinstance(run, Run) and run.result and run.config.target == branch:
-                delivery = run.delivery
-                last = [delivery.reverting] if run.landed else delivery.landings[-1:]
-                pending.update(() if run.undone else last)
-        if remote := await upstream_of(repo):
-            pending.add(await repo.store.resolve(followed_ref(remote, branch)))
-        return [
-            commit
-            for commit in sorted(filter(None, pending - {tip}))
-            if await repo.git.text("merge-base", str(tip), commit, ok=ANY_EXIT) == tip
-        ]
-
-    return await recover_branch_update(repo, branch, announced)
 
 
 async def _run_detached(arguments: list[str], queue: Lock) -> tuple[int, str]:

@@ -8,11 +8,10 @@ from cyberined.errors import TemporaryError
 from cyberined.git.branch_update import MovedError
 from cyberined.git.checkout import BusyError
 from cyberined.git.commits import is_ancestor
-from cyberined.git.store import set_ref
 from cyberined.git.upstream import RefusedError, RemoteBranch, UnreachableError, upstream_of
 from cyberined.landing.commits import HeldError
 from cyberined.landing.target import move_target
-from cyberined.model.names import Oid, followed_ref
+from cyberined.model.names import Oid
 from cyberined.model.states import Held
 from cyberined.runs.context import RunContext
 from cyberined.system.locks import Lock, waiting
@@ -85,8 +84,6 @@ async def follow_locally(ctx: RunContext, remote: str, queue: Lock) -> None:
     old, new = await repo.branch_tip(config.target), await repo.store.resolve(config.target_ref)
     if not (old and new and old != new and await is_ancestor(repo.git, old, new)):
         return
-    # If the move's own record is lost, this tells which files it may have written.
-    await set_ref(repo.store, followed_ref(remote, config.target), new)
     try:
         with suppress(MovedError):
             reason = f"cyberine: follow {config.target_name}"

@@ -18,7 +18,7 @@ from cyberined.forges.base import ForgeError, ForgeUnavailableError
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git
 from cyberined.git.commits import author_of, signer_of
-from cyberined.git.crash_recovery import damaged_states, read_state
+from cyberined.git.crash_recovery import read_state
 from cyberined.git.repository import Repository
 from cyberined.git.store import CliStore, Commit, NoSuchObjectError, Store, set_ref
 from cyberined.git.upstream import FRESH_SECONDS, RemoteBranch, UnreachableError, upstream_of
@@ -79,7 +79,7 @@ def save_push_options(repo: Repository, ref: str, oid: Oid, push_options: list[s
     """Save the options, which git tells only the hook, before the ref appears and is claimed."""
     path = _push_options_file(repo, ref, oid)
     if push_options:
-        write_atomically(path, json.dumps(push_options))
+        write_atomically(path, json.dumps(push_options), durably=True)
     else:
         path.unlink(missing_ok=True)
 
@@ -99,16 +99,9 @@ def push_options_of(repo: Repository, ref: str, oid: Oid) -> list[str]:
     return push_options
 
 
-def damaged_push_options(repo: Repository) -> list[Path]:
-    return damaged_states(_push_options_directory(repo).glob("[!.]*"), list[str])
-
-
 def _push_options_file(repo: Repository, ref: str, oid: Oid) -> Path:
-    return _push_options_directory(repo) / hashlib.sha256(os.fsencode(f"{ref} {oid}")).hexdigest()
-
-
-def _push_options_directory(repo: Repository) -> Path:
-    return repo.git_dir / "cyberine" / "push-options"
+    name = hashlib.sha256(os.fsencode(f"{ref} {oid}")).hexdigest()
+    return repo.git_dir / "cyberine" / "push-options" / name
 
 
 async def sender_of(

@@ -83,11 +83,6 @@ def upstream_ref(remote: str, branch: str) -> str:
     return f"{UPSTREAM}{escaped(remote)}/{quote(branch, safe='')}"
 
 
-def followed_ref(remote: str, branch: str) -> str:
-    """Name the ref of the commit to which the local branch last set out to follow the remote."""
-    return f"{upstream_ref(remote, branch)}@followed"
-
-
 def result_ref(run: RunId, name: str) -> str:
     return f"{RESULTS}{run}/{name}"
 

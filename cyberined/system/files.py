@@ -1,11 +1,13 @@
 """This machine's own directories, writing to them safely, and noticing a full disk."""
 
+import errno
 import os
 import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from cyberined.system.sharing import make_directory, share
@@ -55,15 +57,30 @@ def write_atomically(
     path: Path, content: str | bytes, *, mode: int = 0o666, durably: bool = False
 ) -> None:
     """Replace a file in one step. If `durably`, the new content survives a loss of power."""
+    new_directories = list(takewhile(lambda parent: not parent.exists(), path.parents))
     make_directory(path.parent)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     data = content if isinstance(content, bytes) else content.encode(errors="surrogateescape")
     replace_file(draft, data, mode)
     share(draft)
     if durably:
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
+        flush(draft)
     draft.replace(path)
+    if durably:
+        flush(*(entry.parent for entry in (path, *new_directories)))
+
+
+def flush(*paths: Path) -> None:
+    """Make the content of each file, and the names in each directory, survive a loss of power."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some network file systems cannot flush a directory
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:

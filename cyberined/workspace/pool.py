@@ -114,7 +114,10 @@ class Slot:
 
     @property
     def lease_paths(self) -> tuple[Path, Path]:
-        """The latest lease, and the last one that was flushed to the disk."""
+        """The latest lease, and the last one that was flushed to the disk.
+
+        An agent's progress is saved five times a second, which is too often to wait for the disk.
+        """
         return self.directory / "lease.json", self.directory / "lease-flushed.json"
 
     @property

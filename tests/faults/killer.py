@@ -16,14 +16,13 @@ from cyberined.system.locks import is_held
 _WEIGHTS = {"git": 66, "agent": 12, "check": 8, "reaper": 6, "sandbox": 2, "daemon": 3, "driver": 3}
 _HUNT_SECONDS = 0.1
 _PAUSE_SECONDS = 0.15
-_IN_GIT_DIR = tuple(
-    f"cyberine/{name}"
-    for name in ("moving/[!.]*", "changing-refs", "adding-worktree", "snapshots/*/start")
-)
+# The files that cyberine reads again and does not flush. test_damage.py shows that it flushes its
+# records of moves, ref changes, worktrees, push options and `lease-flushed.json`.
+_IN_GIT_DIR = ("cyberine/locks/upstream/fetched*",)
 _IN_STATE_DIR = tuple(
     f".local/state/cyberine/{name}"
     for name in (
-        "engines/*.json",
+        *("engines/*.json", "*/checks/[!.]*"),
         *("*/worktrees/*/lease.json", "*/worktrees/*/tree/pristine-index"),
         *("*/worktrees/*/git/job/HEAD", "*/worktrees/*/git/job/index"),
     )

@@ -1,14 +1,14 @@
 """What a full disk, a crash or a power loss leaves behind."""
 
 import asyncio
+import json
 import sys
 
 import pytest
 
 from cyberined.api.crash_damage import damage
-from cyberined.git.branch_update import recover_branch_update
 from cyberined.git.repository import Repository
-from tests.project import IN_A_LANDING, eventually
+from tests.project import IN_A_LANDING, chunk, eventually
 
 
 @pytest.fixture
@@ -78,44 +78,88 @@ def test_a_damaged_ref_or_object_harms_only_its_run_and_can_be_repaired(project,
     project.cli("show", "r", code=None)
     daemon.terminate()
     daemon.wait()
-    repair(project)
-    assert project.json("land", "r")["merge"] == "merged"
-    assert len(project.calls("implement")) == 2
-    project.git("fsck")
-
-
-@pytest.mark.parametrize(
-    "name", ["refs/cyberine/runs/r~2", "refs/cyberine/results/r/a", "cyberine-identity"]
-)
-def test_other_damage_is_repaired_with_nothing_lost(project, name):
-    project.run("--no-land")
     results = project.git("for-each-ref", "refs/cyberine/results")
-    truncate(file_of(project, name))
-    project.cli("show", "r", code=None)
+    repair(project)
+
+    assert project.git("for-each-ref", "refs/cyberine/results") == results
+    assert len(project.calls("implement")) == 2
+    if "/runs/" in name:
+        assert states(project) == {"other": "completed"}
+        project.git("merge", "refs/cyberine/results/r/final")
+    else:
+        project.cli("land", "r")
+    assert project.read("r.txt") == "1\n"
+
+
+def test_a_damaged_identity_is_restored(project):
+    project.run("--no-land")
+    truncate(file_of(project, "cyberine-identity"))
 
     repair(project)
 
-    assert "r ready" in project.cli("show", "r").stdout
-    assert project.git("for-each-ref", "refs/cyberine/results") == results
     assert project.json("land", "r")["merge"] == "merged"
+
+
+def test_the_work_beside_a_damaged_lease_is_kept(project):
+    project.engine("a", 'echo 1 > "$CYBERINE_RUN.txt"; touch "$DESK/now"; await go')
+    project.start()
+    project.await_file("now")
+    project.end_processes()
+    eventually(lambda: not project.processes())
+    for lease in project.home.glob(".local/state/cyberine/*/worktrees/*/lease*.json"):
+        truncate(lease)
+    project.signal("go")
+
+    assert project.run(id="other")["merge"] == "merged"
+    repair(project)
+
+    assert len(list(project.home.glob("cyberine-work-*/r.txt"))) == 1
+    assert project.json("resume", "r")["merge"] == "merged"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_each_record_is_flushed_with_its_directory(project):
+    spy = (
+        "import os\nflush = os.fsync\ndef fsync(fd):\n"
+        "    with open(os.environ['DESK'] + '/flushed', 'a') as log:\n"
+        "        print(os.readlink(f'/proc/self/fd/{fd}'), file=log)\n"
+        "    flush(fd)\nos.fsync = fsync\n"
+    )
+    project.write({"sitecustomize.py": spy}, project.root / "site")
+    project.cli("init")
+    project.git("config", "receive.advertisePushOptions", "true")
+    request = f"{project.request('Do the task')}:refs/cyberine/requests/r"
+    project.env["PYTHONPATH"] = str(project.root / "site")
+    project.git("push", "-o", "mode=swarm", ".", request)
+    project.engine("a", "echo 1 > x.txt", plan=f"echo '{json.dumps({'chunks': [chunk('x')]})}'")
+    project.cli("resume", "r")
+
+    flushed = (project.desk / "flushed").read_text()
+    records = (
+        "moving/.main",
+        "push-options/.",
+        ".changing-refs",
+        ".adding-worktree",
+        ".lease-flushed.json",
+    )
+    others = (".cyberine-identity", "cyberine-index", "locks/refs", "moving\n", "push-options\n")
+    assert [name for name in (*records, *others) if f"/{name}" not in flushed] == []
 
 
 @pytest.mark.parametrize("content", ["", '["half', "\0\0\0"])
 def test_damaged_records_of_interrupted_work_stop_no_landing(project, content):
     records = ("moving/main", "changing-refs", "adding-worktree")
     project.write({f".git/cyberine/{name}": content for name in records})
-    debris = ("packed-refs.lock", "refs/heads/main.lock", "index.lock", "worktrees/half/locked")
+    debris = ("packed-refs.lock", "refs/heads/main.lock")
     project.write({f".git/{name}": "" for name in debris})
-    assert len(found(project)) == 3
 
     assert project.run()["merge"] == "merged"
 
-    assert found(project) == []
-    assert [name for name in debris if (project.path / ".git" / name).exists()] == []
+    left = [*debris, *(f"cyberine/{name}" for name in records)]
+    assert [name for name in left if (project.path / ".git" / name).exists()] == []
 
 
-@pytest.mark.parametrize("repaired", [False, True])
-def test_a_half_updated_checkout_is_restored_though_the_record_is_empty(project, repaired):
+def test_a_move_whose_record_is_damaged_overwrites_nothing_and_holds_only_its_run(project):
     stall = f"if {IN_A_LANDING} && mkdir $DESK/now; then sleep 600; fi; cat"
     old = dict.fromkeys(["a.txt", "gone.txt", "mine.txt", "z.txt"], "old\n")
     project.commit(old | {".gitattributes": "m.txt filter=slow\n"})
@@ -128,13 +172,18 @@ def test_a_half_updated_checkout_is_restored_though_the_record_is_empty(project,
     project.end_processes()
     eventually(lambda: not project.processes())
     truncate(project.path / ".git/cyberine/moving/main")
+    project.write({"a.txt": "the user's\n"})
+    project.engine("b", "echo 1 > other.txt")
 
-    if repaired:
-        repair(project)
-        assert project.git("status", "--porcelain") == "M  mine.txt"
-    project.cli("resume", "r")
+    assert project.run("--fleet=b", id="other")["merge"] == "merged"
+    reason = project.json("resume", "r", code=3)["reason"]
 
-    assert (project.landings(), project.git("status", "--porcelain")) == (["r"], "M  mine.txt")
+    assert "in the way: d/e.txt" in reason
+    assert (project.path / "a.txt").read_text() == "the user's\n"
+    project.git("stash", "--include-untracked", "--keep-index")
+    project.cli("land", "r")
+    assert sorted(project.landings()) == ["other", "r"]
+    assert project.git("status", "--porcelain") == "M  mine.txt"
 
 
 def test_a_request_is_not_run_without_its_damaged_push_options(project):
@@ -145,9 +194,10 @@ def test_a_request_is_not_run_without_its_damaged_push_options(project):
     truncate(*(project.path / ".git/cyberine/push-options").iterdir())
     project.daemon()
 
-    assert "pushed with are damaged" in project.rested()["reason"]
+    reason = project.rested()["reason"]
+    assert "pushed with are damaged" in reason
     assert project.calls() == []
-    repair(project)
+    project.execute("sh", "-c", reason.split("`")[1])
     assert project.json("resume", "r")["merge"] == "merged"
 
 
@@ -204,20 +254,3 @@ def test_a_disk_that_fills_during_a_landing_is_named_with_the_checkouts_state(pr
         assert "as it was before the landing" in said
         assert (project.desk / "status").read_text() == ""
     assert done.stdout == "new\n6000000\n", done.stderr
-
-
-def test_a_move_with_no_record_is_rolled_back_whichever_commit_it_was_to(project):
-    old, *commits = [project.commit({"file": f"{number}\n"}) for number in range(3)]
-    # The files and the index are those of the last commit, and the branch has not moved yet.
-    project.git("reset", "--quiet", "--soft", old)
-    project.write({".git/index.lock": "", ".git/cyberine/moving/main": ""})
-
-    async def recover():
-        async def candidates():
-            return commits
-
-        await recover_branch_update(await Repository.discover(project.path), "main", candidates)
-
-    asyncio.run(recover())
-
-    assert (project.git("status", "--porcelain"), project.tip()) == ("", old)
