@@ -1,9 +1,10 @@
 """A small change with a test in real projects, from the request to the landing, beside a script.
 
-`python -m benchmarks.real_projects [--candidates N] [--rounds N] NAME...` times some of them.
+`python -m benchmarks.real_projects [--candidates N] [--rounds N] [NAME...]` times some of them.
 """
 
 import argparse
+import asyncio
 import itertools
 import json
 import os
@@ -20,10 +21,15 @@ import psutil
 
 from benchmarks.projects import PROJECTS
 from benchmarks.rig import Rig, Row, rig, timed
+from cyberined.config.recipes import setting_line
+from cyberined.config.recipes.from_commands import check_files_for
+from cyberined.config.recipes.project import Project, chain
+from cyberined.git.command import Git
+from cyberined.model.names import Oid
 
 _ROUNDS = 3
 _CMAKE = "cmake -S . -B build{} && cmake --build build -j2 && ctest --test-dir build"
-_NPM = "npm ci && npm run build"
+_NPM = ("npm ci", "npm run build")
 _PYTEST = "python -m pytest -q"
 # Rivals write the function added_$n, each in its own way, and each a test of its own for it.
 _AGENT = """\
@@ -37,7 +43,7 @@ _CANDIDATE = """#!/bin/sh -e
 cd "$HOME/plain-$1"
 "$HOME/agent"
 git add --all && git commit -qm "Add a function"
-{setup}
+{prepare}
 {check}
 """
 _SCRIPT = """\
@@ -52,6 +58,7 @@ class Case(NamedTuple):
     project: str
     edit: str
     check: str
+    install: str | None = None
     setup: str | None = None
     speed: float = 2
     """The target, as a multiple of the script's speed."""
@@ -113,7 +120,7 @@ CASES = (
     ),
     Case("envy", _rust_edit("src/lib.rs"), "cargo test", speed=5),
     Case("regex-syntax", _rust_edit("src/lib.rs"), "cargo test"),
-    Case("compare-versions", _typescript_edit("test/sort.ts", "../src/index"), "npm test", _NPM),
+    Case("compare-versions", _typescript_edit("test/sort.ts", "../src/index"), "npm test", *_NPM),
     Case(
         "click",
         _python_edit("src/click/utils.py", "click.utils", "tests/test_utils.py"),
@@ -146,7 +153,7 @@ CASES = (
         "cron-validator",
         _typescript_edit("src/index.test.ts", "./index"),
         "npm test",
-        _NPM,
+        *_NPM,
         is_held_out=True,
     ),
     Case(
@@ -173,6 +180,14 @@ class _Cost(NamedTuple):
     cpu: float
 
 
+async def _settings(bench: Rig, case: Case) -> str:
+    """Return the case's settings, with the `check_files` that `init` derives from its check."""
+    project = await Project.read(Git(bench.path), Oid(bench.run("git", "rev-parse", "HEAD")))
+    check_files = await check_files_for(project, case.check)
+    settings = {"install": case.install, "setup": case.setup, "check_files": check_files}
+    return "\n".join(setting_line(key, value) for key, value in settings.items() if value)
+
+
 def _prepare(bench: Rig, case: Case) -> None:
     # The package managers need this machine's settings to reach their registries.
     own = {"RUSTUP_HOME": str(Path.home() / ".rustup")} | dict(os.environ)
@@ -187,9 +202,10 @@ def _prepare(bench: Rig, case: Case) -> None:
         bench.run(f"{venv}/bin/pip", "install", "--quiet", "pytest==8.3.4")
         bench.env |= {"PATH": f"{venv}/bin:{bench.env['PATH']}", "PYTHONPATH": "src"}
     bench.write(bench.path / ".git/info/exclude", "/build\n/target\n/Cargo.lock\n.pytest_cache\n")
-    setup = f"setup = {json.dumps(case.setup)}" if case.setup else ""
-    bench.configure(_AGENT.format(edit=case.edit), top=setup, check=case.check)
-    script = _CANDIDATE.format(setup=f"({case.setup or 'true'})", check=f"({case.check})")
+    top = asyncio.run(_settings(bench, case))
+    bench.configure(_AGENT.format(edit=case.edit), top=top, check=case.check)
+    prepare = chain(case.install, case.setup) or "true"
+    script = _CANDIDATE.format(prepare=f"({prepare})", check=f"({case.check})")
     bench.write(bench.root / "candidate", script)
     bench.sh("git clone -q . ../plain; cp .git/info/exclude ../plain/.git/info")
 
@@ -241,8 +257,8 @@ def time_case(case: Case, counts: Sequence[int], rounds: int) -> Iterator[Row]:
 
             for count in counts:
                 # An install is kept in each worktree, and fills the package manager's cache too.
-                if case.setup or count == counts[0]:
-                    one_round(count, script_too=bool(case.setup) and count == counts[0])
+                if case.install or count == counts[0]:
+                    one_round(count, script_too=bool(case.install) and count == counts[0])
                 timings = [one_round(count, script_too=True) for _ in range(rounds)]
                 yield _row(name, case, count, timings)
 
@@ -269,10 +285,14 @@ def real_projects() -> Iterator[Row]:
 if __name__ == "__main__":
     cases = {case.project: case for case in CASES}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=cases)
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join(cases)}; all by default"
+    )
     parser.add_argument("--candidates", type=int, action="append")
     parser.add_argument("--rounds", type=int, default=_ROUNDS)
     options = parser.parse_args()
-    for one in options.names:
+    if unknown := set(options.names) - cases.keys():
+        parser.error(f"no such project: {', '.join(unknown)}")
+    for one in options.names or cases:
         for row in time_case(cases[one], options.candidates or (1, 3), options.rounds):
             print(f"| {' | '.join(row[:3])} | {'yes' if row.met else 'no'} |", flush=True)

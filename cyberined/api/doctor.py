@@ -16,6 +16,7 @@ from cyberined.api.daemon_health import daemon_findings
 from cyberined.api.findings import Finding
 from cyberined.api.installation import HOOKS, is_our_hook, receive_hooks_directory
 from cyberined.api.remote_health import forge_finding, upstream_finding
+from cyberined.api.speed_advice import speed_advice
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
 from cyberined.engines.cli_engine import AgentCli
@@ -292,7 +293,7 @@ def _finding(
         return Finding("problem", subject, f"{passes}, but runs no test", remedy)
     passes += f": {_counts(check.tests)}" if check.tests else ""
     if check.rewritten:
-        detail = f"{passes}, but `setup` or the check changes tracked files"
+        detail = f"{passes}, but `install`, `setup` or the check changes tracked files"
         return Finding("note", subject, detail, "Commit those changes, or the first result will.")
     if check.tests:
         return Finding("ok", subject, passes)
@@ -326,8 +327,8 @@ def _failure(subject: str, check: CheckResult, target: str, log: Path | None) ->
         f"in a fresh worktree of {target}, {check.phrase()}:\n"
         + indent("\n".join(lines), " " * 10),
         (f"{one_line(check.hint, 1000)} " if check.hint else "")
-        + "If it passes in your checkout, it needs `setup`, a file named in .worktreeinclude, "
-        "a directory named in `writable`, or on a worker a tool.",
+        + "If it passes in your checkout, it needs `install` or `setup`, a file named in "
+        ".worktreeinclude, a directory named in `writable`, or on a worker a tool.",
     )
 
 
@@ -361,6 +362,8 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
         else:
             target = await require_target(repo, target)
         assert tip
+        async for finding in speed_advice(repo.git, tip, settings, builds_here=not workers):
+            yield finding
         for finding in await try_check(
             repo, settings, user_only, workers, target, tip, run_check=run_check
         ):

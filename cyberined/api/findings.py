@@ -11,4 +11,5 @@ class Finding(NamedTuple):
 
     def in_words(self) -> str:
         line = f"{self.status:<8}{self.subject}: {self.detail}"
-        return f"{line}\n{'':<8}→ {self.remedy}" if self.remedy else line
+        remedy = self.remedy and self.remedy.replace("\n", f"\n{'':<10}")
+        return f"{line}\n{'':<8}→ {remedy}" if remedy else line

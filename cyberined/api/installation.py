@@ -9,12 +9,10 @@ from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
-import tomlkit
-
 from cyberined.api.adoption import adoption_finding
 from cyberined.api.remote_health import unattended, upstream_finding
 from cyberined.config.files import read_user_settings, register, registered, registry_file
-from cyberined.config.recipes import Recipe, suggested_recipe
+from cyberined.config.recipes import Recipe, setting_line, suggested_recipe
 from cyberined.errors import CyberineError
 from cyberined.git.checkout import head_of
 from cyberined.git.command import GitError
@@ -212,16 +210,19 @@ async def _write_settings(repo: Repository) -> str:
     text = files("cyberined.config").joinpath("starter.toml").read_text(encoding="utf-8")
     for key, value, example in (
         ("check", recipe.check, "make test"),
-        ("setup", recipe.setup, "npm ci"),
+        ("check_files", recipe.check_files, 'pytest -q "$@"'),
+        ("check_report", recipe.check_report, "reports/*.xml"),
+        ("install", recipe.install, "npm ci"),
+        ("setup", recipe.setup, "npm run build"),
         ("landing", "squash" if squashes else None, "merge"),
     ):
-        line = tomlkit.dumps({key: value or example}).strip()
+        line = setting_line(key, value or example)
         text = text.replace(f"@{key.upper()}@", line if value else f"# {line}")
     path.write_text(text, encoding="utf-8")
     linear = "; runs land as squashes, as the history is linear" if squashes else ""
     if recipe.check:
-        setup = f" and the setup `{recipe.setup}`" if recipe.setup else ""
-        return f"wrote {SETTINGS_FILE}, with the check `{recipe.check}`{setup}{linear}"
+        install = f" and the install `{recipe.install}`" if recipe.install else ""
+        return f"wrote {SETTINGS_FILE}, with the check `{recipe.check}`{install}{linear}"
     return (
         f"wrote {SETTINGS_FILE}, but found no tests; "
         f"set `check` there, or nothing lands by itself{linear}"

@@ -1,5 +1,6 @@
 """Looking up an engine by its name."""
 
+import re
 import shutil
 from collections.abc import Collection, Mapping
 from importlib import import_module
@@ -12,9 +13,10 @@ from cyberined.engines.providers import endpoint_for
 from cyberined.errors import UsageError, suggest
 from cyberined.model.engine import CLIS, EngineSpec
 from cyberined.model.settings import CommandEngineSettings, UserOnlySettings
-from cyberined.model.shell_scripts import simple_commands
 
 _NAME_OF_PROGRAM = {"cursor-agent": "cursor"}
+# Only where a command starts, as `--model qwen` must not open that CLI's login to another program.
+_PROGRAM = re.compile(r"""(?m)(?:^|[;&|(])\s*(?:(?:exec|\w+=\S*)\s+)*["']?([^\s"';&|()]+)""")
 _ALIASES = {"opencode-deepseek": "opencode", "loop-deepseek-direct": "api"}
 
 
@@ -94,9 +96,8 @@ def require_known(name: str, configured: Collection[str]) -> None:
 
 def _cli_run_by(argv: tuple[str, ...], env: Mapping[str, str]) -> AgentCli | None:
     """Find the built-in CLI that a command starts, by itself, through a link or in a shell line."""
-    commands = simple_commands(argv[2]) if argv[:2] == ("sh", "-c") and argv[2:] else [list(argv)]
-    for words in commands:
-        program = next((word for word in words if word != "exec" and "=" not in word), "")
+    is_shell_line = argv[:2] == ("sh", "-c") and len(argv) > 2
+    for program in _PROGRAM.findall(argv[2]) if is_shell_line else argv[:1]:
         target = Path(shutil.which(program, path=env.get("PATH")) or program).resolve()
         for name in (Path(program).name, target.name):
             if (name := _NAME_OF_PROGRAM.get(name, name)) in CLIS:

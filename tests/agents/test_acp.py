@@ -210,6 +210,8 @@ def test_a_preset_gets_its_model_its_flags_and_only_its_own_keys(harness, name, 
     assert all(word in harness.files()["argv"] for word in ("acp", "--mine", "big"))
     own = AcpCommand(("sh", "-c", f"cd . && A=b exec {engine.program} acp"))
     assert engine_state(own, {}).paths == engine_state(engine, {}).paths != []
+    other = AcpCommand(("sh", "-c", f"my-agent --model {engine.program}"))
+    assert not engine_state(other, {}).paths
 
 
 @pytest.mark.parametrize(

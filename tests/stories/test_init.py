@@ -6,12 +6,14 @@ import re
 import tomllib
 from pathlib import Path
 
-import pygit2
 import pytest
 
+from cyberined.api.speed_advice import speed_advice
 from cyberined.config.recipes import suggested_recipe
 from cyberined.git.command import Git
+from cyberined.model.settings import Settings
 from tests.project import need
+from tests.trees import tree_of
 
 CORES = '"$(getconf _NPROCESSORS_ONLN)"'
 CTEST = (
@@ -54,7 +56,7 @@ CASES = {
             "Makefile": "test: demo\n",
         },
         f"cmake -S . -B build -DX_BUILD_TESTS=ON && {CTEST}",
-        "mkdir -p build && echo '*' > build/.gitignore",
+        None,
     ),
     "meson, as its ci prefers": (
         {
@@ -174,16 +176,56 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("files", "check", "setup"), CASES.values(), ids=CASES)
-def test_the_suggested_check_runs_the_projects_tests(tmp_path, files, check, setup):
-    repository, index = pygit2.init_repository(tmp_path), pygit2.Index()
-    for path, text in files.items():
-        blob = repository.create_blob(text.encode())
-        index.add(pygit2.IndexEntry(path, blob, pygit2.GIT_FILEMODE_BLOB))
+@pytest.mark.parametrize(("files", "check", "install"), CASES.values(), ids=CASES)
+def test_the_suggested_check_runs_the_projects_tests(tmp_path, files, check, install):
+    recipe = asyncio.run(suggested_recipe(Git(tmp_path), tree_of(tmp_path, files)))
 
-    recipe = asyncio.run(suggested_recipe(Git(tmp_path), str(index.write_tree(repository))))
+    assert (recipe.check, recipe.install) == (check, install)
 
-    assert (recipe.check, recipe.setup) == (check, setup)
+
+def test_what_is_no_install_stays_in_setup_and_a_report_is_named(tmp_path):
+    files = {"a/Cargo.toml": "", "a/src/lib.rs": "#[test]", "b/meson.build": "test('a', a)"}
+
+    recipe = asyncio.run(suggested_recipe(Git(tmp_path), tree_of(tmp_path, files)))
+
+    assert recipe.install == "(cd a && cargo fetch)"
+    assert recipe.setup == "(cd a && mkdir -p target && echo '*' > target/.gitignore)"
+    assert recipe.check_report == "b/build/meson-logs/testlog.junit.xml"
+
+
+def test_doctors_lines_are_those_of_init_and_can_be_pasted(project):
+    script = package(test="node --test")
+    project.commit({"package.json": script, "a.test.js": "", ".gitignore": "deps\nbuilt\n"})
+    project.add_program("npm", '#!/bin/sh\n[ "$1" = install ] && touch deps; test -e deps\n')
+    settings = project.path / "cyberine.toml"
+    settings.unlink(missing_ok=True)
+    project.cli("init")
+    written = tomllib.loads(settings.read_text())
+    settings.write_text(f'check = "npm run test"\nsetup = "{NPM} && touch built"\n')
+
+    advice = project.json("doctor", "--quick", code=None)
+    lines = [one["remedy"].partition("\n")[2] for one in advice if "\n" in (one["remedy"] or "")]
+    settings.write_text("\n".join(['check = "npm run test"', *lines]))
+
+    assert tomllib.loads(settings.read_text()) == written | {"setup": "touch built"}
+    after = project.json("doctor", code=None)
+    assert not {"install", "check_files", "ccache"} & {one["subject"] for one in after}
+    assert after[-1]["detail"].startswith("passes")  # only after the install
+
+
+def test_doctor_suggests_ccache_only_while_a_c_project_has_none(project, monkeypatch):
+    async def subjects():
+        advice = speed_advice(Git(project.path), commit, Settings(), builds_here=True)
+        return [finding.subject async for finding in advice]
+
+    commit = project.commit({"Makefile": "", "a.c": ""})
+    (programs := project.root / "only").mkdir()
+    (programs / "git").symlink_to(need("git"))
+    monkeypatch.setenv("PATH", str(programs))
+
+    assert asyncio.run(subjects()) == ["ccache"]
+    (programs / "ccache").touch(0o755)
+    assert asyncio.run(subjects()) == []
 
 
 def test_a_cmake_project_goes_from_init_to_a_fix_without_its_build_directory(project):

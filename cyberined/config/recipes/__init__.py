@@ -1,13 +1,17 @@
-"""Finding a project's test command and setup, which `init` writes for the user to review."""
+"""Finding a project's test command and what it needs, which `init` writes for the user to read."""
 
 import shlex
 
+import tomlkit
+
 from cyberined.config.recipes import compiled, node, python, scripted
+from cyberined.config.recipes.from_commands import check_files_for
 from cyberined.config.recipes.project import Project, Recipe, chain
 from cyberined.git.command import Git
 from cyberined.model.names import Oid
+from cyberined.text import escape_glob
 
-__all__ = ["Recipe", "suggested_recipe"]
+__all__ = ["Recipe", "setting_line", "suggested_recipe"]
 
 _ECOSYSTEMS = (
     *(compiled.cargo, compiled.go, compiled.jvm, compiled.native),
@@ -23,12 +27,28 @@ _MAX_PARTS = 8
 async def suggested_recipe(git: Git, commit: Oid) -> Recipe:
     """Return the commands that run the project's tests. There is no check if it has no tests."""
     project = await Project.read(git, commit)
+    recipe = await _recipe(project)
+    return recipe._replace(check_files=await check_files_for(project, recipe.check or ""))
+
+
+def setting_line(key: str, value: str) -> str:
+    """Write a setting as TOML, with a command's quotes and lines as they are wherever possible."""
+    if "'''" not in value and value.replace("\n", "").isprintable():
+        if "\n" in value:
+            return f"{key} = '''\n{value}\n'''"
+        if '"' in value or "\\" in value:
+            quote = "'''" if "'" in value else "'"
+            return f"{key} = {quote}{value}{quote}"
+    return tomlkit.dumps({key: value}).strip()
+
+
+async def _recipe(project: Project) -> Recipe:
     if found := await _recipes(project):
         return _together(found)
     if recipe := await scripted.by_task_runner(project):
         return recipe
     found = [
-        Recipe(_within(name, one.check), _within(name, one.setup))
+        _within(name, one)
         for name in project.directories()
         if name not in _NOT_THE_PRODUCT and name[0] not in ".-"
         for one in await _recipes(project.inside(name))
@@ -45,8 +65,21 @@ async def _recipes(project: Project) -> list[Recipe]:
 
 
 def _together(recipes: list[Recipe]) -> Recipe:
-    return Recipe(chain(*(one.check for one in recipes)), chain(*(one.setup for one in recipes)))
+    return Recipe(
+        check=chain(*(one.check for one in recipes)),
+        install=chain(*(one.install for one in recipes)),
+        setup=chain(*(one.setup for one in recipes)),
+        check_report=next((one.check_report for one in recipes if one.check_report), None),
+    )
 
 
-def _within(directory: str, command: str | None) -> str | None:
-    return command and f"(cd {shlex.quote(directory)} && {command})"
+def _within(directory: str, recipe: Recipe) -> Recipe:
+    def there(command: str | None) -> str | None:
+        return command and f"(cd {shlex.quote(directory)} && {command})"
+
+    return Recipe(
+        check=there(recipe.check),
+        install=there(recipe.install),
+        setup=there(recipe.setup),
+        check_report=recipe.check_report and f"{escape_glob(directory)}/{recipe.check_report}",
+    )

@@ -21,7 +21,7 @@ async def cargo(project: Project) -> Recipe | None:
     scope = ["--workspace"] if "workspace" in await project.toml("Cargo.toml") else []
     features = project.ci_options("cargo", "test", r"--all-features|--features[ =][\w,/-]+")
     check = " ".join(["cargo test", *scope, *features, "--no-fail-fast"])
-    return Recipe(check, chain(await project.ignoring("target"), "cargo fetch"), ("cargo",))
+    return Recipe(check, "cargo fetch", ("cargo",), setup=await project.ignoring("target"))
 
 
 async def go(project: Project) -> Recipe | None:
@@ -41,11 +41,15 @@ async def jvm(project: Project) -> Recipe | None:
     if project.matching(r"gradlew|(build|settings)\.gradle(\.kts)?"):
         gradle = "./gradlew" if "gradlew" in project.files else "gradle"
         setup = chain(await project.ignoring("build"), await project.ignoring(".gradle"))
-        found.append(Recipe(f"{gradle} test --continue", setup, ("gradle", "gradlew")))
+        found.append(
+            Recipe(f"{gradle} test --continue", setup=setup, programs=("gradle", "gradlew"))
+        )
     if "pom.xml" in project.files:
         maven = "./mvnw" if "mvnw" in project.files else "mvn"
         check = f"{maven} -B -q --fail-at-end test"
-        found.append(Recipe(check, await project.ignoring("target"), ("mvn", "mvnw")))
+        found.append(
+            Recipe(check, setup=await project.ignoring("target"), programs=("mvn", "mvnw"))
+        )
     return _preferred(project, found)
 
 
@@ -79,7 +83,7 @@ async def _cmake(project: Project) -> Recipe | None:
         f"cmake --build {build} --parallel {ALL_CORES}",
         f"ctest --test-dir {build} --output-on-failure --no-tests=error",
     )
-    return Recipe(check, await project.ignoring(build), ("cmake", "ctest"))
+    return Recipe(check, setup=await project.ignoring(build), programs=("cmake", "ctest"))
 
 
 async def _meson(project: Project) -> Recipe | None:
@@ -96,7 +100,8 @@ async def _meson(project: Project) -> Recipe | None:
     ]
     build = _build_directory(project)  # Meson has git ignore it
     configure = shlex.join(["meson", "setup", build, *options])
-    return Recipe(f"{configure} && meson test -C {build} --print-errorlogs", None, ("meson",))
+    check = f"{configure} && meson test -C {build} --print-errorlogs"
+    return Recipe(check, programs=("meson",), check_report=f"{build}/meson-logs/testlog.junit.xml")
 
 
 async def _autotools(project: Project) -> Recipe | None:
@@ -108,7 +113,7 @@ async def _autotools(project: Project) -> Recipe | None:
     generate = None if "configure" in project.files else "autoreconf --install"
     check = f"mkdir -p {build} && cd {build} && ../configure && make -k -j {ALL_CORES} check"
     setup = chain(await project.ignoring(build), generate)
-    return Recipe(f"({check})", setup, ("configure", "autoreconf", "autogen.sh"))
+    return Recipe(f"({check})", setup=setup, programs=("configure", "autoreconf", "autogen.sh"))
 
 
 async def _bazel(project: Project) -> Recipe | None:
@@ -116,4 +121,4 @@ async def _bazel(project: Project) -> Recipe | None:
     if not (is_bazel and await project.grep(r"_test *\(", "**/BUILD", "**/BUILD.bazel")):
         return None
     check = "bazel test --keep_going --test_output=errors --symlink_prefix=/ //..."
-    return Recipe(check, None, ("bazel", "bazelisk"))
+    return Recipe(check, programs=("bazel", "bazelisk"))

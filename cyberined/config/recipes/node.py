@@ -10,7 +10,7 @@ from typing import Any
 
 from cyberined.config.detect import node_install
 from cyberined.config.recipes.project import Project, Recipe, chain, table
-from cyberined.model.shell_scripts import scripts_in, simple_commands
+from cyberined.config.shell_parser import simple_commands
 
 _MANAGERS = ("npm", "pnpm", "yarn", "bun")
 _PROGRAMS = (*_MANAGERS, "node", "jest", "vitest", "mocha", "turbo", "nx", "lerna")
@@ -43,11 +43,11 @@ _MAX_PACKAGES = 200
 async def recipe(project: Project) -> Recipe | None:
     if "package.json" not in project.files:
         return None
-    scripts, install = await _scripts(project, "package.json"), node_install(project.files)
+    scripts, install = await project.scripts(), node_install(project.files)
     manager, in_ci = install.split()[0], _scripts_in_ci(project)
     packages = await _workspaces(project)
     everywhere = _IN_ALL_WORKSPACES["yarn 2" if ".yarnrc.yml" in project.files else manager]
-    inner = [await _scripts(project, path) for path in packages]
+    inner = [await project.scripts(path) for path in packages]
     name, test = _test_command(manager, scripts, in_ci) or ("", None)
     if not test and any(_runs_tests("test", one) for one in inner):
         # Every runner that watches by default runs once in CI.
@@ -75,14 +75,10 @@ async def recipe(project: Project) -> Recipe | None:
 
 async def type_check(project: Project) -> Recipe | None:
     """Return the check that applies anyway to a project with this script."""
-    if "typecheck" not in await _scripts(project, "package.json"):
+    if "typecheck" not in await project.scripts():
         return None
     install = node_install(project.files)
     return Recipe(f"{install.split()[0]} run typecheck", install)
-
-
-async def _scripts(project: Project, path: str) -> dict[str, str]:
-    return scripts_in((await project.text(path)).encode())
 
 
 async def _manifest(project: Project, path: str) -> dict[str, Any]:

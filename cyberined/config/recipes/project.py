@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, Self
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
+from cyberined.config.shell_parser import simple_commands
 from cyberined.git.command import Git
 from cyberined.git.diff import list_files, read_file, read_matching
 from cyberined.model.names import Oid
-from cyberined.model.shell_scripts import simple_commands
+from cyberined.model.shell_scripts import scripts_in
 from cyberined.text import escape_glob
 
 ALL_CORES = '"$(getconf _NPROCESSORS_ONLN)"'
@@ -28,10 +29,15 @@ _WRAPPERS = frozenset({"env", "time", "xvfb-run", "npx"})
 
 
 class Recipe(NamedTuple):
+    """Settings, under their names in cyberine.toml."""
+
     check: str | None = None
-    setup: str | None = None
+    install: str | None = None
     programs: tuple[str, ...] = ()
     """The programs by which a CI would run these tests."""
+    setup: str | None = None
+    check_files: str | None = None
+    check_report: str | None = None
 
 
 def chain(*commands: str | None) -> str | None:
@@ -85,6 +91,9 @@ class Project:
             return tomllib.loads(await self.text(path))
         except tomllib.TOMLDecodeError:
             return {}
+
+    async def scripts(self, path: str = "package.json") -> dict[str, str]:
+        return scripts_in((await self.text(path)).encode())
 
     async def grep(self, pattern: str, *globs: str) -> list[str]:
         """List the matches of a POSIX extended expression in the files, whatever their case."""

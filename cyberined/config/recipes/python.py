@@ -30,19 +30,22 @@ async def recipe(project: Project) -> Recipe | None:
         return Recipe(f"uv run {runner}", install, _PROGRAMS)
     if "poetry.lock" in project.files or table(pyproject, "tool", "poetry"):
         install = "poetry install" + (f" --extras {extra}" if extra else "")
+        groups = table(pyproject, "tool", "poetry", "group")
+        optional = [name for name in _GROUPS if table(groups, name).get("optional")]
+        install += f" --with {optional[0]}" if optional else ""
         return Recipe(f"poetry run {runner}", install, _PROGRAMS)
     if "pdm.lock" in project.files:
         return Recipe(f"pdm run {runner}", "pdm sync", _PROGRAMS)
     if not (wanted := await _to_install(project, pyproject)):
         return Recipe(f"python3 {module}", None, _PROGRAMS)
     wanted += ["pytest"] if "pytest" in module else []
-    setup = chain(
+    install = chain(
         await project.ignoring(".venv"),
         "python3 -m venv .venv",
         ".venv/bin/pip install -q -U pip" if "--group" in wanted else None,  # new in 25.1
         f".venv/bin/pip install -q {shlex.join(wanted)}",
     )
-    return Recipe(f".venv/bin/python {module}", setup, _PROGRAMS)
+    return Recipe(f".venv/bin/python {module}", install, _PROGRAMS)
 
 
 async def without_a_manifest(project: Project) -> Recipe | None:

@@ -1,0 +1,46 @@
+"""What `doctor` suggests to make runs faster. A run is right without any of it."""
+
+import shutil
+from collections.abc import AsyncIterator
+
+from cyberined.api.findings import Finding
+from cyberined.config.recipes import setting_line
+from cyberined.config.recipes.from_commands import check_files_for, split_setup
+from cyberined.config.recipes.project import Project
+from cyberined.git.command import Git
+from cyberined.model.names import SETTINGS_FILE, Oid
+from cyberined.model.settings import Settings
+
+_NATIVE_BUILD = r"CMakeLists\.txt|meson\.build|configure(\.ac)?|(GNUm|M|m)akefile"
+
+
+async def speed_advice(
+    git: Git, commit: Oid, settings: Settings, *, builds_here: bool
+) -> AsyncIterator[Finding]:
+    project = await Project.read(git, commit)
+    is_tuned = settings.install or settings.setup_inputs is not None
+    if not is_tuned and (parts := split_setup(settings.setup or "")):
+        install, setup = parts
+        lines = [setting_line("install", install)]
+        lines += [setting_line("setup", setup)] if setup else []
+        yield Finding(
+            "note",
+            "install",
+            "`setup` installs the dependencies afresh for every job",
+            "\n".join([f"To reuse them, replace `setup` in {SETTINGS_FILE} with:", *lines]),
+        )
+    if not settings.check_files and (found := await check_files_for(project, settings.check or "")):
+        yield Finding(
+            "note",
+            "check_files",
+            "it is not set, so the whole check runs where a few test files would do",
+            f"Add this below `check` in {SETTINGS_FILE}:\n{setting_line('check_files', found)}",
+        )
+    is_native = project.matching(_NATIVE_BUILD) and project.matching(r".*\.(c|cc|cpp|cxx)")
+    if is_native and builds_here and settings.incremental and not shutil.which("ccache"):
+        yield Finding(
+            "note",
+            "ccache",
+            "it is not installed, so every job compiles all of the C or C++ again",
+            "Install ccache. It needs no settings.",
+        )

@@ -1,0 +1,216 @@
+"""The `install` within a setup, and the `check_files` that goes with a check.
+
+Both only save time, and the user reads them before they apply. In doubt, there is no answer.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from cyberined.config.recipes.project import Project, chain
+from cyberined.config.shell_parser import Step, simple_commands, steps, unquoted
+
+_INSTALLER = re.compile(
+    r"((npm|pnpm|bun) (ci|i|install)|yarn( install|$|(?= -))|uv (sync|venv)|virtualenv|pdm sync"
+    r"|(poetry|pdm|bundle|composer) install|pipenv (install|sync)|mix deps\.get|dotnet restore"
+    r"|cargo fetch|go mod download|python[\d.]* -m venv|(uv |python[\d.]* -m )?pip3? install)( |$)"
+)
+_CHANGES_THE_SHELL = re.compile(r"(cd|export|source|\.|set|unset|umask) .*|(\w+=\S* ?)+")
+_ASSIGNMENTS = re.compile(r"^(\w+=\S* )+")
+_IGNORING = re.compile(r"mkdir -p (\S+) && echo '\*' > \1/\.gitignore")
+
+_LINTER = re.compile(
+    r"(^| )(ruff|mypy|pyright|flake8|pylint|black|isort|eslint|prettier|biome|oxlint|xo|standard"
+    r"|golangci-lint|tsc .*--noEmit|cargo (clippy|fmt)|go vet|(make|run) (lint|typecheck))( |$)"
+)
+_LAUNCHER = (
+    r"(\w+=\S* |(env|cross-env|npx|(pnpm|npm) exec|(poetry|pdm|pipenv) run|(c8|nyc)( -\S+)*) "
+    r"|uv run( --(with|group|extra) \S+| -\S+)* |(python[\d.]*|coverage run) -m )*"
+)
+_SCRIPT_CALL = re.compile(r"(CI=true )?(npm|pnpm|yarn|bun(?= run))( run)? ([\w:-]+)( --)?( .+)?")
+_MAX_SCRIPT_DEPTH = 4
+_TAKES_NO_VALUE = re.compile(
+    r"-[qvsxi]+|-r[a-zA-Z]+|-(race|short|cover)|--no-.*|.*=.*"
+    r"|--(quiet|verbose|ci|run|test|coverage|recursive|runInBand|exit)"
+)
+_IS_TEST = re.compile(r"(?i)test|spec")
+
+
+class _Runner(NamedTuple):
+    files: str
+    """An extended regular expression for the files that it can run alone."""
+    command: str
+    """Has `{}` for the check's own command, less its paths."""
+    refuses_others: bool = False
+    """Whether it runs no test if it is given another kind of file. The whole check then runs."""
+
+
+def _each(replacement: str) -> str:
+    return f'for file; do shift; set -- "$@" {replacement}; done && '
+
+
+_SCRIPTS = r".*\.[cm]?[jt]sx?"
+_JAVA = r"src/test/(java|kotlin)/.*Tests?\.(java|kt)"
+_CLASSES = _each('"$(echo "${file#src/test/*/}" | sed \'s/[.][a-z]*$//; s,/,.,g\')"')
+# Coverage is turned off, as a part of the suite does not reach what is required of the whole.
+_RUNNERS = {
+    "pytest": _Runner(r".*\.py", '{} "$@"', refuses_others=True),
+    "unittest": _Runner(r".*\.py", '{} "$@"'),
+    "jest": _Runner(_SCRIPTS, '{} --coverage=false --runTestsByPath "$@"', refuses_others=True),
+    "vitest": _Runner(_SCRIPTS, '{} --coverage.enabled=false "$@"', refuses_others=True),
+    "mocha": _Runner(_SCRIPTS, '{} "$@"'),
+    "node": _Runner(_SCRIPTS, '{} "$@"'),
+    "go": _Runner(r".*_test\.go", _each('"./$(dirname "$file")"') + '{} "$@"'),
+    "cargo": _Runner(r"tests/[^/]+\.rs", _each('--test "$(basename "$file" .rs)"') + '{} "$@"'),
+    # A pattern with a dollar sign is for the nested classes.
+    "mvn": _Runner(_JAVA, _CLASSES + """{} "-Dtest=$(printf '%s,' "$@")$(printf '%s$*,' "$@")\""""),
+    "gradle": _Runner(_JAVA, _CLASSES + _each('--tests "$file" --tests "$file\\$*"') + '{} "$@"'),
+}
+_RUNNER_CALL = re.compile(
+    _LAUNCHER + r"(?=(?P<program>mvn|gradle|\w+))"
+    r"(pytest|unittest|jest|mocha|vitest( run)?|(go|cargo) test"
+    r"|(mvn|gradle)w?( -\S+| clean)* test|node( --import \S+| -\S+)* --test)(?= |$)"
+)
+_SELECTS_OTHERWISE = re.compile(
+    r"--|--(pyargs|watch.*|shard|changed.*|root|dir|package|manifest-path|lib|doc|bins?|tests)"
+    r"|-C|-args|-Dtest|--test"
+)
+
+
+def split_setup(setup: str) -> tuple[str, str | None] | None:
+    """Return the commands at the start that install dependencies, and the setup that is left."""
+    # A virtualenv is ignored by whatever makes it, but a build directory is no part of an install.
+    ignoring = [found[0] for found in _IGNORING.finditer(setup)]
+    found = steps(setup)
+    leading: list[Step] = []
+    for step in found:
+        is_ignoring = any(step.text in one.split(" && ") for one in ignoring)
+        if not (_installs(step) or is_ignoring or _changes_the_shell(step)):
+            break
+        leading.append(step)
+    while leading and not _installs(leading[-1]):
+        leading.pop()
+    if not leading:
+        return None
+    later = [text for one in ignoring if "venv" not in one for text in one.split(" && ")]
+    rest = [step.text for step in leading if step.text in later or _changes_the_shell(step)]
+    rest += [step.text for step in found[len(leading) :]]
+    is_needed = len(found) > len(leading) or any(step.text in later for step in leading)
+    install = " && ".join(step.text for step in leading if step.text not in later)
+    return install, chain(*rest) if is_needed else None
+
+
+def _installs(step: Step) -> bool:
+    if step.text.startswith("(") and step.text.endswith(")"):
+        return (parts := split_setup(step.text[1:-1])) is not None and parts[1] is None
+    commands = list(simple_commands(step.text))
+    return len(commands) == 1 and bool(_INSTALLER.match(_ASSIGNMENTS.sub("", _names(commands[0]))))
+
+
+def _changes_the_shell(step: Step) -> bool:
+    return bool(step.words and _CHANGES_THE_SHELL.fullmatch(" ".join(step.words)))
+
+
+def _is_linter(step: Step) -> bool:
+    return bool(_LINTER.search(_names(step.words))) and not _installs(step)
+
+
+def _names(words: Sequence[str]) -> str:
+    """Join words for matching, each as one word, and `.venv/bin/pip` as `pip`."""
+    names = (word if "=" in word else PurePosixPath(word).name or word for word in words)
+    return " ".join(re.sub(r"\s", "_", name) or "_" for name in names)
+
+
+async def check_files_for(project: Project, check: str) -> str | None:
+    """Return a command that runs the test files in "$@" as the check does."""
+    written = steps(check)
+    found = _expanded(written, await project.scripts())
+    calls = [
+        (at, call)
+        for at, one in enumerate(found)
+        if (call := _RUNNER_CALL.match(_names(one.words)))
+    ]
+    has_no_binaries = ".yarnrc.yml" in project.files and not await project.grep(
+        "node-modules", ".yarnrc.yml"
+    )
+    if (
+        len(calls) != 1
+        or (found != written and has_no_binaries)
+        or any(re.search(r"^(cd|pushd|set) |\$(\{?npm_|[@*\d])", step.text) for step in found)
+    ):
+        return None
+    ((at, call),) = calls
+    if not (runner := await _for_files(project, found[at].words, call)):
+        return None
+    before = [step.text for step in found[:at] if not _is_linter(step)]
+    if found != written:  # as the package manager does for a script
+        before.insert(0, 'export PATH="$PWD/node_modules/.bin:$PATH"')
+    command = " && ".join([*before, runner.command])
+    if runner.refuses_others and all(map(_is_linter, found[at + 1 :])):
+        return command
+    whole = " && ".join(step.text for step in written)
+    return (
+        f"if printf '%s\\n' \"$@\" | grep -Evx '{runner.files}' >/dev/null; then\n"
+        f"  {whole}\nelse\n  {command}\nfi"
+    )
+
+
+def _expanded(found: list[Step], scripts: Mapping[str, str], depth: int = 0) -> list[Step]:
+    """Put the steps of each script of package.json that runs tests in the place of its call."""
+    result = []
+    for step in found:
+        call, inner = _SCRIPT_CALL.fullmatch(" ".join(step.words)), []
+        if call and (name := call[4]) in scripts and depth < _MAX_SCRIPT_DEPTH:
+            lines = (call[1] and "export CI=true", scripts.get(f"pre{name}"))
+            inner = steps(chain(*lines, scripts[name] + (call[6] or "")) or "")
+            inner = _expanded(inner, scripts, depth + 1)
+        result += inner if any(_RUNNER_CALL.match(_names(one.words)) for one in inner) else [step]
+    return result
+
+
+async def _for_files(project: Project, words: list[str], call: re.Match[str]) -> _Runner | None:
+    program, end = call["program"], len(call[0].split())
+    start, arguments = " ".join(words[:end]), words[end:]
+    start = re.sub(r"\b(c8|nyc)( -\S+)* ", "", start)
+    runner = _RUNNERS[program]
+    if any(_SELECTS_OTHERWISE.fullmatch(word.partition("=")[0]) for word in arguments):
+        return None
+    if program in ("node", "mocha") and not re.search(r"tsx|ts-node|-types", " ".join(words)):
+        runner = runner._replace(files=r".*\.[cm]?js")
+    discovery = re.fullmatch(r"discover (?:-s )?(\w[\w/-]*?)/?((?: -[vqb])*)", " ".join(arguments))
+    if program == "unittest" and discovery:
+        # Discovery decides what is on the import path, so it stays. Status 5 means no tests.
+        each = f'{start} discover -s {discovery[1]}{discovery[2]} -p "${{file##*/}}"'
+        loop = f'for file; do {each} || [ $? = 5 ] || failed=1; done; exit "$failed"'
+        return _Runner(rf"{discovery[1]}/.*\.py", f"{{ failed=0; {loop}; }}")
+    options = _without_paths(arguments, project)
+    if options is None or not project.matching(runner.files):
+        return None
+    if program == "unittest" and any(not re.fullmatch("-[vqb]", word) for word in arguments):
+        return None
+    if program == "cargo" and "-p" in options:
+        return None
+    options = [word for word in options if word not in ("--coverage", "--all-targets")]
+    settings = ("pyproject.toml", "setup.cfg", "tox.ini", "pytest.ini")
+    if program == "pytest" and (
+        "--cov" in "".join(options) or await project.grep(r"^ *(addopts.*|[\"']?)--cov", *settings)
+    ):
+        options.append("--no-cov")
+    return runner._replace(command=runner.command.replace("{}", " ".join([start, *options])))
+
+
+def _without_paths(arguments: list[str], project: Project) -> list[str] | None:
+    """Drop the arguments that name the project's tests. Return None if one is in doubt."""
+    tests, kept = [path for path in project.files if _IS_TEST.search(path)], []
+    for previous, word in zip(["", *arguments], arguments, strict=False):
+        path = str(PurePosixPath(unquoted(word).removesuffix("..."))).replace("**/", "*")
+        holds_tests = path == "." or any(fnmatchcase(one, f"{path}/*") for one in tests)
+        is_test = any(fnmatchcase(one, path) for one in tests)
+        may_be_value = previous.startswith("-") and not _TAKES_NO_VALUE.fullmatch(previous)
+        if word.startswith("-") or (may_be_value and not holds_tests and "*" not in path):
+            kept.append(word)
+        elif may_be_value or not (holds_tests or is_test):
+            return None
+    return kept
