@@ -1,3 +1,4 @@
+import asyncio
 import os
 import shlex
 import subprocess
@@ -6,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from cyberined.model.shell_scripts import scripts_in, shell_command
+from cyberined.config.recipes.from_commands import check_files_for
+from cyberined.config.recipes.project import Project
+from cyberined.git.command import Git
+from cyberined.model.shell_scripts import shell_command
 from cyberined.redaction import Secrets
 from cyberined.runners.collector import ReportCollector
-from cyberined.runners.commands import infer_check_files
 from cyberined.text import plain
 from tests.project import need
+from tests.trees import tree_of
 
 
 class Checks:
@@ -31,10 +35,17 @@ class Checks:
         return reports.results(Secrets(secrets), self.output if self.code else "")
 
     def run_files(self, check, *files):
-        package = self.project.path / "package.json"
-        runner = infer_check_files(check, scripts_in(package.exists() and package.read_bytes()))
-        assert all(file.endswith(runner.suffixes) for file in files)
-        return self.run(f"set -- {shlex.join(files)}; {runner.command}")
+        """Run the files through the `check_files` that `doctor` suggests for the check."""
+        top, copy = self.project.path, self.project.root / f"copy {next(self._numbers)}"
+        paths = (Path(parent, name) for parent, _, names in os.walk(top) for name in names)
+        texts = {
+            str(path.relative_to(top)): path.read_text() if path.name == "package.json" else ""
+            for path in paths
+        }
+        project = asyncio.run(Project.read(Git(copy), tree_of(copy, texts)))
+        command = asyncio.run(check_files_for(project, check))
+        assert command
+        return self.run(f"set -- {shlex.join(files)}; {command}")
 
     def needs(self, *programs):
         (directory := self.project.root / "toolchain").mkdir()

@@ -39,13 +39,13 @@ async def recipe(project: Project) -> Recipe | None:
     if not (wanted := await _to_install(project, pyproject)):
         return Recipe(f"python3 {module}", None, _PROGRAMS)
     wanted += ["pytest"] if "pytest" in module else []
-    install = chain(
+    commands = chain(
         await project.ignoring(".venv"),
         "python3 -m venv .venv",
         ".venv/bin/pip install -q -U pip" if "--group" in wanted else None,  # new in 25.1
         f".venv/bin/pip install -q {shlex.join(wanted)}",
     )
-    return Recipe(f".venv/bin/python {module}", install, _PROGRAMS)
+    return Recipe(f".venv/bin/python {module}", commands, _PROGRAMS)
 
 
 async def without_a_manifest(project: Project) -> Recipe | None:
