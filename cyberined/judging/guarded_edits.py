@@ -181,9 +181,9 @@ async def without_edits_to_hooks(
         try:
             for is_merge in (False, True):
                 parents = [start, restored_commit] if is_merge else [start]
-                branch = f"cyberine/{ctx.run.id}"
+                topic_branch = f"cyberine/{ctx.run.id}"
                 await ctx.steps.run_commit_hooks(
-                    NewCommit(tree, parents, messages, branch, is_merge)
+                    NewCommit(tree, parents, messages, ctx.config.target, is_merge, topic_branch)
                 )
         except HookError as error:
             refusal = str(error)

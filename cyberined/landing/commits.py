@@ -64,7 +64,7 @@ async def commit_the_work(ctx: RunContext) -> Oid:
         return result.commit
     parents = [base, *await merged_history(ctx.journal, base)]
     before, tree = result.commit, await tree_of(ctx.git, result.commit)
-    commit = NewCommit(tree, parents, await work_messages(ctx.journal), work_branch(ctx.run))
+    commit = work_commit(ctx.run, tree, parents, await work_messages(ctx.journal))
     made = await users_commit(ctx, commit, skip_hooks=result.is_forced)
     new, old = [await repo.store.read_commit(one) for one in (made, before)]
     is_same = (new.tree, new.parents, new.message) == (old.tree, old.parents, old.message)
@@ -103,7 +103,9 @@ async def landing_commit(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid,
         subject = f"Merge branch '{work_branch(run)}'{into}"
         title = own_message.partition("\n")[0] if own_message else run.title
         plainer = fallbacks(with_text(subject, title))
-        messages = [with_text(f"{subject}: {title}", body), *plainer]
+        # A hook may require in a merge's message what another adds only to a commit's.
+        hooked = (await ctx.repo.store.read_commit(work)).message
+        messages = [with_text(f"{subject}: {title}", body), *plainer, hooked]
         commit = NewCommit(tree, [tip, work], messages, target, is_merge=True)
     with_id = [with_trailer(message, RUN_TRAILER, run.id) for message in commit.messages]
     if run.requester:
@@ -164,13 +166,19 @@ def work_branch(run: Run) -> str:
     return f"cyberine/{run.id}"
 
 
+def work_commit(run: Run, tree: Oid, parents: Sequence[Oid], messages: Sequence[str]) -> NewCommit:
+    """Describe a commit of the run's work, which reaches the target by a merge."""
+    return NewCommit(tree, parents, messages, run.config.target, topic_branch=work_branch(run))
+
+
 async def work_messages(journal: Journal) -> Sequence[str]:
+    """List the messages as they are before the hooks, so that none adds its words twice."""
     run, result = journal.run, journal.run.decided
     if run.delivery.message:
         return [f"{run.delivery.message}\n"]
     of_task = from_task(run.title, await _task(journal))
-    own = (await journal.repo.store.read_commit(result.commit)).message
-    is_agents = result.choice.winner is not None or result.is_committed
+    own = (await journal.repo.store.read_commit(result.version)).message
+    is_agents = result.choice.winner is not None
     return list(dict.fromkeys([*(fallbacks(own) if is_agents else ()), *fallbacks(of_task)]))
 
 

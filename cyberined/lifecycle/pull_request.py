@@ -15,6 +15,7 @@ from cyberined.landing.commits import (
     merged_history,
     users_commit,
     work_branch,
+    work_commit,
     work_messages,
 )
 from cyberined.landing.delivery import Prepared, RunCommit, deliver, evidence_on, merge_with_result
@@ -41,7 +42,6 @@ from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
 from cyberined.runs.reports import report
 from cyberined.system.tasks import Backoff
-from cyberined.workspace.hooks_and_drivers import NewCommit
 
 _MERGE_SHOWS_SECONDS = 10
 
@@ -173,7 +173,10 @@ class _Push:
         parents = [head, *([] if has_base else [base]), *await merged_history(ctx.journal, head)]
         if tree == theirs and len(parents) == 1:
             return head
-        revision = NewCommit(tree, parents, await work_messages(ctx.journal), work_branch(ctx.run))
+        messages = await work_messages(ctx.journal)
+        if tree == own and ctx.result.is_committed:
+            messages = [(await ctx.repo.store.read_commit(result)).message]
+        revision = work_commit(ctx.run, tree, parents, messages)
         return await users_commit(ctx, revision, skip_hooks=tree == own)  # it has passed them
 
     async def _with_others_pushes(self, head: Oid, proposed: Oid) -> Oid:

@@ -43,6 +43,8 @@ class NewCommit:
     branch: str
     is_merge: bool = False
     """Whether `git merge` would make it, and not `git commit`."""
+    topic_branch: str | None = None
+    """The branch to commit on if the hooks refuse on `branch`, which is then only merged into."""
 
     @property
     def hooks(self) -> tuple[str, ...]:
@@ -52,7 +54,31 @@ class NewCommit:
 async def run_commit_hooks(
     workspace: Workspace, hooks: UserHooks, commit: NewCommit, setup: Setup | None
 ) -> tuple[Oid, str]:
-    """Return the tree and the message as the hooks leave them, or raise `HookError`."""
+    """Return the tree and the message as the hooks leave them, or raise `HookError`.
+
+    Some hooks take a ticket from the branch's name, and others forbid direct commits on it. So do
+    as the user would: commit on the branch, and if that is refused, on a topic branch.
+    """
+    try:
+        return await _commit_on(commit.branch, workspace, hooks, commit, setup)
+    except HookError as error:
+        if not (error.is_refusal and commit.topic_branch):
+            raise
+        first = error
+    try:
+        return await _commit_on(commit.topic_branch, workspace, hooks, commit, setup)
+    except HookError as error:
+        if str(error) == str(first):
+            raise
+        # Either refusal may be only about the branch, so a repair needs both.
+        both = f"{first}\nOn {commit.topic_branch} in place of {commit.branch}, {error}"
+        kind = type(first) if isinstance(first, MessageRefusedError) else type(error)
+        raise kind(both, is_refusal=error.is_refusal) from None
+
+
+async def _commit_on(
+    branch: str, workspace: Workspace, hooks: UserHooks, commit: NewCommit, setup: Setup | None
+) -> tuple[Oid, str]:
     slot = workspace.slot
     staged = await commit_tree(slot.repo.git, commit.tree, commit.parents, "Run the hooks\n")
     tools = [str(slot.repo.root / name) for name in _HOOK_TOOLS]
@@ -60,7 +86,7 @@ async def run_commit_hooks(
         await workspace.prepare(staged, setup, [*hooks.texts(), *tools])
     except SetupError as error:
         raise HookError(f"the commit hooks could not run: {error}") from None
-    slot.private.switch_to(commit.branch, commit.parents[0])  # which leaves the change staged
+    slot.private.switch_to(branch, commit.parents[0])  # which leaves the change staged
     if others := commit.parents[1:]:
         slot.private.put("MERGE_HEAD", "".join(f"{parent}\n" for parent in others).encode())
     async with hooks.installed(slot, workspace.cwd) as command:

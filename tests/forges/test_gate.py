@@ -6,6 +6,7 @@ import pytest
 
 from tests.forges.test_story import Team
 from tests.project import APPROVE, eventually
+from tests.stories.test_history import requires_a_ticket
 from tests.stories.test_single_tests import FAILS_ONCE, RED
 
 CLAIMS_A_PASS = re.compile(r"Check\b.*`\W*passed")
@@ -69,6 +70,22 @@ def test_a_description_does_not_take_one_files_pass_for_the_checks(project, team
 
     body = team.api("GET", "pulls/1")["body"]
     assert ("test_red" in body, CLAIMS_A_PASS.search(body)) == (True, None), body
+
+
+def test_each_commit_gets_the_ticket_from_the_targets_name_once(project, team):
+    project.engine("a", "echo 1 >> x.txt", fix="echo 2 >> x.txt")
+    project.engine("critic")
+    configure(team, check="true")
+    project.git("switch", "-qc", "feature/ABC-12-export")
+    project.git("push", "-qu", "origin", "HEAD")
+    requires_a_ticket(project)
+    project.daemon()
+
+    project.run()
+    project.cli("tell", "r", "Add a line")
+
+    commits = f"HEAD..{team.mate.tip(team.branch('r'))}"
+    assert project.git("log", "--format=%s", commits).splitlines() == ["ABC-12 Do the task"] * 2
 
 
 def test_a_tree_that_a_hook_broke_is_not_proposed_as_passing(project, team):

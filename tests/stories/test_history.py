@@ -43,6 +43,12 @@ def hook(project, name, script):
     project.write({f".git/hooks/{name}": f"#!/bin/sh\n{script}\n"})
 
 
+def requires_a_ticket(project, skipped="none"):
+    ticket = "$(git branch --show-current | grep -oE '[A-Z]+-[0-9]+')"
+    hook(project, "prepare-commit-msg", f'[ "$2" = {skipped} ] || sed -i "1s/^/{ticket} /" "$1"')
+    hook(project, "commit-msg", 'head -n 1 "$1" | grep -qE "^[A-Z]+-[0-9]+ "')
+
+
 class TestMessages:
     @FORMS
     def test_the_agents_message_and_the_tasks_text_are_kept(self, project, form):
@@ -164,13 +170,59 @@ class TestHooks:
 
         project.run()
 
-        branch = "cyberine/r" if form == "merge" else "main"
         commit = ["pre-commit ", "prepare-commit-msg message", "commit-msg "]
         merge = ["pre-merge-commit ", "prepare-commit-msg merge", "commit-msg "]
         assert (project.desk / "seen").read_text().splitlines() == [
-            *(f"{call}|{branch}|r.txt|" for call in commit),
+            *(f"{call}|main|r.txt|" for call in commit),
             *(f"{call}|main|r.txt|merging" for call in merge if form == "merge"),
         ]
+
+    @pytest.mark.parametrize(
+        ("form", "skipped"), [("merge", "none"), ("merge", "merge"), ("squash", "none")]
+    )
+    def test_a_ticket_is_copied_from_the_branchs_name(self, project, form, skipped):
+        before = lands_as(project, form)
+        project.git("switch", "-qc", "feature/ABC-12-export")
+        requires_a_ticket(project, skipped)
+
+        project.run()
+        project.cli("undo", "r")
+
+        subjects = project.git("log", "--format=%s", f"{before}..").splitlines()
+        assert [one[:7] for one in subjects] == ["ABC-12 "] * (3 if form == "merge" else 2)
+        assert not any("ABC-12 ABC-12" in one for one in subjects)
+        assert project.calls("fix") == []
+
+    def test_hooks_that_a_result_edits_are_run_again_on_the_same_branch(self, project):
+        project.git("switch", "-qc", "feature/ABC-12-export")
+        requires_a_ticket(project)
+        project.commit({"hooks/pre-commit": "#!/bin/sh\ngit branch --show-current | grep ABC\n"})
+        (project.path / ".git/hooks/pre-commit").symlink_to("../../hooks/pre-commit")
+        project.engine("a", "echo '# A comment' >> hooks/pre-commit")
+
+        assert project.run()["merge"] == "merged"
+        assert project.calls("fix") == []
+
+    def test_a_hook_that_forbids_direct_commits_lets_a_merge_through(self, project):
+        config = FIXER.replace("end-of-file-fixer", "no-commit-to-branch -b main")
+        config = config.replace("types: [text]", "pass_filenames: false")
+        project.commit({".pre-commit-config.yaml": config})
+        project.execute("pre-commit", "install")
+        project.write({"mine.txt": ""})
+        project.git("add", "mine.txt")
+        assert project.execute("git", "commit", "-m", "Mine").returncode
+
+        assert project.run()["merge"] == "merged"
+        assert project.calls("fix") == []
+
+    def test_a_fault_that_only_a_topic_branch_shows_is_named(self, project):
+        lands_as(project, "merge", repairs=0)
+        on_main = '[ "$(git branch --show-current)" = main ]'
+        hook(project, "pre-commit", f"if {on_main}; then echo not here; else echo tabs; fi; exit 1")
+
+        reason = project.run(code=3)["reason"]
+
+        assert ("not here" in reason, "tabs" in reason) == (True, True)
 
     def test_a_trailer_that_a_hook_adds_is_kept(self, project):
         before = lands_as(project, "merge")
