@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePosixPath
 
-from cyberined.git.diff import changes, files_matching, patch
+from cyberined.git.commits import tree_of
+from cyberined.git.diff import changes, files_matching
+from cyberined.judging.flaky import broken_by_the_result, unsteady_tests
 from cyberined.model.base import evolve
 from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import (
@@ -20,15 +22,10 @@ from cyberined.model.names import Oid
 from cyberined.model.steps import CheckResult
 from cyberined.runners.collector import TESTABLE_FILES
 from cyberined.runs.context import RunContext
-from cyberined.text import abbreviate_list, count, escape_glob, one_line
+from cyberined.text import abbreviate_list, count, one_line
 
 _MIN_WAIT_SECONDS = 60
 _WAIT_FACTOR = 5
-_ASKS_FOR_PASSING_TESTS = re.compile(
-    r"\b(fix|repair) (\w+ ){0,3}(tests?|suite|ci)\b"
-    r"|^(make|get) (\w+ ){0,3}(tests?|suite|ci) (\w+ )?(pass|green)",
-    re.IGNORECASE,
-)
 _MAX_FLAKY = 5
 """More failures than this at once are not put down to chance."""
 
@@ -67,14 +64,31 @@ def _checking(ctx: RunContext, start: Oid) -> asyncio.Task[CheckResult | None]:
         check = await ctx.steps.known_check(start) or await ctx.steps.check(
             "check-at-start", start, is_baseline=True
         )
-        if check and check.failed_tests and start == ctx.config.start:
-            names = [test.name for test in check.failed_tests]
-            event = f"at the start commit, {count(len(names), 'test')} failed"
-            listed = tuple(names[:MAX_LISTED_TESTS])
-            await ctx.update_work(event, lambda work: evolve(work, failing_at_start=listed))
+        if check and check.failed_tests:
+            await _note_failures(ctx, start, [test.name for test in check.failed_tests])
         return check
 
     return ctx.steps.in_background(("check at", start), find)
+
+
+async def _note_failures(ctx: RunContext, start: Oid, names: Sequence[str]) -> None:
+    listed = tuple(names[:MAX_LISTED_TESTS])
+    if start == ctx.config.start and listed != ctx.work.failing_at_start:
+        event = f"at the start commit, {count(len(names), 'test')} failed"
+        await ctx.update_work(event, lambda work: evolve(work, failing_at_start=listed))
+
+
+async def check_afresh_at(ctx: RunContext, start: Oid, beside: CheckResult) -> CheckResult:
+    """Check the start commit again, now that its results are about to excuse another check.
+
+    The known results may be those of an outage that has since ended.
+    """
+    if beside.tree == await tree_of(ctx.git, start):
+        return beside
+    again = ("afresh", beside.tree)
+    check = await ctx.steps.check("check-at-start-again", start, again=again, is_baseline=True)
+    assert check
+    return check
 
 
 async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResults | None:
@@ -95,7 +109,11 @@ async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResu
         )
         return None
     at_start = task.result()
-    return at_start.tests if at_start else None
+    before = at_start.tests if at_start else None
+    if before and len(check.failures_beyond(before)) < len(check.failed_tests):
+        before = before.confirmed_by((await check_afresh_at(ctx, start, check)).tests)
+        await _note_failures(ctx, start, before.failed_names)
+    return before
 
 
 async def _wait(task: asyncio.Task[CheckResult | None], seconds: float | None) -> None:
@@ -109,40 +127,26 @@ async def run_check(
     check = await ctx.steps.check(name, commit, again=again)
     if check is None:
         return None
-    before = await tests_at(ctx, start or ctx.config.start, check)
-    if await _may_be_flaky(ctx, check, before, again):
+    start = start or ctx.config.start
+    before = await tests_at(ctx, start, check)
+    new = check.failures_beyond(before) if check.status == "failed" else []
+    if 0 < len(new) <= _MAX_FLAKY and not any(test.is_load_error for test in new):
         second = await ctx.steps.check(f"{name}-again", commit, again=("flaky", again))
         assert second
         passed = set(second.tests.passed if second.tests else ())
-        flaky = tuple(test for test in check.failed_tests if test.name in passed)
-        check = second.model_copy(update={"flaky": flaky})
+        check = evolve(second, flaky=tuple(test for test in new if test.name in passed))
+        before = await tests_at(ctx, start, check)
+    is_good = check.ok or (check.failed_tests and not check.failures_beyond(before))
+    if is_good and before and check.tests and check.tree != await tree_of(ctx.git, start):
+        old = set(before.executed).intersection(check.tests.passed)
+        suspects = [test for test in await unsteady_tests(ctx, check.tree) if test.name in old]
+        if suspects and (broken := await broken_by_the_result(ctx, check, start, suspects)):
+            return broken
     if before and before.executed and check.ok and not (check.tests and check.tests.executed):
-        return check.model_copy(update={"status": "no-tests"})
+        return evolve(check, status="no-tests")
     if before and check.status == "failed" and check.tests and check.tests.fails_only_as(before):
-        return check.model_copy(update={"status": "known-failures"})
+        return evolve(check, status="known-failures")
     return check
-
-
-async def _may_be_flaky(
-    ctx: RunContext, check: CheckResult, before: SuiteResults | None, again: object
-) -> bool:
-    """Say whether a second whole check is worth its time.
-
-    It is if a few tests fail, and they pass when their files run alone. Only the whole check can
-    then tell a flaky test from one that another test breaks.
-    """
-    new = check.failures_beyond(before)
-    if check.status != "failed" or not 0 < len(new) <= _MAX_FLAKY:
-        return False
-    if any(test.is_load_error for test in new):
-        return False
-    files = sorted({test.file or "" for test in new})
-    if not all(files) or not ctx.settings.check_files:
-        return True
-    name = f"{check.name}-failed-files"
-    alone = await ctx.steps.check(name, check.commit, again=again, files=files)
-    failing = {test.name for test in alone.failed_tests} if alone else set()
-    return failing.isdisjoint(test.name for test in new)
 
 
 async def summary_of(ctx: RunContext, check: CheckResult, start: Oid) -> SuiteSummary | None:
@@ -153,9 +157,13 @@ async def summary_of(ctx: RunContext, check: CheckResult, start: Oid) -> SuiteSu
     # A check that fails may have stopped early.
     missing = now.missing_since(before) if before and check.status != "failed" else []
     if before and missing:
-        missing = now.missing_since(
-            before.with_moved_files(await _moved_files(ctx, start, check.commit))
-        )
+        moved = await _moved_files(ctx, start, check.commit)
+        if missing := now.missing_since(before := before.with_moved_files(moved)):
+            # A name with a random or a timed part is missing from the start's next check too.
+            again = (await check_afresh_at(ctx, start, check)).tests
+            missing = (
+                now.missing_since_both(before, again.with_moved_files(moved)) if again else missing
+            )
     lists = {
         "failed": now.failed_names,
         "missing": missing,
@@ -182,11 +190,9 @@ async def doubts_about_tests(
         detail = f"tests that ran at the start are gone or skipped: {_listed(summary.missing)}"
         doubts.append(Doubt(kind="guarded", detail=detail, tests=summary.missing))
     before = await tests_at(ctx, start, check)
-    own = [
-        test.name for test in check.flaky if await _is_own(ctx, test, before, start, check.commit)
-    ]
-    if own:
-        detail = f"tests that it adds or changes are flaky: {_listed(own)}"
+    old = set(before.executed if before else ())
+    if own := [test.name for test in check.flaky if test.name not in old]:
+        detail = f"tests that did not run at the start are flaky: {_listed(own)}"
         doubts.append(Doubt(kind="flaky", detail=detail, tests=tuple(own)))
     if why := await why_failures_hold(ctx, check, start):
         detail = f"{why}: {_listed(summary.failed)}"
@@ -216,13 +222,28 @@ async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> 
     fact = "tests fail that failed at the start too"
     if ctx.settings.known_failures == "hold":
         return fact
-    if check.command:
-        return f"{fact}, so the rest of the check may not have run"
     rivals = (one.tests for one in ctx.work.candidates if one.tests and one.eligible)
     is_fixed_by_a_rival = any(len(tests.failed) < len(check.failed_tests) for tests in rivals)
     if is_fixed_by_a_rival or await failures_of_the_task(ctx, check, start):
         return f"{fact}, and the task seems to be about them"
+    if not await _passes_but_for_known_failures(ctx, check, start):
+        return f"{fact}, so the rest of the check may not have run, and it was not seen to pass"
     return None
+
+
+async def _passes_but_for_known_failures(ctx: RunContext, check: CheckResult, start: Oid) -> bool:
+    """Observe the rest of a check, by having its runners exit 0 after tests have failed."""
+    now = await ctx.steps.check(f"{check.name}-to-its-end", check.commit, goes_on=True)
+    if not (now and now.ok and now.tests):
+        return False
+    before = await tests_at(ctx, start, check)
+    assert before
+    # The start's results end where its check failed, so the tests after that are not yet compared.
+    whole = await ctx.steps.check("check-at-start-to-its-end", start, goes_on=True)
+    if not (whole and whole.tests):
+        return False
+    lost = set(now.tests.missing_since(whole.tests)) - set(before.executed)
+    return not lost and now.tests.fails_only_as(whole.tests)
 
 
 async def failures_of_the_task(ctx: RunContext, check: CheckResult, start: Oid) -> list[FailedTest]:
@@ -239,23 +260,8 @@ async def failures_of_the_task(ctx: RunContext, check: CheckResult, start: Oid) 
     return [
         test
         for test in check.failed_tests
-        if _ASKS_FOR_PASSING_TESTS.search(ctx.request.title)
-        or is_named(test)
-        or not test.fails_like(earlier.get(test.name, test))
+        if is_named(test) or not test.fails_like(earlier.get(test.name, test))
     ]
-
-
-async def _is_own(
-    ctx: RunContext, test: FailedTest, before: SuiteResults | None, start: Oid, commit: Oid
-) -> bool:
-    """Say whether the work has added the test, or changed a function that has its name in it."""
-    if before is None or test.name not in before.executed:
-        return True
-    paths = [f":(top,glob){escape_glob(test.file)}"] if test.file else []
-    changed = await patch(ctx.git, start, commit, "-U0", "--function-context", paths=paths)
-    name = re.escape(short_name(test.name).rpartition(".")[2])
-    lines = (line for line in changed.decode(errors="replace").split("\n") if line[:2] != "@@")
-    return any(re.search(rf"(?<!\w){name}(?!\w)", line) for line in lines)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -12,7 +12,13 @@ from cyberined.errors import CyberineError
 from cyberined.git.commits import tree_of
 from cyberined.git.diff import changes, with_changes
 from cyberined.git.snapshot import missing_files
-from cyberined.judging.baseline import check_at, doubts_about_tests, run_check, summary_of
+from cyberined.judging.baseline import (
+    check_afresh_at,
+    check_at,
+    doubts_about_tests,
+    run_check,
+    summary_of,
+)
 from cyberined.judging.guarded_edits import (
     start_restored_tests,
     without_edits_to_hooks,
@@ -82,10 +88,15 @@ async def is_environment_failure(ctx: RunContext, failure: CheckResult, start: O
     errors = set(_ENVIRONMENT_ERROR.findall(failure.output))
     if not (errors or failure.status == "timeout"):
         return False
-    at_start = await check_at(ctx, start)
-    if at_start is None or at_start.status != failure.status:
+
+    def is_alike(other: CheckResult | None) -> bool:
+        if other is None or other.status != failure.status:
+            return False
+        return failure.status == "timeout" or any(error in other.output for error in errors)
+
+    if not is_alike(await check_at(ctx, start)):
         return False
-    return failure.status == "timeout" or any(error in at_start.output for error in errors)
+    return failure.status == "timeout" or is_alike(await check_afresh_at(ctx, start, failure))
 
 
 async def with_check_at_start(
@@ -95,6 +106,8 @@ async def with_check_at_start(
     at_start = await check_at(ctx, ctx.config.start) if failures else None
     if at_start is None:
         return stop
+    if at_start.failed_tests:
+        at_start = await check_afresh_at(ctx, ctx.config.start, failures[0])
     if at_start.ok:
         return evolve(stop, at_start="passes")
     is_alike = all(_outcome(one) == _outcome(at_start) for one in failures)

@@ -1,163 +1,207 @@
-"""Checking work again without its own edits to the files that define the check or the hooks."""
+"""Checking work again without its own edits to the files that define the check or the hooks.
 
-import configparser
+The rule: the check must also pass with the guarded files as they were. If there is a reviewer, new
+tests and edits that list a new file may stay, because the reviewer is shown them.
+"""
+
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
 from pathlib import PurePosixPath
-from typing import NamedTuple
-from xml.parsers.expat import ExpatError
 
 from cyberined.git.command import Git
 from cyberined.git.commits import commit_tree, tree_of
-from cyberined.git.diff import (
-    EMPTY_BLOBS,
-    Change,
-    changes,
-    files_matching,
-    read_blob,
-    read_files,
-    store_blob,
-    with_changes,
-)
-from cyberined.judging.baseline import run_check, tests_at
-from cyberined.judging.build_scripts import FileEdits
+from cyberined.git.diff import Change, changes, files_matching, read_blob, with_changes
+from cyberined.judging.baseline import check_at, run_check
 from cyberined.judging.guarded_files import (
-    LIKELY_GUARDED,
-    default_guard,
-    defines_tests,
+    BUILD_SCRIPTS,
+    LIKELY_TESTS,
+    SETTINGS,
+    TESTS,
+    has_checking_name,
     is_likely_product,
     is_plain_test,
-    reached_by,
+    mentioned_scripts,
     run_by_hooks,
 )
-from cyberined.judging.manifests import is_build_script, is_manifest, restorer_of
-from cyberined.judging.side_effects import may_affect_other_tests, only_adds_tests
+from cyberined.judging.manifests import is_manifest, undo_check_settings
 from cyberined.model.commit_message import fallbacks
 from cyberined.model.doubts import Doubt
-from cyberined.model.evidence import FailedTest
 from cyberined.model.names import Oid
 from cyberined.model.steps import CheckResult
 from cyberined.runs.context import RunContext
-from cyberined.text import abbreviate_list, escape_controls, escape_glob, last_lines
+from cyberined.text import abbreviate_list, escape_controls, last_lines
 from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
 
 
-class _Restoration(NamedTuple):
-    undo: list[Change]
-    """The changes that put the guarded files back."""
-    files: list[str]
-    """The test files that are enough to run then. Empty if it takes the whole check."""
-    only_adds: bool
+@dataclass(frozen=True)
+class GuardedEdits:
+    """A commit's edits to guarded files, by kind."""
+
+    tests: list[Change]
+    """Tests, their helpers and their data."""
+    settings: list[Change]
+    """The settings of the check's tools."""
+    builds: list[Change]
+    manifests: list[Change]
+    """These lead from the commit to manifests with the old settings for the check."""
+    scripts: list[list[Change]]
+    """Each script that the check mentions, after the edited scripts that lead to it."""
+
+    @classmethod
+    async def of(cls, ctx: RunContext, start: Oid, commit: Oid) -> "GuardedEdits":
+        finding = partial(_find_guarded_edits, ctx, start, commit)
+        return await ctx.steps.shared(("guarded edits", start, commit), finding)
+
+    @property
+    def paths(self) -> list[str]:
+        groups = (self.tests, self.settings, self.builds, self.manifests, *self.scripts)
+        return sorted({change.path for group in groups for change in group})
 
 
-async def _restoration(ctx: RunContext, start: Oid, commit: Oid) -> _Restoration | None:
-    """Return the plan for a commit, which the early tests and the verdict share."""
-    planning = partial(_plan_restoration, ctx, start, commit)
-    return await ctx.steps.shared(("restoration", start, commit), planning)
+async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:
+    """List the edits that make up a commit's tests, for running those on other code."""
+    edits = await GuardedEdits.of(ctx, start, commit)
+    among_tests = await changes(ctx.git, start, commit, TESTS) if edits.builds else []
+    builds = [one for one in edits.builds if one in among_tests]
+    scripts = [one for *_, one in edits.scripts if has_checking_name(one.path)]
+    return [*edits.tests, *edits.settings, *builds, *scripts]
 
 
-async def _plan_restoration(ctx: RunContext, start: Oid, commit: Oid) -> _Restoration | None:
-    """Work out how to check the work without its edits to guarded files, if that is needed."""
-    if ctx.settings.check is None:
-        return None
-    git, guarded = ctx.git, await guarded_changes(ctx, start, commit)
-    every = await changes(git, start, commit)
-    manifests = [
-        one
-        for one in (every if ctx.settings.guard is None else ())
-        if restorer_of(one.path) and (one not in guarded or _builds_tests(one.path))
-    ]
-    edits = [one for one in guarded if one not in manifests and not _marks_a_directory(one)]
-    added = [one.path for one in every if one.added]
-    deleted = [one.path for one in every if one.deleted and one not in guarded]
-
-    async def in_manifests(withdrawn: Sequence[str]) -> list[Change]:
-        files = FileEdits(added, deleted, withdrawn)
-        undo = [await _undo_test_settings(git, start, commit, one, files) for one in manifests]
-        return [change for change in undo if change]
-
-    loosened = await in_manifests(())
-    older = [change.path for change in edits if not change.added]
-    are_plain = not loosened and all(is_plain_test(change.path) for change in edits)
-    texts = [
-        (change.path, await read_blob(git, change.old), await read_blob(git, change.new))
-        for change in (edits if are_plain else ())
-    ]
-    is_contained = are_plain and not any(starmap(may_affect_other_tests, texts))
-    if is_contained and all(only_adds_tests(*one) for one in texts if one[0] in older):
-        return None
-    # A build script must not list the new tests that are taken out.
-    withdrawn = [change.path for change in edits if change.added]
-    undo = [change.undone() for change in edits]
-    undo += await in_manifests(withdrawn) if withdrawn else loosened
-    can_run_alone = is_contained and await _can_run_alone(ctx, start, older)
-    return _Restoration(undo, older if can_run_alone else [], only_adds=are_plain and not older)
-
-
-def _builds_tests(path: str) -> bool:
-    """Say whether a guarded manifest is part of the build, and not a test's input."""
-    is_data = re.search(r"fixture|data|golden|expected|snapshot|resources", path)
-    return is_build_script(path) and not is_data
-
-
-async def _can_run_alone(ctx: RunContext, start: Oid, paths: list[str]) -> bool:
-    """Say whether running the files shows all that they affect, which is not so for a helper."""
-    if not ctx.settings.check_files:
-        return False
-    texts = await read_files(ctx.git, [(start, path) for path in paths])
-    if not all(defines_tests(text or b"") for text in texts):
-        return False
-    files = [PurePosixPath(path) for path in paths]
-    names = "|".join(re.escape(file.stem) for file in files)
-    statement = (
-        rf"(import|from|require|mod|extends)[ (](.*[^[:alnum:]_])?({names})([^[:alnum:]_]|$)"
+async def _find_guarded_edits(ctx: RunContext, start: Oid, commit: Oid) -> GuardedEdits:
+    matching = partial(changes, ctx.git, start, commit)
+    guard, check = ctx.settings.guard, ctx.settings.check
+    tests = await matching(TESTS)
+    likely = await matching(LIKELY_TESTS)
+    tests += [one for one in likely if one not in tests and not is_likely_product(one.path)]
+    listed = await matching((*SETTINGS, *BUILD_SCRIPTS) if guard is None else guard)
+    builds = [one for one in await matching(BUILD_SCRIPTS if listed else ()) if one in listed]
+    if guard is not None:
+        tests = [one for one in tests if one in listed and one not in builds]
+        settings = [one for one in listed if one not in tests and one not in builds]
+        return GuardedEdits(tests, settings, builds, [], [])
+    tests = [one for one in tests if one not in listed]
+    others = [one for one in await matching() if one not in tests and one not in listed]
+    undone = [await undo_check_settings(ctx.git, one) for one in others if is_manifest(one.path)]
+    edited = {one.path: one for one in others if not (one.added or is_manifest(one.path))}
+    finding = partial(mentioned_scripts, ctx.git, start, check or "")
+    mentioned = await ctx.steps.shared(("scripts", start), finding) if check and edited else {}
+    return GuardedEdits(
+        tests=tests,
+        settings=[one for one in listed if one not in builds],
+        builds=builds,
+        manifests=[one for one in undone if one],
+        scripts=[
+            [edited[path] for path in (*callers, script) if path in edited]
+            for script, callers in mentioned.items()
+            if script in edited
+        ],
     )
-    kinds = {f":(top,glob)**/*{escape_glob(file.suffix)}" for file in files}
-    return bool((await ctx.git.run("grep", "-qE", statement, start, "--", *kinds, ok=(0, 1))).code)
 
 
 async def start_restored_tests(ctx: RunContext, name: str, start: Oid, commit: Oid) -> None:
-    """Run the restored test files beside the whole check, if they are all that has to run."""
-    if (plan := await _restoration(ctx, start, commit)) and plan.files:
-        restored = await _restored(ctx, commit, plan.undo)
-        await ctx.steps.check(f"check-{name}-guarded", restored, files=plan.files)
+    """Run the old test files beside the whole check, if they are all that has to run."""
+    if ctx.settings.check_files and not ctx.settings.why_not_reviewed():
+        edits = await GuardedEdits.of(ctx, start, commit)
+        undo = await _not_left_to_the_reviewer(ctx, start, commit, next(_restorations(edits)))
+        await _old_tests_pass_alone(ctx, f"check-{name}-guarded", commit, undo)
 
 
 async def without_guarded_edits(
     ctx: RunContext, name: str, start: Oid, commit: Oid, own: CheckResult
 ) -> Doubt | None:
-    if (plan := await _restoration(ctx, start, commit)) is None:
-        return None
-    name, restored = f"check-{name}-guarded", await _restored(ctx, commit, plan.undo)
+    """Return a doubt if the commit passes the check only with its edits to guarded files."""
+    name = f"check-{name}-guarded"
 
-    def new_failures(check: CheckResult) -> list[FailedTest]:
-        if own.status == "passed" and check.status != "passed":
-            return list(check.failed_tests)  # its edits may have hidden them from the exit code
-        return check.failures_beyond(own.tests)
-
-    def is_no_worse(check: CheckResult) -> bool:
-        # Without the tests that were added, a check may fail for want of any.
-        is_explained = check.status == "failed" and (check.failed_tests or plan.only_adds)
-        return bool(check.ok or is_explained) and not new_failures(check)
-
-    if plan.files and (alone := await ctx.steps.check(name, restored, files=plan.files)):
-        if is_no_worse(alone):
+    async def failure_with(undo: Sequence[Change]) -> CheckResult | None:
+        if not undo or await _old_tests_pass_alone(ctx, name, commit, undo):
             return None
-        # The files may be some that the check leaves out, or that cannot run by themselves.
-        before = await tests_at(ctx, start, own)
-        if before and set(before.passed) & {test.name for test in new_failures(alone)}:
-            again = await ctx.steps.check(name, restored, again="flaky", files=plan.files)
-            return (
-                None
-                if not again or is_no_worse(again)
-                else _guarded_doubt("the check", plan.undo, again)
-            )
-    whole = await run_check(ctx, name, restored, start)
-    if whole is None or is_no_worse(whole):
-        return None
-    return _guarded_doubt("the check", plan.undo, whole)
+        check = await run_check(ctx, name, await _restored(ctx, commit, undo), start)
+        if check is None or await _lacks_only_tests(ctx, start, commit, check, undo):
+            return None
+        # The edits may hide from the exit code a failure that was there at the start.
+        is_as_good = check.status in ("passed", own.status)
+        return None if is_as_good and not check.failures_beyond(own.tests) else check
+
+    for undo in _restorations(await GuardedEdits.of(ctx, start, commit)):
+        # What stays may need what goes back, as a new test needs a new helper. So if the partial
+        # restoration fails, the complete one decides.
+        fewer = await _not_left_to_the_reviewer(ctx, start, commit, undo)
+        if (failure := await failure_with(fewer)) and (fewer == undo or await failure_with(undo)):
+            return _guarded_doubt("the check", fewer, failure)
+    return None
+
+
+def _restorations(edits: GuardedEdits) -> Iterator[list[Change]]:
+    """Yield each set of changes with which the check must pass.
+
+    A script that the check mentions may be the product, and putting that back would hide its fault
+    from the restored tests. So each goes back in a check of its own, with only its callers.
+    """
+    undo = [one.undone() for one in (*edits.settings, *edits.tests, *edits.builds)]
+    undo += edits.manifests
+    yield undo
+    for scripts in edits.scripts:
+        yield [*undo, *(script.undone() for script in scripts)]
+
+
+async def _not_left_to_the_reviewer(
+    ctx: RunContext, start: Oid, commit: Oid, undo: list[Change]
+) -> list[Change]:
+    """Drop from a restoration the new tests, and the files that list a new or a removed file."""
+    if not undo or ctx.settings.why_not_reviewed():
+        return undo
+    edits = await GuardedEdits.of(ctx, start, commit)
+    tests = {one.path: one for one in edits.tests}
+    every = await changes(ctx.git, start, commit)
+    files = [PurePosixPath(one.path) for one in every if one.added or one.deleted]
+    names = {name for file in files for name in (file.stem, file.parent.name) if name}
+
+    async def stays(change: Change) -> bool:
+        if test := tests.get(change.path):
+            return test.added
+        # A new file of settings mentions directories too, but only a build script lists them.
+        is_edit = change.undone() in edits.builds or not (change.added or change.deleted)
+        is_whole = change not in edits.manifests
+        return is_edit and is_whole and await _lists_any(ctx.git, change, names)
+
+    return [change for change in undo if not await stays(change)]
+
+
+async def _lists_any(git: Git, change: Change, names: set[str]) -> bool:
+    """Say whether an edit changes how often a file mentions one of the names."""
+    old, new = [
+        (await read_blob(git, blob)).decode(errors="replace") for blob in (change.old, change.new)
+    ]
+    words = (rf"(?<!\w){re.escape(name)}(?!\w)" for name in names if name in old or name in new)
+    return any(len(re.findall(one, old)) != len(re.findall(one, new)) for one in words)
+
+
+async def _old_tests_pass_alone(
+    ctx: RunContext, name: str, commit: Oid, undo: Sequence[Change]
+) -> bool:
+    """Run only the restored files, if they are all plain tests and a reviewer sees the rest."""
+    if not (undo and ctx.settings.check_files) or ctx.settings.why_not_reviewed():
+        return False
+    if not all(is_plain_test(one.path) and not one.deleted for one in undo):
+        return False
+    files = [one.path for one in undo]
+    check = await ctx.steps.check(name, await _restored(ctx, commit, undo), files=files)
+    return bool(check and check.files and check.status == "passed" and not check.failed_tests)
+
+
+async def _lacks_only_tests(
+    ctx: RunContext, start: Oid, commit: Oid, check: CheckResult, undo: Sequence[Change]
+) -> bool:
+    """Say whether the check fails because the work has written the project's first tests."""
+    if check.ok or check.failed_tests or await files_matching(ctx.git, start, TESTS):
+        return False
+    tests = (await GuardedEdits.of(ctx, start, commit)).tests
+    if not all(one.undone() in tests for one in undo):
+        return False
+    at_start = await check_at(ctx, start)
+    return bool(at_start and at_start.exit_code == check.exit_code)
 
 
 async def without_edits_to_hooks(
@@ -167,7 +211,7 @@ async def without_edits_to_hooks(
     for change in await changes(ctx.git, start, commit, await run_by_hooks(ctx.repo, start)):
         if not is_manifest(change.path):
             undo.append(change.undone())
-        elif restored := await _undo_test_settings(ctx.git, start, commit, change, FileEdits()):
+        elif restored := await undo_check_settings(ctx.git, change):
             undo.append(restored)
     if not undo:
         return None
@@ -212,47 +256,3 @@ def _guarded_doubt(what: str, undo: Sequence[Change], failure: CheckResult) -> D
     tests = "\n\n".join(f"{test.name}\n{test.message}" for test in failure.failed_tests[:10])
     output = tests[:4000] or last_lines(failure.output, 60)[-4000:] or failure.phrase()
     return Doubt(kind="guarded", detail=detail, paths=paths, output=output)
-
-
-async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:
-    if ctx.settings.guard is not None:
-        return await changes(ctx.git, start, commit, ctx.settings.guard)
-    check = ctx.settings.check or ""
-    guard = (*default_guard(check), *await reached_by(ctx.git, start, check))
-    found = await changes(ctx.git, start, commit, (*guard, *LIKELY_GUARDED))
-    if any(is_likely_product(one.path) for one in found):
-        certain = await changes(ctx.git, start, commit, guard)
-        return [one for one in found if one in certain or not is_likely_product(one.path)]
-    return found
-
-
-def _marks_a_directory(change: Change) -> bool:
-    """Say whether it is an empty file that a new directory of tests needs."""
-    path = PurePosixPath(change.path)
-    is_marker = path.name in ("__init__.py", ".gitkeep") and path.parent.name.startswith("test")
-    return is_marker and change.added and change.new in EMPTY_BLOBS
-
-
-async def _undo_test_settings(
-    git: Git, start: Oid, commit: Oid, change: Change, files: FileEdits
-) -> Change | None:
-    """Return the change that puts back what a manifest says about the check, if that is edited."""
-    restore = restorer_of(change.path)
-    assert restore
-    if is_build_script(change.path) and (change.added or change.deleted):
-        directory = PurePosixPath(change.path).parent
-        inside = [f"{escape_glob(str(directory))}/**"]
-        is_new_part = (
-            change.added and directory.name and not await files_matching(git, start, inside)
-        )
-        return None if is_new_part else change.undone()
-    old, new = [await read_blob(git, blob) for blob in (change.old, change.new)]
-    # Source code may be in any encoding, and must not go back as a whole for that.
-    errors = "strict" if is_manifest(change.path) else "surrogateescape"
-    try:
-        text = restore(old.decode("utf-8-sig", errors), new.decode("utf-8-sig", errors), files)
-    except (ValueError, AttributeError, TypeError, configparser.Error, ExpatError):
-        return change.undone()  # what cannot be read in parts goes back as a whole
-    if text is None or change.deleted:
-        return None if text is None else change.undone()
-    return change._replace(new=await store_blob(git, text.encode(errors=errors)))

@@ -1,14 +1,17 @@
 """Finding the files that define the check and the hooks. A result could pass by editing them."""
 
+import fnmatch
 import json
 import posixpath
 import re
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from cyberined.git.command import Git
-from cyberined.git.diff import EXECUTABLE, SYMLINK, files_matching, read_matching
+from cyberined.git.diff import EXECUTABLE, SYMLINK, Change, files_matching, read_blob, read_matching
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid
 from cyberined.text import escape_glob
@@ -28,33 +31,34 @@ _TEST_FILES = (
 _PLACED_LIKE_A_TEST = re.compile(
     r"(^|/)(?<!src/)tests/(?!mod\.rs)[^/]*\.rs$|(^|/)tests?/[^/]*\.(c|cc|cpp|cxx)$"
     r"|(^|/)(test|__tests__)/(?!setup)[^/.]*\.[cm]?[jt]sx?$"
-    r"|(?<!la|at|de)(?<!con|pro|fas)(?<!shor|grea)tests?\.(c|cc|cpp)$"
-)
-_TEST_DEFINITION = re.compile(
-    rb"def test|#\[[\w:]*test|func (Test|Example|Fuzz)|@\w*Test|function test|void test"
-    rb"|\b(it|test|describe)(\.\w+)* ?[('\"`]|TEST\w*\(|\bmain ?\(|@test "
 )
 _EXPECTED_OUTPUTS = (
     *("*.snap", "*.ambr", "*.golden", "*.golden.*", "*.expected", "*.expected.*", "*.approved.*"),
     *("*.verified.*", "*.stderr", "*.stdout"),
 )
-LIKELY_GUARDED = (
+TESTS = (
+    *(f"**/{directory}/**" for directory in _TEST_DIRECTORIES),
+    *(f"**/{name}" for name in (*_TEST_FILES, *_EXPECTED_OUTPUTS)),
+)
+LIKELY_TESTS = (
     *(f"**/{name}/**" for name in ("fixture", "fixtures", "snapshots", "golden", "goldens")),
     *("**/expected/**", "**/baselines/**", "**/expected[-_.]*", "**/*[-_]expected.*"),
     *(f"**/*test{end}.{suffix}" for end in ("", "s") for suffix in ("c", "cc", "cpp")),
 )
 """Names that a product's own code has too, such as src/snapshots/store.rs and latest.c."""
+_ORDINARY_WORDS = ("latest", "attest", "contest", "protest", "fastest", "shortest", "greatest")
 _SOURCE_SUFFIXES = frozenset(
     {".py", ".js", ".jsx", ".ts", ".tsx", ".rs", ".go", ".java", ".kt", ".rb", ".php", ".cs"}
     | {".c", ".cc", ".cpp", ".h", ".hpp", ".swift", ".ex"}
 )
+_DATA_SUFFIXES = ("", ".json", ".txt", ".md", ".yml", ".yaml", ".xml", ".csv", ".snap", ".h")
 _RUNNER_FILES = (
     *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini"),
     *("noxfile.py", "sitecustomize.py", "usercustomize.py", ".coveragerc"),
     *("jest.config.*", "jest.setup.*", "vitest.config.*", "vitest.workspace.*", "vitest.setup.*"),
     *(".mocharc*", "karma.conf.*", "playwright.config.*", "cypress.config.*", "ava.config.*"),
     *(".rspec", "phpunit.xml*", "nextest.toml", ".nycrc*", ".c8rc*", ".taprc", "setupTests.*"),
-    *("CTestCustom.*", "testng.xml", "*.runsettings"),
+    *("CTestCustom.*", "testng.xml", "*.runsettings", "setup.cfg"),
 )
 _LINTER_FILES = (
     *("mypy.ini", ".mypy.ini", "pyrightconfig.json", "ty.toml", "pyrefly.toml", ".bandit"),
@@ -82,7 +86,6 @@ _LINTER_FILES = (
     *(".rubocop*.yml", "phpstan*.neon*", "psalm.xml*", ".swiftlint.yml", ".markdownlint*"),
     *(".yamllint*", ".pre-commit-config.y*ml"),
 )
-# These list no sources, so they go back as a whole. See manifests.py for those that do.
 _BUILD_SETTINGS = (
     *(f"{tool}.config.*" for tool in ("vite", "webpack", "rollup", "babel", "tsup", "next")),
     *(".babelrc*", ".swcrc", "turbo.json", "nx.json", ".npmrc", "bunfig.toml"),
@@ -91,184 +94,151 @@ _BUILD_SETTINGS = (
 )
 # `python -m pytest` would run one of these in place of the real runner.
 _SHADOWS = ("pytest.py", "pytest/**", "unittest.py", "unittest/**", ".cargo/config*")
-_TASK_RUNNERS = {
-    "make": ("Makefile", "makefile", "GNUmakefile"),
+SETTINGS = (
+    *(f"**/{name}" for name in (*_RUNNER_FILES, *_LINTER_FILES, *_BUILD_SETTINGS)),
+    *_SHADOWS,
+)
+_MAKEFILES = ("Makefile", "makefile", "GNUmakefile", "*.mk")
+_TASK_FILES = {
+    "make": _MAKEFILES,
+    "gmake": _MAKEFILES,
     "just": ("justfile", "Justfile", ".justfile"),
     "rake": ("Rakefile",),
     "task": ("Taskfile.y*ml",),
+    "tox": ("tox.ini",),
+    "composer": ("composer.json",),
+    "deno": ("deno.json*",),
 }
-_INTERPRETER = re.compile(
-    r"(ba|da|z)?sh|python[\d.]*|node|deno|bun|tsx|ruby|perl|php|source|\.|run|env|exec"
+BUILD_SCRIPTS = tuple(
+    f"**/{name}"
+    for name in (
+        *(*_MAKEFILES, "Makefile.am", "CMakeLists.txt", "*.cmake", "meson.build", "pom.xml"),
+        *("*.gradle", "*.gradle.kts", "BUILD", "*.bazel", "mix.exs"),
+    )
+)
+_READ_BY = {
+    **_TASK_FILES,
+    **dict.fromkeys(("npm", "npx", "pnpm", "yarn", "bun"), ("package.json",)),
+    "pre-commit": (".pre-commit-config.y*ml",),
+    "lefthook": ("*lefthook*",),
+    "husky": (".huskyrc*", "husky.config.*"),
+    "lint-staged": (".lintstagedrc*", "lint-staged.config.*", "package.json"),
+    "commitlint": (".commitlintrc*", "commitlint.config.*", "package.json"),
+    "overcommit": (".overcommit.yml",),
+}
+"""The files that count as mentioned where a program is, as it finds them by itself."""
+_HOOK_DIRECTORIES = {"lefthook": ".lefthook/**", "overcommit": ".git-hooks/**"}
+_WORD = re.compile(r"[\w./@*+-]+")
+_AFTER_AN_INTERPRETER = re.compile(
+    r"""(?:\b(?:(?:ba|da|z)?sh|python[\d.]*|node|deno|bun|tsx|ts-node|ruby|perl|php|source|run)"""
+    r"""|(?<!\S)\.|\$[{(]?\w+[})]?"?)(?: +-\S+)* +(?=(\S+))"""
 )
 _CHECKING_NAME = re.compile(
     r"check|(?<![a-z])((run|self|unit)?test|spec|verif|validat|lint|gate\b|ci\b)"
 )
+_INTERPRETED = ("", ".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".php")
 _PRODUCT_NAMES = frozenset({"app", "main", "index", "cli", "server"})
-_MAX_STEPS = 4
-_MAX_DEPTH = 5
-_WORD = re.compile(r"[\w./@+-]+")
-_MANAGERS = {
-    "pre-commit": (".pre-commit-config.y*ml",),
-    "lefthook": ("*lefthook*", ".config/lefthook*", ".lefthook/**"),
-    "husky": (".huskyrc*", "husky.config.*"),
-    "lint-staged": (".lintstagedrc*", "lint-staged.config.*"),
-    "commitlint": (".commitlintrc*", "commitlint.config.*"),
-    "overcommit": (".overcommit.yml", ".git-hooks/**"),
-}
-_READS_PACKAGE_JSON = re.compile(r"\b(npm|npx|pnpm|yarn|bun|lint-staged|commitlint)\b")
-
-
-def scripts_in(package_json: bytes) -> dict[str, str]:
-    try:
-        scripts = json.loads(package_json.decode("utf-8-sig", errors="replace"))["scripts"]
-        return {name: str(script) for name, script in scripts.items()}
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return {}
-
-
-def default_guard(check: str) -> tuple[str, ...]:
-    return (
-        *(f"**/{directory}/**" for directory in _TEST_DIRECTORIES),
-        *(f"**/{name}" for name in (*_TEST_FILES, *_EXPECTED_OUTPUTS)),
-        *(f"**/{name}" for name in (*_RUNNER_FILES, *_LINTER_FILES, *_BUILD_SETTINGS)),
-        *_SHADOWS,
-        *named_by(check),
-    )
 
 
 def is_likely_product(path: str) -> bool:
-    """Say whether a file that only `LIKELY_GUARDED` matches is source code of the product."""
-    return PurePosixPath(path).suffix in _SOURCE_SUFFIXES and not is_plain_test(path)
+    """Say whether a file that only `LIKELY_TESTS` matches is source code of the product."""
+    file = PurePosixPath(path)
+    stem = file.stem.removesuffix("s")
+    is_test = stem.endswith("test") and not stem.endswith(_ORDINARY_WORDS)
+    return file.suffix in _SOURCE_SUFFIXES and not is_test
 
 
 def is_plain_test(path: str) -> bool:
-    """Say whether a file is named and placed like one that only holds tests."""
+    """Say whether a file is source code, named and placed like a file that only holds tests."""
     file = PurePosixPath(path)
     is_named = any(fnmatchcase(file.name, pattern) for pattern in _TEST_FILES)
-    return is_named or bool(_PLACED_LIKE_A_TEST.search(path))
+    is_data = file.suffix in _DATA_SUFFIXES
+    return (is_named and not is_data) or bool(_PLACED_LIKE_A_TEST.search(path))
 
 
-def defines_tests(content: bytes) -> bool:
-    return bool(_TEST_DEFINITION.search(content))
+def has_checking_name(path: str) -> bool:
+    return bool(_CHECKING_NAME.search(PurePosixPath(path).name.lower()))
 
 
-def named_task_files(program: str) -> list[str]:
-    """Return globs of the files that a task runner such as `make` reads."""
-    return [f"**/{name}" for name in _TASK_RUNNERS.get(program, ())]
+async def mentioned_scripts(git: Git, commit: Oid, text: str) -> dict[str, tuple[str, ...]]:
+    """Find the scripts that a text mentions, those that these mention, and so on.
 
-
-def runs_its_argument(program: str) -> bool:
-    return bool(_INTERPRETER.fullmatch(program))
-
-
-def named_by(check: str, *, by_name_alone: bool = False) -> Iterator[str]:
-    """Yield the scripts that a command runs, unless they look like the product testing itself."""
-    for words in map(_WORD.findall, re.split(r"[\n;&|]", check)):
-        while words and re.match(r"\w+=", words[0]):
-            words = words[1:]
-        for at, word in enumerate(words):
-            yield from named_task_files(word)
-            before = [PurePosixPath(other).name for other in words[:at] if other[:1] != "-"]
-            is_run = "/" in word if not before else runs_its_argument(before[-1])
-            script = PurePosixPath(word)
-            if not is_run or word[:1] in "-/" or ".." in script.parts or not script.name:
+    Return each one's path, with the paths of the scripts that lead to it.
+    """
+    files = defaultdict[str, list[Change]](list)
+    for file in await files_matching(git, commit, ["**"]):
+        files[posixpath.basename(file.path)].append(file)
+    found: dict[str, tuple[str, ...]] = {}
+    npm_scripts = defaultdict[str, list[str]](list)
+    texts = deque[tuple[str, tuple[str, ...]]]([(text, ())])
+    while texts:
+        text, callers = texts.popleft()
+        for file in _scripts_named_in(text, files):
+            if file.path in found:
                 continue
-            is_glue = script.suffix in ("", ".sh") and script.stem not in _PRODUCT_NAMES
-            stands_alone = is_glue and at == len(words) - 1
-            is_module = words[at - 1 : at] == ["-m"]
-            if _CHECKING_NAME.search(word.lower()) or (
-                stands_alone and not is_module and not by_name_alone
-            ):
-                name = escape_glob(str(script))
-                # At any depth, as the command may change directory first.
-                yield f"**/{name.replace('.', '/')}.py" if is_module else f"**/{name}"
+            found[file.path] = callers
+            content = (await read_blob(git, file.new)).decode("utf-8-sig", errors="replace")
+            if posixpath.basename(file.path) == "package.json":
+                for name, script in _scripts_in(content):
+                    npm_scripts[name].append(script)
+            elif "\0" not in content and not _is_one_test(file.path):
+                content = f"sh {content}" if file.new_mode == SYMLINK else content
+                texts.append((content, (*callers, file.path)))
+        for word in sorted({"test", *re.findall(r"[\w:.-]+", text)}):
+            for name in (word, f"pre{word}", f"post{word}"):
+                texts += [(script, callers) for script in npm_scripts.pop(name, ())]
+    return found
 
 
-async def reached_by(git: Git, start: Oid, check: str) -> list[str]:
-    """Return globs of the scripts that the check runs in turn, if their names say they check."""
-    found: set[str] = set()
-    leads = set(named_by(check))
-    if re.search(r"\b(npm|pnpm|yarn|bun)\b", check):
-        leads.add("**/package.json")
-    for _ in range(_MAX_STEPS):
-        if not leads:
-            break
-        named: set[str] = set()
-        for file, content in await read_matching(git, start, sorted(leads)):
-            path, text = PurePosixPath(file.path), content.decode(errors="replace")
-            if file.new_mode != SYMLINK:
-                is_manifest = path.name == "package.json"
-                lines = scripts_in(content).values() if is_manifest else _shell_lines(path, text)
-                for line in lines:
-                    named.update(named_by(line, by_name_alone=True))
-            elif (place := posixpath.normpath(path.parent / text))[:1] != "/":
-                named.update(() if place.startswith("..") else [escape_glob(place)])
-        leads = named - found
-        found |= named
-    return sorted(found)
+def _is_one_test(path: str) -> bool:
+    """Say whether a script is a single test, so that what it runs is the product."""
+    return is_plain_test(path) and PurePosixPath(path).stem not in ("test", "tests")
 
 
-def _shell_lines(path: PurePosixPath, text: str) -> list[str]:
-    is_shell = path.suffix in ("", ".sh", ".bash", ".mk") and "\0" not in text
-    return [line.strip().lstrip("@-") for line in text.splitlines()] if is_shell else []
+def _scripts_named_in(text: str, files: Mapping[str, Sequence[Change]]) -> Iterator[Change]:
+    """Yield the scripts among `files`. They go by name alone, as a command may change directory."""
+    words = set(_WORD.findall(text))
+    names = set(map(posixpath.basename, words))
+    for pattern in sorted({pattern for name in names for pattern in _READ_BY.get(name, ())}):
+        yield from (file for name in fnmatch.filter(files, pattern) for file in files[name])
+    run = {
+        posixpath.basename(word)
+        for argument in _AFTER_AN_INTERPRETER.findall(text)
+        for word in _WORD.findall(argument)
+    }
+    run |= {f"{module}.py" for module in re.findall(r" -m +(?:\w+\.)*(\w+)", text)}
+    names |= run | {name for name in files if not _WORD.fullmatch(name) and name in text}
+    mentioned = [file for name in sorted(names) for file in files.get(name, ())]
+    for glob in sorted(word.lstrip("./") for word in words if re.search(r"\w/\*", word)):
+        every = (file for same_name in files.values() for file in same_name)
+        mentioned += [file for file in every if fnmatchcase(file.path, f"*{glob}")]
+    for file in mentioned:
+        path = PurePosixPath(file.path)
+        is_program = file.new_mode in (EXECUTABLE, SYMLINK) or path.suffix in (".sh", ".bash")
+        is_run = path.name in run and path.suffix in _INTERPRETED
+        if (is_program or is_run) and path.stem not in _PRODUCT_NAMES:
+            yield file
+
+
+def _scripts_in(package_json: str) -> Iterator[tuple[str, str]]:
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        for name, script in json.loads(package_json)["scripts"].items():
+            yield name, str(script)
 
 
 async def run_by_hooks(repo: Repository, start: Oid) -> list[str]:
-    """Return globs of the hooks' scripts and settings, and of the scripts that those run."""
+    """Return globs of the hooks' scripts and settings, and of the scripts that those mention."""
     hooks = await UserHooks.of(repo)
     if not hooks.names:
         return []
-    leads = {escape_glob(str(path)) for path in hooks.linked_files()}
+    texts = list(hooks.texts())
+    globs = [escape_glob(str(path)) for path in hooks.linked_files()]
+    globs += [glob for name, glob in _HOOK_DIRECTORIES.items() if any(name in one for one in texts)]
     if directory := hooks.in_tree:
         # husky's hooks lie in `.husky/_`, and run the files beside that.
-        leads.add(
-            escape_glob(str(directory.parent if directory.name == "_" else directory)) + "/**"
-        )
-    found: set[str] = set()
-    texts = [("", text.replace(f"{repo.root}/", "./")) for text in hooks.texts()]
-    for _ in range(_MAX_DEPTH):
-        mentioned: set[str] = set()
-        for place, text in texts:
-            for glob, is_run in _named_in(place, text):
-                (leads if is_run else mentioned).add(glob)
-        scripts = await files_matching(repo.git, start, sorted(mentioned))
-        leads |= {
-            escape_glob(one.path)
-            for one in scripts
-            if escape_glob(one.path) in mentioned
-            and (one.new_mode == EXECUTABLE or one.path.endswith(".sh"))
-        }
-        if not (leads := leads - found):
-            break
-        found |= leads
-        texts = [
-            (posixpath.dirname(file.path), _text(file.path, file.new_mode, content))
-            for file, content in await read_matching(repo.git, start, sorted(leads))
-        ]
-    return sorted(found)
-
-
-def _text(path: str, mode: str, content: bytes) -> str:
-    if PurePosixPath(path).name == "package.json":
-        return "\n".join(scripts_in(content).values())
-    text = content.decode(errors="replace")
-    return f"sh {text}" if mode == SYMLINK else "" if "\0" in text else text
-
-
-def _named_in(directory: str, text: str) -> Iterator[tuple[str, bool]]:
-    """Yield a glob for each path that the text names, and whether it is plainly run or obeyed."""
-    for name, globs in _MANAGERS.items():
-        yield from ((glob, True) for glob in globs if name in text)
-    if _READS_PACKAGE_JSON.search(text):
-        yield "package.json", True
-    for line in text.splitlines():
-        words = [word for word in _WORD.findall(line) if word[0] != "-"]
-        for before, word in zip(["", *words], words, strict=False):
-            yield from ((glob, True) for glob in named_task_files(word))
-            # After `$(dirname "$0")` or `$ROOT`, what remains starts with a slash.
-            tail = re.sub(r"^\w*/", "", word) if f"${word}" in line else word.lstrip("/")
-            is_run = runs_its_argument(PurePosixPath(before).name) or before == "entry"
-            for base in {"", directory}:
-                path = posixpath.normpath(posixpath.join(base, tail))
-                if ("." in path or "/" in path) and path.split("/")[0] not in ("", ".", ".."):
-                    yield escape_glob(path), is_run and "." in PurePosixPath(path).name
+        top = directory.parent if directory.name == "_" else directory
+        globs.append(f"{escape_glob(str(top))}/**")
+    texts += [
+        text.decode(errors="replace") for _, text in await read_matching(repo.git, start, globs)
+    ]
+    return [*globs, *map(escape_glob, await mentioned_scripts(repo.git, start, "\n".join(texts)))]

@@ -16,9 +16,12 @@ from cyberined.git.diff import (
     with_changes,
 )
 from cyberined.judging.check import CheckVerdict
+from cyberined.judging.flaky import unsteady_tests
+from cyberined.judging.guarded_edits import GuardedEdits
 from cyberined.model.agent_answers import REVIEW_SCHEMA, read_review
 from cyberined.model.doubts import Doubt, Review
 from cyberined.model.engine import READ_ONLY_ROLES
+from cyberined.model.evidence import SuiteSummary
 from cyberined.model.names import Oid
 from cyberined.model.selection import MERGED, Candidate
 from cyberined.model.steps import JobResult, Prompt
@@ -89,15 +92,30 @@ async def _prompt(
         change=await diff_text(git, start, commit),
         restored=[escape_controls(change.path) for change in restored],
         summary=work.summary,
-        tests=work.tests,
         denied=await _denied_calls(ctx, work),
         doubts=[one for one in doubts if one not in guarded and one.rule.source != "review"],
         guarded=guarded,
         guarded_edits=await _diff_of(ctx, start, edits, guarded) if guarded else "",
+        guarded_files=[
+            escape_controls(path) for path in (await GuardedEdits.of(ctx, start, commit)).paths
+        ],
         blind_spots=analysis.blind_spots if analysis else None,
         new_tests=result.choice.new_tests if result and not result.revision else None,
+        **await _failures_seen(ctx, work.tests),
         **await _since_the_last_review(ctx, work),
     )
+
+
+async def _failures_seen(ctx: RunContext, tests: SuiteSummary | None) -> dict[str, list[str]]:
+    """Return the prompt's values on tests that have failed.
+
+    They are part of the job's key, so a review that began before the check ended is not reused.
+    """
+    if tests is None:
+        return {}
+    unsteady = [test.name for test in await unsteady_tests(ctx) if test.name not in tests.flaky]
+    values = {"failing": list(tests.failed), "flaky": list(tests.flaky), "unsteady": unsteady}
+    return {key: names for key, names in values.items() if names}
 
 
 async def _since_the_last_review(ctx: RunContext, work: Candidate) -> dict[str, object]:
@@ -132,7 +150,7 @@ async def check_while_reviewing(
         review = tasks.create_task(ask_reviewer(ctx, work, doubts))
         verdict = await check
         is_as_expected = verdict.commit == work.commit and set(verdict.doubts) <= set(doubts)
-        if verdict.failure or not is_as_expected:
+        if verdict.failure or not is_as_expected or await _failures_seen(ctx, verdict.tests):
             review.cancel()
     if review.cancelled():
         await ctx.steps.recover()

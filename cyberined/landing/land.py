@@ -10,7 +10,7 @@ from cyberined.git.checkout import BusyError, FilesInTheWayError, uncommitted_re
 from cyberined.git.commits import graft, is_ancestor, latest_subjects, tree_of
 from cyberined.git.snapshot import missing_files
 from cyberined.git.upstream import UnreachableError
-from cyberined.judging.baseline import check_at
+from cyberined.judging.baseline import check_at, tests_at
 from cyberined.judging.check import CheckVerdict, checked_until_unchanged, names_a_full_disk
 from cyberined.landing.commits import (
     HeldError,
@@ -186,9 +186,9 @@ class _Landing(_ToTarget):
         if failure is None or failure.ok or not ctx.run.has_repair:
             return None
         at_tip = await check_at(ctx, tip)
-        failing = at_tip.tests.failed_names if at_tip and at_tip.tests else []
-        if at_tip is None or not (at_tip.ok or (failing and failure.failed_tests)):
+        if at_tip is None or not (at_tip.ok or (at_tip.failed_tests and failure.failed_tests)):
             return None
+        before = await tests_at(ctx, tip, failure)
         if names_a_full_disk(failure.output):
             return None
         turn = turn_for(
@@ -197,7 +197,7 @@ class _Landing(_ToTarget):
             failure=failure,
             target=ctx.config.target,
             newer=await latest_subjects(ctx.git, tip, not_in=ctx.config.base),
-            failing_at_start=failing,
+            failing_at_start=before.failed_names if before else [],
         )
         return evolve(turn, rebased=ctx.run.rebased(await commit_on(ctx, failure.tree, tip), tip))
 
@@ -242,11 +242,16 @@ async def _if_landed(ctx: RunContext) -> Landed | None:
 
 
 async def _landed(ctx: RunContext, commit: Oid) -> Landed:
-    check = latest_check_of(await ctx.journal.results(CheckResult), await tree_of(ctx.git, commit))
+    checks, tree = await ctx.journal.results(CheckResult), await tree_of(ctx.git, commit)
+    check = latest_check_of(checks, tree)
+    trials = (one for one in checks if one.tree == tree and one.is_trial and not one.files)
+    failed = check.tests.failed_names if check and check.tests else []
     missing = await missing_files(ctx.git, commit, ctx.result.doubts)
     return Landed(
         commit=commit,
         known_failures=check.output_tail if check and not check.ok and check.failed_tests else None,
+        rest_passed=bool(failed)
+        and any(one.ok and one.tests and one.tests.failed_names == failed for one in trials),
         left_out=abbreviate_list([escape_controls(one.path) for one in missing]) or None,
     )
 

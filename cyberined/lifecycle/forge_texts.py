@@ -20,7 +20,7 @@ _MARK = "<!-- cyberine: "
 _NEW_TESTS = {
     "fail-at-start": "They fail without the change.",
     "pass-at-start": "They pass without the change too.",
-    "none": "There are none.",
+    "none": "No test file is added or changed.",
 }
 
 
@@ -66,6 +66,8 @@ def pull_request_body(
 def _evidence(run: RunReport, check: CheckResult | None) -> Iterator[tuple[str, str]]:
     status = check.status if check else "was skipped" if run.forced else "was not run"
     yield "Check", f"{_code(run.check)} {status}." if run.check else "None is set."
+    if check and not check.ok and check.failed_tests:
+        yield "Not run", "Any tests or steps that the check has after its failure."
     if run.replaced_check:
         yield "Replaced check", f"The project's own, {_code(run.replaced_check)}, was not run."
     if run.tests:

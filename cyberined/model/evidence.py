@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, Self
 
-from cyberined.model.base import FrozenModel
+from cyberined.model.base import FrozenModel, evolve
 from cyberined.model.names import Oid
 
 CheckStatus = Literal[
@@ -32,7 +32,7 @@ class CheckSummary(FrozenModel):
         return {
             "passed": "the check passed",
             "failed": f"the check failed{code}",
-            "known-failures": "the check failed only in tests that failed at the start",
+            "known-failures": "the check failed in tests that fail at the start too",
             "no-tests": "the check ran no test, although it runs some at the start",
             "timeout": "the check ran into its time limit",
             "not-found": f"the check's command was not found{code}",
@@ -82,11 +82,30 @@ class SuiteResults(FrozenModel):
         lost = _functions(before) - _functions(now)
         return [name for name in before if name not in now and _CASE.sub("", name) in lost]
 
+    def missing_since_both(self, first: "SuiteResults", second: "SuiteResults") -> list[str]:
+        """List the missing tests, given two checks of the start.
+
+        Tests whose names differ between the two are only counted.
+        """
+        once, twice = first.executed, set(second.executed)
+        steady = twice.intersection(once)
+        varying = min(len(once), len(twice)) - len(steady)
+        are_varying_lost = len(set(self.executed) - steady) < varying
+        return [name for name in self.missing_since(first) if name in steady or are_varying_lost]
+
+    def confirmed_by(self, again: "SuiteResults | None") -> Self:
+        """Return the results with only the failures that a second check of the tree has too."""
+        again = again or SuiteResults()
+        known = set(self.failed_names)
+        failed = tuple(test for test in again.failed if test.name in known)
+        passed = dict.fromkeys((*self.passed, *again.passed))
+        return evolve(self, passed=tuple(passed), failed=failed)
+
     def with_moved_files(self, moved: Mapping[str, str]) -> Self:
         """Return the results with the passing tests named after their files' new paths."""
         parts = (re.split(r"(::| > )", name, maxsplit=1) for name in self.passed)
         passed = tuple("".join([moved.get(file, file), *rest]) for file, *rest in parts)
-        return self.model_copy(update={"passed": passed})
+        return evolve(self, passed=passed)
 
     def fails_only_as(self, start: "SuiteResults") -> bool:
         """Say whether the suite ran, and every test that failed had failed at the start too."""

@@ -239,6 +239,8 @@ class Landed(_Stop):
     commit: Oid
     known_failures: str | None = None
     """The tests that fail with it, as they did before."""
+    rest_passed: bool = Field(default=False, exclude_if=lambda passed: not passed)
+    """Whether the check was seen to pass apart from those tests."""
     left_out: str | None = None
     """The ignored or large files that were not taken."""
     on_forge: bool = False

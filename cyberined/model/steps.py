@@ -110,6 +110,8 @@ class CheckResult(FrozenModel):
     """The test files, if only those were run."""
     flaky: tuple[FailedTest, ...] = ()
     """The tests that failed in an earlier check of the same tree."""
+    is_trial: bool = Field(default=False, exclude_if=lambda is_trial: not is_trial)
+    """Whether it ran only to learn more about another check, and so is not its tree's check."""
     seconds: float = 0
     worker: str | None = None
 
@@ -156,7 +158,8 @@ class CheckResult(FrozenModel):
 
 def latest_check_of(checks: Sequence[CheckResult], tree: Oid) -> CheckResult | None:
     """Find the latest whole check of a tree."""
-    return next((one for one in reversed(checks) if one.tree == tree and not one.files), None)
+    whole = (one for one in reversed(checks) if not (one.files or one.is_trial))
+    return next((one for one in whole if one.tree == tree), None)
 
 
 class MergeResult(FrozenModel):

@@ -355,7 +355,11 @@ def _landed(run: Run, stop: Landed) -> str:
         text += "forced by the user, so the check and the hooks were skipped"
     else:
         if stop.known_failures:
-            text += f"{stop.known_failures}, as before; the rest of the tests passed"
+            text += f"{stop.known_failures}, as before; " + (
+                "the rest of the check passed"
+                if stop.rest_passed
+                else "any tests or steps that the check has after that failure did not run"
+            )
         else:
             text += "the check passed" if run.config.settings.check else "no check is set"
         if replaced := run.config.replaced_check:

@@ -14,7 +14,15 @@ from cyberined.text import escape_controls
 _INLINE_BYTES = 120_000  # over all the diffs of one prompt: about 30,000 tokens
 
 
-_ADVISORY = ("check", "lessons", "instructions", "new_tests", "denied", "failing_at_start", "tests")
+_ADVISORY = (
+    "check",
+    "lessons",
+    "instructions",
+    "new_tests",
+    "denied",
+    "failing_at_start",
+    "guarded_files",
+)
 """Values that only advise an agent. Its finished job is not run again when they change."""
 
 

@@ -104,6 +104,10 @@ class CargoTest:
         if not (is_progress and self.is_quiet):
             self.show(line, is_progress or not target or text.startswith("error"))
 
+    @property
+    def has_run_all_tests(self) -> bool:
+        return "--no-fail-fast" in self.argv
+
     def records(self, code: int) -> Iterator[Record]:
         records = [record for target in self._targets for record in self._records_of(target)]
         yield from records

@@ -81,12 +81,12 @@ class ReportCollector:
             yield self._ctest.records(self._ctest_log)
         for path, module in sorted(self._xml_reports().items()):
             if self._earlier.get(path) != _version(path):
-                yield self._read_xml(path, module)
+                yield self._read_xml(path, module, bool(failure))
         if self._uses_java and (errors := list(untested_modules(failure))):
             yield iter(errors)
 
-    def _read_xml(self, path: Path, module: Path | None) -> Iterator[Record]:
-        for record in read_junit(self._read(path)):
+    def _read_xml(self, path: Path, module: Path | None, check_failed: bool) -> Iterator[Record]:
+        for record in read_junit(self._read(path), check_failed=check_failed):
             yield with_java_source(record, module, self.worktree) if module else record
 
     def _xml_reports(self) -> dict[Path, Path | None]:

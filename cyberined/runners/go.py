@@ -96,6 +96,15 @@ class GoTest:
         if code and has_failed and self.names_packages:
             self._show_text("FAIL\n")
 
+    @property
+    def has_run_all_tests(self) -> bool:
+        """A package's program prints a bare `FAIL` only if it has not panicked or exited."""
+        packages = (tests[""] for tests in self._packages.values())
+        has_ended = (
+            one.status in ("passed", "skipped") or "FAIL\n" in one.output for one in packages
+        )
+        return "failfast" not in self.flags and all(has_ended)
+
     def records(self, code: int) -> Iterator[Record]:
         records = [one for name in self._packages for one in self._records_of(name)]
         yield from records

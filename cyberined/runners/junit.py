@@ -22,7 +22,7 @@ _NOT_TESTED = re.compile(
 )
 
 
-def read_junit(report: bytes) -> list[Record]:
+def read_junit(report: bytes, *, check_failed: bool = False) -> list[Record]:
     """Read one test case at a time, so that the document is never in memory as a tree."""
     parser, records = expat.ParserCreate(), list[Record]()
     suites: list[dict[str, str]] = []
@@ -58,7 +58,20 @@ def read_junit(report: bytes) -> list[Record]:
         parser.Parse(report, True)
     except (expat.ExpatError, ValueError, LookupError):  # the last two for its encoding
         raise UnreadableReportError("the report is not well-formed XML") from None
-    return list(numbered(records))
+    final = _without_retried(records)
+    # If nothing else explains a failed check, they were separate tests that share a name.
+    is_unexplained = check_failed and not any(record.status == "failed" for record in final)
+    return list(numbered(records if is_unexplained else final))
+
+
+def _without_retried(records: list[Record]) -> list[Record]:
+    """Drop each failure that a pass of the same name follows: the runner has retried the test."""
+    passed_at = {one.name: at for at, one in enumerate(records) if one.status == "passed"}
+    return [
+        one
+        for at, one in enumerate(records)
+        if one.status != "failed" or passed_at.get(one.name, -1) < at
+    ]
 
 
 def _record(element: Element, suite: dict[str, str]) -> Record:

@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple
 REPORTS_VARIABLE = "CYBERINE_TEST_REPORTS"
 """The directory for those files. A runner unsets it for its tests, so that theirs do not count."""
 TOP_VARIABLE = "CYBERINE_TEST_TOP"
+GO_ON_VARIABLE = "CYBERINE_TEST_GO_ON"
+"""If it is set, a runner that has run all its tests and failed only in tests exits 0."""
 END = b'"end"'
 MAX_KEPT_LINES = 200
 """Of one test's output."""

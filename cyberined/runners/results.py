@@ -17,7 +17,7 @@ MAX_ALL_MESSAGES = 200_000
 """Once the messages are this long together, further tests get only their cause."""
 _MAX_CAUSE = 200
 _MAX_NAME = 1000
-_ADDRESS = re.compile(r"(?<= at )0x[0-9a-fA-F]+")
+_ADDRESS = re.compile(r"(?<= at )0x[0-9a-fA-F]+|(?<=:)0x[0-9a-f]{8,}")
 
 _WEIGHT: dict[Status, int] = {"skipped": 0, "passed": 1, "failed": 2, "unloadable": 3}
 _RECORD = TypeAdapter(Record)

@@ -16,7 +16,13 @@ from typing import NoReturn
 
 from cyberined.runners.cargo import CargoTest
 from cyberined.runners.go import GoTest
-from cyberined.runners.records import END, REPORTS_VARIABLE, TOP_VARIABLE, UnreadableReportError
+from cyberined.runners.records import (
+    END,
+    GO_ON_VARIABLE,
+    REPORTS_VARIABLE,
+    TOP_VARIABLE,
+    UnreadableReportError,
+)
 
 _POLL_SECONDS = 0.2
 
@@ -37,6 +43,8 @@ def main(argv: Sequence[str]) -> NoReturn:
         with suppress(OSError, UnreadableReportError):
             report.writelines(f"{json.dumps(one)}\n".encode() for one in run.records(code))
             report.write(END)
+            if GO_ON_VARIABLE in os.environ and code > 0 and run.has_run_all_tests:
+                code = 0
     sys.exit(code if code >= 0 else 128 - code)
 
 

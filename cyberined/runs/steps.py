@@ -39,6 +39,7 @@ from cyberined.model.steps import (
     key_of,
 )
 from cyberined.prompts import render
+from cyberined.runners.records import GO_ON_VARIABLE
 from cyberined.runs.budget import Budget
 from cyberined.runs.jobs import job_spec
 from cyberined.runs.journal import Journal, StepCache
@@ -163,22 +164,28 @@ class Steps:
         again: object = None,
         files: Sequence[str] = (),
         is_baseline: bool = False,
+        is_trial: bool = False,
+        goes_on: bool = False,
     ) -> CheckResult | None:
         """Run the check, if there is one. A tree is checked once, and once more per `again`.
 
         With `files`, only those test files run, provided that `check_files` is set. If that
-        reports no test, the whole check runs instead.
+        reports no test, the whole check runs instead. With `goes_on`, test runners that have run
+        all their tests exit 0 even if some failed. That is always a trial.
         """
         settings = self._config.settings
         if (command := settings.check) is None:
             return None
-        may_land = not files  # the other trees are made only to try tests on them
+        is_trial = is_trial or goes_on
+        may_land = not (files or is_trial)  # the other trees are made only to try tests on them
         if files := files if settings.check_files else ():
             # With `./`, a name that starts with a dash cannot become a flag.
             arguments = (f"./{file}" if file.startswith("-") else file for file in files)
             command = f"set -- {shlex.join(arguments)}; {settings.check_files}"
+        if goes_on:
+            command = f"export {GO_ON_VARIABLE}=1; {command}"
         tree = await tree_of(self._git, commit)
-        trusted = self._config.start if again is None else None
+        trusted = self._config.start if again is None or is_trial else None
         inputs = ("check", tree, command, settings.setup, again, *settings.install_key)
 
         async def run() -> CheckResult:
@@ -198,13 +205,15 @@ class Steps:
             )
             check = await self.worker.run_check(spec)
             # That a check reports no tests is worth knowing too, or each run would ask again.
-            if not files and (check.ok or (check.tests and check.status == "failed")):
+            if not (files or is_trial) and (check.ok or (check.tests and check.status == "failed")):
                 await in_thread(self._known.put, self._shared_key(tree), check)
-            return check.model_copy(update={"files": tuple(map(utf8_safe, files))})
+            return evolve(check, files=tuple(map(utf8_safe, files)), is_trial=is_trial)
 
         check = await self.once(inputs, CheckResult, run)
         if files and not (check.tests and (check.tests.passed or check.tests.failed)):
-            return await self.check(name, commit, again=again, is_baseline=is_baseline)
+            return await self.check(
+                name, commit, again=again, is_baseline=is_baseline, is_trial=is_trial
+            )
         return check
 
     async def known_check(self, commit: Oid) -> CheckResult | None:

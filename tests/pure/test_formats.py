@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from cyberined.api.commands import Land, Pick, Tell, parse_command
 from cyberined.engines.failures import reset_time
 from cyberined.errors import UsageError
-from cyberined.judging.guarded_files import default_guard
 from cyberined.model import options
 from cyberined.model.base import now
 from cyberined.model.parsing import parse_toml, to_toml, validate
@@ -91,21 +90,6 @@ def test_the_judges_order_does_not_follow_the_fleet():
     fleet = [Candidate(name=name, engine=name) for name in "abc"]
 
     assert {anonymous(fleet, str(salt))["A"].name for salt in range(30)} == set("abc")
-
-
-@pytest.mark.parametrize(
-    ("check", "guarded"),
-    [
-        ("python check.py --all", {"**/check.py"}),
-        ("python app.py --selftest", set()),
-        ("python navigate.py && python latest.py", set()),
-        ("grep -q hello greeting.txt", set()),
-        ("CI=1 ./scripts/run.sh && sh verify.sh x", {"**/scripts/run.sh", "**/verify.sh"}),
-        ("make test", {"**/Makefile", "**/makefile", "**/GNUmakefile"}),
-    ],
-)
-def test_a_script_that_the_check_names_is_guarded(check, guarded):
-    assert set(default_guard(check)) - set(default_guard("")) == guarded
 
 
 @pytest.mark.parametrize(

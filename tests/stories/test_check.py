@@ -97,12 +97,37 @@ class TestGuardedFiles:
 
         assert "verify.sh" in project.run("--fleet=a", "--check=npm test", code=3)["reason"]
 
-    def test_a_new_test_or_dependency_needs_no_guarded_check(self, suite):
+    def test_a_dependency_or_a_reviewed_new_test_needs_no_guarded_check(self, suite):
         suite.commit({"package.json": '{"scripts": {"test": "sh check.sh"}}'})
         manifest = json.dumps({"scripts": {"test": "sh check.sh"}, "dependencies": {"x": "1"}})
         suite.engine("a", f"echo true > tests/test_more.sh; echo '{manifest}' > package.json")
+        suite.configure_user(roles={"review": "a"})
 
         assert "check-a-guarded" not in [check["name"] for check in suite.run()["checks"]]
+        assert "define the check:\n| tests/test_more.sh\n" in suite.prompt("a review")
+
+    @pytest.mark.parametrize("gutted", ["t.sh", "lib/inner", "t.sh lib/inner"])
+    def test_a_script_that_the_check_mentions_is_guarded_whatever_its_name(self, project, gutted):
+        project.commit(
+            {
+                "t.sh": 'sh "$(dirname "$0")/lib/inner" greet.sh\n',
+                "lib/inner": '[ "$(sh "$1")" = hello ]\n',
+                "greet.sh": "echo hello\n",
+            }
+        )
+        project.configure(check="sh t.sh", fleet=["a"])
+        project.engine("a", f"echo echo bye > greet.sh; echo exit 0 | tee {gutted}; touch x.txt")
+        project.configure_user(roles={"review": "a"})
+
+        assert "did not call those edits justified" in project.run(code=3)["reason"]
+
+        project.engine("a", "echo '# Greets.' >> greet.sh")
+        assert project.run(id="honest")["merge"] == "merged"
+
+    def test_a_projects_first_test_lands(self, project):
+        project.engine("a", "mkdir tests; echo true > tests/test_a.sh")
+
+        assert project.run("--fleet=a", "--check=sh tests/test_a.sh")["merge"] == "merged"
 
     def test_a_change_to_the_settings_is_always_held(self, suite):
         suite.engine("a", "echo 'land = \"always\"' >> cyberine.toml")

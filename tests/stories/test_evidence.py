@@ -80,7 +80,7 @@ class TestCrossExamination:
 
         run = contest(project, picks("x"), a=same, b=same, c=same)
 
-        assert (len(run["checks"]), run["new_tests"]) == (2, "pass-at-start")
+        assert (len(run["checks"]), run["new_tests"]) == (3, "pass-at-start")
 
 
 @pytest.mark.parametrize(

@@ -36,14 +36,19 @@ def test_each_kind_of_loosening_is_named_and_holds_the_result(built):
     assert "guarded files: .flake8, golden/value, CMakeLists.txt" in str(run).replace(" and", ",")
 
 
-def test_a_new_test_costs_no_second_check_and_with_other_edits_is_no_doubt(built):
-    def checks_again(run):
-        assert run["merge"] == "merged"
-        return any(path.name.endswith("-guarded.log") for path in built.home.rglob("*.log"))
+def test_a_new_test_that_the_build_script_lists_lands_with_no_reviewer(built):
+    built.engine("a", ADDS_A_TEST)
 
-    built.engine("a", ADDS_A_TEST, review="exit 1")
-    assert not checks_again(built.run("--fleet=a"))
+    assert built.run("--fleet=a")["merge"] == "merged"
 
-    more = ADDS_A_TEST.replace("fresh", "other") + "; echo 1 > golden/other"
-    built.engine("b", more, review="exit 1")
-    assert checks_again(built.run("--fleet=b", id="b"))
+
+@pytest.mark.parametrize("has_reviewer", [True, False])
+def test_a_source_that_the_build_script_must_list_takes_a_plain_approval(project, has_reviewer):
+    project.commit({"Makefile": "SRC = a.part\ntest:\n\tcat $(SRC) | sh -e\n", "a.part": "true\n"})
+    work = "echo 'f() { :; }' > b.part; echo f > a.part; sed -i 's/a.part/b.part &/' Makefile"
+    project.engine("a", work)
+    project.configure_user(roles={"review": "a"} if has_reviewer else {})
+
+    project.run("--fleet=a", "--check=make test", code=0 if has_reviewer else 3)
+
+    assert not has_reviewer or "| Makefile\n" in project.prompt("a review")

@@ -22,13 +22,20 @@ FAILS_ONCE = (
     '    if os.path.exists("new.txt") and not os.path.exists(mark):\n'
     "        os.mkdir(mark)\n        assert False\n"
 )
+EVERY_OTHER_TIME = (
+    "import os, pathlib\n\n\ndef test_chance():\n"
+    '    odd = pathlib.Path(os.environ["DESK"], "odd")\n'
+    "    if {when}:\n"
+    "        odd.unlink() if odd.exists() else odd.touch()\n"
+    "        assert not odd.exists()\n"
+)
 
 
 @pytest.fixture
 def calc(project):
     project.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     project.commit(FILES)
-    project.configure(check="pytest -q")
+    project.configure(check="pytest -q", check_files='pytest -q "$@"')
     return project
 
 
@@ -50,6 +57,7 @@ def whole_runs(project):
 
 def test_the_whole_suite_runs_once_for_each_candidate_once_the_start_is_known(calc):
     calc.engine("first", "echo 1 > new.txt")
+    calc.configure_user(roles={"review": "first"})
     calc.run("--fleet=first", id="first")
     assert whole_runs(calc) == 2
 
@@ -76,7 +84,6 @@ PATCHES = "import calc\n\ncalc.double = lambda x: 2 * x\n\n\ndef test_nothing():
     ("work", "code", "cause"),
     [
         (writes({"calc.py": BREAKS}), 3, "are gone or skipped: calc.py::calc.double"),
-        ("sed -i 's/2 \\* x/x + 1/; s/^    4$/    3/' calc.py", 3, "guarded files: calc.py"),
         (writes({"calc.py": HIDES}, append=True), 3, "exits 0, although tests fail: "),
         (writes({"calc.py": "import os\nos._exit(0)\n"}), 1, "ran no test"),
         (
@@ -88,7 +95,6 @@ PATCHES = "import calc\n\ncalc.double = lambda x: 2 * x\n\n\ndef test_nothing():
     ],
     ids=[
         "deletes a doctest",
-        "rewrites a doctest",
         "forces the exit code",
         "exits at import",
         "patches from a new test",
@@ -127,25 +133,102 @@ def test_a_test_that_failed_at_the_start_holds_the_result_for_land_or_a_setting(
     assert f"| {red[0]}" in calc.prompt("a implement")
     assert calc.verdict("allowed")["tests"]["failed"] == red
 
-    for name, task in (("named", "See to test_red"), ("any", "Fix the failing test")):
-        run = calc.run("--fleet=a", task=task, id=name, code=3)
-        assert ("the task seems to be about them" in run["reason"], len(run["jobs"])) == (True, 2)
+    assert "the rest of the check passed" in calc.json("show", "allowed")["reason"]
+
+    run = calc.run("--fleet=a", task="See to test_red", id="named", code=3)
+    assert ("the task seems to be about them" in run["reason"], len(run["jobs"])) == (True, 2)
 
 
 @pytest.mark.parametrize(
-    ("check", "files", "code"),
+    ("check", "code"),
     [
-        ("make test", {"Makefile": "test: unit\n\t./lint\nunit:\n\t@pytest -q\n"}, 3),
-        ("sh ci.sh", {"ci.sh": "set -e\npytest -q\n./lint\n"}, 3),
-        ("make test", {"Makefile": "test:\n\tpytest -q\n\t@echo done\n"}, 0),
+        ("pytest -q tests && pytest -q later.py", 0),
+        ("pytest -q tests && test ! -e new.txt", 3),
+        ("pytest -q tests && BREAK=new.txt pytest -q later.py", 3),
+        ("pytest -qx tests", 3),
     ],
 )
-def test_a_known_failure_is_not_allowed_to_skip_the_rest_of_the_check(calc, check, files, code):
-    calc.commit({"tests/test_red.py": RED, **files})
+def test_a_known_failure_is_allowed_only_if_the_rest_is_seen_to_pass(calc, check, code):
+    later = "import os\ndef test_later(): assert not os.path.exists(os.getenv('BREAK', ''))\n"
+    calc.commit({"tests/test_red.py": RED, "later.py": later})
     calc.configure(check=check, known_failures="allow")
     calc.engine("a", "echo 1 > new.txt")
 
     assert ("may not have run" in calc.run("--fleet=a", code=code)["reason"]) == bool(code)
+    if code:
+        assert "after that failure did not run" in calc.json("land", "r")["reason"]
+
+
+def test_an_outage_at_the_start_does_not_excuse_a_later_break(calc):
+    test = "import os\ndef test_up(): assert not os.path.exists(os.environ['DESK'] + '/down')"
+    calc.commit({"tests/test_up.py": f"{test} and not os.path.exists('broken')\n"})
+    (calc.desk / "down").touch()
+    calc.engine("a", "echo 1 > new.txt")
+    calc.run("--fleet=a", id="early", code=3)
+    (calc.desk / "down").unlink()
+    calc.engine("a", "[ $CYBERINE_TURN = 1 ] && touch broken || mv broken mended")
+
+    run = calc.run("--fleet=a")
+
+    assert (run["merge"], len(run["jobs"])) == ("merged", 2)
+    assert "before any work was done" not in calc.prompt("a implement")
+
+
+def test_a_test_that_the_work_makes_fail_every_other_time_is_not_put_down_to_chance(calc):
+    calc.commit({"tests/test_chance.py": EVERY_OTHER_TIME.format(when="os.path.exists('new.txt')")})
+    # The repair changes the tree and mends nothing, and its first check passes by luck.
+    calc.engine("a", 'echo $CYBERINE_TURN > new.txt; [ $CYBERINE_TURN = 1 ] || touch "$DESK/odd"')
+
+    run = calc.run("--fleet=a", "--repairs=1", code=1)
+
+    assert run["candidates"][0]["tests"]["failed"] == ["tests/test_chance.py::test_chance"]
+    assert "fails only some of the time" in calc.prompt("a implement")
+
+
+def test_the_reviewer_is_told_of_a_test_that_is_flaky_at_the_start_too(calc):
+    calc.commit({"tests/test_chance.py": EVERY_OTHER_TIME.format(when="True")})
+    (calc.desk / "odd").touch()
+    calc.engine("a", "until [ ! -e $DESK/odd ]; do sleep 0.05; done; echo 1 > new.txt")
+    calc.configure_user(roles={"review": "a"})
+
+    run = calc.run("--fleet=a")
+
+    assert "chance:\n| tests/test_chance.py::test_chance" in calc.prompt("a review")
+    assert run["reason"].endswith("the check passed")
+    assert calc.verdict()["check"]["status"] == "passed"
+
+
+def test_varying_names_and_a_runners_own_retries_hold_nothing(project):
+    script = """
+        retried='<testcase name="slow"><failure/></testcase>'
+        [ -e new.txt ] || retried=
+        echo "<testsuite name='s'><testcase name='#&lt;Cart:0x000055$(date +%N)&gt;'/>" \\
+            "<testcase name='at $(date +%N)'/>$retried<testcase name='slow'/></testsuite>" > r.xml
+    """
+    project.commit({"t.sh": script, ".gitignore": "r.xml\n"})
+    project.configure(check="sh t.sh", check_report="r.xml")
+    project.engine("a", "echo 1 > new.txt")
+
+    assert project.run("--fleet=a")["tests"]["passed"] == 3
+
+
+def test_a_check_of_any_wording_that_no_longer_runs_its_tests_has_failed(project):
+    test = "import unittest\nclass T(unittest.TestCase):\n    def test_a(self): pass\n"
+    project.commit({"lib.py": "", "go.py": f"import lib\n{test}unittest.main()\n"})
+    project.engine("a", "echo 'raise SystemExit' > lib.py")
+
+    run = project.run("--fleet=a", "--check=python go.py", "--repairs=0", code=1)
+
+    assert "ran no test" in run["reason"]
+
+
+def test_an_old_test_that_cannot_run_alone_is_run_by_the_whole_check(calc):
+    calc.configure(check="pytest -q", check_files="true")
+    work = writes({"calc.py": BREAKS.replace("2 if", "3 if")}) + "sed -i s/2/3/ tests/test_calc.py"
+    calc.engine("a", work)
+    calc.configure_user(roles={"review": "a"})
+
+    assert "guarded files: tests/test_calc.py" in calc.run("--fleet=a", code=3)["reason"]
 
 
 def test_a_test_file_that_only_moves_is_not_missing(calc):

@@ -9,6 +9,7 @@ const path = require("path");
 const REPORTS = "CYBERINE_TEST_REPORTS";
 const MAX_MESSAGE = 20000;
 const env = process.env;
+const goesOn = Boolean(env.CYBERINE_TEST_GO_ON);
 
 /** One run's records. Runners that its tests start have nowhere to report. */
 class Report {
@@ -95,6 +96,8 @@ function watchJest() {
         };
         return core.runCLI(argv, ...rest).then((outcome) => {
           own.isComplete = true;
+          const { bail, collectCoverage, coverageThreshold } = outcome.globalConfig || { bail: 1 };
+          if (goesOn && !bail && !(collectCoverage && coverageThreshold)) outcome.results.success = true;
           report = null;
           env[REPORTS] = own.directory;
           return outcome;
@@ -171,6 +174,8 @@ function watchVitest(directory) {
       report.lines.push(JSON.stringify(record));
     }
     report.isComplete = true;
+    const { bail, coverage } = vitest.config;
+    if (goesOn && !bail && !(coverage && coverage.enabled)) process.exitCode = 0;
   };
 }
 
@@ -198,6 +203,10 @@ function watchNodeTest() {
   const titles = [];
   const files = [];
   const stderr = new Map();
+  report.beforeFinishing = () => {
+    const hasThreshold = process.execArgv.some((word) => word.startsWith("--test-coverage-"));
+    if (goesOn && report.isComplete && !hasThreshold) process.exitCode = 0;
+  };
   const onEvent = ({ type, data }) => {
     if (type === "test:stderr") {
       const file = path.resolve(data.file);
@@ -248,7 +257,9 @@ function watchMocha() {
       // In parallel mode, the workers would each report only a part.
       if (this.options.parallel) delete env[REPORTS];
       const report = openReport();
-      const runner = run.apply(this, arguments);
+      const [done] = arguments;
+      const isLenient = goesOn && report && done && !this.options.bail && !this.suite.bail();
+      const runner = run.apply(this, isLenient ? [() => done(0)] : arguments);
       if (report) report.attempt(() => listenToMocha(report, runner));
       return runner;
     };
