@@ -6,9 +6,10 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from mmap import mmap
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
+
+from cyberined.secret_formats import is_placeholder, recognise
 
 REDACTED = b"[redacted]"
 
@@ -40,6 +41,8 @@ _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])([\w.-]{1,128})["']?[ \t]*[=:][ \t]*(?:"([^"]*)"|'([^']*)'|([^\s"'{\[]\S*))"""
 )
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----([\s\w+/=:,\\]*)")
+_KEY_LINE = re.compile(rb"[A-Za-z0-9+/]{16,}=*")
+_KEY_LINES = re.compile(rb"(?:(?:[\w-]+: .*|[A-Za-z0-9+/=]*)\r?\n)*+")
 _MIN_LENGTH = 8
 _MIN_WORD_LENGTH = 16
 _PREFIX_BYTES = 3
@@ -73,7 +76,7 @@ class Fingerprint(NamedTuple):
 
 
 class Secrets:
-    """The secret values that one process or job knows of."""
+    """The secret values that one process or job knows of, and all that their form gives away."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._replacements: dict[bytes, bytes] = {}
@@ -126,7 +129,7 @@ class Secrets:
             if replacement == REDACTED and len(value) >= _MIN_WORD_LENGTH
         ]
 
-    def found_in(self, content: bytes | mmap) -> list[bytes]:
+    def found_in(self, content: bytes) -> list[bytes]:
         found = [value for value in self._replacements if content.find(value) >= 0]
         for prefix, length, digest in self._fingerprints:
             at = -1
@@ -134,26 +137,25 @@ class Secrets:
                 if hashlib.sha256(value := content[at : at + length]).hexdigest() == digest:
                     found.append(value)
                     break
-        return found
+        return [*found, *set(recognise(content))]
 
     def remove(self, values: Iterable[bytes], content: bytes) -> bytes:
         """Replace just these values. A file may hold other URLs with passwords, as test data."""
         for value in sorted(values, key=len, reverse=True):  # one may contain another
-            content = content.replace(value, self._replacements.get(value, REDACTED))
+            is_in_url = value.startswith(b":") and value.endswith(b"@")
+            usual = b":%s@" % REDACTED if is_in_url else REDACTED
+            content = content.replace(value, self._replacements.get(value, usual))
         return content
 
     def redact(self, output: bytes) -> bytes:
-        """Replace every known secret, and the password of any URL."""
+        """Replace every secret, and the password of any URL but an example."""
         output = self.remove(self.found_in(output), output)
         if _ELLIPSIS in output:
             output = self.remove(self._shortened_in(output), output)
-        return _URL_PASSWORD.sub(rb"\1" + REDACTED, output) if b"@" in output else output
+        return _URL_PASSWORD.sub(_without_password, output) if b"@" in output else output
 
     def redact_text(self, text: str) -> str:
         return self.redact(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
-
-    def __bool__(self) -> bool:
-        return bool(self._replacements or self._fingerprints)
 
     def _shortened_in(self, output: bytes) -> Iterator[bytes]:
         """Yield the ends of secrets that a test runner has shortened, as in `abc...xyz`."""
@@ -181,6 +183,25 @@ class Secrets:
 
     def _replace(self, value: str, replacement: str) -> None:
         self._replacements[os.fsencode(value)] = os.fsencode(replacement)
+
+
+class OpenKey:
+    """Redacts the lines of a private key that a program prints one at a time."""
+
+    def __init__(self) -> None:
+        self._is_open = False
+
+    def redact(self, piece: bytes) -> bytes:
+        if self._is_open and (rest := _KEY_LINES.match(piece)):
+            self._is_open = rest.end() == len(piece)
+            piece = _KEY_LINE.sub(REDACTED, rest[0]) + piece[rest.end() :]
+        if (at := piece.rfind(b"-----BEGIN ")) >= 0:
+            self._is_open = b"PRIVATE KEY" in piece[at : at + 60] and b"-----END" not in piece[at:]
+        return piece
+
+
+def _without_password(login: re.Match[bytes]) -> bytes:
+    return login[0] if is_placeholder(login[2]) else login[1] + REDACTED
 
 
 def _is_distinctive(value: str) -> bool:

@@ -247,6 +247,15 @@ class Project:
         versions = (self.read(path, ref) for ref in self.refs(f"refs/cyberine/results/{run}/"))
         return {version for version in versions if version is not None}
 
+    def kept_on_disk(self, path, run="r"):
+        """Every version of the file that is kept outside git."""
+        directories = self.home.glob(f".local/state/cyberine/*/kept/{run}/*")
+        return [one / path for one in directories if os.path.lexists(one / path)]
+
+    def objects(self):
+        """The content of every git object, reachable or not."""
+        return self.git("cat-file", "--batch-all-objects", "--batch")
+
     def landings(self, revision="main"):
         trailers = "--format=%(trailers:key=Cyberine-Run,valueonly)"
         return self.git("log", "--reverse", trailers, revision).split()

@@ -65,8 +65,12 @@ async def submit_backlog(
     if requests and there:
         notices += await push_requests(there, here, requests)
     elif requests:
-        for number, (run_id, request) in enumerate(requests.items()):
-            journal = await (await draft(repo, here, request, run_id)).submit()
+        # All come first, so that no agent is paid for a list with an item that is refused.
+        drafts = [await draft(repo, here, request, run_id) for run_id, request in requests.items()]
+        for number, drafted in enumerate(drafts):
+            # Only the first makes a new target.
+            journal = await (replace(drafted, source=None) if number else drafted).submit()
+            notices += journal.run.notices
             if number == 0:
                 notices += await warnings_of(journal.run)
                 notices += await start_daemon(repo)

@@ -24,6 +24,7 @@ from cyberined.model.base import now
 from cyberined.model.names import (
     CLAIMS,
     LANES,
+    OUTPUT_SUFFIX,
     PLAN_NOTES,
     RESULTS,
     RUNS,
@@ -47,6 +48,7 @@ from cyberined.text import count
 from cyberined.workers.progress import RemoteProgressStore
 from cyberined.workers.temporal import remove_step_refs
 from cyberined.workspace.build_store import BuildStore
+from cyberined.workspace.kept_files import kept_files_of
 from cyberined.workspace.pool import Pool, log_directory
 from cyberined.workspace.sessions import remove_session_files, session_directory
 
@@ -144,13 +146,16 @@ async def _is_disposable(repo: Repository, run: Run) -> bool:
         *await journal.results(JobResult),
         *await journal.results(ChunkResult),
     ]
-    if any(step.left_out for step in steps) or any(one.kind == "left-out" for one in run.doubts):
+    if any(step.left_out for step in steps) or any(
+        one.kind == "left-out" or one.is_about_files_on_disk for one in run.doubts
+    ):
         return False
     if await missing_files(repo.git, run.result.commit, run.doubts):
         return False
     if run.landed:
         return not run.undone
-    return set((await journal.kept_refs()).values()) <= {run.result.commit}
+    kept = await journal.kept_refs()
+    return {kept[ref] for ref in kept if OUTPUT_SUFFIX not in ref} <= {run.result.commit}
 
 
 async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:
@@ -187,6 +192,7 @@ def _remove_files(repo: Repository, run_id: RunId) -> None:
         RemoteProgressStore(repo).remove(log_name)
     if is_run_id(run_id):
         remove_tree(snapshots_dir(repo) / run_id)
+        remove_tree(kept_files_of(repo, run_id))
     for directory in _logs_and_sessions(repo, run_id):
         remove_tree(directory)
 

@@ -12,7 +12,9 @@ from pydantic import ValidationError
 
 from cyberined.api.commands import Cancel, Command, Tell
 from cyberined.api.logs import LOG_COMMANDS, LOG_FILE, LogLines, LogReply, LogRequest
-from cyberined.api.submit import fresh_id, message_of, source_of_new_branch, starting_point
+from cyberined.api.mentions import require_named_files
+from cyberined.api.submit import fresh_id, source_of_new_branch, starting_point, tree_and_message
+from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import current_branch
 from cyberined.git.command import Git, GitError
@@ -20,7 +22,6 @@ from cyberined.git.commits import commit_tree, is_ancestor
 from cyberined.git.notes import merge_notes
 from cyberined.git.remote import Transport, remotes_of, require_remote
 from cyberined.git.repository import Repository
-from cyberined.lifecycle.attachments import attach_files
 from cyberined.model.base import now
 from cyberined.model.names import (
     BRANCHES,
@@ -50,6 +51,7 @@ from cyberined.runs.reports import RunReport
 from cyberined.system.files import write_atomically
 from cyberined.system.tasks import Backoff
 from cyberined.text import abbreviate_list, plain
+from cyberined.workspace.checkout_files import secrets_of
 
 _NOTES = "refs/notes/cyberine/"
 _LATEST = "latest"
@@ -232,14 +234,14 @@ async def push_requests(
     start = await starting_point(repo, here, first, base, f"{remote.name}/{source}")
     # In the same push, so that a request which is refused leaves no branch.
     refspecs = [] if source == target else [f"{base}:{BRANCHES}{target}"]
-    for run_id, given in requests.items():
-        tree, request = await attach_files(repo.git, start.files, given)
-        message = message_of(request, target, run_id)
+    notices = list(start.notices)
+    for run_id, request in requests.items():
+        notices += await require_named_files(repo, here, request, start.files, is_local=False)
+        tree, message = await tree_and_message(repo, start.files, request, target, run_id)
         refspecs.append(f"{await _signed(remote, tree, [base], message)}:{REQUESTS}{run_id}")
     said = await remote.transport.push(*refspecs)
     remote.remember()
     local = await repo.branch_tip(target)
-    notices = list(start.notices)
     if start.uncommitted:
         notices += [
             "once it has landed, run `git stash -u` before you pull: the landing has these edits"
@@ -302,7 +304,8 @@ async def follow(remote: Remote, journal: Journal) -> None:
 async def send(remote: Remote, journal: Journal, command: Command) -> Journal:
     """Push a command for the remote's daemon, and return the run that it acted on."""
     repo, name = remote.repo, f"{journal.run.id}-{secrets.token_hex(4)}"
-    await _push_command(remote, name, command.to_text())
+    known = await secrets_of(repo, read_user_settings().user_only)
+    await _push_command(remote, name, known.redact_text(command.to_text()))
     began = last_progress = time.monotonic()
     while not await remote.transport.refs(REPLIES + name):
         await remote.fetch_run(journal.run.id)

@@ -9,8 +9,7 @@ from cyberined.git.checkout import BusyError, has_applied, head_of, top_of
 from cyberined.git.command import Git
 from cyberined.git.commits import graft
 from cyberined.git.diff import Size, changes, diff_text
-from cyberined.git.snapshot import diff_if_edited, missing_files
-from cyberined.model.doubts import TAKES
+from cyberined.git.snapshot import as_it_would_land, diff_if_edited
 from cyberined.model.names import FINAL, Oid
 from cyberined.model.run import Run
 from cyberined.model.steps import JobResult, Setup
@@ -38,16 +37,12 @@ async def diff(journal: Journal, name: str | None) -> Diff:
         by_name = {edited.lower(): text for edited, (_, text) in edits.items()}
         if name.lower() in by_name:
             return Diff(old, None, by_name[name.lower()])
-    text = await diff_text(git, old, new)
     doubts = run.doubts if new == run.latest_work else ()
     doubts += tuple(
         doubt for one in run.work.candidates if one.commit == new for doubt in one.doubts
     )
-    ignored = {doubt.files: doubt for doubt in doubts if doubt.kind in TAKES["ignored"]}
-    for commit, doubt in {} if run.landed else ignored.items():
-        if commit and await missing_files(git, new, [doubt]):  # `land` would take them
-            text += await diff_text(git, Oid(f"{commit}^"), commit)
-    return Diff(old, new, text)
+    shown = new if run.landed else await as_it_would_land(git, new, doubts)
+    return Diff(old, new, await diff_text(git, old, shown))
 
 
 async def uncollected_edits(journal: Journal) -> dict[str, tuple[Size, str]]:

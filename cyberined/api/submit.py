@@ -8,12 +8,14 @@ from functools import reduce
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from cyberined.api.mentions import require_named_files
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import current_branch, uncommitted_ref
 from cyberined.git.command import Git
 from cyberined.git.commits import author_of, commit_tree, is_ancestor
 from cyberined.git.repository import Repository
+from cyberined.git.secret_scan import not_tracked
 from cyberined.git.store import create_ref, set_ref
 from cyberined.git.uncommitted import store_uncommitted
 from cyberined.git.upstream import FRESH_SECONDS, RefusedError, RemoteBranch, known_tip, upstream_of
@@ -36,6 +38,7 @@ from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
 from cyberined.model.steps import JobResult, PlanResult, Prompt, StepId, key_of
 from cyberined.planning.planner import plan_task
+from cyberined.redaction import Secrets
 from cyberined.runs.budget import wait_for_daily_budget
 from cyberined.runs.jobs import job_spec, workers_for
 from cyberined.runs.journal import Journal
@@ -46,7 +49,6 @@ from cyberined.system.files import remove_tree
 from cyberined.text import abbreviate_list, one_line, slug
 from cyberined.workspace.checkout_files import secrets_of
 from cyberined.workspace.pool import SLOT_VARIABLE, log_directory
-from cyberined.workspace.variables import local_secrets
 
 
 @dataclass(frozen=True)
@@ -103,15 +105,21 @@ async def draft(
     start = await starting_point(
         repo, here, request, base, f"{remote}/{branch}" if remote else branch
     )
-    tree, request = await attach_files(repo.git, start.files, request)
-    message = message_of(request, target, run_id)
+    # Whoever else asks for a run, as on a forge, has not seen this checkout.
+    unseen = (
+        [] if by else await require_named_files(repo, here, request, start.files, is_local=True)
+    )
+    tree, message = await tree_and_message(repo, start.files, request, target, run_id)
     oid = await commit_tree(repo.git, tree, [base], message)
     config = await admit(
         repo, oid, *await read_request(repo.store, oid), variables={}, source=source
     )
+    # A run records its settings whole, as a resumed run needs them.
+    if await not_tracked(repo.git, Secrets().found_in(config.model_dump_json().encode()), [base]):
+        raise _has_a_secret("a setting")
     requester = by or one_line(str(await author_of(repo.git, oid)))
     run = new_run(repo, run_id, REQUESTS + run_id, oid, request.title, requester)
-    run = reduce(Run.add_notice, start.notices, run)
+    run = reduce(Run.add_notice, (*start.notices, *unseen), run)
     return Draft(repo, run.admit(config), start.uncommitted, source)
 
 
@@ -144,7 +152,9 @@ async def starting_point(
     notices = []
     if work.left_out:
         paths = abbreviate_list(work.left_out)
-        notices += [f"new key files and nested repositories are not part of the request: {paths}"]
+        notices += [
+            f"new files with keys or secrets, and nested repositories, are left out: {paths}"
+        ]
     if not await is_ancestor(repo.git, work.head, base):
         notices += [
             f"your uncommitted changes are put on {name}, without the commits that it lacks"
@@ -152,15 +162,23 @@ async def starting_point(
     return StartingPoint(await work.on(repo.git, base, name), work.commit, tuple(notices))
 
 
-def message_of(request: Request, target: str, run_id: RunId) -> str:
-    """Make the message of a request's commit, which anyone who may fetch can read."""
+async def tree_and_message(
+    repo: Repository, files: Oid, request: Request, target: str, run_id: RunId
+) -> tuple[Oid, str]:
+    """Make the parts of a request's commit, which anyone who may fetch can read."""
+    known = await secrets_of(repo, read_user_settings().user_only)
+    tree, request = await attach_files(repo.git, files, request, known)
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
-    if local_secrets(read_user_settings().user_only).found_in(message.encode()):
-        raise UsageError(
-            "the request holds the value of one of your credentials, and git would keep it",
-            hint="Name the variable instead, and hand it to jobs with `pass_env`.",
-        )
-    return message
+    if await not_tracked(repo.git, known.found_in(message.encode()), [files]):
+        raise _has_a_secret("the request")
+    return tree, message
+
+
+def _has_a_secret(what: str) -> UsageError:
+    return UsageError(
+        f"{what} holds a secret, such as a token or a password, and git would keep it",
+        hint="Name a variable instead, and hand it to jobs with `pass_env`.",
+    )
 
 
 async def source_of_new_branch(here: Git, target: str) -> str:

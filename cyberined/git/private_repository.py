@@ -27,6 +27,7 @@ from cyberined.git.commits import (
 )
 from cyberined.git.diff import changes, files_matching, with_changes
 from cyberined.git.repository import Config, Repository, Setting, config_file
+from cyberined.git.secret_scan import not_tracked
 from cyberined.git.store import NoSuchObjectError
 from cyberined.model.names import BRANCHES, Oid, RunId
 from cyberined.redaction import Secrets, without_login
@@ -441,7 +442,8 @@ async def _export_fetched(
     for commit in (commit for commit in commits if commit in fetched):
         if not await _has_commit(private.source, commit):
             patches = await private.reader.run("log", "-p", "-m", "--text", commit, f"^{start}")
-            if not secrets.found_in(patches.stdout):
+            found = await in_thread(secrets.found_in, patches.stdout)
+            if not await not_tracked(private.source.git, found, [start]):
                 await private.export(commit)
 
 

@@ -1,27 +1,27 @@
-"""Reading a job's work out of its worktree, without secrets, build output or what `setup` made.
+"""Reading a job's work out of its worktree, and sorting out what is no part of a result.
 
 The files are what counts, whether the agent committed them, staged them or did neither. Its own
 commits are not taken over, so neither is a secret that one of them held for a moment.
 """
 
 import hashlib
-import mmap
 import os
-import re
 import shutil
 import stat
 import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from pydantic import Field
 
 from cyberined.git.checkout import ignored_among
-from cyberined.git.command import Git, GitError, nul_terminated
+from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated
 from cyberined.git.commits import graft, merge_trees, object_format, temporary_commit, tree_of
 from cyberined.git.diff import (
     EXECUTABLE,
@@ -30,23 +30,40 @@ from cyberined.git.diff import (
     SYMLINK,
     Change,
     Size,
-    blob_sizes,
     changes,
     with_changes,
 )
 from cyberined.git.private_repository import PrivateRepository
+from cyberined.git.secret_scan import (
+    copies_of_tracked,
+    is_key_file,
+    is_key_store,
+    learn_key_files,
+    not_tracked,
+    secrets_in_file,
+)
+from cyberined.git.untracked import (
+    MAX_FILE_BYTES,
+    BuildOutput,
+    File,
+    by_kind,
+    files_at,
+    is_cache,
+    names_of,
+)
 from cyberined.git.worktree import Worktree, submodules_of
 from cyberined.model.base import FrozenModel
-from cyberined.model.doubts import Doubt
+from cyberined.model.doubts import TAKES, Doubt, is_among
 from cyberined.model.names import Oid
 from cyberined.redaction import Secrets
-from cyberined.system.files import is_real_directory, read_untrusted, replace_file
+from cyberined.system.files import is_real_directory, replace_file
 from cyberined.system.tasks import in_thread
 from cyberined.text import utf8_safe
 
-MAX_NEW_FILE_BYTES = 25 * 2**20
 MAX_FILES_IN_A_NEW_DIRECTORY = 2000
-_KEY_FILE = re.compile(r"\.env(\.(?!example|sample|template|dist)\w+)*|.*\.(pem|key|p12|pfx)")
+_MAX_OUTPUT_FILES, _MAX_OUTPUT_BYTES = 200, 2**20
+"""How much of a job's build output goes into git."""
+_MAX_LOOSE_OBJECTS = 100
 
 
 class SetupOutputs(FrozenModel):
@@ -64,19 +81,66 @@ class SetupOutputs(FrozenModel):
         return {path for path in paths if is_within(utf8_safe(path), listed)}
 
 
+@dataclass
+class Leftovers:
+    """The files that a job wrote, and that are no part of its result."""
+
+    left_out: list[str] = field(default_factory=list)
+    """Work that cannot be part of a result, such as a nested repository or an ignored key."""
+    ignored: list[File] = field(default_factory=list)
+    """Files that an ignore rule hides, and that are not plainly build output."""
+    bulky: list[File] = field(default_factory=list)
+    """Very many files in one place."""
+    too_large: list[File] = field(default_factory=list)
+    """These are not stored."""
+    output: list[File] = field(default_factory=list)
+    """What looks like build output."""
+
+    def add_ignored(self, top: Path, files: Iterable[File]) -> None:
+        output, work = BuildOutput(top), []
+        for file in files:
+            if output.has_file(file.path) or not _fits_in_an_index(file.path):
+                self.output.append(file)
+            elif file.size > MAX_FILE_BYTES:
+                self.too_large.append(file)
+            elif is_key_file(file.path):
+                self.left_out.append(file.path)
+            else:
+                work.append(file)
+        for group in by_kind(work):
+            stored = _smallest(group, MAX_FILE_BYTES)
+            is_bulky = len(stored) < len(group) or len(group) > MAX_FILES_IN_A_NEW_DIRECTORY
+            (self.bulky if is_bulky else self.ignored).extend(stored)
+            self.too_large += sorted(set(group) - set(stored))
+
+    def output_for_git(self, top: Path) -> list[File]:
+        """Choose the build output that is cheap to store, and likeliest to be written by hand."""
+        chosen = list[File]()
+        for group in by_kind(self.output):
+            if len(chosen) + len(group) <= _MAX_OUTPUT_FILES:
+                room = _MAX_OUTPUT_BYTES - sum(one.size for one in chosen)
+                chosen += _smallest(group, room)
+        return [
+            one
+            for one in chosen
+            if _fits_in_an_index(one.path)
+            and not is_key_file(one.path)
+            and os.access(top / one.path, os.R_OK, follow_symlinks=False)
+        ]
+
+
 @dataclass(frozen=True)
 class Snapshot:
     tree: Oid
     everything: Oid
-    """`tree` and all the files that the three lists name."""
-    left_out: Sequence[str] = ()
-    """Work that cannot be part of a result, such as a nested repository."""
-    ignored: Sequence[str] = ()
-    """Files that an ignore rule hides, and that are not plainly build output."""
-    bulky: Sequence[str] = ()
-    """Very large new files and directories."""
-    redacted: dict[str, bytes] = field(default_factory=dict)
-    """The content as it was stored, of each file that held a secret."""
+    """`tree`, and the leftovers that are left out, ignored or bulky."""
+    output: Oid | None
+    """A tree with some of the build output."""
+    leftovers: Leftovers
+    redacted: dict[str, bytes]
+    """The content as it was stored, of each file that held a secret and may land."""
+    not_stored: Sequence[str]
+    """The files that git does not have as they were written."""
 
 
 class _Entry(NamedTuple):
@@ -95,8 +159,9 @@ class _Status(NamedTuple):
 class Index:
     """A temporary index of the worktree, which relies on nothing that a job could change."""
 
-    def __init__(self, git: Git, start: Oid, secrets: Secrets) -> None:
-        self.git, self._start, self._secrets = git, start, secrets
+    def __init__(self, git: Git, tracked: Sequence[Oid], secrets: Secrets) -> None:
+        """`tracked` has the worktree's commit, and then any other whose files hold no secret."""
+        self.git, self._start, self._tracked, self._secrets = git, tracked[0], tracked, secrets
         self.redacted: dict[str, bytes] = {}
 
     async def add(
@@ -110,60 +175,48 @@ class Index:
         # Git refuses a path whose directory has become a symbolic link.
         gone = await in_thread(_beyond_links, self.git.cwd, paths)
         await self.git.set_index_entries([f"0 {self._start}\t{path}" for path in gone])
-        paths = [path for path in paths if path not in gone]
-        plain, with_secrets = await in_thread(self._partition, paths, known or {})
-        public = {one for one in set().union(*with_secrets.values()) if await self.is_public(one)}
-        entries = []
-        for path, found in with_secrets.items():
-            if found <= public:
-                plain.append(path)
-            elif or_redacted:
-                entries.append(await self._store_redacted(path, found - public))
-        if plain:
+        unchanged = await in_thread(self._unchanged, known or {})
+        paths = [path for path in paths if path not in gone and path not in unchanged]
+        leaking = await self.secrets_in(paths)
+        if plain := [path for path in paths if path not in leaking]:
+            # Git then writes one pack, and not a file for each object.
+            packing = ["core.bigFileThreshold=0"] * (len(plain) > _MAX_LOOSE_OBJECTS)
             options = ("--add", "--remove", "--replace", "-z", "--stdin")
-            await self.git.run("update-index", *options, stdin=nul_terminated(plain))
-        await self.git.set_index_entries(entries)
+            git = self.git.with_config(*packing)
+            await git.run("update-index", *options, stdin=nul_terminated(plain))
+        if or_redacted:
+            entries = [await self._store_redacted(*pair) for pair in leaking.items()]
+            await self.git.set_index_entries(entries)
+
+    async def add_key_files(self, paths: Collection[str]) -> None:
+        """Add files such as `.env`, in which every value under a credential's name is a secret."""
+        secrets = deepcopy(self._secrets)
+        learn_key_files(secrets, self.git.cwd, paths)
+        strict = Index(self.git, self._tracked, secrets)
+        await strict.add(paths)
+        self.redacted |= strict.redacted
 
     async def tree(self) -> Oid:
         return Oid(await self.git.text("write-tree"))
 
-    def _partition(
-        self, paths: Collection[str], known: dict[str, _Entry]
-    ) -> tuple[list[str], dict[str, frozenset[bytes]]]:
-        plain, with_secrets = [], {}
-        for path in paths:
-            on_disk = self.git.cwd / path
-            if path in known and _is_as_committed(on_disk, known[path]):
-                continue
-            if found := self._secrets_in(path):
-                with_secrets[path] = frozenset(found)
-            else:
-                plain.append(path)
-        return plain, with_secrets
+    async def secrets_in(self, paths: Collection[str]) -> dict[str, set[bytes]]:
+        """Return the secrets of each file that has any that the project does not track."""
 
-    def _secrets_in(self, path: str) -> list[bytes]:
-        on_disk = self.git.cwd / path
-        with suppress(FileNotFoundError, NotADirectoryError):
-            if not self._secrets:
-                return []
-            status, in_name = on_disk.lstat(), self._secrets.found_in(os.fsencode(path))
-            if stat.S_ISLNK(status.st_mode):
-                return in_name + self._secrets.found_in(os.fsencode(on_disk.readlink()))
-            if not (stat.S_ISREG(status.st_mode) and status.st_size):
-                return in_name if stat.S_ISREG(status.st_mode) else []
-            with (
-                on_disk.open("rb") as file,
-                mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
-            ):
-                return in_name + self._secrets.found_in(data)
-        return []
+        def scan() -> dict[str, set[bytes]]:
+            return {one: secrets_in_file(self.git.cwd, one, self._secrets) for one in paths}
 
-    async def is_public(self, secret: bytes) -> bool:
-        """Say whether the project's own files hold the value, as they may a test password."""
-        search = ("grep", "-qF", "-f", "-", self._start)
-        return (
-            b"\n" not in secret and not (await self.git.run(*search, stdin=secret, ok=(0, 1))).code
-        )
+        found, leaking = await in_thread(scan), {}
+        new = await not_tracked(self.git, set[bytes]().union(*found.values()), self._tracked)
+        for path in (path for path in found if found[path] & new):
+            # A filter such as git-crypt hides the tracked version from a search.
+            reading = ("cat-file", "--filters", f"{self._start}:{path}")
+            before = (await self.git.run(*reading, ok=ANY_EXIT)).stdout
+            if added := {secret for secret in found[path] & new if secret not in before}:
+                leaking[path] = added
+        return leaking
+
+    def _unchanged(self, known: dict[str, _Entry]) -> set[str]:
+        return {one for one, entry in known.items() if _is_as_committed(self.git.cwd / one, entry)}
 
     async def _store_redacted(self, path: str, found: Collection[bytes]) -> str:
         on_disk = self.git.cwd / path
@@ -197,60 +250,130 @@ async def snapshot(
     setup_outputs: SetupOutputs,
     secrets: Secrets,
     staged: Sequence[Change],
+    began: float,
+    merged: Sequence[Oid] = (),
 ) -> Snapshot:
-    """Store the worktree's files. `staged` is how the job's own index differs from `start`."""
-    async with _own_index(worktree, start, secrets) as index:
-        status = await _status(index.git)
-        forced = [one.path for one in staged if one.added and _is_file(worktree.path, one.path)]
-        forced = sorted(set(forced) - set(status.untracked))
-        from_setup = setup_outputs.includes([*status.untracked, *status.ignored, *forced])
-        new = [one for one in status.untracked if one not in from_setup and not is_cache(one)]
-        nested = [path.rstrip("/") for path in new if path.endswith("/")]
-        hidden = await in_thread(_ignored_work, worktree, status, from_setup)
-        left_out = [path for path in hidden if is_key_file(path)]
-        forced = [path for path in forced if path not in from_setup and path not in left_out]
-        # Output that the agent staged along with all else, by `git add -f .`, may be meant or not.
-        ignored = sorted((set(hidden) ^ set(forced)) - set(left_out))
-        ignored = [path for path in ignored if not is_cache(path)]
-        taken = [path for path in new if not path.endswith("/")]
-        taken += sorted(set(forced) & set(hidden))
+    """Store the files of a job that began at the given time, and that merged the given commits.
 
-        await index.add([*status.modified, *taken], status.modified)
-        edited, entries = await _submodule_changes(worktree, private)
+    `staged` is how the job's own index differs from `start`.
+    """
+    top = worktree.path
+    async with _own_index(worktree, start, secrets, merged) as index:
+        status = await _status(index.git)
+        forced = {one.path for one in staged if one.added} - set(status.untracked)
+        new, rest = await in_thread(_sort_untracked, top, status, forced, setup_outputs, began)
+        suspects = [one for one in new if one.size > MAX_FILE_BYTES or is_key_store(one.path)]
+        for file in await _not_meant_for_git(index.git, suspects, start):
+            new.remove(file)
+            if file.size > MAX_FILE_BYTES:
+                rest.too_large.append(file)
+            else:
+                rest.left_out.append(file.path)
+
+        await index.add([*status.modified, *(one.path for one in new)], status.modified)
+        edited, hidden, entries = await _submodule_changes(worktree, private)
         untracked = await _untracked_by_the_job(index.git, staged)
         entries += [f"0 {start}\t{path}" for path in untracked]
         entries += await _staged_modes(index.git, staged)
         await index.git.set_index_entries(entries)
-        is_changed = status.modified or taken or entries
+        is_changed = status.modified or new or entries
         tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
-        redacted = dict(index.redacted)
 
-        if untracked:
-            left_out += await in_thread(_edited_among, worktree, status, untracked)
-        left_out += [
-            path
-            for path in status.untracked
-            if setup_outputs.stamps.get(utf8_safe(path)) not in (None, _mtime(worktree, path))
-        ]
+        rest.left_out += await in_thread(_edited_among, worktree, status, untracked)
+        nested = [path[:-1] for path in status.untracked if path.endswith("/")]
+        nested = [path for path in nested if not setup_outputs.includes([f"{path}/"])]
         inner = await _inner_files(worktree, nested, edited)
-        excluded = [*left_out, *ignored, *(path for paths in inner.values() for path in paths)]
+        within = {path for paths in inner.values() for path in paths}
+        around = await in_thread(list, files_at(top, [*(f"{one}/" for one in nested), *hidden]))
+        rest.output += [
+            one for one in around if one.path not in within and one.is_written_since(began)
+        ]
+        aside = [*rest.left_out, *within, *(one.path for one in (*rest.ignored, *rest.bulky))]
+        rest.too_large += [
+            one for one in files_at(top, [*rest.left_out, *within]) if one.size > MAX_FILE_BYTES
+        ]
+        aside = sorted(set(aside) - {one.path for one in rest.too_large})
         await index.git.set_index_entries([f"0 {start}\t{directory}" for directory in inner])
-        await index.add(excluded)
-        everything = await index.tree() if excluded or inner else tree
-    bulky = []
-    if setup_outputs.tree or may_be_bulky(worktree.path, taken):
+        await index.add([path for path in aside if not is_key_file(path)])
+        redacted = {one: text for one, text in index.redacted.items() if one not in within}
+        await index.add_key_files([path for path in aside if is_key_file(path)])
+        everything = await index.tree() if aside or inner else tree
+
+        output = None
+        if stored := {one.path for one in rest.output_for_git(top)}:
+            await index.git.run("read-tree", "--empty")
+            await index.add(sorted(stored))
+            output = await index.tree()
+        not_stored = [
+            one.path for one in rest.output if one.size <= MAX_FILE_BYTES and one.path not in stored
+        ]
+        not_stored += [*index.redacted, *(one.path for one in rest.too_large)]
+    if setup_outputs.tree or may_be_bulky([one.path for one in new]):
         git = await worktree.repo.merging_git()
         made = wanted = await changes(git, start, tree)
         if setup_outputs.tree:
             wanted = await _without_setup(git, start, setup_outputs.tree, tree, made)
-        bulky = await _bulky(git, start, wanted)
+        bulky = await _bulky_directories(git, start, wanted)
+        rest.bulky += await in_thread(list, files_at(top, bulky))
         wanted = [one for one in wanted if not is_within(one.path, bulky)]
         tree = tree if wanted == made else await with_changes(git, start, wanted)
-        kept = {one.path for one in wanted}
-        redacted = {path: content for path, content in redacted.items() if path in kept}
-    left_out += [f"{directory}/" for directory in inner]
-    redacted |= {path: index.redacted[path] for path in excluded if path in index.redacted}
-    return Snapshot(tree, everything, left_out, ignored, bulky, redacted)
+        may_land = {*aside, *(one.path for one in wanted)}
+        redacted = {path: content for path, content in redacted.items() if path in may_land}
+    rest.left_out += [f"{directory}/" for directory in inner]
+    return Snapshot(tree, everything, output, rest, redacted, not_stored)
+
+
+def _sort_untracked(
+    top: Path, status: _Status, forced: set[str], setup: SetupOutputs, began: float
+) -> tuple[list[File], Leftovers]:
+    """Return the new files that are meant for the result, and all others that the job wrote."""
+    new, ignored, rest, output = list[File](), [], Leftovers(), BuildOutput(top)
+    from_setup, provided = setup.includes(status.untracked), set(setup.paths)
+    for file in files_at(top, (path for path in status.untracked if path[-1] != "/")):
+        if setup.stamps.get(utf8_safe(file.path)) not in (None, file.status.st_mtime_ns):
+            rest.left_out.append(file.path)
+        elif file.path not in from_setup and not is_cache(file.path):
+            (new if _fits_in_an_index(file.path) else rest.output).append(file)
+        elif file.path not in from_setup or file.is_written_since(began):
+            rest.output.append(file)
+    # The job may have added to a directory of setup's, or changed the rules that hide a file.
+    for file in files_at(top, dict.fromkeys(status.ignored)):
+        if not file.is_written_since(began) and is_within(utf8_safe(file.path), provided):
+            continue
+        if utf8_safe(file.path) in provided:
+            rest.output.append(file)
+        elif file.path not in forced or is_key_file(file.path) or is_cache(file.path):
+            ignored.append(file)
+        elif not output.has_file(file.path):
+            new.append(file)
+        else:  # it was staged along with all else, by `git add -f .`, and may be meant or not
+            (rest.too_large if file.size > MAX_FILE_BYTES else rest.ignored).append(file)
+    rest.add_ignored(top, ignored)
+    return new, rest
+
+
+async def _not_meant_for_git(git: Git, files: Sequence[File], start: Oid) -> list[File]:
+    """Leave out of the files those that are moved or copied from tracked ones, or go to LFS."""
+    meant = await copies_of_tracked(git, [one.path for one in files], start)
+    if large := [one.path for one in files if one.size > MAX_FILE_BYTES]:
+        said = await git.fields(
+            "check-attr", "-z", "--stdin", "filter", stdin=nul_terminated(large)
+        )
+        meant |= {path for path, name in zip(said[::3], said[2::3], strict=True) if name == "lfs"}
+    return [one for one in files if one.path not in meant]
+
+
+def _smallest(files: Sequence[File], room: int) -> list[File]:
+    """Return as many of the files as fit into a number of bytes."""
+    ordered = sorted(files, key=lambda one: one.size)
+    totals = accumulate(one.size for one in ordered)
+    return sorted(one for one, total in zip(ordered, totals, strict=True) if total <= room)
+
+
+def _fits_in_an_index(path: str) -> bool:
+    """Say whether git takes the path. It refuses whatever some file system may read as `.git`."""
+    names = path.lower().replace("\\", "/").split("/")
+    return not any(name.partition(":")[0].rstrip(". ") in (".git", "git~1") for name in names)
 
 
 async def tracked_files(
@@ -264,8 +387,14 @@ async def tracked_files(
         await index.add([*status.modified, *added], status.modified, or_redacted=False)
         is_changed = status.modified or added
         tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
-    ignored = await in_thread(_ignored_work, worktree, status, set())
-    return tree, [*ignored, *(path for path in status.untracked if not is_cache(path))]
+    return tree, await in_thread(_looking_written, worktree.path, status)
+
+
+def _looking_written(top: Path, status: _Status) -> list[str]:
+    output = BuildOutput(top)
+    ignored = files_at(top, status.ignored, skips=output.has_directory)
+    untracked = files_at(top, (path for path in status.untracked if not is_cache(path)))
+    return names_of([*(one for one in ignored if not output.has_file(one.path)), *untracked])
 
 
 def write_redacted(worktree: Worktree, redacted: dict[str, bytes]) -> None:
@@ -314,10 +443,14 @@ async def _intend_to_add_new_files(git: Git, setup_outputs: SetupOutputs) -> Non
 
 
 @asynccontextmanager
-async def _own_index(worktree: Worktree, start: Oid, secrets: Secrets) -> AsyncIterator[Index]:
+async def _own_index(
+    worktree: Worktree, start: Oid, secrets: Secrets, merged: Sequence[Oid] = ()
+) -> AsyncIterator[Index]:
     with tempfile.TemporaryDirectory(prefix=".index-", dir=worktree.path.parent) as directory:
         copy = shutil.copy2(worktree.pristine_index, directory)
-        yield Index((await worktree.git()).with_env(GIT_INDEX_FILE=str(copy)), start, secrets)
+        yield Index(
+            (await worktree.git()).with_env(GIT_INDEX_FILE=str(copy)), [start, *merged], secrets
+        )
 
 
 async def _status(git: Git) -> _Status:
@@ -355,7 +488,8 @@ def _mode_of(on_disk: Path) -> str:
 
 
 def _beyond_links(top: Path, paths: Collection[str]) -> set[str]:
-    directories = {up for path in paths for up in PurePosixPath(path).parents[:-1]}
+    parents = {path.rpartition("/")[0] for path in paths}
+    directories = {up for one in parents for up in PurePosixPath(one, "x").parents[:-1]}
     links = {f"{directory}/" for directory in directories if (top / directory).is_symlink()}
     return {path for path in paths if is_within(path, links)} if links else set()
 
@@ -369,18 +503,12 @@ def _is_file(top: Path, path: str) -> bool:
     )
 
 
-def _ignored_work(worktree: Worktree, status: _Status, from_setup: set[str]) -> list[str]:
-    own = (path for path in status.ignored if path not in from_setup)
-    return [file for path in own for file in written_files(worktree.path, path)]
-
-
 def _edited_among(worktree: Worktree, status: _Status, paths: Iterable[str]) -> list[str]:
     return [
-        file
+        path
         for path in sorted(paths)
         if path in status.modified
         and not _is_as_committed(worktree.path / path, status.modified[path])
-        for file in written_files(worktree.path, path)
     ]
 
 
@@ -404,9 +532,9 @@ async def _staged_modes(git: Git, staged: Sequence[Change]) -> list[str]:
 
 async def _submodule_changes(
     worktree: Worktree, private: PrivateRepository
-) -> tuple[dict[str, list[str]], list[str]]:
-    """Return the edited files of each submodule, and index entries for those moved or removed."""
-    edited, entries = {}, []
+) -> tuple[dict[str, list[str]], list[str], list[str]]:
+    """Return each submodule's edits, all ignored paths, and entries for those moved or removed."""
+    edited, ignored, entries = {}, [], []
     submodules = submodules_of(private)
     for submodule in submodules:
         path, on_disk = submodule.path, worktree.path / submodule.path
@@ -417,11 +545,14 @@ async def _submodule_changes(
         git, head = await submodule.git(worktree.path), await submodule.private.head()
         status = await _status(git)
         files = [*status.modified, *(one for one in status.untracked if not is_cache(one))]
+        ignored += [
+            f"{path}/{one}" for one in (*status.ignored, *filter(is_cache, status.untracked))
+        ]
         if is_outermost and head and head != submodule.commit and await submodule.holds(head, git):
             entries.append(f"{GITLINK} {head}\t{path}")
         elif files:
             edited[path] = files
-    return edited, entries
+    return edited, ignored, entries
 
 
 async def _inner_files(
@@ -460,22 +591,17 @@ async def _without_setup(
     return [own[change.path] for change in made if change.path in own]
 
 
-def may_be_bulky(top: Path, new: Sequence[str]) -> bool:
-    return len(new) > MAX_FILES_IN_A_NEW_DIRECTORY or any(
-        "node_modules" in path.split("/") or (top / path).lstat().st_size > MAX_NEW_FILE_BYTES
-        for path in new
-    )
+def may_be_bulky(new: Sequence[str]) -> bool:
+    is_many = len(new) > MAX_FILES_IN_A_NEW_DIRECTORY
+    return is_many or any("node_modules" in path.split("/") for path in new)
 
 
-async def _bulky(git: Git, start: Oid, made: list[Change]) -> list[str]:
-    """List new files that are very large, and new directories of very many. Moves do not count."""
+async def _bulky_directories(git: Git, start: Oid, made: list[Change]) -> list[str]:
+    """List the new directories of very many files. Moves do not count."""
     moved = {one.old for one in made if one.deleted}
     added = [one for one in made if one.added and one.new not in moved]
-    added = [one for one in added if one.new_mode != GITLINK]
     if not added:
         return []
-    sizes = await blob_sizes(git, (one.new for one in added))
-    large = [one.path for one, size in zip(added, sizes, strict=True) if size > MAX_NEW_FILE_BYTES]
     existing = set(
         await git.fields("ls-tree", "-r", "-d", "-z", "--full-tree", "--name-only", start)
     )
@@ -486,7 +612,7 @@ async def _bulky(git: Git, start: Oid, made: list[Change]) -> list[str]:
         if directory not in existing
         and (count > MAX_FILES_IN_A_NEW_DIRECTORY or directory.endswith("node_modules"))
     }
-    return sorted(one for one in (*large, *full) if not is_within(one.rstrip("/"), full))
+    return sorted(one for one in full if not is_within(one.rstrip("/"), full))
 
 
 def _mtime(worktree: Worktree, path: str) -> int:
@@ -495,87 +621,8 @@ def _mtime(worktree: Worktree, path: str) -> int:
 
 def is_within(path: str, listed: Collection[str]) -> bool:
     """Say whether the path is listed, or lies in a directory that is listed with a slash."""
-    return path in listed or any(
-        f"{directory}/" in listed for directory in PurePosixPath(path).parents
-    )
-
-
-_CACHE = re.compile(r"__pycache__|\.(pytest|mypy|ruff)_cache|\.DS_Store|.*\.py[co]")
-_ANYWHERE = re.compile(
-    r"node_modules|.*\.(egg-info|dist-info|dSYM|xcuserdata)|cmake-build-.*|CMakeFiles|bazel-.*"
-    r"|htmlcov|test-results|playwright-report|\.(?!github$|config$|env)[^/]*(cache|coverage).*"
-    r"|\.(tox|nox|venv|eggs|hypothesis|gradle|next|nuxt|turbo|svelte-kit|nyc_output|terraform|idea"
-    r"|vscode|claude|codex|gemini|opencode|reasonix|aider.*|husky|yarn|pnp\..*|pnpm-store|bundle"
-    r"|dart_tool|stack-work|build|vite|deps|libs|dirstamp|benchmarks|kotlin|swiftpm)"
-)
-_BESIDE_A_MANIFEST = re.compile(
-    r"_?build.*|dist|target|out|bin|obj|coverage|vendor|deps|tmp|temp|logs?|site|venv|reports?"
-    r"|Debug|Release|zig-out|dist-newstyle"
-)
-_MANIFEST = re.compile(
-    r"package\.json|pyproject\.toml|setup\.py|Cargo\.toml|go\.mod|pom\.xml|build\.gradle(\.kts)?"
-    r"|Makefile|CMakeLists\.txt|meson\.build|mix\.exs|Gemfile|composer\.json|conf\.py|.*\.\w+proj"
-)
-_OUTPUT_FILE = re.compile(
-    r".*\.(o|obj|a|so|dylib|dll|exe|d|lo|la|class|beam|elc|gc(da|no|ov)|prof|profraw|out|log|pid"
-    r"|tmp|bak|orig|rej|sw[op]|map|tsbuildinfo|whl|tgz|lock|(db|sqlite3?)-(wal|shm|journal))|.*~"
-    r"|coverage\..*|lcov\.info|junit.*\.xml|package-lock\.json|CMakeCache\.txt|config\.status"
-)
-_FIXTURE = re.compile(r"(^|/)(tests?|specs?|testdata|_*fixtures_*)/.*\.(log|out|map|lock|tgz)$")
-_OUTPUT_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg", "CMakeCache.txt")
-_COMPILED = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"!<arch>", b"SQLite format 3")
-_MAX_WRITTEN_FILES = 2000
-
-
-def is_key_file(path: str) -> bool:
-    return bool(_KEY_FILE.fullmatch(PurePosixPath(path).name))
-
-
-def is_cache(path: str) -> bool:
-    """Say whether a file is never work, even in a project that does not ignore it."""
-    return any(map(_CACHE.fullmatch, path.split("/")))
-
-
-def written_files(worktree: Path, ignored: str) -> list[str]:
-    """List the files at an ignored path that are not plainly build output.
-
-    An ignore rule alone does not tell: `lib/` is meant for a build, but hides `src/lib/app.py`.
-    """
-    found = []
-    for path in _possible_work(worktree, ignored.rstrip("/")):
-        found.append(path)
-        if len(found) > _MAX_WRITTEN_FILES:
-            return []
-    return found
-
-
-def _possible_work(worktree: Path, path: str) -> Iterator[str]:
-    on_disk = worktree / path
-    if is_cache(path) or any(map(_ANYWHERE.fullmatch, path.split("/"))) or on_disk.name == ".git":
-        return
-    if any(_is_output_directory(worktree, one) for one in PurePosixPath(path, "x").parents):
-        return
-    if on_disk.is_symlink() or on_disk.is_file():
-        is_compiled = read_untrusted(on_disk, 16).startswith(_COMPILED)
-        if not (
-            is_compiled or (_OUTPUT_FILE.fullmatch(on_disk.name) and not _FIXTURE.search(path))
-        ):
-            yield path
-    elif on_disk.is_dir() and os.access(on_disk, os.R_OK | os.X_OK):
-        for entry in sorted(on_disk.iterdir()):
-            yield from _possible_work(worktree, f"{path}/{entry.name}")
-
-
-def _is_output_directory(worktree: Path, path: PurePosixPath) -> bool:
-    on_disk = worktree / path
-    if not (path.name and on_disk.is_dir()):
-        return False
-    if any(os.path.lexists(on_disk / marker) for marker in _OUTPUT_MARKERS):
-        return True
-    return bool(_BESIDE_A_MANIFEST.fullmatch(path.name)) and (
-        on_disk.parent == worktree
-        or any(_MANIFEST.fullmatch(one.name) for one in on_disk.parent.iterdir())
-    )
+    directories = accumulate(f"{name}/" for name in path.split("/")[:-1])
+    return path in listed or any(directory in listed for directory in directories)
 
 
 async def missing_files(git: Git, result: Oid, hold_reasons: Iterable[Doubt]) -> list[Change]:
@@ -584,8 +631,17 @@ async def missing_files(git: Git, result: Oid, hold_reasons: Iterable[Doubt]) ->
     One that the result has was added by a later job, so the result's version is the newer.
     """
     missing: dict[str, Change] = {}
-    for commit in (reason.files for reason in hold_reasons if reason.files):
-        own = {one.path for one in await changes(git, Oid(f"{commit}^"), commit)}
-        added = (one for one in await changes(git, result, commit) if one.added)
-        missing |= {one.path: one for one in added if one.path in own}
+    for reason in hold_reasons:
+        if commit := reason.files:
+            own = {one.path for one in await changes(git, Oid(f"{commit}^"), commit)}
+            own = {path for path in own if not is_among(utf8_safe(path), reason.reproduced)}
+            added = (one for one in await changes(git, result, commit) if one.added)
+            missing |= {one.path: one for one in added if one.path in own}
     return list(missing.values())
+
+
+async def as_it_would_land(git: Git, result: Oid, doubts: Iterable[Doubt]) -> Oid:
+    """Return the result, or a tree that also has the files that a plain `land` takes."""
+    taken = [doubt for doubt in doubts if doubt.kind in TAKES["ignored"]]
+    missing = await missing_files(git, result, taken)
+    return await with_changes(git, result, missing) if missing else result

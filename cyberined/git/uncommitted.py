@@ -1,7 +1,5 @@
 """Storing the user's uncommitted work, for a request that is to start from it."""
 
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.errors import UsageError
@@ -9,13 +7,12 @@ from cyberined.git.checkout import head_of, temporary_index, top_of
 from cyberined.git.command import Git
 from cyberined.git.commits import commit_tree, graft, merge_trees
 from cyberined.git.diff import read_blob, staged_changes, with_changes
-from cyberined.git.snapshot import Index, is_cache, is_key_file, may_be_bulky
+from cyberined.git.secret_scan import copies_of_tracked, is_key_file, learn_key_files, not_tracked
+from cyberined.git.snapshot import Index, may_be_bulky
+from cyberined.git.untracked import MAX_FILE_BYTES, files_at, is_cache
 from cyberined.model.names import SETTINGS_FILE, Oid
 from cyberined.redaction import Secrets
-from cyberined.system.files import read_untrusted
 from cyberined.text import abbreviate_list
-
-_MAX_KEY_FILE_BYTES = 2**20
 
 
 class UncommittedWork(NamedTuple):
@@ -51,28 +48,31 @@ async def store_uncommitted(here: Git, secrets: Secrets) -> UncommittedWork:
     # The settings file is read from the checkout, and a result that changes it would be held.
     listed = [(state, path) for state, path in listed if path != SETTINGS_FILE]
     new = {path for state, path in listed if state == "??" or "A" in state}
-    left_out = sorted(path for path in new if path.endswith("/") or is_key_file(path))
-    for path in left_out:
-        content = read_untrusted(top / path, _MAX_KEY_FILE_BYTES)
-        secrets.add_file(Path(path).name, content.decode("utf-8-sig", "surrogateescape"))
-    paths = {path for _, path in listed if not (path in new and is_cache(path))} - set(left_out)
-    if may_be_bulky(top, [path for path in new & paths if os.path.lexists(top / path)]):
+    keys = set(filter(is_key_file, new))
+    keys -= await copies_of_tracked(git, keys, head)
+    learn_key_files(secrets, top, keys)
+    left_out = keys | {path for path in new if path.endswith("/")}
+    paths = {path for _, path in listed if not (path in new and is_cache(path))} - left_out
+    files = list(files_at(top, new & paths))
+    if may_be_bulky([one.path for one in files]) or any(one.size > MAX_FILE_BYTES for one in files):
         raise UsageError(
             "the new files are too large or too many: "
             + abbreviate_list(sorted({path.partition("/")[0] for path in new & paths})),
             hint="Add what is not source to .gitignore, or commit it.",
         )
+    left_out |= (await Index(git, [head], secrets).secrets_in(new & paths)).keys()
+    paths -= left_out
     untracked = {path for state, path in listed if state == "D "} - new  # by `git rm --cached`
     staged = [one for one in await staged_changes(git, head) if one.path in paths]
     async with temporary_index(git) as scratch:
         await scratch.run("read-tree", head)
         await scratch.set_index_entries(f"0 {head}\t{path}" for path in untracked)
-        index = Index(scratch, head, secrets)
+        index = Index(scratch, [head], secrets)
         await index.add(sorted(paths - untracked))
         leaking = set(index.redacted)
         for change in staged:
-            for secret in secrets.found_in(await read_blob(git, change.new)):
-                leaking |= set() if await index.is_public(secret) else {change.path}
+            if await not_tracked(git, secrets.found_in(await read_blob(git, change.new)), [head]):
+                leaking.add(change.path)
         if leaking:
             raise UsageError(
                 f"there is a secret in {secrets.redact_text(abbreviate_list(sorted(leaking)))}",
@@ -82,4 +82,4 @@ async def store_uncommitted(here: Git, secrets: Secrets) -> UncommittedWork:
         tree = await index.tree()
     of_index = await commit_tree(git, await with_changes(git, head, staged), [head], "The index\n")
     commit = await commit_tree(git, tree, [head, of_index], "Uncommitted work\n")
-    return UncommittedWork(head, commit, left_out)
+    return UncommittedWork(head, commit, sorted(map(secrets.redact_text, left_out)))

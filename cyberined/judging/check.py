@@ -202,7 +202,8 @@ async def _checked(
         return await checked_until_unchanged(ctx, f"check-{name}", one, start, remake)
 
     git, found = ctx.git, await check(commit)
-    doubts = [doubt for doubt in doubts if not _is_made_by(found.check, doubt)]
+    generated = found.check.generated if found.check else ()
+    doubts = [left for doubt in doubts if (left := doubt.less(generated))]
     is_empty = await tree_of(git, commit) == await tree_of(git, ctx.config.start)
     # The ignored files alone come first, so that a core dump is not taken along with them.
     for kinds in (TAKES["ignored"], TAKES["all"]) if found.failure or is_empty else ():
@@ -216,8 +217,3 @@ async def _checked(
     if is_empty and not found.failure:
         found = CheckVerdict(commit, found.check)  # what the check alone changes is no result
     return CheckVerdict(found.commit, found.check, (*doubts, *found.doubts))
-
-
-def _is_made_by(check: CheckResult | None, doubt: Doubt) -> bool:
-    """Say whether the check makes the ignored files too, so that they are build output."""
-    return bool(check and doubt.paths and set(doubt.paths) <= set(check.generated))

@@ -17,20 +17,32 @@ from cyberined.git.diff import (
     store_blob,
     with_changes,
 )
+from cyberined.git.secret_scan import is_key_file, not_tracked
 from cyberined.git.store import Commit
 from cyberined.model.commit_message import from_task
 from cyberined.model.names import Oid, plain_file_name
 from cyberined.model.request import MAX_ATTACHED_BYTES, Request
+from cyberined.redaction import Secrets
 from cyberined.text import one_line
 
 _DIRECTORY = ".cyberine-attachments"
 
 
-async def attach_files(git: Git, base: Oid, request: Request) -> tuple[Oid, Request]:
+async def attach_files(
+    git: Git, base: Oid, request: Request, secrets: Secrets
+) -> tuple[Oid, Request]:
     """Return the base's tree with the request's local files, and a request that names them."""
     added: dict[str, Change] = {}
     for file in dict.fromkeys(request.files):
-        blob = await store_blob(git, read_bounded(file, MAX_ATTACHED_BYTES, "attachments"))
+        content = read_bounded(file, MAX_ATTACHED_BYTES, "attachments")
+        if is_key_file(file.name):
+            secrets.add_file(file.name, content.decode("utf-8-sig", "surrogateescape"))
+        if await not_tracked(git, secrets.found_in(content), [base]):
+            raise UsageError(
+                f"the attachment {one_line(str(file))} holds a secret, and git would keep it",
+                hint="Attach a copy without it. .worktreeinclude hands over an ignored file.",
+            )
+        blob = await store_blob(git, content)
         path = f"{_DIRECTORY}/{len(added) + 1}/{plain_file_name(file.name)}"
         added[path] = Change(path, ABSENT, REGULAR, blob, blob)
     tree = await (with_changes(git, base, added.values()) if added else tree_of(git, base))

@@ -75,6 +75,8 @@ class Doubt(FrozenModel):
     fact: str | None = Field(default=None, exclude_if=lambda fact: fact is None)
     """With `files`: the detail, without its advice on how to take them."""
     paths: tuple[str, ...] = ()
+    reproduced: tuple[str, ...] = Field(default=(), exclude_if=lambda paths: not paths)
+    """Those of `files` that the check makes too. They are build output, and are never taken."""
     tests: tuple[str, ...] = ()
     output: str | None = None
     """Of the check without the edits to guarded files."""
@@ -94,6 +96,11 @@ class Doubt(FrozenModel):
         return self.rule.source == "job"
 
     @property
+    def is_about_files_on_disk(self) -> bool:
+        """Whether it names files that are too large for git, and so are in no commit."""
+        return self.kind == "large" and self.files is None
+
+    @property
     def says_not_done(self) -> bool:
         """Whether its author or its reviewer says outright that the task is not done."""
         return self.rule.is_about_the_task and self.rule.holds_always
@@ -104,6 +111,18 @@ class Doubt(FrozenModel):
             return self
         detail = f"{self.fact or self.detail}; the result needs them, and so has them"
         return evolve(self, kind="ignored", detail=detail, files=None, fact=None)
+
+    def less(self, generated: Sequence[str]) -> Self | None:
+        """Return what is left of the doubt, given the untracked files that the check has made."""
+        made = [path for path in self.paths if is_among(path, generated)]
+        if not made:
+            return self
+        if not (paths := tuple(path for path in self.paths if path not in made)):
+            return None
+        note = f"; {abbreviate_list(made)} can be left, as the check makes the same"
+        return evolve(
+            self, detail=self.detail + note, paths=paths, reproduced=(*self.reproduced, *made)
+        )
 
     def replaces(self, earlier: Self) -> bool:
         """Say whether this doubt makes one from an earlier job on the same work redundant."""
@@ -117,6 +136,14 @@ class Doubt(FrozenModel):
             return self == other
         same_places = set(other.paths) <= set(self.paths) and set(other.tests) <= set(self.tests)
         return self.kind == other.kind and same_places
+
+
+def is_among(path: str, names: Sequence[str]) -> bool:
+    """Say whether a path is named, or is of a kind that is, such as `lib/*.js` at any depth."""
+    _, dot, suffix = path.rpartition("/")[2].rpartition(".")
+    ending = f"*{dot and dot + suffix}"
+    kinds = (name.removesuffix(ending) for name in names if name.endswith(ending))
+    return path in names or any(path.startswith(one) if one else "/" not in path for one in kinds)
 
 
 def not_covered(doubts: Sequence[Doubt], accepted: Sequence[Doubt]) -> tuple[Doubt, ...]:

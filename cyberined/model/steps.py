@@ -30,6 +30,19 @@ def _on(worker: str | None) -> str:
     return f" on {worker}" if worker else ""
 
 
+class BuildOutputKept(FrozenModel):
+    """The files of a job that look like build output, and where they are kept until `gc`."""
+
+    paths: tuple[str, ...]
+    ref: str | None
+    directory: str | None
+    """On the machine that ran the job. It has what would cost too much in git."""
+
+    def describe(self) -> str:
+        places = " and in ".join(filter(None, (self.ref, self.directory)))
+        return f"build output ({abbreviate_list(self.paths)}) is kept in {places}"
+
+
 class JobResult(FrozenModel):
     kind: Literal["job"] = "job"
     name: str
@@ -48,6 +61,7 @@ class JobResult(FrozenModel):
     """The history that the agent merged, which `commit` has as further parents."""
     doubts: tuple[Doubt, ...] = ()
     """About secrets in its work, and about ignored or very large files."""
+    build_output: BuildOutputKept | None = Field(default=None, exclude_if=lambda kept: not kept)
     called: bool = True
     """False if no agent is known to have started, so that it adds nothing to the cost."""
     answer: str = ""
@@ -85,7 +99,8 @@ class JobResult(FrozenModel):
             verb = "did not finish" if may_have_run else "was not started"
             return f"{who} {verb}: {one_line(self.failure.detail)}"
         denials = f", and was denied {abbreviate_list(self.denied, 3)}" if self.denied else ""
-        return f"{who} finished in {duration(self.seconds)}{denials}"
+        output = f"; its {self.build_output.describe()}" if self.build_output else ""
+        return f"{who} finished in {duration(self.seconds)}{denials}{output}"
 
 
 class CheckResult(FrozenModel):

@@ -328,7 +328,9 @@ def _shortfall(one: Candidate, check: CheckSummary | None) -> tuple[str, str]:
         return "on the work of ", f", {failure}" + (f"; it {stopped}" if one.unfinished else "")
     if one.unfinished:
         return "", f" {stopped}"
-    left_out = _listed(doubt for doubt in one.doubts if doubt.kind == "left-out")
+    left_out = _listed(
+        doubt for doubt in one.doubts if doubt.kind == "left-out" or doubt.is_about_files_on_disk
+    )
     return "", " changed nothing" + (f", and {left_out}" if left_out else "")
 
 
@@ -366,6 +368,8 @@ def _landed(run: Run, stop: Landed) -> str:
             text += f"; the request replaced the project's check, `{one_line(replaced, 80)}`"
     if despite := _listed(doubt for doubt in result.doubts if doubt.rule.is_about_the_task):
         text += f" (note: {despite})"
+    if too_large := _listed(doubt for doubt in result.doubts if doubt.is_about_files_on_disk):
+        text += f". Note: {too_large}"
     if stop.left_out:
         text += f". Left out, and kept under {RESULTS}{run.id}/: {stop.left_out}"
     return text

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from statistics import median
@@ -10,9 +11,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_serializer
 
+from cyberined.git.command import GitError
 from cyberined.git.commits import user_of
-from cyberined.git.diff import Size
+from cyberined.git.diff import Size, size
 from cyberined.git.repository import Repository
+from cyberined.git.snapshot import as_it_would_land
 from cyberined.model.agent_answers import read_review
 from cyberined.model.base import FORMAT, FrozenModel, now
 from cyberined.model.doubts import Doubt, Review
@@ -264,7 +267,10 @@ async def _own(repo: Repository, runs: Sequence[Run]) -> list[Run]:
 async def summarise(repo: Repository, runs: Sequence[Run]) -> list[RunSummary]:
     positions = await _positions(repo, runs)
     return [
-        RunSummary.model_validate(_fields_of(repo, run, positions), extra="ignore")
+        RunSummary.model_validate(
+            _fields_of(repo, run, positions) | await _size_with_ignored_files(repo, run),
+            extra="ignore",
+        )
         for run in await all_current(repo, runs)
     ]
 
@@ -302,7 +308,17 @@ async def report(
             if lease.kept_at and lease.lane
         },
     }
+    fields |= await _size_with_ignored_files(repo, run)
     return RunReport.model_validate(fields, extra="ignore")
+
+
+async def _size_with_ignored_files(repo: Repository, run: Run) -> dict[str, object]:
+    """Measure all that a plain `land` would take, if that is more than the result."""
+    if run.result and not run.landed and any(doubt.files for doubt in run.doubts):
+        with suppress(GitError):  # a clone may not have the work
+            whole = await as_it_would_land(repo.git, run.result.commit, run.doubts)
+            return {"size": await size(repo.git, run.config.base, whole)}
+    return {}
 
 
 async def _saved_edits(repo: Repository, run: Run) -> list[str]:

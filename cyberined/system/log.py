@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
-from cyberined.redaction import Secrets
+from cyberined.redaction import OpenKey, Secrets
 from cyberined.text import plain
 
 HEAD_BYTES = 8 * 2**20
@@ -42,6 +42,7 @@ class Log:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("ab", buffering=0)
         self.secrets = Secrets() if secrets is None else secrets
+        self._open_key = OpenKey()
         self.size = 0
         self._tail = bytearray()
         self.readable: Log | None = None
@@ -51,7 +52,7 @@ class Log:
         """Write the data without its secrets, and return that."""
         if self.readable and not raw_only:
             self.readable.write(data)
-        data = self.secrets.redact(data)
+        data = self.secrets.redact(self._open_key.redact(data))
         self._file.write(data[: max(0, HEAD_BYTES - self.size)])
         self.size += len(data)
         self._tail += data

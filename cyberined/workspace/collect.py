@@ -6,6 +6,7 @@ A worktree that is kept for the user to edit is read again later.
 import itertools
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 from cyberined.errors import CyberineError
@@ -28,17 +29,20 @@ from cyberined.git.private_repository import (
     without_rewind,
 )
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import SetupOutputs, Snapshot, is_within, snapshot, write_redacted
+from cyberined.git.secret_scan import not_tracked
+from cyberined.git.snapshot import SetupOutputs, Snapshot, snapshot, write_redacted
 from cyberined.git.store import create_ref
+from cyberined.git.untracked import MAX_FILE_BYTES, File, names_of
 from cyberined.git.worktree import check_out_submodules
 from cyberined.model.commit_message import work_message
 from cyberined.model.doubts import Doubt
 from cyberined.model.engine import READ_ONLY_ROLES, Failure
-from cyberined.model.names import FINAL, Oid, RunId, escaped, result_ref
-from cyberined.model.steps import JobResult, JobSpec
+from cyberined.model.names import FINAL, OUTPUT_SUFFIX, Oid, RunId, escaped, result_ref
+from cyberined.model.steps import BuildOutputKept, JobResult, JobSpec
 from cyberined.redaction import Secrets
 from cyberined.system.tasks import in_thread
 from cyberined.text import abbreviate_list, escape_controls, utf8_safe
+from cyberined.workspace.kept_files import keep_files, kept_directory
 from cyberined.workspace.pool import Lease, Pool, Slot
 
 MAX_IGNORED_PATHS = 200
@@ -84,8 +88,17 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         history = AgentHistory(head, fork=None if fork == lease.checked_out else fork)
         staged = await staged_changes(await worktree.git(), lease.checked_out)
     files = await snapshot(
-        worktree, slot.private, lease.checked_out, lease.setup_outputs, secrets, staged
+        worktree,
+        slot.private,
+        lease.checked_out,
+        lease.setup_outputs,
+        secrets,
+        staged,
+        job.started.timestamp(),
+        history.merged,
     )
+    directory = kept_directory(slot.repo, lease.step_id.run, job)
+    await in_thread(keep_files, worktree.path, files.not_stored, directory)
     # On a further turn, going back to the start discards the agent's own work, as it means to.
     tree: Oid | None = files.tree
     if history.fork != job.start:
@@ -97,10 +110,10 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
     if tree is None or files.everything != files.tree:
         message = f"What {job.name} left that is not part of its result\n"
         kept = await commit_tree(git, files.everything, [commit or job.start], message)
-    left_out = list(files.left_out)
+    left_out = list(files.leftovers.left_out)
     if has_history:
         left_out += await _pin_side_work(slot, lease, history, commit or job.start, secrets)
-    reasons = await _hold_reasons(slot.repo, lease, files, commit or job.start, secrets)
+    reasons = await _hold_reasons(slot.repo, lease, files, commit or job.start, directory, secrets)
     if tree and (lease.keeps_worktree or lease.kept_at):
         # The lease first: once the files are clean, only it knows that they held a secret.
         slot.write_lease(lease.with_doubts(reasons))
@@ -113,22 +126,49 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         "merged": (await slot.repo.store.read_commit(commit)).parents[1:] if commit else (),
         "left_out": tuple(escape_controls(secrets.redact_text(path)) for path in left_out),
         "doubts": reasons,
+        "build_output": await _keep_output(slot.repo, lease, files, directory, secrets),
         "failure": job.failure or (None if tree else _REWOUND),
     }
     return job.model_copy(update=update)
 
 
+async def _keep_output(
+    repo: Repository, lease: Lease, files: Snapshot, directory: Path, secrets: Secrets
+) -> BuildOutputKept | None:
+    """Give the stored build output a ref, and say where all of it is."""
+    small = [one for one in files.leftovers.output if one.size <= MAX_FILE_BYTES]
+    ref, name = None, f"{lease.job.name}{OUTPUT_SUFFIX}"
+    if files.output:
+        # A kept worktree is read again and again.
+        earlier = await repo.refs(f"{result_ref(lease.owner, escaped(name))}*")
+        same = [one for one in earlier if await tree_of(repo.git, earlier[one]) == files.output]
+        ref = next(iter(same), None)
+        if ref is None:
+            message = f"The build output of {lease.job.name}\n"
+            commit = await repo.store.write_commit(files.output, [], message)
+            ref = await pin(repo, lease.owner, name, commit)
+    is_on_disk = not set(files.not_stored).isdisjoint(one.path for one in small)
+    names = (
+        escape_controls(secrets.redact_text(one)) for one in names_of(small)[:MAX_IGNORED_PATHS]
+    )
+    place = utf8_safe(str(directory)) if is_on_disk else None
+    return BuildOutputKept(paths=tuple(names), ref=ref, directory=place) if small else None
+
+
 async def _hold_reasons(
-    repo: Repository, lease: Lease, files: Snapshot, result: Oid, secrets: Secrets
+    repo: Repository, lease: Lease, files: Snapshot, result: Oid, directory: Path, secrets: Secrets
 ) -> tuple[Doubt, ...]:
+    leftovers, place = files.leftovers, utf8_safe(str(directory))
+
     def listed(paths: Sequence[str]) -> str:
         return abbreviate_list([escape_controls(secrets.redact_text(path)) for path in paths])
 
     async def pin_files(
-        kind: Literal["ignored", "large"], paths: Sequence[str], what: str, how: str
+        kind: Literal["ignored", "large"], kept: Sequence[File], what: str, how: str
     ) -> Doubt:
-        aside, wanted = await changes(repo.git, files.tree, files.everything), set(paths)
-        added = [one for one in aside if is_within(one.path, wanted)]
+        aside, paths = await changes(repo.git, files.tree, files.everything), names_of(kept)
+        wanted = {one.path for one in kept}
+        added = [one for one in aside if one.path in wanted]
         tree = await with_changes(repo.git, result, added)
         # A kept worktree is read again and again, and only a new reason marks it as edited.
         for earlier in lease.job.doubts:
@@ -142,22 +182,34 @@ async def _hold_reasons(
             detail=f"{fact} ({how})",
             fact=fact,
             files=commit,
-            paths=tuple(map(utf8_safe, paths[: MAX_IGNORED_PATHS + 1])),
+            paths=_recorded(paths),
         )
 
     reasons = [reason for reason in lease.job.doubts if reason.kind == "secret"]
     if files.redacted:
         detail = f"a secret was written to {listed(list(files.redacted))}, and is redacted there"
+        detail += f" (the originals are in {place})"
         reasons = [Doubt(kind="secret", detail=detail)]
-    if files.ignored:
+    if leftovers.ignored:
         how = "`land` takes them, unless given --take=none"
-        reasons.append(await pin_files("ignored", files.ignored, "ignored files were written", how))
-    if files.bulky:
+        reasons.append(
+            await pin_files("ignored", leftovers.ignored, "ignored files were written", how)
+        )
+    if leftovers.bulky:
         how = "`land --take=all` takes them"
         reasons.append(
-            await pin_files("large", files.bulky, "very large additions were left out", how)
+            await pin_files("large", leftovers.bulky, "very large additions were left out", how)
         )
+    if names := names_of(leftovers.too_large):
+        detail = f"what is over {MAX_FILE_BYTES >> 20} MiB was left out ({listed(names)})"
+        detail += f", and is in {place}"
+        reasons.append(Doubt(kind="large", detail=detail, paths=_recorded(names)))
     return tuple(reasons)
+
+
+def _recorded(paths: Sequence[str]) -> tuple[str, ...]:
+    """Cut a long list short. No check makes the last entry, so none clears the doubt."""
+    return (*paths[:MAX_IGNORED_PATHS], *(["…"] if paths[MAX_IGNORED_PATHS:] else []))
 
 
 async def _pin_side_work(
@@ -178,15 +230,18 @@ async def _pin_side_work(
 
 
 async def export_redacted(
-    private: PrivateRepository, base: Oid, tree: Oid, message: str, secrets: Secrets
+    private: PrivateRepository, base: Oid, tree: Oid, message: str, secrets: Secrets, *merged: Oid
 ) -> Oid:
-    """Copy a tree from a job's repository to the user's, as one commit on `base`."""
+    """Copy a tree from a job's repository to the user's, as one commit on `base`.
+
+    What `base` or a merged commit holds already is no secret.
+    """
     git = private.reader
     made = [one for one in await changes(git, base, tree) if one.new_mode not in (ABSENT, GITLINK)]
-    versions = [await read_files(git, [(side, one.path) for one in made]) for side in (base, tree)]
+    contents = await read_files(git, [(tree, one.path) for one in made])
     redacted = []
-    for change, old, new in zip(made, *versions, strict=True):
-        found = set(secrets.found_in(new or b"")) - set(secrets.found_in(old or b""))
+    for change, new in zip(made, contents, strict=True):
+        found = await not_tracked(private.source.git, secrets.found_in(new or b""), [base, *merged])
         if secrets.found_in(os.fsencode(change.path)) and change.added:
             redacted.append(change.undone())
         elif found:

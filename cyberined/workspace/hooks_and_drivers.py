@@ -179,5 +179,5 @@ async def merge_with_drivers(
     if merged is None:
         return None
     secrets = workspace.log.secrets
-    commit = await export_redacted(slot.private, ours, merged.tree, "Merge\n", secrets)
+    commit = await export_redacted(slot.private, ours, merged.tree, "Merge\n", secrets, theirs)
     return merged._replace(tree=await tree_of(slot.repo.git, commit))

@@ -91,7 +91,7 @@ async def save_edits(slot: Slot, lease: Lease, secrets: Secrets) -> list[str]:
     if job.left_out:
         place = result_ref(run, "")
         notices += [f"left out, and kept under {place}: {abbreviate_list(job.left_out)}"]
-    return notices
+    return notices + ([job.build_output.describe()] if job.build_output else [])
 
 
 async def save_abandoned_edits(repo: Repository, secrets: Secrets) -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import made_up
 from tests.project import eventually
 
 ENV = {
@@ -26,7 +27,7 @@ def project(project):
 
 def leaks(project, secrets=SECRETS):
     """Find the secrets in any git object, reachable or not, any log or the notification."""
-    texts = [project.git("cat-file", "--batch-all-objects", "--batch")]
+    texts = [project.objects()]
     files = [*project.home.glob(".local/state/cyberine/*/logs/*/*"), project.desk / "notification"]
     texts += [path.read_text(errors="replace") for path in files]
     return [secret for secret in secrets if any(secret in text for text in texts)]
@@ -166,4 +167,76 @@ def test_a_request_with_a_credential_in_it_is_refused_before_git_has_it(project)
         refused = project.cli("run", *words, "--fleet=a", env={"DEPLOY_TOKEN": token}, code=2)
         assert "`pass_env`" in refused.stderr
 
-    assert token not in project.git("cat-file", "--batch-all-objects", "--batch")
+    assert token not in project.objects()
+
+
+class TestKnownByTheirContent:
+    TOKEN, KEY = made_up.token(), made_up.private_key()
+    ALL = (TOKEN, *KEY.splitlines()[1:-1])
+
+    @pytest.fixture
+    def project(self, project):
+        project.write({"npmrc": f"//acme.test/:_authToken={self.TOKEN}\n"}, project.desk)
+        project.write({"key": self.KEY}, project.desk)
+        project.engine("a", "touch x.txt")
+        project.configure(fleet=["a"], check="true")
+        return project
+
+    def test_none_is_stored_whatever_the_agent_and_the_check_do_with_it(self, project):
+        project.engine(
+            "a",
+            "mkdir node_modules; echo node_modules >> .gitignore; cat $DESK/key $DESK/npmrc\n"
+            "cp $DESK/key aside; git stash -qu -- aside\n"
+            "for f in deploy a.ignored node_modules/k; do cp $DESK/key $f; done\n"
+            'cp $DESK/npmrc .npmrc; git add -A; git commit -qm "Use $(cat .npmrc)"',
+        )
+        slowly = "while read -r line; do echo $line; sleep 0.02; done < $DESK/key"
+
+        run = project.run(f"--check=cat $DESK/npmrc; {slowly}", "--land", code=3)
+
+        assert ".npmrc" in run["reason"]
+        assert [one.read_text() for one in project.kept_on_disk("deploy")] == [self.KEY]
+        project.engine("a", "touch y.txt")
+        project.cli("tell", "r", f"Use {self.TOKEN}", code=3)
+        project.cli("land", "r", "-m", f"Use {self.TOKEN}")
+        assert project.read(".npmrc") == "//acme.test/:_authToken=[redacted]\n"
+        assert leaks(project, self.ALL) == []
+
+    def test_a_request_with_one_is_refused(self, project):
+        for words in (
+            (f"Deploy with {self.TOKEN}",),
+            ("Deploy", f"--check=TOKEN={self.TOKEN} true"),
+            ("Deploy", f"--attach={project.desk / 'key'}"),
+        ):
+            assert "holds a secret" in project.cli("run", *words, code=2).stderr
+        project.write({"cyberine.toml": f'fleet = ["a"]\ncheck = "TOKEN={self.TOKEN} true"\n'})
+        assert "holds a secret" in project.cli("run", "Deploy", code=2).stderr
+
+        assert [one for one in self.ALL if one in project.objects()] == []
+
+    def test_uncommitted_files_with_one_are_left_out_and_named(self, project):
+        files = {"id_rsa": self.KEY, "deploy": self.KEY, "prod.env": "DB=hidden\n", "n.txt": "1\n"}
+        project.write(files)
+        project.git("add", "--intent-to-add", "deploy")
+
+        run = project.run("--dirty")
+
+        assert "deploy, id_rsa, prod.env" in run["notices"][0]
+        assert (project.read("n.txt"), leaks(project, [*self.ALL, "DB=hidden"])) == ("1\n", [])
+
+    def test_a_key_that_the_project_tracks_is_no_secret(self, project):
+        other = made_up.private_key(1)
+        project.commit({"tests/old.pem": self.KEY})
+        project.git("switch", "-qc", "upstream")
+        project.commit({"theirs.pem": other})
+        project.git("switch", "-q", "main")
+        project.write({"tests/mine.pem": self.KEY})
+        project.engine(
+            "a", "git merge upstream; mv tests/old.pem new.pem; sed 's/^/# /' new.pem > t"
+        )
+
+        run = project.run("--dirty", f"--attach={project.desk / 'key'}")
+
+        assert run["doubts"] == []
+        assert project.read("new.pem") == project.read("tests/mine.pem") == self.KEY
+        assert project.read("theirs.pem") == other

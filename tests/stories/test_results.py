@@ -133,7 +133,7 @@ class TestIgnoredFiles:
 
         run = work(project, f"echo new > new.txt; {output}", "--check=echo y > report.ignored")
 
-        assert (run["doubts"], project.kept("build/app.js")) == ([], set())
+        assert (run["doubts"], project.kept("build/app.js")) == ([], {"x\n"})
         assert project.git("diff", "--name-only", "main^", "main") == "new.txt"
 
     def test_a_force_added_env_file_does_not_land(self, project):
@@ -148,7 +148,6 @@ class TestLargeAdditions:
     @pytest.mark.parametrize(
         ("script", "name", "way"),
         [
-            ("truncate -s 26M core", "core", "compete"),
             (
                 "mkdir -p node_modules/x; echo 1 > node_modules/x/i.js",
                 "node_modules/x/i.js",

@@ -21,7 +21,7 @@ from cyberined.git.commits import Author
 from cyberined.git.diff import Size
 from cyberined.git.remote import RefUpdate, RetryingRemote
 from cyberined.git.store import Store, with_files
-from cyberined.model.base import FrozenModel
+from cyberined.model.base import FrozenModel, evolve
 from cyberined.model.names import STEP_INPUTS, STEP_OUTPUTS, Oid, RunId
 from cyberined.model.steps import (
     CheckResult,
@@ -203,6 +203,8 @@ class StepRefs:
             pins[result_name] = await pin(repo, self.run, unquote(result_name), result)
         if isinstance(job := response.outcome, JobResult) and job.ref:
             job = job.model_copy(update={"ref": pins[job.ref.rpartition("/")[2]]})
+        if isinstance(job, JobResult) and (output := job.build_output) and output.ref:
+            job = evolve(job, build_output=evolve(output, ref=pins[output.ref.rpartition("/")[2]]))
         return response.model_copy(update={"outcome": job})
 
     async def delete_response(self, name: str, commit: Oid) -> None:

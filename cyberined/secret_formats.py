@@ -1,0 +1,122 @@
+"""Recognising a secret by its content alone: issued tokens, private keys and stored logins.
+
+A match is removed from a result, so only forms that ordinary code does not have are listed, and
+nothing is judged by its entropy. The tokens' forms agree with the rules of gitleaks. No library is
+used, as detect-secrets works line by line, and is too slow for every log and record.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+# A short prefix could occur within a word or within base64, so it must start a word.
+_WORD_START = rb"(?:(?<![A-Za-z0-9+/_-])|(?<=\\[nrt])|(?<=%3[AD])|(?<=^[+-]))"
+_TOKENS = (
+    rb"gh[pousr]_[A-Za-z0-9]{36,}|github_pat_\w{60,}",
+    rb"gl(?:pat|dt|rt|ptt|cbt|oas|soat|agent)-[\w-]{20,}(?:\.[\w.]{9,})?",
+    rb"npm_[A-Za-z0-9]{36,}|pypi-AgE[\w-]{50,}|rubygems_[a-f0-9]{48}|dckr_pat_[\w-]{27,}",
+    rb"sk-(?:ant-[a-z]+\d\d|proj|svcacct|admin|or-v1)-[\w-]{32,}",
+    rb"xox[abeprs]-\d+-[A-Za-z0-9-]{16,}|xapp-\d-[A-Za-z0-9-]{30,}",
+    rb"hooks\.slack\.com/services/T\w+/B\w+/\w{20,}",
+    rb"[sr]k_live_[A-Za-z0-9]{20,}|shp(?:at|ca|pa|ss)_[a-fA-F0-9]{32}",
+    rb"SG\.[\w-]{22}\.[\w-]{43}|GOCSPX-[\w-]{28}|do[opr]_v1_[a-f0-9]{64}",
+    rb"hv[sb]\.[\w-]{90,}|AGE-SECRET-KEY-1[A-Z0-9]{58}|lin_api_[A-Za-z0-9]{40}",
+    rb"sntryu_[a-f0-9]{64}|glsa_\w{41}|PMAK-[a-f0-9-]{59}|pplx-[A-Za-z0-9]{48}",
+)
+_TOKENS_WITH_SHORT_PREFIXES = (
+    rb"A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{35}(?![\w-])|ya29\.[\w-]{50,}",
+    rb"hf_[A-Za-z0-9]{34}\b|gsk_[A-Za-z0-9]{52}\b|xai-[A-Za-z0-9]{80}\b|sk-[A-Za-z0-9]{32,}\b",
+    rb"dapi[a-f0-9]{32}\b|pul-[a-f0-9]{40}\b|\w{14}\.atlasv1\.[\w=-]{60,}",
+    rb"eyJ[\w-]{10,}+\.eyJ[\w-]{10,}+\.[\w-]{20,}",
+)
+_TOKEN = re.compile(
+    rb"(?m)%s|%s(?:%s)" % (b"|".join(_TOKENS), _WORD_START, b"|".join(_TOKENS_WITH_SHORT_PREFIXES))
+)
+# Finding the long words first, in a copy that has one letter for all, is ten times as fast.
+_AS_ONE_LETTER = bytes(
+    ord("a" if re.match(rb"[\w./-]", bytes([byte])) else " ") for byte in range(256)
+)
+_LONG_WORD = re.compile(b"a" * 20 + b"a*")
+# The last two are from the examples in GitHub's documentation and on jwt.io.
+_EXAMPLE = re.compile(
+    rb"EXAMPLE|[Ee]xample|YOUR|[Yy]our|FAKE|[Ff]ake|DUMMY|[Dd]ummy|PLACEHOLDER|[Pp]laceholder"
+    rb"|x{6}|X{6}|0{12}|_16C7e42F292c|\.eyJzdWIiOiIxMjM0NTY3ODkw"
+)
+
+_VALUE = rb"""["']?([^\s"'\\,;]{6,1024})"""
+_ENCODED = rb"""["']?([\w+/=.~-]{8,4096})(?=["'\s\\]|$)"""
+# Each starts with a literal, which `re` finds quickly.
+_LOGINS = [
+    re.compile(pattern)
+    for pattern in (
+        rb"_auth(?:(?<=[:\n]_auth)|(?<=^_auth))(?:Token)?=" + _ENCODED,  # .npmrc
+        rb"/:_(?:authToken|auth|password) ?= ?" + _ENCODED,
+        rb"""npmAuth(?:Token|Ident): (?=["']?[\w-]*\d)""" + _ENCODED,  # .yarnrc.yml
+        rb"machine\s+\S+\s+(?:(?:login|account)\s+\S+\s+){1,2}password\s+" + _VALUE,  # .netrc
+        rb"machine\s+\S+\s+password\s+" + _VALUE + rb"\s+login\s",
+        rb"default\s+login\s+\S+\s+password\s+" + _VALUE,
+        rb"\]\s*\n(?:[ \t]*(?:repository|username) ?[=:] ?[^\s(]+\s*\n){1,2}"  # .pypirc
+        rb"[ \t]*password ?[=:] ?(?![\"']|\w+\.[\w.]+\s|\S*[(\[])" + _VALUE,
+        rb'"auths":\s*\{[^\0]{0,2000}?"auth":\s*' + _ENCODED,  # Docker's config.json
+        rb"""secret_access_key["']?\s*[=:]\s*["']?([A-Za-z0-9+/]{40})(?![\w+/])""",
+        rb"""SECRET_ACCESS_KEY["']?\s*[=:]\s*["']?([A-Za-z0-9+/]{40})(?![\w+/])""",
+        rb"AccountKey=(?!Eby8vdM02xNO)([A-Za-z0-9+/]{86}==)",  # Azure, but for its emulator
+    )
+]
+_URL_LOGIN = re.compile(rb"""://([^\s/:@'"]{0,256}):([^\s/@'"]{6,1024})@([\w.-]*)""")
+_PLACEHOLDER = re.compile(
+    rb"(?i)(?:pass(?:word|wd|phrase)?|p(?:%40|4)ssw[o0]rd|pwd?|secret|token|key|test(?:ing)?|my"
+    rb"|postgres|mysql|redis|root|admin|guest|user(?:name)?|super|top|db|dev|app|api|auth|access"
+    rb"|npm|pypi|some|the|here|change|replace|me|it|foo|bar|sample|hunter2|s3cr[e3]t|[x*._-]"
+    rb"|123(?:4(?:56?)?)?)++\d?|[$%]\w+%?|.*(?:\{.*\}|<.*>|\[.*\]|[$%]\(|\.\.\.).*|\$?[{<].*"
+)
+_PEM_MARKER = re.compile(rb"-----(BEGIN|END) ([A-Z0-9 ]{1,40})-----")
+_BASE64_LINE = re.compile(rb"(?:\\[nr])*+\+?([A-Za-z0-9+/]{16,}=*)")
+_MAX_KEY_BYTES = 16 * 1024
+
+
+def recognise(content: bytes) -> Iterator[bytes]:
+    """Yield each secret in the content. A URL's password comes between its `:` and its `@`."""
+    for word in _LONG_WORD.finditer(content.translate(_AS_ONE_LETTER)):
+        tokens = _TOKEN.findall(content, word.start(), word.end() + 1)
+        # A long name in snake case or with dashes may start as a token does.
+        yield from (one for one in tokens if not (_EXAMPLE.search(one) or _is_name(one)))
+    for pattern in _LOGINS:
+        yield from (value for value in pattern.findall(content) if not is_placeholder(value))
+    for user, password, host in _URL_LOGIN.findall(content):
+        # A service on this machine or in a compose file mostly has a password for development.
+        is_local = b"." not in host or host.startswith((b"127.", b"0.0.0.0"))
+        if password != user and not is_placeholder(password):
+            yield from [b":%s@" % password] if _is_random(password) or not is_local else []
+    if b"PRIVATE KEY" in content:
+        yield from _lines_of_private_keys(content)
+
+
+def is_placeholder(value: bytes) -> bool:
+    """Say whether a password only stands for one, as `changeme` and `${TOKEN}` do."""
+    return bool(_PLACEHOLDER.fullmatch(value) or _EXAMPLE.search(value))
+
+
+def _is_name(token: bytes) -> bool:
+    return re.fullmatch(rb"[a-z]{1,15}(?:[_-][a-z]{1,15})+", token) is not None
+
+
+def _is_random(value: bytes) -> bool:
+    kinds = sum(bool(re.search(kind, value)) for kind in (rb"[a-z]", rb"[A-Z]", rb"\d"))
+    return len(value) >= (12 if kinds == 3 else 24) and kinds > 1
+
+
+def _lines_of_private_keys(content: bytes) -> Iterator[bytes]:
+    """Yield the base64 of each key, however it is quoted. Output may be cut off at either end."""
+    for before, after in pairwise([None, *_PEM_MARKER.finditer(content), None]):
+        begins = before and before[1] == b"BEGIN" and b"PRIVATE KEY" in before[2]
+        ends = after and after[1] == b"END" and b"PRIVATE KEY" in after[2]
+        if begins or ends:
+            body = content[before.end() if before else 0 : after.start() if after else None]
+            lines = _BASE64_LINE.findall(
+                body[:_MAX_KEY_BYTES] if begins else body[-_MAX_KEY_BYTES:]
+            )
+            # Code that only names the markers has no line as long as those of a key.
+            full = [one for one in lines if len(one) >= (40 if begins and ends else 60)]
+            if any(_is_random(one) and not _EXAMPLE.search(one) for one in full):
+                yield from lines if begins and ends else full
