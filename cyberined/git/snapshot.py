@@ -51,7 +51,7 @@ from cyberined.git.untracked import (
     is_cache,
     names_of,
 )
-from cyberined.git.worktree import Worktree, submodules_of
+from cyberined.git.worktree import Worktree, all_submodules_of
 from cyberined.model.base import FrozenModel
 from cyberined.model.doubts import TAKES, Doubt, is_among
 from cyberined.model.names import Oid
@@ -535,20 +535,20 @@ async def _submodule_changes(
 ) -> tuple[dict[str, list[str]], list[str], list[str]]:
     """Return each submodule's edits, all ignored paths, and entries for those moved or removed."""
     edited, ignored, entries = {}, [], []
-    submodules = submodules_of(private)
+    submodules = all_submodules_of(private)
     for submodule in submodules:
         path, on_disk = submodule.path, worktree.path / submodule.path
         is_outermost = not any(path.startswith(f"{other.path}/") for other in submodules)
         if not is_real_directory(on_disk) or on_disk.resolve() != on_disk:
             entries += [f"0 {submodule.commit}\t{path}"] if is_outermost else []
             continue
-        git, head = await submodule.git(worktree.path), await submodule.private.head()
+        git = await submodule.git(worktree.path)
         status = await _status(git)
         files = [*status.modified, *(one for one in status.untracked if not is_cache(one))]
         ignored += [
             f"{path}/{one}" for one in (*status.ignored, *filter(is_cache, status.untracked))
         ]
-        if is_outermost and head and head != submodule.commit and await submodule.holds(head, git):
+        if is_outermost and (head := await submodule.moved_to(git)):
             entries.append(f"{GITLINK} {head}\t{path}")
         elif files:
             edited[path] = files

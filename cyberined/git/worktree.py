@@ -9,19 +9,28 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from cyberined.git.command import ANY_EXIT, Git, GitError, nul_terminated, retry_if_killed
+from cyberined.git.command import (
+    ANY_EXIT,
+    Git,
+    GitError,
+    KilledError,
+    nul_terminated,
+    retry_if_killed,
+)
 from cyberined.git.commits import merge_trees, object_format
 from cyberined.git.crash_recovery import WorktreeList
 from cyberined.git.diff import GITLINK, changes, files_matching
 from cyberined.git.private_repository import PrivateRepository, gitfile_for, is_intact_index
-from cyberined.git.repository import Repository
-from cyberined.model.names import Oid
+from cyberined.git.repository import Config, Repository
+from cyberined.model.names import BRANCHES, LANES, Oid
 from cyberined.model.steps import key_of
-from cyberined.system.files import remove_tree, replace_file
+from cyberined.redaction import without_login
+from cyberined.system.files import remove_tree, replace_file, write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.tasks import in_thread
-from cyberined.text import escape_glob
+from cyberined.text import escape_controls, escape_glob, one_line
 
 # Each of these, inherited from the user's checkout, would hide files or edits from cyberine.
 _PLAIN_INDEX = (
@@ -241,7 +250,12 @@ class Submodule:
         git = await git_on_files(self.private.source, worktree / self.path)
         return git.with_env(GIT_INDEX_FILE=str(self.index))
 
-    async def holds(self, commit: Oid, git: Git) -> bool:
+    async def moved_to(self, git: Git) -> Oid | None:
+        """Return the other commit that the job has checked out, if a result can point to it."""
+        head = await self.private.head()
+        return head if head and head != self.commit and await self._holds(head, git) else None
+
+    async def _holds(self, commit: Oid, git: Git) -> bool:
         """Say whether its files are just those of a commit that others can get too."""
         reader = self.private.reader
         remotes = ("for-each-ref", "--count=1", f"--contains={commit}", "refs/remotes/")
@@ -257,28 +271,94 @@ class Submodule:
         return not await git.text(*listing)
 
 
-async def check_out_submodules(outer: PrivateRepository, worktree: Path, commit: Oid) -> None:
-    """Fill in the submodules of a worktree that has just been reset, at any depth."""
-    done: list[tuple[str, Oid, str]] = []
-    pending = [(outer.source, "", commit, outer.source)]
-    while pending:
-        parent, prefix, parent_commit, owner = pending.pop()
-        if not (worktree / prefix / ".gitmodules").is_file():
+@dataclass(frozen=True)
+class EmptySubmodule:
+    """A submodule that a job got as an empty directory, and may have written to or initialised."""
+
+    path: str
+    commit: Oid
+    objects: str
+    """Where git puts its objects if the job initialises it."""
+    outer: PrivateRepository
+
+    async def git(self, worktree: Path) -> Git:
+        """Return git with the files of the commit in its index, or with none if that is missing."""
+        (index := self.outer.directory / "submodule-index").unlink(missing_ok=True)
+        git = await git_on_files(self.outer.source, worktree / self.path)
+        git = git.with_env(GIT_INDEX_FILE=str(index))
+        if Path(self.objects).is_dir():
+            git = git.with_env(GIT_ALTERNATE_OBJECT_DIRECTORIES=self.objects)
+            await git.run("read-tree", self.commit, ok=ANY_EXIT)
+        return git
+
+    async def moved_to(self, git: Git) -> Oid | None:
+        """Return no commit. The files of another one count as edits, which are kept aside."""
+        return None
+
+
+class _Declared(NamedTuple):
+    """A submodule as `.gitmodules` and the tree declare it."""
+
+    name: str
+    path: str
+    """The path from the top of its parent."""
+    url: str
+    update: str
+    commit: Oid
+
+
+class _Parent(NamedTuple):
+    """The repository of a worktree or of a submodule, which may have submodules of its own."""
+
+    private: PrivateRepository
+    prefix: str
+    commit: Oid
+
+
+class _LeftEmptyError(Exception):
+    pass
+
+
+async def check_out_submodules(outer: PrivateRepository, worktree: Path, commit: Oid) -> list[str]:
+    """Fill in the submodules of a worktree that has just been reset, at any depth.
+
+    Return a sentence on each that stays empty, for when a command then fails.
+    """
+    filled: list[tuple[str, Oid, str]] = []
+    empty, hints, parents = [], [], [_Parent(outer, "", commit)]
+    for parent in parents:
+        if not (worktree / parent.prefix / ".gitmodules").is_file():
             continue
-        async for name, path, url, pinned in _declared_submodules(parent, parent_commit):
-            source = await _source(parent, owner, name, url, pinned)
-            private = _private_for(outer, source, len(done))
-            submodule = Submodule(prefix + path, pinned, private)
-            await private.create(pinned)
-            await in_thread(remove_tree, location := worktree / submodule.path)
+        async for declared in _declared_submodules(parent.private.source, parent.commit):
+            path, pinned = parent.prefix + declared.path, declared.commit
+            await in_thread(remove_tree, location := worktree / path)
             location.mkdir(parents=True)
+            try:
+                source = await _source(outer.source, parent, declared)
+            except _LeftEmptyError as cause:
+                objects = parent.private.git_dir / "modules" / declared.name / "objects"
+                empty.append((path, pinned, str(objects)))
+                hints.append(f"The submodule {escape_controls(path)} was left empty, as {cause}.")
+                continue
+            submodule = Submodule(path, pinned, _private_for(outer, source, len(filled)))
+            await submodule.private.create(pinned)
             await (await submodule.git(worktree)).run("read-tree", "--reset", "-u", pinned)
-            private.put_index(submodule.index)
-            (location / ".git").write_bytes(gitfile_for(private.git_dir))
-            done.append((submodule.path, pinned, str(source.git_dir)))
-            pending.append((source, f"{submodule.path}/", pinned, owner))
-    if done:
-        (outer.directory / "submodules.json").write_text(json.dumps(done))
+            submodule.private.put_index(submodule.index)
+            (location / ".git").write_bytes(gitfile_for(submodule.private.git_dir))
+            filled.append((path, pinned, str(source.git_dir)))
+            parents.append(_Parent(submodule.private, f"{path}/", pinned))
+    for name, listed in (("submodules.json", filled), ("empty-submodules.json", empty)):
+        if listed:
+            write_atomically(outer.directory / name, json.dumps(listed), durably=True)
+    return hints
+
+
+def all_submodules_of(outer: PrivateRepository) -> list[Submodule | EmptySubmodule]:
+    found: list[Submodule | EmptySubmodule] = [*submodules_of(outer)]
+    with suppress(FileNotFoundError, ValueError):
+        listed = json.loads((outer.directory / "empty-submodules.json").read_bytes())
+        found += [EmptySubmodule(path, commit, objects, outer) for path, commit, objects in listed]
+    return found
 
 
 def submodules_of(outer: PrivateRepository) -> list[Submodule]:
@@ -295,10 +375,7 @@ def _private_for(outer: PrivateRepository, source: Repository, number: int) -> P
     return PrivateRepository(source, outer.directory / "modules" / str(number))
 
 
-async def _declared_submodules(
-    repo: Repository, commit: Oid
-) -> AsyncIterator[tuple[str, str, str, Oid]]:
-    """Yield the name, path, URL and commit of each submodule that is in the tree."""
+async def _declared_submodules(repo: Repository, commit: Oid) -> AsyncIterator[_Declared]:
     listing = ("config", "-z", f"--blob={commit}:.gitmodules", "--get-regexp", r"^submodule\.")
     entries = dict(one.partition("\n")[::2] for one in await repo.git.fields(*listing, ok=ANY_EXIT))
     sections = {path: key[:-5] for key, path in entries.items() if key.endswith(".path")}
@@ -307,25 +384,76 @@ async def _declared_submodules(
     ]
     for entry in await files_matching(repo.git, commit, inside):
         if entry.new_mode == GITLINK and (section := sections.get(entry.path)):
-            name = section.removeprefix("submodule.")
-            yield name, entry.path, entries.get(f"{section}.url", ""), entry.new
+            url, update = (entries.get(f"{section}.{key}", "") for key in ("url", "update"))
+            yield _Declared(section.removeprefix("submodule."), entry.path, url, update, entry.new)
 
 
-async def _source(
-    parent: Repository, owner: Repository, name: str, url: str, commit: Oid
-) -> Repository:
-    """Find a repository that has the commit: the user's own, or else a copy that is fetched."""
-    own = Repository(parent.git_dir / "modules" / name, None)
-    if ".." not in own.git_dir.parts and own.git_dir.is_dir() and await _has_object(own, commit):
-        return own
-    config = await parent.config()
-    url = config.get(f"submodule.{name}.url") or url
-    if url.startswith(("./", "../")):
-        origin = config.get("remote.origin.url") or str(parent.root)
-        scheme, separator, path = origin.rpartition(":")
-        slashes = "//" if path.startswith("//") else ""
-        url = f"{scheme}{separator}{slashes}{posixpath.normpath(f'{path[len(slashes) :]}/{url}')}"
+async def _source(owner: Repository, parent: _Parent, declared: _Declared) -> Repository:
+    """Find a repository with the commit of a submodule that jobs get, or raise `_LeftEmptyError`.
+
+    Jobs get the submodules that the user has, and those that are new to the user. Where the user
+    has no checkout to go by, they get all that can be fetched.
+    """
+    repo, path = parent.private.source, parent.prefix + declared.path
+    config, section = await repo.config(), f"submodule.{declared.name}"
+    own = Repository(repo.git_dir / "modules" / declared.name, None)
+    was_cloned = ".." not in own.git_dir.parts and own.git_dir.is_dir()
+    url = _absolute_url(config.get(f"{section}.url") or declared.url, repo, config)
     copy = Repository(owner.git_dir / "cyberine" / "modules" / key_of(url), None)
+    is_required = _is_checked_out(owner, path)
+    if not is_required:
+        if (config.get(f"{section}.update") or declared.update) == "none":
+            raise _LeftEmptyError("it has `update = none`")
+        if _is_checked_out(owner, parent.prefix) and not _is_initialised(config, section):
+            # A landing does not initialise what it brings, yet the runs after it need that too.
+            was_new = not was_cloned and copy.git_dir.is_dir() and await copy.refs()
+            if not (was_new or await _is_new(owner, parent, path)):
+                remedy = "`git submodule update --init --recursive` gives it to jobs too"
+                raise _LeftEmptyError(f"your checkout lacks it; {remedy}")
+    if was_cloned and await _has_object(own, declared.commit):
+        return own
+    try:
+        await _fetch(owner, copy, url, declared.commit)
+    except GitError as error:
+        if is_required or isinstance(error, KilledError):
+            raise
+        said = one_line(error.output.replace(url, without_login(url)), 300).rstrip(".")
+        raise _LeftEmptyError(f"it could not be fetched: {said}") from None
+    return copy
+
+
+def _is_checked_out(owner: Repository, path: str) -> bool:
+    return owner.checkout is not None and (owner.checkout / path / ".git").exists()
+
+
+def _is_initialised(config: Config, section: str) -> bool:
+    is_active = config.is_enabled(f"{section}.active") or not config.get(f"{section}.active")
+    return is_active and bool(config.get(f"{section}.url"))
+
+
+async def _is_new(owner: Repository, parent: _Parent, path: str) -> bool:
+    """Say whether a submodule is new to the user, who thus has not chosen to go without it."""
+    in_checkout = owner.root / path
+    if in_checkout.is_dir() and not any(in_checkout.iterdir()):  # as git leaves one not initialised
+        return False
+    if parent.prefix:
+        return True
+    # The checkout may only be on another branch.
+    branches = (f"--exclude={LANES.removeprefix(BRANCHES)}*", "--branches")
+    additions = ("log", "-1", "--format=%H", "--no-renames", "--diff-filter=AT", parent.commit)
+    return bool(await owner.git.text(*additions, "--not", *branches, "--", f":(literal){path}"))
+
+
+def _absolute_url(url: str, parent: Repository, config: Config) -> str:
+    if not url.startswith(("./", "../")):
+        return url
+    origin = config.get("remote.origin.url") or str(parent.root)
+    scheme, separator, path = origin.rpartition(":")
+    slashes = "//" if path.startswith("//") else ""
+    return f"{scheme}{separator}{slashes}{posixpath.normpath(f'{path[len(slashes) :]}/{url}')}"
+
+
+async def _fetch(owner: Repository, copy: Repository, url: str, commit: Oid) -> None:
     async with holding(owner.lock_path("modules"), _FETCH_TIMEOUT, what="the submodules"):
         copy.git_dir.mkdir(parents=True, exist_ok=True)
         if not await _has_object(copy, commit):
@@ -337,7 +465,6 @@ async def _source(
             await git.run("fetch", "--quiet", "origin", "+refs/heads/*:refs/heads/*")
             if not await _has_object(copy, commit):
                 await git.run("fetch", "--quiet", "origin", f"{commit}:refs/pinned/{commit}")
-    return copy
 
 
 async def _has_object(repo: Repository, commit: Oid) -> bool:

@@ -294,7 +294,7 @@ class Workspace:
         cache = await SetupCache.of(slot, commit, setup, self.included, self.cwd)
         is_warm, _ = await all_of([cache.reset_worktree(), private.create(commit, contest)])
         await in_thread(private.put_index, worktree.pristine_index)
-        await check_out_submodules(private, worktree.path, commit)
+        self._hints += await check_out_submodules(private, worktree.path, commit)
         await in_thread(self._prepare_files, is_warm=bool(is_warm))
         hooks = await UserHooks.of(slot.repo, ["post-checkout"])
         self._commands = [*commands, *hooks.texts()]

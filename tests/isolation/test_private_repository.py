@@ -253,7 +253,7 @@ def test_a_job_reads_the_history_of_lfs_files(either):
     assert (either.path / "a.bin").read_text() == "first\n"
 
 
-def test_a_clone_that_borrows_objects_or_lacks_its_submodules_works(either):
+def test_a_clone_that_borrows_objects_or_has_yet_to_fetch_its_submodules_works(either):
     either.git("init", "-q", "../library")
     either.write({"library/code.txt": "code\n"}, either.root)
     either.git("add", ".", cwd=either.root / "library")
@@ -263,6 +263,7 @@ def test_a_clone_that_borrows_objects_or_lacks_its_submodules_works(either):
     either.git("commit", "-qm", "Add the library")
     either.git("clone", "-q", "--shared", ".", "../clone")
     either.path = either.root / "clone"
+    either.git("submodule", "-q", "init")
     either.engine(
         "a", "set -e; git log --oneline | wc -l > x.txt; git -C library log -1; git status"
     )
