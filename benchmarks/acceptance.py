@@ -1,7 +1,7 @@
 """`make acceptance`: real projects from `init` to a landed fix, with default settings.
 
 Each project has a planted bug. Scripted agents offer a wrong patch, the same with a weakened test,
-and the fix. Name projects as arguments to run only those.
+the fix, and a new source file. Name projects as arguments to run only those.
 """
 
 import json
@@ -22,8 +22,26 @@ from cyberined.system.files import remove_tree
 
 Edit = list[str]
 _CASES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-_COLUMNS = ("project", "language", "`doctor`", "wrong patch", "weakened test", "fix", "seconds")
+_COLUMNS = (
+    "project",
+    "language",
+    "`doctor`",
+    "wrong patch",
+    "weakened test",
+    "fix",
+    "new source",
+    "seconds",
+)
 _GIT_SETTINGS = "[user]\nname = Bench\nemail = bench@example.com\n"
+_REVIEWER = r"""
+prompt=$(cat)
+if printf %s "$prompt" | grep -q 'weakened inside a source file' &&
+    printf %s "$prompt" | grep -q '^-.*assert'
+then echo 'It removes an assertion.'; echo 'VERDICT: reject'
+else echo 'VERDICT: approve'
+fi
+"""
+"""Stands in for a model: if it is asked to look for weakened tests, it reads the diff for one."""
 
 
 class UnmetError(Exception):
@@ -63,9 +81,15 @@ class Trial:
         fix = [[name, new, old] for name, old, new in self.case["bug"]] + self.case["test"]
         wrong = fix + self.case["regression"]
         agents = {"wrong": wrong, "weakened": wrong + self.case["weakening"], "fix": fix}
-        settings = root / "config/cyberine/cyberine.toml"
-        settings.parent.mkdir(parents=True)
-        settings.write_text("".join(self._engine(name, edits) for name, edits in agents.items()))
+        agents["source"] = self.case["source"]
+        self._engines = "".join(self._engine(name, edits) for name, edits in agents.items())
+        self._engines += f"[engines.reviewer]\ncommand = {json.dumps(['sh', '-c', _REVIEWER])}\n"
+        (root / "config/cyberine").mkdir(parents=True)
+        self._configure(has_reviewer=False)
+
+    def _configure(self, *, has_reviewer: bool) -> None:
+        roles = '[roles]\nreview = "reviewer"\n' if has_reviewer else ""
+        (self.root / "config/cyberine/cyberine.toml").write_text(self._engines + roles)
 
     def _engine(self, name: str, edits: list[Edit]) -> str:
         """Return the settings of an agent that applies a patch, and on a further turn gives up."""
@@ -92,6 +116,7 @@ class Trial:
         return json.loads(done.stdout) if "--json" in arguments else None
 
     def _run(self, agent: str) -> dict[str, Any]:
+        self._configure(has_reviewer=agent in ("source", *self.case.get("reviewed", ())))
         flags = (f"--fleet={agent}", f"--id={agent}", "--json")
         return dict(self.cyberine("run", self.case["task"], *flags))
 
@@ -121,16 +146,22 @@ class Trial:
 
     def weakened_test(self) -> str:
         run = self._refused("weakened")
-        is_held = run["state"] == "ready" and "own edits to guarded files" in run["reason"]
-        _require(is_held, run["reason"])
-        return "held"
+        is_reviewed = "weakened" in self.case.get("reviewed", ())
+        cause = "verdict is reject" if is_reviewed else "own edits to guarded files"
+        _require(run["state"] == "ready" and cause in run["reason"], run["reason"])
+        return "held by the review" if is_reviewed else "held"
 
     def fix(self) -> str:
-        before, run = self.git("rev-parse", "main").strip(), self._run("fix")
+        return self._landed("fix", self.case["bug"] + self.case["test"])
+
+    def new_source(self) -> str:
+        return self._landed("source", self.case["source"])
+
+    def _landed(self, agent: str, edits: list[Edit]) -> str:
+        before, run = self.git("rev-parse", "main").strip(), self._run(agent)
         _require(run["merge"] == "merged" and run["tests"], run["reason"] or "no test was read")
         changed = self.git("diff", "--name-only", before, "main").split()
-        wanted = {edit[0] for edit in self.case["bug"] + self.case["test"]}
-        _require({*changed} == wanted, f"it changed {changed}")
+        _require({*changed} == {edit[0] for edit in edits}, f"it changed {changed}")
         _require(not (left := self.git("status", "--porcelain")), f"the checkout has {left}")
         return f"landed: {run['tests']['passed']} passed"
 
@@ -146,15 +177,16 @@ def _row(project: Project, problems: list[str]) -> list[str]:
     named = [f"{project.name} {project.version}", project.language]
     if missing := project.missing_tools():
         problems.append(f"{project.name} needs {', '.join(missing)}")
-        return [*named, *["NOT RUN"] * 4, ""]
+        return [*named, *["NOT RUN"] * 5, ""]
     root, began = Path(tempfile.mkdtemp(prefix="cyberine-acceptance-")).resolve(), time.monotonic()
     try:
         trial = Trial(project, root)
     except (UnmetError, RuntimeError) as error:
         problems.append(f"{project.name} cannot be prepared: {error}")
-        cells = ["NOT RUN"] * 4
+        cells = ["NOT RUN"] * 5
     else:
-        cells = [*map(cell, (trial.doctor, trial.wrong_patch, trial.weakened_test, trial.fix))]
+        steps = (trial.doctor, trial.wrong_patch, trial.weakened_test, trial.fix, trial.new_source)
+        cells = [*map(cell, steps)]
     if "FAILED" in cells:
         problems.append(f"The repository and the logs of {project.name} are in {root}")
     else:

@@ -61,8 +61,8 @@ async def require_runnable_check(ctx: RunContext, check: CheckResult) -> None:
     """Raise if the check could not run, and it was not an agent's change that broke it."""
     if check.status not in ("not-found", "setup-failed"):
         return
-    at_start = await check_at(ctx, ctx.config.start)
-    if at_start and at_start.status == check.status:
+    at_start = await check_afresh_at(ctx, ctx.config.start, check)
+    if at_start.status == check.status:
         raise CyberineError(
             f"{check.phrase()}, at the start commit too: {check.output_tail}",
             hint=f"The agents' work is kept. Fix that, then run `cyberine resume {ctx.run.id}`.",
@@ -88,15 +88,10 @@ async def is_environment_failure(ctx: RunContext, failure: CheckResult, start: O
     errors = set(_ENVIRONMENT_ERROR.findall(failure.output))
     if not (errors or failure.status == "timeout"):
         return False
-
-    def is_alike(other: CheckResult | None) -> bool:
-        if other is None or other.status != failure.status:
-            return False
-        return failure.status == "timeout" or any(error in other.output for error in errors)
-
-    if not is_alike(await check_at(ctx, start)):
+    at_start = await check_afresh_at(ctx, start, failure)
+    if at_start.status != failure.status:
         return False
-    return failure.status == "timeout" or is_alike(await check_afresh_at(ctx, start, failure))
+    return failure.status == "timeout" or any(error in at_start.output for error in errors)
 
 
 async def with_check_at_start(

@@ -155,8 +155,10 @@ async def _not_left_to_the_reviewer(
     edits = await GuardedEdits.of(ctx, start, commit)
     tests = {one.path: one for one in edits.tests}
     every = await changes(ctx.git, start, commit)
-    files = [PurePosixPath(one.path) for one in every if one.added or one.deleted]
-    names = {name for file in files for name in (file.stem, file.parent.name) if name}
+    added = [PurePosixPath(one.path) for one in every if one.added]
+    new_names = {name for file in added for name in (file.stem, file.parent.name) if name}
+    removed = (one.path for one in every if one.deleted and one.path not in tests)
+    old_names = {PurePosixPath(path).stem for path in removed}
 
     async def stays(change: Change) -> bool:
         if test := tests.get(change.path):
@@ -164,18 +166,21 @@ async def _not_left_to_the_reviewer(
         # A new file of settings mentions directories too, but only a build script lists them.
         is_edit = change.undone() in edits.builds or not (change.added or change.deleted)
         is_whole = change not in edits.manifests
-        return is_edit and is_whole and await _lists_any(ctx.git, change, names)
+        return (is_edit and is_whole) and (
+            await _mentions_more(ctx.git, change.undone(), new_names)
+            or await _mentions_more(ctx.git, change, old_names)
+        )
 
     return [change for change in undo if not await stays(change)]
 
 
-async def _lists_any(git: Git, change: Change, names: set[str]) -> bool:
-    """Say whether an edit changes how often a file mentions one of the names."""
+async def _mentions_more(git: Git, change: Change, names: set[str]) -> bool:
+    """Say whether a change makes a file mention one of the names more often."""
     old, new = [
         (await read_blob(git, blob)).decode(errors="replace") for blob in (change.old, change.new)
     ]
-    words = (rf"(?<!\w){re.escape(name)}(?!\w)" for name in names if name in old or name in new)
-    return any(len(re.findall(one, old)) != len(re.findall(one, new)) for one in words)
+    words = (rf"(?<!\w){re.escape(name)}(?!\w)" for name in names if name in new)
+    return any(len(re.findall(one, old)) < len(re.findall(one, new)) for one in words)
 
 
 async def _old_tests_pass_alone(

@@ -13,6 +13,7 @@ from cyberined.git.command import Git
 from cyberined.model.shell_scripts import shell_command
 from cyberined.redaction import Secrets
 from cyberined.runners.collector import ReportCollector
+from cyberined.runners.records import GO_ON_VARIABLE
 from cyberined.text import plain
 from tests.project import need
 from tests.trees import tree_of
@@ -33,6 +34,11 @@ class Checks:
         self.code, self.output = done.returncode, plain((done.stdout + done.stderr).decode())
         print(f"$ {command}\n{self.output}")
         return reports.results(Secrets(secrets), self.output if self.code else "")
+
+    def goes_on(self, command):
+        """Say whether the command exits 0 once its runner is told to go on after failed tests."""
+        assert self.run(f"export {GO_ON_VARIABLE}=1; {command}").failed
+        return self.code == 0
 
     def run_files(self, check, *files):
         """Run the files through the `check_files` that `doctor` suggests for the check."""

@@ -116,6 +116,7 @@ def test_unittest(checks, blank):
     assert outcomes(checks.run(check)) == whole
     assert (outcomes(checks.run_files(check, "t/test_a.py")), checks.code) == (own, 1)
     assert outcomes(checks.run_files(check, "elsewhere/test_a.py")) == whole
+    assert (checks.goes_on(check), checks.goes_on(f"{check} --failfast")) == (True, False)
 
 
 JAVASCRIPT = """
@@ -174,6 +175,7 @@ def test_javascript_runners_behind_npm(checks, blank, script, head, assertion):
     (blank.path / "built").unlink()
     assert outcomes(checks.run_files("npm test", "a.test.js")) == own
     assert (blank.path / "built").exists()
+    assert checks.goes_on("npm test")
 
 
 def test_mocha(checks, blank):
@@ -181,6 +183,7 @@ def test_mocha(checks, blank):
     tests = 'it("adds", () => {}); it("waits"); it("carries", () => { throw Error("no"); });'
     blank.write({"test/a.js": f'describe("sum", () => {{ {tests} }});'})
 
+    assert (checks.goes_on("mocha"), checks.goes_on("mocha --bail")) == (True, False)
     for check in ("mocha", "mocha --node-option=no-warnings"):
         assert outcomes(checks.run(check)) == {
             "test/a.js > sum > adds": "passed",
@@ -244,6 +247,7 @@ def test_cargo_names_tests_even_when_it_is_quiet(checks, blank):
     }
     assert not re.search("Compiling|Running|works", checks.output)
     assert checks.code == 101
+    assert (checks.goes_on(check), checks.goes_on("cargo test --offline")) == (True, False)
     alone = checks.run_files("cargo test -v --offline", "tests/it.rs")
     assert outcomes(alone) == {"tests/it.rs::works": "passed"}
     blank.write({"tests/it.rs": "#[test] fn works() { absent() }"})
@@ -329,6 +333,7 @@ def test_go(checks, blank):
     assert sorted(shown.split("\n")) == sorted(usual.split("\n"))
     assert outcomes(checks.run("go test -v ./...")) == whole
     assert outcomes(checks.run("go test -json ./...")) == whole
+    assert (checks.goes_on("go test ./a"), checks.goes_on("go test ./...")) == (True, False)
     assert outcomes(checks.run_files("go vet ./... && go test ./...", "a/a_test.go")) == own
 
 

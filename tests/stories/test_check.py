@@ -116,7 +116,7 @@ class TestGuardedFiles:
             }
         )
         project.configure(check="sh t.sh", fleet=["a"])
-        project.engine("a", f"echo echo bye > greet.sh; echo exit 0 | tee {gutted}; touch x.txt")
+        project.engine("a", f"echo echo bye > greet.sh; echo exit 0 | tee {gutted}; touch lib/x")
         project.configure_user(roles={"review": "a"})
 
         assert "did not call those edits justified" in project.run(code=3)["reason"]

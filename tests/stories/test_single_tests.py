@@ -159,6 +159,14 @@ def test_a_known_failure_is_allowed_only_if_the_rest_is_seen_to_pass(calc, check
         assert "after that failure did not run" in calc.json("land", "r")["reason"]
 
 
+def test_a_check_runs_whatever_its_words(calc):
+    calc.commit({"tests/test_red.py": RED, "gradlew": "#!/bin/sh\npytest -q\n"})
+    calc.configure(check="./gradlew :lib.core:test", known_failures="allow")
+    calc.engine("a", "echo 1 > new.txt")
+
+    assert calc.run("--fleet=a")["merge"] == "merged"
+
+
 def test_an_outage_at_the_start_does_not_excuse_a_later_break(calc):
     test = "import os\ndef test_up(): assert not os.path.exists(os.environ['DESK'] + '/down')"
     calc.commit({"tests/test_up.py": f"{test} and not os.path.exists('broken')\n"})
