@@ -63,11 +63,11 @@ _LOGINS = [
         rb"AccountKey=(?!Eby8vdM02xNO)([A-Za-z0-9+/]{86}==)",  # Azure, but for its emulator
     )
 ]
-_URL_LOGIN = re.compile(rb"""://([^\s/:@'"]{0,256}):([^\s/@'"]{6,1024})@([\w.-]*)""")
+_URL_LOGIN = re.compile(rb"""://([^\s/:@'"]{0,256}):([^\s/@'",\\]{6,1024})@([\w.-]*)""")
 _PLACEHOLDER = re.compile(
     rb"(?i)(?:pass(?:word|wd|phrase)?|p(?:%40|4)ssw[o0]rd|pwd?|secret|token|key|test(?:ing)?|my"
     rb"|postgres|mysql|redis|root|admin|guest|user(?:name)?|super|top|db|dev|app|api|auth|access"
-    rb"|npm|pypi|some|the|here|change|replace|me|it|foo|bar|sample|hunter2|s3cr[e3]t|[x*._-]"
+    rb"|npm|pypi|some|the|here|change|replace|me|it|foo|bar|sample|hunter2|s[e3][ck]r[e3i]t|a%20|[x*._-]"
     rb"|123(?:4(?:56?)?)?)++\d?|[$%]\w+%?|.*(?:\{.*\}|<.*>|\[.*\]|[$%]\(|\.\.\.).*|\$?[{<].*"
 )
 _PEM_MARKER = re.compile(rb"-----(BEGIN|END) ([A-Z0-9 ]{1,40})-----")

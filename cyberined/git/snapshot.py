@@ -30,6 +30,7 @@ from cyberined.git.diff import (
     SYMLINK,
     Change,
     Size,
+    blob_sizes,
     changes,
     with_changes,
 )
@@ -96,10 +97,11 @@ class Leftovers:
     output: list[File] = field(default_factory=list)
     """What looks like build output."""
 
-    def add_ignored(self, top: Path, files: Iterable[File]) -> None:
+    def add_ignored(self, top: Path, files: Iterable[File], generated: Collection[str]) -> None:
+        """Sort ignored files. `generated` has the kinds of which the check makes many."""
         output, work = BuildOutput(top), []
         for file in files:
-            if output.has_file(file.path) or not _fits_in_an_index(file.path):
+            if output.has_file(file.path) or not _can_be_stored(top, file.path):
                 self.output.append(file)
             elif file.size > MAX_FILE_BYTES:
                 self.too_large.append(file)
@@ -108,6 +110,9 @@ class Leftovers:
             else:
                 work.append(file)
         for group in by_kind(work):
+            if len(group) > _MAX_OUTPUT_FILES and utf8_safe(group[0].kind) in generated:
+                self.output += group
+                continue
             stored = _smallest(group, MAX_FILE_BYTES)
             is_bulky = len(stored) < len(group) or len(group) > MAX_FILES_IN_A_NEW_DIRECTORY
             (self.bulky if is_bulky else self.ignored).extend(stored)
@@ -121,11 +126,7 @@ class Leftovers:
                 room = _MAX_OUTPUT_BYTES - sum(one.size for one in chosen)
                 chosen += _smallest(group, room)
         return [
-            one
-            for one in chosen
-            if _fits_in_an_index(one.path)
-            and not is_key_file(one.path)
-            and os.access(top / one.path, os.R_OK, follow_symlinks=False)
+            one for one in chosen if _can_be_stored(top, one.path) and not is_key_file(one.path)
         ]
 
 
@@ -250,33 +251,39 @@ async def snapshot(
     setup_outputs: SetupOutputs,
     secrets: Secrets,
     staged: Sequence[Change],
+    *,
     began: float,
-    merged: Sequence[Oid] = (),
+    merged: Sequence[Oid],
+    generated: Collection[str],
 ) -> Snapshot:
     """Store the files of a job that began at the given time, and that merged the given commits.
 
-    `staged` is how the job's own index differs from `start`.
+    `staged` is how the job's own index differs from `start`. `generated` has the kinds of ignored
+    files of which the check is known to make many.
     """
     top = worktree.path
     async with _own_index(worktree, start, secrets, merged) as index:
         status = await _status(index.git)
         forced = {one.path for one in staged if one.added} - set(status.untracked)
-        new, rest = await in_thread(_sort_untracked, top, status, forced, setup_outputs, began)
+        new, rest = await in_thread(
+            _sort_untracked, top, status, forced, setup_outputs, began, generated
+        )
         suspects = [one for one in new if one.size > MAX_FILE_BYTES or is_key_store(one.path)]
-        for file in await _not_meant_for_git(index.git, suspects, start):
-            new.remove(file)
+        suspects += await _grown_too_large(index.git, status)
+        for file in (unwanted := await _not_meant_for_git(index.git, suspects, start)):
             if file.size > MAX_FILE_BYTES:
                 rest.too_large.append(file)
             else:
                 rest.left_out.append(file.path)
+        taken = {*status.modified, *(one.path for one in new)} - {one.path for one in unwanted}
 
-        await index.add([*status.modified, *(one.path for one in new)], status.modified)
+        await index.add(sorted(taken), status.modified)
         edited, hidden, entries = await _submodule_changes(worktree, private)
         untracked = await _untracked_by_the_job(index.git, staged)
         entries += [f"0 {start}\t{path}" for path in untracked]
         entries += await _staged_modes(index.git, staged)
         await index.git.set_index_entries(entries)
-        is_changed = status.modified or new or entries
+        is_changed = taken or entries
         tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
 
         rest.left_out += await in_thread(_edited_among, worktree, status, untracked)
@@ -308,7 +315,7 @@ async def snapshot(
             one.path for one in rest.output if one.size <= MAX_FILE_BYTES and one.path not in stored
         ]
         not_stored += [*index.redacted, *(one.path for one in rest.too_large)]
-    if setup_outputs.tree or may_be_bulky([one.path for one in new]):
+    if setup_outputs.tree or may_be_bulky([one.path for one in new if one.path in taken]):
         git = await worktree.repo.merging_git()
         made = wanted = await changes(git, start, tree)
         if setup_outputs.tree:
@@ -324,7 +331,12 @@ async def snapshot(
 
 
 def _sort_untracked(
-    top: Path, status: _Status, forced: set[str], setup: SetupOutputs, began: float
+    top: Path,
+    status: _Status,
+    forced: set[str],
+    setup: SetupOutputs,
+    began: float,
+    generated: Collection[str],
 ) -> tuple[list[File], Leftovers]:
     """Return the new files that are meant for the result, and all others that the job wrote."""
     new, ignored, rest, output = list[File](), [], Leftovers(), BuildOutput(top)
@@ -335,7 +347,9 @@ def _sort_untracked(
         elif file.path not in from_setup and not is_cache(file.path):
             (new if _fits_in_an_index(file.path) else rest.output).append(file)
         elif file.path not in from_setup or file.is_written_since(began):
-            rest.output.append(file)
+            # The job may have stopped ignoring a directory of setup's, for a file of its own.
+            is_own = utf8_safe(file.path) not in provided and not output.has_file(file.path)
+            (new if is_own else rest.output).append(file)
     # The job may have added to a directory of setup's, or changed the rules that hide a file.
     for file in files_at(top, dict.fromkeys(status.ignored)):
         if not file.is_written_since(began) and is_within(utf8_safe(file.path), provided):
@@ -348,8 +362,17 @@ def _sort_untracked(
             new.append(file)
         else:  # it was staged along with all else, by `git add -f .`, and may be meant or not
             (rest.too_large if file.size > MAX_FILE_BYTES else rest.ignored).append(file)
-    rest.add_ignored(top, ignored)
+    rest.add_ignored(top, ignored, generated)
     return new, rest
+
+
+async def _grown_too_large(git: Git, status: _Status) -> list[File]:
+    files = files_at(git.cwd, status.modified, skips=lambda _: True)
+    large = [one for one in files if one.size > MAX_FILE_BYTES]
+    sizes = (
+        await blob_sizes(git, (status.modified[one.path].blob for one in large)) if large else []
+    )
+    return [one for one, before in zip(large, sizes, strict=True) if before <= MAX_FILE_BYTES]
 
 
 async def _not_meant_for_git(git: Git, files: Sequence[File], start: Oid) -> list[File]:
@@ -368,6 +391,10 @@ def _smallest(files: Sequence[File], room: int) -> list[File]:
     ordered = sorted(files, key=lambda one: one.size)
     totals = accumulate(one.size for one in ordered)
     return sorted(one for one, total in zip(ordered, totals, strict=True) if total <= room)
+
+
+def _can_be_stored(top: Path, path: str) -> bool:
+    return _fits_in_an_index(path) and os.access(f"{top}/{path}", os.R_OK, follow_symlinks=False)
 
 
 def _fits_in_an_index(path: str) -> bool:
@@ -393,8 +420,8 @@ async def tracked_files(
 def _looking_written(top: Path, status: _Status) -> list[str]:
     output = BuildOutput(top)
     ignored = files_at(top, status.ignored, skips=output.has_directory)
-    untracked = files_at(top, (path for path in status.untracked if not is_cache(path)))
-    return names_of([*(one for one in ignored if not output.has_file(one.path)), *untracked])
+    untracked = [path for path in status.untracked if not is_cache(path)]
+    return [*names_of(one for one in ignored if not output.has_file(one.path)), *untracked]
 
 
 def write_redacted(worktree: Worktree, redacted: dict[str, bytes]) -> None:

@@ -51,7 +51,7 @@ from cyberined.workspace.collect import (
     release_slot,
 )
 from cyberined.workspace.hooks_and_drivers import NewCommit, merge_with_drivers, run_commit_hooks
-from cyberined.workspace.kept_files import drop_reproduced
+from cyberined.workspace.kept_files import learn_from_check
 from cyberined.workspace.pool import Lease, Pool, Slot
 from cyberined.workspace.ports import PortMonitor, check_lock, mentions_a_taken_port
 from cyberined.workspace.sessions import (
@@ -363,9 +363,11 @@ class LocalWorker:
             "not-found" if code in _SHELL_CANNOT_RUN else "failed" if code else "passed"
         )
         check = result(status, code, environment.last_output())
-        await in_thread(drop_reproduced, self.repo, spec.step_id.run, environment.worktree)
         tree, written = await tracked_files(
             workspace.slot.worktree, spec.commit, workspace.log.secrets
+        )
+        await in_thread(
+            learn_from_check, self.repo, spec.step_id.run, environment.worktree, written
         )
         update: dict[str, object] = {
             "generated": tuple(map(utf8_safe, written[:MAX_IGNORED_PATHS])),

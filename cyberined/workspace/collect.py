@@ -16,7 +16,9 @@ from cyberined.git.diff import (
     ABSENT,
     GITLINK,
     Change,
+    blob_sizes,
     changes,
+    read_blob,
     read_files,
     staged_changes,
     store_blob,
@@ -42,7 +44,7 @@ from cyberined.model.steps import BuildOutputKept, JobResult, JobSpec
 from cyberined.redaction import Secrets
 from cyberined.system.tasks import in_thread
 from cyberined.text import abbreviate_list, escape_controls, utf8_safe
-from cyberined.workspace.kept_files import keep_files, kept_directory
+from cyberined.workspace.kept_files import generated_kinds, keep_files, kept_directory
 from cyberined.workspace.pool import Lease, Pool, Slot
 
 MAX_IGNORED_PATHS = 200
@@ -94,8 +96,9 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         lease.setup_outputs,
         secrets,
         staged,
-        job.started.timestamp(),
-        history.merged,
+        began=job.started.timestamp(),
+        merged=history.merged,
+        generated=generated_kinds(slot.repo),
     )
     directory = kept_directory(slot.repo, lease.step_id.run, job)
     await in_thread(keep_files, worktree.path, files.not_stored, directory)
@@ -221,12 +224,30 @@ async def _pin_side_work(
         if lease.checked_out != lease.job.start:  # side work builds on the earlier turn's commit
             result = await temporary_commit(git, await tree_of(git, result), lease.checked_out)
         name = secrets.redact_text(name)
+        directory = kept_directory(slot.repo, lease.step_id.run, lease.job)
+        tree, large = await _without_large_files(slot.private, base, tree, directory)
+        lacking += [f"{path} in {name} (too large for git, and now {copy})" for path, copy in large]
         commit = await export_redacted(slot.private, base, tree, f"What is in {name}\n", secrets)
         await pin(slot.repo, lease.owner, f"{lease.job.name}-{name.rpartition('/')[2]}", commit)
         merged = await merge_trees(git, result, commit)
         lacked = merged.conflicts or [one.path for one in await changes(git, result, merged.tree)]
         lacking += [f"{path} in {name}" for path in lacked]
     return lacking
+
+
+async def _without_large_files(
+    private: PrivateRepository, base: Oid, tree: Oid, directory: Path
+) -> tuple[Oid, list[tuple[str, Path]]]:
+    """Move a tree's new files that are too large into a directory. Return where each one is."""
+    git, copies = private.reader, []
+    added = [one for one in await changes(git, base, tree) if one.added and one.new_mode != GITLINK]
+    sizes = await blob_sizes(git, (one.new for one in added))
+    large = [one for one, size in zip(added, sizes, strict=True) if size > MAX_FILE_BYTES]
+    for change in large:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (copy := directory / change.new).write_bytes(await read_blob(git, change.new))
+        copies.append((change.path, copy))
+    return await with_changes(git, tree, map(Change.undone, large)) if large else tree, copies
 
 
 async def export_redacted(

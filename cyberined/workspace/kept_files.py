@@ -10,11 +10,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from cyberined.git.command import nul_terminated
 from cyberined.git.repository import Repository
 from cyberined.git.untracked import files_at
 from cyberined.model.names import RunId, escaped
 from cyberined.model.steps import JobResult
-from cyberined.system.files import is_real_directory, remove_tree
+from cyberined.system.files import is_real_directory, read_untrusted, remove_tree, write_atomically
+
+_MAX_KINDS_BYTES = 2**20
 
 
 def kept_files_of(repo: Repository, run: RunId) -> Path:
@@ -50,8 +53,22 @@ def _make_directory(top: Path, path: str) -> None:
             top.mkdir()
 
 
-def drop_reproduced(repo: Repository, run: RunId, worktree: Path) -> None:
-    """Delete the kept files that `setup` or the check has made again, byte for byte."""
+def generated_kinds(repo: Repository) -> list[str]:
+    """Return the kinds of ignored files, such as `lib/*.js`, of which a check lately made many."""
+    return os.fsdecode(read_untrusted(_kinds_file(repo), _MAX_KINDS_BYTES)).split("\0")[:-1]
+
+
+def _kinds_file(repo: Repository) -> Path:
+    return repo.state_dir / "generated"
+
+
+def learn_from_check(
+    repo: Repository, run: RunId, worktree: Path, generated: Iterable[str]
+) -> None:
+    """Note what a check has made, and delete the kept files that it made again byte for byte."""
+    kinds = [name for name in generated if "*" in name]
+    if kinds and kinds != generated_kinds(repo):
+        write_atomically(_kinds_file(repo), nul_terminated(kinds))
     for directory in kept_files_of(repo, run).glob("*"):
         with suppress(OSError):  # another check of the run may be doing the same
             names = [one.name for one in directory.iterdir() if (worktree / one.name).is_dir()]

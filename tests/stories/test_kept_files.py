@@ -138,12 +138,47 @@ def test_any_number_of_ignored_sources_is_kept(project):
     assert project.kept("lib/2001.py") == {""}
 
 
-def test_work_that_is_one_very_large_file_is_named(project):
-    project.engine("a", "truncate -s 26M video.mp4")
+def test_many_files_that_the_check_is_known_to_make_stay_out_of_git(project):
+    build = "mkdir lib; seq -f lib/%g.js 201 | xargs touch"
+    project.engine("a", f"{build}; date +%N > x.txt")
+    project.run(f"--check={build}", id="first")
 
-    run = project.run(code=None)
+    assert project.run(f"--check={build}")["doubts"] == []
+    assert project.kept("lib/7.js") == set()
 
-    assert str(project.kept_on_disk("video.mp4")[0].parent) in run["reason"]
+
+def test_a_file_in_a_directory_of_setups_lands_once_it_is_not_ignored(project):
+    project.configure(fleet=["a"], check="true", setup="mkdir -p bin; touch bin/tool")
+    project.engine("a", "echo > .gitignore; echo deploy > bin/deploy.sh")
+
+    project.run()
+
+    assert (project.read("bin/deploy.sh"), project.read("bin/tool")) == ("deploy\n", None)
+
+
+def test_the_files_of_nested_repositories_are_kept(project):
+    clone = "git init -q $d; echo $d | tee $d/a.py $d/b.gen; echo '*.gen' > $d/.gitignore"
+    project.engine("a", f"touch x.txt; for d in inner lib/inner; do {clone}; done")
+
+    project.run(code=3)
+
+    for path in ("inner/a.py", "inner/b.gen", "lib/inner/a.py", "lib/inner/b.gen"):
+        assert project.kept(path) == {path.rpartition("/")[0] + "\n"}
+    assert project.kept_on_disk("inner/.git/HEAD")
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["truncate -s 26M video", "truncate -s 26M README.md", "truncate -s 26M video; git stash -qu"],
+)
+def test_work_that_is_one_very_large_file_stays_out_of_git_and_is_named(project, script):
+    project.engine("a", script)
+
+    reason = project.run(code=None)["reason"]
+
+    [kept] = project.home.glob(".local/state/cyberine/*/kept/r/*/*")
+    assert (kept.stat().st_size, str(kept.parent) in reason) == (26 * 2**20, True)
+    assert len(project.objects()) < 2**20
 
 
 class TestFilesThatTheTaskNames:
