@@ -62,11 +62,14 @@ async def require_named_files(
         shown = escape_controls(listed)
         fact = f"the task names {shown}, which agents will not see as you do: {_FACTS[why]}"
         is_code = why == "uncommitted" and not _DOCUMENT.fullmatch(path)
-        if not (is_directory or is_code or (is_ignored and output.has_file(path))):
-            hint = _HINTS[why].format(escape_controls(os.path.relpath(top / path, here.cwd)))
+        hint = _HINTS[why].format(escape_controls(os.path.relpath(top / path, here.cwd)))
+        if is_directory:
+            how = ".worktreeinclude" if is_ignored else "a commit or --dirty"
+            notices += [] if why == "uncommitted" else [f"{fact} ({how} would hand it over)"]
+        elif is_code or (is_ignored and output.has_file(path)):
+            notices.append(f"{fact}. {hint[:-1]}")
+        else:
             raise UsageError(fact, hint=f"{hint} If they do not need it, leave its path out.")
-        if not (is_directory and why == "uncommitted"):
-            notices.append(fact)
     return notices
 
 

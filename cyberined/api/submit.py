@@ -80,6 +80,8 @@ class Draft:
             if not taken:
                 raise _taken(self.run.id)
             journal = await self.submit()
+            for notice in self.run.notices:  # in the timeline, the user sees it before any job
+                await journal.note(notice)
             on_start(self.run.id)
             await drive(journal)
         return journal
