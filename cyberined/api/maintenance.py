@@ -51,6 +51,7 @@ from cyberined.workspace.build_store import BuildStore
 from cyberined.workspace.kept_files import kept_files_of
 from cyberined.workspace.pool import Pool, log_directory
 from cyberined.workspace.sessions import remove_session_files, session_directory
+from cyberined.workspace.setup_cache import forget_setup
 
 _RECENT = timedelta(days=3)  # what ran over a weekend is still at hand on Monday
 _LARGEST_BATCH = 100
@@ -99,6 +100,8 @@ async def collect_garbage(
     downloads = repo.state_dir / "downloads"
     if not names and downloads.exists() and not any(slot.in_use for slot in Pool(repo).slots()):
         if not dry_run:
+            for slot in Pool(repo).slots():  # a kept worktree's install may need the downloads
+                forget_setup(slot)
             remove_tree(downloads)
         yield "downloads", str(downloads)
 

@@ -316,7 +316,7 @@ class Incremental(FrozenModel):
     saves: bool = False
     """Whether its caches are stored, for the time when its own tree is trusted."""
     for_agent: bool = False
-    """An agent, unlike a check, may take what setup built from the same tree."""
+    """Whether restored directories are kept out of `git status`, which a check may be about."""
 
 
 class Attached(FrozenModel):

@@ -1,10 +1,11 @@
 """A job's throwaway home directory, as arguments for bubblewrap, and its copies of logins.
 
-The job sees four layers, of which each lies over the one before:
+The job sees five layers, of which each lies over the one before:
 
-    downloads   new files that `setup` made for the run's own commit; shared by the repository
+    downloads   packages that were fetched for the run's own commit; shared by the repository
     the real directory, which never changes
-    setup       the rest of what `setup` wrote; kept for as long as the worktree stays set up
+    install     the rest of what `install` wrote; kept for as long as that install is
+    setup       the same for `setup`
     job         what the job's earlier programs wrote
 
 Each layer but the real one is a directory that mirrors absolute paths. Without overlay mounts, the
@@ -22,6 +23,7 @@ from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from cyberined.model.steps import key_of
 from cyberined.system.files import (
@@ -35,6 +37,20 @@ from cyberined.system.files import (
 from cyberined.system.locks import Lock, wait_for_lock
 from cyberined.system.tasks import Backoff
 
+Stage = Literal["install", "setup"]
+STAGES: tuple[Stage, ...] = ("install", "setup")
+
+# Nothing tells a cache of downloads from an environment or a build, so only these are shared. A
+# tool that is missing here fetches its packages again for each install, which is only slower.
+_DOWNLOADS = (
+    *("_cacache", "pnpm/store", "pnpm/metadata*", "berry/cache", ".cache/yarn", "install/cache"),
+    *("node/corepack", ".cache/node-gyp", ".cache/ms-playwright", ".cache/Cypress"),
+    *("pip/http*", "pip/wheels", "pypoetry/artifacts", "pypoetry/cache", "uv/python"),
+    *("simple-v*", "wheels-v*", "archive-v*", "git-v*", "sdists-v*/pypi", "sdists-v*/index"),  # uv
+    *("registry/cache", "registry/index", "registry/src", "git/db", "git/checkouts", "pkg/mod"),
+    *(".m2/repository", "caches/modules-2", "wrapper/dists", ".hex/packages", ".bundle/cache"),
+    *(".nuget/packages", "composer/files", "composer/repo", ".pub-cache/hosted"),
+)
 _MAX_COPIED_BYTES = 2**20
 _OPAQUE = "user.overlay.opaque"
 
@@ -49,16 +65,18 @@ class Home:
     _uppers: list[tuple[Path, Path]] = field(default_factory=list)
     _bound_files: list[Path] = field(default_factory=list)
 
-    @property
-    def setup_layer(self) -> Path:
-        return self.directory / "setup"
+    def layer_of(self, stage: Stage) -> Path:
+        return self.directory / stage
 
     @property
     def job_layer(self) -> Path:
         return self.directory / "job"
 
-    def clear(self, *, setup_too: bool) -> None:
-        for name in ("job", "mounts", *(["setup"] if setup_too else [])):
+    def has_files_of(self, stage: Stage) -> bool:
+        return any(files for _, _, files in os.walk(self.layer_of(stage)))
+
+    def clear(self, keep: Collection[Stage] = STAGES) -> None:
+        for name in ("job", "mounts", *(stage for stage in STAGES if stage not in keep)):
             remove_tree(self.directory / name)
 
     def mounts(
@@ -66,11 +84,11 @@ class Home:
     ) -> dict[Path, list[str]]:
         """Make the roots writable. Writes go to the layer `keep`, or else end with the program."""
         top = keep or self.job_layer
-        # Between two parts of setup, the downloads have been moved out of its layer.
-        if not self.overlays and (top == self.setup_layer or not top.exists()):
-            for layer in (self.downloads, self.setup_layer):
-                if layer.exists() and layer != top:
-                    _copy_over(layer, top)
+        if not (self.overlays or top.exists()):
+            # The last stage's layer began as a copy of the one before.
+            last = [layer for layer in map(self.layer_of, STAGES) if layer.exists()][-1:]
+            for layer in (self.downloads, *last):
+                _copy_over(layer, top)
         plan = _MountPlan(self, top, keep is not None, hidden, _mount_points())
         arguments = {root: list(plan.cover(root, is_root=True)) for root in roots}
         self._uppers, self._bound_files = plan.uppers, plan.bound_files
@@ -85,24 +103,46 @@ class Home:
             _move_into(upper, destination)
         remove_tree(self.directory / "mounts")
 
-    def share_downloads(self) -> None:
-        """Move the new files of the setup layer to where every later job finds them."""
-        if self.setup_layer.exists():
-            self._share(Path("/"))
+    def hide_replaced_virtualenvs(self, stage: Stage) -> bool:
+        """Hide each virtualenv of the user's that a stage made again, and say if there was one.
 
-    def _share(self, path: Path) -> None:
-        source = _within(self.setup_layer, path)
-        entries = list(source.iterdir())
-        # Where setup removed something, as an upgrade does, its new files make no sense alone.
-        if any(stat.S_ISCHR(entry.lstat().st_mode) for entry in entries) and path != Path.home():
+        `python -m venv` leaves the packages that it finds. So the stage must run once more.
+        """
+        layer = self.layer_of(stage)
+        made = [Path(directory) for directory, _, files in os.walk(layer) if "pyvenv.cfg" in files]
+        real = [one for one in made if ("/" / one.relative_to(layer) / "pyvenv.cfg").is_file()]
+        replaced = [one for one in real if self.overlays and not _is_opaque(one)]
+        for virtualenv in replaced:
+            remove_tree(virtualenv)
+            virtualenv.mkdir()
+            os.setxattr(virtualenv, _OPAQUE, b"y")
+        return bool(replaced)
+
+    def share_downloads(self, stage: Stage) -> None:
+        """Move the new downloads of a stage to where every later job finds them."""
+        layer = self.layer_of(stage)
+        for directory, inner, files in os.walk(layer):
+            source = Path(directory)
+            real = "/" / source.relative_to(layer)
+            if "pyvenv.cfg" in files or source.name == "node_modules":
+                inner.clear()
+            elif any(map(real.match, _DOWNLOADS)):
+                inner.clear()
+                # `mvn install` puts the project's own builds among the downloads.
+                if ".m2" not in real.parts or not any(source.rglob("maven-metadata-local.xml")):
+                    self._share(source, real)
+
+    def _share(self, source: Path, real: Path) -> None:
+        if stat.S_ISCHR(source.lstat().st_mode):
             return
-        for entry in entries:
-            real = path / entry.name
-            if not os.path.lexists(real) or (not self.overlays and _is_cache(real)):
-                if not stat.S_ISCHR(entry.lstat().st_mode):
-                    _move_into(entry, _within(self.downloads, real))
-            elif is_real_directory(entry) and not _is_opaque(entry):
-                self._share(real)
+        if not (self.overlays and os.path.lexists(real)):
+            _move_into(source, _within(self.downloads, real))
+        elif is_real_directory(source) and not _is_opaque(source):
+            entries = list(source.iterdir())
+            # Where something was removed, as in an upgrade, the new files make no sense alone.
+            if not any(stat.S_ISCHR(entry.lstat().st_mode) for entry in entries):
+                for entry in entries:
+                    self._share(entry, real / entry.name)
 
 
 @dataclass
@@ -139,7 +179,7 @@ class _MountPlan:
 
     def _layers(self, path: Path) -> list[Path]:
         home = self.home
-        own = (_within(layer, path) for layer in (home.setup_layer, home.job_layer))
+        own = (_within(layer, path) for layer in (*map(home.layer_of, STAGES), home.job_layer))
         below, *above = (
             one if one.resolve() == one else Path(os.devnull)  # a job may have left a link there
             for one in (_within(home.downloads, path), *own)

@@ -7,14 +7,12 @@ cannot change. So each rule, generator, link and test runs as it does in a clean
 
 import os
 import re
-import shlex
 import shutil
 import time
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.resources import files
 from pathlib import Path, PurePosixPath
 
 from cyberined.git.command import GitError
@@ -25,22 +23,21 @@ from cyberined.system.files import is_real_directory, read_untrusted, remove_tre
 from cyberined.system.log import Log
 from cyberined.system.tasks import in_thread
 from cyberined.workspace.build_store import BuildStore, Entry
-from cyberined.workspace.checkout_files import special_files
 from cyberined.workspace.pool import Slot
 
 _OBJECTS, _GO, _CARGO_TARGET = "objects", "go", "CARGO_TARGET_DIR"
 """The caches outside the worktree. The others are named by their paths, which end in a slash."""
-_SETUP = "setup "
-"""Begins the name of what a `setup` has built."""
 
 _C_SOURCES = (".c", ".cc", ".cpp", ".cxx")
 _C_FILES = (*_C_SOURCES, ".h", ".hh", ".hpp", ".hxx", ".inc", ".def", ".a", ".pc")
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")
-_DIGESTS = ("b2sum", "sha256sum", "shasum -a 256")
 _TOOLS = (*_COMPILERS, "as", "ld", "rustc", "cargo", "go")
 _BUILD_VARIABLE = re.compile(
     r"CC|CXX|AR|CPATH|(CGO|PKG_CONFIG)\w*|(?!MAKE|MFLAGS)\w*(FLAGS|(LIBRARY|INCLUDE)_PATH|_LIB_DIR)"
 )
+# The preprocessor always runs, so it is the compiler that says which files a source includes.
+# Comments count, as warnings depend on them. No file of settings is read.
+_CCACHE = {"CCACHE_NODIRECT": "1", "CCACHE_COMMENTS": "1", "CCACHE_CONFIGPATH": os.devnull}
 _CARGO_SETTINGS = re.compile(r"(^|/)(\.cargo/|rust-toolchain)")
 _CARGO_UNIT = re.compile(r"(.*)-([0-9a-f]{16})(\..*)?")
 _CARGO_MARKERS = ("CACHEDIR.TAG", ".rustc_info.json")
@@ -60,18 +57,17 @@ class IncrementalBuild:
     _places: dict[str, Path] = field(default_factory=dict)
     _locks: list[Path] = field(default_factory=list)
     _toolchain: str = ""
-    _at_trusted: Entry | None = None
-    """The entry of the very tree that is checked out."""
+    _started_at: float = field(default_factory=time.time)
 
     async def start(
-        self, commit: Oid, trusted: Oid | None, env: Mapping[str, str], *, has_build: bool
+        self, commit: Oid, trusted: Oid | None, env: Mapping[str, str]
     ) -> dict[str, str]:
         """Set up the caches that the project can use, and return the variables that lead to them.
 
         They are filled from the check of the latest tree in the history of `trusted` that had one.
         """
         variables = await self._choose_caches(env)
-        if not (self._places or has_build):
+        if not self._places:
             return {}
         self._toolchain = await in_thread(_toolchain, env)
         if trusted:
@@ -88,32 +84,6 @@ class IncrementalBuild:
         """Keep what was restored out of an agent's `git status`. A check may be about that."""
         for path in self.in_worktree:
             replace_file(self._places[path] / ".gitignore", b"*\n")
-
-    def copy_setup_output(self, setup: str, paths: Sequence[str]) -> None:
-        """Set aside what setup has built, before the check can change it."""
-        top, place = self.slot.worktree.path, self._own / "setup"
-        with suppress(OSError):
-            place.mkdir()
-            for path in paths:
-                _copy_into(top, path, place)
-            # Without a sandbox, a path in it may lead the next job into another's worktree.
-            here = os.fsencode(self.cwd)
-            has_path = self.cwd == top and any(_mentions(one, here) for one in place.rglob("*"))
-            self._places[_SETUP + key_of(setup, str(self.cwd) if has_path else None)] = place
-
-    def restore_setup_output(self, setup: str) -> bool:
-        """Put in place what setup built from this very tree, and say whether that was possible."""
-        entry, place = self._at_trusted, self._own / "setup"
-        for cache in (_SETUP + key_of(setup, where) for where in (None, str(self.cwd))):
-            if entry and cache in entry.caches and entry.copy(cache, place):
-                for path in entry.caches[cache]:
-                    (copy := self.slot.worktree.path / path).parent.mkdir(
-                        parents=True, exist_ok=True
-                    )
-                    shutil.move(place / path, copy)
-                    os.utime(copy, follow_symlinks=False)  # later than its sources
-                return True
-        return False
 
     def save(self, tree: Oid) -> None:
         """Store the caches, which a whole check of the tree has filled and no longer needs."""
@@ -139,7 +109,7 @@ class IncrementalBuild:
         index = await in_thread(worktree.pristine_index.read_bytes)
         variables: dict[str, str] = {}
         if any(f"{suffix}\0".encode() in index for suffix in _C_SOURCES):
-            variables |= await in_thread(self._wrap_compilers, own, env)
+            variables |= await in_thread(self._use_ccache, own, env)
         if b"go.mod\0" in index and env.get("GOCACHE") != "off":
             self._places[_GO] = own / _GO
             variables["GOCACHE"] = str(own / _GO)
@@ -154,36 +124,24 @@ class IncrementalBuild:
                 self._places[_CARGO_TARGET] = shared
         return variables
 
-    def _wrap_compilers(self, own: Path, env: Mapping[str, str]) -> dict[str, str]:
+    def _use_ccache(self, own: Path, env: Mapping[str, str]) -> dict[str, str]:
         path, directory = env.get("PATH", os.defpath), own / "compilers"
-        digest = next((one for one in _DIGESTS if shutil.which(one.split()[0], path=path)), None)
+        ccache = shutil.which("ccache", path=path)
+        if not ccache or "CCACHE_DISABLE" in env or os.pathsep in str(directory):
+            return {}
         # A relative entry, or one within the project, may find another compiler in the job.
         entries = [Path(entry) for entry in path.split(os.pathsep)]
         inner = [self.cwd / one for one in entries if (self.cwd / one).is_relative_to(self.cwd)]
         inner = [self.slot.worktree.path / one.relative_to(self.cwd) for one in inner]
         named = (word for name in ("CC", "CXX") for word in env.get(name, "").split()[:1])
         names = {*_COMPILERS, *(one for one in named if re.fullmatch(r"(g|clang)[\w+]*-\d+", one))}
-        compilers = {
-            name: Path(found)
-            for name in names
-            if (found := shutil.which(name, path=path)) and found.startswith("/")
-            if not any((one / name).exists() for one in inner)
-        }
-        if not (digest and compilers) or os.pathsep in str(directory):
-            return {}
-        template = files(__package__).joinpath("compiler.sh.in").read_text(encoding="utf-8")
-        values = {"BIN": directory, "CACHE": own / _OBJECTS, "TOP": self.cwd, "DIGEST": digest}
-        values["TOP_ID"] = key_of(str(self.cwd))
         directory.mkdir()
-        for name, compiler in compilers.items():
-            script = template
-            for placeholder, value in (values | {"COMPILER": compiler}).items():
-                script = script.replace(f"@{placeholder}@", shlex.quote(str(value)), 1)
-            replace_file(directory / name, os.fsencode(script), 0o755)
-            status = compiler.stat()  # by whose time ccache tells compilers apart
-            os.utime(directory / name, ns=(status.st_atime_ns, status.st_mtime_ns))
+        for name in names:
+            if shutil.which(name, path=path) and not any((one / name).exists() for one in inner):
+                (directory / name).symlink_to(Path(ccache).absolute())
         self._places[_OBJECTS] = own / _OBJECTS
-        return {"PATH": f"{directory}{os.pathsep}{path}"}
+        places = {"CCACHE_DIR": str(own / _OBJECTS), "CCACHE_TEMPDIR": str(own / "ccache")}
+        return _CCACHE | places | {"PATH": f"{directory}{os.pathsep}{path}"}
 
     async def _restore(self, commit: Oid, trusted: Oid) -> None:
         store, git = BuildStore(self.slot.repo), self.slot.repo.git
@@ -193,7 +151,6 @@ class IncrementalBuild:
         for tree in (line for line in history.splitlines() if self._name_of(line) in stored):
             if entry := await in_thread(store.get, self._name_of(tree)):
                 changed = [one.path for one in await changes(git, Oid(tree), commit)]
-                self._at_trusted = None if changed else entry
                 await in_thread(self._copy, entry, changed)
                 if self.restored:
                     self.log.write_line(f"the build caches are those of the tree {tree[:12]}")
@@ -224,35 +181,17 @@ class IncrementalBuild:
     def _prune(self, cache: str, place: Path) -> bool:
         """Remove what may not or need not be reused, and say whether anything is left."""
         if cache == _OBJECTS:
-            names = [entry.name for entry in place.iterdir()]
-            used = {name.partition(".")[0] for name in names if name.endswith(".used")}
-            for name in names:
-                if name.endswith(".used") or name.partition(".")[0] not in used:
-                    remove_tree(place / name)
-            return bool(used)
-        if cache.startswith(_SETUP):
-            return True
+            # ccache renews the time of each result that it uses.
+            for file in list(place.glob("*/*/*")):
+                if file.lstat().st_mtime < self._started_at - 1:
+                    remove_tree(file)
+            return any(place.glob("*/*/*"))
         if cache == _GO:
             return any(place.glob("*/*-a"))
         profiles = [
             one.parent for glob in ("*", "*/*") for one in place.glob(f"{glob}/.fingerprint")
         ]
         return bool(profiles) and _prune_cargo(place, profiles, _published_crates(self._locks))
-
-
-def _copy_into(top: Path, path: str, place: Path) -> None:
-    source, copy = top / path, place / path
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    if is_real_directory(source):
-        shutil.copytree(source, copy, symlinks=True, ignore=special_files)
-    elif source.is_symlink() or source.is_file():
-        shutil.copy2(source, copy, follow_symlinks=False)
-
-
-def _mentions(file: Path, path: bytes) -> bool:
-    if file.is_symlink():
-        return path in os.fsencode(file.readlink())
-    return file.is_file() and path in file.read_bytes()
 
 
 def _toolchain(env: Mapping[str, str]) -> str:

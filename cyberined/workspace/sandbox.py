@@ -30,7 +30,7 @@ from cyberined.system.process import Command, capture
 from cyberined.system.tasks import in_thread
 from cyberined.text import one_line
 from cyberined.workspace.checkout_files import special_files
-from cyberined.workspace.home import Home, LoginCopy, synced
+from cyberined.workspace.home import Home, LoginCopy, Stage, synced
 
 _BASE = (
     *("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"),
@@ -281,11 +281,9 @@ def skill_directories() -> dict[str, Path]:
     return {"claude": claude / "skills/cyberine", "codex": Path.home() / ".agents/skills/cyberine"}
 
 
-async def share_downloads(home: Home) -> None:
+async def share_downloads(home: Home, stage: Stage) -> None:
     async with holding(home.downloads.with_suffix(".lock"), 600, what="the downloads"):
-        await in_thread(home.share_downloads)
-        if not home.overlays:  # the job's copy of the layers is made afresh
-            await in_thread(home.clear, setup_too=False)
+        await in_thread(home.share_downloads, stage)
 
 
 async def sandbox_for(user_only: UserOnlySettings) -> Sandbox | None:

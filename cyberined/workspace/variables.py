@@ -101,8 +101,18 @@ def own_build_directories(env: Mapping[str, str], scratch: Path, cwd: Path) -> d
         Path(directory).mkdir(parents=True, exist_ok=True)
     if "CARGO_TARGET_DIR" not in env and _cargo_shares_a_target(env):
         changed["CARGO_TARGET_DIR"] = str(cwd / "target")
-    # Poetry keeps an environment per path, where it would outlive the job.
-    return changed | {"POETRY_VIRTUALENVS_IN_PROJECT": "true"}
+    return changed
+
+
+def own_environments(directory: Path) -> dict[str, str]:
+    """Return the variables that give a job virtualenvs of its own, in the worktree or a directory.
+
+    These tools keep one in the home for each project's path. A job would find the one that the user
+    or an earlier job has made, and Poetry uses that even when told to make one in the project.
+    """
+    places = ("POETRY_VIRTUALENVS_PATH", "WORKON_HOME", "PDM_VENV_LOCATION", "HATCH_DATA_DIR")
+    in_project = {"POETRY_VIRTUALENVS_IN_PROJECT": "true", "PIPENV_VENV_IN_PROJECT": "1"}
+    return in_project | dict.fromkeys(places, str(directory))
 
 
 def shared_package_store(env: Mapping[str, str], worktree: Path) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +27,7 @@ from cyberined.system.locks import file_semaphore, waiting
 from cyberined.system.log import LineBuffer, Log, open_log
 from cyberined.system.process import Command, InputPipe, supervise
 from cyberined.system.tasks import all_of, in_thread
-from cyberined.text import duration, last_lines, one_line, utf8_safe
+from cyberined.text import abbreviate_list, duration, last_lines, one_line, utf8_safe
 from cyberined.workspace.checkout_files import (
     Borrowed,
     UserHooks,
@@ -40,7 +40,7 @@ from cyberined.workspace.checkout_files import (
     make_mount_point,
     secrets_of,
 )
-from cyberined.workspace.home import Home
+from cyberined.workspace.home import Home, Stage
 from cyberined.workspace.incremental import IncrementalBuild
 from cyberined.workspace.pool import SLOT_VARIABLE, Pool, Slot, new_log_path
 from cyberined.workspace.ports import reserve_ports
@@ -51,6 +51,7 @@ from cyberined.workspace.variables import (
     job_environment,
     local_credentials,
     own_build_directories,
+    own_environments,
     redirected_to_worktree,
     shared_package_store,
 )
@@ -277,7 +278,9 @@ class Workspace:
     @property
     def home(self) -> Home:
         overlays = bool(self.sandbox and self.sandbox.overlays)
-        return Home(self.slot.directory / "home", self.slot.repo.state_dir / "downloads", overlays)
+        # Beside it may lie the downloads of an earlier release, with environments among them.
+        downloads = self.slot.repo.state_dir / "downloads/v2"
+        return Home(self.slot.directory / "home", downloads, overlays)
 
     async def prepare(
         self,
@@ -289,39 +292,36 @@ class Workspace:
     ) -> SetupOutputs:
         """Prepare for the commands, and return what the worktree got beside the commit."""
         slot, worktree, private = self.slot, self.slot.worktree, self.slot.private
-        parts = [part for part in (setup.install, setup.command) if part] if setup else []
-        commands = [*commands, *parts]
-        cache = await SetupCache.of(slot, commit, setup, self.included, self.cwd)
-        is_warm, _ = await all_of([cache.reset_worktree(), private.create(commit, contest)])
+        if setup:
+            commands = [*commands, *filter(None, [setup.install, setup.command])]
+        if setup and setup.install:  # Poetry, for one, would install into the user's active one
+            self._withhold(["VIRTUAL_ENV"])
+        cache = SetupCache(slot, commit, setup, self.included, self.home, self.log)
+        reset = cache.reset_worktree(self.user_env, f"{self.cwd} {self.sandbox}")
+        await all_of([reset, private.create(commit, contest)])
         await in_thread(private.put_index, worktree.pristine_index)
         self._hints += await check_out_submodules(private, worktree.path, commit)
-        await in_thread(self._prepare_files, is_warm=bool(is_warm))
+        await in_thread(self._prepare_files, cache.kept)
         hooks = await UserHooks.of(slot.repo, ["post-checkout"])
         self._commands = [*commands, *hooks.texts()]
         await self._find_borrowed()
         if hooks.names:
             await self._after_checkout(hooks, commit)
-        outputs = None if setup or self.included or hooks.names else SetupOutputs()
-        if setup and is_warm:
-            self.log.write_line(f"not run again, as its inputs are the same: {setup.command}")
-        elif cache.inputs is not None and (setup or self.included) and not is_warm:
-            outputs = await self._install(setup, cache, has_hooks=bool(hooks.names))
+        await self._provide("install", cache)
+        # What is kept must not refer to the build caches, which end with the job.
+        if is_kept := cache.may_keep("setup"):
+            await self._provide("setup", cache)
         if incremental:
-            env = self.user_env | self.variables
-            self.variables |= await self.build.start(
-                commit, incremental.trusted, env, has_build=False
-            )
-            if incremental.for_agent:
-                self.build.hide_from_git()
-        if setup and cache.inputs is None:
-            await self._set_up(setup, cache)
+            await self._restore_build_caches(commit, incremental)
+        if not is_kept:
+            await self._provide("setup", cache)
         for borrowed in self._borrowed:
             make_mount_point(worktree.path, borrowed)
         await in_thread(remove_tree, self._scratch)
         self._scratch.mkdir()
-        if outputs is None or self._borrowed:
+        if setup or self.included or hooks.names or self._borrowed:
             return await self.record_outputs(commit)
-        return self._with_restored(outputs)
+        return self._with_restored(SetupOutputs())
 
     async def drop_caches(self) -> None:
         """Undo what `prepare` did for an incremental build, so that it can be called again."""
@@ -381,14 +381,21 @@ class Workspace:
         restored = map(utf8_safe, self.build.in_worktree)
         return outputs.model_copy(update={"paths": (*outputs.paths, *restored)})
 
-    def _prepare_files(self, *, is_warm: bool) -> None:
+    def _withhold(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.user_env.pop(name, None)
+            self._agent_env.pop(name, None)
+
+    def _prepare_files(self, kept: Sequence[Stage]) -> None:
         """Clear the home, copy the included files, and point the environment at the worktree."""
         slot, env = self.slot, self.user_env
-        self.home.clear(setup_too=not is_warm)
+        self.home.clear(kept)
         copy_included(slot.worktree, self.included)
         for name in ("build", "files"):
             (slot.scratch / name).mkdir(exist_ok=True)
         self.variables |= own_build_directories(env, slot.scratch / "build", self.cwd)
+        own = Path.home() / ".cache/cyberine" if self.sandbox else slot.scratch / "build"
+        self.variables |= own_environments(own / "environments")
         if self.sandbox:
             self.variables |= shared_package_store(env, slot.worktree.path)
         else:
@@ -454,48 +461,84 @@ class Workspace:
                 f"The post-checkout hook failed in the job ({output}); "
                 "name the files that it would copy in .worktreeinclude."
             )
-        await in_thread(self.home.clear, setup_too=False)
+        await in_thread(self.home.clear)
 
-    async def _install(
-        self, setup: Setup | None, cache: SetupCache, *, has_hooks: bool
-    ) -> SetupOutputs:
-        """Run the part of setup whose inputs are known, and keep what it makes."""
-        before = await self.record_outputs(cache.commit) if has_hooks else SetupOutputs()
-        if setup:
-            await self._set_up(setup, cache)
-        outputs = await self.record_outputs(cache.commit)
-        mount_points = (one.path + end for one in self._borrowed for end in ("", "/"))
-        await cache.save(outputs, exclude=[*before.paths, *mount_points])
-        return outputs
+    async def _restore_build_caches(self, commit: Oid, incremental: Incremental) -> None:
+        env = self.user_env | self.variables
+        variables = await self.build.start(commit, incremental.trusted, env)
+        if "CCACHE_DIR" in variables:  # the user's settings may name other caches, or loosen keys
+            self._withhold(name for name in env if name.startswith("CCACHE_"))
+        self.variables |= variables
+        if incremental.for_agent:
+            self.build.hide_from_git()
 
-    async def _set_up(self, setup: Setup, cache: SetupCache) -> None:
-        for name, command in (("install", setup.install), ("setup", setup.command)):
+    async def _provide(self, stage: Stage, cache: SetupCache) -> None:
+        """Run `install` or `setup`, unless what it made has been kept, and keep what it makes."""
+        command, setup = cache.command_of(stage), cache.setup
+        if stage in cache.kept:
             if command:
-                await self._run(name, command, setup, cache)
+                self.log.write_line(f"not run again, as its inputs are the same: {command}")
+        elif command and setup:
+            await cache.before(stage, shares_the_home=not self.sandbox)
+            try:
+                borrowed = await self._run_in_own_environment(stage, command, setup.timeout)
+            finally:
+                await cache.after()
+            if cache.may_keep(stage):
+                rewrote = (await self.record_outputs(cache.commit)).tree is not None
+                await cache.save(stage, [one.path for one in borrowed], rewrote=rewrote)
+            if self.sandbox and await cache.is_unaffected_by_agents(stage):
+                await share_downloads(self.home, stage)
+            await self._find_borrowed()  # less what the command has made for itself
+        elif stage == "install":
+            await cache.save(stage)
 
-    async def _run(self, name: str, command: str, setup: Setup, cache: SetupCache) -> None:
+    async def _run_in_own_environment(
+        self, stage: Stage, command: str, timeout: float
+    ) -> Sequence[Borrowed]:
+        """Run the command, and return what it had to borrow from the user's checkout.
+
+        One that makes a `.venv` must not find the user's there, with packages of other sources. So
+        it gets such a directory only if it names it in full, or fails without it.
+        """
+        named = [one for one in self._borrowed if str(one.place) in command]
+        try:
+            await self._run(stage, command, timeout, named)
+            if await in_thread(self.home.hide_replaced_virtualenvs, stage):
+                self.log.write_line("trying again without the packages of your own virtualenv")
+                await self._run(stage, command, timeout, named)
+        except SetupError as error:
+            await self._find_borrowed()
+            others = [one.path for one in self._borrowed if one not in named]
+            if not (others and error.exit_code):
+                raise
+            self.log.write_line(f"trying again with your checkout's {abbreviate_list(others)}")
+            await self._run(stage, command, timeout, self._borrowed)
+            return self._borrowed
+        return named
+
+    async def _run(
+        self, stage: Stage, command: str, timeout: float, borrowed: Sequence[Borrowed]
+    ) -> None:
         self.log.write_line(f"$ {command}")
-        environment = self.environment(
-            [
-                one
-                for one in self._borrowed
-                if (self.home.overlays and name == "setup") or str(one.place) in command
-            ]
-        )
+        environment = self.environment(borrowed)
+        env = dict(environment.env)
+        if stage == "install":  # what it makes may serve a job with another port
+            del env["CYBERINE_PORT"]
+        if any((one.place / "pyvenv.cfg").exists() for one in {*self._borrowed} - {*borrowed}):
+            env["PIP_REQUIRE_VIRTUALENV"] = "1"  # or the system's pip would stand in for the user's
+        environment.env = env
         if environment.sandbox:
-            environment.sandbox.keep_writes_in = self.home.setup_layer
+            environment.sandbox.keep_writes_in = self.home.layer_of(stage)
         try:
             async with waiting("in setup") as report:
-                await report(f"{name} to finish")
-                code = await environment.execute(shell_command(command), timeout=setup.timeout)
+                await report(f"{stage} to finish")
+                code = await environment.execute(shell_command(command), timeout=timeout)
         except TimeoutError:
-            raise SetupError(f"{name} did not end within {duration(setup.timeout)}") from None
+            raise SetupError(f"{stage} did not end within {duration(timeout)}") from None
         if code:
             output = last_lines(environment.last_output(), 15)
-            raise SetupError(f"{name} failed (exit {code}):\n{output}", code)
-        if self.sandbox and await cache.is_unaffected_by_agents():
-            await share_downloads(self.home)
-        await self._find_borrowed()  # less what setup has made for itself
+            raise SetupError(f"{stage} failed (exit {code}):\n{output}", code)
 
 
 def _mounts_of(private: PrivateRepository) -> list[Mount]:

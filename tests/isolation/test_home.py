@@ -10,8 +10,8 @@ from tests.isolation.conftest import use_an_old_bubblewrap
 from tests.project import eventually, need
 
 DOWNLOAD = (
-    "mkdir -p ~/.cache/tool; [ -e ~/.cache/tool/package ] || "
-    "{ echo >> $DESK/downloads; echo genuine > ~/.cache/tool/package; }"
+    "mkdir -p ~/.cache/pip/http; [ -e ~/.cache/pip/http/package ] || "
+    "{ echo >> $DESK/downloads; echo genuine > ~/.cache/pip/http/package; }"
 )
 
 
@@ -44,14 +44,14 @@ def test_tools_write_where_they_like_and_no_check_sees_it(sandboxed):
 
 def test_what_setup_downloads_is_reused_and_no_agent_can_spoil_it(any_sandbox):
     any_sandbox.write({".cache/other/file": "mine\n"}, any_sandbox.home)
-    any_sandbox.configure(setup=DOWNLOAD, check="grep genuine ~/.cache/tool/package")
-    any_sandbox.engine("a", "set -e; echo spoilt > ~/.cache/tool/package; touch $CYBERINE_RUN.txt")
+    any_sandbox.configure(setup=DOWNLOAD, check="grep genuine ~/.cache/pip/http/package")
+    any_sandbox.engine("a", "echo spoilt > ~/.cache/pip/http/package && touch $CYBERINE_RUN.txt")
 
     any_sandbox.run("--fleet=a", id="first")
     any_sandbox.run("--fleet=a,a,a", "--first", id="second")
 
     assert (any_sandbox.desk / "downloads").read_text() == "\n"
-    assert not (any_sandbox.home / ".cache/tool").exists()
+    assert not (any_sandbox.home / ".cache/pip/http").exists()
 
 
 def test_what_a_results_own_setup_writes_reaches_no_other_check(any_sandbox):
@@ -80,7 +80,7 @@ def test_what_setup_changes_in_the_home_stays_with_its_warm_worktree(sandboxed):
 
 def test_a_home_with_a_mount_below_it_is_copy_on_write_too(sandboxed):
     sandboxed.write({".toolrc": "mine\n", "tool/data": "mine\n", "deep/disk/x": ""}, sandboxed.home)
-    sandboxed.configure(setup=DOWNLOAD, check="grep genuine ~/.cache/tool/package")
+    sandboxed.configure(setup=DOWNLOAD, check="grep genuine ~/.cache/pip/http/package")
     sandboxed.engine(
         "a",
         "set -e; for f in .toolrc tool/data deep/disk/new; do echo x >> ~/$f; done; touch x.txt",

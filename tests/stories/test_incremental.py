@@ -41,7 +41,7 @@ def store_of(project):
 @pytest.fixture
 def c_project(project):
     """Its compiler notes each source that it really compiles."""
-    need("make")
+    need("make"), need("ccache")
     noting = 'case " $* " in *" -c "*) echo compiled >> $DESK/compiled ;; esac'
     project.add_program("cc", f'#!/bin/sh\n{noting}\nexec {need("gcc")} "$@"\n')
     files = {f"u{number}.c": unit(number + 1, "ab"[number % 2]) for number in range(6)}
@@ -89,20 +89,18 @@ def test_only_a_trusted_trees_caches_are_used_and_damage_changes_no_outcome(c_pr
 
     assert compiles("echo > a.txt") == 7
     # Neither an agent's cache nor that of work which has not landed reaches a later check.
-    spoil = 'for one in "${PATH%%:*}"/../objects/*.o; do test -s "$one" && cp main.o "$one"; done'
+    spoil = 'for one in "$CCACHE_DIR"/*/*/*R; do test -s "$one" && cp main.o "$one"; done'
     assert compiles(f"make -s && {spoil} && echo > b.txt") == 0
     assert compiles("cp u0.c u7.c", "--no-land", code=None) == 1
     assert compiles("cp u0.c u7.c; echo > c.txt") == 1
 
     for damage in (b"", None):  # cut short, and then overwritten at the same size
-        for path in store_of(project).glob("*/0/*.o"):
+        for path in store_of(project).glob("*/0/*/*/*R"):
             path.write_bytes(b"x" * path.stat().st_size if damage is None else damage)
         assert compiles("echo >> a.txt") == 8
+    # The user's own settings for ccache do not apply.
+    project.env |= {"CCACHE_RECACHE": "1", "CCACHE_DIR": str(project.desk / "ccache")}
     assert compiles("echo >> a.txt") == 0
-    project.configure(setup="make -s", check="verify", fleet=["a"], review=False)
-    for path in store_of(project).glob("*/0/*.o"):
-        path.write_bytes(b"x" * path.stat().st_size)
-    assert compiles("echo >> a.txt") == 16  # for the agent, and for the check
     assert set(taken(project.desk / "sums")) == {"54", "56"}
 
     project.configure(check="verify", fleet=["a"], review=False, incremental=False)
@@ -182,6 +180,18 @@ def test_cargo_keeps_published_crates_and_makes_the_projects_own_again(either):
     assert after("git status --porcelain > $DESK/status; echo > a.txt") == ("six1", False)
     assert taken(project.desk / "status") == []
     assert after("sed -i s/1/2/ vendor/dep/src/lib.rs") == ("six2", True)
+
+
+def test_a_setup_that_fails_on_damaged_caches_runs_again_without_them(project):
+    project.add_program("verify", '#!/bin/sh\nmkdir -p "$GOCACHE/00"; echo 1 > "$GOCACHE/00/x-a"\n')
+    project.commit({"go.mod": "module m\n"})
+    setup = '! grep -s 2 "$GOCACHE/00/x-a"'
+    project.configure(setup=setup, check="verify", fleet=["a"], review=False)
+    project.engine("a", "echo >> a.txt")
+    project.run(id="first")
+    next(store_of(project).glob("*/0/00/x-a")).write_text("2\n")
+
+    assert project.run()["merge"] == "merged"
 
 
 def test_go_compiles_only_what_changed_but_runs_every_test(either):
