@@ -26,7 +26,7 @@ SCRIPTS = {
 }
 JAVA = "src/test/java/p/ATest.java"
 TESTS = ("tests/test_a.py", "tests/a.ts", "tests/a.js", "tests/a.rs", "a_test.go", JAVA)
-PROGRAMS = "uv make python pytest npm jest vitest mocha node go cargo mvn gradle pip ruff mypy"
+PROGRAMS = "uv make python pytest npm pnpm jest vitest mocha node go cargo mvn gradle pip ruff"
 VENV = "mkdir -p .venv && echo '*' > .venv/.gitignore && python3 -m venv .venv"
 TARGET = "mkdir -p target && echo '*' > target/.gitignore"
 
@@ -59,7 +59,7 @@ def calls(tmp_path):
     ("check", "file", "expected"),
     [
         (
-            "ruff check . && uv run --with pytest pytest -k 'a or b' -q tests --cov lib && mypy",
+            "ruff check . && uv run --with pytest pytest -k 'a or b' -q tests --cov lib && ruff .",
             "t/a b.py",
             "uv|run|--with|pytest|pytest|-k|a or b|-q|--cov|lib|--no-cov|t/a b.py|",
         ),
@@ -71,6 +71,7 @@ def calls(tmp_path):
         ),
         ("npm test", "a.ts", "npm|run|build|jest|--ci|--coverage=false|--runTestsByPath|a.ts|"),
         ("npm run all", "a.ts", "vitest|run|--coverage.enabled=false|a.ts|"),
+        ("pnpm lint && pnpm vitest run", "a.ts", "pnpm|vitest|run|--coverage.enabled=false|a.ts|"),
         ("npm run types", "a.ts", "mocha|-r|ts-node/register|a.ts|"),
         ("node --import tsx --test 'tests/*.ts'", "a.ts", "node|--import|tsx|--test|a.ts|"),
         ("node --test", "a.ts", "node|--test|"),

@@ -23,10 +23,12 @@ _IGNORING = re.compile(r"mkdir -p (\S+) && echo '\*' > \1/\.gitignore")
 
 _LINTER = re.compile(
     r"(^| )(ruff|mypy|pyright|flake8|pylint|black|isort|eslint|prettier|biome|oxlint|xo|standard"
-    r"|golangci-lint|tsc .*--noEmit|cargo (clippy|fmt)|go vet|(make|run) (lint|typecheck))( |$)"
+    r"|golangci-lint|ts(c|go) .*--noEmit|cargo (clippy|fmt)|go vet"
+    r"|(make|run|pnpm|yarn) (lint|type-?check|check[:-]types|test:types))( |$)"
 )
 _LAUNCHER = (
-    r"(\w+=\S* |(env|cross-env|npx|(pnpm|npm) exec|(poetry|pdm|pipenv) run|(c8|nyc)( -\S+)*) "
+    r"(\w+=\S* |(env|cross-env|npx|npm exec|(pnpm|yarn)( exec)?|(c8|nyc)( -\S+)*) "
+    r"|(poetry|pdm|pipenv) run "
     r"|uv run( --(with|group|extra) \S+| -\S+)* |(python[\d.]*|coverage run) -m )*"
 )
 _SCRIPT_CALL = re.compile(r"(CI=true )?(npm|pnpm|yarn|bun(?= run))( run)? ([\w:-]+)( --)?( .+)?")
