@@ -127,6 +127,11 @@ CASES = {
         "npm run typecheck && npm run test:ci",
         NPM,
     ),
+    "scripts that are run by a pattern": (
+        {"package.json": package(test="pnpm run /^test:/", test_types="tsc", test_a="jest")},
+        "npm run test",
+        NPM,
+    ),
     "only a script that watches": (
         {"package.json": package(test="jest --watchAll -i")},
         "CI=true npx -c 'jest -i'",

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Any
 
 from cyberined.config.detect import node_install
@@ -111,11 +112,20 @@ def _reached(name: str, scripts: Mapping[str, str]) -> list[str]:
     """List the scripts that running one runs, itself included."""
     found = [name] if name in scripts else []
     for one in found:
-        called = (other for words in _own_commands(scripts[one]) for other in _called_by(words))
+        patterns = (other for words in _own_commands(scripts[one]) for other in _called_by(words))
+        called = (other for pattern in patterns for other in scripts if _selects(pattern, other))
         for other in (f"pre{one}", *called, f"post{one}"):
             if other in scripts and other not in found:
                 found.append(other)
     return found
+
+
+def _selects(pattern: str, name: str) -> bool:
+    """Match a script's name as `run-s test:*` and `pnpm run /^test:/` do."""
+    if expression := re.fullmatch(r"/(.+)/", pattern):
+        with suppress(re.error):
+            return bool(re.search(expression[1], name))
+    return pattern == name or fnmatchcase(name, pattern)
 
 
 def _own_commands(script: str) -> Iterator[list[str]]:
