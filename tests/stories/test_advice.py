@@ -91,6 +91,13 @@ def test_check_files_runs_only_the_files_or_else_all(check_files, calls, check, 
     assert "".join(calls(check_files(check), file)) == expected
 
 
+def test_coverage_that_the_projects_settings_require_is_turned_off(tmp_path):
+    files = {"test_a.py": "", "pytest.ini": "[pytest]\naddopts = --cov --cov-fail-under=90"}
+    project = asyncio.run(Project.read(Git(tmp_path), tree_of(tmp_path, files)))
+
+    assert asyncio.run(check_files_for(project, "pytest")) == 'pytest --no-cov "$@"'
+
+
 def test_in_doubt_there_is_no_check_files(check_files):
     checks = ("make test", "tox", "cd a && pytest", "pytest | tee log", "pytest --unknown tests")
     checks += ("pytest $ARGS", "pytest && npm test", "cargo test name", "npm run loop", "ctest")
