@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.git.command import ANY_EXIT, Git, newline_terminated, nul_terminated
-from cyberined.git.commits import known_tree_of
 from cyberined.model.names import Oid
 
 ABSENT = "000000"
@@ -19,12 +17,6 @@ REGULAR = "100644"
 EXECUTABLE = "100755"
 SYMLINK = "120000"
 EMPTY_BLOBS = {digest(b"blob 0\0").hexdigest() for digest in (hashlib.sha1, hashlib.sha256)}
-_TREE = "040000"
-_TREE_ENTRY = re.compile(rb"(\d+) ([^\0]+)\0(.{20})", re.DOTALL)
-_PLAIN_PATH = re.compile(r"\.?\w[\w.-]*(/\.?\w[\w.-]*)*", re.ASCII)
-# Beyond these, git is faster, and it does not hold up the event loop.
-_MAX_COMPARED_BYTES = 2**17
-_MAX_COMPARED_PATHS = 200
 
 
 class Change(NamedTuple):
@@ -65,49 +57,9 @@ class Size(NamedTuple):
 async def changes(git: Git, old: Oid, new: Oid, globs: Sequence[str] = ("**",)) -> list[Change]:
     if not globs:
         return []
-    if all(glob == "**" or _PLAIN_PATH.fullmatch(glob) for glob in globs):
-        prefixes = ("",) if "**" in globs else tuple(f"{glob}/" for glob in globs)
-        if (found := _small_difference(git, old, new)) is not None:
-            return [change for change in found if f"{change.path}/".startswith(prefixes)]
     pathspecs = (f":(top,glob){glob}" for glob in globs)
     options = ("-r", "-z", "--no-renames", "--ignore-submodules=none")
     return _parsed(await git.fields("diff-tree", *options, old, new, "--", *pathspecs))
-
-
-def _small_difference(git: Git, old: Oid, new: Oid) -> list[Change] | None:
-    """Compare two trees in this process, as `diff-tree` would. Return None if git must do it."""
-    old_tree, new_tree = known_tree_of(git, old), known_tree_of(git, new)
-    if not (old_tree and new_tree):
-        return None
-    # Each directory that differs is appended, with a slash, to the list that is being walked.
-    found, bytes_read = [Change("", _TREE, _TREE, old_tree, new_tree)], 0
-    absent = (ABSENT, Oid("0" * len(old_tree)))
-    for directory in (change for change in found if _TREE in (change.old_mode, change.new_mode)):
-        listings = []
-        for tree in (directory.old, directory.new):
-            stored = ("tree", b"") if tree == absent[1] else git.read_object(tree)
-            if stored is None or (bytes_read := bytes_read + len(stored[1])) > _MAX_COMPARED_BYTES:
-                return None
-            listings.append(set(_TREE_ENTRY.findall(stored[1])))
-        before, after = map(_by_name, (listings[0] - listings[1], listings[1] - listings[0]))
-        for name in before | after:
-            (old_mode, old_oid), (new_mode, new_oid) = (
-                side.get(name, absent) for side in (before, after)
-            )
-            found.append(Change(directory.path + name, old_mode, new_mode, old_oid, new_oid))
-        if len(found) > _MAX_COMPARED_PATHS:
-            return None
-    files = [change for change in found if _TREE not in (change.old_mode, change.new_mode)]
-    modes = {mode for change in files for mode in (change.old_mode, change.new_mode)}
-    if not modes <= {ABSENT, GITLINK, REGULAR, EXECUTABLE, SYMLINK}:
-        return None  # git reads a mode such as 100664, which old versions wrote, as another
-    return sorted(files, key=lambda change: os.fsencode(change.path))
-
-
-def _by_name(entries: Iterable[tuple[bytes, bytes, bytes]]) -> dict[str, tuple[str, Oid]]:
-    """Index a tree's raw entries. A directory's name gets a slash, to tell it from a file's."""
-    decoded = ((mode.decode().zfill(6), os.fsdecode(name), oid) for mode, name, oid in entries)
-    return {name + "/" * (mode == _TREE): (mode, Oid(oid.hex())) for mode, name, oid in decoded}
 
 
 async def staged_changes(git: Git, commit: Oid) -> list[Change]:

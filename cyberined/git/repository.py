@@ -20,7 +20,7 @@ from cyberined.errors import UsageError
 from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, retry_if_killed
 from cyberined.git.commits import Author
 from cyberined.git.crash_recovery import WorktreeList, change_refs
-from cyberined.git.refs import RefCache, list_refs
+from cyberined.git.refs import list_refs
 from cyberined.git.store import CliStore, Store
 from cyberined.model.names import BRANCHES, LANES, Oid, escaped
 from cyberined.system.files import flush, read_untrusted, state_home, write_atomically
@@ -275,22 +275,10 @@ class Repository:
 
     async def packed_user_refs(self) -> bytes:
         """List the branches and tags as `packed-refs` does, without the lanes of any run."""
-        prefixes = (BRANCHES, "refs/tags/", "refs/remotes/")
-
-        async def ask_git() -> bytes:
-            found = await self.git.run(
-                "for-each-ref", "--format=%(objectname) %(refname)", *prefixes
-            )
-            lanes = LANES.removeprefix("refs/heads").encode()
-            return b"".join(
-                line for line in found.stdout.splitlines(keepends=True) if lanes not in line
-            )
-
-        return await self._user_refs.get(prefixes, ask_git)
-
-    @cached_property
-    def _user_refs(self) -> RefCache[bytes]:
-        return RefCache(self.git_dir)
+        listing = ("for-each-ref", "--format=%(objectname) %(refname)")
+        found = await self.git.run(*listing, BRANCHES, "refs/tags/", "refs/remotes/")
+        lanes = LANES.removeprefix("refs/heads").encode()
+        return b"".join(one for one in found.stdout.splitlines(keepends=True) if lanes not in one)
 
     async def delete_refs(self, refs: dict[str, Oid]) -> None:
         """Delete them all if none has moved. Only git does this safely."""

@@ -137,7 +137,7 @@ class CliStore:
     async def resolve(self, ref: str) -> Oid | None:
         ask_git = partial(self._git.text, "rev-parse", "--verify", "--quiet", ref, ok=(0, 1))
         # A waiting driver polls its run's ref, which must not start a git each time.
-        found = await (self._resolved.get((ref,), ask_git) if self._resolved else ask_git())
+        found = await (self._resolved.get(ref, ask_git) if self._resolved else ask_git())
         return Oid(found) if found else None
 
     async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:

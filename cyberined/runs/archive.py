@@ -306,7 +306,7 @@ def _listings(git_dir: Path) -> RefCache[RefListing]:
 
 async def archive_refs(repo: Repository) -> RefListing:
     # Each look for a run that has no ref comes here, and must not start a git each time.
-    return await _listings(repo.git_dir).get((ARCHIVES,), partial(list_refs, repo.git, ARCHIVES))
+    return await _listings(repo.git_dir).get(ARCHIVES, partial(list_refs, repo.git, ARCHIVES))
 
 
 _last_read: dict[tuple[Path, str], Archive] = {}

@@ -2,18 +2,15 @@
 
 import asyncio
 import os
-import random
 import shutil
 import subprocess
 import sys
 import time
-from dataclasses import replace
 
 import psutil
 import pytest
 
 from cyberined.git.commits import tree_of
-from cyberined.git.diff import changes
 from cyberined.git.notes import write_note
 from cyberined.git.refs import RefBusyError
 from cyberined.git.repository import Repository
@@ -218,46 +215,10 @@ def test_a_change_of_packed_refs_that_their_status_hides_is_seen(project, repo):
     assert asyncio.run(store.resolve(REF)) == two
 
 
-def test_jobs_share_one_listing_of_the_users_refs_and_one_of_the_config(project, repo, gits):
+def test_jobs_share_one_listing_of_the_config(project, repo, gits):
     async def story():
         await asyncio.gather(*(repo.config() for _ in range(4)))
         assert len(gits()) == 1
-        first = await repo.packed_user_refs()
-        gits()
-        project.git("branch", "swarm-lane/r--1")
-        assert (await repo.packed_user_refs(), gits()) == (first, [])
-        project.git("tag", "v1")
-        assert b"refs/tags/v1" in await repo.packed_user_refs()
-
-    asyncio.run(story())
-
-
-def test_small_differences_are_found_without_git_and_are_what_git_finds(project, repo, gits):
-    draw, names = random.Random(0), ["a", "a.b", "a-b", "ab", "b c", "\u00e9", ".d"]
-    blobs = [project.git("hash-object", "-w", "--stdin", stdin=text) for text in "12"]
-    kinds = [f"{mode} blob {blob}" for mode in ("100644", "100755", "120000") for blob in blobs]
-    kinds.append(f"160000 commit {project.tip()}")
-
-    def tree(depth):
-        def entry():
-            is_tree = depth and draw.random() < 0.4
-            return f"040000 tree {tree(depth - 1)}" if is_tree else draw.choice(kinds)
-
-        chosen = draw.sample(names, draw.randint(0, 5))
-        return project.git("mktree", stdin="".join(f"{entry()}\t{name}\n" for name in chosen))
-
-    async def story():
-        only_git = replace(repo.git, read_object=lambda _: None)
-        for _ in range(25):
-            old, new = tree(2), project.git("commit-tree", "-m", "New", tree(2))
-            for globs in (["**"], ["a"], ["a/a", ".d", "a.b/ab"]):
-                found = await changes(repo.git, old, new, globs), await tree_of(repo.git, new)
-                assert gits() == []
-                assert found == (
-                    await changes(only_git, old, new, globs),
-                    await tree_of(only_git, new),
-                )
-                gits()
 
     asyncio.run(story())
 
@@ -270,4 +231,4 @@ def test_a_replaced_commit_is_read_as_git_reads_it(project, repo, packed):
         project.git("pack-refs", "--all")
         shutil.rmtree(repo.git_dir / "refs/replace", ignore_errors=True)
 
-    assert asyncio.run(changes(repo.git, old, new)) == []
+    assert asyncio.run(tree_of(repo.git, new)) == project.tip(f"{old}^{{tree}}")
