@@ -29,6 +29,7 @@ Stamp = list[int]
 
 _RECORDS = "setup.json"
 _THROWAWAY_OUTPUT = ("build/*/*", "python/*/lib/*/site-packages/*.dist-info")
+_PYTHON_MANIFESTS = ("pyproject.toml", "setup.py", "setup.cfg")
 _SHELL_STATE = frozenset({"_", "PWD", "OLDPWD", "SHLVL"})
 _MAX_PATHS = 500  # they go into a command line
 
@@ -92,7 +93,7 @@ class SetupCache:
             return True
         return bool(self._records and self.setup and self.setup.inputs is not None)
 
-    async def before(self, stage: Stage, *, shares_the_home: bool) -> None:
+    async def before(self, stage: Stage) -> None:
         """Note what the worktree holds, just before a stage's command runs."""
         top = self.slot.worktree.path
         if stage == "install":
@@ -101,11 +102,23 @@ class SetupCache:
             watched = [name for name in found if not _is_within(name, unwatched)]
             self._watch = await in_thread(Watch, top, watched, self.slot.private.git_dir)
             self._before = found
-        elif shares_the_home and not self.command_of("install"):
-            await in_thread(renew, top, await list_files(self.slot.repo.git, self.commit))
-            await self._refresh_index()
-        if stage == "setup" and self.may_keep(stage):
+        elif self.may_keep(stage):
             self._before = await in_thread(_stamps, top, ["."])
+
+    async def renew_python_manifests(self) -> None:
+        """Keep uv from taking a wheel that an earlier job built here, out of the user's real home.
+
+        It goes by the times of these files alone. An install renews the times of all files.
+        """
+        if self.command_of("install") or "setup" in self.kept:
+            return
+        # The index has each path, and reading it spares most projects a call of git.
+        index = await in_thread(self.slot.worktree.pristine_index.read_bytes)
+        if any(f"{name}\0".encode() in index for name in _PYTHON_MANIFESTS):
+            tracked = await list_files(self.slot.repo.git, self.commit)
+            renew(
+                self.slot.worktree.path, (one for one in tracked if one.endswith(_PYTHON_MANIFESTS))
+            )
 
     async def after(self) -> None:
         """Note what the command has read, before anything else looks at the files."""

@@ -307,6 +307,8 @@ class Workspace:
         await self._find_borrowed()
         if hooks.names:
             await self._after_checkout(hooks, commit)
+        if not self.sandbox:
+            await cache.renew_python_manifests()
         await self._provide("install", cache)
         # What is kept must not refer to the build caches, which end with the job.
         if is_kept := cache.may_keep("setup"):
@@ -479,7 +481,7 @@ class Workspace:
             if command:
                 self.log.write_line(f"not run again, as its inputs are the same: {command}")
         elif command and setup:
-            await cache.before(stage, shares_the_home=not self.sandbox)
+            await cache.before(stage)
             try:
                 borrowed = await self._run_in_own_environment(stage, command, setup.timeout)
             finally:

@@ -195,6 +195,15 @@ def test_the_users_own_poetry_environment_is_not_the_jobs(project):
     assert after(project, "echo 2 > src/a.txt")[0]
 
 
+def test_a_check_that_installs_with_uv_gets_no_wheel_of_an_earlier_job(either):
+    files = installs.uv_manifest("one") | installs.python_package("libs/one", installs.UV_BUILD)
+    ignored = {".gitignore": ".venv/\nuv.lock\n"}
+    configure(either, files | ignored, check="uv run --offline python -c 'import one.a'")
+    assert after(either, "echo > x.txt")[0]
+
+    assert not after(either, "echo 'syntax error' > libs/one/src/one/a.py")[0]
+
+
 def test_a_pipe_hides_no_failure(project):
     configure(project, {"t.sh": "test ! -e broken\n"}, check="sh t.sh 2>&1 | tail -50")
 
