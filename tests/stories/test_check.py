@@ -316,11 +316,11 @@ class TestACleanTree:
 class TestWarmWorktrees:
     SETUP = "echo >> $DESK/setups; mkdir deps.ignored; cp deps.txt deps.ignored/lib"
 
-    def setups_after(self, project, work):
+    def setups_after(self, project, work, code=0):
         project.engine(
             "a", f"ls deps.ignored > $DESK/seen; cat deps.ignored/lib >> $DESK/seen; {work}"
         )
-        project.cli("run", "x", "--fleet=a", "--check=cmp deps.txt deps.ignored/lib")
+        project.cli("run", "x", "--fleet=a", "--check=cmp deps.txt deps.ignored/lib", code=code)
         return len((project.desk / "setups").read_text()), (
             project.desk / "seen"
         ).read_text().split()
@@ -329,7 +329,8 @@ class TestWarmWorktrees:
         project.commit({"deps.txt": "v1\n"})
         project.configure(setup=self.SETUP, setup_inputs=["deps.txt"])
 
-        assert self.setups_after(project, "touch a deps.ignored/cache") == (1, ["lib", "v1"])
+        # The new ignored file holds this result.
+        assert self.setups_after(project, "touch a deps.ignored/cache", 3) == (1, ["lib", "v1"])
         assert self.setups_after(project, "touch b; echo v9 > deps.ignored/lib") == (
             2,
             ["lib", "v1"],
