@@ -532,14 +532,13 @@ async def _reread_config(journal: Journal, check: str | None = None) -> RunConfi
     files, _ = await configured(repo, read_user_settings(), config.target)
     if check is None and files.get("check") != config.configured_check:
         check = files.get("check") or ""
-    fresh = {"check": Settings(**CHECK.layer(check, "--check")).check} if check is not None else {}
-    is_default = config.check_is_default and not fresh
+    settings, is_default = config.settings, config.check_is_default and check is None
+    if check is not None:
+        settings = evolve(settings, check=Settings(**CHECK.layer(check, "--check")).check)
     if "install" in files or "setup" in files or not is_default:
-        fresh |= {"install": files.get("install"), "setup": files.get("setup")}
-    return config.model_copy(
-        update={
-            "settings": config.settings.model_copy(update=fresh),
-            "check_is_default": is_default,
-            "configured_check": files.get("check"),
-        }
+        settings = evolve(settings, install=files.get("install"), setup=files.get("setup"))
+    is_the_projects = settings.check == files.get("check")
+    settings = evolve(settings, check_files=files.get("check_files") if is_the_projects else None)
+    return evolve(
+        config, settings=settings, check_is_default=is_default, configured_check=files.get("check")
     )

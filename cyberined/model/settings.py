@@ -227,9 +227,14 @@ Layer = dict[str, Any]
 
 
 def stack(*layers: Layer) -> Layer:
-    """Lay each layer over those before it, table by table."""
+    """Lay each layer over those before it, table by table.
+
+    `check_files` stands for a part of the check, so a layer with another check drops it.
+    """
     stacked: Layer = {}
     for layer in layers:
+        if "check" in stacked and layer.get("check", stacked["check"]) != stacked["check"]:
+            stacked.pop("check_files", None)
         for key, value in layer.items():
             both_tables = isinstance(value, dict) and isinstance(stacked.get(key), dict)
             stacked[key] = stack(stacked[key], value) if both_tables else value

@@ -15,7 +15,7 @@ from cyberined.model.parsing import parse_toml, to_toml, validate
 from cyberined.model.plan import parse_plan
 from cyberined.model.request import Request, parse_request
 from cyberined.model.selection import Candidate, anonymous
-from cyberined.model.settings import BuiltInEngines, Limits, UserFile
+from cyberined.model.settings import BuiltInEngines, Limits, UserFile, stack
 from cyberined.prompts import render
 from cyberined.text import escape_controls, plain
 from tests.project import ROOT
@@ -147,3 +147,10 @@ def test_what_is_told_survives_the_text_form(text, name):
 )
 def test_a_tell_may_be_typed_in_one_line(line, name, text):
     assert parse_command(f"{line}\n") == Tell(run="r", name=name, text=text, token="")
+
+
+def test_check_files_goes_with_the_check_that_it_was_written_for():
+    project = {"check": "pytest", "check_files": 'pytest "$@"'}
+
+    assert stack(project, {"check": "pytest"}, {"repairs": 1}) == project | {"repairs": 1}
+    assert stack(project, {"check": "make"}) == {"check": "make"}
