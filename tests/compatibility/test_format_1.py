@@ -75,6 +75,8 @@ def differences(old, new, path=""):
 def test_every_run_reads_as_its_release_showed_it(blank, name):
     reopen(blank, name)
     saved = json.loads((DIRECTORY / f"{name}.json").read_text())
+    if name == "0.2":  # a size now includes the ignored files that `land` would take
+        saved["ignored"]["size"] |= {"files": 2, "added": 2}
     refs = blank.git("for-each-ref")
 
     shown = {run: blank.json("show", run) for run in saved}
