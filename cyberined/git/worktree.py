@@ -406,7 +406,9 @@ async def _source(owner: Repository, parent: _Parent, declared: _Declared) -> Re
             raise _LeftEmptyError("it has `update = none`")
         if _is_checked_out(owner, parent.prefix) and not _is_initialised(config, section):
             # A landing does not initialise what it brings, yet the runs after it need that too.
-            was_new = not was_cloned and copy.git_dir.is_dir() and await copy.refs()
+            # Another job may be making the copy, and `git init` makes this directory last.
+            has_copy = (copy.git_dir / "objects").is_dir()
+            was_new = not was_cloned and has_copy and await copy.refs()
             if not (was_new or await _is_new(owner, parent, path)):
                 remedy = "`git submodule update --init --recursive` gives it to jobs too"
                 raise _LeftEmptyError(f"your checkout lacks it; {remedy}")
