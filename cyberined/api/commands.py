@@ -351,9 +351,8 @@ class Pick(Command):
 class _Ask(Command):
     """Has an agent decide among the candidates."""
 
-    async def _ask(
-        self, journal: Journal, decider: Literal["judge", "synthesize"], giver: str
-    ) -> None:
+    async def execute(self, journal: Journal, giver: str) -> None:
+        decider = cast(Literal["judge", "synthesize"], self.verb())
         if not may_choose(journal.run):  # at once, and not after a wait for the driver
             raise refusal(journal.run, decider)
         async with self._as_driver(journal, _DRIVER_STOPS_SECONDS):
@@ -366,15 +365,9 @@ class _Ask(Command):
 class Judge(_Ask):
     """Have the judge choose among the candidates."""
 
-    async def execute(self, journal: Journal, giver: str) -> None:
-        await self._ask(journal, "judge", giver)
-
 
 class Synthesize(_Ask):
     """Have the candidates blended into one."""
-
-    async def execute(self, journal: Journal, giver: str) -> None:
-        await self._ask(journal, "synthesize", giver)
 
 
 class Tell(Command):
@@ -397,7 +390,7 @@ class Tell(Command):
         subject, _, body = message.partition("\n")
         if guard := re.search(r" --if_version=(\w+)$", subject):
             told = cls.parse(f"{subject[: guard.start()]}\n{body}", token)
-            return told.model_copy(update={"if_version": guard[1]})
+            return evolve(told, if_version=guard[1])
         _, run, rest = [*subject.split(maxsplit=2), "", ""][:3]
         words = []
         with suppress(ValueError):

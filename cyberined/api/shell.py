@@ -18,6 +18,7 @@ from cyberined.git.store import set_ref
 from cyberined.judging.check import verify
 from cyberined.landing.commits import work_branch
 from cyberined.lifecycle.driver import drive
+from cyberined.model.base import evolve
 from cyberined.model.doubts import Doubt
 from cyberined.model.names import FINAL, Oid, RunId
 from cyberined.model.run import Run
@@ -128,7 +129,7 @@ def _user_settings(*, sandbox: bool) -> UserOnlySettings:
     user_only = read_user_settings().user_only
     if not sandbox and user_only.sandbox == "required":
         raise UsageError("your settings require the sandbox", hint="Leave --no-sandbox out.")
-    return user_only if sandbox else user_only.model_copy(update={"sandbox": "off"})
+    return user_only if sandbox else evolve(user_only, sandbox="off")
 
 
 async def _take_in_kept_worktrees(journal: Journal) -> None:
@@ -213,7 +214,7 @@ async def _prepare(
     generated = [path for check in await journal.results(CheckResult) for path in check.generated]
     # With a stamp that no file has, each is stored and named, in case the user wrote it after all.
     stamps = dict.fromkeys(generated, 0) | outputs.stamps
-    return outputs.model_copy(update={"paths": (*outputs.paths, *generated), "stamps": stamps})
+    return evolve(outputs, paths=(*outputs.paths, *generated), stamps=stamps)
 
 
 async def _saved_edits(journal: Journal, name: str) -> Edits | None:
@@ -308,7 +309,7 @@ async def _keep_in_candidate(ctx: RunContext, work: Candidate) -> None:
             # Or a later edit in the kept worktree would take these back.
             await slot.worktree.stage(await tree_of(ctx.git, work.commit), lease.kept_at)
             await check_candidate(ctx, work)
-            slot.write_lease(lease.model_copy(update={"kept_at": work.commit}))
+            slot.write_lease(evolve(lease, kept_at=work.commit))
             return
     await check_candidate(ctx, work)
 
@@ -322,7 +323,7 @@ async def _keep_as_result(ctx: RunContext, work: Candidate, edits: Edits) -> Non
             hint=f"The run is as it was. `{edits.command}` opens your edits again.",
         )
     edited = Doubt(kind="edited", detail=f"it was edited by hand ({work.commit[:12]})")
-    work = work.model_copy(update={"doubts": (*doubts, edited)})
+    work = evolve(work, doubts=(*doubts, edited))
     selection = choose(ctx, work, "person", "the user edited it")
 
     def revised(run: Run) -> Run:

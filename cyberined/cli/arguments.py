@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -32,6 +33,11 @@ def _complete_id(start: str) -> list[str]:
         return []
 
 
+class _Action(StrEnum):
+    INSTALL = "install"
+    UNINSTALL = "uninstall"
+
+
 _ID_HELP = "A run's id, or any unique start of it."
 Id = Annotated[str, Argument(metavar="ID", help=_ID_HELP, autocompletion=_complete_id)]
 Ids = Annotated[list[str], Argument(metavar="ID...", help=_ID_HELP, autocompletion=_complete_id)]
@@ -41,4 +47,5 @@ OptionalId = Annotated[
 ]
 Name = Annotated[str, Argument(metavar="NAME", help="A candidate, as `show` lists it.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+InstallOrUninstall = Annotated[_Action, Argument(metavar="install|uninstall", case_sensitive=False)]
 Text = str | None

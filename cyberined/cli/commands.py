@@ -3,14 +3,13 @@
 import os
 import sys
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import cyberined
-from cyberined.cli.arguments import AsJson, Id, Ids, Name, Text, open_client
+from cyberined.cli.arguments import AsJson, Id, Ids, InstallOrUninstall, Name, Text, open_client
 from cyberined.cli.output import print_out, print_result
 from cyberined.errors import UsageError
 from cyberined.lazy import lazy_import
@@ -280,14 +279,7 @@ async def shell(
     )
 
 
-class SkillAction(StrEnum):
-    INSTALL = "install"
-    UNINSTALL = "uninstall"
-
-
-async def skill(
-    action: Annotated[SkillAction, Argument(metavar="install|uninstall", case_sensitive=False)],
-) -> None:
+async def skill(action: InstallOrUninstall) -> None:
     """Teach your own Claude Code and Codex to hand work to cyberine. Safe to repeat."""
     client = cyberined.Client
     for line in client.install_skill() if action == "install" else client.uninstall_skill():

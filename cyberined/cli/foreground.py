@@ -17,7 +17,14 @@ from typer import Exit
 import cyberined
 from cyberined.api.client import Client, Event, OnStart, RunReport
 from cyberined.api.phrases import outcome
-from cyberined.cli.output import print_err, print_error, print_json, print_out, print_result
+from cyberined.cli.output import (
+    print_err,
+    print_error,
+    print_json,
+    print_notices,
+    print_out,
+    print_result,
+)
 from cyberined.cli.views.live import ProgressView
 from cyberined.config.files import read_bounded, read_plan
 from cyberined.errors import CyberineError, UsageError
@@ -62,8 +69,7 @@ async def submit(
     client: Client, request: Request, run_id: str | None, remote: str | None, *, as_json: bool
 ) -> None:
     report = await client.submit(request, run_id, remote_name=remote)
-    for notice in report.notices:
-        print_err(f"note: {notice}")
+    print_notices(report.notices)
     print_result(as_json, report.to_json(), report.id)
 
 
@@ -87,8 +93,7 @@ async def submit_each(
         )
         return
     done = await client.submit_each(text, like, source=source, remote_name=remote)
-    for notice in done.notices:
-        print_err(f"note: {notice}")
+    print_notices(done.notices)
     if as_json:
         print_json(done._asdict())
     elif done.queued:
@@ -264,8 +269,7 @@ def _print_outcome(report: RunReport, *, as_json: bool) -> int:
     if sys.stdout.isatty():
         text = textwrap.fill(text, shutil.get_terminal_size().columns, break_on_hyphens=False)
     print_out(text)
-    for notice in report.notices:
-        print_err(f"note: {notice}")
+    print_notices(report.notices)
     return report.exit_code
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Iterable
 
 from cyberined.errors import CyberineError
 from cyberined.text import escape_controls
@@ -15,6 +16,11 @@ def print_out(text: str, end: str = "\n") -> None:
 
 def print_err(text: str) -> None:
     print(escape_controls(text), file=sys.stderr, flush=True)
+
+
+def print_notices(notices: Iterable[str]) -> None:
+    for notice in notices:
+        print_err(f"note: {notice}")
 
 
 def print_json(value: object) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import cyberined
-from cyberined.cli.arguments import AsJson, Text
+from cyberined.cli.arguments import AsJson, InstallOrUninstall, Text
 from cyberined.cli.output import log_to_stderr, print_json, print_out, print_result
 from cyberined.errors import UsageError
 from cyberined.lazy import lazy_import
@@ -118,13 +118,8 @@ async def gc(
     print_result(as_json, gone, words or "nothing to remove")
 
 
-class ServiceAction(StrEnum):
-    INSTALL = "install"
-    UNINSTALL = "uninstall"
-
-
 async def service(
-    action: Annotated[ServiceAction, Argument(metavar="install|uninstall", case_sensitive=False)],
+    action: InstallOrUninstall,
     worker: Annotated[bool, Option("--worker", help="A worker, in place of the daemon.")] = False,
 ) -> None:
     """Install or uninstall the daemon as a systemd user service."""

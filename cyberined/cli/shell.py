@@ -9,7 +9,7 @@ from contextlib import suppress
 from cyberined.api.client import Client
 from cyberined.api.shell import Edits, OpenShell
 from cyberined.cli import foreground
-from cyberined.cli.output import print_err
+from cyberined.cli.output import print_err, print_notices
 from cyberined.system.terminal import has_terminal
 from cyberined.text import abbreviate_list, count
 
@@ -28,7 +28,7 @@ async def shell(
     """Return the exit code of the user's command, or else that of keeping the edits."""
 
     def on_ready(opened: OpenShell) -> None:
-        _print_notices(opened.notices)
+        print_notices(opened.notices)
         if not argv:
             print_err(f"The files are in {opened.worktree}. Leave with `exit`.")
         if not argv and opened.cwd != opened.worktree:
@@ -41,7 +41,7 @@ async def shell(
     # A shell exits as its last command did, which says nothing about the edits.
     code = outcome.exit_code if argv or outcome.exit_code == _HUNG_UP else 0
     edits = outcome.edits
-    _print_notices(outcome.notices)
+    print_notices(outcome.notices)
     if edits is None:
         return code
     print_err(f"you have edited {count(len(edits.paths), 'file')}: {abbreviate_list(edits.paths)}")
@@ -73,8 +73,3 @@ def _print_saved(edits: Edits) -> None:
     print_err(
         f"They are saved at {edits.ref}, and not part of the result. {edits.obstacle or step}"
     )
-
-
-def _print_notices(notices: Sequence[str]) -> None:
-    for notice in notices:
-        print_err(f"note: {notice}")

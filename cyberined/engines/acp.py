@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 _MAY_BE_UNPRICED = "ACP leaves it to the agent whether and when it reports a cost"
 
 
-@dataclass(frozen=True)
 class AcpCli(AgentCli):
     """The base class of the built-in CLIs that are driven over ACP."""
 
@@ -65,7 +64,6 @@ class AcpCli(AgentCli):
         return await agent.work(request, environment)
 
 
-@dataclass(frozen=True)
 class AcpCommand(AnyCommand):
     """Any command with `protocol = "acp"`."""
 

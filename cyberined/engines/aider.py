@@ -6,7 +6,6 @@ import shutil
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -183,7 +182,6 @@ class _Transcript(Transcript):
         return super().finish(exit_code)
 
 
-@dataclass(frozen=True)
 class Aider(AgentCli):
     program = "aider"
     state = (".aider", ".aider.conf.yml")

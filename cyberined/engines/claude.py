@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -303,7 +303,6 @@ class _Transcript(Transcript):
         return super().finish(exit_code)
 
 
-@dataclass(frozen=True)
 class Claude(AgentCli):
     program = "claude"
     state = (".claude", ".claude.json", ".config/anthropic")

@@ -41,7 +41,6 @@ class AnyCommand:
             environment.expose(program)
 
 
-@dataclass(frozen=True)
 class CommandEngine(AnyCommand):
     """Runs any command: the prompt on stdin, the answer on stdout, exit 0 for success."""
 

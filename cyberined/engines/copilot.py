@@ -1,7 +1,6 @@
 """GitHub's Copilot CLI."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -85,7 +84,6 @@ class _Transcript(AcpTranscript):
                 self.error = None  # it has recovered
 
 
-@dataclass(frozen=True)
 class Copilot(AcpCli):
     program = "copilot"
     acp_arguments = ("--acp", "--no-auto-update", "--no-ask-user")

@@ -1,12 +1,9 @@
 """Cursor's CLI. Written from its documentation, and never run."""
 
-from dataclasses import dataclass
-
 from cyberined.engines.acp import AcpCli
 from cyberined.engines.cli_engine import at_any_depth
 
 
-@dataclass(frozen=True)
 class Cursor(AcpCli):
     program = "cursor-agent"
     acp_arguments = ("acp",)

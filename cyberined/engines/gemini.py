@@ -8,7 +8,6 @@ import json
 import mimetypes
 import re
 import uuid
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -62,7 +61,6 @@ class _Catalog(LenientModel):
     models: tuple[_Model, ...] = ()
 
 
-@dataclass(frozen=True)
 class Gemini(AgentCli):
     program = "gemini"
     state = (".gemini",)

@@ -1,7 +1,6 @@
 """The goose CLI. Written from its documentation, and never run."""
 
 import re
-from dataclasses import dataclass
 
 from cyberined.engines.acp import AcpCli
 from cyberined.engines.base import EngineRequest, Environment, home_path
@@ -12,7 +11,6 @@ from cyberined.engines.settings_files import read_or_empty
 _PROVIDER = re.compile(r"""^(?:active_provider|GOOSE_PROVIDER):\s*["']?([\w-]+)""", re.MULTILINE)
 
 
-@dataclass(frozen=True)
 class Goose(AcpCli):
     program = "goose"
     acp_arguments = ("acp",)

@@ -5,7 +5,6 @@ import re
 import sqlite3
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -206,7 +205,6 @@ class _Transcript(Transcript):
         self.add_usage(usage_of(tokens, name, provider=provider, cost_usd=part.cost))
 
 
-@dataclass(frozen=True)
 class Opencode(AgentCli):
     program = "opencode"
     state = (

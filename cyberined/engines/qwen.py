@@ -1,7 +1,6 @@
 """Alibaba's Qwen Code."""
 
 import re
-from dataclasses import dataclass
 
 from cyberined.engines.acp import AcpCli
 from cyberined.engines.base import EngineRequest, Environment, home_path
@@ -21,7 +20,6 @@ _REDIRECTIONS = {
 _PROTOCOLS = ("OPENAI", "ANTHROPIC", "GEMINI")
 
 
-@dataclass(frozen=True)
 class Qwen(AcpCli):
     program = "qwen"
     # Its own default has a second model judge each action.

@@ -1,7 +1,6 @@
 """Reasonix, an agent for DeepSeek and other OpenAI-compatible providers."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import tomlkit
@@ -178,7 +177,6 @@ class _Transcript(Transcript):
         )
 
 
-@dataclass(frozen=True)
 class Reasonix(AgentCli):
     """Runs reasonix. It is given no key, as it reads keys only from its own `.env` file."""
 

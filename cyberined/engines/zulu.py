@@ -1,7 +1,6 @@
 """Zulu, the CLI of Baidu's Comate. Written from its help and source, without a licence."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic import Field
@@ -51,7 +50,6 @@ class _Transcript(Transcript):
         return super().finish(exit_code)
 
 
-@dataclass(frozen=True)
 class Zulu(AgentCli):
     program = "zulu"
     state = (".comate", ".comate-engine")

@@ -213,6 +213,9 @@ class GitHubStyleForge(RestForge):
     async def _conversation(self, number: int) -> list[CommentReply]:
         return await self._list(CommentReply, f"issues/{number}/comments")
 
+    async def _comments_by_people(self, number: int) -> list[Comment]:
+        return [one.as_comment() for one in await self._conversation(number) if not one.is_by_bot]
+
     async def _convert(self, pull: Pull) -> PullRequest:
         known = PullRequest(pull.number, pull.html_url, "open", pull.head.sha)
         if pull.merged_at:

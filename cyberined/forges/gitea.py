@@ -77,9 +77,7 @@ class Gitea(GitHubStyleForge):
         return [await self._failed_job(status, jobs) for status in failed]
 
     async def pull_request_comments(self, number: int) -> list[Comment]:
-        comments = [
-            one.as_comment() for one in await self._conversation(number) if not one.is_by_bot
-        ]
+        comments = await self._comments_by_people(number)
         for review in await self._list(Review, f"pulls/{number}/reviews"):
             comments += review.as_comments()
             if review.comments_count and review.state != "PENDING" and not review.is_by_bot:

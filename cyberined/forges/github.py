@@ -125,9 +125,7 @@ class GitHub(GitHubStyleForge):
         ]
 
     async def pull_request_comments(self, number: int) -> list[Comment]:
-        comments = [
-            one.as_comment() for one in await self._conversation(number) if not one.is_by_bot
-        ]
+        comments = await self._comments_by_people(number)
         on_lines = await self._list(_LineComment, f"pulls/{number}/comments")
         reviews = {one.id: one for one in await self._list(Review, f"pulls/{number}/reviews")}
         for one in on_lines:

@@ -2,11 +2,10 @@
 
 import os
 import tempfile
-from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
-from cyberined.git.command import ANY_EXIT, Git, nul_terminated
+from cyberined.git.command import ANY_EXIT, Git, nul_terminated, temporary_index
 from cyberined.git.diff import Change, changes, patch, read_files, staged_changes
 from cyberined.git.repository import Repository
 from cyberined.model.commit_message import RUN_TRAILER
@@ -237,10 +236,3 @@ async def _differing_on_disk(git: Git, wanted: Sequence[Change]) -> set[str]:
     gone = (git.cwd / one.path for one in wanted if one.deleted)
     back = (path for path in gone if os.path.lexists(path) and not is_real_directory(path))
     return {*differing, *(str(path.relative_to(git.cwd)) for path in back)}
-
-
-@asynccontextmanager
-async def temporary_index(git: Git) -> AsyncIterator[Git]:
-    with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
-        plain = ("core.splitIndex=false", "core.sparseCheckout=false", "core.ignoreStat=false")
-        yield git.with_env(GIT_INDEX_FILE=str(Path(directory, "index"))).with_config(*plain)

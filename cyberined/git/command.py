@@ -1,8 +1,17 @@
 """Running the git CLI, which alone honours all of the user's configuration."""
 
 import os
-from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Container,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, TypeVar
@@ -161,3 +170,10 @@ def nul_terminated(items: Iterable[str]) -> bytes:
 
 def newline_terminated(items: Iterable[str]) -> bytes:
     return os.fsencode("".join(f"{item}\n" for item in items))
+
+
+@asynccontextmanager
+async def temporary_index(git: Git) -> AsyncIterator[Git]:
+    with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
+        plain = ("core.splitIndex=false", "core.sparseCheckout=false", "core.ignoreStat=false")
+        yield git.with_env(GIT_INDEX_FILE=str(Path(directory, "index"))).with_config(*plain)

@@ -3,12 +3,10 @@
 import hashlib
 import io
 import re
-import tempfile
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from cyberined.git.command import ANY_EXIT, Git, newline_terminated, nul_terminated
+from cyberined.git.command import ANY_EXIT, Git, newline_terminated, nul_terminated, temporary_index
 from cyberined.model.names import Oid
 
 ABSENT = "000000"
@@ -83,16 +81,14 @@ async def files_matching(git: Git, commit: Oid, globs: Sequence[str]) -> list[Ch
 
 async def with_changes(git: Git, base: Oid, wanted: Iterable[Change]) -> Oid:
     """Write the tree of `base` with the new side of each change."""
-    with tempfile.TemporaryDirectory(prefix="cyberine-") as directory:
-        scratch = git.with_env(GIT_INDEX_FILE=str(Path(directory, "index")))
-        scratch = scratch.with_config("core.splitIndex=false", "core.sparseCheckout=false")
+    async with temporary_index(git) as scratch:
         await scratch.run("read-tree", base)
         await scratch.set_index_entries(change.index_entry for change in wanted)
         return Oid(await scratch.text("write-tree"))
 
 
-async def patch(git: Git, old: Oid, new: Oid, *options: str, paths: Sequence[str] = ()) -> bytes:
-    return (await git.run("diff-tree", "-r", "-p", "-M", *options, old, new, "--", *paths)).stdout
+async def patch(git: Git, old: Oid, new: Oid, *options: str) -> bytes:
+    return (await git.run("diff-tree", "-r", "-p", "-M", *options, old, new, "--")).stdout
 
 
 async def size(git: Git, old: Oid, new: Oid) -> Size:

@@ -240,7 +240,7 @@ async def record_setup_outputs(worktree: Worktree, start: Oid, secrets: Secrets)
     return SetupOutputs(
         paths=tuple(map(utf8_safe, status.untracked + status.ignored)),
         tree=tree,
-        stamps={utf8_safe(path): _mtime(worktree, path) for path in files},
+        stamps={utf8_safe(path): (worktree.path / path).lstat().st_mtime_ns for path in files},
     )
 
 
@@ -640,10 +640,6 @@ async def _bulky_directories(git: Git, start: Oid, made: list[Change]) -> list[s
         and (count > MAX_FILES_IN_A_NEW_DIRECTORY or directory.endswith("node_modules"))
     }
     return sorted(one for one in full if not is_within(one.rstrip("/"), full))
-
-
-def _mtime(worktree: Worktree, path: str) -> int:
-    return (worktree.path / path).lstat().st_mtime_ns
 
 
 def is_within(path: str, listed: Collection[str]) -> bool:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from cyberined.errors import UsageError
-from cyberined.git.checkout import head_of, temporary_index, top_of
-from cyberined.git.command import Git
+from cyberined.git.checkout import head_of, top_of
+from cyberined.git.command import Git, temporary_index
 from cyberined.git.commits import commit_tree, graft, merge_trees
 from cyberined.git.diff import read_blob, staged_changes, with_changes
 from cyberined.git.secret_scan import copies_of_tracked, is_key_file, learn_key_files, not_tracked

@@ -102,7 +102,8 @@ async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResu
     max_wait = max(_MIN_WAIT_SECONDS, _WAIT_FACTOR * check.seconds) if has_run else None
     task = _checking(ctx, start)
     if not task.done():
-        await ctx.steps.shared(("wait", start, max_wait is None), partial(_wait, task, max_wait))
+        waiting = partial(asyncio.wait, [task], timeout=max_wait)
+        await ctx.steps.shared(("wait", start, max_wait is None), waiting)
     if not task.done():
         await ctx.journal.notice(
             "the check takes far longer at the start commit, so its tests were not compared"
@@ -114,10 +115,6 @@ async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResu
         before = before.confirmed_by((await check_afresh_at(ctx, start, check)).tests)
         await _note_failures(ctx, start, before.failed_names)
     return before
-
-
-async def _wait(task: asyncio.Task[CheckResult | None], seconds: float | None) -> None:
-    await asyncio.wait([task], timeout=seconds)
 
 
 async def run_check(

@@ -64,7 +64,7 @@ async def require_runnable_check(ctx: RunContext, check: CheckResult) -> None:
     at_start = await check_afresh_at(ctx, ctx.config.start, check)
     if at_start.status == check.status:
         raise CyberineError(
-            f"{check.phrase()}, at the start commit too: {check.output_tail}",
+            f"{check.phrase()}, at the start commit too: {check.tail()}",
             hint=f"The agents' work is kept. Fix that, then run `cyberine resume {ctx.run.id}`.",
         )
 
@@ -124,10 +124,6 @@ class CheckVerdict:
     @property
     def failure(self) -> CheckResult | None:
         return None if self.check is None or self.check.ok else self.check
-
-    @property
-    def unsettled(self) -> Doubt | None:
-        return next((doubt for doubt in self.doubts if doubt.kind == "unsettled"), None)
 
 
 async def verify(

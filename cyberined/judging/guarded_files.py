@@ -1,12 +1,10 @@
 """Finding the files that define the check and the hooks. A result could pass by editing them."""
 
 import fnmatch
-import json
 import posixpath
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
@@ -14,6 +12,7 @@ from cyberined.git.command import Git
 from cyberined.git.diff import EXECUTABLE, SYMLINK, Change, files_matching, read_blob, read_matching
 from cyberined.git.repository import Repository
 from cyberined.model.names import Oid
+from cyberined.model.shell_scripts import scripts_in
 from cyberined.text import escape_glob
 from cyberined.workspace.checkout_files import UserHooks
 
@@ -179,7 +178,7 @@ async def mentioned_scripts(git: Git, commit: Oid, text: str) -> dict[str, tuple
             found[file.path] = callers
             content = (await read_blob(git, file.new)).decode("utf-8-sig", errors="replace")
             if posixpath.basename(file.path) == "package.json":
-                for name, script in _scripts_in(content):
+                for name, script in scripts_in(content.encode()).items():
                     npm_scripts[name].append(script)
             elif "\0" not in content and not _is_one_test(file.path):
                 content = f"sh {content}" if file.new_mode == SYMLINK else content
@@ -218,12 +217,6 @@ def _scripts_named_in(text: str, files: Mapping[str, Sequence[Change]]) -> Itera
         is_run = path.name in run and path.suffix in _INTERPRETED
         if (is_program or is_run) and path.stem not in _PRODUCT_NAMES:
             yield file
-
-
-def _scripts_in(package_json: str) -> Iterator[tuple[str, str]]:
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        for name, script in json.loads(package_json)["scripts"].items():
-            yield name, str(script)
 
 
 async def run_by_hooks(repo: Repository, start: Oid) -> list[str]:

@@ -11,6 +11,7 @@ from cyberined.judging.baseline import run_check
 from cyberined.judging.cross_test import disputes_in, try_tests
 from cyberined.judging.guarded_files import is_plain_test
 from cyberined.model.agent_answers import json_object_with
+from cyberined.model.base import evolve
 from cyberined.model.evidence import JUDGE, Dispute, Ruling
 from cyberined.model.plan import strict_object
 from cyberined.model.selection import (
@@ -86,12 +87,11 @@ def lettered_disputes(ctx: RunContext, entries: Mapping[str, Entry]) -> list[Dis
         return tuple(sorted(letters[name] for name in names if name in letters))
 
     return [
-        one.model_copy(
-            update={
-                "author": letters.get(one.author, "you"),
-                "passed_by": lettered(one.passed_by),
-                "failed_by": lettered(one.failed_by),
-            }
+        evolve(
+            one,
+            author=letters.get(one.author, "you"),
+            passed_by=lettered(one.passed_by),
+            failed_by=lettered(one.failed_by),
         )
         for one in ctx.work.disputes
     ]
@@ -132,7 +132,7 @@ async def ask_judge(ctx: RunContext, contest: Contest, eligible: Sequence[Candid
     if disputes:
         rulings = _rulings(answer.get("rulings"))
         ruled = [
-            one.model_copy(update={"ruling": rulings.get(number)})
+            evolve(one, ruling=rulings.get(number))
             for number, one in enumerate(ctx.work.disputes, 1)
         ]
         await ctx.update_work(

@@ -249,7 +249,7 @@ async def _landed(ctx: RunContext, commit: Oid) -> Landed:
     missing = await missing_files(ctx.git, commit, ctx.result.doubts)
     return Landed(
         commit=commit,
-        known_failures=check.output_tail if check and not check.ok and check.failed_tests else None,
+        known_failures=check.tail() if check and not check.ok and check.failed_tests else None,
         rest_passed=bool(failed)
         and any(one.ok and one.tests and one.tests.failed_names == failed for one in trials),
         left_out=abbreviate_list([escape_controls(one.path) for one in missing]) or None,

@@ -148,11 +148,7 @@ class CheckResult(FrozenModel):
         is_in_a_test = any(not test.is_load_error for test in self.failed_tests)
         return self.status in ("failed", "setup-failed") and not is_in_a_test
 
-    @property
-    def output_tail(self) -> str:
-        return self.tail(3)
-
-    def tail(self, lines: int) -> str:
+    def tail(self, lines: int = 3) -> str:
         """Name the tests that failed, or else quote the last lines of the output."""
         if names := [test.name for test in self.failed_tests]:
             return one_line(f"{abbreviate_list(names, 3)} failed", 300)
@@ -161,7 +157,7 @@ class CheckResult(FrozenModel):
     @property
     def summary(self) -> CheckSummary:
         return CheckSummary(
-            status=self.status, exit_code=self.exit_code, tail=self.output_tail, hint=self.hint
+            status=self.status, exit_code=self.exit_code, tail=self.tail(), hint=self.hint
         )
 
     def phrase(self) -> str:

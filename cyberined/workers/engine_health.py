@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from cyberined.engines.base import Engine, EngineError
 from cyberined.engines.registry import cli_for, engine_state
-from cyberined.model.base import FrozenModel, now
+from cyberined.model.base import FrozenModel, evolve, now
 from cyberined.model.engine import UNAVAILABLE, EngineSpec, Failure
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.steps import JobSpec
@@ -67,7 +67,7 @@ class EngineHealth(FrozenModel):
             until = failure.resets_at or now() + _FIRST_LIMIT_PAUSE * 2 ** min(self.strikes, 6)
         elif strikes >= _FAILURES_BEFORE_PAUSE:
             until = now() + _PAUSE
-        pause = failure.model_copy(update={"resets_at": until}) if until else None
+        pause = evolve(failure, resets_at=until) if until else None
         return EngineHealth(engine=self.engine, strikes=strikes, pause=pause)
 
 
@@ -82,7 +82,7 @@ async def active_pause(spec: JobSpec) -> Failure | None:
         is_healthy = health.worked and now() - health.worked < _HEALTHY_FOR
         if health.paused or is_healthy or health.trial:
             return health
-        return health.model_copy(update={"trial": (run, now())})
+        return evolve(health, trial=(run, now()))
 
     while True:
         health = await _update(spec, claim_trial)

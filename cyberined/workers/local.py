@@ -19,6 +19,7 @@ from cyberined.git.diff import read_files
 from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs, tracked_files
+from cyberined.model.base import evolve
 from cyberined.model.engine import MAX_ANSWER_BYTES, Failure, Role
 from cyberined.model.evidence import CheckStatus
 from cyberined.model.names import Oid, RunId, plain_file_name
@@ -100,9 +101,7 @@ async def run_agent(
             return "", None  # it committed in time, while the driver was suspended
         return "", Failure(kind="timeout", detail=f"stopped after {duration(spec.timeout)}")
     except EngineError as error:
-        return "", error.failure.model_copy(
-            update={"detail": environment.redact(error.failure.detail)}
-        )
+        return "", evolve(error.failure, detail=environment.redact(error.failure.detail))
     if len(answer.encode(errors="replace")) > MAX_ANSWER_BYTES:
         return "", Failure(kind="other", detail="its answer is over the limit of 4 MiB")
     return environment.redact(answer), None
@@ -240,9 +239,7 @@ class LocalWorker:
             job = await collect(slot, lease, secrets)
             await record(spec.step_id, job)
             if spec.keep_worktree and not (job.failure and job.failure.kind == "limit"):
-                slot.write_lease(
-                    lease.with_doubts(job.doubts).model_copy(update={"kept_at": job.tip})
-                )
+                slot.write_lease(evolve(lease.with_doubts(job.doubts), kept_at=job.tip))
             else:
                 await release_slot(slot, lease)
             return job
@@ -252,8 +249,8 @@ class LocalWorker:
         check, restored = await self._run_check(spec)
         # A part of the suite is often meant to fail, and is repeated afresh where that matters.
         if restored and spec.incremental and spec.incremental.saves and check.may_be_a_failed_build:
-            afresh = spec.incremental.model_copy(update={"trusted": None})
-            check, _ = await self._run_check(spec.model_copy(update={"incremental": afresh}))
+            afresh = evolve(spec.incremental, trusted=None)
+            check, _ = await self._run_check(evolve(spec, incremental=afresh))
             if not check.may_be_a_failed_build:
                 await in_thread(restored.remove)
         return check
@@ -424,7 +421,7 @@ class LocalWorker:
         )
         prompt = {"CYBERINE_PROMPT_FILE": str(prompt_file(environment.scratch))}
         environment.env = {**environment.env, **spec.variables(), **prompt}
-        lease = lease.model_copy(update={"secrets": tuple(workspace.log.secrets.fingerprints())})
+        lease = evolve(lease, secrets=tuple(workspace.log.secrets.fingerprints()))
         started_at = time.monotonic()
 
         def save(*, durably: bool = True, **outcome: Any) -> Lease:
@@ -432,15 +429,12 @@ class LocalWorker:
             progress: dict[str, Any] = {"usage": environment.usage, "denied": environment.denied}
             progress |= {"seconds": seconds, **outcome}
             if environment.session and spec.role in _SESSION_ROLES:
-                progress["session"] = environment.session.model_copy(
-                    update={"run": spec.step_id.run}
-                )
-            current = lease.model_copy(
-                update={
-                    "job": lease.job.model_copy(update=progress),
-                    "activity": environment.activity,
-                    "session_files": environment.session_files,
-                }
+                progress["session"] = evolve(environment.session, run=spec.step_id.run)
+            current = evolve(
+                lease,
+                job=lease.job.model_copy(update=progress),
+                activity=environment.activity,
+                session_files=environment.session_files,
             )
             workspace.slot.write_lease(current, durably=durably)
             return current
@@ -456,7 +450,7 @@ class LocalWorker:
             environment.report_error(failure.detail)
         if failure and failure.kind in ("other", "timeout"):
             hint = workspace.explain_failure(environment.last_output())
-            failure = failure.model_copy(update={"hint": hint})
+            failure = evolve(failure, hint=hint)
         save(durably=False, answer=answer, failure=failure)
         called = not (failure and failure.kind == "missing")
         return save(

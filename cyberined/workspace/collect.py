@@ -36,6 +36,7 @@ from cyberined.git.snapshot import SetupOutputs, Snapshot, snapshot, write_redac
 from cyberined.git.store import create_ref
 from cyberined.git.untracked import MAX_FILE_BYTES, File, names_of
 from cyberined.git.worktree import check_out_submodules
+from cyberined.model.base import evolve
 from cyberined.model.commit_message import work_message
 from cyberined.model.doubts import Doubt
 from cyberined.model.engine import READ_ONLY_ROLES, Failure
@@ -77,7 +78,7 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         return job
     if not (worktree.path.is_dir() and worktree.pristine_index.exists()):
         gone = Failure(kind="other", detail="its worktree was deleted")
-        return job.model_copy(update={"failure": job.failure or gone})
+        return evolve(job, failure=job.failure or gone)
     # A mediator's HEAD is one side of the merge, and a kept worktree has the user's own.
     has_history = slot.private.exists and not lease.kept_at and job.role != "mediate"
     history, staged = AgentHistory(), list[Change]()
@@ -341,4 +342,4 @@ async def collect_kept_worktrees(
 async def mark_collected(repo: Repository, run: RunId, edited: dict[str, JobResult]) -> None:
     async for slot, lease in Pool(repo).reclaim(run):
         if lease.kept_at and lease.lane in edited:
-            slot.write_lease(lease.model_copy(update={"kept_at": edited[lease.lane].tip}))
+            slot.write_lease(evolve(lease, kept_at=edited[lease.lane].tip))

@@ -159,7 +159,7 @@ class _MountPlan:
 
     def cover(self, path: Path, *, is_root: bool = False) -> Iterator[str]:
         if not self.home.overlays:
-            if _is_cache(path) or (is_root and path != Path.home().resolve()):
+            if path in _caches() or (is_root and path != Path.home().resolve()):
                 yield from self._private(path)
             elif is_root or any(cache.is_relative_to(path) for cache in _caches()):
                 yield from self._entry_by_entry(path)
@@ -258,10 +258,6 @@ def _caches() -> list[Path]:
     """Without overlay mounts these start empty, as tools fail where they cannot write to them."""
     home = Path.home().resolve()
     return [home / name for name in CACHES]
-
-
-def _is_cache(path: Path) -> bool:
-    return path in _caches()
 
 
 def _is_opaque(directory: Path) -> bool:

@@ -18,12 +18,10 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from cyberined.git.diff import Change
+from cyberined.git.diff import EMPTY_BLOBS, EXECUTABLE, REGULAR, Change
 from cyberined.system.files import read_untrusted
 
 _FICLONE = 0x40049409
-_FILE_MODES = ("100644", "100755")
-_EMPTY_BLOBS = ("e69de29bb2d1d6434b8b", "473a0f4c3be8a93681a2")  # by SHA-1, and by SHA-256
 # Git reads HEAD and its config for any command, even the `git config` with which husky installs.
 _GIT_CONTENT = ("index", "packed-refs", "objects/info/alternates")
 _UPWARD_PATH = re.compile(rb"(?<![\w./])(?:\./)?(?:\.\./)+[\w@][\w./@+-]*")
@@ -145,9 +143,9 @@ def _was_read(path: Path) -> bool:
 
 def _is_plain_edit_or_addition(change: Change) -> bool:
     """Say whether a change is to a regular file, and passes tests such as `-x` and `-s` alike."""
-    if change.new_mode not in _FILE_MODES or change.path.endswith(".gitattributes"):
+    if change.new_mode not in (REGULAR, EXECUTABLE) or change.path.endswith(".gitattributes"):
         return False
-    is_or_was_empty = any(blob.startswith(_EMPTY_BLOBS) for blob in (change.old, change.new))
+    is_or_was_empty = change.old in EMPTY_BLOBS or change.new in EMPTY_BLOBS
     return change.added or (change.old_mode == change.new_mode and not is_or_was_empty)
 
 

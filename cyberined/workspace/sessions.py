@@ -15,6 +15,7 @@ from pathlib import Path
 
 from cyberined.engines.base import SessionFiles
 from cyberined.git.repository import Repository
+from cyberined.model.base import evolve
 from cyberined.model.engine import Session
 from cyberined.model.names import RunId, is_run_id
 from cyberined.system.files import read_untrusted, remove_tree, write_atomically
@@ -53,10 +54,10 @@ def store_session(slot: Slot, lease: Lease) -> Lease:
     session = lease.job.session
     if session and not session.digest:
         session = _store(slot.repo, session, lease.session_files)
-        lease = lease.model_copy(update={"job": lease.job.model_copy(update={"session": session})})
+        lease = evolve(lease, job=evolve(lease.job, session=session))
         slot.write_lease(lease)
     remove_session_files(lease.session_files)
-    return lease.model_copy(update={"session_files": None})
+    return evolve(lease, session_files=None)
 
 
 def remove_session_files(files: SessionFiles | None) -> None:
@@ -88,7 +89,7 @@ def _store(repo: Repository, session: Session, source: SessionFiles) -> Session 
             for name, content in files.items():
                 path = session_directory(repo, session.run) / digest / name
                 write_atomically(path, content, mode=0o600)
-            return session.model_copy(update={"digest": digest})
+            return evolve(session, digest=digest)
     return None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from cyberined.errors import CyberineError
 from cyberined.git.commits import CYBERINE, Author, user_of
 from cyberined.git.remote import RetryingRemote
+from cyberined.model.base import evolve
 from cyberined.model.engine import Failure
 from cyberined.model.names import Oid
 from cyberined.model.settings import Temporal
@@ -97,7 +98,7 @@ class Dispatcher:
         self._confirmer = CheckConfirmer(self.workers, self.check_on, timeline)
 
     async def run_job(self, spec: JobSpec, record: Recorder) -> JobResult:
-        sent = spec.model_copy(update={"keep_worktree": False})
+        sent = evolve(spec, keep_worktree=False)
         job = await self._run_step(sent, capability_for(spec), record)
         if isinstance(job, Failure):
             if job.kind == "missing" and await self._has_no_workers(spec):
@@ -118,7 +119,7 @@ class Dispatcher:
     async def check_on(self, worker: str, spec: CheckSpec) -> CheckResult | Failure:
         """Run the check on one particular worker."""
         key = key_of(spec.step_id.key, worker)
-        targeted = spec.model_copy(update={"step_id": spec.step_id.model_copy(update={"key": key})})
+        targeted = evolve(spec, step_id=evolve(spec.step_id, key=key))
         check = await self._run_step(targeted, checks_on(worker), None)
         assert not isinstance(check, JobResult)
         return check
@@ -227,5 +228,5 @@ class Dispatcher:
 
 async def _record_unused(record: Recorder, step_id: StepId, job: JobResult, reason: str) -> None:
     """Record a job whose edits are kept and whose cost counts, but that answers no step."""
-    unused = job.model_copy(update={"failure": Failure(kind="interrupted", detail=reason)})
-    await record(step_id.model_copy(update={"key": f"{step_id.key}-unused"}), unused)
+    unused = evolve(job, failure=Failure(kind="interrupted", detail=reason))
+    await record(evolve(step_id, key=f"{step_id.key}-unused"), unused)

@@ -202,10 +202,10 @@ class StepRefs:
             await self.git_remote.transfer_lfs_files("fetch", result)
             pins[result_name] = await pin(repo, self.run, unquote(result_name), result)
         if isinstance(job := response.outcome, JobResult) and job.ref:
-            job = job.model_copy(update={"ref": pins[job.ref.rpartition("/")[2]]})
+            job = evolve(job, ref=pins[job.ref.rpartition("/")[2]])
         if isinstance(job, JobResult) and (output := job.build_output) and output.ref:
             job = evolve(job, build_output=evolve(output, ref=pins[output.ref.rpartition("/")[2]]))
-        return response.model_copy(update={"outcome": job})
+        return evolve(response, outcome=job)
 
     async def delete_response(self, name: str, commit: Oid) -> None:
         with suppress(GitError):  # it is deleted again when the run ends
