@@ -184,9 +184,8 @@ def _remote_file(repo: Repository, owner: str) -> Path:
 
 
 def _remembered_remote(repo: Repository, owner: str) -> str | None:
-    return (
-        _remote_file(repo, owner).read_text("utf-8") if _remote_file(repo, owner).exists() else None
-    )
+    path = _remote_file(repo, owner)
+    return path.read_text("utf-8") if path.exists() else None
 
 
 async def fetch_by_prefix(remote: Remote, prefix: str) -> Journal:

@@ -38,7 +38,7 @@ from cyberined.engines.cli_engine import (
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import cloud_of, provider_credentials, select_variables
-from cyberined.engines.settings_files import LenientModel, jsonc_object, read_or_empty
+from cyberined.engines.settings_files import LenientModel, jsonc_object, nested, read_or_empty
 from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
 
@@ -122,23 +122,14 @@ class _StreamEvent(LenientModel):
     usage: _Tokens = _Tokens()
 
 
-class _Decision(LenientModel):
-    decision: str = ""
-
-
 class _ToolOutcome(LenientModel):
     id: str = ""
-    permission_decision: _Decision = _Decision()
+    decision: str = nested("permission_decision.decision", "")
 
 
 class _Denial(LenientModel):
     tool_name: str = ""
     tool_input: dict[str, Any] = Field(default_factory=dict)
-
-
-class _RateLimit(LenientModel):
-    status: str = ""
-    resets_at: int = Field(default=0, alias="resetsAt")
 
 
 class _Event(LenientModel):
@@ -153,7 +144,8 @@ class _Event(LenientModel):
     tool_result_meta: tuple[_ToolOutcome, ...] = ()
     error: str = ""
     error_status: int = 0
-    rate_limit_info: _RateLimit = _RateLimit()
+    limit_status: str = nested("rate_limit_info.status", "")
+    limit_resets_at: int = nested("rate_limit_info.resetsAt", 0)
     is_error: bool = True
     api_error_status: int = 0
     result: str = ""
@@ -205,7 +197,7 @@ class _Transcript(Transcript):
         elif event.subtype == "api_retry":
             self.on_retry(ReportedError(event.error, event.error_status, event.error))
         elif event.type == "rate_limit_event":
-            self._on_rate_limit(event.rate_limit_info)
+            self._on_rate_limit(event)
         elif event.type == "result":
             self._on_result(event)
 
@@ -246,7 +238,7 @@ class _Transcript(Transcript):
                 self.on_tool_call(block.name, block.input)
 
     def _on_tool_results(self, event: _Event) -> None:
-        decisions = {one.id: one.permission_decision.decision for one in event.tool_result_meta}
+        decisions = {one.id: one.decision for one in event.tool_result_meta}
         for block in event.message.content:
             if block.text.startswith(_SCHEMA_REMINDER):
                 self._text_before_reminder, self._last_text = self._last_text, ""
@@ -266,10 +258,10 @@ class _Transcript(Transcript):
         latest = (usage_of(one.usage.counts(), one.model) for one in self._replies.values())
         self.set_usage(sum(latest, self._reported + self._estimated))
 
-    def _on_rate_limit(self, rate_limit: _RateLimit) -> None:
-        if rate_limit.status == "rejected" and rate_limit.resets_at:
+    def _on_rate_limit(self, event: _Event) -> None:
+        if event.limit_status == "rejected" and event.limit_resets_at:
             with suppress(OverflowError, ValueError):
-                self.resets_at = datetime.fromtimestamp(rate_limit.resets_at, UTC)
+                self.resets_at = datetime.fromtimestamp(event.limit_resets_at, UTC)
 
     def _on_result(self, event: _Event) -> None:
         """Take in a result. Another follows each time that a background task wakes the agent."""

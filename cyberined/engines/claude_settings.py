@@ -21,6 +21,7 @@ from cyberined.engines.settings_files import (
     PermissionRules,
     json_object,
     jsonc_object,
+    nested,
     project_roots,
     read_or_empty,
     strings,
@@ -50,19 +51,13 @@ _CONNECTION_VARIABLES = (
 )
 
 
-class _Sandbox(LenientModel):
-    enabled: bool = False
-    filesystem: Json = Field(default_factory=dict)
-
-
-class _Permissions(PermissionRules):
-    directories: tuple[object, ...] = Field(default=(), alias="additionalDirectories")
-
-
 class _Settings(LenientModel):
     env: dict[str, object] = Field(default_factory=dict)
-    permissions: _Permissions = _Permissions()
-    sandbox: _Sandbox = _Sandbox()
+    permissions: PermissionRules = PermissionRules()
+    directories: tuple[object, ...] = nested("permissions.additionalDirectories", ())
+    has_sandbox: bool = nested("sandbox.enabled", False)
+    deny_read: object = nested("sandbox.filesystem.denyRead", None)
+    deny_write: object = nested("sandbox.filesystem.denyWrite", None)
 
 
 class _Servers(LenientModel):
@@ -196,7 +191,7 @@ def _untracked_settings(environment: Environment) -> Iterator[Json]:
             **{key: value for key, value in raw.items() if not _LOGIN_SETTING.fullmatch(key)},
             "hooks": json_object(_with_copied_scripts(environment, json.dumps(raw.get("hooks")))),
             "env": {k: v for k, v in settings.env.items() if not _ROUTE_VARIABLE.fullmatch(k)},
-            "permissions": {"additionalDirectories": strings(settings.permissions.directories)},
+            "permissions": {"additionalDirectories": strings(settings.directories)},
         }
 
 
@@ -246,11 +241,8 @@ def _approval_hook(environment: Environment) -> Json:
 
 def _needs_own_sandbox(environment: Environment) -> bool:
     """Return whether the user turns claude's sandbox on, or the project denies paths in it."""
-    denies_paths = any(
-        one.sandbox.filesystem.get("denyRead") or one.sandbox.filesystem.get("denyWrite")
-        for one in _project_settings(environment)
-    )
-    return denies_paths or any(one.sandbox.enabled for one in _user_settings(environment))
+    denies_paths = any(one.deny_read or one.deny_write for one in _project_settings(environment))
+    return denies_paths or any(one.has_sandbox for one in _user_settings(environment))
 
 
 def _merged(lower: Json, higher: Mapping[str, Any]) -> Json:

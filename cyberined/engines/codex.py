@@ -30,6 +30,7 @@ from cyberined.engines.providers import CLOUD_OF_PROGRAM, provider_credentials, 
 from cyberined.engines.settings_files import (
     LenientModel,
     dotenv_variables,
+    nested,
     project_roots,
     read_or_empty,
     read_toml,
@@ -64,14 +65,10 @@ _PROJECT_SETTINGS = ".codex/config.toml"
 _SESSION_STORES = ("sessions", "archived_sessions", "session_index.jsonl", "*.sqlite*")
 
 
-class _TokenCommand(LenientModel):
-    command: str = ""
-
-
 class _Provider(LenientModel):
     env_key: str = ""
     env_http_headers: dict[str, str] = Field(default_factory=dict)
-    auth: _TokenCommand = _TokenCommand()
+    token_command: str = nested("auth.command", "")
     requires_openai_auth: bool = False
 
 
@@ -79,10 +76,6 @@ class _Profile(LenientModel):
     extends: str = ""
     filesystem: dict[str, Any] = Field(default_factory=dict)
     network: dict[str, Any] = Field(default_factory=dict)
-
-
-class _WorkspaceWrite(LenientModel):
-    network_access: bool = False
 
 
 class _McpServer(LenientModel):
@@ -101,7 +94,7 @@ class _Settings(LenientModel):
     permissions: dict[str, _Profile] = Field(default_factory=dict)
     projects: dict[str, _Project] = Field(default_factory=dict)
     mcp_servers: dict[str, _McpServer] = Field(default_factory=dict)
-    sandbox_workspace_write: _WorkspaceWrite = _WorkspaceWrite()
+    network_access: bool = nested("sandbox_workspace_write.network_access", False)
 
     def profiles(self) -> Iterator[_Profile]:
         """Yield the permission profile in use, and then those that it extends."""
@@ -348,7 +341,7 @@ class Codex(AgentCli):
         network = stack(*reversed([profile.network for profile in settings.profiles()]))
         if network.get("enabled") is True:
             return options + _profile_options(_workspace_profile(denied, network))
-        is_open = environment.sandboxed or settings.sandbox_workspace_write.network_access
+        is_open = environment.sandboxed or settings.network_access
         if has_proxy and not is_open:
             options += _config_options(_LOOPBACK_ONLY)
         enabled = is_open or has_proxy
@@ -389,7 +382,7 @@ class Codex(AgentCli):
             return headers
         if settings.uses_openai_login:
             return headers | await self._openai_login(environment)
-        if cloud := CLOUD_OF_PROGRAM.get(Path(provider.auth.command).name):
+        if cloud := CLOUD_OF_PROGRAM.get(Path(provider.token_command).name):
             return headers | cloud.grant(environment)
         if settings.model_provider.startswith("amazon-bedrock"):
             configured = dotenv_variables(_home(environment) / ".env")

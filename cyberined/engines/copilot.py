@@ -13,6 +13,7 @@ from cyberined.engines.base import EngineRequest, Environment, home_path
 from cyberined.engines.cli_engine import Launch, at_any_depth
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens
+from cyberined.engines.settings_files import nested
 from cyberined.system.files import read_untrusted
 
 _MAX_EVENTS_BYTES = 2**27
@@ -26,16 +27,12 @@ class _Usage(CamelCaseModel):
     cache_write_tokens: int = 0
 
 
-class _Data(CamelCaseModel):
-    usage: _Usage = _Usage()
-    message: str = "its turn failed"
-    status_code: int = 0
-
-
 class _Event(CamelCaseModel):
     type: str = ""
     timestamp: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
-    data: _Data = _Data()
+    usage: _Usage = nested("data.usage", _Usage())
+    message: str = nested("data.message", "its turn failed")
+    status_code: int = nested("data.statusCode", 0)
 
 
 class _Transcript(AcpTranscript):
@@ -75,11 +72,11 @@ class _Transcript(AcpTranscript):
             if event.timestamp < self._prompted_at:
                 continue
             if event.type == "session.usage_record":
-                used = event.data.usage
+                used = event.usage
                 cache = (used.cache_read_tokens, used.cache_write_tokens)
                 self.on_request(Tokens(used.input_tokens, used.output_tokens, *cache), used.model)
             elif event.type == "session.error":
-                self.error = ReportedError(event.data.message, event.data.status_code)
+                self.error = ReportedError(event.message, event.status_code)
             elif event.type == "assistant.message":
                 self.error = None  # it has recovered
 

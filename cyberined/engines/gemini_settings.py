@@ -20,6 +20,7 @@ from cyberined.engines.settings_files import (
     dotenv_variables,
     json_object,
     jsonc_object,
+    nested,
     project_roots,
     read_or_empty,
     read_toml,
@@ -55,27 +56,11 @@ _ADDED_UP = re.compile(r"exclude|excluded|disabled|blocked|includeDirectories|po
 """The lists that a project's settings add to. Those with a capital are the events of hooks."""
 
 
-class _Auth(LenientModel):
-    method: str = Field(default="", alias="selectedType")
-
-
-class _Security(LenientModel):
-    auth: _Auth = _Auth()
-
-
-class _Tools(LenientModel):
-    exclude: tuple[object, ...] = ()
-
-
-class _Model(LenientModel):
-    name: str = ""
-
-
 class _Settings(LenientModel):
-    model: _Model = _Model()
+    model: str = nested("model.name", "")
     servers: dict[str, dict[str, Any]] = Field(default_factory=dict, alias="mcpServers")
-    security: _Security = _Security()
-    tools: _Tools = _Tools()
+    login_method: str = nested("security.auth.selectedType", "")
+    excluded_tools: tuple[object, ...] = nested("tools.exclude", ())
     policy_paths: tuple[str, ...] = Field(default=(), alias="policyPaths")
 
 
@@ -107,7 +92,7 @@ def configured_variables(environment: Environment) -> dict[str, str]:
 
 
 def login_method(environment: Environment) -> str:
-    if chosen := _read_settings(gemini_home(environment)).security.auth.method:
+    if chosen := _read_settings(gemini_home(environment)).login_method:
         return chosen
     env = {**configured_variables(environment), **environment.env}
     if env.get("GOOGLE_GENAI_USE_GCA") == "true":
@@ -127,7 +112,7 @@ def login_keys(environment: Environment) -> dict[str, str]:
 def default_model(environment: Environment) -> str:
     env = {**configured_variables(environment), **environment.env}
     roots = [environment.worktree, *project_roots(environment), gemini_home(environment)]
-    names = (env.get("GEMINI_MODEL"), *(_read_settings(root).model.name for root in roots))
+    names = (env.get("GEMINI_MODEL"), *(_read_settings(root).model for root in roots))
     return next(filter(None, names), "auto")
 
 
@@ -236,7 +221,7 @@ def _excluded_tools(environment: Environment) -> list[dict[str, Any]]:
     """Restate the project's `tools.exclude`, so that it holds from the checkout too."""
     rules = []
     for root in project_roots(environment):
-        for entry in strings(_read_settings(root).tools.exclude):
+        for entry in strings(_read_settings(root).excluded_tools):
             tool, _, command = entry.removesuffix(")").partition("(")
             rule = {"toolName": tool, "decision": "deny", "priority": _TOP_PRIORITY}
             if command and tool in ("run_shell_command", "ShellTool"):

@@ -13,7 +13,7 @@ from pydantic import AwareDatetime, Field
 from cyberined.engines.base import SessionFiles
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
-from cyberined.engines.settings_files import LenientModel, TurnError
+from cyberined.engines.settings_files import LenientModel, TurnError, nested
 from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import Usage
 from cyberined.system.files import GrowingFile
@@ -54,10 +54,6 @@ class _StoredCounts(_Counts):
     total_tokens: int = Field(default=0, alias="total")
 
 
-class _Stats(LenientModel):
-    models: dict[str, _Counts] = Field(default_factory=dict)
-
-
 class _Error(TurnError):
     type: str = ""
 
@@ -74,7 +70,7 @@ class _Event(LenientModel):
     message: str = ""
     status: str = ""
     error: _Error = _Error()
-    stats: _Stats = _Stats()
+    by_model: dict[str, _Counts] = nested("stats.models", {})
 
 
 class _StoredCall(LenientModel):
@@ -83,17 +79,9 @@ class _StoredCall(LenientModel):
     args: dict[str, Any] = Field(default_factory=dict)
 
 
-class _Outcome(LenientModel):
-    error: str = ""
-
-
-class _StoredResult(LenientModel):
-    id: str = ""
-    response: _Outcome = _Outcome()
-
-
 class _StoredPart(LenientModel):
-    result: _StoredResult = Field(default=_StoredResult(), alias="functionResponse")
+    call_id: str = nested("functionResponse.id", "")
+    error: str = nested("functionResponse.response.error", "")
 
 
 class _StoredMessage(LenientModel):
@@ -188,10 +176,10 @@ class GeminiTranscript(Transcript):
             if self._is_new(path, call.id):
                 self._subagent_calls[path, call.id] = call
                 self.on_tool_call(call.name, call.args)
-        for result in (part.result for part in message.content):
-            ended = self._subagent_calls.pop((path, result.id), None)
-            if ended and (error := result.response.error):
-                self._on_tool_error(ended.name, ended.args, _Error(message=error))
+        for part in message.content:
+            ended = self._subagent_calls.pop((path, part.call_id), None)
+            if ended and part.error:
+                self._on_tool_error(ended.name, ended.args, _Error(message=part.error))
 
     def _is_new(self, path: Path, name: str) -> bool:
         is_new = (path, name) not in self._seen
@@ -208,7 +196,7 @@ class GeminiTranscript(Transcript):
     def _on_result(self, event: _Event) -> None:
         self.poll()
         self._projects = None  # its totals have all that is still to be written
-        self._add_the_rest(event.stats)
+        self._add_the_rest(event.by_model)
         self.on_message(self.answer)
         self.finished = event.status == "success"
         if self.finished:
@@ -220,12 +208,12 @@ class GeminiTranscript(Transcript):
             event.error.message, HTTPStatus.TOO_MANY_REQUESTS.value * is_quota
         )
 
-    def _add_the_rest(self, stats: _Stats) -> None:
+    def _add_the_rest(self, by_model: dict[str, _Counts]) -> None:
         """Add what no session holds: routing, summaries and web searches."""
         total = self._usage
-        if stats.models and not self._counted.keys() <= stats.models.keys():
+        if by_model and not self._counted.keys() <= by_model.keys():
             total, self._counted = Usage(), defaultdict(list)  # they name the models otherwise
-        for model, counts in stats.models.items():
+        for model, counts in by_model.items():
             columns = zip(counts.tokens, *self._counted[model], strict=True)
             rest = Tokens(*(max(whole - sum(parts), 0) for whole, *parts in columns))
             requests = math.ceil(rest.input / _SHORT_CONTEXT)

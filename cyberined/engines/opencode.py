@@ -21,7 +21,7 @@ from cyberined.engines.opencode_settings import (
     user_settings,
 )
 from cyberined.engines.prices import Tokens, usage_of, why_no_price
-from cyberined.engines.settings_files import LenientModel
+from cyberined.engines.settings_files import LenientModel, nested
 from cyberined.engines.transcript import Transcript
 from cyberined.system.tasks import in_thread
 
@@ -50,27 +50,19 @@ _SUBAGENT_PARTS = """
 """
 
 
-class _Cache(LenientModel):
-    read: int = 0
-    write: int = 0
-
-
 class _Tokens(LenientModel):
     input: int = 0
     output: int = 0
     reasoning: int = 0
-    cache: _Cache = _Cache()
-
-
-class _ToolState(LenientModel):
-    input: dict[str, Any] = Field(default_factory=dict)
-    error: str = ""
+    cache_read: int = nested("cache.read", 0)
+    cache_write: int = nested("cache.write", 0)
 
 
 class _Part(LenientModel):
     text: str = ""
     tool: str = ""
-    state: _ToolState = _ToolState()
+    arguments: dict[str, Any] = nested("state.input", {})
+    error: str = nested("state.error", "")
     reason: str = ""
     tokens: _Tokens = _Tokens()
     cost: float = 0
@@ -84,12 +76,8 @@ class _ErrorData(LenientModel):
 
 
 class _Cause(LenientModel):
-    code: str = ""
-    type: str = ""
-
-
-class _Body(LenientModel):
-    error: _Cause = _Cause()
+    code: str = nested("error.code", "")
+    type: str = nested("error.type", "")
 
 
 class _Error(LenientModel):
@@ -104,19 +92,15 @@ class _Error(LenientModel):
     def reported(self) -> ReportedError:
         wait = self.data.headers.get("retry-after", "")
         retry_hint = f", retry in {wait}s" if wait.isdigit() else ""
-        cause = _Body.parse(self.data.body).error
+        cause = _Cause.parse(self.data.body)
         code = "authentication_error" if self.name == "ProviderAuthError" else cause.code
         message = f"{self.name}: {self.data.message}{retry_hint}"
         return ReportedError(message, self.data.status, code or cause.type)
 
 
 class _Price(LenientModel):
-    input: float = 0
-    output: float = 0
-
-
-class _Model(LenientModel):
-    cost: _Price = _Price()
+    input: float = nested("cost.input", 0)
+    output: float = nested("cost.output", 0)
 
 
 class _Event(LenientModel):
@@ -185,7 +169,7 @@ class _Transcript(Transcript):
         return []
 
     def _on_tool(self, part: _Part) -> None:
-        tool, arguments, error = part.tool, part.state.input, part.state.error
+        tool, arguments, error = part.tool, part.arguments, part.error
         if tool == _NO_SUCH_TOOL:
             tool, error = str(arguments.get("tool")), str(arguments.get("error"))
             arguments = {}
@@ -198,9 +182,9 @@ class _Transcript(Transcript):
             self.on_error(error)
 
     def _on_step(self, part: _Part, model: str) -> None:
-        used, cache = part.tokens, part.tokens.cache
-        sent = used.input + cache.read + cache.write
-        tokens = Tokens(sent, used.output + used.reasoning, cache.read, cache.write)
+        used = part.tokens
+        sent = used.input + used.cache_read + used.cache_write
+        tokens = Tokens(sent, used.output + used.reasoning, used.cache_read, used.cache_write)
         provider, _, name = model.partition("/")
         self.add_usage(usage_of(tokens, name, provider=provider, cost_usd=part.cost))
 
@@ -249,7 +233,7 @@ class Opencode(AgentCli):
         env = job_variables(environment, provider, edits=False)
         listed = (await self.query(environment, "models", "--verbose", env=env)).stdout
         entry = re.search(rf"^{re.escape(model)}\n(.*?^\}})", listed, re.MULTILINE | re.DOTALL)
-        return None if entry and _Model.parse(entry[1]).cost != _Price() else reason
+        return None if entry and _Price.parse(entry[1]) != _Price() else reason
 
     async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         model, edits = self._model(environment), not request.read_only

@@ -22,6 +22,7 @@ from cyberined.engines.settings_files import (
     LenientModel,
     json_object,
     jsonc_object,
+    nested,
     project_roots,
     read_or_empty,
     strings,
@@ -80,16 +81,12 @@ class _Provider(LenientModel):
     env: tuple[str, ...] = ()
 
 
-class _Skills(LenientModel):
-    paths: tuple[object, ...] = ()
-
-
 class Settings(_Agent):
     agent: dict[str, _Agent] = Field(default_factory=dict)
     model: str = ""
     provider: dict[str, Any] = Field(default_factory=dict)
     instructions: tuple[object, ...] = ()
-    skills: _Skills = _Skills()
+    skill_paths: tuple[object, ...] = nested("skills.paths", ())
 
 
 def _user_directory(environment: Environment) -> Path:
@@ -285,8 +282,8 @@ def _job_directory(environment: Environment, project: dict[str, Any]) -> dict[st
     """Make a settings directory with the project's agents, skills, tools and MCP servers."""
     settings = {name: project[name] for name in _PASSED_SETTINGS if name in project}
     if skills := _skill_directories(environment):
-        named = Settings.model_validate(project).skills.paths
-        named = named or user_settings(environment).skills.paths
+        named = Settings.model_validate(project).skill_paths
+        named = named or user_settings(environment).skill_paths
         settings = stack(settings, {"skills": {"paths": [*skills, *named]}})
     agents = _project_files(environment, *_AGENT_FILES)
     tools = _project_files(environment, *_TOOL_FILES)

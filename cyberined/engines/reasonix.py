@@ -27,6 +27,7 @@ from cyberined.engines.settings_files import (
     LenientModel,
     PermissionRules,
     json_object,
+    nested,
     project_roots,
     read_toml,
     strings,
@@ -41,28 +42,20 @@ _WRITING_TOOLS = ("write_file", "edit_file", "bash", "use_capability")
 _PROVIDER_ERROR = re.compile(r"[^:\n]*(?:\(HTTP |: status )(\d{3})\b")
 
 
-class _SandboxSettings(LenientModel):
-    forbid_read: tuple[object, ...] = ()
-
-
-class _Price(LenientModel):
-    currency: str = ""
-
-
 class _ProviderSettings(LenientModel):
     name: str = ""
-    price: _Price = _Price()
+    currency: str = nested("price.currency", "")
 
 
 class _Settings(LenientModel):
     providers: tuple[_ProviderSettings, ...] = ()
     permissions: PermissionRules = PermissionRules()
-    sandbox: _SandboxSettings = _SandboxSettings()
+    forbid_read: tuple[object, ...] = nested("sandbox.forbid_read", ())
 
     @property
     def needs_own_sandbox(self) -> bool:
         """Whether `danger-full-access` would lift any of these rules."""
-        return bool(self.permissions.ask or self.sandbox.forbid_read)
+        return bool(self.permissions.ask or self.forbid_read)
 
 
 class _Provider(LenientModel):
@@ -83,18 +76,10 @@ class _Provider(LenientModel):
         return model.partition("/")[0] == self.name or model in self.models
 
 
-class _SandboxStatus(LenientModel):
-    available: bool = False
-
-
-class _Permission(LenientModel):
-    allow_rules: int = 0
-
-
 class _Diagnostics(LenientModel):
     providers: tuple[_Provider, ...] = ()
-    sandbox: _SandboxStatus = _SandboxStatus()
-    permission: _Permission = _Permission()
+    has_sandbox: bool = nested("sandbox.available", False)
+    allow_rules: int = nested("permission.allow_rules", 0)
 
 
 class _Tool(LenientModel):
@@ -104,27 +89,18 @@ class _Tool(LenientModel):
     err: str = ""
 
 
-class _Quote(LenientModel):
-    model: str = Field(default="", alias="modelRef")
-
-
 class _Usage(LenientModel):
     prompt_tokens: int = Field(default=0, alias="promptTokens")
     completion_tokens: int = Field(default=0, alias="completionTokens")
     cached_tokens: int = Field(default=0, alias="cacheHitTokens")
     cost: float = 0
     currency: str = Field(default="", alias="currencyCode")
-    quote: _Quote = Field(default=_Quote(), alias="costQuote")
+    model: str = nested("costQuote.modelRef", "")
 
     def usage(self) -> Usage:
         tokens = Tokens(self.prompt_tokens, self.completion_tokens, self.cached_tokens)
         dollars = self.cost if self.currency == "USD" else 0
-        return usage_of(tokens, self.quote.model.partition("/")[2], cost_usd=dollars)
-
-
-class _Recovery(LenientModel):
-    reason: str = ""
-    waiting: bool = False
+        return usage_of(tokens, self.model.partition("/")[2], cost_usd=dollars)
 
 
 class _Event(LenientModel):
@@ -132,7 +108,8 @@ class _Event(LenientModel):
     text: str = ""
     tool: _Tool = _Tool()
     usage: _Usage = _Usage()
-    recovery: _Recovery = _Recovery()
+    retry_reason: str = nested("recovery.reason", "")
+    is_waiting: bool = nested("recovery.waiting", False)
     type: str = ""
     is_error: bool = True
     result: str = ""
@@ -151,8 +128,8 @@ class _Transcript(Transcript):
         elif event.kind == "usage":
             self.add_usage(event.usage.usage())
         elif event.kind == "retrying":
-            error = ReportedError(event.recovery.reason, code=event.recovery.reason)
-            if event.recovery.waiting:  # out of retries, it would now wait for ten minutes
+            error = ReportedError(event.retry_reason, code=event.retry_reason)
+            if event.is_waiting:  # out of retries, it would now wait for ten minutes
                 raise self.failure(f"the provider keeps failing: {error}", error.kind)
             self.on_retry(error)
         elif event.type == "result":
@@ -218,7 +195,7 @@ class Reasonix(AgentCli):
         if provider is None:
             return "it has no provider for the model"
         listed = _user_settings(environment).providers
-        if any(one.name == provider.name and one.price.currency == "USD" for one in listed):
+        if any(one.name == provider.name and one.currency == "USD" for one in listed):
             return None
         named = (self.model or "").removeprefix(f"{provider.name}/")
         return why_no_price(named if named in provider.models else provider.model)
@@ -229,16 +206,16 @@ class Reasonix(AgentCli):
         if not request.read_only:
             # Without bubblewrap, the confined mode fails every command and still reports success.
             needed = _read_settings(environment.worktree / _PROJECT_SETTINGS).needs_own_sandbox
-            if needed and not diagnostics.sandbox.available:
+            if needed and not diagnostics.has_sandbox:
                 raise _no_sandbox_error(environment)
-            confined = diagnostics.sandbox.available and (needed or not environment.sandboxed)
+            confined = diagnostics.has_sandbox and (needed or not environment.sandboxed)
             mode = "workspace-write" if confined else "danger-full-access"
             mode_options = [f"--permission-mode={mode}", f"--add-dir={environment.scratch}"]
         else:
             mode_options = ["--permission-mode=read-only"]
             roots = project_roots(environment)
             project = [_read_settings(root / _PROJECT_SETTINGS) for root in roots]
-            if diagnostics.permission.allow_rules or project[0] != project[-1]:
+            if diagnostics.allow_rules or project[0] != project[-1]:
                 # An allow rule beats that mode. Only a deny rule beats an allow rule, and only
                 # the project's root can supply one, so the root moves out of the worktree.
                 # That also restores the checkout's rules where a result has changed them.
@@ -274,7 +251,7 @@ def _read_only_settings(environment: Environment, project: list[_Settings]) -> s
     hidden = [
         path if path.startswith(("~", "$")) else str(environment.cwd / path)
         for settings in layers
-        for path in strings(settings.sandbox.forbid_read)
+        for path in strings(settings.forbid_read)
     ]
     deny = list(dict.fromkeys([*_WRITING_TOOLS, *rules, *full]))
     return tomlkit.dumps({"permissions": {"deny": deny}, "sandbox": {"forbid_read": hidden}})

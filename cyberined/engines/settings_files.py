@@ -5,11 +5,13 @@ import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import (
+    AliasPath,
     BaseModel,
     ConfigDict,
+    Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -17,6 +19,8 @@ from pydantic import (
 from pydantic_core import PydanticUseDefault
 
 from cyberined.engines.base import Environment
+
+T = TypeVar("T")
 
 _STRING = r'("(?:[^"\\]|\\.)*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -43,6 +47,11 @@ class LenientModel(BaseModel):
     @classmethod
     def parse(cls, text: str) -> Self:
         return cls.model_validate(json_object(text))
+
+
+def nested(path: str, default: T) -> T:
+    """Declare a model's field whose value lies deeper, at a path such as `tools.exclude`."""
+    return Field(default=default, validation_alias=AliasPath(*path.split(".")))
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -94,14 +94,12 @@ async def judge(ctx: RunContext, contest: Contest, candidates: Sequence[Candidat
         winner, analysis = await ask_judge(ctx, contest, eligible)
     except UnusableJudgementError as error:
         best_first = [passing[name] for name in ranked(list(passing), ctx.work.disputes)]
-        return await _watchdog(ctx, contest, best_first, str(error))
+        return await _watchdog(ctx, best_first, str(error))
     explanation = f"the judge chose it from {len(eligible)} eligible candidates"
     return replace(choose(ctx, winner, "judge", explanation), analysis=analysis)
 
 
-async def _watchdog(
-    ctx: RunContext, contest: Contest, eligible: Sequence[Candidate], error: str
-) -> Selection | Stop:
+async def _watchdog(ctx: RunContext, eligible: Sequence[Candidate], error: str) -> Selection | Stop:
     if ctx.settings.check is None:
         return NeedsChoice(cause="no-judgement", detail=f"{error}, and there is no check to go by")
     for candidate in safest_first(eligible):

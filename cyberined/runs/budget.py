@@ -63,9 +63,6 @@ class Budget:
     def _limit(self) -> float | None:
         return self._journal.run.config.settings.limits.budget_usd
 
-    async def _left(self) -> float:
-        return min(await self._left_for_run(), left_today())
-
     async def _left_for_run(self) -> float:
         run = self._journal.run
         recorded = {job.started for job in await self._journal.results(JobResult)}
@@ -86,7 +83,8 @@ class Budget:
             for job in jobs:
                 note_cost(step_id.run, job)
             stoppable = not jobs or jobs[0].usage.cost_usd is not None
-            times_over = times_over + 1 if stoppable and await self._left() <= 0 else 0
+            is_over = stoppable and min(await self._left_for_run(), left_today()) <= 0
+            times_over = times_over + 1 if is_over else 0
         return None
 
 

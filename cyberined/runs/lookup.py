@@ -57,7 +57,8 @@ async def list_runs(
         listed = await _listed(repo, tips)
         wanted = [one for one in listed.values() if one.updated >= oldest]
         wanted = [one for one in wanted if states is None or one.state in states]
-        latest = {RUNS + one.id for one in heapq.nlargest(limit or len(tips), wanted, _updated)}
+        wanted = heapq.nlargest(limit or len(tips), wanted, lambda one: one.updated)
+        latest = {RUNS + one.id for one in wanted}
         chosen = {ref: tip for ref, tip in tips.items() if ref in latest or ref not in listed}
     runs = [*map(of_broken_ref, broken), *await read_runs(repo, chosen)]
     named, archives = await archive.archive_refs(repo), await archive.archives(repo)
@@ -110,10 +111,6 @@ async def run_ids(repo: Repository, prefix: str = "") -> list[str]:
     for one in await archive.archives(repo):
         ids.update(line.id for line in one.starting_with(prefix) if line.state != archive.REMOVED)
     return sorted(one for one in ids if one.startswith(prefix))
-
-
-def _updated(line: archive.Listed) -> str:
-    return line.updated
 
 
 def _not_before(oldest: str, lines: Iterable[archive.Listed]) -> Iterator[archive.Listed]:

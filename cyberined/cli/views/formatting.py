@@ -1,6 +1,6 @@
 """The consoles and tables that all views share."""
 
-from rich.console import Console, Group
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -30,11 +30,6 @@ def table(*headings: str, elastic: str = "") -> Table:
 
 def clipped(text: str, style: str = "") -> Text:
     return Text(escape_controls(text), style=style, no_wrap=True, overflow="ellipsis")
-
-
-def print_lines(screen: Console, text: Text) -> None:
-    """Print each line as one, cut to the terminal's width."""
-    print_trimmed(screen, Group(text))
 
 
 def print_trimmed(screen: Console, renderable: object) -> None:

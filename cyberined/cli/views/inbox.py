@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.padding import Padding
 from rich.text import Text
 
@@ -89,6 +89,7 @@ def _print_rows(
         f"  {name:{widths[0]}}  {mark:{widths[1]}}  {one_line(one.run.title or '')}"
         for name, mark, one in zip(names, marks, shown, strict=True)
     ]
-    formatting.print_lines(screen, clipped("\n".join(rows)))
+    lines = Group(clipped("\n".join(rows)))  # each stays one line, cut to the terminal's width
+    formatting.print_trimmed(screen, lines)
     if rest := Counter(one.run.standing for one in entries[len(shown) :]):
         screen.print(f"  … and {', '.join(f'{n:,} more {word}' for word, n in rest.items())}")

@@ -17,7 +17,7 @@ from rich.tree import Tree
 from cyberined.api import phrases
 from cyberined.api.client import Client, Event, RunReport
 from cyberined.api.phrases import spending
-from cyberined.cli.output import print_err, print_json, print_out
+from cyberined.cli.output import print_err, print_json, print_notices, print_out
 from cyberined.cli.views import formatting
 from cyberined.model.evidence import Dispute, SuiteSummary
 from cyberined.model.parsing import to_toml
@@ -96,8 +96,7 @@ async def print_logs(
 def print_preview(preview: "Preview", *, as_json: bool) -> None:
     """Print a dry run. All that goes to stdout can be edited, and given back with `--plan`."""
     about = preview.to_json()
-    for warning in preview.warnings:
-        print_err(f"note: {warning}")
+    print_notices(preview.warnings)
     if preview.plan:
         formatting.print_trimmed(formatting.console(stderr=True), _plan_graph(preview.plan))
     if as_json:

@@ -26,7 +26,7 @@ from cyberined.engines.chat_api import ollama
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import Endpoint
-from cyberined.engines.settings_files import LenientModel
+from cyberined.engines.settings_files import LenientModel, nested
 from cyberined.model.engine import MAX_ANSWER_BYTES, FailureKind, Usage
 from cyberined.system.http import parse_retry_after
 from cyberined.system.tasks import awake_timeout
@@ -67,39 +67,31 @@ def _as_error_body(value: object) -> object:
     return {"message": value} if isinstance(value, str) else value
 
 
-class _PromptDetails(LenientModel):
-    cached_tokens: NonNegativeInt = 0
-    cache_write_tokens: NonNegativeInt = 0
-
-
-class _CostDetails(LenientModel):
-    upstream_inference_cost: NonNegativeFloat = 0
-
-
 class ReportedUsage(LenientModel):
     """Lenient, as usage in an unexpected format is no reason to discard the answer."""
 
     prompt_tokens: NonNegativeInt = 0
     completion_tokens: NonNegativeInt = 0
-    prompt_tokens_details: _PromptDetails = _PromptDetails()
+    cached_tokens: NonNegativeInt = nested("prompt_tokens_details.cached_tokens", 0)
+    cache_write_tokens: NonNegativeInt = nested("prompt_tokens_details.cache_write_tokens", 0)
     prompt_cache_hit_tokens: NonNegativeInt = 0
     """DeepSeek's name for the cached tokens."""
     cost: NonNegativeFloat | None = None
     is_byok: bool = False
     """Whether OpenRouter used the user's own key for the host, so that `cost` is only its fee."""
-    cost_details: _CostDetails = _CostDetails()
+    upstream_cost: NonNegativeFloat = nested("cost_details.upstream_inference_cost", 0)
 
     @property
     def tokens(self) -> Tokens:
-        sent, written = self.prompt_tokens, self.prompt_tokens_details.cache_write_tokens
-        cached = self.prompt_tokens_details.cached_tokens or self.prompt_cache_hit_tokens
+        sent, written = self.prompt_tokens, self.cache_write_tokens
+        cached = self.cached_tokens or self.prompt_cache_hit_tokens
         # A count below that of the cached tokens cannot include them.
         return Tokens(sent + cached * (sent < cached), self.completion_tokens, cached, written)
 
     def as_usage(self, model: str, provider: str) -> Usage:
         if self.cost is None:
             return usage_of(self.tokens, model, provider=provider)
-        upstream = self.cost_details.upstream_inference_cost if self.is_byok else 0
+        upstream = self.upstream_cost if self.is_byok else 0
         # Here a cost of 0 is that of a free model.
         return usage_of(self.tokens).model_copy(update={"cost_usd": self.cost + upstream})
 
