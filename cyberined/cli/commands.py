@@ -19,11 +19,13 @@ if TYPE_CHECKING:
     from cyberined.cli import foreground
     from cyberined.cli import shell as shell_view
     from cyberined.cli.views import run_detail
+    from cyberined.config import files
     from cyberined.model import options
 else:  # `--help` needs none of these
     foreground = lazy_import("cyberined.cli.foreground")
     shell_view = lazy_import("cyberined.cli.shell")
     run_detail = lazy_import("cyberined.cli.views.run_detail")
+    files = lazy_import("cyberined.config.files")
     options = lazy_import("cyberined.model.options")
 
 
@@ -139,16 +141,18 @@ async def run(
     }
     chosen = options.from_variables(os.environ) | options.from_flags(flags)
     client = await open_client()
-    like = await foreground.request_with(
-        client,
+    like = cyberined.Request(
+        "Task",  # which is filled in below
         chosen,
-        plan,
+        files.read_plan(plan) if plan else None,
         split_by,
-        after or [],
-        attach or [],
+        tuple(after or ()),
+        files=tuple(attach or ()),
         dirty=dirty,
         create_target=create_target,
     )
+    if not dirty:
+        await foreground.note_uncommitted_changes(client)
     if each:
         text, source = await foreground.read_backlog(client.repo, task, file)
         await foreground.submit_each(

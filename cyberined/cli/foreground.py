@@ -6,7 +6,7 @@ import shutil
 import signal
 import sys
 import textwrap
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -26,13 +26,13 @@ from cyberined.cli.output import (
     print_result,
 )
 from cyberined.cli.views.live import ProgressView
-from cyberined.config.files import read_bounded, read_plan
+from cyberined.config.files import read_bounded
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import editor_of
 from cyberined.git.repository import Repository
 from cyberined.model.backlog import parse_backlog
 from cyberined.model.commit_message import title_of
-from cyberined.model.options import TASK_VARIABLE, Option
+from cyberined.model.options import TASK_VARIABLE
 from cyberined.model.parsing import decode
 from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
 from cyberined.system.files import write_atomically
@@ -273,35 +273,12 @@ def _print_outcome(report: RunReport, *, as_json: bool) -> int:
     return report.exit_code
 
 
-async def request_with(
-    client: Client,
-    options: Mapping[Option, str],
-    plan_file: Path | None,
-    split_by: str | None,
-    after: Sequence[str],
-    attach: Sequence[Path],
-    *,
-    dirty: bool,
-    create_target: bool,
-) -> Request:
-    """Make a request with the command line's options, whose task is yet to be filled in."""
-    plan = read_plan(plan_file) if plan_file else None
-    request = Request(
-        "Task",
-        options,
-        plan,
-        split_by,
-        tuple(after),
-        files=tuple(attach),
-        dirty=dirty,
-        create_target=create_target,
-    )
-    if not dirty and await client.has_uncommitted_changes():
+async def note_uncommitted_changes(client: Client) -> None:
+    if await client.has_uncommitted_changes():
         print_err(
             "note: uncommitted changes are not part of the request; agents will not see them "
             "unless you give --dirty"
         )
-    return request
 
 
 async def read_backlog(

@@ -6,8 +6,8 @@ import shutil
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from cyberined.engines.base import EngineRequest, Environment, home_path
 from cyberined.engines.cli_engine import AgentCli, Launch, escape_prompt, write_scratch
@@ -106,6 +106,10 @@ class _Transcript(Transcript):
     _reply_tokens: Tokens | None = None
     """Set from a reply's line of tokens until the next line, which may have its cost."""
 
+    def __init__(self, *common: Any) -> None:
+        super().__init__(*common)
+        self._chat, self._remarks = GrowingFile(self._environment.scratch / _CHAT), Counter[str]()
+
     def on_stdout(self, line: str) -> None:
         line = line.strip()
         if self._is_own(line):
@@ -115,14 +119,6 @@ class _Transcript(Transcript):
             self.set_usage(self._before_reply + usage)
         if not line.startswith("Tokens: ") or _COST.match(line):
             self._reply_tokens = None
-
-    @cached_property
-    def _chat(self) -> GrowingFile:
-        return GrowingFile(self._environment.scratch / _CHAT)
-
-    @cached_property
-    def _remarks(self) -> Counter[str]:
-        return Counter()
 
     def _is_own(self, line: str) -> bool:
         """Return whether aider said a line itself. It first quotes those in its chat history."""

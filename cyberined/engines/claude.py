@@ -174,15 +174,12 @@ class _Transcript(Transcript):
     _estimated = Usage()
     """Of the replies since then, other than those in `_replies`."""
 
-    @cached_property
-    def _replies(self) -> dict[str, _Message]:
+    def __init__(self, *common: Any) -> None:
+        super().__init__(*common)
+        self._replies: dict[str, _Message] = {}
         """The latest reply to the agent, and to each subagent. Its usage may still grow."""
-        return {}
-
-    @cached_property
-    def _calls(self) -> dict[str, _Block]:
+        self._calls: dict[str, _Block] = {}
         """The tool calls that have no result yet."""
-        return {}
 
     def on_stdout(self, line: str) -> None:
         event = _Event.parse(line)

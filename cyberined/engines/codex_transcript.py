@@ -6,7 +6,7 @@ subagents, an error's code, and the commands that codex did not let run.
 
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, timedelta
@@ -15,12 +15,11 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt
 
-from cyberined.engines.base import EngineError, Environment, SessionFiles
+from cyberined.engines.base import EngineError, SessionFiles
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.settings_files import LenientModel, json_object
 from cyberined.engines.transcript import Transcript
-from cyberined.model.engine import Session
 from cyberined.system.files import GrowingFile, read_untrusted
 from cyberined.text import last_lines
 
@@ -168,26 +167,21 @@ class _Rollout(GrowingFile):
 class CodexTranscript(Transcript):
     def __init__(
         self,
-        program: str,
-        login_hint: str,
-        environment: Environment,
-        earlier: Session | None = None,
-        session_files: Callable[[str], SessionFiles] | None = None,
-        *,
+        *common: Any,
         directory: Path | None = None,
         is_shared: bool = False,
         has_sandbox: bool = False,
         hides_paths: bool = False,
     ) -> None:
         """Expect the rollouts in `directory`. A shared one holds the user's own threads too."""
-        super().__init__(program, login_hint, environment, earlier, session_files)
+        super().__init__(*common)
         self._thread_id = ""
         self._directory, self._is_shared = directory, is_shared
         self._first_day = f"{date.today() - timedelta(days=1):%Y/%m/%d}"
         self._sandbox_errors = list(_SANDBOX_ERRORS) if has_sandbox else []
         self._sandbox_errors += ["permission denied"] if hides_paths else []
         # Earlier jobs have counted what a restored session holds.
-        restored = self._paths() if earlier else []
+        restored = self._paths() if self._earlier else []
         self._rollouts = {path: _Rollout(path, path.stat().st_size) for path in restored}
         self._has_request_usage = False
         self._recorded_error = _Error()

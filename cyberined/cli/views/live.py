@@ -47,7 +47,7 @@ async def run_view(client: Client, run_id: str) -> RenderableType:
     working = {step.lane or step.name: _working(step) for step in steps}
     plan = run.plan if run.mode == "swarm" else None
     chunks = {chunk.id: chunk for chunk in run.chunks}
-    rows = _lanes(plan, chunks, run.jobs, working) if plan else _competitors(run, run.jobs, working)
+    rows = _lanes(plan, chunks, run.jobs, working) if plan else _competitors(run, working)
     elapsed = duration(round((now() - (run.created or now())).total_seconds()))
     cost = _cost(sum((step.job.usage for step in steps if step.job), run.usage))
     parts: list[RenderableType] = [
@@ -108,11 +108,10 @@ def _lanes(
             yield _Row(str(number), own[-1].engine if own else "", activity, seconds, None, cost)
 
 
-def _competitors(
-    run: RunReport, jobs: Sequence[JobResult], working: dict[str, _Row]
-) -> Iterator[_Row]:
+def _competitors(run: RunReport, working: dict[str, _Row]) -> Iterator[_Row]:
     """Yield a row for each, taking those that are at work out of `working`."""
-    finished, latest = {one.name: one for one in run.candidates}, {job.name: job for job in jobs}
+    finished = {one.name: one for one in run.candidates}
+    latest = {job.name: job for job in run.jobs}
     for name, engine in (run.contest.competitors() if run.contest else {}).items():
         if row := working.pop(name, None):
             yield row

@@ -68,14 +68,9 @@ def attachments_directory(environment: Environment) -> Path:
     return (environment.scratch / "attachments").resolve()
 
 
-def worktree_path(environment: Environment, name: str) -> Path:
-    """Resolve a path that the model gave, and require it to be in the worktree."""
-    return _confined_path(environment, name)
-
-
 def readable_path(environment: Environment, name: str) -> Path:
     """Resolve a path that the model gave, which may also be an attachment."""
-    return _confined_path(environment, name, attachments_directory(environment))
+    return worktree_path(environment, name, attachments_directory(environment))
 
 
 def _outside_sandbox(environment: Environment, name: str) -> Path:
@@ -88,7 +83,8 @@ def _outside_sandbox(environment: Environment, name: str) -> Path:
     return environment.worktree / path.relative_to(environment.cwd)
 
 
-def _confined_path(environment: Environment, name: str, *other_roots: Path) -> Path:
+def worktree_path(environment: Environment, name: str, *other_roots: Path) -> Path:
+    """Resolve a path that the model gave, and require it to be in the worktree or another root."""
     roots = (environment.worktree.resolve(), *other_roots)
     path = Path(os.path.realpath(_outside_sandbox(environment, name)))
     # At a loop of links, realpath gives up and leaves the later links of the path unresolved.
