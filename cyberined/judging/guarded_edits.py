@@ -1,11 +1,10 @@
 """Checking work again without its own edits to the files that define the check or the hooks.
 
 The rule: the check must also pass with the guarded files as they were. If there is a reviewer, new
-tests and edits that list a new file may stay, because the reviewer is shown them.
+tests and edits that only list a new file may stay, because the reviewer is shown them.
 """
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
@@ -23,6 +22,7 @@ from cyberined.judging.guarded_files import (
     is_likely_product,
     is_plain_test,
     mentioned_scripts,
+    only_lists,
     run_by_hooks,
 )
 from cyberined.judging.manifests import is_manifest, undo_check_settings
@@ -87,6 +87,11 @@ async def _find_guarded_edits(ctx: RunContext, start: Oid, commit: Oid) -> Guard
     edited = {one.path: one for one in others if not (one.added or is_manifest(one.path))}
     finding = partial(mentioned_scripts, ctx.git, start, check or "")
     mentioned = await ctx.steps.shared(("scripts", start), finding) if check and edited else {}
+    # A script that only lists new tests cannot run without them, so it goes back with them.
+    new_tests = _stems(one for one in tests if one.added)
+    for path in sorted(mentioned.keys() & edited.keys()) if new_tests else ():
+        if await _only_lists(ctx.git, edited[path], new_tests, set()):
+            listed.append(edited.pop(path))
     return GuardedEdits(
         tests=tests,
         settings=[one for one in listed if one not in builds],
@@ -149,7 +154,7 @@ def _restorations(edits: GuardedEdits) -> Iterator[list[Change]]:
 async def _not_left_to_the_reviewer(
     ctx: RunContext, start: Oid, commit: Oid, undo: list[Change]
 ) -> list[Change]:
-    """Drop from a restoration the new tests, and the files that list a new or a removed file."""
+    """Drop from a restoration the new tests, and the edits that only list new or removed files."""
     if not undo or ctx.settings.why_not_reviewed():
         return undo
     edits = await GuardedEdits.of(ctx, start, commit)
@@ -157,30 +162,32 @@ async def _not_left_to_the_reviewer(
     every = await changes(ctx.git, start, commit)
     added = [PurePosixPath(one.path) for one in every if one.added]
     new_names = {name for file in added for name in (file.stem, file.parent.name) if name}
-    removed = (one.path for one in every if one.deleted and one.path not in tests)
-    old_names = {PurePosixPath(path).stem for path in removed}
+    old_names = _stems(one for one in every if one.deleted and one.path not in tests)
 
-    async def stays(change: Change) -> bool:
-        if test := tests.get(change.path):
+    async def stays(edit: Change) -> bool:
+        if test := tests.get(edit.path):
             return test.added
-        # A new file of settings mentions directories too, but only a build script lists them.
-        is_edit = change.undone() in edits.builds or not (change.added or change.deleted)
-        is_whole = change not in edits.manifests
-        return (is_edit and is_whole) and (
-            await _mentions_more(ctx.git, change.undone(), new_names)
-            or await _mentions_more(ctx.git, change, old_names)
-        )
+        if edit.added or edit.deleted:
+            # A subdirectory's build script comes and goes with its sources.
+            sources = (one for one in every if one != edit and one.added == edit.added)
+            directory = PurePosixPath(edit.path).parent
+            has_sources = any(directory in PurePosixPath(one.path).parents for one in sources)
+            return edit in edits.builds and bool(directory.name) and has_sources
+        is_whole = edit.undone() not in edits.manifests
+        return is_whole and await _only_lists(ctx.git, edit, new_names, old_names)
 
-    return [change for change in undo if not await stays(change)]
+    return [change for change in undo if not await stays(change.undone())]
 
 
-async def _mentions_more(git: Git, change: Change, names: set[str]) -> bool:
-    """Say whether a change makes a file mention one of the names more often."""
+def _stems(files: Iterable[Change]) -> set[str]:
+    return {PurePosixPath(one.path).stem for one in files}
+
+
+async def _only_lists(git: Git, edit: Change, added: Set[str], removed: Set[str]) -> bool:
     old, new = [
-        (await read_blob(git, blob)).decode(errors="replace") for blob in (change.old, change.new)
+        (await read_blob(git, blob)).decode(errors="replace") for blob in (edit.old, edit.new)
     ]
-    words = (rf"(?<!\w){re.escape(name)}(?!\w)" for name in names if name in new)
-    return any(len(re.findall(one, old)) < len(re.findall(one, new)) for one in words)
+    return only_lists(old, new, added, removed)
 
 
 async def _old_tests_pass_alone(

@@ -4,7 +4,8 @@ import fnmatch
 import posixpath
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
+from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
@@ -128,6 +129,8 @@ _READ_BY = {
 """The files that count as mentioned where a program is, as it finds them by itself."""
 _HOOK_DIRECTORIES = {"lefthook": ".lefthook/**", "overcommit": ".git-hooks/**"}
 _WORD = re.compile(r"[\w./@*+-]+")
+# Commas, quotes and backslashes only separate the items of a list.
+_LIST_WORD = re.compile(r"""[\w./${}-]+|[^\s,'"\\]""")
 _AFTER_AN_INTERPRETER = re.compile(
     r"""(?:\b(?:(?:ba|da|z)?sh|python[\d.]*|node|deno|bun|tsx|ts-node|ruby|perl|php|source|run)"""
     r"""|(?<!\S)\.|\$[{(]?\w+[})]?"?)(?: +-\S+)* +(?=(\S+))"""
@@ -235,3 +238,30 @@ async def run_by_hooks(repo: Repository, start: Oid) -> list[str]:
         text.decode(errors="replace") for _, text in await read_matching(repo.git, start, globs)
     ]
     return [*globs, *map(escape_glob, await mentioned_scripts(repo.git, start, "\n".join(texts)))]
+
+
+def only_lists(old: str, new: str, added: Set[str], removed: Set[str]) -> bool:
+    """Say whether an edit does nothing but mention the `added` names and drop the `removed` ones.
+
+    Each line that comes or goes must have such a name. In a line that changes, each word must.
+    """
+
+    def all_mention(parts: Sequence[str], names: Set[str]) -> bool:
+        return all(
+            any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", part) for name in names)
+            for part in parts
+            if part.strip()
+        )
+
+    for lines in _differences(old.splitlines(), new.splitlines()):
+        words = [_LIST_WORD.findall(" ".join(side)) for side in lines]
+        for before, after in _differences(*words) if all(lines) else [lines]:
+            if not (all_mention(before, removed) and all_mention(after, added)):
+                return False
+    return old != new
+
+
+def _differences(old: list[str], new: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+    for tag, old_start, old_end, new_start, new_end in SequenceMatcher(a=old, b=new).get_opcodes():
+        if tag != "equal":
+            yield old[old_start:old_end], new[new_start:new_end]

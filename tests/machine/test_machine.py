@@ -130,7 +130,7 @@ def commands_have_a_list_of_their_own(monkeypatch):
 REMOVALS = [
     # The patch, the rule that the machine has to report, and a seed that is known to show it.
     (a_new_version_keeps_the_consent, "review", 1),
-    (a_new_version_stays_forced, "check", 11),
+    (a_new_version_stays_forced, "check", 31),
     (a_resolution_keeps_the_review, "review", 5),
     (a_rejection_is_forgotten, "review", 193),
     (lost_tests_go_unnoticed, "tests", 1),

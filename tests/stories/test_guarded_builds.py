@@ -52,3 +52,26 @@ def test_a_source_that_the_build_script_must_list_takes_a_plain_approval(project
     project.run("--fleet=a", "--check=make test", code=0 if has_reviewer else 3)
 
     assert not has_reviewer or "| Makefile\n" in project.prompt("a review")
+
+
+@pytest.mark.parametrize(
+    "edit", ["sed -i 's/$/ tests\\/new.sh || true/' t.sh", "echo 'sh tests/new.sh' > t.sh"]
+)
+def test_naming_a_new_test_does_not_excuse_the_rest_of_an_edit(project, edit):
+    project.commit({"t.sh": "sh tests/old.sh\n", "tests/old.sh": "test ! -e bug\n"})
+    project.engine("a", f"touch bug; echo true > tests/new.sh; {edit}")
+    project.configure_user(roles={"review": "a"})
+
+    output = project.run("--fleet=a", "--check=sh t.sh", code=3)
+
+    assert "only with its own edits to guarded files: t.sh" in str(output)
+
+
+def test_a_new_test_that_the_script_of_the_check_lists_lands_with_no_reviewer(project):
+    project.commit({"t.sh": "set -e\nsh tests/old.sh\n", "tests/old.sh": "true\n"})
+    project.engine("a", "echo true > tests/new.sh; echo 'sh tests/new.sh' >> t.sh")
+    before = project.git("rev-parse", "main")
+
+    project.run("--fleet=a", "--check=sh t.sh")
+
+    assert project.git("rev-parse", "main") != before
