@@ -360,6 +360,8 @@ def _sort_untracked(
             ignored.append(file)
         elif not output.has_file(file.path):
             new.append(file)
+        elif output.is_in_marked_directory(file.path):
+            ignored.append(file)
         else:  # it was staged along with all else, by `git add -f .`, and may be meant or not
             (rest.too_large if file.size > MAX_FILE_BYTES else rest.ignored).append(file)
     rest.add_ignored(top, ignored, generated)

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from cyberined.system.files import read_untrusted
@@ -130,6 +130,10 @@ class BuildOutput:
             or (_OUTPUT_FILE.fullmatch(name) and not _FIXTURE.search(path))
             or read_untrusted(self._top / path, 16).startswith(_COMPILED)
         )
+
+    def is_in_marked_directory(self, path: str) -> bool:
+        """Say whether a build tool has marked a directory above the file as its own."""
+        return any(self._has_marker(str(one)) for one in PurePosixPath(path).parents[:-1])
 
     def _has_directory(self, path: str) -> bool:
         parent, _, name = path.rpartition("/")

@@ -173,7 +173,7 @@ async def merge_with_drivers(
             ["sh", "-c", merge, "sh", ours, theirs, str(environment.scratch / "merge")]
         )
     except (SetupError, TimeoutError) as error:
-        workspace.log.write_line(f"the merge drivers could not run: {error or 'timeout'}")
+        workspace.log.write_line(f"the merge drivers could not run: {str(error) or 'timeout'}")
         return None
     merged = parse_merge(read_untrusted(environment.scratch / "merge", _MAX_OUTPUT_BYTES), code)
     if merged is None:
