@@ -41,7 +41,7 @@ _RUN_WRAPPER = (
 
 @dataclass
 class CheckedProject:
-    """A quick look at which tools a check may start. Each wrapper is used only where needed."""
+    """A quick look at which tools a check may start."""
 
     top: Path
     command: str
@@ -120,12 +120,18 @@ def _wrappers(
     """Yield each wrapper's directory, its program, and what it does before it starts that."""
     # These write down the paths of programs, and other jobs start from their output.
     is_configured = any((project.top / name).exists() for name in _CONFIGURED_BUILDS)
-    if project.mentions("PYTHONPATH") and not is_configured:
+    may_configure = project.uses("cmake", *_CONFIGURED_BUILDS)
+
+    def restores(variable: str) -> bool:
+        # Any script that the check reaches may replace the variable, however deep it is.
+        return not is_configured and (not may_configure or project.mentions(variable))
+
+    if restores("PYTHONPATH"):
         # `PYTHONPATH=src pytest` would drop the hook.
         hooks = shlex.quote(str(directory / "hooks"))
         action = f'export PYTHONPATH={hooks}${{PYTHONPATH:+:}}"$PYTHONPATH"'
         yield from (("python", program, action) for program in _PYTHONS)
-    if project.mentions("NODE_OPTIONS") and _can_ask_node(project) and not is_configured:
+    if restores("NODE_OPTIONS") and _can_ask_node(project):
         yield "node", "node", f'export NODE_OPTIONS="$NODE_OPTIONS "{shlex.quote(require)}'
     for program, manifest in (("cargo", "Cargo.toml"), ("go", "go.mod")):
         is_named = re.search(rf"\b{program} test", project.command)

@@ -64,6 +64,20 @@ def test_pytest_behind_make_reports_without_changing_what_is_printed(checks, bla
     assert without_times(checks.output) == without_times(plain.stdout + plain.stderr)
 
 
+def test_pytest_reports_when_a_script_behind_make_replaces_pythonpath(checks, blank):
+    blank.write(
+        {
+            "Makefile": "test:\n\tsh scripts/t.sh\n",
+            "scripts/t.sh": "PYTHONPATH=src pytest",
+            "src/lib.py": "",
+            "tests/test_a.py": "import lib\ndef test_a(): pass",
+        }
+    )
+    blank.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+
+    assert outcomes(checks.run("make test")) == {"tests/test_a.py::test_a": "passed"}
+
+
 def test_pytest_names_tests_from_the_top_and_tells_nothing_from_unknown(checks, blank):
     blank.write(
         {
@@ -176,6 +190,19 @@ def test_javascript_runners_behind_npm(checks, blank, script, head, assertion):
     assert outcomes(checks.run_files("npm test", "a.test.js")) == own
     assert (blank.path / "built").exists()
     assert checks.goes_on("npm test")
+
+
+def test_node_reports_when_a_script_behind_make_replaces_its_options(checks, blank):
+    blank.needs_node_tools()
+    blank.write(
+        {
+            "Makefile": "test:\n\tsh scripts/t.sh\n",
+            "scripts/t.sh": "NODE_OPTIONS=--no-warnings node --test",
+            "a.test.js": 'require("node:test")("adds", () => {});',
+        }
+    )
+
+    assert outcomes(checks.run("make test")) == {"a.test.js > adds": "passed"}
 
 
 def test_mocha(checks, blank):
