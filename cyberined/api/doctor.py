@@ -16,7 +16,7 @@ from cyberined.api.daemon_health import daemon_findings
 from cyberined.api.findings import Finding
 from cyberined.api.installation import HOOKS, is_our_hook, receive_hooks_directory
 from cyberined.api.remote_health import forge_finding, upstream_finding
-from cyberined.api.speed_advice import speed_advice
+from cyberined.api.speed_advice import check_advice, speed_advice
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
 from cyberined.engines.cli_engine import AgentCli
@@ -237,7 +237,7 @@ async def try_check(
 ) -> list[Finding]:
     settings = await with_default_check(repo.git, tip, settings)
     if settings.check is None:
-        remedy = "Set `check` in cyberine.toml; `cyberine init` suggests one."
+        remedy = await check_advice(repo.git, tip, settings)
         return [Finding("note", "check", "none is set, so nothing lands by itself", remedy)]
     if not run_check:
         return [Finding("note", "check", f"`{settings.check}` was not run")]

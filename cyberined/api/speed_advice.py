@@ -1,10 +1,10 @@
-"""What `doctor` suggests to make runs faster. A run is right without any of it."""
+"""What `doctor` suggests: a check where there is none, and settings that make runs faster."""
 
 import shutil
 from collections.abc import AsyncIterator
 
 from cyberined.api.findings import Finding
-from cyberined.config.recipes import setting_line
+from cyberined.config.recipes import setting_line, suggested_recipe
 from cyberined.config.recipes.from_commands import check_files_for, split_setup
 from cyberined.config.recipes.project import Project
 from cyberined.git.command import Git
@@ -12,6 +12,19 @@ from cyberined.model.names import SETTINGS_FILE, Oid
 from cyberined.model.settings import Settings
 
 _NATIVE_BUILD = r"CMakeLists\.txt|meson\.build|configure(\.ac)?|(GNUm|M|m)akefile"
+
+
+async def check_advice(git: Git, commit: Oid, settings: Settings) -> str:
+    """Give the lines for the check that `init` would write, without the keys that are set."""
+    recipe = await suggested_recipe(git, commit)
+    if not recipe.check:
+        return f"No tests were found. Set `check` in {SETTINGS_FILE} to a command that tests this."
+    lines = [
+        setting_line(key, value)
+        for key, value in recipe._asdict().items()
+        if isinstance(value, str) and not getattr(settings, key)
+    ]
+    return "\n".join([f"Put this at the top of {SETTINGS_FILE}:", *lines])
 
 
 async def speed_advice(

@@ -218,6 +218,20 @@ def test_doctors_lines_are_those_of_init_and_can_be_pasted(project):
     assert after[-1]["detail"].startswith("passes")  # only after the install
 
 
+def test_doctor_suggests_a_check_for_settings_that_have_none(project):
+    settings = project.path / "cyberine.toml"
+    settings.write_text('install = "true"\n')
+    assert "No tests were found" in project.json("doctor", code=None)[-1]["remedy"]
+    project.commit({"Makefile": "test:\n\t./run-tests\n"})
+    project.add_program("make", "#!/bin/sh\n")
+
+    lines = project.json("doctor", code=None)[-1]["remedy"].partition("\n")[2]
+    settings.write_text(f"{lines}\n{settings.read_text()}")
+
+    assert tomllib.loads(settings.read_text()) == {"check": "make -k test", "install": "true"}
+    assert project.json("doctor", code=None)[-1]["detail"].startswith("passes")
+
+
 def test_doctor_suggests_ccache_only_while_a_c_project_has_none(project, monkeypatch):
     async def subjects():
         advice = speed_advice(Git(project.path), commit, Settings(), builds_here=True)
