@@ -5,6 +5,7 @@ nothing is judged by its entropy. The tokens' forms agree with the rules of gitl
 used, as detect-secrets works line by line, and is too slow for every log and record.
 """
 
+import base64
 import re
 from collections.abc import Iterator
 from itertools import pairwise
@@ -73,6 +74,18 @@ _PLACEHOLDER = re.compile(
 _PEM_MARKER = re.compile(rb"-----(BEGIN|END) ([A-Z0-9 ]{1,40})-----")
 _BASE64_LINE = re.compile(rb"(?:\\[nr])*+\+?([A-Za-z0-9+/]{16,}=*)")
 _MAX_KEY_BYTES = 16 * 1024
+# "PRIVATE KEY" in base64, at each of the three offsets that it can have.
+_ENCODED_MARKERS = (b"UFJJVkFURSBLRV", b"BSSVZBVEUgS0VZ", b"QUklWQVRFIEtFW")
+_BASE64_BLOCK = re.compile(rb"(?:[A-Za-z0-9+/]{60,}+(?:\r?\n[ \t]*)?)++[A-Za-z0-9+/]*=*")
+_DER_SEQUENCE = rb"\x30(?:[\x00-\x80]|\x81.|\x82..|\x83...)"
+_STORE_STARTS = (
+    _DER_SEQUENCE + rb"\x02\x01\x00\x02[\x41\x81\x82]",  # PKCS#1
+    _DER_SEQUENCE + rb"\x02\x01[\x00\x01]" + _DER_SEQUENCE + rb"\x06.[\x2a\x2b\x60]",  # PKCS#8
+    _DER_SEQUENCE + rb"\x02\x01\x01\x04[\x18\x1c\x20\x30\x40\x42]",  # SEC1
+    _DER_SEQUENCE + rb"\x02\x01\x03" + _DER_SEQUENCE + rb"\x06\x09\x2a\x86\x48",  # PKCS#12
+    rb'\s*\{\s*"version":\s*\d+,\s*"terraform_version":',
+)
+_STORE_START = re.compile(b"|".join(_STORE_STARTS), re.DOTALL)
 
 
 def recognise(content: bytes) -> Iterator[bytes]:
@@ -90,6 +103,20 @@ def recognise(content: bytes) -> Iterator[bytes]:
             yield from [b":%s@" % password] if _is_random(password) or not is_local else []
     if b"PRIVATE KEY" in content:
         yield from _lines_of_private_keys(content)
+    if any(marker in content for marker in _ENCODED_MARKERS):
+        for block in filter(decoded_key_lines, _BASE64_BLOCK.findall(content)):
+            yield from _BASE64_LINE.findall(block)
+
+
+def starts_as_key_store(content: bytes) -> bool:
+    """Say whether a file starts as a binary private key, a PKCS#12 store or Terraform's state."""
+    return bool(_STORE_START.match(content))
+
+
+def decoded_key_lines(encoded: bytes) -> list[bytes]:
+    """Return the lines of the PEM private keys that base64 holds, as in a Kubernetes Secret."""
+    digits = re.sub(rb"[^A-Za-z0-9+/]", b"", encoded)
+    return list(_lines_of_private_keys(base64.b64decode(digits[: len(digits) // 4 * 4])))
 
 
 def is_placeholder(value: bytes) -> bool:

@@ -149,6 +149,8 @@ async def _is_disposable(repo: Repository, run: Run) -> bool:
         *await journal.results(JobResult),
         *await journal.results(ChunkResult),
     ]
+    if any(one.kind == "left-out" for step in steps for one in step.doubts):
+        return False
     if any(step.left_out for step in steps) or any(
         one.kind == "left-out" or one.is_about_files_on_disk for one in run.doubts
     ):

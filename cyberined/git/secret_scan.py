@@ -11,10 +11,12 @@ from pathlib import Path
 from cyberined.git.command import ANY_EXIT, Git
 from cyberined.model.names import Oid
 from cyberined.redaction import Secrets
+from cyberined.secret_formats import decoded_key_lines, starts_as_key_store
 from cyberined.system.files import read_untrusted
 
 _BLOCK_BYTES, _OVERLAP_BYTES = 32 * 2**20, 2**16
 _MAX_KEY_FILE_BYTES = 2**20
+_START_BYTES = 128
 _KEY_STORE = re.compile(r".*\.(tfstate(\.[\d.]*backup)?|p12|pfx|jks|keystore|kdbx)")
 _KEY_FILE = re.compile(
     r"(?!(.*\.)?(example|sample|template|dist)\b)(\.env([._-][\w-]+)*|.*\.env|\.envrc)"
@@ -24,9 +26,28 @@ _KEY_FILE = re.compile(
 )
 
 
-def is_key_store(path: str) -> bool:
-    """Say whether a file's name is that of a store of keys or state, which no scan can clear."""
-    return bool(_KEY_STORE.fullmatch(path.rpartition("/")[2]))
+def is_key_store(path: str, content: bytes = b"") -> bool:
+    """Say whether a file is, by name or content, a key or a store that no redaction can clear."""
+    return bool(_KEY_STORE.fullmatch(path.rpartition("/")[2])) or starts_as_key_store(content)
+
+
+def key_stores_among(top: Path, paths: Iterable[str]) -> set[str]:
+    return {
+        path
+        for path in paths
+        if is_key_store(path, read_untrusted(top / path, _START_BYTES)) and (top / path).is_file()
+    }
+
+
+async def is_new_key_store(git: Git, path: str, content: bytes, commit: Oid) -> bool:
+    """Say whether a file is a key store of which the commit has no copy. This stores nothing."""
+    if not is_key_store(path, content):
+        return False
+    return await git.text("hash-object", "--stdin", stdin=content) not in await _blobs(git, commit)
+
+
+async def _blobs(git: Git, commit: Oid) -> set[str]:
+    return set((await git.text("ls-tree", "-r", "--format=%(objectname)", commit)).split())
 
 
 def is_key_file(path: str) -> bool:
@@ -64,6 +85,9 @@ async def not_tracked(git: Git, found: Iterable[bytes], commits: Sequence[Oid]) 
         if not (tracked := unknown.intersection(matches.stdout.split(b"\n"))):
             break
         unknown -= tracked
+    for secret in list(unknown):
+        if (key := decoded_key_lines(secret)) and not await not_tracked(git, key, commits):
+            unknown.remove(secret)
     return unknown
 
 
@@ -71,5 +95,5 @@ async def copies_of_tracked(git: Git, paths: Collection[str], commit: Oid) -> se
     """Return the files that have the content of one of the commit's. This stores nothing."""
     if not paths:
         return set()
-    blobs = set((await git.text("ls-tree", "-r", "--format=%(objectname)", commit)).split())
+    blobs = await _blobs(git, commit)
     return {one for one in paths if await git.text("hash-object", "--", one, ok=ANY_EXIT) in blobs}

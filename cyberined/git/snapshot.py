@@ -12,7 +12,6 @@ import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path, PurePosixPath
@@ -38,8 +37,7 @@ from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.secret_scan import (
     copies_of_tracked,
     is_key_file,
-    is_key_store,
-    learn_key_files,
+    key_stores_among,
     not_tracked,
     secrets_in_file,
 )
@@ -87,7 +85,9 @@ class Leftovers:
     """The files that a job wrote, and that are no part of its result."""
 
     left_out: list[str] = field(default_factory=list)
-    """Work that cannot be part of a result, such as a nested repository or an ignored key."""
+    """Work that cannot be part of a result, such as a nested repository."""
+    key_stores: list[str] = field(default_factory=list)
+    """Key stores, state and ignored key files. These are not stored."""
     ignored: list[File] = field(default_factory=list)
     """Files that an ignore rule hides, and that are not plainly build output."""
     bulky: list[File] = field(default_factory=list)
@@ -106,7 +106,7 @@ class Leftovers:
             elif file.size > MAX_FILE_BYTES:
                 self.too_large.append(file)
             elif is_key_file(file.path):
-                self.left_out.append(file.path)
+                self.key_stores.append(file.path)
             else:
                 work.append(file)
         for group in by_kind(work):
@@ -117,6 +117,13 @@ class Leftovers:
             is_bulky = len(stored) < len(group) or len(group) > MAX_FILES_IN_A_NEW_DIRECTORY
             (self.bulky if is_bulky else self.ignored).extend(stored)
             self.too_large += sorted(set(group) - set(stored))
+
+    def set_apart(self, key_stores: Collection[str]) -> None:
+        """List these files as key stores, and as nothing that git has."""
+        self.key_stores = sorted({*self.key_stores, *key_stores})
+        self.left_out = [path for path in self.left_out if path not in key_stores]
+        self.ignored = [one for one in self.ignored if one.path not in key_stores]
+        self.bulky = [one for one in self.bulky if one.path not in key_stores]
 
     def output_for_git(self, top: Path) -> list[File]:
         """Choose the build output that is cheap to store, and likeliest to be written by hand."""
@@ -164,6 +171,7 @@ class Index:
         """`tracked` has the worktree's commit, and then any other whose files hold no secret."""
         self.git, self._start, self._tracked, self._secrets = git, tracked[0], tracked, secrets
         self.redacted: dict[str, bytes] = {}
+        self.key_stores: set[str] = set()
 
     async def add(
         self,
@@ -172,12 +180,17 @@ class Index:
         *,
         or_redacted: bool = True,
     ) -> None:
-        """Add, update or remove files as `git add` would, but store no secret."""
+        """Add, update or remove files as `git add` would, but store no secret and no key store."""
         # Git refuses a path whose directory has become a symbolic link.
         gone = await in_thread(_beyond_links, self.git.cwd, paths)
         await self.git.set_index_entries([f"0 {self._start}\t{path}" for path in gone])
         unchanged = await in_thread(self._unchanged, known or {})
         paths = [path for path in paths if path not in gone and path not in unchanged]
+        stores = await in_thread(key_stores_among, self.git.cwd, paths)
+        for commit in self._tracked:
+            stores -= await copies_of_tracked(self.git, stores, commit)
+        self.key_stores |= stores
+        paths = [path for path in paths if path not in stores]
         leaking = await self.secrets_in(paths)
         if plain := [path for path in paths if path not in leaking]:
             # Git then writes one pack, and not a file for each object.
@@ -188,14 +201,6 @@ class Index:
         if or_redacted:
             entries = [await self._store_redacted(*pair) for pair in leaking.items()]
             await self.git.set_index_entries(entries)
-
-    async def add_key_files(self, paths: Collection[str]) -> None:
-        """Add files such as `.env`, in which every value under a credential's name is a secret."""
-        secrets = deepcopy(self._secrets)
-        learn_key_files(secrets, self.git.cwd, paths)
-        strict = Index(self.git, self._tracked, secrets)
-        await strict.add(paths)
-        self.redacted |= strict.redacted
 
     async def tree(self) -> Oid:
         return Oid(await self.git.text("write-tree"))
@@ -268,13 +273,10 @@ async def snapshot(
         new, rest = await in_thread(
             _sort_untracked, top, status, forced, setup_outputs, began, generated
         )
-        suspects = [one for one in new if one.size > MAX_FILE_BYTES or is_key_store(one.path)]
+        suspects = [one for one in new if one.size > MAX_FILE_BYTES]
         suspects += await _grown_too_large(index.git, status)
-        for file in (unwanted := await _not_meant_for_git(index.git, suspects, start)):
-            if file.size > MAX_FILE_BYTES:
-                rest.too_large.append(file)
-            else:
-                rest.left_out.append(file.path)
+        unwanted = await _not_meant_for_git(index.git, suspects, start)
+        rest.too_large += unwanted
         taken = {*status.modified, *(one.path for one in new)} - {one.path for one in unwanted}
 
         await index.add(sorted(taken), status.modified)
@@ -303,18 +305,19 @@ async def snapshot(
         await index.git.set_index_entries([f"0 {start}\t{directory}" for directory in inner])
         await index.add([path for path in aside if not is_key_file(path)])
         redacted = {one: text for one, text in index.redacted.items() if one not in within}
-        await index.add_key_files([path for path in aside if is_key_file(path)])
+        rest.set_apart({*index.key_stores, *filter(is_key_file, aside)})
         everything = await index.tree() if aside or inner else tree
 
         output = None
         if stored := {one.path for one in rest.output_for_git(top)}:
             await index.git.run("read-tree", "--empty")
             await index.add(sorted(stored))
+            stored -= index.key_stores
             output = await index.tree()
         not_stored = [
             one.path for one in rest.output if one.size <= MAX_FILE_BYTES and one.path not in stored
         ]
-        not_stored += [*index.redacted, *(one.path for one in rest.too_large)]
+        not_stored += [*index.redacted, *rest.key_stores, *(one.path for one in rest.too_large)]
     if setup_outputs.tree or may_be_bulky([one.path for one in new if one.path in taken]):
         git = await worktree.repo.merging_git()
         made = wanted = await changes(git, start, tree)
@@ -378,9 +381,9 @@ async def _grown_too_large(git: Git, status: _Status) -> list[File]:
 
 
 async def _not_meant_for_git(git: Git, files: Sequence[File], start: Oid) -> list[File]:
-    """Leave out of the files those that are moved or copied from tracked ones, or go to LFS."""
+    """Return the large files that are neither copies of tracked ones nor go to LFS."""
     meant = await copies_of_tracked(git, [one.path for one in files], start)
-    if large := [one.path for one in files if one.size > MAX_FILE_BYTES]:
+    if large := [one.path for one in files]:
         said = await git.fields(
             "check-attr", "-z", "--stdin", "filter", stdin=nul_terminated(large)
         )

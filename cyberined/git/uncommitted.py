@@ -7,7 +7,14 @@ from cyberined.git.checkout import head_of, top_of
 from cyberined.git.command import Git, temporary_index
 from cyberined.git.commits import commit_tree, graft, merge_trees
 from cyberined.git.diff import read_blob, staged_changes, with_changes
-from cyberined.git.secret_scan import copies_of_tracked, is_key_file, learn_key_files, not_tracked
+from cyberined.git.secret_scan import (
+    copies_of_tracked,
+    is_key_file,
+    is_new_key_store,
+    key_stores_among,
+    learn_key_files,
+    not_tracked,
+)
 from cyberined.git.snapshot import Index, may_be_bulky
 from cyberined.git.untracked import MAX_FILE_BYTES, files_at, is_cache
 from cyberined.model.names import SETTINGS_FILE, Oid
@@ -48,7 +55,7 @@ async def store_uncommitted(here: Git, secrets: Secrets) -> UncommittedWork:
     # The settings file is read from the checkout, and a result that changes it would be held.
     listed = [(state, path) for state, path in listed if path != SETTINGS_FILE]
     new = {path for state, path in listed if state == "??" or "A" in state}
-    keys = set(filter(is_key_file, new))
+    keys = set(filter(is_key_file, new)) | key_stores_among(top, new)
     keys -= await copies_of_tracked(git, keys, head)
     learn_key_files(secrets, top, keys)
     left_out = keys | {path for path in new if path.endswith("/")}
@@ -69,9 +76,11 @@ async def store_uncommitted(here: Git, secrets: Secrets) -> UncommittedWork:
         await scratch.set_index_entries(f"0 {head}\t{path}" for path in untracked)
         index = Index(scratch, [head], secrets)
         await index.add(sorted(paths - untracked))
-        leaking = set(index.redacted)
+        leaking = {*index.redacted, *index.key_stores}
         for change in staged:
-            if await not_tracked(git, secrets.found_in(await read_blob(git, change.new)), [head]):
+            content = await read_blob(git, change.new)
+            found = await not_tracked(git, secrets.found_in(content), [head])
+            if found or (content and await is_new_key_store(git, change.path, content, head)):
                 leaking.add(change.path)
         if leaking:
             raise UsageError(

@@ -1,5 +1,6 @@
 """Doubts: the reasons for the user to look at a result before it lands. Also the review."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
@@ -83,8 +84,8 @@ class Doubt(FrozenModel):
 
     @classmethod
     def of_left_out(cls, whose: str, paths: Sequence[str], ref: str | None) -> Self:
-        kept = f"at {ref}" if ref else "under results/"
-        detail = f"edits of {whose} were left out ({abbreviate_list(paths)}); its work is {kept}"
+        detail = f"edits of {whose} were left out ({abbreviate_list(paths)})"
+        detail += f"; its work is at {ref}" if ref else ""
         return cls(kind="left-out", detail=detail)
 
     @property
@@ -97,8 +98,15 @@ class Doubt(FrozenModel):
 
     @property
     def is_about_files_on_disk(self) -> bool:
-        """Whether it names files that are too large for git, and so are in no commit."""
+        """Whether it names key stores or files that are too large, which are in no commit."""
+        if self.kind == "left-out":
+            return bool(self.paths)
         return self.kind == "large" and self.files is None
+
+    @property
+    def anonymous_detail(self) -> str:
+        """The detail without its refs and directories, which are named after the job."""
+        return re.sub(r"(refs/cyberine/results|/\S*/kept)/[^\s),]+", "…", self.detail)
 
     @property
     def says_not_done(self) -> bool:
@@ -115,7 +123,8 @@ class Doubt(FrozenModel):
     def less(self, generated: Sequence[str]) -> Self | None:
         """Return what is left of the doubt, given the untracked files that the check has made."""
         made = [path for path in self.paths if is_among(path, generated)]
-        if not made:
+        # A state file that the check makes too has other content than the job's.
+        if not made or self.kind == "left-out":
             return self
         if not (paths := tuple(path for path in self.paths if path not in made)):
             return None

@@ -368,8 +368,8 @@ def _landed(run: Run, stop: Landed) -> str:
             text += f"; the request replaced the project's check, `{one_line(replaced, 80)}`"
     if despite := _listed(doubt for doubt in result.doubts if doubt.rule.is_about_the_task):
         text += f" (note: {despite})"
-    if too_large := _listed(doubt for doubt in result.doubts if doubt.is_about_files_on_disk):
-        text += f". Note: {too_large}"
+    if on_disk := _listed(doubt for doubt in result.doubts if doubt.is_about_files_on_disk):
+        text += f". Note: {on_disk}"
     if stop.left_out:
         text += f". Left out, and kept under {RESULTS}{run.id}/: {stop.left_out}"
     return text

@@ -200,8 +200,8 @@ def _with_edits(ctx: RunContext, candidate: Candidate, job: JobResult) -> Candid
 
 
 def _doubts_of(name: str, job: JobResult) -> tuple[Doubt, ...]:
-    whose, ref = (job.name, job.ref) if name == MERGED else ("this candidate", None)
-    left_out = [Doubt.of_left_out(whose, job.left_out, ref)] if job.left_out else []
+    whose = job.name if name == MERGED else "this candidate"
+    left_out = [Doubt.of_left_out(whose, job.left_out, job.ref)] if job.left_out else []
     return (*left_out, *job.doubts)
 
 

@@ -16,9 +16,7 @@ from cyberined.git.diff import (
     ABSENT,
     GITLINK,
     Change,
-    blob_sizes,
     changes,
-    read_blob,
     read_files,
     staged_changes,
     store_blob,
@@ -31,7 +29,7 @@ from cyberined.git.private_repository import (
     without_rewind,
 )
 from cyberined.git.repository import Repository
-from cyberined.git.secret_scan import not_tracked
+from cyberined.git.secret_scan import is_new_key_store, not_tracked
 from cyberined.git.snapshot import SetupOutputs, Snapshot, snapshot, write_redacted
 from cyberined.git.store import create_ref
 from cyberined.git.untracked import MAX_FILE_BYTES, File, names_of
@@ -194,6 +192,9 @@ async def _hold_reasons(
         detail = f"a secret was written to {listed(list(files.redacted))}, and is redacted there"
         detail += f" (the originals are in {place})"
         reasons = [Doubt(kind="secret", detail=detail)]
+    if stores := [utf8_safe(path) for path in leftovers.key_stores]:
+        detail = f"files with keys or state were left out ({listed(stores)}), and are in {place}"
+        reasons.append(Doubt(kind="left-out", detail=detail, paths=_recorded(stores)))
     if leftovers.ignored:
         how = "`land` takes them, unless given --take=none"
         reasons.append(
@@ -226,29 +227,32 @@ async def _pin_side_work(
             result = await temporary_commit(git, await tree_of(git, result), lease.checked_out)
         name = secrets.redact_text(name)
         directory = kept_directory(slot.repo, lease.step_id.run, lease.job)
-        tree, large = await _without_large_files(slot.private, base, tree, directory)
-        lacking += [f"{path} in {name} (too large for git, and now {copy})" for path, copy in large]
+        tree, copies = await _keep_outside_git(slot.private, base, tree, directory)
+        lacking += [f"{path} in {name} (kept outside git as {copy})" for path, copy in copies]
         commit = await export_redacted(slot.private, base, tree, f"What is in {name}\n", secrets)
-        await pin(slot.repo, lease.owner, f"{lease.job.name}-{name.rpartition('/')[2]}", commit)
+        label = f"{lease.job.name}-{name.rpartition('/')[2]}"
+        ref = await pin(slot.repo, lease.owner, label, commit)
         merged = await merge_trees(git, result, commit)
         lacked = merged.conflicts or [one.path for one in await changes(git, result, merged.tree)]
-        lacking += [f"{path} in {name}" for path in lacked]
+        lacking += [f"{path} in {name} (kept at {ref})" for path in lacked]
     return lacking
 
 
-async def _without_large_files(
+async def _keep_outside_git(
     private: PrivateRepository, base: Oid, tree: Oid, directory: Path
 ) -> tuple[Oid, list[tuple[str, Path]]]:
-    """Move a tree's new files that are too large into a directory. Return where each one is."""
-    git, copies = private.reader, []
-    added = [one for one in await changes(git, base, tree) if one.added and one.new_mode != GITLINK]
-    sizes = await blob_sizes(git, (one.new for one in added))
-    large = [one for one, size in zip(added, sizes, strict=True) if size > MAX_FILE_BYTES]
-    for change in large:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (copy := directory / change.new).write_bytes(await read_blob(git, change.new))
-        copies.append((change.path, copy))
-    return await with_changes(git, tree, map(Change.undone, large)) if large else tree, copies
+    """Move a tree's key stores and large new files into a directory. Return where each one is."""
+    git, undone, copies = private.reader, [], []
+    made = [one for one in await changes(git, base, tree) if one.new_mode not in (ABSENT, GITLINK)]
+    contents = await read_files(git, [(tree, one.path) for one in made])
+    for change, content in zip(made, (one or b"" for one in contents), strict=True):
+        is_too_large = change.added and len(content) > MAX_FILE_BYTES
+        if is_too_large or await is_new_key_store(git, change.path, content, base):
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (copy := directory / change.new).write_bytes(content)
+            undone.append(change.undone())
+            copies.append((change.path, copy))
+    return await with_changes(git, tree, undone) if undone else tree, copies
 
 
 async def export_redacted(

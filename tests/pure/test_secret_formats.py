@@ -1,3 +1,4 @@
+import base64
 import json
 import string
 import time
@@ -70,6 +71,19 @@ def test_no_line_of_a_private_key_survives(quoted):
     assert [line for line in key.splitlines()[1:-2] if line in redacted] == []
 
 
+@pytest.mark.parametrize("before", ["", "#\n", "# a\n"])
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
+def test_nor_does_one_in_base64(encode, before):
+    lines = encode((before + private_key()).encode()).decode().split()
+    manifest = "data:\n  tls.key: |\n    {}\ntype: kubernetes.io/tls\n"
+
+    redacted = Secrets().redact_text(manifest.format("\n    ".join(lines)))
+
+    # A last line that is too short to be redacted holds only a part of the END marker.
+    rest = lines[-1] if len(lines[-1].rstrip("=")) < 16 else "[redacted]"
+    assert redacted == manifest.format("[redacted]\n    " * (len(lines) - 1) + rest)
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -89,6 +103,7 @@ def test_no_line_of_a_private_key_survives(quoted):
         "task-" + characters(40) + " sk-proj-settings-for-the-spinner-and-the-like",
         f'if text.startswith("{private_key().splitlines()[0]}"): load_the_private_key_from(text)',
         private_key().replace("PRIVATE", "PUBLIC"),
+        base64.b64encode(private_key().replace("PRIVATE", "PUBLIC").encode()).decode(),
         characters(50) + "AKIA" + UPPER,
     ],
     ids=lambda text: text[:12],

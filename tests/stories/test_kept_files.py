@@ -112,7 +112,8 @@ def test_an_ignored_script_holds_the_run_and_land_takes_what_is_shown(project, s
     assert shown[shown.index("diff --git") :] == project.git("diff", "main^", "main") + "\n"
     assert project.git("diff", "--name-only", "main^", "main") == "README.md\nbin/deploy.sh"
     assert list(run["size"].values()) == [2, 2, 0]
-    assert project.kept("terraform.tfstate") == {"{}\n"}
+    assert project.kept("terraform.tfstate") == set()
+    assert [one.read_text() for one in project.kept_on_disk("terraform.tfstate")] == ["{}\n"]
     project.cli("gc", "--older-than=0s")
     assert dump.exists()
 
