@@ -62,9 +62,7 @@ async def adopt(repo: Repository, *, force: bool) -> AsyncIterator[str]:
 
 
 async def adoption_finding(repo: Repository) -> Finding | None:
-    if not await _mirrored_remotes(repo):
-        return None
-    if await _original_of(repo) is None:
+    if not await _mirrored_remotes(repo) or await _original_of(repo) is None:
         return None
     detail = "this mirror holds another repository's runs, which can only be read here"
     return Finding("note", "runs", detail, "If it replaces that one, run `cyberine init --adopt`.")

@@ -75,7 +75,7 @@ async def submit_backlog(
                 notices += await warnings_of(journal.run)
                 notices += await start_daemon(repo)
         if len(requests) > 1:  # the first may have left, if a slow draft made it idle
-            notices += [one for one in await start_daemon(repo) if one not in notices]
+            notices += await start_daemon(repo)
     return Submitted(list(requests), list(known.values()), list(dict.fromkeys(notices)))
 
 

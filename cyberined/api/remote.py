@@ -311,7 +311,8 @@ async def send(remote: Remote, journal: Journal, command: Command) -> Journal:
         if isinstance(command, Tell) and journal.run.landed:
             last_progress = began + _SILENCE_SECONDS  # the work is in a new run, of an unknown id
         elif (await journal.refresh()).active and not isinstance(command, Cancel):
-            last_progress = max(last_progress, time.monotonic() - _age(journal) + _SILENCE_SECONDS)
+            age = (now() - journal.run.updated).total_seconds()
+            last_progress = max(last_progress, time.monotonic() - age + _SILENCE_SECONDS)
         if time.monotonic() - last_progress > _DAEMON_ANSWERS_SECONDS:
             raise no_daemon(remote, f"`{command.verb()}`")
         await asyncio.sleep(_POLL_SECONDS)
@@ -372,10 +373,6 @@ async def _ask_for_logs(remote: Remote, request: LogRequest) -> LogReply:
             blob = (await store.read_tree(answer.tree))[LOG_FILE].oid
             return LogReply.model_validate_json(await store.read_blob(blob))
     raise CyberineError(f"{remote.name} refused: {said.strip()}", hint="Read the logs there.")
-
-
-def _age(journal: Journal) -> float:
-    return (now() - journal.run.updated).total_seconds()
 
 
 async def _signed(remote: Remote, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:

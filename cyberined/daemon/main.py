@@ -35,11 +35,8 @@ async def run_daemon(paths: Sequence[Path], *, until_idle: bool = False) -> None
     digest_at_start()
     for path in paths:
         await Client.open(path)  # a wrong argument is reported at once
-    await supervised(_serve_all(paths, until_idle) if paths else _follow_registry())
-
-
-async def _serve_all(paths: Sequence[Path], until_idle: bool) -> None:
-    await all_of(_serve(path, until_idle) for path in paths)
+    servers = (_serve(path, until_idle) for path in paths)
+    await supervised(all_of(servers) if paths else _follow_registry())
 
 
 async def _follow_registry() -> None:
@@ -93,7 +90,10 @@ async def run_worker(name: str | None) -> None:
         )
     with lock:
         sandbox = await sandbox_for(user.user_only)
-        await _require_remote(temporal.remote, worker_directory())
+        try:
+            await RetryingRemote(Repository(worker_directory(), None), temporal.remote).refs("HEAD")
+        except GitError as error:
+            raise unreadable_remote(error) from None
         client = await Connection(temporal).client()
         offers = await _offers(user.user_only)
         name = one_line(name or "", 60) or f"{socket.gethostname()}:{os.getpid()}"
@@ -107,13 +107,6 @@ async def run_worker(name: str | None) -> None:
             "in the sandbox" if sandbox else "with no sandbox",
         )
         await supervised(WorkerService(site).serve(client, offers))
-
-
-async def _require_remote(remote: str, directory: Path) -> None:
-    try:
-        await RetryingRemote(Repository(directory, None), remote).refs("HEAD")
-    except GitError as error:
-        raise unreadable_remote(error) from None
 
 
 async def _offers(user_only: UserOnlySettings) -> list[str]:

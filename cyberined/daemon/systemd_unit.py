@@ -28,7 +28,7 @@ _KEYS_FILE = """\
 """
 
 
-async def supervised(service: Coroutine[Any, Any, None]) -> None:
+async def supervised(service: Coroutine[Any, Any, object]) -> None:
     stop, notifier = asyncio.Event(), _Notifier()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -1,6 +1,8 @@
 """What cyberine needs of a forge: pull requests, their CI and their comments, and issues."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Literal, NamedTuple
 
@@ -22,6 +24,15 @@ class RefusedError(ForgeError):
     def __init__(self, fact: str, status: int, *, hint: str) -> None:
         super().__init__(fact, hint=hint)
         self.status = status
+
+
+@contextmanager
+def suppress_refusal(*statuses: int) -> Iterator[None]:
+    try:
+        yield
+    except RefusedError as error:
+        if error.status not in statuses:
+            raise
 
 
 class Head(NamedTuple):

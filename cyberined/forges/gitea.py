@@ -10,6 +10,7 @@ from cyberined.forges.base import (
     Labelling,
     PullRequest,
     RefusedError,
+    suppress_refusal,
 )
 from cyberined.forges.common import (
     CommentReply,
@@ -113,22 +114,16 @@ class Gitea(GitHubStyleForge):
         may write, and the members of some teams that may not.
         """
         path = f"{self._repo}/collaborators/{segment(user)}/permission"
-        try:
+        told = None
+        with suppress_refusal(403):
             told = await self.api.find(Permission, path)
             if told is None or told.can_write:
                 return told is not None
-        except RefusedError as error:
-            if error.status != 403:
-                raise
-            told = None
         if not _has(await self.api.get(list[User], f"{self._repo}/assignees"), user):
             return False
-        try:
+        teams: list[_Team] = []
+        with suppress_refusal(405):  # which says that no organisation owns the repository
             teams = await self.api.get(list[_Team], f"{self._repo}/teams")
-        except RefusedError as error:
-            if error.status != 405:  # which says that no organisation owns the repository
-                raise
-            teams = []
         memberships = [(team.can_write, await self._is_member(team, user)) for team in teams]
         in_others = {is_member for can_write, is_member in memberships if not can_write}
         if (True, True) in memberships or in_others <= {False}:
@@ -143,11 +138,8 @@ class Gitea(GitHubStyleForge):
 
     async def _is_member(self, team: _Team, user: str) -> bool | None:
         """Say whether the user is in the team, or return None if its members are not shown."""
-        try:
+        with suppress_refusal(403, 404):
             return _has(await self.api.numbered_pages(User, f"teams/{team.id}/members"), user)
-        except RefusedError as error:
-            if error.status not in (403, 404):
-                raise
         return None
 
     async def _create(

@@ -10,7 +10,7 @@ from cyberined.forges.base import (
     Issue,
     Labelling,
     PullRequest,
-    RefusedError,
+    suppress_refusal,
 )
 from cyberined.forges.common import DELETED_USER, Label, RestForge, oldest_first, segment
 from cyberined.forges.rest import Reply
@@ -278,12 +278,9 @@ class GitLab(RestForge):
         ]
 
     async def _failed(self, path: str, **query: int) -> list[_Job]:
-        try:
+        jobs: list[_Job] = []
+        with suppress_refusal(403, 404):  # another project's pipeline may be closed to us
             jobs = await self.api.linked_pages(_Job, path, **query)
-        except RefusedError as error:
-            if error.status not in (403, 404):  # another project's pipeline may be closed to us
-                raise
-            return []
         latest = {job.name: job for job in sorted(jobs, key=lambda job: job.id)}.values()
         return [job for job in latest if job.status == "failed" and not job.allow_failure]
 

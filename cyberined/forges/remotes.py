@@ -1,6 +1,7 @@
 """Reading a host and a project from the URL of a git remote."""
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -31,13 +32,11 @@ class Remote(NamedTuple):
 def parse_remote(url: str) -> Remote:
     remote = None
     if "://" in url:
-        try:
+        with suppress(ValueError):
             parts = urlsplit(url.strip())
             if parts.hostname and parts.scheme != "file":
                 is_http = parts.scheme in ("http", "https")
                 remote = Remote(is_http, parts.hostname, parts.port, unquote(parts.path))
-        except ValueError:
-            pass
     elif found := _SCP_STYLE.fullmatch(url.strip()):
         remote = Remote(False, found[1].strip("[]").lower(), None, found[2])
     names = remote.path.strip("/").removesuffix(".git").split("/") if remote else []

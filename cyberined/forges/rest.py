@@ -15,7 +15,7 @@ import httpx
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from cyberined.errors import UsageError
-from cyberined.forges.base import ForgeError, ForgeUnavailableError, RefusedError
+from cyberined.forges.base import ForgeError, ForgeUnavailableError, RefusedError, suppress_refusal
 from cyberined.forges.logins import Login
 from cyberined.model.base import now
 from cyberined.redaction import Secrets
@@ -83,11 +83,8 @@ class RestClient:
 
     async def find(self, shape: type[T], path: str, **query: str | int) -> T | None:
         """Return the object, or None if there is no such thing."""
-        try:
+        with suppress_refusal(404):
             return await self.get(shape, path, **query)
-        except RefusedError as error:
-            if error.status != 404:
-                raise
         return None
 
     async def send(self, shape: type[T], method: str, path: str, **body: object) -> T:

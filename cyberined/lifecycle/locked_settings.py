@@ -27,8 +27,6 @@ def part_of(layer: Layer, user_only: UserOnlySettings, *, locked: bool) -> Layer
 
 def require_unchanged(configured: Layer, asked: Layer, user_only: UserOnlySettings) -> None:
     """Raise if a locked key has another value in what was asked for."""
-    if not user_only.locked:
-        return
     before, after = Settings.model_validate(configured), Settings.model_validate(asked)
     changed = (
         key

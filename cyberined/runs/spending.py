@@ -51,9 +51,7 @@ def note_cost(run: str, job: JobResult) -> None:
 
 def left_today() -> float:
     """Return what is left of the daily budget, which the user may change at any time."""
-    try:
-        limit = read_user_settings().user_only.daily_budget_usd
-    except UsageError:  # the user is editing the file
-        limit = _latest_limit[0]
-    _latest_limit[0] = limit
+    with suppress(UsageError):  # the user is editing the file
+        _latest_limit[0] = read_user_settings().user_only.daily_budget_usd
+    limit = _latest_limit[0]
     return math.inf if limit is None else limit - _day(date.today()).total()

@@ -60,11 +60,8 @@ def _play(name: str, role: str, prompt: str) -> str:
     for step in range(scene["minutes"] * 60 // _READING_SECONDS):
         print(f"read part {step + 1} of the code", file=sys.stderr, flush=True)
         time.sleep(_READING_SECONDS)
-    return _write(edits) if edits else _write(_a_note(name, turn), _NO_SCRIPT)
-
-
-def _a_note(name: str, turn: str) -> dict[str, str]:
-    return {f"notes/{os.environ['CYBERINE_RUN']}.md": f"{name} was here, in turn {turn}.\n"}
+    note = {f"notes/{run}.md": f"{name} was here, in turn {turn}.\n"}
+    return _write(edits) if edits else _write(note, _NO_SCRIPT)
 
 
 def _write(edits: dict[str, str], remark: str = "") -> str:
