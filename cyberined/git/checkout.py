@@ -133,14 +133,7 @@ async def require_no_obstacles(
         listed = abbreviate_list(in_the_way)
         raise FilesInTheWayError(f"untracked or ignored files are in the way: {listed}")
     edited = set(await uncommitted(git, untracked=False)) - set(stored)
-    paths = {change.path for change in incoming}
-    # Also a staged file where a directory is to be, or within a directory that is to be a file.
-    directories = {str(directory) for path in paths for directory in PurePosixPath(path).parents}
-    touched = paths | directories
-    inside = {
-        path for path in edited if not paths.isdisjoint(map(str, PurePosixPath(path).parents))
-    }
-    if overlap := sorted(edited & touched | inside):
+    if overlap := sorted(_in_the_way(edited, {change.path for change in incoming})):
         raise FilesInTheWayError(f"uncommitted changes are in the way: {abbreviate_list(overlap)}")
     return staying
 
@@ -164,13 +157,14 @@ async def newly_ignored(git: Git, new: Oid, incoming: Sequence[Change]) -> set[C
             Path(top), {"GIT_DIR": str(await git_dir_of(git)), "GIT_WORK_TREE": top}
         )
         ignored = await ignored_among(with_new_rules, list(deleted), "--no-index")
-    # Unless it is in the way of a new file or directory.
-    taken = added | {str(up) for path in added for up in PurePosixPath(path).parents}
-    return {
-        deleted[path]
-        for path in ignored
-        if path not in taken and added.isdisjoint(map(str, PurePosixPath(path).parents))
-    }
+    return {deleted[path] for path in set(ignored) - _in_the_way(ignored, added)}
+
+
+def _in_the_way(files: Collection[str], paths: set[str]) -> set[str]:
+    """Pick the files that are at one of the paths, where its directory is to be, or within it."""
+    taken = paths | {str(up) for path in paths for up in PurePosixPath(path).parents}
+    inside = {one for one in files if not paths.isdisjoint(map(str, PurePosixPath(one).parents))}
+    return taken.intersection(files) | inside
 
 
 async def _untracked_at(git: Git, added: list[str]) -> list[str]:

@@ -197,12 +197,8 @@ async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since
     the repository when it was seen belongs to none of them. Return False if one runs too long.
     """
     locks = [*locks, *git_dir.glob("reftable/*.lock")]  # any write may lock any table
-    suspects = {path: seen for path in locks if (seen := _identity(path))}
-    suspects = {
-        path: seen
-        for path, seen in suspects.items()
-        if seen.modified >= since - _CLOCK_SLACK_SECONDS
-    }
+    since -= _CLOCK_SLACK_SECONDS
+    suspects = {one: seen for one in locks if (seen := _identity(one)) and seen.modified >= since}
     directories = [git.cwd, git_dir, *WorktreeList(git_dir).paths()]
     retry = Backoff(_OTHER_GITS_SECONDS, 0.02, 0.1)
     owners = {seen.owner for seen in suspects.values()}

@@ -26,6 +26,7 @@ from cyberined.git.commits import (
     temporary_commit,
 )
 from cyberined.git.diff import changes, files_matching, with_changes
+from cyberined.git.refs import parse_refs
 from cyberined.git.repository import Config, Repository, Setting, config_file
 from cyberined.git.secret_scan import not_tracked
 from cyberined.git.store import NoSuchObjectError
@@ -178,7 +179,7 @@ class PrivateRepository:
         return os.fsdecode(read_untrusted(self.git_dir / name, limit))
 
     def refs_at_start(self) -> dict[str, Oid]:
-        return _parse_refs(os.fsdecode((self.directory / "refs-at-start").read_bytes()))
+        return parse_refs(os.fsdecode((self.directory / "refs-at-start").read_bytes()))
 
     async def changed_refs(self) -> dict[str, Oid]:
         """Return the refs that the job has made or moved."""
@@ -188,7 +189,7 @@ class PrivateRepository:
         if not has_loose and packed == at_start:
             return {}
         listing = ("for-each-ref", "--format=%(objectname) %(refname)")
-        found = _parse_refs(await self.reader.text(*listing, ok=ANY_EXIT))
+        found = parse_refs(await self.reader.text(*listing, ok=ANY_EXIT))
         return dict(sorted(found.items() - self.refs_at_start().items()))
 
     async def export(self, commit: Oid) -> None:
@@ -305,11 +306,6 @@ def _link_tree(source: Path, copy: Path) -> None:
                     os.link(f"{parent}/{name}", f"{target}/{name}")
                 except PermissionError:  # another user's file, or a file system without links
                     shutil.copy(f"{parent}/{name}", f"{target}/{name}")
-
-
-def _parse_refs(listing: str) -> dict[str, Oid]:
-    pairs = (line.partition(" ") for line in listing.split("\n") if line)
-    return {ref: Oid(oid) for oid, _, ref in pairs}
 
 
 def _format_settings(commit: Oid) -> list[Setting]:

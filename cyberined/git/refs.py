@@ -83,8 +83,13 @@ async def list_refs(git: Git, *patterns: str) -> RefListing:
     listed = await git.with_env(LC_ALL="C").run(
         "for-each-ref", "--format=%(objectname) %(refname)", *patterns
     )
-    pairs = (line.split(" ", 1) for line in os.fsdecode(listed.stdout).split("\n") if line)
-    return RefListing({name: Oid(oid) for oid, name in pairs}, _broken(listed.stderr))
+    return RefListing(parse_refs(os.fsdecode(listed.stdout)), _broken(listed.stderr))
+
+
+def parse_refs(listing: str) -> dict[str, Oid]:
+    """Read lines of an id and a ref's name, with a space or a tab between them."""
+    pairs = (line.replace("\t", " ").partition(" ") for line in listing.split("\n") if line)
+    return {ref: Oid(oid) for oid, _, ref in pairs}
 
 
 async def unmatched_refs(git: Git, prefix: str, twin_prefix: str) -> RefListing:

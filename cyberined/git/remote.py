@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, Self, TypeVar
 
 from cyberined.errors import UsageError, suggest
 from cyberined.git.command import ANY_EXIT, Git, GitError, newline_terminated
+from cyberined.git.refs import parse_refs
 from cyberined.git.repository import Repository
 from cyberined.model.names import BRANCHES, Oid
 from cyberined.redaction import Secrets
@@ -42,10 +43,7 @@ class Transport:
     remote: str
 
     async def refs(self, *patterns: str) -> dict[str, Oid]:
-        listing = await self.git.text("ls-remote", "--refs", "--", self.remote, *patterns)
-        return {
-            ref: Oid(oid) for oid, ref in (line.split("\t") for line in listing.split("\n") if line)
-        }
+        return parse_refs(await self.git.text("ls-remote", "--refs", "--", self.remote, *patterns))
 
     async def fetch(self, *refspecs: str) -> None:
         lines = newline_terminated(refspecs)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from cyberined.errors import CyberineError
 from cyberined.git.command import Git, GitError, KilledError, nul_terminated
-from cyberined.git.commits import CYBERINE
+from cyberined.git.commits import CYBERINE, is_ancestor
 from cyberined.git.crash_recovery import change_refs
 from cyberined.git.diff import store_blob
 from cyberined.git.refs import RefBusyError, RefCache
@@ -147,7 +147,9 @@ class CliStore:
             await change_refs(self._git, self._git_dir, instruction, [ref])
         except GitError as error:
             if (found := await self.resolve(ref)) != old:
-                return isinstance(error, KilledError) and await self._was_applied(new, found)
+                # A killed git may have moved the ref first, and another writer built on that.
+                was_killed = isinstance(error, KilledError)
+                return bool(was_killed and found and await is_ancestor(self._git, new, found))
             raise RefBusyError(error.output) from None
         return True
 
@@ -184,10 +186,6 @@ class CliStore:
 
     async def write_blob(self, data: bytes) -> Oid:
         return await store_blob(self._git, data)
-
-    async def _was_applied(self, new: Oid, found: Oid | None) -> bool:
-        """Say whether a killed git moved the ref first. Another writer may have built on that."""
-        return bool(found and await self._git.succeeds("merge-base", "--is-ancestor", new, found))
 
     async def _read(self, oid: Oid, kind: str) -> bytes:
         reply = await self._git.run("cat-file", "--batch", stdin=f"{oid}\n".encode(), ok=(0, 128))

@@ -99,9 +99,7 @@ def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
         return evolve(candidate, stopped="question", unfinished=question)
     if status in ("blocked", "unclear"):
         reason = one_line(last_lines(summary, 6), 600) or "it gave no reason"
-        return evolve(
-            candidate, stopped="blocked" if status == "blocked" else "unclear", unfinished=reason
-        )
+        return evolve(candidate, stopped=status, unfinished=reason)
     if job.failure:
         candidate = evolve(candidate, unfinished=one_line(job.failure.detail, 400))
         return evolve(candidate, stopped="timeout") if job.failure.kind == "timeout" else candidate

@@ -77,18 +77,12 @@ async def compete(ctx: RunContext, contest: Contest) -> ModeOutcome:
 async def judge(ctx: RunContext, contest: Contest, candidates: Sequence[Candidate]) -> ModeOutcome:
     await ctx.enter("judging")
     # What fails the check is never shown to the judge, and so cannot be named.
-    passing = {
-        candidate.name: candidate
-        for candidate in candidates
-        if candidate.eligible and not candidate.gave_up
-    }
+    passing = {one.name: one for one in candidates if one.eligible and not one.gave_up}
+    eligible = list(passing.values())
     if not passing:
         return await without_a_contender(ctx, contest, candidates)
     if len(passing) == 1:
-        return choose(
-            ctx, next(iter(passing.values())), "check", "it is the only eligible candidate"
-        )
-    eligible = list(passing.values())
+        return choose(ctx, eligible[0], "check", "it is the only eligible candidate")
     await cross_examine(ctx, contest, eligible)
     try:
         winner, analysis = await ask_judge(ctx, contest, eligible)

@@ -3,9 +3,11 @@
 import heapq
 import math
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from pathlib import PurePosixPath
 
 from cyberined.engines.providers import BUILT_IN_PROVIDERS
@@ -76,13 +78,9 @@ async def excerpts(git: Git, commit: Oid, files: Sequence[str], task: str) -> di
     }
 
 
-def _fitting(lines: Sequence[str], share: int) -> list[str]:
-    room, taken = _MAP_CHARACTERS // share, []
-    for line in lines:
-        if (room := room - len(line) - 1) < 0:
-            break
-        taken.append(line)
-    return taken
+def _fitting(lines: list[str], share: int) -> list[str]:
+    ends = list(accumulate(len(line) + 1 for line in lines))
+    return lines[: bisect_right(ends, _MAP_CHARACTERS // share)]
 
 
 async def sizes_of(git: Git, commit: Oid, glob: str) -> dict[str, int]:

@@ -377,6 +377,5 @@ def _is_refresh(old: bytes, new: bytes) -> bool:
     """Tell a new login from a logout, a half-written file or a careless command's damage."""
     with suppress(ValueError):
         if isinstance(before := json.loads(old), dict):
-            with suppress(ValueError):
-                return isinstance(after := json.loads(new), dict) and after.keys() >= before.keys()
+            return isinstance(after := json.loads(new), dict) and after.keys() >= before.keys()
     return False
