@@ -127,10 +127,12 @@ def _is_assigned(port: int) -> bool:
 def _slots_with(sockets: set[str]) -> dict[str, Path]:
     """Find the sockets among jobs' descriptors. psutil takes so long that a server may be gone."""
     found, prefix = {}, f"{SLOT_VARIABLE}=".encode()
+    # Another state directory has its own assigned ports, which would look like fixed ones here.
+    ours = prefix + os.fsencode(f"{state_home()}/")
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             variables = (process / "environ").read_bytes().split(b"\0")
-            slot = next((one[len(prefix) :] for one in variables if one.startswith(prefix)), None)
+            slot = next((one[len(prefix) :] for one in variables if one.startswith(ours)), None)
             for descriptor in (process / "fd").iterdir() if slot else ():
                 with suppress(OSError):
                     inode = str(descriptor.readlink()).removeprefix("socket:[").removesuffix("]")

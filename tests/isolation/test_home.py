@@ -2,6 +2,8 @@
 
 import json
 import os
+import socket
+import subprocess
 import sys
 
 import pytest
@@ -249,6 +251,20 @@ def test_a_check_waits_for_an_agent_that_has_its_port(either):
     either.signal("go")
 
     assert (driver.wait(), either.read("x.txt")) == (0, "good\n")
+
+
+def test_a_server_of_another_installation_does_not_excuse_a_failed_check(project):
+    project.engine("a", "echo 1 > x.txt")
+    fails_once = "[ ! -e x.txt ] || [ -e $DESK/ran ] || { touch $DESK/ran; sleep 1; false; }"
+    env = {"CYBERINE_SLOT": str(project.root / "other-state/worktrees/0")}
+
+    with (
+        socket.create_server(("127.0.0.1", free_fixed_port())) as server,
+        subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env=env, pass_fds=[server.fileno()]),
+    ):
+        run = project.run("--fleet=a", "--repairs=0", f"--check={fails_once}", code=1)
+
+    assert run["candidates"][0]["check"] == "failed"
 
 
 def free_fixed_port():
