@@ -96,7 +96,8 @@ def _repeated_jobs(scene, runs):
 
 def _repeated_answers(scene, runs):
     for run in runs:
-        if any(one["question"] is None for one in scene.state(run).get("instructions", ())):
+        told = scene.state(run).get("instructions", ())
+        if any(one["question"] is None and one["text"] != "Finish the task" for one in told):
             yield f"{run} was told the answer when it had no question"
     claims = (ref.rpartition("/")[2] for ref in scene.refs("refs/cyberine/claims"))
     yield from (f"an answer started the run {run}" for run in claims if run not in runs)

@@ -10,11 +10,14 @@ _MODES = ("compete", "swarm", "fusion")
 _RUNS_AT_ONCE = 3
 
 
+def _is_blocked(record):
+    return any(one["kind"] == "blocked" for one in record["decision"]["doubts"])
+
+
 def _is_approved(record):
-    """A careful user gives `land` only for a version that its reviewer and its author stand by."""
-    result = record["decision"]
-    is_blocked = any(one["kind"] == "blocked" for one in result["doubts"])
-    return result["review"] and result["review"]["verdict"] == "approve" and not is_blocked
+    """A careful user gives `land` only for a version that its reviewer stands by."""
+    review = record["decision"]["review"]
+    return review and review["verdict"] == "approve"
 
 
 class Dispatcher:
@@ -84,6 +87,8 @@ class Dispatcher:
             self._answer(run)
         elif state == "awaiting-decision":
             self._ask("synthesize" if record["mode"] == "fusion" else "judge", run)
+        elif state == "ready" and _is_blocked(record):  # `resume` would only hold it again
+            self._ask("tell", run, "Finish the task")
         elif state not in ACTIVE:
             self._ask("land" if state == "ready" and _is_approved(record) else "resume", run)
 
