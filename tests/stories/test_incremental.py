@@ -162,7 +162,10 @@ def test_cargo_keeps_published_crates_and_makes_the_projects_own_again(either):
             ".gitignore": "Cargo.lock\n",  # but not target/
         }
     )
-    project.add_program("verify", "#!/bin/sh\ncargo run --offline > $DESK/said 2> $DESK/built\n")
+    # The check at the start runs beside the first result's, and must not overwrite its output.
+    at_start = "if grep -q one word; then exec cargo run --offline; fi"
+    verify = f"#!/bin/sh\n{at_start}\ncargo run --offline > $DESK/said 2> $DESK/built\n"
+    project.add_program("verify", verify)
     project.configure(check="verify", fleet=["a"], review=False)
 
     def after(work):
