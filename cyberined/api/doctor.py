@@ -42,6 +42,7 @@ from cyberined.model.names import RESULTS, Oid, RunId
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.model.steps import CheckResult, CheckSpec, Setup, StepId
 from cyberined.runs.known_results import KnownResults, shared_key
+from cyberined.sandbox.bubblewrap import NoSandbox, find_sandbox
 from cyberined.system.files import remove_tree, state_home
 from cyberined.system.tasks import all_of
 from cyberined.text import count, duration, one_line
@@ -54,7 +55,6 @@ from cyberined.workers.temporal import (
 )
 from cyberined.workers.temporal.protocol import CHECKS, COMMANDS
 from cyberined.workspace.pool import Pool, log_directory
-from cyberined.workspace.sandbox import NoSandbox, find_sandbox
 from cyberined.workspace.variables import local_model_keys
 
 __all__ = ["Finding", "diagnose"]

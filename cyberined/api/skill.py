@@ -7,8 +7,8 @@ from importlib.resources import files
 from pathlib import Path
 
 from cyberined.errors import CyberineError
+from cyberined.sandbox.bubblewrap import skill_directories
 from cyberined.system.files import write_atomically
-from cyberined.workspace.sandbox import skill_directories
 
 _FILE = "SKILL.md"
 _STAMP = b"\n<!-- Written by `cyberine skill install`, which leaves it alone once it is edited. "

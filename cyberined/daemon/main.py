@@ -19,12 +19,12 @@ from cyberined.git.remote import RetryingRemote
 from cyberined.git.repository import Repository
 from cyberined.model.engine import CLIS
 from cyberined.model.settings import Settings, UserOnlySettings
+from cyberined.sandbox.bubblewrap import sandbox_for
 from cyberined.system.locks import wait_for_lock
 from cyberined.system.tasks import all_of
 from cyberined.text import count, one_line
 from cyberined.workers.engine_health import probe_installed
 from cyberined.workers.temporal import require_sdk, unreadable_remote
-from cyberined.workspace.sandbox import sandbox_for
 from cyberined.workspace.variables import local_model_keys
 
 _log = logging.getLogger(__name__)

@@ -90,6 +90,11 @@ class EngineState:
     """The files whose refresh must reach the user's own copy."""
     history: Sequence[Path] = ()
     """Sessions, logs and temporary files, which start empty."""
+    endpoints: Sequence[str] = ()
+    """The URLs of the model servers and gateways that it may call.
+
+    A job with a network of its own still reaches those that are on this machine.
+    """
 
 
 class Environment(Protocol):

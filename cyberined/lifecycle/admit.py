@@ -52,10 +52,10 @@ from cyberined.planning.planner import sizes_of
 from cyberined.runs.archive import ARCHIVES
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import NotClaimedError, find_run
+from cyberined.sandbox.bubblewrap import sandbox_for
 from cyberined.system.files import user_path, write_atomically
 from cyberined.text import one_line, utf8_safe
 from cyberined.workers.temporal import temporal_settings_for
-from cyberined.workspace.sandbox import sandbox_for
 
 _WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, ARCHIVES, EDITS, UPSTREAM, "refs/notes/cyberine/")
 _INHERITED = {"land", "landing", "manual", "pull_request", "review", "repairs", "limits"}

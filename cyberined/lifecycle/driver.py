@@ -39,9 +39,9 @@ from cyberined.modes.turns import repair_for_disputes, repair_of, take_due_turn
 from cyberined.runs.budget import DailyBudgetReachedError
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
+from cyberined.sandbox.bubblewrap import sandbox_for
 from cyberined.system.tasks import first_of
 from cyberined.text import abbreviate_list, escape_controls
-from cyberined.workspace.sandbox import sandbox_for
 
 _CheckoutSnapshot = dict[str, tuple[int, int] | None]
 T = TypeVar("T")

@@ -128,6 +128,67 @@ class CommandEngineSettings(FrozenModel):
     protocol: Annotated[Literal["plain", "acp"], BeforeValidator(lower_case)] = "plain"
 
 
+def _is_empty(value: object) -> bool:
+    return not value
+
+
+def _variable_text(value: object) -> object:
+    """Let TOML's numbers and booleans stand for the text that they are written as."""
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise ValueError("expected a variable's name, such as DATABASE_URL")
+    if name.startswith("CYBERINE_") or name in ("HOME", "PWD", "TMPDIR"):
+        raise ValueError(f"{name} is set by cyberine")
+    return name
+
+
+def _service_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name):
+        raise ValueError("expected a name of letters, digits, - and _, such as postgres")
+    return name
+
+
+def _service_port(value: object) -> object:
+    text = str(value).strip().lower()
+    if text != "any" and not (text.isdecimal() and 0 < int(text) < 2**16):
+        raise ValueError("expected a port from 1 to 65535, or 'any'")
+    return text if text == "any" else int(text)
+
+
+class Service(FrozenModel):
+    """A program, such as a database server, that runs beside each job and ends with it."""
+
+    command: Annotated[str, AfterValidator(_shell_line)]
+    port: Annotated[int | Literal["any"], BeforeValidator(_service_port)] | None = None
+    """The TCP port on which it listens. With "any", it must take the one that it is given."""
+    ready: ShellLine = None
+    """A command that succeeds once the service can be used."""
+    after: Annotated[Literal["checkout", "install", "setup"], BeforeValidator(lower_case)] = (
+        "checkout"
+    )
+    """What must be done before it starts."""
+    timeout: Seconds = 60
+    """How long it may take to become ready."""
+
+    @model_validator(mode="after")
+    def _can_be_waited_for(self) -> Self:
+        if not self.command:
+            raise ValueError("a service needs a 'command'")
+        if not (self.port or self.ready):
+            raise ValueError("a service needs a 'port' or a 'ready' command, to be waited for")
+        return self
+
+
+Services = dict[Annotated[TableName, AfterValidator(_service_name)], Service]
+Variables = dict[
+    Annotated[str, AfterValidator(_variable_name)],
+    Annotated[str, Field(pattern=r"^[^\x00]*$"), BeforeValidator(_variable_text)],
+]
+
+
 class Settings(FrozenModel):
     mode: Mode = "compete"
     fleet: Fleet = ()
@@ -138,6 +199,9 @@ class Settings(FrozenModel):
     install: ShellLine = None
     setup: ShellLine = None
     setup_inputs: tuple[Glob, ...] | None = None
+    teardown: ShellLine = Field(default=None, exclude_if=_is_empty)
+    services: Services = Field(default_factory=dict, exclude_if=_is_empty)
+    env: Variables = Field(default_factory=dict, exclude_if=_is_empty)
     incremental: bool = True
     land: LandPolicy = "verified"
     landing: Annotated[Literal["merge", "squash"], BeforeValidator(lower_case)] = "merge"
@@ -181,12 +245,16 @@ class Settings(FrozenModel):
     @property
     def check_inputs(self) -> tuple[str | None, ...]:
         """The settings on which a tree's check depends."""
-        return self.check, self.setup, self.check_report, *self.install_key
+        return self.check, self.setup, self.check_report, *self.surroundings_key
 
     @property
-    def install_key(self) -> tuple[str, ...]:
-        """What `install` adds to a key: nothing if it is unset, so that older keys still match."""
-        return (self.install,) if self.install else ()
+    def surroundings_key(self) -> tuple[str, ...]:
+        """What `install`, `services` and `env` add to a check's key.
+
+        That is nothing if they are unset, so that the keys of stored runs still match.
+        """
+        others = (self.services or self.env) and self.model_dump_json(include={"services", "env"})
+        return tuple(one for one in (self.install, others) if one)
 
     def why_not_reviewed(self, *, is_empty: bool = False) -> str | None:
         """Say why a result gets no review. `is_empty` means that the agents changed nothing."""
@@ -327,6 +395,8 @@ class TrustSettings(FrozenModel):
     """The top-level keys that say where keys go and what is trusted."""
 
     sandbox: Annotated[Literal["auto", "required", "off"], BeforeValidator(lower_case)] = "auto"
+    network: Annotated[Literal["private", "host"], BeforeValidator(lower_case)] = "private"
+    host_ports: tuple[Annotated[int, Field(ge=1, lt=2**16)], ...] = ()
     writable: tuple[str, ...] = ()
     pass_env: tuple[str, ...] = ()
     allowed_signers: str | None = None

@@ -22,7 +22,7 @@ from cyberined.model.engine import (
 from cyberined.model.evidence import CheckStatus, CheckSummary, FailedTest, SuiteResults
 from cyberined.model.names import Oid, RunId
 from cyberined.model.plan import Plan
-from cyberined.model.settings import CommandEngineSettings, Settings
+from cyberined.model.settings import CommandEngineSettings, Service, Settings
 from cyberined.text import abbreviate_list, duration, last_lines, one_line
 
 
@@ -280,7 +280,7 @@ class FollowUp(NamedTuple):
 
 
 class Setup(FrozenModel):
-    """The commands that make a worktree ready: first `install`, and then `setup`."""
+    """What makes a job ready: first `install` and the services, and then `setup`."""
 
     install: str | None = None
     command: str | None
@@ -290,10 +290,13 @@ class Setup(FrozenModel):
     timeout: float
     start: Oid | None = None
     """The run's start commit. Only what is downloaded for that is shared with other jobs."""
+    services: dict[str, Service] = Field(default_factory=dict)
+    env: dict[str, str] = Field(default_factory=dict)
+    teardown: str | None = None
 
     @classmethod
     def of(cls, settings: Settings, start: Oid) -> Self | None:
-        if settings.install is None and settings.setup is None:
+        if not (settings.setup or settings.teardown or settings.surroundings_key):
             return None
         return cls(
             install=settings.install,
@@ -301,6 +304,9 @@ class Setup(FrozenModel):
             inputs=settings.setup_inputs,
             timeout=settings.limits.check_timeout,
             start=start,
+            services=settings.services,
+            env=settings.env,
+            teardown=settings.teardown,
         )
 
 

@@ -186,7 +186,7 @@ class Steps:
             command = f"export {GO_ON_VARIABLE}=1; {command}"
         tree = await tree_of(self._git, commit)
         trusted = self._config.start if again is None or is_trial else None
-        inputs = ("check", tree, command, settings.setup, again, *settings.install_key)
+        inputs = ("check", tree, command, settings.setup, again, *settings.surroundings_key)
 
         async def run() -> CheckResult:
             spec = CheckSpec(

@@ -124,6 +124,12 @@ def is_real_directory(path: Path) -> bool:
     return not path.is_symlink() and path.is_dir()
 
 
+def special_files(directory: str, names: list[str]) -> list[str]:
+    """Pick the sockets and pipes, for `shutil.copytree` to leave out."""
+    paths = (Path(directory, name) for name in names)
+    return [path.name for path in paths if path.is_socket() or path.is_fifo()]
+
+
 def remove_tree(directory: Path) -> None:
     """Remove whatever is at the path, without following links."""
     if not is_real_directory(directory):

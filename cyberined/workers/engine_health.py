@@ -18,13 +18,13 @@ from cyberined.model.base import FrozenModel, evolve, now
 from cyberined.model.engine import UNAVAILABLE, EngineSpec, Failure
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.steps import JobSpec
+from cyberined.sandbox.bubblewrap import JobSandbox, Mount, Sandbox, find_sandbox
+from cyberined.sandbox.home import Home
 from cyberined.system.files import remove_tree, state_home, write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.log import Log
 from cyberined.system.tasks import all_of
 from cyberined.text import one_line
-from cyberined.workspace.home import Home
-from cyberined.workspace.sandbox import JobSandbox, Mount, Sandbox, find_sandbox
 from cyberined.workspace.variables import job_environment, local_credentials, local_secrets
 from cyberined.workspace.workspace import LocalEnvironment
 

@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from cyberined.git.repository import Repository
-from cyberined.system.files import remove_tree, write_atomically
-from cyberined.workspace.checkout_files import special_files
+from cyberined.system.files import remove_tree, special_files, write_atomically
 
 _MAX_ENTRIES = 24
 _MAX_BYTES = 8 * 2**30

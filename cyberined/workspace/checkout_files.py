@@ -21,6 +21,7 @@ from cyberined.redaction import Secrets
 from cyberined.system.files import (
     is_real_directory,
     remove_tree,
+    special_files,
     state_home,
     visible_worktrees_home,
 )
@@ -71,12 +72,6 @@ def copy_included(worktree: Worktree, paths: Iterable[str]) -> None:
             shutil.copy2(source, copy)
         elif source.is_dir():
             copy.symlink_to(source.readlink())
-
-
-def special_files(directory: str, names: list[str]) -> list[str]:
-    """Pick the sockets and pipes, for `shutil.copytree` to leave out."""
-    paths = (Path(directory, name) for name in names)
-    return [path.name for path in paths if path.is_socket() or path.is_fifo()]
 
 
 async def secrets_of(

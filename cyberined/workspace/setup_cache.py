@@ -18,10 +18,10 @@ from cyberined.git.diff import changes, list_files
 from cyberined.git.worktree import submodules_of
 from cyberined.model.names import Oid
 from cyberined.model.steps import Setup, key_of
+from cyberined.sandbox.home import STAGES, Home, Stage
 from cyberined.system.files import remove_tree, write_atomically
 from cyberined.system.log import Log
 from cyberined.system.tasks import in_thread
-from cyberined.workspace.home import STAGES, Home, Stage
 from cyberined.workspace.pool import Slot
 from cyberined.workspace.reads import Reads, Watch, records_reads, renew
 

@@ -17,6 +17,8 @@ from cyberined.model.names import Oid, RunId
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.shell_scripts import shell_command
 from cyberined.model.steps import Incremental, Setup
+from cyberined.sandbox.bubblewrap import JobSandbox, Mount, Sandbox, sandbox_for, share_downloads
+from cyberined.sandbox.home import Home, Stage
 from cyberined.system.files import (
     has_dot_directory,
     remove_tree,
@@ -40,11 +42,9 @@ from cyberined.workspace.checkout_files import (
     make_mount_point,
     secrets_of,
 )
-from cyberined.workspace.home import Home, Stage
 from cyberined.workspace.incremental import IncrementalBuild
 from cyberined.workspace.pool import SLOT_VARIABLE, Pool, Slot, new_log_path
 from cyberined.workspace.ports import reserve_ports
-from cyberined.workspace.sandbox import JobSandbox, Mount, Sandbox, sandbox_for, share_downloads
 from cyberined.workspace.setup_cache import SetupCache
 from cyberined.workspace.variables import (
     explain_failure,

@@ -15,11 +15,14 @@ from pathlib import Path
 from cyberined.engines.base import NAMESPACE_HINT, EngineState
 from cyberined.errors import UsageError
 from cyberined.model.settings import UserOnlySettings
+from cyberined.sandbox.home import Home, Stage
+from cyberined.sandbox.logins import LoginCopy, synced
 from cyberined.system.files import (
     config_home,
     is_real_directory,
     read_untrusted,
     remove_tree,
+    special_files,
     state_home,
     user_path,
     visible_worktrees_home,
@@ -29,8 +32,6 @@ from cyberined.system.locks import holding
 from cyberined.system.process import Command, capture
 from cyberined.system.tasks import in_thread
 from cyberined.text import one_line
-from cyberined.workspace.checkout_files import special_files
-from cyberined.workspace.home import Home, LoginCopy, Stage, synced
 
 _BASE = (
     *("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"),
