@@ -181,6 +181,7 @@ class _Transcript(Transcript):
 class Aider(AgentCli):
     program = "aider"
     state = (".aider", ".aider.conf.yml")
+    user_files = ("~/.env", "~/.aider.model.settings.yml")
     project_files = (".env", ".aider.conf.yml", ".aider.model.*", ".aiderignore")
     login_hint = "set the key of the model's provider"
     transcript = _Transcript

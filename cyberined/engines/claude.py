@@ -301,6 +301,8 @@ class Claude(AgentCli):
         *("projects", "sessions", "history.jsonl", "file-history", "shell-snapshots"),
         *("session-env", "backups", "debug", "ide", "paste-cache", "plans", "tasks", "todos"),
     )
+    user_files = (".claude.json", "settings.json", "/etc/claude-code/**/*.json")
+    endpoint_variables = r"ANTHROPIC_\w*BASE_URL|AWS_ENDPOINT_URL_BEDROCK\w*"
     project_files = (
         ".mcp.json",
         *at_any_depth("CLAUDE.md", "CLAUDE.local.md", "AGENTS.md", ".claude/"),

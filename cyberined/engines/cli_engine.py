@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple, NoReturn
 
 from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles
 from cyberined.engines.prices import why_no_price
+from cyberined.engines.providers import ENDPOINT_VARIABLES
 from cyberined.engines.settings_files import read_or_empty
 from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import MAX_ANSWER_BYTES
@@ -57,6 +58,10 @@ class AgentCli(ABC):
     """Globs of the files in those directories that it rewrites when it refreshes its login."""
     history: ClassVar[tuple[str, ...]] = ()
     """Globs of what it keeps there that a job has no use for: sessions, logs, temporary files."""
+    user_files: ClassVar[tuple[str, ...]] = ()
+    """Globs of the user's settings files: in those directories, or from `~/` or `/`."""
+    endpoint_variables: ClassVar[str] = ENDPOINT_VARIABLES
+    """A pattern for the variables in which it looks for its model's server."""
     project_files: ClassVar[tuple[str, ...]]
     """Git globs of the files in a project that configure or instruct it."""
     keeps_sessions: ClassVar[bool] = False

@@ -144,6 +144,8 @@ class Codex(AgentCli):
         *("sessions", "archived_sessions", "session_index.jsonl", "history.jsonl", "log"),
         *("shell_snapshots", "tmp", ".tmp", "worktrees", "*.sqlite*"),
     )
+    user_files = ("config.toml", "*.config.toml", ".env", "/etc/codex/*config.toml")
+    endpoint_variables = r"(OPENAI|CODEX_OSS)_BASE_URL"
     project_files = at_any_depth("AGENTS.md", "AGENTS.override.md", ".codex/", ".agents/")
     keeps_sessions = True
     login_hint = "run `codex login`, or set OPENAI_API_KEY"

@@ -92,6 +92,8 @@ class Copilot(AcpCli):
     state_variables = (("COPILOT_HOME", ""),)
     logins = ("config.json",)
     history = ("session-state", "session-store.db*", "logs")
+    user_files = ("config.json", "settings.json", "mcp-config.json")
+    endpoint_variables = "COPILOT_PROVIDER_BASE_URL"
     project_files = (
         *(".mcp.json", ".github/mcp.json", ".github/lsp.json", ".github/copilot-instructions.md"),
         *(

@@ -12,6 +12,8 @@ class Cursor(AcpCli):
     state_variables = (("CURSOR_CONFIG_DIR", ""), ("XDG_CONFIG_HOME", "cursor"))
     logins = ("auth.json",)
     history = ("acp-sessions", "chats", "projects", "worktrees", "extensions")
+    user_files = ("mcp.json",)
+    endpoint_variables = "CURSOR_API_ENDPOINT"
     project_files = at_any_depth(
         "AGENTS.md", "CLAUDE.md", ".cursorrules", ".cursorignore", ".cursor/", ".agents/"
     )

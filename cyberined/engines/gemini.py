@@ -67,6 +67,8 @@ class Gemini(AgentCli):
     state_variables = (("GEMINI_CLI_HOME", ".gemini"),)
     logins = ("oauth_creds.json", "gemini-credentials.json", "mcp-oauth-tokens.json")
     history = ("tmp", "history")
+    user_files = ("settings.json", ".env", "~/.env", "/etc/gemini-cli/*.json")
+    endpoint_variables = r"GOOGLE_(GEMINI|VERTEX)_BASE_URL|CODE_ASSIST_ENDPOINT"
     project_files = (".env", *at_any_depth("GEMINI.md", ".geminiignore", ".gemini/", ".agents/"))
     keeps_sessions = True
     login_hint = "set GEMINI_API_KEY, or run `gemini` and sign in to Vertex AI or paid Code Assist"

@@ -18,6 +18,7 @@ class Goose(AcpCli):
     state_variables = tuple((f"XDG_{kind}_HOME", "goose") for kind in ("CONFIG", "DATA", "STATE"))
     logins = ("secrets.yaml",)
     history = ("sessions", "logs")
+    user_files = ("config.yaml", "custom_providers/*.json")
     project_files = at_any_depth("AGENTS.md", ".goosehints", ".gooseignore", ".goose/", ".agents/")
     login_hint = "run `goose configure`"
     probes_login = False

@@ -205,6 +205,7 @@ class Opencode(AgentCli):
         *("log", "storage", "snapshot", "tool-output", "worktree", "locks"),
         *("prompt-history.jsonl", "*.db*"),
     )
+    user_files = ("config.json", "opencode.json*", "~/.opencode/opencode.json*")
     project_files = at_any_depth(
         *("AGENTS.md", "CLAUDE.md", "CONTEXT.md", "opencode.json", "opencode.jsonc"),
         *(".opencode/", ".claude/", ".agents/"),

@@ -76,6 +76,13 @@ _KEY_VARIABLES = frozenset(
         *("BAILIAN_CODING_PLAN_API_KEY", "BAILIAN_TOKEN_PLAN_API_KEY"),
     }
 ).union(*_VARIABLES_OF.values())
+_VENDORS = {name.removesuffix("_API_KEY") for name in _KEY_VARIABLES if name.endswith("_API_KEY")}
+ENDPOINT_VARIABLES = (
+    rf"(AIDER_)?({'|'.join(sorted(_VENDORS))}|GOOGLE_GEMINI|GOOGLE_VERTEX|LM_?STUDIO|LITELLM(_PROXY)?"
+    r"|(HOSTED_)?VLLM|LLM|OPENAI_LIKE)_(BASE_URL|API_BASE|HOST|ENDPOINT)"
+    r"|AWS_ENDPOINT_URL_BEDROCK\w*|AWS_BEDROCK_RUNTIME_ENDPOINT"
+)
+"""A pattern for the well-known variables that name a model's server."""
 
 
 def model_keys(env: Mapping[str, str], user_only: UserOnlySettings) -> dict[str, str]:

@@ -33,6 +33,7 @@ class Qwen(AcpCli):
     state_variables = (("QWEN_HOME", ""), ("QWEN_RUNTIME_DIR", ""))
     logins = ("oauth_creds.json", "mcp-oauth-tokens.json", ".env")
     history = ("projects", "sessions", "tmp", "debug", "todos")
+    user_files = ("settings.json", ".env", "~/.env")
     project_files = (
         *(".env", ".mcp.json"),
         *at_any_depth("QWEN.md", "AGENTS.md", ".qwenignore", ".qwen/", ".agents/"),

@@ -166,6 +166,8 @@ class Reasonix(AgentCli):
         ("XDG_CACHE_HOME", "reasonix"),
     )
     history = ("projects", "sessions", "stats", "history-search", "usage-catalog")
+    user_files = ("config.toml", ".env")
+    endpoint_variables = ""
     project_files = (
         *(_PROJECT_SETTINGS, ".mcp.json"),
         *at_any_depth(

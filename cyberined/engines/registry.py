@@ -2,14 +2,15 @@
 
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 
 from cyberined.engines.base import Engine, EngineState
 from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.command import AnyCommand, CommandEngine
-from cyberined.engines.providers import endpoint_for
+from cyberined.engines.endpoints import OLLAMA, EndpointFinder
+from cyberined.engines.providers import ENDPOINT_VARIABLES, endpoint_for
 from cyberined.errors import UsageError, suggest
 from cyberined.model.engine import CLIS, EngineSpec
 from cyberined.model.settings import CommandEngineSettings, UserOnlySettings
@@ -69,19 +70,45 @@ def agent_settings() -> list[str]:
     return sorted({glob for name in CLIS for glob in cli_for(name).project_files})
 
 
-def engine_state(engine: Engine, env: Mapping[str, str]) -> EngineState:
-    """Find where the engine keeps its settings and its login."""
-    if isinstance(engine, AnyCommand):
-        engine = _cli_run_by(engine.argv, env) or engine
-    if not isinstance(engine, AgentCli):
+def engine_state(
+    engine: Engine,
+    env: Mapping[str, str],
+    user_only: UserOnlySettings | None = None,
+    checkout: Path | None = None,
+) -> EngineState:
+    """Find where the engine keeps its settings and its login, and which servers it calls."""
+    if not isinstance(engine, AnyCommand | AgentCli):
         return EngineState()
-    paths = [Path.home() / name for name in engine.state]
-    paths += [Path(env[name], below) for name, below in engine.state_variables if env.get(name)]
+    providers = user_only.providers.values() if user_only else ()
+    endpoints = [provider.base_url for provider in providers if provider.base_url]
+    cli = engine if isinstance(engine, AgentCli) else _cli_run_by(engine.argv, env)
+    paths = [Path.home() / name for name in cli.state] if cli else []
+    if isinstance(engine, AnyCommand):
+        finder = EndpointFinder(ENDPOINT_VARIABLES, env, checkout)
+        endpoints += [OLLAMA, *finder.in_environment(), *finder.in_command(engine.argv)]
+        endpoints += finder.in_flags([*engine.argv, f"--model={engine.model}"])
+    if cli:
+        paths += [Path(env[name], below) for name, below in cli.state_variables if env.get(name)]
+        finder = EndpointFinder(cli.endpoint_variables, env, checkout)
+        endpoints += [*finder.in_environment(), *finder.in_flags(cli.user_options)]
+        files = [*filter(Path.is_file, paths), *_matches(paths, cli.user_files)]
+        endpoints += [url for path in files for url in finder.in_file(path)]
     return EngineState(
         paths,
-        logins=[found for path in paths for glob in engine.logins for found in path.glob(glob)],
-        history=[found for path in paths for glob in engine.history for found in path.glob(glob)],
+        logins=_matches(paths, cli.logins if cli else ()),
+        history=_matches(paths, cli.history if cli else ()),
+        endpoints=list(dict.fromkeys(endpoints)),
     )
+
+
+def _matches(directories: Sequence[Path], globs: Sequence[str]) -> list[Path]:
+    """Match each glob in the directories, unless it starts with `~/` or `/`."""
+    found: list[Path] = []
+    for glob in globs:
+        start, _, rest = glob.partition("/")
+        root = {"~": Path.home(), "": Path("/")}.get(start)
+        found += root.glob(rest) if root else (x for one in directories for x in one.glob(glob))
+    return found
 
 
 def require_known(name: str, configured: Collection[str]) -> None:

@@ -71,6 +71,27 @@ def read_toml(path: Path) -> dict[str, Any]:
         return {}
 
 
+def read_settings(path: Path) -> dict[str, Any]:
+    """Read a file in the format that its name tells. A missing or invalid one is empty."""
+    if path.suffix == ".toml":
+        return read_toml(path)
+    if path.name.endswith(".env"):
+        return dotenv_variables(path)
+    text = read_or_empty(path)
+    return _yaml_object(text) if path.suffix in (".yml", ".yaml") else jsonc_object(text)
+
+
+def _yaml_object(text: str) -> dict[str, Any]:
+    from ruamel.yaml import YAML  # slow to import, and few CLIs use it
+    from ruamel.yaml.error import YAMLError
+
+    try:
+        value = YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {"items": value}
+
+
 def strings(values: Iterable[object]) -> list[str]:
     """Keep only the strings, so that one bad entry does not invalidate a whole list of rules."""
     return [value for value in values if isinstance(value, str)]

@@ -56,6 +56,8 @@ class Zulu(AgentCli):
     state_variables = (("COMATE_AUTH_DIR", ""),)
     logins = ("cli-login.json", "login-user/*")
     history = ("log", "mcp-log", "debug_dumps", "worktrees", "zulu-run-queues", "zulu-serve.*")
+    user_files = ("mcp.json",)
+    endpoint_variables = ""
     project_files = at_any_depth("AGENTS.md", ".comate/")
     login_hint = "run `zulu login`"
     transcript = _Transcript

@@ -188,7 +188,7 @@ async def _environment(
     if isinstance(sandbox := await find_sandbox(user_only), Sandbox):
         home = Home(directory / "home", directory / "downloads", sandbox.overlays)
         mounts = [Mount(files, files, writable=True)]
-        state = engine_state(engine, env)
+        state = engine_state(engine, env, user_only)
         confinement = JobSandbox(
             sandbox, directory, home, files, mounts, mentioned=commands, engine=state
         )

@@ -414,7 +414,7 @@ class LocalWorker:
         """Run the agent, and keep its progress in the lease on disk."""
         is_command = isinstance(engine, CommandEngine)
         environment = await workspace.agent_environment(
-            engine_state(engine, workspace.user_env),
+            engine_state(engine, workspace.user_env, self._user_only, self.repo.checkout),
             # A user's own command may write what it likes in a read-only role: that is thrown away.
             read_only=spec.read_only and not is_command,
             many_programs=not (is_command or isinstance(engine, AgentCli)),
