@@ -1,6 +1,5 @@
 """Reading a check against the start commit's results: flaky, missing and failing from before."""
 
-import asyncio
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -24,8 +23,6 @@ from cyberined.runners.collector import TESTABLE_FILES
 from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, count, one_line
 
-_MIN_WAIT_SECONDS = 60
-_WAIT_FACTOR = 5
 _MAX_FLAKY = 5
 """More failures than this at once are not put down to chance."""
 
@@ -56,10 +53,7 @@ async def _may_report_tests(ctx: RunContext, start: Oid) -> bool:
 
 async def check_at(ctx: RunContext, start: Oid) -> CheckResult | None:
     """Return the check of a commit that has no agent's work in it, from any run."""
-    return await asyncio.shield(_checking(ctx, start))
 
-
-def _checking(ctx: RunContext, start: Oid) -> asyncio.Task[CheckResult | None]:
     async def find() -> CheckResult | None:
         check = await ctx.steps.known_check(start) or await ctx.steps.check(
             "check-at-start", start, is_baseline=True
@@ -68,7 +62,7 @@ def _checking(ctx: RunContext, start: Oid) -> asyncio.Task[CheckResult | None]:
             await _note_failures(ctx, start, [test.name for test in check.failed_tests])
         return check
 
-    return ctx.steps.in_background(("check at", start), find)
+    return await ctx.steps.shared(("check at", start), find)
 
 
 async def _note_failures(ctx: RunContext, start: Oid, names: Sequence[str]) -> None:
@@ -97,19 +91,7 @@ async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResu
         return None
     if check.tests is None and not await _may_report_tests(ctx, start):
         return None
-    # The task may be to fix a test that hangs. A check that ran no test has nothing to go by.
-    has_run = check.tests and check.tests.passed
-    max_wait = max(_MIN_WAIT_SECONDS, _WAIT_FACTOR * check.seconds) if has_run else None
-    task = _checking(ctx, start)
-    if not task.done():
-        waiting = partial(asyncio.wait, [task], timeout=max_wait)
-        await ctx.steps.shared(("wait", start, max_wait is None), waiting)
-    if not task.done():
-        await ctx.journal.notice(
-            "the check takes far longer at the start commit, so its tests were not compared"
-        )
-        return None
-    at_start = task.result()
+    at_start = await check_at(ctx, start)
     before = at_start.tests if at_start else None
     if before and len(check.failures_beyond(before)) < len(check.failed_tests):
         before = before.confirmed_by((await check_afresh_at(ctx, start, check)).tests)
@@ -205,11 +187,11 @@ async def doubts_about_tests(
 async def _hidden_failures(
     ctx: RunContext, check: CheckResult, before: SuiteResults | None, start: Oid
 ) -> list[str]:
-    """List the failures of a check that passed, but for those that it passed with at the start."""
+    """List the failures of a check that passed, if they are new or are the task's."""
     at_start = await check_at(ctx, start) if before and check.failed_tests else None
-    return [
-        test.name for test in check.failures_beyond(before if at_start and at_start.ok else None)
-    ]
+    new = check.failures_beyond(before if at_start and at_start.ok else None)
+    wanted = await failures_of_the_task(ctx, check, start) if at_start else []
+    return [test.name for test in check.failed_tests if test in new or test in wanted]
 
 
 async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> str | None:
@@ -223,6 +205,8 @@ async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> 
     is_fixed_by_a_rival = any(len(tests.failed) < len(check.failed_tests) for tests in rivals)
     if is_fixed_by_a_rival or await failures_of_the_task(ctx, check, start):
         return f"{fact}, and the task seems to be about them"
+    if ctx.settings.why_not_reviewed() and ctx.settings.land != "always":
+        return f"{fact}, and there is no reviewer to say whether the task is about them"
     if not await _passes_but_for_known_failures(ctx, check, start):
         return f"{fact}, so the rest of the check may not have run, and it was not seen to pass"
     return None

@@ -34,9 +34,7 @@ class _Side(NamedTuple):
 
     @classmethod
     async def of(cls, ctx: RunContext, start: Oid, commit: Oid) -> Self:
-        """Read a commit's edits to guarded files once, however many rivals it meets."""
-        reading = partial(guarded_changes, ctx, start, commit)
-        return cls(commit, await ctx.steps.shared(("guarded", start, commit), reading))
+        return cls(commit, await guarded_changes(ctx, start, commit))
 
     @property
     def has_tests(self) -> bool:
@@ -98,6 +96,7 @@ async def try_tests(
         step = f"cross-{name}-with-{author.split()[-1]}"
         run = partial(ctx.steps.check, step, crossed)
         first = await run(files=suite.test_files)
+        first = first if first and first.has_results else await run()
         passed = first.tests.passed if first and first.tests else ()
         if not (failures := _failures_in(first, failing_anyway)):
             return Trial({}, passed=passed)
@@ -197,13 +196,15 @@ def _evaluating(ctx: RunContext, start: Oid, result: Oid) -> asyncio.Task[NewTes
         winner = await _Side.of(ctx, start, result)
         if not winner.has_tests:
             return "none"
-        files, known = winner.test_files, await ctx.steps.known_check(start)
-        if known and not (files and ctx.settings.check_files):
-            return None  # it is not worth a run of a whole suite
+        known = await ctx.steps.known_check(start)
         crossed = await _with_tests_of(ctx, _Side(start, []), winner)
-        with_them = await ctx.steps.check(
-            "new-tests-at-start", crossed, files=files, is_baseline=True
-        )
+        run = partial(ctx.steps.check, "new-tests-at-start", crossed, is_baseline=True)
+        files = winner.test_files if ctx.settings.check_files else []
+        with_them = await run(files=files) if files else None
+        if not (with_them and with_them.has_results):
+            if known:
+                return None  # it is not worth a run of a whole suite
+            with_them = await run()
         if with_them and with_them.ok:
             return "pass-at-start"
         without = await check_at(ctx, start)

@@ -1,27 +1,27 @@
 """Checking work again without its own edits to the files that define the check or the hooks.
 
 The rule: the check must also pass with the guarded files as they were. If there is a reviewer, new
-tests and edits that only list a new file may stay, because the reviewer is shown them.
+tests and edits that only list a new file may stay, because the reviewer is shown them. If there is
+none, the work may take nothing out of its tests, as nobody would see that.
 """
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
 
 from cyberined.git.command import Git
 from cyberined.git.commits import commit_tree, tree_of
-from cyberined.git.diff import Change, changes, files_matching, read_blob, with_changes
+from cyberined.git.diff import Change, changes, list_files, read_blob, with_changes
 from cyberined.judging.baseline import check_at, run_check
 from cyberined.judging.guarded_files import (
     BUILD_SCRIPTS,
-    LIKELY_TESTS,
     SETTINGS,
-    TESTS,
     has_checking_name,
-    is_likely_product,
     is_plain_test,
+    is_test,
     mentioned_scripts,
+    only_adds,
     only_lists,
     run_by_hooks,
 )
@@ -39,6 +39,8 @@ from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
 class GuardedEdits:
     """A commit's edits to guarded files, by kind."""
 
+    every: list[Change]
+    """All of the commit's changes, guarded or not."""
     tests: list[Change]
     """Tests, their helpers and their data."""
     settings: list[Change]
@@ -63,8 +65,7 @@ class GuardedEdits:
 async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Change]:
     """List the edits that make up a commit's tests, for running those on other code."""
     edits = await GuardedEdits.of(ctx, start, commit)
-    among_tests = await changes(ctx.git, start, commit, TESTS) if edits.builds else []
-    builds = [one for one in edits.builds if one in among_tests]
+    builds = [one for one in edits.builds if is_test(one.path)]
     scripts = [one for *_, one in edits.scripts if has_checking_name(one.path)]
     return [*edits.tests, *edits.settings, *builds, *scripts]
 
@@ -72,17 +73,16 @@ async def guarded_changes(ctx: RunContext, start: Oid, commit: Oid) -> list[Chan
 async def _find_guarded_edits(ctx: RunContext, start: Oid, commit: Oid) -> GuardedEdits:
     matching = partial(changes, ctx.git, start, commit)
     guard, check = ctx.settings.guard, ctx.settings.check
-    tests = await matching(TESTS)
-    likely = await matching(LIKELY_TESTS)
-    tests += [one for one in likely if one not in tests and not is_likely_product(one.path)]
+    every = await matching()
+    tests = [one for one in every if is_test(one.path)]
     listed = await matching((*SETTINGS, *BUILD_SCRIPTS) if guard is None else guard)
     builds = [one for one in await matching(BUILD_SCRIPTS if listed else ()) if one in listed]
     if guard is not None:
         tests = [one for one in tests if one in listed and one not in builds]
         settings = [one for one in listed if one not in tests and one not in builds]
-        return GuardedEdits(tests, settings, builds, [], [])
+        return GuardedEdits(every, tests, settings, builds, [], [])
     tests = [one for one in tests if one not in listed]
-    others = [one for one in await matching() if one not in tests and one not in listed]
+    others = [one for one in every if one not in tests and one not in listed]
     undone = [await undo_check_settings(ctx.git, one) for one in others if is_manifest(one.path)]
     edited = {one.path: one for one in others if not (one.added or is_manifest(one.path))}
     finding = partial(mentioned_scripts, ctx.git, start, check or "")
@@ -90,9 +90,10 @@ async def _find_guarded_edits(ctx: RunContext, start: Oid, commit: Oid) -> Guard
     # A script that only lists new tests cannot run without them, so it goes back with them.
     new_tests = _stems(one for one in tests if one.added)
     for path in sorted(mentioned.keys() & edited.keys()) if new_tests else ():
-        if await _only_lists(ctx.git, edited[path], new_tests, set()):
+        if only_lists(*await _texts(ctx.git, edited[path]), new_tests, set()):
             listed.append(edited.pop(path))
     return GuardedEdits(
+        every=every,
         tests=tests,
         settings=[one for one in listed if one not in builds],
         builds=builds,
@@ -109,7 +110,7 @@ async def start_restored_tests(ctx: RunContext, name: str, start: Oid, commit: O
     """Run the old test files beside the whole check, if they are all that has to run."""
     if ctx.settings.check_files and not ctx.settings.why_not_reviewed():
         edits = await GuardedEdits.of(ctx, start, commit)
-        undo = await _not_left_to_the_reviewer(ctx, start, commit, next(_restorations(edits)))
+        undo = await _not_left_to_the_reviewer(ctx, edits, next(_restorations(edits)))
         await _old_tests_pass_alone(ctx, f"check-{name}-guarded", commit, undo)
 
 
@@ -117,25 +118,52 @@ async def without_guarded_edits(
     ctx: RunContext, name: str, start: Oid, commit: Oid, own: CheckResult
 ) -> Doubt | None:
     """Return a doubt if the commit passes the check only with its edits to guarded files."""
-    name = f"check-{name}-guarded"
+    name, edits = f"check-{name}-guarded", await GuardedEdits.of(ctx, start, commit)
 
     async def failure_with(undo: Sequence[Change]) -> CheckResult | None:
         if not undo or await _old_tests_pass_alone(ctx, name, commit, undo):
             return None
         check = await run_check(ctx, name, await _restored(ctx, commit, undo), start)
-        if check is None or await _lacks_only_tests(ctx, start, commit, check, undo):
+        if check is None or await _lacks_only_tests(ctx, start, edits, check, undo):
             return None
         # The edits may hide from the exit code a failure that was there at the start.
         is_as_good = check.status in ("passed", own.status)
         return None if is_as_good and not check.failures_beyond(own.tests) else check
 
-    for undo in _restorations(await GuardedEdits.of(ctx, start, commit)):
+    for undo in _restorations(edits):
         # What stays may need what goes back, as a new test needs a new helper. So if the partial
         # restoration fails, the complete one decides.
-        fewer = await _not_left_to_the_reviewer(ctx, start, commit, undo)
+        fewer = await _not_left_to_the_reviewer(ctx, edits, undo)
         if (failure := await failure_with(fewer)) and (fewer == undo or await failure_with(undo)):
             return _guarded_doubt("the check", fewer, failure)
-    return None
+    return await _taken_out(ctx, edits, own) if ctx.settings.why_not_reviewed() else None
+
+
+async def _taken_out(ctx: RunContext, edits: GuardedEdits, own: CheckResult) -> Doubt | None:
+    """Return a doubt if the edits delete or rewrite any part of a test, other than by moving it.
+
+    Without results for single tests, a test that the other guarded files no longer run would not
+    be missed. So those files count too.
+    """
+    files = edits.tests
+    if own.tests is None:
+        scripts = [
+            one
+            for *_, one in edits.scripts
+            if has_checking_name(one.path) or one.path in own.command
+        ]
+        manifests = [one.undone() for one in edits.manifests]
+        files = [*files, *edits.settings, *edits.builds, *manifests, *scripts]
+    moved = {one.new for one in edits.tests if one.added}
+    paths = tuple(
+        [
+            escape_controls(one.path)
+            for one in files
+            if not ((one.deleted and one.old in moved) or only_adds(*await _texts(ctx.git, one)))
+        ]
+    )
+    detail = f"with no reviewer, it takes something out of guarded files: {abbreviate_list(paths)}"
+    return Doubt(kind="guarded", detail=detail, paths=paths) if paths else None
 
 
 def _restorations(edits: GuardedEdits) -> Iterator[list[Change]]:
@@ -152,14 +180,12 @@ def _restorations(edits: GuardedEdits) -> Iterator[list[Change]]:
 
 
 async def _not_left_to_the_reviewer(
-    ctx: RunContext, start: Oid, commit: Oid, undo: list[Change]
+    ctx: RunContext, edits: GuardedEdits, undo: list[Change]
 ) -> list[Change]:
     """Drop from a restoration the new tests, and the edits that only list new or removed files."""
     if not undo or ctx.settings.why_not_reviewed():
         return undo
-    edits = await GuardedEdits.of(ctx, start, commit)
-    tests = {one.path: one for one in edits.tests}
-    every = await changes(ctx.git, start, commit)
+    every, tests = edits.every, {one.path: one for one in edits.tests}
     added = [PurePosixPath(one.path) for one in every if one.added]
     new_names = {name for file in added for name in (file.stem, file.parent.name) if name}
     old_names = _stems(one for one in every if one.deleted and one.path not in tests)
@@ -174,7 +200,7 @@ async def _not_left_to_the_reviewer(
             has_sources = any(directory in PurePosixPath(one.path).parents for one in sources)
             return edit in edits.builds and bool(directory.name) and has_sources
         is_whole = edit.undone() not in edits.manifests
-        return is_whole and await _only_lists(ctx.git, edit, new_names, old_names)
+        return is_whole and only_lists(*await _texts(ctx.git, edit), new_names, old_names)
 
     return [change for change in undo if not await stays(change.undone())]
 
@@ -183,11 +209,9 @@ def _stems(files: Iterable[Change]) -> set[str]:
     return {PurePosixPath(one.path).stem for one in files}
 
 
-async def _only_lists(git: Git, edit: Change, added: Set[str], removed: Set[str]) -> bool:
-    old, new = [
-        (await read_blob(git, blob)).decode(errors="replace") for blob in (edit.old, edit.new)
-    ]
-    return only_lists(old, new, added, removed)
+async def _texts(git: Git, edit: Change) -> tuple[str, str]:
+    old, new = await read_blob(git, edit.old), await read_blob(git, edit.new)
+    return old.decode(errors="backslashreplace"), new.decode(errors="backslashreplace")
 
 
 async def _old_tests_pass_alone(
@@ -200,17 +224,16 @@ async def _old_tests_pass_alone(
         return False
     files = [one.path for one in undo]
     check = await ctx.steps.check(name, await _restored(ctx, commit, undo), files=files)
-    return bool(check and check.files and check.status == "passed" and not check.failed_tests)
+    return bool(check and check.has_results and check.status == "passed" and not check.failed_tests)
 
 
 async def _lacks_only_tests(
-    ctx: RunContext, start: Oid, commit: Oid, check: CheckResult, undo: Sequence[Change]
+    ctx: RunContext, start: Oid, edits: GuardedEdits, check: CheckResult, undo: Sequence[Change]
 ) -> bool:
     """Say whether the check fails because the work has written the project's first tests."""
-    if check.ok or check.failed_tests or await files_matching(ctx.git, start, TESTS):
+    if check.ok or check.failed_tests or any(one.undone() not in edits.tests for one in undo):
         return False
-    tests = (await GuardedEdits.of(ctx, start, commit)).tests
-    if not all(one.undone() in tests for one in undo):
+    if any(map(is_test, await list_files(ctx.git, start))):
         return False
     at_start = await check_at(ctx, start)
     return bool(at_start and at_start.exit_code == check.exit_code)

@@ -17,12 +17,11 @@ from cyberined.model.shell_scripts import scripts_in
 from cyberined.text import escape_glob
 from cyberined.workspace.checkout_files import UserHooks
 
-_TEST_DIRECTORIES = (
-    *("test", "tests", "testing", "spec", "specs", "testdata", "e2e"),
-    *("__tests__", "__snapshots__", "__mocks__", "__fixtures__", "*-snapshots", "testsuite"),
-    *("test[-_]data", "test[-_]fixtures", "testfiles", "unittests", "Tests", "*.Tests"),
-    *("src/*Test", "src/testFixtures"),
-)
+_WORD_OF_A_NAME = re.compile(r"e2e|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_TEST_WORD = re.compile(r"(unit)?tests?")
+# A file such as testing.py or spec.py is mostly part of the product.
+_TEST_DIRECTORY_WORD = re.compile(r"(unit)?test(ing|data|(case|file|suite)?s?)|specs?|e2e")
+_SUPPORT_DIRECTORY = re.compile(r"(__(mocks|fixtures|snapshots)__|-snapshots)/")
 _TEST_FILES = (
     *("test_*", "test-*", "test.*", "tests.*", "*_test.*", "*_tests.*", "*-test.*", "*.test.*"),
     *("*.spec.*", "*_spec.*", "*Test.*", "*Tests.*", "*.bats", "*.t"),
@@ -36,17 +35,13 @@ _EXPECTED_OUTPUTS = (
     *("*.snap", "*.ambr", "*.golden", "*.golden.*", "*.expected", "*.expected.*", "*.approved.*"),
     *("*.verified.*", "*.stderr", "*.stdout"),
 )
-TESTS = (
-    *(f"**/{directory}/**" for directory in _TEST_DIRECTORIES),
-    *(f"**/{name}" for name in (*_TEST_FILES, *_EXPECTED_OUTPUTS)),
+_TEST_DATA = re.compile(
+    r"(^|/)(fixtures?|snapshots|goldens?|expected|baselines)/"
+    r"|((^|/)expected[-_.]|[-_]expected\.)[^/]*$"
 )
-LIKELY_TESTS = (
-    *(f"**/{name}/**" for name in ("fixture", "fixtures", "snapshots", "golden", "goldens")),
-    *("**/expected/**", "**/baselines/**", "**/expected[-_.]*", "**/*[-_]expected.*"),
-    *(f"**/*test{end}.{suffix}" for end in ("", "s") for suffix in ("c", "cc", "cpp")),
-)
-"""Names that a product's own code has too, such as src/snapshots/store.rs and latest.c."""
-_ORDINARY_WORDS = ("latest", "attest", "contest", "protest", "fastest", "shortest", "greatest")
+"""Source code with such a name is the product's, as src/snapshots/store.rs is."""
+_C_TEST = re.compile(r"(?<!la|at)(?<!con|pro|fas)(?<!shor|grea)tests?\.(c|cc|cpp)$")
+"""C joins its words, as in xmltest.cpp. Ordinary words such as "latest" are no tests."""
 _SOURCE_SUFFIXES = frozenset(
     {".py", ".js", ".jsx", ".ts", ".tsx", ".rs", ".go", ".java", ".kt", ".rb", ".php", ".cs"}
     | {".c", ".cc", ".cpp", ".h", ".hpp", ".swift", ".ex"}
@@ -142,12 +137,20 @@ _INTERPRETED = ("", ".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", "
 _PRODUCT_NAMES = frozenset({"app", "main", "index", "cli", "server"})
 
 
-def is_likely_product(path: str) -> bool:
-    """Say whether a file that only `LIKELY_TESTS` matches is source code of the product."""
+def is_test(path: str) -> bool:
+    """Say whether a file is a test, or a test's helper or data, by the words in its path."""
     file = PurePosixPath(path)
-    stem = file.stem.removesuffix("s")
-    is_test = stem.endswith("test") and not stem.endswith(_ORDINARY_WORDS)
-    return file.suffix in _SOURCE_SUFFIXES and not is_test
+
+    def has(word: re.Pattern[str], name: str) -> bool:
+        return any(word.fullmatch(one.lower()) for one in _WORD_OF_A_NAME.findall(name))
+
+    return bool(
+        has(_TEST_WORD, file.name)
+        or has(_TEST_DIRECTORY_WORD, str(file.parent))
+        or any(fnmatchcase(file.name, pattern) for pattern in (*_TEST_FILES, *_EXPECTED_OUTPUTS))
+        or _SUPPORT_DIRECTORY.search(path)
+        or (_C_TEST if file.suffix in _SOURCE_SUFFIXES else _TEST_DATA).search(path)
+    )
 
 
 def is_plain_test(path: str) -> bool:
@@ -159,7 +162,7 @@ def is_plain_test(path: str) -> bool:
 
 
 def has_checking_name(path: str) -> bool:
-    return bool(_CHECKING_NAME.search(PurePosixPath(path).name.lower()))
+    return bool(_CHECKING_NAME.search(path.lower()))
 
 
 async def mentioned_scripts(git: Git, commit: Oid, text: str) -> dict[str, tuple[str, ...]]:
@@ -176,7 +179,12 @@ async def mentioned_scripts(git: Git, commit: Oid, text: str) -> dict[str, tuple
     while texts:
         text, callers = texts.popleft()
         for file in _scripts_named_in(text, files):
-            if file.path in found:
+            # A Makefile also mentions the product's entry point, and many files share its name.
+            is_product = PurePosixPath(file.path).stem in _PRODUCT_NAMES
+            is_run_by_the_text = not callers and file.path in text
+            if file.path in found or (
+                is_product and not (is_run_by_the_text or has_checking_name(file.path))
+            ):
                 continue
             found[file.path] = callers
             content = (await read_blob(git, file.new)).decode("utf-8-sig", errors="replace")
@@ -218,7 +226,7 @@ def _scripts_named_in(text: str, files: Mapping[str, Sequence[Change]]) -> Itera
         path = PurePosixPath(file.path)
         is_program = file.new_mode in (EXECUTABLE, SYMLINK) or path.suffix in (".sh", ".bash")
         is_run = path.name in run and path.suffix in _INTERPRETED
-        if (is_program or is_run) and path.stem not in _PRODUCT_NAMES:
+        if is_program or is_run:
             yield file
 
 
@@ -238,6 +246,12 @@ async def run_by_hooks(repo: Repository, start: Oid) -> list[str]:
         text.decode(errors="replace") for _, text in await read_matching(repo.git, start, globs)
     ]
     return [*globs, *map(escape_glob, await mentioned_scripts(repo.git, start, "\n".join(texts)))]
+
+
+def only_adds(old: str, new: str) -> bool:
+    """Say whether the new text has every word and operator of the old one, in the same order."""
+    remaining = iter(_LIST_WORD.findall(new))
+    return all(word in remaining for word in _LIST_WORD.findall(old))
 
 
 def only_lists(old: str, new: str, added: Set[str], removed: Set[str]) -> bool:

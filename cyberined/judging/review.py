@@ -39,9 +39,9 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[Doubt]
     """Have a piece of work reviewed. An answer with no single verdict is asked for once more."""
     start = work.base or ctx.config.start
     commit = work.commit or start
-    edits = await changes(ctx.git, start, commit)
-    restored = await _agent_settings_among(ctx, start, commit, edits)
-    prompt = await _prompt(ctx, work, doubts, edits, restored)
+    guarded = await GuardedEdits.of(ctx, start, commit)
+    restored = await _agent_settings_among(ctx, start, commit, guarded.every)
+    prompt = await _prompt(ctx, work, doubts, guarded, restored)
     if restored:
         tree = await with_changes(ctx.git, commit, [change.undone() for change in restored])
         commit = await ctx.steps.amend("review", commit, tree)
@@ -63,6 +63,7 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[Doubt]
         tests_justified=has_guarded_edits
         and answer.tests_justified
         and answer.verdict == "approve",
+        saw_guarded_edits=bool(guarded.paths),
         error=None if answer.verdict else "failed" if job.failure else "unreadable",
     )
 
@@ -71,7 +72,7 @@ async def _prompt(
     ctx: RunContext,
     work: Candidate,
     doubts: Sequence[Doubt],
-    edits: list[Change],
+    edits: GuardedEdits,
     restored: list[Change],
 ) -> Prompt:
     git, result, contest = ctx.git, ctx.run.result, ctx.work.contest
@@ -95,10 +96,8 @@ async def _prompt(
         denied=await _denied_calls(ctx, work),
         doubts=[one for one in doubts if one not in guarded and one.rule.source != "review"],
         guarded=guarded,
-        guarded_edits=await _diff_of(ctx, start, edits, guarded) if guarded else "",
-        guarded_files=[
-            escape_controls(path) for path in (await GuardedEdits.of(ctx, start, commit)).paths
-        ],
+        guarded_edits=await _diff_of(ctx, start, edits.every, guarded) if guarded else "",
+        guarded_files=[escape_controls(path) for path in edits.paths],
         blind_spots=analysis.blind_spots if analysis else None,
         new_tests=result.choice.new_tests if result and not result.revision else None,
         **await _failures_seen(ctx, work.tests),

@@ -174,12 +174,18 @@ class Review(FrozenModel):
     text: str
     tests_justified: bool = False
     """The task calls for the result's edits to guarded files."""
+    saw_guarded_edits: bool = Field(default=False, exclude_if=lambda saw: not saw)
     error: Literal["failed", "unreadable"] | None = None
     """Why there is no verdict of the reviewer's own. The verdict is then `risk`."""
 
     @property
     def has_findings(self) -> bool:
         return self.verdict != "approve" and not self.error
+
+    @property
+    def holds_always(self) -> bool:
+        """Whether it gave no verdict, or was shown edits to guarded files and did not approve."""
+        return bool(self.error) or (self.saw_guarded_edits and self.verdict != "approve")
 
     def applied_to(self, doubts: Sequence[Doubt]) -> tuple[Doubt, ...]:
         """Return a result's doubts as this review leaves them. Only a `risk` lifts no rejection."""

@@ -71,8 +71,8 @@ def objection_to_result(run: Run) -> Held | Ready | None:
         if settings.check is None or run.config.check_is_default:
             return Ready()
         return held if doubts else None
-    has_no_verdict = result.review is not None and result.review.error is not None
-    return held if has_no_verdict or any(doubt.rule.holds_always for doubt in doubts) else None
+    is_unapproved = result.review is not None and result.review.holds_always
+    return held if is_unapproved or any(doubt.rule.holds_always for doubt in doubts) else None
 
 
 def why_not_reviewed(run: Run) -> str | None:

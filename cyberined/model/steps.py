@@ -144,6 +144,10 @@ class CheckResult(FrozenModel):
         return self.tests.failed if self.tests else ()
 
     @property
+    def has_results(self) -> bool:
+        return bool(self.tests and (self.tests.passed or self.tests.failed))
+
+    @property
     def may_be_a_failed_build(self) -> bool:
         is_in_a_test = any(not test.is_load_error for test in self.failed_tests)
         return self.status in ("failed", "setup-failed") and not is_in_a_test

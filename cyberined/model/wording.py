@@ -196,10 +196,13 @@ def _held(run: Run, held: Held) -> Reason:
     reason = reason._replace(advice=_advice_on(run, held.doubts))
     if held.cause != "doubts":
         return reason
-    if review and not review.error and any(doubt.kind == "guarded" for doubt in held.doubts):
-        reason = reason._replace(
-            cause=f"{reason.cause}; the reviewer did not call those edits justified"
-        )
+    if review and not review.error:
+        if any(doubt.kind == "guarded" for doubt in held.doubts):
+            why = "the reviewer did not call those edits justified"
+            reason = reason._replace(cause=f"{reason.cause}; {why}")
+        elif review.holds_always and run.config.settings.land == "always":
+            why = "only an approval accepts its edits to guarded files"
+            reason = reason._replace(cause=f"{reason.cause}; {why}")
     if run.delivery.request:
         return reason._replace(label="held after a fix")
     return _ready(run) if run.config.settings.land == "never" else reason

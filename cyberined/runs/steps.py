@@ -169,9 +169,9 @@ class Steps:
     ) -> CheckResult | None:
         """Run the check, if there is one. A tree is checked once, and once more per `again`.
 
-        With `files`, only those test files run, provided that `check_files` is set. If that
-        reports no test, the whole check runs instead. With `goes_on`, test runners that have run
-        all their tests exit 0 even if some failed. That is always a trial.
+        With `files`, only those test files run, provided that `check_files` is set. With `goes_on`,
+        test runners that have run all their tests exit 0 even if some failed, and the check is a
+        trial.
         """
         settings = self._config.settings
         if (command := settings.check) is None:
@@ -209,12 +209,7 @@ class Steps:
                 await in_thread(self._known.put, self._shared_key(tree), check)
             return evolve(check, files=tuple(map(utf8_safe, files)), is_trial=is_trial)
 
-        check = await self.once(inputs, CheckResult, run)
-        if files and not (check.tests and (check.tests.passed or check.tests.failed)):
-            return await self.check(
-                name, commit, again=again, is_baseline=is_baseline, is_trial=is_trial
-            )
-        return check
+        return await self.once(inputs, CheckResult, run)
 
     async def known_check(self, commit: Oid) -> CheckResult | None:
         """Return any run's recent check of the tree, unless the user has asked to try again."""

@@ -128,7 +128,7 @@ def test_a_test_that_failed_at_the_start_holds_the_result_for_land_or_a_setting(
     assert (run["state"], run["tests"]["failing_at_start"], len(calc.calls())) == ("ready", red, 1)
     assert red[0] in calc.json("land", "r")["reason"]
 
-    calc.configure_user(known_failures="allow")
+    calc.configure_user(known_failures="allow", roles={"review": "a"})
     assert calc.run("--fleet=a", id="allowed")["merge"] == "merged"
     assert f"| {red[0]}" in calc.prompt("a implement")
     assert calc.verdict("allowed")["tests"]["failed"] == red
@@ -136,7 +136,8 @@ def test_a_test_that_failed_at_the_start_holds_the_result_for_land_or_a_setting(
     assert "the rest of the check passed" in calc.json("show", "allowed")["reason"]
 
     run = calc.run("--fleet=a", task="See to test_red", id="named", code=3)
-    assert ("the task seems to be about them" in run["reason"], len(run["jobs"])) == (True, 2)
+    assert "the task seems to be about them" in run["reason"]
+    assert [job["role"] for job in run["jobs"]] == ["implement", "implement", "review"]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ def test_a_test_that_failed_at_the_start_holds_the_result_for_land_or_a_setting(
 def test_a_known_failure_is_allowed_only_if_the_rest_is_seen_to_pass(calc, check, code):
     later = "import os\ndef test_later(): assert not os.path.exists(os.getenv('BREAK', ''))\n"
     calc.commit({"tests/test_red.py": RED, "later.py": later})
-    calc.configure(check=check, known_failures="allow")
+    calc.configure(check=check, known_failures="allow", land="always")
     calc.engine("a", "echo 1 > new.txt")
 
     assert ("may not have run" in calc.run("--fleet=a", code=code)["reason"]) == bool(code)
@@ -161,7 +162,7 @@ def test_a_known_failure_is_allowed_only_if_the_rest_is_seen_to_pass(calc, check
 
 def test_a_check_runs_whatever_its_words(calc):
     calc.commit({"tests/test_red.py": RED, "gradlew": "#!/bin/sh\npytest -q\n"})
-    calc.configure(check="./gradlew :lib.core:test", known_failures="allow")
+    calc.configure(check="./gradlew :lib.core:test", known_failures="allow", land="always")
     calc.engine("a", "echo 1 > new.txt")
 
     assert calc.run("--fleet=a")["merge"] == "merged"
@@ -247,7 +248,7 @@ def test_a_test_file_that_only_moves_is_not_missing(calc):
 
 def test_a_repair_is_given_the_tests_that_the_work_broke(calc):
     calc.commit({"tests/test_red.py": RED})
-    calc.configure_user(known_failures="allow")
+    calc.configure_user(known_failures="allow", land="always")
     breaks = "sed -i 's/return 2 \\* x/return 4/' calc.py"
     calc.engine(
         "a", f'[ $CYBERINE_TURN = 1 ] && {breaks} || sed -i "s/return 4/return x+x/" calc.py'
@@ -323,3 +324,32 @@ class TestDisputes:
         assert ("x / 2  # chosen" in calc.read("calc.py"), calc.read(paths[0])) == (True, None)
         assert "+    assert calc.half(3) == 1.5" in calc.prompt("a implement")
         assert [(one["author"], one["failed_by"]) for one in run["disputes"]] == [("the judge", [])]
+
+
+def test_with_no_reviewer_an_allowed_failure_may_be_the_task(calc):
+    calc.commit({"tests/test_red.py": RED})
+    calc.configure_user(known_failures="allow")
+    calc.engine("a", "echo 1 > new.txt")
+
+    assert "no reviewer" in calc.run("--fleet=a", task="Fix the tests", code=3)["reason"]
+
+
+def test_a_named_failure_holds_the_result_although_the_check_ignores_it(calc):
+    calc.commit({"tests/test_red.py": RED})
+    calc.configure(check="pytest -q || true")
+    calc.engine("a", "echo 1 > new.txt")
+
+    run = calc.run("--fleet=a", task="See to test_red", code=3)
+
+    assert "exits 0, although tests fail: tests/test_red.py::test_red" in run["reason"]
+
+
+def test_new_tests_that_report_nothing_at_the_start_take_no_whole_check(calc):
+    calc.configure(check="pytest -q", check_files='grep -q half calc.py && pytest -q "$@"')
+    calc.engine("first", "echo 1 > new.txt")
+    calc.run("--fleet=first", id="first")
+    calc.engine("a", halves("x // 2", "calc.half(4) == 2"))
+
+    checks = calc.run("--fleet=a")["checks"]
+
+    assert [one["name"] for one in checks if not one["files"]] == ["check-a", "check-a-guarded"]
