@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
 
-from cyberined.secret_formats import is_placeholder, recognise
+from cyberined.secret_formats import is_placeholder, recognise, starts_as_token
 
 REDACTED = b"[redacted]"
 
@@ -26,10 +26,6 @@ _DESCRIPTIVE_NAME = re.compile(
 )
 _SWITCH = re.compile(r"(?i)true|false|yes|no|on|off|none|null|\d{0,5}")
 _PATH = re.compile(r"(~|\.{1,2})?/[\w .@~/-]*")
-_ISSUED_TOKEN = re.compile(
-    r"(gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|[sr]k_live_|npm_|pypi-|hf_|AIza)[\w-]{20,}"
-    r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,}|-----BEGIN [A-Z ]*PRIVATE KEY"
-)
 _PLACEHOLDER = re.compile(
     r"(?i)password|postgres|root|admin|guest|secret|test(ing)?|example|dummy|changeme|x+|\*+"
     r"|\$\{?\w+\}?|<.*>|\[redacted\]"
@@ -57,7 +53,7 @@ def without_login(url: str) -> str:
 
 def is_credential(name: str, value: str) -> bool:
     """Say whether a variable or a setting looks as if it holds a credential."""
-    if _ISSUED_TOKEN.match(value):
+    if starts_as_token(value.encode(errors="replace")):
         return True
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).upper()
     if not _CREDENTIAL_NAME.search(words) or _DESCRIPTIVE_NAME.search(words):

@@ -12,27 +12,50 @@ from itertools import pairwise
 
 # A short prefix could occur within a word or within base64, so it must start a word.
 _WORD_START = rb"(?:(?<![A-Za-z0-9+/_-])|(?<=\\[nrt])|(?<=%3[AD])|(?<=^[+-]))"
-_TOKENS = (
-    rb"gh[pousr]_[A-Za-z0-9]{36,}|github_pat_\w{60,}",
-    rb"gl(?:pat|dt|rt|ptt|cbt|oas|soat|agent)-[\w-]{20,}(?:\.[\w.]{9,})?",
-    rb"npm_[A-Za-z0-9]{36,}|pypi-AgE[\w-]{50,}|rubygems_[a-f0-9]{48}|dckr_pat_[\w-]{27,}",
-    rb"sk-(?:ant-[a-z]+\d\d|proj|svcacct|admin|or-v1)-[\w-]{32,}",
-    rb"xox[abeprs]-\d+-[A-Za-z0-9-]{16,}|xapp-\d-[A-Za-z0-9-]{30,}",
-    rb"hooks\.slack\.com/services/T\w+/B\w+/\w{20,}",
-    rb"[sr]k_live_[A-Za-z0-9]{20,}|shp(?:at|ca|pa|ss)_[a-fA-F0-9]{32}",
-    rb"SG\.[\w-]{22}\.[\w-]{43}|GOCSPX-[\w-]{28}|do[opr]_v1_[a-f0-9]{64}",
-    rb"hv[sb]\.[\w-]{90,}|AGE-SECRET-KEY-1[A-Z0-9]{58}|lin_api_[A-Za-z0-9]{40}",
-    rb"sntryu_[a-f0-9]{64}|glsa_\w{41}|PMAK-[a-f0-9-]{59}|pplx-[A-Za-z0-9]{48}",
+# Each prefix, and what follows it.
+_TOKENS = {
+    rb"gh[pousr]_": rb"[A-Za-z0-9]{36,}",
+    rb"github_pat_": rb"\w{60,}",
+    rb"gl(?:pat|dt|rt|ptt|cbt|oas|soat|agent)-": rb"[\w-]{20,}(?:\.[\w.]{9,})?",
+    rb"npm_": rb"[A-Za-z0-9]{36,}",
+    rb"pypi-": rb"AgE[\w-]{50,}",
+    rb"rubygems_": rb"[a-f0-9]{48}",
+    rb"dckr_pat_": rb"[\w-]{27,}",
+    rb"sk-(?:ant-[a-z]+\d\d|proj|svcacct|admin|or-v1)-": rb"[\w-]{32,}",
+    rb"xox[abeprs]-": rb"\d+-[A-Za-z0-9-]{16,}",
+    rb"xapp-\d-": rb"[A-Za-z0-9-]{30,}",
+    rb"hooks\.slack\.com/services/": rb"T\w+/B\w+/\w{20,}",
+    rb"[sr]k_live_": rb"[A-Za-z0-9]{20,}",
+    rb"shp(?:at|ca|pa|ss)_": rb"[a-fA-F0-9]{32}",
+    rb"SG\.": rb"[\w-]{22}\.[\w-]{43}",
+    rb"GOCSPX-": rb"[\w-]{28}",
+    rb"do[opr]_v1_|sntryu_": rb"[a-f0-9]{64}",
+    rb"hv[sb]\.": rb"[\w-]{90,}",
+    rb"AGE-SECRET-KEY-1": rb"[A-Z0-9]{58}",
+    rb"lin_api_": rb"[A-Za-z0-9]{40}",
+    rb"glsa_": rb"\w{41}",
+    rb"PMAK-": rb"[a-f0-9-]{59}",
+    rb"pplx-": rb"[A-Za-z0-9]{48}",
+}
+_TOKENS_WITH_SHORT_PREFIXES = {
+    rb"A[KS]IA": rb"[A-Z0-9]{16}\b",
+    rb"AIza": rb"[\w-]{35}(?![\w-])",
+    rb"ya29\.": rb"[\w-]{50,}",
+    rb"hf_": rb"[A-Za-z0-9]{34}\b",
+    rb"gsk_": rb"[A-Za-z0-9]{52}\b",
+    rb"xai-": rb"[A-Za-z0-9]{80}\b",
+    rb"sk-": rb"[A-Za-z0-9]{32,}\b",
+    rb"dapi": rb"[a-f0-9]{32}\b",
+    rb"pul-": rb"[a-f0-9]{40}\b",
+    rb"\w{14}\.atlasv1\.": rb"[\w=-]{60,}",
+    rb"eyJ[\w-]{8,}+\.": rb"eyJ[\w-]{10,}+\.[\w-]{20,}",
+}
+_LONG, _SHORT = (
+    b"|".join(b"(?:%s)%s" % row for row in table.items())
+    for table in (_TOKENS, _TOKENS_WITH_SHORT_PREFIXES)
 )
-_TOKENS_WITH_SHORT_PREFIXES = (
-    rb"A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{35}(?![\w-])|ya29\.[\w-]{50,}",
-    rb"hf_[A-Za-z0-9]{34}\b|gsk_[A-Za-z0-9]{52}\b|xai-[A-Za-z0-9]{80}\b|sk-[A-Za-z0-9]{32,}\b",
-    rb"dapi[a-f0-9]{32}\b|pul-[a-f0-9]{40}\b|\w{14}\.atlasv1\.[\w=-]{60,}",
-    rb"eyJ[\w-]{10,}+\.eyJ[\w-]{10,}+\.[\w-]{20,}",
-)
-_TOKEN = re.compile(
-    rb"(?m)%s|%s(?:%s)" % (b"|".join(_TOKENS), _WORD_START, b"|".join(_TOKENS_WITH_SHORT_PREFIXES))
-)
+_TOKEN = re.compile(rb"(?m)%s|%s(?:%s)" % (_LONG, _WORD_START, _SHORT))
+_PREFIXES = b"|".join([*_TOKENS, *_TOKENS_WITH_SHORT_PREFIXES])
 # Finding the long words first, in a copy that has one letter for all, is ten times as fast.
 _AS_ONE_LETTER = bytes(
     ord("a" if re.match(rb"[\w./-]", bytes([byte])) else " ") for byte in range(256)
@@ -83,6 +106,10 @@ _STORE_STARTS = (
     _DER_SEQUENCE + rb"\x02\x01[\x00\x01]" + _DER_SEQUENCE + rb"\x06.[\x2a\x2b\x60]",  # PKCS#8
     _DER_SEQUENCE + rb"\x02\x01\x01\x04[\x18\x1c\x20\x30\x40\x42]",  # SEC1
     _DER_SEQUENCE + rb"\x02\x01\x03" + _DER_SEQUENCE + rb"\x06\x09\x2a\x86\x48",  # PKCS#12
+    # Encrypted PKCS#8 starts with the id of a password-based cipher, from PKCS#5 or PKCS#12.
+    _DER_SEQUENCE * 2 + rb"\x06[\x09\x0a]\x2a\x86\x48\x86\xf7\x0d\x01(?:\x05|\x0c\x01)",
+    rb"(?:\xfe\xed\xfe\xed|\xce{4})\0\0\0[\x01\x02]|\x03\xd9\xa2\x9a",  # Java, KeePass
+    rb"PuTTY-User-Key-File-\d",
     rb'\s*\{\s*"version":\s*\d+,\s*"terraform_version":',
 )
 _STORE_START = re.compile(b"|".join(_STORE_STARTS), re.DOTALL)
@@ -108,8 +135,18 @@ def recognise(content: bytes) -> Iterator[bytes]:
             yield from _BASE64_LINE.findall(block)
 
 
+def starts_as_token(value: bytes) -> bool:
+    """Say whether a variable's value starts as a token or a private key does.
+
+    This asks less than `recognise`, as a token with a known prefix may have a new form, and a
+    variable that is withheld needlessly is named, with the setting that hands it over.
+    """
+    is_like_one = re.match(rb"(?:%s)[\w.-]{17}|-----BEGIN [A-Z ]*PRIVATE KEY" % _PREFIXES, value)
+    return bool(is_like_one or _TOKEN.match(value)) and not _is_name(value)
+
+
 def starts_as_key_store(content: bytes) -> bool:
-    """Say whether a file starts as a binary private key, a PKCS#12 store or Terraform's state."""
+    """Say whether a file starts as a binary private key, a key store or Terraform's state."""
     return bool(_STORE_START.match(content))
 
 

@@ -30,6 +30,7 @@ from cyberined.lifecycle.admit import (
 from cyberined.lifecycle.attachments import attach_files
 from cyberined.lifecycle.driver import drive
 from cyberined.lifecycle.fleet import budget_warnings
+from cyberined.lifecycle.pushed_secrets import has_a_secret
 from cyberined.model.base import FORMAT, evolve
 from cyberined.model.names import BRANCHES, LANES, REQUESTS, Oid, RunId, chosen_run_id
 from cyberined.model.options import TARGET
@@ -38,7 +39,6 @@ from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
 from cyberined.model.steps import JobResult, PlanResult, Prompt, StepId, key_of
 from cyberined.planning.planner import plan_task
-from cyberined.redaction import Secrets
 from cyberined.runs.budget import wait_for_daily_budget
 from cyberined.runs.jobs import job_spec, workers_for
 from cyberined.runs.journal import Journal
@@ -116,9 +116,6 @@ async def draft(
     config = await admit(
         repo, oid, *await read_request(repo.store, oid), variables={}, source=source
     )
-    # A run records its settings whole, as a resumed run needs them.
-    if await not_tracked(repo.git, Secrets().found_in(config.model_dump_json().encode()), [base]):
-        raise _has_a_secret("a setting")
     requester = by or one_line(str(await author_of(repo.git, oid)))
     run = new_run(repo, run_id, REQUESTS + run_id, oid, request.title, requester)
     run = reduce(Run.add_notice, (*start.notices, *unseen), run)
@@ -172,15 +169,8 @@ async def tree_and_message(
     tree, request = await attach_files(repo.git, files, request, known)
     message = replace(request, options={**request.options, TARGET: target}).message(run_id)
     if await not_tracked(repo.git, known.found_in(message.encode()), [files]):
-        raise _has_a_secret("the request")
+        raise has_a_secret("the request")
     return tree, message
-
-
-def _has_a_secret(what: str) -> UsageError:
-    return UsageError(
-        f"{what} holds a secret, such as a token or a password, and git would keep it",
-        hint="Name a variable instead, and hand it to jobs with `pass_env`.",
-    )
 
 
 async def source_of_new_branch(here: Git, target: str) -> str:

@@ -60,9 +60,10 @@ async def changes(git: Git, old: Oid, new: Oid, globs: Sequence[str] = ("**",)) 
     return _parsed(await git.fields("diff-tree", *options, old, new, "--", *pathspecs))
 
 
-async def staged_changes(git: Git, commit: Oid) -> list[Change]:
+async def staged_changes(git: Git, commit: Oid, *, submodules: bool = False) -> list[Change]:
     """Return how the index differs from a commit. One that cannot be read does not differ."""
-    options = ("--cached", "-z", "--no-renames", "--diff-filter=u", "--ignore-submodules=all")
+    ignoring = f"--ignore-submodules={'dirty' if submodules else 'all'}"
+    options = ("--cached", "-z", "--no-renames", "--diff-filter=u", ignoring)
     return _parsed(await git.fields("diff-index", *options, commit, ok=ANY_EXIT))
 
 

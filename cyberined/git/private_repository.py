@@ -28,7 +28,7 @@ from cyberined.git.commits import (
 from cyberined.git.diff import changes, files_matching, with_changes
 from cyberined.git.refs import parse_refs
 from cyberined.git.repository import Config, Repository, Setting, config_file
-from cyberined.git.secret_scan import not_tracked
+from cyberined.git.secret_scan import history_of, holding_secrets
 from cyberined.git.store import NoSuchObjectError
 from cyberined.model.names import BRANCHES, Oid, RunId
 from cyberined.redaction import Secrets, without_login
@@ -437,9 +437,8 @@ async def _export_fetched(
     fetched.update(re.findall(rf"^{_OID}", private.read("FETCH_HEAD", _MAX_LOG_BYTES), re.M))
     for commit in (commit for commit in commits if commit in fetched):
         if not await _has_commit(private.source, commit):
-            patches = await private.reader.run("log", "-p", "-m", "--text", commit, f"^{start}")
-            found = await in_thread(secrets.found_in, patches.stdout)
-            if not await not_tracked(private.source.git, found, [start]):
+            history = await history_of(private.reader, commit, [start])
+            if not await holding_secrets(private.source.git, history, [start], secrets):
                 await private.export(commit)
 
 

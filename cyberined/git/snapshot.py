@@ -50,12 +50,12 @@ from cyberined.git.untracked import (
     is_cache,
     names_of,
 )
-from cyberined.git.worktree import Worktree, all_submodules_of
+from cyberined.git.worktree import Worktree, all_submodules_of, fetch_submodule
 from cyberined.model.base import FrozenModel
 from cyberined.model.doubts import TAKES, Doubt, is_among
 from cyberined.model.names import Oid
 from cyberined.redaction import Secrets
-from cyberined.system.files import is_real_directory, replace_file
+from cyberined.system.files import is_real_directory, read_untrusted, replace_file
 from cyberined.system.tasks import in_thread
 from cyberined.text import utf8_safe
 
@@ -74,10 +74,17 @@ class SetupOutputs(FrozenModel):
     """The tracked files as `setup` left them."""
     stamps: dict[str, int] = Field(default_factory=dict)
     """When each file that is not ignored was last written, to tell if an agent takes it over."""
+    key_stores: dict[str, str] = Field(default_factory=dict)
+    """The digest of each tracked key store that it rewrote, as `tree` cannot have those."""
 
     def includes(self, paths: Iterable[str]) -> set[str]:
         listed = set(self.paths)
         return {path for path in paths if is_within(utf8_safe(path), listed)}
+
+    def key_stores_among(self, top: Path, paths: Iterable[str]) -> set[str]:
+        """Return the tracked key stores that are still as `setup` left them."""
+        digests = {path: self.key_stores.get(utf8_safe(path)) for path in paths}
+        return {path for path, one in digests.items() if one and one == _digest(top / path)}
 
 
 @dataclass
@@ -163,6 +170,21 @@ class _Status(NamedTuple):
     """A nested repository ends in a slash."""
     ignored: list[str]
 
+    def with_repositories(self, paths: Iterable[str]) -> "_Status":
+        """List these directories as nested repositories.
+
+        Git does not see one whose `.git` file leads to a path that only the sandbox has.
+        """
+        untracked, ignored = self.untracked, self.ignored
+        for directory in (f"{path}/" for path in paths):
+            if any(one.startswith(directory) for one in untracked):
+                untracked = [
+                    *(one for one in untracked if not one.startswith(directory)),
+                    directory,
+                ]
+                ignored = [one for one in ignored if not one.startswith(directory)]
+        return _Status(self.modified, untracked, ignored)
+
 
 class Index:
     """A temporary index of the worktree, which relies on nothing that a job could change."""
@@ -187,8 +209,7 @@ class Index:
         unchanged = await in_thread(self._unchanged, known or {})
         paths = [path for path in paths if path not in gone and path not in unchanged]
         stores = await in_thread(key_stores_among, self.git.cwd, paths)
-        for commit in self._tracked:
-            stores -= await copies_of_tracked(self.git, stores, commit)
+        stores -= await copies_of_tracked(self.git, stores, self._tracked)
         self.key_stores |= stores
         paths = [path for path in paths if path not in stores]
         leaking = await self.secrets_in(paths)
@@ -246,6 +267,7 @@ async def record_setup_outputs(worktree: Worktree, start: Oid, secrets: Secrets)
         paths=tuple(map(utf8_safe, status.untracked + status.ignored)),
         tree=tree,
         stamps={utf8_safe(path): (worktree.path / path).lstat().st_mtime_ns for path in files},
+        key_stores={utf8_safe(one): _digest(worktree.path / one) for one in index.key_stores},
     )
 
 
@@ -268,7 +290,8 @@ async def snapshot(
     """
     top = worktree.path
     async with _own_index(worktree, start, secrets, merged) as index:
-        status = await _status(index.git)
+        links = [one for one in staged if one.new_mode == GITLINK != one.old_mode]
+        status = (await _status(index.git)).with_repositories(one.path for one in links)
         forced = {one.path for one in staged if one.added} - set(status.untracked)
         new, rest = await in_thread(
             _sort_untracked, top, status, forced, setup_outputs, began, generated
@@ -278,9 +301,17 @@ async def snapshot(
         unwanted = await _not_meant_for_git(index.git, suspects, start)
         rest.too_large += unwanted
         taken = {*status.modified, *(one.path for one in new)} - {one.path for one in unwanted}
+        taken -= setup_outputs.key_stores_among(top, status.modified)
 
         await index.add(sorted(taken), status.modified)
         edited, hidden, entries = await _submodule_changes(worktree, private)
+        nested = [path[:-1] for path in status.untracked if path.endswith("/")]
+        nested = [path for path in nested if not setup_outputs.includes([f"{path}/"])]
+        links = [one for one in links if one.path in nested]
+        async for link, ignored in _added_submodules(index, private, links):
+            nested.remove(link.path)
+            entries.append(link.index_entry)
+            hidden += ignored
         untracked = await _untracked_by_the_job(index.git, staged)
         entries += [f"0 {start}\t{path}" for path in untracked]
         entries += await _staged_modes(index.git, staged)
@@ -289,8 +320,6 @@ async def snapshot(
         tree = await index.tree() if is_changed else await tree_of(worktree.repo.git, start)
 
         rest.left_out += await in_thread(_edited_among, worktree, status, untracked)
-        nested = [path[:-1] for path in status.untracked if path.endswith("/")]
-        nested = [path for path in nested if not setup_outputs.includes([f"{path}/"])]
         inner = await _inner_files(worktree, nested, edited)
         within = {path for paths in inner.values() for path in paths}
         around = await in_thread(list, files_at(top, [*(f"{one}/" for one in nested), *hidden]))
@@ -382,7 +411,7 @@ async def _grown_too_large(git: Git, status: _Status) -> list[File]:
 
 async def _not_meant_for_git(git: Git, files: Sequence[File], start: Oid) -> list[File]:
     """Return the large files that are neither copies of tracked ones nor go to LFS."""
-    meant = await copies_of_tracked(git, [one.path for one in files], start)
+    meant = await copies_of_tracked(git, [one.path for one in files], [start])
     if large := [one.path for one in files]:
         said = await git.fields(
             "check-attr", "-z", "--stdin", "filter", stdin=nul_terminated(large)
@@ -514,6 +543,10 @@ def _is_as_committed(on_disk: Path, entry: _Entry) -> bool:
     return False
 
 
+def _digest(on_disk: Path) -> str:
+    return hashlib.sha256(read_untrusted(on_disk, MAX_FILE_BYTES)).hexdigest()
+
+
 def _mode_of(on_disk: Path) -> str:
     mode = on_disk.lstat().st_mode
     return SYMLINK if stat.S_ISLNK(mode) else EXECUTABLE if mode & stat.S_IXUSR else REGULAR
@@ -585,6 +618,28 @@ async def _submodule_changes(
         elif files:
             edited[path] = files
     return edited, ignored, entries
+
+
+async def _added_submodules(
+    index: Index, private: PrivateRepository, links: Sequence[Change]
+) -> AsyncIterator[tuple[Change, list[str]]]:
+    """Yield each new submodule that a result can point to, with the paths that its commit lacks.
+
+    It must have just the files of a commit that its URL gives. So none is lost, and a job cannot
+    have a repository fetched for it that it could not read itself.
+    """
+    if not links:
+        return
+    tree = await with_changes(index.git, await index.tree(), links)
+    for link in links:
+        if submodule := await fetch_submodule(private, tree, link.path):
+            git = await submodule.git(index.git.cwd)
+            status = await _status(git)
+            if not status.modified and all(map(is_cache, status.untracked)):
+                listed = await git.fields("ls-files", "-z", "--stage")
+                inner = [one.partition("\t")[2] for one in listed if one.startswith(GITLINK)]
+                others = (*status.ignored, *status.untracked, *inner)
+                yield link, [f"{link.path}/{one}" for one in others]
 
 
 async def _inner_files(

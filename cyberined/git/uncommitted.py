@@ -8,17 +8,18 @@ from cyberined.git.command import Git, temporary_index
 from cyberined.git.commits import commit_tree, graft, merge_trees
 from cyberined.git.diff import read_blob, staged_changes, with_changes
 from cyberined.git.secret_scan import (
+    Content,
     copies_of_tracked,
+    holding_secrets,
     is_key_file,
-    is_new_key_store,
     key_stores_among,
     learn_key_files,
-    not_tracked,
 )
 from cyberined.git.snapshot import Index, may_be_bulky
 from cyberined.git.untracked import MAX_FILE_BYTES, files_at, is_cache
 from cyberined.model.names import SETTINGS_FILE, Oid
 from cyberined.redaction import Secrets
+from cyberined.system.files import read_untrusted
 from cyberined.text import abbreviate_list
 
 
@@ -56,8 +57,8 @@ async def store_uncommitted(here: Git, secrets: Secrets) -> UncommittedWork:
     listed = [(state, path) for state, path in listed if path != SETTINGS_FILE]
     new = {path for state, path in listed if state == "??" or "A" in state}
     keys = set(filter(is_key_file, new)) | key_stores_among(top, new)
-    keys -= await copies_of_tracked(git, keys, head)
-    learn_key_files(secrets, top, keys)
+    keys -= await copies_of_tracked(git, keys, [head])
+    learn_key_files(secrets, (Content(one, read_untrusted(top / one, 2**20)) for one in keys))
     left_out = keys | {path for path in new if path.endswith("/")}
     paths = {path for _, path in listed if not (path in new and is_cache(path))} - left_out
     files = list(files_at(top, new & paths))
@@ -76,12 +77,9 @@ async def store_uncommitted(here: Git, secrets: Secrets) -> UncommittedWork:
         await scratch.set_index_entries(f"0 {head}\t{path}" for path in untracked)
         index = Index(scratch, [head], secrets)
         await index.add(sorted(paths - untracked))
+        blobs = [Content(one.path, await read_blob(git, one.new)) for one in staged]
         leaking = {*index.redacted, *index.key_stores}
-        for change in staged:
-            content = await read_blob(git, change.new)
-            found = await not_tracked(git, secrets.found_in(content), [head])
-            if found or (content and await is_new_key_store(git, change.path, content, head)):
-                leaking.add(change.path)
+        leaking.update(await holding_secrets(git, [b for b in blobs if b.data], [head], secrets))
         if leaking:
             raise UsageError(
                 f"there is a secret in {secrets.redact_text(abbreviate_list(sorted(leaking)))}",

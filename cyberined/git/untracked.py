@@ -118,6 +118,7 @@ class BuildOutput:
     def __init__(self, top: Path) -> None:
         self._top = top
         self.has_directory = cache(self._has_directory)
+        self._has_marker = cache(self._finds_marker)
 
     def has_file(self, path: str) -> bool:
         directory, _, name = path.rpartition("/")
@@ -148,5 +149,5 @@ class BuildOutput:
             or any(_MANIFEST.fullmatch(one.name) for one in (self._top / parent).iterdir())
         )
 
-    def _has_marker(self, directory: str) -> bool:
+    def _finds_marker(self, directory: str) -> bool:
         return any(os.path.lexists(self._top / directory / one) for one in _OUTPUT_MARKERS)

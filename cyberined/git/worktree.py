@@ -353,6 +353,25 @@ async def check_out_submodules(outer: PrivateRepository, worktree: Path, commit:
     return hints
 
 
+async def fetch_submodule(outer: PrivateRepository, tree: Oid, path: str) -> EmptySubmodule | None:
+    """Fetch a submodule that a job has added. Return None if its URL does not give its commit."""
+    async for declared in _declared_submodules(owner := outer.source, tree):
+        if declared.path == path:
+            url = _absolute_url(declared.url, owner, await owner.config())
+            try:
+                await _fetch(owner, copy := _copy_of(owner, url), url, declared.commit)
+            except KilledError:
+                raise
+            except GitError:
+                return None
+            return EmptySubmodule(path, declared.commit, str(copy.git_dir / "objects"), outer)
+    return None
+
+
+def _copy_of(owner: Repository, url: str) -> Repository:
+    return Repository(owner.git_dir / "cyberine" / "modules" / key_of(url), None)
+
+
 def all_submodules_of(outer: PrivateRepository) -> list[Submodule | EmptySubmodule]:
     found: list[Submodule | EmptySubmodule] = [*submodules_of(outer)]
     with suppress(FileNotFoundError, ValueError):
@@ -399,8 +418,7 @@ async def _source(owner: Repository, parent: _Parent, declared: _Declared) -> Re
     own = Repository(repo.git_dir / "modules" / declared.name, None)
     was_cloned = ".." not in own.git_dir.parts and own.git_dir.is_dir()
     url = _absolute_url(config.get(f"{section}.url") or declared.url, repo, config)
-    copy = Repository(owner.git_dir / "cyberine" / "modules" / key_of(url), None)
-    is_required = _is_checked_out(owner, path)
+    copy, is_required = _copy_of(owner, url), _is_checked_out(owner, path)
     if not is_required:
         if (config.get(f"{section}.update") or declared.update) == "none":
             raise _LeftEmptyError("it has `update = none`")

@@ -20,18 +20,26 @@ from cyberined.git.command import Git
 from cyberined.git.commits import author_of, signer_of
 from cyberined.git.crash_recovery import read_state
 from cyberined.git.repository import Repository
+from cyberined.git.secret_scan import not_tracked
 from cyberined.git.store import CliStore, Commit, NoSuchObjectError, Store, set_ref
 from cyberined.git.upstream import FRESH_SECONDS, RemoteBranch, UnreachableError, upstream_of
 from cyberined.lifecycle.attachments import start_of
 from cyberined.lifecycle.fleet import with_fleet
 from cyberined.lifecycle.forge import forge_remote, head_remote_for
 from cyberined.lifecycle.locked_settings import part_of, require_unchanged
+from cyberined.lifecycle.pushed_secrets import (
+    has_a_secret,
+    replace_if_secret,
+    require_no_secret,
+    require_not_replaced,
+)
 from cyberined.model import options
 from cyberined.model.base import FrozenModel, evolve, now
 from cyberined.model.globs import Glob
 from cyberined.model.names import (
     BRANCHES,
     CLAIMS,
+    COMMANDS,
     EDITS,
     LANES,
     REQUESTS,
@@ -49,6 +57,7 @@ from cyberined.model.run_config import EarlierRun, IssueLink, RunConfig
 from cyberined.model.settings import Layer, Settings, UserOnlySettings, stack
 from cyberined.model.steps import Attached, JobResult
 from cyberined.planning.planner import sizes_of
+from cyberined.redaction import Secrets
 from cyberined.runs.archive import ARCHIVES
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import NotClaimedError, find_run
@@ -70,6 +79,7 @@ async def read_request(
         commit = await store.read_commit(oid)
     except NoSuchObjectError:
         raise not_a_request("is not a commit") from None
+    require_not_replaced(commit)
     if not commit.parents:
         raise not_a_request("has no parent to be its base")
     return commit, parse_request(commit.message, push_options, admitted=admitted)
@@ -134,6 +144,8 @@ async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options:
     with suppress(CyberineError):  # bad settings here are not the pusher's; the verdict names them
         user = read_user_settings()
     for ref, oid in refs.items():
+        if ref.startswith((REQUESTS, COMMANDS)) and oid.strip("0"):
+            await require_no_secret(repo, arriving, CliStore(arriving), oid, push_options)
         if ref.startswith(REQUESTS) and oid.strip("0"):
             _, request = await read_request(CliStore(arriving), oid, push_options)
             if user and user.user_only.allowed_signers:
@@ -254,7 +266,7 @@ async def admit(
             hint="Set a check, and leave out fusion and --manual.",
         )
     after = list(dict.fromkeys([await _prerequisite(repo, oid, one) for one in request.after]))
-    return RunConfig(
+    config = RunConfig(
         base=base,
         start=start,
         attached=Attached(commit=oid, paths=request.attached) if request.attached else None,
@@ -272,6 +284,10 @@ async def admit(
         check_is_default="check" not in layer and settings.check is not None,
         configured_check=files.get("check"),
     )
+    # A run records its settings whole, as a resumed run needs them.
+    if await not_tracked(repo.git, Secrets().found_in(config.model_dump_json().encode()), [base]):
+        raise has_a_secret("a setting")
+    return config
 
 
 async def _earlier_run(repo: Repository, prefix: str) -> tuple[EarlierRun, Layer]:
@@ -352,7 +368,13 @@ async def open_run(repo: Repository, run: Run) -> Journal | None:
 async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal | None:
     """Make a run of a pushed request. One that is refused gets a run too, which says why."""
     title, config, refusal, notices = str(run_id), None, "", list[str]()
-    requester = None
+    requester, pushed_with = None, list[str]()
+    with suppress(UsageError):  # `admit_pushed` refuses options that are damaged
+        pushed_with = push_options_of(repo, ref, oid)
+    # First, as a title or another refusal may quote a part of the secret.
+    if (other := await replace_if_secret(repo, run_id, ref, oid, pushed_with)) != oid:
+        save_push_options(repo, ref, oid, [])
+        oid = other
     try:
         commit, request = await read_request(repo.store, oid)
         title, notices = request.title, stray_trailers(commit.message)

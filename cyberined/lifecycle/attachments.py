@@ -17,7 +17,7 @@ from cyberined.git.diff import (
     store_blob,
     with_changes,
 )
-from cyberined.git.secret_scan import is_key_file, is_new_key_store, not_tracked
+from cyberined.git.secret_scan import Content, holding_secrets, learn_key_files
 from cyberined.git.store import Commit
 from cyberined.model.commit_message import from_task
 from cyberined.model.names import Oid, plain_file_name
@@ -35,10 +35,8 @@ async def attach_files(
     added: dict[str, Change] = {}
     for file in dict.fromkeys(request.files):
         content = read_bounded(file, MAX_ATTACHED_BYTES, "attachments")
-        if is_key_file(file.name):
-            secrets.add_file(file.name, content.decode("utf-8-sig", "surrogateescape"))
-        found = await not_tracked(git, secrets.found_in(content), [base])
-        if found or await is_new_key_store(git, file.name, content, base):
+        learn_key_files(secrets, attached := [Content(file.name, content)])
+        if await holding_secrets(git, attached, [base], secrets):
             raise UsageError(
                 f"the attachment {one_line(str(file))} holds a secret, and git would keep it",
                 hint="Attach a copy without it. .worktreeinclude hands over an ignored file.",

@@ -29,7 +29,7 @@ from cyberined.git.private_repository import (
     without_rewind,
 )
 from cyberined.git.repository import Repository
-from cyberined.git.secret_scan import is_new_key_store, not_tracked
+from cyberined.git.secret_scan import Content, is_key_file, is_key_store, new_secrets, not_copies
 from cyberined.git.snapshot import SetupOutputs, Snapshot, snapshot, write_redacted
 from cyberined.git.store import create_ref
 from cyberined.git.untracked import MAX_FILE_BYTES, File, names_of
@@ -83,11 +83,11 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
     if has_history:
         history = await AgentHistory.read(slot.private, lease.checked_out, secrets)
         if await in_thread(slot.private.has_other_index_than, worktree.pristine_index):
-            staged = await staged_changes(slot.private.reader, lease.checked_out)
+            staged = await staged_changes(slot.private.reader, lease.checked_out, submodules=True)
     elif lease.kept_at and (head := await worktree.head()):
         fork = await merge_base(git, lease.checked_out, head)
         history = AgentHistory(head, fork=None if fork == lease.checked_out else fork)
-        staged = await staged_changes(await worktree.git(), lease.checked_out)
+        staged = await staged_changes(await worktree.git(), lease.checked_out, submodules=True)
     files = await snapshot(
         worktree,
         slot.private,
@@ -227,9 +227,14 @@ async def _pin_side_work(
             result = await temporary_commit(git, await tree_of(git, result), lease.checked_out)
         name = secrets.redact_text(name)
         directory = kept_directory(slot.repo, lease.step_id.run, lease.job)
-        tree, copies = await _keep_outside_git(slot.private, base, tree, directory)
-        lacking += [f"{path} in {name} (kept outside git as {copy})" for path, copy in copies]
-        commit = await export_redacted(slot.private, base, tree, f"What is in {name}\n", secrets)
+        message = f"What is in {name}\n"
+        commit, originals = await export_redacted(
+            slot.private, base, tree, message, secrets, result
+        )
+        for change, content in originals:
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (copy := directory / change.new).write_bytes(content)
+            lacking.append(f"{change.path} in {name} (kept outside git as {copy})")
         label = f"{lease.job.name}-{name.rpartition('/')[2]}"
         ref = await pin(slot.repo, lease.owner, label, commit)
         merged = await merge_trees(git, result, commit)
@@ -238,44 +243,35 @@ async def _pin_side_work(
     return lacking
 
 
-async def _keep_outside_git(
-    private: PrivateRepository, base: Oid, tree: Oid, directory: Path
-) -> tuple[Oid, list[tuple[str, Path]]]:
-    """Move a tree's key stores and large new files into a directory. Return where each one is."""
-    git, undone, copies = private.reader, [], []
-    made = [one for one in await changes(git, base, tree) if one.new_mode not in (ABSENT, GITLINK)]
-    contents = await read_files(git, [(tree, one.path) for one in made])
-    for change, content in zip(made, (one or b"" for one in contents), strict=True):
-        is_too_large = change.added and len(content) > MAX_FILE_BYTES
-        if is_too_large or await is_new_key_store(git, change.path, content, base):
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (copy := directory / change.new).write_bytes(content)
-            undone.append(change.undone())
-            copies.append((change.path, copy))
-    return await with_changes(git, tree, undone) if undone else tree, copies
-
-
 async def export_redacted(
     private: PrivateRepository, base: Oid, tree: Oid, message: str, secrets: Secrets, *merged: Oid
-) -> Oid:
+) -> tuple[Oid, list[tuple[Change, bytes]]]:
     """Copy a tree from a job's repository to the user's, as one commit on `base`.
 
-    What `base` or a merged commit holds already is no secret.
+    Secrets are redacted, and key files and very large new files are left out, unless `base` or a
+    merged commit has them already. Return the commit, and the files that it lacks as they were.
     """
-    git = private.reader
+    git, source, tracked = private.reader, private.source.git, [base, *merged]
     made = [one for one in await changes(git, base, tree) if one.new_mode not in (ABSENT, GITLINK)]
     contents = await read_files(git, [(tree, one.path) for one in made])
-    redacted = []
-    for change, new in zip(made, contents, strict=True):
-        found = await not_tracked(private.source.git, secrets.found_in(new or b""), [base, *merged])
-        if secrets.found_in(os.fsencode(change.path)) and change.added:
-            redacted.append(change.undone())
-        elif found:
-            blob = await store_blob(git, secrets.remove(found, new or b""))
-            redacted.append(change._replace(new=blob))
-    clean = await with_changes(git, tree, redacted) if redacted else tree
+    files = {one: Content(one.path, data or b"") for one, data in zip(made, contents, strict=True)}
+    suspects = [
+        file
+        for change, file in files.items()
+        if is_key_store(*file)
+        or (change.added and (is_key_file(file.path) or len(file.data) > MAX_FILE_BYTES))
+    ]
+    left_out, replaced = await not_copies(source, suspects, tracked), {}
+    found = await new_secrets(source, list(files.values()), tracked, secrets)
+    for (change, file), new in zip(files.items(), found, strict=True):
+        if file in left_out or (change.added and secrets.found_in(os.fsencode(file.path))):
+            replaced[change] = change.undone()
+        elif new:
+            blob = await store_blob(git, secrets.remove(new, file.data))
+            replaced[change] = change._replace(new=blob)
+    clean = await with_changes(git, tree, replaced.values()) if replaced else tree
     await private.export(commit := await commit_tree(git, clean, [base], message))
-    return commit
+    return commit, [(change, files[change].data) for change in replaced]
 
 
 async def release_slot(slot: Slot, lease: Lease) -> None:

@@ -179,5 +179,10 @@ async def merge_with_drivers(
     if merged is None:
         return None
     secrets = workspace.log.secrets
-    commit = await export_redacted(slot.private, ours, merged.tree, "Merge\n", secrets, theirs)
+    commit, withheld = await export_redacted(
+        slot.private, ours, merged.tree, "Merge\n", secrets, theirs
+    )
+    if withheld:
+        workspace.log.write_line("the merge drivers wrote a secret, so their merge is not used")
+        return None
     return merged._replace(tree=await tree_of(slot.repo.git, commit))

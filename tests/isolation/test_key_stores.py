@@ -17,6 +17,8 @@ openssl req -x509 -key rsa.pem -subj /CN=test -out cert.pem
 openssl x509 -in cert.pem -outform der -out cert.der
 openssl rsa -in rsa.pem -traditional -outform der -out pkcs1.key
 openssl pkcs8 -topk8 -nocrypt -in rsa.pem -outform der -out server.key
+openssl pkcs8 -topk8 -passout pass:word -in rsa.pem -outform der -out encrypted
+openssl pkcs8 -topk8 -passout pass:word -v1 PBE-SHA1-3DES -in rsa.pem -outform der -out legacy
 openssl ecparam -name prime256v1 -genkey -noout -outform der -out sec1
 openssl genpkey -algorithm ed25519 -outform der -out ed25519
 openssl pkcs12 -export -inkey rsa.pem -in cert.pem -passout pass: -out client.p12
@@ -103,3 +105,59 @@ def test_a_key_in_base64_is_redacted_unless_the_project_tracks_it(project, keys)
     assert project.kept("a.yaml") == {f"a: {tracked}\n"}
     assert project.kept("b.yaml") == {"b: [redacted]\n"}
     assert project.kept("new.p12") == {"a store\n"}
+
+
+@pytest.mark.parametrize("name", ["encrypted", "terraform.tfstate"])
+def test_none_is_stored_from_history_in_which_it_was_deleted_again(project, keys, name):
+    project.configure_user(sandbox="off")
+    project.git("clone", "-q", ".", str(theirs := project.root / "theirs"))
+    shutil.copy(keys / name, theirs)
+    project.execute(
+        "sh",
+        "-ec",
+        f"git add .; git commit -m Add; git rm {name}; : > t.txt; git add .; git commit -m Gone",
+        cwd=theirs,
+    )
+    project.engine(
+        "a",
+        f"set -e; git pull -q {theirs} main; cp $DESK/keys/bundle .; git add .; git commit -m A\n"
+        "git rm -q bundle; git commit -qm Remove",
+    )
+
+    project.run("--land")
+
+    assert (project.read("t.txt"), stored(project, keys)) == ("", [])
+
+
+@pytest.mark.parametrize(("work", "code"), [("git commit -qam All", 0), ("echo >> dev.jks", 3)])
+def test_one_that_setup_rewrites_is_no_work_of_the_agents(project, work, code):
+    project.commit({"dev.jks": "a template\n"})
+    project.configure(fleet=["a"], check="true", setup="echo made-by-setup > dev.$(echo jks)")
+    project.engine("a", f"touch x.txt; {work}")
+
+    run = project.run(code=code)
+
+    assert [doubt["paths"] for doubt in run["doubts"]] == [["dev.jks"]] * bool(code)
+    assert project.read("dev.jks") == "a template\n"
+    assert project.git("hash-object", "--stdin", stdin="made-by-setup\n") not in project.objects()
+
+
+def test_what_git_is_not_to_have_of_a_stash_is_kept_outside_it(project):
+    files = {"a.env": "DB=no-known-form\n", "notes": made_up.token(), made_up.token(1): "1\n"}
+    project.write(files, project.desk / "files")
+    project.engine("a", "cp -a $DESK/files/. .; git stash -qu; touch x.txt")
+
+    run = project.run("--fleet=a", "--check=true", code=3)
+
+    assert "a.env in stash-0 (kept outside git" in run["doubts"][0]["detail"]
+    kept = project.home.glob(".local/state/cyberine/*/kept/r/*/*")
+    assert {one.read_text() for one in kept} == set(files.values())
+    objects = project.objects()
+    assert not any(one in objects for one in ("no-known-form", made_up.token(), made_up.token(1)))
+
+
+def test_a_copy_of_a_tracked_one_lands_under_any_name(project):
+    project.commit({"old.p12": "a store\n"})
+    project.engine("a", """cp old.p12 '"a\\b\nc.p12'; cp old.p12 ' z.p12'""")
+
+    assert project.run("--fleet=a", "--check=true")["doubts"] == []

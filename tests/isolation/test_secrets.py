@@ -214,6 +214,50 @@ class TestKnownByTheirContent:
 
         assert [one for one in self.ALL if one in project.objects()] == []
 
+    def pushed(self, project, where):
+        """Make a request with a secret in a clone, and return the command that pushes it."""
+        project.git("clone", "-q", ".", str(clone := project.root / "clone"))
+        project.write({"key": self.KEY} if where == "file" else {"n.txt": "1\n"}, clone)
+        project.git("add", ".", cwd=clone)
+        text = f"{'Deploy ' * 7}{self.TOKEN}" if where == "message" else "Deploy"
+        project.git("commit", "-qm", text, cwd=clone)
+        options = ["-o", f"check=TOKEN={self.TOKEN} true"] if where == "option" else []
+        return "git", "-C", str(clone), "push", *options, "origin", "HEAD:refs/cyberine/requests/r"
+
+    @pytest.mark.parametrize("where", ["message", "file", "option"])
+    def test_the_hook_refuses_a_push_with_one(self, project, where):
+        project.cli("init")
+
+        push = project.execute(*self.pushed(project, where))
+
+        assert f"holds a secret, in {'key' if where == 'file' else 'its text'}" in push.stderr
+        assert push.returncode
+        assert [one for one in self.ALL if one in project.objects()] == []
+
+    @pytest.mark.parametrize("where", ["message", "file"])
+    def test_without_the_hook_no_ref_leads_to_it_once_it_is_refused(self, project, where):
+        project.execute(*self.pushed(project, where))
+        request = project.tip("refs/cyberine/requests/r")
+
+        for _ in range(2):
+            refused = project.cli("resume", "r", code=None)
+            assert "holds a secret" in refused.stdout + refused.stderr
+            assert refused.returncode
+
+        assert "holds a secret" in project.note("verdicts", request)["reason"]
+        project.git("gc", "-q", "--prune=now")
+        assert [one for one in self.ALL if one[:12] in project.objects()] == []
+        assert project.calls() == []
+
+    def test_a_pushed_request_may_copy_a_key_that_its_parent_has(self, project):
+        project.commit({"tests/old.pem": self.KEY})
+        project.cli("init")
+        project.execute(*self.pushed(project, "file"))
+
+        project.cli("resume", "r")
+
+        assert project.read("key") == self.KEY
+
     def test_uncommitted_files_with_one_are_left_out_and_named(self, project):
         files = {"id_rsa": self.KEY, "deploy": self.KEY, "prod.env": "DB=hidden\n", "n.txt": "1\n"}
         project.write(files)

@@ -42,6 +42,20 @@ def test_a_token_is_known_by_its_form_under_any_name():
     assert is_credential("DEPLOY", "ghp_" + "a1" * 18)
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(prefix + "a1" * 10 for prefix in ("ghp_", "sk-", "hf_", "pypi-", "xoxb-", "dckr_pat_")),
+        "AKIA" + "A1" * 8,
+        "eyJ" + ".".join(["a1" * 4] * 3),
+        "-----BEGIN EC PRIVATE KEY",
+    ],
+)
+def test_a_variable_needs_only_to_start_as_one(value):
+    assert is_credential("DEPLOY", value)
+    assert not is_credential("BRANCH", "xai-support-for-the-second-model")
+
+
 @given(
     secret=st.text(st.characters(codec="utf-8", min_codepoint=33), min_size=8).map("Z9".__add__),
     around=st.text(),

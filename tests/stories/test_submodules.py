@@ -117,3 +117,21 @@ def test_an_empty_submodule_can_be_removed(project):
     project.run("--check=true")
 
     assert "lib" not in project.git("ls-tree", "main")
+
+
+def test_one_that_the_agent_adds_lands(project):
+    project.engine("a", f"git submodule -q add {(lib := library(project, 'lib'))}")
+
+    assert project.run("--check=test -e lib/code.txt")["merge"] == "merged"
+
+    assert project.tip("main:lib") == project.git("rev-parse", "HEAD", cwd=lib)
+
+
+@pytest.mark.parametrize("then", ["true", "git -C lib commit -qam Mine; git add lib"])
+def test_but_not_with_work_that_its_url_does_not_give(project, then):
+    adding = f"git submodule -q add {library(project, 'lib')}"
+    project.engine("a", f"set -e; {adding}; echo mine > lib/code.txt; {then}")
+
+    assert "left out (lib/)" in project.run("--check=true", code=3)["reason"]
+
+    assert project.kept("lib/code.txt") == {"mine\n"}
