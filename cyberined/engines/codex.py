@@ -5,9 +5,10 @@ import re
 import secrets
 import shutil
 import tempfile
+import time
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from cyberined.engines.base import (
 )
 from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, at_any_depth, write_scratch
 from cyberined.engines.codex_transcript import ROLLOUTS, CodexTranscript
+from cyberined.engines.logins import REFRESH_SECONDS, expiring, read_login, refresh_lock
 from cyberined.engines.prices import why_no_price
 from cyberined.engines.providers import CLOUD_OF_PROGRAM, provider_credentials, select_variables
 from cyberined.engines.settings_files import (
@@ -37,6 +39,7 @@ from cyberined.engines.settings_files import (
 )
 from cyberined.model.settings import stack
 from cyberined.system.files import CACHES
+from cyberined.system.locks import wait_for_lock
 from cyberined.text import last_lines
 
 _KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
@@ -171,6 +174,8 @@ class Codex(AgentCli):
 
     async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         env = await self._credentials(environment)
+        if not (environment.sandboxed or env):
+            await self._refresh_login(environment)
         # Even a job that keeps no session has rollouts, as nothing else tells what it costs.
         directory = request.session_directory or _new_directory(environment, "sessions")
         home = await self._own_home(environment, request, directory, env)
@@ -390,6 +395,14 @@ class Codex(AgentCli):
             configured = dotenv_variables(_home(environment) / ".env")
             return headers | provider_credentials(environment, settings.model_provider, configured)
         return headers
+
+    async def _refresh_login(self, environment: Environment) -> None:
+        """Have one job refresh an expired login, as codex takes no lock for that by itself."""
+        login = (_home(environment) / "auth.json").resolve()
+        if expiring(read_login(login), time.time()):
+            with await wait_for_lock(refresh_lock(login), REFRESH_SECONDS) or nullcontext():
+                if expiring(read_login(login), time.time()):
+                    await self._listed_models(environment)
 
     async def _openai_login(self, environment: Environment) -> dict[str, str]:
         # A key overrides the stored login, which is wanted only if `pass_env` let the key in.

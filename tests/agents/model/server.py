@@ -9,14 +9,17 @@ import fcntl
 import json
 import re
 import socket
+import ssl
 import struct
 import sys
 import threading
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs
 
+from tests.agents.model import tokens
 from tests.agents.model.protocols import PROTOCOLS, Reply
 from tests.agents.model.script import Rule, rule_for
 
@@ -47,8 +50,22 @@ def _serve(rules_file: Path, requests_file: Path) -> None:
                 Reply("{}", HTTPStatus.UPGRADE_REQUIRED if upgrade else HTTPStatus.NOT_FOUND)
             )
 
+        def do_CONNECT(self) -> None:
+            """As a proxy, answer for the host itself: claude's token server cannot be moved."""
+            self.send_response(HTTPStatus.OK)
+            self.end_headers()
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(rules_file.with_name("host"))
+            with suppress(OSError), context.wrap_socket(self.connection, server_side=True) as inner:
+                Handler(inner, self.client_address, self.server)
+            self.close_connection = True
+
         def do_POST(self) -> None:
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            if self.path.endswith("/oauth/token"):
+                log = rules_file.with_name("refreshes")
+                self._send(tokens.refresh(json.loads(body)["refresh_token"], log))
+                return
             if self.path == "/token":  # Google's exchange, where a token here buys itself
                 token = parse_qs(body.decode())["subject_token"][0]
                 self._send(Reply(json.dumps({"access_token": token, "expires_in": 3600})))
@@ -67,7 +84,10 @@ def _serve(rules_file: Path, requests_file: Path) -> None:
             with requests_file.open("ab", buffering=0) as requests:
                 requests.write(f"{exchange.request.model_dump_json()}\n".encode())
             rules = [Rule(**rule) for rule in json.loads(rules_file.read_bytes())]
-            self._send(exchange.follow(rule_for(exchange.request, rules)))
+            if tokens.has_expired(exchange.key):
+                self._send(exchange.refuse("login"))
+            else:
+                self._send(exchange.follow(rule_for(exchange.request, rules)))
 
         def _send(self, reply: Reply) -> None:
             body = reply.body.encode()
