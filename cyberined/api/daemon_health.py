@@ -18,7 +18,13 @@ from cyberined.git.crash_recovery import read_state
 from cyberined.git.repository import Repository
 from cyberined.runs.liveness import is_served
 from cyberined.system.locks import Holder, is_held, try_lock
-from cyberined.system.systemd import DAEMON_UNIT, WORKER_UNIT, lingers, user_unit_file
+from cyberined.system.service_manager import (
+    DAEMON_UNIT,
+    WORKER_UNIT,
+    lingers,
+    restart_command,
+    service_file,
+)
 from cyberined.text import duration
 
 _HEARTBEAT_SECONDS = 5
@@ -91,7 +97,7 @@ async def daemon_findings(repo: Repository) -> AsyncIterator[Finding]:
     else:
         detail = "outdated: it was started before cyberine was upgraded"
         yield Finding("problem", "daemon", detail, _how_to_restart("end it"))
-    is_installed = any(user_unit_file(name).exists() for name in (DAEMON_UNIT, WORKER_UNIT))
+    is_installed = any(service_file(name).exists() for name in (DAEMON_UNIT, WORKER_UNIT))
     if is_installed and await lingers() is False:
         detail = "the service stops when you log out, and does not start at boot"
         yield Finding("note", "linger", detail, "Run `loginctl enable-linger`.")
@@ -129,6 +135,6 @@ def _has_changed(daemon: _Daemon) -> bool:
 
 
 def _how_to_restart(how_to_end: str) -> str:
-    if user_unit_file(DAEMON_UNIT).exists():
-        return f"Run `systemctl --user restart {DAEMON_UNIT}`. Its runs then go on."
+    if service_file(DAEMON_UNIT).exists():
+        return f"Run `{restart_command(DAEMON_UNIT)}`. Its runs then go on."
     return f"Restart its service, or {how_to_end} and start `cyberined`. Its runs then go on."

@@ -17,12 +17,12 @@ from cyberined.lazy import lazy_import
 if TYPE_CHECKING:
     from cyberined.cli.demo import main as demo_main
     from cyberined.daemon import main as daemon_main
-    from cyberined.daemon import systemd_unit
+    from cyberined.daemon import user_service
     from cyberined.model import settings
 else:  # `--help` needs none of these
     demo_main = lazy_import("cyberined.cli.demo.main")
     daemon_main = lazy_import("cyberined.daemon.main")
-    systemd_unit = lazy_import("cyberined.daemon.systemd_unit")
+    user_service = lazy_import("cyberined.daemon.user_service")
     settings = lazy_import("cyberined.model.settings")
 
 
@@ -122,8 +122,8 @@ async def service(
     action: InstallOrUninstall,
     worker: Annotated[bool, Option("--worker", help="A worker, in place of the daemon.")] = False,
 ) -> None:
-    """Install or uninstall the daemon as a systemd user service."""
-    unit = systemd_unit.WORKER if worker else systemd_unit.DAEMON
+    """Install or uninstall the daemon as your service, under systemd or launchd."""
+    unit = user_service.user_service(is_worker=worker)
     async for line in unit.install() if action == "install" else unit.uninstall():
         print_out(line)
 

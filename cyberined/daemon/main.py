@@ -11,7 +11,8 @@ from cyberined.api.client import Client
 from cyberined.api.daemon_health import digest_at_start, heartbeat
 from cyberined.config.files import read_user_settings, registered, user_file
 from cyberined.daemon.server import RESCAN_SECONDS, Server
-from cyberined.daemon.systemd_unit import supervised
+from cyberined.daemon.supervision import supervised
+from cyberined.daemon.user_service import load_keys
 from cyberined.engines.providers import available_providers
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import GitError
@@ -32,6 +33,7 @@ _log = logging.getLogger(__name__)
 
 async def run_daemon(paths: Sequence[Path], *, until_idle: bool = False) -> None:
     """Serve until SIGTERM. Agents are then stopped, and their runs go on at the next start."""
+    load_keys()
     digest_at_start()
     for path in paths:
         await Client.open(path)  # a wrong argument is reported at once
@@ -70,6 +72,7 @@ async def _serve(path: Path, until_idle: bool) -> None:
 
 
 async def run_worker(name: str | None) -> None:
+    load_keys()
     user = read_user_settings()
     temporal = user.user_only.temporal
     if temporal is None:

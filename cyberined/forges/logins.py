@@ -4,6 +4,7 @@ import asyncio
 import re
 import shutil
 import ssl
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -117,6 +118,10 @@ def tls_context(env: Mapping[str, str], glab: GlabHost | None = None) -> ssl.SSL
     try:
         if (file := env.get("SSL_CERT_FILE")) or env.get("SSL_CERT_DIR"):
             context = ssl.create_default_context(cafile=file, capath=env.get("SSL_CERT_DIR"))
+        elif sys.platform == "darwin":  # OpenSSL does not read the Keychain
+            import truststore
+
+            context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         else:
             context = httpx.create_ssl_context(trust_env=False)
             context.load_default_certs()

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ CACHES = (
     *(".cache", ".npm", ".cargo/registry", ".cargo/git", "go/pkg", ".gradle", ".m2/repository"),
     *(".nuget/packages", ".bun/install/cache", ".yarn/berry", ".local/share/pnpm/store"),
     *(".hex/packages", ".bundle/cache", ".config/configstore", ".local/state/pnpm"),
+    *(("Library/Caches", "Library/pnpm/store") if sys.platform == "darwin" else ()),
 )
 """The directories below HOME that build tools and package managers write to."""
 

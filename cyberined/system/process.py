@@ -30,7 +30,6 @@ _PATHSPEC_DIALECTS = frozenset(
 )
 Sink = Callable[[bytes], None]
 
-_MARKER = "CYBERINE_PROCESS_TREE"
 _DRAIN_SECONDS = 2.0
 
 
@@ -98,7 +97,7 @@ def module_command(name: str) -> list[str]:
 async def capture(command: Command, *, timeout: float) -> ProcessResult:
     """Run a well-behaved program, such as git, and keep all that it prints."""
     stdout, stderr = bytearray(), bytearray()
-    code = await _run(command, stdout.extend, stderr.extend, timeout)
+    _, code = await _run(command, stdout.extend, stderr.extend, timeout)
     return ProcessResult(code, bytes(stdout), bytes(stderr))
 
 
@@ -135,17 +134,16 @@ async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeo
     wrapped = replace(
         command,
         argv=[sys.executable, "-IS", reaper.__file__, *arguments, *command.argv],
-        env={**command.env, _MARKER: marker},
+        env={**command.env, reaper.MARKER: marker},
         keep_open=[lifeline.fileno(), *command.keep_open],
     )
     timed_out = False
     with lifeline, held_end:
-        code = await _run(wrapped, on_stdout, on_stderr, timeout + 4 * reaper.GRACE_SECONDS)
+        pid, code = await _run(wrapped, on_stdout, on_stderr, timeout + 4 * reaper.GRACE_SECONDS)
         with suppress(BlockingIOError):
             timed_out = held_end.recv(1, socket.MSG_DONTWAIT) == reaper.TIMED_OUT
-    # The reaper was itself killed, or this system does not let it adopt orphans.
-    if code < 0 or sys.platform != "linux":
-        await in_thread(kill_marked, _MARKER, marker)
+    if code < 0:  # the reaper was itself killed
+        await in_thread(kill_marked, reaper.MARKER, marker, pid)
     if timed_out:
         raise TimeoutError
     return code
@@ -220,7 +218,10 @@ class _Child(asyncio.SubprocessProtocol):
         self.drained.set()
 
 
-async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: float) -> int:
+async def _run(
+    command: Command, on_stdout: Sink, on_stderr: Sink, timeout: float
+) -> tuple[int, int]:
+    """Run a program, and return its process id and its exit code."""
     transport, child = await asyncio.get_running_loop().subprocess_exec(
         lambda: _Child(on_stdout, on_stderr),
         *command.argv,
@@ -243,7 +244,8 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
     finally:
         for number in (signal.SIGTERM, signal.SIGKILL):
             if not child.exited.is_set():
-                with suppress(ProcessLookupError):
+                # macOS refuses to signal a group in which only zombies are left.
+                with suppress(ProcessLookupError, PermissionError):
                     (os.kill if command.on_terminal else os.killpg)(transport.get_pid(), number)
                 await _wait(child.exited, 2 * reaper.GRACE_SECONDS)
         await _wait(child.drained, _DRAIN_SECONDS)
@@ -252,7 +254,7 @@ async def _run(command: Command, on_stdout: Sink, on_stderr: Sink, timeout: floa
         raise child.sink_error
     code = transport.get_returncode()
     assert code is not None
-    return code
+    return transport.get_pid(), code
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:
@@ -263,16 +265,14 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
             await event.wait()
 
 
-def kill_marked(variable: str, value: str) -> None:
+def kill_marked(variable: str, value: str, *leaders: int) -> None:
     """End the processes that have inherited a mark, for when no reaper is left to do it."""
     import psutil  # slow to import, and a reaper is seldom killed
 
     killed: set[psutil.Process] = set()
-    before = -1
-    while before < len(killed):  # one of them may have forked meanwhile
-        before = len(killed)
-        for process in psutil.process_iter():
+    # One of them may have forked meanwhile.
+    while found := reaper.marked_processes(variable, value, *leaders) - killed:
+        killed |= found
+        for process in found:
             with suppress(psutil.Error):
-                if process.environ().get(variable) == value:
-                    process.kill()
-                    killed.add(process)
+                process.kill()

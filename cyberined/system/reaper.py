@@ -4,7 +4,8 @@
 
 Agents start servers and shells in process groups of their own, so killing a group is not enough.
 The reaper adopts every orphan below it, and ends them all when the command exits or the lifeline
-closes. The kernel closes that socket however cyberine dies, SIGKILL included.
+closes. The kernel closes that socket however cyberine dies, SIGKILL included. macOS lets no process
+adopt orphans, so there they are known by their session, their process group or a variable.
 
 It also acts for a driver that is suspended: it ends the command at its timeout, and it holds
 the command's input and output, so that the command never waits on a pipe to the driver.
@@ -20,6 +21,8 @@ import time
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
+
+    import psutil
 else:
     import _signal as signal  # `signal` only adds enums, which cost a quarter of the start-up
 
@@ -27,6 +30,8 @@ GRACE_SECONDS = 4.0  # gemini takes 2.5 s to obey SIGTERM
 _ORPHAN_GRACE_SECONDS = 0.3
 TIMED_OUT = b"t"
 """Written to the lifeline, as any exit code could also be the command's own."""
+MARKER = "CYBERINE_PROCESS_TREE"
+"""The variable whose value is unique to one reaper and what it starts."""
 _PR_SET_CHILD_SUBREAPER = 36
 _CHUNK_BYTES = 2**16
 _MAX_PIPE_BYTES = 2**20
@@ -102,11 +107,31 @@ def _pump(relays: list[_Relay], seconds: float, *watched: int) -> list[int]:
     return readable
 
 
-def _adopt_orphans() -> None:
-    if sys.platform == "linux":
-        import ctypes  # the driver imports this module for its constants, and needs no ctypes
+def _adopt_orphans() -> bool:
+    if sys.platform != "linux":
+        return False
+    import ctypes  # the driver imports this module for its constants, and needs no ctypes
 
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    return not ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def marked_processes(variable: str, value: str, *leaders: int) -> "set[psutil.Process]":
+    """Find the processes with a variable, or in a leader's session or group, and all below them.
+
+    The variable alone is not enough, as macOS hides the environment of Apple's own programs.
+    """
+    from contextlib import suppress
+
+    import psutil
+
+    found = set()
+    # macOS lists its kernel as process 0, above all others. To `getsid`, 0 means the caller.
+    for process in (one for one in psutil.process_iter() if one.pid):
+        with suppress(psutil.Error, OSError):
+            is_led = os.getsid(process.pid) in leaders or os.getpgid(process.pid) in leaders
+            if process not in found and (is_led or process.environ().get(variable) == value):
+                found |= {process, *process.children(recursive=True)}
+    return {process for process in found if process.pid != os.getpid()}
 
 
 def _reap(exits: dict[int, int]) -> bool:
@@ -119,30 +144,57 @@ def _reap(exits: dict[int, int]) -> bool:
     return True
 
 
-def _signal_descendants(number: int) -> None:
-    # Slow to import, and most commands leave no process behind.
-    from contextlib import suppress
+class _Descendants:
+    """All that the command has started, and the command itself."""
 
-    import psutil
+    def __init__(self, child: int, exits: dict[int, int], *, are_adopted: bool) -> None:
+        self._child, self._exits, self._are_adopted = child, exits, are_adopted
+        self._found: set[psutil.Process] = set()
 
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            # The sandbox would take all that is in it along, before any of that could clean up.
-            if number == signal.SIGKILL or process.name() != "bwrap":
-                process.send_signal(number)
+    def kill(self, grace: float, relays: list[_Relay]) -> None:
+        if self._any_left():
+            time.sleep(0.005)  # a sandbox's last process is about to go by itself
+        if not self._any_left():
+            return
+        self._signal(signal.SIGTERM)
+        kill_at = time.monotonic() + grace
+        while self._any_left():
+            if time.monotonic() > kill_at:
+                self._signal(signal.SIGKILL)
+            _pump(relays, 0.01)
+
+    def _any_left(self) -> bool:
+        # Signal 0 only asks whether a process could be signalled.
+        return _reap(self._exits) or (not self._are_adopted and self._signal(0))
+
+    def _signal(self, number: int) -> bool:
+        """Send a signal to each, and say whether any has got it."""
+        # Slow to import, and most commands leave no process behind.
+        from contextlib import suppress
+
+        import psutil
+
+        # Earlier finds are kept, as one whose parent has ended since may bear no other sign.
+        self._found.update(psutil.Process().children(recursive=True))
+        if not self._are_adopted:
+            self._found |= marked_processes(MARKER, os.environ[MARKER], os.getpid(), self._child)
+        is_sent = False
+        for process in self._found:
+            with suppress(psutil.Error):
+                # The sandbox would take all that is in it along, before any of that could clean up.
+                if number != signal.SIGTERM or process.name() != "bwrap":
+                    process.send_signal(number)
+                    is_sent |= process.status() != psutil.STATUS_ZOMBIE
+        return is_sent
 
 
-def _kill_descendants(exits: dict[int, int], grace: float, relays: list[_Relay]) -> None:
-    if _reap(exits):
-        time.sleep(0.005)  # a sandbox's last process is about to go by itself
-    if not _reap(exits):
-        return
-    _signal_descendants(signal.SIGTERM)
-    kill_at = time.monotonic() + grace
-    while _reap(exits):
-        if time.monotonic() > kill_at:
-            _signal_descendants(signal.SIGKILL)
-        _pump(relays, 0.01)
+def _close_on_exec() -> None:
+    """Keep the command from inheriting locks, which must end with the reaper and not an orphan."""
+    for fd in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+        try:
+            os.set_inheritable(fd, fd <= 2)
+        except OSError:  # the listing's own, which is closed by now
+            continue
 
 
 def _report_timeout(lifeline: int) -> None:
@@ -163,7 +215,8 @@ def _flush(outputs: list[_Relay]) -> None:
 
 
 def _supervise(lifeline: int, timeout: float, argv: list[str]) -> int:
-    _adopt_orphans()
+    are_adopted = _adopt_orphans()
+    _close_on_exec()
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
@@ -171,17 +224,12 @@ def _supervise(lifeline: int, timeout: float, argv: list[str]) -> int:
         signal.signal(number, lambda *_: None)
     (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = (os.pipe() for _ in range(3))
     streams = (stdin, stdout, stderr)
-    # Locks that were handed to the reaper must end with the reaper, not with an orphan.
-    inherited = [int(fd) for fd in os.listdir("/dev/fd") if int(fd) > 2]  # noqa: PTH208
     try:
         child = os.posix_spawnp(
             argv[0],
             argv,
             os.environ,
-            file_actions=[
-                *((os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)),
-                *((os.POSIX_SPAWN_CLOSE, fd) for fd in inherited),
-            ],
+            file_actions=[(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)],
             setpgroup=0,
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two
         )
@@ -209,7 +257,8 @@ def _supervise(lifeline: int, timeout: float, argv: list[str]) -> int:
                 break
             _reap(exits)
     stopped = child not in exits
-    _kill_descendants(exits, GRACE_SECONDS if stopped else _ORPHAN_GRACE_SECONDS, outputs)
+    grace = GRACE_SECONDS if stopped else _ORPHAN_GRACE_SECONDS
+    _Descendants(child, exits, are_adopted=are_adopted).kill(grace, outputs)
     _flush(outputs)
     # A command that exits 0 on being stopped has not succeeded.
     code = -signal.SIGTERM if stopped else exits[child]

@@ -1,6 +1,7 @@
-"""Asking the user's systemd."""
+"""Asking the user's service manager: systemd, or launchd on macOS."""
 
 import os
+import sys
 from pathlib import Path
 
 from cyberined.system.files import config_home
@@ -9,8 +10,24 @@ from cyberined.system.process import Command, capture
 DAEMON_UNIT, WORKER_UNIT = "cyberined", "cyberine-worker"
 
 
-def user_unit_file(name: str) -> Path:
-    return config_home().parent / "systemd" / "user" / f"{name}.service"
+def has_launchd() -> bool:
+    return sys.platform == "darwin"
+
+
+def service_file(name: str) -> Path:
+    if has_launchd():
+        return Path.home() / "Library/LaunchAgents" / f"{name}.plist"
+    return config_home().parent / "systemd/user" / f"{name}.service"
+
+
+def launchd_domain() -> str:
+    return f"gui/{os.getuid()}"
+
+
+def restart_command(name: str) -> str:
+    if has_launchd():
+        return f"launchctl kickstart -k {launchd_domain()}/{name}"
+    return f"systemctl --user restart {name}"
 
 
 async def lingers() -> bool | None:
