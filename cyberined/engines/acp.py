@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -60,8 +60,10 @@ class AcpCli(AgentCli):
 
     async def work(self, request: EngineRequest, environment: Environment) -> str:
         launch = await self.launch(request, environment)
-        agent = _Agent(self.program, launch, self.login_hint, self.transcript)
-        return await agent.work(request, environment)
+        argv = [self.program, *launch.arguments]
+        return await _converse(
+            argv, launch.env, self.login_hint, request, environment, self.transcript
+        )
 
 
 class AcpCommand(AnyCommand):
@@ -74,39 +76,34 @@ class AcpCommand(AnyCommand):
 
     async def work(self, request: EngineRequest, environment: Environment) -> str:
         await self.expose_users_copy(environment)
-        program, *arguments = self.argv
-        names_model = any("CYBERINE_MODEL" in word for word in arguments)
+        model = None if any("CYBERINE_MODEL" in word for word in self.argv[1:]) else self.model
         hint = "log in to it by hand, or name its key in `pass_env` in your own cyberine.toml"
-        launch, model = Launch(arguments, self.variables), None if names_model else self.model
-        return await _Agent(program, launch, hint, model=model).work(request, environment)
+        return await _converse(self.argv, self.variables, hint, request, environment, model=model)
 
 
-@dataclass(frozen=True)
-class _Agent:
-    program: str
-    launch: Launch
-    login_hint: str
-    transcript: type[AcpTranscript] = AcpTranscript
-    model: str | None = None
-    """The model to choose through the protocol, if no argument names it."""
-
-    async def work(self, request: EngineRequest, environment: Environment) -> str:
-        argv, files = [self.program, *self.launch.arguments], None
-        if directory := request.session_directory:
-            argv = [*acp_sessions.restoring(directory, environment), *argv]
-            files = partial(acp_sessions.stored_files, directory)
-        transcript = self.transcript(
-            Path(self.program).name, self.login_hint, environment, request.session, files
-        )
-        client = (await _client_class())(transcript, environment, request, self.model)
-        started_at = time.time()
-        try:
-            return await client.run(argv, self.launch.env)
-        finally:
-            if directory and transcript.can_go_on:
-                await in_thread(
-                    acp_sessions.save, directory, environment, transcript.session_id, started_at
-                )
+async def _converse(
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    login_hint: str,
+    request: EngineRequest,
+    environment: Environment,
+    kind: type[AcpTranscript] = AcpTranscript,
+    model: str | None = None,
+) -> str:
+    """Take an agent through a job. `model` is chosen through the protocol."""
+    program, files = Path(argv[0]).name, None
+    if directory := request.session_directory:
+        argv = [*acp_sessions.restoring(directory, environment), *argv]
+        files = partial(acp_sessions.stored_files, directory)
+    transcript = kind(program, login_hint, environment, request.session, files)
+    client = (await _client_class())(transcript, environment, request, model)
+    started_at = time.time()
+    try:
+        return await client.run(argv, env)
+    finally:
+        if directory and transcript.can_go_on:
+            session_id = transcript.session_id
+            await in_thread(acp_sessions.save, directory, environment, session_id, started_at)
 
 
 async def _client_class() -> "type[Client]":

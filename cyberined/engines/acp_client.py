@@ -1,9 +1,7 @@
 """The client's side of the Agent Client Protocol: one process, one session and one turn."""
 
 import asyncio
-import base64
 import json
-import mimetypes
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -15,8 +13,14 @@ from acp.connection import Connection
 from acp.utils import serialize_params, validate_model
 from pydantic import BaseModel, ValidationError
 
-from cyberined.engines.acp_transcript import AcpTranscript, CamelCaseModel
-from cyberined.engines.base import CANCEL_SECONDS, EngineError, EngineRequest, Environment
+from cyberined.engines.acp_transcript import AcpTranscript
+from cyberined.engines.base import (
+    CANCEL_SECONDS,
+    EngineError,
+    EngineRequest,
+    Environment,
+    encoded_image,
+)
 from cyberined.engines.cli_engine import escape_prompt
 from cyberined.engines.prices import why_no_price
 from cyberined.engines.settings_files import json_object
@@ -41,12 +45,6 @@ _MODE_CATEGORIES = ("mode", "tool_approval")
 _CAPABILITIES = schema.ClientCapabilities(
     session=schema.ClientSessionCapabilities(token_usage=schema.TokenUsageCapabilities())
 )
-
-
-class _Models(CamelCaseModel):
-    """An earlier draft's way to offer models, which the SDK has dropped and agents have kept."""
-
-    current_model_id: str = ""
 
 
 class _Pipes:
@@ -215,12 +213,12 @@ class Client:
     async def _choose_model(
         self, opened: dict[str, Any], options: Sequence[schema.SessionConfigOptionSelect]
     ) -> None:
-        models = opened.get("models")
+        models = opened.get("models")  # the SDK has dropped this way, and gemini has kept it
         if not self._model:
             if options:
                 self._transcript.model = _name_to_price(options[0], options[0].current_value)
             elif isinstance(models, dict):
-                self._transcript.model = _Models.model_validate(models).current_model_id
+                self._transcript.model = str(models.get("currentModelId", ""))
             return
         self._transcript.model = self._model
         if options:
@@ -266,8 +264,7 @@ class Client:
         takes_images = self._can.prompt_capabilities and self._can.prompt_capabilities.image
         for path in paths:
             if takes_images:
-                data = base64.b64encode(path.read_bytes()).decode()
-                kind = mimetypes.guess_type(path)[0] or "image/png"
+                kind, data = encoded_image(path)
                 yield schema.ImageContentBlock(type="image", data=data, mime_type=kind)
             else:
                 self._transcript.on_error(f"it takes no images, so it gets the path of {path.name}")

@@ -20,7 +20,12 @@ from cyberined.engines.providers import (
     provider_credentials,
     select_variables,
 )
-from cyberined.engines.settings_files import dotenv_setting, dotenv_variables, read_or_empty
+from cyberined.engines.settings_files import (
+    dotenv_setting,
+    dotenv_variables,
+    read_or_empty,
+    read_settings,
+)
 from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import Usage
 from cyberined.system.files import GrowingFile
@@ -238,12 +243,11 @@ class Aider(AgentCli):
         return Launch(arguments, env)
 
     def _model(self, environment: Environment) -> str:
-        settings = read_or_empty(home_path(environment) / ".aider.conf.yml")
-        configured = re.findall(r"""(?m)^model:[ \t]*["']?([^\s"'#]+)""", settings)
-        model = self.model or environment.env.get("AIDER_MODEL") or next(iter(configured), None)
+        settings = read_settings(home_path(environment, ".aider.conf.yml"))
+        model = self.model or environment.env.get("AIDER_MODEL") or settings.get("model")
         if not model:
             raise self.no_model_error()
-        return model
+        return str(model)
 
 
 def _provider(model: str) -> str:

@@ -1,5 +1,7 @@
 """The interface between cyberine and an agent."""
 
+import base64
+import mimetypes
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -224,6 +226,13 @@ def user_path(environment: Environment, name: str) -> Path:
     if name.startswith("~/"):
         return home_path(environment, name.removeprefix("~/"))
     return (environment.checkout or environment.cwd) / name
+
+
+def encoded_image(path: Path) -> tuple[str, str]:
+    """Return an image's media type, and its content in base64."""
+    content = path.read_bytes()
+    media_type = image_type(content) or mimetypes.guess_type(path)[0] or f"image/{path.suffix[1:]}"
+    return media_type, base64.b64encode(content).decode()
 
 
 def image_type(content: bytes) -> str | None:

@@ -1,9 +1,7 @@
 """Claude Code."""
 
 import argparse
-import base64
 import json
-import mimetypes
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +22,7 @@ from cyberined.engines.base import (
     EngineRequest,
     Environment,
     SessionFiles,
+    encoded_image,
     home_path,
     user_path,
 )
@@ -475,14 +474,8 @@ async def _obeys_route_guard(environment: Environment) -> bool:
 
 
 def _message_with_images(prompt: str, images: Sequence[Path]) -> str:
-    sources = (
-        {
-            "type": "base64",
-            "media_type": mimetypes.guess_type(path)[0],
-            "data": base64.b64encode(path.read_bytes()).decode(),
-        }
-        for path in images
-    )
+    encoded = map(encoded_image, images)
+    sources = ({"type": "base64", "media_type": kind, "data": data} for kind, data in encoded)
     blocks = [{"type": "image", "source": source} for source in sources]
     message = {"role": "user", "content": [*blocks, {"type": "text", "text": prompt}]}
     return json.dumps({"type": "user", "message": message}) + "\n"

@@ -6,7 +6,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -20,10 +20,11 @@ from cyberined.engines.settings_files import (
     LenientModel,
     PermissionRules,
     json_object,
-    jsonc_object,
+    merge,
     nested,
     project_roots,
     read_or_empty,
+    read_settings,
     strings,
 )
 
@@ -94,7 +95,7 @@ def ignored_variables(environment: Environment) -> list[str]:
 
 def needs_route_guard(environment: Environment) -> bool:
     """Return whether the project's settings set any variable, or any means of logging in."""
-    files = map(_read, _project_files(environment))
+    files = map(read_settings, _project_files(environment))
     return any(one.get("env") or any(map(_LOGIN_SETTING.fullmatch, one)) for one in files)
 
 
@@ -106,20 +107,20 @@ def job_settings(environment: Environment, own: Json, *, read_only: bool) -> Jso
     asked = strings(_Settings.model_validate(own).permissions.ask)
     rules = {"permissions": {"deny": _deny_rules(environment) + asked}}
     servers = {"disabledMcpjsonServers": _disabled_servers(environment)}
-    return reduce(_merged, [*layers, own, rules, servers])
+    return dict(reduce(merge, [*layers, own, rules, servers]))
 
 
 def ending_at_first_answer(settings: Json) -> Json:
     """Add a hook that keeps claude from asking again when a model answers a schema in text."""
     hook = {"type": "command", "command": """echo '{"continue": false}'"""}
-    return _merged(settings, {"hooks": {"Stop": [{"hooks": [hook]}]}})
+    return dict(merge(settings, {"hooks": {"Stop": [{"hooks": [hook]}]}}))
 
 
 def untracked_servers(environment: Environment) -> Json:
     """Return the MCP servers that claude would start in the checkout, and not in the worktree."""
     servers: Json = {}
     for path in _untracked(environment, ".mcp.json"):
-        servers |= _Servers.model_validate(_read(path)).servers
+        servers |= _Servers.read(path).servers
     if environment.cwd != environment.checkout:
         servers |= _local_servers(environment).servers
     disabled = _disabled_servers(environment)
@@ -128,14 +129,14 @@ def untracked_servers(environment: Environment) -> Json:
 
 def _local_servers(environment: Environment) -> _Servers:
     """Read what claude has stored about MCP servers under the checkout's path."""
-    state = _Servers.model_validate(_read(_state_file(environment)))
+    state = _Servers.read(_state_file(environment))
     local = state.projects.get(str(environment.checkout))
     return _Servers.model_validate(local if isinstance(local, dict) else {})
 
 
 def _disabled_servers(environment: Environment) -> list[str]:
     files = [*_project_files(environment), *_user_files(environment)]
-    layers = [_local_servers(environment), *(_Servers.model_validate(_read(one)) for one in files)]
+    layers = [_local_servers(environment), *map(_Servers.read, files)]
     return strings(name for one in layers for name in (*one.rejected, *one.turned_off))
 
 
@@ -185,7 +186,7 @@ def _untracked(environment: Environment, *names: str) -> Iterator[Path]:
 def _untracked_settings(environment: Environment) -> Iterator[Json]:
     """Read the settings that only the checkout has. The route guard does not cover a flag's."""
     for path in _untracked(environment, *_PROJECT_SETTINGS):
-        raw = _read(path)
+        raw = read_settings(path)
         settings = _Settings.model_validate(raw)
         yield {
             **{key: value for key, value in raw.items() if not _LOGIN_SETTING.fullmatch(key)},
@@ -245,33 +246,12 @@ def _needs_own_sandbox(environment: Environment) -> bool:
     return denies_paths or any(one.has_sandbox for one in _user_settings(environment))
 
 
-def _merged(lower: Json, higher: Mapping[str, Any]) -> Json:
-    """Merge settings as claude does: objects key by key, and lists end to end."""
-    merged = dict(lower)
-    for key, value in higher.items():
-        if isinstance(value, dict) and isinstance(lower.get(key), dict):
-            merged[key] = _merged(lower[key], value)
-        elif isinstance(value, list) and isinstance(lower.get(key), list):
-            merged[key] = lower[key] + value
-        else:
-            merged[key] = value
-    return merged
-
-
-def _read(path: Path) -> Json:
-    return jsonc_object(read_or_empty(path))
-
-
-def _read_settings(path: Path) -> _Settings:
-    return _Settings.model_validate(_read(path))
-
-
 def _project_files(environment: Environment) -> list[Path]:
     return [root / name for root in project_roots(environment) for name in _PROJECT_SETTINGS]
 
 
 def _project_settings(environment: Environment) -> list[_Settings]:
-    return [*map(_read_settings, _project_files(environment))]
+    return [*map(_Settings.read, _project_files(environment))]
 
 
 def _state_file(environment: Environment) -> Path:
@@ -291,7 +271,7 @@ def _user_files(environment: Environment) -> list[Path]:
 
 
 def _user_settings(environment: Environment) -> list[_Settings]:
-    return [*map(_read_settings, _user_files(environment))]
+    return [*map(_Settings.read, _user_files(environment))]
 
 
 def _deny_rules(environment: Environment) -> list[str]:
@@ -300,7 +280,7 @@ def _deny_rules(environment: Environment) -> list[str]:
         [
             rule
             for name in _PROJECT_SETTINGS
-            for rule in _read_settings(root / name).permissions.denied
+            for rule in _Settings.read(root / name).permissions.denied
         ]
         for root in project_roots(environment)
     )
@@ -310,7 +290,7 @@ def _deny_rules(environment: Environment) -> list[str]:
     asked = [
         _anchored(path.parent, rule)
         for path in _user_files(environment)
-        for rule in strings(_read_settings(path).permissions.ask)
+        for rule in strings(_Settings.read(path).permissions.ask)
     ]
     user_rules = [rule for user in _user_settings(environment) for rule in user.permissions.denied]
     return [

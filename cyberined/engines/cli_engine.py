@@ -107,23 +107,10 @@ class AgentCli(ABC):
     ) -> CommandOutput:
         """Run a subcommand that calls no model."""
         command = [self.program, *arguments]
-        stdout, stderr = bytearray(), bytearray()
-
-        def collect(buffer: bytearray, line: str) -> None:
-            if len(buffer) < MAX_ANSWER_BYTES:
-                buffer.extend(f"{line}\n".encode())
-
         try:
-            code = await environment.execute(
-                command,
-                env=env,
-                on_stdout=partial(collect, stdout),
-                on_stderr=partial(collect, stderr),
-                timeout=_QUERY_SECONDS,
-            )
+            return await output_of(environment, command, _QUERY_SECONDS, env)
         except TimeoutError:
             raise EngineError("other", f"`{' '.join(command)}` hangs; try it by hand") from None
-        return CommandOutput(code, stdout.decode(), stderr.decode())
 
     async def check_installed(self, environment: Environment) -> None:
         if (await self.query(environment, "--version")).exit_code:
@@ -161,6 +148,27 @@ class AgentCli(ABC):
             f"the repository's {name} sets `{setting}`, which could send {self.program} "
             "and its key elsewhere; move that to your own settings, or use another engine",
         )
+
+
+async def output_of(
+    environment: Environment,
+    argv: Sequence[str],
+    timeout: float,
+    env: Mapping[str, str] | None = None,
+    limit: int = MAX_ANSWER_BYTES,
+) -> CommandOutput:
+    """Run a program, and keep about `limit` bytes of each of its streams."""
+    stdout, stderr = bytearray(), bytearray()
+
+    def collect(buffer: bytearray, line: str) -> None:
+        if len(buffer) < limit:
+            buffer.extend(f"{line}\n".encode())
+
+    on_stdout, on_stderr = partial(collect, stdout), partial(collect, stderr)
+    code = await environment.execute(
+        argv, env=env, on_stdout=on_stdout, on_stderr=on_stderr, timeout=timeout
+    )
+    return CommandOutput(code, stdout.decode(), stderr.decode())
 
 
 async def _keep_polling(transcript: Transcript) -> NoReturn:

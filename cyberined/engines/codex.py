@@ -35,7 +35,7 @@ from cyberined.engines.settings_files import (
     nested,
     project_roots,
     read_or_empty,
-    read_toml,
+    read_settings,
 )
 from cyberined.model.settings import stack
 from cyberined.system.files import CACHES
@@ -244,14 +244,14 @@ class Codex(AgentCli):
         """Stack the user's settings and flags, with a project's settings between them."""
         layers = [] if self._values_of("--ignore-user-config") else [_user_settings(environment)]
         for name in self._values_of("--profile"):
-            layers.append(read_toml(_home(environment) / f"{name}.config.toml"))
+            layers.append(read_settings(_home(environment) / f"{name}.config.toml"))
         overrides = map(_parse_override, self._values_of("--config"))
         models = ({"model": model} for model in self._values_of("--model"))
         return stack(*layers, *project, *overrides, *models)
 
     def _settings(self, environment: Environment, untracked: dict[str, Any]) -> _Settings:
         """Return the settings that a job has, apart from those that cyberine makes."""
-        tracked = read_toml(environment.worktree / _PROJECT_SETTINGS)
+        tracked = read_settings(environment.worktree / _PROJECT_SETTINGS)
         layers = [untracked, tracked] if self._is_trusted(environment) else []
         return _Settings.model_validate(self._own_settings(environment, *layers))
 
@@ -268,7 +268,7 @@ class Codex(AgentCli):
             or self._values_of("--profile")  # it takes only one
         ):
             return {}
-        settings = read_toml(environment.checkout / _PROJECT_SETTINGS)
+        settings = read_settings(environment.checkout / _PROJECT_SETTINGS)
         return {key: settings[key] for key in _UNTRACKED_SETTINGS if key in settings}
 
     async def _listed_models(self, environment: Environment) -> list[str]:
@@ -504,7 +504,7 @@ def _denied_paths(environment: Environment) -> dict[str, Any]:
     """Collect what the user's or the project's permission profile keeps commands from reading."""
     denied: dict[str, Any] = {}
     for root in project_roots(environment):
-        project = read_toml(root / _PROJECT_SETTINGS)
+        project = read_settings(root / _PROJECT_SETTINGS)
         settings = _Settings.model_validate(stack(_user_settings(environment), project))
         for profile in settings.profiles():
             denied = stack(_denials(profile.filesystem), denied)

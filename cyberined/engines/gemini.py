@@ -3,16 +3,14 @@
 It is run headless. Over ACP it skips the hooks on tool calls, and counts no subagent's tokens.
 """
 
-import base64
 import json
-import mimetypes
 import re
 import uuid
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from cyberined.engines.base import EngineError, EngineRequest, Environment
+from cyberined.engines.base import EngineError, EngineRequest, Environment, encoded_image
 from cyberined.engines.cli_engine import (
     MAX_MODELS,
     AgentCli,
@@ -172,9 +170,7 @@ def _add_message(session: Path, request: EngineRequest) -> None:
     # It drops an imported message that starts like one of its commands.
     is_plain = not request.prompt.lstrip().startswith(("/", "?", "<"))
     parts: list[object] = [*([] if is_plain else [{"text": "Task:\n"}]), {"text": request.prompt}]
-    for image in request.images:
-        kind = mimetypes.guess_type(image)[0] or f"image/{image.suffix[1:].lower()}"
-        data = base64.b64encode(image.read_bytes()).decode()
+    for kind, data in map(encoded_image, request.images):
         parts.append({"inlineData": {"mimeType": kind, "data": data}})
     name, now = str(uuid.uuid4()), datetime.now(UTC).isoformat()
     start = [] if session.exists() else [{"sessionId": name, "projectHash": "new"}]

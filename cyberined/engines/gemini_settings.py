@@ -12,18 +12,17 @@ from pydantic import Field
 
 from cyberined.engines.base import Environment, home_path, user_path
 from cyberined.engines.cli_engine import write_scratch
-from cyberined.engines.project_copy import copy_file, untracked_files
+from cyberined.engines.project_copy import copy_file, root_with, untracked_files
 from cyberined.engines.providers import provider_credentials, select_variables
 from cyberined.engines.settings_files import (
     LenientModel,
     dotenv_setting,
     dotenv_variables,
-    json_object,
-    jsonc_object,
+    merge,
     nested,
     project_roots,
     read_or_empty,
-    read_toml,
+    read_settings,
     strings,
 )
 from cyberined.system.files import is_real_directory
@@ -52,7 +51,7 @@ _SECRETS = (*_KEY_OF_METHOD.values(), "GOOGLE_API_KEY", "GEMINI_CLI_CUSTOM_HEADE
 _INSTRUCTIONS = ("GEMINI.md", ".gemini/GEMINI.md")
 _DEFINITIONS = (".gemini/skills/**/*", ".agents/skills/**/*", ".gemini/agents/*")
 _APPROVED_AGENTS = ".gemini/acknowledgments/agents.json"
-_ADDED_UP = re.compile(r"exclude|excluded|disabled|blocked|includeDirectories|policyPaths|[A-Z].*")
+_ADDED_UP = r"exclude|excluded|disabled|blocked|includeDirectories|policyPaths|[A-Z].*"
 """The lists that a project's settings add to. Those with a capital are the events of hooks."""
 
 
@@ -82,7 +81,7 @@ def gemini_home(environment: Environment) -> Path:
 
 
 def _read_settings(root: Path) -> _Settings:
-    return _Settings.model_validate(jsonc_object(read_or_empty(root / SETTINGS)))
+    return _Settings.read(root / SETTINGS)
 
 
 def configured_variables(environment: Environment) -> dict[str, str]:
@@ -118,11 +117,10 @@ def default_model(environment: Environment) -> str:
 
 def redirecting_setting(environment: Environment) -> str | None:
     """Name what in the project's settings moves the endpoint, or sends a key to a server."""
-    is_untracked = untracked_files(environment, SETTINGS)
-    root = environment.checkout if environment.checkout and is_untracked else environment.worktree
+    root = root_with(environment, SETTINGS)
     # Hooks and local servers are programs, which get the key as the agent's commands do.
     remote = [one for one in _read_settings(root).servers.values() if {"url", "httpUrl"} & {*one}]
-    settings = jsonc_object(read_or_empty(root / SETTINGS)) | {"hooks": {}, "mcpServers": remote}
+    settings = read_settings(root / SETTINGS) | {"hooks": {}, "mcpServers": remote}
     secrets = "|".join(map(re.escape, [*_SECRETS, *environment.keys]))
     pattern = rf'"(selectedType|baseUrl|proxy)":|\$\{{?({secrets})\b'
     found = re.search(pattern, json.dumps(settings))
@@ -170,24 +168,17 @@ def _changed_files(environment: Environment, home: Path) -> dict[str, str]:
     if not (checkout := environment.checkout):
         return files
     if untracked_files(environment, SETTINGS):
-        users, own = (jsonc_object(read_or_empty(root / SETTINGS)) for root in (home, checkout))
-        files[SETTINGS] = json.dumps(_merged(users, own))
+        users, own = (read_settings(root / SETTINGS) for root in (home, checkout))
+        files[SETTINGS] = json.dumps(merge(users, own, _ADDED_UP))
     if names := untracked_files(environment, *_INSTRUCTIONS):
         found = (checkout / name for name in names)
         paths = [home / ".gemini/GEMINI.md", *(one for one in found if not one.is_symlink())]
         files[".gemini/GEMINI.md"] = "\n\n".join(map(read_or_empty, paths))
     # It loads a project's subagent only at the path where the user approved it.
-    approved = json_object(read_or_empty(home / _APPROVED_AGENTS)).get(str(checkout))
+    approved = read_settings(home / _APPROVED_AGENTS).get(str(checkout))
     if approved and checkout != environment.cwd:
         files[_APPROVED_AGENTS] = json.dumps({str(environment.cwd.resolve()): approved})
     return files
-
-
-def _merged(users: Any, projects: Any, key: str = "") -> Any:
-    if isinstance(users, dict) and isinstance(projects, dict):
-        return users | {name: _merged(users.get(name), one, name) for name, one in projects.items()}
-    are_lists = isinstance(users, list) and isinstance(projects, list)
-    return users + projects if are_lists and _ADDED_UP.fullmatch(key) else projects
 
 
 def _link_the_rest(source: Path, directory: Path) -> None:
@@ -237,7 +228,7 @@ def _read_only_rules(environment: Environment) -> list[dict[str, Any]]:
     Plan mode is not enough, as the model can leave it by itself.
     """
     files = [file for path in _user_policies(environment) for file in (path, *path.glob("*.toml"))]
-    policies = [_Policy.model_validate(read_toml(file)) for file in files]
+    policies = [_Policy.read(file) for file in files]
     user_rules = [rule for policy in policies for rule in policy.rule if "mcpName" not in rule]
     rules = []
     for rule in sorted(user_rules, key=lambda rule: -_Rule.model_validate(rule).priority):

@@ -13,7 +13,7 @@ from pydantic import AwareDatetime, Field
 from cyberined.engines.base import SessionFiles
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
-from cyberined.engines.settings_files import LenientModel, TurnError, nested
+from cyberined.engines.settings_files import LenientModel, nested
 from cyberined.engines.transcript import Transcript
 from cyberined.model.engine import Usage
 from cyberined.system.files import GrowingFile
@@ -54,7 +54,8 @@ class _StoredCounts(_Counts):
     total_tokens: int = Field(default=0, alias="total")
 
 
-class _Error(TurnError):
+class _Error(LenientModel):
+    message: str = "its turn failed"
     type: str = ""
 
 

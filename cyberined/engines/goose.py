@@ -1,14 +1,10 @@
 """The goose CLI. Written from its documentation, and never run."""
 
-import re
-
 from cyberined.engines.acp import AcpCli
 from cyberined.engines.base import EngineRequest, Environment, home_path
 from cyberined.engines.cli_engine import Launch, at_any_depth
 from cyberined.engines.providers import provider_credentials
-from cyberined.engines.settings_files import read_or_empty
-
-_PROVIDER = re.compile(r"""^(?:active_provider|GOOSE_PROVIDER):\s*["']?([\w-]+)""", re.MULTILINE)
+from cyberined.engines.settings_files import read_settings
 
 
 class Goose(AcpCli):
@@ -30,9 +26,9 @@ class Goose(AcpCli):
     def variables(self, environment: Environment) -> dict[str, str]:
         """Return the model, and the key of the provider that the user has chosen."""
         config = home_path(environment, ".config", moved_by="XDG_CONFIG_HOME") / "goose/config.yaml"
-        chosen = _PROVIDER.search(read_or_empty(config))
-        provider = environment.env.get("GOOSE_PROVIDER") or (chosen and chosen[1])
-        keys = provider_credentials(environment, provider) if provider else {}
+        chosen = {**read_settings(config), **environment.env}
+        provider = chosen.get("GOOSE_PROVIDER") or chosen.get("active_provider")
+        keys = provider_credentials(environment, str(provider)) if provider else {}
         return keys | ({"GOOSE_MODEL": self.model} if self.model else {})
 
     async def launch(self, request: EngineRequest, environment: Environment) -> Launch:

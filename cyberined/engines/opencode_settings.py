@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from cyberined.engines.base import Environment, home_path, user_path
-from cyberined.engines.project_copy import copy_file, files_in, untracked_files
+from cyberined.engines.project_copy import copy_file, files_in, root_with, untracked_files
 from cyberined.engines.providers import cloud_of, needs_key, provider_credentials, select_variables
 from cyberined.engines.settings_files import (
     LenientModel,
-    json_object,
     jsonc_object,
     nested,
     project_roots,
     read_or_empty,
+    read_settings,
     strings,
 )
 from cyberined.model.settings import stack
@@ -108,15 +108,14 @@ def _settings_of(environment: Environment, provider: str) -> str:
 
 
 def has_login(environment: Environment, provider: str) -> bool:
-    has_key = provider_keys(environment, provider) or '"apiKey"' in _settings_of(
-        environment, provider
-    )
+    settings = _settings_of(environment, provider)
+    has_key = provider_keys(environment, provider) or '"apiKey"' in settings
     return bool(has_key) or not needs_key(provider) or _has_stored_login(environment, provider)
 
 
 def _has_stored_login(environment: Environment, provider: str) -> bool:
     logins = home_path(environment, ".local/share", moved_by="XDG_DATA_HOME") / "opencode/auth.json"
-    return provider in json_object(read_or_empty(logins))
+    return provider in read_settings(logins)
 
 
 def provider_keys(environment: Environment, provider: str) -> dict[str, str]:
@@ -142,7 +141,7 @@ def _project_rules(environment: Environment) -> list[_Rule]:
     """Collect the project's denials, and the exceptions that its most trusted settings make."""
     rules: list[_Rule] = []
     for root in project_roots(environment):
-        layers = (jsonc_object(read_or_empty(root / name)) for name in _PROJECT_SETTINGS)
+        layers = (read_settings(root / name) for name in _PROJECT_SETTINGS)
         settings = Settings.model_validate(stack(*layers))
         found = [*settings.rules(), *settings.agent.get("build", _Agent()).rules()]
         earlier = set(rules)
@@ -205,10 +204,10 @@ def _project_settings(environment: Environment, withheld: Collection[str]) -> di
     """Merge the project's settings files, each from the worktree or else from the checkout."""
     layers = []
     for name in _PROJECT_SETTINGS:
-        roots = [root for root in project_roots(environment) if (root / name).is_file()]
-        for root in roots[-1:]:
-            layer = jsonc_object(read_or_empty(root / name))
-            layers.append(_References(environment, root, name, withheld).resolve(layer))
+        root = root_with(environment, name)
+        layers.append(
+            _References(environment, root, name, withheld).resolve(read_settings(root / name))
+        )
     instructions = [one for layer in layers for one in Settings.model_validate(layer).instructions]
     return stack(*layers, {"instructions": instructions})
 
@@ -251,8 +250,7 @@ def _instructions(environment: Environment, project: Settings) -> list[str]:
     users_own = [*user_settings(environment).instructions]
     found = next(filter(None, (visible(one, from_checkout=True) for one in _INSTRUCTION_FILES)), [])
     if environment.checkout:  # an agent can edit the worktree's settings, to ask for hidden files
-        texts = (read_or_empty(environment.checkout / name) for name in _PROJECT_SETTINGS)
-        settings = (Settings.model_validate(jsonc_object(text)) for text in texts)
+        settings = (Settings.read(environment.checkout / name) for name in _PROJECT_SETTINGS)
         users_own += [pattern for one in settings for pattern in one.instructions]
     for pattern in strings([*user_settings(environment).instructions, *project.instructions]):
         is_relative = not pattern.startswith(("/", "~/", "http://", "https://"))
@@ -311,7 +309,7 @@ def _link_users_files(environment: Environment, directory: Path) -> None:
         (directory / "AGENTS.md").symlink_to(_user_directory(environment) / "AGENTS.md")
         return
     own = user_path(environment, named)
-    settings = stack(*(jsonc_object(read_or_empty(own / name)) for name in _FILES))
+    settings = stack(*(read_settings(own / name) for name in _FILES))
     (directory / "opencode.jsonc").write_text(json.dumps(settings))
     entries = [path.name for path in own.glob("*") if path.name not in (*_FILES, *_PACKAGE_FILES)]
     for name in files_in(own, *entries, *(f"{entry}/**/*" for entry in entries)):

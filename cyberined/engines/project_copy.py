@@ -24,18 +24,23 @@ def untracked_files(environment: Environment, *patterns: str) -> list[Path]:
     return [name for name in inside if not os.path.lexists(environment.worktree / name)]
 
 
+def root_with(environment: Environment, name: str | Path) -> Path:
+    """Return the worktree if it has the file, or else the user's checkout."""
+    is_tracked = os.path.lexists(environment.worktree / name)
+    return environment.worktree if is_tracked else environment.checkout or environment.worktree
+
+
 def copy_file(environment: Environment, name: Path, target: Path) -> Path:
     """Copy a file from the worktree, or else from the checkout, unless `target` exists.
 
     A link stays a link, so that the sandbox decides whether the job can read what it leads to.
     """
-    in_worktree = os.path.lexists(environment.worktree / name)
-    root = environment.worktree if in_worktree else environment.checkout or environment.worktree
+    root = root_with(environment, name)
     source = (root / name).resolve()
     if not os.path.lexists(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         if source == root.resolve() / name:
             shutil.copy(source, target)
         else:
-            target.symlink_to(environment.cwd / name if in_worktree else source)
+            target.symlink_to(environment.cwd / name if root == environment.worktree else source)
     return target

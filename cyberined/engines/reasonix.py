@@ -1,7 +1,6 @@
 """Reasonix, an agent for DeepSeek and other OpenAI-compatible providers."""
 
 import re
-from pathlib import Path
 
 import tomlkit
 from pydantic import Field
@@ -29,7 +28,6 @@ from cyberined.engines.settings_files import (
     json_object,
     nested,
     project_roots,
-    read_toml,
     strings,
 )
 from cyberined.engines.transcript import Transcript
@@ -207,7 +205,7 @@ class Reasonix(AgentCli):
         prompt = escape_prompt(request.prompt)
         if not request.read_only:
             # Without bubblewrap, the confined mode fails every command and still reports success.
-            needed = _read_settings(environment.worktree / _PROJECT_SETTINGS).needs_own_sandbox
+            needed = _Settings.read(environment.worktree / _PROJECT_SETTINGS).needs_own_sandbox
             if needed and not diagnostics.has_sandbox:
                 raise _no_sandbox_error(environment)
             confined = diagnostics.has_sandbox and (needed or not environment.sandboxed)
@@ -216,7 +214,7 @@ class Reasonix(AgentCli):
         else:
             mode_options = ["--permission-mode=read-only"]
             roots = project_roots(environment)
-            project = [_read_settings(root / _PROJECT_SETTINGS) for root in roots]
+            project = [_Settings.read(root / _PROJECT_SETTINGS) for root in roots]
             if diagnostics.allow_rules or project[0] != project[-1]:
                 # An allow rule beats that mode. Only a deny rule beats an allow rule, and only
                 # the project's root can supply one, so the root moves out of the worktree.
@@ -235,13 +233,9 @@ class Reasonix(AgentCli):
         return _Diagnostics.parse((await self.query(environment, "doctor", "--json")).stdout)
 
 
-def _read_settings(path: Path) -> _Settings:
-    return _Settings.model_validate(read_toml(path))
-
-
 def _user_settings(environment: Environment) -> _Settings:
     home = home_path(environment, ".reasonix", moved_by="REASONIX_HOME")
-    return _read_settings(home / "config.toml")
+    return _Settings.read(home / "config.toml")
 
 
 def _read_only_settings(environment: Environment, project: list[_Settings]) -> str:

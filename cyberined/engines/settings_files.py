@@ -4,6 +4,7 @@ import json
 import re
 import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -48,6 +49,10 @@ class LenientModel(BaseModel):
     def parse(cls, text: str) -> Self:
         return cls.model_validate(json_object(text))
 
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.model_validate(read_settings(path))
+
 
 def nested(path: str, default: T) -> T:
     """Declare a model's field whose value lies deeper, at a path such as `tools.exclude`."""
@@ -63,22 +68,16 @@ def json_object(text: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    """Read a TOML file. Return an empty table if it is missing or invalid."""
-    try:
-        return tomllib.loads(read_or_empty(path))
-    except (ValueError, RecursionError):
-        return {}
-
-
 def read_settings(path: Path) -> dict[str, Any]:
     """Read a file in the format that its name tells. A missing or invalid one is empty."""
-    if path.suffix == ".toml":
-        return read_toml(path)
     if path.name.endswith(".env"):
         return dotenv_variables(path)
     text = read_or_empty(path)
-    return _yaml_object(text) if path.suffix in (".yml", ".yaml") else jsonc_object(text)
+    with suppress(ValueError, RecursionError):
+        if path.suffix == ".toml":
+            return tomllib.loads(text)
+        return _yaml_object(text) if path.suffix in (".yml", ".yaml") else jsonc_object(text)
+    return {}
 
 
 def _yaml_object(text: str) -> dict[str, Any]:
@@ -87,9 +86,17 @@ def _yaml_object(text: str) -> dict[str, Any]:
 
     try:
         value = YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError, RecursionError):
+    except YAMLError:
         return {}
     return value if isinstance(value, dict) else {"items": value}
+
+
+def merge(lower: Any, higher: Any, added_up: str = ".*", key: str = "") -> Any:
+    """Merge settings key by key. A list whose key matches `added_up` is added to the lower one."""
+    if isinstance(lower, dict) and isinstance(higher, dict):
+        return lower | {k: merge(lower.get(k), one, added_up, k) for k, one in higher.items()}
+    are_lists = isinstance(lower, list) and isinstance(higher, list)
+    return lower + higher if are_lists and re.fullmatch(added_up, key) else higher
 
 
 def strings(values: Iterable[object]) -> list[str]:
@@ -136,7 +143,3 @@ def dotenv_variables(*paths: Path) -> dict[str, str]:
 def dotenv_setting(names: str) -> str:
     """Return a pattern for a `.env` line that sets one of `names`, itself a pattern."""
     return rf"""(?i)^[ \t]*(?:export[ \t]+)?['"]?({names})['"]?[ \t]*[=:]"""
-
-
-class TurnError(LenientModel):
-    message: str = "its turn failed"

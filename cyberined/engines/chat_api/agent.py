@@ -33,6 +33,7 @@ from cyberined.engines.chat_api.client import (
     schema_payload,
     text_part,
 )
+from cyberined.engines.cli_engine import output_of
 from cyberined.engines.prices import why_no_price
 from cyberined.engines.providers import Endpoint
 from cyberined.model.base import FrozenModel
@@ -49,6 +50,7 @@ _FILE = "Relative to the worktree's root."
 _SCOPE = "A directory, a file, or a pattern such as 'src/*.py', in which * also matches '/'."
 _PDF_SECONDS = 60
 _ANSWER_TOOL = "answer"
+_HOW_TO_ANSWER = "Give your answer and end the job. Call it alone, once you have read enough."
 _BINARY_TEST_BYTES = 8000  # as in git
 _SAY_IF_NEEDED = "If the job depends on it, say in your answer that you could not read it"
 _WARNING_TURNS = 5
@@ -128,18 +130,10 @@ def text_of(name: str, content: bytes) -> str:
 async def text_of_pdf(environment: Environment, path: Path) -> str:
     root = environment.worktree.resolve()
     seen = environment.cwd / path.relative_to(root) if path.is_relative_to(root) else path
-    text, errors = bytearray(), OutputExcerpt()
-
-    def collect(line: str) -> None:
-        if len(text) < MAX_FILE_BYTES:
-            text.extend(f"{line}\n".encode())
-
+    command = ["pdftotext", "-layout", "-enc", "UTF-8", str(seen), "-"]
     try:
-        code = await environment.execute(
-            ["pdftotext", "-layout", "-enc", "UTF-8", str(seen), "-"],
-            on_stdout=collect,
-            on_stderr=errors.add,
-            timeout=_PDF_SECONDS,
+        code, text, errors = await output_of(
+            environment, command, _PDF_SECONDS, limit=MAX_FILE_BYTES
         )
     except EngineError:
         reason = "pdftotext, from poppler, is not installed"
@@ -147,8 +141,8 @@ async def text_of_pdf(environment: Environment, path: Path) -> str:
         reason = f"pdftotext took more than {duration(_PDF_SECONDS)}"
     else:
         if not code and text.strip():
-            return text.decode()
-        reason = f"pdftotext failed: {one_line(str(errors))}" if code else "it holds no text"
+            return text
+        reason = f"pdftotext failed: {one_line(errors)}" if code else "it holds no text"
     raise ToolError(f"{path.name} is a PDF, and {reason}. {_SAY_IF_NEEDED}")
 
 
@@ -401,7 +395,7 @@ class ToolSet:
     def __init__(self, tools: Sequence[type[Tool]], environment: Environment) -> None:
         self._tools = {tool.name: tool for tool in tools}
         self._environment = environment
-        self.declarations = [_declaration(tool) for tool in tools]
+        self.declarations = [_declaration(tool.name, tool.model_json_schema()) for tool in tools]
 
     async def execute(self, call: Function) -> str:
         activity = call.name
@@ -427,17 +421,10 @@ class ToolSet:
             raise ToolError(f"bad arguments, so nothing was done: {'; '.join(problems)}") from None
 
 
-def _declaration(tool: type[Tool]) -> Json:
-    parameters = tool.model_json_schema()
-    description = parameters.pop("description")
-    function = {"name": tool.name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-def _answer_declaration(schema: Mapping[str, Any]) -> Json:
-    """Offer a schema as a tool. As a `response_format`, it can rule out all tool calls."""
-    description = "Give your answer and end the job. Call it alone, once you have read enough."
-    function = {"name": _ANSWER_TOOL, "description": description, "parameters": dict(schema)}
+def _declaration(name: str, schema: Mapping[str, Any], description: str = "") -> Json:
+    parameters = dict(schema)
+    description = description or parameters.pop("description")
+    function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
 
 
@@ -556,8 +543,8 @@ async def work_with_tools(
     history = History(system_prompt, request.prompt, limits.history_characters, images)
     tool_set = ToolSet(READING_TOOLS if request.read_only else ALL_TOOLS, environment)
     offered_schema = request.schema if request.accepts_text else None
-    if offered_schema:
-        tool_set.declarations.append(_answer_declaration(offered_schema))
+    if offered_schema:  # as a `response_format`, it can rule out all tool calls
+        tool_set.declarations.append(_declaration(_ANSWER_TOOL, offered_schema, _HOW_TO_ANSWER))
     session = _SessionWriter(request, environment, history)
     for turns_left in reversed(range(limits.turns)):
         reply = await _next_reply(chat, history, tool_set, limits.turn_seconds)
