@@ -81,18 +81,12 @@ async def commit_tree(
 
 
 async def tree_of(git: Git, commit: Oid) -> Oid:
-    known = known_tree_of(git, commit)
-    return known or Oid(await git.text("rev-parse", "--verify", f"{commit}^{{tree}}"))
-
-
-def known_tree_of(git: Git, commit_or_tree: Oid) -> Oid | None:
-    """Return the tree if that needs no git process."""
-    match git.read_object(commit_or_tree):
+    match git.read_object(commit):
         case "commit", content:
             return Oid(content.split(maxsplit=2)[1].decode())
         case "tree", _:
-            return commit_or_tree
-    return None
+            return commit
+    return Oid(await git.text("rev-parse", "--verify", f"{commit}^{{tree}}"))
 
 
 async def is_ancestor(git: Git, ancestor: Oid, of: Oid) -> bool:

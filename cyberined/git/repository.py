@@ -14,23 +14,20 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from cyberined.errors import UsageError
 from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, retry_if_killed
 from cyberined.git.commits import Author
 from cyberined.git.crash_recovery import WorktreeList, change_refs
 from cyberined.git.refs import list_refs
-from cyberined.git.store import CliStore, Store
+from cyberined.git.store import Store
 from cyberined.model.names import BRANCHES, LANES, Oid, escaped
 from cyberined.system.files import flush, read_untrusted, state_home, write_atomically
 from cyberined.system.locks import Lock, holding
 from cyberined.system.process import capture_blocking
 from cyberined.system.sharing import Sharing, declare_sharing, share, sharing_below
 from cyberined.text import one_line, slug
-
-if TYPE_CHECKING:
-    from cyberined.git.store_pygit2 import Pygit2Store
 
 _CONFIG_MAX_AGE_SECONDS = 1
 _STATE_RECORD = "cyberine/state-directory"
@@ -170,7 +167,7 @@ class Repository:
     def git(self) -> Git:
         # With safe.bareRepository set, git finds a bare repository only if told where it is.
         env = {} if self.checkout else {"GIT_DIR": str(self.git_dir)}
-        git = Git(self.root, env, read_object=self._read_object)
+        git = Git(self.root, env, read_object=lambda oid: self.store.read_object(oid))
         return git.with_env(**self.author.variables()) if self.author else git
 
     @property
@@ -192,20 +189,10 @@ class Repository:
 
     @cached_property
     def store(self) -> Store:
-        by_git = CliStore(self.git, self.git_dir)
-        if self._pygit2_store and sharing_below(self.git_dir):
-            return self._pygit2_store.writing_through(by_git)
-        return self._pygit2_store or by_git
-
-    @cached_property
-    def _pygit2_store(self) -> "Pygit2Store | None":
         # Slow to import, and the process that moves a branch mostly reads no object.
-        from cyberined.git.store_pygit2 import Pygit2Store
+        from cyberined.git.store_pygit2 import open_store
 
-        return Pygit2Store.open(self.git_dir)
-
-    def _read_object(self, oid: str) -> tuple[str, bytes] | None:
-        return self._pygit2_store.read_object(oid) if self._pygit2_store else None
+        return open_store(self.git, self.git_dir)
 
     @cached_property
     def name(self) -> str:

@@ -13,51 +13,39 @@ from typing import TypeVar
 import pygit2
 from pygit2.enums import FileMode, ObjectType, RepositoryOpenFlag
 
+from cyberined.git.command import Git
 from cyberined.git.commits import CYBERINE
 from cyberined.git.crash_recovery import writing_ref
 from cyberined.git.refs import RefBusyError
 from cyberined.git.store import Commit, Entry, NoSuchObjectError, Store, broken_ref
 from cyberined.model.names import Oid
+from cyberined.system.sharing import sharing_below
 
 T = TypeVar("T", pygit2.Commit, pygit2.Tree, pygit2.Blob)
 
 
-class Pygit2Store:
-    def __init__(self, git_dir: Path) -> None:
+def open_store(git: Git, git_dir: Path) -> Store:
+    """Open the fastest store that suits the repository."""
+    try:
+        # libgit2 ignores `core.sharedRepository`, so git must write where that is set.
+        return (_Pygit2Reader if sharing_below(git_dir) else Pygit2Store)(git, git_dir)
+    except pygit2.GitError:  # as with reftable or SHA-256
+        return Store(git, git_dir)
+
+
+class _Pygit2Reader(Store):
+    _git_dir: Path
+
+    def __init__(self, git: Git, git_dir: Path) -> None:
+        super().__init__(git, git_dir)
         pygit2.settings.enable_fsync_gitdir(True)
-        self._git_dir = git_dir
         self._repo = pygit2.Repository(str(git_dir), RepositoryOpenFlag.NO_SEARCH)
         self._packs, self._packs_changed = git_dir / "objects" / "pack", 0
-
-    @classmethod
-    def open(cls, git_dir: Path) -> "Pygit2Store | None":
-        """Open the store. Return None if libgit2 cannot, as with reftable or SHA-256."""
-        try:
-            return cls(git_dir)
-        except pygit2.GitError:
-            return None
-
-    def writing_through(self, writer: Store) -> Store:
-        """Return a store that only reads here, as libgit2 ignores `core.sharedRepository`."""
-        return _SplitStore(self, writer)
 
     async def resolve(self, ref: str) -> Oid | None:
         self._close_old_packs()
         # While git packs a ref, one look can miss both its loose and its packed form.
         return self._read_ref(ref) or self._read_ref(ref)
-
-    async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
-        try:
-            with writing_ref(self._git_dir, ref), self._repo.transaction() as transaction:
-                transaction.lock_ref(ref)
-                if self._read_ref(ref) != old:
-                    return False
-                transaction.set_target(ref, new, message=CYBERINE.name)
-        except (pygit2.GitError, OSError) as error:
-            if old is None and (self._git_dir / ref).is_file() and not await self.resolve(ref):
-                raise broken_ref(ref) from None
-            raise RefBusyError(str(error)) from None
-        return True
 
     async def read_commit(self, oid: Oid) -> Commit:
         commit = self._get(oid, pygit2.Commit)
@@ -71,24 +59,6 @@ class Pygit2Store:
 
     async def read_blob(self, oid: Oid) -> bytes:
         return self._get(oid, pygit2.Blob).data
-
-    async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
-        signature = pygit2.Signature(*CYBERINE)
-        with _as_os_error():
-            oid = self._repo.create_commit(None, signature, signature, message, tree, list(parents))
-        return Oid(str(oid))
-
-    async def write_tree(self, entries: Mapping[str, Entry], base: Oid | None = None) -> Oid:
-        # libgit2 reads the object of each entry that is inserted, but not those of the base.
-        builder = self._repo.TreeBuilder(*([self._get(base, pygit2.Tree)] if base else []))
-        for name, entry in entries.items():
-            builder.insert(name, entry.oid, FileMode(entry.mode))
-        with _as_os_error():
-            return Oid(str(builder.write()))
-
-    async def write_blob(self, data: bytes) -> Oid:
-        with _as_os_error():
-            return Oid(str(self._repo.create_blob(data)))
 
     def read_object(self, oid: str) -> tuple[str, bytes] | None:
         """Return an object's type and content, or None where git might give another answer."""
@@ -134,12 +104,39 @@ class Pygit2Store:
         return found
 
 
-class _SplitStore:
-    def __init__(self, reader: Store, writer: Store) -> None:
-        self.resolve, self.read_commit = reader.resolve, reader.read_commit
-        self.read_tree, self.read_blob = reader.read_tree, reader.read_blob
-        self.swap, self.write_commit = writer.swap, writer.write_commit
-        self.write_tree, self.write_blob = writer.write_tree, writer.write_blob
+class Pygit2Store(_Pygit2Reader):
+    """Writes in this process too."""
+
+    async def swap(self, ref: str, old: Oid | None, new: Oid) -> bool:
+        try:
+            with writing_ref(self._git_dir, ref), self._repo.transaction() as transaction:
+                transaction.lock_ref(ref)
+                if self._read_ref(ref) != old:
+                    return False
+                transaction.set_target(ref, new, message=CYBERINE.name)
+        except (pygit2.GitError, OSError) as error:
+            if old is None and (self._git_dir / ref).is_file() and not await self.resolve(ref):
+                raise broken_ref(ref) from None
+            raise RefBusyError(str(error)) from None
+        return True
+
+    async def write_commit(self, tree: Oid, parents: Sequence[Oid], message: str) -> Oid:
+        signature = pygit2.Signature(*CYBERINE)
+        with _as_os_error():
+            oid = self._repo.create_commit(None, signature, signature, message, tree, list(parents))
+        return Oid(str(oid))
+
+    async def write_tree(self, entries: Mapping[str, Entry], base: Oid | None = None) -> Oid:
+        # libgit2 reads the object of each entry that is inserted, but not those of the base.
+        builder = self._repo.TreeBuilder(*([self._get(base, pygit2.Tree)] if base else []))
+        for name, entry in entries.items():
+            builder.insert(name, entry.oid, FileMode(entry.mode))
+        with _as_os_error():
+            return Oid(str(builder.write()))
+
+    async def write_blob(self, data: bytes) -> Oid:
+        with _as_os_error():
+            return Oid(str(self._repo.create_blob(data)))
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from cyberined.git.commits import author_of, signer_of
 from cyberined.git.crash_recovery import read_state
 from cyberined.git.repository import Repository
 from cyberined.git.secret_scan import not_tracked
-from cyberined.git.store import CliStore, Commit, NoSuchObjectError, Store, set_ref
+from cyberined.git.store import Commit, NoSuchObjectError, Store, set_ref
 from cyberined.git.upstream import FRESH_SECONDS, RemoteBranch, UnreachableError, upstream_of
 from cyberined.lifecycle.attachments import start_of
 from cyberined.lifecycle.fleet import with_fleet
@@ -145,9 +145,9 @@ async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options:
         user = read_user_settings()
     for ref, oid in refs.items():
         if ref.startswith((REQUESTS, COMMANDS)) and oid.strip("0"):
-            await require_no_secret(repo, arriving, CliStore(arriving), oid, push_options)
+            await require_no_secret(repo, arriving, Store(arriving), oid, push_options)
         if ref.startswith(REQUESTS) and oid.strip("0"):
-            _, request = await read_request(CliStore(arriving), oid, push_options)
+            _, request = await read_request(Store(arriving), oid, push_options)
             if user and user.user_only.allowed_signers:
                 await sender_of(arriving, oid, user.user_only, push_options)
             # A branch in the same push may bring the settings that allow it.

@@ -16,7 +16,7 @@ from cyberined.git.commits import tree_of
 from cyberined.git.notes import write_note
 from cyberined.git.repository import Repository
 from cyberined.git.secret_scan import Content, history_of, holding_secrets, learn_key_files
-from cyberined.git.store import CliStore, Commit, NoSuchObjectError, Store, update_ref
+from cyberined.git.store import Commit, NoSuchObjectError, Store, update_ref
 from cyberined.model.base import FORMAT
 from cyberined.model.names import VERDICT_NOTES, Oid, RunId
 from cyberined.model.parsing import to_toml
@@ -85,7 +85,7 @@ async def replace_if_secret(
     await write_note(store, VERDICT_NOTES, oid, to_toml(verdict))  # where the pusher looks
     # With the request's own time, so that two who claim it at once make the same commit.
     date = f"@{(await store.read_commit(oid)).time} +0000"
-    dated = CliStore(repo.git.with_env(GIT_AUTHOR_DATE=date, GIT_COMMITTER_DATE=date))
+    dated = Store(repo.git.with_env(GIT_AUTHOR_DATE=date, GIT_COMMITTER_DATE=date))
     other = await dated.write_commit(await store.write_tree({}), [], f"{_REFUSED}{refusal}\n")
 
     async def advance(tip: Oid | None) -> Oid:

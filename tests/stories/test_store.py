@@ -14,7 +14,7 @@ from cyberined.git.commits import tree_of
 from cyberined.git.notes import write_note
 from cyberined.git.refs import RefBusyError
 from cyberined.git.repository import Repository
-from cyberined.git.store import CliStore, NoSuchObjectError, with_files
+from cyberined.git.store import NoSuchObjectError, Store, with_files
 from cyberined.git.store_pygit2 import Pygit2Store
 
 REF = "refs/cyberine/runs/x"
@@ -23,10 +23,10 @@ import asyncio, sys
 from pathlib import Path
 from cyberined.git.notes import write_note
 from cyberined.git.repository import Repository
-from cyberined.git.store import CliStore
+from cyberined.git.store import Store
 async def main():
     repo = await Repository.discover(Path.cwd())
-    store = CliStore(repo.git, repo.git_dir) if sys.argv[1] == "cli" else repo.store
+    store = Store(repo.git, repo.git_dir) if sys.argv[1] == "cli" else repo.store
     for number in range(12):
         about = await store.write_blob(f"{sys.argv[2]} {number}".encode())
         await write_note(store, "refs/notes/n", about, "note")
@@ -50,7 +50,7 @@ def repo(project, monkeypatch):
 
 @pytest.fixture
 def store(repo, kind):
-    return CliStore(repo.git, repo.git_dir) if kind == "cli" else Pygit2Store(repo.git_dir)
+    return (Store if kind == "cli" else Pygit2Store)(repo.git, repo.git_dir)
 
 
 @pytest.fixture
@@ -172,7 +172,7 @@ def test_polling_an_unchanged_ref_starts_no_git_and_misses_no_change(project, gi
     shutil.rmtree(project.path / ".git")
     project.git("init", "--quiet", "--initial-branch=main", form)
     one, two = project.commit({"a": "1"}), project.commit({"a": "2"})
-    store = CliStore((repo := Repository(project.path / ".git", project.path)).git, repo.git_dir)
+    store = Store((repo := Repository(project.path / ".git", project.path)).git, repo.git_dir)
 
     async def poll(expected):
         assert await store.resolve(REF) == expected
@@ -204,7 +204,7 @@ def test_a_change_of_packed_refs_that_their_status_hides_is_seen(project, repo):
     refs = [REF, *(f"refs/tags/{number}" for number in range(200))]
     project.git("update-ref", "--stdin", stdin="".join(f"create {ref} {one}\n" for ref in refs))
     project.git("pack-refs", "--all")
-    store, packed = CliStore(repo.git, repo.git_dir), repo.git_dir / "packed-refs"
+    store, packed = Store(repo.git, repo.git_dir), repo.git_dir / "packed-refs"
     recent = (time.time_ns() + 60 * 10**9,) * 2  # ahead, so that a slow machine does not age it
     os.utime(packed, ns=recent)
     assert asyncio.run(store.resolve(REF)) == one
