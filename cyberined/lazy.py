@@ -1,16 +1,27 @@
 """Importing a module on first use, so that `--help` and `status` load only what they need."""
 
 import sys
-from importlib.util import LazyLoader, find_spec, module_from_spec
-from types import ModuleType
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import LazyLoader
 
 
-def lazy_import(name: str) -> ModuleType:
-    if name not in sys.modules:
-        spec = find_spec(name)
-        if spec is None or spec.loader is None:
-            raise ModuleNotFoundError(name)
-        spec.loader = LazyLoader(spec.loader)
-        sys.modules[name] = module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]
+@contextmanager
+def lazy_imports() -> Iterator[None]:
+    """Within this context, `from PACKAGE import MODULE` does not yet run a module of cyberine's."""
+    sys.meta_path.insert(0, finder := _LazyFinder())
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _LazyFinder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, _: object = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith("cyberined.") else None
+        if spec and spec.loader:
+            spec.loader = LazyLoader(spec.loader)
+        return spec

@@ -13,7 +13,7 @@ from cyberined.git.command import Git
 from cyberined.git.commits import CYBERINE, user_of
 from cyberined.git.diff import Size
 from cyberined.git.repository import Repository
-from cyberined.lazy import lazy_import
+from cyberined.lazy import lazy_imports
 from cyberined.model.names import SETTINGS_FILE, Oid, RunId
 from cyberined.model.request import Request
 from cyberined.model.states import State
@@ -25,6 +25,10 @@ from cyberined.system.locks import Holder
 from cyberined.text import one_line
 
 if TYPE_CHECKING:
+    from cyberined.api.submit import Preview
+
+# These load the engines and the modes, which would double the time of `status`.
+with lazy_imports():
     from cyberined.api import (
         adoption,
         commands,
@@ -40,28 +44,9 @@ if TYPE_CHECKING:
         submit,
     )
     from cyberined.api import shell as shells
-    from cyberined.api.submit import Preview
     from cyberined.lifecycle import admit
     from cyberined.model import backlog as backlogs
     from cyberined.workers import engine_health, progress
-else:  # these load the engines and the modes, which would double the time of `status`
-    commands = lazy_import("cyberined.api.commands")
-    crash_damage = lazy_import("cyberined.api.crash_damage")
-    doctor = lazy_import("cyberined.api.doctor")
-    installation = lazy_import("cyberined.api.installation")
-    intake = lazy_import("cyberined.api.intake")
-    maintenance = lazy_import("cyberined.api.maintenance")
-    pushed_refs = lazy_import("cyberined.api.pushed_refs")
-    remote = lazy_import("cyberined.api.remote")
-    results = lazy_import("cyberined.api.results")
-    submit = lazy_import("cyberined.api.submit")
-    adoption = lazy_import("cyberined.api.adoption")
-    shells = lazy_import("cyberined.api.shell")
-    skill = lazy_import("cyberined.api.skill")
-    admit = lazy_import("cyberined.lifecycle.admit")
-    backlogs = lazy_import("cyberined.model.backlog")
-    engine_health = lazy_import("cyberined.workers.engine_health")
-    progress = lazy_import("cyberined.workers.progress")
 
 __all__ = [
     "Client",

@@ -1,18 +1,12 @@
 """The arguments that several commands share."""
 
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 import cyberined
 from cyberined.errors import CyberineError
-from cyberined.lazy import lazy_import
-
-if TYPE_CHECKING:
-    import asyncio
-else:  # `--help` does not need it
-    asyncio = lazy_import("asyncio")
 
 
 async def open_client(run: str | None = None) -> "cyberined.Client":
@@ -24,6 +18,8 @@ async def open_client(run: str | None = None) -> "cyberined.Client":
 
 
 def _complete_id(start: str) -> list[str]:
+    import asyncio  # `--help` does not need it
+
     async def run_ids() -> list[str]:
         return await (await open_client()).run_ids()
 

@@ -4,7 +4,7 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -12,21 +12,15 @@ import cyberined
 from cyberined.cli.arguments import AsJson, Id, Ids, InstallOrUninstall, Name, Text, open_client
 from cyberined.cli.output import print_out, print_result
 from cyberined.errors import UsageError
-from cyberined.lazy import lazy_import
+from cyberined.lazy import lazy_imports
 from cyberined.text import abbreviate_list, count
 
-if TYPE_CHECKING:
+with lazy_imports():  # `--help` needs none of these
     from cyberined.cli import foreground
     from cyberined.cli import shell as shell_view
     from cyberined.cli.views import run_detail
     from cyberined.config import files
     from cyberined.model import options
-else:  # `--help` needs none of these
-    foreground = lazy_import("cyberined.cli.foreground")
-    shell_view = lazy_import("cyberined.cli.shell")
-    run_detail = lazy_import("cyberined.cli.views.run_detail")
-    files = lazy_import("cyberined.config.files")
-    options = lazy_import("cyberined.model.options")
 
 
 async def run(

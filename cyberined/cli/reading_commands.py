@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import datetime, time, timedelta
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -11,17 +11,12 @@ import cyberined
 from cyberined.cli.arguments import AsJson, OptionalId, Text, open_client
 from cyberined.cli.output import print_json
 from cyberined.errors import UsageError
-from cyberined.lazy import lazy_import
+from cyberined.lazy import lazy_imports
 
-if TYPE_CHECKING:
+with lazy_imports():  # `--help` needs none of these
     from cyberined.cli.views import inbox as inbox_view
     from cyberined.cli.views import run_detail, run_list
     from cyberined.model import settings
-else:  # `--help` needs none of these
-    run_detail = lazy_import("cyberined.cli.views.run_detail")
-    inbox_view = lazy_import("cyberined.cli.views.inbox")
-    settings = lazy_import("cyberined.model.settings")
-    run_list = lazy_import("cyberined.cli.views.run_list")
 
 
 Since = Annotated[

@@ -4,7 +4,7 @@ from datetime import timedelta
 from enum import StrEnum
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -12,18 +12,13 @@ import cyberined
 from cyberined.cli.arguments import AsJson, InstallOrUninstall, Text
 from cyberined.cli.output import log_to_stderr, print_json, print_out, print_result
 from cyberined.errors import UsageError
-from cyberined.lazy import lazy_import
+from cyberined.lazy import lazy_imports
 
-if TYPE_CHECKING:
+with lazy_imports():  # `--help` needs none of these
     from cyberined.cli.demo import main as demo_main
     from cyberined.daemon import main as daemon_main
     from cyberined.daemon import user_service
     from cyberined.model import settings
-else:  # `--help` needs none of these
-    demo_main = lazy_import("cyberined.cli.demo.main")
-    daemon_main = lazy_import("cyberined.daemon.main")
-    user_service = lazy_import("cyberined.daemon.user_service")
-    settings = lazy_import("cyberined.model.settings")
 
 
 async def repair() -> None:
