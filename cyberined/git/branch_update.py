@@ -33,7 +33,7 @@ from cyberined.git.command import (
     GitError,
     KilledError,
     nul_terminated,
-    retry_if_killed,
+    retried_if_killed,
 )
 from cyberined.git.commits import is_ancestor
 from cyberined.git.crash_recovery import read_state, remove_abandoned
@@ -205,7 +205,7 @@ async def recover_branch_update(repo: Repository, branch: str) -> str | None:
         return None
     move = await _read_record(repo, branch)
     try:
-        return await retry_if_killed(lambda: _finish(repo, branch, move))
+        return await retried_if_killed(_finish)(repo, branch, move)
     except (GitError, OSError) as error:
         raise BusyError(f"a landing was interrupted: {describe_error(error, repo)}") from None
 

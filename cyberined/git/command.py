@@ -7,6 +7,7 @@ from collections.abc import (
     Awaitable,
     Callable,
     Container,
+    Coroutine,
     Iterable,
     Mapping,
     Sequence,
@@ -14,13 +15,14 @@ from collections.abc import (
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 from cyberined.errors import CyberineError
 from cyberined.system.process import Command, ProcessResult, capture, inherited_env
 from cyberined.text import duration, one_line
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 _TIMEOUT_SECONDS = 20 * 60  # a checkout may have to download LFS files or a partial clone's blobs
 _NO_MAINTENANCE = ("gc.auto=0", "maintenance.auto=false", "core.fsmonitor=false")
@@ -50,12 +52,16 @@ class KilledError(GitError):
     """Git was interrupted, and may have left its locks and its work half done."""
 
 
-async def retry_if_killed(attempt: Callable[[], Awaitable[T]]) -> T:
+def retried_if_killed(work: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     """Retry work that can start over, so that one git killed for lack of memory fails no run."""
-    for _ in range(_MAX_TRIES - 1):
-        with suppress(KilledError):
-            return await attempt()
-    return await attempt()
+
+    async def retried(*args: P.args, **kwargs: P.kwargs) -> T:
+        for _ in range(_MAX_TRIES - 1):
+            with suppress(KilledError):
+                return await work(*args, **kwargs)
+        return await work(*args, **kwargs)
+
+    return retried
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,7 @@ class Git:
                 raise
 
         repeatable = keeps_to_own_index or args[0] in _LOCK_FREE
-        return await (retry_if_killed(attempt) if repeatable else attempt())
+        return await (retried_if_killed(attempt) if repeatable else attempt)()
 
     async def _run_once(
         self, args: Sequence[str], stdin: bytes, ok: Container[int]
@@ -161,7 +167,7 @@ class Git:
 
     async def look_up(self, *args: str, ok: Container[int] = (0,)) -> str:
         """Return the output of the reading form of a command that can also write."""
-        return await retry_if_killed(lambda: self.text(*args, ok=ok))
+        return await retried_if_killed(self.text)(*args, ok=ok)
 
 
 def nul_terminated(items: Iterable[str]) -> bytes:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from cyberined.errors import UsageError
-from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, retry_if_killed
+from cyberined.git.command import ANY_EXIT, Git, GitError, KilledError, retried_if_killed
 from cyberined.git.commits import Author
 from cyberined.git.crash_recovery import WorktreeList, change_refs
 from cyberined.git.refs import list_refs
@@ -50,7 +50,7 @@ class Config:
 
     @classmethod
     async def read(cls, git: Git) -> Self:
-        fields = await retry_if_killed(lambda: git.fields("config", "-z", "--list", "--show-scope"))
+        fields = await retried_if_killed(git.fields)("config", "-z", "--list", "--show-scope")
         settings = []
         for scope, entry in zip(fields[::2], fields[1::2], strict=True):
             key, has_value, value = entry.partition("\n")
@@ -281,7 +281,7 @@ class Repository:
                 refs = {ref: oid for ref, oid in refs.items() if await self.store.resolve(ref)}
                 raise
 
-        await retry_if_killed(delete)
+        await retried_if_killed(delete)()
 
     async def clean_up_after_killed_gits(self) -> None:
         """Remove the locks and worktree entries of killed gits, which would block the user."""

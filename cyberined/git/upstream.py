@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cyberined.errors import TemporaryError
-from cyberined.git.command import ANY_EXIT, Git, GitError, retry_if_killed
+from cyberined.git.command import ANY_EXIT, Git, GitError, retried_if_killed
 from cyberined.git.crash_recovery import remove_abandoned
 from cyberined.git.remote import Transport
 from cyberined.git.repository import Repository
@@ -73,7 +73,7 @@ class RemoteBranch:
                     return await self.repo.store.resolve(self.ref)
             began = time.time_ns()
             try:
-                tip = await retry_if_killed(self._fetch)
+                tip = await retried_if_killed(self._fetch)()
             except GitError as error:
                 raise UnreachableError(
                     f"cannot fetch {self}: {_without_passwords(one_line(error.output, 400))}",

@@ -17,7 +17,7 @@ from cyberined.git.command import (
     GitError,
     KilledError,
     nul_terminated,
-    retry_if_killed,
+    retried_if_killed,
 )
 from cyberined.git.commits import merge_trees, object_format
 from cyberined.git.crash_recovery import WorktreeList
@@ -97,16 +97,13 @@ class Worktree:
         """The worktree's entry in the user's repository, which no job uses."""
         return WorktreeList(self.repo.git_dir).entry_of(self.path)
 
+    @retried_if_killed
     async def reset(self, commit: Oid, spare: Sequence[str] = ()) -> None:
         """Check out a commit and remove all else. The untracked paths in `spare` may survive."""
-
-        async def attempt() -> None:
-            if not await self._reuse(commit, spare):
-                await self._create(commit)
-            self.link()
-            await in_thread(self._save_pristine_index)
-
-        await retry_if_killed(attempt)
+        if not await self._reuse(commit, spare):
+            await self._create(commit)
+        self.link()
+        await in_thread(self._save_pristine_index)
 
     def link(self, git_dir: Path | None = None) -> None:
         """Point `.git` at a job's repository, or back at the user's."""
@@ -114,28 +111,25 @@ class Worktree:
             self.path.chmod(self.path.stat().st_mode | stat.S_IRWXU)  # a job may have taken that
             replace_file(self.path / ".git", gitfile_for(git_dir))
 
+    @retried_if_killed
     async def present_conflict(
         self, private: PrivateRepository, ours: Oid, theirs: Oid, with_markers: Oid
     ) -> None:
         """Turn a checkout of `ours` into what `git merge` would have left, conflicts and all."""
+        self.remove_locks()
+        git = await self.git()
+        await git.run("read-tree", "--reset", "-u", with_markers)
+        index = self._save_pristine_index()
+        merged = await merge_trees(await self.repo.merging_git(), ours, theirs)
+        removals = (f"0 {ours}\t{path}" for path in merged.conflicts)
+        await git.set_index_entries([*removals, *merged.stages])
+        private.put_index(index)
+        private.put("MERGE_HEAD", f"{theirs}\n".encode())
 
-        async def attempt() -> None:
-            self.remove_locks()
-            git = await self.git()
-            await git.run("read-tree", "--reset", "-u", with_markers)
-            index = self._save_pristine_index()
-            merged = await merge_trees(await self.repo.merging_git(), ours, theirs)
-            removals = (f"0 {ours}\t{path}" for path in merged.conflicts)
-            await git.set_index_entries([*removals, *merged.stages])
-            private.put_index(index)
-            private.put("MERGE_HEAD", f"{theirs}\n".encode())
-
-        await retry_if_killed(attempt)
-
+    @retried_if_killed
     async def stage(self, tree: Oid, in_place_of: Oid) -> None:
         """Stage a job's result for the user, and write the files in which it differs from them."""
-
-        async def attempt() -> None:
+        if self.git_dir:
             self.remove_locks()
             git = await self.git()
             await git.run("read-tree", tree)
@@ -144,9 +138,6 @@ class Worktree:
                     await in_thread(remove_tree, self.path / change.path)
                 paths = nul_terminated(one.path for one in differing if not one.deleted)
                 await git.run("checkout-index", "--force", "-z", "--stdin", stdin=paths)
-
-        if self.git_dir:
-            await retry_if_killed(attempt)
 
     async def repair_index(self, commit: Oid) -> None:
         """Make the pristine index afresh if a loss of power has damaged it."""
@@ -168,15 +159,12 @@ class Worktree:
         resolve = ("rev-parse", "--verify", "--quiet", "HEAD")
         return Oid(await (await self.git()).text(*resolve, ok=ANY_EXIT)) or None
 
+    @retried_if_killed
     async def detach(self, commit: Oid) -> None:
         """Detach HEAD from any branch that the user switched to in a kept worktree."""
-
-        async def attempt() -> None:
+        if self.git_dir and self.path.is_dir():
             self.remove_locks()
             await (await self.git()).run("update-ref", "--no-deref", "HEAD", commit, ok=ANY_EXIT)
-
-        if self.git_dir and self.path.is_dir():
-            await retry_if_killed(attempt)
 
     def remove_locks(self) -> None:
         """Remove killed gits' locks, as one on HEAD fails `git gc`. No git may be running here."""
