@@ -10,7 +10,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 from cyberined.git.command import Git
 from cyberined.model.names import Oid
-from cyberined.system.tasks import all_of
 
 T = TypeVar("T")
 
@@ -83,27 +82,11 @@ async def list_refs(git: Git, *patterns: str) -> RefListing:
     listed = await git.with_env(LC_ALL="C").run(
         "for-each-ref", "--format=%(objectname) %(refname)", *patterns
     )
-    return RefListing(parse_refs(os.fsdecode(listed.stdout)), _broken(listed.stderr))
+    broken = re.findall(r"(?m)ignoring broken ref (.+)$", os.fsdecode(listed.stderr))
+    return RefListing(parse_refs(os.fsdecode(listed.stdout)), broken)
 
 
 def parse_refs(listing: str) -> dict[str, Oid]:
     """Read lines of an id and a ref's name, with a space or a tab between them."""
     pairs = (line.replace("\t", " ").partition(" ") for line in listing.split("\n") if line)
     return {ref: Oid(oid) for oid, _, ref in pairs}
-
-
-async def unmatched_refs(git: Git, prefix: str, twin_prefix: str) -> RefListing:
-    """List the refs below `prefix` that have no twin of the same name and value below the other."""
-    # As whole lines, since there may be tens of thousands and only a few are wanted.
-    listing = ("for-each-ref", f"--format=%(refname:lstrip={prefix.count('/')}) %(objectname)")
-    both = await all_of(
-        git.with_env(LC_ALL="C").run(*listing, one) for one in (prefix, twin_prefix)
-    )
-    refs, twins = (set(os.fsdecode(one.stdout).split("\n")) for one in both)
-    pairs = (line.split(" ") for line in sorted(refs - twins) if line)
-    tips = {prefix + name: Oid(oid) for name, oid in pairs}
-    return RefListing(tips, [ref for one in both for ref in _broken(one.stderr)])
-
-
-def _broken(warnings: bytes) -> list[str]:
-    return re.findall(r"(?m)ignoring broken ref (.+)$", os.fsdecode(warnings))

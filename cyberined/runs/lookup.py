@@ -16,7 +16,7 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import GitError
 from cyberined.git.commits import graft, merge_trees, missing_from, tree_of
 from cyberined.git.diff import read_files
-from cyberined.git.refs import RefListing, list_refs, unmatched_refs
+from cyberined.git.refs import RefListing, list_refs
 from cyberined.git.repository import Repository
 from cyberined.git.store import broken_ref
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, is_run_id, run_id_for
@@ -180,7 +180,10 @@ def of_broken_ref(ref: str) -> Unreadable:
 
 async def requests_without_a_claim(repo: Repository) -> RefListing:
     """List the requests with no claim of their name. One may still have a run, under another id."""
-    return await unmatched_refs(repo.git, REQUESTS, CLAIMS)
+    tips, broken = await list_refs(repo.git, REQUESTS, CLAIMS)
+    # A claim is its own twin here, and so is left out.
+    unmatched = (ref for ref in tips if tips.get(ref.replace(REQUESTS, CLAIMS, 1)) != tips[ref])
+    return RefListing({ref: tips[ref] for ref in unmatched}, broken)
 
 
 class NoSuchRunError(UsageError):
