@@ -8,7 +8,7 @@ from functools import lru_cache
 from cyberined.config.files import read_user_settings
 from cyberined.errors import UsageError
 from cyberined.model.steps import JobResult, key_of
-from cyberined.system.files import state_home
+from cyberined.system.files import GrowingFile, state_home
 
 
 class _Day:
@@ -17,7 +17,7 @@ class _Day:
     def __init__(self, day: date) -> None:
         self._path = state_home() / "spending" / day.isoformat()
         self._costs: dict[str, float] = {}
-        self._read = 0
+        self._file = GrowingFile(self._path)
 
     def add(self, key: str, cost: float) -> None:
         if self._costs.get(key) != cost:
@@ -26,15 +26,10 @@ class _Day:
                 file.write(f"{key} {cost}\n")
 
     def total(self) -> float:
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._read)
-            data = file.read()
-            whole = data[: data.rfind(b"\n") + 1]
-            self._read += len(whole)
-            for line in whole.splitlines():
-                with suppress(ValueError):  # a loss of power may have cut it
-                    key, cost = line.decode().split()
-                    self._costs[key] = float(cost)
+        for line in self._file.new_lines():
+            with suppress(ValueError):  # a loss of power may have cut it
+                key, cost = line.split()
+                self._costs[key] = float(cost)
         return sum(self._costs.values())
 
 
