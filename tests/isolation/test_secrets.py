@@ -249,6 +249,26 @@ class TestKnownByTheirContent:
         assert [one for one in self.ALL if one[:12] in project.objects()] == []
         assert project.calls() == []
 
+    def test_the_hook_refuses_a_command_with_one(self, project):
+        project.cli("init")
+        command = project.git("commit-tree", "-m", f"tell r Use {self.TOKEN}", "HEAD^{tree}")
+
+        push = project.execute("git", "push", ".", f"{command}:refs/cyberine/commands/one")
+
+        assert "holds a secret" in push.stderr
+        assert project.refs("refs/cyberine/commands") == []
+
+    def test_a_merge_driver_that_writes_one_leaves_a_conflict(self, project):
+        project.commit({".gitattributes": "n.txt merge=own\n", "n.txt": "start\n"})
+        project.git("config", "merge.own.driver", "cp $DESK/npmrc %A")
+        project.engine("a", "echo ours > n.txt")
+        project.run("--no-land")
+        project.commit({"n.txt": "theirs\n"})
+
+        assert project.json("land", "r", code=3)["merge"] == "conflict"
+
+        assert (project.read("n.txt"), leaks(project, self.ALL)) == ("theirs\n", [])
+
     def test_a_pushed_request_may_copy_a_key_that_its_parent_has(self, project):
         project.commit({"tests/old.pem": self.KEY})
         project.cli("init")
