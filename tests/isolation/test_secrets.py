@@ -290,13 +290,13 @@ class TestKnownByTheirContent:
 
     def test_a_key_that_the_project_tracks_is_no_secret(self, project):
         other = made_up.private_key(1)
-        project.commit({"tests/old.pem": self.KEY})
+        project.commit({"certs/old.pem": self.KEY})
         project.git("switch", "-qc", "upstream")
         project.commit({"theirs.pem": other})
         project.git("switch", "-q", "main")
         project.write({"tests/mine.pem": self.KEY})
         project.engine(
-            "a", "git merge upstream; mv tests/old.pem new.pem; sed 's/^/# /' new.pem > t"
+            "a", "git merge upstream; mv certs/old.pem new.pem; sed 's/^/# /' new.pem > t"
         )
 
         run = project.run("--dirty", f"--attach={project.desk / 'key'}")
