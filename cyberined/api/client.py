@@ -316,10 +316,15 @@ class Client:
         *,
         sandbox: bool = True,
         on_ready: "Callable[[shells.OpenShell], None]" = lambda _: None,
+        on_port: Callable[[int, int], None] = lambda *_: None,
     ) -> "shells.ShellOutcome":
-        """Run a program in a ready worktree of a result, a candidate or a chunk. Save its edits."""
+        """Run a program in a ready worktree of a result, a candidate or a chunk. Save its edits.
+
+        `on_port` is given each port that opens in the shell's own network, and the machine's port
+        that leads to it.
+        """
         journal = await find_run(self.repo, run)
-        return await shells.open_shell(journal, name, argv, on_ready, sandbox=sandbox)
+        return await shells.open_shell(journal, name, argv, on_ready, on_port, sandbox=sandbox)
 
     async def keep_edits(self, edits: "shells.Edits", on_start: OnStart = _ignore) -> RunReport:
         """Make a shell's edits part of the work, which is checked and then waits for the user."""

@@ -42,8 +42,8 @@ from cyberined.model.names import RESULTS, Oid, RunId
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
 from cyberined.model.steps import CheckResult, CheckSpec, Setup, StepId
 from cyberined.runs.known_results import KnownResults, shared_key
-from cyberined.sandbox.bubblewrap import NoSandbox, find_sandbox
-from cyberined.system.files import remove_tree, state_home
+from cyberined.sandbox.choice import find_sandbox
+from cyberined.system.files import remove_tree
 from cyberined.system.tasks import all_of
 from cyberined.text import count, duration, one_line
 from cyberined.workers.engine_health import can_start, paused_engines, probe, probe_installed
@@ -72,26 +72,15 @@ async def git() -> Finding:
     return Finding("ok", "git", version)
 
 
-async def sandbox(user_only: UserOnlySettings) -> Finding:
+async def sandbox(user_only: UserOnlySettings) -> list[Finding]:
     found = await find_sandbox(user_only)
-    if isinstance(found, NoSandbox):
-        return Finding(
-            "problem" if user_only.sandbox == "required" else "note",
-            "sandbox",
-            f"none, as {found.cause}. Each job has its own git repository, but can read and write "
-            "whatever you can, your checkout and credentials included",
-            found.remedy,
-        )
-    if found.overlays:
-        return Finding("ok", "sandbox", "on, with a copy-on-write home; the network stays open")
-    return Finding(
-        "note",
-        "sandbox",
-        "on, but it cannot make your home copy-on-write. Your files are safe. Jobs start with "
-        "empty package caches, and a tool that writes to another directory of yours fails",
-        f"Install bubblewrap 0.11 or later, and keep {state_home()} on a local file system. "
-        "Or name such directories in `writable`.",
-    )
+    is_refused = user_only.sandbox == "required" and not found.confines
+    return [
+        Finding("problem" if is_refused else "note", *one)
+        if one.remedy
+        else Finding("ok", one.subject, one.detail)
+        for one in await found.assess()
+    ]
 
 
 async def hooks(repo: Repository) -> Finding:
@@ -349,7 +338,7 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
             run_check = run_check and found[0].status == "ok"
         else:
             found = await engines(repo, settings, user_only)
-            found += [planner(settings, user_only), await sandbox(user_only)]
+            found += [planner(settings, user_only), *await sandbox(user_only)]
         if user_only.temporal and not workers:
             yield Finding("note", "workers", "not used: `temporal.remote` is another project's")
         on_forge = await forge_finding(repo, target, settings, user_only)

@@ -31,10 +31,12 @@ from cyberined.runs.context import RunContext, open_context
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import require_run_lock, run_lock
 from cyberined.runs.lookup import current, record_if_dropped
+from cyberined.sandbox.network import OnPort
 from cyberined.system.locks import try_lock
 from cyberined.text import abbreviate_list
 from cyberined.workspace.checkout_files import secrets_of
 from cyberined.workspace.collect import pin
+from cyberined.workspace.environment import SetupError
 from cyberined.workspace.pool import Pool
 from cyberined.workspace.shell import (
     ShellTarget,
@@ -43,7 +45,7 @@ from cyberined.workspace.shell import (
     save_abandoned_edits,
     save_edits,
 )
-from cyberined.workspace.workspace import SetupError, Workspace, WorkspaceManager
+from cyberined.workspace.workspace import Workspace, WorkspaceManager
 
 _MARKER = re.compile(r"^\+<{7} [0-9a-f]{40}", re.MULTILINE)
 
@@ -97,6 +99,7 @@ async def open_shell(
     name: str | None,
     argv: Sequence[str],
     on_ready: Callable[[OpenShell], None],
+    on_port: OnPort,
     *,
     sandbox: bool,
 ) -> ShellOutcome:
@@ -119,6 +122,7 @@ async def open_shell(
             slot.write_lease(lease := shown.lease(outputs, workspace.log.secrets))
             try:
                 on_ready(OpenShell(slot.worktree.path, workspace.cwd, notices))
+                await workspace.session.network.publish(on_port)
                 code = await run_in(workspace, argv)
             finally:
                 left_out = await save_edits(slot, lease, workspace.log.secrets)

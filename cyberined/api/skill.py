@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from cyberined.errors import CyberineError
-from cyberined.sandbox.bubblewrap import skill_directories
+from cyberined.sandbox.view import skill_directories
 from cyberined.system.files import write_atomically
 
 _FILE = "SKILL.md"

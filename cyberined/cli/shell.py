@@ -34,10 +34,17 @@ async def shell(
         if not argv and opened.cwd != opened.worktree:
             print_err(f"This shell is in the sandbox, and sees them at {opened.cwd}.")
 
+    def on_port(own: int, machines: int) -> None:
+        # The terminal may be in raw mode, where a line feed does not return the cursor.
+        end = "\r\n" if has_terminal() else "\n"
+        print(f"port {own} is open at http://localhost:{machines}", end=end, file=sys.stderr)
+
     if not argv:
         print_err("preparing the worktree")
     program = argv or [os.environ.get("SHELL") or "sh"]
-    outcome = await client.shell(run, name, program, sandbox=sandbox, on_ready=on_ready)
+    outcome = await client.shell(
+        run, name, program, sandbox=sandbox, on_ready=on_ready, on_port=on_port
+    )
     # A shell exits as its last command did, which says nothing about the edits.
     code = outcome.exit_code if argv or outcome.exit_code == _HUNG_UP else 0
     edits = outcome.edits

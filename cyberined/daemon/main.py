@@ -20,7 +20,7 @@ from cyberined.git.remote import RetryingRemote
 from cyberined.git.repository import Repository
 from cyberined.model.engine import CLIS
 from cyberined.model.settings import Settings, UserOnlySettings
-from cyberined.sandbox.bubblewrap import sandbox_for
+from cyberined.sandbox.choice import sandbox_for
 from cyberined.system.locks import wait_for_lock
 from cyberined.system.tasks import all_of
 from cyberined.text import count, one_line
@@ -107,7 +107,7 @@ async def run_worker(name: str | None) -> None:
             name,
             ", ".join(offers),
             count(site.agents, "agent"),
-            "in the sandbox" if sandbox else "with no sandbox",
+            "in the sandbox" if sandbox.confines else "with no sandbox",
         )
         await supervised(WorkerService(site).serve(client, offers))
 

@@ -59,14 +59,17 @@ def require_setup(run: Run, job: JobResult) -> None:
 
 async def require_runnable_check(ctx: RunContext, check: CheckResult) -> None:
     """Raise if the check could not run, and it was not an agent's change that broke it."""
-    if check.status not in ("not-found", "setup-failed"):
+    could_not_run = check.status in ("not-found", "setup-failed")
+    if not (could_not_run or check.unreached):
         return
     at_start = await check_afresh_at(ctx, ctx.config.start, check)
-    if at_start.status == check.status:
-        raise CyberineError(
-            f"{check.phrase()}, at the start commit too: {check.tail()}",
-            hint=f"The agents' work is kept. Fix that, then run `cyberine resume {ctx.run.id}`.",
-        )
+    hint = f"The agents' work is kept. Fix that, then run `cyberine resume {ctx.run.id}`."
+    if unreached := [one for one in check.unreached if one in at_start.unreached]:
+        wanted = abbreviate_list(unreached)
+        fact = f"the check fails for want of {wanted}, at the start commit too"
+        raise CyberineError(f"{fact}: {check.tail()}", hint=hint)
+    if could_not_run and at_start.status == check.status:
+        raise CyberineError(f"{check.phrase()}, at the start commit too: {check.tail()}", hint=hint)
 
 
 def names_a_full_disk(output: str) -> bool:
@@ -147,6 +150,8 @@ async def verify(
     tests = await summary_of(ctx, check, start) if check else None
     if await changes(ctx.git, base, commit, [SETTINGS_FILE]):
         all_doubts.append(Doubt(kind="settings", detail=f"it changes {SETTINGS_FILE}"))
+    if check and check.status == "known-failures" and ctx.settings.known_failures == "hold":
+        await require_runnable_check(ctx, check)
     if not found.failure:
         if check and (doubt := await without_guarded_edits(ctx, name, start, commit, check)):
             all_doubts.append(doubt)

@@ -61,7 +61,7 @@ from cyberined.redaction import Secrets
 from cyberined.runs.archive import ARCHIVES
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import NotClaimedError, find_run
-from cyberined.sandbox.bubblewrap import sandbox_for
+from cyberined.sandbox.choice import sandbox_for
 from cyberined.system.files import user_path, write_atomically
 from cyberined.text import one_line, utf8_safe
 from cyberined.workers.temporal import temporal_settings_for

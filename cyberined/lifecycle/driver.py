@@ -39,7 +39,7 @@ from cyberined.modes.turns import repair_for_disputes, repair_of, take_due_turn
 from cyberined.runs.budget import DailyBudgetReachedError
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
-from cyberined.sandbox.bubblewrap import sandbox_for
+from cyberined.sandbox.choice import sandbox_for
 from cyberined.system.tasks import first_of
 from cyberined.text import abbreviate_list, escape_controls
 
@@ -311,7 +311,7 @@ async def _deliver(ctx: RunContext, lander: Lander) -> Stop | Turn:
 async def _watching_checkout(ctx: RunContext, work: Coroutine[Any, Any, T]) -> T:
     """Await agents' work, and report changes to the checkout if no sandbox protects it."""
     with closing(work):
-        if ctx.config.on_workers or await sandbox_for(ctx.user_only):
+        if ctx.config.on_workers or (await sandbox_for(ctx.user_only)).confines:
             return await work
         before = await _snapshot_checkout(ctx.repo)
         outcome = await work

@@ -5,7 +5,14 @@ import shlex
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    StringConstraints,
+    model_validator,
+)
 
 from cyberined.errors import suggest
 from cyberined.model.base import FrozenModel
@@ -397,6 +404,7 @@ class TrustSettings(FrozenModel):
     sandbox: Annotated[Literal["auto", "required", "off"], BeforeValidator(lower_case)] = "auto"
     network: Annotated[Literal["private", "host"], BeforeValidator(lower_case)] = "private"
     host_ports: tuple[Annotated[int, Field(ge=1, lt=2**16)], ...] = ()
+    job_space: Annotated[ByteSize, Field(ge=2**20)] = ByteSize(20 * 10**9)
     writable: tuple[str, ...] = ()
     pass_env: tuple[str, ...] = ()
     allowed_signers: str | None = None

@@ -2,6 +2,9 @@
 
 import json
 
+SHELL_CANNOT_RUN = (126, 127)
+"""The exit codes of a shell that did not find a program, or could not start it."""
+
 # Without `pipefail`, `tests | tail` passes whatever the tests do. So a shell that lacks the option
 # is given no pipeline. The arguments are a program, the script, and a word if that has a pipe.
 _CHOOSE_A_SHELL = r"""

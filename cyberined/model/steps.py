@@ -115,6 +115,8 @@ class CheckResult(FrozenModel):
     """The end of the output."""
     hint: str | None = None
     """What a failed check may have lacked, and the setting that would give it that."""
+    unreached: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)
+    """The machine's own services that a failed check wanted, and the sandbox kept from it."""
     rewritten: Oid | None = None
     """A commit of the tree as `setup` and the check left it, if they changed tracked files."""
     generated: tuple[str, ...] = ()
@@ -150,7 +152,7 @@ class CheckResult(FrozenModel):
     @property
     def may_be_a_failed_build(self) -> bool:
         is_in_a_test = any(not test.is_load_error for test in self.failed_tests)
-        return self.status in ("failed", "setup-failed") and not is_in_a_test
+        return self.status in ("failed", "setup-failed") and not (is_in_a_test or self.unreached)
 
     def tail(self, lines: int = 3) -> str:
         """Name the tests that failed, or else quote the last lines of the output."""
@@ -297,6 +299,13 @@ class Setup(FrozenModel):
     services: dict[str, Service] = Field(default_factory=dict)
     env: dict[str, str] = Field(default_factory=dict)
     teardown: str | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        """Every command and value, in which to look for the paths that a job needs."""
+        services = (text for one in self.services.values() for text in (one.command, one.ready))
+        texts = (self.install, self.command, self.teardown, *services, *self.env.values())
+        return list(filter(None, texts))
 
     @classmethod
     def of(cls, settings: Settings, start: Oid) -> Self | None:

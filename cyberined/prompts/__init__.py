@@ -22,6 +22,8 @@ _ADVISORY = (
     "denied",
     "failing_at_start",
     "guarded_files",
+    "services",
+    "variables",
 )
 """Values that only advise an agent. Its finished job is not run again when they change."""
 

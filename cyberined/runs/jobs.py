@@ -32,6 +32,8 @@ def task_prompt(
         schema,
         task=request.task,
         check=run.config.settings.check,
+        services=list(run.config.settings.services),
+        variables=list(run.config.settings.env),
         failing_at_start=run.work.failing_at_start,
         earlier_run=run.config.follows,
         instructions=[one for one in run.instructions if to == MERGED or one.name in (None, to)],

@@ -1,409 +1,313 @@
-"""The bubblewrap sandbox: the worktree at the checkout's path, a throwaway home, and nothing else
-to write to. The network stays open.
-"""
+"""The bubblewrap sandbox: trying it out, and a job's session with its mounts and its network."""
 
 import os
 import re
-import shutil
-import sys
+import socket
 import tempfile
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cyberined.engines.base import NAMESPACE_HINT, EngineState
-from cyberined.errors import UsageError
+from cyberined.engines.base import NAMESPACE_HINT
+from cyberined.git.private_repository import PrivateRepository
+from cyberined.git.worktree import submodules_of
 from cyberined.model.settings import UserOnlySettings
-from cyberined.sandbox.home import Home, Stage
-from cyberined.sandbox.logins import LoginCopy, synced
+from cyberined.sandbox.base import Assessment, Sandbox, Session, SessionSpec, View, ViewSpec
+from cyberined.sandbox.borrowed import (
+    Borrowed,
+    borrowed_paths,
+    checkouts_named_in,
+    make_mount_point,
+)
+from cyberined.sandbox.none import NoSandbox
+from cyberined.sandbox.private_network import (
+    NetworkError,
+    PrivateNetwork,
+    has_route,
+    listening_sockets,
+    private_network,
+    with_loopback_only,
+    with_pasta,
+)
+from cyberined.sandbox.view import BubblewrapView, Confinement, Mount, has_own_socket
 from cyberined.system.files import (
-    config_home,
-    is_real_directory,
     read_untrusted,
     remove_tree,
-    special_files,
     state_home,
     user_path,
     visible_worktrees_home,
-    write_atomically,
 )
-from cyberined.system.locks import holding
 from cyberined.system.process import Command, capture
 from cyberined.system.tasks import in_thread
 from cyberined.text import one_line
 
-_BASE = (
-    *("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"),
-    *("--unshare-pid", "--unshare-ipc", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
-)
-_TEMPORARY = (Path("/tmp"), Path("/var/tmp"))
-_CREDENTIALS = (
-    *(".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".netrc", ".git-credentials"),
-    *(".pypirc", ".password-store", ".cargo/credentials.toml", ".cache/huggingface/token"),
-    *(".config/anthropic", ".config/gh", ".config/glab-cli", ".config/gcloud"),
-    *(".local/share/keyrings", ".claude", ".claude.json", ".codex", ".gemini", ".reasonix"),
-    *(".local/share/opencode", ".aider", ".aider.conf.yml", ".comate", ".config/git/credentials"),
-    *(".copilot", ".qwen", ".cursor", ".config/cursor", ".config/goose", ".local/share/goose"),
-    *(".config/tea", ".tea", ".config/hub", ".local/share/forgejo-cli", ".python-gitlab.cfg"),
-    *("snap/gh", "snap/glab", ".gcm", ".git-credential-cache", ".cache/git/credential"),
-    # Browsers' profiles hold the cookies of the user's logins.
-    *(".mozilla", ".config/mozilla", ".config/google-chrome", ".config/chromium", "snap/firefox"),
-    *(".config/BraveSoftware", ".config/microsoft-edge", "snap/chromium", ".var/app"),
-    # These may be links to files elsewhere.
-    *(".config/gh/hosts.yml", ".config/glab-cli/config.yml", ".config/tea/config.yml"),
-)
-# The variables that move a directory of the home, and the credentials in it.
-_MOVED_BY = {
-    "XDG_CONFIG_HOME": ".config",
-    "XDG_DATA_HOME": ".local/share",
-    "XDG_CACHE_HOME": ".cache",
-    "GH_CONFIG_DIR": ".config/gh",
-    "GLAB_CONFIG_DIR": ".config/glab-cli",
-}
-# In git's config: a password or a token in a URL, and the settings that hold one.
-_GIT_LOGIN = re.compile(
-    rb'(?:(?<=http://)|(?<=https://))(?:[^\s/@:"]*:[^\s/@"]*|[^\s/@"]{20,})@'
-    rb"|^[ \t]*(?:extraheader|[\w-]*token|helper(?=.*password=))[ \t]*=(?:.*\\\n)*.*",
-    re.IGNORECASE | re.MULTILINE,
-)
-_MAX_CONFIG_BYTES = 2**20
-# Through these sockets in /run, a job could have a program started outside the sandbox.
-_ESCAPES = ("docker.sock", "podman", "containerd", "dbus", "systemd/private")
-_ESCAPE_VARIABLES = ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")
-_TOOL_DIRECTORY_VARIABLE = re.compile(r"CACHE|(HOME|DIR|PATH|ROOT|STORE|PREFIX|_ENV)$", re.I)
 _PROBE_SECONDS = 60
+_REFUSED_WRITE = re.compile(r".*(Read-only file system|\bEROFS\b).*")
+_OWN_SERVICE = "An entry under [services] gives each job a server of its own"
+_PASTA_REMEDY = "Install pasta (the package passt), which needs access to /dev/net/tun."
+
+_probed: dict[str, Confinement | str] = {}
+"""By the path of bubblewrap, how it works or why it does not."""
+_joinable: set[bool] = set()
+"""Whether a network with a way out, and one without, have been seen to take a program."""
 
 
-@dataclass(frozen=True)
-class Sandbox:
-    program: str
-    overlays: bool
-    """Whether it can make directories copy-on-write."""
-    writable: Sequence[Path] = ()
-    secrets: Sequence[Path] = ()
-
-
-@dataclass(frozen=True)
-class NoSandbox:
-    cause: str
-    remedy: str
-
-
-@dataclass(frozen=True)
-class Mount:
-    source: Path
-    destination: Path
-    writable: bool = False
-
-    def arguments(self) -> list[str]:
-        how = "--bind-try" if self.writable else "--ro-bind-try"
-        return [how, str(self.source), str(self.destination)]
-
-
-@dataclass
-class JobSandbox:
-    """What the programs of one job see."""
-
-    sandbox: Sandbox
-    directory: Path
-    """The directory for its own files, such as the private /tmp."""
-    home: Home
-    cwd: Path
-    mounts: list[Mount]
-    """The worktree and the job's repository. They lie over all else."""
-    borrowed: Sequence[Path] = ()
-    """Ignored directories of the checkout, which lie over the worktree."""
-    hidden: Sequence[Path] = ()
-    mentioned: Sequence[str] = ()
-    """The text of the commands."""
-    engine: EngineState = field(default_factory=EngineState)
-    keep_writes_in: Path | None = None
-    session_mounts: list[Mount] = field(default_factory=list)
-    """They lie over the engine's state, even if that is `writable`."""
-    _copies: dict[Path, list[str]] = field(default_factory=dict)
-    _uppers: dict[Path, Path] = field(default_factory=dict)
-    _logins: list[LoginCopy] = field(default_factory=list)
-
-    @asynccontextmanager
-    async def wrapping(
-        self, env: Mapping[str, str], exposed: Iterable[Path]
-    ) -> AsyncIterator[list[str]]:
-        """Yield the arguments that go before a command, and sync the logins while it runs."""
-        arguments = await in_thread(self._arguments, env, [*self.engine.paths, *exposed])
-        try:
-            async with synced(self._logins):
-                yield arguments
-        finally:
-            if self.keep_writes_in:
-                await in_thread(self.home.save_writes)
-
-    def mount_session(self, directory: Path, place: Path) -> None:
-        """Mount a job's session directory in place of the one that the engine would write to."""
-        parent = place.parent.resolve()
-        # bubblewrap would fail where it cannot make the mount point, or finds a link there.
-        if parent.is_dir() or parent.parent == Path.home().resolve():
-            is_real = any(map(parent.is_relative_to, self.sandbox.writable))
-            point = place.resolve() if is_real else parent / place.name
-            self.session_mounts.append(Mount(directory, point, writable=True))
-
-    def home_writes(self) -> dict[Path, Path]:
-        """Return where the writes to the home and to the engine's state are, by their paths."""
-        copies = {path: self._place_of_copy(number) for number, path in enumerate(self._copies)}
-        mounted = {mount.destination: mount.source for mount in self.session_mounts}
-        return {Path("/"): self.home.job_layer, **copies, **self._uppers, **mounted}
-
-    def _place_of_copy(self, number: int) -> Path:
-        return self.directory / "credentials" / str(number)
-
-    def _arguments(self, env: Mapping[str, str], credentials: Sequence[Path]) -> list[str]:
-        """Build bubblewrap's arguments. A later mount lies over an earlier one."""
-        logins = _credential_paths(env)
-        hidden = sorted({*self._hidden(env), *logins})
-        covered = [mount.destination for mount in self.mounts]
-        # A directory that merely contains the repository or a secret does not open those up.
-        inner = [
-            path
-            for path in self.sandbox.writable
-            if any(map(path.is_relative_to, (*hidden, *covered))) and path not in covered
-        ]
-        outer = [path for path in self.sandbox.writable if path not in inner]
-        borrowed = [path for path in self.borrowed if path not in inner]
-        taken = [*(path for path in hidden if path not in logins), *covered, *outer]
-        roots = _roots(env, taken, overlays=self.sandbox.overlays)
-        roots = [root for root in roots if not any(map(root.is_relative_to, logins))]
-        copied = borrowed if self.sandbox.overlays else []
-        # Planned together, as they share the layers, but mounted before and after the worktree.
-        layered = self.home.mounts([*roots, *copied], hidden, self.keep_writes_in)
-
-        arguments = [self.sandbox.program, *_BASE, *self._temporary_directories(env)]
-        arguments += [word for root in roots for word in layered[root]]
-        arguments += _bind_in_place(outer, writable=True)
-        arguments += [word for path in hidden for word in self._hide(path)]
-        arguments += self._git_config_without_logins(env)
-        arguments += _search_path_within(hidden, env)
-        arguments += [word for mount in self.mounts for word in mount.arguments()]
-        for path in borrowed:
-            arguments += layered[path] if copied else _bind_in_place([path])
-        for path in _existing(credentials):
-            arguments += self._copy_of(path)
-        arguments += _bind_in_place(inner, writable=True)
-        arguments += [word for mount in self.session_mounts for word in mount.arguments()]
-        for path in _existing(skill_directories().values()):  # or a job might hand its task on
-            arguments += [] if any(map(path.is_relative_to, covered)) else self._hide(path)
-        return [*arguments, "--chdir", str(self.cwd), "--setenv", "TMPDIR", "/tmp", "--"]
-
-    def _hidden(self, env: Mapping[str, str]) -> list[Path]:
-        paths = [Path("/run", name) for name in _ESCAPES]
-        paths += [Path(env[name]) for name in _ESCAPE_VARIABLES if env.get(name, "")[:1] == "/"]
-        paths += [Path(f"/run/user/{os.getuid()}"), config_home(), state_home()]
-        paths += [visible_worktrees_home(), *self.sandbox.secrets, *self.hidden]
-        return sorted(set(_existing(paths)) - set(_TEMPORARY))
-
-    def _hide(self, path: Path) -> list[str]:
-        if path.is_dir():
-            return ["--tmpfs", str(path)]
-        # Not /dev/null, which cannot be opened through such a mount: programs would fail on it.
-        (blank := self.directory / "blank").touch()
-        return Mount(blank, path).arguments()
-
-    def _git_config_without_logins(self, env: Mapping[str, str]) -> Iterator[str]:
-        """Cover each global config file of git's that holds a login with a copy that does not."""
-        places = [Path.home() / ".gitconfig", Path.home() / ".config/git/config"]
-        places += [Path(env.get("XDG_CONFIG_HOME", "/"), "git/config")]
-        places += [Path("/", env.get("GIT_CONFIG_GLOBAL", ""))]
-        for number, path in enumerate(set(_existing(places)) - set(self.sandbox.writable)):
-            content, logins = _GIT_LOGIN.subn(b"", read_untrusted(path, _MAX_CONFIG_BYTES))
-            if logins:
-                write_atomically(copy := self.directory / f"gitconfig-{number}", content)
-                yield from Mount(copy, path).arguments()
-
-    def _temporary_directories(self, env: Mapping[str, str]) -> Iterator[str]:
-        """Give the job its own /tmp, with the paths that it needs from the real one."""
-        places = [str(Path.home()), str(self.cwd), sys.prefix, __file__]
-        texts = [*self.mentioned, *places, env.get("PATH", "")]
-        values = [value for name, value in env.items() if not re.search("TMP|TEMP|PWD", name)]
-        for number, directory in enumerate(_existing(_TEMPORARY)):
-            (private := self.directory / f"tmp-{number}").mkdir(parents=True, exist_ok=True)
-            yield from Mount(private, directory, writable=True).arguments()
-            tops = _paths_below(directory, r"[^/\s'\":;]+", texts)
-            tops |= {Path(*Path(one).parts[: len(directory.parts) + 1]) for one in places}
-            # Not all that lies beside these, as a program in the job may want to write there.
-            named = _paths_below(directory, r"[^:;'\"]+", values)
-            named |= _paths_below(directory, r"[^\s:;'\"]+", values)
-            wanted = {path for path in tops | named if directory in path.parents}
-            yield from _bind_in_place(
-                sorted(one for one in wanted if wanted.isdisjoint(one.parents))
-            )
-
-    def _copy_of(self, path: Path) -> list[str]:
-        """Mount a throwaway copy of an engine's state, or of a cloud's credentials."""
-        if path not in self._copies:
-            copy = self._place_of_copy(len(self._copies))
-            remove_tree(copy)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            self._copies[path] = Mount(copy, path, writable=True).arguments()
-            if path.is_dir():
-                copy.mkdir()
-                self._copies[path] += self._fill(copy, path)
-            else:
-                shutil.copy2(path, copy)
-        return self._copies[path]
-
-    def _upper_layer(self, path: Path) -> list[str]:
-        if not self.keep_writes_in:
-            return ["--tmp-overlay"]
-        remove_tree(layer := self.directory / "layers" / str(len(self._uppers)))
-        for name in ("upper", "work"):
-            (layer / name).mkdir(parents=True)
-        self._uppers[path] = layer / "upper"
-        return ["--overlay", str(layer / "upper"), str(layer / "work")]
-
-    def _fill(self, copy: Path, directory: Path) -> Iterator[str]:
-        logins, history = (
-            {path.parent.resolve() / path.name for path in paths}
-            for paths in (self.engine.logins, self.engine.history)
-        )
-        for entry in (entry for entry in directory.iterdir() if entry not in history):
-            if entry in logins:
-                self._logins.append(LoginCopy(entry, copy / entry.name))
-            elif is_real_directory(entry) and self.sandbox.overlays:
-                if not entry.name.endswith(".lock"):
-                    yield from ("--overlay-src", str(entry), *self._upper_layer(entry), str(entry))
-            elif is_real_directory(entry):
-                shutil.copytree(entry, copy / entry.name, symlinks=True, ignore=special_files)
-            elif entry.is_symlink() or entry.is_file():
-                shutil.copy2(entry, copy, follow_symlinks=False)
-
-
-def skill_directories() -> dict[str, Path]:
-    """Return, by agent, where `skill install` puts cyberine's skill."""
-    claude = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
-    return {"claude": claude / "skills/cyberine", "codex": Path.home() / ".agents/skills/cyberine"}
-
-
-async def share_downloads(home: Home, stage: Stage) -> None:
-    async with holding(home.downloads.with_suffix(".lock"), 600, what="the downloads"):
-        await in_thread(home.share_downloads, stage)
-
-
-async def sandbox_for(user_only: UserOnlySettings) -> Sandbox | None:
-    """Return the sandbox that jobs get here. Raise if one is required and there is none."""
-    found = await find_sandbox(user_only)
-    if isinstance(found, Sandbox):
-        return found
-    if user_only.sandbox == "required":
-        raise UsageError(
-            f"the sandbox is required, but {found.cause}",
-            hint=f'{found.remedy} Or set sandbox = "auto" in your own cyberine.toml.',
-        )
-    return None
-
-
-_probed: dict[str, Sandbox | NoSandbox] = {}
-
-
-async def find_sandbox(user_only: UserOnlySettings) -> Sandbox | NoSandbox:
-    if user_only.sandbox == "off":
-        return NoSandbox('it is set to "off"', 'Set sandbox = "auto" in your own cyberine.toml.')
-    program = shutil.which("bwrap")
-    if program is None:
-        return NoSandbox("bubblewrap (bwrap) is not installed", "Install bubblewrap.")
+async def try_bubblewrap(program: str, user_only: UserOnlySettings) -> Sandbox:
     if program not in _probed:
         _probed[program] = await _probe(program)
-    if isinstance(found := _probed[program], NoSandbox):
-        return found
+    if isinstance(found := _probed[program], str):
+        cause = f"bubblewrap is installed, but does not work here: {found}"
+        return NoSandbox(user_only, cause, NAMESPACE_HINT)
     key = user_only.temporal and user_only.temporal.client_key
-    writable = [user_path(directory).resolve() for directory in user_only.writable]
-    return Sandbox(program, found.overlays, writable, [user_path(key)] if key else [])
+    confinement = replace(
+        found,
+        writable=[user_path(directory).resolve() for directory in user_only.writable],
+        secrets=[user_path(key)] if key else [],
+        hides_sockets=user_only.network == "private",
+    )
+    return Bubblewrap(user_only, confinement)
 
 
-async def _probe(program: str) -> Sandbox | NoSandbox:
+async def _probe(program: str) -> Confinement | str:
     """Try bubblewrap out: overlays need 0.11, and a file system that can hold their layers."""
-    for overlays in (True, False):
-        directory = Path(tempfile.mkdtemp(prefix="probe-", dir=state_home()))
-        home = Home(directory, directory / "downloads", overlays)
-        try:
-            mounts = (
-                home.mounts(_roots({}, [], overlays=True), [], home.job_layer) if overlays else {}
+    error = await _try_a_program(found := Confinement(program, overlays=True))
+    error = error and await _try_a_program(found := Confinement(program, overlays=False))
+    return error or found
+
+
+async def _try_a_program(
+    confinement: Confinement, network: PrivateNetwork | None = None
+) -> str | None:
+    """Run a program in a sandbox of its own, and return the error if that fails."""
+    spec = SessionSpec(Path(tempfile.mkdtemp(prefix="probe-", dir=state_home())), None)
+    home = spec.home(overlays=confinement.overlays)
+    view = BubblewrapView(Path("/"), confinement, spec, ViewSpec(), home, network)
+    try:
+        async with view.wrapping({}) as prefix:
+            command = Command([*prefix, "true"], Path("/"), os.environ)
+            result = await capture(command, timeout=_PROBE_SECONDS)
+    except OSError as error:
+        return str(error)
+    finally:
+        await in_thread(remove_tree, spec.directory)
+    said = one_line(result.stderr.decode(errors="replace"))
+    return (said or f"exit {result.code}") if result.code else None
+
+
+async def _join(
+    stack: AsyncExitStack, confinement: Confinement, *, has_outside: bool
+) -> PrivateNetwork:
+    """Make a network that lasts as long as the stack, or raise `NetworkError`."""
+    prefix = with_pasta() if has_outside else with_loopback_only(confinement.program)
+    network = await stack.enter_async_context(private_network(prefix, has_outside=has_outside))
+    if has_outside not in _joinable and (error := await _try_a_program(confinement, network)):
+        raise NetworkError(error)
+    _joinable.add(has_outside)
+    return network
+
+
+async def _best_network(
+    stack: AsyncExitStack, confinement: Confinement, *, is_check: bool
+) -> tuple[PrivateNetwork | None, str | None]:
+    """Return a job's own network, or None for the machine's, and what is wrong with pasta."""
+    try:
+        return await _join(stack, confinement, has_outside=True), None
+    except NetworkError as error:
+        # Some versions of pasta do not start offline, where no way out is lost without it.
+        if is_check or not has_route():
+            with suppress(NetworkError):
+                return await _join(stack, confinement, has_outside=False), str(error)
+        return None, str(error)
+
+
+@dataclass(frozen=True)
+class Bubblewrap(Sandbox):
+    confines = True
+    confinement: Confinement
+
+    def session(self, spec: SessionSpec) -> Session:
+        return _Session(spec, self.user_only, self.confinement)
+
+    async def assess(self) -> list[Assessment]:
+        files = Assessment("sandbox", "on, with a copy-on-write home")
+        if not self.confinement.overlays:
+            files = Assessment(
+                "sandbox",
+                "on, but it cannot make your home copy-on-write. Your files are safe. Jobs start "
+                "with empty package caches, and a tool that writes to another directory of yours "
+                "fails",
+                f"Install bubblewrap 0.11 or later, and keep {state_home()} on a local file "
+                "system. Or name such directories in `writable`.",
             )
-            argv = [program, *_BASE, *(word for words in mounts.values() for word in words), "true"]
-            result = await capture(Command(argv, Path("/"), os.environ), timeout=_PROBE_SECONDS)
-        finally:
-            await in_thread(remove_tree, directory)
-        if result.code == 0:
-            return Sandbox(program, overlays)
-    output = one_line(result.stderr.decode(errors="replace"))
-    return NoSandbox(f"bubblewrap is installed, but does not work here: {output}", NAMESPACE_HINT)
+        return [files, Assessment("network", *await self._assess_network())]
+
+    async def _assess_network(self) -> tuple[str, str | None]:
+        shared = "reach this machine's servers and databases"
+        if self.user_only.network == "host":
+            return f"the machine's, as you have set: jobs {shared}; checks run one at a time", None
+        async with AsyncExitStack() as stack:
+            network, problem = await _best_network(stack, self.confinement, is_check=True)
+        if not network:
+            return f"the machine's ({problem}): jobs {shared}", _PASTA_REMEDY
+        if problem:
+            return f"checks have no outside network, and agents {shared}: {problem}", _PASTA_REMEDY
+        ports = ", ".join(map(str, self.user_only.host_ports))
+        opened = f", with the machine's {ports}, so checks run one at a time" if ports else ""
+        return f"each job has its own loopback{opened}; the outside is open", None
 
 
-def _credential_paths(env: Mapping[str, str]) -> set[Path]:
-    """Find the user's logins, in the home and wherever a variable has moved them."""
-    paths = [Path.home() / name for name in _CREDENTIALS]
-    paths += [
-        Path(place, name.removeprefix(f"{directory}/"))
-        for variable, directory in _MOVED_BY.items()
-        for place in {env.get(variable, ""), os.environ.get(variable, "")}
-        for name in _CREDENTIALS
-        if place.startswith("/") and name.startswith(f"{directory}/")
-    ]
-    found = set(_existing(paths)) - set(_TEMPORARY)
-    return {path for path in found if found.isdisjoint(path.parents)}
+class _Session(Session):
+    has_own_home = True
 
+    def __init__(
+        self, spec: SessionSpec, user_only: UserOnlySettings, confinement: Confinement
+    ) -> None:
+        super().__init__(spec, user_only, spec.home(overlays=confinement.overlays))
+        self._confinement = confinement
+        self._private: PrivateNetwork | None = None
+        self._pasta_problem: str | None = None
+        self._commands: Sequence[str] = ()
+        self._checkouts: Sequence[Path] = ()
+        repo, home = spec.repository and spec.repository.worktree.repo, Path.home().resolve()
+        if repo and repo.checkout and not home.is_relative_to(repo.checkout):
+            self.cwd = repo.checkout
+        elif repo and home.name and home.is_dir():
+            self.cwd = visible_worktrees_home() / repo.name
 
-def _roots(env: Mapping[str, str], taken: Collection[Path], *, overlays: bool) -> list[Path]:
-    """List the home directory, and those that links in it or variables make a part of it."""
-    home = Path.home().resolve()
-    if not (home.is_dir() and home.name):
-        return []
-    named = {name: value for name, value in env.items() if _TOOL_DIRECTORY_VARIABLE.search(name)}
-    others = [Path(value) for name, value in named.items() if overlays or "CACHE" in name.upper()]
-    if overlays and taken:
-        others += [entry for entry in home.glob(".*") if entry.is_symlink()]
-    roots = [home]
-    for path in sorted(_existing(path for path in others if path.is_absolute())):
-        is_apart = not any(
-            path.is_relative_to(other) or other.is_relative_to(path) for other in (*roots, *taken)
+    async def connect(self) -> None:
+        if self.user_only.network == "host" or self._private or self._pasta_problem:
+            return
+        self._private, self._pasta_problem = await _best_network(
+            self._stack, self._confinement, is_check=self.spec.is_check
         )
-        if is_apart and path not in _TEMPORARY and _can_overlay(path):
-            roots.append(path)
-    return roots
+        if self._private:
+            self.network = self._private
+            self._private.observe_connections()
+            await self._private.let_through(f"localhost:{one}" for one in self.user_only.host_ports)
 
+    def present_worktree(self, env: Mapping[str, str]) -> dict[str, str]:
+        return _shared_package_store(env, self.spec.worktree)
 
-def _can_overlay(path: Path) -> bool:
-    """Say whether to overlay a directory: not a system's, nor one whose socket it would hide."""
-    if not (path.is_dir() and os.access(path, os.R_OK | os.W_OK)) or len(path.parts) < 3:
-        return False
-    is_virtual = path.parts[1] in ("proc", "sys", "dev", "run")
-    return not is_virtual and not any(entry.is_socket() for entry in path.iterdir())
+    async def note_needs(self, commands: Sequence[str], env: Mapping[str, str]) -> None:
+        self._commands = commands
+        if not self.spec.repository:
+            return
+        worktree = self.spec.repository.worktree
+        texts = [*commands, *(env[name] for name in env if not name.endswith("PWD"))]
+        others = checkouts_named_in(worktree.repo, [*texts, env.get("PWD", "")])
+        others = [path for path in others if not Path.home().resolve().is_relative_to(path)]
+        self._checkouts = [self.cwd, *(path for path in others if path != self.cwd)]
+        users = [path for path in self._checkouts if path in (worktree.repo.checkout, *others)]
+        self.borrowed = await borrowed_paths(worktree, users, texts)
+        for inner in (path for path in others if self.cwd in path.parents):
+            make_mount_point(worktree.path, Borrowed(self.cwd, str(inner.relative_to(self.cwd))))
 
+    def view(self, spec: ViewSpec) -> View:
+        borrowed = [
+            one.place for one in (self.borrowed if spec.borrowed is None else spec.borrowed)
+        ]
+        home, network, own = self.home, self._private, [self.spec.build, self.spec.files]
+        if spec.service_directory:  # it runs beside the programs that fill the job's layers
+            home = replace(home, job_layer=Path(f"{spec.service_directory}.home"))
+            own.append(spec.service_directory)
+        if network and spec.needs_outside and not network.has_outside:
+            network = None
+        mounts = self._repository_mounts(read_only=spec.read_only)
+        mounts += [Mount(path, path, writable=True) for path in own]
+        mounts += [Mount(path, path) for path in borrowed if path.is_file()]
+        repos = [self.spec.repository.worktree.repo] if self.spec.repository else []
+        return BubblewrapView(
+            self.cwd,
+            self._confinement,
+            self.spec,
+            spec,
+            home,
+            network,
+            mounts,
+            borrowed=[path for path in borrowed if path.is_dir()],
+            hidden=[repo.git_dir for repo in repos],
+            mentioned=[*self._commands, *(str(repo.root) for repo in repos)],
+        )
 
-def _search_path_within(hidden: Collection[Path], env: Mapping[str, str]) -> Iterator[str]:
-    """Bring back the parts of PATH that lie in hidden directories, as fnm's do."""
-    restored = set[Path]()
-    for entry in map(Path, env.get("PATH", "").split(os.pathsep)):
-        top = next((path for path in hidden if path in entry.parents), None)
-        if top is None or not entry.is_dir() or top == state_home():
-            continue
-        below = [path for path in (*reversed(entry.parents), entry) if top in path.parents]
-        link = next((path for path in below if path.is_symlink()), None)
-        # The programs in a `bin` are often links into the `lib` beside it.
-        place = link or (entry.parent if entry.name == "bin" and entry.parent != top else entry)
-        if restored.isdisjoint((place, *place.parents)):
-            restored.add(place)
-            yield from (
-                ("--symlink", str(link.resolve()), str(link)) if link else _bind_in_place([place])
+    def _repository_mounts(self, *, read_only: bool) -> list[Mount]:
+        if not self.spec.repository:
+            return []
+        mounts, private = [], self.spec.repository.private
+        for checkout in sorted(self._checkouts):
+            mounts.append(Mount(self.spec.worktree, checkout, writable=not read_only))
+            mounts.append(Mount(private.gitfile, checkout / ".git"))
+        for repository in (private, *(one.private for one in submodules_of(private))):
+            mounts += _mounts_of(repository)
+        return mounts
+
+    @property
+    def reaches_the_machine(self) -> bool:
+        sockets = listening_sockets() if self._confinement.writable else ()
+        return super().reaches_the_machine or any(map(self._confinement.opens, sockets))
+
+    def unreached(self, output: str) -> dict[str, str]:
+        remedies = {
+            f"this machine's {_port_name(port)}": (
+                f"{_OWN_SERVICE}; or `host_ports = [{port}]` in your own cyberine.toml lets jobs "
+                "use yours."
             )
+            for port in (self._private.unreached_ports() if self._private else ())
+        }
+        for path in sorted(listening_sockets()):
+            is_named = str(path) in output or str(path.resolve()) in output
+            if is_named and self._confinement.hides(path) and not has_own_socket(self.spec, path):
+                remedies[f"this machine's socket {path}"] = (
+                    f"{_OWN_SERVICE}; or naming the socket under `writable` in your own "
+                    "cyberine.toml lets jobs use yours."
+                )
+        return remedies
+
+    def explain_failure(self, output: str) -> list[str]:
+        hints = [
+            f"The sandbox kept the job from {service}. {remedy}"
+            for service, remedy in self.unreached(output).items()
+        ]
+        if self._private and self._pasta_problem and self._private.has_tried_outside():
+            hints.append(
+                f"The job had no outside network ({self._pasta_problem}). {_PASTA_REMEDY} "
+                "Or move the downloads to `install`."
+            )
+        if refused := _REFUSED_WRITE.search(output):
+            where = re.search(
+                r"(?<![\w.])/[^\s'\"`:\u2019]+", refused[0].partition(": ")[2] or refused[0]
+            )
+            hints.append(
+                f"The sandbox refused a write{f' to {where[0]}' if where else ''}; "
+                "`writable` in your own cyberine.toml allows one."
+            )
+        return hints
 
 
-def _paths_below(directory: Path, rest: str, texts: Iterable[str]) -> set[Path]:
-    pattern = rf"(?<![\w/]){re.escape(str(directory))}/{rest}"
-    return {Path(found) for text in texts for found in re.findall(pattern, text)}
+def _port_name(port: int) -> str:
+    with suppress(OSError):
+        return f"port {port} ({socket.getservbyport(port, 'tcp')})"
+    return f"port {port}"
 
 
-def _existing(paths: Iterable[Path]) -> Iterator[Path]:
-    return (path.resolve() for path in dict.fromkeys(paths) if os.path.exists(path))  # noqa: PTH110
+def _mounts_of(private: PrivateRepository) -> list[Mount]:
+    store = private.borrowed.resolve()
+    alternates = (private.reader_dir / "objects/info/alternates").read_bytes().splitlines()[2:]
+    configs = private.directory.glob("*-config")
+    return [
+        Mount(private.git_dir, private.git_dir, writable=True),
+        Mount(store / "objects", private.borrowed / "objects"),
+        Mount(store / "lfs/objects", private.borrowed / "lfs/objects"),
+        *(Mount(path, path) for path in (*map(Path, map(os.fsdecode, alternates)), *configs)),
+    ]
 
 
-def _bind_in_place(paths: Iterable[Path], *, writable: bool = False) -> list[str]:
-    return [word for path in _existing(paths) for word in Mount(path, path, writable).arguments()]
+def _shared_package_store(env: Mapping[str, str], worktree: Path) -> dict[str, str]:
+    """Keep pnpm's store in the job's home, although pnpm cannot link from there."""
+    names = ("npm_config_store_dir", "pnpm_config_store_dir")
+    settings = (Path.home() / ".npmrc", Path.home() / ".config/pnpm/rc", worktree / ".npmrc")
+    is_set = any(b"store-dir" in read_untrusted(path, 2**16) for path in settings)
+    if is_set or not (worktree / "pnpm-lock.yaml").exists() or any(map(env.get, names)):
+        return {}
+    data = Path(env.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+    return dict.fromkeys(names, str(Path(env.get("PNPM_HOME") or data / "pnpm", "store")))

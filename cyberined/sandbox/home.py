@@ -15,7 +15,7 @@ job gets a copy of the layers, and the user's own directories read-only.
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,8 @@ from cyberined.system.files import (
     is_real_directory,
     remove_tree,
 )
+from cyberined.system.locks import holding
+from cyberined.system.tasks import in_thread
 
 Stage = Literal["install", "setup"]
 STAGES: tuple[Stage, ...] = ("install", "setup")
@@ -45,53 +47,34 @@ _MAX_COPIED_BYTES = 2**20
 _OPAQUE = "user.overlay.opaque"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Home:
     directory: Path
     """Holds the layers of one worktree."""
     downloads: Path
+    job_layer: Path
     overlays: bool
     """Whether bubblewrap can make overlay mounts here."""
-    _uppers: list[tuple[Path, Path]] = field(default_factory=list)
-    _bound_files: list[Path] = field(default_factory=list)
 
     def layer_of(self, stage: Stage) -> Path:
         return self.directory / stage
-
-    @property
-    def job_layer(self) -> Path:
-        return self.directory / "job"
 
     def has_files_of(self, stage: Stage) -> bool:
         return any(files for _, _, files in os.walk(self.layer_of(stage)))
 
     def clear(self, keep: Collection[Stage] = STAGES) -> None:
-        for name in ("job", "mounts", *(stage for stage in STAGES if stage not in keep)):
-            remove_tree(self.directory / name)
+        for layer in (self.job_layer, *(self.layer_of(one) for one in STAGES if one not in keep)):
+            remove_tree(layer)
 
-    def mounts(
-        self, roots: Sequence[Path], hidden: Collection[Path], keep: Path | None
-    ) -> dict[Path, list[str]]:
-        """Make the roots writable. Writes go to the layer `keep`, or else end with the program."""
+    def plan(self, uppers: Path, hidden: Collection[Path], keep: Path | None) -> "MountPlan":
+        """Begin the mounts for one program. Its writes go to the layer `keep`, or end with it."""
         top = keep or self.job_layer
         if not (self.overlays or top.exists()):
             # The last stage's layer began as a copy of the one before.
             last = [layer for layer in map(self.layer_of, STAGES) if layer.exists()][-1:]
             for layer in (self.downloads, *last):
                 _copy_over(layer, top)
-        plan = _MountPlan(self, top, keep is not None, hidden, _mount_points())
-        arguments = {root: list(plan.cover(root, is_root=True)) for root in roots}
-        self._uppers, self._bound_files = plan.uppers, plan.bound_files
-        return arguments
-
-    def save_writes(self) -> None:
-        """Move what a program wrote into the layer that `mounts` was told to keep it in."""
-        for upper, destination in self._uppers:
-            for bound in self._bound_files:
-                if bound.is_relative_to(destination):  # bubblewrap made an empty file to mount on
-                    remove_tree(upper / bound.relative_to(destination))
-            _move_into(upper, destination)
-        remove_tree(self.directory / "mounts")
+        return MountPlan(self, top, uppers, hidden, mount_points())
 
     def hide_replaced_virtualenvs(self, stage: Stage) -> bool:
         """Hide each virtualenv of the user's that a stage made again, and say if there was one.
@@ -108,9 +91,12 @@ class Home:
             os.setxattr(virtualenv, _OPAQUE, b"y")
         return bool(replaced)
 
-    def share_downloads(self, stage: Stage) -> None:
+    async def share_downloads(self, stage: Stage) -> None:
         """Move the new downloads of a stage to where every later job finds them."""
-        layer = self.layer_of(stage)
+        async with holding(self.downloads.with_suffix(".lock"), 600, what="the downloads"):
+            await in_thread(self._share_downloads_in, self.layer_of(stage))
+
+    def _share_downloads_in(self, layer: Path) -> None:
         for directory, inner, files in os.walk(layer):
             source = Path(directory)
             real = "/" / source.relative_to(layer)
@@ -136,12 +122,13 @@ class Home:
 
 
 @dataclass
-class _MountPlan:
+class MountPlan:
     """The mounts for one program."""
 
     home: Home
     top: Path
-    keeps_writes: bool
+    directory: Path
+    """Takes the program's writes while it runs."""
     hidden: Collection[Path]
     mount_points: dict[Path, str]
     uppers: list[tuple[Path, Path]] = field(default_factory=list)
@@ -167,6 +154,15 @@ class _MountPlan:
         else:
             yield from self._overlay(path, [one for one in self._layers(path) if one.is_dir()])
 
+    def save_writes(self) -> None:
+        """Move what the program wrote into the layer `top`."""
+        for upper, path in self.uppers:
+            if upper.exists():  # unless it was removed to free the disk
+                for bound in self.bound_files:
+                    if bound.is_relative_to(path):  # bubblewrap made an empty file to mount on
+                        remove_tree(upper / bound.relative_to(path))
+                _move_into(upper, _within(self.top, path))
+
     def _layers(self, path: Path) -> list[Path]:
         home = self.home
         own = (_within(layer, path) for layer in (*map(home.layer_of, STAGES), home.job_layer))
@@ -179,14 +175,8 @@ class _MountPlan:
     def _overlay(self, path: Path, layers: list[Path]) -> Iterator[str]:
         for layer in layers:
             yield from ("--overlay-src", str(layer))
-        if not self.keeps_writes:
-            yield from ("--tmp-overlay", str(path))
-            return
-        mount = self.home.directory / "mounts" / str(len(self.uppers))
-        for name in ("upper", "work"):
-            (mount / name).mkdir(parents=True)
-        self.uppers.append((mount / "upper", _within(self.top, path)))
-        yield from ("--overlay", str(mount / "upper"), str(mount / "work"), str(path))
+        self.uppers.append((upper := self.directory / str(len(self.uppers)), path))
+        yield from overlay_at(path, upper)
 
     def _entries(self, path: Path, *, real_too: bool) -> Iterator[tuple[Path, Path]]:
         """Yield each name in the layers, with its topmost version."""
@@ -206,8 +196,8 @@ class _MountPlan:
             elif is_real_directory(source) and (entry.is_dir() or not os.path.lexists(entry)):
                 yield from () if entry.is_symlink() else self.cover(entry)
             elif source.is_file() and not (entry.is_symlink() or entry.is_dir()):
-                self.bound_files.append(copy := self._copy_up(source, entry))
-                yield from ("--bind", str(copy), str(entry))
+                self.bound_files.append(entry)
+                yield from ("--bind", str(self._copy_up(source, entry)), str(entry))
 
     def _entry_by_entry(self, path: Path) -> Iterator[str]:
         """Put a private directory at the path, and mount or copy each entry into that."""
@@ -240,6 +230,14 @@ class _MountPlan:
         return copy
 
 
+def overlay_at(path: Path, upper: Path) -> list[str]:
+    """Return the arguments that end an overlay mount, whose writes go to `upper`, on disk."""
+    work = upper.with_name(f"{upper.name}-work")
+    for directory in (upper, work):
+        directory.mkdir(parents=True, exist_ok=True)
+    return ["--overlay", str(upper), str(work), str(path)]
+
+
 def _within(layer: Path, path: Path) -> Path:
     return layer / path.relative_to("/")
 
@@ -257,7 +255,7 @@ def _is_opaque(directory: Path) -> bool:
     return False
 
 
-def _mount_points() -> dict[Path, str]:
+def mount_points() -> dict[Path, str]:
     """Return the type of the file system at each mount point."""
     fields = (line.split() for line in Path("/proc/self/mounts").read_bytes().splitlines())
     return {

@@ -1,7 +1,7 @@
 """A log that streams to disk, stays within a cap, and holds no secret."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -40,7 +40,7 @@ class Log:
 
     def __init__(self, path: Path, secrets: Secrets | None = None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("ab", buffering=0)
+        self.path, self._file = path, path.open("ab", buffering=0)
         self.secrets = Secrets() if secrets is None else secrets
         self._open_key = OpenKey()
         self.size = 0
@@ -53,7 +53,8 @@ class Log:
         if self.readable and not raw_only:
             self.readable.write(data)
         data = self.secrets.redact(self._open_key.redact(data))
-        self._file.write(data[: max(0, HEAD_BYTES - self.size)])
+        with suppress(OSError):  # a full disk must not end a job that did not fill it
+            self._file.write(data[: max(0, HEAD_BYTES - self.size)])
         self.size += len(data)
         self._tail += data
         del self._tail[:-TAIL_BYTES]
@@ -72,7 +73,10 @@ class Log:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._file:
+        self.close()
+
+    def close(self) -> None:
+        with self._file, suppress(OSError):
             unwritten = self.size - HEAD_BYTES
             if unwritten > TAIL_BYTES:
                 self._file.write(f"\n[{unwritten - TAIL_BYTES} bytes left out]\n".encode())

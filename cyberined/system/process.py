@@ -149,13 +149,15 @@ async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeo
     return code
 
 
-def detach(command: Command, output: IO[bytes]) -> "subprocess.Popen[bytes]":
-    """Start a process that is meant to outlive this one."""
+def detach(
+    command: Command, output: IO[bytes], stdin: int = subprocess.DEVNULL
+) -> "subprocess.Popen[bytes]":
+    """Start a process that may outlive this one."""
     return subprocess.Popen(
         command.argv,
         cwd=command.cwd,
         env=command.full_env,
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=output,
         stderr=output,
         pass_fds=command.keep_open,

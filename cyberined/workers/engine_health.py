@@ -18,15 +18,15 @@ from cyberined.model.base import FrozenModel, evolve, now
 from cyberined.model.engine import UNAVAILABLE, EngineSpec, Failure
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.steps import JobSpec
-from cyberined.sandbox.bubblewrap import JobSandbox, Mount, Sandbox, find_sandbox
-from cyberined.sandbox.home import Home
+from cyberined.sandbox.base import SessionSpec, ViewSpec
+from cyberined.sandbox.choice import find_sandbox
 from cyberined.system.files import remove_tree, state_home, write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.log import Log
 from cyberined.system.tasks import all_of
 from cyberined.text import one_line
+from cyberined.workspace.environment import LocalEnvironment
 from cyberined.workspace.variables import job_environment, local_credentials, local_secrets
-from cyberined.workspace.workspace import LocalEnvironment
 
 _FAILURES_BEFORE_PAUSE = 3
 _PAUSE = timedelta(minutes=30)
@@ -183,20 +183,16 @@ async def _environment(
     engine: Engine, user_only: UserOnlySettings, *commands: str
 ) -> AsyncIterator[LocalEnvironment]:
     directory = Path(tempfile.mkdtemp(prefix="probe-", dir=state_home()))
-    (files := directory / "files").mkdir()
-    env, confinement = job_environment(user_only, is_agent=True), None
-    if isinstance(sandbox := await find_sandbox(user_only), Sandbox):
-        home = Home(directory / "home", directory / "downloads", sandbox.overlays)
-        mounts = [Mount(files, files, writable=True)]
-        state = engine_state(engine, env, user_only)
-        confinement = JobSandbox(
-            sandbox, directory, home, files, mounts, mentioned=commands, engine=state
-        )
+    (spec := SessionSpec(directory, None)).files.mkdir(parents=True)
+    env, keys = job_environment(user_only, is_agent=True), local_credentials(user_only)
+    # An engine's own probe runs none of a project's code, so it needs no network of its own.
+    sandbox = await find_sandbox(evolve(user_only, network="host"))
     try:
-        with Log(Path(os.devnull), local_secrets(user_only)) as log:
-            keys = local_credentials(user_only)
-            yield LocalEnvironment(
-                files, files, env, keys, log, _PROBE_SECONDS, sandbox=confinement
-            )
+        async with sandbox.session(spec) as session:
+            await session.note_needs(commands, env)
+            view = session.view(ViewSpec(engine=engine_state(engine, env, user_only)))
+            with Log(Path(os.devnull), local_secrets(user_only)) as log:
+                files = spec.files
+                yield LocalEnvironment(files, files, env, keys, log, _PROBE_SECONDS, view=view)
     finally:
         await asyncio.to_thread(remove_tree, directory)

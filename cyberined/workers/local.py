@@ -3,6 +3,7 @@
 import asyncio
 import mimetypes
 import time
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from cyberined.model.engine import MAX_ANSWER_BYTES, Failure, Role
 from cyberined.model.evidence import CheckStatus
 from cyberined.model.names import Oid, RunId, plain_file_name
 from cyberined.model.settings import UserOnlySettings
-from cyberined.model.shell_scripts import shell_command
+from cyberined.model.shell_scripts import SHELL_CANNOT_RUN, shell_command
 from cyberined.model.steps import (
     Attached,
     CheckResult,
@@ -51,10 +52,10 @@ from cyberined.workspace.collect import (
     pin,
     release_slot,
 )
+from cyberined.workspace.environment import LocalEnvironment, SetupError
 from cyberined.workspace.hooks_and_drivers import NewCommit, merge_with_drivers, run_commit_hooks
 from cyberined.workspace.kept_files import learn_from_check
 from cyberined.workspace.pool import Lease, Pool, Slot
-from cyberined.workspace.ports import PortMonitor, check_lock, mentions_a_taken_port
 from cyberined.workspace.sessions import (
     SessionUnavailableError,
     remove_session_files,
@@ -62,12 +63,10 @@ from cyberined.workspace.sessions import (
     store_session,
 )
 from cyberined.workspace.variables import local_model_keys
-from cyberined.workspace.workspace import LocalEnvironment, SetupError, Workspace, WorkspaceManager
+from cyberined.workspace.workspace import Workspace, WorkspaceManager, finish_teardowns
 
 _COMMIT_POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 0.2
-_SHELL_CANNOT_RUN = (126, 127)
-_MAX_CHECK_ATTEMPTS = 4
 _SESSION_ROLES: frozenset[Role] = frozenset({"implement", "synthesize", "fix"})
 _FIRST_REPLY_SECONDS = 600
 _USERS_FILES = """# Files that the user attached to the task
@@ -153,8 +152,7 @@ def _start_afresh(environment: LocalEnvironment, session_directory: Path) -> Non
     """Remove all that an attempt to continue a session has left."""
     remove_session_files(environment.session_files)
     environment.session_files = None
-    if environment.sandbox:
-        environment.sandbox.session_mounts.clear()
+    environment.sandbox.unmount()
     for directory in (session_directory, environment.scratch):
         remove_tree(directory)
         directory.mkdir()
@@ -256,23 +254,13 @@ class LocalWorker:
         return check
 
     async def _run_check(self, spec: CheckSpec) -> tuple[CheckResult, Entry | None]:
-        """If another job's server may have been in the check's way, run it again alone."""
-        for attempt in range(_MAX_CHECK_ATTEMPTS):
-            queue = "checks-at-start" if spec.is_baseline else "checks"
-            taking = self._workspaces.take(queue, spec.step_id.run, spec.name, spec.timeout)
-            async with taking as workspace:
-                ports = PortMonitor(workspace.slot.directory)
-                check = await self._check(spec, workspace, ports, alone=attempt > 0)
-                is_first_clash = (
-                    attempt == 0 and not check.ok and mentions_a_taken_port(check.output)
-                )
-                if not (is_first_clash or ports.may_have_clashed(passed=check.ok)):
-                    if spec.incremental and spec.incremental.saves and (check.ok or check.tests):
-                        await in_thread(workspace.build.save, spec.tree)
-                    break
-                workspace.log.write_line(
-                    "another job may have used the same port, so this does not count"
-                )
+        queue = "checks-at-start" if spec.is_baseline else "checks"
+        async with self._workspaces.take(
+            queue, spec.step_id.run, spec.name, spec.timeout, is_check=True
+        ) as workspace:
+            check = await self._check(spec, workspace)
+            if spec.incremental and spec.incremental.saves and (check.ok or check.tests):
+                await in_thread(workspace.build.save, spec.tree)
         return check, workspace.build.restored
 
     async def run_commit_hooks(
@@ -309,12 +297,11 @@ class LocalWorker:
                     await release_slot(slot, lease)
                 except CollectionError as error:
                     errors.append(error)
+        await finish_teardowns(self._workspaces.pool, self._user_only)
         if errors:
             raise errors[0]
 
-    async def _check(
-        self, spec: CheckSpec, workspace: Workspace, ports: PortMonitor, *, alone: bool
-    ) -> CheckResult:
+    async def _check(self, spec: CheckSpec, workspace: Workspace) -> CheckResult:
         started_at = time.monotonic()
 
         def result(status: CheckStatus, code: int | None, output: str) -> CheckResult:
@@ -327,6 +314,7 @@ class LocalWorker:
                 exit_code=code,
                 output=output,
                 hint=None if status == "passed" else workspace.explain_failure(output),
+                unreached=() if status == "passed" else tuple(workspace.session.unreached(output)),
                 seconds=time.monotonic() - started_at,
             )
 
@@ -345,19 +333,15 @@ class LocalWorker:
             environment.cwd,
             environment.scratch / "tests",
         )
-        environment.env = await in_thread(reports.prepare, environment.env)
+        in_ci = {} if "CI" in environment.declared else {"CI": "true"}
+        environment.env = await in_thread(reports.prepare, {**environment.env, **in_ci})
         environment.on_output = reports.read_output
-        if alone:
-            await ports.until_free(spec.timeout)
         try:
-            async with check_lock(alone=alone):
-                code = await first_of(
-                    environment.execute(shell_command(spec.command)), ports.watch()
-                )
+            code = await environment.execute(shell_command(spec.command))
         except TimeoutError:
             return result("timeout", None, environment.last_output())
         status: CheckStatus = (
-            "not-found" if code in _SHELL_CANNOT_RUN else "failed" if code else "passed"
+            "not-found" if code in SHELL_CANNOT_RUN else "failed" if code else "passed"
         )
         check = result(status, code, environment.last_output())
         tree, written = await tracked_files(
@@ -436,7 +420,9 @@ class LocalWorker:
                 activity=environment.activity,
                 session_files=environment.session_files,
             )
-            workspace.slot.write_lease(current, durably=durably)
+            # Progress can wait while another job fills the disk.
+            with nullcontext() if durably else suppress(OSError):
+                workspace.slot.write_lease(current, durably=durably)
             return current
 
         save()

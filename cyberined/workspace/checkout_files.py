@@ -1,19 +1,15 @@
-"""What a job gets of the user's checkout, beside the commit: the files that `.worktreeinclude`
-names, the ignored directories that the environment points into, and the directories next door.
-"""
+"""What a job gets of the user's checkout: the files that `.worktreeinclude` names, and hooks."""
 
 import os
-import re
 import shutil
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from cyberined.git.checkout import ignored_among, untracked_named_in
-from cyberined.git.crash_recovery import WorktreeList
 from cyberined.git.repository import Repository
 from cyberined.git.worktree import Worktree
 from cyberined.model.settings import UserOnlySettings
@@ -22,8 +18,6 @@ from cyberined.system.files import (
     is_real_directory,
     remove_tree,
     special_files,
-    state_home,
-    visible_worktrees_home,
 )
 from cyberined.system.tasks import in_thread
 from cyberined.workspace.pool import Slot
@@ -32,18 +26,6 @@ from cyberined.workspace.variables import local_secrets
 _INCLUDE_FILE = ".worktreeinclude"
 _MAX_SETTINGS_BYTES = 2**20
 _MAX_SETTINGS_FILES = 200  # a directory with more holds dependencies, and their test data
-_MAX_SIBLINGS = 500
-
-
-class Borrowed(NamedTuple):
-    """An ignored directory or an untracked file, which the sandbox shows at its own path."""
-
-    checkout: Path
-    path: str
-
-    @property
-    def place(self) -> Path:
-        return self.checkout / self.path
 
 
 async def included_paths(repo: Repository) -> list[str]:
@@ -96,89 +78,6 @@ def add_secrets_in(secrets: Secrets, paths: Iterable[Path]) -> None:
             with suppress(OSError):
                 if file.is_file() and file.stat().st_size <= _MAX_SETTINGS_BYTES:
                     secrets.add_file(file.name, file.read_text("utf-8-sig", "surrogateescape"))
-
-
-def checkouts_named_in(repo: Repository, texts: Sequence[str]) -> list[Path]:
-    """List the user's other worktrees that variables or commands point into."""
-    ours = (state_home(), visible_worktrees_home())
-    theirs = (p for p in WorktreeList(repo.git_dir).paths() if not any(map(p.is_relative_to, ours)))
-    return sorted(path for path in theirs if path.is_dir() and any(_paths_in(path, texts)))
-
-
-async def borrowed_paths(
-    worktree: Worktree, checkouts: Sequence[Path], texts: Sequence[str]
-) -> list[Borrowed]:
-    """Find what the texts name in the checkouts, and the worktree would hide by lacking it."""
-    found: list[Borrowed] = []
-    for checkout in checkouts:
-        inner = [other for other in checkouts if checkout in other.parents]
-        named = {
-            path.relative_to(checkout)
-            for path in (*_paths_in(checkout, texts), *_virtualenvs_in(checkout, texts))
-            if ".." not in path.parts and not any(map(path.is_relative_to, inner))
-        }
-        lacking = {path: _lacking(worktree.path, checkout, path) for path in sorted(named)}
-        directories = {
-            f"{step}/" for steps in lacking.values() for step in steps if (checkout / step).is_dir()
-        }
-        ignored = await ignored_among(worktree.repo.git, sorted(directories)) if directories else []
-        for path, steps in lacking.items():
-            for step in steps:
-                place = checkout / step
-                is_whole = f"{step}/" in ignored or (place / "pyvenv.cfg").is_file()
-                if is_whole or (step == path and place.is_file()):
-                    found.append(Borrowed(checkout, str(step)))
-                    break
-    return list(dict.fromkeys(found))
-
-
-def make_mount_point(worktree: Path, borrowed: Borrowed) -> None:
-    place = worktree / borrowed.path
-    place.parent.mkdir(parents=True, exist_ok=True)
-    if borrowed.place.is_dir():
-        place.mkdir(exist_ok=True)
-    elif not os.path.lexists(place):
-        place.touch()
-
-
-def link_siblings(worktree: Worktree) -> None:
-    """Make `../shared` lead where it does from the checkout, for a job without a sandbox."""
-    if (checkout := worktree.repo.checkout) is None:
-        return
-    with suppress(OSError):
-        for sibling in islice(checkout.parent.iterdir(), _MAX_SIBLINGS):
-            link = worktree.path.parent / sibling.name
-            if sibling.name[0] != "." and sibling.is_dir() and not os.path.lexists(link):
-                link.symlink_to(worktree.path if sibling == checkout else sibling)
-
-
-def _paths_in(directory: Path, texts: Iterable[str]) -> Iterator[Path]:
-    """Yield the directory and paths below it. It is not known if a space ends one."""
-    for rest in (r"[^:;'\"\n]*", r"[^:;'\"\s]*"):
-        pattern = rf"{re.escape(str(directory))}(?:/{rest}|(?![^:;'\"\s]))"
-        yield from (Path(found) for text in texts for found in re.findall(pattern, text))
-
-
-def _virtualenvs_in(checkout: Path, texts: Iterable[str]) -> Iterator[Path]:
-    """Yield the virtualenvs that a command names by a relative path, as in `.venv/bin/pytest`."""
-    pattern = r"(?<![\w/.-])([\w.][\w./-]*)/bin/"
-    places = (checkout / name for text in texts for name in re.findall(pattern, text))
-    return (place for place in places if (place / "pyvenv.cfg").is_file())
-
-
-def _lacking(worktree: Path, checkout: Path, path: Path) -> list[Path]:
-    """List the leading parts of a path that the checkout has, and the worktree does not."""
-    steps = [*reversed(path.parents[:-1]), path] if path.name else []
-    lacking = []
-    for step in steps:
-        own = worktree / step
-        if not os.path.exists(checkout / step) or (checkout / step).is_symlink():  # noqa: PTH110
-            break
-        if not os.path.lexists(own) or (is_real_directory(own) and not any(own.iterdir())):
-            lacking.append(step)
-        elif not is_real_directory(own):
-            break
-    return lacking
 
 
 COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg")

@@ -9,12 +9,14 @@ from cyberined.git.commits import MergedTree, commit_tree, parse_merge, tree_of
 from cyberined.git.diff import staged_changes
 from cyberined.git.snapshot import tracked_files
 from cyberined.model.names import Oid
+from cyberined.model.shell_scripts import SHELL_CANNOT_RUN
 from cyberined.model.steps import Setup
 from cyberined.system.files import read_untrusted
 from cyberined.text import duration, last_lines
 from cyberined.workspace.checkout_files import COMMIT_HOOKS, MERGE_HOOKS, UserHooks
 from cyberined.workspace.collect import export_redacted
-from cyberined.workspace.workspace import SetupError, Workspace
+from cyberined.workspace.environment import SetupError
+from cyberined.workspace.workspace import Workspace
 
 _MAX_ROUNDS = 3
 _MAX_OUTPUT_BYTES = 64 * 2**20
@@ -151,7 +153,7 @@ class _HookRunner(NamedTuple):
         output = last_lines(environment.last_output(), 15) or f"exit {code}"
         return HookError(
             f"the {name} hook refused: {output}" + (f"\n{hint[:-1]}" if hint else ""),
-            is_refusal=code not in (126, 127),
+            is_refusal=code not in SHELL_CANNOT_RUN,
         )
 
 

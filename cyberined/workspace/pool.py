@@ -142,6 +142,11 @@ class Slot:
             path.unlink(missing_ok=True)
 
     @property
+    def teardown_path(self) -> Path:
+        """A file that exists for as long as a job's `teardown` has yet to run."""
+        return self.directory / "teardown.json"
+
+    @property
     def dirty_marker(self) -> Path:
         """A file that exists from when the slot is borrowed until it is released cleanly."""
         return self.directory / "untidy"

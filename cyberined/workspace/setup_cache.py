@@ -91,7 +91,10 @@ class SetupCache:
     def may_keep(self, stage: Stage) -> bool:
         if stage == "install":
             return True
-        return bool(self._records and self.setup and self.setup.inputs is not None)
+        # What `setup` puts into a service or undoes in `teardown` ends with the job.
+        is_for_one_job = self.setup and (self.setup.services or self.setup.teardown)
+        has_inputs = self.setup and self.setup.inputs is not None
+        return bool(self._records and has_inputs and not is_for_one_job)
 
     async def before(self, stage: Stage) -> None:
         """Note what the worktree holds, just before a stage's command runs."""
@@ -218,8 +221,10 @@ class SetupCache:
 
     def _recipe(self, stage: Stage) -> str:
         """Digest all that goes into a stage beside the tracked files."""
-        inputs = self.setup.inputs if self.setup and stage == "setup" else None
-        return key_of(self._surroundings, self.command_of(stage), inputs)
+        is_setup = self.setup and stage == "setup"
+        inputs = is_setup and self.setup and (self.setup.inputs, self.setup.texts)
+        declared = self.setup and self.setup.env
+        return key_of(self._surroundings, self.command_of(stage), inputs, declared)
 
     def _digest_surroundings(self, env: Mapping[str, str], place: str) -> str:
         copies = sorted(_stamps(self.slot.repo.root, self.included).items())

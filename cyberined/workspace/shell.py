@@ -1,8 +1,6 @@
 """A workspace that the user works in by hand, and the edits that they leave there."""
 
-import shutil
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 from cyberined.errors import CyberineError
@@ -16,13 +14,14 @@ from cyberined.model.names import EDITS, Oid, RunId, escaped, result_ref
 from cyberined.model.steps import JobResult, StepId
 from cyberined.redaction import Secrets
 from cyberined.system.locks import try_lock
-from cyberined.system.process import Command, kill_marked
+from cyberined.system.process import kill_marked
 from cyberined.system.tasks import in_thread
-from cyberined.system.terminal import has_terminal, run_for_user
 from cyberined.text import abbreviate_list
 from cyberined.workspace.collect import collect
-from cyberined.workspace.pool import SHELLS, SLOT_VARIABLE, Lease, Pool, Slot
+from cyberined.workspace.pool import SHELLS, Lease, Pool, Slot
 from cyberined.workspace.workspace import Workspace
+
+_SHELL_VARIABLE = "CYBERINE_SHELL"
 
 
 def edits_ref(run: RunId, name: str) -> str:
@@ -58,18 +57,16 @@ class ShellTarget(NamedTuple):
 
 async def run_in(workspace: Workspace, argv: Sequence[str]) -> int:
     """Run the user's program as a check would be run, but on their terminal and with no timeout."""
-    environment = workspace.environment()
-    sandbox, env = environment.sandbox, environment.env
-    relays = bool(sandbox and has_terminal())
-    # The sandbox starts a new session, which has no terminal to send Ctrl-C or Ctrl-Z from.
-    attach = ["setsid", "--ctty", "--wait"] if relays and shutil.which("setsid") else []
+    environment, mark = workspace.environment(), workspace.identity["CYBERINE_JOB"]
     try:
-        async with sandbox.wrapping(env, ()) if sandbox else nullcontext(list[str]()) as prefix:
-            command = Command([*prefix, *attach, *argv], environment.worktree, env)
-            return await run_for_user(command, on_own_terminal=relays)
+        async with environment.wrapped(argv, {**environment.env, _SHELL_VARIABLE: mark}) as (
+            prefix,
+            command,
+        ):
+            return await environment.sandbox.run_on_terminal(prefix, command)
     finally:
-        if not sandbox:  # what is left running would write into the slot's next job
-            await in_thread(kill_marked, SLOT_VARIABLE, str(workspace.slot.directory))
+        # What is left running would write into the slot's next job.
+        await in_thread(kill_marked, _SHELL_VARIABLE, mark)
 
 
 async def save_edits(slot: Slot, lease: Lease, secrets: Secrets) -> list[str]:

@@ -2,32 +2,29 @@
 
 import os
 import re
-import shutil
 from collections.abc import Collection, Mapping
-from importlib.resources import files
 from pathlib import Path
+from string import Template
 
 from cyberined.engines.providers import model_keys
 from cyberined.model.options import VARIABLES
 from cyberined.model.settings import UserOnlySettings
 from cyberined.redaction import Secrets, is_credential
-from cyberined.system.files import read_untrusted, replace_file
 from cyberined.system.process import inherited_env
 from cyberined.text import abbreviate_list
-from cyberined.workspace.pool import Slot
 
 _OUTER_JOB_VARIABLES = frozenset(
     f"CYBERINE_{name}" for name in ("CHUNK", "FILES", "MODEL", "PROMPT_FILE", "ROLE", "RUN")
 )
-_SEARCH_PATHS = (
-    *("PATH", "PYTHONPATH", "NODE_PATH", "PERL5LIB", "RUBYLIB", "CLASSPATH", "GOWORK"),
-    *("BUNDLE_GEMFILE", "CPATH", "MYPYPATH", "LD_LIBRARY_PATH"),
+_ENGINE_SETTING = re.compile(
+    r"^(ANTHROPIC|CLAUDE|OPENAI|CODEX|OPENCODE|OPENROUTER|GEMINI|GOOGLE|AWS|AZURE|OLLAMA|AIDER"
+    r"|DEEPSEEK|COPILOT|CURSOR|GOOSE|QWEN|XDG)_|_PROXY$",
+    re.IGNORECASE,
 )
+_PROXY = re.compile(r"(npm_config_)?(https?_|all_)?proxy", re.IGNORECASE)
 _BUILD_DIRECTORY = re.compile(
     r"(\w+_)?(TARGET_DIR|BUILD_?(DIR|PATH|ROOT))|UV_PROJECT_ENVIRONMENT|TOX_WORK_DIR|GOBIN"
 )
-_SHEBANG_BYTES = 512
-_REFUSED_WRITE = re.compile(r".*(Read-only file system|\bEROFS\b).*")
 
 
 def local_model_keys(user_only: UserOnlySettings) -> dict[str, str]:
@@ -71,23 +68,35 @@ def job_environment(user_only: UserOnlySettings, *, is_agent: bool = False) -> d
     return _without_forge_token(user_only, env | passed)
 
 
-def explain_failure(user_only: UserOnlySettings, output: str, *, sandboxed: bool) -> str | None:
-    """Say what a failed job may have lacked, and which setting would give it that."""
-    hints = []
-    if sandboxed and (refused := _REFUSED_WRITE.search(output)):
-        where = re.search(
-            r"(?<![\w.])/[^\s'\"`:\u2019]+", refused[0].partition(": ")[2] or refused[0]
-        )
-        hints.append(
-            f"The sandbox refused a write{f' to {where[0]}' if where else ''}; "
-            "`writable` in your own cyberine.toml allows one."
-        )
-    if withheld := sorted(_withheld(user_only), key=lambda name: (name not in output, name)):
-        hints.append(
-            f"Jobs do not get {abbreviate_list(withheld)}; "
-            "`pass_env` in your own cyberine.toml hands a variable over."
-        )
-    return "\n".join(hints) or None
+def explain_withheld(user_only: UserOnlySettings, output: str) -> list[str]:
+    """Name the variables that a failed job may have lacked, and the setting that passes them."""
+    withheld = sorted(_withheld(user_only), key=lambda name: (name not in output, name))
+    remedy = "`pass_env` in your own cyberine.toml hands a variable over"
+    return [f"Jobs do not get {abbreviate_list(withheld)}; {remedy}."] if withheld else []
+
+
+def expanded(declared: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables of `[env]`, with `$NAME` replaced from `env` and from those above."""
+    values: dict[str, str] = {}
+    for name, value in declared.items():
+        values[name] = Template(value).safe_substitute({**env, **values})
+    return values
+
+
+def without_engine_settings(declared: Mapping[str, str]) -> dict[str, str]:
+    """Leave out of `[env]` what would change where an agent's own model calls go."""
+    return {name: value for name, value in declared.items() if not _ENGINE_SETTING.search(name)}
+
+
+def proxies_in(env: Mapping[str, str]) -> list[str]:
+    return [value for name, value in env.items() if value and _PROXY.fullmatch(name)]
+
+
+def without_proxy_for_loopback(env: Mapping[str, str]) -> dict[str, str]:
+    """Keep a job's calls of localhost from the proxy, for which that is the user's machine."""
+    given = (env.get("no_proxy") or env.get("NO_PROXY") or "").split(",")
+    hosts = dict.fromkeys(filter(None, [*given, "localhost", "127.0.0.1", "::1"]))
+    return {} if "*" in given else dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts))
 
 
 def own_build_directories(env: Mapping[str, str], scratch: Path, cwd: Path) -> dict[str, str]:
@@ -113,78 +122,6 @@ def own_environments(directory: Path) -> dict[str, str]:
     places = ("POETRY_VIRTUALENVS_PATH", "WORKON_HOME", "PDM_VENV_LOCATION", "HATCH_DATA_DIR")
     in_project = {"POETRY_VIRTUALENVS_IN_PROJECT": "true", "PIPENV_VENV_IN_PROJECT": "1"}
     return in_project | dict.fromkeys(places, str(directory))
-
-
-def shared_package_store(env: Mapping[str, str], worktree: Path) -> dict[str, str]:
-    """Keep pnpm's store in a sandboxed job's home, although pnpm cannot link from there."""
-    names = ("npm_config_store_dir", "pnpm_config_store_dir")
-    settings = (Path.home() / ".npmrc", Path.home() / ".config/pnpm/rc", worktree / ".npmrc")
-    is_set = any(b"store-dir" in read_untrusted(path, 2**16) for path in settings)
-    if is_set or not (worktree / "pnpm-lock.yaml").exists() or any(map(env.get, names)):
-        return {}
-    data = Path(env.get("XDG_DATA_HOME") or Path.home() / ".local/share")
-    return dict.fromkeys(names, str(Path(env.get("PNPM_HOME") or data / "pnpm", "store")))
-
-
-def redirected_to_worktree(slot: Slot, env: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that lead an unsandboxed job's imports away from the checkout."""
-    checkout, worktree = slot.repo.checkout, slot.worktree.path
-
-    def moved(entry: str) -> str:
-        path = Path(entry).resolve()
-        if checkout and entry.startswith("/") and path.is_relative_to(checkout):
-            # What the worktree lacks, such as a virtualenv, is still best found in the checkout.
-            mirror = worktree / path.relative_to(checkout)
-            return str(mirror) if mirror.exists() else entry
-        return entry
-
-    changed = {
-        name: os.pathsep.join(map(moved, env[name].split(os.pathsep)))
-        for name in _SEARCH_PATHS
-        if env.get(name)
-    }
-    places = (str(slot.repo.root), str(slot.directory.parent), str(worktree))
-    template = files(__package__).joinpath("sitecustomize.py.in").read_text(encoding="utf-8")
-    (directory := slot.scratch / "python").mkdir(exist_ok=True)
-    (directory / "sitecustomize.py").write_text(template.replace("@PLACES@", ascii(places)))
-    first = [str(directory), *filter(None, [changed.get("PYTHONPATH")])]
-    search_path = changed.get("PATH", os.defpath).split(os.pathsep)
-    for number, entry in enumerate(search_path):
-        mirror = _mirror_virtualenv(Path(entry).parent, directory / str(number), slot.repo.root)
-        search_path[number] = str(mirror or entry)
-    return changed | {"PYTHONPATH": os.pathsep.join(first), "PATH": os.pathsep.join(search_path)}
-
-
-def _mirror_virtualenv(venv: Path, mirror: Path, checkout: Path) -> Path | None:
-    """Mirror a virtualenv that names the checkout, and return the mirror's `bin`.
-
-    The mirror has the redirection among its packages, so it holds without PYTHONPATH too.
-    """
-    sites = list(venv.glob("lib/python*/site-packages")) if (venv / "pyvenv.cfg").is_file() else []
-    hints = (
-        file for site in sites for glob in ("*.pth", "_*editable*.py") for file in site.glob(glob)
-    )
-    if not any(os.fsencode(checkout) in file.read_bytes() for file in hints):
-        return None
-    for site in sites:
-        (own := mirror / site.relative_to(venv)).mkdir(parents=True)
-        # As a plain path too, by which pip tells what to keep out of an isolated build.
-        (own / "packages.pth").write_text(f"{site}\nimport site; site.addsitedir({str(site)!a})\n")
-        # Under another name, as the interpreter's own sitecustomize would come first.
-        shutil.copy(mirror.parent / "sitecustomize.py", own / "_cyberine_redirect.py")
-        (own / "redirect.pth").write_text("import _cyberine_redirect\n")
-    shutil.copy(venv / "pyvenv.cfg", mirror)
-    (mirror / "bin").mkdir()
-    for program in (venv / "bin").iterdir():
-        head = read_untrusted(program, _SHEBANG_BYTES)
-        if head.startswith(b"#!") and os.fsencode(venv / "bin") in head:
-            script = program.read_bytes().replace(
-                os.fsencode(venv / "bin"), os.fsencode(mirror / "bin"), 1
-            )
-            replace_file(mirror / "bin" / program.name, script, 0o755)
-        else:
-            (mirror / "bin" / program.name).symlink_to(program.resolve())
-    return mirror / "bin"
 
 
 def _forge_token(user_only: UserOnlySettings) -> str:

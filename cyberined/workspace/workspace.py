@@ -1,266 +1,95 @@
-"""All that one job or check has to itself: a worktree, a repository, a home, ports and a log."""
+"""What one job has to itself: a worktree, a repository, a sandbox, services and a log."""
 
-import os
-import shutil
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from dataclasses import dataclass, field
+import secrets
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from cyberined.engines.base import CANCEL_SECONDS, EngineError, EngineState, OnLine, SessionFiles
-from cyberined.git.private_repository import PrivateRepository
+from cyberined.engines.base import EngineState
 from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
-from cyberined.git.worktree import check_out_submodules, submodules_of
-from cyberined.model.engine import Session, Usage
+from cyberined.git.worktree import check_out_submodules
+from cyberined.model.base import FrozenModel
 from cyberined.model.names import Oid, RunId
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.shell_scripts import shell_command
 from cyberined.model.steps import Incremental, Setup
-from cyberined.sandbox.bubblewrap import JobSandbox, Mount, Sandbox, sandbox_for, share_downloads
-from cyberined.sandbox.home import Home, Stage
-from cyberined.system.files import (
-    has_dot_directory,
-    remove_tree,
-    state_home,
-    visible_worktrees_home,
-)
-from cyberined.system.locks import file_semaphore, waiting
-from cyberined.system.log import LineBuffer, Log, open_log
-from cyberined.system.process import Command, InputPipe, supervise
+from cyberined.sandbox.base import JobRepository, Sandbox, Session, SessionSpec, ViewSpec
+from cyberined.sandbox.borrowed import Borrowed, make_mount_point
+from cyberined.sandbox.choice import sandbox_for
+from cyberined.sandbox.home import Stage
+from cyberined.sandbox.network import reserve_ports
+from cyberined.system.files import has_dot_directory, remove_tree, state_home, write_atomically
+from cyberined.system.locks import file_semaphore, try_lock, waiting
+from cyberined.system.log import Log, open_log
 from cyberined.system.tasks import all_of, in_thread
-from cyberined.text import abbreviate_list, duration, last_lines, one_line, utf8_safe
+from cyberined.text import abbreviate_list, duration, last_lines, utf8_safe
 from cyberined.workspace.checkout_files import (
-    Borrowed,
     UserHooks,
     add_secrets_in,
-    borrowed_paths,
-    checkouts_named_in,
     copy_included,
     included_paths,
-    link_siblings,
-    make_mount_point,
     secrets_of,
 )
+from cyberined.workspace.environment import LocalEnvironment, SetupError
 from cyberined.workspace.incremental import IncrementalBuild
 from cyberined.workspace.pool import SLOT_VARIABLE, Pool, Slot, new_log_path
-from cyberined.workspace.ports import reserve_ports
+from cyberined.workspace.services import Services, port_variable
 from cyberined.workspace.setup_cache import SetupCache
 from cyberined.workspace.variables import (
-    explain_failure,
+    expanded,
+    explain_withheld,
     job_environment,
     local_credentials,
     own_build_directories,
     own_environments,
-    redirected_to_worktree,
-    shared_package_store,
+    proxies_in,
+    without_engine_settings,
+    without_proxy_for_loopback,
 )
 
-_OUTPUT_KEPT_BYTES = 16 * 1024
-_ERROR_WIDTH = 400
-_MAX_DENIALS = 20
-_ACTIVITY_BYTES = 8 * 1024  # far more than is shown, so that no secret is cut in two
+_TEARDOWN_SECONDS = 300
 
 
-@dataclass
-class LocalEnvironment:
-    """Runs a job's programs on this machine: supervised, logged and in the sandbox."""
+class _DueTeardown(FrozenModel):
+    """The record beside a worktree of a `teardown` that has yet to run, even after a crash."""
 
-    worktree: Path
-    scratch: Path
-    env: Mapping[str, str]
-    keys: Mapping[str, str]
-    output: Log
-    timeout: float
-    """The longest that any one program may take."""
-    locks: Sequence[int] = ()
-    """Locks that stay held until the last process is gone, even if the driver dies first."""
-    sandbox: JobSandbox | None = None
-    checkout: Path | None = None
-    exposed: list[Path] = field(default_factory=list)
-    on_change: Callable[[], None] | None = None
-    on_output: Callable[[bytes], None] | None = None
-    """Is given whole lines of the standard output that no engine reads."""
-    activity: str = ""
-    denied: tuple[str, ...] = ()
-    usage: Usage = field(default_factory=Usage)
-    session: Session | None = None
-    session_files: SessionFiles | None = None
-
-    def __post_init__(self) -> None:
-        self._first_byte = self.output.size
-        self._stdout_tail = b""
-
-    async def execute(
-        self,
-        argv: Sequence[str],
-        *,
-        env: Mapping[str, str] | None = None,
-        stdin: str | InputPipe = "",
-        on_stdout: OnLine | None = None,
-        on_stderr: OnLine | None = None,
-        timeout: float | None = None,
-    ) -> int:
-        full_env = {**self.env, **(env or {})}
-        self._require(argv[0], full_env.get("PATH", os.defpath))
-        confined: AbstractAsyncContextManager[list[str]] = (
-            self.sandbox.wrapping(full_env, self.exposed) if self.sandbox else nullcontext([])
-        )
-        # Where no engine reads the output, its last line is the best sign of progress.
-        unread = not (on_stdout or on_stderr)
-        stdout = self._stream(on_stdout, echo=unread, keeps_tail=on_stdout is None)
-        stderr = self._stream(on_stderr, echo=unread)
-        data = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin
-        timeout = timeout or self.timeout + (0 if isinstance(stdin, str) else CANCEL_SECONDS)
-        try:
-            async with confined as prefix:
-                command = Command([*prefix, *argv], self.worktree, full_env, data, self.locks)
-                return await supervise(command, stdout.feed, stderr.feed, timeout=timeout)
-        finally:
-            stdout.flush()
-            stderr.flush()
-
-    @property
-    def cwd(self) -> Path:
-        return self.sandbox.cwd if self.sandbox else self.worktree
-
-    def expose(self, *credentials: Path) -> None:
-        self.exposed += credentials
-        add_secrets_in(
-            self.output.secrets,
-            (one for one in credentials if one.is_dir() or not os.access(one, os.X_OK)),
-        )
-
-    def mount(self, directory: Path, place: Path) -> Path:
-        if self.sandbox is None:
-            return place.resolve()
-        self.sandbox.mount_session(directory, place)
-        return directory
-
-    def keep_home_writes(self) -> None:
-        if self.sandbox:
-            self.sandbox.keep_writes_in = self.sandbox.home.job_layer
-
-    def home_writes(self) -> Mapping[Path, Path]:
-        return self.sandbox.home_writes() if self.sandbox else {}
-
-    @property
-    def synced_logins(self) -> Sequence[Path]:
-        return self.sandbox.engine.logins if self.sandbox else ()
-
-    @property
-    def sandboxed(self) -> bool:
-        return bool(self.sandbox)
-
-    def last_output(self) -> str:
-        return self.output.tail(_OUTPUT_KEPT_BYTES, since=self._first_byte)
-
-    def last_stdout(self) -> str:
-        # Once more, as a secret of several lines may have come in several pieces.
-        return self.output.secrets.redact(self._stdout_tail).decode(errors="replace")
-
-    def log(self, line: str, *, raw_only: bool = False) -> None:
-        self.output.write(f"{line}\n".encode(errors="replace"), raw_only=raw_only)
-
-    def report_activity(self, activity: str) -> None:
-        self.activity = one_line(self.redact(activity))
-        self._changed()
-
-    def report_message(self, text: str) -> None:
-        if self.output.readable and text.strip():
-            self.output.readable.write_line(text.strip("\n").rstrip())
-
-    def report_tool_call(self, call: str) -> None:
-        self.report_activity(call)
-        self.report_message(f"> {self.activity}")
-
-    def report_error(self, text: str) -> None:
-        self.report_message(f"error: {one_line(self.redact(text), _ERROR_WIDTH)}")
-
-    def report_denial(self, call: str) -> None:
-        call = one_line(self.redact(call))
-        if call not in self.denied:
-            self.report_message(f"denied: {call}")
-            self.denied = (*self.denied, call)[:_MAX_DENIALS]
-            self._changed()
-
-    def report_usage(self, total: Usage) -> None:
-        self.usage = total
-        self._changed()
-
-    def report_session_files(self, files: SessionFiles) -> None:
-        self.session_files = files
-        self._changed()
-
-    def report_session(self, session_id: str, totals: Usage) -> None:
-        self.session = Session(id=session_id, cwd=utf8_safe(str(self.cwd)), totals=totals)
-        self._changed()
-
-    def redact(self, text: str) -> str:
-        return self.output.secrets.redact(text.encode(errors="replace")).decode()
-
-    def _changed(self) -> None:
-        if self.on_change:
-            self.on_change()
-
-    def _require(self, program: str, path: str) -> None:
-        if "/" in program and not shutil.which(self.worktree / program):
-            raise EngineError("missing", f"{program} is not an executable file where the job runs")
-        if "/" not in program and not shutil.which(program, path=path):
-            raise EngineError("missing", f"{program} is not installed: it is not on PATH ({path})")
-
-    def _stream(
-        self, on_line: OnLine | None, *, echo: bool, keeps_tail: bool = False
-    ) -> LineBuffer:
-        def deliver(piece: bytes) -> None:
-            redacted = self.output.write(piece, raw_only=on_line is not None)
-            if keeps_tail and self.on_output:
-                self.on_output(piece)
-            if keeps_tail:
-                # Redacted before it is cut, so that no secret is cut in two.
-                tail = self._stdout_tail + redacted[-_OUTPUT_KEPT_BYTES:]
-                self._stdout_tail = tail[-_OUTPUT_KEPT_BYTES:]
-            if on_line:
-                for line in piece.decode(errors="replace").removesuffix("\n").split("\n"):
-                    on_line(line)
-            elif echo and (text := piece.rstrip()):
-                start = text.rfind(b"\n") + 1
-                self.report_activity(text[start : start + _ACTIVITY_BYTES].decode(errors="replace"))
-
-        return LineBuffer(deliver)
-
-
-class SetupError(Exception):
-    def __init__(self, message: str, exit_code: int | None = None) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
+    owner: RunId
+    setup: Setup
+    identity: dict[str, str]
 
 
 @dataclass
 class Workspace:
     slot: Slot
-    user_only: UserOnlySettings
-    sandbox: Sandbox | None
+    session: Session
     log: Log
-    timeout: float
-    locks: Sequence[int]
-    variables: dict[str, str]
-    """What its programs get on top of the user's environment."""
+    owner: RunId
     included: list[str]
+    held: AsyncExitStack
+    """Is closed last, after `teardown`."""
+    locks: list[int]
+    timeout: float = _TEARDOWN_SECONDS
+    identity: dict[str, str] = field(default_factory=dict)
+    """The variables that differ from job to job, such as its name and its ports."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """What its programs get on top of the user's environment, beside `identity` and `[env]`."""
+    _setup: Setup | None = None
+    _services: Services | None = None
+    _stack: AsyncExitStack = field(default_factory=AsyncExitStack)
+    """Undoes the preparation: runs `teardown`, stops the services, and frees their ports."""
     _commands: Sequence[str] = ()
-    _checkouts: Sequence[Path] = ()
-    _borrowed: Sequence[Borrowed] = ()
     _hints: list[str] = field(default_factory=list)
 
     @property
     def cwd(self) -> Path:
         """Where its programs see the worktree."""
-        repo, home = self.slot.repo, Path.home().resolve()
-        if self.sandbox and repo.checkout and not home.is_relative_to(repo.checkout):
-            return repo.checkout
-        if self.sandbox and home.name and home.is_dir():
-            return visible_worktrees_home() / repo.name
-        return self.slot.worktree.path
+        return self.session.cwd
+
+    @property
+    def user_only(self) -> UserOnlySettings:
+        return self.session.user_only
 
     @cached_property
     def user_env(self) -> dict[str, str]:
@@ -275,13 +104,6 @@ class Workspace:
     def build(self) -> IncrementalBuild:
         return IncrementalBuild(self.slot, self.cwd, self.log)
 
-    @property
-    def home(self) -> Home:
-        overlays = bool(self.sandbox and self.sandbox.overlays)
-        # Beside it may lie the downloads of an earlier release, with environments among them.
-        downloads = self.slot.repo.state_dir / "downloads/v2"
-        return Home(self.slot.directory / "home", downloads, overlays)
-
     async def prepare(
         self,
         commit: Oid,
@@ -291,25 +113,31 @@ class Workspace:
         incremental: Incremental | None = None,
     ) -> SetupOutputs:
         """Prepare for the commands, and return what the worktree got beside the commit."""
+        await self.end()
         slot, worktree, private = self.slot, self.slot.worktree, self.slot.private
-        if setup:
-            commands = [*commands, *filter(None, [setup.install, setup.command])]
+        session, self._setup = self.session, setup
         if setup and setup.install:  # Poetry, for one, would install into the user's active one
             self._withhold(["VIRTUAL_ENV"])
-        cache = SetupCache(slot, commit, setup, self.included, self.home, self.log)
-        reset = cache.reset_worktree(self.user_env, f"{self.cwd} {self.sandbox}")
-        await all_of([reset, private.create(commit, contest)])
+        cache = SetupCache(slot, commit, setup, self.included, session.home, self.log)
+        reset = cache.reset_worktree(self.user_env, session.surroundings)
+        await all_of([reset, private.create(commit, contest), self._connect()])
         await in_thread(private.put_index, worktree.pristine_index)
         self._hints += await check_out_submodules(private, worktree.path, commit)
         await in_thread(self._prepare_files, cache.kept)
         hooks = await UserHooks.of(slot.repo, ["post-checkout"])
-        self._commands = [*commands, *hooks.texts()]
-        await self._find_borrowed()
+        self._commands = [*commands, *(setup.texts if setup else ()), *hooks.texts()]
+        await self._note_needs()
         if hooks.names:
             await self._after_checkout(hooks, commit)
-        if not self.sandbox:
+        if not session.has_own_home:
             await cache.renew_python_manifests()
+        services = await self._begin_services(setup)
         await self._provide("install", cache)
+        services.start("install", self._service_environment)
+        await services.until_ready()
+        if session.spec.is_check and session.reaches_the_machine:
+            in_turn = file_semaphore(state_home() / "checks on the machine's network", 1)
+            self.locks.append((await self.held.enter_async_context(in_turn)).fd)
         # What is kept must not refer to the build caches, which end with the job.
         if is_kept := cache.may_keep("setup"):
             await self._provide("setup", cache)
@@ -317,67 +145,98 @@ class Workspace:
             await self._restore_build_caches(commit, incremental)
         if not is_kept:
             await self._provide("setup", cache)
-        for borrowed in self._borrowed:
+        for borrowed in session.borrowed:
             make_mount_point(worktree.path, borrowed)
-        await in_thread(remove_tree, self._scratch)
-        self._scratch.mkdir()
-        if setup or self.included or hooks.names or self._borrowed:
+        services.start("setup", self._service_environment)
+        await services.until_ready()
+        for entry in session.spec.files.iterdir():
+            await in_thread(remove_tree, entry)
+        if setup or self.included or hooks.names or session.borrowed:
             return await self.record_outputs(commit)
         return self._with_restored(SetupOutputs())
 
+    async def end(self) -> None:
+        """Run `teardown` and stop the services, if `prepare` has got that far."""
+        await self._stack.aclose()
+
     async def drop_caches(self) -> None:
         """Undo what `prepare` did for an incremental build, so that it can be called again."""
+        await self.end()
         self.log.write_line("trying again without the build caches")
         for name in ("PATH", "GOCACHE"):
             self.variables.pop(name, None)
         del self.build
-        await in_thread(remove_tree, self.slot.scratch)
-        self.slot.scratch.mkdir(mode=0o700)
+        await in_thread(_clear_scratch, self.slot)
 
     async def record_outputs(self, commit: Oid) -> SetupOutputs:
         outputs = await record_setup_outputs(self.slot.worktree, commit, self.log.secrets)
         return self._with_restored(outputs)
 
-    def environment(self, borrowed: Sequence[Borrowed] | None = None) -> LocalEnvironment:
+    def environment(self, spec: ViewSpec | None = None) -> LocalEnvironment:
         """Return the environment that runs `setup`, a check or a hook."""
-        borrowed = self._borrowed if borrowed is None else borrowed
-        return LocalEnvironment(
-            self.slot.worktree.path,
-            self._scratch,
-            self.user_env | self.variables,
-            {},
-            self.log,
-            self.timeout,
-            self.locks,
-            self._job_sandbox(self.sandbox, borrowed) if self.sandbox else None,
-            self.slot.repo.checkout,
-        )
+        return self._environment(spec or ViewSpec(), self.user_env, self._declared)
 
     async def agent_environment(
         self, state: EngineState, *, read_only: bool, many_programs: bool
     ) -> LocalEnvironment:
         """Return the environment that runs an agent."""
-        environment = self.environment()
-        environment.env = self._agent_env | self.variables
-        environment.keys = local_credentials(self.user_only)
+        env = self._agent_env
+        if not self.session.home.overlays:
+            env = env | await self.slot.private.user_config_copy()
+        spec = ViewSpec(engine=state, read_only=read_only)
+        environment = self._environment(spec, env, without_engine_settings(self._declared))
+        environment.keys, environment.is_agents = local_credentials(self.user_only), True
         add_secrets_in(self.log.secrets, state.logins)
-        if not (self.sandbox and self.sandbox.overlays):
-            environment.env |= await self.slot.private.user_config_copy()
-        if self.sandbox:
-            environment.sandbox = self._job_sandbox(
-                self.sandbox, self._borrowed, read_only=read_only
-            )
-            environment.sandbox.engine = state
-            environment.sandbox.keep_writes_in = self.home.job_layer if many_programs else None
+        await self.session.network.let_through(state.endpoints)
+        if many_programs:
+            environment.keep_home_writes()
         return environment
 
     def explain_failure(self, output: str) -> str | None:
-        explained = explain_failure(self.user_only, output, sandboxed=self.sandbox is not None)
-        return "\n".join(filter(None, [*self._hints, explained])) or None
+        hints = [*self._hints, *(self._services.explain_failure() if self._services else ())]
+        hints += [*self.session.explain_failure(output), *explain_withheld(self.user_only, output)]
+        return "\n".join(hints) or None
+
+    async def tear_down_after_a_crash(self, setup: Setup) -> None:
+        """Run the `teardown` of a job whose cyberine died, in the worktree as that job left it."""
+        self._setup, self._commands = setup, setup.texts
+        await self._connect()
+        await in_thread(self._point_at_worktree)
+        await self._note_needs()
+        await self._tear_down(str(setup.teardown))
 
     @property
-    def _scratch(self) -> Path:
-        return self.slot.scratch / "files"
+    def _declared(self) -> dict[str, str]:
+        return self._setup.env if self._setup else {}
+
+    def _environment(
+        self, spec: ViewSpec, user_env: dict[str, str], declared: dict[str, str]
+    ) -> LocalEnvironment:
+        env, identity = user_env | self.variables, self.identity
+        if spec.stage == "install":  # what it makes may serve a job with another name and ports
+            values = expanded(declared, env | dict.fromkeys(identity, "0"))
+            identity = {name: identity[name] for name in ("CYBERINE_RUN", SLOT_VARIABLE)}
+        else:
+            values = expanded(declared, env | identity)
+        return LocalEnvironment(
+            self.slot.worktree.path,
+            self.session.spec.files,
+            env | values | identity,
+            {},
+            self.log,
+            self.timeout,
+            [*self.locks, *(self._services.locks if self._services else ())],
+            self.session.view(spec),
+            self.session.space,
+            declared={name: env.get(name) for name in values},
+            checkout=self.slot.repo.checkout,
+        )
+
+    def _service_environment(self, log: Log, directory: Path) -> LocalEnvironment:
+        environment = self.environment(ViewSpec(service_directory=directory))
+        env = {**environment.env, "CYBERINE_SERVICE_DIR": str(directory)}
+        # What a service writes counts towards the job's space, and stops the job's own program.
+        return replace(environment, env=env, output=log, space=None)
 
     def _with_restored(self, outputs: SetupOutputs) -> SetupOutputs:
         restored = map(utf8_safe, self.build.in_worktree)
@@ -388,65 +247,58 @@ class Workspace:
             self.user_env.pop(name, None)
             self._agent_env.pop(name, None)
 
+    async def _connect(self) -> None:
+        await self.session.connect()
+        if proxies := proxies_in(self.user_env):
+            await self.session.network.let_through(proxies)
+            self.variables |= without_proxy_for_loopback(self.user_env)
+
     def _prepare_files(self, kept: Sequence[Stage]) -> None:
-        """Clear the home, copy the included files, and point the environment at the worktree."""
-        slot, env = self.slot, self.user_env
-        self.home.clear(kept)
-        copy_included(slot.worktree, self.included)
-        for name in ("build", "files"):
-            (slot.scratch / name).mkdir(exist_ok=True)
-        self.variables |= own_build_directories(env, slot.scratch / "build", self.cwd)
-        own = Path.home() / ".cache/cyberine" if self.sandbox else slot.scratch / "build"
+        self.session.home.clear(kept)
+        copy_included(self.slot.worktree, self.included)
+        self._point_at_worktree()
+
+    def _point_at_worktree(self) -> None:
+        session, build = self.session, self.session.spec.build
+        for directory in (build, session.spec.files):
+            directory.mkdir(exist_ok=True)
+        self.variables |= own_build_directories(self.user_env, build, self.cwd)
+        own = Path.home() / ".cache/cyberine" if session.has_own_home else build
         self.variables |= own_environments(own / "environments")
-        if self.sandbox:
-            self.variables |= shared_package_store(env, slot.worktree.path)
+        self.variables |= session.present_worktree(self.user_env)
+
+    async def _note_needs(self) -> None:
+        await self.session.note_needs(self._commands, self._agent_env | self.variables)
+
+    async def _begin_services(self, setup: Setup | None) -> Services:
+        """Start the services that need only the checkout, and see to it that `teardown` runs."""
+        services = Services(setup.services if setup else {}, self.session, self.log, self._stack)
+        self._services = services
+        await services.take_ports()
+        self.identity |= {port_variable(name): str(one) for name, one in services.ports.items()}
+        if setup and setup.teardown:
+            due = _DueTeardown(owner=self.owner, setup=setup, identity=self.identity)
+            write_atomically(self.slot.teardown_path, due.model_dump_json(), durably=True)
+            self._stack.push_async_callback(self._tear_down, setup.teardown)
+        services.start("checkout", self._service_environment)
+        return services
+
+    async def _tear_down(self, command: str) -> None:
+        self.log.write_line(f"$ {command}")
+        try:
+            code = await self.environment().execute(
+                shell_command(command), timeout=_TEARDOWN_SECONDS
+            )
+        except TimeoutError:
+            self.log.write_line(f"teardown did not end within {duration(_TEARDOWN_SECONDS)}")
         else:
-            self.variables |= redirected_to_worktree(slot, env)
-            slot.worktree.link(slot.private.git_dir)
-            link_siblings(slot.worktree)
-
-    async def _find_borrowed(self) -> None:
-        repo = self.slot.repo
-        if self.sandbox:
-            env = self._agent_env | self.variables
-            texts = [*self._commands, *(env[name] for name in env if not name.endswith("PWD"))]
-            others = checkouts_named_in(repo, [*texts, env.get("PWD", "")])
-            others = [path for path in others if not Path.home().resolve().is_relative_to(path)]
-            self._checkouts = [self.cwd, *(path for path in others if path != self.cwd)]
-            users = [path for path in self._checkouts if path == repo.checkout or path in others]
-            self._borrowed = await borrowed_paths(self.slot.worktree, users, texts)
-            for inner in (path for path in others if self.cwd in path.parents):
-                make_mount_point(
-                    self.slot.worktree.path, Borrowed(self.cwd, str(inner.relative_to(self.cwd)))
-                )
-
-    def _job_sandbox(
-        self, sandbox: Sandbox, borrowed: Sequence[Borrowed], *, read_only: bool = False
-    ) -> JobSandbox:
-        slot, private = self.slot, self.slot.private
-        mounts = []
-        for checkout in sorted(self._checkouts):
-            mounts.append(Mount(slot.worktree.path, checkout, writable=not read_only))
-            mounts.append(Mount(private.gitfile, checkout / ".git"))
-        for repository in (private, *(one.private for one in submodules_of(private))):
-            mounts += _mounts_of(repository)
-        own = (slot.scratch / "build", self._scratch)
-        mounts += [Mount(path, path, writable=True) for path in own]
-        mounts += [Mount(one.place, one.place) for one in borrowed if one.place.is_file()]
-        return JobSandbox(
-            sandbox,
-            slot.scratch / "sandbox",
-            self.home,
-            self.cwd,
-            mounts,
-            borrowed=[one.place for one in borrowed if one.place.is_dir()],
-            hidden=[slot.repo.git_dir],
-            mentioned=[*self._commands, str(slot.repo.root)],
-        )
+            if code:
+                self.log.write_line(f"teardown failed (exit {code})")
+        self.slot.teardown_path.unlink(missing_ok=True)
 
     async def _after_checkout(self, hooks: UserHooks, commit: Oid) -> None:
         """Run the user's post-checkout hook, as `git worktree add` would."""
-        environment = self.environment()
+        environment = self.environment(ViewSpec(needs_outside=True))
         async with hooks.installed(self.slot, self.cwd) as run_hook:
             try:
                 code = await environment.execute(
@@ -463,7 +315,7 @@ class Workspace:
                 f"The post-checkout hook failed in the job ({output}); "
                 "name the files that it would copy in .worktreeinclude."
             )
-        await in_thread(self.home.clear)
+        await in_thread(self.session.home.clear)
 
     async def _restore_build_caches(self, commit: Oid, incremental: Incremental) -> None:
         env = self.user_env | self.variables
@@ -489,9 +341,9 @@ class Workspace:
             if cache.may_keep(stage):
                 rewrote = (await self.record_outputs(cache.commit)).tree is not None
                 await cache.save(stage, [one.path for one in borrowed], rewrote=rewrote)
-            if self.sandbox and await cache.is_unaffected_by_agents(stage):
-                await share_downloads(self.home, stage)
-            await self._find_borrowed()  # less what the command has made for itself
+            if self.session.has_own_home and await cache.is_unaffected_by_agents(stage):
+                await self.session.home.share_downloads(stage)
+            await self._note_needs()  # less what the command has made for itself
         elif stage == "install":
             await cache.save(stage)
 
@@ -503,35 +355,33 @@ class Workspace:
         One that makes a `.venv` must not find the user's there, with packages of other sources. So
         it gets such a directory only if it names it in full, or fails without it.
         """
-        named = [one for one in self._borrowed if str(one.place) in command]
+        named = [one for one in self.session.borrowed if str(one.place) in command]
         try:
             await self._run(stage, command, timeout, named)
-            if await in_thread(self.home.hide_replaced_virtualenvs, stage):
+            if await in_thread(self.session.home.hide_replaced_virtualenvs, stage):
                 self.log.write_line("trying again without the packages of your own virtualenv")
                 await self._run(stage, command, timeout, named)
         except SetupError as error:
-            await self._find_borrowed()
-            others = [one.path for one in self._borrowed if one not in named]
+            await self._note_needs()
+            others = [one.path for one in self.session.borrowed if one not in named]
             if not (others and error.exit_code):
                 raise
             self.log.write_line(f"trying again with your checkout's {abbreviate_list(others)}")
-            await self._run(stage, command, timeout, self._borrowed)
-            return self._borrowed
+            await self._run(stage, command, timeout, self.session.borrowed)
+            return self.session.borrowed
         return named
 
     async def _run(
         self, stage: Stage, command: str, timeout: float, borrowed: Sequence[Borrowed]
     ) -> None:
         self.log.write_line(f"$ {command}")
-        environment = self.environment(borrowed)
-        env = dict(environment.env)
-        if stage == "install":  # what it makes may serve a job with another port
-            del env["CYBERINE_PORT"]
-        if any((one.place / "pyvenv.cfg").exists() for one in {*self._borrowed} - {*borrowed}):
-            env["PIP_REQUIRE_VIRTUALENV"] = "1"  # or the system's pip would stand in for the user's
-        environment.env = env
-        if environment.sandbox:
-            environment.sandbox.keep_writes_in = self.home.layer_of(stage)
+        needs_outside = stage == "install" or not (self._setup and self._setup.services)
+        environment = self.environment(ViewSpec(borrowed, stage=stage, needs_outside=needs_outside))
+        if any(
+            (one.place / "pyvenv.cfg").exists() for one in {*self.session.borrowed} - {*borrowed}
+        ):
+            # Or the system's pip would stand in for the user's.
+            environment.env = {**environment.env, "PIP_REQUIRE_VIRTUALENV": "1"}
         try:
             async with waiting("in setup") as report:
                 await report(f"{stage} to finish")
@@ -543,16 +393,9 @@ class Workspace:
             raise SetupError(f"{stage} failed (exit {code}):\n{output}", code)
 
 
-def _mounts_of(private: PrivateRepository) -> list[Mount]:
-    store = private.borrowed.resolve()
-    alternates = (private.reader_dir / "objects/info/alternates").read_bytes().splitlines()[2:]
-    configs = private.directory.glob("*-config")
-    return [
-        Mount(private.git_dir, private.git_dir, writable=True),
-        Mount(store / "objects", private.borrowed / "objects"),
-        Mount(store / "lfs/objects", private.borrowed / "lfs/objects"),
-        *(Mount(path, path) for path in (*map(Path, map(os.fsdecode, alternates)), *configs)),
-    ]
+def _clear_scratch(slot: Slot) -> None:
+    remove_tree(slot.scratch)
+    slot.scratch.mkdir(mode=0o700)
 
 
 @dataclass(frozen=True)
@@ -573,6 +416,7 @@ class WorkspaceManager:
         preferred: str | None = None,
         *,
         has_conversation: bool = False,
+        is_check: bool = False,
     ) -> AsyncIterator[Workspace]:
         """Wait for a free workspace. Agents and checks queue apart, so that neither starves.
 
@@ -583,27 +427,75 @@ class WorkspaceManager:
             file_semaphore(state_home() / queue, self.limit) if queue else nullcontext() as permit,
             self.pool.borrow(size=self.limit, lane=lane, preferred=preferred) as slot,
         ):
+            await _finish_teardown(slot, sandbox)
             # Some programs treat a path with a dot-directory in it as hidden.
-            if not sandbox and has_dot_directory(slot.worktree.path):
+            if not sandbox.confines and has_dot_directory(slot.worktree.path):
                 await slot.move_to_visible_path()
-            await in_thread(remove_tree, slot.scratch)
-            slot.scratch.mkdir(mode=0o700)
-            included = await included_paths(slot.repo)
-            secrets = await secrets_of(slot.repo, self.user_only, included)
-            log_path = new_log_path(slot.repo, self.owner, step)
-            with (
-                reserve_ports() as port,
-                open_log(log_path, secrets, has_conversation=has_conversation) as log,
-            ):
-                own = {
+            async with _open(
+                slot,
+                sandbox,
+                self.owner,
+                step,
+                has_conversation=has_conversation,
+                is_check=is_check,
+            ) as workspace:
+                workspace.timeout = timeout
+                workspace.locks += [permit.fd] if permit else []
+                workspace.identity |= {
                     "CYBERINE_RUN": run,
-                    "CYBERINE_PORT": str(port),
+                    "CYBERINE_JOB": f"cyberine_{secrets.token_hex(6)}",
+                    "CYBERINE_PORT": str(workspace.held.enter_context(reserve_ports())),
                     SLOT_VARIABLE: str(slot.directory),
                 }
-                locks = [*([permit.fd] if permit else []), *slot.locks]
-                try:
-                    yield Workspace(
-                        slot, self.user_only, sandbox, log, timeout, locks, own, included
+                yield workspace
+
+
+@asynccontextmanager
+async def _open(
+    slot: Slot,
+    sandbox: Sandbox,
+    owner: RunId,
+    step: str,
+    *,
+    has_conversation: bool = False,
+    is_check: bool = False,
+) -> AsyncIterator[Workspace]:
+    await in_thread(_clear_scratch, slot)
+    included = await included_paths(slot.repo)
+    known = await secrets_of(slot.repo, sandbox.user_only, included)
+    spec = SessionSpec(slot.directory, JobRepository(slot.worktree, slot.private), is_check)
+    async with AsyncExitStack() as held:
+        held.callback(slot.unlink_private_repository)
+        path = new_log_path(slot.repo, owner, step)
+        log = held.enter_context(open_log(path, known, has_conversation=has_conversation))
+        session = await held.enter_async_context(sandbox.session(spec))
+        workspace = Workspace(slot, session, log, owner, included, held, [*slot.locks])
+        try:
+            yield workspace
+        finally:
+            await workspace.end()
+
+
+async def _finish_teardown(slot: Slot, sandbox: Sandbox) -> None:
+    """Run the `teardown` that a crash has left undone. The caller holds the slot."""
+    try:
+        due = _DueTeardown.model_validate_json(slot.teardown_path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return
+    async with _open(slot, sandbox, due.owner, "teardown") as workspace:
+        workspace.identity = due.identity
+        with suppress(OSError):  # its worktree or its repository is gone
+            await workspace.tear_down_after_a_crash(due.setup)
+    slot.teardown_path.unlink(missing_ok=True)
+
+
+async def finish_teardowns(pool: Pool, user_only: UserOnlySettings) -> None:
+    """Run each `teardown` that a crash has left undone, unless its job's work is uncollected."""
+    for slot in pool.slots():
+        if slot.teardown_path.exists() and (lock := try_lock(slot.lock_path)):
+            with lock:
+                if not slot.has_lease or ((lease := slot.read_lease()) and lease.kept_at):
+                    await slot.clean_up()
+                    await _finish_teardown(
+                        replace(slot, locks=(lock.fd,)), await sandbox_for(user_only)
                     )
-                finally:
-                    slot.unlink_private_repository()

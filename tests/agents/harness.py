@@ -23,7 +23,7 @@ from cyberined.model.engine import Failure, Usage
 from cyberined.model.settings import UserOnlySettings
 from cyberined.redaction import Secrets
 from cyberined.system.log import open_log, raw_log
-from cyberined.workspace.workspace import LocalEnvironment
+from cyberined.workspace.environment import LocalEnvironment
 
 T = TypeVar("T")
 

@@ -106,7 +106,7 @@ def open_lab(home: Path, *programs: str) -> Iterator[Lab]:
         url = f"http://127.0.0.1:{int(server.stdout.readline())}"
         lab = Lab(home, url, [str(shutil.which("nsenter")), f"--target={server.pid}", *_ENTER])
         lab.script()
-        _install(lab, programs, network=Path(f"/proc/{server.pid}/ns/net").readlink())
+        _install(lab, programs)
         _configure(lab)
         yield lab
 
@@ -123,7 +123,7 @@ def _skip_unless_possible(programs: Sequence[str]) -> None:
         pytest.skip(f"cannot create a network namespace: {trial.stderr.strip()}")
 
 
-def _install(lab: Lab, programs: Sequence[str], network: Path) -> None:
+def _install(lab: Lab, programs: Sequence[str]) -> None:
     # Every name gets a shim, so that none can resolve to a CLI of the machine's own.
     for name in {*PINNED, "zulu", "copilot", "qwen", "cursor-agent", "goose"}:
         script = f"echo '{name} is not part of this lab' >&2; exit 127"
@@ -132,7 +132,8 @@ def _install(lab: Lab, programs: Sequence[str], network: Path) -> None:
             script = (
                 # Set out of cyberine's sight, so that the model passes for Anthropic's own API.
                 f'export ANTHROPIC_BASE_URL="${{ANTHROPIC_BASE_URL:-{lab.url}}}"\n'
-                f'[ "$(readlink /proc/self/ns/net)" = "{network}" ] && exec {command}\n'
+                # That is the lab's network, or a job's own within it.
+                f'[ "$(wc -l < /proc/net/route)" -le 1 ] && exec {command}\n'
                 f"exec {shlex.join(lab.prefix)} {command}"
             )
         lab.put(f".lab/bin/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.isolation.machine import open_machine
 from tests.project import need
 
 
@@ -14,6 +15,14 @@ def any_sandbox(sandboxed, request):
     if request.param == "no overlays":
         use_an_old_bubblewrap(sandboxed)
     return sandboxed
+
+
+@pytest.fixture
+def machine(project):
+    """A network of the test's own, in which the project's cyberine runs as an ordinary user."""
+    with open_machine(project) as machine:
+        machine.host_cyberine(as_root=False)
+        yield machine
 
 
 def use_an_old_bubblewrap(project):

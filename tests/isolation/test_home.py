@@ -1,15 +1,11 @@
 """A job's home is a throwaway, from which only logins, downloads and `writable` outlast it."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 
 import pytest
 
 from tests.isolation.conftest import use_an_old_bubblewrap
-from tests.project import eventually, need
+from tests.project import need
 
 DOWNLOAD = (
     "mkdir -p ~/.cache/pip/http; [ -e ~/.cache/pip/http/package ] || "
@@ -205,68 +201,3 @@ def test_where_namespaces_are_forbidden_doctor_names_the_remedy(project):
         True,
         False,
     )
-
-
-SERVER = """
-import http.server, pathlib, sys, threading, time, urllib.request
-port, served = int(sys.argv[1]), pathlib.Path("x.txt").read_text()
-try:
-    server = http.server.HTTPServer(("127.0.0.1", port), http.server.SimpleHTTPRequestHandler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-except OSError:
-    if sys.argv[2] == "loud":
-        raise
-time.sleep(0.7)
-assert urllib.request.urlopen(f"http://127.0.0.1:{port}/x.txt").read().startswith(b"good")
-time.sleep(0.7)
-"""
-
-
-@pytest.mark.parametrize(("how", "second"), [("loud", "good"), ("silent", "bad")])
-def test_checks_that_want_one_port_get_the_verdict_that_each_would_alone(either, how, second):
-    port = free_fixed_port()
-    either.commit({"server.py": SERVER})
-    either.engine("a", "echo good a > x.txt; touch $DESK/a; await b")
-    either.engine("b", f"echo {second} b > x.txt; touch $DESK/b; await a")
-
-    run = either.run(
-        "--fleet=a,b", "--manual", f"--check={sys.executable} server.py {port} {how}", code=3
-    )
-
-    assert [one["check"] for one in run["candidates"]] == [
-        "passed",
-        "passed" if second == "good" else "failed",
-    ]
-
-
-def test_a_check_waits_for_an_agent_that_has_its_port(either):
-    port = free_fixed_port()
-    either.commit({"server.py": SERVER})
-    either.engine("a", "echo good > x.txt; await serving")
-    serve = f"{sys.executable} -m http.server -b 127.0.0.1 {port}"
-    either.engine("b", f"{serve} & sleep 1; touch $DESK/serving; await go")
-    driver = either.start("--fleet=a,b", f"--check={sys.executable} server.py {port} loud")
-    eventually(lambda: "does not count" in either.cli("logs", "r", code=None).stdout)
-
-    either.signal("go")
-
-    assert (driver.wait(), either.read("x.txt")) == (0, "good\n")
-
-
-def test_a_server_of_another_installation_does_not_excuse_a_failed_check(project):
-    project.engine("a", "echo 1 > x.txt")
-    fails_once = "[ ! -e x.txt ] || [ -e $DESK/ran ] || { touch $DESK/ran; sleep 1; false; }"
-    env = {"CYBERINE_SLOT": str(project.root / "other-state/worktrees/0")}
-
-    with (
-        socket.create_server(("127.0.0.1", free_fixed_port())) as server,
-        subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env=env, pass_fds=[server.fileno()]),
-    ):
-        run = project.run("--fleet=a", "--repairs=0", f"--check={fails_once}", code=1)
-
-    assert run["candidates"][0]["check"] == "failed"
-
-
-def free_fixed_port():
-    """Return a port that neither the kernel nor cyberine assigns, and no other test takes."""
-    return 10000 + os.getpid() % 10000

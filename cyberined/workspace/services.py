@@ -1,0 +1,133 @@
+"""The project's services, such as a database, which start afresh for a job and end with it."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cyberined.model.settings import Service
+from cyberined.model.shell_scripts import SHELL_CANNOT_RUN, shell_command
+from cyberined.sandbox.base import Session
+from cyberined.sandbox.network import reserve_ports
+from cyberined.system.files import remove_tree, state_home
+from cyberined.system.locks import file_semaphore
+from cyberined.system.log import Log
+from cyberined.system.tasks import Backoff, all_of, awake_timeout, first_of, in_thread
+from cyberined.text import duration, last_lines
+from cyberined.workspace.environment import LocalEnvironment, SetupError
+
+NewEnvironment = Callable[[Log, Path], LocalEnvironment]
+"""Is given a service's log and its directory."""
+
+_LIFETIME_SECONDS = 10**8  # the job's own deadlines end it
+_LOG_LINES = 15
+
+
+def port_variable(name: str) -> str:
+    return f"CYBERINE_PORT_{name.replace('-', '_').upper()}"
+
+
+@dataclass
+class _Running:
+    environment: LocalEnvironment
+    process: "asyncio.Task[int]"
+    was_ready: bool = False
+
+    def log_tail(self) -> str:
+        return last_lines(self.environment.last_output(), _LOG_LINES) or "(it printed nothing)"
+
+
+@dataclass
+class Services:
+    """One job's services. What they hold is released when `stack` is closed."""
+
+    entries: Mapping[str, Service]
+    session: Session
+    log: Log
+    stack: AsyncExitStack
+    ports: dict[str, int] = field(default_factory=dict)
+    locks: list[int] = field(default_factory=list)
+    _running: dict[str, _Running] = field(default_factory=dict)
+
+    async def take_ports(self) -> None:
+        """Give each service its port. On the machine's network, wait for other jobs to free it."""
+        fixed = {one.port for one in self.entries.values() if isinstance(one.port, int)}
+        for port in () if self.session.network.is_private else sorted(fixed):
+            in_turn = file_semaphore(state_home() / "ports" / f"port {port}", 1)
+            self.locks.append((await self.stack.enter_async_context(in_turn)).fd)
+        for name, service in self.entries.items():
+            if service.port == "any":
+                self.ports[name] = self.stack.enter_context(reserve_ports())
+            elif service.port:
+                self.ports[name] = service.port
+        if self.entries:
+            self.stack.push_async_callback(self._stop)
+        for name, port in self.ports.items():
+            # It would pass for the service, and the job would work on the user's own data.
+            if await self.session.network.is_listening(port):
+                raise SetupError(
+                    f"the service {name} cannot start, as another program has its port, {port}. "
+                    f'Stop that one; or set port = "any" and use ${port_variable(name)}; or see '
+                    "what `cyberine doctor` says about a network of each job's own"
+                )
+
+    def start(self, after: str, new_environment: NewEnvironment) -> None:
+        """Start those that wait for this stage of the preparation."""
+        for name, service in self.entries.items():
+            if service.after == after:
+                directory = self.session.spec.temporary / "services" / name
+                directory.mkdir(mode=0o700, parents=True)
+                path = self.log.path.with_suffix(f".{name}-service")
+                self.log.write_line(f"starting the service {name}, whose log is {path}")
+                environment = new_environment(Log(path, self.log.secrets), directory)
+                process = environment.execute(
+                    shell_command(service.command), timeout=_LIFETIME_SECONDS
+                )
+                self._running[name] = _Running(environment, asyncio.create_task(process))
+
+    async def until_ready(self) -> None:
+        """Wait for those that have been started, or raise `SetupError` with a service's log."""
+        starting = (name for name, one in self._running.items() if not one.was_ready)
+        await all_of(map(self._until_ready, starting))
+
+    async def _until_ready(self, name: str) -> None:
+        service, running = self.entries[name], self._running[name]
+        with suppress(TimeoutError):
+            async with awake_timeout(service.timeout):
+                await first_of(self._poll(name), asyncio.wait([running.process]))
+                running.was_ready = not running.process.done()
+        if running.was_ready:
+            return
+        what, code = f"was not ready within {duration(service.timeout)}", None
+        if running.process.done():
+            code = running.process.result()
+            what = f"failed (exit {code})" if code else "ended, but must stay in the foreground"
+        if service.after == "checkout" and code in SHELL_CANNOT_RUN:
+            what += '. If `install` or `setup` makes its program, add after = "install" or "setup"'
+        raise SetupError(f"the service {name} {what}:\n{running.log_tail()}")
+
+    async def _poll(self, name: str) -> None:
+        service, environment = self.entries[name], self._running[name].environment
+        retry = Backoff(_LIFETIME_SECONDS, 0.02, 0.1)
+        while name in self.ports and not await self.session.network.is_listening(self.ports[name]):
+            await retry.wait()
+        retry = Backoff(_LIFETIME_SECONDS, 0.1, 1)
+        while service.ready and await environment.execute(shell_command(service.ready)):
+            await retry.wait()
+
+    def explain_failure(self) -> list[str]:
+        return [
+            f"The service {name} ended during the job: {last_lines(running.log_tail(), 1)}"
+            for name, running in self._running.items()
+            if running.process.done() and running.was_ready
+        ]
+
+    async def _stop(self) -> None:
+        for running in self._running.values():
+            running.process.cancel()
+        processes = (one.process for one in self._running.values())
+        await asyncio.gather(*processes, return_exceptions=True)
+        for running in self._running.values():
+            running.environment.output.close()
+        await in_thread(remove_tree, self.session.spec.temporary / "services")

@@ -1,0 +1,187 @@
+"""Each job has its own services and variables, and leaves none of them behind."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.isolation.machine import get, needs_databases
+from tests.project import eventually
+
+POSTGRES = (
+    'initdb --no-sync -A trust -U app -D "$CYBERINE_SERVICE_DIR" >/dev/null && '
+    'exec postgres -F -D "$CYBERINE_SERVICE_DIR" -k ""'
+)
+PSQL = "psql -qAt -v ON_ERROR_STOP=1 postgresql://app@localhost/postgres"
+WEB = (
+    f'cd "$CYBERINE_SERVICE_DIR"; echo "$CYBERINE_JOB" > page; exec {sys.executable} -m http.server'
+)
+ON_ANY_PORT = {"command": f'{WEB} -b 127.0.0.1 "$CYBERINE_PORT_WEB"', "port": "any"}
+FETCH = get("URL").replace("URL", "'\"$WEB_URL\"'")
+
+
+def with_web_service(project, **settings):
+    env = {"WEB_URL": "http://127.0.0.1:${CYBERINE_PORT_WEB}/page"}
+    project.configure(services={"web": ON_ANY_PORT}, env=env, **settings)
+
+
+@pytest.mark.parametrize("as_root", [True, False])
+def test_four_tasks_reset_their_own_databases_while_the_users_hold_the_ports(
+    machine, project, as_root
+):
+    machine.host_cyberine(as_root=as_root)
+    needs_databases(project)
+    machine.serve(f"export CYBERINE_SERVICE_DIR={project.root}/pg; {POSTGRES}", 5432)
+    machine.serve(f"exec redis-server --save '' --logfile {os.devnull}", 6379)
+    machine.sh(
+        "until pg_isready -qh localhost; do sleep 0.1; done; redis-cli set owner user\n"
+        f"{PSQL} -c \"create table owners as select 'user' as name\""
+    )
+    empties = 'psql -q "$DATABASE_URL" -c "delete from owners"; redis-cli flushall'
+    writes = (
+        'psql -q "$DATABASE_URL" -c "insert into owners values (\'$CYBERINE_JOB\')"\n'
+        'redis-cli append owner "$CYBERINE_JOB"\n'
+    )
+    is_alone = (
+        '[ "$(psql -At "$DATABASE_URL" -c "table owners")" = "$CYBERINE_JOB" ] &&\n'
+        '[ "$(redis-cli get owner)" = "$CYBERINE_JOB" ]'
+    )
+    project.configure(
+        fleet=["a"],
+        setup='psql -q "$DATABASE_URL" -c "create table owners (name text)"',
+        check=writes + is_alone,
+        env={"DATABASE_URL": "postgresql://app@localhost:5432/postgres"},
+        services={
+            "postgres": {"command": POSTGRES, "port": 5432, "ready": "pg_isready -h localhost"},
+            "redis": {"command": "exec redis-server", "port": 6379},
+        },
+    )
+    meets = "touch $DESK/$CYBERINE_RUN; for run in r0 r1 r2 r3; do await $run; done"
+    project.engine("a", f"{empties}\n{writes}{meets}\n{is_alone} && echo 1 > $CYBERINE_RUN.txt")
+
+    drivers = [project.start(id=f"r{number}") for number in range(4)]
+
+    assert [driver.wait() for driver in drivers] == [0] * 4, drivers[0].output.read_text()
+    added = project.git("diff", "--name-only", "main~4", "main").split()
+    assert added == ["r0.txt", "r1.txt", "r2.txt", "r3.txt"]
+    assert machine.sh(f"{PSQL} -c 'table owners'; redis-cli get owner").split() == ["user"] * 2
+    assert "running for you alone, with data that you may change: postgres, redis" in (
+        project.prompt("a implement")
+    )
+    assert (project.processes(), project.calls("implement")) == ([], ["a implement"] * 4)
+
+
+def test_agents_checks_hooks_and_shells_each_get_the_service_and_a_teardown(either):
+    def sees(who):
+        return f'[ "$({FETCH})" = "$CYBERINE_JOB" ] && echo "{who} $CYBERINE_JOB $CI" >> $DESK/saw'
+
+    with_web_service(either, teardown=f"{FETCH} >> $DESK/torn")
+    either.write({".git/hooks/pre-commit": f"#!/bin/sh\n{sees('hook')}\n"})
+    either.engine("a", f"{sees('agent')}; echo 1 > x.txt")
+
+    either.run("--fleet=a", "--no-land", f"--check={sees('check')}")
+    either.cli("shell", "r", "--", "sh", "-c", sees("shell"))
+    either.cli("land", "r")
+
+    saw = [line.split() for line in (either.desk / "saw").read_text().splitlines()]
+    kinds = {(who, *in_ci) for who, _, *in_ci in saw}
+    assert kinds == {("agent",), ("check", "true"), ("hook",), ("shell",)}
+    assert sorted(job for _, job, *_ in saw) == sorted((either.desk / "torn").read_text().split())
+    assert (len({job for _, job, *_ in saw}), either.processes()) == (len(saw), [])
+
+
+def test_a_service_starts_beside_the_install_or_after_what_it_needs(either):
+    early = {"command": "touch $DESK/early; exec sleep 600", "ready": "true"}
+    late = {"command": "cp built.ignored $DESK/late && exec sleep 600", "after": "setup"}
+    either.configure(
+        install="until [ -e $DESK/early ]; do sleep 0.05; done",
+        setup="echo built > built.ignored",
+        services={"early": early, "late": late | {"ready": "test -s $DESK/late"}},
+    )
+    either.engine("a", "cp $DESK/late x.txt")
+
+    either.run("--fleet=a", "--check=true")
+
+    assert either.read("x.txt") == "built\n"
+
+
+def test_setup_fills_each_jobs_service_although_its_inputs_are_the_same(sandboxed):
+    setup = "touch made.ignored; echo >> $DESK/setups"
+    with_web_service(sandboxed, setup=setup, setup_inputs=["README.md"])
+    sandboxed.engine("a", "echo 1 > x.txt")
+
+    sandboxed.run("--fleet=a", "--check=true")
+
+    assert (sandboxed.desk / "setups").read_text() == "\n\n"
+
+
+@pytest.mark.parametrize(
+    ("service", "said"),
+    [
+        ({"command": "echo no such locale; exit 3"}, "db failed (exit 3): no such locale"),
+        ({"command": "node_modules/.bin/db"}, 'add after = "install"'),
+        ({"command": "echo forking"}, "must stay in the foreground: forking"),
+        ({"command": "echo recovering; sleep 600", "timeout": "1s"}, "ready within 1"),
+    ],
+)
+def test_a_service_that_does_not_start_is_shown_and_no_agent_is_paid(sandboxed, service, said):
+    sandboxed.configure(services={"db": service | {"port": "any"}})
+    sandboxed.engine("a", "echo 1 > x.txt")
+
+    run = sandboxed.run("--fleet=a", "--check=true", code=1)
+
+    assert (said in run["reason"], sandboxed.calls(), sandboxed.processes()) == (True, [], [])
+
+
+def test_on_the_machines_network_jobs_take_turns_at_a_port_and_never_use_the_users(
+    machine, project
+):
+    project.configure_user(sandbox="off")
+    project.configure(services={"web": {"command": f"{WEB} 8000", "port": 8000}})
+    is_own = f'[ "$({get("http://127.0.0.1:8000/page")})" = "$CYBERINE_JOB" ]'
+    for name in "ab":
+        project.engine(name, f"{is_own} && echo {name} > x.txt")
+
+    run = project.run("--fleet=a,b", "--manual", f"--check={is_own}", code=3)
+    machine.serve_text("the user's", 8000)
+    refused = project.run("--fleet=a", id="second", code=1)
+
+    assert [one["check"] for one in run["candidates"]] == ["passed", "passed"]
+    assert "another program has its port, 8000" in refused["reason"]
+    assert len(project.calls()) == 2
+
+
+@pytest.mark.parametrize("command", [("resume", "r"), ("gc",)])
+def test_after_a_crash_no_service_is_left_and_teardown_runs(either, command):
+    with_web_service(either, teardown='echo "$CYBERINE_JOB $(cat README.md)" >> $DESK/torn')
+    either.engine("a", "echo 1 > x.txt")
+    hangs = "[ -e $DESK/job ] || { echo $CYBERINE_JOB > $DESK/job; sleep 600; }"
+    driver = either.start("--fleet=a", f"--check={hangs}")
+    job = eventually(lambda: (either.desk / "job").exists() and (either.desk / "job").read_text())
+
+    driver.send_signal(signal.SIGKILL)
+    eventually(lambda: not either.processes(), "the end of the job's processes")
+    either.cli(*command)
+
+    assert (either.desk / "torn").read_text().splitlines().count(f"{job.strip()} hello") == 1
+
+
+def test_variables_of_the_project_reach_neither_the_sandbox_itself_nor_the_engine(sandboxed):
+    sandboxed.write({".aws/bin/tool": "secret"}, sandboxed.home)
+    env = {
+        "PATH": "$HOME/.aws/bin:$PATH",
+        "LD_PRELOAD": "missing.so",
+        "OPENAI_BASE_URL": "http://mock.test",
+        "ODD": "it's `a` $(b) $$5 $UNKNOWN\n",
+        "WORKERS": 2,
+    }
+    sandboxed.configure(env=env)
+    shows = 'printf %s "$ODD$WORKERS $OPENAI_BASE_URL $(ls ~/.aws)"'
+    sandboxed.engine("a", f"{shows} > by-agent")
+
+    sandboxed.run("--fleet=a", f"--check=({shows}) > $DESK/by-check")
+
+    text = "it's `a` $(b) $5 $UNKNOWN\n2"
+    assert sandboxed.read("by-agent") == f"{text}  "
+    assert (sandboxed.desk / "by-check").read_text() == f"{text} http://mock.test "
