@@ -80,7 +80,7 @@ class ViewSpec:
     needs_outside: bool = False
     """Whether they take the machine's network if the session's has no way out."""
     service_directory: Path | None = None
-    """For a service, the directory for its data."""
+    """For a service, the directory for its own files."""
 
 
 @dataclass

@@ -76,15 +76,24 @@ class Services:
         """Start those that wait for this stage of the preparation."""
         for name, service in self.entries.items():
             if service.after == after:
-                directory = self.session.spec.temporary / "services" / name
-                directory.mkdir(mode=0o700, parents=True)
-                path = self.log.path.with_suffix(f".{name}-service")
-                self.log.write_line(f"starting the service {name}, whose log is {path}")
-                environment = new_environment(Log(path, self.log.secrets), directory)
-                process = environment.execute(
-                    shell_command(service.command), timeout=_LIFETIME_SECONDS
-                )
-                self._running[name] = _Running(environment, asyncio.create_task(process))
+                self._start(name, service, new_environment)
+
+    def _start(self, name: str, service: Service, new_environment: NewEnvironment) -> None:
+        directory = self.session.spec.temporary / "services" / name
+        (directory / "data").mkdir(mode=0o700, parents=True)
+        path = self.log.path.with_suffix(f".{name}-service")
+        self.log.write_line(f"starting the service {name}, whose log is {path}")
+        environment = new_environment(Log(path, self.log.secrets), directory)
+        environment.env = {**environment.env, "CYBERINE_SERVICE_DIR": str(directory / "data")}
+        argv = shell_command(service.command)
+        if service.after == "checkout":
+            # What it drops where it runs, as Redis does dump.rdb, must not pass for the job's work.
+            (links := directory / "project").mkdir()
+            for entry in self.session.spec.worktree.iterdir():
+                (links / entry.name).symlink_to(self.session.cwd / entry.name)
+            argv = ["sh", "-c", 'cd "$0" && exec "$@"', str(links), *argv]
+        process = asyncio.create_task(environment.execute(argv, timeout=_LIFETIME_SECONDS))
+        self._running[name] = _Running(environment, process)
 
     async def until_ready(self) -> None:
         """Wait for those that have been started, or raise `SetupError` with a service's log."""

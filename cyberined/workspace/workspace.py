@@ -234,9 +234,8 @@ class Workspace:
 
     def _service_environment(self, log: Log, directory: Path) -> LocalEnvironment:
         environment = self.environment(ViewSpec(service_directory=directory))
-        env = {**environment.env, "CYBERINE_SERVICE_DIR": str(directory)}
         # What a service writes counts towards the job's space, and stops the job's own program.
-        return replace(environment, env=env, output=log, space=None)
+        return replace(environment, output=log, space=None)
 
     def _with_restored(self, outputs: SetupOutputs) -> SetupOutputs:
         restored = map(utf8_safe, self.build.in_worktree)
