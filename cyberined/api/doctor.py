@@ -16,7 +16,7 @@ from cyberined.api.daemon_health import daemon_findings
 from cyberined.api.findings import Finding
 from cyberined.api.installation import HOOKS, is_our_hook, receive_hooks_directory
 from cyberined.api.remote_health import forge_finding, upstream_finding
-from cyberined.api.speed_advice import check_advice, speed_advice
+from cyberined.api.speed_advice import check_advice, service_advice, speed_advice
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
 from cyberined.engines.cli_engine import AgentCli
@@ -351,6 +351,9 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
         else:
             target = await require_target(repo, target)
         assert tip
+        reaches_the_machine = user_only.network == "host" or user_only.host_ports
+        if not reaches_the_machine and (advice := await service_advice(repo.git, tip, settings)):
+            yield advice
         async for finding in speed_advice(repo.git, tip, settings, builds_here=not workers):
             yield finding
         for finding in await try_check(

@@ -1,6 +1,7 @@
 """Setting a repository up with `init`, and taking that back."""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import AsyncIterator
@@ -12,7 +13,9 @@ from pathlib import Path
 from cyberined.api.adoption import adoption_finding
 from cyberined.api.remote_health import unattended, upstream_finding
 from cyberined.config.files import read_user_settings, register, registered, registry_file
-from cyberined.config.recipes import Recipe, setting_line, suggested_recipe
+from cyberined.config.recipes import Recipe, application_tables, setting_line, suggested_settings
+from cyberined.config.recipes.application import Application
+from cyberined.config.recipes.project import Project
 from cyberined.errors import CyberineError
 from cyberined.git.checkout import head_of
 from cyberined.git.command import GitError
@@ -28,6 +31,7 @@ from cyberined.model.names import (
     VERDICT_NOTES,
 )
 from cyberined.model.run import Run
+from cyberined.model.settings import Settings
 from cyberined.redaction import Secrets
 from cyberined.runs.lookup import unarchived_runs
 from cyberined.system.files import write_atomically
@@ -44,7 +48,8 @@ _SHOWN_NOTES = ("notes.displayRef", f"{VERDICT_NOTES}*")
 
 async def initialise(repo: Repository) -> AsyncIterator[str]:
     """Do each part that has not been done yet, and yield a line on it."""
-    yield await _write_settings(repo)
+    async for written in _write_settings(repo):
+        yield written
     register(repo.root)
     yield "registered: `cyberined` with no arguments serves this repository"
     await repo.git.add_setting(*_SHOWN_NOTES)
@@ -197,17 +202,23 @@ def is_our_hook(path: Path) -> bool:
     return path.is_file() and _OUR_HOOK in path.read_bytes()
 
 
-async def _write_settings(repo: Repository) -> str:
+async def _write_settings(repo: Repository) -> AsyncIterator[str]:
     if repo.checkout is None:
-        return f"a bare repository reads {SETTINGS_FILE} from the target branch: commit one there"
+        yield f"a bare repository reads {SETTINGS_FILE} from the target branch: commit one there"
+        return
     path = repo.checkout / SETTINGS_FILE
     if path.exists():
-        return f"{SETTINGS_FILE} is there already, and stays as it is"
+        yield f"{SETTINGS_FILE} is there already, and stays as it is"
+        return
     head = await head_of(repo.git)
-    recipe = await suggested_recipe(repo.git, head) if head else Recipe()
+    recipe, application = Recipe(), Application()
+    if head:
+        project = await Project.read(repo.git, head)
+        recipe, application = await suggested_settings(project, Settings())
     only_forwards = (await repo.config()).get("merge.ff").lower() == "only"
     squashes = only_forwards or (head is not None and await is_linear(repo.git, head))
     text = files("cyberined.config").joinpath("starter.toml").read_text(encoding="utf-8")
+    lines = {}
     for key, value, example in (
         ("check", recipe.check, "make test"),
         ("check_files", recipe.check_files, 'pytest -q "$@"'),
@@ -217,16 +228,30 @@ async def _write_settings(repo: Repository) -> str:
         ("landing", "squash" if squashes else None, "merge"),
     ):
         line = setting_line(key, value or example)
-        text = text.replace(f"@{key.upper()}@", line if value else f"# {line}")
+        lines[key.upper()] = line if value else f"# {line}"
+    text = re.sub(r"@(\w+)@", lambda found: lines[found[1]], text)
+    if tables := "\n\n".join(application_tables(application)):
+        source = one_line(application.source)
+        text += f"\n# From {source}. Every job gets these variables, and servers of its own.\n"
+        text += f"{tables}\n"
     path.write_text(text, encoding="utf-8")
     linear = "; runs land as squashes, as the history is linear" if squashes else ""
     if recipe.check:
         install = f" and the install `{recipe.install}`" if recipe.install else ""
-        return f"wrote {SETTINGS_FILE}, with the check `{recipe.check}`{install}{linear}"
-    return (
-        f"wrote {SETTINGS_FILE}, but found no tests; "
-        f"set `check` there, or nothing lands by itself{linear}"
-    )
+        yield f"wrote {SETTINGS_FILE}, with the check `{recipe.check}`{install}{linear}"
+    else:
+        yield (
+            f"wrote {SETTINGS_FILE}, but found no tests; "
+            f"set `check` there, or nothing lands by itself{linear}"
+        )
+    source = one_line(application.source)
+    if application.services:
+        steps = ", and `setup` prepares their data" if application.setup else ""
+        yield f"as in {source}, every job gets {', '.join(application.services)}{steps}"
+    if application.missing:
+        yield f"not taken from {source}:"
+    for sentence in application.missing:
+        yield f"  {sentence}"
 
 
 def _install_hook(path: Path) -> None:

@@ -8,6 +8,7 @@ from unittest.mock import ANY
 import pytest
 
 from cyberined.model.evidence import SuiteResults
+from tests.project import NODE_TOOLS
 from tests.runners.conftest import outcomes
 
 
@@ -217,6 +218,36 @@ def test_mocha(checks, blank):
             "test/a.js > sum > waits": "skipped",
             "test/a.js > sum > carries": ("test/a.js", ANY),
         }
+
+
+PLAYWRIGHT = """
+const { test, expect } = require(process.env.LIBRARY);
+test.describe("page", () => {
+  test("opens", () => {});
+  test.skip("waits", () => {});
+  test("closes", () => expect(1).toBe(2));
+  test("passes when it is retried", () => expect(test.info().retry).toBe(1));
+});
+"""
+
+
+def test_playwright_reports_beside_the_projects_own_reporter(checks, blank):
+    blank.needs_node_tools()
+    if not (library := NODE_TOOLS / "@playwright/test").is_dir():
+        pytest.skip("run `npm install` in tests/tools")
+    blank.env["LIBRARY"] = str(library)
+    settings = "module.exports = { testDir: 'e2e', retries: 1, reporter: 'dot', workers: 1 };"
+    blank.write({"e2e/a.spec.js": PLAYWRIGHT, "playwright.config.js": settings})
+
+    assert outcomes(checks.run("playwright test")) == {
+        "e2e/a.spec.js > page > opens": "passed",
+        "e2e/a.spec.js > page > waits": "skipped",
+        "e2e/a.spec.js > page > closes": ("e2e/a.spec.js", ANY),
+        "e2e/a.spec.js > page > passes when it is retried": "passed",
+    }
+    assert "1 flaky" in checks.output
+    blank.write({"e2e/a.spec.js": "throw Error('broken');"})
+    assert outcomes(checks.run("playwright test"))["e2e/a.spec.js"] == ("unloadable", ANY)
 
 
 def test_tests_that_a_task_runner_may_replay_from_its_cache_are_not_counted(checks, blank):

@@ -74,6 +74,43 @@ CASES = {
         f"make -j {CORES} all && make -k check",
         None,
     ),
+    "browser tests beside others, with their own server": (
+        {
+            "package.json": package(
+                test="jest", test_ui="playwright test --ui", test_browser="playwright test"
+            ),
+            "playwright.config.ts": "webServer: {},\nuse: devices['Desktop Firefox']\n// webkit",
+        },
+        "npm run test && npm run test:browser",
+        f"{NPM} && npx playwright install firefox",
+    ),
+    "browser tests with no script, on the machine's browser": (
+        {"package.json": "{}", "pnpm-lock.yaml": "", "playwright.config.js": "executablePath: a"},
+        "pnpm exec playwright test",
+        "pnpm install --frozen-lockfile",
+    ),
+    "browser tests of a site that something else serves": (
+        {
+            "package.json": package(test="jest", e2e="playwright test"),
+            "playwright.config.js": "baseURL: 'https://example.com'\n/* webServer: {} */",
+        },
+        "npm run test",
+        NPM,
+    ),
+    "browser tests that ci does not run": (
+        {
+            "package.json": package(test="jest", e2e="playwright test"),
+            "playwright.config.js": "webServer: {}",
+            **ci("npm test"),
+        },
+        "npm run test",
+        NPM,
+    ),
+    "cypress with its server": (
+        {"package.json": package(e2e="start-server-and-test dev 3000 'cypress run'", dev="vite")},
+        "npm run e2e",
+        NPM,
+    ),
     "cargo workspace": (
         {
             "Cargo.toml": "[workspace]",

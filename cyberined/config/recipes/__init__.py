@@ -1,17 +1,21 @@
 """Finding a project's test command and what it needs, which `init` writes for the user to read."""
 
 import shlex
+from collections.abc import Iterator
+from dataclasses import replace
 
 import tomlkit
 
 from cyberined.config.recipes import compiled, node, python, scripted
+from cyberined.config.recipes.application import Application, suggested_application
 from cyberined.config.recipes.from_commands import check_files_for
 from cyberined.config.recipes.project import Project, Recipe, chain
 from cyberined.git.command import Git
 from cyberined.model.names import Oid
+from cyberined.model.settings import Settings
 from cyberined.text import escape_glob
 
-__all__ = ["Recipe", "setting_line", "suggested_recipe"]
+__all__ = ["Recipe", "application_tables", "setting_line", "suggested_recipe", "suggested_settings"]
 
 _ECOSYSTEMS = (
     *(compiled.cargo, compiled.go, compiled.jvm, compiled.native),
@@ -26,9 +30,32 @@ _MAX_PARTS = 8
 
 async def suggested_recipe(git: Git, commit: Oid) -> Recipe:
     """Return the commands that run the project's tests. There is no check if it has no tests."""
-    project = await Project.read(git, commit)
-    recipe = await _recipe(project)
-    return recipe._replace(check_files=await check_files_for(project, recipe.check or ""))
+    return (await suggested_settings(await Project.read(git, commit), Settings()))[0]
+
+
+async def suggested_settings(project: Project, settings: Settings) -> tuple[Recipe, Application]:
+    """Return the commands, and the services that `settings` lacks. Their steps are in `setup`."""
+    application = await suggested_application(project, settings)
+    recipe = await _recipe(replace(project, servers=frozenset(application.servers)))
+    if application.setup:
+        application.setup[:0] = filter(None, [recipe.activate])
+    return recipe._replace(
+        check_files=await check_files_for(project, recipe.check or ""),
+        setup="\n".join(filter(None, [recipe.setup, *application.setup])) or None,
+        activate=None,
+    ), application
+
+
+def application_tables(application: Application) -> Iterator[str]:
+    """Write `[env]` and each service as TOML."""
+    if application.env:
+        yield "\n".join(["[env]", *(setting_line(*pair) for pair in application.env.items())])
+    for name, service in application.services.items():
+        lines = [f"[services.{name}]", tomlkit.dumps({"port": service.port}).strip()]
+        lines += [setting_line("command", service.command)]
+        yield "\n".join(
+            [*lines, *([setting_line("ready", service.ready)] if service.ready else [])]
+        )
 
 
 def setting_line(key: str, value: str) -> str:
@@ -70,6 +97,7 @@ def _together(recipes: list[Recipe]) -> Recipe:
         install=chain(*(one.install for one in recipes)),
         setup=chain(*(one.setup for one in recipes)),
         check_report=next((one.check_report for one in recipes if one.check_report), None),
+        activate=chain(*(one.activate for one in recipes)),
     )
 
 
@@ -82,4 +110,5 @@ def _within(directory: str, recipe: Recipe) -> Recipe:
         install=there(recipe.install),
         setup=there(recipe.setup),
         check_report=recipe.check_report and f"{escape_glob(directory)}/{recipe.check_report}",
+        activate=recipe.activate and f"cd {shlex.quote(directory)} && {recipe.activate} && cd ..",
     )

@@ -89,10 +89,10 @@ def split_setup(setup: str) -> tuple[str, str | None] | None:
     leading: list[Step] = []
     for step in found:
         is_ignoring = any(step.text in one.split(" && ") for one in ignoring)
-        if not (_installs(step) or is_ignoring or _changes_the_shell(step)):
+        if not (installs(step) or is_ignoring or _changes_the_shell(step)):
             break
         leading.append(step)
-    while leading and not _installs(leading[-1]):
+    while leading and not installs(leading[-1]):
         leading.pop()
     if not leading:
         return None
@@ -104,7 +104,7 @@ def split_setup(setup: str) -> tuple[str, str | None] | None:
     return install, chain(*rest) if is_needed else None
 
 
-def _installs(step: Step) -> bool:
+def installs(step: Step) -> bool:
     if step.text.startswith("(") and step.text.endswith(")"):
         return (parts := split_setup(step.text[1:-1])) is not None and parts[1] is None
     commands = list(simple_commands(step.text))
@@ -115,8 +115,8 @@ def _changes_the_shell(step: Step) -> bool:
     return bool(step.words and _CHANGES_THE_SHELL.fullmatch(" ".join(step.words)))
 
 
-def _is_linter(step: Step) -> bool:
-    return bool(_LINTER.search(_names(step.words))) and not _installs(step)
+def is_linter(step: Step) -> bool:
+    return bool(_LINTER.search(_names(step.words))) and not installs(step)
 
 
 def _names(words: Sequence[str]) -> str:
@@ -146,11 +146,11 @@ async def check_files_for(project: Project, check: str) -> str | None:
     ((at, call),) = calls
     if not (runner := await _for_files(project, found[at].words, call)):
         return None
-    before = [step.text for step in found[:at] if not _is_linter(step)]
+    before = [step.text for step in found[:at] if not is_linter(step)]
     if found != written:  # as the package manager does for a script
         before.insert(0, 'export PATH="$PWD/node_modules/.bin:$PATH"')
     command = " && ".join([*before, runner.command])
-    if runner.refuses_others and all(map(_is_linter, found[at + 1 :])):
+    if runner.refuses_others and all(map(is_linter, found[at + 1 :])):
         return command
     whole = " && ".join(step.text for step in written)
     return (

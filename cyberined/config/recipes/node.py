@@ -14,14 +14,14 @@ from cyberined.config.recipes.project import Project, Recipe, chain, table
 from cyberined.config.shell_parser import simple_commands
 
 _MANAGERS = ("npm", "pnpm", "yarn", "bun")
-_PROGRAMS = (*_MANAGERS, "node", "jest", "vitest", "mocha", "turbo", "nx", "lerna")
+_PROGRAMS = (*_MANAGERS, "node", "jest", "vitest", "mocha", "playwright", "turbo", "nx", "lerna")
 _TEST_SCRIPT = re.compile(r"(test|tests|unit|specs?)([:_-](ci|run|once|all|unit|node))?|ci[:-]test")
 _TYPE_CHECKS = ("typecheck", "type-check", "check-types", "check:types", "test:types")
 _TESTS_NOTHING = frozenset(
     {"echo", "exit", "true", "false", ":", "cd", "rm", "rimraf", "tsc", "eslint", "tslint"}
     | {"prettier", "standard", "xo", "biome", "oxlint", "jshint", "stylelint"}
 )
-_WATCHES = re.compile(r"--watch(All)?(=true)?|--ui|nodemon")
+_WATCHES = re.compile(r"--watch(All)?(=true)?|--ui|--headed|--debug|nodemon")
 _REWRITES = re.compile(r"--(fix|write)")
 _RUN_ONCE = (
     (r"vitest(?! run| bench)(?!.* --run)", "--run"),
@@ -35,6 +35,15 @@ _IN_ALL_WORKSPACES = {
     "yarn": "yarn workspaces run {}",
     "yarn 2": "yarn workspaces foreach --all --topological run {}",
     "bun": "bun run --filter '*' {}",
+}
+_EXECUTE = {"npm": "npx", "pnpm": "pnpm exec", "yarn": "yarn", "bun": "bunx"}
+_BROWSER_TESTS = re.compile(r"\b(playwright test|cypress run)\b")
+_STARTS_A_SERVER = re.compile(r"start-server-and-test|start-test|server-test")
+_UPDATES = re.compile(r"-u|--update-snapshots.*")
+_BROWSERS = {
+    "chromium": r"(?i)chrom|Pixel|Galaxy",
+    "firefox": r"(?i)firefox",
+    "webkit": r"(?i)webkit|Safari|iPhone|iPad",
 }
 _OUTPUT_DIRECTORIES = "dist|lib|build|out"
 _TEST_FILES = ("**/test/**", "**/tests/**", "**/__tests__/**", "**/*.test.*", "**/*.spec.*")
@@ -55,7 +64,8 @@ async def recipe(project: Project) -> Recipe | None:
         waits = any(_once_option("test", one) for one in inner)
         if not any(_has(_WATCHES, "test", one) for one in inner):
             test = "CI=true " * waits + everywhere.format("test")
-    if not test:
+    in_browser = await _browser_tests(project, manager, scripts, name, is_alone=not test)
+    if not (test := chain(test, in_browser)):
         return None
     already = set(_reached(name, scripts))
     wanted = [one for one in _TYPE_CHECKS if one in scripts][:1] + ["lint"] * ("lint" in in_ci)
@@ -71,7 +81,62 @@ async def recipe(project: Project) -> Recipe | None:
             before.insert(0, f"{manager} run build")
         elif any("build" in one for one in inner):
             before.insert(0, everywhere.format("build"))
-    return Recipe(chain(*before, test), install, _PROGRAMS)
+    download = None
+    if in_browser or _uses_a_browser(name, scripts) or await _has_vitest_browsers(project):
+        download = await _browser_download(project, manager)
+    return Recipe(chain(*before, test), chain(install, download), _PROGRAMS)
+
+
+def _uses_a_browser(name: str, scripts: Mapping[str, str]) -> bool:
+    return any(_BROWSER_TESTS.search(" ".join(words)) for words in _commands(name, scripts))
+
+
+async def _has_vitest_browsers(project: Project) -> bool:
+    return "@vitest/browser-playwright" in await project.text("package.json")
+
+
+async def _playwright_settings(project: Project) -> str:
+    """Return Playwright's configuration without its comments, or nothing if there is none."""
+    texts = [await project.text(one) for one in project.matching(r"playwright\.config\.[cm]?[jt]s")]
+    return re.sub(r"(?ms)^\s*(//[^\n]*|/\*.*?\*/)", "", "\n".join(texts))
+
+
+async def _browser_tests(
+    project: Project, manager: str, scripts: Mapping[str, str], chosen: str, *, is_alone: bool
+) -> str | None:
+    """Return the command for browser tests that the `chosen` script leaves out.
+
+    Beside other tests, they must start their own server, and a CI must run them if there is one.
+    """
+    if _uses_a_browser(chosen, scripts):
+        return None
+    settings, in_ci = await _playwright_settings(project), _scripts_in_ci(project)
+    names = [
+        name
+        for name in dict.fromkeys([*in_ci, *sorted(scripts, key=len)])
+        if re.search(r"test|e2e|playwright|cy|browser", name)
+        and _uses_a_browser(name, scripts)
+        and not (_has(_WATCHES, name, scripts) or _has(_UPDATES, name, scripts))
+    ]
+    has_server = settings and ("webServer" in settings or "baseURL" not in settings)
+    names = [name for name in names if has_server or _has(_STARTS_A_SERVER, name, scripts)]
+    ci_runs_them = {*names} & {*in_ci} or any(
+        _BROWSER_TESTS.search(" ".join(w)) for w in project.ci
+    )
+    if project.ci and not (ci_runs_them or is_alone):
+        return None
+    if names:
+        return f"{manager} run {names[0]}"
+    return f"{_EXECUTE[manager]} playwright test" if has_server else None
+
+
+async def _browser_download(project: Project, manager: str) -> str | None:
+    """Return the command that fetches Playwright's browsers, unless the machine's own are used."""
+    settings = await _playwright_settings(project)
+    if not (settings or await _has_vitest_browsers(project)) or "executablePath" in settings:
+        return None
+    browsers = [name for name, sign in _BROWSERS.items() if re.search(sign, settings)]
+    return f"{_EXECUTE[manager]} playwright install {' '.join(browsers) or 'chromium'}"
 
 
 async def type_check(project: Project) -> Recipe | None:

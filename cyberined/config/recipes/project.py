@@ -38,6 +38,8 @@ class Recipe(NamedTuple):
     setup: str | None = None
     check_files: str | None = None
     check_report: str | None = None
+    activate: str | None = None
+    """Puts what `install` made on PATH, where a CI would have installed it for the machine."""
 
 
 def chain(*commands: str | None) -> str | None:
@@ -61,6 +63,8 @@ class Project:
     top_ignore_rules: str
     prefix: str = ""
     """Its directory in the repository, with a slash."""
+    servers: frozenset[str] = frozenset()
+    """The kinds of server that its tests get, such as PostgreSQL."""
 
     @classmethod
     async def read(cls, git: Git, commit: Oid) -> Self:
@@ -121,10 +125,30 @@ class Project:
         return f"mkdir -p {directory} && echo '*' > {directory}/.gitignore"
 
 
-def _commands_in(document: bytes) -> Iterator[list[str]]:
-    scripts: list[str] = []
+def yaml_table(document: str | bytes) -> dict[str, Any]:
+    """Read YAML with every value as the text that it is written as. A bad file is empty."""
     with suppress(YAMLError, ValueError, TypeError, RecursionError):
-        scripts += _scripts_in(YAML(typ="base").load(document), set(), is_command=False)
+        return table(_merged(YAML(typ="base").load(document), {}))
+    return {}
+
+
+def _merged(node: object, done: dict[int, object]) -> object:
+    """Apply the `<<` keys, which the loader for plain text does not. Aliases stay shared."""
+    if id(node) not in done:
+        done[id(node)] = None
+        if isinstance(node, dict):
+            own = {key: _merged(one, done) for key, one in node.items() if isinstance(key, str)}
+            bases = own.pop("<<", [])
+            for base in bases if isinstance(bases, list) else [bases]:
+                own = table(base) | own
+            done[id(node)] = own
+        else:
+            done[id(node)] = [_merged(one, done) for one in node] if type(node) is list else node
+    return done[id(node)]
+
+
+def _commands_in(document: bytes) -> Iterator[list[str]]:
+    scripts = scripts_in_node(yaml_table(document), set(), is_command=False)
     for line in "\n".join(scripts).replace("\\\n", " ").splitlines():
         for words in simple_commands(line):
             while words and (words[0] in _WRAPPERS or re.match(r"\w+=", words[0])):
@@ -133,12 +157,12 @@ def _commands_in(document: bytes) -> Iterator[list[str]]:
                 yield words
 
 
-def _scripts_in(node: object, seen: set[int], *, is_command: bool) -> Iterator[str]:
+def scripts_in_node(node: object, seen: set[int], *, is_command: bool) -> Iterator[str]:
     if isinstance(node, str):
         yield from [node] if is_command else []
     elif id(node) not in seen:  # aliases can repeat a node without bound
         seen.add(id(node))
         for key, value in table(node).items():
-            yield from _scripts_in(value, seen, is_command=key in _COMMAND_KEYS)
+            yield from scripts_in_node(value, seen, is_command=key in _COMMAND_KEYS)
         for value in node if isinstance(node, list) else ():
-            yield from _scripts_in(value, seen, is_command=is_command)
+            yield from scripts_in_node(value, seen, is_command=is_command)

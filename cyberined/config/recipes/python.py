@@ -15,27 +15,44 @@ _PROGRAMS = (
     *("python", "python3", "pytest", "py.test", "coverage"),
     *("tox", "nox", "uv", "uvx", "poetry", "pdm", "hatch"),
 )
+_ACTIVATE = ". .venv/bin/activate"
+_DRIVER_EXTRAS = {
+    "PostgreSQL": ("postgres", "postgresql", "pg", "psycopg", "psycopg2"),
+    "Redis": ("redis",),
+    "Valkey": ("valkey", "redis"),
+    "MySQL": ("mysql",),
+    "MariaDB": ("mariadb", "mysql"),
+}
 
 
 async def recipe(project: Project) -> Recipe | None:
     if not (project.files.intersection(_MANIFESTS) and project.matching(_TEST)):
         return None
+    found = await _by_package_manager(project)
+    if found.activate and await project.grep("pytest-playwright", *_MANIFESTS, "*requirements*"):
+        download = f"({found.activate} && playwright install chromium)"
+        return found._replace(install=chain(found.install, download))
+    return found
+
+
+async def _by_package_manager(project: Project) -> Recipe:
     pyproject, module = await project.toml("pyproject.toml"), await _test_module(project)
     runner = module.removeprefix("-m ") if "pytest" in module else f"python {module}"
-    extra = _first_group(table(pyproject, "project", "optional-dependencies"))
+    extras = _extras(project, table(pyproject, "project", "optional-dependencies"))
     group = _first_group(table(pyproject, "dependency-groups"))
     if "uv.lock" in project.files:
-        choice = f" --group {group}" if group else f" --extra {extra}" if extra else ""
-        install = f"uv sync{choice}".removesuffix(" --group dev")
-        return Recipe(f"uv run {runner}", install, _PROGRAMS)
+        install = "uv sync" + (f" --group {group}" if group not in (None, "dev") else "")
+        install += "".join(f" --extra {one}" for one in extras)
+        return Recipe(f"uv run {runner}", install, _PROGRAMS, activate=_ACTIVATE)
     if "poetry.lock" in project.files or table(pyproject, "tool", "poetry"):
-        install = "poetry install" + (f" --extras {extra}" if extra else "")
+        install = "poetry install" + "".join(f" --extras {one}" for one in extras)
         groups = table(pyproject, "tool", "poetry", "group")
         optional = [name for name in _GROUPS if table(groups, name).get("optional")]
         install += f" --with {optional[0]}" if optional else ""
-        return Recipe(f"poetry run {runner}", install, _PROGRAMS)
+        activate = '. "$(poetry env info --path)/bin/activate"'
+        return Recipe(f"poetry run {runner}", install, _PROGRAMS, activate=activate)
     if "pdm.lock" in project.files:
-        return Recipe(f"pdm run {runner}", "pdm sync", _PROGRAMS)
+        return Recipe(f"pdm run {runner}", "pdm sync", _PROGRAMS, activate=_ACTIVATE)
     if not (wanted := await _to_install(project, pyproject)):
         return Recipe(f"python3 {module}", None, _PROGRAMS)
     wanted += ["pytest"] if "pytest" in module else []
@@ -45,7 +62,7 @@ async def recipe(project: Project) -> Recipe | None:
         ".venv/bin/pip install -q -U pip" if "--group" in wanted else None,  # new in 25.1
         f".venv/bin/pip install -q {shlex.join(wanted)}",
     )
-    return Recipe(f".venv/bin/python {module}", commands, _PROGRAMS)
+    return Recipe(f".venv/bin/python {module}", commands, _PROGRAMS, activate=_ACTIVATE)
 
 
 async def without_a_manifest(project: Project) -> Recipe | None:
@@ -76,6 +93,12 @@ def _first_group(groups: dict[str, Any]) -> str | None:
     return next((name for name in _GROUPS if name in groups), None)
 
 
+def _extras(project: Project, declared: dict[str, Any]) -> list[str]:
+    """Choose the extra for tests, and the servers' drivers, without which their tests skip."""
+    drivers = {name for server in project.servers for name in _DRIVER_EXTRAS[server]}
+    return [*filter(None, [_first_group(declared)]), *sorted(drivers & declared.keys())]
+
+
 async def _to_install(project: Project, pyproject: dict[str, Any]) -> list[str]:
     """Return pip's arguments for the project and for what its tests need."""
     setup_cfg, setup_py = _sections(await project.text("setup.cfg")), await project.text("setup.py")
@@ -88,7 +111,8 @@ async def _to_install(project: Project, pyproject: dict[str, Any]) -> list[str]:
     wanted = []
     # Without an install, the tests of a `src` layout would import a released copy, or none.
     if "setup.py" in project.files or pyproject.keys() & {"project", "build-system"}:
-        wanted += ["-e", f".[{extra}]" if extra else "."]
+        chosen = ",".join(_extras(project, extras))
+        wanted += ["-e", f".[{chosen}]" if chosen else "."]
     if "requirements.txt" in project.files:
         wanted += ["-r", "requirements.txt"]
     if group:

@@ -1,5 +1,5 @@
-// Has jest, vitest, mocha and `node --test` write down each test's outcome. Node loads it before any
-// program of the check. The records are described in cyberined/runners/records.py.
+// Has jest, vitest, mocha, Playwright and `node --test` write down each test's outcome. Node loads it
+// before any program of the check. The records are described in cyberined/runners/records.py.
 "use strict";
 
 const fs = require("fs");
@@ -278,6 +278,48 @@ function listenToMocha(report, runner) {
   runner.on("end", () => (report.isComplete = true));
 }
 
+/** Playwright adds the reporter that a variable names to those of the project. */
+function watchPlaywright() {
+  if (env.PW_TEST_REPORTER || process.argv.includes("--list")) return;
+  env.PW_TEST_REPORTER = __filename;
+  module.exports = class {
+    constructor() {
+      delete env.PW_TEST_REPORTER;
+      this.report = openReport();
+    }
+    printsToStdio() {
+      return false;
+    }
+    onBegin(config, suite) {
+      this.suite = suite;
+    }
+    onError(error) {
+      const { report } = this;
+      if (!report) return;
+      const file = error.location && path.relative(report.top, error.location.file);
+      const record = [file || "playwright: errors", "unloadable", file || null, causeFirst(error.message)];
+      report.lines.push(JSON.stringify(record));
+    }
+    onEnd() {
+      const { report, suite } = this;
+      if (!report) return;
+      report.attempt(() => (suite ? suite.allTests() : []).forEach((test) => addPlaywrightTest(report, test)));
+      report.isComplete = true;
+    }
+  };
+}
+
+function addPlaywrightTest(report, test) {
+  const [, project, , ...titles] = test.titlePath();
+  const outcome = test.outcome();
+  const hasPassed = outcome !== "skipped" && test.expectedStatus === "passed";
+  const status = outcome === "unexpected" ? "failed" : hasPassed ? "passed" : "skipped";
+  const { errors = [] } = test.results[test.results.length - 1] || {};
+  let file = test.parent; // the test's own location may be that of a helper that declares it
+  while (file.parent.parent.parent) file = file.parent;
+  report.add(file.location.file, titles, status, errors.map(describe).join("\n"), project);
+}
+
 function vitestDirectory() {
   const program = fs.realpathSync(process.argv[1]);
   const isCli = /\/vitest\/(vitest\.mjs|dist\/cli\.m?js)$/.test(program);
@@ -293,6 +335,7 @@ if (env[REPORTS] && !env.CTEST_INTERACTIVE_DEBUG_MODE) {
     if (process.execArgv.includes("--test")) watchNodeTest();
     else if (/vitest/.test(process.argv[1]) && vitestDirectory()) watchVitest(vitestDirectory());
     else if (/(\/_?mocha(\.js)?|\/mocha\/lib\/cli\/cli(\.js)?)$/.test(process.argv[1])) watchMocha();
+    else if (/\/playwright(\/(test\/)?cli\.js)?$/.test(process.argv[1]) && process.argv[2] === "test") watchPlaywright();
     else watchJest();
   } catch (error) {
     // The check goes by its exit code.
