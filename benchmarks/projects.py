@@ -16,6 +16,7 @@ from typing import NamedTuple
 _DEBIAN_RELEASE = "bookworm"
 _DEBIAN_KEYS = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _DEBIAN_MAVEN = "/usr/share/maven-repo"
+_CHROMIUM = "/usr/bin/chromium"
 
 
 def cache_directory() -> Path:
@@ -42,6 +43,11 @@ def sdist(package: str, version: str, scratch: Path) -> Path:
     download = ("pip", "download", "--quiet", "--no-deps", "--no-binary", package)
     _run(scratch, sys.executable, "-m", *download, f"{package}=={version}")
     return _unpack(scratch, "*.tar.gz")
+
+
+def npm_package(package: str, version: str, scratch: Path) -> Path:
+    _run(scratch, "npm", "pack", "--silent", f"{package}@{version}")
+    return _unpack(scratch, "*.tgz")
 
 
 def debian_source(package: str, version: str, scratch: Path) -> Path:
@@ -113,6 +119,28 @@ def _use_debian_serde(tree: Path) -> None:
     (tree / ".cargo/config.toml").write_text(
         f'[source.crates-io]\nreplace-with = "debian"\n[source.debian]\ndirectory = "{crates}"\n'
     )
+
+
+def _replace(path: Path, old: str, new: str) -> None:
+    if old not in (text := path.read_text()):
+        raise RuntimeError(f"{path} does not have {old!r}")
+    path.write_text(text.replace(old, new, 1))
+
+
+def _test_kintos_databases(tree: Path) -> None:
+    """Run only the tests of the caches and the migrations, as all of them take minutes."""
+    paths = '["tests/core/test_cache*.py", "tests/core/test_storage_migrations.py"]'
+    _replace(tree / "pyproject.toml", 'testpaths = ["tests"]', f"testpaths = {paths}")
+
+
+def _use_debian_chromium(tree: Path) -> None:
+    """Test Tabulator in a browser that needs no download, and build only the script under test."""
+    device = "...devices['Desktop Chrome']"
+    browser = f"launchOptions: {{ executablePath: '{_CHROMIUM}' }}"
+    _replace(tree / "playwright.config.js", device, f"{device}, {browser}")
+    _replace(tree / "package.json", 'rollup.mjs",', 'rollup.mjs --environment TARGET:umd",')
+    # Its tests' server is `npx serve`, which would be fetched at any version during the check.
+    _replace(tree / "package.json", '"sass":', '"serve": "14.2.8",\n    "sass":')
 
 
 class Project(NamedTuple):
@@ -222,6 +250,25 @@ PROJECTS = {
             "json-simple",
             _MAVEN,
             adapt=_use_debian_maven,
+        ),
+        Project(
+            "kinto",
+            "26.5.0",
+            "Python, PostgreSQL, Redis",
+            sdist,
+            "kinto",
+            ("uv", "psql", "/usr/lib/postgresql", "redis-server"),
+            adapt=_test_kintos_databases,
+        ),
+        Project(
+            "tabulator",
+            "6.4.0",
+            "JavaScript, Playwright",
+            npm_package,
+            "tabulator-tables",
+            ("npm", _CHROMIUM),
+            ("node_modules/", "dist/js/", "playwright-report/", "test-results/"),
+            adapt=_use_debian_chromium,
         ),
     )
 }
