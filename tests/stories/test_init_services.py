@@ -178,7 +178,8 @@ def test_a_compose_file_gives_what_the_projects_own_container_needs(suggest):
         "ARCHIVE_URL": "postgres://u@localhost:${CYBERINE_PORT_OLD_DB}/a",
     }
     assert settings.services["queue"].command.endswith("--requirepass 'open sesame'")
-    assert settings.setup.endswith("postgres:pw@localhost:$CYBERINE_PORT_DB/shop < sql/1.sql")
+    assert settings.setup.startswith("PGPASSWORD=pw psql ")
+    assert settings.setup.endswith("-d shop -h localhost -p $CYBERINE_PORT_DB < sql/1.sql")
     assert ["sql/2.sh" in said for said in missing] == [True]
 
 

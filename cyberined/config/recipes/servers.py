@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
 
 from cyberined.config.recipes.containers import UNKNOWN, Container
 
@@ -64,11 +63,11 @@ def _postgres(container: Container, program: str, port: str) -> Commands:
         f"echo {create} | postgres --single -F postgres" if database != "postgres" else "",
         f"exec postgres -F -k '' -p {port}",
     )
-    url = f"postgres://{_in_url(user)}:{_in_url(password)}@localhost:{port}/{_in_url(database)}"
+    client = shlex.join(["psql", "-Xq", "-v", "ON_ERROR_STOP=1", "-U", user, "-d", database])
     return Commands(
         "\n".join(filter(None, lines)),
         f"pg_isready -h localhost -p {port}",
-        f"psql -Xq -v ON_ERROR_STOP=1 {url}",
+        f"PGPASSWORD={shlex.quote(password)} {client} -h localhost -p {port}",
     )
 
 
@@ -125,10 +124,6 @@ def _in_quotes(text: str, mark: str) -> str:
 
 def _in_sql(text: str) -> str:
     return _in_quotes(text.replace("\\", "\\\\"), "'")
-
-
-def _in_url(text: str) -> str:
-    return quote(text, safe="")
 
 
 _KINDS = (
