@@ -249,8 +249,8 @@ CLIENTS = {
 def test_the_written_entry_starts_a_real_server_with_the_files_login(project, image):
     programs, variables, client = CLIENTS[image]
     project.needs_sandbox()
-    for program in ("pasta", "redis-server", *programs):
-        project.add_program(program, f'#!/bin/sh\nexec "{need(program)}" "$@"\n')
+    for program in ("redis-server", *programs):
+        need(program)
     steps = [{"run": "./migrate"}, {"run": "make test", "env": {"WORD": AWKWARD}}]
     services = {"db": {"image": image, "env": variables}, "cache": {"image": "redis"}}
     project.commit(
