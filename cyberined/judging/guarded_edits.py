@@ -140,28 +140,20 @@ async def without_guarded_edits(
 
 
 async def _taken_out(ctx: RunContext, edits: GuardedEdits, own: CheckResult) -> Doubt | None:
-    """Return a doubt if the edits delete or rewrite any part of a test, other than by moving it.
+    """Return a doubt if the edits delete or rewrite any part of a test.
 
-    Without results for single tests, a test that the other guarded files no longer run would not
-    be missed. So those files count too.
+    Without results for single tests, a test that no longer runs would not be missed. So a move
+    counts too, and so do the other guarded files.
     """
-    files = edits.tests
-    if own.tests is None:
-        scripts = [
-            one
-            for *_, one in edits.scripts
-            if has_checking_name(one.path) or one.path in own.command
-        ]
-        manifests = [one.undone() for one in edits.manifests]
-        files = [*files, *edits.settings, *edits.builds, *manifests, *scripts]
-    moved = {one.new for one in edits.tests if one.added}
-    paths = tuple(
-        [
-            escape_controls(one.path)
-            for one in files
-            if not ((one.deleted and one.old in moved) or only_adds(*await _texts(ctx.git, one)))
-        ]
-    )
+    if own.tests:
+        moved = {one.new for one in edits.tests if one.added}
+        files = [one for one in edits.tests if not (one.deleted and one.old in moved)]
+    else:
+        files = [*edits.tests, *edits.settings, *edits.builds, *map(Change.undone, edits.manifests)]
+        scripts = (one for *_, one in edits.scripts)
+        files += [one for one in scripts if has_checking_name(one.path) or one.path in own.command]
+    lessened = [one for one in files if not only_adds(*await _texts(ctx.git, one))]
+    paths = tuple(escape_controls(one.path) for one in lessened)
     detail = f"with no reviewer, it takes something out of guarded files: {abbreviate_list(paths)}"
     return Doubt(kind="guarded", detail=detail, paths=paths) if paths else None
 

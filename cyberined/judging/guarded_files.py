@@ -58,28 +58,14 @@ _RUNNER_FILES = (
 _LINTER_FILES = (
     *("mypy.ini", ".mypy.ini", "pyrightconfig.json", "ty.toml", "pyrefly.toml", ".bandit"),
     *("ruff.toml", ".ruff.toml", ".flake8", "pylintrc*", ".pylintrc*", ".isort.cfg"),
-    *(
-        "eslint.config.*",
-        ".eslintrc*",
-        ".eslintignore",
-        ".ignore",
-        "tslint.json",
-        "biome.json*",
-        ".oxlintrc*",
-    ),
-    *(
-        ".prettierrc*",
-        "prettier.config.*",
-        ".prettierignore",
-        ".stylelintrc*",
-        "stylelint.config.*",
-    ),
+    *("eslint.config.*", ".eslintrc*", ".eslintignore", ".ignore", "tslint.json", "biome.json*"),
+    *(".oxlintrc*", ".prettierrc*", "prettier.config.*", ".prettierignore", ".stylelintrc*"),
     *("tsconfig*.json", "jsconfig.json", ".flowconfig", ".jshintrc", "xo.config.*", "knip.json*"),
     *("clippy.toml", ".clippy.toml", "rustfmt.toml", ".rustfmt.toml", "deny.toml"),
     *(".golangci.*", "staticcheck.conf", "revive.toml", ".clang-tidy", ".clang-format"),
     *("checkstyle*.xml", "spotbugs*.xml", "detekt*.yml", ".editorconfig", ".shellcheckrc"),
     *(".rubocop*.yml", "phpstan*.neon*", "psalm.xml*", ".swiftlint.yml", ".markdownlint*"),
-    *(".yamllint*", ".pre-commit-config.y*ml"),
+    *(".yamllint*", ".pre-commit-config.y*ml", "stylelint.config.*"),
 )
 _BUILD_SETTINGS = (
     *(f"{tool}.config.*" for tool in ("vite", "webpack", "rollup", "babel", "tsup", "next")),
@@ -94,16 +80,6 @@ SETTINGS = (
     *_SHADOWS,
 )
 _MAKEFILES = ("Makefile", "makefile", "GNUmakefile", "*.mk")
-_TASK_FILES = {
-    "make": _MAKEFILES,
-    "gmake": _MAKEFILES,
-    "just": ("justfile", "Justfile", ".justfile"),
-    "rake": ("Rakefile",),
-    "task": ("Taskfile.y*ml",),
-    "tox": ("tox.ini",),
-    "composer": ("composer.json",),
-    "deno": ("deno.json*",),
-}
 BUILD_SCRIPTS = tuple(
     f"**/{name}"
     for name in (
@@ -112,7 +88,13 @@ BUILD_SCRIPTS = tuple(
     )
 )
 _READ_BY = {
-    **_TASK_FILES,
+    **dict.fromkeys(("make", "gmake"), _MAKEFILES),
+    "just": ("justfile", "Justfile", ".justfile"),
+    "rake": ("Rakefile",),
+    "task": ("Taskfile.y*ml",),
+    "tox": ("tox.ini",),
+    "composer": ("composer.json",),
+    "deno": ("deno.json*",),
     **dict.fromkeys(("npm", "npx", "pnpm", "yarn", "bun"), ("package.json",)),
     "pre-commit": (".pre-commit-config.y*ml",),
     "lefthook": ("*lefthook*",),

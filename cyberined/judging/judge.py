@@ -14,13 +14,7 @@ from cyberined.model.agent_answers import json_object_with
 from cyberined.model.base import evolve
 from cyberined.model.evidence import JUDGE, Dispute, Ruling
 from cyberined.model.plan import strict_object
-from cyberined.model.selection import (
-    Analysis,
-    Candidate,
-    Cell,
-    Contest,
-    anonymous,
-)
+from cyberined.model.selection import Analysis, Candidate, Cell, Contest, anonymous
 from cyberined.model.steps import CheckResult, MergeResult
 from cyberined.runs.context import RunContext
 from cyberined.text import escape_controls, one_line

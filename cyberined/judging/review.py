@@ -7,14 +7,7 @@ from typing import Any
 
 from cyberined.engines.registry import agent_settings
 from cyberined.git.commits import is_ancestor
-from cyberined.git.diff import (
-    SYMLINK,
-    Change,
-    changes,
-    diff_text,
-    read_matching,
-    with_changes,
-)
+from cyberined.git.diff import SYMLINK, Change, changes, diff_text, read_matching, with_changes
 from cyberined.judging.check import CheckVerdict
 from cyberined.judging.flaky import unsteady_tests
 from cyberined.judging.guarded_edits import GuardedEdits
@@ -55,14 +48,12 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[Doubt]
         if answer.verdict or (job.failure and job.failure.kind != "other"):
             break
         variant, engines = [*variant, again], sorted(engines, key=job.engine.__eq__)
-    has_guarded_edits = any(doubt.kind == "guarded" for doubt in doubts)
+    may_justify = answer.verdict == "approve" and any(doubt.kind == "guarded" for doubt in doubts)
     return Review(
         engine=job.engine,
         verdict=answer.verdict or "risk",
         text=job.failure.detail if job.failure else answer.text[-_KEPT_CHARACTERS:],
-        tests_justified=has_guarded_edits
-        and answer.tests_justified
-        and answer.verdict == "approve",
+        tests_justified=may_justify and answer.tests_justified,
         saw_guarded_edits=bool(guarded.paths),
         error=None if answer.verdict else "failed" if job.failure else "unreadable",
     )

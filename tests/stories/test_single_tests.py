@@ -353,3 +353,9 @@ def test_new_tests_that_report_nothing_at_the_start_take_no_whole_check(calc):
     checks = calc.run("--fleet=a")["checks"]
 
     assert [one["name"] for one in checks if not one["files"]] == ["check-a", "check-a-guarded"]
+
+
+def test_with_no_reviewer_a_test_cannot_lose_its_assertion_under_its_old_name(calc):
+    calc.engine("a", "sed -i 's/assert .*/pass/' tests/test_calc.py")
+
+    assert "out of guarded files: tests/test_calc.py" in calc.run("--fleet=a", code=3)["reason"]

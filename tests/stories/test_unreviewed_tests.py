@@ -32,6 +32,7 @@ def test_a_directory_with_the_word_test_in_its_name_is_guarded(project):
         (f"rm {TEST}", TEST),
         (f"echo true > {TEST}", TEST),
         (f"sed -i s/right/./ {TEST}", TEST),
+        (f"mv {TEST} {TEST}.off", TEST),
         (": > t.sh", "t.sh"),
     ],
 )
@@ -46,11 +47,8 @@ def test_right_code_does_not_land_with_less_in_its_tests(suite, work, file):
     )
 
 
-@pytest.mark.parametrize(
-    "work", [f"sed -i 's/$/ \\&\\& test -s value/' {TEST}", f"mv {TEST} src/test_lib/moved.sh"]
-)
-def test_a_test_that_only_grows_or_moves_lands(suite, work):
-    suite.engine("a", work)
+def test_a_test_that_only_grows_lands(suite):
+    suite.engine("a", f"sed -i 's/$/ || exit; test -s value/' {TEST}")
 
     assert suite.run()["merge"] == "merged"
 
