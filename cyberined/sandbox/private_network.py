@@ -36,7 +36,7 @@ _RESOLVER = "169.254.1.53"
 _RESOLV_CONF = Path("/etc/resolv.conf")
 _LOOPBACK_RESOLVER = re.compile(rb"^nameserver[ \t]+127\.\S+", re.MULTILINE)
 _PASTA = (
-    *("--config-net", "--quiet", "--foreground", "--no-map-gw", "--dns-forward", _RESOLVER),
+    *("--config-net", "--quiet", "--foreground", "--no-map-gw"),
     *("-t", "none", "-u", "none", "-T", "none", "-U", "none"),
 )
 _START_SECONDS = 30
@@ -69,12 +69,8 @@ class PrivateNetwork(Network):
 
     def replaced_files(self) -> dict[Path, bytes]:
         """Return the job's resolv.conf by its path, if the machine's names a loopback resolver."""
-        with suppress(OSError):
-            own = f"nameserver {_RESOLVER}".encode()
-            content, changes = _LOOPBACK_RESOLVER.subn(own, _RESOLV_CONF.read_bytes())
-            if changes and self.has_outside:
-                return {_RESOLV_CONF.resolve(): content}
-        return {}
+        content = self.has_outside and _forwarding_resolv_conf()
+        return {_RESOLV_CONF.resolve(): content} if content else {}
 
     def new_socket(self, address: str, kind: int = socket.SOCK_STREAM) -> socket.socket:
         self._channel.send(bytes([family_of(address), kind, socket.IPPROTO_TCP]))
@@ -182,14 +178,25 @@ class PrivateNetwork(Network):
         self._sockets.close()
 
 
+def _forwarding_resolv_conf() -> bytes | None:
+    """Return a resolv.conf that leads through pasta, if the first resolver is on loopback."""
+    with suppress(OSError):
+        content = _RESOLV_CONF.read_bytes()
+        if re.findall(rb"(?m)^nameserver[ \t]+(\d+)\.", content)[:1] == [b"127"]:
+            return _LOOPBACK_RESOLVER.sub(f"nameserver {_RESOLVER}".encode(), content)
+    return None
+
+
 def with_pasta() -> list[str]:
     """Return the arguments that run a command as root of a namespace with a way out."""
     if (pasta := shutil.which("pasta")) is None:
         raise NetworkError("pasta is not installed")
     # Started by root, pasta drops the capability that it needs to map root in the namespace.
     as_user = AS_NOBODY if os.getuid() == 0 else ()
+    # With this option, Debian 12's pasta loses the answers to a job that asks the resolver itself.
+    forward = ("--dns-forward", _RESOLVER) if _forwarding_resolv_conf() else ()
     # AppArmor's profile for pasta lets it start only programs in /usr/bin.
-    return [*as_user, pasta, *_PASTA, "--", "/usr/bin/env"]
+    return [*as_user, pasta, *_PASTA, *forward, "--", "/usr/bin/env"]
 
 
 def with_loopback_only(bubblewrap: str) -> list[str]:

@@ -16,9 +16,9 @@ if socket.socket().connect_ex(("127.0.0.1", 3000)):
 assert urllib.request.urlopen("http://127.0.0.1:3000/page").read().startswith(b"good")
 """
 RESOLVER = f"""
-import socket
+import socket, sys
 server = socket.socket(type=socket.SOCK_DGRAM)
-server.bind(("127.0.0.53", 53))
+server.bind((sys.argv[1], 53))
 while True:
     query, client = server.recvfrom(512)
     question = query[12 : query.index(0, 12) + 5]
@@ -49,11 +49,17 @@ def test_a_check_tests_the_result_and_not_the_users_dev_server(machine, project,
     assert len(project.calls("implement")) == 2
 
 
-def test_the_outside_is_open_by_name_and_the_machine_is_closed_by_any_address(machine, project):
+@pytest.mark.parametrize("resolver", ["127.0.0.53", OUTSIDE])
+def test_the_outside_is_open_by_name_and_the_machine_is_closed_by_any_address(
+    machine, project, resolver
+):
     machine.serve_text("far", 80, OUTSIDE, outside=True)
     machine.serve_text("near", 8000, "0.0.0.0")
-    project.write({"resolver.py": RESOLVER, "resolv.conf": "nameserver 127.0.0.53\n"}, project.root)
-    machine.serve(f"exec {sys.executable} {project.root}/resolver.py", 53, as_root=True)
+    project.write(
+        {"resolver.py": RESOLVER, "resolv.conf": f"nameserver {resolver}\n"}, project.root
+    )
+    serving = f"exec {sys.executable} {project.root}/resolver.py {resolver}"
+    machine.serve(serving, 53, as_root=True, outside=resolver == OUTSIDE)
     machine.sh(f"mount --bind {project.root}/resolv.conf /etc/resolv.conf", as_root=True)
     near = (f"http://{host}:8000/page" for host in ("localhost", MACHINE, "192.0.2.1"))
     project.engine("a", "\n".join(f"{get(url)} >> seen" for url in (*near, "http://far.test/page")))
