@@ -1,4 +1,4 @@
-"""What isolation adds to one job: its private repository, the sandbox and the throwaway home."""
+"""What isolation adds to one job: its private repository, the sandbox, its home and its network."""
 
 import asyncio
 import os
@@ -30,6 +30,7 @@ async def _isolated(repo: Repository, number: int) -> float:
     async with workspaces.take("agents", run, "job", 60) as workspace:
         await workspace.prepare(commit, None, _AGENT, contest=run)
         assert await workspace.environment().execute(_AGENT) == 0
+        assert workspace.session.network.is_private
         private = workspace.slot.private
         history = await AgentHistory.read(private, commit, workspace.log.secrets)
         assert not [one async for one in side_work(private, commit, history)]
@@ -66,7 +67,7 @@ def _row(bench: Rig, work: str, limit: float) -> Row:
 
 def isolation() -> Iterator[Row]:
     with rig() as bench:
-        yield _row(bench, "in a small repository", 0.1)
+        yield _row(bench, "in a small repository", 0.15)
     with rig() as bench:
         for number in range(50_000):
             bench.write(bench.path / f"d{number // 250}/f{number}.txt", f"line {number}\n" * 300)
