@@ -31,12 +31,18 @@ class Item(NamedTuple):
     """An id includes the heading only if the words stand under several. This is its other form."""
     twins: Literal["none", "open", "ticked"]
     """Whether its words stand under other headings too, and if so whether any of those is done."""
+    headings: tuple[str, ...] = ()
+    """Those that it stands under, the outermost first."""
+    after: tuple[int, ...] = ()
+    """The open items that it names as coming first, each by its index in `Backlog.items`."""
 
 
 class Backlog(NamedTuple):
     items: list[Item]
     ticked: int
     warnings: list[str]
+    prose: str = ""
+    """All of the file that is no item."""
 
 
 @dataclass
