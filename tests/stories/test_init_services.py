@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import tomlkit
 
 from cyberined.config.recipes import application_tables, servers, suggested_settings
 from cyberined.config.recipes.project import Project
@@ -288,3 +289,15 @@ def test_doctor_gives_the_entries_that_a_hand_written_file_lacks(project):
     written = tomllib.loads((project.path / "cyberine.toml").read_text())
     assert ports(Settings(**written)) == {"mine": 5432, "cache": 6379}
     assert advice() == []
+
+
+def test_a_test_databases_password_is_not_taken_for_a_secret(project):
+    url = "postgres://postgres:postgres@localhost/app postgres://shop:sesame@localhost/shop"
+    service = {"command": f"echo {url}; sleep 600", "ready": "true"}
+    env = {"DATABASE_URL": url, "DB_PASSWORD": "sesame"}
+    project.write({"cyberine.toml": tomlkit.dumps({"env": env, "services": {"db": service}})})
+    project.engine("a", 'echo "$DATABASE_URL $DB_PASSWORD" > seen')
+
+    project.run("--fleet=a", "--check=grep sesame@ seen")
+
+    assert project.read("seen") == f"{url} sesame\n"

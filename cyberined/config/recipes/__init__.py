@@ -49,7 +49,7 @@ async def suggested_settings(project: Project, settings: Settings) -> tuple[Reci
 def application_tables(application: Application) -> Iterator[str]:
     """Write `[env]` and each service as TOML."""
     if application.env:
-        yield "\n".join(["[env]", *(setting_line(*pair) for pair in application.env.items())])
+        yield tomlkit.dumps({"env": application.env}).strip()
     for name, service in application.services.items():
         lines = [f"[services.{name}]", tomlkit.dumps({"port": service.port}).strip()]
         lines += [setting_line("command", service.command)]

@@ -235,7 +235,7 @@ class _Translation:
         kept: list[str] = []
         for command in commands:
             text = self._local(command.text)
-            is_whole = not steps(UNKNOWN.sub("_", text))
+            is_whole = not (steps(UNKNOWN.sub("_", text)) and "".join(text.split()).isprintable())
             may_do_more = is_whole and re.search(r"migrate|psql ", text)
             is_needless = _INSTALLS_WAITS_OR_PRINTS.search(text) and not may_do_more
             if is_needless or installs(command) or is_linter(command) or not text:
