@@ -517,7 +517,7 @@ def _lock_unless_finished_by_another(journal: Journal) -> AbstractAsyncContextMa
 
 
 async def _reread_config(journal: Journal, check: str | None = None) -> RunConfig:
-    """Read `check`, `install` and `setup` again, so that a fix does not cost the agents' work."""
+    """Read the check and what prepares it again, so that a fix does not cost the agents' work."""
     repo, run = journal.repo, journal.run
     if not run.admitted:
         return await admit_pushed(repo, run.request_ref, run.request)
@@ -530,6 +530,8 @@ async def _reread_config(journal: Journal, check: str | None = None) -> RunConfi
         settings = evolve(settings, check=Settings(**CHECK.layer(check, "--check")).check)
     if "install" in files or "setup" in files or not is_default:
         settings = evolve(settings, install=files.get("install"), setup=files.get("setup"))
+    latest, keys = Settings(**files), ("setup_inputs", "services", "env", "teardown")
+    settings = evolve(settings, **{key: getattr(latest, key) for key in keys})
     is_the_projects = settings.check == files.get("check")
     settings = evolve(settings, check_files=files.get("check_files") if is_the_projects else None)
     return evolve(

@@ -52,7 +52,7 @@ from cyberined.workspace.kept_files import kept_files_of
 from cyberined.workspace.pool import Pool, log_directory
 from cyberined.workspace.sessions import remove_session_files, session_directory
 from cyberined.workspace.setup_cache import forget_setup
-from cyberined.workspace.workspace import finish_teardowns
+from cyberined.workspace.workspace import WorkspaceManager
 
 _RECENT = timedelta(days=3)  # what ran over a weekend is still at hand on Monday
 _LARGEST_BATCH = 100
@@ -64,7 +64,8 @@ async def collect_garbage(
     """Yield the kind and name of each thing that is removed. Notes and unlanded work stay."""
     runs = {RunId(run.id): run for run in await list_runs(repo)}
     if not dry_run and any(slot.teardown_path.exists() for slot in Pool(repo).slots()):
-        await finish_teardowns(Pool(repo), read_user_settings().user_only)
+        user_only = read_user_settings().user_only
+        await WorkspaceManager(Pool(repo), user_only, 1, RunId("gc")).finish_teardowns()
     # An exact id needs no reading, so a damaged run can be named too.
     named = {RunId(name) if name in runs else (await find_run(repo, name)).run.id for name in names}
     readable = {run.id: run for run in runs.values() if isinstance(run, Run)}

@@ -36,7 +36,7 @@ class CheckSummary(FrozenModel):
             "no-tests": "the check ran no test, although it runs some at the start",
             "timeout": "the check ran into its time limit",
             "not-found": f"the check's command was not found{code}",
-            "setup-failed": "setup failed, so the check did not run",
+            "setup-failed": "the check could not be prepared",
         }[self.status]
 
     def __str__(self) -> str:

@@ -3,6 +3,7 @@
 import re
 import shlex
 from ipaddress import ip_address
+from operator import or_
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -140,8 +141,8 @@ def _is_empty(value: object) -> bool:
 
 
 def _variable_text(value: object) -> object:
-    """Let TOML's numbers and booleans stand for the text that they are written as."""
-    return str(value).lower() if isinstance(value, int | float) else value
+    """Let TOML's whole numbers and booleans stand for text. A fraction may not: 3.10 is 3.1."""
+    return str(value).lower() if isinstance(value, int) else value
 
 
 def _variable_name(name: str) -> str:
@@ -304,7 +305,8 @@ Layer = dict[str, Any]
 def stack(*layers: Layer) -> Layer:
     """Lay each layer over those before it, table by table.
 
-    `check_files` stands for a part of the check, so a layer with another check drops it.
+    `check_files` stands for a part of the check, so a layer with another check drops it. Likewise,
+    a service's keys fit only its own command, so a service is replaced as a whole.
     """
     stacked: Layer = {}
     for layer in layers:
@@ -312,7 +314,8 @@ def stack(*layers: Layer) -> Layer:
             stacked.pop("check_files", None)
         for key, value in layer.items():
             both_tables = isinstance(value, dict) and isinstance(stacked.get(key), dict)
-            stacked[key] = stack(stacked[key], value) if both_tables else value
+            lay = or_ if key == "services" else stack
+            stacked[key] = lay(stacked[key], value) if both_tables else value
     return stacked
 
 

@@ -158,6 +158,9 @@ class CheckResult(FrozenModel):
         """Name the tests that failed, or else quote the last lines of the output."""
         if names := [test.name for test in self.failed_tests]:
             return one_line(f"{abbreviate_list(names, 3)} failed", 300)
+        if self.status == "setup-failed":  # its first line names what failed, such as a service
+            what, _, output = self.output.partition("\n")
+            return one_line(f"{what} {last_lines(output, lines)}", 400)
         return one_line(last_lines(self.output, lines), 300) or "it printed nothing"
 
     @property
@@ -306,6 +309,10 @@ class Setup(FrozenModel):
         services = (text for one in self.services.values() for text in (one.command, one.ready))
         texts = (self.install, self.command, self.teardown, *services, *self.env.values())
         return list(filter(None, texts))
+
+    @property
+    def fixed_ports(self) -> list[int]:
+        return sorted(one.port for one in self.services.values() if isinstance(one.port, int))
 
     @classmethod
     def of(cls, settings: Settings, start: Oid) -> Self | None:

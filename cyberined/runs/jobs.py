@@ -16,6 +16,7 @@ from cyberined.prompts import render
 from cyberined.workers.base import Timeline, Worker
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.temporal import create_dispatcher
+from cyberined.workspace.workspace import log_notice
 
 
 def task_prompt(
@@ -79,7 +80,8 @@ def workers_for(
 ) -> tuple[Worker, LocalWorker]:
     """Return the worker for jobs and checks, and the one for hooks and merge drivers."""
     config = run.config
-    local = LocalWorker(repo, user_only, config.settings.limits.agents, run.id)
+    notify = timeline.notice if timeline else log_notice
+    local = LocalWorker(repo, user_only, config.settings.limits.agents, run.id, notify)
     if config.on_workers and user_only.temporal:
         remote = create_dispatcher(local, user_only.temporal, run.request, config.base, timeline)
         return remote, local

@@ -4,7 +4,7 @@ import os
 import re
 import socket
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -175,14 +175,17 @@ class _Session(Session):
         elif repo and home.name and home.is_dir():
             self.cwd = visible_worktrees_home() / repo.name
 
-    async def connect(self) -> None:
-        if self.user_only.network == "host" or self._private or self._pasta_problem:
+    async def connect(self, service_ports: Iterable[int] = ()) -> None:
+        if self.user_only.network == "host" or self._private:
             return
         self._private, self._pasta_problem = await _best_network(
             self._stack, self._confinement, is_check=self.spec.is_check
         )
+        if not self._private and True in _joinable:  # the user counts on its protection
+            raise NetworkError(f"the job got no network of its own: {self._pasta_problem}")
         if self._private:
             self.network = self._private
+            self._private.service_ports.update(service_ports)
             self._private.observe_connections()
             await self._private.let_through(f"localhost:{one}" for one in self.user_only.host_ports)
 

@@ -25,6 +25,11 @@ OnPort = Callable[[int, int], None]
 class Network:
     is_private: ClassVar[bool] = False
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether no program can join it any more."""
+        return False
+
     def new_socket(self, address: str) -> socket.socket:
         """Make a TCP socket in this network, of the family that fits the address."""
         return socket.socket(family_of(address))

@@ -40,7 +40,7 @@ _PASTA = (
     *("-t", "none", "-u", "none", "-T", "none", "-U", "none"),
 )
 _START_SECONDS = 30
-_PUBLISH_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 _FIRST_EPHEMERAL_PORT = 32768
 _CHUNK_BYTES = 2**16
 _SO_ATTACH_FILTER = 26
@@ -48,7 +48,7 @@ _SYN, _RST, _ACK = 0x02, 0x04, 0x10
 _TCP_FLAGS_OFFSET = 13
 
 
-class NetworkError(Exception):
+class NetworkError(OSError):
     """No namespace could be made."""
 
 
@@ -60,6 +60,12 @@ class PrivateNetwork(Network):
         self._sockets, self._tasks = ExitStack(), set[asyncio.Task[None]]()
         self._relayed, self._refused, self._accepted = set[int](), set[int](), set[int]()
         self._observers: list[socket.socket] = []
+        self.service_ports = set[int]()
+        """The ports of the job's own services, which never stand for the machine's."""
+
+    @property
+    def has_ended(self) -> bool:
+        return not os.access(self._proc / "ns/net", os.F_OK)
 
     @property
     def entering(self) -> list[str]:
@@ -82,7 +88,7 @@ class PrivateNetwork(Network):
 
     async def let_through(self, urls: Iterable[str]) -> None:
         for addresses, port in filter(None, map(_local_endpoint, urls)):
-            for address in addresses:
+            for address in () if port in self.service_ports else addresses:
                 # An address that the namespace lacks is another machine's, and reached directly.
                 with suppress(OSError):
                     self._relay(self, (address, port), Network(), addresses, port)
@@ -96,7 +102,7 @@ class PrivateNetwork(Network):
                     known.add(port)
                     if port < _FIRST_EPHEMERAL_PORT:  # the others are for a test's own use
                         on_port(port, self._publish(port))
-                await asyncio.sleep(_PUBLISH_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
 
         self._spawn(watch())
 
@@ -121,8 +127,12 @@ class PrivateNetwork(Network):
 
         async def accept() -> None:
             while True:
-                client, _ = await asyncio.get_running_loop().sock_accept(listener)
-                self._spawn(pass_on(client))
+                try:
+                    client, _ = await asyncio.get_running_loop().sock_accept(listener)
+                except OSError:  # such as a lack of descriptors, which passes
+                    await asyncio.sleep(_POLL_SECONDS)
+                else:
+                    self._spawn(pass_on(client))
 
         listener = self._sockets.enter_context(source.new_socket(at[0]))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -157,7 +167,7 @@ class PrivateNetwork(Network):
     def unreached_ports(self) -> list[int]:
         """List the machine's open ports that the job tried, and on which it had no server."""
         self._read_replies()
-        refused = self._refused - self._accepted
+        refused = self._refused - self._accepted - self.service_ports
         return sorted(refused & listening_ports()) if refused else []
 
     def has_tried_outside(self) -> bool:

@@ -77,7 +77,13 @@ async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
     Unlike `asyncio.to_thread`, it waits for the work even if it is cancelled. Otherwise the caller
     would release its locks while the thread still changes the files that they protect.
     """
-    work = asyncio.get_running_loop().run_in_executor(None, partial(function, *args, **kwargs))
+    loop = asyncio.get_running_loop()
+    return await uninterrupted(loop.run_in_executor(None, partial(function, *args, **kwargs)))
+
+
+async def uninterrupted(awaitable: Awaitable[T]) -> T:
+    """Let work come to its end before a cancellation takes effect. A second one stops it."""
+    work = asyncio.ensure_future(awaitable)
     try:
         await asyncio.wait([work])
     except asyncio.CancelledError:

@@ -63,7 +63,7 @@ from cyberined.workspace.sessions import (
     store_session,
 )
 from cyberined.workspace.variables import local_model_keys
-from cyberined.workspace.workspace import Workspace, WorkspaceManager, finish_teardowns
+from cyberined.workspace.workspace import Notify, Workspace, WorkspaceManager, log_notice
 
 _COMMIT_POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 0.2
@@ -204,10 +204,15 @@ class LocalWorker:
     """Runs steps here. Leases, logs and results go under `owner`: a run, or a remote run's step."""
 
     def __init__(
-        self, repo: Repository, user_only: UserOnlySettings, agents: int, owner: RunId
+        self,
+        repo: Repository,
+        user_only: UserOnlySettings,
+        agents: int,
+        owner: RunId,
+        notify: Notify = log_notice,
     ) -> None:
-        self.repo, self.owner, self._user_only = repo, owner, user_only
-        self._workspaces = WorkspaceManager(Pool(repo), user_only, agents, owner)
+        self.repo, self.owner, self.notify, self._user_only = repo, owner, notify, user_only
+        self._workspaces = WorkspaceManager(Pool(repo), user_only, agents, owner, notify)
 
     async def can_call(self, provider: str) -> bool:
         return provider in available_providers(self._user_only, local_model_keys(self._user_only))
@@ -297,7 +302,7 @@ class LocalWorker:
                     await release_slot(slot, lease)
                 except CollectionError as error:
                     errors.append(error)
-        await finish_teardowns(self._workspaces.pool, self._user_only)
+        await self._workspaces.finish_teardowns()
         if errors:
             raise errors[0]
 

@@ -125,6 +125,10 @@ class Slot:
         """Whether it has a lease, even an unreadable one: the worktree may still hold work."""
         return any(path.exists() for path in self.lease_paths)
 
+    @property
+    def has_uncollected_work(self) -> bool:
+        return self.has_lease and not ((lease := self.read_lease()) and lease.kept_at)
+
     def read_lease(self) -> Lease | None:
         for path in self.lease_paths:
             with suppress(FileNotFoundError, ValueError, LookupError, TypeError):

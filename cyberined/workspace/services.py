@@ -1,9 +1,10 @@
 """The project's services, such as a database, which start afresh for a job and end with it."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cyberined.model.settings import Service
@@ -33,6 +34,8 @@ class _Running:
     environment: LocalEnvironment
     process: "asyncio.Task[int]"
     was_ready: bool = False
+    probe_said: str = ""
+    """The last line from its `ready` command."""
 
     def log_tail(self) -> str:
         return last_lines(self.environment.last_output(), _LOG_LINES) or "(it printed nothing)"
@@ -50,9 +53,10 @@ class Services:
     locks: list[int] = field(default_factory=list)
     _running: dict[str, _Running] = field(default_factory=dict)
 
-    async def take_ports(self) -> None:
+    async def take_ports(self, fixed: Sequence[int]) -> None:
         """Give each service its port. On the machine's network, wait for other jobs to free it."""
-        fixed = {one.port for one in self.entries.values() if isinstance(one.port, int)}
+        if shared := next((port for port in fixed if fixed.count(port) > 1), None):
+            raise SetupError(f"two services have the port {shared}; give each its own")
         for port in () if self.session.network.is_private else sorted(fixed):
             in_turn = file_semaphore(state_home() / "ports" / f"port {port}", 1)
             self.locks.append((await self.stack.enter_async_context(in_turn)).fd)
@@ -85,13 +89,14 @@ class Services:
         self.log.write_line(f"starting the service {name}, whose log is {path}")
         environment = new_environment(Log(path, self.log.secrets), directory)
         environment.env = {**environment.env, "CYBERINE_SERVICE_DIR": str(directory / "data")}
-        argv = shell_command(service.command)
+        cwd = Path()
         if service.after == "checkout":
             # What it drops where it runs, as Redis does dump.rdb, must not pass for the job's work.
-            (links := directory / "project").mkdir()
+            (cwd := directory / "project").mkdir()
             for entry in self.session.spec.worktree.iterdir():
-                (links / entry.name).symlink_to(self.session.cwd / entry.name)
-            argv = ["sh", "-c", 'cd "$0" && exec "$@"', str(links), *argv]
+                (cwd / entry.name).symlink_to(self.session.cwd / entry.name)
+        # The shell stays, as many servers overwrite the variables by which strays are found.
+        argv = ["sh", "-c", 'cd "$0" && "$@"; exit', str(cwd), *shell_command(service.command)]
         process = asyncio.create_task(environment.execute(argv, timeout=_LIFETIME_SECONDS))
         self._running[name] = _Running(environment, process)
 
@@ -109,6 +114,7 @@ class Services:
         if running.was_ready:
             return
         what, code = f"was not ready within {duration(service.timeout)}", None
+        what += f" (`ready` says: {running.probe_said})" if running.probe_said else ""
         if running.process.done():
             code = running.process.result()
             what = f"failed (exit {code})" if code else "ended, but must stay in the foreground"
@@ -117,13 +123,17 @@ class Services:
         raise SetupError(f"the service {name} {what}:\n{running.log_tail()}")
 
     async def _poll(self, name: str) -> None:
-        service, environment = self.entries[name], self._running[name].environment
+        service, running = self.entries[name], self._running[name]
         retry = Backoff(_LIFETIME_SECONDS, 0.02, 0.1)
         while name in self.ports and not await self.session.network.is_listening(self.ports[name]):
             await retry.wait()
         retry = Backoff(_LIFETIME_SECONDS, 0.1, 1)
-        while service.ready and await environment.execute(shell_command(service.ready)):
-            await retry.wait()
+        # Not into the service's log, where its repeats would bury the service's own error.
+        with Log(Path(os.devnull), self.log.secrets) as output:
+            probe = replace(running.environment, output=output)
+            while service.ready and await probe.execute(shell_command(service.ready)):
+                running.probe_said = last_lines(probe.last_output(), 1)
+                await retry.wait()
 
     def explain_failure(self) -> list[str]:
         return [

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from pathlib import Path
 from string import Template
 
@@ -76,11 +76,17 @@ def explain_withheld(user_only: UserOnlySettings, output: str) -> list[str]:
 
 
 def expanded(declared: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables of `[env]`, with `$NAME` replaced from `env` and from those above."""
-    values: dict[str, str] = {}
-    for name, value in declared.items():
-        values[name] = Template(value).safe_substitute({**env, **values})
-    return values
+    """Return the variables of `[env]`, with `$NAME` replaced from the others, or else from `env`.
+
+    Their order does not count, as they may come from two files.
+    """
+
+    def value_of(name: str, others: Set[str]) -> str:
+        template, others = Template(declared[name]), others - {name}
+        named = {one: value_of(one, others) for one in template.get_identifiers() if one in others}
+        return template.safe_substitute(env, **named)
+
+    return {name: value_of(name, declared.keys()) for name in declared}
 
 
 def without_engine_settings(declared: Mapping[str, str]) -> dict[str, str]:

@@ -1,13 +1,16 @@
 """What one job has to itself: a worktree, a repository, a sandbox, services and a log."""
 
+import logging
 import secrets
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+import shutil
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from cyberined.engines.base import EngineState
+from cyberined.errors import CyberineError
 from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
 from cyberined.git.worktree import check_out_submodules
 from cyberined.model.base import FrozenModel
@@ -23,7 +26,7 @@ from cyberined.sandbox.network import reserve_ports
 from cyberined.system.files import has_dot_directory, remove_tree, state_home, write_atomically
 from cyberined.system.locks import file_semaphore, try_lock, waiting
 from cyberined.system.log import Log, open_log
-from cyberined.system.tasks import all_of, in_thread
+from cyberined.system.tasks import all_of, in_thread, uninterrupted
 from cyberined.text import abbreviate_list, duration, last_lines, utf8_safe
 from cyberined.workspace.checkout_files import (
     UserHooks,
@@ -49,7 +52,16 @@ from cyberined.workspace.variables import (
     without_proxy_for_loopback,
 )
 
+Notify = Callable[[str], Awaitable[None]]
+"""Tells the user something that does not stop a job."""
+
 _TEARDOWN_SECONDS = 300
+_TEARDOWN_TRIES = 3
+_KILLED = (-9, 128 + 9)
+
+
+async def log_notice(text: str) -> None:
+    logging.getLogger(__name__).warning("%s", text)
 
 
 class _DueTeardown(FrozenModel):
@@ -58,6 +70,12 @@ class _DueTeardown(FrozenModel):
     owner: RunId
     setup: Setup
     identity: dict[str, str]
+
+    async def close(self, slot: Slot, problem: str | None, notify: Notify) -> None:
+        """Report what went wrong, if anything did, and remove the record."""
+        if problem:
+            await notify(f"a job of {self.identity['CYBERINE_RUN']} was not cleaned up: {problem}")
+        slot.teardown_path.unlink(missing_ok=True)
 
 
 @dataclass
@@ -70,6 +88,7 @@ class Workspace:
     held: AsyncExitStack
     """Is closed last, after `teardown`."""
     locks: list[int]
+    notify: Notify
     timeout: float = _TEARDOWN_SECONDS
     identity: dict[str, str] = field(default_factory=dict)
     """The variables that differ from job to job, such as its name and its ports."""
@@ -127,6 +146,8 @@ class Workspace:
         hooks = await UserHooks.of(slot.repo, ["post-checkout"])
         self._commands = [*commands, *(setup.texts if setup else ()), *hooks.texts()]
         await self._note_needs()
+        if "PATH" in self._declared and not shutil.which("sh", path=self.environment().env["PATH"]):
+            raise SetupError('PATH in [env] leads to no shell; end it with ":$PATH"')
         if hooks.names:
             await self._after_checkout(hooks, commit)
         if not session.has_own_home:
@@ -157,7 +178,8 @@ class Workspace:
 
     async def end(self) -> None:
         """Run `teardown` and stop the services, if `prepare` has got that far."""
-        await self._stack.aclose()
+        await uninterrupted(self._stack.aclose())
+        self._services = None
 
     async def drop_caches(self) -> None:
         """Undo what `prepare` did for an incremental build, so that it can be called again."""
@@ -174,7 +196,7 @@ class Workspace:
 
     def environment(self, spec: ViewSpec | None = None) -> LocalEnvironment:
         """Return the environment that runs `setup`, a check or a hook."""
-        return self._environment(spec or ViewSpec(), self.user_env, self._declared)
+        return self._environment(spec or ViewSpec(), self.user_env)
 
     async def agent_environment(
         self, state: EngineState, *, read_only: bool, many_programs: bool
@@ -184,8 +206,8 @@ class Workspace:
         if not self.session.home.overlays:
             env = env | await self.slot.private.user_config_copy()
         spec = ViewSpec(engine=state, read_only=read_only)
-        environment = self._environment(spec, env, without_engine_settings(self._declared))
-        environment.keys, environment.is_agents = local_credentials(self.user_only), True
+        environment = self._environment(spec, env, is_agents=True)
+        environment.keys = local_credentials(self.user_only)
         add_secrets_in(self.log.secrets, state.logins)
         await self.session.network.let_through(state.endpoints)
         if many_programs:
@@ -197,27 +219,28 @@ class Workspace:
         hints += [*self.session.explain_failure(output), *explain_withheld(self.user_only, output)]
         return "\n".join(hints) or None
 
-    async def tear_down_after_a_crash(self, setup: Setup) -> None:
-        """Run the `teardown` of a job whose cyberine died, in the worktree as that job left it."""
-        self._setup, self._commands = setup, setup.texts
+    async def tear_down_after_a_crash(self, due: _DueTeardown) -> None:
+        """Run the `teardown` of a job that was cut short, in the worktree as that job left it."""
+        self._setup, self._commands, self.identity = due.setup, due.setup.texts, due.identity
         await self._connect()
         await in_thread(self._point_at_worktree)
         await self._note_needs()
-        await self._tear_down(str(setup.teardown))
+        await self._tear_down(due)
 
     @property
     def _declared(self) -> dict[str, str]:
         return self._setup.env if self._setup else {}
 
     def _environment(
-        self, spec: ViewSpec, user_env: dict[str, str], declared: dict[str, str]
+        self, spec: ViewSpec, user_env: dict[str, str], *, is_agents: bool = False
     ) -> LocalEnvironment:
         env, identity = user_env | self.variables, self.identity
         if spec.stage == "install":  # what it makes may serve a job with another name and ports
-            values = expanded(declared, env | dict.fromkeys(identity, "0"))
+            values = expanded(self._declared, env | dict.fromkeys(identity, "0"))
             identity = {name: identity[name] for name in ("CYBERINE_RUN", SLOT_VARIABLE)}
         else:
-            values = expanded(declared, env | identity)
+            values = expanded(self._declared, env | identity)
+        values = without_engine_settings(values) if is_agents else values
         return LocalEnvironment(
             self.slot.worktree.path,
             self.session.spec.files,
@@ -228,6 +251,7 @@ class Workspace:
             [*self.locks, *(self._services.locks if self._services else ())],
             self.session.view(spec),
             self.session.space,
+            is_agents=is_agents,
             declared={name: env.get(name) for name in values},
             checkout=self.slot.repo.checkout,
         )
@@ -247,7 +271,7 @@ class Workspace:
             self._agent_env.pop(name, None)
 
     async def _connect(self) -> None:
-        await self.session.connect()
+        await self.session.connect(self._setup.fixed_ports if self._setup else ())
         if proxies := proxies_in(self.user_env):
             await self.session.network.let_through(proxies)
             self.variables |= without_proxy_for_loopback(self.user_env)
@@ -273,27 +297,34 @@ class Workspace:
         """Start the services that need only the checkout, and see to it that `teardown` runs."""
         services = Services(setup.services if setup else {}, self.session, self.log, self._stack)
         self._services = services
-        await services.take_ports()
+        await services.take_ports(setup.fixed_ports if setup else ())
         self.identity |= {port_variable(name): str(one) for name, one in services.ports.items()}
         if setup and setup.teardown:
             due = _DueTeardown(owner=self.owner, setup=setup, identity=self.identity)
             write_atomically(self.slot.teardown_path, due.model_dump_json(), durably=True)
-            self._stack.push_async_callback(self._tear_down, setup.teardown)
+            self._stack.push_async_callback(self._tear_down, due)
         services.start("checkout", self._service_environment)
         return services
 
-    async def _tear_down(self, command: str) -> None:
+    async def _tear_down(self, due: _DueTeardown) -> None:
+        """Run `teardown`, or leave its record if that has to be done later."""
+        if self.slot.has_uncollected_work:  # which the command might change
+            return
+        command = str(due.setup.teardown)
         self.log.write_line(f"$ {command}")
+        environment = replace(self.environment(), timeout=_TEARDOWN_SECONDS)
         try:
-            code = await self.environment().execute(
-                shell_command(command), timeout=_TEARDOWN_SECONDS
-            )
+            code = await environment.execute(shell_command(command))
         except TimeoutError:
-            self.log.write_line(f"teardown did not end within {duration(_TEARDOWN_SECONDS)}")
+            problem = f"teardown did not end within {duration(_TEARDOWN_SECONDS)}"
+        except OSError:
+            return
         else:
-            if code:
-                self.log.write_line(f"teardown failed (exit {code})")
-        self.slot.teardown_path.unlink(missing_ok=True)
+            if code in _KILLED or (code and self.session.network.has_ended):
+                return
+            output = last_lines(environment.last_output(), 1) or "it printed nothing"
+            problem = f"teardown failed (exit {code}): {output}" if code else ""
+        await due.close(self.slot, problem, self.notify)
 
     async def _after_checkout(self, hooks: UserHooks, commit: Oid) -> None:
         """Run the user's post-checkout hook, as `git worktree add` would."""
@@ -403,6 +434,7 @@ class WorkspaceManager:
     user_only: UserOnlySettings
     limit: int
     owner: RunId
+    notify: Notify = log_notice
 
     @asynccontextmanager
     async def take(
@@ -426,17 +458,12 @@ class WorkspaceManager:
             file_semaphore(state_home() / queue, self.limit) if queue else nullcontext() as permit,
             self.pool.borrow(size=self.limit, lane=lane, preferred=preferred) as slot,
         ):
-            await _finish_teardown(slot, sandbox)
+            await self._finish_teardown(slot, sandbox)
             # Some programs treat a path with a dot-directory in it as hidden.
             if not sandbox.confines and has_dot_directory(slot.worktree.path):
                 await slot.move_to_visible_path()
-            async with _open(
-                slot,
-                sandbox,
-                self.owner,
-                step,
-                has_conversation=has_conversation,
-                is_check=is_check,
+            async with self._open(
+                slot, sandbox, step, has_conversation=has_conversation, is_check=is_check
             ) as workspace:
                 workspace.timeout = timeout
                 workspace.locks += [permit.fd] if permit else []
@@ -448,53 +475,59 @@ class WorkspaceManager:
                 }
                 yield workspace
 
+    async def finish_teardowns(self) -> None:
+        """Run each `teardown` that has been left undone, unless its job's work is uncollected."""
+        for slot in self.pool.slots():
+            if slot.teardown_path.exists() and (lock := try_lock(slot.lock_path)):
+                with lock:
+                    if not slot.has_uncollected_work:
+                        await slot.clean_up()
+                        slot.dirty_marker.touch()
+                        sandbox = await sandbox_for(self.user_only)
+                        await self._finish_teardown(replace(slot, locks=(lock.fd,)), sandbox)
+                        slot.dirty_marker.unlink(missing_ok=True)
 
-@asynccontextmanager
-async def _open(
-    slot: Slot,
-    sandbox: Sandbox,
-    owner: RunId,
-    step: str,
-    *,
-    has_conversation: bool = False,
-    is_check: bool = False,
-) -> AsyncIterator[Workspace]:
-    await in_thread(_clear_scratch, slot)
-    included = await included_paths(slot.repo)
-    known = await secrets_of(slot.repo, sandbox.user_only, included)
-    spec = SessionSpec(slot.directory, JobRepository(slot.worktree, slot.private), is_check)
-    async with AsyncExitStack() as held:
-        held.callback(slot.unlink_private_repository)
-        path = new_log_path(slot.repo, owner, step)
-        log = held.enter_context(open_log(path, known, has_conversation=has_conversation))
-        session = await held.enter_async_context(sandbox.session(spec))
-        workspace = Workspace(slot, session, log, owner, included, held, [*slot.locks])
+    async def _finish_teardown(self, slot: Slot, sandbox: Sandbox) -> None:
+        """Run the `teardown` that has been left undone in a slot, which the caller holds."""
         try:
-            yield workspace
-        finally:
-            await workspace.end()
+            due = _DueTeardown.model_validate_json(slot.teardown_path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return
+        problem, theirs = "teardown was cut short each time", replace(self, owner=due.owner)
+        for _ in range(_TEARDOWN_TRIES):
+            try:
+                async with theirs._open(slot, sandbox, "teardown") as workspace:
+                    await workspace.tear_down_after_a_crash(due)
+            except (OSError, CyberineError) as error:  # or no job could use this slot again
+                problem = f"teardown could not run: {error}"
+            if not slot.teardown_path.exists():
+                return
+        await due.close(slot, problem, self.notify)
 
-
-async def _finish_teardown(slot: Slot, sandbox: Sandbox) -> None:
-    """Run the `teardown` that a crash has left undone. The caller holds the slot."""
-    try:
-        due = _DueTeardown.model_validate_json(slot.teardown_path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return
-    async with _open(slot, sandbox, due.owner, "teardown") as workspace:
-        workspace.identity = due.identity
-        with suppress(OSError):  # its worktree or its repository is gone
-            await workspace.tear_down_after_a_crash(due.setup)
-    slot.teardown_path.unlink(missing_ok=True)
-
-
-async def finish_teardowns(pool: Pool, user_only: UserOnlySettings) -> None:
-    """Run each `teardown` that a crash has left undone, unless its job's work is uncollected."""
-    for slot in pool.slots():
-        if slot.teardown_path.exists() and (lock := try_lock(slot.lock_path)):
-            with lock:
-                if not slot.has_lease or ((lease := slot.read_lease()) and lease.kept_at):
-                    await slot.clean_up()
-                    await _finish_teardown(
-                        replace(slot, locks=(lock.fd,)), await sandbox_for(user_only)
-                    )
+    @asynccontextmanager
+    async def _open(
+        self,
+        slot: Slot,
+        sandbox: Sandbox,
+        step: str,
+        *,
+        has_conversation: bool = False,
+        is_check: bool = False,
+    ) -> AsyncIterator[Workspace]:
+        await in_thread(_clear_scratch, slot)
+        included = await included_paths(slot.repo)
+        known = await secrets_of(slot.repo, sandbox.user_only, included)
+        spec = SessionSpec(slot.directory, JobRepository(slot.worktree, slot.private), is_check)
+        async with AsyncExitStack() as held:
+            held.callback(slot.unlink_private_repository)
+            path = new_log_path(slot.repo, self.owner, step)
+            log = held.enter_context(open_log(path, known, has_conversation=has_conversation))
+            session = await held.enter_async_context(sandbox.session(spec))
+            locks = [*slot.locks]
+            workspace = Workspace(
+                slot, session, log, self.owner, included, held, locks, self.notify
+            )
+            try:
+                yield workspace
+            finally:
+                await workspace.end()

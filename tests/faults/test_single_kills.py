@@ -2,9 +2,10 @@
 
 import shutil
 
+import psutil
 import pytest
 
-from tests.project import IN_A_LANDING, eventually
+from tests.project import IN_A_LANDING, eventually, need
 
 AWAIT_GO = "until [ -e $DESK/go ]; do sleep 0.05; done"
 
@@ -93,6 +94,29 @@ def test_what_outlives_both_its_reaper_and_its_driver_is_ended_on_resuming(proje
     project.cli("resume", "r")
 
     assert project.processes() == []
+
+
+def test_so_is_a_service_that_has_overwritten_its_variables(project):
+    server = f"exec {need('redis-server')} --bind 127.0.0.1 --port $CYBERINE_PORT_REDIS"
+    project.configure_user(sandbox="off")
+    project.configure(
+        services={"redis": {"command": f"echo $$ > $DESK/pid; {server}", "port": "any"}}
+    )
+    project.engine("a", "echo 1 > x.txt; if mkdir $DESK/now; then sleep 600; fi")
+    driver = project.start("--fleet=a")
+    project.await_file("now")
+    redis = psutil.Process(int((project.desk / "pid").read_text()))
+    reapers = project.processes("reaper.py")
+    for reaper in reapers:
+        reaper.suspend()
+    for process in (driver, *reapers):
+        process.kill()
+
+    project.cli("resume", "r")
+
+    if is_left := redis.is_running() and redis.status() != psutil.STATUS_ZOMBIE:
+        redis.kill()
+    assert not is_left
 
 
 def test_the_user_cannot_commit_the_files_of_a_landing_that_was_cut_short(project):

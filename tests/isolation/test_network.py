@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.isolation.machine import MACHINE, OUTSIDE, get
-from tests.project import eventually
+from tests.project import ROOT, eventually, need
 
 REUSES_A_SERVER = """
 import http.server, socket, threading, urllib.request
@@ -203,3 +203,26 @@ def test_under_wsl_a_job_reaches_neither_windows_nor_its_home(machine, project):
     project.run("--fleet=a", "--check=true")
 
     assert project.read("seen") == "/mnt/c/tools/x\n"
+
+
+def test_once_pasta_has_worked_no_agent_gets_the_machines_network_in_its_place(machine, project):
+    script = f'[ -e $DESK/broken ] && echo "Out of memory" && exit 1\nexec {need("pasta")} "$@"'
+    project.add_program("pasta", f"#!/bin/sh\n{script}\n")
+    project.engine("a", "echo 1 > x.txt; touch $DESK/broken")
+
+    run = project.run("--fleet=a", "--check=test ! -e x.txt", "--repairs=1", code=1)
+
+    assert "no network of its own: Out of memory" in str(run)
+    assert project.calls() == ["a implement"]
+
+
+@pytest.mark.parametrize("has_outside", [True, False])
+def test_networks_leave_nothing_behind_and_their_relays_outlast_a_lack_of_descriptors(
+    machine, project, has_outside
+):
+    machine.serve_text("gateway", 4000)
+
+    left = machine.sh(f"PYTHONPATH={ROOT} {sys.executable} -m tests.isolation.churn {has_outside}")
+
+    assert left == "0 descriptors, 0 tasks"
+    eventually(lambda: not project.processes(), "the end of pasta and the holders")

@@ -185,3 +185,121 @@ def test_variables_of_the_project_reach_neither_the_sandbox_itself_nor_the_engin
     text = "it's `a` $(b) $5 $UNKNOWN\n2"
     assert sandboxed.read("by-agent") == f"{text}  "
     assert (sandboxed.desk / "by-check").read_text() == f"{text} http://mock.test "
+
+
+def test_a_ready_command_does_not_bury_the_services_own_error(sandboxed):
+    service = {"command": "echo no locale; sleep 600", "ready": "seq 20; false", "timeout": "3s"}
+    sandboxed.configure(services={"db": service})
+    sandboxed.engine("a")
+
+    assert "(`ready` says: 20): no locale" in sandboxed.run("--fleet=a", code=1)["reason"]
+
+
+def test_a_services_port_never_stands_for_the_users_server_and_resume_takes_the_fix(
+    machine, project
+):
+    machine.serve_text("the user's", 8000)
+    project.configure_user(host_ports=[8000])
+    broken = '[ -z "$(ls x.txt)$(ls $DESK/down)" ] || { seq 9; exit 3; }'
+    project.configure(services={"web": {"command": f"{broken}; {WEB} 8000", "port": 8000}})
+    project.engine("a", "echo 1 > x.txt; touch $DESK/down")
+    check = f'--check=[ "$({get("http://127.0.0.1:8000/page")})$FIXED" = "$CYBERINE_JOB yes" ]'
+
+    run = project.run("--fleet=a", check, code=1)
+
+    assert "at the start commit too: the service web failed (exit 3): 7 8 9" in run["reason"]
+    assert ("host_ports" in str(run), "setup failed" in str(run)) == (False, False)
+    project.configure(
+        services={"web": {"command": f"{WEB} 8000", "port": 8000}},
+        env={"FIXED": " yes"},
+        teardown="touch $DESK/torn",
+    )
+    project.cli("resume", "r")
+    assert (project.read("x.txt"), project.calls()) == ("1\n", ["a implement"])
+    assert (project.desk / "torn").exists()
+
+
+def test_a_cancelled_jobs_work_is_saved_before_its_teardown(either):
+    either.configure(teardown="rm x.txt && echo >> $DESK/torn")
+    either.engine("a", "echo 1 > x.txt; touch $DESK/now; sleep 600")
+    driver = either.start("--fleet=a")
+    either.await_file("now")
+
+    driver.send_signal(signal.SIGINT)
+    driver.wait()
+
+    assert (either.kept("x.txt"), (either.desk / "torn").read_text()) == ({"1\n"}, "\n")
+    assert either.processes() == []
+
+
+def test_a_teardown_that_has_begun_runs_once_and_to_its_end_although_its_job_is_cancelled(project):
+    waits = "touch $DESK/tearing; until [ -e $DESK/checked ]; do sleep 0.05; done; sleep 1"
+    project.configure(teardown=f"[ ! -e a.txt ] || {{ echo >> $DESK/torn; {waits}; }}")
+    project.engine("a", "touch a.txt")
+    project.engine("b", "await tearing; touch b.txt")
+
+    project.run("--fleet=a,b", "--first", "--check=[ -e b.txt ] && touch $DESK/checked")
+
+    assert (project.desk / "torn").read_text() == "\n"
+
+
+def test_a_killed_teardown_runs_again_and_one_that_fails_is_reported(either):
+    either.configure(teardown="mkdir $DESK/once 2>&- && kill -KILL $$; echo still in use; exit 4")
+    either.engine("a", "echo 1 > x.txt")
+
+    run = either.run("--fleet=a", "--no-land")
+
+    said = [one for one in run["notices"] if "teardown" in one]
+    assert said == ["a job of r was not cleaned up: teardown failed (exit 4): still in use"]
+
+
+def test_a_job_that_is_prepared_twice_takes_its_port_twice(machine, project):
+    project.configure_user(sandbox="off")
+    project.configure(services={"web": {"command": f"{WEB} 8000", "port": 8000}})
+    hooks = {"post-checkout": "true", "pre-commit": '[ "$(git branch --show-current)" != main ]'}
+    project.write({f".git/hooks/{name}": f"#!/bin/sh\n{text}\n" for name, text in hooks.items()})
+    project.engine("a", "echo 1 > x.txt")
+
+    assert project.run("--fleet=a", "--check=true")["merge"] == "merged"
+
+
+@pytest.mark.parametrize("locked", [[], ["env", "services"]])
+def test_both_settings_files_give_variables_and_a_service_comes_whole_from_one(project, locked):
+    def service(whose):
+        return {"command": f"echo {whose} > $DESK/db; sleep 600", "ready": "test -s $DESK/db"}
+
+    users = service("user") | ({} if locked else {"port": 9, "timeout": "1s"})
+    repositorys = service("repository") | ({"port": 9, "timeout": "1s"} if locked else {})
+    env = {"URL": "user:$HOST", "NAME": "user"}
+    project.configure_user(services={"db": users}, env=env, locked=locked)
+    env = {"HOST": "here", "URL": "repository:$HOST", "LABEL": "$NAME", "LANG": "$LANG!"}
+    project.configure(services={"db": repositorys}, env=env)
+    project.engine("a", "echo $(cat $DESK/db) $URL $LABEL $LANG > x.txt")
+
+    project.run("--fleet=a", "--check=true")
+
+    whose = "user" if locked else "repository"
+    assert project.read("x.txt") == f"{whose} {whose}:here user C.UTF-8!\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"env": {"PATH": "node_modules/.bin"}}, 'end it with ":$PATH"'),
+        ({"env": {"PYTHON": 3.10}}, "env.PYTHON = 3.1: expected a valid string"),
+        ({"env": {"A B": "1"}}, "expected a variable's name"),
+        (
+            {"services": dict.fromkeys("ab", ON_ANY_PORT | {"port": 9})},
+            "two services have the port",
+        ),
+        ({"services": {"db": {"command": "db"}}}, "needs a 'port' or a 'ready' command"),
+    ],
+)
+def test_bad_services_and_variables_are_named_and_no_agent_is_paid(project, settings, said):
+    project.configure(teardown="true", **settings)
+    project.engine("a")
+
+    done = project.cli("run", "Do the task", "--fleet=a", code=None)
+
+    assert (said in done.stdout + done.stderr, project.calls()) == (True, []), done
+    assert done.returncode

@@ -10,6 +10,7 @@ from cyberined.git.repository import Repository
 from cyberined.workers.temporal.activity import repack_mirrors, worker_directory
 from cyberined.workspace.sessions import session_directory
 from tests.api.server import ChatServer, call, calls, says
+from tests.isolation.test_services import FETCH, ON_ANY_PORT, with_web_service
 from tests.project import chunk, eventually, need, picks
 
 ON_A_WORKER = 'test -n "$WORKER"'
@@ -188,3 +189,25 @@ def test_a_worker_removes_the_sessions_of_old_runs(tmp_path, monkeypatch):
     asyncio.run(repack_mirrors())
 
     assert (old.exists(), recent.exists()) == (False, True)
+
+
+def test_jobs_and_checks_on_a_worker_get_services_variables_and_a_teardown(project, cluster):
+    cluster.worker("w1").ready()
+    sees = f'[ "$({FETCH})" = "$CYBERINE_JOB" ] && echo "$CYBERINE_JOB $WORKER" >> $DESK/saw'
+    project.engine("a", f"{sees} && echo 1 > x.txt")
+    project.configure(services={"web": ON_ANY_PORT | {"command": "echo no locale; exit 3"}})
+
+    failed = project.run("--fleet=a", f"--check={sees}", code=1)
+
+    assert "the service web failed (exit 3): no locale" in failed["reason"]
+    logs = project.home.glob(".local/state/cyberine/*/logs/r/*.web-service")
+    assert ({log.read_text() for log in logs}, project.calls()) == ({"no locale\n"}, [])
+
+    with_web_service(project, teardown='echo "$CYBERINE_JOB $WORKER" >> $DESK/torn; exit 4')
+    run = project.json("resume", "r")
+
+    saw, torn = ((project.desk / name).read_text().splitlines() for name in ("saw", "torn"))
+    assert (run["merge"], len(saw) > 1, sorted(saw)) == ("merged", True, sorted(torn))
+    assert {line.split()[1] for line in saw} == {"w1"}
+    assert "on w1, a job of r was not cleaned up: teardown failed (exit 4)" in str(run["notices"])
+    assert project.processes("http.server") == []

@@ -149,6 +149,7 @@ class Outbox:
         self._config, self._mirror = config, mirror
         self.args = mirror.args
         self._path = worker_directory() / "dockets" / f"{self.args.step}.json"
+        self._notices: list[str] = []
 
     @classmethod
     def pending(cls, config: WorkerConfig, step: str = "*") -> list[Self]:
@@ -175,10 +176,15 @@ class Outbox:
     async def record_job(self, _: StepId, job: JobResult) -> None:
         self.write(job)
 
+    async def _notify(self, text: str) -> None:
+        _log.warning("%s", text)
+        self._notices.append(f"on {self._config.name}, {text}")
+
     async def load_step(self) -> tuple[StepSpec, LocalWorker]:
         request = await read_message(self._mirror.repo.store, StepRequest, self.args.request_commit)
         repo, config = replace(self._mirror.repo, author=request.author), self._config
-        return request.spec, LocalWorker(repo, config.user_only, config.agents, self.args.step)
+        worker = LocalWorker(repo, config.user_only, config.agents, self.args.step, self._notify)
+        return request.spec, worker
 
     async def flush(self, git_remote: RetryingRemote | None = None) -> None:
         """Deliver the step's result, finished or not, and remove its files and refs."""
@@ -196,6 +202,7 @@ class Outbox:
                 outcome=outcome,
                 results={ref.rpartition("/")[2]: commit for ref, commit in results.items()},
                 logs=tuple(LogChunk(name=log.name, data=log.read_bytes()) for log in logs),
+                notices=tuple(self._notices),
             )
             await self._deliver(response, git_remote or self._mirror.git_remote)
         self._path.unlink()

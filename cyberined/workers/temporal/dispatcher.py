@@ -204,6 +204,8 @@ class Dispatcher:
         step_id, outcome = response.step_id, response.outcome
         for log in response.logs:
             write_log(self._repo, self._run, log)
+        for notice in response.notices:
+            await self._local.notify(notice)
         if isinstance(outcome, JobResult) and record and name == step_refs.step(step_id):
             await record(step_id, outcome)
         elif isinstance(outcome, JobResult) and record:

@@ -44,7 +44,7 @@ CHECKS, COMMANDS = "checks", "commands"
 
 # These become names of files on the other machine.
 WorkflowId = Annotated[RunId, Field(pattern=r"^[\w.-]+--[0-9a-f]{8}-[0-9a-f]{24}-\d+$")]
-LogName = Annotated[str, Field(pattern=r"^\d{8}T\d{12}-[\w%-]+\.(log|raw)$")]
+LogName = Annotated[str, Field(pattern=r"^\d{8}T\d{12}-[\w%-]+\.(log|raw|[\w-]+-service)$")]
 _MESSAGE_FILE = "document.json"
 
 StepResult = Annotated[JobResult | CheckResult, Field(discriminator="kind")]
@@ -113,6 +113,7 @@ class StepResponse(FrozenModel):
     results: dict[str, Oid]
     """All that the job left under `results/`, by name."""
     logs: tuple[LogChunk, ...]
+    notices: tuple[str, ...] = Field(default=(), exclude_if=lambda notices: not notices)
 
     def commits(self) -> list[Oid]:
         return list(self.results.values())
