@@ -30,6 +30,8 @@ KEYS = {
     "OPENAI_API_KEY": "dummy-openai-key",
 }
 REASONIX_KEY = "dummy-reasonix-key"
+HAS_NO_ROUTE = '[ "$(cat /proc/net/route /proc/net/ipv6_route 2>/dev/null | grep -cv " lo$")" = 1 ]'
+"""A shell test that passes only if it finds the heading of the routes, and none but loopback's."""
 
 _IS_ROOT = os.geteuid() == 0
 # A user keeps their own id, by which some CLIs name their lock directories in /tmp.
@@ -133,7 +135,7 @@ def _install(lab: Lab, programs: Sequence[str]) -> None:
                 # Set out of cyberine's sight, so that the model passes for Anthropic's own API.
                 f'export ANTHROPIC_BASE_URL="${{ANTHROPIC_BASE_URL:-{lab.url}}}"\n'
                 # That is the lab's network, or a job's own within it.
-                f'[ "$(wc -l < /proc/net/route)" -le 1 ] && exec {command}\n'
+                f"{HAS_NO_ROUTE} && exec {command}\n"
                 f"exec {shlex.join(lab.prefix)} {command}"
             )
         lab.put(f".lab/bin/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)

@@ -59,6 +59,24 @@ def test_five_clis_swarm_to_a_landed_merge(project, sandbox):
     swarm_of(project, ["claude", "codex", "opencode", "gemini", "reasonix"])
 
 
+@pytest.mark.parametrize("cli", ["claude", "codex"])
+def test_a_cli_reaches_its_local_gateway_from_its_own_network_with_no_setting(project, cli):
+    project.needs_sandbox()
+    with lab_for(project, cli) as lab:
+        # That leaves claude's variable and codex's config.toml as the only leads to the model.
+        project.env = {name: value for name, value in project.env.items() if lab.url not in value}
+        project.env |= {"ANTHROPIC_BASE_URL": lab.url} if cli == "claude" else {}
+        lab.script(APPROVES, Rule(run=["echo done > out.txt"]))
+        notes_network = "readlink /proc/self/ns/net >> $DESK/networks"
+        project.add_program(cli, f'#!/bin/sh\n{notes_network}\nexec {lab.bin / cli} "$@"\n')
+
+        run_in(lab, project, f"--fleet={cli}", "--check=test -s out.txt")
+
+        labs = project.execute(*lab.prefix, "readlink", "/proc/self/ns/net").stdout.strip()
+    assert project.read("out.txt") == "done\n"
+    assert (project.desk / "networks").read_text().split()[-1] != labs
+
+
 def test_aider_swarms_to_a_landed_merge(project):
     swarm_of(project, ["aider"])
 
