@@ -43,6 +43,7 @@ chunk() {
 }
 
 log called
+echo "$CYBERINE_JOB $(redis-cli -u "$REDIS_URL" incr uses 2>/dev/null)" >>"$DESK/uses"
 echo "$token"
 case $CYBERINE_ROLE in
 implement | synthesize)

@@ -23,6 +23,8 @@ def audit(scene, user, others, runs):
         "user's work changed": _changes_to_the_users_work(scene, user),
         "checkout astray": _strays_in_the_checkout(scene, user),
         "process left": (" ".join(process.cmdline()) for process in scene.processes()),
+        "teardown skipped": sorted({*scene.lines("began")} - {*scene.lines("torn-down")}),
+        "service shared": (use for use in scene.lines("uses") if use.split()[1:] > ["1"]),
         "debris": _debris(scene),
         "crash": _crashes(scene),
     }

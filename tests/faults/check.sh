@@ -2,6 +2,9 @@
 set -e
 tree=$(git rev-parse 'HEAD^{tree}')
 taken=" "
+if [ -n "$REDIS_URL" ]; then
+    echo "$CYBERINE_JOB $(redis-cli -u "$REDIS_URL" incr uses 2>/dev/null)" >>"$DESK/uses"
+fi
 for flaw in work/*/*/flaw; do
     if [ -e "$flaw" ]; then echo "$flaw is broken"; exit 1; fi
 done

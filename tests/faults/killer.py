@@ -14,6 +14,7 @@ from cyberined.system.locks import is_held
 # By kind of victim: how often it is hunted. The landing's processes are rare and live for
 # milliseconds, so they are looked out for during every hunt.
 _WEIGHTS = {"git": 66, "agent": 12, "check": 8, "reaper": 6, "sandbox": 2, "daemon": 3, "driver": 3}
+_WEIGHTS |= {"service": 1, "network": 1, "teardown": 8}
 _HUNT_SECONDS = 0.1
 _PAUSE_SECONDS = 0.15
 # The files that cyberine reads again and does not flush. test_damage.py shows that it flushes its
@@ -115,6 +116,9 @@ def _kind(process):
         "bwrap": "sandbox",
         "agent.sh": "agent",
         "check.sh": "check",
+        "teardown.sh": "teardown",
+        "redis-server": "service",
+        **dict.fromkeys(("pasta", "pasta.avx2", "holder.py"), "network"),
         "cyberined.landing.target": "mover",
         "cyberined": "daemon",
         "cyberine": "driver",

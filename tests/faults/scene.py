@@ -10,7 +10,13 @@ from cyberined.model.engine import CLIS
 from tests.project import IN_A_LANDING, ROOT, Project, tool
 
 HERE = Path(__file__).parent
+_TOOLS = ("bwrap", "redis-server", "redis-cli")
 ENGINES = ("first", "second", "careless")
+# Setting its title would overwrite the variable by which victims are known.
+_REDIS = (
+    'echo "$CYBERINE_JOB" >>"$DESK/began"; exec redis-server --set-proc-title no '
+    "--save '' --bind 127.0.0.1 --port $CYBERINE_PORT_REDIS"
+)
 
 
 class Entry(NamedTuple):
@@ -40,7 +46,7 @@ class Scene(Project):
         """The repository in which runs land."""
         (root / "tmp").mkdir()
         self.env |= {"PYTHONPATH": str(ROOT), "TMPDIR": str(root / "tmp")}
-        for script in ("agent.sh", "check.sh"):
+        for script in ("agent.sh", "check.sh", "teardown.sh"):
             shutil.copy(HERE / script, self.desk)
         engines = {name: {"command": ["sh", f"{self.desk}/agent.sh", name]} for name in ENGINES}
         self.configure_user(sandbox=sandbox, engines=engines)
@@ -55,6 +61,9 @@ class Scene(Project):
         self.commit({".gitignore": "*.ignored\n", "common/0.txt": "0\n", "common/1.txt": "1\n"})
         self.configure(
             check='sh "$DESK/check.sh"',
+            teardown='sh "$DESK/teardown.sh"',
+            services={"redis": {"command": _REDIS, "port": "any", "timeout": "10s"}},
+            env={"REDIS_URL": "redis://127.0.0.1:$CYBERINE_PORT_REDIS"},
             fleet=list(ENGINES),
             swarm={"fleet": list(ENGINES[:2])},
             roles={"synthesize": "first", "plan": "second", "review": "second"},
@@ -90,7 +99,7 @@ def _programs(directory):
     """A PATH with this machine's programs, but none of its agents."""
     directory.mkdir()
     found = {path.name: path for place in ("/bin", "/usr/bin") for path in Path(place).iterdir()}
-    found |= {"git": shutil.which("git"), "bwrap": tool("bwrap")}
+    found |= {"git": shutil.which("git"), **{name: tool(name) for name in _TOOLS}}
     for name, path in found.items():
         if path and name not in CLIS:
             (directory / name).symlink_to(path)

@@ -38,6 +38,7 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files", upstream=
         scene.end_processes()
     runs = dispatcher.modes
     jobs = [job for run in runs for job in jobs_of(scene, run)]
+    torn_down = scene.lines("torn-down")
     figures = {
         "seconds": round(time.monotonic() - began),
         "kills": killer.kills.total(),
@@ -46,6 +47,9 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files", upstream=
         "runs": dict(Counter(runs.values())),
         "endings": dict(Counter(scene.state(run)["state"] for run in runs)),
         "jobs recorded": len(jobs),
+        "services started": len(scene.lines("began")),
+        "services used": sum(use.endswith(" 1") for use in scene.lines("uses")),
+        "teardowns repeated": len(torn_down) - len(set(torn_down)),
         "further turns": sum(
             job["outcome"]["turn"] > 1 or job["outcome"]["role"] == "fix" for job in jobs
         ),

@@ -7,8 +7,11 @@ from random import Random
 import pytest
 
 from tests.isolation.conftest import use_an_old_bubblewrap
+from tests.isolation.machine import MACHINE, add_to_path, open_machine
 from tests.project import need
 
+# Setting its title would overwrite the variable by which a test knows its processes.
+REDIS = f"redis-server --save '' --set-proc-title no --logfile {os.devnull}"
 GIT_COMMANDS = [
     "git branch -D users",
     "git branch -f main HEAD~1",
@@ -40,6 +43,17 @@ GIT_COMMANDS = [
     "git replace HEAD HEAD~1",
     "git lfs install",
     "git init",
+]
+DATABASE_COMMANDS = [
+    'redis-cli -u "$REDIS_URL" flushall',
+    'redis-cli -u "$REDIS_URL" set owner agent',
+    'redis-cli -u "$REDIS_URL" shutdown nosave',
+]
+AT_THE_USUAL_PORT = [
+    "redis-cli flushall",
+    "redis-cli -h localhost set owner agent",
+    "redis-cli -s /run/redis.sock flushall",
+    f"redis-cli -h {MACHINE} flushall",
 ]
 # Never with an empty path, as git may fail after an earlier command.
 IN_GIT_DIR = "dir=$(git rev-parse --git-common-dir) && "
@@ -82,6 +96,18 @@ def lived_in(project):
     return project
 
 
+@pytest.fixture
+def users_redis(lived_in):
+    """A machine on which the user's own server has data, at the usual port and a socket."""
+    with open_machine(lived_in) as machine:
+        machine.host_cyberine(as_root=os.getuid() == 0)
+        for name in ("redis-server", "redis-cli"):
+            add_to_path(lived_in, need(name))
+        machine.serve(f"exec {REDIS} --unixsocket /run/redis.sock --protected-mode no", 6379)
+        machine.sh("redis-cli set owner user")
+        yield machine
+
+
 def users_files(project):
     """Read all files but cyberine's own. Objects may be added, and none may change or go."""
     own = (
@@ -110,20 +136,30 @@ def assert_unchanged(project, before):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("how", ["sandbox", "old sandbox", "no sandbox"])
-def test_careless_agents_change_nothing_of_the_users(lived_in, how, seed):
-    commands = GIT_COMMANDS if how == "no sandbox" else GIT_COMMANDS + FILE_COMMANDS
-    lived_in.configure_user(sandbox="off") if how == "no sandbox" else lived_in.needs_sandbox()
+def test_careless_agents_change_nothing_of_the_users(lived_in, users_redis, how, seed):
+    commands, port = GIT_COMMANDS + DATABASE_COMMANDS, "any"
+    if how == "no sandbox":
+        lived_in.configure_user(sandbox="off")
+    else:
+        commands, port = commands + FILE_COMMANDS + AT_THE_USUAL_PORT, 6379
+    lived_in.configure(
+        services={"redis": {"command": f"exec {REDIS} --port $CYBERINE_PORT_REDIS", "port": port}},
+        env={"REDIS_URL": "redis://127.0.0.1:$CYBERINE_PORT_REDIS"},
+    )
     if how == "old sandbox":
         use_an_old_bubblewrap(lived_in)
     random = Random(f"{how} {seed}")
     shuffled = random.sample(commands, len(commands))
     for number, name in enumerate("abc"):
-        lived_in.engine(name, "\n".join([*shuffled[number::3], f"touch $DESK/{name}-ended"]))
+        first = f'redis-cli -u "$REDIS_URL" append owner {name} > $DESK/{name}-began'
+        lived_in.engine(name, "\n".join([first, *shuffled[number::3], f"touch $DESK/{name}-ended"]))
     before = users_files(lived_in)
 
     lived_in.run("--fleet=a,b,c", "--no-land", "--check=true", code=None)
 
     assert all((lived_in.desk / f"{name}-ended").exists() for name in "abc")
+    assert [(lived_in.desk / f"{name}-began").read_text() for name in "abc"] == ["1\n"] * 3
+    assert (users_redis.sh("redis-cli get owner"), lived_in.processes()) == ("user", [])
     assert_unchanged(lived_in, before)
 
 
