@@ -20,7 +20,7 @@ from cyberined.sandbox.network import Network
 from cyberined.sandbox.space import Space
 from cyberined.system.files import remove_tree
 from cyberined.system.process import Command
-from cyberined.system.tasks import in_thread, uninterrupted
+from cyberined.system.tasks import in_thread
 from cyberined.system.terminal import run_for_user
 
 
@@ -142,7 +142,7 @@ class Session:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await uninterrupted(self._stack.aclose())
+        await self._stack.aclose()
 
     async def connect(self, service_ports: Iterable[int] = ()) -> None:
         """Give the job its network, or raise `OSError`. This comes before its first program."""

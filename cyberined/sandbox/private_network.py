@@ -19,7 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -181,11 +181,11 @@ class PrivateNetwork(Network):
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._sockets.close()
+        with self._sockets:
+            await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
 def _forwarding_resolv_conf() -> bytes | None:
@@ -234,11 +234,8 @@ async def private_network(
                 output.seek(0)
                 said = last_lines(output.read().decode(errors="replace"), 1)
                 raise NetworkError(one_line(said) or "it did not start")
-            network = PrivateNetwork(channel, pid, has_outside=has_outside)
-            try:
+            async with aclosing(PrivateNetwork(channel, pid, has_outside=has_outside)) as network:
                 yield network
-            finally:
-                await network.close()
         finally:
             channel.close()  # which ends the holder, even if pasta has left its process group
             with suppress(ProcessLookupError):

@@ -15,9 +15,7 @@ from cyberined.sandbox.space import Space, SpaceError
 from cyberined.system.log import LineBuffer, Log
 from cyberined.system.process import Command, InputPipe, supervise
 from cyberined.text import one_line, utf8_safe
-from cyberined.workspace.checkout_files import (
-    add_secrets_in,
-)
+from cyberined.workspace.checkout_files import add_secrets_in
 
 _OUTPUT_KEPT_BYTES = 16 * 1024
 _ERROR_WIDTH = 400

@@ -29,20 +29,22 @@ async def use(has_outside, *, is_starved=False):
                 resource.setrlimit(resource.RLIMIT_NOFILE, limits)
             await loop.sock_sendall(client, b"GET /page HTTP/1.0\r\n\r\n")
             assert (await asyncio.wait_for(loop.sock_recv(client, 99), 60)).startswith(b"HTTP")
+        if not is_starved:  # this arrives while the network is being closed
+            loop.call_soon(asyncio.current_task().cancel)
 
 
-async def main(has_outside, rounds):
+async def main(has_outside):
     await use(has_outside, is_starved=True)
     descriptors = psutil.Process().num_fds()
-    for number in range(rounds):
+    for number in range(15):
         job = asyncio.create_task(use(has_outside))
-        await asyncio.wait([job], timeout=0.006 * (number % 15))
+        await asyncio.wait([job], timeout=0.006 * number if number else None)
         job.cancel()
         await asyncio.wait([job])
-        assert job.cancelled() or job.result() is None
+        assert job.cancelled(), job.exception()
     descriptors = psutil.Process().num_fds() - descriptors
     print(f"{descriptors} descriptors, {len(asyncio.all_tasks()) - 1} tasks")
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1] == "True", int(sys.argv[2]) if sys.argv[2:] else 15))
+    asyncio.run(main(sys.argv[1] == "True"))
