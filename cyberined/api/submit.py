@@ -31,24 +31,21 @@ from cyberined.lifecycle.attachments import attach_files
 from cyberined.lifecycle.driver import drive
 from cyberined.lifecycle.fleet import budget_warnings
 from cyberined.lifecycle.pushed_secrets import has_a_secret
-from cyberined.model.base import FORMAT, evolve
+from cyberined.model.base import FORMAT
 from cyberined.model.names import BRANCHES, LANES, REQUESTS, Oid, RunId, chosen_run_id
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
 from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
-from cyberined.model.steps import JobResult, PlanResult, Prompt, StepId, key_of
+from cyberined.model.steps import PlanResult
 from cyberined.planning.planner import plan_task
-from cyberined.runs.budget import wait_for_daily_budget
-from cyberined.runs.jobs import job_spec, workers_for
+from cyberined.planning.unrecorded import unrecorded_jobs
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import run_lock
 from cyberined.runs.lookup import taken_ids
-from cyberined.runs.spending import note_cost
-from cyberined.system.files import remove_tree
 from cyberined.text import abbreviate_list, one_line, slug
 from cyberined.workspace.checkout_files import secrets_of
-from cyberined.workspace.pool import SLOT_VARIABLE, log_directory
+from cyberined.workspace.pool import SLOT_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -257,29 +254,5 @@ async def preview(drafted: Draft) -> Preview:
     if run.config.settings.mode != "swarm":
         return Preview(run.config, None, warnings)
     _, request = await read_request(repo.store, run.request)
-    worker, _ = workers_for(repo, run, read_user_settings().user_only)
-
-    async def count_cost(_: StepId, job: JobResult) -> None:
-        note_cost(run.id, job)
-
-    async def call(name: str, engine: str, prompt: Prompt) -> JobResult:
-        await wait_for_daily_budget()
-        step_id, start = StepId(run=run.id, key=key_of(name, engine)), run.config.start
-        about = job_spec(
-            run.config,
-            request,
-            step_id,
-            name=name,
-            role="plan",
-            engine=engine,
-            start=start,
-            prompt=prompt,
-        )
-        spec = evolve(about, max_cost_usd=run.config.settings.limits.budget_usd)
-        return await worker.run_job(spec, count_cost)
-
-    try:
+    async with unrecorded_jobs(repo, run, request) as (worker, call):
         return Preview(run.config, await plan_task(repo.git, run, request, worker, call), warnings)
-    finally:
-        await worker.recover(count_cost)
-        remove_tree(log_directory(repo, run.id))

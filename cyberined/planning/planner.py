@@ -150,7 +150,7 @@ async def plan_task(
     if glob := run.config.split_by:
         sizes = await sizes_of(git, run.config.start, glob)
         plan, planner = split(sizes, settings.max_chunks), "split-by"
-    for planner in [] if plan else await _planners(settings, worker):
+    for planner in [] if plan else await planners(settings, worker):
         try:
             plan = await _ask(git, run, request, planner, call)
             break
@@ -165,7 +165,7 @@ async def plan_task(
     )
 
 
-async def _planners(settings: Settings, worker: Worker) -> list[str]:
+async def planners(settings: Settings, worker: Worker) -> list[str]:
     if settings.roles.plan:
         return [settings.roles.plan]
     with_key = [name for name in BUILT_IN_PROVIDERS if await worker.can_call(name)]
