@@ -233,12 +233,17 @@ def test_a_cancelled_jobs_work_is_saved_before_its_teardown(either):
 
 
 def test_a_teardown_that_has_begun_runs_once_and_to_its_end_although_its_job_is_cancelled(project):
-    waits = "touch $DESK/tearing; until [ -e $DESK/checked ]; do sleep 0.05; done; sleep 1"
+    waits = "touch $DESK/tearing; until [ -e $DESK/go ]; do sleep 0.05; done"
     project.configure(teardown=f"[ ! -e a.txt ] || {{ echo >> $DESK/torn; {waits}; }}")
     project.engine("a", "touch a.txt")
-    project.engine("b", "await tearing; touch b.txt")
+    project.engine("b", "await tearing; touch $DESK/now; sleep 600")
+    driver = project.start("--fleet=a,b")
+    project.await_file("now")
 
-    project.run("--fleet=a,b", "--first", "--check=[ -e b.txt ] && touch $DESK/checked")
+    driver.send_signal(signal.SIGINT)
+    eventually(lambda: not project.processes("b.sh"), "the end of the other job")
+    project.signal("go")
+    driver.wait()
 
     assert (project.desk / "torn").read_text() == "\n"
 
