@@ -12,6 +12,7 @@ from cyberined.model.steps import CheckResult, Prompt, key_of
 from cyberined.text import escape_controls
 
 _INLINE_BYTES = 120_000  # over all the diffs of one prompt: about 30,000 tokens
+_INLINE_TEXT_BYTES = 40_000
 
 
 _ADVISORY = (
@@ -42,7 +43,14 @@ def render(name: str, schema: dict[str, Any] | None = None, **values: object) ->
         room -= len(text)
         return fenced(text, "diff")
 
-    text = _templates().get_template(f"{name}.md").render(diff=diff, schema=schema, **values)
+    def long_text(text: str, file_name: str) -> str:
+        if len(text) <= _INLINE_TEXT_BYTES:
+            return text
+        attachments[file_name] = text
+        return f"This is too long to show here. Read all of it in the attached {file_name}."
+
+    template = _templates().get_template(f"{name}.md")
+    text = template.render(diff=diff, long_text=long_text, schema=schema, **values)
     # Of the values and not of the text, so that rewording a prompt invalidates no stored job.
     inputs = {key: value for key, value in sorted(values.items()) if key not in _ADVISORY}
     digest = key_of(name, _identifying(inputs))

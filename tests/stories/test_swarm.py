@@ -207,6 +207,19 @@ def test_what_a_reviewer_edits_is_thrown_away_and_a_large_diff_reaches_it_whole(
     assert swarm.read("x.txt").startswith("1\n2\n")
 
 
+@pytest.mark.parametrize("padding", [0, 100_000])
+def test_the_reviewer_gets_what_each_chunk_was_to_do_however_long_that_is(swarm, padding):
+    attached = '$(sed -n "s/^- chunk-prompts.txt: //p" "$CYBERINE_PROMPT_FILE")'
+    reads = f'for f in "$CYBERINE_PROMPT_FILE" "{attached}"; do cat "$f"; done > $DESK/read'
+    swarm.engine("a", "echo x > x.txt", review=f"{reads}; echo VERDICT: approve")
+    edited = chunk("x") | {"prompt": "x" * padding + "\nIt must also log each call."}
+
+    swarm.run("--fleet=a", swarm.plan(edited))
+
+    assert "| It must also log each call." in (swarm.desk / "read").read_text()
+    assert len((swarm.desk / "prompt a review").read_text()) < 20_000
+
+
 def test_lanes_that_conflict_go_to_the_mediator(swarm):
     swarm.commit({"old/one.txt": "1\n", "old/two.txt": "2\n"})
     swarm.engine(
