@@ -1,6 +1,7 @@
 """The one way into cyberine: for the CLI, the daemon, the hooks and users' scripts."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -26,6 +27,7 @@ from cyberined.text import one_line
 
 if TYPE_CHECKING:
     from cyberined.api.submit import Preview
+    from cyberined.model.proposal import Proposal
 
 # These load the engines and the modes, which would double the time of `status`.
 with lazy_imports():
@@ -46,6 +48,8 @@ with lazy_imports():
     from cyberined.api import shell as shells
     from cyberined.lifecycle import admit
     from cyberined.model import backlog as backlogs
+    from cyberined.model import task_files
+    from cyberined.planning import propose
     from cyberined.workers import engine_health, progress
 
 __all__ = [
@@ -271,6 +275,24 @@ class Client:
     async def preview(self, request: Request) -> "Preview":
         """Resolve a request's settings and plan, without running it."""
         return await submit.preview(await submit.draft(self.repo, self._here, request, None))
+
+    async def plan(
+        self,
+        text: str,
+        like: Request | None = None,
+        *,
+        source: str = "the task",
+        tag: str | None = None,
+    ) -> "Proposal":
+        """Make a backlog of a task, a specification or another tool's task file. Start no run.
+
+        A planner gets the options of `like`. `tag` chooses among the lists of a `tasks.json`.
+        """
+        if converted := task_files.convert(text, source, tag):
+            return converted
+        request = replace(like, task=text) if like else Request(text)
+        drafted = await submit.draft(self.repo, self._here, request, None)
+        return await propose.propose(self.repo, drafted.run, request)
 
     async def wait(self, run: str, on_start: OnStart = _ignore) -> RunReport:
         """Wait until a run that someone else drives is no longer active."""

@@ -16,7 +16,7 @@ from cyberined.lazy import lazy_imports
 from cyberined.text import abbreviate_list, count
 
 with lazy_imports():  # `--help` needs none of these
-    from cyberined.cli import foreground
+    from cyberined.cli import foreground, plan_command
     from cyberined.cli import shell as shell_view
     from cyberined.cli.views import run_detail
     from cyberined.config import files
@@ -164,6 +164,27 @@ async def run(
     else:
         return await foreground.run(client, request, run_id, remote, as_json=as_json)
     return 0
+
+
+async def plan(
+    words: Annotated[list[str] | None, Argument(metavar="[TASK]", help="What to plan.")] = None,
+    file: Annotated[
+        Path | None,
+        Option("-F", "--file", metavar="FILE", help="A specification or a task file; - is stdin."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="FILE", help="Write it to this new file.")
+    ] = None,
+    tag: Annotated[
+        Text, Option("--tag", metavar="TAG", help="Which list of a Task Master file.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Turn a task or a specification into a backlog, to edit and give to `run --each`."""
+    if words and len(words) > 1:
+        raise UsageError("the task is more than one argument", hint="Put it in quotes.")
+    task = words[0] if words else None
+    await plan_command.plan(await open_client(), task, file, output, tag, as_json=as_json)
 
 
 async def wait(runs: Ids, as_json: AsJson = False) -> int:
@@ -324,6 +345,6 @@ async def sync(
 
 
 COMMANDS = (
-    *(run, wait),
+    *(run, plan, wait),
     *(pick, judge, synthesize, tell, land, apply, shell, undo, cancel, resume, sync, skill),
 )

@@ -36,8 +36,8 @@ _STRAY_BOX = re.compile(r"[\s>#|*+\d.)-]*+(?:\[ \]|☐)")
 _MARKED_AS_DONE = re.compile(r"~~[^~]+~~\s*([-\u2013\u2014(\[].*)?|.*\s[✅✓✔]\ufe0f?")
 _FRONT_MATTER = re.compile(r"\A---[ \t]*\n[\w-]+:.*?\n---[ \t]*\n", re.DOTALL)
 
-State = Literal["open", "begun", "blocked", "done"]
-_STATES: dict[str, State] = {"": "open", "☐": "open", "-": "begun", "/": "begun"}
+TaskState = Literal["open", "begun", "blocked", "done"]
+_STATES: dict[str, TaskState] = {"": "open", "☐": "open", "-": "begun", "/": "begun"}
 _STATES |= dict.fromkeys("xX✓✔☑☒✅", "done")  # any other mark is taken for "blocked"
 
 _BEGUN = "marked as begun, and run from what is committed"
@@ -80,7 +80,7 @@ class _Line(NamedTuple):
     text: str
     """Without the bullet and the box."""
     box: str
-    state: State
+    state: TaskState
 
 
 @dataclass
@@ -136,7 +136,7 @@ class _Task:
     text: str
     line: _Line
     subtasks: list[_Line]
-    state: State
+    state: TaskState
 
     @property
     def key(self) -> tuple[str, str]:
@@ -191,7 +191,8 @@ def _entries(file: _File, start: int) -> tuple[list[_Entry], list[int]]:
     markdown = "\n" * start + "\n".join(_LOOSE_BULLET.sub(r"\1- ", line) for line in lines[start:])
     tokens = MarkdownIt().disable("inline").parse(markdown)
     headings: dict[str, str] = {}
-    entries, too_deep, entry = [], [], None
+    entries, too_deep = [], []
+    entry: _Entry | None = None
     for at, token in enumerate(tokens):
         if not token.map:
             continue

@@ -23,7 +23,7 @@ ChunkId = Annotated[
 ]
 
 
-class _CamelCase(FrozenModel):
+class CamelCase(FrozenModel):
     model_config = ConfigDict(
         alias_generator=to_camel,
         coerce_numbers_to_str=True,
@@ -37,7 +37,7 @@ class _CamelCase(FrozenModel):
         return {key: value for key, value in data.items() if value is not None}
 
 
-class Chunk(_CamelCase):
+class Chunk(CamelCase):
     id: ChunkId
     title: Annotated[str, AfterValidator(one_line)] = ""
     prompt: str = ""
@@ -55,7 +55,7 @@ class Chunk(_CamelCase):
         return self.title or self.id
 
 
-class Plan(_CamelCase):
+class Plan(CamelCase):
     shared_contract: str = ""
     chunks: Annotated[tuple[Chunk, ...], Field(min_length=1, max_length=MAX_CHUNKS)]
 

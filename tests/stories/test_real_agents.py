@@ -6,12 +6,14 @@ from contextlib import contextmanager
 
 import pytest
 
+from cyberined.model.backlog import parse_backlog
 from tests.agents.lab import open_lab
 from tests.agents.model.script import INPUT_TOKENS, PNG, Rule
 from tests.agents.test_gateways_and_clouds import AWS_FILE
 from tests.agents.test_logins_and_settings import log_in
 from tests.agents.test_sessions import copies_in_home
 from tests.project import chunk
+from tests.stories.test_plan_command import ANSWER
 
 APPROVES = Rule(when="You are the last to look", say="VERDICT: approve")
 
@@ -75,6 +77,23 @@ def test_a_cli_reaches_its_local_gateway_from_its_own_network_with_no_setting(pr
         labs = project.execute(*lab.prefix, "readlink", "/proc/self/ns/net").stdout.strip()
     assert project.read("out.txt") == "done\n"
     assert (project.desk / "networks").read_text().split()[-1] != labs
+
+
+def test_a_cli_plans_a_backlog(project):
+    project.configure(roles={"plan": "claude"}, fleet=["claude"])
+    with lab_for(project, "claude") as lab:
+        lab.script(Rule(when="You are writing a backlog", say=json.dumps(ANSWER)))
+        done = project.execute(*lab.prefix, "cyberine", "plan", "Add tags to posts")
+        asked = lab.requests()[0].prompt
+
+    assert done.returncode == 0, done.stderr
+    assert ("Add tags to posts" in asked, "cyberine.toml" in asked) == (True, True)
+    assert [
+        (item.task.split("\n")[0], item.after) for item in parse_backlog(done.stdout, "").items
+    ] == [
+        ("1. Store tags", ()),
+        ("2. Show tags", (0,)),
+    ]
 
 
 def test_aider_swarms_to_a_landed_merge(project):
