@@ -15,7 +15,7 @@ def test_a_backlog_is_worked_in_order_with_priority_and_in_turns_between_users(p
     project.configure(fleet=["a"], check="true", review=False, limits={"agents": 1})
     backlog = project.root / "todo.md"
     backlog.write_bytes(
-        "\ufeff# Soon\r\n1. One\r\n2. [x] Old\r\n3. Two\r\n4. Three\r\n5. Four\r\n".encode()
+        "\ufeff# Soon\r\n1. One\r\n2. ✅ Old\r\n3. Two\r\n4. Three\r\n5. Four\r\n".encode()
     )
     project.daemon()
 
@@ -74,7 +74,7 @@ def test_giving_a_backlog_again_repeats_nothing(project):
 
     unclear = give("# Z\n- One\n# A\n- One\n")
     assert (unclear["queued"], "Tick the one" in unclear["notices"][0]) == ([], True)
-    [for_z] = give("# Z\n- One\n# A\n- [x] One\n")["queued"]
+    [for_z] = give("# Z\n- One\n# A\n- ✅ One\n")["queued"]
     assert "about: Z" in project.git("log", "-1", f"refs/cyberine/claims/{for_z}")
     assert give("# Z\n- One\n")["queued"] == []
 
