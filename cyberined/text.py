@@ -27,6 +27,11 @@ def one_line(text: str, width: int = 200) -> str:
     return line if len(line) <= width else f"{line[: width - 1]}…"
 
 
+def shortened(text: str, width: int) -> str:
+    """Keep the start of a text that is too long, and say that the rest is left out."""
+    return text if len(text) <= width else f"{text[:width]}\n[the rest is left out]"
+
+
 def last_lines(text: str, count: int) -> str:
     return "\n".join(text.rstrip().splitlines()[-count:])
 

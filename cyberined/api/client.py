@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 with lazy_imports():
     from cyberined.api import (
         adoption,
+        backlogs,
         commands,
         crash_damage,
         doctor,
@@ -46,8 +47,7 @@ with lazy_imports():
         submit,
     )
     from cyberined.api import shell as shells
-    from cyberined.lifecycle import admit
-    from cyberined.model import backlog as backlogs
+    from cyberined.lifecycle import admit, backlog
     from cyberined.model import task_files
     from cyberined.planning import propose
     from cyberined.workers import engine_health, progress
@@ -255,13 +255,32 @@ class Client:
         like: Request | None = None,
         *,
         source: str = "the backlog",
+        name: str | None = None,
+        file: Path | None = None,
         remote_name: str | None = None,
-    ) -> "intake.Submitted":
-        """Queue a run for each open item of a Markdown list, with the options of `like`."""
-        parsed = backlogs.parse_backlog(backlog, source)
+    ) -> "backlogs.Submitted":
+        """Give a Markdown list as a backlog, whose items get the options of `like`.
+
+        A list with the same `name`, or from the same `file`, updates that backlog.
+        """
+        request = backlogs.request_of(backlog, like or Request(source), source)
         there = None if remote_name is None else await remote.Remote.named(self.repo, remote_name)
-        like = like or Request(source)
-        return await intake.submit_backlog(self.repo, self._here, parsed, like, there)
+        run_id = await backlogs.name_for(self.repo, self._here, request, name, file, there)
+        return await backlogs.submit(self.repo, self._here, request, run_id, there)
+
+    async def preview_each(
+        self,
+        backlog: str,
+        like: Request | None = None,
+        *,
+        source: str = "the backlog",
+        name: str | None = None,
+        file: Path | None = None,
+    ) -> "backlogs.OrderPreview":
+        """Read and order a backlog without running it. Only its planner is called."""
+        request = backlogs.request_of(backlog, like or Request(source), source)
+        run_id = await backlogs.name_for(self.repo, self._here, request, name, file)
+        return await backlogs.preview(await submit.draft(self.repo, self._here, request, run_id))
 
     async def request_from_issue(self, number: int, like: Request | None = None) -> Request:
         """Make a request of an issue on the forge, with the options of `like`."""
@@ -431,15 +450,20 @@ class Client:
         await admit.validate_push(self.repo, refs, push_options)
 
     async def run_id_for(self, request_ref: str, oid: Oid) -> RunId:
-        return (await run_for(self.repo, request_ref, oid)).id
+        run_id, is_claimed = await run_for(self.repo, request_ref, oid)
+        updated = (
+            None if is_claimed else await admit.backlog_updated_by(self.repo, request_ref, oid)
+        )
+        return updated or run_id
 
     def reconciler(self, on_claim: Callable[[str], None]) -> "pushed_refs.Reconciler":
         return pushed_refs.Reconciler(self.repo, on_claim)
 
     async def _report_at_rest(self, journal: Journal) -> RunReport:
-        """Report on a run that this process has driven, and have any forge followed for it."""
+        """Report on a run that this process has driven, and have a daemon go on from there."""
+        wakes_a_backlog = journal.run.item and await backlog.wake_backlog(journal)
         report = await reports.report(journal)
-        if not (journal.is_local and journal.run.waits_on_a_forge):
+        if not (journal.is_local and (journal.run.waits_on_a_forge or wakes_a_backlog)):
             return report
         notices = (*report.notices, *await intake.start_daemon(self.repo))
         return report.model_copy(update={"notices": notices})

@@ -166,7 +166,8 @@ class Resume(Command):
     budget: BudgetUsd | None = None
 
     def _overrides(self, run: Run) -> list[str]:
-        given = {"check": self.check, "limits.budget_usd": self.budget}
+        budget = "limits.total_budget_usd" if run.backlog else "limits.budget_usd"
+        given = {"check": self.check, budget: self.budget}
         return [key for key, value in given.items() if value is not None]
 
     async def execute(self, journal: Journal, giver: str) -> None:
@@ -192,6 +193,8 @@ class Resume(Command):
 def _resumed(stopped: Run, config: RunConfig) -> Run:
     """Give a new turn to an agent that gave up. Other work gets one if it fails its check again."""
     run = stopped.retry(config)
+    if stopped.is_waiting:
+        return run.without_prerequisites()
     if run.is_mediating and not run.proposes:  # the conflict is found anew, if it is still there
         run = run.without_turn()
     work = run.leader
@@ -201,7 +204,8 @@ def _resumed(stopped: Run, config: RunConfig) -> Run:
 
 
 def _with_budget(config: RunConfig, usd: float) -> RunConfig:
-    limits = evolve(config.settings.limits, budget_usd=usd)
+    which = "total_budget_usd" if config.is_backlog else "budget_usd"
+    limits = config.settings.limits.model_copy(update={which: usd})
     return evolve(config, settings=evolve(config.settings, limits=limits))
 
 

@@ -1,13 +1,11 @@
-"""Tasks that come in bulk or from elsewhere: a backlog's items, and a forge's issues."""
+"""Tasks that come from a forge's issues, and starting a daemon for what is queued."""
 
 import logging
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
-from cyberined.api.remote import Remote, push_requests
-from cyberined.api.submit import draft, target_of, warnings_of
+from cyberined.api.submit import draft, target_of
 from cyberined.errors import CyberineError, UsageError
 from cyberined.forges.base import Comment, Forge, ForgeError, Issue
 from cyberined.git.command import Git
@@ -15,68 +13,14 @@ from cyberined.git.repository import Repository
 from cyberined.lifecycle.forge import forge_of, forge_remote, may_write
 from cyberined.lifecycle.forge_sync import by_writers
 from cyberined.lifecycle.forge_texts import block, find_marked, mark
-from cyberined.model.backlog import Backlog
-from cyberined.model.commit_message import title_of
 from cyberined.model.names import RunId
 from cyberined.model.request import Request
 from cyberined.model.steps import key_of
 from cyberined.runs.liveness import ensure_daemon
 from cyberined.runs.lookup import taken_ids
-from cyberined.text import count
 
 _SAME_MOMENT = timedelta(seconds=5)
 _log = logging.getLogger(__name__)
-
-
-class Submitted(NamedTuple):
-    """What has become of a backlog's open items."""
-
-    queued: list[RunId]
-    known: list[RunId]
-    """The items that were given before, and are not run again."""
-    notices: list[str]
-
-
-async def submit_backlog(
-    repo: Repository, here: Git, backlog: Backlog, like: Request, there: Remote | None
-) -> Submitted:
-    """Queue a run for each item that has none, with the options of `like`."""
-    if like.dirty:
-        raise UsageError("each run would land the same uncommitted work", hint="Commit it first.")
-    ids = [one for item in backlog.items for one in (item.id, item.other_id)]
-    taken = await (there.taken_ids(ids) if there else taken_ids(repo, ids))
-    known = {item.id: item.id for item in backlog.items if item.id in taken}
-    notices = list(backlog.warnings)
-    for item in backlog.items:
-        if item.id not in taken and item.other_id in taken and item.twins != "ticked":
-            known[item.id] = item.other_id
-            if item.twins == "open":
-                notices.append(
-                    f"'{title_of(item.task)}' was given before, and now stands under several "
-                    "headings. Tick the one that was given, and the others will run."
-                )
-    requests = {
-        item.id: replace(like, task=item.task, item=number)
-        for number, item in enumerate(backlog.items, 1)
-        if item.id not in known
-    }
-    notices += [f"skipped {count(backlog.ticked, 'ticked item')}"] if backlog.ticked else []
-    notices += [f"skipped {count(len(known), 'item')} given before"] if known else []
-    if requests and there:
-        notices += await push_requests(there, here, requests)
-    elif requests:
-        # All come first, so that no agent is paid for a list with an item that is refused.
-        drafts = [await draft(repo, here, request, run_id) for run_id, request in requests.items()]
-        for number, drafted in enumerate(drafts):
-            # Only the first makes a new target.
-            journal = await (replace(drafted, source=None) if number else drafted).submit()
-            notices += journal.run.notices
-            if number == 0:
-                notices += await warnings_of(journal.run)
-                notices += await start_daemon(repo)
-        if len(requests) > 1:  # the first may have left, if a slow draft made it idle
-            notices += await start_daemon(repo)
-    return Submitted(list(requests), list(known.values()), list(dict.fromkeys(notices)))
 
 
 async def start_daemon(repo: Repository) -> list[str]:

@@ -35,6 +35,7 @@ from cyberined.model.names import (
     lane_name,
 )
 from cyberined.model.run import Run
+from cyberined.model.states import Active, Unfinished
 from cyberined.model.steps import ChunkResult, JobResult
 from cyberined.runs import archive
 from cyberined.runs.archive import Archived
@@ -71,7 +72,14 @@ async def collect_garbage(
     readable = {run.id: run for run in runs.values() if isinstance(run, Run)}
     if busy := next((run for run in readable.values() if run.active and run.id in named), None):
         raise CyberineError(f"run {busy.id} is {busy.state}", hint="Cancel it first.")
-    at_rest = [run for run in readable.values() if not (names or run.active)]
+    # The items of a backlog that is not finished may yet be built on.
+    unfinished = {
+        run.id for run in readable.values() if isinstance(run.status, Active | Unfinished)
+    }
+    in_use = unfinished | {
+        run.id for run in readable.values() if run.item and run.item.backlog in unfinished
+    }
+    at_rest = [run for run in readable.values() if not (names or run.id in in_use)]
     old = [run for run in at_rest if now() - run.updated >= older_than]
     archived = await _archived(repo)
     going = named | ({run.id for run in old} if unlanded else await _obsolete(repo, old, archived))

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from cyberined.errors import UsageError
@@ -13,6 +14,7 @@ from cyberined.git.repository import Repository
 from cyberined.git.secret_scan import is_key_file
 from cyberined.git.snapshot import is_within
 from cyberined.git.untracked import BuildOutput
+from cyberined.model.backlog import parse_backlog
 from cyberined.model.names import SETTINGS_FILE, Oid
 from cyberined.model.request import Request
 from cyberined.text import escape_controls
@@ -45,6 +47,9 @@ async def require_named_files(
     without it. Build directories and key files are expected to be missing.
     """
     top = await top_of(here)
+    if request.each:  # its ticked items and its notes may name anything
+        tasks = [item.task for item in parse_backlog(request.task, "the backlog").items]
+        request = replace(request, task="\n".join(tasks) or "Nothing")
     if not (top and (named := _named_paths(request, here.cwd, top)[:_MAX_PATHS])):
         return []
     git = Git(top).with_env(GIT_LITERAL_PATHSPECS="1")

@@ -18,12 +18,14 @@ from cyberined.git.checkout import can_update_branch
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError, set_ref
 from cyberined.lifecycle.admit import claim, find_or_claim, sender_of
+from cyberined.lifecycle.backlog import wake_backlog
 from cyberined.lifecycle.driver import drive
 from cyberined.lifecycle.forge_sync import look_at_pull_request, post_outcome, replies_to_question
 from cyberined.model.base import now
 from cyberined.model.names import CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, Oid, RunId, run_id_for
 from cyberined.model.run import Run
 from cyberined.model.settings import ForgeSettings
+from cyberined.model.states import Unfinished
 from cyberined.model.steps import key_of
 from cyberined.model.wording import reason_of
 from cyberined.runs import archive
@@ -86,7 +88,9 @@ class Reconciler:
         """Find the runs that need nothing. Git reads them, as libgit2's caches never shrink."""
         runs = await read_runs(self._repo, {ref: refs[ref] for ref in refs if ref.startswith(RUNS)})
         self.queue.remember_starts(run for run in runs if isinstance(run, Run))
-        return {RUNS + run.id for run in runs if isinstance(run, Run) and self._is_done(run)}
+        done = (run for run in runs if isinstance(run, Run) and self._is_done(run))
+        # The items of a backlog may have changed while no daemon was there to see it.
+        return {RUNS + run.id for run in done if not isinstance(run.status, Unfinished)}
 
     def _is_done(self, run: Run) -> bool:
         return run.owner != self._repo.identity or not run.needs_the_daemon
@@ -98,8 +102,8 @@ class Reconciler:
             run_id, claimed = await run_for(self._repo, ref, oid)
             journal = None if claimed else await claim(self._repo, run_id, ref, oid)
         if journal:
-            _log.info("%s: claimed", run_id)
-            self._on_claim(RUNS + run_id)
+            _log.info("%s: claimed", journal.run.id)
+            self._on_claim(RUNS + journal.run.id)
             if journal.run.admitted and journal.run.config.item:
                 await asyncio.sleep(_REST_OF_A_PUSH_SECONDS)  # git writes its refs by name
         return "done" if claimed else "look again"
@@ -109,6 +113,8 @@ class Reconciler:
             journal = await Journal.open(self._repo, run_id)
         if journal is None or journal.tip != oid:
             return "look again"
+        if journal.is_local and (journal.run.item or journal.run.backlog):
+            await wake_backlog(journal)
         if self._is_done(journal.run):
             self.followed.pop(RUNS + run_id, None)
             return "done"
@@ -135,8 +141,12 @@ class Reconciler:
         run = journal.run
         self.held_landings.discard(RUNS + run.id)
         with self.queue.place(run.id) as wait_in_queue:
-            # One that waits for another run takes its place once that has landed.
-            if run.admitted and not (run.config.after or run.cancel_requested):
+            # One that waits for another run takes its place once that has landed. Neither a
+            # backlog nor an item that has landed in another's batch needs an agent.
+            needs_no_place = (
+                run.backlog or run.cancel_requested or (run.item and run.delivery.landings)
+            )
+            if run.admitted and not (run.config.after or needs_no_place):
                 await wait_in_queue(run)
             async with run_lock(self._repo, run.id) as taken:
                 run = await journal.refresh()
@@ -147,7 +157,7 @@ class Reconciler:
                     )
                 if taken and run.active:
                     _log.info("%s: driving", run.id)
-                    run = await drive(journal, wait_in_queue)
+                    run = await drive(journal, None if needs_no_place else wait_in_queue)
                     _log.info("%s: %s: %s", run.id, run.state, one_line(reason_of(run) or "", 600))
 
     async def _follow(self, journal: Journal) -> None:

@@ -3,10 +3,11 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -46,11 +47,12 @@ from cyberined.model.run import Run
 from cyberined.runs import archive
 from cyberined.runs.archive import ARCHIVES
 from cyberined.runs.journal import Journal
+from cyberined.runs.liveness import active_run_behind
 from cyberined.runs.lookup import find_run, read_runs, taken_ids
 from cyberined.runs.reports import RunReport
 from cyberined.system.files import write_atomically
 from cyberined.system.tasks import Backoff
-from cyberined.text import abbreviate_list, plain
+from cyberined.text import plain
 from cyberined.workspace.checkout_files import secrets_of
 
 _NOTES = "refs/notes/cyberine/"
@@ -202,7 +204,7 @@ async def submit(
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
     if await remote.taken_ids([run_id]):
         raise UsageError(f"the id {run_id} is taken", hint="Choose another.")
-    notices = await push_requests(remote, here, {run_id: request}, needs_daemon=needs_daemon)
+    notices = (await push_request(remote, here, run_id, request, needs_daemon=needs_daemon)).notices
     return RunReport(
         id=run_id,
         state="queued",
@@ -212,32 +214,39 @@ async def submit(
     )
 
 
-async def push_requests(
-    remote: Remote, here: Git, requests: Mapping[RunId, Request], *, needs_daemon: bool = False
-) -> tuple[str, ...]:
-    """Push requests that have one target, and return what the user should know."""
-    repo, (first_id, first) = remote.repo, next(iter(requests.items()))
-    target = first.target or await current_branch(here)
+class Pushed(NamedTuple):
+    request: Oid
+    is_served: bool
+    notices: tuple[str, ...]
+    """What the user should know."""
+
+
+async def push_request(
+    remote: Remote, here: Git, run_id: RunId, request: Request, *, needs_daemon: bool = False
+) -> Pushed:
+    repo = remote.repo
+    target = request.target or await current_branch(here)
     if not target:
         raise UsageError("HEAD is detached", hint="Name the branch to land on with --target.")
     # The base is the branch as it is over there: nothing else could land on it.
     base = (await remote.transport.refs(BRANCHES + target)).get(BRANCHES + target)
     source = target
-    if base is None and first.create_target and not await repo.branch_tip(target):
+    if base is None and request.create_target and not await repo.branch_tip(target):
         source = await source_of_new_branch(here, target)
         base = (await remote.transport.refs(BRANCHES + source)).get(BRANCHES + source)
     if base is None:
         hint = "Push it first. `cyberine run --create-target` makes a new one."
         raise UsageError(f"{remote.name} has no branch '{source}'", hint=hint)
     await remote.transport.fetch(BRANCHES + source)
-    start = await starting_point(repo, here, first, base, f"{remote.name}/{source}")
+    start = await starting_point(repo, here, request, base, f"{remote.name}/{source}")
     # In the same push, so that a request which is refused leaves no branch.
     refspecs = [] if source == target else [f"{base}:{BRANCHES}{target}"]
     notices = list(start.notices)
-    for run_id, request in requests.items():
-        notices += await require_named_files(repo, here, request, start.files, is_local=False)
-        tree, message = await tree_and_message(repo, start.files, request, target, run_id)
-        refspecs.append(f"{await _signed(remote, tree, [base], message)}:{REQUESTS}{run_id}")
+    notices += await require_named_files(repo, here, request, start.files, is_local=False)
+    tree, message = await tree_and_message(repo, start.files, request, target, run_id)
+    commit = await _signed(remote, tree, [base], message)
+    # A backlog's next version takes the place of the last.
+    refspecs.append(f"{'+' if request.each else ''}{commit}:{REQUESTS}{run_id}")
     said = await remote.transport.push(*refspecs)
     remote.remember()
     local = await repo.branch_tip(target)
@@ -252,13 +261,13 @@ async def push_requests(
     if "cyberine:" not in said and not await remote.transport.refs(f"{RUNS}*"):
         notices += [
             f"{remote.name} shows no sign of cyberine. If it is the wrong remote, remove the "
-            f"request with `git push {remote.name} :{REQUESTS}{first_id}`"
+            f"request with `git push {remote.name} :{REQUESTS}{run_id}`"
         ]
     if NO_DAEMON in said:
         if needs_daemon:
-            raise no_daemon(remote, f"the request {first_id}")
-        notices += [no_daemon(remote, abbreviate_list(list(requests))).in_full()]
-    return tuple(notices)
+            raise no_daemon(remote, f"the request {run_id}")
+        notices += [no_daemon(remote, run_id).in_full()]
+    return Pushed(commit, NO_DAEMON not in said, tuple(notices))
 
 
 async def fetch_once_claimed(remote: Remote, run_id: RunId) -> Journal:
@@ -288,10 +297,12 @@ async def follow(remote: Remote, journal: Journal) -> None:
     while True:
         seen = journal.tip
         await remote.fetch_run(journal.run.id)
-        if not (await journal.refresh()).active:
+        if item := journal.run.item:
+            await remote.fetch_run(item.backlog)
+        if not (active := await active_run_behind(journal)):
             await remote.sync()
             return
-        if journal.tip != seen:
+        if journal.tip != seen or active.backlog:  # the progress of a backlog is in its items
             last_progress = time.monotonic()
         elif time.monotonic() - last_progress > _SILENCE_SECONDS:
             raise CyberineError(
@@ -310,7 +321,9 @@ async def send(remote: Remote, journal: Journal, command: Command) -> Journal:
         await remote.fetch_run(journal.run.id)
         if isinstance(command, Tell) and journal.run.landed:
             last_progress = began + _SILENCE_SECONDS  # the work is in a new run, of an unknown id
-        elif (await journal.refresh()).active and not isinstance(command, Cancel):
+        elif (await journal.refresh()).active and journal.run.backlog:
+            last_progress = time.monotonic()
+        elif journal.run.active and not isinstance(command, Cancel):
             age = (now() - journal.run.updated).total_seconds()
             last_progress = max(last_progress, time.monotonic() - age + _SILENCE_SECONDS)
         if time.monotonic() - last_progress > _DAEMON_ANSWERS_SECONDS:

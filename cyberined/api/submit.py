@@ -21,7 +21,9 @@ from cyberined.git.uncommitted import store_uncommitted
 from cyberined.git.upstream import FRESH_SECONDS, RefusedError, RemoteBranch, known_tip, upstream_of
 from cyberined.lifecycle.admit import (
     admit,
+    backlog_at,
     configured,
+    give_again,
     new_run,
     open_run,
     read_request,
@@ -63,7 +65,13 @@ class Draft:
         if self.source:
             await _create_target(self.repo, self.run.config, self.source)
         # The run comes first, so that no daemon takes the request for one that is unclaimed.
-        journal = await open_run(self.repo, self.run)
+        ref = self.run.request_ref
+        if self.run.backlog and (journal := await backlog_at(self.repo, ref)):
+            # Nor the last version's request, once that is no longer the run's.
+            await self.repo.delete_refs(await self.repo.refs(ref))
+            await give_again(journal, self.run)
+        else:
+            journal = await open_run(self.repo, self.run)
         if journal is None:
             raise _taken(self.run.id)
         if self.uncommitted:
@@ -90,7 +98,8 @@ async def draft(
     """Make the request's commit, and admit it. Its requester is `by`, or else git's user."""
     _refuse_within_a_job(repo)
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
-    if await taken_ids(repo, [run_id]):
+    is_update = request.each and await backlog_at(repo, REQUESTS + run_id)
+    if not is_update and await taken_ids(repo, [run_id]):
         raise _taken(run_id)
     target, remote = await target_of(repo, here, request), await upstream_of(repo)
     # No answer is an error here.

@@ -16,6 +16,7 @@ from cyberined.lazy import lazy_imports
 from cyberined.text import abbreviate_list, count
 
 with lazy_imports():  # `--help` needs none of these
+    from cyberined.cli import backlog as backlog_view
     from cyberined.cli import foreground, plan_command
     from cyberined.cli import shell as shell_view
     from cyberined.cli.views import run_detail
@@ -29,9 +30,10 @@ async def run(
         Path | None,
         Option("-F", "--file", metavar="FILE", help="Read the task from a file; - is stdin."),
     ] = None,
-    each: Annotated[
-        bool, Option("--each", help="Queue a run for each open item of the Markdown list.")
-    ] = False,
+    each: Annotated[bool, Option("--each", help="Run a Markdown list as a backlog.")] = False,
+    order: Annotated[
+        Text, Option(metavar="HOW", help="A backlog's order: planned, list or any.")
+    ] = None,
     issue: Annotated[
         int | None, Option(metavar="N", min=1, help="Take the task from the forge's issue.")
     ] = None,
@@ -51,7 +53,9 @@ async def run(
     dirty: Annotated[
         bool, Option("--dirty", help="Start from your uncommitted work, and land it too.")
     ] = False,
-    run_id: Annotated[Text, Option("--id", metavar="ID", help="Name the run.")] = None,
+    run_id: Annotated[
+        Text, Option("--id", metavar="ID", help="Name the run, or the backlog.")
+    ] = None,
     land: Annotated[
         bool | None,
         Option("--land/--no-land", help="Land despite doubts, or never.", show_default=False),
@@ -71,6 +75,9 @@ async def run(
         bool, Option("--ladder", help="One engine at a time, until one passes.")
     ] = False,
     budget: Annotated[Text, Option(metavar="USD", help="Start no job once this is spent.")] = None,
+    total_budget: Annotated[
+        Text, Option(metavar="USD", help="The same for all items of a backlog together.")
+    ] = None,
     timeout: Annotated[Text, Option(metavar="20m", help="For each implementing agent.")] = None,
     repairs: Annotated[
         Text, Option(metavar="N", help="Further turns for work that falls short.")
@@ -109,8 +116,10 @@ async def run(
         raise UsageError("a dry run is made here, not in a remote", hint="Drop one flag.")
     if autopilot and ((mode or "fusion").strip().lower() != "fusion" or land is False or manual):
         raise UsageError("--autopilot is --mode fusion --land", hint="Drop the flag that differs.")
-    if each and (run_id or issue or plan):
-        raise UsageError("--each makes many runs", hint="Drop --id, --issue and --plan.")
+    if each and (issue or plan):
+        raise UsageError("--each makes many runs", hint="Drop --issue and --plan.")
+    if (order or total_budget) and not each:
+        raise UsageError("--order and --total-budget are for a backlog", hint="Add --each.")
     if create_target and not target:
         raise UsageError("--create-target needs a name", hint="Give it with --target.")
     if issue and (task or file):
@@ -130,6 +139,8 @@ async def run(
         options.RACE: ("--first", "first" if first else "ladder" if ladder else None),
         options.PRIORITY: ("--priority", priority),
         options.BUDGET: ("--budget", budget),
+        options.TOTAL_BUDGET: ("--total-budget", total_budget),
+        options.ORDER: ("--order", order),
         options.REPAIRS: ("--repairs", repairs),
         options.TIMEOUT: ("--timeout", timeout),
     }
@@ -148,9 +159,9 @@ async def run(
     if not dirty:
         await foreground.note_uncommitted_changes(client)
     if each:
-        text, source = await foreground.read_backlog(client.repo, task, file)
-        await foreground.submit_each(
-            client, text, source, like, remote, dry_run=dry_run, as_json=as_json
+        text = await foreground.read_task(client.repo, task, file)
+        await backlog_view.give(
+            client, text, like, run_id, file, remote, dry_run=dry_run, as_json=as_json
         )
         return 0
     if issue:

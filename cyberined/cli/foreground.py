@@ -30,8 +30,6 @@ from cyberined.config.files import read_bounded
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import editor_of
 from cyberined.git.repository import Repository
-from cyberined.model.backlog import parse_backlog
-from cyberined.model.commit_message import title_of
 from cyberined.model.options import TASK_VARIABLE
 from cyberined.model.parsing import decode
 from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
@@ -71,33 +69,6 @@ async def submit(
     report = await client.submit(request, run_id, remote_name=remote)
     print_notices(report.notices)
     print_result(as_json, report.to_json(), report.id)
-
-
-async def submit_each(
-    client: Client,
-    text: str,
-    source: str,
-    like: Request,
-    remote: str | None,
-    *,
-    dry_run: bool,
-    as_json: bool,
-) -> None:
-    if dry_run:
-        items = parse_backlog(text, source).items
-        lines = "\n".join(f"{item.id}  {title_of(item.task)}" for item in items)
-        print_result(
-            as_json,
-            [{"id": item.id, "task": item.task} for item in items],
-            lines or "no item is open",
-        )
-        return
-    done = await client.submit_each(text, like, source=source, remote_name=remote)
-    print_notices(done.notices)
-    if as_json:
-        print_json(done._asdict())
-    elif done.queued:
-        print_out("\n".join(done.queued))
 
 
 async def execute(command: "Command", *, as_json: bool, client: Client | None = None) -> int:
@@ -279,14 +250,6 @@ async def note_uncommitted_changes(client: Client) -> None:
             "note: uncommitted changes are not part of the request; agents will not see them "
             "unless you give --dirty"
         )
-
-
-async def read_backlog(
-    repo: Repository, argument: str | None, file: Path | None
-) -> tuple[str, str]:
-    """Return a backlog's text, and its name for messages."""
-    name = "the backlog" if file is None or str(file) == "-" else str(file)
-    return await read_task(repo, argument, file), name
 
 
 async def read_task(repo: Repository, argument: str | None, file: Path | None) -> str:

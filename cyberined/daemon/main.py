@@ -10,7 +10,7 @@ from pathlib import Path
 from cyberined.api.client import Client
 from cyberined.api.daemon_health import digest_at_start, heartbeat
 from cyberined.config.files import read_user_settings, registered, user_file
-from cyberined.daemon.server import RESCAN_SECONDS, Server
+from cyberined.daemon.server import Server
 from cyberined.daemon.supervision import supervised
 from cyberined.daemon.user_service import load_keys
 from cyberined.engines.providers import available_providers
@@ -18,6 +18,7 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import GitError
 from cyberined.git.remote import RetryingRemote
 from cyberined.git.repository import Repository
+from cyberined.git.watch import RESCAN_SECONDS
 from cyberined.model.engine import CLIS
 from cyberined.model.settings import Settings, UserOnlySettings
 from cyberined.sandbox.choice import sandbox_for

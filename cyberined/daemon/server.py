@@ -2,17 +2,15 @@
 
 import asyncio
 import logging
-import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
-
-from watchfiles import awatch
 
 from cyberined.api.client import Client
 from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
+from cyberined.git.watch import RESCAN_SECONDS, watch_refs
 from cyberined.model.names import COMMANDS, REQUESTS, RUNS
 from cyberined.system.tasks import first_of
 from cyberined.text import one_line
@@ -21,50 +19,10 @@ _FULL_RESCAN_SECONDS = 300
 _CLOCK_TICK_NS = 2 * 10**9  # some file systems keep times no finer
 
 _log = logging.getLogger(__name__)
-RESCAN_SECONDS = 2.0
 _WATCHED = (REQUESTS, RUNS, COMMANDS)
 _IDLE_SECONDS = 3.0
 _MAX_PAUSE_SECONDS = 300.0
 _BATCH_SIZE = 200
-
-
-async def watch_refs(
-    repo: Repository, prefixes: Collection[str], changed: Callable[[str | None], None]
-) -> None:
-    """Call back with a ref's name, or with None where it cannot tell which."""
-    stop = threading.Event()
-
-    async def stop_when_cancelled() -> None:
-        try:
-            await asyncio.Event().wait()
-        finally:
-            stop.set()  # a cancelled `awatch` would first wait for its thread, for up to 5 s
-
-    await first_of(_watch_refs(repo, prefixes, changed, stop), stop_when_cancelled())
-
-
-async def _watch_refs(
-    repo: Repository,
-    prefixes: Collection[str],
-    changed: Callable[[str | None], None],
-    stop: threading.Event,
-) -> None:
-    # Not refs/cyberine itself: packing refs removes that directory, and the watch would die unseen.
-    directories = [path for name in ("refs", "reftable") if (path := repo.git_dir / name).is_dir()]
-    try:
-        async for events in awatch(
-            *directories, watch_filter=None, step=5, debounce=20, stop_event=stop
-        ):
-            for name in {path.removeprefix(f"{repo.git_dir}/") for _, path in events}:
-                if name.startswith(tuple(prefixes)) and not name.endswith(".lock"):
-                    changed(None if (repo.git_dir / name).is_dir() else name)
-                elif name == "reftable/tables.list" or any(
-                    p.startswith(f"{name}/") for p in prefixes
-                ):
-                    changed(None)
-    except (OSError, RuntimeError) as error:
-        _log.warning("cannot watch %s, so it is only rescanned on a timer: %s", repo.root, error)
-    await asyncio.Event().wait()
 
 
 class RefChangeDetector:

@@ -60,6 +60,13 @@ async def changes(git: Git, old: Oid, new: Oid, globs: Sequence[str] = ("**",)) 
     return _parsed(await git.fields("diff-tree", *options, old, new, "--", *pathspecs))
 
 
+async def paths_changed_by(git: Git, commits: Sequence[Oid]) -> set[str]:
+    """List the paths in which any of the commits differs from its first parent."""
+    options = ("--no-walk", "--stdin", "--first-parent", "-m", "--no-renames", "--name-only", "-z")
+    quiet = ("--format=", "--no-notes", "--no-show-signature", "--no-relative")
+    return set(await git.fields("log", *options, *quiet, stdin=newline_terminated(commits)))
+
+
 async def staged_changes(git: Git, commit: Oid, *, submodules: bool = False) -> list[Change]:
     """Return how the index differs from a commit. One that cannot be read does not differ."""
     ignoring = f"--ignore-submodules={'dirty' if submodules else 'all'}"

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Coroutine, Sequence
+from collections.abc import Collection, Coroutine, Sequence
 from typing import Any
 
 from cyberined.engines.registry import agent_settings
@@ -33,12 +33,10 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[Doubt]
     start = work.base or ctx.config.start
     commit = work.commit or start
     guarded = await GuardedEdits.of(ctx, start, commit)
-    restored = await _agent_settings_among(ctx, start, commit, guarded.every)
+    restored = await agent_settings_among(ctx, start, commit, guarded.every)
     prompt = await _prompt(ctx, work, doubts, guarded, restored)
-    if restored:
-        tree = await with_changes(ctx.git, commit, [change.undone() for change in restored])
-        commit = await ctx.steps.amend("review", commit, tree)
-    engines = await _reviewers(ctx, work)
+    commit = await without(ctx, commit, restored)
+    engines = await reviewers(ctx, await ctx.authors() if work.name == MERGED else {work.engine})
     variant: list[object] = [one.id for one in ctx.run.instructions]
     # The answers of earlier attempts are replayed, so each attempt adds two calls at most.
     for again in range(2 * ctx.run.attempt):
@@ -165,14 +163,21 @@ async def _denied_calls(ctx: RunContext, work: Candidate) -> list[str]:
     return list(dict.fromkeys(call for job in own for call in job.denied))[:_MAX_DENIED_CALLS]
 
 
-async def _reviewers(ctx: RunContext, work: Candidate) -> list[str]:
+async def reviewers(ctx: RunContext, authors: Collection[str]) -> list[str]:
     """List the engines that are models, authors last. A swarm of commands reviews itself."""
-    authors = await ctx.authors() if work.name == MERGED else {work.engine}
     engines = await ctx.engines_for("review", authors)
     return [one for one in engines if not ctx.settings.is_plain_command(one)] or engines
 
 
-async def _agent_settings_among(
+async def without(ctx: RunContext, commit: Oid, edits: Sequence[Change]) -> Oid:
+    """Return the commit that a reviewer works in: with these edits undone."""
+    if not edits:
+        return commit
+    tree = await with_changes(ctx.git, commit, [change.undone() for change in edits])
+    return await ctx.steps.amend("review", commit, tree)
+
+
+async def agent_settings_among(
     ctx: RunContext, start: Oid, result: Oid, edits: list[Change]
 ) -> list[Change]:
     """Find the edits to what configures an agent: its settings, and what those import or run."""

@@ -21,10 +21,11 @@ from cyberined.model.commit_message import (
     with_trailer,
 )
 from cyberined.model.doubts import TAKES
+from cyberined.model.gate import Objection
 from cyberined.model.names import FINAL, Oid, result_ref
 from cyberined.model.request import parse_request
 from cyberined.model.run import Run
-from cyberined.model.states import Held, Ready, StopError
+from cyberined.model.states import Held, StopError
 from cyberined.model.steps import JobResult, MergeResult
 from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext, turn_for
@@ -39,7 +40,7 @@ _SIGNER_SECONDS = 30
 class HeldError(StopError):
     """The result cannot be delivered as things stand. `repair` is a turn that may change that."""
 
-    def __init__(self, stop: Held | Ready, repair: Turn | None = None) -> None:
+    def __init__(self, stop: Objection, repair: Turn | None = None) -> None:
         super().__init__(stop)
         self.repair = repair
 
@@ -112,6 +113,14 @@ async def landing_commit(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid,
         with_id = [with_trailer(message, REQUESTER_TRAILER, run.requester) for message in with_id]
     commit = replace(commit, messages=list(dict.fromkeys(with_id)))
     return await users_commit(ctx, commit, skip_hooks=run.decided.is_forced)
+
+
+async def replayed_work(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid) -> Oid:
+    """Commit a run's own change on a tip that lacks its base, without the commits below it."""
+    run, history = journal.run, await merged_history(journal, tip)
+    message = (await ctx.repo.store.read_commit(run.decided.commit)).message
+    replayed = NewCommit(tree, [tip, *history], [message], work_branch(run))
+    return await users_commit(ctx, replayed, skip_hooks=True)
 
 
 async def users_commit(ctx: RunContext, commit: NewCommit, *, skip_hooks: bool) -> Oid:

@@ -16,10 +16,11 @@ from cyberined.judging.baseline import doubts_about_tests, run_check, summary_of
 from cyberined.judging.check import CheckVerdict, Remake, checked_until_unchanged
 from cyberined.landing.commits import HeldError
 from cyberined.landing.conflicts import conflict_in
+from cyberined.landing.prerequisites import landed_prerequisites
 from cyberined.model.base import evolve
-from cyberined.model.gate import Evidence, objection
+from cyberined.model.gate import Evidence, Objection, objection
 from cyberined.model.names import Oid
-from cyberined.model.states import Held, Ready
+from cyberined.model.states import Held
 from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
@@ -42,14 +43,17 @@ class Prepared(NamedTuple):
     entries: Sequence[RunCommit]
     evidence: Evidence
 
-    def objection(self) -> Held | Ready | None:
+    def objection(self) -> Objection | None:
         """Ask the gate for each of the runs, and return its first objection."""
         runs = [entry.journal.run for entry in self.entries]
+        landed = self.evidence.landed
         for run in runs:
             # The evidence names the first run's version. The others' were read with their commits.
             version = self.evidence.version if run is runs[0] else run.decided.version
-            if reason := objection(run, replace(self.evidence, version=version), runs):
+            evidence = replace(self.evidence, version=version, landed=landed)
+            if reason := objection(run, evidence, runs):
                 return reason
+            landed |= {run.id}
         return None
 
 
@@ -94,9 +98,10 @@ async def evidence_on(
 
     With `remake`, files that the check rewrites go into a new commit, which is then returned.
     """
-    result = ctx.result
+    result, landed = ctx.result, await landed_prerequisites(ctx, [ctx.run])
     if result.is_forced:
-        return commit, Evidence(await tree_of(ctx.git, commit), result.version, is_forced=True)
+        tree = await tree_of(ctx.git, commit)
+        return commit, Evidence(tree, result.version, is_forced=True, landed=landed)
     if remake:
         found = await checked_until_unchanged(ctx, name, commit, start, remake)
     else:
@@ -105,7 +110,7 @@ async def evidence_on(
     if check and check.ok and (tests := await summary_of(ctx, check, start)):
         doubts += tuple(await doubts_about_tests(ctx, check, start, tests))
     tree = await tree_of(ctx.git, found.commit)
-    return found.commit, Evidence(tree, result.version, check, doubts)
+    return found.commit, Evidence(tree, result.version, check, doubts, landed=landed)
 
 
 async def merge_with_result(

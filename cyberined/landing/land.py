@@ -19,14 +19,15 @@ from cyberined.landing.commits import (
     landed_as,
     landing_commit,
     merged_history,
+    replayed_work,
     squashes,
     take_left_out_files,
     unrecorded_landing,
     users_commit,
-    work_branch,
 )
 from cyberined.landing.delivery import Prepared, RunCommit, deliver, evidence_on, merge_with_result
 from cyberined.landing.merge_queue import MergeQueue, batch_on, passing_part
+from cyberined.landing.prerequisites import ReadyDependants, wait_for_prerequisites
 from cyberined.landing.target import move_target
 from cyberined.landing.upstream import follow_locally, land_on_remote, target_tip
 from cyberined.model.base import evolve
@@ -67,7 +68,8 @@ class Lander:
             is_doubted = any(doubt.rule.is_about_the_task for doubt in ctx.result.doubts)
             if is_doubted and not ctx.result.is_consented:
                 return Failed(cause="unchanged")
-            return NoChanges(is_on_target=ctx.run.result_work.base is not None)
+            no_changes = NoChanges(is_on_target=ctx.run.result_work.base is not None)
+            return await wait_for_prerequisites(ctx) or no_changes
         if reason := objection_to_result(ctx.run):
             return reason
         try:
@@ -76,10 +78,16 @@ class Lander:
                 return landed
             if not await squashes(ctx.journal, ctx.config.base):
                 await commit_the_work(ctx)
+            if not ctx.run.delivery.landings and (
+                waiting := await wait_for_prerequisites(ctx, is_ready=True)
+            ):
+                return waiting
             self._lock = self._lock or await self._place.enter_async_context(
                 self._queue.lock(ctx.run.id)
             )
-            await deliver(route := _Landing(ctx, self._lock, self._queue))
+            async with AsyncExitStack() as locks:
+                dependants = ReadyDependants(ctx.repo, locks)
+                await deliver(route := _Landing(ctx, self._lock, self._queue, dependants))
         except UnreachableError as error:
             return Held(cause="remote", detail=str(error))
         except BusyError as error:
@@ -157,22 +165,29 @@ class _ToTarget:
 
 
 class _Landing(_ToTarget):
-    def __init__(self, ctx: RunContext, lock: Lock, queue: MergeQueue) -> None:
+    def __init__(
+        self, ctx: RunContext, lock: Lock, queue: MergeQueue, dependants: ReadyDependants
+    ) -> None:
         super().__init__(ctx, lock, "land")
-        self._queue = queue
+        self._queue, self._dependants = queue, dependants
         self.commit: Oid | None = None
         """The run's own merge or squash commit."""
 
     async def prepare(self, tip: Oid) -> Prepared | None:
         ctx = self._ctx
         self.commit = await landed_as(ctx.repo, await ctx.journal.refresh())
+        # Asked again under the lock, as an `undo` may have come between.
+        if not self.commit and (waiting := await wait_for_prerequisites(ctx, is_ready=True)):
+            raise HeldError(waiting)
         if self.commit or not (own := await self._own_commit(tip)):
             return None  # it has landed in another run's batch, or the target has nothing to gain
         if not ctx.run.delivery.request and (
             found := await unrecorded_landing(ctx.git, ctx.run, tip)
         ):
             raise HeldError(Held(cause="landed-before", detail=found[:12]))
-        batch = await batch_on(ctx, own, tip, await self._queue.others_waiting(ctx.run.id))
+        others = await self._queue.others_waiting(ctx.run.id)
+        others += await self._dependants.of([ctx.run, *(journal.run for journal in others)])
+        batch = await batch_on(ctx, own, tip, others)
         if len(batch) > 1 and (passing := await passing_part(ctx, batch, tip)):
             return passing
         work = (await ctx.repo.store.read_commit(own)).parents[-1]
@@ -214,7 +229,7 @@ class _Landing(_ToTarget):
         ctx = self._ctx
         git, base, result = ctx.git, ctx.config.base, ctx.result.commit
         replays = not await is_ancestor(git, base, tip)
-        if replays and not ctx.result.is_consented:
+        if replays and not (ctx.result.is_consented or ctx.run.is_stacked):
             raise HeldError(Held(cause="base-dropped"))
         # On the base, so that only the run's own changes are merged and no dropped commit returns.
         ours = await graft(git, tip, base) if replays else tip
@@ -224,16 +239,15 @@ class _Landing(_ToTarget):
         if tree == await tree_of(git, tip) and not history:
             return None
         if replays:
-            message = (await ctx.repo.store.read_commit(result)).message
-            replayed = NewCommit(tree, [tip, *history], [message], work_branch(ctx.run))
-            result = await users_commit(ctx, replayed, skip_hooks=True)
+            result = await replayed_work(ctx, ctx.journal, tree, tip)
         return await landing_commit(ctx, ctx.journal, tree, tip, result)
 
 
 def _unless_cancelled(commit: Oid, run: Run) -> Run:
     if run.cancel_requested:
         raise MovedError  # so the batch is built again, without this run
-    return run.begin_landing(commit)
+    # A dependant becomes active, so that a driver records its landing, or finds that it failed.
+    return (run.enter("landing") if run.is_waiting else run).begin_landing(commit)
 
 
 async def _if_landed(ctx: RunContext) -> Landed | None:

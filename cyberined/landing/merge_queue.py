@@ -5,15 +5,23 @@ The queue is made of locks alone, so a driver that dies just leaves it.
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from cyberined.git.branch_update import recover_branch_update
-from cyberined.git.commits import is_ancestor, tree_of
+from cyberined.git.commits import graft, is_ancestor, tree_of
 from cyberined.git.repository import Repository
 from cyberined.judging.bisect import first_failing
-from cyberined.landing.commits import HeldError, landed_as, landing_commit, unrecorded_landing
+from cyberined.landing.commits import (
+    HeldError,
+    landed_as,
+    landing_commit,
+    replayed_work,
+    unrecorded_landing,
+)
 from cyberined.landing.delivery import Prepared, RunCommit, evidence_on
+from cyberined.landing.prerequisites import landed_prerequisites
 from cyberined.model.base import evolve
 from cyberined.model.gate import objection_to_result
 from cyberined.model.names import Oid, RunId, escaped
@@ -67,18 +75,24 @@ async def batch_on(
 ) -> list[RunCommit]:
     """Build on the run's own merge those of the waiting runs that merge cleanly."""
     git, batch = ctx.git, [RunCommit(ctx.journal, own)]
+    landed = await landed_prerequisites(ctx, [journal.run for journal in waiting])
     for journal in waiting if _may_be_batched(ctx.run) else ():
         run, top = journal.run, batch[-1].commit
         if not (_may_be_batched(run) and _share_a_check(run, ctx.run)):
             continue
         if await landed_as(ctx.repo, run) or await unrecorded_landing(ctx.git, run, tip):
             continue
-        if not await is_ancestor(git, run.config.base, tip):
+        if not landed.union(one.journal.run.id for one in batch).issuperset(run.lands_after):
             continue
-        merged = await ctx.steps.merge_trees(top, run.decided.commit)
+        base, work = run.config.base, run.decided.commit
+        replays = not await is_ancestor(git, base, top if run.is_stacked else tip)
+        if replays and not run.is_stacked:
+            continue
+        merged = await ctx.steps.merge_trees(await graft(git, top, base) if replays else top, work)
         if not merged.conflicts and merged.tree != await tree_of(git, top):
             with suppress(HeldError):  # its own driver will report why
-                commit = await landing_commit(ctx, journal, merged.tree, top, run.decided.commit)
+                work = await replayed_work(ctx, journal, merged.tree, top) if replays else work
+                commit = await landing_commit(ctx, journal, merged.tree, top, work)
                 batch.append(RunCommit(journal, commit))
     return batch
 
@@ -88,7 +102,8 @@ async def passing_part(ctx: RunContext, batch: Sequence[RunCommit], tip: Oid) ->
 
     async def checked(height: int) -> Prepared:
         _, evidence = await evidence_on(ctx, "check-landing", batch[height - 1].commit, tip)
-        return Prepared(batch[:height], evidence)
+        landed = await landed_prerequisites(ctx, [entry.journal.run for entry in batch[:height]])
+        return Prepared(batch[:height], replace(evidence, landed=landed))
 
     async def fails(height: int) -> bool:
         part = await checked(height)
@@ -108,7 +123,7 @@ async def passing_part(ctx: RunContext, batch: Sequence[RunCommit], tip: Oid) ->
 def _may_be_batched(run: Run) -> bool:
     if run.result is None or run.result.is_forced or objection_to_result(run):
         return False
-    return not (run.delivery.lands_alone or run.cancel_requested)
+    return not (run.delivery.lands_alone or run.cancel_requested or run.proposes)
 
 
 def _share_a_check(one: Run, other: Run) -> bool:

@@ -34,6 +34,7 @@ from cyberined.lifecycle.pushed_secrets import (
     require_not_replaced,
 )
 from cyberined.model import options
+from cyberined.model.backlog import parse_backlog
 from cyberined.model.base import FrozenModel, evolve, now
 from cyberined.model.globs import Glob
 from cyberined.model.names import (
@@ -48,12 +49,14 @@ from cyberined.model.names import (
     UPSTREAM,
     Oid,
     RunId,
+    run_id_for,
 )
 from cyberined.model.options import Option, from_variables
 from cyberined.model.parsing import validate
 from cyberined.model.request import Request, not_a_request, parse_request, stray_trailers
 from cyberined.model.run import Run
 from cyberined.model.run_config import EarlierRun, IssueLink, RunConfig
+from cyberined.model.run_json import UnreadableRunError
 from cyberined.model.settings import Layer, Settings, UserOnlySettings, stack
 from cyberined.model.steps import Attached, JobResult
 from cyberined.planning.planner import sizes_of
@@ -65,6 +68,7 @@ from cyberined.sandbox.choice import sandbox_for
 from cyberined.system.files import user_path, write_atomically
 from cyberined.text import one_line, utf8_safe
 from cyberined.workers.temporal import temporal_settings_for
+from cyberined.workspace.collect import pin
 
 _WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, ARCHIVES, EDITS, UPSTREAM, "refs/notes/cyberine/")
 _INHERITED = {"land", "landing", "manual", "pull_request", "review", "repairs", "limits"}
@@ -148,6 +152,8 @@ async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options:
             await require_no_secret(repo, arriving, Store(arriving), oid, push_options)
         if ref.startswith(REQUESTS) and oid.strip("0"):
             _, request = await read_request(Store(arriving), oid, push_options)
+            if request.each:
+                _require_a_backlog(request)
             if user and user.user_only.allowed_signers:
                 await sender_of(arriving, oid, user.user_only, push_options)
             # A branch in the same push may bring the settings that allow it.
@@ -265,6 +271,10 @@ async def admit(
             f"a race by '{settings.race}' is decided by the check alone",
             hint="Set a check, and leave out fusion and --manual.",
         )
+    if request.each:
+        _require_a_backlog(request, has_own_changes=start != base)
+        if "race" not in layer and settings.mode == "compete" and not settings.manual:
+            settings = evolve(settings, race="ladder")
     after = list(dict.fromkeys([await _prerequisite(repo, oid, one) for one in request.after]))
     config = RunConfig(
         base=base,
@@ -275,6 +285,7 @@ async def admit(
         starts_at_tip=bool(remote or issue or request.item),
         requested=datetime.fromtimestamp(min(commit.time, now().timestamp()), UTC),
         item=request.item,
+        is_backlog=request.each,
         issue=issue,
         settings=await with_fleet(settings, user.user_only, repo, temporal),
         on_workers=temporal is not None,
@@ -288,6 +299,18 @@ async def admit(
     if await not_tracked(repo.git, Secrets().found_in(config.model_dump_json().encode()), [base]):
         raise has_a_secret("a setting")
     return config
+
+
+def _require_a_backlog(request: Request, *, has_own_changes: bool = False) -> None:
+    parse_backlog(request.task, "the backlog")
+    if has_own_changes:
+        raise UsageError(
+            "each item would land the request's own changes", hint="Commit them first."
+        )
+    if request.plan or request.issue or request.follows:
+        raise UsageError(
+            "a backlog is many tasks, and a plan, an issue or a follow-up is one", hint="Drop one."
+        )
 
 
 async def _earlier_run(repo: Repository, prefix: str) -> tuple[EarlierRun, Layer]:
@@ -365,6 +388,38 @@ async def open_run(repo: Repository, run: Run) -> Journal | None:
     return journal
 
 
+async def backlog_at(repo: Repository, ref: str) -> Journal | None:
+    """Open the backlog that a list pushed to this request ref would be the next version of."""
+    with suppress(UnreadableRunError):
+        journal = await Journal.open(repo, run_id_for(ref))
+        return journal if journal and journal.run.backlog and journal.is_local else None
+    return None
+
+
+async def backlog_updated_by(repo: Repository, ref: str, oid: Oid) -> RunId | None:
+    with suppress(UsageError):
+        if journal := await backlog_at(repo, ref):
+            _, request = await read_request(repo.store, oid, push_options_of(repo, ref, oid))
+            is_same_target = request.target in ("", journal.run.config.target)
+            return journal.run.id if request.each and is_same_target else None
+    return None
+
+
+async def give_again(backlog: Journal, given: Run) -> None:
+    """Make a request the next version of a backlog."""
+    if (old := backlog.run.config.target) != given.config.target:
+        raise UsageError(
+            f"the backlog {backlog.run.id} is for the branch {old}",
+            hint="Give this one another name.",
+        )
+    await pin(backlog.repo, backlog.run.id, "file", backlog.run.request)
+    event = f"{given.requester} gives the file again"
+    await backlog.update(
+        event, lambda run: run if run.request == given.request else run.with_new_file(given)
+    )
+    await set_ref(backlog.repo.store, CLAIMS + backlog.run.id, given.request)
+
+
 async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal | None:
     """Make a run of a pushed request. One that is refused gets a run too, which says why."""
     title, config, refusal, notices = str(run_id), None, "", list[str]()
@@ -386,7 +441,11 @@ async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal 
     run = reduce(
         Run.add_notice, notices, run.admit(config) if config else evolve(run, refusal=refusal)
     )
-    journal = await open_run(repo, run)
+    journal = await backlog_at(repo, ref) if run.backlog else None
+    if journal and journal.run.config.target == run.config.target:
+        await give_again(journal, run)
+    else:
+        journal = await open_run(repo, run)
     if config:  # a refused one needs them again if it is resumed
         save_push_options(repo, ref, oid, [])
     return journal

@@ -15,16 +15,18 @@ from cyberined.judging.cross_test import new_tests_if_known
 from cyberined.judging.review import ask_reviewer
 from cyberined.landing.commits import HeldError
 from cyberined.landing.land import Lander, finished_landing, has_anything_to_land
+from cyberined.lifecycle.backlog import drive_backlog
 from cyberined.lifecycle.finish import ResultChangedError, reporting_if_unrecorded
 from cyberined.lifecycle.fleet import budget_warnings
 from cyberined.lifecycle.forge_sync import conclude
+from cyberined.lifecycle.items import cancel_items
 from cyberined.lifecycle.pull_request import propose, take_up_feedback
 from cyberined.lifecycle.start import WaitInQueue, start_run
 from cyberined.model.base import evolve
 from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import ranked
 from cyberined.model.gate import is_review_due, why_not_reviewed
-from cyberined.model.names import CLAIMS, FINAL, result_ref
+from cyberined.model.names import CLAIMS, FINAL, Oid, result_ref
 from cyberined.model.policy import next_step
 from cyberined.model.run import AlreadyDecidedError, Run
 from cyberined.model.selection import MERGED, Candidate, Conflict, Contest, Selection
@@ -61,9 +63,11 @@ async def drive(journal: Journal, wait_in_queue: WaitInQueue | None = None) -> R
             stop = await _attempt(journal, wait_in_queue)
         elif run.cancel_requested:
             stop = Cancelled()
+        if run.backlog and isinstance(stop, Cancelled):
+            await cancel_items(journal)
         if stop:
             with suppress(ResultChangedError), reporting_if_unrecorded(journal, stop):
-                await conclude(journal, stop)
+                await conclude(journal, stop, run.request)
     return journal.run
 
 
@@ -76,13 +80,13 @@ async def record_selection(journal: Journal, selection: Selection, by: str = "")
 
 async def _attempt(journal: Journal, wait_in_queue: WaitInQueue | None) -> Stop | None:
     """Work on the run until it stops, or must start over. An error is a reason to stop too."""
-    run_id, ctx = journal.run.id, None
+    run_id, request, ctx = journal.run.id, journal.run.request, None
     stop: Stop | None = None
     try:
         ctx = await RunContext.of(journal)
         async with ctx.steps.running():
             working = [] if journal.run.cancel_requested else [_work(ctx, wait_in_queue)]
-            stop = await first_of(*working, _cancellation(journal))
+            stop = await first_of(*working, _interruption(journal, request))
     except DailyBudgetReachedError as error:
         assert ctx
         await _keep_unfinished_work(ctx)
@@ -109,7 +113,12 @@ async def _attempt(journal: Journal, wait_in_queue: WaitInQueue | None) -> Stop 
 
 async def _work(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> Stop:
     """Take the steps that the policy names. A step may stop the run, or ask for a turn."""
-    await _prepare(ctx, wait_in_queue)
+    await _prepare(ctx)
+    if ctx.run.backlog:
+        return await drive_backlog(ctx)
+    await start_run(ctx, wait_in_queue)
+    if not ctx.run.result:
+        await learn_baseline(ctx)
     lander = Lander(ctx)
     try:
         while True:
@@ -144,7 +153,7 @@ async def _take_step(ctx: RunContext, lander: Lander) -> Stop | Turn | None:
     return None
 
 
-async def _prepare(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> None:
+async def _prepare(ctx: RunContext) -> None:
     await ctx.steps.recover(workers_too=False)
     if ctx.user_only.temporal and not ctx.config.on_workers:
         await ctx.journal.notice(
@@ -155,9 +164,6 @@ async def _prepare(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> None:
         await ctx.journal.notice(warning)
     if ctx.config.attached and ctx.config.start != ctx.config.base:  # no ref holds that commit
         await ctx.keep("request", ctx.config.start)
-    await start_run(ctx, wait_in_queue)
-    if not ctx.run.result:
-        await learn_baseline(ctx)
 
 
 async def _begin_turn(ctx: RunContext, turn: Turn) -> None:
@@ -298,7 +304,7 @@ async def _note_new_tests(ctx: RunContext) -> None:
         )
 
 
-async def _deliver(ctx: RunContext, lander: Lander) -> Stop | Turn:
+async def _deliver(ctx: RunContext, lander: Lander) -> Stop | Turn | None:
     await set_ref(ctx.repo.store, result_ref(ctx.run.id, FINAL), ctx.result.commit)
     try:
         if ctx.run.proposes and (ctx.run.delivery.proposal or await has_anything_to_land(ctx)):
@@ -348,6 +354,7 @@ async def _user_picks(journal: Journal) -> ModeOutcome | None:
     return None
 
 
-async def _cancellation(journal: Journal) -> Stop:
-    await journal.until(lambda run: run.cancel_requested)
-    return Cancelled()
+async def _interruption(journal: Journal, request: Oid) -> Stop | None:
+    """Wait for a cancellation; or for a backlog's new file, with which its driver starts over."""
+    run = await journal.until(lambda run: run.cancel_requested or run.request != request)
+    return Cancelled() if run.cancel_requested else None

@@ -18,7 +18,7 @@ from cyberined.model.engine import Failure, Usage
 from cyberined.model.names import LANES, RESULTS, VERDICT_NOTES, Oid, lane_name
 from cyberined.model.parsing import to_toml
 from cyberined.model.run import Run
-from cyberined.model.states import Failed, Stop
+from cyberined.model.states import Failed, Stop, Waiting
 from cyberined.model.steps import CheckResult, JobResult, latest_check_of
 from cyberined.model.wording import describe
 from cyberined.runs.journal import Journal
@@ -30,10 +30,11 @@ from cyberined.workspace.pool import Pool
 
 
 class ResultChangedError(Exception):
-    """The user has picked a result in the meantime, so the run goes on."""
+    """The user has picked a result or given a new file in the meantime, so the run goes on."""
 
 
-async def finish(journal: Journal, stop: Stop) -> None:
+async def finish(journal: Journal, stop: Stop, request: Oid) -> None:
+    """Record why the work on this version of the run's request has stopped."""
     run, result = journal.run, _result_of(journal.run)
     is_open = stop.state == "awaiting-decision"
     if is_open and run.result and not (run.result.revision or run.work.turn):
@@ -42,7 +43,9 @@ async def finish(journal: Journal, stop: Stop) -> None:
         stop = evolve(stop, hints=await _hints(journal))
 
     def stopped(run: Run) -> Run:
-        if _result_of(run) != result:
+        if _result_of(run) != result or run.request != request:
+            raise ResultChangedError
+        if isinstance(stop, Waiting) and run.cancel_requested:
             raise ResultChangedError
         return run.stop(stop)
 

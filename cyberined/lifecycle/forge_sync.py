@@ -15,10 +15,11 @@ from cyberined.lifecycle.forge_texts import find_marked, is_own, mark, outcome_c
 from cyberined.lifecycle.notify import notify
 from cyberined.lifecycle.pull_request import ci_key, conflict_key, stop_if_ended
 from cyberined.model.base import evolve
+from cyberined.model.names import Oid
 from cyberined.model.result import Feedback, Proposal
 from cyberined.model.run import Run
 from cyberined.model.selection import MERGED
-from cyberined.model.states import Active, Held, Stop
+from cyberined.model.states import Active, Held, Stop, Waiting
 from cyberined.model.steps import key_of
 from cyberined.model.work import Instruction
 from cyberined.runs.context import turn_for
@@ -29,12 +30,13 @@ from cyberined.text import abbreviate_list
 _MAX_FAILED_JOBS = 8
 
 
-async def conclude(journal: Journal, stop: Stop) -> None:
+async def conclude(journal: Journal, stop: Stop, request: Oid | None = None) -> None:
     """Record the outcome, and tell whoever is waiting for it."""
-    await finish(journal, stop)
+    await finish(journal, stop, request or journal.run.request)
     with suppress(CyberineError):  # the daemon tries again
         await post_outcome(journal)
-    await notify(journal)
+    if not isinstance(stop, Waiting):
+        await notify(journal)
 
 
 async def post_outcome(journal: Journal) -> None:

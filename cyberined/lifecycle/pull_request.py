@@ -19,6 +19,7 @@ from cyberined.landing.commits import (
     work_messages,
 )
 from cyberined.landing.delivery import Prepared, RunCommit, deliver, evidence_on, merge_with_result
+from cyberined.landing.prerequisites import wait_for_prerequisites
 from cyberined.landing.upstream import fetch, push, target_tip
 from cyberined.lifecycle.forge import (
     forge_of,
@@ -54,8 +55,11 @@ def conflict_key(head: Oid) -> str:
     return f"conflict {head}"
 
 
-async def propose(ctx: RunContext) -> Stop:
-    """Open the pull request, or add a revised result to the open one. May raise `HeldError`."""
+async def propose(ctx: RunContext) -> Stop | None:
+    """Open the pull request, or add a revised result to the open one. May raise `HeldError`.
+
+    Return None if the result had to be put on the target first, and is to be checked there.
+    """
     try:
         action = _update if ctx.run.delivery.proposal else _open
         return await through_forge_outage(ctx, partial(action, ctx))
@@ -65,14 +69,20 @@ async def propose(ctx: RunContext) -> Stop:
         return Held(cause="forge", detail=str(error))
 
 
-async def _open(ctx: RunContext) -> Stop:
+async def _open(ctx: RunContext) -> Stop | None:
     repo, config = ctx.repo, ctx.config
     if reason := objection_to_result(ctx.run):
         return reason
     remote = config.remote or await forge_remote(repo, config.target)
     head_remote = await head_remote_for(repo, remote, config.target)
     tip = await fetch(ctx, target := RemoteBranch(repo, remote, config.target))
+    if waiting := await wait_for_prerequisites(ctx):
+        return waiting
     if not (tip and await is_ancestor(ctx.git, config.base, tip)):
+        if tip and ctx.run.is_stacked:  # the work below it has landed as other commits
+            work = await _on_target(ctx, await graft(ctx.git, tip, config.base), tip)
+            await ctx.update("the work is put on the target", lambda run: run.offer(work, "git"))
+            return None
         detail = f"it would carry commits that {target} lacks; push {config.base[:12]} there"
         return Held(cause="forge", detail=detail)
     head = await _push_result(ctx, head_remote)
@@ -259,9 +269,14 @@ async def _adopt(ctx: RunContext, head: Oid, tip: Oid) -> None:
 
 
 async def _merged_with_target(ctx: RunContext, tip: Oid) -> Candidate | Turn | None:
-    branch, result = f"the branch {ctx.config.target}", ctx.result.commit
     try:
-        tree = await merge_with_result(ctx, tip, result, branch=branch, base=tip, tip=tip)
+        return await _on_target(ctx, tip, tip)
     except HeldError as conflict:
         return conflict.repair
+
+
+async def _on_target(ctx: RunContext, ours: Oid, tip: Oid) -> Candidate:
+    """Merge the result with a commit that has the tip's files, and commit that on the tip."""
+    branch, result = f"the branch {ctx.config.target}", ctx.result.commit
+    tree = await merge_with_result(ctx, ours, result, branch=branch, base=tip, tip=tip)
     return ctx.run.rebased(await commit_on(ctx, tree, tip), tip)

@@ -3,20 +3,22 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 
 from cyberined.errors import CyberineError
 from cyberined.git.commits import commit_tree, graft, is_ancestor
 from cyberined.git.repository import Repository
 from cyberined.landing.commits import unrecorded_landing
+from cyberined.landing.prerequisites import register_as_dependant, with_prerequisites
 from cyberined.landing.upstream import target_tip
 from cyberined.lifecycle.forge import forge_of, head_remote_for, through_forge_outage
 from cyberined.model.base import evolve, now
-from cyberined.model.names import RunId
+from cyberined.model.names import Oid, RunId
 from cyberined.model.run import Run
 from cyberined.model.run_config import IssueLink, RunConfig
 from cyberined.model.run_json import UnreadableRunError
-from cyberined.model.states import Failed, StopError
+from cyberined.model.states import Failed, StopError, Waiting
 from cyberined.model.wording import reason_of
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
@@ -34,6 +36,8 @@ WaitInQueue = Callable[[Run], Awaitable[bool]]
 
 
 async def start_run(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> None:
+    if ctx.run.item and ctx.run.item.needs is None:  # a command has made it active out of turn
+        raise StopError(Waiting())
     if others := ctx.config.after:
         await _all_landed(ctx, others)
         freed = evolve(ctx.config, after=(), starts_at_tip=True)
@@ -68,11 +72,14 @@ async def _require_open(repo: Repository, link: IssueLink) -> None:
 
 async def _move_to_tip(ctx: RunContext) -> None:
     git, config, target = ctx.git, ctx.config, ctx.config.target_name
-    tip = await target_tip(ctx)
+    began, tip = now(), await target_tip(ctx)
     if tip is None:
         raise CyberineError(f"the branch {target} is gone", hint="Restore it, then resume.")
     if ctx.run.attempt == 1 and (found := await unrecorded_landing(git, ctx.run, tip)):
         raise StopError(Failed(cause="landed-before", detail=found[:12]))
+    if ctx.run.item:
+        await _start_item(ctx, tip, began)
+        return
     if config.remote and not await is_ancestor(git, config.base, tip):
         await ctx.journal.notice(f"commits that are not on {target} are not part of the request")
     start = config.start if tip == config.base else tip
@@ -88,6 +95,16 @@ async def _move_to_tip(ctx: RunContext) -> None:
         await ctx.keep("request", start)
     moved = evolve(config, base=tip, start=start, starts_at_tip=False)
     await ctx.update(f"it starts from {target} at {tip[:12]}", lambda run: run.admit(moved))
+
+
+async def _start_item(ctx: RunContext, tip: Oid, began: datetime) -> None:
+    base, below = await with_prerequisites(ctx, tip)
+    event = f"it starts from {ctx.config.target_name} at {tip[:12]}"
+    if below:
+        await ctx.keep("base", base)
+        event += f", with the work of {abbreviate_list([one.run for one in below])}"
+    await ctx.update(event, lambda run: run.start_on(base, began, below))
+    await register_as_dependant(ctx)
 
 
 async def _all_landed(ctx: RunContext, others: Sequence[RunId]) -> None:

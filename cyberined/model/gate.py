@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cyberined.model.doubts import Doubt, not_covered
-from cyberined.model.names import Oid
+from cyberined.model.names import Oid, RunId
 from cyberined.model.run import Run
-from cyberined.model.states import Held, Ready
+from cyberined.model.states import Held, Ready, Waiting
 from cyberined.model.steps import CheckResult
 
 
@@ -26,9 +26,14 @@ class Evidence:
     """What the rules for tests have found in this very tree."""
     is_forced: bool = False
     """Whether the user has had the check skipped."""
+    landed: frozenset[RunId] = frozenset()
+    """Of the items that the run lands after, those whose work the tree has as it lands."""
 
 
-def objection(run: Run, evidence: Evidence, batch: Sequence[Run] = ()) -> Held | Ready | None:
+Objection = Held | Ready | Waiting
+
+
+def objection(run: Run, evidence: Evidence, batch: Sequence[Run] = ()) -> Objection | None:
     """Return why the tree may not be delivered, or None if it may.
 
     `batch` has the other runs whose results are in the tree. A revert needs only its check: the
@@ -39,6 +44,8 @@ def objection(run: Run, evidence: Evidence, batch: Sequence[Run] = ()) -> Held |
             return Held(cause="unreviewed")
         if reason := objection_to_result(run):
             return reason
+        if lacking := tuple(one for one in run.lands_after if one not in evidence.landed):
+            return Waiting(cause="landing", on=lacking)
     if evidence.is_forced or run.config.settings.check is None:
         return None
     check = evidence.check

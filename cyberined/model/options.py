@@ -43,6 +43,8 @@ LANDING = Option("Cyberine-Landing", "landing")
 PULL_REQUEST = Option("Cyberine-PR", "pull_request")
 RACE = Option("Cyberine-Race", "race")
 BUDGET = Option("Cyberine-Budget", "limits.budget_usd")
+TOTAL_BUDGET = Option("Cyberine-Total-Budget", "limits.total_budget_usd")
+ORDER = Option("Cyberine-Order", "order")
 TIMEOUT = Option("Cyberine-Timeout", "limits.timeout")
 REPAIRS = Option("Cyberine-Repairs", "repairs")
 PRIORITY = Option("Cyberine-Priority", "priority")
@@ -62,6 +64,8 @@ OPTIONS = (
     REPAIRS,
     Option("Cyberine-Review", "review"),
     BUDGET,
+    TOTAL_BUDGET,
+    ORDER,
     PULL_REQUEST,
     PRIORITY,
     Option("Cyberine-Swarm-Fleet", "swarm.fleet", "CYBERINE_SWARM_FLEET"),

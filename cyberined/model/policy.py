@@ -7,7 +7,7 @@ from cyberined.model.base import FrozenModel
 from cyberined.model.gate import is_review_due
 from cyberined.model.run import Run
 from cyberined.model.selection import SYNTHESIS
-from cyberined.model.states import Active, Held, Landed, Verb
+from cyberined.model.states import Active, Held, Landed, Verb, Waiting
 from cyberined.model.steps import key_of
 
 Step = Literal["feedback", "turn", "select", "revise", "review", "repair", "deliver"]
@@ -50,6 +50,8 @@ def actions(run: Run, *, is_stalled: bool = False) -> list[Action]:
     """
     status = run.status
     verbs = status.verbs_if_stalled if isinstance(status, Active) and is_stalled else status.verbs
+    if run.backlog:
+        verbs = tuple(verb for verb in verbs if verb in ("resume", "cancel"))
     found = [action for verb in verbs for action in _forms_of(verb, run, is_stalled=is_stalled)]
     advised = _advised_when_held(run, status) if isinstance(status, Held) else None
     has_pick = any(action.verb == "pick" and not action.force for action in found)
@@ -79,6 +81,11 @@ def _forms_of(verb: Verb, run: Run, *, is_stalled: bool) -> Iterator[Action]:
             yield Action(verb=verb)
         case "tell" if must_name_a_candidate(run):
             yield from (Action(verb=verb, name=one.name) for one in candidates)
+        case "resume" if isinstance(run.status, Waiting):
+            # It would throw away work that only has to wait its turn.
+            has_no_work = not (run.work.candidates or run.result or run.status.cause == "budget")
+            if run.status.cause == "blocked" or has_no_work:
+                yield Action(verb=verb)
         case "resume":
             budget = run.admitted and run.admitted.settings.limits.budget_usd
             is_spent = bool(budget and (run.usage.cost_usd or 0) >= budget)

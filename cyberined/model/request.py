@@ -9,10 +9,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from pydantic import Field
+
 from cyberined.errors import UsageError, conflicting_values, suggest
+from cyberined.model.base import FrozenModel
 from cyberined.model.commit_message import title_of
 from cyberined.model.names import BRANCHES
 from cyberined.model.options import OPTIONS, TARGET, Option, layers
+from cyberined.model.parsing import validate
 from cyberined.model.plan import Plan, parse_plan
 from cyberined.model.settings import Settings, stack
 from cyberined.text import one_line
@@ -29,6 +33,7 @@ _FOLLOWS = "Cyberine-Follows"
 _ATTACH = "Cyberine-Attach"
 _ISSUE = "Cyberine-Issue"
 _ITEM = "Cyberine-Item"
+_EACH = "Cyberine-Each"
 _REPEATABLE = (_AFTER, _ATTACH, _ID)
 _KNOWN = {
     name.lower(): name
@@ -39,6 +44,7 @@ _KNOWN = {
         _FOLLOWS,
         _ISSUE,
         _ITEM,
+        _EACH,
         *_REPEATABLE,
     )
 }
@@ -65,6 +71,10 @@ class Request:
     """The forge's issue that it comes from, on which questions and the outcome are posted."""
     item: int | None = None
     """Its place in a backlog."""
+    each: bool = False
+    """Whether the task is a Markdown list, which is to become a backlog."""
+    context: str = ""
+    """What agents are told of the backlog that it is an item of. It is no part of the message."""
     dirty: bool = False
     """Whether the checkout's uncommitted work is to go into the request's commit."""
     create_target: bool = False
@@ -108,7 +118,8 @@ class Request:
 
     @cached_property
     def title(self) -> str:
-        return title_of(self.task)
+        heading = re.search(r"(?m)^#+ +(\S.*)", self.task) if self.each else None
+        return title_of(heading[1] if heading else "Backlog" if self.each else self.task)
 
     @property
     def target(self) -> str:
@@ -125,7 +136,8 @@ class Request:
         if self.plan:
             trailers[_PLAN] = self.plan.model_dump_json(exclude_defaults=True)
         others = {_SPLIT_BY: self.split_by, _FOLLOWS: self.follows, _ISSUE: self.issue}
-        trailers |= {name: str(one) for name, one in (others | {_ITEM: self.item}).items() if one}
+        others |= {_ITEM: self.item, _EACH: "true" if self.each else None}
+        trailers |= {name: str(one) for name, one in others.items() if one}
         pairs = [*trailers.items(), *((_AFTER, other) for other in self.after)]
         pairs += ((_ATTACH, path) for path in self.attached)
         lines = (f"{name}: {fold(text)}\n" for name, text in pairs)
@@ -170,7 +182,12 @@ def parse_request(
         tuple(map(posixpath.normpath, all_values(_ATTACH))),
         issue=_number(given, _ISSUE),
         item=_number(given, _ITEM),
+        each=validate(_Each, {_EACH: given.get(_EACH, "false").lower()}, "the request").each,
     )
+
+
+class _Each(FrozenModel):
+    each: bool = Field(alias="Cyberine-Each")
 
 
 def _number(given: Mapping[str, str], name: str) -> int | None:

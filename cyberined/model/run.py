@@ -1,6 +1,7 @@
 """A run, and every change to it. `states.py` lists its states, and `policy.py` has the rules."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Literal, Self
 
@@ -10,6 +11,7 @@ from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.model.base import FrozenModel, evolve, now
 from cyberined.model.doubts import Doubt, Review, Take, about_the_job
 from cyberined.model.engine import EngineSpec, Usage
+from cyberined.model.items import BacklogState, ItemState, Prerequisite
 from cyberined.model.names import Oid, RunId, WaitPhase
 from cyberined.model.result import Delivery, Feedback, LandRequest, Proposal, Result, Revision
 from cyberined.model.run_config import RunConfig
@@ -39,6 +41,7 @@ from cyberined.model.states import (
     Status,
     Stop,
     Undone,
+    Waiting,
 )
 from cyberined.model.steps import JobResult, PlanResult, Prompt, StepResult
 from cyberined.model.work import Allowance, Instruction, Turn, Work
@@ -85,6 +88,10 @@ class Run(FrozenModel):
     work: Work = Work()
     result: Result | None = None
     delivery: Delivery = Delivery()
+    item: ItemState | None = Field(default=None, exclude_if=lambda item: item is None)
+    """Its part in a backlog, if it is an item of one."""
+    backlog: BacklogState | None = Field(default=None, exclude_if=lambda state: state is None)
+    """Set if the run is a backlog, which has items in place of work of its own."""
 
     attempt: int = 1
     """Goes up when the user asks to try again, which makes failed steps run afresh."""
@@ -165,7 +172,17 @@ class Run(FrozenModel):
 
     @property
     def is_in_queue(self) -> bool:
-        return self.status == Active() and self.admitted is not None and not self.admitted.after
+        takes_a_place = self.admitted is not None and not (self.admitted.after or self.backlog)
+        return self.status == Active() and takes_a_place
+
+    @property
+    def is_completed(self) -> bool:
+        """Whether it has landed and is not undone, or had nothing to change."""
+        return isinstance(self.status, Landed | NoChanges)
+
+    @property
+    def is_waiting(self) -> bool:
+        return isinstance(self.status, Waiting)
 
     @property
     def waits_for_checkout(self) -> bool:
@@ -189,6 +206,23 @@ class Run(FrozenModel):
     def needs_the_daemon(self) -> bool:
         """Whether it may yet move on with no command from the user."""
         return self.active or self.waits_on_a_forge or self.waits_for_checkout
+
+    @property
+    def total_budget_left(self) -> float:
+        """What a backlog's items may still spend together."""
+        total = self.admitted and self.admitted.settings.limits.total_budget_usd
+        spent = (self.usage.cost_usd or 0) + (self.backlog.spent_usd if self.backlog else 0)
+        return (total or math.inf) - spent
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether its base has other items' work, which may land as other commits."""
+        return bool(self.item and self.item.stands_on)
+
+    @property
+    def lands_after(self) -> tuple[RunId, ...]:
+        """The items whose work must be on the target before its own."""
+        return self.item.lands_after if self.item else ()
 
     # What follows from the work
 
@@ -291,7 +325,8 @@ class Run(FrozenModel):
     # Keeping the record
 
     def admit(self, config: RunConfig) -> Self:
-        return evolve(self, admitted=config, refusal=None, mode=self.mode or config.settings.mode)
+        run = evolve(self, admitted=config, refusal=None, mode=self.mode or config.settings.mode)
+        return evolve(run, backlog=self.backlog or BacklogState()) if config.is_backlog else run
 
     def touch(self) -> Self:
         return evolve(self, updated=now())
@@ -338,6 +373,8 @@ class Run(FrozenModel):
         work, result = evolve(self.work, failing_at_start=()), self.result
         work = evolve(work, open_chunks=tuple(one for one in work.open_chunks if one.question))
         run = evolve(self.admit(config), attempt=self.attempt + 1, allowance=Allowance())
+        if self.backlog and self.backlog.closing and self.backlog.closing.error:
+            run = evolve(run, backlog=evolve(self.backlog, closing=None, reviewed_until=None))
         if result:
             # The hooks, the signing key or the files to take may be what the user has changed.
             result = evolve(result, commit=result.version, is_committed=False)
@@ -371,6 +408,49 @@ class Run(FrozenModel):
             work=evolve(self.work, asked=()),
             result=result,
             delivery=evolve(self.delivery, request=None),
+        )
+
+    # As a backlog, and as an item of one
+
+    def with_new_file(self, given: Self) -> Self:
+        """Make a new request the backlog's latest version."""
+        run = self.retry(given.config)
+        assert run.backlog
+        state = evolve(run.backlog, closing=None, has_added_items=False)
+        run = evolve(run, backlog=state, notices=given.notices)
+        return evolve(run, request=given.request, request_ref=given.request_ref, title=given.title)
+
+    def with_item(self, change: Callable[[ItemState], ItemState]) -> Self:
+        return evolve(self, item=change(self.item)) if self.item else self
+
+    def go_on(self, needs: tuple[RunId, ...]) -> Self:
+        """End an item's wait."""
+        run = self.with_item(lambda item: evolve(item, needs=needs, cancelled_as=None))
+        return evolve(run, status=Active(stage="landing" if self.result else None))
+
+    def without_prerequisites(self) -> Self:
+        """Have an item start at once from the target's tip, as the user asks."""
+        run = self.start_again(()).with_item(lambda item: evolve(item, ignores_order=True))
+        return run.go_on(())
+
+    def start_on(self, base: Oid, began: datetime, below: Sequence[Prerequisite]) -> Self:
+        """Make the target's tip, with the unlanded work that an item builds on, its base."""
+        run = self.with_item(lambda item: evolve(item, stands_on=tuple(below), began=began))
+        return run.admit(evolve(self.config, base=base, start=base, starts_at_tip=False))
+
+    def start_again(self, needs: tuple[RunId, ...] | None) -> Self:
+        """Put an item back to before its start. Its instructions and its calls still count."""
+        run = self.with_item(lambda item: evolve(item, needs=needs, stands_on=(), began=None))
+        told = (evolve(one, name=None) for one in self.instructions)
+        return evolve(
+            run.admit(evolve(self.config, starts_at_tip=True)),
+            status=Waiting(),
+            mode=self.config.settings.mode,
+            instructions=tuple(told),
+            work=Work(),
+            result=None,
+            delivery=Delivery(),
+            allowance=Allowance(calls=self.allowance.calls),
         )
 
     # Choosing a result

@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+from pydantic import Field
+
 from cyberined.model.base import FrozenModel
 from cyberined.model.engine import Session
 from cyberined.model.names import BRANCHES, Oid, RunId, upstream_ref
@@ -43,6 +45,9 @@ class RunConfig(FrozenModel):
     requested: datetime | None = None
     """The time of the request's commit."""
     item: int | None = None
+    """Its place among requests of the same age."""
+    is_backlog: bool = Field(default=False, exclude_if=lambda is_backlog: not is_backlog)
+    """Whether the task is a list, each of whose items is to be a run."""
     issue: IssueLink | None = None
     follows: EarlierRun | None = None
     on_workers: bool = False

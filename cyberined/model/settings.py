@@ -123,6 +123,8 @@ class Limits(FrozenModel):
     check_timeout: Seconds = 20 * 60
     reset_timeout: Seconds = 6 * 3600
     budget_usd: BudgetUsd | None = None
+    total_budget_usd: BudgetUsd | None = Field(default=None, exclude_if=lambda usd: usd is None)
+    """For all items of a backlog together."""
     calls: Annotated[int, Field(ge=1)] | None = None
 
 
@@ -214,6 +216,7 @@ class Settings(FrozenModel):
     land: LandPolicy = "verified"
     landing: Annotated[Literal["merge", "squash"], BeforeValidator(lower_case)] = "merge"
     race: Annotated[Literal["all", "first", "ladder"], BeforeValidator(lower_case)] = "all"
+    order: Annotated[Literal["planned", "list", "any"], BeforeValidator(lower_case)] = "planned"
     cross_examine: bool = True
     review: bool = True
     repairs: Annotated[int, Field(ge=0, le=100)] = 2

@@ -8,7 +8,8 @@ A run is `Active` in one of those stages, or it has stopped, for one of the reas
 reason stores facts, and `wording.py` makes a sentence of them. Its `verbs` are the commands that
 go on from it; `policy.actions` keeps those that fit the run, such as `land` only with a result.
 
-Three things happen with no command. The daemon goes on with a landing once the checkout that held
+Four things happen with no command. A backlog lets an item that is `Waiting` go on, or starts one
+again. The daemon goes on with a landing once the checkout that held
 it is free. A pull request's feedback starts a turn, and its end stops the run. And a landing that
 a reset takes off the target reads as `Dropped`.
 """
@@ -20,7 +21,7 @@ from pydantic import Field
 from cyberined.model.base import FrozenModel
 from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import CheckSummary
-from cyberined.model.names import Oid, WaitPhase
+from cyberined.model.names import Oid, RunId, WaitPhase
 
 Stage = Literal["planning", "working", "judging", "in review", "repairing", "landing"]
 Verb = Literal["land", "tell", "resume", "pick", "judge", "synthesize", "undo", "cancel"]
@@ -39,8 +40,11 @@ Standing = Literal[
     "stalled",
     "unreadable",
     "proposed",
+    "unfinished",
+    "waiting",
     ActiveState,
     "landed",
+    "finished",
     "undone",
     "no changes",
     "cancelled",
@@ -48,7 +52,7 @@ Standing = Literal[
 
 ACTIVE: frozenset[State] = frozenset({"queued", "planning", "running", "judging"})
 NEEDS_THE_USER: tuple[Standing, ...] = (
-    *("question", "decision", "held", "ready"),
+    *("unfinished", "question", "decision", "held", "ready"),
     *("failed", "stalled", "unreadable", "proposed"),
 )
 """The most pressing first."""
@@ -88,6 +92,50 @@ class _Stop(FrozenModel):
 
     sentence: str | None = None
     """The reason in the words of the earlier release that stopped the run, and stored no facts."""
+
+
+# Backlogs
+
+WaitCause = Literal["order", "landing", "blocked", "budget"]
+"""For others' work; for that to land; for an item that has no work to build on; for more money."""
+
+
+class Waiting(_Stop):
+    """An item that its backlog holds back."""
+
+    kind: Literal["waiting"] = "waiting"
+    state, standing, verbs = "queued", "waiting", ("resume", "tell", "land", "cancel")
+
+    cause: WaitCause = "order"
+    on: tuple[RunId, ...] = ()
+    is_ready: bool = False
+    """Whether its result lacks only the landing itself, so that it may join another's batch."""
+
+
+class Unfinished(_Stop):
+    """A backlog in which nothing more can happen without the user."""
+
+    kind: Literal["unfinished"] = "unfinished"
+    state, standing, verbs = "awaiting-decision", "unfinished", ("resume", "cancel")
+
+    items: int
+    done: int
+    undecided: int
+    """The items that need the user."""
+    waiting: int
+    decision: RunId | None = None
+    """The one of those for which the most items wait."""
+    releases: int = 0
+
+
+class Finished(_Stop):
+    """A backlog whose items have all landed, or have been turned down."""
+
+    kind: Literal["finished"] = "finished"
+    state, standing, verbs = "completed", "finished", ()
+
+    items: int
+    done: int
 
 
 # Waiting for the user
@@ -264,7 +312,10 @@ class Undone(_Stop):
 
 
 Stop = (
-    Question
+    Waiting
+    | Unfinished
+    | Finished
+    | Question
     | NeedsChoice
     | Ready
     | Held

@@ -20,6 +20,7 @@ from cyberined.model.engine import (
     Usage,
 )
 from cyberined.model.evidence import CheckStatus, CheckSummary, FailedTest, SuiteResults
+from cyberined.model.items import BacklogPlan
 from cyberined.model.names import Oid, RunId
 from cyberined.model.plan import Plan
 from cyberined.model.settings import CommandEngineSettings, Service, Settings
@@ -243,7 +244,7 @@ class ChunkResult(FrozenModel):
         return f"chunk {self.id}: {self.status}" + (f": {self.detail}" if self.detail else "")
 
 
-StepResult = JobResult | CheckResult | MergeResult | PlanResult | ChunkResult
+StepResult = JobResult | CheckResult | MergeResult | PlanResult | ChunkResult | BacklogPlan
 
 
 class Record(FrozenModel):

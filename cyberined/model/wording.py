@@ -17,6 +17,7 @@ from cyberined.model.states import (
     Cancelled,
     Dropped,
     Failed,
+    Finished,
     Held,
     Landed,
     NeedsChoice,
@@ -27,7 +28,9 @@ from cyberined.model.states import (
     Ready,
     Stop,
     Undone,
+    Unfinished,
     Verb,
+    Waiting,
 )
 from cyberined.model.work import Cause, Turn
 from cyberined.text import abbreviate_list, count, escape_controls, one_line
@@ -135,6 +138,10 @@ def describe(run: Run, stop: Stop) -> Reason:
     if stop.sentence is not None:
         return Reason(stop.sentence)
     match stop:
+        case Waiting():
+            return _waiting(run, stop)
+        case Unfinished() | Finished():
+            return _backlog(run, stop)
         case Question():
             advice = f'Answer with `cyberine tell {run.id} "ANSWER"`.'
             return Reason(f'{stop.asker} asks: "{stop.text}"', advice)
@@ -167,6 +174,54 @@ def describe(run: Run, stop: Stop) -> Reason:
         case Undone():
             return Reason(_undone(stop))
     assert_never(stop)
+
+
+def _waiting(run: Run, stop: Waiting) -> Reason:
+    backlog, others = run.item and run.item.backlog, abbreviate_list(stop.on)
+    look = f"`cyberine show {backlog}` shows what that waits for."
+    match stop.cause:
+        case "order":
+            return Reason(
+                f"it waits for the work of {others}" if others else "it waits for its turn"
+            )
+        case "landing" if run.result:
+            return Reason(f"it lands by itself after {others}", look)
+        case "landing":
+            return Reason(f"it starts once {others} has landed", look)
+        case "blocked":
+            advice = (
+                f"It goes on by itself once that has. `cyberine resume {run.id}` starts without."
+            )
+            return Reason(f"it builds on {others}, which has no work to build on", advice)
+        case "budget":
+            advice = f"`cyberine resume {backlog} --budget USD` goes on."
+            return Reason("the backlog's total budget is reached", advice)
+    assert_never(stop.cause)
+
+
+def _backlog(run: Run, stop: Unfinished | Finished) -> Reason:
+    facts, advice = [f"{stop.done} of {count(stop.items, 'item')} done"], []
+    if isinstance(stop, Finished):
+        facts += [f"{stop.items - stop.done} turned down"] if stop.done < stop.items else []
+    else:
+        facts += [f"{stop.undecided} for you to decide"] if stop.undecided else []
+        facts += [f"{stop.waiting} waiting"] if stop.waiting else []
+        if stop.decision:
+            releases = f", for which {stop.releases} wait" if stop.releases else ""
+            advice.append(f"Begin with `cyberine show {stop.decision}`{releases}.")
+        if run.total_budget_left <= 0:
+            advice.append(f"The total budget is reached: `cyberine resume {run.id} --budget USD`.")
+    cause = ", ".join(facts)
+    if closing := run.backlog and run.backlog.closing:
+        if closing.error:
+            cause += f"; the closing review {closing.error}"
+            advice.append(f"`cyberine resume {run.id}` asks for it again.")
+        elif closing.findings and not closing.became_items:
+            cause += f"; the closing review finds: {'; '.join(map(one_line, closing.findings))}"
+            advice.append(f"Add what matters to the file, or run `cyberine cancel {run.id}`.")
+        elif not closing.findings:
+            cause += "; the closing review finds that they fit together"
+    return Reason(cause, " ".join(advice))
 
 
 def obstacle(run: Run, held: Held) -> Reason:
@@ -339,6 +394,11 @@ def _shortfall(one: Candidate, check: CheckSummary | None) -> tuple[str, str]:
 
 def _cancelled(run: Run, stop: Cancelled) -> Reason:
     resume = f"`cyberine resume {run.id}` goes on."
+    if run.item and run.item.cancelled_as == "withdrawn":
+        return Reason(f"it is no longer in the file of {run.item.backlog}", "Any work is kept.")
+    if run.item and run.item.cancelled_as:
+        resume = f"`cyberine resume {run.item.backlog}` goes on."
+        return Reason("the user stopped its backlog", f"Any work is kept; {resume}")
     if stop.cause == "user":
         return Reason("the user stopped it", f"The work is kept; {resume}")
     by = f" by {stop.by}" if stop.by else ""
@@ -404,6 +464,12 @@ def next_command(run: Run, actions: list[Action], *, is_stalled: bool) -> str:
             return f"git show --first-parent {commit[:12]}"
         case NoChanges():
             return f"cyberine logs {run.id}"
+        case Waiting() if run.item:
+            return f"cyberine show {run.item.backlog}"
+        case Unfinished(decision=decision):
+            return f"cyberine show {decision or run.id}"
+        case Finished():
+            return f"cyberine show {run.id}"
         case Proposed():
             return f"review and merge {run.delivery.pull_request}"
     action = actions[0]
@@ -434,6 +500,8 @@ def refusal(run: Run, verb: Verb) -> CyberineError:
     name, show = f"run {run.id}", f"See `cyberine show {run.id}`."
     wait = in_progress(run).hint
     match verb, run.status:
+        case _ if run.backlog and verb not in ("resume", "cancel"):
+            return UsageError(f"{run.id} is a backlog", hint=f"Name one of its items. {show}")
         case "pick" | "judge" | "synthesize", _ if run.result:
             winner = run.result.choice.winner
             may_tell = run.state == "ready" and not run.delivery.proposal

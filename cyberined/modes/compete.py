@@ -55,7 +55,8 @@ async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
         # The next engine is a better bet than waiting for this one's usage limit to end.
         last = await race(ctx, evolve(contest, lessons=lessons), name, max_wait=1)
         tried.append(last)
-        if last.passes_cleanly:
+        is_all_there_is = ctx.settings.check is None and last.eligible and not last.unfinished
+        if last.passes_cleanly or is_all_there_is:
             break
         check = await run_check(ctx, f"check-{name}", last.commit) if last.commit else None
         lessons = contest.lessons + render("last_attempt", candidate=last, check=check).text

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from itertools import pairwise
 
-from cyberined.model.plan import Chunk, Plan
+from cyberined.model.plan import Plan
 from cyberined.model.settings import GroupBy
+from cyberined.planning.graph import by_urgency, prerequisites_first
 from cyberined.planning.overlaps import overlaps
 
 Edge = tuple[str, str]
@@ -33,16 +34,9 @@ def _graph(chunks: Iterable[str], *edges: Edge) -> Graph:
 
 
 def order(plan: Plan) -> Ordering:
-    position = {chunk.id: number for number, chunk in enumerate(plan.chunks)}
+    by_id = {chunk.id: chunk for chunk in plan.chunks}
     dependencies = tuple((first, chunk.id) for chunk in plan.chunks for first in chunk.depends_on)
-    sorter = TopologicalSorter(_graph(position, *dependencies))
-    sorter.prepare()
-    ready, chunks = list[int](), list[Chunk]()
-    while sorter.is_active():
-        for name in sorter.get_ready():
-            heapq.heappush(ready, position[name])
-        chunks.append(plan.chunks[heapq.heappop(ready)])
-        sorter.done(chunks[-1].id)
+    chunks = [by_id[name] for name in prerequisites_first(list(by_id), dependencies)]
     shared = overlaps([(chunk.id, chunk.owns_files) for chunk in chunks])
     return Ordering(tuple(chunk.id for chunk in chunks), dependencies, tuple(shared))
 
@@ -95,19 +89,10 @@ class Schedule:
         """The chunks without whose success this one is skipped."""
         self.follows = _graph(ordering.chunks, *needed, *ordering.overlaps)
         """The chunks that must have ended first: those above, and those that share its files."""
-        path_length, successors = dict.fromkeys(ordering.chunks, 1), Counter[str]()
-        for chunk in reversed(ordering.chunks):
-            for first in self.follows[chunk]:
-                path_length[first] = max(path_length[first], path_length[chunk] + 1)
-                successors[first] += 1
-        # The longest remaining path goes first, as it decides when the whole is done.
-        self._priority = {
-            chunk: (-path_length[chunk], -successors[chunk], rank)
-            for rank, chunk in enumerate(ordering.chunks)
-        }
+        self._priority = by_urgency(ordering.chunks, (*needed, *ordering.overlaps))
         self._sorter = TopologicalSorter(self.follows)
         self._sorter.prepare()
-        self._ready: list[tuple[tuple[int, int, int], str]] = []
+        self._ready: list[tuple[int, str]] = []
         self._free_slots = cap
 
     @property

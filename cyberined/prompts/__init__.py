@@ -23,6 +23,7 @@ _ADVISORY = (
     "denied",
     "failing_at_start",
     "guarded_files",
+    "backlog",
     "services",
     "variables",
 )
@@ -33,15 +34,13 @@ def render(name: str, schema: dict[str, Any] | None = None, **values: object) ->
     attachments: dict[str, str] = {}
     room = _INLINE_BYTES
 
-    def diff(text: str, file_name: str) -> str:
+    def diff(text: str, file_name: str, language: str = "diff") -> str:
         nonlocal room
         if len(text) > room:
             attachments[file_name] = text
-            return (
-                f"The diff is too large to show here. Read all of it in the attached {file_name}."
-            )
+            return f"This is too large to show here. Read all of it in the attached {file_name}."
         room -= len(text)
-        return fenced(text, "diff")
+        return fenced(text, language)
 
     def long_text(text: str, file_name: str) -> str:
         if len(text) <= _INLINE_TEXT_BYTES:

@@ -7,8 +7,9 @@ from typing import Any
 
 from cyberined.errors import CyberineError
 from cyberined.model.engine import OVER_BUDGET
-from cyberined.model.states import Failed, StopError
+from cyberined.model.states import Failed, StopError, Waiting
 from cyberined.model.steps import JobResult, StepId
+from cyberined.runs.backlogs import backlog_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.spending import left_today, note_cost
 from cyberined.system.locks import waiting
@@ -37,9 +38,9 @@ class Budget:
         Once the budget is reached, raise when the jobs that cannot be stopped have ended.
         """
         await wait_for_daily_budget()
-        if self._limit is None and left_today() == math.inf:
-            return await work(None)
         for_run, for_today = await self._left_for_run(), left_today()
+        if for_run == for_today == math.inf:
+            return await work(None)
         has_reached_own_cap = False
         if (left := min(for_run, for_today)) > 0:
             self._at_work += 1
@@ -56,7 +57,10 @@ class Budget:
             await asyncio.sleep(_POLL_SECONDS)
         # The daily budget is not read again, as the user may have changed it in the meantime.
         if has_reached_own_cap or await self._left_for_run() <= 0:
-            raise StopError(Failed(cause="budget"))
+            backlog = await backlog_of(self._journal.repo, run := self._journal.run)
+            own = (self._limit or math.inf) - (run.usage.cost_usd or 0)
+            is_own = backlog is None or own <= backlog.run.total_budget_left
+            raise StopError(Failed(cause="budget") if is_own else Waiting(cause="budget"))
         raise DailyBudgetReachedError("the daily budget is reached", hint="Wait for tomorrow.")
 
     @property
@@ -64,12 +68,22 @@ class Budget:
         return self._journal.run.config.settings.limits.budget_usd
 
     async def _left_for_run(self) -> float:
+        """Return what is left of the run's own budget, and of the total for its backlog."""
+        run = self._journal.run
+        backlog = await backlog_of(self._journal.repo, run)
+        of_total = backlog.run.total_budget_left if backlog else math.inf
+        if self._limit is None and of_total == math.inf:
+            return math.inf
+        spent = await self._spent()
+        # The backlog's record counts only the jobs that have ended.
+        return min((self._limit or math.inf) - spent, of_total + (run.usage.cost_usd or 0) - spent)
+
+    async def _spent(self) -> float:
         run = self._journal.run
         recorded = {job.started for job in await self._journal.results(JobResult)}
         jobs = (one.job for one in in_flight_steps(self._journal.repo, run.id))
         unrecorded = (job for job in jobs if job and job.started not in recorded)
-        spent = sum((job.usage for job in unrecorded), run.usage).cost_usd
-        return (self._limit or math.inf) - (spent or 0)
+        return sum((job.usage for job in unrecorded), run.usage).cost_usd or 0
 
     async def _time_to_stop(self, step_id: StepId) -> JobResult | None:
         """Return once the budget is reached, if the job has not begun or reports its cost."""

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cyberined.config.files import read_user_settings
@@ -23,6 +23,7 @@ from cyberined.model.states import Stage
 from cyberined.model.steps import FollowUp, JobResult, Prompt
 from cyberined.model.work import Cause, Turn, Work
 from cyberined.prompts import render
+from cyberined.runs.item_context import context_of
 from cyberined.runs.jobs import task_prompt, workers_for
 from cyberined.runs.journal import Journal
 from cyberined.runs.steps import Steps
@@ -42,6 +43,7 @@ class RunContext:
         repo, user_only = journal.repo, read_user_settings().user_only
         commit = await repo.store.read_commit(journal.run.request)
         request = parse_request(commit.message, admitted=True)
+        request = replace(request, context=await context_of(repo, journal.run))
         journal.secrets = await secrets_of(repo, user_only)
         workers = workers_for(repo, journal.run, user_only, journal)
         return cls(journal, request, user_only, Steps(journal, request, *workers))

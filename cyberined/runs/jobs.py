@@ -32,6 +32,7 @@ def task_prompt(
         name,
         schema,
         task=request.task,
+        backlog=request.context,
         check=run.config.settings.check,
         services=list(run.config.settings.services),
         variables=list(run.config.settings.env),

@@ -9,13 +9,15 @@ from pathlib import Path
 
 from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
+from cyberined.model.backlog_policy import shortfall_of
 from cyberined.model.base import evolve
 from cyberined.model.names import RunId, WaitPhase
 from cyberined.model.options import VARIABLES
 from cyberined.model.run import Run
 from cyberined.model.wording import in_progress
+from cyberined.runs.backlogs import backlog_of
 from cyberined.runs.journal import Journal
-from cyberined.runs.lookup import NotClaimedError, find_run
+from cyberined.runs.lookup import NotClaimedError, find_run, run_for
 from cyberined.system.locks import (
     Holder,
     Lock,
@@ -141,7 +143,9 @@ async def wait_until_claimed(repo: Repository, prefix: str) -> Journal:
     last_seen = time.monotonic()
     while True:
         try:
-            return await find_run(repo, prefix)
+            journal = await find_run(repo, prefix)
+            await _require_latest_file(journal)
+            return journal
         except NotClaimedError:
             last_seen = time.monotonic() if is_served(repo) else last_seen
             if time.monotonic() - last_seen > _DAEMON_START_SECONDS:
@@ -149,9 +153,26 @@ async def wait_until_claimed(repo: Repository, prefix: str) -> Journal:
         await asyncio.sleep(_POLL_SECONDS)
 
 
+async def _require_latest_file(journal: Journal) -> None:
+    """Raise if the run is a backlog whose file has been pushed again, and not yet taken in."""
+    repo, run = journal.repo, journal.run
+    oid = await repo.store.resolve(run.request_ref) if run.backlog and journal.is_local else None
+    if oid and oid != run.request and not (await run_for(repo, run.request_ref, oid)).claimed:
+        raise NotClaimedError(run.id, run.request_ref, oid)
+
+
+async def active_run_behind(journal: Journal) -> Run | None:
+    """Return the run if it is active, or else its backlog if that may yet have it go on."""
+    if not ((run := await journal.refresh()).is_waiting or shortfall_of(run)):
+        return run if run.active else None
+    if (backlog := await backlog_of(journal.repo, run)) and backlog.run.active:
+        return backlog.run
+    return run if (run := await journal.refresh()).active else None
+
+
 async def wait_until_inactive(journal: Journal) -> None:
     repo, last_seen = journal.repo, time.monotonic()
-    while (run := await journal.refresh()).active:
+    while run := await active_run_behind(journal):
         last_seen = time.monotonic() if is_driven(repo, run.id) or is_served(repo) else last_seen
         if time.monotonic() - last_seen > _DAEMON_START_SECONDS:
             raise CyberineError(

@@ -300,9 +300,9 @@ async def all_current(repo: Repository, runs: Sequence[Run]) -> list[Run]:
     return [updated.get(run.id, run) for run in runs]
 
 
-async def target_has_changes(repo: Repository, run: Run) -> bool:
+async def target_has_changes(repo: Repository, run: Run, tip: Oid | None = None) -> bool:
     """Say whether the target has all of the result in some form, as it does after a rebase."""
-    tip = await repo.store.resolve(run.config.target_ref)
+    tip = tip or await repo.store.resolve(run.config.target_ref)
     if tip is None:
         return False
     merged = await merge_trees(

@@ -154,7 +154,8 @@ class RunSummary(FrozenModel):
     def exit_code(self) -> int:
         if self.state in ("failed", "cancelled"):
             return 1
-        return 3 if self.state == "awaiting-decision" or self.held else 0
+        is_stuck = self.state == "awaiting-decision" or self.standing == "waiting"
+        return 3 if is_stuck or self.held else 0
 
     def to_json(self) -> dict[str, Any]:
         """Return what `--json` prints."""

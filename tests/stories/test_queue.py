@@ -19,7 +19,9 @@ def test_a_backlog_is_worked_in_order_with_priority_and_in_turns_between_users(p
     )
     project.daemon()
 
-    one, two, three, four = project.cli("run", "--each", "-F", backlog).stdout.split()
+    one, two, three, four = project.cli(
+        "run", "--each", "--order=any", "-F", backlog
+    ).stdout.split()
     eventually(project.calls)
     project.push("bo-1", env=BO)
     project.push("bo-2", "Another", env=BO)

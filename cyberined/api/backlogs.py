@@ -1,0 +1,144 @@
+"""Giving a backlog, here or in a remote, and previewing its order."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from cyberined.api.intake import start_daemon
+from cyberined.api.remote import Remote, fetch_once_claimed, push_request
+from cyberined.api.submit import Draft, draft, target_of, warnings_of
+from cyberined.errors import CyberineError, UsageError
+from cyberined.git.checkout import top_of
+from cyberined.git.command import Git
+from cyberined.git.commits import CYBERINE, user_of
+from cyberined.git.repository import Repository
+from cyberined.lifecycle.admit import read_request
+from cyberined.lifecycle.items import read_file_of
+from cyberined.model.backlog import parse_backlog
+from cyberined.model.base import evolve
+from cyberined.model.items import BacklogPlan, unnamed_backlog
+from cyberined.model.names import Oid, RunId, chosen_run_id, numbered
+from cyberined.model.request import Request
+from cyberined.model.steps import key_of
+from cyberined.model.wording import reason_of
+from cyberined.planning.order import order_items
+from cyberined.planning.unrecorded import unrecorded_jobs
+from cyberined.runs.backlogs import runs_named
+from cyberined.runs.journal import Journal
+from cyberined.runs.lookup import taken_ids
+from cyberined.system.tasks import Backoff
+from cyberined.text import slug
+
+_TAKEN_IN_SECONDS = 600
+_MAX_NAMED = 20
+
+
+class Submitted(NamedTuple):
+    """What has become of a backlog's open items."""
+
+    queued: list[RunId]
+    known: list[RunId]
+    """The items that were given before, and are not run again."""
+    notices: list[str]
+    backlog: RunId
+
+
+def request_of(text: str, like: Request, source: str) -> Request:
+    if like.dirty:
+        raise UsageError("each run would land the same uncommitted work", hint="Commit it first.")
+    parse_backlog(text, source)  # so that an error names the user's file
+    return replace(like, task=text, each=True)
+
+
+async def name_for(
+    repo: Repository,
+    here: Git,
+    request: Request,
+    name: str | None,
+    file: Path | None,
+    there: Remote | None = None,
+) -> RunId:
+    """Name a backlog as the user says, or after its file. It replaces no one else's by chance."""
+    stem = await _stem(here, request, file) if name is None else chosen_run_id(name)
+    if there:
+        await there.fetch_run(stem)
+    user = (await user_of(here) or CYBERINE).email.lower()
+    target = await target_of(repo, here, request)
+    for run_id in (RunId(numbered(stem, number)) for number in itertools.count(1)):
+        if not await (there.taken_ids([run_id]) if there else taken_ids(repo, [run_id])):
+            break
+        run = (await runs_named(repo, [run_id])).get(run_id)
+        if run and run.backlog and run.config.target == target:
+            if name or user in str(run.requester).lower():
+                break
+        elif name:
+            fact = f"the id {run_id} is taken, and is no backlog for {target}"
+            raise UsageError(fact, hint=f"Choose another, or see `cyberine show {run_id}`.")
+    return run_id
+
+
+async def _stem(here: Git, request: Request, file: Path | None) -> RunId:
+    if file is None:
+        return unnamed_backlog(key_of(request.task))
+    path, top = file.resolve(), await top_of(here)
+    if top and path.is_relative_to(top):
+        words = slug(inner := str(path.relative_to(top).with_suffix("")), 60)
+        if words and len(inner) <= 60:
+            return RunId(words)
+    return RunId(f"{slug(path.stem, 40) or 'list'}-{key_of(str(path))[:3]}x")
+
+
+async def submit(
+    repo: Repository, here: Git, request: Request, name: RunId, there: Remote | None
+) -> Submitted:
+    """Record the backlog, and wait until a daemon has given each of its items a run."""
+    if there is None:
+        journal = await (await draft(repo, here, request, name)).submit()
+        notices = [*journal.run.notices, *await warnings_of(journal.run), *await start_daemon(repo)]
+        plan = await _taken_in(journal, journal.run.request, None)
+    else:
+        pushed = await push_request(there, here, name, request)
+        notices = list(pushed.notices)
+        if not pushed.is_served:
+            ids = [item.id for item in parse_backlog(request.task, "the backlog").items]
+            return Submitted(ids, [], notices, name)
+        journal = await fetch_once_claimed(there, name)
+        plan = await _taken_in(journal, pushed.request, there)
+        await there.sync()
+    queued = set(plan.queued)
+    known = [one for one in plan.listed if one not in queued]
+    return Submitted(list(plan.queued), known, list(dict.fromkeys([*notices, *plan.notices])), name)
+
+
+async def _taken_in(journal: Journal, request: Oid, there: Remote | None) -> BacklogPlan:
+    """Wait for the first plan of this version of the file."""
+    retry, name = Backoff(_TAKEN_IN_SECONDS, 0.02, 1 if there else 0.1), journal.run.id
+    while await retry.wait():
+        if there:
+            await there.fetch_run(name)
+        run, plans = await journal.refresh(), await journal.results(BacklogPlan)
+        if plan := next((one for one in plans if one.request == request), None):
+            return plan
+        if run.request == request and not run.active:
+            raise CyberineError(f"the backlog {name} has stopped", hint=str(reason_of(run)))
+    raise CyberineError(
+        f"no daemon has taken in the backlog {name}", hint="See `cyberine doctor` and `status`."
+    )
+
+
+class OrderPreview(NamedTuple):
+    plan: BacklogPlan
+    tasks: dict[RunId, str]
+
+
+async def preview(drafted: Draft) -> OrderPreview:
+    repo, run = drafted.repo, drafted.run
+    _, request = await read_request(repo.store, run.request)
+    plan, tasks = await read_file_of(repo, run, request)
+    done = {one for one, item in (await runs_named(repo, tasks)).items() if item.is_completed}
+    async with unrecorded_jobs(repo, run, request, "order") as (worker, call):
+        plan = await order_items(repo.git, run, plan, tasks, worker, call, done)
+    known = [f"given before, and not run again: {one}" for one in plan.listed if one not in tasks]
+    notices = (*run.notices, *await warnings_of(run), *plan.notices, *known[:_MAX_NAMED])
+    return OrderPreview(evolve(plan, notices=notices), tasks)

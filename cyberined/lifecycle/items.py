@@ -1,0 +1,231 @@
+"""Making a backlog's items into runs, and keeping those in step with each version of its file."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+from cyberined.git.commits import tree_of
+from cyberined.git.repository import Repository
+from cyberined.lifecycle.admit import new_run, open_run
+from cyberined.model.backlog import Item, parse_backlog
+from cyberined.model.backlog_policy import shortfall_of
+from cyberined.model.base import evolve
+from cyberined.model.commit_message import title_of
+from cyberined.model.items import BacklogPlan, ItemState, PlannedItem, is_unnamed
+from cyberined.model.names import REQUESTS, RunId
+from cyberined.model.request import Request
+from cyberined.model.run import Run
+from cyberined.model.run_config import RunConfig
+from cyberined.model.states import Cancelled, Waiting
+from cyberined.model.steps import key_of
+from cyberined.runs.backlogs import plan_of, runs_named
+from cyberined.runs.context import RunContext
+from cyberined.runs.journal import Journal
+from cyberined.runs.liveness import ensure_daemon
+from cyberined.runs.lookup import taken_ids, unarchived_runs
+from cyberined.system.locks import try_lock
+from cyberined.system.tasks import Backoff
+from cyberined.text import abbreviate_list, count, slug
+
+_DRIVERS_STOP_SECONDS = 100
+
+
+async def read_file_of(
+    repo: Repository, backlog: Run, request: Request
+) -> tuple[BacklogPlan, dict[RunId, str]]:
+    """Return the file's open items, with only the order that the user wrote, and their tasks."""
+    parsed = parse_backlog(request.task, "the backlog")
+    forms = {one for item in parsed.items for one in _ids_for(item, backlog.id)}
+    taken = await taken_ids(repo, forms)
+    runs, notices = await runs_named(repo, taken), list(parsed.warnings)
+    ids, elsewhere = [], set()
+    for item in parsed.items:
+        ids.append(run_id := _id_of(item, backlog.id, taken, runs, notices))
+        if run_id in taken and not _is_item_of(runs.get(run_id), backlog.id):
+            elsewhere.add(run_id)
+    own = {one: item for one, item in zip(ids, parsed.items, strict=True) if one not in elsewhere}
+    notices += [f"skipped {count(parsed.ticked, 'ticked item')}"] if parsed.ticked else []
+    items = (
+        PlannedItem(
+            id=run_id,
+            title=title_of(item.task),
+            headings=item.headings,
+            after=tuple(ids[at] for at in item.after if ids[at] in own and ids[at] != run_id),
+        )
+        for run_id, item in own.items()
+    )
+    plan = BacklogPlan(
+        request=backlog.request,
+        items=tuple(items),
+        prose=parsed.prose,
+        listed=tuple(dict.fromkeys(ids)),
+        notices=tuple(notices),
+    )
+    return plan, {run_id: item.task for run_id, item in own.items()}
+
+
+def _ids_for(item: Item, backlog: RunId) -> tuple[RunId, RunId, RunId]:
+    """List an item's id, its form with or without the heading, and one for this backlog alone."""
+    own = RunId(f"{item.id.rpartition('-')[0]}-{key_of(item.id, backlog)[:6]}")
+    return item.id, item.other_id, own
+
+
+def _id_of(
+    item: Item, backlog: RunId, taken: Collection[RunId], runs: dict[RunId, Run], notices: list[str]
+) -> RunId:
+    """Choose the id of the run that an item has had, or is to get."""
+    run_id, other, own = _ids_for(item, backlog)
+    if own in taken:
+        return own
+    if run_id not in taken and other in taken and item.twins != "ticked":
+        run_id = other
+        if item.twins == "open":
+            notices.append(
+                f"'{title_of(item.task)}' was given before, and now stands under several "
+                "headings. Tick the one that was given, and the others will run."
+            )
+    # In another file, the same words are another task, such as "Write the tests".
+    first = run.item.backlog if (run := runs.get(run_id)) and run.item else backlog
+    is_other_file = len({re.sub(r"-\d+$", "", name) for name in (first, backlog)}) > 1
+    return own if is_other_file and not (is_unnamed(first) or is_unnamed(backlog)) else run_id
+
+
+def _is_item_of(run: Run | None, backlog: RunId) -> bool:
+    return bool(run and run.item and run.item.backlog == backlog)
+
+
+async def take_in(ctx: RunContext) -> BacklogPlan:
+    """Give new items a run, withdraw those that are gone, and have failed ones tried again."""
+    repo, earlier = ctx.repo, await plan_of(ctx.journal)
+    plan, tasks = await read_file_of(repo, ctx.run, ctx.request)
+    of_review = [one for one in (earlier.items if earlier else ()) if one.from_review]
+    plan = evolve(plan, items=(*plan.items, *of_review))
+    runs = await _items_of(ctx.journal)
+    places, before = plan.places(), earlier.places() if earlier else {}
+    gone = [run for run in runs.values() if run.id not in places]
+    withdrawn = await _cancel(repo, gone, "withdrawn")
+    queued = tasks.keys() - before
+    for number, item in enumerate(plan.items, 1):
+        if not (run := runs.get(item.id)):
+            if item.id in tasks:
+                await _create(ctx, item.id, tasks[item.id], number)
+        elif change := _change_for(run, _config_of_item(ctx, number)):
+            await _update(repo, run.id, "its backlog is given again", change)
+            queued |= {run.id} if _is_tried_again(run) else set()
+    notices = []
+    if withdrawn:
+        notices.append(f"withdrew what the file no longer has open: {abbreviate_list(withdrawn)}")
+    if known := len(set(plan.listed) - queued):
+        notices.append(f"skipped {count(known, 'item')} given before")
+    return evolve(
+        plan,
+        queued=tuple(one for one in plan.listed if one in queued),
+        notices=(*plan.notices, *notices),
+        spent_before_usd=sum(run.usage.cost_usd or 0 for run in gone),
+    )
+
+
+async def _items_of(backlog: Journal) -> dict[RunId, Run]:
+    """Read every item that a backlog has had, also one that a crash has kept out of its plan."""
+    repo, plans = backlog.repo, await backlog.results(BacklogPlan)
+    runs = {run.id: run for run in await unarchived_runs(repo) if isinstance(run, Run)}
+    runs |= await runs_named(repo, {one for plan in plans for one in plan.places()} - runs.keys())
+    return {one: run for one, run in runs.items() if _is_item_of(run, backlog.run.id)}
+
+
+def _is_tried_again(run: Run) -> bool:
+    was_stopped_with_it = run.item and run.item.cancelled_as and not run.is_completed
+    return bool(was_stopped_with_it or run.state == "failed" or shortfall_of(run))
+
+
+def _change_for(seen: Run, config: RunConfig) -> Callable[[Run], Run] | None:
+    """Return what a new version of the backlog does to an item that it had before."""
+    is_untouched = seen.is_waiting and not seen.started
+
+    def change(run: Run) -> Run:
+        if run.status != seen.status:
+            return run
+        if is_untouched:
+            return run.admit(config)
+        base, start = run.config.base, run.config.start
+        own = evolve(config, base=base, start=start, starts_at_tip=run.config.starts_at_tip)
+        run = run.retry(own).with_item(lambda item: evolve(item, cancelled_as=None))
+        return run.start_again(None) if shortfall_of(seen) else run.stop(Waiting())
+
+    is_changed = is_untouched and seen.config.settings != config.settings
+    return change if is_changed or (_is_tried_again(seen) and not seen.active) else None
+
+
+def _config_of_item(ctx: RunContext, number: int) -> RunConfig:
+    return evolve(ctx.config, is_backlog=False, after=(), starts_at_tip=True, item=number)
+
+
+async def _create(ctx: RunContext, run_id: RunId, task: str, number: int) -> None:
+    config, backlog = _config_of_item(ctx, number), ctx.run
+    request = replace(ctx.request, task=task, each=False, after=(), attached=(), item=number)
+    tree, message = await tree_of(ctx.git, config.base), request.message(run_id)
+    oid = await ctx.repo.store.write_commit(tree, [config.base], message)
+    run = new_run(ctx.repo, run_id, REQUESTS + run_id, oid, request.title, backlog.requester)
+    await open_run(
+        ctx.repo, evolve(run.admit(config), item=ItemState(backlog=backlog.id), status=Waiting())
+    )
+
+
+async def add_items(
+    ctx: RunContext, tasks: Sequence[str], known: Collection[RunId]
+) -> list[PlannedItem]:
+    """Give each of the closing review's findings a run, unless it has one."""
+    added = {}
+    for number, task in enumerate(tasks, len(known) + 1):
+        title = title_of(task := ctx.journal.secrets.redact_text(task))
+        run_id = RunId(f"{slug(title, 24) or 'task'}-{key_of(task, ctx.run.request)[:6]}")
+        await _create(ctx, run_id, task, number)
+        added[run_id] = PlannedItem(id=run_id, title=title, from_review=True)
+    return [item for item in added.values() if item.id not in known]
+
+
+async def cancel_items(backlog: Journal) -> None:
+    """Cancel the items of a backlog that is being cancelled, and wait for their agents to end."""
+    runs = [run for run in (await _items_of(backlog)).values() if run.state != "failed"]
+    pending, retry = (
+        await _cancel(backlog.repo, runs, "backlog"),
+        Backoff(_DRIVERS_STOP_SECONDS, 0.05),
+    )
+    while pending and await retry.wait():
+        runs = list((await runs_named(backlog.repo, pending)).values())
+        pending = [run.id for run in runs if run.active]
+
+
+async def _cancel(
+    repo: Repository, runs: Iterable[Run], why: Literal["withdrawn", "backlog"]
+) -> list[RunId]:
+    """Cancel those of the items that have not ended, and return them."""
+
+    def cancel(run: Run, *, is_driven: bool) -> Run:
+        if run.state in ("completed", "cancelled"):
+            return run
+        run = run.with_item(lambda item: evolve(item, cancelled_as=why))
+        # One that has started may have agents, a landing under way, or a pull request to close.
+        return run.request_cancellation() if run.started or is_driven else run.stop(Cancelled())
+
+    # Those that have not started go first, or each one's end would let the next start.
+    going = [run for run in runs if run.state not in ("completed", "cancelled")]
+    for run in sorted(going, key=lambda run: run.started is not None):
+        event = (
+            "it is withdrawn from its backlog" if why == "withdrawn" else "its backlog is cancelled"
+        )
+        with try_lock(repo.lock_path("runs", run.id)) or nullcontext() as lock:
+            await _update(repo, run.id, event, partial(cancel, is_driven=lock is None))
+    if going:
+        await ensure_daemon(repo)
+    return [run.id for run in going]
+
+
+async def _update(
+    repo: Repository, run_id: RunId, event: str, change: Callable[[Run], Run]
+) -> None:
+    if journal := await Journal.open(repo, run_id):
+        await journal.update(event, change)
