@@ -137,27 +137,31 @@ def growth() -> Iterator[Row]:
 
 
 def _backlog(tasks: int) -> tuple[float, float]:
-    """Return the seconds from intake to the last landing, and the daemon's peak memory in MB."""
+    """Return the seconds from intake to the backlog's end, and the daemon's peak memory in MB."""
     with rig() as bench:
-        bench.configure('echo 1 > "$CYBERINE_RUN.txt"')
+        chains = [{"item": one, "after": [one - 1]} for one in range(1, tasks + 1) if one % 4 != 1]
+        plan = bench.write(bench.root / "order.json", json.dumps({"items": chains}))
+        work = 'echo 1 > "$CYBERINE_RUN.txt"'
+        bench.configure(f'if [ "$CYBERINE_ROLE" = order ]; then cat "{plan}"; else {work}; fi')
         listed = "".join(f"- Write file number {number}\n" for number in range(tasks))
         with bench.daemon() as daemon:
             began = time.perf_counter()
-            ids = bench.run("cyberine", "run", "--each", "-F", "-", stdin=listed).split()
-            for run in ids:
-                assert bench.wait_for(run, pause=0.1)["merge"] == "merged"
+            ids = bench.run("cyberine", "run", "--each", "--id=all", "-F-", stdin=listed).split()
+            while bench.state("all")["state"] in ("queued", "planning", "running", "judging"):
+                time.sleep(0.1)
             seconds = time.perf_counter() - began
+            assert (bench.state("all")["state"], bench.state("all")["notices"]) == ("completed", [])
             assert len(bench.sh("git ls-files '*.txt'").split()) == len(ids) == tasks
             peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())
     return seconds, int(peak[0]) / 1000
 
 
 def backlog() -> Iterator[Row]:
-    (short, small), (long, large) = _backlog(50), _backlog(500)
+    (short, small), (long, large) = _backlog(100), _backlog(1000)
     yield Row(
-        "a backlog of 500 tasks against 50, from intake to the last landing (one round)",
+        "a backlog of 1,000 items against 100, from intake to its end (one round)",
         f"{long:.1f} s against {short:.1f} s: {long / short:.1f}x; "
         f"the daemon takes {large:.0f} MB against {small:.0f} MB",
-        "at most 10x, and under 200 MB",
-        long / short <= 10 and large < 200,
+        "at most 10x each",
+        max(long / short, large / small) <= 10,
     )

@@ -7,8 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from cyberined.errors import CyberineError
-from cyberined.sandbox.view import skill_directories
-from cyberined.system.files import write_atomically
+from cyberined.system.files import skill_directories, write_atomically
 
 _FILE = "SKILL.md"
 _STAMP = b"\n<!-- Written by `cyberine skill install`, which leaves it alone once it is edited. "

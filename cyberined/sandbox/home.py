@@ -56,6 +56,11 @@ class Home:
     overlays: bool
     """Whether bubblewrap can make overlay mounts here."""
 
+    @property
+    def is_copy_on_write(self) -> bool:
+        """Whether a job may change any of the user's files in it, and leave those as they are."""
+        return self.overlays
+
     def layer_of(self, stage: Stage) -> Path:
         return self.directory / stage
 

@@ -23,6 +23,7 @@ from cyberined.system.files import (
     is_real_directory,
     read_untrusted,
     remove_tree,
+    skill_directories,
     special_files,
     state_home,
     visible_worktrees_home,
@@ -345,12 +346,6 @@ def _own_version(session: SessionSpec, path: Path) -> Path:
 def has_own_socket(session: SessionSpec, path: Path) -> bool:
     """Say whether a program of the job has made a socket at a path where the machine has one."""
     return _own_version(session, path.resolve()).is_socket()
-
-
-def skill_directories() -> dict[str, Path]:
-    """Return, by agent, where `skill install` puts cyberine's skill."""
-    claude = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
-    return {"claude": claude / "skills/cyberine", "codex": Path.home() / ".agents/skills/cyberine"}
 
 
 def _credential_paths(env: Mapping[str, str]) -> set[Path]:

@@ -45,6 +45,12 @@ def config_home() -> Path:
     return _xdg("XDG_CONFIG_HOME", ".config") / "cyberine"
 
 
+def skill_directories() -> dict[str, Path]:
+    """Return, by agent, where `skill install` puts cyberine's skill."""
+    claude = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+    return {"claude": claude / "skills/cyberine", "codex": Path.home() / ".agents/skills/cyberine"}
+
+
 def user_path(setting: str) -> Path:
     """Resolve a path from the user's settings. A relative one starts at their directory."""
     return config_home() / Path(setting).expanduser()

@@ -203,7 +203,7 @@ class Workspace:
     ) -> LocalEnvironment:
         """Return the environment that runs an agent."""
         env = self._agent_env
-        if not self.session.home.overlays:
+        if not self.session.home.is_copy_on_write:
             env = env | await self.slot.private.user_config_copy()
         spec = ViewSpec(engine=state, read_only=read_only)
         environment = self._environment(spec, env, is_agents=True)
