@@ -8,6 +8,7 @@ import pytest
 from cyberined.model.base import evolve
 from cyberined.model.engine import Failure, Usage
 from cyberined.model.evidence import CheckSummary
+from cyberined.model.items import BacklogState, ClosingReview, ItemState
 from cyberined.model.policy import actions, next_step, version_of
 from cyberined.model.result import Delivery, Feedback, Proposal, Revision
 from cyberined.model.settings import Settings
@@ -16,6 +17,7 @@ from cyberined.model.states import (
     Cancelled,
     Dropped,
     Failed,
+    Finished,
     Held,
     Landed,
     NeedsChoice,
@@ -26,7 +28,9 @@ from cyberined.model.states import (
     Ready,
     Stop,
     Undone,
+    Unfinished,
     Verb,
+    Waiting,
 )
 from cyberined.model.steps import JobResult
 from cyberined.model.wording import describe, next_command, refusal
@@ -110,6 +114,17 @@ def proposing(stop):
     return run(result("approve"), stop, delivery=OPEN, pull_request=True)
 
 
+def item(result=None, candidates=(), **waits):
+    waiting = run(result, Waiting(on=("first",), **waits), candidates=candidates)
+    return evolve(waiting, item=ItemState(backlog="todo"))
+
+
+def backlog(stop):
+    return evolve(run(None, stop, candidates=()), backlog=BacklogState())
+
+
+STUCK = Unfinished(items=9, done=4, undecided=2, waiting=3, decision="first", releases=3)
+BACKLOG = "cyberine show todo"
 APPROVED, ASKS = result("approve"), Question(asker="a", text="Which?")
 LAND, RESUME, WAIT = (f"cyberine {verb} r" for verb in ("land", "resume", "wait"))
 TELL, ANSWER = 'cyberine tell r "INSTRUCTION"', 'cyberine tell r "ANSWER"'
@@ -118,6 +133,20 @@ WHEN_HELD, CHOOSE = "land, tell, resume, cancel", "judge, synthesize"
 SPENT = evolve(failed("budget", limits={"budget_usd": 1}), usage=Usage(cost_usd=1.5))
 STOPS = {
     # The run, its actions in any order, and what to type next.
+    "an item before its turn": (item(), "resume, tell, cancel", BACKLOG),
+    "an item that is to land after another": (
+        item(APPROVED, (candidate(),), cause="landing"),
+        "tell, land, cancel",
+        BACKLOG,
+    ),
+    "an item on work that was turned down": (
+        item(APPROVED, (candidate(),), cause="blocked"),
+        "resume, tell, land, cancel",
+        BACKLOG,
+    ),
+    "an item past the total budget": (item(cause="budget"), "tell, cancel", BACKLOG),
+    "a backlog that needs the user": (backlog(STUCK), "resume, cancel", "cyberine show first"),
+    "a backlog that is done": (backlog(Finished(items=2, done=2)), "", "cyberine show r"),
     "a question before any work": (run(None, ASKS, candidates=()), "tell, cancel", ANSWER),
     "a competitor's question": (run(None, ASKS), f"tell, pick a, {CHOOSE}, cancel", ANSWER),
     "a mediator's question": (
@@ -283,6 +312,9 @@ def reasons_with(text):
     doubted = result("approve", doubts=(doubt("unfinished", detail=text),))
     stopped = (candidate(check="failed", unfinished=text), candidate("b", commit=None))
     stops = [
+        *(Waiting(cause=cause, on=("first",)) for cause in causes_of(Waiting)),
+        STUCK,
+        Finished(items=3, done=2),
         Question(asker="a", text=text),
         *(NeedsChoice(cause=cause, detail=text) for cause in causes_of(NeedsChoice)),
         Ready(),
@@ -306,7 +338,13 @@ def reasons_with(text):
         state = run(
             doubted, candidates=stopped, delivery=OPEN, limits={"budget_usd": 2}, **settings
         )
+        state = evolve(state, item=ItemState(backlog="todo"))
         yield from (str(describe(state, stop)) for stop in stops)
+    for review in (
+        ClosingReview(engine="a", findings=(text,)),
+        ClosingReview(engine="a", error=text),
+    ):
+        yield str(describe(evolve(state, backlog=BacklogState(closing=review)), STUCK))
 
 
 class TestReasons:
