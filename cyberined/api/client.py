@@ -1,6 +1,7 @@
 """The one way into cyberine: for the CLI, the daemon, the hooks and users' scripts."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -19,6 +20,7 @@ from cyberined.model.names import SETTINGS_FILE, Oid, RunId
 from cyberined.model.request import Request
 from cyberined.model.states import State
 from cyberined.runs import archive, liveness, lookup, reports
+from cyberined.runs.backlog_reports import ItemSummary
 from cyberined.runs.journal import Event, Journal
 from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, find_run, run_for
 from cyberined.runs.reports import EngineStats, RunReport, RunSummary
@@ -57,6 +59,7 @@ __all__ = [
     "EngineStats",
     "Event",
     "Inbox",
+    "ItemSummary",
     "OnStart",
     "Request",
     "RunReport",
@@ -99,9 +102,15 @@ class Client:
         since: datetime | None = None,
         states: Collection[State] | None = None,
         mine: bool = False,
+        brief: bool = False,
     ) -> list[RunSummary]:
-        """List the runs, newest first. `limit` keeps those that were last active."""
-        return await reports.summaries(self.repo, limit, since=since, states=states, mine=mine)
+        """List the runs, newest first. `limit` keeps those that were last active.
+
+        With `brief`, a backlog stands for those of its items that wait, or have never started.
+        """
+        return await reports.summaries(
+            self.repo, limit, since=since, states=states, mine=mine, brief=brief
+        )
 
     async def count_runs(self) -> int:
         return await lookup.count_runs(self.repo)
@@ -391,6 +400,9 @@ class Client:
             if not (run and (there := remote.Remote.latest(self.repo))):
                 raise
             await remote.fetch_by_prefix(there, run)
+            with suppress(NotClaimedError):
+                if (await self._read(run)).run.backlog:  # its progress is in its items
+                    await there.sync()
 
     # Maintenance
 

@@ -47,10 +47,12 @@ class Inbox(NamedTuple):
     """Those that landed, changed nothing or were cancelled in the period, latest first."""
     problems: list[str]
     """About repositories that could not be read."""
+    waiting: list[Entry]
+    """The items that their backlogs hold back. They need nothing of their own."""
 
     @property
     def in_period(self) -> list[RunSummary]:
-        runs = (one.run for one in (*self.needs_you, *self.in_progress, *self.ended))
+        runs = (one.run for one in (*self.needs_you, *self.in_progress, *self.ended, *self.waiting))
         return [run for run in runs if run.updated and run.updated >= self.since]
 
     @property
@@ -68,12 +70,12 @@ class Inbox(NamedTuple):
         return sum(run.unpriced_jobs for run in self.in_period)
 
     def to_json(self) -> dict[str, Any]:
-        lists = {"needs_you": self.needs_you, "in_progress": self.in_progress, "ended": self.ended}
+        lists = ("needs_you", "in_progress", "waiting", "ended")
         others = ("left_out", "cost_usd", "cost_estimated", "unpriced_jobs", "problems")
         return {
             "format": FORMAT,
             "since": self.since.isoformat(),
-            **{name: [one.to_json() for one in entries] for name, entries in lists.items()},
+            **{name: [one.to_json() for one in getattr(self, name)] for name in lists},
             **{name: getattr(self, name) for name in others},
         }
 
@@ -120,15 +122,28 @@ async def read_inbox(
         left_out += more
     entries.sort(key=lambda one: one.run.updated or now(), reverse=True)
     needing = [one for one in entries if one.run.needs_the_user]
-    others = [one for one in entries if not one.run.needs_the_user]
+    waiting = [one for one in entries if one.run.standing == "waiting"]
+    others = [
+        one for one in entries if not (one.run.needs_the_user or one.run.standing == "waiting")
+    ]
+    decisions = {(one.repository, one.run.progress.decision) for one in entries if one.run.progress}
+
+    def urgency(one: Entry) -> tuple[bool, bool, int]:
+        is_best = (one.repository, one.run.id) in decisions
+        return not one.run.is_backlog, not is_best, NEEDS_THE_USER.index(one.run.standing)
+
+    def place(one: Entry) -> tuple[bool, bool, int]:
+        return not one.run.is_backlog, one.run.state == "queued", one.run.position or 0
+
     active = [one for one in others if one.run.active]
     return Inbox(
         since,
-        sorted(needing, key=lambda one: NEEDS_THE_USER.index(one.run.standing)),
+        sorted(needing, key=urgency),
         left_out,
-        sorted(active, key=lambda one: (one.run.state == "queued", one.run.position or 0)),
+        sorted(active, key=place),
         [one for one in others if not one.run.active],
         problems,
+        waiting,
     )
 
 

@@ -4,15 +4,18 @@ from datetime import UTC, datetime
 from typing import Protocol
 
 from cyberined.git.diff import Size
+from cyberined.model.items import ClosingReview
+from cyberined.model.states import ACTIVE
+from cyberined.runs.backlog_reports import BacklogProgress, ItemSummary
 from cyberined.runs.reports import RunReport, RunSummary
-from cyberined.text import count
+from cyberined.text import abbreviate_list, count
 
 _COLOURS = {
-    "green": ("completed", "landed", "passed", "done", "approve", "merged"),
+    "green": ("completed", "landed", "passed", "done", "approve", "merged", "finished"),
     "yellow": (
         "ready",
         "awaiting-decision",
-        *("question", "decision", "held", "stalled", "no changes", "undone"),
+        *("question", "decision", "held", "stalled", "no changes", "undone", "unfinished"),
         "empty",
         "risk",
         "blocked",
@@ -67,10 +70,13 @@ def cost_and_tokens(priced: _Priced, tokens: int | None) -> str:
 
 
 def spending(run: RunReport) -> str:
-    words = cost(run) + (", estimated from list prices" if run.cost_estimated else "")
-    if run.cost_usd is not None and run.unpriced_jobs:
-        words += f", and {count(run.unpriced_jobs, 'job')} of unknown cost"
-    if run.input_tokens is not None or run.output_tokens is not None:
+    spent = run.spent
+    words = cost(spent) + (", estimated from list prices" if spent.cost_estimated else "")
+    if spent.cost_usd is not None and spent.unpriced_jobs:
+        words += f", and {count(spent.unpriced_jobs, 'job')} of unknown cost"
+    if run.total_budget_usd:
+        words += f"; the total budget is {money(run.total_budget_usd)}"
+    if not run.is_backlog and (run.input_tokens is not None or run.output_tokens is not None):
         words += f" ({tokens(run.input_tokens, run.output_tokens)})"
     return words
 
@@ -111,6 +117,8 @@ def cause(run: RunSummary) -> str:
         return run.question
     if run.standing == "stalled":
         return "nothing is driving it, and no daemon is serving its repository"
+    if run.progress and run.active:
+        return progress(run.progress)
     why = f"choose a candidate, as {run.cause}" if run.standing == "decision" else run.cause
     return (
         f"{why.rstrip('.')}. It says: {run.finding}"
@@ -119,10 +127,71 @@ def cause(run: RunSummary) -> str:
     )
 
 
+def progress(of: BacklogProgress) -> str:
+    counts = {
+        "in progress": of.in_progress,
+        "queued": of.queued,
+        "for you to decide": of.undecided,
+        "waiting": of.waiting,
+    }
+    others = (f"{number:,} {words}" for words, number in counts.items() if number)
+    return ", ".join([f"{of.done:,} of {count(of.items, 'item')} done", *others])
+
+
+def best_decision(run: RunSummary) -> str:
+    if not (run.progress and run.progress.releases):
+        return ""
+    return (
+        f"deciding on {run.progress.decision} would release {count(run.progress.releases, 'item')}"
+    )
+
+
+def wait_of(item: ItemSummary) -> str:
+    """Say in a few words what a waiting item waits for."""
+    if item.may_start_again:
+        return f"{item.id} stopped short, and may start again"
+    if item.waits_for:
+        return f"{item.id} waits for {abbreviate_list(item.waits_for, 2)}"
+    return f"{item.id}: {item.cause}"
+
+
+def item_notes(item: ItemSummary) -> list[str]:
+    """Say what an item comes after, why it is at rest, and what the planner asks about it."""
+    # The cause of a wait names the items that it is for.
+    links = [
+        f"{words} {abbreviate_list(others)}"
+        for words, named in (("builds on", item.builds_on), ("follows", item.follows))
+        if (others := [one for one in named if one not in item.waits_for])
+    ]
+    question = item.planner_question and f"the planner asks: {item.planner_question}"
+    notes = ("added by the closing review" * item.from_review, *links, item.cause, question)
+    return list(filter(None, notes))
+
+
+def closing_verdict(review: ClosingReview) -> str:
+    if review.error or not review.findings:
+        return f"It {review.error}." if review.error else "The items fit together."
+    findings = "\n".join(f"- {one}" for one in review.findings)
+    return findings + "\nThese have become items." * review.became_items
+
+
+def item_news(item: ItemSummary) -> str | None:
+    """Say that an item has started, landed or stopped. None while it only waits for its turn."""
+    if item.standing in ACTIVE - {"queued"}:
+        below = f" on the work of {abbreviate_list(item.stands_on[-1:])}" if item.stands_on else ""
+        return f"{item.id} is in progress{below}"
+    if item.standing in ("queued", "waiting"):
+        return wait_of(item) if item.may_start_again or (item.stands_on and item.cause) else None
+    if item.standing == "landed":
+        return f"{item.id} landed as {(item.landed or '')[:12]}"
+    return f"{item.id} {item.standing}" + (f": {item.cause}" if item.cause else "")
+
+
 def size(diff: Size) -> str:
     return f"+{diff.added} -{diff.removed} in {count(diff.files, 'file')}"
 
 
 def outcome(run: RunReport) -> str:
     winner = f" ({run.winner} won)" if run.winner else ""
-    return f"{run.id} {run.state}{winner}" + (f": {run.reason}" if run.reason else "")
+    word = run.standing if run.is_backlog or run.standing == "waiting" else run.state
+    return f"{run.id} {word}{winner}" + (f": {run.reason}" if run.reason else "")

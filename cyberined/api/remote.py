@@ -296,7 +296,8 @@ async def follow(remote: Remote, journal: Journal) -> None:
     last_progress = time.monotonic()
     while True:
         seen = journal.tip
-        await remote.fetch_run(journal.run.id)
+        # The progress of a backlog is in its items.
+        await (remote.sync() if journal.run.backlog else remote.fetch_run(journal.run.id))
         if item := journal.run.item:
             await remote.fetch_run(item.backlog)
         if not (active := await active_run_behind(journal)):

@@ -13,6 +13,8 @@ from cyberined.git.snapshot import as_it_would_land, diff_if_edited
 from cyberined.model.names import FINAL, Oid
 from cyberined.model.run import Run
 from cyberined.model.steps import JobResult, Setup
+from cyberined.model.wording import is_a_backlog
+from cyberined.runs.backlogs import on_target, runs_named
 from cyberined.runs.journal import Journal
 from cyberined.text import abbreviate_list
 from cyberined.workers.local import LocalWorker
@@ -30,6 +32,8 @@ class Diff(NamedTuple):
 async def diff(journal: Journal, name: str | None) -> Diff:
     """Compare the result, or a candidate, a chunk or a job, with what it started from."""
     git, run = journal.repo.git, journal.run
+    if run.backlog:
+        raise is_a_backlog(run)
     if not (run.admitted and (run.latest_work or name not in (None, FINAL))):
         raise CyberineError(f"run {run.id} has no result", hint=f"See `cyberine show {run.id}`.")
     old, new = await _sides(journal, run, name)
@@ -75,10 +79,18 @@ async def _sides(journal: Journal, run: Run, name: str | None) -> tuple[Oid, Oid
 
 async def apply(journal: Journal, here: Git) -> list[str]:
     """Write all of the run's changes or none, never over the user's. Return the changed paths."""
+    if journal.run.backlog:
+        raise is_a_backlog(journal.run)
     run, result = journal.run, journal.run.decided.commit
     top, head = await top_of(here), await head_of(here)
     if not (top and head):
         raise UsageError("no commit is checked out here", hint="Use `cyberine land`.")
+    below = await runs_named(journal.repo, run.lands_after)
+    if lacking := below.keys() - await on_target(journal.repo, below.values(), head):
+        raise CyberineError(
+            f"the result builds on {abbreviate_list(sorted(lacking))}, which HEAD lacks",
+            hint=f"Land that first. `cyberine shell {run.id}` has all of the work together.",
+        )
     git, settings = Git(top), run.config.settings
     worker = LocalWorker(
         journal.repo, read_user_settings().user_only, settings.limits.agents, run.id

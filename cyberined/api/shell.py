@@ -26,6 +26,7 @@ from cyberined.model.selection import MERGED, Candidate
 from cyberined.model.settings import UserOnlySettings
 from cyberined.model.states import NeedsChoice
 from cyberined.model.steps import CheckResult, Setup
+from cyberined.model.wording import is_a_backlog
 from cyberined.modes.candidates import check_candidate, choose, take_in_edits
 from cyberined.runs.context import RunContext, open_context
 from cyberined.runs.journal import Journal
@@ -146,6 +147,8 @@ async def _take_in_kept_worktrees(journal: Journal) -> None:
 
 async def _find_work(journal: Journal, name: str | None) -> _Work:
     run = journal.run
+    if run.backlog:
+        raise is_a_backlog(run)
     chunks = {one.id: one.commit for one in (await journal.chunks()).values() if one.commit}
     candidate = None
     if name in chunks:

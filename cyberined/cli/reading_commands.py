@@ -101,7 +101,7 @@ async def logs(
     """Print what a run's agents said and did, and what its checks printed."""
     client = await open_client(run)
     await run_detail.print_logs(
-        client, (await client.get(run)).id, follow=follow, raw=raw, as_json=as_json
+        client, await client.get(run), follow=follow, raw=raw, as_json=as_json
     )
 
 

@@ -35,6 +35,8 @@ async def notify(journal: Journal) -> None:
     if not (setting := user_only.notify):
         return
     run = await report(journal)
+    if run.may_start_again:  # if it does not, its backlog stops as unfinished, and says so
+        return
     try:
         if is_url(setting):
             failure = await _post(post_for(setting, run, journal.repo.name))

@@ -133,6 +133,16 @@ def reason_of(run: Run) -> str | None:
     return None if isinstance(run.status, Active) else str(describe(run, run.status))
 
 
+def cause_of(run: Run, *, may_start_again: bool = False) -> str | None:
+    """Say why a run has stopped, with no advice."""
+    if isinstance(run.status, Active):
+        return None
+    cause = escape_controls(describe(run, run.status).cause)
+    return (
+        f"it may start again, with other items' work; so far, {cause}" if may_start_again else cause
+    )
+
+
 def describe(run: Run, stop: Stop) -> Reason:
     """Say why a run has stopped, and what the user can do about that."""
     if stop.sentence is not None:
@@ -190,9 +200,10 @@ def _waiting(run: Run, stop: Waiting) -> Reason:
             return Reason(f"it starts once {others} has landed", look)
         case "blocked":
             advice = (
-                f"It goes on by itself once that has. `cyberine resume {run.id}` starts without."
+                "It goes on by itself once there is some. "
+                f"`cyberine resume {run.id}` starts it without."
             )
-            return Reason(f"it builds on {others}, which has no work to build on", advice)
+            return Reason(f"it needs {others}, which has no work to build on", advice)
         case "budget":
             advice = f"`cyberine resume {backlog} --budget USD` goes on."
             return Reason("the backlog's total budget is reached", advice)
@@ -207,7 +218,8 @@ def _backlog(run: Run, stop: Unfinished | Finished) -> Reason:
         facts += [f"{stop.undecided} for you to decide"] if stop.undecided else []
         facts += [f"{stop.waiting} waiting"] if stop.waiting else []
         if stop.decision:
-            releases = f", for which {stop.releases} wait" if stop.releases else ""
+            verb = "waits" if stop.releases == 1 else "wait"
+            releases = f", for which {stop.releases} {verb}" if stop.releases else ""
             advice.append(f"Begin with `cyberine show {stop.decision}`{releases}.")
         if run.total_budget_left <= 0:
             advice.append(f"The total budget is reached: `cyberine resume {run.id} --budget USD`.")
@@ -495,13 +507,18 @@ def in_progress(run: Run) -> CyberineError:
     return CyberineError(f"run {run.id} is in progress", hint=hint)
 
 
+def is_a_backlog(run: Run) -> UsageError:
+    hint = f"Name one of its items. See `cyberine show {run.id}`."
+    return UsageError(f"{run.id} is a backlog", hint=hint)
+
+
 def refusal(run: Run, verb: Verb) -> CyberineError:
     """Say why a command is not among the run's actions."""
     name, show = f"run {run.id}", f"See `cyberine show {run.id}`."
     wait = in_progress(run).hint
     match verb, run.status:
         case _ if run.backlog and verb not in ("resume", "cancel"):
-            return UsageError(f"{run.id} is a backlog", hint=f"Name one of its items. {show}")
+            return is_a_backlog(run)
         case "pick" | "judge" | "synthesize", _ if run.result:
             winner = run.result.choice.winner
             may_tell = run.state == "ready" and not run.delivery.proposal

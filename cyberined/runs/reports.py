@@ -1,6 +1,7 @@
 """What readers are told: a run in summary and in full, and each engine's statistics."""
 
 import asyncio
+import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,11 +18,13 @@ from cyberined.git.diff import Size, size
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import as_it_would_land
 from cyberined.model.agent_answers import read_review
+from cyberined.model.backlog_policy import shortfall_of
 from cyberined.model.base import FORMAT, FrozenModel, now
 from cyberined.model.doubts import Doubt, Review
 from cyberined.model.engine import Usage
 from cyberined.model.evidence import Dispute, SuiteSummary
 from cyberined.model.gate import why_not_reviewed
+from cyberined.model.items import ClosingReview
 from cyberined.model.names import EDITS, FINAL, Oid, RunId
 from cyberined.model.policy import Action, actions, version_of
 from cyberined.model.queue import in_order, latest_starts
@@ -40,7 +43,6 @@ from cyberined.model.settings import Mode
 from cyberined.model.states import (
     ACTIVE,
     NEEDS_THE_USER,
-    Active,
     MergeState,
     Phase,
     Standing,
@@ -48,9 +50,17 @@ from cyberined.model.states import (
     Verb,
 )
 from cyberined.model.steps import CheckResult, ChunkResult, JobResult, PlanResult
-from cyberined.model.wording import describe, next_command
+from cyberined.model.wording import cause_of, next_command
 from cyberined.model.work import Instruction
 from cyberined.runs import archive
+from cyberined.runs.backlog_reports import (
+    BacklogProgress,
+    ItemSummary,
+    links_of,
+    may_start_again,
+    view_of,
+)
+from cyberined.runs.backlogs import runs_named
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import driver_of, is_served
 from cyberined.runs.lookup import (
@@ -63,7 +73,7 @@ from cyberined.runs.lookup import (
     unclaimed,
 )
 from cyberined.system.locks import Holder
-from cyberined.text import escape_controls, one_line
+from cyberined.text import one_line
 from cyberined.workspace.pool import Pool
 
 _DAEMON_STARTS_WITHIN = timedelta(seconds=10)
@@ -122,6 +132,21 @@ class RunSummary(FrozenModel):
     suspended: bool | None = None
     waiting_for: str | None = None
     driver: Holder | None = Field(default=None, exclude=True)
+    backlog: str | None = None
+    """The backlog that it is an item of."""
+    stands_on: tuple[str, ...] = ()
+    waits_for: tuple[str, ...] = ()
+    may_start_again: bool = False
+    """Whether it has stopped short, and its backlog is still active. It then reads as `waiting`."""
+    is_backlog: bool = False
+    progress: BacklogProgress | None = None
+    items: tuple[ItemSummary, ...] = ()
+    """Of a backlog, in order."""
+
+    @property
+    def spent(self) -> "RunSummary | BacklogProgress":
+        """What has the run's whole cost. A backlog's own `cost_usd` leaves its items out."""
+        return self.progress or self
 
     @property
     def active(self) -> bool:
@@ -200,6 +225,10 @@ class RunReport(RunSummary):
     chunks: tuple[ChunkResult, ...] = ()
     jobs: tuple[JobResult, ...] = ()
     checks: tuple[CheckResult, ...] = ()
+    order: str | None = None
+    """How a backlog's items were ordered: `planned`, `list` or `any`."""
+    total_budget_usd: float | None = None
+    closing_review: ClosingReview | None = None
 
     @property
     def usage(self) -> Usage:
@@ -223,8 +252,12 @@ async def summaries(
     since: datetime | None = None,
     states: Collection[State] | None = None,
     mine: bool = False,
+    brief: bool = False,
 ) -> list[RunSummary]:
-    """List unclaimed requests, then runs that cannot be read, then the rest, newest first."""
+    """List unclaimed requests, then runs that cannot be read, then the rest, newest first.
+
+    With `brief`, a backlog stands for those of its items that wait, or have never started.
+    """
     runs, requests = await asyncio.gather(
         list_runs(repo, None if mine else limit, since=since, states=states),
         requests_without_a_claim(repo),
@@ -246,9 +279,37 @@ async def summaries(
         if one.run_id not in unreadable
     ]
     readable = [run for run in runs if isinstance(run, Run) and run.id not in unreadable]
+    if brief and limit and not mine and any(run.item for run in readable):
+        # Items that are to be left out may have taken the places of other runs.
+        others = (run for run in await unarchived_runs(repo) if isinstance(run, Run))
+        readable = list({run.id: run for run in (*readable, *others)}.values())
     if mine:
-        readable = (await _own(repo, readable))[:limit]
+        readable = await _own(repo, readable)
+    if brief:
+        readable = await _with_backlogs_for_items(repo, readable, limit)
+    elif mine:
+        readable = readable[:limit]
     return [*queued, *unreadable.values(), *await summarise(repo, readable)]
+
+
+async def _with_backlogs_for_items(
+    repo: Repository, runs: Sequence[Run], limit: int | None
+) -> list[Run]:
+    """Keep the latest runs but for idle items, and add the backlogs that the items belong to."""
+
+    def is_idle(run: Run) -> bool:
+        return run.is_waiting or (not run.started and run.state in ("queued", "cancelled"))
+
+    kept = [run for run in runs if not (run.item and is_idle(run))]
+    kept = heapq.nlargest(limit or len(kept), kept, lambda run: run.updated)
+    items = (*kept, *(run for run in runs if run.state == "queued"))
+    names = {run.item.backlog for run in items if run.item} - {run.id for run in kept}
+    kept += (await runs_named(repo, names)).values()
+    kept.sort(key=lambda run: run.created, reverse=True)
+    # Each backlog goes above its items, which are newer.
+    first = {run.item.backlog: at for at, run in reversed(list(enumerate(kept))) if run.item}
+    places = {run.id: (first.get(run.id, at), run.id not in first) for at, run in enumerate(kept)}
+    return sorted(kept, key=lambda run: places[run.id])
 
 
 async def _own(repo: Repository, runs: Sequence[Run]) -> list[Run]:
@@ -266,14 +327,33 @@ async def _own(repo: Repository, runs: Sequence[Run]) -> list[Run]:
 
 
 async def summarise(repo: Repository, runs: Sequence[Run]) -> list[RunSummary]:
-    positions = await _positions(repo, runs)
+    positions, known = await _positions(repo, runs), {run.id: run for run in runs}
     return [
         RunSummary.model_validate(
-            _fields_of(repo, run, positions) | await _size_with_ignored_files(repo, run),
+            await _fields_with_backlog(repo, run, positions, known)
+            | await _size_with_ignored_files(repo, run),
             extra="ignore",
         )
         for run in await all_current(repo, runs)
     ]
+
+
+async def _fields_with_backlog(
+    repo: Repository, run: Run, positions: Mapping[RunId, int], known: dict[RunId, Run]
+) -> dict[str, object]:
+    """Gather a run's fields, with those that follow from its backlog or from its items."""
+    journal = await Journal.open(repo, run.id) if run.backlog else None
+    if journal and (view := await view_of(journal, known)):
+        whole = {"progress": view.progress, "items": view.items, "order": view.plan.order}
+        return _fields_of(repo, view.run, positions) | whole
+    fields = _fields_of(repo, run, positions)
+    if run.item and shortfall_of(run):
+        known |= await runs_named(repo, {run.item.backlog} - known.keys())
+        if may_start_again(run, known.get(run.item.backlog)):
+            cause = cause_of(run, may_start_again=True)
+            fields |= {"standing": "waiting", "may_start_again": True, "cause": cause}
+            fields |= {"reason": cause, "next": f"cyberine wait {run.id}"}
+    return fields
 
 
 async def _positions(repo: Repository, shown: Sequence[Run]) -> dict[RunId, int]:
@@ -293,7 +373,8 @@ async def report(
 ) -> RunReport:
     """Report on the run as its target shows it now, or else in the state that is given."""
     repo, run = journal.repo, run or await current(journal.repo, journal.run)
-    fields = _fields_of(repo, run, await _positions(repo, [run]) if with_position else {}) | {
+    positions = await _positions(repo, [run]) if with_position else {}
+    fields = await _fields_with_backlog(repo, run, positions, {}) | {
         "notices": (
             *run.notices,
             *await archive.notices(repo, run.id),
@@ -335,8 +416,12 @@ def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> di
     fields |= {"dropped": run.dropped, "position": positions.get(run.id)}
     fields |= _about_the_request(run) if run.admitted else {}
     fields |= _about_the_result(run) if run.result else {}
-    if not isinstance(run.status, Active):
-        fields["cause"] = escape_controls(describe(run, run.status).cause)
+    fields |= links_of(run) | {
+        "cause": cause_of(run),
+        "backlog": run.item and run.item.backlog,
+        "is_backlog": run.backlog is not None,
+        "closing_review": run.backlog and run.backlog.closing,
+    }
     is_local = run.owner == repo.identity
     driver = driver_of(repo, run.id) if is_local and (run.active or run.waiting_for) else None
     is_undriven = is_local and run.active and not driver
@@ -372,6 +457,7 @@ def _about_the_request(run: Run) -> dict[str, object]:
         "check": settings.check,
         "replaced_check": config.replaced_check,
         "budget_usd": settings.limits.budget_usd,
+        "total_budget_usd": settings.limits.total_budget_usd if config.is_backlog else None,
         "manual": settings.manual,
         "priority": settings.priority,
         "issue": config.issue and config.issue.number,

@@ -202,6 +202,9 @@ def test_the_demo_lands_a_run_in_each_mode(blank):
     assert "scripted stand-ins" in shown
     landed = re.findall(r"Merge branch 'cyberine/(\w+)'", shown)
     assert landed == ["loop", "fusion", "compete", "swarm"]
+    items = re.findall(r"Merge branch 'cyberine/add-(\w+)-case", shown)
+    assert (items, "todo finished: 3 of 3 items done" in shown) == (["constant", "snake"], True)
+    assert "it lands by itself after add-snake-case" in shown
     assert shown.count('state = "completed"') == 4
     assert 'steady asks: "Should a word' in shown
     assert "steady gets a further turn: it fails the check" in done.stderr
@@ -213,7 +216,16 @@ def test_the_demo_can_leave_runs_in_every_state_to_try_commands_on(blank):
 
     standings = {run["standing"] for run in blank.json("status", cwd=demo)}
 
-    at_rest = {"question", "decision", "held", "ready", "failed", "cancelled"}
+    at_rest = {
+        "question",
+        "decision",
+        "held",
+        "ready",
+        "failed",
+        "cancelled",
+        "unfinished",
+        "waiting",
+    }
     assert standings >= {*at_rest, "landed", "undone", "no changes", "queued"}
     assert blank.json("show", "fix-truncate", cwd=demo)["disputes"][0]["ruling"] == "upheld"
     assert "no script" in blank.json("tell", "cache-results", "More", cwd=demo, code=3)["summary"]

@@ -79,21 +79,40 @@ def test_a_cli_reaches_its_local_gateway_from_its_own_network_with_no_setting(pr
     assert (project.desk / "networks").read_text().split()[-1] != labs
 
 
-def test_a_cli_plans_a_backlog(project):
-    project.configure(roles={"plan": "claude"}, fleet=["claude"])
+def test_a_cli_plans_a_backlog_orders_it_and_builds_a_chain(project):
+    project.configure(roles={"plan": "claude"}, fleet=["claude"], check="true", repairs=0)
+    order = {"items": [{"item": 2, "after": [1], "apart": [], "question": "Sorted how?"}]}
     with lab_for(project, "claude") as lab:
-        lab.script(Rule(when="You are writing a backlog", say=json.dumps(ANSWER)))
-        done = project.execute(*lab.prefix, "cyberine", "plan", "Add tags to posts")
-        asked = lab.requests()[0].prompt
+        lab.script(
+            Rule(when="You are writing a backlog", say=json.dumps(ANSWER)),
+            Rule(when="You are ordering a backlog", say=json.dumps(order)),
+            Rule(when="In a table.*On each post", say="VERDICT: approve"),  # the closing review
+            Rule(when="You are the last to look.*In a table", say="VERDICT: risk"),
+            APPROVES,
+            Rule(when="In a table", run=["echo tags > stored.txt"]),
+            Rule(when="On each post", run=["cp stored.txt shown.txt"]),
+        )
 
-    assert done.returncode == 0, done.stderr
+        def cyberine(*arguments, code=0, **how):
+            done = project.execute(*lab.prefix, "cyberine", *arguments, **how)
+            assert done.returncode == code, done.stdout + done.stderr
+            return done.stdout
+
+        text = cyberine("plan", "Add tags to posts")
+        asked = lab.requests()[0].prompt
+        store, show = cyberine("run", "--each", "--id=tags", "-F-", stdin=text).split()
+        held = json.loads(cyberine("wait", "tags", "--json", code=3))
+        cyberine("land", store)
+        ended = json.loads(cyberine("wait", "tags", "--json"))
+
     assert ("Add tags to posts" in asked, "cyberine.toml" in asked) == (True, True)
-    assert [
-        (item.task.split("\n")[0], item.after) for item in parse_backlog(done.stdout, "").items
-    ] == [
-        ("1. Store tags", ()),
-        ("2. Show tags", (0,)),
-    ]
+    items = [(item.task.split("\n")[0], item.after) for item in parse_backlog(text, "").items]
+    assert items == [("1. Store tags", ()), ("2. Show tags", (0,))]
+    above = held["items"][1]
+    assert (held["order"], above["planner_question"]) == ("planned", "Sorted how?")
+    assert (above["standing"], above["stands_on"]) == ("waiting", [store])
+    assert (project.landings(), project.read("shown.txt")) == ([store, show], "tags\n")
+    assert ended["reason"].endswith("they fit together")
 
 
 def test_aider_swarms_to_a_landed_merge(project):

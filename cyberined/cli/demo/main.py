@@ -10,22 +10,24 @@ from typing import Any
 import tomlkit
 
 from cyberined.api.client import Client
-from cyberined.api.commands import Cancel, Tell, Undo
+from cyberined.api.commands import Cancel, Land, Tell, Undo
 from cyberined.cli.demo.scripted_agent import sample, write_files
 from cyberined.cli.foreground import execute, watch
 from cyberined.cli.output import print_out
+from cyberined.cli.views import backlog, formatting
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.command import Git
 from cyberined.git.commits import CYBERINE
 from cyberined.git.repository import Repository
 from cyberined.model import options
-from cyberined.model.names import REQUESTS, SETTINGS_FILE, VERDICT_NOTES
+from cyberined.model.names import REQUESTS, SETTINGS_FILE, VERDICT_NOTES, RunId
 from cyberined.model.request import Request
 from cyberined.model.settings import Roles
 from cyberined.system.files import remove_tree, state_home
 from cyberined.system.locks import holding
 from cyberined.system.process import module_command
 from cyberined.system.tasks import all_of
+from cyberined.workspace.pool import log_directory
 
 _STAND_INS = ("hasty", "steady", "careful")
 
@@ -53,6 +55,8 @@ async def run_demo(mode: str | None, fleet: str | None, *, keep: bool) -> int:
             await _leave_runs(client)
             return 0
         codes = [await _scene(client, name, scenes[name]) for name in modes]
+        if not (mode or fleet):
+            codes.append(await _backlog(client))
     await _show(repo.git, "log", "--graph", "--oneline", "--no-notes", "main")
     return max(codes)
 
@@ -64,8 +68,10 @@ async def _sample_repository(directory: Path, fleet: str | None) -> Repository:
             for run in (
                 await earlier.list_runs() if earlier.repo.root == directory.resolve() else ()
             ):
-                if run.active:
+                if run.active and not run.backlog:  # an item goes with its backlog
                     await earlier.execute(Cancel(run=run.id))
+                # The new runs have the same ids, and would show these logs as theirs.
+                remove_tree(log_directory(earlier.repo, RunId(run.id)))
         remove_tree(directory)
     settings: dict[str, object] = {"check": f"{shlex.quote(sys.executable)} -m unittest -q"}
     if fleet:
@@ -100,6 +106,7 @@ async def _leave_runs(client: Client) -> None:
         return Request.of(scenes[name]["task"], **alone, **how), scenes[name]["runs"][-1]
 
     print_out("Making a night's runs…")
+    todo = await _give_backlog(client)
     made = await all_of(
         client.run(*one)
         for one in (
@@ -111,6 +118,7 @@ async def _leave_runs(client: Client) -> None:
             *map(request, ("blocked", "needless", "undone")),
         )
     )
+    await client.wait(todo)
     await client.execute(Undo(run=made[-1].id))
     slow = await client.submit(*request("slow"))
     await client.submit(*request("queued", after=slow.id))
@@ -139,6 +147,28 @@ async def _scene(client: Client, name: str, scene: dict[str, Any]) -> int:
         code = await execute(Tell(run=name, text=answer), client=client, as_json=False)
     await _show(git, "notes", f"--ref={VERDICT_NOTES}", "show", request[:12])
     return code
+
+
+async def _give_backlog(client: Client) -> str:
+    scene, like = sample()["extras"]["backlog"], Request.of("Item", fleet=_STAND_INS[1], repairs=0)
+    return (await client.submit_each(scene["task"], like, name=scene["runs"][0])).backlog
+
+
+async def _backlog(client: Client) -> int:
+    """Give a list whose first item is held, with another on top of it, and then accept that."""
+    text = sample()["extras"]["backlog"]["task"]
+    print_out(f"\n== a backlog\n\n$ cat TODO.md\n{text}\n$ cyberine run --each -F TODO.md")
+    name = await _give_backlog(client)
+    print_out(f"$ cyberine wait {name}")
+    await watch(client, name, as_json=False, from_the_start=True)
+    report, screen = await client.get(name), formatting.console()
+    print_out("")
+    formatting.print_trimmed(screen, backlog.item_list(report.items, screen.width))
+    if held := report.progress and report.progress.decision:
+        print_out(f"\n$ cyberine land {held}")
+        await execute(Land(run=held), client=client, as_json=False)
+    print_out(f"\n$ cyberine wait {name}")
+    return await watch(client, name, as_json=False)
 
 
 async def _show(git: Git, *args: str) -> None:

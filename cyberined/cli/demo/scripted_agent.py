@@ -19,6 +19,7 @@ _ANY_TASK: dict[str, Any] = {
     "plan": {
         "chunks": [{"id": "all", "title": "The task", "prompt": "Do it.", "ownsFiles": ["**"]}]
     },
+    "order": [],
     "review": f"{_NO_SCRIPT}I approve of anything.",
     "verdict": "approve",
     "judge_looks_for": "",
@@ -41,7 +42,11 @@ def write_files(directory: Path, contents: dict[str, str]) -> None:
 def _play(name: str, role: str, prompt: str) -> str:
     known = (*sample()["scenes"].values(), *sample()["extras"].values())
     run = os.environ["CYBERINE_RUN"]
-    scene = _ANY_TASK | next((one for one in known if run in one["runs"]), {})
+    names = (run, run.rpartition("-")[0])  # the id of a backlog's item ends in a hash
+    found = (one for name in names for one in known if name in one["runs"])
+    scene = _ANY_TASK | next(found, {})
+    if role == "order":
+        return json.dumps({"items": scene["order"]})
     if role == "plan":
         return json.dumps(scene["plan"])
     if role == "review":

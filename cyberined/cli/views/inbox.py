@@ -9,7 +9,7 @@ from rich.text import Text
 
 from cyberined.api import phrases
 from cyberined.api.inbox import Entry, Inbox
-from cyberined.cli.views import formatting
+from cyberined.cli.views import backlog, formatting
 from cyberined.cli.views.formatting import clipped
 from cyberined.text import count, escape_controls, one_line
 
@@ -25,16 +25,22 @@ def print_inbox(inbox: Inbox, *, everything: bool) -> None:
     waiting = len(inbox.needs_you) + inbox.left_out
     screen.print(Text(f"Needs you ({waiting})" if waiting else "Nothing needs you.", "bold"))
     for entry in inbox.needs_you:
-        _print_waiting(screen, entry, with_repository=several)
+        _print_in_full(screen, entry, with_repository=several)
     if any(one.run.standing == "failed" for one in inbox.needs_you):
         screen.print(Text("\n  `cyberine cancel ID` dismisses a run, and keeps its work.", "dim"))
     if inbox.left_out:
         screen.print(f"\n  … and {inbox.left_out:,} older; `cyberine inbox --all` lists them.")
     since = f"since {inbox.since.astimezone():%a %d %b %H:%M}"
     landed = [one for one in inbox.ended if one.run.standing == "landed"]
-    others = [one for one in inbox.ended if one.run.standing != "landed"]
+    others = [one for one in inbox.ended if one.run.standing not in ("landed", "finished")]
+    going = [one for one in inbox.in_progress if not one.run.is_backlog]
+    backlogs = [one for one in inbox.in_progress if one.run.is_backlog]
+    if backlogs := backlogs + [one for one in inbox.ended if one.run.standing == "finished"]:
+        screen.print(Text(f"\nBacklogs ({len(backlogs)})", "bold"))
+    for entry in backlogs:
+        _print_in_full(screen, entry._replace(command=None), with_repository=several)
     for heading, listed, limit in (
-        ("In progress", inbox.in_progress, _IN_PROGRESS_SHOWN),
+        ("In progress", going, _IN_PROGRESS_SHOWN),
         (f"Landed {since}", landed, _ENDED_SHOWN),
         ("Ended without landing", others, _ENDED_SHOWN),
     ):
@@ -55,10 +61,10 @@ def _name(entry: Entry, *, with_repository: bool) -> str:
     return one_line(f"{entry.repository.name}: " * with_repository + entry.run.id)
 
 
-def _print_waiting(screen: Console, entry: Entry, *, with_repository: bool) -> None:
+def _print_in_full(screen: Console, entry: Entry, *, with_repository: bool) -> None:
     run = entry.run
     facts = [phrases.size(run.size)] if run.size else []
-    facts += [phrases.cost(run)] if run.cost_usd is not None else []
+    facts += [phrases.cost(run.spent)] if run.spent.cost_usd is not None else []
     facts += [f"{phrases.age(run.updated)} ago"] if run.updated else []
     heading = Text.assemble(
         "\n  ",
@@ -68,7 +74,8 @@ def _print_waiting(screen: Console, entry: Entry, *, with_repository: bool) -> N
     )
     formatting.print_trimmed(screen, heading)
     lines = [clipped(one_line(run.title))] if run.title else []
-    lines.append(Text(one_line(phrases.cause(run), _REASON_WIDTH), "dim"))
+    causes = (one_line(phrases.cause(run), _REASON_WIDTH), *backlog.details(run))
+    lines += [Text(cause, "dim") for cause in causes if cause]
     for line in lines:
         formatting.print_trimmed(screen, Padding.indent(line, 4))
     if entry.command:  # never broken, so that it can be copied

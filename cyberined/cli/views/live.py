@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 _MAX_IDLE_LANES = 8
 _HEARTBEAT_LATE_SECONDS = 10
-_FRAME_SECONDS = 0.2
+_FRAME_SECONDS, _MAX_FRAME_SECONDS = 0.2, 5
 
 
 class _Row(NamedTuple):
@@ -42,18 +43,19 @@ class _Row(NamedTuple):
     worker: str | None = None
 
 
-async def run_view(client: Client, run_id: str) -> RenderableType:
-    run, steps = await client.get(run_id), await client.progress_of(run_id)
+async def run_view(client: Client, run: RunReport) -> RenderableType:
+    steps = await client.progress_of(run.id)
     working = {step.lane or step.name: _working(step) for step in steps}
     plan = run.plan if run.mode == "swarm" else None
     chunks = {chunk.id: chunk for chunk in run.chunks}
     rows = _lanes(plan, chunks, run.jobs, working) if plan else _competitors(run, working)
     elapsed = duration(round((now() - (run.created or now())).total_seconds()))
     cost = _cost(sum((step.job.usage for step in steps if step.job), run.usage))
+    cost = phrases.cost(run.progress) if run.progress else cost
     parts: list[RenderableType] = [
         Text.assemble(
             (run.id, "bold"),
-            f"  {run.mode}  ",
+            f"  {'backlog' if run.is_backlog else run.mode}  ",
             formatting.state(phrases.standing(run)),
             (f"  {elapsed}  cost {cost}", "dim"),
         )
@@ -61,7 +63,15 @@ async def run_view(client: Client, run_id: str) -> RenderableType:
     if listed := [*rows, *working.values()]:
         parts.append(_table(listed, "LANE" if plan else "WHO"))
     if plan:
-        parts.append(_bar(len(chunks), len(plan.plan.chunks)))
+        parts.append(
+            _bar(
+                len(chunks), len(plan.plan.chunks), f"{len(chunks)}/{len(plan.plan.chunks)} chunks"
+            )
+        )
+    if run.progress:
+        parts.append(
+            _bar(run.progress.done, run.progress.items, phrases.progress(run.progress), 20)
+        )
     return Group(*parts)
 
 
@@ -149,9 +159,9 @@ def _table(rows: list[_Row], who: str) -> Table:
     return table
 
 
-def _bar(ended: int, total: int) -> Table:
+def _bar(ended: int, total: int, words: str, width: int = 40) -> Table:
     bar = Table.grid(padding=(0, 1))
-    bar.add_row(ProgressBar(total, ended, width=40), f"{ended}/{total} chunks")
+    bar.add_row(ProgressBar(total, ended, width=width), words)
     return bar
 
 
@@ -164,6 +174,9 @@ class ProgressView:
         self._over = asyncio.Event()
         self._was_suspended = False
         self._live: Live | None = None
+        self._is_backlog: bool | None = None
+        self._news: dict[str, str | None] | None = None
+        """The last that was said of each of a backlog's items."""
 
     def follow(self, run: str) -> None:
         self.run = run
@@ -185,30 +198,49 @@ class ProgressView:
                 self._live.stop()
 
     async def _keep_drawing(self) -> None:
-        is_last = False
+        is_last, pause = False, _FRAME_SECONDS
         while not is_last:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._over.wait(), _FRAME_SECONDS)
-            is_last = self._over.is_set()
+                await asyncio.wait_for(self._over.wait(), pause)
+            is_last, began = self._over.is_set(), time.monotonic()
             # A terminal that has gone, or a record that cannot be read, must not end the run.
             with suppress(OSError, CyberineError):
                 if self.run:
                     await self._draw(self.run)
+            # A long backlog takes a while to read, and its items need the machine.
+            pause = min(max(_FRAME_SECONDS, 4 * (time.monotonic() - began)), _MAX_FRAME_SECONDS)
 
     async def _draw(self, run: str) -> None:
         events = await self._client.events(run, self._seen)
         self._seen = events[-1] if events else self._seen
-        if self._live:
+        lines = [event.text for event in events]
+        if self._live or self._is_backlog is not False:
+            report = await self._client.get(run)
+            self._is_backlog = report.is_backlog
             # The last event of all is printed in full as the command's result.
-            for event in events if (await self._client.get(run)).active else events[:-1]:
-                line = formatting.clipped(event.text, "dim")
-                self._live.console.print(line, no_wrap=True, overflow="ellipsis")
-            self._live.update(await run_view(self._client, run), refresh=True)
-        else:
-            for event in events:
-                print_err(event.text)
+            lines = lines if report.active or not (self._live or report.is_backlog) else lines[:-1]
+            lines = [*self._news_of_items(report), *lines]
+            if self._live:
+                self._live.update(await run_view(self._client, report), refresh=True)
+        for line in lines:
+            if self._live:
+                text = formatting.clipped(line, "dim")
+                self._live.console.print(text, no_wrap=True, overflow="ellipsis")
+            else:
+                print_err(line)
         driver = self._client.driver_of(run)
         is_suspended = driver is not None and driver.is_suspended()
         if driver and is_suspended and not self._was_suspended:
             print_err(f"its driver is {driver.suspension}")
         self._was_suspended = is_suspended
+
+    def _news_of_items(self, run: RunReport) -> list[str]:
+        """Say how far a backlog is, and from then on what has happened to its items."""
+        if not run.progress:
+            return []
+        before, self._news = self._news, {one.id: phrases.item_news(one) for one in run.items}
+        if before is None:
+            return [phrases.progress(run.progress)] if run.active and not self._live else []
+        return [
+            one_line(new, 300) for one, new in self._news.items() if new and new != before.get(one)
+        ]

@@ -18,7 +18,7 @@ from cyberined.api import phrases
 from cyberined.api.client import Client, Event, RunReport
 from cyberined.api.phrases import spending
 from cyberined.cli.output import print_err, print_json, print_notices, print_out
-from cyberined.cli.views import formatting
+from cyberined.cli.views import backlog, formatting
 from cyberined.model.evidence import Dispute, SuiteSummary
 from cyberined.model.parsing import to_toml
 from cyberined.model.steps import ChunkResult, JobResult, PlanResult
@@ -35,7 +35,9 @@ async def print_details(client: Client, run: RunReport) -> None:
     if run.created is None:
         print_out(str(run.reason))
         return
-    sections: list[_Section] = []
+    screen, sections = formatting.console(), list[_Section]()
+    if run.items:
+        sections.append(("Items, in order", backlog.item_list(run.items, screen.width - 2)))
     if run.plan:
         sections.append(("Plan", _plan_graph(run.plan, run.chunks)))
     if run.candidates:
@@ -52,7 +54,6 @@ async def print_details(client: Client, run: RunReport) -> None:
     if refs := await client.kept_refs(run.id):
         sections.append(("Kept work", _lines(_ends(list(refs)))))
     sections.append(("Timeline", _timeline(await client.events(run.id))))
-    screen = formatting.console()
     screen.print(Text.assemble((run.id, "bold"), " ", formatting.state(run.standing)))
     formatting.print_trimmed(screen, Padding.indent(_facts(run), 2))
     for heading, body in sections:
@@ -81,16 +82,18 @@ async def print_diff(client: Client, run: RunReport, name: str | None, *, as_jso
 
 
 async def print_logs(
-    client: Client, run_id: str, *, follow: bool, raw: bool, as_json: bool
+    client: Client, run: RunReport, *, follow: bool, raw: bool, as_json: bool
 ) -> None:
     step = None
-    async for step, lines in client.logs(run_id, follow=follow, raw=raw):
+    if run.is_backlog:
+        print_err("These are the logs of its order and its closing review. Each item has its own.")
+    async for step, lines in client.logs(run.id, follow=follow, raw=raw):
         if as_json:
             print_out("\n".join(json.dumps({"step": step, "line": line}) for line in lines))
         else:
             print_out("\n".join(f"{step} | {line}" for line in lines))
     if step is None:
-        print_err(f"There are no logs of {run_id}. See `cyberine show {run_id}`.")
+        print_err(f"There are no logs of {run.id}. See `cyberine show {run.id}`.")
 
 
 def print_preview(preview: "Preview", *, as_json: bool) -> None:
@@ -178,11 +181,19 @@ def _plan_graph(planned: PlanResult, results: Sequence[ChunkResult] = ()) -> Tre
 
 def _facts(run: RunReport) -> Table:
     escalated = run.contest and run.contest.escalated_because
+    mode = f"{run.mode}, escalated from swarm: {escalated}" if escalated else run.mode
+    is_counted = run.standing in ("finished", "unfinished")  # by its reason
+    asked = tuple(filter(None, (one.planner_question for one in run.items)))  # shown with each
     return _pairs(
         {
-            "task": run.title,
+            "backlog" if run.is_backlog else "task": run.title,
+            "progress": phrases.progress(run.progress) if run.progress and not is_counted else None,
+            "first": None if is_counted else phrases.best_decision(run),
+            "order": run.order,
+            "item of": run.backlog,
+            "stands on": ", ".join(run.stands_on),
             "attached": ", ".join(PurePosixPath(path).name for path in run.attached),
-            "mode": f"{run.mode}, escalated from swarm: {escalated}" if escalated else run.mode,
+            "mode": mode,
             "requester": run.requester,
             "issue": f"#{run.issue}" if run.issue else None,
             "queue": f"position {run.position}" if run.position else None,
@@ -197,7 +208,7 @@ def _facts(run: RunReport) -> Table:
             "cost": spending(run),
             "doubts": "\n".join(doubt.detail for doubt in run.doubts),
             "denied": "\n".join(run.denied),
-            "notices": "\n".join(run.notices),
+            "notices": "\n".join(one for one in run.notices if not one.endswith(asked)),
             "follows": run.follows,
             "review": run.not_reviewed and f"none: {run.not_reviewed}",
             "phase": run.phase,
@@ -224,6 +235,11 @@ def _opinions(run: RunReport) -> Iterator[_Section]:
         yield (
             escape_controls(f"Review by {review.engine}: {review.verdict}"),
             _lines([review.text.strip()]),
+        )
+    if closing := run.closing_review:
+        yield (
+            escape_controls(f"Closing review by {closing.engine}"),
+            _lines([phrases.closing_verdict(closing)]),
         )
     if checks and not checks[-1].ok and run.state != "completed":
         yield escape_controls(checks[-1].describe()), _lines([last_lines(checks[-1].output, 20)])

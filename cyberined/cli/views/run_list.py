@@ -12,7 +12,7 @@ from cyberined.api import phrases
 from cyberined.api.client import Client, EngineStats, RunSummary
 from cyberined.api.phrases import age, money
 from cyberined.cli.output import print_err, print_json, print_out
-from cyberined.cli.views import formatting
+from cyberined.cli.views import backlog, formatting
 from cyberined.cli.views.formatting import clipped
 from cyberined.cli.views.live import run_view
 from cyberined.model.states import ACTIVE
@@ -32,10 +32,15 @@ async def print_status(
     client: Client, *, everything: bool, since: datetime | None, mine: bool
 ) -> None:
     limit = None if everything or since else RECENT_RUNS
-    runs, screen = await client.list_runs(limit, since=since, mine=mine), formatting.console()
+    runs = await client.list_runs(limit, since=since, mine=mine, brief=not everything)
+    screen, ids = formatting.console(), {run.id for run in runs}
     shown = sum(run.created is not None or run.state == "unreadable" for run in runs)
     is_whole = not (since or mine) and (limit is None or shown < limit)
-    left_out = 0 if is_whole else await client.count_runs() - shown
+    # A backlog's lines account for its items.
+    shown_as_items = sum(
+        one.id not in ids and one.standing != "missing" for run in runs for one in run.items
+    )
+    left_out = 0 if is_whole else await client.count_runs() - shown - shown_as_items
     if runs or not left_out:
         formatting.print_trimmed(screen, _status(runs, screen.width))
     if left_out > 0:
@@ -54,9 +59,9 @@ def _status(runs: Sequence[RunSummary], width: int) -> RenderableType:
         (
             one_line(run.id),
             phrases.standing(run) if is_wide else run.standing,
-            (run.mode or "") * is_wide,
+            ("backlog" if run.is_backlog else run.mode or "") * is_wide,
             age(run.created) if run.created else "",
-            "?" if run.cost_usd is None else phrases.cost(run) + "+" * bool(run.unpriced_jobs),
+            _cost(run),
             one_line(run.title or "", 600),
         )
         for run in runs
@@ -72,11 +77,16 @@ def _status(runs: Sequence[RunSummary], width: int) -> RenderableType:
         if run.waiting_for:
             details = [one for one in details if one != run.phase]
             details.append(f"waiting for {run.waiting_for}")
-        elif run.needs_the_user or not run.title:
+        elif run.needs_the_user or run.is_backlog or run.standing == "waiting" or not run.title:
             details.append(phrases.cause(run))
-        if details:
-            text.append(f"\n  {one_line(', '.join(details), 600)}", "dim")
+        for line in filter(None, (one_line(", ".join(details), 600), *backlog.details(run))):
+            text.append(f"\n  {line}", "dim")
     return Group(text)
+
+
+def _cost(run: RunSummary) -> str:
+    spent = run.spent
+    return "?" if spent.cost_usd is None else phrases.cost(spent) + "+" * bool(spent.unpriced_jobs)
 
 
 async def watch_status(client: Client) -> None:
@@ -85,14 +95,17 @@ async def watch_status(client: Client) -> None:
     if screen.is_terminal:
         with Live(console=screen, auto_refresh=False) as live:
             while True:
-                runs, parts = await client.list_runs(_RUNS_WATCHED), list[RenderableType]()
-                for run in (run for run in runs if run.active and run.created):
-                    parts += [await run_view(client, run.id), ""]
+                runs, parts = (
+                    await client.list_runs(_RUNS_WATCHED, brief=True),
+                    list[RenderableType](),
+                )
+                for run in (run for run in runs if run.active and run.created and not run.progress):
+                    parts += [await run_view(client, await client.get(run.id)), ""]
                 live.update(Group(*parts, _status(runs, screen.width)), refresh=True)
                 await asyncio.sleep(_FRAME_SECONDS)
     printed: dict[str, str] = {}
     while True:
-        for run in reversed(await client.list_runs(_RUNS_WATCHED)):
+        for run in reversed(await client.list_runs(_RUNS_WATCHED, brief=True)):
             if printed.get(run.id) != run.state:
                 printed[run.id] = run.state
                 print_out(f"{run.id} {run.state}")
@@ -108,7 +121,7 @@ async def print_agents(client: Client, *, as_json: bool) -> None:
     runs = [
         one
         for one in await client.list_runs(states=states)
-        if one.created and (one.active or one.id in busy)
+        if one.created and ((one.active and one.standing != "waiting") or one.id in busy)
     ]
     if as_json:
         listed = [
@@ -118,7 +131,9 @@ async def print_agents(client: Client, *, as_json: bool) -> None:
         print_json({"runs": listed, "paused": list(map(_paused, paused))})
         return
     for run in runs:
-        formatting.print_trimmed(formatting.console(), await run_view(client, run.id))
+        formatting.print_trimmed(
+            formatting.console(), await run_view(client, await client.get(run.id))
+        )
     if not runs:
         print_out("No run is in progress.")
     for health in paused:
