@@ -267,7 +267,7 @@ class TestActions:
 
         offered = actions(state)
 
-        assert typed(offered) == sorted(expected.split(", "))
+        assert typed(offered) == sorted(filter(None, expected.split(", ")))
         assert next_command(state, offered, is_stalled=False) == command
 
     @pytest.mark.parametrize("name", UNDER_WAY)
@@ -289,7 +289,8 @@ class TestActions:
         assert all("run r" in str(error) and error.hint for error in errors)
         advice = [error.hint for error in errors]
         advice += [] if state.active else [str(describe(state, state.status))]
-        assert withheld.isdisjoint(re.findall(r"cyberine (\w+)", " ".join(advice)))
+        on_this_run = re.findall(r"cyberine (\w+)\b(?! todo)", " ".join(advice))
+        assert withheld.isdisjoint(on_this_run)
 
     def test_the_version_changes_with_what_the_user_decides_on_and_nothing_else(self):
         ready = run(APPROVED, Ready())
