@@ -22,6 +22,9 @@ git-cyberine \\- hand a task to coding agents, and get back a checked merge
 .SH DESCRIPTION
 Agents work on the task in linked worktrees. What passes your check lands as one merge commit.
 Runs are refs under refs/cyberine/, and plans and verdicts are notes.
+\\fBrun \\-\\-each\\fR makes a backlog of a Markdown list: its items are ordered, and each
+lands after what it builds on.
+\\fBshow\\fR, \\fBwait\\fR, \\fBcancel\\fR and \\fBresume\\fR take its name.
 \\fBcyberine\\fR is the same program, and \\fBcyberined\\fR [\\fIREPO\\fR...] is the daemon,
 which runs the requests that are pushed to refs/cyberine/requests/*.
 .SH COMMANDS"""

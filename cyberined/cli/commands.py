@@ -199,7 +199,7 @@ async def plan(
 
 
 async def wait(runs: Ids, as_json: AsJson = False) -> int:
-    """Follow runs until each ends or needs you, and exit as `run` would."""
+    """Follow runs or backlogs until each ends or needs you, and exit as `run` would."""
     return await foreground.watch_all(await open_client(), runs, as_json=as_json)
 
 
@@ -326,14 +326,16 @@ async def undo(
 
 
 async def cancel(runs: Ids, as_json: AsJson = False) -> int:
-    """Stop runs and their agents. All work so far is kept."""
+    """Stop runs or backlogs, and their agents. All work so far is kept."""
     return await foreground.cancel_all(runs, as_json=as_json)
 
 
 async def resume(
     run: Id,
     check: Annotated[Text, Option(metavar="CMD", help="Go on with this check.")] = None,
-    budget: Annotated[Text, Option(metavar="USD", help="The run's new total.")] = None,
+    budget: Annotated[
+        Text, Option(metavar="USD", help="The new total of the run, or the backlog.")
+    ] = None,
     as_json: AsJson = False,
 ) -> int:
     """Go on with an interrupted run, or try a failed step again."""

@@ -83,7 +83,7 @@ async def status(
 
 
 async def show(run: OptionalId = None, as_json: AsJson = False) -> None:
-    """Show one run: its plan or candidates, its verdict, and what to do next."""
+    """Show a run or a backlog: its plan, candidates or items, its verdict, and what to do next."""
     client = await open_client(run)
     report = await client.get(run, with_position=True)
     if as_json:

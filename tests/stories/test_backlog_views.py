@@ -58,3 +58,21 @@ def test_an_item_that_may_start_again_is_not_reported_as_failed(night, project):
     assert all(f"{night.ids[word]} landed as" in progress for word in "ab")
     told = map(json.loads, (project.desk / "told").read_text().splitlines()[:2])
     assert [one["standing"] for one in told] == ["landed", "landed"]
+
+
+def test_a_clone_follows_the_items_of_a_backlog(night, project):
+    project.cli("init")
+    for name in ("mine", "theirs"):
+        project.git("clone", "-q", ".", project.root / name)
+    project.daemon()
+    night.put(stall_b="")
+    night.give("a b", "--order=list", "--remote=origin", cwd=project.root / "mine")
+
+    waiting = project.spawn("cyberine", "wait", "todo", cwd=project.root / "mine")
+    eventually(lambda: night.landed() and "items done" in waiting.output.read_text())
+    project.cli("sync", "origin", cwd=project.root / "theirs")
+    assert "of 2 items done" in project.cli("inbox", cwd=project.root / "theirs").stdout
+    project.signal("go-b")
+
+    assert waiting.wait() == 0
+    assert f"{night.ids['b']} landed as" in waiting.output.read_text()

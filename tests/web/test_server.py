@@ -8,6 +8,7 @@ import httpx
 import psutil
 
 from tests.project import eventually
+from tests.stories.test_backlogs import Night
 
 
 def test_only_the_holder_of_the_token_gets_in_and_a_command_outlives_the_server(project, serve):
@@ -80,3 +81,23 @@ def test_without_the_extra_the_error_says_how_to_get_it(project):
     done = project.execute(sys.executable, "-c", script, "web")
 
     assert (done.returncode, "pip install '.[web]'" in done.stderr) == (2, True)
+
+
+def test_the_page_shows_a_backlog_with_its_items(project, serve):
+    night = Night(project)
+    night.put(verdict_a="VERDICT: risk")
+    night.give("a b", "--order=list")
+    night.wait(code=3)
+    origin, prefix, link = re.fullmatch(r"(.*:\d+)(/\w+)/#link=(\w+)", serve().link).groups()
+    http = httpx.Client(base_url=origin + prefix, trust_env=False, timeout=60)
+    token = http.post("/session", headers={"authorization": link, "origin": origin}).json()
+
+    def page(path):
+        return http.get(path, headers={"authorization": token}).raise_for_status().text
+
+    board = page("/board")
+    assert ("0 of 2 items done" in board, night.ids["b"] in board) == (True, False)
+    runs = re.search(r'href="#(/runs/\w+)/todo"', board)[1]
+    for name in ("todo", night.ids["b"]):
+        assert f"It lands by itself after {night.ids['a']}" in page(f"{runs}/{name}")
+        assert page(f"{runs}/{name}?tab=changes")
