@@ -509,7 +509,7 @@ def in_progress(run: Run) -> CyberineError:
 
 def is_a_backlog(run: Run) -> UsageError:
     hint = f"Name one of its items. See `cyberine show {run.id}`."
-    return UsageError(f"{name} is a backlog", hint=hint)
+    return UsageError(f"run {run.id} is a backlog", hint=hint)
 
 
 def refusal(run: Run, verb: Verb) -> CyberineError:
