@@ -1,6 +1,7 @@
 """Giving a backlog, here or in a remote, and previewing its order."""
 
 import itertools
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from cyberined.lifecycle.items import read_file_of
 from cyberined.model.backlog import parse_backlog
 from cyberined.model.base import evolve
 from cyberined.model.items import BacklogPlan, unnamed_backlog
-from cyberined.model.names import Oid, RunId, chosen_run_id, numbered
+from cyberined.model.names import REQUESTS, Oid, RunId, chosen_run_id, numbered
 from cyberined.model.request import Request
 from cyberined.model.steps import key_of
 from cyberined.model.wording import reason_of
@@ -26,7 +27,8 @@ from cyberined.planning.order import order_items
 from cyberined.planning.unrecorded import unrecorded_jobs
 from cyberined.runs.backlogs import runs_named
 from cyberined.runs.journal import Journal
-from cyberined.runs.lookup import taken_ids
+from cyberined.runs.liveness import DAEMON_START_SECONDS, is_driven, is_served
+from cyberined.runs.lookup import run_for, taken_ids
 from cyberined.system.tasks import Backoff
 from cyberined.text import slug
 
@@ -113,18 +115,35 @@ async def submit(
 
 async def _taken_in(journal: Journal, request: Oid, there: Remote | None) -> BacklogPlan:
     """Wait for the first plan of this version of the file."""
-    retry, name = Backoff(_TAKEN_IN_SECONDS, 0.02, 1 if there else 0.1), journal.run.id
-    while await retry.wait():
+    retry = Backoff(_TAKEN_IN_SECONDS, 0.02, 1 if there else 0.1)
+    repo, name, last_served = journal.repo, journal.run.id, time.monotonic()
+    was_current = there is None
+    while await retry.wait() and time.monotonic() - last_served < DAEMON_START_SECONDS:
         if there:
             await there.fetch_run(name)
+        if there or is_served(repo) or is_driven(repo, name):
+            last_served = time.monotonic()
         run, plans = await journal.refresh(), await journal.results(BacklogPlan)
         if plan := next((one for one in plans if one.request == request), None):
             return plan
         if run.request == request and not run.active:
             raise CyberineError(f"the backlog {name} has stopped", hint=str(reason_of(run)))
+        if run.request != request and was_current:
+            hint = f"See `cyberine show {name}`."
+            raise CyberineError(f"a later version of {name} has replaced this one", hint=hint)
+        if not (was_current := run.request == request):
+            await _require_not_refused(repo, name, request)
     raise CyberineError(
-        f"no daemon has taken in the backlog {name}", hint="See `cyberine doctor` and `status`."
+        f"no daemon has taken in the backlog {name}",
+        hint=f"Start `cyberined`, or run `cyberine resume {name}`. `cyberine doctor` may say why.",
     )
+
+
+async def _require_not_refused(repo: Repository, name: RunId, request: Oid) -> None:
+    """Raise if a pushed version has got a run of its own, as one that is refused does."""
+    run_id, is_claimed = await run_for(repo, REQUESTS + name, request)
+    if is_claimed and run_id != name and (other := await Journal.open(repo, run_id)):
+        raise UsageError(f"the backlog {name} stays as it was", hint=str(reason_of(other.run)))
 
 
 class OrderPreview(NamedTuple):

@@ -473,7 +473,7 @@ class Client:
 
     async def _report_at_rest(self, journal: Journal) -> RunReport:
         """Report on a run that this process has driven, and have a daemon go on from there."""
-        wakes_a_backlog = journal.run.item and await backlog.wake_backlog(journal)
+        wakes_a_backlog = await backlog.wake_backlog(journal)
         report = await reports.report(journal)
         if not (journal.is_local and (journal.run.waits_on_a_forge or wakes_a_backlog)):
             return report

@@ -193,7 +193,9 @@ class Resume(Command):
 def _resumed(stopped: Run, config: RunConfig) -> Run:
     """Give a new turn to an agent that gave up. Other work gets one if it fails its check again."""
     run = stopped.retry(config)
-    if stopped.is_waiting:
+    # Nothing else would start an item that its backlog has cancelled before its turn.
+    is_left_out = stopped.item and stopped.item.cancelled_as and stopped.item.needs is None
+    if stopped.is_waiting or is_left_out:
         return run.without_prerequisites()
     if run.is_mediating and not run.proposes:  # the conflict is found anew, if it is still there
         run = run.without_turn()

@@ -79,6 +79,9 @@ async def collect_garbage(
     in_use = unfinished | {
         run.id for run in readable.values() if run.item and run.item.backlog in unfinished
     }
+    if not unlanded:  # such as the items of a cancelled backlog, which may be resumed
+        waiting = (run for run in readable.values() if run.state != "completed")
+        in_use.update(one for run in waiting for one in run.lands_after)
     at_rest = [run for run in readable.values() if not (names or run.id in in_use)]
     old = [run for run in at_rest if now() - run.updated >= older_than]
     archived = await _archived(repo)

@@ -45,7 +45,8 @@ async def _unlanded(repo: Repository, ids: Sequence[RunId], tip: Oid) -> dict[Ru
         runs = await runs_named(repo, pending)
         seen |= {one: runs.get(one) for one in pending}
         landed |= await on_target(repo, runs.values(), tip)
-        further = (one for run in runs.values() if run.id not in landed for one in run.lands_after)
+        usable = (run for run in runs.values() if run.id not in landed and usable_work(run))
+        further = (one for run in usable for one in run.lands_after)
         pending = [one for one in dict.fromkeys(further) if one not in seen]
     ordered: dict[RunId, Run | None] = {}
 

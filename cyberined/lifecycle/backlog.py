@@ -18,7 +18,7 @@ from cyberined.model.run import Run
 from cyberined.model.states import Active, Finished, Unfinished
 from cyberined.model.steps import JobResult, Prompt
 from cyberined.planning.order import as_listed, in_order, order_items
-from cyberined.runs.backlogs import backlog_of, facts_about, plan_of, runs_named
+from cyberined.runs.backlogs import backlog_of, facts_for_deciding, plan_of, runs_named
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import ensure_daemon
@@ -46,12 +46,12 @@ async def drive_backlog(ctx: RunContext) -> Finished | Unfinished:
 
 
 async def _ordered(ctx: RunContext, listed: BacklogPlan) -> BacklogPlan:
-    """Order the file's items. The planner is asked again only if one of them is new to it."""
+    """Order the file's items. The planner is asked again only if it has not seen all of that."""
     of_file = evolve(listed, items=tuple(one for one in listed.items if not one.from_review))
     plans = reversed(await ctx.journal.results(BacklogPlan))
     earlier = next((one for one in plans if one.order), None)
     is_planned = earlier and earlier.order == ctx.settings.order == "planned"
-    if earlier and is_planned and of_file.places().keys() <= earlier.places().keys():
+    if earlier and is_planned and _covers(earlier, of_file):
         ordered = _as_planned_in(earlier, of_file)
     else:
         await ctx.enter("planning")
@@ -62,6 +62,12 @@ async def _ordered(ctx: RunContext, listed: BacklogPlan) -> BacklogPlan:
     if ordered.fallback:
         await ctx.journal.notice(f"the items run in the file's order: {ordered.fallback}")
     return evolve(ordered, items=(*ordered.items, *added))
+
+
+def _covers(earlier: BacklogPlan, listed: BacklogPlan) -> bool:
+    """Say whether a plan has the file's items and order. `(after 1)` may now mean another item."""
+    known = {one.id: set(one.after) for one in earlier.items}
+    return all(one.id in known and known[one.id].issuperset(one.after) for one in listed.items)
 
 
 def _as_planned_in(earlier: BacklogPlan, listed: BacklogPlan) -> BacklogPlan:
@@ -90,7 +96,9 @@ async def _ask_planner(ctx: RunContext, listed: BacklogPlan) -> BacklogPlan:
 
 async def _attach_plan(ctx: RunContext, plan: BacklogPlan) -> None:
     about = plan.model_dump(include={"order", "planner", "fallback"})
-    items = [one.model_dump(exclude_defaults=True, exclude={"rank"}) for one in plan.items]
+    items = [
+        one.model_dump(exclude_defaults=True, exclude={"number", "rank"}) for one in plan.items
+    ]
     note = to_toml({"format": FORMAT, "run": ctx.run.id, **about, "items": items or None})
     await ctx.journal.attach_note(PLAN_NOTES, ctx.run.request, note)
 
@@ -166,8 +174,7 @@ async def wake_backlog(journal: Journal) -> bool:
         return False
     stop = backlog.run.status
     if isinstance(stop, Finished | Unfinished) and (plan := await plan_of(backlog)):
-        runs = await runs_named(backlog.repo, plan.places())
-        facts = await facts_about(backlog, plan.places(), runs)
+        _, facts = await facts_for_deciding(backlog, plan.places())
         moves, is_moving = decide(plan.items, facts, has_budget=backlog.run.total_budget_left > 0)
         if moves or is_moving or _stop_for(backlog.run, plan, facts) != stop:
             await backlog.update(

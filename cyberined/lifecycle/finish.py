@@ -18,7 +18,7 @@ from cyberined.model.engine import Failure, Usage
 from cyberined.model.names import LANES, RESULTS, VERDICT_NOTES, Oid, lane_name
 from cyberined.model.parsing import to_toml
 from cyberined.model.run import Run
-from cyberined.model.states import Failed, Stop, Waiting
+from cyberined.model.states import Failed, Stop
 from cyberined.model.steps import CheckResult, JobResult, latest_check_of
 from cyberined.model.wording import describe
 from cyberined.runs.journal import Journal
@@ -30,7 +30,7 @@ from cyberined.workspace.pool import Pool
 
 
 class ResultChangedError(Exception):
-    """The user has picked a result or given a new file in the meantime, so the run goes on."""
+    """The user has picked a result, given a new file or cancelled meanwhile, so the run goes on."""
 
 
 async def finish(journal: Journal, stop: Stop, request: Oid) -> None:
@@ -45,7 +45,9 @@ async def finish(journal: Journal, stop: Stop, request: Oid) -> None:
     def stopped(run: Run) -> Run:
         if _result_of(run) != result or run.request != request:
             raise ResultChangedError
-        if isinstance(stop, Waiting) and run.cancel_requested:
+        # A backlog or an item that merely came to rest could later go on by itself.
+        is_at_rest = stop.state not in ("completed", "cancelled", "failed")
+        if run.cancel_requested and is_at_rest and (run.item or run.backlog):
             raise ResultChangedError
         return run.stop(stop)
 

@@ -19,7 +19,7 @@ from cyberined.model.names import REQUESTS, RunId
 from cyberined.model.request import Request
 from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
-from cyberined.model.states import Cancelled, Waiting
+from cyberined.model.states import Waiting
 from cyberined.model.steps import key_of
 from cyberined.runs.backlogs import plan_of, runs_named
 from cyberined.runs.context import RunContext
@@ -53,9 +53,10 @@ async def read_file_of(
             id=run_id,
             title=title_of(item.task),
             headings=item.headings,
+            number=number,
             after=tuple(ids[at] for at in item.after if ids[at] in own and ids[at] != run_id),
         )
-        for run_id, item in own.items()
+        for number, (run_id, item) in enumerate(own.items(), 1)
     )
     plan = BacklogPlan(
         request=backlog.request,
@@ -104,6 +105,8 @@ async def take_in(ctx: RunContext) -> BacklogPlan:
     of_review = [one for one in (earlier.items if earlier else ()) if one.from_review]
     plan = evolve(plan, items=(*plan.items, *of_review))
     runs = await _items_of(ctx.journal)
+    # An item that the last version has withdrawn may be back, and still be stopping.
+    runs |= await _once_stopped(repo, [one for one in runs if runs[one].cancel_requested])
     places, before = plan.places(), earlier.places() if earlier else {}
     gone = [run for run in runs.values() if run.id not in places]
     withdrawn = await _cancel(repo, gone, "withdrawn")
@@ -137,7 +140,7 @@ async def _items_of(backlog: Journal) -> dict[RunId, Run]:
 
 
 def _is_tried_again(run: Run) -> bool:
-    was_stopped_with_it = run.item and run.item.cancelled_as and not run.is_completed
+    was_stopped_with_it = run.item and run.item.cancelled_as and run.state == "cancelled"
     return bool(was_stopped_with_it or run.state == "failed" or shortfall_of(run))
 
 
@@ -152,11 +155,11 @@ def _change_for(seen: Run, config: RunConfig) -> Callable[[Run], Run] | None:
             return run.admit(config)
         base, start = run.config.base, run.config.start
         own = evolve(config, base=base, start=start, starts_at_tip=run.config.starts_at_tip)
-        run = run.retry(own).with_item(lambda item: evolve(item, cancelled_as=None))
+        run = run.retry(own)
         return run.start_again(None) if shortfall_of(seen) else run.stop(Waiting())
 
     is_changed = is_untouched and seen.config.settings != config.settings
-    return change if is_changed or (_is_tried_again(seen) and not seen.active) else None
+    return change if is_changed or _is_tried_again(seen) else None
 
 
 def _config_of_item(ctx: RunContext, number: int) -> RunConfig:
@@ -190,37 +193,30 @@ async def add_items(
 async def cancel_items(backlog: Journal) -> None:
     """Cancel the items of a backlog that is being cancelled, and wait for their agents to end."""
     runs = [run for run in (await _items_of(backlog)).values() if run.state != "failed"]
-    pending, retry = (
-        await _cancel(backlog.repo, runs, "backlog"),
-        Backoff(_DRIVERS_STOP_SECONDS, 0.05),
-    )
-    while pending and await retry.wait():
-        runs = list((await runs_named(backlog.repo, pending)).values())
-        pending = [run.id for run in runs if run.active]
+    await _once_stopped(backlog.repo, await _cancel(backlog.repo, runs, "backlog"))
+
+
+async def _once_stopped(repo: Repository, ids: Sequence[RunId]) -> dict[RunId, Run]:
+    """Wait for items that are being cancelled, and read them."""
+    runs, retry = dict[RunId, Run](), Backoff(_DRIVERS_STOP_SECONDS, 0.05)
+    while ids and await retry.wait():
+        await ensure_daemon(repo)
+        runs |= (latest := await runs_named(repo, ids))
+        ids = [run.id for run in latest.values() if run.cancel_requested]
+    return runs
 
 
 async def _cancel(
     repo: Repository, runs: Iterable[Run], why: Literal["withdrawn", "backlog"]
 ) -> list[RunId]:
     """Cancel those of the items that have not ended, and return them."""
-
-    def cancel(run: Run, *, is_driven: bool) -> Run:
-        if run.state in ("completed", "cancelled"):
-            return run
-        run = run.with_item(lambda item: evolve(item, cancelled_as=why))
-        # One that has started may have agents, a landing under way, or a pull request to close.
-        return run.request_cancellation() if run.started or is_driven else run.stop(Cancelled())
-
-    # Those that have not started go first, or each one's end would let the next start.
+    event = "it is withdrawn from its backlog" if why == "withdrawn" else "its backlog is cancelled"
     going = [run for run in runs if run.state not in ("completed", "cancelled")]
+    # Those that have not started go first, or the daemon's queue would let them start.
     for run in sorted(going, key=lambda run: run.started is not None):
-        event = (
-            "it is withdrawn from its backlog" if why == "withdrawn" else "its backlog is cancelled"
-        )
         with try_lock(repo.lock_path("runs", run.id)) or nullcontext() as lock:
-            await _update(repo, run.id, event, partial(cancel, is_driven=lock is None))
-    if going:
-        await ensure_daemon(repo)
+            cancel = partial(Run.cancel_as, why=why, is_driven=lock is None)
+            await _update(repo, run.id, event, cancel)
     return [run.id for run in going]
 
 

@@ -12,8 +12,9 @@ from cyberined.model.base import evolve
 from cyberined.model.items import BacklogPlan
 from cyberined.model.names import RUNS, Oid, RunId
 from cyberined.model.run import Run
-from cyberined.runs.backlogs import facts_about, runs_named
+from cyberined.runs.backlogs import facts_for_deciding
 from cyberined.runs.journal import Journal
+from cyberined.runs.liveness import ensure_daemon
 from cyberined.system.locks import try_lock
 from cyberined.system.tasks import first_of
 from cyberined.text import abbreviate_list
@@ -71,6 +72,7 @@ class Scheduler:
                 await asyncio.wait_for(self._wake.wait(), RESCAN_SECONDS)
             except TimeoutError:  # the file system may not tell of every change
                 self._moved = None
+                await ensure_daemon(self._repo)  # one that dies takes the items' drivers along
             self._wake.clear()
             moved, self._moved = self._moved, set()
             if await self._read(await self._moved_since_last_listed() if moved is None else moved):
@@ -83,16 +85,11 @@ class Scheduler:
 
     async def _read(self, ids: Collection[RunId]) -> bool:
         """Bring the facts of these items up to date, and say whether any has changed."""
-        runs = await runs_named(self._repo, ids)
-        facts = await facts_about(self._backlog, ids, runs)
-        changed = {one: new for one, new in facts.items() if new != self._facts.get(one)}
-        self._facts |= changed
-        self._costs |= {run.id: run.usage.cost_usd or 0 for run in runs.values()}
-        # A reset of the target moves no run's ref, so only the item's driver has noticed that.
-        named = {one for new in changed.values() if new.waits for one in new.waits.on}
-        if again := [one for one in named - set(ids) if one in self._facts]:
-            await self._read(again)
-        return await self._record_spending() or bool(changed)
+        runs, facts = await facts_for_deciding(self._backlog, ids)
+        has_changed = any(new != self._facts.get(one) for one, new in facts.items())
+        self._facts |= facts
+        self._costs |= {one: runs[one].usage.cost_usd or 0 for one in ids if one in runs}
+        return await self._record_spending() or has_changed
 
     async def _record_spending(self) -> bool:
         """Keep the total in the backlog's record, which its items read before each job."""
@@ -116,12 +113,9 @@ class Scheduler:
         def change(run: Run) -> Run:
             if facts_of(run, is_on_target=False) != seen:
                 return run
-            if move.waits:
-                return run.stop(move.waits)
-            if move.kind == "start again":
-                return run.start_again(move.needs)
-            config = evolve(run.config, item=self._rank(run.id) + 1)
-            return run.admit(config).go_on(move.needs or ())
+            if move.kind == "go on":
+                run = run.admit(evolve(run.config, item=self._rank(run.id) + 1))
+            return move.applied_to(run)
 
         with lock:
             if journal := await Journal.open(self._repo, move.run):

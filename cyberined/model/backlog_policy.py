@@ -5,7 +5,7 @@ decides for all, and no two can wait for each other.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from types import MappingProxyType
@@ -38,6 +38,10 @@ class ItemFacts(NamedTuple):
     is_proposed: bool = False
     is_dismissed: bool = False
     """Whether the user has turned it down, so that it needs no decision."""
+
+    @property
+    def lands_after(self) -> tuple[RunId, ...]:
+        return tuple(dict.fromkeys((*self.stands_on, *(self.needs or ()))))
 
 
 REMOVED = ItemFacts("resting", is_dismissed=True)
@@ -110,6 +114,11 @@ class Move(NamedTuple):
     is_for_lost_work: bool = False
     """Whether it starts again because it stood on work that is not to land."""
 
+    def applied_to(self, run: Run) -> Run:
+        if self.waits:
+            return run.stop(self.waits)
+        return run.go_on(self.needs or ()) if self.kind == "go on" else run.start_again(self.needs)
+
 
 class Decision(NamedTuple):
     moves: list[Move]
@@ -123,54 +132,71 @@ def decide(
     *,
     has_budget: bool = True,
 ) -> Decision:
-    """Decide for the items. One that is not among the facts has been removed from the backlog."""
+    """Decide for the items. `facts` also has the former items that they build on."""
     deciding = _Pass(facts, has_budget)
     for item in items:
-        if (own := facts[item.id]).position != "done":
-            deciding.take(item)
-        deciding.add_earlier(item.id, own)
-    return Decision(deciding.moves, bool(deciding.moving))
+        deciding.take(item)
+    if not deciding.is_moving:
+        deciding.retry_for_reordered(items)
+    return Decision(deciding.moves, deciding.is_moving)
 
 
 @dataclass
 class _Pass:
+    """Each of its collections is about the items that it has taken so far."""
+
     facts: Mapping[RunId, ItemFacts]
     has_budget: bool
     moves: list[Move] = field(default_factory=list)
+    is_moving: bool = False
     landed: list[RunId] = field(default_factory=list)
     last_landing: datetime = _NEVER
-    unlanded: list[RunId] = field(default_factory=list)
-    """The items so far whose work others may build on."""
-    moving: set[RunId] = field(default_factory=set)
-    """The items that go on without the user, at once or after others."""
+    open: dict[RunId, bool] = field(default_factory=dict)
+    """The items that have work or may yet get some, and whether others may build on them now."""
     lost: dict[RunId, tuple[RunId, ...]] = field(default_factory=dict)
     """The items with no work to build on and none to come, each with what it would stand on."""
-    restarting: set[RunId] = field(default_factory=set)
-
-    def add_earlier(self, run: RunId, facts: ItemFacts) -> None:
-        if facts.landed_at:
-            self.landed.append(run)
-            self.last_landing = max(self.last_landing, facts.landed_at)
-        elif facts.work:
-            self.unlanded.append(run)
+    stopped_short: list[PlannedItem] = field(default_factory=list)
+    """Those of the lost items that may have lacked others' work."""
 
     def take(self, item: PlannedItem) -> None:
         own = self.facts[item.id]
+        if own.landed_at:
+            self.landed.append(item.id)
+            self.last_landing = max(self.last_landing, own.landed_at)
+        if own.position == "done":
+            return
         after = () if own.ignores_order else item.after
         needs = self._needs(after, () if own.ignores_order else item.follows)
+        # Work that a new plan has put later counts as gone, or two could wait for each other.
+        gone = self._gone(own.lands_after) if own.waits or own.work or own.shortfall else ()
+        self.open[item.id] = own.work is not None and all(map(self._has_work, own.lands_after))
         if own.position == "moving":
-            self.moving.add(item.id)
-        elif blocked := tuple(one for one in after if one in self.lost):
-            self.lost[item.id] = tuple(one for one in needs if one not in self.lost)
+            self.is_moving = True
+        # Starting again would leave a pull request behind, so the user decides on that.
+        elif blocked := self._gone(after) or (gone if own.is_proposed else ()):
+            self._lose(item.id, [one for one in needs if not self._gone([one])])
             self._wait(item.id, "blocked", blocked)
-        elif self._stands_on_lost_work(own):
+        elif gone:
             self._start_again(item.id, None, is_for_lost_work=True)
         elif own.waits:
-            self._release(item.id, own, needs)
-        elif own.shortfall and self.has_budget and self._is_retried(item.id, own):
-            self.moving.add(item.id)
+            self._release(item.id, own, needs if own.needs is None else own.needs)
+        # With all before it at rest, it has what a serial loop would give it. So an item that
+        # fails for its own reasons is not tried again after each landing.
+        elif own.shortfall and self.has_budget:
+            if not (self.is_moving or self._retry(item.id, own)):
+                self._lose(item.id, needs)
+                self.stopped_short.append(item)
         elif own.work is None:
-            self.lost[item.id] = needs
+            self._lose(item.id, needs)
+
+    def retry_for_reordered(self, items: Sequence[PlannedItem]) -> None:
+        """Start again an item that lacked one which the file has before it, and the plan after."""
+        for item in self.stopped_short:
+            own = self.facts[item.id]
+            earlier = (one.id for one in items if one.number < item.number)
+            if self._lacked(own, (one for one in earlier if self.facts[one].landed_at)):
+                self._start_again(item.id, own.needs)
+                return
 
     def _needs(self, after: Sequence[RunId], follows: Sequence[RunId]) -> tuple[RunId, ...]:
         """List what an item builds on. If one that it follows is lost, take what is below that."""
@@ -181,78 +207,66 @@ class _Pass:
         return other in self.facts and self.facts[other].position == "done"
 
     def _has_work(self, other: RunId) -> bool:
-        if self._is_done(other):
-            return True
-        is_going = other in self.restarting or other in self.lost
-        return other in self.facts and self.facts[other].work is not None and not is_going
+        return self._is_done(other) or self.open.get(other, False)
 
-    def _stands_on_lost_work(self, own: ItemFacts) -> bool:
-        is_wanted = own.waits or own.work or own.shortfall
-        below = (*own.stands_on, *(own.needs or ()))
-        is_lost = any(one in self.lost or one not in self.facts for one in below)
-        return bool(is_wanted and is_lost and not own.is_proposed)
+    def _gone(self, others: Iterable[RunId]) -> tuple[RunId, ...]:
+        return tuple(one for one in others if not (self._is_done(one) or one in self.open))
+
+    def _lose(self, run: RunId, needs: Iterable[RunId]) -> None:
+        del self.open[run]
+        self.lost[run] = tuple(needs)
 
     def _start_again(
         self, run: RunId, needs: tuple[RunId, ...] | None, *, is_for_lost_work: bool = False
     ) -> None:
         """Put an item back to before its start. The next pass releases it, or holds it back."""
         self.moves.append(Move(run, "start again", needs, is_for_lost_work=is_for_lost_work))
-        self.restarting.add(run)
-        self.moving.add(run)
+        self.open[run], self.is_moving = False, True
 
     def _release(self, run: RunId, own: ItemFacts, needs: tuple[RunId, ...]) -> None:
         assert own.waits
-        needs = needs if own.needs is None else own.needs
-        cause: WaitCause = "order"
-        # Its driver may have named work further down, which is being changed.
-        further = (one for one in own.waits.on if one in self.moving and own.needs is not None)
-        pending = [one for one in dict.fromkeys((*needs, *further)) if not self._has_work(one)]
-        # Its driver has found that it can go no further until these are on the target.
-        if own.waits.cause == "landing" or own.waits.is_ready:
-            cause = "landing"
-            pending = [
-                one for one in dict.fromkeys((*own.stands_on, *needs)) if not self._is_done(one)
-            ]
-        if pending:
-            self._wait(run, cause, tuple(pending))
-            if not self.moving.isdisjoint(pending):
-                self.moving.add(run)
+        # Its driver may have found that it can go no further until they are on the target.
+        is_for_landing = own.waits.cause == "landing" or own.waits.is_ready
+        suffices = self._is_done if is_for_landing else self._has_work
+        below = dict.fromkeys((*own.stands_on, *needs))
+        if pending := tuple(one for one in below if not suffices(one)):
+            self._wait(run, "landing" if is_for_landing else "order", pending)
         elif self.has_budget or own.waits.is_ready:
             self.moves.append(Move(run, "go on", needs))
-            self.moving.add(run)
+            self.is_moving = True
         else:
             self._wait(run, "budget", ())
 
     def _wait(self, run: RunId, cause: WaitCause, others: tuple[RunId, ...]) -> None:
-        """Keep an item waiting. Its record is changed only for a new cause, or new items."""
-        old = self.facts[run].waits
-        if old and (old.cause != cause or not set(others) <= set(old.on)):
+        """Keep an item waiting. Its record does not change each time one of the others ends."""
+        if not (old := self.facts[run].waits):
+            return
+        is_known = others == old.on if cause == "blocked" else set(others) <= set(old.on)
+        if old.cause != cause or not is_known:
             self.moves.append(Move(run, "wait", waits=evolve(old, cause=cause, on=others)))
 
-    def _is_retried(self, run: RunId, own: ItemFacts) -> bool:
-        """Start an item again if it lacked others' work, or say that this is yet to be seen.
-
-        It waits until all before it are at rest. It then has all that a serial loop would give it,
-        so an item that fails for its own reasons is not tried again after each landing.
-        """
-        if self.moving:
-            return True
-        began = own.began or _NEVER
-
-        def lacked(other: RunId) -> bool:
-            facts = self.facts[other]
-            has_come_since = facts.landed_at is None or facts.landed_at > began
-            return has_come_since and facts.work != own.stands_on.get(other)
-
-        landed = self.landed if self.last_landing > began else []
+    def _retry(self, run: RunId, own: ItemFacts) -> bool:
+        """Start an item again if it lacked others' work, and say whether it did."""
+        landed = self.landed if self.last_landing > (own.began or _NEVER) else []
         if own.shortfall == "conflict":  # what it conflicts with may come later in the order
             landed = [one for one, facts in self.facts.items() if facts.landed_at]
-        if any(map(lacked, landed)):
+        usable = (one for one, has_work in self.open.items() if has_work and one != run)
+        if self._lacked(own, landed):
             self._start_again(run, own.needs)
         # Work that has not landed comes second, as the item then has to land after that.
-        elif unlanded := [one for one in self.unlanded if self._has_work(one) and lacked(one)]:
+        elif unlanded := self._lacked(own, usable):
             self._start_again(run, tuple(dict.fromkeys((*(own.needs or ()), *unlanded))))
-        return run in self.restarting
+        return self.is_moving
+
+    def _lacked(self, own: ItemFacts, others: Iterable[RunId]) -> list[RunId]:
+        """List those whose present work an item did not have when it began."""
+
+        def is_new(other: RunId) -> bool:
+            facts = self.facts[other]
+            has_come_since = facts.landed_at is None or facts.landed_at > (own.began or _NEVER)
+            return has_come_since and facts.work != own.stands_on.get(other)
+
+        return list(filter(is_new, others))
 
 
 def tally(items: Sequence[PlannedItem], facts: Mapping[RunId, ItemFacts]) -> Unfinished:

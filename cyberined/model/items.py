@@ -57,6 +57,8 @@ class PlannedItem(FrozenModel):
     id: RunId
     title: str
     headings: tuple[str, ...] = ()
+    number: int = 0
+    """Its place among the file's open items."""
     after: tuple[RunId, ...] = ()
     """The items that it builds on, and does not run without."""
     follows: tuple[RunId, ...] = ()

@@ -27,6 +27,7 @@ from cyberined.model.selection import (
 from cyberined.model.settings import Mode
 from cyberined.model.states import (
     Active,
+    Cancelled,
     Dropped,
     Failed,
     Held,
@@ -366,13 +367,15 @@ class Run(FrozenModel):
 
     def request_cancellation(self) -> Self:
         stage = self.status.stage if isinstance(self.status, Active) else "judging"
-        return evolve(self, status=Active(stage=stage, cancel_requested=True))
+        run = self.with_item(lambda item: evolve(item, cancelled_as=None))
+        return evolve(run, status=Active(stage=stage, cancel_requested=True))
 
     def retry(self, config: RunConfig) -> Self:
         """Start a new attempt with a new allowance, in which the steps that failed run again."""
         work, result = evolve(self.work, failing_at_start=()), self.result
         work = evolve(work, open_chunks=tuple(one for one in work.open_chunks if one.question))
         run = evolve(self.admit(config), attempt=self.attempt + 1, allowance=Allowance())
+        run = run.with_item(lambda item: evolve(item, cancelled_as=None))
         if self.backlog and self.backlog.closing and self.backlog.closing.error:
             run = evolve(run, backlog=evolve(self.backlog, closing=None, reviewed_until=None))
         if result:
@@ -423,15 +426,26 @@ class Run(FrozenModel):
     def with_item(self, change: Callable[[ItemState], ItemState]) -> Self:
         return evolve(self, item=change(self.item)) if self.item else self
 
+    def cancel_as(self, why: Literal["withdrawn", "backlog"], *, is_driven: bool) -> Self:
+        """Cancel an item that the user has not named, so that its backlog may take it up again."""
+        if self.state in ("completed", "cancelled") or self.cancel_requested:
+            return self
+        # One that has started may have agents, a landing under way, or a pull request to close.
+        run = self.request_cancellation() if self.started or is_driven else self.stop(Cancelled())
+        return run.with_item(lambda item: evolve(item, cancelled_as=why))
+
     def go_on(self, needs: tuple[RunId, ...]) -> Self:
         """End an item's wait."""
-        run = self.with_item(lambda item: evolve(item, needs=needs, cancelled_as=None))
+        run = self.with_item(lambda item: evolve(item, needs=needs))
         return evolve(run, status=Active(stage="landing" if self.result else None))
 
     def without_prerequisites(self) -> Self:
-        """Have an item start at once from the target's tip, as the user asks."""
-        run = self.start_again(()).with_item(lambda item: evolve(item, ignores_order=True))
-        return run.go_on(())
+        """Have an item start at once from the target's tip, as the user asks.
+
+        One with a pull request keeps its work, which has been put on the target already.
+        """
+        run = self if self.delivery.proposal else self.start_again(())
+        return run.with_item(lambda item: evolve(item, ignores_order=True, stands_on=())).go_on(())
 
     def start_on(self, base: Oid, began: datetime, below: Sequence[Prerequisite]) -> Self:
         """Make the target's tip, with the unlanded work that an item builds on, its base."""

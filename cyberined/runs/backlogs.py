@@ -10,7 +10,7 @@ from cyberined.model.items import BacklogPlan
 from cyberined.model.names import RUNS, Oid, RunId
 from cyberined.model.run import Run
 from cyberined.model.run_json import UnreadableRunError
-from cyberined.model.states import NoChanges
+from cyberined.model.states import NoChanges, Waiting
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import read_runs, target_has_changes
 
@@ -55,19 +55,36 @@ async def runs_named(repo: Repository, ids: Collection[RunId]) -> dict[RunId, Ru
 
 async def on_target(repo: Repository, runs: Iterable[Run], tip: Oid | None) -> set[RunId]:
     """Find the runs whose work the target has at this tip, or that had nothing to change."""
-    runs = [run for run in runs if not run.undone]
+    runs = list(runs)
     found = {run.id for run in runs if isinstance(run.status, NoChanges)}
-    # A run that has landed in another's batch learns of that only later.
+    # A run that has landed in another's batch learns of that only later, and so does an `undo`.
     commits = {run.id: [run.landed] if run.landed else run.delivery.landings for run in runs}
-    wanted = {commit for some in commits.values() for commit in some}
+    reverts = {run.id: one for run in runs if (one := run.undone or run.delivery.reverting)}
+    wanted = {commit for some in commits.values() for commit in some}.union(reverts.values())
     if not (tip and wanted):
         return found
     missing = (await missing_from(repo.git, {tip: wanted}))[tip]
-    for run in runs:
+    for run in (run for run in runs if run.id not in reverts or reverts[run.id] in missing):
         is_there = not missing.issuperset(commits[run.id])
         if is_there or (run.landed and await target_has_changes(repo, run, tip)):
             found.add(run.id)
     return found
+
+
+async def facts_for_deciding(
+    backlog: Journal, ids: Collection[RunId]
+) -> tuple[dict[RunId, Run], dict[RunId, ItemFacts]]:
+    """Read the items, and what those that have stopped build on.
+
+    That may have been ticked in the file since. Or a reset may have taken it off the target, which
+    moves no run's ref.
+    """
+    runs = await runs_named(backlog.repo, ids)
+    stopped = [run for run in runs.values() if not (run.active or run.state == "completed")]
+    waits = (run.status.on for run in stopped if isinstance(run.status, Waiting))
+    below = set[RunId]().union(*(run.lands_after for run in stopped), *waits).difference(ids)
+    runs |= await runs_named(backlog.repo, below)
+    return runs, await facts_about(backlog, [*ids, *below], runs)
 
 
 async def facts_about(

@@ -30,7 +30,7 @@ from cyberined.system.locks import (
 from cyberined.system.process import Command, detach, inherited_env, module_command
 
 _LOCK_WAIT_SECONDS = 0.5
-_DAEMON_START_SECONDS = 10.0
+DAEMON_START_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
 
@@ -148,7 +148,7 @@ async def wait_until_claimed(repo: Repository, prefix: str) -> Journal:
             return journal
         except NotClaimedError:
             last_seen = time.monotonic() if is_served(repo) else last_seen
-            if time.monotonic() - last_seen > _DAEMON_START_SECONDS:
+            if time.monotonic() - last_seen > DAEMON_START_SECONDS:
                 raise
         await asyncio.sleep(_POLL_SECONDS)
 
@@ -174,7 +174,7 @@ async def wait_until_inactive(journal: Journal) -> None:
     repo, last_seen = journal.repo, time.monotonic()
     while run := await active_run_behind(journal):
         last_seen = time.monotonic() if is_driven(repo, run.id) or is_served(repo) else last_seen
-        if time.monotonic() - last_seen > _DAEMON_START_SECONDS:
+        if time.monotonic() - last_seen > DAEMON_START_SECONDS:
             raise CyberineError(
                 f"run {run.id} is {run.state}, but nothing is driving it",
                 hint=f"Run `cyberine resume {run.id}`, or start `cyberined`.",
