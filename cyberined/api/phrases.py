@@ -134,8 +134,8 @@ def progress(of: BacklogProgress) -> str:
         "for you to decide": of.undecided,
         "waiting": of.waiting,
     }
-    others = (f"{number:,} {words}" for words, number in counts.items() if number)
-    return ", ".join([f"{of.done:,} of {count(of.items, 'item')} done", *others])
+    others = (f"{number} {words}" for words, number in counts.items() if number)
+    return ", ".join([f"{of.done} of {count(of.items, 'item')} done", *others])
 
 
 def best_decision(run: RunSummary) -> str:

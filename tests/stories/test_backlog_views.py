@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.api.server import ChatServer, call, calls, says
 from tests.project import eventually
 from tests.stories.test_backlogs import Night
 
@@ -76,3 +77,22 @@ def test_a_clone_follows_the_items_of_a_backlog(night, project):
 
     assert waiting.wait() == 0
     assert f"{night.ids['b']} landed as" in waiting.output.read_text()
+
+
+def test_the_cost_is_that_of_all_items_and_the_total_budget_holds_them_back(night, project):
+    def agent(request):
+        if request.results:
+            return says("Done.", usage={"cost": 1.5})
+        return calls(call("run", command="echo more >> out.txt"), usage={"cost": 0})
+
+    with ChatServer(otherwise=agent) as server:
+        project.configure_user(providers={"local": {"base_url": server.url}})
+        project.configure(fleet=["api:local/m"], check="true", review=False)
+        night.give("a b", "--order=list", "--total-budget=1.5")
+
+        assert "resume todo --budget" in night.wait(code=3)["reason"]
+        assert "$1.50" in project.cli("status").stdout.splitlines()[1]
+        whole = project.json("resume", "todo", "--budget=5")
+
+    assert (whole["progress"]["cost_usd"], whole["total_budget_usd"]) == (3, 5)
+    assert (night.landed(), project.json("inbox")["cost_usd"]) == (["a", "b"], 3)
