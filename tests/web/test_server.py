@@ -3,6 +3,7 @@
 import re
 import signal
 import sys
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -65,7 +66,11 @@ def test_only_the_holder_of_the_token_gets_in_and_a_command_outlives_the_server(
 
     assert http.post(run, json={"verb": "tell", "version": version, "text": "Again"}).is_success
     eventually(lambda: len(project.calls("implement")) == 2)
-    readable = [str((one.cmdline(), one.environ())).encode() for one in project.processes()]
+    readable = []
+    for process in project.processes():
+        with suppress(psutil.NoSuchProcess):  # the agent waits in short sleeps
+            readable.append(str((process.cmdline(), process.environ())).encode())
+    assert readable
     readable += [path.read_bytes() for path in project.home.rglob("*") if path.is_file()]
     assert not any(secret.encode() in one for one in readable for secret in (token, link))
     with http.stream("GET", f"{run}/logs"):
