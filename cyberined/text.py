@@ -32,6 +32,13 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[:width]}\n[the rest is left out]"
 
 
+def first_and_last_lines(text: str, count: int = 3) -> str:
+    """Fit into one line a text whose first line says what failed, and whose end says why."""
+    first, _, rest = text.partition("\n")
+    end = one_line(last_lines(rest, count), 10_000)
+    return f"{one_line(first, 400)} {end if len(end) <= 300 else '…' + end[-300:]}".strip()
+
+
 def last_lines(text: str, count: int) -> str:
     return "\n".join(text.rstrip().splitlines()[-count:])
 

@@ -32,7 +32,7 @@ from cyberined.model.run import Run
 from cyberined.model.states import Failed
 from cyberined.model.steps import CheckResult, JobResult
 from cyberined.runs.context import RunContext
-from cyberined.text import abbreviate_list, escape_controls, one_line
+from cyberined.text import abbreviate_list, escape_controls, first_and_last_lines
 
 Remake = Callable[[Oid], Awaitable[Oid]]
 """Commits a tree in place of a commit whose files the check has rewritten."""
@@ -52,7 +52,7 @@ def require_setup(run: Run, job: JobResult) -> None:
     """Raise if a worktree cannot be made ready even before any agent has changed anything."""
     if job.failure and job.failure.kind == "setup" and job.start == run.config.start:
         raise CyberineError(
-            f"no agent started: {one_line(job.failure.detail, 600)}",
+            f"no agent started: {first_and_last_lines(job.failure.detail)}",
             hint=f"Fix that, then run `cyberine resume {run.id}`.",
         )
 

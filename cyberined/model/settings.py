@@ -152,6 +152,8 @@ def _variable_name(name: str) -> str:
         raise ValueError("expected a variable's name, such as DATABASE_URL")
     if name.startswith("CYBERINE_") or name in ("HOME", "PWD", "TMPDIR"):
         raise ValueError(f"{name} is set by cyberine")
+    if name in Settings.model_fields:
+        raise ValueError(f"{name} is a setting; move it above the first [table]")
     return name
 
 

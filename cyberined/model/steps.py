@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -24,7 +25,7 @@ from cyberined.model.items import BacklogPlan
 from cyberined.model.names import Oid, RunId
 from cyberined.model.plan import Plan
 from cyberined.model.settings import CommandEngineSettings, Service, Settings
-from cyberined.text import abbreviate_list, duration, last_lines, one_line
+from cyberined.text import abbreviate_list, duration, first_and_last_lines, last_lines, one_line
 
 
 def _on(worker: str | None) -> str:
@@ -159,9 +160,8 @@ class CheckResult(FrozenModel):
         """Name the tests that failed, or else quote the last lines of the output."""
         if names := [test.name for test in self.failed_tests]:
             return one_line(f"{abbreviate_list(names, 3)} failed", 300)
-        if self.status == "setup-failed":  # its first line names what failed, such as a service
-            what, _, output = self.output.partition("\n")
-            return one_line(f"{what} {last_lines(output, lines)}", 400)
+        if self.status == "setup-failed":
+            return first_and_last_lines(self.output, lines)
         return one_line(last_lines(self.output, lines), 300) or "it printed nothing"
 
     @property
@@ -314,6 +314,15 @@ class Setup(FrozenModel):
     @property
     def fixed_ports(self) -> list[int]:
         return sorted(one.port for one in self.services.values() if isinstance(one.port, int))
+
+    def ports_of_no_service(self) -> dict[int, str]:
+        """Find the local ports that `env` spells out and no service has, each with its variable."""
+        found: dict[int, str] = {}
+        for name, value in self.env.items() if self.services else ():
+            ports = re.findall(r"(?:localhost|127\.0\.0\.1|\[::1\]):(\d{1,5})\b", value)
+            ports += re.findall(r"^\d{1,5}$", value) if name.upper().endswith("PORT") else []
+            found |= {port: name for port in map(int, ports) if 0 < port < 2**16}
+        return {port: name for port, name in found.items() if port not in self.fixed_ports}
 
     @classmethod
     def of(cls, settings: Settings, start: Oid) -> Self | None:

@@ -17,7 +17,7 @@ from cyberined.model.steps import CheckResult, JobResult
 from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.tasks import all_of
-from cyberined.text import abbreviate_list, last_lines, one_line
+from cyberined.text import abbreviate_list, first_and_last_lines, last_lines, one_line
 from cyberined.workspace.collect import collect_kept_worktrees, mark_collected
 
 ModeOutcome = Selection | Stop | Turn
@@ -101,7 +101,9 @@ def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
         reason = one_line(last_lines(summary, 6), 600) or "it gave no reason"
         return evolve(candidate, stopped=status, unfinished=reason)
     if job.failure:
-        candidate = evolve(candidate, unfinished=one_line(job.failure.detail, 400))
+        detail = job.failure.detail
+        why = first_and_last_lines(detail) if candidate.degraded else one_line(detail, 400)
+        candidate = evolve(candidate, unfinished=why)
         return evolve(candidate, stopped="timeout") if job.failure.kind == "timeout" else candidate
     return candidate
 

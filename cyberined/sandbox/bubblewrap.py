@@ -253,7 +253,7 @@ class _Session(Session):
         remedies = {
             f"this machine's {_port_name(port)}": (
                 f"{_OWN_SERVICE}; or `host_ports = [{port}]` in your own cyberine.toml lets jobs "
-                "use yours."
+                "use yours, and change or empty its data."
             )
             for port in (self._private.unreached_ports() if self._private else ())
         }
@@ -262,7 +262,7 @@ class _Session(Session):
             if is_named and self._confinement.hides(path) and not has_own_socket(self.spec, path):
                 remedies[f"this machine's socket {path}"] = (
                     f"{_OWN_SERVICE}; or naming the socket under `writable` in your own "
-                    "cyberine.toml lets jobs use yours."
+                    "cyberine.toml lets jobs use yours, and change or empty its data."
                 )
         return remedies
 

@@ -72,9 +72,24 @@ class Services:
             if await self.session.network.is_listening(port):
                 raise SetupError(
                     f"the service {name} cannot start, as another program has its port, {port}. "
-                    f'Stop that one; or set port = "any" and use ${port_variable(name)}; or see '
-                    "what `cyberine doctor` says about a network of each job's own"
+                    f'Stop that one; or set port = "any", and write ${port_variable(name)} for '
+                    "the port in its command and in [env]; or see what `cyberine doctor` says "
+                    "about a network of each job's own"
                 )
+
+    async def require_no_other_server(self, stray: Mapping[int, str]) -> None:
+        """Raise if `[env]` leads past the services, to a server that may hold the user's data."""
+        for port in stray.keys() - self.session.user_only.host_ports:
+            if await self.session.network.is_listening(port):
+                raise SetupError(
+                    f"{self.describe_stray(stray[port], port)} A server of yours has that port; "
+                    f"`host_ports = [{port}]` in your own cyberine.toml lets jobs change its data"
+                )
+
+    def describe_stray(self, variable: str, port: int) -> str:
+        names = " or ".join(f"${port_variable(name)}" for name in self.ports)
+        remedy = f": write {names} there" if names else ""
+        return f"{variable} in [env] names the port {port}, which no service has{remedy}."
 
     def start(self, after: str, new_environment: NewEnvironment) -> None:
         """Start those that wait for this stage of the preparation."""
@@ -119,7 +134,7 @@ class Services:
             code = running.process.result()
             what = f"failed (exit {code})" if code else "ended, but must stay in the foreground"
         if service.after == "checkout" and code in SHELL_CANNOT_RUN:
-            what += '. If `install` or `setup` makes its program, add after = "install" or "setup"'
+            what += ' (if `install` or `setup` makes its program, add after = "install" or "setup")'
         raise SetupError(f"the service {name} {what}:\n{running.log_tail()}")
 
     async def _poll(self, name: str) -> None:

@@ -75,6 +75,12 @@ def explain_withheld(user_only: UserOnlySettings, output: str) -> list[str]:
     return [f"Jobs do not get {abbreviate_list(withheld)}; {remedy}."] if withheld else []
 
 
+def unknown_names(declared: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
+    """List the variables of cyberine's own that `[env]` uses, and that a job does not have."""
+    names = (name for value in declared.values() for name in Template(value).get_identifiers())
+    return [name for name in names if name.startswith("CYBERINE_") and name not in env]
+
+
 def expanded(declared: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables of `[env]`, with `$NAME` replaced from the others, or else from `env`.
 

@@ -1,6 +1,7 @@
 """What one job has to itself: a worktree, a repository, a sandbox, services and a log."""
 
 import logging
+import re
 import secrets
 import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
@@ -48,6 +49,7 @@ from cyberined.workspace.variables import (
     own_build_directories,
     own_environments,
     proxies_in,
+    unknown_names,
     without_engine_settings,
     without_proxy_for_loopback,
 )
@@ -216,6 +218,10 @@ class Workspace:
 
     def explain_failure(self, output: str) -> str | None:
         hints = [*self._hints, *(self._services.explain_failure() if self._services else ())]
+        if self._setup and self._services and (unreached := self.session.unreached(output)):
+            for port, variable in self._setup.ports_of_no_service().items():
+                if any(re.search(rf"port {port}\b", service) for service in unreached):
+                    hints.append(self._services.describe_stray(variable, port))
         hints += [*self.session.explain_failure(output), *explain_withheld(self.user_only, output)]
         return "\n".join(hints) or None
 
@@ -298,7 +304,12 @@ class Workspace:
         services = Services(setup.services if setup else {}, self.session, self.log, self._stack)
         self._services = services
         await services.take_ports(setup.fixed_ports if setup else ())
+        if setup and not self.session.network.is_private:
+            await services.require_no_other_server(setup.ports_of_no_service())
         self.identity |= {port_variable(name): str(one) for name, one in services.ports.items()}
+        if setup and (unknown := unknown_names(setup.env, self.identity | self.user_env)):
+            known = ", ".join(name for name in self.identity if "PORT" in name or "JOB" in name)
+            raise SetupError(f"[env] uses ${unknown[0]}, which jobs do not have. They have {known}")
         if setup and setup.teardown:
             due = _DueTeardown(owner=self.owner, setup=setup, identity=self.identity)
             write_atomically(self.slot.teardown_path, due.model_dump_json(), durably=True)

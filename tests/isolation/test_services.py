@@ -121,6 +121,7 @@ def test_setup_fills_each_jobs_service_although_its_inputs_are_the_same(sandboxe
     [
         ({"command": "echo no such locale; exit 3"}, "db failed (exit 3): no such locale"),
         ({"command": "node_modules/.bin/db"}, 'add after = "install"'),
+        ({"command": "seq 1000 1100 | tr 0 ' '; exec postgress"}, "postgress: not found"),
         ({"command": "echo forking"}, "must stay in the foreground: forking"),
         ({"command": "echo recovering; sleep 600", "timeout": "1s"}, "ready within 1"),
     ],
@@ -150,6 +151,41 @@ def test_on_the_machines_network_jobs_take_turns_at_a_port_and_never_use_the_use
     assert [one["check"] for one in run["candidates"]] == ["passed", "passed"]
     assert "another program has its port, 8000" in refused["reason"]
     assert len(project.calls()) == 2
+
+
+@pytest.mark.parametrize("sandbox", ["off", "required"])
+def test_a_variable_that_leads_past_the_services_to_the_users_server_is_named(
+    machine, project, sandbox
+):
+    project.configure_user(sandbox=sandbox)
+    machine.serve_text("the user's", 8000)
+    project.configure(services={"web": ON_ANY_PORT}, env={"WEB_URL": "http://localhost:8000/page"})
+    project.engine("a", "echo 1 > x.txt")
+
+    run = project.run("--fleet=a", f"--check={FETCH} > $DESK/seen", code=1)
+
+    assert "WEB_URL in [env] names the port 8000, which no service has" in run["reason"]
+    assert "write $CYBERINE_PORT_WEB there" in run["reason"]
+    assert not any(one.read_text() for one in project.desk.glob("seen"))
+
+
+@pytest.mark.parametrize(
+    ("env", "said"),
+    [
+        ({"teardown": "true"}, "teardown is a setting"),
+        (
+            {"URL": "localhost:$CYBERINE_PORT_POSTGRES"},
+            "$CYBERINE_PORT_POSTGRES, which jobs do not",
+        ),
+    ],
+)
+def test_a_mistake_in_the_variables_is_named_before_an_agent_is_paid(project, env, said):
+    project.configure(services={"web": ON_ANY_PORT}, env=env)
+    project.engine("a", "echo 1 > x.txt")
+
+    done = project.cli("run", "Do it", "--fleet=a", code=None)
+
+    assert (said in done.stdout + done.stderr, project.calls()) == (True, [])
 
 
 @pytest.mark.parametrize("command", [("resume", "r"), ("gc",)])

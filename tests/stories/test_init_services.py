@@ -301,3 +301,18 @@ def test_a_test_databases_password_is_not_taken_for_a_secret(project):
     project.run("--fleet=a", "--check=grep sesame@ seen")
 
     assert project.read("seen") == f"{url} sesame\n"
+
+
+@pytest.mark.parametrize("how", ["command: -p 25433", "environment: {PGPORT: 25433}"])
+def test_a_server_that_is_told_its_port_keeps_that(suggest, how):
+    compose = f"""
+services:
+  web: {{build: ., environment: {{DBHOST: "db:25433"}}, depends_on: [db]}}
+  db:
+    image: postgres
+    {how}
+"""
+
+    settings, _ = suggest(PYTHON | {"compose.yml": compose})
+
+    assert (ports(settings), settings.env["DBHOST"]) == ({"db": 25433}, "localhost:25433")

@@ -173,13 +173,14 @@ class _Translation:
                 )
             return
         is_named = any(_names_host(container, *pair) for pair in variables.items())
-        published = container.published.get(kind.port, kind.port)
+        inner = container.own_port or kind.port
+        published = container.published.get(inner, inner)
         taken = {port for *_, port in self._addresses}
-        choices = (kind.port, published) if is_named else (published,)
+        choices = (inner, published) if is_named else (published,)
         port = next((one for one in choices if one not in taken), None)
         variable = f"CYBERINE_PORT_{name.upper().replace('-', '_')}"
         here = port or f"${{{variable}}}"
-        self._addresses.append((container, kind.host, kind.port, here))
+        self._addresses.append((container, kind.host, inner, here))
         if self._has(name, port, kind.programs) or name in result.services:
             return
         if not (found := installed(kind, container.image)):

@@ -29,6 +29,15 @@ class Container(NamedTuple):
     first_scripts: tuple[str, ...] = ()
     """The committed files that the image runs when it makes its database."""
 
+    @property
+    def own_port(self) -> int | None:
+        """The port that its server is told to listen on, in place of the usual one."""
+        told = re.search(
+            r"(?:^| )(?:-p|-P|--port|-c port)[ =]?(\d{1,5})\b", " ".join(self.arguments)
+        )
+        port = told[1] if told else self.variables.get("PGPORT", "")
+        return int(port) if port.isdecimal() and 0 < int(port) < 2**16 else None
+
 
 class CiStep(NamedTuple):
     scripts: tuple[str, ...]
