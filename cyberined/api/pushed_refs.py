@@ -29,6 +29,7 @@ from cyberined.model.states import Unfinished
 from cyberined.model.steps import key_of
 from cyberined.model.wording import reason_of
 from cyberined.runs import archive
+from cyberined.runs.backlogs import backlog_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import daemon_lock, is_driven, run_lock
 from cyberined.runs.lookup import read_runs, run_for
@@ -88,9 +89,14 @@ class Reconciler:
         """Find the runs that need nothing. Git reads them, as libgit2's caches never shrink."""
         runs = await read_runs(self._repo, {ref: refs[ref] for ref in refs if ref.startswith(RUNS)})
         self.queue.remember_starts(run for run in runs if isinstance(run, Run))
-        done = (run for run in runs if isinstance(run, Run) and self._is_done(run))
-        # The items of a backlog may have changed while no daemon was there to see it.
-        return {RUNS + run.id for run in done if not isinstance(run.status, Unfinished)}
+        done = {run.id: run for run in runs if isinstance(run, Run) and self._is_done(run)}
+        # An item's end may let its backlog go on. A look at one of its items is enough for that.
+        for item in {run.item.backlog: run for run in done.values() if run.item}.values():
+            backlog = await backlog_of(self._repo, item)
+            if backlog and isinstance(backlog.run.status, Unfinished):
+                del done[item.id]
+        # Its items may also have changed just as a backlog came to rest.
+        return {RUNS + run.id for run in done.values() if not isinstance(run.status, Unfinished)}
 
     def _is_done(self, run: Run) -> bool:
         return run.owner != self._repo.identity or not run.needs_the_daemon

@@ -222,7 +222,15 @@ class _Landing(_ToTarget):
             event = f"landing on {self.branch} as {commit[:12]}"
             await journal.update(event, partial(_unless_cancelled, commit))
         self.commit = entries[0].commit if entries else self.commit
-        await self._move(tip, entries)
+        try:
+            await self._move(tip, entries)
+        except FilesInTheWayError:
+            if len(entries) < 2:
+                raise
+            # The files may concern only one run, which must not hold up the others each time.
+            for journal, _ in entries:
+                await journal.update("files are in its batch's way", Run.leave_batches)
+            raise MovedError from None
 
     async def _own_commit(self, tip: Oid) -> Oid | None:
         """Make the run's merge or squash commit. None if the target has nothing to gain."""

@@ -22,7 +22,6 @@ from cyberined.landing.commits import (
 )
 from cyberined.landing.delivery import Prepared, RunCommit, evidence_on
 from cyberined.landing.prerequisites import landed_prerequisites
-from cyberined.model.base import evolve
 from cyberined.model.gate import objection_to_result
 from cyberined.model.names import Oid, RunId, escaped
 from cyberined.model.run import Run
@@ -113,10 +112,7 @@ async def passing_part(ctx: RunContext, batch: Sequence[RunCommit], tip: Oid) ->
     if await fails(passing):
         passing = await first_failing(passing, fails) - 1
     if 0 < passing < len(batch):
-        await batch[passing].journal.update(
-            "it breaks a batch of landings",
-            lambda run: evolve(run, delivery=evolve(run.delivery, lands_alone=True)),
-        )
+        await batch[passing].journal.update("it breaks a batch of landings", Run.leave_batches)
     return await checked(passing) if passing else None
 
 

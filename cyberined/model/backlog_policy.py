@@ -15,7 +15,7 @@ from cyberined.model.base import evolve
 from cyberined.model.items import PlannedItem
 from cyberined.model.names import Oid, RunId
 from cyberined.model.run import Run
-from cyberined.model.states import Failed, Held, NoChanges, Unfinished, WaitCause, Waiting
+from cyberined.model.states import Failed, Held, Landed, NoChanges, Unfinished, WaitCause, Waiting
 
 Position = Literal["done", "moving", "waiting", "resting"]
 """Its work is on the target; it is active; its backlog holds it back; or it needs the user."""
@@ -36,6 +36,8 @@ class ItemFacts(NamedTuple):
     ignores_order: bool = False
     shortfall: Shortfall | None = None
     is_proposed: bool = False
+    is_merged_on_forge: bool = False
+    """If it is not done even so, the user has yet to pull it."""
     is_dismissed: bool = False
     """Whether the user has turned it down, so that it needs no decision."""
 
@@ -98,6 +100,7 @@ def facts_of(run: Run, *, is_on_target: bool) -> ItemFacts:
         ignores_order=bool(item and item.ignores_order),
         shortfall=shortfall_of(run),
         is_proposed=run.open_proposal is not None,
+        is_merged_on_forge=isinstance(run.status, Landed) and run.status.on_forge,
         is_dismissed=run.state == "cancelled" or run.undone is not None,
     )
 
@@ -186,7 +189,7 @@ class _Pass:
             if not (self.is_moving or self._retry(item.id, own)):
                 self._lose(item.id, needs)
                 self.stopped_short.append(item)
-        elif own.work is None:
+        elif own.work is None and not own.is_merged_on_forge:
             self._lose(item.id, needs)
 
     def retry_for_reordered(self, items: Sequence[PlannedItem]) -> None:

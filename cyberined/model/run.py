@@ -591,6 +591,9 @@ class Run(FrozenModel):
         earlier = self.delivery.landings if self.config.remote else ()
         return evolve(self, delivery=evolve(self.delivery, landings=(*earlier, commit)))
 
+    def leave_batches(self) -> Self:
+        return evolve(self, delivery=evolve(self.delivery, lands_alone=True))
+
     def drop(self, gone: set[Oid]) -> Self:
         """Account for the commits that a reset or a rebase has taken off the target."""
         status = self.status

@@ -132,9 +132,10 @@ class RunContext:
     async def first_attempt(self, name: str, start: Oid) -> JobResult | None:
         """Find a competitor's finished first job, whatever its prompt was made from.
 
-        A job's key changes with the values of its prompt, which differ between releases.
+        A job's key changes with the values of its prompt, which differ between releases. No
+        earlier release has items, and one that has started again has had several first jobs.
         """
-        jobs = await self.journal.results(JobResult)
+        jobs = [] if self.run.item else await self.journal.results(JobResult)
         own = (job for job in jobs if (job.name, job.start, job.turn) == (name, start, 1))
         return next((job for job in own if job.ok), None)
 

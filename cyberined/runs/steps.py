@@ -131,6 +131,9 @@ class Steps:
                 has_rivals=has_rivals,
             )
 
+        # An item that starts again must not get its last answers back, even on the same commit.
+        if (item := self._journal.run.item) and item.began:
+            variant = [*variant, item.began.isoformat()]
         calls: list[JobResult] = []
         in_this_attempt: list[JobResult] = []  # each attempt may call every engine anew
         max_wait = max_wait or settings.limits.reset_timeout
