@@ -32,6 +32,23 @@ edit() {
     log finished
 }
 
+# Items 2 and 4 need the first, of which the planner knows only one. Each lists those that it saw.
+item() {
+    saw=$(ls work 2>/dev/null | grep "^${backlog}x" | grep -v "^$name" || true)
+    case $name:$saw in
+    *x[24]:*x1-* | *x[13]:*) ;;
+    *) echo "STATUS: blocked" && return ;;
+    esac
+    directory=work/$CYBERINE_RUN
+    mkdir -p "$directory"
+    echo "$saw" >"$directory/saw"
+    echo "$token began" >"$directory/first"
+    log began
+    sleep 0.2
+    echo "$token finished" >"$directory/last"
+    log finished
+}
+
 # The work is one commit on the target, and no task removes a line from these files.
 drops_a_line() {
     git diff HEAD^ HEAD -- common | grep -q '^-r'
@@ -45,6 +62,14 @@ chunk() {
 log called
 echo "$CYBERINE_JOB $(redis-cli -u "$REDIS_URL" incr uses 2>/dev/null)" >>"$DESK/uses"
 echo "$token"
+# The runs of a backlog are named b7, and b7x1-… to b7x4-… for its items.
+name=${CYBERINE_RUN%%-*}
+backlog=${name%x*}
+case $CYBERINE_ROLE:$name in
+order:*) echo '{"items": [{"item": 2, "after": [1]}, {"item": 3, "apart": [2]}]}' && exit ;;
+review:b*x2) if [ $((${backlog#b} % 3)) != 2 ]; then echo "VERDICT: risk" && exit; fi ;;
+implement:b*) item; exit ;;
+esac
 case $CYBERINE_ROLE in
 implement | synthesize)
     # In every seventh run the agents ask, and work only once they have the answer.

@@ -4,18 +4,21 @@ import json
 import re
 from collections import Counter
 
-from tests.faults.scene import rival_of, squashes
+from tests.faults.scene import is_turned_down, rival_of, squashes
 
 
-def audit(scene, user, others, runs):
+def audit(scene, user, others, runs, backlogs=()):
     if others:
         others.catch_up()
         scene.git("fetch", "--quiet")
+    items = [item for backlog in backlogs for item in scene.items_of(backlog)]
     found = {
         "lost result": _lost_results(scene, runs),
-        "lost edits": _lost_edits(scene, runs),
+        "lost item": _lost_items(scene, backlogs),
+        "item out of order": _items_out_of_order(scene, items),
+        "lost edits": _lost_edits(scene, [*runs, *items]),
         "job run again": _repeated_jobs(scene, runs),
-        "answer taken twice": _repeated_answers(scene, runs),
+        "answer taken twice": _repeated_answers(scene, [*runs, *backlogs, *items]),
         "double landing": _double_landings(scene),
         "unchecked tree": _unchecked_trees(scene, user, others),
         "side dropped": _dropped_sides(scene),
@@ -64,6 +67,34 @@ def _lost_results(scene, runs):
             yield f"{run} has landed, but its verdict does not say so"
         if record.get("result") and not scene.refs(f"refs/cyberine/results/{run}/final"):
             yield f"{run} has a result, but no ref keeps it"
+
+
+def _lost_items(scene, backlogs):
+    landings = scene.target.landings()
+    for backlog in backlogs:
+        record, items = scene.state(backlog), scene.items_of(backlog)
+        if (record["state"], len(items)) != ("completed", 4):
+            yield f"{backlog} has {len(items)} items, and has not ended: {record.get('reason')}"
+        for item in (one for one in items if not (one in landings or is_turned_down(one))):
+            yield f"{item} has not landed: {scene.state(item)['reason']}"
+
+
+def _items_out_of_order(scene, items):
+    """Each item's work lists the items that were in its agent's directory."""
+    landings = scene.target.landings()
+    for item in items:
+        came_by = scene.target.git(
+            "log", "--first-parent", "--format=%H", "main", "--", f"work/{item}"
+        )
+        if is_turned_down(item):
+            if scene.target.git("log", "--full-history", "main", "--", f"work/{item}"):
+                yield f"{item} was turned down, and the target has its work"
+        elif item in landings:
+            if came_by.split() != [scene.state(item)["landed"]]:
+                yield f"the work of {item} did not come by its own landing alone"
+            for other in scene.target.read(f"work/{item}/saw").split():
+                if other not in landings[: landings.index(item)]:
+                    yield f"{item} landed before, or without, {other}"
 
 
 def _lost_edits(scene, runs):

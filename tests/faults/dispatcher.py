@@ -4,10 +4,11 @@ from collections import Counter
 
 from cyberined.model.names import COMMANDS, REQUESTS
 from cyberined.model.states import ACTIVE
-from tests.faults.scene import rival_of, squashes
+from tests.faults.scene import is_turned_down, rival_of, squashes
 
 _MODES = ("compete", "swarm", "fusion")
 _RUNS_AT_ONCE = 3
+_RUNS_FOR_EACH_BACKLOG = 3
 
 
 def _is_blocked(record):
@@ -15,9 +16,9 @@ def _is_blocked(record):
 
 
 def _is_approved(record):
-    """A careful user gives `land` only for a version that its reviewer stands by."""
+    """A careful user gives `land` only for a version that is reviewed and not rejected."""
     review = record["decision"]["review"]
-    return review and review["verdict"] == "approve"
+    return review and review["verdict"] != "reject" and not review["error"]
 
 
 class Dispatcher:
@@ -27,6 +28,7 @@ class Dispatcher:
         self._commands = {}
         """By run: the latest foreground command."""
         self.modes = {}
+        self.backlogs = []
         self.open = []
         self.interventions = Counter()
 
@@ -35,8 +37,8 @@ class Dispatcher:
             if daemon is None or daemon.poll() is not None:
                 self._daemons[number] = self._scene.spawn("cyberined", self._scene.path)
         for run in list(self.open):
-            if run not in self._commands or self._commands[run].poll() is not None:
-                self._attend(run)
+            if not (command := self._commands.get(run)) or command.poll() is not None:
+                self._attend_backlog(run) if run in self.backlogs else self._attend(run)
         while submitting and len(self.open) < _RUNS_AT_ONCE:
             self._submit()
 
@@ -47,6 +49,11 @@ class Dispatcher:
             daemon.wait(60)
 
     def _submit(self):
+        if len(self.modes) > _RUNS_FOR_EACH_BACKLOG * len(self.backlogs) + 1:
+            self.backlogs.append(name := f"b{len(self.backlogs)}")
+            self.open.append(name)
+            self._give(name)
+            return
         run = f"r{len(self.modes)}"
         self.modes[run] = mode = _MODES[len(self.modes) % len(_MODES)]
         self.open.append(run)
@@ -68,6 +75,34 @@ class Dispatcher:
             f"--mode={self.modes[run]}", "--squash" if squashes(run) else "--no-squash", id=run
         )
 
+    def _give(self, name):
+        scene, landing = self._scene, "squash" if squashes(name) else "merge"
+        text = "".join(f"- {name}x{number}\n" for number in (1, 2, 3, 4))
+        if self._random.random() < 0.5:
+            scene.write({name: text}, scene.root)
+            flags = ("--squash" if squashes(name) else "--no-squash", f"-F{scene.root / name}")
+            self._commands[name] = scene.spawn("cyberine", "run", "--each", f"--id={name}", *flags)
+        else:
+            trailers = f"Cyberine-Each: true\nCyberine-Landing: {landing}\n"
+            request = scene.request(f"A backlog\n\n{text}\n{trailers}")
+            scene.execute("git", "push", ".", f"{request}:{REQUESTS}{name}")
+
+    def _attend_backlog(self, name):
+        """Wait until the backlog is at rest, and make the decision that it names."""
+        record = self._scene.state(name)
+        if record["state"] is None:
+            if not self._scene.refs(REQUESTS + name):
+                self._give(name)
+        elif record["state"] == "completed":
+            self.open.remove(name)
+        elif item := record["status"].get("decision"):
+            own = self._scene.state(item)
+            if own["state"] not in (*ACTIVE, "completed", "cancelled"):
+                self._ask("cancel", item) if is_turned_down(item) else self._decide(item, own)
+                self._commands[name] = self._commands.get(item)
+        elif record["state"] not in ACTIVE:
+            self._ask("resume", name)
+
     def _attend(self, run):
         record = self._scene.state(run)
         state = record["state"]
@@ -81,7 +116,12 @@ class Dispatcher:
             self.open.remove(run)
         elif state not in ACTIVE and self._has_lost(run):
             self._ask("cancel", run)
-        elif record["status"].get("cause") == "checkout":
+        else:
+            self._decide(run, record)
+
+    def _decide(self, run, record):
+        state = record["state"]
+        if record["status"].get("cause") == "checkout":
             self._user.make_way(run)  # the daemons do the rest
         elif record["question"]:
             self._answer(run)

@@ -1,6 +1,7 @@
 """The repository, the agents and the check of a fault test."""
 
 import copy
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -36,7 +37,17 @@ def rival_of(run):
 
 
 def squashes(run):
-    return int(run.removeprefix("r")) % 2 == 1
+    return _number_of(run) % 2 == 1
+
+
+def is_turned_down(item):
+    """The second item of two backlogs in three is held as a risk. The user lands one of those."""
+    return "x2-" in item and _number_of(item) % 3 == 1
+
+
+def _number_of(run):
+    """Of a run, or of an item's backlog."""
+    return int(re.search(r"\d+", run)[0])
 
 
 class Scene(Project):
@@ -90,6 +101,9 @@ class Scene(Project):
     def lines(self, name):
         path = self.desk / name
         return path.read_text().splitlines() if path.exists() else []
+
+    def items_of(self, backlog):
+        return [ref.rpartition("/")[2] for ref in self.refs(f"refs/cyberine/runs/{backlog}x*")]
 
     def ledger(self):
         return [Entry(*line.split()) for line in self.lines("ledger")]

@@ -5,6 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+from cyberined.model.names import RUNS
 from tests.faults.audit import audit, jobs_of, moves
 from tests.faults.dispatcher import Dispatcher
 from tests.faults.killer import Killer
@@ -33,11 +34,13 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files", upstream=
         if others:
             others.end_outage()
         _settle(scene, dispatcher)
-        violations = audit(scene, user, others, dispatcher.modes)
+        violations = audit(scene, user, others, dispatcher.modes, dispatcher.backlogs)
     finally:
         scene.end_processes()
     runs = dispatcher.modes
-    jobs = [job for run in runs for job in jobs_of(scene, run)]
+    items = [item for backlog in dispatcher.backlogs for item in scene.items_of(backlog)]
+    jobs = [job for run in (*runs, *dispatcher.backlogs, *items) for job in jobs_of(scene, run)]
+    events = "".join(scene.git("log", "--format=%s", RUNS + item) for item in items)
     torn_down = scene.lines("torn-down")
     figures = {
         "seconds": round(time.monotonic() - began),
@@ -46,6 +49,10 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files", upstream=
         "files truncated": dict(killer.truncations.most_common()),
         "runs": dict(Counter(runs.values())),
         "endings": dict(Counter(scene.state(run)["state"] for run in runs)),
+        "backlogs": len(dispatcher.backlogs),
+        "items": dict(Counter(scene.state(item)["state"] for item in items)),
+        "starts on unlanded work": events.count(", with the work of "),
+        "items started again": events.count("it starts again"),
         "jobs recorded": len(jobs),
         "services started": len(scene.lines("began")),
         "services used": sum(use.endswith(" 1") for use in scene.lines("uses")),
@@ -87,9 +94,11 @@ def _storm(people, dispatcher, killer, kills):
 
 
 def _settle(scene, dispatcher):
-    """Whatever is not over by its deadline is left for the audit to name."""
-    deadline = time.monotonic() + _SETTLING_SECONDS
+    """Whatever is not over once nothing has landed for a while is left for the audit to name."""
+    deadline, tip = time.monotonic() + _SETTLING_SECONDS, scene.target.tip()
     while dispatcher.open and time.monotonic() < deadline:
+        if tip != (tip := scene.target.tip()):
+            deadline = time.monotonic() + _SETTLING_SECONDS
         dispatcher.tend(submitting=False)
         time.sleep(_STEP_SECONDS)
     dispatcher.stop_daemons()
