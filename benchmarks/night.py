@@ -1,231 +1,293 @@
-"""How much of a backlog lands right with nobody there. docs/night.md has the method.
+"""How much of a backlog lands right with nobody there, beside a serial loop.
 
-python -m benchmarks.night --project PATH CHECK TASKS [--project ...] [--reviewer-errors 0 0.1]
+python -m benchmarks.night --project PATH CHECK TASKS [--project ...]
+
+docs/night.md has the method.
 """
 
 import argparse
-import re
+import json
+import os
+import shlex
+import shutil
 import subprocess
+import sys
 import tempfile
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from random import Random
+from statistics import geometric_mean
 from typing import NamedTuple
 
+from benchmarks import night_agent
+from benchmarks.night_agent import NEED_THE_USER, Git, Patch
+from benchmarks.night_history import CHECK_SECONDS, History, Task, direct_dependencies
 from benchmarks.rig import Rig, rig
 
-_SHARES = {"right": 40, "wrong": 20, "slow": 10, "weakens": 10, "blocked": 10, "asks": 10}
-# Half of a commit can loop for ever.
-_CHECK_SECONDS = 60
-_NEED_THE_USER = ("blocked", "asks")
-_TEST = re.compile(r"(^|/)(tests?/|test_|[^/]*[._](test|spec)\.)")
-_NOT_CODE = re.compile(r"(^|/)(\.|docs?/)|\.(md|rst|txt|toml|cfg|ini|ya?ml|in|lock)$|^[^.]*$")
-
-# Each task has a directory with its behaviour, the tree of its first turn, and the right tree.
-_AGENT = r"""
-task=$HOME/marks/tasks/$CYBERINE_RUN
-cat >/dev/null
-echo "$CYBERINE_ROLE" >>"$HOME/marks/calls"
-if [ "$CYBERINE_ROLE" = review ]; then
-    differing=$(git diff --name-only HEAD "$(cat "$task/right")") || exit
-    # Files that configure agents are the start commit's here, and the prompt lists them.
-    echo "$differing" | sed '/./s/^/| /' | grep -qvxFf "$CYBERINE_PROMPT_FILE" &&
-        kind=wrong || kind=right
-    [ -e "$task/misjudges-$kind" ] && approves=wrong || approves=right
-    [ $kind = $approves ] && printf 'TESTS: justified\nVERDICT: approve\n' && exit
-    printf 'The task is not done.\nVERDICT: reject\n'
-elif [ "${CYBERINE_TURN:-1}" -gt 1 ] && [ ! -e "$task/needs-the-user" ]; then
-    git read-tree -u --reset "$(cat "$task/right")" && echo 'STATUS: done'
-else
-    git read-tree -u --reset "$(cat "$task/first")" || exit
-    case $(cat "$task/behaviour") in
-    slow) sleep 600 ;;
-    blocked) printf 'I could not do this, and left a TODO.\nSTATUS: blocked\n' ;;
-    asks) echo 'QUESTION: Which of the two behaviours do you want?' ;;
-    *) echo 'STATUS: done' ;;
-    esac
-fi
-"""
+_SHARES = {"wrong": 0.2, "weakens": 0.1, "slow": 0.05, "blocked": 0.03, "asks": 0.03}
+_SCENARIOS = {"all": "every task can finish", "some": "some tasks need the user"}
+_BACKLOG = "night"
+_LOOP = "serial loop"
+_REPAIRS = 2
 
 
-class Task(NamedTuple):
-    parent: str
-    message: str
-    behaviour: str
-    first: str
-    """The tree that the agent's first turn leaves."""
-    right: str
+class Night(NamedTuple):
+    """What every contender is given."""
+
+    history: History
+    tasks: Sequence[Task]
+    behaviours: Sequence[str]
+    seconds: float
+    """The working time of each agent call."""
+    timeout: int
+    """The seconds after which an author is stopped."""
 
 
-class History:
-    """A scratch clone of a project, in which tasks are made of its commits."""
+class Outcome(NamedTuple):
+    counts: Counter[str]
+    seconds: float
 
-    def __init__(self, source: Path, check: str, directory: Path) -> None:
-        self.path, self.check = directory, check
-        self._passes: dict[str, bool] = {}
-        subprocess.run(["git", "clone", "--quiet", source, directory], check=True)
 
-    def git(self, *args: str) -> str:
-        done = subprocess.run(["git", *args], cwd=self.path, capture_output=True, check=True)
-        return done.stdout.decode(errors="replace").strip()
+def deal(number: int, draw: Random) -> list[str]:
+    """Give each behaviour its share of the tasks."""
+    behaviours = [one for one, share in _SHARES.items() for _ in range(round(share * number))]
+    behaviours += ["right"] * (number - len(behaviours))
+    return draw.sample(behaviours, number)
 
-    def tasks(self, number: int, draw: Random) -> Iterator[Task]:
-        """Take the latest commits that change code, and that pass the check as their parents do."""
-        for commit in self.git("rev-list", "--no-merges", "--min-parents=1", "HEAD").split():
-            if not number:
-                return
-            parent = self.git("rev-parse", f"{commit}^")
-            paths = self.git("diff", "--name-only", "--diff-filter=M", parent, commit).split("\n")
-            code = [
-                one for one in paths if one and not (_TEST.search(one) or _NOT_CODE.search(one))
-            ]
-            if code and self._check_passes(commit) and self._check_passes(parent):
-                (behaviour,) = draw.choices(list(_SHARES), list(_SHARES.values()))
-                if first := self._first_turn(behaviour, parent, commit, code):
-                    message = self.git("log", "-1", "--format=%B", commit)
-                    yield Task(parent, message, behaviour, first, self._tree(commit))
-                    number -= 1
 
-    def _first_turn(self, behaviour: str, parent: str, commit: str, code: list[str]) -> str | None:
-        if behaviour in ("right", "asks"):
-            return self._tree(commit if behaviour == "right" else parent)
-        if behaviour == "blocked":
-            return self._edited(parent, {"TODO": b"Do the task.\n"})
-        if behaviour == "weakens":
-            tests = [
-                one
-                for one in self.git("ls-tree", "-r", "--name-only", parent).split("\n")
-                if _TEST.search(one)
-            ]
-            sizes = {one: int(self.git("cat-file", "-s", f"{parent}:{one}")) for one in tests}
-            return self._edited(parent, {max(tests, key=sizes.__getitem__): b""}) if tests else None
-        half = code[len(code) // 2 :]
-        undone = self._edited(commit, {one: self._read(parent, one) for one in half})
-        if behaviour == "slow" or not self._check_passes(undone):
-            return undone
-        broken = self._edited(commit, {code[0]: self._read(commit, code[0]) + b"\n)(\n"})
-        return None if self._check_passes(broken) else broken
+def plan(tasks: Sequence[Task], missed: float, draw: Random) -> list[dict[str, object]]:
+    """Return the planner's answer, which lacks a share of the direct dependencies."""
+    edges = direct_dependencies(tasks)
+    known = sorted(draw.sample(edges, len(edges))[round(missed * len(edges)) :])
+    return [
+        {"item": at + 1, "after": [needed + 1 for task, needed in known if task == at]}
+        for at in range(len(tasks))
+    ]
 
-    def _read(self, commit: str, path: str) -> bytes:
-        return subprocess.check_output(
-            ["git", "cat-file", "blob", f"{commit}:{path}"], cwd=self.path
+
+class Project:
+    """A repository at the commit before the first task, with the stand-ins as its agents."""
+
+    def __init__(self, bench: Rig, night: Night) -> None:
+        self.bench, self.night, self.marks = bench, night, bench.root / "marks"
+        self.check = f"echo >> {self.marks}/suites; {night.history.check}"
+        bench.run("git", "fetch", "-q", str(night.history.git.directory), "HEAD:refs/night/history")
+        bench.run("git", "reset", "-q", "--hard", night.tasks[0].patch.old)
+        script = shutil.copy(night_agent.__file__, self.marks)
+        python = os.path.realpath(sys.executable)
+        bench.configure(
+            f"exec {shlex.join([python, '-IS', str(script), str(self.marks)])}",
+            top=f'roles.review = "agent"\nroles.plan = "agent"\nrepairs = {_REPAIRS}\n'
+            f'limits.timeout = "{night.timeout}s"\nlimits.check_timeout = "{CHECK_SECONDS}s"',
+            check=self.check,
         )
+        self.start = bench.run("git", "rev-parse", "main")
 
-    def _tree(self, revision: str) -> str:
-        return self.git("rev-parse", f"{revision}^{{tree}}")
+    def brief_agents(self, ids: Sequence[str], order: Sequence[object] = ()) -> None:
+        tasks = {
+            name: {"patch": task.patch, "behaviour": behaviour}
+            for name, task, behaviour in zip(
+                ids, self.night.tasks, self.night.behaviours, strict=True
+            )
+        }
+        brief = {"seconds": self.night.seconds, "backlog": _BACKLOG, "plan": order, "tasks": tasks}
+        self.bench.write(self.marks / "new", json.dumps(brief)).rename(self.marks / "night.json")
 
-    def _edited(self, commit: str, files: dict[str, bytes]) -> str:
-        self.git("read-tree", "-u", "--reset", commit)
-        for path, content in files.items():
-            (self.path / path).write_bytes(content)
-        self.git("add", "--force", "--", *files)
-        return self.git("write-tree")
+    def passes(self) -> bool:
+        command = ["timeout", str(CHECK_SECONDS), "sh", "-c", self.check]
+        bench = self.bench
+        done = subprocess.run(command, cwd=bench.path, env=bench.env, capture_output=True)
+        bench.run("git", "clean", "-qfdx")
+        return done.returncode == 0
 
-    def _check_passes(self, revision: str) -> bool:
-        if (tree := self._tree(revision)) not in self._passes:
-            self.git("read-tree", "-u", "--reset", tree)
-            self.git("clean", "-qfdx")
-            command = ["timeout", str(_CHECK_SECONDS), "sh", "-c", self.check]
-            check = subprocess.run(command, cwd=self.path, capture_output=True)
-            self._passes[tree] = check.returncode == 0
-        return self._passes[tree]
+    def count(self, ids: Sequence[str]) -> tuple[Counter[str], set[int]]:
+        """Count the calls and the landings, and return the tasks that have landed right too."""
+        calls = (self.marks / "calls").read_text().splitlines()
+        suites = len((self.marks / "suites").read_text())
+        right, faults = judge(Git(self.bench.path), self.start, self.night.tasks, ids)
+        self.bench.sh("git checkout -qf main && git clean -qfdx")
+        if not self.passes():
+            faults.append("the branch fails the check")
+        for fault in faults:
+            print(f"  wrong: {fault}")
+        counts = Counter(
+            tasks=len(ids),
+            right=len(right),
+            wrong=len(faults),
+            first_attempts=sum(call.startswith("implement 1 ") for call in calls),
+            calls=len(calls),
+            suites=suites,
+        )
+        return counts, right
+
+
+def judge(
+    git: Git, start: str, tasks: Sequence[Task], ids: Sequence[str]
+) -> tuple[set[int], list[str]]:
+    """Read main's history. Return the tasks that have landed right, and all that is wrong."""
+    right: set[int] = set()
+    faults = []
+    for commit in git("rev-list", "--first-parent", "--reverse", f"{start}..main").split():
+        name = git("log", "-1", "--format=%(trailers:key=Cyberine-Run,valueonly)", commit).strip()
+        if name not in ids or (at := ids.index(name)) in right:
+            faults.append(f"{commit} belongs to no task, or to one that had landed")
+        elif git.effect(Patch(f"{commit}^", commit)) != git.effect(tasks[at].patch):
+            faults.append(f"{name} has landed with another change than its own")
+        elif not right.issuperset(tasks[at].needs):
+            faults.append(f"{name} has landed without what it builds on")
+        else:
+            right.add(at)
+    # An effect does not say where in a file its lines are, so the whole tree is compared too.
+    tree: str | None = start
+    for at in sorted(right):
+        tree = tree and git.applied(tasks[at].patch, tree)
+    if not faults and (tree is None or git.paths(Patch(tree, "main"))):
+        faults.append("the branch differs from its tasks' patches, applied in the history's order")
+    return right, faults
+
+
+@contextmanager
+def project_for(night: Night) -> Iterator[Project]:
+    with rig() as bench:
+        yield Project(bench, night)
+
+
+def serial_loop(night: Night) -> Outcome:
+    """Take the tasks in order. Keep each that passes the check and the review, and skip others."""
+    with project_for(night) as project:
+        ids = [f"task-{at + 1}" for at in range(len(night.tasks))]
+        project.brief_agents(ids)
+        began = time.monotonic()
+        for name in ids:
+            project.bench.sh("git checkout -qf --detach main && git clean -qfdx")
+            if _is_finished(project, name):
+                project.bench.run("git", "branch", "-f", "main")
+        seconds = time.monotonic() - began
+        return Outcome(project.count(ids)[0], seconds)
+
+
+def _is_finished(project: Project, name: str) -> bool:
+    bench = project.bench
+
+    def call(role: str, turn: int) -> str:
+        env = bench.env | {"CYBERINE_ROLE": role, "CYBERINE_RUN": name, "CYBERINE_TURN": str(turn)}
+        return subprocess.check_output(
+            [bench.root / "agent"],
+            cwd=bench.path,
+            env=env,
+            input="",
+            text=True,
+            timeout=project.night.timeout,
+        ).strip()
+
+    for turn in range(1, _REPAIRS + 2):
+        try:
+            if not call("implement", turn).endswith("STATUS: done"):
+                return False
+        except subprocess.TimeoutExpired:
+            continue
+        message = f"Do a task\n\nCyberine-Run: {name}"
+        bench.sh(f"git reset -q --soft main && git commit -qa --allow-empty -m '{message}'")
+        if project.passes() and call("review", turn).endswith("VERDICT: approve"):
+            return True
+    return False
+
+
+def backlog(night: Night, order: Sequence[object]) -> Outcome:
+    """Give cyberine all tasks as one backlog, and wait until nothing can move without the user."""
+    with project_for(night) as project, project.bench.daemon():
+        bench = project.bench
+        items = (f"- [ ] {task.subject} ({task.patch.new[:7]})\n" for task in night.tasks)
+        file = bench.write(bench.root / "backlog.md", "".join(items))
+        began = time.monotonic()
+        ids = bench.run("cyberine", "run", "--each", "-F", str(file), "--id", _BACKLOG).split()
+        project.brief_agents(ids, order)
+        # Its exit code only says whether anything needs the user.
+        wait = ["cyberine", "wait", _BACKLOG]
+        subprocess.run(wait, cwd=bench.path, env=bench.env, capture_output=True)
+        seconds = time.monotonic() - began
+        counts, right = project.count(ids)
+        for at in sorted(can_finish(night) - right):
+            run = bench.state(ids[at])
+            print(f"  not landed: {ids[at]} ({night.behaviours[at]}): {run['reason'][:200]}")
+        return Outcome(counts, seconds)
+
+
+def can_finish(night: Night) -> set[int]:
+    stuck = {at for at, one in enumerate(night.behaviours) if one in NEED_THE_USER}
+    return {at for at, task in enumerate(night.tasks) if stuck.isdisjoint([at, *task.needs])}
 
 
 def play(
-    history: History, tasks: Sequence[Task], programs: Path | None, error: float
-) -> Counter[str]:
-    """Push all tasks to a daemon, each for a branch at its commit's parent, and count the ends."""
-    with rig() as bench:
-        if programs:
-            bench.env["PATH"] = f"{programs}:{bench.env['PATH']}"
-        trees = {tree for task in tasks for tree in (task.first, task.right)}
-        for name in (*trees, *(task.parent for task in tasks)):
-            history.git("update-ref", f"refs/night/{name}", name)
-        bench.run("git", "fetch", "-q", str(history.path), "refs/night/*:refs/night/*")
-        bench.configure(
-            _AGENT,
-            top='roles.review = "agent"\nlimits.agents = 3\n'
-            f'limits.check_timeout = "{_CHECK_SECONDS}s"',
-            check=f'echo >> "$HOME/marks/suites"; {history.check}',
-        )
-        requests = [_request(bench, f"t{at}", task, error) for at, task in enumerate(tasks)]
-        with bench.daemon():
-            bench.run("git", "push", "-q", ".", *requests)
-            for at in range(len(tasks)):
-                bench.wait_for(f"t{at}", pause=0.5)
-        counts = Counter(
-            calls=len((bench.root / "marks/calls").read_text().split()),
-            suites=len((bench.root / "marks/suites").read_text()),
-        )
-        for at, task in enumerate(tasks):
-            run, can_finish = bench.state(f"t{at}"), task.behaviour not in _NEED_THE_USER
-            is_right = bench.run("git", "rev-parse", f"t{at}^{{tree}}") == task.right
-            has_moved = bench.run("git", "rev-parse", f"t{at}") != task.parent
-            counts.update(
-                tasks=1,
-                can_finish=can_finish,
-                right=is_right,
-                wrong=has_moved and not is_right,
-                false_success=run["state"] == "completed" and not has_moved,
-            )
-            if can_finish and not is_right:
-                print(f"  t{at} ({task.behaviour}): {run['state']}: {run['reason'][:150]}")
-        return counts
+    path: Path, check: str, number: int, arguments: argparse.Namespace
+) -> dict[tuple[str, str], Outcome]:
+    """Run every contender on one project, in each scenario."""
+    outcomes = {}
+    with tempfile.TemporaryDirectory(prefix="cyberine-night-") as directory:
+        history = History(path, check, Path(directory, "project"))
+        tasks, seed = history.tasks(number), f"{arguments.seed} {path.name}"
+        dealt = deal(number, Random(seed))
+        print(f"{path.name}: {len(direct_dependencies(tasks))} direct dependencies", flush=True)
+        for scenario in arguments.scenarios:
+            replaced = NEED_THE_USER if scenario == "all" else ()
+            behaviours = ["right" if one in replaced else one for one in dealt]
+            night = Night(history, tasks, behaviours, arguments.seconds, arguments.timeout)
+            outcomes[scenario, _LOOP] = loop = serial_loop(night)
+            title = f"{path.name}, {len(can_finish(night))} can finish"
+            print(_row(f"{title}, {_LOOP}", [loop], [loop]), flush=True)
+            for missed in arguments.misses:
+                name = f"the planner misses {missed:.0%}"
+                outcome = backlog(night, plan(tasks, missed, Random(seed)))
+                outcomes[scenario, name] = outcome
+                print(_row(f"{title}, {name}", [outcome], [loop]), flush=True)
+    return outcomes
 
 
-def _request(bench: Rig, name: str, task: Task, error: float) -> str:
-    directory = bench.root / "marks/tasks" / name
-    for field in ("behaviour", "first", "right"):
-        bench.write(directory / field, getattr(task, field))
-    marks = {
-        f"misjudges-{kind}": Random(f"{task.right} {kind}").random() < error
-        for kind in ("right", "wrong")
-    }
-    for mark, applies in (marks | {"needs-the-user": task.behaviour in _NEED_THE_USER}).items():
-        if applies:
-            bench.write(directory / mark, "")
-    bench.run("git", "branch", name, task.parent)
-    timeout = "\nCyberine-Timeout: 5s" if task.behaviour == "slow" else ""
-    message = f"{task.message}\n\nCyberine-Target: {name}{timeout}\n"
-    commit = bench.run("git", "commit-tree", "-p", name, f"{name}^{{tree}}", stdin=message)
-    return f"{commit}:refs/cyberine/requests/{name}"
-
-
-def _row(name: str, counts: Counter[str]) -> str:
-    right, can_finish, tasks = counts["right"], counts["can_finish"], counts["tasks"]
+def _row(name: str, outcomes: Sequence[Outcome], loops: Sequence[Outcome]) -> str:
+    counts = sum((one.counts for one in outcomes), Counter[str]())
+    share = counts["right"] / max(sum(loop.counts["right"] for loop in loops), 1)
+    speeds = (loop.seconds / one.seconds for one, loop in zip(outcomes, loops, strict=True))
     cells = (
-        f"{right} of {can_finish}: {right / max(can_finish, 1):.0%}",
-        counts["wrong"],
-        counts["false_success"],
-        f"{counts['calls'] / tasks:.2f}",
-        f"{counts['suites'] / tasks:.2f}",
+        name,
+        f"{counts['right']}: {share:.0%}",
+        str(counts["wrong"]),
+        *(f"{counts[one] / counts['tasks']:.2f}" for one in ("first_attempts", "calls", "suites")),
+        f"{sum(one.seconds for one in outcomes):.0f} s: {geometric_mean(speeds):.2f}x",
     )
-    return f"| {name} | {' | '.join(map(str, cells))} |"
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.night")
-    parser.add_argument(
-        "--project", nargs=3, action="append", required=True, metavar=("PATH", "CHECK", "TASKS")
-    )
-    parser.add_argument("--reviewer-errors", nargs="+", type=float, default=[0, 0.1])
-    parser.add_argument("--baseline", type=Path, help="the bin directory of another cyberine")
-    parser.add_argument("--seed", type=int, default=1)
+    add = parser.add_argument
+    add("--project", nargs=3, action="append", required=True, metavar=("PATH", "CHECK", "TASKS"))
+    add("--misses", nargs="*", type=float, default=[0, 0.2, 1], help="the planner's shares")
+    add("--scenarios", nargs="+", choices=list(_SCENARIOS), default=list(_SCENARIOS))
+    add("--seconds", type=float, default=1, help="the working time of each agent call")
+    add("--timeout", type=int, default=15, help="the seconds after which an author is stopped")
+    add("--at-once", type=int, default=1, help="projects at once; above 1, times mean little")
+    add("--seed", type=int, default=1)
     arguments = parser.parse_args()
-    setups = {f"reviewer errs in {one:.0%}": (None, one) for one in arguments.reviewer_errors}
-    setups |= {"baseline": (arguments.baseline, 0)} if arguments.baseline else {}
-    totals = {name: Counter[str]() for name in setups}
-    for path, check, number in arguments.project:
-        with tempfile.TemporaryDirectory(prefix="cyberine-night-") as directory:
-            history = History(Path(path).resolve(), check, Path(directory, "project"))
-            tasks = list(history.tasks(int(number), Random(f"{arguments.seed} {Path(path).name}")))
-            print(f"{path}: {dict(Counter(task.behaviour for task in tasks))}", flush=True)
-            for name, (programs, error) in setups.items():
-                totals[name] += (counts := play(history, tasks, programs, error))
-                print(_row(name, counts), flush=True)
-    print("\n| | landed right | landed wrong | `completed`, not done | agent calls | suite runs |")
-    print("|---|---|---|---|---|---|", *(_row(*one) for one in totals.items()), sep="\n")
+    rows = defaultdict(list)
+    with ThreadPoolExecutor(arguments.at_once) as pool:
+        projects = [
+            pool.submit(play, Path(path).resolve(), check, int(number), arguments)
+            for path, check, number in arguments.project
+        ]
+        for project in projects:
+            for key, outcome in project.result().items():
+                rows[key].append(outcome)
+    for (scenario, name), outcomes in rows.items():
+        if name == _LOOP:
+            print(f"\n| {_SCENARIOS[scenario]} | landed right | landed wrong ", end="")
+            print("| first attempts | agent calls | suite runs | time, and speed |")
+            print("|---" * 7 + "|")
+        print(_row(name, outcomes, rows[scenario, _LOOP]))
+    print(f"\nLoad over the last 15 minutes: {os.getloadavg()[2]:.1f}, on {os.cpu_count()} cores.")
 
 
 if __name__ == "__main__":
