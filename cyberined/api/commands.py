@@ -144,7 +144,7 @@ class Cancel(Command):
 
         def cancel(run: Run) -> Run:
             self._require_offered(run, is_stalled=False)
-            return run if self._is_moot(run) else run.request_cancellation()
+            return run.turned_down() if self._is_moot(run) else run.request_cancellation()
 
         await journal.update(f"cancellation requested by {giver}", cancel)
 

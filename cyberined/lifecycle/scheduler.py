@@ -32,6 +32,7 @@ class Scheduler:
         self._moved: set[RunId] | None = set()
         """The items whose refs have moved since they were read. None if any may have."""
         self._wake = asyncio.Event()
+        self._restarted: set[RunId] = set()
 
     async def run(self) -> dict[RunId, ItemFacts]:
         """Return the items' facts once none of them can go on without the user."""
@@ -109,12 +110,18 @@ class Scheduler:
         if not (lock := try_lock(self._repo.lock_path("runs", move.run))):
             return False
         seen = self._facts[move.run]
+        # Several restarts in a row may be needed to mend an order, so they count as one.
+        is_counted = move.kind == "start again" and seen.shortfall == "gave up"
+        is_counted &= move.run not in self._restarted
 
         def change(run: Run) -> Run:
             if facts_of(run, is_on_target=False) != seen:
                 return run
             if move.kind == "go on":
                 run = run.admit(evolve(run.config, item=self._rank(run.id) + 1))
+            if is_counted:
+                self._restarted.add(run.id)
+                run = run.with_item(lambda item: evolve(item, restarts=item.restarts + 1))
             return move.applied_to(run)
 
         with lock:

@@ -15,6 +15,7 @@ from cyberined.model.backlog_references import (
     Names,
     label_of,
     references_in,
+    without_numbers,
     without_references,
 )
 from cyberined.model.names import RunId
@@ -292,11 +293,14 @@ def _items(file: _File, tasks: Sequence[_Task]) -> tuple[list[Item], int]:
     index = {at: number for number, at in enumerate(sorted(after))}
     places = Counter(words for words, _ in firsts)
     done = Counter(words for (words, _), at in firsts.items() if tasks[at].state == "done")
+    alike = Counter(map(without_numbers, places))
     items = []
     for (words, heading), at in firsts.items():
         if at not in after:
             continue
-        task, plain, specific = tasks[at], _id_of(words), _id_of(words, heading)
+        # The numbers stay only where nothing else tells two tasks apart.
+        name = lasting if alike[lasting := without_numbers(words)] == 1 else words
+        task, plain, specific = tasks[at], _id_of(name), _id_of(name, heading)
         for begun in (one for one in (task.line, *task.subtasks) if one.state == "begun"):
             file.remarks[_BEGUN].append(begun.at)
         context = task.entry.headings, tuple(index[one] for one in sorted(after[at]))

@@ -20,6 +20,7 @@ from cyberined.model.states import Failed, Held, Landed, NoChanges, Unfinished, 
 Position = Literal["done", "moving", "waiting", "resting"]
 """Its work is on the target; it is active; its backlog holds it back; or it needs the user."""
 Shortfall = Literal["gave up", "conflict"]
+_MAX_RESTARTS = 3  # or an item that cannot be done is paid for after each decision on another
 
 
 class ItemFacts(NamedTuple):
@@ -83,6 +84,13 @@ def shortfall_of(run: Run) -> Shortfall | None:
     return None
 
 
+def shortfall_to_retry(run: Run) -> Shortfall | None:
+    """Return an item's shortfall, unless it has given up too often to start again by itself."""
+    shortfall = shortfall_of(run)
+    is_spent = shortfall == "gave up" and run.item and run.item.restarts >= _MAX_RESTARTS
+    return None if is_spent else shortfall
+
+
 def facts_of(run: Run, *, is_on_target: bool) -> ItemFacts:
     if is_on_target or isinstance(run.status, NoChanges):
         if not run.landed:
@@ -98,7 +106,7 @@ def facts_of(run: Run, *, is_on_target: bool) -> ItemFacts:
         needs=item.needs if item else None,
         stands_on={one.run: one.version for one in item.stands_on} if item else {},
         ignores_order=bool(item and item.ignores_order),
-        shortfall=shortfall_of(run),
+        shortfall=shortfall_to_retry(run),
         is_proposed=run.open_proposal is not None,
         is_merged_on_forge=isinstance(run.status, Landed) and run.status.on_forge,
         is_dismissed=run.state == "cancelled" or run.undone is not None,
@@ -272,20 +280,23 @@ class _Pass:
         return list(filter(is_new, others))
 
 
+def _needs_decision(own: ItemFacts, facts: Mapping[RunId, ItemFacts]) -> bool:
+    """An item that the user has turned down needs none. Those that cannot go on without it do."""
+    if own.waits and own.waits.cause == "blocked":
+        return any(facts.get(other, REMOVED).is_dismissed for other in own.waits.on)
+    return own.position == "resting" and not own.is_dismissed
+
+
 def tally(items: Sequence[PlannedItem], facts: Mapping[RunId, ItemFacts]) -> Unfinished:
     """Count the items of a backlog, and find the one whose decision would release the most."""
-    waits_for: dict[RunId, frozenset[RunId]] = {}
-    for item in items:
-        own = facts[item.id]
-        if own.position == "resting":
-            waits_for[item.id] = frozenset([item.id])
-        elif own.waits:
-            causes = (waits_for.get(one, ()) for one in (*own.waits.on, *own.stands_on))
-            waits_for[item.id] = frozenset().union(*causes)
-    waiting = [one.id for one in items if facts[one.id].waits]
+    undecided = [one.id for one in items if _needs_decision(facts[one.id], facts)]
+    waits_for = {one: frozenset([one]) for one in undecided}
+    waiting = [one.id for one in items if facts[one.id].waits and one.id not in waits_for]
+    for one in waiting:
+        own = facts[one]
+        others = (*(own.waits.on if own.waits else ()), *own.stands_on)
+        waits_for[one] = frozenset().union(*(waits_for.get(other, ()) for other in others))
     released = Counter(cause for one in waiting for cause in waits_for[one])
-    resting = (one.id for one in items if facts[one.id].position == "resting")
-    undecided = [one for one in resting if released[one] or not facts[one].is_dismissed]
     best = max(undecided, key=released.__getitem__, default=None)
     return Unfinished(
         items=len(items),

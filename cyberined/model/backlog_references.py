@@ -58,6 +58,23 @@ def without_references(text: str) -> str:
     )
 
 
+def without_numbers(text: str) -> str:
+    """Drop the references by number, which change when a list is renumbered."""
+
+    def reduced(found: re.Match[str]) -> str:
+        within = found[2] or ""  # none for a code span
+        if not any(one.first[0].isdigit() for one in references_in(f"({within})")):
+            return found[0]
+        before, named = _KEYWORD.split(within, maxsplit=1)
+        kept = [before]
+        for part in (one.strip(" *_.") for one in _SEPARATOR.split(named)):
+            reference = _REFERENCE.match(part)
+            kept.append(reference[4] if reference and reference[2][0].isdigit() else part)
+        return f" ({rest})" if (rest := " ".join(kept).strip()) else ""
+
+    return re.sub(f"{_CODE_SPAN.pattern}| ?{_PARENTHESES.pattern}", reduced, text).strip()
+
+
 def label_of(text: str) -> str | None:
     """Return the label that a text starts with: T004, 2.1, `3.`, #3 or Task 3."""
     found = _LABEL.match(text)

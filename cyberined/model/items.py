@@ -43,6 +43,8 @@ class ItemState(FrozenModel):
     """When it took the target's tip, on which that work lies."""
     dependants: tuple[RunId, ...] = ()
     """The items that have started directly on its work, and may land in one batch with it."""
+    restarts: int = 0
+    """In how many of its backlog's active periods it has given up and then started again."""
     ignores_order: bool = False
     """Whether the user has had it start without what it was to build on."""
     cancelled_as: Literal["withdrawn", "backlog"] | None = None

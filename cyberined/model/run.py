@@ -367,15 +367,18 @@ class Run(FrozenModel):
 
     def request_cancellation(self) -> Self:
         stage = self.status.stage if isinstance(self.status, Active) else "judging"
-        run = self.with_item(lambda item: evolve(item, cancelled_as=None))
-        return evolve(run, status=Active(stage=stage, cancel_requested=True))
+        return evolve(self.turned_down(), status=Active(stage=stage, cancel_requested=True))
+
+    def turned_down(self) -> Self:
+        """Record that the user has cancelled this run itself, so that no backlog takes it up."""
+        return self.with_item(lambda item: evolve(item, cancelled_as=None))
 
     def retry(self, config: RunConfig) -> Self:
         """Start a new attempt with a new allowance, in which the steps that failed run again."""
         work, result = evolve(self.work, failing_at_start=()), self.result
         work = evolve(work, open_chunks=tuple(one for one in work.open_chunks if one.question))
         run = evolve(self.admit(config), attempt=self.attempt + 1, allowance=Allowance())
-        run = run.with_item(lambda item: evolve(item, cancelled_as=None))
+        run = run.with_item(lambda item: evolve(item, cancelled_as=None, restarts=0))
         if self.backlog and self.backlog.closing and self.backlog.closing.error:
             run = evolve(run, backlog=evolve(self.backlog, closing=None, reviewed_until=None))
         if result:

@@ -201,7 +201,7 @@ def _waiting(run: Run, stop: Waiting) -> Reason:
         case "blocked":
             advice = (
                 "It goes on by itself once there is some. "
-                f"`cyberine resume {run.id}` starts it without."
+                f"`cyberine resume {run.id}` starts it without, and `cancel` drops it."
             )
             return Reason(f"it needs {others}, which has no work to build on", advice)
         case "budget":

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from cyberined.model.backlog_policy import ItemFacts, shortfall_of, tally
+from cyberined.model.backlog_policy import ItemFacts, shortfall_to_retry, tally
 from cyberined.model.base import FrozenModel, evolve
 from cyberined.model.engine import Usage
 from cyberined.model.items import BacklogPlan, PlannedItem
@@ -63,7 +63,7 @@ class BacklogView(NamedTuple):
 
 def may_start_again(item: Run, backlog: Run | None) -> bool:
     """Say whether an item has stopped short, and its backlog has yet to settle that."""
-    return bool(backlog and backlog.active and shortfall_of(item))
+    return bool(backlog and backlog.active and shortfall_to_retry(item))
 
 
 async def view_of(backlog: Journal, known: Mapping[RunId, Run]) -> BacklogView | None:

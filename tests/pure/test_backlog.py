@@ -97,17 +97,33 @@ def test_an_id_outlasts_moving_wrapping_and_ticking_a_detail():
     assert before.id == after.id
 
 
+@pytest.mark.parametrize(
+    "reference",
+    ["(after 1)", "(after 2)", "(after 1, 2)", "(Depends on: #2 and task 1)", "(after 1-2)"],
+)
+def test_an_id_outlasts_a_change_to_what_the_item_comes_after(reference):
+    def third_id(text):
+        return parse_backlog(f"1. a\n2. b\n3. {text}\n", "TODO.md").items[2].id
+
+    assert third_id(f"Add a tax {reference}.") == third_id("Add a tax.")
+    assert third_id(f"Add a tax (if due, {reference[1:]}") == third_id("Add a tax (if due)")
+    assert third_id(f"Print `{reference}`") != third_id("Print ``")
+    assert third_id("Stop (after 3 tries)") != third_id("Stop (after 4 tries)")
+
+
 def test_a_file_with_no_list_is_refused_with_the_cause():
     with pytest.raises(UsageError, match=r"todo\.md:3 is indented"):
         tasks("To do:\n\n    - one\n    - two\n")
 
 
 def test_ids_are_those_that_earlier_releases_gave():
-    text = "# A\n- [ ] T1 Add tests\n- [ ]* 2. Log (after 1)\n  - [-] b\n# B\n- [ ] T1 Add tests"
+    text = (
+        "# A\n- [ ] T1 Add tests\n- [ ]* 2. Log (after lunch)\n  - [-] b\n# B\n- [ ] T1 Add tests"
+    )
 
     assert [item.id for item in read(text).items] == [
         "t1-add-tests-76e667",
-        "2-log-after-1-b-44939e",
+        "2-log-after-lunch-b-02cc9a",
         "t1-add-tests-d5e285",
     ]
 

@@ -177,7 +177,7 @@ def test_work_that_is_turned_down_never_lands_through_a_dependant(night, project
     assert project.json("land", night.ids["b"], "--force", code=3)["standing"] == "waiting"
     project.cli("cancel", night.ids["a"])
     if is_needed:
-        night.wait(code=3)
+        assert f"show {night.ids['b']}`" in night.wait(code=3)["reason"]
         assert "has no work to build on" in night.show("b")["reason"]
         project.cli("resume", night.ids["b"])
 
@@ -260,6 +260,32 @@ def test_a_backlog_is_cancelled_and_resumed_by_its_name(night, project):
     assert project.json("resume", "todo")["standing"] == "finished"
     assert night.landed() == list("abc")
     assert "is a backlog" in project.cli("tell", "todo", "More", code=2).stderr
+
+
+def test_an_item_that_is_cancelled_by_its_own_id_is_not_resumed_with_its_backlog(night, project):
+    night.put(verdict_a="VERDICT: risk")
+    night.give("a b", "--order=list")
+    night.wait(code=3)
+    project.cli("cancel", "todo")
+
+    project.cli("cancel", night.ids["b"])
+    project.cli("resume", "todo", code=3)
+    project.cli("land", night.ids["a"])
+
+    assert "1 turned down" in night.wait()["reason"]
+    assert night.landed() == ["a"]
+
+
+def test_a_hopeless_item_is_not_paid_for_after_every_change_to_another(night, project):
+    night.put(needs_b="never", verdict_a="VERDICT: risk", also_a="date +%N >> a.txt")
+    night.give("a b", "--order=list")
+    night.wait(code=3)
+
+    for _ in range(4):
+        project.cli("tell", night.ids["a"], "Once more", code=3)
+        night.wait(code=3)
+
+    assert (night.called().count("b"), night.show("b")["standing"]) == (4, "failed")
 
 
 def test_plain_git_gives_a_backlog_and_updates_it_and_a_crash_loses_nothing(night, project):
