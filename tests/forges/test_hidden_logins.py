@@ -51,7 +51,5 @@ def test_the_token_is_redacted_whatever_its_variable_is_called(project):
     request = project.git("commit-tree", "-p", "main", "-m", f"Use {TOKEN}", "main^{tree}")
     project.git("update-ref", "refs/cyberine/requests/s", request)
     project.configure(fleet=["a"])
-    project.cli("resume", "s")
-    events = project.git("log", "--patch", "refs/cyberine/runs/s")
-    assert "queued: Use [redacted]" in events
-    assert TOKEN not in events
+    assert "holds a secret, in its text" in project.cli("resume", "s", code=1).stdout
+    assert TOKEN not in project.git("log", "--all", "--patch")

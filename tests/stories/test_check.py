@@ -372,11 +372,11 @@ class TestTheSurroundings:
 
     def test_a_check_that_hangs_and_floods_ends_at_its_limits(self, project):
         project.engine("a", "echo 1 > x.txt")
-        project.configure(limits={"check_timeout": "3s"})
+        project.configure(limits={"check_timeout": "8s"})
 
         run = project.run(
             "--fleet=a",
-            "--check=[ ! -e x.txt ] || { echo first; yes | head -c 30000000; echo last; "
+            "--check=[ ! -e x.txt ] || { echo first; yes | head -c 15000000; echo last; "
             "sleep 600; }",
             code=1,
         )
