@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Three times the cores, as many tests mostly wait.
-JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) \* 3)
+# Twice the cores, as many tests mostly wait.
+JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) \* 2)
 
 .PHONY: demo test lint bench acceptance systemd man
 

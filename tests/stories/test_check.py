@@ -385,4 +385,5 @@ class TestTheSurroundings:
         (log,) = project.home.glob(".local/state/cyberine/*/logs/r/*check-a.log")
         assert log.stat().st_size < 10 * 2**20
         assert "\nfirst\n" in log.read_text()[:200]
-        assert log.read_text().endswith("last\n")
+        # The shell reports on `sleep` if the signal reaches that first.
+        assert log.read_text().removesuffix("Terminated\n").endswith("last\n")
