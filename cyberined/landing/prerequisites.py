@@ -11,6 +11,7 @@ from cyberined.git.commits import graft, tree_of
 from cyberined.git.repository import Repository
 from cyberined.model.backlog_policy import usable_work
 from cyberined.model.base import evolve
+from cyberined.model.gate import objection_to_order
 from cyberined.model.items import MAX_UNLANDED_BELOW, ItemState, Prerequisite
 from cyberined.model.names import Oid, RunId
 from cyberined.model.run import Run
@@ -103,8 +104,7 @@ async def landed_prerequisites(ctx: RunContext, runs: Sequence[Run]) -> frozense
 async def wait_for_prerequisites(ctx: RunContext, *, is_ready: bool = False) -> Waiting | None:
     """Return why the run may not land yet, if the target lacks work that it builds on."""
     landed = await landed_prerequisites(ctx, [ctx.run])
-    lacking = tuple(one for one in ctx.run.lands_after if one not in landed)
-    return Waiting(cause="landing", on=lacking, is_ready=is_ready) if lacking else None
+    return objection_to_order(ctx.run, landed, is_ready=is_ready)
 
 
 class ReadyDependants:

@@ -44,8 +44,8 @@ def objection(run: Run, evidence: Evidence, batch: Sequence[Run] = ()) -> Object
             return Held(cause="unreviewed")
         if reason := objection_to_result(run):
             return reason
-        if lacking := tuple(one for one in run.lands_after if one not in evidence.landed):
-            return Waiting(cause="landing", on=lacking)
+        if waiting := objection_to_order(run, evidence.landed):
+            return waiting
     if evidence.is_forced or run.config.settings.check is None:
         return None
     check = evidence.check
@@ -56,6 +56,14 @@ def objection(run: Run, evidence: Evidence, batch: Sequence[Run] = ()) -> Object
     if doubts := _new_doubts(run, evidence, batch):
         return Held(cause="doubts-on-merge", doubts=doubts)
     return None
+
+
+def objection_to_order(
+    run: Run, landed: frozenset[RunId], *, is_ready: bool = False
+) -> Waiting | None:
+    """Return why the run may not land yet, if an item that it builds on has not landed."""
+    lacking = tuple(one for one in run.lands_after if one not in landed)
+    return Waiting(cause="landing", on=lacking, is_ready=is_ready) if lacking else None
 
 
 def objection_to_result(run: Run) -> Held | Ready | None:

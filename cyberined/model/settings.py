@@ -170,6 +170,11 @@ def _service_port(value: object) -> object:
     return text if text == "any" else int(text)
 
 
+def port_variable(name: str) -> str:
+    """Name the variable in which jobs find a service's port."""
+    return f"CYBERINE_PORT_{name.replace('-', '_').upper()}"
+
+
 class Service(FrozenModel):
     """A program, such as a database server, that runs beside each job and ends with it."""
 

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from cyberined.model.settings import Service
+from cyberined.model.settings import Service, port_variable
 from cyberined.model.shell_scripts import SHELL_CANNOT_RUN, shell_command
 from cyberined.sandbox.base import Session
 from cyberined.sandbox.network import reserve_ports
@@ -23,10 +23,6 @@ NewEnvironment = Callable[[Log, Path], LocalEnvironment]
 
 _LIFETIME_SECONDS = 10**8  # the job's own deadlines end it
 _LOG_LINES = 15
-
-
-def port_variable(name: str) -> str:
-    return f"CYBERINE_PORT_{name.replace('-', '_').upper()}"
 
 
 @dataclass

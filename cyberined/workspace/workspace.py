@@ -16,7 +16,7 @@ from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
 from cyberined.git.worktree import check_out_submodules
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import Oid, RunId
-from cyberined.model.settings import UserOnlySettings
+from cyberined.model.settings import UserOnlySettings, port_variable
 from cyberined.model.shell_scripts import shell_command
 from cyberined.model.steps import Incremental, Setup
 from cyberined.sandbox.base import JobRepository, Sandbox, Session, SessionSpec, ViewSpec
@@ -39,7 +39,7 @@ from cyberined.workspace.checkout_files import (
 from cyberined.workspace.environment import LocalEnvironment, SetupError
 from cyberined.workspace.incremental import IncrementalBuild
 from cyberined.workspace.pool import SLOT_VARIABLE, Pool, Slot, new_log_path
-from cyberined.workspace.services import Services, port_variable
+from cyberined.workspace.services import Services
 from cyberined.workspace.setup_cache import SetupCache
 from cyberined.workspace.variables import (
     expanded,

@@ -21,7 +21,7 @@ from cyberined.config.recipes.from_commands import installs, is_linter
 from cyberined.config.recipes.project import Project
 from cyberined.config.recipes.servers import image_name, installed, kind_of
 from cyberined.config.shell_parser import Step, simple_commands, steps, unquoted
-from cyberined.model.settings import Service, Settings
+from cyberined.model.settings import Service, Settings, port_variable
 from cyberined.text import one_line
 
 _RUNNERS = re.compile(r"py\.?test|unittest|rspec|jest|vitest|mocha|phpunit|pest|tox|nox|nextest")
@@ -178,7 +178,7 @@ class _Translation:
         taken = {port for *_, port in self._addresses}
         choices = (inner, published) if is_named else (published,)
         port = next((one for one in choices if one not in taken), None)
-        variable = f"CYBERINE_PORT_{name.upper().replace('-', '_')}"
+        variable = port_variable(name)
         here = port or f"${{{variable}}}"
         self._addresses.append((container, kind.host, inner, here))
         if self._has(name, port, kind.programs) or name in result.services:
