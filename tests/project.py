@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -286,9 +285,14 @@ class Project:
         return found
 
     def end_processes(self):
-        for process in self.processes():
-            with suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL)
+        def none_is_left():
+            for process in (living := self.processes()):
+                with suppress(psutil.Error):
+                    process.kill()
+            return not living
+
+        # A process may start another between its listing and its end.
+        eventually(none_is_left, "the end of the test's processes")
 
     def needs_node_tools(self):
         """Put node, npm and the programs of tests/tools on PATH."""
