@@ -32,6 +32,14 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[:width]}\n[the rest is left out]"
 
 
+def both_ends(text: str, width: int) -> str:
+    """Keep the start and the end of a text that is too long, and say how much is left out."""
+    if len(text) <= width:
+        return text
+    gap = f"[{len(text) - width:,} characters are left out]"
+    return f"{text[: width // 2]}\n{gap}\n{text[width // 2 - width :]}"
+
+
 def first_and_last_lines(text: str, count: int = 3) -> str:
     """Fit into one line a text whose first line says what failed, and whose end says why."""
     first, _, rest = text.partition("\n")

@@ -35,13 +35,13 @@ from cyberined.model.parsing import decode
 from cyberined.model.request import MAX_TASK_BYTES, Request, task_too_long
 from cyberined.system.files import write_atomically
 from cyberined.system.process import run_interactively
-from cyberined.text import last_lines
+from cyberined.text import both_ends
 
 if TYPE_CHECKING:
     from cyberined.api.commands import Command
     from cyberined.api.shell import Edits
 
-_SUMMARY_LINES = 20
+_SUMMARY_CHARACTERS = 4000
 _SCISSORS = "# ------------------------ >8 ------------------------"
 _GUIDANCE = "# Write the task above this line. Its first line is its title. An empty one aborts.\n"
 
@@ -224,7 +224,7 @@ def _print_told(report: RunReport, *, as_json: bool) -> int:
 
 def _print_summary(summary: str | None) -> None:
     if summary:
-        lines = last_lines(summary, _SUMMARY_LINES).split("\n")
+        lines = both_ends(summary, _SUMMARY_CHARACTERS).split("\n")
         if sys.stderr.isatty():
             width = shutil.get_terminal_size().columns - 2
             lines = [part for line in lines for part in textwrap.wrap(line, width) or [""]]
@@ -240,7 +240,7 @@ def _print_outcome(report: RunReport, *, as_json: bool) -> int:
     if sys.stdout.isatty():
         text = textwrap.fill(text, shutil.get_terminal_size().columns, break_on_hyphens=False)
     print_out(text)
-    print_notices(report.notices)
+    print_notices((*report.notes, *report.notices))
     return report.exit_code
 
 

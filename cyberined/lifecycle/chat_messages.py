@@ -67,7 +67,8 @@ def _details(run: RunReport) -> str:
     """Describe the run. The widths keep it within each service's limit, even once escaped."""
     parts = (
         (run.title, 100),
-        (run.question or run.reason, 350),
+        (run.question or run.reason, 350 - 150 * bool(run.notes)),
+        (" ".join(f"NOTE: {note}" for note in run.notes), 200),
         (run.requester and f"Requested by {run.requester}", 80),
         (f"cyberine show {run.id}", 120),
     )

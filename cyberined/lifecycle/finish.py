@@ -163,6 +163,7 @@ def _verdict(run: RunReport, check: CheckResult | None) -> str:
             "doubts": [doubt.detail for doubt in run.doubts] or None,
             "denied": run.denied[-_CHUNKS_LISTED:] or None,
             "instructions": [one.text for one in run.instructions] or None,
+            "notes": run.notes or None,
             "notices": run.notices or None,
             "replaced_check": run.replaced_check,
             "check": check and _check_table(check),

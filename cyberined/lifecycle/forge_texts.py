@@ -14,7 +14,7 @@ from cyberined.prompts import fenced
 from cyberined.runs.reports import RunReport
 from cyberined.text import abbreviate_list, count, one_line
 
-_MAX_BLOCK = 10_000  # characters: five blocks stay within GitHub's limit for a body
+_MAX_BLOCK = 10_000  # characters: six blocks stay within GitHub's limit for a body
 _WIDTH = 100
 _MARK = "<!-- cyberine: "
 _NEW_TESTS = {
@@ -48,6 +48,8 @@ def pull_request_body(
     parts = [f"Closes #{closes}."] if closes else []
     if run.doubts:
         parts += ["## Look at this first", block("\n".join(one.detail for one in run.doubts))]
+    if run.notes:
+        parts += ["## The agent's notes", block("\n".join(run.notes))]
     parts += ["## Task", block(task)]
     if run.summary:
         parts += ["## The agent's summary", block(run.summary)]
@@ -109,9 +111,10 @@ def outcome_comment(run: RunReport, *, with_summary: bool) -> str:
     else:
         state = "has landed" if run.landed else "needs a decision" if run.exit_code == 3 else None
         text = f"{name} {state or f'is {run.state}'}:\n\n{block(run.reason or '')}"
-    return text + (
-        f"\n\nIts agent says:\n\n{block(run.summary)}" if with_summary and run.summary else ""
-    )
+    if not with_summary:
+        return text
+    said = {"Its agent's notes": "\n".join(run.notes), "Its agent says": run.summary}
+    return text + "".join(f"\n\n{label}:\n\n{block(one)}" for label, one in said.items() if one)
 
 
 def block(text: str) -> str:

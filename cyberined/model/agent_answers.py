@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from cyberined.model.plan import strict_object
-from cyberined.text import one_line, plain
+from cyberined.text import both_ends, one_line, plain
 
 Verdict = Literal["approve", "risk", "reject"]
 Status = Literal["done", "blocked", "question", "unclear"]
@@ -33,8 +33,9 @@ REVIEW_SCHEMA = strict_object(
     },
 )
 
+MAX_SUMMARY_CHARACTERS = 20_000  # a command may print megabytes, and each event stores the summary
 _MAX_FALSE_STARTS = 200  # each one can cost a pass over the whole answer
-_MAX_SUMMARY_CHARACTERS = 3000
+_MAX_NOTES, _MAX_NOTE_LINES, _MAX_NOTE_CHARACTERS = 20, 30, 1000
 _MAX_QUESTION_CHARACTERS = 2000
 _MAX_VALUE_WORDS = 4  # more make a sentence
 _OFFERED_LINES = 3  # a prompt offers this many closing lines
@@ -47,6 +48,10 @@ _DATA_FIELD = re.compile(r"[ -]*+[\w.-]++:( |$)|.*:$")
 _QUOTED = re.compile(r"[+-][^\s-]|\| (?!.*\|\s*+$)")  # a line of a diff, or of a prompt's quotation
 _TABLE_RULE = re.compile(r"\|[ :]*+-")
 _OPTION = re.compile(r" *(?:[-*]|\(?\w[.)]) +\S")
+_NOTE = re.compile(
+    r"[^\w\"'“`]*+(?:\d++[.)] [*_ ]*+)?[_`]*+"
+    r"(?:NOTES?|(?:IMPORTANT|ATTENTION|ACTION)(?: [A-Z]++){0,3}+)[*_`]*+[:\uff1a][*_`]*+"
+)
 _OFFER = re.compile(r"[^`]*`,? (if|and the question)\b")
 _TAG = re.compile(r"<(status|verdict)>|</?(?:status|verdict|promise|b|strong|em|code|h\d)>", re.I)
 _LABEL = re.compile(
@@ -170,9 +175,32 @@ def read_last_message(answer: str, task: str, *, is_log: bool) -> LastMessage:
         status = "question" if question else "unclear"
         left_out.update(asking.numbers)
     text = "\n".join(line for number, line in enumerate(lines) if number not in left_out).strip()
-    if len(text) > _MAX_SUMMARY_CHARACTERS:
-        text = f"…{text[-_MAX_SUMMARY_CHARACTERS:]}"
-    return LastMessage(text, status, question)
+    return LastMessage(both_ends(text, MAX_SUMMARY_CHARACTERS), status, question)
+
+
+def read_notes(answer: str) -> list[str]:
+    """List what an agent says that the user must know, in lines such as `NOTE: purge the CDN`.
+
+    The label must be in capitals, as "note:" is common in prose and in a compiler's output.
+    A note includes the indented lines below it, and the list that it introduces with a colon.
+    """
+    lines, notes = plain(answer).split("\n"), dict[str, None]()
+    for number, is_own in _unquoted(lines):
+        if not (is_own and (found := _NOTE.match(line := lines[number]))):
+            continue
+        said = line[found.end() :]
+        introduces = line.rstrip("*_` ").endswith(":")
+        for below in lines[number + 1 : number + _MAX_NOTE_LINES]:
+            is_first = introduces and not said.rpartition(":")[2].strip("*_` ")
+            goes_on = below.startswith((" ", "\t")) or (introduces and _OPTION.match(below))
+            if _NOTE.match(below) or not (goes_on or (is_first and not _REPORT_FIELD.match(below))):
+                break
+            said += f" {below}"
+        if note := one_line(said, _MAX_NOTE_CHARACTERS):
+            notes[note] = None
+        if len(notes) > _MAX_NOTES:
+            return [*list(notes)[:-1], "Further notes are in the agent's last message."]
+    return list(notes)
 
 
 def _closing_lines(lines: list[str], task: str, *, is_log: bool) -> list[tuple[_Field, Status]]:

@@ -262,6 +262,11 @@ class Run(FrozenModel):
         return tuple(dict.fromkeys((*(self.result.doubts if self.result else ()), *on_merge)))
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        """What its agents say that the user must know."""
+        return self.work.notes_for(self.result.choice.winner if self.result else None)
+
+    @property
     def is_mediating(self) -> bool:
         return self.work.turn is not None and self.work.turn.cause == "conflict"
 
@@ -345,6 +350,7 @@ class Run(FrozenModel):
             return evolve(run, work=evolve(self.work, planned_chunks=len(step.plan.chunks)))
         if not isinstance(step, JobResult):
             return run
+        run = evolve(run, work=self.work.with_notes_of(step))
         if step.was_unavailable or not step.called:
             calls = max(0, self.allowance.calls - 1)
             run = evolve(run, allowance=evolve(self.allowance, calls=calls))

@@ -5,13 +5,15 @@ from typing import Literal, Self
 
 from pydantic import Field
 
+from cyberined.model.agent_answers import read_notes
 from cyberined.model.base import FrozenModel, evolve
+from cyberined.model.engine import READ_ONLY_ROLES
 from cyberined.model.evidence import Dispute
 from cyberined.model.names import Oid
 from cyberined.model.selection import MERGED, SYNTHESIS, Candidate, Cell, Contest
 from cyberined.model.settings import Settings
 from cyberined.model.states import Stage
-from cyberined.model.steps import Prompt
+from cyberined.model.steps import JobResult, Prompt
 
 Cause = Literal[
     # Repairs, which the setting `repairs` limits.
@@ -57,6 +59,13 @@ class Instruction(FrozenModel):
     name: str | None = None
     """The candidate that it is for, if not for all."""
     question: str | None = None
+
+
+class Note(FrozenModel):
+    """Something that an agent says the user must know, even if the run lands."""
+
+    job: str
+    text: str
 
 
 class Allowance(FrozenModel):
@@ -107,6 +116,8 @@ class Work(FrozenModel):
     """The decisions that the user has asked for, the latest last."""
     turn: Turn | None = None
     """The turn that is due, or under way."""
+    job_notes: tuple[Note, ...] = Field(default=(), exclude_if=lambda notes: not notes)
+    """Of every turn, as an agent that repairs its work may not repeat what it has said."""
 
     def find(self, name: str) -> Candidate | None:
         pieces = (*self.candidates, *self.open_chunks, *filter(None, [self.merged]))
@@ -125,6 +136,24 @@ class Work(FrozenModel):
         by_name = {one.name: one for one in (*self.candidates, candidate)}
         names = (*(self.contest.competitors() if self.contest else ()), SYNTHESIS)
         return evolve(self, candidates=tuple(by_name[name] for name in names if name in by_name))
+
+    def with_notes_of(self, job: JobResult) -> Self:
+        said = () if job.role in READ_ONLY_ROLES else read_notes(job.answer)
+        notes = (*self.job_notes, *(Note(job=job.name, text=text) for text in said))
+        return evolve(self, job_notes=tuple(dict.fromkeys(notes)))
+
+    def notes_for(self, winner: str | None) -> tuple[str, ...]:
+        """List the notes, but for those of the winner's rivals. With no winner, say whose each is.
+
+        A synthesis is made of the candidates' work, so their notes may hold for it too.
+        """
+        rivals = {one.name for one in self.candidates if len(self.candidates) > 1} - {winner}
+        notes = (
+            f"{note.job}: {note.text}" if note.job in rivals else note.text
+            for note in self.job_notes
+            if note.job not in rivals or winner in (None, SYNTHESIS)
+        )
+        return tuple(dict.fromkeys(notes))
 
     def with_open_chunk(self, piece: Candidate) -> Self:
         others = (one for one in self.open_chunks if one.name != piece.name)

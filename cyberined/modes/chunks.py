@@ -90,9 +90,7 @@ class ChunkRunner:
             work, job = await self._work(chunk, name, engines, start, message, errors)
             engines = sorted(engines, key=job.engine.__eq__)  # the second try is the next engine's
             require_setup(ctx.run, job)
-            result = evolve(
-                result, engine=job.engine, doubts=job.doubts, summary=work.summary[-1000:]
-            )
+            result = evolve(result, engine=job.engine, doubts=job.doubts, summary=work.summary)
             if work.question:
                 return evolve(result, question=work.question, detail=f"it asks: {work.question}")
             if work.gave_up:

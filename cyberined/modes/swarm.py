@@ -10,6 +10,7 @@ from cyberined.judging.bisect import find_breaking_chunks
 from cyberined.judging.check import is_environment_failure, with_check_at_start
 from cyberined.judging.review import left_out_edits
 from cyberined.landing.conflicts import ConflictError, merge_mediated
+from cyberined.model.agent_answers import MAX_SUMMARY_CHARACTERS
 from cyberined.model.base import evolve
 from cyberined.model.doubts import Doubt
 from cyberined.model.names import Oid
@@ -24,9 +25,7 @@ from cyberined.planning.planner import make_plan
 from cyberined.planning.schedule import order
 from cyberined.prompts import render
 from cyberined.runs.context import RunContext, turn_for
-from cyberined.text import abbreviate_list, count, escape_controls
-
-_MAX_SUMMARY_CHARACTERS = 6000
+from cyberined.text import abbreviate_list, both_ends, count, escape_controls
 
 
 @dataclass(frozen=True)
@@ -110,9 +109,8 @@ async def swarm(ctx: RunContext) -> ModeOutcome:
     if asker := next((chunk for chunk in chunks if chunk.question), None):
         return Question(asker=f"chunk {asker.id}", text=str(asker.question))
     summary = "\n\n".join(f"{chunk.id}: {chunk.summary}" for chunk in chunks if chunk.summary)
-    work = Candidate(
-        name=MERGED, engine=MERGED, summary=summary[-_MAX_SUMMARY_CHARACTERS:], turns=0
-    )
+    summary = both_ends(summary, MAX_SUMMARY_CHARACTERS)
+    work = Candidate(name=MERGED, engine=MERGED, summary=summary, turns=0)
     if all(chunk.status == "empty" and not (chunk.left_out or chunk.doubts) for chunk in chunks):
         outcome = await nothing_changed(ctx, work, _doubts(chunks))
         if isinstance(outcome, Selection):

@@ -33,6 +33,7 @@ class ItemSummary(FrozenModel):
     may_start_again: bool = False
     planner_question: str | None = None
     from_review: bool = False
+    notes: tuple[str, ...] = ()
     landed: Oid | None = None
     cost_usd: float | None = None
 
@@ -124,6 +125,7 @@ def _summary(
         "standing": "waiting" if is_open else run.status.standing,
         "cause": cause_of(run, may_start_again=is_open) if has_cause else None,
         "may_start_again": is_open,
+        "notes": run.notes,
         "landed": run.landed,
         "cost_usd": run.usage.cost_usd,
     }

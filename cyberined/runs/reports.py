@@ -102,6 +102,8 @@ class RunSummary(FrozenModel):
     question: str | None = None
     finding: str | None = None
     """The start of a review that does not approve."""
+    notes: tuple[str, ...] = ()
+    """What its agents say that the user must know. A backlog has those of its items."""
     requester: str | None = None
     position: int | None = None
     """In the queue, from 1."""
@@ -345,7 +347,8 @@ async def _fields_with_backlog(
     journal = await Journal.open(repo, run.id) if run.backlog else None
     if journal and (view := await view_of(journal, known)):
         whole = {"progress": view.progress, "items": view.items, "order": view.plan.order}
-        return _fields_of(repo, view.run, positions) | whole
+        notes = [f"{item.id}: {note}" for item in view.items for note in item.notes]
+        return _fields_of(repo, view.run, positions) | whole | {"notes": notes}
     fields = _fields_of(repo, run, positions)
     if run.item and shortfall_of(run):
         known |= await runs_named(repo, {run.item.backlog} - known.keys())
@@ -413,7 +416,7 @@ async def _saved_edits(repo: Repository, run: Run) -> list[str]:
 def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> dict[str, object]:
     """Gather the fields of a summary and of a report, but for those that take reading its steps."""
     fields = dict(run) | dict(run.usage) | dict(run.work) | public_fields(run)
-    fields |= {"dropped": run.dropped, "position": positions.get(run.id)}
+    fields |= {"dropped": run.dropped, "notes": run.notes, "position": positions.get(run.id)}
     fields |= _about_the_request(run) if run.admitted else {}
     fields |= _about_the_result(run) if run.result else {}
     fields |= links_of(run) | {

@@ -11,6 +11,7 @@ from cyberined.model.agent_answers import (
     REVIEW_SCHEMA,
     json_object_with,
     read_last_message,
+    read_notes,
     read_review,
 )
 from cyberined.model.engine import MAX_ANSWER_BYTES
@@ -233,6 +234,46 @@ class TestTheLastMessage:
         for answer in (text, f"QUESTION:{text}", f"STATUS:{text}"):
             message = read_last_message(answer, "", is_log=is_log)
             assert bool(message.question) == (message.status == "question")
+
+
+class TestNotes:
+    @pytest.mark.parametrize(
+        ("answer", "notes"),
+        [
+            ("Did it.\nNOTE: Purge the CDN.\nSTATUS: done", ["Purge the CDN."]),
+            ("- **NOTE:** `a` is gone.\r\n2. **NOTE**: b\r\n> NOTE: c", ["`a` is gone.", "b", "c"]),
+            ("⚠️ ACTION FOR YOU: purge it\nI changed x.", ["purge it"]),
+            (
+                "IMPORTANT: I did not\n  migrate the data.\nThe rest",
+                ["I did not migrate the data."],
+            ),
+            ("NOTE: Run these:\n\n- a\n- b\nThe rest", ["Run these: - a - b"]),
+            ("## NOTE:\nPurge it.\nThe rest", ["Purge it."]),
+            ("- NOTE: a\n- I changed x.\nNOTE: a", ["a"]),
+            ("NOTE:\nSTATUS: done", []),
+            ("Note: I used tabs.\nx.c:1: note: declared here\nIt prints NOTE: hello", []),
+            ("```\nNOTE: a\nb\n```\n+NOTE: in a diff\n| NOTE: in a prompt\nDone.", []),
+        ],
+    )
+    def test_only_an_agents_own_line_in_capitals_is_a_note(self, answer, notes):
+        assert read_notes(answer) == notes
+
+    def test_a_flood_is_cut_and_says_so(self):
+        *notes, last = read_notes("".join(f"NOTE: {n} {'x' * 2000}\n" for n in range(500)))
+
+        assert [len(note) for note in notes] == [1000] * 20
+        assert last.startswith("Further notes")
+
+    def test_a_long_summary_is_whole_and_an_endless_one_keeps_both_ends(self):
+        def summary_of(words):
+            text = f"IMPORTANT: first\n{'word ' * words}last"
+            return text, read_last_message(f"{text}\nSTATUS: done", "", is_log=False).summary
+
+        text, summary = summary_of(3000)
+        assert summary == text
+        text, summary = summary_of(100_000)
+        assert (summary[:100], summary[-100:]) == (text[:100], text[-100:])
+        assert len(summary) < 20_100
 
 
 class TestTheReview:

@@ -82,6 +82,7 @@ def test_a_chat_service_gets_a_short_message_in_which_text_stays_text(text):
         title=text,
         requester=text,
         question=text,
+        notes=[text],
         pull_request=link,
     )
 

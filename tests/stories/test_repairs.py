@@ -45,6 +45,24 @@ class TestTheLastMessage:
         assert project.verdict()["summary"] == notified["summary"] == "I added x."
         assert "only plain commands" in project.verdict()["not_reviewed"]
 
+    def test_the_winners_notes_outlast_a_repair_and_reach_the_user(self, project):
+        project.configure_user(notify='cat > "$DESK/notified"')
+        first = "echo bad > out.txt; echo 'ACTION FOR YOU: purge the CDN'"
+        second = "echo good again > out.txt; echo 'NOTE: no data was migrated'; seq 1000"
+        project.engine("a", by_turn(first, second))
+        project.engine("b", "echo NOTE: of a rival; echo STATUS: blocked")
+        notes = ["purge the CDN", "no data was migrated"]
+
+        said = project.cli("run", "Do it", "--id=r", "--fleet=a,b").stderr
+
+        notified = json.loads((project.desk / "notified").read_text())
+        assert notified["notes"] == project.verdict()["notes"] == notes
+        assert notified["summary"].split("\n")[1:] == [str(n) for n in range(1, 1001)]
+        assert notified["summary"].startswith("NOTE: no data")
+        for shown in (said, project.cli("inbox").stdout, project.cli("show").stdout):
+            assert all(note in shown for note in notes)
+        assert "`NOTE:`" in project.prompt("a implement")
+
     def test_blocked_work_does_not_land_and_resume_gives_a_new_turn(self, project):
         stub = "echo TODO > x.txt; echo I have no key.; echo STATUS: blocked"
         project.engine("a", by_turn(stub, "true", "echo real > x.txt"))

@@ -30,6 +30,7 @@ def print_inbox(inbox: Inbox, *, everything: bool) -> None:
         screen.print(Text("\n  `cyberine cancel ID` dismisses a run, and keeps its work.", "dim"))
     if inbox.left_out:
         screen.print(f"\n  … and {inbox.left_out:,} older; `cyberine inbox --all` lists them.")
+    _print_notes(screen, entries, with_repository=several)
     since = f"since {inbox.since.astimezone():%a %d %b %H:%M}"
     landed = [one for one in inbox.ended if one.run.standing == "landed"]
     others = [one for one in inbox.ended if one.run.standing not in ("landed", "finished")]
@@ -80,6 +81,18 @@ def _print_in_full(screen: Console, entry: Entry, *, with_repository: bool) -> N
         formatting.print_trimmed(screen, Padding.indent(line, 4))
     if entry.command:  # never broken, so that it can be copied
         screen.print(Text(escape_controls(f"    → {entry.command}"), "cyan"), soft_wrap=True)
+
+
+def _print_notes(screen: Console, entries: Sequence[Entry], *, with_repository: bool) -> None:
+    """Print every note, also those of runs for which the lists have no room."""
+    noted = [one for one in entries if one.run.notes and not one.run.is_backlog]
+    if noted:
+        screen.print(Text(f"\nNotes ({sum(len(one.run.notes) for one in noted)})", "bold"))
+    for entry in noted:
+        name = _name(entry, with_repository=with_repository)
+        screen.print(Text.assemble("  ", formatting.state(entry.run.standing), f"  {name}"))
+        for note in entry.run.notes:
+            formatting.print_trimmed(screen, Padding.indent(Text(escape_controls(note)), 4))
 
 
 def _print_rows(

@@ -36,6 +36,8 @@ async def print_details(client: Client, run: RunReport) -> None:
         print_out(str(run.reason))
         return
     screen, sections = formatting.console(), list[_Section]()
+    if run.notes:
+        sections.append(("Notes", _lines(run.notes)))
     if run.items:
         sections.append(("Items, in order", backlog.item_list(run.items, screen.width - 2)))
     if run.plan:
