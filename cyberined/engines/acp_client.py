@@ -76,7 +76,7 @@ class Client:
     ) -> None:
         self._transcript, self._environment = transcript, environment
         self._request, self._model = request, model
-        self._read_only = request is None or request.read_only
+        self._read_only = request is None or not request.runs_commands
         self._pipes = _Pipes()
         self._connection = Connection(self._answer, self._pipes)
         self._can = schema.AgentCapabilities()

@@ -52,6 +52,9 @@ class EngineRequest:
     prompt: str
     prompt_file: Path
     read_only: bool = False
+    """Whether only the answer counts. Such a job gets none of the project's hooks or servers."""
+    tries_code: bool = False
+    """Whether a read-only job may run commands, as it is in the sandbox and no file is kept."""
     schema: Mapping[str, Any] | None = None
     """The answer's strict JSON Schema. Some engines ignore it, so the caller validates."""
     session_directory: Path | None = None
@@ -70,6 +73,10 @@ class EngineRequest:
 
     The schema is then only offered: it must not cost the model its tools, or a further call.
     """
+
+    @property
+    def runs_commands(self) -> bool:
+        return self.tries_code or not self.read_only
 
 
 class SessionFiles(FrozenModel):

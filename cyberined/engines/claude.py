@@ -44,7 +44,9 @@ from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
 _USER_SETTINGS_ONLY = "--setting-sources=user"
 # A hook approves the rest. These hold even where hooks are turned off.
 _EDIT_OPTIONS = ("--permission-mode=acceptEdits", "--allowedTools=Bash,Read,WebFetch,WebSearch")
-_READ_ONLY_OPTIONS = ("--permission-mode=dontAsk", "--tools=Read,Grep,Glob", "--strict-mcp-config")
+_READ_ONLY_OPTIONS = ("--permission-mode=dontAsk", "--strict-mcp-config")
+_READING_TOOLS = ("--tools=Read,Grep,Glob",)
+_TRYING_TOOLS = ("--tools=Read,Grep,Glob,Bash", "--allowedTools=Bash,Read")
 _TRIAL_SECONDS = 90.0
 _SCHEMA_REMINDER = "[structured-output-enforce]"
 
@@ -345,6 +347,7 @@ class Claude(AgentCli):
         if request.schema and request.accepts_text:
             settings = claude_settings.ending_at_first_answer(settings)
         settings_file = write_scratch(environment, "claude/settings.json", json.dumps(settings))
+        tools = _TRYING_TOOLS if request.tries_code else _READING_TOOLS
         # Of two values for one flag the later wins, so the user's stand before those that must.
         arguments = [
             *("--print", "--output-format=stream-json", "--verbose", "--include-partial-messages"),
@@ -352,7 +355,7 @@ class Claude(AgentCli):
             f"--add-dir={environment.scratch}",
             *(() if request.read_only else _EDIT_OPTIONS),
             *self.user_options,
-            *(_READ_ONLY_OPTIONS if request.read_only else ()),
+            *((*_READ_ONLY_OPTIONS, *tools) if request.read_only else ()),
             *await _project_options(environment, read_only=request.read_only),
             f"--settings={settings_file}",
         ]

@@ -188,7 +188,7 @@ class Codex(AgentCli):
             flags = [
                 one for one in self._flags if not one.chooses_sandbox and one.name != "--add-dir"
             ]
-            options = [*map(str, flags), *await self._read_only_options(environment)]
+            options = [*map(str, flags), *await self._read_only_options(request, environment)]
         else:
             settings = self._settings(environment, untracked)
             options = [*await self._edit_options(environment, settings), *map(str, self._flags)]
@@ -314,9 +314,13 @@ class Codex(AgentCli):
             )
         return None if obstacle else home
 
-    async def _read_only_options(self, environment: Environment) -> list[str]:
+    async def _read_only_options(
+        self, request: EngineRequest, environment: Environment
+    ) -> list[str]:
         options, denied = _config_options(_REFUSE_REQUESTS), _denied_paths(environment)
         if environment.sandboxed and not denied:
+            if request.tries_code:
+                _add_rule(environment, _ALLOW_REMOVAL)
             return [_NO_SANDBOX, *options]
         await self._check_sandbox(environment)
         if not environment.sandboxed and _forbids_commands(environment):
@@ -329,6 +333,9 @@ class Codex(AgentCli):
             return ["--sandbox=read-only", *rules, *options]
         # `--sandbox` would replace the permission profile, and its denied paths with it.
         network = {"enabled": environment.sandboxed}  # as without denied paths
+        if request.tries_code:
+            options += [f"--add-dir={path}" for path in _caches(environment)]
+            return [*_profile_options(_workspace_profile(denied, network)), *options]
         profile = {"extends": ":read-only", "filesystem": denied, "network": network}
         return [*_profile_options(profile), *options]
 

@@ -111,7 +111,7 @@ class Gemini(AgentCli):
             "--output-format=stream-json",
             "--skip-trust",
             f"--include-directories={environment.scratch}",
-            *permission_options(environment, edits=edits),
+            *permission_options(environment, edits=edits, tries_code=request.tries_code),
         ]
         env = await in_thread(job_variables, environment, edits=edits)
         # It always writes a session, which must be removed even if the job keeps none.

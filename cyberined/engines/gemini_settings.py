@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -190,9 +191,11 @@ def _link_the_rest(source: Path, directory: Path) -> None:
             place.symlink_to(entry)
 
 
-def permission_options(environment: Environment, *, edits: bool) -> list[str]:
-    rules = [*_excluded_tools(environment), *([] if edits else _read_only_rules(environment))]
-    options = ["--approval-mode=yolo" if edits else "--approval-mode=default"]
+def permission_options(environment: Environment, *, edits: bool, tries_code: bool) -> list[str]:
+    tools = (*_READING_TOOLS, "run_shell_command") if tries_code else _READING_TOOLS
+    rules = [*_excluded_tools(environment), *([] if edits else _rules_for_only(tools, environment))]
+    # In any other mode, it refuses even an allowed command that has a redirection or an `rm`.
+    options = ["--approval-mode=yolo" if edits or tries_code else "--approval-mode=default"]
     if not rules:
         return options
     if edits:  # this flag replaces the policies that the settings name
@@ -222,8 +225,8 @@ def _excluded_tools(environment: Environment) -> list[dict[str, Any]]:
     return rules
 
 
-def _read_only_rules(environment: Environment) -> list[dict[str, Any]]:
-    """Return rules that deny all but reading, and keep the user's policies on reading.
+def _rules_for_only(allowed: Sequence[str], environment: Environment) -> list[dict[str, Any]]:
+    """Return rules that deny all other tools, and keep the user's policies on the allowed ones.
 
     Plan mode is not enough, as the model can leave it by itself.
     """
@@ -232,9 +235,9 @@ def _read_only_rules(environment: Environment) -> list[dict[str, Any]]:
     user_rules = [rule for policy in policies for rule in policy.rule if "mcpName" not in rule]
     rules = []
     for rule in sorted(user_rules, key=lambda rule: -_Rule.model_validate(rule).priority):
-        if tools := list(filter(_Rule.model_validate(rule).covers, _READING_TOOLS)):
+        if tools := list(filter(_Rule.model_validate(rule).covers, allowed)):
             rules.append({**rule, "toolName": tools})
-    rules.append({"toolName": list(_READING_TOOLS), "decision": "allow"})
+    rules.append({"toolName": list(allowed), "decision": "allow"})
     rules.append({"toolName": "*", "decision": "deny"})
     # Counted from the top, to outrank what gemini derives from `tools.allowed`.
     return [{**rule, "priority": _TOP_PRIORITY - rank} for rank, rule in enumerate(rules, 1)]

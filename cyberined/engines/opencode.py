@@ -250,7 +250,10 @@ class Opencode(AgentCli):
             # A question about permission, which no one is there to answer, would end the run.
             "--auto" if edits else f"--agent={READ_ONLY_AGENT}",
         ]
-        env = await in_thread(job_variables, environment, model.partition("/")[0], edits=edits)
+        provider, tries_code = model.partition("/")[0], request.tries_code
+        env = await in_thread(
+            job_variables, environment, provider, edits=edits, tries_code=tries_code
+        )
         database, files = None, None
         if directory := request.session_directory:
             environment.mount(directory, directory)

@@ -34,6 +34,7 @@ READ_ONLY_AGENT = "cyberine-reader"
 _INLINE_SETTINGS = "OPENCODE_CONFIG_CONTENT"
 _DIRECTORY = "OPENCODE_CONFIG_DIR"
 _READING_TOOLS = ("read", "grep", "glob", "list")
+_TRYING_TOOLS = (*_READING_TOOLS, "bash", "external_directory")
 _FILES = ("opencode.json", "opencode.jsonc")
 _PROJECT_SETTINGS = (*_FILES, *(f".opencode/{name}" for name in _FILES))
 _INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md", "CONTEXT.md")
@@ -152,10 +153,10 @@ def _project_rules(environment: Environment) -> list[_Rule]:
     return rules
 
 
-def _read_only_rules(denials: Iterable[_Rule]) -> Iterator[_Rule]:
+def _rules_for_only(tools: Iterable[str], denials: Iterable[_Rule]) -> Iterator[_Rule]:
     yield _Rule("*", "*", "deny")
     rules = [_Rule("*", "*", "allow"), *denials]
-    for tool in _READING_TOOLS:
+    for tool in tools:
         for rule in (rule for rule in rules if fnmatchcase(tool, rule.tool)):
             # A question would end the run.
             yield _Rule(tool, rule.pattern, "deny" if rule.action == "deny" else "allow")
@@ -170,14 +171,17 @@ def _permission(rules: Iterable[_Rule]) -> dict[str, object]:
     return {tool: one["*"] if list(one) == ["*"] else one for tool, one in table.items()}
 
 
-def job_variables(environment: Environment, provider: str, *, edits: bool) -> dict[str, str]:
-    """Return the variables that configure a job. A read-only one gets nothing that runs code."""
+def job_variables(
+    environment: Environment, provider: str, *, edits: bool, tries_code: bool = False
+) -> dict[str, str]:
+    """Return the variables that configure a job. Only one that edits gets the project's tools."""
     keys = provider_keys(environment, provider)
     inline = jsonc_object(environment.env.get(_INLINE_SETTINGS, ""))
     project = _project_settings(environment, withheld={*keys, *environment.keys})
     instructions = [*Settings.model_validate(inline).instructions]
     instructions += _instructions(environment, Settings.model_validate(project))
-    job = stack(inline, _permissions(environment), {"instructions": instructions})
+    tools = _TRYING_TOOLS if tries_code else _READING_TOOLS
+    job = stack(inline, _permissions(environment, tools), {"instructions": instructions})
     variables = {
         **keys,
         "OPENCODE_DISABLE_PROJECT_CONFIG": "1",
@@ -189,11 +193,12 @@ def job_variables(environment: Environment, provider: str, *, edits: bool) -> di
     return variables | (_job_directory(environment, project) if edits else {})
 
 
-def _permissions(environment: Environment) -> dict[str, Any]:
+def _permissions(environment: Environment, read_only_tools: Iterable[str]) -> dict[str, Any]:
     project = _project_rules(environment)
     scratch = _Rule("external_directory", f"{environment.scratch}/*", "allow")
     # An agent's own permissions outrank the general ones. The built-in `plan` may run commands.
-    reading = [*_read_only_rules([*user_settings(environment).rules(), *project]), scratch]
+    denials = [*user_settings(environment).rules(), *project]
+    reading = [*_rules_for_only(read_only_tools, denials), scratch]
     reader = {"agent": {READ_ONLY_AGENT: {"mode": "primary", "permission": _permission(reading)}}}
     if any(rule.covers(scratch) for rule in project):
         project.append(scratch)

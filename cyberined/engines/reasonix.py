@@ -203,7 +203,7 @@ class Reasonix(AgentCli):
     async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
         diagnostics = await self._diagnose(environment)
         prompt = escape_prompt(request.prompt)
-        if not request.read_only:
+        if request.runs_commands:
             # Without bubblewrap, the confined mode fails every command and still reports success.
             needed = _Settings.read(environment.worktree / _PROJECT_SETTINGS).needs_own_sandbox
             if needed and not diagnostics.has_sandbox:
@@ -225,7 +225,7 @@ class Reasonix(AgentCli):
                 prompt = f"The repository is at {environment.cwd}; use full paths.\n\n{prompt}"
         # The later of two values wins, and the user's may not lift the read-only mode.
         own = self.user_options
-        options = [*own, *mode_options] if request.read_only else [*mode_options, *own]
+        options = [*mode_options, *own] if request.runs_commands else [*own, *mode_options]
         return Launch(["run", *options, "--output-format=stream-json"], stdin=prompt)
 
     async def _diagnose(self, environment: Environment) -> _Diagnostics:

@@ -84,8 +84,9 @@ class Zulu(AgentCli):
                 f"--cwd={environment.cwd}",
                 f"--attach-file={prompt_file}",
                 f"--query=Read all of the attached file, {prompt_file}, and do what it says.",
-                *([] if request.read_only else ["--mode=Agent"]),
+                *(["--mode=Agent"] if request.runs_commands else []),
                 *self.user_options,
-                *(["--mode=Ask", "--disable-hooks"] if request.read_only else []),
+                *([] if request.runs_commands else ["--mode=Ask"]),
+                *(["--disable-hooks"] if request.read_only else []),
             ]
         )

@@ -8,8 +8,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import BaseModel
 
+from cyberined.model.settings import port_variable
 from cyberined.model.steps import CheckResult, Prompt, key_of
-from cyberined.text import escape_controls
+from cyberined.text import duration, escape_controls
 
 _INLINE_BYTES = 120_000  # over all the diffs of one prompt: about 30,000 tokens
 _INLINE_TEXT_BYTES = 40_000
@@ -24,8 +25,8 @@ _ADVISORY = (
     "failing_at_start",
     "guarded_files",
     "backlog",
-    "services",
-    "variables",
+    "setup",
+    "limits",
 )
 """Values that only advise an agent. Its finished job is not run again when they change."""
 
@@ -95,5 +96,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters.update(fenced=fenced, quoted=quoted)
+    templates.filters.update(
+        fenced=fenced, quoted=quoted, duration=duration, port_variable=port_variable
+    )
     return templates

@@ -34,8 +34,8 @@ def task_prompt(
         task=request.task,
         backlog=request.context,
         check=run.config.settings.check,
-        services=list(run.config.settings.services),
-        variables=list(run.config.settings.env),
+        setup=Setup.of(run.config.settings, run.config.start),
+        limits=run.config.settings.limits,
         failing_at_start=run.work.failing_at_start,
         earlier_run=run.config.follows,
         instructions=[one for one in run.instructions if to == MERGED or one.name in (None, to)],
@@ -57,8 +57,7 @@ def job_spec(
     """Describe a first turn, with the limits and the setup that the settings give its role."""
     settings, limits = config.settings, config.settings.limits
     judges = role in READ_ONLY_ROLES or role == "synthesize"
-    setup = Setup.of(settings, config.start)
-    builds = settings.incremental and (role != "review" or setup is not None)
+    caches = Incremental(trusted=config.start, for_agent=True)
     return JobSpec(
         step_id=step_id,
         name=name,
@@ -68,11 +67,11 @@ def job_spec(
         start=start,
         prompt=prompt,
         message=from_task(request.title, request.task),
-        setup=setup,
+        setup=Setup.of(settings, config.start),
         timeout=limits.judge_timeout if judges else limits.timeout,
         attached=config.attached,
         commands=tuple(filter(None, [settings.check])),
-        incremental=Incremental(trusted=config.start, for_agent=True) if builds else None,
+        incremental=caches if settings.incremental else None,
     )
 
 

@@ -37,6 +37,7 @@ from cyberined.model.steps import (
     Setup,
     StepId,
 )
+from cyberined.prompts import render
 from cyberined.runners.collector import ReportCollector
 from cyberined.system.files import remove_tree
 from cyberined.system.tasks import Throttle, awake_timeout, first_of, in_thread
@@ -121,7 +122,7 @@ async def _converse(
                 prompt = prompt.followed_by(
                     Prompt(text=_MOVED.format(old=spec.session.cwd, new=cwd))
                 )
-            request = await _engine_request(spec, prompt, environment.scratch, slot.repo)
+            request = await _engine_request(spec, prompt, environment, slot.repo)
             # The conversation has the images already.
             request = replace(request, session_directory=directory, session=spec.session, images=())
             environment.log(f"going on in session {spec.session.id}")
@@ -136,7 +137,7 @@ async def _converse(
             reason = error.failure.detail
         environment.log(f"starting a new conversation, as the session cannot be used: {reason}")
         await in_thread(_start_afresh, environment, directory)
-    request = await _engine_request(spec, spec.prompt, environment.scratch, slot.repo)
+    request = await _engine_request(spec, spec.prompt, environment, slot.repo)
     return await engine.work(replace(request, session_directory=directory), environment)
 
 
@@ -159,9 +160,12 @@ def _start_afresh(environment: LocalEnvironment, session_directory: Path) -> Non
 
 
 async def _engine_request(
-    spec: JobSpec, prompt: Prompt, scratch: Path, repo: Repository
+    spec: JobSpec, prompt: Prompt, environment: LocalEnvironment, repo: Repository
 ) -> EngineRequest:
     """Write the prompt and the attached files to the job's scratch directory."""
+    scratch, tries_code = environment.scratch, spec.role == "review" and environment.sandboxed
+    if tries_code:  # only the machine that runs the job knows whether it has a sandbox
+        prompt = prompt.followed_by(render("review_trial", setup=spec.setup))
     directory, text = scratch / "attachments", prompt.text
     own = {directory / name: content.encode() for name, content in prompt.attachments.items()}
     users = await _attached_files(repo, spec.attached, directory) if spec.attached else {}
@@ -176,6 +180,7 @@ async def _engine_request(
         text,
         prompt_file(scratch),
         read_only=spec.read_only,
+        tries_code=tries_code,
         schema=prompt.answer_schema,
         accepts_text=spec.role == "review",
         images=[path for path, content in users.items() if image_type(content)],
@@ -404,8 +409,8 @@ class LocalWorker:
         is_command = isinstance(engine, CommandEngine)
         environment = await workspace.agent_environment(
             engine_state(engine, workspace.user_env, self._user_only, self.repo.checkout),
-            # A user's own command may write what it likes in a read-only role: that is thrown away.
-            read_only=spec.read_only and not is_command,
+            # What a reviewer or a user's own command writes in a read-only role is thrown away.
+            read_only=spec.read_only and not (is_command or spec.role == "review"),
             many_programs=not (is_command or isinstance(engine, AgentCli)),
         )
         prompt = {"CYBERINE_PROMPT_FILE": str(prompt_file(environment.scratch))}

@@ -121,7 +121,7 @@ def test_a_command_survives_its_text_form(text, force):
 def test_a_prompts_digest_covers_its_values_but_not_advice():
     def digest(**values):
         usual = {"task": "Do it", "check": "true", "lessons": "", "earlier_run": None}
-        usual |= dict.fromkeys(("failing_at_start", "services", "variables", "backlog"), ())
+        usual |= dict.fromkeys(("failing_at_start", "setup", "backlog"), ())
         return render("attempt", **usual | values, instructions=[]).digest
 
     assert digest() == digest(check="false", lessons="It failed.", failing_at_start=["t"])

@@ -541,7 +541,7 @@ async def work_with_tools(
     system_prompt = files("cyberined").joinpath("prompts/api_system.md").read_text(encoding="utf-8")
     images = [await asyncio.to_thread(image_url, path) for path in request.images]
     history = History(system_prompt, request.prompt, limits.history_characters, images)
-    tool_set = ToolSet(READING_TOOLS if request.read_only else ALL_TOOLS, environment)
+    tool_set = ToolSet(ALL_TOOLS if request.runs_commands else READING_TOOLS, environment)
     offered_schema = request.schema if request.accepts_text else None
     if offered_schema:  # as a `response_format`, it can rule out all tool calls
         tool_set.declarations.append(_declaration(_ANSWER_TOOL, offered_schema, _HOW_TO_ANSWER))
