@@ -21,6 +21,7 @@ from cyberined.model.base import evolve
 from cyberined.model.items import BacklogPlan, unnamed_backlog
 from cyberined.model.names import REQUESTS, Oid, RunId, chosen_run_id, numbered
 from cyberined.model.request import Request
+from cyberined.model.states import Standing
 from cyberined.model.steps import key_of
 from cyberined.model.wording import reason_of
 from cyberined.planning.order import order_items
@@ -49,7 +50,10 @@ class Submitted(NamedTuple):
 def request_of(text: str, like: Request, source: str) -> Request:
     if like.dirty:
         raise UsageError("each run would land the same uncommitted work", hint="Commit it first.")
-    parse_backlog(text, source)  # so that an error names the user's file
+    try:
+        parse_backlog(text)
+    except UsageError:
+        parse_backlog(text, source)  # for the same error, with the name of the user's file
     return replace(like, task=text, each=True)
 
 
@@ -103,7 +107,7 @@ async def submit(
         pushed = await push_request(there, here, name, request)
         notices = list(pushed.notices)
         if not pushed.is_served:
-            ids = [item.id for item in parse_backlog(request.task, "the backlog").items]
+            ids = [item.id for item in parse_backlog(request.task).items]
             return Submitted(ids, [], notices, name)
         journal = await fetch_once_claimed(there, name)
         plan = await _taken_in(journal, pushed.request, there)
@@ -149,15 +153,19 @@ async def _require_not_refused(repo: Repository, name: RunId, request: Oid) -> N
 class OrderPreview(NamedTuple):
     plan: BacklogPlan
     tasks: dict[RunId, str]
+    standings: dict[RunId, Standing]
+    """Of the items that were given before, and so have a run."""
 
 
 async def preview(drafted: Draft) -> OrderPreview:
     repo, run = drafted.repo, drafted.run
     _, request = await read_request(repo.store, run.request)
     plan, tasks = await read_file_of(repo, run, request)
-    done = {one for one, item in (await runs_named(repo, tasks)).items() if item.is_completed}
+    runs = await runs_named(repo, tasks)
+    done = {one for one, item in runs.items() if item.is_completed}
     async with unrecorded_jobs(repo, run, request, "order") as (worker, call):
         plan = await order_items(repo.git, run, plan, tasks, worker, call, done)
     known = [f"given before, and not run again: {one}" for one in plan.listed if one not in tasks]
     notices = (*run.notices, *await warnings_of(run), *plan.notices, *known[:_MAX_NAMED])
-    return OrderPreview(evolve(plan, notices=notices), tasks)
+    standings = {one: item.status.standing for one, item in runs.items()}
+    return OrderPreview(evolve(plan, notices=notices), tasks, standings)

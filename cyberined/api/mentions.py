@@ -48,7 +48,7 @@ async def require_named_files(
     """
     top = await top_of(here)
     if request.each:  # its ticked items and its notes may name anything
-        tasks = [item.task for item in parse_backlog(request.task, "the backlog").items]
+        tasks = [item.task for item in parse_backlog(request.task).items]
         request = replace(request, task="\n".join(tasks) or "Nothing")
     if not (top and (named := _named_paths(request, here.cwd, top)[:_MAX_PATHS])):
         return []

@@ -225,7 +225,10 @@ async def target_of(repo: Repository, here: Git, request: Request) -> str:
 
 async def warnings_of(run: Run) -> list[str]:
     """Return what its driver will warn of, for a user who will not be there by then."""
-    return await budget_warnings(run.config.settings, read_user_settings().user_only)
+    warnings = await budget_warnings(run.config.settings, read_user_settings().user_only)
+    if run.backlog and (why := run.config.settings.why_not_reviewed()):
+        warnings.append(f"its items land unreviewed, as {why}")
+    return warnings
 
 
 def fresh_id(request: Request) -> RunId:

@@ -24,14 +24,20 @@ async def give(
     file = None if str(file) == "-" else file
     source = str(file or "the backlog")
     if dry_run:
-        plan, tasks = await client.preview_each(text, like, source=source, name=name, file=file)
+        preview = await client.preview_each(text, like, source=source, name=name, file=file)
+        plan, tasks, standings = preview
         print_notices([*plan.notices, plan.describe()])
         numbers = {run_id: at + 1 for run_id, at in plan.places().items()}
         fields = {"id", "after", "follows", "question"}
         print_result(
             as_json,
-            [one.model_dump(include=fields) | {"task": tasks[one.id]} for one in plan.items],
-            "\n".join(_lines_for(one, numbers) for one in plan.items) or "no item is open",
+            [
+                one.model_dump(include=fields)
+                | {"task": tasks[one.id], "standing": standings.get(one.id)}
+                for one in plan.items
+            ],
+            "\n".join(_lines_for(one, numbers, standings.get(one.id)) for one in plan.items)
+            or "no item is open",
         )
         return
     done = await client.submit_each(
@@ -47,7 +53,7 @@ async def give(
         print_out("\n".join(done.queued))
 
 
-def _lines_for(item: PlannedItem, numbers: dict[RunId, int]) -> str:
+def _lines_for(item: PlannedItem, numbers: dict[RunId, int], standing: str | None) -> str:
     waits = [
         f"{word} {abbreviate_list([str(numbers[one]) for one in others], 10)}"
         for word, others in (("builds on", item.after), ("follows", item.follows))
@@ -55,4 +61,5 @@ def _lines_for(item: PlannedItem, numbers: dict[RunId, int]) -> str:
     ]
     line = f"{item.id}  {numbers[item.id]}. {item.title}"
     line += f"  ({'; '.join(waits)})" if waits else ""
+    line += f"  [given before: {standing}]" if standing else ""
     return f"{line}\n    question: {item.question}" if item.question else line

@@ -302,7 +302,7 @@ async def admit(
 
 
 def _require_a_backlog(request: Request, *, has_own_changes: bool = False) -> None:
-    parse_backlog(request.task, "the backlog")
+    parse_backlog(request.task)
     if has_own_changes:
         raise UsageError(
             "each item would land the request's own changes", hint="Commit them first."

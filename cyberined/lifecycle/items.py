@@ -37,7 +37,7 @@ async def read_file_of(
     repo: Repository, backlog: Run, request: Request
 ) -> tuple[BacklogPlan, dict[RunId, str]]:
     """Return the file's open items, with only the order that the user wrote, and their tasks."""
-    parsed = parse_backlog(request.task, "the backlog")
+    parsed = parse_backlog(request.task)
     forms = {one for item in parsed.items for one in _ids_for(item, backlog.id)}
     taken = await taken_ids(repo, forms)
     runs, notices = await runs_named(repo, taken), list(parsed.warnings)

@@ -5,6 +5,7 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -67,9 +68,9 @@ class Item(NamedTuple):
 
 
 class Backlog(NamedTuple):
-    items: list[Item]
+    items: Sequence[Item]
     ticked: int
-    warnings: list[str]
+    warnings: Sequence[str]
     prose: str = ""
     """All of the file that is no item."""
 
@@ -145,9 +146,14 @@ class _Task:
         return _words(self.text), "".join(self.entry.headings[-1:])
 
 
-def parse_backlog(text: str, source: str) -> Backlog:
+def parse_backlog(text: str, source: str = "the backlog") -> Backlog:
     """Read a file's open items, in its order. `source` names the file in messages."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return _parse(text.rstrip(), source)
+
+
+@lru_cache(maxsize=1)  # each stage that admits a backlog reads it, and a long one takes seconds
+def _parse(text: str, source: str) -> Backlog:
     file = _File(source, text.split("\n"))
     front_matter = found[0].count("\n") if (found := _FRONT_MATTER.match(text)) else 0
     file.code.update(range(front_matter))

@@ -224,6 +224,8 @@ def _backlog(run: Run, stop: Unfinished | Finished) -> Reason:
         if run.total_budget_left <= 0:
             advice.append(f"The total budget is reached: `cyberine resume {run.id} --budget USD`.")
     cause = ", ".join(facts)
+    if why := run.config.settings.why_not_reviewed():
+        cause += f"; its items land unreviewed, as {why}"
     if closing := run.backlog and run.backlog.closing:
         if closing.error:
             cause += f"; the closing review {closing.error}"

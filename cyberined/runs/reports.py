@@ -461,6 +461,7 @@ def _about_the_request(run: Run) -> dict[str, object]:
         "replaced_check": config.replaced_check,
         "budget_usd": settings.limits.budget_usd,
         "total_budget_usd": settings.limits.total_budget_usd if config.is_backlog else None,
+        "not_reviewed": settings.why_not_reviewed() if config.is_backlog else None,
         "manual": settings.manual,
         "priority": settings.priority,
         "issue": config.issue and config.issue.number,

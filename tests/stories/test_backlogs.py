@@ -318,6 +318,19 @@ def test_a_dry_run_shows_the_order_and_the_questions_and_records_nothing(night, 
     assert project.refs("refs/cyberine/") == []
 
 
+def test_a_dry_run_marks_what_has_landed_and_the_lack_of_a_review_is_said(night, project):
+    night.configure(review=False)
+    unreviewed = "its items land unreviewed, as the review is turned off"
+    assert unreviewed in night.give("a")["notices"]
+    assert night.wait()["reason"] == f"1 of 1 item done; {unreviewed}"
+
+    shown = project.cli("run", "--each", "--id=todo", "--dry-run", "-F-", stdin="- a\n- b\n")
+
+    lines = [line.partition("  ")[2] for line in shown.stdout.splitlines()]
+    assert lines == ["1. a  [given before: landed]", "2. b  (follows 1)"]
+    assert unreviewed in shown.stderr
+
+
 def test_two_files_are_two_backlogs_even_with_the_same_words(night, project):
     project.write({"one/tasks.md": "- a\n", "two/tasks.md": "- a\n"})
 
