@@ -12,7 +12,7 @@ from cyberined.git.diff import Size, changes, diff_text
 from cyberined.git.snapshot import as_it_would_land, diff_if_edited
 from cyberined.model.names import FINAL, Oid
 from cyberined.model.run import Run
-from cyberined.model.steps import JobResult, Setup
+from cyberined.model.steps import JobResult, Setup, unfinished_work
 from cyberined.model.wording import is_a_backlog
 from cyberined.runs.backlogs import on_target, runs_named
 from cyberined.runs.journal import Journal
@@ -27,6 +27,8 @@ class Diff(NamedTuple):
     new: Oid | None
     """None for a worktree with edits that are in no commit yet."""
     text: str
+    is_unfinished: bool = False
+    """Whether it is the work of an agent that was cut off, which no command lands."""
 
 
 async def diff(journal: Journal, name: str | None) -> Diff:
@@ -34,6 +36,8 @@ async def diff(journal: Journal, name: str | None) -> Diff:
     git, run = journal.repo.git, journal.run
     if run.backlog:
         raise is_a_backlog(run)
+    if job := await _unfinished(journal, name):
+        return Diff(job.start, job.tip, await diff_text(git, job.start, job.tip), True)
     if not (run.admitted and (run.latest_work or name not in (None, FINAL))):
         raise CyberineError(f"run {run.id} has no result", hint=f"See `cyberine show {run.id}`.")
     old, new = await _sides(journal, run, name)
@@ -47,6 +51,20 @@ async def diff(journal: Journal, name: str | None) -> Diff:
     )
     shown = new if run.landed else await as_it_would_land(git, new, doubts)
     return Diff(old, new, await diff_text(git, old, shown))
+
+
+async def _unfinished(journal: Journal, name: str | None) -> JobResult | None:
+    """Find the named agent's work if it was cut off; with no name, if the run has no other."""
+    run = journal.run
+    if run.state == "completed" or (name is None and run.latest_work):
+        return None
+    jobs = unfinished_work(await journal.results(JobResult))
+    if name is None and len(jobs) > 1:
+        raise CyberineError(
+            f"run {run.id} has no result, but unfinished work of {abbreviate_list(list(jobs))}",
+            hint=f"`cyberine diff {run.id} NAME` shows one.",
+        )
+    return next((job for job in jobs.values() if name in (None, job.name, job.chunk)), None)
 
 
 async def uncollected_edits(journal: Journal) -> dict[str, tuple[Size, str]]:

@@ -74,6 +74,8 @@ class JobResult(FrozenModel):
     """The tool calls that the agent was not permitted."""
     turn: int = 1
     session: Session | None = None
+    told: tuple[str, ...] = Field(default=(), exclude_if=lambda ids: not ids)
+    """The ids of the user's instructions that its agent was given."""
     worker: str | None = None
     """Where it ran, if not on the driver's machine."""
 
@@ -103,6 +105,13 @@ class JobResult(FrozenModel):
         denials = f", and was denied {abbreviate_list(self.denied, 3)}" if self.denied else ""
         output = f"; its {self.build_output.describe()}" if self.build_output else ""
         return f"{who} finished in {duration(self.seconds)}{denials}{output}"
+
+
+def unfinished_work(jobs: Sequence[JobResult]) -> dict[str, JobResult]:
+    """Find, by name, the jobs that were cut off with edits, and that no later one has finished."""
+    latest = {job.name: job for job in sorted(jobs, key=lambda job: job.started)}
+    cut_off = (job for job in latest.values() if job.was_interrupted or job.was_unavailable)
+    return {job.name: job for job in cut_off if job.commit}
 
 
 class CheckResult(FrozenModel):
@@ -270,6 +279,8 @@ class Prompt(FrozenModel):
     answer_schema: dict[str, Any] | None = None
     digest: str = ""
     """Of the values that it was rendered from. It is part of its job's key."""
+    told: tuple[str, ...] = Field(default=(), exclude_if=lambda ids: not ids)
+    """The ids of the user's instructions that it quotes. Of several parts, only the first does."""
 
     def followed_by(self, *more: "Prompt") -> "Prompt":
         parts = (self, *more)
@@ -278,6 +289,7 @@ class Prompt(FrozenModel):
             attachments={name: text for part in parts for name, text in part.attachments.items()},
             answer_schema=self.answer_schema,
             digest=key_of(*(part.digest for part in parts)),
+            told=self.told,
         )
 
 
@@ -359,6 +371,10 @@ class Attached(FrozenModel):
     paths: tuple[str, ...]
 
 
+UNUSED_SUFFIX = "-unused"
+"""Ends the key of a worker's job that answers no step, as it was stopped, lost or too late."""
+
+
 def key_of(*inputs: object) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]
 
@@ -384,6 +400,8 @@ class JobSpec(FrozenModel):
     start: Oid
     partial: Oid | None = None
     """Unfinished work on top of `start`, to go on from."""
+    doubts: tuple[Doubt, ...] = Field(default=(), exclude_if=lambda doubts: not doubts)
+    """About `partial`, if a call that was cut off has left it."""
     prompt: Prompt
     message: str
     """For the commit that holds the agent's edits."""
@@ -428,6 +446,8 @@ class JobSpec(FrozenModel):
             start=self.start,
             started=now(),
             commit=self.partial,
+            doubts=self.doubts,
+            told=self.prompt.told,
             failure=failure,
             called=called,
         )

@@ -59,6 +59,8 @@ class Instruction(FrozenModel):
     name: str | None = None
     """The candidate that it is for, if not for all."""
     question: str | None = None
+    is_due: bool = Field(default=False, exclude_if=lambda is_due: not is_due)
+    """Whether work that was done without it gets a turn for it. Any other has had its turn."""
 
 
 class Note(FrozenModel):
@@ -109,6 +111,8 @@ class Work(FrozenModel):
     """A swarm's merged lanes, whether or not they became the result."""
     began_at: tuple[Oid, Oid] | None = None
     """The run's first base and start, once the result has been put on a newer commit."""
+    moved: dict[Oid, Oid] = Field(default_factory=dict, exclude_if=lambda moved: not moved)
+    """The commits that trying again has put on the target's tip, each with what it was at first."""
     matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
     disputes: tuple[Dispute, ...] = ()
     failing_at_start: tuple[str, ...] = ()

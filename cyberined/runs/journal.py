@@ -32,7 +32,15 @@ from cyberined.model.names import RESULTS, RUNS, Oid, RunId
 from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
 from cyberined.model.run_json import damaged, parse_run, to_document
-from cyberined.model.steps import ChunkResult, JobResult, PlanResult, Record, StepId, StepResult
+from cyberined.model.steps import (
+    UNUSED_SUFFIX,
+    ChunkResult,
+    JobResult,
+    PlanResult,
+    Record,
+    StepId,
+    StepResult,
+)
 from cyberined.redaction import Secrets
 from cyberined.runs import archive
 from cyberined.text import one_line
@@ -263,6 +271,7 @@ class StepCache:
         self._read = 0
         self._latest: dict[str, Record] = {}
         self._repeats = Counter[str]()
+        self._interrupted: defaultdict[str, list[tuple[int, JobResult]]] = defaultdict(list)
         self._jobs: set[tuple[str, datetime]] = set()
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -272,10 +281,9 @@ class StepCache:
         record = self._latest.get(key)
         return record if record and record.is_valid_in(self._journal.run.attempt) else None
 
-    def interrupted_work(self, key: str) -> Oid | None:
-        """Return the edits of the key's latest job, if that was interrupted."""
-        job = record.outcome if (record := self._latest.get(key)) else None
-        return job.commit if isinstance(job, JobResult) and job.was_interrupted else None
+    def interrupted(self, key: str) -> list[tuple[int, JobResult]]:
+        """List the key's interrupted calls since one last came to an end, each with its attempt."""
+        return sorted(self._interrupted.get(key, ()), key=lambda call: call[1].started)
 
     def new_id(self, key: str) -> StepId:
         """Identify a step for which `get` has just found no record."""
@@ -304,6 +312,12 @@ class StepCache:
         for record in records[self._read :]:
             self._latest[record.key] = record
             self._repeats[record.key] += 1
-            if isinstance(record.outcome, JobResult):
-                self._jobs.add((record.outcome.name, record.outcome.started))
+            if not isinstance(job := record.outcome, JobResult):
+                continue
+            self._jobs.add((job.name, job.started))
+            if job.was_interrupted:
+                key = record.key.removesuffix(UNUSED_SUFFIX)
+                self._interrupted[key].append((record.attempt, job))
+            elif job.called and not job.was_unavailable:
+                self._interrupted.pop(record.key, None)
         self._read = len(records)

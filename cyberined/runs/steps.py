@@ -14,7 +14,14 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from cyberined.git.changelogs import with_changelogs_merged
-from cyberined.git.commits import MergedTree, commit_tree, independent, latest_subjects, tree_of
+from cyberined.git.commits import (
+    MergedTree,
+    commit_tree,
+    graft,
+    independent,
+    latest_subjects,
+    tree_of,
+)
 from cyberined.model.base import evolve, now
 from cyberined.model.commit_message import from_task
 from cyberined.model.engine import Role
@@ -95,7 +102,7 @@ class Steps:
 
         `variant` tells apart jobs with the same name, start and prompt, such as a repeat that the
         user has asked for. `partial` is work on top of `start` to go on from. `max_wait` is how
-        long the job may wait for a usage limit to end.
+        long the job may wait for a usage limit to end. A call that was cut off is gone on from.
         """
         settings = self._config.settings
         if role in ("implement", "synthesize") and chunk is None:
@@ -103,10 +110,7 @@ class Steps:
                 await self.shared(("style", self._config.base), self._commit_style)
             )
 
-        def spec_for(engine: str, key: str, taken_over: Oid | None) -> JobSpec:
-            # The session knows nothing of what an interrupted call has written since.
-            goes_on = follow_up if follow_up and follow_up.engine == engine else None
-            goes_on = None if taken_over else goes_on
+        def spec_for(engine: str, key: str) -> JobSpec:
             spec = job_spec(
                 self._config,
                 self._request,
@@ -115,11 +119,12 @@ class Steps:
                 role=role,
                 engine=engine,
                 start=start,
-                prompt=prompt.followed_by(render("takeover")) if taken_over else prompt,
+                prompt=prompt,
             )
+            goes_on = follow_up if follow_up and follow_up.engine == engine else None
             return evolve(
                 spec,
-                partial=taken_over or partial,
+                partial=partial,
                 turn=turn,
                 session=goes_on.session if goes_on else None,
                 follow_up=goes_on.prompt if goes_on else None,
@@ -136,28 +141,33 @@ class Steps:
             variant = [*variant, item.began.isoformat()]
         calls: list[JobResult] = []
         in_this_attempt: list[JobResult] = []  # each attempt may call every engine anew
+        cut_off: list[JobResult] = []
         max_wait = max_wait or settings.limits.reset_timeout
+        # A job stays the same one when its run moves to the target's tip.
+        moved = self._journal.run.work.moved
+        first_start, first_partial = (
+            moved.get(start, start),
+            partial and moved.get(partial, partial),
+        )
         while not calls or calls[-1].was_unavailable:
-            key = key_of("job", name, start, len(calls), *variant, prompt.digest, partial)
+            key = key_of(
+                "job", name, first_start, len(calls), *variant, prompt.digest, first_partial
+            )
             record = await self._cache.get(key)
             if record and isinstance(record.outcome, JobResult):
                 job = record.outcome
+                cut_off += self._interrupted(key, job.engine, prompt)
             elif call := _next_call(engines, in_this_attempt, max_wait):
-                so_far = calls[-1].commit if calls else None
-                # A script could not judge half its work.
-                if not settings.is_plain_command(call.engine):
-                    so_far = self._cache.interrupted_work(key) or so_far
-                if role == "mediate" or (
-                    so_far and partial and await self._is_same_tree(so_far, partial)
-                ):
-                    so_far = None
-                job = await self._run_job(spec_for(call.engine, key, so_far), call.not_before)
+                cut_off += self._interrupted(key, call.engine, prompt)
+                spec = await self._going_on(spec_for(call.engine, key), cut_off)
+                job = await self._run_job(spec, call.not_before)
             else:
                 break
             calls.append(job)
+            cut_off.append(job)
             if record is None or record.attempt == self._journal.run.attempt:
                 in_this_attempt.append(job)
-        return calls[-1]
+        return await self._put_on(start, calls[-1])
 
     async def check(
         self,
@@ -268,6 +278,21 @@ class Steps:
 
         return (await self.once(("amend", commit, tree), MergeResult, make)).commit
 
+    async def rebase(self, commit: Oid, base: Oid, onto: Oid) -> MergeResult:
+        """Make one commit on `onto` of what has changed since `base`. A resume gets the same id."""
+
+        async def make() -> MergeResult:
+            old = await self._repo.store.read_commit(commit)
+            merged = await self.merge_trees(await graft(self._git, onto, base), commit)
+            new = await commit_tree(self._git, merged.tree, [onto, *old.parents[1:]], old.message)
+            await pin(self._repo, self._journal.run.id, "rebase", new)
+            conflicts = tuple(map(escape_controls, merged.conflicts))
+            return MergeResult(name="rebase", commit=new, conflicts=conflicts)
+
+        if commit == base:
+            return MergeResult(name="rebase", commit=onto)
+        return await self.once(("rebase", commit, onto), MergeResult, make)
+
     async def once(
         self, inputs: Sequence[object], kind: type[T], produce: Callable[[], Awaitable[T]]
     ) -> T:
@@ -307,6 +332,55 @@ class Steps:
 
     async def _is_same_tree(self, one: Oid, other: Oid) -> bool:
         return await tree_of(self._git, one) == await tree_of(self._git, other)
+
+    def _interrupted(self, key: str, engine: str, prompt: Prompt) -> list[JobResult]:
+        """List the interrupted calls whose work the engine is to go on from.
+
+        A plain command may be a script that would repeat half its edits. So it goes on only where
+        the user has since acted on the run, and not after a crash that nobody has seen.
+        """
+        takes_all = not self._config.settings.is_plain_command(engine)
+        return [
+            job
+            for attempt, job in self._cache.interrupted(key)
+            if takes_all or (attempt, job.told) != (self._journal.run.attempt, prompt.told)
+        ]
+
+    async def _going_on(self, spec: JobSpec, cut_off: Sequence[JobResult]) -> JobSpec:
+        """Have a job go on from the files of its calls that were cut off, and in their session.
+
+        A session is told the user's instructions that it lacks, and no others.
+        """
+        # A mediator's worktree is a merge in progress, which cannot be made from half its edits.
+        if cut_off and spec.role != "mediate":
+            last = cut_off[-1]
+            if not await self._is_same_tree(
+                (work := await self._put_on(spec.start, last)).tip, spec.partial or spec.start
+            ):
+                prompt = spec.prompt.followed_by(render("takeover"))
+                spec = evolve(spec, partial=work.commit, prompt=prompt, doubts=work.doubts)
+                spec = evolve(spec, session=None, follow_up=None)
+            for job in cut_off:
+                has_session = job.engine == spec.engine and job.session
+                # A session knows nothing of what another call has written since.
+                if has_session and await self._is_same_tree(job.tip, last.tip):
+                    news = render("go_on", was_cut_off=True, instructions=())
+                    spec = evolve(spec, session=job.session, follow_up=news)
+        if not (spec.session and spec.follow_up):
+            return spec
+        lacking = set(spec.prompt.told) - set(spec.follow_up.told)
+        for job in await self._journal.results(JobResult):
+            lacking -= set(job.told if job.session == spec.session else ())
+        told = [one for one in self._journal.run.instructions if one.is_due and one.id in lacking]
+        news = render("go_on", was_cut_off=False, instructions=told)
+        return evolve(spec, follow_up=spec.follow_up.followed_by(news))
+
+    async def _put_on(self, start: Oid, job: JobResult) -> JobResult:
+        """Return a job as if it had begun at `start`, to which its run may since have moved."""
+        if job.start == start:
+            return job
+        commit = job.commit and (await self.rebase(job.commit, job.start, start)).commit
+        return evolve(job, start=start, commit=commit)
 
     async def _run_job(self, spec: JobSpec, not_before: datetime | None) -> JobResult:
         who = spec.name if spec.name == spec.engine else f"{spec.name}: {spec.engine}"

@@ -21,7 +21,7 @@ from cyberined.cli.output import print_err, print_json, print_notices, print_out
 from cyberined.cli.views import backlog, formatting
 from cyberined.model.evidence import Dispute, SuiteSummary
 from cyberined.model.parsing import to_toml
-from cyberined.model.steps import ChunkResult, JobResult, PlanResult
+from cyberined.model.steps import ChunkResult, JobResult, PlanResult, unfinished_work
 from cyberined.text import abbreviate_list, duration, escape_controls, last_lines, one_line
 
 if TYPE_CHECKING:
@@ -66,7 +66,12 @@ async def print_details(client: Client, run: RunReport) -> None:
 
 async def print_diff(client: Client, run: RunReport, name: str | None, *, as_json: bool) -> None:
     screen = formatting.console()
-    about = {"id": run.id, "candidates": [one.model_dump(mode="json") for one in run.candidates]}
+    candidates = [one.model_dump(mode="json") for one in run.candidates]
+    about: dict[str, object] = {"id": run.id, "candidates": candidates}
+    if name is None and run.candidates and not run.active and (cut := unfinished_work(run.jobs)):
+        print_err(
+            f"`cyberine diff {run.id} NAME` shows unfinished work of {abbreviate_list([*cut])}."
+        )
     if name is None and run.candidates:
         if as_json and not run.result:
             return print_json(about | {"diff": None})
@@ -74,9 +79,12 @@ async def print_diff(client: Client, run: RunReport, name: str | None, *, as_jso
             formatting.print_trimmed(screen, await _candidates(client, run))
         if not run.result:
             return print_err(f"`cyberine diff {run.id} NAME` shows one.")
-    old, new, text = await client.diff(run.id, name)
+    old, new, text, is_unfinished = await client.diff(run.id, name)
     if as_json:
-        return print_json(about | {"from": old, "to": new, "diff": text})
+        about |= {"from": old, "to": new, "diff": text, "unfinished": is_unfinished}
+        return print_json(about)
+    if is_unfinished:
+        print_err("This work is unfinished, and does not land as it is. Its agent goes on from it.")
     if screen.is_terminal:
         coloured = Syntax("", "diff", theme="ansi_dark").highlight(escape_controls(text))
         return screen.print(coloured, soft_wrap=True, end="")

@@ -11,6 +11,7 @@ from cyberined.model.engine import Failure
 from cyberined.model.names import Oid
 from cyberined.model.settings import Temporal
 from cyberined.model.steps import (
+    UNUSED_SUFFIX,
     CheckResult,
     CheckSpec,
     JobResult,
@@ -231,4 +232,4 @@ class Dispatcher:
 async def _record_unused(record: Recorder, step_id: StepId, job: JobResult, reason: str) -> None:
     """Record a job whose edits are kept and whose cost counts, but that answers no step."""
     unused = evolve(job, failure=Failure(kind="interrupted", detail=reason))
-    await record(evolve(step_id, key=f"{step_id.key}-unused"), unused)
+    await record(evolve(step_id, key=step_id.key + UNUSED_SUFFIX), unused)
