@@ -39,7 +39,8 @@ async def review_together(
     commit = await without(ctx, tip, await agent_settings_among(ctx, base, tip, edits))
     engines = await reviewers(ctx, ())
     for again in range(2):
-        asked = prompt.followed_by(render("review_again")) if again else prompt
+        more = render("review_again", earlier="", verdict=None)
+        asked = prompt.followed_by(more) if again else prompt
         variant = [ctx.run.attempt, again]
         job = await ctx.steps.job(
             "closing-review", "review", engines, commit, asked, variant=variant

@@ -1,4 +1,4 @@
-"""The review: asking an agent whether a result does its task, wholly and honestly."""
+"""The review: asking an agent whether a result does its task, and what it could break."""
 
 import asyncio
 import re
@@ -17,19 +17,26 @@ from cyberined.model.engine import READ_ONLY_ROLES
 from cyberined.model.evidence import SuiteSummary
 from cyberined.model.names import Oid
 from cyberined.model.selection import MERGED, Candidate
+from cyberined.model.settings import names_files
 from cyberined.model.steps import JobResult, Prompt
 from cyberined.prompts import render
 from cyberined.runs.context import RunContext
 from cyberined.system.tasks import task_group
-from cyberined.text import escape_controls
+from cyberined.text import both_ends, escape_controls, plain, shortened
 
 _KEPT_CHARACTERS = 8000  # the whole answer stays in the run's record
+_MAX_NOTES = 10
+_MAX_RULES_CHARACTERS = 200_000
 _SLOW_CHECK_SECONDS = 3
 _MAX_DENIED_CALLS = 50
 
 
 async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[Doubt]) -> Review:
-    """Have a piece of work reviewed. An answer with no single verdict is asked for once more."""
+    """Have a piece of work reviewed.
+
+    An answer with no single verdict, or that holds the work for minor findings alone, is asked
+    for once more. The verdict of the second answer stands.
+    """
     start = work.base or ctx.config.start
     commit = work.commit or start
     guarded = await GuardedEdits.of(ctx, start, commit)
@@ -38,19 +45,23 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[Doubt]
     commit = await without(ctx, commit, restored)
     engines = await reviewers(ctx, await ctx.authors() if work.name == MERGED else {work.engine})
     variant: list[object] = [one.id for one in ctx.run.instructions]
+    asked = prompt
     # The answers of earlier attempts are replayed, so each attempt adds two calls at most.
     for again in range(2 * ctx.run.attempt):
-        asked = prompt.followed_by(render("review_again")) if again else prompt
         job = await ctx.steps.job("review", "review", engines, commit, asked, variant=variant)
         answer = read_review(job.answer)
-        if answer.verdict or (job.failure and job.failure.kind != "other"):
+        text = both_ends(answer.text, _KEPT_CHARACTERS)
+        is_settled = answer.verdict and (again or not answer.holds_for_minor_findings)
+        if is_settled or (job.failure and job.failure.kind != "other"):
             break
+        asked = prompt.followed_by(render("review_again", earlier=text, verdict=answer.verdict))
         variant, engines = [*variant, again], sorted(engines, key=job.engine.__eq__)
     may_justify = answer.verdict == "approve" and any(doubt.kind == "guarded" for doubt in doubts)
     return Review(
         engine=job.engine,
         verdict=answer.verdict or "risk",
-        text=job.failure.detail if job.failure else answer.text[-_KEPT_CHARACTERS:],
+        text=job.failure.detail if job.failure else text,
+        notes=answer.minor[:_MAX_NOTES],
         tests_justified=may_justify and answer.tests_justified,
         saw_guarded_edits=bool(guarded.paths),
         error=None if answer.verdict else "failed" if job.failure else "unreadable",
@@ -77,6 +88,7 @@ async def _prompt(
         REVIEW_SCHEMA,
         to=work.name,
         plan=plan,
+        rules=await _project_rules(ctx),
         unfinished=[one for one in plan.chunks if one.id in missing] if plan else [],
         left_out=None if contest else await left_out_edits(ctx),
         change=await diff_text(git, start, commit),
@@ -92,6 +104,29 @@ async def _prompt(
         **await _failures_seen(ctx, work.tests),
         **await _since_the_last_review(ctx, work),
     )
+
+
+async def _project_rules(ctx: RunContext) -> str:
+    """Return the text of `review_rules`. Files come from the target, which no work has changed."""
+    rules: list[str] = []
+    for entry in ctx.settings.review_rules:
+        if not names_files(entry):
+            rules.append(entry)
+            continue
+        tip = await ctx.repo.store.resolve(ctx.config.target_ref) or ctx.config.base
+        files = await read_matching(ctx.git, tip, [entry])
+        texts = [
+            f"From {file.path}:\n{plain(content.decode('utf-8-sig', errors='replace'))}"
+            for file, content in files
+            if file.new_mode != SYMLINK
+        ]
+        if not texts:
+            await ctx.journal.notice(
+                f"`review_rules` names {entry}, which is no file on {ctx.config.target_name}; "
+                "commit it there, or for a link name the file that it leads to"
+            )
+        rules += texts
+    return shortened("\n\n".join(rules), _MAX_RULES_CHARACTERS)
 
 
 async def _failures_seen(ctx: RunContext, tests: SuiteSummary | None) -> dict[str, list[str]]:
@@ -131,6 +166,9 @@ async def check_while_reviewing(
 
     The review is a recorded step, so the run gets its answer when it asks for it later.
     """
+    # A reviewer that runs the code could disturb the check in the machine's own services.
+    if ctx.user_only.network == "host" or ctx.user_only.host_ports:
+        return await checking
     async with task_group() as tasks:
         check = tasks.create_task(checking)
         if (await asyncio.wait([check], timeout=_SLOW_CHECK_SECONDS))[0]:

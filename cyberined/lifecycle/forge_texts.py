@@ -58,8 +58,9 @@ def pull_request_body(
         "\n".join(f"- **{name}:** {text}" for name, text in _evidence(run, check)),
     ]
     if run.review:
+        tag = "<details open>" if run.review.notes else "<details>"
         parts.append(
-            f"<details><summary>The review</summary>\n\n{block(run.review.text)}\n\n</details>"
+            f"{tag}<summary>The review</summary>\n\n{block(run.review.text)}\n\n</details>"
         )
     by = f", for {_code(run.requester)}" if run.requester else ""
     return "\n\n".join([*parts, f"Made by cyberine as run {_code(run.id)}{by}.\n"])
@@ -81,7 +82,7 @@ def _evidence(run: RunReport, check: CheckResult | None) -> Iterator[tuple[str, 
     if words := _NEW_TESTS.get(run.new_tests or ""):
         yield "New tests", words
     if run.review:
-        yield "Review", f"{run.review.verdict}, by {_code(run.review.engine)}."
+        yield "Review", f"{run.review.outcome}, by {_code(run.review.engine)}."
     elif run.not_reviewed:
         yield "Review", f"None: {_code(run.not_reviewed)}."
     if run.winner and len(run.candidates) > 1:

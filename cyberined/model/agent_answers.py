@@ -7,7 +7,7 @@ therefore count only in a line that is surely the agent's own, and only without 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from cyberined.model.plan import strict_object
@@ -20,7 +20,8 @@ Status = Literal["done", "blocked", "question", "unclear"]
 REVIEW_SCHEMA = strict_object(
     findings={
         "type": "string",
-        "description": "Your whole review, as plain text. Nothing else is passed on.",
+        "description": "Your whole review as plain text, with its `SERIOUS:`, `MINOR:` and "
+        "`LESSON:` lines if those were asked for. Nothing else is passed on.",
     },
     tests_justified={
         "type": "boolean",
@@ -35,7 +36,7 @@ REVIEW_SCHEMA = strict_object(
 
 MAX_SUMMARY_CHARACTERS = 20_000  # a command may print megabytes, and each event stores the summary
 _MAX_FALSE_STARTS = 200  # each one can cost a pass over the whole answer
-_MAX_NOTES, _MAX_NOTE_LINES, _MAX_NOTE_CHARACTERS = 20, 30, 1000
+_MAX_NOTES, _MAX_REMARK_LINES, _MAX_REMARK_CHARACTERS = 20, 30, 1000
 _MAX_QUESTION_CHARACTERS = 2000
 _MAX_VALUE_WORDS = 4  # more make a sentence
 _OFFERED_LINES = 3  # a prompt offers this many closing lines
@@ -50,7 +51,14 @@ _TABLE_RULE = re.compile(r"\|[ :]*+-")
 _OPTION = re.compile(r" *(?:[-*]|\(?\w[.)]) +\S")
 _NOTE = re.compile(
     r"[^\w\"'“`]*+(?:\d++[.)] [*_ ]*+)?[_`]*+"
-    r"(?:NOTES?|(?:IMPORTANT|ATTENTION|ACTION)(?: [A-Z]++){0,3}+)[*_`]*+[:\uff1a][*_`]*+"
+    r"(?P<label>NOTES?|(?:IMPORTANT|ATTENTION|ACTION)(?: [A-Z]++){0,3}+)[*_`]*+[:\uff1a][*_`]*+"
+)
+_RECHECK = re.compile(r"[-*_`# ]*+(?P<label>RECHECK)[*_`]*+(:|$)", re.I)
+_FINDING = re.compile(
+    r"[^\w\"'“`>~]*+(?:\d++[.)] [*_\[( ]*+)?[_`]*+"
+    r"(?P<label>serious|critical|major|block(?:ing|er)|minor|nit|lesson)(?: finding| issue)?s?"
+    r"[*_`]*+(?:[:\uff1a\])]| [-\u2013\u2014] |$)[*_`:]*+",
+    re.I,
 )
 _OFFER = re.compile(r"[^`]*`,? (if|and the question)\b")
 _TAG = re.compile(r"<(status|verdict)>|</?(?:status|verdict|promise|b|strong|em|code|h\d)>", re.I)
@@ -97,6 +105,8 @@ _REJECTION = re.compile(
     r"|(not|cannot|cant|can not|do not|dont) (yet |be )?(approved?|accept(ed)?|merged?|ready))\b"
 )
 _BARE_VERDICT = re.compile(r"approved?|lgtm|reject(ed)?|request changes|changes requested")
+_MINOR_LABELS = ("minor", "nit")
+_NO_FINDING = re.compile(r"|0|n a|(none|nothing|no( \w+)? (findings|issues))( found| remains?)?")
 _RULING = re.compile(r"(\w+ |un)?justified")
 _NEAR_VERDICT = re.compile(r"^(approved?|lgtm|pass with|conditional(ly)?)\b|\breject(ed)?$")
 _RESERVATION = re.compile(
@@ -123,9 +133,17 @@ class ReviewAnswer(NamedTuple):
     """None if the review has no verdict, an unknown one, or verdicts that disagree."""
     tests_justified: bool
     text: str
-    """The review, for people to read."""
+    """The review, for people to read. It lacks the lessons, which no later reviewer is to see."""
     findings: str
     """The text without its `VERDICT:` and `TESTS:` lines."""
+    serious: tuple[str, ...]
+    minor: tuple[str, ...]
+    lessons: tuple[str, ...]
+
+    @property
+    def holds_for_minor_findings(self) -> bool:
+        """Whether it does not approve, although the findings that it marks are all minor."""
+        return self.verdict != "approve" and bool(self.minor) and not self.serious
 
 
 class _Field(NamedTuple):
@@ -182,25 +200,38 @@ def read_notes(answer: str) -> list[str]:
     """List what an agent says that the user must know, in lines such as `NOTE: purge the CDN`.
 
     The label must be in capitals, as "note:" is common in prose and in a compiler's output.
-    A note includes the indented lines below it, and the list that it introduces with a colon.
     """
-    lines, notes = plain(answer).split("\n"), dict[str, None]()
+    remarks = _remarks(plain(answer).split("\n"), _NOTE)
+    notes = list(dict.fromkeys(one.value for one in remarks if one.is_own and one.value))
+    if len(notes) > _MAX_NOTES:
+        return [*notes[:_MAX_NOTES], "Further notes are in the agent's last message."]
+    return notes
+
+
+def asks_for_recheck(answer: str) -> bool:
+    """Say whether an agent that was to repair a failed check says that the work is not at fault."""
+    return any(one.is_own for one in _remarks(plain(answer).split("\n"), _RECHECK))
+
+
+def _remarks(lines: list[str], label: re.Pattern[str]) -> Iterator[_Field]:
+    """Find the lines that begin with a label.
+
+    A remark includes the indented lines below it, and the list that it introduces.
+    """
     for number, is_own in _unquoted(lines):
-        if not (is_own and (found := _NOTE.match(line := lines[number]))):
+        if not (found := label.match(line := lines[number])):
             continue
-        said = line[found.end() :]
-        introduces = line.rstrip("*_` ").endswith(":")
-        for below in lines[number + 1 : number + _MAX_NOTE_LINES]:
+        said, end = line[found.end() :], number + 1
+        introduces = line.rstrip("*_` ").endswith(":") or not said
+        for below in lines[end : number + _MAX_REMARK_LINES]:
             is_first = introduces and not said.rpartition(":")[2].strip("*_` ")
             goes_on = below.startswith((" ", "\t")) or (introduces and _OPTION.match(below))
-            if _NOTE.match(below) or not (goes_on or (is_first and not _REPORT_FIELD.match(below))):
+            is_other = _REPORT_FIELD.match(below) or _LABEL.match(below.lstrip("#*_ "))
+            if label.match(below) or not (goes_on or (is_first and not is_other)):
                 break
-            said += f" {below}"
-        if note := one_line(said, _MAX_NOTE_CHARACTERS):
-            notes[note] = None
-        if len(notes) > _MAX_NOTES:
-            return [*list(notes)[:-1], "Further notes are in the agent's last message."]
-    return list(notes)
+            said, end = f"{said} {below}", end + 1
+        value = one_line(said, _MAX_REMARK_CHARACTERS)
+        yield _Field(tuple(range(number, end)), "", found["label"], value, is_own)
 
 
 def _closing_lines(lines: list[str], task: str, *, is_log: bool) -> list[tuple[_Field, Status]]:
@@ -266,7 +297,8 @@ def _labelled_status(field: _Field, may_be_unknown: bool) -> Status | None:
 def read_review(answer: str) -> ReviewAnswer:
     """Read a reviewer's answer, which is either one object in `REVIEW_SCHEMA`, or text.
 
-    The closing verdict stands unless another one in the review is harsher.
+    The closing verdict stands unless another one in the review is harsher. An approval with a
+    serious finding counts as `risk`.
     """
     review = _review_object(answer)
     text = answer if review is None else plain(_as_text(review["findings"])).strip()
@@ -274,7 +306,11 @@ def read_review(answer: str) -> ReviewAnswer:
     fields = _fields(lines)
     verdicts = [(one, verdict) for one in fields if (verdict := _verdict_in(one))]
     on_tests = [one for one in fields if _is_about_edits_to_tests(one)]
-    findings = _findings(lines, verdicts, on_tests)
+    remarks = list(_remarks(lines, _FINDING))
+    lessons = [one for one in remarks if one.key == "lesson"]
+    in_lessons = {number for one in lessons for number in one.numbers}
+    kept = {number: line for number, line in enumerate(lines) if number not in in_lessons}
+    findings = _findings(kept, verdicts, on_tests)
     justified = [_is_justified(one) for one in on_tests]
     if review is not None:
         # A model that must answer in the schema may write the lines into its findings as well.
@@ -286,7 +322,24 @@ def read_review(answer: str) -> ReviewAnswer:
     afterword = " ".join(lines[max(verdict_lines, default=-1) + 1 :]) if verdict_lines else ""
     if verdict == "approve" and _WITHDRAWAL.search(_words(afterword)):
         verdict = None
-    return ReviewAnswer(verdict, verdict == "approve" and set(justified) == {True}, text, findings)
+    serious = _values(one for one in remarks if one.key not in (*_MINOR_LABELS, "lesson"))
+    if verdict == "approve" and serious:
+        verdict = "risk"
+    return ReviewAnswer(
+        verdict=verdict,
+        tests_justified=verdict == "approve" and set(justified) == {True},
+        text="\n".join(kept.values()) if len(kept) < len(lines) else text,
+        findings=findings,
+        serious=serious,
+        minor=_values(one for one in remarks if one.key in _MINOR_LABELS),
+        lessons=_values(one for one in lessons if one.is_own),
+    )
+
+
+def _values(remarks: Iterable[_Field]) -> tuple[str, ...]:
+    """List what the remarks say, but for those such as "Serious: none"."""
+    said = dict.fromkeys(one.value for one in remarks)
+    return tuple(one for one in said if not _NO_FINDING.fullmatch(_words(one.split(". ")[0])))
 
 
 def _review_object(answer: str) -> dict[str, Any] | None:
@@ -303,10 +356,12 @@ def _review_object(answer: str) -> dict[str, Any] | None:
 
 def _as_text(findings: object) -> str:
     """Word the findings of a review in JSON. Unless the schema is enforced, they may be a list."""
-    items = findings if isinstance(findings, list) else [findings or ""]
-    return "\n".join(
-        one if isinstance(one, str) else json.dumps(one, ensure_ascii=False) for one in items
-    )
+
+    def worded(one: object) -> str:
+        text = one if isinstance(one, str) else json.dumps(one, ensure_ascii=False)
+        return f"{one['severity']}: {text}" if isinstance(one, dict) and "severity" in one else text
+
+    return "\n".join(map(worded, findings if isinstance(findings, list) else [findings or ""]))
 
 
 _Reading = Literal["approve", "unclear", "risk", "reject"]
@@ -360,10 +415,10 @@ def _is_justified(field: _Field) -> bool:
 
 
 def _findings(
-    lines: list[str], verdicts: list[tuple[_Field, _Reading]], on_tests: list[_Field]
+    lines: dict[int, str], verdicts: list[tuple[_Field, _Reading]], on_tests: list[_Field]
 ) -> str:
     """Take the verdicts out of a review. What their lines say against the change stays."""
-    kept = dict(enumerate(lines))
+    kept = dict(lines)
     rulings = [(one, "approve" if _is_justified(one) else "unclear") for one in on_tests]
     for field, reading in (*verdicts, *rulings):
         if not field.is_own or not _QUALIFIERS.fullmatch(field.qualifier):

@@ -9,7 +9,7 @@ from pydantic import Field
 from cyberined.model.agent_answers import Verdict
 from cyberined.model.base import FrozenModel, evolve
 from cyberined.model.names import Oid
-from cyberined.text import abbreviate_list, one_line
+from cyberined.text import abbreviate_list, count, one_line
 
 DoubtKind = Literal[
     "risk",
@@ -172,6 +172,8 @@ class Review(FrozenModel):
     engine: str
     verdict: Verdict
     text: str
+    notes: tuple[str, ...] = Field(default=(), exclude_if=lambda notes: not notes)
+    """Its minor findings, which hold nothing."""
     tests_justified: bool = False
     """The task calls for the result's edits to guarded files."""
     saw_guarded_edits: bool = Field(default=False, exclude_if=lambda saw: not saw)
@@ -181,6 +183,11 @@ class Review(FrozenModel):
     @property
     def has_findings(self) -> bool:
         return self.verdict != "approve" and not self.error
+
+    @property
+    def outcome(self) -> str:
+        """The verdict, with the number of minor findings if there are any."""
+        return self.verdict + (f" with {count(len(self.notes), 'note')}" if self.notes else "")
 
     @property
     def holds_always(self) -> bool:

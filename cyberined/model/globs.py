@@ -15,7 +15,7 @@ from pydantic import AfterValidator
 from cyberined.text import escape_glob
 
 
-def _tidy(text: str) -> str:
+def tidy_glob(text: str) -> str:
     glob = posixpath.normpath(text.strip())
     if not text.strip() or re.search(r"[\x00-\x1f]", glob):
         raise ValueError("a glob is one line of text")
@@ -30,7 +30,7 @@ def _tidy(text: str) -> str:
     return f"{glob}/**" if names_directory and literal_prefix(glob) != glob else glob
 
 
-Glob = Annotated[str, AfterValidator(_tidy)]
+Glob = Annotated[str, AfterValidator(tidy_glob)]
 
 ONE_BYTE, ANY_NAME, ANY_PATH = "\0", "\1", "\2"  # no glob holds a control character
 

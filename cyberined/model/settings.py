@@ -18,7 +18,7 @@ from pydantic import (
 from cyberined.errors import suggest
 from cyberined.model.base import FrozenModel
 from cyberined.model.engine import EngineSpec
-from cyberined.model.globs import Glob
+from cyberined.model.globs import Glob, tidy_glob
 
 MIN_SWARM_WORKERS = 4
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -206,6 +206,28 @@ Variables = dict[
 ]
 
 
+def names_files(rule: str) -> bool:
+    """Say whether an entry of `review_rules` is a path or a glob, and not a rule in words."""
+    return re.fullmatch(r"[!-~]+", rule) is not None
+
+
+def _review_rule(text: str) -> str:
+    return tidy_glob(text) if names_files(text) else text
+
+
+ReviewRules = Annotated[
+    tuple[
+        Annotated[
+            str,
+            StringConstraints(strip_whitespace=True, min_length=1),
+            AfterValidator(_review_rule),
+        ],
+        ...,
+    ],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
 class Settings(FrozenModel):
     mode: Mode = "compete"
     fleet: Fleet = ()
@@ -226,6 +248,7 @@ class Settings(FrozenModel):
     order: Annotated[Literal["planned", "list", "any"], BeforeValidator(lower_case)] = "planned"
     cross_examine: bool = True
     review: bool = True
+    review_rules: ReviewRules = Field(default=(), exclude_if=_is_empty)
     repairs: Annotated[int, Field(ge=0, le=100)] = 2
     manual: bool = False
     pull_request: bool = False

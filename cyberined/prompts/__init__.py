@@ -27,6 +27,7 @@ _ADVISORY = (
     "backlog",
     "setup",
     "limits",
+    "rules",
 )
 """Values that only advise an agent. Its finished job is not run again when they change."""
 

@@ -475,10 +475,10 @@ def _about_the_request(run: Run) -> dict[str, object]:
 
 def _about_the_result(run: Run) -> dict[str, object]:
     result, review = run.decided, run.decided.review
-    has_findings = review and review.has_findings
+    answer = read_review(review.text) if review and review.has_findings else None
     return dict(result.choice) | {
         "not_reviewed": why_not_reviewed(run),
-        "finding": one_line(read_review(review.text).findings) if review and has_findings else None,
+        "finding": one_line(" ".join(answer.serious) or answer.findings) if answer else None,
     }
 
 

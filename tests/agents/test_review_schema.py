@@ -22,7 +22,7 @@ def test_a_review_in_the_schema_is_read(program: str, lab: Lab, harness: Harness
     review = {"findings": "All there.", "tests_justified": True, "verdict": "approve"}
     lab.script(Rule(say=json.dumps(review)))
 
-    assert review_by(program, harness) == ("approve", True, "All there.", "All there.")
+    assert review_by(program, harness)[:4] == ("approve", True, "All there.", "All there.")
     [request] = lab.requests()
     assert request.schema_sent == REVIEW_SCHEMA
 
@@ -31,7 +31,7 @@ def test_a_review_in_the_schema_is_read(program: str, lab: Lab, harness: Harness
 def test_a_review_in_text_costs_no_further_call(program: str, lab: Lab, harness: Harness) -> None:
     lab.script(Rule(say=IN_TEXT))
 
-    assert review_by(program, harness) == ("reject", False, IN_TEXT, "No tax.")
+    assert review_by(program, harness)[:4] == ("reject", False, IN_TEXT, "No tax.")
     assert len(lab.requests()) == 1
 
 

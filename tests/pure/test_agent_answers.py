@@ -380,7 +380,7 @@ class TestTheReview:
         ],
     )
     def test_the_findings_lose_the_verdict_but_not_its_reason(self, answer, findings):
-        assert read_review(answer)[2:] == (answer, findings)
+        assert read_review(answer)[2:4] == (answer, findings)
 
     @pytest.mark.parametrize(
         ("answer", "expected"),
@@ -398,7 +398,40 @@ class TestTheReview:
         ],
     )
     def test_an_answer_in_the_schema_is_read(self, answer, expected):
-        assert read_review(answer) == expected
+        assert read_review(answer)[:4] == expected
+
+    @pytest.mark.parametrize(
+        ("said", "serious", "minor"),
+        [
+            (
+                "SERIOUS: a.py:3 drops\n  the table\nMINOR: a typo",
+                ["a.py:3 drops the table"],
+                ["a typo"],
+            ),
+            ("1. **Critical**: a\r\n- [major] b\r\n* Nit - c", ["a", "b"], ["c"]),
+            ("## Serious findings\n\n- a\n\n## Minor\nb", ["- a"], ["b"]),
+            ("Serious: none. All is well.\n**Minor issues:** N/A\n## Serious", [], []),
+            ("SERIOUS: None, if passed, crashes it", ["None, if passed, crashes it"], []),
+            ("Serious bugs are rare.\n| SERIOUS: a\n> SERIOUS: b\n~~SERIOUS: c~~", [], []),
+        ],
+    )
+    def test_only_a_serious_finding_overrules_an_approval(self, said, serious, minor):
+        for answer in (f"{said}\nVERDICT: approve", review_in_json(said)):
+            review = read_review(answer)
+            assert (list(review.serious), list(review.minor)) == (serious, minor)
+            assert review.verdict == ("risk" if serious else "approve")
+
+    def test_a_finding_in_json_keeps_its_severity(self):
+        assert read_review(review_in_json([{"severity": "serious", "text": "a"}])).verdict == "risk"
+
+    @pytest.mark.parametrize("said", ["MINOR: a", "It loses data.\nMINOR: a"])
+    def test_minor_findings_never_turn_a_rejection_into_an_approval(self, said):
+        review = read_review(f"{said}\nVERDICT: reject")
+        assert (review.verdict, review.holds_for_minor_findings) == ("reject", True)
+
+    def test_lessons_are_taken_out_of_the_text(self):
+        review = read_review("SERIOUS: a\n**Lesson:** Run\n  make.\nLESSON: none\nVERDICT: reject")
+        assert (review.lessons, review.text) == (("Run make.",), "SERIOUS: a\nVERDICT: reject")
 
     def test_the_schema_has_the_verdict_last(self):
         assert REVIEW_SCHEMA["required"] == ["findings", "tests_justified", "verdict"]
@@ -410,6 +443,7 @@ class TestTheReview:
         *(("", piece) for piece in (" ", "`", "*", "1", "[", "status: ", "<b", "| ", "my ")),
         *(("Verdict", piece) for piece in (" ", "-", ": approve")),
         ("```\n", "A:\n"),
+        *(("", piece) for piece in ("SERIOUS:\n", "LESSON: a\n b\n")),
         ("", f"STATUS: done, {'and so on ' * 50}\n"),
         ("", f"## Verdict\n{'and so on ' * 50}\n"),
     ],

@@ -243,7 +243,7 @@ def _opinions(run: RunReport) -> Iterator[_Section]:
         yield escape_controls(f"Judge: {analysis.engine} ({letters})"), _pairs(texts)
     if review := run.review:
         yield (
-            escape_controls(f"Review by {review.engine}: {review.verdict}"),
+            escape_controls(f"Review by {review.engine}: {review.outcome}"),
             _lines([review.text.strip()]),
         )
     if closing := run.closing_review:
