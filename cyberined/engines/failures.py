@@ -12,11 +12,13 @@ _KIND_OF_CODE: dict[str, FailureKind] = {
     **dict.fromkeys(("authentication_failed", "authentication_error", "invalid_api_key"), "login"),
     **dict.fromkeys(("billing_error", "insufficient_quota"), "credit"),
     **dict.fromkeys(("rate_limit", "rate_limit_error", "usage_limit_reached"), "limit"),
+    **dict.fromkeys(("overloaded_error", "server_overloaded", "server_is_overloaded"), "overload"),
 }
 _KIND_OF_STATUS: dict[int, FailureKind] = {
     HTTPStatus.UNAUTHORIZED: "login",
     HTTPStatus.PAYMENT_REQUIRED: "credit",
     HTTPStatus.TOO_MANY_REQUESTS: "limit",
+    **dict.fromkeys((500, 502, 503, 504, 529), "overload"),  # the last is Anthropic's own
 }
 # The providers' own words, for causes that they send under a status that means something else.
 _MISLEADING_STATUS: dict[FailureKind, str] = {
@@ -39,12 +41,14 @@ _WITHOUT_STATUS: dict[FailureKind, str] = {
         r"rate[ _-]?limit|too many requests|usage[ _]limit|hit your .{0,30}limit"
         r"|quota|resource[ _]exhausted|exhausted your capacity|请求较多|请求过于频繁"
     ),
+    "overload": r"overloaded|at capacity|experiencing high demand|service unavailable",
 }
 # A line that is an error about the account from its first word on, which no test report is.
 _STATEMENT = re.compile(
     r"(?:(?:api )?error:? |fatal: )?(?:"
     r"(?:openai|anthropic|litellm)\.\w+Error: "
-    r"|(?:HTTP |status )?(?:401|402|429)(?:$|: | [{(]| too| un| pay)"
+    r"|(?:HTTP |status )?(?:401|402|429|503|529)(?:$|: | [{(]| too| un| pay| overl| service)"
+    r"|overloaded(?:$|[.:])|(?:selected |the )?model is (?:at capacity|overloaded)"
     r"|(?:claude ai )?(?:usage|rate)[ -]limit (?:reached|exceeded|hit)|too many requests"
     r"|you(?:.ve| have)? (?:hit|reached|exceeded) your |quota exceeded|not logged in"
     r"|(?:your )?credit balance|insufficient (?:balance|credit|quota)|out of credits"
@@ -107,7 +111,10 @@ def failure_stated_in(output: str) -> FailureKind:
 
 
 def reset_time(message: str, now: datetime) -> datetime | None:
-    """Parse `retry in 1h5m`, a timestamp, or `Try again at 3:05 PM` in the time zone of `now`."""
+    """Parse `retry in 1h5m`, a timestamp, or `Try again at 3:05 PM` in the time zone of `now`.
+
+    A time of day has had its seconds cut off, so it stands for the end of its minute.
+    """
     if wait := _WAIT.search(message):
         spans = re.findall(_SPAN, wait[1].lower())
         with suppress(OverflowError):
@@ -124,5 +131,5 @@ def reset_time(message: str, now: datetime) -> datetime | None:
             day = datetime.strptime(f"{date} {year}", "%b %d %Y") if date else now
             hours = int(hour) % 12 + 12 * (half == "P")
             moment = datetime(day.year, day.month, day.day, hours, int(minute), tzinfo=now.tzinfo)
-            return moment.astimezone(UTC)
+            return moment.astimezone(UTC) + timedelta(minutes=1)
     return None

@@ -53,7 +53,9 @@ def _price(tokens: Tokens, model: str, provider: str) -> float | None:
         cache_write_tokens=tokens.cache_write,
     )
     # A gateway under a name of the user's is taken to charge what the model's maker does.
-    for name, seller in ((model, provider or None), (model.rpartition("/")[2], None)):
+    # An id that no maker knows may be Bedrock's, such as `us.anthropic.claude-opus-4-6-v1`.
+    bare = model.rpartition("/")[2]
+    for name, seller in ((model, provider or None), (bare, None), (bare, "aws")):
         with suppress(LookupError, ValueError):
             return float(genai_prices.calc_price(usage, name, provider_id=seller).total_price)
     return None

@@ -8,7 +8,7 @@ from datetime import datetime
 
 from cyberined.engines.base import EngineError, Environment, SessionFiles
 from cyberined.engines.failures import ReportedError, reset_time
-from cyberined.model.engine import MAX_ANSWER_BYTES, FailureKind, Session, Usage
+from cyberined.model.engine import MAX_ANSWER_BYTES, TEMPORARY, FailureKind, Session, Usage
 from cyberined.text import one_line
 
 _SUBJECT_KEYS = (
@@ -25,9 +25,11 @@ _SUBJECT_KEYS = (
 _SESSION_ID = re.compile(r"[0-9A-Za-z][\w-]{7,63}", re.ASCII)
 _STDERR_LINES = 3
 _MAX_ERROR_CHARACTERS = 4000
+_MAX_RETRIES = 10
 _HINTS = {
     "credit": "add credit to the account, or use another engine",
     "limit": "wait for the limit to reset, or use another engine",
+    "overload": "wait, or use another engine",
 }
 
 
@@ -48,7 +50,7 @@ class Transcript(ABC):
         self._has_replied = False
         self._earlier_totals = earlier.totals if earlier else Usage()
         self._usage = Usage()
-        self._login_failures = 0
+        self._login_failures = self._retries = 0
         self._last_stderr: deque[str] = deque(maxlen=_STDERR_LINES)
         self._first_stderr: list[str] = []
         self.answer = ""
@@ -94,7 +96,7 @@ class Transcript(ABC):
 
     def on_tool_call(self, name: str, arguments: Mapping[str, object]) -> None:
         self._environment.report_tool_call(self._describe(name, arguments))
-        self._login_failures = 0
+        self._login_failures = self._retries = 0
 
     def on_denial(self, name: str, arguments: Mapping[str, object]) -> None:
         """Note a tool call that a permission rule or a sandbox refused."""
@@ -133,11 +135,14 @@ class Transcript(ABC):
         return totals.since(self._earlier_totals)
 
     def on_retry(self, error: ReportedError) -> None:
-        """Stop the CLI if retrying cannot help. It may wait out an outage or a rate limit."""
+        """Stop the CLI if retrying cannot help. It may wait out a short outage or rate limit."""
         error = error._replace(message=error.message[:_MAX_ERROR_CHARACTERS])
         self._login_failures = self._login_failures + 1 if error.kind == "login" else 0
+        self._retries += error.kind in TEMPORARY
         # One refusal may only mean that a token has expired, which the CLI then renews.
-        if self._login_failures > 1 or error.kind == "credit" or error.is_usage_limit:
+        is_futile = self._login_failures > 1 or error.kind == "credit" or error.is_usage_limit
+        # Some CLIs would retry until the job's timeout, which would use up its turn.
+        if is_futile or self._retries > _MAX_RETRIES:
             raise self.failure(str(error), error.kind)
         self.on_error(f"{error}; retrying")
 
@@ -148,7 +153,7 @@ class Transcript(ABC):
         hint = self._login_hint if kind == "login" else _HINTS.get(kind, "see the job's log")
         resets_at = self.resets_at or reset_time(message, datetime.now())
         detail = f"{self._program}: {one_line(message).rstrip('.')}; {hint}"
-        return EngineError(kind, detail, resets_at if kind == "limit" else None)
+        return EngineError(kind, detail, resets_at if kind in TEMPORARY else None)
 
     def _describe(self, name: str, arguments: Mapping[str, object]) -> str:
         subject = next((str(arguments[key]) for key in _SUBJECT_KEYS if arguments.get(key)), "")

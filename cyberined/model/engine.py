@@ -22,13 +22,16 @@ FailureKind = Literal[
     "login",  # not logged in, or the key was refused
     "credit",  # the account has no money left
     "limit",  # a usage limit or a rate limit: waiting helps
+    "overload",  # the provider is overloaded or down: waiting helps
     "missing",  # the program is not installed, or no worker offers it
     "timeout",
     "interrupted",  # the run was cancelled, or its driver or worker died
     "setup",  # the job got no worktree, or `setup` failed there; no agent started
     "other",
 ]
-UNAVAILABLE: frozenset[FailureKind] = frozenset({"login", "credit", "limit"})
+TEMPORARY: frozenset[FailureKind] = frozenset({"limit", "overload"})
+"""The failures that pass by themselves, so that a job waits for their end."""
+UNAVAILABLE: frozenset[FailureKind] = TEMPORARY | {"login", "credit"}
 """The failures that say nothing about the job, so that another engine may just carry on."""
 
 

@@ -23,6 +23,9 @@ OVER_QUOTA = "You exceeded your current quota, please check your plan and billin
         ("API key not valid. Please pass a valid API key.", "login"),
         ("exceeded retry limit, last status: 429 Too Many Requests", "limit"),
         ("You've hit your 5-hour limit", "limit"),
+        ("Selected model is at capacity. Please try a different model.", "overload"),
+        ("We're currently experiencing high demand, which may cause temporary errors", "overload"),
+        ("unexpected status 503 Service Unavailable", "overload"),
         ("cannot parse line 401 of the file", "other"),
         ("the prompt exceeds the context limit", "other"),
     ],
@@ -40,8 +43,8 @@ NOW = datetime(2030, 6, 1, 10, 0, tzinfo=timezone(timedelta(hours=2)))
         ("Please retry in 12.5s.", NOW + timedelta(seconds=12.5)),
         ("Your quota will reset after 1h2m3s.", NOW + timedelta(seconds=3723)),
         ("Try again in 2 days, 5 minutes", NOW + timedelta(days=2, minutes=5)),
-        ("Try again at 12:05 PM.", datetime(2030, 6, 1, 10, 5, tzinfo=UTC)),
-        ("or try again at Jun 3rd, 2030 12:30 AM.", datetime(2030, 6, 2, 22, 30, tzinfo=UTC)),
+        ("Try again at 12:05 PM.", datetime(2030, 6, 1, 10, 6, tzinfo=UTC)),
+        ("or try again at Jun 3rd, 2030 12:30 AM.", datetime(2030, 6, 2, 22, 31, tzinfo=UTC)),
         ("Try again at Feb 31st, 2030 1:00 AM.", None),
         ("Retry in 9999999 days", None),
         ("Try again later.", None),
@@ -96,6 +99,8 @@ def test_login_and_history_are_found_where_a_variable_moves_them(
         (ReportedError("unexpected status 400: no file tests/test_rate_limit.py"), "other"),
         (ReportedError("Try later", 429, "insufficient_quota"), "credit"),
         (ReportedError("No", 401), "login"),
+        (ReportedError("Overloaded", 529), "overload"),
+        (ReportedError("The operator + is overloaded twice", 400), "other"),
     ],
 )
 def test_a_code_or_a_status_outranks_the_wording(error: ReportedError, kind: str) -> None:
@@ -107,6 +112,8 @@ def test_a_code_or_a_status_outranks_the_wording(error: ReportedError, kind: str
     [
         ("Usage limit reached. Try again in 2h", "limit"),
         ("API Error: 429 {}", "limit"),
+        ("API Error: 529 Overloaded", "overload"),
+        ("error: overloaded function is ambiguous", "other"),
         ("Error: Invalid API key", "login"),
         ("openai.RateLimitError: Error code: 429 - insufficient_quota", "credit"),
         ("FAILED tests/test_rate_limit.py::test_unauthorized - assert 401 == 200", "other"),
@@ -132,4 +139,5 @@ def test_tokens_are_priced_by_the_request_and_cached_ones_cost_less() -> None:
     assert ((one + cached).cached_tokens, (Usage() + one).cost_estimated) == (90_000, True)
     reported = usage_of(Tokens(1, 1), "gpt-6.2-sol", cost_usd=5)
     assert reported == Usage(input_tokens=1, output_tokens=1, cost_usd=5)
+    assert usage_of(Tokens(1, 1), "us.anthropic.claude-sonnet-4-5-20250929-v1:0").cost_usd
     assert usage_of(Tokens(1, 1), "unheard-of") == Usage(input_tokens=1, output_tokens=1)

@@ -6,6 +6,7 @@ from email.utils import format_datetime
 import pytest
 
 from cyberined.engines.base import EngineError
+from cyberined.engines.chat_api.client import ErrorBody, response_error
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
 from tests.api.job import KEY, SCHEMA, Job
@@ -29,15 +30,30 @@ RETRYABLE = {
     "rate limit": (refuses(429), "limit", "HTTP 429"),
     "odd Retry-After": (refuses(429, retry_after="soon"), "limit", "HTTP 429"),
     "credit in flight": (refuses(402, retry_after="0"), "credit", "HTTP 402"),
-    "gateway page": (Reply(b"<h1>down</h1>", 503), "other", "HTTP 503: <h1>down</h1>"),
+    "gateway page": (Reply(b"<h1>down</h1>", 503), "overload", "HTTP 503: <h1>down</h1>"),
     "hang-up": (HANGS_UP, "other", "could not be reached"),
-    "error in a 200": (Reply({"error": {"message": "host down"}}), "other", "host down"),
+    "error in a 200": (Reply({"error": {"message": "host down"}}), "overload", "host down"),
     "error in a choice": (Reply({"choices": [{"error": {"code": 429}}]}), "limit", "429"),
     "only keep-alives": (Reply(b"\n\n\n"), "other", "an empty body"),
     "no choices": (Reply({"choices": []}), "other", "empty answer"),
     "empty content": (says(" \n"), "other", "empty answer"),
     "broken off": (says("{", finish="insufficient_system_resource"), "other", "broke off"),
 }
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (400, "context_length_exceeded", "Input tokens exceed the configured limit"),
+        (400, "", "Please reduce the length of the messages or completion."),
+        (400, "invalid_request_error", "prompt is too long: 213462 tokens > 200000 maximum"),
+        (500, "", "the request exceeds the available context size"),
+    ],
+)
+def test_a_full_context_is_known_by_its_code_or_words(status: int, code: str, message: str) -> None:
+    error = response_error(status, ErrorBody(code=code, message=message), "")
+
+    assert (error.context_is_full, error.kind, error.retryable) == (True, "other", False)
 
 
 @pytest.mark.parametrize(("reply", "kind", "words"), PERMANENT.values(), ids=PERMANENT)

@@ -27,13 +27,16 @@ from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import Endpoint
 from cyberined.engines.settings_files import LenientModel, nested
-from cyberined.model.engine import MAX_ANSWER_BYTES, FailureKind, Usage
+from cyberined.model.engine import MAX_ANSWER_BYTES, TEMPORARY, FailureKind, Usage
 from cyberined.system.http import parse_retry_after
 from cyberined.system.tasks import awake_timeout
 from cyberined.text import duration, one_line
 
 Json = dict[str, Any]
-_CONTEXT_OVERFLOW = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
+_CONTEXT_OVERFLOW = re.compile(  # in an error's code, or in the words of a server that has none
+    r"context[ _](length|size|window)|prompt is too long|reduce the length of the messages",
+    re.IGNORECASE,
+)
 _ABOUT_IMAGES = re.compile(r"image|\bvision|multi-?modal", re.IGNORECASE)
 _FATAL_FINISH_REASONS = {
     "length": "cut its answer off at the model's length limit",
@@ -200,10 +203,11 @@ def response_error(status: int, error_body: ErrorBody, retry_after_header: str) 
         error.retryable = wait is not None
     elif error.kind == "limit":
         error.retryable = True
-    elif error.kind == "other":
+    elif error.kind != "login":
         is_too_large = status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-        error.context_is_full = is_too_large or bool(_CONTEXT_OVERFLOW.search(message))
-        error.retryable = not error.context_is_full and (
+        if is_too_large or _CONTEXT_OVERFLOW.search(f"{name} {message}"):
+            return ChatError(message, context_is_full=True, status=status)
+        error.retryable = (
             status == HTTPStatus.REQUEST_TIMEOUT or status >= HTTPStatus.INTERNAL_SERVER_ERROR
         )
     return error
@@ -342,7 +346,7 @@ class Chat:
         try:
             completion = await self._complete(payload | {"messages": messages})
         except ChatError as error:
-            if error.kind != "other" or error.context_is_full:
+            if error.kind not in ("other", "overload") or error.context_is_full:
                 raise
             if is_marked and error.status in _INVALID_REQUEST:  # a gateway may not know the marks
                 self._marks_cache = False
@@ -411,7 +415,7 @@ class Chat:
         detail = self._describe(error)
         if error.context_is_full:
             return ContextFullError(error.kind, detail)
-        if error.kind == "limit" and error.retry_after is not None:
+        if error.kind in TEMPORARY and error.retry_after is not None:
             resets_at = datetime.now(UTC) + timedelta(seconds=error.retry_after)
             return EngineError(error.kind, detail, resets_at)
         return EngineError(error.kind, detail)
