@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 
 from cyberined.errors import CyberineError
@@ -115,7 +115,8 @@ async def _all_landed(ctx: RunContext, others: Sequence[RunId]) -> None:
     compared: object = None
     pending: dict[RunId, str] = {}
     async with waiting("waiting for another run") as report:
-        while (now() - began).total_seconds() < _MAX_WAIT_HOURS * 3600:
+        while True:
+            looked_at = now()  # read first, as the machine may sleep at any point below
             for other in others:
                 with suppress(UnreadableRunError):  # it may yet be repaired
                     if journal := await Journal.open(repo, other):
@@ -124,17 +125,19 @@ async def _all_landed(ctx: RunContext, others: Sequence[RunId]) -> None:
             admitted = [run for run in (ctx.run, *runs) if run.admitted]
             tips = [await repo.store.resolve(run.config.target_ref) for run in admitted]
             if any(run.needs_the_daemon for run in runs):
-                began = now()  # it is on its way, if only through a pull request's review
+                began = looked_at  # it is on its way, if only through a pull request's review
             if (runs, tips) != compared:  # comparing starts git, which is too much for every poll
                 compared = (runs, tips)
                 pending = {other: f"{other} to land" for other in others if other not in known}
                 pending |= await _pending(repo, runs, ctx.config, hint)
             if not pending:
                 return
+            if looked_at - began > timedelta(hours=_MAX_WAIT_HOURS):
+                late = abbreviate_list(list(pending))
+                fact = f"{late} did not land within {_MAX_WAIT_HOURS} hours"
+                raise CyberineError(fact, hint=hint)
             await report("; ".join(text + _suspension(repo, one) for one, text in pending.items()))
             await asyncio.sleep(_POLL_SECONDS)
-    late = abbreviate_list(list(pending))
-    raise CyberineError(f"{late} did not land within {_MAX_WAIT_HOURS} hours", hint=hint)
 
 
 async def _pending(
