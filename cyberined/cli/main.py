@@ -39,10 +39,10 @@ def command(operation: Callable[..., Coroutine[Any, Any, int | None]]) -> Callab
 
 
 def launch(app: typer.Typer, module: str, name: str) -> None:
-    if sys.getfilesystemencoding() != "utf-8":
-        from cyberined.system.process import restart_in_utf8  # seldom needed
+    if sys.getfilesystemencoding() != "utf-8":  # git's texts are UTF-8 in any locale
+        from cyberined.system.process import restart  # seldom needed
 
-        restart_in_utf8(module)
+        restart(module)  # in UTF-8 mode
     collect_garbage_less_often()
     app(prog_name=name)
 

@@ -39,7 +39,7 @@ async def run_daemon(paths: Sequence[Path], *, until_idle: bool = False) -> None
     for path in paths:
         await Client.open(path)  # a wrong argument is reported at once
     servers = (_serve(path, until_idle) for path in paths)
-    await supervised(all_of(servers) if paths else _follow_registry())
+    await supervised(all_of(servers) if paths else _follow_registry(), "cyberined.cli.daemon")
 
 
 async def _follow_registry() -> None:
@@ -110,7 +110,7 @@ async def run_worker(name: str | None) -> None:
             count(site.agents, "agent"),
             "in the sandbox" if sandbox.confines else "with no sandbox",
         )
-        await supervised(WorkerService(site).serve(client, offers))
+        await supervised(WorkerService(site).serve(client, offers), "cyberined")
 
 
 async def _offers(user_only: UserOnlySettings) -> list[str]:

@@ -12,6 +12,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
 from cyberined.git.watch import RESCAN_SECONDS, watch_refs
 from cyberined.model.names import COMMANDS, REQUESTS, RUNS
+from cyberined.system import package
 from cyberined.system.tasks import first_of
 from cyberined.text import one_line
 
@@ -71,7 +72,8 @@ class Server:
                     intake = [] if until_idle else [self._reconciler.take_labelled_issues()]
                     await first_of(self._scan_until(until_idle), watching, *intake)
                 finally:
-                    if lock:
+                    # Those who wait for a run must not give up on a daemon that restarts.
+                    if lock and not package.has_changed():
                         lock.release()
                 # Whoever submitted while the lock was still held is counting on this daemon.
                 if not await self._scan():

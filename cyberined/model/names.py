@@ -15,6 +15,7 @@ WaitPhase = Literal[
     "waiting for another run",
     "waiting for the remote",
     "waiting for the daily budget",
+    "paused",
 ]
 REQUESTS = "refs/cyberine/requests/"
 CLAIMS = "refs/cyberine/claims/"

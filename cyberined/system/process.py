@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
-from cyberined.system import reaper
+from cyberined.system import package, reaper
 from cyberined.system.tasks import awake_timeout, in_thread
 
 # A hook sets these, and they beat the working directory: a child would act on the wrong
@@ -124,6 +124,7 @@ async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeo
     A deadline (`TimeoutError`), a cancellation and an exception from a sink each stop it first.
     The reaper keeps the deadline, so it holds even while this process is suspended.
     """
+    await package.until_settled()
     psutil_spec = find_spec("psutil")
     assert psutil_spec
     assert psutil_spec.origin
@@ -165,8 +166,8 @@ def detach(
     )
 
 
-def restart_in_utf8(module: str) -> None:
-    """Restart in UTF-8 mode, as git's messages, notes and prompts are UTF-8 in any locale."""
+def restart(module: str) -> None:
+    """Replace this process with a new start of the module, with the same arguments."""
     os.execv(sys.executable, [*module_command(module), *sys.argv[1:]])
 
 
