@@ -19,9 +19,10 @@ from cyberined.lazy import lazy_imports
 from cyberined.model.names import SETTINGS_FILE, Oid, RunId
 from cyberined.model.request import Request
 from cyberined.model.states import State
-from cyberined.runs import archive, liveness, lookup, reports
+from cyberined.runs import archive, lessons, liveness, lookup, reports
 from cyberined.runs.backlog_reports import ItemSummary
 from cyberined.runs.journal import Event, Journal
+from cyberined.runs.lessons import Lesson
 from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, find_run, run_for
 from cyberined.runs.reports import EngineStats, RunReport, RunSummary
 from cyberined.system.locks import Holder
@@ -60,6 +61,7 @@ __all__ = [
     "Event",
     "Inbox",
     "ItemSummary",
+    "Lesson",
     "OnStart",
     "Request",
     "RunReport",
@@ -202,6 +204,10 @@ class Client:
 
     async def stats(self) -> list[EngineStats]:
         return await reports.engine_stats(self.repo)
+
+    async def lessons(self) -> list[Lesson]:
+        """List what reviewers have told the authors of later tasks, the latest last."""
+        return await lessons.read_lessons(self.repo.store)
 
     def driver_of(self, run_id: str) -> Holder | None:
         return liveness.driver_of(self.repo, RunId(run_id))
@@ -460,6 +466,10 @@ class Client:
 
     async def validate_push(self, refs: Mapping[str, Oid], push_options: list[str]) -> None:
         await admit.validate_push(self.repo, refs, push_options)
+
+    async def remove_lessons(self, names: Sequence[str]) -> list[Lesson]:
+        """Remove and return the lessons with these ids, and those from runs with these ids."""
+        return await lessons.remove_lessons(self.repo.store, names)
 
     async def run_id_for(self, request_ref: str, oid: Oid) -> RunId:
         run_id, is_claimed = await run_for(self.repo, request_ref, oid)

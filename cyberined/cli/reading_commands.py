@@ -1,4 +1,4 @@
-"""The commands that only read."""
+"""The commands that show what is there, and start no work."""
 
 import re
 from contextlib import suppress
@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import cyberined
 from cyberined.cli.arguments import AsJson, OptionalId, Text, open_client
-from cyberined.cli.output import print_json
+from cyberined.cli.output import print_json, print_out
 from cyberined.errors import UsageError
 from cyberined.lazy import lazy_imports
 
@@ -137,4 +137,31 @@ async def stats(as_json: AsJson = False) -> None:
         run_list.print_stats(found)
 
 
-READING_COMMANDS = (inbox, status, show, logs, diff, agents, stats)
+async def lessons(
+    remove: Annotated[
+        list[str] | None,
+        Option(metavar="ID", help="Remove this lesson, or all from this run. May be repeated."),
+    ] = None,
+    markdown: Annotated[
+        bool, Option("--markdown", help="Print them as a section for AGENTS.md.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List what reviewers have told the authors of later tasks in this repository."""
+    if markdown and (remove or as_json):
+        raise UsageError("--markdown goes with no other option", hint="Give them one at a time.")
+    client = await open_client()
+    found = await (client.remove_lessons(remove) if remove else client.lessons())
+    if as_json:
+        print_json([one.model_dump(mode="json") for one in found])
+    elif markdown:
+        if found:
+            print_out("\n## Lessons from reviews\n\n" + "\n".join(f"- {one.text}" for one in found))
+    elif remove:
+        print_out("\n".join(f"Removed {one.id}: {one.text}" for one in found))
+    else:
+        listed = "\n".join(f"{one.id}  from {one.run}\n  {one.text}" for one in found)
+        print_out(listed or "No review in this repository has stated a lesson.")
+
+
+READING_COMMANDS = (inbox, status, show, logs, diff, agents, stats, lessons)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Coroutine, Sequence
 from typing import Any
 
 from cyberined.engines.registry import agent_settings
+from cyberined.errors import CyberineError
 from cyberined.git.commits import is_ancestor
 from cyberined.git.diff import SYMLINK, Change, changes, diff_text, read_matching, with_changes
 from cyberined.judging.check import CheckVerdict
@@ -21,6 +22,7 @@ from cyberined.model.settings import names_files
 from cyberined.model.steps import JobResult, Prompt
 from cyberined.prompts import render
 from cyberined.runs.context import RunContext
+from cyberined.runs.lessons import add_lessons
 from cyberined.system.tasks import task_group
 from cyberined.text import both_ends, escape_controls, plain, shortened
 
@@ -50,6 +52,8 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[Doubt]
     for again in range(2 * ctx.run.attempt):
         job = await ctx.steps.job("review", "review", engines, commit, asked, variant=variant)
         answer = read_review(job.answer)
+        if answer.lessons:
+            await _keep_lessons(ctx, answer.lessons)
         text = both_ends(answer.text, _KEPT_CHARACTERS)
         is_settled = answer.verdict and (again or not answer.holds_for_minor_findings)
         if is_settled or (job.failure and job.failure.kind != "other"):
@@ -104,6 +108,13 @@ async def _prompt(
         **await _failures_seen(ctx, work.tests),
         **await _since_the_last_review(ctx, work),
     )
+
+
+async def _keep_lessons(ctx: RunContext, lessons: Sequence[str]) -> None:
+    try:
+        await add_lessons(ctx.repo.store, ctx.run.id, lessons)
+    except CyberineError as error:
+        await ctx.journal.notice(f"the reviewer's lesson was not kept: {error}")
 
 
 async def _project_rules(ctx: RunContext) -> str:

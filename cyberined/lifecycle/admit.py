@@ -63,6 +63,7 @@ from cyberined.planning.planner import sizes_of
 from cyberined.redaction import Secrets
 from cyberined.runs.archive import ARCHIVES
 from cyberined.runs.journal import Journal
+from cyberined.runs.lessons import LESSONS
 from cyberined.runs.lookup import NotClaimedError, find_run
 from cyberined.sandbox.choice import sandbox_for
 from cyberined.system.files import user_path, write_atomically
@@ -70,7 +71,16 @@ from cyberined.text import one_line, utf8_safe
 from cyberined.workers.temporal import temporal_settings_for
 from cyberined.workspace.collect import pin
 
-_WRITTEN_BY_CYBERINE = (RUNS, RESULTS, CLAIMS, ARCHIVES, EDITS, UPSTREAM, "refs/notes/cyberine/")
+_WRITTEN_BY_CYBERINE = (
+    RUNS,
+    RESULTS,
+    CLAIMS,
+    ARCHIVES,
+    EDITS,
+    UPSTREAM,
+    LESSONS,
+    "refs/notes/cyberine/",
+)
 _INHERITED = {"land", "landing", "manual", "pull_request", "review", "repairs", "limits"}
 _MAX_EARLIER_TASK_CHARACTERS = 8000
 _QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")

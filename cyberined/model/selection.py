@@ -55,8 +55,10 @@ class Contest(FrozenModel):
     start: Oid
     fleet: tuple[str, ...]
     escalated_because: str | None = None
-    lessons: str = ""
-    """What the competitors are told about the swarm that failed before."""
+    earlier_attempts: str = Field(
+        default="", validation_alias="lessons", serialization_alias="lessons"
+    )
+    """What the competitors are told about the swarm or the competitor that failed before."""
     unfinished_chunks: tuple[str, ...] = ()
     doubts: tuple[Doubt, ...] = ()
     """About the work that `start` already holds."""

@@ -3,20 +3,21 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from cyberined.git.diff import size
+from cyberined.git.diff import list_files, size
 from cyberined.judging.baseline import run_check
 from cyberined.judging.check import require_runnable_check, verify
 from cyberined.judging.cross_test import evaluate_new_tests_ahead, retest_disputes
+from cyberined.judging.guarded_files import is_test
 from cyberined.judging.review import check_while_reviewing
 from cyberined.model.base import evolve
 from cyberined.model.doubts import Doubt, about_the_job
 from cyberined.model.engine import sum_known
 from cyberined.model.selection import MERGED, Candidate, Contest, Decider, Selection
 from cyberined.model.states import Failed, Stop
-from cyberined.model.steps import CheckResult, JobResult
+from cyberined.model.steps import CheckResult, JobResult, Prompt
 from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext, turn_for
-from cyberined.system.tasks import all_of
+from cyberined.system.tasks import all_of, in_thread
 from cyberined.text import abbreviate_list, first_and_last_lines, last_lines, one_line
 from cyberined.workspace.collect import collect_kept_worktrees, mark_collected
 
@@ -68,7 +69,7 @@ async def race(
         "implement",
         [contest.competitors()[name]],
         contest.start,
-        ctx.prompt("attempt", lessons=contest.lessons),
+        await _first_prompt(ctx, contest),
         follow_up=follow_up,
         lane=name,
         keep_worktree=ctx.settings.manual,
@@ -77,6 +78,19 @@ async def race(
     )
     return await check_candidate(
         ctx, candidate_from(ctx, name, job), is_alone=len(contest.fleet) == 1
+    )
+
+
+async def _first_prompt(ctx: RunContext, contest: Contest) -> Prompt:
+    async def has_tests() -> bool:
+        paths = await list_files(ctx.git, contest.start)
+        return await in_thread(any, map(is_test, reversed(paths)))
+
+    return ctx.prompt(
+        "attempt",
+        earlier_attempts=contest.earlier_attempts,
+        has_rivals=len(contest.fleet) > 1,
+        has_tests=await ctx.steps.shared(("has tests", contest.start), has_tests),
     )
 
 

@@ -50,16 +50,17 @@ async def first_passing(ctx: RunContext, contest: Contest) -> list[Candidate]:
 
 async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
     """Run one at a time, in fleet order, each told why the last one failed."""
-    tried, lessons = [], contest.lessons
+    tried, earlier = [], contest.earlier_attempts
     for name in contest.competitors():
         # The next engine is a better bet than waiting for this one's usage limit to end.
-        last = await race(ctx, evolve(contest, lessons=lessons), name, max_wait=1)
+        last = await race(ctx, evolve(contest, earlier_attempts=earlier), name, max_wait=1)
         tried.append(last)
         is_all_there_is = ctx.settings.check is None and last.eligible and not last.unfinished
         if last.passes_cleanly or is_all_there_is:
             break
         check = await run_check(ctx, f"check-{name}", last.commit) if last.commit else None
-        lessons = contest.lessons + render("last_attempt", candidate=last, check=check).text
+        told = render("last_attempt", candidate=last, check=check)
+        earlier = contest.earlier_attempts + told.text
     return tried
 
 

@@ -70,7 +70,7 @@ async def escalate(ctx: RunContext, plan: Plan, failed: SwarmFailure) -> ModeOut
         start=failed.finished_work or ctx.config.start,
         fleet=settings.fleet or settings.swarm.fleet,
         escalated_because=failed.because,
-        lessons=await _lessons(ctx, plan, failed),
+        earlier_attempts=await _describe_failure(ctx, plan, failed),
         unfinished_chunks=tuple(chunk.id for chunk in failed.missing),
         doubts=failed.doubts,
     )
@@ -80,7 +80,7 @@ async def escalate(ctx: RunContext, plan: Plan, failed: SwarmFailure) -> ModeOut
     return await compete(ctx, contest)
 
 
-async def _lessons(ctx: RunContext, plan: Plan, failed: SwarmFailure) -> str:
+async def _describe_failure(ctx: RunContext, plan: Plan, failed: SwarmFailure) -> str:
     chunks = {chunk.id: chunk for chunk in plan.chunks}
     fixes = []
     for fix in failed.fixes:
@@ -89,7 +89,7 @@ async def _lessons(ctx: RunContext, plan: Plan, failed: SwarmFailure) -> str:
             (fix, abbreviate_list([escape_controls(change.path) for change in changed], 20))
         )
     return render(
-        "lessons",
+        "failed_swarm",
         because=failed.because,
         plan=plan,
         unfinished=[(chunks[result.id], result) for result in failed.missing],

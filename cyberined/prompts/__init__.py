@@ -18,7 +18,9 @@ _INLINE_TEXT_BYTES = 40_000
 
 _ADVISORY = (
     "check",
-    "lessons",
+    "earlier_attempts",
+    "has_rivals",
+    "has_tests",
     "instructions",
     "new_tests",
     "denied",

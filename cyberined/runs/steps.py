@@ -51,6 +51,7 @@ from cyberined.runs.budget import Budget
 from cyberined.runs.jobs import job_spec
 from cyberined.runs.journal import Journal, StepCache
 from cyberined.runs.known_results import KnownResults, shared_key
+from cyberined.runs.lessons import read_lessons
 from cyberined.runs.spending import note_cost
 from cyberined.system.tasks import in_thread, task_group
 from cyberined.text import escape_controls, utf8_safe
@@ -389,6 +390,10 @@ class Steps:
             until = f"{not_before.astimezone():%H:%M:%S}"
             await self._journal.note(f"{who} waits for its usage limit to end at {until}")
             await asyncio.sleep((not_before - now()).total_seconds())
+
+        # They are added here, so that they are no part of the job's key.
+        if not spec.read_only and (lessons := await read_lessons(self._repo.store)):
+            spec = evolve(spec, prompt=spec.prompt.followed_by(render("lessons", lessons=lessons)))
 
         async def work(left: float | None) -> JobResult:
             self._agents_starting += 1

@@ -120,11 +120,13 @@ def test_a_command_survives_its_text_form(text, force):
 
 def test_a_prompts_digest_covers_its_values_but_not_advice():
     def digest(**values):
-        usual = {"task": "Do it", "check": "true", "lessons": "", "earlier_run": None}
-        usual |= dict.fromkeys(("failing_at_start", "setup", "backlog"), ())
-        return render("attempt", **usual | values, instructions=[]).digest
+        usual = {"task": "Do it", "check": "true", "earlier_attempts": "", "earlier_run": None}
+        usual |= dict.fromkeys(
+            ("failing_at_start", "setup", "has_tests", "has_rivals", "backlog"), ()
+        )
+        return render("attempt", **usual | values, instructions=[], limits=Limits()).digest
 
-    assert digest() == digest(check="false", lessons="It failed.", failing_at_start=["t"])
+    assert digest() == digest(check="false", earlier_attempts="It failed.", failing_at_start=["t"])
     earlier = {"task": "Begin it", "summary": None}
     assert len({digest(), digest(task="Undo it"), digest(earlier_run=earlier)}) == 3
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cyberined.runs.lessons import MAX_LESSONS, Lesson, with_lessons
 from tests.project import APPROVE
 from tests.stories.test_repairs import by_turn, with_reviewer
 
@@ -53,3 +54,56 @@ def test_the_projects_rules_come_from_the_target_whatever_the_change_does_to_the
     rules = project.prompt("critic review").partition("```markdown\n")[2].partition("```")[0]
     assert rules == "From rules/data.md:\nNever drop a table.\nNor a column.\n\n\nLog no address.\n"
     assert "`review_rules` names GONE.md, which is no file on main" in run["notices"][0]
+
+
+def test_a_lesson_reaches_later_authors_and_no_reviewer_until_it_is_removed(project):
+    lesson = "api.txt is generated: edit api.in."
+    with_reviewer(
+        project,
+        "if [ -e api.txt ]; then echo SERIOUS: It edits a generated file.\n"
+        f"echo 'LESSON: {lesson}'; echo VERDICT: reject; else {APPROVE}; fi",
+    )
+    knows = 'grep -q generated "$CYBERINE_PROMPT_FILE"'
+    project.engine(
+        "a", f"if {knows}; then rm -f api.txt; echo $CYBERINE_RUN > api.in; else touch api.txt; fi"
+    )
+    project.run(id="first")
+    assert lesson not in project.prompt("critic review")
+
+    second = project.run(id="second")
+
+    assert [job["role"] for job in second["jobs"]] == ["implement", "review"]
+    assert f"| {lesson} (from the run first)" in project.prompt("a implement")
+    assert lesson not in project.prompt("critic review")
+    [kept] = project.json("lessons")
+    assert project.cli("lessons").stdout == f"{kept['id']}  from first\n  {lesson}\n"
+    assert project.cli("lessons", "--markdown").stdout.endswith(f"\n\n- {lesson}\n")
+    assert "no lesson has the id" in project.cli("lessons", "--remove=second", code=2).stderr
+
+    assert lesson in project.cli("lessons", "--remove", kept["id"]).stdout
+    assert len(project.run(id="third")["jobs"]) == 4
+    assert [one["run"] for one in project.json("lessons", "--remove=third")] == ["third"]
+    assert project.json("lessons") == []
+
+
+def test_only_the_latest_lessons_are_kept_and_few_of_any_one_run():
+    old = [Lesson.of(f"Lesson {number}", f"run-{number}") for number in range(MAX_LESSONS)]
+    new = [Lesson.of(text, "new") for text in ("lesson 5.", "A", "A", "B\nand more", "C")]
+
+    kept = with_lessons(old, new)
+
+    assert [one.text for one in kept[-3:]] == ["lesson 5.", "A", "B and more"]
+    assert kept[:-3] == [*old[2:5], *old[6:]]
+
+
+def test_an_author_is_told_only_of_the_rivals_and_the_tests_that_there_are(project):
+    project.configure(check="true", race="ladder")
+    project.engine("a", "mkdir -p tests; echo $CYBERINE_RUN > tests/test_a.sh")
+
+    project.run("--fleet=a", id="alone")
+    alone = project.prompt("a implement")
+    project.run("--fleet=a,a", id="rivals")
+    with_rivals = project.prompt("a implement")
+
+    for words in ("Others attempt the same task", "Add tests"):
+        assert (words in alone, words in with_rivals) == (False, True)
