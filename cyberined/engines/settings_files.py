@@ -20,16 +20,13 @@ from pydantic import (
 from pydantic_core import PydanticUseDefault
 
 from cyberined.engines.base import Environment
+from cyberined.model.parsing import parse_dotenv
 
 T = TypeVar("T")
 
 _STRING = r'("(?:[^"\\]|\\.)*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[}}\]])")
-_ASSIGNMENT = re.compile(
-    r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(["']?)(.*?)\2(?:[ \t]+#.*|[ \t]*)$""",
-    re.MULTILINE,
-)
 
 
 class LenientModel(BaseModel):
@@ -136,8 +133,7 @@ def project_roots(environment: Environment) -> list[Path]:
 
 def dotenv_variables(*paths: Path) -> dict[str, str]:
     """Read the plain assignments of `.env` files. A later file wins."""
-    found = (match for path in paths for match in _ASSIGNMENT.finditer(read_or_empty(path)))
-    return {match[1]: match[3] for match in found}
+    return parse_dotenv("\n".join(map(read_or_empty, paths)))
 
 
 def dotenv_setting(names: str) -> str:

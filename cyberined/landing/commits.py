@@ -1,10 +1,10 @@
 """The commits that a landing adds. The user's hooks, identity and signing apply to each."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from cyberined.git.command import Git, GitError
-from cyberined.git.commits import commit_matching, commit_tree, is_ancestor, tree_of
+from cyberined.git.commits import commit_matching, commit_tree, graft, is_ancestor, tree_of
 from cyberined.git.diff import with_changes
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import missing_files
@@ -35,6 +35,9 @@ from cyberined.workspace.checkout_files import COMMIT_HOOKS, UserHooks
 from cyberined.workspace.hooks_and_drivers import HookError, MessageRefusedError, NewCommit
 
 _SIGNER_SECONDS = 30
+
+Merge = Callable[[Oid, Oid], Awaitable[Oid | None]]
+"""Merges two commits into a tree, or gives up with None."""
 
 
 class HeldError(StopError):
@@ -115,12 +118,30 @@ async def landing_commit(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid,
     return await users_commit(ctx, commit, skip_hooks=run.decided.is_forced)
 
 
-async def replayed_work(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid) -> Oid:
-    """Commit a run's own change on a tip that lacks its base, without the commits below it."""
-    run, history = journal.run, await merged_history(journal, tip)
-    message = (await ctx.repo.store.read_commit(run.decided.commit)).message
-    replayed = NewCommit(tree, [tip, *history], [message], work_branch(run))
-    return await users_commit(ctx, replayed, skip_hooks=True)
+async def landing_on(
+    ctx: RunContext, journal: Journal, tip: Oid, merge: Merge, *, replays: bool
+) -> Oid | None:
+    """Merge a run's result with a tip, and commit that. None if there is nothing to commit.
+
+    `replays` is for a tip that lacks the run's base. Only the run's own change is then merged and
+    committed anew, so that the commits below it do not come along.
+    """
+    git, run, work = ctx.git, journal.run, journal.run.decided.commit
+    tree = await merge(await graft(git, tip, run.config.base) if replays else tip, work)
+    history = await merged_history(journal, tip)
+    if tree is None or (tree == await tree_of(git, tip) and not history):
+        return None
+    if replays:
+        message = (await ctx.repo.store.read_commit(work)).message
+        replayed = NewCommit(tree, [tip, *history], [message], work_branch(run))
+        work = await users_commit(ctx, replayed, skip_hooks=True)
+    return await landing_commit(ctx, journal, tree, tip, work)
+
+
+async def merge_if_clean(ctx: RunContext, ours: Oid, theirs: Oid) -> Oid | None:
+    """Return the merged tree, or None if the commits conflict."""
+    merged = await ctx.steps.merge_trees(ours, theirs)
+    return None if merged.conflicts else merged.tree
 
 
 async def users_commit(ctx: RunContext, commit: NewCommit, *, skip_hooks: bool) -> Oid:

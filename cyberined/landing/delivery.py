@@ -20,6 +20,7 @@ from cyberined.landing.prerequisites import landed_prerequisites
 from cyberined.model.base import evolve
 from cyberined.model.gate import Evidence, Objection, objection
 from cyberined.model.names import Oid
+from cyberined.model.run import Run
 from cyberined.model.states import Held
 from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext
@@ -92,13 +93,20 @@ async def deliver(route: Route[Tip]) -> None:
 
 
 async def evidence_on(
-    ctx: RunContext, name: str, commit: Oid, start: Oid, remake: Remake | None = None
+    ctx: RunContext,
+    name: str,
+    commit: Oid,
+    start: Oid,
+    remake: Remake | None = None,
+    *,
+    batch: Sequence[Run] = (),
 ) -> tuple[Oid, Evidence]:
     """Check a commit that git has made of the result, and compare its tests with those of `start`.
 
     With `remake`, files that the check rewrites go into a new commit, which is then returned.
+    `batch` names the runs that the commit delivers, if there are several.
     """
-    result, landed = ctx.result, await landed_prerequisites(ctx, [ctx.run])
+    result, landed = ctx.result, await landed_prerequisites(ctx, batch or [ctx.run])
     if result.is_forced:
         tree = await tree_of(ctx.git, commit)
         return commit, Evidence(tree, result.version, is_forced=True, landed=landed)

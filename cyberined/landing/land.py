@@ -18,8 +18,8 @@ from cyberined.landing.commits import (
     commit_the_work,
     landed_as,
     landing_commit,
+    landing_on,
     merged_history,
-    replayed_work,
     squashes,
     take_left_out_files,
     unrecorded_landing,
@@ -235,20 +235,12 @@ class _Landing(_ToTarget):
     async def _own_commit(self, tip: Oid) -> Oid | None:
         """Make the run's merge or squash commit. None if the target has nothing to gain."""
         ctx = self._ctx
-        git, base, result = ctx.git, ctx.config.base, ctx.result.commit
-        replays = not await is_ancestor(git, base, tip)
+        replays = not await is_ancestor(ctx.git, ctx.config.base, tip)
         if replays and not (ctx.result.is_consented or ctx.run.is_stacked):
             raise HeldError(Held(cause="base-dropped"))
-        # On the base, so that only the run's own changes are merged and no dropped commit returns.
-        ours = await graft(git, tip, base) if replays else tip
         branch = f"the branch {ctx.config.target}"
-        tree = await merge_with_result(ctx, ours, result, branch=branch, base=tip, tip=tip)
-        history = await merged_history(ctx.journal, tip)
-        if tree == await tree_of(git, tip) and not history:
-            return None
-        if replays:
-            result = await replayed_work(ctx, ctx.journal, tree, tip)
-        return await landing_commit(ctx, ctx.journal, tree, tip, result)
+        merge = partial(merge_with_result, ctx, branch=branch, base=tip, tip=tip)
+        return await landing_on(ctx, ctx.journal, tip, merge, replays=replays)
 
 
 def _unless_cancelled(commit: Oid, run: Run) -> Run:

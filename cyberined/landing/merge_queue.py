@@ -5,19 +5,18 @@ The queue is made of locks alone, so a driver that dies just leaves it.
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from cyberined.git.branch_update import recover_branch_update
-from cyberined.git.commits import graft, is_ancestor, tree_of
+from cyberined.git.commits import is_ancestor
 from cyberined.git.repository import Repository
 from cyberined.judging.bisect import first_failing
 from cyberined.landing.commits import (
     HeldError,
     landed_as,
-    landing_commit,
-    replayed_work,
+    landing_on,
+    merge_if_clean,
     unrecorded_landing,
 )
 from cyberined.landing.delivery import Prepared, RunCommit, evidence_on
@@ -83,15 +82,12 @@ async def batch_on(
             continue
         if not landed.union(one.journal.run.id for one in batch).issuperset(run.lands_after):
             continue
-        base, work = run.config.base, run.decided.commit
-        replays = not await is_ancestor(git, base, top if run.is_stacked else tip)
+        replays = not await is_ancestor(git, run.config.base, top if run.is_stacked else tip)
         if replays and not run.is_stacked:
             continue
-        merged = await ctx.steps.merge_trees(await graft(git, top, base) if replays else top, work)
-        if not merged.conflicts and merged.tree != await tree_of(git, top):
-            with suppress(HeldError):  # its own driver will report why
-                work = await replayed_work(ctx, journal, merged.tree, top) if replays else work
-                commit = await landing_commit(ctx, journal, merged.tree, top, work)
+        merge = partial(merge_if_clean, ctx)
+        with suppress(HeldError):  # its own driver will report why
+            if commit := await landing_on(ctx, journal, top, merge, replays=replays):
                 batch.append(RunCommit(journal, commit))
     return batch
 
@@ -100,9 +96,9 @@ async def passing_part(ctx: RunContext, batch: Sequence[RunCommit], tip: Oid) ->
     """Return the entries before the first that the gate refuses, or that the check rewrites."""
 
     async def checked(height: int) -> Prepared:
-        _, evidence = await evidence_on(ctx, "check-landing", batch[height - 1].commit, tip)
-        landed = await landed_prerequisites(ctx, [entry.journal.run for entry in batch[:height]])
-        return Prepared(batch[:height], replace(evidence, landed=landed))
+        top, runs = batch[height - 1].commit, [entry.journal.run for entry in batch[:height]]
+        _, evidence = await evidence_on(ctx, "check-landing", top, tip, batch=runs)
+        return Prepared(batch[:height], evidence)
 
     async def fails(height: int) -> bool:
         part = await checked(height)

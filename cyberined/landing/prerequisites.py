@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 
 from cyberined.git.commits import graft, tree_of
 from cyberined.git.repository import Repository
+from cyberined.landing.commits import merge_if_clean
 from cyberined.model.backlog_policy import usable_work
 from cyberined.model.base import evolve
 from cyberined.model.gate import objection_to_order
@@ -68,13 +69,12 @@ async def _replayed(ctx: RunContext, old_base: Oid, version: Oid, base: Oid) -> 
     if base == old_base:
         return version
     git, store = ctx.git, ctx.repo.store
-    tree = await tree_of(git, version)
-    if await tree_of(git, base) != await tree_of(git, old_base):
-        merged = await ctx.steps.merge_trees(await graft(git, base, old_base), version)
-        if merged.conflicts:
-            return None
-        tree = merged.tree
-    return await store.write_commit(tree, [base], (await store.read_commit(version)).message)
+    if await tree_of(git, base) == await tree_of(git, old_base):
+        tree: Oid | None = await tree_of(git, version)
+    else:
+        tree = await merge_if_clean(ctx, await graft(git, base, old_base), version)
+    message = (await store.read_commit(version)).message
+    return await store.write_commit(tree, [base], message) if tree else None
 
 
 async def register_as_dependant(ctx: RunContext) -> None:

@@ -16,6 +16,10 @@ from cyberined.text import one_line, plain
 
 M = TypeVar("M", bound=BaseModel)
 Location = Sequence[str | int]
+_ASSIGNMENT = re.compile(
+    r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(["']?)(.*?)\2(?:[ \t]+#.*|[ \t\r]*)$""",
+    re.MULTILINE,
+)
 
 
 def decode(data: bytes, source: str) -> str:
@@ -26,6 +30,11 @@ def decode(data: bytes, source: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{source}:{line}: not UTF-8 text", hint="Save it as UTF-8.") from None
+
+
+def parse_dotenv(text: str) -> dict[str, str]:
+    """Read the plain assignments of a `.env` file. A later one wins, and nothing is expanded."""
+    return {name: value for name, _, value in _ASSIGNMENT.findall(text)}
 
 
 def parse_toml(text: str, source: str) -> dict[str, Any]:

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from graphlib import CycleError, TopologicalSorter
-from heapq import heappop, heappush
+from graphlib import CycleError
 from typing import Any
 
 from pydantic import ConfigDict, Field, ValidationError
@@ -11,6 +10,7 @@ from pydantic import ConfigDict, Field, ValidationError
 from cyberined.errors import UsageError
 from cyberined.model.backlog import TaskState
 from cyberined.model.base import evolve
+from cyberined.model.graph import prerequisites_first
 from cyberined.model.parsing import explain, parse_json
 from cyberined.model.plan import CamelCase
 from cyberined.model.proposal import Proposal, ProposedItem, Subtask
@@ -168,21 +168,13 @@ def _dependencies(tasks: Sequence[_Task], source: str) -> tuple[dict[int, set[in
 
 def _in_order(tasks: Sequence[_Task], after: dict[int, set[int]], source: str) -> list[int]:
     """Keep the tasks' order, except that each comes after those that it needs."""
-    sorter = TopologicalSorter(after)
+    edges = ((first, then) for then in after for first in after[then])
     try:
-        sorter.prepare()
+        return prerequisites_first(range(len(tasks)), edges)
     except CycleError as error:
         cycle = abbreviate_list([tasks[at].id for at in error.args[1][1:]], 10)
         fact = f"{source}: the tasks {cycle} depend on each other"
         raise UsageError(fact, hint="Remove one of those dependencies.") from None
-    ready: list[int] = []
-    order = []
-    while sorter.is_active():
-        for at in sorter.get_ready():
-            heappush(ready, at)
-        order.append(heappop(ready))
-        sorter.done(order[-1])
-    return order
 
 
 def _item(task: _Task, after: tuple[int, ...]) -> ProposedItem:

@@ -1,6 +1,7 @@
 """Ordering a backlog's items: by what the user has written, and by a planning agent."""
 
 from collections.abc import Collection, Mapping, Sequence
+from graphlib import CycleError
 from itertools import pairwise
 
 from pydantic import BaseModel, ValidationError
@@ -10,13 +11,13 @@ from cyberined.git.diff import list_files
 from cyberined.judging.check import require_setup
 from cyberined.model.agent_answers import json_object_with
 from cyberined.model.base import evolve
+from cyberined.model.graph import by_urgency, prerequisites_first
 from cyberined.model.items import BacklogPlan, PlannedItem
 from cyberined.model.names import RunId
 from cyberined.model.parsing import explain
 from cyberined.model.plan import strict_object
 from cyberined.model.run import Run
 from cyberined.model.steps import JobResult
-from cyberined.planning.graph import CycleError, by_urgency, prerequisites_first
 from cyberined.planning.planner import CallPlanner, excerpts, outline, planners
 from cyberined.prompts import render
 from cyberined.text import one_line, shortened
@@ -84,8 +85,9 @@ async def order_items(
             try:
                 items = in_order(_as_answered(plan.items, job))
                 return evolve(plan, items=items, order="planned", planner=planner)
-            except CycleError as cycle:
-                errors.append(f"{planner} ordered them in a cycle, {one_line(str(cycle))}")
+            except CycleError as error:
+                cycle = " after ".join(reversed(error.args[1]))
+                errors.append(f"{planner} ordered them in a cycle, {one_line(cycle)}")
             except _UnusableError as error:
                 errors.append(f"{planner} gave no order: {one_line(str(error))}")
             if job.ok:  # only one that could not be called is stood in for

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from itertools import pairwise
 
+from cyberined.model.graph import by_urgency, prerequisites_first
 from cyberined.model.plan import Plan
 from cyberined.model.settings import GroupBy
-from cyberined.planning.graph import by_urgency, prerequisites_first
 from cyberined.planning.overlaps import overlaps
 
 Edge = tuple[str, str]

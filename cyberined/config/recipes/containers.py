@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from cyberined.config.recipes.project import Project, scripts_in_node, table, yaml_table
 from cyberined.config.shell_parser import simple_commands
+from cyberined.model.parsing import parse_dotenv
 
 UNKNOWN = re.compile(r"\$\{\{.*?\}\}", re.DOTALL)
 """A value that only the CI or the user's shell has. Every reader leaves it in this form."""
@@ -240,9 +241,7 @@ def _mounts(service: dict[str, Any]) -> Iterator[tuple[str, str]]:
 async def _dotenv(project: Project, path: str) -> dict[str, str]:
     """Read a committed file of variables, or else the example that a developer would copy."""
     text = await project.text(path) or await project.text(f"{path}.example")
-    line = r"""(?m)^(?:export )?(\w+)=(?:"([^"\n]*)"|'([^'\n]*)'|(.*?))(?:[ \t]+#.*|[ \t\r]*)$"""
-    found = {name: "".join(values) for name, *values in re.findall(line, text)}
-    return _expanded_all(found, {}, sees_itself=True)
+    return _expanded_all(parse_dotenv(text), {}, sees_itself=True)
 
 
 def expanded(text: str, known: Mapping[str, str]) -> str:
