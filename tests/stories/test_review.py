@@ -98,7 +98,7 @@ def test_only_the_latest_lessons_are_kept_and_few_of_any_one_run():
 
 def test_an_author_is_told_only_of_the_rivals_and_the_tests_that_there_are(project):
     project.configure(check="true", race="ladder")
-    project.engine("a", "mkdir -p tests; echo $CYBERINE_RUN > tests/test_a.sh")
+    project.engine("a", "mkdir -p tests; echo true > tests/test_$CYBERINE_RUN.sh")
 
     project.run("--fleet=a", id="alone")
     alone = project.prompt("a implement")
