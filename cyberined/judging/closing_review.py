@@ -34,6 +34,7 @@ async def review_together(
         file=ctx.request.task,
         not_landed=list(not_landed[:_MAX_NOT_LANDED]),
         change=await diff_text(git, base, await with_changes(git, base, edits)),
+        limits=ctx.settings.limits,
         max_findings=_MAX_FINDINGS,
     )
     commit = await without(ctx, tip, await agent_settings_among(ctx, base, tip, edits))
