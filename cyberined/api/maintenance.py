@@ -20,6 +20,7 @@ from cyberined.git.private_repository import snapshots_dir
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import missing_files
 from cyberined.git.store import set_ref
+from cyberined.model.artifacts import ARTIFACTS_SUFFIX
 from cyberined.model.base import now
 from cyberined.model.names import (
     CLAIMS,
@@ -175,7 +176,8 @@ async def _is_disposable(repo: Repository, run: Run) -> bool:
     if run.landed:
         return not run.undone
     kept = await journal.kept_refs()
-    return {kept[ref] for ref in kept if OUTPUT_SUFFIX not in ref} <= {run.result.commit}
+    work = (ref for ref in kept if OUTPUT_SUFFIX not in ref and ARTIFACTS_SUFFIX not in ref)
+    return {kept[ref] for ref in work} <= {run.result.commit}
 
 
 async def _drop(repo: Repository, run_id: RunId, run: Run | None) -> bool:

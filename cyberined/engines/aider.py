@@ -27,6 +27,7 @@ from cyberined.engines.settings_files import (
     read_settings,
 )
 from cyberined.engines.transcript import Transcript
+from cyberined.model.artifacts import ARTIFACTS_DIRECTORY
 from cyberined.model.engine import Usage
 from cyberined.system.files import GrowingFile
 
@@ -218,7 +219,9 @@ class Aider(AgentCli):
         if cloud_of(_provider(model)):
             self.refuse_redirection(environment, _CLOUD_REDIRECTIONS)
         # The model cannot open files, so it is shown those that the prompt refers to.
+        # Other steps' artifacts are left out, as they may be binary, or fill its context.
         mentioned = [path for path in environment.scratch.rglob("*") if str(path) in request.prompt]
+        mentioned = [path for path in mentioned if path.parent.name != ARTIFACTS_DIRECTORY]
         message = write_scratch(environment, "aider-message", escape_prompt(request.prompt))
         arguments = [
             *_UNATTENDED,

@@ -18,6 +18,7 @@ _LEAVES_DIRECTORY = re.compile(
     r"""(?:^|[\s"'=<>])(?:~|/(?!dev/null)|\$\{?HOME)|(?:^|[\s"'=<>/])\.\.(?![\w.])"""
     r"""|\bcd\b(?! +[\w."'])|(?:\b(?:cd|rm|rmdir|tee|cp|mv)\b[^\n;&|]*|> *"?)[$`]"""
 )
+_ARTIFACTS = re.compile(r"\$CYBERINE_ARTIFACTS\b|\$\{CYBERINE_ARTIFACTS\}")
 
 
 def answer(refusal: str = "") -> str:
@@ -39,7 +40,7 @@ def why_refused(request: Mapping[str, Any], directories: Sequence[Path]) -> str:
             return f"Files can be written only in {' and '.join(map(str, directories))}."
     elif tool in ("Bash", "Monitor", "PowerShell"):
         # Commands are allowed by a rule, so this one writes a protected file or removes a lot.
-        command = arguments.get("command", "")
+        command = _ARTIFACTS.sub(".", arguments.get("command", ""))
         for directory in directories:
             command = re.sub(rf"{re.escape(str(directory))}(?![\w.-])", ".", command)
         if not is_inside(cwd) or _LEAVES_DIRECTORY.search(command):

@@ -37,6 +37,7 @@ from cyberined.engines.settings_files import (
     read_or_empty,
     read_settings,
 )
+from cyberined.model.artifacts import ARTIFACTS_DIRECTORY
 from cyberined.model.settings import stack
 from cyberined.system.files import CACHES
 from cyberined.system.locks import wait_for_lock
@@ -334,7 +335,7 @@ class Codex(AgentCli):
         # `--sandbox` would replace the permission profile, and its denied paths with it.
         network = {"enabled": environment.sandboxed}  # as without denied paths
         if request.tries_code:
-            options += [f"--add-dir={path}" for path in _caches(environment)]
+            options += _writable_directories(environment)
             return [*_profile_options(_workspace_profile(denied, network)), *options]
         profile = {"extends": ":read-only", "filesystem": denied, "network": network}
         return [*_profile_options(profile), *options]
@@ -350,7 +351,7 @@ class Codex(AgentCli):
             if not re.search("danger|yolo", " ".join(self.args)):
                 await self._check_sandbox(environment)
             return options
-        options += [f"--add-dir={path}" for path in _caches(environment)]
+        options += _writable_directories(environment)
         has_proxy = await self._check_sandbox(environment)
         network = stack(*reversed([profile.network for profile in settings.profiles()]))
         if network.get("enabled") is True:
@@ -477,13 +478,15 @@ def _mcp_approvals(settings: _Settings) -> list[str]:
     return _config_options({"mcp_servers": approved}) if approved else []
 
 
-def _caches(environment: Environment) -> list[Path]:
+def _writable_directories(environment: Environment) -> list[str]:
+    """Return the options that let a job write to its artifacts and to the user's caches."""
     paths = {home_path(environment, name) for name in CACHES}
     paths.add(home_path(environment, ".cache", moved_by="XDG_CACHE_HOME"))
     # One that holds the checkout, or cyberine's worktrees, is more than a cache.
     roots = [root.resolve() for root in project_roots(environment)]
     real = sorted({path.resolve() for path in paths if path.is_dir()})
-    return [path for path in real if not any(root.is_relative_to(path) for root in roots)]
+    caches = [path for path in real if not any(root.is_relative_to(path) for root in roots)]
+    return [f"--add-dir={path}" for path in (environment.scratch / ARTIFACTS_DIRECTORY, *caches)]
 
 
 def _add_rule(environment: Environment, rule: str) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field
 
+from cyberined.model.artifacts import Artifact, StepArtifacts
 from cyberined.model.base import FrozenModel, now
 from cyberined.model.doubts import Doubt
 from cyberined.model.engine import (
@@ -64,6 +65,7 @@ class JobResult(FrozenModel):
     doubts: tuple[Doubt, ...] = ()
     """About secrets in its work, and about ignored or very large files."""
     build_output: BuildOutputKept | None = Field(default=None, exclude_if=lambda kept: not kept)
+    artifacts: StepArtifacts | None = Field(default=None, exclude_if=lambda left: not left)
     called: bool = True
     """False if no agent is known to have started, so that it adds nothing to the cost."""
     answer: str = ""
@@ -132,6 +134,7 @@ class CheckResult(FrozenModel):
     """A commit of the tree as `setup` and the check left it, if they changed tracked files."""
     generated: tuple[str, ...] = ()
     """The untracked files that they made, and that do not look like build output."""
+    artifacts: StepArtifacts | None = Field(default=None, exclude_if=lambda left: not left)
     tests: SuiteResults | None = None
     """None if no test runner that reports single tests is known to have started."""
     files: tuple[str, ...] = ()
@@ -276,6 +279,8 @@ class Prompt(FrozenModel):
     text: str
     attachments: dict[str, str] = Field(default_factory=dict)
     """What is too large for the text, by file name."""
+    artifacts: tuple[Artifact, ...] = Field(default=(), exclude_if=lambda files: not files)
+    """What earlier steps have left that the agent is to see."""
     answer_schema: dict[str, Any] | None = None
     digest: str = ""
     """Of the values that it was rendered from. It is part of its job's key."""
@@ -287,6 +292,7 @@ class Prompt(FrozenModel):
         return Prompt(
             text="".join(part.text for part in parts),
             attachments={name: text for part in parts for name, text in part.attachments.items()},
+            artifacts=tuple(one for part in parts for one in part.artifacts),
             answer_schema=self.answer_schema,
             digest=key_of(*(part.digest for part in parts)),
             told=self.told,
@@ -469,6 +475,7 @@ class CheckSpec(FrozenModel):
 
     Such a check may hang, as the task may be to fix that. So it waits in a queue of its own.
     """
+    keeps_artifacts: bool = False
     incremental: Incremental | None = None
 
 

@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from cyberined.model.agent_answers import read_notes
+from cyberined.model.artifacts import Artifact
 from cyberined.model.base import FrozenModel, evolve
 from cyberined.model.engine import READ_ONLY_ROLES
 from cyberined.model.evidence import Dispute
@@ -13,7 +14,7 @@ from cyberined.model.names import Oid
 from cyberined.model.selection import MERGED, SYNTHESIS, Candidate, Cell, Contest
 from cyberined.model.settings import Settings
 from cyberined.model.states import Stage
-from cyberined.model.steps import JobResult, Prompt
+from cyberined.model.steps import CheckResult, JobResult, Prompt
 
 Cause = Literal[
     # Repairs, which the setting `repairs` limits.
@@ -122,6 +123,7 @@ class Work(FrozenModel):
     """The turn that is due, or under way."""
     job_notes: tuple[Note, ...] = Field(default=(), exclude_if=lambda notes: not notes)
     """Of every turn, as an agent that repairs its work may not repeat what it has said."""
+    artifacts: tuple[Artifact, ...] = Field(default=(), exclude_if=lambda files: not files)
 
     def find(self, name: str) -> Candidate | None:
         pieces = (*self.candidates, *self.open_chunks, *filter(None, [self.merged]))
@@ -158,6 +160,16 @@ class Work(FrozenModel):
             if note.job not in rivals or winner in (None, SYNTHESIS)
         )
         return tuple(dict.fromkeys(notes))
+
+    def with_artifacts_of(self, step: JobResult | CheckResult) -> Self:
+        """Add a step's artifacts. Each replaces the one of its name from an earlier turn.
+
+        A whole check replaces all of its last round's, which are about other code.
+        """
+        is_new_round = isinstance(step, CheckResult) and not (step.files or step.is_trial)
+        earlier = (one for one in self.artifacts if not (is_new_round and one.step == step.name))
+        new = step.artifacts.files if step.artifacts else ()
+        return evolve(self, artifacts=tuple({one.name: one for one in (*earlier, *new)}.values()))
 
     def with_open_chunk(self, piece: Candidate) -> Self:
         others = (one for one in self.open_chunks if one.name != piece.name)

@@ -35,7 +35,7 @@ class KnownResults:
 
     def put(self, key: str, check: CheckResult) -> None:
         with suppress(OSError):  # the disk is full, or another driver removes the same file
-            write_atomically(self._directory / key, check.model_dump_json())
+            write_atomically(self._directory / key, check.model_dump_json(exclude={"artifacts"}))
             paths = sorted(self._directory.glob("[!.]*"), key=lambda path: path.stat().st_mtime)
             for path in paths[:-_KEPT]:
                 path.unlink()

@@ -19,6 +19,7 @@ from cyberined.git.private_repository import PrivateRepository, gitfile_for
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs
 from cyberined.git.worktree import Worktree, submodules_of
+from cyberined.model.artifacts import ARTIFACTS_DIRECTORY
 from cyberined.model.base import FrozenModel, evolve, now
 from cyberined.model.doubts import Doubt
 from cyberined.model.migration import migrate_lease
@@ -103,6 +104,11 @@ class Slot:
     @property
     def scratch(self) -> Path:
         return self.directory / "scratch"
+
+    @property
+    def artifacts(self) -> Path:
+        """Lies among the files that cyberine and a job's programs exchange."""
+        return self.scratch / "files" / ARTIFACTS_DIRECTORY
 
     @property
     def lock_path(self) -> Path:

@@ -14,6 +14,7 @@ from cyberined.engines.base import EngineState
 from cyberined.errors import CyberineError
 from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
 from cyberined.git.worktree import check_out_submodules
+from cyberined.model.artifacts import ARTIFACTS_VARIABLE
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import Oid, RunId
 from cyberined.model.settings import UserOnlySettings, port_variable
@@ -24,7 +25,13 @@ from cyberined.sandbox.borrowed import Borrowed, make_mount_point
 from cyberined.sandbox.choice import sandbox_for
 from cyberined.sandbox.home import Stage
 from cyberined.sandbox.network import reserve_ports
-from cyberined.system.files import has_dot_directory, remove_tree, state_home, write_atomically
+from cyberined.system.files import (
+    has_dot_directory,
+    is_real_directory,
+    remove_tree,
+    state_home,
+    write_atomically,
+)
 from cyberined.system.locks import file_semaphore, try_lock, waiting
 from cyberined.system.log import Log, open_log
 from cyberined.system.tasks import all_of, in_thread, uninterrupted
@@ -173,7 +180,9 @@ class Workspace:
         services.start("setup", self._service_environment)
         await services.until_ready()
         for entry in session.spec.files.iterdir():
-            await in_thread(remove_tree, entry)
+            if not (entry == slot.artifacts and is_real_directory(entry)):  # a service may use it
+                await in_thread(remove_tree, entry)
+        slot.artifacts.mkdir(exist_ok=True)
         if setup or self.included or hooks.names or session.borrowed:
             return await self.record_outputs(commit)
         return self._with_restored(SetupOutputs())
@@ -289,7 +298,7 @@ class Workspace:
 
     def _point_at_worktree(self) -> None:
         session, build = self.session, self.session.spec.build
-        for directory in (build, session.spec.files):
+        for directory in (build, session.spec.files, self.slot.artifacts):
             directory.mkdir(exist_ok=True)
         self.variables |= own_build_directories(self.user_env, build, self.cwd)
         own = Path.home() / ".cache/cyberine" if session.has_own_home else build
@@ -482,6 +491,7 @@ class WorkspaceManager:
                     "CYBERINE_RUN": run,
                     "CYBERINE_JOB": f"cyberine_{secrets.token_hex(6)}",
                     "CYBERINE_PORT": str(workspace.held.enter_context(reserve_ports())),
+                    ARTIFACTS_VARIABLE: str(slot.artifacts),
                     SLOT_VARIABLE: str(slot.directory),
                 }
                 yield workspace

@@ -54,7 +54,9 @@ class Harness:
         self.activities: list[str] = []
         self.usage = Usage()
         self.exposed: list[Path] = []
-        self.scratch.mkdir()
+        self.artifacts = self.scratch / "artifacts"
+        self.artifacts.mkdir(parents=True)
+        self.env["CYBERINE_ARTIFACTS"] = str(self.artifacts)
         self.checkout.mkdir()
         (self.checkout / "greeting.txt").write_text("hello\n")
         self.git("init", "--quiet", cwd=self.checkout)

@@ -42,7 +42,9 @@ def test_a_job_edits_answers_and_reports_with_its_own_key_only(
 ) -> None:
     engine, diff = ENGINES[program](), write_diff(harness)
     edits = {"greeting.txt": "goodbye\n", "src/new.txt": "new\n"}
-    lab.script(Rule(read=[str(diff)], write=edits, run=["echo ran > ran.txt"], say="All is done."))
+    report = {} if program == "aider" else {str(harness.artifacts / "report.txt"): "seen\n"}
+    command = 'echo ran > ran.txt; cp ran.txt "$CYBERINE_ARTIFACTS/ran.txt"'
+    lab.script(Rule(read=[str(diff)], write=edits | report, run=[command], say="All is done."))
     environments = spy_on_environment(lab, program)
     config = harness.git("config", "--local", "--list")
     home = set(lab.home.rglob("*"))
@@ -53,6 +55,7 @@ def test_a_job_edits_answers_and_reports_with_its_own_key_only(
         assert (answer.splitlines()[0], harness.files()) == ("All is done.", edits)
     else:
         assert (answer, harness.files()) == ("All is done.", {**edits, "ran.txt": "ran\n"})
+        assert sorted(one.read_text() for one in harness.artifacts.iterdir()) == ["ran\n", "seen\n"]
     assert "The last line." in lab.requests()[-1].prompt
     assert "+a line of the diff" in last_request(lab)
     assert any("src/new.txt" in activity for activity in harness.activities)

@@ -168,6 +168,17 @@ def test_a_search_does_not_follow_links_out_of_the_worktree(job: Job) -> None:
     assert job.results_of(call("search", pattern="^private")) == ["[no matches]"]
 
 
+def test_an_artifact_can_be_written_but_not_through_a_link(job: Job) -> None:
+    artifacts, elsewhere = (job.environment.scratch / name for name in ("artifacts", "elsewhere"))
+    write = call("write", path=str(artifacts / "report.md"), content="Seen.")
+    job.results_of(write)
+    assert (artifacts / "report.md").read_text() == "Seen."
+
+    artifacts.symlink_to(artifacts.rename(elsewhere))
+
+    assert "outside the worktree" in job.results_of(write)[0]
+
+
 def test_an_attachment_cannot_be_changed(job: Job) -> None:
     diff = job.attach("a.diff", "+new\n")
 

@@ -36,6 +36,7 @@ from cyberined.engines.chat_api.client import (
 from cyberined.engines.cli_engine import output_of
 from cyberined.engines.prices import why_no_price
 from cyberined.engines.providers import Endpoint
+from cyberined.model.artifacts import ARTIFACTS_DIRECTORY
 from cyberined.model.base import FrozenModel
 from cyberined.model.engine import Usage
 from cyberined.system.files import write_atomically
@@ -72,7 +73,14 @@ def attachments_directory(environment: Environment) -> Path:
 
 def readable_path(environment: Environment, name: str) -> Path:
     """Resolve a path that the model gave, which may also be an attachment."""
-    return worktree_path(environment, name, attachments_directory(environment))
+    return writable_path(environment, name, attachments_directory(environment))
+
+
+def writable_path(environment: Environment, name: str, *other_roots: Path) -> Path:
+    """Resolve a path that the model gave, which may also be among the job's artifacts."""
+    # Only the parent is resolved, as a command could replace the directory with a link.
+    artifacts = environment.scratch.resolve() / ARTIFACTS_DIRECTORY
+    return worktree_path(environment, name, artifacts, *other_roots)
 
 
 def _outside_sandbox(environment: Environment, name: str) -> Path:
@@ -312,7 +320,7 @@ class Edit(Tool):
         return await asyncio.to_thread(self._edit, environment)
 
     def _edit(self, environment: Environment) -> str:
-        path = worktree_path(environment, self.path)
+        path = writable_path(environment, self.path)
         content, found = replace_text(read_file(path), self.old, self.new)
         if not found:
             raise ToolError(f"`old` is not in {self.path}; read the file and copy the text exactly")
@@ -330,7 +338,7 @@ class Write(Tool):
     content: str
 
     async def call(self, environment: Environment) -> str:
-        path = worktree_path(environment, self.path)
+        path = writable_path(environment, self.path)
         await asyncio.to_thread(write_file, path, self.content.encode())
         return f"Wrote {self.path}."
 

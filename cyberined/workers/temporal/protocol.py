@@ -104,7 +104,9 @@ class StepRequest(FrozenModel):
         if isinstance(self.spec, CheckSpec):
             return [self.spec.commit]
         attached = self.spec.attached.commit if self.spec.attached else None
-        return [self.spec.start, *filter(None, [self.spec.partial, attached])]
+        prompts = filter(None, (self.spec.prompt, self.spec.follow_up))
+        artifacts = dict.fromkeys(one.commit for prompt in prompts for one in prompt.artifacts)
+        return [self.spec.start, *filter(None, [self.spec.partial, attached]), *artifacts]
 
 
 class StepResponse(FrozenModel):

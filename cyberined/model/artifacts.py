@@ -1,0 +1,37 @@
+"""The files that jobs and checks leave as evidence. They are kept with the run, and never land."""
+
+from cyberined.model.base import FrozenModel
+from cyberined.model.names import Oid, plain_file_name
+
+ARTIFACTS_VARIABLE = "CYBERINE_ARTIFACTS"
+ARTIFACTS_DIRECTORY = "artifacts"
+"""Within a job's scratch directory, in which every engine's permissions let it work."""
+ARTIFACTS_SUFFIX = "-artifacts"
+"""Of the ref under `results/` that has a step's artifacts."""
+MAX_ARTIFACTS, MAX_ARTIFACT_BYTES = 100, 25 * 2**20
+"""For one job or check, over all its files."""
+
+
+def plain_path(path: str) -> str:
+    """Make a relative path that is one word, stays in its directory, and has no `.git` in it."""
+    return "/".join(map(plain_file_name, path.split("/")))
+
+
+class Artifact(FrozenModel):
+    step: str
+    """The name of the job or the check that left it."""
+    path: str
+    commit: Oid
+    """Has the file at `path`."""
+    size: int
+
+    @property
+    def name(self) -> str:
+        """Tells it from the run's other artifacts. It is safe as a path, whoever recorded it."""
+        return f"{plain_file_name(self.step)}/{plain_path(self.path)}"
+
+
+class StepArtifacts(FrozenModel):
+    files: tuple[Artifact, ...] = ()
+    left_out: tuple[str, ...] = ()
+    """The files that are not kept, each with the reason."""
