@@ -17,6 +17,7 @@ from cyberined.git.diff import Size
 from cyberined.git.repository import Repository
 from cyberined.lazy import lazy_imports
 from cyberined.model.names import SETTINGS_FILE, Oid, RunId
+from cyberined.model.pause import Pause
 from cyberined.model.request import Request
 from cyberined.model.states import State
 from cyberined.runs import archive, lessons, liveness, lookup, reports
@@ -53,7 +54,7 @@ with lazy_imports():
     from cyberined.lifecycle import admit, backlog
     from cyberined.model import task_files
     from cyberined.planning import propose
-    from cyberined.workers import engine_health, progress
+    from cyberined.workers import pauses, progress
 
 __all__ = [
     "Client",
@@ -199,8 +200,8 @@ class Client:
         self._sizes = self._sizes or progress.DiffSizes()
         return await progress.running_steps(self.repo, (await self._read(run)).run.id, self._sizes)
 
-    def paused_engines(self) -> "list[engine_health.EngineHealth]":
-        return engine_health.paused_engines()
+    def paused_engines(self) -> list[Pause]:
+        return pauses.paused_engines()
 
     async def stats(self) -> list[EngineStats]:
         return await reports.engine_stats(self.repo)
@@ -455,7 +456,7 @@ class Client:
         await crash_damage.repair_interrupted(self.repo)
 
     def unpause(self, engine: str) -> None:
-        if not engine_health.unpause(engine):
+        if not pauses.unpause(engine):
             raise UsageError(f"{engine} is not paused", hint="See `cyberine agents`.")
 
     async def ensure_daemon(self) -> Path | None:

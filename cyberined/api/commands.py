@@ -47,7 +47,7 @@ from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import is_driven, require_run_lock, run_lock_unless
 from cyberined.runs.lookup import current, record_if_dropped, target_has_changes
 from cyberined.text import one_line, slug
-from cyberined.workers.engine_health import unpause
+from cyberined.workers.pauses import unpause
 
 _DRIVER_STOPS_SECONDS = 120
 

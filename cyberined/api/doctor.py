@@ -36,7 +36,7 @@ from cyberined.git.diff import read_file
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import upstream_of
 from cyberined.lifecycle.admit import configured, require_target
-from cyberined.model.engine import CLIS, Failure
+from cyberined.model.engine import CLIS, TEMPORARY, Failure
 from cyberined.model.evidence import SuiteResults
 from cyberined.model.names import RESULTS, Oid, RunId
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
@@ -46,8 +46,9 @@ from cyberined.sandbox.choice import find_sandbox
 from cyberined.system.files import remove_tree
 from cyberined.system.tasks import all_of
 from cyberined.text import count, duration, one_line
-from cyberined.workers.engine_health import can_start, paused_engines, probe, probe_installed
+from cyberined.workers.engine_health import can_start, probe, probe_installed
 from cyberined.workers.local import LocalWorker
+from cyberined.workers.pauses import paused_engines
 from cyberined.workers.temporal import (
     available_capabilities,
     create_dispatcher,
@@ -168,12 +169,10 @@ async def engines(
     if not (settings.fleet or settings.swarm.fleet or None in others.values()):
         remedy = f"Install one of {', '.join(default_clis())} and log in, or set `fleet`."
         findings.append(Finding("problem", "fleet", "no agent is ready", remedy))
-    for health in paused_engines():
-        remedy = f"Once that is fixed, run `cyberine agents --unpause {health.engine}`."
-        is_needed = not named or health.engine in named
-        findings.append(
-            Finding("problem" if is_needed else "note", "paused", health.describe_pause(), remedy)
-        )
+    for pause in paused_engines():
+        remedy = f"To try it again now, run `cyberine agents --unpause {pause.engine}`."
+        is_problem = pause.kind not in TEMPORARY and (not named or pause.engine in named)
+        findings.append(Finding("problem" if is_problem else "note", "paused", str(pause), remedy))
     return findings
 
 

@@ -15,11 +15,13 @@ from cyberined.git.command import GitError
 from cyberined.git.diff import Size, size
 from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT, now
+from cyberined.model.pause import Pause
 from cyberined.model.states import ACTIVE, NEEDS_THE_USER, State
 from cyberined.runs.lookup import count_runs
 from cyberined.runs.reports import RunSummary, summaries
 from cyberined.system.files import state_home
 from cyberined.system.tasks import all_of
+from cyberined.workers.pauses import paused_engines
 
 DEFAULT_PERIOD = timedelta(hours=24)
 _WAITING: tuple[State, ...] = ("awaiting-decision", "ready", "failed")
@@ -49,6 +51,7 @@ class Inbox(NamedTuple):
     """About repositories that could not be read."""
     waiting: list[Entry]
     """The items that their backlogs hold back. They need nothing of their own."""
+    paused: list[Pause]
 
     @property
     def in_period(self) -> list[RunSummary]:
@@ -77,6 +80,7 @@ class Inbox(NamedTuple):
             "since": self.since.isoformat(),
             **{name: [one.to_json() for one in getattr(self, name)] for name in lists},
             **{name: getattr(self, name) for name in others},
+            "paused": [pause.model_dump(mode="json") for pause in self.paused],
         }
 
 
@@ -144,7 +148,14 @@ async def read_inbox(
         [one for one in others if not one.run.active],
         problems,
         waiting,
+        pauses_of([one.run for one in active]),
     )
+
+
+def pauses_of(runs: Sequence[RunSummary]) -> list[Pause]:
+    """List what is paused on this machine, and whatever else the runs are paused for."""
+    pauses = (*filter(None, (run.pause for run in runs)), *paused_engines())
+    return list({(pause.engine, pause.kind): pause for pause in pauses}.values())
 
 
 async def _runs_of(

@@ -146,7 +146,7 @@ class Reconciler:
     async def _drive(self, journal: Journal) -> None:
         run = journal.run
         self.held_landings.discard(RUNS + run.id)
-        with self.queue.place(run.id) as wait_in_queue:
+        with self.queue.place(journal) as wait_in_queue:
             # One that waits for another run takes its place once that has landed. Neither a
             # backlog nor an item that has landed in another's batch needs an agent.
             needs_no_place = (

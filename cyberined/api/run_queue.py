@@ -4,22 +4,29 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from itertools import filterfalse
 
 from cyberined.model.base import now
 from cyberined.model.names import RunId
 from cyberined.model.queue import in_order, latest_starts
 from cyberined.model.run import Run
+from cyberined.runs.journal import Journal
+from cyberined.workers.pauses import pause_before_start
 
 _MAX_RUNS_AT_ONCE = 48
+_POLL_SECONDS = 1
 
 
 class RunQueue:
-    """A run starts while those in progress need fewer agents than `limits.agents`."""
+    """A run starts while those in progress need fewer agents than `limits.agents`.
+
+    One whose engines are all paused stays in the queue, and lets later ones pass.
+    """
 
     def __init__(self) -> None:
-        self._waiting: dict[RunId, tuple[Run, asyncio.Event]] = {}
-        self._in_progress: dict[RunId, int] = {}
-        """The number of agents that each may have at work."""
+        self._waiting: dict[RunId, tuple[Run, Journal, asyncio.Event]] = {}
+        self._in_progress: dict[RunId, Journal] = {}
+        self._timer: asyncio.TimerHandle | None = None
         self._last_started: dict[str | None, datetime] = {}
         self._holds = self._ended = 0
 
@@ -38,18 +45,18 @@ class RunQueue:
             self._advance_soon()
 
     @contextmanager
-    def place(self, run_id: RunId) -> Iterator[Callable[[Run], Awaitable[bool]]]:
+    def place(self, journal: Journal) -> Iterator[Callable[[Run], Awaitable[bool]]]:
         """Yield a function that waits until the run may start. Its place lasts as the context does.
 
         The function says whether the run has had to wait for another's end.
         """
-        has_waited = False
+        run_id, has_waited = journal.run.id, False
 
         async def wait(run: Run) -> bool:
             nonlocal has_waited
             if run_id not in self._in_progress:
                 ended = self._ended
-                self._waiting[run_id] = (run, turn := asyncio.Event())
+                self._waiting[run_id] = (run, journal, turn := asyncio.Event())
                 self._advance_soon()
                 await turn.wait()
                 has_waited = self._ended > ended
@@ -66,18 +73,30 @@ class RunQueue:
         asyncio.get_running_loop().call_soon(self._advance)
 
     def _advance(self) -> None:
-        any_run = next(reversed(self._waiting.values()), None)
-        if self._holds or not (any_run and self._has_room_for(any_run[0])):
+        if self._timer:
+            self._timer.cancel()
+        if self._holds or not self._waiting:
             return
-        for run in in_order([run for run, _ in self._waiting.values()], self._last_started):
+        # Nothing tells the queue that a pause has begun or ended.
+        self._timer = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._advance)
+        if not self._has_room_for(next(reversed(self._waiting.values()))[0]):
+            return
+        runs = (run for run, _, _ in self._waiting.values())
+        for run in in_order(filterfalse(pause_before_start, runs), self._last_started):
             if not self._has_room_for(run):
                 return
-            # How many agents the workers can take is not known here.
-            self._in_progress[run.id] = 0 if run.config.on_workers else run.config.settings.width
             if not run.started:
                 self._last_started[run.requester] = now()
-            self._waiting.pop(run.id)[1].set()
+            _, self._in_progress[run.id], turn = self._waiting.pop(run.id)
+            turn.set()
 
     def _has_room_for(self, run: Run) -> bool:
-        has_agents = sum(self._in_progress.values()) < run.config.settings.limits.agents
+        agents = sum(_agents_for(journal.run) for journal in self._in_progress.values())
+        has_agents = agents < run.config.settings.limits.agents
         return has_agents and len(self._in_progress) < _MAX_RUNS_AT_ONCE
+
+
+def _agents_for(run: Run) -> int:
+    """Count the agents that a run in progress may have at work on this machine."""
+    is_idle = run.pause and run.pause.engine and run.pause.holds_at(now())
+    return 0 if is_idle or run.config.on_workers else run.config.settings.width

@@ -16,8 +16,8 @@ from cyberined.model.names import PLAN_NOTES, RunId
 from cyberined.model.parsing import to_toml
 from cyberined.model.run import Run
 from cyberined.model.states import Active, Finished, Unfinished
-from cyberined.model.steps import JobResult, Prompt
 from cyberined.planning.order import as_listed, in_order, order_items
+from cyberined.planning.planner import planner_calls
 from cyberined.runs.backlogs import backlog_of, facts_for_deciding, plan_of, runs_named
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
@@ -82,12 +82,7 @@ def _as_planned_in(earlier: BacklogPlan, listed: BacklogPlan) -> BacklogPlan:
 
 
 async def _ask_planner(ctx: RunContext, listed: BacklogPlan) -> BacklogPlan:
-    async def call(name: str, engine: str, prompt: Prompt) -> JobResult:
-        start = ctx.config.start
-        return await ctx.steps.job(
-            name, "order", [engine], start, prompt, variant=[engine], max_wait=1
-        )
-
+    call = planner_calls(ctx, "order")
     _, tasks = await read_file_of(ctx.repo, ctx.run, ctx.request)
     runs = await runs_named(ctx.repo, listed.places())
     done = {one for one, run in runs.items() if run.is_completed}

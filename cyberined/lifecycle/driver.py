@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from cyberined.errors import CyberineError
@@ -27,6 +28,7 @@ from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import ranked
 from cyberined.model.gate import is_review_due, why_not_reviewed
 from cyberined.model.names import CLAIMS, FINAL, Oid, result_ref
+from cyberined.model.pause import Pause
 from cyberined.model.policy import next_step
 from cyberined.model.run import AlreadyDecidedError, Run
 from cyberined.model.selection import MERGED, Candidate, Conflict, Contest, Selection
@@ -38,12 +40,13 @@ from cyberined.modes.compete import compete, judge
 from cyberined.modes.fusion import fusion, synthesize
 from cyberined.modes.swarm import swarm
 from cyberined.modes.turns import repair_for_disputes, repair_of, take_due_turn
-from cyberined.runs.budget import DailyBudgetReachedError
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
+from cyberined.runs.pauses import wait_out
 from cyberined.sandbox.choice import sandbox_for
 from cyberined.system.tasks import first_of
 from cyberined.text import abbreviate_list, escape_controls
+from cyberined.workers.pauses import PausedError, machine_pause
 
 _CheckoutSnapshot = dict[str, tuple[int, int] | None]
 T = TypeVar("T")
@@ -58,17 +61,34 @@ async def drive(journal: Journal, wait_in_queue: WaitInQueue | None = None) -> R
     run = await journal.refresh()
     await set_ref(journal.repo.store, CLAIMS + run.id, run.request)
     while (run := journal.run).active:
-        stop: Stop | None = Failed(cause="refused", detail=str(run.refusal))
-        if run.admitted:
-            stop = await _attempt(journal, wait_in_queue)
-        elif run.cancel_requested:
-            stop = Cancelled()
-        if run.backlog and isinstance(stop, Cancelled):
-            await cancel_items(journal)
-        if stop:
-            with suppress(ResultChangedError), reporting_if_unrecorded(journal, stop):
-                await conclude(journal, stop, run.request)
+        try:
+            await _attempt_and_conclude(journal, wait_in_queue)
+        except Exception:
+            if not _machine_pause(journal):
+                raise
+        if journal.run.active and _machine_pause(journal):
+            paused = wait_out(partial(_machine_pause, journal), journal)
+            await first_of(paused, _interruption(journal, run.request))
     return journal.run
+
+
+def _machine_pause(journal: Journal) -> Pause | None:
+    """Return the pause that may be the cause of any error, unless the run is to end anyway."""
+    return None if journal.run.cancel_requested else machine_pause(journal.repo.git_dir)
+
+
+async def _attempt_and_conclude(journal: Journal, wait_in_queue: WaitInQueue | None) -> None:
+    run = journal.run
+    stop: Stop | None = Failed(cause="refused", detail=str(run.refusal))
+    if run.admitted:
+        stop = await _attempt(journal, wait_in_queue)
+    elif run.cancel_requested:
+        stop = Cancelled()
+    if run.backlog and isinstance(stop, Cancelled):
+        await cancel_items(journal)
+    if stop and not (isinstance(stop, Failed | Held) and _machine_pause(journal)):
+        with suppress(ResultChangedError), reporting_if_unrecorded(journal, stop):
+            await conclude(journal, stop, run.request)
 
 
 async def record_selection(journal: Journal, selection: Selection, by: str = "") -> None:
@@ -87,7 +107,7 @@ async def _attempt(journal: Journal, wait_in_queue: WaitInQueue | None) -> Stop 
         async with ctx.steps.running():
             working = [] if journal.run.cancel_requested else [_work(ctx, wait_in_queue)]
             stop = await first_of(*working, _interruption(journal, request))
-    except DailyBudgetReachedError as error:
+    except PausedError as error:
         assert ctx
         await _keep_unfinished_work(ctx)
         await journal.note(str(error))
@@ -120,6 +140,7 @@ async def _work(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> Stop:
     if not ctx.run.result:
         await learn_baseline(ctx)
     lander = Lander(ctx)
+    ctx.steps.before_pause = lander.leave_queue  # or no other run could land until it ends
     try:
         while True:
             outcome = await _take_step(ctx, lander)
@@ -225,6 +246,7 @@ async def _revise(ctx: RunContext) -> Stop | Turn | None:
     if conflict := ctx.run.conflict_being_resolved:
         return await _refuse_resolution(ctx, work, conflict)
     why = "gave up" if work.gave_up else "fails the check" if work.commit else "left nothing"
+    why = f"was cut off ({work.unfinished})" if work.is_cut_off else why
     text = f"the last turn {why}, so the result is the one before it"
     await ctx.journal.notice(text + (f"; that turn is kept at {work.ref}" if work.ref else ""))
     # After a mere repair, the result's own doubts say what is wrong with it.

@@ -12,7 +12,6 @@ from cyberined.landing.commits import work_branch
 from cyberined.lifecycle.finish import finish
 from cyberined.lifecycle.forge import forge_of
 from cyberined.lifecycle.forge_texts import find_marked, is_own, mark, outcome_comment
-from cyberined.lifecycle.notify import notify
 from cyberined.lifecycle.pull_request import ci_key, conflict_key, stop_if_ended
 from cyberined.model.base import evolve
 from cyberined.model.names import Oid
@@ -24,6 +23,7 @@ from cyberined.model.steps import key_of
 from cyberined.model.work import Instruction
 from cyberined.runs.context import turn_for
 from cyberined.runs.journal import Journal
+from cyberined.runs.notify import notify
 from cyberined.runs.reports import report
 from cyberined.text import abbreviate_list
 

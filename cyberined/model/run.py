@@ -13,6 +13,7 @@ from cyberined.model.doubts import Doubt, Review, Take, about_the_job
 from cyberined.model.engine import EngineSpec, Usage
 from cyberined.model.items import BacklogState, ItemState, Prerequisite
 from cyberined.model.names import Oid, RunId, WaitPhase
+from cyberined.model.pause import Pause
 from cyberined.model.result import Delivery, Feedback, LandRequest, Proposal, Result, Revision
 from cyberined.model.run_config import RunConfig
 from cyberined.model.selection import (
@@ -82,6 +83,8 @@ class Run(FrozenModel):
     waiting_for: str | None = None
     """What its driver is waiting for, such as a lock and who holds it."""
     wait_phase: WaitPhase | None = None
+    pause: Pause | None = Field(default=None, exclude_if=lambda pause: pause is None)
+    """The pause that it is waiting for, while nothing else of the run is at work."""
     reported: bool = False
     """Whether its latest stop is posted on its issue and its pull request."""
     notices: tuple[str, ...] = ()

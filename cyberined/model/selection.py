@@ -24,6 +24,8 @@ MERGED = "merged"
 Cell = Literal["passed", "failed", "flaky"]
 """How a candidate's code fares under a rival's tests."""
 
+StopCause = Literal["timeout", "blocked", "question", "unclear", "paused", "unavailable"]
+
 NewTests = Literal["fail-at-start", "pass-at-start", "inconclusive", "none"]
 
 
@@ -104,7 +106,7 @@ class Candidate(FrozenModel):
     """It got no worktree, so its agent never started."""
     unfinished: str | None = None
     """Why its agent stopped early."""
-    stopped: Literal["timeout", "blocked", "question", "unclear"] | None = None
+    stopped: StopCause | None = None
     """The kind of that cause, unless it is an error. An unclear status is asked for again."""
     summary: str = ""
     """Its agent's last message."""
@@ -131,7 +133,18 @@ class Candidate(FrozenModel):
     @property
     def eligible(self) -> bool:
         is_good_enough = self.check in ("passed", "known-failures", None)
-        return self.commit is not None and not self.degraded and is_good_enough
+        has_ended = not (self.degraded or self.is_cut_off)
+        return self.commit is not None and has_ended and is_good_enough
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether its engine became unavailable, so that the work waits for its agent to go on."""
+        return self.stopped in ("paused", "unavailable")
+
+    @property
+    def has_come_through(self) -> bool:
+        """Whether the run can go on with it: it is finished, or a further turn may finish it."""
+        return not self.unfinished or self.stopped in ("timeout", "question", "unclear")
 
     @property
     def gave_up(self) -> bool:

@@ -11,7 +11,8 @@ from cyberined.judging.guarded_files import is_test
 from cyberined.judging.review import check_while_reviewing
 from cyberined.model.base import evolve
 from cyberined.model.doubts import Doubt, about_the_job
-from cyberined.model.engine import sum_known
+from cyberined.model.engine import TEMPORARY, sum_known
+from cyberined.model.pause import Pause
 from cyberined.model.selection import MERGED, Candidate, Contest, Decider, Selection
 from cyberined.model.states import Failed, Stop
 from cyberined.model.steps import CheckResult, JobResult, Prompt
@@ -40,21 +41,19 @@ async def nothing_changed(
 
 async def attempt(ctx: RunContext, contest: Contest) -> list[Candidate]:
     """Run every competitor, and check each as soon as it finishes."""
-    limits = ctx.settings.limits
-    # A usage limit that lasts for hours is only waited for if no rival has come through.
-    for max_wait in (min(limits.timeout, limits.reset_timeout), limits.reset_timeout):
-        candidates = await all_of(
-            race(ctx, contest, name, max_wait) for name in contest.competitors()
-        )
-        if any(not candidate.unfinished for candidate in candidates):
-            break
-    return candidates
+    return await all_of(race(ctx, contest, name) for name in contest.competitors())
 
 
-async def race(
-    ctx: RunContext, contest: Contest, name: str, max_wait: float | None = None
-) -> Candidate:
-    """Run one competitor's first turn, unless it has come further, and check its work."""
+async def race(ctx: RunContext, contest: Contest, name: str, *, waits: bool = True) -> Candidate:
+    """Run one competitor's first turn, unless it has come further, and check its work.
+
+    Once a rival has come through, it `waits` only for a pause that is no longer than a job.
+    """
+
+    def waits_out(pause: Pause) -> bool:
+        has_rival = any(one.has_come_through for one in ctx.work.candidates if one.name != name)
+        return waits and not (has_rival and pause.lasts_over(ctx.settings.limits.timeout))
+
     known = ctx.work.find(name)
     if known and (known.amended or known.stopped == "timeout"):
         return await check_candidate(ctx, known)
@@ -74,7 +73,7 @@ async def race(
         lane=name,
         keep_worktree=ctx.settings.manual,
         has_rivals=len(contest.fleet) > 1,
-        max_wait=max_wait,
+        waits_out=waits_out,
     )
     return await check_candidate(
         ctx, candidate_from(ctx, name, job), is_alone=len(contest.fleet) == 1
@@ -118,6 +117,10 @@ def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
         detail = job.failure.detail
         why = first_and_last_lines(detail) if candidate.degraded else one_line(detail, 400)
         candidate = evolve(candidate, unfinished=why)
+        if job.failure.kind in TEMPORARY:
+            return evolve(candidate, stopped="paused")
+        if job.was_unavailable:
+            return evolve(candidate, stopped="unavailable")
         return evolve(candidate, stopped="timeout") if job.failure.kind == "timeout" else candidate
     return candidate
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from cyberined.judging.baseline import run_check
 from cyberined.judging.check import with_check_at_start
@@ -23,7 +24,9 @@ from cyberined.modes.candidates import (
 from cyberined.modes.turns import repair_of
 from cyberined.prompts import render
 from cyberined.runs.context import RunContext
+from cyberined.runs.pauses import wait_out
 from cyberined.system.tasks import task_group
+from cyberined.workers.pauses import pause_of
 
 
 def leave_to_user(candidates: Sequence[Candidate]) -> Stop:
@@ -49,15 +52,28 @@ async def first_passing(ctx: RunContext, contest: Contest) -> list[Candidate]:
 
 
 async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
-    """Run one at a time, in fleet order, each told why the last one failed."""
+    """Run one at a time, in fleet order, each told why the last one failed.
+
+    One that is paused is passed over, and is waited for only if no other comes through.
+    """
+    while True:
+        tried = await _one_by_one(ctx, contest)
+        paused = [one.engine for one in tried if one.stopped == "paused"]
+        if not paused or any(one.has_come_through for one in tried):
+            return tried
+        await wait_out(partial(pause_of, ctx.config, paused), ctx.journal)
+
+
+async def _one_by_one(ctx: RunContext, contest: Contest) -> list[Candidate]:
     tried, earlier = [], contest.earlier_attempts
     for name in contest.competitors():
-        # The next engine is a better bet than waiting for this one's usage limit to end.
-        last = await race(ctx, evolve(contest, earlier_attempts=earlier), name, max_wait=1)
+        last = await race(ctx, evolve(contest, earlier_attempts=earlier), name, waits=False)
         tried.append(last)
         is_all_there_is = ctx.settings.check is None and last.eligible and not last.unfinished
         if last.passes_cleanly or is_all_there_is:
             break
+        if last.is_cut_off:
+            continue
         check = await run_check(ctx, f"check-{name}", last.commit) if last.commit else None
         told = render("last_attempt", candidate=last, check=check)
         earlier = contest.earlier_attempts + told.text

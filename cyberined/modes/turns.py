@@ -43,6 +43,7 @@ async def repair_of(ctx: RunContext, candidates: Sequence[Candidate]) -> Turn | 
         if (
             not ctx.run.may_repair
             or work.gave_up
+            or work.is_cut_off
             or is_good
             or (work.unfinished and not work.commit)
         ):

@@ -84,7 +84,7 @@ async def order_items(
             require_setup(run, job := await call("order", planner, prompt))
             try:
                 items = in_order(_as_answered(plan.items, job))
-                return evolve(plan, items=items, order="planned", planner=planner)
+                return evolve(plan, items=items, order="planned", planner=job.engine)
             except CycleError as error:
                 cycle = " after ".join(reversed(error.args[1]))
                 errors.append(f"{planner} ordered them in a cycle, {one_line(cycle)}")

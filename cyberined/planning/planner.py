@@ -17,6 +17,7 @@ from cyberined.git.diff import GITLINK, blob_sizes, files_matching, list_files, 
 from cyberined.judging.check import require_setup
 from cyberined.model.agent_answers import json_object_with
 from cyberined.model.base import FORMAT
+from cyberined.model.engine import Role
 from cyberined.model.names import PLAN_NOTES, Oid
 from cyberined.model.parsing import to_toml, validate
 from cyberined.model.plan import MAX_CHUNKS, Chunk, Plan, plan_schema
@@ -127,15 +128,33 @@ CallPlanner = Callable[[str, str, Prompt], Awaitable[JobResult]]
 """Runs a job in the role `plan`, given the job's name, the engine and the prompt."""
 
 
-async def make_plan(ctx: RunContext) -> PlanResult:
-    """Return a run's plan, which is recorded and attached to its request as a note."""
+def planner_calls(ctx: RunContext, role: Role) -> CallPlanner:
+    """Return a function that runs a planner's jobs as steps of the run.
+
+    A planner that is paused gives way to the next. The last one has the rest of the fleet to
+    stand in for it, and waits if all of those are paused.
+    """
+    settings = ctx.settings
+    last = [settings.roles.plan] if settings.roles.plan else [*dict.fromkeys(settings.swarm_fleet)]
 
     async def call(name: str, engine: str, prompt: Prompt) -> JobResult:
-        start = ctx.config.start
+        is_last = engine == last[0]
         return await ctx.steps.job(
-            name, "plan", [engine], start, prompt, variant=[engine], max_wait=1
+            name,
+            role,
+            last if is_last else [engine],
+            ctx.config.start,
+            prompt,
+            variant=[engine],
+            waits_out=lambda _: is_last,
         )
 
+    return call
+
+
+async def make_plan(ctx: RunContext) -> PlanResult:
+    """Return a run's plan, which is recorded and attached to its request as a note."""
+    call = planner_calls(ctx, "plan")
     planning = partial(plan_task, ctx.git, ctx.run, ctx.request, ctx.steps.worker, call)
     planned = await ctx.steps.once(("plan",), PlanResult, planning)
     note = to_toml({"format": FORMAT, "run": ctx.run.id, **planned.to_document()})
@@ -150,12 +169,12 @@ async def plan_task(
     if glob := run.config.split_by:
         sizes = await sizes_of(git, run.config.start, glob)
         plan, planner = split(sizes, settings.max_chunks), "split-by"
-    for planner in [] if plan else await planners(settings, worker):
+    for asked in [] if plan else await planners(settings, worker):
         try:
-            plan = await _ask(git, run, request, planner, call)
+            plan, planner = await _ask(git, run, request, asked, call)
             break
         except _NoPlanError as error:
-            errors.append(f"{planner}: {one_line(str(error))}")
+            errors.append(f"{asked}: {one_line(str(error))}")
     swarm, whole = settings.swarm, Plan.whole(request.title)
     return PlanResult(
         plan=plan or whole,
@@ -176,8 +195,10 @@ class _NoPlanError(Exception):
     pass
 
 
-async def _ask(git: Git, run: Run, request: Request, planner: str, call: CallPlanner) -> Plan:
-    """Ask a planner for a plan, and once more if that is invalid."""
+async def _ask(
+    git: Git, run: Run, request: Request, planner: str, call: CallPlanner
+) -> tuple[Plan, str]:
+    """Ask for a plan, and once more if that is invalid. Also return the engine that made it."""
     start, limit = run.config.start, run.config.settings.max_chunks
     files = await list_files(git, start)
     values = {
@@ -191,7 +212,7 @@ async def _ask(git: Git, run: Run, request: Request, planner: str, call: CallPla
         prompt = task_prompt(run, request, "plan", schema, None, mistake=mistake, **values)
         require_setup(run, job := await call(name, planner, prompt))
         try:
-            return _plan_in(job, limit)
+            return _plan_in(job, limit), job.engine
         except UsageError as error:
             mistake = str(error)
     raise _NoPlanError(mistake)

@@ -11,9 +11,9 @@ from cyberined.model.request import Request
 from cyberined.model.run import Run
 from cyberined.model.steps import JobResult, Prompt, StepId, key_of
 from cyberined.planning.planner import CallPlanner
-from cyberined.runs.budget import wait_for_daily_budget
 from cyberined.runs.jobs import job_spec, workers_for
-from cyberined.runs.spending import note_cost
+from cyberined.runs.pauses import wait_out
+from cyberined.runs.spending import budget_pause, note_cost
 from cyberined.system.files import remove_tree
 from cyberined.workers.base import Worker
 from cyberined.workspace.pool import log_directory
@@ -30,7 +30,7 @@ async def unrecorded_jobs(
         note_cost(run.id, job)
 
     async def call(name: str, engine: str, prompt: Prompt) -> JobResult:
-        await wait_for_daily_budget()
+        await wait_out(budget_pause)
         about = job_spec(
             run.config,
             request,

@@ -5,24 +5,18 @@ import math
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from cyberined.errors import CyberineError
 from cyberined.model.engine import OVER_BUDGET
 from cyberined.model.states import Failed, StopError, Waiting
 from cyberined.model.steps import JobResult, StepId
 from cyberined.runs.backlogs import backlog_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.spending import left_today, note_cost
-from cyberined.system.locks import waiting
 from cyberined.system.tasks import first_of
 from cyberined.workers.base import Worker
+from cyberined.workers.pauses import PausedError
 from cyberined.workers.progress import in_flight_steps
 
 _POLL_SECONDS = 0.3
-_DAILY_POLL_SECONDS = 2
-
-
-class DailyBudgetReachedError(CyberineError):
-    """Jobs were stopped for it. The run starts over, and then waits before its next job."""
 
 
 class Budget:
@@ -37,7 +31,6 @@ class Budget:
 
         Once the budget is reached, raise when the jobs that cannot be stopped have ended.
         """
-        await wait_for_daily_budget()
         for_run, for_today = await self._left_for_run(), left_today()
         if for_run == for_today == math.inf:
             return await work(None)
@@ -61,7 +54,7 @@ class Budget:
             own = (self._limit or math.inf) - (run.usage.cost_usd or 0)
             is_own = backlog is None or own <= backlog.run.total_budget_left
             raise StopError(Failed(cause="budget") if is_own else Waiting(cause="budget"))
-        raise DailyBudgetReachedError("the daily budget is reached", hint="Wait for tomorrow.")
+        raise PausedError("the daily budget is reached", hint="Wait for tomorrow.")
 
     @property
     def _limit(self) -> float | None:
@@ -100,10 +93,3 @@ class Budget:
             is_over = stoppable and min(await self._left_for_run(), left_today()) <= 0
             times_over = times_over + 1 if is_over else 0
         return None
-
-
-async def wait_for_daily_budget() -> None:
-    async with waiting("waiting for the daily budget") as report:
-        while left_today() <= 0:
-            await report("midnight, or a higher `limits.daily_budget_usd`, as today's is spent")
-            await asyncio.sleep(_DAILY_POLL_SECONDS)

@@ -13,12 +13,14 @@ from cyberined.model.backlog_policy import shortfall_of
 from cyberined.model.base import evolve
 from cyberined.model.names import RunId, WaitPhase
 from cyberined.model.options import VARIABLES
+from cyberined.model.pause import Pause
 from cyberined.model.run import Run
 from cyberined.model.wording import in_progress
 from cyberined.runs.backlogs import backlog_of
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import NotClaimedError, find_run, run_for
 from cyberined.system.locks import (
+    Cause,
     Holder,
     Lock,
     holder_of,
@@ -95,19 +97,22 @@ class _RunWaiter:
 
     def __init__(self, repo: Repository, name: RunId) -> None:
         self._repo, self.name = repo, name
-        self._waits: dict[object, tuple[str, WaitPhase | None]] = {}
+        self._waits: dict[object, tuple[Cause, WaitPhase | None]] = {}
 
-    async def report(self, wait: object, cause: str | None, phase: WaitPhase | None) -> None:
+    async def report(self, wait: object, cause: Cause | None, phase: WaitPhase | None) -> None:
         if cause:
             self._waits[wait] = cause, phase
         else:
             self._waits.pop(wait, None)
         with suppress(CyberineError, OSError):  # the work itself will meet the error, and name it
             if journal := await Journal.open(self._repo, RunId(self.name)):
-                shown, phase = next(iter(self._waits.values()), (None, None))
+                first, phase = next(iter(self._waits.values()), (None, None))
+                pause, shown = (first, first.awaited) if isinstance(first, Pause) else (None, first)
+                if pause:
+                    phase = "waiting for the daily budget" if pause.kind == "budget" else "paused"
                 event = f"waiting for {shown}" if shown else "no longer waiting"
                 await journal.update(
-                    event, lambda run: evolve(run, waiting_for=shown, wait_phase=phase)
+                    event, lambda run: evolve(run, waiting_for=shown, wait_phase=phase, pause=pause)
                 )
 
 

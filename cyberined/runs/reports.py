@@ -26,6 +26,7 @@ from cyberined.model.evidence import Dispute, SuiteSummary
 from cyberined.model.gate import why_not_reviewed
 from cyberined.model.items import ClosingReview
 from cyberined.model.names import EDITS, FINAL, Oid, RunId
+from cyberined.model.pause import Pause
 from cyberined.model.policy import Action, actions, version_of
 from cyberined.model.queue import in_order, latest_starts
 from cyberined.model.run import Run
@@ -74,6 +75,7 @@ from cyberined.runs.lookup import (
 )
 from cyberined.system.locks import Holder
 from cyberined.text import one_line
+from cyberined.workers.pauses import machine_pause, pause_before_start
 from cyberined.workspace.pool import Pool
 
 _DAEMON_STARTS_WITHIN = timedelta(seconds=10)
@@ -133,6 +135,8 @@ class RunSummary(FrozenModel):
     """Whether a process is driving it. None for a run that was fetched from a remote."""
     suspended: bool | None = None
     waiting_for: str | None = None
+    pause: Pause | None = None
+    """Why it cannot go on for now, and until when. It then goes on by itself."""
     driver: Holder | None = Field(default=None, exclude=True)
     backlog: str | None = None
     """The backlog that it is an item of."""
@@ -443,11 +447,17 @@ def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> di
         fields["phase"] = "waiting for a slot" if fields["standing"] == "queued" else None
     if driver and driver.is_suspended():
         fields["next"] = driver.continue_command
+    # A full disk keeps the driver from recording its own pause.
+    pause = machine_pause(repo.git_dir) if run.active else None
+    pause = pause or (run.pause if driver else pause_before_start(run) if run.active else None)
+    if pause and not (driver and run.pause):
+        fields["phase"] = "paused"
     return fields | {
+        "pause": pause,
         "driver": driver,
         "driven": run.active and driver is not None,
         "suspended": driver is not None and driver.is_suspended(),
-        "waiting_for": run.waiting_for if driver else None,
+        "waiting_for": pause.awaited if pause else run.waiting_for if driver else None,
     }
 
 

@@ -2,11 +2,12 @@
 
 import math
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime, time, timedelta
 from functools import lru_cache
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import UsageError
+from cyberined.model.pause import Pause
 from cyberined.model.steps import JobResult, key_of
 from cyberined.system.files import GrowingFile, state_home
 
@@ -50,3 +51,12 @@ def left_today() -> float:
         _latest_limit[0] = read_user_settings().user_only.daily_budget_usd
     limit = _latest_limit[0]
     return math.inf if limit is None else limit - _day(date.today()).total()
+
+
+def budget_pause() -> Pause | None:
+    """Return the pause of all jobs, if today's budget is spent."""
+    if left_today() > 0:
+        return None
+    midnight = datetime.combine(date.today() + timedelta(days=1), time()).astimezone()
+    reason = "today's is spent; a higher `limits.daily_budget_usd` ends the pause"
+    return Pause(kind="budget", reason=reason, until=midnight)

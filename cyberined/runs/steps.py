@@ -10,8 +10,7 @@ from asyncio import Task
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from datetime import datetime, timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from cyberined.git.changelogs import with_changelogs_merged
 from cyberined.git.commits import (
@@ -22,10 +21,11 @@ from cyberined.git.commits import (
     latest_subjects,
     tree_of,
 )
-from cyberined.model.base import evolve, now
+from cyberined.model.base import evolve
 from cyberined.model.commit_message import from_task
-from cyberined.model.engine import Role
+from cyberined.model.engine import TEMPORARY, Role
 from cyberined.model.names import Oid
+from cyberined.model.pause import Pause
 from cyberined.model.plan import Chunk
 from cyberined.model.request import Request
 from cyberined.model.run import Run
@@ -51,16 +51,16 @@ from cyberined.runs.budget import Budget
 from cyberined.runs.jobs import job_spec
 from cyberined.runs.journal import Journal, StepCache
 from cyberined.runs.known_results import KnownResults, shared_key
-from cyberined.runs.lessons import read_lessons
-from cyberined.runs.spending import note_cost
+from cyberined.runs.pauses import announce, wait_out
+from cyberined.runs.spending import budget_pause, note_cost
 from cyberined.system.tasks import in_thread, task_group
 from cyberined.text import escape_controls, utf8_safe
 from cyberined.workers.base import Worker
 from cyberined.workers.local import LocalWorker
+from cyberined.workers.pauses import machine_pause, pause_of
 from cyberined.workspace.collect import pin
 from cyberined.workspace.hooks_and_drivers import NewCommit
 
-_MAX_CALLS_PER_ENGINE = 4
 T = TypeVar("T", bound=StepResult)
 V = TypeVar("V")
 
@@ -79,6 +79,9 @@ class Steps:
         self._tasks: asyncio.TaskGroup
         self._background: dict[object, Task[Any]] = {}
         self._agents_starting, self._agents_started = 0, asyncio.Event()
+        self._jobs_at_work = 0
+        self.before_pause: Callable[[], Awaitable[None]] | None = None
+        """Called before a job waits for an engine, to release what other runs may need."""
 
     async def job(
         self,
@@ -97,15 +100,14 @@ class Steps:
         chunk: Chunk | None = None,
         keep_worktree: bool = False,
         has_rivals: bool = False,
-        max_wait: float | None = None,
+        waits_out: Callable[[Pause], bool] = lambda _: True,
     ) -> JobResult:
         """Have the first engine do a job, and the others take over if it is unavailable.
 
         `variant` tells apart jobs with the same name, start and prompt, such as a repeat that the
-        user has asked for. `partial` is work on top of `start` to go on from. `max_wait` is how
-        long the job may wait for a usage limit to end. A call that was cut off is gone on from.
+        user has asked for. `partial` is work on top of `start` to go on from. A call that was cut
+        off is gone on from. If all engines are paused, the job waits while `waits_out` holds.
         """
-        settings = self._config.settings
         if role in ("implement", "synthesize") and chunk is None:
             prompt = prompt.followed_by(
                 await self.shared(("style", self._config.base), self._commit_style)
@@ -143,7 +145,6 @@ class Steps:
         calls: list[JobResult] = []
         in_this_attempt: list[JobResult] = []  # each attempt may call every engine anew
         cut_off: list[JobResult] = []
-        max_wait = max_wait or settings.limits.reset_timeout
         # A job stays the same one when its run moves to the target's tip.
         moved = self._journal.run.work.moved
         first_start, first_partial = (
@@ -158,10 +159,9 @@ class Steps:
             if record and isinstance(record.outcome, JobResult):
                 job = record.outcome
                 cut_off += self._interrupted(key, job.engine, prompt)
-            elif call := _next_call(engines, in_this_attempt, max_wait):
-                cut_off += self._interrupted(key, call.engine, prompt)
-                spec = await self._going_on(spec_for(call.engine, key), cut_off)
-                job = await self._run_job(spec, call.not_before)
+            elif engine := await self._next_engine(engines, in_this_attempt, waits_out):
+                cut_off += self._interrupted(key, engine, prompt)
+                job = await self._run_job(await self._going_on(spec_for(engine, key), cut_off))
             else:
                 break
             calls.append(job)
@@ -383,17 +383,32 @@ class Steps:
         commit = job.commit and (await self.rebase(job.commit, job.start, start)).commit
         return evolve(job, start=start, commit=commit)
 
-    async def _run_job(self, spec: JobSpec, not_before: datetime | None) -> JobResult:
+    async def _next_engine(
+        self, engines: Sequence[str], calls: Sequence[JobResult], waits_out: Callable[[Pause], bool]
+    ) -> str | None:
+        """Choose the first engine that is not paused, and wait for one if all are.
+
+        Return None if the latest of the job's `calls` so far is to be its outcome.
+        """
+        dead = {job.engine for job in calls if job.failure and job.failure.kind not in TEMPORARY}
+        engines = [engine for engine in engines if engine not in dead]
+
+        def awaited() -> Pause | None:
+            pause = pause_of(self._config, engines)
+            return pause if pause and waits_out(pause) else None
+
+        while pause := pause_of(self._config, engines):
+            if not waits_out(pause):
+                return None if calls else engines[0]  # its refusal is then recorded
+            if self.before_pause:
+                await self.before_pause()
+            await wait_out(awaited, self._journal, is_idle=lambda: not self._jobs_at_work)
+        return min(engines, key=lambda one: bool(pause_of(self._config, [one])), default=None)
+
+    async def _run_job(self, spec: JobSpec) -> JobResult:
         who = spec.name if spec.name == spec.engine else f"{spec.name}: {spec.engine}"
         who += f" (turn {spec.turn})" if spec.turn > 1 else ""
-        if not_before:
-            until = f"{not_before.astimezone():%H:%M:%S}"
-            await self._journal.note(f"{who} waits for its usage limit to end at {until}")
-            await asyncio.sleep((not_before - now()).total_seconds())
-
-        # They are added here, so that they are no part of the job's key.
-        if not spec.read_only and (lessons := await read_lessons(self._repo.store)):
-            spec = evolve(spec, prompt=spec.prompt.followed_by(render("lessons", lessons=lessons)))
+        await wait_out(lambda: machine_pause(self._repo.git_dir) or budget_pause(), self._journal)
 
         async def work(left: float | None) -> JobResult:
             self._agents_starting += 1
@@ -405,7 +420,14 @@ class Steps:
                 self._agents_started.set()
             return await self.worker.run_job(evolve(spec, max_cost_usd=left), self._record_job)
 
-        return await self._budget.spend_on(spec.step_id, work)
+        self._jobs_at_work += 1
+        try:
+            job = await self._budget.spend_on(spec.step_id, work)
+        finally:
+            self._jobs_at_work -= 1
+        if pause := pause_of(self._config, [spec.engine]):
+            await announce(self._journal, pause)
+        return job
 
     async def _merge(self, name: str, tips: list[Oid], message: str) -> MergeResult:
         """Merge in pairs, round by round: adding one at a time would read the tree for each."""
@@ -425,25 +447,3 @@ def _with_one_more_call(run: Run) -> Run:
     if run.allowance.calls >= run.max_calls:
         raise StopError(Held(cause="allowance") if run.result else Failed(cause="allowance"))
     return run.count_call()
-
-
-class _Call(NamedTuple):
-    engine: str
-    not_before: datetime | None = None
-
-
-def _next_call(engines: Sequence[str], calls: Sequence[JobResult], max_wait: float) -> _Call | None:
-    """Choose an engine that has not been called, or else the first whose limit ends in time."""
-    latest = {job.engine: job for job in calls}
-    if fresh := [engine for engine in engines if engine not in latest]:
-        return _Call(fresh[0])
-    returning = [
-        _Call(engine, job.failure.resets_at)
-        for engine, job in latest.items()
-        if job.failure
-        and job.failure.kind == "limit"
-        and job.failure.resets_at
-        and job.failure.resets_at - job.started < timedelta(seconds=job.seconds + max_wait)
-        and sum(other.engine == engine for other in calls) < _MAX_CALLS_PER_ENGINE
-    ]
-    return min(returning, key=lambda call: call.not_before or datetime.max, default=None)

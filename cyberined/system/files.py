@@ -154,11 +154,14 @@ def remove_tree(directory: Path) -> None:
         shutil.rmtree(directory)
 
 
-def describe_full_disk(*directories: Path) -> str | None:
-    """Return an error message if one of the directories is on a full disk."""
+def describe_full_disk(*directories: Path, needed: int = _MIN_FREE_BYTES) -> str | None:
+    """Return an error message if one of the directories is on a full disk.
+
+    That is one with less than `needed` bytes free, and less than a twentieth of its size.
+    """
     for directory in directories:
         with suppress(OSError):
             usage = shutil.disk_usage(directory)
-            if usage.total and usage.free < _MIN_FREE_BYTES:
+            if usage.free < min(needed, usage.total // 20):
                 return f"the disk of {directory} is full (No space left on device)"
     return None

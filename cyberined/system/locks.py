@@ -18,6 +18,7 @@ from typing import Protocol
 
 from cyberined.errors import CyberineError
 from cyberined.model.names import WaitPhase
+from cyberined.model.pause import Pause
 from cyberined.system.sharing import make_directory, share
 from cyberined.system.tasks import Backoff
 from cyberined.text import abbreviate_list
@@ -29,6 +30,9 @@ _MAX_POLL_SECONDS = 0.5
 _SILENT_WAITER_SECONDS = 3.0
 _TICKET = re.compile(r"\d+-\d+-(\d+)")
 
+Cause = str | Pause
+"""What is being waited for."""
+
 
 class Waiter(Protocol):
     """The run on whose behalf locks are taken."""
@@ -36,7 +40,7 @@ class Waiter(Protocol):
     @property
     def name(self) -> str: ...
 
-    async def report(self, wait: object, cause: str | None, phase: WaitPhase | None) -> None:
+    async def report(self, wait: object, cause: Cause | None, phase: WaitPhase | None) -> None:
         """Report the cause of a wait, or its end with None. `wait` tells concurrent waits apart."""
 
 
@@ -142,11 +146,11 @@ def on_behalf_of(waiter: Waiter | None) -> Iterator[None]:
 @asynccontextmanager
 async def waiting(
     phase: WaitPhase | None = None,
-) -> AsyncIterator[Callable[[str | None], Awaitable[None]]]:
+) -> AsyncIterator[Callable[[Cause | None], Awaitable[None]]]:
     """Yield a function that reports what is being waited for, until the context ends."""
     waiter, reported = _waiter.get(), None
 
-    async def report(cause: str | None) -> None:
+    async def report(cause: Cause | None) -> None:
         nonlocal reported
         if waiter and cause != reported:
             reported = cause

@@ -1,141 +1,27 @@
-"""Whether the engines on this machine are ready: probing them, and pausing one that fails."""
+"""Whether the engines on this machine are ready: what each says of its login and models."""
 
 import asyncio
-import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from datetime import datetime, timedelta
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from cyberined.engines.base import Engine, EngineError
 from cyberined.engines.registry import cli_for, engine_state
-from cyberined.model.base import FrozenModel, evolve, now
-from cyberined.model.engine import UNAVAILABLE, EngineSpec, Failure
+from cyberined.model.base import evolve
+from cyberined.model.engine import Failure
 from cyberined.model.settings import UserOnlySettings
-from cyberined.model.steps import JobSpec
 from cyberined.sandbox.base import SessionSpec, ViewSpec
 from cyberined.sandbox.choice import find_sandbox
-from cyberined.system.files import remove_tree, state_home, write_atomically
-from cyberined.system.locks import holding
+from cyberined.system.files import remove_tree, state_home
 from cyberined.system.log import Log
 from cyberined.system.tasks import all_of
-from cyberined.text import one_line
 from cyberined.workspace.environment import LocalEnvironment
 from cyberined.workspace.variables import job_environment, local_credentials, local_secrets
 
-_FAILURES_BEFORE_PAUSE = 3
-_PAUSE = timedelta(minutes=30)
-_FIRST_LIMIT_PAUSE = timedelta(seconds=30)
-_TRIAL = timedelta(seconds=3)  # an invalid login fails within this time
-_HEALTHY_FOR = timedelta(hours=1)
 _PROBE_SECONDS = 90
-
-
-class EngineHealth(FrozenModel):
-    engine: str
-    strikes: int = 0
-    """The number of consecutive failures for login, credit or a limit."""
-    pause: Failure | None = None
-    """The failure that paused the engine. Its `resets_at` is when the pause ends."""
-    worked: datetime | None = None
-    trial: tuple[str, datetime] | None = None
-    """The run that goes first with an engine that has not worked lately, and since when."""
-
-    @property
-    def paused(self) -> bool:
-        return bool(self.pause and self.pause.resets_at and self.pause.resets_at > now())
-
-    def describe_pause(self) -> str:
-        assert self.pause
-        assert self.pause.resets_at
-        cause = {"login": "no login", "credit": "no credit"}.get(self.pause.kind, "usage limit")
-        until = f"{self.pause.resets_at.astimezone():%a %d %b %H:%M}"
-        return f"{self.engine} is paused until {until} ({cause}): {one_line(self.pause.detail)}"
-
-    def after(self, failure: Failure | None) -> "EngineHealth":
-        """Return the health after a job that ended with `failure`."""
-        if failure is None or failure.kind not in UNAVAILABLE:
-            pause = self.pause if self.paused else None  # this job began before the pause
-            return EngineHealth(engine=self.engine, worked=now(), pause=pause)
-        strikes, until = self.strikes + 1, None
-        if failure.kind == "limit":
-            until = failure.resets_at or now() + _FIRST_LIMIT_PAUSE * 2 ** min(self.strikes, 6)
-        elif strikes >= _FAILURES_BEFORE_PAUSE:
-            until = now() + _PAUSE
-        pause = evolve(failure, resets_at=until) if until else None
-        return EngineHealth(engine=self.engine, strikes=strikes, pause=pause)
-
-
-async def active_pause(spec: JobSpec) -> Failure | None:
-    """Return the failure for which the engine is paused, if it is.
-
-    If the engine has not worked lately, one run tries it first while the others wait a moment.
-    """
-    run = spec.step_id.run
-
-    def claim_trial(health: EngineHealth) -> EngineHealth:
-        is_healthy = health.worked and now() - health.worked < _HEALTHY_FOR
-        if health.paused or is_healthy or health.trial:
-            return health
-        return evolve(health, trial=(run, now()))
-
-    while True:
-        health = await _update(spec, claim_trial)
-        if health.paused:
-            return health.pause
-        if not health.trial or health.trial[0] == run or now() - health.trial[1] > _TRIAL:
-            return None
-        await asyncio.sleep(0.05)
-
-
-async def record_result(spec: JobSpec, failure: Failure | None) -> Failure | None:
-    """Record how a job ended. Return its failure, with a reset time if it is a limit."""
-    health = await _update(spec, lambda health: health.after(failure))
-    return health.pause if failure and failure.kind == "limit" else failure
-
-
-def paused_engines() -> list[EngineHealth]:
-    known = (_read(path) for path in sorted(_directory().glob("*.json")))
-    return [health for health in known if health and health.paused]
-
-
-def unpause(engine: str | None = None, *, limits_too: bool = True) -> list[str]:
-    unpaused = []
-    for path in _directory().glob("*.json"):
-        health = _read(path)
-        if health is None or health.pause is None:
-            continue
-        matches = engine in (None, health.engine, EngineSpec.parse(health.engine).name)
-        if matches and (limits_too or health.pause.kind != "limit"):
-            path.unlink(missing_ok=True)
-            unpaused.append(health.engine)
-    return unpaused
-
-
-async def _update(spec: JobSpec, change: Callable[[EngineHealth], EngineHealth]) -> EngineHealth:
-    # Two repositories may give one name to different commands.
-    name = hashlib.sha256(f"{spec.engine} {spec.command}".encode()).hexdigest()[:16]
-    path = _directory() / f"{name}.json"
-    async with holding(_directory() / "lock", 60, what="the list of paused engines"):
-        before = _read(path) or EngineHealth(engine=spec.engine)
-        if (after := change(before)) != before:
-            write_atomically(path, after.model_dump_json())
-    return after
-
-
-def _read(path: Path) -> EngineHealth | None:
-    with suppress(FileNotFoundError, ValidationError):
-        return EngineHealth.model_validate_json(path.read_bytes())
-    return None
-
-
-def _directory() -> Path:
-    return state_home() / "engines"
 
 
 async def probe(engine: Engine, user_only: UserOnlySettings) -> Failure | None:

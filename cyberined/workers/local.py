@@ -42,7 +42,7 @@ from cyberined.runners.collector import ReportCollector
 from cyberined.system.files import remove_tree
 from cyberined.system.tasks import Throttle, awake_timeout, first_of, in_thread
 from cyberined.text import duration, utf8_safe
-from cyberined.workers import engine_health
+from cyberined.workers import pauses
 from cyberined.workers.base import Recorder
 from cyberined.workspace.build_store import Entry
 from cyberined.workspace.checkout_files import UserHooks, secrets_of
@@ -236,9 +236,7 @@ class LocalWorker:
         )
         async with taking as workspace:
             slot, secrets = workspace.slot, workspace.log.secrets
-            ready = await engine_health.active_pause(spec) or await self._prepare(
-                spec, engine, workspace
-            )
+            ready = await pauses.refusal_of(spec) or await self._prepare(spec, engine, workspace)
             if isinstance(ready, Failure):
                 await record(spec.step_id, job := spec.job(failure=ready, called=False))
                 return job
@@ -246,7 +244,7 @@ class LocalWorker:
             lease = await in_thread(store_session, slot, lease)
             job = await collect(slot, lease, secrets)
             await record(spec.step_id, job)
-            if spec.keep_worktree and not (job.failure and job.failure.kind == "limit"):
+            if spec.keep_worktree and not job.was_unavailable:
                 slot.write_lease(evolve(lease.with_doubts(job.doubts), kept_at=job.tip))
             else:
                 await release_slot(slot, lease)
@@ -261,6 +259,8 @@ class LocalWorker:
             check, _ = await self._run_check(evolve(spec, incremental=afresh))
             if not check.may_be_a_failed_build:
                 await in_thread(restored.remove)
+        if not check.ok:
+            pauses.raise_if_machine_is_paused(self.repo.git_dir)
         return check
 
     async def _run_check(self, spec: CheckSpec) -> tuple[CheckResult, Entry | None]:
@@ -398,6 +398,7 @@ class LocalWorker:
                 await slot.worktree.present_conflict(slot.private, sides[0], sides[1], spec.start)
                 outputs = await workspace.record_outputs(spec.start)
         except (SetupError, GitError, OSError) as error:
+            pauses.raise_if_machine_is_paused(self.repo.git_dir)
             detail = workspace.log.secrets.redact_text(str(error))
             return Failure(kind="setup", detail=detail, hint=workspace.explain_failure(detail))
         return outputs
@@ -439,6 +440,8 @@ class LocalWorker:
         try:
             with Throttle(lambda: save(durably=False), _PROGRESS_SECONDS) as environment.on_change:
                 answer, failure = await run_agent(engine, spec, environment, workspace.slot)
+            if failure:  # the job then counts as interrupted, and goes on from its files
+                pauses.raise_if_machine_is_paused(self.repo.git_dir)
         except BaseException:
             save()
             raise
@@ -449,6 +452,5 @@ class LocalWorker:
             failure = evolve(failure, hint=hint)
         save(durably=False, answer=answer, failure=failure)
         called = not (failure and failure.kind == "missing")
-        return save(
-            answer=answer, failure=await engine_health.record_result(spec, failure), called=called
-        )
+        await pauses.record_result(spec, failure)
+        return save(answer=answer, failure=failure, called=called)

@@ -143,15 +143,16 @@ def test_a_lock_on_the_runs_ref_fails_clearly_and_resume_works_afterwards(projec
     assert (project.landings(), len(project.calls())) == (["r"], 1)
 
 
-def test_a_full_disk_fails_clearly_and_resume_works_afterwards(project):
+def test_a_full_disk_pauses_the_run_until_there_is_space(project):
     if project.execute("unshare", "-rm", "true").returncode:
         pytest.skip("no mount namespace is to be had for a small disk")
-    project.configure_user(sandbox="off")
+    project.configure_user(sandbox="off", notify='touch "$DESK/notified"')
     project.engine("a", 'echo 1 > x.txt; cat /dev/zero > "$DISK/filler" 2>/dev/null; true')
     story = """
         mount -t tmpfs -o size=8m small "$DISK" && cp -a . "$DISK/repo" && cd "$DISK/repo" || exit
-        cyberine run task --id=r --fleet=a --check=true; echo "exit $?"
-        rm "$DISK/filler"; cyberine resume r && cat x.txt
+        cyberine run task --id=r --fleet=a --check=true >&2 &
+        until [ -e "$DESK/notified" ] || ! kill -0 $!; do sleep 0.1; done
+        cyberine status; rm "$DISK/filler"; wait $! && cat x.txt
     """
     (project.root / "disk").mkdir()
 
@@ -160,8 +161,7 @@ def test_a_full_disk_fails_clearly_and_resume_works_afterwards(project):
     )
 
     assert "Traceback" not in done.stderr
-    assert "No space left" in done.stderr
-    assert done.stdout.splitlines()[0] == "exit 1"
+    assert "work is paused (full disk)" in done.stdout
     assert (done.stdout.splitlines()[-1], len(project.calls())) == ("1", 1)
 
 

@@ -221,10 +221,12 @@ def test_a_crash_of_the_process_that_moves_the_target_is_named(project, deed, sa
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a mount namespace")
 @pytest.mark.parametrize("stays_full", [False, True])
-def test_a_disk_that_fills_during_a_landing_is_named_with_the_checkouts_state(project, stays_full):
+def test_a_disk_that_fills_during_a_landing_holds_or_pauses_it_and_loses_nothing(
+    project, stays_full
+):
     if project.execute("unshare", "-rm", "true").returncode:
         pytest.skip("no mount namespace is to be had for a small disk")
-    project.configure_user(sandbox="off")
+    project.configure_user(sandbox="off", notify='cat > "$DESK/new"; mv "$DESK/new" "$DESK/told"')
     project.commit({"a.txt": "old\n", "gone.txt": "old\n", ".gitattributes": "*.txt filter=fill\n"})
     if stays_full:  # another program takes whatever is freed
         fill = f'{IN_A_LANDING} && cat /dev/zero >> "$DISK/filler" 2>/dev/null; cat'
@@ -233,9 +235,10 @@ def test_a_disk_that_fills_during_a_landing_is_named_with_the_checkouts_state(pr
     story = """
         mount -t tmpfs -o size=12m small "$DISK" && cp -a . "$DISK/repo" && cd "$DISK/repo" || exit
         head -c 8000000 /dev/zero > "$DISK/filler"
-        cyberine run task --id=r > "$DESK/said" 2>&1
-        git status --porcelain > "$DESK/status"
-        rm "$DISK/filler"; touch "$DESK/freed"
+        cyberine run task --id=r > "$DESK/said" 2>&1 &
+        until [ -e "$DESK/told" ] || ! kill -0 $!; do sleep 0.1; done
+        cp "$DESK/told" "$DESK/first told"; git status --porcelain > "$DESK/status"
+        touch "$DESK/freed"; rm "$DISK/filler"; wait
         $(grep -oE 'cyberine (land|resume) r' "$DESK/said" | tail -n 1) >&2 &&
         cat a.txt && wc -c < big.bin && git status --porcelain
     """
@@ -246,10 +249,11 @@ def test_a_disk_that_fills_during_a_landing_is_named_with_the_checkouts_state(pr
     )
 
     said = (project.desk / "said").read_text()
-    assert "is full" in said
+    told = json.loads((project.desk / "first told").read_text())
+    assert "is full" in told["reason"]
     assert not any(word in said for word in ("Traceback", "notes", "moved each"))
     if stays_full:
-        assert "is partly updated" in said
+        assert (told["pause"]["kind"], "cyberine resume" in said) == ("disk", False)
     else:
         assert "as it was before the landing" in said
         assert (project.desk / "status").read_text() == ""

@@ -19,17 +19,6 @@ def test_at_a_usage_limit_the_next_engine_takes_over_and_no_attempt_is_used_up(p
     assert "a is paused until" in project.cli("agents").stdout
 
 
-def test_with_no_other_engine_the_job_waits_for_the_reset(project):
-    project.engine(
-        "a", f"if mkdir $DESK/once; then {HITS_A_LIMIT.format('2s')}; fi; echo rest >> x.txt"
-    )
-
-    done = project.cli("run", "x", "--fleet=a", "--check=true")
-
-    assert "waits for its usage limit" in done.stderr
-    assert project.read("x.txt") == "half\nrest\n"
-
-
 def test_a_contest_does_not_wait_hours_for_one_competitor(project):
     project.engine("a", HITS_A_LIMIT.format("5h"))
     project.engine("b", "echo whole > x.txt")
@@ -108,7 +97,8 @@ def test_a_task_at_the_limit_reaches_the_agent_and_a_pushed_one_past_it_fails(pr
 def test_after_a_dead_login_resume_goes_on_from_the_work_so_far(project):
     dies = "echo half > x.txt; echo Not logged in; exit 1"
     project.engine("a", f"if [ ! -e $DESK/logged-in ]; then {dies}; fi; echo rest >> x.txt")
-    project.run("--fleet=a", "--check=grep rest x.txt", code=1)
+    run = project.run("--fleet=a", "--check=true", code=1)
+    assert (run["result"], run["next"]) == (None, "cyberine resume r")
 
     project.signal("logged-in")
     project.cli("resume", "r")

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from cyberined.lifecycle.chat_messages import post_for
+from cyberined.runs.chat_messages import post_for
 from cyberined.runs.reports import RunReport
 
 HOSTILE = "<!channel> @everyone <@123> ``` [a](https://bad.example/x) www.bad.example 10.1.2.3 "

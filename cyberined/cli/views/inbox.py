@@ -31,6 +31,10 @@ def print_inbox(inbox: Inbox, *, everything: bool) -> None:
     if inbox.left_out:
         screen.print(f"\n  … and {inbox.left_out:,} older; `cyberine inbox --all` lists them.")
     _print_notes(screen, entries, with_repository=several)
+    if inbox.paused:
+        screen.print(Text("\nPaused", "bold"))
+    for pause in inbox.paused:
+        formatting.print_trimmed(screen, Padding.indent(Text(str(pause), "yellow"), 2))
     since = f"since {inbox.since.astimezone():%a %d %b %H:%M}"
     landed = [one for one in inbox.ended if one.run.standing == "landed"]
     others = [one for one in inbox.ended if one.run.standing not in ("landed", "finished")]

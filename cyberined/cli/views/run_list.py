@@ -10,6 +10,7 @@ from rich.live import Live
 
 from cyberined.api import phrases
 from cyberined.api.client import Client, EngineStats, RunSummary
+from cyberined.api.inbox import pauses_of
 from cyberined.api.phrases import age, money
 from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import backlog, formatting
@@ -19,7 +20,6 @@ from cyberined.model.states import ACTIVE
 from cyberined.text import count, duration, one_line
 
 if TYPE_CHECKING:
-    from cyberined.workers.engine_health import EngineHealth
     from cyberined.workers.progress import Progress
 
 RECENT_RUNS = 20
@@ -43,6 +43,8 @@ async def print_status(
     left_out = 0 if is_whole else await client.count_runs() - shown - shown_as_items
     if runs or not left_out:
         formatting.print_trimmed(screen, _status(runs, screen.width))
+    for pause in pauses_of(runs):
+        print_out(str(pause))
     if left_out > 0:
         kinds = ["older"] * bool(since or (limit and shown >= limit)) + ["others'"] * mine
         others = count(left_out, f"{' or '.join(kinds)} run")
@@ -74,7 +76,7 @@ def _status(runs: Sequence[RunSummary], width: int) -> RenderableType:
         text.append("\n").append(name, "bold").append(state, phrases.colour_of(row[1]))
         text.append("".join(rest))
         details = [] if is_wide else phrases.remarks(run)
-        if run.waiting_for:
+        if run.waiting_for and not run.pause:  # a pause is described once, below the table
             details = [one for one in details if one != run.phase]
             details.append(f"waiting for {run.waiting_for}")
         elif run.needs_the_user or run.is_backlog or run.standing == "waiting" or not run.title:
@@ -128,7 +130,7 @@ async def print_agents(client: Client, *, as_json: bool) -> None:
             run.to_json() | {"agents": [_agent(one) for one in steps if one.step_id.run == run.id]}
             for run in runs
         ]
-        print_json({"runs": listed, "paused": list(map(_paused, paused))})
+        print_json({"runs": listed, "paused": [one.model_dump(mode="json") for one in paused]})
         return
     for run in runs:
         formatting.print_trimmed(
@@ -136,19 +138,8 @@ async def print_agents(client: Client, *, as_json: bool) -> None:
         )
     if not runs:
         print_out("No run is in progress.")
-    for health in paused:
-        print_out(health.describe_pause())
-
-
-def _paused(health: "EngineHealth") -> dict[str, Any]:
-    assert health.pause
-    about = health.pause.model_dump(mode="json")
-    return {
-        "engine": health.engine,
-        "kind": about["kind"],
-        "reason": about["detail"],
-        "until": about["resets_at"],
-    }
+    for pause in paused:
+        print_out(str(pause))
 
 
 def _agent(step: "Progress") -> dict[str, Any]:

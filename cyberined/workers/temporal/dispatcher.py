@@ -7,7 +7,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.commits import CYBERINE, Author, user_of
 from cyberined.git.remote import RetryingRemote
 from cyberined.model.base import evolve
-from cyberined.model.engine import Failure
+from cyberined.model.engine import TEMPORARY, Failure
 from cyberined.model.names import Oid
 from cyberined.model.settings import Temporal
 from cyberined.model.steps import (
@@ -23,6 +23,7 @@ from cyberined.model.steps import (
 from cyberined.system.tasks import all_of
 from cyberined.workers.base import Recorder, Timeline
 from cyberined.workers.local import LocalWorker
+from cyberined.workers.pauses import record_result
 from cyberined.workers.progress import RemoteProgressStore
 from cyberined.workers.temporal.connection import Connection
 from cyberined.workers.temporal.monitor import HeartbeatReader, WorkflowMonitor, write_log
@@ -106,6 +107,8 @@ class Dispatcher:
                 raise self._step_error(spec, job)
             await record(spec.step_id, job := spec.job(failure=job, called=False))
         assert isinstance(job, JobResult)
+        if not job.failure or job.failure.kind in TEMPORARY:  # a dead login is one worker's matter
+            await record_result(spec, job.failure, on_workers=True)
         if spec.keep_worktree and job.called and not job.was_unavailable:
             await create_kept_worktree(self._repo, spec, job)
         return job

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -20,6 +21,7 @@ from temporalio.worker import (
 
 from cyberined.errors import CyberineError
 from cyberined.system.tasks import all_of, first_of
+from cyberined.workers.pauses import machine_pause
 from cyberined.workers.temporal.activity import (
     HeartbeatBuilder,
     Outbox,
@@ -36,6 +38,7 @@ StepTask = asyncio.Task[str | None]
 """A step in progress. Its result is an error message, or None."""
 _HEARTBEAT_INTERVAL = timedelta(seconds=1)
 _CLEANUP_SECONDS = 60
+_PAUSE_POLL_SECONDS = 2
 
 
 class ActiveSteps:
@@ -51,12 +54,13 @@ class ActiveSteps:
         """Return whether one more step fits. Jobs and checks each have the whole capacity."""
         is_check, inputs = _is_check(capability), self._inputs.values()
         alike = {args.step for args in inputs if _is_check(args.capability) == is_check}
-        return len(alike - {step}) < self._capacity
+        return len(alike - {step}) < self._capacity and not machine_pause()
 
     async def until_room_for(self, capability: str) -> None:
         while not self.has_room_for(capability):
             self._freed.clear()
-            await self._freed.wait()
+            with suppress(TimeoutError):  # nothing tells when a full disk has space again
+                await asyncio.wait_for(self._freed.wait(), _PAUSE_POLL_SECONDS)
 
     def start(self, args: WorkflowInput, action: Callable[[], Awaitable[None]]) -> StepTask:
         """Run `action` after earlier attempts at the step, so that it finds their result."""

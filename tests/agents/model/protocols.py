@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tests.agents.model.script import (
-    LIMIT_RESETS_AT,
     OUTPUT_TOKENS,
     Client,
     Refusal,
@@ -83,6 +82,7 @@ class Exchange:
     """One request and its reply."""
 
     request: Request
+    resets_at = 0
 
     def __init__(self, path: str, headers: Mapping[str, str], body: Json) -> None:
         self.path, self.headers, self.body = path, headers, body
@@ -103,6 +103,7 @@ class Exchange:
             return self.reply(calls[done])
         if rule.refuse == "key limit":  # OpenRouter's, which is the same in every protocol
             return _error(403, code=403, message="Key limit exceeded (total limit)")
+        self.resets_at = rule.resets_at
         return self.refuse(rule.refuse) if rule.refuse else self.reply(self.answer(rule))
 
     def calls(self, rule: Rule) -> list[ToolCall]:
@@ -124,9 +125,11 @@ class Exchange:
             "login": (401, "invalid_api_key", f"Incorrect API key provided: {self.key}"),
             "credit": (429, "insufficient_quota", "You exceeded your current quota."),
             "limit": (429, "usage_limit_reached", "The usage limit has been reached"),
+            "weekly limit": (429, "usage_limit_reached", "The usage limit has been reached"),
+            "overload": (503, "server_is_overloaded", "The server is overloaded"),
             "bad request": (400, "invalid_request_error", "The mock dislikes this request."),
         }[refusal]
-        return _error(status, type=code, code=code, message=message, resets_at=LIMIT_RESETS_AT)
+        return _error(status, type=code, code=code, message=message, resets_at=self.resets_at)
 
 
 class AnthropicMessages(Exchange):
@@ -195,11 +198,14 @@ class AnthropicMessages(Exchange):
         if refusal == "credit":
             message = "Your credit balance is too low to access the Anthropic API."
             return _error(400, type="invalid_request_error", message=message)
-        if refusal == "limit":
+        if refusal == "overload":
+            final = {"x-should-retry": "false"}
+            return _error(529, final, type="overloaded_error", message="Overloaded")
+        if claim := {"limit": "five_hour", "weekly limit": "seven_day"}.get(refusal):
             window = {
                 "anthropic-ratelimit-unified-status": "rejected",
-                "anthropic-ratelimit-unified-reset": str(LIMIT_RESETS_AT),
-                "anthropic-ratelimit-unified-representative-claim": "five_hour",
+                "anthropic-ratelimit-unified-reset": str(self.resets_at),
+                "anthropic-ratelimit-unified-representative-claim": claim,
                 "x-should-retry": "false",
             }
             return _error(429, window, type="rate_limit_error", message="Rate limited")

@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 Client = Literal["claude", "codex", "opencode", "gemini", "aider", "reasonix", "api"]
-Refusal = Literal["login", "credit", "limit", "bad request", "key limit"]
+Refusal = Literal[
+    "login", "credit", "limit", "weekly limit", "overload", "bad request", "key limit"
+]
 
 INPUT_TOKENS, OUTPUT_TOKENS = 120, 30  # of every reply
 PNG = (
@@ -62,6 +64,7 @@ class Rule(BaseModel, extra="forbid"):
     """The answer, in which `$name` stands for a named group of `when`."""
     refuse: Refusal | None = None
     """An HTTP error in place of the answer, worded as the client's provider would."""
+    resets_at: int = LIMIT_RESETS_AT
 
     def steps(self) -> list[Step]:
         steps = [Step("read", path) for path in self.read]

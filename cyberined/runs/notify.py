@@ -1,4 +1,4 @@
-"""Telling the user that a run has ended, or waits for them."""
+"""Telling the user that a run has ended, waits for them, or has met a pause."""
 
 import asyncio
 import json
@@ -6,10 +6,11 @@ import re
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, TemporaryError
-from cyberined.lifecycle.chat_messages import Post, is_url, post_for
-from cyberined.model.base import now
+from cyberined.model.base import evolve, now
+from cyberined.model.pause import Pause
 from cyberined.model.settings import UserOnlySettings
 from cyberined.redaction import REDACTED, Secrets
+from cyberined.runs.chat_messages import Post, is_url, post_for
 from cyberined.runs.journal import Journal
 from cyberined.runs.reports import RunReport, report
 from cyberined.system.process import Command, supervise
@@ -26,7 +27,7 @@ _PATH_OF_A_URL = re.compile(r"(://[^/\s]+/)[^\s'\"]+")
 _TOKEN = re.compile(r"(?=[\w-]*\d)[\w-]{16,}")
 
 
-async def notify(journal: Journal) -> None:
+async def notify(journal: Journal, pause: Pause | None = None) -> None:
     """Send the run's report to the user's `notify`. A failure is only a notice on the run."""
     try:
         user_only = read_user_settings().user_only
@@ -35,7 +36,9 @@ async def notify(journal: Journal) -> None:
     if not (setting := user_only.notify):
         return
     run = await report(journal)
-    if run.may_start_again:  # if it does not, its backlog stops as unfinished, and says so
+    if pause:
+        run = evolve(run, pause=pause, reason=str(pause))
+    elif run.may_start_again:  # if it does not, its backlog stops as unfinished, and says so
         return
     try:
         if is_url(setting):
