@@ -99,7 +99,8 @@ def _cyberine(_version: VersionFlag = False) -> None:
     """Hand a task to coding agents, and get back a checked merge."""
 
 
-def build() -> typer.Typer:
+def build(wanted: str | None = None) -> typer.Typer:
+    """Return the program, with just the wanted command if it has one of that name."""
     app = typer.Typer(
         name="cyberine",
         no_args_is_help=True,
@@ -109,10 +110,11 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_cyberine)
-    for operation in (*COMMANDS, *READING_COMMANDS, web, *SETUP_COMMANDS):
+    operations = (*COMMANDS, *READING_COMMANDS, web, *SETUP_COMMANDS)
+    for operation in [one for one in operations if one.__name__ == wanted] or operations:
         app.command(cls=StrictCommand)(command(operation))
     return app
 
 
 def main() -> None:
-    launch(build(), "cyberined", "cyberine")
+    launch(build(*sys.argv[1:2]), "cyberined", "cyberine")
