@@ -1,41 +1,75 @@
-"""Running `cyberine` in a process that is forked from one which has imported it already.
+"""Running `cyberine` and `cyberined` in a process forked from one which has imported them already.
 
 Importing is half of a short command's time, and the tests run thousands. Commands that a test
-spawns, pushes or gives Python variables to start the installed program instead.
+pushes, starts from a script or gives Python variables start the installed program instead.
 """
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
+PROGRAMS = {"cyberine": "cyberined.cli.main", "cyberined": "cyberined.cli.daemon"}
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preloaded"])
 
 
-def run_cyberine(args, cwd, env, stdin, timeout):
+class Forked:
+    """One of the programs at work, with those methods of `subprocess.Popen` that the tests use."""
+
+    def __init__(self, argv, cwd, env, streams):
+        self.args = list(map(str, argv))
+        self._process = _context.Process(target=_main, args=(self.args, cwd, env, streams))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def run_forked(argv, cwd, env, stdin, timeout):
     with tempfile.TemporaryDirectory() as directory:
         streams = [Path(directory, name) for name in ("stdin", "stdout", "stderr")]
         streams[0].write_text(stdin)
-        process = _context.Process(target=_main, args=(list(map(str, args)), cwd, env, streams))
-        process.start()
-        process.join(timeout)
-        if process.exitcode is None:
+        process = Forked(argv, cwd, env, streams)
+        try:
+            code = process.wait(timeout)
+        finally:
             process.kill()
-            raise subprocess.TimeoutExpired(args, timeout)
         printed = (path.read_text(errors="replace") for path in streams[1:])
-        return subprocess.CompletedProcess(args, process.exitcode, *printed)
+        return subprocess.CompletedProcess(argv, code, *printed)
 
 
-def _main(args, cwd, env, streams):
+def _main(argv, cwd, env, streams):
     import pygit2
 
-    from cyberined.cli.main import main
-
     for number, path in enumerate(streams):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT if number else os.O_RDONLY), number)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND if number else os.O_RDONLY
+        os.dup2(os.open(path, flags), number)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115 - multiprocessing has replaced it
     os.chdir(cwd)
     os.environ.clear()
@@ -44,5 +78,5 @@ def _main(args, cwd, env, streams):
     # libgit2 has looked for the user's home on import.
     for level in (pygit2.enums.ConfigLevel.GLOBAL, pygit2.enums.ConfigLevel.XDG):
         pygit2.settings.search_path[level] = env["HOME"]
-    sys.argv = ["cyberine", *args]
-    main()
+    sys.argv = argv
+    import_module(PROGRAMS[argv[0]]).main()

@@ -10,7 +10,7 @@ from cyberined.engines.registry import agent_settings
 from cyberined.model.base import FrozenModel
 from cyberined.prompts import _templates
 
-for name in ("cli.main", "cli.foreground", "cli.views.run_detail", "cli.views.run_list"):
+for name in ("cli.daemon", "cli.foreground", "cli.views.run_detail", "cli.views.run_list"):
     vars(import_module(f"cyberined.{name}"))
 for name in ("commands", "doctor", "installation", "intake", "maintenance", "remote", "results"):
     vars(import_module(f"cyberined.api.{name}"))

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import tomlkit
 
-from tests.forked import run_cyberine
+from tests.forked import PROGRAMS, Forked, run_forked
 
 ROOT = Path(__file__).parents[1]
 NODE_TOOLS = ROOT / "tests/tools/node_modules"
@@ -77,7 +77,7 @@ def rules(word, ruling):
 
 class Project:
     starts_afresh = False
-    """Whether `cli` starts the installed program, and does not fork."""
+    """Whether `cli` and `spawn` start the installed program, and do not fork."""
 
     def __init__(self, root, programs):
         self.root, self.home = root, root / "home"
@@ -96,6 +96,7 @@ class Project:
         }
         self.user = {"writable": [str(self.desk)], "engines": {}}
         self.configure_user()
+        self._forked = []
 
     # Setting the scene
 
@@ -169,12 +170,15 @@ class Project:
         assert done.returncode == 0, done.stderr
         return done.stdout.removesuffix("\n")
 
+    def _may_fork(self, env):
+        return not self.starts_afresh and not any(name.startswith("PYTHON") for name in env)
+
     def cli(self, *args, code=0, cwd=None, env=None, stdin=""):
-        env = self.env | (env or {})
-        if self.starts_afresh or any(name.startswith("PYTHON") for name in env):
-            done = self.execute("cyberine", *args, cwd=cwd, env=env, stdin=stdin)
+        argv, env = ("cyberine", *args), self.env | (env or {})
+        if self._may_fork(env):
+            done = run_forked(argv, cwd or self.path, env, stdin, timeout=200)
         else:
-            done = run_cyberine(args, cwd or self.path, env, stdin, timeout=200)
+            done = self.execute(*argv, cwd=cwd, env=env, stdin=stdin)
         assert "Traceback" not in done.stderr, done.stderr
         assert code is None or done.returncode == code, done.stdout + done.stderr
         return done
@@ -188,14 +192,12 @@ class Project:
     def spawn(self, *argv, cwd=None):
         output = self.root / f"output-{len(list(self.root.glob('output-*')))}"
         with output.open("wb") as sink:
-            process = subprocess.Popen(
-                argv,
-                cwd=cwd or self.path,
-                env=self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=sink,
-                stderr=sink,
-            )
+            if argv[0] in PROGRAMS and self._may_fork(self.env):
+                process = Forked(argv, cwd or self.path, self.env, (os.devnull, output, output))
+                self._forked.append(process)
+            else:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": sink, "stderr": sink}
+                process = subprocess.Popen(argv, cwd=cwd or self.path, env=self.env, **streams)
         process.output = output
         return process
 
@@ -276,11 +278,14 @@ class Project:
 
     def processes(self, word=""):
         """The living processes that descend from this test, known by their environment."""
+        # /proc shows a forked process with the arguments and the environment of its parent.
+        forked = {one.pid: one.args for one in self._forked if one.poll() is None}
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                ours = process.environ().get("DESK") == str(self.desk)
-                if ours and word in shlex.join(process.cmdline()):
+                argv = forked.get(process.pid)
+                ours = argv or process.environ().get("DESK") == str(self.desk)
+                if ours and word in shlex.join(argv or process.cmdline()):
                     found.append(process)
         return found
 

@@ -428,6 +428,8 @@ def test_maven_and_gradle_with_debians_libraries(checks, blank, check):
     if not all(path.exists() for path in (Path("/usr/share/java/junit4.jar"), *plugins)):
         pytest.skip("Debian 12's JUnit and Maven plugins are not installed: see .ci/run")
     blank.env["GRADLE_USER_HOME"] = str(blank.home / ".gradle")
+    # A JVM that runs for seconds spends half of them on its optimising compiler.
+    blank.env["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
     bad = (
         "@Test public void bad() { Assert.assertEquals(3, 2); } @Ignore @Test public void off() {}"
     )
