@@ -187,6 +187,14 @@ class Client:
         async for lines in logs:
             yield lines
 
+    async def artifact(self, run: str, name: str) -> bytes:
+        """Read one of a run's artifacts, by a name such as `claude/shot.png`."""
+        return (await results.read_artifacts(self.repo, (await self._read(run)).run, name))[name]
+
+    async def save_artifacts(self, run: str, directory: Path | None = None) -> list[Path]:
+        """Write a run's artifacts to files, and return their paths."""
+        return await results.save_artifacts(self.repo, (await self._read(run)).run, directory)
+
     async def kept_refs(self, run: str) -> dict[str, Oid]:
         """Return the refs under which a run's work is kept."""
         return await (await self._read(run)).kept_refs()

@@ -187,6 +187,12 @@ def item_news(item: ItemSummary) -> str | None:
     return f"{item.id} {item.standing}" + (f": {item.cause}" if item.cause else "")
 
 
+def artifacts(run: RunSummary) -> str:
+    """Name a run's artifacts, with the command that writes them out."""
+    names = abbreviate_list([one.name for one in run.artifacts])
+    return f"artifacts: {names}; see `cyberine artifacts {run.id}`"
+
+
 def size(diff: Size) -> str:
     return f"+{diff.added} -{diff.removed} in {count(diff.files, 'file')}"
 

@@ -1,5 +1,7 @@
-"""Reading what a run produced: its diffs; and applying its result to a checkout."""
+"""Reading what a run produced: its diffs and artifacts; and applying its result to a checkout."""
 
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 from cyberined.config.files import read_user_settings
@@ -8,18 +10,52 @@ from cyberined.git.branch_update import change_files
 from cyberined.git.checkout import BusyError, has_applied, head_of, top_of
 from cyberined.git.command import Git
 from cyberined.git.commits import graft
-from cyberined.git.diff import Size, changes, diff_text
+from cyberined.git.diff import Size, changes, diff_text, read_files
+from cyberined.git.repository import Repository
 from cyberined.git.snapshot import as_it_would_land, diff_if_edited
+from cyberined.model.artifacts import ARTIFACTS_DIRECTORY
 from cyberined.model.names import FINAL, Oid
 from cyberined.model.run import Run
 from cyberined.model.steps import JobResult, Setup, unfinished_work
 from cyberined.model.wording import is_a_backlog
 from cyberined.runs.backlogs import on_target, runs_named
 from cyberined.runs.journal import Journal
+from cyberined.system.files import remove_tree, write_atomically
+from cyberined.system.tasks import in_thread
 from cyberined.text import abbreviate_list
 from cyberined.workers.local import LocalWorker
 from cyberined.workspace.checkout_files import secrets_of
+from cyberined.workspace.kept_files import kept_files_of
 from cyberined.workspace.pool import Pool
+
+
+async def read_artifacts(repo: Repository, run: Run, name: str | None) -> dict[str, bytes]:
+    """Read a run's artifacts by their names: all of them, or the one that is named."""
+    wanted = [one for one in run.work.artifacts if name in (None, one.name)]
+    if name and not wanted:
+        raise UsageError(
+            f"run {run.id} has no such artifact", hint=f"See `cyberine show {run.id}`."
+        )
+    contents = await read_files(repo.git, [(one.commit, one.path) for one in wanted])
+    if None in contents:
+        fact = f"this repository lacks artifacts of {run.id}"
+        raise CyberineError(fact, hint="If the run is a remote's, `cyberine sync` fetches them.")
+    return {one.name: content or b"" for one, content in zip(wanted, contents, strict=True)}
+
+
+async def save_artifacts(repo: Repository, run: Run, directory: Path | None) -> list[Path]:
+    """Write a run's artifacts to files, by default beside the others that `gc` removes with it."""
+    files = await read_artifacts(repo, run, None)
+    if files and directory is None:
+        repo.claim_state_dir()
+        directory = kept_files_of(repo, run.id) / ARTIFACTS_DIRECTORY
+        await in_thread(remove_tree, directory)
+    paths = {Path(directory or "", name): content for name, content in files.items()}
+    if taken := next(filter(os.path.lexists, paths), None):
+        raise UsageError(f"{taken} exists already", hint="Name another directory.")
+    for path, content in paths.items():
+        write_atomically(path, content)
+    return list(paths)
 
 
 class Diff(NamedTuple):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from typer import Exit
 
 import cyberined
+from cyberined.api import phrases
 from cyberined.api.client import Client, Event, OnStart, RunReport
 from cyberined.api.phrases import outcome
 from cyberined.cli.output import (
@@ -240,7 +241,8 @@ def _print_outcome(report: RunReport, *, as_json: bool) -> int:
     if sys.stdout.isatty():
         text = textwrap.fill(text, shutil.get_terminal_size().columns, break_on_hyphens=False)
     print_out(text)
-    print_notices((*report.notes, *report.notices))
+    left = [phrases.artifacts(report)] if report.artifacts else []
+    print_notices((*report.notes, *left, *report.notices))
     return report.exit_code
 
 

@@ -3,13 +3,14 @@
 import re
 from contextlib import suppress
 from datetime import datetime, time, timedelta
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 import cyberined
 from cyberined.cli.arguments import AsJson, OptionalId, Text, open_client
-from cyberined.cli.output import print_json, print_out
+from cyberined.cli.output import print_err, print_json, print_out, print_result
 from cyberined.errors import UsageError
 from cyberined.lazy import lazy_imports
 
@@ -115,6 +116,23 @@ async def diff(
     await run_detail.print_diff(client, await client.get(run), name, as_json=as_json)
 
 
+async def artifacts(
+    run: OptionalId = None,
+    directory: Annotated[
+        Path | None, Option("-o", "--output", metavar="DIRECTORY", help="Write them there.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write out the files that a run's jobs left to look at, and print their paths."""
+    client = await open_client(run)
+    report = await client.get(run)
+    paths = list(map(str, await client.save_artifacts(report.id, directory)))
+    if paths or as_json:
+        print_result(as_json, paths, "\n".join(paths))
+    else:
+        print_err(f"No job of {report.id} has left a file in $CYBERINE_ARTIFACTS.")
+
+
 async def agents(
     unpause: Annotated[
         Text, Option(metavar="ENGINE", help="Call a paused engine again from now on.")
@@ -164,4 +182,4 @@ async def lessons(
         print_out(listed or "No review in this repository has stated a lesson.")
 
 
-READING_COMMANDS = (inbox, status, show, logs, diff, agents, stats, lessons)
+READING_COMMANDS = (inbox, status, show, logs, diff, artifacts, agents, stats, lessons)

@@ -13,6 +13,7 @@ from cyberined.judging.check import CheckVerdict
 from cyberined.judging.flaky import unsteady_tests
 from cyberined.judging.guarded_edits import GuardedEdits
 from cyberined.model.agent_answers import REVIEW_SCHEMA, read_review
+from cyberined.model.artifacts import ARTIFACTS_VARIABLE
 from cyberined.model.doubts import Doubt, Review
 from cyberined.model.engine import READ_ONLY_ROLES
 from cyberined.model.evidence import SuiteSummary
@@ -43,7 +44,7 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[Doubt]
     commit = work.commit or start
     guarded = await GuardedEdits.of(ctx, start, commit)
     restored = await agent_settings_among(ctx, start, commit, guarded.every)
-    prompt = await _prompt(ctx, work, doubts, guarded, restored)
+    prompt = await ctx.with_artifacts(await _prompt(ctx, work, doubts, guarded, restored), work)
     commit = await without(ctx, commit, restored)
     engines = await reviewers(ctx, await ctx.authors() if work.name == MERGED else {work.engine})
     variant: list[object] = [one.id for one in ctx.run.instructions]
@@ -180,6 +181,9 @@ async def check_while_reviewing(
     # A reviewer that runs the code could disturb the check in the machine's own services.
     if ctx.user_only.network == "host" or ctx.user_only.host_ports:
         return await checking
+    # The reviewer is to see the check's artifacts, so an early review would be paid for twice.
+    if any(ARTIFACTS_VARIABLE in str(one) for one in (ctx.settings.check, ctx.settings.env)):
+        return await checking
     async with task_group() as tasks:
         check = tasks.create_task(checking)
         if (await asyncio.wait([check], timeout=_SLOW_CHECK_SECONDS))[0]:
@@ -187,7 +191,13 @@ async def check_while_reviewing(
         review = tasks.create_task(ask_reviewer(ctx, work, doubts))
         verdict = await check
         is_as_expected = verdict.commit == work.commit and set(verdict.doubts) <= set(doubts)
-        if verdict.failure or not is_as_expected or await _failures_seen(ctx, verdict.tests):
+        has_artifacts = verdict.check and verdict.check.artifacts and verdict.check.artifacts.files
+        if (
+            verdict.failure
+            or has_artifacts
+            or not is_as_expected
+            or await _failures_seen(ctx, verdict.tests)
+        ):
             review.cancel()
     if review.cancelled():
         await ctx.steps.recover()

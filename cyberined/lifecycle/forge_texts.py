@@ -88,6 +88,8 @@ def _evidence(run: RunReport, check: CheckResult | None) -> Iterator[tuple[str, 
     if run.winner and len(run.candidates) > 1:
         among = count(len(run.candidates), "candidate")
         yield "Chosen", f"{_code(run.winner)}, of {among}: {_code(run.explanation or '')}."
+    if names := abbreviate_list([one.name for one in run.artifacts]):
+        yield "Artifacts", f"{_code(names)}. {_code(f'cyberine artifacts {run.id}')} has them."
     yield "Cost", _cost(run)
 
 

@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from cyberined.errors import CyberineError, UsageError, suggest
+from cyberined.model.agent_answers import read_notes
 from cyberined.model.base import FrozenModel, evolve, now
 from cyberined.model.doubts import Doubt, Review, Take, about_the_job
 from cyberined.model.engine import EngineSpec, Usage
@@ -45,8 +46,9 @@ from cyberined.model.states import (
     Undone,
     Waiting,
 )
-from cyberined.model.steps import JobResult, PlanResult, Prompt, StepResult
+from cyberined.model.steps import CheckResult, JobResult, PlanResult, Prompt, StepResult
 from cyberined.model.work import Allowance, Instruction, Turn, Work
+from cyberined.text import abbreviate_list
 
 _CALLS_FOR_EACH_PART = 4
 """A job and its review, and a second try at each."""
@@ -267,7 +269,10 @@ class Run(FrozenModel):
     @property
     def notes(self) -> tuple[str, ...]:
         """What its agents say that the user must know."""
-        return self.work.notes_for(self.result.choice.winner if self.result else None)
+        result = self.result
+        of_review = read_notes(result.review.text) if result and result.review else []
+        of_authors = self.work.notes_for(result.choice.winner if result else None)
+        return (*of_authors, *(f"the reviewer: {note}" for note in of_review))
 
     @property
     def is_mediating(self) -> bool:
@@ -351,9 +356,13 @@ class Run(FrozenModel):
         run = evolve(self, steps=self.steps + 1)
         if isinstance(step, PlanResult):
             return evolve(run, work=evolve(self.work, planned_chunks=len(step.plan.chunks)))
+        if isinstance(step, JobResult | CheckResult):
+            run = evolve(run, work=self.work.with_artifacts_of(step))
+            if step.artifacts and (left_out := abbreviate_list(step.artifacts.left_out)):
+                run = run.add_notice(f"artifacts of {step.name} were not kept: {left_out}")
         if not isinstance(step, JobResult):
             return run
-        run = evolve(run, work=self.work.with_notes_of(step))
+        run = evolve(run, work=run.work.with_notes_of(step))
         if step.was_unavailable or not step.called:
             calls = max(0, self.allowance.calls - 1)
             run = evolve(run, allowance=evolve(self.allowance, calls=calls))

@@ -7,20 +7,21 @@ from typing import Any
 
 from cyberined.config.files import read_user_settings
 from cyberined.git.command import Git
+from cyberined.git.commits import tree_of
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.model.agent_answers import LastMessage, read_last_message
 from cyberined.model.base import evolve
-from cyberined.model.engine import Role, Session
+from cyberined.model.engine import READ_ONLY_ROLES, Role, Session
 from cyberined.model.names import LANES, Oid, lane_name
 from cyberined.model.request import Request, parse_request
 from cyberined.model.result import Result
 from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
-from cyberined.model.selection import Candidate
+from cyberined.model.selection import MERGED, Candidate
 from cyberined.model.settings import Settings, UserOnlySettings
 from cyberined.model.states import Stage
-from cyberined.model.steps import FollowUp, JobResult, Prompt
+from cyberined.model.steps import CheckResult, FollowUp, JobResult, Prompt, key_of, latest_check_of
 from cyberined.model.work import Cause, Turn, Work
 from cyberined.prompts import render
 from cyberined.runs.item_context import context_of
@@ -139,6 +140,21 @@ class RunContext:
         own = (job for job in jobs if (job.name, job.start, job.turn) == (name, start, 1))
         return next((job for job in own if job.ok), None)
 
+    async def with_artifacts(self, prompt: Prompt, work: Candidate) -> Prompt:
+        """Add to a prompt the artifacts of a piece of work's authors, and those of its check."""
+        result, tree = self.run.result, await tree_of(self.git, work.commit or self.config.start)
+        author = result.choice.winner if result and work.name == MERGED else work.name
+        rivals = {one.name for one in self.work.candidates} - {author}
+        jobs = await self.journal.results(JobResult)
+        own = (job for job in jobs if job.role not in READ_ONLY_ROLES and job.name not in rivals)
+        check = latest_check_of(await self.journal.results(CheckResult), tree)
+        left = [*(("author", job.artifacts) for job in own), ("check", check and check.artifacts)]
+        named = (evolve(one, step=by) for by, some in left if some for one in some.files)
+        if not (files := tuple({one.name: one for one in named}.values())):
+            return prompt
+        digest = key_of(*((one.name, one.size) for one in files))
+        return prompt.followed_by(Prompt(text="", artifacts=files, digest=digest))
+
     async def authors(self) -> set[str]:
         """Name the engines whose edits are in the run."""
         jobs = await self.journal.results(JobResult)
@@ -172,6 +188,7 @@ async def open_context(journal: Journal) -> AsyncIterator[RunContext]:
 
 
 def turn_for(name: str, cause: Cause, **evidence: object) -> Turn:
-    return Turn(
-        name=name, cause=cause, evidence=render("turn_evidence", None, cause=cause, **evidence)
-    )
+    prompt = render("turn_evidence", None, cause=cause, **evidence)
+    if isinstance(failure := evidence.get("failure"), CheckResult) and failure.artifacts:
+        prompt = evolve(prompt, artifacts=failure.artifacts.files)
+    return Turn(name=name, cause=cause, evidence=prompt)

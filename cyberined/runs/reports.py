@@ -18,6 +18,7 @@ from cyberined.git.diff import Size, size
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import as_it_would_land
 from cyberined.model.agent_answers import read_review
+from cyberined.model.artifacts import Artifact
 from cyberined.model.backlog_policy import shortfall_of
 from cyberined.model.base import FORMAT, FrozenModel, now
 from cyberined.model.doubts import Doubt, Review
@@ -106,6 +107,7 @@ class RunSummary(FrozenModel):
     """The start of a review that does not approve."""
     notes: tuple[str, ...] = ()
     """What its agents say that the user must know. A backlog has those of its items."""
+    artifacts: tuple[Artifact, ...] = ()
     requester: str | None = None
     position: int | None = None
     """In the queue, from 1."""

@@ -213,6 +213,7 @@ class Steps:
                 timeout=settings.limits.check_timeout,
                 report=settings.check_report,
                 is_baseline=is_baseline,
+                keeps_artifacts=may_land and not is_baseline,
                 incremental=Incremental(trusted=trusted, saves=may_land)
                 if settings.incremental
                 else None,

@@ -98,11 +98,11 @@ def replace_file(path: Path, content: bytes, mode: int = 0o644) -> None:
         file.write(content)
 
 
-def read_untrusted(path: Path, limit: int, start: int = 0) -> bytes:
+def read_untrusted(path: Path, limit: int, start: int = 0, dir_fd: int | None = None) -> bytes:
     """Read a part of a regular file. A link, a pipe or a missing file reads as empty."""
 
     def opener(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=dir_fd)
 
     # Unlike `os.fdopen`, this closes the descriptor if it turns out to be a directory's.
     with suppress(OSError), open(path, "rb", opener=opener) as file:

@@ -59,6 +59,7 @@ class App:
             Route(run, self._run),
             Route(run, self._command, methods=["POST"]),
             Route(f"{run}/part", self._part),
+            Route(f"{run}/artifact", self._artifact),
             Route(f"{run}/logs", self._logs),
             Route("/commands/{command}", self._outcome),
         ]
@@ -114,6 +115,13 @@ class App:
         files = diff.files[_number(request, "file", 0) :][:1]
         rows = [row for file in files for row in file.rows(_number(request, "start", 0))]
         return HTMLResponse(render("rows", rows=rows))
+
+    async def _artifact(self, request: Request) -> Response:
+        """Send an agent's file as bytes to be saved, so that no browser takes it for a page."""
+        client, name = await self._client(request), request.query_params.get("name") or "?"
+        content = await client.artifact(request.path_params["run"], name)
+        headers = {"Content-Disposition": "attachment"}
+        return Response(content, headers=headers, media_type="application/octet-stream")
 
     async def _logs(self, request: Request) -> Response:
         """Stream a line of JSON for each batch of a step's lines, while the run is active."""

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
+from tests.agents.model.script import PNG
 from tests.project import chunk, eventually, picks
 from tests.web.browser import CHROMIUM, browser
 
@@ -14,7 +15,9 @@ SHOWN = HOSTILE.replace("\u202e", "\\u202e")
 AGENT = f"""
 case "$CYBERINE_RUN $CYBERINE_TURN" in
 "asks 1") echo 'QUESTION: Tabs or spaces?' ;;
-asks*) echo $CYBERINE_TURN > answer.txt ;;
+asks*)
+    echo $CYBERINE_TURN > answer.txt; echo 'NOTE: {HOSTILE}'; cd "$CYBERINE_ARTIFACTS"
+    echo {PNG} | base64 -d > shot.png; echo '{HOSTILE}' > report.html ;;
 blend*) echo NAME > blend.txt ;;
 swarm*) await never ;;
 *" 1")
@@ -148,6 +151,7 @@ def answer_and_meet_a_change(project, page):
     page.get_by_label("Your answer").fill("Tabs")
     button(page, "Answer").click()
     stands(page, "ready")
+    look_at_notes_and_artifacts(page)
     assert "Tabs" in project.state("asks")["instructions"][0]["text"]
     page.get_by_role("link", name="Changes").click()
     line = page.locator(".added code")
@@ -170,6 +174,17 @@ def answer_and_meet_a_change(project, page):
     button(page, "Land").click()
     stands(page, "landed")
     assert project.read("answer.txt") == "3\n"
+
+
+def look_at_notes_and_artifacts(page):
+    is_text(page, "#notes")
+    button(page, "Show").click()
+    expect(page.get_by_role("img", name="ann/shot.png")).to_have_attribute("width", "1")
+    with page.expect_download() as saved, page.expect_response("**/artifact?*") as reply:
+        button(page, "Save").first.click()
+    assert saved.value.path().read_text() == f"{HOSTILE}\n"
+    assert saved.value.suggested_filename == "report.html"
+    assert reply.value.headers["content-type"] == "application/octet-stream"
 
 
 def autopilot(project, page):

@@ -8,6 +8,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from cyberined.api import phrases
+from cyberined.api.client import RunSummary
 from cyberined.api.inbox import Entry, Inbox
 from cyberined.cli.views import backlog, formatting
 from cyberined.cli.views.formatting import clipped
@@ -88,15 +89,20 @@ def _print_in_full(screen: Console, entry: Entry, *, with_repository: bool) -> N
 
 
 def _print_notes(screen: Console, entries: Sequence[Entry], *, with_repository: bool) -> None:
-    """Print every note, also those of runs for which the lists have no room."""
-    noted = [one for one in entries if one.run.notes and not one.run.is_backlog]
+    """Print all notes and name all artifacts, also of runs for which the lists have no room."""
+    noted = [one for one in entries if _notes_of(one.run)]
     if noted:
-        screen.print(Text(f"\nNotes ({sum(len(one.run.notes) for one in noted)})", "bold"))
+        screen.print(Text(f"\nNotes and artifacts ({len(noted)})", "bold"))
     for entry in noted:
         name = _name(entry, with_repository=with_repository)
         screen.print(Text.assemble("  ", formatting.state(entry.run.standing), f"  {name}"))
-        for note in entry.run.notes:
+        for note in _notes_of(entry.run):
             formatting.print_trimmed(screen, Padding.indent(Text(escape_controls(note)), 4))
+
+
+def _notes_of(run: RunSummary) -> list[str]:
+    notes = () if run.is_backlog else run.notes  # its items are listed with their own
+    return [*notes, phrases.artifacts(run)] if run.artifacts else list(notes)
 
 
 def _print_rows(

@@ -51,6 +51,9 @@ async def print_details(client: Client, run: RunReport) -> None:
     if kept := {name: str(path) for name, path in run.worktrees.items()}:
         sections.append(("Worktrees: your edits there count", _pairs(kept)))
     sections += _opinions(run)
+    if names := [one.name for one in run.artifacts]:
+        heading = f"Artifacts, which `cyberine artifacts {run.id}` writes out"
+        sections.append((heading, _lines(_ends(names))))
     if run.jobs:
         sections.append(("Jobs", _jobs(run.jobs)))
     if refs := await client.kept_refs(run.id):

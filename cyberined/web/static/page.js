@@ -230,6 +230,29 @@ addEventListener("click", ({ target }) => {
   attempt(target, () => command(verb, { name }, confirm && { confirm, label: target.textContent }));
 });
 
+// An artifact is an agent's file. It is only ever drawn as pixels, or saved.
+async function useArtifact(button) {
+  const row = button.closest("[data-artifact]");
+  const name = row.dataset.artifact;
+  const reply = await request(`${$(".page").dataset.run}/artifact?${new URLSearchParams({ name })}`);
+  const file = await reply.blob();
+  if (button.dataset.use === "save") {
+    const href = URL.createObjectURL(file);
+    element("a", { href, download: name.split("/").pop() }).click();
+    pause(60).then(() => URL.revokeObjectURL(href));
+    return;
+  }
+  const image = await createImageBitmap(file);
+  const canvas = element("canvas", { width: image.width, height: image.height, role: "img", ariaLabel: name });
+  canvas.getContext("2d").drawImage(image, 0, 0);
+  row.append(element("div", { className: "picture" }, canvas));
+  button.remove();
+}
+
+addEventListener("click", ({ target }) => {
+  if (target.matches("button[data-use]")) attempt(target, () => useArtifact(target));
+});
+
 addEventListener("submit", (event) => {
   const form = event.target;
   const action = {
