@@ -231,6 +231,7 @@ class Endpoint:
     model: str
     key_variable: str | None = None
     """`None` for a server that asks for no key."""
+    extra_body: Mapping[str, object] | None = None
 
 
 def endpoint_for(spec: str, user_only: UserOnlySettings) -> Endpoint:
@@ -259,7 +260,8 @@ def endpoint_for(spec: str, user_only: UserOnlySettings) -> Endpoint:
             f"api:{spec} names no model",
             hint=f"Write api:{name}/MODEL, or set model under {table}.",
         )
-    return Endpoint(name, provider.base_url.rstrip("/"), chosen, provider.api_key_env or None)
+    url, key_variable = provider.base_url.rstrip("/"), provider.api_key_env or None
+    return Endpoint(name, url, chosen, key_variable, provider.extra_body)
 
 
 def available_providers(user_only: UserOnlySettings, keys: Container[str]) -> list[str]:

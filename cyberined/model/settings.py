@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    JsonValue,
     StringConstraints,
     model_validator,
 )
@@ -380,6 +381,8 @@ class Provider(FrozenModel):
     base_url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     api_key_env: str | None = None
     model: str | None = None
+    extra_body: dict[str, JsonValue] | None = None
+    """Further fields for each request, such as `reasoning_effort`."""
 
 
 class Temporal(FrozenModel):

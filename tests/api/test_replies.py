@@ -8,7 +8,9 @@ import pytest
 from cyberined.engines.base import EngineError
 from cyberined.engines.chat_api.client import ErrorBody, response_error
 from cyberined.engines.prices import Tokens, usage_of
+from cyberined.engines.providers import endpoint_for
 from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
+from cyberined.model.settings import UserOnlySettings
 from tests.api.job import KEY, SCHEMA, Job
 from tests.api.server import HANGS_UP, STALLS, ChatServer, Reply, call, calls, refuses, says
 
@@ -54,6 +56,18 @@ def test_a_full_context_is_known_by_its_code_or_words(status: int, code: str, me
     error = response_error(status, ErrorBody(code=code, message=message), "")
 
     assert (error.context_is_full, error.kind, error.retryable) == (True, "other", False)
+
+
+def test_a_providers_extra_fields_are_sent_and_replace_none(job: Job) -> None:
+    extra = {"reasoning_effort": "none", "model": "other"}
+    settings = UserOnlySettings(providers={"deepseek": {"extra_body": extra}})
+    job.set_endpoint(extra_body=endpoint_for("deepseek", settings).extra_body)
+    job.server.otherwise = refuses(400)
+
+    job.failure()
+
+    body = job.server.requests[0].body
+    assert (body["reasoning_effort"], body["model"]) == ("none", job.engine.endpoint.model)
 
 
 @pytest.mark.parametrize(("reply", "kind", "words"), PERMANENT.values(), ids=PERMANENT)

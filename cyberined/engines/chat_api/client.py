@@ -366,7 +366,8 @@ class Chat:
         return completion.choice.message
 
     async def _complete(self, payload: Json) -> Completion:
-        body = json.dumps({"model": self.endpoint.model, **payload}, ensure_ascii=False)
+        fields = {**(self.endpoint.extra_body or {}), "model": self.endpoint.model, **payload}
+        body = json.dumps(fields, ensure_ascii=False)
         response, content = await self._post(body.encode(errors="replace"))
         try:
             completion = Completion.model_validate_json(content)
