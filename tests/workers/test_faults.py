@@ -4,7 +4,9 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
 
+from tests.clock import Clock
 from tests.project import eventually
+from tests.stories.test_pauses import next_pause
 
 
 @pytest.fixture(autouse=True)
@@ -221,3 +223,21 @@ def test_a_worker_that_lacks_a_tool_decides_nothing(project, cluster):
     ]
     report = project.cli("doctor", code=1).stdout
     assert ("problem check on w1" in report, "note    check on w2" in report) == (True, True)
+
+
+def test_a_job_waits_out_a_workers_limit_and_another_account_finishes_it(project, cluster):
+    clock, limited = Clock(project), cluster.worker("w1").ready()
+    limit = "echo half > a.txt; echo 'Usage limit reached. Try again in 6 days'; exit 1"
+    project.engine("a", f'if [ "$WORKER" = w1 ]; then {limit}; fi; echo rest >> a.txt')
+    driver = project.spawn(*clock.cyberine, "run", "Do the task", "--id=r", "--repairs=0")
+    first = next_pause(project)
+
+    clock.advance(minutes=1)
+    second = next_pause(project, after=first)
+    assert (second["until"], project.calls()) == (first["until"], ["a implement"])
+    limited.end(SIGTERM)
+    cluster.worker("w2").ready()
+    clock.advance(minutes=5)
+
+    assert driver.wait() == 0, driver.output.read_text()
+    assert project.read("a.txt") == "half\nrest\n"
