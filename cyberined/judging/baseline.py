@@ -102,19 +102,25 @@ async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResu
 async def run_check(
     ctx: RunContext, name: str, commit: Oid, start: Oid | None = None, again: object = None
 ) -> CheckResult | None:
-    """Run the whole check, again if its failures may be flaky, and read it against the start."""
+    """Run the whole check, and read it against the start.
+
+    It runs again if its failures may be flaky, and once more if an agent has asked for that.
+    """
     check = await ctx.steps.check(name, commit, again=again)
     if check is None:
         return None
     start = start or ctx.config.start
     before = await tests_at(ctx, start, check)
     new = check.failures_beyond(before) if check.status == "failed" else []
-    if 0 < len(new) <= _MAX_FLAKY and not any(test.is_load_error for test in new):
-        second = await ctx.steps.check(f"{name}-again", commit, again=("flaky", again))
-        assert second
-        passed = set(second.tests.passed if second.tests else ())
-        check = evolve(second, flaky=tuple(test for test in new if test.name in passed))
-        before = await tests_at(ctx, start, check)
+    may_be_flaky = 0 < len(new) <= _MAX_FLAKY and not any(test.is_load_error for test in new)
+    for why, is_due in (("flaky", may_be_flaky), ("asked", check.tree in ctx.work.rechecked)):
+        if is_due and not check.ok:
+            repeat = await ctx.steps.check(f"{name}-again", commit, again=(why, again))
+            assert repeat
+            passed = set(repeat.tests.passed if repeat.tests else ())
+            flaky = tuple(test for test in new if test.name in passed)
+            check = evolve(repeat, flaky=flaky, is_recheck=why == "asked")
+            before = await tests_at(ctx, start, check)
     is_good = check.ok or (check.failed_tests and not check.failures_beyond(before))
     if is_good and before and check.tests and check.tree != await tree_of(ctx.git, start):
         old = set(before.executed).intersection(check.tests.passed)

@@ -7,7 +7,7 @@ from typing import Any
 
 from cyberined.engines.registry import agent_settings
 from cyberined.errors import CyberineError
-from cyberined.git.commits import is_ancestor
+from cyberined.git.commits import is_ancestor, tree_of
 from cyberined.git.diff import SYMLINK, Change, changes, diff_text, read_matching, with_changes
 from cyberined.judging.check import CheckVerdict
 from cyberined.judging.flaky import unsteady_tests
@@ -20,7 +20,7 @@ from cyberined.model.evidence import SuiteSummary
 from cyberined.model.names import Oid
 from cyberined.model.selection import MERGED, Candidate
 from cyberined.model.settings import names_files
-from cyberined.model.steps import JobResult, Prompt
+from cyberined.model.steps import CheckResult, JobResult, Prompt
 from cyberined.prompts import render
 from cyberined.runs.context import RunContext
 from cyberined.runs.lessons import add_lessons
@@ -107,6 +107,7 @@ async def _prompt(
         blind_spots=analysis.blind_spots if analysis else None,
         new_tests=result.choice.new_tests if result and not result.revision else None,
         **await _failures_seen(ctx, work.tests),
+        **await _failure_before_recheck(ctx, commit),
         **await _since_the_last_review(ctx, work),
     )
 
@@ -151,6 +152,14 @@ async def _failures_seen(ctx: RunContext, tests: SuiteSummary | None) -> dict[st
     unsteady = [test.name for test in await unsteady_tests(ctx) if test.name not in tests.flaky]
     values = {"failing": list(tests.failed), "flaky": list(tests.flaky), "unsteady": unsteady}
     return {key: names for key, names in values.items() if names}
+
+
+async def _failure_before_recheck(ctx: RunContext, commit: Oid) -> dict[str, CheckResult]:
+    """Return the prompt's value on a failed check that ran again at the author's request."""
+    if not ctx.work.rechecked or (tree := await tree_of(ctx.git, commit)) not in ctx.work.rechecked:
+        return {}
+    failures = (one for one in await ctx.journal.results(CheckResult) if not one.ok)
+    return next(({"rechecked": one} for one in failures if one.tree == tree), {})
 
 
 async def _since_the_last_review(ctx: RunContext, work: Candidate) -> dict[str, object]:

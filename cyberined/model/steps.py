@@ -141,6 +141,8 @@ class CheckResult(FrozenModel):
     """The test files, if only those were run."""
     flaky: tuple[FailedTest, ...] = ()
     """The tests that failed in an earlier check of the same tree."""
+    is_recheck: bool = Field(default=False, exclude_if=lambda is_recheck: not is_recheck)
+    """Whether it ran again because an agent asked for that."""
     is_trial: bool = Field(default=False, exclude_if=lambda is_trial: not is_trial)
     """Whether it ran only to learn more about another check, and so is not its tree's check."""
     seconds: float = 0

@@ -119,6 +119,8 @@ class Work(FrozenModel):
     failing_at_start: tuple[str, ...] = ()
     asked: tuple[Literal["judge", "synthesize"], ...] = ()
     """The decisions that the user has asked for, the latest last."""
+    rechecked: tuple[Oid, ...] = Field(default=(), exclude_if=lambda trees: not trees)
+    """The trees whose failed check runs once more, as an agent has found them not at fault."""
     turn: Turn | None = None
     """The turn that is due, or under way."""
     job_notes: tuple[Note, ...] = Field(default=(), exclude_if=lambda notes: not notes)

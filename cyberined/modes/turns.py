@@ -16,8 +16,11 @@ from cyberined.judging.check import is_environment_failure
 from cyberined.judging.guarded_edits import guarded_changes
 from cyberined.landing.commits import commit_on
 from cyberined.landing.conflicts import ConflictError, mediate
+from cyberined.model.agent_answers import asks_for_recheck
 from cyberined.model.base import evolve
+from cyberined.model.names import Oid
 from cyberined.model.plan import Plan
+from cyberined.model.run import Run
 from cyberined.model.selection import MERGED, Candidate, most_promising
 from cyberined.model.states import Held, Question, StopError
 from cyberined.model.steps import JobResult, Prompt
@@ -84,6 +87,8 @@ class TurnOutcome(NamedTuple):
     changed: bool
     has_replied: bool
     """Whether the agent has said something new."""
+    tree_to_recheck: Oid | None
+    """The work's tree, if the agent is the first to answer that it is not why the check fails."""
 
 
 async def take_turn(ctx: RunContext, turn: Turn, before: Candidate, call: CallAgent) -> TurnOutcome:
@@ -98,7 +103,11 @@ async def take_turn(ctx: RunContext, turn: Turn, before: Candidate, call: CallAg
     stands = turn.cause == "status" or (is_same and before.stopped == "blocked")
     if stands and after.stopped in (None, "unclear") and ctx.last_message(job).status != "done":
         after = evolve(after, stopped="blocked", unfinished=after.unfinished or before.unfinished)
-    return TurnOutcome(after, not is_same, after.summary != before.summary)
+    tree = None
+    if is_same and turn.cause in ("check", "lanes", "merge") and asks_for_recheck(job.answer):
+        tree = await tree_of(ctx.git, before.commit or ctx.run.start_of(before))
+    to_recheck = None if tree in ctx.work.rechecked else tree
+    return TurnOutcome(after, not is_same, after.summary != before.summary, to_recheck)
 
 
 async def take_due_turn(ctx: RunContext) -> None:
@@ -109,16 +118,22 @@ async def take_due_turn(ctx: RunContext) -> None:
     before = turn.rebased or ctx.work.named(turn.name)
     call = _call_fixer if turn.name == MERGED else _call_author
     call = _call_mediator if turn.cause == "conflict" else call
-    after, changed, has_replied = await take_turn(ctx, turn, before, partial(call, ctx))
+    after, changed, has_replied, tree = await take_turn(ctx, turn, before, partial(call, ctx))
     # A reply to a review goes to the reviewer, even if no file has changed.
     is_news = turn.cause in ("user", "conflict") or (turn.cause == "review" and has_replied)
     revises = is_news or changed or after.stopped != before.stopped
     if turn.cause == "conflict":
         after = _with_both_summaries(before, after)
-    await ctx.update(
-        f"{turn.name}: turn {after.turns} " + ("is taken" if changed else "changed nothing"),
-        lambda run: run.end_turn(after, changed=changed, revises=revises),
-    )
+
+    def ended(run: Run) -> Run:
+        if tree:
+            run = evolve(run, work=evolve(run.work, rechecked=(*run.work.rechecked, tree)))
+            run = run.add_notice("a failed check was run again, as an agent found no fault to fix")
+        # A recheck, like a change, leaves the remaining repairs open.
+        return run.end_turn(after, changed=changed or bool(tree), revises=revises)
+
+    outcome = "is taken" if changed else "asks for a recheck" if tree else "changed nothing"
+    await ctx.update(f"{turn.name}: turn {after.turns} {outcome}", ended)
     if not ctx.run.result:
         await check_candidate(ctx, after, is_alone=changed)
 

@@ -107,3 +107,39 @@ def test_an_author_is_told_only_of_the_rivals_and_the_tests_that_there_are(proje
 
     for words in ("Others attempt the same task", "Add tests"):
         assert (words in alone, words in with_rivals) == (False, True)
+
+
+class TestARecheck:
+    ASKS = "echo RECHECK: the mirror was down."
+    FAILS_ONCE = (
+        "[ ! -e {} ] || [ -e $DESK/failed ] || {{ touch $DESK/failed; echo E503; exit 1; }}"
+    )
+
+    def test_it_lets_work_land_that_then_passes_and_the_reviewer_is_told(self, project):
+        with_reviewer(project, APPROVE, check=self.FAILS_ONCE.format("x.txt"))
+        project.engine("a", by_turn("echo 1 > x.txt", self.ASKS))
+
+        run = project.run()
+
+        assert (run["merge"], "was run again" in run["notices"][0]) == ("merged", True)
+        assert "output:\n| E503" in project.prompt("critic review")
+
+    def test_it_happens_once_for_a_tree_that_keeps_failing(self, project):
+        check = "[ ! -e x.txt ] || { echo >> $DESK/checks; exit 1; }"
+        project.configure(fleet=["a"], check=check, repairs=5)
+        project.engine("a", f"echo 1 > x.txt; {self.ASKS}")
+
+        project.run("--land", code=1)
+
+        assert (project.landings(), len(project.calls())) == ([], 3)
+        assert (project.desk / "checks").read_text() == "\n\n"
+        assert "run again as asked, and still fails" in project.prompt("a implement")
+
+    def test_it_also_serves_a_merge_with_a_target_that_has_moved(self, project):
+        project.configure(fleet=["a"], check=self.FAILS_ONCE.format("x.txt -o ! -e y.txt"))
+        project.engine("a", "echo 1 > x.txt", fix=self.ASKS)
+        project.run("--no-land")
+        project.commit({"y.txt": "1\n"})
+
+        assert project.json("land", "r")["merge"] == "merged"
+        assert project.calls() == ["a implement", "a fix"]
