@@ -71,7 +71,7 @@ async def adoption_finding(repo: Repository) -> Finding | None:
 async def _original_of(repo: Repository) -> str | None:
     """Find the repository that this is a copy of. `sync` fetches runs, but never their requests."""
     requests = await repo.refs(REQUESTS)
-    runs = (run for run in await unarchived_runs(repo) if isinstance(run, Run))
+    runs = await unarchived_runs(repo)
     owners = Counter(run.owner for run in runs if run.request_ref in requests)
     if not owners and await _mirrored_remotes(repo):
         owners.update({one.owner: len(one.ids) for one in await archives(repo)})

@@ -30,7 +30,6 @@ from cyberined.model.names import (
     SETTINGS_FILE,
     VERDICT_NOTES,
 )
-from cyberined.model.run import Run
 from cyberined.model.settings import Settings
 from cyberined.redaction import Secrets
 from cyberined.runs.lookup import unarchived_runs
@@ -140,7 +139,7 @@ async def undo(repo: Repository) -> AsyncIterator[str]:
         restored = [name for name in HOOKS if _remove_hook(directory / name)]
         back = f"; your own {' and '.join(restored)} is back" if restored else ""
         yield f"no hook of cyberine's is in {directory}{back}"
-    runs = (run for run in await unarchived_runs(repo) if isinstance(run, Run))
+    runs = await unarchived_runs(repo)
     if active := [run.id for run in runs if run.active and run.owner == repo.identity]:
         yield f"unfinished, and left to `cyberine resume` or `cancel`: {abbreviate_list(active)}"
     yield f"runs, their work, notes and {SETTINGS_FILE} stay. To delete those for good, run here:"

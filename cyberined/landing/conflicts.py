@@ -10,7 +10,7 @@ from cyberined.model.names import Oid
 from cyberined.model.selection import MERGED, Conflict
 from cyberined.model.steps import JobResult, MergeResult
 from cyberined.runs.context import RunContext
-from cyberined.text import abbreviate_list, escape_controls, last_lines, one_line
+from cyberined.text import abbreviate_list, escape_controls, one_line
 
 _MARKER = re.compile(rb"^(?:<{7,} |>{7,} |\|{7,} |={7}\r?$)", re.MULTILINE)
 _MAX_MESSAGES = 8000  # characters
@@ -74,8 +74,7 @@ async def mediate(ctx: RunContext, conflict: Conflict) -> JobResult:
     if said.question:
         raise ConflictError(conflict, f'asks: "{said.question}"', said.question)
     if said.status == "blocked":
-        reason = one_line(last_lines(said.summary, 6), 600) or "it gave no reason"
-        raise ConflictError(conflict, f'says that it is not done: "{reason}"')
+        raise ConflictError(conflict, f'says that it is not done: "{said.reason}"')
     if problem := await _problem_in(ctx, conflict, sides, job):
         raise ConflictError(conflict, problem)
     return job

@@ -134,7 +134,7 @@ async def take_in(ctx: RunContext) -> BacklogPlan:
 async def _items_of(backlog: Journal) -> dict[RunId, Run]:
     """Read every item that a backlog has had, also one that a crash has kept out of its plan."""
     repo, plans = backlog.repo, await backlog.results(BacklogPlan)
-    runs = {run.id: run for run in await unarchived_runs(repo) if isinstance(run, Run)}
+    runs = {run.id: run for run in await unarchived_runs(repo)}
     runs |= await runs_named(repo, {one for plan in plans for one in plan.places()} - runs.keys())
     return {one: run for one, run in runs.items() if _is_item_of(run, backlog.run.id)}
 

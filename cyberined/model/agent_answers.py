@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from cyberined.model.plan import strict_object
-from cyberined.text import both_ends, one_line, plain
+from cyberined.text import both_ends, last_lines, one_line, plain
 
 Verdict = Literal["approve", "risk", "reject"]
 Status = Literal["done", "blocked", "question", "unclear"]
@@ -126,6 +126,11 @@ class LastMessage(NamedTuple):
     status: Status | None = None
     """What the closing line says, or None if the answer has no closing line."""
     question: str | None = None
+
+    @property
+    def reason(self) -> str:
+        """Why its author has not finished, in one line."""
+        return one_line(last_lines(self.summary, 6), 600) or "it gave no reason"
 
 
 class ReviewAnswer(NamedTuple):

@@ -19,7 +19,7 @@ from cyberined.model.steps import CheckResult, JobResult, Prompt
 from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.system.tasks import all_of, in_thread
-from cyberined.text import abbreviate_list, first_and_last_lines, last_lines, one_line
+from cyberined.text import abbreviate_list, first_and_last_lines, one_line
 from cyberined.workspace.collect import collect_kept_worktrees, mark_collected
 
 ModeOutcome = Selection | Stop | Turn
@@ -94,7 +94,7 @@ async def _first_prompt(ctx: RunContext, contest: Contest) -> Prompt:
 
 
 def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
-    summary, status, question = ctx.last_message(job)
+    summary, status, question = said = ctx.last_message(job)
     candidate = Candidate(
         name=name,
         engine=job.engine,
@@ -111,8 +111,7 @@ def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
     if question:
         return evolve(candidate, stopped="question", unfinished=question)
     if status in ("blocked", "unclear"):
-        reason = one_line(last_lines(summary, 6), 600) or "it gave no reason"
-        return evolve(candidate, stopped=status, unfinished=reason)
+        return evolve(candidate, stopped=status, unfinished=said.reason)
     if job.failure:
         detail = job.failure.detail
         why = first_and_last_lines(detail) if candidate.degraded else one_line(detail, 400)

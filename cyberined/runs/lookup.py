@@ -80,9 +80,9 @@ async def list_runs(
     return _in_order([*(run for run in runs if not isinstance(run, Run)), *readable])
 
 
-async def unarchived_runs(repo: Repository) -> list[Run | Unreadable]:
-    """List the runs that have refs, newest first. Every run that is not at rest is among them."""
-    return await read_runs(repo, await repo.refs(RUNS))
+async def unarchived_runs(repo: Repository) -> list[Run]:
+    """List the readable runs that have refs, newest first. All that are not at rest have one."""
+    return [run for run in await read_runs(repo, await repo.refs(RUNS)) if isinstance(run, Run)]
 
 
 async def count_runs(repo: Repository, states: Collection[State] | None = None) -> int:

@@ -289,7 +289,7 @@ async def summaries(
     readable = [run for run in runs if isinstance(run, Run) and run.id not in unreadable]
     if brief and limit and not mine and any(run.item for run in readable):
         # Items that are to be left out may have taken the places of other runs.
-        others = (run for run in await unarchived_runs(repo) if isinstance(run, Run))
+        others = await unarchived_runs(repo)
         readable = list({run.id: run for run in (*readable, *others)}.values())
     if mine:
         readable = await _own(repo, readable)
@@ -368,7 +368,7 @@ async def _fields_with_backlog(
 async def _positions(repo: Repository, shown: Sequence[Run]) -> dict[RunId, int]:
     """Work out the queue of each repository that has a queued run among those shown."""
     owners = {run.owner for run in shown if run.is_in_queue}
-    runs = [run for run in await unarchived_runs(repo) if isinstance(run, Run)] if owners else []
+    runs = await unarchived_runs(repo) if owners else []
     positions: dict[RunId, int] = {}
     for owner in owners:
         own = [run for run in runs if run.owner == owner]

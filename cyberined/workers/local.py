@@ -341,6 +341,8 @@ class LocalWorker:
 
     async def _collect(self, slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         job = await collect(slot, lease, secrets)
+        if job.role in ("plan", "order"):  # it may have no run, with which `gc` would remove them
+            return job
         return evolve(job, artifacts=await keep_artifacts(slot, self.owner, job.name, secrets))
 
     async def _check(self, spec: CheckSpec, workspace: Workspace) -> CheckResult:
