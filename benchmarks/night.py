@@ -17,22 +17,26 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from random import Random
 from statistics import geometric_mean
+from subprocess import DEVNULL
 from typing import NamedTuple
 
 from benchmarks import night_agent
 from benchmarks.night_agent import NEED_THE_USER, Git, Patch
 from benchmarks.night_history import CHECK_SECONDS, History, Task, direct_dependencies
-from benchmarks.rig import Rig, rig
+from benchmarks.rig import Rig, rig, until
 
 _SHARES = {"wrong": 0.2, "weakens": 0.1, "slow": 0.05, "blocked": 0.03, "asks": 0.03}
 _SCENARIOS = {"all": "every task can finish", "some": "some tasks need the user"}
 _BACKLOG = "night"
 _LOOP = "serial loop"
 _REPAIRS = 2
+_TROUBLED = "limits, overload and restarts"
+_LIMIT, _OVERLOAD = "Usage limit reached. Try again in {seconds}s", "API Error: 529 Overloaded"
+_TROUBLE_SECONDS = 10
 
 
 class Night(NamedTuple):
@@ -197,10 +201,11 @@ def _is_finished(project: Project, name: str) -> bool:
     return False
 
 
-def backlog(night: Night, order: Sequence[object]) -> Outcome:
+def backlog(night: Night, order: Sequence[object], *, is_troubled: bool = False) -> Outcome:
     """Give cyberine all tasks as one backlog, and wait until nothing can move without the user."""
-    with project_for(night) as project, project.bench.daemon():
+    with project_for(night) as project, ExitStack() as daemon:
         bench = project.bench
+        daemon.enter_context(bench.daemon())
         items = (f"- [ ] {task.subject} ({task.patch.new[:7]})\n" for task in night.tasks)
         file = bench.write(bench.root / "backlog.md", "".join(items))
         began = time.monotonic()
@@ -208,13 +213,51 @@ def backlog(night: Night, order: Sequence[object]) -> Outcome:
         project.brief_agents(ids, order)
         # Its exit code only says whether anything needs the user.
         wait = ["cyberine", "wait", _BACKLOG]
-        subprocess.run(wait, cwd=bench.path, env=bench.env, capture_output=True)
+        with subprocess.Popen(
+            wait, cwd=bench.path, env=bench.env, stdout=DEVNULL, stderr=DEVNULL
+        ) as waiting:
+            if is_troubled:
+                _make_trouble(project, daemon, waiting)
         seconds = time.monotonic() - began
         counts, right = project.count(ids)
         for at in sorted(can_finish(night) - right):
             run = bench.state(ids[at])
             print(f"  not landed: {ids[at]} ({night.behaviours[at]}): {run['reason'][:200]}")
         return Outcome(counts, seconds)
+
+
+def _make_trouble(project: Project, daemon: ExitStack, waiting: "subprocess.Popen[bytes]") -> None:
+    """Bring a limit, an overload and another limit, and restart the daemon in and between them."""
+    bench, calls = project.bench, project.marks / "calls"
+
+    def count(*, refused: bool) -> int:
+        lines = calls.read_text().splitlines() if calls.exists() else []
+        return sum(line.startswith("refused") == refused for line in lines)
+
+    def await_calls(number: float, *, refused: bool = False) -> None:
+        until(lambda: waiting.poll() is not None or count(refused=refused) >= number, 0.05)
+
+    def refuse(message: str) -> None:
+        before, trouble = count(refused=True), [message, time.time() + _TROUBLE_SECONDS]
+        bench.write(project.marks / "next", json.dumps(trouble)).rename(project.marks / "trouble")
+        await_calls(before + 1, refused=True)
+
+    def restart() -> None:
+        daemon.close()
+        daemon.enter_context(bench.service("cyberined", ".", ready="serving"))
+
+    # Each task takes at least two calls, unless it needs the user.
+    step = len(can_finish(project.night)) / 2
+    await_calls(step)
+    refuse(_LIMIT)
+    restart()
+    await_calls(2 * step)
+    refuse(_OVERLOAD)
+    await_calls(3 * step)
+    restart()
+    await_calls(4 * step)
+    refuse(_LIMIT)
+    print(f"  the provider has refused {count(refused=True)} calls by the start of the last limit")
 
 
 def can_finish(night: Night) -> set[int]:
@@ -239,9 +282,10 @@ def play(
             outcomes[scenario, _LOOP] = loop = serial_loop(night)
             title = f"{path.name}, {len(can_finish(night))} can finish"
             print(_row(f"{title}, {_LOOP}", [loop], [loop]), flush=True)
-            for missed in arguments.misses:
-                name = f"the planner misses {missed:.0%}"
-                outcome = backlog(night, plan(tasks, missed, Random(seed)))
+            rows = {f"the planner misses {missed:.0%}": missed for missed in arguments.misses}
+            for name, missed in (rows | ({_TROUBLED: 0} if arguments.trouble else {})).items():
+                order = plan(tasks, missed, Random(seed))
+                outcome = backlog(night, order, is_troubled=name == _TROUBLED)
                 outcomes[scenario, name] = outcome
                 print(_row(f"{title}, {name}", [outcome], [loop]), flush=True)
     return outcomes
@@ -267,6 +311,7 @@ def main() -> None:
     add("--project", nargs=3, action="append", required=True, metavar=("PATH", "CHECK", "TASKS"))
     add("--misses", nargs="*", type=float, default=[0, 0.2, 1], help="the planner's shares")
     add("--scenarios", nargs="+", choices=list(_SCENARIOS), default=list(_SCENARIOS))
+    add("--trouble", action=argparse.BooleanOptionalAction, default=True, help=_TROUBLED)
     add("--seconds", type=float, default=1, help="the working time of each agent call")
     add("--timeout", type=int, default=15, help="the seconds after which an author is stopped")
     add("--at-once", type=int, default=1, help="projects at once; above 1, times mean little")

@@ -6,6 +6,7 @@ in which it also counts its calls.
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -88,10 +89,12 @@ class Git:
         self("read-tree", "-u", "--reset", tree)
 
 
-def write(git: Git, patch: Patch, behaviour: str, is_first: bool, memory: Path) -> str:
+def write(git: Git, patch: Patch, behaviour: str, is_first: bool, memory: Path, prompt: str) -> str:
     """Take an author's turn. A later turn takes the last one's change back, and does the task."""
     found = base = git.tree_of_files()
-    if not is_first and memory.exists():
+    if "# Work in progress" in prompt:  # the latest commit has what a call that was cut off left
+        found = base = git("rev-parse", "HEAD^^{tree}").strip()
+    elif not is_first and memory.exists():
         base = git.applied(Patch(*reversed(memory.read_text().split())), found) or found
     right = git.applied(patch, base)
     # If the whole patch is there and still falls short, the check needs another task's work.
@@ -147,11 +150,23 @@ def review(git: Git, patch: Patch, prompt: str) -> str:
     return "The change is not what the task asks for.\nVERDICT: reject"
 
 
+def _refusal(trouble: Path) -> str | None:
+    """Return the provider's error, if the file names one that still lasts."""
+    message, until = json.loads(trouble.read_text()) if trouble.exists() else (None, 0)
+    left = until - time.time()
+    return message.format(seconds=math.ceil(left)) if left > 0 else None
+
+
 def answer(directory: Path, prompt: str) -> str:
     role, run = os.environ["CYBERINE_ROLE"], os.environ["CYBERINE_RUN"]
     turn = os.environ.get("CYBERINE_TURN", "1")
+    refusal = _refusal(directory / "trouble")
     with (directory / "calls").open("a") as calls:
-        calls.write(f"{role} {turn} {run}\n")
+        calls.write(f"{'refused' if refusal else role} {turn} {run}\n")
+    if refusal:
+        if role == "implement" and turn == "1":
+            Path("HALF-DONE").write_text("This must not land.\n")
+        sys.exit(refusal)
     # The items' ids are known only once the backlog is queued, and by then its planner has begun.
     while not (directory / "night.json").exists():
         time.sleep(0.05)
@@ -168,7 +183,7 @@ def answer(directory: Path, prompt: str) -> str:
     if role == "mediate":
         return mediate(git, patch)
     is_first = role == "implement" and turn == "1"
-    return write(git, patch, task["behaviour"], is_first, directory / f"last-turn-{run}")
+    return write(git, patch, task["behaviour"], is_first, directory / f"last-turn-{run}", prompt)
 
 
 if __name__ == "__main__":
