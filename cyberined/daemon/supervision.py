@@ -33,7 +33,11 @@ async def supervised(service: Coroutine[Any, Any, object], module: str) -> None:
         _log.info("stopping")
 
     async def serve() -> None:
-        await first_of(service, package.until_changed())
+        try:
+            await first_of(service, package.until_changed())
+        except Exception:  # a late import may be the first to miss the package
+            if not package.has_changed():
+                raise
         if package.has_changed():
             _log.info("cyberine is being replaced, and this process restarts once that is done")
             await _until_it_starts(module)

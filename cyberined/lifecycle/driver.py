@@ -64,7 +64,9 @@ async def drive(journal: Journal, wait_in_queue: WaitInQueue | None = None) -> R
         try:
             await _attempt_and_conclude(journal, wait_in_queue)
         except Exception:
-            if not _machine_pause(journal):
+            # An error in cleaning up hides a cancellation, which must still end the driver.
+            task = asyncio.current_task()
+            if (task and task.cancelling()) or not _machine_pause(journal):
                 raise
         if journal.run.active and _machine_pause(journal):
             paused = wait_out(partial(_machine_pause, journal), journal)

@@ -26,7 +26,6 @@ from cyberined.prompts import render
 from cyberined.runs.context import RunContext
 from cyberined.runs.pauses import wait_out
 from cyberined.system.tasks import task_group
-from cyberined.workers.pauses import pause_of
 
 
 def leave_to_user(candidates: Sequence[Candidate]) -> Stop:
@@ -61,7 +60,7 @@ async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
         paused = [one.engine for one in tried if one.stopped == "paused"]
         if not paused or any(one.has_come_through for one in tried):
             return tried
-        await wait_out(partial(pause_of, ctx.config, paused), ctx.journal)
+        await wait_out(partial(ctx.steps.pause_of, paused), ctx.journal)
 
 
 async def _one_by_one(ctx: RunContext, contest: Contest) -> list[Candidate]:

@@ -252,6 +252,11 @@ class Steps:
         """Await background work that others may need too, even if this caller is cancelled."""
         return await asyncio.shield(self.in_background(key, work))
 
+    def pause_of(self, engines: Sequence[str]) -> Pause | None:
+        """Return what a job must wait for, if all of these engines are paused."""
+        # A run that began on workers goes on here if the user no longer has any.
+        return pause_of(evolve(self._config, on_workers=self.worker is not self._local), engines)
+
     async def agents_have_started(self) -> None:
         """Wait until the jobs that were asked for together have all gone to the worker."""
         await self._agents_started.wait()
@@ -395,16 +400,16 @@ class Steps:
         engines = [engine for engine in engines if engine not in dead]
 
         def awaited() -> Pause | None:
-            pause = pause_of(self._config, engines)
+            pause = self.pause_of(engines)
             return pause if pause and waits_out(pause) else None
 
-        while pause := pause_of(self._config, engines):
+        while pause := self.pause_of(engines):
             if not waits_out(pause):
                 return None if calls else engines[0]  # its refusal is then recorded
             if self.before_pause:
                 await self.before_pause()
             await wait_out(awaited, self._journal, is_idle=lambda: not self._jobs_at_work)
-        return min(engines, key=lambda one: bool(pause_of(self._config, [one])), default=None)
+        return min(engines, key=lambda one: bool(self.pause_of([one])), default=None)
 
     async def _run_job(self, spec: JobSpec) -> JobResult:
         who = spec.name if spec.name == spec.engine else f"{spec.name}: {spec.engine}"
@@ -426,7 +431,7 @@ class Steps:
             job = await self._budget.spend_on(spec.step_id, work)
         finally:
             self._jobs_at_work -= 1
-        if pause := pause_of(self._config, [spec.engine]):
+        if pause := self.pause_of([spec.engine]):
             await announce(self._journal, pause)
         return job
 
