@@ -14,7 +14,7 @@ from cyberined.model.base import now
 from cyberined.model.parsing import parse_toml, to_toml, validate
 from cyberined.model.plan import parse_plan
 from cyberined.model.request import Request, parse_request
-from cyberined.model.selection import Candidate, anonymous
+from cyberined.model.selection import Candidate, Contest, anonymous
 from cyberined.model.settings import BuiltInEngines, Limits, UserFile, stack
 from cyberined.prompts import render
 from cyberined.text import escape_controls, plain
@@ -116,6 +116,11 @@ def test_a_command_survives_its_text_form(text, force):
         Pick(run="r", name=text, force=force),
     ):
         assert parse_command(command.to_text()) == command
+
+
+def test_a_contest_keeps_the_key_under_which_its_earlier_attempts_have_been_stored():
+    contest = Contest.model_validate({"start": "a", "fleet": ["x"], "lessons": "It failed."})
+    assert contest.earlier_attempts == contest.model_dump()["lessons"] == "It failed."
 
 
 def test_a_prompts_digest_covers_its_values_but_not_advice():
