@@ -13,6 +13,7 @@ from tests.project import APPROVE, ROOT, eventually, picks
 from tests.stories.test_real_agents import APPROVES, lab_for
 
 WRITES = 'echo rest >> "$CYBERINE_RUN.txt"'
+KEEPS_EACH = 'new=$(mktemp -p "$DESK"); cat > "$new"; mv "$new" "$new.json"'
 WEEKLY_LIMIT = (
     'if [ ! -e "$DESK/clock" ]; then echo half > "$CYBERINE_RUN.txt"; '
     "echo 'Usage limit reached. Try again in 6 days.'; exit 1; fi"
@@ -37,7 +38,7 @@ def test_a_weekly_limit_holds_its_queue_through_a_restart_and_a_sleep_while_othe
     project.engine("a", f"{WEEKLY_LIMIT}; {WRITES}")
     project.engine("b", WRITES)
     project.configure(fleet=["a"], check="true", repairs=0)
-    project.configure_user(limits={"agents": 1}, notify='(cat; echo) >> "$DESK/notified"')
+    project.configure_user(limits={"agents": 1}, notify=KEEPS_EACH)
     daemon = project.spawn(*clock.cyberined, ".")
     project.push("first")
     pause = next_pause(project, "first")
@@ -72,7 +73,7 @@ def test_a_weekly_limit_holds_its_queue_through_a_restart_and_a_sleep_while_othe
         assert project.rested(run)["merge"] == "merged", project.state(run)["reason"]
     assert project.read("first.txt") == "half\nrest\n"
     assert [one["turns"] for one in project.state("first")["candidates"]] == [1]
-    notified = map(json.loads, (project.desk / "notified").read_text().splitlines())
+    notified = (json.loads(path.read_text()) for path in project.desk.glob("*.json"))
     assert [run["pause"] for run in notified if run["pause"]] == [pause]
 
 
