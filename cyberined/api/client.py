@@ -348,7 +348,10 @@ class Client:
         return await reports.report(journal)
 
     async def execute(self, command: "commands.Command", on_start: OnStart = _ignore) -> RunReport:
-        """Carry out a command here, or in the remote that owns the run, and wait for its end."""
+        """Carry out a command here, or in the remote that owns the run, and wait for its end.
+
+        With the command's `bg`, a daemon goes on with the run. Locally, one is started if need be.
+        """
         find = admit.find_or_claim if command.claims else find_run
         journal = await find(self.repo, command.run)
         giver = await self.user()
@@ -360,7 +363,7 @@ class Client:
             there = await remote.Remote.owner_of(self.repo, journal.run)
             command = command.model_copy(update={"run": journal.run.id})
             journal = await remote.send(there, journal, command)
-            if (await journal.refresh()).active:  # its pull request has started a further turn
+            if (await journal.refresh()).active and not command.bg:
                 await remote.follow(there, journal)
         await journal.refresh()
         return await self._report_at_rest(journal)
@@ -494,7 +497,8 @@ class Client:
         """Report on a run that this process has driven, and have a daemon go on from there."""
         wakes_a_backlog = await backlog.wake_backlog(journal)
         report = await reports.report(journal)
-        if not (journal.is_local and (journal.run.waits_on_a_forge or wakes_a_backlog)):
+        goes_on = journal.run.active or journal.run.waits_on_a_forge or wakes_a_backlog
+        if not (journal.is_local and goes_on):
             return report
         notices = (*report.notices, *await intake.start_daemon(self.repo))
         return report.model_copy(update={"notices": notices})

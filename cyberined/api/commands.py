@@ -21,7 +21,7 @@ from cyberined.git.snapshot import missing_files
 from cyberined.git.upstream import RemoteBranch, UnreachableError, upstream_of
 from cyberined.landing.land import revert
 from cyberined.lifecycle.admit import admit_pushed, configured
-from cyberined.lifecycle.driver import drive, record_selection
+from cyberined.lifecycle.driver import drive, record_selection, settle
 from cyberined.lifecycle.finish import write_verdict
 from cyberined.lifecycle.forge import forge_remote, head_remote_for
 from cyberined.lifecycle.forge_sync import look_at_pull_request
@@ -35,8 +35,8 @@ from cyberined.model.policy import actions, may_choose, must_name_a_candidate, v
 from cyberined.model.request import Request, fold, unfold
 from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
-from cyberined.model.selection import MERGED, Candidate
-from cyberined.model.settings import BudgetUsd, Settings, lower_case
+from cyberined.model.selection import MERGED
+from cyberined.model.settings import BudgetUsd, Seconds, Settings, lower_case
 from cyberined.model.states import Landed, NoChanges, Undone, Verb
 from cyberined.model.steps import key_of
 from cyberined.model.wording import refusal
@@ -44,7 +44,14 @@ from cyberined.model.work import Instruction
 from cyberined.modes.candidates import choose, take_in_edits
 from cyberined.runs.context import RunContext, open_context, turn_for
 from cyberined.runs.journal import Journal
-from cyberined.runs.liveness import is_driven, require_run_lock, run_lock_unless
+from cyberined.runs.liveness import (
+    is_driven,
+    is_served,
+    require_run_lock,
+    run_lock,
+    run_lock_unless,
+    wait_until_inactive,
+)
 from cyberined.runs.lookup import current, record_if_dropped, target_has_changes
 from cyberined.text import one_line, slug
 from cyberined.workers.pauses import unpause
@@ -68,6 +75,8 @@ class Command(FrozenModel):
     """The run's id, or any unique start of it."""
     if_version: str | None = None
     """A report's `version`. The command is refused if the run has changed since that report."""
+    bg: bool = False
+    """Return once the command is recorded, and leave the work that follows to the daemon."""
 
     @classmethod
     def verb(cls) -> Verb:
@@ -120,6 +129,29 @@ class Command(FrozenModel):
         """Carry it out in the repository that owns the run, and drive the run as far as it goes."""
         raise NotImplementedError
 
+    async def _drive(self, journal: Journal) -> None:
+        if not self.bg:
+            await drive(journal)
+
+    async def _drive_to_its_end(self, journal: Journal) -> None:
+        """Wait while another process drives the run, and take over if that leaves."""
+        async with self._lock_unless_finished_by_another(journal) as taken:
+            if taken:
+                await self._drive(journal)
+
+    def _lock_unless_finished_by_another(
+        self, journal: Journal
+    ) -> AbstractAsyncContextManager[bool]:
+        """Become the run's driver. While another drives it, wait until that ends it or dies."""
+        was_active = False
+
+        def has_finished(run: Run) -> bool:
+            nonlocal was_active
+            was_active |= run.active
+            return was_active and (self.bg or not run.active)
+
+        return run_lock_unless(journal, has_finished)
+
     def to_text(self) -> str:
         words: list[str] = [self.verb()]
         for name, value in self.model_dump(exclude_defaults=True).items():
@@ -150,8 +182,9 @@ class Cancel(Command):
 
     async def execute(self, journal: Journal, giver: str) -> None:
         await self.request(journal, giver)
-        async with require_run_lock(journal, _DRIVER_STOPS_SECONDS):
-            await drive(journal)
+        if not self.bg:
+            async with require_run_lock(journal, _DRIVER_STOPS_SECONDS):
+                await drive(journal)
 
 
 class Resume(Command):
@@ -164,14 +197,18 @@ class Resume(Command):
 
     check: str | None = None
     budget: BudgetUsd | None = None
+    timeout: Seconds | None = None
+
+    def _limits(self, run: Run) -> dict[str, float]:
+        given = {"total_budget_usd" if run.backlog else "budget_usd": self.budget}
+        return {name: value for name, value in (given | {"timeout": self.timeout}).items() if value}
 
     def _overrides(self, run: Run) -> list[str]:
-        budget = "limits.total_budget_usd" if run.backlog else "limits.budget_usd"
-        given = {"check": self.check, budget: self.budget}
-        return [key for key, value in given.items() if value is not None]
+        limits = [f"limits.{name}" for name in self._limits(run)]
+        return ["check"] * (self.check is not None) + limits
 
     async def execute(self, journal: Journal, giver: str) -> None:
-        async with _lock_unless_finished_by_another(journal) as taken:
+        async with self._lock_unless_finished_by_another(journal) as taken:
             if not taken:
                 return
             self._require_version(run := await current(journal.repo, journal.run))
@@ -184,10 +221,10 @@ class Resume(Command):
                 await journal.update(f"resumed by {giver}", lambda run: _resumed(run, config))
             else:
                 await look_at_pull_request(journal)
-            if (budget := self.budget) and journal.run.active:
-                event = f"the budget is now ${budget:g}, by {giver}"
-                await journal.update(event, lambda run: run.admit(_with_budget(run.config, budget)))
-            await drive(journal)
+            if (limits := self._limits(journal.run)) and journal.run.active:
+                event = f"{giver} sets " + ", ".join(f"{key} to {limits[key]:g}" for key in limits)
+                await journal.update(event, lambda run: run.admit(run.config.with_limits(**limits)))
+            await self._drive(journal)
 
 
 def _resumed(stopped: Run, config: RunConfig) -> Run:
@@ -203,12 +240,6 @@ def _resumed(stopped: Run, config: RunConfig) -> Run:
     if work and not run.work.turn and (work.gave_up or (work.amended and work.unfinished)):
         return run.begin_turn(turn_for(work.name, "retry"))
     return run.invite_repair(stopped.doubts)
-
-
-def _with_budget(config: RunConfig, usd: float) -> RunConfig:
-    which = "total_budget_usd" if config.is_backlog else "budget_usd"
-    limits = config.settings.limits.model_copy(update={which: usd})
-    return evolve(config, settings=evolve(config.settings, limits=limits))
 
 
 class Land(Command):
@@ -252,11 +283,14 @@ class Land(Command):
                 )
                 await journal.update(
                     f"{giver} asks to land" + (", skipping the check" if self.force else ""),
-                    lambda run: run.retry(config).consent(
-                        seen.doubts, force=self.force, take=self.take, message=self.message
-                    ),
+                    lambda run: self._consented(seen, run.retry(config)),
                 )
-            await drive(journal)
+            await self._drive(journal)
+
+    def _consented(self, seen: Run, run: Run) -> Run:
+        if run.task_version != seen.task_version:  # a `tell` needs no lock
+            raise RunChangedError(run)
+        return run.consent(seen.doubts, force=self.force, take=self.take, message=self.message)
 
     async def _propose(self, journal: Journal, giver: str) -> None:
         if self.force or self.take or self.message:
@@ -282,6 +316,7 @@ class Land(Command):
 class Undo(Command):
     """Revert a landing with a new commit."""
 
+    bg: Literal[False] = False
     force: bool = False
 
     def _overrides(self, run: Run) -> list[str]:
@@ -334,8 +369,8 @@ class Pick(Command):
                 if taken:
                     await take_in_edits(ctx)
                 await self._choose(ctx, giver)
-            if taken:
-                await drive(journal)
+            if taken or self.bg:
+                await self._drive(journal)
                 return
         async with require_run_lock(journal, math.inf):  # the driver lands it, unless it has left
             await drive(journal)
@@ -365,7 +400,7 @@ class _Ask(Command):
             async with open_context(journal) as ctx:
                 await take_in_edits(ctx)
             await journal.update(f"{giver} asks to {decider}", lambda run: run.ask(decider))
-            await drive(journal)
+            await self._drive(journal)
 
 
 class Judge(_Ask):
@@ -377,7 +412,13 @@ class Synthesize(_Ask):
 
 
 class Tell(Command):
-    """Answer a run's question, or ask for more. On a run that has landed, this starts a new one."""
+    """Answer a run's question, or add to its task. On a run that has landed, this starts a new one.
+
+    An active run takes the text by a compare-and-swap of its record, with no lock. Its driver sees
+    that, interrupts the agents and starts over.
+    """
+
+    claims = True
 
     text: str
     name: str | None = None
@@ -387,6 +428,7 @@ class Tell(Command):
 
     def to_text(self) -> str:
         words = ["tell", self.run, *([self.name] if self.name else [])]
+        words += ["--bg"] * self.bg
         words += [f"--if_version={self.if_version}"] if self.if_version else []
         return f"{shlex.join(words)}\n\n{self.text}\n"
 
@@ -397,6 +439,8 @@ class Tell(Command):
         if guard := re.search(r" --if_version=(\w+)$", subject):
             told = cls.parse(f"{subject[: guard.start()]}\n{body}", token)
             return evolve(told, if_version=guard[1])
+        if subject.endswith(" --bg") and body.strip():
+            return evolve(cls.parse(f"{subject.removesuffix(' --bg')}\n{body}", token), bg=True)
         _, run, rest = [*subject.split(maxsplit=2), "", ""][:3]
         words = []
         with suppress(ValueError):
@@ -409,11 +453,11 @@ class Tell(Command):
 
     async def subject(self, journal: Journal, giver: str) -> Journal:
         request, repo = Request(self.text), journal.repo  # held to the limits of a task
+        if not self.is_applied(journal.run):
+            self._require_version(await current(repo, journal.run))
+            await self._steer(journal, giver)
         run = await current(repo, journal.run)
-        if self._is_applied(run):
-            return journal
-        self._require_version(run)
-        if not run.landed:
+        if self.is_applied(run) or not run.landed:
             return journal
         run_id = RunId(f"{slug(request.title, 24) or 'task'}-{key_of(self.token)[:6]}")
         if earlier := await Journal.open(repo, run_id):
@@ -422,61 +466,93 @@ class Tell(Command):
         return await (await draft(repo, repo.git, request, run_id, giver)).submit()
 
     async def execute(self, journal: Journal, giver: str) -> None:
-        if self._is_applied(journal.run):
-            async with _lock_unless_finished_by_another(journal) as taken:
+        while not self.is_applied(journal.run):
+            async with run_lock_unless(journal, lambda run: run.active):
+                if not journal.run.active:
+                    await self._go_on_from_its_stop(journal, giver)
+                    return
+            await self._steer(journal, giver)
+        # A run that the daemon has queued keeps its place.
+        if self._is_its_follow_up(journal.run) or not is_served(journal.repo):
+            await self._drive_to_its_end(journal)
+        elif not self.bg:
+            await wait_until_inactive(journal)
+
+    async def _steer(self, journal: Journal, giver: str) -> None:
+        """Give the text to the run if it is active. Wait for one that is about to stop."""
+
+        def steered(run: Run) -> Run:
+            if self.is_applied(run) or not run.can_be_steered:
+                return run
+            self._require_offered(run, is_stalled=False)
+            name = self._addressee(run)
+            return run.steer(Instruction(id=self.token, text=self.text, name=name, is_due=True))
+
+        while journal.run.active:
+            if self.is_applied(await journal.update(self._event(giver), steered)):
+                return
+            async with run_lock(journal.repo, journal.run.id) as taken:
                 if taken:
-                    await drive(journal)
-            return
-        async with self._as_driver(journal) as run:
-            if run.landed:
-                raise CyberineError(f"run {run.id} has just landed", hint="Send it again.")
-            if run.admitted:
-                async with open_context(journal) as ctx:
-                    await ctx.steps.recover()
-                    await take_in_edits(ctx)
-            unpause(limits_too=False)
-            config = await _reread_config(journal)
-            event = f"{giver} says: {one_line(self.text)}"
-            await journal.update(event, lambda run: self._applied(run, config))
-            await drive(journal)
+                    await settle(journal)
 
-    def _is_applied(self, run: Run) -> bool:
-        if not run.admitted:
-            return False
-        is_its_follow_up = run.config.follows and run.id.endswith(key_of(self.token)[:6])
-        return bool(is_its_follow_up) or any(one.id == self.token for one in run.instructions)
+    async def _go_on_from_its_stop(self, journal: Journal, giver: str) -> None:
+        self._require_offered(run := await current(journal.repo, journal.run), is_stalled=True)
+        if run.landed:
+            raise CyberineError(f"run {run.id} has just landed", hint="Send it again.")
+        await record_if_dropped(journal, run)
+        unpause(limits_too=False)
+        config = await _reread_config(journal)
+        await journal.update(self._event(giver), lambda run: self._instructed(run).retry(config))
+        await self._drive(journal)
 
-    def _applied(self, run: Run, config: RunConfig) -> Run:
-        told = Instruction(id=self.token, text=self.text, question=run.question)
+    def _event(self, giver: str) -> str:
+        return f"{giver} says: {one_line(self.text)}"
+
+    def _is_its_follow_up(self, run: Run) -> bool:
+        follows = run.admitted and run.admitted.follows
+        return bool(follows) and run.id.endswith(key_of(self.token)[:6])
+
+    def is_applied(self, run: Run) -> bool:
+        """Say whether the run has this very command's text, as an instruction or as its task."""
+        return self._is_its_follow_up(run) or any(one.id == self.token for one in run.instructions)
+
+    def _instructed(self, run: Run) -> Run:
+        """Add the text to a run that has stopped. A turn that was cut off goes on with it."""
+        told, turn = (
+            Instruction(id=self.token, text=self.text, question=run.question),
+            run.work.turn,
+        )
         if run.is_mediating and not self.name:
-            told = evolve(told, name=MERGED)
-        elif work := self._addressee(run):
-            told = evolve(told, name=work.name, question=work.question)
-            if (
-                run.result
-                and run.config.settings.manual
-                and run.work.contest
-                and work.name != MERGED
-            ):
-                run = run.reopen()
-            # Before the retry, so that a swarm that has escalated keeps the candidate that is told.
-            run = run.begin_turn(
-                turn_for(work.name, "user", text=self.text, question=work.question)
-            )
-        return run.retry(config).instruct([told])
+            return run.instruct([evolve(told, name=MERGED)])
+        if name := self._addressee(run):
+            work = run.work.find(name)
+            told = evolve(told, name=name, question=work.question if work else None)
+            run = run.without_turn() if turn and turn.name != name else run
+        # A chunk that has asked takes its answer by itself.
+        return run.instruct([evolve(told, is_due=bool(name) or not run.question)])
 
-    def _addressee(self, run: Run) -> Candidate | None:
+    def _addressee(self, run: Run) -> str | None:
+        """Name the work that the text is for. None means all, while agents are yet to finish."""
         if not self.name and must_name_a_candidate(run):
             names = ", ".join(one.name for one in run.work.candidates)
             raise UsageError(
                 f"run {run.id} has several candidates: {names}",
                 hint=f"Name one: `cyberine tell {run.id} NAME TEXT`.",
             )
-        work = run.candidate(self.name) if self.name else run.leader
+        contest = None if run.result else run.work.contest
+        unfinished = (
+            [one for one in contest.competitors() if not run.work.find(one)] if contest else []
+        )
+        if not self.name:
+            is_for_all = run.active or run.work.turn or (unfinished and not run.question)
+            return None if is_for_all or not run.leader else run.leader.name
+        if self.name in unfinished:
+            return self.name
+        work = run.candidate(self.name)
         if run.delivery.proposal and work != run.leader:
             fact = f"the work of run {run.id} is in {run.delivery.pull_request}"
             raise UsageError(fact, hint="Leave the candidate's name out.")
-        return work
+        return work.name
 
 
 COMMANDS: dict[str, type[Command]] = {
@@ -505,25 +581,13 @@ def parse_command(message: str, token: str = "") -> Command:
 def _usage(kind: type[Command]) -> str:
     if kind is Tell:
         return "tell ID [NAME] TEXT"
-    fields = list(kind.model_fields.items())[2:]
+    fields = list(kind.model_fields.items())[len(Command.model_fields) :]
     words = (name.upper() if field.is_required() else f"[--{name}]" for name, field in fields)
     return " ".join([kind.verb(), "ID", *words])
 
 
-def _lock_unless_finished_by_another(journal: Journal) -> AbstractAsyncContextManager[bool]:
-    """Become the run's driver. While another drives it, wait, and take over only if that dies."""
-    was_active = False
-
-    def has_finished(run: Run) -> bool:
-        nonlocal was_active
-        was_active |= run.active
-        return was_active and not run.active
-
-    return run_lock_unless(journal, has_finished)
-
-
 async def _reread_config(journal: Journal, check: str | None = None) -> RunConfig:
-    """Read the check and what prepares it again, so that a fix does not cost the agents' work."""
+    """Read the limits, the check and what prepares it again, so that a fix costs no work."""
     repo, run = journal.repo, journal.run
     if not run.admitted:
         return await admit_pushed(repo, run.request_ref, run.request)
@@ -542,4 +606,4 @@ async def _reread_config(journal: Journal, check: str | None = None) -> RunConfi
     settings = evolve(settings, check_files=files.get("check_files") if is_the_projects else None)
     return evolve(
         config, settings=settings, check_is_default=is_default, configured_check=files.get("check")
-    )
+    ).with_configured_limits(latest.limits)

@@ -21,7 +21,7 @@ from cyberined.lifecycle.admit import claim, find_or_claim, sender_of
 from cyberined.lifecycle.backlog import wake_backlog
 from cyberined.lifecycle.driver import drive
 from cyberined.lifecycle.forge_sync import look_at_pull_request, post_outcome, replies_to_question
-from cyberined.model.base import now
+from cyberined.model.base import evolve, now
 from cyberined.model.names import CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, Oid, RunId, run_id_for
 from cyberined.model.run import Run
 from cyberined.model.settings import ForgeSettings
@@ -239,6 +239,10 @@ class Reconciler:
                     tree = await command.answer(journal, oid)
                     self._replies_expire = now() + timedelta(seconds=REPLY_KEPT_SECONDS + 5)
                 else:
+                    # The reply does not wait for another driver, so that the next can be pushed.
+                    run = journal.run
+                    if isinstance(command, Tell) and run.active and not command.is_applied(run):
+                        command = evolve(command, bg=True)
                     await command.execute(journal := await command.subject(journal, giver), giver)
                 reply = f"done\n\n{journal.run.id}\n"
             except CyberineError as error:

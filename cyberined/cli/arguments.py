@@ -43,5 +43,6 @@ OptionalId = Annotated[
 ]
 Name = Annotated[str, Argument(metavar="NAME", help="A candidate, as `show` lists it.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+InBackground = Annotated[bool, Option("--bg", help="Leave it to the daemon; print the id.")]
 InstallOrUninstall = Annotated[_Action, Argument(metavar="install|uninstall", case_sensitive=False)]
 Text = str | None

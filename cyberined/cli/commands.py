@@ -9,7 +9,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 import cyberined
-from cyberined.cli.arguments import AsJson, Id, Ids, InstallOrUninstall, Name, Text, open_client
+from cyberined.cli.arguments import (
+    AsJson,
+    Id,
+    Ids,
+    InBackground,
+    InstallOrUninstall,
+    Name,
+    Text,
+    open_client,
+)
 from cyberined.cli.output import print_out, print_result
 from cyberined.errors import UsageError
 from cyberined.lazy import lazy_imports
@@ -100,9 +109,7 @@ async def run(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the plan; let no agent edit.")
     ] = False,
-    background: Annotated[
-        bool, Option("--bg", help="Leave it to the daemon; print the id.")
-    ] = False,
+    bg: InBackground = False,
     as_json: AsJson = False,
 ) -> int:
     """Have agents carry out a task, check the result, and land it."""
@@ -170,7 +177,7 @@ async def run(
         request = replace(like, task=await foreground.read_task(client.repo, task, file))
     if dry_run:
         run_detail.print_preview(await client.preview(request), as_json=as_json)
-    elif background:
+    elif bg:
         await foreground.submit(client, request, run_id, remote, as_json=as_json)
     else:
         return await foreground.run(client, request, run_id, remote, as_json=as_json)
@@ -207,22 +214,23 @@ async def pick(
     run: Id,
     name: Name,
     force: Annotated[bool, Option("--force", help="Even if it fails the check.")] = False,
+    bg: InBackground = False,
     as_json: AsJson = False,
 ) -> int:
     """Choose a candidate yourself, and go on to the landing."""
     return await foreground.execute(
-        cyberined.Pick.of(run=run, name=name, force=force), as_json=as_json
+        cyberined.Pick.of(run=run, name=name, force=force, bg=bg), as_json=as_json
     )
 
 
-async def judge(run: Id, as_json: AsJson = False) -> int:
+async def judge(run: Id, bg: InBackground = False, as_json: AsJson = False) -> int:
     """Have the judge choose, and go on to the landing."""
-    return await foreground.execute(cyberined.Judge.of(run=run), as_json=as_json)
+    return await foreground.execute(cyberined.Judge.of(run=run, bg=bg), as_json=as_json)
 
 
-async def synthesize(run: Id, as_json: AsJson = False) -> int:
+async def synthesize(run: Id, bg: InBackground = False, as_json: AsJson = False) -> int:
     """Have the candidates blended, and go on to the landing."""
-    return await foreground.execute(cyberined.Synthesize.of(run=run), as_json=as_json)
+    return await foreground.execute(cyberined.Synthesize.of(run=run, bg=bg), as_json=as_json)
 
 
 async def tell(
@@ -230,14 +238,15 @@ async def tell(
     words: Annotated[
         list[str], Argument(metavar="[NAME] TEXT", help="The text, after a candidate if need be.")
     ],
+    bg: InBackground = False,
     as_json: AsJson = False,
 ) -> int:
-    """Answer a run's question, or ask for more. After a landing, this starts a new run."""
+    """Answer a run, correct its agents or ask for more. After a landing, this starts a new run."""
     if len(words) > 2:
         raise UsageError("the text is more than one argument", hint="Put it in quotes.")
     name = words[0] if words[1:] else None
     return await foreground.execute(
-        cyberined.Tell.of(run=run, name=name, text=words[-1]), as_json=as_json
+        cyberined.Tell.of(run=run, name=name, text=words[-1], bg=bg), as_json=as_json
     )
 
 
@@ -255,6 +264,7 @@ async def land(
         bool, Option("--force", help="Skip the check and the hooks; the verdict says so.")
     ] = False,
     pr: Annotated[bool, Option("--pr", help="Open a pull request instead.")] = False,
+    bg: InBackground = False,
     as_json: AsJson = False,
 ) -> int:
     """Merge each result with its target, check the merge, and land it."""
@@ -262,7 +272,8 @@ async def land(
     if text and len(runs) > 1:
         raise UsageError("a message is for one run", hint="Land them one by one.")
     commands = [
-        cyberined.Land.of(run=run, force=force, take=take, message=text, pr=pr) for run in runs
+        cyberined.Land.of(run=run, force=force, take=take, message=text, pr=pr, bg=bg)
+        for run in runs
     ]
     return await foreground.execute_all(commands, as_json=as_json)
 
@@ -331,18 +342,20 @@ async def cancel(runs: Ids, as_json: AsJson = False) -> int:
 
 
 async def resume(
-    run: Id,
+    runs: Ids,
     check: Annotated[Text, Option(metavar="CMD", help="Go on with this check.")] = None,
     budget: Annotated[
         Text, Option(metavar="USD", help="The new total of the run, or the backlog.")
     ] = None,
+    timeout: Annotated[Text, Option(metavar="20m", help="For each implementing agent.")] = None,
+    bg: InBackground = False,
     as_json: AsJson = False,
 ) -> int:
-    """Go on with an interrupted run, or try a failed step again."""
+    """Go on with interrupted runs, or try their failed steps again."""
     check = options.from_variables(os.environ).get(options.CHECK) if check is None else check
-    return await foreground.execute(
-        cyberined.Resume.of(run=run, check=check, budget=budget), as_json=as_json
-    )
+    given = {"check": check, "budget": budget, "timeout": timeout, "bg": bg}
+    commands = [cyberined.Resume.of(run=run, **given) for run in runs]
+    return await foreground.execute_all(commands, as_json=as_json)
 
 
 async def sync(

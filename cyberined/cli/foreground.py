@@ -67,13 +67,13 @@ async def run(
 async def submit(
     client: Client, request: Request, run_id: str | None, remote: str | None, *, as_json: bool
 ) -> None:
-    report = await client.submit(request, run_id, remote_name=remote)
-    print_notices(report.notices)
-    print_result(as_json, report.to_json(), report.id)
+    _print_id(await client.submit(request, run_id, remote_name=remote), as_json=as_json)
 
 
 async def execute(command: "Command", *, as_json: bool, client: Client | None = None) -> int:
     report = await _execute(client or await Client.open(), command)
+    if command.bg:
+        return _print_id(report, as_json=as_json)
     is_told = (
         command.verb() == "tell"
         and report.manual
@@ -100,7 +100,8 @@ async def execute_all(commands: Sequence["Command"], *, as_json: bool) -> int:
     client = await Client.open()
     runs = await _find_all(client, [command.run for command in commands])
     steps = [partial(_execute, client, command) for command in commands]
-    return await _each(runs, steps, as_json=as_json)
+    show = _print_id if commands[0].bg else _print_outcome
+    return await _each(runs, steps, show, as_json=as_json)
 
 
 async def cancel_all(names: Sequence[str], *, as_json: bool) -> int:
@@ -111,12 +112,13 @@ async def cancel_all(names: Sequence[str], *, as_json: bool) -> int:
             with suppress(CyberineError):
                 await client.request_cancellation(run.id)
     steps = [partial(_execute, client, cyberined.Cancel.of(run=run.id)) for run in runs]
-    return await _each(runs, steps, as_json=as_json, counts_outcomes=False)
+    return await _each(runs, steps, _print_outcome, as_json=as_json, counts_outcomes=False)
 
 
 async def watch_all(client: Client, names: Sequence[str], *, as_json: bool) -> int:
     runs = await _find_all(client, names)
-    return await _each(runs, [partial(_watch, client, run.id) for run in runs], as_json=as_json)
+    steps = [partial(_watch, client, run.id) for run in runs]
+    return await _each(runs, steps, _print_outcome, as_json=as_json)
 
 
 async def watch(client: Client, run: str, *, as_json: bool, from_the_start: bool = False) -> int:
@@ -134,13 +136,14 @@ async def _find_all(client: Client, names: Sequence[str]) -> list[RunReport]:
 async def _each(
     runs: Sequence[RunReport],
     steps: Sequence[Callable[[], Awaitable[RunReport]]],
+    show: Callable[..., int],
     *,
     as_json: bool,
     counts_outcomes: bool = True,
 ) -> int:
     """Take each run's step, even after an error, and return the gravest exit code."""
     if len(runs) == 1:
-        return _print_outcome(await steps[0](), as_json=as_json) * counts_outcomes
+        return show(await steps[0](), as_json=as_json) * counts_outcomes
     codes, reports = {0}, []
     for step in steps:
         try:
@@ -148,9 +151,9 @@ async def _each(
         except CyberineError as error:
             codes.add(print_error(error))
             continue
-        codes.add(report.exit_code * counts_outcomes)
+        codes.add(report.exit_code * (counts_outcomes and show is _print_outcome))
         if not as_json:
-            _print_outcome(report, as_json=False)
+            show(report, as_json=False)
     if as_json:
         print_json([report.to_json() for report in reports])
     return next(code for code in (1, 2, 3, 0) if code in codes)
@@ -158,10 +161,14 @@ async def _each(
 
 async def _execute(client: Client, command: "Command") -> RunReport:
     await client.fetch_if_unknown(command.run)
+    if command.bg:
+        return await client.execute(command)
     before = await client.get(command.run)
     is_local = before.driven is not None or before.created is None
+    only_watches = command.verb() == "tell" and before.active and before.standing != "stalled"
     since = await client.latest_event(before.id) if before.created else None
-    return await _follow(client, partial(client.execute, command), since, drives=is_local)
+    drives = is_local and not only_watches
+    return await _follow(client, partial(client.execute, command), since, drives=drives)
 
 
 async def _watch(client: Client, run: str, from_the_start: bool = False) -> RunReport:
@@ -211,6 +218,13 @@ async def _follow(
         print_err(f"stopped; `cyberine resume {view.run}` or a daemon goes on from here")
         raise Exit(128 + signals[0])
     return task.result()
+
+
+def _print_id(report: RunReport, *, as_json: bool) -> int:
+    """Report on a run that is left to the daemon."""
+    print_notices(report.notices)
+    print_result(as_json, report.to_json(), report.id)
+    return 0
 
 
 def _print_told(report: RunReport, *, as_json: bool) -> int:

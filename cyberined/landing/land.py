@@ -217,10 +217,18 @@ class _Landing(_ToTarget):
         return evolve(turn, rebased=ctx.run.rebased(await commit_on(ctx, failure.tree, tip), tip))
 
     async def move(self, tip: Oid, entries: Sequence[RunCommit]) -> None:
-        # Each commit is recorded first, so a cancellation either comes before this, or too late.
+        try:
+            await self._record_and_move(tip, entries)
+        except MovedError:
+            for journal, _ in entries:
+                await journal.update("that landing is made anew", Run.after_lost_race)
+            raise
+
+    async def _record_and_move(self, tip: Oid, entries: Sequence[RunCommit]) -> None:
+        # Each commit is recorded first, so a command either comes before this, or too late.
         for journal, commit in entries:
             event = f"landing on {self.branch} as {commit[:12]}"
-            await journal.update(event, partial(_unless_cancelled, commit))
+            await journal.update(event, partial(_unless_overtaken, commit, journal.run))
         self.commit = entries[0].commit if entries else self.commit
         try:
             await self._move(tip, entries)
@@ -243,11 +251,11 @@ class _Landing(_ToTarget):
         return await landing_on(ctx, ctx.journal, tip, merge, replays=replays)
 
 
-def _unless_cancelled(commit: Oid, run: Run) -> Run:
-    if run.cancel_requested:
+def _unless_overtaken(commit: Oid, seen: Run, run: Run) -> Run:
+    if run.cancel_requested or run.uninstructed or run.task_version != seen.task_version:
         raise MovedError  # so the batch is built again, without this run
     # A dependant becomes active, so that a driver records its landing, or finds that it failed.
-    return (run.enter("landing") if run.is_waiting else run).begin_landing(commit)
+    return run.begin_landing(commit)
 
 
 async def _if_landed(ctx: RunContext) -> Landed | None:

@@ -304,6 +304,7 @@ async def admit(
         after=tuple(after),
         check_is_default="check" not in layer and settings.check is not None,
         configured_check=files.get("check"),
+        configured_limits=Settings.model_validate(files).limits,
     )
     # A run records its settings whole, as a resumed run needs them.
     if await not_tracked(repo.git, Secrets().found_in(config.model_dump_json().encode()), [base]):

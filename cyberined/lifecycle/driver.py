@@ -17,6 +17,7 @@ from cyberined.judging.review import ask_reviewer
 from cyberined.landing.commits import HeldError
 from cyberined.landing.land import Lander, finished_landing, has_anything_to_land
 from cyberined.lifecycle.backlog import drive_backlog
+from cyberined.lifecycle.catch_up import catch_up
 from cyberined.lifecycle.finish import ResultChangedError, reporting_if_unrecorded
 from cyberined.lifecycle.fleet import budget_warnings
 from cyberined.lifecycle.forge_sync import conclude
@@ -33,13 +34,25 @@ from cyberined.model.policy import next_step
 from cyberined.model.run import AlreadyDecidedError, Run
 from cyberined.model.selection import MERGED, Candidate, Conflict, Contest, Selection
 from cyberined.model.states import Cancelled, Failed, Held, Question, Stop, StopError
+from cyberined.model.steps import JobResult
 from cyberined.model.wording import describe_turn
 from cyberined.model.work import Turn
-from cyberined.modes.candidates import ModeOutcome, check_candidate, doubts_about, recheck_amended
+from cyberined.modes.candidates import (
+    ModeOutcome,
+    check_candidate,
+    doubts_about,
+    race,
+    recheck_amended,
+)
 from cyberined.modes.compete import compete, judge
 from cyberined.modes.fusion import fusion, synthesize
 from cyberined.modes.swarm import swarm
-from cyberined.modes.turns import repair_for_disputes, repair_of, take_due_turn
+from cyberined.modes.turns import (
+    repair_for_disputes,
+    repair_of,
+    take_due_turn,
+    turn_for_instructions,
+)
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
 from cyberined.runs.pauses import wait_out
@@ -70,7 +83,7 @@ async def drive(journal: Journal, wait_in_queue: WaitInQueue | None = None) -> R
                 raise
         if journal.run.active and _machine_pause(journal):
             paused = wait_out(partial(_machine_pause, journal), journal)
-            await first_of(paused, _interruption(journal, run.request))
+            await first_of(paused, _interruption(journal, run.task_version))
     return journal.run
 
 
@@ -90,7 +103,21 @@ async def _attempt_and_conclude(journal: Journal, wait_in_queue: WaitInQueue | N
         await cancel_items(journal)
     if stop and not (isinstance(stop, Failed | Held) and _machine_pause(journal)):
         with suppress(ResultChangedError), reporting_if_unrecorded(journal, stop):
-            await conclude(journal, stop, run.request)
+            await conclude(journal, stop, run.task_version)
+
+
+async def settle(journal: Journal) -> None:
+    """Take an active run with no driver to its stop, or else to where it can be steered.
+
+    The caller holds the run's lock.
+    """
+    if (run := await journal.refresh()).moves_target:
+        if landed := await finished_landing(await RunContext.of(journal)):
+            await conclude(journal, landed)
+        else:
+            await journal.update("the target was not moved", Run.after_lost_race)
+    elif not run.can_be_steered:
+        await drive(journal)
 
 
 async def record_selection(journal: Journal, selection: Selection, by: str = "") -> None:
@@ -102,13 +129,13 @@ async def record_selection(journal: Journal, selection: Selection, by: str = "")
 
 async def _attempt(journal: Journal, wait_in_queue: WaitInQueue | None) -> Stop | None:
     """Work on the run until it stops, or must start over. An error is a reason to stop too."""
-    run_id, request, ctx = journal.run.id, journal.run.request, None
+    run_id, task, ctx = journal.run.id, journal.run.task_version, None
     stop: Stop | None = None
     try:
         ctx = await RunContext.of(journal)
         async with ctx.steps.running():
             working = [] if journal.run.cancel_requested else [_work(ctx, wait_in_queue)]
-            stop = await first_of(*working, _interruption(journal, request))
+            stop = await first_of(*working, _interruption(journal, task))
     except PausedError as error:
         assert ctx
         await _keep_unfinished_work(ctx)
@@ -139,6 +166,7 @@ async def _work(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> Stop:
     if ctx.run.backlog:
         return await drive_backlog(ctx)
     await start_run(ctx, wait_in_queue)
+    await catch_up(ctx)
     if not ctx.run.result:
         await learn_baseline(ctx)
     lander = Lander(ctx)
@@ -162,6 +190,9 @@ async def _take_step(ctx: RunContext, lander: Lander) -> Stop | Turn | None:
             await take_up_feedback(ctx)
         case "turn":
             await _watching_checkout(ctx, take_due_turn(ctx))
+        case "instruct":
+            assert ctx.run.uninstructed
+            return await turn_for_instructions(ctx, ctx.run.uninstructed)
         case "select":
             return await _select(ctx)
         case "revise":
@@ -177,7 +208,10 @@ async def _take_step(ctx: RunContext, lander: Lander) -> Stop | Turn | None:
 
 
 async def _prepare(ctx: RunContext) -> None:
-    await ctx.steps.recover(workers_too=False)
+    # A job on a worker goes on for a new driver, unless it may lack what the user has just said.
+    given = {told for job in await ctx.journal.results(JobResult) for told in job.told}
+    has_news = any(one.is_due and one.id not in given for one in ctx.run.instructions)
+    await ctx.steps.recover(workers_too=has_news)
     if ctx.user_only.temporal and not ctx.config.on_workers:
         await ctx.journal.notice(
             "jobs and checks stay on this machine: workers serve only a repository "
@@ -193,7 +227,7 @@ async def _begin_turn(ctx: RunContext, turn: Turn) -> None:
     def begun(run: Run) -> Run:
         # The user may just have picked another candidate.
         is_stale = run.result and run.leader and turn.name not in (MERGED, run.leader.name)
-        return run if is_stale else run.begin_turn(turn)
+        return run if is_stale and turn.cause != "user" else run.begin_turn(turn)
 
     await ctx.update(describe_turn(turn), begun)
 
@@ -207,6 +241,10 @@ async def _select(ctx: RunContext) -> Stop | Turn | None:
         return None
     if outcome is None:
         await _keep_unfinished_work(ctx)
+    elif not isinstance(outcome, Turn):  # it does not stop with an instruction undelivered
+        for work in ctx.work.candidates if ctx.settings.manual else [ctx.run.leader]:
+            if work and ctx.run.lacked_by(work):
+                return await turn_for_instructions(ctx, work)
     return outcome
 
 
@@ -215,9 +253,11 @@ async def _run_mode(ctx: RunContext) -> ModeOutcome:
     if work.asked and work.contest:
         decider = judge if work.asked[-1] == "judge" else synthesize
         return await decider(ctx, work.contest, await recheck_amended(ctx))
-    told = run.instructions[-1].name if run.instructions and not settings.manual else None
+    told = None if settings.manual else run.last_addressee
     if work.contest and told and told != MERGED:  # its rivals have not had the instruction
-        return await judge(ctx, work.contest, [await check_candidate(ctx, run.candidate(told))])
+        if not work.find(told):
+            await ctx.enter("working")
+        return await judge(ctx, work.contest, [await race(ctx, work.contest, told)])
     if settings.mode == "swarm":
         return await (compete(ctx, work.contest) if work.contest else swarm(ctx))
     author = run.config.follows and run.config.follows.engine
@@ -378,7 +418,7 @@ async def _user_picks(journal: Journal) -> ModeOutcome | None:
     return None
 
 
-async def _interruption(journal: Journal, request: Oid) -> Stop | None:
-    """Wait for a cancellation; or for a backlog's new file, with which its driver starts over."""
-    run = await journal.until(lambda run: run.cancel_requested or run.request != request)
+async def _interruption(journal: Journal, task: tuple[Oid, int]) -> Stop | None:
+    """Wait for a cancellation; or for a change to the task, with which the driver starts over."""
+    run = await journal.until(lambda run: run.cancel_requested or run.task_version != task)
     return Cancelled() if run.cancel_requested else None

@@ -30,11 +30,11 @@ from cyberined.workspace.pool import Pool
 
 
 class ResultChangedError(Exception):
-    """The user has picked a result, given a new file or cancelled meanwhile, so the run goes on."""
+    """The user has picked a result, changed the task or cancelled meanwhile, so the run goes on."""
 
 
-async def finish(journal: Journal, stop: Stop, request: Oid) -> None:
-    """Record why the work on this version of the run's request has stopped."""
+async def finish(journal: Journal, stop: Stop, task: tuple[Oid, int]) -> None:
+    """Record why the work on this version of the run's task has stopped."""
     run, result = journal.run, _result_of(journal.run)
     is_open = stop.state == "awaiting-decision"
     if is_open and run.result and not (run.result.revision or run.work.turn):
@@ -43,7 +43,7 @@ async def finish(journal: Journal, stop: Stop, request: Oid) -> None:
         stop = evolve(stop, hints=await _hints(journal))
 
     def stopped(run: Run) -> Run:
-        if _result_of(run) != result or run.request != request:
+        if _result_of(run) != result or run.task_version != task:
             raise ResultChangedError
         # A backlog or an item that merely came to rest could later go on by itself.
         is_at_rest = stop.state not in ("completed", "cancelled", "failed")
@@ -143,7 +143,7 @@ _RUN_FIELDS = (
     "cached_tokens",
     "output_tokens",
 )
-_NOT_LISTED: Any = {"summary": True, "tests": True, "doubts": {"__all__": {"output"}}}
+_NOT_LISTED: Any = {"summary": True, "told": True, "tests": True, "doubts": {"__all__": {"output"}}}
 _CHUNKS_LISTED = 50
 
 

@@ -30,9 +30,9 @@ from cyberined.text import abbreviate_list
 _MAX_FAILED_JOBS = 8
 
 
-async def conclude(journal: Journal, stop: Stop, request: Oid | None = None) -> None:
+async def conclude(journal: Journal, stop: Stop, task: tuple[Oid, int] | None = None) -> None:
     """Record the outcome, and tell whoever is waiting for it."""
-    await finish(journal, stop, request or journal.run.request)
+    await finish(journal, stop, task or journal.run.task_version)
     with suppress(CyberineError):  # the daemon tries again
         await post_outcome(journal)
     if not isinstance(stop, Waiting):

@@ -55,7 +55,9 @@ _NEVER = datetime.min.replace(tzinfo=UTC)
 def usable_work(run: Run) -> Oid | None:
     """Return the version that other items may build on: checked, and not rejected or blocked."""
     result = run.result
-    if result is None or result.revision or run.work.turn or run.cancel_requested:
+    if result is None or result.revision or run.work.turn or run.uninstructed:
+        return None
+    if run.cancel_requested:
         return None
     if run.state in ("failed", "cancelled", "awaiting-decision") or run.landed or run.dropped:
         return None

@@ -34,7 +34,7 @@ class CheckSummary(FrozenModel):
             "failed": f"the check failed{code}",
             "known-failures": "the check failed in tests that fail at the start too",
             "no-tests": "the check ran no test, although it runs some at the start",
-            "timeout": "the check ran into its time limit",
+            "timeout": "the check ran into its time limit (`limits.check_timeout`)",
             "not-found": f"the check's command was not found{code}",
             "setup-failed": "the check could not be prepared",
         }[self.status]

@@ -69,7 +69,7 @@ def objection_to_order(
 def objection_to_result(run: Run) -> Held | Ready | None:
     """Return the part of `objection` that is known before the tree has been made and checked."""
     result, settings = run.decided, run.config.settings
-    if result.revision or run.work.turn or is_review_due(run):
+    if result.revision or run.work.turn or run.uninstructed or is_review_due(run):
         return Held(cause="unreviewed")
     if result.is_consented:
         return None

@@ -10,7 +10,7 @@ from cyberined.model.selection import SYNTHESIS
 from cyberined.model.states import Active, Held, Landed, Verb, Waiting
 from cyberined.model.steps import key_of
 
-Step = Literal["feedback", "turn", "select", "revise", "review", "repair", "deliver"]
+Step = Literal["feedback", "turn", "instruct", "select", "revise", "review", "repair", "deliver"]
 
 
 def next_step(run: Run) -> Step:
@@ -20,6 +20,8 @@ def next_step(run: Run) -> Step:
         return "feedback"
     if run.work.turn:
         return "turn"
+    if run.uninstructed:
+        return "instruct"
     if result is None:
         return "select"
     if result.revision:
@@ -96,7 +98,7 @@ def _forms_of(verb: Verb, run: Run, *, is_stalled: bool) -> Iterator[Action]:
 
 def must_name_a_candidate(run: Run) -> bool:
     """Say whether `tell` has no candidate to go to by default."""
-    is_open = run.admitted and not (run.result or run.question)
+    is_open = run.admitted and not (run.result or run.question or run.active)
     return bool(is_open and run.config.settings.manual and len(run.work.candidates) > 1)
 
 
@@ -112,7 +114,7 @@ def may_choose(run: Run) -> bool:
 
 def _is_changing(run: Run) -> bool:
     """Say whether an agent is at work on a version that the user cannot have seen."""
-    return run.active and next_step(run) in ("feedback", "turn", "revise", "repair")
+    return run.active and next_step(run) in ("feedback", "turn", "instruct", "revise", "repair")
 
 
 def _advised_when_held(run: Run, held: Held) -> Verb:

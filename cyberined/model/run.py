@@ -1,7 +1,7 @@
 """A run, and every change to it. `states.py` lists its states, and `policy.py` has the rules."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Literal, Self
 
@@ -138,6 +138,17 @@ class Run(FrozenModel):
         return isinstance(self.status, Active) and self.status.cancel_requested
 
     @property
+    def moves_target(self) -> bool:
+        return isinstance(self.status, Active) and self.status.moves_target
+
+    @property
+    def can_be_steered(self) -> bool:
+        """Whether it is active, and an instruction can still reach what it lands."""
+        return bool(self.active and self.admitted) and not (
+            self.cancel_requested or self.moves_target
+        )
+
+    @property
     def phase(self) -> Phase | None:
         if isinstance(self.status, Active):
             return self.wait_phase or self.status.stage
@@ -230,6 +241,31 @@ class Run(FrozenModel):
         """The items whose work must be on the target before its own."""
         return self.item.lands_after if self.item else ()
 
+    # What follows from the instructions
+
+    @property
+    def task_version(self) -> tuple[Oid, int]:
+        """What changes with its task: by `tell`, or by a backlog's new file."""
+        return self.request, len(self.instructions)
+
+    @property
+    def last_addressee(self) -> str | None:
+        return next((one.name for one in reversed(self.instructions) if one.name), None)
+
+    def lacked_by(self, piece: Candidate) -> list[Instruction]:
+        """List the instructions that are for a piece of work, and that it was done without."""
+        due = (one for one in self.instructions if one.is_due and one.id not in piece.told)
+        return [one for one in due if one.name in (None, piece.name)]
+
+    @property
+    def uninstructed(self) -> Candidate | None:
+        """The work that is due a turn for an instruction: the one named in it, or the result's."""
+        for one in (one for one in self.instructions if one.is_due):
+            piece = self.work.find(one.name) if one.name else self.result and self.leader
+            if piece and one.id not in piece.told:
+                return piece
+        return None
+
     # What follows from the work
 
     @property
@@ -289,10 +325,9 @@ class Run(FrozenModel):
         if self.result:
             revision = self.result.revision
             return self.work.named(revision.name) if revision else self.result_work
-        told = self.instructions[-1].name if self.instructions else None
         ranked = most_promising(self.work.candidates)
         first = [one for one in ranked if one.question and one.question == self.question]
-        first += [one for one in ranked if one.name == told]
+        first += [one for one in ranked if one.name == self.last_addressee]
         first += [one for one in ranked if one.name == SYNTHESIS and one.commit]
         return next(iter([*first, *ranked]), self.work.merged)
 
@@ -303,6 +338,18 @@ class Run(FrozenModel):
             return None
         conflict = self.work.named(revision.name).conflict
         return None if revision.previous and revision.previous.conflict == conflict else conflict
+
+    @property
+    def may_catch_up(self) -> bool:
+        """Whether its work may be put on a newer commit, as none of it is fit to land yet."""
+        delivery, result, turn = self.delivery, self.result, self.work.turn
+        if self.work.began_at or delivery.proposed or delivery.landings or (turn and turn.rebased):
+            return False
+        if result:
+            is_unfit = self.result_work.gave_up or result.version == self.config.start
+            return is_unfit and not result.revision
+        # The worktrees of a manual run are the user's to edit.
+        return not (self.backlog or (self.config.settings.manual and self.work.contest))
 
     def start_of(self, piece: Candidate) -> Oid:
         contest = self.work.contest if piece.name != MERGED else None
@@ -321,9 +368,11 @@ class Run(FrozenModel):
 
     def rebased(self, commit: Oid, base: Oid) -> Candidate:
         """Describe the result's work as a commit on another base."""
+        earlier = self.work.merged.told if self.work.merged else ()
         return Candidate(
             name=MERGED,
             engine=MERGED,
+            told=tuple(dict.fromkeys((*earlier, *self.result_work.told))),
             commit=commit,
             base=base,
             summary=self.result_work.summary,
@@ -393,7 +442,8 @@ class Run(FrozenModel):
 
     def retry(self, config: RunConfig) -> Self:
         """Start a new attempt with a new allowance, in which the steps that failed run again."""
-        work, result = evolve(self.work, failing_at_start=()), self.result
+        catches_up = bool(self.admitted and self.may_catch_up)
+        work, result = evolve(self.work, failing_at_start=(), catches_up=catches_up), self.result
         work = evolve(work, open_chunks=tuple(one for one in work.open_chunks if one.question))
         run = evolve(self.admit(config), attempt=self.attempt + 1, allowance=Allowance())
         run = run.with_item(lambda item: evolve(item, cancelled_as=None, restarts=0))
@@ -406,11 +456,22 @@ class Run(FrozenModel):
                 result = evolve(result, review=None)
             run = evolve(run, work=work, result=result, status=Active(stage="judging"))
             return run._with_proposal_ended(has_ended=False)
-        has_turns = work.turn or any(one.amended for one in work.candidates)
+        has_turns = work.turn or self.uninstructed or any(one.amended for one in work.candidates)
         if config.settings.mode == "swarm" and not (work.asked or (work.contest and has_turns)):
             work = evolve(work, contest=None, candidates=(), matrix={}, disputes=())
             run = evolve(run, mode="swarm")
         return evolve(run, work=work, status=Active())
+
+    def caught_up(self, new: Mapping[Oid, Oid]) -> Self:
+        """Record that its commits are on the target's tip; with none given, that they stay."""
+        run, config = evolve(self, work=evolve(self.work, catches_up=False)), self.config
+        if not new:
+            return run
+        if result := self.result:
+            version = new[result.version]
+            run = run.with_result(evolve(result, version=version, commit=version))
+        config = evolve(config, base=new[config.base], start=new[config.start])
+        return evolve(run, admitted=config, work=run.work.moved_to(new))
 
     def renew_calls(self) -> Self:
         return evolve(self, allowance=evolve(self.allowance, calls=0)).touch()
@@ -433,6 +494,16 @@ class Run(FrozenModel):
             result=result,
             delivery=evolve(self.delivery, request=None),
         )
+
+    def steer(self, told: Instruction) -> Self:
+        """Add to the task of an active run. Its driver then starts over from its record."""
+        return evolve(self.instruct([told]), allowance=Allowance())
+
+    def _as_it_stands(self) -> Self:
+        """Drop all that was still to change the work, as the user takes it as it is."""
+        run = self.without_revision().without_turn()
+        told = tuple(evolve(one, is_due=False) for one in run.instructions)
+        return evolve(run, instructions=told, work=evolve(run.work, catches_up=False))
 
     # As a backlog, and as an item of one
 
@@ -516,9 +587,12 @@ class Run(FrozenModel):
     # Turns, and the versions that they make
 
     def begin_turn(self, turn: Turn) -> Self:
+        """Record that a turn is due. After an instruction, a manual run's user chooses again."""
+        is_to_choose = self.result and self.config.settings.manual and self.work.contest
+        run = self.reopen() if is_to_choose and turn.evidence.told and turn.name != MERGED else self
         return evolve(
-            self.enter(turn.stage),
-            work=evolve(self.work, turn=turn),
+            run.enter(turn.stage),
+            work=evolve(run.work, turn=turn),
             allowance=self.allowance.after_beginning(turn),
         )
 
@@ -550,7 +624,7 @@ class Run(FrozenModel):
 
     def offer_edits(self, piece: Candidate) -> Self:
         """Put up work that the user has edited. No agent repairs it, and it waits for `land`."""
-        run = self.without_revision().without_turn().instruct(()).offer(piece, "user")
+        run = self._as_it_stands().instruct(()).offer(piece, "user")
         return evolve(run, allowance=evolve(self.allowance, is_closed=True))
 
     def revise(self, piece: Candidate, doubts: tuple[Doubt, ...], why: str) -> Self:
@@ -571,7 +645,7 @@ class Run(FrozenModel):
         """Put the work back as the result has it. The turns that it took still count."""
         result, work = self.decided, self.work
         if revision := result.revision:
-            spent = {"turns", "seconds", "tokens", "cost_usd", "cost_estimated", "amended"}
+            spent = {"turns", "seconds", "tokens", "cost_usd", "cost_estimated", "amended", "told"}
             update = work.named(revision.name).model_dump(include=spent)
             previous = revision.previous or Candidate(name=MERGED, engine=MERGED)
             work = work.with_candidate(previous.model_copy(update=update))
@@ -598,7 +672,7 @@ class Run(FrozenModel):
         self, known: Sequence[Doubt], *, force: bool, take: Take | None, message: str | None
     ) -> Self:
         """Record a `land` of the present version. It keeps the options of one that was held."""
-        run, earlier = self.without_revision().without_turn(), self.delivery.request
+        run, earlier = self._as_it_stands(), self.delivery.request
         result = evolve(run.decided, is_consented=True, is_forced=force or run.decided.is_forced)
         accepted = (*(earlier.accepted_for(self.decided) if earlier else ()), *known)
         request = LandRequest(
@@ -610,7 +684,12 @@ class Run(FrozenModel):
 
     def begin_landing(self, commit: Oid) -> Self:
         earlier = self.delivery.landings if self.config.remote else ()
-        return evolve(self, delivery=evolve(self.delivery, landings=(*earlier, commit)))
+        delivery = evolve(self.delivery, landings=(*earlier, commit))
+        return evolve(self, status=Active(stage="landing", moves_target=True), delivery=delivery)
+
+    def after_lost_race(self) -> Self:
+        """Record that the target was not moved to its landing after all."""
+        return self.enter("landing") if self.moves_target else self
 
     def leave_batches(self) -> Self:
         return evolve(self, delivery=evolve(self.delivery, lands_alone=True))
@@ -636,7 +715,7 @@ class Run(FrozenModel):
 
     def request_proposal(self, remote: str) -> Self:
         settings = evolve(self.config.settings, pull_request=True)
-        run = self.without_revision().without_turn()
+        run = self._as_it_stands()
         return evolve(
             run.with_result(evolve(run.decided, is_consented=False)),
             admitted=evolve(self.config, settings=settings, remote=remote),

@@ -1,13 +1,14 @@
 """What a request resolved to when it was admitted: its settings, its commits and its links."""
 
 from datetime import datetime
+from typing import Self
 
 from pydantic import Field
 
-from cyberined.model.base import FrozenModel
+from cyberined.model.base import FrozenModel, evolve
 from cyberined.model.engine import Session
 from cyberined.model.names import BRANCHES, Oid, RunId, upstream_ref
-from cyberined.model.settings import Settings
+from cyberined.model.settings import Limits, Settings
 from cyberined.model.steps import Attached
 
 
@@ -55,6 +56,8 @@ class RunConfig(FrozenModel):
     check_is_default: bool = False
     configured_check: str | None = None
     """What the settings files said, to tell later whether the user has fixed them."""
+    configured_limits: Limits = Field(default=Limits(), exclude_if=lambda one: one == Limits())
+    """Likewise."""
 
     @property
     def target_ref(self) -> str:
@@ -69,3 +72,17 @@ class RunConfig(FrozenModel):
         """The project's check, if the request has put another, or none, in its place."""
         is_same = self.configured_check == self.settings.check
         return None if is_same else self.configured_check
+
+    def with_limits(self, **limits: float | None) -> Self:
+        changed = self.settings.limits.model_copy(update=limits)
+        return evolve(self, settings=evolve(self.settings, limits=changed))
+
+    def with_configured_limits(self, latest: Limits) -> Self:
+        """Take the limits that have changed in the settings files. The run's own budget stays."""
+        before, own = dict(self.configured_limits), dict(self.settings.limits)
+        changed = {
+            name: value
+            for name, value in latest
+            if value != before[name] and not (name.endswith("_usd") and own[name] != before[name])
+        }
+        return evolve(self.with_limits(**changed), configured_limits=latest)

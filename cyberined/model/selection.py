@@ -119,6 +119,8 @@ class Candidate(FrozenModel):
     """The conflict that the work resolves."""
     heard: int = Field(default=0, exclude_if=lambda heard: heard == 0)
     """How many of the run's instructions there were at a chunk's latest turn."""
+    told: tuple[str, ...] = Field(default=(), exclude_if=lambda ids: not ids)
+    """The ids of the user's instructions that its agents have had."""
     check: CheckStatus | None = None
     tests: SuiteSummary | None = None
     doubts: tuple[Doubt, ...] = ()

@@ -68,13 +68,15 @@ _CHOOSE: tuple[Verb, ...] = ("pick", "judge", "synthesize")
 
 class Active(FrozenModel):
     kind: Literal["active"] = "active"
-    verbs: ClassVar[tuple[Verb, ...]] = ("pick", "land", "cancel")
+    verbs: ClassVar[tuple[Verb, ...]] = ("pick", "land", "tell", "cancel")
     verbs_if_stalled: ClassVar[tuple[Verb, ...]] = ("resume", "tell", *_CHOOSE, "land", "cancel")
     """For a run that no process is going to drive."""
 
     stage: Stage | None = None
     """None while the run is queued."""
     cancel_requested: bool = False
+    moves_target: bool = Field(default=False, exclude_if=lambda moves: not moves)
+    """Whether the target is being moved to its landing, so that it is too late to add to it."""
 
     @property
     def state(self) -> ActiveState:

@@ -397,6 +397,11 @@ class StepId(FrozenModel):
     """How many outcomes the key has had, so that none of those is taken for this one."""
 
 
+def timeout_name(role: Role) -> Literal["timeout", "judge_timeout"]:
+    """Name the limit on the time of a job in this role."""
+    return "judge_timeout" if role in READ_ONLY_ROLES or role == "synthesize" else "timeout"
+
+
 class JobSpec(FrozenModel):
     kind: Literal["job"] = "job"
     step_id: StepId
@@ -437,6 +442,10 @@ class JobSpec(FrozenModel):
     @property
     def read_only(self) -> bool:
         return self.role in READ_ONLY_ROLES
+
+    @property
+    def timeout_setting(self) -> str:
+        return f"limits.{timeout_name(self.role)}"
 
     def variables(self) -> dict[str, str]:
         about_chunk = {"CYBERINE_CHUNK": self.chunk or "", "CYBERINE_FILES": "\n".join(self.files)}

@@ -126,7 +126,8 @@ class Reason(NamedTuple):
 def describe_turn(turn: Turn) -> str:
     if turn.cause == "conflict" and turn.rebased and turn.rebased.conflict:
         return f"conflict in {abbreviate_list(turn.rebased.conflict.paths)}"
-    return f"{turn.name} gets a further turn: {_TURN_CAUSES[turn.cause]}"
+    why = "the user has added to the task" if turn.evidence.told else _TURN_CAUSES[turn.cause]
+    return f"{turn.name} gets a further turn: {why}"
 
 
 def reason_of(run: Run) -> str | None:

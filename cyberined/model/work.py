@@ -1,6 +1,6 @@
 """A run's work before there is a result: its candidates, its further turns, and their limits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, Self
 
 from pydantic import Field
@@ -112,6 +112,8 @@ class Work(FrozenModel):
     """A swarm's merged lanes, whether or not they became the result."""
     began_at: tuple[Oid, Oid] | None = None
     """The run's first base and start, once the result has been put on a newer commit."""
+    catches_up: bool = Field(default=False, exclude_if=lambda catches_up: not catches_up)
+    """Whether it is yet to be put on the target's tip, as the user has asked to try again."""
     moved: dict[Oid, Oid] = Field(default_factory=dict, exclude_if=lambda moved: not moved)
     """The commits that trying again has put on the target's tip, each with what it was at first."""
     matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
@@ -176,6 +178,25 @@ class Work(FrozenModel):
     def with_open_chunk(self, piece: Candidate) -> Self:
         others = (one for one in self.open_chunks if one.name != piece.name)
         return evolve(self, open_chunks=(*others, piece))
+
+    def moved_to(self, new: Mapping[Oid, Oid]) -> Self:
+        """Replace commits with the same work on a newer base. Rivals' tests must run again."""
+
+        def moved(piece: Candidate) -> Candidate:
+            commit, base = (one and new.get(one, one) for one in (piece.commit, piece.base))
+            return evolve(piece, commit=commit, base=base)
+
+        return evolve(
+            self,
+            contest=self.contest and evolve(self.contest, start=new[self.contest.start]),
+            candidates=tuple(map(moved, self.candidates)),
+            merged=self.merged and moved(self.merged),
+            open_chunks=tuple(map(moved, self.open_chunks)),
+            furthest=self.furthest and new.get(self.furthest),
+            moved=self.moved | {to: self.moved.get(old, old) for old, to in new.items()},
+            matrix={},
+            disputes=(),
+        )
 
     def with_disputes(self, disputes: Sequence[Dispute]) -> Self:
         return evolve(self, disputes=tuple(disputes))

@@ -68,7 +68,7 @@ async def race(ctx: RunContext, contest: Contest, name: str, *, waits: bool = Tr
         "implement",
         [contest.competitors()[name]],
         contest.start,
-        await _first_prompt(ctx, contest),
+        await _first_prompt(ctx, contest, name),
         follow_up=follow_up,
         lane=name,
         keep_worktree=ctx.settings.manual,
@@ -80,13 +80,14 @@ async def race(ctx: RunContext, contest: Contest, name: str, *, waits: bool = Tr
     )
 
 
-async def _first_prompt(ctx: RunContext, contest: Contest) -> Prompt:
+async def _first_prompt(ctx: RunContext, contest: Contest, name: str) -> Prompt:
     async def has_tests() -> bool:
         paths = await list_files(ctx.git, contest.start)
         return await in_thread(any, map(is_test, reversed(paths)))
 
     return ctx.prompt(
         "attempt",
+        to=name,
         earlier_attempts=contest.earlier_attempts,
         has_rivals=len(contest.fleet) > 1,
         has_tests=await ctx.steps.shared(("has tests", contest.start), has_tests),
@@ -102,6 +103,7 @@ def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
         ref=job.ref,
         degraded=bool(job.failure and job.failure.kind == "setup"),
         summary=summary,
+        told=job.told,
         doubts=_doubts_of(name, job),
         seconds=round(job.seconds, 1),
         tokens=job.usage.tokens,
@@ -142,6 +144,8 @@ def after_job(ctx: RunContext, before: Candidate, job: JobResult, *, keeps_work:
         _with_edits(ctx, spent, job),
         unfinished=new.unfinished,
         stopped=new.stopped,
+        # A mediator takes the user's words as a hint, and is not to do what they ask.
+        told=before.told if job.role == "mediate" else tuple(dict.fromkeys(before.told + job.told)),
         summary=new.summary or before.summary,
         degraded=new.degraded and before.degraded,
     )

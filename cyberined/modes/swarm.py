@@ -110,7 +110,9 @@ async def swarm(ctx: RunContext) -> ModeOutcome:
         return Question(asker=f"chunk {asker.id}", text=str(asker.question))
     summary = "\n\n".join(f"{chunk.id}: {chunk.summary}" for chunk in chunks if chunk.summary)
     summary = both_ends(summary, MAX_SUMMARY_CHARACTERS)
-    work = Candidate(name=MERGED, engine=MERGED, summary=summary, turns=0)
+    work = Candidate(
+        name=MERGED, engine=MERGED, summary=summary, turns=0, told=await _told_all(ctx)
+    )
     if all(chunk.status == "empty" and not (chunk.left_out or chunk.doubts) for chunk in chunks):
         outcome = await nothing_changed(ctx, work, _doubts(chunks))
         if isinstance(outcome, Selection):
@@ -130,6 +132,14 @@ async def swarm(ctx: RunContext) -> ModeOutcome:
     if missing:
         return await escalate(ctx, plan, SwarmFailure.of_chunks(missing, merged, doubts))
     return await _check_lanes(ctx, evolve(work, commit=merged, doubts=doubts))
+
+
+async def _told_all(ctx: RunContext) -> tuple[str, ...]:
+    """List the instructions that the planner and every chunk have had. The fixer gets the rest."""
+    jobs = await ctx.journal.results(JobResult)
+    latest = {job.name: job for job in jobs if job.ok and (job.chunk or job.role == "plan")}
+    ids = (one.id for one in ctx.run.instructions)
+    return tuple(one for one in ids if all(one in job.told for job in latest.values()))
 
 
 async def _merge_lanes(ctx: RunContext, chunks: Sequence[ChunkResult]) -> Oid:

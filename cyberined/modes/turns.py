@@ -25,7 +25,7 @@ from cyberined.model.selection import MERGED, Candidate, most_promising
 from cyberined.model.states import Held, Question, StopError
 from cyberined.model.steps import JobResult, Prompt
 from cyberined.model.work import Turn
-from cyberined.modes.candidates import after_job, check_candidate
+from cyberined.modes.candidates import after_job, check_candidate, take_in_edits
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.workspace.collect import collect_kept_worktrees
 
@@ -78,6 +78,18 @@ async def repair_for_disputes(ctx: RunContext, work: Candidate) -> Turn | None:
     return turn_for(work.name, "dispute", disputes=upheld, test_diff="".join(diffs))
 
 
+async def turn_for_instructions(ctx: RunContext, work: Candidate) -> Turn:
+    """Return the turn in which a piece of work gets the user's instructions that it lacks."""
+    if ctx.settings.manual:
+        await take_in_edits(ctx)
+    told = ctx.run.lacked_by(work)
+    question = next((one.question for one in told if one.question), None)
+    turn = turn_for(
+        work.name, "user", text="\n\n".join(one.text for one in told), question=question
+    )
+    return evolve(turn, evidence=evolve(turn.evidence, told=tuple(one.id for one in told)))
+
+
 CallAgent = Callable[[Turn, Candidate], Awaitable[JobResult]]
 """Runs the job of a turn on a piece of work."""
 
@@ -121,6 +133,7 @@ async def take_due_turn(ctx: RunContext) -> None:
     after, changed, has_replied, tree = await take_turn(ctx, turn, before, partial(call, ctx))
     # A reply to a review goes to the reviewer, even if no file has changed.
     is_news = turn.cause in ("user", "conflict") or (turn.cause == "review" and has_replied)
+    is_news |= ctx.run.lacked_by(after) != ctx.run.lacked_by(before)
     revises = is_news or changed or after.stopped != before.stopped
     if turn.cause == "conflict":
         after = _with_both_summaries(before, after)

@@ -3,15 +3,16 @@
 from typing import Any
 
 from cyberined.git.repository import Repository
+from cyberined.model.base import evolve
 from cyberined.model.commit_message import from_task
-from cyberined.model.engine import READ_ONLY_ROLES, Role
+from cyberined.model.engine import Role
 from cyberined.model.names import Oid
 from cyberined.model.request import Request
 from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
 from cyberined.model.selection import MERGED
 from cyberined.model.settings import UserOnlySettings
-from cyberined.model.steps import Incremental, JobSpec, Prompt, Setup, StepId
+from cyberined.model.steps import Incremental, JobSpec, Prompt, Setup, StepId, timeout_name
 from cyberined.prompts import render
 from cyberined.workers.base import Timeline, Worker
 from cyberined.workers.local import LocalWorker
@@ -28,7 +29,8 @@ def task_prompt(
     **values: object,
 ) -> Prompt:
     """Render a prompt about the task, with what the user has told all agents, or the agent `to`."""
-    return render(
+    told = [one for one in run.instructions if to == MERGED or one.name in (None, to)]
+    prompt = render(
         name,
         schema,
         task=request.task,
@@ -38,9 +40,10 @@ def task_prompt(
         limits=run.config.settings.limits,
         failing_at_start=run.work.failing_at_start,
         earlier_run=run.config.follows,
-        instructions=[one for one in run.instructions if to == MERGED or one.name in (None, to)],
+        instructions=told,
         **values,
     )
+    return evolve(prompt, told=tuple(one.id for one in told))
 
 
 def job_spec(
@@ -56,7 +59,6 @@ def job_spec(
 ) -> JobSpec:
     """Describe a first turn, with the limits and the setup that the settings give its role."""
     settings, limits = config.settings, config.settings.limits
-    judges = role in READ_ONLY_ROLES or role == "synthesize"
     caches = Incremental(trusted=config.start, for_agent=True)
     return JobSpec(
         step_id=step_id,
@@ -68,7 +70,7 @@ def job_spec(
         prompt=prompt,
         message=from_task(request.title, request.task),
         setup=Setup.of(settings, config.start),
-        timeout=limits.judge_timeout if judges else limits.timeout,
+        timeout=getattr(limits, timeout_name(role)),
         attached=config.attached,
         commands=tuple(filter(None, [settings.check])),
         incremental=caches if settings.incremental else None,

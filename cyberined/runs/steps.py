@@ -156,8 +156,9 @@ class Steps:
                 "job", name, first_start, len(calls), *variant, prompt.digest, first_partial
             )
             record = await self._cache.get(key)
-            if record and isinstance(record.outcome, JobResult):
-                job = record.outcome
+            job = record.outcome if record else None
+            # One that came to nothing may fare better where the run has moved to.
+            if isinstance(job, JobResult) and (job.start == start or job.commit):
                 cut_off += self._interrupted(key, job.engine, prompt)
             elif engine := await self._next_engine(engines, in_this_attempt, waits_out):
                 cut_off += self._interrupted(key, engine, prompt)
@@ -166,7 +167,11 @@ class Steps:
                 break
             calls.append(job)
             cut_off.append(job)
-            if record is None or record.attempt == self._journal.run.attempt:
+            if (
+                record is None
+                or job is not record.outcome
+                or record.attempt == self._journal.run.attempt
+            ):
                 in_this_attempt.append(job)
         return await self._put_on(start, calls[-1])
 
@@ -332,7 +337,8 @@ class Steps:
         return Setup.of(self._config.settings, self._config.start)
 
     async def _commit_style(self) -> Prompt:
-        return render("commit_style", subjects=await latest_subjects(self._git, self._config.base))
+        base = self._journal.run.work.moved.get(self._config.base, self._config.base)
+        return render("commit_style", subjects=await latest_subjects(self._git, base))
 
     def _shared_key(self, tree: Oid) -> str:
         return shared_key(tree, self._config.settings)
@@ -371,15 +377,17 @@ class Steps:
                 has_session = job.engine == spec.engine and job.session
                 # A session knows nothing of what another call has written since.
                 if has_session and await self._is_same_tree(job.tip, last.tip):
-                    news = render("go_on", was_cut_off=True, instructions=())
+                    news = render("go_on", was_cut_off=True, has_moved=False, instructions=())
                     spec = evolve(spec, session=job.session, follow_up=news)
         if not (spec.session and spec.follow_up):
             return spec
-        lacking = set(spec.prompt.told) - set(spec.follow_up.told)
-        for job in await self._journal.results(JobResult):
-            lacking -= set(job.told if job.session == spec.session else ())
+        jobs = [
+            job for job in await self._journal.results(JobResult) if job.session == spec.session
+        ]
+        lacking = set(spec.prompt.told).difference(spec.follow_up.told, *(job.told for job in jobs))
         told = [one for one in self._journal.run.instructions if one.is_due and one.id in lacking]
-        news = render("go_on", was_cut_off=False, instructions=told)
+        has_moved = any(job.start != spec.start for job in jobs)
+        news = render("go_on", was_cut_off=False, has_moved=has_moved, instructions=told)
         return evolve(spec, follow_up=spec.follow_up.followed_by(news))
 
     async def _put_on(self, start: Oid, job: JobResult) -> JobResult:

@@ -108,7 +108,8 @@ async def run_agent(
     except TimeoutError:
         if on_commit and await private.head() not in (start, None):
             return "", None  # it committed in time, while the driver was suspended
-        return "", Failure(kind="timeout", detail=f"stopped after {duration(spec.timeout)}")
+        detail = f"stopped after {duration(spec.timeout)} (`{spec.timeout_setting}`)"
+        return "", Failure(kind="timeout", detail=detail)
     except EngineError as error:
         return "", evolve(error.failure, detail=environment.redact(error.failure.detail))
     if len(answer.encode(errors="replace")) > MAX_ANSWER_BYTES:

@@ -124,7 +124,7 @@ class Services:
                 running.was_ready = not running.process.done()
         if running.was_ready:
             return
-        what, code = f"was not ready within {duration(service.timeout)}", None
+        what, code = f"was not ready within {duration(service.timeout)} (its `timeout`)", None
         what += f" (`ready` says: {running.probe_said})" if running.probe_said else ""
         if running.process.done():
             code = running.process.result()

@@ -437,7 +437,8 @@ class Workspace:
                 await report(f"{stage} to finish")
                 code = await environment.execute(shell_command(command), timeout=timeout)
         except TimeoutError:
-            raise SetupError(f"{stage} did not end within {duration(timeout)}") from None
+            fact = f"{stage} did not end within {duration(timeout)} (`limits.check_timeout`)"
+            raise SetupError(fact) from None
         if code:
             output = last_lines(environment.last_output(), 15)
             raise SetupError(f"{stage} failed (exit {code}):\n{output}", code)

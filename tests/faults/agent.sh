@@ -10,6 +10,28 @@ log() {
     echo "$1 $token $CYBERINE_RUN $CYBERINE_ROLE $engine:$CYBERINE_CHUNK:$start:$turn" >>"$DESK/ledger"
 }
 
+hints() {
+    grep -o 'hint-r[0-9]*-[12]' "$@" | sort -u
+}
+
+# In every fifth run the agents wait to be told more, and then the reviewer does.
+await_hint() {
+    if [ $((number % 5)) = 0 ] && ! grep -q "hint-$CYBERINE_RUN-$1" "$CYBERINE_PROMPT_FILE"; then
+        log "awaits-$1"
+        sleep 600
+    fi
+}
+
+note_hints() {
+    mkdir -p "$1"
+    hints "$CYBERINE_PROMPT_FILE" >"$1/hints"
+    sed -n '/^# A further instruction/,$p' "$CYBERINE_PROMPT_FILE" | hints | sed 's/^/a turn for /'
+}
+
+lacks_a_hint() {
+    [ "$(hints "$CYBERINE_PROMPT_FILE")" != "$(hints -rhs "work/$CYBERINE_RUN")" ]
+}
+
 edit() {
     directory=work/$CYBERINE_RUN/${CYBERINE_CHUNK:-whole}
     mkdir -p "$directory"
@@ -22,9 +44,14 @@ edit() {
     if [ "$turn" = 1 ] && { [ "$engine" = careless ] || [ $((number % 4)) = 0 ]; }; then
         echo BROKEN >"$directory/flaw"
     fi
-    if [ -z "$CYBERINE_CHUNK" ] && [ "$turn" = 1 ]; then echo "$CYBERINE_RUN" >>"common/$((number % 2)).txt"; fi
+    common=common/$((number % 2)).txt
+    if [ -z "$CYBERINE_CHUNK" ] && [ "$turn" = 1 ] && ! grep -qx "$CYBERINE_RUN" "$common"; then
+        echo "$CYBERINE_RUN" >>"$common"
+    fi
     echo "$token began" >"$directory/first"
     log began
+    await_hint 1
+    note_hints "$directory"
     sleep 600 >/dev/null 2>&1 &
     sleep 0.2
     for part in 1 2 3 4 5 6 7 8; do echo "$engine $part" >"$directory/$part"; done
@@ -81,6 +108,7 @@ implement | synthesize)
     ;;
 fix)
     rm -f "work/$CYBERINE_RUN"/*/flaw
+    note_hints "work/$CYBERINE_RUN"
     if drops_a_line; then
         for file in common/*.txt; do
             lines=$({ git show "HEAD^:$file" && cat "$file"; } | awk '!seen[$0]++')
@@ -90,7 +118,10 @@ fix)
     ;;
 plan) echo "{\"chunks\": [$(chunk x), $(chunk y), $(chunk z '"x"')]}" ;;
 judge) echo '{"winner": "A", "consensus": "c", "disagreement": "d", "unique": "u", "blind_spots": "b"}' ;;
-review) if drops_a_line; then echo "VERDICT: reject"; else echo "VERDICT: approve"; fi ;;
+review)
+    case $name in r*) await_hint 2 ;; esac
+    if drops_a_line || lacks_a_hint; then echo "VERDICT: reject"; else echo "VERDICT: approve"; fi
+    ;;
 mediate)
     # Half of the calls drop the target's side, and half of those say so.
     chance=$(($(echo "$token" | cksum | cut -d' ' -f1) % 4))

@@ -7,7 +7,7 @@ from collections import Counter
 from tests.faults.scene import is_turned_down, rival_of, squashes
 
 
-def audit(scene, user, others, runs, backlogs=()):
+def audit(scene, user, others, runs, backlogs=(), hints=()):
     if others:
         others.catch_up()
         scene.git("fetch", "--quiet")
@@ -19,6 +19,7 @@ def audit(scene, user, others, runs, backlogs=()):
         "lost edits": _lost_edits(scene, [*runs, *items]),
         "job run again": _repeated_jobs(scene, runs),
         "answer taken twice": _repeated_answers(scene, [*runs, *backlogs, *items]),
+        "tell lost or repeated": _lost_or_repeated_hints(scene, hints),
         "double landing": _double_landings(scene),
         "unchecked tree": _unchecked_trees(scene, user, others),
         "side dropped": _dropped_sides(scene),
@@ -130,10 +131,23 @@ def _repeated_jobs(scene, runs):
 def _repeated_answers(scene, runs):
     for run in runs:
         told = scene.state(run).get("instructions", ())
-        if any(one["question"] is None and one["text"] != "Finish the task" for one in told):
+        if any(one["question"] is None and one["text"] == "The answer" for one in told):
             yield f"{run} was told the answer when it had no question"
     claims = (ref.rpartition("/")[2] for ref in scene.refs("refs/cyberine/claims"))
     yield from (f"an answer started the run {run}" for run in claims if run not in runs)
+
+
+def _lost_or_repeated_hints(scene, hints):
+    """Each hint is for one run. An agent whose turn is for a hint says so."""
+    for hint in hints:
+        run = hint.split("-")[1]
+        if (times := [one["text"] for one in scene.state(run)["instructions"]].count(hint)) != 1:
+            yield f"{run} has {hint} {times} times"
+        if scene.target.execute("git", "grep", hint, "main", "--", f"work/{run}").returncode:
+            yield f"{hint} has not reached the target"
+        jobs = (record["outcome"] for record in jobs_of(scene, run))
+        turns = Counter(job["name"] for job in jobs if f"a turn for {hint}" in job["answer"])
+        yield from (f"{name} had {n} turns for {hint}" for name, n in turns.items() if n > 1)
 
 
 def _double_landings(scene):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from cyberined.model.names import COMMANDS, REQUESTS
+from cyberined.model.names import COMMANDS, REPLIES, REQUESTS
 from cyberined.model.states import ACTIVE
 from tests.faults.scene import is_turned_down, rival_of, squashes
 
@@ -27,6 +27,8 @@ class Dispatcher:
         self._daemons = [None, None]
         self._commands = {}
         """By run: the latest foreground command."""
+        self.hints = {}
+        """By text: the latest `tell` to an active run, as its process or the name of its ref."""
         self.modes = {}
         self.backlogs = []
         self.open = []
@@ -39,6 +41,9 @@ class Dispatcher:
         for run in list(self.open):
             if not (command := self._commands.get(run)) or command.poll() is not None:
                 self._attend_backlog(run) if run in self.backlogs else self._attend(run)
+        waits = (one for one in self._scene.ledger() if one.deed.startswith("awaits"))
+        for run, number in {(one.run, one.deed[-1]) for one in waits if one.run in self.open}:
+            self._steer(run, f"hint-{run}-{number}")
         while submitting and len(self.open) < _RUNS_AT_ONCE:
             self._submit()
 
@@ -146,6 +151,25 @@ class Dispatcher:
         command = scene.git("commit-tree", "-m", f"tell {run} The answer", "HEAD^{tree}")
         if not scene.execute("git", "push", ".", f"{command}:{COMMANDS}{run}").returncode:
             self.interventions["pushed tell"] += 1
+
+    def _steer(self, run, hint):
+        """Tell an active run more. Do so again only after an error, and if the run lacks it."""
+        scene, sent = self._scene, self.hints.get(hint)
+        if isinstance(sent, str):
+            reply = scene.execute("git", "log", "--format=%s", REPLIES + sent).stdout
+            has_failed = reply.strip() == "refused"
+        else:
+            has_failed = sent is None or sent.poll()
+        if not has_failed or hint in (one["text"] for one in scene.state(run)["instructions"]):
+            return
+        self.interventions["tell to an active run"] += 1
+        if self._random.random() < 0.5:
+            self.hints[hint] = scene.spawn("cyberine", "tell", run, hint, "--bg")
+            return
+        name = f"{hint}-{self.interventions['tell to an active run']}"
+        command = scene.git("commit-tree", "-m", f"tell {run} {hint}", "HEAD^{tree}")
+        if not scene.execute("git", "push", ".", f"{command}:{COMMANDS}{name}").returncode:
+            self.hints[hint] = name
 
     def _ask(self, command, run, *arguments):
         self.interventions[command] += 1

@@ -16,5 +16,6 @@ def test_no_promise_breaks_while_processes_are_killed_at_random(
 
     assert violations == []
     assert figures["landings"] >= 3
+    assert figures["tells to active runs"] >= 2
     assert figures["items"]["completed"] >= 4
     assert figures["services used"] >= figures["landings"]

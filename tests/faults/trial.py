@@ -34,7 +34,9 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files", upstream=
         if others:
             others.end_outage()
         _settle(scene, dispatcher)
-        violations = audit(scene, user, others, dispatcher.modes, dispatcher.backlogs)
+        violations = audit(
+            scene, user, others, dispatcher.modes, dispatcher.backlogs, dispatcher.hints
+        )
     finally:
         scene.end_processes()
     runs = dispatcher.modes
@@ -60,6 +62,7 @@ def run_trial(root, *, seed, kills, sandbox="off", ref_format="files", upstream=
         "further turns": sum(
             job["outcome"]["turn"] > 1 or job["outcome"]["role"] == "fix" for job in jobs
         ),
+        "tells to active runs": len(dispatcher.hints),
         "mediations": sum(job["outcome"]["role"] == "mediate" for job in jobs),
         "sides dropped": sum(entry.deed == "dropped" for entry in scene.ledger()),
         "landings": len(scene.target.landings()),

@@ -51,6 +51,12 @@ def audit_move(world, number, policy):
         require(is_done, "status", f"{what}, although its agent has not said that it is done")
         is_wanted = policy != "never" or any(entry.what == "land" for entry in own)
         require(is_wanted, "policy", f"{what}, although nothing was to land by itself")
+        for hint in _hints_in_force(own):
+            was_heard = any(one.what == f"heard {hint}" and one.about <= version for one in own)
+            require(was_heard, "tell", f"{what}, which was made without {hint}")
+            was_shown = grounds in ("consent", "a pick") or f"shown {hint}" in said
+            require(was_shown, "tell", f"{what}, whose reviewer did not know of {hint}")
+            world.events["landing of steered work"] += 1
         world.events.update(["landing", f"landing on {grounds}"])
         world.events["forced landing"] += not is_checked
         world.events["landing of a resolution"] += any("/mediate-" in path for path in version)
@@ -70,6 +76,17 @@ def _said_of(version, entries):
         elif entry.about == version:
             said.append(entry.what)
     return said
+
+
+def _hints_in_force(entries):
+    """List what an active run was told since the user last took its work as it was."""
+    hints = []
+    for entry in entries:
+        if entry.what == "land":
+            hints = []
+        elif entry.what == "tell" and entry.about:
+            hints.append(entry.about)
+    return hints
 
 
 def _grounds(said, entries, policy):

@@ -53,6 +53,14 @@ def test_the_rules_hold_in_stories_in_which_everything_happens(tmp_path, program
     assert MUST_HAPPEN - set(events) == set()
 
 
+def test_the_rules_hold_when_active_runs_are_told_more(tmp_path, programs):
+    seeds = (208, 209, 233, 236, 238, 243)
+
+    events = sum((play(seed, tmp_path / str(seed), programs) for seed in seeds), Counter())
+
+    assert {"tell during: implement", "landing of steered work"} <= set(events)
+
+
 if more_seeds := sorted(set(range(int(os.environ.get("CYBERINE_TEST_SEEDS", 0)))) - set(SEEDS)):
 
     @pytest.mark.parametrize("seed", more_seeds)

@@ -11,12 +11,13 @@ from unittest import mock
 import tomlkit
 
 from cyberined.api.client import Client
-from cyberined.api.commands import COMMANDS, RunChangedError
+from cyberined.api.commands import COMMANDS, RunChangedError, Tell
 from cyberined.errors import CyberineError
 from cyberined.landing.merge_queue import MergeQueue
 from cyberined.model.plan import Plan
 from cyberined.model.request import Request
 from cyberined.model.run_json import parse_run, to_document
+from cyberined.runs.journal import Journal
 from cyberined.workers.local import LocalWorker
 from tests.machine.audit import BrokenRuleError, audit_move, require
 from tests.machine.world import SHARED, World, draw
@@ -33,6 +34,11 @@ _UNDO_MAY_FAIL = re.compile("later commits have changed|without it the check fai
 def has_two_runs(seed):
     """Say whether two runs go side by side. How those interleave differs from time to time."""
     return seed % 5 == 4
+
+
+def is_steered(seed):
+    """Say whether active runs are told more. When a driver sees that differs from time to time."""
+    return seed >= 200
 
 
 def play(seed, directory, programs):
@@ -86,7 +92,7 @@ class User:
             self.settings |= {"manual": False, "limits": {}}
         self.runs, self.versions = [], {}
         self.drivers, self.waiting = {}, {}
-        """By run, the task that drives it, and that of a `land` which waits for the driver."""
+        """By run, the task that drives it, and that of a command which waits for the driver."""
         self.is_calm, self.audited = False, 0
 
     async def play(self):
@@ -121,7 +127,8 @@ class User:
         async with asyncio.timeout(_HANGS_AFTER_SECONDS):
             await (self._in_one_queue(acts) if len(acts) > 1 else asyncio.gather(*acts))
             while self.waiting:
-                await self.waiting.popitem()[1]
+                await self.waiting[run := next(iter(self.waiting))]
+                del self.waiting[run]
         self.world.events["step"] += 1
         for number in range(self.audited, moves := len(self.world.reflog())):
             audit_move(self.world, number, self.settings["land"])
@@ -244,6 +251,8 @@ class User:
             world.events[f"move during a {'job' if is_job else 'check or a landing'}"] += 1
         elif run in self.waiting:
             return
+        elif is_steered(world.seed) and dice.random() < (0.4 if "move" in moment else 0.12):
+            await self._steer(run, moment, dice)
         elif roll > 0.95:
             world.note(run, "interruption", f"({moment})")
             self.drivers[run].cancel()
@@ -257,6 +266,40 @@ class User:
             if _offers(report, "land"):
                 world.note(run, "land during a review")
                 self.waiting[run] = asyncio.create_task(self._land_after_the_driver(report))
+
+    async def _steer(self, run, moment, dice):
+        """Tell an active run more. Its step may be cut off by that, or end just before it is."""
+        world, token = self.world, f"{dice.getrandbits(64):x}"
+        if not (journal := await Journal.open(self.client.repo, run)).run.active:
+            return  # this is the check or the move of an `undo`
+        command = Tell(run=run, text=f"hint-{token}", token=token)
+        world.note(run, f"tell during: {moment}", command.text)
+        world.calls[run] = -len(self.settings["fleet"]) - self.is_swarm  # some may be starting
+        if "move" in moment:
+            self.waiting[run] = asyncio.create_task(self._tell_too_late(command))
+            await asyncio.sleep(0.05)
+            return
+        await command.subject(journal, "Tester")
+        world.write_down(run, "tell", command.text)
+        if dice.random() < 0.5:
+            await asyncio.Future()
+
+    async def _tell_too_late(self, command):
+        """Tell a run whose landing is under way. It or a new run must get the text, once."""
+        world, client = self.world, await Client.open(self.path)
+
+        def on_start(run):
+            if run == command.run:
+                world.write_down(run, "tell", command.text)
+            else:
+                world.note(run, "follow-up for a late tell")
+                self.runs.append(run)
+                self.waiting.setdefault(run, asyncio.ensure_future(asyncio.sleep(0)))
+
+        report = await client.execute(command, on_start)
+        times = [one.text for one in report.instructions].count(command.text)
+        times += report.title == command.text
+        require(times == 1, "tell", f"{report.id} has {command.text} {times} times")
 
     async def _land_after_the_driver(self, report):
         """Give `land` for a run that is being driven. By its turn, the run may have changed."""

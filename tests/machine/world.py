@@ -190,13 +190,16 @@ class World:
                 answer = f"TESTS: justified\n{answer}"
                 self.write_down(run, "justified", version)
             self.write_down(run, act, version)
+            self._write_down_hints(spec, "shown", version)
         elif act == "chooses":
             found = re.findall(r"^## Candidate (\w+).*?(work/\S+)", spec.prompt.text, re.M | re.S)
             answer = json.dumps({"winner": dice.choice(sorted(found, key=lambda one: one[1]))[0]})
         elif not spec.read_only:
             commit = spec.partial if act == "no change" else self._edit(spec, act, dice)
             status = "not done" if act in ("blocked", "question", "unclear") else "done"
-            self.write_down(run, status, self.stamps(run, commit or spec.start))
+            self.write_down(run, status, version := self.stamps(run, commit or spec.start))
+            if spec.role != "mediate":
+                self._write_down_hints(spec, "heard", version)
         job = JobResult(
             name=spec.name,
             role=spec.role,
@@ -209,9 +212,14 @@ class World:
             ref=commit and await pin(self.repo, run, spec.name, commit),
             answer="" if act in _FAILURES else answer,
             failure=_FAILURES.get(act),
+            told=spec.prompt.told,
         )
         await record(spec.step_id, job)
         return job
+
+    def _write_down_hints(self, spec, how, version):
+        for hint in set(re.findall(r"hint-\w+", spec.prompt.text)):
+            self.write_down(spec.step_id.run, f"{how} {hint}", version)
 
     def _edit(self, spec, act, dice):
         run, files = spec.step_id.run, self.files(spec.partial or spec.start)

@@ -8,10 +8,11 @@ import pytest
 from cyberined.model.base import evolve
 from cyberined.model.engine import Failure, Usage
 from cyberined.model.evidence import CheckSummary
+from cyberined.model.gate import objection_to_result
 from cyberined.model.items import BacklogState, ClosingReview, ItemState
 from cyberined.model.policy import actions, next_step, version_of
 from cyberined.model.result import Delivery, Feedback, Proposal, Revision
-from cyberined.model.settings import Settings
+from cyberined.model.settings import Limits, Settings
 from cyberined.model.states import (
     Active,
     Cancelled,
@@ -231,20 +232,22 @@ STOPS = {
     "merged on the forge": (proposing(Landed(commit=LANDING, on_forge=True)), "tell", SHOW),
     "undone": (run(APPROVED, Undone(commit=LANDING, revert=REVERT)), "tell", SHOW),
 }
+HINT = Instruction(id="hint", text="Use tabs", is_due=True)
 UNDER_WAY = {
     # The run, its actions while it is driven, and those when nothing drives it.
-    "queued": (run(None, Active(), candidates=()), "cancel", "resume, tell, cancel"),
-    "working": (run(None, WORKING, fleet=["a", "b"]), "cancel", "resume, tell, cancel"),
+    "queued": (run(None, Active(), candidates=()), "tell, cancel", "resume, tell, cancel"),
+    "working": (run(None, WORKING, fleet=["a", "b"]), "tell, cancel", "resume, tell, cancel"),
     "judging": (
         run(None, JUDGING, candidates=BOTH_PASS),
-        "pick a, pick b, cancel",
+        "pick a, pick b, tell, cancel",
         f"resume, tell, pick a, pick b, {CHOOSE}, cancel",
     ),
-    "in review": (run(result(), Active(stage="in review")), "land, cancel", WHEN_HELD),
-    "landing": (run(APPROVED), "land, cancel", WHEN_HELD),
-    "about to be repaired": (run(result("reject")), "cancel", WHEN_HELD),
-    "in a turn": (run(APPROVED, turn=turn("conflict")), "cancel", WHEN_HELD),
-    "checking a turn": (run(result(revision=REVISION), JUDGING), "cancel", WHEN_HELD),
+    "in review": (run(result(), Active(stage="in review")), "land, tell, cancel", WHEN_HELD),
+    "landing": (run(APPROVED), "land, tell, cancel", WHEN_HELD),
+    "about to be repaired": (run(result("reject")), "tell, cancel", WHEN_HELD),
+    "in a turn": (run(APPROVED, turn=turn("conflict")), "tell, cancel", WHEN_HELD),
+    "just told more": (run(APPROVED).steer(HINT), "tell, cancel", WHEN_HELD),
+    "checking a turn": (run(result(revision=REVISION), JUDGING), "tell, cancel", WHEN_HELD),
 }
 
 
@@ -393,6 +396,29 @@ class TestReasons:
         stop = Held(cause="doubts", sentence="held: as it was {then}")
 
         assert str(describe(run(APPROVED, stop), stop)) == "held: as it was {then}"
+
+
+class TestSteering:
+    def test_work_that_lacks_an_instruction_gets_a_turn_unless_the_user_takes_it_as_it_is(self):
+        told = run(APPROVED).steer(HINT)
+        has_had_it = run(APPROVED, candidates=(candidate(told=(HINT.id,)),)).steer(HINT)
+        taken = told.consent((), force=False, take=None, message=None)
+
+        assert (next_step(told), objection_to_result(told).cause) == ("instruct", "unreviewed")
+        assert [objection_to_result(one) for one in (has_had_it, taken)] == [None, None]
+
+    def test_it_is_too_late_only_while_the_target_is_being_moved(self):
+        moving = run(APPROVED).begin_landing(LANDING)
+
+        assert (moving.can_be_steered, moving.after_lost_race().can_be_steered) == (False, True)
+
+    def test_trying_again_takes_changed_limits_but_keeps_a_budget_of_the_runs_own(self):
+        config = run().config.with_limits(timeout=5, judge_timeout=5, budget_usd=1)
+        latest = Limits(timeout=60, budget_usd=50, total_budget_usd=70)
+
+        limits = config.with_configured_limits(latest).settings.limits
+
+        assert limits == evolve(latest, judge_timeout=5, budget_usd=1)
 
 
 class TestAllowance:

@@ -12,7 +12,7 @@ from tests.agents.model.script import INPUT_TOKENS, PNG, Rule
 from tests.agents.test_gateways_and_clouds import AWS_FILE
 from tests.agents.test_logins_and_settings import log_in
 from tests.agents.test_sessions import copies_in_home
-from tests.project import chunk
+from tests.project import chunk, eventually
 from tests.stories.test_plan_command import ANSWER
 
 APPROVES = Rule(when="You are the last to look", say="VERDICT: approve")
@@ -163,6 +163,30 @@ def test_a_cli_repairs_asks_and_is_answered_in_one_session(project, cli, sandbox
     usages = [job["usage"] for job in run["jobs"][:3]]
     assert (usages[0]["input_tokens"], usages) == (2 * INPUT_TOKENS, usages[:1] * 3)
     assert copies_in_home(project, "Write the files") == []
+
+
+@pytest.mark.parametrize("cli", ["claude", "codex"])
+def test_a_cli_that_is_told_more_in_a_tool_call_goes_on_in_its_session(project, cli):
+    project.needs_sandbox()
+    project.configure(fleet=[cli], check="grep tabs out.txt")
+    first, hangs = "echo first-$((6 * 7)) | tee out.txt", f"touch {project.desk}/began; sleep 600"
+    with lab_for(project, cli) as lab:
+        lab.script(
+            APPROVES,
+            # The call that was cut off may or may not be in the session.
+            Rule(when="Use tabs", earlier_calls=1, run=["echo tabs >> out.txt"] * 2),
+            Rule(run=[first, hangs]),
+        )
+        driver = project.spawn(*lab.prefix, "cyberine", "run", "Write the files", "--id=r")
+        eventually(lambda: (project.desk / "began").exists() or driver.poll() is not None)
+        project.cli("tell", "r", "Use tabs", "--bg")
+        assert driver.wait() == 0, driver.output.read_text()
+        told, *_, review = [request for request in lab.requests() if "Use tabs" in request.prompt]
+
+    assert project.read("out.txt").startswith("first-42\ntabs\n")
+    assert "first-42" in told.results[0]
+    assert [told.prompt.count(text) for text in ("Write the files", "Use tabs")] == [1, 1]
+    assert (APPROVES.when in review.prompt, project.processes("sleep 600")) == (True, [])
 
 
 def test_autopilot_finds_three_clis_and_lands_their_fusion(project):

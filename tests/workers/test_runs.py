@@ -70,6 +70,20 @@ def test_a_running_job_can_be_watched_and_cancelled_and_its_work_is_kept(project
     assert project.json("resume", "r")["state"] == "ready"
 
 
+def test_a_job_on_a_worker_that_is_told_more_goes_on_from_its_files(project, cluster):
+    cluster.worker("w1").ready()
+    began = "echo half > x.txt; touch $DESK/began; sleep 600"
+    project.engine("a", f"grep -o tabs-please $CYBERINE_PROMPT_FILE >> x.txt || {{ {began}; }}")
+    driver = project.start("--fleet=a", "--check=true")
+    project.await_file("began")
+
+    run = project.json("tell", "r", "tabs-please")
+
+    assert (driver.wait(), project.read("x.txt")) == (0, "half\ntabs-please\n")
+    assert [job["worker"] for job in run["jobs"]] == ["w1", "w1"]
+    assert (project.processes("a.sh"), cluster.refs()) == ([], [])
+
+
 def test_time_limits_and_a_first_pass_stop_jobs_on_workers(project, cluster):
     cluster.two_workers()
     project.engine("slow", "echo half > slow.txt; touch $DESK/$CYBERINE_RUN; sleep 600")
@@ -78,7 +92,7 @@ def test_time_limits_and_a_first_pass_stop_jobs_on_workers(project, cluster):
     late = project.run("--fleet=slow", "--timeout=2s", id="late")
     first = project.run("--fleet=slow,quick", "--first", "--check=true", id="first")
 
-    assert late["candidates"][0]["unfinished"] == "stopped after 2s"
+    assert late["candidates"][0]["unfinished"] == "stopped after 2s (`limits.timeout`)"
     assert (first["winner"], project.processes("slow.sh")) == ("quick", [])
     assert project.kept("slow.txt", "late") == project.kept("slow.txt", "first") == {"half\n"}
 

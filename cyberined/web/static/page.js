@@ -148,7 +148,7 @@ async function start(form, button) {
 async function command(verb, fields, question) {
   const { run, version: latest } = $(".page").dataset;
   const version = seen.get(run) ?? latest;
-  if (Object.values(pending).some((one) => one.run === run && one.verb === verb)) {
+  if (verb !== "tell" && Object.values(pending).some((one) => one.run === run && one.verb === verb)) {
     throw new Refusal(`\`${verb}\` is under way already`, "Wait for it to end.");
   }
   question ||= warningFor(verb, fields, run);
