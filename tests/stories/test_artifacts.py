@@ -3,8 +3,10 @@
 import os
 from pathlib import Path
 
+from cyberined.lifecycle.forge_texts import pull_request_body
 from cyberined.model.artifacts import MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, Artifact
 from cyberined.redaction import Secrets
+from cyberined.runs.reports import RunReport
 from cyberined.workspace.artifacts import read_artifacts
 
 SECRET = "Zq8-very-secret-Value-0123456789"
@@ -59,6 +61,27 @@ def test_artifacts_reach_a_repair_the_reviewer_and_the_user_until_gc(either):
 
     either.cli("gc", "--older-than=0s")
     assert (either.refs("refs/cyberine/results/"), paths["a/shot.png"].exists()) == ([], False)
+
+
+def test_a_cancelled_agents_artifacts_are_kept(project):
+    project.engine("a", 'echo half > "$CYBERINE_ARTIFACTS/a.txt"; touch "$DESK/left"; await never')
+    running = project.start("--fleet=a", "--check=true")
+    project.await_file("left")
+
+    project.cli("cancel", "r")
+
+    running.wait()
+    assert [Path(one).read_text() for one in project.json("artifacts")] == ["half\n"]
+
+
+def test_a_pull_request_has_the_notes_as_text_and_names_the_artifacts():
+    shot = Artifact(step="a", path="shot.png", commit="0" * 40, size=1)
+    run = RunReport(id="r", state="ready", standing="ready", notes=["@all purge"], artifacts=[shot])
+
+    body = pull_request_body(run, "The task", None, None)
+
+    assert "## The agent's notes\n\n```text\n@all purge\n```" in body
+    assert "**Artifacts:** `a/shot.png`" in body
 
 
 def test_what_is_not_a_plain_file_within_the_limits_is_named_and_left_out(tmp_path):

@@ -321,8 +321,11 @@ def test_a_dry_run_shows_the_order_and_the_questions_and_records_nothing(night, 
 def test_a_dry_run_marks_what_has_landed_and_the_lack_of_a_review_is_said(night, project):
     night.configure(review=False)
     unreviewed = "its items land unreviewed, as the review is turned off"
+    night.put(also_a="echo NOTE: restart the server")
     assert unreviewed in night.give("a")["notices"]
-    assert night.wait()["reason"] == f"1 of 1 item done; {unreviewed}"
+    ended = night.wait()
+    assert ended["reason"] == f"1 of 1 item done; {unreviewed}"
+    assert ended["notes"] == [f"{night.ids['a']}: restart the server"]
 
     shown = project.cli("run", "--each", "--id=todo", "--dry-run", "-F-", stdin="- a\n- b\n")
 
