@@ -51,6 +51,7 @@ from cyberined.runs.budget import Budget
 from cyberined.runs.jobs import job_spec
 from cyberined.runs.journal import Journal, StepCache
 from cyberined.runs.known_results import KnownResults, shared_key
+from cyberined.runs.lessons import read_lessons
 from cyberined.runs.pauses import announce, wait_out
 from cyberined.runs.spending import budget_pause, note_cost
 from cyberined.system.tasks import in_thread, task_group
@@ -423,6 +424,9 @@ class Steps:
         who = spec.name if spec.name == spec.engine else f"{spec.name}: {spec.engine}"
         who += f" (turn {spec.turn})" if spec.turn > 1 else ""
         await wait_out(lambda: machine_pause(self._repo.git_dir) or budget_pause(), self._journal)
+        # Lessons are added here, so that they are the latest, and are no part of the job's key.
+        if not spec.read_only and (lessons := await read_lessons(self._repo.store)):
+            spec = evolve(spec, prompt=spec.prompt.followed_by(render("lessons", lessons=lessons)))
 
         async def work(left: float | None) -> JobResult:
             self._agents_starting += 1
