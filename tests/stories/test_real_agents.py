@@ -33,12 +33,13 @@ def run_in(lab, project, *flags):
 
 def swarm_of(project, clis):
     plan = json.dumps({"sharedContract": "", "chunks": [chunk(name) for name in clis]})
+    leaves = [] if clis == ["aider"] else ['echo seen > "$CYBERINE_ARTIFACTS/report.txt"']
     with lab_for(project, *clis) as lab:
         lab.script(
             Rule(when="You are planning", say=plan),
             APPROVES,
             *(
-                Rule(client=name, write={f"{name}.txt": f"by {name}\n"}, say="Done.")
+                Rule(client=name, write={f"{name}.txt": f"by {name}\n"}, run=leaves)
                 for name in clis
             ),
         )
@@ -52,6 +53,7 @@ def swarm_of(project, clis):
     )
     assert {one["id"]: one["engine"] for one in run["chunks"]} == {name: name for name in clis}
     assert all(job["usage"]["input_tokens"] for job in run["jobs"])
+    assert len(run["artifacts"]) == len(clis) * len(leaves)
 
 
 @pytest.mark.parametrize("sandbox", ["required", "off"])

@@ -175,6 +175,23 @@ def test_a_prompt_larger_than_temporal_takes_and_an_attachment_reach_the_worker(
     assert project.read("quoted.txt") == "the spec\n"
 
 
+def test_artifacts_travel_from_a_worker_to_the_reviewer_and_the_user(project, cluster):
+    cluster.worker("w1").ready()
+    reads = (
+        'cat "$(dirname "$CYBERINE_PROMPT_FILE")"/attachments/artifacts/*; echo VERDICT: approve'
+    )
+    project.engine("a", 'touch new.txt; echo drawn > "$CYBERINE_ARTIFACTS/shot.txt"', review=reads)
+    project.configure(check='echo timed > "$CYBERINE_ARTIFACTS/times.txt"', roles={"review": "a"})
+
+    run = project.run("--fleet=a")
+
+    assert run["review"]["text"].startswith("drawn\ntimed\n")
+    assert [Path(one).read_text() for one in project.json("artifacts")][:2] == [
+        "drawn\n",
+        "timed\n",
+    ]
+
+
 def test_large_files_travel_both_ways(project, cluster):
     need("git-lfs")
     project.git("lfs", "install", "--local")
