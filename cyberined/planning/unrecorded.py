@@ -1,5 +1,6 @@
 """Calling a planner for a request that does not become a run, as a dry run and `plan` do."""
 
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -7,6 +8,7 @@ from cyberined.config.files import read_user_settings
 from cyberined.git.repository import Repository
 from cyberined.model.base import evolve
 from cyberined.model.engine import Role
+from cyberined.model.names import RunId
 from cyberined.model.request import Request
 from cyberined.model.run import Run
 from cyberined.model.steps import JobResult, Prompt, StepId, key_of
@@ -24,6 +26,8 @@ async def unrecorded_jobs(
     repo: Repository, run: Run, request: Request, role: Role = "plan"
 ) -> AsyncIterator[tuple[Worker, CallPlanner]]:
     """Yield a worker, and a function that runs a job on it. Only the jobs' cost is recorded."""
+    # A run of the same id may exist, whose logs and interrupted jobs are not to be removed below.
+    run = evolve(run, id=RunId(f"planning-{secrets.token_hex(4)}"))
     worker, _ = workers_for(repo, run, read_user_settings().user_only)
 
     async def count_cost(_: StepId, job: JobResult) -> None:

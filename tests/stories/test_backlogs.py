@@ -318,6 +318,17 @@ def test_a_dry_run_shows_the_order_and_the_questions_and_records_nothing(night, 
     assert project.refs("refs/cyberine/") == []
 
 
+def test_a_dry_run_under_a_backlogs_name_leaves_its_logs(night, project):
+    night.put(plan=json.dumps({"items": []}))
+    night.give("a b")
+    night.wait()
+    logs = project.cli("logs", "todo").stdout
+
+    project.cli("run", "--each", "--id=todo", "--dry-run", "-F-", stdin="- c\n- d\n")
+
+    assert project.cli("logs", "todo").stdout == logs != ""
+
+
 def test_a_dry_run_marks_what_has_landed_and_the_lack_of_a_review_is_said(night, project):
     night.configure(review=False)
     unreviewed = "its items land unreviewed, as the review is turned off"
