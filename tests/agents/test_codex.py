@@ -167,7 +167,8 @@ def test_a_budget_stops_codex_jobs_midway_and_resume_goes_on(project):
         verdict = json.dumps({"winner": "$w", **texts})
         lab.script(
             Rule(when=r"## Candidate (?P<w>\w)", say=verdict, **tokens),
-            Rule(run=["echo late > b.txt"], **tokens),
+            # Each job goes on in its session, which holds one or both of its earlier calls.
+            Rule(run=["false", "false", "echo late > b.txt"], **tokens),
         )
         resumed = project.execute(*lab.prefix, "cyberine", "resume", "r", "--budget=100")
         requests = lab.requests()

@@ -75,7 +75,7 @@ def test_giving_a_backlog_again_repeats_nothing(project):
         return project.json("run", "--each", "-F", "-", stdin=text)
 
     unclear = give("# Z\n- One\n# A\n- One\n")
-    assert (unclear["queued"], "Tick the one" in unclear["notices"][0]) == ([], True)
+    assert (unclear["queued"], "Tick the one" in "\n".join(unclear["notices"])) == ([], True)
     [for_z] = give("# Z\n- One\n# A\n- ✅ One\n")["queued"]
     assert "about: Z" in project.git("log", "-1", f"refs/cyberine/claims/{for_z}")
     assert give("# Z\n- One\n")["queued"] == []
