@@ -214,6 +214,7 @@ class Resume(Command):
             self._require_version(run := await current(journal.repo, journal.run))
             if run.active:
                 await journal.update(f"resumed by {giver}", Run.renew_calls)
+                await _reread_limits(journal)
             elif self._is_offered(run, is_stalled=False):
                 await record_if_dropped(journal, run)
                 unpause(limits_too=False)  # the user may just have logged in again
@@ -334,6 +335,7 @@ class Undo(Command):
             raise CyberineError(str(refusal(run, "undo")), hint=hint)
         async with self._as_driver(journal) as run, open_context(journal) as ctx:
             assert run.landed
+            await _reread_limits(journal)
             own_edits = uncommitted_ref(run.id)
             undone = Undone(
                 commit=run.landed,
@@ -397,6 +399,7 @@ class _Ask(Command):
         if not may_choose(journal.run):  # at once, and not after a wait for the driver
             raise refusal(journal.run, decider)
         async with self._as_driver(journal, _DRIVER_STOPS_SECONDS):
+            await _reread_limits(journal)
             async with open_context(journal) as ctx:
                 await take_in_edits(ctx)
             await journal.update(f"{giver} asks to {decider}", lambda run: run.ask(decider))
@@ -584,6 +587,17 @@ def _usage(kind: type[Command]) -> str:
     fields = list(kind.model_fields.items())[len(Command.model_fields) :]
     words = (name.upper() if field.is_required() else f"[--{name}]" for name, field in fields)
     return " ".join([kind.verb(), "ID", *words])
+
+
+async def _reread_limits(journal: Journal) -> None:
+    """Give the run today's limits. An invalid file is passed over, as `undo` may be its remedy."""
+    with suppress(UsageError):
+        files, _ = await configured(journal.repo, read_user_settings(), journal.run.config.target)
+        latest = Settings(**files).limits
+        await journal.update(
+            "its limits have changed",
+            lambda run: run.admit(run.config.with_configured_limits(latest)),
+        )
 
 
 async def _reread_config(journal: Journal, check: str | None = None) -> RunConfig:

@@ -81,7 +81,7 @@ _WRITTEN_BY_CYBERINE = (
     LESSONS,
     "refs/notes/cyberine/",
 )
-_INHERITED = {"land", "landing", "manual", "pull_request", "review", "repairs", "limits"}
+_INHERITED = {"land", "landing", "manual", "pull_request", "review", "repairs"}
 _MAX_EARLIER_TASK_CHARACTERS = 8000
 _QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
 
@@ -341,7 +341,8 @@ async def _earlier_run(repo: Repository, prefix: str) -> tuple[EarlierRun, Layer
         session=jobs[-1].session if author and jobs and jobs[-1].engine == author.engine else None,
     )
     layer = config.settings.model_dump(include=_INHERITED)
-    layer |= {"mode": "compete", "target": config.target}
+    own_limits = set(config.settings.limits) - set(config.configured_limits)
+    layer |= {"limits": dict(own_limits), "mode": "compete", "target": config.target}
     layer["fleet"] = config.settings.fleet or config.settings.swarm.fleet
     if config.settings.check != config.configured_check and not config.check_is_default:
         layer["check"] = config.settings.check

@@ -156,3 +156,6 @@ def test_a_timeout_names_its_setting_and_trying_again_takes_the_new_value(projec
     project.configure_user(limits={"timeout": 0.1, "check_timeout": "5m"})
 
     assert project.json("resume", "r")["merge"] == "merged"
+
+    project.configure_user(limits={"timeout": 0.1, "check_timeout": 0.1})
+    assert "`limits.check_timeout`" in project.cli("undo", "r", code=1).stderr
