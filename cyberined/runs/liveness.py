@@ -99,7 +99,7 @@ class _RunWaiter:
         self._repo, self.name = repo, name
         self._waits: dict[object, tuple[Cause, WaitPhase | None]] = {}
 
-    async def report(self, wait: object, cause: Cause | None, phase: WaitPhase | None) -> None:
+    async def report(self, wait: object, cause: "Cause | None", phase: WaitPhase | None) -> None:
         if cause:
             self._waits[wait] = cause, phase
         else:

@@ -14,14 +14,16 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from cyberined.errors import CyberineError
 from cyberined.model.names import WaitPhase
-from cyberined.model.pause import Pause
 from cyberined.system.sharing import make_directory, share
 from cyberined.system.tasks import Backoff
 from cyberined.text import abbreviate_list
+
+if TYPE_CHECKING:  # pydantic would double the start-up of the process that moves a branch
+    from cyberined.model.pause import Pause
 
 _HOLDER_BYTES = 128  # of fixed length, as truncating a file costs a flush on ext4
 _REPORT_SECONDS = 1.0
@@ -30,7 +32,7 @@ _MAX_POLL_SECONDS = 0.5
 _SILENT_WAITER_SECONDS = 3.0
 _TICKET = re.compile(r"\d+-\d+-(\d+)")
 
-Cause = str | Pause
+Cause: TypeAlias = "str | Pause"
 """What is being waited for."""
 
 
@@ -40,7 +42,7 @@ class Waiter(Protocol):
     @property
     def name(self) -> str: ...
 
-    async def report(self, wait: object, cause: Cause | None, phase: WaitPhase | None) -> None:
+    async def report(self, wait: object, cause: "Cause | None", phase: WaitPhase | None) -> None:
         """Report the cause of a wait, or its end with None. `wait` tells concurrent waits apart."""
 
 
@@ -146,11 +148,11 @@ def on_behalf_of(waiter: Waiter | None) -> Iterator[None]:
 @asynccontextmanager
 async def waiting(
     phase: WaitPhase | None = None,
-) -> AsyncIterator[Callable[[Cause | None], Awaitable[None]]]:
+) -> AsyncIterator[Callable[["Cause | None"], Awaitable[None]]]:
     """Yield a function that reports what is being waited for, until the context ends."""
     waiter, reported = _waiter.get(), None
 
-    async def report(cause: Cause | None) -> None:
+    async def report(cause: "Cause | None") -> None:
         nonlocal reported
         if waiter and cause != reported:
             reported = cause

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests.project import eventually
@@ -8,6 +10,14 @@ def project(project):
     project.engine("a", "echo agent > new.txt")
     project.configure(fleet=["a"], check="true")
     return project
+
+
+def test_the_process_that_moves_the_target_starts_without_the_slow_libraries(blank):
+    listing = "import sys, cyberined.landing.target; print(*sys.modules)"
+
+    loaded = set(blank.execute(sys.executable, "-c", listing).stdout.split())
+
+    assert loaded & {"asyncio", "pydantic", "pygit2"} == {"asyncio"}
 
 
 def meanwhile(project, work, *flags, **roles):
