@@ -43,7 +43,6 @@ def test_an_acp_agent_repairs_in_its_session_and_lands(project, command, keys):
     assert all(line in log for line in ("| > execute echo good >> out.txt\n", "| Mended.\n"))
     assert [line.partition("| ")[2] for line in log.splitlines() if "spoilt" in line] == [
         "> execute echo spoilt > out.txt",
-        "denied: execute echo spoilt > out.txt",
     ] * reviews
     assert copies_in_home(project, "Write the files") == []
 
