@@ -12,6 +12,17 @@ from tests.project import Project, tool
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+_PASTA_STAND_IN = """#!/bin/sh
+[ -z "$USE_REAL_PASTA" ] || exec {pasta} "$@"
+until [ "$1" = -- ]; do shift; done
+as_root="--unshare-user --uid 0 --gid 0 --cap-add ALL"
+exec "${{0%/*}}/bwrap" --dev-bind / / --unshare-net $as_root "$@"
+"""
+"""A job's network with no way out, for tests that do not call `needs_sandbox`.
+
+It takes a tenth of pasta's time to start, and the tests start thousands of jobs.
+"""
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -47,6 +58,9 @@ def programs(tmp_path_factory):
         if place in ("/bin", "/usr/bin") or (Path(place) / "git").exists():
             found |= {path.name: path for path in Path(place).glob("*")}
     found |= {name: path for name in ("bwrap", "git-lfs") if (path := tool(name))}
+    if "bwrap" in found and (pasta := found.pop("pasta", None)):
+        (directory / "pasta").write_text(_PASTA_STAND_IN.format(pasta=pasta))
+        (directory / "pasta").chmod(0o755)
     for name, path in found.items():
         if name not in (*CLIS, "cursor-agent"):
             (directory / name).symlink_to(path)

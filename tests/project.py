@@ -36,14 +36,15 @@ def need(name):
 
 
 def eventually(condition, what="the condition"):
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    began_at = time.monotonic()
     while True:
         asked_at = time.monotonic()
         if found := condition():
             return found
-        assert time.monotonic() < deadline, f"{what} never held"
+        now = time.monotonic()
+        assert now - began_at < _TIMEOUT_SECONDS, f"{what} never held"
         # A condition that starts a program must not take the processor from what it waits for.
-        time.sleep(min(0.03 + 3 * (time.monotonic() - asked_at), 0.5))
+        time.sleep(min(0.03 + 3 * (now - asked_at) + (now - began_at) / 10, 0.5))
 
 
 def chunk(name, *owns, after=()):
@@ -318,6 +319,7 @@ class Project:
         ):
             pytest.skip("bubblewrap does not work here")
         self.configure_user(sandbox="required")
+        self.env["USE_REAL_PASTA"] = "1"
 
     def needs_recent_git(self):
         git = need("git")
