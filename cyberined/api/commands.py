@@ -549,13 +549,11 @@ class Tell(Command):
         if not self.name:
             is_for_all = run.active or run.work.turn or (unfinished and not run.question)
             return None if is_for_all or not run.leader else run.leader.name
-        if self.name in unfinished:
-            return self.name
-        work = run.candidate(self.name)
-        if run.delivery.proposal and work != run.leader:
+        name = run.candidate_name(self.name, unfinished)
+        if run.delivery.proposal and run.work.find(name) != run.leader:
             fact = f"the work of run {run.id} is in {run.delivery.pull_request}"
             raise UsageError(fact, hint="Leave the candidate's name out.")
-        return work.name
+        return name
 
 
 COMMANDS: dict[str, type[Command]] = {

@@ -357,10 +357,13 @@ class Run(FrozenModel):
 
     def candidate(self, name: str) -> Candidate:
         """Find a candidate by its name as the user typed it."""
-        by_name = {candidate.name.lower(): candidate for candidate in self.work.candidates}
-        if found := by_name.get(str(EngineSpec.parse(name)).lower()):
+        return self.work.named(self.candidate_name(name))
+
+    def candidate_name(self, name: str, unfinished: Sequence[str] = ()) -> str:
+        """Resolve a name as the user typed it. It may also be of an `unfinished` competitor."""
+        names = [*(candidate.name for candidate in self.work.candidates), *unfinished]
+        if found := {one.lower(): one for one in names}.get(str(EngineSpec.parse(name)).lower()):
             return found
-        names = [candidate.name for candidate in self.work.candidates]
         hint = (
             suggest(name, names, kind="candidates") if names else f"See `cyberine show {self.id}`."
         )

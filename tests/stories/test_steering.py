@@ -77,6 +77,18 @@ def test_a_contest_goes_on_and_a_winner_that_had_finished_gets_a_turn(project):
     assert "Use tabs" in project.prompt("b implement")
 
 
+def test_a_competitor_that_is_named_goes_on_alone(project):
+    project.engine("a", "sleep 600")
+    project.engine("b", f"echo by-b >> x.txt; {hangs_once('began')}; {notes('tabs')}")
+    project.start("--fleet=a,b", "--check=true")
+    project.await_file("began")
+
+    assert "Valid candidates: a, b" in project.cli("tell", "r", "zed", "Use tabs", code=2).stderr
+    project.cli("tell", "r", "B", "Use tabs")
+
+    assert (project.read("x.txt"), project.processes("a.sh")) == ("by-b\nby-b\ntabs\n", [])
+
+
 def test_a_swarms_planner_and_chunks_are_told_and_its_fixer_gets_what_some_lacked(project):
     plan = json.dumps({"chunks": [chunk("x"), chunk("y", after="x")]})
     work = f"echo 1 >> $CYBERINE_CHUNK.txt; [ $CYBERINE_CHUNK = x ] || {hangs_once('working')}"
