@@ -31,6 +31,7 @@ from cyberined.text import one_line
 
 if TYPE_CHECKING:
     from cyberined.api.submit import Preview
+    from cyberined.model.check_reply import CheckReply
     from cyberined.model.proposal import Proposal
 
 # These load the engines and the modes, which would double the time of `status`.
@@ -50,6 +51,7 @@ with lazy_imports():
         skill,
         submit,
     )
+    from cyberined.api import check as checks
     from cyberined.api import shell as shells
     from cyberined.lifecycle import admit, backlog
     from cyberined.model import task_files
@@ -318,6 +320,12 @@ class Client:
     async def preview(self, request: Request) -> "Preview":
         """Resolve a request's settings and plan, without running it."""
         return await submit.preview(await submit.draft(self.repo, self._here, request, None))
+
+    async def check(
+        self, command: str | None = None, on_progress: Callable[[str], None] = _ignore
+    ) -> "CheckReply":
+        """Check the working tree as a run checks a result, with `command` or the set check."""
+        return await checks.check_working_tree(self.repo, self._here, command, on_progress)
 
     async def plan(
         self,

@@ -128,12 +128,17 @@ async def draft(
     return Draft(repo, run.admit(config), start.uncommitted, source)
 
 
-def _refuse_within_a_job(repo: Repository) -> None:
-    """Keep an agent from handing its task on. It may still test cyberine on other repositories."""
+def is_within_a_job(repo: Repository) -> bool:
+    """Say whether a job of this repository is the caller. It may test cyberine on other ones."""
     slot = Path(os.environ.get(SLOT_VARIABLE, ""))
-    if slot.is_absolute() and (
+    return slot.is_absolute() and (
         repo.git_dir.is_relative_to(slot) or slot.is_relative_to(repo.state_dir)
-    ):
+    )
+
+
+def _refuse_within_a_job(repo: Repository) -> None:
+    """Keep an agent from handing its task on."""
+    if is_within_a_job(repo):
         raise UsageError(
             "no run can be started from within a job or a shell of cyberine",
             hint="If cyberine gave you this task, do it yourself. Else leave the shell first.",

@@ -19,7 +19,7 @@ from cyberined.cli.arguments import (
     Text,
     open_client,
 )
-from cyberined.cli.output import print_out, print_result
+from cyberined.cli.output import print_err, print_out, print_result
 from cyberined.errors import UsageError
 from cyberined.lazy import lazy_imports
 from cyberined.text import abbreviate_list, count
@@ -30,7 +30,7 @@ with lazy_imports():  # `--help` needs none of these
     from cyberined.cli import shell as shell_view
     from cyberined.cli.views import run_detail
     from cyberined.config import files
-    from cyberined.model import options
+    from cyberined.model import check_reply, options
 
 
 async def run(
@@ -205,6 +205,21 @@ async def plan(
     await plan_command.plan(await open_client(), task, file, output, tag, as_json=as_json)
 
 
+async def check(
+    command: Annotated[
+        Text, Option("--check", metavar="CMD", help="In place of the project's check.")
+    ] = None,
+    as_json: AsJson = False,
+) -> int:
+    """Check your working tree as a run would: in a clean worktree, and against the old tests."""
+    if in_job := os.environ.get(check_reply.CLIENT_VARIABLE):  # a login shell has reset PATH
+        os.execv(in_job, [in_job, *sys.argv[1:]])
+    command = command or options.from_variables(os.environ).get(options.CHECK)
+    reply = await (await open_client()).check(command, print_err)
+    print_result(as_json, reply.model_dump(), reply.text.rstrip())
+    return reply.exit_code
+
+
 async def wait(runs: Ids, as_json: AsJson = False) -> int:
     """Follow runs or backlogs until each ends or needs you, and exit as `run` would."""
     return await foreground.watch_all(await open_client(), runs, as_json=as_json)
@@ -371,6 +386,6 @@ async def sync(
 
 
 COMMANDS = (
-    *(run, plan, wait),
+    *(run, plan, check, wait),
     *(pick, judge, synthesize, tell, land, apply, shell, undo, cancel, resume, sync, skill),
 )

@@ -116,6 +116,9 @@ class RetryingRemote:
     async def put(self, ref: str, commit: Oid) -> None:
         await self._retry(lambda: self._transport.push(f"+{commit}:{ref}"))
 
+    async def delete(self, ref: str) -> None:
+        await self._retry(lambda: self._transport.push(f":{ref}"))
+
     async def swap(self, updates: Mapping[str, RefUpdate]) -> bool:
         """Move all the refs, or none if one is not where it is expected. None stands for no ref."""
         leases = [f"--force-with-lease={ref}:{update.old or ''}" for ref, update in updates.items()]

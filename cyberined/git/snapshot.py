@@ -11,8 +11,8 @@ import stat
 import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -256,6 +256,49 @@ class Index:
         return f"{_mode_of(on_disk)} {blob}\t{name}"
 
 
+class _CopyingIndex(Index):
+    """For a job that is still at work, and could write a secret into a file that has been scanned.
+
+    So it is copies of the files that are scanned and stored.
+    """
+
+    async def add(
+        self,
+        paths: Collection[str],
+        known: dict[str, _Entry] | None = None,
+        *,
+        or_redacted: bool = True,
+    ) -> None:
+        git = self.git
+        with tempfile.TemporaryDirectory(prefix=".files-", dir=git.cwd.parent) as directory:
+            await in_thread(_copy_files, git.cwd, paths, Path(directory))
+            self.git = replace(git, cwd=Path(directory)).with_env(GIT_WORK_TREE=directory)
+            try:
+                await super().add(paths, known, or_redacted=or_redacted)
+            finally:
+                self.git = git
+
+
+def _copy_files(top: Path, paths: Iterable[str], directory: Path) -> None:
+    """Copy the files and links that are still there, following no link on the way to them."""
+    for path in paths:
+        with ExitStack() as stack, suppress(FileNotFoundError, NotADirectoryError):
+            *parents, name = path.split("/")
+            at = None
+            for part in (str(top), *parents):
+                flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+                stack.callback(os.close, at := os.open(part, flags, dir_fd=at))
+            mode, copy = os.lstat(name, dir_fd=at).st_mode, directory / path
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if stat.S_ISLNK(mode):
+                copy.symlink_to(os.readlink(name, dir_fd=at))
+            elif stat.S_ISREG(mode):
+                opened = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=at)
+                with os.fdopen(opened, "rb") as source, copy.open("wb") as target:
+                    shutil.copyfileobj(source, target)
+                copy.chmod(0o700 if mode & stat.S_IXUSR else 0o600)
+
+
 async def record_setup_outputs(worktree: Worktree, start: Oid, secrets: Secrets) -> SetupOutputs:
     """Record what is in a worktree beside the files of its commit."""
     async with _own_index(worktree, start, secrets) as index:
@@ -282,14 +325,17 @@ async def snapshot(
     began: float,
     merged: Sequence[Oid],
     generated: Collection[str],
+    is_at_work: bool = False,
 ) -> Snapshot:
     """Store the files of a job that began at the given time, and that merged the given commits.
 
     `staged` is how the job's own index differs from `start`. `generated` has the kinds of ignored
-    files of which the check is known to make many.
+    files of which the check is known to make many. Of a job that `is_at_work`, only what belongs
+    to its result is stored.
     """
     top = worktree.path
-    async with _own_index(worktree, start, secrets, merged) as index:
+    kind = _CopyingIndex if is_at_work else Index
+    async with _own_index(worktree, start, secrets, merged, kind) as index:
         links = [one for one in staged if one.new_mode == GITLINK != one.old_mode]
         status = (await _status(index.git)).with_repositories(one.path for one in links)
         forced = {one.path for one in staged if one.added} - set(status.untracked)
@@ -330,7 +376,7 @@ async def snapshot(
         rest.too_large += [
             one for one in files_at(top, [*rest.left_out, *within]) if one.size > MAX_FILE_BYTES
         ]
-        aside = sorted(set(aside) - {one.path for one in rest.too_large})
+        aside = [] if is_at_work else sorted(set(aside) - {one.path for one in rest.too_large})
         await index.git.set_index_entries([f"0 {start}\t{directory}" for directory in inner])
         await index.add([path for path in aside if not is_key_file(path)])
         redacted = {one: text for one, text in index.redacted.items() if one not in within}
@@ -338,7 +384,7 @@ async def snapshot(
         everything = await index.tree() if aside or inner else tree
 
         output = None
-        if stored := {one.path for one in rest.output_for_git(top)}:
+        if stored := set() if is_at_work else {one.path for one in rest.output_for_git(top)}:
             await index.git.run("read-tree", "--empty")
             await index.add(sorted(stored))
             stored -= index.key_stores
@@ -505,11 +551,15 @@ async def _intend_to_add_new_files(git: Git, setup_outputs: SetupOutputs) -> Non
 
 @asynccontextmanager
 async def _own_index(
-    worktree: Worktree, start: Oid, secrets: Secrets, merged: Sequence[Oid] = ()
+    worktree: Worktree,
+    start: Oid,
+    secrets: Secrets,
+    merged: Sequence[Oid] = (),
+    kind: type[Index] = Index,
 ) -> AsyncIterator[Index]:
     with tempfile.TemporaryDirectory(prefix=".index-", dir=worktree.path.parent) as directory:
         copy = shutil.copy2(worktree.pristine_index, directory)
-        yield Index(
+        yield kind(
             (await worktree.git()).with_env(GIT_INDEX_FILE=str(copy)), [start, *merged], secrets
         )
 

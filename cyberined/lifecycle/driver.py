@@ -12,6 +12,7 @@ from cyberined.git.checkout import uncommitted
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.judging.baseline import learn_baseline, run_check
+from cyberined.judging.check_reply import reply_to_agent
 from cyberined.judging.cross_test import new_tests_if_known
 from cyberined.judging.review import ask_reviewer
 from cyberined.landing.commits import HeldError
@@ -162,6 +163,7 @@ async def _attempt(journal: Journal, wait_in_queue: WaitInQueue | None) -> Stop 
 
 async def _work(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> Stop:
     """Take the steps that the policy names. A step may stop the run, or ask for a turn."""
+    ctx.steps.reply_to_agent = partial(reply_to_agent, ctx)
     await _prepare(ctx)
     if ctx.run.backlog:
         return await drive_backlog(ctx)

@@ -444,6 +444,10 @@ class JobSpec(FrozenModel):
         return self.role in READ_ONLY_ROLES
 
     @property
+    def may_ask_for_check(self) -> bool:
+        return bool(self.commands) and not self.read_only
+
+    @property
     def timeout_setting(self) -> str:
         return f"limits.{timeout_name(self.role)}"
 

@@ -216,6 +216,20 @@ class Journal:
             self.tip = tip
 
 
+class UnrecordedJournal(Journal):
+    """Keeps its events in memory only, for steps that are taken outside any run."""
+
+    async def refresh(self) -> Run:
+        return self.run
+
+    async def update(
+        self, event: str, change: Callable[[Run], Run], record: Record | None = None
+    ) -> Run:
+        self.run = _redacted(change(self.run), self.secrets)
+        self._records += [_redacted(record, self.secrets)] if record else []
+        return self.run
+
+
 async def _latest_event(repo: Repository, run_id: RunId) -> Oid | None:
     return await repo.store.resolve(RUNS + run_id) or await archive.unpack(repo, run_id)
 

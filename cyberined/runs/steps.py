@@ -10,6 +10,7 @@ from asyncio import Task
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from cyberined.git.changelogs import with_changelogs_merged
@@ -22,6 +23,7 @@ from cyberined.git.commits import (
     tree_of,
 )
 from cyberined.model.base import evolve
+from cyberined.model.check_reply import CheckReply
 from cyberined.model.commit_message import from_task
 from cyberined.model.engine import TEMPORARY, Role
 from cyberined.model.names import Oid
@@ -47,6 +49,7 @@ from cyberined.model.steps import (
 )
 from cyberined.prompts import render
 from cyberined.runners.records import GO_ON_VARIABLE
+from cyberined.runs.agent_checks import AgentChecks
 from cyberined.runs.budget import Budget
 from cyberined.runs.jobs import job_spec
 from cyberined.runs.journal import Journal, StepCache
@@ -83,6 +86,8 @@ class Steps:
         self._jobs_at_work = 0
         self.before_pause: Callable[[], Awaitable[None]] | None = None
         """Called before a job waits for an engine, to release what other runs may need."""
+        self.reply_to_agent: Callable[[str, Oid], Coroutine[Any, Any, CheckReply]] = _no_reply
+        """Answers `cyberine check`, given the job's name and a commit of its files."""
 
     async def job(
         self,
@@ -436,13 +441,18 @@ class Steps:
                 self._agents_starting -= 1
             if not self._agents_starting:
                 self._agents_started.set()
-            return await self.worker.run_job(evolve(spec, max_cost_usd=left), self._record_job)
+            within_budget = evolve(spec, max_cost_usd=left)
+            return await self.worker.run_job(within_budget, self._record_job, checks.ask)
 
+        checks = AgentChecks(self._git, self.in_background, partial(self.reply_to_agent, spec.name))
         self._jobs_at_work += 1
+        result = None
         try:
             job = await self._budget.spend_on(spec.step_id, work)
+            result = job.commit and await tree_of(self._git, job.commit)
         finally:
             self._jobs_at_work -= 1
+            checks.stop_all_but(result)
         if pause := self.pause_of([spec.engine]):
             await announce(self._journal, pause)
         return job
@@ -459,6 +469,10 @@ class Steps:
         whole = await commit_tree(self._git, result.tree, pair if conflicts else tips, message)
         await pin(self._repo, self._journal.run.id, name, whole)
         return MergeResult(name=name, commit=whole, conflicts=(*conflicts,), remaining=(*pending,))
+
+
+async def _no_reply(_name: str, _commit: Oid) -> CheckReply:
+    return CheckReply.refusal("this job has no driver to ask")
 
 
 def _with_one_more_call(run: Run) -> Run:

@@ -268,6 +268,25 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
             await event.wait()
 
 
+def listening_ports(variable: str, program: str) -> list[int]:
+    """List the machine's ports of the processes whose variable names a program.
+
+    Those that have called the program are left out, as an agent's CLI may be a server itself.
+    """
+    import psutil  # slow to import
+
+    marked = reaper.marked_processes(variable, program)
+    callers, ports = set[psutil.Process](), set[int]()
+    for process in marked:
+        with suppress(psutil.Error):
+            callers.update(process.parents() if program in process.cmdline() else ())
+    for process in marked - callers:
+        with suppress(psutil.Error):
+            sockets = process.net_connections("tcp")
+            ports |= {one.laddr.port for one in sockets if one.status == psutil.CONN_LISTEN}
+    return sorted(ports)
+
+
 def kill_marked(variable: str, value: str, *leaders: int) -> None:
     """End the processes that have inherited a mark, for when no reaper is left to do it."""
     import psutil  # slow to import, and a reaper is seldom killed

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from cyberined.model.check_reply import Checker
 from cyberined.model.steps import CheckResult, CheckSpec, JobResult, JobSpec, StepId
 
 Recorder = Callable[[StepId, JobResult], Awaitable[None]]
@@ -22,7 +23,10 @@ class Timeline(Protocol):
 class Worker(Protocol):
     """Runs one run's steps. A remote step outlives its call, so a later driver can attach to it."""
 
-    async def run_job(self, spec: JobSpec, record: Recorder) -> JobResult: ...
+    async def run_job(
+        self, spec: JobSpec, record: Recorder, checker: Checker | None = None
+    ) -> JobResult:
+        """Run a job, whose `cyberine check` is answered by `checker`."""
 
     async def run_check(self, spec: CheckSpec) -> CheckResult: ...
 

@@ -4,7 +4,7 @@ import asyncio
 import mimetypes
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from cyberined.git.repository import Repository
 from cyberined.git.snapshot import SetupOutputs, tracked_files
 from cyberined.model.artifacts import ARTIFACTS_DIRECTORY, Artifact
 from cyberined.model.base import evolve
+from cyberined.model.check_reply import Checker
 from cyberined.model.engine import MAX_ANSWER_BYTES, Failure, Role
 from cyberined.model.evidence import CheckStatus
 from cyberined.model.names import Oid, RunId, plain_file_name
@@ -47,6 +48,7 @@ from cyberined.system.tasks import Throttle, awake_timeout, first_of, in_thread
 from cyberined.text import duration, utf8_safe
 from cyberined.workers import pauses
 from cyberined.workers.base import Recorder
+from cyberined.workers.check_requests import CheckRequests
 from cyberined.workspace.artifacts import keep_artifacts
 from cyberined.workspace.build_store import Entry
 from cyberined.workspace.checkout_files import UserHooks, secrets_of
@@ -247,7 +249,9 @@ class LocalWorker:
     async def can_call(self, provider: str) -> bool:
         return provider in available_providers(self._user_only, local_model_keys(self._user_only))
 
-    async def run_job(self, spec: JobSpec, record: Recorder) -> JobResult:
+    async def run_job(
+        self, spec: JobSpec, record: Recorder, checker: Checker | None = None
+    ) -> JobResult:
         engine = engine_for(spec.engine, spec.command, self._user_only, self.repo.checkout)
         preferred = spec.session.cwd if spec.session else None
         taking = self._workspaces.take(
@@ -265,7 +269,8 @@ class LocalWorker:
             if isinstance(ready, Failure):
                 await record(spec.step_id, job := spec.job(failure=ready, called=False))
                 return job
-            lease = await self._work(spec, engine, workspace, Lease.of(spec, self.owner, ready))
+            lease = Lease.of(spec, self.owner, ready)
+            lease = await self._work(spec, engine, workspace, lease, checker)
             lease = await in_thread(store_session, slot, lease)
             job = await self._collect(slot, lease, secrets)
             await record(spec.step_id, job)
@@ -439,7 +444,12 @@ class LocalWorker:
         return outputs
 
     async def _work(
-        self, spec: JobSpec, engine: Engine, workspace: Workspace, lease: Lease
+        self,
+        spec: JobSpec,
+        engine: Engine,
+        workspace: Workspace,
+        lease: Lease,
+        checker: Checker | None,
     ) -> Lease:
         """Run the agent, and keep its progress in the lease on disk."""
         is_command = isinstance(engine, CommandEngine)
@@ -474,7 +484,11 @@ class LocalWorker:
         save()
         try:
             with Throttle(lambda: save(durably=False), _PROGRESS_SECONDS) as environment.on_change:
-                answer, failure = await run_agent(engine, spec, environment, workspace.slot)
+                async with AsyncExitStack() as stack:
+                    if checker and spec.may_ask_for_check:
+                        requests = CheckRequests(spec, workspace, lease, checker)
+                        await stack.enter_async_context(requests.served(environment))
+                    answer, failure = await run_agent(engine, spec, environment, workspace.slot)
             if failure:  # the job then counts as interrupted, and goes on from its files
                 pauses.raise_if_machine_is_paused(self.repo.git_dir)
         except BaseException:

@@ -77,34 +77,9 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
     if not (worktree.path.is_dir() and worktree.pristine_index.exists()):
         gone = Failure(kind="other", detail="its worktree was deleted")
         return evolve(job, failure=job.failure or gone)
-    # A mediator's HEAD is one side of the merge, and a kept worktree has the user's own.
-    has_history = slot.private.exists and not lease.kept_at and job.role != "mediate"
-    history, staged = AgentHistory(), list[Change]()
-    if has_history:
-        history = await AgentHistory.read(slot.private, lease.checked_out, secrets)
-        if await in_thread(slot.private.has_other_index_than, worktree.pristine_index):
-            staged = await staged_changes(slot.private.reader, lease.checked_out, submodules=True)
-    elif lease.kept_at and (head := await worktree.head()):
-        fork = await merge_base(git, lease.checked_out, head)
-        history = AgentHistory(head, fork=None if fork == lease.checked_out else fork)
-        staged = await staged_changes(await worktree.git(), lease.checked_out, submodules=True)
-    files = await snapshot(
-        worktree,
-        slot.private,
-        lease.checked_out,
-        lease.setup_outputs,
-        secrets,
-        staged,
-        began=job.started.timestamp(),
-        merged=history.merged,
-        generated=generated_kinds(slot.repo),
-    )
+    history, files, tree = await _read_work(slot, lease, secrets)
     directory = kept_directory(slot.repo, lease.step_id.run, job)
     await in_thread(keep_files, worktree.path, files.not_stored, directory)
-    # On a further turn, going back to the start discards the agent's own work, as it means to.
-    tree: Oid | None = files.tree
-    if history.fork != job.start:
-        tree = await without_rewind(slot.repo, job.start, history, files.tree)
     commit = None
     if tree and (history.merged or tree != await tree_of(git, job.start)):
         commit = await _commit_work(slot.repo, tree, lease, history, secrets)
@@ -113,7 +88,7 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         message = f"What {job.name} left that is not part of its result\n"
         kept = await commit_tree(git, files.everything, [commit or job.start], message)
     left_out = list(files.leftovers.left_out)
-    if has_history:
+    if _has_history(slot, lease):
         left_out += await _pin_side_work(slot, lease, history, commit or job.start, secrets)
     reasons = await _hold_reasons(slot.repo, lease, files, commit or job.start, directory, secrets)
     if tree and (lease.keeps_worktree or lease.kept_at):
@@ -132,6 +107,57 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         "failure": job.failure or (None if tree else _REWOUND),
     }
     return job.model_copy(update=update)
+
+
+async def work_so_far(slot: Slot, lease: Lease, secrets: Secrets) -> tuple[Oid, list[str]]:
+    """Commit what a job's result would be if it ended now, and name the files that this lacks.
+
+    Nothing of the job's is changed, and the commit gets no ref.
+    """
+    _, files, tree = await _read_work(slot, lease, secrets, is_at_work=True)
+    if tree is None:
+        fact = "your HEAD is behind the start, and your work conflicts with what came after"
+        raise CollectionError(fact, hint="Merge the start commit.")
+    message, rest = secrets.redact_text(lease.message), files.leftovers
+    commit = await commit_tree(slot.repo.git, tree, [lease.job.start], message)
+    return commit, [*names_of([*rest.ignored, *rest.bulky, *rest.too_large]), *rest.key_stores]
+
+
+def _has_history(slot: Slot, lease: Lease) -> bool:
+    # A mediator's HEAD is one side of the merge, and a kept worktree has the user's own.
+    return slot.private.exists and not lease.kept_at and lease.job.role != "mediate"
+
+
+async def _read_work(
+    slot: Slot, lease: Lease, secrets: Secrets, *, is_at_work: bool = False
+) -> tuple[AgentHistory, Snapshot, Oid | None]:
+    """Return a job's history, its files, and its result's tree unless that has conflicts."""
+    job, worktree, git = lease.job, slot.worktree, slot.repo.git
+    history, staged = AgentHistory(), list[Change]()
+    if _has_history(slot, lease):
+        history = await AgentHistory.read(slot.private, lease.checked_out, secrets)
+        if await in_thread(slot.private.has_other_index_than, worktree.pristine_index):
+            staged = await staged_changes(slot.private.reader, lease.checked_out, submodules=True)
+    elif lease.kept_at and (head := await worktree.head()):
+        fork = await merge_base(git, lease.checked_out, head)
+        history = AgentHistory(head, fork=None if fork == lease.checked_out else fork)
+        staged = await staged_changes(await worktree.git(), lease.checked_out, submodules=True)
+    files = await snapshot(
+        worktree,
+        slot.private,
+        lease.checked_out,
+        lease.setup_outputs,
+        secrets,
+        staged,
+        began=job.started.timestamp(),
+        merged=history.merged,
+        generated=generated_kinds(slot.repo),
+        is_at_work=is_at_work,
+    )
+    # On a further turn, going back to the start discards the agent's own work, as it means to.
+    if history.fork == job.start:
+        return history, files, files.tree
+    return history, files, await without_rewind(slot.repo, job.start, history, files.tree)
 
 
 async def _keep_output(

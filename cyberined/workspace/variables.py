@@ -14,7 +14,8 @@ from cyberined.system.process import inherited_env
 from cyberined.text import abbreviate_list
 
 _OUTER_JOB_VARIABLES = frozenset(
-    f"CYBERINE_{name}" for name in ("CHUNK", "FILES", "MODEL", "PROMPT_FILE", "ROLE", "RUN")
+    f"CYBERINE_{name}"
+    for name in ("CHUNK", "CLIENT", "FILES", "MODEL", "PROMPT_FILE", "ROLE", "RUN")
 )
 _ENGINE_SETTING = re.compile(
     r"^(ANTHROPIC|CLAUDE|OPENAI|CODEX|OPENCODE|OPENROUTER|GEMINI|GOOGLE|AWS|AZURE|OLLAMA|AIDER"

@@ -477,7 +477,8 @@ class WorkspaceManager:
         sandbox = await sandbox_for(self.user_only)
         async with (
             file_semaphore(state_home() / queue, self.limit) if queue else nullcontext() as permit,
-            self.pool.borrow(size=self.limit, lane=lane, preferred=preferred) as slot,
+            # Each agent may keep its own worktree while it waits for a check.
+            self.pool.borrow(size=2 * self.limit, lane=lane, preferred=preferred) as slot,
         ):
             await self._finish_teardown(slot, sandbox)
             # Some programs treat a path with a dot-directory in it as hidden.

@@ -174,7 +174,7 @@ class World:
 
     # The worker
 
-    async def run_job(self, spec, record):
+    async def run_job(self, spec, record, checker):
         run = spec.step_id.run
         self.calls[run] += 1
         dice = self.dice(run, spec.name)

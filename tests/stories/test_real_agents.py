@@ -3,6 +3,7 @@
 import base64
 import json
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +62,19 @@ def test_five_clis_swarm_to_a_landed_merge(project, sandbox):
     project.needs_sandbox()
     project.configure_user(sandbox=sandbox)
     swarm_of(project, ["claude", "codex", "opencode", "gemini", "reasonix"])
+
+
+# Without cyberine's sandbox, codex uses its own.
+@pytest.mark.parametrize(("cli", "sandbox"), [("claude", "required"), ("codex", "off")])
+def test_a_cli_asks_for_the_check_which_then_does_not_run_again(project, cli, sandbox):
+    project.needs_sandbox()
+    project.configure_user(sandbox=sandbox)
+    project.configure(check='cat out.txt >> "$DESK/checks"', review=False)
+    with lab_for(project, cli) as lab:
+        lab.script(Rule(run=['echo new > out.txt; cyberine check > "$CYBERINE_ARTIFACTS/reply"']))
+        run = run_in(lab, project, f"--fleet={cli}")
+    assert "the check passed" in Path(project.cli("artifacts").stdout.strip()).read_text()
+    assert (run["merge"], (project.desk / "checks").read_text()) == ("merged", "new\n")
 
 
 @pytest.mark.parametrize("cli", ["claude", "codex"])

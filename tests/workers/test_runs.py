@@ -47,6 +47,19 @@ def test_all_three_modes_land_what_two_workers_made_and_checked(project, cluster
     assert not list(cluster.machines.glob("w*/.local/state/cyberine/*/logs/*/*"))
 
 
+def test_an_agent_on_the_only_slot_asks_for_the_check_which_then_does_not_run_again(
+    project, cluster
+):
+    cluster.worker("w1", agents=1).ready()
+    project.engine("a", 'echo 1 > a.txt; cyberine check > "$DESK/reply"; echo $? >> "$DESK/reply"')
+
+    run = project.run("--fleet=a", '--check=echo "$WORKER" >> "$DESK/checks"')
+
+    assert (project.desk / "reply").read_text().endswith("the check passed.\n0\n")
+    assert (run["merge"], (project.desk / "checks").read_text()) == ("merged", "w1\n")
+    assert project.git("for-each-ref", "refs/cyberine/checks", cwd=cluster.remote) == ""
+
+
 def test_a_running_job_can_be_watched_and_cancelled_and_its_work_is_kept(project, cluster):
     cluster.two_workers()
     project.engine("a", "echo half > a.txt; seq 20000; echo still at it; await go")

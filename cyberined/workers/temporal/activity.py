@@ -34,6 +34,7 @@ from cyberined.system.locks import Lock, holding
 from cyberined.system.tasks import first_of
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.progress import DiffSizes, running_steps
+from cyberined.workers.temporal.check_relay import CheckSender
 from cyberined.workers.temporal.protocol import (
     Heartbeat,
     LogChunk,
@@ -244,6 +245,7 @@ class StepActivity:
         self.is_declined = False
         self._git_remote = replace(self.mirror.git_remote.with_long_retry, on_wait=self._on_wait)
         self._outbox = Outbox(config, self.mirror)
+        self.checks = CheckSender(self.mirror.git_remote, args.heartbeat_timeout)
 
     async def run(self) -> None:
         for earlier in Outbox.pending(self.config, self.args.step):
@@ -282,7 +284,7 @@ class StepActivity:
         spec, worker = await self._outbox.load_step()
         _log.info("%s: %s starts", spec.step_id.run, spec.name)
         if isinstance(spec, JobSpec):
-            await worker.run_job(spec, self._outbox.record_job)
+            await worker.run_job(spec, self._outbox.record_job, self.checks.ask)
         else:
             self._outbox.write(await worker.run_check(spec))
 
@@ -314,6 +316,7 @@ class HeartbeatBuilder:
             "beat": self._latest.beat + 1,
             "log": self._next_chunk() or self._latest.log,
             "delay": self._step_activity.delay,
+            "check_request": self._step_activity.checks.request,
         }
         for progress in await running_steps(self._repo, self._step, self._sizes):
             job = progress.job and progress.job.model_copy(update={"answer": ""})

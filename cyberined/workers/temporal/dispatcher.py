@@ -7,6 +7,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.commits import CYBERINE, Author, user_of
 from cyberined.git.remote import RetryingRemote
 from cyberined.model.base import evolve
+from cyberined.model.check_reply import Checker
 from cyberined.model.engine import TEMPORARY, Failure
 from cyberined.model.names import Oid
 from cyberined.model.settings import Temporal
@@ -20,11 +21,12 @@ from cyberined.model.steps import (
     StepSpec,
     key_of,
 )
-from cyberined.system.tasks import all_of
+from cyberined.system.tasks import all_of, first_of
 from cyberined.workers.base import Recorder, Timeline
 from cyberined.workers.local import LocalWorker
 from cyberined.workers.pauses import record_result
 from cyberined.workers.progress import RemoteProgressStore
+from cyberined.workers.temporal.check_relay import CheckReceiver
 from cyberined.workers.temporal.connection import Connection
 from cyberined.workers.temporal.monitor import HeartbeatReader, WorkflowMonitor, write_log
 from cyberined.workers.temporal.protocol import (
@@ -99,9 +101,13 @@ class Dispatcher:
         self._first_push = asyncio.Lock()
         self._confirmer = CheckConfirmer(self.workers, self.check_on, timeline)
 
-    async def run_job(self, spec: JobSpec, record: Recorder) -> JobResult:
+    async def run_job(
+        self, spec: JobSpec, record: Recorder, checker: Checker | None = None
+    ) -> JobResult:
         sent = evolve(spec, keep_worktree=False)
-        job = await self._run_step(sent, capability_for(spec), record)
+        checks = checker and CheckReceiver(self._step_refs.git_remote, checker)
+        running = self._run_step(sent, capability_for(spec), record, checks)
+        job = await (first_of(running, checks.serve()) if checks else running)
         if isinstance(job, Failure):
             if job.kind == "missing" and await self._has_no_workers(spec):
                 raise self._step_error(spec, job)
@@ -157,7 +163,11 @@ class Dispatcher:
             self._progress_store.remove(log_name)
 
     async def _run_step(
-        self, spec: StepSpec, capability: str, record: Recorder | None
+        self,
+        spec: StepSpec,
+        capability: str,
+        record: Recorder | None,
+        checks: CheckReceiver | None = None,
     ) -> JobResult | CheckResult | Failure:
         """Send the step, or attach to it, and return its result.
 
@@ -176,7 +186,7 @@ class Dispatcher:
                 heartbeat_timeout=self._connection.settings.heartbeat_timeout,
             )
             self._in_flight.add(step)
-            reader = HeartbeatReader(self._repo, spec, capability, self._note)
+            reader = HeartbeatReader(self._repo, spec, capability, self._note, checks)
             failure = await WorkflowMonitor(self._connection, step).run(args, reader)
             self._in_flight.discard(step)
             if not (found := await step_refs.list_refs(step)).responses:

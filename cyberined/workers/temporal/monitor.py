@@ -31,6 +31,7 @@ from cyberined.system.tasks import first_of
 from cyberined.text import duration
 from cyberined.workers.base import Note
 from cyberined.workers.progress import Progress, RemoteProgressStore
+from cyberined.workers.temporal.check_relay import CheckReceiver
 from cyberined.workers.temporal.connection import Connection
 from cyberined.workers.temporal.protocol import Heartbeat, LogChunk, WorkflowInput, queue_for
 from cyberined.workers.temporal.workflow import StepWorkflow
@@ -48,8 +49,14 @@ class HeartbeatReader:
     """Turns a step's heartbeats into the driver's log, progress and timeline."""
 
     def __init__(
-        self, repo: Repository, spec: StepSpec, capability: str, note: Note | None
+        self,
+        repo: Repository,
+        spec: StepSpec,
+        capability: str,
+        note: Note | None,
+        checks: CheckReceiver | None,
     ) -> None:
+        self._checks = checks
         self._repo, self._spec, self._capability, self._note = repo, spec, capability, note
         self._progress_store = RemoteProgressStore(repo)
         self._latest: Heartbeat | None = None
@@ -64,6 +71,8 @@ class HeartbeatReader:
             self._progress_store.mark_idle(spec.step_id)
         if self._note and before and before.worker != heartbeat.worker:
             await self._note(f"{spec.name} moves from {before.worker} to {heartbeat.worker}")
+        if self._checks:
+            self._checks.on_request(heartbeat.check_request)
         if heartbeat.delay:
             await self._note_once(f"{spec.name} on {heartbeat.worker} is {heartbeat.delay}")
         if heartbeat.log:

@@ -22,6 +22,7 @@ from cyberined.git.diff import Size
 from cyberined.git.remote import RefUpdate, RetryingRemote
 from cyberined.git.store import Store, with_files
 from cyberined.model.base import FrozenModel, evolve
+from cyberined.model.check_reply import CheckReply
 from cyberined.model.names import STEP_INPUTS, STEP_OUTPUTS, Oid, RunId
 from cyberined.model.steps import (
     CheckResult,
@@ -45,6 +46,7 @@ CHECKS, COMMANDS = "checks", "commands"
 # These become names of files on the other machine.
 WorkflowId = Annotated[RunId, Field(pattern=r"^[\w.-]+--[0-9a-f]{8}-[0-9a-f]{24}-\d+$")]
 LogName = Annotated[str, Field(pattern=r"^\d{8}T\d{12}-[\w%-]+\.(log|raw|[\w-]+-service)$")]
+_CommitId = Annotated[Oid, Field(pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
 _MESSAGE_FILE = "document.json"
 
 StepResult = Annotated[JobResult | CheckResult, Field(discriminator="kind")]
@@ -52,7 +54,7 @@ StepResult = Annotated[JobResult | CheckResult, Field(discriminator="kind")]
 
 class WorkflowInput(FrozenModel):
     step: WorkflowId
-    request_commit: Annotated[Oid, Field(alias="parcel", pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
+    request_commit: Annotated[_CommitId, Field(alias="parcel")]
     project: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]
     capability: Annotated[str, Field(alias="offer")]
     seconds: float
@@ -70,6 +72,13 @@ class LogChunk(FrozenModel):
     data: bytes
 
 
+class CheckRequest(FrozenModel):
+    """An agent's `cyberine check` that is waiting for its reply."""
+
+    id: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    commit: _CommitId
+
+
 class Heartbeat(FrozenModel):
     worker: str
     started: datetime
@@ -80,6 +89,7 @@ class Heartbeat(FrozenModel):
     activity: str = ""
     size: Size | None = None
     delay: str = ""
+    check_request: CheckRequest | None = None
 
 
 def capability_for(spec: JobSpec) -> str:
@@ -121,10 +131,19 @@ class StepResponse(FrozenModel):
         return list(self.results.values())
 
 
-Message = TypeVar("Message", StepRequest, StepResponse)
+class CheckResponse(FrozenModel):
+    commit: Oid
+    reply: CheckReply | None
+    """None while the check runs."""
+
+    def commits(self) -> list[Oid]:
+        return [self.commit]
 
 
-async def write_message(store: Store, message: StepRequest | StepResponse, title: str) -> Oid:
+Message = TypeVar("Message", StepRequest, StepResponse, CheckResponse)
+
+
+async def write_message(store: Store, message: Message, title: str) -> Oid:
     blob = await store.write_blob(message.model_dump_json().encode())
     tree = await with_files(store, None, {_MESSAGE_FILE: blob})
     parents = dict.fromkeys(message.commits())
