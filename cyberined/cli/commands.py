@@ -212,8 +212,9 @@ async def check(
     as_json: AsJson = False,
 ) -> int:
     """Check your working tree as a run would: in a clean worktree, and against the old tests."""
-    if in_job := os.environ.get(check_reply.CLIENT_VARIABLE):  # a login shell has reset PATH
-        os.execv(in_job, [in_job, *sys.argv[1:]])
+    # In a job, this program is reached by its full path, or as `git cyberine`.
+    if os.access(of_job := os.environ.get(check_reply.CLIENT_VARIABLE, ""), os.X_OK):
+        os.execv(of_job, [of_job, *sys.argv[1:]])
     command = command or options.from_variables(os.environ).get(options.CHECK)
     reply = await (await open_client()).check(command, print_err)
     print_result(as_json, reply.model_dump(), reply.text.rstrip())
