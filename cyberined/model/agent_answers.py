@@ -54,10 +54,13 @@ _NOTE = re.compile(
     r"(?P<label>NOTES?|(?:IMPORTANT|ATTENTION|ACTION)(?: [A-Z]++){0,3}+)[*_`]*+[:\uff1a][*_`]*+"
 )
 _RECHECK = re.compile(r"[-*_`# ]*+(?P<label>RECHECK)[*_`]*+(:|$)", re.I)
+_PLACE = r"[\w/-]++(?:[.:][\w/-]++)+"  # such as src/a.py:3
 _FINDING = re.compile(
     r"[^\w\"'“`>~]*+(?:\d++[.)] [*_\[( ]*+)?[_`]*+"
+    rf"(?:(?P<before>{_PLACE})[^\w\"'“]++|severity\W++)?"
     r"(?P<label>serious|critical|major|block(?:ing|er)|minor|nit|lesson)(?: finding| issue)?s?"
-    r"[*_`]*+(?:[:\uff1a\])]| [-\u2013\u2014] |$)[*_`:]*+",
+    rf"[*_`]*+(?: (?:in |at )?(?P<after>\([^()]*+\)|`?{_PLACE}`?)[*_]*+)?"
+    r"(?:[:\uff1a\])]| [-\u2013\u2014] |$)[*_`:]*+",
     re.I,
 )
 _OFFER = re.compile(r"[^`]*`,? (if|and the question)\b")
@@ -207,7 +210,8 @@ def read_notes(answer: str) -> list[str]:
     The label must be in capitals, as "note:" is common in prose and in a compiler's output.
     """
     remarks = _remarks(plain(answer).split("\n"), _NOTE)
-    notes = list(dict.fromkeys(one.value for one in remarks if one.is_own and one.value))
+    said = dict.fromkeys(one.value for one in remarks if one.is_own and one.value)
+    notes = [one for one in said if one.lower().rstrip(".") not in ("none", "n/a")]
     if len(notes) > _MAX_NOTES:
         return [*notes[:_MAX_NOTES], "Further notes are in the agent's last message."]
     return notes
@@ -226,7 +230,8 @@ def _remarks(lines: list[str], label: re.Pattern[str]) -> Iterator[_Field]:
     for number, is_own in _unquoted(lines):
         if not (found := label.match(line := lines[number])):
             continue
-        said, end = line[found.end() :], number + 1
+        places = filter(None, map(found.groupdict().get, ("before", "after")))
+        said, end = " ".join([*places, line[found.end() :]]), number + 1
         introduces = line.rstrip("*_` ").endswith(":") or not said
         for below in lines[end : number + _MAX_REMARK_LINES]:
             is_first = introduces and not said.rpartition(":")[2].strip("*_` ")

@@ -256,7 +256,7 @@ class TestNotes:
         ],
     )
     def test_only_an_agents_own_line_in_capitals_is_a_note(self, answer, notes):
-        assert read_notes(answer) == notes
+        assert read_notes(answer) == read_notes(f"NOTE: None.\n{answer}") == notes
 
     def test_a_flood_is_cut_and_says_so(self):
         *notes, last = read_notes("".join(f"NOTE: {n} {'x' * 2000}\n" for n in range(500)))
@@ -412,6 +412,10 @@ class TestTheReview:
             ("## Serious findings\n\n- a\n\n## Minor\nb", ["- a"], ["b"]),
             ("Serious: none. All is well.\n**Minor issues:** N/A\n## Serious", [], []),
             ("SERIOUS: None, if passed, crashes it", ["None, if passed, crashes it"], []),
+            ("**SERIOUS** (a.py:1): b\nMINOR in `c.py`: d", ["(a.py:1) b"], ["`c.py` d"]),
+            ("a.py:1: SERIOUS: b\n- `src/c.py:2-4` [minor] d", ["a.py:1 b"], ["src/c.py:2-4 d"]),
+            ("Severity: serious - a", ["a"], []),
+            ("Serious (none)\nThe earlier SERIOUS finding: fixed\nminor.py: fine", [], []),
             ("Serious bugs are rare.\n| SERIOUS: a\n> SERIOUS: b\n~~SERIOUS: c~~", [], []),
         ],
     )
