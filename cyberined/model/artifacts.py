@@ -13,8 +13,13 @@ MAX_ARTIFACTS, MAX_ARTIFACT_BYTES = 100, 25 * 2**20
 
 
 def plain_path(path: str) -> str:
-    """Make a relative path that is one word, stays in its directory, and has no `.git` in it."""
-    return "/".join(map(plain_file_name, path.split("/")))
+    """Make a path that prints as it is, stays in its directory, and has no `.git` in it.
+
+    All else is kept, as the files of a report refer to each other by name.
+    """
+    printable = "".join(one if one.isprintable() and one not in "\\:~`" else "_" for one in path)
+    names = printable.split("/")
+    return "/".join(f"_{one}" if one.lower().rstrip(". ") in ("", ".git") else one for one in names)
 
 
 class Artifact(FrozenModel):

@@ -88,7 +88,8 @@ def test_what_is_not_a_plain_file_within_the_limits_is_named_and_left_out(tmp_pa
     top, outside = tmp_path / "artifacts", tmp_path / "outside"
     names = (
         "a b\n.txt",
-        "a_b_.txt",
+        "a b_.txt",
+        "icon@2x.png",
         ".git/config",
         ".env",
         "empty",
@@ -105,13 +106,14 @@ def test_what_is_not_a_plain_file_within_the_limits_is_named_and_left_out(tmp_pa
 
     kept, left_out = read_artifacts(top, Secrets())
 
-    assert kept == {"a_b_.txt": b"text", "empty": b"", "git/config": b"text"}
+    with_text = dict.fromkeys(("a b_.txt", "icon@2x.png", "_.git/config"), b"text")
+    assert kept == with_text | {"empty": b""}
     assert left_out == [
-        "env (may hold keys)",
-        "a_b_.txt (another has that name)",
+        ".env (may hold keys)",
+        "a b_.txt (another has that name)",
         "film (over the limit of 100 files and 25 MiB)",
         "pipe (not a regular file)",
-        "way_out (not a regular file)",
+        "way out (not a regular file)",
         f"{'d/' * 8}d (too deep)",
     ]
     assert read_artifacts(top / "way out", Secrets()) == ({}, [])
@@ -124,4 +126,4 @@ def test_what_is_not_a_plain_file_within_the_limits_is_named_and_left_out(tmp_pa
 def test_a_name_in_a_fetched_record_cannot_leave_its_directory():
     artifact = Artifact(step="..", path="/../.git/hooks", commit="0" * 40, size=0)
 
-    assert artifact.name == "file/file/file/git/hooks"
+    assert artifact.name == "file/_/_../_.git/hooks"
