@@ -40,14 +40,15 @@ async def wait_out(
 
 
 async def announce(journal: Journal, pause: Pause) -> None:
-    """Notify the user, unless any run has met the same trouble within the last hour."""
+    """Notify the user, unless they know of the same trouble, to within an hour of its end."""
     # The time is kept as that of an empty file, which needs no space on a full disk.
     marker = state_home() / "announced" / key_of(pause.kind, pause.engine)
     with suppress(CyberineError, OSError):  # the pause's own cause may be in the way
         if pause.kind == "reinstall" or not (lock := try_lock(marker)):
             return
         with lock:
-            is_news = marker.stat().st_mtime <= now().timestamp()
+            known_end = None if pause.until_estimated else pause.until
+            is_news = marker.stat().st_mtime <= (known_end or now()).timestamp()
             quiet_until = ((pause.until or now()) + _QUIET_AFTER).timestamp()
             os.utime(marker, (quiet_until, quiet_until))
         if is_news:

@@ -60,7 +60,9 @@ def test_a_usage_limit_keeps_the_work_and_tells_when_it_resets(
 
     failure = failure_of(harness.work, ENGINES[program]())
 
-    assert (failure.kind, failure.resets_at.timestamp()) == ("limit", LIMIT_RESETS_AT)
+    # codex gives no seconds, so its limit may last until the end of the minute.
+    resets_at = LIMIT_RESETS_AT + 60 * (program == "codex")
+    assert (failure.kind, failure.resets_at.timestamp()) == ("limit", resets_at)
     assert harness.files()["half.txt"] == "half\n"
 
 

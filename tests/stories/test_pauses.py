@@ -77,6 +77,21 @@ def test_a_weekly_limit_holds_its_queue_through_a_restart_and_a_sleep_while_othe
     assert [run["pause"] for run in notified if run["pause"]] == [pause]
 
 
+def test_a_long_limit_is_notified_even_just_after_a_short_one(project):
+    clock = Clock(project)
+    wait = '$([ -e "$DESK/clock" ] && echo 6 days || echo 5 minutes)'
+    project.engine("a", f'echo "Usage limit reached. Try again in {wait}."; exit 1')
+    project.configure_user(notify=KEEPS_EACH)
+    project.spawn(*clock.cyberine, "run", "Do the task", "--id=r", "--fleet=a")
+    eventually(lambda: list(project.desk.glob("*.json")), "the first notification")
+
+    clock.advance(minutes=7)
+
+    eventually(lambda: len(list(project.desk.glob("*.json"))) == 2, "the second notification")
+    sent = (json.loads(path.read_text())["pause"]["until"] for path in project.desk.glob("*.json"))
+    assert datetime.fromisoformat(max(sent)) > clock.now() + timedelta(days=5)
+
+
 def test_every_role_waits_out_an_overload(project):
     clock = Clock(project)
     for name in ("a", "b"):
