@@ -122,7 +122,8 @@ def _advised_when_held(run: Run, held: Held) -> Verb:
         return "tell"
     review = run.decided.review
     lacks_a_review = held.cause == "doubts" and review is not None and review.error is not None
-    return "resume" if run.proposes or lacks_a_review or held.cause == "allowance" else "land"
+    is_cut_short = held.cause == "allowance" or (held.cause == "doubts" and run.ran_out_of_time)
+    return "resume" if run.proposes or lacks_a_review or is_cut_short else "land"
 
 
 def _is_in_stage(run: Run, stage: str) -> bool:

@@ -311,6 +311,12 @@ class Run(FrozenModel):
         return (*of_authors, *(f"the reviewer: {note}" for note in of_review))
 
     @property
+    def ran_out_of_time(self) -> bool:
+        """Whether the result is what its author had written when it was stopped."""
+        author = self.result and self.work.find(self.result.choice.winner or MERGED)
+        return bool(author and author.stopped == "timeout")
+
+    @property
     def is_mediating(self) -> bool:
         return self.work.turn is not None and self.work.turn.cause == "conflict"
 

@@ -309,6 +309,8 @@ def _advice_on(run: Run, doubts: tuple[Doubt, ...]) -> str:
     look, review = _LOOK.format(id=run.id), run.decided.review
     if any(doubt.kind == "unsettled" for doubt in doubts):
         return _FIX_OR_FORCE.format(id=run.id)
+    if run.held and run.ran_out_of_time:
+        return f"`cyberine resume {run.id} --timeout TIME` lets it go on. {look}"
     if review and review.error and run.config.settings.land != "never":
         other = f"ask for the review again with `cyberine resume {run.id}`"
     elif any(doubt.rule.is_about_the_task for doubt in doubts):

@@ -179,6 +179,15 @@ class TestRepairs:
 
         assert project.read("x.txt") == "half\nrest\n"
 
+    def test_work_that_is_held_for_want_of_time_is_finished_by_the_advised_command(self, project):
+        project.engine("a", "echo half >> x.txt; await go; echo rest >> x.txt")
+
+        held = project.run("--timeout=2s", "--repairs=0", code=3)
+        project.signal("go")
+        project.cli(*held["next"].split()[1:], "--timeout=5m")
+
+        assert (held["next"], project.read("x.txt")) == ("cyberine resume r", "half\nhalf\nrest\n")
+
     def test_the_latest_of_several_unfinished_turns_is_the_result(self, project):
         project.engine("a", "echo $CYBERINE_TURN >> x.txt; sleep 600")
 
