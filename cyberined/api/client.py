@@ -504,12 +504,12 @@ class Client:
     async def _report_at_rest(self, journal: Journal) -> RunReport:
         """Report on a run that this process has driven, and have a daemon go on from there."""
         wakes_a_backlog = await backlog.wake_backlog(journal)
-        report = await reports.report(journal)
         goes_on = journal.run.active or journal.run.waits_on_a_forge or wakes_a_backlog
-        if not (journal.is_local and goes_on):
-            return report
-        notices = (*report.notices, *await intake.start_daemon(self.repo))
-        return report.model_copy(update={"notices": notices})
+        started = await intake.start_daemon(self.repo) if journal.is_local and goes_on else []
+        if started:  # or the report would call the run stalled
+            await liveness.wait_until_served(journal)
+        report = await reports.report(journal)
+        return report.model_copy(update={"notices": (*report.notices, *started)})
 
     async def _read(self, run: str | None) -> Journal:
         """Open a run for reading. It stays open, so that following it reads each step once."""

@@ -144,6 +144,14 @@ async def ensure_daemon(repo: Repository) -> Path | None:
     return path
 
 
+async def wait_until_served(journal: Journal) -> None:
+    """Wait for a daemon that has just been started, as long as the run is active."""
+    deadline = time.monotonic() + DAEMON_START_SECONDS
+    while journal.run.active and not is_served(journal.repo) and time.monotonic() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)
+        await journal.refresh()
+
+
 async def wait_until_claimed(repo: Repository, prefix: str) -> Journal:
     last_seen = time.monotonic()
     while True:

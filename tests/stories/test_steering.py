@@ -149,6 +149,7 @@ def test_runs_that_lacked_anothers_work_go_on_from_the_tip_with_their_own(projec
     project.commit({"needed.txt": "needed\n"})
 
     assert project.cli("resume", "empty", "cut", "--bg").stdout == "empty\ncut\n"
+    assert "stalled" not in [run["standing"] for run in project.json("status")]
     project.cli("tell", "half", "It is there now")
     project.cli("wait", "empty", "cut")
     stays = project.cli("resume", "clash", code=3)
