@@ -99,6 +99,7 @@ class Project:
             )
         }
         brief = {"seconds": self.night.seconds, "backlog": _BACKLOG, "plan": order, "tasks": tasks}
+        brief["check"] = self.check
         self.bench.write(self.marks / "new", json.dumps(brief)).rename(self.marks / "night.json")
 
     def passes(self) -> bool:
@@ -313,7 +314,7 @@ def main() -> None:
     add("--scenarios", nargs="+", choices=list(_SCENARIOS), default=list(_SCENARIOS))
     add("--trouble", action=argparse.BooleanOptionalAction, default=True, help=_TROUBLED)
     add("--seconds", type=float, default=1, help="the working time of each agent call")
-    add("--timeout", type=int, default=15, help="the seconds after which an author is stopped")
+    add("--timeout", type=int, default=30, help="the seconds after which an author is stopped")
     add("--at-once", type=int, default=1, help="projects at once; above 1, times mean little")
     add("--seed", type=int, default=1)
     arguments = parser.parse_args()

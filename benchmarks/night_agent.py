@@ -150,6 +150,12 @@ def review(git: Git, patch: Patch, prompt: str) -> str:
     return "The change is not what the task asks for.\nVERDICT: reject"
 
 
+def _run_tests(check: str) -> None:
+    """Run the tests once, as an agent does before it finishes, and ignore the outcome."""
+    command = ["cyberine", "check"] if "CYBERINE_CLIENT" in os.environ else ["sh", "-c", check]
+    subprocess.run(command, capture_output=True, check=False)
+
+
 def _refusal(trouble: Path) -> str | None:
     """Return the provider's error, if the file names one that still lasts."""
     message, until = json.loads(trouble.read_text()) if trouble.exists() else (None, 0)
@@ -181,9 +187,13 @@ def answer(directory: Path, prompt: str) -> str:
     if role == "review":
         return review(git, patch, prompt)
     if role == "mediate":
-        return mediate(git, patch)
-    is_first = role == "implement" and turn == "1"
-    return write(git, patch, task["behaviour"], is_first, directory / f"last-turn-{run}", prompt)
+        said = mediate(git, patch)
+    else:
+        is_first, memory = role == "implement" and turn == "1", directory / f"last-turn-{run}"
+        said = write(git, patch, task["behaviour"], is_first, memory, prompt)
+    if said == "STATUS: done":
+        _run_tests(night["check"])
+    return said
 
 
 if __name__ == "__main__":

@@ -32,24 +32,27 @@ _CMAKE = "cmake -S . -B build{} && cmake --build build -j2 && ctest --test-dir b
 _NPM = ("npm ci", "npm run build")
 _PYTEST = "python -m pytest -q"
 # Rivals write the function added_$n, each in its own way, and each a test of its own for it.
+# Each then runs the tests once.
 _AGENT = """\
 n=$(cat "$HOME/marks/round") own=1$(date +%N | cut -c1-8)
 case ${{CYBERINE_ROLE:-implement}} in
-implement) {edit} ;;
+implement) {edit}
+    if [ -n "$CYBERINE_CLIENT" ]; then cyberine check; else ({tests}); fi >&2 ;;
 review) echo VERDICT: approve ;;
 *) echo '{{"winner": "A", "consensus": "", "disagreement": "", "unique": "", "blind_spots": ""}}' ;;
 esac"""
 _CANDIDATE = """#!/bin/sh -e
 cd "$HOME/plain-$1"
+({install})
 "$HOME/agent"
 git add --all && git commit -qm "Add a function"
-{prepare}
-{check}
+({tests})
 """
 _SCRIPT = """\
 cd ../plain
 for one in {candidates}; do git worktree add -q -B "c$one" "../plain-$one" main; done
 printf '%s\\n' {candidates} | xargs -P0 -n1 ../candidate
+CYBERINE_ROLE=review ../agent
 git merge -q --no-ff --no-edit c1
 """
 
@@ -203,9 +206,10 @@ def _prepare(bench: Rig, case: Case) -> None:
         bench.env |= {"PATH": f"{venv}/bin:{bench.env['PATH']}", "PYTHONPATH": "src"}
     bench.write(bench.path / ".git/info/exclude", "/build\n/target\n/Cargo.lock\n.pytest_cache\n")
     top = asyncio.run(_settings(bench, case))
-    bench.configure(_AGENT.format(edit=case.edit), top=top, check=case.check)
-    prepare = chain(case.install, case.setup) or "true"
-    script = _CANDIDATE.format(prepare=f"({prepare})", check=f"({case.check})")
+    tests = chain(case.setup, case.check)
+    top += '\nroles.review = "agent"'
+    bench.configure(_AGENT.format(edit=case.edit, tests=tests), top=top, check=case.check)
+    script = _CANDIDATE.format(install=case.install or "true", tests=tests)
     bench.write(bench.root / "candidate", script)
     bench.sh("git clone -q . ../plain; cp .git/info/exclude ../plain/.git/info")
 
