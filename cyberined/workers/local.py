@@ -3,8 +3,8 @@
 import asyncio
 import mimetypes
 import time
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -245,6 +245,8 @@ class LocalWorker:
     ) -> None:
         self.repo, self.owner, self.notify, self._user_only = repo, owner, notify, user_only
         self._workspaces = WorkspaceManager(Pool(repo), user_only, agents, owner, notify)
+        self._rivals_asking = 0
+        """How many competitors are at work that may be shown a check's output."""
 
     async def can_call(self, provider: str) -> bool:
         return provider in available_providers(self._user_only, local_model_keys(self._user_only))
@@ -345,6 +347,15 @@ class LocalWorker:
         if errors:
             raise errors[0]
 
+    @contextmanager
+    def _hiding_rivals(self, spec: JobSpec) -> Iterator[None]:
+        """Give checks only the objects that a competitor has, as its tests could print others."""
+        self._rivals_asking += spec.has_rivals
+        try:
+            yield
+        finally:
+            self._rivals_asking -= spec.has_rivals
+
     async def _collect(self, slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         job = await collect(slot, lease, secrets)
         if job.role in ("plan", "order"):  # it may have no run, with which `gc` would remove them
@@ -369,8 +380,9 @@ class LocalWorker:
             )
 
         try:
+            contest = spec.step_id.run if self._rivals_asking else None
             await workspace.prepare(
-                spec.commit, spec.setup, [spec.command], incremental=spec.incremental
+                spec.commit, spec.setup, [spec.command], contest, spec.incremental
             )
         except SetupError as error:
             return result("setup-failed", error.exit_code, str(error))
@@ -488,6 +500,7 @@ class LocalWorker:
                     if checker and spec.may_ask_for_check:
                         requests = CheckRequests(spec, workspace, lease, checker)
                         await stack.enter_async_context(requests.served(environment))
+                        stack.enter_context(self._hiding_rivals(spec))
                     answer, failure = await run_agent(engine, spec, environment, workspace.slot)
             if failure:  # the job then counts as interrupted, and goes on from its files
                 pauses.raise_if_machine_is_paused(self.repo.git_dir)

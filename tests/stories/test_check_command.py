@@ -2,16 +2,19 @@
 
 import asyncio
 import json
+import re
 import socket
 import sys
 from types import SimpleNamespace
 
 import pytest
 
-from cyberined.runs.agent_checks import MAX_CHECKS_OF_A_JOB
+from cyberined.model.check_reply import CheckReply
+from cyberined.runs import agent_checks
 from cyberined.system.files import write_atomically
 from cyberined.workers import check_requests
 from cyberined.workspace.pool import new_log_path
+from tests.api.server import ChatServer, call, calls, says
 from tests.project import eventually, picks
 from tests.stories.test_single_tests import calc, whole_runs, writes  # noqa: F401
 
@@ -25,7 +28,8 @@ def asks(name):
 
 
 def on_desk(project, name):
-    return (project.desk / name).read_text()
+    """Read a file, less the lines of progress that a slow machine adds."""
+    return re.sub("Still at it.*\n", "", (project.desk / name).read_text())
 
 
 def test_an_agent_hears_what_fails_and_its_last_check_is_the_runs_only_one(calc):  # noqa: F811
@@ -103,25 +107,67 @@ def test_nothing_but_a_check_of_the_same_files_counts(either):
     assert on_desk(either, "checks").split()[:3] == ["good", "fine", "bad"]
 
 
-def test_a_job_gets_only_so_many_checks_and_none_of_its_rivals_words(project):
+def test_a_job_learns_nothing_of_its_rivals(project):
     project.engine("first", f"echo by-first > a.txt\n{asks('of first')}", judge=picks("by-first"))
     project.engine(
         "second",
-        f"for n in $(seq {MAX_CHECKS_OF_A_JOB - 1}); do echo $n > a.txt; cyberine check; done\n"
-        f"await 'of first'; echo by-first > a.txt\n{asks('same')}"
-        f"echo last > a.txt\n{asks('refused')}"
+        'until grep -qs exit "$DESK/of first"; do sleep 0.05; done\n'
+        f"echo by-first > a.txt\n{asks('same')} echo own > a.txt; cyberine check\n"
         'cyberine check --json 2> "$DESK/usage"; cyberine --version > "$DESK/version"',
     )
+    objects = 'git cat-file --batch-all-objects --batch > "$DESK/objects of $(cat a.txt)"'
 
-    project.run("--fleet=first,second", f"--check={COUNTS}")
+    project.run("--fleet=first,second", f"--check={COUNTS}; {objects}")
 
     assert on_desk(project, "same") == on_desk(project, "of first")
     assert "first" not in on_desk(project, "same")
-    refused = on_desk(project, "refused")
-    assert all(word in refused for word in ("10 checks at most", "tests directly", "exit 2\n"))
-    assert sorted(on_desk(project, "checks").split()) == [*"123456789", "by-first", "last"]
+    seen = [(project.desk / f"objects of {name}").read_bytes() for name in ("by-first", "own")]
+    assert [b"by-first\n" in one for one in seen] == [True, False]
+    assert on_desk(project, "checks").split() == ["by-first", "own"]
     assert "no arguments" in on_desk(project, "usage")
     assert on_desk(project, "version").startswith("cyberine ")
+
+
+def test_a_job_gets_ten_checks_and_other_files_stop_the_one_that_runs(monkeypatch):
+    monkeypatch.setattr(agent_checks, "tree_of", lambda _, commit: asyncio.sleep(0, commit))
+    begun, stopped = asyncio.Event(), []
+
+    async def check(tree):
+        if tree == "hangs":
+            begun.set()
+            try:
+                await asyncio.Future()
+            finally:
+                stopped.append(tree)
+        return CheckReply(status="passed", text=tree)
+
+    async def replies():
+        checks = agent_checks.AgentChecks(None, lambda _, work: asyncio.create_task(work()), check)
+        first = asyncio.create_task(checks.ask("hangs"))
+        await begun.wait()
+        codes = [(await checks.ask(tree)).exit_code for tree in "123456789X1"]
+        return codes, first.cancelled(), list(stopped)
+
+    assert asyncio.run(replies()) == ([0] * 9 + [2, 0], True, ["hangs"])
+
+
+def test_an_api_model_and_a_mediator_ask_too_and_no_tree_is_checked_twice(project):
+    edits = call("run", command="echo theirs > a.txt; cyberine check; touch $DESK/asked")
+    waits = call("run", command="until [ -e $DESK/go ]; do sleep 0.05; done")
+    project.engine("mediator", mediate=f"echo both > a.txt\n{asks('resolved')}")
+    with ChatServer(calls(edits, waits), says("done")) as server:
+        project.configure_user(providers={"local": {"base_url": server.url}})
+        roles = {"mediate": "mediator", "review": "mediator"}
+        project.configure(fleet=["api:local/model"], check=COUNTS, roles=roles)
+        driver = project.start()
+        project.await_file("asked")
+        project.commit({"a.txt": "ours\n"})
+        project.signal("go")
+        assert driver.wait() == 0, driver.output.read_text()
+
+    assert "the check passed" in server.requests[-1].results[0]
+    assert on_desk(project, "resolved").endswith("exit 0\n")
+    assert (project.read("a.txt"), on_desk(project, "checks")) == ("both\n", "theirs\nboth\n")
 
 
 def test_on_the_machines_network_no_check_runs_beside_the_jobs_servers(project):
