@@ -14,6 +14,7 @@ from cyberined.model.base import evolve
 from cyberined.model.commit_message import (
     REQUESTER_TRAILER,
     RUN_TRAILER,
+    added_text,
     fallbacks,
     from_task,
     task_body,
@@ -98,9 +99,10 @@ async def landing_commit(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid,
     """Make the commit that goes onto the target. `journal` may be that of another run."""
     run, own_message = journal.run, journal.run.delivery.message
     target, body = run.config.target, task_body(run.title, await _task(journal))
+    added = [added_text(one.text, one.question) for one in run.followed_instructions]
     if await squashes(journal, tip):
         own = await work_messages(journal)
-        messages = own if own_message else [with_text(own[0], body), *own]
+        messages = own if own_message else [with_text(own[0], body, *added), *own]
         commit = NewCommit(tree, [tip], messages, target)
     else:
         into = "" if target in ("main", "master") else f" into {target}"
@@ -109,7 +111,7 @@ async def landing_commit(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid,
         plainer = fallbacks(with_text(subject, title))
         # A hook may require in a merge's message what another adds only to a commit's.
         hooked = (await ctx.repo.store.read_commit(work)).message
-        messages = [with_text(f"{subject}: {title}", body), *plainer, hooked]
+        messages = [with_text(f"{subject}: {title}", body, *added), *plainer, hooked]
         commit = NewCommit(tree, [tip, work], messages, target, is_merge=True)
     with_id = [with_trailer(message, RUN_TRAILER, run.id) for message in commit.messages]
     if run.requester:

@@ -14,7 +14,9 @@ _REMOTE_ANSWERS_SECONDS = 10
 
 
 class _ConflictError(Exception):
-    pass
+    def __init__(self, paths: tuple[str, ...]) -> None:
+        super().__init__(abbreviate_list(paths))
+        self.paths = paths
 
 
 async def catch_up(ctx: RunContext) -> None:
@@ -25,13 +27,15 @@ async def catch_up(ctx: RunContext) -> None:
     with suppress(UnreachableError):
         tip = await target_tip(ctx, _REMOTE_ANSWERS_SECONDS)
     event, new = f"it goes on from {base[:12]}", {}
+    conflicts: tuple[str, ...] = ()
     if tip and tip != base and ctx.run.may_catch_up and await is_ancestor(ctx.git, base, tip):
         try:
             new = await _rebased(ctx, tip)
             event = f"it goes on from {target} at {tip[:12]}"
         except _ConflictError as error:
             event += f", as its work conflicts with {target} in {error}"
-    await ctx.update(event, lambda run: run.caught_up(new))
+            conflicts = error.paths
+    await ctx.update(event, lambda run: run.caught_up(new, conflicts))
 
 
 async def _rebased(ctx: RunContext, tip: Oid) -> dict[Oid, Oid]:
@@ -42,7 +46,7 @@ async def _rebased(ctx: RunContext, tip: Oid) -> dict[Oid, Oid]:
     async def rebase(commit: Oid, base: Oid, onto: Oid) -> Oid:
         rebased = await ctx.steps.rebase(commit, base, onto)
         if rebased.conflicts:
-            raise _ConflictError(abbreviate_list(rebased.conflicts))
+            raise _ConflictError(rebased.conflicts)
         return rebased.commit
 
     pieces = (*work.candidates, *work.open_chunks, *filter(None, [work.merged]))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from cyberined.errors import CyberineError
 from cyberined.git.checkout import uncommitted
+from cyberined.git.commits import tree_of
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
 from cyberined.judging.baseline import learn_baseline, run_check
@@ -25,10 +26,10 @@ from cyberined.lifecycle.forge_sync import conclude
 from cyberined.lifecycle.items import cancel_items
 from cyberined.lifecycle.pull_request import propose, take_up_feedback
 from cyberined.lifecycle.start import WaitInQueue, start_run
+from cyberined.model.agent_answers import read_review
 from cyberined.model.base import evolve
 from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import ranked
-from cyberined.model.gate import is_review_due, why_not_reviewed
 from cyberined.model.names import CLAIMS, FINAL, Oid, result_ref
 from cyberined.model.pause import Pause
 from cyberined.model.policy import next_step
@@ -52,10 +53,12 @@ from cyberined.modes.turns import (
     repair_for_disputes,
     repair_of,
     take_due_turn,
+    turn_before_check,
     turn_for_instructions,
 )
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
+from cyberined.runs.lessons import withdraw_lessons
 from cyberined.runs.pauses import wait_out
 from cyberined.sandbox.choice import sandbox_for
 from cyberined.system.tasks import first_of
@@ -256,6 +259,10 @@ async def _run_mode(ctx: RunContext) -> ModeOutcome:
         decider = judge if work.asked[-1] == "judge" else synthesize
         return await decider(ctx, work.contest, await recheck_amended(ctx))
     told = None if settings.manual else run.last_addressee
+    if work.contest and not settings.manual:
+        names = [told] if told and told != MERGED else list(work.contest.competitors())
+        if len(names) == 1 and (turn := await turn_before_check(ctx, work.contest, names[0])):
+            return turn
     if work.contest and told and told != MERGED:  # its rivals have not had the instruction
         if not work.find(told):
             await ctx.enter("working")
@@ -294,7 +301,9 @@ async def _revise(ctx: RunContext) -> Stop | Turn | None:
     text = f"the last turn {why}, so the result is the one before it"
     await ctx.journal.notice(text + (f"; that turn is kept at {work.ref}" if work.ref else ""))
     # After a mere repair, the result's own doubts say what is wrong with it.
-    doubt = Doubt(kind="blocked", detail=text) if work.gave_up or ctx.run.instructions else None
+    missed = tuple(one.id for one in ctx.run.missed_instructions)
+    is_in_doubt = work.gave_up or ctx.run.instructions
+    doubt = Doubt(kind="blocked", detail=text, instructions=missed) if is_in_doubt else None
     await ctx.update("the result stays", lambda run: run.without_revision(doubt))
     return None
 
@@ -327,16 +336,29 @@ async def _review(ctx: RunContext) -> Turn | None:
         await ctx.update(f"{rival.name} wins: {why}", lambda run: run.revise(rival, doubts, why))
         return None
     await _note_new_tests(ctx)
-    if not is_review_due(ctx.run):
-        why_not = why_not_reviewed(ctx.run)
+    if not ctx.run.is_review_due:
+        why_not = ctx.run.why_not_reviewed
         event = f"not reviewed: {why_not}" if why_not else "landing"
         await ctx.update(event, lambda run: run.enter("landing"))
         return None
     await ctx.enter("in review")
     review = await ask_reviewer(ctx, evolve(work, commit=result.version), result.doubts)
+    if review.verdict == "approve" and result.earlier and result.earlier.review.has_findings:
+        await _withdraw_disputed_lessons(ctx)
     await _note_new_tests(ctx)
     await ctx.update(f"review: {review.verdict}", lambda run: run.add_review(review))
     return None
+
+
+async def _withdraw_disputed_lessons(ctx: RunContext) -> None:
+    """Remove the lessons of earlier reviews of the very files that the latest has approved."""
+    *earlier, last = (job for job in await ctx.journal.results(JobResult) if job.name == "review")
+    tree, lessons = await tree_of(ctx.git, last.start), set[str]()
+    for job in earlier:
+        if await tree_of(ctx.git, job.start) == tree:
+            lessons.update(read_review(job.answer).lessons)
+    if lessons := lessons.difference(read_review(last.answer).lessons):
+        await withdraw_lessons(ctx.repo.store, ctx.run.id, lessons)
 
 
 def _rival_that_passes_upheld_tests(run: Run) -> Candidate | None:

@@ -69,7 +69,8 @@ def _result_of(run: Run) -> Oid | None:
 async def write_verdict(journal: Journal, run: Run) -> None:
     """Attach the verdict on `run`, which may be a state that is about to be recorded."""
     full = await report(journal, run)
-    note = _verdict(full, await _latest_check(journal.repo, full))
+    check = await _latest_check(journal.repo, full)
+    note = _verdict(evolve(full, instructions=run.followed_instructions), check)
     for commit in filter(None, (full.request, full.landed)):
         await journal.attach_note(VERDICT_NOTES, commit, note)
 

@@ -55,6 +55,12 @@ def task_body(title: str, task: str) -> str:
     return re.sub(r"(?im)^(?=#|---|diff --git|Cyberine-)", " ", "\n".join(lines))
 
 
+def added_text(text: str, question: str | None) -> str:
+    """Make a paragraph of what the user has added to a task, or has answered to a question."""
+    label = f'In answer to "{one_line(question)}"' if question else "Added to the task"
+    return task_body("", f"{label}: {text}")
+
+
 def work_message(own: Sequence[str], from_the_task: str) -> str:
     """Combine an agent's commit messages, and keep the task's references such as "Closes #12"."""
     messages = [

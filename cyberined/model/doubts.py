@@ -14,6 +14,7 @@ from cyberined.text import abbreviate_list, count, one_line
 DoubtKind = Literal[
     "risk",
     "reject",
+    "unreviewed",
     "blocked",
     "unfinished",
     "empty-chunk",
@@ -45,6 +46,7 @@ class DoubtRule(NamedTuple):
 RULES: dict[DoubtKind, DoubtRule] = {
     "risk": DoubtRule("review", is_about_the_task=True),
     "reject": DoubtRule("review", holds_always=True, is_about_the_task=True),
+    "unreviewed": DoubtRule("review", is_about_the_task=True),
     "blocked": DoubtRule("job", holds_always=True, is_about_the_task=True),
     "unfinished": DoubtRule("job", is_about_the_task=True),
     "empty-chunk": DoubtRule("job"),
@@ -81,6 +83,8 @@ class Doubt(FrozenModel):
     tests: tuple[str, ...] = ()
     output: str | None = None
     """Of the check without the edits to guarded files."""
+    instructions: tuple[str, ...] = Field(default=(), exclude_if=lambda ids: not ids)
+    """The ids of the user's instructions that the result was made without."""
 
     @classmethod
     def of_left_out(cls, whose: str, paths: Sequence[str], ref: str | None) -> Self:
@@ -166,6 +170,7 @@ def about_the_job(doubts: Sequence[Doubt]) -> tuple[Doubt, ...]:
 STANDING_REJECTION = Doubt(
     kind="reject", detail="a review rejected an earlier version, and none has approved it since"
 )
+UNREVIEWED = Doubt(kind="unreviewed", detail="it has not been reviewed")
 
 
 class Review(FrozenModel):
@@ -196,7 +201,7 @@ class Review(FrozenModel):
 
     def applied_to(self, doubts: Sequence[Doubt]) -> tuple[Doubt, ...]:
         """Return a result's doubts as this review leaves them. Only a `risk` lifts no rejection."""
-        lifted = {"risk", "risk" if self.verdict == "risk" else "reject"}
+        lifted = {"unreviewed", "risk", "risk" if self.verdict == "risk" else "reject"}
         lifted |= {"guarded"} if self.tests_justified else set()
         kept = tuple(doubt for doubt in doubts if doubt.kind not in lifted)
         if self.verdict == "approve":

@@ -69,7 +69,7 @@ def objection_to_order(
 def objection_to_result(run: Run) -> Held | Ready | None:
     """Return the part of `objection` that is known before the tree has been made and checked."""
     result, settings = run.decided, run.config.settings
-    if result.revision or run.work.turn or run.uninstructed or is_review_due(run):
+    if result.revision or run.work.turn or run.uninstructed or run.is_review_due:
         return Held(cause="unreviewed")
     if result.is_consented:
         return None
@@ -88,21 +88,6 @@ def objection_to_result(run: Run) -> Held | Ready | None:
         return held if doubts else None
     is_unapproved = result.review is not None and result.review.holds_always
     return held if is_unapproved or any(doubt.rule.holds_always for doubt in doubts) else None
-
-
-def why_not_reviewed(run: Run) -> str | None:
-    """Say why the result gets no review, unless that is because a person has chosen it."""
-    result = run.decided
-    if result.review or result.is_picked:
-        return None
-    why = run.config.settings.why_not_reviewed(is_empty=result.version == run.config.start)
-    gave_up = run.result_work.gave_up and any(doubt.kind == "blocked" for doubt in result.doubts)
-    return why or ("its agent says that it is not done" if gave_up else None)
-
-
-def is_review_due(run: Run) -> bool:
-    result = run.decided
-    return not (result.review or result.is_picked or result.is_consented or why_not_reviewed(run))
 
 
 def _objection_to_proposal(run: Run) -> Held | None:

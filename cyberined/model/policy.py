@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Literal
 
 from cyberined.model.base import FrozenModel
-from cyberined.model.gate import is_review_due
 from cyberined.model.run import Run
 from cyberined.model.selection import SYNTHESIS
 from cyberined.model.states import Active, Held, Landed, Verb, Waiting
@@ -26,7 +25,7 @@ def next_step(run: Run) -> Step:
         return "select"
     if result.revision:
         return "revise"
-    if is_review_due(run) or not _is_in_stage(run, "landing"):
+    if run.is_review_due or not _is_in_stage(run, "landing"):
         return "review"
     has_findings = result.review is not None and result.review.has_findings
     return "repair" if has_findings and run.may_repair and not result.is_users_choice else "deliver"

@@ -10,7 +10,7 @@ from pydantic import Field
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.model.agent_answers import read_notes
 from cyberined.model.base import FrozenModel, evolve, now
-from cyberined.model.doubts import Doubt, Review, Take, about_the_job
+from cyberined.model.doubts import UNREVIEWED, Doubt, Review, Take, about_the_job
 from cyberined.model.engine import EngineSpec, Usage
 from cyberined.model.items import BacklogState, ItemState, Prerequisite
 from cyberined.model.names import Oid, RunId, WaitPhase
@@ -48,7 +48,7 @@ from cyberined.model.states import (
 )
 from cyberined.model.steps import CheckResult, JobResult, PlanResult, Prompt, StepResult
 from cyberined.model.work import Allowance, Instruction, Turn, Work
-from cyberined.text import abbreviate_list
+from cyberined.text import abbreviate_list, one_line
 
 _CALLS_FOR_EACH_PART = 4
 """A job and its review, and a second try at each."""
@@ -266,6 +266,34 @@ class Run(FrozenModel):
                 return piece
         return None
 
+    @property
+    def missed_instructions(self) -> tuple[Instruction, ...]:
+        """The instructions whose turn has not yet made a version of the result."""
+        if not (result := self.result):
+            return ()
+        revision, delivery = result.revision, self.delivery
+        # A pull request's comment gets its turn as feedback, and so is never marked as due.
+        has_feedback = delivery.proposal and (delivery.feedback or self.work.turn or revision)
+
+        def is_missed(one: Instruction) -> bool:
+            name = one.name or result.author
+            piece = (
+                revision.previous if revision and revision.name == name else self.work.find(name)
+            )
+            is_awaited = one.is_due or (has_feedback and name != MERGED)
+            return bool(is_awaited and piece and one.id not in piece.told)
+
+        return tuple(filter(is_missed, self.instructions))
+
+    @property
+    def followed_instructions(self) -> tuple[Instruction, ...]:
+        """The instructions that the result was made with. Without a result, all of them."""
+        if not (result := self.result):
+            return self.instructions
+        missed = {one for doubt in (*result.doubts, *self.omissions) for one in doubt.instructions}
+        names = (None, MERGED, result.author, result.choice.winner)
+        return tuple(one for one in self.instructions if one.name in names and one.id not in missed)
+
     # What follows from the work
 
     @property
@@ -298,9 +326,40 @@ class Run(FrozenModel):
 
     @property
     def doubts(self) -> tuple[Doubt, ...]:
-        """The doubts that the user is shown: of the result, and of a merge that holds it."""
+        """The doubts that the user is shown: of the result, and of how the run has stopped."""
+        of_result = self.result.doubts if self.result else ()
         on_merge = self.status.doubts if isinstance(self.status, Held) else ()
-        return tuple(dict.fromkeys((*(self.result.doubts if self.result else ()), *on_merge)))
+        return tuple(
+            dict.fromkeys((*of_result, *on_merge, *(() if self.active else self.omissions)))
+        )
+
+    @property
+    def omissions(self) -> tuple[Doubt, ...]:
+        """What is still due for the result, as doubts: turns for instructions, and its review."""
+        doubts = tuple(
+            Doubt(
+                kind="unfinished",
+                detail=f'it was made without the instruction "{one_line(one.text)}"',
+                instructions=(one.id,),
+            )
+            for one in self.missed_instructions
+        )
+        return (*doubts, UNREVIEWED) if self.result and self.is_review_due else doubts
+
+    @property
+    def why_not_reviewed(self) -> str | None:
+        """Why the result gets no review, unless that is because a person has picked it."""
+        result = self.decided
+        if result.review or result.is_picked:
+            return None
+        why = self.config.settings.why_not_reviewed(is_empty=result.version == self.config.start)
+        if self.result_work.gave_up and any(doubt.kind == "blocked" for doubt in result.doubts):
+            return why or "its agent says that it is not done"
+        return why or ("the user took it without a review" if result.is_consented else None)
+
+    @property
+    def is_review_due(self) -> bool:
+        return not (self.decided.review or self.decided.is_picked or self.why_not_reviewed)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -471,9 +530,10 @@ class Run(FrozenModel):
             run = evolve(run, mode="swarm")
         return evolve(run, work=work, status=Active())
 
-    def caught_up(self, new: Mapping[Oid, Oid]) -> Self:
+    def caught_up(self, new: Mapping[Oid, Oid], conflicts: tuple[str, ...] = ()) -> Self:
         """Record that its commits are on the target's tip; with none given, that they stay."""
-        run, config = evolve(self, work=evolve(self.work, catches_up=False)), self.config
+        work = evolve(self.work, catches_up=False, conflicts=conflicts)
+        run, config = evolve(self, work=work), self.config
         if not new:
             return run
         if result := self.result:
@@ -509,8 +569,10 @@ class Run(FrozenModel):
         return evolve(self.instruct([told]), allowance=Allowance())
 
     def _as_it_stands(self) -> Self:
-        """Drop all that was still to change the work, as the user takes it as it is."""
-        run = self.without_revision().without_turn()
+        """Drop all that was still due, as the user takes the result as it is. Doubts say what."""
+        doubts = tuple(dict.fromkeys((*self.decided.doubts, *self.omissions)))
+        run = self.with_result(evolve(self.decided, doubts=doubts))
+        run = run.without_revision().without_turn()
         told = tuple(evolve(one, is_due=False) for one in run.instructions)
         return evolve(run, instructions=told, work=evolve(run.work, catches_up=False))
 
@@ -639,6 +701,8 @@ class Run(FrozenModel):
     def revise(self, piece: Candidate, doubts: tuple[Doubt, ...], why: str) -> Self:
         """Make a piece of work the result's next version."""
         old, version = self.decided, piece.commit or self.start_of(piece)
+        still_missed = (one for one in old.doubts if not set(one.instructions) <= set(piece.told))
+        doubts = tuple(dict.fromkeys((*doubts, *still_missed)))
         if old.revision and old.revision.made_by == "git":
             result = old.merged_by_git(version, doubts)
         else:
@@ -683,7 +747,11 @@ class Run(FrozenModel):
         """Record a `land` of the present version. It keeps the options of one that was held."""
         run, earlier = self._as_it_stands(), self.delivery.request
         result = evolve(run.decided, is_consented=True, is_forced=force or run.decided.is_forced)
-        accepted = (*(earlier.accepted_for(self.decided) if earlier else ()), *known)
+        accepted = (
+            *(earlier.accepted_for(self.decided) if earlier else ()),
+            *known,
+            *self.omissions,
+        )
         request = LandRequest(
             take=take or (earlier.take if earlier else "ignored"),
             accepted=tuple(dict.fromkeys(accepted)),

@@ -116,6 +116,8 @@ class Work(FrozenModel):
     """Whether it is yet to be put on the target's tip, as the user has asked to try again."""
     moved: dict[Oid, Oid] = Field(default_factory=dict, exclude_if=lambda moved: not moved)
     """The commits that trying again has put on the target's tip, each with what it was at first."""
+    conflicts: tuple[str, ...] = Field(default=(), exclude_if=lambda paths: not paths)
+    """The files whose conflicts kept it off the target's tip, when the user last tried again."""
     matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
     disputes: tuple[Dispute, ...] = ()
     failing_at_start: tuple[str, ...] = ()

@@ -170,9 +170,8 @@ async def check_candidate(
                 ("ahead", work), partial(evaluate_new_tests_ahead, ctx, start, work)
             )
         checking = verify(ctx, name, work, candidate.base, doubts)
-        if is_alone and not (
-            candidate.unfinished or ctx.settings.manual or ctx.settings.why_not_reviewed()
-        ):
+        is_final = is_alone and not (candidate.unfinished or ctx.run.lacked_by(candidate))
+        if is_final and not (ctx.settings.manual or ctx.settings.why_not_reviewed()):
             checking = check_while_reviewing(
                 ctx, candidate, (*_inherited(ctx, candidate), *doubts), checking
             )

@@ -21,11 +21,11 @@ from cyberined.model.base import evolve
 from cyberined.model.names import Oid
 from cyberined.model.plan import Plan
 from cyberined.model.run import Run
-from cyberined.model.selection import MERGED, Candidate, most_promising
+from cyberined.model.selection import MERGED, Candidate, Contest, most_promising
 from cyberined.model.states import Held, Question, StopError
 from cyberined.model.steps import JobResult, Prompt
 from cyberined.model.work import Turn
-from cyberined.modes.candidates import after_job, check_candidate, take_in_edits
+from cyberined.modes.candidates import after_job, candidate_from, check_candidate, take_in_edits
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.workspace.collect import collect_kept_worktrees
 
@@ -90,6 +90,17 @@ async def turn_for_instructions(ctx: RunContext, work: Candidate) -> Turn:
     return evolve(turn, evidence=evolve(turn.evidence, told=tuple(one.id for one in told)))
 
 
+async def turn_before_check(ctx: RunContext, contest: Contest, name: str) -> Turn | None:
+    """Return a turn for work with no rival that lacks an instruction, and so needs no check yet."""
+    if not (work := ctx.work.find(name)):
+        job = await ctx.first_attempt(name, contest.start)
+        work = candidate_from(ctx, name, job) if job else None
+    if not (work and ctx.run.lacked_by(work)):
+        return None
+    await ctx.update_work(f"candidate {name}: not checked", lambda old: old.with_candidate(work))
+    return await turn_for_instructions(ctx, work)
+
+
 CallAgent = Callable[[Turn, Candidate], Awaitable[JobResult]]
 """Runs the job of a turn on a piece of work."""
 
@@ -131,8 +142,9 @@ async def take_due_turn(ctx: RunContext) -> None:
     call = _call_fixer if turn.name == MERGED else _call_author
     call = _call_mediator if turn.cause == "conflict" else call
     after, changed, has_replied, tree = await take_turn(ctx, turn, before, partial(call, ctx))
-    # A reply to a review goes to the reviewer, even if no file has changed.
-    is_news = turn.cause in ("user", "conflict") or (turn.cause == "review" and has_replied)
+    # A reply goes to the reviewer even if no file has changed, unless that has read it already.
+    answers_review = turn.cause == "review" and has_replied
+    is_news = turn.cause in ("user", "conflict") or answers_review
     is_news |= ctx.run.lacked_by(after) != ctx.run.lacked_by(before)
     revises = is_news or changed or after.stopped != before.stopped
     if turn.cause == "conflict":
@@ -146,6 +158,8 @@ async def take_due_turn(ctx: RunContext) -> None:
         return run.end_turn(after, changed=changed or bool(tree), revises=revises)
 
     outcome = "is taken" if changed else "asks for a recheck" if tree else "changed nothing"
+    if turn.cause == "review" and not changed:
+        outcome += ", and replies to the review" if answers_review else ", and said nothing new"
     await ctx.update(f"{turn.name}: turn {after.turns} {outcome}", ended)
     if not ctx.run.result:
         await check_candidate(ctx, after, is_alone=changed)

@@ -4,7 +4,7 @@ A lesson is an agent's text. It is quoted to authors as advice, and no reviewer 
 Only the latest few are kept, in a commit with no parent, so a removed one leaves no history.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
 
@@ -59,6 +59,12 @@ async def read_lessons(store: Store) -> list[Lesson]:
 async def add_lessons(store: Store, run: RunId, texts: Sequence[str]) -> None:
     new = [Lesson.of(text, run) for text in texts]
     await _update(store, lambda kept: with_lessons(kept, new))
+
+
+async def withdraw_lessons(store: Store, run: RunId, texts: Collection[str]) -> None:
+    """Remove those of a run's lessons that have these texts."""
+    named = {(run, Lesson.of(text, run).id) for text in texts}
+    await _update(store, lambda kept: [one for one in kept if (one.run, one.id) not in named])
 
 
 async def remove_lessons(store: Store, names: Sequence[str]) -> list[Lesson]:

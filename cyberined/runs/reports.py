@@ -24,7 +24,6 @@ from cyberined.model.base import FORMAT, FrozenModel, now
 from cyberined.model.doubts import Doubt, Review
 from cyberined.model.engine import Usage
 from cyberined.model.evidence import Dispute, SuiteSummary
-from cyberined.model.gate import why_not_reviewed
 from cyberined.model.items import ClosingReview
 from cyberined.model.names import EDITS, FINAL, Oid, RunId
 from cyberined.model.pause import Pause
@@ -445,6 +444,8 @@ def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> di
     }
     if not is_local:
         return fields
+    if is_stalled:  # it accepts `land`, which skips the turns that are due
+        fields["doubts"] = (*run.doubts, *(one for one in run.omissions if one.instructions))
     if is_undriven:
         fields["phase"] = "waiting for a slot" if fields["standing"] == "queued" else None
     if driver and driver.is_suspended():
@@ -489,7 +490,7 @@ def _about_the_result(run: Run) -> dict[str, object]:
     result, review = run.decided, run.decided.review
     answer = read_review(review.text) if review and review.has_findings else None
     return dict(result.choice) | {
-        "not_reviewed": why_not_reviewed(run),
+        "not_reviewed": run.why_not_reviewed,
         "finding": one_line(" ".join(answer.serious) or answer.findings) if answer else None,
     }
 

@@ -368,7 +368,8 @@ class Steps:
     async def _going_on(self, spec: JobSpec, cut_off: Sequence[JobResult]) -> JobSpec:
         """Have a job go on from the files of its calls that were cut off, and in their session.
 
-        A session is told the user's instructions that it lacks, and no others.
+        A session is told the user's instructions that it lacks, and no others. Any job is told
+        what became of its work when the user tried again.
         """
         # A mediator's worktree is a merge in progress, which cannot be made from half its edits.
         if cut_off and spec.role != "mediate":
@@ -385,6 +386,14 @@ class Steps:
                 if has_session and await self._is_same_tree(job.tip, last.tip):
                     news = render("go_on", was_cut_off=True, has_moved=False, instructions=())
                     spec = evolve(spec, session=job.session, follow_up=news)
+        so_far = self._journal.run.work
+        is_on_first_base = not (so_far.began_at or spec.read_only or spec.role == "mediate")
+        conflicts = so_far.conflicts if is_on_first_base else ()
+        go_on = partial(render, "go_on", was_cut_off=False, conflicts=conflicts)
+        has_moved = spec.start in so_far.moved and bool(spec.partial or spec.turn > 1)
+        if has_moved or conflicts:
+            news = go_on(has_moved=has_moved, instructions=())
+            spec = evolve(spec, prompt=spec.prompt.followed_by(news))
         if not (spec.session and spec.follow_up):
             return spec
         jobs = [
@@ -392,8 +401,7 @@ class Steps:
         ]
         lacking = set(spec.prompt.told).difference(spec.follow_up.told, *(job.told for job in jobs))
         told = [one for one in self._journal.run.instructions if one.is_due and one.id in lacking]
-        has_moved = any(job.start != spec.start for job in jobs)
-        news = render("go_on", was_cut_off=False, has_moved=has_moved, instructions=told)
+        news = go_on(has_moved=any(job.start != spec.start for job in jobs), instructions=told)
         return evolve(spec, follow_up=spec.follow_up.followed_by(news))
 
     async def _put_on(self, start: Oid, job: JobResult) -> JobResult:

@@ -251,7 +251,7 @@ class World:
         return run.revise(run.work.named("a"), (), "it had a further turn")
 
     def _review(self, run):
-        if not gate.is_review_due(run):
+        if not run.is_review_due:
             return run.enter("landing")
         verdicts = ["approve"] * 3 + ["risk"] + ([] if self.is_gentle else ["reject"])
         return run.add_review(runs.REVIEWS[self.random.choice(verdicts)])

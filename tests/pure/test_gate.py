@@ -71,6 +71,7 @@ class TestDoubts:
     UNDER_EACH_POLICY = (
         # The kind, and the answers under `verified`, `always` and `never`.
         ("risk", "doubts goes ready"),
+        ("unreviewed", "doubts goes ready"),
         ("unfinished", "doubts goes ready"),
         ("empty-chunk", "doubts goes ready"),
         ("left-out", "doubts goes ready"),

@@ -143,3 +143,23 @@ class TestARecheck:
 
         assert project.json("land", "r")["merge"] == "merged"
         assert project.calls() == ["a implement", "a fix"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "reviews", "code", "lessons"),
+    [("The spec wants x.", 2, 0, []), ("I like x.", 2, 3, ["No x."]), ("Added.", 1, 3, ["No x."])],
+)
+def test_a_reply_is_reviewed_once_if_it_is_new_and_can_withdraw_the_lesson(
+    project, reply, reviews, code, lessons
+):
+    with_reviewer(
+        project,
+        f'if grep -q "The spec wants" "$CYBERINE_PROMPT_FILE"; then {APPROVE}\n'
+        "else echo SERIOUS: It has x.; echo LESSON: No x.; echo VERDICT: reject; fi",
+    )
+    project.engine("a", by_turn("echo 1 > x.txt; echo Added.", f"echo {reply}"))
+
+    project.run(code=code)
+
+    assert (len(project.calls("implement")), len(project.calls("review"))) == (2, reviews)
+    assert [text for text in ["No x."] if text in project.cli("lessons").stdout] == lessons

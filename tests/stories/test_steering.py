@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.project import APPROVE, chunk, eventually, picks
 
 WRITES_THEN_HANGS = "echo half >> x.txt; touch $DESK/began; sleep 600"
@@ -60,6 +62,49 @@ def test_what_is_told_in_any_phase_reaches_the_agent_the_reviewer_and_the_landin
     assert (project.landings(), project.read("x.txt").split()) == (["r"], ["half", *told])
     assert len(project.calls("implement")) == 5
     assert all(text in project.prompt("a review") for text in told)
+    assert project.verdict()["instructions"] == told
+    message = project.git("log", "-1", "--format=%B")
+    assert all(f"Added to the task: {text}" in message for text in told)
+
+
+def test_an_instruction_during_the_check_goes_to_the_author_before_any_check_or_review(project):
+    project.engine("a", f"echo x >> x.txt; {notes('tabs')}", review=APPROVE)
+    project.configure(roles={"review": "a"})
+    on_old_work = f"echo ran >> $DESK/checks; {hangs_once('checking')}"
+    check = f'if [ "$(cat x.txt)" = x ]; then {on_old_work}; fi'
+    driver = project.start("--fleet=a", f"--check={check}")
+    project.await_file("checking")
+
+    project.cli("tell", "r", "Use tabs")
+
+    assert (driver.wait(), project.read("x.txt")) == (0, "x\nx\ntabs\n")
+    assert (project.desk / "checks").read_text() == "ran\n"
+
+
+@pytest.mark.parametrize("phase", ["turn", "check"])
+def test_landing_a_cancelled_run_says_what_was_never_done(project, phase):
+    hang = hangs_once("due")
+    turn = f"echo y > y.txt; {hang if phase == 'turn' else 'true'}"
+    work = f"if [ -e x.txt ]; then {turn}; else echo x > x.txt; fi"
+    project.engine("a", work, review=f"{hangs_once('reviewing')}; {APPROVE}")
+    project.configure(roles={"review": "a"})
+    driver = project.start("--fleet=a", f"--check=if [ -e y.txt ]; then {hang}; fi")
+    project.await_file("reviewing")
+    eventually(lambda: project.state()["phase"] == "in review", "the result")
+    project.cli("tell", "r", "Add y", "--bg")
+    project.await_file("due")
+    cancelled = project.json("cancel", "r")
+    driver.wait()
+
+    landed = project.json("land", "r")
+
+    doubts = ['it was made without the instruction "Add y"', "it has not been reviewed"]
+    verdict = project.verdict()
+    assert [one["detail"] for one in cancelled["doubts"]] == verdict["doubts"] == doubts
+    assert all(doubt in landed["reason"] for doubt in doubts)
+    assert verdict["not_reviewed"] == "the user took it without a review"
+    assert "instructions" not in verdict
+    assert "Add y" not in project.git("log", "-1", "--format=%B")
 
 
 def test_a_contest_goes_on_and_a_winner_that_had_finished_gets_a_turn(project):
@@ -157,6 +202,9 @@ def test_runs_that_lacked_anothers_work_go_on_from_the_tip_with_their_own(projec
     assert project.read("empty.txt") == "needed\n"
     assert project.read("half.txt") == project.read("cut.txt") == "half\nhalf\nneeded\n"
     assert f"from {start[:12]}, as its work conflicts with main in needed.txt" in stays.stderr
+    assert "conflicts with them in:\n| needed.txt" in project.prompt("clash implement")
+    for name in ("empty", "half", "cut"):
+        assert "# The branch has moved\n" in project.prompt(f"{name} implement")
 
 
 def test_a_timeout_names_its_setting_and_trying_again_takes_the_new_value(project):
