@@ -99,4 +99,6 @@ class RunQueue:
 def _agents_for(run: Run) -> int:
     """Count the agents that a run in progress may have at work on this machine."""
     is_idle = run.pause and run.pause.engine and run.pause.holds_at(now())
-    return 0 if is_idle or run.config.on_workers else run.config.settings.width
+    # With one agent at a time, each item starts from the last one's landing, and so needs no merge.
+    is_done = run.item and run.phase == "landing" and run.config.settings.limits.agents > 1
+    return 0 if is_idle or is_done or run.config.on_workers else run.config.settings.width

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePosixPath
 
-from cyberined.git.commits import tree_of
+from cyberined.git.commits import merge_base, tree_of
 from cyberined.git.diff import changes, files_matching
 from cyberined.judging.flaky import broken_by_the_result, unsteady_tests
 from cyberined.model.base import evolve
@@ -25,6 +25,7 @@ from cyberined.text import abbreviate_list, count, one_line
 
 _MAX_FLAKY = 5
 """More failures than this at once are not put down to chance."""
+_SECOND_CHECK = "check-at-start-again"
 
 
 async def learn_baseline(ctx: RunContext) -> None:
@@ -32,7 +33,11 @@ async def learn_baseline(ctx: RunContext) -> None:
     start = ctx.config.start
     if await ctx.steps.known_check(start):
         await check_at(ctx, start)
-    elif ctx.may_check_ahead and await _may_report_tests(ctx, start):
+    elif (
+        ctx.may_check_ahead
+        and await _may_report_tests(ctx, start)
+        and not await tests_of_the_parts(ctx)
+    ):
 
         async def after_the_agents() -> None:
             await ctx.steps.agents_have_started()  # so that they get the warm worktrees
@@ -51,13 +56,34 @@ async def _may_report_tests(ctx: RunContext, start: Oid) -> bool:
     return bool(await ctx.steps.shared(("testable files", start), finding))
 
 
+async def tests_of_the_parts(ctx: RunContext) -> SuiteResults | None:
+    """Unite the tests of the target's tip and of the unlanded work that make up an item's start.
+
+    Return None unless each part is known to pass all its tests, and the start itself is unknown.
+    """
+    start, item = ctx.config.start, ctx.run.item
+
+    async def find() -> SuiteResults | None:
+        if not (item and item.stands_on) or await ctx.steps.known_check(start):
+            return None
+        target = await ctx.repo.store.resolve(ctx.config.target_ref)
+        tip = target and await merge_base(ctx.git, start, target)
+        passed: dict[str, None] = {}
+        for part in (tip, *(one.version for one in item.stands_on)):
+            check = await ctx.steps.known_check(part) if part else None
+            if not (check and check.passes_every_test):
+                return None
+            passed |= dict.fromkeys(check.tests.passed if check.tests else ())
+        return SuiteResults(passed=tuple(passed))
+
+    return await ctx.steps.shared(("tests of the parts", start), find)
+
+
 async def check_at(ctx: RunContext, start: Oid) -> CheckResult | None:
     """Return the check of a commit that has no agent's work in it, from any run."""
 
     async def find() -> CheckResult | None:
-        check = await ctx.steps.known_check(start) or await ctx.steps.check(
-            "check-at-start", start, is_baseline=True
-        )
+        check = await ctx.steps.baseline_check(start)
         if check and check.failed_tests:
             await _note_failures(ctx, start, [test.name for test in check.failed_tests])
         return check
@@ -80,7 +106,7 @@ async def check_afresh_at(ctx: RunContext, start: Oid, beside: CheckResult) -> C
     if beside.tree == await tree_of(ctx.git, start):
         return beside
     again = ("afresh", beside.tree)
-    check = await ctx.steps.check("check-at-start-again", start, again=again, is_baseline=True)
+    check = await ctx.steps.check(_SECOND_CHECK, start, again=again, is_baseline=True)
     assert check
     return check
 
@@ -91,6 +117,11 @@ async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResu
         return None
     if check.tests is None and not await _may_report_tests(ctx, start):
         return None
+    # Checking an item's start could say nothing against work that passes all its parts' tests.
+    if check.passes_every_test and start == ctx.config.start:
+        parts = await tests_of_the_parts(ctx)
+        if parts and not (check.tests or SuiteResults()).missing_since(parts):
+            return parts
     at_start = await check_at(ctx, start)
     before = at_start.tests if at_start else None
     if before and len(check.failures_beyond(before)) < len(check.failed_tests):
@@ -143,12 +174,9 @@ async def summary_of(ctx: RunContext, check: CheckResult, start: Oid) -> SuiteSu
     missing = now.missing_since(before) if before and check.status != "failed" else []
     if before and missing:
         moved = await _moved_files(ctx, start, check.commit)
-        if missing := now.missing_since(before := before.with_moved_files(moved)):
-            # A name with a random or a timed part is missing from the start's next check too.
-            again = (await check_afresh_at(ctx, start, check)).tests
-            missing = (
-                now.missing_since_both(before, again.with_moved_files(moved)) if again else missing
-            )
+        missing = now.missing_since(before := before.with_moved_files(moved))
+        if again := await _second_results_at(ctx, start, check, missing):
+            missing = now.missing_since_both(before, again.with_moved_files(moved))
     lists = {
         "failed": now.failed_names,
         "missing": missing,
@@ -157,6 +185,22 @@ async def summary_of(ctx: RunContext, check: CheckResult, start: Oid) -> SuiteSu
     }
     cut = {key: tuple(names[:MAX_LISTED_TESTS]) for key, names in lists.items()}
     return SuiteSummary(passed=len(now.passed), **cut)
+
+
+async def _second_results_at(
+    ctx: RunContext, start: Oid, check: CheckResult, missing: Sequence[str]
+) -> SuiteResults | None:
+    """Return a second check's results for the start, if the missing tests' names may vary.
+
+    A name with a random or a timed part is in no other check, whether of the start or of the work.
+    """
+    tree, unseen = await tree_of(ctx.git, start), set(missing)
+    for other in reversed(await ctx.journal.results(CheckResult)) if missing else ():
+        if other.tests and other.tree != tree:
+            unseen.difference_update(other.tests.executed)
+        elif other.tests and other.name == _SECOND_CHECK and ctx.run.attempt == 1:
+            return other.tests
+    return (await check_afresh_at(ctx, start, check)).tests if unseen else None
 
 
 async def _moved_files(ctx: RunContext, start: Oid, commit: Oid) -> dict[str, str]:

@@ -147,7 +147,6 @@ async def verify(
         )
     found = await _checked(ctx, name, commit, start, doubts)
     commit, check, all_doubts = found.commit, found.check, list(found.doubts)
-    tests = await summary_of(ctx, check, start) if check else None
     if await changes(ctx.git, base, commit, [SETTINGS_FILE]):
         all_doubts.append(Doubt(kind="settings", detail=f"it changes {SETTINGS_FILE}"))
     if check and check.status == "known-failures" and ctx.settings.known_failures == "hold":
@@ -157,8 +156,10 @@ async def verify(
             all_doubts.append(doubt)
         if doubt := await without_edits_to_hooks(ctx, name, start, commit):
             all_doubts.append(doubt)
-        if check and tests:
-            all_doubts += await doubts_about_tests(ctx, check, start, tests)
+    # This comes last, as the old test files' results may spare a second check of the start.
+    tests = await summary_of(ctx, check, start) if check else None
+    if check and check.ok and tests:
+        all_doubts += await doubts_about_tests(ctx, check, start, tests)
     return CheckVerdict(commit, check, tuple(all_doubts), tests)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from cyberined.git.commits import commit_tree
 from cyberined.git.diff import Change, changes, with_changes
-from cyberined.judging.baseline import check_at, run_check
+from cyberined.judging.baseline import check_at, run_check, tests_of_the_parts
 from cyberined.judging.guarded_edits import guarded_changes
 from cyberined.judging.guarded_files import is_plain_test
 from cyberined.model.base import evolve
@@ -94,7 +94,7 @@ async def try_tests(
     async def trial(name: str) -> Trial:
         crossed = await _with_tests_of(ctx, await _Side.of(ctx, start, commits[name]), suite)
         step = f"cross-{name}-with-{author.split()[-1]}"
-        run = partial(ctx.steps.check, step, crossed)
+        run = partial(ctx.steps.check, step, crossed, built_on=commits[name])
         first = await run(files=suite.test_files)
         first = first if first and first.has_results else await run()
         passed = first.tests.passed if first and first.tests else ()
@@ -202,11 +202,13 @@ def _evaluating(ctx: RunContext, start: Oid, result: Oid) -> asyncio.Task[NewTes
         files = winner.test_files if ctx.settings.check_files else []
         with_them = await run(files=files) if files else None
         if not (with_them and with_them.has_results):
-            if known:
+            if known or ctx.run.item:
                 return None  # it is not worth a run of a whole suite
             with_them = await run()
         if with_them and with_them.ok:
             return "pass-at-start"
+        if await tests_of_the_parts(ctx):  # no test is known to fail without them
+            return "fail-at-start"
         without = await check_at(ctx, start)
         if not (with_them and without and with_them.failed_tests and without.tests):
             return "fail-at-start" if without and without.ok else "inconclusive"

@@ -33,6 +33,7 @@ from cyberined.model.steps import CheckResult
 from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, escape_controls, last_lines
 from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
+from cyberined.workspace.incremental import CACHED_SOURCES
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,16 @@ async def _find_guarded_edits(ctx: RunContext, start: Oid, commit: Oid) -> Guard
 
 
 async def start_restored_tests(ctx: RunContext, name: str, start: Oid, commit: Oid) -> None:
-    """Run the old test files beside the whole check, if they are all that has to run."""
+    """Run the old test files beside the whole check, if they are all that has to run.
+
+    Those that must be compiled wait for that check instead, so that they can use its build.
+    """
     if ctx.settings.check_files and not ctx.settings.why_not_reviewed():
         edits = await GuardedEdits.of(ctx, start, commit)
+        if ctx.settings.incremental and any(
+            one.path.endswith(CACHED_SOURCES) for one in edits.tests
+        ):
+            return
         undo = await _not_left_to_the_reviewer(ctx, edits, next(_restorations(edits)))
         await _old_tests_pass_alone(ctx, f"check-{name}-guarded", commit, undo)
 
@@ -214,9 +222,9 @@ async def _old_tests_pass_alone(
         return False
     if not all(is_plain_test(one.path) and not one.deleted for one in undo):
         return False
-    files = [one.path for one in undo]
-    check = await ctx.steps.check(name, await _restored(ctx, commit, undo), files=files)
-    return bool(check and check.has_results and check.status == "passed" and not check.failed_tests)
+    restored, files = await _restored(ctx, commit, undo), [one.path for one in undo]
+    check = await ctx.steps.check(name, restored, files=files, built_on=commit)
+    return bool(check and check.has_results and check.passes_every_test)
 
 
 async def _lacks_only_tests(

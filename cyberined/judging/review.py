@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Collection, Coroutine, Sequence
+from functools import partial
 from typing import Any
 
 from cyberined.engines.registry import agent_settings
@@ -185,7 +186,8 @@ async def check_while_reviewing(
 ) -> CheckVerdict:
     """Await a check. If it is slow, start the review that will be due if it finds nothing.
 
-    The review is a recorded step, so the run gets its answer when it asks for it later.
+    The review is a recorded step, so the run gets its answer when it asks for it later. Until then
+    the run goes on, so that other items can start on its work.
     """
     # A reviewer that runs the code could disturb the check in the machine's own services.
     if ctx.user_only.network == "host" or ctx.user_only.host_ports:
@@ -197,19 +199,17 @@ async def check_while_reviewing(
         check = tasks.create_task(checking)
         if (await asyncio.wait([check], timeout=_SLOW_CHECK_SECONDS))[0]:
             return await check
-        review = tasks.create_task(ask_reviewer(ctx, work, doubts))
-        verdict = await check
-        is_as_expected = verdict.commit == work.commit and set(verdict.doubts) <= set(doubts)
-        has_artifacts = verdict.check and verdict.check.artifacts and verdict.check.artifacts.files
-        if (
-            verdict.failure
-            or has_artifacts
-            or not is_as_expected
-            or await _failures_seen(ctx, verdict.tests)
-        ):
-            review.cancel()
-    if review.cancelled():
-        await ctx.steps.recover()
+        await ctx.steps.call_ahead(partial(ask_reviewer, ctx, work, doubts))
+    verdict = await check
+    is_as_expected = verdict.commit == work.commit and set(verdict.doubts) <= set(doubts)
+    has_artifacts = verdict.check and verdict.check.artifacts and verdict.check.artifacts.files
+    if (
+        verdict.failure
+        or has_artifacts
+        or not is_as_expected
+        or await _failures_seen(ctx, verdict.tests)
+    ):
+        await ctx.steps.recover()  # which stops the review
     return verdict
 
 

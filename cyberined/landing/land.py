@@ -1,7 +1,7 @@
 """Landing a result on its target, and undoing that."""
 
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 
 from cyberined.errors import CyberineError
@@ -46,6 +46,8 @@ from cyberined.text import abbreviate_list, escape_controls
 from cyberined.workspace.hooks_and_drivers import NewCommit
 
 _LAST_LOOK_SECONDS = 10
+_CHECKS_TO_WAIT = 2
+"""An item waits for others to land with for at most this many times the length of its check."""
 
 
 class Lander:
@@ -59,6 +61,16 @@ class Lander:
         self._ctx, self._queue = ctx, MergeQueue(ctx.repo, ctx.config.target)
         self._place = AsyncExitStack()
         self._lock: Lock | None = None
+
+    @asynccontextmanager
+    async def expected(self) -> AsyncIterator[None]:
+        """Let other items know that this one may land soon. It leaves the queue at the end."""
+        run = self._ctx.run
+        async with self._queue.listed_as("in-progress", run.id) if run.item else nullcontext():
+            try:
+                yield
+            finally:
+                await self.leave_queue()
 
     async def land(self) -> Stop:
         """Land the result if it is to land, and say how the run ends. May raise `HeldError`."""
@@ -185,7 +197,8 @@ class _Landing(_ToTarget):
             found := await unrecorded_landing(ctx.git, ctx.run, tip)
         ):
             raise HeldError(Held(cause="landed-before", detail=found[:12]))
-        others = await self._queue.others_waiting(ctx.run.id)
+        await self._wait_for_a_batch(own)
+        others = await self._queue.others("waiting", ctx.run.id)
         others += await self._dependants.of([ctx.run, *(journal.run for journal in others)])
         batch = await batch_on(ctx, own, tip, others)
         if len(batch) > 1 and (passing := await passing_part(ctx, batch, tip)):
@@ -223,6 +236,17 @@ class _Landing(_ToTarget):
             for journal, _ in entries:
                 await journal.update("that landing is made anew", Run.after_lost_race)
             raise
+
+    async def _wait_for_a_batch(self, own: Oid) -> None:
+        """Have an item whose merge needs another check wait for those that could share it.
+
+        They would land after that check in any case, and each need one more.
+        """
+        ctx, checks = self._ctx, await self._ctx.journal.results(CheckResult)
+        is_checked = latest_check_of(checks, await tree_of(ctx.git, own))
+        if ctx.run.item and not (is_checked or ctx.run.delivery.request):
+            longest = max((check.seconds for check in checks), default=0)
+            await self._queue.wait_for_others(ctx.run.id, _CHECKS_TO_WAIT * longest)
 
     async def _record_and_move(self, tip: Oid, entries: Sequence[RunCommit]) -> None:
         # Each commit is recorded first, so a command either comes before this, or too late.

@@ -4,9 +4,10 @@ The queue is made of locks alone, so a driver that dies just leaves it.
 """
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from cyberined.git.branch_update import recover_branch_update
 from cyberined.git.commits import is_ancestor
@@ -26,11 +27,15 @@ from cyberined.model.names import Oid, RunId, escaped
 from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
 from cyberined.model.run_json import UnreadableRunError
+from cyberined.model.steps import JobResult
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
 from cyberined.system.locks import Lock, holding, is_held
+from cyberined.system.tasks import Backoff
 
 _MAX_WAIT_SECONDS = 6 * 3600
+_Listed = Literal["waiting", "in-progress"]
+"""In the queue; or an item that may join it later."""
 
 
 class MergeQueue:
@@ -40,32 +45,55 @@ class MergeQueue:
     @asynccontextmanager
     async def lock(self, run: RunId | None = None) -> AsyncIterator[Lock]:
         """Wait for the queue's lock. A run that gives its id may meanwhile be landed by another."""
-        wait = partial(
-            holding, seconds=_MAX_WAIT_SECONDS, what=f"the landing queue of {self._target}"
-        )
         async with AsyncExitStack() as held:
             if run:
-                await held.enter_async_context(wait(self._waiting_directory / run))
-                held.callback((self._waiting_directory / run).unlink, missing_ok=True)
+                await held.enter_async_context(self.listed_as("waiting", run))
             lock = await held.enter_async_context(
-                wait(self._repo.lock_path("landing", self._target))
+                self._holding(self._repo.lock_path("landing", self._target))
             )
             await recover_branch_update(self._repo, self._target)
             yield lock
 
-    async def others_waiting(self, run: RunId) -> list[Journal]:
-        """List the other runs in the queue, oldest first."""
+    @asynccontextmanager
+    async def listed_as(self, how: _Listed, run: RunId) -> AsyncIterator[None]:
+        async with self._holding(place := self._directory(how) / run):
+            try:
+                yield
+            finally:
+                place.unlink(missing_ok=True)
+
+    async def wait_for_others(self, run: RunId, seconds: float) -> None:
+        """Give the runs whose authors have finished a limited time to join the queue."""
+        others = await self.others("in-progress", run)
+        retry = Backoff(seconds, 0.02, 0.2)
+        with suppress(UnreadableRunError):
+            while others := [one for one in others if await self._is_about_to_join(one)]:
+                if not await retry.wait():
+                    return
+
+    async def others(self, how: _Listed, run: RunId) -> list[Journal]:
+        """List the other runs that are in the queue, or in progress, oldest first."""
         waiting = []
-        for place in self._waiting_directory.iterdir():
+        for place in self._directory(how).glob("*"):
             if place.name != run and is_held(place):
                 with suppress(UnreadableRunError):
                     if journal := await Journal.open(self._repo, RunId(place.name)):
                         waiting.append(journal)
         return sorted(waiting, key=lambda journal: journal.run.created)
 
-    @property
-    def _waiting_directory(self) -> Path:
-        return self._repo.lock_path("waiting") / escaped(self._target)
+    async def _is_about_to_join(self, journal: Journal) -> bool:
+        run = await journal.refresh()
+        began = run.item and run.item.began
+        if not (began and run.active) or run.work.turn or run.pause or run.proposes:
+            return False
+        has_written = any(job.started > began for job in await journal.results(JobResult))
+        return has_written and not (self._directory("waiting") / run.id).exists()
+
+    def _directory(self, how: _Listed) -> Path:
+        return self._repo.lock_path(how) / escaped(self._target)
+
+    def _holding(self, path: Path) -> AbstractAsyncContextManager[Lock]:
+        return holding(path, _MAX_WAIT_SECONDS, what=f"the landing queue of {self._target}")
 
 
 async def batch_on(
@@ -97,6 +125,7 @@ async def passing_part(ctx: RunContext, batch: Sequence[RunCommit], tip: Oid) ->
 
     async def checked(height: int) -> Prepared:
         top, runs = batch[height - 1].commit, [entry.journal.run for entry in batch[:height]]
+        await ctx.steps.adopt_check("check-landing", top, batch[height - 1].journal)
         _, evidence = await evidence_on(ctx, "check-landing", top, tip, batch=runs)
         return Prepared(batch[:height], evidence)
 

@@ -176,7 +176,7 @@ async def _work(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> Stop:
         await learn_baseline(ctx)
     lander = Lander(ctx)
     ctx.steps.before_pause = lander.leave_queue  # or no other run could land until it ends
-    try:
+    async with lander.expected():
         while True:
             outcome = await _take_step(ctx, lander)
             if isinstance(outcome, Turn):
@@ -185,8 +185,6 @@ async def _work(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> Stop:
                 await _begin_turn(ctx, outcome)
             elif outcome:
                 return outcome
-    finally:
-        await lander.leave_queue()
 
 
 async def _take_step(ctx: RunContext, lander: Lander) -> Stop | Turn | None:

@@ -152,6 +152,10 @@ class CheckResult(FrozenModel):
     def ok(self) -> bool:
         return self.status in ("passed", "known-failures")
 
+    @property
+    def passes_every_test(self) -> bool:
+        return self.status == "passed" and not self.failed_tests
+
     def failures_beyond(self, known: SuiteResults | None) -> list[FailedTest]:
         """List the tests that fail here and did not fail in the known results."""
         names = set(known.failed_names if known else ())

@@ -46,7 +46,8 @@ async def first_passing(ctx: RunContext, contest: Contest) -> list[Candidate]:
                     break
             for task in racing:
                 task.cancel()
-        await ctx.steps.recover()
+        if len(racing) > 1:  # else this would only stop a review that has begun
+            await ctx.steps.recover()
     return list(ctx.work.candidates)
 
 

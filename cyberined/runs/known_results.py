@@ -4,7 +4,8 @@ The tree that one run lands is the next one's start, which then need not be chec
 """
 
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from pydantic import ValidationError
 
@@ -13,6 +14,8 @@ from cyberined.model.names import Oid
 from cyberined.model.settings import Settings
 from cyberined.model.steps import CheckResult, key_of
 from cyberined.system.files import write_atomically
+from cyberined.system.locks import holder_of, wait_for_lock
+from cyberined.system.tasks import Backoff
 
 _KEPT = 64
 _VALID_SECONDS = 24 * 3600  # the tools and packages on the machine change too
@@ -24,7 +27,26 @@ def shared_key(tree: Oid, settings: Settings) -> str:
 
 class KnownResults:
     def __init__(self, repo: Repository) -> None:
-        self._directory = repo.state_dir / "checks"
+        self._repo, self._directory = repo, repo.state_dir / "checks"
+
+    @asynccontextmanager
+    async def finding_out(self, key: str, seconds: float) -> AsyncIterator[None]:
+        """Have other runs wait for this context's check, or else wait `seconds` for another's.
+
+        A run waits only once, as a check that hangs would otherwise do so for each run in turn.
+        """
+        path = self._repo.lock_path("checks", key)
+        if lock := await wait_for_lock(path, 0):
+            with lock:
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+            return
+        retry = Backoff(seconds, 0.02, 0.2)
+        while (holder := holder_of(path)) and not holder.is_suspended() and await retry.wait():
+            pass
+        yield
 
     def get(self, key: str) -> CheckResult | None:
         path = self._directory / key

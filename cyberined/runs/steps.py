@@ -82,6 +82,7 @@ class Steps:
         self._known = KnownResults(journal.repo)
         self._tasks: asyncio.TaskGroup
         self._background: dict[object, Task[Any]] = {}
+        self._ahead: Task[object] | None = None
         self._agents_starting, self._agents_started = 0, asyncio.Event()
         self._jobs_at_work = 0
         self.before_pause: Callable[[], Awaitable[None]] | None = None
@@ -114,6 +115,8 @@ class Steps:
         user has asked for. `partial` is work on top of `start` to go on from. A call that was cut
         off is gone on from. If all engines are paused, the job waits while `waits_out` holds.
         """
+        if self._ahead and self._ahead is not asyncio.current_task():
+            await asyncio.wait([self._ahead])
         if role in ("implement", "synthesize") and chunk is None:
             prompt = prompt.followed_by(
                 await self.shared(("style", self._config.base), self._commit_style)
@@ -191,12 +194,13 @@ class Steps:
         is_baseline: bool = False,
         is_trial: bool = False,
         goes_on: bool = False,
+        built_on: Oid | None = None,
     ) -> CheckResult | None:
         """Run the check, if there is one. A tree is checked once, and once more per `again`.
 
         With `files`, only those test files run, provided that `check_files` is set. With `goes_on`,
         test runners that have run all their tests exit 0 even if some failed, and the check is a
-        trial.
+        trial. With `built_on`, it may use the build caches of that commit's own check.
         """
         settings = self._config.settings
         if (command := settings.check) is None:
@@ -211,7 +215,11 @@ class Steps:
             command = f"export {GO_ON_VARIABLE}=1; {command}"
         tree = await tree_of(self._git, commit)
         trusted = self._config.start if again is None or is_trial else None
-        inputs = ("check", tree, command, settings.setup, again, *settings.surroundings_key)
+        inputs = self._check_inputs(tree, command, again)
+        if trusted and built_on and await tree_of(self._git, built_on) != tree:
+            # What has used the caches of unlanded work must never pass for a check that may land.
+            trusted, may_land, is_trial = built_on, False, is_trial or not files
+            inputs.append("on the work's own build")
 
         async def run() -> CheckResult:
             spec = CheckSpec(
@@ -243,6 +251,27 @@ class Steps:
             return None
         return await in_thread(self._known.get, self._shared_key(await tree_of(self._git, commit)))
 
+    async def baseline_check(self, commit: Oid) -> CheckResult | None:
+        """Return a known check of a commit with no agent's work in it, or else check it.
+
+        Runs that start together share one check.
+        """
+        settings, key = self._config.settings, self._shared_key(await tree_of(self._git, commit))
+        if (known := await self.known_check(commit)) or settings.check is None:
+            return known
+        seconds = 0 if self._journal.run.attempt > 1 else settings.limits.check_timeout
+        async with self._known.finding_out(key, seconds):
+            known = await self.known_check(commit)
+            return known or await self.check("check-at-start", commit, is_baseline=True)
+
+    async def adopt_check(self, name: str, commit: Oid, other: Journal) -> None:
+        """Record as this run's own the check of the commit's tree, if it passed in another run."""
+        inputs = self._check_inputs(await tree_of(self._git, commit), self._config.settings.check)
+        record = await StepCache(other).get(key_of(*inputs))
+        if record and isinstance(check := record.outcome, CheckResult) and check.ok:
+            adopted = evolve(check, name=name, commit=commit, artifacts=None)
+            await self.once(inputs, CheckResult, lambda: asyncio.sleep(0, adopted))
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Allow background work, which ends with this context. An error in it is raised here."""
@@ -258,6 +287,15 @@ class Steps:
         if key not in self._background:
             self._background[key] = self._tasks.create_task(work())
         return self._background[key]
+
+    async def call_ahead(self, jobs: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        """Start jobs that are expected to be asked for. Later jobs wait, and may get their answers.
+
+        They go on in the background, unless `recover` stops them.
+        """
+        if self._ahead:
+            await asyncio.wait([self._ahead])
+        self._ahead = self.in_background(object(), jobs)
 
     async def shared(self, key: object, work: Callable[[], Coroutine[Any, Any, V]]) -> V:
         """Await background work that others may need too, even if this caller is cancelled."""
@@ -328,6 +366,8 @@ class Steps:
 
     async def recover(self, *, workers_too: bool = True) -> None:
         """Record the jobs whose calls were interrupted. Those on workers are stopped for that."""
+        if self._ahead and self._ahead.cancel():
+            await asyncio.wait([self._ahead])
         await (self.worker if workers_too else self._local).recover(self._record_job)
 
     async def _record_job(self, step: StepId, job: JobResult) -> None:
@@ -345,6 +385,10 @@ class Steps:
     async def _commit_style(self) -> Prompt:
         base = self._journal.run.work.moved.get(self._config.base, self._config.base)
         return render("commit_style", subjects=await latest_subjects(self._git, base))
+
+    def _check_inputs(self, tree: Oid, command: str | None, again: object = None) -> list[object]:
+        settings = self._config.settings
+        return ["check", tree, command, settings.setup, again, *settings.surroundings_key]
 
     def _shared_key(self, tree: Oid) -> str:
         return shared_key(tree, self._config.settings)

@@ -29,6 +29,8 @@ _OBJECTS, _GO, _CARGO_TARGET = "objects", "go", "CARGO_TARGET_DIR"
 """The caches outside the worktree. The others are named by their paths, which end in a slash."""
 
 _C_SOURCES = (".c", ".cc", ".cpp", ".cxx")
+CACHED_SOURCES = (*_C_SOURCES, ".go", ".rs")
+"""The suffixes of the sources whose compiling these caches can spare."""
 _C_FILES = (*_C_SOURCES, ".h", ".hh", ".hpp", ".hxx", ".inc", ".def", ".a", ".pc")
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")
 _TOOLS = (*_COMPILERS, "as", "ld", "rustc", "cargo", "go")

@@ -143,7 +143,9 @@ class User:
             for _ in range(100):
                 await asyncio.sleep(0.02)
                 with suppress(FileNotFoundError):  # no run has ever waited
-                    if len(await queue.others_waiting("")) == sum(not one.done() for one in tasks):
+                    if len(await queue.others("waiting", "")) == sum(
+                        not one.done() for one in tasks
+                    ):
                         break
                 if all(one.done() for one in tasks):
                     break

@@ -18,6 +18,8 @@ from cyberined.text import plain
 from tests.project import need
 from tests.trees import tree_of
 
+READ = ("package.json", ".mocharc.json", "CMakeLists.txt")
+
 
 class Checks:
     """Runs commands in a project's directory as a check does, but with no run around them."""
@@ -45,8 +47,9 @@ class Checks:
         top, copy = self.project.path, self.project.root / f"copy {next(self._numbers)}"
         paths = (Path(parent, name) for parent, _, names in os.walk(top) for name in names)
         texts = {
-            str(path.relative_to(top)): path.read_text() if path.name == "package.json" else ""
+            str(path.relative_to(top)): path.read_text() if path.name in READ else ""
             for path in paths
+            if ".git" not in path.parts
         }
         project = asyncio.run(Project.read(Git(copy), tree_of(copy, texts)))
         command = asyncio.run(check_files_for(project, check))

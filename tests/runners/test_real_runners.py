@@ -10,6 +10,7 @@ import pytest
 from cyberined.model.evidence import SuiteResults
 from tests.project import NODE_TOOLS
 from tests.runners.conftest import outcomes
+from tests.stories.test_init import CTEST
 
 
 def without_times(output):
@@ -219,6 +220,12 @@ def test_mocha(checks, blank):
             "test/a.js > sum > carries": ("test/a.js", ANY),
         }
 
+    blank.write({f"test/{name}.js": 'it("works", () => {});' for name in "bc"})
+    blank.write({".mocharc.json": '{"spec": "./test/**/*.js"}'})
+    for files in (["test/b.js"], ["test/b.js", "test/c.js"]):
+        results = checks.run_files("mocha", *files)
+        assert outcomes(results) == {f"{file} > works": "passed" for file in files}
+
 
 PLAYWRIGHT = """
 const { test, expect } = require(process.env.LIBRARY);
@@ -347,6 +354,23 @@ def test_ctest(checks, blank):
     assert outcomes(checks.run("ctest --test-dir build -j2 --output-on-failure")) == expected
     assert checks.run("ctest --test-dir build -R nothing") == SuiteResults()
     assert checks.run("ctest --test-dir build -N") is None
+
+
+def test_ctest_builds_and_runs_only_the_files_that_have_a_test_of_their_name(checks, blank):
+    checks.needs("cmake", "ctest", "make", "cc")
+    sources = {"one": "tests/one.c", "two": "tests/two.c", "other": "tests/three.c"}
+    sources |= {"twin": "tests/twin.c", "second": "test/twin.c"}
+    rules = (f"add_executable({one} {sources[one]})\nadd_test({one} {one})" for one in sources)
+    start = "cmake_minimum_required(VERSION 3.10)\nproject(p C)\nenable_testing()"
+    blank.write(dict.fromkeys(sources.values(), "int main(void) { return 0; }\n"))
+    blank.write({"CMakeLists.txt": "\n".join([start, *rules])})
+    blank.execute("sh", "-c", "git init -q && git add .")
+    check = f"cmake -S . -B build && {CTEST}"
+
+    assert checks.run_files(check, "tests/one.c", "tests/two.c").passed == ("one", "two")
+    assert not (blank.path / "build/other").exists()
+    for unmatched in ("tests/three.c", "test/twin.c"):
+        assert set(checks.run_files(check, "tests/one.c", unmatched).passed) == set(sources)
 
 
 GO = """package a

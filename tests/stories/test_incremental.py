@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.project import need
+from tests.project import need, picks
 
 # It lists no header, links whatever is there, and runs the program only once.
 MAKEFILE = """\
@@ -108,6 +108,24 @@ def test_only_a_trusted_trees_caches_are_used_and_damage_changes_no_outcome(c_pr
     store = store_of(project)
     project.cli("gc")
     assert not store.exists()
+
+
+def test_rivals_tests_run_on_each_candidates_own_build(c_project):
+    project = c_project
+    project.needs_sandbox()
+    for name, source in (("a", "u0.c"), ("b", "u1.c")):
+        work = f"sed -i 's/+= [0-9]*/+= 70/' {source}; echo {name} > test_{name}.txt"
+        project.engine(name, work, judge=picks("test_a"))
+    project.configure(
+        check="verify", fleet=["a", "b"], review=False, race="all", land="never", guard=["test_*"]
+    )
+
+    project.run(code=None)
+
+    assert project.state()["matrix"] == {"a": {"b": "passed"}, "b": {"a": "passed"}}
+    # The start is not checked, so there are no other caches.
+    logs = store_of(project).parent.glob("logs/r/*cross-*")
+    assert ["the build caches are those of" in log.read_text() for log in logs] == [True, True]
 
 
 def test_cmake_sees_a_new_file_a_comment_and_the_worktrees_own_path(project):

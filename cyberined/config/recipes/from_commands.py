@@ -75,6 +75,26 @@ _RUNNER_CALL = re.compile(
     r"(pytest|unittest|jest|mocha|vitest( run)?|(go|cargo) test"
     r"|(mvn|gradle)w?( -\S+| clean)* test|node( --import \S+| -\S+)* --test)(?= |$)"
 )
+# With `spec` in its settings, mocha would run those files too. So all others are ignored.
+_MOCHA_WITH_SPEC = _Runner(
+    r"[A-Za-z0-9_./-]+\.[cm]?[jt]sx?", """{} --ignore "!{$(printf '%s,' "$@")}" "$@\""""
+)
+_CMAKE_BUILD = re.compile(r"cmake --build \S+( (--parallel|-j ?|--config) ?(\w+|\"?\$\(.*\)\"?)?)*")
+_CTEST_CALL = re.compile(
+    r"ctest( (--test-dir|-C|-j|--parallel|--timeout) [\w./-]+| -j\d+| --output-on-failure"
+    r"| --no-tests=error)+"
+)
+_CTEST_FILES = r"(.*/)?[A-Za-z0-9_-]+\.(c|cc|cpp|cxx)"
+_CTEST = """\
+names=$(printf '%s\\n' "$@" | sed 's,.*/,,; s/[.].*//') &&
+  only="^($(echo $names | tr ' ' '|'))\\$" &&
+  # Each file needs a target and a test of its name, which no other source has.
+  if [ "$(for name in $names; do git ls-files ":(glob)**/$name.c*"; done | wc -l)" -eq $# ] &&
+    {ctest} -N -R "$only" 2>&1 | grep -x "Total Tests: $#" >/dev/null &&
+    {build} --target $names
+  then {ctest} -R "$only"
+  else {build} && {ctest}
+  fi"""
 _SELECTS_OTHERWISE = re.compile(
     r"--|--(pyargs|watch.*|shard|changed.*|root|dir|package|manifest-path|lib|doc|bins?|tests)"
     r"|-C|-args|-Dtest|--test"
@@ -132,7 +152,7 @@ async def check_files_for(project: Project, check: str) -> str | None:
     calls = [
         (at, call)
         for at, one in enumerate(found)
-        if (call := _RUNNER_CALL.match(_names(one.words)))
+        if (call := _RUNNER_CALL.match(_names(one.words)) or _CTEST_CALL.fullmatch(one.text))
     ]
     has_no_binaries = ".yarnrc.yml" in project.files and not await project.grep(
         "node-modules", ".yarnrc.yml"
@@ -144,9 +164,15 @@ async def check_files_for(project: Project, check: str) -> str | None:
     ):
         return None
     ((at, call),) = calls
-    if not (runner := await _for_files(project, found[at].words, call)):
-        return None
     before = [step.text for step in found[:at] if not is_linter(step)]
+    if call.re is _CTEST_CALL:
+        if not (before and _CMAKE_BUILD.fullmatch(before[-1]) and await _has_targets(project)):
+            return None
+        runner = _Runner(_CTEST_FILES, _CTEST.format(build=before.pop(), ctest=call[0]))
+    elif of_files := await _for_files(project, found[at].words, call):
+        runner = of_files
+    else:
+        return None
     if found != written:  # as the package manager does for a script
         before.insert(0, 'export PATH="$PWD/node_modules/.bin:$PATH"')
     command = " && ".join([*before, runner.command])
@@ -179,8 +205,12 @@ async def _for_files(project: Project, words: list[str], call: re.Match[str]) ->
     runner = _RUNNERS[program]
     if any(_SELECTS_OTHERWISE.fullmatch(word.partition("=")[0]) for word in arguments):
         return None
-    if program in ("node", "mocha") and not re.search(r"tsx|ts-node|-types", " ".join(words)):
-        runner = runner._replace(files=r".*\.[cm]?js")
+    configured = await _mocha_settings(project) if program == "mocha" else ""
+    loads_types = re.search(r"tsx|ts-node|-types", " ".join([*words, configured]))
+    if re.search(r"\bspec[\"']?\s*:", configured):
+        runner = _MOCHA_WITH_SPEC
+    if program in ("node", "mocha") and not loads_types:
+        runner = runner._replace(files=runner.files.replace("[jt]sx?", "js"))
     discovery = re.fullmatch(r"discover (?:-s )?(\w[\w/-]*?)/?((?: -[vqb])*)", " ".join(arguments))
     if program == "unittest" and discovery:
         # Discovery decides what is on the import path, so it stays. Status 5 means no tests.
@@ -201,6 +231,20 @@ async def _for_files(project: Project, words: list[str], call: re.Match[str]) ->
     ):
         options.append("--no-cov")
     return runner._replace(command=runner.command.replace("{}", " ".join([start, *options])))
+
+
+async def _has_targets(project: Project) -> bool:
+    """Say whether several test files seem to have a CMake target of their own name."""
+    tests = filter(_IS_TEST.search, project.matching(_CTEST_FILES))
+    words = await project.grep("[[:alnum:]_.-]+", "**/CMakeLists.txt")
+    return len({PurePosixPath(path).stem for path in tests}.intersection(words)) > 1
+
+
+async def _mocha_settings(project: Project) -> str:
+    texts = [await project.text(path) for path in project.matching(r"\.mocharc\.\w+")]
+    return " ".join(
+        [*texts, *re.findall(r'"mocha"\s*:\s*\{[^}]*', await project.text("package.json"))]
+    )
 
 
 def _without_paths(arguments: list[str], project: Project) -> list[str] | None:
