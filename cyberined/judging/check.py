@@ -25,6 +25,7 @@ from cyberined.judging.guarded_edits import (
     without_guarded_edits,
 )
 from cyberined.model.base import evolve
+from cyberined.model.check_reply import check_name
 from cyberined.model.doubts import TAKES, Doubt
 from cyberined.model.evidence import SuiteSummary
 from cyberined.model.names import SETTINGS_FILE, Oid
@@ -196,7 +197,7 @@ async def _checked(
 
     async def check(one: Oid) -> CheckVerdict:
         remake = partial(ctx.steps.amend, name, one)
-        return await checked_until_unchanged(ctx, f"check-{name}", one, start, remake)
+        return await checked_until_unchanged(ctx, check_name(name), one, start, remake)
 
     git, found = ctx.git, await check(commit)
     generated = found.check.generated if found.check else ()
