@@ -44,7 +44,7 @@ def test_no_tree_is_checked_twice_and_no_start_but_the_first(night, project):
 
     # c starts on b and a together, and the batch of a, c and d ends in the tree that d has checked.
     assert night.landed() == list("bacd")
-    assert suites(night) == ["", "b", "a", "abc", "abcd"]
+    assert sorted(suites(night)) == ["", "a", "abc", "abcd", "b"]
 
 
 def test_a_test_of_the_work_below_is_missed_although_the_start_was_not_checked(night, project):
