@@ -84,5 +84,8 @@ def project(blank):
 
 @pytest.fixture(params=["sandbox", "no sandbox"])
 def either(project, request):
-    project.needs_sandbox() if request.param == "sandbox" else project.configure_user(sandbox="off")
+    if request.param == "sandbox":
+        project.needs_sandbox(real_pasta=False)
+    else:
+        project.configure_user(sandbox="off")
     return project

@@ -24,6 +24,16 @@ APPROVE = "echo VERDICT: approve"
 IN_A_LANDING = '[ "${GIT_INDEX_FILE##*/}" = cyberine-index ]'
 """A shell test, for a filter that is to stall only while the user's checkout is updated."""
 _TIMEOUT_SECONDS = 120
+# Each commit and push would else start one more git, which finds nothing to do.
+_GIT_CONFIG = """\
+[maintenance]
+auto = false
+[receive]
+autogc = false
+[user]
+name = Tester
+email = tester@example.com
+"""
 
 
 def tool(name):
@@ -87,7 +97,7 @@ class Project:
         """Where agents may leave word, even from the sandbox. They know it as $DESK."""
         for directory in (self.home, self.path, self.desk):
             directory.mkdir()
-        (self.home / ".gitconfig").write_text("[user]\nname = Tester\nemail = tester@example.com\n")
+        (self.home / ".gitconfig").write_text(_GIT_CONFIG)
         self.env = {
             "HOME": str(self.home),
             "PATH": programs,
@@ -310,7 +320,7 @@ class Project:
         self.env["PATH"] = f"{NODE_TOOLS / '.bin'}:{directory}:{self.env['PATH']}"
         self.env |= {"npm_config_offline": "true", "npm_config_update_notifier": "false"}
 
-    def needs_sandbox(self):
+    def needs_sandbox(self, *, real_pasta=True):
         if (
             sys.platform != "linux"
             or self.execute(
@@ -319,7 +329,7 @@ class Project:
         ):
             pytest.skip("bubblewrap does not work here")
         self.configure_user(sandbox="required")
-        self.env["USE_REAL_PASTA"] = "1"
+        self.env["USE_REAL_PASTA"] = "1" if real_pasta else ""
 
     def needs_recent_git(self):
         git = need("git")
