@@ -295,10 +295,15 @@ class Project:
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 argv = forked.get(process.pid)
-                ours = argv or process.environ().get("DESK") == str(self.desk)
-                if ours and word in shlex.join(argv or process.cmdline()):
+                if (argv or self._owns(process)) and word in shlex.join(argv or process.cmdline()):
                     found.append(process)
         return found
+
+    def _owns(self, process):
+        if environment := process.environ():
+            return environment.get("DESK") == str(self.desk)
+        # /proc shows no environment for a process that is in the middle of an exec.
+        return Path(process.cwd()).is_relative_to(self.root)
 
     def end_processes(self):
         def none_is_left():
