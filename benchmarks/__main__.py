@@ -14,6 +14,7 @@ from benchmarks import (
 )
 
 _ALL = (
+    throughput.chain,
     throughput.independent_chunks,
     throughput.fan_out,
     scaling.schedules,

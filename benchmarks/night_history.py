@@ -110,3 +110,11 @@ def direct_dependencies(tasks: Sequence[Task]) -> list[tuple[int, int]]:
         for needed in task.needs
         if not any(needed in tasks[other].needs for other in task.needs)
     ]
+
+
+def levels(tasks: Sequence[Task]) -> list[int]:
+    """Give for each task the length of the longest chain of tasks that ends in it."""
+    found: list[int] = []
+    for task in tasks:
+        found.append(1 + max((found[needed] for needed in task.needs), default=0))
+    return found

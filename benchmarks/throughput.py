@@ -1,6 +1,7 @@
 """From a request to its landing, beside a plain script and ralphy."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -33,18 +34,24 @@ def _plain(tasks: list[str]) -> float:
         return timed(lambda: bench.sh(_SCRIPT.format(tasks=" ".join(tasks))))
 
 
+def run_ralphy(bench: Rig, groups: Mapping[str, int], at_once: int) -> None:
+    """Have ralphy do tasks with the stand-in for `claude`, given the parallel group of each."""
+    listed = (
+        f"  - title: {task}\n    completed: false\n    parallel_group: {group}\n"
+        for task, group in groups.items()
+    )
+    bench.write(bench.path / "tasks.yaml", f"tasks:\n{''.join(listed)}")
+    bench.write(bench.path / ".git/info/exclude", "/tasks.yaml\n/.ralphy*\n")
+    flags = "--yaml tasks.yaml --base-branch main --fast --no-browser"
+    flags += f" --parallel --max-parallel {at_once}" if at_once > 1 else ""
+    bench.run("unshare", "-rn", str(_RALPHY), *flags.split())
+
+
 def _ralphy(tasks: list[str]) -> float:
     with rig() as bench:
-        listed = "".join(
-            f"  - title: {task}\n    completed: false\n    parallel_group: 1\n" for task in tasks
-        )
-        bench.write(bench.path / "tasks.yaml", f"tasks:\n{listed}")
         bench.write(bench.root / "bin/claude", _CLAUDE)
         _prepare(bench)
-        flags = (
-            "--yaml tasks.yaml --parallel --max-parallel 4 --base-branch main --fast --no-browser"
-        )
-        seconds = timed(lambda: bench.run("unshare", "-rn", str(_RALPHY), *flags.split()))
+        seconds = timed(lambda: run_ralphy(bench, dict.fromkeys(tasks, 1), 4))
         assert all(f"{task}.txt" in bench.sh("git ls-tree main") for task in tasks)
         return seconds
 
@@ -128,3 +135,33 @@ def landing_together() -> Iterator[Row]:
             checks = len((bench.root / "marks/checks").read_text())
         work = "20 runs land together" + (", one of them bad" if bad else "")
         yield Row(work, f"checks: {checks}; landed: {len(landed)}", "at most 8 checks", checks <= 8)
+
+
+def chain() -> Iterator[Row]:
+    items, work, suite = 12, 5, 0.5
+    # Besides the authors, only the planner, the last review and the closing review must take turns.
+    own = items * (work + suite) + 3 * work
+    order = {"items": [{"item": one + 1, "after": [one]} for one in range(1, items)]}
+    agent = f"""sleep {work}; case $CYBERINE_ROLE in
+        order) echo '{json.dumps(order)}' ;;
+        review) echo VERDICT: approve ;;
+        *) echo 1 > "$CYBERINE_RUN.txt"; cyberine check ;;
+    esac"""
+    listed = "".join(f"- Write file number {number}\n" for number in range(items))
+
+    def backlog() -> float:
+        with rig() as bench:
+            bench.configure(agent, top='roles.review = "agent"', check=f"sleep {suite}")
+            with bench.daemon():
+                give = partial(bench.run, "cyberine", "run", "--each", "--id=all", "-F-")
+                seconds = timed(lambda: (give(stdin=listed), bench.wait_for("all", 0.05)))
+            assert len(bench.sh("git ls-files '*.txt'").split()) == items
+            return seconds
+
+    (ours,) = medians(_ROUNDS, backlog)
+    yield Row(
+        f"a chain of {items} items, with calls of {work} s and a suite of {suite} s",
+        f"{ours:.1f} s; the agents' own time {own:.0f} s: {ours / own:.2f}x",
+        "at most 1.1x",
+        ours / own <= 1.1,
+    )
