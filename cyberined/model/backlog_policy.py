@@ -65,8 +65,9 @@ def usable_work(run: Run) -> Oid | None:
         return None  # it does not fit the target as that is now
     if result.is_consented:
         return result.version
-    # Its check may have passed only because it has weakened a test, which the review will tell.
-    is_suspect = result.review is None and any(one.rule.holds_always for one in result.doubts)
+    # Its check may have passed only because it has removed tests, which the review will tell.
+    lacks_tests = any(one.kind == "guarded" and one.tests for one in result.doubts)
+    is_suspect = lacks_tests and result.review is None
     has_findings = result.review and result.review.has_findings and run.may_repair
     is_refused = any(doubt.says_not_done or doubt.kind == "secret" for doubt in result.doubts)
     return None if is_refused or (run.active and (is_suspect or has_findings)) else result.version
@@ -193,6 +194,8 @@ class _Pass:
             self._start_again(item.id, None, is_for_lost_work=True)
         elif own.waits:
             self._release(item.id, own, needs if own.needs is None else own.needs)
+        elif own.shortfall and self.has_budget and self._stood_on_replaced_work(own):
+            self._start_again(item.id, own.needs)
         # With all before it at rest, it has what a serial loop would give it. So an item that
         # fails for its own reasons is not tried again after each landing.
         elif own.shortfall and self.has_budget:
@@ -224,6 +227,9 @@ class _Pass:
 
     def _gone(self, others: Iterable[RunId]) -> tuple[RunId, ...]:
         return tuple(one for one in others if not (self._is_done(one) or one in self.open))
+
+    def _stood_on_replaced_work(self, own: ItemFacts) -> bool:
+        return bool(self._lacked(own, filter(self._has_work, own.stands_on)))
 
     def _lose(self, run: RunId, needs: Iterable[RunId]) -> None:
         del self.open[run]

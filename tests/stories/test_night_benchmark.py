@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.night import judge
 from benchmarks.night_agent import Git
+from benchmarks.night_contenders import judge
 from benchmarks.night_history import History, Task
 
 IDS = ["add", "edit", "call", "apart", "remove"]

@@ -91,3 +91,33 @@ def test_a_landing_waits_for_items_in_review_and_not_for_authors(night, project,
     assert asyncio.run(wait_for_others()) == [night.ids["a"]]
     project.signal("go-b")
     night.wait()
+
+
+def test_work_that_changes_what_a_test_expects_is_built_on_during_its_review(night, project):
+    project.commit({"tests/expected": "old\n", "value": "old\n"})
+    night.configure(check="cmp value tests/expected")
+    night.put(slow_a="", also_a="echo new | tee value > tests/expected")
+    night.put(verdict_a="TESTS: justified\nVERDICT: approve")
+
+    night.give("a b", "--order=list")
+    eventually(lambda: night.called() == list("ab"))
+    assert [one["kind"] for one in night.show("a")["doubts"]] == ["guarded"]
+    project.signal("review-a")
+    night.wait()
+
+    assert night.landed() == list("ab")
+
+
+def test_an_item_starts_again_as_soon_as_the_work_below_it_is_repaired(night, project):
+    night.configure(repairs=1)
+    night.put(slow_a="", verdict_a="It is half done.\nVERDICT: reject", stall_b="", needs_c="rest")
+
+    night.give("- a\n- b\n- c (after 1)\n", "--order=any")
+    eventually(lambda: "c" in night.called() and night.show("c")["may_start_again"])
+    night.put(also_a='touch rest.txt; rm "$DESK/verdict-a"')
+    project.signal("review-a")
+    eventually(lambda: night.show("c")["landed"])
+    project.signal("go-b")
+    night.wait()
+
+    assert (night.landed(), night.called().count("c")) == (list("acb"), 2)
