@@ -131,13 +131,18 @@ async def tests_at(ctx: RunContext, start: Oid, check: CheckResult) -> SuiteResu
 
 
 async def run_check(
-    ctx: RunContext, name: str, commit: Oid, start: Oid | None = None, again: object = None
+    ctx: RunContext,
+    name: str,
+    commit: Oid,
+    start: Oid | None = None,
+    again: object = None,
+    built_on: Sequence[Oid] = (),
 ) -> CheckResult | None:
     """Run the whole check, and read it against the start.
 
     It runs again if its failures may be flaky, and once more if an agent has asked for that.
     """
-    check = await ctx.steps.check(name, commit, again=again)
+    check = await ctx.steps.check(name, commit, again=again, built_on=built_on)
     if check is None:
         return None
     start = start or ctx.config.start

@@ -1,8 +1,11 @@
 """Answering `cyberine check`: what a run would find if these files were a result."""
 
+from functools import partial
+
 from cyberined.errors import CyberineError
 from cyberined.judging.baseline import failures_of_the_task
 from cyberined.judging.check import verify
+from cyberined.judging.cross_test import evaluate_new_tests_ahead
 from cyberined.judging.guarded_edits import GuardedEdits
 from cyberined.model.check_reply import CheckReply
 from cyberined.model.names import Oid
@@ -17,6 +20,11 @@ async def reply_to_agent(ctx: RunContext, name: str, commit: Oid) -> CheckReply:
     work = turn and (turn.rebased or ctx.work.find(turn.name))
     try:
         await ctx.keep(f"{name}-checked", commit)  # the check's record names it
+        contest = ctx.work.contest
+        if contest and len(contest.fleet) == 1 and not (turn or ctx.settings.manual):
+            # Only once, as nothing would stop it when the agent changes its files again.
+            ahead = partial(evaluate_new_tests_ahead, ctx, contest.start, commit)
+            ctx.steps.in_background(("ahead", name), ahead)
         return await check_and_reply(ctx, name, commit, work.base if work else None)
     except (CyberineError, OSError) as error:
         return CheckReply.refusal(str(error))

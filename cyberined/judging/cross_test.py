@@ -94,7 +94,7 @@ async def try_tests(
     async def trial(name: str) -> Trial:
         crossed = await _with_tests_of(ctx, await _Side.of(ctx, start, commits[name]), suite)
         step = f"cross-{name}-with-{author.split()[-1]}"
-        run = partial(ctx.steps.check, step, crossed, built_on=commits[name])
+        run = partial(ctx.steps.check, step, crossed, built_on=[commits[name], tests])
         first = await run(files=suite.test_files)
         first = first if first and first.has_results else await run()
         passed = first.tests.passed if first and first.tests else ()
@@ -198,7 +198,13 @@ def _evaluating(ctx: RunContext, start: Oid, result: Oid) -> asyncio.Task[NewTes
             return "none"
         known = await ctx.steps.known_check(start)
         crossed = await _with_tests_of(ctx, _Side(start, []), winner)
-        run = partial(ctx.steps.check, "new-tests-at-start", crossed, is_baseline=True)
+        run = partial(
+            ctx.steps.check,
+            "new-tests-at-start",
+            crossed,
+            is_baseline=True,
+            built_on=[start, result],
+        )
         files = winner.test_files if ctx.settings.check_files else []
         with_them = await run(files=files) if files else None
         if not (with_them and with_them.has_results):

@@ -110,16 +110,22 @@ async def _find_guarded_edits(ctx: RunContext, start: Oid, commit: Oid) -> Guard
 async def start_restored_tests(ctx: RunContext, name: str, start: Oid, commit: Oid) -> None:
     """Run the old test files beside the whole check, if they are all that has to run.
 
-    Those that must be compiled wait for that check instead, so that they can use its build.
+    While rivals or other items need the processors, those that must be compiled wait for that
+    check instead, so that they can use its build.
     """
     if ctx.settings.check_files and not ctx.settings.why_not_reviewed():
         edits = await GuardedEdits.of(ctx, start, commit)
-        if ctx.settings.incremental and any(
-            one.path.endswith(CACHED_SOURCES) for one in edits.tests
-        ):
+        has_company = ctx.run.item or len(ctx.work.contest.fleet if ctx.work.contest else ()) > 1
+        if has_company and _compiled_tests(ctx, edits):
             return
         undo = await _not_left_to_the_reviewer(ctx, edits, next(_restorations(edits)))
         await _old_tests_pass_alone(ctx, f"check-{name}-guarded", commit, undo)
+
+
+def _compiled_tests(ctx: RunContext, edits: GuardedEdits) -> list[Change]:
+    """List the edits to tests whose compiling the build caches can spare."""
+    tests = edits.tests if ctx.settings.incremental else ()
+    return [one for one in tests if one.path.endswith(CACHED_SOURCES)]
 
 
 async def without_guarded_edits(
@@ -131,7 +137,11 @@ async def without_guarded_edits(
     async def failure_with(undo: Sequence[Change]) -> CheckResult | None:
         if not undo or await _old_tests_pass_alone(ctx, name, commit, undo):
             return None
-        check = await run_check(ctx, name, await _restored(ctx, commit, undo), start)
+        # An edit that goes back could have written to the work's caches, so it must be reviewed.
+        seen = [] if ctx.settings.why_not_reviewed() else _compiled_tests(ctx, edits)
+        built_on = [commit] if all(one.undone() in seen for one in undo) else []
+        restored = await _restored(ctx, commit, undo)
+        check = await run_check(ctx, name, restored, start, built_on=built_on)
         if check is None or await _lacks_only_tests(ctx, start, edits, check, undo):
             return None
         # The edits may hide from the exit code a failure that was there at the start.
@@ -223,7 +233,7 @@ async def _old_tests_pass_alone(
     if not all(is_plain_test(one.path) and not one.deleted for one in undo):
         return False
     restored, files = await _restored(ctx, commit, undo), [one.path for one in undo]
-    check = await ctx.steps.check(name, restored, files=files, built_on=commit)
+    check = await ctx.steps.check(name, restored, files=files, built_on=[commit])
     return bool(check and check.has_results and check.passes_every_test)
 
 

@@ -369,6 +369,8 @@ class Incremental(FrozenModel):
 
     trusted: Oid | None
     """It may start from the caches of a tree in this commit's history. None builds afresh."""
+    objects_of: tuple[Oid, ...] = Field(default=(), exclude_if=lambda commits: not commits)
+    """The object files that those caches lack may come from these commits' caches."""
     saves: bool = False
     """Whether its caches are stored, for the time when its own tree is trusted."""
     for_agent: bool = False

@@ -194,13 +194,14 @@ class Steps:
         is_baseline: bool = False,
         is_trial: bool = False,
         goes_on: bool = False,
-        built_on: Oid | None = None,
+        built_on: Sequence[Oid] = (),
     ) -> CheckResult | None:
         """Run the check, if there is one. A tree is checked once, and once more per `again`.
 
         With `files`, only those test files run, provided that `check_files` is set. With `goes_on`,
         test runners that have run all their tests exit 0 even if some failed, and the check is a
-        trial. With `built_on`, it may use the build caches of that commit's own check.
+        trial. With `built_on`, it may use the build caches of the first commit's own check, and the
+        object files of the others' and of the start's.
         """
         settings = self._config.settings
         if (command := settings.check) is None:
@@ -216,9 +217,11 @@ class Steps:
         tree = await tree_of(self._git, commit)
         trusted = self._config.start if again is None or is_trial else None
         inputs = self._check_inputs(tree, command, again)
-        if trusted and built_on and await tree_of(self._git, built_on) != tree:
+        caches = Incremental(trusted=trusted, saves=may_land)
+        if trusted and built_on and await tree_of(self._git, built_on[0]) != tree:
             # What has used the caches of unlanded work must never pass for a check that may land.
-            trusted, may_land, is_trial = built_on, False, is_trial or not files
+            caches = Incremental(trusted=built_on[0], objects_of=(*built_on[1:], trusted))
+            may_land, is_trial = False, is_trial or not files
             inputs.append("on the work's own build")
 
         async def run() -> CheckResult:
@@ -233,9 +236,7 @@ class Steps:
                 report=settings.check_report,
                 is_baseline=is_baseline,
                 keeps_artifacts=may_land and not is_baseline,
-                incremental=Incremental(trusted=trusted, saves=may_land)
-                if settings.incremental
-                else None,
+                incremental=caches if settings.incremental else None,
             )
             check = await self.worker.run_check(spec)
             # That a check reports no tests is worth knowing too, or each run would ask again.

@@ -50,16 +50,27 @@ class Entry(NamedTuple):
         with suppress(OSError):
             os.utime(self.directory)
             if _has_room(place.parent, self.size):
-                source = self.directory / str(list(self.caches).index(cache))
-                shutil.copytree(source, place, symlinks=True, ignore=special_files)
+                shutil.copytree(self._path_of(cache), place, symlinks=True, ignore=special_files)
                 if dict(_sizes(place)) == self.caches[cache]:
                     return True
                 self.remove()
         remove_tree(place)
         return False
 
+    def fill_in(self, cache: str, place: Path) -> None:
+        """Copy the files that `place` lacks, for a cache whose tool notices a damaged file."""
+        with suppress(OSError):
+            for name in self.caches.get(cache, ()) if _has_room(place.parent, self.size) else ():
+                # A check may have left links in its cache, which must not lead a write elsewhere.
+                if not os.path.lexists(target := place / name) and target.resolve() == target:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy2(self._path_of(cache) / name, target, follow_symlinks=False)
+
     def remove(self) -> None:
         _remove(self.directory)
+
+    def _path_of(self, cache: str) -> Path:
+        return self.directory / str(list(self.caches).index(cache))
 
 
 @dataclass(frozen=True)

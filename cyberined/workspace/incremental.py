@@ -18,7 +18,7 @@ from pathlib import Path, PurePosixPath
 from cyberined.git.command import GitError
 from cyberined.git.diff import changes
 from cyberined.model.names import Oid
-from cyberined.model.steps import key_of
+from cyberined.model.steps import Incremental, key_of
 from cyberined.system.files import is_real_directory, read_untrusted, remove_tree, replace_file
 from cyberined.system.log import Log
 from cyberined.system.tasks import in_thread
@@ -62,19 +62,19 @@ class IncrementalBuild:
     _started_at: float = field(default_factory=time.time)
 
     async def start(
-        self, commit: Oid, trusted: Oid | None, env: Mapping[str, str]
+        self, commit: Oid, sources: Incremental, env: Mapping[str, str]
     ) -> dict[str, str]:
-        """Set up the caches that the project can use, and return the variables that lead to them.
-
-        They are filled from the check of the latest tree in the history of `trusted` that had one.
-        """
+        """Fill the caches that the project can use, and return the variables that lead to them."""
         variables = await self._choose_caches(env)
         if not self._places:
             return {}
         self._toolchain = await in_thread(_toolchain, env)
-        if trusted:
+        if sources.trusted:
             with suppress(GitError):  # a worker may lack the history
-                await self._restore(commit, trusted)
+                await self._restore(commit, sources.trusted)
+                for other in sources.objects_of if _OBJECTS in self._places else ():
+                    if found := await self._latest_stored(other):
+                        await in_thread(found[1].fill_in, _OBJECTS, self._places[_OBJECTS])
         for cache in self._places.keys() & {_OBJECTS, _GO, _CARGO_TARGET}:
             self._places[cache].mkdir(exist_ok=True)
         if _GO in self._places:
@@ -145,18 +145,24 @@ class IncrementalBuild:
         places = {"CCACHE_DIR": str(own / _OBJECTS), "CCACHE_TEMPDIR": str(own / "ccache")}
         return _CCACHE | places | {"PATH": f"{directory}{os.pathsep}{path}"}
 
-    async def _restore(self, commit: Oid, trusted: Oid) -> None:
+    async def _latest_stored(self, commit: Oid) -> tuple[Oid, Entry] | None:
+        """Find the latest tree in the commit's history whose check has left its caches."""
         store, git = BuildStore(self.slot.repo), self.slot.repo.git
         if not (stored := store.names()):
-            return
-        history = await git.text("rev-list", f"-{_HISTORY}", "--format=%T", trusted)
+            return None
+        history = await git.text("rev-list", f"-{_HISTORY}", "--format=%T", commit)
         for tree in (line for line in history.splitlines() if self._name_of(line) in stored):
             if entry := await in_thread(store.get, self._name_of(tree)):
-                changed = [one.path for one in await changes(git, Oid(tree), commit)]
-                await in_thread(self._copy, entry, changed)
-                if self.restored:
-                    self.log.write_line(f"the build caches are those of the tree {tree[:12]}")
-                return
+                return Oid(tree), entry
+        return None
+
+    async def _restore(self, commit: Oid, trusted: Oid) -> None:
+        if found := await self._latest_stored(trusted):
+            tree, entry = found
+            changed = [one.path for one in await changes(self.slot.repo.git, tree, commit)]
+            await in_thread(self._copy, entry, changed)
+            if self.restored:
+                self.log.write_line(f"the build caches are those of the tree {tree[:12]}")
 
     def _copy(self, entry: Entry, changed: Sequence[str]) -> None:
         for cache, place in self._places.items():

@@ -369,7 +369,7 @@ class Workspace:
 
     async def _restore_build_caches(self, commit: Oid, incremental: Incremental) -> None:
         env = self.user_env | self.variables
-        variables = await self.build.start(commit, incremental.trusted, env)
+        variables = await self.build.start(commit, incremental, env)
         if "CCACHE_DIR" in variables:  # the user's settings may name other caches, or loosen keys
             self._withhold(name for name in env if name.startswith("CCACHE_"))
         self.variables |= variables

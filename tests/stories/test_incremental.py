@@ -128,6 +128,26 @@ def test_rivals_tests_run_on_each_candidates_own_build(c_project):
     assert ["the build caches are those of" in log.read_text() for log in logs] == [True, True]
 
 
+def test_old_and_rival_tests_compile_nothing_that_a_check_has_compiled(c_project):
+    project = c_project
+    project.needs_sandbox()
+    project.commit({"test_sum.c": unit(9, "a")})
+    project.engine("a", "echo > a.txt")
+    project.run(id="first")
+    for number, name in enumerate("ab"):
+        work = f"sed -i 's/+= [0-9]*/+= 7{number}/' u{number}.c test_sum.c"
+        project.engine(name, work, judge=picks("u0.c"))
+    project.engine("reader")
+    project.configure(check="verify", fleet=["a", "b"], roles={"review": "reader"})
+    taken(project.desk / "compiled")
+
+    run = project.run()
+
+    further = {"check-a-guarded", "check-b-guarded", "cross-a-with-b", "cross-b-with-a"}
+    assert further <= {one["name"] for one in run["checks"]}
+    assert (run["merge"], len(taken(project.desk / "compiled"))) == ("merged", 4)
+
+
 def test_cmake_sees_a_new_file_a_comment_and_the_worktrees_own_path(project):
     need("cmake")
     project.configure_user(sandbox="off")
