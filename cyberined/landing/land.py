@@ -26,7 +26,7 @@ from cyberined.landing.commits import (
     users_commit,
 )
 from cyberined.landing.delivery import Prepared, RunCommit, deliver, evidence_on, merge_with_result
-from cyberined.landing.merge_queue import MergeQueue, batch_on, passing_part
+from cyberined.landing.merge_queue import MergeQueue, batch_on, may_wait_for_a_batch, passing_part
 from cyberined.landing.prerequisites import ReadyDependants, wait_for_prerequisites
 from cyberined.landing.target import move_target
 from cyberined.landing.upstream import follow_locally, land_on_remote, target_tip
@@ -37,7 +37,7 @@ from cyberined.model.names import Oid
 from cyberined.model.run import Run
 from cyberined.model.selection import MERGED
 from cyberined.model.states import Failed, Held, Landed, NoChanges, Stop
-from cyberined.model.steps import CheckResult, latest_check_of
+from cyberined.model.steps import CheckResult, JobResult, latest_check_of
 from cyberined.model.wording import why_not_undone
 from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext, turn_for
@@ -47,7 +47,7 @@ from cyberined.workspace.hooks_and_drivers import NewCommit
 
 _LAST_LOOK_SECONDS = 10
 _CHECKS_TO_WAIT = 2
-"""An item waits for others to land with for at most this many times the length of its check."""
+"""An item waits for others to land with as long as its review took, or this many of its checks."""
 
 
 class Lander:
@@ -244,9 +244,11 @@ class _Landing(_ToTarget):
         """
         ctx, checks = self._ctx, await self._ctx.journal.results(CheckResult)
         is_checked = latest_check_of(checks, await tree_of(ctx.git, own))
-        if ctx.run.item and not (is_checked or ctx.run.delivery.request):
-            longest = max((check.seconds for check in checks), default=0)
-            await self._queue.wait_for_others(ctx.run.id, _CHECKS_TO_WAIT * longest)
+        if may_wait_for_a_batch(ctx.run) and not is_checked:
+            jobs = await ctx.journal.results(JobResult)
+            limits = [job.seconds for job in jobs if job.role == "review"]
+            limits += [_CHECKS_TO_WAIT * check.seconds for check in checks]
+            await self._queue.wait_for_others(ctx.run.id, max(limits, default=0))
 
     async def _record_and_move(self, tip: Oid, entries: Sequence[RunCommit]) -> None:
         # Each commit is recorded first, so a command either comes before this, or too late.

@@ -63,12 +63,16 @@ class MergeQueue:
                 place.unlink(missing_ok=True)
 
     async def wait_for_others(self, run: RunId, seconds: float) -> None:
-        """Give the runs whose authors have finished a limited time to join the queue."""
+        """Give the runs whose authors have finished a limited time to join the queue.
+
+        This ends at once if the queue has a run that may not wait.
+        """
         others = await self.others("in-progress", run)
         retry = Backoff(seconds, 0.02, 0.2)
         with suppress(UnreadableRunError):
             while others := [one for one in others if await self._is_about_to_join(one)]:
-                if not await retry.wait():
+                queued = (one.run for one in await self.others("waiting", run))
+                if not (all(map(may_wait_for_a_batch, queued)) and await retry.wait()):
                     return
 
     async def others(self, how: _Listed, run: RunId) -> list[Journal]:
@@ -139,6 +143,11 @@ async def passing_part(ctx: RunContext, batch: Sequence[RunCommit], tip: Oid) ->
     if 0 < passing < len(batch):
         await batch[passing].journal.update("it breaks a batch of landings", Run.leave_batches)
     return await checked(passing) if passing else None
+
+
+def may_wait_for_a_batch(run: Run) -> bool:
+    """Say whether the run is a backlog's item that the user has not just told to land."""
+    return run.item is not None and not run.delivery.request
 
 
 def _may_be_batched(run: Run) -> bool:

@@ -121,3 +121,20 @@ def test_an_item_starts_again_as_soon_as_the_work_below_it_is_repaired(night, pr
     night.wait()
 
     assert (night.landed(), night.called().count("c")) == (list("acb"), 2)
+
+
+def test_a_run_that_is_no_item_ends_the_wait_for_a_batch(night, project, repo):  # noqa: F811
+    night.put(slow_a="")
+    night.give("a", "--order=any")
+    eventually(lambda: night.called("review") == ["a"])
+
+    async def wait_for_others():
+        queue = MergeQueue(repo, "main")
+        async with queue.lock():
+            project.start("--land")
+            await asyncio.wait_for(queue.wait_for_others("other", 3600), 120)
+            return [one.run.id for one in await queue.others("waiting", "other")]
+
+    assert asyncio.run(wait_for_others()) == ["r"]
+    project.signal("review-a")
+    night.wait()
