@@ -10,8 +10,9 @@ log() {
     echo "$1 $token $CYBERINE_RUN $CYBERINE_ROLE $engine:$CYBERINE_CHUNK:$start:$turn" >>"$DESK/ledger"
 }
 
+# After a conflict, a prompt also quotes the commits of other runs, with their hints.
 hints() {
-    grep -o 'hint-r[0-9]*-[12]' "$@" | sort -u
+    grep -o "hint-$CYBERINE_RUN-[12]" "$@" | sort -u
 }
 
 # In every fifth run the agents wait to be told more, and then the reviewer does.

@@ -26,8 +26,9 @@ class Terminal:
     def __init__(self, project):
         self.fd, inner = os.openpty()
         self.seen = ""
+        # Tests that a shell has started in the background inherit an ignored SIGINT.
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", "cyberine", "shell", "r"],
+            ["setsid", "--ctty", "env", "--default-signal=INT", "cyberine", "shell", "r"],
             cwd=project.path,
             env=project.env | {"SHELL": "sh", "PS1": "ready> "},
             stdin=inner,
