@@ -15,6 +15,7 @@ from benchmarks import (
 
 _ALL = (
     throughput.chain,
+    latency.fixed_cost,
     throughput.independent_chunks,
     throughput.fan_out,
     scaling.schedules,

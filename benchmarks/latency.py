@@ -8,6 +8,23 @@ from functools import partial
 from benchmarks.rig import Rig, Row, medians, rig, timed
 
 MARKS_ITS_START = 'date +%s.%N >> "$HOME/marks/$CYBERINE_RUN"'
+_INSTANT_AGENT = """\
+case "$CYBERINE_ROLE" in
+review) echo "VERDICT: approve" ;;
+*) date +%s%N > "$CYBERINE_RUN.txt" ;;
+esac"""
+_ONE_TASK = """\
+export CYBERINE_RUN={name}
+git worktree add -q -b {name} ../{name}
+cd ../{name}
+CYBERINE_ROLE=implement ../agent
+git add -A
+git commit -qm {name}
+sh -c true
+git diff main | CYBERINE_ROLE=review ../agent | grep -q approve
+cd ../repo
+git merge -q --no-ff --no-edit {name}
+"""
 
 
 def to_agent_start(bench: Rig, *trailers: str) -> float:
@@ -39,6 +56,36 @@ def _push_and_add(bench: Rig) -> float:
     return push + timed(lambda: bench.run("git", "worktree", "add", "-q", "--detach", f"../{name}"))
 
 
+def _write_files(bench: Rig, count: int) -> None:
+    for number in range(count):
+        bench.write(bench.path / f"d{number // 250}/f{number}.txt", f"line {number}\n" * 300)
+
+
+def _by_script(bench: Rig) -> float:
+    name = f"task{time.monotonic_ns()}"
+    seconds = timed(lambda: bench.sh(_ONE_TASK.format(name=name)))
+    bench.sh(f"git worktree remove ../{name}")
+    return seconds
+
+
+def fixed_cost() -> Iterator[Row]:
+    for files, rounds in ((10, 15), (50_000, 5)):
+        with rig() as bench, rig() as other:
+            for one in (bench, other):
+                _write_files(one, files)
+                one.configure(_INSTANT_AGENT, top='roles.review = "agent"')
+                one.sh("git gc -q")
+            with bench.daemon():
+                bench.landing_time()
+                ours, script = medians(rounds, bench.landing_time, partial(_by_script, other))
+        yield Row(
+            f"one candidate that takes no time and runs no test, in {files:,} files",
+            f"{ours:.2f} s; the script {script:.2f} s: {ours - script:+.2f} s",
+            "at most 0.3 s, or 10%, more",
+            ours - script <= max(0.3, script / 10),
+        )
+
+
 def pick_up() -> Iterator[Row]:
     with rig() as bench, rig() as other:
         bench.configure(MARKS_ITS_START)
@@ -52,8 +99,7 @@ def pick_up() -> Iterator[Row]:
 
 def large_repository() -> Iterator[Row]:
     with rig() as bench:
-        for number in range(50_000):
-            bench.write(bench.path / f"d{number // 250}/f{number}.txt", f"line {number}\n" * 300)
+        _write_files(bench, 50_000)
         bench.configure(f"{MARKS_ITS_START}; sleep 3", top='land = "never"', check="")
         bench.sh("git gc -q")
         four = partial(to_agent_start, bench, "Cyberine-Fleet: agent,agent,agent,agent")
