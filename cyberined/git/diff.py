@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cyberined.git.command import ANY_EXIT, Git, newline_terminated, nul_terminated, temporary_index
+from cyberined.git.commits import object_format
 from cyberined.model.names import Oid
 
 ABSENT = "000000"
@@ -84,7 +85,8 @@ def _parsed(fields: list[str]) -> list[Change]:
 
 async def files_matching(git: Git, commit: Oid, globs: Sequence[str]) -> list[Change]:
     """List the matching files as additions to the empty tree, because `ls-tree` takes no globs."""
-    return await changes(git, Oid(await git.text("mktree")), commit, globs)
+    empty_tree = hashlib.new(object_format(commit), b"tree 0\0").hexdigest()
+    return await changes(git, Oid(empty_tree), commit, globs)
 
 
 async def with_changes(git: Git, base: Oid, wanted: Iterable[Change]) -> Oid:

@@ -15,14 +15,16 @@ job gets a copy of the layers, and the user's own directories read-only.
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
 from cyberined.system.files import (
     CACHES,
+    is_in_any,
     is_real_directory,
     remove_tree,
 )
@@ -135,7 +137,7 @@ class MountPlan:
     directory: Path
     """Takes the program's writes while it runs."""
     hidden: Collection[Path]
-    mount_points: dict[Path, str]
+    mount_points: Mapping[Path, str]
     uppers: list[tuple[Path, Path]] = field(default_factory=list)
     bound_files: list[Path] = field(default_factory=list)
 
@@ -149,7 +151,7 @@ class MountPlan:
                 yield from ("--ro-bind-try", str(path), str(path))
         elif self.mount_points.get(path, "").startswith(("fuse", "autofs", "vfat", "exfat")):
             yield from ("--ro-bind-try", str(path), str(path))
-        elif any(point != path and point.is_relative_to(path) for point in self.mount_points):
+        elif any(is_in_any(point, [path]) and point != path for point in self.mount_points):
             # The kernel makes no overlay of a directory with a mount below it.
             yield from self._entry_by_entry(path)
         elif self.home.downloads.is_relative_to(path):
@@ -260,9 +262,14 @@ def _is_opaque(directory: Path) -> bool:
     return False
 
 
-def mount_points() -> dict[Path, str]:
+def mount_points() -> Mapping[Path, str]:
     """Return the type of the file system at each mount point."""
-    fields = (line.split() for line in Path("/proc/self/mounts").read_bytes().splitlines())
+    return _parse_mounts(Path("/proc/self/mounts").read_bytes())
+
+
+@lru_cache(maxsize=1)
+def _parse_mounts(table: bytes) -> Mapping[Path, str]:
+    fields = (line.split() for line in table.splitlines())
     return {
         Path(os.fsdecode(point.decode("unicode_escape").encode("latin-1"))): kind.decode()
         for _, point, kind, *_ in fields

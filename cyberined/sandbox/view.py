@@ -20,6 +20,7 @@ from cyberined.sandbox.network import NOBODY
 from cyberined.sandbox.private_network import PrivateNetwork, listening_sockets
 from cyberined.system.files import (
     config_home,
+    is_in_any,
     is_real_directory,
     read_untrusted,
     remove_tree,
@@ -68,7 +69,10 @@ _GIT_LOGIN = re.compile(
 )
 _MAX_CONFIG_BYTES = 2**20
 # Through these sockets in /run, a job could have a program started outside the sandbox.
-_ESCAPES = ("docker.sock", "podman", "containerd", "dbus", "systemd/private", "WSL")
+_ESCAPES = tuple(
+    Path("/run", name)
+    for name in ("docker.sock", "podman", "containerd", "dbus", "systemd/private", "WSL")
+)
 _ESCAPE_VARIABLES = ("XDG_RUNTIME_DIR", "SSH_AUTH_SOCK")
 _TOOL_DIRECTORY_VARIABLE = re.compile(r"CACHE|(HOME|DIR|PATH|ROOT|STORE|PREFIX|_ENV)$", re.I)
 # Database servers make their sockets here by default, so a job has each as an empty directory.
@@ -101,11 +105,11 @@ class Confinement:
     """Whether jobs are kept from the sockets of the machine's servers."""
 
     def opens(self, path: Path) -> bool:
-        return any(map(path.resolve().is_relative_to, self.writable))
+        return is_in_any(path.resolve(), self.writable)
 
     def hides(self, socket: Path) -> bool:
-        path, escapes = socket.resolve(), (Path("/run", name) for name in _ESCAPES)
-        is_always_hidden = any(map(path.is_relative_to, (*_TEMPORARY, *escapes)))
+        path = socket.resolve()
+        is_always_hidden = is_in_any(path, (*_TEMPORARY, *_ESCAPES))
         is_needed = self.opens(path) or _NEEDED_SOCKETS.search(str(path))
         return (self.hides_sockets or is_always_hidden) and not is_needed
 
@@ -200,13 +204,13 @@ class BubblewrapView(View):
         inner = [
             path
             for path in writable
-            if any(map(path.is_relative_to, (*hidden, *covered))) and path not in covered
+            if is_in_any(path, (*hidden, *covered)) and path not in covered
         ]
         outer = [path for path in writable if path not in inner]
         borrowed = [path for path in self.borrowed if path not in inner]
         taken = [*(path for path in hidden if path not in logins), *covered, *outer]
         roots = _roots(env, taken, overlays=overlays)
-        roots = [root for root in roots if not any(map(root.is_relative_to, logins))]
+        roots = [root for root in roots if not is_in_any(root, logins)]
         plan = self.home.plan(uppers, hidden, self._keep_writes_in)
         in_tmp = self._needed_in_temporary_directories(env)
 
@@ -225,7 +229,7 @@ class BubblewrapView(View):
         arguments += _bind_in_place(inner, writable=True)
         arguments += [word for mount in self._session_mounts for word in mount.arguments()]
         for path in _existing(skill_directories().values()):  # or a job might hand its task on
-            arguments += [] if any(map(path.is_relative_to, covered)) else self._hide(path)
+            arguments += [] if is_in_any(path, covered) else self._hide(path)
         return [*arguments, "--chdir", str(self.cwd), "--setenv", "TMPDIR", "/tmp", "--"], plan
 
     def _namespaces(self) -> list[str]:
@@ -238,7 +242,7 @@ class BubblewrapView(View):
         return [*(self.network.entering if self.network else []), *start]
 
     def _hidden(self, env: Mapping[str, str]) -> list[Path]:
-        paths = [Path("/run", name) for name in _ESCAPES]
+        paths = [*_ESCAPES]
         paths += [Path(env[name]) for name in _ESCAPE_VARIABLES if env.get(name, "")[:1] == "/"]
         paths += [Path(f"/run/user/{os.getuid()}"), config_home(), state_home()]
         paths += [visible_worktrees_home(), *self.confinement.secrets, *self.hidden]
@@ -250,9 +254,9 @@ class BubblewrapView(View):
     def _sockets(self, in_tmp: Sequence[Path], out_of_sight: Sequence[Path]) -> Iterator[Path]:
         """Yield the sockets of the machine's servers that the job would see, and may not use."""
         for path in _existing(listening_sockets() if self.confinement.hides_sockets else ()):
-            is_in_tmp = any(map(path.is_relative_to, _TEMPORARY))
-            is_seen = any(map(path.is_relative_to, in_tmp)) or not is_in_tmp
-            is_seen &= not any(map(path.is_relative_to, (*out_of_sight, *_SOCKET_DIRECTORIES)))
+            is_in_tmp = is_in_any(path, _TEMPORARY)
+            is_seen = is_in_any(path, in_tmp) or not is_in_tmp
+            is_seen &= not is_in_any(path, (*out_of_sight, *_SOCKET_DIRECTORIES))
             if is_seen and self.confinement.hides(path):
                 yield path
 
@@ -297,14 +301,14 @@ class BubblewrapView(View):
         wanted = set[Path]()
         for directory in _existing(_TEMPORARY):
             tops = _paths_below(directory, r"[^/\s'\":;]+", texts)
-            tops |= {Path(*Path(one).parts[: len(directory.parts) + 1]) for one in places}
+            tops |= {Path("/".join(one.split("/")[: len(directory.parts) + 1])) for one in places}
             # Not all that lies beside these, as a program in the job may want to write there.
             named = _paths_below(directory, r"[^:;'\"]+", values)
             named |= _paths_below(directory, r"[^\s:;'\"]+", values)
-            wanted |= {path for path in tops | named if directory in path.parents}
+            wanted |= {path for path in tops | named if is_in_any(path, [directory])} - {directory}
         if self.confinement.hides_sockets:  # the job's own server may want the same path
             wanted = {path for path in wanted if not path.is_socket()}
-        return sorted(one for one in wanted if wanted.isdisjoint(one.parents))
+        return sorted(_outermost(wanted))
 
     def _copy_of(self, path: Path) -> list[str]:
         """Mount a throwaway copy of an engine's state, or of a cloud's credentials."""
@@ -350,16 +354,21 @@ def has_own_socket(session: SessionSpec, path: Path) -> bool:
 
 def _credential_paths(env: Mapping[str, str]) -> set[Path]:
     """Find the user's logins, in the home and wherever a variable has moved them."""
-    paths = [Path.home() / name for name in _CREDENTIALS]
+    home = Path.home()
+    paths = [f"{home}/{name}" for name in _CREDENTIALS]
     paths += [
-        Path(place, name.removeprefix(f"{directory}/"))
+        place + name.removeprefix(directory)
         for variable, directory in _MOVED_BY.items()
         for place in {env.get(variable, ""), os.environ.get(variable, "")}
+        if place.startswith("/")
         for name in _CREDENTIALS
-        if place.startswith("/") and name.startswith(f"{directory}/")
+        if name.startswith(f"{directory}/")
     ]
-    found = set(_existing(paths)) - set(_TEMPORARY)
-    return {path for path in found if found.isdisjoint(path.parents)}
+    return _outermost(set(_existing(paths)) - set(_TEMPORARY))
+
+
+def _outermost(paths: set[Path]) -> set[Path]:
+    return {path for path in paths if not is_in_any(path, paths - {path})}
 
 
 def _roots(env: Mapping[str, str], taken: Collection[Path], *, overlays: bool) -> list[Path]:
@@ -393,6 +402,8 @@ def _search_path_within(hidden: Collection[Path], env: Mapping[str, str]) -> Ite
     """Bring back the parts of PATH that lie in hidden directories, as fnm's do."""
     restored = set[Path]()
     for entry in map(Path, env.get("PATH", "").split(os.pathsep)):
+        if not is_in_any(entry, hidden):
+            continue
         top = next((path for path in hidden if path in entry.parents), None)
         if top is None or not entry.is_dir() or top == state_home():
             continue
@@ -409,11 +420,12 @@ def _search_path_within(hidden: Collection[Path], env: Mapping[str, str]) -> Ite
 
 def _paths_below(directory: Path, rest: str, texts: Iterable[str]) -> set[Path]:
     pattern = rf"(?<![\w/]){re.escape(str(directory))}/{rest}"
-    return {Path(found) for text in texts for found in re.findall(pattern, text)}
+    return set(map(Path, {found for text in texts for found in re.findall(pattern, text)}))
 
 
-def _existing(paths: Iterable[Path]) -> Iterator[Path]:
-    return (path.resolve() for path in dict.fromkeys(paths) if os.path.exists(path))  # noqa: PTH110
+def _existing(paths: Iterable[Path | str]) -> Iterator[Path]:
+    found = (path for path in dict.fromkeys(map(str, paths)) if os.access(path, os.F_OK))
+    return map(Path, map(os.path.realpath, found))
 
 
 def _bind_in_place(paths: Iterable[Path], *, writable: bool = False) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -28,7 +28,8 @@ _MIN_FREE_BYTES = 2**17
 def state_home() -> Path:
     """Return the state directory. It is private, as worktrees and logs hold the user's code."""
     directory = _xdg("XDG_STATE_HOME", ".local/state") / "cyberine"
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not directory.is_dir():
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     return directory
 
 
@@ -39,6 +40,14 @@ def visible_worktrees_home() -> Path:
 
 def has_dot_directory(path: Path) -> bool:
     return any(part.startswith(".") for part in path.parts)
+
+
+def is_in_any(path: Path, tops: Iterable[Path]) -> bool:
+    """Say whether an absolute path is one of the others, or below one.
+
+    Each job asks hundreds of times, and `Path.is_relative_to` takes twenty times as long.
+    """
+    return f"{path}/".startswith(tuple(f"{str(top).rstrip('/')}/" for top in tops))
 
 
 def config_home() -> Path:
@@ -57,8 +66,8 @@ def user_path(setting: str) -> Path:
 
 
 def _xdg(variable: str, default: str) -> Path:
-    directory = Path(os.environ.get(variable, ""))
-    return (directory if directory.is_absolute() else Path.home() / default).resolve()
+    given = os.environ.get(variable, "")
+    return Path(os.path.realpath(given if given.startswith("/") else f"{Path.home()}/{default}"))
 
 
 def write_atomically(

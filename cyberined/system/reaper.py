@@ -28,6 +28,7 @@ else:
 
 GRACE_SECONDS = 4.0  # gemini takes 2.5 s to obey SIGTERM
 _ORPHAN_GRACE_SECONDS = 0.3
+_LAST_PROCESS_PAUSES = (0.001, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0)
 TIMED_OUT = b"t"
 """Written to the lifeline, as any exit code could also be the command's own."""
 MARKER = "CYBERINE_PROCESS_TREE"
@@ -151,11 +152,15 @@ class _Descendants:
         self._child, self._exits, self._are_adopted = child, exits, are_adopted
         self._found: set[psutil.Process] = set()
 
+    def end_by_themselves(self) -> bool:
+        """Wait a moment, as a sandbox's last process outlives its command. Say if all are gone."""
+        for pause in _LAST_PROCESS_PAUSES:
+            if not self._any_left():
+                return True
+            time.sleep(pause)
+        return False
+
     def kill(self, grace: float, relays: list[_Relay]) -> None:
-        if self._any_left():
-            time.sleep(0.005)  # a sandbox's last process is about to go by itself
-        if not self._any_left():
-            return
         self._signal(signal.SIGTERM)
         kill_at = time.monotonic() + grace
         while self._any_left():
@@ -257,8 +262,9 @@ def _supervise(lifeline: int, timeout: float, argv: list[str]) -> int:
                 break
             _reap(exits)
     stopped = child not in exits
-    grace = GRACE_SECONDS if stopped else _ORPHAN_GRACE_SECONDS
-    _Descendants(child, exits, are_adopted=are_adopted).kill(grace, outputs)
+    descendants = _Descendants(child, exits, are_adopted=are_adopted)
+    if stopped or not descendants.end_by_themselves():
+        descendants.kill(GRACE_SECONDS if stopped else _ORPHAN_GRACE_SECONDS, outputs)
     _flush(outputs)
     # A command that exits 0 on being stopped has not succeeded.
     code = -signal.SIGTERM if stopped else exits[child]
