@@ -22,6 +22,7 @@ from cyberined.git.watch import RESCAN_SECONDS
 from cyberined.model.engine import CLIS
 from cyberined.model.settings import Settings, UserOnlySettings
 from cyberined.sandbox.choice import sandbox_for
+from cyberined.sandbox.network import making_networks_ahead
 from cyberined.system.locks import wait_for_lock
 from cyberined.system.tasks import all_of
 from cyberined.text import count, one_line
@@ -36,6 +37,7 @@ async def run_daemon(paths: Sequence[Path], *, until_idle: bool = False) -> None
     """Serve until SIGTERM. Agents are then stopped, and their runs go on at the next start."""
     load_keys()
     digest_at_start()
+    making_networks_ahead.set(True)
     for path in paths:
         await Client.open(path)  # a wrong argument is reported at once
     servers = (_serve(path, until_idle) for path in paths)

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import ClassVar
 
 from cyberined.errors import CyberineError
@@ -17,6 +18,9 @@ AS_NOBODY = ("unshare", f"--map-user={NOBODY}", f"--map-group={NOBODY}", "--")
 _PORTS_EACH = 10
 _FIRST_PORTS = range(21000, 32000, _PORTS_EACH)  # below those that the kernel hands out itself
 _CONNECT_SECONDS = 5
+
+making_networks_ahead = ContextVar("making_networks_ahead", default=False)
+"""Whether each job has the next one's network made. The last is wasted, so it is for a daemon."""
 
 OnPort = Callable[[int, int], None]
 """Is given a port on which the job listens, and the machine's port that leads to it."""

@@ -14,7 +14,6 @@ import shutil
 import signal
 import socket
 import struct
-import subprocess
 import sys
 import tempfile
 import time
@@ -26,9 +25,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from cyberined.sandbox import holder
-from cyberined.sandbox.network import AS_NOBODY, LOOPBACK, Network, OnPort, family_of
+from cyberined.sandbox.network import (
+    AS_NOBODY,
+    LOOPBACK,
+    Network,
+    OnPort,
+    family_of,
+    making_networks_ahead,
+)
+from cyberined.system.files import read_untrusted
 from cyberined.system.process import Command, detach
-from cyberined.system.tasks import all_of, in_thread
+from cyberined.system.tasks import Spares, all_of, in_thread
 from cyberined.text import last_lines, one_line
 
 _RESOLVER = "169.254.1.53"
@@ -215,45 +222,89 @@ def with_loopback_only(bubblewrap: str) -> list[str]:
     return [bubblewrap, "--dev-bind", "/", "/", "--unshare-net", *as_root, "--"]
 
 
+class _Holder:
+    """The program that makes a namespace, with `holder.py` below it."""
+
+    def __init__(self, prefix: Sequence[str]) -> None:
+        self._made_from = (prefix, _machines_network())
+        command = Command([*prefix, sys.executable, "-IS", holder.__file__], Path("/"), os.environ)
+        with ExitStack() as stack:
+            self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            stack.enter_context(self.channel).setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            with theirs:
+                self._output = stack.enter_context(tempfile.TemporaryFile(dir="/dev/shm"))
+                try:
+                    self._process = detach(command, self._output, stdin=theirs.fileno())
+                except OSError as error:
+                    raise NetworkError(f"{prefix[0]}: {error.strerror}") from None
+            self._files = stack.pop_all()
+
+    def is_as_new(self, prefix: Sequence[str]) -> bool:
+        """Say whether it still runs, and one that started now would make the same namespace."""
+        return self._process.poll() is None and self._made_from == (prefix, _machines_network())
+
+    def wait_until_ready(self) -> int:
+        """Return the holder's process id, which the kernel adds to its first message."""
+        deadline = time.monotonic() + _START_SECONDS
+        (poller := select.poll()).register(self.channel, select.POLLIN)
+        # If pasta fails, a child of it may keep the channel open.
+        while not poller.poll(50):
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                raise self._failure()
+        greeting, credentials, _, _ = self.channel.recvmsg(1, socket.CMSG_SPACE(12))
+        if not greeting:
+            raise self._failure()
+        self.channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 0)
+        return int(struct.unpack("3i", credentials[0][2])[0])
+
+    def close(self) -> None:
+        self._kill()
+        self._process.wait()
+
+    def close_soon(self) -> None:
+        """End it, without waiting the 30 ms that the kernel takes to remove pasta's device."""
+        self._kill()
+        asyncio.get_running_loop().run_in_executor(None, self._process.wait)
+
+    def _kill(self) -> None:
+        self._files.close()  # which ends the holder, even if pasta has left its process group
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _failure(self) -> NetworkError:
+        self._output.seek(0)
+        said = last_lines(self._output.read().decode(errors="replace"), 1)
+        return NetworkError(one_line(said) or "it did not start")
+
+
+def _machines_network() -> list[bytes]:
+    """Return the resolvers, routes and addresses, which pasta reads only as it starts."""
+    sources = (_RESOLV_CONF.resolve(), Path("/proc/net/route"), Path("/proc/net/if_inet6"))
+    return [read_untrusted(path, _CHUNK_BYTES) for path in sources]
+
+
+_unused = Spares(_Holder.close)
+
+
 @asynccontextmanager
 async def private_network(
     prefix: Sequence[str], *, has_outside: bool
 ) -> AsyncIterator[PrivateNetwork]:
-    """Make a namespace with the given program, or raise `NetworkError`."""
-    channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-    command = Command([*prefix, sys.executable, "-IS", holder.__file__], Path("/"), os.environ)
-    with channel, tempfile.TemporaryFile(dir="/dev/shm") as output:
-        try:
-            with theirs:
-                process = detach(command, output, stdin=theirs.fileno())
-        except OSError as error:
-            raise NetworkError(f"{prefix[0]}: {error.strerror}") from None
-        try:
-            if (pid := await in_thread(_wait_for_holder, channel, process)) is None:
-                output.seek(0)
-                said = last_lines(output.read().decode(errors="replace"), 1)
-                raise NetworkError(one_line(said) or "it did not start")
-            async with aclosing(PrivateNetwork(channel, pid, has_outside=has_outside)) as network:
-                yield network
-        finally:
-            channel.close()  # which ends the holder, even if pasta has left its process group
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await in_thread(process.wait)
-
-
-def _wait_for_holder(channel: socket.socket, process: "subprocess.Popen[bytes]") -> int | None:
-    """Return the holder's process id, which the kernel adds to its first message."""
-    deadline = time.monotonic() + _START_SECONDS
-    (poller := select.poll()).register(channel, select.POLLIN)
-    # If pasta fails, a child of it may keep the channel open.
-    while not poller.poll(50):
-        if process.poll() is not None or time.monotonic() > deadline:
-            return None
-    greeting, credentials, _, _ = channel.recvmsg(1, socket.CMSG_SPACE(12))
-    channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 0)
-    return int(struct.unpack("3i", credentials[0][2])[0]) if greeting else None
+    """Make a namespace with the given program, or raise `NetworkError`. None serves two jobs."""
+    if (started := _unused.take()) and not started.is_as_new(prefix):
+        started.close_soon()
+        started = None
+    started = started or _Holder(prefix)
+    try:
+        pid = await in_thread(started.wait_until_ready)
+        if has_outside and making_networks_ahead.get() and not _unused:
+            with suppress(OSError):  # the next job tries for itself
+                _unused.keep(_Holder(prefix))
+        network = PrivateNetwork(started.channel, pid, has_outside=has_outside)
+        async with aclosing(network):
+            yield network
+    finally:
+        started.close_soon()
 
 
 async def _copy(source: socket.socket, sink: socket.socket) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from cyberined.system import package, reaper
-from cyberined.system.tasks import awake_timeout, in_thread
+from cyberined.system.tasks import Spares, awake_timeout, in_thread
 
 # A hook sets these, and they beat the working directory: a child would act on the wrong
 # repository or index. It is `git rev-parse --local-env-vars`, less the ways to pass config.
@@ -151,7 +151,7 @@ async def supervise(command: Command, on_stdout: Sink, on_stderr: Sink, *, timeo
 
 
 def detach(
-    command: Command, output: IO[bytes], stdin: int = subprocess.DEVNULL
+    command: Command, output: IO[bytes] | int, stdin: int = subprocess.DEVNULL
 ) -> "subprocess.Popen[bytes]":
     """Start a process that may outlive this one."""
     return subprocess.Popen(
@@ -168,6 +168,7 @@ def detach(
 
 def restart(module: str) -> None:
     """Replace this process with a new start of the module, with the same arguments."""
+    Spares.close_all()  # the new start would not wait for their processes
     os.execv(sys.executable, [*module_command(module), *sys.argv[1:]])
 
 

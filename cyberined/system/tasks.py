@@ -6,12 +6,13 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
 
 from cyberined.errors import TemporaryError
 
 _TICK_SECONDS = 0.5
 _CATCH_UP_SECONDS = 5.0
+_SPARE_SECONDS = 300
 T = TypeVar("T")
 E = TypeVar("E", bound=Exception)
 P = ParamSpec("P")
@@ -169,3 +170,40 @@ class Throttle:
     def _fire(self) -> None:
         self._pending = None
         self._action()
+
+
+class Spares(Generic[T]):
+    """Things that are slow to start, kept ready for a few minutes or until the event loop ends."""
+
+    _all: ClassVar[list["Spares[Any]"]] = []
+
+    def __init__(self, close: Callable[[T], object]) -> None:
+        self._all.append(self)
+        self._close = close
+        self._kept: dict[asyncio.Task[None], T] = {}
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def keep(self, spare: T) -> None:
+        # A task and not a timer, as `asyncio.run` cancels those that are left.
+        expiry = asyncio.create_task(asyncio.sleep(_SPARE_SECONDS))
+        expiry.add_done_callback(self._discard)
+        self._kept[expiry] = spare
+
+    def take(self) -> T | None:
+        """Return the oldest, if there is any."""
+        for expiry in self._kept:
+            expiry.cancel()
+            return self._kept.pop(expiry)
+        return None
+
+    @classmethod
+    def close_all(cls) -> None:
+        for spares in cls._all:
+            while spares:
+                spares._close(spares.take())
+
+    def _discard(self, expiry: asyncio.Task[None]) -> None:
+        if expiry in self._kept:
+            self._close(self._kept.pop(expiry))

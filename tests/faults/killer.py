@@ -52,7 +52,7 @@ class Killer:
             time.sleep(0.004)
 
     def _ambush_landing(self, living):
-        """A mover spends most of its life importing, so it is left alone until it runs git."""
+        """A mover mostly imports or waits for a move, so it is left alone until it runs git."""
         if "landing git" in living.values() and self._random.random() < _AMBUSHES_A_LOOK:
             self._strike(self._random.choice(["mover", "landing git"]), living)
 
