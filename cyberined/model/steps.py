@@ -371,6 +371,8 @@ class Incremental(FrozenModel):
     """It may start from the caches of a tree in this commit's history. None builds afresh."""
     objects_of: tuple[Oid, ...] = Field(default=(), exclude_if=lambda commits: not commits)
     """The object files that those caches lack may come from these commits' caches."""
+    takes_build: bool = Field(default=False, exclude_if=lambda takes: not takes)
+    """Whether it may start from a CMake build too, as a whole check decides if it fails."""
     saves: bool = False
     """Whether its caches are stored, for the time when its own tree is trusted."""
     for_agent: bool = False

@@ -220,7 +220,10 @@ class Steps:
         caches = Incremental(trusted=trusted, saves=may_land)
         if trusted and built_on and await tree_of(self._git, built_on[0]) != tree:
             # What has used the caches of unlanded work must never pass for a check that may land.
-            caches = Incremental(trusted=built_on[0], objects_of=(*built_on[1:], trusted))
+            # What a kept `setup` has made from a changed file would look older than the build.
+            takes_build = bool(files) and not settings.setup_inputs
+            others = (*built_on[1:], trusted)
+            caches = Incremental(trusted=built_on[0], objects_of=others, takes_build=takes_build)
             may_land, is_trial = False, is_trial or not files
             inputs.append("on the work's own build")
 

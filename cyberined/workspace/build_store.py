@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,26 +50,32 @@ class Entry(NamedTuple):
         with suppress(OSError):
             os.utime(self.directory)
             if _has_room(place.parent, self.size):
-                shutil.copytree(self._path_of(cache), place, symlinks=True, ignore=special_files)
+                shutil.copytree(self.path_of(cache), place, symlinks=True, ignore=special_files)
                 if dict(_sizes(place)) == self.caches[cache]:
                     return True
                 self.remove()
         remove_tree(place)
         return False
 
-    def fill_in(self, cache: str, place: Path) -> None:
-        """Copy the files that `place` lacks, for a cache whose tool notices a damaged file."""
-        with suppress(OSError):
-            for name in self.caches.get(cache, ()) if _has_room(place.parent, self.size) else ():
-                # A check may have left links in its cache, which must not lead a write elsewhere.
-                if not os.path.lexists(target := place / name) and target.resolve() == target:
+    def fill_in(self, cache: str, place: Path, names: Iterable[str]) -> list[Path]:
+        """Copy those of a cache's files that `place` lacks, each whole or not at all."""
+        copied = []
+        for name in names if _has_room(place.parent, self.size) else ():
+            # `place` may have links in it, which must not lead a write elsewhere.
+            if not os.path.lexists(target := place / name) and target.resolve() == target:
+                try:
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy2(self._path_of(cache) / name, target, follow_symlinks=False)
+                    shutil.copy2(self.path_of(cache) / name, target, follow_symlinks=False)
+                except OSError:
+                    remove_tree(target)
+                else:
+                    copied.append(target)
+        return copied
 
     def remove(self) -> None:
         _remove(self.directory)
 
-    def _path_of(self, cache: str) -> Path:
+    def path_of(self, cache: str) -> Path:
         return self.directory / str(list(self.caches).index(cache))
 
 

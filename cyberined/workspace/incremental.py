@@ -2,7 +2,8 @@
 
 No file time and no project's list of dependencies is believed. Every check starts without any of
 the project's own output, and finds only caches that are keyed by content, or dependencies that
-cannot change. So each rule, generator, link and test runs as it does in a clean build.
+cannot change. So each rule, generator, link and test runs as it does in a clean build. Only a
+check of single test files takes more, as `cmake_builds` describes.
 """
 
 import os
@@ -16,12 +17,13 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from cyberined.git.command import GitError
-from cyberined.git.diff import changes
+from cyberined.git.diff import SYMLINK, changes, files_matching
 from cyberined.model.names import Oid
 from cyberined.model.steps import Incremental, key_of
 from cyberined.system.files import is_real_directory, read_untrusted, remove_tree, replace_file
 from cyberined.system.log import Log
 from cyberined.system.tasks import in_thread
+from cyberined.workspace import cmake_builds
 from cyberined.workspace.build_store import BuildStore, Entry
 from cyberined.workspace.pool import Slot
 
@@ -40,6 +42,8 @@ _BUILD_VARIABLE = re.compile(
 # The preprocessor always runs, so it is the compiler that says which files a source includes.
 # Comments count, as warnings depend on them. No file of settings is read.
 _CCACHE = {"CCACHE_NODIRECT": "1", "CCACHE_COMMENTS": "1", "CCACHE_CONFIGPATH": os.devnull}
+# A compiler's list of the files that it has read has other characters in an escaped form.
+_PLAIN_C_SOURCE = re.compile(rf"(.*/)?[\w.+-]+({'|'.join(map(re.escape, _C_SOURCES))})", re.ASCII)
 _CARGO_SETTINGS = re.compile(r"(^|/)(\.cargo/|rust-toolchain)")
 _CARGO_UNIT = re.compile(r"(.*)-([0-9a-f]{16})(\..*)?")
 _CARGO_MARKERS = ("CACHEDIR.TAG", ".rustc_info.json")
@@ -58,6 +62,8 @@ class IncrementalBuild:
     """The directories that were restored among the project's files."""
     _places: dict[str, Path] = field(default_factory=dict)
     _locks: list[Path] = field(default_factory=list)
+    _earlier_builds: set[Path] = field(default_factory=set)
+    """CMake's directories that are tracked, included, or kept from setup."""
     _toolchain: str = ""
     _started_at: float = field(default_factory=time.time)
 
@@ -71,10 +77,12 @@ class IncrementalBuild:
         self._toolchain = await in_thread(_toolchain, env)
         if sources.trusted:
             with suppress(GitError):  # a worker may lack the history
-                await self._restore(commit, sources.trusted)
+                await self._restore(commit, sources.trusted, takes_build=sources.takes_build)
                 for other in sources.objects_of if _OBJECTS in self._places else ():
                     if found := await self._latest_stored(other):
-                        await in_thread(found[1].fill_in, _OBJECTS, self._places[_OBJECTS])
+                        _, entry = found
+                        names = entry.caches.get(_OBJECTS, ())
+                        await in_thread(entry.fill_in, _OBJECTS, self._places[_OBJECTS], names)
         for cache in self._places.keys() & {_OBJECTS, _GO, _CARGO_TARGET}:
             self._places[cache].mkdir(exist_ok=True)
         if _GO in self._places:
@@ -91,6 +99,10 @@ class IncrementalBuild:
         """Store the caches, which a whole check of the tree has filled and no longer needs."""
         filled = {}
         with suppress(OSError):
+            if (place := self._places.get(self._cmake)) and not self._earlier_builds:
+                remove_tree(place)  # a job could have written there
+                for build in cmake_builds.build_directories(top := self.slot.worktree.path):
+                    cmake_builds.move_out(build, place / build.relative_to(top))
             for cache, place in self._places.items():
                 if place.resolve() == place and place.is_dir() and self._prune(cache, place):
                     filled[cache] = place
@@ -102,6 +114,11 @@ class IncrementalBuild:
     def _own(self) -> Path:
         return self.slot.scratch.resolve() / "build"
 
+    @property
+    def _cmake(self) -> str:
+        """The name of the cache of CMake's builds, which hold for one path of the worktree."""
+        return f"CMake in {key_of(str(self.cwd))}"
+
     def _name_of(self, tree: str) -> str:
         return f"{tree}-{self._toolchain}"
 
@@ -112,6 +129,9 @@ class IncrementalBuild:
         variables: dict[str, str] = {}
         if any(f"{suffix}\0".encode() in index for suffix in _C_SOURCES):
             variables |= await in_thread(self._use_ccache, own, env)
+            if b"CMakeLists.txt\0" in index:
+                self._places[self._cmake] = own / "cmake"
+                self._earlier_builds = cmake_builds.build_directories(worktree.path)
         if b"go.mod\0" in index and env.get("GOCACHE") != "off":
             self._places[_GO] = own / _GO
             variables["GOCACHE"] = str(own / _GO)
@@ -156,17 +176,32 @@ class IncrementalBuild:
                 return Oid(tree), entry
         return None
 
-    async def _restore(self, commit: Oid, trusted: Oid) -> None:
+    async def _restore(self, commit: Oid, trusted: Oid, *, takes_build: bool) -> None:
         if found := await self._latest_stored(trusted):
             tree, entry = found
             changed = [one.path for one in await changes(self.slot.repo.git, tree, commit)]
             await in_thread(self._copy, entry, changed)
+            if takes_build and await self._may_take_build(entry, commit, changed):
+                with suppress(OSError):
+                    top = self.slot.worktree.path
+                    await in_thread(cmake_builds.restore, entry, self._cmake, top, changed)
+                    self.log.write_line(f"the CMake build is that of the tree {tree[:12]}")
             if self.restored:
                 self.log.write_line(f"the build caches are those of the tree {tree[:12]}")
 
+    async def _may_take_build(self, entry: Entry, commit: Oid, changed: Sequence[str]) -> bool:
+        """Say whether the entry has a build whose compiler has named all that changes affect."""
+        has_build = self._cmake in entry.caches and not self._earlier_builds
+        if not (has_build and all(map(_PLAIN_C_SOURCE.fullmatch, changed))):
+            return False
+        # Through a link, a compiler reads a file under another name.
+        globs = [f"**/*{suffix}" for suffix in _C_SOURCES]
+        sources = await files_matching(self.slot.repo.git, commit, globs)
+        return all(one.new_mode != SYMLINK for one in sources)
+
     def _copy(self, entry: Entry, changed: Sequence[str]) -> None:
         for cache, place in self._places.items():
-            if cache in entry.caches and not self._may_miss(cache, changed):
+            if cache in entry.caches.keys() - {self._cmake} and not self._may_miss(cache, changed):
                 remove_tree(place)
                 if entry.copy(cache, place):
                     self.restored = entry
@@ -196,6 +231,8 @@ class IncrementalBuild:
             return any(place.glob("*/*/*"))
         if cache == _GO:
             return any(place.glob("*/*-a"))
+        if cache == self._cmake:
+            return True
         profiles = [
             one.parent for glob in ("*", "*/*") for one in place.glob(f"{glob}/.fingerprint")
         ]

@@ -175,6 +175,35 @@ def test_cmake_sees_a_new_file_a_comment_and_the_worktrees_own_path(project):
     assert project.run(id="comment", code=1)["merge"] != "merged"
 
 
+def test_old_tests_reuse_cmakes_build_but_nothing_made_from_the_edited_files(project):
+    need("cmake"), project.needs_sandbox()
+    noting = 'case " $* " in *" -c "*) echo "${*##*/}" >> $DESK/compiled ;; esac'
+    project.add_program("cc", f'#!/bin/sh\n{noting}\nexec {need("gcc")} "$@"\n')
+    project.env["CCACHE_DISABLE"] = "1"
+    lists = (
+        "cmake_minimum_required(VERSION 3.20)\nproject(p C)\nenable_testing()\n"
+        "add_executable(app main.c value.c)\nadd_test(NAME app COMMAND app)\n"
+    )
+    files = {"CMakeLists.txt": lists, ".gitignore": "b/\n", "value.c": "int value = 1;\n"}
+    files["test_value.c"] = "extern int value;\nint main(void) { return value != 1; }\n"
+    project.commit(files | {"main.c": '#include "test_value.c"\n'})
+    check = "cmake -S . -B b && cmake --build b && ctest --test-dir b"
+    noted = f": > $DESK/compiled; {check}; code=$?; cp $DESK/compiled $DESK/by-files; exit $code"
+    project.engine("reader")
+    project.engine("a", "sed -i s/1/2/ value.c test_value.c")
+    project.engine("b", "true")  # with a rival, the old tests wait for the work's build
+    roles = {"review": "reader"}
+    project.configure(
+        check=check, check_files=noted, fleet=["a", "b"], roles=roles, cross_examine=False
+    )
+
+    run = project.run(code=3)
+
+    assert "only with its own edits to guarded files: test_value.c" in run["reason"]
+    compiled = {word for word in taken(project.desk / "by-files") if word.endswith(".c")}
+    assert compiled == {"main.c"}
+
+
 def test_cargo_keeps_published_crates_and_makes_the_projects_own_again(either):
     project, cargo = either, Path(need("cargo"))
     if (cargo.parent / "rustup").exists():

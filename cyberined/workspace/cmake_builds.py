@@ -1,0 +1,51 @@
+"""What a check of single test files takes over from the CMake build of a whole check.
+
+That is the answers of the configuration, and the object files for which the compiler has listed
+what it read. Configuring still runs, and so does each generator and each link.
+"""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from cyberined.workspace.build_store import Entry
+
+_CACHE = "CMakeCache.txt"
+# Each object of a Makefile depends on the last two, which CMake rewrites only to change them.
+_SETTINGS = (_CACHE, "CMakeFiles/[0-9]*/*.cmake", "**/flags.make", "**/compiler_depend.ts")
+_LIST = ".d"
+
+
+def build_directories(worktree: Path) -> set[Path]:
+    return {one.parent for glob in ("*", "*/*") for one in worktree.glob(f"{glob}/{_CACHE}")}
+
+
+def move_out(build: Path, destination: Path) -> None:
+    """Move what can be reused out of a build directory."""
+    files = [file for glob in _SETTINGS for file in build.glob(glob)]
+    for listed in build.glob(f"**/*.o{_LIST}"):
+        files += [listed.with_suffix(""), listed]
+    for file in files:
+        target = destination / file.relative_to(build)
+        if file.resolve() == file and file.is_file() and target.resolve() == target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(target)
+
+
+def restore(entry: Entry, cache: str, worktree: Path, changed: Sequence[str]) -> None:
+    """Copy a build into the worktree, less the objects that were made from a changed file."""
+    moment = time.time_ns()  # one for all, so that none is older than a file that it depends on
+    for file in entry.fill_in(cache, worktree, list(_unaffected(entry, cache, changed))):
+        os.utime(file, ns=(moment, moment))
+
+
+def _unaffected(entry: Entry, cache: str, changed: Sequence[str]) -> Iterator[str]:
+    names = [os.fsencode(PurePosixPath(path).name) for path in changed]
+    for file in entry.caches[cache]:
+        if file.endswith(f".o{_LIST}"):
+            read = (entry.path_of(cache) / file).read_bytes()
+            if not any(name in read for name in names):
+                yield from (file, file.removesuffix(_LIST))
+        elif not file.endswith(".o"):
+            yield file
