@@ -201,15 +201,7 @@ PROJECTS = {
     project.name: project
     for project in (
         Project("click", "8.1.8", "Python", sdist, "click", ("python3",), _PYTHON_OUTPUT),
-        Project(
-            "more-itertools",
-            "10.5.0",
-            "Python",
-            sdist,
-            "more-itertools",
-            ("python3",),
-            _PYTHON_OUTPUT,
-        ),
+        Project("pygments", "2.18.0", "Python", sdist, "pygments", ("python3",)),
         Project("cachetools", "5.5.2", "Python", sdist, "cachetools", ("python3",), _PYTHON_OUTPUT),
         Project(
             "cron-validator", "1.3.1", "TypeScript", debian_source, "node-cron-validator", ("npm",)
@@ -222,23 +214,14 @@ PROJECTS = {
             "node-compare-versions",
             ("npm",),
         ),
+        Project("htmlparser2", "8.0.1", "TypeScript", debian_source, "node-htmlparser2", ("npm",)),
         Project("strsim", "0.10.0", "Rust", debian_crate, "strsim", ("cargo",)),
-        Project(
-            "regex-syntax",
-            "0.6.27",
-            "Rust",
-            debian_crate,
-            "regex-syntax",
-            ("cargo",),
-            ("/target", "/Cargo.lock"),
-        ),
         Project("mux", "1.8.0", "Go", debian_source, "golang-github-gorilla-mux", ("go",)),
         Project("envy", "0.4.2", "Rust", debian_crate, "envy", ("cargo",), adapt=_use_debian_serde),
         Project(
             "toml", "0.5.11", "Rust", debian_crate, "toml", ("cargo",), adapt=_use_debian_serde
         ),
-        Project("pugixml", "1.13", "C++", debian_source, "pugixml", (*_CMAKE, "c++")),
-        Project("jansson", "2.14", "C", debian_source, "jansson", _CMAKE),
+        Project("nanomsg", "1.1.5", "C", debian_source, "nanomsg", (*_CMAKE, "bwrap")),
         Project("jsoncpp", "1.9.5", "C++", debian_source, "libjsoncpp", (*_CMAKE, "c++")),
         Project("cjson", "1.7.15", "C", debian_source, "cjson", _CMAKE),
         Project("tinyxml2", "9.0.0", "C++", debian_source, "tinyxml2", (*_CMAKE, "c++")),

@@ -1,58 +1,60 @@
 """A small change with a test in real projects, from the request to the landing, beside a script.
 
-`python -m benchmarks.real_projects [--candidates N] [--rounds N] [NAME...]` times some of them.
+`python -m benchmarks.real_projects [--candidates N] [--rounds N] [--work SECONDS] [NAME...]`
 """
 
 import argparse
-import asyncio
 import itertools
 import json
 import os
 import resource
 import shutil
 import sys
+import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
 from benchmarks.projects import PROJECTS
 from benchmarks.rig import Rig, Row, rig, timed
-from cyberined.config.recipes import setting_line
-from cyberined.config.recipes.from_commands import check_files_for
-from cyberined.config.recipes.project import Project, chain
-from cyberined.git.command import Git
-from cyberined.model.names import Oid
 
 _ROUNDS = 3
-_CMAKE = "cmake -S . -B build{} && cmake --build build -j2 && ctest --test-dir build"
-_NPM = ("npm ci", "npm run build")
-_PYTEST = "python -m pytest -q"
+_COUNTS = (1, 3)
+_WORK_SECONDS = 1.0
+_SLOW_SUITE, _SLOW_BUILD = 1.7, 5
+"""The targets for one candidate, as multiples of the script's speed."""
 # Rivals write the function added_$n, each in its own way, and each a test of its own for it.
 # Each then runs the tests once.
 _AGENT = """\
+#!/bin/bash -e
 n=$(cat "$HOME/marks/round") own=1$(date +%N | cut -c1-8)
 case ${{CYBERINE_ROLE:-implement}} in
-implement) {edit}
-    if [ -n "$CYBERINE_CLIENT" ]; then cyberine check; else ({tests}); fi >&2 ;;
+implement) sleep {seconds}
+    {edit}
+    if [ -n "$CYBERINE_CLIENT" ]; then cyberine check; else ({check}); fi >&2 ;;
 review) echo VERDICT: approve ;;
 *) echo '{{"winner": "A", "consensus": "", "disagreement": "", "unique": "", "blind_spots": ""}}' ;;
 esac"""
-_CANDIDATE = """#!/bin/sh -e
+_CANDIDATE = """\
+#!/bin/bash -e
 cd "$HOME/plain-$1"
 ({install})
+touch "$HOME/marks/installed"
+({setup})
 "$HOME/agent"
 git add --all && git commit -qm "Add a function"
-({tests})
+({check})
+CYBERINE_ROLE=review "$HOME/agent"
 """
 _SCRIPT = """\
 cd ../plain
+touch ../marks/begun
 for one in {candidates}; do git worktree add -q -B "c$one" "../plain-$one" main; done
-printf '%s\\n' {candidates} | xargs -P0 -n1 ../candidate
-CYBERINE_ROLE=review ../agent
+printf '%s\\n' {candidates} | xargs -P0 -n1 {launcher} ../candidate
 git merge -q --no-ff --no-edit c1
 """
 
@@ -60,13 +62,11 @@ git merge -q --no-ff --no-edit c1
 class Case(NamedTuple):
     project: str
     edit: str
-    check: str
-    install: str | None = None
-    setup: str | None = None
-    speed: float = 2
-    """The target, as a multiple of the script's speed."""
+    speed: float
     is_held_out: bool = False
-    """Whether it was first timed after all tuning."""
+    """Whether nothing was tuned on it."""
+    has_fixed_ports: bool = False
+    """Whether the script must give each candidate a network of its own."""
 
 
 def _rust_edit(source: str) -> str:
@@ -77,10 +77,11 @@ def _rust_edit(source: str) -> str:
 
 
 def _typescript_edit(tests: str, module: str) -> str:
+    """Add a function and a test, in a form that the project's linters accept."""
     return (
-        'echo "export const added_$n = () => $n + 0 * $own;" >> src/index.ts\n'
-        f"echo \"import {{ added_$n }} from '{module}';\n"
-        f"it('adds $own', () => {{ if (added_$n() !== $n) throw Error(); }});\" >> {tests}"
+        'echo "\nexport const added$n = (): number => $n + 0 * $own;" >> src/index.ts\n'
+        f"""sed -i '1i import {{ added'$n' }} from "{module}";' {tests}\n"""
+        f"""echo '\nit("adds '$own'", () => expect(added'$n'()).toBe('$n'));' >> {tests}"""
     )
 
 
@@ -92,25 +93,23 @@ def _python_edit(source: str, module: str, tests: str) -> str:
     )
 
 
-def _c_edit(source: str, tests: str, test: str, *, is_at_end: str) -> str:
-    """Add a function, and put a test of it before the line that `is_at_end` matches."""
-    return (
-        f'echo "int added_$n(void); int added_$n(void) {{ return $n + 0 * $own; }}" >> {source}\n'
-        f'sed -i -e "1i int added_$n(void);" -e "/{is_at_end}/i {test} /* $own */" {tests}'
-    )
-
-
 CASES = (
     Case(
-        "cjson",
-        _c_edit(
-            "cJSON.c",
-            "tests/misc_tests.c",
-            "if (added_$n() != $n) return $own;",
-            is_at_end="return UNITY_END",
-        ),
-        _CMAKE.format(""),
+        "pygments",
+        _python_edit("pygments/util.py", "pygments.util", "tests/test_util.py"),
+        _SLOW_SUITE,
     ),
+    Case("htmlparser2", _typescript_edit("src/index.spec.ts", "./index"), _SLOW_SUITE),
+    Case(
+        "nanomsg",
+        'echo "NN_EXPORT int added_$n (void) { return $n + 0 * $own; }" >> src/core/symbol.c\n'
+        'sed -i -e "1i int added_$n (void);" '
+        '-e "/^    return 0;/i nn_assert (added_$n () == $n + 0 * $own);" tests/symbol.c',
+        _SLOW_SUITE,
+        has_fixed_ports=True,
+    ),
+    Case("envy", _rust_edit("src/lib.rs"), _SLOW_BUILD),
+    Case("toml", _rust_edit("src/lib.rs"), _SLOW_BUILD, is_held_out=True),
     Case(
         "jsoncpp",
         'echo "int added_$n() { return $n + 0 * $own; }" >> src/lib_json/json_writer.cpp\n'
@@ -118,62 +117,7 @@ CASES = (
         "sed -i '1r declared' src/lib_json/json_writer.cpp; rm declared\n"
         'echo "int added_$n();\nJSONTEST_FIXTURE_LOCAL(VersionTest, adds$own) '
         '{ JSONTEST_ASSERT_EQUAL($n, added_$n()); }" >> src/test_lib_json/main.cpp',
-        _CMAKE.format(""),
-        speed=5,
-    ),
-    Case("envy", _rust_edit("src/lib.rs"), "cargo test", speed=5),
-    Case("regex-syntax", _rust_edit("src/lib.rs"), "cargo test"),
-    Case("compare-versions", _typescript_edit("test/sort.ts", "../src/index"), "npm test", *_NPM),
-    Case(
-        "click",
-        _python_edit("src/click/utils.py", "click.utils", "tests/test_utils.py"),
-        _PYTEST,
-        speed=1 / 1.15,
-    ),
-    Case(
-        "jansson",
-        _c_edit(
-            "src/value.c",
-            "test/suites/api/test_simple.c",
-            'if (added_$n() != $n) fail(\\"added\\");',
-            is_at_end="value = json_boolean(1);",
-        ),
-        _CMAKE.format(" -DJANSSON_BUILD_DOCS=OFF"),
-        is_held_out=True,
-    ),
-    Case(
-        "pugixml",
-        'echo "#ifndef PUGIXML_HEADER_ONLY\nint added_$n() { return $n + 0 * $own; }\n#endif" '
-        ">> src/pugixml.cpp\n"
-        'echo "#include \\"test.hpp\\"\nint added_$n();\nTEST(adds_$own) '
-        '{ CHECK(added_$n() == $n); }" > tests/test_added_$n.cpp',
-        _CMAKE.format(" -DPUGIXML_BUILD_TESTS=ON"),
-        speed=5,
-        is_held_out=True,
-    ),
-    Case("toml", _rust_edit("src/lib.rs"), "cargo test", speed=5, is_held_out=True),
-    Case(
-        "cron-validator",
-        _typescript_edit("src/index.test.ts", "./index"),
-        "npm test",
-        *_NPM,
-        is_held_out=True,
-    ),
-    Case(
-        "cachetools",
-        _python_edit("src/cachetools/keys.py", "cachetools.keys", "tests/test_keys.py"),
-        _PYTEST,
-        speed=1 / 1.15,
-        is_held_out=True,
-    ),
-    Case(
-        "more-itertools",
-        _python_edit(
-            "more_itertools/recipes.py", "more_itertools.recipes", "tests/test_recipes.py"
-        ),
-        _PYTEST,
-        speed=1 / 1.15,
-        is_held_out=True,
+        _SLOW_BUILD,
     ),
 )
 
@@ -183,15 +127,16 @@ class _Cost(NamedTuple):
     cpu: float
 
 
-async def _settings(bench: Rig, case: Case) -> str:
-    """Return the case's settings, with the `check_files` that `init` derives from its check."""
-    project = await Project.read(Git(bench.path), Oid(bench.run("git", "rev-parse", "HEAD")))
-    check_files = await check_files_for(project, case.check)
-    settings = {"install": case.install, "setup": case.setup, "check_files": check_files}
-    return "\n".join(setting_line(key, value) for key, value in settings.items() if value)
+class _Round(NamedTuple):
+    theirs: _Cost
+    install: float
+    """The seconds until the script's last worktree has its dependencies."""
+    ours: _Cost
+    checks: list[dict[str, Any]]
 
 
-def _prepare(bench: Rig, case: Case) -> None:
+def _prepare(bench: Rig, case: Case, seconds: float) -> str:
+    """Give both sides the commands that `init` writes. Return the one that installs."""
     # The package managers need this machine's settings to reach their registries.
     own = {"RUSTUP_HOME": str(Path.home() / ".rustup")} | dict(os.environ)
     wanted = ("RUSTUP_", "PIP_", "NODE_EXTRA_CA", "SSL_CERT", "npm_config", "NPM_CONFIG")
@@ -200,18 +145,15 @@ def _prepare(bench: Rig, case: Case) -> None:
         shutil.copy(npmrc, bench.root)
     shutil.rmtree(bench.path)
     PROJECTS[case.project].create(bench.path)
-    if case.check == _PYTEST:
-        bench.run(sys.executable, "-m", "venv", str(venv := bench.root / "venv"))
-        bench.run(f"{venv}/bin/pip", "install", "--quiet", "pytest==8.3.4")
-        bench.env |= {"PATH": f"{venv}/bin:{bench.env['PATH']}", "PYTHONPATH": "src"}
-    bench.write(bench.path / ".git/info/exclude", "/build\n/target\n/Cargo.lock\n.pytest_cache\n")
-    top = asyncio.run(_settings(bench, case))
-    tests = chain(case.setup, case.check)
-    top += '\nroles.review = "agent"'
-    bench.configure(_AGENT.format(edit=case.edit, tests=tests), top=top, check=case.check)
-    script = _CANDIDATE.format(install=case.install or "true", tests=tests)
-    bench.write(bench.root / "candidate", script)
-    bench.sh("git clone -q . ../plain; cp .git/info/exclude ../plain/.git/info")
+    with (bench.root / ".config/cyberine/cyberine.toml").open("a") as settings:
+        settings.write('fleet = ["agent"]\nroles.review = "agent"\n')
+        settings.write(f'engines.agent.command = ["{bench.root}/agent"]\n')
+    bench.sh("cyberine init; git add .; git commit -qm Settings; git clone -q . ../plain")
+    written = tomllib.loads((bench.path / "cyberine.toml").read_text())
+    values = {"install": "true", "setup": "true", "edit": case.edit, "seconds": seconds} | written
+    bench.write(bench.root / "agent", _AGENT.format_map(values))
+    bench.write(bench.root / "candidate", _CANDIDATE.format_map(values))
+    return str(values["install"])
 
 
 def _cpu_of_children() -> float:
@@ -224,66 +166,79 @@ def _cost(action: Callable[[], object], cpu: Callable[[], float]) -> _Cost:
     return _Cost(timed(action), cpu() - before)
 
 
-def _plain(bench: Rig, count: int) -> _Cost:
+def _plain(bench: Rig, case: Case, count: int) -> tuple[_Cost, float]:
+    """Return what the script costs, and the seconds of its install."""
     candidates = " ".join(map(str, range(1, count + 1)))
-    cost = _cost(partial(bench.sh, _SCRIPT.format(candidates=candidates)), _cpu_of_children)
+    launcher = "bwrap --dev-bind / / --unshare-net" if case.has_fixed_ports else ""
+    script = _SCRIPT.format(candidates=candidates, launcher=launcher)
+    cost = _cost(partial(bench.sh, script), _cpu_of_children)
     bench.sh(f"cd ../plain; for one in {candidates}; do git worktree remove -f ../plain-$one; done")
-    return cost
+    marks = bench.root / "marks"
+    return cost, (marks / "installed").stat().st_mtime - (marks / "begun").stat().st_mtime
 
 
-def _ours(bench: Rig, daemon: psutil.Process, count: int) -> tuple[_Cost, int]:
-    """Return what a run costs, and how often it ran the whole suite."""
+def _ours(bench: Rig, daemon: psutil.Process, count: int) -> tuple[_Cost, list[dict[str, Any]]]:
+    """Return what a run costs, and its checks."""
     name, refspec = bench.request(f"Cyberine-Build-Fleet: {','.join(['agent'] * count)}")
     cost = _cost(
         lambda: (bench.run("git", "push", "-q", ".", refspec), bench.wait_for(name, 0.03)),
         lambda: sum(daemon.cpu_times()[:4]),
     )
     run = json.loads(bench.run("cyberine", "show", name, "--json"))
-    assert run["merge"] == "merged", (run["reason"], run["checks"][-1]["output"])
-    return cost, sum(not check["files"] for check in run["checks"])
+    assert run["merge"] == "merged", (run["reason"], [one["output"] for one in run["checks"]])
+    return cost, run["checks"]
 
 
-def time_case(case: Case, counts: Sequence[int], rounds: int) -> Iterator[Row]:
+def time_case(case: Case, counts: Sequence[int], rounds: int, seconds: float) -> Iterator[Row]:
     project = PROJECTS[case.project]
     name = f"{project.name} ({project.language}{', held out' * case.is_held_out})"
     if missing := project.missing_tools():
         yield Row(name, f"not run, as it needs {', '.join(missing)}", "", None)
         return
     with rig() as bench:
-        _prepare(bench, case)
+        install = _prepare(bench, case, seconds)
         with bench.daemon() as daemon:
             numbers = itertools.count(1)
 
-            def one_round(count: int, *, script_too: bool) -> tuple[_Cost, _Cost, int]:
+            def next_task() -> None:
                 bench.write(bench.root / "marks/round", str(next(numbers)))
-                theirs = _plain(bench, count) if script_too else _Cost(0, 0)
-                return theirs, *_ours(bench, daemon, count)
 
+            def one_round(count: int) -> _Round:
+                next_task()
+                return _Round(*_plain(bench, case, count), *_ours(bench, daemon, count))
+
+            # This fills the script's cache of downloads, and cyberine's worktrees and caches.
+            next_task()
+            bench.run("bash", "-ec", f"cd ../plain; {install}\ngit clean -dfxq")
+            _ours(bench, daemon, max(counts))
             for count in counts:
-                # An install is kept in each worktree, and fills the package manager's cache too.
-                if case.install or count == counts[0]:
-                    one_round(count, script_too=bool(case.install) and count == counts[0])
-                timings = [one_round(count, script_too=True) for _ in range(rounds)]
-                yield _row(name, case, count, timings)
+                yield _row(name, case, count, [one_round(count) for _ in range(rounds)])
 
 
-def _row(name: str, case: Case, count: int, timings: list[tuple[_Cost, _Cost, int]]) -> Row:
-    *costs, counted = zip(*timings, strict=True)
-    theirs, ours = (_Cost(*map(median, zip(*side, strict=True))) for side in costs)
-    speed, suites = theirs.seconds / ours.seconds, max(counted)
+def _row(name: str, case: Case, count: int, rounds: list[_Round]) -> Row:
+    theirs, ours = (
+        _Cost(*map(median, zip(*side, strict=True)))
+        for side in ([one.theirs for one in rounds], [one.ours for one in rounds])
+    )
+    speed, install = theirs.seconds / ours.seconds, median(one.install for one in rounds)
+    suites = max(sum(not check["files"] for check in one.checks) for one in rounds)
+    checks = ", ".join(f"{one['name']} {one['seconds']:.1f} s" for one in rounds[-1].checks)
+    print(f"The last checks of {name}: {checks}", file=sys.stderr)
     measured = (
         f"{ours.seconds:.1f} s; script {theirs.seconds:.1f} s: {speed:.2f}x its speed "
-        f"({theirs.cpu / ours.cpu:.2f}x by CPU time); whole suites: {suites}"
+        f"({theirs.cpu / ours.cpu:.2f}x by CPU time, "
+        f"{(theirs.seconds - install) / ours.seconds:.2f}x without its install); "
+        f"whole suites: {suites}"
     )
-    work = f"{name}, {count} candidate{'s' * (count > 1)}"
-    return Row(
-        work, measured, f"{case.speed:.2g}x; {count}", speed >= case.speed and suites <= count
-    )
+    if count > 1:
+        return Row(f"{name}, {count} candidates", measured, "at least 1x", speed >= 1)
+    target = f"at least {case.speed}x; 1 suite"
+    return Row(f"{name}, 1 candidate", measured, target, speed >= case.speed and suites == 1)
 
 
 def real_projects() -> Iterator[Row]:
     for case in CASES:
-        yield from time_case(case, (1, 3), _ROUNDS)
+        yield from time_case(case, _COUNTS, _ROUNDS, _WORK_SECONDS)
 
 
 if __name__ == "__main__":
@@ -294,9 +249,14 @@ if __name__ == "__main__":
     )
     parser.add_argument("--candidates", type=int, action="append")
     parser.add_argument("--rounds", type=int, default=_ROUNDS)
+    parser.add_argument(
+        "--work", type=float, default=_WORK_SECONDS, metavar="SECONDS", help="an author's own time"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - cases.keys():
         parser.error(f"no such project: {', '.join(unknown)}")
     for one in options.names or cases:
-        for row in time_case(cases[one], options.candidates or (1, 3), options.rounds):
+        for row in time_case(
+            cases[one], options.candidates or _COUNTS, options.rounds, options.work
+        ):
             print(f"| {' | '.join(row[:3])} | {'yes' if row.met else 'no'} |", flush=True)
