@@ -102,7 +102,7 @@ class IncrementalBuild:
             if (place := self._places.get(self._cmake)) and not self._earlier_builds:
                 remove_tree(place)  # a job could have written there
                 for build in cmake_builds.build_directories(top := self.slot.worktree.path):
-                    cmake_builds.move_out(build, place / build.relative_to(top))
+                    cmake_builds.move_out(build, place / build.relative_to(top), self._own)
             for cache, place in self._places.items():
                 if place.resolve() == place and place.is_dir() and self._prune(cache, place):
                     filled[cache] = place
@@ -183,8 +183,8 @@ class IncrementalBuild:
             await in_thread(self._copy, entry, changed)
             if takes_build and await self._may_take_build(entry, commit, changed):
                 with suppress(OSError):
-                    top = self.slot.worktree.path
-                    await in_thread(cmake_builds.restore, entry, self._cmake, top, changed)
+                    top, own = self.slot.worktree.path, self._own
+                    await in_thread(cmake_builds.restore, entry, self._cmake, top, changed, own)
                     self.log.write_line(f"the CMake build is that of the tree {tree[:12]}")
             if self.restored:
                 self.log.write_line(f"the build caches are those of the tree {tree[:12]}")

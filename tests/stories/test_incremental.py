@@ -176,10 +176,7 @@ def test_cmake_sees_a_new_file_a_comment_and_the_worktrees_own_path(project):
 
 
 def test_old_tests_reuse_cmakes_build_but_nothing_made_from_the_edited_files(project):
-    need("cmake"), project.needs_sandbox()
-    noting = 'case " $* " in *" -c "*) echo "${*##*/}" >> $DESK/compiled ;; esac'
-    project.add_program("cc", f'#!/bin/sh\n{noting}\nexec {need("gcc")} "$@"\n')
-    project.env["CCACHE_DISABLE"] = "1"
+    need("cmake"), need("ccache"), project.needs_sandbox()
     lists = (
         "cmake_minimum_required(VERSION 3.20)\nproject(p C)\nenable_testing()\n"
         "add_executable(app main.c value.c)\nadd_test(NAME app COMMAND app)\n"
@@ -188,7 +185,7 @@ def test_old_tests_reuse_cmakes_build_but_nothing_made_from_the_edited_files(pro
     files["test_value.c"] = "extern int value;\nint main(void) { return value != 1; }\n"
     project.commit(files | {"main.c": '#include "test_value.c"\n'})
     check = "cmake -S . -B b && cmake --build b && ctest --test-dir b"
-    noted = f": > $DESK/compiled; {check}; code=$?; cp $DESK/compiled $DESK/by-files; exit $code"
+    noted = f"({check}) | tee $DESK/by-files"
     project.engine("reader")
     project.engine("a", "sed -i s/1/2/ value.c test_value.c")
     project.engine("b", "true")  # with a rival, the old tests wait for the work's build
@@ -200,8 +197,12 @@ def test_old_tests_reuse_cmakes_build_but_nothing_made_from_the_edited_files(pro
     run = project.run(code=3)
 
     assert "only with its own edits to guarded files: test_value.c" in run["reason"]
-    compiled = {word for word in taken(project.desk / "by-files") if word.endswith(".c")}
-    assert compiled == {"main.c"}
+    compiled = [word for word in taken(project.desk / "by-files") if word.endswith(".c.o")]
+    assert compiled == ["CMakeFiles/app.dir/main.c.o"]
+    # Another worktree has its compilers elsewhere.
+    caches = [path.read_text() for path in store_of(project).glob("**/CMakeCache.txt")]
+    assert caches
+    assert not any("/scratch/" in text for text in caches)
 
 
 def test_cargo_keeps_published_crates_and_makes_the_projects_own_again(either):
