@@ -3,6 +3,7 @@
 import sys
 
 from benchmarks import (
+    interfaces,
     isolation,
     latency,
     old_runs,
@@ -22,6 +23,7 @@ _ALL = (
     latency.large_repository,
     isolation.isolation,
     throughput.landing_together,
+    interfaces.interfaces,
     latency.pick_up,
     old_runs.old_runs,
     reading.reading,

@@ -1,17 +1,17 @@
 """Whether the inbox and the web page stay quick with many runs, and with a long diff."""
 
 import re
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 from playwright.sync_api import Page
 
+from benchmarks.interfaces import signed_in, web_page
 from benchmarks.old_runs import _RUNS, _row, _with_old_runs
 from benchmarks.rig import Rig, Row, medians, rig, timed
 from tests.web.browser import browser
@@ -36,28 +36,6 @@ _OPEN_CHANGES = """async () => {
 }"""
 
 
-@contextmanager
-def _web(bench: Rig) -> Iterator[str]:
-    """Serve the page, and give its link."""
-    with subprocess.Popen(
-        ["cyberine", "web"], cwd=bench.path, env=bench.env, text=True,
-        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
-    ) as web:  # fmt: skip
-        assert web.stdout
-        try:
-            yield web.stdout.readline().strip()
-        finally:
-            web.terminate()
-
-
-def _signed_in(link: str) -> httpx.Client:
-    base, _, secret = link.partition("/#link=")
-    headers = {"origin": base.rpartition("/")[0], "authorization": secret}
-    http = httpx.Client(base_url=base, headers=headers, trust_env=False, timeout=60)
-    http.headers["authorization"] = http.post("/session").json()
-    return http
-
-
 def _get(http: httpx.Client, path: str) -> float:
     return timed(lambda: http.get(path).raise_for_status())
 
@@ -78,7 +56,7 @@ def _compared(many: Rig, few: Rig) -> Iterator[Row]:
         yield _row("`inbox`", *medians(9, *inboxes), "10", 2)
         boards, pages = [], []
         for one in (many, few):
-            http = _signed_in(servers.enter_context(_web(one)))
+            http = signed_in(servers.enter_context(web_page(one)))
             repository = re.findall(r'href="#(/runs/\w+)"', http.get("/board").text)[0]
             boards.append(partial(_get, http, "/board"))
             pages.append(partial(_get, http, f"{repository}/old4"))
@@ -114,7 +92,7 @@ def long_diff() -> Iterator[Row]:
         bench.write(bench.root / "bare.html", '<!doctype html><p id="bare">Hello')
         files = ThreadingHTTPServer(("127.0.0.1", 0), partial(_QuietFiles, directory=bench.root))
         threading.Thread(target=files.serve_forever, daemon=True).start()
-        with _web(bench) as link, browser(bench.root / "profile") as context:
+        with web_page(bench) as link, browser(bench.root / "profile") as context:
             context.add_init_script(_WATCH_FOR_PAINT)
             (page := context.new_page()).goto(link)
             page.click("#needs-you a")
