@@ -34,8 +34,25 @@ def ci(*commands):
     return {".github/workflows/ci.yml": f"on: push\njobs:\n  test:\n    steps:\n{steps}"}
 
 
+def built_on_install(dependency):
+    return {
+        "package.json": package(test="jest", build="tsc", prepare="npm run build"),
+        "package-lock.json": json.dumps({"packages": {"node_modules/a": dependency}}),
+    }
+
+
 CASES = {
     "nothing": ({"notes.txt": "", ".travis.yml": "a: [b"}, None, None),
+    "a build on install": (
+        built_on_install({}),
+        "npm run prepare && npm run test",
+        "npm ci --ignore-scripts",
+    ),
+    "the same with a dependency's script": (
+        built_on_install({"hasInstallScript": True}),
+        "npm run test",
+        "npm ci",
+    ),
     "no tests in any language": (
         {
             "package.json": package(test='echo "Error: no test specified" && exit 1'),

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from cyberined.config.recipes.node import BUILD_THAT_TESTS_DO_NOT_USE
 from cyberined.config.recipes.project import Project, chain
 from cyberined.config.shell_parser import Step, simple_commands, steps, unquoted
 
@@ -165,6 +166,7 @@ async def check_files_for(project: Project, check: str) -> str | None:
         return None
     ((at, call),) = calls
     before = [step.text for step in found[:at] if not is_linter(step)]
+    before = [text for text in before if text != BUILD_THAT_TESTS_DO_NOT_USE]
     if call.re is _CTEST_CALL:
         if not (before and _CMAKE_BUILD.fullmatch(before[-1]) and await _has_targets(project)):
             return None

@@ -48,6 +48,10 @@ _BROWSERS = {
 _OUTPUT_DIRECTORIES = "dist|lib|build|out"
 _TEST_FILES = ("**/test/**", "**/tests/**", "**/__tests__/**", "**/*.test.*", "**/*.spec.*")
 _MAX_PACKAGES = 200
+_OTHER_INSTALL_SCRIPTS = frozenset(
+    {"preinstall", "install", "postinstall", "prepublish", "preprepare", "postprepare"}
+)
+BUILD_THAT_TESTS_DO_NOT_USE = "npm run prepare"
 
 
 async def recipe(project: Project) -> Recipe | None:
@@ -81,10 +85,30 @@ async def recipe(project: Project) -> Recipe | None:
             before.insert(0, f"{manager} run build")
         elif any("build" in one for one in inner):
             before.insert(0, everywhere.format("build"))
+    if install == "npm ci" and not packages and await _install_scripts_only_build(project):
+        # An install that compiles the sources would have to run again for every change.
+        install += " --ignore-scripts"
+        if "build" not in already and "npm run build" not in before:
+            before.insert(0, BUILD_THAT_TESTS_DO_NOT_USE)
     download = None
     if in_browser or _uses_a_browser(name, scripts) or await _has_vitest_browsers(project):
         download = await _browser_download(project, manager)
     return Recipe(chain(*before, test), chain(install, download), _PROGRAMS)
+
+
+async def _install_scripts_only_build(project: Project) -> bool:
+    """Say whether the only script that `npm ci` runs is a `prepare` that calls `build`."""
+    scripts = await project.scripts()
+    locked = table(await _manifest(project, "package-lock.json"), "packages")
+    # npm prepares linked and git dependencies too. fsevents is only for macOS, and is prebuilt.
+    has_others = scripts.keys() & _OTHER_INSTALL_SCRIPTS or any(
+        table(one).keys() & {"hasInstallScript", "link"}
+        or str(table(one).get("resolved")).startswith("git")
+        for path, one in locked.items()
+        if not path.endswith("/fsevents")
+    )
+    is_plain = locked and not has_others and "binding.gyp" not in project.files
+    return bool(is_plain) and scripts.get("prepare") == "npm run build"
 
 
 def _uses_a_browser(name: str, scripts: Mapping[str, str]) -> bool:
