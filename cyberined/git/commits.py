@@ -90,7 +90,15 @@ async def tree_of(git: Git, commit: Oid) -> Oid:
 
 
 async def is_ancestor(git: Git, ancestor: Oid, of: Oid) -> bool:
-    return ancestor == of or await git.succeeds("merge-base", "--is-ancestor", ancestor, of)
+    if ancestor == of or _is_first_parent(git, ancestor, of):
+        return True
+    return await git.succeeds("merge-base", "--is-ancestor", ancestor, of)
+
+
+def _is_first_parent(git: Git, parent: Oid, of: Oid) -> bool:
+    """Say whether it is known to be so without starting git."""
+    kind, content = git.read_object(of) or ("", b"")
+    return kind == "commit" and content.split(b"\n", 2)[1] == f"parent {parent}".encode()
 
 
 async def merge_base(git: Git, one: Oid, other: Oid) -> Oid | None:
@@ -133,6 +141,8 @@ async def is_linear(git: Git, commit: Oid) -> bool:
 
 async def merge_trees(git: Git, ours: Oid, theirs: Oid) -> MergedTree:
     """Merge in memory. Unlike libgit2, git sees renamed directories."""
+    if _is_first_parent(git, ours, theirs):
+        return MergedTree(await tree_of(git, theirs), [])
     args = ("merge-tree", "--write-tree", "-z", "--no-messages", ours, theirs)
     finished = await git.run(*args, ok=(0, 1))
     if merged := parse_merge(finished.stdout, finished.code):

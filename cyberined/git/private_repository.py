@@ -35,7 +35,7 @@ from cyberined.redaction import Secrets, without_login
 from cyberined.system.files import read_untrusted, remove_tree, replace_file, write_atomically
 from cyberined.system.locks import holding
 from cyberined.system.sharing import make_directory
-from cyberined.system.tasks import in_thread
+from cyberined.system.tasks import in_thread, task_group
 
 # These describe the user's own git directory and checkout, or let git log in somewhere.
 _NOT_COPIED = re.compile(
@@ -93,14 +93,15 @@ class PrivateRepository:
 
     async def create(self, head: Oid, contest: RunId | None = None) -> None:
         """Create it anew, with a detached HEAD. A contest's jobs share one object snapshot."""
-        await in_thread(remove_tree, self.directory)
-        config = await self.source.config()
-        if contest:
-            objects_root, first = await _snapshot_objects(self.source, contest, head)
-            refs = (objects_root / "refs").read_bytes()
-        else:
-            objects_root, first = self.source.git_dir, head
-            refs = await self.source.packed_user_refs()
+        async with task_group() as tasks:
+            tasks.create_task(in_thread(remove_tree, self.directory))
+            config = await self.source.config()
+            if contest:
+                objects_root, first = await _snapshot_objects(self.source, contest, head)
+                refs = (objects_root / "refs").read_bytes()
+            else:
+                objects_root, first = self.source.git_dir, head
+                refs = await self.source.packed_user_refs()
         self.directory.mkdir(parents=True)
         self.borrowed.symlink_to(objects_root)
         (self.directory / "refs-at-start").write_bytes(refs)

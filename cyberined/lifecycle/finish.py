@@ -94,10 +94,11 @@ async def _latest_check(repo: Repository, run: RunReport) -> CheckResult | None:
 async def _remove_lanes(journal: Journal) -> None:
     repo, run = journal.repo, journal.run
     prefix = LANES + lane_name(run.id, "")
-    lanes = await repo.refs(f"{prefix}*")
+    refs = await repo.refs(f"{prefix}*", f"{RESULTS}{run.id}/")
+    lanes = {ref: commit for ref, commit in refs.items() if ref.startswith(prefix)}
     if not lanes:
         return
-    kept = {*(await repo.refs(f"{RESULTS}{run.id}/")).values(), run.config.start}
+    kept = {*(refs[ref] for ref in refs.keys() - lanes), run.config.start}
     for ref, commit in lanes.items():
         if commit not in kept:  # the user has committed to it
             await pin(repo, run.id, f"lane-{ref.removeprefix(prefix)}", commit)
