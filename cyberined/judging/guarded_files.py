@@ -35,6 +35,8 @@ _EXPECTED_OUTPUTS = (
     *("*.snap", "*.ambr", "*.golden", "*.golden.*", "*.expected", "*.expected.*", "*.approved.*"),
     *("*.verified.*", "*.stderr", "*.stdout"),
 )
+_TEST_OR_ITS_OUTPUT = re.compile("|".join(map(fnmatch.translate, _TEST_FILES + _EXPECTED_OUTPUTS)))
+"""One pattern, as a run may ask about every file of a large repository."""
 _TEST_DATA = re.compile(
     r"(^|/)(fixtures?|snapshots|goldens?|expected|baselines)/"
     r"|((^|/)expected[-_.]|[-_]expected\.)[^/]*$"
@@ -121,18 +123,19 @@ _PRODUCT_NAMES = frozenset({"app", "main", "index", "cli", "server"})
 
 def is_test(path: str) -> bool:
     """Say whether a file is a test, or a test's helper or data, by the words in its path."""
-    file = PurePosixPath(path)
-
-    def has(word: re.Pattern[str], name: str) -> bool:
-        return any(word.fullmatch(one.lower()) for one in _WORD_OF_A_NAME.findall(name))
-
+    directory, _, name = path.rstrip("/").rpartition("/")
+    is_source = posixpath.splitext(name)[1] in _SOURCE_SUFFIXES
     return bool(
-        has(_TEST_WORD, file.name)
-        or has(_TEST_DIRECTORY_WORD, str(file.parent))
-        or any(fnmatchcase(file.name, pattern) for pattern in (*_TEST_FILES, *_EXPECTED_OUTPUTS))
+        _has_word(_TEST_WORD, name)
+        or _has_word(_TEST_DIRECTORY_WORD, directory)
+        or _TEST_OR_ITS_OUTPUT.match(name)
         or _SUPPORT_DIRECTORY.search(path)
-        or (_C_TEST if file.suffix in _SOURCE_SUFFIXES else _TEST_DATA).search(path)
+        or (_C_TEST if is_source else _TEST_DATA).search(path)
     )
+
+
+def _has_word(word: re.Pattern[str], name: str) -> bool:
+    return any(map(word.fullmatch, map(str.lower, _WORD_OF_A_NAME.findall(name))))
 
 
 def is_plain_test(path: str) -> bool:
