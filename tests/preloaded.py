@@ -17,6 +17,8 @@ for name in ("commands", "doctor", "installation", "intake", "maintenance", "rem
 agent_settings()
 for name in ("cyberined.git.store_pygit2", "tests.forked", "psutil", "concurrent.futures.thread"):
     import_module(name)
+for name in ("markdown_it", "importlib.readers", "encodings.utf_8_sig"):
+    import_module(name)
 with redirect_stdout(io.StringIO()):  # typer imports more as it parses
     build()(["run", "--help"], standalone_mode=False)
 

@@ -1,5 +1,7 @@
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.project import eventually
@@ -153,3 +155,22 @@ def test_runs_that_were_fetched_into_a_clone_are_only_read(project):
     assert project.json("show", "r", cwd=clone)["state"] == "running"
     project.signal("go")
     assert (driver.wait(), len(project.calls())) == (0, 1)
+
+
+def test_what_a_daemon_keeps_ready_serves_the_next_run_or_is_replaced_if_killed(project):
+    project.needs_sandbox(real_pasta=False)
+    project.daemon()
+
+    def movers_after(run):
+        project.push(run)
+        assert project.rested(run)["merge"] == "merged"
+        return project.processes("landing.target")
+
+    [mover] = movers_after("one")
+    assert movers_after("two") == [mover]
+
+    for process in (mover, *eventually(lambda: project.processes("holder.py"))):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    eventually(lambda: not project.processes("holder.py"))
+    assert movers_after("three") != [mover]
