@@ -7,6 +7,7 @@ import argparse
 import itertools
 import json
 import os
+import re
 import resource
 import shutil
 import sys
@@ -215,13 +216,19 @@ def time_case(case: Case, counts: Sequence[int], rounds: int, seconds: float) ->
                 yield _row(name, case, count, [one_round(count) for _ in range(rounds)])
 
 
+def _is_whole(check: dict[str, Any]) -> bool:
+    """Say whether a check ran all tests, as the `check_files` for ctest may decide to."""
+    totals = re.findall(r"tests failed out of (\d+)", check["output"])
+    return not check["files"] or any(int(total) > len(check["files"]) for total in totals)
+
+
 def _row(name: str, case: Case, count: int, rounds: list[_Round]) -> Row:
     theirs, ours = (
         _Cost(*map(median, zip(*side, strict=True)))
         for side in ([one.theirs for one in rounds], [one.ours for one in rounds])
     )
     speed, install = theirs.seconds / ours.seconds, median(one.install for one in rounds)
-    suites = max(sum(not check["files"] for check in one.checks) for one in rounds)
+    suites = max(sum(map(_is_whole, one.checks)) for one in rounds)
     checks = ", ".join(f"{one['name']} {one['seconds']:.1f} s" for one in rounds[-1].checks)
     print(f"The last checks of {name}: {checks}", file=sys.stderr)
     measured = (

@@ -89,10 +89,12 @@ _CTEST_FILES = r"(.*/)?[A-Za-z0-9_-]+\.(c|cc|cpp|cxx)"
 _CTEST = """\
 names=$(printf '%s\\n' "$@" | sed 's,.*/,,; s/[.].*//') &&
   only="^($(echo $names | tr ' ' '|'))\\$" &&
-  # Each file needs a target and a test of its name, which no other source has.
-  if [ "$(for name in $names; do git ls-files ":(glob)**/$name.c*"; done | wc -l)" -eq $# ] &&
-    {ctest} -N -R "$only" 2>&1 | grep -x "Total Tests: $#" >/dev/null &&
-    {build} --target $names
+  # Each file needs a test and a target of its name, and that target must compile it.
+  if {ctest} -N -R "$only" 2>&1 | grep -x "Total Tests: $#" >/dev/null &&
+    {build} --target $names &&
+    (cd {directory} && for file; do name=$(basename "${{file%.*}}") &&
+      find . -name "$name.*.o" | sed -n "s,CMakeFiles/$name[.]dir/,,p" |
+        grep -Fx "./$file.o" >/dev/null || exit 1; done)
   then {ctest} -R "$only"
   else {build} && {ctest}
   fi"""
@@ -170,7 +172,9 @@ async def check_files_for(project: Project, check: str) -> str | None:
     if call.re is _CTEST_CALL:
         if not (before and _CMAKE_BUILD.fullmatch(before[-1]) and await _has_targets(project)):
             return None
-        runner = _Runner(_CTEST_FILES, _CTEST.format(build=before.pop(), ctest=call[0]))
+        build = before.pop()
+        by_target = _CTEST.format(build=build, directory=build.split()[2], ctest=call[0])
+        runner = _Runner(_CTEST_FILES, by_target)
     elif of_files := await _for_files(project, found[at].words, call):
         runner = of_files
     else:
