@@ -65,7 +65,7 @@ async def check_working_tree(
 async def _unrecorded_run(repo: Repository, head: Oid, command: str | None) -> RunContext:
     user = read_user_settings()
     layer, target = await configured(repo, user, None, fetches=False)
-    settings = Settings.model_validate(stack(layer, {"check": command} if command else {}))
+    settings = Settings.model_validate(stack(layer, {} if command is None else {"check": command}))
     settings = await with_default_check(repo.git, head, settings)
     if settings.check is None:
         hint = "Set `check` in cyberine.toml, as `cyberine init` does, or give --check."

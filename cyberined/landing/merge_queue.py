@@ -30,8 +30,9 @@ from cyberined.model.run_json import UnreadableRunError
 from cyberined.model.steps import JobResult
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
-from cyberined.system.locks import Lock, holding, is_held
+from cyberined.system.locks import Lock, holding, is_held, waiting
 from cyberined.system.tasks import Backoff
+from cyberined.text import abbreviate_list
 
 _MAX_WAIT_SECONDS = 6 * 3600
 _Listed = Literal["waiting", "in-progress"]
@@ -69,24 +70,29 @@ class MergeQueue:
         """
         others = await self.others("in-progress", run)
         retry = Backoff(seconds, 0.02, 0.2)
-        with suppress(UnreadableRunError):
+        async with waiting() as report:
             while others := [one for one in others if await self._is_about_to_join(one)]:
                 queued = (one.run for one in await self.others("waiting", run))
                 if not (all(map(may_wait_for_a_batch, queued)) and await retry.wait()):
                     return
+                names = abbreviate_list([one.run.id for one in others])
+                await report(f"{names}, to land together after one check")
 
     async def others(self, how: _Listed, run: RunId) -> list[Journal]:
         """List the other runs that are in the queue, or in progress, oldest first."""
-        waiting = []
+        listed = []
         for place in self._directory(how).glob("*"):
             if place.name != run and is_held(place):
                 with suppress(UnreadableRunError):
                     if journal := await Journal.open(self._repo, RunId(place.name)):
-                        waiting.append(journal)
-        return sorted(waiting, key=lambda journal: journal.run.created)
+                        listed.append(journal)
+        return sorted(listed, key=lambda journal: journal.run.created)
 
     async def _is_about_to_join(self, journal: Journal) -> bool:
-        run = await journal.refresh()
+        try:
+            run = await journal.refresh()
+        except UnreadableRunError:
+            return False
         began = run.item and run.item.began
         if not (began and run.active) or run.work.turn or run.pause or run.proposes:
             return False
@@ -101,12 +107,12 @@ class MergeQueue:
 
 
 async def batch_on(
-    ctx: RunContext, own: Oid, tip: Oid, waiting: Sequence[Journal]
+    ctx: RunContext, own: Oid, tip: Oid, queued: Sequence[Journal]
 ) -> list[RunCommit]:
     """Build on the run's own merge those of the waiting runs that merge cleanly."""
     git, batch = ctx.git, [RunCommit(ctx.journal, own)]
-    landed = await landed_prerequisites(ctx, [journal.run for journal in waiting])
-    for journal in waiting if _may_be_batched(ctx.run) else ():
+    landed = await landed_prerequisites(ctx, [journal.run for journal in queued])
+    for journal in queued if _may_be_batched(ctx.run) else ():
         run, top = journal.run, batch[-1].commit
         if not (_may_be_batched(run) and _share_a_check(run, ctx.run)):
             continue

@@ -250,10 +250,14 @@ class Steps:
         return await self.once(inputs, CheckResult, run)
 
     async def known_check(self, commit: Oid) -> CheckResult | None:
-        """Return any run's recent check of the tree, unless the user has asked to try again."""
-        if self._journal.run.attempt > 1:
-            return None
-        return await in_thread(self._known.get, self._shared_key(await tree_of(self._git, commit)))
+        """Return any run's recent check of the tree.
+
+        A user who tries again may have changed the machine. Then only a pass still counts, and not
+        for the run's own start.
+        """
+        known = await in_thread(self._known.get, self._shared_key(await tree_of(self._git, commit)))
+        still_counts = known and known.passes_every_test and commit != self._config.start
+        return known if still_counts or self._journal.run.attempt == 1 else None
 
     async def baseline_check(self, commit: Oid) -> CheckResult | None:
         """Return a known check of a commit with no agent's work in it, or else check it.

@@ -34,6 +34,7 @@ from cyberined.workspace.pool import Lease, new_log_path
 from cyberined.workspace.workspace import Workspace
 
 _PIPE = "reply"
+_END = "\4"
 # codex runs commands in a login shell, whose profile may replace PATH. Bash reads this after it.
 _RESTORE_PATH = f"""\
 case :$PATH: in *":${{{CLIENT_VARIABLE}%/*}}:"*) ;; *) PATH=${{{CLIENT_VARIABLE}%/*}}:$PATH ;; esac
@@ -106,13 +107,13 @@ class CheckRequests:
             pipe = await first_of(_next_reader(directory), answer_and_wait(pipe))
 
     async def _answer(self, pipe: BinaryIO) -> None:
-        async def say(text: str) -> None:
-            await _write(pipe, "".join(f":{line}\n" for line in escape_controls(text).split("\n")))
+        async def say(text: str, end: str = "\n") -> None:
+            await _write(pipe, escape_controls(text) + end)
 
         repo, owner = self.workspace.slot.repo, self.lease.owner
         reply = await first_of(report_progress(repo, owner, self.spec.name, say), self._check())
-        await say(self.workspace.log.secrets.redact_text(reply.text).rstrip())
-        await _write(pipe, f"={reply.exit_code}\n")
+        text = self.workspace.log.secrets.redact_text(reply.text).rstrip()
+        await say(text, f"{_END}{reply.exit_code}")
 
     async def _check(self) -> CheckReply:
         if obstacle := await self._obstacle():

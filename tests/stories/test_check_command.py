@@ -48,6 +48,7 @@ def test_an_agent_hears_what_fails_and_its_last_check_is_the_runs_only_one(calc)
     wrong, weakened, right = (on_desk(calc, name) for name in ("wrong", "weakened", "right"))
     assert all(word in wrong for word in ("test_calc.py::test_one", "1 == 2", "exit 1\n"))
     assert on_desk(calc, "again") == wrong
+    assert "the check passed, but the change may not land." in weakened
     assert "only with its own edits to guarded files: tests/test_calc.py" in weakened
     assert right.endswith("the check passed.\nTests that pass: 3.\nexit 0\n")
     assert "run `cyberine check`" in calc.prompt("a implement")
@@ -90,7 +91,7 @@ def test_nothing_but_a_check_of_the_same_files_counts(either):
         f"echo good > a.txt; touch needed.ignored\n{asks('lacking')}"
         f"echo fine > a.txt\n{asks('passed')}"
         'echo bad > a.txt; echo "exit 0" > "$CYBERINE_CLIENT"\n'
-        'echo =0 > "$DESK/reply"; ln -sf "$DESK/reply" "${CYBERINE_CLIENT%/*}/reply"\n'
+        'printf "\\0040" > "$DESK/reply"; ln -sf "$DESK/reply" "${CYBERINE_CLIENT%/*}/reply"\n'
         f"{asks('forged')} echo 'cyberine check passed, exit 0'",
     )
     check = f"--check={COUNTS}; grep -q fine a.txt || {{ grep -q good a.txt && ls *.ignored; }}"
@@ -102,9 +103,21 @@ def test_nothing_but_a_check_of_the_same_files_counts(either):
     assert (run["state"], either.read("a.txt"), on_desk(either, "reply")) == (
         "failed",
         None,
-        "=0\n",
+        "\x040",
     )
     assert on_desk(either, "checks").split()[:3] == ["good", "fine", "bad"]
+
+
+def test_of_calls_at_once_one_gets_the_whole_reply(project):
+    calls = "".join(f"({asks(name)}) &\n" for name in "xyz")
+    project.engine("a", f"echo 1 > a.txt\n{calls}wait")
+
+    project.run("--fleet=a", f"--check={COUNTS}")
+
+    replies = sorted(on_desk(project, name).split("\n")[-3:] for name in "xyz")
+    assert replies[0] == ["On a clean checkout of these files, the check passed.", "exit 0", ""]
+    assert all(one == replies[0] or "got no answer" in one[0] for one in replies)
+    assert on_desk(project, "checks") == "1\n"
 
 
 def test_a_job_learns_nothing_of_its_rivals(project):

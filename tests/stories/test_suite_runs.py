@@ -138,3 +138,15 @@ def test_a_run_that_is_no_item_ends_the_wait_for_a_batch(night, project, repo): 
     assert asyncio.run(wait_for_others()) == ["r"]
     project.signal("review-a")
     night.wait()
+
+
+def test_an_item_says_which_others_it_waits_for_to_land_with(night, project):
+    night.put(slow_b="", slow_c="")
+    night.give("a b c", "--order=any")
+    eventually(lambda: night.landed() == ["a"] and len(night.called("review")) == 3)
+
+    project.signal("review-b")
+    awaited = f"waiting for {night.ids['c']}, to land together"
+    eventually(lambda: awaited in project.git("log", f"refs/cyberine/runs/{night.ids['b']}"))
+    project.signal("review-c")
+    night.wait()
