@@ -69,7 +69,7 @@ def _by_script(bench: Rig) -> float:
 
 
 def fixed_cost() -> Iterator[Row]:
-    for files, rounds in ((10, 15), (50_000, 5)):
+    for files, rounds in ((10, 15), (10_000, 5)):
         with rig() as bench, rig() as other:
             for one in (bench, other):
                 _write_files(one, files)

@@ -20,7 +20,7 @@ _FIRST_PORTS = range(21000, 32000, _PORTS_EACH)  # below those that the kernel h
 _CONNECT_SECONDS = 5
 
 making_networks_ahead = ContextVar("making_networks_ahead", default=False)
-"""Whether each job has the next one's network made. The last is wasted, so it is for a daemon."""
+"""Whether each job has a later one's network made. The last are wasted, so it is for a daemon."""
 
 OnPort = Callable[[int, int], None]
 """Is given a port on which the job listens, and the machine's port that leads to it."""

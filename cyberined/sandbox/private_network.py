@@ -284,6 +284,15 @@ def _machines_network() -> list[bytes]:
 
 
 _unused = Spares(_Holder.close)
+_MAX_UNUSED = 8
+_REPLACE_AFTER_SECONDS = 0.5
+"""Until then, jobs that start together need the processors."""
+
+
+def _make_ahead(prefix: Sequence[str]) -> None:
+    if len(_unused) < _MAX_UNUSED:
+        with suppress(OSError, NetworkError):  # the next job tries for itself
+            _unused.keep(_Holder(prefix))
 
 
 @asynccontextmanager
@@ -297,9 +306,8 @@ async def private_network(
     started = started or _Holder(prefix)
     try:
         pid = await in_thread(started.wait_until_ready)
-        if has_outside and making_networks_ahead.get() and not _unused:
-            with suppress(OSError):  # the next job tries for itself
-                _unused.keep(_Holder(prefix))
+        if has_outside and making_networks_ahead.get():
+            asyncio.get_running_loop().call_later(_REPLACE_AFTER_SECONDS, _make_ahead, prefix)
         network = PrivateNetwork(started.channel, pid, has_outside=has_outside)
         async with aclosing(network):
             yield network

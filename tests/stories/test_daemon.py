@@ -169,8 +169,9 @@ def test_what_a_daemon_keeps_ready_serves_the_next_run_or_is_replaced_if_killed(
     [mover] = movers_after("one")
     assert movers_after("two") == [mover]
 
-    for process in (mover, *eventually(lambda: project.processes("holder.py"))):
+    killed = {mover, *eventually(lambda: project.processes("holder.py"))}
+    for process in killed:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    eventually(lambda: not project.processes("holder.py"))
+    eventually(lambda: killed.isdisjoint(project.processes()))
     assert movers_after("three") != [mover]
