@@ -41,7 +41,5 @@ if unknown := set(sys.argv[1:]) - by_name.keys():
 print("| work | measured | target | met |\n|---|---|---|---|")
 for name in sys.argv[1:] or by_name:
     for row in by_name[name]():
-        print(
-            f"| {row.work} | {row.measured} | {row.target} | {'yes' if row.met else 'no'} |",
-            flush=True,
-        )
+        met = {True: "yes", False: "no", None: ""}[row.met]
+        print(f"| {row.work} | {row.measured} | {row.target} | {met} |", flush=True)

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from random import Random
 from statistics import geometric_mean
@@ -91,18 +92,18 @@ def contenders(
         yield Contender(_TROUBLED, partial(backlog, night, order, is_troubled=True))
 
 
-def play_round(
-    projects: Mapping[str, tuple[History, Sequence[Task]]], seed: int, options: argparse.Namespace
+def play(
+    projects: Mapping[str, tuple[History, Sequence[Task]]], options: argparse.Namespace
 ) -> Iterator[tuple[str, str, Game]]:
     """Yield each scenario, contender and game. The rivals mostly sleep, so they run meanwhile."""
     started: list[tuple[str, str, str, Future[Outcome], Future[Outcome]]] = []
-    with ThreadPoolExecutor(options.at_once) as ours, ThreadPoolExecutor(len(projects)) as rivals:
-        for scenario in options.scenarios:
-            for project, (history, tasks) in projects.items():
-                first = None
-                for one in contenders(history, tasks, scenario, f"{seed} {project}", options):
-                    future = (rivals if one.is_rival else ours).submit(one.play)
-                    started.append((scenario, one.name, project, future, first := first or future))
+    at_once = options.at_once
+    with ThreadPoolExecutor(at_once) as ours, ThreadPoolExecutor(3 * at_once) as rivals:
+        for scenario, seed, project in product(options.scenarios, options.seeds, projects):
+            first = None
+            for one in contenders(*projects[project], scenario, f"{seed} {project}", options):
+                future = (rivals if one.is_rival else ours).submit(one.play)
+                started.append((scenario, one.name, project, future, first := first or future))
         for scenario, name, project, future, first in started:
             yield scenario, name, Game(project, future.result(), first.result())
 
@@ -132,8 +133,8 @@ def _parse_options() -> argparse.Namespace:
     add("--misses", nargs="*", type=float, default=[0, 0.2], help="the planner's shares")
     add("--scenarios", nargs="+", choices=list(_SCENARIOS), default=["all", "right"])
     add("--trouble", action="store_true", help=f"add a row with {_TROUBLED}")
-    add("--seconds", type=float, default=5, help="the working time of each agent call")
-    add("--timeout", type=int, default=20, help="the seconds after which an author is stopped")
+    add("--seconds", type=float, default=10, help="the working time of each agent call")
+    add("--timeout", type=int, default=40, help="the seconds after which an author is stopped")
     add("--at-once", type=int, default=1, help="how many of cyberine's nights run at once")
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="one for each round")
     return parser.parse_args()
@@ -149,10 +150,9 @@ def main() -> None:
             projects[name] = history, (tasks := history.tasks(int(number)))
             edges, longest = len(direct_dependencies(tasks)), max(levels(tasks))
             print(f"{name}: {edges} direct dependencies, and a chain of {longest}", flush=True)
-        for seed in options.seeds:
-            for scenario, name, game in play_round(projects, seed, options):
-                tables[scenario][name].append(game)
-                print(_row(f"{game.project}, {scenario}, {seed}, {name}", [game]), flush=True)
+        for scenario, name, game in play(projects, options):
+            tables[scenario][name].append(game)
+            print(_row(f"{game.project}, {scenario}, {name}", [game]), flush=True)
     for scenario, rows in tables.items():
         columns = (_SCENARIOS[scenario][0], *_COLUMNS, ", ".join(projects))
         print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
