@@ -138,7 +138,7 @@ def landing_together() -> Iterator[Row]:
 
 
 def chain() -> Iterator[Row]:
-    items, work, suite = 12, 5, 0.5
+    items, work, suite = 8, 5, 0.5
     # Besides the authors, only the planner, the last review and the closing review must take turns.
     own = items * (work + suite) + 3 * work
     order = {"items": [{"item": one + 1, "after": [one]} for one in range(1, items)]}

@@ -300,10 +300,11 @@ class Project:
         return found
 
     def _owns(self, process):
-        if environment := process.environ():
-            return environment.get("DESK") == str(self.desk)
-        # /proc shows no environment for a process that is in the middle of an exec.
-        return Path(process.cwd()).is_relative_to(self.root)
+        environment = process.environ()
+        # /proc shows neither of these for a process that is in the middle of an exec.
+        if not (environment or process.cmdline()):
+            return Path(process.cwd()).is_relative_to(self.root)
+        return (environment or process.environ()).get("DESK") == str(self.desk)
 
     def end_processes(self):
         def none_is_left():

@@ -115,10 +115,12 @@ def _repeated_jobs(scene, runs):
         finished_keys = set()
         for record in jobs_of(scene, run):
             job = record["outcome"]
-            if record["key"] in finished_keys:
+            if {record["key"], (record["key"], job["start"])} & finished_keys:
                 yield f"{run} has another record of {job['name']} after it had finished"
             if job["failure"] is None:
-                finished_keys.add(record["key"])
+                # A job that changed nothing runs again if `resume` has moved its run to the tip.
+                key = record["key"]
+                finished_keys.add(key if job["commit"] else (key, job["start"]))
                 finished_calls.add(job["answer"].split()[0])
     finished_jobs = set()
     for call in calls:

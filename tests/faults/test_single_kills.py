@@ -48,11 +48,15 @@ DEBRIS = {
 
 @pytest.mark.parametrize("words", DEBRIS)
 def test_a_killed_git_does_not_fail_the_run(project, words):
-    project.engine("a", "echo 1 > x.txt")
+    project.engine("a", "touch $DESK/began; await go; echo 1 > x.txt")
     sabotage(project, words, DEBRIS[words])
 
-    project.run("--fleet=a", "--check=true")
+    driver = project.start("--fleet=a", "--check=true")
+    project.await_file("began")
+    project.commit({"y.txt": "1\n"})  # so that the landing needs a merge
+    project.signal("go")
 
+    assert driver.wait() == 0
     assert_landed_and_tidy(project)
     assert list((project.path / ".git").glob("worktrees/*/locked")) == []
 
