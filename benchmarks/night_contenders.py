@@ -34,6 +34,7 @@ _CLAUDE = """#!/bin/sh
 task=$({ echo "$*"; cat; } | grep -o 'task-[0-9]*' | head -1)
 CYBERINE_ROLE=implement CYBERINE_RUN=$task "$HOME/agent" </dev/null | grep -q 'STATUS: done' &&
     git commit -qa -m 'Do a task' -m "Cyberine-Run: $task"
+git clean -qfd
 echo '{"type":"result","subtype":"success","is_error":false,"result":"done"}'
 """
 

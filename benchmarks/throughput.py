@@ -44,7 +44,8 @@ def run_ralphy(bench: Rig, groups: Mapping[str, int], at_once: int) -> None:
     bench.write(bench.path / ".git/info/exclude", "/tasks.yaml\n/.ralphy*\n")
     flags = "--yaml tasks.yaml --base-branch main --fast --no-browser"
     flags += f" --parallel --max-parallel {at_once}" if at_once > 1 else ""
-    bench.run("unshare", "-rn", str(_RALPHY), *flags.split())
+    # It exits 1 if a task has failed. The caller counts what has landed.
+    bench.sh(f"unshare -rn '{_RALPHY}' {flags} || [ $? = 1 ]")
 
 
 def _ralphy(tasks: list[str]) -> float:
