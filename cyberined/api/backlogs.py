@@ -14,8 +14,8 @@ from cyberined.git.checkout import top_of
 from cyberined.git.command import Git
 from cyberined.git.commits import CYBERINE, user_of
 from cyberined.git.repository import Repository
-from cyberined.lifecycle.admit import read_request
 from cyberined.lifecycle.items import read_file_of
+from cyberined.lifecycle.requests import read_request
 from cyberined.model.backlog import parse_backlog
 from cyberined.model.base import evolve
 from cyberined.model.items import BacklogPlan, unnamed_backlog

@@ -12,7 +12,8 @@ from cyberined.git.command import Git
 from cyberined.git.repository import Repository
 from cyberined.git.uncommitted import store_uncommitted
 from cyberined.judging.check_reply import check_and_reply
-from cyberined.lifecycle.admit import configured, new_run
+from cyberined.lifecycle.admit import new_run
+from cyberined.lifecycle.requests import configured
 from cyberined.model.base import evolve
 from cyberined.model.check_reply import CheckReply
 from cyberined.model.engine import CLIS

@@ -53,7 +53,7 @@ with lazy_imports():
     )
     from cyberined.api import check as checks
     from cyberined.api import shell as shells
-    from cyberined.lifecycle import admit, backlog
+    from cyberined.lifecycle import admit, backlog, requests
     from cyberined.model import task_files
     from cyberined.planning import propose
     from cyberined.workers import pauses, progress
@@ -485,7 +485,7 @@ class Client:
     # For the receive hooks and the daemon
 
     async def validate_push(self, refs: Mapping[str, Oid], push_options: list[str]) -> None:
-        await admit.validate_push(self.repo, refs, push_options)
+        await requests.validate_push(self.repo, refs, push_options)
 
     async def remove_lessons(self, names: Sequence[str]) -> list[Lesson]:
         """Remove and return the lessons with these ids, and those from runs with these ids."""
@@ -494,7 +494,7 @@ class Client:
     async def run_id_for(self, request_ref: str, oid: Oid) -> RunId:
         run_id, is_claimed = await run_for(self.repo, request_ref, oid)
         updated = (
-            None if is_claimed else await admit.backlog_updated_by(self.repo, request_ref, oid)
+            None if is_claimed else await requests.backlog_updated_by(self.repo, request_ref, oid)
         )
         return updated or run_id
 

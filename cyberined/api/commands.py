@@ -20,12 +20,13 @@ from cyberined.git.checkout import uncommitted_ref
 from cyberined.git.snapshot import missing_files
 from cyberined.git.upstream import RemoteBranch, UnreachableError, upstream_of
 from cyberined.landing.land import revert
-from cyberined.lifecycle.admit import admit_pushed, configured
+from cyberined.lifecycle.admit import admit_pushed
 from cyberined.lifecycle.driver import drive, record_selection, settle
 from cyberined.lifecycle.finish import write_verdict
 from cyberined.lifecycle.forge import forge_remote, head_remote_for
 from cyberined.lifecycle.forge_sync import look_at_pull_request
 from cyberined.lifecycle.locked_settings import require_unlocked
+from cyberined.lifecycle.requests import configured
 from cyberined.model.base import FrozenModel, evolve
 from cyberined.model.doubts import Take
 from cyberined.model.names import RunId

@@ -35,7 +35,8 @@ from cyberined.git.commits import tree_of
 from cyberined.git.diff import read_file
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import upstream_of
-from cyberined.lifecycle.admit import configured, require_target
+from cyberined.lifecycle.admit import require_target
+from cyberined.lifecycle.requests import configured
 from cyberined.model.engine import CLIS, TEMPORARY, Failure
 from cyberined.model.evidence import SuiteResults
 from cyberined.model.names import RESULTS, Oid, RunId

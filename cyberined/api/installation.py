@@ -24,7 +24,7 @@ from cyberined.git.packs import undo_cruft_packs
 from cyberined.git.remote import remotes_of, require_remote
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import UPSTREAM_SETTING
-from cyberined.lifecycle.admit import configured
+from cyberined.lifecycle.requests import configured
 from cyberined.model.names import (
     OWN_REFS,
     SETTINGS_FILE,

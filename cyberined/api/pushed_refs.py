@@ -17,10 +17,11 @@ from cyberined.forges.base import ForgeUnavailableError
 from cyberined.git.checkout import can_update_branch
 from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError, set_ref
-from cyberined.lifecycle.admit import claim, find_or_claim, sender_of
+from cyberined.lifecycle.admit import claim, find_or_claim
 from cyberined.lifecycle.backlog import wake_backlog
 from cyberined.lifecycle.driver import drive
 from cyberined.lifecycle.forge_sync import look_at_pull_request, post_outcome, replies_to_question
+from cyberined.lifecycle.requests import sender_of
 from cyberined.model.base import evolve, now
 from cyberined.model.names import CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, Oid, RunId, run_id_for
 from cyberined.model.run import Run

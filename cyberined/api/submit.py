@@ -21,18 +21,16 @@ from cyberined.git.uncommitted import store_uncommitted
 from cyberined.git.upstream import FRESH_SECONDS, RefusedError, RemoteBranch, known_tip, upstream_of
 from cyberined.lifecycle.admit import (
     admit,
-    backlog_at,
-    configured,
     give_again,
     new_run,
     open_run,
-    read_request,
     require_target,
 )
 from cyberined.lifecycle.attachments import attach_files
 from cyberined.lifecycle.driver import drive
 from cyberined.lifecycle.fleet import budget_warnings
 from cyberined.lifecycle.pushed_secrets import has_a_secret
+from cyberined.lifecycle.requests import backlog_at, configured, read_request
 from cyberined.model.base import FORMAT
 from cyberined.model.names import BRANCHES, LANES, REQUESTS, Oid, RunId, chosen_run_id
 from cyberined.model.options import TARGET

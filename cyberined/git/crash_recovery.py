@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from cyberined.git.command import Git, GitError, KilledError
 from cyberined.git.refs import RefBusyError
-from cyberined.system.files import flush, read_untrusted, remove_tree, write_atomically
+from cyberined.system.files import flush, is_in_any, read_untrusted, remove_tree, write_atomically
 from cyberined.system.locks import holding, on_behalf_of, try_lock
 from cyberined.system.sharing import share_tree
 from cyberined.system.tasks import Backoff, in_thread
@@ -224,7 +224,7 @@ def _gits_in(directories: list[Path], owners: set[int]) -> set[int]:
             if not process.name().startswith("git"):
                 continue
             try:
-                is_there = any(map(Path(process.cwd()).is_relative_to, directories))
+                is_there = is_in_any(Path(process.cwd()), directories)
             except psutil.AccessDenied:
                 is_there = process.uids().effective in owners
             if is_there:

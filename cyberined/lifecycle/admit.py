@@ -1,226 +1,67 @@
-"""From a request commit to a run: reading, verifying, validating and claiming it."""
+"""From a request commit to a run: resolving its settings, and claiming it."""
 
-import hashlib
-import json
 import os
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import reduce
-from pathlib import Path
 
 from cyberined.config.detect import with_default_check
-from cyberined.config.files import UserSettings, read_repository_settings, read_user_settings
-from cyberined.engines.registry import require_known
-from cyberined.errors import CyberineError, UsageError
+from cyberined.config.files import read_user_settings
+from cyberined.errors import UsageError
 from cyberined.forges.base import ForgeError, ForgeUnavailableError
 from cyberined.git.checkout import current_branch
-from cyberined.git.command import Git
-from cyberined.git.commits import author_of, signer_of
-from cyberined.git.crash_recovery import read_state
 from cyberined.git.repository import Repository
 from cyberined.git.secret_scan import not_tracked
-from cyberined.git.store import Commit, NoSuchObjectError, Store, set_ref
-from cyberined.git.upstream import FRESH_SECONDS, RemoteBranch, UnreachableError, upstream_of
+from cyberined.git.store import Commit, set_ref
+from cyberined.git.upstream import RemoteBranch, upstream_of
 from cyberined.lifecycle.attachments import start_of
 from cyberined.lifecycle.fleet import with_fleet
 from cyberined.lifecycle.forge import forge_remote, head_remote_for
-from cyberined.lifecycle.locked_settings import part_of, require_unchanged
+from cyberined.lifecycle.locked_settings import part_of
 from cyberined.lifecycle.pushed_secrets import (
     has_a_secret,
     replace_if_secret,
-    require_no_secret,
-    require_not_replaced,
+)
+from cyberined.lifecycle.requests import (
+    backlog_at,
+    configured,
+    fetch_if_possible,
+    push_options_of,
+    read_request,
+    requested_settings,
+    require_a_backlog,
+    require_unlocked,
+    save_push_options,
+    sender_of,
 )
 from cyberined.model import options
-from cyberined.model.backlog import parse_backlog
 from cyberined.model.base import FrozenModel, evolve, now
 from cyberined.model.globs import Glob
 from cyberined.model.names import (
-    BRANCHES,
     CLAIMS,
-    COMMANDS,
-    EDITS,
     LANES,
-    REQUESTS,
-    RESULTS,
-    RUNS,
-    UPSTREAM,
     Oid,
     RunId,
-    run_id_for,
 )
 from cyberined.model.options import Option, from_variables
 from cyberined.model.parsing import validate
-from cyberined.model.request import Request, not_a_request, parse_request, stray_trailers
+from cyberined.model.request import Request, stray_trailers
 from cyberined.model.run import Run
 from cyberined.model.run_config import EarlierRun, IssueLink, RunConfig
-from cyberined.model.run_json import UnreadableRunError
-from cyberined.model.settings import Layer, Settings, UserOnlySettings, stack
+from cyberined.model.settings import Layer, Settings, stack
 from cyberined.model.steps import Attached, JobResult
 from cyberined.planning.planner import sizes_of
 from cyberined.redaction import Secrets
-from cyberined.runs.archive import ARCHIVES
 from cyberined.runs.journal import Journal
-from cyberined.runs.lessons import LESSONS
 from cyberined.runs.lookup import NotClaimedError, find_run
 from cyberined.sandbox.choice import sandbox_for
-from cyberined.system.files import user_path, write_atomically
 from cyberined.text import one_line, utf8_safe
 from cyberined.workers.temporal import temporal_settings_for
 from cyberined.workspace.collect import pin
 
-_WRITTEN_BY_CYBERINE = (
-    RUNS,
-    RESULTS,
-    CLAIMS,
-    ARCHIVES,
-    EDITS,
-    UPSTREAM,
-    LESSONS,
-    "refs/notes/cyberine/",
-)
 _INHERITED = {"land", "landing", "manual", "pull_request", "review", "repairs"}
 _MAX_EARLIER_TASK_CHARACTERS = 8000
-_QUARANTINE = ("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
-
-
-async def read_request(
-    store: Store, oid: Oid, push_options: Sequence[str] = (), *, admitted: bool = False
-) -> tuple[Commit, Request]:
-    try:
-        commit = await store.read_commit(oid)
-    except NoSuchObjectError:
-        raise not_a_request("is not a commit") from None
-    require_not_replaced(commit)
-    if not commit.parents:
-        raise not_a_request("has no parent to be its base")
-    return commit, parse_request(commit.message, push_options, admitted=admitted)
-
-
-def save_push_options(repo: Repository, ref: str, oid: Oid, push_options: list[str]) -> None:
-    """Save the options, which git tells only the hook, before the ref appears and is claimed."""
-    path = _push_options_file(repo, ref, oid)
-    if push_options:
-        write_atomically(path, json.dumps(push_options), durably=True)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def push_options_of(repo: Repository, ref: str, oid: Oid) -> list[str]:
-    path = _push_options_file(repo, ref, oid)
-    try:
-        push_options = read_state(path, list[str])
-    except FileNotFoundError:
-        return []
-    if push_options is None:  # one of them may have been `land=never`
-        raise UsageError(
-            "the options that the request was pushed with are damaged",
-            hint="Push it again under a new name. "
-            f"Or, to go without them, run `rm {shlex.quote(str(path))}` and resume it.",
-        )
-    return push_options
-
-
-def _push_options_file(repo: Repository, ref: str, oid: Oid) -> Path:
-    name = hashlib.sha256(os.fsencode(f"{ref} {oid}")).hexdigest()
-    return repo.git_dir / "cyberine" / "push-options" / name
-
-
-async def sender_of(
-    git: Git, oid: Oid, user_only: UserOnlySettings, push_options: Sequence[str] = ()
-) -> str:
-    """Name who has sent a pushed commit. Raise if it lacks a signature that is required."""
-    if user_only.allowed_signers is None:
-        return one_line(str(await author_of(git, oid)))
-    signer = await signer_of(git, oid, user_path(user_only.allowed_signers))
-    if signer is None:
-        raise UsageError(
-            "it is not signed by one of the allowed signers",
-            hint="Set gpg.format to ssh and user.signingKey, and use `git commit-tree -S`.",
-        )
-    if push_options:
-        raise UsageError("a signature does not cover push options", hint="Use trailers.")
-    return one_line(signer)
-
-
-async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options: list[str]) -> None:
-    """Refuse a push whose request would fail anyway. A ref that is deleted has an id of zeros."""
-    if ref := next((ref for ref in refs if ref.startswith(_WRITTEN_BY_CYBERINE)), None):
-        raise UsageError(
-            f"{ref} is written by cyberine alone",
-            hint=f"Push a task to {REQUESTS}NAME, and leave this ref out.",
-        )
-    # Until the push is accepted, its objects lie in a directory that only these variables name.
-    arriving = repo.git.with_env(**{k: v for k, v in os.environ.items() if k in _QUARANTINE})
-    user = None
-    with suppress(CyberineError):  # bad settings here are not the pusher's; the verdict names them
-        user = read_user_settings()
-    for ref, oid in refs.items():
-        if ref.startswith((REQUESTS, COMMANDS)) and oid.strip("0"):
-            await require_no_secret(repo, arriving, Store(arriving), oid, push_options)
-        if ref.startswith(REQUESTS) and oid.strip("0"):
-            _, request = await read_request(Store(arriving), oid, push_options)
-            if request.each:
-                _require_a_backlog(request)
-            if user and user.user_only.allowed_signers:
-                await sender_of(arriving, oid, user.user_only, push_options)
-            # A branch in the same push may bring the settings that allow it.
-            if user and not any(one.startswith(BRANCHES) for one in refs):
-                await _require_allowed(repo, user, request)
-            save_push_options(repo, ref, oid, push_options)
-
-
-async def _require_allowed(repo: Repository, user: UserSettings, request: Request) -> None:
-    if not (request.engines or user.user_only.locked):
-        return
-    try:
-        layer, _ = await configured(repo, user, request.target or None, fetches=False)
-    except CyberineError:
-        return
-    for engine in request.engines:
-        require_known(engine, layer.get("engines", ()))
-    await _require_unlocked(repo, user, layer, request)
-
-
-def _requested(request: Request) -> Layer:
-    mode = {"mode": "swarm"} if request.plan or request.split_by else {}
-    return stack(mode, *options.layers(request.options))
-
-
-async def _require_unlocked(
-    repo: Repository, user: UserSettings, owners: Layer, request: Request
-) -> None:
-    if user.user_only.locked:
-        usual = stack({"target": await current_branch(repo.git)}, owners)
-        require_unchanged(usual, stack(usual, _requested(request)), user.user_only)
-
-
-async def configured(
-    repo: Repository, user: UserSettings, target: str | None, *, fetches: bool = True
-) -> tuple[Layer, str | None]:
-    """Read both settings files, and find the target: as given, as set, or HEAD's branch."""
-    locked = part_of(user.layer, user.user_only, locked=True)
-
-    async def read(branch: str | None) -> Layer:
-        if fetches and branch and repo.checkout is None and (remote := await upstream_of(repo)):
-            await _fetch_if_possible(RemoteBranch(repo, remote, branch))
-        return stack(user.layer, await read_repository_settings(repo, branch), locked)
-
-    guess = target or user.layer.get("target") or await current_branch(repo.git)
-    layer = await read(guess)
-    target = target or layer.get("target") or guess
-    if target != guess and repo.checkout is None:
-        layer = await read(target)
-    return layer, target
-
-
-async def _fetch_if_possible(branch: RemoteBranch) -> bool:
-    """Return False only if the branch is known not to exist. The run waits out an outage."""
-    with suppress(UnreachableError):
-        return await branch.fetch(max_age=FRESH_SECONDS) is not None
-    return True
 
 
 async def admit(
@@ -241,9 +82,11 @@ async def admit(
         await _earlier_run(repo, request.follows) if request.follows else (None, {})
     )
     own = stack(*options.layers(variables))
-    asked = stack(own, part_of(inherited, user.user_only, locked=False), _requested(request))
+    asked = stack(
+        own, part_of(inherited, user.user_only, locked=False), requested_settings(request)
+    )
     files, target = await configured(repo, user, source or Settings.model_validate(asked).target)
-    await _require_unlocked(repo, user, stack(files, own), request)
+    await require_unlocked(repo, user, stack(files, own), request)
     layer = stack(files, asked)
     settings = Settings.model_validate(layer)
     if has_plan and settings.mode != "swarm":
@@ -282,7 +125,7 @@ async def admit(
             hint="Set a check, and leave out fusion and --manual.",
         )
     if request.each:
-        _require_a_backlog(request, has_own_changes=start != base)
+        require_a_backlog(request, has_own_changes=start != base)
         if "race" not in layer and settings.mode == "compete" and not settings.manual:
             settings = evolve(settings, race="ladder")
     after = list(dict.fromkeys([await _prerequisite(repo, oid, one) for one in request.after]))
@@ -310,18 +153,6 @@ async def admit(
     if await not_tracked(repo.git, Secrets().found_in(config.model_dump_json().encode()), [base]):
         raise has_a_secret("a setting")
     return config
-
-
-def _require_a_backlog(request: Request, *, has_own_changes: bool = False) -> None:
-    parse_backlog(request.task)
-    if has_own_changes:
-        raise UsageError(
-            "each item would land the request's own changes", hint="Commit them first."
-        )
-    if request.plan or request.issue or request.follows:
-        raise UsageError(
-            "a backlog is many tasks, and a plan, an issue or a follow-up is one", hint="Drop one."
-        )
 
 
 async def _earlier_run(repo: Repository, prefix: str) -> tuple[EarlierRun, Layer]:
@@ -372,7 +203,7 @@ async def require_target(repo: Repository, target: str | None, remote: str | Non
     if f"refs/heads/{target}".startswith(LANES):
         raise UsageError(f"{target} is a lane of cyberine's own", hint=hint)
     if remote:
-        if await _fetch_if_possible(RemoteBranch(repo, remote, target)):
+        if await fetch_if_possible(RemoteBranch(repo, remote, target)):
             return target
         raise UsageError(
             f"{remote} has no branch '{target}'", hint=f"Push it first. {create} Or: {hint}"
@@ -398,23 +229,6 @@ async def open_run(repo: Repository, run: Run) -> Journal | None:
         # The request's own ref may move on, and a note does not keep its commit alive.
         await set_ref(repo.store, CLAIMS + run.id, run.request)
     return journal
-
-
-async def backlog_at(repo: Repository, ref: str) -> Journal | None:
-    """Open the backlog that a list pushed to this request ref would be the next version of."""
-    with suppress(UnreadableRunError):
-        journal = await Journal.open(repo, run_id_for(ref))
-        return journal if journal and journal.run.backlog and journal.is_local else None
-    return None
-
-
-async def backlog_updated_by(repo: Repository, ref: str, oid: Oid) -> RunId | None:
-    with suppress(UsageError):
-        if journal := await backlog_at(repo, ref):
-            _, request = await read_request(repo.store, oid, push_options_of(repo, ref, oid))
-            is_same_target = request.target in ("", journal.run.config.target)
-            return journal.run.id if request.each and is_same_target else None
-    return None
 
 
 async def give_again(backlog: Journal, given: Run) -> None:

@@ -10,7 +10,7 @@ from cyberined.git.checkout import ignored_among
 from cyberined.git.crash_recovery import WorktreeList
 from cyberined.git.repository import Repository
 from cyberined.git.worktree import Worktree
-from cyberined.system.files import is_real_directory, state_home, visible_worktrees_home
+from cyberined.system.files import is_in_any, is_real_directory, state_home, visible_worktrees_home
 
 
 class Borrowed(NamedTuple):
@@ -27,7 +27,7 @@ class Borrowed(NamedTuple):
 def checkouts_named_in(repo: Repository, texts: Sequence[str]) -> list[Path]:
     """List the user's other worktrees that variables or commands point into."""
     ours = (state_home(), visible_worktrees_home())
-    theirs = (p for p in WorktreeList(repo.git_dir).paths() if not any(map(p.is_relative_to, ours)))
+    theirs = (p for p in WorktreeList(repo.git_dir).paths() if not is_in_any(p, ours))
     return sorted(path for path in theirs if path.is_dir() and any(_paths_in(path, texts)))
 
 

@@ -268,8 +268,9 @@ class _Holder:
 
     def _kill(self) -> None:
         self._files.close()  # which ends the holder, even if pasta has left its process group
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        if self._process.returncode is None:  # once it is reaped, its id may be another's
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def _failure(self) -> NetworkError:
         self._output.seek(0)
