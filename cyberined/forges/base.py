@@ -1,13 +1,16 @@
 """What cyberine needs of a forge: pull requests, their CI and their comments, and issues."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from cyberined.errors import CyberineError, TemporaryError
 from cyberined.model.names import Oid
+
+APPROVAL_STATUS = "cyberine/second-person"
+"""The commit status that says whether someone other than the requester has approved."""
 
 
 class ForgeError(CyberineError):
@@ -48,17 +51,35 @@ class PullRequest(NamedTuple):
     url: str
     state: Literal["open", "merged", "closed"]
     head: Oid
+    target: str
+    """The branch that it is proposed into."""
+    body: str = ""
+    is_draft: bool = False
     merged_as: Oid | None = None
     """The commit that the merge left at the target's tip."""
     ended_by: str | None = None
     """Who merged or closed it, if the forge says."""
+    ended_at: datetime | None = None
 
 
 class FailedJob(NamedTuple):
     name: str
+    """The same for a pull request and for a push to a branch."""
     url: str | None
-    log: str
-    """The end of its log, or the status's description where the forge has no log."""
+    summary: str = ""
+    """What the forge says of the failure, apart from the log."""
+    log_path: str | None = None
+    """Where the API has its log."""
+
+
+class Checks(NamedTuple):
+    """What CI says of a commit, by the latest try of each job. `APPROVAL_STATUS` is left out."""
+
+    failed: tuple[FailedJob, ...] = ()
+    pending: frozenset[str] = frozenset()
+    """The names of the jobs and statuses that have no outcome yet."""
+    is_running: bool = False
+    """Whether the forge's own CI is at work. A pending status may wait for a person for ever."""
 
 
 class Comment(NamedTuple):
@@ -69,6 +90,17 @@ class Comment(NamedTuple):
     created: datetime
     path: str | None = None
     line: int | None = None
+    """The last line of its range."""
+    first_line: int | None = None
+    is_on_old_side: bool = False
+    """Whether its lines are counted in the file as it was before the change."""
+    hunk: str = ""
+    """The part of the diff on which it was made, if the forge says."""
+    thread: str | None = None
+    """What it shares with the comments that it answers. None in the plain conversation."""
+    is_resolved: bool = False
+    is_approval: bool = False
+    is_by_bot: bool = False
 
 
 class Issue(NamedTuple):
@@ -94,14 +126,24 @@ class Forge(ABC):
 
     project: str
     """Its path, as `owner/name`."""
+    has_optional_statuses: ClassVar[bool] = True
+    """Whether a commit status decides nothing about a merge unless the project requires it."""
+
+    # People
 
     @abstractmethod
     async def login(self) -> str:
-        """Return the name of the user who is logged in, having made sure of the project too."""
+        """Return the name that the token's comments bear, having made sure of the project too."""
 
     @abstractmethod
     async def can_write(self, user: str) -> bool:
-        """Say whether the user may push to the project."""
+        """Say whether the user may push to the project. That of `login` may be an app."""
+
+    @abstractmethod
+    async def user_with_email(self, email: str) -> str | None:
+        """Name the one user to whom the forge ascribes this address, if it tells."""
+
+    # Pull requests
 
     @abstractmethod
     async def open_pull_request(
@@ -110,24 +152,75 @@ class Forge(ABC):
         """Open one, or return the one that is open for this head already."""
 
     @abstractmethod
-    async def update_pull_request(self, number: int, body: str) -> None: ...
+    async def update_pull_request(
+        self, number: int, *, body: str | None = None, target: str | None = None
+    ) -> None: ...
+
+    @abstractmethod
+    async def reopen_pull_request(self, number: int) -> None: ...
+
+    @abstractmethod
+    async def mark_ready(self, number: int) -> None:
+        """Make a draft an ordinary pull request."""
+
+    @abstractmethod
+    async def request_reviews(self, number: int, reviewers: Sequence[str]) -> None:
+        """Ask users, or teams as `owner/team`. Those whom the forge refuses hold up no other."""
+
+    @abstractmethod
+    async def add_labels(self, number: int, labels: Sequence[str]) -> None: ...
 
     @abstractmethod
     async def pull_request(self, number: int) -> PullRequest: ...
 
     @abstractmethod
-    async def failed_jobs(self, pull_request: PullRequest) -> list[FailedJob]:
-        """List what failed on its head, by the latest try of each. Empty while any still runs."""
+    async def is_queued(self, pull: PullRequest) -> bool:
+        """Say whether it is in a merge queue, so that its branch must be left alone."""
 
     @abstractmethod
-    async def pull_request_comments(self, number: int) -> list[Comment]:
-        """List what people wrote on it, oldest first: on lines, in reviews and in the conversation.
+    async def must_be_up_to_date(self, pull: PullRequest) -> bool:
+        """Say of one that is behind its target whether that keeps it from being merged."""
 
-        Left out are bots, the forge's own notes, approvals and reviews that are not yet submitted.
+    @abstractmethod
+    async def approvers(self, number: int) -> set[str]:
+        """Name the people whose approval stands."""
+
+    # CI
+
+    @abstractmethod
+    async def checks(self, pull: PullRequest, branch: str) -> Checks:
+        """Tell how its head fares, also in a merge queue.
+
+        `branch` is where it is to land in the end. If that requires some jobs, only those count.
         """
 
     @abstractmethod
-    async def comment_on_pull_request(self, number: int, body: str) -> None: ...
+    async def checks_of(self, commit: Oid) -> Checks:
+        """Tell how any commit of the project fares, such as a branch's tip."""
+
+    @abstractmethod
+    async def log_of(self, job: FailedJob) -> str:
+        """Return the part of the log that shows the failure, or nothing if it cannot be read."""
+
+    @abstractmethod
+    async def set_approval_status(self, pull: PullRequest, passes: bool, description: str) -> None:
+        """Set `APPROVAL_STATUS` on its head, to success or to pending."""
+
+    # Comments
+
+    @abstractmethod
+    async def pull_request_comments(self, number: int) -> list[Comment]:
+        """List what was written on it, oldest first: on lines, in reviews and in the conversation.
+
+        Left out are the forge's own notes, and reviews that are dismissed or not yet submitted.
+        """
+
+    @abstractmethod
+    async def comment_on_pull_request(
+        self, number: int, body: str, thread: str | None = None
+    ) -> None: ...
+
+    # Issues
 
     @abstractmethod
     async def issue(self, number: int) -> Issue:
@@ -142,8 +235,26 @@ class Forge(ABC):
         """Return the latest event that put the label on the issue."""
 
     @abstractmethod
+    async def blockers(self, number: int) -> list[Issue]:
+        """List the issues that the forge says block it, open or not, of any project."""
+
+    @abstractmethod
+    async def sub_issues(self, number: int) -> list[Issue]:
+        """List the issues that the forge says are its parts, in their order, of any project."""
+
+    @abstractmethod
+    async def image(self, number: int, link: str) -> bytes | None:
+        """Fetch what a link in an issue's text or comments names, if that was uploaded here.
+
+        Any other link gives None, and no request.
+        """
+
+    @abstractmethod
     async def issue_comments(self, number: int) -> list[Comment]:
         """List the comments, oldest first, without the forge's own notes."""
 
     @abstractmethod
     async def comment_on_issue(self, number: int, body: str) -> None: ...
+
+    @abstractmethod
+    async def close_issue(self, number: int) -> None: ...
