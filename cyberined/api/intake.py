@@ -10,9 +10,8 @@ from cyberined.errors import CyberineError, UsageError
 from cyberined.forges.base import Comment, Forge, ForgeError, Issue
 from cyberined.git.command import Git
 from cyberined.git.repository import Repository
-from cyberined.lifecycle.forge import forge_of, forge_remote, may_write
-from cyberined.lifecycle.forge_sync import by_writers
-from cyberined.lifecycle.forge_texts import block, find_marked, mark
+from cyberined.lifecycle.forge import by_writers, find_marked, forge_of, forge_remote, may_write
+from cyberined.lifecycle.forge_texts import block, mark
 from cyberined.model.names import RunId
 from cyberined.model.request import Request
 from cyberined.model.steps import key_of

@@ -1,17 +1,21 @@
-"""The forge behind a repository's remote: finding it, logging in, and waiting for it."""
+"""The forge behind a repository's remote: finding it, logging in, and whose words count."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import UsageError
-from cyberined.forges.base import Forge, ForgeUnavailableError
+from cyberined.forges.base import Comment, Forge, ForgeUnavailableError
 from cyberined.forges.connect import connect, project_of
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import upstream_of
 from cyberined.landing.upstream import through_outage
+from cyberined.lifecycle.forge_texts import is_own, mark
+from cyberined.model.run import Run
+from cyberined.model.states import Active
 from cyberined.runs.context import RunContext
+from cyberined.runs.journal import Journal
 from cyberined.workspace.variables import without_keys
 
 T = TypeVar("T")
@@ -40,9 +44,47 @@ async def forge_of(repo: Repository, remote: str) -> Forge:
     return forge
 
 
+def login_at(forge: Forge) -> str:
+    return _logins[forge][0]
+
+
 async def may_write(forge: Forge) -> bool:
     """Say whether the user who is logged in may push to the project."""
-    return await forge.can_write(_logins[forge][0])
+    return await forge.can_write(login_at(forge))
+
+
+async def by_writers(forge: Forge, comments: Sequence[Comment]) -> list[Comment]:
+    """Keep the comments of people with write access. Nobody else gives orders."""
+    of_people = (one for one in comments if not (is_own(one) or one.is_by_bot))
+    return [one for one in of_people if await forge.can_write(one.author)]
+
+
+async def find_marked(forge: Forge, comments: Sequence[Comment], key: str) -> Comment | None:
+    """Find the latest comment with a mark. Anyone can type one, so a stranger's does not count."""
+    for one in (one for one in reversed(comments) if one.body.startswith(mark(key).strip())):
+        if one.author == login_at(forge) or await forge.can_write(one.author):
+            return one
+    return None
+
+
+async def comment_once(
+    journal: Journal,
+    forge: Forge,
+    comments: Sequence[Comment],
+    key: str,
+    text: str,
+    write: Callable[[str], Awaitable[None]],
+) -> None:
+    if not await find_marked(forge, comments, key):
+        await write(mark(key) + journal.secrets.redact_text(text))
+
+
+def identity_of(run: Run) -> str:
+    """Tell one stop of a run from another. An earlier release marked its comments by sentence."""
+    assert not isinstance(run.status, Active)
+    return (
+        run.status.sentence or run.status.model_dump_json(exclude_defaults=True) + run.status.kind
+    )
 
 
 async def head_remote_for(repo: Repository, remote: str, target: str) -> str:
@@ -53,7 +95,7 @@ async def head_remote_for(repo: Repository, remote: str, target: str) -> str:
         return chosen
     if await may_write(forge):
         return remote
-    user = _logins[forge][0]
+    user = login_at(forge)
     for name in config.by_name("remote", "url"):
         url = await _url_of(repo, name)
         if name != remote and f"/{user}/".lower() in url.lower().replace(":", "/"):

@@ -6,9 +6,10 @@ load no image, close no issue and give no command.
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from cyberined.forges.base import Comment, Forge
+from cyberined.forges.base import Comment
+from cyberined.model.names import Oid
 from cyberined.model.steps import CheckResult
 from cyberined.prompts import fenced
 from cyberined.runs.reports import RunReport
@@ -17,6 +18,11 @@ from cyberined.text import abbreviate_list, count, one_line
 _MAX_BLOCK = 10_000  # characters: six blocks stay within GitHub's limit for a body
 _WIDTH = 100
 _MARK = "<!-- cyberine: "
+_PLACE = f"{_MARK}stack -->"
+_ORDERS = (
+    "With write access, you can ask it a question or for a change here. "
+    "`/cyberine stop` stops it, and `/cyberine resume` allows it more turns."
+)
 _NEW_TESTS = {
     "fail-at-start": "They fail without the change.",
     "pass-at-start": "They pass without the change too.",
@@ -33,12 +39,12 @@ def is_own(comment: Comment) -> bool:
     return comment.body.startswith(_MARK)
 
 
-async def find_marked(forge: Forge, comments: list[Comment], key: str) -> Comment | None:
-    """Find the latest comment with a mark. Anyone can type one, so only a writer's counts."""
-    for comment in reversed(comments):
-        if comment.body.startswith(mark(key).strip()) and await forge.can_write(comment.author):
-            return comment
-    return None
+def with_place(body: str, below: Sequence[str], above: Sequence[str]) -> str:
+    """Make a description's first line name the pull requests of its stack, by their URLs."""
+    said = [f"It builds on {', '.join(below)}, which must be merged first."] if below else []
+    said += [f"Next: {', '.join(above)}."] if above else []
+    place = f"**Number {len(below) + 1} of a stack.** {' '.join(said)} {_PLACE}\n\n" if said else ""
+    return place + re.sub(rf"\A[^\n]*{_PLACE}\s*", "", body)
 
 
 def pull_request_body(
@@ -63,7 +69,7 @@ def pull_request_body(
             f"{tag}<summary>The review</summary>\n\n{block(run.review.text)}\n\n</details>"
         )
     by = f", for {_code(run.requester)}" if run.requester else ""
-    return "\n\n".join([*parts, f"Made by cyberine as run {_code(run.id)}{by}.\n"])
+    return "\n\n".join([*parts, f"Made by cyberine as run {_code(run.id)}{by}. {_ORDERS}\n"])
 
 
 def _evidence(run: RunReport, check: CheckResult | None) -> Iterator[tuple[str, str]]:
@@ -112,12 +118,19 @@ def outcome_comment(run: RunReport, *, with_summary: bool) -> str:
     if run.phase == "waiting on a pull request":
         text = f"{name} is in {run.pull_request}."
     else:
-        state = "has landed" if run.landed else "needs a decision" if run.exit_code == 3 else None
-        text = f"{name} {state or f'is {run.state}'}:\n\n{block(run.reason or '')}"
+        state = "has landed" if run.landed else "is held" if run.held else f"is {run.state}"
+        state = "needs a decision" if run.exit_code == 3 and not run.held else state
+        text = f"{name} {state}:\n\n{block(run.reason or '')}"
     if not with_summary:
         return text
     said = {"Its agent's notes": "\n".join(run.notes), "Its agent says": run.summary}
     return text + "".join(f"\n\n{label}:\n\n{block(one)}" for label, one in said.items() if one)
+
+
+def reply_comment(said: str, *, head: Oid | None = None, has_changed: bool = False) -> str:
+    """Give an agent's answer to a question; or, with the branch's `head`, to a request."""
+    outcome = f"The change is in {head}. " if has_changed else "Nothing was changed. "
+    return f"{outcome if head else ''}The agent says:\n\n{block(said)}"
 
 
 def block(text: str) -> str:
