@@ -20,7 +20,8 @@ _POLL_SECONDS = 1
 class RunQueue:
     """A run starts while those in progress need fewer agents than `limits.agents`.
 
-    One whose engines are all paused stays in the queue, and lets later ones pass.
+    One whose engines are all paused stays in the queue, and lets later ones pass. One that an
+    issue blocks has no place, and asks again once it is free.
     """
 
     def __init__(self) -> None:
@@ -54,7 +55,7 @@ class RunQueue:
 
         async def wait(run: Run) -> bool:
             nonlocal has_waited
-            if run_id not in self._in_progress:
+            if run_id not in self._in_progress and not run.is_blocked:
                 ended = self._ended
                 self._waiting[run_id] = (run, journal, turn := asyncio.Event())
                 self._advance_soon()
@@ -79,6 +80,8 @@ class RunQueue:
             return
         # Nothing tells the queue that a pause has begun or ended.
         self._timer = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._advance)
+        for run_id in [one for one, journal in self._in_progress.items() if journal.run.is_blocked]:
+            del self._in_progress[run_id]
         if not self._has_room_for(next(reversed(self._waiting.values()))[0]):
             return
         runs = (run for run, _, _ in self._waiting.values())

@@ -15,7 +15,16 @@ from cyberined.model.base import evolve
 from cyberined.model.items import PlannedItem
 from cyberined.model.names import Oid, RunId
 from cyberined.model.run import Run
-from cyberined.model.states import Failed, Held, Landed, NoChanges, Unfinished, WaitCause, Waiting
+from cyberined.model.states import (
+    Cancelled,
+    Failed,
+    Held,
+    Landed,
+    NoChanges,
+    Unfinished,
+    WaitCause,
+    Waiting,
+)
 
 Position = Literal["done", "moving", "waiting", "resting"]
 """Its work is on the target; it is active; its backlog holds it back; or it needs the user."""
@@ -41,6 +50,8 @@ class ItemFacts(NamedTuple):
     """If it is not done even so, the user has yet to pull it."""
     is_dismissed: bool = False
     """Whether the user has turned it down, so that it needs no decision."""
+    is_closed: bool = False
+    """Whether its issue was closed, so that no item needs its work any more."""
 
     @property
     def lands_after(self) -> tuple[RunId, ...]:
@@ -113,6 +124,7 @@ def facts_of(run: Run, *, is_on_target: bool) -> ItemFacts:
         is_proposed=run.open_proposal is not None,
         is_merged_on_forge=isinstance(run.status, Landed) and run.status.on_forge,
         is_dismissed=run.state == "cancelled" or run.undone is not None,
+        is_closed=isinstance(run.status, Cancelled) and run.status.cause == "issue-closed",
     )
 
 
@@ -180,6 +192,7 @@ class _Pass:
         if own.position == "done":
             return
         after = () if own.ignores_order else item.after
+        after = tuple(one for one in after if not self.facts[one].is_closed)
         needs = self._needs(after, () if own.ignores_order else item.follows)
         # Work that a new plan has put later counts as gone, or two could wait for each other.
         gone = self._gone(own.lands_after) if own.waits or own.work or own.shortfall else ()

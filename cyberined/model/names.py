@@ -13,6 +13,7 @@ WaitPhase = Literal[
     "waiting for a slot",
     "in setup",
     "waiting for another run",
+    "waiting for an issue",
     "waiting for the remote",
     "waiting for the daily budget",
     "paused",

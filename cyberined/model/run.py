@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal, Self
 
 from pydantic import Field
@@ -52,6 +52,8 @@ from cyberined.text import abbreviate_list, one_line
 
 _CALLS_FOR_EACH_PART = 4
 """A job and its review, and a second try at each."""
+_FAILED_FOLLOWS_ISSUE = timedelta(days=7)
+"""A run that has failed may never be dealt with, and must not keep a daemon alive for ever."""
 
 
 class AlreadyDecidedError(CyberineError):
@@ -190,7 +192,20 @@ class Run(FrozenModel):
     @property
     def is_in_queue(self) -> bool:
         takes_a_place = self.admitted is not None and not (self.admitted.after or self.backlog)
-        return self.status == Active() and takes_a_place
+        return self.status == Active() and takes_a_place and not self.is_blocked
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether it cannot start, as an open issue blocks its own."""
+        return bool(self.admitted and self.admitted.issue and self.admitted.issue.is_blocked)
+
+    @property
+    def follows_issue(self) -> bool:
+        """Whether it has an issue whose closing would cancel it."""
+        link = self.admitted and self.admitted.issue
+        if not link or link.closing == "done" or self.state in ("completed", "cancelled"):
+            return False
+        return self.state != "failed" or now() - self.updated < _FAILED_FOLLOWS_ISSUE
 
     @property
     def is_completed(self) -> bool:
@@ -216,8 +231,8 @@ class Run(FrozenModel):
 
     @property
     def waits_on_a_forge(self) -> bool:
-        has_asked_there = self.question and self.config.issue
-        return bool(self.is_unreported or has_asked_there or self.open_proposal)
+        waits_on_its_issue = self.follows_issue and not self.active
+        return bool(self.is_unreported or waits_on_its_issue or self.open_proposal)
 
     @property
     def needs_the_daemon(self) -> bool:

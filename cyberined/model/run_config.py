@@ -1,7 +1,7 @@
 """What a request resolved to when it was admitted: its settings, its commits and its links."""
 
 from datetime import datetime
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field
 
@@ -27,6 +27,18 @@ class IssueLink(FrozenModel):
 
     remote: str
     number: int
+    parts: tuple[int, ...] = ()
+    """The issues of an epic's sub-tasks."""
+    between: tuple[int, ...] = ()
+    """The sub-issues that only group others: all those of an epic, or those above an item."""
+    is_blocked: bool = False
+    """Whether the run, which is yet to start, was last seen to have an open blocker."""
+    closing: Literal["due", "done"] | None = None
+    """Set once the run's work has landed."""
+
+    @property
+    def numbers(self) -> set[int]:
+        return {self.number, *self.parts, *self.between}
 
 
 class RunConfig(FrozenModel):
@@ -72,6 +84,9 @@ class RunConfig(FrozenModel):
         """The project's check, if the request has put another, or none, in its place."""
         is_same = self.configured_check == self.settings.check
         return None if is_same else self.configured_check
+
+    def with_issue(self, **changes: object) -> Self:
+        return evolve(self, issue=self.issue and self.issue.model_copy(update=changes))
 
     def with_limits(self, **limits: float | None) -> Self:
         changed = self.settings.limits.model_copy(update=limits)

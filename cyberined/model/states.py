@@ -266,7 +266,7 @@ class Cancelled(_Stop):
     kind: Literal["cancelled"] = "cancelled"
     state, standing, verbs = "cancelled", "cancelled", ("resume", "tell", *_CHOOSE, "land")
 
-    cause: Literal["user", "closed", "merged-elsewhere"] = "user"
+    cause: Literal["user", "issue-closed", "closed", "merged-elsewhere"] = "user"
     """The last two are ends of its pull request."""
     by: str | None = None
 

@@ -418,9 +418,11 @@ def _cancelled(run: Run, stop: Cancelled) -> Reason:
         return Reason("the user stopped its backlog", f"Any work is kept; {resume}")
     if stop.cause == "user":
         return Reason("the user stopped it", f"The work is kept; {resume}")
+    advice = f"The work is kept; once it is open again, {resume}"
+    if stop.cause == "issue-closed" and (issue := run.config.issue):
+        return Reason(f"its issue #{issue.number} was closed", advice)
     by = f" by {stop.by}" if stop.by else ""
     how = f"closed{by}" if stop.cause == "closed" else f"merged{by}, but not into {_target(run)}"
-    advice = f"The work is kept; once it is open again, {resume}"
     return Reason(f"{run.delivery.pull_request} was {how}", advice)
 
 
