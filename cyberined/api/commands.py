@@ -43,7 +43,8 @@ from cyberined.model.steps import key_of
 from cyberined.model.wording import refusal
 from cyberined.model.work import Instruction
 from cyberined.modes.candidates import choose, take_in_edits
-from cyberined.runs.context import RunContext, open_context, turn_for
+from cyberined.modes.turns import resumed
+from cyberined.runs.context import RunContext, open_context
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import (
     is_driven,
@@ -220,28 +221,13 @@ class Resume(Command):
                 await record_if_dropped(journal, run)
                 unpause(limits_too=False)  # the user may just have logged in again
                 config = await _reread_config(journal, self.check)
-                await journal.update(f"resumed by {giver}", lambda run: _resumed(run, config))
+                await journal.update(f"resumed by {giver}", lambda run: resumed(run, config))
             else:
                 await look_at_pull_request(journal)
             if (limits := self._limits(journal.run)) and journal.run.active:
                 event = f"{giver} sets " + ", ".join(f"{key} to {limits[key]:g}" for key in limits)
                 await journal.update(event, lambda run: run.admit(run.config.with_limits(**limits)))
             await self._drive(journal)
-
-
-def _resumed(stopped: Run, config: RunConfig) -> Run:
-    """Give a new turn to an agent that gave up. Other work gets one if it fails its check again."""
-    run = stopped.retry(config)
-    # Nothing else would start an item that its backlog has cancelled before its turn.
-    is_left_out = stopped.item and stopped.item.cancelled_as and stopped.item.needs is None
-    if stopped.is_waiting or is_left_out:
-        return run.without_prerequisites()
-    if run.is_mediating and not run.proposes:  # the conflict is found anew, if it is still there
-        run = run.without_turn()
-    work = run.leader
-    if work and not run.work.turn and (work.gave_up or (work.amended and work.unfinished)):
-        return run.begin_turn(turn_for(work.name, "retry"))
-    return run.invite_repair(stopped.doubts)
 
 
 class Land(Command):

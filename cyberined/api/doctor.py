@@ -15,7 +15,7 @@ from cyberined.api.crash_damage import damage
 from cyberined.api.daemon_health import daemon_findings
 from cyberined.api.findings import Finding
 from cyberined.api.installation import HOOKS, is_our_hook, receive_hooks_directory
-from cyberined.api.remote_health import forge_finding, upstream_finding
+from cyberined.api.remote_health import following_finding, forge_finding, upstream_finding
 from cyberined.api.speed_advice import check_advice, service_advice, speed_advice
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
@@ -343,6 +343,7 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
             yield Finding("note", "workers", "not used: `temporal.remote` is another project's")
         on_forge = await forge_finding(repo, target, settings, user_only)
         found += filter(None, (await adoption_finding(repo) or on_upstream, on_forge))
+        found += filter(None, [await following_finding(repo)])
         found += [finding async for finding in daemon_findings(repo)]
         for finding in (*found, await hooks(repo), disk(repo)):
             yield finding

@@ -20,7 +20,8 @@ from cyberined.git.store import NoSuchObjectError, set_ref
 from cyberined.lifecycle.admit import claim, find_or_claim
 from cyberined.lifecycle.backlog import wake_backlog
 from cyberined.lifecycle.driver import drive
-from cyberined.lifecycle.forge_sync import look_at_pull_request, post_outcome, replies_to_question
+from cyberined.lifecycle.forge_sync import conclude, look_at_pull_request, post_outcome
+from cyberined.lifecycle.issues import replies_to_question, stop_if_issue_closed
 from cyberined.lifecycle.requests import sender_of
 from cyberined.model.base import evolve, now
 from cyberined.model.names import CLAIMS, COMMANDS, REPLIES, REQUESTS, RUNS, Oid, RunId, run_id_for
@@ -122,6 +123,7 @@ class Reconciler:
             return "look again"
         if journal.is_local and (journal.run.item or journal.run.backlog):
             await wake_backlog(journal)
+        self._look_at_its_stack(journal)
         if self._is_done(journal.run):
             self.followed.pop(RUNS + run_id, None)
             return "done"
@@ -143,6 +145,13 @@ class Reconciler:
         await self._drive(journal)
         # What held it again cannot be seen from here, so trying at once would do no good.
         return "back off" if journal.run.waits_for_checkout else "look again"
+
+    def _look_at_its_stack(self, journal: Journal) -> None:
+        """Once a run has changed, have the pull requests that build on it looked at soon."""
+        run, known = journal.run, self.followed.get(RUNS + journal.run.id)
+        if run.item and run.delivery.proposal and not (known and known[0] == journal.tip):
+            for ref in self.followed.keys() & {RUNS + one for one in run.item.dependants}:
+                self.followed[ref] = self.followed[ref][0], now()
 
     async def _drive(self, journal: Journal) -> None:
         run = journal.run
@@ -169,17 +178,23 @@ class Reconciler:
 
     async def _follow(self, journal: Journal) -> None:
         """Look at a run's issue and pull request, less often the longer it has been at rest."""
-        repo, ref, replies = self._repo, RUNS + journal.run.id, []
+        repo, ref, replies, failure = self._repo, RUNS + journal.run.id, [], None
         try:
             async with self._at_the_forge(), run_lock(repo, journal.run.id) as taken:
                 if taken and not (await journal.refresh()).active:
                     await post_outcome(journal)
                     await look_at_pull_request(journal)
+                    if not journal.run.active and (stop := await stop_if_issue_closed(journal)):
+                        await conclude(journal, stop)
                     replies = await replies_to_question(journal)
         except CyberineError as error:
-            if self._last_warning != (warning := one_line(error.in_full(), 600)):
-                _log.warning("%s: %s", journal.run.id, warning)
-            self._last_warning = warning
+            failure = one_line(error.in_full(), 600)
+            if self._last_warning != failure:
+                _log.warning("%s: %s", journal.run.id, failure)
+            self._last_warning = failure
+        await journal.update(
+            failure or "the forge answers again", lambda run: evolve(run, forge_error=failure)
+        )
         if replies:
             text = "\n\n".join(one.body.strip() for one in replies)
             tell = Tell(run=journal.run.id, text=text, token=key_of(ref, replies[0].id))

@@ -15,7 +15,8 @@ from cyberined.git.upstream import RemoteBranch, UnreachableError, upstream_of
 from cyberined.lifecycle.forge import forge_of, forge_remote, may_write
 from cyberined.model.names import BRANCHES, Oid
 from cyberined.model.settings import Settings, UserOnlySettings
-from cyberined.text import count
+from cyberined.runs.lookup import unarchived_runs
+from cyberined.text import abbreviate_list, count
 
 _ANSWER_SECONDS = 30
 
@@ -134,3 +135,11 @@ async def forge_finding(
         return Finding("ok", "forge", f"logged in as {user}, who may push to {forge.project}")
     detail = f"logged in as {user}, who may not push to {forge.project}"
     return Finding("note", "forge", detail, "Ask for write access, or propose from a fork.")
+
+
+async def following_finding(repo: Repository) -> Finding | None:
+    """Report the runs whose pull requests or issues the daemon has lately failed to look at."""
+    if not (runs := [run for run in await unarchived_runs(repo) if run.forge_error]):
+        return None
+    fact = f"{abbreviate_list([run.id for run in runs])} cannot be followed: {runs[0].forge_error}"
+    return Finding("problem", "forge", fact, "The daemon tries again by itself.")

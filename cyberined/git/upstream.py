@@ -96,7 +96,7 @@ class RemoteBranch:
         return tip
 
     async def push(self, old: Oid | None, new: Oid, *held: Lock) -> None:
-        """Move it from `old` to a commit that descends from that, or raise `RefusedError`.
+        """Move it to a commit if it is still at `old`, or raise `RefusedError`.
 
         Git inherits the locks, so that whoever takes one next finds the push over.
         """
@@ -124,6 +124,12 @@ class RemoteBranch:
         # A ref that the remote could not lock is one that another push was busy with.
         is_final = bool(status and not re.search("remote failure|stale info|failed to", status[2]))
         raise RefusedError(_without_passwords(one_line(words, 1000)), is_final=is_final)
+
+    async def delete(self, tip: Oid) -> None:
+        """Delete it if it is still at this tip. A refusal leaves it as it is."""
+        async with self._lock():
+            self._stamp.unlink(missing_ok=True)
+            await Transport(self._git, self.remote).push_if_at(BRANCHES + self.branch, tip, Oid(""))
 
     @property
     def _git(self) -> Git:

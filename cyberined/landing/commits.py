@@ -35,6 +35,7 @@ from cyberined.text import one_line
 from cyberined.workspace.checkout_files import COMMIT_HOOKS, UserHooks
 from cyberined.workspace.hooks_and_drivers import HookError, MessageRefusedError, NewCommit
 
+WORK_BRANCHES = "cyberine/"
 _SIGNER_SECONDS = 30
 
 Merge = Callable[[Oid, Oid], Awaitable[Oid | None]]
@@ -195,7 +196,7 @@ async def unrecorded_landing(git: Git, run: Run, tip: Oid) -> Oid | None:
 
 
 def work_branch(run: Run) -> str:
-    return f"cyberine/{run.id}"
+    return WORK_BRANCHES + run.id
 
 
 def work_commit(run: Run, tree: Oid, parents: Sequence[Oid], messages: Sequence[str]) -> NewCommit:

@@ -49,11 +49,10 @@ async def _rebased(ctx: RunContext, tip: Oid) -> dict[Oid, Oid]:
             raise _ConflictError(rebased.conflicts)
         return rebased.commit
 
-    pieces = (*work.candidates, *work.open_chunks, *filter(None, [work.merged]))
     for commit, base in (
         (start, ctx.config.base),
         (work.contest and work.contest.start, start),
-        *((piece.commit, run.start_of(piece)) for piece in pieces),
+        *((piece.commit, run.start_of(piece)) for piece in work.pieces),
         (run.result and run.result.version, run.start_of(run.result_work) if run.result else start),
     ):
         if commit and commit not in new and base in new:

@@ -22,7 +22,7 @@ from cyberined.lifecycle.backlog import drive_backlog
 from cyberined.lifecycle.catch_up import catch_up
 from cyberined.lifecycle.finish import ResultChangedError, reporting_if_unrecorded
 from cyberined.lifecycle.fleet import budget_warnings
-from cyberined.lifecycle.forge_sync import conclude
+from cyberined.lifecycle.forge_sync import conclude, until_stopped_on_forge
 from cyberined.lifecycle.items import cancel_items
 from cyberined.lifecycle.pull_request import propose, take_up_feedback
 from cyberined.lifecycle.start import WaitInQueue, start_run
@@ -139,6 +139,8 @@ async def _attempt(journal: Journal, wait_in_queue: WaitInQueue | None) -> Stop 
         ctx = await RunContext.of(journal)
         async with ctx.steps.running():
             working = [] if journal.run.cancel_requested else [_work(ctx, wait_in_queue)]
+            if ctx.config.issue or ctx.settings.pull_request:
+                working.append(until_stopped_on_forge(journal))
             stop = await first_of(*working, _interruption(journal, task))
     except PausedError as error:
         assert ctx
@@ -190,7 +192,8 @@ async def _work(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> Stop:
 async def _take_step(ctx: RunContext, lander: Lander) -> Stop | Turn | None:
     match next_step(ctx.run):
         case "feedback":
-            await take_up_feedback(ctx)
+            assert ctx.run.delivery.feedback
+            return await take_up_feedback(ctx, ctx.run.delivery.feedback)
         case "turn":
             await _watching_checkout(ctx, take_due_turn(ctx))
         case "instruct":

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from cyberined.config.files import read_user_settings
-from cyberined.errors import UsageError
-from cyberined.forges.base import Comment, Forge, ForgeUnavailableError
+from cyberined.errors import TemporaryError, UsageError
+from cyberined.forges.base import Comment, Forge
 from cyberined.forges.connect import connect, project_of
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import upstream_of
@@ -112,8 +112,8 @@ async def project_at(repo: Repository, remote: str) -> str:
 
 
 async def through_forge_outage(ctx: RunContext, attempt: Callable[[], Awaitable[T]]) -> T:
-    """Retry calls to a forge until an outage or a rate limit has ended."""
-    return await through_outage(ctx, attempt, ForgeUnavailableError, "the forge")
+    """Retry calls to a forge, or to its git, until an outage or a rate limit has ended."""
+    return await through_outage(ctx, attempt, TemporaryError, "the forge")
 
 
 async def _url_of(repo: Repository, remote: str) -> str:

@@ -34,6 +34,17 @@ REVIEW_SCHEMA = strict_object(
     },
 )
 
+COMMENTS_SCHEMA = strict_object(
+    comments={
+        "type": "array",
+        "items": strict_object(
+            id={"type": "string"},
+            kind={"type": "string", "enum": ["request", "question", "talk"]},
+            answer={"type": "string", "description": "To a question. Otherwise empty."},
+        ),
+    }
+)
+
 MAX_SUMMARY_CHARACTERS = 20_000  # a command may print megabytes, and each event stores the summary
 _MAX_FALSE_STARTS = 200  # each one can cost a pass over the whole answer
 _MAX_NOTES, _MAX_REMARK_LINES, _MAX_REMARK_CHARACTERS = 20, 30, 1000
@@ -54,6 +65,7 @@ _NOTE = re.compile(
     r"(?P<label>NOTES?|(?:IMPORTANT|ATTENTION|ACTION)(?: [A-Z]++){0,3}+)[*_`]*+[:\uff1a][*_`]*+"
 )
 _RECHECK = re.compile(r"[-*_`# ]*+(?P<label>RECHECK)[*_`]*+(:|$)", re.I)
+_REPLY = re.compile(r"^[-*_`# ]*+REPLY ([\w-]++)[*_`]*+:[*_`]*+", re.MULTILINE)
 _PLACE = r"[\w/-]++(?:[.:][\w/-]++)+"  # such as src/a.py:3
 _FINDING = re.compile(
     r"[^\w\"'“`>~]*+(?:\d++[.)] [*_\[( ]*+)?[_`]*+"
@@ -215,6 +227,29 @@ def read_notes(answer: str) -> list[str]:
     if len(notes) > _MAX_NOTES:
         return [*notes[:_MAX_NOTES], "Further notes are in the agent's last message."]
     return notes
+
+
+def read_answers_to_comments(answer: str) -> dict[str, str]:
+    """Map each comment that asks for no change to its answer, which is empty for talk.
+
+    Any comment that is not clearly one of those is left out, and so counts as a request.
+    """
+    entries = (json_object_with("comments", answer) or {}).get("comments")
+    answers = {}
+    for entry in entries if isinstance(entries, list) else ():
+        match entry:
+            case {"id": str(name), "kind": "talk"}:
+                answers[name] = ""
+            case {"id": str(name), "kind": "question", "answer": str(text)} if text.strip():
+                answers[name] = plain(text).strip()
+    return answers
+
+
+def read_replies(summary: str) -> dict[str, str]:
+    """Map the ids of comments to the paragraphs, such as `REPLY note-1: Renamed.`, about them."""
+    _, *parts = _REPLY.split(summary)
+    texts = (text.strip().partition("\n\n")[0] for text in parts[1::2])
+    return {name: text for name, text in zip(parts[::2], texts, strict=True) if text}
 
 
 def asks_for_recheck(answer: str) -> bool:

@@ -207,12 +207,12 @@ class _Pass:
             self._start_again(item.id, None, is_for_lost_work=True)
         elif own.waits:
             self._release(item.id, own, needs if own.needs is None else own.needs)
-        elif own.shortfall and self.has_budget and self._stood_on_replaced_work(own):
-            self._start_again(item.id, own.needs)
-        # With all before it at rest, it has what a serial loop would give it. So an item that
-        # fails for its own reasons is not tried again after each landing.
         elif own.shortfall and self.has_budget:
-            if not (self.is_moving or self._retry(item.id, own)):
+            if self._stood_on_replaced_work(own):
+                self._start_again(item.id, own.needs)
+            # With all before it at rest, it has what a serial loop would give it. So an item that
+            # fails for its own reasons is not tried again after each landing.
+            elif not (self.is_moving or self._retry(item.id, own)):
                 self._lose(item.id, needs)
                 self.stopped_short.append(item)
         elif own.work is None and not own.is_merged_on_forge:
@@ -234,6 +234,9 @@ class _Pass:
 
     def _is_done(self, other: RunId) -> bool:
         return other in self.facts and self.facts[other].position == "done"
+
+    def _is_proposed(self, other: RunId) -> bool:
+        return self._is_done(other) or (other in self.facts and self.facts[other].is_proposed)
 
     def _has_work(self, other: RunId) -> bool:
         return self._is_done(other) or self.open.get(other, False)
@@ -257,12 +260,13 @@ class _Pass:
 
     def _release(self, run: RunId, own: ItemFacts, needs: tuple[RunId, ...]) -> None:
         assert own.waits
-        # Its driver may have found that it can go no further until they are on the target.
-        is_for_landing = own.waits.cause == "landing" or own.waits.is_ready
-        suffices = self._is_done if is_for_landing else self._has_work
+        # Its driver may have found that it can go no further until they are proposed, or landed.
+        cause: WaitCause = "landing" if own.waits.is_ready else own.waits.cause
+        further = {"landing": self._is_done, "proposal": self._is_proposed}
+        suffices = further.get(cause, self._has_work)
         below = dict.fromkeys((*own.stands_on, *needs))
         if pending := tuple(one for one in below if not suffices(one)):
-            self._wait(run, "landing" if is_for_landing else "order", pending)
+            self._wait(run, cause if cause in further else "order", pending)
         elif self.has_budget or own.waits.is_ready:
             self.moves.append(Move(run, "go on", needs))
             self.is_moving = True

@@ -12,8 +12,10 @@ CLIS = (
 )
 """The built-in CLIs, in the order in which they join the default fleet."""
 
-Role = Literal["implement", "plan", "order", "judge", "synthesize", "fix", "mediate", "review"]
-READ_ONLY_ROLES: frozenset[Role] = frozenset({"plan", "order", "judge", "review"})
+Role = Literal[
+    "implement", "plan", "order", "judge", "synthesize", "fix", "mediate", "review", "reply"
+]
+READ_ONLY_ROLES: frozenset[Role] = frozenset({"plan", "order", "judge", "review", "reply"})
 
 N = TypeVar("N", int, float)
 MAX_ANSWER_BYTES = 4 * 2**20

@@ -1,5 +1,6 @@
 """A run's result, with all that has been said of it, and its way to the target."""
 
+from datetime import datetime
 from typing import Literal, Self
 
 from cyberined.model.base import FrozenModel, evolve
@@ -11,8 +12,9 @@ from cyberined.model.doubts import (
     about_the_job,
     not_covered,
 )
-from cyberined.model.names import Oid
+from cyberined.model.names import Oid, RunId
 from cyberined.model.selection import MERGED, Analysis, Candidate, Decider, NewTests, Selection
+from cyberined.model.states import Status
 from cyberined.model.steps import Prompt
 
 
@@ -153,6 +155,28 @@ class LandRequest(FrozenModel):
         return self.accepted if result.is_consented else about_the_job(self.accepted)
 
 
+class Base(FrozenModel):
+    """What a pull request is opened against."""
+
+    branch: str
+    commit: Oid
+    parts: tuple[Oid, ...] = ()
+    """The commits that the branch joins, if cyberine has made it for this pull request."""
+    without: tuple[RunId, ...] = ()
+    """The runs that the work was built on, and whose pull requests were closed."""
+
+
+class Reply(FrozenModel):
+    """What is yet to be posted in answer to comments."""
+
+    comments: tuple[str, ...]
+    thread: str | None = None
+    text: str | None = None
+    """None for requests, which are answered once their turn's work is pushed."""
+    tree: Oid | None = None
+    """Of the pull request, before that turn."""
+
+
 class Proposal(FrozenModel):
     """A run's pull request."""
 
@@ -160,20 +184,47 @@ class Proposal(FrozenModel):
     number: int
     head_remote: str
     """The remote that has its branch, which may be a fork."""
+    base: Base | None = None
+    """As of the latest push."""
+    is_draft: bool = False
+    """Whether cyberine has made it one, and so is to mark it as ready."""
     handled: tuple[str, ...] = ()
-    """The keys of the feedback that has had a turn."""
+    """The ids of the comments that have been read."""
+    tried: tuple[str, ...] = ()
+    """The keys of the latest failures of CI, conflicts and updates that the run has taken up."""
+    replies: tuple[Reply, ...] = ()
     accepted: tuple[Doubt, ...] = ()
     """The doubts that it was opened with, or that the user has accepted since."""
+    stopped_by: str | None = None
+    announced: str | None = None
+    """The key of the stop that was last posted."""
+    announced_turns: int | None = None
+    """How many turns the work had had by then."""
+    approvals: str | None = None
+    """The key of the head and the approvers for which its commit status was last set."""
+    closed_with_base: datetime | None = None
+    """When the forge last closed it only because its base branch was deleted."""
     has_ended: bool = False
+
+
+class PostedComment(FrozenModel):
+    id: str
+    thread: str | None = None
+    text: str
+    """With its author, its place, and the comments before it."""
 
 
 class Feedback(FrozenModel):
     """What a pull request asks of its run."""
 
-    keys: tuple[str, ...]
-    cause: Literal["ci", "user", "conflict"]
+    keys: tuple[str, ...] = ()
+    cause: Literal["comments", "user", "ci", "conflict", "base"]
+    """Comments to be read; the requests among them; or what its branch calls for."""
     evidence: Prompt | None = None
-    """For the agent. A conflict has none."""
+    """For the agent's turn, unless that is for instructions."""
+    comments: tuple[PostedComment, ...] = ()
+    stopped_as: Status | None = None
+    """What the run goes back to if none of the comments asks for a change."""
 
 
 class Delivery(FrozenModel):
@@ -195,5 +246,11 @@ class Delivery(FrozenModel):
     proposal: Proposal | None = None
     proposed: Oid | None = None
     """The result as it last went into the pull request's branch."""
+    own_heads: tuple[Oid, ...] = ()
+    """The latest tips of that branch, as long as it has no commit of anyone else's."""
+    stacked_on: tuple[RunId, ...] | None = None
+    """The runs below it in a stack, if a person has chosen those and not its backlog."""
+    tried_on: str | None = None
+    """The key of the base that the result was last put on, before its pull request was opened."""
     feedback: Feedback | None = None
     """What is yet to become a turn."""

@@ -15,7 +15,15 @@ from cyberined.model.engine import EngineSpec, Usage
 from cyberined.model.items import BacklogState, ItemState, Prerequisite
 from cyberined.model.names import Oid, RunId, WaitPhase
 from cyberined.model.pause import Pause
-from cyberined.model.result import Delivery, Feedback, LandRequest, Proposal, Result, Revision
+from cyberined.model.result import (
+    Delivery,
+    Feedback,
+    LandRequest,
+    Proposal,
+    Reply,
+    Result,
+    Revision,
+)
 from cyberined.model.run_config import RunConfig
 from cyberined.model.selection import (
     MERGED,
@@ -28,6 +36,7 @@ from cyberined.model.selection import (
 )
 from cyberined.model.settings import Mode
 from cyberined.model.states import (
+    ON_THE_BRANCH,
     Active,
     Cancelled,
     Dropped,
@@ -54,6 +63,7 @@ _CALLS_FOR_EACH_PART = 4
 """A job and its review, and a second try at each."""
 _FAILED_FOLLOWS_ISSUE = timedelta(days=7)
 """A run that has failed may never be dealt with, and must not keep a daemon alive for ever."""
+_TRIES_KEPT = 20
 
 
 class AlreadyDecidedError(CyberineError):
@@ -91,6 +101,8 @@ class Run(FrozenModel):
     """The pause that it is waiting for, while nothing else of the run is at work."""
     reported: bool = False
     """Whether its latest stop is posted on its issue and its pull request."""
+    forge_error: str | None = Field(default=None, exclude_if=lambda error: error is None)
+    """Why the latest look at those has failed."""
     notices: tuple[str, ...] = ()
 
     work: Work = Work()
@@ -124,6 +136,11 @@ class Run(FrozenModel):
             hint = f"`cyberine show {self.id}` names the next step."
             raise UsageError(f"run {self.id} has no result: it is {self.state}", hint=hint)
         return self.result
+
+    @property
+    def proposal(self) -> Proposal:
+        assert self.delivery.proposal
+        return self.delivery.proposal
 
     # What follows from the status
 
@@ -225,6 +242,14 @@ class Run(FrozenModel):
         return None if self.state in ("completed", "cancelled") else self.delivery.proposal
 
     @property
+    def rests_in_pull_request(self) -> bool:
+        """Whether all its work is pushed, and only the forge can tell what is next."""
+        status = self.status
+        return isinstance(status, Proposed) or (
+            isinstance(status, Held) and status.cause in ON_THE_BRANCH
+        )
+
+    @property
     def is_unreported(self) -> bool:
         has_a_thread = self.delivery.proposal or (self.admitted and self.admitted.issue)
         return bool(has_a_thread) and not (self.active or self.reported)
@@ -248,13 +273,19 @@ class Run(FrozenModel):
 
     @property
     def is_stacked(self) -> bool:
-        """Whether its base has other items' work, which may land as other commits."""
-        return bool(self.item and self.item.stands_on)
+        """Whether its base has other runs' work, which may land as other commits."""
+        return bool((self.item and self.item.stands_on) or self.delivery.stacked_on)
 
     @property
     def lands_after(self) -> tuple[RunId, ...]:
         """The items whose work must be on the target before its own."""
         return self.item.lands_after if self.item else ()
+
+    @property
+    def stacked_on(self) -> tuple[RunId, ...]:
+        """The runs whose pull requests go before its own, the lowest first."""
+        chosen = self.delivery.stacked_on
+        return self.lands_after if chosen is None else chosen
 
     # What follows from the instructions
 
@@ -286,17 +317,14 @@ class Run(FrozenModel):
         """The instructions whose turn has not yet made a version of the result."""
         if not (result := self.result):
             return ()
-        revision, delivery = result.revision, self.delivery
-        # A pull request's comment gets its turn as feedback, and so is never marked as due.
-        has_feedback = delivery.proposal and (delivery.feedback or self.work.turn or revision)
+        revision = result.revision
 
         def is_missed(one: Instruction) -> bool:
             name = one.name or result.author
             piece = (
                 revision.previous if revision and revision.name == name else self.work.find(name)
             )
-            is_awaited = one.is_due or (has_feedback and name != MERGED)
-            return bool(is_awaited and piece and one.id not in piece.told)
+            return bool(one.is_due and piece and one.id not in piece.told)
 
         return tuple(filter(is_missed, self.instructions))
 
@@ -513,7 +541,7 @@ class Run(FrozenModel):
         return evolve(self, status=status, started=self.started or now())
 
     def stop(self, reason: Stop) -> Self:
-        return evolve(self, status=reason, reported=False)
+        return evolve(self, status=reason, reported=False, forge_error=None)
 
     def request_cancellation(self) -> Self:
         stage = self.status.stage if isinstance(self.status, Active) else "judging"
@@ -538,7 +566,7 @@ class Run(FrozenModel):
             if result.review and result.review.error:
                 result = evolve(result, review=None)
             run = evolve(run, work=work, result=result, status=Active(stage="judging"))
-            return run._with_proposal_ended(has_ended=False)
+            return run.with_proposal(lambda old: evolve(old, has_ended=False, stopped_by=None))
         has_turns = work.turn or self.uninstructed or any(one.amended for one in work.candidates)
         if config.settings.mode == "swarm" and not (work.asked or (work.contest and has_turns)):
             work = evolve(work, contest=None, candidates=(), matrix={}, disputes=())
@@ -563,10 +591,11 @@ class Run(FrozenModel):
     def invite_repair(self, known: Sequence[Doubt]) -> Self:
         """Allow a repair, and have a pull request take the result in spite of the known doubts."""
         run = evolve(self, allowance=evolve(self.allowance, is_resumed=True))
-        if not (proposal := self.delivery.proposal):
-            return run
-        accepted = tuple(dict.fromkeys((*known, *proposal.accepted)))
-        return run._with_proposal(evolve(proposal, accepted=accepted))
+        return run.with_proposal(
+            lambda old: evolve(
+                old, accepted=tuple(dict.fromkeys((*known, *old.accepted))), tried=()
+            )
+        )
 
     def instruct(self, told: Sequence[Instruction]) -> Self:
         """Add to the task. Whatever the user had consented to was for the task as it was."""
@@ -690,6 +719,9 @@ class Run(FrozenModel):
         turn, run = self.work.turn, self.without_turn()
         if not changed and not (turn and turn.cause in ("lanes", "user", "status", "conflict")):
             run = evolve(run, allowance=evolve(self.allowance, is_closed=True))
+        if changed and self.delivery.proposal and turn and turn.cause in ("ci", "conflict"):
+            used = evolve(run.allowance, forge_turns=run.allowance.forge_turns + 1)
+            run = evolve(run, allowance=used)
         if not self.result:
             return evolve(run, work=run.work.with_candidate(piece))
         if revises:
@@ -822,32 +854,51 @@ class Run(FrozenModel):
         return run._with_pull_request_remote()
 
     def end_proposal(self) -> Self:
-        return self._with_pull_request_remote()._with_proposal_ended(has_ended=True)
+        run = self._with_pull_request_remote()
+        return run.with_proposal(lambda old: evolve(old, has_ended=True))
 
-    def take_feedback(self, feedback: Feedback, told: Sequence[Instruction] = ()) -> Self:
-        """Start a new attempt for a pull request's feedback.
+    def with_proposal(self, change: Callable[[Proposal], Proposal]) -> Self:
+        proposal = self.delivery.proposal
+        return evolve(self, delivery=evolve(self.delivery, proposal=proposal and change(proposal)))
 
-        That uses one of the pull request's turns, unless it answers a question. Only a person's
-        comment renews the allowance of calls.
-        """
-        run, proposal = self._with_pull_request_remote(), self.delivery.proposal
-        assert proposal
-        run = run.retry(run.config).instruct(told).without_turn()
-        run = run._with_proposal(evolve(proposal, handled=(*proposal.handled, *feedback.keys)))
-        allowance = Allowance(
-            calls=0 if told else self.allowance.calls,
-            forge_turns=self.allowance.forge_turns + (self.question is None),
+    def with_feedback(self, feedback: Feedback | None) -> Self:
+        return evolve(self, delivery=evolve(self.delivery, feedback=feedback))
+
+    def retargeted(self, target: str, below: tuple[RunId, ...] = ()) -> Self:
+        """Have the pull request go to another branch, after those of the runs `below`."""
+        run = evolve(self, delivery=evolve(self.delivery, stacked_on=below))
+        return run.admit(evolve(self.config, target=target))
+
+    def take_feedback(self, feedback: Feedback) -> Self:
+        """Start a new attempt for what a pull request's branch calls for. Its calls still count."""
+        run = self._with_pull_request_remote()
+        run = run.retry(run.config).instruct(()).without_turn().with_feedback(feedback)
+        run = run.with_proposal(
+            lambda old: evolve(old, tried=(*old.tried, *feedback.keys)[-_TRIES_KEPT:])
         )
-        return evolve(run, allowance=allowance, delivery=evolve(run.delivery, feedback=feedback))
+        used = Allowance(calls=self.allowance.calls, forge_turns=self.allowance.forge_turns)
+        return evolve(run, allowance=used)
+
+    def read_comments(self, feedback: Feedback) -> Self:
+        """Have an agent read new comments. The run's work stays as it is."""
+        run = self.renew_calls().with_feedback(evolve(feedback, stopped_as=self.status))
+        return run.enter("in review")
+
+    def after_comments(
+        self, read: Sequence[str], replies: Sequence[Reply], told: Sequence[Instruction]
+    ) -> Self:
+        """Record what comments have come to. A request starts an attempt with a new allowance."""
+        run = self.with_feedback(None).with_proposal(
+            lambda old: evolve(old, handled=(*old.handled, *read), replies=(*old.replies, *replies))
+        )
+        if not told or self.cancel_requested:
+            return run.instruct(told) if told else run
+        if self.is_mediating and any(one.question for one in told):
+            hints = [evolve(one, name=MERGED, is_due=False) for one in told]
+            return run.instruct(hints).retry(run.config)
+        run = run.take_feedback(Feedback(cause="user")).instruct(told)
+        return evolve(run, allowance=Allowance())
 
     def _with_pull_request_remote(self) -> Self:
         """Make the pull request's base the target again, which `land` may have changed."""
-        assert self.delivery.proposal
-        return self.admit(evolve(self.config, remote=self.delivery.proposal.remote))
-
-    def _with_proposal_ended(self, *, has_ended: bool) -> Self:
-        proposal = self.delivery.proposal
-        return self._with_proposal(evolve(proposal, has_ended=has_ended)) if proposal else self
-
-    def _with_proposal(self, proposal: Proposal) -> Self:
-        return evolve(self, delivery=evolve(self.delivery, proposal=proposal))
+        return self.admit(evolve(self.config, remote=self.proposal.remote))

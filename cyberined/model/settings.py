@@ -416,6 +416,9 @@ class Temporal(FrozenModel):
         return self
 
 
+_ForgeName = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
 class ForgeSettings(FrozenModel):
     """How to reach a forge that `gh` or `glab` does not, and what the daemon does on any."""
 
@@ -426,7 +429,12 @@ class ForgeSettings(FrozenModel):
         | None
     ) = None
     token_env: str | None = None
-    label: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
+    label: _ForgeName | None = None
+    reviewers: tuple[_ForgeName, ...] = ()
+    labels: tuple[_ForgeName, ...] = ()
+    """These and the reviewers are set on each new pull request."""
+    approval_status: bool | None = None
+    """By default it is set wherever a status holds up no merge unless it is required."""
     poll: Seconds = 30
 
 

@@ -98,8 +98,8 @@ class _Stop(FrozenModel):
 
 # Backlogs
 
-WaitCause = Literal["order", "landing", "blocked", "budget"]
-"""For others' work; for that to land; for an item that has no work to build on; for more money."""
+WaitCause = Literal["order", "proposal", "landing", "blocked", "budget"]
+"""For others' work; for that to be proposed, or to land; for an item with none; for more money."""
 
 
 class Waiting(_Stop):
@@ -192,10 +192,17 @@ Obstacle = Literal[
     "push-refused",
     # A pull request.
     "forge",
+    "stopped",
     "ci-fails",
+    "target-fails",
     "still-conflicts",
+    "not-updated",
     "no-turns",
 ]
+ON_THE_BRANCH: tuple[Obstacle, ...] = (
+    *("ci-fails", "target-fails", "still-conflicts", "not-updated", "no-turns"),
+)
+"""These are found anew at each look at a pull request, and so end when their cause does."""
 
 
 class Held(_Stop):
@@ -220,6 +227,9 @@ class Proposed(_Stop):
 
     kind: Literal["proposed"] = "proposed"
     state, standing, verbs = "ready", "proposed", ("tell", "land", "cancel")
+
+    merged_into: str | None = None
+    """The pull request below it, if it was merged into that one's branch."""
 
 
 class Dropped(_Stop):

@@ -13,6 +13,7 @@ from cyberined.model.policy import Action, may_choose
 from cyberined.model.run import AlreadyDecidedError, Run
 from cyberined.model.selection import Candidate
 from cyberined.model.states import (
+    ON_THE_BRANCH,
     Active,
     Cancelled,
     Dropped,
@@ -57,7 +58,11 @@ _FIX_OR_FORCE = (
     "agent a new turn, and `cyberine apply {id}` puts it in your working tree, to correct and "
     "commit."
 )
-_FIX_ON_THE_FORGE = "See `cyberine show {id}`, then push a fix or use `tell`."
+_RESUME_EITHER_WAY = "`cyberine resume {id}`, or the comment `/cyberine resume`,"
+_FIX_ON_THE_FORGE = (
+    "It goes on by itself once that is over. Push a fix, or ask for one in a comment. "
+    f"{_RESUME_EITHER_WAY} tries again."
+)
 _LANDED_BEFORE = (
     "{target} has a landing with this run's id already, {detail}. If that is this task, dismiss "
     "the run with `cyberine cancel {id}`"
@@ -95,11 +100,20 @@ _OBSTACLES: dict[Obstacle, tuple[str, str]] = {
         "`cyberine land {id} --pr`.",
     ),
     "forge": ("{detail}", _FIX),
+    "stopped": ("{detail} has stopped it in {url}", _RESUME_EITHER_WAY + " lets it go on."),
     "ci-fails": ("CI still fails on {url}, " + _NO_CHANGE, _FIX_ON_THE_FORGE),
+    "target-fails": (
+        "CI fails on {url} as it does on {detail}",
+        "No turn is spent on that, and it goes on by itself once that branch is fixed.",
+    ),
     "still-conflicts": ("a conflict remains in {url}, " + _NO_CHANGE, _FIX_ON_THE_FORGE),
+    "not-updated": (
+        "{url} is not up to date, as its work does not pass the check on {detail}",
+        _FIX_ON_THE_FORGE,
+    ),
     "no-turns": (
         "{detail}, and the turns that `repairs` allows are used up",
-        "`cyberine resume {id}` allows more.",
+        f"A request in a comment allows more, and so does {_RESUME_EITHER_WAY.rstrip(',')}.",
     ),
 }
 """For each obstacle, the fact and the advice."""
@@ -131,14 +145,22 @@ def describe_turn(turn: Turn) -> str:
 
 
 def reason_of(run: Run) -> str | None:
-    return None if isinstance(run.status, Active) else str(describe(run, run.status))
+    return None if isinstance(run.status, Active) else str(_at_rest(run, run.status))
+
+
+def _at_rest(run: Run, stop: Stop) -> Reason:
+    reason = describe(run, stop)
+    if not run.forge_error:
+        return reason
+    cause = f"it cannot be followed on the forge: {run.forge_error.rstrip('.')}. So far, "
+    return reason._replace(cause=cause + reason.cause)
 
 
 def cause_of(run: Run, *, may_start_again: bool = False) -> str | None:
     """Say why a run has stopped, with no advice."""
     if isinstance(run.status, Active):
         return None
-    cause = escape_controls(describe(run, run.status).cause)
+    cause = escape_controls(_at_rest(run, run.status).cause)
     return (
         f"it may start again, with other items' work; so far, {cause}" if may_start_again else cause
     )
@@ -162,6 +184,9 @@ def describe(run: Run, stop: Stop) -> Reason:
             return _ready(run)
         case Held():
             return _held_proposal(run, stop) if run.proposes else _held(run, stop)
+        case Proposed(merged_into=str()):
+            url = run.delivery.pull_request
+            return Reason(f"{url} was merged into {stop.merged_into}, and lands with that")
         case Proposed():
             doubts = _listed(run.decided.doubts)
             how = f"proposed as a draft ({doubts})" if doubts else "proposed"
@@ -195,6 +220,10 @@ def _waiting(run: Run, stop: Waiting) -> Reason:
             return Reason(
                 f"it waits for the work of {others}" if others else "it waits for its turn"
             )
+        case "proposal":
+            return Reason(f"its pull request opens by itself after that of {others}", look)
+        case "landing" if run.result and run.proposes:
+            return Reason(f"its pull request opens by itself once {others} has landed", look)
         case "landing" if run.result:
             return Reason(f"it lands by itself after {others}", look)
         case "landing":
@@ -281,7 +310,7 @@ def _held(run: Run, held: Held) -> Reason:
 def _held_proposal(run: Run, held: Held) -> Reason:
     reason, url = obstacle(run, held), run.delivery.pull_request
     resume = f"`cyberine resume {run.id}`"
-    if held.cause in ("ci-fails", "still-conflicts", "no-turns", "allowance"):
+    if held.cause in (*ON_THE_BRANCH, "stopped", "allowance"):
         return reason
     if any(doubt.kind == "secret" for doubt in held.doubts):
         return reason
@@ -489,8 +518,10 @@ def next_command(run: Run, actions: list[Action], *, is_stalled: bool) -> str:
             return f"cyberine show {decision or run.id}"
         case Finished():
             return f"cyberine show {run.id}"
-        case Proposed():
-            return f"review and merge {run.delivery.pull_request}"
+        case Proposed(merged_into=other):
+            return f"review and merge {other or run.delivery.pull_request}"
+        case Held(cause="target-fails"):
+            return f"cyberine show {run.id}"
     action = actions[0]
     command = shlex.join(["cyberine", action.verb, run.id, *filter(None, [action.name])])
     if action.verb == "tell":

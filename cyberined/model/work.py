@@ -79,7 +79,7 @@ class Allowance(FrozenModel):
     repairs: int = 0
     lane_fixes: int = 0
     forge_turns: int = 0
-    """The turns that a pull request's CI, conflicts and comments have caused."""
+    """The turns for a pull request's CI and conflicts that have changed the work."""
     is_resumed: bool = False
     """Whether the user has asked for a further turn, which allows one even with `repairs = 0`."""
     is_closed: bool = False
@@ -131,9 +131,16 @@ class Work(FrozenModel):
     """Of every turn, as an agent that repairs its work may not repeat what it has said."""
     artifacts: tuple[Artifact, ...] = Field(default=(), exclude_if=lambda files: not files)
 
+    @property
+    def pieces(self) -> tuple[Candidate, ...]:
+        return (*self.candidates, *self.open_chunks, *filter(None, [self.merged]))
+
+    @property
+    def turns(self) -> int:
+        return sum(piece.turns for piece in self.pieces)
+
     def find(self, name: str) -> Candidate | None:
-        pieces = (*self.candidates, *self.open_chunks, *filter(None, [self.merged]))
-        return next((piece for piece in pieces if piece.name == name), None)
+        return next((piece for piece in self.pieces if piece.name == name), None)
 
     def named(self, name: str) -> Candidate:
         """Return a piece of work that the run is known to have."""

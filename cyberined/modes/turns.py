@@ -21,6 +21,7 @@ from cyberined.model.base import evolve
 from cyberined.model.names import Oid
 from cyberined.model.plan import Plan
 from cyberined.model.run import Run
+from cyberined.model.run_config import RunConfig
 from cyberined.model.selection import MERGED, Candidate, Contest, most_promising
 from cyberined.model.states import Held, Question, StopError
 from cyberined.model.steps import JobResult, Prompt
@@ -84,10 +85,32 @@ async def turn_for_instructions(ctx: RunContext, work: Candidate) -> Turn:
         await take_in_edits(ctx)
     told = ctx.run.lacked_by(work)
     question = next((one.question for one in told if one.question), None)
+    replies = ctx.run.delivery.proposal.replies if ctx.run.delivery.proposal else ()
+    comments = [one for reply in replies if reply.text is None for one in reply.comments]
+    text = "\n\n".join(one.text for one in told)
     turn = turn_for(
-        work.name, "user", text="\n\n".join(one.text for one in told), question=question
+        work.name,
+        "user",
+        text=text,
+        question=question,
+        **({"comments": comments} if comments else {}),
     )
     return evolve(turn, evidence=evolve(turn.evidence, told=tuple(one.id for one in told)))
+
+
+def resumed(stopped: Run, config: RunConfig) -> Run:
+    """Give a new turn to an agent that gave up. Other work gets one if it fails its check again."""
+    run = stopped.retry(config)
+    # Nothing else would start an item that its backlog has cancelled before its turn.
+    is_left_out = stopped.item and stopped.item.cancelled_as and stopped.item.needs is None
+    if stopped.is_waiting or is_left_out:
+        return run.without_prerequisites()
+    if run.is_mediating and not run.proposes:  # the conflict is found anew, if it is still there
+        run = run.without_turn()
+    work = run.leader
+    if work and not run.work.turn and (work.gave_up or (work.amended and work.unfinished)):
+        return run.begin_turn(turn_for(work.name, "retry"))
+    return run.invite_repair(stopped.doubts)
 
 
 async def turn_before_check(ctx: RunContext, contest: Contest, name: str) -> Turn | None:

@@ -10,7 +10,6 @@ from datetime import UTC, datetime, timedelta
 from random import Random
 from types import SimpleNamespace
 
-from cyberined.api.commands import _resumed
 from cyberined.landing import prerequisites
 from cyberined.lifecycle.items import _change_for
 from cyberined.model import backlog_policy, gate
@@ -316,7 +315,7 @@ class World:
             run = run.begin_turn(runs.turn("user")) if run.result else run
             run = run.retry(run.config).instruct([Instruction(id="1", text="More")])
         elif verb == "resume":
-            run = _resumed(run, run.config)
+            run = resumed(run, run.config)
         elif verb == "merge":
             run = self.land(run)
         elif verb == "cancel":
