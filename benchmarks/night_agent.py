@@ -98,9 +98,8 @@ def write(git: Git, patch: Patch, behaviour: str, is_first: bool, memory: Path, 
         base = git.applied(Patch(*reversed(memory.read_text().split())), found) or found
     right = git.applied(patch, base)
     # If the whole patch is there and still falls short, the check needs another task's work.
-    if right in (None, found):
+    if right is None or (right == found and "# The time ran out" not in prompt):
         return _MISSING
-    assert right
     if behaviour == "asks":
         return "QUESTION: Which of the two behaviours do you want?"
     if behaviour == "blocked":

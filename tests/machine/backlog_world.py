@@ -32,6 +32,7 @@ from cyberined.model.states import (
 )
 from cyberined.model.steps import CheckResult
 from cyberined.model.work import Instruction
+from cyberined.modes.turns import resumed
 from cyberined.planning.order import as_listed, in_order
 from tests.pure import runs
 
