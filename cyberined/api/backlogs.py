@@ -16,7 +16,7 @@ from cyberined.git.commits import CYBERINE, user_of
 from cyberined.git.repository import Repository
 from cyberined.lifecycle.items import read_file_of
 from cyberined.lifecycle.requests import read_request
-from cyberined.model.backlog import parse_backlog
+from cyberined.model.backlog import backlog_in, parse_backlog
 from cyberined.model.base import evolve
 from cyberined.model.items import BacklogPlan, unnamed_backlog
 from cyberined.model.names import REQUESTS, Oid, RunId, chosen_run_id, numbered
@@ -50,6 +50,8 @@ class Submitted(NamedTuple):
 def request_of(text: str, like: Request, source: str) -> Request:
     if like.dirty:
         raise UsageError("each run would land the same uncommitted work", hint="Commit it first.")
+    if like.sub_tasks:
+        return like
     try:
         parse_backlog(text)
     except UsageError:
@@ -107,7 +109,7 @@ async def submit(
         pushed = await push_request(there, here, name, request)
         notices = list(pushed.notices)
         if not pushed.is_served:
-            ids = [item.id for item in parse_backlog(request.task).items]
+            ids = [item.id for item in backlog_in(request).items]
             return Submitted(ids, [], notices, name)
         journal = await fetch_once_claimed(there, name)
         plan = await _taken_in(journal, pushed.request, there)

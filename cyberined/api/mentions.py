@@ -14,7 +14,7 @@ from cyberined.git.repository import Repository
 from cyberined.git.secret_scan import is_key_file
 from cyberined.git.snapshot import is_within
 from cyberined.git.untracked import BuildOutput
-from cyberined.model.backlog import parse_backlog
+from cyberined.model.backlog import backlog_in
 from cyberined.model.names import SETTINGS_FILE, Oid
 from cyberined.model.request import Request
 from cyberined.text import escape_controls
@@ -48,7 +48,7 @@ async def require_named_files(
     """
     top = await top_of(here)
     if request.each:  # its ticked items and its notes may name anything
-        tasks = [item.task for item in parse_backlog(request.task).items]
+        tasks = [item.task for item in backlog_in(request).items]
         request = replace(request, task="\n".join(tasks) or "Nothing")
     if not (top and (named := _named_paths(request, here.cwd, top)[:_MAX_PATHS])):
         return []

@@ -241,7 +241,7 @@ async def push_request(
     start = await starting_point(repo, here, request, base, f"{remote.name}/{source}")
     # In the same push, so that a request which is refused leaves no branch.
     refspecs = [] if source == target else [f"{base}:{BRANCHES}{target}"]
-    notices = list(start.notices)
+    notices = [*request.notices, *start.notices]
     notices += await require_named_files(repo, here, request, start.files, is_local=False)
     tree, message = await tree_and_message(repo, start.files, request, target, run_id)
     commit = await _signed(remote, tree, [base], message)

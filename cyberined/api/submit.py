@@ -96,7 +96,8 @@ async def draft(
     """Make the request's commit, and admit it. Its requester is `by`, or else git's user."""
     _refuse_within_a_job(repo)
     run_id = chosen_run_id(name) if name is not None else fresh_id(request)
-    is_update = request.each and await backlog_at(repo, REQUESTS + run_id)
+    # An epic leaves out the sub-issues that have a run, so a new version would withdraw those.
+    is_update = request.each and not request.sub_tasks and await backlog_at(repo, REQUESTS + run_id)
     if not is_update and await taken_ids(repo, [run_id]):
         raise _taken(run_id)
     target, remote = await target_of(repo, here, request), await upstream_of(repo)
@@ -122,7 +123,7 @@ async def draft(
     )
     requester = by or one_line(str(await author_of(repo.git, oid)))
     run = new_run(repo, run_id, REQUESTS + run_id, oid, request.title, requester)
-    run = reduce(Run.add_notice, (*start.notices, *unseen), run)
+    run = reduce(Run.add_notice, (*request.notices, *start.notices, *unseen), run)
     return Draft(repo, run.admit(config), start.uncommitted, source)
 
 

@@ -125,7 +125,7 @@ async def run(
         raise UsageError("--autopilot is --mode fusion --land", hint="Drop the flag that differs.")
     if each and (issue or plan):
         raise UsageError("--each makes many runs", hint="Drop --issue and --plan.")
-    if (order or total_budget) and not each:
+    if (order or total_budget) and not (each or issue):
         raise UsageError("--order and --total-budget are for a backlog", hint="Add --each.")
     if create_target and not target:
         raise UsageError("--create-target needs a name", hint="Give it with --target.")
@@ -173,9 +173,15 @@ async def run(
         return 0
     if issue:
         request = await client.request_from_issue(issue, like)
+        if (order or total_budget) and not request.each:
+            raise UsageError(f"#{issue} is no epic", hint="Drop --order and --total-budget.")
     else:
         request = replace(like, task=await foreground.read_task(client.repo, task, file))
-    if dry_run:
+    if dry_run and request.each:
+        await backlog_view.give(
+            client, request.task, request, None, None, None, dry_run=True, as_json=as_json
+        )
+    elif dry_run:
         run_detail.print_preview(await client.preview(request), as_json=as_json)
     elif bg:
         await foreground.submit(client, request, run_id, remote, as_json=as_json)

@@ -8,7 +8,7 @@ from functools import reduce
 
 from cyberined.config.detect import with_default_check
 from cyberined.config.files import read_user_settings
-from cyberined.errors import UsageError
+from cyberined.errors import CyberineError, UsageError
 from cyberined.forges.base import ForgeError, ForgeUnavailableError
 from cyberined.git.checkout import current_branch
 from cyberined.git.repository import Repository
@@ -17,7 +17,8 @@ from cyberined.git.store import Commit, set_ref
 from cyberined.git.upstream import RemoteBranch, upstream_of
 from cyberined.lifecycle.attachments import start_of
 from cyberined.lifecycle.fleet import with_fleet
-from cyberined.lifecycle.forge import forge_remote, head_remote_for
+from cyberined.lifecycle.forge import forge_of, forge_remote, head_remote_for
+from cyberined.lifecycle.issue_links import open_blockers
 from cyberined.lifecycle.locked_settings import part_of
 from cyberined.lifecycle.pushed_secrets import (
     has_a_secret,
@@ -102,9 +103,7 @@ async def admit(
     temporal = await temporal_settings_for(repo, base, user.user_only)
     if not temporal:
         await sandbox_for(user.user_only)
-    issue = None
-    if request.issue:
-        issue = IssueLink(remote=await forge_remote(repo, target), number=request.issue)
+    issue = await _link_to_issue(repo, request, target)
     with suppress(ForgeUnavailableError):  # it is asked again before the run starts
         if settings.pull_request and remote:
             await head_remote_for(repo, remote, target)
@@ -153,6 +152,21 @@ async def admit(
     if await not_tracked(repo.git, Secrets().found_in(config.model_dump_json().encode()), [base]):
         raise has_a_secret("a setting")
     return config
+
+
+async def _link_to_issue(repo: Repository, request: Request, target: str) -> IssueLink | None:
+    if not request.issue:
+        return None
+    remote, tasks, is_blocked = await forge_remote(repo, target), request.sub_tasks, False
+    with suppress(CyberineError):  # it is asked again before the run starts
+        is_blocked = bool(await open_blockers(await forge_of(repo, remote), request.issue))
+    return IssueLink(
+        remote=remote,
+        number=request.issue,
+        parts=tuple(one.issue for one in tasks if one.issue),
+        between=tuple(dict.fromkeys(number for one in tasks for number in one.between)),
+        is_blocked=is_blocked,
+    )
 
 
 async def _earlier_run(repo: Repository, prefix: str) -> tuple[EarlierRun, Layer]:

@@ -25,13 +25,13 @@ from cyberined.model.request import MAX_ATTACHED_BYTES, Request
 from cyberined.redaction import Secrets
 from cyberined.text import one_line
 
-_DIRECTORY = ".cyberine-attachments"
+DIRECTORY = ".cyberine-attachments"
 
 
 async def attach_files(
     git: Git, base: Oid, request: Request, secrets: Secrets
 ) -> tuple[Oid, Request]:
-    """Return the base's tree with the request's local files, and a request that names them."""
+    """Return the base's tree with the request's attachments, and a request that names them."""
     added: dict[str, Change] = {}
     for file in dict.fromkeys(request.files):
         content = read_bounded(file, MAX_ATTACHED_BYTES, "attachments")
@@ -42,19 +42,23 @@ async def attach_files(
                 hint="Attach a copy without it. .worktreeinclude hands over an ignored file.",
             )
         blob = await store_blob(git, content)
-        path = f"{_DIRECTORY}/{len(added) + 1}/{plain_file_name(file.name)}"
+        path = f"{DIRECTORY}/{len(added) + 1}/{plain_file_name(file.name)}"
+        added[path] = Change(path, ABSENT, REGULAR, blob, blob)
+    attached = (*request.attached, *added)
+    for path, content in request.fetched.items():
+        blob = await store_blob(git, content)
         added[path] = Change(path, ABSENT, REGULAR, blob, blob)
     tree = await (with_changes(git, base, added.values()) if added else tree_of(git, base))
-    return tree, replace(request, attached=(*request.attached, *added), files=())
+    return tree, replace(request, attached=attached, files=(), fetched={})
 
 
 async def start_of(git: Git, oid: Oid, commit: Commit, request: Request) -> Oid:
     """Return the commit that work starts from: the request's own changes, less its attachments."""
     base, tree = commit.parents[0], commit.tree
-    if request.attached:
-        await _require_attachments(git, oid, request)
+    if attached := request.all_attached:
+        await _require_attachments(git, oid, attached)
         edits = await changes(git, base, oid)
-        tree = await with_changes(git, base, (c for c in edits if c.path not in request.attached))
+        tree = await with_changes(git, base, (c for c in edits if c.path not in attached))
     if tree == await tree_of(git, base):
         return base
     if tree == commit.tree:
@@ -62,15 +66,15 @@ async def start_of(git: Git, oid: Oid, commit: Commit, request: Request) -> Oid:
     return await commit_tree(git, tree, commit.parents, from_task(request.title, request.task))
 
 
-async def _require_attachments(git: Git, oid: Oid, request: Request) -> None:
+async def _require_attachments(git: Git, oid: Oid, attached: set[str]) -> None:
     files = {file.path: file for file in await files_matching(git, oid, ["**"])}
-    for path in request.attached:
+    for path in sorted(attached):
         if path not in files or files[path].new_mode not in (REGULAR, EXECUTABLE):
             raise UsageError(
                 f"the attachment '{one_line(path, 80)}' is not a file in the request's commit",
                 hint="Add it to that commit, and give its path from the repository's top.",
             )
-    sizes = await blob_sizes(git, (files[path].new for path in request.attached))
+    sizes = await blob_sizes(git, (files[path].new for path in attached))
     if sum(sizes) > MAX_ATTACHED_BYTES:
         raise UsageError(
             f"the attachments are over the limit of {MAX_ATTACHED_BYTES >> 20} MiB",

@@ -10,17 +10,17 @@ from typing import Literal
 from cyberined.git.commits import tree_of
 from cyberined.git.repository import Repository
 from cyberined.lifecycle.admit import new_run, open_run
-from cyberined.model.backlog import Item, parse_backlog
+from cyberined.model.backlog import Item, backlog_in
 from cyberined.model.backlog_policy import shortfall_of
 from cyberined.model.base import evolve
 from cyberined.model.commit_message import title_of
 from cyberined.model.items import BacklogPlan, ItemState, PlannedItem, is_unnamed
 from cyberined.model.names import REQUESTS, RunId
-from cyberined.model.request import Request
+from cyberined.model.request import Request, SubTask
 from cyberined.model.run import Run
-from cyberined.model.run_config import RunConfig
+from cyberined.model.run_config import IssueLink, RunConfig
 from cyberined.model.states import Waiting
-from cyberined.model.steps import key_of
+from cyberined.model.steps import Attached, key_of
 from cyberined.runs.backlogs import plan_of, runs_named
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
@@ -37,13 +37,17 @@ async def read_file_of(
     repo: Repository, backlog: Run, request: Request
 ) -> tuple[BacklogPlan, dict[RunId, str]]:
     """Return the file's open items, with only the order that the user wrote, and their tasks."""
-    parsed = parse_backlog(request.task)
+    parsed = backlog_in(request)
     forms = {one for item in parsed.items for one in _ids_for(item, backlog.id)}
     taken = await taken_ids(repo, forms)
     runs, notices = await runs_named(repo, taken), list(parsed.warnings)
     ids, elsewhere = [], set()
     for item in parsed.items:
-        ids.append(run_id := _id_of(item, backlog.id, taken, runs, notices))
+        if request.sub_tasks:  # an issue whose run has failed gets a new one in a new backlog
+            run_id = _ids_for(item, backlog.id)[-1]
+        else:
+            run_id = _id_of(item, backlog.id, taken, runs, notices)
+        ids.append(run_id)
         if run_id in taken and not _is_item_of(runs.get(run_id), backlog.id):
             elsewhere.add(run_id)
     own = {one: item for one, item in zip(ids, parsed.items, strict=True) if one not in elsewhere}
@@ -163,12 +167,37 @@ def _change_for(seen: Run, config: RunConfig) -> Callable[[Run], Run] | None:
 
 
 def _config_of_item(ctx: RunContext, number: int) -> RunConfig:
-    return evolve(ctx.config, is_backlog=False, after=(), starts_at_tip=True, item=number)
+    epic, part = ctx.config.issue, _sub_task(ctx, number)
+    config = evolve(
+        ctx.config, is_backlog=False, after=(), starts_at_tip=True, item=number, issue=None
+    )
+    if epic and part and part.issue:
+        link = IssueLink(remote=epic.remote, number=part.issue, between=part.between)
+        config = evolve(config, issue=link)
+    if part and part.attached:
+        paths = (*ctx.request.attached, *part.attached)
+        config = evolve(config, attached=Attached(commit=ctx.run.request, paths=paths))
+    return config
+
+
+def _sub_task(ctx: RunContext, number: int) -> SubTask | None:
+    """Return what an epic says of an item. Those that the closing review adds come after these."""
+    parts = ctx.request.sub_tasks
+    return parts[number - 1] if number <= len(parts) else None
 
 
 async def _create(ctx: RunContext, run_id: RunId, task: str, number: int) -> None:
     config, backlog = _config_of_item(ctx, number), ctx.run
-    request = replace(ctx.request, task=task, each=False, after=(), attached=(), item=number)
+    request = replace(
+        ctx.request,
+        task=task,
+        each=False,
+        after=(),
+        attached=(),
+        item=number,
+        issue=config.issue.number if config.issue else None,
+        sub_tasks=(),
+    )
     tree, message = await tree_of(ctx.git, config.base), request.message(run_id)
     oid = await ctx.repo.store.write_commit(tree, [config.base], message)
     run = new_run(ctx.repo, run_id, REQUESTS + run_id, oid, request.title, backlog.requester)

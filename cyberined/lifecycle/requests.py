@@ -27,7 +27,7 @@ from cyberined.lifecycle.pushed_secrets import (
     require_not_replaced,
 )
 from cyberined.model import options
-from cyberined.model.backlog import parse_backlog
+from cyberined.model.backlog import backlog_in
 from cyberined.model.names import (
     BRANCHES,
     CLAIMS,
@@ -202,12 +202,12 @@ async def fetch_if_possible(branch: RemoteBranch) -> bool:
 
 
 def require_a_backlog(request: Request, *, has_own_changes: bool = False) -> None:
-    parse_backlog(request.task)
+    backlog_in(request)
     if has_own_changes:
         raise UsageError(
             "each item would land the request's own changes", hint="Commit them first."
         )
-    if request.plan or request.issue or request.follows:
+    if request.plan or request.follows or (request.issue and not request.sub_tasks):
         raise UsageError(
             "a backlog is many tasks, and a plan, an issue or a follow-up is one", hint="Drop one."
         )

@@ -12,11 +12,12 @@ from cyberined.git.repository import Repository
 from cyberined.landing.commits import unrecorded_landing
 from cyberined.landing.prerequisites import register_as_dependant, with_prerequisites
 from cyberined.landing.upstream import target_tip
-from cyberined.lifecycle.forge import forge_of, head_remote_for, through_forge_outage
+from cyberined.lifecycle.blockers import wait_for_blockers
+from cyberined.lifecycle.forge import head_remote_for, through_forge_outage
 from cyberined.model.base import evolve, now
 from cyberined.model.names import Oid, RunId
 from cyberined.model.run import Run
-from cyberined.model.run_config import IssueLink, RunConfig
+from cyberined.model.run_config import RunConfig
 from cyberined.model.run_json import UnreadableRunError
 from cyberined.model.states import Failed, StopError, Waiting
 from cyberined.model.wording import reason_of
@@ -43,13 +44,14 @@ async def start_run(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> None:
         freed = evolve(ctx.config, after=(), starts_at_tip=True)
         await ctx.update(f"{abbreviate_list(others)} landed", lambda run: run.admit(freed))
     has_waited = wait_in_queue and await wait_in_queue(ctx.run)
+    while await wait_for_blockers(ctx):
+        if wait_in_queue:
+            await wait_in_queue(ctx.run)
     if ctx.config.starts_at_tip or (has_waited and await _is_behind(ctx)):
         if ctx.settings.pull_request and (remote := ctx.config.remote):
             await through_forge_outage(
                 ctx, partial(head_remote_for, ctx.repo, remote, ctx.config.target)
             )
-        if link := ctx.config.issue:
-            await through_forge_outage(ctx, partial(_require_open, ctx.repo, link))
         await _move_to_tip(ctx)
 
 
@@ -60,14 +62,6 @@ async def _is_behind(ctx: RunContext) -> bool:
         return False
     tip = await ctx.repo.store.resolve(config.target_ref)
     return bool(tip and tip != config.base and await is_ancestor(ctx.git, config.base, tip))
-
-
-async def _require_open(repo: Repository, link: IssueLink) -> None:
-    issue = await (await forge_of(repo, link.remote)).issue(link.number)
-    if not issue.is_open:
-        raise CyberineError(
-            f"{issue.url} was closed before work began", hint="Reopen it, then resume."
-        )
 
 
 async def _move_to_tip(ctx: RunContext) -> None:

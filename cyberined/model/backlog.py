@@ -20,6 +20,7 @@ from cyberined.model.backlog_references import (
     without_references,
 )
 from cyberined.model.names import RunId
+from cyberined.model.request import Request
 from cyberined.model.steps import key_of
 from cyberined.text import abbreviate_list, one_line, slug
 
@@ -144,6 +145,19 @@ class _Task:
     def key(self) -> tuple[str, str]:
         """Tasks with the same words under the same innermost heading are one task."""
         return _words(self.text), "".join(self.entry.headings[-1:])
+
+
+def backlog_in(request: Request) -> Backlog:
+    """Read the items of a request: an epic's sub-tasks, or else the list that is its task."""
+    if not request.sub_tasks:
+        return parse_backlog(request.task)
+    items = []
+    for place, one in enumerate(request.sub_tasks, 1):
+        run_id = _id_of(f"issue {one.issue}" if one.issue else one.task, one.task, str(place))
+        headings = tuple(f"#{number}" for number in one.between)
+        after = tuple(other - 1 for other in one.after)
+        items.append(Item(run_id, one.task, run_id, "none", headings, after))
+    return Backlog(items, 0, (), request.task)
 
 
 def parse_backlog(text: str, source: str = "the backlog") -> Backlog:

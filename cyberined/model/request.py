@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from cyberined.errors import UsageError, conflicting_values, suggest
 from cyberined.model.base import FrozenModel
 from cyberined.model.commit_message import title_of
 from cyberined.model.names import BRANCHES
 from cyberined.model.options import OPTIONS, TARGET, Option, layers
-from cyberined.model.parsing import validate
+from cyberined.model.parsing import parse_json, validate
 from cyberined.model.plan import Plan, parse_plan
 from cyberined.model.settings import Settings, stack
 from cyberined.text import one_line
@@ -34,7 +34,8 @@ _ATTACH = "Cyberine-Attach"
 _ISSUE = "Cyberine-Issue"
 _ITEM = "Cyberine-Item"
 _EACH = "Cyberine-Each"
-_REPEATABLE = (_AFTER, _ATTACH, _ID)
+_SUB_TASK = "Cyberine-Sub-Task"
+_REPEATABLE = (_AFTER, _ATTACH, _ID, _SUB_TASK)
 _KNOWN = {
     name.lower(): name
     for name in (
@@ -51,6 +52,19 @@ _KNOWN = {
 _TRAILER = re.compile(
     r"^[ \t]*(cyberine-[\w-]*)[ \t]*:(.*(?:\n[ \t]+(?!cyberine-)\S.*)*)\n?", re.I | re.M
 )
+
+
+class SubTask(FrozenModel):
+    """A part of an epic, which is to be an item of its backlog."""
+
+    task: str
+    issue: PositiveInt | None = None
+    between: tuple[PositiveInt, ...] = ()
+    """The sub-issues that lie between it and the epic, the outermost first."""
+    after: tuple[PositiveInt, ...] = ()
+    """The earlier sub-tasks that block it, counted from 1."""
+    attached: tuple[str, ...] = ()
+    """Its own attachments, beside those of the request."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,12 @@ class Request:
     """Whether the checkout's uncommitted work is to go into the request's commit."""
     create_target: bool = False
     """Whether a target that does not exist is to be made, from the current branch."""
+    sub_tasks: tuple[SubTask, ...] = ()
+    """The items of a backlog that comes from an epic. The task is then only their context."""
+    fetched: Mapping[str, bytes] = field(default_factory=dict)
+    """By path, the attachments that are yet to be put into the request's tree."""
+    notices: tuple[str, ...] = ()
+    """What the user should know of how it was made. They are no part of the message."""
 
     def __post_init__(self) -> None:
         if not self.task.strip():
@@ -91,10 +111,17 @@ class Request:
             raise UsageError("the task is not UTF-8 text", hint="Save or type it as UTF-8.")
         if self.plan and self.split_by:
             raise UsageError("there is a plan, and a glob to make one from", hint="Drop one.")
-        if len(self.attached) + len(self.files) > MAX_ATTACHMENTS:
+        own = max((len(one.attached) for one in self.sub_tasks), default=0)
+        if len(self.attached) + len(self.files) + own > MAX_ATTACHMENTS:
             raise UsageError(
                 f"there are over {MAX_ATTACHMENTS} attachments", hint="Commit the bulk instead."
             )
+        if self.sub_tasks and not (self.each and self.issue):
+            raise UsageError("sub-tasks are for an epic", hint=f"Add {_ISSUE} and {_EACH}.")
+        for place, one in enumerate(self.sub_tasks, 1):
+            Request(one.task)  # held to the limits of a task
+            if max(one.after, default=0) >= place:
+                raise UsageError(f"sub-task {place} is after a later one", hint="Reorder them.")
 
     @classmethod
     def of(
@@ -118,8 +145,14 @@ class Request:
 
     @cached_property
     def title(self) -> str:
-        heading = re.search(r"(?m)^#+ +(\S.*)", self.task) if self.each else None
-        return title_of(heading[1] if heading else "Backlog" if self.each else self.task)
+        if self.sub_tasks or not self.each:
+            return title_of(self.task)
+        heading = re.search(r"(?m)^#+ +(\S.*)", self.task)
+        return title_of(heading[1] if heading else "Backlog")
+
+    @property
+    def all_attached(self) -> set[str]:
+        return set(self.attached).union(*(one.attached for one in self.sub_tasks))
 
     @property
     def target(self) -> str:
@@ -140,6 +173,7 @@ class Request:
         trailers |= {name: str(one) for name, one in others.items() if one}
         pairs = [*trailers.items(), *((_AFTER, other) for other in self.after)]
         pairs += ((_ATTACH, path) for path in self.attached)
+        pairs += ((_SUB_TASK, one.model_dump_json(exclude_defaults=True)) for one in self.sub_tasks)
         lines = (f"{name}: {fold(text)}\n" for name, text in pairs)
         return f"{self.task.strip(chr(10)).rstrip()}\n\n{''.join(lines)}"
 
@@ -149,7 +183,7 @@ def parse_request(
 ) -> Request:
     """Read a commit's message. A push option `NAME=VALUE` outranks the trailer `Cyberine-NAME`.
 
-    Every `Cyberine-After` and `Cyberine-Attach` counts. Two values for any other name are an error,
+    Every `After`, `Attach` and `Sub-Task` counts. Two values for any other name are an error,
     unless the request is `admitted`: earlier versions accepted them, and their runs must resume.
     """
     text = message.removeprefix("\ufeff").replace("\r\n", "\n").rstrip()
@@ -183,6 +217,10 @@ def parse_request(
         issue=_number(given, _ISSUE),
         item=_number(given, _ITEM),
         each=validate(_Each, {_EACH: given.get(_EACH, "false").lower()}, "the request").each,
+        sub_tasks=tuple(
+            validate(SubTask, parse_json(one, _SUB_TASK), _SUB_TASK)
+            for one in all_values(_SUB_TASK)
+        ),
     )
 
 
