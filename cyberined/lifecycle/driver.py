@@ -12,7 +12,7 @@ from cyberined.git.checkout import uncommitted
 from cyberined.git.commits import tree_of
 from cyberined.git.repository import Repository
 from cyberined.git.store import set_ref
-from cyberined.judging.baseline import learn_baseline, run_check
+from cyberined.judging.baseline import check_at, learn_baseline, run_check
 from cyberined.judging.check_reply import reply_to_agent
 from cyberined.judging.cross_test import new_tests_if_known
 from cyberined.judging.review import ask_reviewer
@@ -293,7 +293,8 @@ async def _revise(ctx: RunContext) -> Stop | Turn | None:
         doubts = doubts_about(ctx, work)
         await ctx.update(event, lambda run: run.revise(work, doubts, why))
         return None
-    if turn := await repair_of(ctx, [work]):
+    is_base_broken = revision.made_by == "git" and await _fails_outright(ctx, work.base)
+    if not is_base_broken and (turn := await repair_of(ctx, [work])):
         return turn
     if conflict := ctx.run.conflict_being_resolved:
         return await _refuse_resolution(ctx, work, conflict)
@@ -301,12 +302,19 @@ async def _revise(ctx: RunContext) -> Stop | Turn | None:
     why = f"was cut off ({work.unfinished})" if work.is_cut_off else why
     text = f"the last turn {why}, so the result is the one before it"
     await ctx.journal.notice(text + (f"; that turn is kept at {work.ref}" if work.ref else ""))
-    # After a mere repair, the result's own doubts say what is wrong with it.
+    # After a mere repair or a move to another base, the result's own doubts say all.
     missed = tuple(one.id for one in ctx.run.missed_instructions)
-    is_in_doubt = work.gave_up or ctx.run.instructions
+    is_move = work.base not in (None, ctx.config.base)
+    is_in_doubt = missed if is_move else work.gave_up or ctx.run.instructions
     doubt = Doubt(kind="blocked", detail=text, instructions=missed) if is_in_doubt else None
     await ctx.update("the result stays", lambda run: run.without_revision(doubt))
     return None
+
+
+async def _fails_outright(ctx: RunContext, base: Oid | None) -> bool:
+    """Say whether a commit fails the check in a way that would hide any failure of the work's."""
+    check = await check_at(ctx, base) if base else None
+    return bool(check and not (check.ok or check.failed_tests))
 
 
 async def _refuse_resolution(ctx: RunContext, work: Candidate, conflict: Conflict) -> Held:
