@@ -1,44 +1,67 @@
 """What the forges' clients share. Gitea's API is modelled on GitHub's, so those two share more."""
 
-import time
+import logging
+import re
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import TypeVar
+from functools import partial
+from typing import ClassVar, TypeVar
 from urllib.parse import quote
 
 from cyberined.forges.base import (
+    APPROVAL_STATUS,
     Comment,
+    FailedJob,
     Forge,
     ForgeError,
     Head,
     Issue,
     PullRequest,
     RefusedError,
+    suppress_refusal,
 )
+from cyberined.forges.memo import Memo
 from cyberined.forges.rest import Reply, RestClient
 from cyberined.model.names import Oid
 from cyberined.text import one_line
 
 T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 DELETED_USER = "ghost"
+UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+STATUS_WIDTH = 140  # of a status's description on GitHub; the others take more
 _ACCESS_SECONDS = 60
+_VERDICTS = ("APPROVED", "CHANGES_REQUESTED", "REQUEST_CHANGES", "DISMISSED")
 _TITLE_WIDTH = 240  # each forge takes 255 characters, with the prefix of a draft
 
 
 class RestForge(Forge):
+    _draft_prefix: ClassVar[re.Pattern[str]]
+    """Matches what marks a title as a draft's."""
+
     def __init__(self, api: RestClient, project: str) -> None:
         self.api, self.project = api, project
-        self._access: dict[str, bool] = {}
-        self._access_since = time.monotonic()
+        self._access = Memo[bool](_ACCESS_SECONDS, settling_seconds=0)
+
+    @property
+    def _home(self) -> str:
+        """The URL of the forge's pages, with a slash at its end."""
+        return str(self.api.url.join("../../"))
 
     async def can_write(self, user: str) -> bool:
-        if time.monotonic() - self._access_since > _ACCESS_SECONDS:
-            self._access, self._access_since = {}, time.monotonic()
-        if (known := self._access.get(user)) is None:
-            known = self._access[user] = await self._has_write_access(user)
-        return known
+        return await self._access.get(user, partial(self._has_write_access, user))
+
+    async def request_reviews(self, number: int, reviewers: Sequence[str]) -> None:
+        for reviewer in reviewers:
+            try:
+                await self._request_review(number, reviewer)
+            except RefusedError as error:
+                _log.warning("%s was not asked to review #%d: %s", reviewer, number, error)
+
+    async def log_of(self, job: FailedJob) -> str:
+        return await self.api.log(job.log_path) if job.log_path else ""
 
     async def open_pull_request(
         self, head: Head, target: str, title: str, body: str, *, draft: bool
@@ -54,6 +77,9 @@ class RestForge(Forge):
     async def _has_write_access(self, user: str) -> bool: ...
 
     @abstractmethod
+    async def _request_review(self, number: int, reviewer: str) -> None: ...
+
+    @abstractmethod
     async def _create(
         self, head: Head, target: str, title: str, body: str, draft: bool
     ) -> PullRequest: ...
@@ -67,6 +93,10 @@ def segment(text: str) -> str:
     return quote(text, safe="")
 
 
+def given(**fields: str | None) -> dict[str, str]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def oldest_first(comments: Iterable[Comment]) -> list[Comment]:
     """Sort the comments, and leave out those that say nothing."""
     return sorted((one for one in comments if one.body.strip()), key=lambda one: one.created)
@@ -76,10 +106,14 @@ class User(Reply):
     id: int = 0
     login: str = DELETED_USER
     type: str = "User"
+    email: str | None = None
 
     @property
     def is_bot(self) -> bool:
         return self.type == "Bot" or self.id < 0  # Gitea's own users have negative ids
+
+    def has_email(self, email: str) -> bool:
+        return bool(self.email and self.email.lower() == email.lower())
 
 
 class Label(Reply):
@@ -107,7 +141,8 @@ class CommentReply(Authored):
     created_at: datetime
 
     def as_comment(self, kind: str = "comment") -> Comment:
-        return Comment(f"{kind}-{self.id}", self.author, self.body or "", self.created_at)
+        said = (f"{kind}-{self.id}", self.author, self.body or "", self.created_at)
+        return Comment(*said, is_by_bot=self.is_by_bot)
 
 
 class Review(Authored):
@@ -118,10 +153,10 @@ class Review(Authored):
     comments_count: int = 0
 
     def as_comments(self) -> list[Comment]:
-        is_left_out = self.state in ("PENDING", "APPROVED", "DISMISSED") or self.dismissed
-        if is_left_out or self.is_by_bot or not self.submitted_at:
+        if self.state in ("PENDING", "DISMISSED") or self.dismissed or not self.submitted_at:
             return []
-        return [Comment(f"review-{self.id}", self.author, self.body or "", self.submitted_at)]
+        said = (f"review-{self.id}", self.author, self.body or "", self.submitted_at)
+        return [Comment(*said, is_approval=self.state == "APPROVED", is_by_bot=self.is_by_bot)]
 
 
 class IssueReply(Authored):
@@ -153,8 +188,12 @@ class Pull(Reply):
     number: int
     html_url: str
     state: str
+    title: str
+    body: str | None = None
+    draft: bool = False
     head: Branch
     base: Branch
+    closed_at: datetime | None = None
     merged_at: datetime | None = None
     merge_commit_sha: Oid | None = None
     merged_by: User | None = None
@@ -178,14 +217,34 @@ class GitHubStyleForge(RestForge):
         await self.api.get(Repository, self._repo)
         return user.login
 
-    async def update_pull_request(self, number: int, body: str) -> None:
-        await self.api.send(Reply, "PATCH", f"{self._repo}/pulls/{number}", body=body)
+    async def update_pull_request(
+        self, number: int, *, body: str | None = None, target: str | None = None
+    ) -> None:
+        await self._edit(number, **given(body=body, base=target))
+
+    async def reopen_pull_request(self, number: int) -> None:
+        await self._edit(number, state="open")
+
+    async def mark_ready(self, number: int) -> None:
+        title = (await self.api.get(Pull, f"{self._repo}/pulls/{number}")).title
+        if self._draft_prefix.match(title):
+            await self._edit(number, title=self._draft_prefix.sub("", title))
 
     async def pull_request(self, number: int) -> PullRequest:
         return await self._convert(await self.api.get(Pull, f"{self._repo}/pulls/{number}"))
 
-    async def comment_on_pull_request(self, number: int, body: str) -> None:
-        await self.comment_on_issue(number, body)
+    async def approvers(self, number: int) -> set[str]:
+        reviews = sorted(await self._reviews(number), key=lambda one: one.id)
+        verdicts = {one.author: one for one in reviews if one.state in _VERDICTS}.values()
+        standing = (one for one in verdicts if one.state == "APPROVED" and not one.dismissed)
+        return {one.author for one in standing if one.user and not one.is_by_bot}
+
+    async def set_approval_status(self, pull: PullRequest, passes: bool, description: str) -> None:
+        state, description = "success" if passes else "pending", one_line(description, STATUS_WIDTH)
+        # GitHub takes a limited number of statuses for a commit, and Gitea lists them all.
+        if await self._approval_status(pull.head) != (state, description):
+            status = {"context": APPROVAL_STATUS, "state": state, "description": description}
+            await self.api.send(Reply, "POST", f"{self._repo}/statuses/{pull.head}", **status)
 
     async def issue(self, number: int) -> Issue:
         found = await self.api.get(IssueReply, f"{self._repo}/issues/{number}")
@@ -210,19 +269,50 @@ class GitHubStyleForge(RestForge):
     async def comment_on_issue(self, number: int, body: str) -> None:
         await self.api.send(Reply, "POST", f"{self._repo}/issues/{number}/comments", body=body)
 
+    async def close_issue(self, number: int) -> None:
+        await self.api.send(Reply, "PATCH", f"{self._repo}/issues/{number}", state="closed")
+
+    async def _edit(self, number: int, **fields: str) -> None:
+        await self.api.send(Reply, "PATCH", f"{self._repo}/pulls/{number}", **fields)
+
+    async def _request_review(self, number: int, reviewer: str) -> None:
+        owner, _, name = reviewer.rpartition("/")
+        asked = {"team_reviewers" if owner else "reviewers": [name]}
+        path = f"{self._repo}/pulls/{number}/requested_reviewers"
+        await self.api.send(object, "POST", path, **asked)
+
+    async def _add_labels(self, number: int, labels: Sequence[str]) -> list[Label]:
+        """Add labels, and return all that it has."""
+        path = f"{self._repo}/issues/{number}/labels"
+        return await self.api.send(list[Label], "POST", path, labels=list(labels))
+
     async def _conversation(self, number: int) -> list[CommentReply]:
         return await self._list(CommentReply, f"issues/{number}/comments")
 
-    async def _comments_by_people(self, number: int) -> list[Comment]:
-        return [one.as_comment() for one in await self._conversation(number) if not one.is_by_bot]
+    async def _reviews(self, number: int) -> list[Review]:
+        return await self._list(Review, f"pulls/{number}/reviews")
+
+    async def _related(self, number: int, relation: str) -> list[Issue]:
+        with suppress_refusal(404, 410):  # it is switched off, or newer than the forge
+            found = await self._list(IssueReply, f"issues/{number}/{relation}")
+            return [one.as_issue() for one in found]
+        return []
 
     async def _convert(self, pull: Pull) -> PullRequest:
-        known = PullRequest(pull.number, pull.html_url, "open", pull.head.sha)
+        is_draft = pull.draft or bool(self._draft_prefix.match(pull.title))
+        contents = (pull.head.sha, pull.base.ref, pull.body or "", is_draft)
+        known = PullRequest(pull.number, pull.html_url, "open", *contents)
         if pull.merged_at:
             by = pull.merged_by.login if pull.merged_by else None
-            return known._replace(state="merged", merged_as=pull.merge_commit_sha, ended_by=by)
+            return known._replace(
+                state="merged",
+                merged_as=pull.merge_commit_sha,
+                ended_by=by,
+                ended_at=pull.merged_at,
+            )
         if pull.state == "closed":
-            return known._replace(state="closed", ended_by=await self._closer(pull.number))
+            by = await self._closer(pull.number)
+            return known._replace(state="closed", ended_by=by, ended_at=pull.closed_at)
         return known
 
     def _full_name(self, head: Head) -> str:
@@ -238,6 +328,10 @@ class GitHubStyleForge(RestForge):
     @abstractmethod
     async def _list(self, shape: type[T], path: str, key: str = "", /, **query: str) -> list[T]:
         """Return all pages of a list under the repository's path."""
+
+    @abstractmethod
+    async def _approval_status(self, commit: Oid) -> tuple[str, str] | None:
+        """Return the state and the description of `APPROVAL_STATUS`, if it is set."""
 
     @abstractmethod
     async def _closer(self, number: int) -> str | None: ...

@@ -130,8 +130,12 @@ def _client(
     project = "/".join(remote.path.split("/")[-2:])
     if kind == "github":
         host = _host_of(home)
-        api = f"https://api.{host}" if _is_github_cloud(host) else f"{home}/api/v3"
-        return github.GitHub(RestClient(api, login, tls, github.HEADERS), project)
+        if _is_github_cloud(host):
+            pace = github.REQUESTS_PER_MINUTE
+            api = RestClient(f"https://api.{host}", login, tls, github.HEADERS, pace)
+        else:
+            api = RestClient(f"{home}/api/v3", login, tls, github.HEADERS)
+        return github.GitHub(api, project)
     return gitea.Gitea(RestClient(f"{home}/api/v1", login, tls), project)
 
 

@@ -1,18 +1,25 @@
 """Gitea and Forgejo."""
 
 import logging
+import re
+from collections.abc import Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
+from urllib.parse import quote
 
 from cyberined.forges.base import (
+    APPROVAL_STATUS,
+    Checks,
     Comment,
-    FailedJob,
     Head,
+    Issue,
     Labelling,
     PullRequest,
     RefusedError,
     suppress_refusal,
 )
 from cyberined.forges.common import (
+    UUID,
     CommentReply,
     GitHubStyleForge,
     Label,
@@ -24,9 +31,13 @@ from cyberined.forges.common import (
     oldest_first,
     segment,
 )
+from cyberined.forges.jobs import Job, State, state_of_status, summarise
 from cyberined.forges.rest import Reply
+from cyberined.model.names import Oid
 
 _log = logging.getLogger(__name__)
+
+_LABEL_COLOUR = "#ededed"
 
 
 class _Event(CommentReply):
@@ -38,6 +49,13 @@ class _LineComment(CommentReply):
     path: str
     position: int = 0
     original_position: int = 0
+    """The line on the old side, for a comment that has no `position` on the new one."""
+    diff_hunk: str = ""
+    resolver: User | None = None
+
+    @property
+    def thread(self) -> str:
+        return f"{self.position or -self.original_position}:{self.path}"
 
 
 class _Status(Reply):
@@ -46,6 +64,47 @@ class _Status(Reply):
     status: str
     description: str = ""
     target_url: str = ""
+
+    @property
+    def is_of_actions(self) -> bool:
+        return "/actions/runs/" in self.target_url
+
+    @property
+    def state(self) -> State:
+        state = state_of_status(self.status)
+        # Actions tells these apart in the description alone, which is never translated.
+        if not self.is_of_actions or self.description == "Blocked by required conditions":
+            return state
+        if self.description == "Has been cancelled":
+            return "ended"
+        return "running" if state == "waiting" else state
+
+
+class _Branch(Reply):
+    protected: bool = False
+    enable_status_check: bool = False
+    status_check_contexts: list[str] | None = None
+    effective_branch_protection_name: str = ""
+    """Told to the repository's administrators alone."""
+
+    @property
+    def required(self) -> list[str]:
+        patterns = (self.enable_status_check and self.status_check_contexts) or []
+        is_understood = not any(set(one) & set("{\\") for one in patterns)
+        return patterns if is_understood else []
+
+
+class _Protection(Reply):
+    block_on_outdated_branch: bool = False
+
+
+class _Asset(Reply):
+    uuid: str
+
+
+class _WithAssets(Reply):
+    id: int
+    assets: list[_Asset] | None = None
 
 
 class _ActionsItem(Reply):
@@ -67,31 +126,80 @@ class _Team(Reply):
 
 
 class Gitea(GitHubStyleForge):
-    async def failed_jobs(self, pull_request: PullRequest) -> list[FailedJob]:
-        statuses = await self._list(_Status, f"commits/{pull_request.head}/statuses")
-        latest = {one.context: one for one in sorted(statuses, key=lambda one: one.id)}.values()
-        if any(one.status == "pending" for one in latest):
-            return []
-        failed = [one for one in latest if one.status in ("failure", "error")]
-        has_actions = any("/actions/runs/" in one.target_url for one in failed)
-        jobs = await self._actions_jobs(pull_request.head) if has_actions else []
-        return [await self._failed_job(status, jobs) for status in failed]
+    _draft_prefix = re.compile(r"^((WIP:|\[WIP\]:?)\s*)+", re.IGNORECASE)
+
+    async def user_with_email(self, email: str) -> str | None:
+        with suppress_refusal(403, 404):
+            found = await self.api.numbered_pages(User, "users/search", "data", q=email)
+            return next((one.login for one in found if one.has_email(email)), None)
+        return None
+
+    async def add_labels(self, number: int, labels: Sequence[str]) -> None:
+        added = await self._add_labels(number, labels) if labels else []
+        # Gitea ignores a label that does not exist, where the other forges make it.
+        if new := [name for name in labels if not any(one.is_named(name) for one in added)]:
+            for name in new:
+                path = f"{self._repo}/labels"
+                await self.api.send(Reply, "POST", path, name=name, color=_LABEL_COLOUR)
+            await self._add_labels(number, new)
+
+    async def is_queued(self, pull: PullRequest) -> bool:
+        return False
+
+    async def must_be_up_to_date(self, pull: PullRequest) -> bool:
+        """Read the branch's rule, or else take any protected branch to ask for it.
+
+        Anyone but an administrator learns of the rule only by trying to merge.
+        """
+        branch = await self._branch(pull.target)
+        if rule := branch.effective_branch_protection_name:
+            with suppress_refusal(403, 404):
+                path = f"{self._repo}/branch_protections/{segment(rule)}"
+                return (await self.api.get(_Protection, path)).block_on_outdated_branch
+        return branch.protected
+
+    async def checks(self, pull: PullRequest, branch: str) -> Checks:
+        required = (await self._branch(branch)).required
+        return summarise(await self._jobs(pull.head), required, fnmatchcase)
+
+    async def checks_of(self, commit: Oid) -> Checks:
+        return summarise(await self._jobs(commit))
 
     async def pull_request_comments(self, number: int) -> list[Comment]:
-        comments = await self._comments_by_people(number)
-        for review in await self._list(Review, f"pulls/{number}/reviews"):
+        comments = [one.as_comment() for one in await self._conversation(number)]
+        for review in await self._reviews(number):
             comments += review.as_comments()
-            if review.comments_count and review.state != "PENDING" and not review.is_by_bot:
-                path = f"{self._repo}/pulls/{number}/reviews/{review.id}/comments"
-                comments += [
-                    one.as_comment()._replace(
-                        created=max(one.created_at, review.submitted_at or one.created_at),
-                        path=one.path,
-                        line=one.position or one.original_position or None,
-                    )
-                    for one in await self.api.get(list[_LineComment], path)
-                ]
+            if review.comments_count and review.state != "PENDING":
+                comments += await self._line_comments(number, review)
         return oldest_first(comments)
+
+    async def comment_on_pull_request(
+        self, number: int, body: str, thread: str | None = None
+    ) -> None:
+        if not thread:
+            await self.comment_on_issue(number, body)
+            return
+        line, _, file = thread.partition(":")
+        side = "old_position" if int(line) < 0 else "new_position"
+        reply = {"path": file, side: abs(int(line)), "body": body}
+        path = f"{self._repo}/pulls/{number}/reviews"
+        await self.api.send(Reply, "POST", path, event="COMMENT", comments=[reply])
+
+    async def blockers(self, number: int) -> list[Issue]:
+        return await self._related(number, "dependencies")
+
+    async def sub_issues(self, number: int) -> list[Issue]:
+        return []
+
+    async def image(self, number: int, link: str) -> bytes | None:
+        place = link.removeprefix(self._home).removeprefix("/").removeprefix(f"{self.project}/")
+        if not (upload := re.fullmatch(f"attachments/({UUID})", place)):
+            return None
+        # The link does not name the project, and the token may open those of others.
+        texts = [await self.api.get(_WithAssets, f"{self._repo}/issues/{number}")]
+        texts += await self._list(_WithAssets, f"issues/{number}/comments")
+        is_attached = any(one.uuid == upload[1] for text in texts for one in text.assets or ())
+        return await self.api.file(f"{self._home}{place}") if is_attached else None
 
     async def labelling(self, number: int, label: str) -> Labelling | None:
         for event in reversed(await self._timeline(number)):
@@ -167,6 +275,44 @@ class Gitea(GitHubStyleForge):
         events = reversed(await self._timeline(number))
         return next((event.author for event in events if event.type == "close"), None)
 
+    async def _line_comments(self, number: int, review: Review) -> list[Comment]:
+        path = f"{self._repo}/pulls/{number}/reviews/{review.id}/comments"
+        found = sorted(await self.api.get(list[_LineComment], path), key=lambda one: one.id)
+        # Only a thread's first comment is marked. A later review of the same line is not resolved.
+        resolved = {one.thread for one in found if one.resolver}
+        return [
+            one.as_comment()._replace(
+                created=max(one.created_at, review.submitted_at or one.created_at),
+                path=one.path,
+                line=one.position or one.original_position or None,
+                is_on_old_side=bool(one.original_position and not one.position),
+                hunk=one.diff_hunk,
+                thread=one.thread,
+                is_resolved=one.thread in resolved,
+            )
+            for one in found
+        ]
+
+    async def _branch(self, name: str) -> _Branch:
+        with suppress_refusal(403, 404):
+            return await self.api.get(_Branch, f"{self._repo}/branches/{quote(name)}")
+        return _Branch()
+
+    async def _statuses(self, commit: Oid) -> dict[str, _Status]:
+        """Return the latest status of each name."""
+        statuses = await self._list(_Status, f"commits/{commit}/statuses")
+        return {one.context: one for one in sorted(statuses, key=lambda one: one.id)}
+
+    async def _approval_status(self, commit: Oid) -> tuple[str, str] | None:
+        found = (await self._statuses(commit)).get(APPROVAL_STATUS)
+        return (found.status, found.description) if found else None
+
+    async def _jobs(self, commit: Oid) -> list[Job]:
+        statuses = (await self._statuses(commit)).values()
+        has_logs = any(one.is_of_actions and one.state == "failed" for one in statuses)
+        of_actions = await self._actions_jobs(commit) if has_logs else []
+        return [self._job(status, of_actions) for status in statuses]
+
     async def _actions_jobs(self, commit: str) -> list[_ActionsItem]:
         jobs = []
         with suppress(RefusedError):  # Gitea lists runs since 1.25, and to owners alone
@@ -175,14 +321,14 @@ class Gitea(GitHubStyleForge):
                 jobs += await self._list(_ActionsItem, f"actions/runs/{run.id}/jobs", "jobs")
         return jobs
 
-    async def _failed_job(self, status: _Status, jobs: list[_ActionsItem]) -> FailedJob:
-        url, log = status.target_url, ""
+    def _job(self, status: _Status, of_actions: list[_ActionsItem]) -> Job:
+        url, log_path = status.target_url, None
+        for job in of_actions:
+            if url and job.html_url.endswith(url):
+                log_path = f"{self._repo}/actions/jobs/{job.id}/logs"
         if url.startswith("/"):
             url = f"{self.api.url.scheme}://{self.api.url.netloc.decode()}{url}"
-        for job in jobs:
-            if status.target_url and job.html_url.endswith(status.target_url):
-                log = await self.api.log(f"{self._repo}/actions/jobs/{job.id}/logs")
-        return FailedJob(status.context, url or None, log or status.description)
+        return Job(status.context, status.state, url or None, status.description, log_path)
 
 
 def _has(users: list[User], name: str) -> bool:

@@ -5,10 +5,17 @@ from tests.forges.github import GitHubServer
 from tests.forges.gitlab import GitLabServer
 
 
-@pytest.fixture
-def gitea(tmp_path_factory):
+@pytest.fixture(scope="session")
+def gitea_server(tmp_path_factory):
     with running_gitea(tmp_path_factory.mktemp("gitea")) as server:
         yield server
+
+
+@pytest.fixture
+def gitea(gitea_server):
+    """A real Gitea with no users or repositories. Its start is too slow to repeat."""
+    gitea_server.clear()
+    return gitea_server
 
 
 @pytest.fixture

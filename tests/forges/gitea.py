@@ -22,6 +22,8 @@ HTTP_PORT = {port}
 ROOT_URL = http://127.0.0.1:{port}/
 DISABLE_SSH = true
 OFFLINE_MODE = true
+[repository]
+ROOT = {root}/repositories
 [database]
 DB_TYPE = sqlite3
 SQLITE_JOURNAL_MODE = WAL
@@ -35,6 +37,7 @@ MAX_RESPONSE_ITEMS = {page_size}
 ISSUE_INDEXER_TYPE = db
 [queue]
 TYPE = channel
+BATCH_LENGTH = 1
 [cron.update_checker]
 ENABLED = false
 [log]
@@ -52,8 +55,8 @@ class Gitea:
 
     page_size = 5
 
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, url, root):
+        self.url, self._root = url, root
         self._http = httpx.Client(base_url=f"{url}/api/v1", trust_env=False, timeout=60)
 
     def api(self, user, method, path, /, **json):
@@ -62,6 +65,12 @@ class Gitea:
         reply = self._http.request(method, path, auth=auth, json=json or None)
         assert reply.is_success, f"{method} {path}: {reply.status_code} {reply.text}"
         return reply.json() if reply.content else None
+
+    def clear(self):
+        """Delete all users but the site's admin, with their repositories and organisations."""
+        while names := {one["login"] for one in self.api(None, "GET", "admin/users")} - {_ADMIN}:
+            for name in names:
+                self.api(None, "DELETE", f"admin/users/{name}?purge=true")
 
     def user(self, name):
         """Make a user, whose token has just the scopes that docs/forges.md asks for."""
@@ -73,25 +82,38 @@ class Gitea:
     def repository(self, owner, name, **options):
         """Make an empty repository, or with `auto_init=True` one that has a README on main."""
         made = self.api(owner, "POST", "user/repos", name=name, default_branch="main", **options)
-        return made["full_name"]
+        return self._without_update_hook(made["full_name"])
+
+    def _without_update_hook(self, project):
+        """Save each push one start of Gitea's program. This hook guards only `refs/pull/`."""
+        (self._root / "repositories" / f"{project}.git" / "hooks" / "update").unlink()
+        return project
 
     def collaborator(self, project, user, permission="write"):
         self.api(None, "PUT", f"repos/{project}/collaborators/{user.name}", permission=permission)
 
     def fork(self, user, project):
         name = project.partition("/")[2]
-        return self.api(user, "POST", f"repos/{project}/forks", name=name)["full_name"]
+        made = self.api(user, "POST", f"repos/{project}/forks", name=name)
+        return self._without_update_hook(made["full_name"])
+
+    def upload(self, user, project, number, content):
+        """Attach an image to an issue, and return the link to write in its text."""
+        path, files = f"repos/{project}/issues/{number}/assets", {"attachment": ("a.png", content)}
+        reply = self._http.post(path, auth=(user.name, _PASSWORD), files=files)
+        return f"/attachments/{reply.raise_for_status().json()['uuid']}"
 
     def clone_url(self, user, project):
         return f"{self.url.replace('://', f'://{user.name}:{user.token}@')}/{project}.git"
 
-    def merge(self, user, project, number, how="merge"):
+    def merge(self, user, project, number, how="merge", delete_branch=False):
         """Merge a pull request, as soon as Gitea has checked that it can."""
         path = f"repos/{project}/pulls/{number}"
         eventually(lambda: self.api(user, "GET", path)["mergeable"], "being mergeable")
 
         def is_merged():
-            reply = self._http.post(f"{path}/merge", auth=(user.name, _PASSWORD), json={"Do": how})
+            form = {"Do": how, "delete_branch_after_merge": delete_branch}
+            reply = self._http.post(f"{path}/merge", auth=(user.name, _PASSWORD), json=form)
             assert reply.is_success or "try again later" in reply.text, reply.text
             return reply.is_success
 
@@ -135,7 +157,7 @@ def running_gitea(root):
             code = subprocess.call([*command, *arguments], **how)
             assert code == 0, (root / "output").read_text()
         with subprocess.Popen([*command, "web"], **how) as server:
-            gitea = Gitea(f"http://127.0.0.1:{port}")
+            gitea = Gitea(f"http://127.0.0.1:{port}", root)
             try:
                 eventually(lambda: server.poll() is not None or gitea.is_up(), "Gitea's start")
                 assert server.poll() is None, (root / "output").read_text()

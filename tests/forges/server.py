@@ -9,6 +9,8 @@ import shlex
 import ssl
 import subprocess
 import threading
+import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +19,7 @@ from urllib.parse import parse_qsl, unquote, urlencode
 
 import trustme
 
+from cyberined.forges.base import APPROVAL_STATUS
 from tests.project import need
 
 
@@ -45,9 +48,14 @@ class Note:
     line: int | None = None
     kind: str = "comment"
     """Or `review`, `approval`, `unsubmitted`, or `system` for the forge's own."""
+    first_line: int | None = None
+    is_on_old_side: bool = False
+    thread: int | None = None
+    """The id of the first note of its thread."""
+    is_resolved: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Item:
     """A pull request if it has a branch, and else an issue."""
 
@@ -68,6 +76,17 @@ class Item:
     notes: list = field(default_factory=list)
     labellings: list = field(default_factory=list)
     """Each is a note whose body is the label."""
+    ended_at: str | None = None
+    pushes: dict = field(default_factory=dict)
+    """When each commit became its head."""
+    reviewers: list = field(default_factory=list)
+    is_queued: bool = False
+    queue_events: list = field(default_factory=list)
+    """Each is a note whose body is `added` or `removed`."""
+    dequeued: tuple | None = None
+    """Its head when it failed in the merge queue, the commit that was tested, and the time."""
+    blockers: list = field(default_factory=list)
+    sub_issues: list = field(default_factory=list)
 
     @property
     def labels(self):
@@ -80,7 +99,7 @@ class Job:
     name: str
     commit: str
     state: str
-    """`running`, `passed` or `failed`."""
+    """`running`, `passed`, `failed`, `timed_out`, `cancelled`, or `manual` if it needs a person."""
     log: str
     is_external: bool
     may_fail: bool
@@ -101,17 +120,25 @@ class ForgeServer:
     """
 
     kind = program = api_path = project = fork = bot = ""
+    me = "me"
     token = "dummy-forge-token-0123456789"
     page_size = 3
+    must_be_up_to_date = False
+    required = ()
+    """The names of the jobs that `main` requires. GitLab has `may_fail` for the others instead."""
+    closes_pulls_into_deleted_branches = False
 
     def __init__(self, root):
         self.root = root
         self.access = {"me": "write", "maintainer": "admin", "visitor": "read"}
         self.pulls, self.issues, self.jobs = {}, {}, []
+        self.emails, self.uploads = {}, {}
+        self.teams = {"team/core": ["maintainer"]}
         self.requests, self.statuses = [], []
         self.next_responses = []
         """Each is sent in place of one reply."""
         self.is_down = False
+        self._is_behind = {}
         self._ids = itertools.count(1000)
         self._lock = threading.RLock()
         self._routes = [getattr(self, name) for name in dir(type(self))[::-1] if name[:3] == "on_"]
@@ -174,11 +201,38 @@ class ForgeServer:
 
     # What people and CI do
 
-    def comment(self, item, body, author="maintainer", **more):
+    def at_once(self):
+        """Return a context in which no request is answered."""
+        return self._lock
+
+    def comment(self, item, body, author="maintainer", *, reply_to=None, **more):
         """Comment on one of `pulls` or `issues`; with `path` and `line`, on a line."""
-        item.notes.append(note := Note(next(self._ids), author, body, _now(), **more))
-        item.updated = note.at
-        return note
+        with self._lock:
+            note = Note(next(self._ids), author, body, _now(), **more)
+            if reply_to:
+                place = ("path", "line", "first_line", "is_on_old_side", "is_resolved")
+                vars(note).update({name: getattr(reply_to, name) for name in place})
+                note.thread = reply_to.thread = reply_to.thread or reply_to.id
+            elif note.path:
+                note.thread = note.id
+            item.notes.append(note)
+            item.updated = note.at
+            return note
+
+    def approve(self, pull, by="maintainer", body=""):
+        return self.comment(pull, body, by, kind="approval")
+
+    def resolve(self, note):
+        with self._lock:
+            for pull in self.pulls.values():
+                for one in pull.notes:
+                    one.is_resolved |= one.thread is not None and one.thread == note.thread
+
+    def upload(self, issue, content):
+        """Upload an image, and return the link to write in the issue's text or in a comment."""
+        name = uuid.uuid4()
+        self.uploads[name.hex] = content
+        return self.link_to_upload(name)
 
     def add_issue(self, title, body="", author="visitor"):
         number = self.next_number(self.issues)
@@ -190,17 +244,35 @@ class ForgeServer:
         issue.updated = _now()
 
     def set_job(self, pull, name, state, log="", *, is_external=False, may_fail=False):
-        """Report a job on the pull request's head. It replaces an earlier try of that name."""
+        """Report a job on a commit, or on a pull request's head, in place of its earlier try."""
         with self._lock:
-            head = self.head(pull)
+            head = pull if isinstance(pull, str) else self.head(pull)
             self.jobs = [job for job in self.jobs if (job.commit, job.name) != (head, name)]
             self.jobs.append(Job(next(self._ids), name, head, state, log, is_external, may_fail))
 
     def fail_job(self, pull, name, log):
         self.set_job(pull, name, "failed", log)
 
-    def merge(self, pull, how="merge", by="maintainer"):
-        """Merge by `merge`, `squash` or `fast-forward`, and return the target's new tip."""
+    def fail_in_queue(self, pull, name, log):
+        """Test its squashed commit in the merge queue, and drop it for a job's failure."""
+        with self._lock:
+            head, target = self.head(pull), f"refs/heads/{pull.target}"
+            tested = self.git("commit-tree", "-p", target, "-m", "Queued", f"{head}^{{tree}}")
+            self.set_job(tested, name, "failed", log)
+            pull.is_queued, pull.dequeued = False, (head, tested, _now())
+            for event in ("added", "removed"):
+                pull.queue_events.append(Note(next(self._ids), "maintainer", event, _now()))
+
+    def approval_status(self, pull):
+        with self._lock:
+            jobs = (job for job in self.jobs_of(self.head(pull)) if job.name == APPROVAL_STATUS)
+            return next(("success" if job.state == "passed" else "pending" for job in jobs), None)
+
+    def merge(self, pull, how="merge", by="maintainer", delete_branch=False):
+        """Merge by `merge`, `squash` or `fast-forward`, and return the target's new tip.
+
+        If the merge itself deletes the branch, the pull requests into that go to the target.
+        """
         with self._lock:
             head, target = self.head(pull), f"refs/heads/{pull.target}"
             tip = head
@@ -209,12 +281,37 @@ class ForgeServer:
                 parents = ["-p", target, *(["-p", head] if how == "merge" else [])]
                 tip = self.git("commit-tree", *parents, "-m", pull.title, tree)
             self.git("update-ref", target, tip)
-            pull.state, pull.merged_as, pull.merged_how, pull.ended_by = "merged", tip, how, by
+            pull.merged_as, pull.merged_how, pull.is_queued = tip, how, False
+            self._end(pull, "merged", by)
+            if delete_branch:
+                for child in self.pulls.values():
+                    above = (self.project, child.target, child.state)
+                    if above == (pull.source, pull.branch, "open"):
+                        child.target, child.updated = pull.target, _now()
+                self.delete_branch(pull.branch, pull.source)
             return tip
+
+    def delete_branch(self, name, project=None):
+        with self._lock:
+            for pull in self.pulls.values():
+                self.head(pull)
+            self.git("update-ref", "-d", f"refs/heads/{name}", project=project)
+            for pull in self.pulls.values():
+                self.head(pull)
 
     def close(self, item, by="maintainer"):
         with self._lock:
-            item.state, item.ended_by = "closed", by
+            if item.branch:
+                self.head(item)
+            self._end(item, "closed", by)
+
+    def reopen(self, item):
+        with self._lock:
+            item.state, item.ended_by, item.ended_at, item.updated = "open", None, None, _now()
+
+    def _end(self, item, state, by):
+        item.state, item.ended_by = state, by
+        item.updated = item.ended_at = _now()
 
     # For the two APIs
 
@@ -230,21 +327,40 @@ class ForgeServer:
         return None if done.returncode else done.stdout.strip()
 
     def tip(self, branch, project=None):
-        return self.git(
-            "rev-parse", "--verify", f"refs/heads/{branch}", project=project, check=False
-        )
+        # Starting git for each request would take most of the server's time.
+        if not (self.bare(project) / "packed-refs").exists():
+            with suppress(FileNotFoundError):
+                return (self.bare(project) / "refs/heads" / branch).read_text().strip()
+        ref = f"refs/heads/{branch}"
+        return self.git("rev-parse", "--verify", ref, project=project, check=False)
 
     def head(self, pull):
-        tip = self.tip(pull.branch, pull.source) if pull.state == "open" else None
-        if tip and tip != pull.last_head:
-            pull.last_head = tip
-            if pull.source != self.project:
-                self.git("fetch", "--quiet", self.bare(pull.source), pull.branch)
-        return pull.last_head
+        """Return its head, having taken note of pushes to its branches and of their deletion."""
+        with self._lock:
+            if pull.state != "open":
+                return pull.last_head
+            tip = self.tip(pull.branch, pull.source)
+            if tip and tip != pull.last_head:
+                pull.last_head = tip
+                pull.updated = pull.pushes[tip] = _now()
+                if pull.source != self.project:
+                    self.git("fetch", "--quiet", self.bare(pull.source), pull.branch)
+            if not tip or (self.closes_pulls_into_deleted_branches and not self.tip(pull.target)):
+                self._end(pull, "closed", "maintainer")
+            return pull.last_head
 
-    def conflicts(self, pull):
-        merge = ("merge-tree", "--write-tree", f"refs/heads/{pull.target}", self.head(pull))
-        return pull.state == "open" and self.git(*merge, check=False) is None
+    def is_behind(self, pull):
+        pair = (self.tip(pull.target), self.head(pull))
+        if all(pair) and pair not in self._is_behind:
+            self._is_behind[pair] = self.git("merge-base", *pair, check=False) != pair[0]
+        return self._is_behind.get(pair, False)
+
+    def jobs_of(self, commit):
+        return [job for job in self.jobs if job.commit == commit]
+
+    def edit(self, item, **changes):
+        vars(item).update({name: new for name, new in changes.items() if new is not None})
+        item.updated = _now()
 
     def open_pull(self, source, branch):
         found = (one for one in self.pulls.values() if (one.source, one.branch) == (source, branch))
@@ -252,13 +368,15 @@ class ForgeServer:
 
     def add_pull(self, title, body, source, branch, target, *, draft):
         number = self.next_number(self.pulls)
-        pull = self.pulls[number] = Item(number, title, body, "me", _now(), branch, source, target)
+        pull = self.pulls[number] = Item(
+            number, title, body, self.me, _now(), branch, source, target
+        )
         pull.draft = draft
         self.head(pull)
         return pull
 
     def user_id(self, name):
-        return [*self.access, self.bot].index(name) + 1
+        return [self.bot, self.me, *self.access].index(name) + 1
 
     def page(self, request, items, wrap=lambda items: items):
         number = int(request.query.get("page", 1))
@@ -272,54 +390,67 @@ class ForgeServer:
     def respond(self, request):
         with self._lock:
             self.requests.append(request)
-            if request.headers["host"] == self.other_host:
+            if request.headers["host"] == self.other_host or request.path in self.files:
                 return Response(200, self.files[request.path])
             if self.is_down:
                 return Response(503, b"<html>Down for maintenance</html>")
             if self.next_responses:
                 return self.next_responses.pop(0)
-            if not request.path.startswith(self.api_path):
+            if not request.path.startswith((self.api_path, "/api/graphql")):
                 return Response(404, b"<html>Not found</html>")
             token = request.headers.get("authorization", "").removeprefix("Bearer ")
             if self.token not in (token, request.headers.get("private-token")):
                 return self.unauthorized
-            for handler in self._routes:
-                method, pattern = handler.route
-                found = pattern.fullmatch(request.path.removeprefix(self.api_path))
-                if found and method == request.method:
-                    words = (unquote(word) for word in found.groups())
-                    try:
-                        reply = handler(request, *(_number_or_text(word) for word in words))
-                    except KeyError:
-                        break
-                    return reply if isinstance(reply, Response) else Response(200, reply)
-            return self.not_found
+            return self.dispatch(request)
+
+    def dispatch(self, request):
+        if request.path == "/api/graphql":
+            return Response(200, self.graphql(request.body["query"], request.body["variables"]))
+        for handler in self._routes:
+            method, pattern = handler.route
+            found = pattern.fullmatch(request.path.removeprefix(self.api_path))
+            if found and method == request.method:
+                words = (unquote(word) for word in found.groups())
+                try:
+                    reply = handler(request, *(_number_or_text(word) for word in words))
+                except KeyError:
+                    break
+                return reply if isinstance(reply, Response) else Response(200, reply)
+        return self.not_found
+
+    def exchange(self, method, target, headers, sent):
+        """Answer a request of HTTP with its status, its content and its headers."""
+        path, _, query = target.partition("?")
+        headers = {name.lower(): value for name, value in headers.items()}
+        is_json = sent and "json" in headers.get("content-type", "")
+        body = json.loads(sent) if is_json else dict(parse_qsl(sent.decode())) or None
+        request = Request(method, path, dict(parse_qsl(query)), headers, body)
+        status, content, extra = self.respond(request)
+        extra = {"Content-Type": "text/plain"} | (extra or {})
+        if not isinstance(content, bytes):
+            content, extra["Content-Type"] = json.dumps(content).encode(), "application/json"
+        if status == 200 and method == "GET":
+            extra["ETag"] = f'W/"{hashlib.sha256(content).hexdigest()}"'
+            if headers.get("if-none-match") == extra["ETag"]:
+                status, content, extra = 304, b"", {"ETag": extra["ETag"]}
+        self.statuses.append(status)
+        return status, content, extra
 
 
 class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def answer(self):
-        path, _, query = self.path.partition("?")
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        headers = {name.lower(): value for name, value in self.headers.items()}
-        is_json = sent and "json" in headers.get("content-type", "")
-        body = json.loads(sent) if is_json else dict(parse_qsl(sent.decode())) or None
-        request = Request(self.command, path, dict(parse_qsl(query)), headers, body)
-        status, content, extra = self.server.forge.respond(request)
-        extra = {"Content-Type": "text/plain"} | (extra or {})
-        if not isinstance(content, bytes):
-            content, extra["Content-Type"] = json.dumps(content).encode(), "application/json"
-        if status == 200 and self.command == "GET":
-            extra["ETag"] = f'W/"{hashlib.sha256(content).hexdigest()}"'
-            if headers.get("if-none-match") == extra["ETag"]:
-                status, content, extra = 304, b"", {"ETag": extra["ETag"]}
-        self.server.forge.statuses.append(status)
+        status, content, extra = self.server.forge.exchange(
+            self.command, self.path, self.headers, sent
+        )
         self.send_response(status)
         for name, value in (extra | {"Content-Length": len(content)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(content)
+        with suppress(OSError):  # the client has had enough
+            self.wfile.write(content)
 
     do_GET = do_POST = do_PUT = do_PATCH = answer  # noqa: N815
 
