@@ -84,6 +84,19 @@ class _Check(_Run):
     def suite(self) -> int | None:
         return self.check_suite.id if self.check_suite else None
 
+    @property
+    def matrix(self) -> str:
+        """Its name without the values of a matrix, as `test` for `test (linux)`."""
+        return self.name.partition(" (")[0]
+
+    def as_job(self, repo: str) -> Job:
+        output = (self.output.title, self.output.summary, self.output.text)
+        summary = both_ends("\n".join(filter(None, output)), LOG_BYTES)
+        job = Job(self.name, self.state, self.html_url, summary)
+        if self.is_of_actions:
+            return job._replace(log_path=f"{repo}/actions/jobs/{self.id}/logs")
+        return job._replace(state="waiting") if job.state == "running" else job
+
 
 class _WorkflowRun(_Run):
     path: str
@@ -178,24 +191,14 @@ class GitHubCI:
 
     async def _convert(self, checks: Sequence[_Check], run: _WorkflowRun | None) -> list[Job]:
         # One job's failure cancels the rest of its matrix.
-        may_have_timed_out = not (run and any(one.state == "failed" for one in checks))
+        broken = {one.matrix for one in checks if one.state == "failed"}
         jobs = []
         for one in checks:
-            output = (one.output.title, one.output.summary, one.output.text)
-            state, summary = one.state, both_ends("\n".join(filter(None, output)), LOG_BYTES)
-            if not one.is_of_actions:
-                jobs.append(
-                    Job(one.name, "waiting" if state == "running" else state, one.html_url, summary)
-                )
-                continue
-            if (
-                may_have_timed_out
-                and one.conclusion == "cancelled"
-                and await self._timed_out(one, run)
-            ):
-                state, summary = "failed", f"It {_TIMED_OUT}."
-            log_path = f"{self._repo}/actions/jobs/{one.id}/logs"
-            jobs.append(Job(one.name, state, one.html_url, summary, log_path))
+            job = one.as_job(self._repo)
+            is_unexplained = one.conclusion == "cancelled" and one.matrix not in broken
+            if is_unexplained and one.is_of_actions and await self._timed_out(one, run):
+                job = job._replace(state="failed", summary=f"It {_TIMED_OUT}.")
+            jobs.append(job)
         if run and run.state == "failed" and not jobs:
             summary = f"The workflow {run.path} could not start, as happens when it is invalid."
             jobs.append(Job(run.path, "failed", run.html_url, summary, is_workflow=True))

@@ -31,8 +31,12 @@ def gitlab(tmp_path_factory):
 
 
 @pytest.fixture(params=["github", "gitlab"])
-def hosted(request, project):
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def hosted(server, project):
     """A loopback GitHub or GitLab as `project`'s origin, with `gh` or `glab` logged in to it."""
-    server = request.getfixturevalue(request.param)
     server.become_origin(project)
     return server

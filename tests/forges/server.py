@@ -201,6 +201,15 @@ class ForgeServer:
 
     # What people and CI do
 
+    def commit(self, branch, parent=None):
+        """Put an empty commit on the branch, on top of the branch `parent`, and return it."""
+        empty_tree = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
+        parents = ("-p", self.tip(parent)) if parent else ()
+        tree = f"{self.tip(parent)}^{{tree}}" if parent else empty_tree
+        made = self.git("commit-tree", *parents, "-m", f"Change {next(self._ids)}", tree)
+        self.git("update-ref", f"refs/heads/{branch}", made)
+        return made
+
     def at_once(self):
         """Return a context in which no request is answered."""
         return self._lock

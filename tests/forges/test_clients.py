@@ -9,7 +9,7 @@ import pytest
 
 from cyberined.errors import UsageError
 from cyberined.forges import rest
-from cyberined.forges.base import ForgeError, ForgeUnavailableError, Head, PullRequest
+from cyberined.forges.base import ForgeError, ForgeUnavailableError, Head
 from cyberined.forges.connect import connect, project_of
 from cyberined.model.base import now
 from cyberined.model.settings import ForgeSettings
@@ -52,44 +52,20 @@ def test_a_pull_request_from_its_opening_to_its_merge(hosted, project):
         run(forge.open_pull_request(head, "main", "Add a", "Why", draft=False))
     tip = push(project, hosted, head.branch, {"a.txt": "one\n"})
     opened = run(forge.open_pull_request(head, "main", "Add a", "Why", draft=False))
-    assert (opened.number, *opened[2:]) == (1, "open", tip, None, None)
+    assert (opened.number, *opened[2:]) == (1, "open", tip, "main", "Why", False, None, None, None)
     assert run(forge.open_pull_request(head, "main", "Again", "", draft=False)) == opened
-    run(forge.update_pull_request(1, "Because"))
+    run(forge.update_pull_request(1, body="Because"))
+    run(forge.request_reviews(1, ["nobody", "visitor", "team/core"]))
+    run(forge.add_labels(1, ["agent", "needs review"]))
     pull = hosted.pulls[1]
-    assert (pull.title, pull.body, pull.draft) == ("Add a", "Because", False)
-
-    assert run(forge.failed_jobs(opened)) == []
-    hosted.fail_job(pull, "tests", "noise\n" * 20_000 + f"using {hosted.token}\n1 failed")
-    hosted.set_job(pull, "optional", "failed", may_fail=True)
-    for name in ("a", "b", "c", "slow"):
-        hosted.set_job(pull, name, "running" if name == "slow" else "passed")
-    assert run(forge.failed_jobs(opened)) == []
-    hosted.set_job(pull, "slow", "passed")
-    hosted.set_job(pull, "scanner", "failed", "2 findings", is_external=True)
-    tests, scanner = run(forge.failed_jobs(opened))
-    assert (tests.name, scanner.name, scanner.log) == ("tests", "scanner", "2 findings")
-    assert tests.log.startswith("noise\nnoise\n")
-    assert tests.log.endswith("noise\nusing [redacted]\n1 failed")
-    assert len(tests.log) <= rest.LOG_BYTES
-    tip = push(project, hosted, head.branch, {"a.txt": "two\n"}, start=tip)
-    revised = run(forge.pull_request(1))
-    assert (revised.head, run(forge.failed_jobs(revised))) == (tip, [])
-
-    hosted.comment(pull, "Rename this", path="a.txt", line=1)
-    hosted.comment(pull, "Coverage fell", hosted.bot)
-    for kind in ("system", "approval", "unsubmitted"):
-        hosted.comment(pull, "Left out", kind=kind)
-    hosted.comment(pull, "Left out", kind="unsubmitted", path="a.txt", line=1)
-    hosted.comment(pull, "Not yet", kind="review")
-    run(forge.comment_on_pull_request(1, "Done:\n/usr/bin/env"))
-    comments = run(forge.pull_request_comments(1))
-    assert [(one.author, one.body, one.path, one.line) for one in comments] == [
-        ("maintainer", "Rename this", "a.txt", 1),
-        ("maintainer", "Not yet", None, None),
-        ("me", "Done:\n/usr/bin/env", None, None),
+    assert (pull.title, pull.body, pull.labels) == ("Add a", "Because", ["agent", "needs review"])
+    assert pull.reviewers == [
+        "visitor",
+        {"github": "team/core", "gitlab": "maintainer"}[hosted.kind],
     ]
-    run(forge.comment_on_pull_request(1, "An agent wrote:\n/close\n\r/close"))
-    assert pull.state == "open"
+    hosted.emails = {"tester@example.com": "maintainer", "other@example.com": "visitor"}
+    addresses = (*hosted.emails, "r@example.com")
+    assert [run(forge.user_with_email(one)) for one in addresses] == ["maintainer", "visitor", None]
 
     # A fork's draft on a branch of the same name
     forked = Head(hosted.fork, head.branch)
@@ -99,11 +75,17 @@ def test_a_pull_request_from_its_opening_to_its_merge(hosted, project):
         assert (second.number, hosted.pulls[2].draft) == (2, True)
     hosted.tests_merged_results = True
     hosted.fail_job(hosted.pulls[2], "lint", "unused import")
-    assert [job.log for job in run(forge.failed_jobs(second))] == ["unused import"]
+    [lint] = run(forge.checks(second, "main")).failed
+    assert (run(forge.log_of(lint)), second.is_draft) == ("unused import", True)
+    run(forge.mark_ready(2))
+    assert (hosted.pulls[2].title, run(forge.pull_request(2)).is_draft) == ("B", False)
     merge = hosted.merge(pull)
-    assert run(forge.pull_request(1))[2:] == ("merged", tip, merge, "maintainer")
     hosted.close(hosted.pulls[2])
-    assert run(forge.pull_request(2))[2:] == ("closed", second.head, None, "maintainer")
+    merged, closed = (run(forge.pull_request(number)) for number in (1, 2))
+    assert (merged.state, merged.head, merged.merged_as) == ("merged", tip, merge)
+    assert (closed.state, closed.head, closed.merged_as) == ("closed", second.head, None)
+    assert merged.ended_by == closed.ended_by == "maintainer"
+    assert merged.ended_at < closed.ended_at
     for how in ("squash", "fast-forward"):
         project.git("fetch", "--quiet")
         push(project, hosted, how, {how: "\n"}, start="origin/main")
@@ -111,7 +93,101 @@ def test_a_pull_request_from_its_opening_to_its_merge(hosted, project):
         merge = hosted.merge(hosted.pulls[one.number], how)
         assert run(forge.pull_request(one.number)).merged_as == merge == hosted.tip("main")
     assert not tokens_sent_elsewhere(hosted)
-    assert not [one for one in hosted.requests if one.path.startswith("/ci/")]
+
+
+def test_a_stack_is_retargeted_and_reopened_as_the_forge_allows(server):
+    forge = with_token(server)
+    server.commit("main")
+    for below, branch in (("main", "a"), ("a", "b"), ("b", "c")):
+        server.commit(branch, below)
+        run(forge.open_pull_request(Head(server.project, branch), below, branch, "", draft=False))
+
+    server.merge(server.pulls[1], "squash", delete_branch=True)
+    assert run(forge.pull_request(2)).target == "main"
+    server.merge(server.pulls[2], "squash")
+    server.delete_branch("b")
+    if server.kind == "github":
+        assert run(forge.pull_request(3)).state == "closed"
+        with pytest.raises(ForgeError, match="b branch has been deleted"):
+            run(forge.reopen_pull_request(3))
+        with pytest.raises(ForgeError, match="closed pull request"):
+            run(forge.update_pull_request(3, target="main"))
+        server.commit("b", "main")
+    else:
+        server.close(server.pulls[3])
+    run(forge.reopen_pull_request(3))
+    run(forge.update_pull_request(3, target="main"))
+    assert run(forge.pull_request(3))[2:5] == ("open", server.tip("c"), "main")
+
+
+def test_a_comment_comes_with_its_thread_and_is_answered_there(server):
+    forge, is_github = with_token(server), server.kind == "github"
+    server.commit("main")
+    server.commit("a", "main")
+    pull = server.add_pull("A", "", server.project, "a", "main", draft=False)
+    for line in range(1, 4):
+        server.comment(pull, "Earlier", path="b.txt", line=line, is_on_old_side=True)
+    server.resolve(server.comment(pull, "Settled", path="b.txt", line=4))
+    found = server.comment(pull, "Suggestion", server.bot, path="a.txt", line=5, first_line=3)
+    server.comment(pull, "Yes, please", reply_to=found)
+    for kind in ("system", "unsubmitted"):
+        server.comment(pull, "Left out", kind=kind)
+    server.comment(pull, "Left out", kind="unsubmitted", path="a.txt", line=1)
+    server.approve(pull, "visitor")
+    server.comment(pull, "Not yet", "visitor", kind="review")
+    server.approve(pull, "maintainer", "Add a note too")
+    server.approve(pull, server.bot)
+
+    *_, old, settled, first, reply, refusal, approval = run(forge.pull_request_comments(1))
+
+    assert (old.line, old.is_on_old_side, old.is_resolved) == (3, True, False)
+    assert (settled.is_resolved, settled.is_on_old_side, settled.first_line) == (True, False, None)
+    assert (first.path, first.first_line, first.line) == ("a.txt", 3, 5)
+    assert (first.is_by_bot, reply.is_by_bot, bool(first.hunk)) == (True, False, is_github)
+    assert (reply.body, reply.thread) == ("Yes, please", first.thread)
+    assert len({old.thread, settled.thread, first.thread, None}) == 4
+    assert (refusal.body, refusal.thread, refusal.is_approval) == ("Not yet", None, False)
+    assert (approval.body, approval.is_approval) == ("Add a note too", is_github)
+    assert run(forge.approvers(1)) == {"maintainer"}
+    for thread in (reply.thread, None, "404"):  # the last was deleted
+        run(forge.comment_on_pull_request(1, "An agent wrote:\n/close\n\r/close", thread))
+    assert [one.thread for one in pull.notes[-3:]] == [found.thread, None, None]
+    run(forge.comment_on_pull_request(1, "Done:\n/usr/bin/env"))
+    assert (pull.state, pull.notes[-1].body) == ("open", "Done:\n/usr/bin/env")
+
+
+def test_an_issue_brings_its_blockers_its_parts_and_only_its_own_uploads(server, monkeypatch):
+    forge = with_token(server)
+    epic, first, second = (server.add_issue(title) for title in ("Epic", "First", "Second"))
+    epic.sub_issues, second.blockers = [second, first], [first]
+    run(forge.close_issue(2))
+    issues = [run(forge.issue(number)) for number in (3, 2)]
+    assert [one.is_open for one in issues] == [True, False]
+    assert [run(forge.sub_issues(number)) for number in (1, 2)] == [issues, []]
+    assert [run(forge.blockers(number)) for number in (3, 2)] == [issues[1:], []]
+    for ask in (forge.blockers, forge.sub_issues):
+        server.next_responses = [server.not_found]
+        assert run(ask(1)) == []
+
+    monkeypatch.setattr(rest, "MAX_FILE_BYTES", 100)
+    in_text, in_comment, large = (server.upload(epic, one) for one in (b"one", b"two", b"x" * 101))
+    epic.body = f"![]({in_text}) ![]({large})"
+    server.comment(epic, f"![]({in_comment})")
+    images = [run(forge.image(1, link)) for link in (in_text, in_comment, large)]
+    assert images == [b"one", b"two", None]
+    signed = [one for one in server.requests if one.path in server.files]
+    assert not any(server.token in str(one) for one in signed)
+    server.requests.clear()
+    path = in_text.removeprefix(server.url)
+    for link in (
+        *(f"https://{server.other_host}{path}", f"{server.url}/other/project{path}"),
+        *(
+            f"{in_text}/../x",
+            in_text.replace("image.png", "%2e%2e") + "/",
+            f"{server.url}/logo.png",
+        ),
+    ):
+        assert (run(forge.image(1, link)), server.requests) == (None, [])
 
 
 def test_issues_with_a_token_and_every_page_of_them(hosted, monkeypatch):
@@ -215,35 +291,16 @@ def test_what_only_github_does(github, project):
     with pytest.raises(ForgeError, match="is a pull request"):
         run(forge.issue(1))
 
-    github.fail_job(github.pulls[1], "tests", "1 failed")
-    other = {"id": 2, "check_suite_id": 2}
-    for later, failures in (
-        (other | {"workflow_id": 2, "status": "queued"}, 0),
-        (other | {"workflow_id": 2, "status": "waiting"}, 1),
-        (other, 0),  # the same workflow has run again, and passed
-    ):
-        github.workflow_runs = [{}, later]
-        assert len(run(forge.failed_jobs(opened))) == failures
+    run(forge.mark_ready(1))
+    assert (opened.is_draft, github.pulls[1].title) == (True, "A")
 
-    refusal = Response(403, {"message": "Resource not accessible by integration"})
-    viewer = Response(200, {"data": {"viewer": {"login": "app[bot]"}}})
-    github.next_responses = [refusal, Response(200, {"full_name": "team/app"}), viewer]
-    assert (run(forge.login()), github.requests[-1].path) == ("app[bot]", "/api/graphql")
-
-
-def test_gitlab_reports_the_jobs_of_a_triggered_pipeline(gitlab):
-    forge, pull = with_token(gitlab), PullRequest(1, "", "open", "a" * 40)
-    pipeline = {"id": 1, "project_id": 1, "sha": pull.head, "status": "failed"}
-    request = {"iid": 1, "web_url": "", "state": "opened", "head_pipeline": pipeline}
-    trigger, job = ({"id": 1, "name": name, "status": "failed"} for name in ("child", "tests"))
-    for status, below, expected in (
-        ("running", [], []),
-        ("failed", [[job], b"1 failed", [], [job], [trigger]], [("tests", None, "1 failed")]),
-    ):
-        bridge = trigger | {"downstream_pipeline": pipeline | {"id": 2, "status": status}}
-        gitlab.next_responses = [Response(200, body) for body in (request, [], [bridge], *below)]
-        assert (run(forge.failed_jobs(pull)), gitlab.next_responses) == (expected, [])
-    assert "/api/v4/projects/1/pipelines/2/jobs" in [one.path for one in gitlab.requests]
+    for may_push in (False, True):
+        github.become_app(may_push=may_push)
+        forge = with_token(github)
+        login = run(forge.login())
+        assert [run(forge.can_write(one)) for one in (login, github.bot)] == [may_push, False]
+    run(forge.comment_on_pull_request(1, "Done"))
+    assert [one.author for one in run(forge.pull_request_comments(1))] == [login]
 
 
 def test_a_token_goes_only_to_the_host_that_it_is_for(gitlab, github, project):
@@ -283,6 +340,8 @@ def test_where_each_remote_leads(blank):
     on_github = ("https://api.github.com/", "a/b")
     assert api("git@work:a/b.git", token_env="ROBOT") == on_github
     assert api("http://github.com/a/b", {"GITHUB_TOKEN": "dummy"}) == on_github
+    paced = run(connect("git@github.com:a/b", ForgeSettings(token_env="ROBOT"), env))
+    assert paced.api.requests_per_minute < 900
     own = {"url": "https://forge.example/code/", "token_env": "ROBOT", "kind": "gitlab"}
     for remote in ("https://forge.example/code/a/b/c.git", "git@forge.example:a/b/c"):
         assert api(remote, **own) == ("https://forge.example/code/api/v4/", "a/b/c")

@@ -5,9 +5,10 @@ from asyncio import run
 
 import pytest
 
-from cyberined.forges.base import FailedJob, ForgeError, Head
+from cyberined.forges.base import APPROVAL_STATUS, Checks, FailedJob, ForgeError, Head
 from cyberined.forges.connect import connect
 from cyberined.model.settings import ForgeSettings
+from tests.project import eventually
 
 
 def connected(gitea, user, project):
@@ -44,8 +45,14 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     pull = run(forge.open_pull_request(head, "main", "Add a", "Why", draft=False))
     assert pull[:4] == (1, f"{gitea.url}/{project}/pulls/1", "open", tip)
     assert run(forge.open_pull_request(head, "main", "Again", "", draft=False)) == pull
-    run(forge.update_pull_request(1, "Because"))
-    assert gitea.api(bot, "GET", f"{repo}/pulls/1")["body"] == "Because"
+    run(forge.update_pull_request(1, body="Because"))
+    run(forge.request_reviews(1, ["nobody", "owner"]))
+    run(forge.add_labels(1, ["new"]))
+    shown = gitea.api(bot, "GET", f"{repo}/pulls/1")
+    assert (shown["body"], shown["requested_reviewers"][0]["login"]) == ("Because", "owner")
+    assert [one["name"] for one in shown["labels"]] == ["new"]
+    addresses = ("Owner@example.com", "wner@example.com", "owner")
+    assert [run(forge.user_with_email(one)) for one in addresses] == ["owner", None, None]
 
     def status(context, state, **more):
         gitea.api(owner, "POST", f"{repo}/statuses/{tip}", context=context, state=state, **more)
@@ -55,9 +62,22 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     for number in range(gitea.page_size):
         status(f"lint {number}", "success")
     status("flaky", "pending")
-    assert run(forge.failed_jobs(pull)) == []
-    status("flaky", "success")
-    assert run(forge.failed_jobs(pull)) == [FailedJob("tests", f"{gitea.url}/ci/1", "1 failed")]
+    for passes in (True, False, False):
+        run(forge.set_approval_status(pull, passes, "Why"))
+    statuses = gitea.api(bot, "GET", f"{repo}/commits/{tip}/statuses?state=pending&sort=leastindex")
+    assert [one["context"] for one in statuses].count(APPROVAL_STATUS) == 1
+    tests = FailedJob("tests", f"{gitea.url}/ci/1", "1 failed")
+    assert run(forge.checks(pull, "main")) == Checks((tests,), {"flaky"}, is_running=False)
+
+    assert not run(forge.must_be_up_to_date(pull))
+    rule = {"enable_status_check": True, "status_check_contexts": ["lint *", "fla*"]}
+    gitea.api(owner, "POST", f"{repo}/branch_protections", rule_name="main", **rule)
+    assert run(forge.checks(pull, "main")) == Checks((), {"flaky"})
+    assert run(forge.checks_of(tip)).failed == (tests,)
+    assert [run(asker.must_be_up_to_date(pull)) for asker in (forge, owners)] == [True, False]
+    gitea.api(owner, "PATCH", f"{repo}/branch_protections/main", block_on_outdated_branch=True)
+    assert [run(asker.must_be_up_to_date(pull)) for asker in (forge, owners)] == [True, True]
+    gitea.api(owner, "DELETE", f"{repo}/branch_protections/main")
 
     def review(user, event, body, *lines):
         comments = [{"path": "a.txt", "new_position": 2, "body": line} for line in lines]
@@ -68,15 +88,21 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     run(forge.comment_on_pull_request(1, "Ready"))
     for _ in range(gitea.page_size):
         review(owner, "APPROVED", "Fine")
+    assert run(forge.approvers(1)) == {"owner"}
+    assert run(forge.pull_request_comments(1))[-1].is_approval
     review(owner, "REQUEST_CHANGES", "Not yet", "Rename this")
+    assert run(forge.approvers(1)) == set()
+    run(forge.comment_on_pull_request(1, "Done", run(forge.pull_request_comments(1))[-1].thread))
     review(bot, "PENDING", "Unsent", "Unsent too")
     comments = run(forge.pull_request_comments(1))
     assert [(one.author, one.body, one.path, one.line) for one in comments] == [
         ("bot", "Ready", None, None),
         ("owner", "Not yet", None, None),
         ("owner", "Rename this", "a.txt", 2),
+        ("bot", "Done", "a.txt", 2),
     ]
-    assert len({one.id for one in comments}) == 3
+    assert len({one.id for one in comments}) == 4
+    assert (comments[2].thread, "+two" in comments[2].hunk) == (comments[3].thread, True)
 
     # A fork's draft, which conflicts once the first is merged
     add_file(gitea, reader, fork, "a.txt", "other\n", new_branch="cyberine/a")
@@ -84,7 +110,11 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     for _ in range(2):
         assert run(readers.open_pull_request(forked, "main", "B", "", draft=True)).number == 2
     assert gitea.api(bot, "GET", f"{repo}/pulls/2")["title"] == "WIP: B"
-    gitea.merge(owner, project, 1, "squash")
+    assert run(forge.pull_request(2)).is_draft
+    run(readers.mark_ready(2))
+    run(readers.update_pull_request(2, target="cyberine/a"))
+    assert run(forge.pull_request(2))[4:7] == ("cyberine/a", "", False)
+    gitea.merge(owner, project, 1, "squash", delete_branch=True)
     merged, main = run(forge.pull_request(1)), gitea.api(bot, "GET", f"{repo}/branches/main")
     assert (merged.state, merged.merged_as, merged.ended_by) == (
         "merged",
@@ -93,7 +123,10 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     )
     gitea.api(owner, "PATCH", f"{repo}/pulls/2", state="closed")
     closed = run(forge.pull_request(2))
-    assert (closed.state, closed.ended_by) == ("closed", "owner")
+    assert (closed.state, closed.ended_by, closed.target) == ("closed", "owner", "main")
+    assert merged.ended_at <= closed.ended_at
+    run(forge.reopen_pull_request(2))
+    assert run(forge.pull_request(2)).state == "open"
 
     # Issues
     gitea.api(reader, "POST", f"{repo}/issues", title="Plain", body="Text")
@@ -115,6 +148,15 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     gitea.api(bot, "POST", f"{repo}/issues/4/labels", labels=[label])
     assert (first.by, run(forge.labelling(4, "agent")).by) == ("owner", "bot")
     assert [one.body for one in run(forge.issue_comments(4))] == said
+    gitea.api(owner, "POST", f"{repo}/issues/4/dependencies", owner="owner", repo="app", index=3)
+    run(forge.close_issue(3))
+    assert [(one.number, one.is_open) for one in run(forge.blockers(4))] == [(3, False)]
+    assert run(forge.blockers(3)) == run(forge.sub_issues(4)) == []
+    link = gitea.upload(owner, project, 4, b"\x89PNG\r\n\x1a\n")
+    gitea.api(owner, "PATCH", repo, private=True)
+    for one in (link, f"{gitea.url}{link}", f"{gitea.url}/{project}{link}"):
+        assert run(forge.image(4, one)) == b"\x89PNG\r\n\x1a\n"
+    assert run(forge.image(5, link)) is run(forge.image(4, f"{gitea.url}/user/login")) is None
 
     # An organisation's teams, and a job of Actions
     gitea.api(owner, "POST", "orgs", username="team")
@@ -132,7 +174,9 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     workflow = "on: pull_request\njobs: {tests: {runs-on: any, steps: [run: make]}}\n"
     add_file(gitea, bot, "team/app", ".gitea/workflows/ci.yml", workflow, new_branch="ci")
     pull = run(forge.open_pull_request(Head("team/app", "ci"), "main", "CI", "", draft=False))
+    eventually(lambda: run(forge.checks(pull, "main")).is_running, "the queued job")
     gitea.fail_actions_job("team/app", "2 failed")
     url = f"{gitea.url}/team/app/actions/runs/1/jobs/0"
-    assert [job[1:] for job in run(owners.failed_jobs(pull))] == [(url, "2 failed")]
-    assert run(forge.failed_jobs(pull))[0].log.startswith("Failing after")
+    [job] = run(owners.checks(pull, "main")).failed
+    assert (job.name, job.url, run(owners.log_of(job))) == ("ci.yml / tests", url, "2 failed")
+    assert run(forge.checks(pull, "main")).failed[0].summary.startswith("Failing after")
