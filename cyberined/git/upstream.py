@@ -125,11 +125,14 @@ class RemoteBranch:
         is_final = bool(status and not re.search("remote failure|stale info|failed to", status[2]))
         raise RefusedError(_without_passwords(one_line(words, 1000)), is_final=is_final)
 
-    async def delete(self, tip: Oid) -> None:
-        """Delete it if it is still at this tip. A refusal leaves it as it is."""
+    async def delete(self) -> None:
+        """Delete it, unless it has moved since it was last seen, or the remote refuses."""
         async with self._lock():
-            self._stamp.unlink(missing_ok=True)
-            await Transport(self._git, self.remote).push_if_at(BRANCHES + self.branch, tip, Oid(""))
+            if tip := await self.repo.store.resolve(self.ref):
+                self._stamp.unlink(missing_ok=True)
+                transport = Transport(self._git, self.remote)
+                await transport.push_if_at(BRANCHES + self.branch, tip, Oid(""))
+                await self.repo.delete_refs({self.ref: tip})
 
     @property
     def _git(self) -> Git:

@@ -139,8 +139,8 @@ async def _attempt(journal: Journal, wait_in_queue: WaitInQueue | None) -> Stop 
         ctx = await RunContext.of(journal)
         async with ctx.steps.running():
             working = [] if journal.run.cancel_requested else [_work(ctx, wait_in_queue)]
-            if ctx.config.issue or ctx.settings.pull_request:
-                working.append(until_stopped_on_forge(journal))
+            if working and (ctx.config.issue or ctx.settings.pull_request):
+                working.append(until_stopped_on_forge(journal, ctx.user_only.forge.poll))
             stop = await first_of(*working, _interruption(journal, task))
     except PausedError as error:
         assert ctx

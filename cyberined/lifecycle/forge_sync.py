@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
 from cyberined.forges.base import Forge, ForgeError, ForgeUnavailableError, PullRequest
 from cyberined.lifecycle.approval_status import set_approval_status
@@ -169,12 +168,12 @@ async def _obey(journal: Journal, orders: Sequence[Order]) -> None:
     await journal.update(f"{'stopped' if last.stops else 'resumed'} by {last.by}", obeyed)
 
 
-async def until_stopped_on_forge(journal: Journal) -> Stop:
+async def until_stopped_on_forge(journal: Journal, poll: float) -> Stop:
     """While a run is active, wait for an order to stop it, or for its issue to be closed."""
     while True:
         if (proposal := journal.run.delivery.proposal) and proposal.stopped_by:
             return Held(cause="stopped", detail=proposal.stopped_by)
-        await asyncio.sleep(read_user_settings().user_only.forge.poll)
+        await asyncio.sleep(poll)
         with suppress(CyberineError):  # the run's own calls report an outage
             if stop := await stop_if_issue_closed(journal):
                 return stop

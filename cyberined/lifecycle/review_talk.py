@@ -15,7 +15,7 @@ from cyberined.lifecycle.stacks import branch_of
 from cyberined.model.agent_answers import COMMENTS_SCHEMA, read_answers_to_comments, read_replies
 from cyberined.model.base import evolve
 from cyberined.model.names import Oid
-from cyberined.model.result import Feedback, PostedComment, Reply
+from cyberined.model.result import Feedback, PostedComment, Proposal, Reply
 from cyberined.model.run import Run
 from cyberined.model.selection import MERGED
 from cyberined.model.states import Active, Question, Stop
@@ -61,11 +61,8 @@ async def new_comments(
     run: Run, forge: Forge, comments: Sequence[Comment]
 ) -> tuple[list[str], Feedback] | None:
     """Find the comments that an agent has yet to read. Return their authors too."""
-    unread = [
-        one
-        for one in comments
-        if not (one.id in run.proposal.handled or one.is_resolved or _ORDER.fullmatch(one.body))
-    ]
+    unread = [one for one in comments if not (one.id in run.proposal.handled or one.is_resolved)]
+    unread = [one for one in unread if not _ORDER.fullmatch(one.body.strip())]
     if not (new := await by_writers(forge, unread)):
         return None
     posted = [await _with_context(forge, one, comments) for one in new]
@@ -84,11 +81,9 @@ async def _with_context(forge: Forge, comment: Comment, all_: Sequence[Comment])
         (one.author, shortened(one.body, _EARLIER_CHARACTERS))
         for one in before[-_EARLIER_COMMENTS:]
     ]
-    place = {
-        "path": escape_controls(comment.path or ""),
-        "hunk": last_lines(comment.hunk, _HUNK_LINES),
-    }
-    text = render("comment", comment=comment, earlier=earlier, **place).text
+    fields = comment._asdict() | {"created": None}
+    path, hunk = escape_controls(comment.path or ""), last_lines(comment.hunk, _HUNK_LINES)
+    text = render("comment", comment=fields, earlier=earlier, path=path, hunk=hunk).text
     text = text.replace("\r\n", "\n").replace("\0", "").strip()
     return PostedComment(id=comment.id, thread=comment.thread, text=text)
 
@@ -150,11 +145,12 @@ async def post_replies(journal: Journal, forge: Forge) -> bool:
         text = reply_comment(reply.text) if reply.text else await _after_turn(journal, reply)
         write = partial(forge.comment_on_pull_request, number, thread=reply.thread)
         await comment_once(journal, forge, comments, key_of(run.id, *reply.comments), text, write)
-    left = tuple(one for one in run.proposal.replies if one not in due)
-    await journal.update(
-        f"replied in {run.delivery.pull_request}",
-        lambda run: run.with_proposal(lambda old: evolve(old, replies=left)),
-    )
+
+    def posted(old: Proposal) -> Proposal:
+        return evolve(old, replies=tuple(one for one in old.replies if one not in due))
+
+    event = f"replied in {run.delivery.pull_request}"
+    await journal.update(event, lambda run: run.with_proposal(posted))
     return any(reply.text is None for reply in due)
 
 

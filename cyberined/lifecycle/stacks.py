@@ -184,7 +184,7 @@ async def retarget(journal: Journal, forge: Forge, pull: PullRequest, base: Base
     former = RemoteBranch(journal.repo, run.proposal.remote, pull.target)
     was_restored = run.proposal.closed_with_base and pull.target == last_base(run).branch
     if was_restored or pull.target.startswith(f"{JOINING_BRANCHES}{run.id}/"):
-        await former.delete(last_base(run).commit)
+        await former.delete()
     return pull._replace(target=base.branch)
 
 

@@ -262,12 +262,13 @@ class World:
     def _deliver(self, run):
         if reason := gate.objection_to_result(run):
             return run.stop(reason)
+        if run.proposes:
+            return self._propose(run)
         # The gate must hold by itself, as a batch asks nothing else.
-        is_ready = not run.proposes
-        if not run.delivery.proposal and self.random.random() < 0.7:
-            waiting = self._ask(prerequisites.wait_for_prerequisites, run, is_ready=is_ready)
-            if waiting:
-                return run.stop(waiting)
+        if self.random.random() < 0.7 and (
+            waiting := self._ask(prerequisites.wait_for_prerequisites, run, is_ready=True)
+        ):
+            return run.stop(waiting)
         landed = self._ask(prerequisites.landed_prerequisites, run, [run])
         check = CheckResult(
             name="check", commit=runs.LANDING, tree=runs.TREE, command="true", status="passed"
@@ -278,14 +279,22 @@ class World:
         below = self.saw[run.decided.version] if run.item.needs else ()
         lacking = [one for one in below if not self.is_done(self.runs[one])]
         require(not lacking, "order", f"{run.id} is delivered without {lacking}")
-        if run.proposes:
-            proposal = Proposal(
-                remote="origin", number=1, head_remote="origin", accepted=run.doubts
-            )
-            return run.propose("url", run.delivery.proposal or proposal).stop(Proposed())
         if not self.is_gentle and self.random.random() < 0.12:
             return run.stop(Held(cause=self.random.choice(["conflict", "check", "checkout"])))
         return self.land(run)
+
+    def _propose(self, run):
+        """Open a pull request once all below have one, as `stacks.base_for` has it."""
+        if run.delivery.proposal:
+            return run.stop(Proposed())
+        below = [self.runs[one] for one in self._unlanded_below(run)]
+        if unproposed := tuple(one.id for one in below if not one.delivery.proposal):
+            return run.stop(Waiting(cause="proposal", on=unproposed))
+        proposal = Proposal(remote="origin", number=1, head_remote="origin", accepted=run.doubts)
+        return run.propose("url", proposal).stop(Proposed())
+
+    def _unlanded_below(self, run):
+        return [one for one in run.stacked_on if not self.is_done(self.runs[one])]
 
     def land(self, run):
         require(run.id not in self.turned_down, "turned down", f"{run.id} lands")
@@ -304,7 +313,8 @@ class World:
         verbs = {action.verb for action in actions(run)} - {"pick", "judge", "synthesize"}
         verbs -= {"tell"} if run.landed else set()  # that starts a run outside the backlog
         verbs -= {"land"} if run.active else set()
-        return sorted(verbs | ({"merge"} if isinstance(run.status, Proposed) else set()))
+        may_merge = isinstance(run.status, Proposed) and not self._unlanded_below(run)
+        return sorted(verbs | ({"merge"} if may_merge else set()))
 
     def command(self, verb, name):
         run = self.current(name)
