@@ -59,6 +59,7 @@ from cyberined.model.wording import describe_turn
 from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
+from cyberined.runs.lookup import target_has_changes
 from cyberined.runs.reports import report
 from cyberined.system.tasks import Backoff
 from cyberined.text import abbreviate_list
@@ -330,6 +331,7 @@ async def open_pull_or_stop(journal: Journal, forge: Forge) -> PullRequest | Sto
         return Cancelled(cause="closed" if own.state == "closed" else "merged-elsewhere", by=by)
     result = run.decided.commit
     is_whole = await tree_of(git, run.delivery.proposed or result) == await tree_of(git, result)
+    is_whole = is_whole or await target_has_changes(journal.repo, journal.run)  # but for an update
     return Landed(commit=landed, on_forge=True, by=by, lacks_last_turn=not is_whole)
 
 
