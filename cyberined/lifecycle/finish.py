@@ -13,7 +13,7 @@ from cyberined.git.branch_update import interrupted_moves
 from cyberined.git.commits import tree_of
 from cyberined.git.private_repository import snapshots_dir
 from cyberined.git.repository import Repository
-from cyberined.model.base import FORMAT, evolve
+from cyberined.model.base import FORMAT, evolve, now
 from cyberined.model.engine import Failure, Usage
 from cyberined.model.names import LANES, RESULTS, VERDICT_NOTES, Oid, lane_name
 from cyberined.model.parsing import to_toml
@@ -49,7 +49,7 @@ async def finish(journal: Journal, stop: Stop, task: tuple[Oid, int]) -> None:
         is_at_rest = stop.state not in ("completed", "cancelled", "failed")
         if run.cancel_requested and is_at_rest and (run.item or run.backlog):
             raise ResultChangedError
-        return run.stop(stop)
+        return evolve(run.stop(stop), stopped=now())
 
     if not is_open:
         await collect_kept_worktrees(journal.repo, run.id, journal.secrets, release=True)

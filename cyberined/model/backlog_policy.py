@@ -109,7 +109,7 @@ def facts_of(run: Run, *, is_on_target: bool) -> ItemFacts:
     if is_on_target or isinstance(run.status, NoChanges):
         if not run.landed:
             return ItemFacts("done")
-        return ItemFacts("done", run.decided.version, landed_at=run.updated)
+        return ItemFacts("done", run.decided.version, landed_at=run.stopped or run.updated)
     waits = run.status if isinstance(run.status, Waiting) else None
     item = run.item
     return ItemFacts(

@@ -85,6 +85,8 @@ class Run(FrozenModel):
     updated: datetime = Field(default_factory=now)
     started: datetime | None = None
     """When work on it first began."""
+    stopped: datetime | None = None
+    """When it last stopped. Posting that on a forge makes `updated` later."""
 
     admitted: RunConfig | None = None
     refusal: str | None = None
