@@ -205,6 +205,8 @@ class Proposal(FrozenModel):
     closed_with_base: datetime | None = None
     """When the forge last closed it only because its base branch was deleted."""
     has_ended: bool = False
+    requester_login: str | None = None
+    """The forge's login for `Run.requester`."""
 
 
 class PostedComment(FrozenModel):
