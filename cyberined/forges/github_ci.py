@@ -8,7 +8,8 @@ from functools import partial
 from urllib.parse import quote
 
 from pydantic import Field
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from cyberined.forges.base import RefusedError, suppress_refusal
 from cyberined.forges.jobs import Job, State, state_of_status

@@ -25,9 +25,9 @@ _ACTIONS = {
     "description": "Automate your workflow from idea to production",
     "owner": {f"{name}_url": f"https://api.github.com/users/github/{name}" for name in _ADDRESSES},
     "permissions": {f"permission_{number}": "write" for number in range(40)},
-    "events": [f"name_of_event_{number}" for number in range(60)],
+    "events": [f"name_of_event_{number}" for number in range(85)],
 }
-"""With the rest of a check run, this takes about 3.5 kB, as on github.com."""
+"""With the rest of a check run, this takes about 3.7 kB, so that 50 lists of 45 exceed 8 MB."""
 
 
 def _refusal(token):

@@ -166,7 +166,7 @@ def test_a_job_has_one_name_for_a_push_and_a_pull_request():
         assert outcome(summarise(Job(name, "failed") for name in names))[0] == [expected]
 
 
-@pytest.mark.parametrize("size", [7, 5000, 10**6])
+@pytest.mark.parametrize("size", [29, 5000, 10**6])
 def test_a_log_is_cut_around_its_first_and_last_failure_however_it_arrives(size):
     def excerpt(*parts):
         log, content = LogExcerpt(), "".join(parts).encode()

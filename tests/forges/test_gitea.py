@@ -97,12 +97,13 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     comments = run(forge.pull_request_comments(1))
     assert [(one.author, one.body, one.path, one.line) for one in comments] == [
         ("bot", "Ready", None, None),
+        ("owner", "Fine", None, None),  # each approval has dismissed the one before
         ("owner", "Not yet", None, None),
         ("owner", "Rename this", "a.txt", 2),
         ("bot", "Done", "a.txt", 2),
     ]
-    assert len({one.id for one in comments}) == 4
-    assert (comments[2].thread, "+two" in comments[2].hunk) == (comments[3].thread, True)
+    assert len({one.id for one in comments}) == 5
+    assert (comments[3].thread, "+two" in comments[3].hunk) == (comments[4].thread, True)
 
     # A fork's draft, which conflicts once the first is merged
     add_file(gitea, reader, fork, "a.txt", "other\n", new_branch="cyberine/a")
