@@ -172,12 +172,12 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     assert run(forge.can_write("bot"))
     assert not run(forge.can_write("reader"))
     assert "reader is ignored" in caplog.text
-    workflow = "on: pull_request\njobs: {tests: {runs-on: any, steps: [run: make]}}\n"
+    workflow = "name: ci\non: pull_request\njobs: {tests: {runs-on: any, steps: [run: make]}}\n"
     add_file(gitea, bot, "team/app", ".gitea/workflows/ci.yml", workflow, new_branch="ci")
     pull = run(forge.open_pull_request(Head("team/app", "ci"), "main", "CI", "", draft=False))
     eventually(lambda: run(forge.checks(pull, "main")).is_running, "the queued job")
     gitea.fail_actions_job("team/app", "2 failed")
     url = f"{gitea.url}/team/app/actions/runs/1/jobs/0"
     [job] = run(owners.checks(pull, "main")).failed
-    assert (job.name, job.url, run(owners.log_of(job))) == ("ci.yml / tests", url, "2 failed")
+    assert (job.name, job.url, run(owners.log_of(job))) == ("ci / tests", url, "2 failed")
     assert run(forge.checks(pull, "main")).failed[0].summary.startswith("Failing after")
