@@ -56,7 +56,7 @@ async def _runs_by_issue(repo: Repository, remote: str) -> dict[int, Run]:
         if (link := run.admitted and run.admitted.issue) and link.remote == remote
     ]
     made = {(run.item.backlog, link.number) for run, link in links if run.item}
-    found = {}
+    found: dict[int, Run] = {}
     for run, link in links:
         if run.state not in ("completed", "cancelled", "failed"):
             numbers = link.numbers if run.backlog else [link.number]

@@ -44,12 +44,12 @@ async def attach_files(
         blob = await store_blob(git, content)
         path = f"{DIRECTORY}/{len(added) + 1}/{plain_file_name(file.name)}"
         added[path] = Change(path, ABSENT, REGULAR, blob, blob)
-    attached = (*request.attached, *added)
+    paths = (*request.attached, *added)
     for path, content in request.fetched.items():
         blob = await store_blob(git, content)
         added[path] = Change(path, ABSENT, REGULAR, blob, blob)
     tree = await (with_changes(git, base, added.values()) if added else tree_of(git, base))
-    return tree, replace(request, attached=attached, files=(), fetched={})
+    return tree, replace(request, attached=paths, files=(), fetched={})
 
 
 async def start_of(git: Git, oid: Oid, commit: Commit, request: Request) -> Oid:
