@@ -149,6 +149,7 @@ def running_gitea(root):
     as_user = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
     command = [*as_user, os.path.realpath(need("gitea")), "--config", str(root / "app.ini")]
     env = {"HOME": str(root), "USER": "git", "PATH": os.environ["PATH"]}
+    env["GOGC"] = "400"  # each hook starts the program, which collects garbage as it starts
     admin = ["admin", "user", "create", "--admin", "--must-change-password=false"]
     admin += [f"--username={_ADMIN}", f"--password={_PASSWORD}", "--email=admin@example.com"]
     with (root / "output").open("w") as output:

@@ -39,6 +39,7 @@ def test_a_failure_is_seen_beside_what_waits_for_a_person_and_in_the_queue(serve
     assert outcome(checks())[::2] == (["tests"], True)
     server.set_job(item, "slow", "passed")
     server.set_job(item, "deploy", "manual")
+    assert outcome(checks())[::2] == (["tests"], False)
     server.set_job(item, "screenshots", "running", is_external=True)
     server.set_job(item, "scanner", "failed", "2 findings", is_external=True)
     found = checks()

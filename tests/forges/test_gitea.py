@@ -122,9 +122,10 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
         main["commit"]["id"],
         "owner",
     )
+    eventually(lambda: run(forge.pull_request(2)).target == "main", "Gitea's retargeting")
     gitea.api(owner, "PATCH", f"{repo}/pulls/2", state="closed")
     closed = run(forge.pull_request(2))
-    assert (closed.state, closed.ended_by, closed.target) == ("closed", "owner", "main")
+    assert (closed.state, closed.ended_by) == ("closed", "owner")
     assert merged.ended_at <= closed.ended_at
     run(forge.reopen_pull_request(2))
     assert run(forge.pull_request(2)).state == "open"
