@@ -155,8 +155,14 @@ def test_an_epic_becomes_a_backlog_whose_items_have_their_own_issues(project, ho
     for words in ("#4 is left out", "#99 is left out", "an image of #1 is left out"):
         assert words in " ".join(said_on(epic).split())
     assert f"sub-task in the backlog `{run_of(project, 7)}`" in said_on(store)
-    hosted.comment(store, "In a file")
+
+    # An item finds its blocker only once it has the one place in the queue, and gives that up.
+    group.blockers.append(outside := hosted.add_issue("Not a part"))
     hosted.close(unneeded)
+    eventually(lambda: state_of(project, inner)["waiting_for"] == "#8 to be closed")
+    hosted.comment(store, "In a file")
+    eventually(lambda: page.state == "closed")
+    hosted.close(outside)
 
     eventually(lambda: "4 of 5 items done" in said_on(epic), "the backlog's end")
     eventually(lambda: {one.state for one in (page, store, inner)} == {"closed"})
@@ -229,9 +235,15 @@ def test_an_epic_in_a_private_repository_on_a_real_gitea(project, gitea):
     for number, blocker in ((1, 2), (3, 1), (4, 3)):
         link = {"owner": "maintainer", "repo": "app", "index": blocker}
         team.api("POST", f"issues/{number}/dependencies", **link)
+    library = gitea.repository(team.maintainer, "lib")
+    gitea.api(team.maintainer, "POST", f"repos/{library}/issues", title="Release it")
+    team.api("POST", "issues/4/dependencies", owner="maintainer", repo="lib", index=1)
 
     project.daemon()
 
+    awaited = f"{gitea.url}/{library}/issues/1 to be closed"
+    eventually(lambda: (run := run_of(project, 4)) and project.state(run)["waiting_for"] == awaited)
+    gitea.api(team.maintainer, "PATCH", f"repos/{library}/issues/1", state="closed")
     eventually(lambda: not team.api("GET", "issues?state=open"), "the closing of all issues")
     team.mate.git("pull", "-q")
     assert team.mate.landings() == [run_of(project, number) for number in (2, 1, 4)]
