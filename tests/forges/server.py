@@ -153,7 +153,10 @@ class ForgeServer:
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
         for server in self._servers:
             server.forge = self
-            server.socket = context.wrap_socket(server.socket, server_side=True)
+            # Or a call that is cancelled before its handshake would keep all others from an answer.
+            server.socket = context.wrap_socket(
+                server.socket, server_side=True, do_handshake_on_connect=False
+            )
             threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         self.host, self.other_host = (f"127.0.0.1:{one.server_port}" for one in self._servers)
         self.url = f"https://{self.host}"
