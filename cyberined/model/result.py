@@ -165,6 +165,8 @@ class Proposal(FrozenModel):
     accepted: tuple[Doubt, ...] = ()
     """The doubts that it was opened with, or that the user has accepted since."""
     has_ended: bool = False
+    requester_login: str | None = None
+    """The forge's login for `Run.requester`."""
 
 
 class Feedback(FrozenModel):
