@@ -25,7 +25,8 @@ from cyberined.runs.backlog_reports import ItemSummary
 from cyberined.runs.journal import Event, Journal
 from cyberined.runs.lessons import Lesson
 from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, find_run, run_for
-from cyberined.runs.reports import EngineStats, RunReport, RunSummary
+from cyberined.runs.reports import RunReport, RunSummary
+from cyberined.runs.stats import EngineStats, Outcomes, Stats, read_stats
 from cyberined.system.locks import Holder
 from cyberined.text import one_line
 
@@ -66,9 +67,11 @@ __all__ = [
     "ItemSummary",
     "Lesson",
     "OnStart",
+    "Outcomes",
     "Request",
     "RunReport",
     "RunSummary",
+    "Stats",
 ]
 
 OnStart = Callable[[str], None]
@@ -95,7 +98,7 @@ class Client:
         path = Path(directory).absolute()
         return cls(await Repository.discover(path), path)
 
-    # Reading. None of these changes the repository.
+    # Reading. None of these changes a run or a branch.
 
     async def run_ids(self) -> list[str]:
         return await lookup.run_ids(self.repo)
@@ -213,8 +216,16 @@ class Client:
     def paused_engines(self) -> list[Pause]:
         return pauses.paused_engines()
 
-    async def stats(self) -> list[EngineStats]:
-        return await reports.engine_stats(self.repo)
+    async def stats(self, *, since: datetime | None = None) -> list[EngineStats]:
+        """Say how each engine has done."""
+        return (await self.full_stats(since=since)).engines
+
+    async def full_stats(self, *, since: datetime | None = None) -> Stats:
+        """Say what came of the runs: in total, by requester and by engine.
+
+        A remote target is fetched first, so that its latest reverts count.
+        """
+        return await read_stats(self.repo, since)
 
     async def lessons(self) -> list[Lesson]:
         """List what reviewers have told the authors of later tasks, the latest last."""

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import datetime, time, timedelta
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,13 +11,14 @@ from typer import Argument, Option
 
 import cyberined
 from cyberined.cli.arguments import AsJson, OptionalId, Text, open_client
-from cyberined.cli.output import print_err, print_json, print_out, print_result
+from cyberined.cli.output import print_err, print_json, print_notices, print_out, print_result
 from cyberined.errors import UsageError
 from cyberined.lazy import lazy_imports
 
 with lazy_imports():  # `--help` needs none of these
     from cyberined.cli.views import inbox as inbox_view
     from cyberined.cli.views import run_detail, run_list
+    from cyberined.cli.views import stats as stats_view
     from cyberined.model import settings
 
 
@@ -38,12 +40,14 @@ def _moment(text: str | None) -> datetime | None:
         if re.fullmatch(r"\d\d?:\d\d", words):
             at = datetime.combine(now, time.fromisoformat(words.zfill(5))).astimezone()
             return at - timedelta(days=at > now)
+        if weeks := re.fullmatch(r"(\d+) ?w(?:eeks?)?", words):
+            return now - timedelta(weeks=int(weeks[1]))
         if "-" in words:
             return datetime.fromisoformat(words.upper()).astimezone()
         if not words.replace(".", "").isdigit():  # a bare number could be hours or days
             return now - timedelta(seconds=float(str(settings.seconds_in(words))))
     raise UsageError(
-        f"--since is {text!r}", hint="Give it as in 12h, 3d, 18:00, 2030-01-31 or yesterday."
+        f"--since is {text!r}", hint="Give it as in 12h, 3d, 2w, 18:00, 2030-01-31 or yesterday."
     )
 
 
@@ -146,13 +150,31 @@ async def agents(
     await run_list.print_agents(client, as_json=as_json)
 
 
-async def stats(as_json: AsJson = False) -> None:
-    """Show how each engine has done in this repository's contests."""
-    found = await (await open_client()).stats()
-    if as_json:
-        print_json([one._asdict() for one in found])
+class _Grouping(StrEnum):
+    ENGINE = "engine"
+    REQUESTER = "requester"
+
+
+async def stats(
+    since: Since = None,
+    by: Annotated[
+        _Grouping,
+        Option(metavar="engine|requester", case_sensitive=False, help="What a row is for."),
+    ] = _Grouping.ENGINE,
+    as_json: AsJson = False,
+) -> None:
+    """Show how each engine has done, or what each person's runs landed and cost."""
+    start = _moment(since)
+    found = await (await open_client()).full_stats(since=start)
+    if by is _Grouping.REQUESTER and as_json:
+        print_json(found.to_json())
+    elif by is _Grouping.REQUESTER:
+        stats_view.print_by_requester(found)
+    elif as_json:
+        print_json([one._asdict() for one in found.engines])
     else:
-        run_list.print_stats(found)
+        stats_view.print_by_engine(found)
+    print_notices(found.problems)
 
 
 async def lessons(

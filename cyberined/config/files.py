@@ -1,11 +1,13 @@
 """Reading the files that users write: settings, plans, and the list of served repositories."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from cyberined.errors import UsageError, suggest
+from cyberined.git.checkout import current_branch
 from cyberined.git.diff import read_file
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import known_tip
@@ -13,6 +15,7 @@ from cyberined.model.engine import CLIS
 from cyberined.model.names import SETTINGS_FILE
 from cyberined.model.parsing import decode, parse_toml, place_of, validate
 from cyberined.model.plan import MAX_PLAN_BYTES, Plan, parse_plan
+from cyberined.model.protection import is_exemption
 from cyberined.model.settings import (
     BuiltInEngines,
     Layer,
@@ -92,7 +95,35 @@ async def read_repository_settings(repo: Repository, target: str | None) -> Laye
             "as it decides what is trusted",
             hint=f"Move it to {user_file()}.",
         )
-    return validate(Settings, table, source, toml=text).model_dump(exclude_unset=True)
+    layer = validate(Settings, table, source, toml=text).model_dump(exclude_unset=True)
+    return layer | {"protect": await _protect_with(repo, layer, target)}
+
+
+async def _protect_with(repo: Repository, layer: Layer, target: str | None) -> tuple[str, ...]:
+    """Join the target's list to that of the checkout, or of a bare repository's default branch.
+
+    A request chooses its target, so that can only add paths.
+    """
+    own: tuple[str, ...] = layer.get("protect", ())
+    if repo.checkout:
+        branches = dict.fromkeys(filter(None, (target, layer.get("target"))))
+        of_target = [one for branch in branches for one in await _protect_on(repo, branch) or ()]
+    else:
+        default, of_target = await current_branch(repo.git), list(own)
+        usual = await _protect_on(repo, default) if default and default != target else None
+        own = own if usual is None else usual
+    return (*own, *(one for one in of_target if not (is_exemption(one) or one in own)))
+
+
+async def _protect_on(repo: Repository, branch: str) -> tuple[str, ...] | None:
+    """Read a branch's `protect`, or None if there is no such branch. An invalid list is empty."""
+    if not (tip := await known_tip(repo, branch)):
+        return None
+    data = await read_file(repo.git, tip, SETTINGS_FILE) or b""
+    with suppress(UsageError):
+        entries = parse_toml(decode(data, branch), branch).get("protect", ())
+        return validate(Settings, {"protect": entries}, branch).protect
+    return ()
 
 
 def read_plan(path: Path) -> Plan:

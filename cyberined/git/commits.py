@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence, Set
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -131,6 +132,23 @@ async def commit_matching(git: Git, pattern: str, tip: Oid, *, since: Oid) -> Oi
     """Find the latest commit of a branch's own history with a line that the pattern matches."""
     options = ("-1", "--first-parent", "--extended-regexp", f"--grep={pattern}")
     return Oid(await git.text("rev-list", *options, tip, f"^{since}", "--")) or None
+
+
+async def history(git: Git, tip: Oid, since: datetime | None = None) -> dict[Oid, str]:
+    """Read each commit's message, parents first. The walk ends at commits older than `since`."""
+    limit = [f"--max-age={int(since.timestamp())}"] if since else []
+    form = ("--no-commit-header", "--encoding=UTF-8", "--format=%x00%H %B")
+    output = await git.text("rev-list", "--date-order", "--reverse", *form, *limit, tip, "--")
+    entries = (entry.partition(" ") for entry in output.split("\0")[1:])
+    return {Oid(commit): message for commit, _, message in entries}
+
+
+async def commit_times(git: Git, commits: Set[Oid]) -> dict[str, datetime]:
+    """Read when the commits were made, but for those that are missing."""
+    options = ("--no-walk", "--timestamp", "--ignore-missing", "--stdin")
+    output = await git.text("rev-list", *options, stdin=newline_terminated(commits))
+    lines = map(str.split, output.splitlines())
+    return {commit: datetime.fromtimestamp(int(seconds), UTC) for seconds, commit in lines}
 
 
 async def is_linear(git: Git, commit: Oid) -> bool:

@@ -2,8 +2,10 @@
 
 import hashlib
 import io
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from cyberined.git.command import ANY_EXIT, Git, newline_terminated, nul_terminated, temporary_index
@@ -66,6 +68,28 @@ async def paths_changed_by(git: Git, commits: Sequence[Oid]) -> set[str]:
     options = ("--no-walk", "--stdin", "--first-parent", "-m", "--no-renames", "--name-only", "-z")
     quiet = ("--format=", "--no-notes", "--no-show-signature", "--no-relative")
     return set(await git.fields("log", *options, *quiet, stdin=newline_terminated(commits)))
+
+
+async def net_edits(git: Git, commits: Collection[Oid]) -> dict[Oid, Counter[bytes]]:
+    """Count for each commit the lines that it adds to its first parent, less those it removes.
+
+    If that leaves nothing, as with a rename or a binary file, the files' entries stand for lines.
+    """
+    if not commits:
+        return {}
+    options = ("--stdin", "--always", "-r", "--raw", "-U0", "--no-renames", "--no-abbrev")
+    marks = ("--diff-merges=first-parent", "--output-indicator-new=>", "--output-indicator-old=<")
+    done = await git.run("diff-tree", *options, *marks, stdin=newline_terminated(commits))
+    found = {commit: Counter[bytes]() for commit in commits}
+    _, *parts = re.split(rb"(?m)^([0-9a-f]{40,64})$", done.stdout)
+    for commit, diff in zip(parts[::2], parts[1::2], strict=True):
+        edits = found[Oid(commit.decode())]
+        for mark, line in re.findall(rb"(?m)^([<>])(.*\S)", diff):
+            edits[line] += 1 if mark == b">" else -1
+        entries = re.findall(rb"(?m)^:(\d+) (\d+) (\w+) (\w+) \w+(\t.*)", diff)
+        for old_mode, new_mode, old, new, path in () if any(edits.values()) else entries:
+            edits.update({new_mode + new + path: 1, old_mode + old + path: -1})
+    return found
 
 
 async def staged_changes(git: Git, commit: Oid, *, submodules: bool = False) -> list[Change]:
@@ -150,6 +174,14 @@ async def blob_sizes(git: Git, blobs: Iterable[Oid]) -> list[int]:
 
 async def list_files(git: Git, commit: Oid) -> list[str]:
     return await git.fields("ls-tree", "-r", "-z", "--full-tree", "--name-only", commit)
+
+
+async def symbolic_links(git: Git, commit: Oid) -> dict[str, str]:
+    """Map the path of each link to what it holds."""
+    listing = (await git.run("ls-tree", "-r", "-z", "--full-tree", commit)).stdout
+    paths = list(map(os.fsdecode, re.findall(rb"\x00120000 blob \w+\t([^\0]*)", b"\0" + listing)))
+    contents = await read_files(git, [(commit, path) for path in paths]) if paths else []
+    return {path: os.fsdecode(text or b"") for path, text in zip(paths, contents, strict=True)}
 
 
 async def store_blob(git: Git, data: bytes) -> Oid:

@@ -24,11 +24,12 @@ from cyberined.judging.guarded_edits import (
     without_edits_to_hooks,
     without_guarded_edits,
 )
+from cyberined.judging.protected import protected_in_work
 from cyberined.model.base import evolve
 from cyberined.model.check_reply import check_name
 from cyberined.model.doubts import TAKES, Doubt
 from cyberined.model.evidence import SuiteSummary
-from cyberined.model.names import SETTINGS_FILE, Oid
+from cyberined.model.names import Oid
 from cyberined.model.run import Run
 from cyberined.model.states import Failed
 from cyberined.model.steps import CheckResult, JobResult
@@ -148,8 +149,8 @@ async def verify(
         )
     found = await _checked(ctx, name, commit, start, doubts)
     commit, check, all_doubts = found.commit, found.check, list(found.doubts)
-    if await changes(ctx.git, base, commit, [SETTINGS_FILE]):
-        all_doubts.append(Doubt(kind="settings", detail=f"it changes {SETTINGS_FILE}"))
+    if doubt := await protected_in_work(ctx, base, start, commit):
+        all_doubts.append(doubt)
     if check and check.status == "known-failures" and ctx.settings.known_failures == "hold":
         await require_runnable_check(ctx, check)
     if not found.failure:

@@ -14,6 +14,7 @@ from cyberined.git.checkout import BusyError
 from cyberined.git.commits import tree_of
 from cyberined.judging.baseline import doubts_about_tests, run_check, summary_of
 from cyberined.judging.check import CheckVerdict, Remake, checked_until_unchanged
+from cyberined.judging.protected import protected_in_merge
 from cyberined.landing.commits import HeldError
 from cyberined.landing.conflicts import conflict_in
 from cyberined.landing.prerequisites import landed_prerequisites
@@ -108,17 +109,21 @@ async def evidence_on(
     """
     result, landed = ctx.result, await landed_prerequisites(ctx, batch or [ctx.run])
     if result.is_forced:
-        tree = await tree_of(ctx.git, commit)
-        return commit, Evidence(tree, result.version, is_forced=True, landed=landed)
-    if remake:
+        found = CheckVerdict(commit, None)
+    elif remake:
         found = await checked_until_unchanged(ctx, name, commit, start, remake)
     else:
         found = CheckVerdict(commit, await run_check(ctx, name, commit, start))
     check, doubts = found.check, found.doubts
     if check and check.ok and (tests := await summary_of(ctx, check, start)):
         doubts += tuple(await doubts_about_tests(ctx, check, start, tests))
+    # A pull request's branch also has what others have pushed to it.
+    if not ctx.run.proposes and (
+        doubt := await protected_in_merge(ctx, batch or [ctx.run], start, found.commit)
+    ):
+        doubts += (doubt,)
     tree = await tree_of(ctx.git, found.commit)
-    return found.commit, Evidence(tree, result.version, check, doubts, landed=landed)
+    return found.commit, Evidence(tree, result.version, check, doubts, result.is_forced, landed)
 
 
 async def merge_with_result(

@@ -11,7 +11,7 @@ from cyberined.errors import UsageError
 from cyberined.git.repository import Repository
 from cyberined.model.engine import EngineSpec
 from cyberined.model.settings import Settings, Temporal, UserOnlySettings
-from cyberined.runs.reports import EngineStats, engine_stats
+from cyberined.runs.stats import EngineStats, engine_stats
 from cyberined.system.tasks import all_of
 from cyberined.workers.engine_health import models_of, probe_installed, why_unpriced
 from cyberined.workers.temporal import available_capabilities

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from cyberined.model.agent_answers import Verdict
 from cyberined.model.base import FrozenModel, evolve
@@ -25,7 +25,7 @@ DoubtKind = Literal[
     "edited",
     "unsettled",
     "guarded",
-    "settings",
+    "protected",
     "flaky",
     "failing-tests",
     "disputed",
@@ -57,7 +57,7 @@ RULES: dict[DoubtKind, DoubtRule] = {
     "edited": DoubtRule("job", holds_always=True),
     "unsettled": DoubtRule("check", holds_always=True, mark="changes with each check"),
     "guarded": DoubtRule("check", holds_always=True, mark="edits guarded files"),
-    "settings": DoubtRule("check", holds_always=True, mark="edits settings files"),
+    "protected": DoubtRule("check", holds_always=True, mark="edits protected files"),
     "flaky": DoubtRule("check", holds_always=True, mark="has flaky tests"),
     "failing-tests": DoubtRule("check", holds_always=True),
     "disputed": DoubtRule("check"),
@@ -68,16 +68,22 @@ TAKES = {"none": (), "ignored": ("ignored",), "all": ("ignored", "large")}
 """For each value of `land --take`, the kinds of doubt whose files it adds to the result."""
 
 
+def _present_kind(stored: object) -> object:
+    return "protected" if stored == "settings" else stored  # its name in earlier releases
+
+
 class Doubt(FrozenModel):
     """A cause for the user to look before a result lands."""
 
-    kind: DoubtKind
+    kind: Annotated[DoubtKind, BeforeValidator(_present_kind)]
     detail: str
     files: Oid | None = None
     """A commit that adds the ignored or large files, which `land` can take."""
     fact: str | None = Field(default=None, exclude_if=lambda fact: fact is None)
     """With `files`: the detail, without its advice on how to take them."""
     paths: tuple[str, ...] = ()
+    contents: tuple[str, ...] = Field(default=(), exclude_if=lambda keys: not keys)
+    """A key for what each protected path now holds, so that a further edit is a new doubt."""
     reproduced: tuple[str, ...] = Field(default=(), exclude_if=lambda paths: not paths)
     """Those of `files` that the check makes too. They are build output, and are never taken."""
     tests: tuple[str, ...] = ()
@@ -148,7 +154,7 @@ class Doubt(FrozenModel):
         if self.is_about_the_job:  # it is carried over unchanged, so any other is of another job
             return self == other
         same_places = set(other.paths) <= set(self.paths) and set(other.tests) <= set(self.tests)
-        return self.kind == other.kind and same_places
+        return self.kind == other.kind and same_places and set(other.contents) <= set(self.contents)
 
 
 def is_among(path: str, names: Sequence[str]) -> bool:

@@ -23,7 +23,7 @@ class Evidence:
     """The result's version, of which git made the tree with no agent. None for a revert."""
     check: CheckResult | None = None
     doubts: tuple[Doubt, ...] = ()
-    """What the rules for tests have found in this very tree."""
+    """What the rules for tests and `protect` have found in this very tree."""
     is_forced: bool = False
     """Whether the user has had the check skipped."""
     landed: frozenset[RunId] = frozenset()
@@ -47,7 +47,8 @@ def objection(run: Run, evidence: Evidence, batch: Sequence[Run] = ()) -> Object
         if waiting := objection_to_order(run, evidence.landed):
             return waiting
     if evidence.is_forced or run.config.settings.check is None:
-        return None
+        doubts = tuple(one for one in _new_doubts(run, evidence, batch) if one.kind == "protected")
+        return Held(cause="doubts-on-merge", doubts=doubts) if doubts else None
     check = evidence.check
     if check is None or check.tree != evidence.tree or check.files:
         return Held(cause="unchecked")

@@ -788,6 +788,19 @@ class Run(FrozenModel):
             return evolve(self, status=landed, delivery=evolve(self.delivery, reverting=None))
         return self
 
+    def reverted(self, revert: Oid) -> Self:
+        """Account for a commit that has reverted the landing. An `undo` records its own."""
+        if not self.landed or revert == (self.undone or self.delivery.reverting):
+            return self
+        return evolve(self, status=Undone(commit=self.landed, revert=revert))
+
+    def restored(self, by: Oid | None) -> Self:
+        """Account for a commit, if there is one, that has brought back what `undo` took away."""
+        if not (by and self.landed and (self.undone or self.delivery.reverting)):
+            return self
+        landed = Landed(commit=self.landed, restored_by=by)
+        return evolve(self, status=landed, delivery=evolve(self.delivery, reverting=None))
+
     # Pull requests
 
     def request_proposal(self, remote: str) -> Self:

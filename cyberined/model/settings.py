@@ -20,6 +20,7 @@ from cyberined.errors import suggest
 from cyberined.model.base import FrozenModel
 from cyberined.model.engine import EngineSpec
 from cyberined.model.globs import Glob, tidy_glob
+from cyberined.model.protection import ProtectEntry
 
 MIN_SWARM_WORKERS = 4
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -256,6 +257,7 @@ class Settings(FrozenModel):
     priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
     target: Annotated[str, AfterValidator(_branch)] | None = None
     guard: tuple[Glob, ...] | None = None
+    protect: tuple[ProtectEntry, ...] = Field(default=(), exclude_if=_is_empty)
     swarm: SwarmSettings = SwarmSettings()
     roles: Roles = Roles()
     limits: Limits = Limits()
@@ -340,7 +342,8 @@ def stack(*layers: Layer) -> Layer:
     """Lay each layer over those before it, table by table.
 
     `check_files` stands for a part of the check, so a layer with another check drops it. Likewise,
-    a service's keys fit only its own command, so a service is replaced as a whole.
+    a service's keys fit only its own command, so a service is replaced as a whole. The lists of
+    `protect` add up.
     """
     stacked: Layer = {}
     for layer in layers:
@@ -349,7 +352,10 @@ def stack(*layers: Layer) -> Layer:
         for key, value in layer.items():
             both_tables = isinstance(value, dict) and isinstance(stacked.get(key), dict)
             lay = or_ if key == "services" else stack
-            stacked[key] = lay(stacked[key], value) if both_tables else value
+            if key == "protect" and isinstance(value, tuple):
+                stacked[key] = tuple(dict.fromkeys((*stacked.get(key, ()), *value)))
+            else:
+                stacked[key] = lay(stacked[key], value) if both_tables else value
     return stacked
 
 

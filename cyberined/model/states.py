@@ -300,6 +300,8 @@ class Landed(_Stop):
     """Whether the pull request was merged before the latest turn's work was pushed."""
     dropped_revert: Oid | None = None
     """The commit of an `undo` that is no longer on the target."""
+    restored_by: Oid | None = Field(default=None, exclude_if=lambda commit: commit is None)
+    """The commit that has reverted its `undo`."""
 
 
 class Undone(_Stop):

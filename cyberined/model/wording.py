@@ -428,6 +428,8 @@ def _landed(run: Run, stop: Landed) -> str:
     commit, result = stop.commit[:12], run.decided
     if revert := stop.dropped_revert:
         return f"landed as {commit}; its revert {revert[:12]} is no longer part of {_target(run)}"
+    if stop.restored_by:
+        return f"landed as {commit}, was undone, and was brought back by {stop.restored_by[:12]}"
     text = f"landed on {_target(run)} as {commit}: "
     if stop.on_forge:
         text += f"{run.delivery.pull_request} was merged" + (f" by {stop.by}" if stop.by else "")

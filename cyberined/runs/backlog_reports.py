@@ -75,14 +75,19 @@ async def view_of(backlog: Journal, known: Mapping[RunId, Run]) -> BacklogView |
     runs = {one: known[one] for one in ids if one in known}
     runs |= await runs_named(repo, ids.keys() - runs.keys())
     facts = await facts_about(backlog, ids, runs)
-    dropped = [one for one in runs.values() if one.landed and facts[one.id].position != "done"]
-    runs |= {one.id: one for one in await all_current(repo, dropped)}
+    changed = [
+        one for one in runs.values() if one.undone or (one.landed and not facts[one.id].landed_at)
+    ]
+    runs |= {one.id: one for one in await all_current(repo, changed)}
     for one in runs.values():
         if may_start_again(one, run):  # so it needs no decision yet
             facts[one.id] = facts[one.id]._replace(position="moving")
     counts = tally(plan.items, facts)
     if isinstance(run.status, Finished):  # `gc` may have removed its items since
-        counts = evolve(counts, done=run.status.done)
+        done = counts.items - sum(facts[one].is_dismissed for one in runs)
+        done = done if len(runs) == len(ids) else min(done, run.status.done)
+        counts = evolve(counts, done=done)
+        run = evolve(run, status=evolve(run.status, done=done))
     elif isinstance(run.status, Unfinished) and (backlog.is_local or len(runs) == len(ids)):
         run = evolve(run, status=counts)
     items = [_summary(one, runs.get(one.id), run, facts) for one in plan.items]

@@ -1,6 +1,6 @@
 """Reading a backlog: its plan, its items' runs, and which of those are on the target."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from cyberined.git.commits import missing_from
@@ -13,6 +13,7 @@ from cyberined.model.run_json import UnreadableRunError
 from cyberined.model.states import NoChanges, Waiting
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import read_runs, target_has_changes
+from cyberined.runs.reverts import with_reverts
 
 _READ_ONE_BY_ONE = 50
 _MAX_CACHED_PLANS = 8
@@ -55,7 +56,10 @@ async def runs_named(repo: Repository, ids: Collection[RunId]) -> dict[RunId, Ru
 
 async def on_target(repo: Repository, runs: Iterable[Run], tip: Oid | None) -> set[RunId]:
     """Find the runs whose work the target has at this tip, or that had nothing to change."""
-    runs = list(runs)
+    return await _on_target(repo, await with_reverts(repo, list(runs), tip), tip)
+
+
+async def _on_target(repo: Repository, runs: Sequence[Run], tip: Oid | None) -> set[RunId]:
     found = {run.id for run in runs if isinstance(run.status, NoChanges)}
     # A run that has landed in another's batch learns of that only later, and so does an `undo`.
     commits = {run.id: [run.landed] if run.landed else run.delivery.landings for run in runs}
@@ -92,9 +96,12 @@ async def facts_about(
 ) -> dict[RunId, ItemFacts]:
     repo = backlog.repo
     tip = await repo.store.resolve(backlog.run.config.target_ref)
-    ended = (run for run in runs.values() if run.state == "completed")
+    ended = await with_reverts(
+        repo, [one for one in runs.values() if one.state == "completed"], tip
+    )
+    runs = {**runs, **{run.id: run for run in ended}}
     # In a clone, the branch may only be behind.
-    done = await on_target(repo, ended, tip) if backlog.is_local else None
+    done = await _on_target(repo, ended, tip) if backlog.is_local else None
     return {
         one: facts_of(run, is_on_target=one in done if done is not None else run.is_completed)
         if (run := runs.get(one))

@@ -1,4 +1,4 @@
-"""Listing runs and requests, finding one by its id, and noticing a landing that was dropped."""
+"""Listing runs and requests, finding one by its id, and noticing what became of a landing."""
 
 import heapq
 import itertools
@@ -25,6 +25,7 @@ from cyberined.model.run_json import NewerFormatError, UnreadableRunError, damag
 from cyberined.model.states import State
 from cyberined.runs import archive
 from cyberined.runs.journal import Journal, read_run
+from cyberined.runs.reverts import with_reverts
 from cyberined.text import abbreviate_list, one_line, utf8_safe
 
 _DOCUMENTS_AT_ONCE = 500
@@ -282,14 +283,33 @@ async def current(repo: Repository, run: Run) -> Run:
 
 
 async def record_if_dropped(journal: Journal, run: Run) -> None:
-    """Store that `current` has found the landing gone, for a command that goes on from there."""
+    """Store that `current` has found a landing or its `undo` gone, for a command to go on from."""
+    if (revert := journal.run.delivery.reverting) and run.landed and not run.delivery.reverting:
+        event = f"its revert {revert[:12]} no longer holds"
+        await journal.update(event, lambda stored: run if stored.updated == run.updated else stored)
     if dropped := run.dropped:
         event = f"its landing {dropped[:12]} was dropped from the target"
         await journal.update(event, lambda stored: run if stored.landed == dropped else stored)
 
 
 async def all_current(repo: Repository, runs: Sequence[Run]) -> list[Run]:
-    """Compare the runs with their targets. One whose landing is gone is `ready` again."""
+    """Compare the runs with their targets.
+
+    One whose landing is gone is `ready` again, and one whose landing is reverted is `undone`.
+    """
+    runs = await _with_drops(repo, runs)
+    by_target = defaultdict[tuple[str, str], list[Run]](list)
+    for run in (run for run in runs if run.landed):
+        by_target[run.config.target_ref, run.config.target].append(run)
+    updated: dict[RunId, Run] = {}
+    for (ref, branch), landed in by_target.items():
+        # A clone has no ref for the remote that the runs' owner follows.
+        tip = await repo.store.resolve(ref) or await repo.branch_tip(branch)
+        updated |= {run.id: run for run in await with_reverts(repo, landed, tip)}
+    return [updated.get(run.id, run) for run in runs]
+
+
+async def _with_drops(repo: Repository, runs: Sequence[Run]) -> list[Run]:
     # In a clone, the branch may only be behind.
     landed = [run for run in runs if run.landed and run.owner == repo.identity]
     commits: dict[str, set[Oid]] = defaultdict(set)

@@ -1,14 +1,12 @@
-"""What readers are told: a run in summary and in full, and each engine's statistics."""
+"""What readers are told: a run in summary and in full."""
 
 import asyncio
 import heapq
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
-from statistics import median
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_serializer
 
@@ -32,7 +30,6 @@ from cyberined.model.queue import in_order, latest_starts
 from cyberined.model.run import Run
 from cyberined.model.run_json import public_fields
 from cyberined.model.selection import (
-    SYNTHESIS,
     Analysis,
     Candidate,
     Cell,
@@ -73,6 +70,7 @@ from cyberined.runs.lookup import (
     unarchived_runs,
     unclaimed,
 )
+from cyberined.runs.people import names_of
 from cyberined.system.locks import Holder
 from cyberined.text import one_line
 from cyberined.workers.pauses import machine_pause, pause_before_start
@@ -291,7 +289,7 @@ async def summaries(
         others = await unarchived_runs(repo)
         readable = list({run.id: run for run in (*readable, *others)}.values())
     if mine:
-        readable = await _own(repo, readable)
+        readable = await _own(repo, readable, is_part=bool(since or states))
     if brief:
         readable = await _with_backlogs_for_items(repo, readable, limit)
     elif mine:
@@ -319,16 +317,17 @@ async def _with_backlogs_for_items(
     return sorted(kept, key=lambda run: places[run.id])
 
 
-async def _own(repo: Repository, runs: Sequence[Run]) -> list[Run]:
+async def _own(repo: Repository, runs: Sequence[Run], *, is_part: bool) -> list[Run]:
     """Keep those that git's user has asked for, whether as an author, a signer or on a forge."""
     user = await user_of(repo.git)
-    names = {name.lower() for name in user or () if name}
+    own = [str(user), user.name] if user else []  # many people's name is their login
+    # Another run may be the one that knows the user's login.
+    names = await names_of(repo, [*runs, *(await unarchived_runs(repo) if is_part else ())], *own)
 
     def is_own(run: Run) -> bool:
         if run.requester is None:  # its request could not be read, or it was not recorded
             return run.owner == repo.identity
-        name, _, email = run.requester.lower().partition(" <")
-        return (email.removesuffix(">") or name) in names
+        return any(names[run.requester] == names[one] for one in own)
 
     return list(filter(is_own, runs))
 
@@ -493,49 +492,3 @@ def _about_the_result(run: Run) -> dict[str, object]:
         "not_reviewed": run.why_not_reviewed,
         "finding": one_line(" ".join(answer.serious) or answer.findings) if answer else None,
     }
-
-
-class EngineStats(NamedTuple):
-    engine: str
-    attempts: int
-    pass_rate: float | None
-    """Of the attempts in runs with a check."""
-    win_rate: float | None
-    """Of the attempts in contests that one of several competitors won."""
-    undone: int
-    median_seconds: float
-    median_cost_usd: float | None
-
-
-async def engine_stats(repo: Repository, limit: int | None = None) -> list[EngineStats]:
-    attempts: defaultdict[str, list[tuple[Run, Candidate]]] = defaultdict(list)
-    for run in await list_runs(repo, limit):
-        if isinstance(run, Run) and not run.active:
-            for candidate in run.work.candidates:
-                if candidate.name != SYNTHESIS and not candidate.degraded:
-                    attempts[candidate.engine].append((run, candidate))
-    return [_stats_of(engine, attempts[engine]) for engine in sorted(attempts)]
-
-
-def _stats_of(engine: str, attempts: Sequence[tuple[Run, Candidate]]) -> EngineStats:
-    winners = [(run, one, run.result.choice.winner) for run, one in attempts if run.result]
-    won = [run for run, one, winner in winners if winner == one.name]
-    costs = [one.cost_usd for _, one in attempts if one.cost_usd is not None]
-    return EngineStats(
-        engine,
-        len(attempts),
-        _share(one.eligible for run, one in attempts if run.config.settings.check),
-        _share(
-            winner == one.name
-            for run, one, winner in winners
-            if winner not in (None, SYNTHESIS) and len(run.work.candidates) > 1
-        ),
-        sum(run.undone is not None for run in won),
-        median(one.seconds for _, one in attempts),
-        median(costs) if costs else None,
-    )
-
-
-def _share(outcomes: Iterable[bool]) -> float | None:
-    listed = list(outcomes)
-    return sum(listed) / len(listed) if listed else None

@@ -82,7 +82,7 @@ class TestDoubts:
         ("edited", "doubts doubts ready"),
         ("unsettled", "doubts doubts ready"),
         ("guarded", "doubts doubts ready"),
-        ("settings", "doubts doubts ready"),
+        ("protected", "doubts doubts ready"),
         ("flaky", "doubts doubts ready"),
         ("failing-tests", "doubts doubts ready"),
         ("reject", "doubts doubts doubts"),
@@ -111,10 +111,10 @@ class TestDoubts:
 
     def test_a_review_that_finds_edits_to_tests_justified_lifts_that_doubt_alone(self):
         review = evolve(REVIEWS["approve"], tests_justified=True)
-        guarded, settings = doubt("guarded"), doubt("settings")
+        guarded, protected = doubt("guarded"), doubt("protected")
 
         assert answers(result(doubts=(guarded,)).with_review(review)) == "goes goes ready"
-        assert answer(run(result(doubts=(guarded, settings)).with_review(review))) == "doubts"
+        assert answer(run(result(doubts=(guarded, protected)).with_review(review))) == "doubts"
 
     def test_an_author_that_gave_up_is_held_without_a_review(self):
         blocked = (candidate(stopped="blocked", unfinished="no database"),)

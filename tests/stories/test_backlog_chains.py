@@ -124,13 +124,16 @@ class TestLanding:
 
 
 class TestTheWorkBelow:
-    @pytest.mark.parametrize("how", ["undo", "reset", "undo, killed before its record"])
+    @pytest.mark.parametrize("how", ["undo", "reset", "revert", "undo, killed before its record"])
     def test_an_item_does_not_land_once_what_it_needs_is_taken_back(self, night, project, how):
         night.put(verdict_b=RISK)
         night.give("- a\n- b (after 1)\n", "--order=any")
         night.wait(code=3)
         if how == "reset":
             project.git("reset", "-q", "--hard", "main^")
+        elif how == "revert":
+            project.git("revert", "--no-edit", "-m1", "main")
+            assert night.show("a")["standing"] == "undone"
         else:
             project.cli("undo", night.ids["a"])
         if "killed" in how:

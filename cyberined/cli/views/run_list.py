@@ -1,4 +1,4 @@
-"""The tables over many runs: `status`, `agents` and `stats`."""
+"""The tables over many runs: `status` and `agents`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,15 +9,15 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from cyberined.api import phrases
-from cyberined.api.client import Client, EngineStats, RunSummary
+from cyberined.api.client import Client, RunSummary
 from cyberined.api.inbox import pauses_of
-from cyberined.api.phrases import age, money
+from cyberined.api.phrases import age
 from cyberined.cli.output import print_err, print_json, print_out
 from cyberined.cli.views import backlog, formatting
 from cyberined.cli.views.formatting import clipped
 from cyberined.cli.views.live import run_view
 from cyberined.model.states import ACTIVE
-from cyberined.text import count, duration, one_line
+from cyberined.text import count, one_line
 
 if TYPE_CHECKING:
     from cyberined.workers.progress import Progress
@@ -149,17 +149,3 @@ def _agent(step: "Progress") -> dict[str, Any]:
     if step.job is None:
         return about | {"role": "check", "engine": None, "chunk": None, "usage": None}
     return about | step.job.model_dump(mode="json", include={"role", "engine", "chunk", "usage"})
-
-
-def print_stats(stats: Sequence[EngineStats]) -> None:
-    if not stats:
-        print_out("No contest has ended yet.")
-        return
-    table = formatting.table(
-        "ENGINE", "ATTEMPTS", "PASS", "WIN", "UNDONE", "MEDIAN TIME", "MEDIAN COST"
-    )
-    for one in stats:
-        rates = ("-" if rate is None else f"{rate:.0%}" for rate in (one.pass_rate, one.win_rate))
-        figures = (str(one.undone), duration(one.median_seconds), money(one.median_cost_usd))
-        table.add_row(formatting.clipped(one.engine, "bold"), str(one.attempts), *rates, *figures)
-    formatting.print_trimmed(formatting.console(), table)
