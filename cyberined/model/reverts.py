@@ -17,6 +17,8 @@ from cyberined.model.run import Run
 
 _SHORT_ID = 7
 _COMMIT = re.compile(rf"\b([0-9a-f]{{{_SHORT_ID}}})[0-9a-f]*\b")
+_MERGES_PARENT = re.compile(r"reversing\s+changes made to .*")
+"""Git names it in the revert of a merge, and it is often the landing before."""
 _PULL_REQUEST = re.compile(r"(?:[#!]|revert-)(\d+)\b")
 _QUOTED_TITLE = re.compile(r'^(?:\* )?(?:(?:revert|reapply):? ")+(.*)"', re.MULTILINE)
 _TITLES_END = re.compile(r'(?:"| \([#!]\d+\))*$')
@@ -30,6 +32,7 @@ def names_in(message: str) -> set[str]:
     text = message.lower()
     if "revert" not in text and "reapply" not in text:
         return set()
+    text = _MERGES_PARENT.sub("", text)
     names = {*_COMMIT.findall(text), *(f"#{number}" for number in _PULL_REQUEST.findall(text))}
     # A task that is given again has the same title, so that counts only for want of a commit.
     titles = () if "this reverts commit" in text else _QUOTED_TITLE.findall(text)

@@ -47,6 +47,7 @@ def revert(project, commit, message=None):
         ('Revert "Revert "feat: cache (#4)" (#6)" (#7)', True),
         ('Reapply "Add a cache"', True),
         (f'Revert "Add a cache"\n\nThis reverts commit {"e" * 40}.', False),
+        (f"This reverts commit {'e' * 40}, reversing\nchanges made to {runs.LANDING}.", False),
         ("Undo more\n\nReverts team/app#55", False),
         (f"Add a cache, after #5 and {runs.LANDING}", False),
     ],
