@@ -29,6 +29,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if hasattr(config, "workerinput"):
         # In the files' order, all processes would be in the tests that mostly wait at one time.
         items.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
+        items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 def pytest_sessionfinish(session):

@@ -16,7 +16,9 @@ from pathlib import Path
 
 PROGRAMS = {"cyberine": "cyberined.cli.main", "cyberined": "cyberined.cli.daemon"}
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.preloaded"])
+# Each forked process loads the main script again, which imports pytest unless xdist started it.
+_of_main = ["pytest"] if hasattr(sys.modules["__main__"], "__file__") else []
+_context.set_forkserver_preload(["tests.preloaded", *_of_main])
 
 
 class Forked:

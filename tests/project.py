@@ -104,6 +104,8 @@ class Project:
             "LANG": "C.UTF-8",
             "GIT_CONFIG_NOSYSTEM": "1",
             "DESK": str(self.desk),
+            # Or each start of cyberine searches the metadata of all the tests' packages.
+            "PYDANTIC_DISABLE_PLUGINS": "1",
         }
         self.user = {"writable": [str(self.desk)], "engines": {}}
         self.configure_user()

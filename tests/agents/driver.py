@@ -13,6 +13,7 @@ from cyberined.config.files import read_user_settings
 from cyberined.git.repository import Repository
 from cyberined.model.names import RunId
 from cyberined.model.steps import JobResult, JobSpec, StepId
+from cyberined.system.interpreter import collect_garbage_less_often
 from cyberined.workers.local import LocalWorker
 
 
@@ -28,4 +29,5 @@ async def _main() -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_less_often()
     asyncio.run(_main())

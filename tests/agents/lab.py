@@ -33,6 +33,35 @@ REASONIX_KEY = "dummy-reasonix-key"
 HAS_NO_ROUTE = '[ "$(cat /proc/net/route /proc/net/ipv6_route 2>/dev/null | grep -cv " lo$")" = 1 ]'
 """A shell test that passes only if it finds the heading of the routes, and none but loopback's."""
 
+_CATALOGUE = {
+    "deepseek": {
+        "id": "deepseek",
+        "name": "DeepSeek",
+        "env": ["DEEPSEEK_API_KEY"],
+        "npm": "@ai-sdk/openai-compatible",
+        "models": {
+            "deepseek-flash": {
+                "id": "deepseek-flash",
+                "name": "The scripted model",
+                "release_date": "2026-01-01",
+                **dict.fromkeys(("attachment", "temperature", "tool_call"), True),
+                "reasoning": False,
+                "modalities": {"input": ["text", "image"], "output": ["text"]},
+                "cost": {"input": 1, "output": 2},
+                "limit": {"context": 1_000_000, "output": 8000},
+            }
+        },
+    }
+}
+"""The models that opencode knows. Its own list of thousands takes two seconds of each start."""
+_FOR_SHORT_RUNS = {
+    "gemini": "NODE_OPTIONS=--max-semi-space-size=64",
+    "opencode": "BUN_JSC_useFTLJIT=0 BUN_JSC_thresholdForJITAfterWarmUp=2000 "
+    "BUN_JSC_thresholdForOptimizeAfterWarmUp=10000 BUN_JSC_thresholdForOptimizeSoon=10000 "
+    "BUN_JSC_numberOfGCMarkers=1 BUN_JSC_largeHeapSize=400000000",
+}
+"""With these, a CLI's runtime compiles less and collects garbage less often."""
+
 _IS_ROOT = os.geteuid() == 0
 # A user keeps their own id, by which some CLIs name their lock directories in /tmp.
 _UNSHARE = ["unshare", "--net", *([] if _IS_ROOT else ["--map-current-user", "--keep-caps"])]
@@ -70,18 +99,23 @@ class Lab:
             "GEMINI_CLI_NO_RELAUNCH": "true",  # saves a second on each start
             "OPENCODE_CONFIG_CONTENT": json.dumps({"provider": {"deepseek": deepseek}}),
             "OPENCODE_DISABLE_MODELS_FETCH": "1",
+            "OPENCODE_MODELS_PATH": str(self.home / ".lab/models.json"),
             "OPENAI_API_BASE": f"{self.url}/aider/v1",
             "AIDER_EDIT_FORMAT": "whole",
             "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         }
 
+    def use_own_catalogue(self) -> None:
+        """Let opencode know the providers, models and prices that it ships with."""
+        (self.home / ".lab/models.json").unlink()
+
     def script(self, *rules: Rule) -> None:
         """Replace the model's rules. The first that matches a request wins."""
-        self.put(".lab/rules.json", json.dumps([rule.model_dump() for rule in rules]))
+        self.put(".lab/rules.json", json.dumps([vars(rule) for rule in rules]))
 
     def requests(self) -> list[Request]:
         lines = (self.home / ".lab/requests.jsonl").read_bytes().splitlines()
-        return [Request.model_validate_json(line) for line in lines]
+        return [Request(**json.loads(line)) for line in lines]
 
     def put(self, name: str, text: str) -> Path:
         """Write a file below HOME."""
@@ -99,7 +133,7 @@ def open_lab(home: Path, *programs: str) -> Iterator[Lab]:
     rules, requests = home / ".lab/rules.json", home / ".lab/requests.jsonl"
     requests.touch()
     with subprocess.Popen(
-        [*_UNSHARE, sys.executable, "-m", "tests.agents.model.server", rules, requests],
+        [*_UNSHARE, sys.executable, "-Sm", "tests.agents.model.server", rules, requests],
         cwd=_HERE.parents[1],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -133,7 +167,8 @@ def _install(lab: Lab, programs: Sequence[str]) -> None:
             command = f'{shlex.quote(str(PINNED[name]))} "$@"'
             script = (
                 # Set out of cyberine's sight, so that the model passes for Anthropic's own API.
-                f'export ANTHROPIC_BASE_URL="${{ANTHROPIC_BASE_URL:-{lab.url}}}"\n'
+                f'export ANTHROPIC_BASE_URL="${{ANTHROPIC_BASE_URL:-{lab.url}}}" '
+                f"{_FOR_SHORT_RUNS.get(name, '')}\n"
                 # That is the lab's network, or a job's own within it.
                 f"{HAS_NO_ROUTE} && exec {command}\n"
                 f"exec {shlex.join(lab.prefix)} {command}"
@@ -154,6 +189,7 @@ def _configure(lab: Lab) -> None:
     }
     lab.put(".gemini/settings.json", json.dumps(gemini))
     lab.put(".config/opencode/opencode.json", json.dumps({"model": "deepseek/deepseek-flash"}))
+    lab.put(".lab/models.json", json.dumps(_CATALOGUE))
     # Or opencode spends a second of each start on trying to download this package.
     lock = {"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}
     lab.put(".config/opencode/package-lock.json", json.dumps(lock))

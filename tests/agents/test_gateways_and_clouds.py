@@ -116,6 +116,7 @@ def work_on_bedrock(program: str, lab: Lab, harness: Harness) -> None:
         configure_claude(lab, harness, ".claude/settings.json", **variables)
         engine = Claude(BEDROCK_MODEL)
     elif program == "opencode":
+        lab.use_own_catalogue()
         provider = {"amazon-bedrock": {"options": {"endpoint": endpoint, "profile": "default"}}}
         if "AWS_ACCESS_KEY_ID" in harness.keys:
             del provider["amazon-bedrock"]["options"]["profile"]

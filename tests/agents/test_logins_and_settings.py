@@ -140,6 +140,7 @@ def test_claude_prefers_a_subscription_token_to_a_key(lab: Lab, harness: Harness
 
 @each("opencode")
 def test_opencode_is_not_left_to_pick_a_provider(lab: Lab, harness: Harness) -> None:
+    lab.use_own_catalogue()
     lab.put(".config/opencode/opencode.json", "{}")
     harness.put("opencode.json", '{"model": "deepseek/deepseek-flash"}')
 

@@ -93,6 +93,7 @@ def test_a_job_is_followed_into_its_subagent_and_keeps_its_key(lab, harness):
 
 @each("opencode")
 def test_a_price_may_come_from_the_users_settings(lab, harness):
+    lab.use_own_catalogue()
     models = {"paid": {"cost": {"input": 1, "output": 2}}, "unlisted": {}}
     own = {"npm": "@ai-sdk/openai-compatible", "models": models}
     harness.env["OPENCODE_CONFIG_CONTENT"] = json.dumps({"provider": {"own": own}})

@@ -1,5 +1,6 @@
 """What every CLI engine promises, tried on the real CLIs."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ def write_diff(harness: Harness) -> Path:
 
 
 def last_request(lab: Lab) -> str:
-    return lab.requests()[-1].model_dump_json()
+    return json.dumps(vars(lab.requests()[-1]))
 
 
 def spy_on_environment(lab: Lab, program: str) -> Path:
@@ -40,6 +41,7 @@ def spy_on_environment(lab: Lab, program: str) -> Path:
 def test_a_job_edits_answers_and_reports_with_its_own_key_only(
     program: str, lab: Lab, harness: Harness
 ) -> None:
+    lab.use_own_catalogue()
     engine, diff = ENGINES[program](), write_diff(harness)
     edits = {"greeting.txt": "goodbye\n", "src/new.txt": "new\n"}
     report = {} if program == "aider" else {str(harness.artifacts / "report.txt"): "seen\n"}
@@ -129,6 +131,7 @@ def test_allow_rules_do_not_let_reasonix_write_in_a_read_only_job(
 def test_the_probe_tells_logged_in_from_logged_out_without_a_model(
     program: str, lab: Lab, harness: Harness
 ) -> None:
+    lab.use_own_catalogue()
     engine = ENGINES[program]()
     harness.call(engine.probe)
 
@@ -141,8 +144,13 @@ def test_the_probe_tells_logged_in_from_logged_out_without_a_model(
     assert lab.requests() == []
 
 
+def _marks(program: str, refusal: str) -> list[pytest.MarkDecorator]:
+    retries_for_a_minute = (program, refusal) == ("aider", "limit")
+    return [pytest.mark.long] if retries_for_a_minute else []
+
+
 REFUSALS = [
-    (program, refusal)
+    pytest.param(program, refusal, marks=_marks(program, refusal))
     for program in OWN_KEY
     for refusal in ("login", "credit", "limit")
     if (program, refusal) != ("reasonix", "limit")  # it retries for 14 s, so it has a stub
@@ -176,6 +184,7 @@ def test_any_other_error_is_passed_on(program: str, lab: Lab, harness: Harness) 
 
 @each("claude", "codex", "opencode", "gemini", "reasonix")
 def test_the_listed_models_are_distinct(program: str, lab: Lab, harness: Harness) -> None:
+    lab.use_own_catalogue()
     models = harness.call(ENGINES[program]().models)
 
     assert 1 <= len(set(models)) == len(models) <= 3

@@ -5,7 +5,6 @@ import re
 import time
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
@@ -36,7 +35,7 @@ _SHARE_WITH_ANCESTORS = {"mover": 0.4, "landing git": 0.4, "reaper": 0.15, "git"
 class Killer:
     def __init__(self, scene, random):
         self._scene, self._desk, self._random = scene, str(scene.desk), random
-        self._strangers = set(psutil.pids())
+        self._strangers, self._own = set(psutil.pids()), {}
         self.kills = Counter()
         self.truncations = Counter()
 
@@ -90,12 +89,22 @@ class Killer:
     def _living(self):
         living, pids = {}, set(psutil.pids())
         self._strangers &= pids
+        self._own = {pid: process for pid, process in self._own.items() if pid in pids}
         for pid in sorted(pids - self._strangers):
             with suppress(psutil.Error):
-                process = psutil.Process(pid)
-                if process.environ().get("DESK") == self._desk and (kind := _kind(process)):
+                process = self._own.get(pid) or self._identify(pid)
+                if process and (kind := _kind(process)):
                     living[process] = kind
         return living
+
+    def _identify(self, pid):
+        """Return the process if it is the scene's. One with no desk may yet get one by an exec."""
+        desk = (process := psutil.Process(pid)).environ().get("DESK")
+        if desk == self._desk:
+            self._own[pid] = process
+        elif desk is not None:
+            self._strangers.add(pid)
+        return self._own.get(pid)
 
 
 def _is_in_use(path):
@@ -105,7 +114,7 @@ def _is_in_use(path):
 
 
 def _kind(process):
-    names = [Path(word).name for word in process.cmdline()]
+    names = [word.rpartition("/")[2] for word in process.cmdline()]
     if names[:1] == ["git"] and "gc.auto=0" in names:
         # A landing leaves submodules alone. So do the worktrees, which have more such settings.
         lands = "submodule.recurse=false" in names and "core.splitIndex=false" not in names

@@ -4,6 +4,7 @@ from tests.faults.trial import run_trial
 from tests.project import need
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("upstream", [False, True])
 def test_no_promise_breaks_while_processes_are_killed_at_random(
     project, tmp_path_factory, upstream

@@ -89,7 +89,9 @@ class Machine:
 
     def serve_text(self, text, port, address="127.0.0.1", **how):
         """Start a web server whose /page has the text."""
-        self.project.write({"page": text}, directory := self.project.root / f"site-{port}")
+        self.project.write(
+            {"page": text}, directory := self.project.root / f"site-{address}-{port}"
+        )
         command = f"{sys.executable} -m http.server -b {address} -d {directory} {port}"
         self.serve(f"exec {command}", port, **how)
 

@@ -55,6 +55,7 @@ def test_the_outside_is_open_by_name_and_the_machine_is_closed_by_any_address(
 ):
     machine.serve_text("far", 80, OUTSIDE, outside=True)
     machine.serve_text("near", 8000, "0.0.0.0")
+    machine.serve_text("the gateway", 8000, "192.0.2.1", outside=True)
     project.write(
         {"resolver.py": RESOLVER, "resolv.conf": f"nameserver {resolver}\n"}, project.root
     )
@@ -66,7 +67,7 @@ def test_the_outside_is_open_by_name_and_the_machine_is_closed_by_any_address(
 
     project.run("--fleet=a", f"--check={get('http://far.test/page')}")
 
-    assert project.read("seen") == "far\n"
+    assert project.read("seen") == "the gateway\nfar\n"
 
 
 def test_an_agent_reaches_its_gateway_and_every_job_the_proxy(machine, project):

@@ -43,6 +43,7 @@ MUST_HAPPEN = {
 }
 
 
+@pytest.mark.long
 def test_the_rules_hold_in_stories_in_which_everything_happens(tmp_path, programs):
     events = Counter()
     for seed in SEEDS:

@@ -438,6 +438,7 @@ dependencies {
 JAVA = "package p; import org.junit.*; public class %s { @Test public void ok() {} %s }"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "check",
     [

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -28,7 +29,7 @@ def test_an_acp_agent_repairs_in_its_session_and_lands(project, command, keys):
         lab.put(".reasonix/sessions-v4/earlier/manifest.json", "{}")
         lab.put(".gemini/tmp/earlier/.project_root", "/earlier")
         lab.script(
-            APPROVES.model_copy(update={"run": ["echo spoilt > out.txt"]}),
+            replace(APPROVES, run=["echo spoilt > out.txt"]),
             Rule(when="not-yet-42", earlier_calls=1, run=["echo good >> out.txt"], say="Mended."),
             Rule(run=["echo bad$ANTHROPIC_API_KEY | tee out.txt"], say="Tried."),
         )

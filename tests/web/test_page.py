@@ -30,6 +30,7 @@ esac
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
+@pytest.mark.long
 def test_a_morning_at_the_page(project, serve):
     for name in ("ann", "bob"):
         roles = {"judge": picks("second"), "synthesize": "echo both > blend.txt"}

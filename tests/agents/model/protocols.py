@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tests.agents.model.script import (
@@ -90,9 +90,7 @@ class Exchange:
         signer = re.match(r"AWS4-HMAC-SHA256 Credential=(\w+)/", bearer)
         named = headers.get("x-api-key") or headers.get("x-goog-api-key") or headers.get("api-key")
         self.key = named or (signer[1] if signer else bearer)
-        self.request = self.parse().model_copy(
-            update={"headers": dict(headers), "body": json.dumps(body)}
-        )
+        self.request = replace(self.parse(), headers=dict(headers), body=json.dumps(body))
         self.turn = len(self.request.results)
 
     def follow(self, rule: Rule) -> Reply:

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from string import Template
 from typing import Literal, NamedTuple
-
-from pydantic import BaseModel
 
 Client = Literal["claude", "codex", "opencode", "gemini", "aider", "reasonix", "api"]
 Refusal = Literal[
@@ -21,7 +20,8 @@ PNG = (
 LIMIT_RESETS_AT = 4_102_444_800
 
 
-class Request(BaseModel):
+@dataclass(frozen=True)
+class Request:
     """A call to the model, in the terms that all protocols share."""
 
     client: Client
@@ -34,7 +34,7 @@ class Request(BaseModel):
     results: list[str]
     """What the tools have returned so far."""
     schema_sent: dict[str, object] | None = None
-    headers: dict[str, str] = {}
+    headers: dict[str, str] = field(default_factory=dict)
     body: str = ""
     """All of it, as JSON."""
 
@@ -45,17 +45,18 @@ class Step(NamedTuple):
     content: str = ""
 
 
-class Rule(BaseModel, extra="forbid"):
+@dataclass(frozen=True)
+class Rule:
     when: str = ""
     """A regular expression to search the prompt for. A dot matches line feeds too."""
     client: Client | None = None
     model: str | None = None
     earlier_calls: int = 0
     """How many tool calls a continued session holds from its earlier turns."""
-    read: list[str] = []
-    write: dict[str, str] = {}
-    run: list[str] = []
-    call: list[tuple[str, dict[str, object]]] = []
+    read: list[str] = field(default_factory=list)
+    write: dict[str, str] = field(default_factory=dict)
+    run: list[str] = field(default_factory=list)
+    call: list[tuple[str, dict[str, object]]] = field(default_factory=list)
     """Further tool calls, each as the client's own name for the tool and its arguments."""
     input_tokens: int = INPUT_TOKENS
     cached_tokens: int = 0
@@ -80,7 +81,7 @@ def rule_for(request: Request, rules: Sequence[Rule]) -> Rule:
         addressed = rule.client in (None, request.client) and rule.model in (None, request.model)
         if addressed and (found := re.search(rule.when, request.prompt, re.DOTALL)):
             say = Template(rule.say).safe_substitute(found.groupdict())
-            return rule.model_copy(update={"say": say})
+            return replace(rule, say=say)
     writes = re.findall(r"MOCK-WRITE (\S+) (.*)", request.prompt)
     answers = re.findall(r"MOCK-SAY (.*)", request.prompt) or [Rule().say]
     return Rule(write={path: f"{line}\n" for path, line in writes}, say=answers[-1])

@@ -3,6 +3,7 @@
     python -m tests.agents.model.server RULES_FILE REQUESTS_FILE
 
 It prints its port, reads the rules anew for each request, and appends each request as JSON.
+Hundreds of tests start it, so it imports only the standard library.
 """
 
 import fcntl
@@ -82,7 +83,7 @@ def _serve(rules_file: Path, requests_file: Path) -> None:
             headers = {name.lower(): value for name, value in self.headers.items()}
             exchange = protocol(self.path, headers, json.loads(body))
             with requests_file.open("ab", buffering=0) as requests:
-                requests.write(f"{exchange.request.model_dump_json()}\n".encode())
+                requests.write(f"{json.dumps(vars(exchange.request))}\n".encode())
             rules = [Rule(**rule) for rule in json.loads(rules_file.read_bytes())]
             if tokens.has_expired(exchange.key):
                 self._send(exchange.refuse("login"))
