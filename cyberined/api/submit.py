@@ -29,14 +29,16 @@ from cyberined.lifecycle.admit import (
 from cyberined.lifecycle.attachments import attach_files
 from cyberined.lifecycle.driver import drive
 from cyberined.lifecycle.fleet import budget_warnings
+from cyberined.lifecycle.forge import forge_remote
 from cyberined.lifecycle.pushed_secrets import has_a_secret
-from cyberined.lifecycle.requests import backlog_at, configured, read_request
+from cyberined.lifecycle.requests import backlog_at, configured, read_request, requested_settings
 from cyberined.model.base import FORMAT
 from cyberined.model.names import BRANCHES, LANES, REQUESTS, Oid, RunId, chosen_run_id
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
 from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
+from cyberined.model.settings import stack
 from cyberined.model.steps import PlanResult
 from cyberined.planning.planner import plan_task
 from cyberined.planning.unrecorded import unrecorded_jobs
@@ -100,14 +102,15 @@ async def draft(
     is_update = request.each and not request.sub_tasks and await backlog_at(repo, REQUESTS + run_id)
     if not is_update and await taken_ids(repo, [run_id]):
         raise _taken(run_id)
-    target, remote = await target_of(repo, here, request), await upstream_of(repo)
+    target = await target_of(repo, here, request)
+    remote = await upstream_of(repo) or await _remote_with_only_copy(repo, request, target)
     # No answer is an error here.
     fetched = remote and target and await RemoteBranch(repo, remote, target).fetch(FRESH_SECONDS)
     source = None
     if request.create_target and not (fetched or await repo.branch_tip(target)):
         source = await source_of_new_branch(here, target)
     branch = await require_target(repo, source or target, remote)
-    base = await known_tip(repo, branch)
+    base = await known_tip(repo, branch) or fetched
     assert base
     start = await starting_point(
         repo, here, request, base, f"{remote}/{branch}" if remote else branch
@@ -218,6 +221,15 @@ async def _create_target(repo: Repository, config: RunConfig, source: str) -> No
     await repo.git.run(
         "update-ref", "-m", f"cyberine: created from {source}", BRANCHES + config.target, tip, ""
     )
+
+
+async def _remote_with_only_copy(repo: Repository, request: Request, target: str) -> str | None:
+    """Name the forge's remote if a pull request is to go to a branch that is not here."""
+    if not target or request.create_target or await repo.branch_tip(target):
+        return None
+    files, _ = await configured(repo, read_user_settings(), target)
+    proposes = stack(files, requested_settings(request)).get("pull_request")
+    return await forge_remote(repo, target) if proposes else None
 
 
 async def target_of(repo: Repository, here: Git, request: Request) -> str:

@@ -102,7 +102,8 @@ class _Look(NamedTuple):
         return _beyond(tuple(failed), await self.forge.checks_of(run.config.base)) != failed
 
     async def _with_log(self, job: FailedJob) -> dict[str, str]:
-        return {"name": job.name, "log": await self.forge.log_of(job) or job.summary}
+        log = "\n".join(filter(None, (job.summary, await self.forge.log_of(job))))
+        return {"name": job.name, "log": log}
 
     def _update(self, event: str) -> Need | Held:
         key = f"base {self.base.branch} {self.base.commit} {self.pull.head}"

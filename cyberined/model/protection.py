@@ -18,7 +18,7 @@ from cyberined.text import escape_glob, utf8_safe
 
 _FORGES = (".github", ".gitea", ".forgejo")
 DEFAULTS = (
-    "CODEOWNERS",
+    *("CODEOWNERS", ".mailmap"),
     *(f"{place}/CODEOWNERS" for place in (*_FORGES, ".gitlab", ".bitbucket", "docs")),
     *(f"{forge}/{kind}" for forge in _FORGES for kind in ("workflows", "actions")),
     *(".gitlab-ci.y*ml", ".gitlab/ci", "bitbucket-pipelines.yml", ".circleci", ".travis.yml"),

@@ -5,6 +5,7 @@
 
 from typing import NamedTuple
 
+from cyberined.forges.rest import PAGE_SIZE
 from tests.project import eventually
 
 _OWN = "<!-- cyberine: "
@@ -68,6 +69,7 @@ class OnLoopback(_People):
         super().__init__(project, server.remote_url())
         self.server, self.settings = server, {}
         server.access["tester"], server.emails = "write", {"tester@example.com": "tester"}
+        server.page_size = PAGE_SIZE  # or a full page would keep its ETag unknown to the client
         server.become_origin(project)
 
     def protect_main(self):

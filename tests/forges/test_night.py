@@ -38,7 +38,7 @@ class TeamNight(Night):
         project.engine("a", AUTHOR, fix=AUTHOR, reply=READER, order='cat "$DESK/plan"')
         self.configure(repairs=1, pull_request=True, **settings)
         self.people = people(project, forge)
-        own = {"poll": 0.3, "reviewers": ["maintainer"], "labels": ["agent"]}
+        own = {"poll": 1, "reviewers": ["maintainer"], "labels": ["agent"]}
         project.configure_user(forge=self.people.settings | own | {"approval_status": True})
         project.daemon()
 
