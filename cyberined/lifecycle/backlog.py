@@ -170,6 +170,9 @@ async def wake_backlog(journal: Journal) -> bool:
     stop = backlog.run.status
     if isinstance(stop, Finished | Unfinished) and (plan := await plan_of(backlog)):
         _, facts = await facts_for_deciding(backlog, plan.places())
+        # Or each update of a pull request would wake it, and its user would be told again.
+        proposed = (one for one in facts if facts[one].is_proposed and not facts[one].waits)
+        facts |= {one: facts[one]._replace(position="resting") for one in proposed}
         moves, is_moving = decide(plan.items, facts, has_budget=backlog.run.total_budget_left > 0)
         if moves or is_moving or _stop_for(backlog.run, plan, facts) != stop:
             await backlog.update(

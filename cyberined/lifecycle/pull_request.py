@@ -42,6 +42,7 @@ from cyberined.lifecycle.stacks import (
     base_of_open,
     branch_of,
     carrier_of,
+    delete_former_joins,
     last_base,
     reopened,
     retarget,
@@ -187,6 +188,7 @@ async def _update(ctx: RunContext) -> Stop:
     if await is_ancestor(ctx.git, ctx.config.base, base.commit):
         pull = await retarget(journal, forge, pull, base)
         await _record_base(ctx, forge, evolve(base, commit=ctx.config.base))
+        await delete_former_joins(journal)
     found = await need_of(journal, forge, pull._replace(head=head), base)
     return found if isinstance(found, Held) else Proposed()
 

@@ -17,7 +17,7 @@ from cyberined.git.upstream import RefusedError, RemoteBranch
 from cyberined.landing.commits import WORK_BRANCHES, work_branch
 from cyberined.lifecycle.forge_texts import with_place
 from cyberined.model.base import evolve
-from cyberined.model.names import Oid, RunId, is_run_id
+from cyberined.model.names import Oid, RunId, is_run_id, upstream_ref
 from cyberined.model.result import Base
 from cyberined.model.run import Run
 from cyberined.model.states import Waiting
@@ -175,17 +175,25 @@ async def base_of_open(journal: Journal, forge: Forge, pull: PullRequest) -> Bas
 
 
 async def retarget(journal: Journal, forge: Forge, pull: PullRequest, base: Base) -> PullRequest:
-    """Give the pull request its base, and delete the former one if that was only there for it."""
+    """Give the pull request its base, and delete the former one if that was restored for it."""
     if pull.target == base.branch:
         return pull
     run = journal.run
     await forge.update_pull_request(pull.number, target=base.branch)
     await journal.note(f"{pull.url} now goes to {base.branch}")
-    former = RemoteBranch(journal.repo, run.proposal.remote, pull.target)
-    was_restored = run.proposal.closed_with_base and pull.target == last_base(run).branch
-    if was_restored or pull.target.startswith(f"{JOINING_BRANCHES}{run.id}/"):
-        await former.delete()
+    if run.proposal.closed_with_base and pull.target == last_base(run).branch:
+        await RemoteBranch(journal.repo, run.proposal.remote, pull.target).delete()
     return pull._replace(target=base.branch)
+
+
+async def delete_former_joins(journal: Journal) -> None:
+    """Delete the branches that were made as bases of the pull request, but for its present one."""
+    repo, run = journal.repo, journal.run
+    remote, own = run.proposal.remote, f"{JOINING_BRANCHES}{run.id}/"
+    prefix = upstream_ref(remote, own)
+    for ref in await repo.refs(f"{prefix}*"):
+        if (branch := own + ref.removeprefix(prefix)) != last_base(run).branch:
+            await RemoteBranch(repo, remote, branch).delete()
 
 
 async def reopened(journal: Journal, forge: Forge, pull: PullRequest) -> PullRequest:

@@ -161,7 +161,7 @@ def test_a_stack_that_forks_and_joins_outlasts_a_deleted_branch_a_push_and_a_clo
     night.stands_on("e", night.branch("d"))
     assert not github.git("log", "--format=%h", night.branch("e"), "--", "c.txt")
     eventually(lambda: not night.pull("d").is_draft)
-    assert not github.git("for-each-ref", "refs/heads/cyberine-base/")
+    eventually(lambda: not github.git("for-each-ref", "refs/heads/cyberine-base/"))
 
     # One that is merged into the one below lands with that.
     github.merge(pulls["d"], "squash")

@@ -109,7 +109,7 @@ def test_a_labelled_issue_is_seen_through_to_its_merge_and_a_dependant_then_star
     assert project.state("dependant")["steps"] == 0
 
     team.api("POST", "issues/2/comments", body="One more thing")
-    eventually(lambda: "are used up" in team.comments(2), "the limit on turns")
+    eventually(lambda: "Nothing was changed" in team.comments(2), "the reply")
     team.gitea.merge(team.maintainer, team.name, 2, "squash")
 
     eventually(lambda: project.state(run)["state"] == "completed")

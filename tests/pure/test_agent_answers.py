@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from cyberined.model.agent_answers import (
     REVIEW_SCHEMA,
     json_object_with,
+    read_answers_to_comments,
     read_last_message,
     read_notes,
+    read_replies,
     read_review,
 )
 from cyberined.model.engine import MAX_ANSWER_BYTES
@@ -470,3 +472,27 @@ def test_json_is_found_in_prose_and_fences():
     )
 
     assert json_object_with("winner", answer) == {"why": "a } b", "winner": "B"}
+
+
+def test_a_comment_is_a_request_unless_it_is_clearly_talk_or_has_an_answer():
+    entries = [
+        {"id": "a", "kind": "talk", "answer": "Thanks"},
+        {"id": "b", "kind": "question", "answer": " Because. "},
+        {"id": "c", "kind": "question", "answer": " "},
+        {"id": "d", "kind": "request", "answer": "Sure"},
+        {"id": "e", "kind": "Talk?"},
+        "f",
+    ]
+
+    answer = f"So:\n{json.dumps({'comments': entries})}"
+
+    assert read_answers_to_comments(answer) == {"a": "", "b": "Because."}
+    assert read_answers_to_comments('{"comments": 3}') == read_answers_to_comments("LGTM") == {}
+
+
+def test_each_reply_is_one_paragraph():
+    summary = (
+        "Done.\n\n**REPLY line-1:** Renamed,\nas asked.\nREPLY note-2: No.\n\nRest\nREPLY x-3:"
+    )
+
+    assert read_replies(summary) == {"line-1": "Renamed,\nas asked.", "note-2": "No."}

@@ -140,6 +140,11 @@ STOPS = {
         "tell, land, cancel",
         BACKLOG,
     ),
+    "an item that is to be proposed after another": (
+        item(APPROVED, (candidate(),), cause="proposal"),
+        "tell, land, cancel",
+        BACKLOG,
+    ),
     "an item on work that was turned down": (
         item(APPROVED, (candidate(),), cause="blocked"),
         "resume, tell, land, cancel",
@@ -193,8 +198,12 @@ STOPS = {
     },
     **{
         f"a pull request is held: {cause}": (proposing(held(cause)), WHEN_HELD, RESUME)
-        for cause in ("doubts", "check", "forge", "ci-fails", "still-conflicts", "no-turns")
+        for cause in (
+            *("doubts", "check", "forge", "stopped"),
+            *("ci-fails", "still-conflicts", "not-updated", "no-turns"),
+        )
     },
+    "its target fails": (proposing(held("target-fails")), WHEN_HELD, "cyberine show r"),
     "held: allowance": (run(APPROVED, held("allowance")), WHEN_HELD, RESUME),
     "proposed": (proposing(Proposed()), "tell, land, cancel", f"review and merge {URL}"),
     "dropped": (run(APPROVED, Dropped(commit=LANDING)), WHEN_HELD, LAND),
@@ -222,6 +231,11 @@ STOPS = {
         RESUME,
     ),
     "closed": (proposing(Cancelled(cause="closed")), "resume, tell, land", RESUME),
+    "its issue is closed": (
+        run(APPROVED, Cancelled(cause="issue-closed")),
+        "resume, tell, land",
+        RESUME,
+    ),
     "merged elsewhere": (
         proposing(Cancelled(cause="merged-elsewhere")),
         "resume, tell, land",
@@ -506,7 +520,7 @@ class TestAllowance:
             used.retry(used.config),
             used.renew_calls(),
             used.ask("judge"),
-            used.take_feedback(FEEDBACK.feedback, told),
+            used.after_comments(["1"], [], told),
         ]
         by_itself = [
             used.begin_turn(turn("conflict")),
@@ -516,3 +530,14 @@ class TestAllowance:
         ]
 
         assert [one.allowance.calls for one in by_the_user + by_itself] == [0] * 4 + [7] * 4
+
+    def test_only_a_turn_that_changes_the_work_uses_one_of_a_pull_requests(self):
+        begun = proposing(Proposed()).take_feedback(FEEDBACK.feedback).begin_turn(turn("ci"))
+        same, fixed = (
+            begun.end_turn(candidate(), changed=changed, revises=changed)
+            for changed in (False, True)
+        )
+        talked = fixed.after_comments(["1"], [], [])
+        asked = fixed.after_comments(["1"], [], [Instruction(id="1", text="More", is_due=True)])
+
+        assert [one.allowance.forge_turns for one in (same, fixed, talked, asked)] == [0, 1, 1, 0]
