@@ -7,8 +7,10 @@ import pytest
 from hypothesis import settings
 
 from cyberined.model.engine import CLIS
+from cyberined.system.interpreter import collect_garbage_less_often
 from tests.project import Project, tool
 
+collect_garbage_less_often()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -55,7 +55,8 @@ _CATALOGUE = {
 }
 """The models that opencode knows. Its own list of thousands takes two seconds of each start."""
 _FOR_SHORT_RUNS = {
-    "gemini": "NODE_OPTIONS=--max-semi-space-size=64",
+    "aider": f"PYTHONPATH={shlex.quote(str(_HERE / 'aider_site'))} OPENBLAS_NUM_THREADS=1",
+    "gemini": "NODE_OPTIONS=--max-semi-space-size=64 GLIBC_TUNABLES=glibc.malloc.hugetlb=1",
     "opencode": "BUN_JSC_useFTLJIT=0 BUN_JSC_thresholdForJITAfterWarmUp=2000 "
     "BUN_JSC_thresholdForOptimizeAfterWarmUp=10000 BUN_JSC_thresholdForOptimizeSoon=10000 "
     "BUN_JSC_numberOfGCMarkers=1 BUN_JSC_largeHeapSize=400000000",

@@ -274,7 +274,7 @@ def test_go_compiles_only_what_changed_but_runs_every_test(either):
         'if exec.Command("/bin/grep", "-q", "right", "word").Run() != nil { t.Fail() } }\n'
     )
     project.commit({"go.mod": "module m\ngo 1.19\n", "m_test.go": test, "word": "right\n"})
-    project.add_program("verify", "#!/bin/sh\ngo test -x ./... 2> $DESK/built\n")
+    project.add_program("verify", "#!/bin/sh\ngo test -x -vet=off ./... 2> $DESK/built\n")
     project.configure(check="verify", fleet=["a"], review=False, repairs=0)
     project.engine("a", "echo > a.txt")
     project.run(id="first")
