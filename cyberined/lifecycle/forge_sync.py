@@ -30,7 +30,7 @@ from cyberined.lifecycle.stacks import (
 )
 from cyberined.model.base import evolve
 from cyberined.model.names import Oid
-from cyberined.model.result import Base
+from cyberined.model.result import Base, Feedback
 from cyberined.model.run import Run
 from cyberined.model.states import Held, Proposed, Stop, Waiting
 from cyberined.model.steps import key_of
@@ -128,8 +128,28 @@ async def look_at_pull_request(journal: Journal) -> None:
             await journal.update(
                 event, lambda run: run if run.active else run.read_comments(found[1])
             )
+    elif again := _second_try(run, pull):
+        await _take(journal, Need(again, f"it tries again to update {pull.url}"))
     elif base and not _has_work_due(run):
         await _look_at_branch(journal, forge, pull, base)
+
+
+def _second_try(run: Run, pull: PullRequest) -> Feedback | None:
+    """Have a refused update tried once more, as someone may have been changing the pull request."""
+    key = f"again {pull.target} {pull.head}"
+    if (
+        isinstance(run.status, Held)
+        and run.status.cause == "forge"
+        and key not in run.proposal.tried
+    ):
+        return evolve(run.delivery.feedback or Feedback(cause="user"), keys=(key,))
+    return None
+
+
+async def _take(journal: Journal, need: Need) -> None:
+    await journal.update(
+        need.event, lambda run: run if run.active else run.take_feedback(need.feedback)
+    )
 
 
 def _has_work_due(run: Run) -> bool:
@@ -145,10 +165,7 @@ async def _look_at_branch(journal: Journal, forge: Forge, pull: PullRequest, bas
     found = await need_of(journal, forge, pull, base)
     if isinstance(found, Need):
         if not await forge.is_queued(pull):
-            feedback = found.feedback
-            await journal.update(
-                found.event, lambda run: run if run.active else run.take_feedback(feedback)
-            )
+            await _take(journal, found)
     elif found and journal.run.rests_in_pull_request:
         await _rest_as(journal, found)
 

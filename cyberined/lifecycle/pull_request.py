@@ -363,7 +363,14 @@ async def _go_on_from(ctx: RunContext, feedback: Feedback, head: Oid) -> Stop | 
     pull = await open_pull_or_stop(ctx.journal, forge)
     if not isinstance(pull, PullRequest):
         return pull
-    base = await base_of_open(ctx.journal, forge, pull) or last_base(ctx.run)
+    found = await base_of_open(ctx.journal, forge, pull)
+    if not found and feedback.cause in ("base", "conflict"):  # a later look finds it anew
+        await ctx.update(
+            "its base is changing",
+            lambda run: run.with_feedback(None).with_proposal(lambda old: evolve(old, tried=())),
+        )
+        return None
+    base = found or last_base(ctx.run)
     await _adopt(ctx, head, base)
     answer: Turn | Candidate | None = None
     if feedback.evidence and feedback.cause in ("ci", "user") and (work := ctx.run.leader):
