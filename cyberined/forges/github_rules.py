@@ -81,7 +81,7 @@ class GitHubRules:
         self._api, self._repo = api, f"repos/{quote(project)}"
         self._names = dict(zip(("owner", "name"), project.split("/"), strict=True))
         self._demands = Memo[_Demands](_DEMANDS_SECONDS)
-        self._merge_states = Memo[str](KEPT_SECONDS)
+        self._merge_states = Memo[str](3 * KEPT_SECONDS)  # all are behind once the target moves
         self._queues = Memo[bool](KEPT_SECONDS)
         self._dequeued = Memo[Oid | None](KEPT_SECONDS)
 

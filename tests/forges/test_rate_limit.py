@@ -49,9 +49,9 @@ def test_fifty_pull_requests_with_45_checks_take_a_fifth_of_an_hours_limit(githu
         assert await forge.can_write(comment.author)
         assert (await forge.checks(pull, "main")).is_running == (number == 1)
         await forge.approvers(number)
+        await forge.must_be_up_to_date(pull)
         if number % 5 == 0:
             await forge.checks_of(tip)
-            await forge.must_be_up_to_date(pull)
             await forge.is_queued(pull)
 
     async def a_round(at):
@@ -68,10 +68,10 @@ def test_fifty_pull_requests_with_45_checks_take_a_fifth_of_an_hours_limit(githu
         counted = sum(status != 304 for status in github.statuses)
         return Cost(len(github.requests), counted - queries, queries)
 
-    # The last is the round in which the answers that were kept for ten minutes are read again.
-    rounds = [run(a_round(at)) for at in (0, 30, 60, 660)]
+    # In the last two, the answers that were kept for ten and for thirty minutes are read again.
+    rounds = [run(a_round(at)) for at in (0, 30, 60, 660, 1860)]
 
-    each_hour = (1, 1, 113, 5)
+    each_hour = (1, 1, 113, 4, 1)
     hour = Cost(*(sum(map(int.__mul__, costs, each_hour)) for costs in zip(*rounds, strict=True)))
     print(rounds, hour)
     assert hour.rest < 1000
