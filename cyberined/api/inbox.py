@@ -132,9 +132,10 @@ async def read_inbox(
     ]
     decisions = {(one.repository, one.run.progress.decision) for one in entries if one.run.progress}
 
-    def urgency(one: Entry) -> tuple[bool, bool, int]:
+    def urgency(one: Entry) -> tuple[bool, bool, int, int]:
         is_best = (one.repository, one.run.id) in decisions
-        return not one.run.is_backlog, not is_best, NEEDS_THE_USER.index(one.run.standing)
+        pressing = NEEDS_THE_USER.index(one.run.standing)
+        return not one.run.is_backlog, not is_best, pressing, one.run.stack_depth
 
     def place(one: Entry) -> tuple[bool, bool, int]:
         return not one.run.is_backlog, one.run.state == "queued", one.run.position or 0

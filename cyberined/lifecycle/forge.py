@@ -13,7 +13,7 @@ from cyberined.git.upstream import upstream_of
 from cyberined.landing.upstream import through_outage
 from cyberined.lifecycle.forge_texts import is_own, mark
 from cyberined.model.run import Run
-from cyberined.model.states import Active
+from cyberined.model.states import Active, Proposed
 from cyberined.runs.context import RunContext
 from cyberined.runs.journal import Journal
 from cyberined.workspace.variables import without_keys
@@ -81,10 +81,10 @@ async def comment_once(
 
 def identity_of(run: Run) -> str:
     """Tell one stop of a run from another. An earlier release marked its comments by sentence."""
-    assert not isinstance(run.status, Active)
-    return (
-        run.status.sentence or run.status.model_dump_json(exclude_defaults=True) + run.status.kind
-    )
+    stop = run.status
+    assert not isinstance(stop, Active)
+    facts = "{}" if isinstance(stop, Proposed) else stop.model_dump_json(exclude_defaults=True)
+    return stop.sentence or facts + stop.kind
 
 
 async def head_remote_for(repo: Repository, remote: str, target: str) -> str:

@@ -78,7 +78,9 @@ async def post_outcome(journal: Journal) -> None:
     await journal.update(
         "the forge is up to date",
         lambda run: evolve(run, reported=True).with_proposal(
-            lambda old: evolve(old, announced=key, announced_turns=turns)
+            lambda old: evolve(
+                old, announced=key, announced_turns=turns, has_announced_hold=run.held
+            )
         ),
     )
 
@@ -88,11 +90,15 @@ async def _post_to_pull_request(journal: Journal, full: RunReport) -> None:
     forge = await forge_of(journal.repo, proposal.remote)
     has_replied = await post_replies(journal, forge)
     tells_of_turn = proposal.announced_turns != run.work.turns and not has_replied
-    if _is_news(run) and (tells_of_turn or not isinstance(run.status, Proposed)):
+    ends_hold = proposal.has_announced_hold and not has_replied
+    if _is_news(run) and (tells_of_turn or ends_hold or not isinstance(run.status, Proposed)):
         text = outcome_comment(full, with_summary=tells_of_turn and run.rests_in_pull_request)
+        if isinstance(run.status, Proposed) and not tells_of_turn:
+            text = f"Run `{run.id}` is no longer held."
         comments = await forge.pull_request_comments(proposal.number)
         write = partial(forge.comment_on_pull_request, proposal.number)
-        await comment_once(journal, forge, comments, _stop_key(run), text, write)
+        key = key_of(proposal.announced, _stop_key(run))
+        await comment_once(journal, forge, comments, key, text, write)
 
 
 async def look_at_pull_request(journal: Journal) -> None:
@@ -166,7 +172,7 @@ async def _look_at_branch(journal: Journal, forge: Forge, pull: PullRequest, bas
     if isinstance(found, Need):
         if not await forge.is_queued(pull):
             await _take(journal, found)
-    elif found and journal.run.rests_in_pull_request:
+    elif journal.run.rests_in_pull_request:
         await _rest_as(journal, found)
 
 

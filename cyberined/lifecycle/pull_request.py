@@ -296,6 +296,8 @@ class _Push:
         messages = await work_messages(ctx.journal)
         if tree == own and ctx.result.is_committed:
             messages = [(await ctx.repo.store.read_commit(result)).message]
+        if not has_base:
+            messages = [f"Merge {base[:12]} into {work_branch(ctx.run)}\n", *messages]
         revision = work_commit(ctx.run, tree, parents, messages)
         return await users_commit(ctx, revision, skip_hooks=tree == own)  # it has passed them
 

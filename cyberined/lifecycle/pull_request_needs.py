@@ -15,7 +15,8 @@ from cyberined.runs.journal import Journal
 from cyberined.text import abbreviate_list
 
 _MAX_FAILED_JOBS = 8
-_MAX_WAIT_FOR_THE_BASE = timedelta(hours=1)
+_MAX_WAIT_FOR_JOBS = timedelta(minutes=30)
+"""A job may be queued for a runner that never comes."""
 
 
 class Need(NamedTuple):
@@ -23,8 +24,8 @@ class Need(NamedTuple):
     event: str
 
 
-Finding = Need | Held | Proposed | None
-"""Work for the run; or how it is to rest; or None while that cannot be told."""
+Finding = Need | Held | Proposed
+"""Work for the run, or how it is to rest."""
 
 
 async def need_of(journal: Journal, forge: Forge, pull: PullRequest, base: Base) -> Finding:
@@ -41,7 +42,7 @@ class _Look(NamedTuple):
     base: Base
     is_behind: bool
 
-    async def at_branch(self) -> Finding:
+    async def at_branch(self) -> Need | Held | None:
         repo, run, base, pull = self.journal.repo, self.journal.run, self.base, self.pull
         is_stacked = base.branch != run.config.target
         has_other_work = not await is_ancestor(repo.git, run.config.base, base.commit)
@@ -75,17 +76,20 @@ class _Look(NamedTuple):
         checks = await self.forge.checks(pull, run.config.target)
         if not checks.failed:
             return Proposed()
-        if checks.is_running:  # so that one turn gets all failures
-            return None
+        waiting = Proposed(failing=abbreviate_list([job.name for job in checks.failed]))
+        is_waiting = isinstance(run.status, Proposed) and run.status.failing
+        is_overdue = is_waiting and now() - run.updated > _MAX_WAIT_FOR_JOBS
+        may_wait = not (is_overdue or f"ci {pull.head}" in run.proposal.tried or run.held)
+        if checks.is_running and may_wait:  # so that one turn gets all failures
+            return waiting
         on_base = [await self.forge.checks_of(commit) for commit in base.parts or [base.commit]]
         if not (own := _beyond(checks.failed, *on_base)):
-            names = abbreviate_list([job.name for job in checks.failed])
-            return Held(cause="target-fails", detail=f"{base.branch} ({names})")
+            return Held(cause="target-fails", detail=f"{base.branch} ({waiting.failing})")
         if self.is_behind and await self._has_inherited(own):
             return self._update(f"{base.branch} no longer fails as {pull.url} does")
         is_undecided = any(job.name in one.pending for job in own for one in on_base)
-        if is_undecided and now() - run.updated < _MAX_WAIT_FOR_THE_BASE:
-            return None
+        if is_undecided and may_wait:
+            return waiting
         event = f"CI fails on {pull.url} ({abbreviate_list([job.name for job in own])})"
         found = self._turn(Feedback(keys=(f"ci {pull.head}",), cause="ci"), event, "ci-fails")
         if not isinstance(found, Need):

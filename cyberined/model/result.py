@@ -198,6 +198,7 @@ class Proposal(FrozenModel):
     stopped_by: str | None = None
     announced: str | None = None
     """The key of the stop that was last posted."""
+    has_announced_hold: bool = False
     announced_turns: int | None = None
     """How many turns the work had had by then."""
     approvals: str | None = None

@@ -289,6 +289,12 @@ class Run(FrozenModel):
         chosen = self.delivery.stacked_on
         return self.lands_after if chosen is None else chosen
 
+    @property
+    def stack_depth(self) -> int:
+        """How many runs it was stacked on, as long as its pull request is not into the target."""
+        base = self.open_proposal and self.open_proposal.base
+        return len(self.stacked_on) if base and base.branch != self.config.target else 0
+
     # What follows from the instructions
 
     @property

@@ -230,6 +230,8 @@ class Proposed(_Stop):
 
     merged_into: str | None = None
     """The pull request below it, if it was merged into that one's branch."""
+    failing: str | None = None
+    """The jobs that have failed, while it waits for others to end."""
 
 
 class Dropped(_Stop):

@@ -60,7 +60,7 @@ _FIX_OR_FORCE = (
 )
 _RESUME_EITHER_WAY = "`cyberine resume {id}`, or the comment `/cyberine resume`,"
 _FIX_ON_THE_FORGE = (
-    "It goes on by itself once that is over. Push a fix, or ask for one in a comment. "
+    "Push a fix, or ask for one in a comment; the hold ends by itself with its cause. "
     f"{_RESUME_EITHER_WAY} tries again."
 )
 _LANDED_BEFORE = (
@@ -69,7 +69,7 @@ _LANDED_BEFORE = (
 )
 _CALLS_USED = "it has made the {calls} that `limits.calls` allows"
 _MORE_CALLS = "The work is kept; `cyberine resume {id}` allows as many again."
-_NO_CHANGE = "as the turn for that gave no change that passes"
+_NO_CHANGE = "and the turn for that gave no change that passes"
 _OBSTACLES: dict[Obstacle, tuple[str, str]] = {
     "doubts": ("{doubts}", _LOOK),
     "doubts-on-merge": ("merged with {target} as it is now, {doubts}", _LOOK),
@@ -101,7 +101,7 @@ _OBSTACLES: dict[Obstacle, tuple[str, str]] = {
     ),
     "forge": ("{detail}", _FIX),
     "stopped": ("{detail} has stopped it in {url}", _RESUME_EITHER_WAY + " lets it go on."),
-    "ci-fails": ("CI still fails on {url}, " + _NO_CHANGE, _FIX_ON_THE_FORGE),
+    "ci-fails": ("CI fails on {url}, " + _NO_CHANGE, _FIX_ON_THE_FORGE),
     "target-fails": (
         "CI fails on {url} as it does on {detail}",
         "No turn is spent on that, and it goes on by itself once that branch is fixed.",
@@ -190,7 +190,9 @@ def describe(run: Run, stop: Stop) -> Reason:
         case Proposed():
             doubts = _listed(run.decided.doubts)
             how = f"proposed as a draft ({doubts})" if doubts else "proposed"
-            return Reason(f"{how}: {run.delivery.pull_request}")
+            how += " on top of other pull requests" * bool(run.stack_depth)
+            waits = f"; {stop.failing} fails, and it waits for other jobs" if stop.failing else ""
+            return Reason(f"{how}: {run.delivery.pull_request}{waits}")
         case Dropped():
             fact = f"it landed as {stop.commit[:12]}, which is no longer part of {_target(run)}"
             return Reason(fact, f"`cyberine land {run.id}` lands it again.", "dropped")
@@ -520,6 +522,10 @@ def next_command(run: Run, actions: list[Action], *, is_stalled: bool) -> str:
             return f"cyberine show {decision or run.id}"
         case Finished():
             return f"cyberine show {run.id}"
+        case Proposed(merged_into=None) if run.stack_depth:
+            return f"review {run.delivery.pull_request}, and merge it after those below it"
+        case Proposed(merged_into=None) if run.proposal.is_draft:
+            return f"review the draft {run.delivery.pull_request}"
         case Proposed(merged_into=other):
             return f"review and merge {other or run.delivery.pull_request}"
         case Held(cause="target-fails"):

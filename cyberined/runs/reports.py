@@ -106,6 +106,7 @@ class RunSummary(FrozenModel):
     """What its agents say that the user must know. A backlog has those of its items."""
     artifacts: tuple[Artifact, ...] = ()
     requester: str | None = None
+    stack_depth: int = Field(default=0, exclude=True)
     position: int | None = None
     """In the queue, from 1."""
     follows: str | None = None
@@ -425,6 +426,7 @@ def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> di
     fields |= _about_the_result(run) if run.result else {}
     fields |= links_of(run) | {
         "cause": cause_of(run),
+        "stack_depth": run.stack_depth,
         "backlog": run.item and run.item.backlog,
         "is_backlog": run.backlog is not None,
         "closing_review": run.backlog and run.backlog.closing,

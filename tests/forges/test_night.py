@@ -117,7 +117,8 @@ def test_a_chain_of_four_is_stacked_talked_over_changed_and_squashed(project, re
     people.reply_with(3, "That was a network error.")
     night.rests("c", "held", "ci-fails")
     people.ci(3)
-    night.rests("c")
+    people.reply_with(3, "no longer held")
+    assert night.show("c")["next"].endswith("and merge it after those below it")
 
     for number, word in enumerate("abcd", 1):
         if word != "a":
@@ -193,7 +194,12 @@ def test_holds_end_with_their_causes_and_a_reviewer_stops_and_resumes_a_run(proj
     night.rests("a")
     assert project.calls() == ["a implement", "a review"]
 
+    assert github.git("log", "-1", "--format=%s", "cyberine/a").startswith("Merge ")
+
+    github.set_job(pull, "slow", "running")
     people.ci(1, "assert 1 == 2")
+    eventually(lambda: "unit fails, and it waits for other jobs" in project.cli("status").stdout)
+    github.set_job(pull, "slow", "passed")
     eventually(lambda: "fixed" in people.read("cyberine/a", "a.txt"))
     night.rests("a")
     people.ci(1, "assert 2 == 3")
