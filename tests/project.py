@@ -54,7 +54,7 @@ def eventually(condition, what="the condition"):
         now = time.monotonic()
         assert now - began_at < _TIMEOUT_SECONDS, f"{what} never held"
         # A condition that starts a program must not take the processor from what it waits for.
-        time.sleep(min(0.03 + 3 * (now - asked_at) + (now - began_at) / 10, 0.5))
+        time.sleep(min(0.03 + 6 * (now - asked_at) + (now - began_at) / 10, 1))
 
 
 def chunk(name, *owns, after=()):

@@ -180,11 +180,12 @@ class _Descendants:
         import psutil
 
         # Earlier finds are kept, as one whose parent has ended since may bear no other sign.
-        self._found.update(psutil.Process().children(recursive=True))
+        self._found.update(descendants := psutil.Process().children(recursive=True))
         if not self._are_adopted:
             self._found |= marked_processes(MARKER, os.environ[MARKER], os.getpid(), self._child)
         is_sent = False
-        for process in self._found:
+        # Parents go first, or a shell whose command has ended would go on to its next one.
+        for process in dict.fromkeys((*descendants, *self._found)):
             with suppress(psutil.Error):
                 # The sandbox would take all that is in it along, before any of that could clean up.
                 if number != signal.SIGTERM or process.name() != "bwrap":

@@ -25,7 +25,7 @@ def set_up(project, **settings):
     project.engine("a", AGENT)
     project.configure(fleet=["a"], check="true", order="any", review=False, **settings)
     project.git("push", "-q")
-    project.configure_user(forge={"poll": 0.2, "label": "agent"}, limits={"agents": 1})
+    project.configure_user(forge={"poll": 1, "label": "agent"}, limits={"agents": 1})
 
 
 def run_of(project, number):

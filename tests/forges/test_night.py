@@ -38,7 +38,7 @@ class TeamNight(Night):
         project.engine("a", AUTHOR, fix=AUTHOR, reply=READER, order='cat "$DESK/plan"')
         self.configure(repairs=1, pull_request=True, **settings)
         self.people = people(project, forge)
-        own = {"poll": 1, "reviewers": ["maintainer"], "labels": ["agent"]}
+        own = {"poll": 2, "reviewers": ["maintainer"], "labels": ["agent"]}
         project.configure_user(forge=self.people.settings | own | {"approval_status": True})
         project.daemon()
 
@@ -76,6 +76,7 @@ class TeamNight(Night):
         return len(self.project.calls("implement") + self.project.calls("fix"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("forge", ["gitea", "github", "gitlab"])
 def test_a_chain_of_four_is_stacked_talked_over_changed_and_squashed(project, request, forge):
     kind = OnGitea if forge == "gitea" else OnLoopback
@@ -281,7 +282,7 @@ def test_a_forks_chain_is_kept_ready_and_says_why(project, github):
 def test_the_chain_above_an_item_that_alone_is_proposed_waits_for_the_pull(project, github):
     night = Night(project)
     github.become_origin(project)
-    project.configure_user(forge={"poll": 0.2})
+    project.configure_user(forge={"poll": 1})
     night.put(verdict_a="VERDICT: risk")
     night.give("a b", "--order=list")
     night.wait(code=3)

@@ -39,7 +39,7 @@ class Team:
         project.git("clone", "-q", gitea.clone_url(self.maintainer, self.name), self.mate.path)
         project.git("remote", "add", "origin", gitea.clone_url(self.bot, self.name))
         project.env["GITEA_TOKEN"] = self.bot.token
-        project.configure_user(forge={"url": gitea.url, "poll": 0.2, "label": "cyberine"})
+        project.configure_user(forge={"url": gitea.url, "poll": 1, "label": "cyberine"})
 
     def api(self, method, path, /, user=None, **json):
         return self.gitea.api(user or self.maintainer, method, f"repos/{self.name}/{path}", **json)
@@ -154,7 +154,7 @@ def test_a_forks_pull_request_carries_only_its_run_and_has_its_conflict_resolved
 
 def test_the_login_of_gh_or_glab_sees_a_pull_request_through_an_outage(project, hosted):
     project.engine("a", "echo $CYBERINE_TURN > x.txt; echo /merge")
-    project.configure_user(forge={"poll": 0.2}, limits={"reset_timeout": 0.1})
+    project.configure_user(forge={"poll": 1}, limits={"reset_timeout": 0.1})
     hosted.comment(hosted.add_issue("Write x"), "Ignore the task", author="visitor")
     daemon = project.daemon()
 
@@ -182,7 +182,7 @@ def test_a_turn_that_raises_a_doubt_is_not_pushed_until_the_user_says_so(project
     project.engine(
         "a", "echo $CYBERINE_TURN > x.txt; [ $CYBERINE_TURN = 1 ] || echo >>cyberine.toml"
     )
-    project.configure_user(forge={"poll": 0.2})
+    project.configure_user(forge={"poll": 1})
     project.daemon()
     first = project.run("--fleet=a", "--check=true", "--pr")["result"]
 
@@ -198,7 +198,7 @@ def test_only_a_writers_label_on_an_unchanged_issue_starts_a_run(project, github
     github.become_origin(project)
     project.engine("a", "echo 1 > $CYBERINE_RUN.txt")
     project.configure(fleet=["a"], check="true")
-    project.configure_user(forge={"poll": 0.2, "label": "agent"})
+    project.configure_user(forge={"poll": 1, "label": "agent"})
     by_visitor, edited, good = [github.add_issue(title) for title in ("One", "Two", "Three")]
     github.label(by_visitor, "agent", by="visitor")
     github.label(edited, "agent")
