@@ -53,6 +53,11 @@ class RestForge(Forge):
     async def can_write(self, user: str) -> bool:
         return await self._access.get(user, partial(self._has_write_access, user))
 
+    async def mark_ready(self, number: int) -> None:
+        title = await self._title(number)
+        if self._draft_prefix.match(title):
+            await self._edit(number, title=self._draft_prefix.sub("", title))
+
     async def request_reviews(self, number: int, reviewers: Sequence[str]) -> None:
         for reviewer in reviewers:
             try:
@@ -75,6 +80,17 @@ class RestForge(Forge):
 
     @abstractmethod
     async def _has_write_access(self, user: str) -> bool: ...
+
+    def _path_in_project(self, link: str) -> str:
+        """Take the forge's address and the project's path off the start of a link."""
+        return link.removeprefix(self._home).removeprefix("/").removeprefix(f"{self.project}/")
+
+    @abstractmethod
+    async def _title(self, number: int) -> str: ...
+
+    @abstractmethod
+    async def _edit(self, number: int, **fields: object) -> None:
+        """Change fields of a pull request."""
 
     @abstractmethod
     async def _request_review(self, number: int, reviewer: str) -> None: ...
@@ -225,11 +241,6 @@ class GitHubStyleForge(RestForge):
     async def reopen_pull_request(self, number: int) -> None:
         await self._edit(number, state="open")
 
-    async def mark_ready(self, number: int) -> None:
-        title = (await self.api.get(Pull, f"{self._repo}/pulls/{number}")).title
-        if self._draft_prefix.match(title):
-            await self._edit(number, title=self._draft_prefix.sub("", title))
-
     async def pull_request(self, number: int) -> PullRequest:
         return await self._convert(await self.api.get(Pull, f"{self._repo}/pulls/{number}"))
 
@@ -272,7 +283,10 @@ class GitHubStyleForge(RestForge):
     async def close_issue(self, number: int) -> None:
         await self.api.send(Reply, "PATCH", f"{self._repo}/issues/{number}", state="closed")
 
-    async def _edit(self, number: int, **fields: str) -> None:
+    async def _title(self, number: int) -> str:
+        return (await self.api.get(Pull, f"{self._repo}/pulls/{number}")).title
+
+    async def _edit(self, number: int, **fields: object) -> None:
         await self.api.send(Reply, "PATCH", f"{self._repo}/pulls/{number}", **fields)
 
     async def _request_review(self, number: int, reviewer: str) -> None:

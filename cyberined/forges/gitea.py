@@ -192,7 +192,7 @@ class Gitea(GitHubStyleForge):
         return []
 
     async def image(self, number: int, link: str) -> bytes | None:
-        place = link.removeprefix(self._home).removeprefix("/").removeprefix(f"{self.project}/")
+        place = self._path_in_project(link)
         if not (upload := re.fullmatch(f"attachments/({UUID})", place)):
             return None
         # The link does not name the project, and the token may open those of others.

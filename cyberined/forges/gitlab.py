@@ -267,11 +267,6 @@ class GitLab(RestForge):
     async def reopen_pull_request(self, number: int) -> None:
         await self._edit(number, state_event="reopen")
 
-    async def mark_ready(self, number: int) -> None:
-        title = (await self._merge_request(number)).title
-        if self._draft_prefix.match(title):
-            await self._edit(number, title=self._draft_prefix.sub("", title))
-
     async def add_labels(self, number: int, labels: Sequence[str]) -> None:
         if labels:
             await self._edit(number, add_labels=",".join(labels))
@@ -378,7 +373,7 @@ class GitLab(RestForge):
         return []
 
     async def image(self, number: int, link: str) -> bytes | None:
-        place = link.removeprefix(self._home).removeprefix("/").removeprefix(f"{self.project}/")
+        place = self._path_in_project(link)
         if not (upload := _UPLOAD.fullmatch(unquote(place))):
             return None
         path = f"{self._project}/uploads/{upload[1]}/{segment(upload[2])}"
@@ -448,6 +443,9 @@ class GitLab(RestForge):
 
     async def _merge_request(self, number: int) -> _MergeRequest:
         return await self.api.get(_MergeRequest, f"{self._project}/merge_requests/{number}")
+
+    async def _title(self, number: int) -> str:
+        return (await self._merge_request(number)).title
 
     async def _edit(self, number: int, **fields: object) -> None:
         await self.api.send(Reply, "PUT", f"{self._project}/merge_requests/{number}", **fields)

@@ -79,7 +79,8 @@ class _Look(NamedTuple):
         waiting = Proposed(failing=abbreviate_list([job.name for job in checks.failed]))
         is_waiting = isinstance(run.status, Proposed) and run.status.failing
         is_overdue = is_waiting and now() - run.updated > _MAX_WAIT_FOR_JOBS
-        may_wait = not (is_overdue or f"ci {pull.head}" in run.proposal.tried or run.held)
+        key = f"ci {pull.head}"
+        may_wait = not (is_overdue or key in run.proposal.tried or run.held)
         if checks.is_running and may_wait:  # so that one turn gets all failures
             return waiting
         on_base = [await self.forge.checks_of(commit) for commit in base.parts or [base.commit]]
@@ -91,12 +92,12 @@ class _Look(NamedTuple):
         if is_undecided and may_wait:
             return waiting
         event = f"CI fails on {pull.url} ({abbreviate_list([job.name for job in own])})"
-        found = self._turn(Feedback(keys=(f"ci {pull.head}",), cause="ci"), event, "ci-fails")
+        found = self._turn(Feedback(keys=(key,), cause="ci"), event, "ci-fails")
         if not isinstance(found, Need):
             return found
         failed = [await self._with_log(job) for job in own[:_MAX_FAILED_JOBS]]
         evidence = turn_for(MERGED, "ci", failed=failed).evidence
-        return Need(Feedback(keys=found.feedback.keys, cause="ci", evidence=evidence), event)
+        return Need(Feedback(keys=(key,), cause="ci", evidence=evidence), event)
 
     async def _has_inherited(self, failed: list[FailedJob]) -> bool:
         """Say whether one of the failures may have come from an earlier state of the base."""
