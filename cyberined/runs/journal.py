@@ -68,6 +68,7 @@ class Journal:
         self.repo, self.tip, self.run = repo, tip, run
         self._ref = RUNS + run.id
         self._records: list[Record] = []
+        self._states: dict[Oid, Run] = {}
         self._lock = asyncio.Lock()
         self._timeout: float = REF_TIMEOUT_SECONDS
 
@@ -207,6 +208,12 @@ class Journal:
             found.append(Event(at, commit.time, commit.message.strip()))
             at = commit.parents[0] if commit.parents else None
         return found[::-1]
+
+    async def states(self) -> list[Run]:
+        """Return the run as each event left it, oldest first. A later call reads only new ones."""
+        for event in await self.events(after=next(reversed(self._states), None)):
+            self._states[event.commit] = await read_run(self.repo.store, self.run.id, event.commit)
+        return list(self._states.values())
 
     async def _catch_up(self, tip: Oid | None) -> None:
         if tip is None:
