@@ -46,6 +46,13 @@ _PASTA = (
     *("--config-net", "--quiet", "--foreground", "--no-map-gw"),
     *("-t", "none", "-u", "none", "-T", "none", "-U", "none"),
 )
+_END_WITH_LIFELINE = '{ read -r _ <"/dev/fd/$0"; kill -s KILL 0; } <&- & exec "$@"'
+"""Runs a command, and kills its process group once the pipe that $0 names has no writer.
+
+The holder ends with its channel, but until pasta has started it, pasta's child waits for a signal.
+If pasta fails or is killed first, that child waits for ever. It is the first process of a PID
+namespace, so only SIGKILL ends it.
+"""
 _START_SECONDS = 30
 _POLL_SECONDS = 0.2
 _FIRST_EPHEMERAL_PORT = 32768
@@ -223,16 +230,21 @@ def with_loopback_only(bubblewrap: str) -> list[str]:
 
 
 class _Holder:
-    """The program that makes a namespace, with `holder.py` below it."""
+    """The program that makes a namespace, with `holder.py` below it. Both end with this process."""
 
     def __init__(self, prefix: Sequence[str]) -> None:
         self._made_from = (prefix, _machines_network())
-        command = Command([*prefix, sys.executable, "-IS", holder.__file__], Path("/"), os.environ)
         with ExitStack() as stack:
             self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             stack.enter_context(self.channel).setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            with theirs:
+            with theirs, ExitStack() as passed_on:
+                lifeline, held_end = os.pipe()
+                passed_on.callback(os.close, lifeline)
+                stack.callback(os.close, held_end)
                 self._output = stack.enter_context(tempfile.TemporaryFile(dir="/dev/shm"))
+                shell = ("/bin/sh", "-c", _END_WITH_LIFELINE, str(lifeline))
+                argv = [*shell, *prefix, sys.executable, "-IS", holder.__file__]
+                command = Command(argv, Path("/"), os.environ, keep_open=[lifeline])
                 try:
                     self._process = detach(command, self._output, stdin=theirs.fileno())
                 except OSError as error:
@@ -267,7 +279,7 @@ class _Holder:
         asyncio.get_running_loop().run_in_executor(None, self._process.wait)
 
     def _kill(self) -> None:
-        self._files.close()  # which ends the holder, even if pasta has left its process group
+        self._files.close()  # which ends the process group, even if pasta has been reaped
         if self._process.returncode is None:  # once it is reaped, its id may be another's
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)

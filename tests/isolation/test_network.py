@@ -1,11 +1,15 @@
 """A job has its own loopback. It reaches the outside, but not the machine's own servers."""
 
+import os
 import re
+import signal
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
-from tests.isolation.machine import MACHINE, OUTSIDE, get
+from tests.isolation.machine import AS_USER, MACHINE, OUTSIDE, get
 from tests.project import ROOT, eventually, need
 
 REUSES_A_SERVER = """
@@ -227,3 +231,28 @@ def test_networks_leave_nothing_behind_and_their_relays_outlast_a_lack_of_descri
 
     assert left == "0 descriptors, 0 tasks"
     eventually(lambda: not project.processes(), "the end of pasta and the holders")
+
+
+@pytest.mark.parametrize("dying", ["the driver", "pasta", "both"])
+def test_a_network_that_is_still_starting_leaves_no_process(machine, project, dying):
+    # pasta writes this file after it has made its child, and before it lets that go on.
+    os.mkfifo(stall := project.desk / "stall")
+    project.add_program("pasta", f'#!/bin/sh\nexec {need("pasta")} --pid {stall} "$@"\n')
+    churn = ("env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.isolation.churn", "True")
+    driver = project.spawn(*machine.entering, *AS_USER, *churn)
+
+    def pasta_with_its_child():
+        for pasta in psutil.Process(driver.pid).children():
+            with suppress(psutil.Error):
+                if any("--pid" in child.cmdline() for child in pasta.children()):
+                    return pasta
+        return None
+
+    pasta = eventually(pasta_with_its_child)
+    driver.send_signal(signal.SIGSTOP)
+    if dying != "the driver":
+        pasta.kill()
+    driver.send_signal(signal.SIGCONT if dying == "pasta" else signal.SIGKILL)
+    driver.wait()
+
+    eventually(lambda: not project.processes(), "the end of pasta and its child")
