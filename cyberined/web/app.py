@@ -4,7 +4,6 @@ import asyncio
 import json
 import secrets
 from collections.abc import AsyncIterator, Callable
-from datetime import timedelta
 from pathlib import Path
 
 from starlette.applications import Starlette
@@ -23,19 +22,19 @@ from starlette.types import ASGIApp
 from cyberined.api.background import BackgroundCommand, Outcome
 from cyberined.api.client import Client
 from cyberined.errors import CyberineError, UsageError
-from cyberined.model.base import now
-from cyberined.model.parsing import decode, parse_json, validate
 from cyberined.system.tasks import first_of
 from cyberined.web.access import Access
+from cyberined.web.board import Board
 from cyberined.web.diffs import PART_LINES
-from cyberined.web.forms import CommandForm, StartForm
+from cyberined.web.forms import CommandForm
+from cyberined.web.parameters import form_of, number_in
 from cyberined.web.rendering import render, visible
 from cyberined.web.repositories import Repositories, run_path
 from cyberined.web.run_page import Diffs, run_page
+from cyberined.web.start import Start
 
 _STATIC = Path(__file__).with_name("static")
 _TABS = ("overview", "changes", "candidates", "conversation")
-_RUNS_ON_A_PAGE = 50
 _LOG_LINES = 2000
 
 
@@ -52,10 +51,8 @@ class App:
             Route("/", lambda _: FileResponse(_STATIC / "index.html")),
             Mount("/static", StaticFiles(directory=_STATIC)),
             Route("/session", lambda _: JSONResponse(self._access.token), methods=["POST"]),
-            Route("/board", self._board),
-            Route("/new", self._start_form),
-            Route("/runs", self._start, methods=["POST"]),
-            Route("/runs/{repository}", self._all_runs),
+            *Board(self._directory, self._repositories).routes(),
+            *Start(self._repositories).routes(),
             Route(run, self._run),
             Route(run, self._command, methods=["POST"]),
             Route(f"{run}/part", self._part),
@@ -72,34 +69,6 @@ class App:
     async def _client(self, request: Request) -> Client:
         return await self._repositories.get(request.path_params["repository"])
 
-    async def _board(self, request: Request) -> Response:
-        days = _number(request, "days", 1)
-        inbox = await Client.inbox(self._directory, since=now() - timedelta(days=days))
-        clients = await self._repositories.all()
-        return HTMLResponse(render("board", inbox=inbox, days=days, clients=clients))
-
-    async def _all_runs(self, request: Request) -> Response:
-        client, page = await self._client(request), max(1, _number(request, "page", 1))
-        end = page * _RUNS_ON_A_PAGE
-        runs = sorted(await client.list_runs(end), key=lambda one: one.updated or now())[::-1]
-        total = await client.count_runs()
-        runs = runs[end - _RUNS_ON_A_PAGE : end if total > end else None]
-        values = {"runs": runs, "page": page, "total": total, "has_more": total > end}
-        return HTMLResponse(render("all_runs", root=client.repo.root, **values))
-
-    async def _start_form(self, _: Request) -> Response:
-        return HTMLResponse(render("start", clients=await self._repositories.all()))
-
-    async def _start(self, request: Request) -> Response:
-        form = validate(StartForm, await _body(request), "the form")
-        client = await self._repositories.get(form.repository)
-        report = await client.submit(form.request())
-        notices = list(report.notices)
-        if await client.has_uncommitted_changes():
-            notices.append("agents will not see your uncommitted changes")
-        path = run_path(client.repo.root, report.id)
-        return JSONResponse({"path": path, "notices": list(map(visible, notices))}, 201)
-
     async def _run(self, request: Request) -> Response:
         query = request.query_params
         tab = next((one for one in _TABS if one == query.get("tab")), _TABS[0])
@@ -112,8 +81,8 @@ class App:
         client, run = await self._client(request), request.path_params["run"]
         name, digest = (request.query_params.get(key, "") for key in ("name", "digest"))
         diff = await self._diffs.as_shown(client, run, name, digest)
-        files = diff.files[_number(request, "file", 0) :][:1]
-        rows = [row for file in files for row in file.rows(_number(request, "start", 0))]
+        files = diff.files[number_in(request, "file", 0) :][:1]
+        rows = [row for file in files for row in file.rows(number_in(request, "start", 0))]
         return HTMLResponse(render("rows", rows=rows))
 
     async def _artifact(self, request: Request) -> Response:
@@ -152,7 +121,7 @@ class App:
 
     async def _command(self, request: Request) -> Response:
         client = await self._client(request)
-        form = validate(CommandForm, await _body(request), "the command")
+        form = await form_of(request, CommandForm)
         run = await client.get(request.path_params["run"])
         if run.version and not form.version:
             raise UsageError(f"run {run.id} has started since you looked", hint="Look at it again.")
@@ -177,17 +146,6 @@ class App:
         if (outcome := task.result()).error:
             raise CyberineError(outcome.error, hint=outcome.hint)
         return JSONResponse({"ended": True, "path": run_path(root, outcome.run)})
-
-
-async def _body(request: Request) -> object:
-    return parse_json(decode(await request.body(), "the request"), "the request")
-
-
-def _number(request: Request, name: str, default: int) -> int:
-    given = request.query_params.get(name, "")
-    return (
-        int(given) if given.isdecimal() and len(given) < (5 if name == "days" else 9) else default
-    )
 
 
 def _refusal(_: Request, error: Exception) -> Response:

@@ -1,37 +1,12 @@
 """What the page sends: a run to start, or a command."""
 
-import os
 from typing import Literal
 
 from pydantic import Field
 
 from cyberined.api.commands import COMMANDS, Command
-from cyberined.model import options
 from cyberined.model.base import FrozenModel
 from cyberined.model.request import Request
-
-
-class StartForm(FrozenModel):
-    repository: str
-    task: str
-    mode: str = ""
-    fleet: str = ""
-    check: str = ""
-    landing: Literal["", "never", "manual"] = ""
-    autopilot: bool = False
-
-    def request(self) -> Request:
-        """A blank field leaves its setting as it is."""
-        mode, landing = ("fusion", "always") if self.autopilot else (self.mode, self.landing)
-        fields = {
-            options.MODE: ("the mode", mode),
-            options.FLEET: ("the fleet", self.fleet),
-            options.CHECK: ("the check", self.check),
-            options.LAND: ("the landing", "" if landing == "manual" else landing),
-            options.MANUAL: ("the landing", "true" if landing == "manual" else ""),
-        }
-        given = {option: (name, text.strip() or None) for option, (name, text) in fields.items()}
-        return Request(self.task, options.from_variables(os.environ) | options.from_flags(given))
 
 
 class LineComment(FrozenModel):

@@ -9,6 +9,7 @@ from markupsafe import Markup, escape
 
 from cyberined import text
 from cyberined.api import phrases
+from cyberined.web import markdown
 from cyberined.web.repositories import key_for, run_path
 
 # Beyond what could steer a terminal: what has no shape, and can hide words or move them.
@@ -31,6 +32,15 @@ def _with_code(words: str) -> Markup:
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(visible(words)))))
 
 
+def _markdown(words: str) -> Markup:
+    # After rendering, as an entity such as `&#x202e;` becomes its character only then.
+    return Markup(f'<div class="markdown">{visible(markdown.blocks(words))}</div>')
+
+
+def _inline(words: str) -> Markup:
+    return Markup(visible(markdown.inline(words)))
+
+
 def _sentence(words: str) -> str:
     return words[:1].upper() + words[1:]
 
@@ -47,7 +57,9 @@ def _environment() -> Environment:
         auto_reload=False,
     )
     environment.globals.update(phrases=phrases, text=text, key_for=key_for, run_path=run_path)
-    environment.filters.update(code=_with_code, sentence=_sentence)
+    environment.filters.update(
+        code=_with_code, sentence=_sentence, markdown=_markdown, inline=_inline
+    )
     environment.filters["clock"] = lambda seconds: f"{datetime.fromtimestamp(seconds):%a %H:%M:%S}"
     return environment
 

@@ -2,6 +2,8 @@ import subprocess
 
 import pytest
 
+from tests.web.browser import CHROMIUM, browser
+
 
 @pytest.fixture
 def serve(project):
@@ -22,3 +24,18 @@ def serve(project):
     for web in started:
         web.terminate()
         assert "Traceback" not in web.communicate()[1]
+
+
+@pytest.fixture
+def page(project):
+    """Give a tab of Chromium. An error in a script, or a request to elsewhere, fails the test."""
+    if not CHROMIUM:
+        pytest.skip("chromium is not installed")
+    with browser(project.root / "profile") as context:
+        page, problems, urls = context.pages[0], [], []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda one: "Content Security" in one.text and problems.append(one.text))
+        page.on("request", lambda request: urls.append(request.url))
+        yield page
+    assert problems == []
+    assert all(url.startswith("http://127.0.0.1:") for url in urls)

@@ -6,9 +6,9 @@ let token = null;
 let holder = null;
 
 export class Refusal extends Error {
-  constructor(fact, hint, isOffline = false) {
+  constructor(fact, hint, isOffline = false, isOutdated = false) {
     super(fact);
-    Object.assign(this, { hint, isOffline });
+    Object.assign(this, { hint, isOffline, isOutdated });
   }
 }
 
@@ -23,14 +23,17 @@ export async function request(path, { body, signal, bearer = token } = {}) {
       signal,
     });
   } catch {
-    const hint = "Runs go on without it. Check that it, and any tunnel, is still running.";
+    const hint =
+      "Runs go on without it. If it has stopped, start it and open its new link; " +
+      "what you have not sent stays in this tab only. If it is running, check any tunnel.";
     throw new Refusal("`cyberine web` does not answer", hint, true);
   }
   if (reply.ok) return reply;
   if (reply.status === 401) throw new Refusal("this tab is not signed in", SIGN_IN, true);
   if (reply.status === 404) throw new Refusal("there is no such page", "Go back to the board.");
   const said = await reply.json().catch(() => ({}));
-  throw new Refusal(said.error ?? "the request failed", said.hint ?? "The terminal may say why.");
+  const hint = said.hint ?? "The terminal may say why.";
+  throw new Refusal(said.error ?? "the request failed", hint, false, reply.status === 412);
 }
 
 // Exchanges a link for the token. Without one, asks the other tabs and the service worker.

@@ -40,7 +40,7 @@ async function load(part) {
 
 export function prepareDiffs() {
   nearby.disconnect();
-  for (const part of $$(".part[data-start]")) {
+  for (const part of $$(".part[data-start]:empty")) {
     part.style.minHeight = `calc(${part.dataset.lines} * var(--line))`;
     nearby.observe(part);
   }

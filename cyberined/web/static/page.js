@@ -1,16 +1,13 @@
 // Showing the page that the address names, keeping it up to date, and acting on its buttons.
 
-import { Refusal, request, signIn } from "./connection.js";
+import "./start.js";
+import { attempt, confirmed, inFull, pause, say } from "./messages.js";
+import { address, go, navigate, poll } from "./navigation.js";
+import { Refusal, request } from "./connection.js";
 import { followConversation } from "./conversation.js";
 import { commentsOn, commentsToSend, listComments, prepareDiffs, setComments } from "./diff.js";
 import { $, $$, element, parsed, update, withCode } from "./dom.js";
 import { fieldsOf, fillForms, recall, remember } from "./drafts.js";
-
-const main = $("main");
-const address = () => (/^#\/\w/.test(location.hash) ? location.hash.slice(1) : "/board");
-const sentence = (words) => words[0].toUpperCase() + words.slice(1);
-const inFull = ({ message, hint }) => `${sentence(message).replace(/\.$/, "")}. ${hint ?? ""}`;
-const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 
 // By run, the version that the user has looked at. Buttons act on that one, until the user asks
 // for a later one or gives a command.
@@ -18,132 +15,15 @@ const seen = new Map();
 // By id, the commands that have not ended, each with what was typed for it.
 const pending = recall("pending") ?? {};
 const isPending = (run) => Object.values(pending).some((one) => one.run === run);
-let loads = 0;
-let timer;
-// The address of what is on the page. It is null while another page is on its way.
-let shown = null;
-
-// Loading
-
-async function load({ live = false } = {}) {
-  const number = ++loads;
-  const began = performance.now();
-  clearTimeout(timer);
-  if (!live) shown = null;
-  const wanted = address();
-  try {
-    const path = wanted + (live ? `${wanted.includes("?") ? "&" : "?"}live` : "");
-    const fresh = parsed(await (await request(path)).text()).firstElementChild;
-    if (number !== loads) return;
-    $("#offline").hidden = true;
-    // If nothing was there to be read, a diff that has come since is shown at once.
-    if (live && $("[data-read]", fresh) && !$("[data-read]")) return load();
-    live ? refresh(fresh) : replace(fresh);
-  } catch (error) {
-    if (number !== loads) return;
-    if (live) {
-      $("#offline").replaceChildren(element("span", {}, ...withCode(inFull(error))));
-      $("#offline").hidden = false;
-    } else showError(error);
-  }
-  shown = wanted;
-  // A slow server is asked less often, so that it is idle most of the time.
-  const every = Number($(".page").dataset.every) * 1000;
-  if (every) timer = setTimeout(poll, Math.max(every, live ? 5 * (performance.now() - began) : 0));
-}
-
-function poll() {
-  if (document.hidden || shown !== address() || !$(".page").dataset.every) return;
-  load({ live: !$(".page.error") });
-}
-
-function replace(fresh) {
-  main.replaceChildren(fresh);
-  prepareDiffs();
-  settle();
-}
-
-function refresh(fresh) {
-  const { run, version } = fresh.dataset;
-  const isChanged = seen.has(run) && seen.get(run) !== version;
-  update($(".page"), fresh, isChanged ? "[data-keep], [data-read]" : "[data-keep]");
-  settle();
-}
-
-function settle() {
-  const { title, run, version, active } = $(".page").dataset;
-  document.title = `${title} · cyberine`;
+document.addEventListener("shown", () => {
+  const { run, version, active } = $(".page").dataset;
   const isLookedAt = $("[data-read]") || (active === undefined && !isPending(run));
   if (run && isLookedAt && !seen.has(run)) seen.set(run, version);
   $("#changed").hidden = !seen.has(run) || seen.get(run) === version;
-  fillForms();
+  prepareDiffs();
   listComments();
   followConversation();
-}
-
-function showError(error) {
-  const words = element("p", {}, ...withCode(error.hint ?? ""));
-  const heading = element("h2", {}, ...withCode(sentence(error.message)));
-  const page = element("div", { className: "page error" }, element("div", { className: "empty" }, heading, words));
-  Object.assign(page.dataset, { title: "Error" }, error.isOffline && { every: 3 });
-  replace(page);
-}
-
-async function navigate() {
-  const link = location.hash.match(/^#link=(\w+)$/)?.[1];
-  if (link) history.replaceState(null, "", "#/board");
-  try {
-    if (link || !$(".page")) await signIn(link);
-  } catch (error) {
-    return showError(error);
-  }
-  const tab = document.activeElement.closest(".tabs a")?.id;
-  await load();
-  scrollTo(0, 0);
-  ($("[data-first]") ?? document.getElementById(tab) ?? main).focus({ preventScroll: true });
-}
-
-function go(path) {
-  if (address() === path) return load();
-  loads++; // an update that is on its way is for the page that is being left
-  location.hash = path;
-}
-
-// Acting
-
-function say(words, colour, ...more) {
-  const close = element("button", { className: "plain", onclick: () => message.remove() }, "Close");
-  const text = element("span", {}, ...withCode(words), ...more);
-  const message = element("p", { className: `notice ${colour}` }, text, close);
-  $("#messages").append(message);
-  return message;
-}
-
-// Runs what a button or a form asks for, once at a time, and shows any refusal.
-async function attempt(control, action) {
-  if (control.isBusy) return;
-  control.isBusy = true;
-  $$("#messages .red").forEach((old) => old.remove());
-  try {
-    await action();
-  } catch (error) {
-    say(inFull(error), "red");
-  } finally {
-    control.isBusy = false;
-  }
-}
-
-async function start(form, button) {
-  const fields = fieldsOf(form);
-  const body = { ...fields, autopilot: button?.name === "autopilot" };
-  const { path, notices } = await (await request("/runs", { body })).json();
-  remember("start", { ...fields, task: "" });
-  if (notices.length) {
-    const message = say(notices.map((one) => inFull({ message: one })).join(""), "");
-    pause(12).then(() => message.remove());
-  }
-  go(path);
-}
+});
 
 async function command(verb, fields, question) {
   const { run, version: latest } = $(".page").dataset;
@@ -215,15 +95,6 @@ async function follow(id) {
   if (isHere) poll();
 }
 
-function confirmed({ confirm, label }) {
-  const dialog = $("#confirm");
-  $("#question").textContent = confirm;
-  $("[value=yes]", dialog).textContent = label;
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
-}
-
 addEventListener("click", ({ target }) => {
   if (!target.matches("button[data-verb]")) return;
   const { verb, name, confirm } = target.dataset;
@@ -256,7 +127,6 @@ addEventListener("click", ({ target }) => {
 addEventListener("submit", (event) => {
   const form = event.target;
   const action = {
-    start: () => start(form, event.submitter),
     command: () => command(form.dataset.verb, fieldsOf(form)),
     find: () => go(`${form.dataset.path}/${encodeURIComponent(fieldsOf(form).id.trim())}`),
   }[form.dataset.form];
