@@ -17,7 +17,7 @@ from cyberined.api.submit import draft
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError
 from cyberined.git.checkout import uncommitted_ref
-from cyberined.git.snapshot import missing_files
+from cyberined.git.leftovers import missing_files
 from cyberined.git.upstream import RemoteBranch, UnreachableError, upstream_of
 from cyberined.landing.land import revert
 from cyberined.lifecycle.admit import admit_pushed

@@ -14,11 +14,11 @@ from pathlib import Path
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
 from cyberined.git.commits import missing_from
+from cyberined.git.leftovers import missing_files
 from cyberined.git.notes import drop_history
 from cyberined.git.packs import use_cruft_packs
 from cyberined.git.private_repository import snapshots_dir
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import missing_files
 from cyberined.git.store import set_ref
 from cyberined.model.artifacts import ARTIFACTS_SUFFIX
 from cyberined.model.base import now

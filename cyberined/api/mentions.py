@@ -12,8 +12,7 @@ from cyberined.git.checkout import top_of
 from cyberined.git.command import ANY_EXIT, Git
 from cyberined.git.repository import Repository
 from cyberined.git.secret_scan import is_key_file
-from cyberined.git.snapshot import is_within
-from cyberined.git.untracked import BuildOutput
+from cyberined.git.untracked import BuildOutput, is_within
 from cyberined.model.backlog import backlog_in
 from cyberined.model.names import SETTINGS_FILE, Oid
 from cyberined.model.request import Request

@@ -11,8 +11,9 @@ from cyberined.git.checkout import BusyError, has_applied, head_of, top_of
 from cyberined.git.command import Git
 from cyberined.git.commits import graft
 from cyberined.git.diff import Size, changes, diff_text, read_files
+from cyberined.git.leftovers import as_it_would_land
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import as_it_would_land, diff_if_edited
+from cyberined.git.snapshot import diff_if_edited
 from cyberined.model.artifacts import ARTIFACTS_DIRECTORY
 from cyberined.model.names import FINAL, Oid
 from cyberined.model.run import Run

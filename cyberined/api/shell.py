@@ -12,8 +12,8 @@ from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.commits import MergedTree, commit_tree, graft, merge_trees, tree_of
 from cyberined.git.diff import changes, diff_text
+from cyberined.git.leftovers import SetupOutputs
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import SetupOutputs
 from cyberined.git.store import set_ref
 from cyberined.judging.check import verify
 from cyberined.landing.commits import work_branch

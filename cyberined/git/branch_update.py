@@ -27,14 +27,7 @@ from cyberined.git.checkout import (
     require_no_obstacles,
     runs_between,
 )
-from cyberined.git.command import (
-    ANY_EXIT,
-    Git,
-    GitError,
-    KilledError,
-    nul_terminated,
-    retried_if_killed,
-)
+from cyberined.git.command import Git, GitError, KilledError, nul_terminated, retried_if_killed
 from cyberined.git.commits import is_ancestor
 from cyberined.git.crash_recovery import read_state, remove_abandoned
 from cyberined.git.diff import ABSENT, GITLINK, Change, changes, with_changes
@@ -143,7 +136,7 @@ async def move_branch(repo: Repository, branch: str, old: Oid, new: Oid, reason:
                     if edits := await replaceable_edits(on_copy, runs, old, new):
                         await _stage(on_copy, edits)
                         move = move._replace(with_edits=await with_changes(git, old, edits))
-                    await on_copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+                    await on_copy.refresh_index()
                     before, stored = move.with_edits or old, [one.path for one in edits]
                     staying = await require_no_obstacles(
                         on_copy, index.git_dir, before, new, stored
@@ -182,7 +175,7 @@ async def change_files(git: Git, old: Oid, new: Oid, run: RunId) -> None:
         copy = git.with_env(GIT_INDEX_FILE=str(shutil.copy2(index, directory)))
         copy = replace(copy.with_config("submodule.recurse=false"), timeout=_FOREVER)
         await _stage(copy, edits)
-        await copy.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+        await copy.refresh_index()
         staying = await require_no_obstacles(copy, await git_dir_of(git), old, new, stored)
         await copy.run("read-tree", "-m", "-u", await _stop_tracking(copy, old, staying), new)
 
@@ -369,7 +362,7 @@ async def update_files_to(git: Git, wanted: Oid, old: Oid, new: Oid) -> None:
             file.unlink()
     kept = nul_terminated(goal.path for goal in untouched if not goal.deleted)
     await git.run("checkout-index", "--force", "--index", "-z", "--stdin", stdin=kept)
-    await git.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+    await git.refresh_index()
 
 
 async def discard_written(git: Git, old: Oid, new: Oid, since: float) -> None:
@@ -399,7 +392,7 @@ async def restore_files(git: Git, old: Oid, new: Oid) -> None:
             with suppress(OSError):
                 (git.cwd / path).unlink()
         raise
-    await git.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+    await git.refresh_index()
 
 
 async def _stage(git: Git, goals: Sequence[Change]) -> None:

@@ -225,7 +225,7 @@ async def _differing_on_disk(git: Git, wanted: Sequence[Change]) -> set[str]:
     """List the paths whose files are not as the changes leave them."""
     async with temporary_index(git) as scratch:
         await scratch.set_index_entries(one.index_entry for one in wanted if not one.deleted)
-        await scratch.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+        await scratch.refresh_index()
         differing = await scratch.fields("diff-files", "--name-only", "-z")
     gone = (git.cwd / one.path for one in wanted if one.deleted)
     back = (path for path in gone if os.path.lexists(path) and not is_real_directory(path))

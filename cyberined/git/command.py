@@ -144,6 +144,10 @@ class Git:
         if lines := nul_terminated(entries):
             await self.run("update-index", "-z", "--index-info", stdin=lines)
 
+    async def refresh_index(self) -> None:
+        """Record the status of the files on disk, so that only those with edits count as edited."""
+        await self.run("update-index", "-q", "--refresh", ok=ANY_EXIT)
+
     async def version(self) -> str:
         return await self.look_up("version")
 
@@ -168,6 +172,11 @@ class Git:
     async def look_up(self, *args: str, ok: Container[int] = (0,)) -> str:
         """Return the output of the reading form of a command that can also write."""
         return await retried_if_killed(self.text)(*args, ok=ok)
+
+
+def index_removals(paths: Iterable[str], any_oid: str) -> list[str]:
+    """Make the index entries that remove the paths. Git requires an id of the right length."""
+    return [f"0 {any_oid}\t{path}" for path in paths]
 
 
 def nul_terminated(items: Iterable[str]) -> bytes:

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 from cyberined.errors import UsageError
 from cyberined.git.checkout import head_of, top_of
-from cyberined.git.command import Git, temporary_index
+from cyberined.git.command import Git, index_removals, temporary_index
 from cyberined.git.commits import commit_tree, graft, merge_trees
 from cyberined.git.diff import read_blob, staged_changes, with_changes
+from cyberined.git.index import Index
+from cyberined.git.leftovers import may_be_bulky
 from cyberined.git.secret_scan import (
     Content,
     copies_of_tracked,
@@ -15,7 +17,6 @@ from cyberined.git.secret_scan import (
     key_stores_among,
     learn_key_files,
 )
-from cyberined.git.snapshot import Index, may_be_bulky
 from cyberined.git.untracked import MAX_FILE_BYTES, files_at, is_cache
 from cyberined.model.names import SETTINGS_FILE, Oid
 from cyberined.redaction import Secrets
@@ -74,7 +75,7 @@ async def store_uncommitted(here: Git, secrets: Secrets) -> UncommittedWork:
     staged = [one for one in await staged_changes(git, head) if one.path in paths]
     async with temporary_index(git) as scratch:
         await scratch.run("read-tree", head)
-        await scratch.set_index_entries(f"0 {head}\t{path}" for path in untracked)
+        await scratch.set_index_entries(index_removals(untracked, head))
         index = Index(scratch, [head], secrets)
         await index.add(sorted(paths - untracked))
         blobs = [Content(one.path, await read_blob(git, one.new)) for one in staged]

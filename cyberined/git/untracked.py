@@ -8,9 +8,10 @@ import os
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import accumulate
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -151,3 +152,9 @@ class BuildOutput:
 
     def _finds_marker(self, directory: str) -> bool:
         return any(os.path.lexists(self._top / directory / one) for one in _OUTPUT_MARKERS)
+
+
+def is_within(path: str, listed: Collection[str]) -> bool:
+    """Say whether the path is listed, or lies in a directory that is listed with a slash."""
+    directories = accumulate(f"{name}/" for name in path.split("/")[:-1])
+    return path in listed or any(directory in listed for directory in directories)

@@ -16,6 +16,7 @@ from cyberined.git.command import (
     Git,
     GitError,
     KilledError,
+    index_removals,
     nul_terminated,
     retried_if_killed,
 )
@@ -121,7 +122,7 @@ class Worktree:
         await git.run("read-tree", "--reset", "-u", with_markers)
         index = self._save_pristine_index()
         merged = await merge_trees(await self.repo.merging_git(), ours, theirs)
-        removals = (f"0 {ours}\t{path}" for path in merged.conflicts)
+        removals = index_removals(merged.conflicts, ours)
         await git.set_index_entries([*removals, *merged.stages])
         private.put_index(index)
         private.put("MERGE_HEAD", f"{theirs}\n".encode())

@@ -11,7 +11,7 @@ from functools import partial
 from cyberined.errors import CyberineError
 from cyberined.git.commits import tree_of
 from cyberined.git.diff import changes, with_changes
-from cyberined.git.snapshot import missing_files
+from cyberined.git.leftovers import missing_files
 from cyberined.judging.baseline import (
     check_afresh_at,
     check_at,

@@ -6,8 +6,8 @@ from dataclasses import replace
 from cyberined.git.command import Git, GitError
 from cyberined.git.commits import commit_matching, commit_tree, graft, is_ancestor, tree_of
 from cyberined.git.diff import with_changes
+from cyberined.git.leftovers import missing_files
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import missing_files
 from cyberined.git.store import set_ref
 from cyberined.judging.check import names_an_environment_error
 from cyberined.model.base import evolve

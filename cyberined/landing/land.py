@@ -8,7 +8,7 @@ from cyberined.errors import CyberineError
 from cyberined.git.branch_update import MovedError
 from cyberined.git.checkout import BusyError, FilesInTheWayError, uncommitted_ref
 from cyberined.git.commits import graft, is_ancestor, latest_subjects, tree_of
-from cyberined.git.snapshot import missing_files
+from cyberined.git.leftovers import missing_files
 from cyberined.git.upstream import UnreachableError
 from cyberined.judging.baseline import check_at, tests_at
 from cyberined.judging.check import CheckVerdict, checked_until_unchanged, names_a_full_disk

@@ -13,8 +13,8 @@ from pydantic import Field, field_serializer
 from cyberined.git.command import GitError
 from cyberined.git.commits import user_of
 from cyberined.git.diff import Size, size
+from cyberined.git.leftovers import as_it_would_land
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import as_it_would_land
 from cyberined.model.agent_answers import read_review
 from cyberined.model.artifacts import Artifact
 from cyberined.model.backlog_policy import shortfall_of

@@ -18,9 +18,10 @@ from cyberined.engines.registry import engine_for, engine_state
 from cyberined.git.command import GitError
 from cyberined.git.commits import MergedTree, commit_tree, merge_trees
 from cyberined.git.diff import read_files
+from cyberined.git.leftovers import SetupOutputs
 from cyberined.git.private_repository import PrivateRepository
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import SetupOutputs, tracked_files
+from cyberined.git.snapshot import tracked_files
 from cyberined.model.artifacts import ARTIFACTS_DIRECTORY, Artifact
 from cyberined.model.base import evolve
 from cyberined.model.check_reply import Checker

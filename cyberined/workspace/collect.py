@@ -22,6 +22,7 @@ from cyberined.git.diff import (
     store_blob,
     with_changes,
 )
+from cyberined.git.leftovers import SetupOutputs
 from cyberined.git.private_repository import (
     AgentHistory,
     PrivateRepository,
@@ -30,7 +31,7 @@ from cyberined.git.private_repository import (
 )
 from cyberined.git.repository import Repository
 from cyberined.git.secret_scan import Content, is_key_file, is_key_store, new_secrets, not_copies
-from cyberined.git.snapshot import SetupOutputs, Snapshot, snapshot, write_redacted
+from cyberined.git.snapshot import Snapshot, snapshot, write_redacted
 from cyberined.git.store import create_ref
 from cyberined.git.untracked import MAX_FILE_BYTES, File, names_of
 from cyberined.git.worktree import check_out_submodules

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Self
 
 from cyberined.engines.base import SessionFiles
+from cyberined.git.leftovers import SetupOutputs
 from cyberined.git.private_repository import PrivateRepository, gitfile_for
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import SetupOutputs
 from cyberined.git.worktree import Worktree, submodules_of
 from cyberined.model.artifacts import ARTIFACTS_DIRECTORY
 from cyberined.model.base import FrozenModel, evolve, now

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from cyberined.errors import CyberineError
 from cyberined.git.commits import commit_tree, tree_of
+from cyberined.git.leftovers import SetupOutputs
 from cyberined.git.private_repository import AgentHistory
 from cyberined.git.repository import Repository
-from cyberined.git.snapshot import SetupOutputs
 from cyberined.git.store import set_ref
 from cyberined.model.base import now
 from cyberined.model.names import EDITS, Oid, RunId, escaped, result_ref

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from cyberined.engines.base import EngineState
 from cyberined.errors import CyberineError
-from cyberined.git.snapshot import SetupOutputs, record_setup_outputs
+from cyberined.git.leftovers import SetupOutputs
+from cyberined.git.snapshot import record_setup_outputs
 from cyberined.git.worktree import check_out_submodules
 from cyberined.model.artifacts import ARTIFACTS_VARIABLE
 from cyberined.model.base import FrozenModel
