@@ -22,6 +22,7 @@ from cyberined.model.request import Request
 from cyberined.model.states import State
 from cyberined.runs import archive, lessons, liveness, lookup, reports
 from cyberined.runs.backlog_reports import ItemSummary
+from cyberined.runs.conversation import Part, read_conversation
 from cyberined.runs.journal import Event, Journal
 from cyberined.runs.lessons import Lesson
 from cyberined.runs.lookup import NoSuchRunError, NotClaimedError, find_run, run_for
@@ -42,6 +43,7 @@ with lazy_imports():
         backlogs,
         commands,
         crash_damage,
+        diffs,
         doctor,
         installation,
         intake,
@@ -68,6 +70,7 @@ __all__ = [
     "Lesson",
     "OnStart",
     "Outcomes",
+    "Part",
     "Request",
     "RunReport",
     "RunSummary",
@@ -167,14 +170,41 @@ class Client:
         commit = await self.repo.store.read_commit(journal.tip)
         return Event(journal.tip, commit.time, commit.message.strip())
 
-    async def diff(self, run: str | None = None, name: str | None = None) -> "results.Diff":
-        """Return the diff of a run's result, or of a candidate, a chunk or a job."""
-        return await results.diff(await self._read(run), name)
+    async def diff(
+        self,
+        run: str | None = None,
+        name: str | None = None,
+        *,
+        turn: int | None = None,
+        since: str | None = None,
+    ) -> "diffs.Diff":
+        """Return the diff of a run's result, or of a candidate, a chunk or a job.
+
+        `turn` gives what that turn alone changed, and `since` what has changed since the `new` of
+        an earlier diff. Both leave out what came from the target.
+        """
+        return await diffs.diff(await self._read(run), name, turn=turn, since=since)
+
+    async def turns(self, run: str, name: str | None = None) -> "list[diffs.Turn]":
+        """List the turns that made the result, or a candidate or a chunk, oldest first."""
+        return await diffs.turns(await self._read(run), name)
+
+    async def read_file(self, tree_ish: str, path: str) -> bytes | None:
+        """Read a file from one side of a diff. Return None if it is missing, or over 10 MiB."""
+        return await diffs.read_file(self.repo.git, tree_ish, path)
+
+    async def diff_between(self, old: str, new: str) -> str:
+        """Compare two sides of any diffs, with renames and without lines of context."""
+        return await diffs.diff_between(self.repo.git, old, new)
 
     async def edited_candidates(self, run: str) -> dict[str, Size]:
         """Measure the candidates that the user has edited since they were last checked."""
-        edits = await results.uncollected_edits(await self._read(run))
-        return {name: size for name, (size, _) in edits.items()}
+        edited = await diffs.uncollected_edits(await self._read(run))
+        return {name: edits.size for name, edits in edited.items()}
+
+    async def conversation(self, run: str) -> list[Part]:
+        """List a run's steps in order, with each message before the first agent that had it."""
+        return await read_conversation(await self._read(run))
 
     async def logs(
         self, run: str, *, follow: bool = False, raw: bool = False

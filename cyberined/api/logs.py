@@ -8,7 +8,6 @@ import time
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple, Self
-from urllib.parse import unquote
 
 from pydantic import Field, NonNegativeInt
 
@@ -19,12 +18,12 @@ from cyberined.git.repository import Repository
 from cyberined.git.store import NoSuchObjectError, with_files
 from cyberined.model.base import FrozenModel
 from cyberined.model.names import REPLIES, Oid
+from cyberined.runs.conversation import log_files
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import wait_until_inactive
 from cyberined.system.log import raw_log
 from cyberined.system.tasks import in_thread
 from cyberined.text import plain
-from cyberined.workspace.pool import log_directory
 
 LOG_COMMANDS = "logs--"
 """How the name of a command for logs starts. No run's id does."""
@@ -42,6 +41,7 @@ _GAP = re.compile(b"\0{16,}")  # what a worker wrote while no driver was listeni
 
 class LogLines(NamedTuple):
     step: str
+    """It is unique in the run: a further step of the same name has a number, as in `ann.2`."""
     lines: list[str]
 
 
@@ -50,15 +50,17 @@ class LogReader:
 
     def __init__(self, journal: Journal, *, raw: bool) -> None:
         self._raw = raw
-        self._directory = log_directory(journal.repo, journal.run.id)
+        self._repo, self._run = journal.repo, journal.run.id
         self.offsets: dict[str, int] = {}
         """By the name of a log's file, how much of it has been read."""
 
     def read(self, *, whole_lines: bool, limit: float = math.inf) -> Iterator[LogLines]:
         """Yield what is new. Beyond `limit` bytes in all, the longest logs lose their middle."""
-        paths = sorted(self._directory.glob("*.log"))
-        paths = [raw_log(one) if self._raw and raw_log(one).exists() else one for one in paths]
-        unread = {path: path.stat().st_size - self.offsets.get(path.name, 0) for path in paths}
+        steps = {
+            raw_log(path) if self._raw and raw_log(path).exists() else path: label
+            for path, label in log_files(self._repo, self._run).items()
+        }
+        unread = {path: path.stat().st_size - self.offsets.get(path.name, 0) for path in steps}
         unread = {path: size for path, size in unread.items() if size > 0}
         most = _equal_share(unread.values(), limit)
         for path, size in unread.items():
@@ -80,7 +82,7 @@ class LogReader:
                 self.offsets[path.name] = end
                 data = _GAP.sub(b"[left out here; the worker sends it when the step ends]\n", data)
                 lines = plain(data.decode(errors="replace")).removesuffix("\n").split("\n")
-                yield LogLines(unquote(path.stem.partition("-")[2]), lines)
+                yield LogLines(steps[path], lines)
 
 
 def _whole_lines(data: bytes) -> bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from cyberined.api.results import uncollected_edits
+from cyberined.api.diffs import uncollected_edits
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.git.commits import MergedTree, commit_tree, graft, merge_trees, tree_of

@@ -16,6 +16,7 @@ from cyberined.errors import UsageError
 from cyberined.lazy import lazy_imports
 
 with lazy_imports():  # `--help` needs none of these
+    from cyberined.cli import logs as logs_view
     from cyberined.cli.views import inbox as inbox_view
     from cyberined.cli.views import run_detail, run_list
     from cyberined.cli.views import stats as stats_view
@@ -103,9 +104,9 @@ async def logs(
     raw: Annotated[bool, Option("--raw", help="Print the agent CLIs' own output.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print what a run's agents said and did, and what its checks printed."""
+    """Print what you and a run's agents said, turn by turn, and what its checks printed."""
     client = await open_client(run)
-    await run_detail.print_logs(
+    await logs_view.print_logs(
         client, await client.get(run), follow=follow, raw=raw, as_json=as_json
     )
 
@@ -113,11 +114,14 @@ async def logs(
 async def diff(
     run: OptionalId = None,
     name: Annotated[Text, Argument(metavar="[NAME]", help="A candidate, a chunk or a job.")] = None,
+    turn: Annotated[
+        int | None, Option(metavar="N", help="Only what that turn changed. The first is 1.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a run's result, one candidate or chunk, or all candidates as a table."""
     client = await open_client(run)
-    await run_detail.print_diff(client, await client.get(run), name, as_json=as_json)
+    await run_detail.print_diff(client, await client.get(run), name, turn=turn, as_json=as_json)
 
 
 async def artifacts(

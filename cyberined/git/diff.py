@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from cyberined.git.command import ANY_EXIT, Git, newline_terminated, nul_terminated, temporary_index
-from cyberined.git.commits import object_format
+from cyberined.git.commits import CYBERINE, commit_tree, object_format
 from cyberined.model.names import Oid
 
 ABSENT = "000000"
@@ -133,6 +133,14 @@ async def read_file(git: Git, commit: Oid, path: str) -> bytes | None:
     return (await read_files(git, [(commit, path)]))[0]
 
 
+async def read_small_file(git: Git, tree: Oid, path: str, max_bytes: int) -> bytes | None:
+    """Read a file of a commit or a tree. Return None if there is none, or if it is too large."""
+    if "\0" in path:
+        return None
+    length = await git.text("cat-file", "-s", f"{tree}:{path}", ok=ANY_EXIT)
+    return await read_file(git, tree, path) if length and int(length) <= max_bytes else None
+
+
 async def read_blob(git: Git, blob: Oid) -> bytes:
     """Read one side of a `Change`. One that is absent, or is a submodule, is empty."""
     if not blob.strip("0"):
@@ -188,7 +196,28 @@ async def store_blob(git: Git, data: bytes) -> Oid:
     return Oid(await git.text("hash-object", "-w", "--stdin", stdin=data))
 
 
-async def diff_text(git: Git, old: Oid, new: Oid) -> str:
+async def reproducible_commit(git: Git, tree: Oid, parent: Oid) -> Oid:
+    """Commit a tree only so that it can be compared. The same arguments give the same id."""
+    dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), "@0 +0000")
+    fixed = git.with_env(**CYBERINE.variables(), **dates)
+    return await commit_tree(fixed, tree, [parent], "One side of a diff\n")
+
+
+async def attribute_at(git: Git, commit: Oid, name: str, paths: Sequence[str]) -> dict[str, bool]:
+    """Say whether a commit's attributes turn one on or off, for the paths for which they say."""
+    if not paths:
+        return {}
+    files = await files_matching(git, commit, ["**/.gitattributes"])
+    # Git 2.39 cannot read attributes from a commit, but it can from an index.
+    async with temporary_index(git) as scratch:
+        await scratch.set_index_entries(file.index_entry for file in files)
+        options = ("--cached", "-z", "--stdin", name)
+        said = await scratch.fields("check-attr", *options, stdin=nul_terminated(paths))
+    values = zip(said[::3], said[2::3], strict=True)
+    return {path: value in ("set", "true") for path, value in values if value != "unspecified"}
+
+
+async def diff_text(git: Git, old: Oid, new: Oid, *options: str) -> str:
     """Return a diff for a reader rather than for `git apply`."""
     readable = git.with_config("core.quotePath=false")
-    return (await patch(readable, old, new)).decode(errors="replace")
+    return (await patch(readable, old, new, *options)).decode(errors="replace")

@@ -67,7 +67,9 @@ async def print_details(client: Client, run: RunReport) -> None:
     screen.print(Text.assemble(("\nNext: ", "bold"), escape_controls(run.next or "")))
 
 
-async def print_diff(client: Client, run: RunReport, name: str | None, *, as_json: bool) -> None:
+async def print_diff(
+    client: Client, run: RunReport, name: str | None, *, turn: int | None = None, as_json: bool
+) -> None:
     screen = formatting.console()
     candidates = [one.model_dump(mode="json") for one in run.candidates]
     about: dict[str, object] = {"id": run.id, "candidates": candidates}
@@ -75,14 +77,14 @@ async def print_diff(client: Client, run: RunReport, name: str | None, *, as_jso
         print_err(
             f"`cyberine diff {run.id} NAME` shows unfinished work of {abbreviate_list([*cut])}."
         )
-    if name is None and run.candidates:
+    if name is None and turn is None and run.candidates:
         if as_json and not run.result:
             return print_json(about | {"diff": None})
         if not as_json:
             formatting.print_trimmed(screen, await _candidates(client, run))
         if not run.result:
             return print_err(f"`cyberine diff {run.id} NAME` shows one.")
-    old, new, text, is_unfinished = await client.diff(run.id, name)
+    old, new, text, is_unfinished, *_ = await client.diff(run.id, name, turn=turn)
     if as_json:
         about |= {"from": old, "to": new, "diff": text, "unfinished": is_unfinished}
         return print_json(about)

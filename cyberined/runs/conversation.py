@@ -1,0 +1,204 @@
+"""A run's steps and the user's messages, in the order in which they happened."""
+
+import itertools
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal, NamedTuple
+from urllib.parse import unquote
+
+from cyberined.git.repository import Repository
+from cyberined.lazy import lazy_imports
+from cyberined.model.engine import READ_ONLY_ROLES
+from cyberined.model.names import RunId, escaped
+from cyberined.model.run import Run
+from cyberined.model.selection import MERGED
+from cyberined.model.steps import CheckResult, JobResult
+from cyberined.model.work import Cause, Instruction
+from cyberined.runs.journal import Journal
+from cyberined.system.log import raw_log
+from cyberined.workspace.pool import log_directory
+
+with lazy_imports():  # every command imports this module, and few need the workers
+    from cyberined.workers import progress
+
+FIRST_ATTEMPT = "first attempt"
+_REASONS: dict[Cause, str] = {
+    "check": "repair",
+    "merge": "repair of the merge",
+    "dispute": "repair for a rival's tests",
+    "review": "repair for the review",
+    "hook": "repair for a commit hook",
+    "ci": "repair for CI",
+    "timeout": "more time",
+    "lanes": "repair of the merged chunks",
+    "conflict": "resolving a conflict",
+    "status": "asked if it is done",
+    "retry": "another try",
+    "user": "your message",
+}
+
+
+class Part(NamedTuple):
+    """A message of the user's, a call of an agent, or a check or another command."""
+
+    kind: Literal["user", "agent", "check"]
+    step: str
+    """The `LogLines.step` of its lines, which is unique in the run. It is empty for a message."""
+    title: str
+    instruction: Instruction | None = None
+    job: JobResult | None = None
+    """An agent's job, once that has ended."""
+
+
+class Step(NamedTuple):
+    """One call of an agent, or one run of a check."""
+
+    label: str
+    """Its name, with a number from the second step of that name on: `ann`, `ann.2`."""
+    name: str
+    started: datetime
+    is_agent: bool
+    job: JobResult | None = None
+    """It is None for a check, and for a job whose agent has not started."""
+    record: int | None = None
+    """The place of its job among the run's records, once the job has ended."""
+    reason: str = ""
+    """Why an agent that edits has been called."""
+
+
+class _Labels:
+    """Gives each step of a run a label of its own."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._numbers = defaultdict[str, Iterator[int]](lambda: itertools.count(2))
+
+    def next_for(self, name: str) -> str:
+        label = name
+        while label in self._taken:
+            label = f"{name}.{next(self._numbers[name])}"
+        self._taken.add(label)
+        return label
+
+
+def log_files(repo: Repository, run: RunId) -> dict[Path, str]:
+    """Map a run's logs, oldest first, to the labels of their steps."""
+    labels, paths = _Labels(), sorted(log_directory(repo, run).glob("*.log"))
+    return {path: labels.next_for(_name_in(path)) for path in paths}
+
+
+def _name_in(log: Path) -> str:
+    return unquote(log.stem.partition("-")[2])
+
+
+def _start_in(log: Path) -> datetime:
+    return datetime.strptime(log.stem.partition("-")[0], "%Y%m%dT%H%M%S%f").replace(tzinfo=UTC)
+
+
+async def read_steps(journal: Journal) -> list[Step]:
+    """List the steps that have begun, oldest first. Those with no log here come from records."""
+    repo, states = journal.repo, await journal.states()
+    records, run = await journal.records(), states[-1]
+    # The last state before each record was added.
+    state_at = {state.steps: state for state in states}
+    jobs: list[tuple[JobResult, int | None]] = [
+        (record.outcome, at) for at, record in enumerate(records)
+        if isinstance(record.outcome, JobResult)
+    ]  # fmt: skip
+    ended = {(job.name, job.started) for job, _ in jobs}
+    at_work = (one.job for one in progress.in_flight_steps(repo, run.id) if one.job)
+    jobs += [(job, None) for job in at_work if (job.name, job.started) not in ended]
+    jobs.sort(key=lambda pair: pair[0].started)
+
+    competitors = run.work.contest.competitors() if run.work.contest else ()
+    agents = {*competitors, *(job.name for job, _ in jobs)}
+    labels, by_name = _Labels(), defaultdict[str, list[Step]](list)
+    for path in log_files(repo, run.id):
+        name = _name_in(path)
+        is_agent = name in agents or raw_log(path).exists()
+        by_name[name].append(Step(labels.next_for(name), name, _start_in(path), is_agent))
+
+    unlogged: list[Step] = []
+    for at, record in () if by_name else enumerate(records):
+        if isinstance(check := record.outcome, CheckResult):
+            started = state_at.get(at, run).updated
+            unlogged.append(Step(labels.next_for(check.name), check.name, started, False))
+    previous: dict[str, JobResult] = {}
+    for job, number in jobs:
+        state = run if number is None else state_at.get(number, run)
+        reason = _reason(job, previous.get(job.name), state)
+        previous[job.name] = job
+        # A job's log is opened just before the job starts. A long name is cut short in the log's.
+        logged = by_name[unquote(escaped(job.name))]
+        at = bisect_right(logged, job.started, key=lambda step: step.started) - 1
+        if at >= 0 and not logged[at].job:
+            logged[at] = logged[at]._replace(is_agent=True, job=job, record=number, reason=reason)
+        else:
+            label = labels.next_for(job.name)
+            unlogged.append(Step(label, job.name, job.started, True, job, number, reason))
+    return sorted(itertools.chain(unlogged, *by_name.values()), key=lambda step: step.started)
+
+
+def reason_for(cause: Cause) -> str:
+    return _REASONS[cause]
+
+
+def _reason(job: JobResult, previous: JobResult | None, run: Run) -> str:
+    """Say why a job was called, given the last job of its name and the run's state at its end."""
+    if job.role in READ_ONLY_ROLES:
+        return ""
+    if job.role == "mediate":
+        return _REASONS["conflict"]
+    if (due := run.work.turn) and due.name in (job.name, MERGED):
+        return _REASONS[due.cause]
+    if job.turn == 1 and job.role != "fix":
+        return FIRST_ATTEMPT
+    has_news = previous and set(job.told) - set(previous.told)
+    return _REASONS["user"] if has_news else "further turn"
+
+
+async def read_conversation(journal: Journal) -> list[Part]:
+    steps, given_at = await read_steps(journal), dict[str, datetime]()
+    states = await journal.states()
+    for state in states:
+        for one in state.instructions:
+            given_at.setdefault(one.id, state.updated)
+    messages = defaultdict[int, list[Part]](list)
+    has_choice = len(states[-1].work.candidates) > 1
+    for one in states[-1].instructions:
+        title = "your answer" if one.question else "your message"
+        title += f" to {one.name}" if has_choice and one.name not in (None, MERGED) else ""
+        place = _place_of(one, given_at[one.id], steps)
+        messages[place].append(Part("user", "", title, instruction=one))
+    parts, latest = list[Part](), dict[str, JobResult | None]()
+    for place, step in enumerate(steps):
+        title = _title(step, latest.get(step.name))
+        job = None if step.record is None else step.job
+        parts += messages[place]
+        parts.append(Part("agent" if step.is_agent else "check", step.label, title, job=job))
+        latest[step.name] = step.job
+    return parts + messages[len(steps)]
+
+
+def _place_of(message: Instruction, given_at: datetime, steps: Sequence[Step]) -> int:
+    """Find the first step whose agent had the message.
+
+    Failing that, find the first agent that began after it: a job that is still being set up has
+    no record, and earlier releases did not record what a job was told.
+    """
+    told = (at for at, step in enumerate(steps) if step.job and message.id in step.job.told)
+    later = (at for at, step in enumerate(steps) if step.is_agent and step.started >= given_at)
+    return next(itertools.chain(told, later), len(steps))
+
+
+def _title(step: Step, previous: JobResult | None) -> str:
+    if not (job := step.job):
+        return step.name
+    if not step.reason:
+        return f"{job.name}: {job.engine}"
+    goes_on = previous and previous.was_interrupted and previous.turn == job.turn
+    who = job.name if job.role in ("mediate", "fix") else f"{job.name}, turn {job.turn}"
+    return f"{who}: {step.reason}" + (", continued" if goes_on else "")
