@@ -1,31 +1,28 @@
 """What needs the user, what has landed and what it cost, over all their repositories."""
 
-import asyncio
 import os
 import shlex
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from cyberined.config.files import registered
 from cyberined.errors import CyberineError
-from cyberined.git.command import GitError
-from cyberined.git.diff import Size, size
 from cyberined.git.repository import Repository
 from cyberined.model.base import FORMAT, now
 from cyberined.model.pause import Pause
 from cyberined.model.states import ACTIVE, NEEDS_THE_USER, State
-from cyberined.runs.lookup import count_runs
-from cyberined.runs.reports import RunSummary, summaries
+from cyberined.runs.lookup import count_runs, list_runs
+from cyberined.runs.periods import Cost, cost_since
+from cyberined.runs.reports import RunSummary, own_runs, separate_unread, summarise
 from cyberined.system.files import state_home
-from cyberined.system.tasks import all_of
 from cyberined.workers.pauses import paused_engines
 
 DEFAULT_PERIOD = timedelta(hours=24)
-_WAITING: tuple[State, ...] = ("awaiting-decision", "ready", "failed")
-_GITS_AT_ONCE = 8
+_NEEDING_STATES: tuple[State, ...] = ("awaiting-decision", "ready", "failed")
 
 
 class Entry(NamedTuple):
@@ -33,6 +30,11 @@ class Entry(NamedTuple):
     run: RunSummary
     command: str | None
     """The run's next command, in a form that works from the directory that was given."""
+
+    @classmethod
+    def of(cls, repo: Repository, run: RunSummary, *, is_here: bool) -> Self:
+        """`is_here` says that a command in the user's directory would find this repository."""
+        return cls(repo.root, run, run.next if is_here else _from_elsewhere(run.next, repo.root))
 
     def to_json(self) -> dict[str, Any]:
         return self.run.to_json() | {"repository": str(self.repository), "next": self.command}
@@ -46,35 +48,61 @@ class Inbox(NamedTuple):
     """How many older runs need the user too."""
     in_progress: list[Entry]
     ended: list[Entry]
-    """Those that landed, changed nothing or were cancelled in the period, latest first."""
+    """Those that landed or otherwise ended in the period, latest first."""
     problems: list[str]
     """About repositories that could not be read."""
     waiting: list[Entry]
     """The items that their backlogs hold back. They need nothing of their own."""
     paused: list[Pause]
+    cost_usd: float | None
+    """The known cost of the jobs that started in the period."""
+    cost_estimated: bool
+    unpriced_jobs: int
+    labels: dict[Path, str]
+    """The name to show for each repository."""
 
     @property
-    def in_period(self) -> list[RunSummary]:
-        runs = (one.run for one in (*self.needs_you, *self.in_progress, *self.ended, *self.waiting))
-        return [run for run in runs if run.updated and run.updated >= self.since]
+    def needs_you_total(self) -> int:
+        return len(self.needs_you) + self.left_out
 
     @property
-    def cost_usd(self) -> float | None:
-        """The known cost of the runs that were active in the period."""
-        costs = [run.cost_usd for run in self.in_period if run.cost_usd is not None]
-        return sum(costs) if costs else None
+    def has_cost(self) -> bool:
+        """Whether any job started in the period, be its cost known or not."""
+        return self.cost_usd is not None or self.unpriced_jobs > 0
 
     @property
-    def cost_estimated(self) -> bool:
-        return any(run.cost_estimated for run in self.in_period)
+    def entries(self) -> list[Entry]:
+        return [*self.needs_you, *self.in_progress, *self.ended, *self.waiting]
 
     @property
-    def unpriced_jobs(self) -> int:
-        return sum(run.unpriced_jobs for run in self.in_period)
+    def noted(self) -> list[Entry]:
+        """The runs with notes, landings first. A backlog's notes are listed with its items."""
+        noted = (one for one in self.entries if one.run.notes and not one.run.is_backlog)
+        return sorted(noted, key=lambda one: one.run.standing != "landed")
+
+    @property
+    def backlogs(self) -> list[Entry]:
+        """The backlogs that are in progress or have finished, and so do not need the user."""
+        finished = (one for one in self.ended if one.run.standing == "finished")
+        return [*(one for one in self.in_progress if one.run.is_backlog), *finished]
+
+    @property
+    def tasks_in_progress(self) -> list[Entry]:
+        return [one for one in self.in_progress if not one.run.is_backlog]
+
+    @property
+    def landed(self) -> list[Entry]:
+        """The period's landings, the doubtful ones first."""
+        landed = (one for one in self.ended if one.run.standing == "landed")
+        return sorted(landed, key=lambda one: not one.run.doubtful)
+
+    @property
+    def not_landed(self) -> list[Entry]:
+        return [one for one in self.ended if one.run.standing not in ("landed", "finished")]
 
     def to_json(self) -> dict[str, Any]:
         lists = ("needs_you", "in_progress", "waiting", "ended")
-        others = ("left_out", "cost_usd", "cost_estimated", "unpriced_jobs", "problems")
+        others = ("needs_you_total", "left_out", *Cost._fields, "problems")
         return {
             "format": FORMAT,
             "since": self.since.isoformat(),
@@ -82,6 +110,16 @@ class Inbox(NamedTuple):
             **{name: getattr(self, name) for name in others},
             "paused": [pause.model_dump(mode="json") for pause in self.paused],
         }
+
+
+def labels_of(roots: Iterable[Path]) -> dict[Path, str]:
+    """Name each repository by the shortest end of its path that no other's path has."""
+    ends = {root: [root.parts[-n:] for n in range(1, len(root.parts) + 1)] for root in roots}
+    uses = Counter(end for own in ends.values() for end in own)
+    return {
+        root: str(Path(*next((end for end in own if uses[end] == 1), root.parts)))
+        for root, own in ends.items()
+    }
 
 
 async def repositories(directory: Path) -> tuple[list[Repository], list[str]]:
@@ -112,44 +150,53 @@ async def repositories(directory: Path) -> tuple[list[Repository], list[str]]:
 async def read_inbox(
     directory: Path, since: datetime | None, *, limit: int | None, mine: bool
 ) -> Inbox:
-    since = since or now() - DEFAULT_PERIOD
+    since = (since or now() - DEFAULT_PERIOD).astimezone(UTC)
     repos, problems = await repositories(directory)
-    entries, left_out = list[Entry](), 0
+    entries, left_out, costs = list[Entry](), 0, list[Cost]()
     for repo in repos:
         try:
-            runs, more = await _runs_of(repo, since, limit, mine=mine)
+            part = await _read_part(repo, since, limit, mine=mine)
         except CyberineError as error:
             problems.append(f"{repo.root}: {error.in_full()}")
             continue
         is_here = repo is repos[0] and directory.resolve().is_relative_to(repo.root)
-        entries += [Entry(repo.root, run, _command(run, repo, is_here=is_here)) for run in runs]
-        left_out += more
+        entries += [Entry.of(repo, run, is_here=is_here) for run in part.runs]
+        left_out += part.left_out
+        costs.append(part.cost)
     entries.sort(key=lambda one: one.run.updated or now(), reverse=True)
-    needing = [one for one in entries if one.run.needs_the_user]
-    waiting = [one for one in entries if one.run.standing == "waiting"]
-    others = [
-        one for one in entries if not (one.run.needs_the_user or one.run.standing == "waiting")
-    ]
+    # Commits are dated to the second, so the first order settles the ties.
+    entries.sort(key=lambda one: one.run.stopped or since, reverse=True)
+    needing, waiting, active, ended = (list[Entry]() for _ in range(4))
+    for one in entries:
+        if one.run.needs_the_user:
+            needing.append(one)
+        elif one.run.standing == "waiting":
+            waiting.append(one)
+        elif one.run.active:
+            active.append(one)
+        elif one.run.stopped and one.run.stopped >= since:
+            ended.append(one)
     decisions = {(one.repository, one.run.progress.decision) for one in entries if one.run.progress}
 
     def urgency(one: Entry) -> tuple[bool, bool, int, int]:
-        is_best = (one.repository, one.run.id) in decisions
+        releases_most = (one.repository, one.run.id) in decisions
         pressing = NEEDS_THE_USER.index(one.run.standing)
-        return not one.run.is_backlog, not is_best, pressing, one.run.stack_depth
+        return not one.run.is_backlog, not releases_most, pressing, one.run.stack_depth
 
-    def place(one: Entry) -> tuple[bool, bool, int]:
+    def place_in_queue(one: Entry) -> tuple[bool, bool, int]:
         return not one.run.is_backlog, one.run.state == "queued", one.run.position or 0
 
-    active = [one for one in others if one.run.active]
     return Inbox(
-        since,
-        sorted(needing, key=urgency),
-        left_out,
-        sorted(active, key=place),
-        [one for one in others if not one.run.active],
-        problems,
-        waiting,
-        pauses_of([one.run for one in active]),
+        since=since,
+        needs_you=sorted(needing, key=urgency),
+        left_out=left_out,
+        in_progress=sorted(active, key=place_in_queue),
+        ended=ended,
+        problems=problems,
+        waiting=waiting,
+        paused=pauses_of([one.run for one in active]),
+        labels=labels_of(repo.root for repo in repos),
+        **Cost.total(costs)._asdict(),
     )
 
 
@@ -159,43 +206,37 @@ def pauses_of(runs: Sequence[RunSummary]) -> list[Pause]:
     return list({(pause.engine, pause.kind): pause for pause in pauses}.values())
 
 
-async def _runs_of(
-    repo: Repository, since: datetime, limit: int | None, *, mine: bool
-) -> tuple[list[RunSummary], int]:
-    """List the period's runs and the open ones. Also count the open ones beyond the limit."""
-    limit = None if mine else limit  # how many of those left out are the user's is not known
-    runs = {run.id: run for run in await summaries(repo, since=since, mine=mine)}
-    runs |= {run.id: run for run in await summaries(repo, states=ACTIVE, mine=mine)}
-    left_out = 0
-    for state in _WAITING:
-        latest = await summaries(repo, limit, states=[state], mine=mine)
-        runs |= {run.id: run for run in latest}
-        if limit and len(latest) >= limit:
-            shown = sum(run.state == state and not run.dropped for run in runs.values())
-            left_out += await count_runs(repo, [state]) - shown
-    return await with_sizes(repo, list(runs.values())), left_out
+class _Part(NamedTuple):
+    """What one repository adds to the inbox."""
+
+    runs: list[RunSummary]
+    left_out: int
+    cost: Cost
 
 
-async def with_sizes(repo: Repository, runs: Sequence[RunSummary]) -> list[RunSummary]:
-    """Measure the work of the runs that need the user, where their records do not say."""
-    gits = asyncio.Semaphore(_GITS_AT_ONCE)
+async def _read_part(repo: Repository, since: datetime, limit: int | None, *, mine: bool) -> _Part:
+    """Read the runs that have changed in the period, are active, or need the user."""
+    limit = None if mine else limit  # only a run's record says whose it is
+    listed = [*await list_runs(repo, since=since), *await list_runs(repo, states=ACTIVE)]
+    is_cut = False
+    for state in _NEEDING_STATES:
+        latest = await list_runs(repo, limit, states=[state])
+        listed += latest
+        is_cut |= limit is not None and len(latest) >= limit
+    unread, runs = await separate_unread(repo, list({run.id: run for run in listed}.values()))
+    read = sum(run.state in _NEEDING_STATES for run in runs)
+    left_out = max(0, await count_runs(repo, _NEEDING_STATES) - read) if is_cut else 0
+    runs = await own_runs(repo, runs, is_part=True) if mine else runs
+    cost = Cost.total([await cost_since(repo, run, since) for run in runs])
+    return _Part([*unread, *await summarise(repo, runs)], left_out, cost)
 
-    async def measured(run: RunSummary) -> RunSummary:
-        found: Size | None = None
-        if run.needs_the_user and run.size is None and run.base and run.work:
-            async with gits:
-                with suppress(GitError):  # a clone may not have the work
-                    found = await size(repo.git, run.base, run.work)
-        return run.model_copy(update={"size": found}) if found else run
 
-    return await all_of(map(measured, runs))
-
-
-def _command(run: RunSummary, repo: Repository, *, is_here: bool) -> str | None:
-    program, _, rest = (run.next or "").partition(" ")
-    if is_here or program not in ("cyberine", "git"):
-        return run.next
-    home, root = Path.home(), repo.root
+def _from_elsewhere(command: str | None, root: Path) -> str | None:
+    """Rewrite a command so that it works on the repository from any directory."""
+    program, _, rest = (command or "").partition(" ")
+    if program not in ("cyberine", "git"):
+        return command
+    home = Path.home()
     is_below = root != home and root.is_relative_to(home)
     place = f"~/{shlex.quote(str(root.relative_to(home)))}" if is_below else shlex.quote(str(root))
-    return f"git -C {place} {rest if program == 'git' else run.next}"
+    return f"git -C {place} {rest if program == 'git' else command}"

@@ -8,8 +8,10 @@ from cyberined.model.items import ClosingReview
 from cyberined.model.states import ACTIVE
 from cyberined.runs.backlog_reports import BacklogProgress, ItemSummary
 from cyberined.runs.reports import RunReport, RunSummary
-from cyberined.text import abbreviate_list, count
+from cyberined.text import abbreviate_list, count, one_line
 
+_WAITS_SHOWN = 3
+_LINE_WIDTH = 300
 _COLOURS = {
     "green": ("completed", "landed", "passed", "done", "approve", "merged", "finished"),
     "yellow": (
@@ -51,6 +53,11 @@ class _Priced(Protocol):
     def cost_estimated(self) -> bool: ...
 
 
+class _Spent(_Priced, Protocol):
+    @property
+    def unpriced_jobs(self) -> int: ...
+
+
 def money(cost_usd: float | None) -> str:
     if cost_usd is None:
         return "unknown"
@@ -69,11 +76,21 @@ def cost_and_tokens(priced: _Priced, tokens: int | None) -> str:
     return f"{'$?' if priced.cost_usd is None else cost(priced)}, {tokens / 1000:.1f}k tok"
 
 
-def spending(run: RunReport) -> str:
-    spent = run.spent
+def short_cost(spent: _Spent) -> str:
+    """Write a cost for a table, with a plus sign if some jobs' cost is unknown."""
+    return cost(spent) + "+" * bool(spent.cost_usd is not None and spent.unpriced_jobs)
+
+
+def cost_in_full(spent: _Spent) -> str:
     words = cost(spent) + (", estimated from list prices" if spent.cost_estimated else "")
     if spent.cost_usd is not None and spent.unpriced_jobs:
         words += f", and {count(spent.unpriced_jobs, 'job')} of unknown cost"
+    return words
+
+
+def spending(run: RunReport) -> str:
+    """Describe a run's cost, with a backlog's total budget or a task's tokens."""
+    words = cost_in_full(run.spent)
     if run.total_budget_usd:
         words += f"; the total budget is {money(run.total_budget_usd)}"
     if not run.is_backlog and (run.input_tokens is not None or run.output_tokens is not None):
@@ -100,6 +117,7 @@ def standing(run: RunSummary) -> str:
 
 
 def remarks(run: RunSummary) -> list[str]:
+    """List what is worth adding to a run's standing, each in a few words."""
     says_more = run.active and run.phase not in (None, "working", run.state) and not run.position
     marks = {
         f"position {run.position}": run.position,
@@ -125,6 +143,37 @@ def cause(run: RunSummary) -> str:
         if why and run.finding
         else why or run.reason or ""
     )
+
+
+def explanation(run: RunSummary) -> str:
+    """Say what a list adds to a run's standing: why it waits, or why its landing is doubtful."""
+    if run.doubtful:
+        return f"doubtful: {run.doubtful}"
+    if run.waiting_for and not run.pause:  # a list describes each pause once, for all its runs
+        return f"waiting for {run.waiting_for}"
+    is_due = run.needs_the_user or run.is_backlog or run.standing == "waiting" or not run.title
+    return cause(run) if is_due else ""
+
+
+def holds(run: RunSummary) -> list[str]:
+    """Say what holds a backlog: the decision that releases the most, and the first items' waits."""
+    waiting = [one for one in run.items if one.standing == "waiting"]
+    lines = [best_decision(run), *map(wait_of, waiting[:_WAITS_SHOWN])]
+    if more := len(waiting[_WAITS_SHOWN:]):
+        lines.append(f"… and {more:,} more: `cyberine show {run.id}`")
+    return [one_line(line, _LINE_WIDTH) for line in lines if line]
+
+
+def plan_outcome(run: RunReport) -> str:
+    """Say how much of a run's work has come from the chunks of its plan."""
+    planned = {one.id for one in run.plan.plan.chunks} if run.plan else set()
+    done = {one.id for one in run.chunks if one.ok} & planned - set(run.replaced_chunks)
+    if not run.replaced_chunks:
+        return f"{len(done)} of {count(len(planned), 'chunk')} done"
+    if not done:
+        return "the chunks' work was set aside, and competitors took over the whole task"
+    rest = abbreviate_list(run.replaced_chunks)
+    return f"competitors went on from the work of {count(len(done), 'chunk')}, and took over {rest}"
 
 
 def progress(of: BacklogProgress) -> str:
@@ -164,7 +213,8 @@ def item_notes(item: ItemSummary) -> list[str]:
         if (others := [one for one in named if one not in item.waits_for])
     ]
     question = item.planner_question and f"the planner asks: {item.planner_question}"
-    notes = ("added by the closing review" * item.from_review, *links, item.cause, question)
+    doubt = item.doubtful and f"doubtful: {item.doubtful}"
+    notes = ("added by the closing review" * item.from_review, *links, item.cause, doubt, question)
     return list(filter(None, notes))
 
 

@@ -50,6 +50,7 @@ _TURN_CAUSES: dict[Cause, str] = {
     "user": "there are comments on the pull request",
 }
 
+_COMMAND_WIDTH = 60
 _LOOK = "See `cyberine diff {id}`, then `cyberine land {id}`."
 _FIX = "Fix that and run `cyberine land {id}`."
 _FIX_OR_FORCE = (
@@ -130,7 +131,7 @@ class Reason(NamedTuple):
     cause: str
     advice: str = ""
     label: str = ""
-    """Such as "held". A view that shows the run's standing leaves it out."""
+    """A word before the cause, such as "held". Views that show the standing leave it out."""
 
     def __str__(self) -> str:
         cause = f"{self.label}: {self.cause}" if self.label else self.cause
@@ -145,6 +146,7 @@ def describe_turn(turn: Turn) -> str:
 
 
 def reason_of(run: Run) -> str | None:
+    """Say why a run has stopped, with advice."""
     return None if isinstance(run.status, Active) else str(_at_rest(run, run.status))
 
 
@@ -189,10 +191,11 @@ def describe(run: Run, stop: Stop) -> Reason:
             return Reason(f"{url} was merged into {stop.merged_into}, and lands with that")
         case Proposed():
             doubts = _listed(run.decided.doubts)
-            how = f"proposed as a draft ({doubts})" if doubts else "proposed"
+            how = "proposed as a draft" if doubts else "proposed"
             how += " on top of other pull requests" * bool(run.stack_depth)
+            why = f"; {doubts}" if doubts else ""
             waits = f"; {stop.failing} fails, and it waits for other jobs" if stop.failing else ""
-            return Reason(f"{how}: {run.delivery.pull_request}{waits}")
+            return Reason(f"{how}: {run.delivery.pull_request}{waits}{why}")
         case Dropped():
             fact = f"it landed as {stop.commit[:12]}, which is no longer part of {_target(run)}"
             return Reason(fact, f"`cyberine land {run.id}` lands it again.", "dropped")
@@ -280,12 +283,12 @@ def obstacle(run: Run, held: Held) -> Reason:
         "url": run.delivery.pull_request,
         "detail": held.detail,
         "doubts": _listed(held.doubts),
-        "check": held.check,
+        "check": held.check and _failure(run, held.check),
         "calls": count(run.max_calls, "agent call"),
     }
     fact, advice = (text.format(**values) for text in _OBSTACLES[held.cause])
     if held.cause == "conflict" and held.check:
-        fact += f"; after mediation {held.check}"
+        fact += f"; after mediation {_failure(run, held.check)}"
     hint = held.check and held.check.hint
     return Reason(fact, f"{advice} {' '.join(hint.splitlines())}" if hint else advice, "held")
 
@@ -320,8 +323,8 @@ def _held_proposal(run: Run, held: Held) -> Reason:
         cause = f"the latest turn is not in {url}: {_listed(held.doubts)}"
         return Reason(cause, f"See `cyberine diff {run.id}`. {resume} pushes it as it is.", "held")
     cause = reason.cause
-    if held.cause == "check":
-        cause = f"on the commit for its branch, {held.check}"
+    if held.cause == "check" and held.check:
+        cause = f"on the commit for its branch, {_failure(run, held.check)}"
     what = f"{url} was not updated" if run.delivery.proposal else "no pull request was opened"
     return Reason(f"{what}: {cause}", f"{resume} tries again.", "held")
 
@@ -329,7 +332,7 @@ def _held_proposal(run: Run, held: Held) -> Reason:
 def _ready(run: Run) -> Reason:
     doubts, settings = run.decided.doubts, run.config.settings
     if settings.land == "never":
-        cause = "not landed, as asked" + (f" (note: {_listed(doubts)})" if doubts else "")
+        cause = "not landed, as asked" + (f"; {_listed(doubts)}" if doubts else "")
     else:
         lack = "only the default check ran" if settings.check else "no check is set"
         cause = f"not landed: {lack}" + (f"; {_listed(doubts)}" if doubts else "")
@@ -355,8 +358,8 @@ def _choice(run: Run, stop: NeedsChoice) -> Reason:
     cause = {
         "manual": "all competitors have finished",
         "no-judgement": stop.detail,
-        "no-candidate": _shortfalls(run.work.candidates, {}),
-        "no-synthesis": f"the synthesis is of no use ({stop.detail})",
+        "no-candidate": _shortfalls(run, {}),
+        "no-synthesis": f"the synthesis is of no use: {stop.detail}",
     }[stop.cause]
     compare = f"Compare with `cyberine diff {run.id}`, then run"
     if any(one.eligible for one in run.work.candidates):
@@ -383,7 +386,7 @@ def _failed(run: Run, stop: Failed) -> Reason:
             cause = _LANDED_BEFORE.format(target=_target(run), detail=stop.detail, id=run.id)
             return Reason(cause, f"Otherwise, {resume} goes on.")
         case "unchanged" if check := next(iter(stop.checks.values()), None):
-            cause = f"{check.phrase()} as it does at the start commit: {check.tail}"
+            cause = _failure(run, check, " as it does at the start commit")
             advice = f"See what they said with `cyberine logs {run.id}`."
             return Reason(f"the agents changed nothing, and {cause}", advice)
         case "unchanged":
@@ -401,36 +404,55 @@ def _failed(run: Run, stop: Failed) -> Reason:
 
 def _no_candidate(run: Run, stop: Failed) -> Reason:
     candidates, contest = run.work.candidates, run.work.contest
-    cause = _shortfalls(candidates, stop.checks)
+    cause = _shortfalls(run, stop.checks)
     if contest and contest.escalated_because:
-        cause = f"{contest.escalated_because}; after escalation to compete, {cause}"
-    advice = f"All work is kept: see `cyberine show {run.id}`."
-    if any(one.unfinished or one.commit for one in candidates):
-        advice += f" `cyberine resume {run.id}` checks again, and gives the agents a new turn."
-        advice += f" `cyberine tell {run.id} TEXT` does so with a hint."
+        cause = (
+            f"{cause.rstrip('.')}. Before its escalation to compete, {contest.escalated_because}"
+        )
+    if not any(one.unfinished or one.commit for one in candidates):
+        return Reason(cause, f"All work is kept: see `cyberine show {run.id}`.")
+    advice = (
+        f"`cyberine resume {run.id}` checks again and gives the agents a new turn, and "
+        f"`cyberine tell {run.id} TEXT` does so with a hint."
+    )
     if any(one.commit for one in candidates):
         advice += f" `cyberine pick {run.id} NAME --force` takes a candidate as it is."
     return Reason(cause, advice)
 
 
-def _shortfalls(candidates: Iterable[Candidate], checks: Mapping[str, CheckSummary]) -> str:
+def _failure(run: Run, check: CheckSummary, remark: str = "") -> str:
+    """Say what failed in a check: its command, and the tests or else the end of the output."""
+    command = f"`{one_line(run.config.settings.check or '', _COMMAND_WIDTH)}`"
+    if check.status == "failed":
+        code = "" if check.exit_code is None else f" (exit {check.exit_code})"
+        what = f"the check failed in {command}{code}"
+    elif check.status == "timeout":
+        what = f"the check ran into its time limit, `limits.check_timeout`, in {command}"
+    else:  # the output names the program that is missing, or the stage of `setup` that failed
+        what = check.phrase()
+    return f"{what}{remark}: {check.tail}" if check.tail else what + remark
+
+
+def _shortfalls(run: Run, checks: Mapping[str, CheckSummary]) -> str:
     """Say what is wrong with each candidate. Those that fell short alike share a sentence."""
     names = defaultdict[tuple[str, str], list[str]](list)
-    for one in candidates:
+    for one in run.work.candidates:
         if not one.eligible:
-            names[_shortfall(one, checks.get(one.name))].append(one.name)
+            names[_shortfall(run, one, checks.get(one.name))].append(one.name)
     return "; ".join(
         f"{before}{' and '.join(who)}{after}" for (before, after), who in names.items()
     )
 
 
-def _shortfall(one: Candidate, check: CheckSummary | None) -> tuple[str, str]:
+def _shortfall(run: Run, one: Candidate, check: CheckSummary | None) -> tuple[str, str]:
     """Return the words before and after the candidate's name."""
     if one.degraded:
         return "", f" could not start: {one.unfinished}"
     stopped = f"gave up: {one.unfinished}" if one.gave_up else f"stopped early: {one.unfinished}"
     if one.commit and one.check:
-        failure = check or CheckSummary(status=one.check, tail="").phrase()
+        tests = abbreviate_list(one.tests.failed if one.tests else (), 3)
+        check = check or CheckSummary(status=one.check, tail=tests and f"{tests} failed")
+        failure = _failure(run, check)
         return "on the work of ", f", {failure}" + (f"; it {stopped}" if one.unfinished else "")
     if one.unfinished:
         return "", f" {stopped}"
@@ -458,36 +480,52 @@ def _cancelled(run: Run, stop: Cancelled) -> Reason:
 
 
 def _landed(run: Run, stop: Landed) -> str:
-    commit, result = stop.commit[:12], run.decided
+    commit = stop.commit[:12]
     if revert := stop.dropped_revert:
         return f"landed as {commit}; its revert {revert[:12]} is no longer part of {_target(run)}"
     if stop.restored_by:
         return f"landed as {commit}, was undone, and was brought back by {stop.restored_by[:12]}"
-    text = f"landed on {_target(run)} as {commit}: "
-    if stop.on_forge:
-        text += f"{run.delivery.pull_request} was merged" + (f" by {stop.by}" if stop.by else "")
-        lack = f", without the latest turn's work, which `cyberine diff {run.id}` shows"
-        return text + lack if stop.lacks_last_turn else text
-    if result.is_forced:
-        text += "forced by the user, so the check and the hooks were skipped"
-    else:
-        if stop.known_failures:
-            text += f"{stop.known_failures}, as before; " + (
-                "the rest of the check passed"
-                if stop.rest_passed
-                else "any tests or steps that the check has after that failure did not run"
-            )
-        else:
-            text += "the check passed" if run.config.settings.check else "no check is set"
-        if replaced := run.config.replaced_check:
-            text += f"; the request replaced the project's check, `{one_line(replaced, 80)}`"
-    if despite := _listed(doubt for doubt in result.doubts if doubt.rule.is_about_the_task):
-        text += f" (note: {despite})"
-    if on_disk := _listed(doubt for doubt in result.doubts if doubt.is_about_files_on_disk):
-        text += f". Note: {on_disk}"
+    facts = [*filter(None, [_how_it_passed(run, stop)]), *_accepted(run, stop)]
+    text = f"landed on {_target(run)} as {commit}: {'; '.join(facts)}"
     if stop.left_out:
         text += f". Left out, and kept under {RESULTS}{run.id}/: {stop.left_out}"
     return text
+
+
+def _how_it_passed(run: Run, stop: Landed) -> str | None:
+    if stop.on_forge:
+        return f"{run.delivery.pull_request} was merged" + (f" by {stop.by}" if stop.by else "")
+    if run.decided.is_forced:
+        return None
+    if not stop.known_failures:
+        return "the check passed" if run.config.settings.check else "no check is set"
+    return f"{stop.known_failures}, as before; " + (
+        "the rest of the check passed"
+        if stop.rest_passed
+        else "any tests or steps that the check has after that failure did not run"
+    )
+
+
+def _accepted(run: Run, stop: Landed) -> list[str]:
+    """List all that was skipped, replaced or doubted on a result's way to the target."""
+    result, request, facts = run.decided, run.delivery.request, []
+    if result.is_forced:
+        facts.append("forced by the user, so the check and the hooks were skipped")
+    if replaced := run.config.replaced_check:
+        facts.append(f"the request replaced the project's check, `{one_line(replaced, 80)}`")
+    if stop.lacks_last_turn:
+        facts.append(f"it is without the latest turn's work, which `cyberine diff {run.id}` shows")
+    # What the check found on the merge with the target is recorded only as accepted.
+    accepted = request.accepted_for(result) if request else ()
+    doubts = (*result.doubts, *(one for one in accepted if one.rule.source == "check"))
+    return [*facts, *dict.fromkeys(one.fact or one.detail for one in doubts)]
+
+
+def landing_doubts(run: Run) -> str | None:
+    """Say why a landing deserves a look. None if it is a plain one, or the run has not landed."""
+    if not (isinstance(run.status, Landed) and run.result):
+        return None
+    return escape_controls("; ".join(_accepted(run, run.status))) or None
 
 
 def _undone(stop: Undone) -> str:
@@ -539,12 +577,9 @@ def next_command(run: Run, actions: list[Action], *, is_stalled: bool) -> str:
 
 def why_not_undone(run: Run, stop: Stop) -> str:
     assert isinstance(stop, Held)
-    if stop.check:
-        return (
-            f"without it {stop.check.phrase()} (`undo --force` skips the check): {stop.check.tail}"
-        )
-    if stop.doubts:
-        return f"{_listed(stop.doubts)}; `undo --force` skips the check"
+    if stop.check or stop.doubts:
+        why = f"without it {_failure(run, stop.check)}" if stop.check else _listed(stop.doubts)
+        return f"{why}; `undo --force` skips the check"
     return obstacle(run, stop).cause
 
 

@@ -11,7 +11,7 @@ from cyberined.model.items import BacklogPlan, PlannedItem
 from cyberined.model.names import Oid, RunId
 from cyberined.model.run import Run
 from cyberined.model.states import ACTIVE, Active, Finished, Standing, Unfinished, Waiting
-from cyberined.model.wording import cause_of
+from cyberined.model.wording import cause_of, landing_doubts
 from cyberined.runs.backlogs import facts_about, plan_of, runs_named
 from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import all_current
@@ -34,7 +34,9 @@ class ItemSummary(FrozenModel):
     planner_question: str | None = None
     from_review: bool = False
     notes: tuple[str, ...] = ()
+    pull_request: str | None = None
     landed: Oid | None = None
+    doubtful: str | None = None
     cost_usd: float | None = None
 
 
@@ -56,19 +58,19 @@ class BacklogProgress(FrozenModel):
 
 class BacklogView(NamedTuple):
     run: Run
-    """The backlog. If it is unfinished, its counts are those of now."""
+    """The backlog, with its status counted afresh from its items."""
     plan: BacklogPlan
     progress: BacklogProgress
     items: list[ItemSummary]
 
 
 def may_start_again(item: Run, backlog: Run | None) -> bool:
-    """Say whether an item has stopped short, and its backlog has yet to settle that."""
+    """Say whether an item has failed or given up, and its backlog may yet start it again."""
     return bool(backlog and backlog.active and shortfall_to_retry(item))
 
 
 async def view_of(backlog: Journal, known: Mapping[RunId, Run]) -> BacklogView | None:
-    """Return None until the file is taken in. The runs that are `known` are not read again."""
+    """Read a backlog's items, but for the runs that are `known`. None until it has a plan."""
     if not (plan := await plan_of(backlog)):
         return None
     repo, run, ids = backlog.repo, backlog.run, plan.places()
@@ -131,7 +133,9 @@ def _summary(
         "cause": cause_of(run, may_start_again=is_open) if has_cause else None,
         "may_start_again": is_open,
         "notes": run.notes,
+        "pull_request": run.delivery.pull_request,
         "landed": run.landed,
+        "doubtful": landing_doubts(run),
         "cost_usd": run.usage.cost_usd,
     }
     return ItemSummary.model_validate(planned | now | links_of(run))

@@ -1,19 +1,15 @@
 """What readers are told: a run in summary and in full."""
 
-import asyncio
 import heapq
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_serializer
 
-from cyberined.git.command import GitError
 from cyberined.git.commits import user_of
-from cyberined.git.diff import Size, size
-from cyberined.git.leftovers import as_it_would_land
+from cyberined.git.diff import Size
 from cyberined.git.repository import Repository
 from cyberined.model.agent_answers import read_review
 from cyberined.model.artifacts import Artifact
@@ -48,7 +44,7 @@ from cyberined.model.states import (
     Verb,
 )
 from cyberined.model.steps import CheckResult, ChunkResult, JobResult, PlanResult
-from cyberined.model.wording import cause_of, next_command
+from cyberined.model.wording import cause_of, landing_doubts, next_command
 from cyberined.model.work import Instruction
 from cyberined.runs import archive
 from cyberined.runs.backlog_reports import (
@@ -62,6 +58,7 @@ from cyberined.runs.backlogs import runs_named
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import driver_of, is_served
 from cyberined.runs.lookup import (
+    Unreadable,
     all_current,
     current,
     list_runs,
@@ -71,6 +68,8 @@ from cyberined.runs.lookup import (
     unclaimed,
 )
 from cyberined.runs.people import names_of
+from cyberined.runs.periods import times_of
+from cyberined.runs.sizes import sizes_of
 from cyberined.system.locks import Holder
 from cyberined.text import one_line
 from cyberined.workers.pauses import machine_pause, pause_before_start
@@ -116,9 +115,11 @@ class RunSummary(FrozenModel):
     work: Oid | None = None
     """The furthest that the work came, whether or not it became the result."""
     size: Size | None = None
-    """Of the work that leads, where that is known."""
+    """Of what has landed, or else of the work that `land` would take, where that is known."""
     result: Oid | None = None
     landed: Oid | None = None
+    doubtful: str | None = None
+    """Why its landing deserves a look: all that was accepted or skipped for it to land."""
     undone: Oid | None = None
     dropped: Oid | None = None
     pull_request: str | None = None
@@ -129,6 +130,8 @@ class RunSummary(FrozenModel):
     unpriced_jobs: int = 0
     created: datetime | None = None
     updated: datetime | None = None
+    stopped: datetime | None = None
+    """When it landed, was undone or otherwise came to rest. None while it is active."""
     request: Oid | None = None
     target: str | None = None
     driven: bool | None = None
@@ -151,8 +154,13 @@ class RunSummary(FrozenModel):
 
     @property
     def spent(self) -> "RunSummary | BacklogProgress":
-        """What has the run's whole cost. A backlog's own `cost_usd` leaves its items out."""
+        """The object with the run's whole cost. A backlog's own `cost_usd` leaves out its items."""
         return self.progress or self
+
+    @property
+    def dated(self) -> datetime | None:
+        """The time that lists show for it: when it stopped, or else its latest event."""
+        return self.stopped or self.updated
 
     @property
     def active(self) -> bool:
@@ -241,6 +249,16 @@ class RunReport(RunSummary):
         return Usage.of(self)
 
     @property
+    def replaced_chunks(self) -> tuple[str, ...]:
+        """The chunks of its plan whose work was left to competitors, as the swarm escalated.
+
+        Competitors go on from the finished chunks if others failed, and else do the whole task.
+        """
+        if not (self.plan and self.contest):
+            return ()
+        return self.contest.unfinished_chunks or tuple(one.id for one in self.plan.plan.chunks)
+
+    @property
     def denied(self) -> list[str]:
         """The tool calls that its agents were not permitted, each after its job's name."""
         return [f"{job.name}: {call}" for job in self.jobs for call in job.denied]
@@ -264,10 +282,26 @@ async def summaries(
 
     With `brief`, a backlog stands for those of its items that wait, or have never started.
     """
-    runs, requests = await asyncio.gather(
-        list_runs(repo, None if mine else limit, since=since, states=states),
-        requests_without_a_claim(repo),
-    )
+    runs = await list_runs(repo, None if mine else limit, since=since, states=states)
+    unread, readable = await separate_unread(repo, runs)
+    if brief and limit and not mine and any(run.item for run in readable):
+        # Items that are to be left out may have taken the places of other runs.
+        others = await unarchived_runs(repo)
+        readable = list({run.id: run for run in (*readable, *others)}.values())
+    if mine:
+        readable = await own_runs(repo, readable, is_part=bool(since or states))
+    if brief:
+        readable = await _with_backlogs_for_items(repo, readable, limit)
+    elif mine:
+        readable = readable[:limit]
+    return [*unread, *await summarise(repo, readable)]
+
+
+async def separate_unread(
+    repo: Repository, runs: Sequence[Run | Unreadable]
+) -> tuple[list[RunSummary], list[Run]]:
+    """Summarise the unclaimed requests and the unreadable runs. Also return the other runs."""
+    requests = await requests_without_a_claim(repo)
     unreadable = {
         run.id: RunSummary(
             id=run.id,
@@ -285,17 +319,7 @@ async def summaries(
         if one.run_id not in unreadable
     ]
     readable = [run for run in runs if isinstance(run, Run) and run.id not in unreadable]
-    if brief and limit and not mine and any(run.item for run in readable):
-        # Items that are to be left out may have taken the places of other runs.
-        others = await unarchived_runs(repo)
-        readable = list({run.id: run for run in (*readable, *others)}.values())
-    if mine:
-        readable = await _own(repo, readable, is_part=bool(since or states))
-    if brief:
-        readable = await _with_backlogs_for_items(repo, readable, limit)
-    elif mine:
-        readable = readable[:limit]
-    return [*queued, *unreadable.values(), *await summarise(repo, readable)]
+    return [*queued, *unreadable.values()], readable
 
 
 async def _with_backlogs_for_items(
@@ -318,11 +342,13 @@ async def _with_backlogs_for_items(
     return sorted(kept, key=lambda run: places[run.id])
 
 
-async def _own(repo: Repository, runs: Sequence[Run], *, is_part: bool) -> list[Run]:
-    """Keep those that git's user has asked for, whether as an author, a signer or on a forge."""
+async def own_runs(repo: Repository, runs: Sequence[Run], *, is_part: bool) -> list[Run]:
+    """Keep the runs that git's user has asked for, as an author, a signer or on a forge.
+
+    `is_part` says that the repository has other runs, which may link the user to a login.
+    """
     user = await user_of(repo.git)
     own = [str(user), user.name] if user else []  # many people's name is their login
-    # Another run may be the one that knows the user's login.
     names = await names_of(repo, [*runs, *(await unarchived_runs(repo) if is_part else ())], *own)
 
     def is_own(run: Run) -> bool:
@@ -335,14 +361,21 @@ async def _own(repo: Repository, runs: Sequence[Run], *, is_part: bool) -> list[
 
 async def summarise(repo: Repository, runs: Sequence[Run]) -> list[RunSummary]:
     positions, known = await _positions(repo, runs), {run.id: run for run in runs}
+    runs = await all_current(repo, runs)
+    from_git = await _fields_from_git(repo, runs)
     return [
         RunSummary.model_validate(
-            await _fields_with_backlog(repo, run, positions, known)
-            | await _size_with_ignored_files(repo, run),
+            await _fields_with_backlog(repo, run, positions, known) | from_git[run.id],
             extra="ignore",
         )
-        for run in await all_current(repo, runs)
+        for run in runs
     ]
+
+
+async def _fields_from_git(repo: Repository, runs: Sequence[Run]) -> dict[RunId, dict[str, object]]:
+    """Gather the fields that git has to be asked for, for all the runs at once."""
+    times, sizes = await times_of(repo, runs), await sizes_of(repo, runs)
+    return {run.id: {"stopped": times[run.id].stopped, "size": sizes[run.id]} for run in runs}
 
 
 async def _fields_with_backlog(
@@ -398,17 +431,8 @@ async def report(
             if lease.kept_at and lease.lane
         },
     }
-    fields |= await _size_with_ignored_files(repo, run)
+    fields |= (await _fields_from_git(repo, [run]))[run.id]
     return RunReport.model_validate(fields, extra="ignore")
-
-
-async def _size_with_ignored_files(repo: Repository, run: Run) -> dict[str, object]:
-    """Measure all that a plain `land` would take, if that is more than the result."""
-    if run.result and not run.landed and any(doubt.files for doubt in run.doubts):
-        with suppress(GitError):  # a clone may not have the work
-            whole = await as_it_would_land(repo.git, run.result.commit, run.doubts)
-            return {"size": await size(repo.git, run.config.base, whole)}
-    return {}
 
 
 async def _saved_edits(repo: Repository, run: Run) -> list[str]:
@@ -426,6 +450,7 @@ def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> di
     fields |= _about_the_result(run) if run.result else {}
     fields |= links_of(run) | {
         "cause": cause_of(run),
+        "doubtful": landing_doubts(run),
         "stack_depth": run.stack_depth,
         "backlog": run.item and run.item.backlog,
         "is_backlog": run.backlog is not None,
@@ -467,7 +492,6 @@ def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> di
 
 def _about_the_request(run: Run) -> dict[str, object]:
     config, settings, work = run.config, run.config.settings, run.leader
-    is_measured = work and work.files and run.latest_work in (None, work.commit)
     return {
         "target": config.target,
         "base": config.base,
@@ -481,7 +505,6 @@ def _about_the_request(run: Run) -> dict[str, object]:
         "issue": config.issue and config.issue.number,
         "attached": config.attached.paths if config.attached else (),
         "follows": config.follows and config.follows.id,
-        "size": Size(work.files, work.added, work.removed) if work and is_measured else None,
         "summary": (work and work.summary) or None,
         "tests": work and work.tests,
     }

@@ -2,24 +2,19 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from statistics import median
 from typing import Any, NamedTuple
 
-from cyberined.git.commits import commit_times
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import RemoteBranch, UnreachableError
 from cyberined.model.base import FORMAT
-from cyberined.model.engine import Usage
 from cyberined.model.run import Run
-from cyberined.model.run_json import UnreadableRunError
 from cyberined.model.selection import SYNTHESIS, Candidate
-from cyberined.model.steps import JobResult
-from cyberined.runs.journal import Journal
 from cyberined.runs.lookup import all_current, list_runs
 from cyberined.runs.people import names_of
+from cyberined.runs.periods import Cost, Times, cost_since, times_of
 from cyberined.text import count
 
 _REMOTE_ANSWERS_SECONDS = 15
@@ -44,7 +39,7 @@ class Outcomes(NamedTuple):
     runs: int
     """Those that were requested in the period. A backlog counts as its items."""
     needed_a_person: int
-    """Of those."""
+    """How many of those runs wait for someone, or had someone step in."""
     landed: int
     """Whether or not they were reverted later."""
     reverted: int
@@ -83,8 +78,7 @@ class _Share(NamedTuple):
     needed_a_person: bool
     seconds_to_land: float | None
     is_reverted: bool
-    usage: Usage
-    unpriced_jobs: int
+    cost: Cost
 
 
 async def read_stats(repo: Repository, since: datetime | None = None) -> Stats:
@@ -95,11 +89,10 @@ async def read_stats(repo: Repository, since: datetime | None = None) -> Stats:
     if unreadable := len(listed) - len(runs):
         problems.append(f"{count(unreadable, 'run')} could not be read; see `cyberine doctor`")
     runs, since = await all_current(repo, runs), since and since.astimezone()
-    commits = {one for run in runs for one in (run.landed, run.undone) if one}
-    times, names = await commit_times(repo.git, commits), await names_of(repo, runs)
+    times, names = await times_of(repo, runs), await names_of(repo, runs)
     shares = defaultdict[str | None, list[_Share]](list)
     for run in runs:
-        if share := await _share_of(repo, run, since or _ALWAYS, times):
+        if share := await _share_of(repo, run, since or _ALWAYS, times[run.id]):
             shares[names.get(run.requester or "")].append(share)
     people = sorted(shares, key=lambda name: (-len(shares[name]), name or ""))
     return Stats(
@@ -130,32 +123,16 @@ async def _fetch_targets(repo: Repository, runs: Sequence[Run]) -> list[str]:
     return []
 
 
-async def _share_of(
-    repo: Repository, run: Run, since: datetime, times: Mapping[str, datetime]
-) -> _Share | None:
-    landed = times.get(run.landed, run.updated) if run.landed else None
+async def _share_of(repo: Repository, run: Run, since: datetime, times: Times) -> _Share | None:
     seconds = None
-    if landed and landed >= since:
-        seconds = max(0, (landed - (run.config.requested or run.created)).total_seconds())
+    if times.landed and times.landed >= since:
+        seconds = max(0, (times.landed - (run.config.requested or run.created)).total_seconds())
     is_requested = run.created >= since and not run.backlog
-    is_reverted = bool(run.undone and times.get(run.undone, run.updated) >= since)
-    usage, unpriced = await _spent(repo, run, since)
-    if not (is_requested or seconds is not None or is_reverted or usage.cost_usd or unpriced):
+    is_reverted = times.undone is not None and times.undone >= since
+    cost = await cost_since(repo, run, since)
+    if not (is_requested or seconds is not None or is_reverted or any(cost)):
         return None
-    needed = is_requested and _needed_a_person(run)
-    return _Share(is_requested, needed, seconds, is_reverted, usage, unpriced)
-
-
-async def _spent(repo: Repository, run: Run, since: datetime) -> tuple[Usage, int]:
-    """Add up the jobs that started in the period, and count those of unknown cost."""
-    if run.created >= since:
-        return run.usage, run.unpriced_jobs
-    jobs: list[JobResult] = []
-    with suppress(UnreadableRunError):  # `doctor` reports it
-        if run.updated >= since and (journal := await Journal.open(repo, run.id)):
-            jobs = await journal.results(JobResult)
-    used = [job.usage for job in jobs if job.called and job.started >= since]
-    return sum(used, Usage()), sum(usage.cost_usd is None for usage in used)
+    return _Share(is_requested, is_requested and _needed_a_person(run), seconds, is_reverted, cost)
 
 
 def _needed_a_person(run: Run) -> bool:
@@ -171,16 +148,16 @@ def _needed_a_person(run: Run) -> bool:
 
 
 def _outcomes(shares: Sequence[_Share]) -> Outcomes:
-    usage = sum((one.usage for one in shares), Usage())
+    cost = Cost.total(one.cost for one in shares)
     seconds = [one.seconds_to_land for one in shares if one.seconds_to_land is not None]
     return Outcomes(
         runs=sum(one.is_requested for one in shares),
         needed_a_person=sum(one.needed_a_person for one in shares),
         landed=len(seconds),
         reverted=sum(one.is_reverted for one in shares),
-        cost_usd=usage.cost_usd,
-        cost_estimated=usage.cost_estimated,
-        unpriced_jobs=sum(one.unpriced_jobs for one in shares),
+        cost_usd=cost.cost_usd,
+        cost_estimated=cost.cost_estimated,
+        unpriced_jobs=cost.unpriced_jobs,
         median_seconds_to_land=median(seconds) if seconds else None,
     )
 

@@ -1,19 +1,29 @@
-"""The board of all repositories' runs, and the list of one repository's."""
+"""The lists of runs: the board, the results of a search, and all of one repository's."""
 
-from datetime import timedelta
+from datetime import date, timedelta
+from itertools import groupby
 from pathlib import Path
 
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from cyberined.api.client import Client
+from cyberined.api.client import Client, RunSummary
+from cyberined.api.inbox import pauses_of
 from cyberined.model.base import now
+from cyberined.model.states import ACTIVE, State
 from cyberined.web.parameters import number_in
 from cyberined.web.rendering import render
-from cyberined.web.repositories import Repositories
+from cyberined.web.repositories import Repositories, run_path
 
 _RUNS_ON_A_PAGE = 50
+_FILTERS: dict[str, frozenset[State] | None] = {
+    "all": None,
+    "open": ACTIVE | {"awaiting-decision", "ready"},
+    "completed": frozenset({"completed"}),
+    "failed": frozenset({"failed"}),
+    "cancelled": frozenset({"cancelled"}),
+}
 
 
 class Board:
@@ -21,22 +31,49 @@ class Board:
         self._directory, self._repositories = directory, repositories
 
     def routes(self) -> list[Route]:
-        return [Route("/board", self._board), Route("/runs/{repository}", self._all_runs)]
+        return [
+            Route("/board", self._board),
+            Route("/inbox", self._inbox),
+            Route("/runs/{repository}", self._all_runs),
+        ]
 
     async def _board(self, request: Request) -> Response:
         days = number_in(request, "days", 1, digits=4)
-        inbox = await Client.inbox(self._directory, since=now() - timedelta(days=days))
-        clients = await self._repositories.all()
-        return HTMLResponse(render("board", inbox=inbox, days=days, clients=clients))
+        limit = None if "all" in request.query_params else _RUNS_ON_A_PAGE
+        inbox = await Client.inbox(self._directory, since=now() - timedelta(days=days), limit=limit)
+        return HTMLResponse(render("board", inbox=inbox, days=days, limit=limit))
+
+    async def _inbox(self, _: Request) -> Response:
+        """List the paths of all the runs that need the user, in the board's order."""
+        inbox = await Client.inbox(self._directory, limit=None)
+        return JSONResponse([run_path(one.repository, one.run.id) for one in inbox.needs_you])
 
     async def _all_runs(self, request: Request) -> Response:
-        client, page = (
-            await self._repositories.get(request.path_params["repository"]),
-            max(1, number_in(request, "page", 1)),
-        )
+        client = await self._repositories.get(request.path_params["repository"])
+        page = max(1, number_in(request, "page", 1))
+        chosen = next((one for one in _FILTERS if one == request.query_params.get("show")), "all")
         end = page * _RUNS_ON_A_PAGE
-        runs = sorted(await client.list_runs(end), key=lambda one: one.updated or now())[::-1]
-        total = await client.count_runs()
-        runs = runs[end - _RUNS_ON_A_PAGE : end if total > end else None]
-        values = {"runs": runs, "page": page, "total": total, "has_more": total > end}
-        return HTMLResponse(render("all_runs", root=client.repo.root, **values))
+        latest = await client.list_runs(end + 1, states=_FILTERS[chosen])
+        latest.sort(key=lambda one: one.updated or now(), reverse=True)
+        runs = latest[end - _RUNS_ON_A_PAGE : end]
+        html = render(
+            "all_runs",
+            root=client.repo.root,
+            label=self._repositories.label(client.repo.root),
+            total=await client.count_runs(),
+            filters=_FILTERS,
+            chosen=chosen,
+            days=_by_day(runs),
+            paused=pauses_of(runs),
+            page=page,
+            has_more=len(latest) > end,
+        )
+        return HTMLResponse(html)
+
+
+def _by_day(runs: list[RunSummary]) -> list[tuple[str, list[RunSummary]]]:
+    """Group runs under the names of their days, the latest first."""
+    runs = sorted(runs, key=lambda one: one.dated or now(), reverse=True)
+    days = groupby(runs, lambda one: (one.dated or now()).astimezone().date())
+    names = {date.today(): "Today", date.today() - timedelta(days=1): "Yesterday"}
+    return [(names.get(day, f"{day:%A} {day.day} {day:%B %Y}"), list(some)) for day, some in days]

@@ -5,6 +5,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from cyberined.api.client import Client
+from cyberined.api.inbox import labels_of
 from cyberined.errors import UsageError
 from cyberined.model.steps import key_of
 
@@ -27,6 +28,10 @@ class Repositories:
         found = {key_for(one.repo.root): one for one in await Client.open_all(self._directory)}
         self._clients = {key: self._clients.get(key, one) for key, one in found.items()}
         return self._clients
+
+    def label(self, root: Path) -> str:
+        """Name a repository so that it can be told from the others of the same name."""
+        return labels_of({root, *(one.repo.root for one in self._clients.values())})[root]
 
     async def get(self, key: str) -> Client:
         if client := self._clients.get(key) or (await self.all()).get(key):

@@ -372,6 +372,9 @@ class TestReasons:
             assert not re.search(r"[{}]|None|\(\)|  |\.\.| [.,;:]|: $|^\W|\w=", reason), reason
             assert reason.count("`") % 2 == 0, reason
 
+    def test_no_text_from_outside_is_put_in_brackets(self):
+        assert not [one for one in reasons_with("(a) b") if re.search(r"\([^)]*\(", one)]
+
     @pytest.mark.parametrize("text", ["{id} {0} {", "%s %(id)s", "\\1 \\g<0>", "$(true) `true"])
     def test_text_from_outside_is_quoted_and_never_read_as_a_template(self, text):
         expected = [reason.replace("WORDS", text) for reason in reasons_with("WORDS")]
@@ -390,7 +393,7 @@ class TestReasons:
             ("ready with no check", "not landed: no check is set."),
             ("rejected", "held: the reviewer's verdict is reject."),
             ("a failed review", "held: the review failed: exit 1. See `cyberine diff r`"),
-            ("held: check", "held: merged with main as it is now, the check failed (exit 1): "),
+            ("held: check", "held: merged with main as it is now, the check failed in `"),
             ("dropped", "dropped: it landed as 666666666666, which is no longer part of main."),
             ("no candidate passes", "on the work of a, the check failed"),
             ("no candidate has work", "a changed nothing."),

@@ -1,11 +1,14 @@
 """The morning after: what needs the user, over all their repositories."""
 
 import copy
+import re
+import sys
+from datetime import datetime
 
 import pytest
 
 from cyberined.api.commands import Land, Tell, parse_command
-from tests.project import eventually
+from tests.project import chunk, eventually
 
 BO = {"GIT_AUTHOR_NAME": "Bo", "GIT_AUTHOR_EMAIL": "bo@example.com"}
 AGENT = """
@@ -54,6 +57,37 @@ def test_the_inbox_spans_repositories_and_each_command_in_it_moves_its_run(proje
 
     assert project.cli("inbox").stdout.startswith("Nothing needs you.")
     assert project.json("inbox", "--since=2999-01-01")["ended"] == []
+
+
+def test_a_landing_has_its_own_size_and_doubts_and_counts_on_its_own_day(project):
+    in_a_chunk = '[ "$CYBERINE_CHUNK" != two ] && seq 5 > $CYBERINE_CHUNK.txt'
+    work = f'if [ -n "$CYBERINE_CHUNK" ]; then {in_a_chunk}; else seq 3 > $CYBERINE_RUN.txt; fi'
+    project.engine("a", work, review="echo It is slow.; echo VERDICT: risk")
+    project.configure(fleet=["a"], check="test -e one.txt && ! ls fails*", repairs=0)
+    swarm = project.run(project.plan(chunk("one"), chunk("two")), "--land")
+    failed = [project.run(id=name, code=1) for name in ("fails", "fails-too")]
+
+    assert project.git("diff", "--shortstat", "main^", "main").endswith("8 insertions(+)")
+    assert swarm["size"] == {"files": 2, "added": 8, "removed": 0}
+    assert "from the work of 1 chunk, and took over two" in project.cli("show", "r").stdout
+    for view in ("status", "inbox"):
+        assert "doubtful: the reviewer's verdict is risk" in project.cli(view).stdout
+    assert re.match(r".* failed in `test -e .*` \(exit 1\): fails.txt\.", failed[0]["reason"])
+
+    since = datetime.now().astimezone().isoformat()
+    script = (
+        "import asyncio, cyberined, datetime\n"
+        f"since = datetime.datetime.fromisoformat({since!r})\n"
+        "inbox = asyncio.run(cyberined.Client.inbox(since=since, limit=1))\n"
+        "print(len(inbox.needs_you), inbox.needs_you_total)"
+    )
+    assert project.execute(sys.executable, "-c", script).stdout == "1 2\n"
+    project.cli("cancel", "fails")
+    assert "without it the check failed" in project.cli("undo", "r", code=1).stderr
+
+    today = project.json("inbox", f"--since={since}")
+    assert ([run["id"] for run in today["ended"]], today["unpriced_jobs"]) == (["fails"], 0)
+    assert project.json("inbox")["unpriced_jobs"] > 0
 
 
 def test_status_gives_reasons_fits_80_columns_and_says_what_it_left_out(project, other):

@@ -73,7 +73,8 @@ def test_a_revert_reads_as_undone_until_it_is_reverted_and_a_mere_claim_does_not
 
     assert standings(project) == {"a": "undone", "b": "undone", "c": "landed"}
     assert project.json("show", "a")["undone"] == of_a
-    assert [run["undone"] for run in project.json("inbox")["ended"]] == [None, of_b, of_a]
+    ended = {run["id"]: run["undone"] for run in project.json("inbox")["ended"]}
+    assert ended == {"a": of_a, "b": of_b, "c": None}
     assert project.json("stats")[0]["undone"] == 2
     assert "undone already" in project.cli("undo", "a", code=2).stderr
     assert (project.git("for-each-ref"), project.git("count-objects")) == refs

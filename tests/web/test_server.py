@@ -101,7 +101,8 @@ def test_the_page_shows_a_backlog_with_its_items(project, serve):
         return http.get(path, headers={"authorization": token}).raise_for_status().text
 
     board = page("/board")
-    assert ("0 of 2 items done" in board, night.ids["b"] in board) == (True, False)
+    assert ("0 of 2 items done" in board, f'/{night.ids["b"]}"' in board) == (True, False)
+    assert f"{night.ids['b']} waits for {night.ids['a']}" in board
     runs = re.search(r'href="#(/runs/\w+)/todo"', board)[1]
     for name in ("todo", night.ids["b"]):
         assert f"It lands by itself after {night.ids['a']}" in page(f"{runs}/{name}")

@@ -1,4 +1,4 @@
-"""A backlog's items: all of them for `show`, and a few lines for the lists of runs."""
+"""A backlog's items, as `show` lists them."""
 
 from collections.abc import Sequence
 from textwrap import wrap
@@ -6,11 +6,10 @@ from textwrap import wrap
 from rich.console import Group
 
 from cyberined.api import phrases
-from cyberined.api.client import ItemSummary, RunSummary
+from cyberined.api.client import ItemSummary
 from cyberined.cli.views import formatting
 from cyberined.text import one_line
 
-_WAITS_SHOWN = 3
 _NOTE_WIDTH = 300
 
 
@@ -35,12 +34,3 @@ def item_list(items: Sequence[ItemSummary], width: int) -> Group:
 
 def _key(item: ItemSummary) -> tuple[str, str]:
     return item.standing, item.id
-
-
-def details(run: RunSummary) -> list[str]:
-    """Say which decision would release the most, and what the first waiting items wait for."""
-    waiting = [one for one in run.items if one.standing == "waiting"]
-    lines = [phrases.best_decision(run), *map(phrases.wait_of, waiting[:_WAITS_SHOWN])]
-    if more := len(waiting[_WAITS_SHOWN:]):
-        lines.append(f"… and {more:,} more: `cyberine show {run.id}`")
-    return [one_line(line, _NOTE_WIDTH) for line in lines if line]

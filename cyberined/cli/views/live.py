@@ -63,11 +63,8 @@ async def run_view(client: Client, run: RunReport) -> RenderableType:
     if listed := [*rows, *working.values()]:
         parts.append(_table(listed, "LANE" if plan else "WHO"))
     if plan:
-        parts.append(
-            _bar(
-                len(chunks), len(plan.plan.chunks), f"{len(chunks)}/{len(plan.plan.chunks)} chunks"
-            )
-        )
+        total = len(plan.plan.chunks)
+        parts.append(_bar(len(chunks), total, f"{len(chunks)}/{total} chunks"))
     if run.progress:
         parts.append(
             _bar(run.progress.done, run.progress.items, phrases.progress(run.progress), 20)
@@ -102,7 +99,7 @@ def _lanes(
     jobs: Sequence[JobResult],
     working: dict[str, _Row],
 ) -> Iterator[_Row]:
-    """Yield a row for each, taking those that are at work out of `working`."""
+    """Yield a row for each lane. The rows of those at work are removed from `working`."""
     idle = 0
     for number, lane in enumerate(planned.lanes, 1):
         if row := working.pop(str(number), None):
@@ -119,7 +116,7 @@ def _lanes(
 
 
 def _competitors(run: RunReport, working: dict[str, _Row]) -> Iterator[_Row]:
-    """Yield a row for each, taking those that are at work out of `working`."""
+    """Yield a row for each competitor. The rows of those at work are removed from `working`."""
     finished = {one.name: one for one in run.candidates}
     latest = {job.name: job for job in run.jobs}
     for name, engine in (run.contest.competitors() if run.contest else {}).items():
@@ -176,7 +173,7 @@ class ProgressView:
         self._live: Live | None = None
         self._is_backlog: bool | None = None
         self._news: dict[str, str | None] | None = None
-        """The last that was said of each of a backlog's items."""
+        """By a backlog's item, the latest line that was printed about it."""
 
     def follow(self, run: str) -> None:
         self.run = run

@@ -41,7 +41,8 @@ async def print_details(client: Client, run: RunReport) -> None:
     if run.items:
         sections.append(("Items, in order", backlog.item_list(run.items, screen.width - 2)))
     if run.plan:
-        sections.append(("Plan", _plan_graph(run.plan, run.chunks)))
+        heading = f"Plan: {phrases.plan_outcome(run)}"
+        sections.append((heading, _plan_graph(run.plan, run.chunks)))
     if run.candidates:
         sections.append(("Candidates", await _candidates(client, run)))
     if run.matrix:
@@ -197,8 +198,9 @@ def _plan_graph(planned: PlanResult, results: Sequence[ChunkResult] = ()) -> Tre
 def _facts(run: RunReport) -> Table:
     escalated = run.contest and run.contest.escalated_because
     mode = f"{run.mode}, escalated from swarm: {escalated}" if escalated else run.mode
-    is_counted = run.standing in ("finished", "unfinished")  # by its reason
-    asked = tuple(filter(None, (one.planner_question for one in run.items)))  # shown with each
+    is_counted = run.standing in ("finished", "unfinished")  # its reason has the progress
+    # The notices that repeat the planner's questions are left out, as the items show those.
+    asked = tuple(filter(None, (one.planner_question for one in run.items)))
     return _pairs(
         {
             "backlog" if run.is_backlog else "task": run.title,
@@ -220,8 +222,10 @@ def _facts(run: RunReport) -> Table:
             "winner": run.winner and f"{run.winner}: {run.explanation}",
             "its tests": phrases.NEW_TESTS.get(run.new_tests or ""),
             "merge": "merged, then undone" if run.undone else run.merge,
+            "size": phrases.size(run.size) if run.size else None,
             "cost": spending(run),
-            "doubts": "\n".join(doubt.detail for doubt in run.doubts),
+            "doubtful": run.doubtful,
+            "doubts": None if run.doubtful else "\n".join(doubt.detail for doubt in run.doubts),
             "denied": "\n".join(run.denied),
             "notices": "\n".join(one for one in run.notices if not one.endswith(asked)),
             "follows": run.follows,
@@ -284,6 +288,7 @@ def _timeline(events: Sequence[Event]) -> Text:
 
 
 def _ends(lines: list[str]) -> list[str]:
+    """Leave out the middle of a long list."""
     half = _MAX_ROWS // 2
     if len(lines) <= _MAX_ROWS:
         return lines

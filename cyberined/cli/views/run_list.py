@@ -13,7 +13,7 @@ from cyberined.api.client import Client, RunSummary
 from cyberined.api.inbox import pauses_of
 from cyberined.api.phrases import age
 from cyberined.cli.output import print_err, print_json, print_out
-from cyberined.cli.views import backlog, formatting
+from cyberined.cli.views import formatting
 from cyberined.cli.views.formatting import clipped
 from cyberined.cli.views.live import run_view
 from cyberined.model.states import ACTIVE
@@ -63,7 +63,7 @@ def _status(runs: Sequence[RunSummary], width: int) -> RenderableType:
             phrases.standing(run) if is_wide else run.standing,
             ("backlog" if run.is_backlog else run.mode or "") * is_wide,
             age(run.created) if run.created else "",
-            _cost(run),
+            "?" if run.spent.cost_usd is None else phrases.short_cost(run.spent),
             one_line(run.title or "", 600),
         )
         for run in runs
@@ -76,19 +76,12 @@ def _status(runs: Sequence[RunSummary], width: int) -> RenderableType:
         text.append("\n").append(name, "bold").append(state, phrases.colour_of(row[1]))
         text.append("".join(rest))
         details = [] if is_wide else phrases.remarks(run)
-        if run.waiting_for and not run.pause:  # a pause is described once, below the table
+        if run.waiting_for and not run.pause:  # the explanation says more than the phase
             details = [one for one in details if one != run.phase]
-            details.append(f"waiting for {run.waiting_for}")
-        elif run.needs_the_user or run.is_backlog or run.standing == "waiting" or not run.title:
-            details.append(phrases.cause(run))
-        for line in filter(None, (one_line(", ".join(details), 600), *backlog.details(run))):
+        details += filter(None, [phrases.explanation(run)])
+        for line in filter(None, (one_line(", ".join(details), 600), *phrases.holds(run))):
             text.append(f"\n  {line}", "dim")
     return Group(text)
-
-
-def _cost(run: RunSummary) -> str:
-    spent = run.spent
-    return "?" if spent.cost_usd is None else phrases.cost(spent) + "+" * bool(spent.unpriced_jobs)
 
 
 async def watch_status(client: Client) -> None:

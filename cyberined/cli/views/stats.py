@@ -45,9 +45,8 @@ def print_by_requester(stats: Stats) -> None:
 
 
 def _cost(outcomes: Outcomes) -> str:
-    if outcomes.cost_usd is None:
-        return "unknown" if outcomes.unpriced_jobs else "-"
-    return phrases.cost(outcomes) + "+" * bool(outcomes.unpriced_jobs)
+    has_jobs = outcomes.cost_usd is not None or outcomes.unpriced_jobs
+    return phrases.short_cost(outcomes) if has_jobs else "-"
 
 
 def _time_to_land(outcomes: Outcomes) -> str:
