@@ -7,8 +7,9 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from cyberined.api.inbox import Inbox, read_inbox, repositories
+from cyberined.api.inbox import Entry, Inbox, read_inbox, repositories
 from cyberined.api.logs import LogLines, read_logs
+from cyberined.api.search import search
 from cyberined.errors import UsageError
 from cyberined.git.checkout import top_of, uncommitted
 from cyberined.git.command import Git
@@ -64,6 +65,7 @@ with lazy_imports():
 __all__ = [
     "Client",
     "EngineStats",
+    "Entry",
     "Event",
     "Inbox",
     "ItemSummary",
@@ -149,6 +151,15 @@ class Client:
         `limit` bounds the runs from before that which are listed, for each state and repository.
         """
         return await read_inbox(Path(directory).absolute(), since, limit=limit, mine=mine)
+
+    @staticmethod
+    async def search(text: str, directory: str | Path = ".", limit: int | None = 50) -> list[Entry]:
+        """Find runs in all the user's repositories, archived ones too, the last active first.
+
+        Each word must be in a run's id, task, notes or messages, in any case, or be the start of
+        the commit that landed or undid it.
+        """
+        return await search(text, Path(directory).absolute(), limit)
 
     async def get(self, run: str | None = None, *, with_position: bool = False) -> RunReport:
         """Report on a run, by default the one that was last active.

@@ -17,11 +17,13 @@ from cyberined.lazy import lazy_imports
 
 with lazy_imports():  # `--help` needs none of these
     from cyberined.cli import logs as logs_view
+    from cyberined.cli import search as search_view
     from cyberined.cli.views import inbox as inbox_view
     from cyberined.cli.views import run_detail, run_list
     from cyberined.cli.views import stats as stats_view
     from cyberined.model import settings
 
+_MOST_FOUND = 50
 
 Since = Annotated[
     Text, Option(metavar="WHEN", help="A duration such as 12h, a date, a time, or yesterday.")
@@ -74,9 +76,18 @@ async def status(
     watch: Annotated[
         bool, Option("--watch", help="Keep it live, with the agents at work.")
     ] = False,
+    search: Annotated[
+        Text,
+        Option(metavar="TEXT", help="Find runs by their words or their commit, in any repository."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """List this repository's runs."""
+    if search is not None:
+        if watch or since or mine:
+            raise UsageError("--search looks at all runs", hint="Drop --watch, --since and --mine.")
+        await _search(search, None if everything else _MOST_FOUND, as_json=as_json)
+        return
     if watch and (since or mine):
         raise UsageError("--watch shows the latest runs", hint="Drop --since and --mine.")
     client, start = await open_client(), _moment(since)
@@ -86,6 +97,14 @@ async def status(
         await run_list.watch_status(client)
     else:
         await run_list.print_status(client, everything=everything, since=start, mine=mine)
+
+
+async def _search(text: str, limit: int | None, *, as_json: bool) -> None:
+    found = await cyberined.Client.search(text, limit=limit and limit + 1)
+    if as_json:
+        print_json([entry.to_json() for entry in found[:limit]])
+    else:
+        search_view.print_found(found[:limit], Path.cwd(), is_cut=found[:limit] != found)
 
 
 async def show(run: OptionalId = None, as_json: AsJson = False) -> None:

@@ -40,6 +40,7 @@ from cyberined.git.store import (
 from cyberined.model.names import CLAIMS, REQUESTS, RESULTS, RUNS, Oid, RunId, is_run_id
 from cyberined.model.run import Run
 from cyberined.model.run_json import damaged, parse_run, to_document
+from cyberined.model.search import Searchable
 from cyberined.system.files import write_atomically
 from cyberined.system.locks import holding, on_behalf_of, try_lock
 from cyberined.system.process import Command, detach, inherited_env, module_command
@@ -88,12 +89,15 @@ class Archived(NamedTuple):
     """Whether it holds nothing that is worth keeping, other than what it landed."""
     document: bytes
     """Its `run.json` on one line. A run that was removed has none."""
+    searchable: Searchable | None = None
+    """Kept here, as the task is only in the bundle. Earlier releases did not write it."""
 
     @classmethod
     def parse(cls, line: bytes) -> "Archived":
         run_id, about, document = line.split(b"\t")
         fields = json.loads(about)
-        return cls(RunId(run_id.decode()), fields["refs"], fields["disposable"], document)
+        found_by = Searchable(*fields["search"]) if fields.get("search") else None
+        return cls(RunId(run_id.decode()), fields["refs"], fields["disposable"], document, found_by)
 
     @classmethod
     def of(cls, run: Run, refs: dict[str, Oid], *, disposable: bool) -> "Archived":
@@ -104,8 +108,8 @@ class Archived(NamedTuple):
         return cls(run_id, {CLAIMS + run_id: request}, disposable=False, document=b"")
 
     def to_line(self) -> bytes:
-        about = json.dumps({"refs": self.refs, "disposable": self.disposable})
-        return f"{self.id}\t{about}\t".encode() + self.document
+        about = {"refs": self.refs, "disposable": self.disposable, "search": self.searchable}
+        return f"{self.id}\t{json.dumps(about)}\t".encode() + self.document
 
     @property
     def tip(self) -> Oid | None:
@@ -379,6 +383,7 @@ async def restore(repo: Repository, run_id: RunId) -> Oid | None:
 
 async def add(repo: Repository, records: Sequence[Archived]) -> list[RunId]:
     """Archive the runs, and return them. One that is in use, damaged or huge keeps its refs."""
+    records = [await _with_searchable(repo, record) for record in records]
     bases = {record.id: await _bases(repo, record) for record in records}
     bundles = {}
     for record in await _whole_and_small(repo, records, bases):
@@ -407,6 +412,20 @@ async def add(repo: Repository, records: Sequence[Archived]) -> list[RunId]:
                 )
                 await _delete_refs(repo, ready)
     return [record.id for record in ready]
+
+
+async def _with_searchable(repo: Repository, record: Archived) -> Archived:
+    return (
+        record._replace(searchable=await searchable(repo, record.run())) if record.tip else record
+    )
+
+
+async def searchable(repo: Repository, run: Run) -> Searchable:
+    """Gather what a run that has its refs is found by."""
+    try:
+        return Searchable.of(run, (await repo.store.read_commit(run.request)).message)
+    except NoSuchObjectError:  # a request that was refused may be any object
+        return Searchable.of(run)
 
 
 async def _bases(repo: Repository, record: Archived) -> list[Oid]:

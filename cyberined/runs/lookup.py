@@ -22,6 +22,7 @@ from cyberined.git.store import broken_ref
 from cyberined.model.names import CLAIMS, REQUESTS, RUNS, Oid, RunId, is_run_id, run_id_for
 from cyberined.model.run import Run
 from cyberined.model.run_json import NewerFormatError, UnreadableRunError, damaged, parse_run
+from cyberined.model.search import Searchable
 from cyberined.model.states import State
 from cyberined.runs import archive
 from cyberined.runs.journal import Journal, read_run
@@ -84,6 +85,32 @@ async def list_runs(
 async def unarchived_runs(repo: Repository) -> list[Run]:
     """List the readable runs that have refs, newest first. All that are not at rest have one."""
     return [run for run in await read_runs(repo, await repo.refs(RUNS)) if isinstance(run, Run)]
+
+
+async def search_runs(repo: Repository, words: Sequence[str], limit: int | None) -> list[Run]:
+    """Find runs that have all the words: among them are the `limit` that were last active."""
+    runs = await unarchived_runs(repo)
+    found = [run for run in runs if (await archive.searchable(repo, run)).has_all(words)]
+    seen = {run.id for run in runs}
+    for one in await archive.archives(repo):
+        lines = [line for line in _not_before("", one.listed()) if line.id not in seen]
+        seen.update(line.id for line in lines)
+        found += await _search_archive(one, lines, words, limit or len(lines))
+    return found
+
+
+async def _search_archive(
+    held_in: archive.Archive, lines: Sequence[archive.Listed], words: Sequence[str], limit: int
+) -> list[Run]:
+    found: list[Run] = []
+    for start in range(0, len(lines), _DOCUMENTS_AT_ONCE):
+        for record in await held_in.records(lines[start : start + _DOCUMENTS_AT_ONCE]):
+            with suppress(UnreadableRunError):
+                if (record.searchable or Searchable.of(record.run())).has_all(words):
+                    found.append(record.run())
+        if len(found) >= limit:
+            break
+    return found
 
 
 async def count_runs(repo: Repository, states: Collection[State] | None = None) -> int:

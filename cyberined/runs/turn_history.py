@@ -79,7 +79,10 @@ class TurnHistory:
         return _numbered(turns)
 
     def _leading_to_result(self, run: Run) -> list[Turn]:
-        author, contest = run.result.author if run.result else MERGED, run.work.contest
+        """List the turns of the result. Without one, list those of the run's only work."""
+        candidates, contest = run.work.candidates, run.work.contest
+        only = candidates[0].name if len(candidates) == 1 else MERGED
+        author = run.result.author if run.result else only
         turns = self._turns.get(author, [])
         if author == MERGED or not contest:
             return turns

@@ -8,7 +8,13 @@ import pytest
 
 from cyberined import Client
 from cyberined.errors import UsageError
+from cyberined.model.base import evolve
+from cyberined.model.result import Proposal
+from cyberined.model.states import Landed
+from cyberined.runs.landed import landed_sides
+from cyberined.runs.lookup import find_run
 from tests.project import chunk, eventually
+from tests.stories.test_archive import call
 
 
 @pytest.fixture
@@ -16,10 +22,10 @@ def ask(project, monkeypatch):
     """Call a method of the project's `Client`."""
     monkeypatch.setattr(os, "environ", dict(project.env))
 
-    async def call(method, *args, **options):
+    async def of_client(method, *args, **options):
         return await getattr(await Client.open(project.path), method)(*args, **options)
 
-    return lambda *args, **options: asyncio.run(call(*args, **options))
+    return lambda *args, **options: asyncio.run(of_client(*args, **options))
 
 
 def edits(text):
@@ -129,3 +135,28 @@ def test_an_escalated_swarm_begins_with_its_finished_chunks(project, ask):
     assert [edits(ask("diff", "r", turn=one.number).text) for one in turns] == [["+x"], ["+y"]]
     assert edits(ask("diff", "r", "x", turn=1).text) == ["+x"]
     assert edits(ask("diff", "r").text) == ["+x", "+y"]
+
+
+def test_a_pull_requests_landing_has_all_of_its_commits_however_it_was_merged(project):
+    project.engine("a", "echo a >a")
+    result = project.run("--fleet=a", "--no-land")["result"]
+    tip = project.commit({"other": "on main\n"})
+    project.git("switch", "-qc", "proposed", result)
+    project.commit({"b": "a reviewer's suggestion\n"})
+
+    async def sides(repo, landed):
+        journal = await find_run(repo, "r")
+        proposal = Proposal(remote="origin", number=1, head_remote="origin")
+        await journal.update("proposed", lambda run: run.mark_proposed().propose("url", proposal))
+        return await landed_sides(repo, evolve(journal.run, status=Landed(commit=landed)))
+
+    for start, *commands in (
+        ("main", "merge --no-ff --no-edit proposed"),
+        ("main", "merge --squash proposed", "commit -m Squashed"),
+        ("proposed", "rebase main"),
+        ("proposed", "merge --no-edit main"),  # and then a fast-forward
+    ):
+        project.git("switch", "-q", "--detach", start)
+        for command in commands:
+            project.git(*command.split())
+        assert call(project, sides, landed := project.tip("HEAD")) == (tip, landed), commands
