@@ -18,7 +18,7 @@ _size_of_landing: dict[tuple[RunId, Oid], Size] = {}
 
 
 async def sizes_of(repo: Repository, runs: Sequence[Run]) -> dict[RunId, Size | None]:
-    """Measure the runs, most of them with one git command. None stands for an unknown size."""
+    """Measure the runs, most of them with one git command. None if unknown, or with no change."""
     if len(_size_of_landing) > _MAX_REMEMBERED:
         _size_of_landing.clear()
     sizes: dict[RunId, Size | None] = {}
@@ -34,7 +34,8 @@ async def sizes_of(repo: Repository, runs: Sequence[Run]) -> dict[RunId, Size | 
             sizes[run.id] = _recorded(run)
             if run.admitted and run.latest_work:
                 sides[run.id] = run.config.base, run.latest_work
-    sizes |= await _measured(repo.git, sides)
+    measured = await _measured(repo.git, sides)
+    sizes |= {run_id: one if one.files else None for run_id, one in measured.items()}
     for run in runs:
         if run.landed and (known := sizes[run.id]):
             _size_of_landing[run.id, run.landed] = known
