@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME...] prints the table of docs/speed.md."""
+"""python -m benchmarks [NAME...] prints the table of docs/measurements.md."""
 
 import sys
 

@@ -2,7 +2,7 @@
 
 python -m benchmarks.night --project PATH CHECK TASKS [--project ...]
 
-docs/night.md has the method.
+docs/measurements.md has the method.
 """
 
 import argparse

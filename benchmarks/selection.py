@@ -2,7 +2,7 @@
 
     python -m benchmarks.selection PATH_TO_JSON
 
-docs/evidence.md describes the data, credits its authors, and says what is simulated.
+docs/measurements.md describes the data, credits its authors, and says what is simulated.
 """
 
 import argparse

@@ -1,1 +1,1 @@
-"""The seeded fault test. See docs/fault-test.md."""
+"""The seeded fault test. See docs/measurements.md."""

@@ -1,6 +1,6 @@
 """A pytest plugin that checks the loopback GitHub against GitHub's published descriptions.
 
-docs/forges.md has the commands. The descriptions are too large to install for every run of CI.
+docs/measurements.md has the commands. The descriptions are too large to install for each CI run.
 """
 
 import json
