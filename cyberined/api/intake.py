@@ -117,7 +117,7 @@ class LabelledIssues:
 
         async def say(topic: str, text: str) -> None:
             if not await find_marked(forge, comments, f"{topic} {key}"):
-                with suppress(ForgeError):
+                with suppress(ForgeError, ForgeUnavailableError):
                     await forge.comment_on_issue(issue.number, mark(f"{topic} {key}") + text)
 
         async def is_approved(part: Issue) -> bool:

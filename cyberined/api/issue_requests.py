@@ -6,7 +6,7 @@ from graphlib import CycleError
 
 from cyberined.engines.base import image_type
 from cyberined.errors import UsageError
-from cyberined.forges.base import Forge, ForgeError, Issue
+from cyberined.forges.base import Forge, ForgeError, ForgeUnavailableError, Issue
 from cyberined.lifecycle.attachments import DIRECTORY
 from cyberined.lifecycle.forge import by_writers
 from cyberined.lifecycle.issue_links import OpenParts, blockers_among, open_parts, text_of
@@ -138,7 +138,7 @@ class IssueReader:
                 why = f"the attachments would be over {MAX_ATTACHED_BYTES >> 20} MiB"
             else:
                 return image
-        except ForgeError as error:
+        except (ForgeError, ForgeUnavailableError) as error:
             why = one_line(str(error), 300)
         self._notices.append(f"an image of #{issue.number} is left out, {one_line(link)}: {why}")
         return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cyberined.api.findings import Finding
 from cyberined.errors import CyberineError
-from cyberined.forges.base import ForgeError
+from cyberined.forges.base import ForgeError, ForgeUnavailableError
 from cyberined.git.command import GitError
 from cyberined.git.commits import tree_of
 from cyberined.git.remote import Transport
@@ -129,7 +129,7 @@ async def forge_finding(
         user, can_write = await forge.login(), await may_write(forge)
     except CyberineError as error:
         # The user's settings are for all their repositories, and this one may be on no forge.
-        is_problem = is_needed or isinstance(error, ForgeError)
+        is_problem = is_needed or isinstance(error, ForgeError | ForgeUnavailableError)
         return Finding("problem" if is_problem else "note", "forge", str(error), error.hint)
     if can_write:
         return Finding("ok", "forge", f"logged in as {user}, who may push to {forge.project}")

@@ -17,8 +17,8 @@ class ForgeError(CyberineError):
     """The forge has refused, and would do so again."""
 
 
-class ForgeUnavailableError(ForgeError, TemporaryError):
-    """An outage or a rate limit."""
+class ForgeUnavailableError(TemporaryError):
+    """An outage or a rate limit. It is no `ForgeError`, so handlers of refusals let it pass."""
 
 
 class RefusedError(ForgeError):
@@ -122,7 +122,10 @@ class Labelling(NamedTuple):
 
 
 class Forge(ABC):
-    """One project on a forge. Every method may raise `ForgeError`, and lists are complete."""
+    """One project on a forge. Its methods return complete lists.
+
+    Each may raise `ForgeError` or `ForgeUnavailableError`.
+    """
 
     project: str
     """Its path, as `owner/name`."""
@@ -164,8 +167,8 @@ class Forge(ABC):
         """Make a draft an ordinary pull request."""
 
     @abstractmethod
-    async def request_reviews(self, number: int, reviewers: Sequence[str]) -> None:
-        """Ask users, or teams as `owner/team`. Those whom the forge refuses hold up no other."""
+    async def request_review(self, number: int, reviewer: str) -> None:
+        """Add a reviewer: a user, or a team as `owner/team`."""
 
     @abstractmethod
     async def add_labels(self, number: int, labels: Sequence[str]) -> None: ...

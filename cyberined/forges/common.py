@@ -1,6 +1,5 @@
 """What the forges' clients share. Gitea's API is modelled on GitHub's, so those two share more."""
 
-import logging
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -27,7 +26,6 @@ from cyberined.model.names import Oid
 from cyberined.text import one_line
 
 T = TypeVar("T")
-_log = logging.getLogger(__name__)
 
 DELETED_USER = "ghost"
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -58,13 +56,6 @@ class RestForge(Forge):
         if self._draft_prefix.match(title):
             await self._edit(number, title=self._draft_prefix.sub("", title))
 
-    async def request_reviews(self, number: int, reviewers: Sequence[str]) -> None:
-        for reviewer in reviewers:
-            try:
-                await self._request_review(number, reviewer)
-            except RefusedError as error:
-                _log.warning("%s was not asked to review #%d: %s", reviewer, number, error)
-
     async def log_of(self, job: FailedJob) -> str:
         return await self.api.log(job.log_path) if job.log_path else ""
 
@@ -91,9 +82,6 @@ class RestForge(Forge):
     @abstractmethod
     async def _edit(self, number: int, **fields: object) -> None:
         """Change fields of a pull request."""
-
-    @abstractmethod
-    async def _request_review(self, number: int, reviewer: str) -> None: ...
 
     @abstractmethod
     async def _create(
@@ -241,6 +229,12 @@ class GitHubStyleForge(RestForge):
     async def reopen_pull_request(self, number: int) -> None:
         await self._edit(number, state="open")
 
+    async def request_review(self, number: int, reviewer: str) -> None:
+        owner, _, name = reviewer.rpartition("/")
+        asked = {"team_reviewers" if owner else "reviewers": [name]}
+        path = f"{self._repo}/pulls/{number}/requested_reviewers"
+        await self.api.send(object, "POST", path, **asked)
+
     async def pull_request(self, number: int) -> PullRequest:
         return await self._convert(await self.api.get(Pull, f"{self._repo}/pulls/{number}"))
 
@@ -251,11 +245,14 @@ class GitHubStyleForge(RestForge):
         return {one.author for one in standing if one.user and not one.is_by_bot}
 
     async def set_approval_status(self, pull: PullRequest, passes: bool, description: str) -> None:
-        state, description = "success" if passes else "pending", one_line(description, STATUS_WIDTH)
-        # GitHub takes a limited number of statuses for a commit, and Gitea lists them all.
-        if await self._approval_status(pull.head) != (state, description):
-            status = {"context": APPROVAL_STATUS, "state": state, "description": description}
-            await self.api.send(Reply, "POST", f"{self._repo}/statuses/{pull.head}", **status)
+        await self.api.send(
+            Reply,
+            "POST",
+            f"{self._repo}/statuses/{pull.head}",
+            context=APPROVAL_STATUS,
+            state="success" if passes else "pending",
+            description=one_line(description, STATUS_WIDTH),
+        )
 
     async def issue(self, number: int) -> Issue:
         found = await self.api.get(IssueReply, f"{self._repo}/issues/{number}")
@@ -288,12 +285,6 @@ class GitHubStyleForge(RestForge):
 
     async def _edit(self, number: int, **fields: object) -> None:
         await self.api.send(Reply, "PATCH", f"{self._repo}/pulls/{number}", **fields)
-
-    async def _request_review(self, number: int, reviewer: str) -> None:
-        owner, _, name = reviewer.rpartition("/")
-        asked = {"team_reviewers" if owner else "reviewers": [name]}
-        path = f"{self._repo}/pulls/{number}/requested_reviewers"
-        await self.api.send(object, "POST", path, **asked)
 
     async def _add_labels(self, number: int, labels: Sequence[str]) -> list[Label]:
         """Add labels, and return all that it has."""
@@ -342,10 +333,6 @@ class GitHubStyleForge(RestForge):
     @abstractmethod
     async def _list(self, shape: type[T], path: str, key: str = "", /, **query: str) -> list[T]:
         """Return all pages of a list under the repository's path."""
-
-    @abstractmethod
-    async def _approval_status(self, commit: Oid) -> tuple[str, str] | None:
-        """Return the state and the description of `APPROVAL_STATUS`, if it is set."""
 
     @abstractmethod
     async def _closer(self, number: int) -> str | None: ...

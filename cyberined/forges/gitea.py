@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 from urllib.parse import quote
 
 from cyberined.forges.base import (
-    APPROVAL_STATUS,
     Checks,
     Comment,
     Head,
@@ -135,7 +134,7 @@ class Gitea(GitHubStyleForge):
         return None
 
     async def add_labels(self, number: int, labels: Sequence[str]) -> None:
-        added = await self._add_labels(number, labels) if labels else []
+        added = await self._add_labels(number, labels)
         # Gitea ignores a label that does not exist, where the other forges make it.
         if new := [name for name in labels if not any(one.is_named(name) for one in added)]:
             for name in new:
@@ -298,17 +297,10 @@ class Gitea(GitHubStyleForge):
             return await self.api.get(_Branch, f"{self._repo}/branches/{quote(name)}")
         return _Branch()
 
-    async def _statuses(self, commit: Oid) -> dict[str, _Status]:
-        """Return the latest status of each name."""
-        statuses = await self._list(_Status, f"commits/{commit}/statuses")
-        return {one.context: one for one in sorted(statuses, key=lambda one: one.id)}
-
-    async def _approval_status(self, commit: Oid) -> tuple[str, str] | None:
-        found = (await self._statuses(commit)).get(APPROVAL_STATUS)
-        return (found.status, found.description) if found else None
-
     async def _jobs(self, commit: Oid) -> list[Job]:
-        statuses = (await self._statuses(commit)).values()
+        """Make a job of the latest status of each name."""
+        listed = await self._list(_Status, f"commits/{commit}/statuses")
+        statuses = {one.context: one for one in sorted(listed, key=lambda one: one.id)}.values()
         has_logs = any(one.is_of_actions and one.state == "failed" for one in statuses)
         of_actions = await self._actions_jobs(commit) if has_logs else []
         return [self._job(status, of_actions) for status in statuses]

@@ -9,7 +9,6 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from cyberined.forges.base import (
-    APPROVAL_STATUS,
     Checks,
     Comment,
     Head,
@@ -187,8 +186,7 @@ class GitHub(GitHubStyleForge):
             await self.api.graphql(object, _MARK_READY, id=pull.node_id)
 
     async def add_labels(self, number: int, labels: Sequence[str]) -> None:
-        if labels:
-            await self._add_labels(number, labels)
+        await self._add_labels(number, labels)
 
     async def pull_request(self, number: int) -> PullRequest:
         # A pull request's reply includes the repository's, so every push to any branch changes its
@@ -322,12 +320,6 @@ class GitHub(GitHubStyleForge):
     async def _closer(self, number: int) -> str | None:
         by = (await self.api.get(IssueReply, f"{self._repo}/issues/{number}")).closed_by
         return by.login if by else None
-
-    async def _approval_status(self, commit: Oid) -> tuple[str, str] | None:
-        statuses = (
-            one for one in await self._ci.statuses(commit) if one.context == APPROVAL_STATUS
-        )
-        return next(((one.state, one.description or "") for one in statuses), None)
 
     async def _line_comments(self, number: int, reviews: list[Review]) -> list[Comment]:
         found = await self._list(_LineComment, f"pulls/{number}/comments") if reviews else []

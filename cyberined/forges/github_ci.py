@@ -29,7 +29,7 @@ _DEFAULT_MINUTES = 360
 _TIME_TO_STOP = timedelta(minutes=2)
 
 
-class Status(Reply):
+class _Status(Reply):
     context: str
     state: str
     description: str | None = None
@@ -130,14 +130,11 @@ class GitHubCI:
         self._may_read_checks = Memo[bool](KEPT_SECONDS, settling_seconds=0)
         self._jobs = Memo[list[Job]](KEPT_SECONDS)
 
-    async def statuses(self, commit: Oid) -> list[Status]:
-        path = f"{self._repo}/commits/{commit}/status"
-        return await self._api.linked_pages(Status, path, "statuses")
-
     async def jobs(self, commit: Oid) -> list[Job]:
+        path = f"{self._repo}/commits/{commit}/status"
         statuses = [
             Job(one.context, state_of_status(one.state), one.target_url, one.description or "")
-            for one in await self.statuses(commit)
+            for one in await self._api.linked_pages(_Status, path, "statuses")
         ]
         if await self._may_read_checks.get(None, partial(self._try_check_runs, commit)):
             checks = await self._check_runs(commit)

@@ -267,9 +267,18 @@ class GitLab(RestForge):
     async def reopen_pull_request(self, number: int) -> None:
         await self._edit(number, state_event="reopen")
 
+    async def request_review(self, number: int, reviewer: str) -> None:
+        if "/" in reviewer:  # only users can be reviewers
+            users = await self.api.linked_pages(_User, f"groups/{segment(reviewer)}/members")
+        elif user := await self._user_named(reviewer):
+            users = [user]
+        else:
+            raise RefusedError("there is no such user", 404, hint="Correct the name.")
+        users = [*((await self._merge_request(number)).reviewers or ()), *users]
+        await self._edit(number, reviewer_ids=list(dict.fromkeys(one.id for one in users)))
+
     async def add_labels(self, number: int, labels: Sequence[str]) -> None:
-        if labels:
-            await self._edit(number, add_labels=",".join(labels))
+        await self._edit(number, add_labels=",".join(labels))
 
     async def pull_request(self, number: int) -> PullRequest:
         return (await self._merge_request(number)).as_pull_request()
@@ -399,16 +408,6 @@ class GitLab(RestForge):
             return False
         member = await self.api.find(_Member, f"{self._project}/members/all/{found.id}")
         return bool(member and member.state == "active" and member.access_level >= _DEVELOPER)
-
-    async def _request_review(self, number: int, reviewer: str) -> None:
-        if "/" in reviewer:  # only users can be reviewers
-            users = await self.api.linked_pages(_User, f"groups/{segment(reviewer)}/members")
-        elif user := await self._user_named(reviewer):
-            users = [user]
-        else:
-            raise RefusedError("there is no such user", 404, hint="Correct the name.")
-        users = [*((await self._merge_request(number)).reviewers or ()), *users]
-        await self._edit(number, reviewer_ids=list(dict.fromkeys(one.id for one in users)))
 
     async def _create(
         self, head: Head, target: str, title: str, body: str, draft: bool

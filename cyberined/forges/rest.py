@@ -16,7 +16,7 @@ import httpx
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic.alias_generators import to_camel
 
-from cyberined.errors import UsageError
+from cyberined.errors import CyberineError, UsageError
 from cyberined.forges.base import ForgeError, ForgeUnavailableError, RefusedError, suppress_refusal
 from cyberined.forges.logins import Login
 from cyberined.forges.logs import LogExcerpt
@@ -215,7 +215,7 @@ class RestClient:
         except ValidationError as error:
             raise self._unreadable(error, path) from None
 
-    def _unreadable(self, error: ValidationError, path: str) -> ForgeError:
+    def _unreadable(self, error: ValidationError, path: str) -> CyberineError:
         first = error.errors()[0]
         if first["type"] == "json_invalid":  # such as a proxy's page during maintenance
             return ForgeUnavailableError(f"{self._host} answered {path} with no JSON")

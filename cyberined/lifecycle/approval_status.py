@@ -5,7 +5,6 @@ person who asked for the change as that of a second person.
 """
 
 from collections.abc import Collection
-from email.utils import parseaddr
 
 from cyberined.config.files import read_user_settings
 from cyberined.forges.base import Forge, PullRequest, RefusedError
@@ -13,7 +12,7 @@ from cyberined.lifecycle.forge import login_at
 from cyberined.model.base import evolve
 from cyberined.model.steps import key_of
 from cyberined.runs.journal import Journal
-from cyberined.runs.people import is_one_person
+from cyberined.runs.people import contact_of, is_one_person
 from cyberined.text import abbreviate_list
 
 
@@ -58,6 +57,6 @@ async def set_approval_status(journal: Journal, forge: Forge, pull: PullRequest)
 async def _login_of_requester(journal: Journal, forge: Forge) -> str | None:
     requester = journal.run.requester or ""
     if "@" in requester:
-        return await forge.user_with_email(parseaddr(requester)[1])
+        return await forge.user_with_email(contact_of(requester).email)
     is_labeller = requester and journal.run.config.issue and await forge.can_write(requester)
     return requester if is_labeller else None

@@ -2,11 +2,10 @@
 
 import asyncio
 from contextlib import suppress
-from functools import partial
 
 from cyberined.errors import CyberineError
-from cyberined.forges.base import Forge, ForgeError, Issue
-from cyberined.lifecycle.forge import comment_once, forge_of, through_forge_outage
+from cyberined.forges.base import Forge, ForgeError, ForgeUnavailableError, Issue
+from cyberined.lifecycle.forge import comment_once_on_issue, forge_of, through_forge_outage
 from cyberined.lifecycle.forge_texts import block
 from cyberined.lifecycle.issue_links import blockers_among, is_same_project, name_of, open_blockers
 from cyberined.lifecycle.issues import stop_if_issue_closed
@@ -84,9 +83,8 @@ class _Blockers:
 
     async def _post(self, forge: Forge, names: str) -> None:
         """Say on the issue, only the first time, what the run waits for."""
-        run, number = self._ctx.run, self._link.number
+        journal, run = self._ctx.journal, self._ctx.run
         text = f"Run `{run.id}` starts by itself once these are closed:\n\n{block(names)}"
-        with suppress(ForgeError):  # the run itself says it too
-            comments, key = await forge.issue_comments(number), key_of(run.request, "blocked")
-            write = partial(forge.comment_on_issue, number)
-            await comment_once(self._ctx.journal, forge, comments, key, text, write)
+        key = key_of(run.request, "blocked")
+        with suppress(ForgeError, ForgeUnavailableError):  # the run's own record says it too
+            await comment_once_on_issue(journal, forge, self._link.number, key, text)

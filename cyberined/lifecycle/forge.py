@@ -1,14 +1,16 @@
 """The forge behind a repository's remote: finding it, logging in, and whose words count."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import TemporaryError, UsageError
-from cyberined.forges.base import Comment, Forge
+from cyberined.forges.base import Comment, Forge, ForgeError
 from cyberined.forges.connect import connect, project_of
-from cyberined.git.repository import Repository
+from cyberined.git.repository import Config, Repository
 from cyberined.git.upstream import upstream_of
 from cyberined.landing.upstream import through_outage
 from cyberined.lifecycle.forge_texts import is_own, mark
@@ -26,10 +28,15 @@ _logins: dict[Forge, tuple[str, float]] = {}
 """The user's name, and when the forge last confirmed it."""
 
 
+def remote_of_branch(config: Config, branch: str) -> str:
+    """Name the remote that a branch tracks, or else origin, which may not exist."""
+    tracked = config.get(f"branch.{branch}.remote")
+    return "origin" if tracked in ("", ".") else tracked
+
+
 async def forge_remote(repo: Repository, target: str) -> str:
     """Return the name of the remote whose project has the target's issues and pull requests."""
-    own = (await repo.config()).get(f"branch.{target}.remote")
-    remote = await upstream_of(repo) or (own if own not in ("", ".") else "origin")
+    remote = await upstream_of(repo) or remote_of_branch(await repo.config(), target)
     await _url_of(repo, remote)
     return remote
 
@@ -75,8 +82,25 @@ async def comment_once(
     text: str,
     write: Callable[[str], Awaitable[None]],
 ) -> None:
+    """Post a text with `write`, unless one of the thread's comments has its key already."""
     if not await find_marked(forge, comments, key):
         await write(mark(key) + journal.secrets.redact_text(text))
+
+
+async def comment_once_on_issue(
+    journal: Journal, forge: Forge, number: int, key: str, text: str
+) -> None:
+    write = partial(forge.comment_on_issue, number)
+    await comment_once(journal, forge, await forge.issue_comments(number), key, text, write)
+
+
+@asynccontextmanager
+async def refusal_as_notice(journal: Journal, what_failed: str) -> AsyncIterator[None]:
+    """Record a forge's refusal as a notice on the run. An outage is still raised."""
+    try:
+        yield
+    except ForgeError as error:
+        await journal.notice(f"{what_failed}: {error}")
 
 
 def identity_of(run: Run) -> str:

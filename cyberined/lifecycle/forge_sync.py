@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import partial
 
 from cyberined.errors import CyberineError
-from cyberined.forges.base import Forge, ForgeError, ForgeUnavailableError, PullRequest
+from cyberined.forges.base import Forge, PullRequest
 from cyberined.lifecycle.approval_status import set_approval_status
 from cyberined.lifecycle.finish import finish
-from cyberined.lifecycle.forge import comment_once, forge_of, identity_of
+from cyberined.lifecycle.forge import comment_once, forge_of, identity_of, refusal_as_notice
 from cyberined.lifecycle.forge_texts import outcome_comment
 from cyberined.lifecycle.issues import post_to_issue, stop_if_issue_closed
 from cyberined.lifecycle.pull_request import open_pull_or_stop
@@ -66,14 +66,10 @@ async def post_outcome(journal: Journal) -> None:
     if not run.is_unreported:
         return
     full = await report(journal, run)
-    try:
+    async with refusal_as_notice(journal, "its outcome could not be posted"):
         await post_to_issue(journal, full)
         if run.delivery.proposal and not run.proposal.has_ended:
             await _post_to_pull_request(journal, full)
-    except ForgeUnavailableError:
-        raise
-    except ForgeError as error:
-        await journal.notice(f"its outcome could not be posted: {error}")
     key, turns = _stop_key(run), run.work.turns
     await journal.update(
         "the forge is up to date",

@@ -13,7 +13,7 @@ from cyberined.model.names import Oid
 from cyberined.model.steps import CheckResult
 from cyberined.prompts import fenced
 from cyberined.runs.reports import RunReport
-from cyberined.text import abbreviate_list, count, one_line
+from cyberined.text import abbreviate_list, count, one_line, shortened
 
 _MAX_BLOCK = 10_000  # characters: six blocks stay within GitHub's limit for a body
 _WIDTH = 100
@@ -134,13 +134,13 @@ def reply_comment(said: str, *, head: Oid | None = None, has_changed: bool = Fal
 
 
 def block(text: str) -> str:
-    cut = text if len(text) <= _MAX_BLOCK else f"{text[:_MAX_BLOCK]}\n[cut off here]"
+    """Put a text in a code block, shortened and wrapped."""
     lines = (
         textwrap.fill(line, _WIDTH, break_long_words=False, break_on_hyphens=False)
-        for line in cut.split("\n")
+        for line in shortened(text, _MAX_BLOCK).split("\n")
     )
     return fenced("\n".join(lines), "text")
 
 
 def _code(text: str) -> str:
-    return f"`{re.sub('`', chr(39), one_line(text, 300))}`"
+    return "`" + one_line(text, 300).replace("`", "'") + "`"

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from cyberined.forges.base import Forge, ForgeError, ForgeUnavailableError, Issue
+from cyberined.forges.base import Forge, ForgeError, Issue
 from cyberined.model.issue_text import Reference, listed_sub_tasks, project_url
 
 
@@ -16,6 +16,7 @@ def name_of(issue: Issue, seen_from: Issue) -> str:
 
 
 def text_of(markdown: str) -> str:
+    """Give a forge's text Unix line ends, and drop its NULs, which git refuses in a message."""
     return markdown.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "")
 
 
@@ -77,8 +78,6 @@ async def open_parts(forge: Forge, issue: Issue) -> OpenParts:
             try:
                 one = await forge.issue(listed.number)
                 parts.own.extend([one] if one.is_open else [])
-            except ForgeUnavailableError:
-                raise
             except ForgeError:
                 parts.unknown.append(str(listed))
     return parts

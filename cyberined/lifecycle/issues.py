@@ -1,11 +1,9 @@
 """Keeping a run and its issue in step: questions, outcomes, and closing in both directions."""
 
-from functools import partial
-
-from cyberined.forges.base import Comment, Forge, ForgeError, ForgeUnavailableError, Issue
+from cyberined.forges.base import Comment, Forge, ForgeError, Issue
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import RemoteBranch
-from cyberined.lifecycle.forge import by_writers, comment_once, find_marked, forge_of, identity_of
+from cyberined.lifecycle.forge import by_writers, comment_once_on_issue, find_marked, forge_of, identity_of
 from cyberined.lifecycle.forge_texts import outcome_comment
 from cyberined.lifecycle.issue_links import open_parts
 from cyberined.lifecycle.items import cancel_items
@@ -26,9 +24,7 @@ async def post_to_issue(journal: Journal, full: RunReport) -> None:
         return
     forge = await forge_of(journal.repo, link.remote)
     text = outcome_comment(full, with_summary=not full.pull_request)
-    comments = await forge.issue_comments(link.number)
-    write = partial(forge.comment_on_issue, link.number)
-    await comment_once(journal, forge, comments, _key_of_stop(run), text, write)
+    await comment_once_on_issue(journal, forge, link.number, _key_of_stop(run), text)
     if _is_done(run):
         await journal.update(
             f"#{link.number} is to be closed",
@@ -124,8 +120,6 @@ async def _close(forge: Forge, journal: Journal) -> bool:
             ):
                 return False
             await forge.close_issue(link.number)
-    except ForgeUnavailableError:
-        raise
     except ForgeError as error:
         await journal.notice(f"#{link.number} could not be closed: {error}")
         return False

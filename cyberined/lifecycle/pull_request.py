@@ -6,7 +6,7 @@ from functools import partial
 
 from cyberined.config.files import read_user_settings
 from cyberined.errors import CyberineError
-from cyberined.forges.base import Forge, ForgeError, ForgeUnavailableError, Head, PullRequest
+from cyberined.forges.base import Forge, Head, PullRequest
 from cyberined.git.checkout import BusyError
 from cyberined.git.commits import graft, is_ancestor, merge_base, tree_of
 from cyberined.git.upstream import RemoteBranch
@@ -31,6 +31,7 @@ from cyberined.lifecycle.forge import (
     head_remote_for,
     login_at,
     project_at,
+    refusal_as_notice,
     through_forge_outage,
 )
 from cyberined.lifecycle.forge_texts import pull_request_body
@@ -156,20 +157,15 @@ async def _put_on_first_base(ctx: RunContext, base: Base) -> Held | None:
 
 
 async def _assign(journal: Journal, forge: Forge, number: int) -> None:
-    settings, own = read_user_settings().user_only.forge, login_at(forge).lower()
-    names = (name.removeprefix("@") for name in settings.reviewers)
-    reviewers = [name for name in names if name.lower() != own]
-    for setting, assign, values in (
-        ("reviewers", forge.request_reviews, reviewers),
-        ("labels", forge.add_labels, settings.labels),
-    ):
-        try:
-            if values:
-                await assign(number, values)
-        except ForgeUnavailableError:
-            raise
-        except ForgeError as error:
-            await journal.notice(f"not all of `forge.{setting}` could be set: {error}")
+    """Set a new pull request's reviewers and labels. A refusal is only a notice on the run."""
+    settings = read_user_settings().user_only.forge
+    for reviewer in (name.removeprefix("@") for name in settings.reviewers):
+        if reviewer.lower() != login_at(forge).lower():
+            async with refusal_as_notice(journal, f"{reviewer} could not be asked for a review"):
+                await forge.request_review(number, reviewer)
+    if settings.labels:
+        async with refusal_as_notice(journal, "not all of `forge.labels` could be set"):
+            await forge.add_labels(number, settings.labels)
 
 
 async def _update(ctx: RunContext) -> Stop:

@@ -11,6 +11,7 @@ from cyberined.git.commits import tree_of
 from cyberined.git.diff import diff_text
 from cyberined.lifecycle.forge import by_writers, comment_once, login_at
 from cyberined.lifecycle.forge_texts import is_own, reply_comment
+from cyberined.lifecycle.issue_links import text_of
 from cyberined.lifecycle.stacks import branch_of
 from cyberined.model.agent_answers import COMMENTS_SCHEMA, read_answers_to_comments, read_replies
 from cyberined.model.base import evolve
@@ -84,8 +85,7 @@ async def _with_context(forge: Forge, comment: Comment, all_: Sequence[Comment])
     fields = comment._asdict() | {"created": None}
     path, hunk = escape_controls(comment.path or ""), last_lines(comment.hunk, _HUNK_LINES)
     text = render("comment", comment=fields, earlier=earlier, path=path, hunk=hunk).text
-    text = text.replace("\r\n", "\n").replace("\0", "").strip()
-    return PostedComment(id=comment.id, thread=comment.thread, text=text)
+    return PostedComment(id=comment.id, thread=comment.thread, text=text_of(text).strip())
 
 
 async def read_comments(ctx: RunContext, feedback: Feedback, head: Oid) -> Stop | None:

@@ -32,20 +32,21 @@ async def names_of(repo: Repository, runs: Sequence[Run], *others: str) -> dict[
     return _names(await _mailmap(repo, list(everyone)), pairs)
 
 
-def _contact(requester: str) -> Author:
+def contact_of(requester: str) -> Author:
+    """Split `Name <address>` as git does. Any other text is an address with no name."""
     if found := re.fullmatch(r"([^<>]*)<([^<>]+)>", line := " ".join(requester.split())):
         return Author(found[1].strip(), found[2].strip())
     return Author("", re.sub("[<>]", "", line))
 
 
 def _address(requester: str) -> str:
-    return _contact(requester).email.casefold()
+    return contact_of(requester).email.casefold()
 
 
 async def _mailmap(repo: Repository, requesters: Sequence[str]) -> dict[str, Author]:
-    contacts = (f"{name} <{email}>" for name, email in map(_contact, requesters))
+    contacts = (f"{name} <{email}>" for name, email in map(contact_of, requesters))
     output = await repo.git.text("check-mailmap", "--stdin", stdin=newline_terminated(contacts))
-    return dict(zip(requesters, map(_contact, output.split("\n")), strict=False))
+    return dict(zip(requesters, map(contact_of, output.split("\n")), strict=False))
 
 
 def _names(mapped: Mapping[str, Author], pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -58,7 +59,7 @@ def _names(mapped: Mapping[str, Author], pairs: Iterable[tuple[str, str]]) -> di
         group = set[str]().union(*(groups.get(one, {one}) for one in map(_address, pair)))
         groups |= dict.fromkeys(group, group)
     best: dict[str, str] = {}
-    for one in sorted(mapped, key=lambda one: (not mapped[one].name, mapped[one] == _contact(one))):
+    for one in sorted(mapped, key=lambda one: (not mapped[one].name, mapped[one] == contact_of(one))):
         name = str(mapped[one]) if mapped[one].name else mapped[one].email
         best.setdefault(min(groups[_address(one)]), name)
     return {one: best[min(groups[_address(one)])] for one in mapped}

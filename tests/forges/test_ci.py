@@ -58,7 +58,9 @@ def test_a_failure_is_seen_beside_what_waits_for_a_person_and_in_the_queue(serve
     for passes, state in ((False, "pending"), (False, "pending"), (True, "success")):
         run(forge.set_approval_status(pull, passes, "Why " * 50))
         assert (server.approval_status(item), checks()) == (state, Checks())
-    assert len([one for one in server.requests if "/statuses/" in one.path]) == 2
+    # Only GitLab refuses a status that is set already.
+    sent = [one for one in server.requests if "/statuses/" in one.path]
+    assert len(sent) == (2 if server.kind == "gitlab" else 3)
 
     server.set_job(item, "tests", "passed")
     assert not run(forge.is_queued(pull))

@@ -55,7 +55,10 @@ def test_a_pull_request_from_its_opening_to_its_merge(hosted, project):
     assert (opened.number, *opened[2:]) == (1, "open", tip, "main", "Why", False, None, None, None)
     assert run(forge.open_pull_request(head, "main", "Again", "", draft=False)) == opened
     run(forge.update_pull_request(1, body="Because"))
-    run(forge.request_reviews(1, ["nobody", "visitor", "team/core"]))
+    with pytest.raises(ForgeError):
+        run(forge.request_review(1, "nobody"))
+    for reviewer in ("visitor", "team/core"):
+        run(forge.request_review(1, reviewer))
     run(forge.add_labels(1, ["agent", "needs review"]))
     pull = hosted.pulls[1]
     assert (pull.title, pull.body, pull.labels) == ("Add a", "Because", ["agent", "needs review"])
@@ -252,7 +255,7 @@ def test_outages_rate_limits_and_redirects(hosted, monkeypatch):
         (Response(302, b"", {"Location": f"https://{hosted.other_host}/x"}), ForgeError, "moved"),
     ):
         hosted.next_responses = [response]
-        with pytest.raises(ForgeError, match=words) as failure:
+        with pytest.raises(error, match=words) as failure:
             run(forge.issue(1))
         assert isinstance(failure.value, ForgeUnavailableError) == (error is not ForgeError)
     hosted.next_responses = [Response(301, b"", {"Location": hosted.requests[-1].path})]

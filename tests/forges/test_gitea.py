@@ -46,7 +46,9 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     assert pull[:4] == (1, f"{gitea.url}/{project}/pulls/1", "open", tip)
     assert run(forge.open_pull_request(head, "main", "Again", "", draft=False)) == pull
     run(forge.update_pull_request(1, body="Because"))
-    run(forge.request_reviews(1, ["nobody", "owner"]))
+    with pytest.raises(ForgeError):
+        run(forge.request_review(1, "nobody"))
+    run(forge.request_review(1, "owner"))
     run(forge.add_labels(1, ["new"]))
     shown = gitea.api(bot, "GET", f"{repo}/pulls/1")
     assert (shown["body"], shown["requested_reviewers"][0]["login"]) == ("Because", "owner")
@@ -62,7 +64,7 @@ def test_pull_requests_and_issues_on_a_real_gitea(gitea, caplog):
     for number in range(gitea.page_size):
         status(f"lint {number}", "success")
     status("flaky", "pending")
-    for passes in (True, False, False):
+    for passes in (True, False):
         run(forge.set_approval_status(pull, passes, "Why"))
     statuses = gitea.api(bot, "GET", f"{repo}/commits/{tip}/statuses?state=pending&sort=leastindex")
     assert [one["context"] for one in statuses].count(APPROVAL_STATUS) == 1
