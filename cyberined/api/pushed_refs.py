@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from typing import Literal
@@ -59,6 +59,8 @@ class Reconciler:
         self._issues = LabelledIssues(repo)
         self._forge_is_back, self._last_warning = now(), ""
         self._replies_expire: datetime | None = now()
+        self._tips_at_wake: dict[Hashable, Oid | None] = {}
+        """By a run's ref, or by a backlog and its target: the tip that the backlog was told of."""
         self.followed: dict[str, tuple[Oid, datetime]] = {}
         """By ref, the runs that wait on a forge: the ref's value, and when to look there again."""
         self.held_landings: set[str] = set()
@@ -122,10 +124,11 @@ class Reconciler:
         if journal is None or journal.tip != oid:
             return "look again"
         if journal.is_local and (journal.run.item or journal.run.backlog):
-            await wake_backlog(journal)
+            await self._wake_backlog_of(journal)
         self._look_at_its_stack(journal)
         if self._is_done(journal.run):
             self.followed.pop(RUNS + run_id, None)
+            self._tips_at_wake.pop(RUNS + run_id, None)
             return "done"
         if is_driven(self._repo, run_id):
             return "look again"
@@ -145,6 +148,21 @@ class Reconciler:
         await self._drive(journal)
         # What held it again cannot be seen from here, so trying at once would do no good.
         return "back off" if journal.run.waits_for_checkout else "look again"
+
+    async def _wake_backlog_of(self, journal: Journal) -> None:
+        """Tell a backlog that this run or the target has moved.
+
+        The backlog then reads all its items, which is too much for each look at a pull request.
+        """
+        run = journal.run
+        backlog, target = run.item.backlog if run.item else run.id, run.config.target_ref
+        tips: dict[Hashable, Oid | None] = {
+            RUNS + run.id: journal.tip,
+            (backlog, target): await self._repo.store.resolve(target),
+        }
+        if not tips.items() <= self._tips_at_wake.items():
+            await wake_backlog(journal)
+            self._tips_at_wake |= tips
 
     def _look_at_its_stack(self, journal: Journal) -> None:
         """Once a run has changed, have the pull requests that build on it looked at soon."""

@@ -10,9 +10,9 @@ from cyberined.forges.base import ForgeError, ForgeUnavailableError
 from cyberined.git.command import GitError
 from cyberined.git.commits import tree_of
 from cyberined.git.remote import Transport
-from cyberined.git.repository import Config, Repository
+from cyberined.git.repository import Repository
 from cyberined.git.upstream import RemoteBranch, UnreachableError, upstream_of
-from cyberined.lifecycle.forge import forge_of, forge_remote, may_write
+from cyberined.lifecycle.forge import forge_of, forge_remote, may_write, remote_of_branch
 from cyberined.model.names import BRANCHES, Oid
 from cyberined.model.settings import Settings, UserOnlySettings
 from cyberined.runs.lookup import unarchived_runs
@@ -31,8 +31,11 @@ async def upstream_finding(repo: Repository, target: str) -> tuple[Finding | Non
     """Compare the target with its remote. Also return the upstream's tip, if there is one."""
     if remote := await upstream_of(repo):
         return await _followed(RemoteBranch(repo, remote, target))
-    remote = _remote_of(await repo.config(), target)
-    return await _not_followed(RemoteBranch(repo, remote, target)) if remote else None, None
+    config = await repo.config()
+    # Any other remote may be a shared machine that runs are sent to.
+    if not config.get(f"remote.{(remote := remote_of_branch(config, target))}.url"):
+        return None, None
+    return await _not_followed(RemoteBranch(repo, remote, target)), None
 
 
 async def _followed(branch: RemoteBranch) -> tuple[Finding, Oid | None]:
@@ -59,22 +62,33 @@ async def _followed(branch: RemoteBranch) -> tuple[Finding, Oid | None]:
 
 
 async def _not_followed(branch: RemoteBranch) -> Finding:
-    repo = branch.repo
-    tip = await repo.store.resolve(f"refs/remotes/{branch}")
-    if not (await repo.config()).get(f"remote.{branch.remote}.fetch"):  # as in a bare clone
-        tip = await _look_at(branch)
+    if (await branch.repo.config()).get(f"remote.{branch.remote}.fetch"):
+        tip, as_of = await _last_fetched(branch), "as last fetched, "
+    else:  # a bare clone keeps no remote-tracking branches
+        tip, as_of = await _look_at(branch), ""
     ahead, behind = await _ahead_and_behind(branch, tip) if tip else (0, 0)
     detail = f"none, so runs start from the local {branch.branch}, and land only there"
     follow = shlex.join(["cyberine", "init", "--upstream", branch.remote])
     remedy = f"To start from {branch} and push each landing there, run `{follow}`."
     if ahead and behind:
-        detail += f"; {_diverged(branch, ahead, behind)}"
+        detail += f"; {as_of}{_diverged(branch, ahead, behind)}"
         remedy = f"{_how_to_join(branch)} {remedy}"
     elif behind:
-        detail += f"; it is {count(behind, 'commit')} behind {branch}"
+        detail += f"; {as_of}it is {count(behind, 'commit')} behind {branch}"
     elif ahead:
-        detail += f"; it has {count(ahead, 'commit')} that {branch} lacks"
+        detail += f"; {as_of}it has {count(ahead, 'commit')} that {branch} lacks"
     return Finding("note", "upstream", detail, remedy)
+
+
+async def _last_fetched(branch: RemoteBranch) -> Oid | None:
+    """Return the later of the tips that git and cyberine have fetched, each into its own ref."""
+    repo = branch.repo
+    by_git, by_cyberine = [
+        await repo.store.resolve(ref) for ref in (f"refs/remotes/{branch}", branch.ref)
+    ]
+    if by_git and by_cyberine and await repo.is_part_of(by_git, by_cyberine):
+        return by_cyberine
+    return by_git or by_cyberine
 
 
 async def _look_at(branch: RemoteBranch) -> Oid | None:
@@ -109,12 +123,6 @@ def _how_to_join(branch: RemoteBranch) -> str:
     if branch.repo.checkout:
         return f"On {branch.branch}, run `git pull --no-rebase {names}` and `git push {names}`."
     return f"In a clone of {branch.remote}, merge this repository's {branch.branch}, and push that."
-
-
-def _remote_of(config: Config, target: str | None) -> str | None:
-    """Return the target's remote, or else origin. Any other may be a box that runs are sent to."""
-    names = (config.get(f"branch.{target}.remote"), "origin")
-    return next((name for name in names if config.get(f"remote.{name}.url")), None)
 
 
 async def forge_finding(

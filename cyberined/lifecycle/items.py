@@ -12,6 +12,7 @@ from cyberined.git.repository import Repository
 from cyberined.lifecycle.admit import new_run, open_run
 from cyberined.model.backlog import Item, backlog_in
 from cyberined.model.backlog_policy import shortfall_of
+from cyberined.model.backlog_references import without_numbers
 from cyberined.model.base import evolve
 from cyberined.model.commit_message import title_of
 from cyberined.model.items import BacklogPlan, ItemState, PlannedItem, is_unnamed
@@ -52,10 +53,14 @@ async def read_file_of(
             elsewhere.add(run_id)
     own = {one: item for one, item in zip(ids, parsed.items, strict=True) if one not in elsewhere}
     notices += [f"skipped {count(parsed.ticked, 'ticked item')}"] if parsed.ticked else []
+    tasks = {
+        run_id: item.task if request.sub_tasks else _without_numbers_in_title(item.task)
+        for run_id, item in own.items()
+    }
     items = (
         PlannedItem(
             id=run_id,
-            title=title_of(item.task),
+            title=title_of(tasks[run_id]),
             headings=item.headings,
             number=number,
             after=tuple(ids[at] for at in item.after if ids[at] in own and ids[at] != run_id),
@@ -69,7 +74,13 @@ async def read_file_of(
         listed=tuple(dict.fromkeys(ids)),
         notices=tuple(notices),
     )
-    return plan, {run_id: item.task for run_id, item in own.items()}
+    return plan, tasks
+
+
+def _without_numbers_in_title(task: str) -> str:
+    """Drop an `(after 2, 7)` from a task's first line, as it means nothing outside the file."""
+    title, line_end, details = task.partition("\n")
+    return f"{without_numbers(title) or title}{line_end}{details}"
 
 
 def _ids_for(item: Item, backlog: RunId) -> tuple[RunId, RunId, RunId]:

@@ -102,6 +102,8 @@ def test_each_agent_knows_the_file_and_what_it_builds_on(night, project):
     for words in ("b page", "Sprint > Profile", "the public API", "a field", "I wrote a"):
         assert words in told
     assert (night.saw("b"), project.calls("order")) == (["a"], [])
+    history = project.git("log", "--no-notes", "main")
+    assert ("b page" in history, "depends on" in history) == (True, False)
 
 
 @pytest.mark.parametrize(
