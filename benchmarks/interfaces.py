@@ -63,8 +63,7 @@ def _through_the_page(bench: Rig, http: httpx.Client) -> float:
 
 def _times(files: int) -> list[float]:
     with rig() as bench:
-        for number in range(files):
-            bench.write(bench.path / f"d{number // 250}/f{number}.txt", f"line {number}\n")
+        bench.write_files(files, lines=1)
         bench.configure(_AGENT, top='roles.review = "agent"')
         bench.sh("git gc -q")
         with bench.daemon(), web_page(bench) as link:

@@ -69,8 +69,7 @@ def isolation() -> Iterator[Row]:
     with rig() as bench:
         yield _row(bench, "in a small repository", 0.15)
     with rig() as bench:
-        for number in range(50_000):
-            bench.write(bench.path / f"d{number // 250}/f{number}.txt", f"line {number}\n" * 300)
+        bench.write_files(50_000)
         bench.sh("git add . && git commit -qm Files")
         who, tip = "committer c <c@example.com> 1700000000 +0000", bench.sh("git rev-parse HEAD")
         refs = (f"refs/{'tags' if number % 2 else 'heads'}/ref{number}" for number in range(10_000))

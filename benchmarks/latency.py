@@ -56,11 +56,6 @@ def _push_and_add(bench: Rig) -> float:
     return push + timed(lambda: bench.run("git", "worktree", "add", "-q", "--detach", f"../{name}"))
 
 
-def _write_files(bench: Rig, count: int) -> None:
-    for number in range(count):
-        bench.write(bench.path / f"d{number // 250}/f{number}.txt", f"line {number}\n" * 300)
-
-
 def _by_script(bench: Rig) -> float:
     name = f"task{time.monotonic_ns()}"
     seconds = timed(lambda: bench.sh(_ONE_TASK.format(name=name)))
@@ -72,7 +67,7 @@ def fixed_cost() -> Iterator[Row]:
     for files, rounds in ((10, 15), (10_000, 5)):
         with rig() as bench, rig() as other:
             for one in (bench, other):
-                _write_files(one, files)
+                one.write_files(files)
                 one.configure(_INSTANT_AGENT, top='roles.review = "agent"')
                 one.sh("git gc -q")
             with bench.daemon():
@@ -99,7 +94,7 @@ def pick_up() -> Iterator[Row]:
 
 def large_repository() -> Iterator[Row]:
     with rig() as bench:
-        _write_files(bench, 50_000)
+        bench.write_files(50_000)
         bench.configure(f"{MARKS_ITS_START}; sleep 3", top='land = "never"', check="")
         bench.sh("git gc -q")
         four = partial(to_agent_start, bench, "Cyberine-Fleet: agent,agent,agent,agent")

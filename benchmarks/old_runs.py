@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from cyberined.runs import lookup
 
 _PROJECT = os.environ.get("BENCH_PROJECT") or str(Path(__file__).parents[1])
 _RUNS = int(os.environ.get("BENCH_RUNS") or 10_000)
+_FEW = 10
 _NOTES = "refs/notes/cyberine/verdicts"
 _ONE_LANDS_IN = 2
 
@@ -125,6 +127,18 @@ def _with_old_runs(bench: Rig, number: int) -> None:
     bench.sh("git reset -q --hard; git pack-refs --all")
 
 
+@contextmanager
+def many_and_few_runs() -> Iterator[tuple[Rig, Rig]]:
+    """Yield a repository with many old runs, which are archived, and one with few."""
+    with rig() as many, rig() as few:
+        _with_old_runs(few, _FEW)
+        _with_old_runs(many, _RUNS)
+        many.run(sys.executable, "-m", "cyberined.api.maintenance", ".")
+        for one in (many, few):
+            one.sh("git gc -q --prune=now")
+        yield many, few
+
+
 def _push(bench: Rig) -> float:
     """Time the push of a new commit to the repository, from a clone of its branch."""
     clone = bench.root / "clone"
@@ -152,7 +166,8 @@ def _look_up(bench: Rig) -> float:
     return timed(lambda: asyncio.run(look_up()))
 
 
-def _row(work: str, old: float, young: float, against: str, limit: float) -> Row:
+def ratio_row(work: str, old: float, young: float, limit: float, against: str = str(_FEW)) -> Row:
+    """Compare the seconds with many old runs to those with few, or with none."""
     measured = f"{old * 1000:.0f} ms; with {against}, {young * 1000:.0f} ms: {old / young:.2f}x"
     return Row(
         f"{work} with {_RUNS:,} old runs", measured, f"at most {limit}x", old / young <= limit
@@ -160,23 +175,19 @@ def _row(work: str, old: float, young: float, against: str, limit: float) -> Row
 
 
 def old_runs() -> Iterator[Row]:
-    with rig() as none, rig() as few, rig() as many:
-        _with_old_runs(few, 10)
-        _with_old_runs(many, _RUNS)
-        many.run(sys.executable, "-m", "cyberined.api.maintenance", ".")
+    with rig() as none, many_and_few_runs() as (many, few):
         shutil.rmtree(none.path / ".git")
         none.sh(f"git init -q -b main; git fetch -q --update-head-ok {many.path} main:main")
-        for one in (none, few, many):
-            one.sh("git gc -q --prune=now")
+        none.sh("git gc -q --prune=now")
         for work, measure, rounds in (("`git push`", _push, 15), ("`git gc`", _gc, 5)):
             old, young = medians(rounds, partial(measure, many), partial(measure, none))
-            yield _row(work, old, young, "none", 2)
+            yield ratio_row(work, old, young, 2, against="none")
         for words in (("status",), ("show", "old4")):
             runs = (partial(timed, partial(one.run, "cyberine", *words)) for one in (many, few))
             old, young = medians(9, *runs)
-            yield _row(f"`{words[0]}`", old, young, "10", 1.5)
+            yield ratio_row(f"`{words[0]}`", old, young, 1.5)
         old, young = medians(15, partial(_look_up, many), partial(_look_up, few))
-        yield _row("listing, counting and finding runs", old, young, "10", 2)
+        yield ratio_row("listing, counting and finding runs", old, young, 2)
         with few.daemon(), many.daemon() as daemon:
             old, young = medians(9, *(partial(to_agent_start, one) for one in (many, few)))
             time.sleep(5)
@@ -184,6 +195,6 @@ def old_runs() -> Iterator[Row]:
             time.sleep(20)
             percent = (sum(daemon.cpu_times()[:4]) - before) * 5
             megabytes = daemon.memory_info().rss / 1e6
-    yield _row("pick-up", old, young, "10", 1.5)
+    yield ratio_row("pick-up", old, young, 1.5)
     measured = f"{megabytes:.0f} MB, {percent:.1f}% of a core"
     yield Row("that daemon, idle", measured, "under 80 MB and 1%", megabytes < 80 and percent < 1)

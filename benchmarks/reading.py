@@ -1,7 +1,6 @@
 """Whether the inbox and the web page stay quick with many runs, and with a long diff."""
 
 import re
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,8 +11,8 @@ import httpx
 from playwright.sync_api import Page
 
 from benchmarks.interfaces import signed_in, web_page
-from benchmarks.old_runs import _RUNS, _row, _with_old_runs
-from benchmarks.rig import Rig, Row, medians, rig, timed
+from benchmarks.old_runs import many_and_few_runs, ratio_row
+from benchmarks.rig import Row, medians, rig, timed
 from tests.web.browser import browser
 
 _FILES, _LINES_EACH = 40, 500
@@ -41,27 +40,17 @@ def _get(http: httpx.Client, path: str) -> float:
 
 
 def reading() -> Iterator[Row]:
-    with rig() as few, rig() as many:
-        _with_old_runs(few, 10)
-        _with_old_runs(many, _RUNS)
-        many.run(sys.executable, "-m", "cyberined.api.maintenance", ".")
-        for one in (few, many):
-            one.sh("git gc -q --prune=now")
-        yield from _compared(many, few)
-
-
-def _compared(many: Rig, few: Rig) -> Iterator[Row]:
-    with ExitStack() as servers:
+    with many_and_few_runs() as (many, few), ExitStack() as servers:
         inboxes = (partial(timed, partial(one.run, "cyberine", "inbox")) for one in (many, few))
-        yield _row("`inbox`", *medians(9, *inboxes), "10", 2)
+        yield ratio_row("`inbox`", *medians(9, *inboxes), 2)
         boards, pages = [], []
         for one in (many, few):
             http = signed_in(servers.enter_context(web_page(one)))
             repository = re.findall(r'href="#(/runs/\w+)"', http.get("/board").text)[0]
             boards.append(partial(_get, http, "/board"))
             pages.append(partial(_get, http, f"{repository}/old4"))
-        yield _row("the board", *medians(21, *boards), "10", 2)
-        yield _row("a run's page", *medians(21, *pages), "10", 2)
+        yield ratio_row("the board", *medians(21, *boards), 2)
+        yield ratio_row("a run's page", *medians(21, *pages), 2)
 
 
 class _QuietFiles(SimpleHTTPRequestHandler):

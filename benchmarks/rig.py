@@ -48,6 +48,11 @@ class Rig:
             path.chmod(0o755)
         return path
 
+    def write_files(self, count: int, lines: int = 300) -> None:
+        """Fill the checkout with text files, 250 to a directory."""
+        for number in range(count):
+            self.write(self.path / f"d{number // 250}/f{number}.txt", f"line {number}\n" * lines)
+
     def run(self, *argv: str, stdin: str = "") -> str:
         done = subprocess.run(
             argv, cwd=self.path, env=self.env, input=stdin, capture_output=True, text=True

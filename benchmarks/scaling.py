@@ -60,6 +60,12 @@ def schedules() -> Iterator[Row]:
         )
 
 
+def _peak_megabytes(pid: int) -> float:
+    """Return a process's peak memory, or 0 if it has just exited."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1000 if found else 0
+
+
 def _cost(bench: Rig, *flags: str) -> tuple[float, float]:
     """Return a foreground run's seconds, and its peak memory in MB."""
     began, quiet = time.perf_counter(), subprocess.DEVNULL
@@ -70,14 +76,13 @@ def _cost(bench: Rig, *flags: str) -> tuple[float, float]:
         stdout=quiet,
         stderr=quiet,
     )
-    peak = 0
+    peak = 0.0
     # Not from `wait4`, whose figure starts at the size of the process that forked.
     while driver.poll() is None:
-        found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{driver.pid}/status").read_text())
-        peak = int(found[1]) if found else peak
+        peak = max(peak, _peak_megabytes(driver.pid))
         time.sleep(0.02)
     assert driver.returncode == 0
-    return time.perf_counter() - began, peak / 1000
+    return time.perf_counter() - began, peak
 
 
 def _with_chunks(number: int) -> tuple[float, float]:
@@ -152,8 +157,7 @@ def _backlog(tasks: int) -> tuple[float, float]:
             seconds = time.perf_counter() - began
             assert (bench.state("all")["state"], bench.state("all")["notices"]) == ("completed", [])
             assert len(bench.sh("git ls-files '*.txt'").split()) == len(ids) == tasks
-            peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())
-    return seconds, int(peak[0]) / 1000
+            return seconds, _peak_megabytes(daemon.pid)
 
 
 def backlog() -> Iterator[Row]:

@@ -67,14 +67,14 @@ _NO_RUN = RunId("--doctor")  # no run can have this id
 _WORKER_ANSWERS_SECONDS = 8
 
 
-async def git() -> Finding:
+async def _git_finding() -> Finding:
     version = await Git(Path.cwd()).version()
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_GIT:
         return Finding("problem", "git", version, "Install git 2.39 or later.")
     return Finding("ok", "git", version)
 
 
-async def sandbox(user_only: UserOnlySettings) -> list[Finding]:
+async def _sandbox_findings(user_only: UserOnlySettings) -> list[Finding]:
     found = await find_sandbox(user_only)
     is_refused = user_only.sandbox == "required" and not found.confines
     return [
@@ -85,14 +85,14 @@ async def sandbox(user_only: UserOnlySettings) -> list[Finding]:
     ]
 
 
-async def hooks(repo: Repository) -> Finding:
+async def _hooks_finding(repo: Repository) -> Finding:
     directory = await receive_hooks_directory(repo)
     if all(is_our_hook(directory / name) for name in HOOKS):
         return Finding("ok", "hooks", f"installed in {directory}")
     return Finding("note", "hooks", "a push gets no answer at once", "Run `cyberine init`.")
 
 
-def disk(repo: Repository) -> Finding:
+def _disk_finding(repo: Repository) -> Finding:
     used = sum(_sizes(repo.state_dir))
     free = shutil.disk_usage(repo.state_dir if repo.state_dir.exists() else repo.root).free
     worktrees = count(sum(slot.worktree.path.exists() for slot in Pool(repo).slots()), "worktree")
@@ -111,7 +111,7 @@ def _sizes(directory: Path) -> Iterator[int]:
                 yield Path(parent, name).lstat().st_size
 
 
-async def on_workers(
+async def _worker_findings(
     repo: Repository, tip: Oid, settings: Settings, workers: Temporal
 ) -> list[Finding]:
     named = [name for name in settings.named_engines if not settings.command_of(name)]
@@ -149,11 +149,11 @@ async def _uncommitted_programs(
             yield Finding("problem", name, detail, "Commit it, or install it on the workers.")
 
 
-async def engines(
+async def _engine_findings(
     repo: Repository, settings: Settings, user_only: UserOnlySettings
 ) -> list[Finding]:
     named = settings.named_engines
-    findings = await all_of(_engine(name, repo, settings, user_only) for name in named)
+    findings = await all_of(_finding_on_engine(name, repo, settings, user_only) for name in named)
     others = {
         name: failure
         for name, failure in (await probe_installed(user_only, default_clis())).items()
@@ -177,7 +177,7 @@ async def engines(
     return findings
 
 
-async def _engine(
+async def _finding_on_engine(
     name: str, repo: Repository, settings: Settings, user_only: UserOnlySettings
 ) -> Finding:
     try:
@@ -204,7 +204,7 @@ async def _engine(
     return Finding("ok", name, "installed and logged in")
 
 
-def planner(settings: Settings, user_only: UserOnlySettings) -> Finding:
+def _planner_finding(settings: Settings, user_only: UserOnlySettings) -> Finding:
     variables = [endpoint_for(name, user_only).key_variable for name in BUILT_IN_PROVIDERS]
     if settings.roles.plan:
         return Finding("ok", "planner", settings.roles.plan)
@@ -214,7 +214,7 @@ def planner(settings: Settings, user_only: UserOnlySettings) -> Finding:
     return Finding("note", "planner", "no key, so a fleet engine plans swarms", remedy)
 
 
-async def try_check(
+async def _check_findings(
     repo: Repository,
     settings: Settings,
     user_only: UserOnlySettings,
@@ -247,13 +247,13 @@ async def try_check(
             # A failure is not kept for runs, as the user is about to fix its cause.
             if check.ok and check.tests:
                 KnownResults(repo).put(shared_key(spec.tree, settings), check)
-            return [_finding("check", check, target, _keep_log(repo, check))]
+            return [_finding_on_check("check", check, target, _keep_log(repo, check))]
         short_wait = workers.model_copy(update={"worker_timeout": _WORKER_ANSWERS_SECONDS})
         remote = create_dispatcher(here, short_wait, tip, tip)
         names = await remote.workers()
         checks = await all_of(remote.check_on(name, spec) for name in names)
         return [
-            _finding(f"check on {name}", check, target)
+            _finding_on_check(f"check on {name}", check, target)
             for name, check in zip(names, checks, strict=True)
         ]
     finally:
@@ -269,13 +269,13 @@ def _keep_log(repo: Repository, check: CheckResult) -> Path | None:
     return log.replace(kept) if log and not check.ok else None
 
 
-def _finding(
+def _finding_on_check(
     subject: str, check: CheckResult | Failure, target: str, log: Path | None = None
 ) -> Finding:
     if isinstance(check, Failure):
         return Finding("problem", subject, check.detail, "Start that worker, or look at its log.")
     if not check.ok:
-        return _failure(subject, check, target, log)
+        return _finding_on_failed_check(subject, check, target, log)
     passes = f"passes in a fresh worktree of {target} in {duration(check.seconds)}"
     if check.tests and not check.tests.executed:
         remedy = "Any change would pass it. Set `check` to the command that runs your tests."
@@ -301,7 +301,9 @@ def _counts(tests: SuiteResults) -> str:
     return ", ".join([passed, *(f"{number} {how}" for number, how in others if number)])
 
 
-def _failure(subject: str, check: CheckResult, target: str, log: Path | None) -> Finding:
+def _finding_on_failed_check(
+    subject: str, check: CheckResult, target: str, log: Path | None
+) -> Finding:
     lines = [check.output.rstrip() or "(it printed nothing)"]
     if check.tests:
         lines += ["", _counts(check.tests)]
@@ -323,7 +325,7 @@ def _failure(subject: str, check: CheckResult, target: str, log: Path | None) ->
 
 async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding]:
     try:
-        yield await git()
+        yield await _git_finding()
         user = read_user_settings()
         user_only, repo = user.user_only, await Repository.discover(directory)
         for found_damage in await damage(repo):
@@ -334,18 +336,18 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
         tip = upstream_tip or (await repo.branch_tip(target) if target else None)
         workers = await temporal_settings_for(repo, tip, user_only) if tip else None
         if tip and workers:
-            found = await on_workers(repo, tip, settings, workers)
+            found = await _worker_findings(repo, tip, settings, workers)
             run_check = run_check and found[0].status == "ok"
         else:
-            found = await engines(repo, settings, user_only)
-            found += [planner(settings, user_only), *await sandbox(user_only)]
+            found = await _engine_findings(repo, settings, user_only)
+            found += [_planner_finding(settings, user_only), *await _sandbox_findings(user_only)]
         if user_only.temporal and not workers:
             yield Finding("note", "workers", "not used: `temporal.remote` is another project's")
         on_forge = await forge_finding(repo, target, settings, user_only)
         found += filter(None, (await adoption_finding(repo) or on_upstream, on_forge))
         found += filter(None, [await following_finding(repo)])
         found += [finding async for finding in daemon_findings(repo)]
-        for finding in (*found, await hooks(repo), disk(repo)):
+        for finding in (*found, await _hooks_finding(repo), _disk_finding(repo)):
             yield finding
         if upstream_tip:
             target = f"{await upstream_of(repo)}/{target}"
@@ -357,7 +359,7 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
             yield advice
         async for finding in speed_advice(repo.git, tip, settings, builds_here=not workers):
             yield finding
-        for finding in await try_check(
+        for finding in await _check_findings(
             repo, settings, user_only, workers, target, tip, run_check=run_check
         ):
             yield finding

@@ -73,16 +73,7 @@ async def collect_garbage(
     readable = {run.id: run for run in runs.values() if isinstance(run, Run)}
     if busy := next((run for run in readable.values() if run.active and run.id in named), None):
         raise CyberineError(f"run {busy.id} is {busy.state}", hint="Cancel it first.")
-    # The items of a backlog that is not finished may yet be built on.
-    unfinished = {
-        run.id for run in readable.values() if isinstance(run.status, Active | Unfinished)
-    }
-    in_use = unfinished | {
-        run.id for run in readable.values() if run.item and run.item.backlog in unfinished
-    }
-    if not unlanded:  # such as the items of a cancelled backlog, which may be resumed
-        waiting = (run for run in readable.values() if run.state != "completed")
-        in_use.update(one for run in waiting for one in run.lands_after)
+    in_use = _in_use(list(readable.values()), unlanded=unlanded)
     at_rest = [run for run in readable.values() if not (names or run.id in in_use)]
     old = [run for run in at_rest if now() - run.updated >= older_than]
     archived = await _archived(repo)
@@ -102,19 +93,35 @@ async def collect_garbage(
             for directory in [] if dry_run else directories:
                 remove_tree(directory)
             yield "logs", run.id
-    for slot in [] if names else Pool(repo).slots():
+    if not names:
+        async for freed in _free_caches(repo, dry_run=dry_run):
+            yield freed
+
+
+def _in_use(runs: Sequence[Run], *, unlanded: bool) -> set[RunId]:
+    """Find the runs that have not ended, and those whose work another run may yet build on."""
+    unfinished = {run.id for run in runs if isinstance(run.status, Active | Unfinished)}
+    in_use = unfinished | {run.id for run in runs if run.item and run.item.backlog in unfinished}
+    if not unlanded:  # such as the items of a cancelled backlog, which may be resumed
+        in_use.update(one for run in runs if run.state != "completed" for one in run.lands_after)
+    return in_use
+
+
+async def _free_caches(repo: Repository, *, dry_run: bool) -> AsyncIterator[tuple[str, str]]:
+    """Remove the idle worktrees, the stored builds and the downloads, and yield each."""
+    for slot in Pool(repo).slots():
         if lock := try_lock(slot.lock_path):
             with lock:
                 if (path := slot.worktree.path).exists() and not slot.has_lease:
                     if not dry_run:
                         await slot.empty()
                     yield "worktree", str(path)
-    if not names and (builds := BuildStore(repo).directory).exists():
+    if (builds := BuildStore(repo).directory).exists():
         if not dry_run:
             remove_tree(builds)
         yield "builds", str(builds)
     downloads = repo.state_dir / "downloads"
-    if not names and downloads.exists() and not any(slot.in_use for slot in Pool(repo).slots()):
+    if downloads.exists() and not any(slot.in_use for slot in Pool(repo).slots()):
         if not dry_run:
             for slot in Pool(repo).slots():  # a kept worktree's install may need the downloads
                 forget_setup(slot)

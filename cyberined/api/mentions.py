@@ -23,10 +23,11 @@ _QUOTED = re.compile(r"`([^`\n]+)`|\"([^\"\n]+)\"|(?<!\w)'([^'\n]+)'")
 _WORD = re.compile(r"[^\s`\"'“”‘’()\[\]<>{}*,;:=#|!?]+")  # noqa: RUF001
 _DOCUMENT = re.compile(r"(?i).*\.(md|markdown|txt|rst|adoc|org)")
 _MAX_PATHS = 200
+_COMMIT_IT = "Commit it, give it with `--attach {}`, or start from your files with --dirty."
 _HINTS = {
     "ignored": "Give it with `--attach {}`, or name it in .worktreeinclude.",
-    "untracked": "Commit it, give it with `--attach {}`, or start from your files with --dirty.",
-    "uncommitted": "Commit it, give it with `--attach {}`, or start from your files with --dirty.",
+    "untracked": _COMMIT_IT,
+    "uncommitted": _COMMIT_IT,
     "elsewhere": "Push or merge its commit first, or give it with `--attach {}`.",
 }
 _FACTS = {

@@ -23,6 +23,7 @@ from cyberined.git.commits import commit_tree, is_ancestor
 from cyberined.git.notes import merge_notes
 from cyberined.git.remote import Transport, remotes_of, require_remote
 from cyberined.git.repository import Repository
+from cyberined.git.store import Commit
 from cyberined.model.base import now
 from cyberined.model.names import (
     BRANCHES,
@@ -99,7 +100,7 @@ class Remote:
     async def fetch_run(self, run_id: RunId) -> None:
         # As a pattern, since a ref that is named outright must exist.
         runs = f"{RUNS}{run_id}*"
-        await self.transport.fetch(f"+{runs}:{runs}", *await self._own_runs(runs))
+        await self.transport.fetch(f"+{runs}:{runs}", *await self._refspecs_sparing_own_runs(runs))
 
     async def taken_ids(self, ids: Collection[RunId]) -> set[RunId]:
         """Return those that a request or a run has or once had, there or here."""
@@ -122,7 +123,7 @@ class Remote:
             f"^{archive.own_ref(repo)}",
             f"^{LANES}*",
             f"+{_NOTES}*:{staging}*",
-            *await self._own_runs(RUNS),
+            *await self._refspecs_sparing_own_runs(RUNS),
         )
         for ref in (PLAN_NOTES, VERDICT_NOTES):
             await merge_notes(repo, ref, staging + ref.removeprefix(_NOTES))
@@ -168,7 +169,7 @@ class Remote:
         await repo.delete_refs({ref: tip for ref, tip in going.items() if ref not in there})
         await archive.delete_leftover_refs(repo)
 
-    async def _own_runs(self, pattern: str) -> list[str]:
+    async def _refspecs_sparing_own_runs(self, pattern: str) -> list[str]:
         """Make refspecs that keep a run of the same name from replacing one that was made here."""
         runs = await read_runs(self.repo, await self.repo.refs(pattern))
         own = [
@@ -303,7 +304,7 @@ async def follow(remote: Remote, journal: Journal) -> None:
         if not (active := await active_run_behind(journal)):
             await remote.sync()
             return
-        if journal.tip != seen or active.backlog:  # the progress of a backlog is in its items
+        if journal.tip != seen or active.backlog:
             last_progress = time.monotonic()
         elif time.monotonic() - last_progress > _SILENCE_SECONDS:
             raise CyberineError(
@@ -318,7 +319,7 @@ async def send(remote: Remote, journal: Journal, command: Command) -> Journal:
     known = await secrets_of(repo, read_user_settings().user_only)
     await _push_command(remote, name, known.redact_text(command.to_text()))
     began = last_progress = time.monotonic()
-    while not await remote.transport.refs(REPLIES + name):
+    while not (answer := await _take_reply(remote, name)):
         await remote.fetch_run(journal.run.id)
         if isinstance(command, Tell) and journal.run.landed:
             last_progress = began + _SILENCE_SECONDS  # the work is in a new run, of an unknown id
@@ -330,13 +331,7 @@ async def send(remote: Remote, journal: Journal, command: Command) -> Journal:
         if time.monotonic() - last_progress > _DAEMON_ANSWERS_SECONDS:
             raise no_daemon(remote, f"`{command.verb()}`")
         await asyncio.sleep(_POLL_SECONDS)
-    await remote.transport.fetch(f"+{REPLIES}{name}:{REPLIES}{name}")
-    reply = await repo.refs(REPLIES + name)
-    answer = await repo.store.read_commit(reply[REPLIES + name])
     outcome, _, said = answer.message.partition("\n\n")
-    await repo.delete_refs(reply)
-    with suppress(GitError):
-        await remote.transport.push(f":{REPLIES}{name}")
     await remote.sync()
     if outcome.strip() != "done":
         raise CyberineError(
@@ -351,6 +346,17 @@ async def _push_command(remote: Remote, name: str, text: str) -> None:
         # Taken back, or it would be executed at some unexpected hour.
         await remote.transport.push(f":{COMMANDS}{name}")
         raise CyberineError(f"{NO_DAEMON} on {remote.name}", hint="Start `cyberined` there.")
+
+
+async def _take_reply(remote: Remote, name: str) -> Commit | None:
+    """Fetch the daemon's reply to a pushed command, if there is one yet, and delete it there."""
+    transport, ref = remote.transport, REPLIES + name
+    if not (oid := (await transport.refs(ref)).get(ref)):
+        return None
+    await transport.fetch_objects(ref)
+    with suppress(GitError):  # the command has been answered in any case
+        await transport.push(f":{ref}")
+    return await remote.repo.store.read_commit(oid)
 
 
 async def read_logs(
@@ -371,16 +377,12 @@ async def _ask_for_logs(remote: Remote, request: LogRequest) -> LogReply:
     store, name = remote.repo.store, LOG_COMMANDS + secrets.token_hex(8)
     await _push_command(remote, name, request.to_text())
     retry = Backoff(_DAEMON_ANSWERS_SECONDS, 0.1, _POLL_SECONDS)
-    while not (commit := (await remote.transport.refs(REPLIES + name)).get(REPLIES + name)):
+    while not (answer := await _take_reply(remote, name)):
         if not await retry.wait():
             await remote.transport.push(f":{COMMANDS}{name}")
             raise CyberineError(
                 f"the daemon on {remote.name} has not sent the logs", hint="Check that it runs."
             )
-    await remote.transport.fetch_objects(REPLIES + name)
-    with suppress(GitError):  # the daemon deletes it later
-        await remote.transport.push(f":{REPLIES}{name}")
-    answer = await store.read_commit(commit)
     outcome, _, said = answer.message.partition("\n\n")
     with suppress(LookupError, ValidationError):
         if outcome.strip() == "done":

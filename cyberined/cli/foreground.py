@@ -98,10 +98,11 @@ async def keep_edits(client: Client, edits: "Edits") -> None:
 
 async def execute_all(commands: Sequence["Command"], *, as_json: bool) -> int:
     client = await Client.open()
-    runs = await _find_all(client, [command.run for command in commands])
+    await _find_all(client, [command.run for command in commands])
     steps = [partial(_execute, client, command) for command in commands]
-    show = _print_id if commands[0].bg else _print_outcome
-    return await _each(runs, steps, show, as_json=as_json)
+    if commands[0].bg:
+        return await _each(steps, _print_id, as_json=as_json, counts_outcomes=False)
+    return await _each(steps, _print_outcome, as_json=as_json)
 
 
 async def cancel_all(names: Sequence[str], *, as_json: bool) -> int:
@@ -112,13 +113,13 @@ async def cancel_all(names: Sequence[str], *, as_json: bool) -> int:
             with suppress(CyberineError):
                 await client.request_cancellation(run.id)
     steps = [partial(_execute, client, cyberined.Cancel.of(run=run.id)) for run in runs]
-    return await _each(runs, steps, _print_outcome, as_json=as_json, counts_outcomes=False)
+    return await _each(steps, _print_outcome, as_json=as_json, counts_outcomes=False)
 
 
 async def watch_all(client: Client, names: Sequence[str], *, as_json: bool) -> int:
     runs = await _find_all(client, names)
     steps = [partial(_watch, client, run.id) for run in runs]
-    return await _each(runs, steps, _print_outcome, as_json=as_json)
+    return await _each(steps, _print_outcome, as_json=as_json)
 
 
 async def watch(client: Client, run: str, *, as_json: bool, from_the_start: bool = False) -> int:
@@ -134,16 +135,19 @@ async def _find_all(client: Client, names: Sequence[str]) -> list[RunReport]:
 
 
 async def _each(
-    runs: Sequence[RunReport],
     steps: Sequence[Callable[[], Awaitable[RunReport]]],
     show: Callable[..., int],
     *,
     as_json: bool,
     counts_outcomes: bool = True,
 ) -> int:
-    """Take each run's step, even after an error, and return the gravest exit code."""
-    if len(runs) == 1:
-        return show(await steps[0](), as_json=as_json) * counts_outcomes
+    """Take a step for each run, even after an error, and return the gravest exit code.
+
+    Without `counts_outcomes`, only errors decide that code, and not how the runs have ended.
+    """
+    if len(steps) == 1:
+        code = show(await steps[0](), as_json=as_json)
+        return code if counts_outcomes else 0
     codes, reports = {0}, []
     for step in steps:
         try:
@@ -151,7 +155,7 @@ async def _each(
         except CyberineError as error:
             codes.add(print_error(error))
             continue
-        codes.add(report.exit_code * (counts_outcomes and show is _print_outcome))
+        codes.add(report.exit_code if counts_outcomes else 0)
         if not as_json:
             show(report, as_json=False)
     if as_json:

@@ -32,7 +32,7 @@ from cyberined.lifecycle.requests import (
     read_request,
     requested_settings,
     require_a_backlog,
-    require_unlocked,
+    require_locked_settings_kept,
     save_push_options,
     sender_of,
 )
@@ -87,7 +87,7 @@ async def admit(
         own, part_of(inherited, user.user_only, locked=False), requested_settings(request)
     )
     files, target = await configured(repo, user, source or Settings.model_validate(asked).target)
-    await require_unlocked(repo, user, stack(files, own), request)
+    await require_locked_settings_kept(repo, user, stack(files, own), request)
     layer = stack(files, asked)
     settings = Settings.model_validate(layer)
     if has_plan and settings.mode != "swarm":

@@ -259,15 +259,15 @@ async def _run_mode(ctx: RunContext) -> ModeOutcome:
     if work.asked and work.contest:
         decider = judge if work.asked[-1] == "judge" else synthesize
         return await decider(ctx, work.contest, await recheck_amended(ctx))
-    told = None if settings.manual else run.last_addressee
+    addressee = None if settings.manual or run.last_addressee == MERGED else run.last_addressee
     if work.contest and not settings.manual:
-        names = [told] if told and told != MERGED else list(work.contest.competitors())
+        names = [addressee] if addressee else list(work.contest.competitors())
         if len(names) == 1 and (turn := await turn_before_check(ctx, work.contest, names[0])):
             return turn
-    if work.contest and told and told != MERGED:  # its rivals have not had the instruction
-        if not work.find(told):
+    if work.contest and addressee:  # its rivals have not had the instruction
+        if not work.find(addressee):
             await ctx.enter("working")
-        return await judge(ctx, work.contest, [await race(ctx, work.contest, told)])
+        return await judge(ctx, work.contest, [await race(ctx, work.contest, addressee)])
     if settings.mode == "swarm":
         return await (compete(ctx, work.contest) if work.contest else swarm(ctx))
     author = run.config.follows and run.config.follows.engine
@@ -279,8 +279,8 @@ async def _revise(ctx: RunContext) -> Stop | Turn | None:
     """Make the work that has been put up the result's next version, if it passes the check."""
     revision = ctx.result.revision
     assert revision
-    is_agents = revision.made_by == "agent"
-    work = await check_candidate(ctx, ctx.work.named(revision.name), is_alone=is_agents)
+    is_by_agent = revision.made_by == "agent"
+    work = await check_candidate(ctx, ctx.work.named(revision.name), is_alone=is_by_agent)
     if work.question:
         return Question(asker=work.name, text=work.question)
     is_still_empty = work.commit is None and ctx.result.version == ctx.run.start_of(work)

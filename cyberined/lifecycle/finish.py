@@ -3,7 +3,6 @@
 The last event comes after the verdict and the cleanup, so whoever sees it finds those done.
 """
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,9 +23,36 @@ from cyberined.model.wording import describe
 from cyberined.runs.journal import Journal
 from cyberined.runs.reports import RunReport, report
 from cyberined.system.files import describe_full_disk, remove_tree
+from cyberined.system.tasks import in_thread
 from cyberined.text import last_lines
 from cyberined.workspace.collect import collect_kept_worktrees, pin
 from cyberined.workspace.pool import Pool
+
+_RUN_FIELDS = (
+    "state",
+    "reason",
+    "requester",
+    "summary",
+    "question",
+    "follows",
+    "mode",
+    "merge",
+    "winner",
+    "decided_by",
+    "explanation",
+    "new_tests",
+    "not_reviewed",
+    "result",
+    "landed",
+    "undone",
+    "pull_request",
+    "cost_usd",
+    "input_tokens",
+    "cached_tokens",
+    "output_tokens",
+)
+_NOT_LISTED: Any = {"summary": True, "told": True, "tests": True, "doubts": {"__all__": {"output"}}}
+_CHUNKS_LISTED = 50
 
 
 class ResultChangedError(Exception):
@@ -55,7 +81,7 @@ async def finish(journal: Journal, stop: Stop, task: tuple[Oid, int]) -> None:
         await collect_kept_worktrees(journal.repo, run.id, journal.secrets, release=True)
         await _remove_lanes(journal)
     if result:
-        await asyncio.to_thread(remove_tree, snapshots_dir(journal.repo) / run.id)
+        await in_thread(remove_tree, snapshots_dir(journal.repo) / run.id)
     await Pool(journal.repo).clean_up()
     await journal.repo.clean_up_after_killed_gits()
     await write_verdict(journal, stopped(journal.run))
@@ -120,33 +146,6 @@ def reporting_if_unrecorded(journal: Journal, stop: Stop) -> Iterator[None]:
             f"run {run.id}: {said}. This could not be recorded: {cause}",
             hint=f"Fix that, then run `cyberine resume {run.id}`.",
         ) from None
-
-
-_RUN_FIELDS = (
-    "state",
-    "reason",
-    "requester",
-    "summary",
-    "question",
-    "follows",
-    "mode",
-    "merge",
-    "winner",
-    "decided_by",
-    "explanation",
-    "new_tests",
-    "not_reviewed",
-    "result",
-    "landed",
-    "undone",
-    "pull_request",
-    "cost_usd",
-    "input_tokens",
-    "cached_tokens",
-    "output_tokens",
-)
-_NOT_LISTED: Any = {"summary": True, "told": True, "tests": True, "doubts": {"__all__": {"output"}}}
-_CHUNKS_LISTED = 50
 
 
 def _verdict(run: RunReport, check: CheckResult | None) -> str:

@@ -3,7 +3,13 @@
 from cyberined.forges.base import Comment, Forge, ForgeError, Issue
 from cyberined.git.repository import Repository
 from cyberined.git.upstream import RemoteBranch
-from cyberined.lifecycle.forge import by_writers, comment_once_on_issue, find_marked, forge_of, identity_of
+from cyberined.lifecycle.forge import (
+    by_writers,
+    comment_once_on_issue,
+    find_marked,
+    forge_of,
+    identity_of,
+)
 from cyberined.lifecycle.forge_texts import outcome_comment
 from cyberined.lifecycle.issue_links import open_parts
 from cyberined.lifecycle.items import cancel_items

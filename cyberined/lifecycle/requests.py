@@ -159,7 +159,7 @@ async def _require_allowed(repo: Repository, user: UserSettings, request: Reques
         return
     for engine in request.engines:
         require_known(engine, layer.get("engines", ()))
-    await require_unlocked(repo, user, layer, request)
+    await require_locked_settings_kept(repo, user, layer, request)
 
 
 def requested_settings(request: Request) -> Layer:
@@ -167,9 +167,10 @@ def requested_settings(request: Request) -> Layer:
     return stack(mode, *options.layers(request.options))
 
 
-async def require_unlocked(
+async def require_locked_settings_kept(
     repo: Repository, user: UserSettings, owners: Layer, request: Request
 ) -> None:
+    """Raise if a request would change a locked setting from its value in the owner's layer."""
     if user.user_only.locked:
         usual = stack({"target": await current_branch(repo.git)}, owners)
         require_unchanged(usual, stack(usual, requested_settings(request)), user.user_only)

@@ -59,7 +59,9 @@ def _names(mapped: Mapping[str, Author], pairs: Iterable[tuple[str, str]]) -> di
         group = set[str]().union(*(groups.get(one, {one}) for one in map(_address, pair)))
         groups |= dict.fromkeys(group, group)
     best: dict[str, str] = {}
-    for one in sorted(mapped, key=lambda one: (not mapped[one].name, mapped[one] == contact_of(one))):
+    for one in sorted(
+        mapped, key=lambda one: (not mapped[one].name, mapped[one] == contact_of(one))
+    ):
         name = str(mapped[one]) if mapped[one].name else mapped[one].email
         best.setdefault(min(groups[_address(one)]), name)
     return {one: best[min(groups[_address(one)])] for one in mapped}

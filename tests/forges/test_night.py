@@ -38,7 +38,7 @@ class TeamNight(Night):
         project.engine("a", AUTHOR, fix=AUTHOR, reply=READER, order='cat "$DESK/plan"')
         self.configure(repairs=1, pull_request=True, **settings)
         self.people = people(project, forge)
-        own = {"poll": 2, "reviewers": ["maintainer"], "labels": ["agent"]}
+        own = {"poll": 2, "reviewers": ["nobody", "maintainer"], "labels": ["agent"]}
         project.configure_user(forge=self.people.settings | own | {"approval_status": True})
         project.daemon()
 
@@ -92,6 +92,7 @@ def test_a_chain_of_four_is_stacked_talked_over_changed_and_squashed(project, re
     assert people.pull(3).body.startswith("**Number 3 of a stack.** It builds on http")
     eventually(lambda: people.pull(1).body.startswith("**Number 1 of a stack.** Next: http"))
     assert people.pull(1)[3:] == (False, ["maintainer"], ["agent"])
+    assert any("nobody could not be asked" in one for one in night.show("a")["notices"])
 
     # A question is answered on its line. Talk gets no reply, and the requester is no second person.
     head = people.tip(night.branch("b"))
