@@ -9,7 +9,7 @@ from importlib.util import LazyLoader
 
 @contextmanager
 def lazy_imports() -> Iterator[None]:
-    """Within this context, `from PACKAGE import MODULE` does not yet run a module of cyberine's."""
+    """Within this context, `from PACKAGE import MODULE` loads cyberine's modules lazily."""
     sys.meta_path.insert(0, finder := _LazyFinder())
     try:
         yield

@@ -18,11 +18,12 @@ def escape_controls(text: str) -> str:
 
 
 def plain(output: str) -> str:
-    """Remove the colours from a program's output."""
+    """Remove the colours from a program's output, and spell out its other control characters."""
     return escape_controls(_COLOUR.sub("", output).replace("\r\n", "\n"))
 
 
 def one_line(text: str, width: int = 200) -> str:
+    """Fit a text into one harmless line of at most `width` characters."""
     line = " ".join(plain(text[: 50 * width]).split())
     return line if len(line) <= width else f"{line[: width - 1]}…"
 

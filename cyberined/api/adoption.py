@@ -44,7 +44,7 @@ async def adopt(repo: Repository, *, force: bool) -> AsyncIterator[str]:
         await _require_no_original(repo, remote, original)
 
     for remote in mirrored:
-        # A fetch from it would overwrite the runs, and one that lands on "origin" would push to it.
+        # A fetch from the remote would overwrite the runs, and a landing might be pushed to it.
         await repo.git.run("config", "--remove-section", f"remote.{remote}")
         yield f"removed the remote {remote}, which was mirrored; add the project's own again"
     for run in own:

@@ -36,7 +36,7 @@ class _Daemon(NamedTuple):
     pid: int
     package: str
     digest: str
-    """Of the package's files when it started, as the version seldom changes."""
+    """A hash of the package's files at the daemon's start. The version changes too seldom."""
 
 
 @cache

@@ -79,7 +79,7 @@ async def follow(repo: Repository, remote: str | None) -> str:
 
 
 async def _about_the_remote(repo: Repository) -> str | None:
-    # As a new object, since the other may remember the configuration from before.
+    # A new `Repository`, as the old one may have cached the configuration from before `init`.
     repo, finding = replace(repo), None
     with suppress(CyberineError):  # `doctor` reports on the settings
         _, target = await configured(repo, read_user_settings(), None)

@@ -49,7 +49,7 @@ async def request_from_issue(repo: Repository, here: Git, number: int, like: Req
 
 
 async def _runs_by_issue(repo: Repository, remote: str) -> dict[int, Run]:
-    """Find the runs that have not ended. A backlog stands for the items that it is yet to make."""
+    """Map issues to their runs that have not ended. A backlog stands for its unmade items."""
     links = [
         (run, link)
         for run in await unarchived_runs(repo)
@@ -102,7 +102,7 @@ class LabelledIssues:
             self._next_try[key] = _NEVER if is_settled else now() + pause
 
     async def _take(self, forge: Forge, remote: str, issue: Issue, label: str) -> bool:
-        """Return False if it is to be tried again."""
+        """Make a run of a labelled issue if one is due. Return False to have it tried again."""
         repo, labelling = self._repo, await forge.labelling(issue.number, label)
         if labelling is None or not await forge.can_write(labelling.by):
             return labelling is not None

@@ -30,7 +30,7 @@ class IssueReader:
     taken: Mapping[int, RunId]
     """The issues that have a run already, and so get no second one as a sub-task."""
     is_approved: Callable[[Issue], Awaitable[bool]] | None = None
-    """Says whether that person's word covers a sub-issue as it reads now. By default it does."""
+    """Says whether a writer has approved a sub-issue as it reads now. Without it, all count so."""
 
     _notices: list[str] = field(default_factory=list)
     _images: dict[str, bytes] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class IssueReader:
     _context: list[str] = field(default_factory=list)
 
     async def request(self, issue: Issue, like: Request) -> Request:
-        """Make a request with the options of `like`. That of an epic is a backlog."""
+        """Make a request with the options of `like`. An epic's request is a backlog."""
         self._issues[issue.number] = issue
         room = MAX_ATTACHMENTS - len(like.files) - len(like.attached)
         task, attached = await self._read(issue, room)
@@ -144,7 +144,7 @@ class IssueReader:
         return None
 
     async def _in_order(self, epic: Issue) -> tuple[SubTask, ...]:
-        """Put each sub-task after those that block it, or block an issue above it."""
+        """Put each sub-task after the sub-tasks that block it, or that block an issue above it."""
         tasks = self._sub_tasks
         below = {
             number: {at for at, one in enumerate(tasks) if number in (one.issue, *one.between)}

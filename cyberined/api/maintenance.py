@@ -135,7 +135,7 @@ def _logs_and_sessions(repo: Repository, run_id: RunId) -> list[Path]:
 
 
 async def _archived(repo: Repository) -> dict[RunId, bool]:
-    """Say, of each run that has no refs of its own, whether it is disposable."""
+    """Map each run that exists only in an archive to whether it is disposable."""
     tips, found = await repo.refs(RUNS), dict[RunId, bool]()
     for one in reversed(await archive.archives(repo)):
         records = await one.records(line for line in one.listed() if RUNS + line.id not in tips)

@@ -49,7 +49,7 @@ Reconciled = Literal["done", "look again", "back off"]
 
 
 class Reconciler:
-    """`on_claim` is called with the ref of each run that it makes."""
+    """Does what a ref's value calls for. `on_claim` is called with the ref of each new run."""
 
     def __init__(self, repo: Repository, on_claim: Callable[[str], None]) -> None:
         self._repo, self._on_claim = repo, on_claim
@@ -146,7 +146,7 @@ class Reconciler:
         ):
             return "look again"
         await self._drive(journal)
-        # What held it again cannot be seen from here, so trying at once would do no good.
+        # If it is held again, `can_update_branch` has missed the cause, and would miss it again.
         return "back off" if journal.run.waits_for_checkout else "look again"
 
     async def _wake_backlog_of(self, journal: Journal) -> None:
@@ -175,7 +175,7 @@ class Reconciler:
         run = journal.run
         self.held_landings.discard(RUNS + run.id)
         with self.queue.place(journal) as wait_in_queue:
-            # One that waits for another run takes its place once that has landed. Neither a
+            # A run with `--after` queues only once the other has landed. Neither a
             # backlog nor an item that has landed in another's batch needs an agent.
             needs_no_place = (
                 run.backlog or run.cancel_requested or (run.item and run.delivery.landings)
@@ -223,7 +223,7 @@ class Reconciler:
             self.followed[ref] = journal.tip, now() + timedelta(seconds=pause)
 
     async def take_labelled_issues(self) -> None:
-        """Keep taking them, for as long as the user's settings name a label."""
+        """Keep making runs of labelled issues, whenever the user's settings name a label."""
         last_error = None
         while True:
             settings = ForgeSettings()

@@ -103,7 +103,7 @@ class Remote:
         await self.transport.fetch(f"+{runs}:{runs}", *await self._refspecs_sparing_own_runs(runs))
 
     async def taken_ids(self, ids: Collection[RunId]) -> set[RunId]:
-        """Return those that a request or a run has or once had, there or here."""
+        """Return the ids that a request or a run has or once had, on the remote or here."""
         prefixes = (REQUESTS, RUNS, CLAIMS)
         refs = await self.transport.refs(*(f"{prefix}*" for prefix in (*prefixes, ARCHIVES)))
         there = {one for one in ids for prefix in prefixes if prefix + one in refs}
@@ -157,14 +157,14 @@ class Remote:
             lines = filter(None, map(one.find, one.ids & {ref.removeprefix(RUNS) for ref in tips}))
             records = {new.id: new for new in await one.records(lines) if new.tip}
             for run in await read_runs(repo, {RUNS + name: tips[RUNS + name] for name in records}):
-                # One that is later than its copy has been restored since.
+                # A run that is newer than its archived copy has been restored since.
                 if (
                     isinstance(run, Run)
                     and run.owner == one.owner
                     and run.updated <= records[run.id].run().updated
                 ):
                     going[RUNS + run.id] = tips[RUNS + run.id]
-        # One that was restored, and has not changed, would be fetched as new each time.
+        # A run that the remote has restored unchanged would otherwise be fetched as new each time.
         there = await self.transport.refs(f"{RUNS}*") if going else {}
         await repo.delete_refs({ref: tip for ref, tip in going.items() if ref not in there})
         await archive.delete_leftover_refs(repo)

@@ -22,7 +22,7 @@ _ANSWER_SECONDS = 30
 
 
 def unattended(repo: Repository, remote: str) -> Transport:
-    """Return a connection that fails soon, and rather than ask for a password."""
+    """Return a connection that times out soon, and never asks for a password."""
     git = replace(repo.git, timeout=_ANSWER_SECONDS)
     return Transport(git.with_env(GIT_TERMINAL_PROMPT="0"), remote)
 
@@ -92,7 +92,7 @@ async def _last_fetched(branch: RemoteBranch) -> Oid | None:
 
 
 async def _look_at(branch: RemoteBranch) -> Oid | None:
-    """Fetch its tip's objects, and write no ref. Return None if that fails."""
+    """Fetch a branch's objects without writing a ref. Return its tip, or None if that fails."""
     transport, name = unattended(branch.repo, branch.remote), BRANCHES + branch.branch
     with suppress(GitError):
         if tip := (await transport.refs(name)).get(name):

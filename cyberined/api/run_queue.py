@@ -18,10 +18,10 @@ _POLL_SECONDS = 1
 
 
 class RunQueue:
-    """A run starts while those in progress need fewer agents than `limits.agents`.
+    """Starts a run while the runs in progress need fewer agents than `limits.agents`.
 
-    One whose engines are all paused stays in the queue, and lets later ones pass. One that an
-    issue blocks has no place, and asks again once it is free.
+    A run whose engines are all paused stays in the queue, and lets later runs pass. A run that an
+    issue blocks has no place, and queues again once it is free.
     """
 
     def __init__(self) -> None:

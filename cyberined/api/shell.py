@@ -209,7 +209,7 @@ async def _prepare(
     argv: Sequence[str],
     notices: list[str],
 ) -> SetupOutputs:
-    """Do what comes before a check. Return what is no edit, which includes what checks write."""
+    """Install and set up as for a check. Return the files that setup or a check has generated."""
     config = journal.run.config
     commands = [shlex.join(argv), config.settings.check or ""]
     try:
@@ -219,7 +219,8 @@ async def _prepare(
         notices.append(str(error))
         outputs = await workspace.record_outputs(shown.with_edits)
     generated = [path for check in await journal.results(CheckResult) for path in check.generated]
-    # With a stamp that no file has, each is stored and named, in case the user wrote it after all.
+    # No file has the stamp 0, so each generated file is saved and named: the user may have
+    # written it after all.
     stamps = dict.fromkeys(generated, 0) | outputs.stamps
     return evolve(outputs, paths=(*outputs.paths, *generated), stamps=stamps)
 
@@ -313,7 +314,7 @@ async def _keep_in_candidate(ctx: RunContext, work: Candidate) -> None:
     assert work.commit
     async for slot, lease in Pool(ctx.repo).reclaim(ctx.run.id):
         if lease.kept_at and lease.lane == work.name and slot.worktree.path.is_dir():
-            # Or a later edit in the kept worktree would take these back.
+            # The kept worktree gets the edits too, or a later edit there would take them back.
             await slot.worktree.stage(await tree_of(ctx.git, work.commit), lease.kept_at)
             await check_candidate(ctx, work)
             slot.write_lease(evolve(lease, kept_at=work.commit))

@@ -52,7 +52,7 @@ def _stamped(text: bytes) -> bytes:
 
 
 def _is_users(path: Path) -> bool:
-    """Say whether anything is at the path but a file just as some release wrote it."""
+    """Say whether the path holds anything other than a file exactly as `install` wrote it."""
     if path.is_symlink() or not path.is_file():
         return path.is_symlink() or path.exists()
     content = path.read_bytes()

@@ -108,7 +108,7 @@ async def execute_all(commands: Sequence["Command"], *, as_json: bool) -> int:
 async def cancel_all(names: Sequence[str], *, as_json: bool) -> int:
     client = await Client.open()
     runs = await _find_all(client, names)
-    for run in runs if len(runs) > 1 else ():  # or each one's end would let the next start
+    for run in runs if len(runs) > 1 else ():  # all first, or each run's end would start the next
         if run.active and run.driven is not None:
             with suppress(CyberineError):
                 await client.request_cancellation(run.id)

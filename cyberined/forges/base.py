@@ -97,7 +97,7 @@ class Comment(NamedTuple):
     hunk: str = ""
     """The part of the diff on which it was made, if the forge says."""
     thread: str | None = None
-    """What it shares with the comments that it answers. None in the plain conversation."""
+    """The id of its thread of comments. None in the plain conversation."""
     is_resolved: bool = False
     is_approval: bool = False
     is_by_bot: bool = False
@@ -136,11 +136,11 @@ class Forge(ABC):
 
     @abstractmethod
     async def login(self) -> str:
-        """Return the name that the token's comments bear, having made sure of the project too."""
+        """Return the name that the token's comments bear. Raise if it cannot see the project."""
 
     @abstractmethod
     async def can_write(self, user: str) -> bool:
-        """Say whether the user may push to the project. That of `login` may be an app."""
+        """Say whether a user may push to the project. The user may be the token's own app."""
 
     @abstractmethod
     async def user_with_email(self, email: str) -> str | None:
@@ -152,7 +152,7 @@ class Forge(ABC):
     async def open_pull_request(
         self, head: Head, target: str, title: str, body: str, *, draft: bool
     ) -> PullRequest:
-        """Open one, or return the one that is open for this head already."""
+        """Open a pull request, or return the one that is open for this head already."""
 
     @abstractmethod
     async def update_pull_request(
@@ -178,11 +178,11 @@ class Forge(ABC):
 
     @abstractmethod
     async def is_queued(self, pull: PullRequest) -> bool:
-        """Say whether it is in a merge queue, so that its branch must be left alone."""
+        """Say whether a pull request is in a merge queue, so that its branch must be left alone."""
 
     @abstractmethod
     async def must_be_up_to_date(self, pull: PullRequest) -> bool:
-        """Say of one that is behind its target whether that keeps it from being merged."""
+        """For a pull request that is behind its target, say whether that blocks its merge."""
 
     @abstractmethod
     async def approvers(self, number: int) -> set[str]:
@@ -192,14 +192,14 @@ class Forge(ABC):
 
     @abstractmethod
     async def checks(self, pull: PullRequest, branch: str) -> Checks:
-        """Tell how its head fares, also in a merge queue.
+        """Return what CI says of a pull request's head, also in a merge queue.
 
-        `branch` is where it is to land in the end. If that requires some jobs, only those count.
+        `branch` is where the work lands in the end. If it requires some jobs, no others count.
         """
 
     @abstractmethod
     async def checks_of(self, commit: Oid) -> Checks:
-        """Tell how any commit of the project fares, such as a branch's tip."""
+        """Return what CI says of any commit of the project, such as a branch's tip."""
 
     @abstractmethod
     async def log_of(self, job: FailedJob) -> str:
@@ -207,13 +207,13 @@ class Forge(ABC):
 
     @abstractmethod
     async def set_approval_status(self, pull: PullRequest, passes: bool, description: str) -> None:
-        """Set `APPROVAL_STATUS` on its head, to success or to pending."""
+        """Set `APPROVAL_STATUS` on a pull request's head, to success or to pending."""
 
     # Comments
 
     @abstractmethod
     async def pull_request_comments(self, number: int) -> list[Comment]:
-        """List what was written on it, oldest first: on lines, in reviews and in the conversation.
+        """List a pull request's comments, oldest first: on lines, in reviews, in the conversation.
 
         Left out are the forge's own notes, and reviews that are dismissed or not yet submitted.
         """
@@ -239,11 +239,11 @@ class Forge(ABC):
 
     @abstractmethod
     async def blockers(self, number: int) -> list[Issue]:
-        """List the issues that the forge says block it, open or not, of any project."""
+        """List the issues that are linked as blocking an issue, open or not, of any project."""
 
     @abstractmethod
     async def sub_issues(self, number: int) -> list[Issue]:
-        """List the issues that the forge says are its parts, in their order, of any project."""
+        """List an issue's sub-issues, in their order, of any project."""
 
     @abstractmethod
     async def image(self, number: int, link: str) -> bytes | None:

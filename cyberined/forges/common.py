@@ -102,7 +102,7 @@ def given(**fields: str | None) -> dict[str, str]:
 
 
 def oldest_first(comments: Iterable[Comment]) -> list[Comment]:
-    """Sort the comments, and leave out those that say nothing."""
+    """Sort the comments by age, and leave out the empty ones."""
     return sorted((one for one in comments if one.body.strip()), key=lambda one: one.created)
 
 
@@ -287,7 +287,7 @@ class GitHubStyleForge(RestForge):
         await self.api.send(Reply, "PATCH", f"{self._repo}/pulls/{number}", **fields)
 
     async def _add_labels(self, number: int, labels: Sequence[str]) -> list[Label]:
-        """Add labels, and return all that it has."""
+        """Add labels to a pull request, and return all its labels."""
         path = f"{self._repo}/issues/{number}/labels"
         return await self.api.send(list[Label], "POST", path, labels=list(labels))
 

@@ -71,7 +71,7 @@ class _Status(Reply):
     @property
     def state(self) -> State:
         state = state_of_status(self.status)
-        # Actions tells these apart in the description alone, which is never translated.
+        # Only its description, which is never translated, says that a job is blocked or cancelled.
         if not self.is_of_actions or self.description == "Blocked by required conditions":
             return state
         if self.description == "Has been cancelled":
@@ -146,7 +146,7 @@ class Gitea(GitHubStyleForge):
         return False
 
     async def must_be_up_to_date(self, pull: PullRequest) -> bool:
-        """Read the branch's rule, or else take any protected branch to ask for it.
+        """Read the target's protection rule. If that is hidden, assume so for a protected branch.
 
         Anyone but an administrator learns of the rule only by trying to merge.
         """

@@ -20,7 +20,7 @@ from cyberined.model.names import Oid
 from cyberined.text import both_ends
 
 KEPT_SECONDS = 600
-"""How long an answer is kept that is costly to read, if nothing shows that it has changed."""
+"""How long a costly answer is kept, if nothing shows that it has changed."""
 
 _FAILURES = ("failure", "timed_out", "startup_failure")
 _NEED_A_PERSON = ("waiting", "action_required")

@@ -12,7 +12,7 @@ from cyberined.forges.rest import GraphReply, Reply, RestClient
 from cyberined.model.names import Oid
 
 _ADDED, _REMOVED = "added_to_merge_queue", "removed_from_merge_queue"
-_DEMANDS_SECONDS = 5  # they cost nothing while unchanged, but many pull requests share a target
+_DEMANDS_SECONDS = 5  # rereading is free of the rate limit, but pull requests share a target
 _QUEUE = """
 query($owner: String!, $name: String!, $branch: String!) {
   repository(owner: $owner, name: $name) { mergeQueue(branch: $branch) { id } }

@@ -35,7 +35,7 @@ def summarise(
     required: Iterable[str] = (),
     matches: Callable[[str, str], bool] = operator.eq,
 ) -> Checks:
-    """Tell how the jobs fare whose name `matches` a required one, or all if none is required."""
+    """Sum up the jobs whose name `matches` a required name, or all jobs if none is required."""
     counted = [job for job in jobs if job.name != APPROVAL_STATUS]
     remark = ""
     if wanted := set(required) - {APPROVAL_STATUS}:

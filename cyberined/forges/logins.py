@@ -79,7 +79,7 @@ async def glab_token(host: str, env: Mapping[str, str]) -> str:
         return await _glab_setting("token", host, env)
     token = await _glab_setting("token", host, stored)
     if token and token == await _glab_setting("token", "", stored):
-        return token if host == await _glab_main_host(env) else ""  # it stands under no host
+        return token if host == await _glab_main_host(env) else ""  # glab stores it for no host
     return token
 
 

@@ -73,9 +73,9 @@ async def admit(
     variables: Mapping[Option, str],
     source: str | None = None,
 ) -> RunConfig:
-    """Resolve a request's settings. Raise `UsageError` for anything wrong with either.
+    """Resolve a request's settings. Raise `UsageError` if the request or a setting is wrong.
 
-    `source` is the branch that the target is yet to be made from.
+    If the target is yet to be created, `source` is the branch that it will be made from.
     """
     user = read_user_settings()
     has_plan = request.plan or request.split_by
@@ -104,7 +104,7 @@ async def admit(
     if not temporal:
         await sandbox_for(user.user_only)
     issue = await _link_to_issue(repo, request, target)
-    with suppress(ForgeUnavailableError):  # it is asked again before the run starts
+    with suppress(ForgeUnavailableError):  # the forge is asked again before the run starts
         if settings.pull_request and remote:
             await head_remote_for(repo, remote, target)
     split_by = (
@@ -158,7 +158,7 @@ async def _link_to_issue(repo: Repository, request: Request, target: str) -> Iss
     if not request.issue:
         return None
     remote, tasks, is_blocked = await forge_remote(repo, target), request.sub_tasks, False
-    with suppress(CyberineError):  # it is asked again before the run starts
+    with suppress(CyberineError):  # the forge is asked again before the run starts
         is_blocked = bool(await open_blockers(await forge_of(repo, remote), request.issue))
     return IssueLink(
         remote=remote,
@@ -261,7 +261,7 @@ async def give_again(backlog: Journal, given: Run) -> None:
 
 
 async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal | None:
-    """Make a run of a pushed request. One that is refused gets a run too, which says why."""
+    """Make a run of a pushed request. A refused request gets a run too, which says why."""
     title, config, refusal, notices = str(run_id), None, "", list[str]()
     requester, pushed_with = None, list[str]()
     with suppress(UsageError):  # `admit_pushed` refuses options that are damaged
@@ -286,7 +286,7 @@ async def claim(repo: Repository, run_id: RunId, ref: str, oid: Oid) -> Journal 
         await give_again(journal, run)
     else:
         journal = await open_run(repo, run)
-    if config:  # a refused one needs them again if it is resumed
+    if config:  # a refused request needs its push options again if it is resumed
         save_push_options(repo, ref, oid, [])
     return journal
 

@@ -17,7 +17,11 @@ from cyberined.text import abbreviate_list
 
 
 def second_approval(others: Collection[str], *, knows_requester: bool) -> tuple[bool, str]:
-    """Say whether the status passes, and why. Of two people, one at least is not the requester."""
+    """Say whether the status passes, and why.
+
+    `others` are the approvers who are not known to be the requester. If the requester's account is
+    unknown, it takes two of them to be sure of a second person.
+    """
     if len(others) >= (1 if knows_requester else 2):
         return True, f"Approved by {abbreviate_list(sorted(others))}"
     if knows_requester:
@@ -26,7 +30,7 @@ def second_approval(others: Collection[str], *, knows_requester: bool) -> tuple[
 
 
 async def set_approval_status(journal: Journal, forge: Forge, pull: PullRequest) -> None:
-    """Set it if the head or the approvals have changed."""
+    """Set the status if the pull request's head or its approvals have changed."""
     run, wanted = journal.run, read_user_settings().user_only.forge.approval_status
     is_wanted = forge.has_optional_statuses if wanted is None else wanted
     people = (await forge.approvers(pull.number) if is_wanted else set()) - {login_at(forge)}

@@ -1,4 +1,4 @@
-"""Files that go with a task: in the request's tree, and out of the commit that work starts from."""
+"""A task's attachments: they are in the request's tree, but not in the run's start commit."""
 
 from dataclasses import replace
 

@@ -46,7 +46,7 @@ async def drive_backlog(ctx: RunContext) -> Finished | Unfinished:
 
 
 async def _ordered(ctx: RunContext, listed: BacklogPlan) -> BacklogPlan:
-    """Order the file's items. The planner is asked again only if it has not seen all of that."""
+    """Order the file's items. The planner is asked only if its last plan does not cover them."""
     of_file = evolve(listed, items=tuple(one for one in listed.items if not one.from_review))
     plans = reversed(await ctx.journal.results(BacklogPlan))
     earlier = next((one for one in plans if one.order), None)
@@ -65,12 +65,16 @@ async def _ordered(ctx: RunContext, listed: BacklogPlan) -> BacklogPlan:
 
 
 def _covers(earlier: BacklogPlan, listed: BacklogPlan) -> bool:
-    """Say whether a plan has the file's items and order. `(after 1)` may now mean another item."""
+    """Say whether an earlier plan has all the file's items, and each order that the file states.
+
+    The order is compared too, as an unchanged `(after 1)` may now mean another item.
+    """
     known = {one.id: set(one.after) for one in earlier.items}
     return all(one.id in known and known[one.id].issuperset(one.after) for one in listed.items)
 
 
 def _as_planned_in(earlier: BacklogPlan, listed: BacklogPlan) -> BacklogPlan:
+    """Give the file's items the order of an earlier plan, less the items that are gone."""
     places = listed.places()
 
     def kept(ids: tuple[RunId, ...]) -> tuple[RunId, ...]:
@@ -104,7 +108,7 @@ def _state(run: Run) -> BacklogState:
 
 
 def _is_review_due(ctx: RunContext, plan: BacklogPlan, facts: Mapping[RunId, ItemFacts]) -> bool:
-    """Review when the backlog first comes to rest, and again once all its items have ended."""
+    """Say whether the closing review is due: at the first rest, and once all items have ended."""
     times, state = _landing_times(plan, facts), _state(ctx.run)
     if len(times) < 2 or (state.reviewed_until and max(times) <= state.reviewed_until):
         return False
@@ -160,9 +164,9 @@ def _stop_for(
 
 
 async def wake_backlog(journal: Journal) -> bool:
-    """Have a backlog at rest go on if its items have changed. `journal` is its own, or an item's.
+    """Make a backlog at rest active if its items have changed, and say whether it is active.
 
-    Say whether the backlog is active.
+    `journal` is the backlog's own, or that of one of its items.
     """
     backlog = journal if journal.run.backlog else await backlog_of(journal.repo, journal.run)
     if not (backlog and backlog.is_local):
@@ -170,7 +174,8 @@ async def wake_backlog(journal: Journal) -> bool:
     stop = backlog.run.status
     if isinstance(stop, Finished | Unfinished) and (plan := await plan_of(backlog)):
         _, facts = await facts_for_deciding(backlog, plan.places())
-        # Or each update of a pull request would wake it, and its user would be told again.
+        # An item that updates its pull request counts as resting. Otherwise each update would
+        # wake the backlog, and the user would be notified again when it stops.
         proposed = (one for one in facts if facts[one].is_proposed and not facts[one].waits)
         facts |= {one: facts[one]._replace(position="resting") for one in proposed}
         moves, is_moving = decide(plan.items, facts, has_budget=backlog.run.total_budget_left > 0)

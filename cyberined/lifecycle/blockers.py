@@ -19,7 +19,7 @@ from cyberined.text import abbreviate_list, one_line
 
 
 async def wait_for_blockers(ctx: RunContext) -> bool:
-    """Wait for as long as it takes, and say whether the run has been out of the queue for that."""
+    """Wait until no open issue blocks the run. Say whether it lost its place in the queue."""
     if not (ctx.config.starts_at_tip and (link := ctx.config.issue)):
         return False
     blockers = _Blockers(ctx, link)

@@ -57,7 +57,8 @@ async def _rebased(ctx: RunContext, tip: Oid) -> dict[Oid, Oid]:
     ):
         if commit and commit not in new and base in new:
             new[commit] = await rebase(commit, base, new[base])
-    # `Steps.job` moves the jobs that are no piece of work yet, and then finds these steps done.
+    # `Steps.job` later rebases the jobs that are not yet a piece of work. Trying that now finds
+    # their conflicts before anything has moved.
     starts = {work.moved.get(old, old): to for old, to in new.items()}
     for job in {job.name: job for job in await ctx.journal.results(JobResult)}.values():
         if job.commit and (onto := starts.get(work.moved.get(job.start, job.start))):

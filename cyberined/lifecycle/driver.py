@@ -111,7 +111,7 @@ async def _attempt_and_conclude(journal: Journal, wait_in_queue: WaitInQueue | N
 
 
 async def settle(journal: Journal) -> None:
-    """Take an active run with no driver to its stop, or else to where it can be steered.
+    """Finish what a dead driver has left, until the run has stopped or can take instructions.
 
     The caller holds the run's lock.
     """
@@ -158,7 +158,7 @@ async def _attempt(journal: Journal, wait_in_queue: WaitInQueue | None) -> Stop 
         _log.exception("run %s met a bug in cyberine", run_id)
         stop = Failed(cause="bug", detail=repr(error))
     finally:
-        # With no reason to stop the driver is leaving, and jobs on workers go on for the next one.
+        # Without a stop, the run goes on under a next attempt, which takes over its workers' jobs.
         if ctx:
             await asyncio.shield(_keep_unfinished_work(ctx, workers_too=stop is not None))
     if ctx and stop and stop.state != "completed":
@@ -177,7 +177,7 @@ async def _work(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> Stop:
     if not ctx.run.result:
         await learn_baseline(ctx)
     lander = Lander(ctx)
-    ctx.steps.before_pause = lander.leave_queue  # or no other run could land until it ends
+    ctx.steps.before_pause = lander.leave_queue  # or no run could land during the pause
     async with lander.expected():
         while True:
             outcome = await _take_step(ctx, lander)
@@ -247,7 +247,7 @@ async def _select(ctx: RunContext) -> Stop | Turn | None:
         return None
     if outcome is None:
         await _keep_unfinished_work(ctx)
-    elif not isinstance(outcome, Turn):  # it does not stop with an instruction undelivered
+    elif not isinstance(outcome, Turn):  # a run never stops with an instruction undelivered
         for work in ctx.work.candidates if ctx.settings.manual else [ctx.run.leader]:
             if work and ctx.run.lacked_by(work):
                 return await turn_for_instructions(ctx, work)
@@ -276,7 +276,7 @@ async def _run_mode(ctx: RunContext) -> ModeOutcome:
 
 
 async def _revise(ctx: RunContext) -> Stop | Turn | None:
-    """Make the work that has been put up the result's next version, if it passes the check."""
+    """Make the pending revision the result's next version, if it passes the check."""
     revision = ctx.result.revision
     assert revision
     is_by_agent = revision.made_by == "agent"
@@ -302,7 +302,7 @@ async def _revise(ctx: RunContext) -> Stop | Turn | None:
     why = f"was cut off ({work.unfinished})" if work.is_cut_off else why
     text = f"the last turn {why}, so the result is the one before it"
     await ctx.journal.notice(text + (f"; that turn is kept at {work.ref}" if work.ref else ""))
-    # After a mere repair or a move to another base, the result's own doubts say all.
+    # A failed repair or a failed move to another base adds nothing to the result's own doubts.
     missed = tuple(one.id for one in ctx.run.missed_instructions)
     is_move = work.base not in (None, ctx.config.base)
     is_in_doubt = missed if is_move else work.gave_up or ctx.run.instructions
@@ -360,7 +360,7 @@ async def _review(ctx: RunContext) -> Turn | None:
 
 
 async def _withdraw_disputed_lessons(ctx: RunContext) -> None:
-    """Remove the lessons of earlier reviews of the very files that the latest has approved."""
+    """Remove the lessons of earlier reviews of the very tree that the latest review approves."""
     *earlier, last = (job for job in await ctx.journal.results(JobResult) if job.name == "review")
     tree, lessons = await tree_of(ctx.git, last.start), set[str]()
     for job in earlier:
@@ -373,7 +373,7 @@ async def _withdraw_disputed_lessons(ctx: RunContext) -> None:
 def _rival_that_passes_upheld_tests(run: Run) -> Candidate | None:
     """Find a replacement for a winner that still fails tests which the judge upheld.
 
-    Once the user has had a say in the result, there is none.
+    A result is never replaced once the user has landed, instructed or edited it.
     """
     result, disputes = run.decided, run.work.disputes
     has_had_a_say = run.delivery.request or run.instructions

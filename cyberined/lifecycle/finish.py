@@ -1,6 +1,6 @@
 """Ending a run: its verdict and its last event.
 
-The last event comes after the verdict and the cleanup, so whoever sees it finds those done.
+The last event comes after the verdict and the cleanup, so whoever sees it finds both done.
 """
 
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ async def finish(journal: Journal, stop: Stop, task: tuple[Oid, int]) -> None:
     def stopped(run: Run) -> Run:
         if _result_of(run) != result or run.task_version != task:
             raise ResultChangedError
-        # A backlog or an item that merely came to rest could later go on by itself.
+        # A backlog or an item at rest may go on by itself, so a cancellation must not be lost.
         is_at_rest = stop.state not in ("completed", "cancelled", "failed")
         if run.cancel_requested and is_at_rest and (run.item or run.backlog):
             raise ResultChangedError

@@ -1,4 +1,4 @@
-"""Choosing a run's engines: those that were named, or else those that are installed."""
+"""Choosing a run's engines: the named ones, or else those that are installed and logged in."""
 
 import os
 import shutil
@@ -38,7 +38,7 @@ async def with_fleet(
         )
     for name in settings.named_engines:
         require_known(name, settings.engines)
-    if not workers:  # which may come and go, so each job looks for its own
+    if not workers:  # workers come and go, so each job looks for its engine then
         for name in fleet:
             _require_installed(name, settings, user_only)
         for name in settings.roles.engines:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 _LOGIN_SECONDS = 300
 _forges: dict[tuple[str, str], Forge] = {}
 _logins: dict[Forge, tuple[str, float]] = {}
-"""The user's name, and when the forge last confirmed it."""
+"""For each forge, the name of the token's user, and when the forge last confirmed it."""
 
 
 def remote_of_branch(config: Config, branch: str) -> str:
@@ -52,6 +52,7 @@ async def forge_of(repo: Repository, remote: str) -> Forge:
 
 
 def login_at(forge: Forge) -> str:
+    """Name the token's user on a forge that `forge_of` has returned."""
     return _logins[forge][0]
 
 
@@ -67,7 +68,7 @@ async def by_writers(forge: Forge, comments: Sequence[Comment]) -> list[Comment]
 
 
 async def find_marked(forge: Forge, comments: Sequence[Comment], key: str) -> Comment | None:
-    """Find the latest comment with a mark. Anyone can type one, so a stranger's does not count."""
+    """Find the latest comment marked with a key. Anyone can type a mark, so only writers count."""
     for one in (one for one in reversed(comments) if one.body.startswith(mark(key).strip())):
         if one.author == login_at(forge) or await forge.can_write(one.author):
             return one
@@ -104,7 +105,10 @@ async def refusal_as_notice(journal: Journal, what_failed: str) -> AsyncIterator
 
 
 def identity_of(run: Run) -> str:
-    """Tell one stop of a run from another. An earlier release marked its comments by sentence."""
+    """Return a text that tells the run's present stop from any other, for a comment's key.
+
+    A stop that an earlier release stored has a sentence, of which its comment's key was made.
+    """
     stop = run.status
     assert not isinstance(stop, Active)
     facts = "{}" if isinstance(stop, Proposed) else stop.model_dump_json(exclude_defaults=True)

@@ -56,7 +56,7 @@ def _stop_key(run: Run) -> str:
 
 
 def _is_news(run: Run) -> bool:
-    """Say whether a stop is more than a pull request's rest after an update or an answer."""
+    """Say whether the run's stop differs from the last one announced on its pull request."""
     return not run.open_proposal or run.proposal.announced != _stop_key(run)
 
 
@@ -110,7 +110,8 @@ async def look_at_pull_request(journal: Journal) -> None:
         await _rest_as(journal, pull)
         return
     base = await base_of_open(journal, forge, pull)
-    # At once, as CI may run only for some targets. Closed work must leave the branch first.
+    # Retargeted before any update, as CI may run only for some targets. But a branch that still
+    # has the work of a closed pull request would then propose that too.
     if base and not base.without:
         pull = await retarget(journal, forge, pull, base)
     if (body := await with_place_in_stack(journal, pull.body)) != pull.body:

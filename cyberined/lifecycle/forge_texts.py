@@ -31,7 +31,7 @@ _NEW_TESTS = {
 
 
 def mark(key: str) -> str:
-    """Make the unseen first line of a comment, by which it is known as cyberine's."""
+    """Make the invisible first line of a comment, by which it is known as cyberine's."""
     return f"{_MARK}{key} -->\n"
 
 

@@ -39,11 +39,11 @@ class OpenParts(NamedTuple):
     """The sub-tasks of an issue that are neither closed nor ticked."""
 
     own: list[Issue | str]
-    """The project's issues, and the checkboxes beside those that name none."""
+    """The project's own sub-issues, and the texts of the checkboxes that name no issue."""
     elsewhere: list[str]
     """The names of the issues of other projects."""
     unknown: list[str]
-    """What is listed, and is no issue that the login can read."""
+    """The references in a task list that lead to no issue which the login can read."""
 
     @property
     def issues(self) -> list[Issue]:
@@ -55,7 +55,7 @@ class OpenParts(NamedTuple):
 
 
 async def names_parts(forge: Forge, issue: Issue) -> bool:
-    """Say whether an issue may be an epic, without reading those that it lists."""
+    """Say whether an issue may be an epic, without reading the issues that it lists."""
     listed = listed_sub_tasks(text_of(issue.body), issue.url, forge.project)
     return bool(listed or await forge.sub_issues(issue.number))
 

@@ -74,7 +74,7 @@ async def stop_if_issue_closed(journal: Journal) -> Stop | None:
     forge = await forge_of(journal.repo, link.remote)
     if (await forge.issue(link.number)).is_open:
         return None
-    # Read after the issue, so that a landing which has closed it is seen.
+    # The run is read after the issue, so that a landing which has closed the issue is seen.
     run = await journal.refresh()
     is_users_landing = run.active and run.delivery.request
     if is_users_landing or run.moves_target or await _has_landed(journal.repo, run):
@@ -98,7 +98,7 @@ async def _has_landed(repo: Repository, run: Run) -> bool:
 
 
 async def _close_due_issues(own: Journal, remote: str) -> None:
-    """Close the run's issue, and then those that could not be closed before it.
+    """Close the run's issue, and then other runs' issues that could not be closed before.
 
     An epic waits for its sub-issues, and Gitea closes no issue that has an open blocker.
     """
@@ -136,7 +136,7 @@ async def _close(forge: Forge, journal: Journal) -> bool:
 
 
 async def _are_plain_items_done(backlog: Journal) -> bool:
-    """Say this of the items that have no issue, and so leave no trace on the forge."""
+    """Say whether all items without an issue are done, which the forge cannot tell."""
     plan = await plan_of(backlog)
     runs = await runs_named(backlog.repo, plan.places() if plan else ())
     return all(run.config.issue or run.is_completed for run in runs.values())
@@ -145,7 +145,7 @@ async def _are_plain_items_done(backlog: Journal) -> bool:
 async def _close_groups(
     forge: Forge, issue: Issue, epic: IssueLink, above: frozenset[int] = frozenset()
 ) -> bool:
-    """Close the sub-issues that only group finished ones, and say whether none is left open."""
+    """Close the sub-issues that merely group closed issues. Say whether no sub-issue stays open."""
     parts, above = await open_parts(forge, issue), above | {issue.number}
     is_finished = not (parts.elsewhere or parts.unknown)
     for part in (one for one in parts.issues if one.number not in above):

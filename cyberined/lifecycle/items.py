@@ -1,4 +1,4 @@
-"""Making a backlog's items into runs, and keeping those in step with each version of its file."""
+"""Making a backlog's items into runs, and updating those runs for each version of its file."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -114,7 +114,7 @@ def _is_item_of(run: Run | None, backlog: RunId) -> bool:
 
 
 async def take_in(ctx: RunContext) -> BacklogPlan:
-    """Give new items a run, withdraw those that are gone, and have failed ones tried again."""
+    """Give new items a run, withdraw the items that the file has lost, and retry failed items."""
     repo, earlier = ctx.repo, await plan_of(ctx.journal)
     plan, tasks = await read_file_of(repo, ctx.run, ctx.request)
     of_review = [one for one in (earlier.items if earlier else ()) if one.from_review]
@@ -192,7 +192,7 @@ def _config_of_item(ctx: RunContext, number: int) -> RunConfig:
 
 
 def _sub_task(ctx: RunContext, number: int) -> SubTask | None:
-    """Return what an epic says of an item. Those that the closing review adds come after these."""
+    """Return an epic's sub-task for an item. An item that the closing review added has none."""
     parts = ctx.request.sub_tasks
     return parts[number - 1] if number <= len(parts) else None
 
@@ -249,10 +249,10 @@ async def _once_stopped(repo: Repository, ids: Sequence[RunId]) -> dict[RunId, R
 async def _cancel(
     repo: Repository, runs: Iterable[Run], why: Literal["withdrawn", "backlog"]
 ) -> list[RunId]:
-    """Cancel those of the items that have not ended, and return them."""
+    """Cancel the items that have not ended, and return their ids."""
     event = "it is withdrawn from its backlog" if why == "withdrawn" else "its backlog is cancelled"
     going = [run for run in runs if run.state not in ("completed", "cancelled")]
-    # Those that have not started go first, or the daemon's queue would let them start.
+    # Items that have not started go first, or the daemon's queue would let them start.
     for run in sorted(going, key=lambda run: run.started is not None):
         with try_lock(repo.lock_path("runs", run.id)) or nullcontext() as lock:
             cancel = partial(Run.cancel_as, why=why, is_driven=lock is None)

@@ -14,7 +14,7 @@ def is_locked(key: str, user_only: UserOnlySettings) -> bool:
 
 
 def part_of(layer: Layer, user_only: UserOnlySettings, *, locked: bool) -> Layer:
-    """Return the layer's locked keys, or its others."""
+    """Return the part of a layer whose keys are locked, or the part whose keys are not."""
     part: Layer = {}
     for key, value in layer.items():
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Delivering a result as a pull request, and going on from that one's branch."""
+"""Delivering a result as a pull request, and taking further turns from its branch."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -104,7 +104,7 @@ async def _open(ctx: RunContext) -> Stop | None:
         return await _put_on_first_base(ctx, base)
     head = await _push_result(ctx, head_remote)
     doubts = ctx.result.doubts
-    is_draft = bool(doubts or base.parts)  # which keeps it from being merged into such a base
+    is_draft = bool(doubts or base.parts)  # a draft cannot be merged into a joining branch
     opened = await forge.open_pull_request(
         Head(await project_at(repo, head_remote), work_branch(ctx.run)),
         base.branch,
@@ -139,7 +139,9 @@ async def _first_base(ctx: RunContext, forge: Forge, remote: str, *, is_fork: bo
         return Held(cause="no-branch", detail=f"{remote}/{ctx.config.target}")
     if isinstance(base, Waiting) and not ctx.run.item:
         return Held(cause="forge", detail=f"it cannot be stacked on {abbreviate_list(base.on)}")
-    if isinstance(base, Base) and base.without and ctx.run.item:  # its backlog decides on that
+    if (
+        isinstance(base, Base) and base.without and ctx.run.item
+    ):  # its backlog decides what comes next
         return Waiting(cause="landing", on=base.without)
     return base
 
@@ -277,7 +279,7 @@ class _Push:
         await self._ctx.update(event, Run.mark_proposed)
 
     async def _revision_on(self, head: Oid) -> Oid:
-        """Commit on the head what has changed in the result since that was last pushed."""
+        """Commit on the branch's head what has changed in the result since its last push."""
         ctx, git = self._ctx, self._ctx.git
         result, proposed, base = ctx.result.commit, ctx.run.delivery.proposed, ctx.config.base
         assert proposed
@@ -295,7 +297,9 @@ class _Push:
         if not has_base:
             messages = [f"Merge {base[:12]} into {work_branch(ctx.run)}\n", *messages]
         revision = work_commit(ctx.run, tree, parents, messages)
-        return await users_commit(ctx, revision, skip_hooks=tree == own)  # it has passed them
+        return await users_commit(
+            ctx, revision, skip_hooks=tree == own
+        )  # that tree has passed them
 
     async def _with_others_pushes(self, head: Oid, proposed: Oid) -> Oid:
         ctx, git, base = self._ctx, self._ctx.git, self._ctx.config.base
@@ -331,7 +335,8 @@ async def open_pull_or_stop(journal: Journal, forge: Forge) -> PullRequest | Sto
         return Cancelled(cause="closed" if own.state == "closed" else "merged-elsewhere", by=by)
     result = run.decided.commit
     is_whole = await tree_of(git, run.delivery.proposed or result) == await tree_of(git, result)
-    is_whole = is_whole or await target_has_changes(journal.repo, journal.run)  # but for an update
+    # The unpushed change may be only an update to a newer base, which the target has anyway.
+    is_whole = is_whole or await target_has_changes(journal.repo, journal.run)
     return Landed(commit=landed, on_forge=True, by=by, lacks_last_turn=not is_whole)
 
 
@@ -362,7 +367,7 @@ async def _go_on_from(ctx: RunContext, feedback: Feedback, head: Oid) -> Stop | 
     if not isinstance(pull, PullRequest):
         return pull
     found = await base_of_open(ctx.journal, forge, pull)
-    if not found and feedback.cause in ("base", "conflict"):  # a later look finds it anew
+    if not found and feedback.cause in ("base", "conflict"):  # a later look tries again
         await ctx.update(
             "its base is changing",
             lambda run: run.with_feedback(None).with_proposal(lambda old: evolve(old, tried=())),
@@ -391,14 +396,14 @@ async def _go_on_from(ctx: RunContext, feedback: Feedback, head: Oid) -> Stop | 
 
 
 async def _adopt(ctx: RunContext, head: Oid, base: Base) -> None:
-    """Make what others have pushed part of the result, unless that has work of its own to push."""
+    """Make what others have pushed part of the result, unless the result has unpushed work."""
     git, result, proposed = ctx.git, ctx.result, ctx.run.delivery.proposed
     assert proposed
     pushed, own, theirs = [await tree_of(git, one) for one in (proposed, result.commit, head)]
     if own == pushed != theirs and not result.revision:
         old = ctx.config.base
         below = await merge_base(git, head, base.commit) or old
-        # What it has of a former base is not its own work, though the new base lacks the commits.
+        # A former base's commits are not the run's own work, even if the new base lacks them.
         if await is_ancestor(git, old, head) and not await is_ancestor(git, old, below):
             below = old
         work = ctx.run.rebased(await commit_on(ctx, theirs, below), below)

@@ -16,7 +16,7 @@ from cyberined.text import abbreviate_list
 
 _MAX_FAILED_JOBS = 8
 _MAX_WAIT_FOR_JOBS = timedelta(minutes=30)
-"""A job may be queued for a runner that never comes."""
+"""How long a failure waits for the other jobs: one may be queued for a runner that never comes."""
 
 
 class Need(NamedTuple):
@@ -126,6 +126,6 @@ class _Look(NamedTuple):
 
 
 def _beyond(failed: tuple[FailedJob, ...], *others: Checks) -> list[FailedJob]:
-    """Keep the jobs that fail on none of the other commits."""
+    """Keep the failed jobs that do not also fail in any of the other commits' checks."""
     names = {job.name for checks in others for job in checks.failed}
     return [job for job in failed if job.name not in names]

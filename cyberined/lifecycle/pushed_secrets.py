@@ -75,7 +75,7 @@ def require_not_replaced(commit: Commit) -> None:
 async def replace_if_secret(
     repo: Repository, run_id: RunId, ref: str, oid: Oid, push_options: Sequence[str]
 ) -> Oid:
-    """Return the request, or the commit that has taken its place as it holds a secret."""
+    """Return the request's commit. If that holds a secret, replace it, and return the new one."""
     try:
         await require_no_secret(repo, repo.git, repo.store, oid, push_options)
         return oid

@@ -133,7 +133,7 @@ async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options:
     # Until the push is accepted, its objects lie in a directory that only these variables name.
     arriving = repo.git.with_env(**{k: v for k, v in os.environ.items() if k in _QUARANTINE})
     user = None
-    with suppress(CyberineError):  # bad settings here are not the pusher's; the verdict names them
+    with suppress(CyberineError):  # the pusher cannot fix these settings; the verdict names them
         user = read_user_settings()
     for ref, oid in refs.items():
         if ref.startswith((REQUESTS, COMMANDS)) and oid.strip("0"):
@@ -144,7 +144,7 @@ async def validate_push(repo: Repository, refs: Mapping[str, Oid], push_options:
                 require_a_backlog(request)
             if user and user.user_only.allowed_signers:
                 await sender_of(arriving, oid, user.user_only, push_options)
-            # A branch in the same push may bring the settings that allow it.
+            # A branch in the same push may bring the settings that allow the request.
             if user and not any(one.startswith(BRANCHES) for one in refs):
                 await _require_allowed(repo, user, request)
             save_push_options(repo, ref, oid, push_options)
@@ -196,7 +196,7 @@ async def configured(
 
 
 async def fetch_if_possible(branch: RemoteBranch) -> bool:
-    """Return False only if the branch is known not to exist. The run waits out an outage."""
+    """Fetch a branch, and say whether it may exist. An outage is left for the run to wait out."""
     with suppress(UnreachableError):
         return await branch.fetch(max_age=FRESH_SECONDS) is not None
     return True

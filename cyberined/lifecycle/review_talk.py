@@ -72,7 +72,10 @@ async def new_comments(
 
 
 async def _with_context(forge: Forge, comment: Comment, all_: Sequence[Comment]) -> PostedComment:
-    """Add what a comment answers. A stranger's words come along only in a thread of their own."""
+    """Quote a comment with the comments before it.
+
+    In a thread, that is all of them. In the plain conversation, strangers' comments are left out.
+    """
     before = [one for one in all_[: all_.index(comment)] if one.thread == comment.thread]
     if comment.thread is None:
         of_writers = await by_writers(forge, before)
@@ -91,7 +94,7 @@ async def _with_context(forge: Forge, comment: Comment, all_: Sequence[Comment])
 async def read_comments(ctx: RunContext, feedback: Feedback, head: Oid) -> Stop | None:
     """Have an agent sort the comments, and answer the questions. The requests become a turn.
 
-    With none of those, return the stop that the run had.
+    If no comment is a request, return the stop that the run had before.
     """
     stop, comments, work = feedback.stopped_as, feedback.comments, ctx.run.result_work
     question = stop.text if isinstance(stop, Question) else None

@@ -30,7 +30,7 @@ class Scheduler:
         self._costs: dict[RunId, float] = {}
         self._tips: dict[str, Oid] = {}
         self._moved: set[RunId] | None = set()
-        """The items whose refs have moved since they were read. None if any may have."""
+        """The items whose refs have moved since they were read, or None if that is not known."""
         self._wake = asyncio.Event()
         self._restarted: set[RunId] = set()
 
@@ -73,7 +73,7 @@ class Scheduler:
                 await asyncio.wait_for(self._wake.wait(), RESCAN_SECONDS)
             except TimeoutError:  # the file system may not tell of every change
                 self._moved = None
-                await ensure_daemon(self._repo)  # one that dies takes the items' drivers along
+                await ensure_daemon(self._repo)  # the items' drivers die with the daemon
             self._wake.clear()
             moved, self._moved = self._moved, set()
             if await self._read(await self._moved_since_last_listed() if moved is None else moved):

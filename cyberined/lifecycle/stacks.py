@@ -1,8 +1,9 @@
-"""Stacked pull requests: what each is opened against, and how that changes as those below end.
+"""Stacked pull requests: the base of each, and how it changes as the ones below it end.
 
-A pull request's base is worked out anew at each look, from what the forge says of those below it.
-With none of them open, it is the target. With one, it is that one's branch. With several that do
-not build on each other, it is a branch that joins them, so that it still shows only its own change.
+A pull request's base is worked out anew at each look, from what the forge says of the pull
+requests below it. If none of them is open, the base is the target. If one is, the base is its
+branch. If several are that do not build on each other, the base is a branch that joins them, so
+that the pull request still shows only its own change.
 """
 
 from dataclasses import dataclass, field
@@ -52,7 +53,7 @@ async def _proposer_of(repo: Repository, branch: str) -> Run | None:
 
 
 async def follow_target(journal: Journal, branch: str) -> None:
-    """Make a branch the run's target. One of another pull request puts the run on that one."""
+    """Make a branch the run's target. If it is another run's branch, stack the run on that run."""
     parent = await _proposer_of(journal.repo, branch)
     if parent and journal.run.id not in (below := (*parent.stacked_on, parent.id)):
         event = f"it is stacked on {parent.delivery.pull_request}"
@@ -63,12 +64,12 @@ async def follow_target(journal: Journal, branch: str) -> None:
 
 @dataclass
 class _Below:
-    """The runs that one is stacked on, but for those that an open one of them is stacked on."""
+    """The runs below a run in its stack, by state. A run below an open pull request is left out."""
 
     open: list[tuple[Run, PullRequest]] = field(default_factory=list)
     landings: dict[RunId, Oid] = field(default_factory=dict)
     just_merged: dict[RunId, Oid] = field(default_factory=dict)
-    """Those of the landings that their own runs have not yet seen."""
+    """The `landings` that the forge reports, and that their own runs have not yet recorded."""
     closed: list[RunId] = field(default_factory=list)
     unproposed: list[RunId] = field(default_factory=list)
 
@@ -175,7 +176,7 @@ async def base_of_open(journal: Journal, forge: Forge, pull: PullRequest) -> Bas
 
 
 async def retarget(journal: Journal, forge: Forge, pull: PullRequest, base: Base) -> PullRequest:
-    """Give the pull request its base, and delete the former one if that was restored for it."""
+    """Change the pull request's target to its base. Delete a branch that `reopened` restored."""
     if pull.target == base.branch:
         return pull
     run = journal.run

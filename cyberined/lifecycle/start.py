@@ -56,7 +56,7 @@ async def start_run(ctx: RunContext, wait_in_queue: WaitInQueue | None) -> None:
 
 
 async def _is_behind(ctx: RunContext) -> bool:
-    """Say whether a run that has done nothing yet loses nothing by starting from the new tip."""
+    """Say whether the target has moved on from the base of a run that has no work to lose."""
     run, config = ctx.run, ctx.config
     if run.started or run.steps or config.start != config.base:
         return False
@@ -102,10 +102,10 @@ async def _start_item(ctx: RunContext, tip: Oid, began: datetime) -> None:
 
 
 async def _all_landed(ctx: RunContext, others: Sequence[RunId]) -> None:
-    """Wait until the runs have landed, even one whose result waits for the user."""
+    """Wait until the other runs have landed, also while their results wait for the user."""
     repo, hint = ctx.repo, f"Once it has landed, run `cyberine resume {ctx.run.id}`."
     began = now()
-    known: dict[RunId, Run] = {}  # it stays known if `gc` removes a run that has landed
+    known: dict[RunId, Run] = {}  # kept, as `gc` may remove a run that has landed
     compared: object = None
     pending: dict[RunId, str] = {}
     async with waiting("waiting for another run") as report:
@@ -119,7 +119,7 @@ async def _all_landed(ctx: RunContext, others: Sequence[RunId]) -> None:
             admitted = [run for run in (ctx.run, *runs) if run.admitted]
             tips = [await repo.store.resolve(run.config.target_ref) for run in admitted]
             if any(run.needs_the_daemon for run in runs):
-                began = looked_at  # it is on its way, if only through a pull request's review
+                began = looked_at  # time counts only while nothing can move by itself
             if (runs, tips) != compared:  # comparing starts git, which is too much for every poll
                 compared = (runs, tips)
                 pending = {other: f"{other} to land" for other in others if other not in known}

@@ -19,7 +19,7 @@ _READ_ONE_BY_ONE = 50
 _MAX_CACHED_PLANS = 8
 
 _plans: dict[tuple[object, ...], BacklogPlan | None] = {}
-"""Each item reads its backlog's plan, so the time would grow with the square of its size."""
+"""Each item reads its backlog's plan, which without this cache would take quadratic time."""
 
 
 async def plan_of(journal: Journal) -> BacklogPlan | None:
@@ -41,7 +41,7 @@ async def backlog_of(repo: Repository, run: Run) -> Journal | None:
 
 
 async def runs_named(repo: Repository, ids: Collection[RunId]) -> dict[RunId, Run]:
-    """Read the runs, but for those that are removed or damaged."""
+    """Read the runs with these ids, leaving out any that is removed or damaged."""
     found: dict[RunId, Run] = {}
     if len(ids) > _READ_ONE_BY_ONE:
         refs, tips = {RUNS + one for one in ids}, await repo.refs(RUNS)
@@ -78,10 +78,10 @@ async def _on_target(repo: Repository, runs: Sequence[Run], tip: Oid | None) -> 
 async def facts_for_deciding(
     backlog: Journal, ids: Collection[RunId]
 ) -> tuple[dict[RunId, Run], dict[RunId, ItemFacts]]:
-    """Read the items, and what those that have stopped build on.
+    """Read the items, and the runs that the stopped items build on.
 
-    That may have been ticked in the file since. Or a reset may have taken it off the target, which
-    moves no run's ref.
+    Such a run may have been ticked in the file since, and so be no item any more. Or a reset may
+    have taken its work off the target, which moves no run's ref.
     """
     runs = await runs_named(backlog.repo, ids)
     stopped = [run for run in runs.values() if not (run.active or run.state == "completed")]

@@ -27,7 +27,7 @@ class Budget:
     async def spend_on(
         self, step_id: StepId, work: Callable[[float | None], Coroutine[Any, Any, JobResult]]
     ) -> JobResult:
-        """Run a job, which is told what is left.
+        """Run a job, which is told how much of the budget is left.
 
         Once the budget is reached, raise when the jobs that cannot be stopped have ended.
         """

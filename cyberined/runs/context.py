@@ -105,7 +105,7 @@ class RunContext:
         return task_prompt(self.run, self.request, name, schema, to, **values)
 
     def follow_up(self, engine: str, session: Session | None, news: Prompt) -> FollowUp | None:
-        """Say only what is new, if the engine has a session that holds the rest."""
+        """Make a prompt of only the news, if the engine has a session that holds all before."""
         if session is None:
             return None
         return FollowUp(
@@ -119,7 +119,7 @@ class RunContext:
         return read_last_message(job.answer or output, self.request.task, is_log=is_command)
 
     async def last_turn_of(self, work: Candidate) -> JobResult | None:
-        """Find the job that left the work as it is. Later ones may have been discarded."""
+        """Find the job that left the work as it is. Later jobs may have been discarded."""
         for job in reversed(await self.journal.results(JobResult)):
             has_ended = not job.failure or job.failure.kind == "timeout"
             if (
@@ -133,8 +133,8 @@ class RunContext:
     async def first_attempt(self, name: str, start: Oid) -> JobResult | None:
         """Find a competitor's finished first job, whatever its prompt was made from.
 
-        A job's key changes with the values of its prompt, which differ between releases. No
-        earlier release has items, and one that has started again has had several first jobs.
+        A job's key changes with the values of its prompt, which differ between releases. Items are
+        left out: no earlier release stored any, and a restarted item has had several first jobs.
         """
         jobs = [] if self.run.item else await self.journal.results(JobResult)
         own = (job for job in jobs if (job.name, job.start, job.turn) == (name, start, 1))
@@ -181,7 +181,7 @@ class RunContext:
 
 @asynccontextmanager
 async def open_context(journal: Journal) -> AsyncIterator[RunContext]:
-    """Give the means to work on a run. Their background work ends with the context."""
+    """Yield a run's context, and end its background steps on exit."""
     ctx = await RunContext.of(journal)
     async with ctx.steps.running():
         yield ctx

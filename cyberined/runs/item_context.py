@@ -7,7 +7,7 @@ from cyberined.runs.backlogs import backlog_of, plan_of, runs_named
 from cyberined.text import one_line, shortened
 
 _NEIGHBOURS = 15
-"""On each side."""
+"""How many items before an item are listed, and how many after it."""
 _MAX_SUMMARIES = 8
 _PROSE_CHARACTERS = 12_000
 _SUMMARY_CHARACTERS = 1500

@@ -1,4 +1,4 @@
-"""Describing a job, and choosing where it runs. Neither needs a run that is recorded."""
+"""Describing a job, and choosing where it runs, also for a run that is not recorded."""
 
 from typing import Any
 

@@ -31,9 +31,9 @@ class KnownResults:
 
     @asynccontextmanager
     async def finding_out(self, key: str, seconds: float) -> AsyncIterator[None]:
-        """Have other runs wait for this context's check, or else wait `seconds` for another's.
+        """Make other runs wait while this run checks a tree. If another run does so, wait for it.
 
-        A run waits only once, as a check that hangs would otherwise do so for each run in turn.
+        A run waits once, up to `seconds`, as a check that hangs would hold up each run in turn.
         """
         path = self._repo.lock_path("checks", key)
         if lock := await wait_for_lock(path, 0):

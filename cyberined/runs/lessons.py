@@ -43,7 +43,7 @@ class _File(FrozenModel):
 
 
 def with_lessons(kept: Sequence[Lesson], new: Sequence[Lesson]) -> list[Lesson]:
-    """Add lessons, the latest last. One that another run repeats counts as new again."""
+    """Add lessons, the latest last. A lesson that another run repeats counts as new again."""
     lessons = list(kept)
     for lesson in new:
         of_its_run = [one.id for one in lessons if one.run == lesson.run]
@@ -62,7 +62,7 @@ async def add_lessons(store: Store, run: RunId, texts: Sequence[str]) -> None:
 
 
 async def withdraw_lessons(store: Store, run: RunId, texts: Collection[str]) -> None:
-    """Remove those of a run's lessons that have these texts."""
+    """Remove a run's lessons that have these texts."""
     named = {(run, Lesson.of(text, run).id) for text in texts}
     await _update(store, lambda kept: [one for one in kept if (one.run, one.id) not in named])
 

@@ -74,7 +74,7 @@ async def run_lock_unless(journal: Journal, gives_up: Callable[[Run], bool]) -> 
 
 @asynccontextmanager
 async def require_run_lock(journal: Journal, seconds: float = 5) -> AsyncIterator[Run]:
-    """Become the run's driver, and give its latest state. Raise if another stays its driver."""
+    """Become the run's driver, and yield its latest state. Raise if it keeps another driver."""
     tries = itertools.count(_LOCK_WAIT_SECONDS, _LOCK_WAIT_SECONDS)
 
     def is_too_late(run: Run) -> bool:
@@ -129,7 +129,7 @@ def is_served(repo: Repository) -> bool:
 
 
 async def ensure_daemon(repo: Repository) -> Path | None:
-    """If no daemon serves the repository, start one that exits when idle, and return its log."""
+    """If no daemon serves the repository, start one that exits when idle. Return its log's path."""
     # With a wait, because another caller's look at the lock would pass for a daemon.
     lock = await wait_for_lock(repo.lock_path("daemon"), 0.05)
     if lock is None:
@@ -175,7 +175,7 @@ async def _require_latest_file(journal: Journal) -> None:
 
 
 async def active_run_behind(journal: Journal) -> Run | None:
-    """Return the run if it is active, or else its backlog if that may yet have it go on."""
+    """Return the run if it is active, or else its backlog if that is active and may restart it."""
     if not ((run := await journal.refresh()).is_waiting or shortfall_of(run)):
         return run if run.active else None
     if (backlog := await backlog_of(journal.repo, run)) and backlog.run.active:

@@ -38,7 +38,7 @@ async def notify(journal: Journal, pause: Pause | None = None) -> None:
     run = await report(journal)
     if pause:
         run = evolve(run, pause=pause, reason=str(pause))
-    elif run.may_start_again:  # if it does not, its backlog stops as unfinished, and says so
+    elif run.may_start_again:  # its backlog notifies the user if the item stays stopped
         return
     try:
         if is_url(setting):

@@ -25,7 +25,7 @@ async def wait_out(
     *,
     is_idle: Callable[[], bool] = lambda: True,
 ) -> None:
-    """Wait until there is no pause. The run reads as paused while it is idle in all else too.
+    """Wait until there is no pause. The run reads as paused only while `is_idle` says so.
 
     This polls, as a timer would not count the time for which the machine sleeps, and as the user
     may end the pause from another process.
@@ -40,7 +40,10 @@ async def wait_out(
 
 
 async def announce(journal: Journal, pause: Pause) -> None:
-    """Notify the user, unless they know of the same trouble, to within an hour of its end."""
+    """Notify the user of a pause, unless it is the same trouble as the last one announced.
+
+    A pause of the same kind and engine is the same, if it ends at most an hour after that one.
+    """
     # The time is kept as that of an empty file, which needs no space on a full disk.
     marker = state_home() / "announced" / key_of(pause.kind, pause.engine)
     with suppress(CyberineError, OSError):  # the pause's own cause may be in the way

@@ -50,9 +50,9 @@ async def _mailmap(repo: Repository, requesters: Sequence[str]) -> dict[str, Aut
 
 
 def _names(mapped: Mapping[str, Author], pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Join those who share an address or a pair, and give all of them the best of their names.
+    """Group the requesters who share an address or a pair, and map each to its group's best name.
 
-    That is the one that the mailmap gives, or else the first with a name beside its address.
+    The best is a name that the mailmap gives, or else the first name that comes with an address.
     """
     groups: dict[str, set[str]] = {}
     for pair in (*((one, contact.email) for one, contact in mapped.items()), *pairs):

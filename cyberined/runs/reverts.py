@@ -1,7 +1,7 @@
 """Finding in a branch's history the landings that were reverted, by anyone and in any way.
 
-The number of git commands does not depend on that of the runs. Only the history since the oldest
-of them is read, and only the diffs of the commits that name one.
+The number of git commands does not depend on the number of runs. Only the history since the oldest
+run is read, and only the diffs of the commits that name a run.
 """
 
 from collections import defaultdict
@@ -54,7 +54,7 @@ async def _history_with(repo: Repository, landed: Mapping[Oid, Run], tip: Oid) -
 
 
 def _claims(landed: Mapping[Oid, Run], messages: Mapping[Oid, str]) -> Iterator[tuple[Run, Oid]]:
-    """Yield each commit that names an earlier landing, or a commit that does, with that run."""
+    """Yield each run with each commit that names its landing, directly or through other commits."""
     known: dict[str, list[Run]] = {}
     for commit, message in messages.items():
         named = {run.id: run for name in names_in(message) for run in known.get(name, ())}
