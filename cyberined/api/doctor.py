@@ -332,7 +332,11 @@ async def diagnose(directory: Path, *, run_check: bool) -> AsyncIterator[Finding
             yield Finding("problem", "damage", found_damage.problem, f"Run: {found_damage.repair}")
         layer, target = await configured(repo, user, None)
         settings = Settings.model_validate(layer)
-        on_upstream, upstream_tip = await upstream_finding(repo, target) if target else (None, None)
+        on_upstream = upstream_tip = None
+        if target:
+            on_upstream, upstream_tip = await upstream_finding(
+                repo, target, proposes=settings.pull_request
+            )
         tip = upstream_tip or (await repo.branch_tip(target) if target else None)
         workers = await temporal_settings_for(repo, tip, user_only) if tip else None
         if tip and workers:

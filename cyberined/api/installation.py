@@ -82,10 +82,11 @@ async def _about_the_remote(repo: Repository) -> str | None:
     # A new `Repository`, as the old one may have cached the configuration from before `init`.
     repo, finding = replace(repo), None
     with suppress(CyberineError):  # `doctor` reports on the settings
-        _, target = await configured(repo, read_user_settings(), None)
+        layer, target = await configured(repo, read_user_settings(), None)
         finding = await adoption_finding(repo)
         if target and not finding:
-            finding, _ = await upstream_finding(repo, target)
+            proposes = Settings.model_validate(layer).pull_request
+            finding, _ = await upstream_finding(repo, target, proposes=proposes)
     if finding is None or finding.status == "ok":
         return None
     return f"{finding.subject}: {finding.detail}. {finding.remedy}"

@@ -27,15 +27,23 @@ def unattended(repo: Repository, remote: str) -> Transport:
     return Transport(git.with_env(GIT_TERMINAL_PROMPT="0"), remote)
 
 
-async def upstream_finding(repo: Repository, target: str) -> tuple[Finding | None, Oid | None]:
-    """Compare the target with its remote. Also return the upstream's tip, if there is one."""
+async def upstream_finding(
+    repo: Repository, target: str, *, proposes: bool
+) -> tuple[Finding | None, Oid | None]:
+    """Compare the target with its remote. Also return the upstream's tip, if there is one.
+
+    `proposes` says whether runs open pull requests, which makes them start from the remote too.
+    """
     if remote := await upstream_of(repo):
         return await _followed(RemoteBranch(repo, remote, target))
     config = await repo.config()
     # Any other remote may be a shared machine that runs are sent to.
     if not config.get(f"remote.{(remote := remote_of_branch(config, target))}.url"):
         return None, None
-    return await _not_followed(RemoteBranch(repo, remote, target)), None
+    branch = RemoteBranch(repo, remote, target)
+    if proposes:
+        return Finding("ok", "upstream", f"runs start from {branch}, and are proposed there"), None
+    return await _not_followed(branch), None
 
 
 async def _followed(branch: RemoteBranch) -> tuple[Finding, Oid | None]:

@@ -54,6 +54,9 @@ def test_init_and_doctor_compare_the_target_with_its_remote(project):
     # Only cyberine has fetched the remote's commit, so git's own origin/main lacks it.
     detail = findings(project, "--quick", cwd=clone)["upstream"]["detail"]
     assert "as last fetched, main and origin/main have diverged" in detail
+    project.configure_user(pull_request=True)
+    detail = findings(project, "--quick", cwd=clone)["upstream"]["detail"]
+    assert detail == "runs start from origin/main, and are proposed there"
 
 
 def test_undo_takes_back_what_init_did_and_says_how_to_remove_the_rest(project):
