@@ -127,11 +127,14 @@ def _row(name: str, games: Sequence[Game]) -> str:
 
 
 def _parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.night")
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.night", formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
     add("--project", nargs=3, action="append", required=True, metavar=("PATH", "CHECK", "TASKS"))
     add("--misses", nargs="*", type=float, default=[0, 0.2], help="the planner's shares")
-    add("--scenarios", nargs="+", choices=list(_SCENARIOS), default=["all", "right"])
+    titles = "; ".join(f"{name}: {title}" for name, (title, _) in _SCENARIOS.items())
+    add("--scenarios", nargs="+", choices=list(_SCENARIOS), default=["all", "right"], help=titles)
     add("--trouble", action="store_true", help=f"add a row with {_TROUBLED}")
     add("--seconds", type=float, default=10, help="the working time of each agent call")
     add("--timeout", type=int, default=40, help="the seconds after which an author is stopped")

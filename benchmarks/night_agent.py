@@ -3,6 +3,11 @@
 This file is run as an agent's command, by cyberine and by the serial loop alike. It imports only
 the standard library, so that it starts quickly. Its argument is a directory with `night.json`,
 in which it also counts its calls.
+
+An author applies its task's patch. It is blocked if the patch does not fit, or if its work is sent
+back although the whole patch is there. Its first turn depends on a behaviour that the seed deals,
+which is the same for every contender and every new start. A later turn writes the right patch. The
+mediator applies the patch to the other side or is blocked, and the closing review always approves.
 """
 
 import json

@@ -3,6 +3,10 @@
     python -m benchmarks.selection PATH_TO_JSON
 
 docs/measurements.md describes the data, credits its authors, and says what is simulated.
+
+The data is a JSON list of problems, each with `id`, `reference`, `specified` and `candidates`. A
+candidate has `model`, `right`, `examples` and `cells`, with one character for each test: a capital
+if it passed, the same letter for the same answer, and `!` for an error.
 """
 
 import argparse

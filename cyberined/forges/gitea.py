@@ -1,4 +1,11 @@
-"""Gitea and Forgejo."""
+"""Gitea and Forgejo.
+
+A draft's title starts with `WIP:`, a thread is the comments on one line, and there are no sub-
+issues. The logs of Actions need Gitea 1.25, and a token whose user owns the repository or its
+organisation. If an organisation has teams that may not push, the token's user must be an owner or a
+member of those teams to tell their members from writers. A user whose access is unknown gives no
+orders.
+"""
 
 import logging
 import re

@@ -1,4 +1,11 @@
-"""GitHub, with GitHub Enterprise."""
+"""GitHub, with GitHub Enterprise.
+
+GitHub does not tell an App's access. The token's own App is tested by storing the empty blob, and
+other Apps never count as writers. If the token's user may not push, only the project's owner is
+known to. An address belongs to an account by the project's commits or by a public profile. On a
+plan without drafts, a draft's title starts with `Draft:`. It can take ten minutes to notice that a
+comment on a line was edited or resolved.
+"""
 
 import html
 import re

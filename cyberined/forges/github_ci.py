@@ -1,4 +1,9 @@
-"""The jobs of a commit on GitHub: statuses, check runs and the runs of Actions."""
+"""The jobs of a commit on GitHub: statuses, check runs and the runs of Actions.
+
+A fine-grained token cannot read a private repository's check runs, so other Apps' checks are not
+seen. With such a token, a cancelled job counts as timed out if it ended within two minutes after a
+`timeout-minutes` that the workflow gives as a number, or after the default of six hours.
+"""
 
 import base64
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""GitLab, where a pull request is a merge request."""
+"""GitLab, where a pull request is a merge request.
+
+The role Developer, or a higher one, gives write access. Internal notes are not read, and an issue's
+sub-issues are its first 100 child items. Uploads need GitLab 17.4. A group as reviewer stands for
+each of its members. A merge request must be up to date under the fast-forward and semi-linear
+methods, unless GitLab rebases it.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""The logins of `gh` and `glab`, which give their tokens for cyberine to make requests with."""
+"""The logins of `gh` and `glab`, which give their tokens for cyberine to make requests with.
+
+`glab`'s settings for the API's address and for certificates are followed, but not its `proxy` or
+`custom_headers`.
+"""
 
 import asyncio
 import re
