@@ -1,1 +1,1 @@
-"""The engines, which run agents. To add one, write its module and list it in `registry`."""
+"""The engines, which run agents. Each built-in CLI has a module of its name."""

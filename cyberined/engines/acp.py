@@ -5,15 +5,16 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from cyberined.engines import acp_sessions
 from cyberined.engines.acp_transcript import AcpTranscript
 from cyberined.engines.base import EngineRequest, Environment
-from cyberined.engines.cli_engine import AgentCli, Launch
+from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.command import AnyCommand
 from cyberined.engines.prices import why_no_price
 from cyberined.engines.providers import select_variables
+from cyberined.engines.transcript import Turn
 from cyberined.system.tasks import in_thread
 
 if TYPE_CHECKING:
@@ -22,13 +23,18 @@ if TYPE_CHECKING:
 _MAY_BE_UNPRICED = "ACP leaves it to the agent whether and when it reports a cost"
 
 
+class AcpLaunch(NamedTuple):
+    arguments: Sequence[str]
+    env: Mapping[str, str]
+
+
 class AcpCli(AgentCli):
     """The base class of the built-in CLIs that are driven over ACP."""
 
     acp_arguments: ClassVar[tuple[str, ...]]
     key_variables: ClassVar[tuple[str, ...]] = ()
     reports_tokens: ClassVar[bool] = False
-    """Whether it is known to report them request by request."""
+    """Whether the CLI is known to report the tokens of each request."""
     keeps_sessions: ClassVar[bool] = True
     transcript: ClassVar[type[AcpTranscript]] = AcpTranscript
 
@@ -40,8 +46,8 @@ class AcpCli(AgentCli):
         return select_variables(environment, self.key_variables)
 
     async def probe(self, environment: Environment) -> None:
-        """Have it open a session, which an agent without a login refuses."""
-        transcript = self.transcript(self.program, self.login_hint, environment)
+        """Ask the agent to open a session, which it refuses if it has no login."""
+        transcript = self.transcript(Turn(self.program, self.login_hint, environment))
         client = (await _client_class())(transcript, environment)
         try:
             await client.run([self.program, *self.arguments], self.variables(environment))
@@ -55,8 +61,9 @@ class AcpCli(AgentCli):
             return why_no_price(self.model)
         return f"its default model may have no known price; name one, as `{self.program}:MODEL`"
 
-    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
-        return Launch(self.arguments, self.variables(environment))
+    async def launch(self, request: EngineRequest, environment: Environment) -> AcpLaunch:
+        """Prepare the job, and return how to start the CLI."""
+        return AcpLaunch(self.arguments, self.variables(environment))
 
     async def work(self, request: EngineRequest, environment: Environment) -> str:
         launch = await self.launch(request, environment)
@@ -95,7 +102,7 @@ async def _converse(
     if directory := request.session_directory:
         argv = [*acp_sessions.restoring(directory, environment), *argv]
         files = partial(acp_sessions.stored_files, directory)
-    transcript = kind(program, login_hint, environment, request.session, files)
+    transcript = kind(Turn(program, login_hint, environment, request.session, files))
     client = (await _client_class())(transcript, environment, request, model)
     started_at = time.time()
     try:

@@ -15,7 +15,7 @@ from cyberined.engines.base import EngineError
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.settings_files import LenientModel
-from cyberined.engines.transcript import Transcript
+from cyberined.engines.transcript import Transcript, Turn
 from cyberined.model.engine import Usage
 
 if TYPE_CHECKING:  # the SDK takes a second to load, and every run loads the adapters
@@ -47,7 +47,7 @@ class Counts(CamelCaseModel):
     @property
     def tokens(self) -> Tokens:
         cached, sent = self.cached_read_tokens + self.cached_write_tokens, self.input_tokens
-        # An earlier draft of the protocol left cached and reasoning tokens out of these two.
+        # An earlier draft of the protocol left cached and reasoning tokens out of both counts.
         if self.total_tokens >= sent + cached + self.output_tokens:
             sent += cached
         written = max(self.output_tokens, self.total_tokens - sent if sent else 0)
@@ -82,8 +82,8 @@ class ToolCall:
 class AcpTranscript(Transcript):
     """A subclass may add what its CLI reports beyond the protocol."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
         self.session_id = ""
         self.model = ""
         """The session's model, if the agent names it."""

@@ -7,10 +7,9 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
 
 from cyberined.engines.base import EngineRequest, Environment, home_path
-from cyberined.engines.cli_engine import AgentCli, Launch, escape_prompt, write_scratch
+from cyberined.engines.cli_engine import HeadlessCli, Launch, escape_prompt, write_scratch
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of, why_no_price
 from cyberined.engines.providers import (
@@ -26,7 +25,7 @@ from cyberined.engines.settings_files import (
     read_or_empty,
     read_settings,
 )
-from cyberined.engines.transcript import Transcript
+from cyberined.engines.transcript import Transcript, Turn
 from cyberined.model.artifacts import ARTIFACTS_DIRECTORY
 from cyberined.model.engine import Usage
 from cyberined.system.files import GrowingFile
@@ -112,8 +111,8 @@ class _Transcript(Transcript):
     _reply_tokens: Tokens | None = None
     """Set from a reply's line of tokens until the next line, which may have its cost."""
 
-    def __init__(self, *common: Any) -> None:
-        super().__init__(*common)
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
         self._chat, self._remarks = GrowingFile(self._environment.scratch / _CHAT), Counter[str]()
 
     def on_stdout(self, line: str) -> None:
@@ -184,13 +183,12 @@ class _Transcript(Transcript):
         return super().finish(exit_code)
 
 
-class Aider(AgentCli):
+class Aider(HeadlessCli):
     program = "aider"
     state = (".aider", ".aider.conf.yml")
     user_files = ("~/.env", "~/.aider.model.settings.yml")
     project_files = (".env", ".aider.conf.yml", ".aider.model.*", ".aiderignore")
     login_hint = "set the key of the model's provider"
-    transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
         await self.check_installed(environment)
@@ -243,7 +241,7 @@ class Aider(AgentCli):
             "BROWSER": "true",  # --yes-always also agrees to open every link in an error
             "COLUMNS": "10000",  # or it wraps its errors
         }
-        return Launch(arguments, env)
+        return Launch(arguments, _Transcript, env)
 
     def _model(self, environment: Environment) -> str:
         settings = read_settings(home_path(environment, ".aider.conf.yml"))

@@ -1,7 +1,6 @@
 """The interface between cyberine and an agent."""
 
 import base64
-import mimetypes
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from cyberined.model.base import FrozenModel
-from cyberined.model.engine import OVER_BUDGET, Failure, FailureKind, Session, Usage
+from cyberined.model.engine import (
+    MAX_ANSWER_BYTES,
+    OVER_BUDGET,
+    Failure,
+    FailureKind,
+    Session,
+    Usage,
+)
 from cyberined.system.process import InputPipe
 
 OnLine = Callable[[str], None]
@@ -45,6 +51,11 @@ class BudgetError(EngineError):
 
     def __init__(self) -> None:
         super().__init__(OVER_BUDGET.kind, OVER_BUDGET.detail)
+
+
+class AnswerTooLongError(EngineError):
+    def __init__(self) -> None:
+        super().__init__("other", f"its answer is over the limit of {MAX_ANSWER_BYTES >> 20} MiB")
 
 
 @dataclass(frozen=True)
@@ -238,7 +249,10 @@ def user_path(environment: Environment, name: str) -> Path:
 def encoded_image(path: Path) -> tuple[str, str]:
     """Return an image's media type, and its content in base64."""
     content = path.read_bytes()
-    media_type = image_type(content) or mimetypes.guess_type(path)[0] or f"image/{path.suffix[1:]}"
+    if (media_type := image_type(content)) is None:
+        raise EngineError(
+            "other", f"{path.name} is no PNG, JPEG, GIF or WebP image; convert it, or rename it"
+        )
     return media_type, base64.b64encode(content).decode()
 
 

@@ -27,7 +27,7 @@ from cyberined.engines.base import (
     user_path,
 )
 from cyberined.engines.cli_engine import (
-    AgentCli,
+    HeadlessCli,
     Launch,
     at_any_depth,
     escape_prompt,
@@ -38,7 +38,7 @@ from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import cloud_of, provider_credentials, select_variables
 from cyberined.engines.settings_files import LenientModel, jsonc_object, nested, read_or_empty
-from cyberined.engines.transcript import Transcript
+from cyberined.engines.transcript import Transcript, Turn
 from cyberined.model.engine import MAX_ANSWER_BYTES, Usage
 
 _USER_SETTINGS_ONLY = "--setting-sources=user"
@@ -173,10 +173,10 @@ class _Transcript(Transcript):
     _reported = Usage()
     """claude's own figures, which it gives with each result."""
     _estimated = Usage()
-    """Of the replies since then, other than those in `_replies`."""
+    """The estimated usage of the replies since the last result, but for those in `_replies`."""
 
-    def __init__(self, *common: Any) -> None:
-        super().__init__(*common)
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
         self._replies: dict[str, _Message] = {}
         """The latest reply to the agent, and to each subagent. Its usage may still grow."""
         self._calls: dict[str, _Block] = {}
@@ -293,7 +293,7 @@ class _Transcript(Transcript):
         return super().finish(exit_code)
 
 
-class Claude(AgentCli):
+class Claude(HeadlessCli):
     program = "claude"
     state = (".claude", ".claude.json", ".config/anthropic")
     state_variables = (("CLAUDE_CONFIG_DIR", ""), ("ANTHROPIC_CONFIG_DIR", ""))
@@ -310,7 +310,6 @@ class Claude(AgentCli):
     )
     keeps_sessions = True
     login_hint = "run `claude auth login`, or set ANTHROPIC_API_KEY"
-    transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
         await self._credentials(environment)
@@ -370,7 +369,7 @@ class Claude(AgentCli):
         if request.images:
             arguments.append("--input-format=stream-json")
             prompt = _message_with_images(prompt, request.images)
-        return Launch(arguments, env, prompt, session_files)
+        return Launch(arguments, _Transcript, env, prompt, session_files)
 
     @cached_property
     def _own_flags(self) -> argparse.Namespace:

@@ -8,7 +8,6 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from cyberined.engines.settings_files import (
     LenientModel,
     PermissionRules,
     json_object,
-    merge,
+    merged,
     nested,
     project_roots,
     read_or_empty,
@@ -77,8 +76,8 @@ def configured_variables(environment: Environment) -> dict[str, str]:
 def route_guard(environment: Environment) -> dict[str, str]:
     """Return the variables that keep a project's settings from choosing an endpoint or a login.
 
-    Under the first, claude takes its provider, address, keys and key helpers from the user alone.
-    The second adds variables to those.
+    With HOST_KEEPS_ROUTE, claude takes its provider, address, keys and key helpers from the user
+    alone. HOST_KEPT_ENV names further variables that it treats in the same way.
     """
     names = [*_CONNECTION_VARIABLES, *ignored_variables(environment)]
     return {
@@ -107,13 +106,13 @@ def job_settings(environment: Environment, own: Json, *, read_only: bool) -> Jso
     asked = strings(_Settings.model_validate(own).permissions.ask)
     rules = {"permissions": {"deny": _deny_rules(environment) + asked}}
     servers = {"disabledMcpjsonServers": _disabled_servers(environment)}
-    return dict(reduce(merge, [*layers, own, rules, servers]))
+    return merged(*layers, own, rules, servers, added_up=".*")
 
 
 def ending_at_first_answer(settings: Json) -> Json:
     """Add a hook that keeps claude from asking again when a model answers a schema in text."""
     hook = {"type": "command", "command": """echo '{"continue": false}'"""}
-    return dict(merge(settings, {"hooks": {"Stop": [{"hooks": [hook]}]}}))
+    return merged(settings, {"hooks": {"Stop": [{"hooks": [hook]}]}}, added_up="Stop")
 
 
 def untracked_servers(environment: Environment) -> Json:
@@ -184,7 +183,10 @@ def _untracked(environment: Environment, *names: str) -> Iterator[Path]:
 
 
 def _untracked_settings(environment: Environment) -> Iterator[Json]:
-    """Read the settings that only the checkout has. The route guard does not cover a flag's."""
+    """Read the settings that only the checkout has, less those that choose a route or a login.
+
+    They are passed with `--settings`, which the route guard does not cover.
+    """
     for path in _untracked(environment, *_PROJECT_SETTINGS):
         raw = read_settings(path)
         settings = _Settings.model_validate(raw)

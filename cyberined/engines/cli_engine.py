@@ -13,7 +13,7 @@ from cyberined.engines.base import EngineError, EngineRequest, Environment, Sess
 from cyberined.engines.prices import why_no_price
 from cyberined.engines.providers import ENDPOINT_VARIABLES
 from cyberined.engines.settings_files import read_or_empty
-from cyberined.engines.transcript import Transcript
+from cyberined.engines.transcript import Transcript, Turn
 from cyberined.model.engine import MAX_ANSWER_BYTES
 from cyberined.system.tasks import first_of
 
@@ -32,43 +32,43 @@ class CommandOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
+    """How to start a CLI for one job, and how to follow its output."""
+
     arguments: Sequence[str]
+    transcript: Callable[[Turn], Transcript]
     env: Mapping[str, str] = field(default_factory=dict)
     stdin: str = ""
     session_files: Callable[[str], SessionFiles] | None = None
-    """Gives the files of the session with an id, if the CLI writes one."""
-    transcript: Callable[..., Transcript] | None = None
-    """Takes the place of the engine's class for it, to tell that more about this job."""
+    """Returns the files of the session with a given id, if the CLI writes a session."""
 
 
 @dataclass(frozen=True)
 class AgentCli(ABC):
-    """The base class of the engines that run an agent's CLI."""
+    """What cyberine knows of a built-in CLI: where its files are, and how to ask it things."""
 
     model: str | None = None
     args: tuple[str, ...] = ()
-    """The user's own flags for it."""
+    """The user's own flags for the CLI."""
 
     program: ClassVar[str]
     state: ClassVar[tuple[str, ...]]
-    """The files and directories below HOME that hold its login and state, and that it writes to."""
+    """The files and directories below HOME in which the CLI keeps its login and its state."""
     state_variables: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """The variables that move those, each with the subdirectory that it then uses."""
+    """The variables that move the state directories, each with the subdirectory then used."""
     logins: ClassVar[tuple[str, ...]] = ()
-    """Globs of the files in those directories that it rewrites when it refreshes its login."""
+    """Globs of the files in the state directories that a refresh of the login rewrites."""
     history: ClassVar[tuple[str, ...]] = ()
-    """Globs of what it keeps there that a job has no use for: sessions, logs, temporary files."""
+    """Globs of the state that a job has no use for: sessions, logs and temporary files."""
     user_files: ClassVar[tuple[str, ...]] = ()
-    """Globs of the user's settings files: in those directories, or from `~/` or `/`."""
+    """Globs of the user's settings files: in the state directories, or from `~/` or `/`."""
     endpoint_variables: ClassVar[str] = ENDPOINT_VARIABLES
-    """A pattern for the variables in which it looks for its model's server."""
+    """A pattern for the variables in which the CLI looks for its model's server."""
     project_files: ClassVar[tuple[str, ...]]
-    """Git globs of the files in a project that configure or instruct it."""
+    """Git globs of the files in a project that configure or instruct the CLI."""
     keeps_sessions: ClassVar[bool] = False
     probes_login: ClassVar[bool] = True
-    """Whether a probe that passes shows a login. If not, it works only where it is named."""
+    """Whether `probe` proves a login. If not, the CLI never joins the default fleet."""
     login_hint: ClassVar[str]
-    transcript: ClassVar[type[Transcript]]
 
     @abstractmethod
     async def probe(self, environment: Environment) -> None: ...
@@ -81,26 +81,7 @@ class AgentCli(ABC):
         return why_no_price(self.model) if self.model else None
 
     @abstractmethod
-    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
-        """Prepare the job, and return how to start the CLI."""
-
-    async def work(self, request: EngineRequest, environment: Environment) -> str:
-        launch = await self.launch(request, environment)
-        transcript = (launch.transcript or self.transcript)(
-            self.program, self.login_hint, environment, request.session, launch.session_files
-        )
-        running = environment.execute(
-            [self.program, *launch.arguments],
-            env=launch.env,
-            stdin=launch.stdin,
-            on_stdout=transcript.on_stdout,
-            on_stderr=transcript.on_stderr,
-        )
-        try:
-            exit_code = await first_of(running, _keep_polling(transcript))
-        finally:
-            transcript.poll()
-        return transcript.finish(exit_code)
+    async def work(self, request: EngineRequest, environment: Environment) -> str: ...
 
     async def query(
         self, environment: Environment, *arguments: str, env: Mapping[str, str] | None = None
@@ -148,6 +129,32 @@ class AgentCli(ABC):
             f"the repository's {name} sets `{setting}`, which could send {self.program} "
             "and its key elsewhere; move that to your own settings, or use another engine",
         )
+
+
+class HeadlessCli(AgentCli):
+    """A CLI that is given its prompt when it starts, prints what it does, and exits."""
+
+    @abstractmethod
+    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+        """Prepare the job, and return how to start the CLI."""
+
+    async def work(self, request: EngineRequest, environment: Environment) -> str:
+        launch = await self.launch(request, environment)
+        transcript = launch.transcript(
+            Turn(self.program, self.login_hint, environment, request.session, launch.session_files)
+        )
+        running = environment.execute(
+            [self.program, *launch.arguments],
+            env=launch.env,
+            stdin=launch.stdin,
+            on_stdout=transcript.on_stdout,
+            on_stderr=transcript.on_stderr,
+        )
+        try:
+            exit_code = await first_of(running, _keep_polling(transcript))
+        finally:
+            transcript.poll()
+        return transcript.finish(exit_code)
 
 
 async def output_of(

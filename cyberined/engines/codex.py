@@ -24,7 +24,13 @@ from cyberined.engines.base import (
     SessionFiles,
     home_path,
 )
-from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, at_any_depth, write_scratch
+from cyberined.engines.cli_engine import (
+    MAX_MODELS,
+    HeadlessCli,
+    Launch,
+    at_any_depth,
+    write_scratch,
+)
 from cyberined.engines.codex_transcript import ROLLOUTS, CodexTranscript
 from cyberined.engines.logins import REFRESH_SECONDS, expiring, read_login, refresh_lock
 from cyberined.engines.prices import why_no_price
@@ -32,13 +38,13 @@ from cyberined.engines.providers import CLOUD_OF_PROGRAM, provider_credentials, 
 from cyberined.engines.settings_files import (
     LenientModel,
     dotenv_variables,
+    merged,
     nested,
     project_roots,
     read_or_empty,
     read_settings,
 )
 from cyberined.model.artifacts import ARTIFACTS_DIRECTORY
-from cyberined.model.settings import stack
 from cyberined.system.files import CACHES
 from cyberined.system.locks import wait_for_lock
 from cyberined.text import last_lines
@@ -58,7 +64,8 @@ _SANDBOX_FLAGS = (
     *("--sandbox", "--approve-for-me", "--yolo", "--dangerously-bypass-approvals-and-sandbox"),
 )
 _SANDBOX_SETTINGS = ("sandbox_mode", "default_permissions")
-# As a profile they have the authority of the user's own settings, so none may name an endpoint.
+# The settings that are passed on from a project's untracked file. They go into a profile, which has
+# the authority of the user's own settings, so none of them may name an endpoint.
 _UNTRACKED_SETTINGS = (
     *("model", "model_reasoning_effort", "model_reasoning_summary", "model_verbosity"),
     *("developer_instructions", "project_doc_fallback_filenames", "project_doc_max_bytes"),
@@ -139,21 +146,20 @@ class _Flag(NamedTuple):
         return self.name if self.value is None else f"{self.name}={self.value}"
 
 
-class Codex(AgentCli):
+class Codex(HeadlessCli):
     program = "codex"
     state = (".codex",)
     state_variables = (("CODEX_HOME", ""),)
     logins = ("auth.json", ".credentials.json")
     history = (
-        *("sessions", "archived_sessions", "session_index.jsonl", "history.jsonl", "log"),
-        *("shell_snapshots", "tmp", ".tmp", "worktrees", "*.sqlite*"),
+        *_SESSION_STORES,
+        *("history.jsonl", "log", "shell_snapshots", "tmp", ".tmp", "worktrees"),
     )
     user_files = ("config.toml", "*.config.toml", ".env", "/etc/codex/*config.toml")
     endpoint_variables = r"(OPENAI|CODEX_OSS)_BASE_URL"
     project_files = at_any_depth("AGENTS.md", "AGENTS.override.md", ".codex/", ".agents/")
     keeps_sessions = True
     login_hint = "run `codex login`, or set OPENAI_API_KEY"
-    transcript = CodexTranscript
 
     async def probe(self, environment: Environment) -> None:
         await self.check_installed(environment)
@@ -213,7 +219,7 @@ class Codex(AgentCli):
             arguments.append(f"--profile={_PROFILE}")
         # Its index of threads is rebuilt from their files. A setting could name the user's own.
         arguments += _config_options({"sqlite_home": str(_new_directory(environment, "index"))})
-        # It would rewrite the user's memories from that empty index, in requests of no rollout.
+        # It would rewrite the user's memories from that empty index, at a cost that nothing logs.
         arguments += _config_options({"features.memories": False})
         arguments += ["resume"] if request.session else []
         arguments += [f"--image={_without_comma(environment, path)}" for path in request.images]
@@ -227,7 +233,7 @@ class Codex(AgentCli):
             hides_paths=bool(_denied_paths(environment)),
         )
         session_files = (lambda _: files) if home and request.session_directory else None
-        return Launch(arguments, env, request.prompt, session_files, transcript)
+        return Launch(arguments, transcript, env, request.prompt, session_files)
 
     @property
     def _flags(self) -> list[_Flag]:
@@ -242,13 +248,13 @@ class Codex(AgentCli):
         return [flag.value or "" for flag in self._flags if flag.name == name]
 
     def _own_settings(self, environment: Environment, *project: dict[str, Any]) -> dict[str, Any]:
-        """Stack the user's settings and flags, with a project's settings between them."""
+        """Merge the user's settings and flags, with a project's settings between them."""
         layers = [] if self._values_of("--ignore-user-config") else [_user_settings(environment)]
         for name in self._values_of("--profile"):
             layers.append(read_settings(_home(environment) / f"{name}.config.toml"))
         overrides = map(_parse_override, self._values_of("--config"))
         models = ({"model": model} for model in self._values_of("--model"))
-        return stack(*layers, *project, *overrides, *models)
+        return merged(*layers, *project, *overrides, *models)
 
     def _settings(self, environment: Environment, untracked: dict[str, Any]) -> _Settings:
         """Return the settings that a job has, apart from those that cyberine makes."""
@@ -353,7 +359,7 @@ class Codex(AgentCli):
             return options
         options += _writable_directories(environment)
         has_proxy = await self._check_sandbox(environment)
-        network = stack(*reversed([profile.network for profile in settings.profiles()]))
+        network = merged(*reversed([profile.network for profile in settings.profiles()]))
         if network.get("enabled") is True:
             return options + _profile_options(_workspace_profile(denied, network))
         is_open = environment.sandboxed or settings.network_access
@@ -515,9 +521,9 @@ def _denied_paths(environment: Environment) -> dict[str, Any]:
     denied: dict[str, Any] = {}
     for root in project_roots(environment):
         project = read_settings(root / _PROJECT_SETTINGS)
-        settings = _Settings.model_validate(stack(_user_settings(environment), project))
+        settings = _Settings.model_validate(merged(_user_settings(environment), project))
         for profile in settings.profiles():
-            denied = stack(_denials(profile.filesystem), denied)
+            denied = merged(_denials(profile.filesystem), denied)
     return denied
 
 

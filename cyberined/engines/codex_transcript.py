@@ -19,7 +19,7 @@ from cyberined.engines.base import EngineError, SessionFiles
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.settings_files import LenientModel, json_object
-from cyberined.engines.transcript import Transcript
+from cyberined.engines.transcript import Transcript, Turn
 from cyberined.system.files import GrowingFile, read_untrusted
 from cyberined.text import last_lines
 
@@ -166,15 +166,10 @@ class _Rollout(GrowingFile):
 
 class CodexTranscript(Transcript):
     def __init__(
-        self,
-        *common: Any,
-        directory: Path | None = None,
-        is_shared: bool = False,
-        has_sandbox: bool = False,
-        hides_paths: bool = False,
+        self, turn: Turn, directory: Path, *, is_shared: bool, has_sandbox: bool, hides_paths: bool
     ) -> None:
-        """Expect the rollouts in `directory`. A shared one holds the user's own threads too."""
-        super().__init__(*common)
+        """Expect the rollouts in `directory`. If it `is_shared`, the user's own are there too."""
+        super().__init__(turn)
         self._thread_id = ""
         self._directory, self._is_shared = directory, is_shared
         self._first_day = f"{date.today() - timedelta(days=1):%Y/%m/%d}"
@@ -187,7 +182,7 @@ class CodexTranscript(Transcript):
         self._recorded_error = _Error()
 
     def finish(self, exit_code: int) -> str:
-        # A command could write to a rollout, so that only explains an error that codex has given.
+        # A command could write to a rollout, so its error counts only if codex printed the same.
         if self.error and (recorded := self._recorded_error.reported).message == self.error.message:
             self.error = recorded
         return super().finish(exit_code)
@@ -257,8 +252,7 @@ class CodexTranscript(Transcript):
                 self.on_error(item.error.message or f"{item.server}.{item.tool} failed")
 
     def _paths(self) -> list[Path]:
-        if (root := self._directory) is None:
-            return []
+        root = self._directory
         days = (day for day in root.glob("*/*/*") if str(day.relative_to(root)) >= self._first_day)
         return [path for directory in (root, *days) for path in directory.glob(ROLLOUTS[0])]
 
@@ -276,7 +270,7 @@ class CodexTranscript(Transcript):
 
     def poll(self) -> None:
         rollouts = self._own_rollouts()
-        if self._is_shared and self._directory and any(not one.offset for one in rollouts):
+        if self._is_shared and any(not one.offset for one in rollouts):
             names = tuple(str(one.path.relative_to(self._directory)) for one in rollouts)
             files = SessionFiles(directory=self._directory, needed=(), others=names)
             self._environment.report_session_files(files)  # to have them removed

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import ClassVar
 
-from cyberined.engines.base import EngineError, EngineRequest, Environment
+from cyberined.engines.base import AnswerTooLongError, EngineError, EngineRequest, Environment
 from cyberined.engines.failures import failure_stated_in, reset_time
 from cyberined.engines.settings_files import json_object
 from cyberined.model.engine import MAX_ANSWER_BYTES
@@ -29,7 +29,7 @@ class AnyCommand:
         """Do nothing, as the command may be in a tree that is not checked out."""
 
     async def expose_users_copy(self, environment: Environment) -> None:
-        """Keep a program in the checkout from being covered by the worktree mounted there."""
+        """If the program lies in the checkout, show it over the worktree that is mounted there."""
         program = Path(self.argv[0])
         if environment.cwd != environment.checkout or not program.is_relative_to(environment.cwd):
             return
@@ -55,7 +55,7 @@ class CommandEngine(AnyCommand):
         def collect(line: str) -> None:
             answer.extend(f"{line}\n".encode())
             if len(answer) > MAX_ANSWER_BYTES + 1:
-                raise EngineError("other", "its answer is over the limit of 4 MiB")
+                raise AnswerTooLongError
 
         await self.expose_users_copy(environment)
         code = await environment.execute(

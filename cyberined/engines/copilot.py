@@ -7,16 +7,14 @@ from typing import Any
 
 from pydantic import AwareDatetime, Field
 
-from cyberined.engines.acp import AcpCli
+from cyberined.engines.acp import AcpCli, AcpLaunch
 from cyberined.engines.acp_transcript import AcpTranscript, CamelCaseModel
 from cyberined.engines.base import EngineRequest, Environment, home_path
-from cyberined.engines.cli_engine import Launch, at_any_depth
+from cyberined.engines.cli_engine import at_any_depth
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens
 from cyberined.engines.settings_files import nested
-from cyberined.system.files import read_untrusted
-
-_MAX_EVENTS_BYTES = 2**27
+from cyberined.system.files import GrowingFile
 
 
 class _Usage(CamelCaseModel):
@@ -38,11 +36,13 @@ class _Event(CamelCaseModel):
 class _Transcript(AcpTranscript):
     """Reads the session's own file too, as over ACP a failed turn ends like any other."""
 
-    _bytes_read = 0
+    _events: GrowingFile | None = None
 
     def on_prompt(self) -> None:
         super().on_prompt()
         self._prompted_at = datetime.now(UTC)
+        directory = _sessions(self._environment) / Path(self.session_id).name
+        self._events = GrowingFile(directory / "events.jsonl")
 
     def on_update(self, update: Any) -> None:
         text = getattr(getattr(update, "content", None), "text", "")
@@ -60,15 +60,12 @@ class _Transcript(AcpTranscript):
     def finish(self, exit_code: int) -> str:
         if self.finished:
             self._read_events()
-        if not self._bytes_read and self.answer.startswith("Error: "):
+        if not (self._events and self._events.offset) and self.answer.startswith("Error: "):
             raise self.failure(self.answer)
         return super().finish(exit_code)
 
     def _read_events(self) -> None:
-        path = _sessions(self._environment) / Path(self.session_id).name / "events.jsonl"
-        *lines, _ = read_untrusted(path, _MAX_EVENTS_BYTES)[self._bytes_read :].split(b"\n")
-        self._bytes_read += sum(len(line) + 1 for line in lines)
-        for event in (_Event.parse(line.decode(errors="replace")) for line in lines):
+        for event in map(_Event.parse, self._events.new_lines() if self._events else ()):
             if event.timestamp < self._prompted_at:
                 continue
             if event.type == "session.usage_record":
@@ -106,14 +103,14 @@ class Copilot(AcpCli):
     reports_tokens = True
     transcript = _Transcript
 
-    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+    async def launch(self, request: EngineRequest, environment: Environment) -> AcpLaunch:
         if environment.sandboxed:
             _sessions(environment).mkdir(exist_ok=True)
             environment.mount(_sessions(environment), _users_sessions(environment))
         # "true" also trusts the directory, without which it loads no skills or MCP servers.
         trust = {"COPILOT_ALLOW_ALL": "false" if request.read_only else "true"}
         arguments = [*self.arguments, f"--add-dir={environment.scratch}"]
-        return Launch(arguments, self.variables(environment) | trust)
+        return AcpLaunch(arguments, self.variables(environment) | trust)
 
 
 def _users_sessions(environment: Environment) -> Path:

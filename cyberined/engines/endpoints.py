@@ -1,4 +1,4 @@
-"""Finding the servers that an engine's program calls, so that a job's own network lets it through.
+"""Finding the servers that an engine's program calls, so that the job's network can reach them.
 
 Variables, flags and settings files of every format are all read as a tree of names and values. The
 name decides whether a value is such a server, as other local URLs lead to the user's application.
@@ -60,7 +60,7 @@ class EndpointFinder:
             if word.startswith("-"):
                 name, has_value, value = word.lstrip("-").partition("=")
                 yield from self._in_tree(name, value if has_value else following)
-        if "--oss" in words:  # codex's flag for either
+        if "--oss" in words:  # codex's flag for a local model, on either server
             yield from (OLLAMA, LM_STUDIO)
 
     def in_command(self, argv: Sequence[str]) -> Iterator[str]:

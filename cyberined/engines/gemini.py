@@ -13,8 +13,8 @@ from pathlib import Path
 from cyberined.engines.base import EngineError, EngineRequest, Environment, encoded_image
 from cyberined.engines.cli_engine import (
     MAX_MODELS,
-    AgentCli,
     CommandOutput,
+    HeadlessCli,
     Launch,
     at_any_depth,
     escape_prompt,
@@ -59,7 +59,7 @@ class _Catalog(LenientModel):
     models: tuple[_Model, ...] = ()
 
 
-class Gemini(AgentCli):
+class Gemini(HeadlessCli):
     program = "gemini"
     state = (".gemini",)
     state_variables = (("GEMINI_CLI_HOME", ".gemini"),)
@@ -70,7 +70,6 @@ class Gemini(AgentCli):
     project_files = (".env", *at_any_depth("GEMINI.md", ".geminiignore", ".gemini/", ".agents/"))
     keeps_sessions = True
     login_hint = "set GEMINI_API_KEY, or run `gemini` and sign in to Vertex AI or paid Code Assist"
-    transcript = GeminiTranscript
 
     async def probe(self, environment: Environment) -> None:
         """Look for the login in gemini's files, as it has no command that reports one."""
@@ -130,10 +129,10 @@ class Gemini(AgentCli):
         arguments += [f"--session-file={session}"] if session.exists() else []
         return Launch(
             [*arguments, *self.user_options],
+            partial(GeminiTranscript, projects=projects),
             env,
             stdin,
             partial(session_files, projects),
-            partial(GeminiTranscript, projects=projects),
         )
 
     def _refuse_redirections(self, environment: Environment) -> None:

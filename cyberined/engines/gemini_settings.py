@@ -19,7 +19,7 @@ from cyberined.engines.settings_files import (
     LenientModel,
     dotenv_setting,
     dotenv_variables,
-    merge,
+    merged,
     nested,
     project_roots,
     read_or_empty,
@@ -170,7 +170,7 @@ def _changed_files(environment: Environment, home: Path) -> dict[str, str]:
         return files
     if untracked_files(environment, SETTINGS):
         users, own = (read_settings(root / SETTINGS) for root in (home, checkout))
-        files[SETTINGS] = json.dumps(merge(users, own, _ADDED_UP))
+        files[SETTINGS] = json.dumps(merged(users, own, added_up=_ADDED_UP))
     if names := untracked_files(environment, *_INSTRUCTIONS):
         found = (checkout / name for name in names)
         paths = [home / ".gemini/GEMINI.md", *(one for one in found if not one.is_symlink())]

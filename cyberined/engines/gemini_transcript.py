@@ -14,7 +14,7 @@ from cyberined.engines.base import SessionFiles
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.settings_files import LenientModel, nested
-from cyberined.engines.transcript import Transcript
+from cyberined.engines.transcript import Transcript, Turn
 from cyberined.model.engine import Usage
 from cyberined.system.files import GrowingFile
 
@@ -105,9 +105,10 @@ def session_files(projects: Path, name: str) -> SessionFiles:
 
 
 class GeminiTranscript(Transcript):
-    def __init__(self, *common: Any, projects: Path | None = None) -> None:
-        super().__init__(*common)
+    def __init__(self, turn: Turn, projects: Path) -> None:
+        super().__init__(turn)
         self._projects, self._start = projects, datetime.now(UTC)
+        self._has_result = False
         self._files: dict[Path, GrowingFile] = {}
         self._seen: set[tuple[Path, str]] = set()
         self._counted: dict[str, list[Tokens]] = defaultdict(list)
@@ -150,7 +151,7 @@ class GeminiTranscript(Transcript):
 
     def poll(self) -> None:
         """Report each request's tokens, and the subagents' calls, which gemini does not print."""
-        if not (self._projects and self._session_id):
+        if self._has_result or not self._session_id:
             return
         (main,) = session_files(self._projects, self._session_id).needed
         for pattern in (main, f"*/chats/{self._session_id}/*.jsonl"):
@@ -196,7 +197,7 @@ class GeminiTranscript(Transcript):
 
     def _on_result(self, event: _Event) -> None:
         self.poll()
-        self._projects = None  # its totals have all that is still to be written
+        self._has_result = True  # whose totals include all that is still to be written to a file
         self._add_the_rest(event.by_model)
         self.on_message(self.answer)
         self.finished = event.status == "success"

@@ -1,8 +1,8 @@
 """The goose CLI. Written from its documentation, and never run."""
 
-from cyberined.engines.acp import AcpCli
+from cyberined.engines.acp import AcpCli, AcpLaunch
 from cyberined.engines.base import EngineRequest, Environment, home_path
-from cyberined.engines.cli_engine import Launch, at_any_depth
+from cyberined.engines.cli_engine import at_any_depth
 from cyberined.engines.providers import provider_credentials
 from cyberined.engines.settings_files import read_settings
 
@@ -31,6 +31,6 @@ class Goose(AcpCli):
         keys = provider_credentials(environment, str(provider)) if provider else {}
         return keys | ({"GOOSE_MODEL": self.model} if self.model else {})
 
-    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+    async def launch(self, request: EngineRequest, environment: Environment) -> AcpLaunch:
         mode = {"GOOSE_MODE": "approve"} if request.read_only else {}
-        return Launch(self.arguments, self.variables(environment) | mode)
+        return AcpLaunch(self.arguments, self.variables(environment) | mode)

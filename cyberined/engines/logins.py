@@ -67,12 +67,12 @@ def _credentials(login: dict[str, Any]) -> set[tuple[str, ...]]:
 
 
 def expiring(content: bytes, now: float) -> list[float]:
-    """Return the ends of the tokens that a CLI would refresh by now."""
+    """Return the expiry time of each token that a CLI would refresh by now."""
     return [end for end in _expiries(content) if end < now + _EXPIRY_MARGIN_SECONDS]
 
 
 def _expiries(content: bytes) -> Iterator[float]:
-    """Yield when each of a model's tokens expires. Those of MCP servers lie deeper."""
+    """Yield when each token for a model expires. MCP servers' tokens, deeper down, are skipped."""
     for path, value in (leaf for leaf in _leaves(_parse(content)) if len(leaf[0]) <= 2):
         if path[-1] in ("expires", "expiresAt") and isinstance(value, int) and 0 < value < 2**53:
             yield value / 1000

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import Field
 
 from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles
-from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, at_any_depth
+from cyberined.engines.cli_engine import MAX_MODELS, HeadlessCli, Launch, at_any_depth
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.opencode_settings import (
     READ_ONLY_AGENT,
@@ -22,7 +22,7 @@ from cyberined.engines.opencode_settings import (
 )
 from cyberined.engines.prices import Tokens, usage_of, why_no_price
 from cyberined.engines.settings_files import LenientModel, nested
-from cyberined.engines.transcript import Transcript
+from cyberined.engines.transcript import Transcript, Turn
 from cyberined.system.tasks import in_thread
 
 _STREAM_ERROR = re.compile(r'[^"]*message="stream error"[^"]* error\.error="?(.*?)"?$')
@@ -111,8 +111,8 @@ class _Event(LenientModel):
 
 
 class _Transcript(Transcript):
-    def __init__(self, *common: Any, model: str = "", database: Path | None = None) -> None:
-        super().__init__(*common)
+    def __init__(self, turn: Turn, model: str, database: Path | None) -> None:
+        super().__init__(turn)
         self._model, self._database, self._own_error = model, database, ""
         self._start_ms = int(time.time() * 1000)  # a resumed session has earlier jobs' steps too
         self._seen: list[str] = []
@@ -189,7 +189,7 @@ class _Transcript(Transcript):
         self.add_usage(usage_of(tokens, name, provider=provider, cost_usd=part.cost))
 
 
-class Opencode(AgentCli):
+class Opencode(HeadlessCli):
     program = "opencode"
     state = (
         ".cache/opencode",
@@ -212,7 +212,6 @@ class Opencode(AgentCli):
     )
     keeps_sessions = True
     login_hint = "run `opencode auth login`, or set the provider's key"
-    transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
         available = await self._available_models(environment)
@@ -267,10 +266,10 @@ class Opencode(AgentCli):
             database = environment.scratch / _DATABASE
         return Launch(
             [*arguments, *self.args],
+            partial(_Transcript, model=model, database=database),
             env | ({"OPENCODE_DB": str(database)} if database else {}),
             request.prompt,
             (lambda _: files) if files else None,
-            partial(_Transcript, model=model, database=database),
         )
 
     def _model(self, environment: Environment) -> str:

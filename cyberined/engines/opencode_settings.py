@@ -21,13 +21,13 @@ from cyberined.engines.providers import cloud_of, needs_key, provider_credential
 from cyberined.engines.settings_files import (
     LenientModel,
     jsonc_object,
+    merged,
     nested,
     project_roots,
     read_or_empty,
     read_settings,
     strings,
 )
-from cyberined.model.settings import stack
 
 READ_ONLY_AGENT = "cyberine-reader"
 
@@ -101,7 +101,7 @@ def user_settings(environment: Environment) -> Settings:
     extras = [home_path(environment, ".opencode"), environment.env.get(_DIRECTORY)]
     files += [Path(extra, name) for extra in extras if extra for name in _FILES]
     texts = [*map(read_or_empty, files), environment.env.get(_INLINE_SETTINGS, "")]
-    return Settings.model_validate(stack(*(jsonc_object(text) for text in texts)))
+    return Settings.model_validate(merged(*(jsonc_object(text) for text in texts)))
 
 
 def _settings_of(environment: Environment, provider: str) -> str:
@@ -143,7 +143,7 @@ def _project_rules(environment: Environment) -> list[_Rule]:
     rules: list[_Rule] = []
     for root in project_roots(environment):
         layers = (read_settings(root / name) for name in _PROJECT_SETTINGS)
-        settings = Settings.model_validate(stack(*layers))
+        settings = Settings.model_validate(merged(*layers))
         found = [*settings.rules(), *settings.agent.get("build", _Agent()).rules()]
         earlier = set(rules)
         for rule in (rule for rule in found if rule not in earlier):
@@ -181,7 +181,7 @@ def job_variables(
     instructions = [*Settings.model_validate(inline).instructions]
     instructions += _instructions(environment, Settings.model_validate(project))
     tools = _TRYING_TOOLS if tries_code else _READING_TOOLS
-    job = stack(inline, _permissions(environment, tools), {"instructions": instructions})
+    job = merged(inline, _permissions(environment, tools), {"instructions": instructions})
     variables = {
         **keys,
         "OPENCODE_DISABLE_PROJECT_CONFIG": "1",
@@ -214,7 +214,7 @@ def _project_settings(environment: Environment, withheld: Collection[str]) -> di
             _References(environment, root, name, withheld).resolve(read_settings(root / name))
         )
     instructions = [one for layer in layers for one in Settings.model_validate(layer).instructions]
-    return stack(*layers, {"instructions": instructions})
+    return merged(*layers, {"instructions": instructions})
 
 
 class _References(NamedTuple):
@@ -287,7 +287,7 @@ def _job_directory(environment: Environment, project: dict[str, Any]) -> dict[st
     if skills := _skill_directories(environment):
         named = Settings.model_validate(project).skill_paths
         named = named or user_settings(environment).skill_paths
-        settings = stack(settings, {"skills": {"paths": [*skills, *named]}})
+        settings = merged(settings, {"skills": {"paths": [*skills, *named]}})
     agents = _project_files(environment, *_AGENT_FILES)
     tools = _project_files(environment, *_TOOL_FILES)
     if not (settings or agents or tools):
@@ -314,7 +314,7 @@ def _link_users_files(environment: Environment, directory: Path) -> None:
         (directory / "AGENTS.md").symlink_to(_user_directory(environment) / "AGENTS.md")
         return
     own = user_path(environment, named)
-    settings = stack(*(read_settings(own / name) for name in _FILES))
+    settings = merged(*(read_settings(own / name) for name in _FILES))
     (directory / "opencode.jsonc").write_text(json.dumps(settings))
     entries = [path.name for path in own.glob("*") if path.name not in (*_FILES, *_PACKAGE_FILES)]
     for name in files_in(own, *entries, *(f"{entry}/**/*" for entry in entries)):

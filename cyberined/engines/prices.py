@@ -8,9 +8,9 @@ from cyberined.model.engine import Usage
 
 class Tokens(NamedTuple):
     input: int
-    """With those that were read from a cache or written to one."""
+    """Includes the tokens that were read from a cache or written to one."""
     output: int
-    """With reasoning."""
+    """Includes the reasoning tokens."""
     cache_read: int = 0
     cache_write: int = 0
 

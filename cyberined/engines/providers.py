@@ -51,7 +51,7 @@ _KEYS_BY_PROVIDERS = {
     "xiaomi": "XIAOMI_API_KEY",
     "zai zhipuai": "ZHIPU_API_KEY ZAI_API_KEY",
 }
-# These have other uses, so they are not model keys: `pass_env` may give them to a check.
+# Tokens that also have other uses. They are not model keys, so `pass_env` may give them to a check.
 _GENERAL_TOKENS = {
     "cloudflare": ("CLOUDFLARE_API_KEY", "CLOUDFLARE_API_TOKEN"),
     "databricks": ("DATABRICKS_API_KEY", "DATABRICKS_TOKEN"),
@@ -115,7 +115,7 @@ def needs_key(provider: str) -> bool:
 
 
 def select_variables(environment: Environment, variables: Iterable[str]) -> dict[str, str]:
-    """Return those of `variables` that are set, including credentials."""
+    """Return the value of each of `variables` that is set, even if it is a credential."""
     available = {**environment.keys, **environment.env}
     return {name: available[name] for name in variables if available.get(name)}
 

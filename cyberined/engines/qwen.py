@@ -2,9 +2,9 @@
 
 import re
 
-from cyberined.engines.acp import AcpCli
+from cyberined.engines.acp import AcpCli, AcpLaunch
 from cyberined.engines.base import EngineRequest, Environment, home_path
-from cyberined.engines.cli_engine import Launch, at_any_depth
+from cyberined.engines.cli_engine import at_any_depth
 from cyberined.engines.providers import select_variables
 from cyberined.engines.settings_files import dotenv_setting, dotenv_variables, read_or_empty
 
@@ -54,7 +54,7 @@ class Qwen(AcpCli):
         ]
         return super().variables(environment) | select_variables(environment, names)
 
-    async def launch(self, request: EngineRequest, environment: Environment) -> Launch:
+    async def launch(self, request: EngineRequest, environment: Environment) -> AcpLaunch:
         self.refuse_redirection(environment, _REDIRECTIONS)
         arguments = [*self.arguments, f"--include-directories={environment.scratch}"]
-        return Launch(arguments, self.variables(environment))
+        return AcpLaunch(arguments, self.variables(environment))

@@ -14,7 +14,7 @@ from cyberined.engines.base import (
 )
 from cyberined.engines.cli_engine import (
     MAX_MODELS,
-    AgentCli,
+    HeadlessCli,
     Launch,
     at_any_depth,
     escape_prompt,
@@ -152,7 +152,7 @@ class _Transcript(Transcript):
         )
 
 
-class Reasonix(AgentCli):
+class Reasonix(HeadlessCli):
     """Runs reasonix. It is given no key, as it reads keys only from its own `.env` file."""
 
     program = "reasonix"
@@ -174,7 +174,6 @@ class Reasonix(AgentCli):
         *at_any_depth("REASONIX.local.md", "AGENTS.local.md", "CLAUDE.local.md"),
     )
     login_hint = "run `reasonix setup`, or put the key in ~/.reasonix/.env"
-    transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
         providers = (await self._diagnose(environment)).providers
@@ -226,7 +225,7 @@ class Reasonix(AgentCli):
         # The later of two values wins, and the user's may not lift the read-only mode.
         own = self.user_options
         options = [*mode_options, *own] if request.runs_commands else [*own, *mode_options]
-        return Launch(["run", *options, "--output-format=stream-json"], stdin=prompt)
+        return Launch(["run", *options, "--output-format=stream-json"], _Transcript, stdin=prompt)
 
     async def _diagnose(self, environment: Environment) -> _Diagnostics:
         self.refuse_redirection(environment, _REDIRECTIONS)

@@ -88,12 +88,20 @@ def _yaml_object(text: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"items": value}
 
 
-def merge(lower: Any, higher: Any, added_up: str = ".*", key: str = "") -> Any:
-    """Merge settings key by key. A list whose key matches `added_up` is added to the lower one."""
-    if isinstance(lower, dict) and isinstance(higher, dict):
-        return lower | {k: merge(lower.get(k), one, added_up, k) for k, one in higher.items()}
-    are_lists = isinstance(lower, list) and isinstance(higher, list)
-    return lower + higher if are_lists and re.fullmatch(added_up, key) else higher
+def merged(*layers: dict[str, Any], added_up: str | None = None) -> dict[str, Any]:
+    """Merge a CLI's settings, table by table. A later layer's value replaces an earlier one's.
+
+    Lists whose key matches the pattern `added_up` are joined instead.
+    """
+    result: dict[str, Any] = {}
+    for key, value in (item for layer in layers for item in layer.items()):
+        earlier = result.get(key)
+        if isinstance(earlier, dict) and isinstance(value, dict):
+            value = merged(earlier, value, added_up=added_up)
+        elif isinstance(earlier, list) and isinstance(value, list):
+            value = earlier + value if added_up and re.fullmatch(added_up, key) else value
+        result[key] = value
+    return result
 
 
 def strings(values: Iterable[object]) -> list[str]:

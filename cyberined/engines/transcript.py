@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from typing import NamedTuple
 
 from cyberined.engines.base import EngineError, Environment, SessionFiles
 from cyberined.engines.failures import ReportedError, reset_time
 from cyberined.model.engine import MAX_ANSWER_BYTES, TEMPORARY, FailureKind, Session, Usage
+from cyberined.redaction import Secrets
 from cyberined.text import one_line
 
 _SUBJECT_KEYS = (
@@ -33,22 +35,28 @@ _HINTS = {
 }
 
 
+class Turn(NamedTuple):
+    """One run of an agent's CLI."""
+
+    program: str
+    login_hint: str
+    environment: Environment
+    earlier: Session | None = None
+    """The session that the turn continues."""
+    session_files: Callable[[str], SessionFiles] | None = None
+    """Returns the files of the session with a given id, if the CLI writes a session."""
+
+
 class Transcript(ABC):
     """Turns a CLI's events into reports to the job's environment. Each CLI has a subclass."""
 
-    def __init__(
-        self,
-        program: str,
-        login_hint: str,
-        environment: Environment,
-        earlier: Session | None = None,
-        session_files: Callable[[str], SessionFiles] | None = None,
-    ) -> None:
-        self._program, self._login_hint, self._environment = program, login_hint, environment
-        self._earlier, self._session_files = earlier, session_files
+    def __init__(self, turn: Turn) -> None:
+        self._program, self._login_hint = turn.program, turn.login_hint
+        self._environment = turn.environment
+        self._earlier, self._session_files = turn.earlier, turn.session_files
         self._session_id = ""
         self._has_replied = False
-        self._earlier_totals = earlier.totals if earlier else Usage()
+        self._earlier_totals = turn.earlier.totals if turn.earlier else Usage()
         self._usage = Usage()
         self._login_failures = self._retries = 0
         self._last_stderr: deque[str] = deque(maxlen=_STDERR_LINES)
@@ -135,7 +143,7 @@ class Transcript(ABC):
         return totals.since(self._earlier_totals)
 
     def on_retry(self, error: ReportedError) -> None:
-        """Stop the CLI if retrying cannot help. It may wait out a short outage or rate limit."""
+        """Let the CLI retry through a short outage or rate limit, and otherwise stop it."""
         error = error._replace(message=error.message[:_MAX_ERROR_CHARACTERS])
         self._login_failures = self._login_failures + 1 if error.kind == "login" else 0
         self._retries += error.kind in TEMPORARY
@@ -147,8 +155,9 @@ class Transcript(ABC):
         self.on_error(f"{error}; retrying")
 
     def failure(self, message: str, kind: FailureKind = "other") -> EngineError:
-        for key in self._environment.keys.values():  # a provider may quote the key that it refuses
-            message = message.replace(key, "[redacted]")
+        """Return the error that ends the job, with a hint at the remedy."""
+        # A provider may quote the key that it refuses.
+        message = Secrets(self._environment.keys.values()).redact_text(message)
         message = message[:_MAX_ERROR_CHARACTERS]
         hint = self._login_hint if kind == "login" else _HINTS.get(kind, "see the job's log")
         resets_at = self.resets_at or reset_time(message, datetime.now())

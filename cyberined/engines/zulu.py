@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from cyberined.engines.base import EngineRequest, Environment
-from cyberined.engines.cli_engine import MAX_MODELS, AgentCli, Launch, at_any_depth
+from cyberined.engines.cli_engine import MAX_MODELS, HeadlessCli, Launch, at_any_depth
 from cyberined.engines.failures import ReportedError
 from cyberined.engines.settings_files import LenientModel
 from cyberined.engines.transcript import Transcript
@@ -50,7 +50,7 @@ class _Transcript(Transcript):
         return super().finish(exit_code)
 
 
-class Zulu(AgentCli):
+class Zulu(HeadlessCli):
     program = "zulu"
     state = (".comate", ".comate-engine")
     state_variables = (("COMATE_AUTH_DIR", ""),)
@@ -60,7 +60,6 @@ class Zulu(AgentCli):
     endpoint_variables = ""
     project_files = at_any_depth("AGENTS.md", ".comate/")
     login_hint = "run `zulu login`"
-    transcript = _Transcript
 
     async def probe(self, environment: Environment) -> None:
         if (await self.query(environment, "status")).exit_code:
@@ -88,5 +87,6 @@ class Zulu(AgentCli):
                 *self.user_options,
                 *([] if request.runs_commands else ["--mode=Ask"]),
                 *(["--disable-hooks"] if request.read_only else []),
-            ]
+            ],
+            _Transcript,
         )

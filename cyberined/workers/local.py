@@ -10,7 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cyberined.engines.base import Engine, EngineError, EngineRequest, image_type
+from cyberined.engines.base import (
+    AnswerTooLongError,
+    Engine,
+    EngineError,
+    EngineRequest,
+    image_type,
+)
 from cyberined.engines.cli_engine import AgentCli
 from cyberined.engines.command import AnyCommand, CommandEngine
 from cyberined.engines.providers import available_providers
@@ -116,7 +122,7 @@ async def run_agent(
     except EngineError as error:
         return "", evolve(error.failure, detail=environment.redact(error.failure.detail))
     if len(answer.encode(errors="replace")) > MAX_ANSWER_BYTES:
-        return "", Failure(kind="other", detail="its answer is over the limit of 4 MiB")
+        return "", AnswerTooLongError().failure
     return environment.redact(answer), None
 
 

@@ -53,7 +53,7 @@ def cost(amount, currency="USD"):
 
 
 def test_a_turn_is_logged_as_a_conversation_whatever_else_the_agent_prints(harness):
-    (image := harness.scratch / "shot.jpg").write_bytes(b"\xff\xd8")
+    (image := harness.scratch / "shot.jpg").write_bytes(b"\xff\xd8\xff")
     failed = [{"type": "content", "content": {"type": "text", "text": "429 rate limit"}}]
     prompt = "@a \u2028 é\n" + script(
         ("print", "a banner"),

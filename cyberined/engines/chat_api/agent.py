@@ -1,7 +1,6 @@
 """The agent of the `api:` engine: its tools, and the loop that offers them to the model."""
 
 import asyncio
-import base64
 import codecs
 import json
 import os
@@ -18,7 +17,14 @@ from typing import Any, ClassVar
 
 from pydantic import Field, ValidationError
 
-from cyberined.engines.base import EngineError, EngineRequest, Environment, SessionFiles, image_type
+from cyberined.engines.base import (
+    EngineError,
+    EngineRequest,
+    Environment,
+    SessionFiles,
+    encoded_image,
+    image_type,
+)
 from cyberined.engines.chat_api.client import (
     Chat,
     ContextFullError,
@@ -117,12 +123,8 @@ def read_file(path: Path) -> bytes:
 
 
 def image_url(path: Path) -> str:
-    content = path.read_bytes()
-    if (media_type := image_type(content)) is None:
-        raise EngineError(
-            "other", f"{path.name} is no PNG, JPEG, GIF or WebP image; convert it, or rename it"
-        )
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+    media_type, data = encoded_image(path)
+    return f"data:{media_type};base64,{data}"
 
 
 def text_of(name: str, content: bytes) -> str:
@@ -459,7 +461,7 @@ class History:
     task: str
     max_characters: int
     images: Sequence[str] = ()
-    """The URLs of those that go with the task."""
+    """The `data:` URLs of the images that go with the task."""
     _turns: deque[tuple[list[Json], int]] = field(default_factory=deque)
     _size: int = 0
     _dropped: int = 0

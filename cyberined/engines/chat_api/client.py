@@ -28,6 +28,7 @@ from cyberined.engines.prices import Tokens, usage_of
 from cyberined.engines.providers import Endpoint
 from cyberined.engines.settings_files import LenientModel, nested
 from cyberined.model.engine import MAX_ANSWER_BYTES, TEMPORARY, FailureKind, Usage
+from cyberined.redaction import Secrets
 from cyberined.system.http import parse_retry_after
 from cyberined.system.tasks import awake_timeout
 from cyberined.text import duration, one_line
@@ -409,7 +410,7 @@ class Chat:
 
     def _describe(self, error: ChatError) -> str:
         # Some servers quote the key that they refuse.
-        message = error.message.replace(self.key, "[redacted]") if self.key else error.message
+        message = Secrets([self.key] if self.key else []).redact_text(error.message)
         return one_line(f"{self.endpoint.provider} {message}", _DETAIL_WIDTH)
 
     def _failure(self, error: ChatError) -> EngineError:
