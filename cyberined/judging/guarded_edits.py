@@ -33,7 +33,7 @@ from cyberined.model.steps import CheckResult
 from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, escape_controls, last_lines
 from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
-from cyberined.workspace.incremental import CACHED_SOURCES
+from cyberined.workspace.build_caches import CACHED_SOURCES
 
 
 @dataclass(frozen=True)

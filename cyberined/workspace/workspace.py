@@ -197,8 +197,7 @@ class Workspace:
         """Undo what `prepare` did for an incremental build, so that it can be called again."""
         await self.end()
         self.log.write_line("trying again without the build caches")
-        for name in ("PATH", "GOCACHE"):
-            self.variables.pop(name, None)
+        self.variables.clear()
         del self.build
         await in_thread(_clear_scratch, self.slot)
 
