@@ -100,22 +100,29 @@ async def run_worker(name: str | None) -> None:
             await RetryingRemote(Repository(worker_directory(), None), temporal.remote).refs("HEAD")
         except GitError as error:
             raise unreadable_remote(error) from None
-        client = await Connection(temporal).client()
+        connection = Connection(temporal)
+        client = await connection.client()
         offers = await _offers(user.user_only)
         name = one_line(name or "", 60) or f"{socket.gethostname()}:{os.getpid()}"
         agents = Settings.model_validate(user.layer).limits.agents
-        site = WorkerConfig(name=name, temporal=temporal, user_only=user.user_only, agents=agents)
-        _log.info(
-            "%s is serving %s: %s at once, %s",
-            name,
-            ", ".join(offers),
-            count(site.agents, "agent"),
-            "in the sandbox" if sandbox.confines else "with no sandbox",
-        )
-        await supervised(WorkerService(site).serve(client, offers), "cyberined")
+        config = WorkerConfig(name=name, temporal=temporal, user_only=user.user_only, agents=agents)
+
+        async def announce() -> None:
+            await connection.until_listed(config.name, offers)
+            _log.info(
+                "%s is serving %s: %s at once, %s",
+                name,
+                ", ".join(offers),
+                count(agents, "agent"),
+                "in the sandbox" if sandbox.confines else "with no sandbox",
+            )
+
+        serving = WorkerService(config).serve(client, offers)
+        await supervised(all_of([serving, announce()]), "cyberined")
 
 
 async def _offers(user_only: UserOnlySettings) -> list[str]:
+    """List this machine's capabilities: its logged-in CLIs, its API keys, commands and checks."""
     from cyberined.workers.temporal.protocol import CHECKS, COMMANDS
 
     probed = await probe_installed(user_only, CLIS)

@@ -32,8 +32,8 @@ from cyberined.model.names import Oid
 from cyberined.model.steps import CheckResult
 from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, escape_controls, last_lines
-from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
 from cyberined.workspace.build_caches import CACHED_SOURCES
+from cyberined.workspace.hooks_and_drivers import HookError, NewCommit
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,11 @@ Recorder = Callable[[StepId, JobResult], Awaitable[None]]
 """Records a job. The worker keeps the worktree until this returns, so a crash loses nothing."""
 
 
-Note = Callable[[str], Awaitable[None]]
-
-
 class Timeline(Protocol):
     async def note(self, event: str) -> None: ...
 
     async def notice(self, text: str) -> None:
-        """Add an event to the timeline, and to the verdict too."""
+        """Add an event to the run's timeline, and to its verdict too."""
 
 
 class Worker(Protocol):

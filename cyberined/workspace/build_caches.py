@@ -198,7 +198,9 @@ class _CargoTarget(BuildCache):
         # Cargo takes vendored crates never to change, and settings can point a crate at any file.
         directories = {up for path in changed for up in PurePosixPath(path).parents}
         checksums = (self.site.worktree.path / one / ".cargo-checksum.json" for one in directories)
-        return not (any(map(self._SETTINGS.search, changed)) or any(map(os.path.lexists, checksums)))
+        return not (
+            any(map(self._SETTINGS.search, changed)) or any(map(os.path.lexists, checksums))
+        )
 
     def pack(self) -> bool:
         if not (self._is_intact and (kept := set(self._reusable()))):
@@ -221,7 +223,9 @@ class _CargoTarget(BuildCache):
             fingerprints = self._units(profile / ".fingerprint")
             hashes = {digest for _, crate, digest in fingerprints if crate in published}
             for name in (".fingerprint", "build", "deps"):
-                yield from (one for one, _, digest in self._units(profile / name) if digest in hashes)
+                yield from (
+                    one for one, _, digest in self._units(profile / name) if digest in hashes
+                )
             if is_real_directory(profile / "incremental"):
                 yield profile / "incremental"
 

@@ -79,7 +79,10 @@ def test_a_turn_is_logged_as_a_conversation_whatever_else_the_agent_prints(harne
     ]
     text, picture = received(harness, "session/prompt")[0]["prompt"]
     assert text["text"] == prompt.replace(KEYS["OPENAI_API_KEY"], "[redacted]")
-    assert (picture["mimeType"], base64.b64decode(picture["data"])) == ("image/jpeg", b"\xff\xd8")
+    assert (picture["mimeType"], base64.b64decode(picture["data"])) == (
+        "image/jpeg",
+        image.read_bytes(),
+    )
 
 
 def test_a_reader_is_denied_all_but_reading_and_still_answers(harness):

@@ -36,7 +36,7 @@ def test_a_job_is_routed_by_what_it_must_be_logged_in_to(engine, login):
 
 def test_a_damaged_record_of_a_step_is_set_aside_and_stops_no_worker(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    (records := worker_directory() / "dockets").mkdir(parents=True)
+    (records := worker_directory() / "outbox").mkdir(parents=True)
     (records / "step.json").touch()
 
     assert Outbox.pending(config=None) == []

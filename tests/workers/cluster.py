@@ -1,7 +1,5 @@
 """A real Temporal server, a git server, and workers that can see nothing of one another."""
 
-import asyncio
-import re
 import socket
 import subprocess
 from contextlib import suppress
@@ -9,7 +7,6 @@ from contextlib import suppress
 import psutil
 import tomlkit
 
-from cyberined.model.settings import Temporal
 from tests.project import eventually, need
 
 
@@ -54,9 +51,6 @@ class Worker:
         eventually(lambda: "is serving" in self.output or self.shell.poll() is not None)
         assert "is serving" in self.output, self.output
         [self.process] = psutil.Process(self.shell.pid).children()
-        # It says so just before its first polls, and only those make it known to the server.
-        for offer in re.search(r"is serving (.*?): ", self.output)[1].split(", "):
-            eventually(lambda offer=offer: self.name in self.cluster.workers_with(offer), offer)
         return self
 
     @property
@@ -114,12 +108,6 @@ class Cluster:
     def temporal(self, *args):
         argv = [need("temporal"), *args, f"--address=127.0.0.1:{self.port}"]
         return subprocess.check_output(argv, env=self.project.env, text=True)
-
-    def workers_with(self, capability):
-        from cyberined.workers.temporal.connection import Connection  # slow to import
-
-        settings = Temporal(address=f"127.0.0.1:{self.port}", remote=str(self.remote))
-        return asyncio.run(Connection(settings).workers_with(capability, timeout=10))
 
     def refs(self):
         """Return the remote's refs, except the one that holds the history."""

@@ -13,9 +13,9 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Self
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from cyberined.errors import CyberineError
 from cyberined.git.command import GitError
@@ -138,7 +138,7 @@ class WorkerConfig(FrozenModel):
 
 
 class _Entry(FrozenModel):
-    args: Annotated[WorkflowInput, Field(alias="call")]
+    args: WorkflowInput
     remote: str
     outcome: StepResult | None
 
@@ -149,14 +149,14 @@ class Outbox:
     def __init__(self, config: WorkerConfig, mirror: Mirror) -> None:
         self._config, self._mirror = config, mirror
         self.args = mirror.args
-        self._path = worker_directory() / "dockets" / f"{self.args.step}.json"
+        self._path = worker_directory() / "outbox" / f"{self.args.step}.json"
         self._notices: list[str] = []
 
     @classmethod
     def pending(cls, config: WorkerConfig, step: str = "*") -> list[Self]:
         """Return the outboxes that have not been flushed."""
         outboxes = []
-        for path in sorted(worker_directory().glob(f"dockets/{step}.json")):
+        for path in sorted(worker_directory().glob(f"outbox/{step}.json")):
             try:
                 entry = _read(path)
             except ValidationError:  # as after a loss of power; the driver sends the step again
@@ -311,7 +311,7 @@ class HeartbeatBuilder:
         self._latest = Heartbeat(worker=step_activity.config.name, started=now(), log=None)
 
     async def heartbeat(self) -> Heartbeat:
-        """Return the next heartbeat. It keeps old values, as the lease and log go early."""
+        """Return the next heartbeat. Old values stay, as the lease and the log end first."""
         update: dict[str, object] = {
             "beat": self._latest.beat + 1,
             "log": self._next_chunk() or self._latest.log,

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from datetime import UTC, timedelta
 from functools import cache
 from typing import TypeVar
@@ -30,6 +31,7 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 _CALL_SECONDS = 10
+_LISTING_POLL_SECONDS = 0.1
 _MAX_POLL_AGE = timedelta(seconds=90)  # a poll is held open for a minute
 _PERMANENT_ERRORS = frozenset(
     {
@@ -85,7 +87,7 @@ class Connection:
         return await self._connected()
 
     async def workers_with(self, capability: str, *, timeout: float) -> list[str]:
-        """Return the workers that polled for this capability lately, as busy ones do too."""
+        """Return the workers that polled for this capability lately. Busy workers poll too."""
         request = DescribeTaskQueueRequest(
             namespace=self.settings.namespace,
             task_queue=TaskQueue(name=queue_for(capability)),
@@ -97,6 +99,12 @@ class Connection:
         since = now() - _MAX_POLL_AGE
         alive = (poll for poll in queue.pollers if poll.last_access_time.ToDatetime(UTC) > since)
         return sorted({poll.identity for poll in alive})
+
+    async def until_listed(self, worker: str, capabilities: Iterable[str]) -> None:
+        """Wait until drivers can find a worker, which is when it has polled for each capability."""
+        for capability in capabilities:
+            while worker not in await self.workers_with(capability, timeout=math.inf):
+                await asyncio.sleep(_LISTING_POLL_SECONDS)
 
     async def _connected(self) -> Client:
         async with self._connecting:

@@ -45,7 +45,7 @@ _NOT_DELIVERED = "this attempt was lost; its edits stay on the worker until that
 
 
 class CheckConfirmer:
-    """Repeats a failed check on another worker, unless it has passed on the first before."""
+    """Repeats a failed check on another worker, unless some check has passed where it failed."""
 
     def __init__(
         self,
@@ -147,7 +147,7 @@ class Dispatcher:
         self._progress_store.mark_idle(step_id)
 
     async def recover(self, record: Recorder) -> None:
-        # First those that are known here, which must stop even if the remote is unreachable.
+        # The steps that this driver sent must stop even if the remote is unreachable.
         await all_of(map(self._stop, list(self._in_flight)))
         await self._local.recover(record)
         found = await self._step_refs.list_refs()
@@ -243,6 +243,6 @@ class Dispatcher:
 
 
 async def _record_unused(record: Recorder, step_id: StepId, job: JobResult, reason: str) -> None:
-    """Record a job whose edits are kept and whose cost counts, but that answers no step."""
+    """Record a job whose result the run does not use, to keep its edits and count its cost."""
     unused = evolve(job, failure=Failure(kind="interrupted", detail=reason))
     await record(evolve(step_id, key=step_id.key + UNUSED_SUFFIX), unused)

@@ -29,13 +29,13 @@ from cyberined.model.names import RunId
 from cyberined.model.steps import JobSpec, StepSpec
 from cyberined.system.tasks import first_of
 from cyberined.text import duration
-from cyberined.workers.base import Note
 from cyberined.workers.progress import Progress, RemoteProgressStore
 from cyberined.workers.temporal.check_relay import CheckReceiver
 from cyberined.workers.temporal.connection import Connection
 from cyberined.workers.temporal.protocol import Heartbeat, LogChunk, WorkflowInput, queue_for
 from cyberined.workers.temporal.workflow import StepWorkflow
 from cyberined.workspace.pool import log_directory
+from cyberined.workspace.workspace import Notify
 
 T = TypeVar("T")
 Handle = WorkflowHandle[StepWorkflow, None]
@@ -53,7 +53,7 @@ class HeartbeatReader:
         repo: Repository,
         spec: StepSpec,
         capability: str,
-        note: Note | None,
+        note: Notify | None,
         checks: CheckReceiver | None,
     ) -> None:
         self._checks = checks

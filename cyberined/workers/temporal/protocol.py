@@ -35,28 +35,25 @@ from cyberined.model.steps import (
 from cyberined.workspace.collect import pin
 
 PROTOCOL = 4
-"""Part of each queue's name, so that a driver and a worker that differ in it never meet.
-
-The messages' aliases are their keys in JSON, and so are fixed for each value of this.
-"""
+"""The version of these messages. It is in each queue's name, so that two versions never meet."""
 
 CHECKS, COMMANDS = "checks", "commands"
 """The capabilities that every worker has."""
 
-# These become names of files on the other machine.
+# These values become file names on the other machine, so their form is checked.
 WorkflowId = Annotated[RunId, Field(pattern=r"^[\w.-]+--[0-9a-f]{8}-[0-9a-f]{24}-\d+$")]
 LogName = Annotated[str, Field(pattern=r"^\d{8}T\d{12}-[\w%-]+\.(log|raw|[\w-]+-service)$")]
 _CommitId = Annotated[Oid, Field(pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
-_MESSAGE_FILE = "document.json"
+_MESSAGE_FILE = "message.json"
 
 StepResult = Annotated[JobResult | CheckResult, Field(discriminator="kind")]
 
 
 class WorkflowInput(FrozenModel):
     step: WorkflowId
-    request_commit: Annotated[_CommitId, Field(alias="parcel")]
+    request_commit: _CommitId
     project: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]
-    capability: Annotated[str, Field(alias="offer")]
+    capability: str
     seconds: float
     """The timeout of the setup and the work together."""
     heartbeat_timeout: float
@@ -107,7 +104,7 @@ def queue_for(capability: str) -> str:
 
 
 class StepRequest(FrozenModel):
-    spec: Annotated[StepSpec, Field(alias="order", discriminator="kind")]
+    spec: Annotated[StepSpec, Field(discriminator="kind")]
     author: Author
 
     def commits(self) -> list[Oid]:
@@ -125,7 +122,7 @@ class StepResponse(FrozenModel):
     results: dict[str, Oid]
     """All that the job left under `results/`, by name."""
     logs: tuple[LogChunk, ...]
-    notices: tuple[str, ...] = Field(default=(), exclude_if=lambda notices: not notices)
+    notices: tuple[str, ...] = ()
 
     def commits(self) -> list[Oid]:
         return list(self.results.values())

@@ -10,15 +10,15 @@ from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 
 from cyberined.workers.temporal.protocol import WorkflowInput
 
-ACTIVITY = "carry-out"
+ACTIVITY = "run-step"
 
 # The ways in which an attempt can fail.
-REQUEUED = "HandedBack"
+REQUEUED = "Requeued"
 """The worker is full, or is stopping."""
 DECLINED = "Declined"
 """The job could not start on that worker."""
-_NEVER_STARTED = "Unheard"
-"""It went to a poll that a dead machine had left open, so nothing ran."""
+_NEVER_STARTED = "NeverStarted"
+"""The attempt went to a poll that a dead machine had left open, so nothing ran."""
 _LOST = "Lost"
 """The worker failed after it took the step, so an agent may already have cost money."""
 
