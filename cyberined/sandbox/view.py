@@ -45,6 +45,7 @@ _CREDENTIALS = (
     *(".local/share/keyrings", ".claude", ".claude.json", ".codex", ".gemini", ".reasonix"),
     *(".local/share/opencode", ".aider", ".aider.conf.yml", ".comate", ".config/git/credentials"),
     *(".copilot", ".qwen", ".cursor", ".config/cursor", ".config/goose", ".local/share/goose"),
+    ".config/opencode",  # its settings may hold providers' keys
     *(".config/tea", ".tea", ".config/hub", ".local/share/forgejo-cli", ".python-gitlab.cfg"),
     *("snap/gh", "snap/glab", ".gcm", ".git-credential-cache", ".cache/git/credential"),
     # Browsers' profiles hold the cookies of the user's logins.
@@ -60,6 +61,12 @@ _MOVED_BY = {
     "XDG_CACHE_HOME": ".cache",
     "GH_CONFIG_DIR": ".config/gh",
     "GLAB_CONFIG_DIR": ".config/glab-cli",
+}
+# The variables that move an agent CLI's login, each with the subdirectory that then holds it.
+_LOGIN_MOVED_BY = {
+    **dict.fromkeys(("CLAUDE_CONFIG_DIR", "ANTHROPIC_CONFIG_DIR", "CODEX_HOME", "QWEN_HOME"), ""),
+    **dict.fromkeys(("COPILOT_HOME", "CURSOR_CONFIG_DIR", "REASONIX_HOME", "COMATE_AUTH_DIR"), ""),
+    "GEMINI_CLI_HOME": ".gemini",
 }
 # In git's config: a password or a token in a URL, and the settings that hold one.
 _GIT_LOGIN = re.compile(
@@ -123,17 +130,17 @@ class BubblewrapView(View):
     home: Home
     network: PrivateNetwork | None = None
     mounts: Sequence[Mount] = ()
-    """The worktree and the job's repository. They lie over all else."""
+    """The worktree and the job's repository, which cover the home and the hidden paths."""
     borrowed: Sequence[Path] = ()
     """Ignored directories of the checkout, which lie over the worktree."""
     hidden: Sequence[Path] = ()
     mentioned: Sequence[str] = ()
-    """The text of the commands."""
+    """The text of the commands, in which to look for paths in the real /tmp."""
 
     def __post_init__(self) -> None:
         self._keep_writes_in = self.spec.stage and self.home.layer_of(self.spec.stage)
         self._session_mounts: list[Mount] = []
-        """They lie over the engine's state, even if that is `writable`."""
+        """What `mount` has added. It covers the engine's state, even if that is `writable`."""
         self._copies: dict[Path, list[str]] = {}
         self._uppers: dict[Path, Path] = {}
         self._logins: list[LoginCopy] = []
@@ -200,7 +207,7 @@ class BubblewrapView(View):
         logins = _credential_paths(env)
         hidden = sorted({*self._hidden(env), *logins})
         covered = [mount.destination for mount in self.mounts]
-        # A directory that merely contains the repository or a secret does not open those up.
+        # A directory that merely contains the repository or a secret does not open either.
         inner = [
             path
             for path in writable
@@ -242,6 +249,7 @@ class BubblewrapView(View):
         return [*(self.network.entering if self.network else []), *start]
 
     def _hidden(self, env: Mapping[str, str]) -> list[Path]:
+        """List the paths that the job must not see, apart from the user's logins."""
         paths = [*_ESCAPES]
         paths += [Path(env[name]) for name in _ESCAPE_VARIABLES if env.get(name, "")[:1] == "/"]
         paths += [Path(f"/run/user/{os.getuid()}"), config_home(), state_home()]
@@ -302,7 +310,7 @@ class BubblewrapView(View):
         for directory in _existing(_TEMPORARY):
             tops = _paths_below(directory, r"[^/\s'\":;]+", texts)
             tops |= {Path("/".join(one.split("/")[: len(directory.parts) + 1])) for one in places}
-            # Not all that lies beside these, as a program in the job may want to write there.
+            # A variable gets only the path that it names, as a job may want to write beside it.
             named = _paths_below(directory, r"[^:;'\"]+", values)
             named |= _paths_below(directory, r"[^\s:;'\"]+", values)
             wanted |= {path for path in tops | named if is_in_any(path, [directory])} - {directory}
@@ -325,6 +333,7 @@ class BubblewrapView(View):
         return self._copies[path]
 
     def _fill(self, copy: Path, directory: Path) -> Iterator[str]:
+        """Copy a directory but for its history, and yield the mounts of what is overlaid."""
         logins, history = (
             {path.parent.resolve() / path.name for path in paths}
             for paths in (self.spec.engine.logins, self.spec.engine.history)
@@ -344,6 +353,7 @@ class BubblewrapView(View):
 
 
 def _own_version(session: SessionSpec, path: Path) -> Path:
+    """Return where the job's own version of a directory such as /tmp is stored."""
     return session.temporary / "root" / path.relative_to("/")
 
 
@@ -364,6 +374,9 @@ def _credential_paths(env: Mapping[str, str]) -> set[Path]:
         for name in _CREDENTIALS
         if name.startswith(f"{directory}/")
     ]
+    # Not from `env`, in which an engine may have moved its own state for this job.
+    moved = (Path(os.environ.get(name, ""), below) for name, below in _LOGIN_MOVED_BY.items())
+    paths += [str(one) for one in moved if one.is_absolute() and not home.is_relative_to(one)]
     return _outermost(set(_existing(paths)) - set(_TEMPORARY))
 
 
@@ -372,7 +385,7 @@ def _outermost(paths: set[Path]) -> set[Path]:
 
 
 def _roots(env: Mapping[str, str], taken: Collection[Path], *, overlays: bool) -> list[Path]:
-    """List the home directory, and those that links in it or variables make a part of it."""
+    """List what to make copy-on-write: the home, and where its links and the variables lead."""
     home = Path.home().resolve()
     if not (home.is_dir() and home.name):
         return []

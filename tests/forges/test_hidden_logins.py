@@ -7,8 +7,10 @@ def test_a_job_finds_the_token_in_no_variable_and_no_login_file(project):
     project.needs_sandbox()
     elsewhere = project.root / "elsewhere"
     in_home = (".config/glab-cli/config.yml", ".config/tea/config.yml", ".config/hub", "dots/hosts")
+    in_home += (".config/opencode/opencode.json",)
     in_home += (".mozilla/firefox/a/cookies", ".config/chromium/Default/Cookies")
     moved = ("gh/hosts.yml", "glab/config.yml", "data/forgejo-cli/keys.json")
+    moved += ("codex/auth.json", "gemini/.gemini/oauth_creds.json")
     project.write(dict.fromkeys(in_home, f"token: {TOKEN}\n"), project.home)
     project.write(dict.fromkeys(moved, f"token: {TOKEN}\n") | {"gh/other": "seen\n"}, elsewhere)
     (project.home / ".config/gh").mkdir()
@@ -26,9 +28,12 @@ def test_a_job_finds_the_token_in_no_variable_and_no_login_file(project):
         "GH_CONFIG_DIR": str(elsewhere / "gh"),
         "GLAB_CONFIG_DIR": str(elsewhere / "glab"),
         "XDG_DATA_HOME": str(elsewhere / "data"),
+        "CODEX_HOME": str(elsewhere / "codex"),
+        "GEMINI_CLI_HOME": str(elsewhere / "gemini"),
     }
     project.configure_user(forge={"token_env": "ROBOT"}, pass_env=["ROBOT"])
     places = '"$HOME" "$GH_CONFIG_DIR" "$GLAB_CONFIG_DIR" "$XDG_DATA_HOME"'
+    places += ' "$CODEX_HOME" "$GEMINI_CLI_HOME"'
     look = f'{{ env; git config --list; grep -RhsI "" {places}; true; }} >> "$DESK/seen"'
     project.engine("a", f"{look}; echo done > a.txt")
     project.run("--fleet=a", f"--check={look}")
