@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import NamedTuple
 
 _TOKEN = re.compile(
@@ -17,6 +17,7 @@ _KEYWORDS = frozenset(
     {"if", "for", "while", "until", "case", "select", "function", "{", "!", "[[", "coproc"}
     | {"eval", "exec", "exit", "trap"}
 )
+_WRAPPER = re.compile(r"(?s)\w+=.*|env|cross-env|time|xvfb-run|npx")
 # In these, an operator may be part of a word or of a document.
 _NESTED_TEXT = re.compile(r"<<|`|\$'|\$\[|\$\((?![\w -]*\))|\$\{(?!\w+\})")
 
@@ -26,7 +27,7 @@ class Step(NamedTuple):
 
     text: str
     words: list[str]
-    """With their quotes. Empty unless the step is one command with no redirection."""
+    """The words with their quotes. Empty unless the step is one command with no redirection."""
 
 
 def simple_commands(text: str) -> Iterator[list[str]]:
@@ -39,6 +40,12 @@ def simple_commands(text: str) -> Iterator[list[str]]:
             is_target = token.lastgroup == "redirection"
         if words:
             yield words
+
+
+def programs_run_by(text: str) -> Iterator[list[str]]:
+    """Yield the words of every command, less the assignments and wrappers before its program."""
+    commands = (list(dropwhile(_WRAPPER.fullmatch, words)) for words in simple_commands(text))
+    return filter(None, commands)
 
 
 def steps(text: str) -> list[Step]:

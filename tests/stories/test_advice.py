@@ -98,6 +98,20 @@ def test_coverage_that_the_projects_settings_require_is_turned_off(tmp_path):
     assert asyncio.run(check_files_for(project, "pytest")) == 'pytest --no-cov "$@"'
 
 
+@pytest.mark.parametrize(("imported", "builds"), [("../src/a", False), ("../dist/a", True)])
+def test_a_few_files_go_without_the_build_only_if_no_test_loads_it(tmp_path, imported, builds):
+    files = {
+        "package.json": json.dumps({"scripts": {"build": "tsc", "prepare": "npm run build"}}),
+        "package-lock.json": json.dumps({"packages": {"node_modules/a": {}}}),
+        "test/a.test.js": f"require('{imported}')",
+    }
+    project = asyncio.run(Project.read(Git(tmp_path), tree_of(tmp_path, files)))
+
+    command = asyncio.run(check_files_for(project, "npm run prepare && npx jest"))
+
+    assert command.startswith("npm run prepare && npx jest" if builds else "npx jest")
+
+
 def test_in_doubt_there_is_no_check_files(check_files):
     checks = ("make test", "tox", "cd a && pytest", "pytest | tee log", "pytest --unknown tests")
     checks += ("pytest $ARGS", "pytest && npm test", "cargo test name", "npm run loop", "ctest")

@@ -1,4 +1,4 @@
-"""The `install` within a setup, and the `check_files` that goes with a check.
+"""Suggesting an `install` from a `setup` command, and a `check_files` from a check.
 
 Both only save time, and the user reads them before they apply. In doubt, there is no answer.
 """
@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from cyberined.config.recipes.node import BUILD_THAT_TESTS_DO_NOT_USE
+from cyberined.config.recipes.node import is_build_that_tests_ignore
 from cyberined.config.recipes.project import Project, chain
 from cyberined.config.shell_parser import Step, simple_commands, steps, unquoted
 
@@ -43,14 +43,15 @@ _IS_TEST = re.compile(r"(?i)test|spec")
 
 class _Runner(NamedTuple):
     files: str
-    """An extended regular expression for the files that it can run alone."""
+    """An extended regular expression for the files that the runner can run singly."""
     command: str
-    """Has `{}` for the check's own command, less its paths."""
+    """The command for the files in "$@". `{}` stands for the check's command, less its paths."""
     refuses_others: bool = False
-    """Whether it runs no test if it is given another kind of file. The whole check then runs."""
+    """Whether the runner runs no test for another kind of file, so that the whole check runs."""
 
 
 def _each(replacement: str) -> str:
+    """Return shell text that replaces each argument, `$file`, with the given words."""
     return f'for file; do shift; set -- "$@" {replacement}; done && '
 
 
@@ -167,8 +168,11 @@ async def check_files_for(project: Project, check: str) -> str | None:
     ):
         return None
     ((at, call),) = calls
-    before = [step.text for step in found[:at] if not is_linter(step)]
-    before = [text for text in before if text != BUILD_THAT_TESTS_DO_NOT_USE]
+    before = [
+        step.text
+        for step in found[:at]
+        if not (is_linter(step) or await is_build_that_tests_ignore(project, step.text))
+    ]
     if call.re is _CTEST_CALL:
         if not (before and _CMAKE_BUILD.fullmatch(before[-1]) and await _has_targets(project)):
             return None
@@ -205,6 +209,7 @@ def _expanded(found: list[Step], scripts: Mapping[str, str], depth: int = 0) -> 
 
 
 async def _for_files(project: Project, words: list[str], call: re.Match[str]) -> _Runner | None:
+    """Adapt the check's call of a runner to single files. Return None if that is in doubt."""
     program, end = call["program"], len(call[0].split())
     start, arguments = " ".join(words[:end]), words[end:]
     start = re.sub(r"\b(c8|nyc)( -\S+)* ", "", start)

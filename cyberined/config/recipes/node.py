@@ -4,14 +4,14 @@ import json
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from cyberined.config.detect import node_install
 from cyberined.config.recipes.project import Project, Recipe, chain, table
-from cyberined.config.shell_parser import simple_commands
+from cyberined.config.shell_parser import programs_run_by
 
 _MANAGERS = ("npm", "pnpm", "yarn", "bun")
 _PROGRAMS = (*_MANAGERS, "node", "jest", "vitest", "mocha", "playwright", "turbo", "nx", "lerna")
@@ -51,7 +51,7 @@ _MAX_PACKAGES = 200
 _OTHER_INSTALL_SCRIPTS = frozenset(
     {"preinstall", "install", "postinstall", "prepublish", "preprepare", "postprepare"}
 )
-BUILD_THAT_TESTS_DO_NOT_USE = "npm run prepare"
+_PREPARE = "npm run prepare"
 
 
 async def recipe(project: Project) -> Recipe | None:
@@ -85,19 +85,30 @@ async def recipe(project: Project) -> Recipe | None:
             before.insert(0, f"{manager} run build")
         elif any("build" in one for one in inner):
             before.insert(0, everywhere.format("build"))
-    if install == "npm ci" and not packages and await _install_scripts_only_build(project):
+    if await _install_scripts_only_build(project):
         # An install that compiles the sources would have to run again for every change.
         install += " --ignore-scripts"
         if "build" not in already and "npm run build" not in before:
-            before.insert(0, BUILD_THAT_TESTS_DO_NOT_USE)
+            before.insert(0, _PREPARE)
     download = None
     if in_browser or _uses_a_browser(name, scripts) or await _has_vitest_browsers(project):
         download = await _browser_download(project, manager)
     return Recipe(chain(*before, test), chain(install, download), _PROGRAMS)
 
 
+async def is_build_that_tests_ignore(project: Project, command: str) -> bool:
+    """Say whether a check's command is the build from `npm ci`, and no test loads its output."""
+    return (
+        command == _PREPARE
+        and await _install_scripts_only_build(project)
+        and not await _tests_use_a_build(project, [])
+    )
+
+
 async def _install_scripts_only_build(project: Project) -> bool:
-    """Say whether the only script that `npm ci` runs is a `prepare` that calls `build`."""
+    """Say whether the install is `npm ci`, and its only script a `prepare` that calls `build`."""
+    if node_install(project.files) != "npm ci" or await _workspaces(project):
+        return False
     scripts = await project.scripts()
     locked = table(await _manifest(project, "package-lock.json"), "packages")
     # npm prepares linked and git dependencies too. fsevents is only for macOS, and is prebuilt.
@@ -130,7 +141,8 @@ async def _browser_tests(
 ) -> str | None:
     """Return the command for browser tests that the `chosen` script leaves out.
 
-    Beside other tests, they must start their own server, and a CI must run them if there is one.
+    They must start their own server. Unless they are the only tests, CI must run them too, if the
+    project has one.
     """
     if _uses_a_browser(chosen, scripts):
         return None
@@ -164,7 +176,7 @@ async def _browser_download(project: Project, manager: str) -> str | None:
 
 
 async def type_check(project: Project) -> Recipe | None:
-    """Return the check that applies anyway to a project with this script."""
+    """Return the default check, for a project that has a `typecheck` script and no tests."""
     if "typecheck" not in await project.scripts():
         return None
     install = node_install(project.files)
@@ -198,10 +210,10 @@ def _called_by(words: list[str]) -> list[str]:
 
 
 def _reached(name: str, scripts: Mapping[str, str]) -> list[str]:
-    """List the scripts that running one runs, itself included."""
+    """List a script and all the scripts that it calls, directly or not."""
     found = [name] if name in scripts else []
     for one in found:
-        patterns = (other for words in _own_commands(scripts[one]) for other in _called_by(words))
+        patterns = (other for words in programs_run_by(scripts[one]) for other in _called_by(words))
         called = (other for pattern in patterns for other in scripts if _selects(pattern, other))
         for other in (f"pre{one}", *called, f"post{one}"):
             if other in scripts and other not in found:
@@ -217,17 +229,9 @@ def _selects(pattern: str, name: str) -> bool:
     return pattern == name or fnmatchcase(name, pattern)
 
 
-def _own_commands(script: str) -> Iterator[list[str]]:
-    for words in simple_commands(script):
-        while words and re.fullmatch(r"\w+=.*|cross-env|npx", words[0]):
-            words = words[1:]
-        if words:
-            yield words
-
-
 def _commands(name: str, scripts: Mapping[str, str]) -> list[list[str]]:
-    """List the commands that a script runs in the end."""
-    every = (words for one in _reached(name, scripts) for words in _own_commands(scripts[one]))
+    """List the commands that a script runs, with each call of another script expanded."""
+    every = (words for one in _reached(name, scripts) for words in programs_run_by(scripts[one]))
     return [words for words in every if not (scripts.keys() - {name}) & {*_called_by(words)}]
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from cyberined.config.shell_parser import simple_commands
+from cyberined.config.shell_parser import programs_run_by
 from cyberined.git.command import Git
 from cyberined.git.diff import list_files, read_file, read_matching
 from cyberined.model.names import Oid
@@ -25,7 +25,6 @@ _CI_FILES = (
     *("azure-pipelines.yml", "bitbucket-pipelines.yml", ".woodpecker.yml", ".drone.yml"),
 )
 _COMMAND_KEYS = frozenset({"run", "script", "before_script", "command", "commands", "bash"})
-_WRAPPERS = frozenset({"env", "time", "xvfb-run", "npx"})
 
 
 class Recipe(NamedTuple):
@@ -39,7 +38,7 @@ class Recipe(NamedTuple):
     check_files: str | None = None
     check_report: str | None = None
     activate: str | None = None
-    """Puts what `install` made on PATH, where a CI would have installed it for the machine."""
+    """A command that puts what `install` made on PATH, for setup steps that come from a CI."""
 
 
 def chain(*commands: str | None) -> str | None:
@@ -62,7 +61,7 @@ class Project:
     """The words of each command that CI runs, in order."""
     top_ignore_rules: str
     prefix: str = ""
-    """Its directory in the repository, with a slash."""
+    """The project's directory in the repository, with a slash."""
     servers: frozenset[str] = frozenset()
     """The kinds of server that its tests get, such as PostgreSQL."""
 
@@ -150,14 +149,11 @@ def _merged(node: object, done: dict[int, object]) -> object:
 def _commands_in(document: bytes) -> Iterator[list[str]]:
     scripts = scripts_in_node(yaml_table(document), set(), is_command=False)
     for line in "\n".join(scripts).replace("\\\n", " ").splitlines():
-        for words in simple_commands(line):
-            while words and (words[0] in _WRAPPERS or re.match(r"\w+=", words[0])):
-                words = words[1:]
-            if words:
-                yield words
+        yield from programs_run_by(line)
 
 
 def scripts_in_node(node: object, seen: set[int], *, is_command: bool) -> Iterator[str]:
+    """Yield the shell scripts in a part of a CI's YAML. `seen` has the nodes already visited."""
     if isinstance(node, str):
         yield from [node] if is_command else []
     elif id(node) not in seen:  # aliases can repeat a node without bound
