@@ -18,7 +18,7 @@ _CREDENTIAL_NAME = re.compile(
     r"|(^|_)(KEYS?|PASS|PW|PAT|AUTH|AUTHORIZATION|COOKIE|WEBHOOK|JWT|BEARER)(_|$)"
     r"|._PWD$|^(BW|OP)_SESSION|SSHPASS"
 )
-# These say something about a credential, and are not one.
+# A variable with such a name describes a credential, and does not hold one.
 _DESCRIPTIVE_NAME = re.compile(
     r"^GIT_CONFIG_KEY_|(^|_)(PUBLIC|PUBLISHABLE)_|(?<!WEBHOOK)_UR[LI]$"
     r"|_(FILE|PATH|DIR|SOCK|NAME|TYPE|METHOD|MODE|HELPER|HOST|DOMAIN|ENDPOINT|USER(NAME)?)$"
@@ -26,6 +26,7 @@ _DESCRIPTIVE_NAME = re.compile(
 )
 _SWITCH = re.compile(r"(?i)true|false|yes|no|on|off|none|null|\d{0,5}")
 _PATH = re.compile(r"(~|\.{1,2})?/[\w .@~/-]*")
+# Narrower than `is_placeholder`, as the user has really set these values as credentials.
 _PLACEHOLDER = re.compile(
     r"(?i)password|postgres|root|admin|guest|secret|test(ing)?|example|dummy|changeme|x+|\*+"
     r"|\$\{?\w+\}?|<.*>|\[redacted\]"
@@ -72,7 +73,7 @@ class Fingerprint(NamedTuple):
 
 
 class Secrets:
-    """The secret values that one process or job knows of, and all that their form gives away."""
+    """The secret values that a process or job knows. Others are recognised by their form."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._replacements: dict[bytes, bytes] = {}

@@ -64,6 +64,7 @@ def _parse_user_settings(text: str, source: str) -> UserSettings:
 
 
 def _take_tables_with_args(settings: Layer) -> dict[str, object]:
+    """Remove and return the `[engines.NAME]` tables that give flags to a built-in CLI."""
     engines = settings.get("engines")
     if not isinstance(engines, dict):
         return {}
@@ -76,7 +77,10 @@ def _take_tables_with_args(settings: Layer) -> dict[str, object]:
 
 
 async def read_repository_settings(repo: Repository, target: str | None) -> Layer:
-    """Read them from the main checkout or the target's tip, never from a request or a result."""
+    """Read the settings in the main checkout, or at a bare repository's target.
+
+    A request or a result is never their source, as it could then choose its own check.
+    """
     if repo.checkout:
         source, data = str(repo.checkout / SETTINGS_FILE), _read(repo.checkout / SETTINGS_FILE)
     else:
@@ -100,9 +104,9 @@ async def read_repository_settings(repo: Repository, target: str | None) -> Laye
 
 
 async def _protect_with(repo: Repository, layer: Layer, target: str | None) -> tuple[str, ...]:
-    """Join the target's list to that of the checkout, or of a bare repository's default branch.
+    """Join the target's `protect` to the checkout's, or to a bare repository's default branch's.
 
-    A request chooses its target, so that can only add paths.
+    A request chooses its target, so the target's list can only add paths.
     """
     own: tuple[str, ...] = layer.get("protect", ())
     if repo.checkout:

@@ -1,4 +1,4 @@
-"""Serving one repository: watching its refs, and having each that moves reconciled."""
+"""Serving one repository: watching its refs, and acting on each ref that moves."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ class RefChangeDetector:
         self._since = 0.0
 
     def has_changed(self) -> bool:
-        """Say whether to list the refs. If so, the caller must."""
+        """Say whether the refs may have changed since the last call that said so."""
         stamps = []
         for path in self._paths:
             with suppress(FileNotFoundError):
@@ -72,7 +72,7 @@ class Server:
                     intake = [] if until_idle else [self._reconciler.take_labelled_issues()]
                     await first_of(self._scan_until(until_idle), watching, *intake)
                 finally:
-                    # Those who wait for a run must not give up on a daemon that restarts.
+                    # A client that waits for a run must not give up on a daemon that restarts.
                     if lock and not package.has_changed():
                         lock.release()
                 # Whoever submitted while the lock was still held is counting on this daemon.
@@ -100,7 +100,7 @@ class Server:
                 await asyncio.wait_for(self._rescan.wait(), RESCAN_SECONDS)
 
     async def _scan(self) -> bool:
-        """Say whether there is work, other than waiting for a checkout."""
+        """Act on the refs that need it. Say whether there is work beside held landings."""
         if self._changes.has_changed():
             await self._schedule_changed_refs()
         for ref in self._open - self._tasks.keys():

@@ -62,7 +62,7 @@ class CheckedProject:
 
     @cached_property
     def _names(self) -> set[str]:
-        """Those of the files at the top, and one level below it."""
+        """The names of the files at the top of the project, and one level below it."""
         names = set[str]()
         for entry in os.scandir(self.top):
             names.add(entry.name)
@@ -118,12 +118,12 @@ def _wrappers(
     project: CheckedProject, directory: Path, require: str
 ) -> Iterator[tuple[str, str, str]]:
     """Yield each wrapper's directory, its program, and what it does before it starts that."""
-    # These write down the paths of programs, and other jobs start from their output.
+    # A configured build writes down a wrapper's path, and later jobs may start from its output.
     is_configured = any((project.top / name).exists() for name in _CONFIGURED_BUILDS)
     may_configure = project.uses("cmake", *_CONFIGURED_BUILDS)
 
     def restores(variable: str) -> bool:
-        # Any script that the check reaches may replace the variable, however deep it is.
+        """Say whether to wrap the interpreter, as a script may replace the hook's variable."""
         return not is_configured and (not may_configure or project.mentions(variable))
 
     if restores("PYTHONPATH"):

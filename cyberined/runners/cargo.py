@@ -60,7 +60,7 @@ class CargoTest:
     top: Path
     show: Callable[[bytes, bool], None]
     is_quiet: bool
-    """With `--quiet`, no test is named. So that is left out, and the output is shortened here."""
+    """Whether `--quiet` was given. It names no test, so it is dropped and imitated here."""
     needs_one_stream = True  # a program's name is on stderr, and its tests follow on stdout
     _targets: list[_Target] = field(default_factory=list)
     _build_errors: list[str] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """Gathering the results of one check's tests from all the places where its runners leave them."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from cyberined.runners.results import read_records, suite_results
 from cyberined.system.files import read_untrusted, remove_tree
 
 MAX_REPORT_BYTES = 128 * 2**20
-"""For all the reports of one check together."""
+"""The limit for all the reports of one check together."""
 TESTABLE_FILES = (
     *("**/*.py", "**/*.[jt]s", "**/*.[cm][jt]s", "**/*.[jt]sx", "**/package.json", "**/Cargo.toml"),
     *("**/*.go", "**/CMakeLists.txt", "**/pom.xml", "**/*.gradle*", ".gitmodules"),
@@ -99,12 +100,9 @@ class ReportCollector:
         return {path: module for path, module in found.items() if _has_no_link(path)}
 
     def _named_reports(self) -> list[Path]:
-        try:
-            return (
-                list(filter(_has_no_link, self.worktree.glob(self.report))) if self.report else []
-            )
-        except ValueError:  # `a**b`, which git reads as `a*b`
-            return list(self.worktree.glob((self.report or "").replace("**", "*")))
+        # Git reads `a**b` as `a*b`, and Python refuses it.
+        glob = re.sub(r"(?<=[^/*])\*{2,}|\*{2,}(?=[^/*])|\*{3,}", "*", self.report or "")
+        return list(filter(_has_no_link, self.worktree.glob(glob))) if glob else []
 
     def _read(self, path: Path) -> bytes:
         size = path.lstat().st_size

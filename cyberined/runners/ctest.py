@@ -47,7 +47,7 @@ class CtestOutput:
 
     def records(self, log_in: Callable[[str], str]) -> Iterator[Record]:
         """`log_in` returns the text of a build directory's LastTest.log."""
-        if self._depth and self._runs[-1].outcomes:  # that it found no test, it says on stderr
+        if self._depth and self._runs[-1].outcomes:  # with no tests, it ends on stderr
             raise UnreadableReportError("ctest did not finish")
         for run in self._runs:
             has_failure = any(output is not None for _, output in run.outcomes.values())

@@ -34,10 +34,10 @@ class GoTest:
     show: Callable[[bytes, bool], None]
     flags: set[str]
     names_packages: bool
-    """If it does, go shows only one line for a package that passes."""
+    """Whether the command names packages. go then shows one line for each that passes."""
     needs_one_stream = False
     _packages: dict[str, dict[str, _Test]] = field(default_factory=dict)
-    """The tests of each package. The one with no name is the package itself."""
+    """The tests of each package. The entry with an empty name is for the package itself."""
     _build_output: deque[str] = field(default_factory=lambda: deque(maxlen=MAX_KEPT_LINES))
 
     @classmethod
@@ -131,7 +131,7 @@ class GoTest:
     def _records_of(self, package: str) -> Iterator[Record]:
         tests = dict(self._packages[package])
         whole = tests.pop("")
-        # One that never ended was running when the program crashed or ran out of time.
+        # A test that never ended was running when the program crashed or ran out of time.
         unfinished: Status = "passed" if whole.status == "passed" else "failed"
         statuses = {name: test.status or unfinished for name, test in tests.items()}
         has_failure = "failed" in statuses.values()

@@ -16,7 +16,7 @@ GO_ON_VARIABLE = "CYBERINE_TEST_GO_ON"
 """If it is set, a runner that has run all its tests and failed only in tests exits 0."""
 END = b'"end"'
 MAX_KEPT_LINES = 200
-"""Of one test's output."""
+"""The most lines that are kept of one test's output."""
 
 _COLOUR = re.compile(r"\x1b(\[[0-9;]*m|\(B)")
 

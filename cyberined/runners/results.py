@@ -1,4 +1,4 @@
-"""Making one check's results of all its records: each name once, and every text bounded."""
+"""Turning a check's records into its results: each name once, and every text bounded."""
 
 import hashlib
 import json

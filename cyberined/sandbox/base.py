@@ -32,7 +32,7 @@ class JobRepository(NamedTuple):
 @dataclass(frozen=True)
 class SessionSpec:
     directory: Path
-    """Has the job's `scratch` directory, and the layers of its home."""
+    """The directory that holds the job's `scratch` directory and the layers of its home."""
     repository: JobRepository | None
     """None for a program that needs no project, such as the probe of an engine."""
     is_check: bool = False
@@ -63,7 +63,7 @@ class SessionSpec:
     def home(self, *, overlays: bool) -> Home:
         shared = self.repository.worktree.repo.state_dir if self.repository else self.directory
         layers = self.directory / "home"
-        # Beside it may lie the downloads of an earlier release, with environments among them.
+        # Not `downloads` itself, in which an earlier release may have left whole environments.
         return Home(layers, shared / "downloads/v2", layers / "job", overlays)
 
 
@@ -72,13 +72,13 @@ class ViewSpec:
     """How the programs in one view differ from the job's others."""
 
     borrowed: Sequence[Borrowed] | None = None
-    """What they get of the user's checkout, if not all that the session has found."""
+    """What the programs get of the user's checkout. None means all that the session has found."""
     engine: EngineState = field(default_factory=EngineState)
     read_only: bool = False
     stage: Stage | None = None
-    """The layer of the home that keeps their writes."""
+    """The layer of the home that keeps the programs' writes."""
     needs_outside: bool = False
-    """Whether they take the machine's network if the session's has no way out."""
+    """Whether the programs use the machine's network if the job's own has no way out."""
     service_directory: Path | None = None
     """For a service, the directory for its own files."""
 
@@ -89,7 +89,7 @@ class View:
 
     confines: ClassVar[bool] = False
     cwd: Path
-    """Where they see the worktree."""
+    """Where the programs see the worktree."""
 
     @asynccontextmanager
     async def wrapping(
@@ -148,11 +148,11 @@ class Session:
         """Give the job its network, or raise `OSError`. This comes before its first program."""
 
     def present_worktree(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Make the worktree stand in for the checkout, and return the variables that this takes."""
+        """Make the worktree stand in for the checkout, and return the variables that do so."""
         return {}
 
     async def note_needs(self, commands: Sequence[str], env: Mapping[str, str]) -> None:
-        """Note what the commands and the variables name, so that the job's programs find it."""
+        """Note the paths that the commands and the variables name, for later views to show."""
 
     def view(self, spec: ViewSpec) -> View:
         return View(self.cwd)

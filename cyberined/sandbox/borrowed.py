@@ -1,4 +1,7 @@
-"""What the worktree would hide by lying over the user's checkout, although the job needs it."""
+"""The untracked parts of the user's checkout that a job needs, such as a virtualenv.
+
+The sandbox mounts the worktree over the checkout, which would hide them.
+"""
 
 import os
 import re
@@ -34,7 +37,7 @@ def checkouts_named_in(repo: Repository, texts: Sequence[str]) -> list[Path]:
 async def borrowed_paths(
     worktree: Worktree, checkouts: Sequence[Path], texts: Sequence[str]
 ) -> list[Borrowed]:
-    """Find what the texts name in the checkouts, and the worktree would hide by lacking it."""
+    """Find the paths in the checkouts that the texts name, and that the worktree lacks."""
     found: list[Borrowed] = []
     for checkout in checkouts:
         inner = [other for other in checkouts if checkout in other.parents]
@@ -68,7 +71,7 @@ def make_mount_point(worktree: Path, borrowed: Borrowed) -> None:
 
 
 def _paths_in(directory: Path, texts: Iterable[str]) -> Iterator[Path]:
-    """Yield the directory and paths below it. It is not known if a space ends one."""
+    """Yield the texts' paths within a directory, both with and without what follows a space."""
     for rest in (r"[^:;'\"\n]*", r"[^:;'\"\s]*"):
         pattern = rf"{re.escape(str(directory))}(?:/{rest}|(?![^:;'\"\s]))"
         yield from (Path(found) for text in texts for found in re.findall(pattern, text))

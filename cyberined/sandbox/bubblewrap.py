@@ -48,9 +48,9 @@ _OWN_SERVICE = "An entry under [services] gives each job a server of its own"
 _PASTA_REMEDY = "Install pasta (the package passt), which needs access to /dev/net/tun."
 
 _probed: dict[str, Confinement | str] = {}
-"""By the path of bubblewrap, how it works or why it does not."""
+"""For each path of bubblewrap that has been tried, how it works here or why it does not."""
 _joinable: set[bool] = set()
-"""Whether a network with a way out, and one without, have been seen to take a program."""
+"""The values of `has_outside` for which a program has been seen to start in such a network."""
 
 
 async def try_bubblewrap(program: str, user_only: UserOnlySettings) -> Sandbox:
@@ -114,7 +114,7 @@ async def _best_network(
     try:
         return await _join(stack, confinement, has_outside=True), None
     except NetworkError as error:
-        # Some versions of pasta do not start offline, where no way out is lost without it.
+        # Some versions of pasta do not start offline, where a loopback alone is just as good.
         if is_check or not has_route():
             with suppress(NetworkError):
                 return await _join(stack, confinement, has_outside=False), str(error)
@@ -181,7 +181,7 @@ class _Session(Session):
         self._private, self._pasta_problem = await _best_network(
             self._stack, self._confinement, is_check=self.spec.is_check
         )
-        if not self._private and True in _joinable:  # the user counts on its protection
+        if not self._private and True in _joinable:  # it worked before, so the user counts on it
             raise NetworkError(f"the job got no network of its own: {self._pasta_problem}")
         if self._private:
             self.network = self._private
@@ -211,7 +211,7 @@ class _Session(Session):
             one.place for one in (self.borrowed if spec.borrowed is None else spec.borrowed)
         ]
         home, network, own = self.home, self._private, [self.spec.build, self.spec.files]
-        if spec.service_directory:  # it runs beside the programs that fill the job's layers
+        if spec.service_directory:  # a service runs while other programs fill the job's layer
             home = replace(home, job_layer=Path(f"{spec.service_directory}.home"))
             own.append(spec.service_directory)
         if network and spec.needs_outside and not network.has_outside:

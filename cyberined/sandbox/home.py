@@ -52,16 +52,11 @@ _OPAQUE = "user.overlay.opaque"
 @dataclass(frozen=True)
 class Home:
     directory: Path
-    """Holds the layers of one worktree."""
+    """The directory that holds the layers of one worktree."""
     downloads: Path
     job_layer: Path
     overlays: bool
-    """Whether bubblewrap can make overlay mounts here."""
-
-    @property
-    def is_copy_on_write(self) -> bool:
-        """Whether a job may change any of the user's files in it, and leave those as they are."""
-        return self.overlays
+    """Whether bubblewrap can make overlay mounts here, so that the home is copy-on-write."""
 
     def layer_of(self, stage: Stage) -> Path:
         return self.directory / stage
@@ -116,14 +111,15 @@ class Home:
                     self._share(source, real)
 
     def _share(self, source: Path, real: Path) -> None:
-        if stat.S_ISCHR(source.lstat().st_mode):
+        """Move to the downloads what `source` adds to the user's own directory, `real`."""
+        if _is_whiteout(source):
             return
         if not (self.overlays and os.path.lexists(real)):
             _move_into(source, _within(self.downloads, real))
         elif is_real_directory(source) and not _is_opaque(source):
             entries = list(source.iterdir())
             # Where something was removed, as in an upgrade, the new files make no sense alone.
-            if not any(stat.S_ISCHR(entry.lstat().st_mode) for entry in entries):
+            if not any(map(_is_whiteout, entries)):
                 for entry in entries:
                     self._share(entry, real / entry.name)
 
@@ -134,14 +130,16 @@ class MountPlan:
 
     home: Home
     top: Path
+    """The layer that keeps the program's writes, if any does."""
     directory: Path
-    """Takes the program's writes while it runs."""
+    """The directory that takes the program's writes while it runs."""
     hidden: Collection[Path]
     mount_points: Mapping[Path, str]
     uppers: list[tuple[Path, Path]] = field(default_factory=list)
     bound_files: list[Path] = field(default_factory=list)
 
     def cover(self, path: Path, *, is_root: bool = False) -> Iterator[str]:
+        """Yield the mounts that show a directory with its layers, and protect the real one."""
         if not self.home.overlays:
             if path in _caches() or (is_root and path != Path.home().resolve()):
                 yield from self._private(path)
@@ -155,7 +153,7 @@ class MountPlan:
             # The kernel makes no overlay of a directory with a mount below it.
             yield from self._entry_by_entry(path)
         elif self.home.downloads.is_relative_to(path):
-            # Nor one whose layers lie inside each other.
+            # The kernel makes no overlay whose layers lie inside each other.
             yield from self._overlay(path, [path])
             yield from self._layers_below(path)
         else:
@@ -171,6 +169,7 @@ class MountPlan:
                 _move_into(upper, _within(self.top, path))
 
     def _layers(self, path: Path) -> list[Path]:
+        """List where each layer has its version of a path, from the lowest up."""
         home = self.home
         own = (_within(layer, path) for layer in (*map(home.layer_of, STAGES), home.job_layer))
         below, *above = (
@@ -195,6 +194,7 @@ class MountPlan:
                 yield path / name, versions[-1]
 
     def _layers_below(self, path: Path) -> Iterator[str]:
+        """Mount the layers' entries one by one, in a directory that contains the layers."""
         for entry, source in self._entries(path, real_too=False):
             if source == entry and not is_real_directory(entry):
                 continue
@@ -250,9 +250,14 @@ def _within(layer: Path, path: Path) -> Path:
 
 
 def _caches() -> list[Path]:
-    """Without overlay mounts these start empty, as tools fail where they cannot write to them."""
+    """List the caches that start empty without overlay mounts, as tools must write to them."""
     home = Path.home().resolve()
     return [home / name for name in CACHES]
+
+
+def _is_whiteout(path: Path) -> bool:
+    """Say whether an entry of a layer only records that a program removed a file."""
+    return stat.S_ISCHR(path.lstat().st_mode)
 
 
 def _is_opaque(directory: Path) -> bool:

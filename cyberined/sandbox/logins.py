@@ -51,7 +51,7 @@ class LoginCopy:
         self._synced = real
 
     async def keep_synced(self, may_start: asyncio.Event) -> None:
-        """Sync until cancelled. A token gets one turn as it nears its end, and one after that."""
+        """Sync until cancelled. The job may refresh a token once before it expires, once after."""
         handled: set[tuple[float, bool]] = set()
         while True:
             with suppress(OSError):  # the disk may be full for a while
@@ -84,6 +84,7 @@ class LoginCopy:
                 self.sync()
 
     async def _wait_for_turn(self, turn: ExitStack, old: bytes) -> None:
+        """Take the lock for a refresh, unless another job refreshes first or the wait is long."""
         path = refresh_lock(self._real)
         retry = Backoff(REFRESH_SECONDS, _POLL_SECONDS)
         while read_login(self._real) == old:
@@ -132,4 +133,5 @@ def _leased(path: Path) -> Iterator[int | None]:
 
 
 def _is_wanted(lease: int) -> bool:
+    """Say whether another process is waiting to open the leased file."""
     return fcntl.fcntl(lease, fcntl.F_GETLEASE) != fcntl.F_WRLCK

@@ -20,10 +20,10 @@ _FIRST_PORTS = range(21000, 32000, _PORTS_EACH)  # below those that the kernel h
 _CONNECT_SECONDS = 5
 
 making_networks_ahead = ContextVar("making_networks_ahead", default=False)
-"""Whether each job has a later one's network made. The last are wasted, so it is for a daemon."""
+"""Whether networks are made ahead for later jobs. The last go unused, so only a daemon sets it."""
 
 OnPort = Callable[[int, int], None]
-"""Is given a port on which the job listens, and the machine's port that leads to it."""
+"""A callback for a port on which the job listens, and the machine's port that leads to it."""
 
 
 class Network:
@@ -54,7 +54,7 @@ class Network:
         return connection is not None
 
     async def let_through(self, urls: Iterable[str]) -> None:
-        """Let the job reach those of the URLs that are on this machine."""
+        """Let the job reach each of the URLs whose server is on this machine."""
 
     async def publish(self, on_port: OnPort) -> None:
         """From now on, open each port on which the job listens to the machine's own programs."""

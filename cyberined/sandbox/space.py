@@ -46,7 +46,7 @@ class Space:
         self._error: SpaceError | None = None
 
     async def bounding(self, program: Coroutine[Any, Any, int]) -> int:
-        """Await a program. If the job writes too much, stop that, free the space, and raise."""
+        """Await a program. If the job writes too much, stop it, free the space, and raise."""
         code = await first_of(program, self._watch())
         if await self._is_exceeded() and (error := self._error):
             self._error = None
@@ -75,14 +75,14 @@ class Space:
         outside = _bytes_in({self._scratch, *self._disposable}, self._since_ns)
         written = outside + _bytes_in([self._worktree], self._since_ns)
         # A job is not to blame for what others write while the disk runs low.
-        has_a_share = 4 * (written - self._written) > self._lost
+        is_to_blame = 4 * (written - self._written) > self._lost
         self._lost, self._written = 0, written
         if outside > self._limit:
             self._error = SpaceError(
                 f"the job was stopped, as it wrote over {_size(self._limit)} to its home and /tmp; "
                 "`job_space` in your own cyberine.toml allows more"
             )
-        elif is_low and has_a_share and written > self._free:
+        elif is_low and is_to_blame and written > self._free:
             self._error = SpaceError(
                 f"the job was stopped, as it was filling the disk of {state_home()}: "
                 f"it wrote {_size(written)}, and {_size(self._free)} were left"

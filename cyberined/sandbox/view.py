@@ -63,6 +63,7 @@ _MOVED_BY = {
     "GLAB_CONFIG_DIR": ".config/glab-cli",
 }
 # The variables that move an agent CLI's login, each with the subdirectory that then holds it.
+# They are not read from the adapters, as loading all of those would slow every job.
 _LOGIN_MOVED_BY = {
     **dict.fromkeys(("CLAUDE_CONFIG_DIR", "ANTHROPIC_CONFIG_DIR", "CODEX_HOME", "QWEN_HOME"), ""),
     **dict.fromkeys(("COPILOT_HOME", "CURSOR_CONFIG_DIR", "REASONIX_HOME", "COMATE_AUTH_DIR"), ""),

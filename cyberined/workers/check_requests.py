@@ -81,7 +81,7 @@ class CheckRequests:
         directory.mkdir()
         self._client.with_suffix(".bash").write_text(_RESTORE_PATH)
         installed = shlex.quote(shutil.which("cyberine", path=path) or "")
-        script = files("cyberined.workspace").joinpath("check_client.sh").read_text("utf-8")
+        script = files(__package__).joinpath("check_client.sh").read_text("utf-8")
         replace_file(self._client, os.fsencode(script.replace("@INSTALLED@", installed)), 0o755)
         with ExitStack() as stack:
             # By its descriptor, as the job could put a link in the directory's place.
@@ -130,7 +130,7 @@ class CheckRequests:
         return reply
 
     async def _obstacle(self) -> str | None:
-        """Say why no check can run beside this job, if the two would share a network."""
+        """Say why no check can run now, if it would share a network and a port with this job."""
         if self.workspace.session.network.is_private:
             return None
         if ports := self.spec.setup and self.spec.setup.fixed_ports:

@@ -1,6 +1,5 @@
 """Whether the engines on this machine are ready: what each says of its login and models."""
 
-import asyncio
 import os
 import shutil
 import tempfile
@@ -17,7 +16,7 @@ from cyberined.sandbox.base import SessionSpec, ViewSpec
 from cyberined.sandbox.choice import find_sandbox
 from cyberined.system.files import remove_tree, state_home
 from cyberined.system.log import Log
-from cyberined.system.tasks import all_of
+from cyberined.system.tasks import all_of, in_thread
 from cyberined.workspace.environment import LocalEnvironment
 from cyberined.workspace.variables import job_environment, local_credentials, local_secrets
 
@@ -43,7 +42,7 @@ async def why_unpriced(engine: Engine, user_only: UserOnlySettings) -> str | Non
 async def probe_installed(
     user_only: UserOnlySettings, names: Sequence[str]
 ) -> dict[str, Failure | None]:
-    """Probe those of the CLIs that are on PATH, and return each one's failure or None."""
+    """Probe the named CLIs that are on PATH, and return each one's failure or None."""
     installed = [name for name in names if shutil.which(cli_for(name).program)]
     failures = await all_of(probe(cli_for(name), user_only) for name in installed)
     return dict(zip(installed, failures, strict=True))
@@ -81,4 +80,4 @@ async def _environment(
                 files = spec.files
                 yield LocalEnvironment(files, files, env, keys, log, _PROBE_SECONDS, view=view)
     finally:
-        await asyncio.to_thread(remove_tree, directory)
+        await in_thread(remove_tree, directory)

@@ -161,7 +161,7 @@ async def _converse(
 
 
 async def _expect_reply(environment: LocalEnvironment) -> str:
-    """Raise unless the model replies in time, as a CLI may hang on a session. Never return."""
+    """Raise if the model has not replied in time, as a CLI may hang on a session. Else wait."""
     await asyncio.sleep(_FIRST_REPLY_SECONDS)
     if environment.session is None:
         raise SessionUnavailableError(f"no reply came within {duration(_FIRST_REPLY_SECONDS)}")
@@ -227,7 +227,7 @@ async def _hand_over(repo: Repository, artifacts: Sequence[Artifact], place: Pat
     (directory := place / ARTIFACTS_DIRECTORY).mkdir(parents=True, exist_ok=True)
     lines = []
     for number, (one, content) in enumerate(zip(artifacts, contents, strict=True), 1):
-        # With a number, no file has a name such as AGENTS.md, which a CLI would obey.
+        # The number keeps a file from being named AGENTS.md, say, which a CLI would obey.
         (path := directory / f"{number}-{Path(one.name).name}").write_bytes(content or b"")
         lines.append(f"- {one.name}: {path}\n")
     return "".join(lines)
@@ -253,7 +253,7 @@ class LocalWorker:
         self.repo, self.owner, self.notify, self._user_only = repo, owner, notify, user_only
         self._workspaces = WorkspaceManager(Pool(repo), user_only, agents, owner, notify)
         self._rivals_asking = 0
-        """How many competitors are at work that may be shown a check's output."""
+        """The number of working competitors that may ask for a check and see its output."""
 
     async def can_call(self, provider: str) -> bool:
         return provider in available_providers(self._user_only, local_model_keys(self._user_only))
@@ -290,7 +290,7 @@ class LocalWorker:
             return job
 
     async def run_check(self, spec: CheckSpec) -> CheckResult:
-        """Run the check. If it fails in no test, caches may be the cause, so run it without."""
+        """Run the check. If it fails but no test does, run it again without the build caches."""
         check, restored = await self._run_check(spec)
         # A part of the suite is often meant to fail, and is repeated afresh where that matters.
         if restored and spec.incremental and spec.incremental.saves and check.may_be_a_failed_build:
@@ -356,7 +356,7 @@ class LocalWorker:
 
     @contextmanager
     def _hiding_rivals(self, spec: JobSpec) -> Iterator[None]:
-        """Give checks only the objects that a competitor has, as its tests could print others."""
+        """Keep rivals' commits out of checks, as a competitor's tests could print them."""
         self._rivals_asking += spec.has_rivals
         try:
             yield
@@ -365,7 +365,7 @@ class LocalWorker:
 
     async def _collect(self, slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         job = await collect(slot, lease, secrets)
-        if job.role in ("plan", "order"):  # it may have no run, with which `gc` would remove them
+        if job.role in ("plan", "order"):  # it may have no run, so `gc` would never remove them
             return job
         return evolve(job, artifacts=await keep_artifacts(slot, self.owner, job.name, secrets))
 
@@ -436,6 +436,7 @@ class LocalWorker:
     async def _prepare(
         self, spec: JobSpec, engine: Engine, workspace: Workspace
     ) -> SetupOutputs | Failure:
+        """Prepare a job's workspace. If setup fails with the build caches, try without them."""
         slot = workspace.slot
         # Setup would fail on conflict markers, so a mediator's runs on one side of the merge.
         mediates = spec.role == "mediate"

@@ -55,8 +55,9 @@ class _Health(FrozenModel):
     strikes: int = 0
     """The number of consecutive failures for login or credit."""
     pause: Pause | None = None
-    """The latest one, until a job has worked again."""
+    """The latest pause, which is remembered until a job has worked again."""
     worked: datetime | None = None
+    """When a job last ended without finding the engine unavailable."""
     trial: tuple[str, datetime] | None = None
     """The run that goes first with an engine that has not worked lately, and until when."""
 
@@ -67,7 +68,7 @@ class _Health(FrozenModel):
     def after(self, engine: str, failure: Failure | None, *, on_workers: bool) -> "_Health":
         """Return the health after a job that ended with `failure`."""
         if failure is None or failure.kind not in UNAVAILABLE:
-            return _Health(worked=now(), pause=self.active_pause)  # it began before that pause
+            return _Health(worked=now(), pause=self.active_pause)  # the job began before the pause
         strikes = 0 if failure.kind in TEMPORARY else self.strikes + 1
         if 0 < strikes < _FAILURES_BEFORE_PAUSE:
             return _Health(strikes=strikes)
@@ -82,7 +83,7 @@ class _Health(FrozenModel):
 
 
 def pause_of(config: RunConfig, engines: Sequence[str]) -> Pause | None:
-    """Return what a job must wait for that any of these engines could do, if all are paused."""
+    """Return the first pause to end if all the engines are paused for a time, and else None."""
     command_of, on_workers = config.settings.command_of, config.on_workers
     paths = (_path(engine, command_of(engine), on_workers=on_workers) for engine in engines)
     pauses = (_read(path).active_pause for path in paths)
@@ -128,6 +129,7 @@ def paused_engines() -> list[Pause]:
 
 
 def unpause(engine: str | None = None, *, limits_too: bool = True) -> list[str]:
+    """End the pauses of one engine or of all, and return the engines' names."""
     unpaused = []
     for path in _directory().glob("*.json"):
         if (pause := _read(path).pause) and pause.engine:

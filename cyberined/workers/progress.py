@@ -48,7 +48,7 @@ class RemoteProgressStore:
                     yield path.name, progress
 
     def save(self, log_name: str, progress: Progress) -> None:
-        """Save it under the name of the log, as each attempt at a step has its own."""
+        """Save a step's progress under its log's name, which differs for each attempt."""
         write_atomically(self._directory / log_name, progress.model_dump_json())
 
     def mark_idle(self, step_id: StepId) -> None:

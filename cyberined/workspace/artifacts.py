@@ -51,7 +51,7 @@ async def keep_artifacts(
 
 
 def read_artifacts(top: Path, secrets: Secrets) -> tuple[dict[str, bytes], list[str]]:
-    """Return the redacted files by their plain paths, and say which others there are."""
+    """Return the redacted files by their plain paths, and list those left out, with why."""
     contents, left_out, room = dict[str, bytes](), list[str](), MAX_ARTIFACT_BYTES
     for found, directory, status in islice(_entries(top), 2 * MAX_ARTIFACTS):
         path, content = plain_path(secrets.redact_text(found)), b""

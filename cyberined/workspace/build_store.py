@@ -29,7 +29,7 @@ _INDEX = "index.json"
 class Entry(NamedTuple):
     directory: Path
     since: float
-    """When the oldest of its files may have been built."""
+    """When the oldest of the entry's files may have been built."""
     caches: dict[str, dict[str, int]]
     """The size of each file of each cache."""
 
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
         return sum(sum(sizes.values()) for sizes in self.caches.values())
 
     def copy(self, cache: str, place: Path) -> bool:
-        """Copy a cache to where nothing is yet, with its files' times: all of it, or none."""
+        """Copy a whole cache to a free path, with its files' times. Say whether that worked."""
         with suppress(OSError):
             os.utime(self.directory)
             if _has_room(place.parent, self.size):
@@ -58,7 +58,7 @@ class Entry(NamedTuple):
         return False
 
     def fill_in(self, cache: str, place: Path, names: Iterable[str]) -> list[Path]:
-        """Copy those of a cache's files that `place` lacks, each whole or not at all."""
+        """Copy the named files of a cache that `place` lacks, and return the copies' paths."""
         copied = []
         for name in names if _has_room(place.parent, self.size) else ():
             # `place` may have links in it, which must not lead a write elsewhere.

@@ -14,15 +14,14 @@ from cyberined.git.repository import Repository
 from cyberined.git.worktree import Worktree
 from cyberined.model.settings import UserOnlySettings
 from cyberined.redaction import Secrets
-from cyberined.system.files import (
-    is_real_directory,
-    remove_tree,
-    special_files,
-)
+from cyberined.system.files import is_real_directory, remove_tree, special_files
 from cyberined.system.tasks import in_thread
 from cyberined.workspace.pool import Slot
 from cyberined.workspace.variables import local_secrets
 
+COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg")
+MERGE_HOOKS = ("pre-merge-commit", *COMMIT_HOOKS[1:])
+_MAX_SCRIPT_BYTES = 2**16
 _INCLUDE_FILE = ".worktreeinclude"
 _MAX_SETTINGS_BYTES = 2**20
 _MAX_SETTINGS_FILES = 200  # a directory with more holds dependencies, and their test data
@@ -80,11 +79,6 @@ def add_secrets_in(secrets: Secrets, paths: Iterable[Path]) -> None:
                     secrets.add_file(file.name, file.read_text("utf-8-sig", "surrogateescape"))
 
 
-COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg")
-MERGE_HOOKS = ("pre-merge-commit", *COMMIT_HOOKS[1:])
-_MAX_SCRIPT_BYTES = 2**16
-
-
 @dataclass(frozen=True)
 class UserHooks:
     """The user's git hooks, and the means to put them where a job can run them."""
@@ -137,7 +131,7 @@ class UserHooks:
         try:
             yield command
         finally:
-            if directory == own:  # an agent's own commits do not face them
+            if directory == own:  # the hooks are not for an agent's own commits
                 await in_thread(remove_tree, own)
                 own.mkdir()
 

@@ -48,7 +48,7 @@ from cyberined.workspace.kept_files import generated_kinds, keep_files, kept_dir
 from cyberined.workspace.pool import Lease, Pool, Slot
 
 MAX_IGNORED_PATHS = 200
-"""How many ignored paths a job or a check records, to be compared."""
+"""How many ignored paths a job or a check records. Those that both made are build output."""
 
 _REWOUND = Failure(
     kind="other", detail="it went back in history, and its work conflicts with what came after"
@@ -91,10 +91,10 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
     left_out = list(files.leftovers.left_out)
     if _has_history(slot, lease):
         left_out += await _pin_side_work(slot, lease, history, commit or job.start, secrets)
-    reasons = await _hold_reasons(slot.repo, lease, files, commit or job.start, directory, secrets)
+    doubts = await _doubts_about(slot.repo, lease, files, commit or job.start, directory, secrets)
     if tree and (lease.keeps_worktree or lease.kept_at):
         # The lease first: once the files are clean, only it knows that they held a secret.
-        slot.write_lease(lease.with_doubts(reasons))
+        slot.write_lease(lease.with_doubts(doubts))
         await in_thread(write_redacted, worktree, files.redacted)
         if not lease.kept_at:
             await worktree.stage(tree, in_place_of=files.tree)
@@ -103,7 +103,7 @@ async def _collect(slot: Slot, lease: Lease, secrets: Secrets) -> JobResult:
         "ref": kept and await pin(slot.repo, lease.owner, job.name, kept),
         "merged": (await slot.repo.store.read_commit(commit)).parents[1:] if commit else (),
         "left_out": tuple(escape_controls(secrets.redact_text(path)) for path in left_out),
-        "doubts": reasons,
+        "doubts": doubts,
         "build_output": await _keep_output(slot.repo, lease, files, directory, secrets),
         "failure": job.failure or (None if tree else _REWOUND),
     }
@@ -184,9 +184,10 @@ async def _keep_output(
     return BuildOutputKept(paths=tuple(names), ref=ref, directory=place) if small else None
 
 
-async def _hold_reasons(
+async def _doubts_about(
     repo: Repository, lease: Lease, files: Snapshot, result: Oid, directory: Path, secrets: Secrets
 ) -> tuple[Doubt, ...]:
+    """Return a doubt for each kind of file that was redacted or left out of the result."""
     leftovers, place = files.leftovers, utf8_safe(str(directory))
 
     def listed(paths: Sequence[str]) -> str:
@@ -199,7 +200,7 @@ async def _hold_reasons(
         wanted = {one.path for one in kept}
         added = [one for one in aside if one.path in wanted]
         tree = await with_changes(repo.git, result, added)
-        # A kept worktree is read again and again, and only a new reason marks it as edited.
+        # A kept worktree is read again and again, and only a new doubt marks it as edited.
         for earlier in lease.job.doubts:
             if earlier.files and await tree_of(repo.git, earlier.files) == tree:
                 return earlier
@@ -214,33 +215,36 @@ async def _hold_reasons(
             paths=_recorded(paths),
         )
 
-    reasons = [reason for reason in lease.job.doubts if reason.kind == "secret"]
+    doubts = [doubt for doubt in lease.job.doubts if doubt.kind == "secret"]
     if files.redacted:
         detail = f"a secret was written to {listed(list(files.redacted))}, and is redacted there"
         detail += f" (the originals are in {place})"
-        reasons = [Doubt(kind="secret", detail=detail)]
+        doubts = [Doubt(kind="secret", detail=detail)]
     if stores := [utf8_safe(path) for path in leftovers.key_stores]:
         detail = f"files with keys or state were left out ({listed(stores)}), and are in {place}"
-        reasons.append(Doubt(kind="left-out", detail=detail, paths=_recorded(stores)))
+        doubts.append(Doubt(kind="left-out", detail=detail, paths=_recorded(stores)))
     if leftovers.ignored:
         how = "`land` takes them, unless given --take=none"
-        reasons.append(
+        doubts.append(
             await pin_files("ignored", leftovers.ignored, "ignored files were written", how)
         )
     if leftovers.bulky:
         how = "`land --take=all` takes them"
-        reasons.append(
+        doubts.append(
             await pin_files("large", leftovers.bulky, "very large additions were left out", how)
         )
     if names := names_of(leftovers.too_large):
         detail = f"what is over {MAX_FILE_BYTES >> 20} MiB was left out ({listed(names)})"
         detail += f", and is in {place}"
-        reasons.append(Doubt(kind="large", detail=detail, paths=_recorded(names)))
-    return tuple(reasons)
+        doubts.append(Doubt(kind="large", detail=detail, paths=_recorded(names)))
+    return tuple(doubts)
 
 
 def _recorded(paths: Sequence[str]) -> tuple[str, ...]:
-    """Cut a long list short. No check makes the last entry, so none clears the doubt."""
+    """Cut a long list short, and end it with an entry that no check makes.
+
+    A doubt is cleared when a check makes all its paths, which a part of the list cannot show.
+    """
     return (*paths[:MAX_IGNORED_PATHS], *(["…"] if paths[MAX_IGNORED_PATHS:] else []))
 
 
@@ -327,7 +331,7 @@ async def _commit_work(
 
 
 async def pin(repo: Repository, run: RunId, name: str, commit: Oid) -> str:
-    """Keep a commit under `results/`, beside any that has the name already."""
+    """Keep a commit under `results/`, and return its ref. A name that is taken gets a number."""
     for number in itertools.count(2 if name == FINAL else 1):
         ref = result_ref(run, escaped(name) + (f".{number}" if number > 1 else ""))
         if await create_ref(repo.store, ref, commit):

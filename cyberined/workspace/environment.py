@@ -38,15 +38,16 @@ class LocalEnvironment:
     """Locks that stay held until the last process is gone, even if the driver dies first."""
     view: View | None = None
     space: Space | None = None
-    """The bound on the job's writes, if its programs are to be stopped at that."""
+    """The bound on the job's writes, if its programs are to be stopped at the bound."""
     is_agents: bool = False
+    """Whether it runs an agent, for which too many writes are an error and not an exit code."""
     declared: Mapping[str, str | None] = field(default_factory=dict)
     """The names that `[env]` has set, each with the value that it has outside the job."""
     checkout: Path | None = None
     exposed: list[Path] = field(default_factory=list)
     on_change: Callable[[], None] | None = None
     on_output: Callable[[bytes], None] | None = None
-    """Is given whole lines of the standard output that no engine reads."""
+    """A callback for whole lines of the standard output that no engine reads."""
     activity: str = ""
     denied: tuple[str, ...] = ()
     usage: Usage = field(default_factory=Usage)

@@ -27,7 +27,7 @@ class HookError(Exception):
     def __init__(self, message: str, *, is_refusal: bool = False) -> None:
         super().__init__(message)
         self.is_refusal = is_refusal
-        """The hook ran to its end and objects to the commit, so other work might pass."""
+        """Whether the hook ran to its end and objects to the commit, so a repair may help."""
 
 
 class MessageRefusedError(HookError):

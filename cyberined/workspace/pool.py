@@ -41,7 +41,7 @@ from cyberined.system.tasks import in_thread
 SLOT_VARIABLE = "CYBERINE_SLOT"
 """The variable by which a slot's processes are found if their reaper and driver both die."""
 SHELLS = RunId("--shells")
-"""Owns the lease of each `shell`, so that no run's driver waits for the user to leave it."""
+"""The owner of each shell's lease. It is no run, so that no driver waits for a shell to end."""
 _DYING_AGENT_SECONDS = 60
 
 
@@ -107,7 +107,7 @@ class Slot:
 
     @property
     def artifacts(self) -> Path:
-        """Lies among the files that cyberine and a job's programs exchange."""
+        """The job's `$CYBERINE_ARTIFACTS`, among the files that it exchanges with cyberine."""
         return self.scratch / "files" / ARTIFACTS_DIRECTORY
 
     @property
@@ -128,7 +128,7 @@ class Slot:
 
     @property
     def has_lease(self) -> bool:
-        """Whether it has a lease, even an unreadable one: the worktree may still hold work."""
+        """Whether there is a lease, even an unreadable one: the worktree may still hold work."""
         return any(path.exists() for path in self.lease_paths)
 
     @property
@@ -234,7 +234,7 @@ class Pool:
     async def borrow(
         self, *, size: float = math.inf, lane: str | None = None, preferred: str | None = None
     ) -> AsyncIterator[Slot]:
-        """Borrow a free slot. One beyond `size` is emptied after.
+        """Borrow a free slot. A slot whose number is over `size` is emptied afterwards.
 
         The slot whose worktree has the path `preferred` comes first, and then the lane's last.
         """

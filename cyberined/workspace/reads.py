@@ -4,7 +4,8 @@ Every access time is set to zero before the command runs, so one that differs af
 a file was read or a directory was listed. That needs no tracer, and holds for any program.
 
 A test for a file's existence leaves no trace. So every deletion counts as a change, and so does
-every addition but one of a file whose name the command had no way to know.
+every addition, unless the command had no way to know the new file's name. An install that lists a
+directory, as setuptools does to find packages, therefore runs again for each new file there.
 """
 
 import fcntl
@@ -34,12 +35,12 @@ class Reads(NamedTuple):
     files: list[str]
     directories: list[str]
     through_git: bool
-    """Whether it asked git about files or history, which makes the whole commit its input."""
+    """Whether the command asked git about files or history, and so depends on the whole commit."""
 
     def first_that_matters(
         self, changed: Sequence[Change], tracked: Sequence[str], top: Path, command: str
     ) -> str | None:
-        """Name a changed path that the command may notice. `tracked` lists the files it had."""
+        """Name a changed path that the command may notice. `tracked` lists the old files."""
         read = set(self.files)
         for change in changed:
             if change.path in read or not _is_plain_edit_or_addition(change):
@@ -116,7 +117,7 @@ def renew(top: Path, names: Iterable[str]) -> None:
 
 
 def records_reads(directory: Path) -> bool:
-    """Say whether access times there show each way to take a file's content."""
+    """Say whether access times in a directory show each way to take a file's content."""
     if sys.platform != "linux":  # macOS clones files, and that cannot be tried out from here
         return False
     with tempfile.TemporaryDirectory(prefix=".", dir=directory) as name:

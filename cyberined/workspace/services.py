@@ -19,7 +19,7 @@ from cyberined.text import duration, last_lines
 from cyberined.workspace.environment import LocalEnvironment, SetupError
 
 NewEnvironment = Callable[[Log, Path], LocalEnvironment]
-"""Is given a service's log and its directory."""
+"""Makes a service's environment from its log and its directory."""
 
 _LIFETIME_SECONDS = 10**8  # the job's own deadlines end it
 _LOG_LINES = 15
@@ -50,7 +50,7 @@ class Services:
     _running: dict[str, _Running] = field(default_factory=dict)
 
     async def take_ports(self, fixed: Sequence[int]) -> None:
-        """Give each service its port. On the machine's network, wait for other jobs to free it."""
+        """Give each service its port. On the machine's network, wait until it is free."""
         if shared := next((port for port in fixed if fixed.count(port) > 1), None):
             raise SetupError(f"two services have the port {shared}; give each its own")
         for port in () if self.session.network.is_private else sorted(fixed):
@@ -64,7 +64,7 @@ class Services:
         if self.entries:
             self.stack.push_async_callback(self._stop)
         for name, port in self.ports.items():
-            # It would pass for the service, and the job would work on the user's own data.
+            # That program would pass for the service, and the job would use the user's data.
             if await self.session.network.is_listening(port):
                 raise SetupError(
                     f"the service {name} cannot start, as another program has its port, {port}. "
@@ -88,7 +88,7 @@ class Services:
         return f"{variable} in [env] names the port {port}, which no service has{remedy}."
 
     def start(self, after: str, new_environment: NewEnvironment) -> None:
-        """Start those that wait for this stage of the preparation."""
+        """Start the services that wait for this stage of the preparation."""
         for name, service in self.entries.items():
             if service.after == after:
                 self._start(name, service, new_environment)
@@ -102,7 +102,7 @@ class Services:
         environment.env = {**environment.env, "CYBERINE_SERVICE_DIR": str(directory / "data")}
         cwd = Path()
         if service.after == "checkout":
-            # What it drops where it runs, as Redis does dump.rdb, must not pass for the job's work.
+            # Files that a service writes here, such as dump.rdb, must not pass for the job's work.
             (cwd := directory / "project").mkdir()
             for entry in self.session.spec.worktree.iterdir():
                 (cwd / entry.name).symlink_to(self.session.cwd / entry.name)
@@ -112,7 +112,7 @@ class Services:
         self._running[name] = _Running(environment, process)
 
     async def until_ready(self) -> None:
-        """Wait for those that have been started, or raise `SetupError` with a service's log."""
+        """Wait until the started services are ready, or raise `SetupError` with one's log."""
         starting = (name for name, one in self._running.items() if not one.was_ready)
         await all_of(map(self._until_ready, starting))
 

@@ -57,7 +57,7 @@ class SetupCache:
     log: Log
     _surroundings: str = ""
     _records: list[_Record] = field(default_factory=list)
-    """One for each stage that is kept. `setup` is kept only on top of `install`."""
+    """A record for each stage that is kept. `setup` is kept only on top of `install`."""
     _before: dict[str, Stamp] = field(default_factory=dict)
     _watch: Watch | None = None
     _reads: Reads | None = None
@@ -89,6 +89,7 @@ class SetupCache:
         await worktree.reset(self.commit)
 
     def may_keep(self, stage: Stage) -> bool:
+        """Say whether the settings allow a stage's output to serve later jobs."""
         if stage == "install":
             return True
         # What `setup` puts into a service or undoes in `teardown` ends with the job.
@@ -111,7 +112,7 @@ class SetupCache:
     async def renew_python_manifests(self) -> None:
         """Keep uv from taking a wheel that an earlier job built here, out of the user's real home.
 
-        It goes by the times of these files alone. An install renews the times of all files.
+        uv goes by the times of the manifests alone. With an `install`, `Watch` renews them.
         """
         if self.command_of("install") or "setup" in self.kept:
             return
@@ -171,6 +172,7 @@ class SetupCache:
         after: dict[str, Stamp],
         mount_points: Collection[str],
     ) -> str | None:
+        """Say why what a stage has just made cannot serve the next job, if it cannot."""
         top, repo = self.slot.worktree.path, self.slot.repo
         if any(any(self.slot.scratch.glob(glob)) for glob in _THROWAWAY_OUTPUT):
             return "it wrote to a directory that ends with the job"
@@ -195,6 +197,7 @@ class SetupCache:
         return f"it may depend on {unseen[0]}, which is not tracked" if unseen else None
 
     async def _why_stale(self, records: Sequence[_Record]) -> str | None:
+        """Say why the recorded stages might come out differently at this commit, if they might."""
         git, top = self.slot.repo.git, self.slot.worktree.path
         for stage, record in zip(STAGES, records, strict=False):
             if record.recipe != self._recipe(stage):
@@ -294,6 +297,7 @@ def _restore(worktree: Path, record: _Record) -> bool:
 
 
 def _stamps(top: Path, paths: Iterable[str]) -> dict[str, Stamp]:
+    """Return, for each entry at or below the paths, numbers that change when the entry does."""
     found, pending = {}, [path.rstrip("/") for path in paths]
     while pending:
         name = pending.pop()

@@ -85,7 +85,7 @@ def unknown_names(declared: Mapping[str, str], env: Mapping[str, str]) -> list[s
 def expanded(declared: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables of `[env]`, with `$NAME` replaced from the others, or else from `env`.
 
-    Their order does not count, as they may come from two files.
+    The order of the variables does not matter, as they may come from two files.
     """
 
     def value_of(name: str, others: Set[str]) -> str:
@@ -106,7 +106,7 @@ def proxies_in(env: Mapping[str, str]) -> list[str]:
 
 
 def without_proxy_for_loopback(env: Mapping[str, str]) -> dict[str, str]:
-    """Keep a job's calls of localhost from the proxy, for which that is the user's machine."""
+    """Exempt localhost from the proxy, which would reach the user's machine and not the job."""
     given = (env.get("no_proxy") or env.get("NO_PROXY") or "").split(",")
     hosts = dict.fromkeys(filter(None, [*given, "localhost", "127.0.0.1", "::1"]))
     return {} if "*" in given else dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts))
@@ -129,8 +129,8 @@ def own_build_directories(env: Mapping[str, str], scratch: Path, cwd: Path) -> d
 def own_environments(directory: Path) -> dict[str, str]:
     """Return the variables that give a job virtualenvs of its own, in the worktree or a directory.
 
-    These tools keep one in the home for each project's path. A job would find the one that the user
-    or an earlier job has made, and Poetry uses that even when told to make one in the project.
+    Poetry, Pipenv, PDM and Hatch keep a virtualenv in the home for each project's path. A job would
+    find the user's or an earlier job's, which Poetry uses even when told to make its own.
     """
     places = ("POETRY_VIRTUALENVS_PATH", "WORKON_HOME", "PDM_VENV_LOCATION", "HATCH_DATA_DIR")
     in_project = {"POETRY_VIRTUALENVS_IN_PROJECT": "true", "PIPENV_VENV_IN_PROJECT": "1"}

@@ -96,14 +96,14 @@ class Workspace:
     owner: RunId
     included: list[str]
     held: AsyncExitStack
-    """Is closed last, after `teardown`."""
+    """What the job holds until after `teardown`, such as its log, its session and its ports."""
     locks: list[int]
     notify: Notify
     timeout: float = _TEARDOWN_SECONDS
     identity: dict[str, str] = field(default_factory=dict)
     """The variables that differ from job to job, such as its name and its ports."""
     variables: dict[str, str] = field(default_factory=dict)
-    """What its programs get on top of the user's environment, beside `identity` and `[env]`."""
+    """What the job's programs get beside the user's environment, `identity` and `[env]`."""
     _setup: Setup | None = None
     _services: Services | None = None
     _stack: AsyncExitStack = field(default_factory=AsyncExitStack)
@@ -113,7 +113,7 @@ class Workspace:
 
     @property
     def cwd(self) -> Path:
-        """Where its programs see the worktree."""
+        """Where the job's programs see the worktree."""
         return self.session.cwd
 
     @property
@@ -141,7 +141,12 @@ class Workspace:
         contest: RunId | None = None,
         incremental: Incremental | None = None,
     ) -> SetupOutputs:
-        """Prepare for the commands, and return what the worktree got beside the commit."""
+        """Check out the commit, run `install` and `setup`, and start the services.
+
+        `commands` are those that the job will run, whose paths the sandbox must show. With
+        `contest`, the repository lacks the work of that run's other competitors. Return what the
+        worktree has beside the commit's files.
+        """
         await self.end()
         slot, worktree, private = self.slot, self.slot.worktree, self.slot.private
         session, self._setup = self.session, setup
@@ -169,7 +174,7 @@ class Workspace:
         if session.spec.is_check and session.reaches_the_machine:
             in_turn = file_semaphore(state_home() / "checks on the machine's network", 1)
             self.locks.append((await self.held.enter_async_context(in_turn)).fd)
-        # What is kept must not refer to the build caches, which end with the job.
+        # A setup whose output is kept must not see the build caches, which end with the job.
         if is_kept := cache.may_keep("setup"):
             await self._provide("setup", cache)
         if incremental:
@@ -212,9 +217,12 @@ class Workspace:
     async def agent_environment(
         self, state: EngineState, *, read_only: bool, many_programs: bool
     ) -> LocalEnvironment:
-        """Return the environment that runs an agent."""
+        """Return the environment that runs an agent.
+
+        If the engine starts `many_programs`, each sees what the earlier ones wrote to the home.
+        """
         env = self._agent_env
-        if not self.session.home.is_copy_on_write:
+        if not self.session.home.overlays:
             env = env | await self.slot.private.user_config_copy()
         spec = ViewSpec(engine=state, read_only=read_only)
         environment = self._environment(spec, env, is_agents=True)
@@ -250,7 +258,7 @@ class Workspace:
         self, spec: ViewSpec, user_env: dict[str, str], *, is_agents: bool = False
     ) -> LocalEnvironment:
         env, identity = user_env | self.variables, self.identity
-        if spec.stage == "install":  # what it makes may serve a job with another name and ports
+        if spec.stage == "install":  # its output may serve a job with another name and ports
             values = expanded(self._declared, env | dict.fromkeys(identity, "0"))
             identity = {name: identity[name] for name in ("CYBERINE_RUN", SLOT_VARIABLE)}
         else:
@@ -328,7 +336,7 @@ class Workspace:
 
     async def _tear_down(self, due: _DueTeardown) -> None:
         """Run `teardown`, or leave its record if that has to be done later."""
-        if self.slot.has_uncollected_work:  # which the command might change
+        if self.slot.has_uncollected_work:  # the command might change that work
             return
         command = str(due.setup.teardown)
         self.log.write_line(f"$ {command}")
@@ -402,8 +410,8 @@ class Workspace:
     ) -> Sequence[Borrowed]:
         """Run the command, and return what it had to borrow from the user's checkout.
 
-        One that makes a `.venv` must not find the user's there, with packages of other sources. So
-        it gets such a directory only if it names it in full, or fails without it.
+        A command that makes a `.venv` must not find the user's there, with other packages in it.
+        So it gets such a directory only if it names its full path, or fails without it.
         """
         named = [one for one in self.session.borrowed if str(one.place) in command]
         try:
@@ -473,6 +481,7 @@ class WorkspaceManager:
         """Wait for a free workspace. Agents and checks queue apart, so that neither starves.
 
         The user's own shell has no queue: it neither waits for a job, nor keeps one waiting.
+        `lane` and `preferred` choose among the free slots, as in `Pool.borrow`.
         """
         sandbox = await sandbox_for(self.user_only)
         async with (

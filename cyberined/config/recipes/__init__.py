@@ -34,7 +34,7 @@ async def suggested_recipe(git: Git, commit: Oid) -> Recipe:
 
 
 async def suggested_settings(project: Project, settings: Settings) -> tuple[Recipe, Application]:
-    """Return the commands, and the services that `settings` lacks. Their steps are in `setup`."""
+    """Return the commands, and the services that `settings` lacks, whose steps join `setup`."""
     application = await suggested_application(project, settings)
     recipe = await _recipe(replace(project, servers=frozenset(application.servers)))
     if application.setup:
@@ -86,7 +86,7 @@ async def _recipe(project: Project) -> Recipe:
 
 
 async def _recipes(project: Project) -> list[Recipe]:
-    """List a recipe for each language that has tests. If CI runs only some, list those."""
+    """List a recipe for each language that has tests. If CI runs only some, list just these."""
     found = [recipe for find in _ECOSYSTEMS if (recipe := await find(project))]
     return [one for one in found if project.ci_commands(*one.programs)] or found
 

@@ -56,7 +56,7 @@ _PORT_OF_SERVICE = re.compile(r"\$\{\{ *job\.services\.([\w-]+)\.ports\[[^]]*\] 
 @dataclass
 class Application:
     source: str = ""
-    """The file that these come from."""
+    """The CI or compose file that the settings come from."""
     services: dict[str, Service] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     setup: list[str] = field(default_factory=list)
@@ -216,7 +216,7 @@ class _Translation:
         )
 
     def _related(self, variables: Mapping[str, str]) -> dict[str, str]:
-        """Keep the variables that lead to a service, as DB_HOST does, and those such as DB_USER."""
+        """Keep the variables that lead to a service, as DB_HOST does, or share its prefix."""
         prefixes = tuple(
             re.sub(r"(?<=_)[^_]*$|(?<=^PG).*", "", key)
             for key, value in variables.items()

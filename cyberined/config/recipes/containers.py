@@ -25,7 +25,7 @@ class Container(NamedTuple):
     """The host names under which other containers reach it."""
     variables: Mapping[str, str]
     published: Mapping[int, int] = {}
-    """The machine's port for each of its own."""
+    """For each port of the container, the machine's port that leads to it."""
     arguments: tuple[str, ...] = ()
     first_scripts: tuple[str, ...] = ()
     """The committed files that the image runs when it makes its database."""
@@ -42,7 +42,7 @@ class Container(NamedTuple):
 
 class CiStep(NamedTuple):
     scripts: tuple[str, ...]
-    """They run in one shell."""
+    """The step's scripts, which run in one shell."""
     title: str = ""
     directory: str = ""
     variables: Mapping[str, str] = {}
@@ -62,7 +62,7 @@ class Declaration(NamedTuple):
 
 
 async def ci_jobs(project: Project, is_known: Callable[[str], bool]) -> list[Declaration]:
-    """List the jobs. From a matrix, take a value that `is_known` if any is."""
+    """List the CI's jobs. From a matrix, prefer a value for which `is_known` holds."""
     found: list[Declaration] = []
     for path in project.matching(r"\.github/workflows/[^/]*\.ya?ml"):
         found += _github_jobs(path, yaml_table(await project.text(path)), is_known)

@@ -65,7 +65,7 @@ def unreadable_remote(error: GitError) -> UsageError:
 
 
 async def available_capabilities(settings: Temporal, capabilities: Iterable[str]) -> list[str]:
-    """Return those of `capabilities` that some live worker has."""
+    """Return each of `capabilities` that some live worker has."""
     from cyberined.workers.temporal.connection import Connection
 
     connection = Connection(settings)

@@ -112,7 +112,7 @@ class WorkerService:
         self._active = ActiveSteps(config.agents)
 
     async def serve(self, client: Client, capabilities: Sequence[str]) -> None:
-        """Run steps until cancelled, then stop those in progress and leave them to others."""
+        """Run steps until cancelled. Then stop the unfinished ones, for other workers to take."""
         try:
             served = (*capabilities, checks_on(self._config.name))
             pollers = (self._poller(client, capability) for capability in served)
