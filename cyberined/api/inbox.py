@@ -147,11 +147,17 @@ async def repositories(directory: Path) -> tuple[list[Repository], list[str]]:
     return list(found.values()), problems
 
 
+def repository_at(directory: Path, repos: Sequence[Repository]) -> Repository | None:
+    """Return the directory's own, of those that `repositories` has found for it."""
+    return repos[0] if repos and directory.resolve().is_relative_to(repos[0].root) else None
+
+
 async def read_inbox(
     directory: Path, since: datetime | None, *, limit: int | None, mine: bool
 ) -> Inbox:
     since = (since or now() - DEFAULT_PERIOD).astimezone(UTC)
     repos, problems = await repositories(directory)
+    here = repository_at(directory, repos)
     entries, left_out, costs = list[Entry](), 0, list[Cost]()
     for repo in repos:
         try:
@@ -159,8 +165,7 @@ async def read_inbox(
         except CyberineError as error:
             problems.append(f"{repo.root}: {error.in_full()}")
             continue
-        is_here = repo is repos[0] and directory.resolve().is_relative_to(repo.root)
-        entries += [Entry.of(repo, run, is_here=is_here) for run in part.runs]
+        entries += [Entry.of(repo, run, is_here=repo is here) for run in part.runs]
         left_out += part.left_out
         costs.append(part.cost)
     entries.sort(key=lambda one: one.run.updated or now(), reverse=True)

@@ -155,6 +155,12 @@ def explanation(run: RunSummary) -> str:
     return cause(run) if is_due else ""
 
 
+def unexplained_remarks(run: RunSummary) -> list[str]:
+    """List the remarks, but for a phase that `explanation` says in full."""
+    is_explained = run.waiting_for and not run.pause
+    return [one for one in remarks(run) if not (is_explained and one == run.phase)]
+
+
 def holds(run: RunSummary) -> list[str]:
     """Say what holds a backlog: the decision that releases the most, and the first items' waits."""
     waiting = [one for one in run.items if one.standing == "waiting"]

@@ -3,7 +3,7 @@
 import heapq
 from pathlib import Path
 
-from cyberined.api.inbox import Entry, repositories
+from cyberined.api.inbox import Entry, repositories, repository_at
 from cyberined.errors import CyberineError
 from cyberined.git.repository import Repository
 from cyberined.model.run import Run
@@ -15,7 +15,7 @@ from cyberined.runs.reports import summarise
 async def search(text: str, directory: Path, limit: int | None) -> list[Entry]:
     """List the runs that have all the words, those that were last active first."""
     words, (repos, _) = words_of(text), await repositories(directory)
-    here = next((one for one in repos[:1] if directory.resolve().is_relative_to(one.root)), None)
+    here = repository_at(directory, repos)
     found: list[tuple[Repository, Run]] = []
     for repo in repos:
         try:

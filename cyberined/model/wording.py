@@ -75,7 +75,10 @@ _OBSTACLES: dict[Obstacle, tuple[str, str]] = {
     "doubts": ("{doubts}", _LOOK),
     "doubts-on-merge": ("merged with {target} as it is now, {doubts}", _LOOK),
     "unreviewed": ("the result has changed since its review", _LOOK),
-    "unchecked": ("the commit that would land has not been checked", _FIX),
+    "unchecked": (
+        "the commit that would land has not been checked",
+        "`cyberine land {id}` checks it.",
+    ),
     "check": ("merged with {target} as it is now, {check}", _FIX_OR_FORCE),
     "allowance": (_CALLS_USED, _MORE_CALLS),
     "conflict": (
@@ -415,6 +418,8 @@ def _no_candidate(run: Run, stop: Failed) -> Reason:
         f"`cyberine resume {run.id}` checks again and gives the agents a new turn, and "
         f"`cyberine tell {run.id} TEXT` does so with a hint."
     )
+    if stop.at_start == "fails alike":
+        advice = f"If the check itself is at fault, fix it first. {advice}"
     if any(one.commit for one in candidates):
         advice += f" `cyberine pick {run.id} NAME --force` takes a candidate as it is."
     return Reason(cause, advice)

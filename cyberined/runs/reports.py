@@ -89,7 +89,7 @@ class RunSummary(FrozenModel):
     standing: Standing
     """One word that tells apart what `state` does not, such as `landed` and `no changes`."""
     next: str | None = None
-    """The one command that moves it."""
+    """The one command to type next."""
     actions: tuple[Action, ...] = ()
     """All the commands that it accepts now, the advised one first."""
     version: str | None = None
@@ -113,7 +113,7 @@ class RunSummary(FrozenModel):
     winner: str | None = None
     base: Oid | None = None
     work: Oid | None = None
-    """The furthest that the work came, whether or not it became the result."""
+    """The latest commit of its work, whether or not that became the result."""
     size: Size | None = None
     """Of what has landed, or else of the work that `land` would take, where that is known."""
     result: Oid | None = None
@@ -144,9 +144,10 @@ class RunSummary(FrozenModel):
     backlog: str | None = None
     """The backlog that it is an item of."""
     stands_on: tuple[str, ...] = ()
+    """The items whose work had not landed when it started on top of that."""
     waits_for: tuple[str, ...] = ()
     may_start_again: bool = False
-    """Whether it has stopped short, and its backlog is still active. It then reads as `waiting`."""
+    """Whether it has failed or given up, and its backlog may retry it. It then reads as waiting."""
     is_backlog: bool = False
     progress: BacklogProgress | None = None
     items: tuple[ItemSummary, ...] = ()
@@ -222,7 +223,7 @@ class RunReport(RunSummary):
     matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
     disputes: tuple[Dispute, ...] = ()
     tests: SuiteSummary | None = None
-    """Of the result, or of the work that leads. None if the check gives no single tests."""
+    """Of the result, or else the best candidate. None if the check reports no single tests."""
     worktrees: dict[str, Path] = Field(default_factory=dict)
     """By candidate, the worktrees that are kept for the user to edit."""
     decided_by: Decider | None = None
@@ -325,7 +326,7 @@ async def separate_unread(
 async def _with_backlogs_for_items(
     repo: Repository, runs: Sequence[Run], limit: int | None
 ) -> list[Run]:
-    """Keep the latest runs but for idle items, and add the backlogs that the items belong to."""
+    """Keep the latest runs, less items that wait or never started, and add the items' backlogs."""
 
     def is_idle(run: Run) -> bool:
         return run.is_waiting or (not run.started and run.state in ("queued", "cancelled"))
@@ -443,7 +444,7 @@ async def _saved_edits(repo: Repository, run: Run) -> list[str]:
 
 
 def _fields_of(repo: Repository, run: Run, positions: Mapping[RunId, int]) -> dict[str, object]:
-    """Gather the fields of a summary and of a report, but for those that take reading its steps."""
+    """Gather the fields that follow from a run's record, and from whether it has a driver."""
     fields = dict(run) | dict(run.usage) | dict(run.work) | public_fields(run)
     fields |= {"dropped": run.dropped, "notes": run.notes, "position": positions.get(run.id)}
     fields |= _about_the_request(run) if run.admitted else {}

@@ -36,6 +36,7 @@ class _Day:
 
 _day = lru_cache(maxsize=2)(_Day)
 _latest_limit: list[float | None] = [0]
+"""The limit as it was last read. Nothing may be spent until the settings have been read once."""
 
 
 def note_cost(run: str, job: JobResult) -> None:

@@ -9,7 +9,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from cyberined.api.client import Client, RunSummary
-from cyberined.api.inbox import pauses_of
+from cyberined.api.inbox import labels_of, pauses_of
 from cyberined.model.base import now
 from cyberined.model.states import ACTIVE, State
 from cyberined.web.parameters import number_in
@@ -34,6 +34,7 @@ class Board:
         return [
             Route("/board", self._board),
             Route("/inbox", self._inbox),
+            Route("/search", self._search),
             Route("/runs/{repository}", self._all_runs),
         ]
 
@@ -47,6 +48,22 @@ class Board:
         """List the paths of all the runs that need the user, in the board's order."""
         inbox = await Client.inbox(self._directory, limit=None)
         return JSONResponse([run_path(one.repository, one.run.id) for one in inbox.needs_you])
+
+    async def _search(self, request: Request) -> Response:
+        words = request.query_params.get("q", "").strip()
+        pages = max(1, number_in(request, "pages", 1))
+        limit = pages * _RUNS_ON_A_PAGE
+        found = await Client.search(words, self._directory, limit + 1) if words else []
+        roots = [client.repo.root for client in (await self._repositories.all()).values()]
+        html = render(
+            "search",
+            words=words,
+            found=found[:limit],
+            labels=labels_of(roots) if len(roots) > 1 else {},
+            pages=pages,
+            has_more=len(found) > limit,
+        )
+        return HTMLResponse(html)
 
     async def _all_runs(self, request: Request) -> Response:
         client = await self._repositories.get(request.path_params["repository"])

@@ -1,6 +1,5 @@
-"""The views of one run: `show`, `diff`, `logs` and a dry run."""
+"""The views of one run: `show`, `diff` and a dry run."""
 
-import json
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
@@ -95,21 +94,6 @@ async def print_diff(
         coloured = Syntax("", "diff", theme="ansi_dark").highlight(escape_controls(text))
         return screen.print(coloured, soft_wrap=True, end="")
     return print_out(text, end="")
-
-
-async def print_logs(
-    client: Client, run: RunReport, *, follow: bool, raw: bool, as_json: bool
-) -> None:
-    step = None
-    if run.is_backlog:
-        print_err("These are the logs of its order and its closing review. Each item has its own.")
-    async for step, lines in client.logs(run.id, follow=follow, raw=raw):
-        if as_json:
-            print_out("\n".join(json.dumps({"step": step, "line": line}) for line in lines))
-        else:
-            print_out("\n".join(f"{step} | {line}" for line in lines))
-    if step is None:
-        print_err(f"There are no logs of {run.id}. See `cyberine show {run.id}`.")
 
 
 def print_preview(preview: "Preview", *, as_json: bool) -> None:

@@ -75,9 +75,7 @@ def _status(runs: Sequence[RunSummary], width: int) -> RenderableType:
         name, state, *rest = map(str.ljust, row, widths)
         text.append("\n").append(name, "bold").append(state, phrases.colour_of(row[1]))
         text.append("".join(rest))
-        details = [] if is_wide else phrases.remarks(run)
-        if run.waiting_for and not run.pause:  # the explanation says more than the phase
-            details = [one for one in details if one != run.phase]
+        details = [] if is_wide else phrases.unexplained_remarks(run)
         details += filter(None, [phrases.explanation(run)])
         for line in filter(None, (one_line(", ".join(details), 600), *phrases.holds(run))):
             text.append(f"\n  {line}", "dim")
