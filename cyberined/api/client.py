@@ -250,7 +250,7 @@ class Client:
         return [step for step in progress.in_flight_steps(self.repo) if step.at_work]
 
     async def progress_of(self, run: str) -> "list[progress.Progress]":
-        """List those of one run, each with the size of its diff so far."""
+        """List one run's agents and checks at work, each with the size of its diff so far."""
         self._sizes = self._sizes or progress.DiffSizes()
         return await progress.running_steps(self.repo, (await self._read(run)).run.id, self._sizes)
 
@@ -526,6 +526,10 @@ class Client:
         """Finish or take back a landing that a crash interrupted."""
         await crash_damage.repair_interrupted(self.repo)
 
+    async def remove_lessons(self, names: Sequence[str]) -> list[Lesson]:
+        """Remove and return the lessons with these ids, and those from runs with these ids."""
+        return await lessons.remove_lessons(self.repo.store, names)
+
     def unpause(self, engine: str) -> None:
         if not pauses.unpause(engine):
             raise UsageError(f"{engine} is not paused", hint="See `cyberine agents`.")
@@ -539,11 +543,8 @@ class Client:
     async def validate_push(self, refs: Mapping[str, Oid], push_options: list[str]) -> None:
         await requests.validate_push(self.repo, refs, push_options)
 
-    async def remove_lessons(self, names: Sequence[str]) -> list[Lesson]:
-        """Remove and return the lessons with these ids, and those from runs with these ids."""
-        return await lessons.remove_lessons(self.repo.store, names)
-
     async def run_id_for(self, request_ref: str, oid: Oid) -> RunId:
+        """Name the run that a pushed request has or will get, or the backlog that it updates."""
         run_id, is_claimed = await run_for(self.repo, request_ref, oid)
         updated = (
             None if is_claimed else await requests.backlog_updated_by(self.repo, request_ref, oid)

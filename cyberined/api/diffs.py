@@ -238,12 +238,13 @@ async def _generated(git: Git, old: Oid, new: Oid, *, trusted: Oid) -> tuple[str
     )
 
 
-async def uncollected_edits(journal: Journal, lane: str | None = None) -> dict[str, KeptEdits]:
-    """Find, by candidate, the kept worktrees that have been edited: all of them, or the one."""
+async def uncollected_edits(journal: Journal, name: str | None = None) -> dict[str, KeptEdits]:
+    """Find, by candidate, the kept worktrees that have been edited: all, or the named one."""
     repo, run, found = journal.repo, journal.run, {}
     for slot, lease in Pool(repo).leases(run.id):
-        is_wanted = (lane or lease.lane or "").lower() == (lease.lane or "").lower()
-        if not (is_wanted and run.work.contest and lease.kept_at and lease.lane):
+        if not (run.work.contest and lease.kept_at and lease.lane):
+            continue
+        if name and name.lower() != lease.lane.lower():
             continue
         outputs, start = lease.setup_outputs, run.work.contest.start
         if slot.worktree.path.is_dir() and (

@@ -33,6 +33,12 @@ def _on(worker: str | None) -> str:
     return f" on {worker}" if worker else ""
 
 
+def describe_call(name: str, engine: str, turn: int, worker: str | None = None) -> str:
+    """Name a call of an agent for the timeline, as in "review: codex" or "claude (turn 2)"."""
+    who = name if name == engine else f"{name}: {engine}"
+    return who + _on(worker) + (f" (turn {turn})" if turn > 1 else "")
+
+
 class BuildOutputKept(FrozenModel):
     """The files of a job that look like build output, and where they are kept until `gc`."""
 
@@ -98,8 +104,7 @@ class JobResult(FrozenModel):
         return self.commit or self.start
 
     def describe(self) -> str:
-        who = self.name if self.name == self.engine else f"{self.name}: {self.engine}"
-        who += _on(self.worker) + (f" (turn {self.turn})" if self.turn > 1 else "")
+        who = describe_call(self.name, self.engine, self.turn, self.worker)
         if self.failure:
             may_have_run = self.called or self.failure.kind == "other"
             verb = "did not finish" if may_have_run else "was not started"
@@ -212,7 +217,7 @@ class MergeResult(FrozenModel):
 
     @property
     def ok(self) -> bool:
-        return True  # a conflict is as good an answer as any: the same commits would give it again
+        return True  # a conflict is replayed too, as the same commits would give it again
 
     def describe(self) -> str:
         return f"{self.name}: {'conflict' if self.conflicts else 'merged'}"
@@ -388,7 +393,7 @@ class Attached(FrozenModel):
 
 
 UNUSED_SUFFIX = "-unused"
-"""Ends the key of a worker's job that answers no step, as it was stopped, lost or too late."""
+"""Ends the key of a worker's job that is never replayed, as it was stopped, lost or too late."""
 
 
 def key_of(*inputs: object) -> str:
@@ -396,7 +401,7 @@ def key_of(*inputs: object) -> str:
 
 
 class StepId(FrozenModel):
-    """Under which key, in which run, an outcome is to be recorded."""
+    """The run and the key under which a step's outcome is to be recorded."""
 
     run: RunId
     key: str

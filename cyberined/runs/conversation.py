@@ -15,7 +15,7 @@ from cyberined.model.engine import READ_ONLY_ROLES
 from cyberined.model.names import RunId, escaped
 from cyberined.model.run import Run
 from cyberined.model.selection import MERGED
-from cyberined.model.steps import CheckResult, JobResult
+from cyberined.model.steps import CheckResult, JobResult, Record
 from cyberined.model.work import Cause, Instruction
 from cyberined.runs.journal import Journal
 from cyberined.system.log import raw_log
@@ -25,7 +25,7 @@ with lazy_imports():  # every command imports this module, and few need the work
     from cyberined.workers import progress
 
 FIRST_ATTEMPT = "first attempt"
-_REASONS: dict[Cause, str] = {
+REASONS: dict[Cause, str] = {
     "check": "repair",
     "merge": "repair of the merge",
     "dispute": "repair for a rival's tests",
@@ -62,7 +62,7 @@ class Step(NamedTuple):
     started: datetime
     is_agent: bool
     job: JobResult | None = None
-    """It is None for a check, and for a job whose agent has not started."""
+    """None for a check, and for a job whose agent has not started."""
     record: int | None = None
     """The place of its job among the run's records, once the job has ended."""
     reason: str = ""
@@ -99,51 +99,51 @@ def _start_in(log: Path) -> datetime:
 
 
 async def read_steps(journal: Journal) -> list[Step]:
-    """List the steps that have begun, oldest first. Those with no log here come from records."""
-    repo, states = journal.repo, await journal.states()
-    records, run = await journal.records(), states[-1]
-    # The last state before each record was added.
-    state_at = {state.steps: state for state in states}
-    jobs: list[tuple[JobResult, int | None]] = [
-        (record.outcome, at) for at, record in enumerate(records)
-        if isinstance(record.outcome, JobResult)
-    ]  # fmt: skip
-    ended = {(job.name, job.started) for job, _ in jobs}
-    at_work = (one.job for one in progress.in_flight_steps(repo, run.id) if one.job)
-    jobs += [(job, None) for job in at_work if (job.name, job.started) not in ended]
-    jobs.sort(key=lambda pair: pair[0].started)
-
+    """List the steps that have begun, oldest first, whether or not their logs are here."""
+    states, records = await journal.states(), await journal.records()
+    run, labels = states[-1], _Labels()
+    before_record = {state.steps: state for state in states}
+    jobs = _jobs(journal, records, before_record)
     competitors = run.work.contest.competitors() if run.work.contest else ()
-    agents = {*competitors, *(job.name for job, _ in jobs)}
-    labels, by_name = _Labels(), defaultdict[str, list[Step]](list)
-    for path in log_files(repo, run.id):
+    agents = {*competitors, *(step.name for step in jobs)}
+    logged = defaultdict[str, list[Step]](list)
+    for path in log_files(journal.repo, run.id):
         name = _name_in(path)
         is_agent = name in agents or raw_log(path).exists()
-        by_name[name].append(Step(labels.next_for(name), name, _start_in(path), is_agent))
-
-    unlogged: list[Step] = []
-    for at, record in () if by_name else enumerate(records):
-        if isinstance(check := record.outcome, CheckResult):
-            started = state_at.get(at, run).updated
-            unlogged.append(Step(labels.next_for(check.name), check.name, started, False))
-    previous: dict[str, JobResult] = {}
-    for job, number in jobs:
-        state = run if number is None else state_at.get(number, run)
-        reason = _reason(job, previous.get(job.name), state)
-        previous[job.name] = job
-        # A job's log is opened just before the job starts. A long name is cut short in the log's.
-        logged = by_name[unquote(escaped(job.name))]
-        at = bisect_right(logged, job.started, key=lambda step: step.started) - 1
-        if at >= 0 and not logged[at].job:
-            logged[at] = logged[at]._replace(is_agent=True, job=job, record=number, reason=reason)
+        logged[name].append(Step(labels.next_for(name), name, _start_in(path), is_agent))
+    # A clone has no logs, and `gc` removes them.
+    unlogged = [
+        Step(labels.next_for(check.name), check.name, before_record.get(at, run).updated, False)
+        for at, record in enumerate(() if logged else records)
+        if isinstance(check := record.outcome, CheckResult)
+    ]
+    for step in jobs:
+        # A job's log is opened just before the job starts. Its name may be cut short there.
+        logs = logged[unquote(escaped(step.name))]
+        at = bisect_right(logs, step.started, key=lambda log: log.started) - 1
+        if at >= 0 and not logs[at].job:
+            logs[at] = step._replace(label=logs[at].label, started=logs[at].started)
         else:
-            label = labels.next_for(job.name)
-            unlogged.append(Step(label, job.name, job.started, True, job, number, reason))
-    return sorted(itertools.chain(unlogged, *by_name.values()), key=lambda step: step.started)
+            unlogged.append(step._replace(label=labels.next_for(step.name)))
+    return sorted(itertools.chain(unlogged, *logged.values()), key=lambda step: step.started)
 
 
-def reason_for(cause: Cause) -> str:
-    return _REASONS[cause]
+def _jobs(journal: Journal, records: Sequence[Record], before_record: dict[int, Run]) -> list[Step]:
+    """List the jobs that are recorded or at work, oldest first, as steps with no label yet."""
+    found: dict[tuple[datetime, str], tuple[JobResult, int | None]] = {}
+    for step in progress.in_flight_steps(journal.repo, journal.run.id):
+        if step.job:
+            found[step.job.started, step.job.name] = step.job, None
+    for at, record in enumerate(records):
+        if isinstance(job := record.outcome, JobResult):
+            found[job.started, job.name] = job, at
+    steps, latest = [], dict[str, JobResult]()
+    for job, number in (found[key] for key in sorted(found)):
+        state = journal.run if number is None else before_record.get(number, journal.run)
+        reason = _reason(job, latest.get(job.name), state)
+        steps.append(Step("", job.name, job.started, True, job, number, reason))
+        latest[job.name] = job
+    return steps
 
 
 def _reason(job: JobResult, previous: JobResult | None, run: Run) -> str:
@@ -151,16 +151,17 @@ def _reason(job: JobResult, previous: JobResult | None, run: Run) -> str:
     if job.role in READ_ONLY_ROLES:
         return ""
     if job.role == "mediate":
-        return _REASONS["conflict"]
+        return REASONS["conflict"]
     if (due := run.work.turn) and due.name in (job.name, MERGED):
-        return _REASONS[due.cause]
+        return REASONS[due.cause]
     if job.turn == 1 and job.role != "fix":
         return FIRST_ATTEMPT
     has_news = previous and set(job.told) - set(previous.told)
-    return _REASONS["user"] if has_news else "further turn"
+    return REASONS["user"] if has_news else "further turn"
 
 
 async def read_conversation(journal: Journal) -> list[Part]:
+    """List a run's steps, with each of the user's messages before the first agent that had it."""
     steps, given_at = await read_steps(journal), dict[str, datetime]()
     states = await journal.states()
     for state in states:

@@ -209,7 +209,7 @@ def of_broken_ref(ref: str) -> Unreadable:
 async def requests_without_a_claim(repo: Repository) -> RefListing:
     """List the requests with no claim of their name. One may still have a run, under another id."""
     tips, broken = await list_refs(repo.git, REQUESTS, CLAIMS)
-    # A claim is its own twin here, and so is left out.
+    # A claim compares equal to itself here, and so is left out.
     unmatched = (ref for ref in tips if tips.get(ref.replace(REQUESTS, CLAIMS, 1)) != tips[ref])
     return RefListing({ref: tips[ref] for ref in unmatched}, broken)
 
@@ -258,6 +258,7 @@ async def find_run(repo: Repository, prefix: str | None) -> Journal:
 
 
 async def unclaimed(repo: Repository, prefix: str = "") -> list[NotClaimedError]:
+    """List the requests that have no run yet, each as the error that opening it would raise."""
     waiting = []
     for ref, oid in (await requests_without_a_claim(repo)).tips.items():
         run_id, has_run = await run_for(repo, ref, oid)
@@ -267,7 +268,7 @@ async def unclaimed(repo: Repository, prefix: str = "") -> list[NotClaimedError]
 
 
 async def taken_ids(repo: Repository, ids: Collection[RunId]) -> set[RunId]:
-    """Return those that a request or a run has, or once had."""
+    """Return those of the ids that a request or a run has, or once had."""
     patterns = [prefix + one for one in ids for prefix in (REQUESTS, RUNS, CLAIMS)]
     if len(ids) == 1:
         refs = {ref for ref in patterns if await repo.store.resolve(ref)}
@@ -306,11 +307,12 @@ async def run_for(repo: Repository, ref: str, oid: Oid) -> Assigned:
 
 
 async def current(repo: Repository, run: Run) -> Run:
+    """Return the run as its target shows it now: its landing may be dropped or reverted."""
     return (await all_current(repo, [run]))[0]
 
 
 async def record_if_dropped(journal: Journal, run: Run) -> None:
-    """Store that `current` has found a landing or its `undo` gone, for a command to go on from."""
+    """Record that a landing or its `undo` is gone, if `run`, which `current` gave, says so."""
     if (revert := journal.run.delivery.reverting) and run.landed and not run.delivery.reverting:
         event = f"its revert {revert[:12]} no longer holds"
         await journal.update(event, lambda stored: run if stored.updated == run.updated else stored)

@@ -45,6 +45,7 @@ from cyberined.model.steps import (
     Setup,
     StepId,
     StepResult,
+    describe_call,
     key_of,
 )
 from cyberined.prompts import render
@@ -166,7 +167,7 @@ class Steps:
             )
             record = await self._cache.get(key)
             job = record.outcome if record else None
-            # One that came to nothing may fare better where the run has moved to.
+            # A job that changed nothing runs again if the run has moved to a newer commit.
             if isinstance(job, JobResult) and (job.start == start or job.commit):
                 cut_off += self._interrupted(key, job.engine, prompt)
             elif engine := await self._next_engine(engines, in_this_attempt, waits_out):
@@ -219,11 +220,11 @@ class Steps:
         inputs = self._check_inputs(tree, command, again)
         caches = Incremental(trusted=trusted, saves=may_land)
         if trusted and built_on and await tree_of(self._git, built_on[0]) != tree:
-            # What has used the caches of unlanded work must never pass for a check that may land.
-            # What a kept `setup` has made from a changed file would look older than the build.
+            # A file that a reused `setup` has made would look older than the build that used it.
             takes_build = bool(files) and not settings.setup_inputs
             others = (*built_on[1:], trusted)
             caches = Incremental(trusted=built_on[0], objects_of=others, takes_build=takes_build)
+            # A check that has used the caches of unlanded work must never allow a landing.
             may_land, is_trial = False, is_trial or not files
             inputs.append("on the work's own build")
 
@@ -242,7 +243,7 @@ class Steps:
                 incremental=caches if settings.incremental else None,
             )
             check = await self.worker.run_check(spec)
-            # That a check reports no tests is worth knowing too, or each run would ask again.
+            # A pass that names no tests is shared too, or each run would repeat the check.
             if not (files or is_trial) and (check.ok or (check.tests and check.status == "failed")):
                 await in_thread(self._known.put, self._shared_key(tree), check)
             return evolve(check, files=tuple(map(utf8_safe, files)), is_trial=is_trial)
@@ -486,8 +487,7 @@ class Steps:
         return min(engines, key=lambda one: bool(self.pause_of([one])), default=None)
 
     async def _run_job(self, spec: JobSpec) -> JobResult:
-        who = spec.name if spec.name == spec.engine else f"{spec.name}: {spec.engine}"
-        who += f" (turn {spec.turn})" if spec.turn > 1 else ""
+        who = describe_call(spec.name, spec.engine, spec.turn)
         await wait_out(lambda: machine_pause(self._repo.git_dir) or budget_pause(), self._journal)
         # Lessons are added here, so that they are the latest, and are no part of the job's key.
         if not spec.read_only and (lessons := await read_lessons(self._repo.store)):

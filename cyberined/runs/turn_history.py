@@ -9,7 +9,7 @@ from cyberined.model.names import Oid
 from cyberined.model.run import Run
 from cyberined.model.selection import MERGED, Candidate
 from cyberined.model.steps import JobResult
-from cyberined.runs.conversation import FIRST_ATTEMPT, Step, reason_for
+from cyberined.runs.conversation import FIRST_ATTEMPT, REASONS, Step
 
 _USERS_EDITS = "your edits"
 _FINISHED_CHUNKS = "the finished chunks"
@@ -105,7 +105,7 @@ class TurnHistory:
             before = _version(earlier, worked_on)
             # A turn on a new base that has changed nothing leaves the work on its old one.
             after = now if piece.base == worked_on.base else before
-            turn = Turn(self._latest_job(run, name), reason_for(due.cause), before, after)
+            turn = Turn(self._latest_job(run, name), REASONS[due.cause], before, after)
             return [*(self._leading_to_result(earlier) if due.rebased else turns), turn]
         if old and _is_put_back(earlier, run, name) and piece.commit != old.commit:
             kept = self._settled.get(name, 0)

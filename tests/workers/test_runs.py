@@ -76,7 +76,9 @@ def test_a_running_job_can_be_watched_and_cancelled_and_its_work_is_kept(project
     assert (project.processes("a.sh"), project.kept("a.txt")) == ([], {"half\n"})
     assert (cluster.refs(), cluster.running_steps()) == ([], {})
     follower.wait()
-    printed = [line.removeprefix("a | ") for line in follower.output.read_text().splitlines()]
+    heading, *lines = follower.output.read_text().splitlines()
+    assert heading.startswith("a | == a")
+    printed = [line.removeprefix("a | ") for line in lines]
     assert printed[:20001] == [*map(str, range(1, 20001)), "still at it"]
 
     project.signal("go")
