@@ -1,4 +1,8 @@
-"""The engines that speak the Agent Client Protocol (ACP)."""
+"""The engines that speak the Agent Client Protocol (ACP).
+
+Some built-in CLIs that speak ACP are run headless instead. Over ACP, reasonix reports no tokens,
+gemini and opencode report them too late for a budget, and claude and codex need a further package.
+"""
 
 import asyncio
 import time

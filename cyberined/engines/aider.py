@@ -1,4 +1,7 @@
-"""aider, which has no tools: it applies the edits that it finds in the model's answer."""
+"""aider, which has no tools: it applies the edits that it finds in the model's answer.
+
+aider rounds token counts above 999, so an estimated cost is approximate.
+"""
 
 import asyncio
 import re

@@ -1,4 +1,17 @@
-"""Claude Code."""
+"""Claude Code.
+
+A job differs from a run by hand in these ways:
+
+- The checkout's untracked settings, instructions, skills and servers count. Untracked nested
+  `CLAUDE.md` files, their imports and the auto memory do not.
+- `ask` rules count as `deny`. If hooks are turned off, MCP calls and writes to files such as
+  `.npmrc` are denied.
+- If the guard on the endpoint fails its trial, only the project's instructions and deny rules load.
+- A gateway gets the stored login only if neither `ANTHROPIC_AUTH_TOKEN` nor `ANTHROPIC_API_KEY` is
+  set.
+
+The cost of a stopped job lacks its subagents' output.
+"""
 
 import argparse
 import json

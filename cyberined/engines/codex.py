@@ -1,4 +1,16 @@
-"""OpenAI's Codex CLI."""
+"""OpenAI's Codex CLI.
+
+A job differs from a run by hand in these ways:
+
+- Of the checkout's untracked files only `.codex/config.toml` counts, and `memories` is off.
+- A project's command rules come from the worktree, and only if the user trusts the checkout.
+- Without cyberine's sandbox, what codex would ask about is denied, such as `rm -f` and the network.
+  A command then cannot reach a server that another command has started, and two jobs that are
+  already running may both try to refresh the login.
+
+An author gets no schema, as codex would force every message into it. The cost leaves out the fees
+for web search and for faster service tiers.
+"""
 
 import json
 import re

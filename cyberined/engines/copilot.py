@@ -1,4 +1,8 @@
-"""GitHub's Copilot CLI."""
+"""GitHub's Copilot CLI.
+
+A job's cost is the list price of its tokens, and not a count of premium requests. Copilot gets
+`GH_TOKEN` only through `pass_env`.
+"""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime

@@ -1,6 +1,16 @@
 """Google's Gemini CLI.
 
 It is run headless. Over ACP it skips the hooks on tool calls, and counts no subagent's tokens.
+
+A job differs from a run by hand in these ways:
+
+- The checkout's untracked settings, skills, agents and top-level `GEMINI.md` count, but not that
+  file's imports. With any of these, a token that gemini renews is not saved.
+- Proxy, TLS and loader variables in the project's `.env` are blanked.
+- `.geminiignore` comes from the worktree only, and a read-only role ignores `tools.core`.
+
+A login in the system's keychain is not detected. The cost of a stopped job lacks routing, summaries
+and web searches.
 """
 
 import json

@@ -1,4 +1,16 @@
-"""opencode, which reaches the models of many providers."""
+"""opencode, which reaches the models of many providers.
+
+A job differs from a run by hand in these ways:
+
+- The project's providers, models and rules that only allow are left out, and `ask` is approved.
+- The hooks and tools of the project's plugins are not active, although opencode imports their files
+  in every role. Custom tools run from a copy.
+- `{env:...}` of a model key and `{file:...}` outside the project are empty, and `{a,b}` in
+  `instructions` is not expanded.
+- No job sees what the user's `opencode.db` holds, such as a console login.
+
+The cost of a stopped job lacks the request whose tool was running.
+"""
 
 import json
 import re

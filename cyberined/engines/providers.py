@@ -232,6 +232,10 @@ class Endpoint:
     key_variable: str | None = None
     """`None` for a server that asks for no key."""
     extra_body: Mapping[str, object] | None = None
+    """Further fields for each request. They cannot replace a field that cyberine sends.
+
+    OpenAI's gpt-5.6, for one, takes tools on this API only with `reasoning_effort = "none"`.
+    """
 
 
 def endpoint_for(spec: str, user_only: UserOnlySettings) -> Endpoint:

@@ -1,4 +1,7 @@
-"""Alibaba's Qwen Code."""
+"""Alibaba's Qwen Code.
+
+A job's cost leaves out two background requests after each turn.
+"""
 
 import re
 

@@ -1,4 +1,8 @@
-"""Reasonix, an agent for DeepSeek and other OpenAI-compatible providers."""
+"""Reasonix, an agent for DeepSeek and other OpenAI-compatible providers.
+
+In a job that edits, the project's `deny`, `ask` and `forbid_read` rules come from the worktree
+only. `ask` and `forbid_read` need reasonix's own sandbox.
+"""
 
 import re
 
