@@ -36,7 +36,7 @@ from cyberined.system.files import (
 from cyberined.system.locks import file_semaphore, try_lock, waiting
 from cyberined.system.log import Log, open_log
 from cyberined.system.tasks import all_of, in_thread, uninterrupted
-from cyberined.text import abbreviate_list, duration, last_lines, utf8_safe
+from cyberined.text import abbreviate_list, duration, last_lines, one_line, utf8_safe
 from cyberined.workspace.checkout_files import (
     UserHooks,
     add_secrets_in,
@@ -259,6 +259,7 @@ class Workspace:
     ) -> LocalEnvironment:
         env, identity = user_env | self.variables, self.identity
         if spec.stage == "install":  # its output may serve a job with another name and ports
+            # They read as 0 and are not unset, as an install may need a URL to be well-formed.
             values = expanded(self._declared, env | dict.fromkeys(identity, "0"))
             identity = {name: identity[name] for name in ("CYBERINE_RUN", SLOT_VARIABLE)}
         else:
@@ -449,7 +450,8 @@ class Workspace:
             raise SetupError(fact) from None
         if code:
             output = last_lines(environment.last_output(), 15)
-            raise SetupError(f"{stage} failed (exit {code}):\n{output}", code)
+            shown = one_line(environment.redact(command), 60)
+            raise SetupError(f"{stage} failed in `{shown}` (exit {code}):\n{output}", code)
 
 
 def _clear_scratch(slot: Slot) -> None:

@@ -366,8 +366,8 @@ class TestTheSurroundings:
 
         reason = project.run(code=1)["reason"]
 
-        assert "setup failed" in reason
-        assert "no network" in reason
+        assert "setup failed in `echo no network; exit 1` (exit 1)" in reason
+        assert reason.count("no network") > 1
         assert project.calls() == []
 
     def test_a_check_that_hangs_and_floods_ends_at_its_limits(self, project):
