@@ -47,16 +47,21 @@ def test_a_daemon_keeps_no_descriptor_of_a_run_and_works_with_high_ones(either):
     crowd = 'ulimit -n 2048; for fd in {3..1100}; do eval "exec $fd</dev/null"; done'
     daemon = psutil.Process(either.spawn("bash", "-c", f"{crowd}; exec cyberined .").pid)
 
+    def descriptors():
+        """Count all but the three for each spare network, of which there are up to eight."""
+        networks = set(daemon.children()) & set(either.processes("holder.py"))
+        return daemon.num_fds() - 3 * min(len(networks), 8)
+
     def descriptors_after(run):
         either.push(run)
         assert either.rested(run)["state"] == "completed"
-        return daemon.num_fds()
+        return descriptors()
 
     at_first = descriptors_after("one")
     for run in ("two", "three", "four", "five"):
         descriptors_after(run)
 
-    eventually(lambda: daemon.num_fds() <= at_first, "the descriptors' return")
+    eventually(lambda: descriptors() <= at_first, "the descriptors' return")
 
 
 def test_giving_a_backlog_again_repeats_nothing(project):
