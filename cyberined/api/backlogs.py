@@ -20,15 +20,16 @@ from cyberined.model.backlog import backlog_in, parse_backlog
 from cyberined.model.base import evolve
 from cyberined.model.items import BacklogPlan, unnamed_backlog
 from cyberined.model.names import REQUESTS, Oid, RunId, chosen_run_id, numbered
+from cyberined.model.options import ORDER
 from cyberined.model.request import Request
 from cyberined.model.states import Standing
-from cyberined.model.steps import key_of
+from cyberined.model.steps import JobResult, Prompt, Record, StepResult, key_of
 from cyberined.model.wording import reason_of
 from cyberined.planning.order import order_items
 from cyberined.planning.unrecorded import unrecorded_jobs
 from cyberined.runs.backlogs import runs_named
 from cyberined.runs.journal import Journal
-from cyberined.runs.liveness import DAEMON_START_SECONDS, is_driven, is_served
+from cyberined.runs.liveness import DAEMON_START_SECONDS, is_driven, is_served, run_lock
 from cyberined.runs.lookup import run_for, taken_ids
 from cyberined.system.tasks import Backoff
 from cyberined.text import slug
@@ -56,7 +57,7 @@ def request_of(text: str, like: Request, source: str) -> Request:
         parse_backlog(text)
     except UsageError:
         parse_backlog(text, source)  # for the same error, with the name of the user's file
-    return replace(like, task=text, each=True)
+    return replace(like, task=text.removeprefix("\ufeff"), each=True)
 
 
 async def name_for(
@@ -120,7 +121,7 @@ async def submit(
 
 
 async def _taken_in(journal: Journal, request: Oid, there: Remote | None) -> BacklogPlan:
-    """Wait for the first plan of this version of the file."""
+    """Wait for the plan that lists the items of this version of the file."""
     retry = Backoff(_TAKEN_IN_SECONDS, 0.02, 1 if there else 0.1)
     repo, name, last_served = journal.repo, journal.run.id, time.monotonic()
     was_current = there is None
@@ -130,7 +131,7 @@ async def _taken_in(journal: Journal, request: Oid, there: Remote | None) -> Bac
         if there or is_served(repo) or is_driven(repo, name):
             last_served = time.monotonic()
         run, plans = await journal.refresh(), await journal.results(BacklogPlan)
-        if plan := next((one for one in plans if one.request == request), None):
+        if plan := next((one for one in plans if one.request == request and not one.order), None):
             return plan
         if run.request == request and not run.active:
             raise CyberineError(f"the backlog {name} has stopped", hint=str(reason_of(run)))
@@ -157,6 +158,9 @@ class OrderPreview(NamedTuple):
     tasks: dict[RunId, str]
     standings: dict[RunId, Standing]
     """Of the items that were given before, and so have a run."""
+    backlog: RunId
+    jobs: list[JobResult]
+    """The planner's calls."""
 
 
 async def preview(drafted: Draft) -> OrderPreview:
@@ -165,9 +169,45 @@ async def preview(drafted: Draft) -> OrderPreview:
     plan, tasks = await read_file_of(repo, run, request)
     runs = await runs_named(repo, tasks)
     done = {one for one, item in runs.items() if item.is_completed}
+    jobs = list[JobResult]()
     async with unrecorded_jobs(repo, run, request, "order") as (worker, call):
-        plan = await order_items(repo.git, run, plan, tasks, worker, call, done)
+
+        async def call_and_keep(name: str, engine: str, prompt: Prompt) -> JobResult:
+            jobs.append(job := await call(name, engine, prompt))
+            return job
+
+        plan = await order_items(repo.git, run, plan, tasks, worker, call_and_keep, done)
     known = [f"given before, and not run again: {one}" for one in plan.listed if one not in tasks]
     notices = (*run.notices, *await warnings_of(run), *plan.notices, *known[:_MAX_NAMED])
     standings = {one: item.status.standing for one, item in runs.items()}
-    return OrderPreview(evolve(plan, notices=notices), tasks, standings)
+    return OrderPreview(evolve(plan, notices=notices), tasks, standings, run.id, jobs)
+
+
+async def submit_previewed(
+    repo: Repository, here: Git, text: str, like: Request, shown: OrderPreview
+) -> Submitted:
+    """Start a new backlog in the order that its preview has shown, and call no planner again.
+
+    A driver keeps a planned order that its backlog has recorded. So the preview's order is recorded
+    before any driver can start, together with the planner's calls, whose cost then counts.
+    """
+    assert shown.plan.order
+    like = replace(like, options={**like.options, ORDER: shown.plan.order})
+    request, name = request_of(text, like, "the backlog"), shown.backlog
+    drafted = await draft(repo, here, request, name)
+    listed, _ = await read_file_of(repo, drafted.run, request)
+    if listed.places().keys() != shown.plan.places().keys():
+        raise UsageError("the items are not those that were ordered", hint="Order them again.")
+    async with run_lock(repo, name) as is_locked:
+        if not is_locked or await taken_ids(repo, [name]):
+            raise UsageError(f"this list was given before, as {name}", hint="Go on with that one.")
+        journal = await drafted.submit()
+        steps: list[StepResult] = [*shown.jobs, evolve(shown.plan, request=listed.request)]
+        for number, step in enumerate(steps):
+            key = key_of("preview", number)
+            await journal.record(Record(key=key, attempt=journal.run.attempt, outcome=step))
+    notices = [*journal.run.notices, *await warnings_of(journal.run), *await start_daemon(repo)]
+    await _taken_in(journal, journal.run.request, None)
+    queued = listed.places()
+    known = [one for one in listed.listed if one not in queued]
+    return Submitted(list(queued), known, notices, name)

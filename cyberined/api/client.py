@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from cyberined.api.submit import Preview
     from cyberined.model.check_reply import CheckReply
     from cyberined.model.proposal import Proposal
+    from cyberined.model.run_config import RunConfig
 
 # These load the engines and the modes, which would double the time of `status`.
 with lazy_imports():
@@ -360,6 +361,12 @@ class Client:
         run_id = await backlogs.name_for(self.repo, self._here, request, name, file)
         return await backlogs.preview(await submit.draft(self.repo, self._here, request, run_id))
 
+    async def submit_previewed(
+        self, backlog: str, like: Request, shown: "backlogs.OrderPreview"
+    ) -> "backlogs.Submitted":
+        """Give a new backlog in the order from `preview_each`, with no further planner's call."""
+        return await backlogs.submit_previewed(self.repo, self._here, backlog, like, shown)
+
     async def request_from_issue(self, number: int, like: Request | None = None) -> Request:
         """Make a request of an issue on the forge, with the options of `like`."""
         like = like or Request(f"Issue {number}")
@@ -368,6 +375,10 @@ class Client:
     async def validate(self, request: Request) -> None:
         """Raise `UsageError` if the request would be refused."""
         await submit.draft(self.repo, self._here, request, None)
+
+    async def resolve(self, request: Request) -> "RunConfig":
+        """Return the branch and the settings that a request would get. No agent is called."""
+        return (await submit.draft(self.repo, self._here, request, None)).run.config
 
     async def preview(self, request: Request) -> "Preview":
         """Resolve a request's settings and plan, without running it."""

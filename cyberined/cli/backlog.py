@@ -25,7 +25,7 @@ async def give(
     source = str(file or "the backlog")
     if dry_run:
         preview = await client.preview_each(text, like, source=source, name=name, file=file)
-        plan, tasks, standings = preview
+        plan, tasks, standings = preview.plan, preview.tasks, preview.standings
         print_notices([*plan.notices, plan.describe()])
         numbers = {run_id: at + 1 for run_id, at in plan.places().items()}
         fields = {"id", "after", "follows", "question"}

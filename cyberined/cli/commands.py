@@ -117,12 +117,8 @@ async def run(
     task = words[0] if words else None
     if words and len(words) > 1:
         raise UsageError("the task is more than one argument", hint="Put it in quotes.")
-    if first and ladder:
-        raise UsageError("--first and --ladder are two ways to race", hint="Drop one.")
     if dry_run and remote:
         raise UsageError("a dry run is made here, not in a remote", hint="Drop one flag.")
-    if autopilot and ((mode or "fusion").strip().lower() != "fusion" or land is False or manual):
-        raise UsageError("--autopilot is --mode fusion --land", hint="Drop the flag that differs.")
     if each and (issue or plan):
         raise UsageError("--each makes many runs", hint="Drop --issue and --plan.")
     if (order or total_budget) and not (each or issue):
@@ -131,27 +127,33 @@ async def run(
         raise UsageError("--create-target needs a name", hint="Give it with --target.")
     if issue and (task or file):
         raise UsageError("the task is given twice", hint="With --issue, give no other.")
-    flags = {
-        options.MODE: (
-            "--mode",
-            "fusion" if autopilot else mode or ("swarm" if plan or split_by else None),
+    flags = (
+        ("--mode", options.MODE, mode or None),
+        (
+            "--plan" if plan else "--split-by",
+            options.MODE,
+            "swarm" if (plan or split_by) and not mode else None,
         ),
-        options.FLEET: ("--fleet", fleet),
-        options.CHECK: ("--check", check),
-        options.TARGET: ("--target", target),
-        options.LAND: ("--land", {True: "always", False: "never", None: None}[autopilot or land]),
-        options.LANDING: ("--squash", {True: "squash", False: "merge", None: None}[squash]),
-        options.MANUAL: ("--manual", "true" if manual else None),
-        options.PULL_REQUEST: ("--pr", "true" if pr else None),
-        options.RACE: ("--first", "first" if first else "ladder" if ladder else None),
-        options.PRIORITY: ("--priority", priority),
-        options.BUDGET: ("--budget", budget),
-        options.TOTAL_BUDGET: ("--total-budget", total_budget),
-        options.ORDER: ("--order", order),
-        options.REPAIRS: ("--repairs", repairs),
-        options.TIMEOUT: ("--timeout", timeout),
-    }
-    chosen = options.from_variables(os.environ) | options.from_flags(flags)
+        ("--fleet", options.FLEET, fleet),
+        ("--check", options.CHECK, check),
+        ("--target", options.TARGET, target),
+        ("--land", options.LAND, "always" if land else None),
+        ("--no-land", options.LAND, "never" if land is False else None),
+        ("--squash", options.LANDING, {True: "squash", False: "merge", None: None}[squash]),
+        ("--manual", options.MANUAL, "true" if manual else None),
+        ("--pr", options.PULL_REQUEST, "true" if pr else None),
+        ("--first", options.RACE, "first" if first else None),
+        ("--ladder", options.RACE, "ladder" if ladder else None),
+        ("--priority", options.PRIORITY, priority),
+        ("--budget", options.BUDGET, budget),
+        ("--total-budget", options.TOTAL_BUDGET, total_budget),
+        ("--order", options.ORDER, order),
+        ("--repairs", options.REPAIRS, repairs),
+        ("--timeout", options.TIMEOUT, timeout),
+    )
+    chosen = options.from_choices(
+        map(options.Choice._make, flags), os.environ, autopilot="--autopilot" if autopilot else None
+    )
     client = await open_client()
     like = cyberined.Request(
         "Task",  # which is filled in below

@@ -94,9 +94,38 @@ def layers(options: Mapping[Option, str]) -> Iterable[Layer]:
     )
 
 
-def from_flags(flags: Mapping[Option, tuple[str, str | None]]) -> dict[Option, str]:
-    """Validate the flags that were given. Each option maps to its flag's name and value."""
-    given = {option: value for option, (_, value) in flags.items() if value is not None}
-    for option, value in given.items():
-        option.layer(value, flags[option][0])
+class Choice(NamedTuple):
+    """What one flag of the CLI, or one field of the web page's form, sets an option to."""
+
+    name: str
+    """The flag or the field, as an error is to name it."""
+    option: Option
+    value: str | None
+    """None if the user has not used the flag or the field."""
+
+
+def from_choices(
+    choices: Iterable[Choice], env: Mapping[str, str], *, autopilot: str | None = None
+) -> dict[Option, str]:
+    """Validate the user's choices, and lay them over the options that `env` sets.
+
+    `autopilot` is the name of that flag or button, if the user has chosen it.
+    """
+    if autopilot:
+        choices = [Choice(autopilot, MODE, "fusion"), Choice(autopilot, LAND, "always"), *choices]
+    given, made = from_variables(env), dict[Option, tuple[str, Layer]]()
+    for name, option, value in choices:
+        if value is None:
+            continue
+        layer = Settings.model_validate(option.layer(value, name)).model_dump(exclude_unset=True)
+        first, first_layer = made.setdefault(option, (name, layer))
+        if first_layer != layer:
+            raise _contradiction(first, name)
+        if autopilot and layer.get("manual"):
+            raise _contradiction(autopilot, name)
+        given[option] = value
     return given
+
+
+def _contradiction(first: str, second: str) -> UsageError:
+    return UsageError(f"{first} and {second} contradict each other", hint="Choose one of them.")

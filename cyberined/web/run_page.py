@@ -7,7 +7,7 @@ from cyberined.errors import CyberineError
 from cyberined.model.request import parse_request
 from cyberined.model.selection import Candidate
 from cyberined.web.diffs import Diff
-from cyberined.web.plan_graph import graph_of
+from cyberined.web.plan_graph import plan_values
 
 _DIFFS_KEPT = 16
 
@@ -109,7 +109,7 @@ async def run_page(
         values |= {
             "task": await _task_of(client, run),
             "events": await client.events(run.id) if run.created else [],
-            "graph": run.plan and graph_of(run.plan.plan, run, at_work),
+            **plan_values(client.repo.root, run, at_work),
         }
     return values
 

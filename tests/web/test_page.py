@@ -191,6 +191,7 @@ def look_at_notes_and_artifacts(page):
 def autopilot(project, page):
     page.keyboard.press("n")
     page.get_by_role("textbox", name="Task").fill("Blend")
+    page.get_by_label("Fleet").fill("ann,bob")
     button(page, "Autopilot").click()
     stands(page, "landed")
     assert project.read("blend.txt") == "both\n"
@@ -201,7 +202,7 @@ def follow_a_swarm(project, page):
     project.cli("run", "Swarm", "--id=swarm", "--bg", plan)
     page.get_by_role("link", name="my repo").click()
     page.get_by_role("link", name="Swarm").click()
-    expect(page.locator(".node text:not(.name)")).to_have_text(["working · one", "waiting · two"])
+    expect(page.locator(".node .status")).to_have_text(["working · one", "waiting · two"])
     expect(page.locator(".edge")).to_have_count(1)
     button(page, "Cancel run").click()
     page.get_by_role("dialog").get_by_role("button", name="Cancel run").click()
