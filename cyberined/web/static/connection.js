@@ -1,6 +1,7 @@
 // Signing in, and asking the server.
 
 const tabs = new BroadcastChannel(location.pathname);
+const scope = new URL("static/", location.href).href;
 const SIGN_IN = "Press Enter where `cyberine web` is running, and open the link that it prints.";
 let token = null;
 let holder = null;
@@ -38,30 +39,38 @@ export async function request(path, { body, signal, bearer = token } = {}) {
 
 // Exchanges a link for the token. Without one, asks the other tabs and the service worker.
 export async function signIn(link) {
-  const scope = new URL("static/", location.href).href;
   const reply = link && (await request("/session", { body: {}, bearer: link }).catch(() => null));
-  token = reply ? await reply.json() : (token ?? (await remembered(scope)));
+  if (reply) keep(await reply.json());
+  else if (!token) await askForToken();
   if (!token && link) {
     const warning = "If the terminal reports a sign-in that was not yours, stop it and start again.";
     throw new Refusal("this link has been used, or has expired", `${SIGN_IN} ${warning}`);
   }
-  if (token) installHolder(scope).catch(() => {}); // without it, a reload needs a new link
 }
 
-function remembered(scope) {
+function keep(given) {
+  token = given;
+  installHolder().catch(() => {}); // without it, a reload needs a new link
+}
+
+// Waits three seconds at most. A later answer, from a busy machine, still signs the tab in.
+function askForToken() {
   return new Promise((resolve) => {
-    const take = ({ data }) => data && resolve(data);
+    const take = ({ data }) => {
+      if (data && !token) keep(data);
+      if (token) resolve();
+    };
     const { port1, port2 } = new MessageChannel();
     port1.onmessage = take;
     tabs.addEventListener("message", take);
     tabs.postMessage(null);
     const found = navigator.serviceWorker?.getRegistration(scope);
     found?.then((one) => one?.active?.postMessage(null, [port2]));
-    setTimeout(resolve, 3000, null);
+    setTimeout(resolve, 3000);
   });
 }
 
-async function installHolder(scope) {
+async function installHolder() {
   for (const one of await navigator.serviceWorker.getRegistrations()) {
     if (one.scope !== scope) await one.unregister();
   }
