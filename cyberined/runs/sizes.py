@@ -13,33 +13,31 @@ from cyberined.model.run import Run
 from cyberined.runs.landed import landed_sides
 
 _MAX_REMEMBERED = 10_000
-_size_of_landing: dict[tuple[RunId, Oid], Size] = {}
-"""A landing never changes, and the board asks for the same ones every few seconds."""
+_remembered: dict[tuple[Oid, Oid], Size] = {}
+"""By a run's base, and its landing or else its work. Live views ask for the same ones often."""
 
 
 async def sizes_of(repo: Repository, runs: Sequence[Run]) -> dict[RunId, Size | None]:
     """Measure the runs, most of them with one git command. None if unknown, or with no change."""
-    if len(_size_of_landing) > _MAX_REMEMBERED:
-        _size_of_landing.clear()
     sizes: dict[RunId, Size | None] = {}
+    keys: dict[RunId, tuple[Oid, Oid]] = {}
     sides: dict[RunId, tuple[Oid, Oid]] = {}
     for run in runs:
-        if run.landed:
-            sizes[run.id] = _size_of_landing.get((run.id, run.landed))
-            if not sizes[run.id] and (found := await landed_sides(repo, run)):
-                sides[run.id] = found
-        elif run.result and any(doubt.files for doubt in run.doubts):
+        sizes[run.id] = None if run.landed else _recorded(run)
+        if run.result and not run.landed and any(doubt.files for doubt in run.doubts):
             sizes[run.id] = await _with_ignored_files(repo.git, run)
-        else:
-            sizes[run.id] = _recorded(run)
-            if run.admitted and run.latest_work:
-                sides[run.id] = run.config.base, run.latest_work
+        elif run.admitted and (commit := run.landed or run.latest_work):
+            key = keys[run.id] = run.config.base, commit
+            if key in _remembered:
+                sizes[run.id] = _remembered[key]
+            elif found := await landed_sides(repo, run) if run.landed else key:
+                sides[run.id] = found
     measured = await _measured(repo.git, sides)
-    sizes |= {run_id: one if one.files else None for run_id, one in measured.items()}
-    for run in runs:
-        if run.landed and (known := sizes[run.id]):
-            _size_of_landing[run.id, run.landed] = known
-    return sizes
+    if len(_remembered) > _MAX_REMEMBERED:
+        _remembered.clear()
+    _remembered.update({keys[run_id]: one for run_id, one in measured.items()})
+    sizes.update(measured)
+    return {run_id: one if one and one.files else None for run_id, one in sizes.items()}
 
 
 def _recorded(run: Run) -> Size | None:
