@@ -16,7 +16,7 @@ import psutil
 import pytest
 import tomlkit
 
-from tests.forked import PROGRAMS, Forked, run_forked
+from tests.forked import CAN_FORK, PROGRAMS, Forked, run_forked
 
 ROOT = Path(__file__).parents[1]
 NODE_TOOLS = ROOT / "tests/tools/node_modules"
@@ -89,6 +89,8 @@ def rules(word, ruling):
 class Project:
     starts_afresh = False
     """Whether `cli` and `spawn` start the installed program, and do not fork."""
+    joins = None
+    """The id of a process, in whose namespaces the forked programs run."""
 
     def __init__(self, root, programs):
         self.root, self.home = root, root / "home"
@@ -109,7 +111,6 @@ class Project:
         }
         self.user = {"writable": [str(self.desk)], "engines": {}}
         self.configure_user()
-        self._forked = []
 
     # Setting the scene
 
@@ -184,12 +185,13 @@ class Project:
         return done.stdout.removesuffix("\n")
 
     def _may_fork(self, env):
-        return not self.starts_afresh and not any(name.startswith("PYTHON") for name in env)
+        sets_python = any(name.startswith("PYTHON") for name in env)
+        return CAN_FORK and not (self.starts_afresh or sets_python)
 
-    def cli(self, *args, code=0, cwd=None, env=None, stdin=""):
+    def cli(self, *args, code=0, cwd=None, env=None, stdin="", joins=None):
         argv, env = ("cyberine", *args), self.env | (env or {})
-        if self._may_fork(env):
-            done = run_forked(argv, cwd or self.path, env, stdin, timeout=200)
+        if joins or self._may_fork(env):
+            done = run_forked(argv, cwd or self.path, env, stdin, 200, joins or self.joins)
         else:
             done = self.execute(*argv, cwd=cwd, env=env, stdin=stdin)
         assert "Traceback" not in done.stderr, done.stderr
@@ -202,15 +204,16 @@ class Project:
     def run(self, *flags, task="Do the task", id="r", **how):
         return self.json("run", task, f"--id={id}", *flags, **how)
 
-    def spawn(self, *argv, cwd=None):
+    def spawn(self, *argv, cwd=None, env=None, joins=None):
+        cwd, env = cwd or self.path, self.env | (env or {})
         output = self.root / f"output-{len(list(self.root.glob('output-*')))}"
-        with output.open("wb") as sink:
-            if argv[0] in PROGRAMS and self._may_fork(self.env):
-                process = Forked(argv, cwd or self.path, self.env, (os.devnull, output, output))
-                self._forked.append(process)
+        with output.open("ab") as sink, Path(os.devnull).open() as nothing:
+            if joins or (argv[0] in PROGRAMS and self._may_fork(env)):
+                streams = [file.fileno() for file in (nothing, sink, sink)]
+                process = Forked(argv, cwd, env, streams, joins=joins or self.joins)
             else:
-                streams = {"stdin": subprocess.DEVNULL, "stdout": sink, "stderr": sink}
-                process = subprocess.Popen(argv, cwd=cwd or self.path, env=self.env, **streams)
+                streams = {"stdin": nothing, "stdout": sink, "stderr": sink}
+                process = subprocess.Popen(argv, cwd=cwd, env=env, **streams)
         process.output = output
         return process
 
@@ -291,13 +294,10 @@ class Project:
 
     def processes(self, word=""):
         """The living processes that descend from this test, known by their environment."""
-        # /proc shows a forked process with the arguments and the environment of its parent.
-        forked = {one.pid: one.args for one in self._forked if one.poll() is None}
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                argv = forked.get(process.pid)
-                if (argv or self._owns(process)) and word in shlex.join(argv or process.cmdline()):
+                if self._owns(process) and word in shlex.join(process.cmdline()):
                     found.append(process)
         return found
 

@@ -1,6 +1,6 @@
 """Runs one job in the present repository as a run's driver would, and prints its result.
 
-    python tests/agents/driver.py [JOB_SPEC]
+    python -m tests.agents.driver [JOB_SPEC]
 
 With no job, it prints the results that a dead driver has left.
 """

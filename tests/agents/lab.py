@@ -74,8 +74,17 @@ class Lab:
     home: Path
     url: str
     """The model. A provider of the `api:` engine finds it at `{url}/api/v1`."""
-    prefix: Sequence[str]
-    """Put before a command, runs it in the lab's network. The programs in `bin` need none."""
+    pid: int
+    """The model's process, which has the lab's network."""
+
+    @property
+    def prefix(self) -> list[str]:
+        """Put before a command, runs it in the lab's network. The programs in `bin` need none."""
+        return [str(shutil.which("nsenter")), f"--target={self.pid}", *_ENTER]
+
+    def cyberine(self, project, *arguments, **how):
+        """Run a command of the project's in the lab's network, whatever its exit code."""
+        return project.cli(*arguments, code=None, joins=self.pid, **how)
 
     @property
     def bin(self) -> Path:
@@ -141,7 +150,7 @@ def open_lab(home: Path, *programs: str) -> Iterator[Lab]:
     ) as server:
         assert server.stdout
         url = f"http://127.0.0.1:{int(server.stdout.readline())}"
-        lab = Lab(home, url, [str(shutil.which("nsenter")), f"--target={server.pid}", *_ENTER])
+        lab = Lab(home, url, server.pid)
         lab.script()
         _install(lab, programs)
         _configure(lab)

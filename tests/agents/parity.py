@@ -81,7 +81,7 @@ def by_hand_and_by_cyberine(project, lab, engine, by_hand, *calls):
     first = lab.requests()
 
     flags = (f"--fleet={engine}", "--check=test -s out.txt")
-    done = project.execute(*lab.prefix, "cyberine", "run", TASK, *flags)
+    done = lab.cyberine(project, "run", TASK, *flags)
     assert done.returncode == 0, done.stderr + project.cli("logs", code=None).stdout[-6000:]
     second = lab.requests()[len(first) :]
     assert any(TASK in request.prompt for request in second)

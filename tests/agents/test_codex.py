@@ -156,7 +156,7 @@ def test_a_budget_stops_codex_jobs_midway_and_resume_goes_on(project):
             "--id=r",
         )
         budget = f"--budget={3.5 * each_request}"
-        stopped = project.execute(*lab.prefix, "cyberine", "run", "Write them", *flags, budget)
+        stopped = lab.cyberine(project, "run", "Write them", *flags, budget)
 
         assert stopped.returncode != 0
         assert "cyberine resume r --budget" in stopped.stderr
@@ -170,7 +170,7 @@ def test_a_budget_stops_codex_jobs_midway_and_resume_goes_on(project):
             # Each job goes on in its session, which holds one or both of its earlier calls.
             Rule(run=["false", "false", "echo late > b.txt"], **tokens),
         )
-        resumed = project.execute(*lab.prefix, "cyberine", "resume", "r", "--budget=100")
+        resumed = lab.cyberine(project, "resume", "r", "--budget=100")
         requests = lab.requests()
 
     assert resumed.returncode == 0, resumed.stderr

@@ -46,7 +46,7 @@ def log_in(lab, engine, seconds_left, refresh="dummy-refresh"):
 
 
 def start(jobs):
-    return [jobs.project.spawn(*jobs.command(run=f"r{number}")) for number in range(JOBS)]
+    return [jobs.start(run=f"r{number}") for number in range(JOBS)]
 
 
 def assert_refreshed_once(jobs, drivers):

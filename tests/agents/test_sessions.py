@@ -3,7 +3,6 @@
 import os
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
@@ -11,9 +10,10 @@ from cyberined.model.steps import JobResult, JobSpec, Prompt, StepId
 from cyberined.system.locks import try_lock
 from tests.agents.lab import open_lab
 from tests.agents.model.script import INPUT_TOKENS, Rule
+from tests.forked import run_forked
 from tests.project import eventually
 
-DRIVER = str(Path(__file__).with_name("driver.py"))
+DRIVER = (sys.executable, "-m", "tests.agents.driver")
 TASK, FOLLOW_UP, AGAIN = (
     "The first task.",
     "One more thing for me@example.test.",
@@ -41,13 +41,16 @@ class Jobs:
             "timeout": 100,
         }
         job = JobSpec(**spec | fields).model_dump_json()
-        return [*self.lab.prefix, sys.executable, DRIVER, job]
+        return [*DRIVER, job]
+
+    def start(self, **fields):
+        return self.project.spawn(*self.command(**fields), joins=self.lab.pid)
 
     def run(self, session=None, **fields):
         return self._result_of(*self.command(session, **fields))
 
     def recover(self):
-        return self._result_of(sys.executable, DRIVER)
+        return self._result_of(*DRIVER)
 
     def stored(self, glob="*/*/*"):
         return list(self.state.glob(f"sessions/{glob}"))
@@ -62,7 +65,7 @@ class Jobs:
         return max(self.state.glob("logs/*/*"), key=lambda path: path.name).read_text()
 
     def _result_of(self, *command):
-        done = self.project.execute(*command)
+        done = run_forked(command, self.project.path, self.project.env, "", 200, self.lab.pid)
         assert done.returncode == 0, done.stderr
         return JobResult.model_validate_json(done.stdout)
 
@@ -90,7 +93,7 @@ def copies_in_home(project, text):
 def test_a_killed_job_is_continued_in_another_worktree(project, engine, sandbox):
     with jobs_for(project, engine, sandbox) as jobs:
         jobs.lab.script(Rule(run=["true", "touch started; sleep 100"]))
-        driver = project.spawn(*jobs.command())
+        driver = jobs.start()
         slot = ".local/state/cyberine/*/worktrees/1"
         eventually(lambda: list(project.home.glob(f"{slot}/tree/*/started")))
         lease = jobs.state / "worktrees/1/lease.json"
@@ -183,7 +186,7 @@ def test_gc_removes_sessions_with_the_logs_and_with_the_run(project):
     with jobs_for(project, "api", sandbox=False) as jobs:
         for run in ("old", "named"):
             flags = ("--fleet=api:lab", "--check=false", "--manual", f"--id={run}")
-            project.execute(*jobs.lab.prefix, "cyberine", "run", "MOCK-WRITE a.txt a", *flags)
+            jobs.lab.cyberine(project, "run", "MOCK-WRITE a.txt a", *flags)
 
     project.cli("gc", "--older-than=0", "--dry-run")
     assert {path.name for path in jobs.stored("*")} == {"old", "named"}

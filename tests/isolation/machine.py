@@ -59,7 +59,7 @@ class Machine:
         words = [*self.entering, *([] if as_root else AS_USER)]
         script = f'exec {shlex.join(words)} sh -c \'cd "$0" && exec "$@"\' "$PWD" {program} "$@"'
         self.project.add_program("cyberine", f"#!/bin/sh\n{script}\n")
-        self.project.starts_afresh = True
+        self.project.joins = self._hold(*words)
 
     def sh(self, script, *, as_root=False):
         done = self.project.execute(

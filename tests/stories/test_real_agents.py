@@ -27,7 +27,7 @@ def lab_for(project, *clis):
 
 
 def run_in(lab, project, *flags):
-    done = project.execute(*lab.prefix, "cyberine", "run", "Write the files", "--json", *flags)
+    done = lab.cyberine(project, "run", "Write the files", "--json", *flags)
     assert done.returncode == 0, done.stderr + project.cli("logs", code=None).stdout[-6000:]
     return json.loads(done.stdout)
 
@@ -110,7 +110,7 @@ def test_a_cli_plans_a_backlog_orders_it_and_builds_a_chain(project):
         )
 
         def cyberine(*arguments, code=0, **how):
-            done = project.execute(*lab.prefix, "cyberine", *arguments, **how)
+            done = lab.cyberine(project, *arguments, **how)
             assert done.returncode == code, done.stdout + done.stderr
             return done.stdout
 
@@ -157,7 +157,7 @@ def test_a_cli_repairs_asks_and_is_answered_in_one_session(project, cli, sandbox
         )
 
         def cyberine(*arguments, code):
-            done = project.execute(*lab.prefix, "cyberine", *arguments, "--json")
+            done = lab.cyberine(project, *arguments, "--json")
             assert done.returncode == code, done.stderr + project.cli("logs", "r").stdout[-6000:]
             return json.loads(done.stdout)
 
@@ -193,7 +193,7 @@ def test_a_cli_that_is_told_more_in_a_tool_call_goes_on_in_its_session(project, 
             Rule(when="Use tabs", earlier_calls=1, run=["echo tabs >> out.txt"] * 2),
             Rule(run=[first, hangs]),
         )
-        driver = project.spawn(*lab.prefix, "cyberine", "run", "Write the files", "--id=r")
+        driver = project.spawn("cyberine", "run", "Write the files", "--id=r", joins=lab.pid)
         eventually(lambda: (project.desk / "began").exists() or driver.poll() is not None)
         project.cli("tell", "r", "Use tabs", "--bg")
         assert driver.wait() == 0, driver.output.read_text()
@@ -270,7 +270,7 @@ def test_claude_signs_for_bedrock_with_the_users_aws_files(project, sandbox):
         lab.put(".aws/credentials", AWS_FILE)
         project.env |= {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "us-east-1"}
         project.env["ANTHROPIC_BEDROCK_BASE_URL"] = f"{lab.url}/claude"
-        project.execute(*lab.prefix, "cyberine", "run", "Try", "--fleet=claude", "--check=true")
+        lab.cyberine(project, "run", "Try", "--fleet=claude", "--check=true")
 
         assert {request.key for request in lab.requests()} == {"AKIASTORED"}
 

@@ -4,7 +4,6 @@ import socket
 import subprocess
 from contextlib import suppress
 
-import psutil
 import tomlkit
 
 from tests.project import eventually, need
@@ -39,27 +38,28 @@ class Worker:
         isolation = [need("bwrap"), "--dev-bind", "/", "/"]
         isolation += [word for directory in hidden for word in ("--tmpfs", directory)]
         isolation += ["--bind", self.home, self.home]
-        env = {"HOME": self.home, "WORKER": self.name} | self.env
-        self.shell = project.spawn(
-            *(*isolation, "env", *(f"{name}={value}" for name, value in env.items())),
-            *("cyberine", "worker", f"--name={self.name}"),
-            cwd=self.home,
-        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([*isolation, "sh", "-c", "echo $$; exec cat"], **pipes) as holder:
+            self.process = project.spawn(
+                *("cyberine", "worker", f"--name={self.name}"),
+                cwd=self.home,
+                env={"HOME": self.home, "WORKER": self.name} | self.env,
+                joins=int(holder.stdout.readline()),
+            )
         return self
 
     def ready(self):
-        eventually(lambda: "is serving" in self.output or self.shell.poll() is not None)
+        eventually(lambda: "is serving" in self.output or self.process.poll() is not None)
         assert "is serving" in self.output, self.output
-        [self.process] = psutil.Process(self.shell.pid).children()
         return self
 
     @property
     def output(self):
-        return self.shell.output.read_text()
+        return self.process.output.read_text()
 
     def end(self, number):
         self.process.send_signal(number)
-        return self.shell.wait(60)
+        return self.process.wait(60)
 
 
 class Cluster:
@@ -88,6 +88,7 @@ class Cluster:
         self.server = self.project.spawn(
             *(need("temporal"), "server", "start-dev", "--headless", "--ip=127.0.0.1"),
             *(f"--port={self.port}", *database),
+            env={"GOGC": "400", "GOMAXPROCS": "1"},  # which spare a third of its processor time
         )
         eventually(lambda: "Server:" in self.server.output.read_text(), "Temporal's start")
 
