@@ -50,12 +50,12 @@ _ENVIRONMENT_ERROR = re.compile(
 )
 
 
-def require_setup(run: Run, job: JobResult) -> None:
+def require_setup(run: Run, job: JobResult, hint: str | None = None) -> None:
     """Raise if a worktree cannot be made ready even before any agent has changed anything."""
     if job.failure and job.failure.kind == "setup" and job.start == run.config.start:
         raise CyberineError(
             f"no agent started: {first_and_last_lines(job.failure.detail)}",
-            hint=f"Fix that, then run `cyberine resume {run.id}`.",
+            hint=hint or f"Fix that, then run `cyberine resume {run.id}`.",
         )
 
 

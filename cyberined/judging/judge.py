@@ -13,7 +13,7 @@ from cyberined.judging.guarded_files import is_plain_test
 from cyberined.model.agent_answers import json_object_with
 from cyberined.model.base import evolve
 from cyberined.model.evidence import JUDGE, Dispute, Ruling
-from cyberined.model.plan import strict_object
+from cyberined.model.schemas import INTEGER, TEXT, Schema, list_of, one_of, strict_object
 from cyberined.model.selection import Analysis, Candidate, Cell, Contest, anonymous
 from cyberined.model.steps import CheckResult, MergeResult
 from cyberined.runs.context import RunContext
@@ -144,15 +144,13 @@ async def ask_judge(ctx: RunContext, contest: Contest, eligible: Sequence[Candid
     return Judgement(entries[letter].candidate, analysis)
 
 
-def _schema(entries: Mapping[str, Entry]) -> dict[str, Any]:
-    text = {"type": "string"}
-    ruling = strict_object(dispute={"type": "integer"}, ruling={**text, "enum": list(_RULINGS)})
+def _schema(entries: Mapping[str, Entry]) -> Schema:
     # The winner comes last, so that a model reasons before it commits itself.
     return strict_object(
-        **dict.fromkeys(_TOPICS, text),
-        tests={"type": "array", "items": strict_object(path=text, content=text)},
-        rulings={"type": "array", "items": ruling},
-        winner={**text, "enum": list(entries)},
+        **dict.fromkeys(_TOPICS, TEXT),
+        tests=list_of(strict_object(path=TEXT, content=TEXT)),
+        rulings=list_of(strict_object(dispute=INTEGER, ruling=one_of(*_RULINGS))),
+        winner=one_of(*entries),
     )
 
 

@@ -8,9 +8,9 @@ therefore count only in a line that is surely the agent's own, and only without 
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
-from cyberined.model.plan import strict_object
+from cyberined.model.schemas import BOOLEAN, TEXT, described, list_of, one_of, strict_object
 from cyberined.text import both_ends, last_lines, one_line, plain
 
 Verdict = Literal["approve", "risk", "reject"]
@@ -18,32 +18,22 @@ Status = Literal["done", "blocked", "question", "unclear"]
 
 # The verdict comes last, so that a model reasons before it commits itself.
 REVIEW_SCHEMA = strict_object(
-    findings={
-        "type": "string",
-        "description": "Your whole review as plain text, with its `SERIOUS:`, `MINOR:` and "
+    findings=described(
+        TEXT,
+        "Your whole review as plain text, with its `SERIOUS:`, `MINOR:` and "
         "`LESSON:` lines if those were asked for. Nothing else is passed on.",
-    },
-    tests_justified={
-        "type": "boolean",
-        "description": "Stands for the line `TESTS: justified`. False if it was not asked for.",
-    },
-    verdict={
-        "type": "string",
-        "enum": ["approve", "risk", "reject"],
-        "description": "Stands for the closing `VERDICT:` line.",
-    },
+    ),
+    tests_justified=described(
+        BOOLEAN, "Stands for the line `TESTS: justified`. False if it was not asked for."
+    ),
+    verdict=described(one_of(*get_args(Verdict)), "Stands for the closing `VERDICT:` line."),
 )
-
-COMMENTS_SCHEMA = strict_object(
-    comments={
-        "type": "array",
-        "items": strict_object(
-            id={"type": "string"},
-            kind={"type": "string", "enum": ["request", "question", "talk"]},
-            answer={"type": "string", "description": "To a question. Otherwise empty."},
-        ),
-    }
+_COMMENT = strict_object(
+    id=TEXT,
+    kind=one_of("request", "question", "talk"),
+    answer=described(TEXT, "To a question. Otherwise empty."),
 )
+COMMENTS_SCHEMA = strict_object(comments=list_of(_COMMENT))
 
 MAX_SUMMARY_CHARACTERS = 20_000  # a command may print megabytes, and each event stores the summary
 _MAX_FALSE_STARTS = 200  # each one can cost a pass over the whole answer
@@ -410,7 +400,7 @@ def _as_text(findings: object) -> str:
 
 
 _Reading = Literal["approve", "unclear", "risk", "reject"]
-_BY_HARSHNESS: tuple[_Reading, ...] = ("approve", "unclear", "risk", "reject")
+_BY_HARSHNESS: tuple[_Reading, ...] = get_args(_Reading)
 
 
 def _closing_verdict(verdicts: list[tuple[_Field, _Reading]]) -> Verdict | None:

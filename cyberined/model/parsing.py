@@ -64,6 +64,8 @@ def parse_json(text: str, source: str) -> Any:
         ) from None
     except RecursionError:
         raise UsageError(f"{source}: nested too deeply", hint="Check the file.") from None
+    except ValueError:  # Python refuses to read a number of thousands of digits
+        raise UsageError(f"{source}: a number is too long", hint="Check the file.") from None
 
 
 def _fix(text: str, line: int, rule: str) -> str:
@@ -80,8 +82,7 @@ def validate(model: type[M], data: object, source: str, *, toml: str = "") -> M:
         # A misspelt key is also a missing one, and the spelling is the more useful message.
         first = min(error.errors(), key=lambda first: first["type"] != "extra_forbidden")
     location = first["loc"]
-    key = ".".join(str(part + 1 if isinstance(part, int) else part) for part in location)
-    place = place_of(location, source, toml)
+    key, place = _dotted(location), place_of(location, source, toml)
     if first["type"] == "extra_forbidden":
         raise UsageError(f"{place}: unknown key '{key}'", hint=_key_hint(model, location))
     cause = explain(first["msg"])
@@ -91,6 +92,16 @@ def validate(model: type[M], data: object, source: str, *, toml: str = "") -> M:
         f"{place}: {key}: {cause}" if key else f"{place}: {cause}",
         hint="Correct it and try again.",
     )
+
+
+def first_problem(error: ValidationError) -> str:
+    """Word the first of the errors, as in `items.2.title: field required`."""
+    first = error.errors()[0]
+    return f"{_dotted(first['loc'])}: {explain(first['msg'])}"
+
+
+def _dotted(location: Location) -> str:
+    return ".".join(str(part + 1 if isinstance(part, int) else part) for part in location)
 
 
 def explain(pydantic_message: str) -> str:
@@ -107,10 +118,14 @@ def place_of(location: Location, source: str, toml: str) -> str:
     if keys:
         for found in re.finditer(rf"{re.escape(str(keys[-1]))}(?=[\"']?\s*[=.\]])", toml):
             if not _holds(f"{toml[: found.end()]}_{toml[found.end() :]}", keys):
-                return f"{source}:{toml.count(chr(10), 0, found.start()) + 1}"
+                return f"{source}:{_line_at(toml, found.start())}"
         if header := re.search(rf"^\s*?\[+{re.escape(str(keys[-1]))}\b", toml, re.MULTILINE):
-            return f"{source}:{toml.count(chr(10), 0, header.end()) + 1}"
+            return f"{source}:{_line_at(toml, header.end())}"
     return source
+
+
+def _line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
 
 
 def _holds(toml: str, location: Location) -> bool:

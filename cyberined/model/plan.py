@@ -2,7 +2,7 @@
 
 from collections import Counter
 from graphlib import CycleError, TopologicalSorter
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model_validator
 from pydantic.alias_generators import to_camel
@@ -11,6 +11,7 @@ from cyberined.errors import UsageError
 from cyberined.model.base import FrozenModel
 from cyberined.model.globs import Glob
 from cyberined.model.parsing import parse_json, parse_toml, validate
+from cyberined.model.schemas import TEXT, Schema, list_of, strict_object
 from cyberined.text import one_line
 
 MAX_CHUNKS = 1000
@@ -100,18 +101,7 @@ NOTE_ONLY_KEYS = frozenset(
 """What the plan note and a dry run say beside the plan, so that either can be given back as one."""
 
 
-def plan_schema(max_chunks: int) -> dict[str, Any]:
-    """Return the schema in providers' strict dialect: all required, no extras, no references."""
-    text, texts = {"type": "string"}, {"type": "array", "items": {"type": "string"}}
-    chunk = strict_object(id=text, title=text, prompt=text, ownsFiles=texts, dependsOn=texts)
-    chunks = {"type": "array", "items": chunk, "maxItems": max_chunks}
-    return strict_object(sharedContract=text, chunks=chunks)
-
-
-def strict_object(**properties: object) -> dict[str, Any]:
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
+def plan_schema(max_chunks: int) -> Schema:
+    texts = list_of(TEXT)
+    chunk = strict_object(id=TEXT, title=TEXT, prompt=TEXT, ownsFiles=texts, dependsOn=texts)
+    return strict_object(sharedContract=TEXT, chunks=list_of(chunk) | {"maxItems": max_chunks})

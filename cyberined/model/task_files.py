@@ -11,7 +11,7 @@ from cyberined.errors import UsageError
 from cyberined.model.backlog import TaskState
 from cyberined.model.base import evolve
 from cyberined.model.graph import prerequisites_first
-from cyberined.model.parsing import explain, parse_json
+from cyberined.model.parsing import first_problem, parse_json
 from cyberined.model.plan import CamelCase
 from cyberined.model.proposal import Proposal, ProposedItem, Subtask
 from cyberined.text import abbreviate_list, one_line
@@ -80,9 +80,7 @@ def convert(text: str, source: str, tag: str | None = None) -> Proposal | None:
     try:
         listed = _TaskList.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
-        fact = f"{source}: {key}: {explain(first['msg'])}"
+        fact = f"{source}: {first_problem(error)}"
         raise UsageError(fact, hint="Correct it and try again.") from None
     # Ralph takes the story with the lowest number first.
     stories = sorted(

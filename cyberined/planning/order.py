@@ -7,18 +7,16 @@ from itertools import pairwise
 from pydantic import BaseModel, ValidationError
 
 from cyberined.git.command import Git
-from cyberined.git.diff import list_files
-from cyberined.judging.check import require_setup
 from cyberined.model.agent_answers import json_object_with
 from cyberined.model.base import evolve
 from cyberined.model.graph import by_urgency, prerequisites_first
 from cyberined.model.items import BacklogPlan, PlannedItem
 from cyberined.model.names import RunId
-from cyberined.model.parsing import explain
-from cyberined.model.plan import strict_object
+from cyberined.model.parsing import first_problem
 from cyberined.model.run import Run
+from cyberined.model.schemas import INTEGER, TEXT, list_of, strict_object
 from cyberined.model.steps import JobResult
-from cyberined.planning.planner import CallPlanner, excerpts, outline, planners
+from cyberined.planning.planner import CallPlanner, NoAnswerError, planners, repository_overview
 from cyberined.prompts import render
 from cyberined.text import one_line, shortened
 from cyberined.workers.base import Worker
@@ -27,15 +25,8 @@ _ITEMS_CHARACTERS = 200_000
 _PROSE_CHARACTERS = 20_000
 _MIN_ITEM_CHARACTERS = 100
 _MAX_ITEMS = _ITEMS_CHARACTERS // _MIN_ITEM_CHARACTERS
-_NUMBERS = {"type": "array", "items": {"type": "integer"}}
-_SCHEMA = strict_object(
-    items={
-        "type": "array",
-        "items": strict_object(
-            item={"type": "integer"}, after=_NUMBERS, apart=_NUMBERS, question={"type": "string"}
-        ),
-    }
-)
+_ENTRY = strict_object(item=INTEGER, after=list_of(INTEGER), apart=list_of(INTEGER), question=TEXT)
+_SCHEMA = strict_object(items=list_of(_ENTRY))
 
 
 class _Entry(BaseModel):
@@ -47,10 +38,6 @@ class _Entry(BaseModel):
 
 class _Answer(BaseModel):
     items: list[_Entry]
-
-
-class _UnusableError(Exception):
-    pass
 
 
 async def order_items(
@@ -70,27 +57,26 @@ async def order_items(
     if is_worth_a_call and len(plan.items) > _MAX_ITEMS:
         errors.append(f"no planner is asked about over {_MAX_ITEMS:,} items")
     elif is_worth_a_call:
-        files, text = await list_files(git, run.config.start), "\n".join(tasks.values())
+        overview = await repository_overview(git, run.config.start, "\n".join(tasks.values()))
         room = _ITEMS_CHARACTERS // len(plan.items)
         prompt = render(
             "order",
             _SCHEMA,
             items=[(one, shortened(tasks[one.id], room), one.id in done) for one in plan.items],
             prose=shortened(plan.prose, _PROSE_CHARACTERS),
-            repository_map=outline(files, text),
-            excerpts=await excerpts(git, run.config.start, files, text),
+            **overview,
         )
         for planner in await planners(settings, worker):
-            require_setup(run, job := await call("order", planner, prompt))
+            job = await call("order", planner, prompt)
             try:
                 items = in_order(_as_answered(plan.items, job))
                 return evolve(plan, items=items, order="planned", planner=job.engine)
             except CycleError as error:
                 cycle = " after ".join(reversed(error.args[1]))
                 errors.append(f"{planner} ordered them in a cycle, {one_line(cycle)}")
-            except _UnusableError as error:
+            except NoAnswerError as error:
                 errors.append(f"{planner} gave no order: {one_line(str(error))}")
-            if job.ok:  # only one that could not be called is stood in for
+            if job.ok:  # the next planner is asked only if this one could not be called
                 break
     return evolve(
         plan, items=as_listed(plan.items), order="list", fallback="; ".join(errors) or None
@@ -115,24 +101,23 @@ def in_order(items: Sequence[PlannedItem]) -> tuple[PlannedItem, ...]:
 
 def _as_answered(items: Sequence[PlannedItem], job: JobResult) -> list[PlannedItem]:
     if job.failure:
-        raise _UnusableError(job.failure.detail)
+        raise NoAnswerError(job.failure.detail)
     try:
         entries = _Answer.model_validate(json_object_with("items", job.answer) or {}).items
     except ValidationError as error:
-        where, problem = (error.errors()[0][key] for key in ("loc", "msg"))
-        raise _UnusableError(f"{'.'.join(map(str, where))}: {explain(str(problem))}") from None
+        raise NoAnswerError(first_problem(error)) from None
     ids, planned = dict(enumerate((one.id for one in items), 1)), {one.id: one for one in items}
     pairs = []
     for entry in entries:
         named = (entry.item, *(entry.after or ()), *(entry.apart or ()))
         if unknown := [number for number in named if number not in ids]:
-            raise _UnusableError(f"there is no item {unknown[0]}")
+            raise NoAnswerError(f"there is no item {unknown[0]}")
         own = planned[ids[entry.item]]
         after = dict.fromkeys((*own.after, *map(ids.__getitem__, entry.after or ())))
         question = one_line(entry.question or "", 600) or own.question
         planned[own.id] = evolve(own, after=tuple(after), question=question)
         pairs += [(own.id, ids[other]) for other in entry.apart or () if other != entry.item]
-    # Of two that are kept apart, the one that would come first anyway does, so no cycle arises.
+    # Two items that are kept apart stay in the order that they have anyway, so no cycle arises.
     place = {one.id: number for number, one in enumerate(in_order(list(planned.values())))}
     for first, then in (sorted(pair, key=place.__getitem__) for pair in pairs):
         if first not in (*planned[then].after, *planned[then].follows):

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import PurePosixPath
+from typing import TypeVar
 
 from cyberined.engines.providers import BUILT_IN_PROVIDERS
 from cyberined.errors import UsageError
@@ -47,6 +48,23 @@ _PROJECT_FILES = (
 _NAME_BYTES_PER_CHUNK = 50_000  # CYBERINE_FILES must fit into one variable, of at most 128 KiB
 _WEIGHT_OF_ANY_FILE = 200  # so that empty files are spread too
 
+T = TypeVar("T")
+CallPlanner = Callable[[str, str, Prompt], Awaitable[JobResult]]
+"""Runs a planner's job, given the job's name, the engine and the prompt."""
+
+
+class NoAnswerError(Exception):
+    """A planner has failed, or has given no answer that can be used."""
+
+
+async def repository_overview(git: Git, commit: Oid, task: str) -> dict[str, object]:
+    """Return the values with which `prompts/_repository.md` describes a repository to a planner."""
+    files = await list_files(git, commit)
+    return {
+        "repository_map": outline(files, task),
+        "excerpts": await _excerpts(git, commit, files, task),
+    }
+
 
 def outline(files: Sequence[str], task: str) -> str:
     """List every file if there is room, or else the directories and the most relevant files."""
@@ -66,7 +84,7 @@ def outline(files: Sequence[str], task: str) -> str:
     return "\n".join([*sorted(lines + listed), f"[{len(files) - len(listed)} files not listed]"])
 
 
-async def excerpts(git: Git, commit: Oid, files: Sequence[str], task: str) -> dict[str, str]:
+async def _excerpts(git: Git, commit: Oid, files: Sequence[str], task: str) -> dict[str, str]:
     """Read the start of the files that the task names, and of those that describe the project."""
     tracked = set(files)
     named = (word.strip(".") for word in re.findall(r"[\w./-]+", task))
@@ -124,22 +142,18 @@ def _naming(path: str) -> str:
     return re.sub(r"[^\w./-]+", "*", path, flags=re.ASCII)
 
 
-CallPlanner = Callable[[str, str, Prompt], Awaitable[JobResult]]
-"""Runs a job in the role `plan`, given the job's name, the engine and the prompt."""
-
-
 def planner_calls(ctx: RunContext, role: Role) -> CallPlanner:
     """Return a function that runs a planner's jobs as steps of the run.
 
-    A planner that is paused gives way to the next. The last one has the rest of the fleet to
-    stand in for it, and waits if all of those are paused.
+    If a planner is paused, the next is asked. For the last planner, the rest of the fleet stands
+    in, and the job waits if they are all paused.
     """
     settings = ctx.settings
     last = [settings.roles.plan] if settings.roles.plan else [*dict.fromkeys(settings.swarm_fleet)]
 
     async def call(name: str, engine: str, prompt: Prompt) -> JobResult:
         is_last = engine == last[0]
-        return await ctx.steps.job(
+        job = await ctx.steps.job(
             name,
             role,
             last if is_last else [engine],
@@ -148,6 +162,8 @@ def planner_calls(ctx: RunContext, role: Role) -> CallPlanner:
             variant=[engine],
             waits_out=lambda _: is_last,
         )
+        require_setup(ctx.run, job)
+        return job
 
     return call
 
@@ -171,9 +187,9 @@ async def plan_task(
         plan, planner = split(sizes, settings.max_chunks), "split-by"
     for asked in [] if plan else await planners(settings, worker):
         try:
-            plan, planner = await _ask(git, run, request, asked, call)
+            plan, planner = await _ask_for_plan(git, run, request, asked, call)
             break
-        except _NoPlanError as error:
+        except NoAnswerError as error:
             errors.append(f"{asked}: {one_line(str(error))}")
     swarm, whole = settings.swarm, Plan.whole(request.title)
     return PlanResult(
@@ -185,45 +201,48 @@ async def plan_task(
 
 
 async def planners(settings: Settings, worker: Worker) -> list[str]:
+    """List the engines to ask for a plan, in order."""
     if settings.roles.plan:
         return [settings.roles.plan]
     with_key = [name for name in BUILT_IN_PROVIDERS if await worker.can_call(name)]
     return [*(f"api:{name}" for name in with_key), settings.swarm_fleet[0]]
 
 
-class _NoPlanError(Exception):
-    pass
+async def ask_planner(
+    call: CallPlanner, planner: str, prompt: Callable[..., Prompt], read: Callable[[JobResult], T]
+) -> T:
+    """Ask a planner, and read its answer. Raise `NoAnswerError` if it gives none that can be used.
 
-
-async def _ask(
-    git: Git, run: Run, request: Request, planner: str, call: CallPlanner
-) -> tuple[Plan, str]:
-    """Ask for a plan, and once more if that is invalid. Also return the engine that made it."""
-    start, limit = run.config.start, run.config.settings.max_chunks
-    files = await list_files(git, start)
-    values = {
-        "max_chunks": limit,
-        "repository_map": outline(files, request.task),
-        "excerpts": await excerpts(git, start, files, request.task),
-    }
+    If `read` raises `UsageError`, the planner is asked once more, with that as its `mistake`.
+    """
     mistake = ""
     for name in ("plan", "plan-again"):
-        schema = plan_schema(limit)
-        prompt = task_prompt(run, request, "plan", schema, None, mistake=mistake, **values)
-        require_setup(run, job := await call(name, planner, prompt))
+        job = await call(name, planner, prompt(mistake=mistake))
+        if job.failure:
+            raise NoAnswerError(job.failure.detail)
         try:
-            return _plan_in(job, limit), job.engine
+            return read(job)
         except UsageError as error:
             mistake = str(error)
-    raise _NoPlanError(mistake)
+    raise NoAnswerError(mistake)
+
+
+async def _ask_for_plan(
+    git: Git, run: Run, request: Request, planner: str, call: CallPlanner
+) -> tuple[Plan, str]:
+    """Return a planner's plan, and the engine that made it, which may have stood in for another."""
+    limit = run.config.settings.max_chunks
+    overview = await repository_overview(git, run.config.start, request.task)
+    prompt = partial(
+        task_prompt, run, request, "plan", plan_schema(limit), None, max_chunks=limit, **overview
+    )
+    return await ask_planner(call, planner, prompt, lambda job: (_plan_in(job, limit), job.engine))
 
 
 def _plan_in(job: JobResult, max_chunks: int) -> Plan:
-    if job.failure:
-        raise _NoPlanError(job.failure.detail)
     data = json_object_with("chunks", job.answer)
     if data is None:
-        raise _NoPlanError("its answer holds no plan as JSON")
+        raise NoAnswerError("its answer holds no plan as JSON")
     plan = validate(Plan, data, "the plan")
     if len(plan.chunks) > max_chunks:
         mistake = f"the plan has {len(plan.chunks)} chunks, and max_chunks is {max_chunks}"

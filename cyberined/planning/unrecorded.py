@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 from cyberined.config.files import read_user_settings
 from cyberined.git.repository import Repository
+from cyberined.judging.check import require_setup
 from cyberined.model.base import evolve
 from cyberined.model.engine import Role
 from cyberined.model.names import RunId
@@ -46,7 +47,9 @@ async def unrecorded_jobs(
             prompt=prompt,
         )
         spec = evolve(about, max_cost_usd=run.config.settings.limits.budget_usd)
-        return await worker.run_job(spec, count_cost)
+        job = await worker.run_job(spec, count_cost)
+        require_setup(run, job, "Fix that, then try again.")
+        return job
 
     try:
         yield worker, call

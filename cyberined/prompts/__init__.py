@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import BaseModel
 
+from cyberined.model.schemas import Schema
 from cyberined.model.settings import port_variable
 from cyberined.model.steps import CheckResult, Prompt, key_of
 from cyberined.text import duration, escape_controls
@@ -34,7 +34,7 @@ _ADVISORY = (
 """Values that only advise an agent. Its finished job is not run again when they change."""
 
 
-def render(name: str, schema: dict[str, Any] | None = None, **values: object) -> Prompt:
+def render(name: str, schema: Schema | None = None, **values: object) -> Prompt:
     attachments: dict[str, str] = {}
     room = _INLINE_BYTES
 
