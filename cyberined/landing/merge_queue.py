@@ -69,22 +69,29 @@ class MergeQueue:
         This ends at once if the queue has a run that may not wait.
         """
         others = await self.others("in-progress", run)
-        retry = Backoff(seconds, 0.02, 0.2)
+        queued, retry = list[Journal](), Backoff(seconds, 0.02, 0.2)
         async with waiting() as report:
             while others := [one for one in others if await self._is_about_to_join(one)]:
-                queued = (one.run for one in await self.others("waiting", run))
-                if not (all(map(may_wait_for_a_batch, queued)) and await retry.wait()):
+                queued = await self.others("waiting", run, queued)
+                may_all_wait = all(may_wait_for_a_batch(one.run) for one in queued)
+                if not (may_all_wait and await retry.wait()):
                     return
                 names = abbreviate_list([one.run.id for one in others])
                 await report(f"{names}, to land together after one check")
 
-    async def others(self, how: _Listed, run: RunId) -> list[Journal]:
-        """List the other runs that are in the queue, or in progress, oldest first."""
-        listed = []
+    async def others(
+        self, how: _Listed, run: RunId, opened: Sequence[Journal] = ()
+    ) -> list[Journal]:
+        """List the other runs that are in the queue, or in progress, oldest first.
+
+        A journal that is `opened` already is only refreshed, which reads no run that is unchanged.
+        """
+        known, listed = {journal.run.id: journal for journal in opened}, []
         for place in self._directory(how).glob("*"):
-            if place.name != run and is_held(place):
+            if (other := RunId(place.name)) != run and is_held(place):
                 with suppress(UnreadableRunError):
-                    if journal := await Journal.open(self._repo, RunId(place.name)):
+                    if journal := known.get(other) or await Journal.open(self._repo, other):
+                        await journal.refresh()
                         listed.append(journal)
         return sorted(listed, key=lambda journal: journal.run.created)
 
