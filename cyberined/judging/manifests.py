@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import tomlkit
+from tomlkit.exceptions import TOMLKitError
 
 from cyberined.git.command import Git
 from cyberined.git.diff import Change, read_blob, store_blob
@@ -30,7 +31,7 @@ async def undo_check_settings(git: Git, change: Change) -> Change | None:
     old, new = [await read_blob(git, blob) for blob in (change.old, change.new)]
     try:
         text = restored(change.path, old.decode("utf-8-sig"), new.decode("utf-8-sig"))
-    except (ValueError, AttributeError, TypeError):
+    except (ValueError, AttributeError, TypeError, RecursionError, TOMLKitError):
         return change.undone()  # what cannot be read in parts goes back as a whole
     if text is None or change.deleted:
         return None if text is None else change.undone()

@@ -57,5 +57,5 @@ def scripts_in(package_json: bytes | None) -> dict[str, str]:
     text = (package_json or b"").decode("utf-8-sig", errors="replace")
     try:
         return {name: str(script) for name, script in json.loads(text)["scripts"].items()}
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {}
