@@ -260,7 +260,7 @@ async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> 
     is_fixed_by_a_rival = any(len(tests.failed) < len(check.failed_tests) for tests in rivals)
     if is_fixed_by_a_rival or await failures_of_the_task(ctx, check, start):
         return f"{fact}, and the task seems to be about them"
-    if ctx.settings.why_not_reviewed() and ctx.settings.land != "always":
+    if not ctx.settings.has_reviewer and ctx.settings.land != "always":
         return f"{fact}, and there is no reviewer to say whether the task is about them"
     if not await _passes_but_for_known_failures(ctx, check, start):
         return f"{fact}, so the rest of the check may not have run, and it was not seen to pass"

@@ -143,10 +143,7 @@ async def verify(
     `doubts` are those from the collection of its work. They come back less those that are cleared.
     """
     base, start = start or ctx.config.base, start or ctx.config.start
-    if ctx.may_check_ahead:
-        ctx.steps.in_background(
-            ("restored", commit), partial(start_restored_tests, ctx, name, start, commit)
-        )
+    start_restored_tests(ctx, name, start, commit)
     found = await _checked(ctx, name, commit, start, doubts)
     commit, check, all_doubts = found.commit, found.check, list(found.doubts)
     if doubt := await protected_in_work(ctx, base, start, commit):

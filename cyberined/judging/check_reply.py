@@ -1,7 +1,5 @@
 """Answering `cyberine check`: what a run would find if these files were a result."""
 
-from functools import partial
-
 from cyberined.errors import CyberineError
 from cyberined.judging.baseline import failures_of_the_task
 from cyberined.judging.check import verify
@@ -21,10 +19,9 @@ async def reply_to_agent(ctx: RunContext, name: str, commit: Oid) -> CheckReply:
     try:
         await ctx.keep(f"{name}-checked", commit)  # the check's record names it
         contest = ctx.work.contest
-        if contest and len(contest.fleet) == 1 and not (turn or ctx.settings.manual):
-            # Only once, as nothing would stop it when the agent changes its files again.
-            ahead = partial(evaluate_new_tests_ahead, ctx, contest.start, commit)
-            ctx.steps.in_background(("ahead", name), ahead)
+        if contest and not (contest.has_rivals or turn):
+            # Only once for a job, as nothing would stop it when the agent changes its files again.
+            evaluate_new_tests_ahead(ctx, name, contest.start, commit)
         return await check_and_reply(ctx, name, commit, work.base if work else None)
     except (CyberineError, OSError) as error:
         return CheckReply.refusal(str(error))

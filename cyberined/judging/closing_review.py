@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from cyberined.errors import UsageError
 from cyberined.git.diff import changes, diff_text, paths_changed_by, with_changes
-from cyberined.judging.review import agent_settings_among, reviewers, without
+from cyberined.judging.review import agent_settings_among, reviewers, with_edits_undone
 from cyberined.model.agent_answers import REVIEW_SCHEMA, read_review
 from cyberined.model.backlog import parse_backlog
 from cyberined.model.items import ClosingReview
@@ -37,7 +37,7 @@ async def review_together(
         limits=ctx.settings.limits,
         max_findings=_MAX_FINDINGS,
     )
-    commit = await without(ctx, tip, await agent_settings_among(ctx, base, tip, edits))
+    commit = await with_edits_undone(ctx, tip, await agent_settings_among(ctx, base, tip, edits))
     engines = await reviewers(ctx, ())
     for again in range(2):
         more = render("review_again", earlier="", verdict=None)

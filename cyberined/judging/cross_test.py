@@ -12,6 +12,7 @@ from cyberined.judging.baseline import check_at, run_check, tests_of_the_parts
 from cyberined.judging.guarded_edits import guarded_changes
 from cyberined.judging.guarded_files import is_plain_test
 from cyberined.model.base import evolve
+from cyberined.model.check_reply import check_name
 from cyberined.model.evidence import JUDGE, Dispute, SuiteResults
 from cyberined.model.names import Oid
 from cyberined.model.selection import Candidate, Cell, Contest, NewTests
@@ -85,7 +86,7 @@ async def try_tests(
     """Run the tests that a commit adds or changes on each of the others' code."""
     suite, names = await _Side.of(ctx, start, tests), [name for name in commits if name != author]
     own = (
-        await run_check(ctx, f"check-{author}", tests)
+        await run_check(ctx, check_name(author), tests)
         if author != JUDGE
         else await check_at(ctx, start)
     )
@@ -169,11 +170,18 @@ async def retest_disputes(ctx: RunContext, name: str, commit: Oid) -> None:
     )
 
 
-async def evaluate_new_tests_ahead(ctx: RunContext, start: Oid, result: Oid) -> None:
-    """Start the evaluation beside the work's own check, if its tests can run alone."""
-    can_run_alone = ctx.may_check_ahead and ctx.settings.check_files
-    if can_run_alone and (await _Side.of(ctx, start, result)).test_files:
-        _evaluating(ctx, start, result)
+def evaluate_new_tests_ahead(ctx: RunContext, key: object, start: Oid, commit: Oid) -> None:
+    """Run the new tests of the likely result at the start commit, beside the work's own check.
+
+    This is done once for each key, and only if the test files can run alone.
+    """
+
+    async def begin() -> None:
+        if (await _Side.of(ctx, start, commit)).test_files:
+            _evaluating(ctx, start, commit)
+
+    if ctx.may_check_ahead and ctx.settings.check_files and not ctx.settings.manual:
+        ctx.steps.in_background(("ahead", key), begin)
 
 
 async def new_tests_if_known(ctx: RunContext, start: Oid, result: Oid) -> NewTests | None:

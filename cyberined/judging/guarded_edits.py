@@ -5,6 +5,7 @@ tests and edits that only list a new file may stay, because the reviewer is show
 none, the work may take nothing out of its tests, as nobody would see that.
 """
 
+import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +27,7 @@ from cyberined.judging.guarded_files import (
     run_by_hooks,
 )
 from cyberined.judging.manifests import is_manifest, undo_check_settings
+from cyberined.model.check_reply import check_name
 from cyberined.model.commit_message import fallbacks
 from cyberined.model.doubts import Doubt
 from cyberined.model.names import Oid
@@ -107,19 +109,28 @@ async def _find_guarded_edits(ctx: RunContext, start: Oid, commit: Oid) -> Guard
     )
 
 
-async def start_restored_tests(ctx: RunContext, name: str, start: Oid, commit: Oid) -> None:
+def start_restored_tests(ctx: RunContext, name: str, start: Oid, commit: Oid) -> asyncio.Task[bool]:
     """Run the old test files beside the whole check, if they are all that has to run.
 
-    While rivals or other items need the processors, those that must be compiled wait for that
-    check instead, so that they can use its build.
+    The task says whether one of their tests has failed. While rivals or other items need the
+    processors, tests that must be compiled wait for the whole check instead, and use its build.
     """
-    if ctx.settings.check_files and not ctx.settings.why_not_reviewed():
-        edits = await GuardedEdits.of(ctx, start, commit)
-        has_company = ctx.run.item or len(ctx.work.contest.fleet if ctx.work.contest else ()) > 1
-        if has_company and _compiled_tests(ctx, edits):
-            return
+
+    async def run() -> bool:
+        if not (ctx.may_check_ahead and _may_run_old_tests_alone(ctx)):
+            return False
+        edits, contest = await GuardedEdits.of(ctx, start, commit), ctx.work.contest
+        if (ctx.run.item or (contest and contest.has_rivals)) and _compiled_tests(ctx, edits):
+            return False
         undo = await _not_left_to_the_reviewer(ctx, edits, next(_restorations(edits)))
-        await _old_tests_pass_alone(ctx, f"check-{name}-guarded", commit, undo)
+        check = await _old_tests_alone(ctx, _guarded_check_name(name), commit, undo)
+        return bool(check and check.failed_tests)
+
+    return ctx.steps.in_background(("restored", commit), run)
+
+
+def _guarded_check_name(work: str) -> str:
+    return check_name(f"{work}-guarded")
 
 
 def _compiled_tests(ctx: RunContext, edits: GuardedEdits) -> list[Change]:
@@ -132,13 +143,14 @@ async def without_guarded_edits(
     ctx: RunContext, name: str, start: Oid, commit: Oid, own: CheckResult
 ) -> Doubt | None:
     """Return a doubt if the commit passes the check only with its edits to guarded files."""
-    name, edits = f"check-{name}-guarded", await GuardedEdits.of(ctx, start, commit)
+    name, edits = _guarded_check_name(name), await GuardedEdits.of(ctx, start, commit)
 
     async def failure_with(undo: Sequence[Change]) -> CheckResult | None:
-        if not undo or await _old_tests_pass_alone(ctx, name, commit, undo):
+        alone = await _old_tests_alone(ctx, name, commit, undo)
+        if not undo or (alone and alone.has_results and alone.passes_every_test):
             return None
         # An edit that goes back could have written to the work's caches, so it must be reviewed.
-        seen = [] if ctx.settings.why_not_reviewed() else _compiled_tests(ctx, edits)
+        seen = _compiled_tests(ctx, edits) if ctx.settings.has_reviewer else []
         built_on = [commit] if all(one.undone() in seen for one in undo) else []
         restored = await _restored(ctx, commit, undo)
         check = await run_check(ctx, name, restored, start, built_on=built_on)
@@ -154,7 +166,7 @@ async def without_guarded_edits(
         fewer = await _not_left_to_the_reviewer(ctx, edits, undo)
         if (failure := await failure_with(fewer)) and (fewer == undo or await failure_with(undo)):
             return _guarded_doubt("the check", fewer, failure)
-    return await _taken_out(ctx, edits, own) if ctx.settings.why_not_reviewed() else None
+    return None if ctx.settings.has_reviewer else await _taken_out(ctx, edits, own)
 
 
 async def _taken_out(ctx: RunContext, edits: GuardedEdits, own: CheckResult) -> Doubt | None:
@@ -193,7 +205,7 @@ async def _not_left_to_the_reviewer(
     ctx: RunContext, edits: GuardedEdits, undo: list[Change]
 ) -> list[Change]:
     """Drop from a restoration the new tests, and the edits that only list new or removed files."""
-    if not undo or ctx.settings.why_not_reviewed():
+    if not (undo and ctx.settings.has_reviewer):
         return undo
     every, tests = edits.every, {one.path: one for one in edits.tests}
     added = [PurePosixPath(one.path) for one in every if one.added]
@@ -224,17 +236,20 @@ async def _texts(git: Git, edit: Change) -> tuple[str, str]:
     return old.decode(errors="backslashreplace"), new.decode(errors="backslashreplace")
 
 
-async def _old_tests_pass_alone(
+def _may_run_old_tests_alone(ctx: RunContext) -> bool:
+    """Say whether test files can run by themselves, and a reviewer sees all other edits."""
+    return bool(ctx.settings.check_files) and ctx.settings.has_reviewer
+
+
+async def _old_tests_alone(
     ctx: RunContext, name: str, commit: Oid, undo: Sequence[Change]
-) -> bool:
-    """Run only the restored files, if they are all plain tests and a reviewer sees the rest."""
-    if not (undo and ctx.settings.check_files) or ctx.settings.why_not_reviewed():
-        return False
-    if not all(is_plain_test(one.path) and not one.deleted for one in undo):
-        return False
+) -> CheckResult | None:
+    """Run only the restored files. Return None if that cannot stand for a whole check."""
+    are_plain_tests = all(is_plain_test(one.path) and not one.deleted for one in undo)
+    if not (undo and are_plain_tests and _may_run_old_tests_alone(ctx)):
+        return None
     restored, files = await _restored(ctx, commit, undo), [one.path for one in undo]
-    check = await ctx.steps.check(name, restored, files=files, built_on=[commit])
-    return bool(check and check.has_results and check.passes_every_test)
+    return await ctx.steps.check(name, restored, files=files, built_on=[commit])
 
 
 async def _lacks_only_tests(

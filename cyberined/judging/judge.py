@@ -12,6 +12,7 @@ from cyberined.judging.cross_test import disputes_in, try_tests
 from cyberined.judging.guarded_files import is_plain_test
 from cyberined.model.agent_answers import json_object_with
 from cyberined.model.base import evolve
+from cyberined.model.check_reply import check_name
 from cyberined.model.evidence import JUDGE, Dispute, Ruling
 from cyberined.model.schemas import INTEGER, TEXT, Schema, list_of, one_of, strict_object
 from cyberined.model.selection import Analysis, Candidate, Cell, Contest, anonymous
@@ -45,7 +46,7 @@ async def entries_for(
     entries, lettered = {}, anonymous(candidates, ctx.run.request)
     for letter, candidate in lettered.items():
         assert candidate.commit
-        check = await run_check(ctx, f"check-{candidate.name}", candidate.commit)
+        check = await run_check(ctx, check_name(candidate.name), candidate.commit)
         diff = await diff_text(ctx.git, contest.start, candidate.commit)
         row = ctx.work.matrix.get(candidate.name, {})
         entries[letter] = Entry(

@@ -2,20 +2,20 @@
 
 import asyncio
 import re
-from collections.abc import Collection, Coroutine, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
 
 from cyberined.engines.registry import agent_settings
 from cyberined.errors import CyberineError
 from cyberined.git.commits import is_ancestor, tree_of
 from cyberined.git.diff import SYMLINK, Change, changes, diff_text, read_matching, with_changes
-from cyberined.judging.check import CheckVerdict
+from cyberined.judging.check import CheckVerdict, verify
 from cyberined.judging.flaky import unsteady_tests
-from cyberined.judging.guarded_edits import GuardedEdits
+from cyberined.judging.guarded_edits import GuardedEdits, start_restored_tests
+from cyberined.judging.protected import protected_in_work
 from cyberined.model.agent_answers import REVIEW_SCHEMA, read_review
 from cyberined.model.artifacts import ARTIFACTS_VARIABLE
-from cyberined.model.doubts import Doubt, Review
+from cyberined.model.doubts import Doubt, Review, about_the_job
 from cyberined.model.engine import READ_ONLY_ROLES
 from cyberined.model.evidence import SuiteSummary
 from cyberined.model.names import Oid
@@ -46,7 +46,7 @@ async def ask_reviewer(ctx: RunContext, work: Candidate, doubts: Sequence[Doubt]
     guarded = await GuardedEdits.of(ctx, start, commit)
     restored = await agent_settings_among(ctx, start, commit, guarded.every)
     prompt = await ctx.with_artifacts(await _prompt(ctx, work, doubts, guarded, restored), work)
-    commit = await without(ctx, commit, restored)
+    commit = await with_edits_undone(ctx, commit, restored)
     engines = await reviewers(ctx, await ctx.authors() if work.name == MERGED else {work.engine})
     variant: list[object] = [one.id for one in ctx.run.instructions]
     asked = prompt
@@ -178,26 +178,23 @@ async def _since_the_last_review(ctx: RunContext, work: Candidate) -> dict[str, 
     return values
 
 
-async def check_while_reviewing(
-    ctx: RunContext,
-    work: Candidate,
-    doubts: Sequence[Doubt],
-    checking: Coroutine[Any, Any, CheckVerdict],
+async def verify_while_reviewing(
+    ctx: RunContext, name: str, work: Candidate, inherited: Sequence[Doubt]
 ) -> CheckVerdict:
-    """Await a check. If it is slow, start the review that will be due if it finds nothing.
+    """Verify a piece of work. If that is slow, start the review that is due if it finds nothing.
 
     The review is a recorded step, so the run gets its answer when it asks for it later. Until then
-    the run goes on, so that other items can start on its work.
+    the run goes on, so that other items can start on its work. The reviewer is also told the
+    doubts that the work has `inherited` with its start commit.
     """
-    # A reviewer that runs the code could disturb the check in the machine's own services.
-    if ctx.user_only.network == "host" or ctx.user_only.host_ports:
-        return await checking
-    # The reviewer is to see the check's artifacts, so an early review would be paid for twice.
-    if any(ARTIFACTS_VARIABLE in str(one) for one in (ctx.settings.check, ctx.settings.env)):
+    commit, own = work.commit or ctx.run.start_of(work), about_the_job(work.doubts)
+    checking, doubts = verify(ctx, name, commit, work.base, own), (*inherited, *own)
+    if not _may_review_during_check(ctx):
         return await checking
     async with task_group() as tasks:
         check = tasks.create_task(checking)
-        if (await asyncio.wait([check], timeout=_SLOW_CHECK_SECONDS))[0]:
+        is_quick = (await asyncio.wait([check], timeout=_SLOW_CHECK_SECONDS))[0]
+        if is_quick or await _foresees_a_doubt(ctx, name, commit, work.base):
             return await check
         await ctx.steps.call_ahead(partial(ask_reviewer, ctx, work, doubts))
     verdict = await check
@@ -211,6 +208,27 @@ async def check_while_reviewing(
     ):
         await ctx.steps.recover()  # which stops the review
     return verdict
+
+
+def _may_review_during_check(ctx: RunContext) -> bool:
+    settings = ctx.settings
+    # A reviewer that runs the code could disturb the check in the machine's own services.
+    shares_services = ctx.user_only.network == "host" or ctx.user_only.host_ports
+    # The reviewer is to see the check's artifacts, so an early review would be paid for twice.
+    leaves_artifacts = any(ARTIFACTS_VARIABLE in str(one) for one in (settings.check, settings.env))
+    return settings.has_reviewer and not (settings.manual or shares_services or leaves_artifacts)
+
+
+async def _foresees_a_doubt(ctx: RunContext, name: str, commit: Oid, base: Oid | None) -> bool:
+    """Say whether a check that is under way is going to raise a doubt.
+
+    The reviewer must be told of that doubt, so a review that began now would be paid for twice.
+    """
+    base, start = base or ctx.config.base, base or ctx.config.start
+    old_tests_fail = start_restored_tests(ctx, name, start, commit)
+    if old_tests_fail.done() and old_tests_fail.result():
+        return True
+    return await protected_in_work(ctx, base, start, commit) is not None
 
 
 async def left_out_edits(ctx: RunContext) -> dict[str, str]:
@@ -237,7 +255,7 @@ async def reviewers(ctx: RunContext, authors: Collection[str]) -> list[str]:
     return [one for one in engines if not ctx.settings.is_plain_command(one)] or engines
 
 
-async def without(ctx: RunContext, commit: Oid, edits: Sequence[Change]) -> Oid:
+async def with_edits_undone(ctx: RunContext, commit: Oid, edits: Sequence[Change]) -> Oid:
     """Return the commit that a reviewer works in: with these edits undone."""
     if not edits:
         return commit

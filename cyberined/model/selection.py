@@ -65,6 +65,10 @@ class Contest(FrozenModel):
     doubts: tuple[Doubt, ...] = ()
     """About the work that `start` already holds."""
 
+    @property
+    def has_rivals(self) -> bool:
+        return len(self.fleet) > 1
+
     def competitors(self) -> dict[str, str]:
         """Map each competitor's name to its engine. One given twice is `x` and `x-2`."""
         named: dict[str, str] = {}

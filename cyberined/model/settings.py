@@ -311,6 +311,10 @@ class Settings(FrozenModel):
         return "the fleet has only plain commands, and `roles.review` is not set"
 
     @property
+    def has_reviewer(self) -> bool:
+        return self.why_not_reviewed() is None
+
+    @property
     def swarm_fleet(self) -> tuple[str, ...]:
         return self.swarm.fleet or self.fleet
 

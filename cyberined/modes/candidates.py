@@ -1,15 +1,15 @@
 """What the modes share: running and checking candidates, and the outcome when none passes."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from cyberined.git.diff import list_files, size
 from cyberined.judging.baseline import run_check
-from cyberined.judging.check import require_runnable_check, verify
+from cyberined.judging.check import CheckVerdict, require_runnable_check, verify
 from cyberined.judging.cross_test import evaluate_new_tests_ahead, retest_disputes
 from cyberined.judging.guarded_files import is_test
-from cyberined.judging.review import check_while_reviewing
+from cyberined.judging.review import verify_while_reviewing
 from cyberined.model.base import evolve
+from cyberined.model.check_reply import check_name
 from cyberined.model.doubts import Doubt, about_the_job
 from cyberined.model.engine import TEMPORARY, sum_known
 from cyberined.model.pause import Pause
@@ -72,12 +72,11 @@ async def race(ctx: RunContext, contest: Contest, name: str, *, waits: bool = Tr
         follow_up=follow_up,
         lane=name,
         keep_worktree=ctx.settings.manual,
-        has_rivals=len(contest.fleet) > 1,
+        has_rivals=contest.has_rivals,
         waits_out=waits_out,
     )
-    return await check_candidate(
-        ctx, candidate_from(ctx, name, job), is_alone=len(contest.fleet) == 1
-    )
+    candidate = candidate_from(ctx, name, job)
+    return await check_candidate(ctx, candidate, is_alone=not contest.has_rivals)
 
 
 async def _first_prompt(ctx: RunContext, contest: Contest, name: str) -> Prompt:
@@ -89,7 +88,7 @@ async def _first_prompt(ctx: RunContext, contest: Contest, name: str) -> Prompt:
         "attempt",
         to=name,
         earlier_attempts=contest.earlier_attempts,
-        has_rivals=len(contest.fleet) > 1,
+        has_rivals=contest.has_rivals,
         has_tests=await ctx.steps.shared(("has tests", contest.start), has_tests),
     )
 
@@ -154,40 +153,44 @@ def after_job(ctx: RunContext, before: Candidate, job: JobResult, *, keeps_work:
 async def check_candidate(
     ctx: RunContext, candidate: Candidate, *, is_alone: bool = False
 ) -> Candidate:
-    """Check a piece of work, and record it. If it has no rival, its review may start meanwhile."""
-    found: dict[str, object] = {"check": None, "tests": None, "files": 0, "added": 0, "removed": 0}
-    doubts = about_the_job(candidate.doubts)
-    start, name = ctx.run.start_of(candidate), candidate.name
-    if candidate.commit or any(doubt.files for doubt in doubts):
-        work = candidate.commit or start
-        if name == MERGED:
-            name = "rebased" if candidate.base else "lanes"
-            name = f"fix-{candidate.turns}" if candidate.turns else name
-        else:
-            await ctx.move_lane(name, work)
-        if is_alone and candidate.name != MERGED and not ctx.settings.manual:
-            ctx.steps.in_background(
-                ("ahead", work), partial(evaluate_new_tests_ahead, ctx, start, work)
-            )
-        checking = verify(ctx, name, work, candidate.base, doubts)
-        is_final = is_alone and not (candidate.unfinished or ctx.run.lacked_by(candidate))
-        if is_final and not (ctx.settings.manual or ctx.settings.why_not_reviewed()):
-            checking = check_while_reviewing(
-                ctx, candidate, (*_inherited(ctx, candidate), *doubts), checking
-            )
-        verdict = await checking
-        found["doubts"] = verdict.doubts
-        if verdict.commit != start:
-            found |= {"commit": verdict.commit, "check": verdict.check and verdict.check.status}
-            found["tests"] = verdict.tests
-            if candidate.amended and not verdict.failure and candidate.name != MERGED:
-                await retest_disputes(ctx, candidate.name, verdict.commit)
-            if candidate.name != MERGED:
-                found |= (await size(ctx.git, start, verdict.commit))._asdict()
-    checked = candidate.model_copy(update=found)
+    """Check a piece of work, and record it.
+
+    Work that `is_alone` becomes the result if it passes, so its review may start meanwhile.
+    """
+    checked = evolve(candidate, check=None, tests=None, files=0, added=0, removed=0)
+    if candidate.commit or any(doubt.files for doubt in about_the_job(candidate.doubts)):
+        checked = await _with_verdict(ctx, checked, await _verify(ctx, candidate, is_alone))
     event = f"candidate {checked.name}: {checked.status}"
     await ctx.update_work(event, lambda work: work.with_candidate(checked))
     return checked
+
+
+async def _verify(ctx: RunContext, work: Candidate, is_alone: bool) -> CheckVerdict:
+    start, name = ctx.run.start_of(work), work.name
+    commit = work.commit or start
+    if name == MERGED:
+        name = f"fix-{work.turns}" if work.turns else "rebased" if work.base else "lanes"
+    else:
+        await ctx.move_lane(name, commit)
+        if is_alone:
+            evaluate_new_tests_ahead(ctx, commit, start, commit)
+    if is_alone and not (work.unfinished or ctx.run.lacked_by(work)):
+        return await verify_while_reviewing(ctx, name, work, _inherited(ctx, work))
+    return await verify(ctx, name, commit, work.base, about_the_job(work.doubts))
+
+
+async def _with_verdict(ctx: RunContext, work: Candidate, verdict: CheckVerdict) -> Candidate:
+    start, work = ctx.run.start_of(work), evolve(work, doubts=verdict.doubts)
+    if verdict.commit == start:
+        return work
+    status = verdict.check.status if verdict.check else None
+    work = evolve(work, commit=verdict.commit, check=status, tests=verdict.tests)
+    if work.name == MERGED:
+        return work
+    if work.amended and not verdict.failure:
+        await retest_disputes(ctx, work.name, verdict.commit)
+    files, added, removed = await size(ctx.git, start, verdict.commit)
+    return evolve(work, files=files, added=added, removed=removed)
 
 
 async def take_in_edits(ctx: RunContext) -> None:
@@ -267,7 +270,7 @@ def choose(ctx: RunContext, winner: Candidate, by: Decider, explanation: str) ->
 async def failed_checks(ctx: RunContext, candidates: Sequence[Candidate]) -> dict[str, CheckResult]:
     """Return the failed checks by candidate. Raise if their cause lies with no candidate."""
     checks = {
-        one.name: await run_check(ctx, f"check-{one.name}", one.commit)
+        one.name: await run_check(ctx, check_name(one.name), one.commit)
         for one in candidates
         if one.commit
     }

@@ -10,6 +10,7 @@ from cyberined.judging.check import with_check_at_start
 from cyberined.judging.cross_test import cross_examine
 from cyberined.judging.judge import UnusableJudgementError, ask_judge
 from cyberined.model.base import evolve
+from cyberined.model.check_reply import check_name
 from cyberined.model.evidence import ranked
 from cyberined.model.selection import Candidate, Contest, Selection, safest_first
 from cyberined.model.states import Failed, NeedsChoice, Question, Stop
@@ -74,7 +75,7 @@ async def _one_by_one(ctx: RunContext, contest: Contest) -> list[Candidate]:
             break
         if last.is_cut_off:
             continue
-        check = await run_check(ctx, f"check-{name}", last.commit) if last.commit else None
+        check = await run_check(ctx, check_name(name), last.commit) if last.commit else None
         told = render("last_attempt", candidate=last, check=check)
         earlier = contest.earlier_attempts + told.text
     return tried

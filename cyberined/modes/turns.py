@@ -18,6 +18,7 @@ from cyberined.landing.commits import commit_on
 from cyberined.landing.conflicts import ConflictError, mediate
 from cyberined.model.agent_answers import asks_for_recheck
 from cyberined.model.base import evolve
+from cyberined.model.check_reply import check_name
 from cyberined.model.names import Oid
 from cyberined.model.plan import Plan
 from cyberined.model.run import Run
@@ -53,7 +54,7 @@ async def repair_of(ctx: RunContext, candidates: Sequence[Candidate]) -> Turn | 
         ):
             continue
         start = ctx.run.start_of(work)
-        check = await run_check(ctx, f"check-{work.name}", work.commit or start, work.base)
+        check = await run_check(ctx, check_name(work.name), work.commit or start, work.base)
         if check is None or check.status == "passed":
             continue
         if check.ok and work.commit:
