@@ -42,6 +42,7 @@ from cyberined.text import abbreviate_list, one_line
 
 _SIGNATURE = b"A landing is updating this checkout. If it was interrupted, run `cyberine resume`.\n"
 _TIMEOUT_SECONDS = 1.0
+_CLOCK_SLACK_SECONDS = 2.0  # some file systems keep times no finer
 _FOREVER = 365 * 24 * 3600  # a checkout that is interrupted leaves files half written
 
 
@@ -243,8 +244,8 @@ async def _roll_back(git: Git, index: IndexLock, move: _MoveRecord) -> bool:
     """Undo a partial update, and say whether that worked."""
     before = move.with_edits or move.old
     try:
-        await discard_written(git, before, move.new, move.started_at)
-        await restore_files(await index.take(git), before, move.new)
+        await _discard_written(git, before, move.new, move.started_at)
+        await _restore_files(await index.take(git), before, move.new)
         index.publish()
     except KilledError:
         raise
@@ -270,10 +271,10 @@ async def _finish_files(git: Git, branch: str, move: _MoveRecord, index: IndexLo
         async with _ref_transaction(git, branch, move):
             before = move.with_edits or move.old
             await _stage(on_copy, await changes(git, move.old, before))
-            await update_files_to(on_copy, move.new, before, move.new)
+            await _update_files_to(on_copy, move.new, before, move.new)
             index.publish()
     elif not await is_ancestor(git, move.new, head):  # the user has gone on without it
-        await update_files_to(on_copy, head, move.old, move.new)
+        await _update_files_to(on_copy, head, move.old, move.new)
         index.publish()
 
 
@@ -343,10 +344,7 @@ async def _ref_transaction(git: Git, branch: str, move: _MoveRecord) -> AsyncIte
             raise
 
 
-_CLOCK_SLACK_SECONDS = 2.0  # some file systems keep times no finer
-
-
-async def update_files_to(git: Git, wanted: Oid, old: Oid, new: Oid) -> None:
+async def _update_files_to(git: Git, wanted: Oid, old: Oid, new: Oid) -> None:
     """Give the paths that differ between `old` and `new` their state in `wanted`.
 
     A file that the user has edited since is left as it is, and shows as modified.
@@ -354,7 +352,8 @@ async def update_files_to(git: Git, wanted: Oid, old: Oid, new: Oid) -> None:
     changed = await changes(git, old, new)
     otherwise = {change.path: change for change in await changes(git, new, wanted)}
     goals = [otherwise.get(change.path, change) for change in changed]
-    untouched = [goal for goal, was in zip(goals, changed, strict=True) if await _is_ours(git, was)]
+    pairs = zip(goals, changed, strict=True)
+    untouched = [goal for goal, change in pairs if await _may_be_replaced(git, change)]
     await _stage(git, goals)
     staying = await newly_ignored(git, new, changed)
     for file in (git.cwd / goal.path for goal in untouched if goal.deleted and goal not in staying):
@@ -365,7 +364,7 @@ async def update_files_to(git: Git, wanted: Oid, old: Oid, new: Oid) -> None:
     await git.refresh_index()
 
 
-async def discard_written(git: Git, old: Oid, new: Oid, since: float) -> None:
+async def _discard_written(git: Git, old: Oid, new: Oid, since: float) -> None:
     """Delete what an update has written since then. This needs no space, and frees some."""
     for change in await changes(git, old, new):
         file = git.cwd / change.path
@@ -378,8 +377,8 @@ async def discard_written(git: Git, old: Oid, new: Oid, since: float) -> None:
                 os.removedirs(file.parent)
 
 
-async def restore_files(git: Git, old: Oid, new: Oid) -> None:
-    """Put back what is missing after `discard_written`. The user's edits stay, staged or not."""
+async def _restore_files(git: Git, old: Oid, new: Oid) -> None:
+    """Put back what is missing after `_discard_written`. The user's edits stay, staged or not."""
     changed = await changes(git, old, new)
     not_new = set(await git.fields("diff-index", "--cached", "--name-only", "-z", new))
     await _stage(git, [change.undone() for change in changed if change.path not in not_new])
@@ -400,7 +399,7 @@ async def _stage(git: Git, goals: Sequence[Change]) -> None:
     await git.set_index_entries(goal.index_entry for goal in deletions_first)
 
 
-async def _is_ours(git: Git, change: Change) -> bool:
+async def _may_be_replaced(git: Git, change: Change) -> bool:
     """Say whether the file is missing, is the old version, or is all or part of the new one."""
     file = git.cwd / change.path
     if (content := await in_thread(_content, file)) is None:

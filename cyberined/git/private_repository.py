@@ -27,6 +27,7 @@ from cyberined.git.commits import (
 )
 from cyberined.git.diff import changes, files_matching, with_changes
 from cyberined.git.refs import parse_refs
+from cyberined.git.remote import Transport
 from cyberined.git.repository import Config, Repository, Setting, config_file
 from cyberined.git.secret_scan import history_of, holding_secrets
 from cyberined.git.store import NoSuchObjectError
@@ -106,7 +107,7 @@ class PrivateRepository:
         self.borrowed.symlink_to(objects_root)
         (self.directory / "refs-at-start").write_bytes(refs)
         base = _format_settings(head)
-        alternates = [self.borrowed / "objects", *alternates_of(self.source.git_dir / "objects")]
+        alternates = [self.borrowed / "objects", *_alternates_of(self.source.git_dir / "objects")]
         self._initialise(self.git_dir, head, [*base, *self._job_settings(config)], alternates)
         for name in ("refs/heads", "refs/tags", "hooks", "info"):
             (self.git_dir / name).mkdir(parents=True)
@@ -197,8 +198,7 @@ class PrivateRepository:
         """Copy a commit into the user's repository. Fetching verifies every object."""
         git = self.source.git.with_config("protocol.file.allow=always", "protocol.version=2")
         replace_file(self.reader_dir / "HEAD", f"{commit}\n".encode())
-        options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
-        await git.run("fetch", *options, "--no-prune", str(self.reader_dir), "HEAD")
+        await Transport(git, str(self.reader_dir)).fetch("HEAD")
 
     def _initialise(
         self, git_dir: Path, head: Oid, settings: list[Setting], alternates: list[Path]
@@ -253,7 +253,7 @@ def gitfile_for(git_dir: Path) -> bytes:
     return os.fsencode(f"gitdir: {git_dir}\n")
 
 
-def alternates_of(objects: Path) -> list[Path]:
+def _alternates_of(objects: Path) -> list[Path]:
     """List the object directories that one borrows from in turn, at any depth."""
     found = [objects]
     for directory in found:

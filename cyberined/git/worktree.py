@@ -56,7 +56,7 @@ _IN_THE_CHECKOUT = (
 _LFS = re.compile(r"(\S*/)?git[- ]lfs ")
 
 
-async def git_on_files(repo: Repository, files: Path, git_dir: Path | None = None) -> Git:
+async def _git_on_files(repo: Repository, files: Path, git_dir: Path | None = None) -> Git:
     """Return git for files that a job can write. It never follows the `.git` among them.
 
     The user's filters run in the user's checkout, so a script that one names is the user's copy.
@@ -86,7 +86,7 @@ class Worktree:
     """Held by each git that works here, so that none still runs when the next job starts."""
 
     async def git(self) -> Git:
-        return replace(await git_on_files(self.repo, self.path, self.git_dir), locks=self.locks)
+        return replace(await _git_on_files(self.repo, self.path, self.git_dir), locks=self.locks)
 
     @property
     def pristine_index(self) -> Path:
@@ -236,7 +236,7 @@ class Submodule:
         return self.private.reader_dir / "index"
 
     async def git(self, worktree: Path) -> Git:
-        git = await git_on_files(self.private.source, worktree / self.path)
+        git = await _git_on_files(self.private.source, worktree / self.path)
         return git.with_env(GIT_INDEX_FILE=str(self.index))
 
     async def moved_to(self, git: Git) -> Oid | None:
@@ -273,7 +273,7 @@ class EmptySubmodule:
     async def git(self, worktree: Path) -> Git:
         """Return git with the files of the commit in its index, or with none if that is missing."""
         (index := self.outer.directory / "submodule-index").unlink(missing_ok=True)
-        git = await git_on_files(self.outer.source, worktree / self.path)
+        git = await _git_on_files(self.outer.source, worktree / self.path)
         git = git.with_env(GIT_INDEX_FILE=str(index))
         if Path(self.objects).is_dir():
             git = git.with_env(GIT_ALTERNATE_OBJECT_DIRECTORIES=self.objects)

@@ -157,15 +157,25 @@ async def run_check(
             flaky = tuple(test for test in new if test.name in passed)
             check = evolve(repeat, flaky=flaky, is_recheck=why == "asked")
             before = await tests_at(ctx, start, check)
+    return await _compared_with_start(ctx, check, start, before) if before else check
+
+
+async def _compared_with_start(
+    ctx: RunContext, check: CheckResult, start: Oid, before: SuiteResults
+) -> CheckResult:
+    """Correct a check's status by the start commit's results, which are `before`.
+
+    A pass may be luck, or may have run no test. A failure may be one that the start has too.
+    """
     is_good = check.ok or (check.failed_tests and not check.failures_beyond(before))
-    if is_good and before and check.tests and check.tree != await tree_of(ctx.git, start):
+    if is_good and check.tests and check.tree != await tree_of(ctx.git, start):
         old = set(before.executed).intersection(check.tests.passed)
         suspects = [test for test in await unsteady_tests(ctx, check.tree) if test.name in old]
         if suspects and (broken := await broken_by_the_result(ctx, check, start, suspects)):
             return broken
-    if before and before.executed and check.ok and not (check.tests and check.tests.executed):
+    if before.executed and check.ok and not (check.tests and check.tests.executed):
         return evolve(check, status="no-tests")
-    if before and check.status == "failed" and check.tests and check.tests.fails_only_as(before):
+    if check.status == "failed" and check.tests and check.tests.fails_only_as(before):
         return evolve(check, status="known-failures")
     return check
 
@@ -228,7 +238,7 @@ async def doubts_about_tests(
     if own := [test.name for test in check.flaky if test.name not in old]:
         detail = f"tests that did not run at the start are flaky: {_listed(own)}"
         doubts.append(Doubt(kind="flaky", detail=detail, tests=tuple(own)))
-    if why := await why_failures_hold(ctx, check, start):
+    if why := await _why_failures_hold(ctx, check, start):
         detail = f"{why}: {_listed(summary.failed)}"
         doubts.append(Doubt(kind="failing-tests", detail=detail, tests=summary.failed))
     if check.status == "passed" and (hidden := await _hidden_failures(ctx, check, before, start)):
@@ -249,7 +259,7 @@ async def _hidden_failures(
     return [test.name for test in check.failed_tests if test in new or test in wanted]
 
 
-async def why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> str | None:
+async def _why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) -> str | None:
     """Say why tests that failed at the start too keep the work from landing by itself."""
     if check.status != "known-failures":
         return None

@@ -125,7 +125,7 @@ async def finished_landing(ctx: RunContext) -> Landed | None:
         return None
     with suppress(BusyError):
         async with MergeQueue(ctx.repo, ctx.config.target).lock():
-            pass
+            pass  # taking the lock waits for the move, or finishes one that was interrupted
     if (landed := await _if_landed(ctx)) or not ctx.config.remote:
         return landed
     try:
@@ -211,14 +211,14 @@ class _Landing(_ToTarget):
     async def repair(self, tip: Oid, refused: Prepared) -> Turn | None:
         """Return a turn that adapts the result to the target, if the merge is what fails."""
         ctx, failure = self._ctx, refused.evidence.check
-        if failure is None or failure.ok or not ctx.run.has_repair:
+        if failure is None or failure.ok or names_a_full_disk(failure.output):
+            return None
+        if not ctx.run.has_repair:
             return None
         at_tip = await check_at(ctx, tip)
         if at_tip is None or not (at_tip.ok or (at_tip.failed_tests and failure.failed_tests)):
             return None
         before = await tests_at(ctx, tip, failure)
-        if names_a_full_disk(failure.output):
-            return None
         turn = turn_for(
             MERGED,
             "merge",
@@ -295,11 +295,11 @@ async def _landed(ctx: RunContext, commit: Oid) -> Landed:
     trials = (one for one in checks if one.tree == tree and one.is_trial and not one.files)
     failed = check.tests.failed_names if check and check.tests else []
     missing = await missing_files(ctx.git, commit, ctx.result.doubts)
+    rest_passed = any(one.ok and one.tests and one.tests.failed_names == failed for one in trials)
     return Landed(
         commit=commit,
         known_failures=check.tail() if check and not check.ok and check.failed_tests else None,
-        rest_passed=bool(failed)
-        and any(one.ok and one.tests and one.tests.failed_names == failed for one in trials),
+        rest_passed=bool(failed) and rest_passed,
         left_out=abbreviate_list([escape_controls(one.path) for one in missing]) or None,
     )
 

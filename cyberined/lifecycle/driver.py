@@ -43,8 +43,8 @@ from cyberined.modes.candidates import (
     ModeOutcome,
     check_candidate,
     doubts_about,
-    race,
     recheck_amended,
+    run_competitor,
 )
 from cyberined.modes.compete import compete, judge
 from cyberined.modes.fusion import fusion, synthesize
@@ -267,7 +267,7 @@ async def _run_mode(ctx: RunContext) -> ModeOutcome:
     if work.contest and addressee:  # its rivals have not had the instruction
         if not work.find(addressee):
             await ctx.enter("working")
-        return await judge(ctx, work.contest, [await race(ctx, work.contest, addressee)])
+        return await judge(ctx, work.contest, [await run_competitor(ctx, work.contest, addressee)])
     if settings.mode == "swarm":
         return await (compete(ctx, work.contest) if work.contest else swarm(ctx))
     author = run.config.follows and run.config.follows.engine

@@ -7,11 +7,11 @@ decides for all, and no two can wait for each other.
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-from cyberined.model.base import evolve
+from cyberined.model.base import NEVER, evolve
 from cyberined.model.items import PlannedItem
 from cyberined.model.names import Oid, RunId
 from cyberined.model.run import Run
@@ -60,7 +60,6 @@ class ItemFacts(NamedTuple):
 
 REMOVED = ItemFacts("resting", is_dismissed=True)
 """The facts of an item whose run is removed or damaged."""
-_NEVER = datetime.min.replace(tzinfo=UTC)
 
 
 def usable_work(run: Run) -> Oid | None:
@@ -176,7 +175,7 @@ class _Pass:
     moves: list[Move] = field(default_factory=list)
     is_moving: bool = False
     landed: list[RunId] = field(default_factory=list)
-    last_landing: datetime = _NEVER
+    last_landing: datetime = NEVER
     open: dict[RunId, bool] = field(default_factory=dict)
     """The items that have work or may yet get some, and whether others may build on them now."""
     lost: dict[RunId, tuple[RunId, ...]] = field(default_factory=dict)
@@ -283,7 +282,7 @@ class _Pass:
 
     def _retry(self, run: RunId, own: ItemFacts) -> bool:
         """Start an item again if it lacked others' work, and say whether it did."""
-        landed = self.landed if self.last_landing > (own.began or _NEVER) else []
+        landed = self.landed if self.last_landing > (own.began or NEVER) else []
         if own.shortfall == "conflict":  # what it conflicts with may come later in the order
             landed = [one for one, facts in self.facts.items() if facts.landed_at]
         usable = (one for one, has_work in self.open.items() if has_work and one != run)
@@ -299,7 +298,7 @@ class _Pass:
 
         def is_new(other: RunId) -> bool:
             facts = self.facts[other]
-            has_come_since = facts.landed_at is None or facts.landed_at > (own.began or _NEVER)
+            has_come_since = facts.landed_at is None or facts.landed_at > (own.began or NEVER)
             return has_come_since and facts.work != own.stands_on.get(other)
 
         return list(filter(is_new, others))

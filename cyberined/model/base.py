@@ -1,13 +1,16 @@
-"""The base class of stored values, and the version of the public JSON and the notes."""
+"""What all stored values share: their base class, the format's version, and the clock."""
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-__all__ = ["FORMAT", "FrozenModel", "evolve", "now"]
+__all__ = ["FORMAT", "NEVER", "FrozenModel", "evolve", "now", "omitted_default"]
 
 FORMAT = 1
+"""The version of the public JSON and of the notes."""
+NEVER = datetime.min.replace(tzinfo=UTC)
+"""Stands for the time of what has not happened, and sorts before any other."""
 
 
 class FrozenModel(BaseModel):
@@ -29,6 +32,11 @@ else:
     def evolve(model: BaseModel, /, **changes: object) -> BaseModel:
         """Return a copy of the model with some of its fields changed."""
         return model.model_copy(update=changes)
+
+
+def omitted_default(default: object) -> Any:
+    """Declare a field that is left out of the stored JSON while it has its default."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 def now() -> datetime:

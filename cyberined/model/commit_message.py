@@ -5,7 +5,6 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from textwrap import dedent
 
 from cyberined.text import escape_controls, one_line, plain
 
@@ -40,7 +39,7 @@ def from_task(title: str, task: str) -> str:
 def task_body(title: str, task: str) -> str:
     """Return the task's text without its title, in lines that commit linters accept."""
     task = escape_controls(task.replace("\r\n", "\n"))
-    references, task = _references(task), without_metadata(task)
+    references, task = _references(task), _without_metadata(task)
     first, _, rest = task.strip().partition("\n")
     text = rest if " ".join(first.lstrip("# ").split()) == title else task
     if len(text) > _MAX_BODY_CHARACTERS:
@@ -76,8 +75,7 @@ def work_message(own: Sequence[str], from_the_task: str) -> str:
 def with_text(message: str, *paragraphs: str) -> str:
     """Add the paragraphs that a message lacks, before its trailers."""
     parts = message.strip().split("\n\n")
-    has_trailers = len(parts) > 1 and all(map(_TRAILER.fullmatch, parts[-1].split("\n")))
-    trailers = [parts.pop()] if has_trailers else []
+    trailers = [parts.pop()] if _ends_in_trailers(message) else []
     added = [one for one in paragraphs if not _says(message, one)]
     # References that were copied from the task need not stand beside the task's text.
     repeated = set(_REFERENCE.findall("\n".join(added)))
@@ -86,9 +84,13 @@ def with_text(message: str, *paragraphs: str) -> str:
 
 
 def with_trailer(message: str, name: str, value: str) -> str:
-    last = message.strip().split("\n\n")[1:][-1:]
-    joins = last and all(map(_TRAILER.fullmatch, last[0].split("\n")))
-    return f"{message.strip()}{chr(10) if joins else chr(10) * 2}{name}: {value}\n"
+    gap = "\n" if _ends_in_trailers(message) else "\n\n"
+    return f"{message.strip()}{gap}{name}: {value}\n"
+
+
+def _ends_in_trailers(message: str) -> bool:
+    _, *body = message.strip().split("\n\n")
+    return bool(body) and all(map(_TRAILER.fullmatch, body[-1].split("\n")))
 
 
 def fallbacks(message: str) -> list[str]:
@@ -136,7 +138,7 @@ def title_of(task: str) -> str:
     return one_line(found or text.strip().partition("\n")[0].lstrip("# ") or text, _WIDTH)
 
 
-def without_metadata(task: str) -> str:
+def _without_metadata(task: str) -> str:
     """Remove the front matter, and the comments that an issue template leaves."""
     text = task.removeprefix("\ufeff").strip()
     if (front := _FRONT_MATTER.match(text)) and text[front.end() :].strip():
@@ -146,7 +148,7 @@ def without_metadata(task: str) -> str:
 
 def _candidates(text: str, depth: int) -> Iterator[str]:
     """Yield the lines that could be the title, best first."""
-    text = dedent(text).strip()
+    text = textwrap.dedent(text).strip()
     if not text or not depth:
         return
     if text[0].isalpha():  # the usual case, which needs no parser to be loaded

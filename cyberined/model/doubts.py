@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from cyberined.model.agent_answers import Verdict
-from cyberined.model.base import FrozenModel, evolve
+from cyberined.model.base import FrozenModel, evolve, omitted_default
 from cyberined.model.names import Oid
 from cyberined.text import abbreviate_list, count, one_line
 
@@ -79,17 +79,17 @@ class Doubt(FrozenModel):
     detail: str
     files: Oid | None = None
     """A commit that adds the ignored or large files, which `land` can take."""
-    fact: str | None = Field(default=None, exclude_if=lambda fact: fact is None)
+    fact: str | None = omitted_default(None)
     """With `files`: the detail, without its advice on how to take them."""
     paths: tuple[str, ...] = ()
-    contents: tuple[str, ...] = Field(default=(), exclude_if=lambda keys: not keys)
+    contents: tuple[str, ...] = omitted_default(())
     """A key for what each protected path now holds, so that a further edit is a new doubt."""
-    reproduced: tuple[str, ...] = Field(default=(), exclude_if=lambda paths: not paths)
+    reproduced: tuple[str, ...] = omitted_default(())
     """Those of `files` that the check makes too. They are build output, and are never taken."""
     tests: tuple[str, ...] = ()
     output: str | None = None
     """Of the check without the edits to guarded files."""
-    instructions: tuple[str, ...] = Field(default=(), exclude_if=lambda ids: not ids)
+    instructions: tuple[str, ...] = omitted_default(())
     """The ids of the user's instructions that the result was made without."""
 
     @classmethod
@@ -183,11 +183,11 @@ class Review(FrozenModel):
     engine: str
     verdict: Verdict
     text: str
-    notes: tuple[str, ...] = Field(default=(), exclude_if=lambda notes: not notes)
+    notes: tuple[str, ...] = omitted_default(())
     """Its minor findings, which hold nothing."""
     tests_justified: bool = False
     """The task calls for the result's edits to guarded files."""
-    saw_guarded_edits: bool = Field(default=False, exclude_if=lambda saw: not saw)
+    saw_guarded_edits: bool = omitted_default(False)
     error: Literal["failed", "unreadable"] | None = None
     """Why there is no verdict of the reviewer's own. The verdict is then `risk`."""
 

@@ -162,8 +162,12 @@ class Dispute(FrozenModel):
             [one for one in side if one != name] for side in (self.passed_by, self.failed_by)
         )
         (failed_by if fails else passed_by).append(name)
-        update = {"passed_by": tuple(sorted(passed_by)), "failed_by": tuple(sorted(failed_by))}
-        return self.model_copy(update=update | {"message": message or self.message})
+        return evolve(
+            self,
+            passed_by=tuple(sorted(passed_by)),
+            failed_by=tuple(sorted(failed_by)),
+            message=message or self.message,
+        )
 
 
 def ranked(names: Sequence[str], disputes: Sequence[Dispute]) -> list[str]:

@@ -27,7 +27,7 @@ def tidy_glob(text: str) -> str:
         return "**"
     # With a wildcard in it, git would match nothing below a directory that is named by its slash.
     names_directory = text.strip().endswith("/") and not glob.endswith("**")
-    return f"{glob}/**" if names_directory and literal_prefix(glob) != glob else glob
+    return f"{glob}/**" if names_directory and _literal_prefix(glob) != glob else glob
 
 
 Glob = Annotated[str, AfterValidator(tidy_glob)]
@@ -49,7 +49,7 @@ _ANYTHING = _Step(_ANY, repeats=True, may_skip=1)
 _BYTES = [_Step(frozenset({byte})) for byte in range(256)]
 
 
-def literal_prefix(glob: str) -> str:
+def _literal_prefix(glob: str) -> str:
     """Return what every path that the glob matches starts with."""
     return re.split(r"[*?\[\\]", glob, maxsplit=1)[0]
 
@@ -89,7 +89,7 @@ def readings_of(glob: str) -> tuple[Reading, ...]:
     """List git's readings of a pathspec: a file's name, a directory's name and a pattern."""
     name = escape_glob(glob).encode()
     readings = (Reading(name), Reading(name + b"/**"))
-    if literal_prefix(glob) == glob:
+    if _literal_prefix(glob) == glob:
         return readings
     # Directories are really called `[id]`, but none is called `*.py`.
     return (Reading(glob.encode()), *(() if re.search(r"[*?]", glob) else readings))

@@ -2,21 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import groupby
 
+from cyberined.model.base import NEVER
 from cyberined.model.run import Run
-
-_NEVER = datetime.min.replace(tzinfo=UTC)
 
 
 def latest_starts(runs: Iterable[Run]) -> dict[str | None, datetime]:
     """Return, by requester, when the latest of their runs started."""
-    return {requester: at for at, requester in sorted(_starts(runs), key=lambda start: start[0])}
-
-
-def _starts(runs: Iterable[Run]) -> Iterator[tuple[datetime, str | None]]:
-    return ((run.started, run.requester) for run in runs if run.started)
+    started = sorted((run for run in runs if run.started), key=lambda run: run.started or NEVER)
+    return {run.requester: run.started or NEVER for run in started}
 
 
 def in_order(runs: Iterable[Run], last_started: Mapping[str | None, datetime]) -> Iterator[Run]:
@@ -25,12 +21,10 @@ def in_order(runs: Iterable[Run], last_started: Mapping[str | None, datetime]) -
     Within one priority the requesters take turns, and each one's runs go oldest first.
     """
     waiting = sorted(runs, key=lambda run: (-run.config.settings.priority, *_arrival(run)))
-    yield from sorted(
-        (run for run in waiting if run.started), key=lambda run: run.started or _NEVER
-    )
+    yield from sorted((run for run in waiting if run.started), key=lambda run: run.started or NEVER)
     new = [run for run in waiting if not run.started]
     first = {run.requester: run.created for run in reversed(new)}
-    by_turn = sorted(first, key=lambda who: (last_started.get(who, _NEVER), first[who]))
+    by_turn = sorted(first, key=lambda who: (last_started.get(who, NEVER), first[who]))
     turn = {who: number for number, who in enumerate(by_turn)}
     served = len(turn)
     for _, same_priority in groupby(new, lambda run: run.config.settings.priority):

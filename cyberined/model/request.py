@@ -36,19 +36,8 @@ _ITEM = "Cyberine-Item"
 _EACH = "Cyberine-Each"
 _SUB_TASK = "Cyberine-Sub-Task"
 _REPEATABLE = (_AFTER, _ATTACH, _ID, _SUB_TASK)
-_KNOWN = {
-    name.lower(): name
-    for name in (
-        *(o.trailer for o in OPTIONS),
-        _PLAN,
-        _SPLIT_BY,
-        _FOLLOWS,
-        _ISSUE,
-        _ITEM,
-        _EACH,
-        *_REPEATABLE,
-    )
-}
+_OWN_TRAILERS = (_PLAN, _SPLIT_BY, _FOLLOWS, _ISSUE, _ITEM, _EACH, *_REPEATABLE)
+_KNOWN = {name.lower(): name for name in (*(one.trailer for one in OPTIONS), *_OWN_TRAILERS)}
 _TRAILER = re.compile(
     r"^[ \t]*(cyberine-[\w-]*)[ \t]*:(.*(?:\n[ \t]+(?!cyberine-)\S.*)*)\n?", re.I | re.M
 )
@@ -175,7 +164,7 @@ class Request:
         pairs += ((_ATTACH, path) for path in self.attached)
         pairs += ((_SUB_TASK, one.model_dump_json(exclude_defaults=True)) for one in self.sub_tasks)
         lines = (f"{name}: {fold(text)}\n" for name, text in pairs)
-        return f"{self.task.strip(chr(10)).rstrip()}\n\n{''.join(lines)}"
+        return self.task.strip("\n").rstrip() + "\n\n" + "".join(lines)
 
 
 def parse_request(

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from cyberined.errors import CyberineError, UsageError, suggest
 from cyberined.model.agent_answers import read_notes
-from cyberined.model.base import FrozenModel, evolve, now
+from cyberined.model.base import FrozenModel, evolve, now, omitted_default
 from cyberined.model.doubts import UNREVIEWED, Doubt, Review, Take, about_the_job
 from cyberined.model.engine import EngineSpec, Usage
 from cyberined.model.items import BacklogState, ItemState, Prerequisite
@@ -99,20 +99,20 @@ class Run(FrozenModel):
     waiting_for: str | None = None
     """What its driver is waiting for, such as a lock and who holds it."""
     wait_phase: WaitPhase | None = None
-    pause: Pause | None = Field(default=None, exclude_if=lambda pause: pause is None)
+    pause: Pause | None = omitted_default(None)
     """The pause that it is waiting for, while nothing else of the run is at work."""
     reported: bool = False
     """Whether its latest stop is posted on its issue and its pull request."""
-    forge_error: str | None = Field(default=None, exclude_if=lambda error: error is None)
+    forge_error: str | None = omitted_default(None)
     """Why the latest look at those has failed."""
     notices: tuple[str, ...] = ()
 
     work: Work = Work()
     result: Result | None = None
     delivery: Delivery = Delivery()
-    item: ItemState | None = Field(default=None, exclude_if=lambda item: item is None)
+    item: ItemState | None = omitted_default(None)
     """Its part in a backlog, if it is an item of one."""
-    backlog: BacklogState | None = Field(default=None, exclude_if=lambda state: state is None)
+    backlog: BacklogState | None = omitted_default(None)
     """Set if the run is a backlog, which has items in place of work of its own."""
 
     attempt: int = 1

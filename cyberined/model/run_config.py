@@ -3,9 +3,7 @@
 from datetime import datetime
 from typing import Literal, Self
 
-from pydantic import Field
-
-from cyberined.model.base import FrozenModel, evolve
+from cyberined.model.base import FrozenModel, evolve, omitted_default
 from cyberined.model.engine import Session
 from cyberined.model.names import BRANCHES, Oid, RunId, upstream_ref
 from cyberined.model.settings import Limits, Settings
@@ -59,7 +57,7 @@ class RunConfig(FrozenModel):
     """The time of the request's commit."""
     item: int | None = None
     """Its place among requests of the same age."""
-    is_backlog: bool = Field(default=False, exclude_if=lambda is_backlog: not is_backlog)
+    is_backlog: bool = omitted_default(False)
     """Whether the task is a list, each of whose items is to be a run."""
     issue: IssueLink | None = None
     follows: EarlierRun | None = None
@@ -68,7 +66,7 @@ class RunConfig(FrozenModel):
     check_is_default: bool = False
     configured_check: str | None = None
     """What the settings files said, to tell later whether the user has fixed them."""
-    configured_limits: Limits = Field(default=Limits(), exclude_if=lambda one: one == Limits())
+    configured_limits: Limits = omitted_default(Limits())
     """Likewise."""
 
     @property

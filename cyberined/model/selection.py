@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from cyberined.model.base import FrozenModel
+from cyberined.model.base import FrozenModel, omitted_default
 from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import CheckStatus, SuiteSummary
 from cyberined.model.names import Oid, numbered
@@ -73,12 +73,7 @@ class Contest(FrozenModel):
         """Map each competitor's name to its engine. One given twice is `x` and `x-2`."""
         named: dict[str, str] = {}
         for engine in self.fleet:
-            reserved = {
-                SYNTHESIS,
-                MERGED,
-                *named,
-                *(other for other in self.fleet if other != engine),
-            }
+            reserved = {SYNTHESIS, MERGED, *named} | (set(self.fleet) - {engine})
             names = (numbered(engine, number) for number in itertools.count(1))
             named[next(name for name in names if name not in reserved)] = engine
         return named
@@ -119,11 +114,11 @@ class Candidate(FrozenModel):
     """The user has edited it, or its agent has had a further turn."""
     base: Oid | None = None
     """The tip of a target that has moved, if the work was put on top of that."""
-    conflict: Conflict | None = Field(default=None, exclude_if=lambda conflict: conflict is None)
+    conflict: Conflict | None = omitted_default(None)
     """The conflict that the work resolves."""
-    heard: int = Field(default=0, exclude_if=lambda heard: heard == 0)
+    heard: int = omitted_default(0)
     """How many of the run's instructions there were at a chunk's latest turn."""
-    told: tuple[str, ...] = Field(default=(), exclude_if=lambda ids: not ids)
+    told: tuple[str, ...] = omitted_default(())
     """The ids of the user's instructions that its agents have had."""
     check: CheckStatus | None = None
     tests: SuiteSummary | None = None
@@ -148,7 +143,7 @@ class Candidate(FrozenModel):
         return self.stopped in ("paused", "unavailable")
 
     @property
-    def has_come_through(self) -> bool:
+    def is_viable(self) -> bool:
         """Whether the run can go on with it: it is finished, or a further turn may finish it."""
         return not self.unfinished or self.stopped in ("timeout", "question", "unclear")
 

@@ -4,7 +4,7 @@ import re
 import shlex
 from ipaddress import ip_address
 from operator import or_
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -17,9 +17,10 @@ from pydantic import (
 )
 
 from cyberined.errors import suggest
-from cyberined.model.base import FrozenModel
+from cyberined.model.base import FrozenModel, omitted_default
 from cyberined.model.engine import EngineSpec
 from cyberined.model.globs import Glob, tidy_glob
+from cyberined.model.names import BRANCHES
 from cyberined.model.protection import ProtectEntry
 
 MIN_SWARM_WORKERS = 4
@@ -80,18 +81,22 @@ def _words(value: object) -> object:
 
 
 def _branch(name: str) -> str:
-    return name.strip().removeprefix("refs/heads/")
+    return name.strip().removeprefix(BRANCHES)
 
 
-Mode = Annotated[Literal["compete", "swarm", "fusion"], BeforeValidator(lower_case)]
-LandPolicy = Annotated[Literal["verified", "always", "never"], BeforeValidator(lower_case)]
-GroupBy = Annotated[Literal["auto", "files", "deps", "both"], BeforeValidator(lower_case)]
+T = TypeVar("T")
+AnyCase = Annotated[T, BeforeValidator(lower_case)]
+"""A word that the user may write in any letter case."""
+
+Mode = AnyCase[Literal["compete", "swarm", "fusion"]]
+LandPolicy = AnyCase[Literal["verified", "always", "never"]]
+GroupBy = AnyCase[Literal["auto", "files", "deps", "both"]]
 EngineName = Annotated[str, AfterValidator(_engine)]
 Fleet = Annotated[tuple[EngineName, ...], BeforeValidator(_comma_separated)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(seconds_in)]
 BudgetUsd = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_dollars)]
 ShellLine = Annotated[str | None, AfterValidator(_shell_line)]
-TableName = Annotated[str, BeforeValidator(lower_case)]
+TableName = AnyCase[str]
 
 
 class SwarmSettings(FrozenModel):
@@ -125,7 +130,7 @@ class Limits(FrozenModel):
     check_timeout: Seconds = 20 * 60
     reset_timeout: Seconds = 6 * 3600
     budget_usd: BudgetUsd | None = None
-    total_budget_usd: BudgetUsd | None = Field(default=None, exclude_if=lambda usd: usd is None)
+    total_budget_usd: BudgetUsd | None = omitted_default(None)
     """For all items of a backlog together."""
     calls: Annotated[int, Field(ge=1)] | None = None
 
@@ -136,12 +141,8 @@ class UserLimits(Limits):
 
 class CommandEngineSettings(FrozenModel):
     command: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_argv)]
-    settles_on: Annotated[Literal["exit", "commit"], BeforeValidator(lower_case)] = "exit"
-    protocol: Annotated[Literal["plain", "acp"], BeforeValidator(lower_case)] = "plain"
-
-
-def _is_empty(value: object) -> bool:
-    return not value
+    settles_on: AnyCase[Literal["exit", "commit"]] = "exit"
+    protocol: AnyCase[Literal["plain", "acp"]] = "plain"
 
 
 def _variable_text(value: object) -> object:
@@ -185,9 +186,7 @@ class Service(FrozenModel):
     """The TCP port on which it listens. With "any", it must take the one that it is given."""
     ready: ShellLine = None
     """A command that succeeds once the service can be used."""
-    after: Annotated[Literal["checkout", "install", "setup"], BeforeValidator(lower_case)] = (
-        "checkout"
-    )
+    after: AnyCase[Literal["checkout", "install", "setup"]] = "checkout"
     """What must be done before it starts."""
     timeout: Seconds = 60
     """How long it may take to become ready."""
@@ -236,28 +235,28 @@ class Settings(FrozenModel):
     check: ShellLine = None
     check_files: ShellLine = None
     check_report: Glob | None = None
-    known_failures: Annotated[Literal["hold", "allow"], BeforeValidator(lower_case)] = "hold"
+    known_failures: AnyCase[Literal["hold", "allow"]] = "hold"
     install: ShellLine = None
     setup: ShellLine = None
     setup_inputs: tuple[Glob, ...] | None = None
-    teardown: ShellLine = Field(default=None, exclude_if=_is_empty)
-    services: Services = Field(default_factory=dict, exclude_if=_is_empty)
-    env: Variables = Field(default_factory=dict, exclude_if=_is_empty)
+    teardown: ShellLine = omitted_default(None)
+    services: Services = omitted_default({})
+    env: Variables = omitted_default({})
     incremental: bool = True
     land: LandPolicy = "verified"
-    landing: Annotated[Literal["merge", "squash"], BeforeValidator(lower_case)] = "merge"
-    race: Annotated[Literal["all", "first", "ladder"], BeforeValidator(lower_case)] = "all"
-    order: Annotated[Literal["planned", "list", "any"], BeforeValidator(lower_case)] = "planned"
+    landing: AnyCase[Literal["merge", "squash"]] = "merge"
+    race: AnyCase[Literal["all", "first", "ladder"]] = "all"
+    order: AnyCase[Literal["planned", "list", "any"]] = "planned"
     cross_examine: bool = True
     review: bool = True
-    review_rules: ReviewRules = Field(default=(), exclude_if=_is_empty)
+    review_rules: ReviewRules = omitted_default(())
     repairs: Annotated[int, Field(ge=0, le=100)] = 2
     manual: bool = False
     pull_request: bool = False
     priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
     target: Annotated[str, AfterValidator(_branch)] | None = None
     guard: tuple[Glob, ...] | None = None
-    protect: tuple[ProtectEntry, ...] = Field(default=(), exclude_if=_is_empty)
+    protect: tuple[ProtectEntry, ...] = omitted_default(())
     swarm: SwarmSettings = SwarmSettings()
     roles: Roles = Roles()
     limits: Limits = Limits()
@@ -434,10 +433,7 @@ class ForgeSettings(FrozenModel):
 
     url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     """The forge's home page. `kind` and `token_env` apply to the remotes on its host alone."""
-    kind: (
-        Annotated[Literal["github", "gitlab", "gitea", "forgejo"], BeforeValidator(lower_case)]
-        | None
-    ) = None
+    kind: AnyCase[Literal["github", "gitlab", "gitea", "forgejo"]] | None = None
     token_env: str | None = None
     label: _ForgeName | None = None
     reviewers: tuple[_ForgeName, ...] = ()
@@ -458,8 +454,8 @@ def _setting(text: str) -> str:
 class TrustSettings(FrozenModel):
     """The top-level keys that say where keys go and what is trusted."""
 
-    sandbox: Annotated[Literal["auto", "required", "off"], BeforeValidator(lower_case)] = "auto"
-    network: Annotated[Literal["private", "host"], BeforeValidator(lower_case)] = "private"
+    sandbox: AnyCase[Literal["auto", "required", "off"]] = "auto"
+    network: AnyCase[Literal["private", "host"]] = "private"
     host_ports: tuple[Annotated[int, Field(ge=1, lt=2**16)], ...] = ()
     job_space: Annotated[ByteSize, Field(ge=2**20)] = ByteSize(20 * 10**9)
     writable: tuple[str, ...] = ()

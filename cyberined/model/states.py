@@ -18,7 +18,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from cyberined.model.base import FrozenModel
+from cyberined.model.base import FrozenModel, omitted_default
 from cyberined.model.doubts import Doubt
 from cyberined.model.evidence import CheckSummary
 from cyberined.model.names import Oid, RunId, WaitPhase
@@ -75,7 +75,7 @@ class Active(FrozenModel):
     stage: Stage | None = None
     """None while the run is queued."""
     cancel_requested: bool = False
-    moves_target: bool = Field(default=False, exclude_if=lambda moves: not moves)
+    moves_target: bool = omitted_default(False)
     """Whether the target is being moved to its landing, so that it is too late to add to it."""
 
     @property
@@ -301,7 +301,7 @@ class Landed(_Stop):
     commit: Oid
     known_failures: str | None = None
     """The tests that fail with it, as they did before."""
-    rest_passed: bool = Field(default=False, exclude_if=lambda passed: not passed)
+    rest_passed: bool = omitted_default(False)
     """Whether the check was seen to pass apart from those tests."""
     left_out: str | None = None
     """The ignored or large files that were not taken."""
@@ -312,7 +312,7 @@ class Landed(_Stop):
     """Whether the pull request was merged before the latest turn's work was pushed."""
     dropped_revert: Oid | None = None
     """The commit of an `undo` that is no longer on the target."""
-    restored_by: Oid | None = Field(default=None, exclude_if=lambda commit: commit is None)
+    restored_by: Oid | None = omitted_default(None)
     """The commit that has reverted its `undo`."""
 
 

@@ -39,19 +39,21 @@ async def nothing_changed(
     return Selection(start, "check", "the agents changed nothing", author.name, doubts=doubts)
 
 
-async def attempt(ctx: RunContext, contest: Contest) -> list[Candidate]:
+async def run_competitors(ctx: RunContext, contest: Contest) -> list[Candidate]:
     """Run every competitor, and check each as soon as it finishes."""
-    return await all_of(race(ctx, contest, name) for name in contest.competitors())
+    return await all_of(run_competitor(ctx, contest, name) for name in contest.competitors())
 
 
-async def race(ctx: RunContext, contest: Contest, name: str, *, waits: bool = True) -> Candidate:
+async def run_competitor(
+    ctx: RunContext, contest: Contest, name: str, *, waits: bool = True
+) -> Candidate:
     """Run one competitor's first turn, unless it has come further, and check its work.
 
     Once a rival has come through, it `waits` only for a pause that is no longer than a job.
     """
 
     def waits_out(pause: Pause) -> bool:
-        has_rival = any(one.has_come_through for one in ctx.work.candidates if one.name != name)
+        has_rival = any(one.is_viable for one in ctx.work.candidates if one.name != name)
         return waits and not (has_rival and pause.lasts_over(ctx.settings.limits.timeout))
 
     known = ctx.work.find(name)

@@ -16,11 +16,11 @@ from cyberined.model.selection import Candidate, Contest, Selection, safest_firs
 from cyberined.model.states import Failed, NeedsChoice, Question, Stop
 from cyberined.modes.candidates import (
     ModeOutcome,
-    attempt,
     choose,
     failed_checks,
     nothing_changed,
-    race,
+    run_competitor,
+    run_competitors,
 )
 from cyberined.modes.turns import repair_of
 from cyberined.prompts import render
@@ -31,17 +31,23 @@ from cyberined.system.tasks import task_group
 
 def leave_to_user(candidates: Sequence[Candidate]) -> Stop:
     """End the attempts of a manual run."""
-    asker = next((one for one in candidates if one.question), None)
-    if asker and all(one.unfinished for one in candidates):
-        return Question(asker=asker.name, text=str(asker.question))
-    return NeedsChoice(cause="manual")
+    question = _first_question(candidates) if all(one.unfinished for one in candidates) else None
+    return question or NeedsChoice(cause="manual")
 
 
-async def first_passing(ctx: RunContext, contest: Contest) -> list[Candidate]:
+def _first_question(candidates: Sequence[Candidate]) -> Question | None:
+    asked = (Question(asker=one.name, text=one.question) for one in candidates if one.question)
+    return next(asked, None)
+
+
+async def _first_passing(ctx: RunContext, contest: Contest) -> list[Candidate]:
     """Start all competitors, and stop the others when one passes cleanly. Their work is kept."""
     if not any(candidate.passes_cleanly for candidate in ctx.work.candidates):
         async with task_group() as tasks:
-            racing = [tasks.create_task(race(ctx, contest, name)) for name in contest.competitors()]
+            racing = [
+                tasks.create_task(run_competitor(ctx, contest, name))
+                for name in contest.competitors()
+            ]
             for finished in asyncio.as_completed(racing):
                 if (await finished).passes_cleanly:
                     break
@@ -52,7 +58,7 @@ async def first_passing(ctx: RunContext, contest: Contest) -> list[Candidate]:
     return list(ctx.work.candidates)
 
 
-async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
+async def _ladder(ctx: RunContext, contest: Contest) -> list[Candidate]:
     """Run one at a time, in fleet order, each told why the last one failed.
 
     One that is paused is passed over, and is waited for only if no other comes through.
@@ -60,7 +66,7 @@ async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
     while True:
         tried = await _one_by_one(ctx, contest)
         paused = [one.engine for one in tried if one.stopped == "paused"]
-        if not paused or any(one.has_come_through for one in tried):
+        if not paused or any(one.is_viable for one in tried):
             return tried
         await wait_out(partial(ctx.steps.pause_of, paused), ctx.journal)
 
@@ -68,10 +74,12 @@ async def sequential(ctx: RunContext, contest: Contest) -> list[Candidate]:
 async def _one_by_one(ctx: RunContext, contest: Contest) -> list[Candidate]:
     tried, earlier = [], contest.earlier_attempts
     for name in contest.competitors():
-        last = await race(ctx, evolve(contest, earlier_attempts=earlier), name, waits=False)
+        last = await run_competitor(
+            ctx, evolve(contest, earlier_attempts=earlier), name, waits=False
+        )
         tried.append(last)
-        is_all_there_is = ctx.settings.check is None and last.eligible and not last.unfinished
-        if last.passes_cleanly or is_all_there_is:
+        is_done_unchecked = ctx.settings.check is None and last.eligible and not last.unfinished
+        if last.passes_cleanly or is_done_unchecked:
             break
         if last.is_cut_off:
             continue
@@ -84,11 +92,11 @@ async def _one_by_one(ctx: RunContext, contest: Contest) -> list[Candidate]:
 async def compete(ctx: RunContext, contest: Contest) -> ModeOutcome:
     await ctx.update("running", lambda run: run.start_contest(contest))
     if ctx.settings.manual:
-        return leave_to_user(await attempt(ctx, contest))
-    way = {"all": attempt, "first": first_passing, "ladder": sequential}[ctx.settings.race]
+        return leave_to_user(await run_competitors(ctx, contest))
+    way = {"all": run_competitors, "first": _first_passing, "ladder": _ladder}[ctx.settings.race]
     candidates = await way(ctx, contest)
     clean = [one for one in candidates if one.passes_cleanly]
-    if clean and way is not attempt:
+    if clean and way is not run_competitors:
         return choose(ctx, clean[0], "check", "it was the first to pass cleanly")
     return await judge(ctx, contest, candidates)
 
@@ -134,8 +142,8 @@ async def without_a_contender(
     """Decide how a contest goes on in which no candidate is good enough."""
     if turn := await repair_of(ctx, candidates):
         return turn
-    if asker := next((one for one in candidates if one.question), None):
-        return Question(asker=asker.name, text=str(asker.question))
+    if question := _first_question(candidates):
+        return question
     if blocked := next((one for one in candidates if one.eligible), None):
         return choose(ctx, blocked, "check", "no candidate that passes has finished")
     if ctx.work.asked:

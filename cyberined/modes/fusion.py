@@ -8,11 +8,11 @@ from cyberined.model.selection import SYNTHESIS, Candidate, Contest
 from cyberined.model.states import NeedsChoice
 from cyberined.modes.candidates import (
     ModeOutcome,
-    attempt,
     candidate_from,
     check_candidate,
     choose,
     failed_checks,
+    run_competitors,
 )
 from cyberined.modes.compete import leave_to_user, without_a_contender
 from cyberined.modes.turns import repair_of
@@ -21,7 +21,7 @@ from cyberined.runs.context import RunContext
 
 async def fusion(ctx: RunContext, contest: Contest) -> ModeOutcome:
     await ctx.update("running", lambda run: run.start_contest(contest))
-    candidates = await attempt(ctx, contest)
+    candidates = await run_competitors(ctx, contest)
     if ctx.settings.manual:
         return leave_to_user(candidates)
     return await synthesize(ctx, contest, candidates)

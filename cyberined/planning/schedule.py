@@ -62,10 +62,6 @@ def group(ordering: Ordering, group_by: GroupBy, max_lane_size: int | None) -> L
     return tuple(sorted(lanes, key=lambda lane: rank[lane[0]]))
 
 
-def lane_edges(lanes: Lanes) -> tuple[Edge, ...]:
-    return tuple(edge for lane in lanes for edge in pairwise(lane))
-
-
 def _chain_links(graph: Graph) -> tuple[Edge, ...]:
     """Find the edges where work neither fans out nor joins, so a shared lane costs no time."""
     # A transitive reduction, with bit sets: a search from each node would take cubic time.
@@ -84,7 +80,7 @@ def _chain_links(graph: Graph) -> tuple[Edge, ...]:
 
 class Schedule:
     def __init__(self, ordering: Ordering, lanes: Lanes, cap: int) -> None:
-        needed = (*ordering.dependencies, *lane_edges(lanes))
+        needed = (*ordering.dependencies, *(edge for lane in lanes for edge in pairwise(lane)))
         self.needs = _graph(ordering.chunks, *needed)
         """The chunks without whose success this one is skipped."""
         self.follows = _graph(ordering.chunks, *needed, *ordering.overlaps)
