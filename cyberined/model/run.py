@@ -1,20 +1,17 @@
-"""A run, and every change to it. `states.py` lists its states, and `policy.py` has the rules."""
+"""A run, and every change to it.
 
-import math
+`run_record.py` has its fields, `states.py` lists its states, and `policy.py` has the rules.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Literal, Self
 
-from pydantic import Field
-
-from cyberined.errors import CyberineError, UsageError, suggest
-from cyberined.model.agent_answers import read_notes
-from cyberined.model.base import FrozenModel, evolve, now, omitted_default
-from cyberined.model.doubts import UNREVIEWED, Doubt, Review, Take, about_the_job
-from cyberined.model.engine import EngineSpec, Usage
+from cyberined.errors import CyberineError
+from cyberined.model.base import evolve, now
+from cyberined.model.doubts import Doubt, Review, Take
 from cyberined.model.items import BacklogState, ItemState, Prerequisite
-from cyberined.model.names import Oid, RunId, WaitPhase
-from cyberined.model.pause import Pause
+from cyberined.model.names import Oid, RunId
 from cyberined.model.result import (
     Delivery,
     Feedback,
@@ -25,44 +22,13 @@ from cyberined.model.result import (
     Revision,
 )
 from cyberined.model.run_config import RunConfig
-from cyberined.model.selection import (
-    MERGED,
-    SYNTHESIS,
-    Candidate,
-    Conflict,
-    Contest,
-    Selection,
-    most_promising,
-)
-from cyberined.model.settings import Mode
-from cyberined.model.states import (
-    ON_THE_BRANCH,
-    Active,
-    Cancelled,
-    Dropped,
-    Failed,
-    Held,
-    Landed,
-    MergeState,
-    NoChanges,
-    Phase,
-    Proposed,
-    Question,
-    Stage,
-    State,
-    Status,
-    Stop,
-    Undone,
-    Waiting,
-)
-from cyberined.model.steps import CheckResult, JobResult, PlanResult, Prompt, StepResult
+from cyberined.model.run_record import RunRecord
+from cyberined.model.selection import MERGED, SYNTHESIS, Candidate, Contest, Selection
+from cyberined.model.states import Active, Cancelled, Dropped, Landed, Stage, Stop, Undone, Waiting
+from cyberined.model.steps import CheckResult, JobResult, PlanResult, StepResult
 from cyberined.model.work import Allowance, Instruction, Turn, Work
-from cyberined.text import abbreviate_list, one_line
+from cyberined.text import abbreviate_list
 
-_CALLS_FOR_EACH_PART = 4
-"""A job and its review, and a second try at each."""
-_FAILED_FOLLOWS_ISSUE = timedelta(days=7)
-"""A run that has failed may never be dealt with, and must not keep a daemon alive for ever."""
 _TRIES_KEPT = 20
 
 
@@ -70,439 +36,8 @@ class AlreadyDecidedError(CyberineError):
     pass
 
 
-class Run(FrozenModel):
-    """A request that has been claimed."""
-
-    id: RunId
-    title: str
-    request: Oid
-    request_ref: str
-    requester: str | None = None
-    """The request's author, or its signer where signatures are required."""
-    owner: str
-    """The identity of the repository that claimed the run. No other drives it."""
-    created: datetime = Field(default_factory=now)
-    updated: datetime = Field(default_factory=now)
-    started: datetime | None = None
-    """When work on it first began."""
-    stopped: datetime | None = None
-    """When it last stopped. Posting that on a forge makes `updated` later."""
-
-    admitted: RunConfig | None = None
-    refusal: str | None = None
-    """Why the request was not admitted."""
-    mode: Mode | None = None
-    """The mode of its settings, or `compete` once a swarm has escalated."""
-    instructions: tuple[Instruction, ...] = ()
-
-    status: Status = Active()
-    waiting_for: str | None = None
-    """What its driver is waiting for, such as a lock and who holds it."""
-    wait_phase: WaitPhase | None = None
-    pause: Pause | None = omitted_default(None)
-    """The pause that it is waiting for, while nothing else of the run is at work."""
-    reported: bool = False
-    """Whether its latest stop is posted on its issue and its pull request."""
-    forge_error: str | None = omitted_default(None)
-    """Why the latest look at those has failed."""
-    notices: tuple[str, ...] = ()
-
-    work: Work = Work()
-    result: Result | None = None
-    delivery: Delivery = Delivery()
-    item: ItemState | None = omitted_default(None)
-    """Its part in a backlog, if it is an item of one."""
-    backlog: BacklogState | None = omitted_default(None)
-    """Set if the run is a backlog, which has items in place of work of its own."""
-
-    attempt: int = 1
-    """Goes up when the user asks to try again, which makes failed steps run afresh."""
-    allowance: Allowance = Allowance()
-    steps: int = 0
-    usage: Usage = Usage()
-    unpriced_jobs: int = 0
-    """Jobs whose cost is unknown, and so is missing from `usage`."""
-
-    # The optional parts, for code that runs only once they exist
-
-    @property
-    def config(self) -> RunConfig:
-        if self.admitted is None:
-            hint = f"`cyberine show {self.id}` says why."
-            raise UsageError(f"the request {self.id} was refused", hint=hint)
-        return self.admitted
-
-    @property
-    def decided(self) -> Result:
-        if self.result is None:
-            hint = f"`cyberine show {self.id}` names the next step."
-            raise UsageError(f"run {self.id} has no result: it is {self.state}", hint=hint)
-        return self.result
-
-    @property
-    def proposal(self) -> Proposal:
-        assert self.delivery.proposal
-        return self.delivery.proposal
-
-    # What follows from the status
-
-    @property
-    def state(self) -> State:
-        return self.status.state
-
-    @property
-    def active(self) -> bool:
-        return isinstance(self.status, Active)
-
-    @property
-    def cancel_requested(self) -> bool:
-        return isinstance(self.status, Active) and self.status.cancel_requested
-
-    @property
-    def moves_target(self) -> bool:
-        return isinstance(self.status, Active) and self.status.moves_target
-
-    @property
-    def can_be_steered(self) -> bool:
-        """Whether it is active, and an instruction can still reach what it lands."""
-        return bool(self.active and self.admitted) and not (
-            self.cancel_requested or self.moves_target
-        )
-
-    @property
-    def phase(self) -> Phase | None:
-        if isinstance(self.status, Active):
-            return self.wait_phase or self.status.stage
-        return "waiting on a pull request" if isinstance(self.status, Proposed) else None
-
-    @property
-    def question(self) -> str | None:
-        return self.status.text if isinstance(self.status, Question) else None
-
-    @property
-    def held(self) -> bool:
-        return isinstance(self.status, Held | Dropped)
-
-    @property
-    def landed(self) -> Oid | None:
-        return self.status.commit if isinstance(self.status, Landed | Undone) else None
-
-    @property
-    def undone(self) -> Oid | None:
-        return self.status.revert if isinstance(self.status, Undone) else None
-
-    @property
-    def dropped(self) -> Oid | None:
-        return self.status.commit if isinstance(self.status, Dropped) else None
-
-    @property
-    def merge(self) -> MergeState | None:
-        match self.status:
-            case Landed() | Undone():
-                return "merged"
-            case NoChanges():
-                return "no-changes"
-            case Held(cause="conflict") | Failed(cause="swarm-conflict"):
-                return "conflict"
-            case Active() if self.is_mediating:
-                return "conflict"
-        return None
-
-    @property
-    def is_in_queue(self) -> bool:
-        takes_a_place = self.admitted is not None and not (self.admitted.after or self.backlog)
-        return self.status == Active() and takes_a_place and not self.is_blocked
-
-    @property
-    def is_blocked(self) -> bool:
-        """Whether it cannot start, as an open issue blocks its own."""
-        return bool(self.admitted and self.admitted.issue and self.admitted.issue.is_blocked)
-
-    @property
-    def follows_issue(self) -> bool:
-        """Whether it has an issue whose closing would cancel it."""
-        link = self.admitted and self.admitted.issue
-        if not link or link.closing == "done" or self.state in ("completed", "cancelled"):
-            return False
-        return self.state != "failed" or now() - self.updated < _FAILED_FOLLOWS_ISSUE
-
-    @property
-    def is_completed(self) -> bool:
-        """Whether it has landed and is not undone, or had nothing to change."""
-        return isinstance(self.status, Landed | NoChanges)
-
-    @property
-    def is_waiting(self) -> bool:
-        return isinstance(self.status, Waiting)
-
-    @property
-    def waits_for_checkout(self) -> bool:
-        return isinstance(self.status, Held) and self.status.waits_for_checkout
-
-    @property
-    def open_proposal(self) -> Proposal | None:
-        return None if self.state in ("completed", "cancelled") else self.delivery.proposal
-
-    @property
-    def rests_in_pull_request(self) -> bool:
-        """Whether all its work is pushed, and only the forge can tell what is next."""
-        status = self.status
-        return isinstance(status, Proposed) or (
-            isinstance(status, Held) and status.cause in ON_THE_BRANCH
-        )
-
-    @property
-    def is_unreported(self) -> bool:
-        has_a_thread = self.delivery.proposal or (self.admitted and self.admitted.issue)
-        return bool(has_a_thread) and not (self.active or self.reported)
-
-    @property
-    def waits_on_a_forge(self) -> bool:
-        waits_on_its_issue = self.follows_issue and not self.active
-        return bool(self.is_unreported or waits_on_its_issue or self.open_proposal)
-
-    @property
-    def needs_the_daemon(self) -> bool:
-        """Whether it may yet move on with no command from the user."""
-        return self.active or self.waits_on_a_forge or self.waits_for_checkout
-
-    @property
-    def total_budget_left(self) -> float:
-        """What a backlog's items may still spend together."""
-        total = self.admitted and self.admitted.settings.limits.total_budget_usd
-        spent = (self.usage.cost_usd or 0) + (self.backlog.spent_usd if self.backlog else 0)
-        return (total or math.inf) - spent
-
-    @property
-    def is_stacked(self) -> bool:
-        """Whether its base has other runs' work, which may land as other commits."""
-        return bool((self.item and self.item.stands_on) or self.delivery.stacked_on)
-
-    @property
-    def lands_after(self) -> tuple[RunId, ...]:
-        """The items whose work must be on the target before its own."""
-        return self.item.lands_after if self.item else ()
-
-    @property
-    def stacked_on(self) -> tuple[RunId, ...]:
-        """The runs whose pull requests go before its own, the lowest first."""
-        chosen = self.delivery.stacked_on
-        return self.lands_after if chosen is None else chosen
-
-    @property
-    def stack_depth(self) -> int:
-        """How many runs it was stacked on, as long as its pull request is not into the target."""
-        base = self.open_proposal and self.open_proposal.base
-        return len(self.stacked_on) if base and base.branch != self.config.target else 0
-
-    # What follows from the instructions
-
-    @property
-    def task_version(self) -> tuple[Oid, int]:
-        """What changes with its task: by `tell`, or by a backlog's new file."""
-        return self.request, len(self.instructions)
-
-    @property
-    def last_addressee(self) -> str | None:
-        return next((one.name for one in reversed(self.instructions) if one.name), None)
-
-    def lacked_by(self, piece: Candidate) -> list[Instruction]:
-        """List the instructions that are for a piece of work, and that it was done without."""
-        due = (one for one in self.instructions if one.is_due and one.id not in piece.told)
-        return [one for one in due if one.name in (None, piece.name)]
-
-    @property
-    def uninstructed(self) -> Candidate | None:
-        """The work that is due a turn for an instruction: the one named in it, or the result's."""
-        for one in (one for one in self.instructions if one.is_due):
-            piece = self.work.find(one.name) if one.name else self.result and self.leader
-            if piece and one.id not in piece.told:
-                return piece
-        return None
-
-    @property
-    def missed_instructions(self) -> tuple[Instruction, ...]:
-        """The instructions whose turn has not yet made a version of the result."""
-        if not (result := self.result):
-            return ()
-        revision = result.revision
-
-        def is_missed(one: Instruction) -> bool:
-            name = one.name or result.author
-            piece = (
-                revision.previous if revision and revision.name == name else self.work.find(name)
-            )
-            return bool(one.is_due and piece and one.id not in piece.told)
-
-        return tuple(filter(is_missed, self.instructions))
-
-    @property
-    def followed_instructions(self) -> tuple[Instruction, ...]:
-        """The instructions that the result was made with. Without a result, all of them."""
-        if not (result := self.result):
-            return self.instructions
-        missed = {one for doubt in (*result.doubts, *self.omissions) for one in doubt.instructions}
-        names = (None, MERGED, result.author, result.choice.winner)
-        return tuple(one for one in self.instructions if one.name in names and one.id not in missed)
-
-    # What follows from the work
-
-    @property
-    def proposes(self) -> bool:
-        """Whether the result goes into a pull request, and not straight onto the target."""
-        return self.config.settings.pull_request and self.delivery.request is None
-
-    @property
-    def max_calls(self) -> int:
-        """How many agent calls the run may make before the user has to act on it again."""
-        settings, chunks = self.config.settings, self.work.planned_chunks
-        competitors = len(settings.fleet or settings.swarm.fleet)
-        fixes = settings.swarm.merge_retries if chunks else 0
-        # The last two parts are for planning or judging, and for conflicts.
-        parts = competitors + chunks + settings.repairs + fixes + 2
-        return settings.limits.calls or _CALLS_FOR_EACH_PART * parts
-
-    @property
-    def has_repair(self) -> bool:
-        return self.allowance.has_repair(self.config.settings)
-
-    @property
-    def may_repair(self) -> bool:
-        return self.has_repair and not self.config.settings.manual
-
-    @property
-    def latest_work(self) -> Oid | None:
-        """The furthest that the work came, whether or not it became the result."""
-        return self.result.version if self.result else self.work.furthest
-
-    @property
-    def doubts(self) -> tuple[Doubt, ...]:
-        """The doubts that the user is shown: of the result, and of how the run has stopped."""
-        of_result = self.result.doubts if self.result else ()
-        on_merge = self.status.doubts if isinstance(self.status, Held) else ()
-        return tuple(
-            dict.fromkeys((*of_result, *on_merge, *(() if self.active else self.omissions)))
-        )
-
-    @property
-    def omissions(self) -> tuple[Doubt, ...]:
-        """What is still due for the result, as doubts: turns for instructions, and its review."""
-        doubts = tuple(
-            Doubt(
-                kind="unfinished",
-                detail=f'it was made without the instruction "{one_line(one.text)}"',
-                instructions=(one.id,),
-            )
-            for one in self.missed_instructions
-        )
-        return (*doubts, UNREVIEWED) if self.result and self.is_review_due else doubts
-
-    @property
-    def why_not_reviewed(self) -> str | None:
-        """Why the result gets no review, unless that is because a person has picked it."""
-        result = self.decided
-        if result.review or result.is_picked:
-            return None
-        why = self.config.settings.why_not_reviewed(is_empty=result.version == self.config.start)
-        if self.result_work.gave_up and any(doubt.kind == "blocked" for doubt in result.doubts):
-            return why or "its agent says that it is not done"
-        return why or ("the user took it without a review" if result.is_consented else None)
-
-    @property
-    def is_review_due(self) -> bool:
-        return not (self.decided.review or self.decided.is_picked or self.why_not_reviewed)
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """What its agents say that the user must know."""
-        result = self.result
-        of_review = read_notes(result.review.text) if result and result.review else []
-        of_authors = self.work.notes_for(result.choice.winner if result else None)
-        return (*of_authors, *(f"the reviewer: {note}" for note in of_review))
-
-    @property
-    def ran_out_of_time(self) -> bool:
-        """Whether the result is what its author had written when it was stopped."""
-        author = self.result and self.work.find(self.result.choice.winner or MERGED)
-        return bool(author and author.stopped == "timeout")
-
-    @property
-    def is_mediating(self) -> bool:
-        return self.work.turn is not None and self.work.turn.cause == "conflict"
-
-    @property
-    def result_work(self) -> Candidate:
-        """The work that the result comes from. A later turn may have changed it since."""
-        return self.work.named(self.decided.author)
-
-    @property
-    def leader(self) -> Candidate | None:
-        """The work that speaks for the run, and that an instruction is for by default."""
-        if self.result:
-            revision = self.result.revision
-            return self.work.named(revision.name) if revision else self.result_work
-        ranked = most_promising(self.work.candidates)
-        first = [one for one in ranked if one.question and one.question == self.question]
-        first += [one for one in ranked if one.name == self.last_addressee]
-        first += [one for one in ranked if one.name == SYNTHESIS and one.commit]
-        return next(iter([*first, *ranked]), self.work.merged)
-
-    @property
-    def conflict_being_resolved(self) -> Conflict | None:
-        """The conflict whose resolution is yet to replace the result."""
-        if not (self.result and (revision := self.result.revision)):
-            return None
-        conflict = self.work.named(revision.name).conflict
-        return None if revision.previous and revision.previous.conflict == conflict else conflict
-
-    @property
-    def may_catch_up(self) -> bool:
-        """Whether its work may be put on a newer commit, as none of it is fit to land yet."""
-        delivery, result, turn = self.delivery, self.result, self.work.turn
-        if self.work.began_at or delivery.proposed or delivery.landings or (turn and turn.rebased):
-            return False
-        if result:
-            is_unfit = self.result_work.gave_up or result.version == self.config.start
-            return is_unfit and not result.revision
-        # The worktrees of a manual run are the user's to edit.
-        return not (self.backlog or (self.config.settings.manual and self.work.contest))
-
-    def start_of(self, piece: Candidate) -> Oid:
-        contest = self.work.contest if piece.name != MERGED else None
-        return piece.base or (contest.start if contest else self.config.start)
-
-    def candidate(self, name: str) -> Candidate:
-        """Find a candidate by its name as the user typed it."""
-        return self.work.named(self.candidate_name(name))
-
-    def candidate_name(self, name: str, unfinished: Sequence[str] = ()) -> str:
-        """Resolve a name as the user typed it. It may also be of an `unfinished` competitor."""
-        names = [*(candidate.name for candidate in self.work.candidates), *unfinished]
-        if found := {one.lower(): one for one in names}.get(str(EngineSpec.parse(name)).lower()):
-            return found
-        hint = (
-            suggest(name, names, kind="candidates") if names else f"See `cyberine show {self.id}`."
-        )
-        raise UsageError(f"run {self.id} has no candidate '{name}'", hint=hint)
-
-    def rebased(self, commit: Oid, base: Oid) -> Candidate:
-        """Describe the result's work as a commit on another base."""
-        earlier = self.work.merged.told if self.work.merged else ()
-        return Candidate(
-            name=MERGED,
-            engine=MERGED,
-            told=tuple(dict.fromkeys((*earlier, *self.result_work.told))),
-            commit=commit,
-            base=base,
-            summary=self.result_work.summary,
-            turns=self.work.merged.turns if self.work.merged else 0,
-            doubts=about_the_job(self.decided.doubts),
-        )
-
-    def mediation(self, conflict: Conflict, base: Oid) -> Turn:
-        """Make the turn in which a mediator resolves the conflict, as a commit on the base."""
-        piece = evolve(self.rebased(conflict.merge, base), conflict=conflict)
-        return Turn(name=MERGED, cause="conflict", evidence=Prompt(text=""), rebased=piece)
+class Run(RunRecord):
+    """A request that has been claimed. Each method returns the run as an event leaves it."""
 
     # Keeping the record
 
@@ -556,7 +91,7 @@ class Run(FrozenModel):
         return evolve(self.turned_down(), status=Active(stage=stage, cancel_requested=True))
 
     def turned_down(self) -> Self:
-        """Record that the user has cancelled this run itself, so that no backlog takes it up."""
+        """Record that the user has cancelled this very item, so that its backlog leaves it."""
         return self.with_item(lambda item: evolve(item, cancelled_as=None))
 
     def retry(self, config: RunConfig) -> Self:
@@ -582,7 +117,11 @@ class Run(FrozenModel):
         return evolve(run, work=work, status=Active())
 
     def caught_up(self, new: Mapping[Oid, Oid], conflicts: tuple[str, ...] = ()) -> Self:
-        """Record that its commits are on the target's tip; with none given, that they stay."""
+        """Record the move of the run's commits to the target's tip.
+
+        `new` maps each commit to its replacement. It is empty if the commits stay where they are,
+        as when the move has met `conflicts`.
+        """
         work = evolve(self.work, catches_up=False, conflicts=conflicts)
         run, config = evolve(self, work=work), self.config
         if not new:
@@ -621,7 +160,10 @@ class Run(FrozenModel):
         return evolve(self.instruct([told]), allowance=Allowance())
 
     def _as_it_stands(self) -> Self:
-        """Drop all that was still due, as the user takes the result as it is. Doubts say what."""
+        """Give up the turns and the review that are due, as the user takes the result as it is.
+
+        Each of them becomes a doubt of the result.
+        """
         doubts = tuple(dict.fromkeys((*self.decided.doubts, *self.omissions)))
         run = self.with_result(evolve(self.decided, doubts=doubts))
         run = run.without_revision().without_turn()
@@ -642,10 +184,13 @@ class Run(FrozenModel):
         return evolve(self, item=change(self.item)) if self.item else self
 
     def cancel_as(self, why: Literal["withdrawn", "backlog"], *, is_driven: bool) -> Self:
-        """Cancel an item that the user has not named, so that its backlog may take it up again."""
+        """Cancel an item along with its backlog, or as it was withdrawn from the file.
+
+        The user has not named the item, so its backlog may start it again later.
+        """
         if self.state in ("completed", "cancelled") or self.cancel_requested:
             return self
-        # One that has started may have agents, a landing under way, or a pull request to close.
+        # An item that has started may have agents, a landing or a pull request to end first.
         run = self.request_cancellation() if self.started or is_driven else self.stop(Cancelled())
         return run.with_item(lambda item: evolve(item, cancelled_as=why))
 
@@ -657,7 +202,7 @@ class Run(FrozenModel):
     def without_prerequisites(self) -> Self:
         """Have an item start at once from the target's tip, as the user asks.
 
-        One with a pull request keeps its work, which has been put on the target already.
+        An item with a pull request keeps its work, which has been put on the target already.
         """
         run = self if self.delivery.proposal else self.start_again(())
         return run.with_item(lambda item: evolve(item, ignores_order=True, stands_on=())).go_on(())
@@ -688,6 +233,7 @@ class Run(FrozenModel):
         return evolve(self.enter("working"), work=evolve(self.work, contest=contest))
 
     def ask(self, decider: Literal["judge", "synthesize"]) -> Self:
+        """Record that the user has asked for a judgement or a synthesis."""
         kept = (one for one in self.work.candidates if decider == "judge" or one.name != SYNTHESIS)
         work = evolve(
             self.work, asked=(*self.work.asked, decider), turn=None, candidates=tuple(kept)
@@ -723,7 +269,10 @@ class Run(FrozenModel):
         return evolve(self, work=evolve(self.work, turn=None))
 
     def end_turn(self, piece: Candidate, *, changed: bool, revises: bool) -> Self:
-        """Record the work after a turn. A repair that has changed nothing is the last."""
+        """Record the work after a turn. A repair that has changed nothing is the last repair.
+
+        With `revises`, the work is offered as the result's next version.
+        """
         turn, run = self.work.turn, self.without_turn()
         if not changed and not (turn and turn.cause in ("lanes", "user", "status", "conflict")):
             run = evolve(run, allowance=evolve(self.allowance, is_closed=True))
@@ -739,7 +288,7 @@ class Run(FrozenModel):
         return evolve(run.enter("judging"), work=run.work.with_candidate(piece))
 
     def offer(self, piece: Candidate, made_by: Literal["agent", "user", "git"]) -> Self:
-        """Put up work that is to replace the result once it passes the check."""
+        """Record work that is to replace the result once it passes the check."""
         pending = self.decided.revision
         is_same = pending and pending.name == piece.name
         previous = pending.previous if pending and is_same else self.work.find(piece.name)
@@ -749,7 +298,7 @@ class Run(FrozenModel):
         return run if piece.base else run._based_on(None)
 
     def offer_edits(self, piece: Candidate) -> Self:
-        """Put up work that the user has edited. No agent repairs it, and it waits for `land`."""
+        """Offer work that the user has edited. No agent repairs it, and it waits for `land`."""
         run = self._as_it_stands().instruct(()).offer(piece, "user")
         return evolve(run, allowance=evolve(self.allowance, is_closed=True))
 
@@ -770,7 +319,7 @@ class Run(FrozenModel):
         return evolve(run, result=result, delivery=delivery)
 
     def without_revision(self, doubt: Doubt | None = None) -> Self:
-        """Put the work back as the result has it. The turns that it took still count."""
+        """Withdraw the offered work, and keep the result. The turns that it took still count."""
         result, work = self.decided, self.work
         if revision := result.revision:
             spent = {"turns", "seconds", "tokens", "cost_usd", "cost_estimated", "amended", "told"}
@@ -799,7 +348,7 @@ class Run(FrozenModel):
     def consent(
         self, known: Sequence[Doubt], *, force: bool, take: Take | None, message: str | None
     ) -> Self:
-        """Record a `land` of the present version. It keeps the options of one that was held."""
+        """Record a `land` of the present version, with the options of any earlier `land`."""
         run, earlier = self._as_it_stands(), self.delivery.request
         result = evolve(run.decided, is_consented=True, is_forced=force or run.decided.is_forced)
         accepted = (
@@ -820,7 +369,7 @@ class Run(FrozenModel):
         return evolve(self, status=Active(stage="landing", moves_target=True), delivery=delivery)
 
     def after_lost_race(self) -> Self:
-        """Record that the target was not moved to its landing after all."""
+        """Record that the target was not moved to the run's landing after all."""
         return self.enter("landing") if self.moves_target else self
 
     def leave_batches(self) -> Self:
@@ -891,7 +440,7 @@ class Run(FrozenModel):
         return run.admit(evolve(self.config, target=target))
 
     def take_feedback(self, feedback: Feedback) -> Self:
-        """Start a new attempt for what a pull request's branch calls for. Its calls still count."""
+        """Start a new attempt for a pull request's feedback. Earlier calls still count."""
         run = self._with_pull_request_remote()
         run = run.retry(run.config).instruct(()).without_turn().with_feedback(feedback)
         run = run.with_proposal(
@@ -908,7 +457,10 @@ class Run(FrozenModel):
     def after_comments(
         self, read: Sequence[str], replies: Sequence[Reply], told: Sequence[Instruction]
     ) -> Self:
-        """Record what comments have come to. A request starts an attempt with a new allowance."""
+        """Record the comments that were read, the replies, and the instructions made of them.
+
+        Instructions start an attempt with a new allowance.
+        """
         run = self.with_feedback(None).with_proposal(
             lambda old: evolve(old, handled=(*old.handled, *read), replies=(*old.replies, *replies))
         )
