@@ -168,7 +168,10 @@ def describe_failed_move(repo: Repository, branch: str, cause: str) -> str:
 
 
 async def change_files(git: Git, old: Oid, new: Oid, run: RunId) -> None:
-    """Change the files alone. `git apply` would delete first, and meet an obstacle afterwards."""
+    """Bring a checkout's files from `old` to `new`, and leave its index and its branch alone.
+
+    `git apply` will not do, as it deletes files first and may meet an obstacle afterwards.
+    """
     edits = await replaceable_edits(git, [run], old, new)
     old, stored = await with_changes(git, old, edits), [one.path for one in edits]
     index = await git.text("rev-parse", "--path-format=absolute", "--git-path", "index")
@@ -182,7 +185,7 @@ async def change_files(git: Git, old: Oid, new: Oid, run: RunId) -> None:
 
 
 async def _stop_tracking(git: Git, old: Oid, staying: Collection[Change]) -> Oid:
-    """Take files that stay on disk out of the index, and return `old` without them."""
+    """Take the files that stay on disk out of the index, and return `old` without them."""
     if not staying:
         return old
     paths = nul_terminated(change.path for change in staying)
@@ -191,9 +194,9 @@ async def _stop_tracking(git: Git, old: Oid, staying: Collection[Change]) -> Oid
 
 
 async def recover_branch_update(repo: Repository, branch: str) -> str | None:
-    """Complete a move that had begun to change files, and forget one that had not.
+    """Complete a move that had begun to change files, and forget a move that had not.
 
-    One that cannot be completed is rolled back, and the cause is returned.
+    A move that cannot be completed is rolled back, and the cause is returned.
     """
     if not _record_path(repo, branch).exists():
         return None
@@ -298,7 +301,7 @@ def _record_path(repo: Repository, branch: str) -> Path:
 
 
 async def _read_record(repo: Repository, branch: str) -> _MoveRecord:
-    """Read the record. Of a move whose record a faulty disk has damaged, only the locks are known.
+    """Read the record of a move. If a faulty disk has damaged it, only the locks are cleaned up.
 
     The files that such a move wrote then count as the user's edits, which no landing overwrites.
     """

@@ -18,7 +18,7 @@ _CHANGELOG = re.compile(
     re.IGNORECASE,
 )
 _HEADING = re.compile(rb"(#+|=+) |([=~^-])\2\2+\s*$|(?=v?\d+\.\d)")
-"""Markdown's and AsciiDoc's, an underline, or a line that starts with a version."""
+"""Matches a heading in Markdown or AsciiDoc, an underline, or a line that starts with a version."""
 _UNDERLINE_LEVELS = {None: 1, b"=": 1, b"-": 2}
 """A line that starts with a version has no underline, and counts as the outermost."""
 _Side = Literal["ours", "theirs", "both"]

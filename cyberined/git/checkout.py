@@ -49,7 +49,10 @@ async def ignored_among(git: Git, paths: list[str], *options: str) -> list[str]:
 
 
 async def untracked_named_in(git: Git, patterns_file: str, *below: str) -> list[str]:
-    """List files and whole directories (with a slash); or else each file below the given ones."""
+    """List the untracked paths that a file of ignore patterns matches.
+
+    A whole directory is listed with a slash. With `below`, each file under those paths is listed.
+    """
     listing = ("ls-files", "-z", "--others", "--ignored", f"--exclude-from={patterns_file}")
     scope = ("--", *(f":(literal){path}" for path in below)) if below else ("--directory",)
     return await git.fields(*listing, *scope)
@@ -193,9 +196,9 @@ async def runs_between(git: Git, old: Oid, new: Oid) -> list[RunId]:
 
 
 async def replaceable_edits(git: Git, runs: Sequence[RunId], old: Oid, new: Oid) -> list[Change]:
-    """List the checkout's uncommitted changes to `old` that the runs started from.
+    """List the checkout's uncommitted changes that the runs have started from.
 
-    Each may be staged and then give way to `new`, as git has every byte that this replaces.
+    Git has stored every byte of these changes, so `new` may replace them.
     """
     refs = [uncommitted_ref(run) for run in runs]
     stored = await git.text("for-each-ref", "--format=%(objectname)", *refs) if refs else ""
@@ -206,6 +209,7 @@ async def replaceable_edits(git: Git, runs: Sequence[RunId], old: Oid, new: Oid)
 
 
 async def _replaceable(git: Git, stored: Oid, old: Oid, new: Oid) -> list[Change]:
+    """List the changes of a stored commit that the checkout still has, unedited since."""
     own = {one.path for one in await changes(git, Oid(f"{stored}^"), stored)}
     was_staged = {one.index_entry for one in await changes(git, old, Oid(f"{stored}^2"))}
     made = [one for one in await changes(git, old, stored) if one.path in own]

@@ -30,7 +30,7 @@ _DURABLE = "core.fsync=committed,reference"  # by default, git flushes no loose 
 ANY_EXIT = range(256)
 _MAX_TRIES = 8
 _NOT_SET = 5  # git's exit code for unsetting what is not there
-# These only read, or add objects, so one that is killed leaves nothing in the way of the next.
+# These only read, or add objects, so a killed git leaves nothing in the way of the next.
 _LOCK_FREE = frozenset(
     {"cat-file", "check-attr", "check-ignore", "check-ref-format", "diff-files", "diff-tree"}
     | {"for-each-ref", "grep", "log", "ls-files", "ls-tree", "merge-base", "rev-list", "rev-parse"}
@@ -170,7 +170,7 @@ class Git:
         await self.run("config", "--replace-all", "--fixed-value", key, value, value)
 
     async def look_up(self, *args: str, ok: Container[int] = (0,)) -> str:
-        """Return the output of the reading form of a command that can also write."""
+        """Run a command such as `config` in a form that only reads, and so is safe to retry."""
         return await retried_if_killed(self.text)(*args, ok=ok)
 
 

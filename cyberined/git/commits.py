@@ -97,7 +97,7 @@ async def is_ancestor(git: Git, ancestor: Oid, of: Oid) -> bool:
 
 
 def _is_first_parent(git: Git, parent: Oid, of: Oid) -> bool:
-    """Say whether it is known to be so without starting git."""
+    """Say whether a commit is the first parent of another. False if git would have to be asked."""
     kind, content = git.read_object(of) or ("", b"")
     return kind == "commit" and content.split(b"\n", 2)[1] == f"parent {parent}".encode()
 
@@ -205,7 +205,7 @@ async def signer_of(git: Git, commit: Oid, allowed_signers: Path) -> str | None:
 
 
 async def missing_from(git: Git, commits: Mapping[str, Set[Oid]]) -> dict[str, set[Oid]]:
-    """Return the commits that each ref lacks. Skip a deleted one: it may have been merged."""
+    """Return the commits that each ref lacks. A deleted ref is skipped: it may have been merged."""
     if not commits:
         return {}
     if len(commits) == 1:

@@ -79,7 +79,7 @@ class WorktreeList:
         self._record_path.unlink()
 
     def forget(self, path: Path) -> None:
-        """Drop one worktree's entry. `worktree prune` would also drop one that the user moved."""
+        """Drop a worktree's entry. `worktree prune` would also drop worktrees that were moved."""
         for entry in self._entries():
             if _worktree_of(entry) == path.resolve():
                 self._drop(entry)
@@ -153,7 +153,7 @@ def writing_ref(git_dir: Path, ref: str) -> Iterator[None]:
 
 
 async def change_refs(git: Git, git_dir: Path, instructions: str, refs: Iterable[str]) -> None:
-    """Run `update-ref --stdin`, and clean up after one that was killed, with its caller or not."""
+    """Run `update-ref --stdin`, and remove the locks of any such command that was killed."""
     record = git_dir / "cyberine" / "changing-refs"
 
     def unfinished() -> _RefChanges:
@@ -194,7 +194,8 @@ async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since
     """Remove the locks made since a killed git began, once no other git can be holding them.
 
     Git does not write its process id into a lock. But a lock that outlives every git that ran in
-    the repository when it was seen belongs to none of them. Return False if one runs too long.
+    the repository when it was seen belongs to none of them. Return False if such a git runs too
+    long.
     """
     locks = [*locks, *git_dir.glob("reftable/*.lock")]  # any write may lock any table
     since -= _CLOCK_SLACK_SECONDS
@@ -215,7 +216,10 @@ async def remove_abandoned(git: Git, git_dir: Path, locks: Iterable[Path], since
 
 
 def _gits_in(directories: list[Path], owners: set[int]) -> set[int]:
-    """Find the gits at work there. Where another user's is cannot be seen, so any may be."""
+    """Find the gits at work in the directories.
+
+    The directory of another user's git cannot be seen, so every git of the locks' `owners` counts.
+    """
     import psutil  # slow to import, and a git is seldom killed
 
     found = set()

@@ -23,7 +23,7 @@ async def size_on_disk(git: Git, tips: Iterable[Oid], bases: Iterable[Oid]) -> i
 
 
 async def make_bundle(git: Git, refs: Mapping[str, Oid], bases: Collection[Oid]) -> bytes:
-    """Bundle the refs at the given values. `git bundle` would omit one that a base contains."""
+    """Bundle the refs at the given values. `git bundle` would omit a ref that a base contains."""
     header = [
         "# v3 git bundle",
         f"@object-format={object_format(next(iter(refs.values())))}",

@@ -226,7 +226,7 @@ class Repository:
 
     @cached_property
     def identity(self) -> str:
-        """An id that tells this repository from its clones, which fetch its runs but not this."""
+        """An id that tells this repository from its clones, which fetch its runs but not the id."""
         path = self.identity_file
         if not path.exists():
             draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
@@ -268,7 +268,7 @@ class Repository:
         return b"".join(one for one in found.stdout.splitlines(keepends=True) if lanes not in one)
 
     async def delete_refs(self, refs: dict[str, Oid]) -> None:
-        """Delete them all if none has moved. Only git does this safely."""
+        """Delete all the refs, or fail if any has moved. Only the git CLI does this safely."""
         git = self.git.with_config("core.packedRefsTimeout=15000")
         git = git.with_config("core.filesRefLockTimeout=15000")
 
@@ -290,7 +290,10 @@ class Repository:
             pass
 
     async def delete_unused_branches(self, refs: dict[str, Oid]) -> None:
-        """Delete those not checked out. Ignore errors, as their work is kept elsewhere."""
+        """Delete the branches that are not checked out.
+
+        Errors are ignored, as their work is kept elsewhere.
+        """
         with suppress(GitError):
             in_use = {f"{BRANCHES}{checkout.branch}" for checkout in await self.checkouts()}
             await self.delete_refs({ref: oid for ref, oid in refs.items() if ref not in in_use})
@@ -350,6 +353,7 @@ def _read_sharing(git_dir: Path) -> Sharing | None:
 
 
 def _uses(git_dir: str, state_name: str) -> bool:
+    """Say whether the repository at `git_dir` still names this state directory as its own."""
     return bool(git_dir) and _text_of(Path(git_dir, _STATE_RECORD)) == state_name
 
 

@@ -38,7 +38,7 @@ class NoSuchObjectError(LookupError):
 
 
 class StuckRefError(CyberineError):
-    """The ref could not be written for as long as that was tried."""
+    """The ref stayed locked or unwritable until the timeout."""
 
 
 def broken_ref(ref: str) -> CyberineError:

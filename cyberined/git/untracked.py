@@ -1,7 +1,7 @@
 """Listing the untracked files of a worktree, and guessing which of them are build output.
 
 The guess decides only whether a file is worth the user's attention. A job's files are kept either
-way, so a name that is missing here costs a needless doubt, and one too many costs no work.
+way, so a name that is missing here costs a needless doubt, and a wrong name loses no work.
 """
 
 import os
@@ -87,7 +87,7 @@ def files_at(
 
 
 def by_kind(files: Iterable[File]) -> list[list[File]]:
-    """Group the files, the rarest kind first. What was written by hand is mostly of a rare one."""
+    """Group the files, the rarest kind first, as what is written by hand is mostly rare."""
     groups = defaultdict[str, list[File]](list)
     for file in files:
         groups[file.kind].append(file)

@@ -61,7 +61,7 @@ class RemoteBranch:
 
     @property
     def ref(self) -> str:
-        """The local ref that holds its tip as last seen. A bare clone has no other."""
+        """The local ref for the branch's last known tip. A bare clone has no tracking branch."""
         return upstream_ref(self.remote, self.branch)
 
     async def fetch(self, max_age: float = 0) -> Oid | None:
@@ -85,7 +85,7 @@ class RemoteBranch:
             return tip
 
     async def _fetch(self) -> Oid | None:
-        # Git is given no ref to write, so that one which is killed leaves no lock behind.
+        # Git is given no ref to write, so that a killed git leaves no lock behind.
         transport, name = Transport(self._git, self.remote), BRANCHES + self.branch
         tip = (await transport.refs(name)).get(name)
         if tip and tip != await self.repo.store.resolve(self.ref):
@@ -121,7 +121,7 @@ class RemoteBranch:
         said = [line.removeprefix("remote:") for line in lines if not line.startswith("hint:")]
         words = " ".join([*said, status[2] if status else ""])
         words = re.sub(r"error: failed to push some refs to '[^']*'", "", words)
-        # A ref that the remote could not lock is one that another push was busy with.
+        # If the remote could not lock the ref, another push was busy with it, which passes.
         is_final = bool(status and not re.search("remote failure|stale info|failed to", status[2]))
         raise RefusedError(_without_passwords(one_line(words, 1000)), is_final=is_final)
 

@@ -52,7 +52,7 @@ _IN_THE_CHECKOUT = (
     'cd "$CYBERINE_ROOT" || exit; unset GIT_WORK_TREE GIT_INDEX_FILE; '
     'export GIT_DIR="$CYBERINE_GIT_DIR"; '
 )
-# It looks at the file that it filters, and runs nothing from the tree.
+# Git LFS must run beside the file that it filters, and runs nothing from the tree.
 _LFS = re.compile(r"(\S*/)?git[- ]lfs ")
 
 
@@ -129,7 +129,7 @@ class Worktree:
 
     @retried_if_killed
     async def stage(self, tree: Oid, in_place_of: Oid) -> None:
-        """Stage a job's result for the user, and write the files in which it differs from them."""
+        """Stage a job's result for the user, and write the files that differ from `in_place_of`."""
         if self.git_dir:
             self.remove_locks()
             git = await self.git()
@@ -168,7 +168,7 @@ class Worktree:
             await (await self.git()).run("update-ref", "--no-deref", "HEAD", commit, ok=ANY_EXIT)
 
     def remove_locks(self) -> None:
-        """Remove killed gits' locks, as one on HEAD fails `git gc`. No git may be running here."""
+        """Remove killed gits' locks, as a locked HEAD fails `git gc`. No git may be running."""
         if git_dir := self.git_dir:
             for lock in [*git_dir.glob("*.lock"), *git_dir.glob("reftable/*.lock")]:
                 lock.unlink(missing_ok=True)
@@ -245,7 +245,7 @@ class Submodule:
         return head if head and head != self.commit and await self._holds(head, git) else None
 
     async def _holds(self, commit: Oid, git: Git) -> bool:
-        """Say whether its files are just those of a commit that others can get too."""
+        """Say whether the submodule's files are just those of a commit that others can get too."""
         reader = self.private.reader
         remotes = ("for-each-ref", "--count=1", f"--contains={commit}", "refs/remotes/")
         is_in_source = await _has_object(self.private.source, commit)
@@ -281,7 +281,7 @@ class EmptySubmodule:
         return git
 
     async def moved_to(self, git: Git) -> Oid | None:
-        """Return no commit. The files of another one count as edits, which are kept aside."""
+        """Return None. The files of any other commit count as edits, which are kept aside."""
         return None
 
 
@@ -311,7 +311,7 @@ class _LeftEmptyError(Exception):
 async def check_out_submodules(outer: PrivateRepository, worktree: Path, commit: Oid) -> list[str]:
     """Fill in the submodules of a worktree that has just been reset, at any depth.
 
-    Return a sentence on each that stays empty, for when a command then fails.
+    Return a sentence on each submodule that stays empty, to be shown if a command then fails.
     """
     filled: list[tuple[str, Oid, str]] = []
     empty, hints, parents = [], [], [_Parent(outer, "", commit)]

@@ -1,4 +1,4 @@
-"""Reading a check against the start commit's results: flaky, missing and failing from before."""
+"""Comparing a check's tests with the start commit's: which are missing, flaky or failed before."""
 
 import re
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ async def learn_baseline(ctx: RunContext) -> None:
 
 
 async def _may_report_tests(ctx: RunContext, start: Oid) -> bool:
-    """Say whether only running the commit's check can tell if it reports single tests."""
+    """Say whether the commit's check might report single tests, and so is worth running."""
     if ctx.settings.check is None or ctx.config.check_is_default:
         return False
     if ctx.settings.check_report or ctx.settings.check_files:
@@ -99,7 +99,7 @@ async def _note_failures(ctx: RunContext, start: Oid, names: Sequence[str]) -> N
 
 
 async def check_afresh_at(ctx: RunContext, start: Oid, beside: CheckResult) -> CheckResult:
-    """Check the start commit again, now that its results are about to excuse another check.
+    """Check the start commit again, as its results are about to excuse the check `beside`.
 
     The known results may be those of an outage that has since ended.
     """
@@ -138,9 +138,10 @@ async def run_check(
     again: object = None,
     built_on: Sequence[Oid] = (),
 ) -> CheckResult | None:
-    """Run the whole check, and read it against the start.
+    """Run the whole check, and compare its tests with those of the start.
 
-    It runs again if its failures may be flaky, and once more if an agent has asked for that.
+    A check that fails runs again if its failures may be flaky, and once more if an agent has asked
+    for that. `again` and `built_on` are as in `Steps.check`.
     """
     check = await ctx.steps.check(name, commit, again=again, built_on=built_on)
     if check is None:
@@ -181,6 +182,7 @@ async def _compared_with_start(
 
 
 async def summary_of(ctx: RunContext, check: CheckResult, start: Oid) -> SuiteSummary | None:
+    """Summarise a check's tests beside those of the start. Return None if it reports none."""
     before = await tests_at(ctx, start, check)
     if check.tests is None and check.status != "no-tests":
         return None
@@ -228,7 +230,7 @@ async def _moved_files(ctx: RunContext, start: Oid, commit: Oid) -> dict[str, st
 async def doubts_about_tests(
     ctx: RunContext, check: CheckResult, start: Oid, summary: SuiteSummary
 ) -> list[Doubt]:
-    """List what the single tests of a check that is good enough say against the work."""
+    """List the doubts that the single tests raise, for a check that counts as a pass."""
     doubts = []
     if summary.missing:
         detail = f"tests that ran at the start are gone or skipped: {_listed(summary.missing)}"
@@ -252,7 +254,7 @@ async def doubts_about_tests(
 async def _hidden_failures(
     ctx: RunContext, check: CheckResult, before: SuiteResults | None, start: Oid
 ) -> list[str]:
-    """List the failures of a check that passed, if they are new or are the task's."""
+    """List the tests that fail although the check exits 0, if they are new or part of the task."""
     at_start = await check_at(ctx, start) if before and check.failed_tests else None
     new = check.failures_beyond(before if at_start and at_start.ok else None)
     wanted = await failures_of_the_task(ctx, check, start) if at_start else []
@@ -278,7 +280,7 @@ async def _why_failures_hold(ctx: RunContext, check: CheckResult, start: Oid) ->
 
 
 async def _passes_but_for_known_failures(ctx: RunContext, check: CheckResult, start: Oid) -> bool:
-    """Observe the rest of a check, by having its runners exit 0 after tests have failed."""
+    """Say whether the rest of the check passes, when its test runners are made to exit 0."""
     now = await ctx.steps.check(f"{check.name}-to-its-end", check.commit, goes_on=True)
     if not (now and now.ok and now.tests):
         return False
@@ -293,7 +295,7 @@ async def _passes_but_for_known_failures(ctx: RunContext, check: CheckResult, st
 
 
 async def failures_of_the_task(ctx: RunContext, check: CheckResult, start: Oid) -> list[FailedTest]:
-    """Of the tests that failed at the start, list those that the task names or the work affects."""
+    """List the failed tests that the task names, or that fail otherwise than at the start."""
     before = await tests_at(ctx, start, check)
     earlier = {test.name: test for test in before.failed} if before else {}
     said = "\n".join([ctx.request.task, *(one.text for one in ctx.run.instructions)])

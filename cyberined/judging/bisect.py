@@ -8,7 +8,7 @@ from cyberined.runs.context import RunContext
 
 
 async def first_failing(failing: int, fails: Callable[[int], Awaitable[bool]]) -> int:
-    """Find the least count that fails. None at all is taken to pass, and `failing` to fail."""
+    """Find the least count that fails, given that 0 passes and that `failing` fails."""
     passing = 0
     while failing - passing > 1:
         middle = (passing + failing) // 2

@@ -37,7 +37,7 @@ from cyberined.runs.context import RunContext
 from cyberined.text import abbreviate_list, escape_controls, first_and_last_lines
 
 Remake = Callable[[Oid], Awaitable[Oid]]
-"""Commits a tree in place of a commit whose files the check has rewritten."""
+"""Makes a commit of the tree in which a check has rewritten files."""
 
 _MAX_REWRITES = 3
 _FULL_DISK = re.compile(r"No space left on device|ENOSPC|Disk quota exceeded")
@@ -121,7 +121,7 @@ def _outcome(check: CheckResult) -> tuple[object, ...]:
 @dataclass(frozen=True)
 class CheckVerdict:
     commit: Oid
-    """The one that was given, or its replacement with what `setup` and the check rewrote."""
+    """The commit that was given, or its replacement with what `setup` and the check rewrote."""
     check: CheckResult | None
     doubts: tuple[Doubt, ...] = ()
     tests: SuiteSummary | None = None
@@ -138,9 +138,9 @@ async def verify(
     start: Oid | None = None,
     doubts: Sequence[Doubt] = (),
 ) -> CheckVerdict:
-    """Check the commit; and if it edits what the check or a hook depends on, check it without that.
+    """Check a commit, and check it again without its edits to the files that define the check.
 
-    `doubts` are those from the collection of its work. They come back less those that are cleared.
+    `doubts` arose when the work was collected. The verdict has those that the check does not clear.
     """
     base, start = start or ctx.config.base, start or ctx.config.start
     start_restored_tests(ctx, name, start, commit)

@@ -30,6 +30,8 @@ _WHOLE_SUITE = "its tests as a whole"
 
 
 class _Side(NamedTuple):
+    """A commit, with its changes to tests and to the files that run them."""
+
     commit: Oid
     guarded: list[Change]
 
@@ -83,7 +85,7 @@ async def cross_examine(ctx: RunContext, contest: Contest, eligible: Sequence[Ca
 async def try_tests(
     ctx: RunContext, start: Oid, author: str, tests: Oid, commits: Mapping[str, Oid]
 ) -> dict[str, Trial]:
-    """Run the tests that a commit adds or changes on each of the others' code."""
+    """Run the tests that the commit `tests` adds or changes on each of the other commits."""
     suite, names = await _Side.of(ctx, start, tests), [name for name in commits if name != author]
     own = (
         await run_check(ctx, check_name(author), tests)
@@ -130,7 +132,7 @@ def disputes_in(trials: Mapping[str, Trial], author: str, commit: Oid) -> list[D
     passed = {name: set(trial.passed) for name, trial in trials.items()}
     for test in sorted({test for trial in trials.values() for test in trial.failures}):
         failed_by = tuple(name for name, trial in trials.items() if test in trial.failures)
-        # One whose code did not even load has neither passed nor failed this very test.
+        # A candidate whose code did not even load has neither passed nor failed this very test.
         passed_by = [
             name
             for name, trial in trials.items()
@@ -159,7 +161,7 @@ async def retest_disputes(ctx: RunContext, name: str, commit: Oid) -> None:
         trial = (await try_tests(ctx, contest.start, author, tests, {name: commit}))[name]
         for at, one in enumerate(disputes):
             if one.commit == tests and one.author == author:
-                # If other failures keep it from running, it has not passed.
+                # A test that other failures keep from running has not passed.
                 has_passed = one.test in trial.passed or not trial.failures
                 fails = one.test in trial.failures or (name in one.failed_by and not has_passed)
                 disputes[at] = one.with_outcome(
@@ -185,9 +187,9 @@ def evaluate_new_tests_ahead(ctx: RunContext, key: object, start: Oid, commit: O
 
 
 async def new_tests_if_known(ctx: RunContext, start: Oid, result: Oid) -> NewTests | None:
-    """Return the evaluation of the result's tests, if that is done within a few seconds.
+    """Say how the result's tests fare at the start commit, if that takes only a few seconds.
 
-    It only informs the reviewer, and so is not worth a longer wait.
+    The answer only informs the reviewer, and so is not worth a longer wait.
     """
     evaluation = _evaluating(ctx, start, result)
     waiting = partial(asyncio.wait, [evaluation], timeout=_NEW_TESTS_SECONDS)

@@ -14,7 +14,7 @@ from cyberined.runs.context import RunContext
 _TRIES = 10
 """A test that fails every other time passes this many tries once in a thousand cases."""
 _TRIES_AT_START = 20
-"""More, because a test that rarely fails must not be blamed on the result."""
+"""The start gets more tries, so that a test that rarely fails is not blamed on the result."""
 _WHOLE_TRIES = 3
 """So many of the tries are whole checks, as a test may fail only after other tests."""
 
@@ -62,6 +62,7 @@ async def unsteady_tests(ctx: RunContext, tree: Oid | None = None) -> list[Faile
 async def _never_failing_at(
     ctx: RunContext, start: Oid, tests: Sequence[FailedTest]
 ) -> Sequence[FailedTest]:
+    """Return the tests that fail in none of many tries at the start commit."""
     if tests:
         tries = _tries(ctx, "check-at-start-try", start, tests, _TRIES_AT_START, is_baseline=True)
         async for tried in tries:

@@ -49,8 +49,9 @@ class GuardedEdits:
     settings: list[Change]
     """The settings of the check's tools."""
     builds: list[Change]
+    """The build scripts."""
     manifests: list[Change]
-    """These lead from the commit to manifests with the old settings for the check."""
+    """Changes that put the old settings for the check back into the commit's manifests."""
     scripts: list[list[Change]]
     """Each script that the check mentions, after the edited scripts that lead to it."""
 
@@ -149,7 +150,8 @@ async def without_guarded_edits(
         alone = await _old_tests_alone(ctx, name, commit, undo)
         if not undo or (alone and alone.has_results and alone.passes_every_test):
             return None
-        # An edit that goes back could have written to the work's caches, so it must be reviewed.
+        # An undone edit may have tainted the work's caches. So those are used only if every
+        # such edit is to a compiled test, which the reviewer sees.
         seen = _compiled_tests(ctx, edits) if ctx.settings.has_reviewer else []
         built_on = [commit] if all(one.undone() in seen for one in undo) else []
         restored = await _restored(ctx, commit, undo)
@@ -172,8 +174,8 @@ async def without_guarded_edits(
 async def _taken_out(ctx: RunContext, edits: GuardedEdits, own: CheckResult) -> Doubt | None:
     """Return a doubt if the edits delete or rewrite any part of a test.
 
-    Without results for single tests, a test that no longer runs would not be missed. So a move
-    counts too, and so do the other guarded files.
+    Without results for single tests, nothing would show that a test no longer runs. Then a moved
+    test counts too, and so does a removal from any other guarded file.
     """
     if own.tests:
         moved = {one.new for one in edits.tests if one.added}
@@ -267,6 +269,7 @@ async def _lacks_only_tests(
 async def without_edits_to_hooks(
     ctx: RunContext, name: str, start: Oid, commit: Oid
 ) -> Doubt | None:
+    """Return a doubt if the commit passes the commit hooks only with its own edits to them."""
     undo = []
     for change in await changes(ctx.git, start, commit, await run_by_hooks(ctx.repo, start)):
         if not is_manifest(change.path):

@@ -41,7 +41,7 @@ _TEST_DATA = re.compile(
     r"(^|/)(fixtures?|snapshots|goldens?|expected|baselines)/"
     r"|((^|/)expected[-_.]|[-_]expected\.)[^/]*$"
 )
-"""Source code with such a name is the product's, as src/snapshots/store.rs is."""
+"""This does not apply to source code, such as src/snapshots/store.rs, which is the product's."""
 _C_TEST = re.compile(r"(?<!la|at)(?<!con|pro|fas)(?<!shor|grea)tests?\.(c|cc|cpp)$")
 """C joins its words, as in xmltest.cpp. Ordinary words such as "latest" are no tests."""
 _SOURCE_SUFFIXES = frozenset(
@@ -105,7 +105,7 @@ _READ_BY = {
     "commitlint": (".commitlintrc*", "commitlint.config.*", "package.json"),
     "overcommit": (".overcommit.yml",),
 }
-"""The files that count as mentioned where a program is, as it finds them by itself."""
+"""For each program, the files that it reads unasked. Mentioning the program mentions them."""
 _HOOK_DIRECTORIES = {"lefthook": ".lefthook/**", "overcommit": ".git-hooks/**"}
 _WORD = re.compile(r"[\w./@*+-]+")
 # Commas, quotes and backslashes only separate the items of a list.

@@ -29,11 +29,13 @@ _PLAIN_PATH = re.compile(r"(\w[\w.+-]*/)*\w[\w.+-]*")
 
 
 class Entry(NamedTuple):
+    """What the judge is shown of a candidate."""
+
     candidate: Candidate
     check: CheckResult | None
     diff: str
     under_rivals_tests: dict[str, Cell]
-    """By the letter of the tests' author."""
+    """How it fares under each rival's tests, by that rival's letter."""
 
 
 class UnusableJudgementError(Exception):
@@ -59,7 +61,7 @@ async def entries_for(
 
 
 def judgement_variant(ctx: RunContext, candidates: Sequence[Candidate]) -> list[object]:
-    """Identify a judgement, which is a new one if the candidates change or the user asks again."""
+    """Identify a judgement. There is a new one if a candidate changes or the user asks again."""
     return [len(ctx.work.asked), *(candidate.commit for candidate in candidates)]
 
 
@@ -71,7 +73,7 @@ class Judgement(NamedTuple):
 class _WrittenTests(NamedTuple):
     files: dict[str, str]
     failures: dict[str, list[str]]
-    """By a candidate's letter, the names of those that it fails."""
+    """By a candidate's letter, the names of the judge's tests that it fails."""
 
 
 def lettered_disputes(ctx: RunContext, entries: Mapping[str, Entry]) -> list[Dispute]:

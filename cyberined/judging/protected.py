@@ -57,9 +57,9 @@ async def _protected_changes(
 
 
 async def _as_people_left_them(ctx: RunContext) -> set[tuple[str, str, Oid]]:
-    """Find the changes of the request, and those that others have pushed to its pull request.
+    """Find the changes of the request, and those that people have pushed to its pull request.
 
-    They are among the work's own once that has been put on a new base.
+    Once the work has been put on a new base, its diff includes these changes.
     """
     delivery, config = ctx.run.delivery, ctx.config
     found = await changes(ctx.git, *(ctx.work.began_at or (config.base, config.start)))

@@ -250,7 +250,7 @@ async def _denied_calls(ctx: RunContext, work: Candidate) -> list[str]:
 
 
 async def reviewers(ctx: RunContext, authors: Collection[str]) -> list[str]:
-    """List the engines that are models, authors last. A swarm of commands reviews itself."""
+    """List the engines that may review, authors last: the models, or else the plain commands."""
     engines = await ctx.engines_for("review", authors)
     return [one for one in engines if not ctx.settings.is_plain_command(one)] or engines
 
@@ -284,6 +284,7 @@ async def agent_settings_among(
 async def _diff_of(
     ctx: RunContext, start: Oid, edits: list[Change], doubts: Sequence[Doubt]
 ) -> str:
+    """Return a diff of the edits to the paths that the doubts name."""
     paths = {path for doubt in doubts for path in doubt.paths}
     wanted = [change for change in edits if escape_controls(change.path) in paths]
     return await diff_text(ctx.git, start, await with_changes(ctx.git, start, wanted))

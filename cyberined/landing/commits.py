@@ -62,7 +62,7 @@ async def take_left_out_files(ctx: RunContext) -> None:
 
 
 async def commit_the_work(ctx: RunContext) -> Oid:
-    """Make the result a commit that the user could have made: past their hooks, and signed."""
+    """Remake the result's commit as the user would make it: through their hooks, and signed."""
     result, repo, base = ctx.result, ctx.repo, ctx.config.base
     hooks = () if result.is_forced else (await UserHooks.of(repo, COMMIT_HOOKS)).names
     signs = (await repo.config()).is_enabled("commit.gpgsign")
@@ -110,7 +110,7 @@ async def landing_commit(ctx: RunContext, journal: Journal, tree: Oid, tip: Oid,
         subject = f"Merge branch '{work_branch(run)}'{into}"
         title = own_message.partition("\n")[0] if own_message else run.title
         plainer = fallbacks(with_text(subject, title))
-        # A hook may require in a merge's message what another adds only to a commit's.
+        # One hook may require a text in every message, which another adds only to plain commits.
         hooked = (await ctx.repo.store.read_commit(work)).message
         messages = [with_text(f"{subject}: {title}", body, *added), *plainer, hooked]
         commit = NewCommit(tree, [tip, work], messages, target, is_merge=True)
@@ -205,7 +205,10 @@ def work_commit(run: Run, tree: Oid, parents: Sequence[Oid], messages: Sequence[
 
 
 async def work_messages(journal: Journal) -> Sequence[str]:
-    """List the messages as they are before the hooks, so that none adds its words twice."""
+    """List the messages to try for the work's commit, best first.
+
+    They are as they were before any hook ran, so that no hook adds its words twice.
+    """
     run, result = journal.run, journal.run.decided
     if run.delivery.message:
         return [f"{run.delivery.message}\n"]

@@ -28,7 +28,11 @@ class ConflictError(Exception):
 async def conflict_in(
     ctx: RunContext, merge: MergeResult, ours: str, our_tip: Oid | None = None
 ) -> Conflict:
-    """Describe a merge's conflicts. `our_tip` is given if the first side only has its files."""
+    """Describe a merge's conflicts.
+
+    `our_tip` is the commit whose history to quote, if the merge's first side is only a temporary
+    commit with the same files.
+    """
     sides = (await ctx.repo.store.read_commit(merge.commit)).parents
     said = await messages_touching(ctx.git, our_tip or sides[0], merge.conflicts, not_in=sides[1])
     said = said or await latest_subjects(ctx.git, our_tip or sides[0], not_in=sides[1])
@@ -66,7 +70,7 @@ async def mediate(ctx: RunContext, conflict: Conflict) -> JobResult:
         lock_files=[name for name in names if _LOCK_FILE.fullmatch(name)],
     )
     engines = await ctx.engines_for("mediate", await ctx.authors())
-    # What it made may be refused below, so it runs anew each time the user asks again.
+    # A job that succeeds may still be refused below, so each attempt gets a job of its own.
     job = await ctx.steps.job(
         "mediate", "mediate", engines, conflict.merge, prompt, variant=[ctx.run.attempt]
     )

@@ -53,8 +53,9 @@ _CHECKS_TO_WAIT = 2
 class Lander:
     """Lands one run's result.
 
-    After a conflict it keeps its place at the head of the queue, until `leave_queue`. Otherwise
-    each run that lands meanwhile could conflict with the resolution, and cost another.
+    After a conflict, the run keeps its place at the head of the queue until `leave_queue`.
+    Otherwise each run that lands meanwhile could conflict with the resolution, and cost another
+    mediation.
     """
 
     def __init__(self, ctx: RunContext) -> None:
@@ -64,7 +65,7 @@ class Lander:
 
     @asynccontextmanager
     async def expected(self) -> AsyncIterator[None]:
-        """Let other items know that this one may land soon. It leaves the queue at the end."""
+        """Let other items know that this item may land soon, and leave the queue at the end."""
         run = self._ctx.run
         async with self._queue.listed_as("in-progress", run.id) if run.item else nullcontext():
             try:
@@ -238,9 +239,9 @@ class _Landing(_ToTarget):
             raise
 
     async def _wait_for_a_batch(self, own: Oid) -> None:
-        """Have an item whose merge needs another check wait for those that could share it.
+        """If an item's merge needs another check, wait for the items that could share that check.
 
-        They would land after that check in any case, and each need one more.
+        They would land after it in any case, and each would then need a check of its own.
         """
         ctx, checks = self._ctx, await self._ctx.journal.results(CheckResult)
         is_checked = latest_check_of(checks, await tree_of(ctx.git, own))
@@ -278,6 +279,7 @@ class _Landing(_ToTarget):
 
 
 def _unless_overtaken(commit: Oid, seen: Run, run: Run) -> Run:
+    """Record a run's landing, unless a command has changed the run since it was `seen`."""
     if run.cancel_requested or run.uninstructed or run.task_version != seen.task_version:
         raise MovedError  # so the batch is built again, without this run
     # A dependant becomes active, so that a driver records its landing, or finds that it failed.

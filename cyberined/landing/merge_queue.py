@@ -36,7 +36,7 @@ from cyberined.text import abbreviate_list
 
 _MAX_WAIT_SECONDS = 6 * 3600
 _Listed = Literal["waiting", "in-progress"]
-"""In the queue; or an item that may join it later."""
+"""A run is `waiting` in the queue, or is an item `in-progress` that may join the queue later."""
 
 
 class MergeQueue:
@@ -116,7 +116,7 @@ class MergeQueue:
 async def batch_on(
     ctx: RunContext, own: Oid, tip: Oid, queued: Sequence[Journal]
 ) -> list[RunCommit]:
-    """Build on the run's own merge those of the waiting runs that merge cleanly."""
+    """Stack on the run's own landing commit those of the queued runs that merge cleanly."""
     git, batch = ctx.git, [RunCommit(ctx.journal, own)]
     landed = await landed_prerequisites(ctx, [journal.run for journal in queued])
     for journal in queued if _may_be_batched(ctx.run) else ():
@@ -138,7 +138,7 @@ async def batch_on(
 
 
 async def passing_part(ctx: RunContext, batch: Sequence[RunCommit], tip: Oid) -> Prepared | None:
-    """Return the entries before the first that the gate refuses, or that the check rewrites."""
+    """Return the longest start of the batch that the gate accepts and the check leaves as it is."""
 
     async def checked(height: int) -> Prepared:
         top, runs = batch[height - 1].commit, [entry.journal.run for entry in batch[:height]]

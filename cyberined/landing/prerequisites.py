@@ -40,7 +40,7 @@ async def with_prerequisites(ctx: RunContext, tip: Oid) -> tuple[Oid, list[Prere
 
 
 async def _unlanded(repo: Repository, ids: Sequence[RunId], tip: Oid) -> dict[RunId, Run | None]:
-    """Find those of the runs that the tip lacks, and in turn what they build on, lowest first."""
+    """Find the runs that the tip lacks, among these and all that they build on, lowest first."""
     seen: dict[RunId, Run | None] = {}
     landed, pending = set[RunId](), list(ids)
     while pending:
@@ -84,9 +84,8 @@ async def register_as_dependant(ctx: RunContext) -> None:
     def add(other: ItemState) -> ItemState:
         return evolve(other, dependants=tuple(dict.fromkeys((*other.dependants, own))))
 
-    for below in (
-        (one.run for one in item.stands_on if one.run in (item.needs or ())) if item else ()
-    ):
+    direct = [one.run for one in item.stands_on if one.run in (item.needs or ())] if item else []
+    for below in direct:
         if journal := await Journal.open(ctx.repo, below):
             await journal.update(
                 f"{own} starts on its work", lambda run: run if run.landed else run.with_item(add)
@@ -118,7 +117,7 @@ class ReadyDependants:
         self._locked = set[RunId]()
 
     async def of(self, runs: Sequence[Run]) -> list[Journal]:
-        """List them so that each comes after those that it builds on."""
+        """List the runs' ready dependants, each after the items that it builds on."""
         seen, found, pending = {run.id for run in runs}, list[Journal](), list(runs)
         while pending:
             item = pending.pop().item

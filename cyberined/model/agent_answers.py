@@ -82,7 +82,7 @@ _QUALIFIERS = re.compile(
     r"((my|the|final|overall|review|reviewer|code|task|current|completion|implementation|work) ?)*"
 )
 
-# The values, as `_words` spells them. One that is missing here is unknown, which is safe.
+# The values, as `_words` spells them. A value that is missing here is unknown, which is safe.
 _DONE = re.compile(
     r"((all|task|fully) )?(done|completed?|finished|success(ful)?|succeeded|implemented|fixed|ok)"
     r"( successfully)?"
@@ -134,7 +134,7 @@ class LastMessage(NamedTuple):
 
     @property
     def reason(self) -> str:
-        """Why its author has not finished, in one line."""
+        """Why the author has not finished, in one line."""
         return one_line(last_lines(self.summary, 6), 600) or "it gave no reason"
 
 
@@ -152,7 +152,7 @@ class ReviewAnswer(NamedTuple):
 
     @property
     def holds_for_minor_findings(self) -> bool:
-        """Whether it does not approve, although the findings that it marks are all minor."""
+        """Whether the reviewer withholds approval, although its findings are all minor."""
         return self.verdict != "approve" and bool(self.minor) and not self.serious
 
 
@@ -160,13 +160,14 @@ class _Field(NamedTuple):
     """A label and its value, such as `STATUS: done`, in one line or as a heading and a line."""
 
     numbers: tuple[int, ...]
+    """The numbers of its lines in the answer."""
     qualifier: str
     """The words before the label, such as "overall"."""
     label: str
     """As it was written, or empty for a line that has no label."""
     value: str
     is_own: bool
-    """False if it may be a quotation, data, or a part of a sentence."""
+    """Whether the agent surely states it: it is no quotation, data or part of a sentence."""
     is_heading: bool = False
     """Whether the label stands alone or in a table, where ordinary prose may follow it."""
 
@@ -191,7 +192,7 @@ def read_last_message(answer: str, task: str, *, is_log: bool) -> LastMessage:
         status = "question"
     elif "blocked" in said:
         status = "blocked"
-    # A reason that is given in the line itself stays.
+    # Only a bare status line is taken out of the summary. A line that gives a reason stays in.
     bare = (one for one, _ in closing if _words(one.value) in ("done", "blocked") and one.is_own)
     left_out = {number for one in bare for number in one.numbers}
     question = None
@@ -220,9 +221,9 @@ def read_notes(answer: str) -> list[str]:
 
 
 def read_answers_to_comments(answer: str) -> dict[str, str]:
-    """Map each comment that asks for no change to its answer, which is empty for talk.
+    """Map the id of each comment that asks for no change to its answer, which is empty for talk.
 
-    Any comment that is not clearly one of those is left out, and so counts as a request.
+    Any comment that is not clearly talk or a question is left out, and so counts as a request.
     """
     entries = (json_object_with("comments", answer) or {}).get("comments")
     answers = {}
@@ -404,6 +405,7 @@ _BY_HARSHNESS: tuple[_Reading, ...] = get_args(_Reading)
 
 
 def _closing_verdict(verdicts: list[tuple[_Field, _Reading]]) -> Verdict | None:
+    """Return the verdict that closes the review, unless it is unclear or another is harsher."""
     if not verdicts:
         return None
 
@@ -452,7 +454,7 @@ def _is_justified(field: _Field) -> bool:
 def _findings(
     lines: dict[int, str], verdicts: list[tuple[_Field, _Reading]], on_tests: list[_Field]
 ) -> str:
-    """Take the verdicts out of a review. What their lines say against the change stays."""
+    """Return a review's text without its verdicts. A reason in a verdict's line is kept."""
     kept = dict(lines)
     rulings = [(one, "approve" if _is_justified(one) else "unclear") for one in on_tests]
     for field, reading in (*verdicts, *rulings):
@@ -522,7 +524,7 @@ def _field_at(label: re.Match[str], lines: list[str], number: int) -> _Field:
 
 
 def _with_value_below(heading: _Field, below: list[tuple[int, str, bool]]) -> _Field:
-    """Give a label that stands alone the next line as its value, unless that has its own label."""
+    """Give a label that stands alone the next line as its value, unless that line has a label."""
     for number, line, is_own in below:
         if "[ ]" in line:  # a choice that is not ticked
             continue
@@ -543,7 +545,8 @@ def _with_value_below(heading: _Field, below: list[tuple[int, str, bool]]) -> _F
 def _unquoted(lines: list[str]) -> Iterator[tuple[int, bool]]:
     """Yield the number of each line with text that is in no code block, diff or quoted prompt.
 
-    With it comes whether the line is surely the agent's own, which one in a block may not be.
+    With each number comes whether the line is surely the agent's own. A block that may hold the
+    closing line is included, though its lines may not be.
     """
     opening, opened_at, is_in_hunk = None, 0, False
     for number, line in enumerate(lines):

@@ -5,11 +5,11 @@ from cyberined.model.names import Oid, plain_file_name
 
 ARTIFACTS_VARIABLE = "CYBERINE_ARTIFACTS"
 ARTIFACTS_DIRECTORY = "artifacts"
-"""Within a job's scratch directory, in which every engine's permissions let it work."""
+"""The name of their directory within a job's scratch directory, where every engine may write."""
 ARTIFACTS_SUFFIX = "-artifacts"
-"""Of the ref under `results/` that has a step's artifacts."""
+"""Ends the name of the ref under `results/` that has a step's artifacts."""
 MAX_ARTIFACTS, MAX_ARTIFACT_BYTES = 100, 25 * 2**20
-"""For one job or check, over all its files."""
+"""The limits for one job or check, over all its files."""
 
 
 def plain_path(path: str) -> str:
@@ -27,12 +27,12 @@ class Artifact(FrozenModel):
     """The name of the job or the check that left it."""
     path: str
     commit: Oid
-    """Has the file at `path`."""
+    """The commit that has the file at `path`."""
     size: int
 
     @property
     def name(self) -> str:
-        """Tells it from the run's other artifacts. It is safe as a path, whoever recorded it."""
+        """A name that is unique in the run. It is safe as a path, whoever recorded it."""
         return f"{plain_file_name(self.step)}/{plain_path(self.path)}"
 
 

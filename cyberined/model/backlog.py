@@ -56,14 +56,17 @@ _NOT_IN_A_LIST = "not run, as its checkbox starts no list item"
 
 class Item(NamedTuple):
     id: RunId
-    """Made of its words, so that it is the same whenever the list is given."""
+    """Made of the item's words, so that it is the same whenever the list is given."""
     task: str
     other_id: RunId
-    """An id includes the heading only if the words stand under several. This is its other form."""
+    """The id that the item would have if `twins` were different.
+
+    An id includes the item's heading only if the same words stand under several headings.
+    """
     twins: Literal["none", "open", "ticked"]
-    """Whether its words stand under other headings too, and if so whether any of those is done."""
+    """Whether the same words stand under other headings, and if so whether one copy is ticked."""
     headings: tuple[str, ...] = ()
-    """Those that it stands under, the outermost first."""
+    """The headings above the item, the outermost first."""
     after: tuple[int, ...] = ()
     """The open items that it names as coming first, each by its index in `Backlog.items`."""
 
@@ -97,7 +100,7 @@ class _Entry:
 
 @dataclass
 class _File:
-    """A file's lines, and what is to be said about those that are not simply run."""
+    """A file's lines, and the warnings about lines that are not run as they stand."""
 
     source: str
     lines: list[str]
@@ -337,7 +340,7 @@ def _items(file: _File, tasks: Sequence[_Task]) -> tuple[list[Item], int]:
 def _prerequisites(
     file: _File, tasks: Sequence[_Task], same_as: Sequence[int]
 ) -> dict[int, set[int]]:
-    """Map each open task to the unfinished ones that it names, all by their index in `tasks`."""
+    """Map each open task to the unfinished tasks that it names, all by their index in `tasks`."""
     directory = Directory(list(_names(file, tasks)))
     labels = [{label_of(one.text): one.state for one in task.subtasks} for task in tasks]
     after: dict[int, set[int]] = {}

@@ -27,17 +27,23 @@ from cyberined.model.states import (
 )
 
 Position = Literal["done", "moving", "waiting", "resting"]
-"""Its work is on the target; it is active; its backlog holds it back; or it needs the user."""
+"""Where an item stands.
+
+`done`: its work is on the target. `moving`: its run is active. `waiting`: its backlog holds it
+back. `resting`: it has stopped, and needs the user.
+"""
 Shortfall = Literal["gave up", "conflict"]
-_MAX_RESTARTS = 3  # or an item that cannot be done is paid for after each decision on another
+"""How an item has stopped, where other items' work might have prevented that."""
+_MAX_RESTARTS = 3
+"""Without a limit, an impossible item would be paid for after each decision on another item."""
 
 
 class ItemFacts(NamedTuple):
-    """All that decisions take from an item's run."""
+    """All that the decisions need to know of an item's run."""
 
     position: Position
     work: Oid | None = None
-    """Its version, if that has landed or others may build on it."""
+    """The version of its result, if that has landed or others may build on it."""
     waits: Waiting | None = None
     landed_at: datetime | None = None
     began: datetime | None = None
@@ -47,7 +53,7 @@ class ItemFacts(NamedTuple):
     shortfall: Shortfall | None = None
     is_proposed: bool = False
     is_merged_on_forge: bool = False
-    """If it is not done even so, the user has yet to pull it."""
+    """Whether its pull request was merged. It is not `done` until the user has pulled that."""
     is_dismissed: bool = False
     """Whether the user has turned it down, so that it needs no decision."""
     is_closed: bool = False
@@ -133,7 +139,7 @@ class Move(NamedTuple):
     run: RunId
     kind: Literal["go on", "start again", "wait"]
     needs: tuple[RunId, ...] | None = None
-    """What it is to build on from now on, if that changes."""
+    """The items that it is to build on from now on, if they change."""
     waits: Waiting | None = None
     """For `wait`, the new reason."""
     is_for_lost_work: bool = False
@@ -168,7 +174,7 @@ def decide(
 
 @dataclass
 class _Pass:
-    """Each of its collections is about the items that it has taken so far."""
+    """One pass over the items. Each collection covers the items that have been taken so far."""
 
     facts: Mapping[RunId, ItemFacts]
     has_budget: bool
@@ -181,7 +187,7 @@ class _Pass:
     lost: dict[RunId, tuple[RunId, ...]] = field(default_factory=dict)
     """The items with no work to build on and none to come, each with what it would stand on."""
     stopped_short: list[PlannedItem] = field(default_factory=list)
-    """Those of the lost items that may have lacked others' work."""
+    """The lost items that may have failed for want of other items' work."""
 
     def take(self, item: PlannedItem) -> None:
         own = self.facts[item.id]
@@ -209,8 +215,8 @@ class _Pass:
         elif own.shortfall and self.has_budget:
             if self._stood_on_replaced_work(own):
                 self._start_again(item.id, own.needs)
-            # With all before it at rest, it has what a serial loop would give it. So an item that
-            # fails for its own reasons is not tried again after each landing.
+            # An item is retried only once no earlier item is moving, when it gets all the work that
+            # a serial loop would give it. Otherwise it would be retried after each landing.
             elif not (self.is_moving or self._retry(item.id, own)):
                 self._lose(item.id, needs)
                 self.stopped_short.append(item)
@@ -218,7 +224,10 @@ class _Pass:
             self._lose(item.id, needs)
 
     def retry_for_reordered(self, items: Sequence[PlannedItem]) -> None:
-        """Start again an item that lacked one which the file has before it, and the plan after."""
+        """Start again an item that lacked the work of another, which the plan has put after it.
+
+        This applies only if the file lists that other item first.
+        """
         for item in self.stopped_short:
             own = self.facts[item.id]
             earlier = (one.id for one in items if one.number < item.number)
@@ -227,7 +236,7 @@ class _Pass:
                 return
 
     def _needs(self, after: Sequence[RunId], follows: Sequence[RunId]) -> tuple[RunId, ...]:
-        """List what an item builds on. If one that it follows is lost, take what is below that."""
+        """List the items to build on. A lost item in `follows` gives way to those below it."""
         below = (one for other in follows for one in self.lost.get(other, [other]))
         return tuple(dict.fromkeys((*after, *(one for one in below if not self._is_done(one)))))
 
@@ -241,6 +250,7 @@ class _Pass:
         return self._is_done(other) or self.open.get(other, False)
 
     def _gone(self, others: Iterable[RunId]) -> tuple[RunId, ...]:
+        """Return the items that are not done, and have no work now or to come."""
         return tuple(one for one in others if not (self._is_done(one) or one in self.open))
 
     def _stood_on_replaced_work(self, own: ItemFacts) -> bool:
@@ -258,8 +268,9 @@ class _Pass:
         self.open[run], self.is_moving = False, True
 
     def _release(self, run: RunId, own: ItemFacts, needs: tuple[RunId, ...]) -> None:
+        """Let a waiting item go on, unless it still lacks other items or money."""
         assert own.waits
-        # Its driver may have found that it can go no further until they are proposed, or landed.
+        # The item's driver may have found that the items below must first be proposed, or landed.
         cause: WaitCause = "landing" if own.waits.is_ready else own.waits.cause
         further = {"landing": self._is_done, "proposal": self._is_proposed}
         suffices = further.get(cause, self._has_work)
@@ -273,7 +284,7 @@ class _Pass:
             self._wait(run, "budget", ())
 
     def _wait(self, run: RunId, cause: WaitCause, others: tuple[RunId, ...]) -> None:
-        """Keep an item waiting. Its record does not change each time one of the others ends."""
+        """Keep an item waiting. Its record is not rewritten just because the list has shrunk."""
         if not (old := self.facts[run].waits):
             return
         is_known = others == old.on if cause == "blocked" else set(others) <= set(old.on)
@@ -294,7 +305,7 @@ class _Pass:
         return self.is_moving
 
     def _lacked(self, own: ItemFacts, others: Iterable[RunId]) -> list[RunId]:
-        """List those whose present work an item did not have when it began."""
+        """List the other items whose present work an item did not have when it began."""
 
         def is_new(other: RunId) -> bool:
             facts = self.facts[other]
@@ -305,7 +316,10 @@ class _Pass:
 
 
 def _needs_decision(own: ItemFacts, facts: Mapping[RunId, ItemFacts]) -> bool:
-    """An item that the user has turned down needs none. Those that cannot go on without it do."""
+    """Say whether an item needs the user.
+
+    An item that the user has turned down does not, but the items that it blocks do.
+    """
     if own.waits and own.waits.cause == "blocked":
         return any(facts.get(other, REMOVED).is_dismissed for other in own.waits.on)
     return own.position == "resting" and not own.is_dismissed

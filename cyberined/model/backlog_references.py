@@ -83,7 +83,7 @@ def label_of(text: str) -> str | None:
 
 
 class Names(NamedTuple):
-    """All that one item can be called by."""
+    """The names by which other items can refer to an item."""
 
     label: str | None
     number: str | None

@@ -11,7 +11,7 @@ CLIENT_VARIABLE = "CYBERINE_CLIENT"
 
 
 class CheckReply(FrozenModel):
-    """It only informs whoever has asked. What counts for a run is the check that it records."""
+    """The outcome, for the agent or the user who has asked. A run goes by its recorded check."""
 
     status: Literal["passed", "failed", "unchecked"]
     text: str

@@ -94,7 +94,7 @@ def _ends_in_trailers(message: str) -> bool:
 
 
 def fallbacks(message: str) -> list[str]:
-    """List the message, and plainer ones for a commit-msg hook that refuses it."""
+    """List the message, and then plainer messages to try if a commit-msg hook refuses it."""
     subject, _, body = message.strip().partition("\n")
     subjects = [subject]
     if not _CONVENTIONAL.match(subject):

@@ -34,7 +34,7 @@ DoubtKind = Literal[
 
 class DoubtRule(NamedTuple):
     source: Literal["job", "check", "review"]
-    """A doubt from a job stays with the work. The others are found anew for each version."""
+    """A doubt from a job stays with the work. The other kinds are found anew for each version."""
     holds_always: bool = False
     """Whether it holds a result even under `--land`."""
     is_about_the_task: bool = False
@@ -85,10 +85,10 @@ class Doubt(FrozenModel):
     contents: tuple[str, ...] = omitted_default(())
     """A key for what each protected path now holds, so that a further edit is a new doubt."""
     reproduced: tuple[str, ...] = omitted_default(())
-    """Those of `files` that the check makes too. They are build output, and are never taken."""
+    """The paths in `files` that the check makes too. They are build output, and never taken."""
     tests: tuple[str, ...] = ()
     output: str | None = None
-    """Of the check without the edits to guarded files."""
+    """The output of the check that ran without the edits to guarded files."""
     instructions: tuple[str, ...] = omitted_default(())
     """The ids of the user's instructions that the result was made without."""
 
@@ -120,7 +120,7 @@ class Doubt(FrozenModel):
 
     @property
     def says_not_done(self) -> bool:
-        """Whether its author or its reviewer says outright that the task is not done."""
+        """Whether the work's author or its reviewer says outright that the task is not done."""
         return self.rule.is_about_the_task and self.rule.holds_always
 
     def as_taken(self) -> Self:
@@ -131,7 +131,7 @@ class Doubt(FrozenModel):
         return evolve(self, kind="ignored", detail=detail, files=None, fact=None)
 
     def less(self, generated: Sequence[str]) -> Self | None:
-        """Return what is left of the doubt, given the untracked files that the check has made."""
+        """Return the doubt without the files that the check has `generated` too, if any remain."""
         made = [path for path in self.paths if is_among(path, generated)]
         # A state file that the check makes too has other content than the job's.
         if not made or self.kind == "left-out":
@@ -151,14 +151,14 @@ class Doubt(FrozenModel):
 
     def covers(self, other: Self) -> bool:
         """Say whether someone who has accepted this doubt has accepted the other one too."""
-        if self.is_about_the_job:  # it is carried over unchanged, so any other is of another job
+        if self.is_about_the_job:  # it is never reworded, so a different doubt is of another job
             return self == other
         same_places = set(other.paths) <= set(self.paths) and set(other.tests) <= set(self.tests)
         return self.kind == other.kind and same_places and set(other.contents) <= set(self.contents)
 
 
 def is_among(path: str, names: Sequence[str]) -> bool:
-    """Say whether a path is named, or is of a kind that is, such as `lib/*.js` at any depth."""
+    """Say whether a path is among the names. A name such as `lib/*.js` matches at any depth."""
     _, dot, suffix = path.rpartition("/")[2].rpartition(".")
     ending = f"*{dot and dot + suffix}"
     kinds = (name.removesuffix(ending) for name in names if name.endswith(ending))
@@ -184,9 +184,9 @@ class Review(FrozenModel):
     verdict: Verdict
     text: str
     notes: tuple[str, ...] = omitted_default(())
-    """Its minor findings, which hold nothing."""
+    """The minor findings, which do not hold the result."""
     tests_justified: bool = False
-    """The task calls for the result's edits to guarded files."""
+    """Whether the reviewer finds that the task calls for the result's edits to guarded files."""
     saw_guarded_edits: bool = omitted_default(False)
     error: Literal["failed", "unreadable"] | None = None
     """Why there is no verdict of the reviewer's own. The verdict is then `risk`."""
@@ -202,11 +202,18 @@ class Review(FrozenModel):
 
     @property
     def holds_always(self) -> bool:
-        """Whether it gave no verdict, or was shown edits to guarded files and did not approve."""
+        """Whether the review holds the result even under `--land`.
+
+        It does if it has no verdict, or if the reviewer saw edits to guarded files and did not
+        approve.
+        """
         return bool(self.error) or (self.saw_guarded_edits and self.verdict != "approve")
 
     def applied_to(self, doubts: Sequence[Doubt]) -> tuple[Doubt, ...]:
-        """Return a result's doubts as this review leaves them. Only a `risk` lifts no rejection."""
+        """Return a result's doubts as this review leaves them.
+
+        The verdict replaces those of earlier reviews, except that `risk` lifts no rejection.
+        """
         lifted = {"unreviewed", "risk", "risk" if self.verdict == "risk" else "reject"}
         lifted |= {"guarded"} if self.tests_justified else set()
         kept = tuple(doubt for doubt in doubts if doubt.kind not in lifted)

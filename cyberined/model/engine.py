@@ -101,11 +101,11 @@ class Session(FrozenModel):
     """An engine's conversation, as one job left it, in which a later job can go on."""
 
     id: str
-    """The engine's own name for it."""
+    """The engine's own name for the conversation."""
     run: RunId = RunId("")
     """The run among whose sessions it is stored, on the machine that ran the job."""
     digest: str = ""
-    """Of its files. Empty until they are stored."""
+    """A digest of the session's files. It is empty until they are stored."""
     cwd: str = ""
     """Where the agent saw its worktree."""
     totals: Usage = Usage()

@@ -11,7 +11,7 @@ from cyberined.model.names import Oid
 CheckStatus = Literal[
     "passed", "failed", "timeout", "not-found", "setup-failed", "known-failures", "no-tests"
 ]
-"""The last two are not recorded with a check, but follow from the start commit's results."""
+"""`known-failures` and `no-tests` are never recorded. They follow from the start's results."""
 
 MAX_LISTED_TESTS = 200
 _CASE = re.compile(r"\[.*\]$", re.DOTALL)
@@ -46,11 +46,11 @@ class CheckSummary(FrozenModel):
 class FailedTest(FrozenModel):
     name: str
     file: str | None = None
-    """From the top of the repository, if the runner names it."""
+    """The test's file from the top of the repository, if the runner names it."""
     message: str = ""
     """Why it failed: the assertion first, then as much of the trace as fits."""
     is_load_error: bool = False
-    """Whether a file or a package could not be loaded or built. `name` is then that one's."""
+    """Whether a file or a package could not be loaded or built. `name` then names that."""
 
     def fails_like(self, other: "FailedTest") -> bool:
         """Compare the causes, apart from addresses, paths and times."""
@@ -134,7 +134,11 @@ class SuiteSummary(FrozenModel):
 
 
 Ruling = Literal["upheld", "wrong", "unspecified"]
-"""The task calls for what the test expects; or for something else; or it leaves that open."""
+"""The judge's ruling on a test.
+
+`upheld`: the task calls for what the test expects. `wrong`: it calls for something else.
+`unspecified`: it leaves that open.
+"""
 
 JUDGE = "the judge"
 # Most tests are right and a judge can err, so a ruling against a test weighs less than one for it.
@@ -148,7 +152,7 @@ class Dispute(FrozenModel):
     author: str
     """A candidate's name, or `JUDGE`."""
     commit: Oid
-    """One that holds the test."""
+    """A commit that has the test."""
     passed_by: tuple[str, ...]
     failed_by: tuple[str, ...]
     message: str = ""

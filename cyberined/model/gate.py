@@ -20,14 +20,14 @@ class Evidence:
 
     tree: Oid
     version: Oid | None
-    """The result's version, of which git made the tree with no agent. None for a revert."""
+    """The result's version from which git alone has made the tree. None for a revert."""
     check: CheckResult | None = None
     doubts: tuple[Doubt, ...] = ()
     """What the rules for tests and `protect` have found in this very tree."""
     is_forced: bool = False
     """Whether the user has had the check skipped."""
     landed: frozenset[RunId] = frozenset()
-    """Of the items that the run lands after, those whose work the tree has as it lands."""
+    """The items that the run lands after, and that have landed or are below it in the batch."""
 
 
 Objection = Held | Ready | Waiting

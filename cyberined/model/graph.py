@@ -28,7 +28,10 @@ def prerequisites_first(nodes: Sequence[N], edges: Iterable[tuple[N, N]]) -> lis
 
 
 def by_urgency(nodes: Sequence[N], edges: Iterable[tuple[N, N]]) -> dict[N, int]:
-    """Rank sorted nodes. The longest remaining path goes first, as it decides when all is done."""
+    """Rank nodes that are sorted already. The longest remaining path goes first.
+
+    That path decides when all the work is done.
+    """
     later: dict[N, set[N]] = {node: set() for node in nodes}
     for first, then in edges:
         later[first].add(then)

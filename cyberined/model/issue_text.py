@@ -23,7 +23,7 @@ _IMAGE = re.compile(r"""<img\b[^<>]*?\ssrc=(?:"([^"]+)"|'([^']+)'|([^\s"'>]+))""
 class Reference(NamedTuple):
     number: int
     project: str | None = None
-    """The path or the address of its project, if that is another."""
+    """The path or the address of the issue's project, if that is another project."""
 
     def __str__(self) -> str:
         return f"{self.project or ''}#{self.number}"
@@ -36,7 +36,8 @@ def project_url(issue_url: str) -> str:
 def listed_sub_tasks(text: str, url: str, project: str) -> list[Reference | str]:
     """List the open checkboxes of an issue's task lists: the issue that each names, or its text.
 
-    A list in which no checkbox starts with an issue is none, as it may hold acceptance criteria.
+    A list is a task list only if one of its checkboxes starts with an issue. Any other list may
+    hold acceptance criteria.
     """
     from markdown_it import MarkdownIt  # slow to import
     from markdown_it.tree import SyntaxTreeNode
@@ -80,7 +81,7 @@ def _text_of(item: "SyntaxTreeNode", lines: list[str]) -> str:
 
 
 def image_links(text: str) -> list[str]:
-    """List the links of the images, as they are written. One within code is no image."""
+    """List the links of the images, as they are written. Code blocks are passed over."""
     from markdown_it import MarkdownIt
 
     parser = MarkdownIt()

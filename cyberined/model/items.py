@@ -40,7 +40,7 @@ class ItemState(FrozenModel):
     stands_on: tuple[Prerequisite, ...] = ()
     """All unlanded work in its base, the lowest first."""
     began: datetime | None = None
-    """When it took the target's tip, on which that work lies."""
+    """When the item took the target's tip as the start of its base."""
     dependants: tuple[RunId, ...] = ()
     """The items that have started directly on its work, and may land in one batch with it."""
     restarts: int = 0
@@ -78,19 +78,19 @@ class BacklogPlan(FrozenModel):
 
     kind: Literal["backlog"] = "backlog"
     request: Oid
-    """The version of the file."""
+    """The request that holds this version of the file."""
     items: tuple[PlannedItem, ...]
-    """In the file's order, and once they are ordered, each after those that it waits for."""
+    """In the file's order at first. Once ordered, each comes after the items that it waits for."""
     prose: str = ""
     listed: tuple[RunId, ...] = ()
     """The runs of all the file's open items. Some may belong to no backlog, or to another."""
     queued: tuple[RunId, ...] = ()
-    """Those that this version has added, or is trying again."""
+    """The items that this version of the file has added, or is trying again."""
     spent_before_usd: float = 0
-    """By the items of earlier versions that are no longer among these."""
+    """What was spent by items that earlier versions of the file had, and this one lacks."""
     notices: tuple[str, ...] = ()
     order: Literal["planned", "list", "any"] | None = None
-    """How they were ordered. None until they are."""
+    """How the items were ordered. None until they are."""
     planner: str | None = None
     fallback: str | None = None
     """Why the planner's order is not used."""
@@ -123,9 +123,9 @@ class ClosingReview(FrozenModel):
 
 class BacklogState(FrozenModel):
     spent_usd: float = 0
-    """By its items. It is kept only under a total budget."""
+    """What the backlog's items have spent. It is kept only under a total budget."""
     closing: ClosingReview | None = None
     reviewed_until: datetime | None = None
     """The time of the latest landing that a closing review has seen."""
     has_added_items: bool = False
-    """Whether a closing review of this version of the file has added items, as only one may."""
+    """Whether a closing review has added items. Each version of the file allows that once."""

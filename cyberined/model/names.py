@@ -39,7 +39,7 @@ NO_DAEMON = "no daemon is serving the repository"
 """What the hook tells a pusher, and a client looks for."""
 SETTINGS_FILE = "cyberine.toml"
 OUTPUT_SUFFIX = "-build-output"
-"""Of the ref under `results/` that has a job's build output."""
+"""Ends the name of the ref under `results/` that has a job's build output."""
 FINAL = "final"
 
 _MAX_ID = 80

@@ -116,6 +116,7 @@ def place_of(location: Location, source: str, toml: str) -> str:
     while keys and not (toml and isinstance(keys[-1], str) and _holds(toml, keys)):
         keys.pop()
     if keys:
+        # The key stands where changing the text makes the value disappear.
         for found in re.finditer(rf"{re.escape(str(keys[-1]))}(?=[\"']?\s*[=.\]])", toml):
             if not _holds(f"{toml[: found.end()]}_{toml[found.end() :]}", keys):
                 return f"{source}:{_line_at(toml, found.start())}"
@@ -129,6 +130,7 @@ def _line_at(text: str, offset: int) -> int:
 
 
 def _holds(toml: str, location: Location) -> bool:
+    """Say whether the text is valid TOML that has a value at the location."""
     import tomllib  # an order of magnitude faster than tomlkit, and this is called per guess
 
     with suppress(LookupError, TypeError, tomllib.TOMLDecodeError):

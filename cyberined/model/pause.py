@@ -63,7 +63,7 @@ class Pause(FrozenModel):
         return self.retry_at is None or time < self.retry_at
 
     def lasts_over(self, seconds: float) -> bool:
-        """Say whether the time from its start to its expected end is longer than this."""
+        """Say whether the time from the pause's start to its expected end is longer than this."""
         return not (self.since and self.until) or self.until - self.since > timedelta(0, seconds)
 
     def is_continued_by(self, failure: Failure, time: datetime) -> bool:
@@ -74,7 +74,10 @@ class Pause(FrozenModel):
 
 
 def first_to_end(pauses: Sequence[Pause | None]) -> Pause | None:
-    """Given each of some engines' pauses, return the one to wait for. None if any has none."""
+    """Given the pause of each of some engines, return the pause that ends first.
+
+    Return None if an engine is not paused, or if its pause has no expected end.
+    """
     found = [pause for pause in pauses if pause and pause.until]
     if len(found) < len(pauses):
         return None
@@ -86,9 +89,9 @@ def pause_after(
 ) -> Pause:
     """Return the pause of an engine that was unavailable at `time`.
 
-    The next try comes once the pause has lasted twice as long. That goes for a limit with a known
-    end too, as the user may buy more, but then from an hour on. With `is_shared`, several workers
-    offer the engine, and the next try may reach another account.
+    The engine is tried again once the pause has lasted twice as long as now. A limit with a known
+    end is tried early too, as the user may buy more, but at most once an hour. With `is_shared`,
+    several workers offer the engine, and the next try may reach another account.
     """
     assert failure.kind in ("limit", "overload", "login", "credit")
     since = earlier.since if earlier and earlier.is_continued_by(failure, time) else None

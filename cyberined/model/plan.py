@@ -98,7 +98,7 @@ def parse_plan(text: str, source: str) -> Plan:
 NOTE_ONLY_KEYS = frozenset(
     {"format", "run", "planner", "fallback", "lanes", "mode", "target", "check", "fleet"}
 )
-"""What the plan note and a dry run say beside the plan, so that either can be given back as one."""
+"""The keys that a plan note or a dry run adds. They are ignored if that is given as a plan."""
 
 
 def plan_schema(max_chunks: int) -> Schema:

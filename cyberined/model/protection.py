@@ -47,17 +47,23 @@ class Protection(NamedTuple):
     listed: Sequence[str]
     defaults: Sequence[str]
     exempt: Sequence[str]
-    """These outrank the defaults alone, so no settings file takes away what another lists."""
+    """Globs to which the defaults do not apply. No settings file can exempt what another lists."""
 
     @classmethod
     def of(cls, entries: Sequence[str], links: Mapping[str, str]) -> Self:
-        """`links` has what each of the tree's symbolic links holds. Protection follows them."""
+        """Make the rules. `links` maps the tree's symbolic links to their targets.
+
+        What a protected path leads to through a link is protected too.
+        """
         listed = [SETTINGS_FILE, *(one for one in entries if not is_exemption(one))]
         exempt = [one[1:] for one in entries if is_exemption(one)]
         return cls(_through(links, listed), _through(links, DEFAULTS), exempt)
 
     def covers(self, path: str, *, is_link: bool = False) -> bool:
-        """A link or a submodule is also covered in place of a directory above a protected path."""
+        """Say whether a path is protected.
+
+        A link or a submodule is protected also where a directory above a protected path would be.
+        """
 
         def is_among(globs: Iterable[str]) -> bool:
             return any(
@@ -85,7 +91,7 @@ def _through(links: Mapping[str, str], globs: Sequence[str]) -> list[str]:
 
 
 def _below(path: str, glob: str) -> list[str] | None:
-    """Return the glob's segments below a path that it leads through; none if it has the path."""
+    """Return the rest of a glob below a path: `[]` if the glob matches it, None if it cannot."""
     if _matches(path, glob):
         return []
     segments, depth = glob.split("/"), path.count("/") + 1

@@ -53,7 +53,7 @@ class SubTask(FrozenModel):
     after: tuple[PositiveInt, ...] = ()
     """The earlier sub-tasks that block it, counted from 1."""
     attached: tuple[str, ...] = ()
-    """Its own attachments, beside those of the request."""
+    """The sub-task's own attachments, beside those of the request."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Request:
     after: tuple[str, ...] = ()
     """The runs that must land first, each by any unique start of its id."""
     follows: str | None = None
-    """A run that has landed, whose settings and author this one takes over."""
+    """A run that has landed, whose settings and author the new run takes over."""
     attached: tuple[str, ...] = ()
     """The paths, in the request's tree, of files that go with the task and are no part of it."""
     files: tuple[Path, ...] = ()
@@ -77,7 +77,7 @@ class Request:
     each: bool = False
     """Whether the task is a Markdown list, which is to become a backlog."""
     context: str = ""
-    """What agents are told of the backlog that it is an item of. It is no part of the message."""
+    """What agents are told of the item's backlog. It is no part of the message."""
     dirty: bool = False
     """Whether the checkout's uncommitted work is to go into the request's commit."""
     create_target: bool = False
@@ -87,7 +87,7 @@ class Request:
     fetched: Mapping[str, bytes] = field(default_factory=dict)
     """By path, the attachments that are yet to be put into the request's tree."""
     notices: tuple[str, ...] = ()
-    """What the user should know of how it was made. They are no part of the message."""
+    """What the user should know of how the request was made. It is no part of the message."""
 
     def __post_init__(self) -> None:
         if not self.task.strip():
@@ -277,7 +277,7 @@ def _as_trailer(push_option: str) -> tuple[str, str]:
 
 
 def fold(value: str) -> str:
-    """Fit a value into one line. One of several lines becomes a JSON string."""
+    """Fit a value into one line. A value of several lines becomes a JSON string."""
     return json.dumps(value.strip()) if "\n" in value.strip() else value.strip()
 
 

@@ -26,7 +26,7 @@ class Choice(FrozenModel):
     explanation: str
     analysis: Analysis | None = None
     new_tests: NewTests | None = None
-    """Whether the winner's tests show anything."""
+    """How the winner's new tests fare at the start commit."""
 
 
 class EarlierReview(FrozenModel):
@@ -39,7 +39,7 @@ class Revision(FrozenModel):
 
     name: str
     previous: Candidate | None
-    """The work of that name as it was before, to go back to."""
+    """The work of that name before the revision, which is restored if the revision fails."""
     made_by: Literal["agent", "user", "git"] = "agent"
 
 
@@ -57,7 +57,7 @@ class Result(FrozenModel):
     is_committed: bool = False
     """Whether `commit` has passed the commit hooks, and is signed where the user signs."""
     author: str
-    """The name of the work that it is."""
+    """The name of the piece of work that this version comes from."""
     choice: Choice
     doubts: tuple[Doubt, ...] = ()
     justified: tuple[Doubt, ...] = ()
@@ -151,7 +151,7 @@ class LandRequest(FrozenModel):
     """The doubts that the user knew of."""
 
     def accepted_for(self, result: Result) -> tuple[Doubt, ...]:
-        """List the accepted doubts that count. A new version's tests and review are new."""
+        """List the accepted doubts that still count. For a new version, only jobs' doubts do."""
         return self.accepted if result.is_consented else about_the_job(self.accepted)
 
 
@@ -174,7 +174,7 @@ class Reply(FrozenModel):
     text: str | None = None
     """None for requests, which are answered once their turn's work is pushed."""
     tree: Oid | None = None
-    """Of the pull request, before that turn."""
+    """The pull request's tree before that turn."""
 
 
 class Proposal(FrozenModel):
@@ -185,9 +185,9 @@ class Proposal(FrozenModel):
     head_remote: str
     """The remote that has its branch, which may be a fork."""
     base: Base | None = None
-    """As of the latest push."""
+    """The pull request's base as of the latest push."""
     is_draft: bool = False
-    """Whether cyberine has made it one, and so is to mark it as ready."""
+    """Whether cyberine has made it a draft, and so is to mark it as ready."""
     handled: tuple[str, ...] = ()
     """The ids of the comments that have been read."""
     tried: tuple[str, ...] = ()
@@ -222,9 +222,12 @@ class Feedback(FrozenModel):
 
     keys: tuple[str, ...] = ()
     cause: Literal["comments", "user", "ci", "conflict", "base"]
-    """Comments to be read; the requests among them; or what its branch calls for."""
+    """`comments` are yet to be read, and `user` stands for the requests among them.
+
+    The other causes are the needs of the pull request's branch.
+    """
     evidence: Prompt | None = None
-    """For the agent's turn, unless that is for instructions."""
+    """What the agent is told in its turn, unless that turn is for instructions."""
     comments: tuple[PostedComment, ...] = ()
     stopped_as: Status | None = None
     """What the run goes back to if none of the comments asks for a change."""
@@ -237,9 +240,9 @@ class Delivery(FrozenModel):
     message: str | None = None
     """The user's own message for the work's commit."""
     lands_alone: bool = False
-    """Whether it broke a batch of landings, and so joins no other."""
+    """Whether the run has broken a batch of landings, and so joins no other batch."""
     landings: tuple[Oid, ...] = ()
-    """The commits for the target, each recorded before that moves so that none lands twice.
+    """The commits made for the target. Each is recorded before the move, so none lands twice.
 
     The latest is last. The others stay, as a remote may take a push after its pusher has died.
     """
@@ -250,10 +253,10 @@ class Delivery(FrozenModel):
     proposed: Oid | None = None
     """The result as it last went into the pull request's branch."""
     own_heads: tuple[Oid, ...] = ()
-    """The latest tips of that branch, as long as it has no commit of anyone else's."""
+    """The latest tips of the pull request's branch, while only cyberine has pushed to it."""
     stacked_on: tuple[RunId, ...] | None = None
     """The runs below it in a stack, if a person has chosen those and not its backlog."""
     tried_on: str | None = None
     """The key of the base that the result was last put on, before its pull request was opened."""
     feedback: Feedback | None = None
-    """What is yet to become a turn."""
+    """The pull request's feedback that is yet to become a turn."""

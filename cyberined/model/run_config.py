@@ -56,7 +56,7 @@ class RunConfig(FrozenModel):
     requested: datetime | None = None
     """The time of the request's commit."""
     item: int | None = None
-    """Its place among requests of the same age."""
+    """The request's place among those that were made at the same time."""
     is_backlog: bool = omitted_default(False)
     """Whether the task is a list, each of whose items is to be a run."""
     issue: IssueLink | None = None
@@ -65,9 +65,9 @@ class RunConfig(FrozenModel):
     """Whether its jobs and checks go to `worker` processes."""
     check_is_default: bool = False
     configured_check: str | None = None
-    """What the settings files said, to tell later whether the user has fixed them."""
+    """The check in the settings files at admission, to tell later whether it was changed."""
     configured_limits: Limits = omitted_default(Limits())
-    """Likewise."""
+    """The limits in the settings files at admission, for the same purpose."""
 
     @property
     def target_ref(self) -> str:

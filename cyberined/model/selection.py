@@ -46,7 +46,7 @@ class Selection:
     decided_by: Decider
     explanation: str
     author: str
-    """The name of the work that the result is."""
+    """The name of the piece of work that the result comes from."""
     winner: str | None = None
     doubts: tuple[Doubt, ...] = ()
     analysis: Analysis | None = None
@@ -63,14 +63,14 @@ class Contest(FrozenModel):
     """What the competitors are told about the swarm or the competitor that failed before."""
     unfinished_chunks: tuple[str, ...] = ()
     doubts: tuple[Doubt, ...] = ()
-    """About the work that `start` already holds."""
+    """The doubts about the work that `start` already holds."""
 
     @property
     def has_rivals(self) -> bool:
         return len(self.fleet) > 1
 
     def competitors(self) -> dict[str, str]:
-        """Map each competitor's name to its engine. One given twice is `x` and `x-2`."""
+        """Map each competitor's name to its engine. An engine given twice is `x` and `x-2`."""
         named: dict[str, str] = {}
         for engine in self.fleet:
             reserved = {SYNTHESIS, MERGED, *named} | (set(self.fleet) - {engine})
@@ -88,7 +88,7 @@ class Conflict(FrozenModel):
     ours: str
     """What the first side is, such as "the branch main"."""
     our_messages: str
-    """Of the first side's commits that changed the conflicted files."""
+    """The messages of the first side's commits that changed the conflicted files."""
     pushed: Oid | None = None
     """The head of the run's pull request, if that is the first side."""
 
@@ -102,16 +102,16 @@ class Candidate(FrozenModel):
     """None if it changed nothing."""
     ref: str | None = None
     degraded: bool = False
-    """It got no worktree, so its agent never started."""
+    """Whether it got no worktree, so that its agent never started."""
     unfinished: str | None = None
     """Why its agent stopped early."""
     stopped: StopCause | None = None
-    """The kind of that cause, unless it is an error. An unclear status is asked for again."""
+    """The kind of that cause, or None for an error."""
     summary: str = ""
     """Its agent's last message."""
     turns: int = 1
     amended: bool = False
-    """The user has edited it, or its agent has had a further turn."""
+    """Whether the user has edited it, or its agent has had a further turn."""
     base: Oid | None = None
     """The tip of a target that has moved, if the work was put on top of that."""
     conflict: Conflict | None = omitted_default(None)
@@ -133,6 +133,7 @@ class Candidate(FrozenModel):
 
     @property
     def eligible(self) -> bool:
+        """Whether it may become the result: it has changes that pass the check, if there is one."""
         is_good_enough = self.check in ("passed", "known-failures", None)
         has_ended = not (self.degraded or self.is_cut_off)
         return self.commit is not None and has_ended and is_good_enough
@@ -176,6 +177,7 @@ class Candidate(FrozenModel):
         return ", ".join(dict.fromkeys([check, *marks]))
 
     def all_doubts(self) -> tuple[Doubt, ...]:
+        """List its doubts, after one about why it is unfinished, if it is."""
         if not self.unfinished:
             return self.doubts
         who = "the fixer" if self.name == MERGED else self.name

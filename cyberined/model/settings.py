@@ -131,7 +131,7 @@ class Limits(FrozenModel):
     reset_timeout: Seconds = 6 * 3600
     budget_usd: BudgetUsd | None = None
     total_budget_usd: BudgetUsd | None = omitted_default(None)
-    """For all items of a backlog together."""
+    """The budget for all items of a backlog together."""
     calls: Annotated[int, Field(ge=1)] | None = None
 
 
@@ -187,7 +187,7 @@ class Service(FrozenModel):
     ready: ShellLine = None
     """A command that succeeds once the service can be used."""
     after: AnyCase[Literal["checkout", "install", "setup"]] = "checkout"
-    """What must be done before it starts."""
+    """What must be done before the service starts."""
     timeout: Seconds = 60
     """How long it may take to become ready."""
 
@@ -344,8 +344,8 @@ Layer = dict[str, Any]
 def stack(*layers: Layer) -> Layer:
     """Lay each layer over those before it, table by table.
 
-    `check_files` stands for a part of the check, so a layer with another check drops it. Likewise,
-    a service's keys fit only its own command, so a service is replaced as a whole. The lists of
+    `check_files` stands for a part of the check, so a layer with another check drops it. A
+    service's keys fit only its own command, so a service is replaced as a whole. The lists of
     `protect` add up.
     """
     stacked: Layer = {}
@@ -406,7 +406,7 @@ class Temporal(FrozenModel):
     server_ca: str | None = None
     server_name: str | None = None
     heartbeat_timeout: Annotated[Seconds, Field(ge=3)] = 60
-    """By then the server has dropped the polls of a machine that died, which last a minute."""
+    """After a minute, the server has also dropped the polls of a machine that died."""
     worker_timeout: Seconds = 60
 
     @property

@@ -8,10 +8,12 @@ A run is `Active` in one of those stages, or it has stopped, for one of the reas
 reason stores facts, and `wording.py` makes a sentence of them. Its `verbs` are the commands that
 go on from it; `policy.actions` keeps those that fit the run, such as `land` only with a result.
 
-Four things happen with no command. A backlog lets an item that is `Waiting` go on, or starts one
-again. The daemon goes on with a landing once the checkout that held
-it is free. A pull request's feedback starts a turn, and its end stops the run. And a landing that
-a reset takes off the target reads as `Dropped`.
+Four things happen with no command:
+
+- A backlog lets an item that is `Waiting` go on, or starts an item again.
+- The daemon goes on with a landing once the checkout that held it is free.
+- A pull request's feedback starts a turn, and the pull request's end stops the run.
+- A landing that a reset takes off the target reads as `Dropped`.
 """
 
 from typing import Annotated, ClassVar, Literal
@@ -76,7 +78,7 @@ class Active(FrozenModel):
     """None while the run is queued."""
     cancel_requested: bool = False
     moves_target: bool = omitted_default(False)
-    """Whether the target is being moved to its landing, so that it is too late to add to it."""
+    """Whether the target is being moved to the run's landing. It is then too late for `tell`."""
 
     @property
     def state(self) -> ActiveState:
@@ -99,7 +101,11 @@ class _Stop(FrozenModel):
 # Backlogs
 
 WaitCause = Literal["order", "proposal", "landing", "blocked", "budget"]
-"""For others' work; for that to be proposed, or to land; for an item with none; for more money."""
+"""What an item waits for.
+
+`order`: other items' work. `proposal` and `landing`: that work's pull request or landing.
+`blocked`: an item that has no work to build on. `budget`: more money.
+"""
 
 
 class Waiting(_Stop):
@@ -126,8 +132,9 @@ class Unfinished(_Stop):
     """The items that need the user."""
     waiting: int
     decision: RunId | None = None
-    """The one of those for which the most items wait."""
+    """The undecided item for which the most items wait."""
     releases: int = 0
+    """How many items wait for `decision`."""
 
 
 class Finished(_Stop):
@@ -202,7 +209,7 @@ Obstacle = Literal[
 ON_THE_BRANCH: tuple[Obstacle, ...] = (
     *("ci-fails", "target-fails", "still-conflicts", "not-updated", "no-turns"),
 )
-"""These are found anew at each look at a pull request, and so end when their cause does."""
+"""The obstacles that each look at a pull request finds anew, and that end with their cause."""
 
 
 class Held(_Stop):
@@ -229,7 +236,7 @@ class Proposed(_Stop):
     state, standing, verbs = "ready", "proposed", ("tell", "land", "cancel")
 
     merged_into: str | None = None
-    """The pull request below it, if it was merged into that one's branch."""
+    """The pull request below this one, if this one was merged into its branch."""
     failing: str | None = None
     """The jobs that have failed, while it waits for others to end."""
 
@@ -279,7 +286,7 @@ class Cancelled(_Stop):
     state, standing, verbs = "cancelled", "cancelled", ("resume", "tell", *_CHOOSE, "land")
 
     cause: Literal["user", "issue-closed", "closed", "merged-elsewhere"] = "user"
-    """The last two are ends of its pull request."""
+    """`closed` and `merged-elsewhere` say what became of its pull request."""
     by: str | None = None
 
 
@@ -300,7 +307,7 @@ class Landed(_Stop):
 
     commit: Oid
     known_failures: str | None = None
-    """The tests that fail with it, as they did before."""
+    """The tests that fail with the result, as they did before it."""
     rest_passed: bool = omitted_default(False)
     """Whether the check was seen to pass apart from those tests."""
     left_out: str | None = None

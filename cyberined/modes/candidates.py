@@ -23,12 +23,13 @@ from cyberined.text import abbreviate_list, first_and_last_lines, one_line
 from cyberined.workspace.collect import collect_kept_worktrees, mark_collected
 
 ModeOutcome = Selection | Stop | Turn
-"""What a mode comes to: a result, a reason to stop, or a turn after which to ask it again."""
+"""The outcome of a mode: a result, a reason to stop, or a turn after which the mode runs again."""
 
 
 async def nothing_changed(
     ctx: RunContext, author: Candidate, doubts: tuple[Doubt, ...] = ()
 ) -> Selection | Stop:
+    """Take the start commit as the result of agents who changed nothing, if it passes the check."""
     start = ctx.config.start
     verdict = await verify(ctx, "at-start", start)
     if (failure := verdict.check) and failure.status != "passed":
@@ -47,9 +48,10 @@ async def run_competitors(ctx: RunContext, contest: Contest) -> list[Candidate]:
 async def run_competitor(
     ctx: RunContext, contest: Contest, name: str, *, waits: bool = True
 ) -> Candidate:
-    """Run one competitor's first turn, unless it has come further, and check its work.
+    """Run a competitor's first turn, unless it has had further turns, and check its work.
 
-    Once a rival has come through, it `waits` only for a pause that is no longer than a job.
+    Unless `waits` is false, it waits while its engine is paused. Once a rival is viable, it waits
+    only for a pause that is no longer than a job's time limit.
     """
 
     def waits_out(pause: Pause) -> bool:
@@ -96,6 +98,7 @@ async def _first_prompt(ctx: RunContext, contest: Contest, name: str) -> Prompt:
 
 
 def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
+    """Describe the work that a job has left, before any check."""
     summary, status, question = said = ctx.last_message(job)
     candidate = Candidate(
         name=name,
@@ -128,7 +131,10 @@ def candidate_from(ctx: RunContext, name: str, job: JobResult) -> Candidate:
 
 
 def after_job(ctx: RunContext, before: Candidate, job: JobResult, *, keeps_work: bool) -> Candidate:
-    """Return a piece of work as a further turn leaves it."""
+    """Return a piece of work as a further turn leaves it.
+
+    Without `keeps_work`, the turn's edits are dropped, and only its cost is counted.
+    """
     new = candidate_from(ctx, before.name, job)
     spent = evolve(
         before,
@@ -230,6 +236,7 @@ def _doubts_of(name: str, job: JobResult) -> tuple[Doubt, ...]:
 
 
 def _inherited(ctx: RunContext, work: Candidate) -> tuple[Doubt, ...]:
+    """List the doubts about the swarm's work from which a competitor has started."""
     return ctx.work.contest.doubts if ctx.work.contest and work.name != MERGED else ()
 
 
@@ -270,7 +277,7 @@ def choose(ctx: RunContext, winner: Candidate, by: Decider, explanation: str) ->
 
 
 async def failed_checks(ctx: RunContext, candidates: Sequence[Candidate]) -> dict[str, CheckResult]:
-    """Return the failed checks by candidate. Raise if their cause lies with no candidate."""
+    """Return the failed checks by candidate. Raise if the check itself cannot run."""
     checks = {
         one.name: await run_check(ctx, check_name(one.name), one.commit)
         for one in candidates

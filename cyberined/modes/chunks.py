@@ -24,6 +24,8 @@ from cyberined.text import abbreviate_list, escape_controls, one_line
 
 
 class ChunkRunner:
+    """Runs the chunks of a plan, as many at once as the schedule allows."""
+
     def __init__(self, ctx: RunContext, planned: PlanResult) -> None:
         self._ctx, self._plan = ctx, planned.plan
         self._chunks = {chunk.id: chunk for chunk in planned.plan.chunks}
@@ -37,7 +39,7 @@ class ChunkRunner:
         }
         self._results: dict[str, ChunkResult] = {}
         self._tips: dict[str, list[Oid]] = {}
-        """What the chunks that follow each one start from."""
+        """For each chunk, the commits from which the chunks after it start."""
 
     async def run_all(self) -> list[ChunkResult]:
         """Run every chunk, and return the results in the plan's order."""
@@ -64,6 +66,7 @@ class ChunkRunner:
         self._tips[chunk.id] = [result.commit] if result.commit else upstream
 
     async def _attempt(self, chunk: Chunk, upstream: Sequence[Oid]) -> ChunkResult:
+        """Merge what a chunk builds on, and try the chunk with up to two engines."""
         ctx, (lane, position) = self._ctx, self._place[chunk.id]
         result = ChunkResult(id=chunk.id, lane=lane_name(ctx.run.id, lane), status="failed")
         if lacking := [one for one in self._schedule.needs[chunk.id] if not self._results[one].ok]:
@@ -169,7 +172,7 @@ class ChunkRunner:
         return work, job
 
     def _turn_due(self, work: Candidate) -> Turn | None:
-        """Return a turn for a chunk that has its answer, or that has not ended properly."""
+        """Return a turn for a chunk whose question is answered, or that has not ended properly."""
         told = self._ctx.run.instructions
         answers = [one.text for one in told[work.heard :] if one.question == work.question]
         if work.question and answers:

@@ -30,7 +30,7 @@ from cyberined.system.tasks import task_group
 
 
 def leave_to_user(candidates: Sequence[Candidate]) -> Stop:
-    """End the attempts of a manual run."""
+    """Stop a manual run after its attempts: for a choice, or for a question if none finished."""
     question = _first_question(candidates) if all(one.unfinished for one in candidates) else None
     return question or NeedsChoice(cause="manual")
 
@@ -59,9 +59,9 @@ async def _first_passing(ctx: RunContext, contest: Contest) -> list[Candidate]:
 
 
 async def _ladder(ctx: RunContext, contest: Contest) -> list[Candidate]:
-    """Run one at a time, in fleet order, each told why the last one failed.
+    """Run one competitor at a time, in fleet order, each told why the earlier one failed.
 
-    One that is paused is passed over, and is waited for only if no other comes through.
+    A competitor that is paused is passed over, and is waited for only if no other is viable.
     """
     while True:
         tried = await _one_by_one(ctx, contest)
@@ -121,6 +121,7 @@ async def judge(ctx: RunContext, contest: Contest, candidates: Sequence[Candidat
 
 
 async def _watchdog(ctx: RunContext, eligible: Sequence[Candidate], error: str) -> Selection | Stop:
+    """Choose without the judge: take the safest candidate that passes the check once more."""
     if ctx.settings.check is None:
         return NeedsChoice(cause="no-judgement", detail=f"{error}, and there is no check to go by")
     for candidate in safest_first(eligible):

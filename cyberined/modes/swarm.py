@@ -1,4 +1,4 @@
-"""Swarm: plan, work in lanes, merge and check. One that fails goes on as a contest, once."""
+"""Swarm: plan, work in lanes, merge and check. A swarm that fails goes on as a contest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,6 +60,7 @@ class SwarmFailure:
 
 
 async def escalate(ctx: RunContext, plan: Plan, failed: SwarmFailure) -> ModeOutcome:
+    """Go on from a failed swarm with a contest, unless the settings say to stop."""
     settings = ctx.settings
     if not settings.swarm.escalate:
         stop = Failed(
@@ -135,7 +136,7 @@ async def swarm(ctx: RunContext) -> ModeOutcome:
 
 
 async def _told_all(ctx: RunContext) -> tuple[str, ...]:
-    """List the instructions that the planner and every chunk have had. The fixer gets the rest."""
+    """List the instructions that the planner and all chunks have had. The fixer gets the rest."""
     jobs = await ctx.journal.results(JobResult)
     latest = {job.name: job for job in jobs if job.ok and (job.chunk or job.role == "plan")}
     ids = (one.id for one in ctx.run.instructions)

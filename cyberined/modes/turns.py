@@ -100,7 +100,10 @@ async def turn_for_instructions(ctx: RunContext, work: Candidate) -> Turn:
 
 
 def resumed(stopped: Run, config: RunConfig) -> Run:
-    """Give a new turn to an agent that gave up. Other work gets one if it fails its check again."""
+    """Return a stopped run as `resume` leaves it.
+
+    An agent that gave up gets a new turn. Other work gets a turn if it fails its check again.
+    """
     run = stopped.retry(config)
     # Nothing else would start an item that its backlog has cancelled before its turn.
     is_left_out = stopped.item and stopped.item.cancelled_as and stopped.item.needs is None
@@ -115,7 +118,7 @@ def resumed(stopped: Run, config: RunConfig) -> Run:
 
 
 async def turn_before_check(ctx: RunContext, contest: Contest, name: str) -> Turn | None:
-    """Return a turn for work with no rival that lacks an instruction, and so needs no check yet."""
+    """Return a turn for a lone candidate that lacks an instruction, and so needs no check yet."""
     if not (work := ctx.work.find(name)):
         job = await ctx.first_attempt(name, contest.start)
         work = candidate_from(ctx, name, job) if job else None
@@ -135,7 +138,7 @@ class TurnOutcome(NamedTuple):
     has_replied: bool
     """Whether the agent has said something new."""
     tree_to_recheck: Oid | None
-    """The work's tree, if the agent is the first to answer that it is not why the check fails."""
+    """The work's tree, if the agent has asked for its first recheck."""
 
 
 async def take_turn(ctx: RunContext, turn: Turn, before: Candidate, call: CallAgent) -> TurnOutcome:
@@ -165,9 +168,10 @@ async def take_due_turn(ctx: RunContext) -> None:
     before = turn.rebased or ctx.work.named(turn.name)
     call = _call_fixer if turn.name == MERGED else _call_author
     call = _call_mediator if turn.cause == "conflict" else call
-    after, changed, has_replied, tree = await take_turn(ctx, turn, before, partial(call, ctx))
-    # A reply goes to the reviewer even if no file has changed, unless that has read it already.
-    answers_review = turn.cause == "review" and has_replied
+    taken = await take_turn(ctx, turn, before, partial(call, ctx))
+    after, changed, tree = taken.work, taken.changed, taken.tree_to_recheck
+    # A reply goes to the reviewer even if no file has changed, unless it only repeats itself.
+    answers_review = turn.cause == "review" and taken.has_replied
     is_news = turn.cause in ("user", "conflict") or answers_review
     is_news |= ctx.run.lacked_by(after) != ctx.run.lacked_by(before)
     revises = is_news or changed or after.stopped != before.stopped

@@ -91,7 +91,7 @@ def as_listed(items: Sequence[PlannedItem]) -> tuple[PlannedItem, ...]:
 
 
 def in_order(items: Sequence[PlannedItem]) -> tuple[PlannedItem, ...]:
-    """Put each item after those that it waits for, and rank it. May raise `CycleError`."""
+    """Put each item after the items that it waits for, and rank it. May raise `CycleError`."""
     by_id = {one.id: one for one in items}
     edges = [(first, one.id) for one in items for first in (*one.after, *one.follows)]
     ids = prerequisites_first(list(by_id), edges)

@@ -20,7 +20,10 @@ _UNINDEXED = re.compile(f"{ONE_BYTE}|{ANY_NAME}[^/]+{ANY_NAME}")
 
 
 def overlaps(owned: Sequence[tuple[str, Sequence[str]]]) -> Iterator[tuple[str, str]]:
-    """Yield pairs of an earlier and a later chunk, less those that follow from other pairs."""
+    """Yield pairs of an earlier and a later chunk whose globs can name one file.
+
+    `owned` has each chunk's id and globs. A pair that follows from other pairs is left out.
+    """
     readings: list[Reading] = []
     owners: list[int] = []
     starts = [0]

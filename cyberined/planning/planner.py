@@ -98,6 +98,7 @@ async def _excerpts(git: Git, commit: Oid, files: Sequence[str], task: str) -> d
 
 
 def _fitting(lines: list[str], share: int) -> list[str]:
+    """Return the first lines that fit into the outline's size, divided by `share`."""
     ends = list(accumulate(len(line) + 1 for line in lines))
     return lines[: bisect_right(ends, _MAP_CHARACTERS // share)]
 

@@ -42,6 +42,7 @@ def order(plan: Plan) -> Ordering:
 
 
 def group(ordering: Ordering, group_by: GroupBy, max_lane_size: int | None) -> Lanes:
+    """Put linked chunks into one lane, and cut the lanes that are too long."""
     both = (*ordering.dependencies, *ordering.overlaps)
     if group_by == "auto":
         links = _chain_links(_graph(ordering.chunks, *both))
@@ -79,12 +80,14 @@ def _chain_links(graph: Graph) -> tuple[Edge, ...]:
 
 
 class Schedule:
+    """Says which chunks may start, as others finish, with at most `cap` at work."""
+
     def __init__(self, ordering: Ordering, lanes: Lanes, cap: int) -> None:
         needed = (*ordering.dependencies, *(edge for lane in lanes for edge in pairwise(lane)))
         self.needs = _graph(ordering.chunks, *needed)
         """The chunks without whose success this one is skipped."""
         self.follows = _graph(ordering.chunks, *needed, *ordering.overlaps)
-        """The chunks that must have ended first: those above, and those that share its files."""
+        """The chunks that must have ended first: those that it needs, or shares files with."""
         self._priority = by_urgency(ordering.chunks, (*needed, *ordering.overlaps))
         self._sorter = TopologicalSorter(self.follows)
         self._sorter.prepare()
