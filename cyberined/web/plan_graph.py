@@ -105,7 +105,7 @@ def _state_of_chunk(run: RunReport, result: ChunkResult | None) -> str:
     if result and result.status != "skipped":
         return result.status
     # A chunk that was skipped for want of another's work starts once the question is answered.
-    if run.question or run.active:
+    if run.question or (run.active and not run.result):
         return "waiting"
     return result.status if result else "not started"
 

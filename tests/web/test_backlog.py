@@ -1,10 +1,15 @@
 """A backlog from pasted text to its page, and the graph that it shares with a swarm."""
 
 import json
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from cyberined.api.client import RunReport
+from cyberined.runs.backlog_reports import BacklogProgress
+from cyberined.web.plan_graph import plan_values
+from cyberined.web.rendering import render
 from tests.project import chunk
 from tests.web.browser import button, stands
 
@@ -17,6 +22,40 @@ store-tags* | *asks) echo 'QUESTION: In which table?' ;;
 *) echo done > "${CYBERINE_CHUNK:-licence}.txt" ;;
 esac
 """
+
+
+def shown(template, **fields):
+    run = RunReport(id="r", state="completed", standing="landed", **fields)
+    return render(template, run=run, root=Path("/shop"), **plan_values(Path("/shop"), run, ()))
+
+
+def test_chunks_that_competitors_took_over_are_not_drawn_as_done():
+    plan = {
+        "plan": {"chunks": [chunk("a"), chunk("b", after=["a"])]},
+        "lanes": [],
+        "planner": "ann",
+    }
+    results = [{"id": name, "lane": "1", "status": "done"} for name in "ab"]
+    contest = {"start": "0" * 40, "fleet": ["ann"], "unfinished_chunks": ["b"]}
+
+    html = shown("graph", plan=plan, chunks=results, contest=contest)
+
+    assert ("done · a" in html, "taken over · b" in html) == (True, True)
+
+
+def test_items_link_to_their_pull_requests_and_findings_are_rendered():
+    items = [
+        {"id": "a", "title": "A", "standing": "proposed", "pull_request": "https://forge.test/7"},
+        {"id": "b", "title": "B", "standing": "proposed", "pull_request": "javascript:alert(1)"},
+    ]
+    progress = dict.fromkeys(BacklogProgress.model_fields, 0) | {"items": 2, "decision": None}
+    review = {"engine": "ann", "findings": ["Use **one** name"]}
+
+    html = shown("backlog", items=items, progress=progress, closing_review=review)
+
+    assert 'href="https://forge.test/7"' in html
+    assert "javascript" not in html
+    assert "<strong>one</strong>" in html
 
 
 @pytest.mark.long
@@ -62,7 +101,7 @@ def see_what_holds_it(project, page):
     expect(page.locator("#items .grow > a")).to_have_text(
         ["Store tags", LONG, "Add a licence", "Find tags"]
     )
-    expect(page.locator("#progress li")).to_have_text(["1 landed", "1 question", "2 waiting"])
+    expect(page.locator("#progress li")).to_have_text(["landed: 1", "question: 1", "waiting: 2"])
     expect(page.locator("#overview")).to_contain_text("the total budget is $40.00")
     expect(page.locator(".best")).to_contain_text("Store tags would release the most: 2 items")
     expect(page.locator("#holds li")).to_contain_text("Holds up 2 items: 2, 4")
