@@ -117,7 +117,7 @@ async def ask_judge(ctx: RunContext, contest: Contest, eligible: Sequence[Candid
         job = await ctx.steps.job("judge", "judge", engines, contest.start, prompt, variant=variant)
         if job.failure:
             raise UnusableJudgementError(
-                f"the judge did not finish ({one_line(job.failure.detail)})"
+                f"the judge did not finish: {one_line(job.failure.detail)}"
             )
         answer = json_object_with("winner", job.answer) or json_object_with("tests", job.answer)
         if answer is None:

@@ -44,7 +44,7 @@ class SwarmFailure:
     ) -> Self:
         # A skipped chunk is only the consequence of a failed one.
         first = min(missing, key=lambda chunk: chunk.status == "skipped")
-        because = f"chunk {first.id} {'is empty' if first.ok else 'failed'} ({first.detail})"
+        because = f"chunk {first.id} {'is empty' if first.ok else 'failed'}: {first.detail}"
         if others := [chunk.id for chunk in missing if chunk is not first]:
             because += f"; also missing: {abbreviate_list(others)}"
         return cls(because, missing, work, doubts)
@@ -55,7 +55,7 @@ class SwarmFailure:
     ) -> Self:
         after = " and fixed" if fixes else ""
         because = f"with the lanes merged{after}, {failure.summary}"
-        because += f" (before any fix, {culprit})" if culprit else ""
+        because += f"; before any fix, {culprit}" if culprit else ""
         return cls(because, failure=failure, fixes=fixes)
 
 
@@ -115,7 +115,7 @@ async def swarm(ctx: RunContext) -> ModeOutcome:
         name=MERGED, engine=MERGED, summary=summary, turns=0, told=await _told_all(ctx)
     )
     if all(chunk.status == "empty" and not (chunk.left_out or chunk.doubts) for chunk in chunks):
-        outcome = await nothing_changed(ctx, work, _doubts(chunks))
+        outcome = await nothing_changed(ctx, work, _doubts(ctx, chunks))
         if isinstance(outcome, Selection):
             await ctx.update_work("no chunk changed anything", lambda old: old.with_candidate(work))
         return outcome
@@ -129,7 +129,7 @@ async def swarm(ctx: RunContext) -> ModeOutcome:
     mediations = [job for job in await ctx.journal.results(JobResult) if job.role == "mediate"]
     of_jobs = [doubt for chunk in done for doubt in chunk.doubts]
     of_jobs += (doubt for job in mediations for doubt in job.doubts)
-    doubts = (*_doubts(done), *dict.fromkeys(of_jobs))
+    doubts = (*_doubts(ctx, done), *dict.fromkeys(of_jobs))
     if missing:
         return await escalate(ctx, plan, SwarmFailure.of_chunks(missing, merged, doubts))
     return await _check_lanes(ctx, evolve(work, commit=merged, doubts=doubts))
@@ -187,14 +187,15 @@ async def _check_lanes(ctx: RunContext, work: Candidate) -> ModeOutcome:
     return await escalate(ctx, planned.plan, SwarmFailure.of_check(failure, fixes, culprit))
 
 
-def _doubts(chunks: Sequence[ChunkResult]) -> tuple[Doubt, ...]:
+def _doubts(ctx: RunContext, chunks: Sequence[ChunkResult]) -> tuple[Doubt, ...]:
     empty = [chunk.id for chunk in chunks if chunk.status == "empty"]
     doubts = [
         Doubt.of_left_out(f"chunk {chunk.id}", chunk.left_out, chunk.left_out_ref)
         for chunk in chunks
         if chunk.left_out
     ]
-    if empty:
+    # A planner makes a chunk because there is work in it. A part of a sweep may well need none.
+    if empty and not ctx.config.split_by:
         detail = f"{count(len(empty), 'empty chunk')}: {abbreviate_list(empty)}"
         doubts.insert(0, Doubt(kind="empty-chunk", detail=detail))
     return tuple(doubts)

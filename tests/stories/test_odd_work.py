@@ -22,3 +22,13 @@ def test_a_review_does_not_begin_beside_a_slow_check_that_will_raise_a_doubt(pro
 
     assert [one["kind"] for one in run["doubts"]] == ["protected"]
     assert project.calls("review") == ["a review"]
+
+
+def test_a_part_of_a_sweep_that_needs_no_change_holds_nothing(project):
+    project.commit({"old.py": "old\n", "new.py": "new\n"})
+    project.engine("a", 'sed -i s/old/new/ "$CYBERINE_FILES"')
+    project.configure(check="true", review=False)
+
+    project.run("--fleet=a", "--split-by=*.py")
+
+    assert project.read("old.py") == "new\n"
