@@ -19,7 +19,7 @@ from cyberined.git.diff import (
 from cyberined.git.leftovers import as_it_would_land
 from cyberined.git.repository import Repository
 from cyberined.git.snapshot import diff_if_edited
-from cyberined.landing.conflicts import _LOCK_FILE
+from cyberined.judging.manifests import is_lock_file
 from cyberined.model.names import FINAL, Oid
 from cyberined.model.run import Run
 from cyberined.model.steps import JobResult, unfinished_work
@@ -233,9 +233,7 @@ async def _put_on(repo: Repository, commit: Oid, start: Oid, onto: Oid) -> Oid:
 async def _generated(git: Git, old: Oid, new: Oid, *, trusted: Oid) -> tuple[str, ...]:
     paths = [change.path for change in await changes(git, old, new)]
     marks = await attribute_at(git, trusted, "linguist-generated", paths)
-    return tuple(
-        path for path in paths if marks.get(path, _LOCK_FILE.fullmatch(path.rpartition("/")[2]))
-    )
+    return tuple(path for path in paths if marks.get(path, is_lock_file(path)))
 
 
 async def uncollected_edits(journal: Journal, name: str | None = None) -> dict[str, KeptEdits]:

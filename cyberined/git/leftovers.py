@@ -31,7 +31,7 @@ from cyberined.text import utf8_safe
 
 MAX_FILES_IN_A_NEW_DIRECTORY = 2000
 _MAX_OUTPUT_FILES, _MAX_OUTPUT_BYTES = 200, 2**20
-"""How much of a job's build output goes into git."""
+"""How much of a job's build output goes into git. Keeping it outside is several times quicker."""
 
 
 class SetupOutputs(FrozenModel):

@@ -1,6 +1,7 @@
 """Putting back what a manifest says about the check, and keeping its sources and dependencies."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
@@ -20,6 +21,12 @@ _PYPROJECT_TOOLS = (
     *("pytest", "tox", "coverage", "mypy", "pyright", "basedpyright", "ty", "pyrefly"),
     *("ruff", "flake8", "pylint", "black", "isort", "bandit", "poe"),
 )
+_LOCK_FILE = re.compile(r".*[.-]lock(\.json|\.yaml|b|file)?|go\.sum|npm-shrinkwrap\.json")
+
+
+def is_lock_file(path: str) -> bool:
+    """Say whether a package manager generates the file from a manifest."""
+    return _LOCK_FILE.fullmatch(PurePosixPath(path).name) is not None
 
 
 def is_manifest(path: str) -> bool:

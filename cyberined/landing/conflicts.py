@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from cyberined.git.commits import commit_tree, latest_subjects, messages_touching, tree_of
 from cyberined.git.diff import changes, read_file
+from cyberined.judging.manifests import is_lock_file
 from cyberined.model.names import Oid
 from cyberined.model.selection import MERGED, Conflict
 from cyberined.model.steps import JobResult, MergeResult
@@ -14,7 +15,6 @@ from cyberined.text import abbreviate_list, escape_controls, one_line
 
 _MARKER = re.compile(rb"^(?:<{7,} |>{7,} |\|{7,} |={7}\r?$)", re.MULTILINE)
 _MAX_MESSAGES = 8000  # characters
-_LOCK_FILE = re.compile(r".*[.-]lock(\.json|\.yaml|b|file)?|go\.sum|npm-shrinkwrap\.json")
 
 
 class ConflictError(Exception):
@@ -67,7 +67,7 @@ async def mediate(ctx: RunContext, conflict: Conflict) -> JobResult:
         to=MERGED,
         conflict=conflict,
         their_messages=theirs[:_MAX_MESSAGES],
-        lock_files=[name for name in names if _LOCK_FILE.fullmatch(name)],
+        lock_files=[name for name in names if is_lock_file(name)],
     )
     engines = await ctx.engines_for("mediate", await ctx.authors())
     # A job that succeeds may still be refused below, so each attempt gets a job of its own.
@@ -76,7 +76,7 @@ async def mediate(ctx: RunContext, conflict: Conflict) -> JobResult:
     )
     said = ctx.last_message(job)
     if said.question:
-        raise ConflictError(conflict, f'asks: "{said.question}"', said.question)
+        raise ConflictError(conflict, f'asks: "{one_line(said.question)}"', said.question)
     if said.status == "blocked":
         raise ConflictError(conflict, f'says that it is not done: "{said.reason}"')
     if problem := await _problem_in(ctx, conflict, sides, job):
@@ -98,7 +98,7 @@ async def _problem_in(
     ctx: RunContext, conflict: Conflict, sides: Sequence[Oid], job: JobResult
 ) -> str | None:
     if job.failure:
-        return f"did not finish ({one_line(job.failure.detail)})"
+        return f"did not finish: {one_line(job.failure.detail)}"
     edited = {
         escape_controls(one.path): one.path for one in await changes(ctx.git, job.start, job.tip)
     }

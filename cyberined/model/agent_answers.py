@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 from cyberined.model.schemas import BOOLEAN, TEXT, described, list_of, one_of, strict_object
-from cyberined.text import both_ends, last_lines, one_line, plain
+from cyberined.text import both_ends, last_lines, one_line, plain, shortened
 
 Verdict = Literal["approve", "risk", "reject"]
 Status = Literal["done", "blocked", "question", "unclear"]
@@ -131,6 +131,7 @@ class LastMessage(NamedTuple):
     status: Status | None = None
     """What the closing line says, or None if the answer has no closing line."""
     question: str | None = None
+    """As it was written, with the lines below it, such as a list of options."""
 
     @property
     def reason(self) -> str:
@@ -199,12 +200,22 @@ def read_last_message(answer: str, task: str, *, is_log: bool) -> LastMessage:
     if status == "question":
         asking = [one for one, meaning in closing if meaning == "question"][-1]
         below = [lines[n] for n in range(asking.numbers[-1] + 1, len(lines)) if n not in left_out]
-        asked = " ".join([asking.value.strip("*_` "), *below]).strip("` ")
-        question = one_line(asked, _MAX_QUESTION_CHARACTERS) or None
+        asked = "\n".join([_without_stray_marks(asking.value), *below]).strip()
+        asked = asked.removesuffix("```").strip()  # the closing line may be in a block of its own
+        question = shortened(asked, _MAX_QUESTION_CHARACTERS) or None
         status = "question" if question else "unclear"
         left_out.update(asking.numbers)
     text = "\n".join(line for number, line in enumerate(lines) if number not in left_out).strip()
     return LastMessage(both_ends(text, MAX_SUMMARY_CHARACTERS), status, question)
+
+
+def _without_stray_marks(value: str) -> str:
+    """Remove the ends of emphasis that began at a value's label, as in `**QUESTION: Why?**`."""
+    value = re.sub(r"^[*_`]+(?!\S)", "", value).strip()
+    for mark in ("**", "__", "*", "_", "`"):
+        if value.count(mark) % 2:
+            value = value.removeprefix(mark).removesuffix(mark)
+    return value
 
 
 def read_notes(answer: str) -> list[str]:

@@ -1,4 +1,15 @@
-"""What a backlog's items say of each other, as in `(after 1, T004)`."""
+"""What a backlog's items say of each other, as in `(after 1, T004)`.
+
+A name means the first of these that fits:
+
+1. the label that an item starts with, such as `T004`, `3.` or `Task 3:`; or a subtask's label, such
+   as `2.1`, for the item that has it
+2. a heading's label, for all the items under it, if the name has a noun, as in `Task 3`
+3. the item's number in an ordered list
+4. its position among all items, done ones too
+
+Where several sections use a name, an item means the one in its own section.
+"""
 
 import re
 from collections import defaultdict

@@ -182,7 +182,7 @@ def describe(run: Run, stop: Stop) -> Reason:
             return _backlog(run, stop)
         case Question():
             advice = f'Answer with `cyberine tell {run.id} "ANSWER"`.'
-            return Reason(f'{stop.asker} asks: "{stop.text}"', advice)
+            return Reason(f'{stop.asker} asks: "{one_line(stop.text, 2000)}"', advice)
         case NeedsChoice():
             return _choice(run, stop)
         case Ready():

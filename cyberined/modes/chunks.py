@@ -95,7 +95,8 @@ class ChunkRunner:
             require_setup(ctx.run, job)
             result = evolve(result, engine=job.engine, doubts=job.doubts, summary=work.summary)
             if work.question:
-                return evolve(result, question=work.question, detail=f"it asks: {work.question}")
+                detail = f"it asks: {one_line(work.question)}"
+                return evolve(result, question=work.question, detail=detail)
             if work.gave_up:
                 failures += 1
                 errors.append(f"{job.engine} is blocked: {one_line(str(work.unfinished), 400)}")
