@@ -10,6 +10,9 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _HARMFUL = re.compile(
     "\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+_MARKDOWN_STRUCTURE = re.compile(
+    r"^[ \t]*(#{1,6} .*|```.*|[-|:= ]{3,}$|([-*+]|\d+[.)]) )", re.MULTILINE
+)
 
 
 def escape_controls(text: str) -> str:
@@ -26,6 +29,11 @@ def one_line(text: str, width: int = 200) -> str:
     """Fit a text into one harmless line of at most `width` characters."""
     line = " ".join(plain(text[: 50 * width]).split())
     return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def prose_of(markdown: str) -> str:
+    """Fit Markdown into one line, without its headings, rules, fences and marks of list items."""
+    return one_line(_MARKDOWN_STRUCTURE.sub("", markdown)) or one_line(markdown)
 
 
 def shortened(text: str, width: int) -> str:

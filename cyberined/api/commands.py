@@ -3,13 +3,15 @@
 The text form is what a clone, or plain git, pushes as a commit's message: `pick ID NAME --force`.
 """
 
+import json
 import math
 import re
 import secrets
 import shlex
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Annotated, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from urllib.parse import quote, unquote
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
@@ -31,7 +33,7 @@ from cyberined.model.base import FrozenModel, evolve
 from cyberined.model.doubts import Take
 from cyberined.model.names import RunId
 from cyberined.model.options import CHECK, TARGET
-from cyberined.model.parsing import validate
+from cyberined.model.parsing import parse_json, validate
 from cyberined.model.policy import actions, may_choose, must_name_a_candidate, version_of
 from cyberined.model.request import Request, fold, unfold
 from cyberined.model.run import Run
@@ -41,7 +43,7 @@ from cyberined.model.settings import BudgetUsd, Seconds, Settings, lower_case
 from cyberined.model.states import Landed, NoChanges, Undone, Verb
 from cyberined.model.steps import key_of
 from cyberined.model.wording import refusal
-from cyberined.model.work import Instruction
+from cyberined.model.work import Instruction, LineComment
 from cyberined.modes.candidates import choose, take_in_edits
 from cyberined.modes.turns import resumed
 from cyberined.runs.context import RunContext, open_context
@@ -413,19 +415,28 @@ class Tell(Command):
     text: str
     name: str | None = None
     """The candidate that it is for. By default the one that asked, or whose work is the result."""
-    token: str = Field(default_factory=lambda: secrets.token_hex(8), exclude=True)
+    comments: tuple[LineComment, ...] = ()
+    """The places of the line comments that `text` spells out, for the page to show them at."""
+    token: str = Field(default_factory=lambda: secrets.token_hex(8))
     """Tells a command that is executed again after a crash from a new one with the same words."""
 
     def to_text(self) -> str:
         words = ["tell", self.run, *([self.name] if self.name else [])]
         words += ["--bg"] * self.bg
         words += [f"--if_version={self.if_version}"] if self.if_version else []
+        if self.comments:
+            places = json.dumps([comment.model_dump() for comment in self.comments])
+            words.append(f"--comments={quote(places)}")
         return f"{shlex.join(words)}\n\n{self.text}\n"
 
     @classmethod
     def parse(cls, message: str, token: str) -> Self:
         """Read `tell ID [NAME]` with the text as the body, or `tell ID [NAME] TEXT` in one line."""
         subject, _, body = message.partition("\n")
+        if places := re.search(r" --comments=(%5B\S+)$", subject):
+            told = cls.parse(f"{subject[: places.start()]}\n{body}", token)
+            comments = parse_json(unquote(places[1]), "--comments")
+            return cls.of(**dict(told) | {"comments": comments})
         if guard := re.search(r" --if_version=(\w+)$", subject):
             told = cls.parse(f"{subject[: guard.start()]}\n{body}", token)
             return evolve(told, if_version=guard[1])
@@ -449,7 +460,7 @@ class Tell(Command):
         run = await current(repo, journal.run)
         if self.is_applied(run) or not run.landed:
             return journal
-        run_id = RunId(f"{slug(request.title, 24) or 'task'}-{key_of(self.token)[:6]}")
+        run_id = RunId(f"{slug(request.title, 24) or 'task'}{follow_up_suffix(self.token)}")
         if earlier := await Journal.open(repo, run_id):
             return earlier
         request = Request(self.text, {TARGET: run.config.target}, follows=run.id)
@@ -475,8 +486,7 @@ class Tell(Command):
             if self.is_applied(run) or not run.can_be_steered:
                 return run
             self._require_offered(run, is_stalled=False)
-            name = self._addressee(run)
-            return run.steer(Instruction(id=self.token, text=self.text, name=name, is_due=True))
+            return run.steer(self._instruction(name=self._addressee(run), is_due=True))
 
         while journal.run.active:
             if self.is_applied(await journal.update(self._event(giver), steered)):
@@ -500,18 +510,18 @@ class Tell(Command):
 
     def _is_its_follow_up(self, run: Run) -> bool:
         follows = run.admitted and run.admitted.follows
-        return bool(follows) and run.id.endswith(key_of(self.token)[:6])
+        return bool(follows) and run.id.endswith(follow_up_suffix(self.token))
 
     def is_applied(self, run: Run) -> bool:
         """Say whether the run has this very command's text, as an instruction or as its task."""
         return self._is_its_follow_up(run) or any(one.id == self.token for one in run.instructions)
 
+    def _instruction(self, **fields: Any) -> Instruction:
+        return Instruction(id=self.token, text=self.text, comments=self.comments, **fields)
+
     def _instructed(self, run: Run) -> Run:
         """Add the text to a run that has stopped. A turn that was cut off goes on with it."""
-        told, turn = (
-            Instruction(id=self.token, text=self.text, question=run.question),
-            run.work.turn,
-        )
+        told, turn = self._instruction(question=run.question), run.work.turn
         if run.is_mediating and not self.name:
             return run.instruct([evolve(told, name=MERGED)])
         if name := self._addressee(run):
@@ -541,6 +551,11 @@ class Tell(Command):
             fact = f"the work of run {run.id} is in {run.delivery.pull_request}"
             raise UsageError(fact, hint="Leave the candidate's name out.")
         return name
+
+
+def follow_up_suffix(token: str) -> str:
+    """Return how the id ends of the run that a `tell` starts after a landing."""
+    return f"-{key_of(token)[:6]}"
 
 
 COMMANDS: dict[str, type[Command]] = {

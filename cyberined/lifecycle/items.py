@@ -125,7 +125,7 @@ async def take_in(ctx: RunContext) -> BacklogPlan:
     places, before = plan.places(), earlier.places() if earlier else {}
     gone = [run for run in runs.values() if run.id not in places]
     withdrawn = await _cancel(repo, gone, "withdrawn")
-    queued = tasks.keys() - before
+    queued = tasks.keys() - (before & runs.keys())  # a previewed plan has items with no run
     for number, item in enumerate(plan.items, 1):
         if not (run := runs.get(item.id)):
             if item.id in tasks:

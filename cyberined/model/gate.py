@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from cyberined.model.doubts import Doubt, not_covered
 from cyberined.model.names import Oid, RunId
 from cyberined.model.run import Run
+from cyberined.model.run_config import RunConfig
 from cyberined.model.states import Held, Ready, Waiting
 from cyberined.model.steps import CheckResult
 
@@ -84,11 +85,18 @@ def objection_to_result(run: Run) -> Held | Ready | None:
     if settings.land == "never":
         return held if any(doubt.says_not_done for doubt in doubts) else Ready()
     if settings.land == "verified" and not result.is_forced:
-        if settings.check is None or run.config.check_is_default:
+        if not lands_by_itself(run.config):
             return Ready()
         return held if doubts else None
     is_unapproved = result.review is not None and result.review.holds_always
     return held if is_unapproved or any(doubt.rule.holds_always for doubt in doubts) else None
+
+
+def lands_by_itself(config: RunConfig, *, is_forced: bool = False) -> bool:
+    """Say whether a result with no doubt lands without the user's `land`."""
+    if config.settings.land == "verified" and not is_forced:
+        return config.settings.check is not None and not config.check_is_default
+    return config.settings.land != "never"
 
 
 def _objection_to_proposal(run: Run) -> Held | None:

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from cyberined.model.base import FrozenModel
+from cyberined.model.base import FrozenModel, evolve
+from cyberined.model.gate import lands_by_itself
 from cyberined.model.run import Run
-from cyberined.model.selection import SYNTHESIS
+from cyberined.model.selection import MERGED, SYNTHESIS
 from cyberined.model.states import Active, Held, Landed, Verb, Waiting
 from cyberined.model.steps import key_of
 
 Step = Literal["feedback", "turn", "instruct", "select", "revise", "review", "repair", "deliver"]
+Sequel = Literal["lands", "proposes", "waits"]
 
 
 def next_step(run: Run) -> Step:
@@ -41,6 +43,8 @@ class Action(FrozenModel):
     """Whether it has to be given with `--force`."""
     needs_budget: bool = False
     """Whether it gets no further without `--budget`."""
+    then: Sequel | None = None
+    """What becomes of the work if all goes well, with no further command from the user."""
 
 
 def actions(run: Run, *, is_stalled: bool = False) -> list[Action]:
@@ -53,7 +57,8 @@ def actions(run: Run, *, is_stalled: bool = False) -> list[Action]:
     verbs = status.verbs_if_stalled if isinstance(status, Active) and is_stalled else status.verbs
     if run.backlog:
         verbs = tuple(verb for verb in verbs if verb in ("resume", "cancel"))
-    found = [action for verb in verbs for action in _forms_of(verb, run, is_stalled=is_stalled)]
+    forms = (action for verb in verbs for action in _forms_of(verb, run, is_stalled=is_stalled))
+    found = [evolve(action, then=_sequel_of(action, run)) for action in forms]
     advised = _advised_when_held(run, status) if isinstance(status, Held) else None
     has_pick = any(action.verb == "pick" and not action.force for action in found)
 
@@ -93,6 +98,27 @@ def _forms_of(verb: Verb, run: Run, *, is_stalled: bool) -> Iterator[Action]:
             yield Action(verb=verb, needs_budget=is_spent and not (run.held or run.active))
         case "tell" | "cancel":
             yield Action(verb=verb)
+
+
+def _sequel_of(action: Action, run: Run) -> Sequel | None:
+    if action.verb in ("cancel", "undo") or run.landed or run.backlog or not run.admitted:
+        return None
+    settings = run.config.settings
+    if action.verb == "land" or (run.delivery.request and action.verb != "tell"):
+        return "lands"
+    if settings.manual and _leads_to_a_choice(action.verb, run):
+        return "waits"
+    if settings.pull_request:
+        return "proposes"
+    is_forced = action.force or (action.verb == "resume" and run.result and run.result.is_forced)
+    return "lands" if lands_by_itself(run.config, is_forced=bool(is_forced)) else "waits"
+
+
+def _leads_to_a_choice(verb: Verb, run: Run) -> bool:
+    """Say whether the user of a manual run has to choose a candidate after this command."""
+    if verb == "tell":  # a candidate that is told more is chosen anew
+        return not (run.result and run.result.author == MERGED)
+    return verb == "resume" and not (run.result or run.work.asked)
 
 
 def must_name_a_candidate(run: Run) -> bool:

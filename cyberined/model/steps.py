@@ -264,6 +264,8 @@ class ChunkResult(FrozenModel):
         return self.status in ("done", "empty")
 
     def describe(self) -> str:
+        if self.question:
+            return f"chunk {self.id} asks: {one_line(self.question)}"
         return f"chunk {self.id}: {self.status}" + (f": {self.detail}" if self.detail else "")
 
 

@@ -1,9 +1,9 @@
 """A run's work before there is a result: its candidates, its further turns, and their limits."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from cyberined.model.agent_answers import read_notes
 from cyberined.model.artifacts import Artifact
@@ -51,6 +51,19 @@ class Turn(FrozenModel):
         return "working" if self.cause in ("user", "retry", "status") else "repairing"
 
 
+class LineComment(FrozenModel):
+    """The user's comment on one line of a diff."""
+
+    commit: Annotated[Oid, Field(pattern=r"^[0-9a-f]{40,64}$")] | None
+    """The commit or tree that has the line. None for edits that are in no commit."""
+    path: str
+    line: PositiveInt
+    is_removed: bool = False
+    """Whether the work removes the line, so that `commit` is the diff's old side."""
+    code: str
+    text: str
+
+
 class Instruction(FrozenModel):
     """What the user has added to the task with `tell`."""
 
@@ -62,6 +75,8 @@ class Instruction(FrozenModel):
     question: str | None = None
     is_due: bool = Field(default=False, exclude_if=lambda is_due: not is_due)
     """Whether work that was done without it gets a turn for it. Any other has had its turn."""
+    comments: tuple[LineComment, ...] = Field(default=(), exclude_if=lambda some: not some)
+    """The comments that `text` spells out, with their places."""
 
 
 class Note(FrozenModel):

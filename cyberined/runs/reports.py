@@ -71,7 +71,7 @@ from cyberined.runs.people import names_of
 from cyberined.runs.periods import times_of
 from cyberined.runs.sizes import sizes_of
 from cyberined.system.locks import Holder
-from cyberined.text import one_line
+from cyberined.text import prose_of
 from cyberined.workers.pauses import machine_pause, pause_before_start
 from cyberined.workspace.pool import Pool
 
@@ -516,5 +516,5 @@ def _about_the_result(run: Run) -> dict[str, object]:
     answer = read_review(review.text) if review and review.has_findings else None
     return dict(result.choice) | {
         "not_reviewed": run.why_not_reviewed,
-        "finding": one_line(" ".join(answer.serious) or answer.findings) if answer else None,
+        "finding": prose_of(" ".join(answer.serious) or answer.findings) if answer else None,
     }

@@ -41,6 +41,10 @@ class Turn(NamedTuple):
     def commit(self) -> Oid:
         return self.after.commit
 
+    @property
+    def answers_the_user(self) -> bool:
+        return self.reason == REASONS["user"]
+
 
 class TurnHistory:
     """The turns of each of a run's candidates and chunks, and of its result."""

@@ -1,9 +1,8 @@
 """A diff as files, each in parts that are numbered and highlighted only when they are shown."""
 
-import hashlib
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
@@ -17,7 +16,8 @@ from cyberined.web.rendering import visible
 
 PART_LINES = 100
 _LONGEST_HIGHLIGHTED = 1000  # some lexers take minutes for a line of minified code
-_HUNK = re.compile(r"@@ -(\d+)\S* \+(\d+)")
+_LONGEST_UNFOLDED = 2000
+_HUNK = re.compile(r"^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))?", re.MULTILINE)
 _STYLES = (
     (Comment, "c"),
     (String, "s"),
@@ -30,7 +30,23 @@ Kind = Literal["added", "removed", "same", "note"]
 _KINDS: dict[str, Kind] = {"+": "added", "-": "removed", " ": "same"}
 
 
+class Hunk(NamedTuple):
+    """The numbers of the lines that a hunk has on each side."""
+
+    old: range
+    new: range
+
+
+class Line(NamedTuple):
+    kind: Kind
+    old: int | None
+    new: int | None
+    code: str
+
+
 class Row(NamedTuple):
+    """A line as it is shown."""
+
     kind: Kind
     old: int | None
     new: int | None
@@ -42,6 +58,7 @@ class FileDiff:
     header: str
     body: str
     """Its hunks, with a line break before each line."""
+    is_generated: bool = False
 
     def _field(self, name: str) -> str | None:
         found = re.search(rf"^{name} (.*)$", self.header, re.MULTILINE)
@@ -54,16 +71,34 @@ class FileDiff:
         return self._field("rename to") or both[len(both) // 2 + 1 :].replace("b/", "", 1)
 
     @property
+    def old_path(self) -> str:
+        return self._field("rename from") or self.path
+
+    @property
+    def is_new(self) -> bool:
+        return bool(self._field("new file mode"))
+
+    @property
+    def is_deleted(self) -> bool:
+        return bool(self._field("deleted file mode"))
+
+    @property
+    def is_folded(self) -> bool:
+        return self.is_generated or self.length > _LONGEST_UNFOLDED
+
+    @property
     def remarks(self) -> list[str]:
         old, new, created = map(self._field, ("old mode", "new mode", "new file mode"))
         kind = {"100755": "executable", "120000": "link", "160000": "submodule"}
         moved = self._field("rename from")
         remarks = {
             f"new {kind.get(created or '', 'file')}": created,
-            "deleted": self._field("deleted file mode"),
+            "deleted": self.is_deleted,
             f"renamed from {moved}": moved,
             f"mode {old} → {new}": new,
             "binary": self._field("Binary files"),
+            "generated": self.is_generated,
+            "long": self.is_folded and not self.is_generated,
         }
         return [remark for remark, applies in remarks.items() if applies]
 
@@ -80,33 +115,52 @@ class FileDiff:
         return self.body.count("\n")
 
     @cached_property
-    def _lines(self) -> list[str]:
-        return self.body.split("\n")[1:]
+    def hunks(self) -> list[Hunk]:
+        headers = _HUNK.findall(self.body)
+        return [Hunk(_numbers(*header[:2]), _numbers(*header[2:])) for header in headers]
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        old = new = 0
+        lines = []
+        for line in self.body.split("\n")[1:]:
+            kind = _KINDS.get(line[:1], "note")
+            is_old, is_new = kind in ("removed", "same"), kind in ("added", "same")
+            code = line if kind == "note" else line[1:]
+            lines.append(Line(kind, old if is_old else None, new if is_new else None, code))
+            if kind == "note" and (hunk := _HUNK.match(line)):
+                old, new = int(hunk[1]), int(hunk[3])
+            old, new = old + is_old, new + is_new
+        return lines
 
     def rows(self, start: int) -> list[Row]:
         """Return the part that starts at a line of the diff, counted from 0."""
-        old = new = 0
-        rows = []
-        for at, line in enumerate(self._lines[: start + PART_LINES]):
-            kind = _KINDS.get(line[:1], "note")
-            is_old, is_new = kind in ("removed", "same"), kind in ("added", "same")
-            if at >= start:
-                code = line if kind == "note" else line[1:]
-                code = visible(code[:-1]) + "␍" if code.endswith("\r") else visible(code)
-                rows.append((kind, old if is_old else None, new if is_new else None, code))
-            if kind == "note" and (hunk := _HUNK.match(line)):
-                old, new = int(hunk[1]), int(hunk[2])
-            old, new = old + is_old, new + is_new
-        codes = _highlighted([(kind, code) for kind, _, _, code in rows], _lexer_for(self.path))
-        return [Row(*row[:3], code) for row, code in zip(rows, codes, strict=True)]
+        lines = self.lines[start : start + PART_LINES]
+        shown = [(line.kind, visible(re.sub("\r$", "␍", line.code))) for line in lines]
+        codes = _highlighted(shown, _lexer_for(self.path))
+        return [Row(*line[:3], code) for line, code in zip(lines, codes, strict=True)]
 
 
 class Diff:
-    def __init__(self, text: str) -> None:
-        self.digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+    def __init__(self, text: str, generated: Collection[str] = ()) -> None:
         files = "\n" + text.removesuffix("\n")
         pieces = (one.partition("\n@@") for one in files.split("\ndiff --git ")[1:])
-        self.files = [FileDiff(header, mark + hunks) for header, mark, hunks in pieces]
+        read = (FileDiff(header, mark + hunks) for header, mark, hunks in pieces)
+        self.files = [replace(file, is_generated=file.path in generated) for file in read]
+
+    @property
+    def added(self) -> int:
+        return sum(file.added for file in self.files)
+
+    @property
+    def removed(self) -> int:
+        return sum(file.removed for file in self.files)
+
+
+def _numbers(start: str, count: str) -> range:
+    """Read one side of a hunk's header. For an empty side, git names the line before it."""
+    first = int(start) + (count == "0")
+    return range(first, first + int(count or 1))
 
 
 def _lexer_for(path: str) -> Lexer | None:

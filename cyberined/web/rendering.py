@@ -6,12 +6,14 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
+from starlette.responses import Response
 
 from cyberined import text
 from cyberined.api import phrases
 from cyberined.web import markdown
 from cyberined.web.repositories import key_for, run_path
 
+_IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".avif", ".bmp", ".ico")
 # Beyond what could steer a terminal: what has no shape, and can hide words or move them.
 _INVISIBLE = re.compile("[\u061c\u200b\u200e\u200f\u2028\u2029\u2060\ufeff\U000e0000-\U000e007f]")
 
@@ -61,8 +63,15 @@ def _environment() -> Environment:
         code=_with_code, sentence=_sentence, markdown=_markdown, inline=_inline
     )
     environment.filters["clock"] = lambda seconds: f"{datetime.fromtimestamp(seconds):%a %H:%M:%S}"
+    environment.tests["image"] = lambda path: path.lower().endswith(_IMAGES)
     return environment
 
 
 def render(template: str, /, **values: object) -> str:
     return _environment().get_template(f"{template}.html").render(values)
+
+
+def download(content: bytes) -> Response:
+    """Send an agent's file as bytes to be saved, so that no browser takes it for a page."""
+    headers = {"Content-Disposition": "attachment"}
+    return Response(content, headers=headers, media_type="application/octet-stream")

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
+from starlette.requests import Request
+
 from cyberined.api.client import Client
 from cyberined.api.inbox import labels_of
 from cyberined.errors import UsageError
@@ -32,6 +34,10 @@ class Repositories:
     def label(self, root: Path) -> str:
         """Name a repository so that it can be told from the others of the same name."""
         return labels_of({root, *(one.repo.root for one in self._clients.values())})[root]
+
+    async def of(self, request: Request) -> Client:
+        """Return the repository that a request's path names."""
+        return await self.get(request.path_params["repository"])
 
     async def get(self, key: str) -> Client:
         if client := self._clients.get(key) or (await self.all()).get(key):

@@ -14,7 +14,7 @@ import uvicorn
 
 from cyberined.errors import UsageError
 from cyberined.web.access import ADDRESS, LINK_MINUTES, Access
-from cyberined.web.app import App
+from cyberined.web.app import application
 
 Print = Callable[[str], None]
 
@@ -29,9 +29,9 @@ async def serve(directory: Path, port: int, *, show_link: Print, tell: Print) ->
     _require_private_output()
     with _listen(port) as listener:
         access = Access(lambda: tell("A browser has signed in with the link."))
-        app = App(directory, access, tell)
+        stopping = asyncio.Event()
         config = uvicorn.Config(
-            app.asgi(),
+            application(directory, access, tell, stopping),
             log_config=None,
             log_level="error",
             access_log=False,
@@ -45,7 +45,7 @@ async def serve(directory: Path, port: int, *, show_link: Print, tell: Print) ->
 
         def stop() -> None:
             server.should_exit = True
-            app.stopping.set()
+            stopping.set()
 
         def new_link() -> None:
             show_link(f"http://{ADDRESS}:{listener.getsockname()[1]}{access.new_link()}")

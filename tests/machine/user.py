@@ -183,7 +183,12 @@ class User:
             fields["force"] = True
         if dice.random() < 0.5:
             fields["if_version"] = report.version
+        earlier = len(self.world.ledger)
         await self._give(report, action.verb, **fields)
+        later = [one.what for one in self.world.ledger[earlier:] if one.run == report.id]
+        if action.then == "waits" and sum(what in COMMANDS for what in later) == 1:
+            is_landed = (await self.client.get(report.id)).landed
+            require(not is_landed, "actions", f"`{action.verb}` was not to land {report.id}")
 
     async def _give(self, report, verb, **fields):
         """Give a command that is offered, which therefore has to be accepted."""

@@ -10,10 +10,10 @@ def serve(project):
     """Start `cyberine web`. The process has the link that it printed as `link`."""
     started = []
 
-    def start():
+    def start(*flags):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         web = subprocess.Popen(
-            ["cyberine", "web"], cwd=project.path, env=project.env, text=True, **pipes
+            ["cyberine", "web", *flags], cwd=project.path, env=project.env, text=True, **pipes
         )
         started.append(web)
         web.link = web.stdout.readline().strip()
@@ -23,7 +23,8 @@ def serve(project):
     yield start
     for web in started:
         web.terminate()
-        assert "Traceback" not in web.communicate()[1]
+        said = web.communicate()[1]
+        assert "Traceback" not in said, said
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A morning at the page, in Chromium. It is one story, as starting a browser takes seconds."""
+"""A morning at the page, in Chromium. It is one story, as a browser takes seconds to start."""
 
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.agents.model.script import PNG
 from tests.project import chunk, eventually, picks
-from tests.web.browser import CHROMIUM, browser
+from tests.web.browser import button, stands
 
 HOSTILE = '<img src=x onerror="document.title=1"></code></textarea>\u202e'
 SHOWN = HOSTILE.replace("\u202e", "\\u202e")
@@ -29,47 +29,31 @@ esac
 """
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
 @pytest.mark.long
-def test_a_morning_at_the_page(project, serve):
+def test_a_morning_at_the_page(project, serve, page):
     for name in ("ann", "bob"):
         roles = {"judge": picks("second"), "synthesize": "echo both > blend.txt"}
         project.engine(name, AGENT.replace("NAME", name), **roles)
     project.configure(fleet=["ann"], check="true")
-    link = serve().link
-    expect.set_options(timeout=100_000)
-    with browser(project.root / "profile") as context:
-        context.set_default_timeout(100_000)
-        page, problems, requests = context.pages[0], [], []
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda one: "Content Security" in one.text and problems.append(one.text))
-        page.on("request", lambda request: requests.append(request))
-        page.goto(link)
-        expect(page.get_by_text("Nothing needs you")).to_be_visible()
+    link, requests = serve().link, []
+    page.on("request", lambda request: requests.append(request))
+    page.goto(link)
+    expect(page.get_by_text("Nothing needs you")).to_be_visible()
 
-        start_and_watch(project, page)
-        compare_and_comment(project, page)
-        judge_and_land(project, page)
-        answer_and_meet_a_change(project, page)
-        autopilot(project, page)
-        follow_a_swarm(project, page)
-        other_pages_get_nothing(context, page, link)
+    start_and_watch(project, page)
+    compare_and_comment(project, page)
+    judge_and_land(project, page)
+    answer_and_meet_a_change(project, page)
+    autopilot(project, page)
+    follow_a_swarm(project, page)
+    other_pages_get_nothing(page.context, page, link)
 
-        assert problems == []
-        assert all(one.url.startswith("http://127.0.0.1:") for one in requests)
-        boards = [one for one in requests if one.url.endswith("/board")]
-        token = next(filter(None, (one.headers.get("authorization") for one in boards))).split()[1]
+    boards = [one for one in requests if one.url.endswith("/board")]
+    token = next(filter(None, (one.headers.get("authorization") for one in boards))).split()[1]
+    page.context.close()  # which writes out the profile
     stored = [path.read_bytes() for path in (project.root / "profile").rglob("*") if path.is_file()]
     for code in ("utf-8", "utf-16-le"):
         assert not any(token.encode(code) in one for one in stored)
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def stands(page, words):
-    expect(page.locator("#heading .state")).to_have_text(words)
 
 
 def is_text(page, selector):
@@ -122,8 +106,8 @@ def compare_and_comment(project, page):
     eventually(lambda: len(project.calls("bob implement")) == 2)
     assert (
         "Nearly\n\nAddress these comments.\n\n"
-        f'<b>code.py, line 2:\n>     return "{SHOWN}"\nSay hi here\n\n'
-        "long.txt, line 1000:\n> 1000\nToo long"
+        f'`<b>code.py`, line 2:\n\n        return "{SHOWN}"\n\nSay hi here\n\n'
+        "`long.txt`, line 1000:\n\n    1000\n\nToo long"
     ) in project.prompt("bob implement")
     page.set_viewport_size({"width": 1280, "height": 800})
     expect(page.locator("#timeline li:has-text('awaiting-decision')")).to_have_count(2)
@@ -131,7 +115,7 @@ def compare_and_comment(project, page):
 
 
 def judge_and_land(project, page):
-    button(page, "Ask the judge").click()
+    button(page, "Ask the judge, then land").click()
     stands(page, "landed")
     assert project.read("<b>code.py").endswith("# second\n")
     page.keyboard.press("3")
@@ -147,14 +131,13 @@ def answer_and_meet_a_change(project, page):
     page.keyboard.press("b")
     project.run("--no-land", id="asks", task=f"Indent {HOSTILE[:30]}", code=3)
     expect(page.locator("#needs-you")).to_contain_text("Tabs or spaces?")
-    page.keyboard.press("j")
-    page.keyboard.press("Enter")
+    page.locator("#needs-you a").click()
     page.get_by_label("Your answer").fill("Tabs")
-    button(page, "Answer").click()
+    button(page, "Answer, without landing").click()
     stands(page, "ready")
     look_at_notes_and_artifacts(page)
     assert "Tabs" in project.state("asks")["instructions"][0]["text"]
-    page.get_by_role("link", name="Changes").click()
+    page.locator("#tab-changes").click()
     line = page.locator(".added code")
     expect(line).to_have_text("2")
 
@@ -165,7 +148,7 @@ def answer_and_meet_a_change(project, page):
     button(page, "Land").click()
     expect(page.get_by_role("alert")).to_contain_text("has changed since you looked")
     page.get_by_label("Ask for changes").fill("Keep these words")
-    button(page, "Send to the agent").click()
+    button(page, "Send, without landing").click()
     expect(page.get_by_role("alert").locator(".red")).to_have_count(1)
     expect(page.get_by_label("Ask for changes")).to_have_value("Keep these words")
     assert project.read("answer.txt") is None
@@ -179,9 +162,8 @@ def answer_and_meet_a_change(project, page):
 
 def look_at_notes_and_artifacts(page):
     is_text(page, "#notes")
-    button(page, "Show").click()
     expect(page.get_by_role("img", name="ann/shot.png")).to_have_attribute("width", "1")
-    with page.expect_download() as saved, page.expect_response("**/artifact?*") as reply:
+    with page.expect_download() as saved, page.expect_response("**/artifact?*html") as reply:
         button(page, "Save").first.click()
     assert saved.value.path().read_text() == f"{HOSTILE}\n"
     assert saved.value.suggested_filename == "report.html"

@@ -1,58 +1,62 @@
-// What each agent and check of a run prints, as it happens.
+// What each agent and check of a run prints, as it happens, each in its place in the conversation.
 
 import { request } from "./connection.js";
-import { $, element } from "./dom.js";
+import { $, $$, element } from "./dom.js";
+import { say } from "./messages.js";
 
 const MOST_LINES = 2000;
+const CUT = "Earlier lines are left out here. The logs command prints them all.";
 let following = null;
 
 // Starts to follow the page's run, unless that is under way or there is nothing more to come.
-export function followConversation() {
-  const view = $("#conversation");
-  if (following?.view !== view) following?.stop.abort();
-  if (!view) return;
+function follow(view) {
   const { run, version, active } = $("[data-run]").dataset;
   const state = `${version} ${active}`;
   if (following?.view === view && (following.isOpen || following.state === state)) return;
-  const own = (following = { view, state, isOpen: true, stop: new AbortController() });
-  read(run, view, own.stop.signal)
+  const own = (following = { view, state, isOpen: true, stop: new AbortController(), steps: new Map() });
+  read(run, own)
     .catch(() => (own.state = null))
     .finally(() => (own.isOpen = false));
 }
 
-async function read(run, view, signal) {
-  const reply = await request(`${run}/logs`, { signal });
+async function read(run, { steps, stop }) {
+  const reply = await request(`${run}/logs`, { signal: stop.signal });
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  const steps = new Map();
   let rest = "";
   for (let piece; !(piece = await reader.read()).done; ) {
     const batches = (rest + piece.value).split("\n");
     rest = batches.pop();
-    for (const batch of batches.map((line) => JSON.parse(line))) {
-      if (!steps.size) view.replaceChildren();
-      if (!steps.has(batch.step)) steps.set(batch.step, view.appendChild(panel(batch.step)));
-      append(steps.get(batch.step), batch);
+    for (const { step, lines, cut, error } of batches.map((line) => JSON.parse(line))) {
+      if (error) return say(error, "red");
+      const log = steps.get(step) ?? steps.set(step, { lines: [], cut: false, isNew: true }).get(step);
+      log.cut ||= cut || log.lines.length + lines.length > MOST_LINES;
+      log.lines = [...log.lines, ...lines].slice(-MOST_LINES);
     }
+    show();
   }
 }
 
-function panel(step) {
-  const note = "Earlier lines are left out here. The logs command prints them all.";
-  return element(
-    "details",
-    { className: "card", open: true },
-    element("summary", {}, step),
-    element("p", { className: "quiet padded", hidden: true }, note),
-    element("div", { className: "log", tabIndex: 0 }),
-  );
+// Moves the lines that have come into their steps. A step's lines may come before the step does.
+function show() {
+  for (const view of $$(".log")) {
+    const log = following.steps.get(view.dataset.step);
+    if (!log?.lines.length) continue;
+    if (log.isNew) view.replaceChildren(); // each stream begins at the log's start
+    log.isNew = false;
+    const isAtEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 30;
+    view.append(...log.lines.splice(0).map((line) => element("div", { className: kindOf(line) }, line || " ")));
+    if (log.cut || view.children.length > MOST_LINES) view.dataset.note = CUT;
+    for (const old of [...view.children].slice(0, -MOST_LINES)) old.remove();
+    if (isAtEnd) view.scrollTop = view.scrollHeight;
+  }
 }
 
-function append(step, { lines, cut }) {
-  const log = $(".log", step);
-  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 30;
-  const kind = (line) => (line.startsWith("> ") ? "call" : /^(error|denied): /.test(line) ? "error" : "");
-  log.append(...lines.map((line) => element("div", { className: kind(line) }, line || " ")));
-  if (cut || log.children.length > MOST_LINES) $("p", step).hidden = false;
-  for (const old of [...log.children].slice(0, -MOST_LINES)) old.remove();
-  if (isAtEnd) log.scrollTop = log.scrollHeight;
-}
+const kindOf = (line) => (line.startsWith("> ") ? "call" : /^(error|denied): /.test(line) ? "error" : "");
+
+document.addEventListener("shown", () => {
+  const view = $("#conversation");
+  if (following?.view !== view) following?.stop.abort();
+  if (!view) return;
+  follow(view);
+  show();
+});

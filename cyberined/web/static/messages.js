@@ -34,5 +34,6 @@ export function confirmed({ confirm, label }) {
   $("[value=yes]", dialog).textContent = label;
   dialog.returnValue = "";
   dialog.showModal();
+  $("[value=yes]", dialog).focus();
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
 }

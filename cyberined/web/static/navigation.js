@@ -1,16 +1,18 @@
 // Showing the page that the address names, and keeping it up to date.
 
 import { request, signIn } from "./connection.js";
-import { $, element, parsed, update, withCode } from "./dom.js";
-import { fillForms } from "./drafts.js";
+import { $, $$, element, parsed, update, withCode } from "./dom.js";
+import { fillForms, recall, remember } from "./drafts.js";
 import { inFull, sentence } from "./messages.js";
 
+const PLACES_KEPT = 30;
 const main = $("main");
 export const address = () => (/^#\/\w/.test(location.hash) ? location.hash.slice(1) : "/board");
 let loads = 0;
 let timer;
 // The address of what is on the page. It is null while another page is on its way.
 let shown = null;
+export const isLoading = () => shown !== address();
 
 async function load({ live = false } = {}) {
   const number = ++loads;
@@ -40,7 +42,7 @@ async function load({ live = false } = {}) {
 }
 
 export function poll() {
-  if (document.hidden || shown !== address() || !$(".page").dataset.every) return;
+  if (document.hidden || isLoading() || !$(".page").dataset.every) return;
   load({ live: !$(".page.error") });
 }
 
@@ -70,6 +72,7 @@ function showError(error) {
 }
 
 export async function navigate() {
+  rememberPlace();
   const link = location.hash.match(/^#link=(\w+)$/)?.[1];
   if (link) history.replaceState(null, "", "#/board");
   try {
@@ -79,12 +82,38 @@ export async function navigate() {
   }
   const tab = document.activeElement.closest(".tabs a")?.id;
   await load();
-  scrollTo(0, 0);
-  ($("[data-first]") ?? document.getElementById(tab) ?? main).focus({ preventScroll: true });
+  const place = recall("places")?.[address()];
+  const isSame = place && place.version === $(".page").dataset.version;
+  const stops = new Map($$("[data-stop]").map((one) => [nameOf(one), one]));
+  const stop = isSame && stops.get(place.stops.find((one) => stops.has(one)));
+  scrollTo(0, isSame ? place.top : 0);
+  (stop || $("[data-first]") || document.getElementById(tab) || main).focus({ preventScroll: !stop });
+}
+
+// A row that no longer needs the user counts as another, so that the place moves to the next.
+const nameOf = (stop) => `${stop.getAttribute("href") ?? stop.id} ${"needsYou" in stop.dataset}`;
+
+function rememberPlace() {
+  if (!shown) return;
+  const stops = $$("a[data-stop], [id][data-stop]");
+  const at = stops.indexOf(document.activeElement);
+  const onwards = at < 0 ? [] : [...stops.slice(at, at + 50), ...stops.slice(0, 1)];
+  const place = { top: scrollY, version: $(".page").dataset.version, stops: onwards.map(nameOf) };
+  const others = Object.entries(recall("places") ?? {}).filter(([path]) => path !== shown);
+  remember("places", Object.fromEntries([...others.slice(-PLACES_KEPT), [shown, place]]));
 }
 
 export function go(path) {
+  document.activeElement.closest("input, textarea")?.blur(); // or it would take the next keys
   if (address() === path) return load();
   loads++; // an update that is on its way is for the page that is being left
   location.hash = path;
 }
+
+history.scrollRestoration = "manual";
+addEventListener("pagehide", rememberPlace);
+document.addEventListener("visibilitychange", poll);
+$("#search").onsubmit = (event) => {
+  event.preventDefault();
+  go(`/search?${new URLSearchParams(new FormData(event.target))}`);
+};
