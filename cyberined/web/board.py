@@ -66,7 +66,7 @@ class Board:
         return HTMLResponse(html)
 
     async def _all_runs(self, request: Request) -> Response:
-        client = await self._repositories.get(request.path_params["repository"])
+        client = await self._repositories.of(request)
         page = max(1, number_in(request, "page", 1))
         chosen = next((one for one in _FILTERS if one == request.query_params.get("show")), "all")
         end = page * _RUNS_ON_A_PAGE

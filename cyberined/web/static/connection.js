@@ -13,13 +13,16 @@ export class Refusal extends Error {
   }
 }
 
+// Half of an emoji has no UTF-8, and would have the whole request refused.
+const wellFormed = (_, value) => (typeof value === "string" ? value.toWellFormed() : value);
+
 export async function request(path, { body, signal, bearer = token } = {}) {
   let reply;
   try {
     reply = await fetch(`.${path}`, {
       method: body ? "POST" : "GET",
       headers: { Authorization: `Bearer ${bearer}` },
-      body: body && JSON.stringify(body),
+      body: body && JSON.stringify(body, wellFormed),
       credentials: "omit",
       signal,
     });
