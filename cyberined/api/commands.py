@@ -31,7 +31,7 @@ from cyberined.lifecycle.locked_settings import require_unlocked
 from cyberined.lifecycle.requests import configured
 from cyberined.model.base import FrozenModel, evolve
 from cyberined.model.doubts import Take
-from cyberined.model.names import RunId
+from cyberined.model.names import titled_run_id
 from cyberined.model.options import CHECK, TARGET
 from cyberined.model.parsing import parse_json, validate
 from cyberined.model.policy import actions, may_choose, must_name_a_candidate, version_of
@@ -57,7 +57,7 @@ from cyberined.runs.liveness import (
     wait_until_inactive,
 )
 from cyberined.runs.lookup import current, record_if_dropped, target_has_changes
-from cyberined.text import one_line, slug
+from cyberined.text import one_line
 from cyberined.workers.pauses import unpause
 
 _DRIVER_STOPS_SECONDS = 120
@@ -460,7 +460,7 @@ class Tell(Command):
         run = await current(repo, journal.run)
         if self.is_applied(run) or not run.landed:
             return journal
-        run_id = RunId(f"{slug(request.title, 24) or 'task'}{follow_up_suffix(self.token)}")
+        run_id = titled_run_id(request.title, follow_up_suffix(self.token))
         if earlier := await Journal.open(repo, run_id):
             return earlier
         request = Request(self.text, {TARGET: run.config.target}, follows=run.id)
@@ -555,7 +555,7 @@ class Tell(Command):
 
 def follow_up_suffix(token: str) -> str:
     """Return how the id ends of the run that a `tell` starts after a landing."""
-    return f"-{key_of(token)[:6]}"
+    return key_of(token)[:6]
 
 
 COMMANDS: dict[str, type[Command]] = {

@@ -33,7 +33,15 @@ from cyberined.lifecycle.forge import forge_remote
 from cyberined.lifecycle.pushed_secrets import has_a_secret
 from cyberined.lifecycle.requests import backlog_at, configured, read_request, requested_settings
 from cyberined.model.base import FORMAT
-from cyberined.model.names import BRANCHES, LANES, REQUESTS, Oid, RunId, chosen_run_id
+from cyberined.model.names import (
+    BRANCHES,
+    LANES,
+    REQUESTS,
+    Oid,
+    RunId,
+    chosen_run_id,
+    titled_run_id,
+)
 from cyberined.model.options import TARGET
 from cyberined.model.request import Request
 from cyberined.model.run import Run
@@ -45,7 +53,7 @@ from cyberined.planning.unrecorded import unrecorded_jobs
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import run_lock
 from cyberined.runs.lookup import taken_ids
-from cyberined.text import abbreviate_list, one_line, slug
+from cyberined.text import abbreviate_list, one_line
 from cyberined.workspace.checkout_files import secrets_of
 from cyberined.workspace.pool import SLOT_VARIABLE
 
@@ -248,7 +256,7 @@ async def warnings_of(run: Run) -> list[str]:
 
 
 def fresh_id(request: Request) -> RunId:
-    return RunId(f"{slug(request.title, 24) or 'task'}-{secrets.token_hex(2)}")
+    return titled_run_id(request.title, secrets.token_hex(2))
 
 
 def _taken(run_id: RunId) -> UsageError:

@@ -16,7 +16,7 @@ from cyberined.model.backlog_references import without_numbers
 from cyberined.model.base import evolve
 from cyberined.model.commit_message import title_of
 from cyberined.model.items import BacklogPlan, ItemState, PlannedItem, is_unnamed
-from cyberined.model.names import REQUESTS, RunId
+from cyberined.model.names import REQUESTS, RunId, titled_run_id
 from cyberined.model.request import Request, SubTask
 from cyberined.model.run import Run
 from cyberined.model.run_config import IssueLink, RunConfig
@@ -29,7 +29,7 @@ from cyberined.runs.liveness import ensure_daemon
 from cyberined.runs.lookup import taken_ids, unarchived_runs
 from cyberined.system.locks import try_lock
 from cyberined.system.tasks import Backoff
-from cyberined.text import abbreviate_list, count, slug
+from cyberined.text import abbreviate_list, count
 
 _DRIVERS_STOP_SECONDS = 100
 
@@ -224,7 +224,7 @@ async def add_items(
     added = {}
     for number, task in enumerate(tasks, len(known) + 1):
         title = title_of(task := ctx.journal.secrets.redact_text(task))
-        run_id = RunId(f"{slug(title, 24) or 'task'}-{key_of(task, ctx.run.request)[:6]}")
+        run_id = titled_run_id(title, key_of(task, ctx.run.request)[:6])
         await _create(ctx, run_id, task, number)
         added[run_id] = PlannedItem(id=run_id, title=title, from_review=True)
     return [item for item in added.values() if item.id not in known]

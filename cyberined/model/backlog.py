@@ -19,10 +19,10 @@ from cyberined.model.backlog_references import (
     without_numbers,
     without_references,
 )
-from cyberined.model.names import RunId
+from cyberined.model.names import RunId, titled_run_id
 from cyberined.model.request import Request
 from cyberined.model.steps import key_of
-from cyberined.text import abbreviate_list, one_line, slug
+from cyberined.text import abbreviate_list, one_line
 
 MAX_ITEMS = 10_000
 _MAX_REFERENCES = 500_000  # ranges could make their number the square of the items'
@@ -416,7 +416,7 @@ def _runnable(
 
 
 def _id_of(words: str, *heading: str) -> RunId:
-    return RunId(f"{slug(words, 24) or 'task'}-{key_of(words, *heading)[:6]}")
+    return titled_run_id(words, key_of(words, *heading)[:6])
 
 
 def _indent(line: str) -> int:

@@ -68,6 +68,11 @@ def run_id_for(request_ref: str, number: int = 1) -> RunId:
     return RunId(numbered(name, number))
 
 
+def titled_run_id(title: str, suffix: str) -> RunId:
+    """Name a run after the first words of its title. The suffix tells it from others."""
+    return RunId(f"{slug(title, 24) or 'task'}-{suffix}")
+
+
 def numbered(name: str, number: int) -> str:
     return name if number == 1 else f"{name}-{number}"
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field
 
 from cyberined.model.artifacts import Artifact, StepArtifacts
-from cyberined.model.base import FrozenModel, now
+from cyberined.model.base import FrozenModel, now, omitted_default
 from cyberined.model.doubts import Doubt
 from cyberined.model.engine import (
     INTERRUPTED,
@@ -70,8 +70,8 @@ class JobResult(FrozenModel):
     """The history that the agent merged, which `commit` has as further parents."""
     doubts: tuple[Doubt, ...] = ()
     """About secrets in its work, and about ignored or very large files."""
-    build_output: BuildOutputKept | None = Field(default=None, exclude_if=lambda kept: not kept)
-    artifacts: StepArtifacts | None = Field(default=None, exclude_if=lambda left: not left)
+    build_output: BuildOutputKept | None = omitted_default(None)
+    artifacts: StepArtifacts | None = omitted_default(None)
     called: bool = True
     """False if no agent is known to have started, so that it adds nothing to the cost."""
     answer: str = ""
@@ -82,7 +82,7 @@ class JobResult(FrozenModel):
     """The tool calls that the agent was not permitted."""
     turn: int = 1
     session: Session | None = None
-    told: tuple[str, ...] = Field(default=(), exclude_if=lambda ids: not ids)
+    told: tuple[str, ...] = omitted_default(())
     """The ids of the user's instructions that its agent was given."""
     worker: str | None = None
     """Where it ran, if not on the driver's machine."""
@@ -133,22 +133,22 @@ class CheckResult(FrozenModel):
     """The end of the output."""
     hint: str | None = None
     """What a failed check may have lacked, and the setting that would give it that."""
-    unreached: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)
+    unreached: tuple[str, ...] = omitted_default(())
     """The machine's own services that a failed check wanted, and the sandbox kept from it."""
     rewritten: Oid | None = None
     """A commit of the tree as `setup` and the check left it, if they changed tracked files."""
     generated: tuple[str, ...] = ()
     """The untracked files that they made, and that do not look like build output."""
-    artifacts: StepArtifacts | None = Field(default=None, exclude_if=lambda left: not left)
+    artifacts: StepArtifacts | None = omitted_default(None)
     tests: SuiteResults | None = None
     """None if no test runner that reports single tests is known to have started."""
     files: tuple[str, ...] = ()
     """The test files, if only those were run."""
     flaky: tuple[FailedTest, ...] = ()
     """The tests that failed in an earlier check of the same tree."""
-    is_recheck: bool = Field(default=False, exclude_if=lambda is_recheck: not is_recheck)
+    is_recheck: bool = omitted_default(False)
     """Whether it ran again because an agent asked for that."""
-    is_trial: bool = Field(default=False, exclude_if=lambda is_trial: not is_trial)
+    is_trial: bool = omitted_default(False)
     """Whether it ran only to learn more about another check, and so is not its tree's check."""
     seconds: float = 0
     worker: str | None = None
@@ -292,12 +292,12 @@ class Prompt(FrozenModel):
     text: str
     attachments: dict[str, str] = Field(default_factory=dict)
     """What is too large for the text, by file name."""
-    artifacts: tuple[Artifact, ...] = Field(default=(), exclude_if=lambda files: not files)
+    artifacts: tuple[Artifact, ...] = omitted_default(())
     """What earlier steps have left that the agent is to see."""
     answer_schema: dict[str, Any] | None = None
     digest: str = ""
     """Of the values that it was rendered from. It is part of its job's key."""
-    told: tuple[str, ...] = Field(default=(), exclude_if=lambda ids: not ids)
+    told: tuple[str, ...] = omitted_default(())
     """The ids of the user's instructions that it quotes. Of several parts, only the first does."""
 
     def followed_by(self, *more: "Prompt") -> "Prompt":
@@ -376,9 +376,9 @@ class Incremental(FrozenModel):
 
     trusted: Oid | None
     """It may start from the caches of a tree in this commit's history. None builds afresh."""
-    objects_of: tuple[Oid, ...] = Field(default=(), exclude_if=lambda commits: not commits)
+    objects_of: tuple[Oid, ...] = omitted_default(())
     """The object files that those caches lack may come from these commits' caches."""
-    takes_build: bool = Field(default=False, exclude_if=lambda takes: not takes)
+    takes_build: bool = omitted_default(False)
     """Whether it may start from a CMake build too, as a whole check decides if it fails."""
     saves: bool = False
     """Whether its caches are stored, for the time when its own tree is trusted."""
@@ -428,7 +428,7 @@ class JobSpec(FrozenModel):
     start: Oid
     partial: Oid | None = None
     """Unfinished work on top of `start`, to go on from."""
-    doubts: tuple[Doubt, ...] = Field(default=(), exclude_if=lambda doubts: not doubts)
+    doubts: tuple[Doubt, ...] = omitted_default(())
     """About `partial`, if a call that was cut off has left it."""
     prompt: Prompt
     message: str

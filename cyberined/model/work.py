@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 
 from cyberined.model.agent_answers import read_notes
 from cyberined.model.artifacts import Artifact
-from cyberined.model.base import FrozenModel, evolve
+from cyberined.model.base import FrozenModel, evolve, omitted_default
 from cyberined.model.engine import READ_ONLY_ROLES
 from cyberined.model.evidence import Dispute
 from cyberined.model.names import Oid
@@ -73,9 +73,9 @@ class Instruction(FrozenModel):
     name: str | None = None
     """The candidate that it is for, if not for all."""
     question: str | None = None
-    is_due: bool = Field(default=False, exclude_if=lambda is_due: not is_due)
+    is_due: bool = omitted_default(False)
     """Whether work that was done without it gets a turn for it. Any other has had its turn."""
-    comments: tuple[LineComment, ...] = Field(default=(), exclude_if=lambda some: not some)
+    comments: tuple[LineComment, ...] = omitted_default(())
     """The comments that `text` spells out, with their places."""
 
 
@@ -127,24 +127,24 @@ class Work(FrozenModel):
     """A swarm's merged lanes, whether or not they became the result."""
     began_at: tuple[Oid, Oid] | None = None
     """The run's first base and start, once the result has been put on a newer commit."""
-    catches_up: bool = Field(default=False, exclude_if=lambda catches_up: not catches_up)
+    catches_up: bool = omitted_default(False)
     """Whether it is yet to be put on the target's tip, as the user has asked to try again."""
     moved: dict[Oid, Oid] = Field(default_factory=dict, exclude_if=lambda moved: not moved)
     """The commits that trying again has put on the target's tip, each with what it was at first."""
-    conflicts: tuple[str, ...] = Field(default=(), exclude_if=lambda paths: not paths)
+    conflicts: tuple[str, ...] = omitted_default(())
     """The files whose conflicts kept it off the target's tip, when the user last tried again."""
     matrix: dict[str, dict[str, Cell]] = Field(default_factory=dict)
     disputes: tuple[Dispute, ...] = ()
     failing_at_start: tuple[str, ...] = ()
     asked: tuple[Literal["judge", "synthesize"], ...] = ()
     """The decisions that the user has asked for, the latest last."""
-    rechecked: tuple[Oid, ...] = Field(default=(), exclude_if=lambda trees: not trees)
+    rechecked: tuple[Oid, ...] = omitted_default(())
     """The trees whose failed check runs once more, as an agent has found them not at fault."""
     turn: Turn | None = None
     """The turn that is due, or under way."""
-    job_notes: tuple[Note, ...] = Field(default=(), exclude_if=lambda notes: not notes)
+    job_notes: tuple[Note, ...] = omitted_default(())
     """Of every turn, as an agent that repairs its work may not repeat what it has said."""
-    artifacts: tuple[Artifact, ...] = Field(default=(), exclude_if=lambda files: not files)
+    artifacts: tuple[Artifact, ...] = omitted_default(())
 
     @property
     def pieces(self) -> tuple[Candidate, ...]:

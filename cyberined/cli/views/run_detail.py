@@ -64,7 +64,8 @@ async def print_details(client: Client, run: RunReport) -> None:
     for heading, body in sections:
         screen.print(Text(f"\n{heading}", "bold"))
         formatting.print_trimmed(screen, Padding.indent(body, 2))
-    screen.print(Text.assemble(("\nNext: ", "bold"), escape_controls(run.next or "")))
+    if run.next != f"cyberine show {run.id}":
+        screen.print(Text.assemble(("\nNext: ", "bold"), escape_controls(run.next or "")))
 
 
 async def print_diff(
