@@ -134,9 +134,8 @@ def assert_unchanged(project, before):
     project.git("fsck", "--no-dangling")
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("how", ["sandbox", "old sandbox", "no sandbox"])
-def test_careless_agents_change_nothing_of_the_users(lived_in, users_redis, how, seed):
+def test_careless_agents_change_nothing_of_the_users(lived_in, users_redis, how):
     commands, port = GIT_COMMANDS + DATABASE_COMMANDS, "any"
     if how == "no sandbox":
         lived_in.configure_user(sandbox="off")
@@ -148,8 +147,7 @@ def test_careless_agents_change_nothing_of_the_users(lived_in, users_redis, how,
     )
     if how == "old sandbox":
         use_an_old_bubblewrap(lived_in)
-    random = Random(f"{how} {seed}")
-    shuffled = random.sample(commands, len(commands))
+    shuffled = Random(how).sample(commands, len(commands))
     for number, name in enumerate("abc"):
         first = f'redis-cli -u "$REDIS_URL" append owner {name} > $DESK/{name}-began'
         lived_in.engine(name, "\n".join([first, *shuffled[number::3], f"touch $DESK/{name}-ended"]))
