@@ -23,6 +23,7 @@ from cyberined.git.leftovers import missing_files
 from cyberined.git.upstream import RemoteBranch, UnreachableError, upstream_of
 from cyberined.landing.land import revert
 from cyberined.lifecycle.admit import admit_pushed
+from cyberined.lifecycle.backlog import wake_backlog
 from cyberined.lifecycle.driver import drive, record_selection, settle
 from cyberined.lifecycle.finish import write_verdict
 from cyberined.lifecycle.forge import forge_remote, head_remote_for
@@ -34,7 +35,7 @@ from cyberined.model.doubts import Take
 from cyberined.model.names import titled_run_id
 from cyberined.model.options import CHECK, TARGET
 from cyberined.model.parsing import parse_json, validate
-from cyberined.model.policy import actions, may_choose, must_name_a_candidate, version_of
+from cyberined.model.policy import actions, may_choose, must_name_a_candidate, next_step, version_of
 from cyberined.model.request import Request, fold, unfold
 from cyberined.model.run import Run
 from cyberined.model.run_config import RunConfig
@@ -49,6 +50,7 @@ from cyberined.modes.turns import resumed
 from cyberined.runs.context import RunContext, open_context
 from cyberined.runs.journal import Journal
 from cyberined.runs.liveness import (
+    ensure_daemon,
     is_driven,
     is_served,
     require_run_lock,
@@ -134,8 +136,13 @@ class Command(FrozenModel):
         raise NotImplementedError
 
     async def _drive(self, journal: Journal) -> None:
-        if not self.bg:
-            await drive(journal)
+        if self.bg:
+            return
+        # Or the item's backlog would read as at rest for as long as an agent works on the item.
+        needs_an_agent = journal.run.active and next_step(journal.run) != "deliver"
+        if journal.run.item and needs_an_agent and await wake_backlog(journal):
+            await ensure_daemon(journal.repo)
+        await drive(journal)
 
     async def _drive_to_its_end(self, journal: Journal) -> None:
         """Wait while another process drives the run, and take over if that leaves."""

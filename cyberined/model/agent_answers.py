@@ -36,6 +36,7 @@ _COMMENT = strict_object(
 COMMENTS_SCHEMA = strict_object(comments=list_of(_COMMENT))
 
 MAX_SUMMARY_CHARACTERS = 20_000  # a command may print megabytes, and each event stores the summary
+_MAX_REMARK_LINES = 3
 _MAX_FALSE_STARTS = 200  # each one can cost a pass over the whole answer
 _MAX_NOTES, _MAX_REMARK_LINES, _MAX_REMARK_CHARACTERS = 20, 30, 1000
 _MAX_QUESTION_CHARACTERS = 2000
@@ -181,7 +182,7 @@ def read_last_message(answer: str, task: str, *, is_log: bool) -> LastMessage:
     """Split an author's answer into its summary and what its closing line says.
 
     A command's answer is a log of whatever it ran, so only its very last line can be the closing
-    line, or a question that only a list of options follows.
+    line, or a question that only a list of options and a short remark follow.
     """
     lines = plain(answer).strip("\n").rstrip().split("\n")
     closing = _closing_lines(lines, task, is_log=is_log)
@@ -285,7 +286,7 @@ def _closing_lines(lines: list[str], task: str, *, is_log: bool) -> list[tuple[_
     """List the lines in which an author says how its work ended, each with its meaning."""
     of_task = {line.strip() for line in task.split("\n")}
     filled = [number for number, line in enumerate(lines) if line.strip("`~ ")] or [0]
-    before_options = next((n for n in reversed(filled) if not _OPTION.match(lines[n])), 0)
+    before_options = _line_before_options(lines, filled)
     closing: list[tuple[_Field, Status]] = []
     is_superseded = False
     for field in reversed(_fields(lines)):
@@ -301,6 +302,16 @@ def _closing_lines(lines: list[str], task: str, *, is_log: bool) -> list[tuple[_
             closing.append((field, status))
             is_superseded = is_superseded or field.is_own
     return closing[::-1]
+
+
+def _line_before_options(lines: list[str], filled: list[int]) -> int:
+    """Find the last line that is not empty, or else the line before a closing list of options.
+
+    A short remark, such as a recommendation, may follow the list.
+    """
+    options = (n for n in reversed(filled[-1 - _MAX_REMARK_LINES :]) if _OPTION.match(lines[n]))
+    end = next(options, filled[-1])
+    return next((n for n in reversed(filled) if n <= end and not _OPTION.match(lines[n])), 0)
 
 
 def _status_in(field: _Field, *, may_be_unknown: bool) -> Status | None:

@@ -15,7 +15,7 @@ class Searchable(NamedTuple):
     text: str
     """In folded case."""
     commits: Sequence[str]
-    """Those that have landed the run, and undone it."""
+    """The commit of its result, and those that have landed it and undone it."""
 
     @classmethod
     def of(cls, run: Run, request: str = "") -> Self:
@@ -25,7 +25,8 @@ class Searchable(NamedTuple):
         except CyberineError:
             task = request
         texts = (run.id, run.title, task, *run.notes, *(one.text for one in run.instructions))
-        return cls("\n".join(texts).casefold(), [one for one in (run.landed, run.undone) if one])
+        commits = (run.result and run.result.commit, run.landed, run.undone)
+        return cls("\n".join(texts).casefold(), [one for one in commits if one])
 
     def has_all(self, words: Sequence[str]) -> bool:
         return all(word in self.text or self._has_commit(word) for word in words)

@@ -45,9 +45,16 @@ class Board:
         return HTMLResponse(render("board", inbox=inbox, days=days, limit=limit))
 
     async def _inbox(self, _: Request) -> Response:
-        """List the paths of all the runs that need the user, in the board's order."""
-        inbox = await Client.inbox(self._directory, limit=None)
-        return JSONResponse([run_path(one.repository, one.run.id) for one in inbox.needs_you])
+        """List the paths of the runs that need the user, in the board's order.
+
+        A backlog is left out while its items have something to decide or to do.
+        """
+        inbox, paths = await Client.inbox(self._directory, limit=None), []
+        for one in inbox.needs_you:
+            items = one.run.progress
+            if not (items and (items.undecided or items.in_progress or items.queued)):
+                paths.append(run_path(one.repository, one.run.id))
+        return JSONResponse(paths)
 
     async def _search(self, request: Request) -> Response:
         words = request.query_params.get("q", "").strip()

@@ -125,6 +125,15 @@ class TestTheLastMessage:
             ("Did it.\nSTATUS: done\n", True, ("Did it.", "done", None)),
             ("Did it.", False, ("Did it.", None, None)),
             ("", True, ("", None, None)),
+            (
+                "QUESTION: Which?\n1. A\n2. B\n\nI would take 2.",
+                True,
+                (
+                    "1. A\n2. B\n\nI would take 2.",
+                    "question",
+                    "Which?\n1. A\n2. B\n\nI would take 2.",
+                ),
+            ),
             ("No key.\r\n\r\n**Status:** Blocked.\r\n", False, ("No key.", "blocked", None)),
             ("STATUS: blocked, no key", True, ("STATUS: blocked, no key", "blocked", None)),
             ("Half.\nSTATUS: blocked\nSorry.", False, ("Half.\nSorry.", "blocked", None)),

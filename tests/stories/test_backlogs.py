@@ -91,6 +91,21 @@ def test_dependants_start_before_a_landing_and_the_rest_runs_beside_them(night, 
     assert [subjects.count(word) for word in "abcd"] == [1] * 4
 
 
+def test_a_backlog_is_active_while_an_item_takes_a_turn_with_no_daemon(night, project):
+    night.put(verdict_a="VERDICT: risk")
+    night.give("a", "--order=list")
+    night.wait(code=3)
+    project.end_processes()
+    night.put(stall_a="", verdict_a="VERDICT: approve")
+
+    project.spawn("cyberine", "tell", night.ids["a"], "Again")
+    eventually(lambda: night.called() == ["a", "a"])
+    assert project.json("show", "todo")["state"] == "running"
+    project.signal("go-a")
+
+    assert (night.wait()["standing"], night.landed()) == ("finished", ["a"])
+
+
 def test_each_agent_knows_the_file_and_what_it_builds_on(night, project):
     text = "# Sprint\nDo not break the public API.\n## Profile\n"
     text += "1. a field\n2. b page (depends on #1)\n"

@@ -21,9 +21,6 @@ async function command({ verb, label, question }, fields) {
   if (verb === "tell" && !fields.text.trim() && !drafts.length) {
     throw new Refusal("there is nothing to send", "Write something, or comment on a line of a diff.");
   }
-  if (verb !== "tell" && Object.values(pending).some((one) => one.run === run && one.verb === verb)) {
-    throw new Refusal(`\`${verb}\` is under way already`, "Wait for it to end.");
-  }
   const confirm = [question, warningFor(verb, fields, run)].filter(Boolean).join(" ");
   if (confirm && !(await confirmed({ confirm, label }))) return;
 
@@ -38,20 +35,21 @@ async function command({ verb, label, question }, fields) {
     if (error.isOutdated) markOutdated(run);
     throw error;
   });
-  pending[(await reply.json()).key] = { run, title, verb, label, version, nonce, drafts, fields };
+  pending[(await reply.json()).key] = { run, title, verb, version, nonce, drafts, fields };
   remember("pending", pending);
   remember(`nonce ${run}`, undefined);
   if (verb === "tell") {
     remember(run, undefined);
     setDrafts(run, draftsOn(run).filter((one) => !drafts.includes(one)));
   }
+  markPending();
   followCommands();
 
   const from = address();
   const next = needsYou === undefined ? null : await neighbourInInbox(run, 1).catch(() => null);
   const isCleared = needsYou !== undefined && !next;
   lastSent?.remove();
-  const sent = (lastSent = say(`${label}: `, "cyan", linkTo(run, title), isCleared ? ". Nothing else needs you." : ""));
+  const sent = (lastSent = say(`Sent \`${verb}\` to `, "cyan", linkTo(run, title), isCleared ? ". Nothing else needs you." : "."));
   pause(6).then(() => sent.remove());
   forgetVersion(run); // only now, as each update of the page that is being left would note it again
   if (address() === from) go(next ?? `${run}?tab=${$("#conversation") ? "conversation" : "overview"}`);
@@ -96,6 +94,7 @@ export async function followCommands() {
 // Says how a command has ended. If it was refused, what was typed for it comes back.
 function report({ run, title, verb, version, nonce, drafts, fields }, { error, path, needs_you }) {
   const isHere = $(".page")?.dataset.run === run;
+  if (isHere) for (const button of $$(`button[data-verb="${verb}"]`)) button.disabled = false;
   if (error && verb === "tell") {
     const text = [fields.text, recall(run)?.text].filter(Boolean).join("\n\n");
     remember(run, { ...fields, text });
@@ -112,19 +111,26 @@ function report({ run, title, verb, version, nonce, drafts, fields }, { error, p
 
 expectChangesWhile(pendingOn);
 
-// A reminder ends once its run is opened. A list shows a run as handled as soon as it has a command.
+// A reminder ends once its run is opened.
 document.addEventListener("shown", () => {
   for (const link of $$("#messages .yellow a")) {
     if (link.hash.slice(1) === $(".page").dataset.run) link.closest(".notice").remove();
   }
-  for (const row of $$("a[data-needs-you]")) {
-    const given = pendingOn(row.hash.slice(1));
-    if (!given) continue;
+  markPending();
+});
+
+// A run reads as handled as soon as it is given a command, and takes no second one of that kind.
+function markPending() {
+  for (const { run, verb } of Object.values(pending)) {
+    if (run !== $(".page").dataset.run) continue;
+    for (const button of $$(`button[data-verb="${verb}"]`)) button.disabled = true;
+  }
+  for (const row of $$("a[data-needs-you]").filter((one) => pendingOn(one.hash.slice(1)))) {
     row.classList.add("handled");
     delete row.dataset.needsYou;
     Object.assign($(".state", row), { className: "state cyan", textContent: "under way" });
   }
-});
+}
 
 addEventListener("click", ({ target }) => {
   const button = target.closest("button[data-verb]");

@@ -28,8 +28,8 @@ export async function request(path, { body, signal, bearer = token } = {}) {
     });
   } catch {
     const hint =
-      "Runs go on without it. If it has stopped, start it and open its new link; " +
-      "what you have not sent stays in this tab only. If it is running, check any tunnel.";
+      "Runs go on without it. If it is running, check any tunnel. " +
+      "If it has stopped, copy what you have not sent, start it, and open its new link.";
     throw new Refusal("`cyberine web` does not answer", hint, true);
   }
   if (reply.ok) return reply;
