@@ -25,6 +25,8 @@ class _Parser(MarkdownIt):
 def _make_harmless(state: StateCore) -> None:
     for block in state.tokens:
         block.attrs.pop("style", None)  # a table's alignment, which the page's policy would block
+        if block.type in ("heading_open", "heading_close"):  # below the page's own two levels
+            block.tag = f"h{min(int(block.tag[1]) + 2, 6)}"
         block.children = block.children and [*chain.from_iterable(map(_harmless, block.children))]
 
 

@@ -45,7 +45,7 @@ def test_markdown_gives_only_harmless_elements_and_hides_no_word():
         *("![a](http://h/i)", "[a](javascript:x)", "[a](#/new)", "[a](https://h)", "<ftp://h>"),
         *("\n[r]: http://h 'word'\n", "\n|a|\n|-:|\n|b|\n", "\n```\n", "\n# ", "\n- ", " word "),
     ]
-    harmless = {"p", "br", "a", "strong", "em", "code", "pre", "h1", "h2", "ul", "li", "hr"}
+    harmless = {"p", "br", "a", "strong", "em", "code", "pre", "h3", "h4", "ul", "li", "hr"}
     harmless |= {"table", "thead", "tbody", "tr", "th", "td"}
 
     class Page(HTMLParser):

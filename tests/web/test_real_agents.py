@@ -72,7 +72,7 @@ def test_a_cli_is_cancelled_and_corrected_and_its_talk_and_cost_are_shown(
     button(page, "Send, then land").click()
     stands(page, "landed")
 
-    parts = page.locator(".said, .step", has_not_text="check")
+    parts = page.locator(".said, .step:not([id^=step-check])")
     expect(parts).to_contain_text(["Do the task", "interrupted", "Use tabs", "Now tabs."])
     run = project.json("show", "r")
     costs = [job["usage"]["cost_usd"] for job in run["jobs"]]

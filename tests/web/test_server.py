@@ -104,6 +104,7 @@ def test_the_page_shows_a_backlog_with_its_items(project, serve):
     assert ("0 of 2 items done" in board, f'/{night.ids["b"]}"' in board) == (True, False)
     assert f"{night.ids['b']} waits for {night.ids['a']}" in board
     runs = re.search(r'href="#(/runs/\w+)/todo"', board)[1]
-    for name in ("todo", night.ids["b"]):
-        assert f"It lands by itself after {night.ids['a']}" in page(f"{runs}/{name}")
+    # The backlog's page names an item by its place in the list.
+    for name, first in (("todo", "item 1"), (night.ids["b"], night.ids["a"])):
+        assert f"It lands by itself after {first}" in page(f"{runs}/{name}")
         assert page(f"{runs}/{name}?tab=changes")
