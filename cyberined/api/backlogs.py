@@ -103,9 +103,13 @@ async def submit(
 ) -> Submitted:
     """Record the backlog, and wait until a daemon has given each of its items a run."""
     if there is None:
+        earlier = await Journal.open(repo, name)
         journal = await (await draft(repo, here, request, name)).submit()
         notices = [*journal.run.notices, *await warnings_of(journal.run), *await start_daemon(repo)]
         plan = await _taken_in(journal, journal.run.request, None)
+        # The same file, given again within a second, is the same commit, and so has the same plan.
+        if earlier and earlier.run.request == plan.request:
+            plan = evolve(plan, queued=())
     else:
         pushed = await push_request(there, here, name, request)
         notices = list(pushed.notices)

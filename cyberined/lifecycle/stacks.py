@@ -25,6 +25,7 @@ from cyberined.model.states import Waiting
 from cyberined.model.steps import key_of
 from cyberined.runs.backlogs import runs_named
 from cyberined.runs.journal import Journal
+from cyberined.runs.lookup import unarchived_runs
 
 JOINING_BRANCHES = "cyberine-base/"
 _SAME_MOMENT = timedelta(seconds=5)
@@ -210,7 +211,8 @@ async def reopened(journal: Journal, forge: Forge, pull: PullRequest) -> PullReq
     is_gone = await branch.fetch() is None
     if pull.ended_at != proposal.closed_with_base:
         below = await forge.pull_request(parent.proposal.number)
-        if not (is_gone and below.ended_at and below.ended_at - _SAME_MOMENT <= pull.ended_at):
+        was_deleted = is_gone or await _is_restored(repo, pull.target)
+        if not (was_deleted and below.ended_at and below.ended_at - _SAME_MOMENT <= pull.ended_at):
             return pull
         await journal.update(
             f"{pull.url} was closed with the branch {pull.target}",
@@ -220,6 +222,14 @@ async def reopened(journal: Journal, forge: Forge, pull: PullRequest) -> PullReq
         await _create(branch, last.commit)
     await forge.reopen_pull_request(pull.number)
     return pull._replace(state="open", ended_by=None, ended_at=None)
+
+
+async def _is_restored(repo: Repository, branch: str) -> bool:
+    """Say whether a deleted branch is back only so that another pull request can be reopened."""
+    proposed = (run for run in await unarchived_runs(repo) if run.delivery.proposal)
+    return any(
+        run.proposal.closed_with_base and last_base(run).branch == branch for run in proposed
+    )
 
 
 async def carrier_of(journal: Journal, forge: Forge, pull: PullRequest) -> PullRequest:

@@ -365,6 +365,8 @@ def test_a_dry_run_marks_what_has_landed_and_the_lack_of_a_review_is_said(night,
 def test_two_files_are_two_backlogs_even_with_the_same_words(night, project):
     project.write({"one/tasks.md": "- a\n", "two/tasks.md": "- a\n"})
 
+    project.env |= {f"GIT_{who}_DATE": "1700000000 +0000" for who in ("AUTHOR", "COMMITTER")}
+
     given = [project.json("run", "--each", f"-F{name}/tasks.md") for name in ("one", "two", "one")]
 
     assert [one["backlog"] for one in given] == ["one-tasks", "two-tasks", "one-tasks"]
