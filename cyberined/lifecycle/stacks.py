@@ -72,6 +72,8 @@ class _Below:
     just_merged: dict[RunId, Oid] = field(default_factory=dict)
     """The `landings` that the forge reports, and that their own runs have not yet recorded."""
     closed: list[RunId] = field(default_factory=list)
+    may_reopen: list[RunId] = field(default_factory=list)
+    """Those of `closed` that may have been closed only with their base, which their runs undo."""
     unproposed: list[RunId] = field(default_factory=list)
 
 
@@ -90,6 +92,8 @@ async def _below(journal: Journal, forge: Forge) -> _Below:
             below.landings[other.id] = below.just_merged[other.id] = pull.merged_as or pull.head
         elif pull.state == "closed" or not pull.target.startswith(WORK_BRANCHES):
             below.closed.append(other.id)
+            if other.open_proposal and pull.target.startswith(WORK_BRANCHES):
+                below.may_reopen.append(other.id)
     below.open = [(other, pull) for other, pull in below.open if other.id not in covered]
     below.landings = {one: at for one, at in below.landings.items() if one not in covered}
     return below
@@ -106,6 +110,8 @@ async def base_for(journal: Journal, forge: Forge, remote: str) -> Base | Waitin
     )
     if below.unproposed:
         return Waiting(cause="proposal", on=tuple(below.unproposed))
+    if below.may_reopen and journal.run.delivery.proposal:
+        return Waiting(cause="proposal", on=tuple(below.may_reopen))
     is_at_rest = not (journal.run.active or below.just_merged)
     tip = await target.fetch(max_age=read_user_settings().user_only.forge.poll * is_at_rest)
     if tip is None:

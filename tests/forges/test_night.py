@@ -158,6 +158,8 @@ def test_a_stack_that_forks_and_joins_outlasts_a_deleted_branch_a_push_and_a_clo
     assert not people.tip(night.branch("a"))
     assert github.git("merge-base", by_hand, night.branch("b")) == by_hand
     assert github.git("rev-list", "--count", f"main..{night.branch('c')}") == "1"
+    events = project.git("log", "--format=%s", f"refs/cyberine/runs/{night.ids['d']}")
+    assert f"stands on {night.branch('b')}" not in events  # as if c had been closed for good
 
     github.close(pulls["c"])
     night.stands_on("d", night.branch("b"))
