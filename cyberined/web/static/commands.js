@@ -124,7 +124,7 @@ function markPending() {
   for (const { run, verb } of Object.values(pending)) {
     if (run !== $(".page").dataset.run) continue;
     for (const button of $$(`button[data-verb="${verb}"]`)) button.disabled = true;
-    $("[data-first]")?.removeAttribute("data-first"); // an answered question must not take the keys
+    $("#tell [data-first]")?.removeAttribute("data-first"); // or an answered question takes the keys
   }
   for (const row of $$("a[data-needs-you]").filter((one) => pendingOn(one.hash.slice(1)))) {
     row.classList.add("handled");

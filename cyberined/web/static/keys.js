@@ -26,7 +26,7 @@ function use(key) {
   if (!control) $(selector)?.closest("[data-scope]")?.focus();
   else if (control.matches("input, textarea")) control.focus();
   // A key that is pressed too soon must not act on a run that the user has yet to see.
-  else if (!(control.closest("main") && isLoading())) control.click();
+  else if (!(control.matches("[data-verb]") && isLoading())) control.click();
   return $(selector);
 }
 
