@@ -1,6 +1,7 @@
 """The same task through each interface, in a small repository and in a large one."""
 
 import re
+import secrets
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -52,7 +53,8 @@ def signed_in(link: str) -> httpx.Client:
 
 def _through_the_page(bench: Rig, http: httpx.Client) -> float:
     repository = re.findall(r'<option value="(\w+)"', http.get("/new").text)[0]
-    form = {"repository": repository, "task": "Task"}
+    # The page takes a form with the same nonce for a repetition, and starts no run for it.
+    form = {"repository": repository, "task": "Task", "nonce": secrets.token_hex(8)}
 
     def land() -> None:
         address = http.post("/runs", json=form).raise_for_status().json()["path"]
