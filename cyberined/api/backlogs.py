@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -102,14 +103,10 @@ async def submit(
     repo: Repository, here: Git, request: Request, name: RunId, there: Remote | None
 ) -> Submitted:
     """Record the backlog, and wait until a daemon has given each of its items a run."""
+    earlier = await Journal.open(repo, name)
     if there is None:
-        earlier = await Journal.open(repo, name)
         journal = await (await draft(repo, here, request, name)).submit()
-        notices = [*journal.run.notices, *await warnings_of(journal.run), *await start_daemon(repo)]
-        plan = await _taken_in(journal, journal.run.request, None)
-        # The same file, given again within a second, is the same commit, and so has the same plan.
-        if earlier and earlier.run.request == plan.request:
-            plan = evolve(plan, queued=())
+        notices, plan = await _hand_to_daemon(journal)
     else:
         pushed = await push_request(there, here, name, request)
         notices = list(pushed.notices)
@@ -119,9 +116,24 @@ async def submit(
         journal = await fetch_once_claimed(there, name)
         plan = await _taken_in(journal, pushed.request, there)
         await there.sync()
-    queued = set(plan.queued)
-    known = [one for one in plan.listed if one not in queued]
-    return Submitted(list(plan.queued), known, list(dict.fromkeys([*notices, *plan.notices])), name)
+    # The same file, given again within a second, is the same commit, and so has the same plan.
+    queued = () if earlier and earlier.run.request == plan.request else plan.queued
+    return _submitted(name, plan, queued, [*notices, *plan.notices])
+
+
+def _submitted(
+    name: RunId, plan: BacklogPlan, queued: Collection[RunId], notices: list[str]
+) -> Submitted:
+    new = set(queued)
+    known = [one for one in plan.listed if one not in new]
+    return Submitted(list(queued), known, list(dict.fromkeys(notices)), name)
+
+
+async def _hand_to_daemon(journal: Journal) -> tuple[list[str], BacklogPlan]:
+    """Have a daemon take in a backlog of this repository. Return the notices, and the plan."""
+    run = journal.run
+    notices = [*run.notices, *await warnings_of(run), *await start_daemon(journal.repo)]
+    return notices, await _taken_in(journal, run.request, None)
 
 
 async def _taken_in(journal: Journal, request: Oid, there: Remote | None) -> BacklogPlan:
@@ -210,8 +222,5 @@ async def submit_previewed(
         for number, step in enumerate(steps):
             key = key_of("preview", number)
             await journal.record(Record(key=key, attempt=journal.run.attempt, outcome=step))
-    notices = [*journal.run.notices, *await warnings_of(journal.run), *await start_daemon(repo)]
-    await _taken_in(journal, journal.run.request, None)
-    queued = listed.places()
-    known = [one for one in listed.listed if one not in queued]
-    return Submitted(list(queued), known, notices, name)
+    notices, _ = await _hand_to_daemon(journal)
+    return _submitted(name, listed, listed.places(), notices)

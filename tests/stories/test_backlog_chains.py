@@ -367,6 +367,18 @@ class TestMigrations:
 
 
 class TestFromElsewhere:
+    def test_a_list_that_is_given_twice_as_the_same_commit_is_known(self, night, project):
+        project.git("clone", "-q", ".", clone := project.root / "clone")
+        project.daemon()
+        night.put(verdict_b=RISK)
+        project.env |= {f"GIT_{who}_DATE": "1700000000 +0000" for who in ("AUTHOR", "COMMITTER")}
+        give = ("run", "--each", "--remote=origin", "--id=todo", "-F-")
+
+        first, again = (project.json(*give, stdin="- b\n", cwd=clone) for _ in range(2))
+
+        assert len(first["queued"]) == 1
+        assert (again["queued"], again["known"]) == ([], first["queued"])
+
     def test_a_clone_gives_a_backlog_updates_it_and_waits_for_it(self, night, project, programs):
         (project.root / "laptop").mkdir()
         laptop = Project(project.root / "laptop", programs)
