@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
-from cyberined.git.commits import commit_tree
 from cyberined.git.diff import ABSENT, REGULAR, Change, diff_text, store_blob, with_changes
 from cyberined.judging.baseline import run_check
 from cyberined.judging.cross_test import disputes_in, try_tests
@@ -16,7 +15,7 @@ from cyberined.model.check_reply import check_name
 from cyberined.model.evidence import JUDGE, Dispute, Ruling
 from cyberined.model.schemas import INTEGER, TEXT, Schema, list_of, one_of, strict_object
 from cyberined.model.selection import Analysis, Candidate, Cell, Contest, anonymous
-from cyberined.model.steps import CheckResult, MergeResult
+from cyberined.model.steps import CheckResult
 from cyberined.runs.context import RunContext
 from cyberined.text import escape_controls, one_line
 
@@ -197,13 +196,9 @@ async def _run_judges_tests(
         )
         added.append(Change(path, ABSENT, REGULAR, blob, blob))
     tree = await with_changes(ctx.git, contest.start, added)
-
-    async def commit() -> MergeResult:
-        made = await commit_tree(ctx.git, tree, [contest.start], "Add the judge's tests\n")
-        await ctx.keep("judge-tests", made)
-        return MergeResult(name="judge-tests", commit=made)
-
-    tests = (await ctx.steps.once(("judge's tests", tree), MergeResult, commit)).commit
+    tests = await ctx.steps.commit_once(
+        ("judge's tests", tree), "judge-tests", tree, [contest.start], "Add the judge's tests\n"
+    )
     commits = {
         one.candidate.name: one.candidate.commit for one in entries.values() if one.candidate.commit
     }

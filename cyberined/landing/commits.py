@@ -27,7 +27,7 @@ from cyberined.model.names import FINAL, Oid, result_ref
 from cyberined.model.request import parse_request
 from cyberined.model.run import Run
 from cyberined.model.states import Held, StopError
-from cyberined.model.steps import JobResult, MergeResult
+from cyberined.model.steps import JobResult
 from cyberined.model.work import Turn
 from cyberined.runs.context import RunContext, turn_for
 from cyberined.runs.journal import Journal
@@ -80,14 +80,9 @@ async def commit_the_work(ctx: RunContext) -> Oid:
 
 async def commit_on(ctx: RunContext, tree: Oid, base: Oid) -> Oid:
     """Commit a tree as the run's whole work on a new base. A resumed run gets the same commit."""
-
-    async def commit() -> MergeResult:
-        parents = [base, *await merged_history(ctx.journal, base)]
-        made = await commit_tree(ctx.git, tree, parents, (await work_messages(ctx.journal))[0])
-        await ctx.keep("rebased", made)
-        return MergeResult(name="rebased", commit=made)
-
-    return (await ctx.steps.once(("rebased", tree, base), MergeResult, commit)).commit
+    parents = [base, *await merged_history(ctx.journal, base)]
+    message = (await work_messages(ctx.journal))[0]
+    return await ctx.steps.commit_once(("rebased", tree, base), "rebased", tree, parents, message)
 
 
 async def squashes(journal: Journal, tip: Oid) -> bool:

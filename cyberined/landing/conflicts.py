@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from cyberined.git.commits import commit_tree, latest_subjects, messages_touching, tree_of
+from cyberined.git.commits import latest_subjects, messages_touching, tree_of
 from cyberined.git.diff import changes, read_file
 from cyberined.judging.manifests import is_lock_file
 from cyberined.model.names import Oid
@@ -85,13 +85,9 @@ async def mediate(ctx: RunContext, conflict: Conflict) -> JobResult:
 
 
 async def _as_merge(ctx: RunContext, merge: MergeResult, job: JobResult, message: str) -> Oid:
-    async def commit() -> MergeResult:
-        sides = (await ctx.repo.store.read_commit(merge.commit)).parents
-        resolved = await commit_tree(ctx.git, await tree_of(ctx.git, job.tip), sides, message)
-        await ctx.keep(f"{merge.name}-resolved", resolved)
-        return MergeResult(name=merge.name, commit=resolved)
-
-    return (await ctx.steps.once(("resolved", job.tip), MergeResult, commit)).commit
+    sides = (await ctx.repo.store.read_commit(merge.commit)).parents
+    name, tree = f"{merge.name}-resolved", await tree_of(ctx.git, job.tip)
+    return await ctx.steps.commit_once(("resolved", job.tip), name, tree, sides, message)
 
 
 async def _problem_in(

@@ -330,18 +330,25 @@ class Steps:
 
     async def amend(self, name: str, commit: Oid, tree: Oid) -> Oid:
         """Commit the tree with the commit's parents and message. A resume gets the same id."""
+        run, old = self._journal.run, await self._repo.store.read_commit(commit)
+        parents, message = old.parents, old.message
+        if commit in (run.config.start, run.work.contest and run.work.contest.start):
+            parents, message = (commit,), from_task(run.title, self._request.task)
+        inputs = ("amend", commit, tree)
+        return await self.commit_once(inputs, f"{name}-amended", tree, parents, message)
+
+    async def commit_once(
+        self, inputs: Sequence[object], name: str, tree: Oid, parents: Sequence[Oid], message: str
+    ) -> Oid:
+        """Make a commit and keep it under the run's results, unless these inputs have made one."""
 
         async def make() -> MergeResult:
-            run, old = self._journal.run, await self._repo.store.read_commit(commit)
-            parents, message = old.parents, old.message
-            if commit in (run.config.start, run.work.contest and run.work.contest.start):
-                parents, message = (commit,), from_task(run.title, self._request.task)
-            message = self._journal.secrets.redact_text(message)
-            new = await commit_tree(self._git, tree, parents, message)
-            await pin(self._repo, run.id, f"{name}-amended", new)
-            return MergeResult(name=f"{name}-amended", commit=new)
+            redacted = self._journal.secrets.redact_text(message)
+            new = await commit_tree(self._git, tree, parents, redacted)
+            await pin(self._repo, self._journal.run.id, name, new)
+            return MergeResult(name=name, commit=new)
 
-        return (await self.once(("amend", commit, tree), MergeResult, make)).commit
+        return (await self.once(inputs, MergeResult, make)).commit
 
     async def rebase(self, commit: Oid, base: Oid, onto: Oid) -> MergeResult:
         """Make one commit on `onto` of what has changed since `base`. A resume gets the same id."""
