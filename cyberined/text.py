@@ -1,5 +1,6 @@
 """Making users' and agents' text fit a terminal, a line or a name."""
 
+import itertools
 import os
 import re
 import unicodedata
@@ -9,9 +10,6 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 # Controls but tabs and line ends, the marks that reorder text, and bytes that were not UTF-8.
 _HARMFUL = re.compile(
     "\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)
-_MARKDOWN_STRUCTURE = re.compile(
-    r"^[ \t]*(#{1,6} .*|```.*|[-|:= ]{3,}$|([-*+]|\d+[.)]) )", re.MULTILINE
 )
 
 
@@ -32,8 +30,13 @@ def one_line(text: str, width: int = 200) -> str:
 
 
 def prose_of(markdown: str) -> str:
-    """Fit Markdown into one line, without its headings, rules, fences and marks of list items."""
-    return one_line(_MARKDOWN_STRUCTURE.sub("", markdown)) or one_line(markdown)
+    """Fit the paragraphs of a Markdown text into one line. A text with none is taken whole."""
+    from markdown_it import MarkdownIt  # slow to import
+
+    parser = MarkdownIt("commonmark", {"html": False}).enable("table").disable("inline")
+    pairs = itertools.pairwise(parser.parse(markdown[:10_000]))
+    paragraphs = (words.content for opening, words in pairs if opening.type == "paragraph_open")
+    return one_line(" ".join(paragraphs)) or one_line(markdown)
 
 
 def shortened(text: str, width: int) -> str:

@@ -63,6 +63,9 @@ from cyberined.text import one_line
 from cyberined.workers.pauses import unpause
 
 _DRIVER_STOPS_SECONDS = 120
+_TELL_OPTIONS = re.compile(
+    r"(?P<bg> --bg)?( --if_version=(?P<version>\w+))?( --comments=(?P<comments>%5B\S+))?$"
+)
 
 
 class RunChangedError(CyberineError):
@@ -440,24 +443,15 @@ class Tell(Command):
     def parse(cls, message: str, token: str) -> Self:
         """Read `tell ID [NAME]` with the text as the body, or `tell ID [NAME] TEXT` in one line."""
         subject, _, body = message.partition("\n")
-        if places := re.search(r" --comments=(%5B\S+)$", subject):
-            told = cls.parse(f"{subject[: places.start()]}\n{body}", token)
-            comments = parse_json(unquote(places[1]), "--comments")
-            return cls.of(**dict(told) | {"comments": comments})
-        if guard := re.search(r" --if_version=(\w+)$", subject):
-            told = cls.parse(f"{subject[: guard.start()]}\n{body}", token)
-            return evolve(told, if_version=guard[1])
-        if subject.endswith(" --bg") and body.strip():
-            return evolve(cls.parse(f"{subject.removesuffix(' --bg')}\n{body}", token), bg=True)
-        _, run, rest = [*subject.split(maxsplit=2), "", ""][:3]
-        words = []
-        with suppress(ValueError):
-            words = shlex.split(rest)
-        if body.strip() and len(words) <= 1 and (words or not rest):
-            return cls(run=run, name=next(iter(words), None), text=body.strip("\n"), token=token)
-        if 1 <= len(words) <= 2 and rest.rstrip().endswith(("'", '"')) and not body.strip():
-            return cls(run=run, name=words[0] if words[1:] else None, text=words[-1], token=token)
-        return cls(run=run, text=f"{rest}\n{body}".strip(), token=token)
+        options = _TELL_OPTIONS.search(subject)
+        assert options  # each part may be missing
+        fields: dict[str, object] = {"token": token, "if_version": options["version"]}
+        if options["comments"]:
+            fields["comments"] = parse_json(unquote(options["comments"]), "--comments")
+        fields["bg"] = bool(options["bg"] and body.strip())  # or it is the text's last word
+        subject = subject[: options.start()] + ("" if fields["bg"] else options["bg"] or "")
+        run, name, text = _tell_arguments(subject, body)
+        return cls.of(run=run, name=name, text=text, **fields)
 
     async def subject(self, journal: Journal, giver: str) -> Journal:
         request, repo = Request(self.text), journal.repo  # held to the limits of a task
@@ -558,6 +552,19 @@ class Tell(Command):
             fact = f"the work of run {run.id} is in {run.delivery.pull_request}"
             raise UsageError(fact, hint="Leave the candidate's name out.")
         return name
+
+
+def _tell_arguments(subject: str, body: str) -> tuple[str, str | None, str]:
+    """Return the run, the candidate's name and the text of a `tell` that has no options."""
+    _, run, rest = [*subject.split(maxsplit=2), "", ""][:3]
+    words = []
+    with suppress(ValueError):
+        words = shlex.split(rest)
+    if body.strip() and len(words) <= 1 and (words or not rest):
+        return run, next(iter(words), None), body.strip("\n")
+    if 1 <= len(words) <= 2 and rest.rstrip().endswith(("'", '"')) and not body.strip():
+        return run, words[0] if words[1:] else None, words[-1]
+    return run, None, f"{rest}\n{body}".strip()
 
 
 def follow_up_suffix(token: str) -> str:

@@ -17,7 +17,7 @@ from cyberined.model.request import Request, parse_request
 from cyberined.model.selection import Candidate, Contest, anonymous
 from cyberined.model.settings import BuiltInEngines, Limits, UserFile, stack
 from cyberined.prompts import render
-from cyberined.text import escape_controls, plain
+from cyberined.text import escape_controls, plain, prose_of
 from tests.project import ROOT
 
 TEXT = st.text(
@@ -161,3 +161,28 @@ def test_check_files_goes_with_the_check_that_it_was_written_for():
 
     assert stack(project, {"check": "pytest"}, {"repairs": 1}) == project | {"repairs": 1}
     assert stack(project, {"check": "make"}) == {"check": "make"}
+
+
+@pytest.mark.parametrize(
+    ("markdown", "prose"),
+    [
+        ("## Findings\n\n1. `f` **leaks**\n2) Twice\n\n---\n", "`f` **leaks** Twice"),
+        ("Findings\n========\n> It leaks:\n\n~~~\n# open(f)\n~~~\n", "It leaks:"),
+        ("| a | b |\n|---|---|\n| 1 | 2 |\n\n<b>Both</b> differ", "<b>Both</b> differ"),
+        ("# Only a heading", "# Only a heading"),
+    ],
+)
+def test_a_review_in_one_line_is_its_paragraphs(markdown, prose):
+    assert prose_of(markdown) == prose
+
+
+@pytest.mark.parametrize(
+    ("message", "fields"),
+    [
+        ("tell r Drop the flag --bg", {"text": "Drop the flag --bg"}),
+        ("tell r a --bg --if_version=v1\n\nGo", {"name": "a", "bg": True, "if_version": "v1"}),
+        ("tell r Go --if_version=v1", {"if_version": "v1"}),
+    ],
+)
+def test_the_options_of_tell_end_its_subject(message, fields):
+    assert parse_command(message, "t") == Tell(**{"run": "r", "text": "Go", "token": "t"} | fields)
