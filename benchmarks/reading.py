@@ -59,12 +59,14 @@ class _QuietFiles(SimpleHTTPRequestHandler):
 
 
 def _load(page: Page, address: str) -> float:
+    page.bring_to_front()  # Chromium draws a tab in the background only now and then
     page.goto("about:blank")
     page.goto(address, wait_until="commit")
     return float(page.evaluate("firstPaint"))
 
 
 def _click(page: Page, address: str) -> float:
+    page.bring_to_front()
     page.goto(address)
     page.wait_for_selector("#overview")
     return float(page.evaluate(_OPEN_CHANGES))
