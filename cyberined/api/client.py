@@ -7,6 +7,8 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from cachetools import LRUCache
+
 from cyberined.api.inbox import Entry, Inbox, read_inbox, repositories
 from cyberined.api.logs import LogLines, read_logs
 from cyberined.api.search import search
@@ -95,7 +97,7 @@ class Client:
 
     def __init__(self, repo: Repository, directory: Path) -> None:
         self.repo, self._here = repo, Git(directory)
-        self._open_runs: dict[str, Journal] = {}
+        self._open_runs: LRUCache[str, Journal] = LRUCache(_MAX_OPEN_RUNS)
         self._sizes: progress.DiffSizes | None = None
 
     @classmethod
@@ -580,8 +582,6 @@ class Client:
         if journal := self._open_runs.get(run or ""):
             await journal.refresh()
             return journal
-        if len(self._open_runs) >= _MAX_OPEN_RUNS:
-            self._open_runs.clear()
         journal = await find_run(self.repo, run)
         self._open_runs[journal.run.id] = journal
         return journal

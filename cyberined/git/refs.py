@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
+from cachetools import LRUCache
+
 from cyberined.git.command import Git
 from cyberined.model.names import Oid
 
@@ -27,7 +29,7 @@ class RefCache(Generic[T]):
 
     def __init__(self, git_dir: Path) -> None:
         self._git_dir = git_dir
-        self._answers: dict[str, tuple[object, T]] = {}
+        self._answers: LRUCache[str, tuple[object, T]] = LRUCache(_MAX_CACHED_ANSWERS)
 
     async def get(self, name: str, ask_git: Callable[[], Awaitable[T]]) -> T:
         """Return the cached answer for a full ref or a prefix with a slash, or else git's."""
@@ -36,8 +38,6 @@ class RefCache(Generic[T]):
             return cached[1]
         answer = await ask_git()
         if before is not None and before == self._fingerprint(name):
-            if len(self._answers) >= _MAX_CACHED_ANSWERS:
-                self._answers.clear()
             self._answers[name] = (before, answer)
         return answer
 

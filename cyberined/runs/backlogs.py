@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from cachetools import LRUCache
+
 from cyberined.git.commits import missing_from
 from cyberined.git.repository import Repository
 from cyberined.model.backlog_policy import REMOVED, ItemFacts, facts_of
@@ -16,9 +18,8 @@ from cyberined.runs.lookup import read_runs, target_has_changes
 from cyberined.runs.reverts import with_reverts
 
 _READ_ONE_BY_ONE = 50
-_MAX_CACHED_PLANS = 8
 
-_plans: dict[tuple[object, ...], BacklogPlan | None] = {}
+_plans: LRUCache[tuple[object, ...], BacklogPlan | None] = LRUCache(8)
 """Each item reads its backlog's plan, which without this cache would take quadratic time."""
 
 
@@ -27,8 +28,6 @@ async def plan_of(journal: Journal) -> BacklogPlan | None:
     run = journal.run
     key = (journal.repo.git_dir, run.id, run.created, run.steps)
     if key not in _plans:
-        if len(_plans) >= _MAX_CACHED_PLANS:
-            del _plans[next(iter(_plans))]
         _plans[key] = next(reversed(await journal.results(BacklogPlan)), None)
     return _plans[key]
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from cachetools import LRUCache
+
 from cyberined.git.command import Git, GitError, newline_terminated
 from cyberined.git.diff import Size, size
 from cyberined.git.leftovers import as_it_would_land
@@ -12,8 +14,7 @@ from cyberined.model.names import Oid, RunId
 from cyberined.model.run import Run
 from cyberined.runs.landed import landed_sides
 
-_MAX_REMEMBERED = 10_000
-_remembered: dict[tuple[Oid, Oid], Size] = {}
+_remembered: LRUCache[tuple[Oid, Oid], Size] = LRUCache(10_000)
 """By a run's base, and its landing or else its work. Live views ask for the same ones often."""
 
 
@@ -33,8 +34,6 @@ async def sizes_of(repo: Repository, runs: Sequence[Run]) -> dict[RunId, Size | 
             elif found := await landed_sides(repo, run) if run.landed else key:
                 sides[run.id] = found
     measured = await _measured(repo.git, sides)
-    if len(_remembered) > _MAX_REMEMBERED:
-        _remembered.clear()
     _remembered.update({keys[run_id]: one for run_id, one in measured.items()})
     sizes.update(measured)
     return {run_id: one if one and one.files else None for run_id, one in sizes.items()}

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cachetools import LRUCache
 from pydantic import Field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
@@ -23,6 +24,7 @@ from cyberined.web.comments import Follower, message_with
 from cyberined.web.parameters import form_of
 from cyberined.web.repositories import Repositories, run_path
 
+_COMMANDS_KEPT = 1000
 _KEYS: dict[Verb, str] = {
     "land": "l",
     "pick": "p",
@@ -111,7 +113,7 @@ class Actions:
         self, repositories: Repositories, changes: Changes, tell: Callable[[str], None]
     ) -> None:
         self._repositories, self._changes, self._tell = repositories, changes, tell
-        self._commands: dict[str, asyncio.Task[Outcome]] = {}
+        self._commands: LRUCache[str, asyncio.Task[Outcome]] = LRUCache(_COMMANDS_KEPT)
 
     def routes(self, run: str) -> list[Route]:
         return [

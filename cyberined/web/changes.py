@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, Self
 from urllib.parse import urlencode
 
+from cachetools import LRUCache
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
@@ -86,7 +87,8 @@ class Changes:
     """Keeps the latest diffs, as the page asks for a long one in parts."""
 
     def __init__(self, repositories: Repositories) -> None:
-        self._repositories, self._by_digest = repositories, dict[str, Shown]()
+        self._repositories = repositories
+        self._by_digest: LRUCache[str, Shown] = LRUCache(_DIFFS_KEPT)
 
     def routes(self, run: str) -> list[Route]:
         return [
@@ -99,7 +101,7 @@ class Changes:
         name, turn, since = selection
         found = await client.diff(run, name or None, turn=turn or None, since=since or None)
         digest = key_of(selection, found.old, found.new, found.new is None and found.text)[:16]
-        self._by_digest[digest] = shown = self._by_digest.pop(digest, None) or Shown(
+        self._by_digest[digest] = shown = self._by_digest.get(digest) or Shown(
             selection,
             Diff(found.text, found.generated),
             found.old,
@@ -108,8 +110,6 @@ class Changes:
             found.is_edited,
             found.is_unfinished,
         )
-        if len(self._by_digest) > _DIFFS_KEPT:
-            del self._by_digest[next(iter(self._by_digest))]
         return shown
 
     async def require_edits_shown(self, client: Client, run: str, shown: Collection[str]) -> None:

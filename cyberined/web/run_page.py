@@ -17,6 +17,7 @@ from cyberined.system.tasks import first_of
 from cyberined.web.actions import buttons_for
 from cyberined.web.changes import Changes, Selection, Shown, last_looked_at, recipient_of
 from cyberined.web.diffs import PART_LINES
+from cyberined.web.parameters import number_in
 from cyberined.web.plan_graph import plan_values
 from cyberined.web.rendering import download, render, visible
 from cyberined.web.repositories import Repositories
@@ -91,7 +92,7 @@ class RunPage:
         """Read a piece of work. By default, Changes shows what the user has yet to see of it."""
         query, turns = request.query_params, tuple(await client.turns(run.id, name or None))
         seen = None if run.landed else last_looked_at(turns, query.get("looked", "").split(","))
-        selection = Selection(name, Selection.of(request).turn)
+        selection = Selection(name, number_in(request, "turn", 0))
         if seen and query.get("tab") == "changes" and not (selection.turn or "all" in query):
             selection = Selection(name, since=seen.commit)
         shown = await self._changes.read(client, run.id, selection)

@@ -5,8 +5,9 @@ import os
 import secrets
 import time
 from dataclasses import replace
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
+from cachetools import LRUCache
 from starlette.requests import Request as HttpRequest
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
@@ -24,7 +25,6 @@ from cyberined.web.rendering import render, visible
 from cyberined.web.repositories import Repositories, run_path
 
 _KEPT = 32
-_T = TypeVar("_T")
 
 
 class StartForm(FrozenModel):
@@ -93,8 +93,8 @@ class _Ordering(NamedTuple):
 class Start:
     def __init__(self, repositories: Repositories) -> None:
         self._repositories = repositories
-        self._starts: dict[str, asyncio.Task[dict[str, object]]] = {}
-        self._orderings: dict[str, _Ordering] = {}
+        self._starts: LRUCache[str, asyncio.Task[dict[str, object]]] = LRUCache(_KEPT)
+        self._orderings: LRUCache[str, _Ordering] = LRUCache(_KEPT)
 
     def routes(self) -> list[Route]:
         return [
@@ -129,7 +129,7 @@ class Start:
         # Or asyncio would log a refusal that no page has asked for as a bug.
         preview.add_done_callback(lambda task: task.cancelled() or task.exception())
         key = secrets.token_hex(8)
-        _keep(self._orderings, key, _Ordering(form, preview, time.monotonic()))
+        self._orderings[key] = _Ordering(form, preview, time.monotonic())
         return JSONResponse({"key": key}, 202)
 
     async def _order(self, request: HttpRequest) -> Response:
@@ -171,7 +171,7 @@ class Start:
         key = key_of(form.model_dump(exclude={"shown_target"}))
         start = self._starts.get(key)
         if start is None or (start.done() and start.exception()):
-            _keep(self._starts, key, start := asyncio.create_task(self._start(form)))
+            start = self._starts[key] = asyncio.create_task(self._start(form))
         return JSONResponse(await asyncio.shield(start), 201)
 
     async def _start(self, form: StartForm) -> dict[str, object]:
@@ -204,9 +204,3 @@ async def _like_as_shown(client: Client, form: StartForm) -> Request:
 
 def _not_ordered() -> UsageError:
     return UsageError("the order of this list is not known", hint="Click “Show the order”.")
-
-
-def _keep(latest: dict[str, _T], key: str, value: _T) -> None:
-    latest[key] = value
-    if len(latest) > _KEPT:
-        del latest[next(iter(latest))]
