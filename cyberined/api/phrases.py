@@ -6,6 +6,7 @@ from typing import Protocol
 from cyberined.git.diff import Size
 from cyberined.model.items import ClosingReview
 from cyberined.model.states import ACTIVE
+from cyberined.model.steps import CheckResult
 from cyberined.runs.backlog_reports import BacklogProgress, ItemSummary
 from cyberined.runs.reports import RunReport, RunSummary
 from cyberined.text import abbreviate_list, count, one_line
@@ -168,6 +169,10 @@ def holds(run: RunSummary) -> list[str]:
     if more := len(waiting[_WAITS_SHOWN:]):
         lines.append(f"… and {more:,} more: `cyberine show {run.id}`")
     return [one_line(line, _LINE_WIDTH) for line in lines if line]
+
+
+def check_status(check: CheckResult) -> str:
+    return "as expected" if check.fails_as_expected else check.status
 
 
 def plan_outcome(run: RunReport) -> str:

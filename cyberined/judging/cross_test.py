@@ -16,7 +16,7 @@ from cyberined.model.check_reply import check_name
 from cyberined.model.evidence import JUDGE, Dispute, SuiteResults
 from cyberined.model.names import Oid
 from cyberined.model.selection import Candidate, Cell, Contest, NewTests
-from cyberined.model.steps import CheckResult
+from cyberined.model.steps import NEW_TESTS_AT_START, CheckResult
 from cyberined.runs.context import RunContext
 from cyberined.system.tasks import all_of
 from cyberined.text import last_lines
@@ -210,7 +210,7 @@ def _evaluating(ctx: RunContext, start: Oid, result: Oid) -> asyncio.Task[NewTes
         crossed = await _with_tests_of(ctx, _Side(start, []), winner)
         run = partial(
             ctx.steps.check,
-            "new-tests-at-start",
+            NEW_TESTS_AT_START,
             crossed,
             is_baseline=True,
             built_on=[start, result],

@@ -28,6 +28,8 @@ from cyberined.model.plan import Plan
 from cyberined.model.settings import CommandEngineSettings, Service, Settings
 from cyberined.text import abbreviate_list, duration, first_and_last_lines, last_lines, one_line
 
+NEW_TESTS_AT_START = "new-tests-at-start"
+
 
 def _on(worker: str | None) -> str:
     return f" on {worker}" if worker else ""
@@ -156,6 +158,11 @@ class CheckResult(FrozenModel):
     @property
     def ok(self) -> bool:
         return self.status in ("passed", "known-failures")
+
+    @property
+    def fails_as_expected(self) -> bool:
+        """Whether it shows that an author's new tests need the author's change."""
+        return self.name == NEW_TESTS_AT_START and not self.ok
 
     @property
     def passes_every_test(self) -> bool:

@@ -188,7 +188,9 @@ async def take_due_turn(ctx: RunContext) -> None:
     outcome = "is taken" if changed else "asks for a recheck" if tree else "changed nothing"
     if turn.cause == "review" and not changed:
         outcome += ", and replies to the review" if answers_review else ", and said nothing new"
-    await ctx.update(f"{turn.name}: turn {after.turns} {outcome}", ended)
+    # `diff --turn` numbers a turn on merged work after those of the work that went into it.
+    which = "a turn" if turn.name == MERGED else f"turn {after.turns}"
+    await ctx.update(f"{turn.name}: {which} {outcome}", ended)
     if not ctx.run.result:
         await check_candidate(ctx, after, is_alone=changed)
 

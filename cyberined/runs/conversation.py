@@ -3,7 +3,7 @@
 import itertools
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -24,6 +24,7 @@ from cyberined.workspace.pool import log_directory
 with lazy_imports():  # every command imports this module, and few need the workers
     from cyberined.workers import progress
 
+Kind = Literal["user", "agent", "check"]
 FIRST_ATTEMPT = "first attempt"
 REASONS: dict[Cause, str] = {
     "check": "repair",
@@ -44,13 +45,15 @@ REASONS: dict[Cause, str] = {
 class Part(NamedTuple):
     """A message of the user's, a call of an agent, or a check or another command."""
 
-    kind: Literal["user", "agent", "check"]
+    kind: Kind
     step: str
     """The `LogLines.step` of its lines, which is unique in the run. It is empty for a message."""
     title: str
     instruction: Instruction | None = None
     job: JobResult | None = None
     """An agent's job, once that has ended."""
+    check: CheckResult | None = None
+    """A check's result, once that has ended."""
 
 
 class Step(NamedTuple):
@@ -67,6 +70,7 @@ class Step(NamedTuple):
     """The place of its job among the run's records, once the job has ended."""
     reason: str = ""
     """Why an agent that edits has been called."""
+    check: CheckResult | None = None
 
 
 class _Labels:
@@ -111,21 +115,33 @@ async def read_steps(journal: Journal) -> list[Step]:
         name = _name_in(path)
         is_agent = name in agents or raw_log(path).exists()
         logged[name].append(Step(labels.next_for(name), name, _start_in(path), is_agent))
-    # A clone has no logs, and `gc` removes them.
-    unlogged = [
-        Step(labels.next_for(check.name), check.name, before_record.get(at, run).updated, False)
-        for at, record in enumerate(() if logged else records)
-        if isinstance(check := record.outcome, CheckResult)
-    ]
+    unlogged, has_logs = list[Step](), bool(logged)
     for step in jobs:
-        # A job's log is opened just before the job starts. Its name may be cut short there.
-        logs = logged[unquote(escaped(step.name))]
-        at = bisect_right(logs, step.started, key=lambda log: log.started) - 1
+        # A job's log is opened just before the job starts.
+        logs, at = _latest_log(logged, step.name, step.started)
         if at >= 0 and not logs[at].job:
             logs[at] = step._replace(label=logs[at].label, started=logs[at].started)
         else:
             unlogged.append(step._replace(label=labels.next_for(step.name)))
+    recorded_at = {state.steps - 1: state.updated for state in reversed(states)}
+    for number, record in enumerate(records):
+        if not isinstance(check := record.outcome, CheckResult):
+            continue
+        logs, at = _latest_log(logged, check.name, recorded_at.get(number, run.updated))
+        if at >= 0 and not logs[at].check:
+            logs[at] = logs[at]._replace(check=check)
+        elif not has_logs:  # a clone has none, and `gc` removes them
+            label, started = labels.next_for(check.name), before_record.get(number, run).updated
+            unlogged.append(Step(label, check.name, started, False, check=check))
     return sorted(itertools.chain(unlogged, *logged.values()), key=lambda step: step.started)
+
+
+def _latest_log(
+    logged: Mapping[str, list[Step]], name: str, moment: datetime
+) -> tuple[list[Step], int]:
+    """Return the logs of a step's name, and the place of the last that had begun by then, or -1."""
+    logs = logged.get(unquote(escaped(name)), [])  # a file's name may cut the step's short
+    return logs, bisect_right(logs, moment, key=lambda log: log.started) - 1
 
 
 def _jobs(journal: Journal, records: Sequence[Record], before_record: dict[int, Run]) -> list[Step]:
@@ -179,7 +195,8 @@ async def read_conversation(journal: Journal) -> list[Part]:
         title = _title(step, latest.get(step.name))
         job = None if step.record is None else step.job
         parts += messages[place]
-        parts.append(Part("agent" if step.is_agent else "check", step.label, title, job=job))
+        kind: Kind = "agent" if step.is_agent else "check"
+        parts.append(Part(kind, step.label, title, job=job, check=step.check))
         latest[step.name] = step.job
     return parts + messages[len(steps)]
 

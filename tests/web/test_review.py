@@ -168,6 +168,7 @@ def a_comment_follows_its_line(project, page):
 
 def the_conversation_has_both_sides(page):
     page.keyboard.press("4")
+    expect(page.locator("#step-check-ann .state")).to_have_text("passed")
     titles = page.locator(".said > h2, .step summary b", has_text=re.compile("Your|ann, turn"))
     expect(titles).to_have_text(
         [
