@@ -51,8 +51,6 @@ async def print_logs(
 
 def _heading(part: Part) -> str:
     spent = [duration(part.job.seconds)] if part.job else []
-    if part.check:
-        spent += [phrases.check_status(part.check), duration(part.check.seconds)]
     if part.job and part.job.usage.cost_usd is not None:
         spent.append(phrases.cost(part.job.usage))
     return f"== {part.title}" + (f" ({', '.join(spent)})" if spent else "")
