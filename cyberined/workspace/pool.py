@@ -123,6 +123,7 @@ class Slot:
         """The latest lease, and the last one that was flushed to the disk.
 
         An agent's progress is saved five times a second, which is too often to wait for the disk.
+        A loss of power may empty the latest, so the flushed one is written first and removed last.
         """
         return self.directory / "lease.json", self.directory / "lease-flushed.json"
 
@@ -143,12 +144,12 @@ class Slot:
 
     def write_lease(self, lease: Lease, *, durably: bool = True) -> None:
         (latest, flushed), text = self.lease_paths, lease.model_dump_json()
-        write_atomically(latest, text)
         if durably:
             write_atomically(flushed, text, durably=True)
+        write_atomically(latest, text)
 
     def clear_lease(self) -> None:
-        for path in reversed(self.lease_paths):
+        for path in self.lease_paths:
             path.unlink(missing_ok=True)
 
     @property
