@@ -77,7 +77,7 @@ def contenders(
     """Yield first the rival that the others are compared with."""
     replaced = _SCENARIOS[scenario][1]
     behaviours = ["right" if one in replaced else one for one in deal(len(tasks), Random(seed))]
-    night = Night(history, tasks, behaviours, options.seconds, options.timeout)
+    night = Night(history, tasks, behaviours, options.seconds, options.timeout, options.unprotected)
     # ralphy checks and repairs nothing, so it can land as much only if no author errs.
     if scenario == "right":
         yield Contender("ralphy", partial(ralphy, night, is_parallel=False), is_rival=True)
@@ -136,6 +136,7 @@ def _parse_options() -> argparse.Namespace:
     titles = "; ".join(f"{name}: {title}" for name, (title, _) in _SCENARIOS.items())
     add("--scenarios", nargs="+", choices=list(_SCENARIOS), default=["all", "right"], help=titles)
     add("--trouble", action="store_true", help=f"add a row with {_TROUBLED}")
+    add("--unprotected", action="store_true", help="let changes to CI's settings land unseen")
     add("--seconds", type=float, default=10, help="the working time of each agent call")
     add("--timeout", type=int, default=40, help="the seconds after which an author is stopped")
     add("--at-once", type=int, default=1, help="how many of cyberine's nights run at once")

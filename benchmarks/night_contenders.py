@@ -49,6 +49,8 @@ class Night(NamedTuple):
     """The working time of each agent call."""
     timeout: int
     """The seconds after which an author is stopped."""
+    is_unprotected: bool
+    """Whether cyberine may land changes to protected paths, as its rivals do."""
 
 
 class Outcome(NamedTuple):
@@ -72,6 +74,7 @@ class Project:
             f"exec {shlex.join([python, '-IS', str(script), str(self.marks)])}",
             top=f'roles.review = "agent"\nroles.plan = "agent"\nrepairs = {_REPAIRS}\n'
             f'limits.timeout = "{night.timeout}s"\nlimits.check_timeout = "{CHECK_SECONDS}s"\n'
+            + ('protect = ["!**"]\n' if night.is_unprotected else "")
             + (setting_line("check_files", check_files) if check_files else ""),
             check=self.check,
         )
