@@ -44,6 +44,22 @@ def pytest_sessionfinish(session):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
+@pytest.fixture(autouse=True)
+def one_core(request):
+    """Keep a test's processes on one core if tests run side by side, to save a tenth of the time.
+
+    Waking another core is slow in a virtual machine, and many tools start a thread for each core.
+    """
+    worker = getattr(request.config, "workerinput", None)
+    if not worker or sys.platform != "linux" or request.node.get_closest_marker("races"):
+        yield
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(worker["workerid"].removeprefix("gw")) % len(cores)]])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def bubblewrap_on_path(tmp_path_factory):
     """The one that .ci/run installs lies beside a git that most tests must not use."""

@@ -89,6 +89,7 @@ def _take_request(channel):
         os.setsid()
     os.chdir(request["cwd"])
     os.umask(request["umask"])
+    os.sched_setaffinity(0, request["cores"])
     _reply(channel, os.getpid())
     os.closerange(3, 2**16)
     channel.detach()

@@ -64,6 +64,7 @@ class Forked:
             "cwd": str(cwd),
             "env": {name: str(value) for name, value in env.items()},
             "umask": int(Path("/proc/self/status").read_text().split("Umask:")[1].split()[0], 8),
+            "cores": list(os.sched_getaffinity(0)),
             "joins": joins,
             "new_session": new_session,
         }

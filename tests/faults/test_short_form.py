@@ -5,6 +5,7 @@ from tests.project import need
 
 
 @pytest.mark.long
+@pytest.mark.races
 @pytest.mark.parametrize("upstream", [False, True])
 def test_no_promise_breaks_while_processes_are_killed_at_random(
     project, tmp_path_factory, upstream

@@ -108,6 +108,7 @@ def test_nothing_but_a_check_of_the_same_files_counts(either):
     assert on_desk(either, "checks").split()[:3] == ["good", "fine", "bad"]
 
 
+@pytest.mark.races
 def test_of_calls_at_once_one_gets_the_whole_reply(project):
     calls = "".join(f"({asks(name)}) &\n" for name in "xyz")
     project.engine("a", f"echo 1 > a.txt\n{calls}wait")

@@ -14,6 +14,7 @@ def project(project):
     return project
 
 
+@pytest.mark.races
 def test_thirty_runs_end_together_under_two_daemons_and_survive_a_gc(project):
     names = [f"r{number}" for number in range(30)]
     project.daemon()

@@ -86,6 +86,7 @@ def test_cancelling_keeps_what_a_person_edited(settled):
 
 @pytest.mark.parametrize("judge", [picks("a"), "exit 1"], ids=["judge", "watchdog"])
 @pytest.mark.parametrize("first", ["picks", "driver", "either"])
+@pytest.mark.races
 def test_the_judge_and_two_picks_race_to_exactly_one_merge(project, judge, first):
     for name in "abc":
         stalled = f"touch $DESK/judging; await go; {judge}"
