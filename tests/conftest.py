@@ -46,7 +46,7 @@ def pytest_sessionfinish(session):
 
 @pytest.fixture(autouse=True)
 def one_core(request):
-    """Keep a test's processes on one core if tests run side by side, to save a tenth of the time.
+    """Keep a test's processes on one core if tests run side by side.
 
     Waking another core is slow in a virtual machine, and many tools start a thread for each core.
     """
